@@ -1,0 +1,87 @@
+// Package baseimage builds the image of the template "base".
+package baseimage
+
+import (
+	"context"
+	"crypto/sha256"
+	_ "embed"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/gofrs/flock"
+)
+
+// CacheDir is where the stacks of one host share the image.
+const CacheDir = "/var/cache/coppice"
+
+// The defaults of commands in the image.
+const (
+	User    = "user"
+	Workdir = "/home/user"
+)
+
+// Env is the environment of commands in the image.
+var Env = map[string]string{
+	"LANG": "C.UTF-8",
+	// pip installs a user's programs in the first directory.
+	"PATH": "/home/user/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+}
+
+//go:embed recipe.sh
+var recipe string
+
+// Path is where the image is in cacheDir, once it has been built.
+func Path(cacheDir string) string {
+	sum := sha256.Sum256([]byte(recipe))
+	return filepath.Join(cacheDir, fmt.Sprintf("base-%x.ext4", sum[:6]))
+}
+
+// Ensure builds the image unless cacheDir has it, and returns its path. Building
+// takes root, mmdebstrap, Debian's packages and about a minute, and writes to log.
+func Ensure(ctx context.Context, cacheDir string, log io.Writer) (string, error) {
+	if err := os.MkdirAll(cacheDir, 0o755); err != nil {
+		return "", err
+	}
+	lock := flock.New(filepath.Join(cacheDir, "lock"))
+	if _, err := lock.TryLockContext(ctx, 200*time.Millisecond); err != nil {
+		return "", err
+	}
+	defer lock.Close()
+
+	path := Path(cacheDir)
+	if _, err := os.Stat(path); err == nil {
+		return path, nil
+	}
+	if err := build(ctx, path, log); err != nil {
+		return "", fmt.Errorf("build the base template: %w", err)
+	}
+	return path, nil
+}
+
+func build(ctx context.Context, path string, log io.Writer) error {
+	scratch := filepath.Join(filepath.Dir(path), "building")
+	if err := os.RemoveAll(scratch); err != nil {
+		return err
+	}
+	if err := os.Mkdir(scratch, 0o755); err != nil {
+		return err
+	}
+	defer os.RemoveAll(scratch)
+
+	image := filepath.Join(scratch, "disk.ext4")
+	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", "umask 022\n"+recipe, "recipe.sh", filepath.Join(scratch, "tree"), image)
+	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
+	cmd.Stdout, cmd.Stderr = log, log
+	// In a namespace of its own, a build that is cut off leaves no mount behind.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Unshareflags: syscall.CLONE_NEWNS}
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	if err := cmd.Run(); err != nil {
+		return err
+	}
+	return os.Rename(image, path)
+}

@@ -1,0 +1,146 @@
+// Package config is the one configuration format of all services: a YAML file
+// with a section for each. An address is HOST:PORT or unix:PATH.
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/docker/go-units"
+)
+
+// Config is the whole file.
+type Config struct {
+	// LogLevel is debug, info, warn or error.
+	LogLevel string `yaml:"log_level"`
+	// PluginDir holds the plugins, named coppice-KIND-NAME.
+	PluginDir   string      `yaml:"plugin_dir"`
+	Redis       Redis       `yaml:"redis"`
+	Scheduler   Scheduler   `yaml:"scheduler"`
+	Node        Node        `yaml:"node"`
+	Snapshotter Snapshotter `yaml:"snapshotter"`
+	Credentials Credentials `yaml:"credentials"`
+}
+
+// Redis locates the shared database.
+type Redis struct {
+	// URL is redis://, rediss:// or unix://.
+	URL string `yaml:"url"`
+}
+
+// Scheduler configures the control plane.
+type Scheduler struct {
+	// Listen is the public API's address. Off loopback it needs TLS.
+	Listen string `yaml:"listen"`
+	TLS    TLS    `yaml:"tls"`
+	// FleetListen is where nodes report.
+	FleetListen string `yaml:"fleet_listen"`
+	// BootstrapKeyFile holds an API key for the organisation "default".
+	BootstrapKeyFile string `yaml:"bootstrap_key_file"`
+	// NodeTimeout is how long a node may be silent before its sessions fail.
+	NodeTimeout time.Duration `yaml:"node_timeout"`
+	// DefaultSize fills in what a create leaves out, and is the warm pool's size.
+	DefaultSize Size `yaml:"default_size"`
+}
+
+// TLS names a server's PEM files.
+type TLS struct {
+	CertFile string `yaml:"cert_file"`
+	KeyFile  string `yaml:"key_file"`
+}
+
+// Size is a sandbox's size.
+type Size struct {
+	CPUs   uint32 `yaml:"cpus"`
+	Memory Bytes  `yaml:"memory"`
+	Disk   Bytes  `yaml:"disk"`
+}
+
+// Node configures the service that runs sandboxes.
+type Node struct {
+	// ID must stay the same across restarts.
+	ID     string `yaml:"id"`
+	Listen string `yaml:"listen"`
+	// VolumeDir is a directory on btrfs for templates, disks and snapshots. The
+	// snapshotter must see it at the same path, and run in the node's group.
+	VolumeDir string `yaml:"volume_dir"`
+	// RunDir holds sandboxes' sockets and network namespaces. It must be short,
+	// since a socket's path is limited to 107 bytes.
+	RunDir string `yaml:"run_dir"`
+	// Cgroup names the control group, under each hierarchy's root, that holds the
+	// sandboxes. Nodes that share a host need different ones.
+	Cgroup string `yaml:"cgroup"`
+	// GuestPath is the guest daemon's binary.
+	GuestPath string `yaml:"guest_path"`
+	// BaseImage is an ext4 image to offer as the template "base".
+	BaseImage string `yaml:"base_image"`
+	// Isolation is a driver's name, or auto.
+	Isolation string `yaml:"isolation"`
+	// Drivers holds each isolation driver's settings, by name.
+	Drivers map[string]Settings `yaml:"drivers"`
+	// PoolSize is how many sandboxes of the default size wait for a create.
+	PoolSize int `yaml:"pool_size"`
+	// MaxProcesses limits the processes and threads of one sandbox.
+	MaxProcesses uint32 `yaml:"max_processes"`
+	// MemoryOvercommit is how many times the host's memory sessions may be given.
+	MemoryOvercommit float64 `yaml:"memory_overcommit"`
+	// MinFreeDisk is the free space below which new sandboxes and snapshots are
+	// refused, so that those that run can still write.
+	MinFreeDisk Bytes `yaml:"min_free_disk"`
+	// GuestTimeout is how long a guest daemon may take to connect or answer.
+	GuestTimeout time.Duration `yaml:"guest_timeout"`
+}
+
+// Snapshotter configures the service that stores snapshots.
+type Snapshotter struct {
+	Listen   string `yaml:"listen"`
+	StateDir string `yaml:"state_dir"`
+	Storage  Plugin `yaml:"storage"`
+}
+
+// Credentials configures the service that holds keys.
+type Credentials struct {
+	Listen   string `yaml:"listen"`
+	StateDir string `yaml:"state_dir"`
+	Vault    Plugin `yaml:"vault"`
+}
+
+// Plugin picks a plugin by name.
+type Plugin struct {
+	Name     string   `yaml:"name"`
+	Settings Settings `yaml:"settings"`
+}
+
+// Settings are a plugin's own, and are checked by it.
+type Settings map[string]any
+
+// Default returns the values that hold where a file is silent.
+func Default() Config {
+	// Coppice's binaries are installed side by side. If the kernel cannot say
+	// where, the errors about missing plugins name the path that was tried.
+	self, _ := os.Executable()
+	bin := filepath.Dir(self)
+	return Config{
+		LogLevel:  "info",
+		PluginDir: bin,
+		Scheduler: Scheduler{
+			Listen:      "127.0.0.1:7420",
+			NodeTimeout: time.Minute,
+			DefaultSize: Size{CPUs: 2, Memory: 512 * units.MiB, Disk: 10 * units.GiB},
+		},
+		Node: Node{
+			ID:               "local",
+			Cgroup:           "coppice",
+			GuestPath:        filepath.Join(bin, "coppice-guest"),
+			Isolation:        "auto",
+			PoolSize:         4,
+			MaxProcesses:     1024,
+			MemoryOvercommit: 4,
+			MinFreeDisk:      units.GiB,
+			GuestTimeout:     15 * time.Second,
+		},
+		Snapshotter: Snapshotter{Storage: Plugin{Name: "local"}},
+		Credentials: Credentials{Vault: Plugin{Name: "local"}},
+	}
+}

@@ -1,0 +1,64 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+
+	"github.com/docker/go-units"
+	"go.yaml.in/yaml/v3"
+)
+
+// Load reads the file at path over what c holds, and checks the result.
+func (c *Config) Load(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	defer file.Close()
+
+	decoder := yaml.NewDecoder(file)
+	decoder.KnownFields(true)
+	if err := decoder.Decode(c); err != nil && !errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	if err := c.check(); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	return nil
+}
+
+func (c *Config) check() error {
+	var problems []error
+	need := func(ok bool, problem string) {
+		if !ok {
+			problems = append(problems, errors.New(problem))
+		}
+	}
+	size, tls := c.Scheduler.DefaultSize, c.Scheduler.TLS
+	need(new(slog.Level).UnmarshalText([]byte(c.LogLevel)) == nil, "log_level must be debug, info, warn or error")
+	need((tls.CertFile == "") == (tls.KeyFile == ""), "scheduler.tls needs both cert_file and key_file")
+	need(c.Scheduler.NodeTimeout > 0, "scheduler.node_timeout must be above zero")
+	need(size.CPUs > 0 && size.Memory > 0 && size.Disk > 0, "scheduler.default_size needs cpus, memory and disk above zero")
+	need(c.Node.ID != "", "node.id must not be empty")
+	need(c.Node.PoolSize >= 0, "node.pool_size must not be negative")
+	need(c.Node.MaxProcesses > 0, "node.max_processes must be above zero")
+	need(c.Node.MemoryOvercommit > 0, "node.memory_overcommit must be above zero")
+	need(c.Node.GuestTimeout > 0, "node.guest_timeout must be above zero")
+	return errors.Join(problems...)
+}
+
+// Bytes is a size, written as a number or with a unit, such as 512MiB.
+type Bytes uint64
+
+// UnmarshalYAML implements yaml.Unmarshaler.
+func (b *Bytes) UnmarshalYAML(node *yaml.Node) error {
+	size, err := units.RAMInBytes(node.Value)
+	if err != nil || size < 0 {
+		return fmt.Errorf("line %d: %q is not a size such as 512MiB", node.Line, node.Value)
+	}
+	*b = Bytes(size)
+	return nil
+}

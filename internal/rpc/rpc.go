@@ -1,0 +1,86 @@
+// Package rpc sets up gRPC the same way between all services.
+package rpc
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials/insecure"
+)
+
+const (
+	// streamWindow is fixed because a guest keeps only so much output behind its
+	// reader: all that is in flight must fit, or a reconnect would lose some.
+	streamWindow = 1 << 20
+	// connWindow is large so that stalled streams do not hold up the others.
+	connWindow = 1 << 30
+
+	// drainTime is how long calls in progress get when a service stops.
+	drainTime = time.Second
+)
+
+// NewServer returns a gRPC server with Coppice's flow control.
+func NewServer(options ...grpc.ServerOption) *grpc.Server {
+	return grpc.NewServer(append(options,
+		grpc.StaticStreamWindowSize(streamWindow),
+		grpc.StaticConnWindowSize(connWindow),
+	)...)
+}
+
+// Dial returns a connection to another service. It connects on first use, and
+// comes back quickly after that service restarts.
+func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	return grpc.NewClient(address, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithStaticStreamWindowSize(streamWindow),
+		grpc.WithStaticConnWindowSize(connWindow),
+		grpc.WithNoProxy(),
+		grpc.WithIdleTimeout(0),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
+			MinConnectTimeout: 20 * time.Second,
+		}),
+	}, options...)...)
+}
+
+// Listen opens a service's private address. Services do not authenticate one
+// another, so it must be a Unix socket, whose directory decides who may connect.
+func Listen(address string) (net.Listener, error) {
+	path, ok := strings.CutPrefix(address, "unix:")
+	if !ok {
+		return nil, fmt.Errorf("%q cannot be a service's private address: use unix:PATH", address)
+	}
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	listener, err := net.Listen("unix", path)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(path, 0o666); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
+	return listener, nil
+}
+
+// Serve runs server until ctx ends. Streams are then cut, for callers to resume.
+func Serve(ctx context.Context, server *grpc.Server, listener net.Listener) error {
+	stop := context.AfterFunc(ctx, func() {
+		cut := time.AfterFunc(drainTime, server.Stop)
+		defer cut.Stop()
+		server.GracefulStop()
+	})
+	defer stop()
+	if err := server.Serve(listener); !errors.Is(err, grpc.ErrServerStopped) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,29 @@
+// Package isolation is the contract of isolation drivers. The calls are described
+// in proto/coppice/isolation/v1, and package isolationtest checks a driver.
+package isolation
+
+import (
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/plugins"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// Contract names this kind of plugin and its version.
+var Contract = plugins.Contract{Kind: "isolation", Version: 1}
+
+// Setup is what a driver is told each time that it starts.
+type Setup = plugins.Setup
+
+// Driver is an isolation driver.
+type Driver interface {
+	plugins.Configurable
+	isolationv1.IsolationServiceServer
+}
+
+// Serve is a driver's main function.
+func Serve(driver Driver) {
+	Contract.Serve(driver, func(server *grpc.Server) {
+		isolationv1.RegisterIsolationServiceServer(server, driver)
+	})
+}
