@@ -1,0 +1,113 @@
+package cgroup
+
+import (
+	"crypto/rand"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+var small = Limits{CPUs: 2, MemoryBytes: 32 << 20, Processes: 16}
+
+func realGroup(t *testing.T) (*Tree, *Group) {
+	tree, err := Open("coppice-test-" + rand.Text())
+	require.NoError(t, err)
+	t.Cleanup(func() {
+		require.NoError(t, tree.Group("a").Remove())
+		require.NoError(t, tree.Remove())
+	})
+	group, err := tree.Create("a", small)
+	require.NoError(t, err)
+	return tree, group
+}
+
+func shellIn(group *Group, script string) *exec.Cmd {
+	join := `for dir; do echo $$ >"$dir/cgroup.procs" || exit; done; `
+	return exec.Command("sh", append([]string{"-c", join + script, "sh"}, group.Dirs()...)...)
+}
+
+func TestRemoveEndsProcesses(t *testing.T) {
+	tree, group := realGroup(t)
+	_, err := tree.Create("a", Limits{CPUs: 1, MemoryBytes: 64 << 20, Processes: 32})
+	require.NoError(t, err, "limits can be raised")
+	ready := filepath.Join(t.TempDir(), "ready")
+	shell := shellIn(group, "sleep 600 & touch "+ready+"; wait")
+	require.NoError(t, shell.Start())
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.FileExists(t, ready) }, time.Minute, 5*time.Millisecond)
+
+	ids, err := tree.List()
+	require.NoError(t, err)
+	assert.Equal(t, []string{"a"}, ids)
+	require.ErrorContains(t, tree.Remove(), "still in use")
+
+	require.NoError(t, group.Remove())
+	require.ErrorContains(t, shell.Wait(), "killed")
+	for _, dir := range group.Dirs() {
+		assert.NoDirExists(t, dir)
+	}
+}
+
+func TestOutOfMemory(t *testing.T) {
+	_, group := realGroup(t)
+	assert.False(t, group.OutOfMemory())
+	require.Error(t, shellIn(group, "exec dd if=/dev/zero of=/dev/null bs=128M count=1").Run())
+	assert.True(t, group.OutOfMemory())
+}
+
+func TestVersion2(t *testing.T) {
+	root := t.TempDir()
+	put := func(name, content string) {
+		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(root, name)), 0o755))
+		require.NoError(t, os.WriteFile(filepath.Join(root, name), []byte(content), 0o644))
+	}
+	want := map[string]string{
+		"cgroup.subtree_control":      "+cpu +memory +pids",
+		"tree/cgroup.subtree_control": "+cpu +memory +pids",
+		"tree/a/cpu.max":              "200000 100000",
+		"tree/a/memory.max":           "33554432",
+		"tree/a/memory.swap.max":      "0",
+		"tree/a/pids.max":             "16",
+	}
+	for name := range want {
+		put(name, "")
+	}
+	mounts := []*mountinfo.Info{{Mountpoint: root, FSType: "cgroup2"}}
+
+	put("cgroup.controllers", "cpuset cpu io\n")
+	_, err := open("tree", mounts)
+	require.ErrorContains(t, err, "offers memory, pids")
+
+	put("cgroup.controllers", "cpuset cpu io memory pids\n")
+	tree, err := open("tree", mounts)
+	require.NoError(t, err)
+	group, err := tree.Create("a", small)
+	require.NoError(t, err)
+	assert.Equal(t, []string{filepath.Join(root, "tree/a")}, group.Dirs())
+	for name, value := range want {
+		got, err := os.ReadFile(filepath.Join(root, name))
+		require.NoError(t, err)
+		assert.Equal(t, value, string(got), name)
+	}
+
+	put("tree/a/memory.events", "max 9\noom 1\noom_kill 0\noom_group_kill 0\n")
+	assert.False(t, group.OutOfMemory())
+	put("tree/a/memory.events", "max 9\noom 1\noom_kill 10\noom_group_kill 0\n")
+	assert.True(t, group.OutOfMemory())
+
+	require.NoError(t, os.Remove(filepath.Join(root, "tree/a/memory.swap.max")))
+	_, err = tree.Create("a", small)
+	require.NoError(t, err, "a kernel without swap accounting")
+	_, err = tree.Create("a", Limits{})
+	require.ErrorContains(t, err, "above zero")
+	for _, id := range []string{"", ".", "..", "../other"} {
+		_, err = tree.Create(id, small)
+		require.ErrorContains(t, err, "cannot name")
+		assert.Empty(t, tree.Group(id).Dirs())
+	}
+}
