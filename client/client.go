@@ -1,0 +1,135 @@
+// Package client is Coppice's Go client.
+//
+// A Client holds the generated gRPC clients of the public API, and methods for
+// what takes more than one call: lists, commands, transfers and events. Errors
+// from the server are gRPC statuses, so status.Code tells them apart.
+package client
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/local"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	// streamWindow is fixed because a guest keeps only so much output behind its
+	// reader: all that is in flight must fit, or a reconnect would lose some.
+	streamWindow = 1 << 20
+	// connWindow is large so that stalled streams do not hold up the others.
+	connWindow = 1 << 30
+	// maxResponse leaves room for a page of records with large environments.
+	maxResponse = 256 << 20
+
+	connectTimeout = 5 * time.Second
+)
+
+// Client talks to one Coppice deployment. It is safe for concurrent use.
+//
+// Unary calls on the service clients get a request id if they have none, and
+// are repeated after UNAVAILABLE. Their streams are plain gRPC streams; the
+// methods of Client resume theirs.
+type Client struct {
+	Sessions  coppicev1.SessionServiceClient
+	Snapshots coppicev1.SnapshotServiceClient
+	Processes coppicev1.ProcessServiceClient
+	Files     coppicev1.FileServiceClient
+	Events    coppicev1.EventServiceClient
+	Nodes     coppicev1.NodeServiceClient
+
+	config  Config
+	conn    *grpc.ClientConn
+	reached atomic.Bool
+}
+
+// New returns a client, which connects on first use.
+func New(config Config) (*Client, error) {
+	transport, err := transportFor(config)
+	if err != nil {
+		return nil, err
+	}
+	if config.APIKey == "" {
+		return nil, fmt.Errorf("no API key for %s: set %s, or Config.APIKey", config.Addr, envAPIKey)
+	}
+	if strings.ContainsFunc(config.APIKey, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return nil, errors.New("the API key has a space or a character that is not ASCII: copy it again")
+	}
+	c := &Client{config: config}
+	c.conn, err = grpc.NewClient("passthrough:///"+config.Addr,
+		grpc.WithTransportCredentials(transport),
+		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
+		grpc.WithUnaryInterceptor(c.repeatUnary),
+		grpc.WithStaticStreamWindowSize(streamWindow),
+		grpc.WithStaticConnWindowSize(connWindow),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
+		// Go's own dialer probes a silent connection within seconds, gRPC's in hours.
+		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "tcp", addr)
+		}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: firstDelay, Multiplier: 1.6, Jitter: 0.2, MaxDelay: maxDelay},
+			MinConnectTimeout: connectTimeout,
+		}),
+	)
+	if err != nil {
+		return nil, err
+	}
+	c.Sessions = coppicev1.NewSessionServiceClient(c.conn)
+	c.Snapshots = coppicev1.NewSnapshotServiceClient(c.conn)
+	c.Processes = coppicev1.NewProcessServiceClient(c.conn)
+	c.Files = coppicev1.NewFileServiceClient(c.conn)
+	c.Events = coppicev1.NewEventServiceClient(c.conn)
+	c.Nodes = coppicev1.NewNodeServiceClient(c.conn)
+	return c, nil
+}
+
+// Close ends the connection and every call on it. Sessions and their processes
+// are not affected.
+func (c *Client) Close() error {
+	return c.conn.Close()
+}
+
+func transportFor(config Config) (credentials.TransportCredentials, error) {
+	host, port, err := net.SplitHostPort(config.Addr)
+	if err != nil || host == "" || port == "" || strings.Contains(config.Addr, "/") {
+		return nil, fmt.Errorf("%q is not an address of Coppice: use HOST:PORT", config.Addr)
+	}
+	if config.CAFile != "" {
+		transport, err := credentials.NewClientTLSFromFile(config.CAFile, "")
+		if err != nil {
+			return nil, fmt.Errorf("the CA file %s must hold PEM certificates: %w", config.CAFile, err)
+		}
+		return transport, nil
+	}
+	if ip, _ := netip.ParseAddr(host); ip.IsLoopback() || host == "localhost" {
+		// These refuse a peer that is not on loopback, whatever the name resolved to.
+		return local.NewCredentials(), nil
+	}
+	return credentials.NewTLS(nil), nil
+}
+
+// bearer puts the API key on every call. gRPC asks for it only once it has a
+// connection, which is how the client knows that the server has been reached.
+type bearer struct {
+	key  string
+	used *atomic.Bool
+}
+
+func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+	b.used.Store(true)
+	return map[string]string{"authorization": "Bearer " + b.key}, nil
+}
+
+// RequireTransportSecurity is false because transportFor has seen to it.
+func (bearer) RequireTransportSecurity() bool { return false }

@@ -1,0 +1,76 @@
+package client
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/joho/godotenv"
+)
+
+// DefaultDataDir is where `coppice up` keeps a stack unless told otherwise.
+const DefaultDataDir = "/var/lib/coppice"
+
+const (
+	envAddr    = "COPPICE_ADDR"
+	envAPIKey  = "COPPICE_API_KEY"
+	envCAFile  = "COPPICE_CA_FILE"
+	envDataDir = "COPPICE_DATA_DIR"
+)
+
+// Config says where Coppice is and who is calling.
+type Config struct {
+	// Addr is HOST:PORT. Any address but loopback is reached over TLS.
+	Addr string
+	// APIKey is sent with every call.
+	APIKey string
+	// CAFile holds the PEM certificates to trust in place of the system's. With
+	// it, loopback is reached over TLS too.
+	CAFile string
+	// RetryFor is how long an outage may last before a call gives up. Zero means
+	// a minute, and a negative value turns repeats off. A server that has never
+	// been reached gets two seconds at most.
+	RetryFor time.Duration
+}
+
+// FromEnvironment returns a client for COPPICE_ADDR, COPPICE_API_KEY and
+// COPPICE_CA_FILE. Without COPPICE_ADDR, what is unset comes from the stack in
+// COPPICE_DATA_DIR, or else in DefaultDataDir. So a local stack's key is never
+// sent to another address.
+func FromEnvironment() (*Client, error) {
+	config := Config{Addr: os.Getenv(envAddr), APIKey: os.Getenv(envAPIKey), CAFile: os.Getenv(envCAFile)}
+	if config.Addr != "" {
+		return New(config)
+	}
+	stack, err := StackConfig(cmp.Or(os.Getenv(envDataDir), DefaultDataDir))
+	if err != nil {
+		return nil, err
+	}
+	stack.APIKey = cmp.Or(config.APIKey, stack.APIKey)
+	stack.CAFile = cmp.Or(config.CAFile, stack.CAFile)
+	return New(stack)
+}
+
+// StackConfig reads the client.env that `coppice up` wrote in dataDir.
+func StackConfig(dataDir string) (Config, error) {
+	path := filepath.Join(dataDir, "client.env")
+	text, err := os.ReadFile(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return Config{}, fmt.Errorf("no stack in %s: start one with `sudo coppice up`, or set %s, or %s and %s",
+			dataDir, envDataDir, envAddr, envAPIKey)
+	case err != nil:
+		return Config{}, fmt.Errorf("%w: run as the user who started the stack, or set %s and %s", err, envAddr, envAPIKey)
+	}
+	values, err := godotenv.UnmarshalBytes(bytes.TrimPrefix(text, []byte("\ufeff")))
+	// The parser's error is left out because it quotes the file, key and all.
+	if err != nil || values[envAddr] == "" {
+		return Config{}, fmt.Errorf("%s must be NAME=value lines with %s: `sudo coppice up` writes it again", path, envAddr)
+	}
+	return Config{Addr: values[envAddr], APIKey: values[envAPIKey], CAFile: values[envCAFile]}, nil
+}

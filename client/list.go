@@ -1,0 +1,82 @@
+package client
+
+import (
+	"context"
+	"iter"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// ListSessions yields the sessions of every page. As in all lists, an error is
+// the last thing yielded, and a nil request is an empty one.
+func (c *Client) ListSessions(ctx context.Context, request *coppicev1.ListSessionsRequest) iter.Seq2[*coppicev1.Session, error] {
+	return paged(ctx, request, c.Sessions.ListSessions, (*coppicev1.ListSessionsResponse).GetSessions)
+}
+
+// ListSnapshots yields the snapshots of every page.
+func (c *Client) ListSnapshots(ctx context.Context, request *coppicev1.ListSnapshotsRequest) iter.Seq2[*coppicev1.Snapshot, error] {
+	return paged(ctx, request, c.Snapshots.ListSnapshots, (*coppicev1.ListSnapshotsResponse).GetSnapshots)
+}
+
+// ListProcesses yields the processes of every page.
+func (c *Client) ListProcesses(ctx context.Context, request *coppicev1.ListProcessesRequest) iter.Seq2[*coppicev1.Process, error] {
+	return paged(ctx, request, c.Processes.ListProcesses, (*coppicev1.ListProcessesResponse).GetProcesses)
+}
+
+// ListDirectory yields the entries of every page.
+func (c *Client) ListDirectory(ctx context.Context, request *coppicev1.ListDirectoryRequest) iter.Seq2[*coppicev1.FileInfo, error] {
+	return paged(ctx, request, c.Files.ListDirectory, (*coppicev1.ListDirectoryResponse).GetFiles)
+}
+
+// ListNodes yields the nodes of every page.
+func (c *Client) ListNodes(ctx context.Context, request *coppicev1.ListNodesRequest) iter.Seq2[*coppicev1.Node, error] {
+	return paged(ctx, request, c.Nodes.ListNodes, (*coppicev1.ListNodesResponse).GetNodes)
+}
+
+// Collect gathers what an iterator yields, up to its first error.
+func Collect[Item any](items iter.Seq2[Item, error]) ([]Item, error) {
+	var all []Item
+	for item, err := range items {
+		if err != nil {
+			return all, err
+		}
+		all = append(all, item)
+	}
+	return all, nil
+}
+
+func paged[Request proto.Message, Page interface{ GetNextPageToken() string }, Item any](
+	ctx context.Context, first Request,
+	list func(context.Context, Request, ...grpc.CallOption) (Page, error), items func(Page) []*Item,
+) iter.Seq2[*Item, error] {
+	return func(yield func(*Item, error) bool) {
+		for request := first; ; {
+			page, err := list(ctx, request)
+			if err != nil {
+				yield(nil, err)
+				return
+			}
+			for _, item := range items(page) {
+				if !yield(item, nil) {
+					return
+				}
+			}
+			if page.GetNextPageToken() == "" {
+				return
+			}
+			request = withField(first, "page_token", page.GetNextPageToken())
+		}
+	}
+}
+
+// withField returns a copy of message, which may be nil, with one string set.
+func withField[Message proto.Message](message Message, name protoreflect.Name, value string) Message {
+	changed := message.ProtoReflect().New()
+	proto.Merge(changed.Interface(), message)
+	changed.Set(changed.Descriptor().Fields().ByName(name), protoreflect.ValueOfString(value))
+	return changed.Interface().(Message)
+}

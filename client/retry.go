@@ -1,0 +1,93 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	defaultRetryFor   = time.Minute
+	unreachedRetryFor = 2 * time.Second
+
+	firstDelay = 20 * time.Millisecond
+	maxDelay   = 500 * time.Millisecond
+)
+
+// repeat calls attempt until it ends in anything but UNAVAILABLE, or an outage
+// has lasted too long. An attempt calls progressed to say that the outage
+// before it is over.
+func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) error {
+	var outageStart time.Time
+	delay := firstDelay
+	for {
+		attemptCtx, cancel := context.WithCancel(ctx)
+		err := attempt(attemptCtx, func() { outageStart, delay = time.Time{}, firstDelay })
+		cancel()
+		if own, ok := err.(callerError); ok { //nolint:errorlint // attempts return it unwrapped
+			return own.error
+		}
+		if status.Code(err) != codes.Unavailable {
+			return err
+		}
+		if outageStart.IsZero() {
+			outageStart = time.Now()
+		}
+		if err := c.giveUp(err, time.Since(outageStart)); err != nil {
+			return err
+		}
+		select {
+		case <-time.After(delay):
+			delay = min(2*delay, maxDelay)
+		case <-ctx.Done():
+			return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v after: %s", ctx.Err(), status.Convert(err).Message())
+		}
+	}
+}
+
+// callerError marks the failure of a caller's reader or writer, which is never
+// repeated, even if it is itself a gRPC status.
+type callerError struct{ error }
+
+// giveUp returns the error to end a call with, or nil while there is hope.
+func (c *Client) giveUp(err error, outage time.Duration) error {
+	limit := cmp.Or(c.config.RetryFor, defaultRetryFor)
+	switch {
+	case !c.reached.Load() && outage >= min(limit, unreachedRetryFor):
+		return status.Errorf(codes.Unavailable, "cannot reach Coppice at %s: start it with `sudo coppice up`, or check %s and %s (%s)",
+			c.config.Addr, envAddr, envCAFile, status.Convert(err).Message())
+	case outage >= limit:
+		return err
+	}
+	return nil
+}
+
+func (c *Client) repeatUnary(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+	if input, ok := request.(*coppicev1.WriteInputRequest); ok && input != nil && input.Offset == nil {
+		// An append that was repeated could arrive twice.
+		return invoke(ctx, method, request, response, conn, options...)
+	}
+	request = withRequestID(request.(proto.Message))
+	return c.repeat(ctx, func(ctx context.Context, _ func()) error {
+		return invoke(ctx, method, request, response, conn, options...)
+	})
+}
+
+// withRequestID fills in an empty request id on a copy, so that the caller can
+// send the same message again as a new request.
+func withRequestID(request proto.Message) proto.Message {
+	message := request.ProtoReflect()
+	field := message.Descriptor().Fields().ByName("request_id")
+	if field == nil || message.Has(field) {
+		return request
+	}
+	return withField(request, field.Name(), rand.Text())
+}

@@ -1,0 +1,139 @@
+package client
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	uploadChunk = 512 << 10
+	// uploadDepth is how many chunks may await their acknowledgement.
+	uploadDepth = 8
+)
+
+// TransferOptions adjusts an upload or a download. Every field is optional.
+type TransferOptions struct {
+	// User is whose rights apply in the sandbox. The default is the template's.
+	User string
+	// Mode is an uploaded file's permission bits, as chmod takes them. Nil keeps
+	// those of the file that is replaced, or else is 0644.
+	Mode *uint32
+	// Archive says that the path is a directory and the bytes are a tar archive.
+	Archive bool
+	// OnProgress is told how many bytes have arrived so far.
+	OnProgress func(bytes uint64)
+}
+
+func (o TransferOptions) report(bytes uint64) {
+	if o.OnProgress != nil {
+		o.OnProgress(bytes)
+	}
+}
+
+// Download writes a session's file to w, carrying on across outages. After an
+// error, w may hold a part of the file.
+func (c *Client) Download(ctx context.Context, session, path string, w io.Writer, options TransferOptions) error {
+	requestID := rand.Text()
+	var offset, epoch uint64
+	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
+			RequestId: requestID, Session: session, Location: &coppicev1.Location{Path: path, User: options.User},
+			Archive: options.Archive, Offset: offset, Epoch: epoch,
+		})
+		if err != nil {
+			return err
+		}
+		for {
+			response, err := stream.Recv()
+			if errors.Is(err, io.EOF) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+			epoch = response.GetEpoch()
+			if len(response.GetData()) == 0 {
+				continue
+			}
+			progressed()
+			if _, err := w.Write(response.GetData()); err != nil {
+				return callerError{err}
+			}
+			offset += uint64(len(response.GetData()))
+			options.report(offset)
+		}
+	})
+}
+
+// Upload writes all of r to a session's file, making its parents and carrying
+// on across outages. The file appears whole or not at all.
+func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, options TransferOptions) error {
+	u := upload{source: r, options: options}
+	requestID := rand.Text()
+	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		stream, err := c.Files.WriteFile(ctx)
+		if err != nil {
+			return err
+		}
+		return u.send(stream, progressed, &coppicev1.WriteFileHeader{
+			RequestId: requestID, Session: session, Location: &coppicev1.Location{Path: path, User: options.User},
+			Archive: options.Archive, Mode: options.Mode, Epoch: u.epoch,
+		})
+	})
+}
+
+// upload keeps each chunk until it is acknowledged, to send it again on the next
+// stream. So its source need not be able to seek.
+type upload struct {
+	source  io.Reader
+	options TransferOptions
+
+	pending [][]byte // read, but not acknowledged
+	offset  uint64   // where pending begins
+	ended   bool     // source has no more
+	epoch   uint64
+}
+
+// send runs one stream until the upload is done or the stream breaks.
+func (u *upload) send(stream coppicev1.FileService_WriteFileClient, progressed func(), header *coppicev1.WriteFileHeader) error {
+	sent, next := 0, u.offset // how much of pending this stream has carried
+	broken := false
+	for !u.ended || len(u.pending) > 0 {
+		if !broken && sent == len(u.pending) && sent < uploadDepth && !u.ended {
+			chunk, err := io.ReadAll(io.LimitReader(u.source, uploadChunk))
+			if err != nil {
+				return callerError{err}
+			}
+			u.pending, u.ended = append(u.pending, chunk), len(chunk) < uploadChunk
+		}
+		if !broken && sent < len(u.pending) {
+			chunk := u.pending[sent]
+			sent++
+			err := stream.Send(&coppicev1.WriteFileRequest{Header: header, Offset: next, Data: chunk, Last: u.ended && sent == len(u.pending)})
+			// After io.EOF it is Recv that gives the reason.
+			if broken = errors.Is(err, io.EOF); err != nil && !broken {
+				return err
+			}
+			header, next = nil, next+uint64(len(chunk))
+			continue
+		}
+		response, err := stream.Recv()
+		if errors.Is(err, io.EOF) || err == nil && sent == 0 {
+			return status.Error(codes.Internal, "the server lost track of the upload: try it again")
+		} else if err != nil {
+			return err
+		}
+		progressed()
+		u.offset += uint64(len(u.pending[0]))
+		u.pending, u.epoch = u.pending[1:], response.GetEpoch()
+		sent--
+		u.options.report(u.offset)
+	}
+	return nil
+}
