@@ -1,0 +1,108 @@
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DELETE_ON_ERROR:
+
+PREFIX ?= /usr/local
+
+# scripts/find-go provides .tools/go, also where sudo has reset PATH.
+export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:/sbin
+export GOTOOLCHAIN := auto
+# Git refuses to describe a user's clone to root.
+export GOFLAGS := $(GOFLAGS) -buildvcs=false
+
+# services/NAME becomes coppice-NAME, and plugins/KIND/NAME coppice-KIND-NAME.
+mains := $(patsubst %/main.go,%,$(wildcard cmd/*/main.go guest/main.go services/*/main.go plugins/*/*/main.go))
+program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubst services/%,%,$(1:plugins/%=%))))
+programs := $(foreach main,$(mains),$(call program,$(main)))
+shipped := $(programs) bin/runsc bin/gvisor-bin
+
+buf := github.com/bufbuild/buf/cmd/buf@v1.75.0
+golangci-lint := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
+protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
+proto-tools := buf protoc-gen-go protoc-gen-go-grpc
+validate-proto := .tools/proto/buf/validate/validate.proto
+
+# What sudo makes in a user's clone stays the user's to rebuild and remove.
+hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
+
+.PHONY: build proto lint test demo bench install uninstall dist clean
+.PHONY: toolchain run-deps lint-deps $(programs) $(proto-tools) golangci-lint
+
+build: $(programs) bin/runsc
+	@chmod -R a+rX bin
+	@$(call hand-back,bin)
+
+# Go knows what is out of date, so these always run.
+$(foreach main,$(mains),$(eval $(call program,$(main)): main := $(main)))
+$(programs): export CGO_ENABLED := 0
+$(programs): toolchain
+	go build $(flags) -o $@ ./$(main)
+
+# The btrfs library needs cgo. Linked statically, the node runs on any libc.
+bin/coppice-node: export CGO_ENABLED := 1
+bin/coppice-node: flags := -tags netgo,osusergo -ldflags '-extldflags -static'
+
+bin/runsc: scripts/build-gvisor | toolchain
+	scripts/build-gvisor bin
+	@touch $@
+
+proto: $(proto-tools) $(validate-proto)
+	.tools/buf format -w proto
+	.tools/buf generate
+
+lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
+	.tools/golangci-lint run ./...
+	.tools/buf lint
+	.tools/buf format --diff --exit-code proto
+	scripts/check-generated
+	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
+
+# Tests run the programs in bin/, which Go's test cache knows nothing of.
+test: run-deps build lint
+	go test -count=1 -timeout 30m ./...
+
+demo: run-deps build
+	go run ./e2e/demo
+
+bench: run-deps build
+	go run ./bench
+
+install: $(if $(DESTDIR),,run-deps) build
+	install -d "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin"
+	cp -R --remove-destination $(shipped) "$(DESTDIR)$(PREFIX)/lib/coppice/"
+	chmod -R a+rX "$(DESTDIR)$(PREFIX)/lib/coppice"
+	ln -sfn ../lib/coppice/coppice "$(DESTDIR)$(PREFIX)/bin/coppice"
+
+uninstall:
+	rm -rf "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin/coppice"
+
+dist: build
+	@mkdir -p dist
+	tar -czf "dist/coppice-linux-$$(go env GOARCH).tar.gz" --owner=0 --group=0 \
+		--transform 's,^\(bin/\)\?,coppice/,' $(shipped) LICENSE
+	@$(call hand-back,dist)
+
+clean:
+	rm -rf bin dist .tools bench.json
+
+toolchain:
+	@scripts/install-packages build
+	@scripts/find-go .tools/go
+	@$(call hand-back,.tools)
+
+# These wait for one another, since apt runs one at a time.
+run-deps: toolchain
+	@scripts/install-packages run
+
+lint-deps: toolchain | $(if $(filter test,$(MAKECMDGOALS)),run-deps)
+	@scripts/install-packages lint
+
+# A tool is installed unless it is there at the pinned version.
+$(proto-tools) golangci-lint: toolchain
+	@go version -m .tools/$@ 2>/dev/null | grep -E '^\smod\s\S+\s$(lastword $(subst @, ,$($@)))\s' >/dev/null || \
+		{ echo "go install $($@)"; GOBIN="$$PWD/.tools" CGO_ENABLED=0 go install $($@); }
+
+$(validate-proto): go.mod scripts/validateproto/main.go | toolchain
+	@mkdir -p $(@D)
+	go run ./scripts/validateproto >$@
