@@ -1,0 +1,135 @@
+package stack
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/certs"
+	"github.com/coppice/coppice/internal/config"
+)
+
+// grantAccess gives the scheduler its key and certificate, and writes client.env.
+func (s *stack) grantAccess(conf *config.Scheduler, ids identity) error {
+	forScheduler := owner{0, ids.group(scheduler), 0o640}
+	conf.BootstrapKeyFile = s.private(scheduler, "api.key")
+	if err := writeFile(conf.BootstrapKeyFile, []byte(ids.APIKey+"\n"), forScheduler); err != nil {
+		return err
+	}
+	host, port, err := net.SplitHostPort(conf.Listen)
+	if err != nil {
+		return err
+	}
+	ip := net.ParseIP(host)
+	secure := conf.TLS.CertFile != "" || (host != "localhost" && !ip.IsLoopback())
+	if host == "" || ip.IsUnspecified() {
+		host = "127.0.0.1"
+	}
+
+	env := "COPPICE_API_KEY=" + ids.APIKey + "\n"
+	if secure {
+		pair, trusted, err := s.certificate(conf.TLS, host)
+		if err != nil {
+			return err
+		}
+		if host, err = certifiedName(pair, host); err != nil {
+			return fmt.Errorf("scheduler.tls: %w", err)
+		}
+		conf.TLS = config.TLS{CertFile: s.private(scheduler, "cert.pem"), KeyFile: s.private(scheduler, "key.pem")}
+		// This path needs no quoting in a shell, which the data directory's may.
+		caFile := s.runtime("ca.pem")
+		env += "COPPICE_CA_FILE=" + caFile + "\n"
+		if err := errors.Join(
+			writeFile(conf.TLS.CertFile, pair.Cert, forScheduler),
+			writeFile(conf.TLS.KeyFile, pair.Key, forScheduler),
+			writeFile(caFile, trusted, owner{mode: 0o644}),
+		); err != nil {
+			return err
+		}
+	}
+	// Without sudo these are zero, and the file is root's.
+	user, _ := strconv.Atoi(os.Getenv("SUDO_UID"))
+	group, _ := strconv.Atoi(os.Getenv("SUDO_GID"))
+	env = "COPPICE_ADDR=" + net.JoinHostPort(host, port) + "\n" + env
+	return writeFile(s.data("client.env"), []byte(env), owner{user, group, 0o600})
+}
+
+// certificate returns the API's certificate, and what its clients should trust.
+func (s *stack) certificate(files config.TLS, host string) (pair certs.Pair, trusted []byte, err error) {
+	if files.CertFile != "" {
+		if pair, err = readPair(files.CertFile, files.KeyFile); err != nil {
+			return pair, nil, fmt.Errorf("scheduler.tls: %w", err)
+		}
+		return pair, pair.Cert, nil
+	}
+	authority, err := s.authority()
+	if err != nil {
+		return pair, nil, err
+	}
+	hosts := []string{host, "localhost"}
+	if name, err := os.Hostname(); err == nil {
+		hosts = append(hosts, name)
+	}
+	addresses, err := net.InterfaceAddrs()
+	if err != nil {
+		return pair, nil, err
+	}
+	for _, address := range addresses {
+		ip, _, _ := strings.Cut(address.String(), "/")
+		hosts = append(hosts, ip)
+	}
+	slices.Sort(hosts)
+	pair, err = certs.Issue(authority, slices.Compact(hosts))
+	return pair, authority.Cert, err
+}
+
+// authority is made once, so that copies of ca.pem stay good.
+func (s *stack) authority() (certs.Pair, error) {
+	certFile, keyFile := s.data("ca.pem"), s.data("ca.key")
+	pair, err := readPair(certFile, keyFile)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return pair, err
+	}
+	if pair, err = certs.NewAuthority(); err != nil {
+		return pair, err
+	}
+	if err := writeFile(keyFile, pair.Key, owner{mode: 0o600}); err != nil {
+		return pair, err
+	}
+	return pair, writeFile(certFile, pair.Cert, owner{mode: 0o644})
+}
+
+func readPair(certFile, keyFile string) (pair certs.Pair, err error) {
+	if pair.Cert, err = os.ReadFile(certFile); err == nil {
+		pair.Key, err = os.ReadFile(keyFile)
+	}
+	return pair, err
+}
+
+// certifiedName returns host if the certificate is good for it, and else a name
+// that it is good for.
+func certifiedName(pair certs.Pair, host string) (string, error) {
+	parsed, err := tls.X509KeyPair(pair.Cert, pair.Key)
+	if err != nil {
+		return "", err
+	}
+	names := append([]string{host}, parsed.Leaf.DNSNames...)
+	for _, ip := range parsed.Leaf.IPAddresses {
+		names = append(names, ip.String())
+	}
+	roots := x509.NewCertPool()
+	roots.AddCert(parsed.Leaf)
+	for _, name := range slices.DeleteFunc(names, func(name string) bool { return strings.Contains(name, "*") }) {
+		if _, err = parsed.Leaf.Verify(x509.VerifyOptions{DNSName: name, Roots: roots}); err == nil {
+			return name, nil
+		}
+	}
+	return "", fmt.Errorf("%w: pass --listen with a name that a valid certificate has", err)
+}

@@ -1,0 +1,113 @@
+package stack
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/volume"
+	"github.com/coppice/coppice/internal/baseimage"
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/pluginhost"
+	"github.com/coppice/coppice/plugins/isolation"
+)
+
+// check says what it found, or fails with what to do.
+type check struct {
+	name string
+	run  func() (string, error)
+}
+
+// checks are what `up` insists on and `doctor` shows.
+func (s *stack) checks(conf config.Config) []check {
+	return []check{
+		{"root", host.Root},
+		{"btrfs", host.Btrfs},
+		{"loop devices", host.Loop},
+		{"control groups", host.Cgroups},
+		{"programs", func() (string, error) { return host.Programs(buildsImage(conf)) }},
+		{"installation", func() (string, error) { return s.checkInstallation(conf) }},
+		{"free space", s.checkSpace},
+		{"stack", s.checkState},
+		{"address", func() (string, error) { return s.checkAddress(conf.Scheduler.Listen) }},
+	}
+}
+
+func (s *stack) preflight(conf config.Config) error {
+	var problems []error
+	for _, check := range s.checks(conf) {
+		_, err := check.run()
+		problems = append(problems, err)
+	}
+	return errors.Join(problems...)
+}
+
+func buildsImage(conf config.Config) bool {
+	return conf.Node.BaseImage == "" && !exists(baseimage.Path(baseimage.CacheDir))
+}
+
+func (s *stack) checkInstallation(conf config.Config) (string, error) {
+	if name := conf.Node.Isolation; name != "auto" {
+		if path := pluginhost.Path(conf.PluginDir, isolation.Contract, name); strings.Contains(name, "/") || !exists(path) {
+			return "", fmt.Errorf("the isolation driver %q is not installed in %s: pass --isolation auto", name, conf.PluginDir)
+		}
+	}
+	for _, path := range append(s.unprivilegedPrograms(conf), s.installed(node.executable()), conf.Node.GuestPath) {
+		info, err := os.Stat(path)
+		if err != nil {
+			return "", fmt.Errorf("%w: Coppice's programs belong side by side, as `make build` and `make install` leave them", err)
+		}
+		if info.Mode()&0o001 == 0 {
+			return "", fmt.Errorf("the services run as users of their own, who may not run %s: run `chmod a+rx` on Coppice's programs", path)
+		}
+	}
+	return filepath.Dir(s.self), nil
+}
+
+func (s *stack) checkSpace() (string, error) {
+	// A stack that has filled its disk must come up, for sessions to be removed.
+	if s.volume().Exists() {
+		return host.Space(s.dataDir, 0)
+	}
+	return host.Space(s.dataDir, 2*volume.MinSize)
+}
+
+func (s *stack) checkState() (string, error) {
+	if err := s.checkNotAliased(); err != nil {
+		return "", err
+	}
+	switch _, err := s.readIdentity(); {
+	case errors.Is(err, fs.ErrNotExist) && s.mayHaveSandboxes():
+		return "", fmt.Errorf("%s was moved or removed while its stack was up: put it back, or run `coppice down --force`", s.dataDir)
+	case errors.Is(err, fs.ErrNotExist):
+		return "none yet in " + s.dataDir, nil
+	case err != nil:
+		return "", err
+	case s.running():
+		return "running in " + s.dataDir, nil
+	case s.mayHaveSandboxes():
+		return "its supervisor died: `coppice up` adopts its sandboxes, and `coppice down` suspends them", nil
+	}
+	return "down, in " + s.dataDir, nil
+}
+
+func (s *stack) checkNotAliased() error {
+	if !exists(s.runtimeDir) && held(s.dataLock()) {
+		return fmt.Errorf("the stack in %s was started under another path: pass that one as --data-dir", s.dataDir)
+	}
+	return nil
+}
+
+func (s *stack) checkAddress(address string) (string, error) {
+	if s.running() {
+		access, err := client.StackConfig(s.dataDir)
+		return access.Addr, err
+	}
+	_, err := freeAddress(address)
+	return address + " is free", err
+}

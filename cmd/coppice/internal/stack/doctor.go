@@ -1,0 +1,155 @@
+package stack
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/pluginhost"
+	"github.com/coppice/coppice/plugins/isolation"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// describeTime allows for a driver that boots a probe.
+const describeTime = time.Minute
+
+// autoOrder lists the drivers that auto tries, the strongest first.
+var autoOrder = []string{"firecracker", "gvisor"}
+
+var boundaries = map[string]string{
+	"firecracker": "Each sandbox is a virtual machine with a kernel of its own, behind KVM.",
+	"gvisor": "Each sandbox runs on gVisor, a kernel in user space, which itself makes a filtered set of calls to this " +
+		"machine's kernel. That is stronger than a container and weaker than a virtual machine: no hardware boundary " +
+		"stands between a guest and the host.",
+}
+
+// diagnosis is what `doctor --json` prints.
+type diagnosis struct {
+	OK              bool      `json:"ok"`
+	Checks          []finding `json:"checks"`
+	Isolation       string    `json:"isolation"`
+	IsolationReason string    `json:"isolation_reason"`
+	Boundary        string    `json:"boundary"`
+}
+
+type finding struct {
+	Name   string `json:"name"`
+	OK     bool   `json:"ok"`
+	Detail string `json:"detail"`
+}
+
+func (d *diagnosis) add(name, detail string, err error) {
+	if err != nil {
+		d.OK, detail = false, err.Error()
+	}
+	d.Checks = append(d.Checks, finding{Name: name, OK: err == nil, Detail: detail})
+}
+
+func (s *stack) doctor(ctx context.Context, flags options, asJSON bool) error {
+	conf, err := flags.settings()
+	if err != nil {
+		return err
+	}
+	result := diagnosis{OK: true}
+	for _, check := range s.checks(conf) {
+		detail, err := check.run()
+		result.add(check.name, detail, err)
+	}
+	if s.running() {
+		detail, err := s.checkNode(ctx)
+		result.add("node", detail, err)
+	}
+	result.Isolation, result.IsolationReason, err = chooseDriver(ctx, conf)
+	result.Boundary = boundaries[result.Isolation]
+	result.add("isolation", result.Isolation+". "+result.IsolationReason, err)
+
+	if asJSON {
+		encoder := json.NewEncoder(s.stdout)
+		encoder.SetIndent("", "  ")
+		err = encoder.Encode(result)
+	} else {
+		err = s.show(result)
+	}
+	if err == nil && !result.OK {
+		return errors.New("`coppice up` would fail here: see the failed checks")
+	}
+	return err
+}
+
+func (s *stack) show(result diagnosis) error {
+	table := tabwriter.NewWriter(s.stdout, 0, 0, 2, ' ', 0)
+	for _, check := range result.Checks {
+		verdict := "ok"
+		if !check.OK {
+			verdict = "FAILED"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\n", verdict, check.Name, check.Detail)
+	}
+	if result.Boundary != "" {
+		fmt.Fprintf(table, "\n%s\n", result.Boundary)
+	}
+	return table.Flush()
+}
+
+func (s *stack) checkNode(ctx context.Context) (string, error) {
+	api, err := s.connect(noRetries)
+	if err != nil {
+		return "", err
+	}
+	defer api.Close()
+	found, err := newestReport(ctx, api, time.Time{})
+	if err != nil {
+		return "", fmt.Errorf("%w; the logs are in %s", err, s.data("log"))
+	}
+	return fmt.Sprintf("ready on %s, with %d sandboxes in use and %d warm", found.GetIsolation(), found.GetSandboxes(), found.GetWarmSandboxes()),
+		isReady(found)
+}
+
+// chooseDriver picks a driver as the node does: the first that is healthy.
+func chooseDriver(ctx context.Context, conf config.Config) (name, reason string, err error) {
+	candidates := autoOrder
+	if conf.Node.Isolation != "auto" {
+		candidates = []string{conf.Node.Isolation}
+	}
+	var reasons []string
+	for _, name := range candidates {
+		described, err := describe(ctx, conf, name)
+		if described.GetHealth() == isolationv1.Health_HEALTH_HEALTHY {
+			return name, strings.Join(append(reasons, described.GetReason()), "; "), nil
+		}
+		why := described.GetReason()
+		if err != nil {
+			why = status.Convert(err).Message()
+		}
+		reasons = append(reasons, name+": "+strings.TrimSuffix(why, "."))
+	}
+	return "", "", fmt.Errorf("no isolation driver works here: %s", strings.Join(reasons, "; "))
+}
+
+func describe(ctx context.Context, conf config.Config, name string) (*isolationv1.DescribeResponse, error) {
+	path := pluginhost.Path(conf.PluginDir, isolation.Contract, name)
+	if !exists(path) {
+		return nil, errors.New("not installed")
+	}
+	scratch, err := os.MkdirTemp("", "coppice-doctor")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(scratch)
+	driver, err := pluginhost.Start(pluginhost.Spec{Contract: isolation.Contract, Path: path, Settings: conf.Node.Drivers[name], StateDir: scratch})
+	if err != nil {
+		return nil, err
+	}
+	defer driver.Close()
+	ctx, cancel := context.WithTimeout(ctx, describeTime)
+	defer cancel()
+	return isolationv1.NewIsolationServiceClient(driver).Describe(ctx, &isolationv1.DescribeRequest{})
+}

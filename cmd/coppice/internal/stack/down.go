@@ -1,0 +1,119 @@
+package stack
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
+)
+
+const (
+	// outageTime is how long the API may be away, as it is while a service restarts.
+	outageTime = 10 * time.Second
+	reapTime   = 5 * time.Minute
+)
+
+func (s *stack) down(ctx context.Context, force bool) error {
+	if !exists(s.runtimeDir) && !held(s.data("run", "command.lock")) {
+		return s.checkNotAliased()
+	}
+	if _, err := host.Root(); err != nil {
+		return err
+	}
+	if exists(s.dataDir) {
+		release, err := s.takeTurn(ctx)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+
+	live := s.running() || s.mayHaveSandboxes()
+	if live {
+		if err := s.saveSessions(ctx); err != nil {
+			if !force || ctx.Err() != nil {
+				return fmt.Errorf("%w\nThe stack was not taken down. Run `coppice down` again, or with --force to lose what these sessions did since their last snapshots", err)
+			}
+			s.say("%v\nGoing on, because of --force.", err)
+		}
+	}
+	if err := s.stopServices(); err != nil {
+		return err
+	}
+	reapErr := s.reap()
+	if reapErr != nil && !force {
+		return reapErr
+	}
+	if err := errors.Join(reapErr, s.dismantle()); err != nil {
+		return err
+	}
+	if live {
+		s.say("Coppice is down.")
+	}
+	return nil
+}
+
+// saveSessions suspends every session, bringing the services back for that if the
+// supervisor has died.
+func (s *stack) saveSessions(ctx context.Context) error {
+	api, err := s.connect(outageTime)
+	if err != nil {
+		return err
+	}
+	defer api.Close()
+
+	if !s.running() {
+		s.say("The services are not running; starting them to suspend the sessions.")
+		began := time.Now()
+		if _, err := s.launch(ctx, false, func(ctx context.Context) error {
+			_, err := s.awaitNode(ctx, began, isReporting)
+			return err
+		}); err != nil {
+			return err
+		}
+	}
+	return suspendAll(ctx, api, s.say)
+}
+
+// reap destroys every sandbox. The services must have stopped.
+func (s *stack) reap() error {
+	if !s.mayHaveSandboxes() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), reapTime)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, s.installed(node.executable()), "--config", s.private(node, "config.yaml"), "--reap")
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + s.private(node, "tmp")}
+	// Ctrl-C must not cut it short.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.WaitDelay = time.Second
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("destroy the sandboxes: %w\n%s", err, bytes.TrimSpace(output))
+	}
+	return os.Remove(s.startedMark())
+}
+
+// dismantle undoes prepare, however far that got, and also after a reboot.
+func (s *stack) dismantle() error {
+	if err := s.volume().Release(); err != nil {
+		return err
+	}
+	if err := mounts.RemoveTree(s.runtimeDir); err != nil {
+		return err
+	}
+	for _, v := range services {
+		_ = os.Remove(s.data("run", v.name+".pid"))
+	}
+	_ = os.Remove(s.data("run", "supervisor.pid"))
+	// This fails while other stacks run.
+	_ = syscall.Rmdir(filepath.Dir(s.runtimeDir))
+	return nil
+}

@@ -1,0 +1,88 @@
+package stack
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	mathrand "math/rand/v2"
+	"os"
+
+	"github.com/google/renameio/v2"
+)
+
+const (
+	// formatVersion is that of stack.json, and of the data directory's layout.
+	formatVersion = 1
+
+	// Each stack draws a block of user and group ids from a range that neither
+	// distributions, systemd nor container runtimes hand out. No account is made.
+	lowestID = 0x7000_0000
+	idRange  = 0x0ff0_0000
+	idBlock  = 64
+)
+
+// identity is what a stack draws once and keeps, in stack.json.
+type identity struct {
+	Version int    `json:"version"`
+	FirstID int    `json:"first_id"`
+	APIKey  string `json:"api_key"`
+}
+
+func (i identity) user(v *service) int {
+	if v == node {
+		return 0
+	}
+	return i.FirstID + int(v.number)
+}
+
+func (i identity) group(v *service) int {
+	if v == node {
+		// The snapshotter reads the files that the node makes.
+		v = snapshotter
+	}
+	return i.FirstID + int(v.number)
+}
+
+// callers is the group of the services that may reach v's socket.
+func (i identity) callers(v *service) int { return i.FirstID + idBlock/2 + int(v.number) }
+
+func (s *stack) readIdentity() (identity, error) {
+	var ids identity
+	path := s.data("stack.json")
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return ids, err
+	}
+	err = json.Unmarshal(text, &ids)
+	if ids.Version > formatVersion {
+		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", s.dataDir, ids.Version, formatVersion)
+	}
+	if err != nil || ids.FirstID <= 0 || ids.APIKey == "" {
+		return ids, fmt.Errorf("%s is damaged: put it back from a backup", path)
+	}
+	return ids, nil
+}
+
+func (s *stack) ensureIdentity() (identity, error) {
+	ids, err := s.readIdentity()
+	if !errors.Is(err, fs.ErrNotExist) {
+		return ids, err
+	}
+	if exists(s.data("state", redis.name)) {
+		return ids, fmt.Errorf("%s is missing, and says who owns the rest: put it back from a backup", s.data("stack.json"))
+	}
+	var secret [20]byte
+	_, _ = rand.Read(secret[:])
+	ids = identity{
+		Version: formatVersion,
+		FirstID: lowestID + idBlock*mathrand.IntN(idRange/idBlock),
+		APIKey:  fmt.Sprintf("cpk_%x", secret),
+	}
+	text, err := json.Marshal(ids)
+	if err != nil {
+		return ids, err
+	}
+	return ids, renameio.WriteFile(s.data("stack.json"), text, 0o600)
+}

@@ -1,0 +1,162 @@
+package stack
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
+	"github.com/coppice/coppice/internal/config"
+)
+
+// owner is who may do what with a file.
+type owner struct {
+	user, group int
+	mode        os.FileMode
+}
+
+// prepare builds the runtime directory, around what live sandboxes use of it.
+func (s *stack) prepare(conf config.Config, volumeSize int64) error {
+	ids, err := s.ensureIdentity()
+	if err != nil {
+		return err
+	}
+	if err := s.makeDirs(ids); err != nil {
+		return err
+	}
+	if err := s.volume().Mount(volumeSize); err != nil {
+		return err
+	}
+	if err := makeDir(s.volume().Mountpoint, owner{0, ids.group(node), 0o750}); err != nil {
+		return err
+	}
+	// Programs are bound one by one, since their directory may be closed to others.
+	for _, path := range s.unprivilegedPrograms(conf) {
+		if err := mounts.Bind(path, s.runtime("bin", filepath.Base(path))); err != nil {
+			return err
+		}
+	}
+	s.wire(&conf)
+	if err := s.grantAccess(&conf.Scheduler, ids); err != nil {
+		return err
+	}
+	return s.writeConfigs(conf, ids)
+}
+
+func (s *stack) makeDirs(ids identity) error {
+	err := os.MkdirAll(s.runtimeDir, 0o755)
+	if errors.Is(err, fs.ErrNotExist) {
+		// Another stack, going down, removed the empty parent at that instant.
+		err = os.MkdirAll(s.runtimeDir, 0o755)
+	}
+	err = errors.Join(err,
+		mounts.RemoveTree(s.runtime("bin")),
+		os.MkdirAll(s.runtime("bin"), 0o755),
+		os.MkdirAll(s.data("log"), 0o700),
+		os.MkdirAll(s.data("state"), 0o711))
+	if err == nil && !mounts.At(s.runtime("state")) {
+		err = mounts.Bind(s.data("state"), s.runtime("state"))
+	}
+	for _, v := range services {
+		if err != nil {
+			break
+		}
+		own := owner{ids.user(v), ids.group(v), 0o700}
+		// Root writes here, so the service must not be able to plant links.
+		readable := owner{0, ids.group(v), 0o750}
+		if v == node {
+			readable = own
+		}
+		err = errors.Join(
+			makeDir(s.stateDir(v), own),
+			makeDir(s.private(v, ""), readable),
+			makeDir(s.private(v, "tmp"), own),
+			makeDir(filepath.Dir(s.socket(v)), owner{ids.user(v), ids.callers(v), 0o710}))
+	}
+	return err
+}
+
+// unprivilegedPrograms lists the programs of Coppice that do not run as root.
+func (s *stack) unprivilegedPrograms(conf config.Config) []string {
+	paths := []string{
+		filepath.Join(conf.PluginDir, "coppice-storage-"+conf.Snapshotter.Storage.Name),
+		filepath.Join(conf.PluginDir, "coppice-vault-"+conf.Credentials.Vault.Name),
+	}
+	for _, v := range services {
+		if v != redis && v != node {
+			paths = append(paths, s.installed(v.executable()))
+		}
+	}
+	return paths
+}
+
+// wire gives conf the stack's own addresses and paths.
+func (s *stack) wire(conf *config.Config) {
+	conf.Redis.URL = "unix://" + s.socket(redis)
+	conf.Scheduler.FleetListen = s.address(scheduler)
+	conf.Node.Listen = s.address(node)
+	conf.Node.VolumeDir = s.volume().Mountpoint
+	conf.Node.RunDir = s.runtime("node")
+	conf.Node.Cgroup = "coppice-" + filepath.Base(s.runtimeDir)
+	conf.Snapshotter.Listen = s.address(snapshotter)
+	conf.Snapshotter.StateDir = s.stateDir(snapshotter)
+	conf.Credentials.Listen = s.address(credentials)
+	conf.Credentials.StateDir = s.stateDir(credentials)
+}
+
+// writeConfigs writes the whole for the operator, and a copy for each service
+// without the others' plugin settings, which may hold secrets.
+func (s *stack) writeConfigs(whole config.Config, ids identity) error {
+	err := writeYAML(s.data("run", "config.yaml"), whole, owner{mode: 0o600})
+	for _, v := range services {
+		if v == redis {
+			continue
+		}
+		conf := whole
+		if v != node {
+			conf.PluginDir, conf.Node.Drivers = s.runtime("bin"), nil
+		}
+		if v != snapshotter {
+			conf.Snapshotter.Storage.Settings = nil
+		}
+		if v != credentials {
+			conf.Credentials.Vault.Settings = nil
+		}
+		err = errors.Join(err, writeYAML(s.private(v, "config.yaml"), conf, owner{0, ids.group(v), 0o640}))
+	}
+	return err
+}
+
+func writeYAML(path string, conf config.Config, to owner) error {
+	text, err := yaml.Marshal(conf)
+	if err != nil {
+		return err
+	}
+	return writeFile(path, text, to)
+}
+
+func writeFile(path string, data []byte, to owner) error {
+	file, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(to.mode))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = file.Cleanup() }()
+	if err := file.Chown(to.user, to.group); err != nil {
+		return err
+	}
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
+}
+
+func makeDir(path string, to owner) error {
+	if err := os.MkdirAll(path, 0o755); err != nil {
+		return err
+	}
+	return errors.Join(os.Chown(path, to.user, to.group), os.Chmod(path, to.mode))
+}

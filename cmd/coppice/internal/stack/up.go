@@ -1,0 +1,156 @@
+package stack
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
+	"github.com/coppice/coppice/internal/baseimage"
+	"github.com/coppice/coppice/internal/config"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func (s *stack) up(ctx context.Context, flags options, detach bool) error {
+	if _, err := host.Root(); err != nil {
+		return err
+	}
+	conf, err := flags.settings()
+	if err != nil {
+		return err
+	}
+	// Refuse what can be refused before anything is made.
+	if !exists(s.runtimeDir) {
+		if err := s.preflight(conf); err != nil {
+			return err
+		}
+	}
+	release, err := s.takeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
+
+	if s.running() {
+		if err := s.join(ctx, detach); err == nil || s.running() {
+			return err
+		}
+	}
+	life, err := s.start(ctx, conf, int64(flags.volumeSize), !detach)
+	if err != nil || detach {
+		return err
+	}
+	release()
+	return s.attend(ctx, life)
+}
+
+// join is `up` on a stack that is running. It fails if the supervisor dies meanwhile.
+func (s *stack) join(ctx context.Context, detach bool) error {
+	if !detach {
+		return fmt.Errorf("the stack in %s is already running: `coppice down` stops it", s.dataDir)
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		for s.running() && ctx.Err() == nil {
+			time.Sleep(pollTime)
+		}
+		cancel(errStopped)
+	}()
+	s.say("The stack in %s is already running, and keeps its settings until `coppice down`.", s.dataDir)
+	ready, err := s.awaitNode(ctx, time.Time{}, isReady)
+	if err != nil {
+		return err
+	}
+	return s.announce(ready)
+}
+
+// start brings the stack up, or leaves things as they were.
+func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64, tied bool) (life context.Context, err error) {
+	if err := s.preflight(conf); err != nil {
+		return nil, err
+	}
+	if conf.Node.BaseImage == "" {
+		if buildsImage(conf) {
+			s.say("Building the base template, which takes about a minute, once.")
+		}
+		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.stderr); err != nil {
+			return nil, err
+		}
+	}
+
+	adopting := s.mayHaveSandboxes()
+	if adopting {
+		s.say("The last run was not taken down; adopting its sandboxes.")
+	} else if err := s.dismantle(); err != nil {
+		return nil, err
+	}
+	defer func() {
+		switch {
+		case err == nil:
+		case adopting:
+			err = fmt.Errorf("%w\nThe last run's sandboxes live on. Run `coppice up` again, or `coppice down --force` to destroy them", err)
+		default:
+			// What kept the node from starting may keep it from reaping, with nothing to reap.
+			_ = s.reap()
+			err = errors.Join(err, s.dismantle())
+		}
+	}()
+
+	if conf.Scheduler.Listen, err = freeAddress(conf.Scheduler.Listen); err != nil {
+		return nil, err
+	}
+	if err := s.prepare(conf, volumeSize); err != nil {
+		return nil, err
+	}
+	began, test := time.Now(), isReady
+	if conf.Node.PoolSize > 0 {
+		test = isWarm
+	}
+	return s.launch(ctx, tied, func(ctx context.Context) error {
+		ready, err := s.awaitNode(ctx, began, test)
+		if err != nil {
+			return err
+		}
+		return s.announce(ready)
+	})
+}
+
+func (s *stack) announce(ready *coppicev1.Node) error {
+	access, err := client.StackConfig(s.dataDir)
+	if err != nil {
+		return err
+	}
+	s.say("Coppice is up at %s.\nIsolation: %s. %s\nClients find it through %s.",
+		access.Addr, ready.GetIsolation(), ready.GetIsolationReason(), s.data("client.env"))
+	return nil
+}
+
+// attend stays in the foreground, and takes the stack down when ctx ends.
+func (s *stack) attend(ctx, life context.Context) error {
+	s.say("Press Ctrl-C to suspend every session and stop.")
+	for {
+		select {
+		case <-life.Done():
+			if err := context.Cause(life); !errors.Is(err, errStopped) {
+				return fmt.Errorf("%w; its sandboxes live on until `coppice up` adopts them or `coppice down` suspends them", err)
+			}
+			return nil
+		case <-ctx.Done():
+		}
+		// A second signal interrupts the suspends.
+		downCtx, stop := untilSignal(context.Background())
+		err := s.down(downCtx, false)
+		if err == nil || !s.running() {
+			stop()
+			return err
+		}
+		s.say("%v", err)
+		next, stopNext := untilSignal(context.Background())
+		defer stopNext()
+		stop()
+		ctx = next
+	}
+}
