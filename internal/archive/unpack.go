@@ -1,0 +1,226 @@
+package archive
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// maxName is Linux's PATH_MAX.
+	maxName = 4096
+	// maxDirectoryBytes bounds what is remembered of directories until the end:
+	// enough for about half a million.
+	maxDirectoryBytes = 64 << 20
+	directoryOverhead = 64
+)
+
+// ErrInvalid marks an archive that is damaged, too large or reaches outside its
+// directory.
+var ErrInvalid = errors.New("not an acceptable tar archive")
+
+// Unpack reads an archive into dir, which it makes if need be. The archive may
+// be hostile: nothing outside dir is touched, nor the mode of a dir that was
+// there, and set-user-id and set-group-id bits are dropped. Files and links that
+// are in the way are replaced, directories never. After an error, the entries
+// before the failed one stay.
+func Unpack(r io.Reader, dir string) error {
+	_, err := os.Stat(dir)
+	fresh := errors.Is(err, fs.ErrNotExist)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+
+	u := unpacker{root: root, fresh: fresh, tar: tar.NewReader(r), buffer: make([]byte, bufferSize)}
+	for {
+		header, err := u.tar.Next()
+		if errors.Is(err, io.EOF) {
+			return u.finishDirectories()
+		}
+		if err == nil {
+			err = u.add(header)
+		}
+		if err != nil {
+			return classify(err)
+		}
+	}
+}
+
+// classify marks the errors that are the archive's fault, and quotes its names.
+func classify(err error) error {
+	var (
+		errno   syscall.Errno
+		pathErr *fs.PathError
+		linkErr *os.LinkError
+	)
+	switch {
+	case errors.Is(err, tar.ErrHeader), errors.Is(err, tar.ErrFieldTooLong), errors.Is(err, io.ErrUnexpectedEOF):
+		return fmt.Errorf("%w: %w", ErrInvalid, err)
+	case errors.As(err, &linkErr):
+		pathErr = &fs.PathError{Path: linkErr.New, Err: linkErr.Err}
+	case !errors.As(err, &pathErr):
+		return err
+	}
+	if errors.As(err, &errno) {
+		return fmt.Errorf("%q: %w", pathErr.Path, errno)
+	}
+	// os.Root has no exported error for a path that escapes.
+	return fmt.Errorf("%w: %q leads outside the directory", ErrInvalid, pathErr.Path)
+}
+
+type directory struct {
+	name     string
+	mode     fs.FileMode
+	modified time.Time
+}
+
+type unpacker struct {
+	root   *os.Root
+	fresh  bool // Unpack made the root
+	tar    *tar.Reader
+	buffer []byte
+
+	directories    []directory
+	directoryBytes int
+}
+
+func (u *unpacker) add(header *tar.Header) error {
+	if !slices.Contains([]byte{tar.TypeDir, tar.TypeReg, tar.TypeGNUSparse, tar.TypeSymlink, tar.TypeLink}, header.Typeflag) {
+		return nil
+	}
+	if len(header.Name) > maxName || len(header.Linkname) > maxName {
+		return fmt.Errorf("%w: a name is longer than %d bytes", ErrInvalid, maxName)
+	}
+	if !filepath.IsLocal(header.Name) {
+		return fmt.Errorf("%w: %q leads outside the directory", ErrInvalid, header.Name)
+	}
+	name := path.Clean(header.Name)
+	mode := header.FileInfo().Mode() & (fs.ModePerm | fs.ModeSticky)
+	switch header.Typeflag {
+	case tar.TypeDir:
+		return u.addDirectory(directory{strings.Clone(name), mode, header.ModTime})
+	case tar.TypeSymlink:
+		if err := u.create(name, func() error { return u.root.Symlink(header.Linkname, name) }); err != nil {
+			return err
+		}
+		return u.setTime(name, header.ModTime)
+	case tar.TypeLink:
+		target := path.Clean(header.Linkname)
+		if target == name {
+			return nil // tar writes this for a file that was named twice
+		}
+		return u.create(name, func() error { return u.root.Link(target, name) })
+	default:
+		return u.addFile(name, mode, header.ModTime)
+	}
+}
+
+// create runs attempt, and again after making name's parents or removing what is
+// in its way. So nothing is ever written through a link that was there.
+func (u *unpacker) create(name string, attempt func() error) error {
+	err := attempt()
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		err = u.root.MkdirAll(path.Dir(name), 0o755)
+	case errors.Is(err, fs.ErrExist):
+		if info, err := u.root.Lstat(name); err == nil && info.IsDir() {
+			return &fs.PathError{Op: "replace", Path: name, Err: syscall.EISDIR}
+		}
+		err = u.root.Remove(name)
+	default:
+		return err
+	}
+	if err != nil {
+		return err
+	}
+	return attempt()
+}
+
+func (u *unpacker) addFile(name string, mode fs.FileMode, modified time.Time) error {
+	var file *os.File
+	err := u.create(name, func() (err error) {
+		file, err = u.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	// The wrapper hides File.ReadFrom, which would allocate a buffer for each file.
+	_, err = io.CopyBuffer(struct{ io.Writer }{file}, u.tar, u.buffer)
+	if err := errors.Join(err, file.Chmod(mode), file.Close()); err != nil {
+		_ = u.root.Remove(name) // half a file must not pass for a whole one
+		return err
+	}
+	return u.setTime(name, modified)
+}
+
+func (u *unpacker) addDirectory(dir directory) error {
+	if dir.name == "." && !u.fresh {
+		return nil
+	}
+	if u.directoryBytes += len(dir.name) + directoryOverhead; u.directoryBytes > maxDirectoryBytes {
+		return fmt.Errorf("%w: it has too many directories, so copy it in parts", ErrInvalid)
+	}
+	if info, err := u.root.Stat(dir.name); err != nil || !info.IsDir() {
+		if err := u.create(dir.name, func() error { return u.root.Mkdir(dir.name, 0o700) }); err != nil {
+			return err
+		}
+	} else if info.Mode()&0o200 == 0 {
+		// A read-only directory from an earlier copy. If it is not ours, the write will say so.
+		_ = u.root.Chmod(dir.name, info.Mode()|0o700)
+	}
+	u.directories = append(u.directories, dir)
+	return nil
+}
+
+// finishDirectories comes last, children first, because filling a directory
+// changes its time and needs the right to write.
+func (u *unpacker) finishDirectories() error {
+	for _, dir := range slices.Backward(u.directories) {
+		if info, err := u.root.Lstat(dir.name); err != nil || !info.IsDir() {
+			continue // a link that was there stands in for it
+		}
+		err := u.setTime(dir.name, dir.modified)
+		if err == nil {
+			err = u.root.Chmod(dir.name, dir.mode)
+		}
+		// Another user's directory, such as /tmp, can be filled but not changed.
+		if err != nil && !errors.Is(err, syscall.EPERM) {
+			return classify(err)
+		}
+	}
+	return nil
+}
+
+// setTime does not follow a final link, which os.Root.Chtimes would.
+func (u *unpacker) setTime(name string, modified time.Time) error {
+	parent, err := u.root.Open(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	at, err := unix.TimeToTimespec(modified)
+	if err == nil {
+		err = unix.UtimesNanoAt(int(parent.Fd()), path.Base(name), []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
+	}
+	if err != nil {
+		return &fs.PathError{Op: "set time of", Path: name, Err: err}
+	}
+	return nil
+}
