@@ -3,6 +3,7 @@ SHELL := bash
 .DELETE_ON_ERROR:
 
 PREFIX ?= /usr/local
+VERSION ?= dev
 
 # scripts/find-go provides .tools/go, also where sudo has reset PATH.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:/sbin
@@ -38,6 +39,8 @@ $(foreach main,$(mains),$(eval $(call program,$(main)): main := $(main)))
 $(programs): export CGO_ENABLED := 0
 $(programs): toolchain
 	go build $(flags) -o $@ ./$(main)
+
+bin/coppice: flags = -ldflags '-X main.version=$(VERSION)'
 
 # The btrfs library needs cgo. Linked statically, the node runs on any libc.
 bin/coppice-node: export CGO_ENABLED := 1

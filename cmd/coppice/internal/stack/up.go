@@ -38,8 +38,11 @@ func (s *stack) up(ctx context.Context, flags options, detach bool) error {
 			return err
 		}
 	}
-	life, err := s.start(ctx, conf, int64(flags.volumeSize), !detach)
-	if err != nil || detach {
+	ready, life, err := s.start(ctx, conf, int64(flags.volumeSize), !detach)
+	if err != nil {
+		return err
+	}
+	if err := s.announce(ready); err != nil || detach {
 		return err
 	}
 	release()
@@ -67,17 +70,17 @@ func (s *stack) join(ctx context.Context, detach bool) error {
 	return s.announce(ready)
 }
 
-// start brings the stack up, or leaves things as they were.
-func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64, tied bool) (life context.Context, err error) {
+// start brings the stack up, or leaves things as they were. See launch for life.
+func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64, tied bool) (ready *coppicev1.Node, life context.Context, err error) {
 	if err := s.preflight(conf); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if conf.Node.BaseImage == "" {
 		if buildsImage(conf) {
 			s.say("Building the base template, which takes about a minute, once.")
 		}
 		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.stderr); err != nil {
-			return nil, err
+			return nil, nil, err
 		}
 	}
 
@@ -85,7 +88,7 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 	if adopting {
 		s.say("The last run was not taken down; adopting its sandboxes.")
 	} else if err := s.dismantle(); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer func() {
 		switch {
@@ -100,22 +103,20 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 	}()
 
 	if conf.Scheduler.Listen, err = freeAddress(conf.Scheduler.Listen); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	if err := s.prepare(conf, volumeSize); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	began, test := time.Now(), isReady
 	if conf.Node.PoolSize > 0 {
 		test = isWarm
 	}
-	return s.launch(ctx, tied, func(ctx context.Context) error {
-		ready, err := s.awaitNode(ctx, began, test)
-		if err != nil {
-			return err
-		}
-		return s.announce(ready)
+	life, err = s.launch(ctx, tied, func(ctx context.Context) (err error) {
+		ready, err = s.awaitNode(ctx, began, test)
+		return err
 	})
+	return ready, life, err
 }
 
 func (s *stack) announce(ready *coppicev1.Node) error {
