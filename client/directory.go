@@ -1,0 +1,41 @@
+package client
+
+import (
+	"context"
+	"io"
+
+	"github.com/coppice/coppice/internal/archive"
+)
+
+// UploadDirectory copies what the local directory dir holds into the session's
+// directory path, which is made if need be. Progress counts an archive's bytes.
+func (c *Client) UploadDirectory(ctx context.Context, session, path, dir string, options TransferOptions) error {
+	options.Archive = true
+	r, w := io.Pipe()
+	defer r.Close()
+	go func() { w.CloseWithError(archive.Pack(w, dir)) }()
+	return c.Upload(ctx, session, path, r, options)
+}
+
+// DownloadDirectory copies what the session's directory path holds into the
+// local directory dir. Nothing can land outside dir. After an error, some of the
+// files may have arrived.
+func (c *Client) DownloadDirectory(ctx context.Context, session, path, dir string, options TransferOptions) error {
+	options.Archive = true
+	r, w := io.Pipe()
+	unpacked := make(chan error)
+	go func() {
+		err := archive.Unpack(r, dir)
+		if err == nil {
+			_, err = io.Copy(io.Discard, r) // an archive may end in padding
+		}
+		r.CloseWithError(err)
+		unpacked <- err
+	}()
+	err := c.Download(ctx, session, path, w, options)
+	w.CloseWithError(err)
+	if unpackErr := <-unpacked; err == nil {
+		return unpackErr
+	}
+	return err
+}

@@ -1,0 +1,177 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/google/renameio/v2"
+	"golang.org/x/term"
+)
+
+func (cp *copier) download(ctx context.Context) error {
+	source, err := cp.statSource(ctx)
+	if err != nil {
+		return err
+	}
+	directory := isDirectory(source)
+	if cp.to.path == standardStream {
+		if term.IsTerminal(int(os.Stdout.Fd())) {
+			cp.progress.stop()
+		}
+		cp.options.Archive = directory
+		return cp.downloadTo(ctx, os.Stdout)
+	}
+
+	if info, err := os.Stat(cp.to.path); err == nil && !directory && info.Mode()&(fs.ModeNamedPipe|fs.ModeCharDevice) != 0 {
+		return cp.downloadToDevice(ctx)
+	}
+	target, err := cp.localTarget(directory)
+	if err != nil {
+		return err
+	}
+	ctx, stop := interruptible(ctx) // so as to clear away what is half done
+	defer stop()
+	if directory {
+		err = cp.downloadDirectory(ctx, target, permissions(source))
+	} else {
+		err = cp.downloadFile(ctx, target, permissions(source))
+	}
+	if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	return nil
+}
+
+// localTarget is the path that the copy will have here. Any link may have come
+// from a guest, so the only ones followed are to a directory that the user named.
+func (cp *copier) localTarget(directory bool) (string, error) {
+	path := cp.to.path
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		dir, err := filepath.EvalSymlinks(path)
+		return filepath.Join(dir, cp.from.name()), err
+	}
+	if directory {
+		path = strings.TrimRight(path, "/")
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return "", fmt.Errorf("%s is a link or a special file: remove it or choose another name", path)
+	}
+	if _, err := os.Stat(filepath.Dir(path)); err != nil {
+		return "", fmt.Errorf("%w: make that directory first", err)
+	}
+	return path, nil
+}
+
+func (cp *copier) downloadTo(ctx context.Context, w io.Writer) error {
+	return cp.client.Download(ctx, cp.from.session, cp.from.path, w, cp.options)
+}
+
+// downloadToDevice writes to a pipe or the likes of /dev/null, which must not be
+// replaced.
+func (cp *copier) downloadToDevice(ctx context.Context) error {
+	device, err := os.OpenFile(cp.to.path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(cp.downloadTo(ctx, device), device.Close())
+}
+
+func (cp *copier) downloadFile(ctx context.Context, target string, mode fs.FileMode) error {
+	if existing, err := os.Lstat(target); err == nil && existing.IsDir() {
+		return errFileOverDirectory(target)
+	}
+	file, err := renameio.NewPendingFile(target, renameio.WithTempDir(filepath.Dir(target)), renameio.WithStaticPermissions(mode))
+	if err != nil {
+		return err
+	}
+	defer file.Cleanup() //nolint:errcheck // the error that matters is returned
+	if err := cp.downloadTo(ctx, file); err != nil {
+		return err
+	}
+	return file.CloseAtomicallyReplace()
+}
+
+// downloadDirectory touches the target only once everything has arrived.
+func (cp *copier) downloadDirectory(ctx context.Context, target string, mode fs.FileMode) error {
+	near := filepath.Dir(target)
+	existing, _ := os.Lstat(target)
+	if existing != nil && !existing.IsDir() {
+		return errDirectoryOverFile(target)
+	} else if existing != nil {
+		near = target // its parent may be read-only, or on another filesystem
+	}
+	staging, err := os.MkdirTemp(near, ".coppice-cp-")
+	if err != nil {
+		return err
+	}
+	defer discard(staging)
+	tree := filepath.Join(staging, "tree")
+	if err := cp.client.DownloadDirectory(ctx, cp.from.session, cp.from.path, tree, cp.options); err != nil {
+		return err
+	}
+	if err := os.Chmod(tree, mode); err != nil {
+		return err
+	}
+	return merge(tree, target)
+}
+
+// merge moves from to the path to. Directories that are in both are joined, and
+// no link is followed.
+func merge(from, to string) error {
+	source, err := os.Lstat(from)
+	if err != nil {
+		return err
+	}
+	existing, _ := os.Lstat(to)
+	switch {
+	case !source.IsDir() && existing != nil && existing.IsDir():
+		return errFileOverDirectory(to)
+	case !source.IsDir():
+		return os.Rename(from, to)
+	case existing != nil && !existing.IsDir():
+		return errDirectoryOverFile(to)
+	}
+	// Only a writable directory can be moved or emptied.
+	if err := os.Chmod(from, 0o700); err != nil {
+		return err
+	}
+	if existing == nil {
+		if err := os.Rename(from, to); err != nil {
+			return err
+		}
+		return os.Chmod(to, source.Mode().Perm())
+	}
+	entries, err := os.ReadDir(from)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if err := merge(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name())); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// discard removes a tree, read-only directories and all.
+func discard(dir string) {
+	_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.IsDir() {
+			return os.Chmod(path, 0o700)
+		}
+		return err
+	})
+	if err := os.RemoveAll(dir); err != nil {
+		warn("%v", err)
+	}
+}
+
+func errFileOverDirectory(path string) error {
+	return fmt.Errorf("%s is a directory, so a file cannot be copied onto it: remove it or choose another name", path)
+}

@@ -1,0 +1,86 @@
+package cli
+
+import (
+	"iter"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/client"
+)
+
+const jsonIndent = "  "
+
+// output is how the user wants a result shown.
+type output struct {
+	json bool
+	ids  bool
+}
+
+// record is anything of the API that has an id.
+type record interface {
+	proto.Message
+	GetId() string
+}
+
+func (o *output) addFlags(command *cobra.Command) *cobra.Command {
+	command.Flags().BoolVar(&o.json, "json", false, "print the result as JSON")
+	return command
+}
+
+func (o *output) addListFlags(command *cobra.Command) *cobra.Command {
+	o.addFlags(command).Flags().BoolVarP(&o.ids, "quiet", "q", false, "print only ids")
+	command.MarkFlagsMutuallyExclusive("json", "quiet")
+	return command
+}
+
+// showChange shows the result of a command that is silent without --json.
+func (o *output) showChange(message proto.Message) error {
+	if !o.json {
+		return nil
+	}
+	return printJSON(plain(message.ProtoReflect()), jsonIndent)
+}
+
+// showNew shows the id of what a command made, or with --json all of it.
+func (o *output) showNew(made record) error {
+	if o.json {
+		return o.showChange(made)
+	}
+	return printLine(made.GetId())
+}
+
+// showAll shows every page of a list.
+func showAll[R record](o output, pages iter.Seq2[R, error], header []string, row func(R) []string) error {
+	waiting := startProgress("listing")
+	records, err := client.Collect(pages)
+	waiting.stop()
+	if err != nil {
+		return err
+	}
+	if o.json || o.ids {
+		return showIDs(o, records)
+	}
+	rows := [][]string{header}
+	for _, r := range records {
+		rows = append(rows, row(r))
+	}
+	return printTable(rows)
+}
+
+// showIDs shows an id a line, or with --json an array of whole records.
+func showIDs[R record](o output, records []R) error {
+	if o.json {
+		list := make([]any, len(records))
+		for i, r := range records {
+			list[i] = plain(r.ProtoReflect())
+		}
+		return printJSON(list, jsonIndent)
+	}
+	for _, r := range records {
+		if err := printLine(r.GetId()); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// addCreateFlags returns the request that the flags will fill in.
+func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
+	request := &coppicev1.CreateSessionRequest{Size: &coppicev1.Size{}, Env: pairsFlag{}, Labels: pairsFlag{}}
+	flags := command.Flags()
+	flags.StringVar(&request.Name, "name", "", "a name to use in place of the id")
+	flags.StringVar(&request.Template, "template", "", "the template to start from (default base)")
+	flags.Uint32Var(&request.Size.Cpus, "cpus", 0, "processors")
+	flags.Var((*sizeFlag)(&request.Size.MemoryBytes), "memory", "memory, such as 512MiB")
+	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "disk space, such as 10GiB")
+	flags.VarP(pairsFlag(request.Env), "env", "e", "set a variable for every command (repeatable)")
+	flags.VarP(pairsFlag(request.Labels), "label", "l", "set a label (repeatable)")
+	return request
+}
+
+func createCommand() *cobra.Command {
+	var out output
+	command := &cobra.Command{Use: "create", Short: "Create a session and print its id", Args: arguments(0, 0)}
+	request := addCreateFlags(command)
+	command.RunE = connected(func(ctx context.Context, c *client.Client, _ []string) error {
+		response, err := call(ctx, "creating a session", c.Sessions.CreateSession, request)
+		if err != nil {
+			return err
+		}
+		return out.showNew(response.GetSession())
+	})
+	return out.addFlags(command)
+}
+
+func lsCommand() *cobra.Command {
+	var out output
+	request := &coppicev1.ListSessionsRequest{Labels: pairsFlag{}}
+	command := &cobra.Command{
+		Use: "ls", Short: "List sessions, newest first", Args: arguments(0, 0),
+		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
+			return showAll(out, c.ListSessions(ctx, request),
+				[]string{"ID", "NAME", "STATE", "TEMPLATE", "CPUS", "MEMORY", "CREATED", "LABELS"},
+				func(s *coppicev1.Session) []string {
+					return []string{s.GetId(), s.GetName(), word(s.GetState()), s.GetTemplate(), fmt.Sprint(s.GetSize().GetCpus()),
+						formatSize(s.GetSize().GetMemoryBytes()), formatTime(s.GetCreateTime()), formatPairs(s.GetLabels())}
+				})
+		}),
+	}
+	command.Flags().VarP(pairsFlag(request.Labels), "label", "l", "only sessions with this label (repeatable: all must match)")
+	command.Flags().Var((*statesFlag)(&request.States), "state", "only sessions in this state (repeatable: any may match)")
+	return out.addListFlags(command)
+}
+
+func inspectCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "inspect ID", Short: "Show a session, without waking it", Args: arguments(1, 1),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			response, err := call(ctx, "reading "+args[0], c.Sessions.GetSession, &coppicev1.GetSessionRequest{Session: args[0]})
+			if err != nil {
+				return err
+			}
+			s := response.GetSession()
+			if out.json {
+				return out.showChange(s)
+			}
+			return printTable([][]string{
+				{"id", s.GetId()},
+				{"name", s.GetName()},
+				{"state", word(s.GetState())},
+				{"state reason", s.GetStateReason()},
+				{"template", s.GetTemplate()},
+				{"cpus", fmt.Sprint(s.GetSize().GetCpus())},
+				{"memory", formatSize(s.GetSize().GetMemoryBytes())},
+				{"disk", formatSize(s.GetSize().GetDiskBytes())},
+				{"env", formatPairs(s.GetEnv())},
+				{"labels", formatPairs(s.GetLabels())},
+				{"node", s.GetNode()},
+				{"isolation", s.GetIsolation()},
+				{"generation", fmt.Sprint(s.GetGeneration())},
+				{"epoch", fmt.Sprint(s.GetEpoch())},
+				{"parent session", s.GetParentSessionId()},
+				{"parent snapshot", s.GetParentSnapshotId()},
+				{"head snapshot", s.GetHeadSnapshotId()},
+				{"stored snapshot", s.GetStoredSnapshotId()},
+				{"created", formatTime(s.GetCreateTime())},
+				{"updated", formatTime(s.GetUpdateTime())},
+			})
+		}),
+	})
+}
+
+func rmCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "rm ID...", Short: "Delete sessions and their snapshots", Args: arguments(1, unlimited),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			return forEach(args, func(session string) error { return deleteSession(ctx, c, session) })
+		}),
+	}
+}
+
+func deleteSession(ctx context.Context, c *client.Client, session string) error {
+	_, err := call(ctx, "deleting "+session, c.Sessions.DeleteSession, &coppicev1.DeleteSessionRequest{Session: session})
+	return err
+}

@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"bufio"
+	"cmp"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+
+	"github.com/docker/go-units"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/known/timestamppb"
+)
+
+// escape spells out every character that could steer a terminal, other than
+// those in keep.
+func escape(text, keep string) string {
+	var safe strings.Builder
+	for _, r := range text {
+		if unicode.IsGraphic(r) || strings.ContainsRune(keep, r) {
+			safe.WriteRune(r)
+		} else {
+			safe.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return safe.String()
+}
+
+func printLine(text string) error {
+	_, err := fmt.Println(escape(text, ""))
+	return err
+}
+
+// printTable aligns rows. An empty cell shows as a dash, to keep awk's count.
+func printTable(rows [][]string) error {
+	out := bufio.NewWriter(os.Stdout)
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	for _, row := range rows {
+		for i, cell := range row {
+			row[i] = cmp.Or(escape(cell, ""), "-")
+		}
+		fmt.Fprintln(table, strings.Join(row, "\t"))
+	}
+	return cmp.Or(table.Flush(), out.Flush())
+}
+
+// word is an enum's value in lower case, without its prefix. Unspecified is "".
+func word(value protoreflect.Enum) string {
+	return enumWord(value.Descriptor(), value.Number())
+}
+
+func enumWord(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
+	if number == 0 {
+		return ""
+	}
+	value := enum.Values().ByNumber(number)
+	if value == nil { // from a newer server
+		return fmt.Sprint(number)
+	}
+	prefix := strings.TrimSuffix(string(enum.Values().ByNumber(0).Name()), "UNSPECIFIED")
+	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
+}
+
+func formatSize(bytes uint64) string {
+	return units.BytesSize(float64(bytes))
+}
+
+func formatTime(t *timestamppb.Timestamp) string {
+	if t == nil {
+		return ""
+	}
+	return t.AsTime().Local().Format(time.RFC3339)
+}
+
+func formatPairs(pairs map[string]string) string {
+	var all []string
+	for _, key := range slices.Sorted(maps.Keys(pairs)) {
+		all = append(all, key+"="+pairs[key])
+	}
+	return strings.Join(all, ",")
+}
