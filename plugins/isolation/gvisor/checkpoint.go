@@ -1,0 +1,112 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+const checkpointVersion = 1
+
+// imageFiles are what runsc writes. A checkpoint also holds the sandbox's shape
+// and its guest daemon, which a restore opens again.
+var imageFiles = []string{"checkpoint.img", "pages.img", "pages_meta.img"}
+
+// shape is what a sandbox must have in common with the checkpoint that it restores.
+type shape struct {
+	Version       int               `json:"version"`
+	Compatibility map[string]string `json:"compatibility"`
+	CPUs          uint32            `json:"cpus"`
+	MemoryBytes   uint64            `json:"memory_bytes"`
+	// Socket is the name that the guest daemon dials.
+	Socket string `json:"socket"`
+}
+
+func newShape(installed *installation, req *isolationv1.StartRequest) shape {
+	return shape{
+		Version:       checkpointVersion,
+		Compatibility: installed.compatibility,
+		CPUs:          req.GetResources().GetCpus(),
+		MemoryBytes:   req.GetResources().GetMemoryBytes(),
+		Socket:        filepath.Base(req.GetChannelPath()),
+	}
+}
+
+// admit refuses a checkpoint that does not fit.
+func (want shape) admit(dir string) error {
+	var saved shape
+	content, err := os.ReadFile(filepath.Join(dir, shapeFile))
+	if err == nil {
+		err = json.Unmarshal(content, &saved)
+	}
+	var reason string
+	switch {
+	case err != nil:
+		reason = fmt.Sprintf("it is not a whole gVisor checkpoint: %v", err)
+	case saved.Version != want.Version:
+		reason = fmt.Sprintf("it has version %d, and this driver reads version %d", saved.Version, want.Version)
+	case !maps.Equal(saved.Compatibility, want.Compatibility):
+		reason = fmt.Sprintf("it needs a host with %v, and this one has %v", saved.Compatibility, want.Compatibility)
+	case saved.CPUs != want.CPUs || saved.MemoryBytes != want.MemoryBytes:
+		reason = fmt.Sprintf("it needs exactly %d processors and %d MiB", saved.CPUs, saved.MemoryBytes>>20)
+	case saved.Socket != want.Socket:
+		reason = fmt.Sprintf("it needs a channel socket named %q", saved.Socket)
+	default:
+		return nil
+	}
+	return status.Errorf(codes.FailedPrecondition, "the checkpoint does not fit: %s", reason)
+}
+
+func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir string) error {
+	if !filepath.IsAbs(dir) {
+		return status.Errorf(codes.InvalidArgument, "checkpoint_dir needs an absolute path, not %q", dir)
+	}
+	paused, err := s.paused()
+	if err != nil {
+		return err
+	}
+	if !paused {
+		return status.Error(codes.FailedPrecondition, "pause the sandbox before its checkpoint")
+	}
+	installed, err := d.runsc.find()
+	if err != nil {
+		return err
+	}
+	// A call that was cut off has left files, which the sentry may still be writing.
+	for _, name := range append([]string{shapeFile, guestFile}, imageFiles...) {
+		if err := os.Remove(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+
+	// The sentry adds a pause of its own and ends only that one.
+	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true")
+	if output, err := cmd.CombinedOutput(); err != nil {
+		code := codes.Internal
+		if strings.Contains(string(output), "no space left on device") {
+			code = codes.ResourceExhausted
+		}
+		return status.Errorf(code, "runsc checkpoint: %v: %s", err, excerpt(output))
+	}
+	shape, err := os.ReadFile(s.path(shapeFile))
+	err = errors.Join(err,
+		s.flushDisk(),
+		os.Link(s.path(guestFile), filepath.Join(dir, guestFile)),
+		os.WriteFile(filepath.Join(dir, shapeFile), shape, 0o640),
+	)
+	for _, name := range append([]string{shapeFile}, imageFiles...) {
+		err = errors.Join(err, os.Chmod(filepath.Join(dir, name), 0o640))
+	}
+	return err
+}

@@ -1,0 +1,154 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+var ext4Options = []string{
+	// A flush would fsync the whole image, and durability is the snapshots' job.
+	// Setting the loop device to `write through` does the same, but stays with
+	// the device and would endanger its next user.
+	"nobarrier",
+	// Zeroing inode tables would fill the holes of a sparse image.
+	"noinit_itable",
+	// Deleted files become holes, which snapshots skip.
+	"discard",
+}
+
+// loopAttempts bounds the race with others for a free loop device.
+const loopAttempts = 1000
+
+// loopName marks a loop device as this sandbox's, since numbers are reused.
+func (s sandbox) loopName() string { return "coppice-" + s.id }
+
+// attachDisk returns a loop device that frees itself once it is closed and unmounted.
+func (s sandbox) attachDisk(path string) (*os.File, error) {
+	image, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the disk image: %v", err)
+	}
+	defer image.Close()
+	devices, err := os.OpenFile(loopControl, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer devices.Close()
+
+	config := unix.LoopConfig{Fd: uint32(image.Fd()), Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR}}
+	copy(config.Info.File_name[:], s.loopName())
+	for range loopAttempts {
+		number, err := unix.IoctlRetInt(int(devices.Fd()), unix.LOOP_CTL_GET_FREE)
+		if err != nil {
+			return nil, fmt.Errorf("find a free loop device: %w", err)
+		}
+		loop, err := os.OpenFile(fmt.Sprintf("/dev/loop%d", number), os.O_RDWR, 0)
+		if errors.Is(err, unix.ENXIO) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		if err = unix.IoctlLoopConfigure(int(loop.Fd()), &config); err == nil {
+			if err = s.save(loopFile, loop.Name()); err == nil {
+				return loop, nil
+			}
+		}
+		_ = loop.Close()
+		if !errors.Is(err, unix.EBUSY) {
+			return nil, fmt.Errorf("attach %s to %s: %w", path, loop.Name(), err)
+		}
+	}
+	return nil, status.Error(codes.ResourceExhausted, "every free loop device was taken by another process first")
+}
+
+const loopControl = "/dev/loop-control"
+
+// openLoop returns the sandbox's loop device, or errEnded if it has none.
+func (s sandbox) openLoop() (*os.File, error) {
+	var path string
+	found, err := s.load(loopFile, &path)
+	if err != nil {
+		return nil, err
+	}
+	if !found {
+		return nil, errEnded
+	}
+	loop, err := os.Open(path)
+	if err == nil {
+		var info *unix.LoopInfo64
+		if info, err = unix.IoctlLoopGetStatus64(int(loop.Fd())); err == nil && unix.ByteSliceToString(info.File_name[:]) == s.loopName() {
+			return loop, nil
+		}
+		_ = loop.Close()
+	}
+	if err == nil || errors.Is(err, unix.ENXIO) || errors.Is(err, fs.ErrNotExist) {
+		return nil, errEnded
+	}
+	return nil, err
+}
+
+// mountExt4 returns a mount that is attached nowhere, and ends when it is closed.
+// If the device is mounted already, it is a second view of the same filesystem.
+func mountExt4(loop *os.File) (*os.File, error) {
+	config, err := unix.Fsopen("ext4", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return nil, os.NewSyscallError("fsopen", err)
+	}
+	defer unix.Close(config)
+	err = unix.FsconfigSetString(config, "source", loop.Name())
+	for _, option := range ext4Options {
+		err = errors.Join(err, unix.FsconfigSetFlag(config, option))
+	}
+	if err != nil {
+		return nil, os.NewSyscallError("fsconfig", err)
+	}
+	if err := unix.FsconfigCreate(config); err != nil {
+		return nil, fmt.Errorf("mount the disk image, which must hold a sound ext4 filesystem: %w", err)
+	}
+	mount, err := unix.Fsmount(config, unix.FSMOUNT_CLOEXEC, unix.MOUNT_ATTR_NODEV|unix.MOUNT_ATTR_NOSUID|unix.MOUNT_ATTR_NOATIME)
+	if err != nil {
+		return nil, os.NewSyscallError("fsmount", err)
+	}
+	return os.NewFile(uintptr(mount), loop.Name()), nil
+}
+
+func (s sandbox) flushDisk() error {
+	loop, err := s.openLoop()
+	if err != nil {
+		return err
+	}
+	defer loop.Close()
+	mount, err := mountExt4(loop)
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	root, err := unix.Openat(int(mount.Fd()), ".", unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("open the disk's root", err)
+	}
+	defer unix.Close(root)
+	return os.NewSyscallError("flush the disk", unix.Syncfs(root))
+}
+
+// awaitDiskRelease waits for the unmount that follows the last process's end.
+func (s sandbox) awaitDiskRelease(ctx context.Context) error {
+	return until(ctx, func() (bool, error) {
+		loop, err := s.openLoop()
+		if errors.Is(err, errEnded) {
+			return true, nil
+		}
+		if err != nil {
+			return false, err
+		}
+		return false, loop.Close()
+	})
+}

@@ -1,0 +1,129 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// launch starts runsc in the sandbox's control groups, and in a mount namespace
+// that alone has the disk mounted. So the host has no mount that could leak: the
+// kernel unmounts the disk when the sandbox's last process ends.
+func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest) error {
+	result := make(chan error)
+	go func() {
+		// The thread is never unlocked, so it ends with this goroutine.
+		runtime.LockOSThread()
+		result <- s.launchFromThisThread(cmd, req)
+	}()
+	return <-result
+}
+
+func (s sandbox) launchFromThisThread(cmd *exec.Cmd, req *isolationv1.StartRequest) error {
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return os.NewSyscallError("unshare", err)
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return os.NewSyscallError("make mounts private", err)
+	}
+	if err := s.mountRoot(req.GetDiskPath()); err != nil {
+		return err
+	}
+	if err := s.showMemory(req.GetResources().GetMemoryBytes()); err != nil {
+		return err
+	}
+	// Moving a process between groups waits for an RCU grace period. A thread that
+	// moves itself (version 1) and a birth into a group (version 2) do not.
+	for _, dir := range req.GetCgroupDirs() {
+		group, err := os.Open(dir)
+		if err != nil {
+			return fmt.Errorf("join a control group: %w", err)
+		}
+		defer group.Close()
+		var filesystem unix.Statfs_t
+		if err := unix.Fstatfs(int(group.Fd()), &filesystem); err != nil {
+			return os.NewSyscallError("fstatfs", err)
+		}
+		switch filesystem.Type {
+		case unix.CGROUP2_SUPER_MAGIC:
+			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
+		case unix.CGROUP_SUPER_MAGIC:
+			if err := os.WriteFile(filepath.Join(dir, "tasks"), []byte("0"), 0); err != nil {
+				return fmt.Errorf("join a control group: %w", err)
+			}
+		default:
+			return fmt.Errorf("%s is not a control group", dir)
+		}
+	}
+	return cmd.Start()
+}
+
+func (s sandbox) mountRoot(image string) error {
+	loop, err := s.attachDisk(image)
+	if err != nil {
+		return err
+	}
+	defer loop.Close()
+	mount, err := mountExt4(loop)
+	if err != nil {
+		return err
+	}
+	defer mount.Close()
+	root := s.path(rootDir)
+	if err := os.Mkdir(root, 0o700); err != nil {
+		return err
+	}
+	if err := unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, root, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+		return os.NewSyscallError("move_mount", err)
+	}
+	for _, name := range []string{"dev", "proc", "sys"} {
+		if err := forceDirectory(filepath.Join(root, name)); err != nil {
+			return err
+		}
+	}
+	return coverDev(root)
+}
+
+// forceDirectory replaces whatever else a guest has left at a mount point.
+func forceDirectory(path string) error {
+	info, err := os.Lstat(path)
+	if err == nil && info.IsDir() {
+		return nil
+	}
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return os.Mkdir(path, 0o755)
+}
+
+// coverDev hides the image's /dev. runsc makes bind mounts on the host as well as
+// in the sandbox, and so it walks no path there that a guest has made.
+func coverDev(root string) error {
+	dev := filepath.Join(root, "dev")
+	const flags = unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
+	if err := unix.Mount("tmpfs", dev, "tmpfs", flags, "mode=755"); err != nil {
+		return os.NewSyscallError("cover /dev", err)
+	}
+	return errors.Join(
+		os.MkdirAll(filepath.Join(root, channelMount), 0o755),
+		os.WriteFile(filepath.Join(root, guestMount), nil, 0o644),
+		os.NewSyscallError("seal /dev", unix.Mount("", dev, "", flags|unix.MS_REMOUNT|unix.MS_RDONLY, "")),
+	)
+}
+
+// showMemory sets the guest's total memory. runsc has no flag for it, and takes
+// either the host's or the control group's, which includes headroom.
+func (s sandbox) showMemory(bytes uint64) error {
+	if err := os.WriteFile(s.path(meminfoFile), fmt.Appendf(nil, "MemTotal: %d kB\n", bytes>>10), 0o444); err != nil {
+		return err
+	}
+	return os.NewSyscallError("cover /proc/meminfo", unix.Mount(s.path(meminfoFile), "/proc/meminfo", "", unix.MS_BIND, ""))
+}

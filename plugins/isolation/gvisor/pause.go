@@ -1,0 +1,95 @@
+package main
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// The sentry counts pauses, cannot be asked for the count, and crashes at one
+// resume too many. So sending a request and recording it must be one step that
+// killing the plugin cannot split.
+//
+// sendfile(2) is such a step. The pause file holds a cursor and then both
+// requests. The cursor is mapped, and the kernel itself advances it past what it
+// has sent: a sandbox is paused when the cursor stands between the two.
+const (
+	pauseRequest  = `{"method":"containerManager.Pause","arg":null}`
+	resumeRequest = `{"method":"containerManager.Resume","arg":null}`
+
+	cursorSize   = 8
+	pauseOffset  = cursorSize
+	resumeOffset = pauseOffset + int64(len(pauseRequest))
+)
+
+func (s sandbox) writePauseFile() error {
+	return os.WriteFile(s.path(pauseFile), append(make([]byte, cursorSize), pauseRequest+resumeRequest...), 0o600)
+}
+
+func (s sandbox) paused() (bool, error) {
+	content, err := os.ReadFile(s.path(pauseFile))
+	if err != nil {
+		return false, err
+	}
+	return int64(binary.NativeEndian.Uint64(content)) == resumeOffset, nil
+}
+
+func (s sandbox) setPaused(ctx context.Context, want bool) error {
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.close()
+	paused, err := s.paused()
+	if err != nil {
+		return err
+	}
+	if paused == want {
+		// A killed plugin's request may still be queued: get in line behind it.
+		_, err := conn.started(s.id)
+		return err
+	}
+	offset, request := resumeOffset, resumeRequest
+	if want {
+		offset, request = pauseOffset, pauseRequest
+	}
+	if err := s.sendAndRecord(conn, offset, len(request)); err != nil {
+		return fmt.Errorf("send %s: %w", request, err)
+	}
+	return conn.readReply(nil)
+}
+
+func (s sandbox) sendAndRecord(conn *control, offset int64, length int) error {
+	file, err := os.OpenFile(s.path(pauseFile), os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Unlike a store to the mapping, this fails cleanly when the disk is full.
+	if _, err := file.WriteAt(binary.NativeEndian.AppendUint64(nil, uint64(offset)), 0); err != nil {
+		return err
+	}
+	mapped, err := unix.Mmap(int(file.Fd()), 0, cursorSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Munmap(mapped) }()
+	// The page is made writable now, as a dying process is refused a page fault.
+	if _, err := file.ReadAt(mapped, 0); err != nil {
+		return err
+	}
+	socket, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var sendErr error
+	err = socket.Control(func(fd uintptr) {
+		_, sendErr = unix.Sendfile(int(fd), int(file.Fd()), (*int64)(unsafe.Pointer(&mapped[0])), length)
+	})
+	return errors.Join(err, sendErr)
+}

@@ -1,0 +1,129 @@
+package main
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+)
+
+var sandboxFlags = []string{
+	// runsc moves its control socket to /run if the path is long. This one never is.
+	"--root=/proc/self/cwd",
+	"--ignore-cgroups",
+	// The guest daemon keeps each command in a group of its own.
+	"--in-sandbox-cgroup=v2",
+	// Writes go to the disk image, where snapshots find them.
+	"--overlay2=none",
+	"--network=sandbox",
+	"--net-raw",
+	// The guest can dial the channel. A socket bound on the host could not be saved.
+	"--host-uds=open",
+	"--allow-suid",
+	// As on Linux, nothing in the guest can kill its PID 1.
+	"--signal-unkillable-policy=linux",
+	// A fork must not take over its parent's connections to the gateway.
+	"--allow-live-tcp-migration=false",
+	// The shape is checked instead, so that a later driver can change the spec.
+	"--restore-spec-validation=ignore",
+	// This bounds the panic log.
+	"--traceback=single",
+}
+
+// runsc finds the installed gVisor, and notices when it is replaced.
+type runsc struct {
+	settings settings
+
+	mu        sync.Mutex
+	installed *installation
+}
+
+type installation struct {
+	path          string
+	platform      string
+	files         [2]fileVersion
+	compatibility map[string]string
+	proven        atomic.Bool
+}
+
+func (r *runsc) locate() (string, error) {
+	name := r.settings.Runsc
+	if name == "" {
+		self, err := os.Executable()
+		if err != nil {
+			return "", err
+		}
+		name = filepath.Join(filepath.Dir(self), "runsc")
+		if _, err := os.Stat(name); err != nil {
+			name = "runsc"
+		}
+	}
+	path, err := exec.LookPath(name)
+	if err != nil {
+		return "", fmt.Errorf("gVisor is not installed (%w): put runsc and its gvisor-bin folder beside the plugin, or give its path in the setting `runsc`", err)
+	}
+	if path, err = filepath.Abs(path); err != nil {
+		return "", err
+	}
+	return filepath.EvalSymlinks(path)
+}
+
+func (r *runsc) find() (*installation, error) {
+	path, err := r.locate()
+	if err != nil {
+		return nil, err
+	}
+	found := &installation{path: path, platform: r.settings.Platform}
+	programs := []string{path, filepath.Join(filepath.Dir(path), "gvisor-bin", "gvisor_sentry")}
+	for i, program := range programs {
+		if found.files[i], err = versionOf(program); err != nil {
+			return nil, fmt.Errorf("%s is too old or incomplete (%w): install a release that has a gvisor-bin folder", path, err)
+		}
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.installed != nil && r.installed.files == found.files {
+		return r.installed, nil
+	}
+
+	build, err := digestFiles(programs...)
+	if err != nil {
+		return nil, err
+	}
+	// These are what a restore checks. /proc/cpuinfo changes with the kernel.
+	listed, err := exec.Command(path, "cpu-features").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s cpu-features: %w", path, err)
+	}
+	features := strings.Split(strings.TrimSpace(string(listed)), ",")
+	slices.Sort(features)
+	cpu := sha256.Sum256([]byte(strings.Join(features, ",")))
+	found.compatibility = map[string]string{
+		"driver":   "gvisor",
+		"build":    build,
+		"cpu":      fmt.Sprintf("%s-%x", runtime.GOARCH, cpu[:8]),
+		"platform": found.platform,
+	}
+	r.installed = found
+	return found, nil
+}
+
+// command prepares runsc to act on a sandbox. If the plugin dies it runs on to
+// its end, holding the lock.
+func (i *installation) command(ctx context.Context, s sandbox, held lock, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, i.path, slices.Concat(sandboxFlags, []string{"--platform=" + i.platform}, args, []string{s.id})...)
+	cmd.Dir = s.dir
+	cmd.Env = []string{}
+	// The lock goes no further: runsc gives its children their own descriptor 3.
+	cmd.ExtraFiles = []*os.File{held.file}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	return cmd
+}

@@ -1,0 +1,158 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
+	s, err := d.sandbox(req.GetSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	if err := checkStart(req); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return nil, err
+	}
+	held, err := s.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer held.release()
+
+	// runsc writes the pid file before the guest runs. From then on the disk may
+	// have changed, so a repeated call takes over that attempt or fails.
+	if _, err := os.Stat(s.path(pidFile)); err != nil {
+		if err := d.boot(ctx, s, held, req); err != nil {
+			return nil, err
+		}
+	}
+	sentry, err := s.findSentry(ctx)
+	if err != nil {
+		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox ended as it started (%v): %s", err, d.consoles.lastWords(s))
+	}
+	handle, err := newHandle(s, sentry)
+	return &isolationv1.StartResponse{Handle: handle}, err
+}
+
+func checkStart(req *isolationv1.StartRequest) error {
+	if req.GetResources().GetCpus() == 0 || req.GetResources().GetMemoryBytes() == 0 {
+		return status.Error(codes.InvalidArgument, "a sandbox needs at least one processor and some memory")
+	}
+	if len(req.GetCgroupDirs()) == 0 {
+		return status.Error(codes.InvalidArgument, "a sandbox needs a control group of its own")
+	}
+	paths := map[string][]string{
+		"disk_path":              {req.GetDiskPath()},
+		"channel_path":           {req.GetChannelPath()},
+		"network.namespace_path": {req.GetNetwork().GetNamespacePath()},
+		"cgroup_dirs":            req.GetCgroupDirs(),
+	}
+	if dir := req.GetCheckpointDir(); dir != "" {
+		paths["checkpoint_dir"] = []string{dir}
+	} else {
+		paths["guest_path"] = []string{req.GetGuestPath()}
+	}
+	for field, values := range paths {
+		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
+			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
+		}
+	}
+	return nil
+}
+
+// boot creates and starts, or restores, with a single runsc process.
+func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv1.StartRequest) error {
+	installed, err := d.runsc.find()
+	if err != nil {
+		return status.Error(codes.FailedPrecondition, err.Error())
+	}
+	shape := newShape(installed, req)
+	guest, verb := req.GetGuestPath(), []string{"run"}
+	if dir := req.GetCheckpointDir(); dir != "" {
+		if err := shape.admit(dir); err != nil {
+			return err
+		}
+		// The sentry holds the pages file open, and loads it while the guest runs.
+		guest, verb = filepath.Join(dir, guestFile), []string{"restore", "--image-path=" + dir, "--background=true", "--direct-io=off"}
+	}
+	if err := s.reset(ctx); err != nil {
+		return err
+	}
+	console, err := d.consoles.open(s)
+	if err != nil {
+		return err
+	}
+	err = errors.Join(
+		s.save(cgroupsFile, req.GetCgroupDirs()),
+		s.save(shapeFile, shape),
+		s.save(specFile, s.spec(req)),
+		s.writePauseFile(),
+		d.guests.link(guest, s.path(guestFile)),
+	)
+	if err != nil {
+		return err
+	}
+
+	cmd := installed.command(ctx, s, held, slices.Concat(
+		// The gofer needs no network, and a namespace of its own takes time to make.
+		[]string{"--gofer-network-namespace=" + req.GetNetwork().GetNamespacePath(), "--panic-log=" + s.path(panicFile)},
+		verb,
+		[]string{"--detach", "--bundle=" + s.dir, "--pid-file=" + s.path(pidFile)},
+	)...)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = console, console, console
+	if err := s.launch(cmd, req); err != nil {
+		return err
+	}
+	if err := cmd.Wait(); err != nil {
+		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.lastWords(s))
+	}
+	return nil
+}
+
+// reset clears away an attempt that was cut off before the guest ran.
+func (s sandbox) reset(ctx context.Context) error {
+	if err := s.stop(ctx); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if entry.Name() != lockFile {
+			err = errors.Join(err, os.RemoveAll(s.path(entry.Name())))
+		}
+	}
+	return err
+}
+
+// findSentry trusts the pid file only because the sentry answers afterwards.
+func (s sandbox) findSentry(ctx context.Context) (process, error) {
+	var pid int
+	if _, err := s.load(pidFile, &pid); err != nil {
+		return process{}, err
+	}
+	sentry, err := findProcess(pid)
+	if err != nil {
+		return sentry, err
+	}
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return sentry, err
+	}
+	defer conn.close()
+	started, err := conn.started(s.id)
+	if err == nil && !started {
+		err = errors.New("its daemon is not running")
+	}
+	return sentry, err
+}
