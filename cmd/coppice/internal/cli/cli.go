@@ -81,7 +81,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 
 // warn tells the user something on standard error. Any part may be a guest's.
 func warn(format string, args ...any) {
-	text := regexp.MustCompile(`rpc error: code = \w+ desc = `).ReplaceAllString(fmt.Sprintf(format, args...), "")
+	text := regexp.MustCompile(`(rpc error: code = \w+|connection error:) desc = `).ReplaceAllString(fmt.Sprintf(format, args...), "")
 	fmt.Fprintln(os.Stderr, "coppice:", escape(strings.TrimSpace(text), "\n\t"))
 }
 
