@@ -1,0 +1,85 @@
+package bucket
+
+import (
+	"crypto/rand"
+	"strings"
+)
+
+// Where things are in the bucket. This is a stored format.
+const (
+	Images     = "images/"
+	Packs      = "packs/"
+	Leases     = "leases/"
+	Collection = "collection"
+
+	ManifestSuffix = ".manifest"
+)
+
+// Owner is whose key encrypts an object, as a word of the object's key.
+type Owner string
+
+// Operator owns the templates that all organisations may use.
+const Operator Owner = "operator"
+
+const organisationPrefix = "org-"
+
+// OwnerOf returns an organisation's word, or for "" the operator's.
+func OwnerOf(organisation string) Owner {
+	if organisation == "" {
+		return Operator
+	}
+	return Owner(organisationPrefix + organisation)
+}
+
+// Organisation reverses OwnerOf.
+func (o Owner) Organisation() string {
+	if o == Operator {
+		return ""
+	}
+	return strings.TrimPrefix(string(o), organisationPrefix)
+}
+
+// DataKey is the key of the owner's wrapped data key.
+func (o Owner) DataKey() string { return "keys/" + string(o) }
+
+// Images is the prefix of the owner's manifests.
+func (o Owner) Images() string { return Images + string(o) + "/" }
+
+// Manifest is the key of an image's manifest.
+func (o Owner) Manifest(name string) string { return o.Images() + name + ManifestSuffix }
+
+// Packs is the prefix of the owner's packs.
+func (o Owner) Packs() string { return Packs + string(o) + "/" }
+
+// NewPack names a pack. A name is never used twice.
+func (o Owner) NewPack() Pack { return Pack(string(o) + "/" + rand.Text()) }
+
+// OwnerIn returns the owner in the key of a manifest or a pack.
+func OwnerIn(key string) Owner {
+	_, rest, _ := strings.Cut(key, "/")
+	return Pack(rest).Owner()
+}
+
+// Pack names a pack and the objects beside it, as OWNER/ID.
+type Pack string
+
+// PackIn returns the pack that an object under Packs belongs to.
+func PackIn(key string) Pack {
+	name, _, _ := strings.Cut(strings.TrimPrefix(key, Packs), ".")
+	return Pack(name)
+}
+
+// Owner is whose key encrypts the pack.
+func (p Pack) Owner() Owner {
+	owner, _, _ := strings.Cut(string(p), "/")
+	return Owner(owner)
+}
+
+// Data is the key of the pack's chunks.
+func (p Pack) Data() string { return Packs + string(p) + ".pack" }
+
+// Index is the key of the pack's index.
+func (p Pack) Index() string { return Packs + string(p) + ".index" }
+
+// Damaged is the key of the mark that keeps uploads from relying on the pack.
+func (p Pack) Damaged() string { return Packs + string(p) + ".damaged" }

@@ -1,0 +1,156 @@
+package garbage
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"log/slog"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
+	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
+	"github.com/coppice/coppice/services/snapshotter/internal/seal"
+)
+
+const (
+	renewEvery = 20 * time.Second
+	// leaseTerm is when a collector takes an upload for dead. If it is wrong, or its
+	// clock is, that upload fails: nothing stored is lost.
+	leaseTerm = 2 * time.Minute
+	// releaseTimeout is short, since a lease left behind only delays collection.
+	releaseTimeout = 5 * time.Second
+)
+
+// Lease keeps collectors from deleting what an upload relies on.
+type Lease struct {
+	objects *bucket.Bucket
+	key     string
+	stop    context.CancelFunc
+	stopped chan struct{}
+
+	condemned map[bucket.Pack]bool
+	// blind is set when it cannot be known which packs are condemned.
+	blind bool
+}
+
+// TakeLease must come before an upload lists packs. The lease must be released.
+func TakeLease(ctx context.Context, objects *bucket.Bucket, manifest string) (*Lease, error) {
+	renewing, stop := context.WithCancel(ctx)
+	lease := &Lease{
+		objects: objects, key: bucket.Leases + rand.Text(),
+		stop: stop, stopped: make(chan struct{}), condemned: map[bucket.Pack]bool{},
+	}
+	record := &storedv1.Lease{Manifest: manifest}
+	object, err := seal.Encode(lease.key, record)
+	if err == nil {
+		_, err = objects.Put(ctx, lease.key, object)
+	}
+	go lease.keep(renewing, record)
+	if err == nil {
+		err = lease.readCondemned(ctx)
+	}
+	if err != nil {
+		lease.Release()
+		return nil, err
+	}
+	return lease, nil
+}
+
+func (l *Lease) readCondemned(ctx context.Context) error {
+	state, _, err := readCollection(ctx, l.objects)
+	if seal.IsDamaged(err) {
+		l.blind = true
+		return nil
+	}
+	for _, pack := range state.GetPacks() {
+		l.condemned[bucket.Pack(pack)] = true
+	}
+	return err
+}
+
+// Condemned reports whether the upload must do without a pack.
+func (l *Lease) Condemned(pack bucket.Pack) bool {
+	return l.blind || l.condemned[pack]
+}
+
+func (l *Lease) keep(ctx context.Context, record *storedv1.Lease) {
+	defer close(l.stopped)
+	for sleep(ctx, renewEvery) == nil {
+		record.Renewals++
+		if err := l.renew(ctx, record); err != nil && ctx.Err() == nil {
+			slog.Warn("could not renew a lease", "manifest", record.GetManifest(), "error", err)
+		}
+	}
+}
+
+// renew is conditional, so that a lease which a collector has broken stays broken.
+func (l *Lease) renew(ctx context.Context, record *storedv1.Lease) error {
+	object, err := seal.Encode(l.key, record)
+	if err != nil {
+		return err
+	}
+	version, err := l.objects.Version(ctx, l.key)
+	if err == nil {
+		_, err = l.objects.Swap(ctx, l.key, version, object)
+	}
+	return err
+}
+
+// Check fails if the lease was broken. If it passes once the manifest has landed,
+// every collector will see that manifest before it deletes anything.
+func (l *Lease) Check(ctx context.Context) error {
+	_, err := l.objects.Version(ctx, l.key)
+	if errors.Is(err, bucket.ErrAbsent) {
+		return status.Errorf(codes.Unavailable, "the upload stalled for over %v, or the hosts' clocks differ by that much: try again", leaseTerm)
+	}
+	return err
+}
+
+// Release ends the lease.
+func (l *Lease) Release() {
+	l.stop()
+	<-l.stopped
+	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
+	defer cancel()
+	if err := l.objects.Delete(ctx, l.key); err != nil {
+		slog.Warn("could not release a lease, which will lapse", "key", l.key, "error", err)
+	}
+}
+
+// outwaitLeases returns once every lease that exists now is released or broken.
+func outwaitLeases(ctx context.Context, objects *bucket.Bucket) error {
+	var awaited map[string]bool
+	for delay := 50 * time.Millisecond; ; delay = min(2*delay, 2*time.Second) {
+		live := map[string]bool{}
+		var lapsed []string
+		for lease, err := range objects.List(ctx, bucket.Leases) {
+			switch {
+			case err != nil:
+				return err
+			case time.Since(lease.GetModifyTime().AsTime()) > leaseTerm:
+				lapsed = append(lapsed, lease.GetKey())
+			case awaited == nil || awaited[lease.GetKey()]:
+				live[lease.GetKey()] = true
+			}
+		}
+		if err := objects.Delete(ctx, lapsed...); err != nil || len(live) == 0 {
+			return err
+		}
+		awaited = live
+		if err := sleep(ctx, delay); err != nil {
+			return err
+		}
+	}
+}
+
+func sleep(ctx context.Context, duration time.Duration) error {
+	select {
+	case <-time.After(duration):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}

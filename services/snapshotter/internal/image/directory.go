@@ -1,0 +1,104 @@
+package image
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
+)
+
+const (
+	maxEntries  = 1024
+	maxFileSize = 16 << 40
+
+	// The node's group reads what is fetched.
+	fileMode = 0o640
+	dirMode  = 0o750
+)
+
+// scan lists an image's directories and files into m, without their content.
+func scan(root *os.Root, m *manifest) error {
+	return fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		info, err := entry.Info()
+		refuse := func(why string) error {
+			return status.Errorf(codes.InvalidArgument, "%q in %s cannot be stored: %s", name, root.Name(), why)
+		}
+		switch {
+		case !utf8.ValidString(name):
+			return refuse("its name is not UTF-8")
+		case err != nil:
+			return err
+		case len(m.Directories)+len(m.Files) == maxEntries:
+			return refuse("an image has at most 1,024 files and directories")
+		case info.IsDir() && !strings.Contains(name, "/"):
+			m.Directories = append(m.Directories, name)
+		case !info.Mode().IsRegular():
+			return refuse("an image holds only regular files, at most one directory deep")
+		case info.Size() > maxFileSize:
+			return refuse("a file has at most 16 TiB")
+		default:
+			m.Files = append(m.Files, &storedv1.File{Path: name, Size: uint64(info.Size())})
+		}
+		return nil
+	})
+}
+
+// prepare makes m's directories. It clears away what an earlier fetch of the same
+// files left, and refuses a directory that holds anything else.
+func prepare(root *os.Root, m *manifest) error {
+	var leftovers []string
+	if err := fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." || (entry.IsDir() && slices.Contains(m.GetDirectories(), name)) {
+			return err
+		}
+		if !slices.ContainsFunc(m.GetFiles(), func(file *storedv1.File) bool { return file.GetPath() == name }) {
+			return status.Errorf(codes.FailedPrecondition, "%s holds %q: fetch into an empty directory", root.Name(), name)
+		}
+		leftovers = append(leftovers, name)
+		return nil
+	}); err != nil {
+		return err
+	}
+	for _, name := range leftovers {
+		if err := root.Remove(name); err != nil {
+			return err
+		}
+	}
+	for _, name := range m.GetDirectories() {
+		if err := root.Mkdir(name, dirMode); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		// The umask may have taken the group's rights. An inherited setgid bit stays.
+		info, err := root.Stat(name)
+		if err == nil && info.Mode().Perm() != dirMode {
+			err = root.Chmod(name, dirMode|info.Mode()&fs.ModeSetgid)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func syncDirectories(root *os.Root, m *manifest) error {
+	for _, name := range append(slices.Clone(m.GetDirectories()), ".") {
+		dir, err := root.Open(name)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(dir.Sync(), dir.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
+}

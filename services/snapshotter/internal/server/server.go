@@ -1,0 +1,135 @@
+// Package server is the snapshotter's gRPC API.
+package server
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"path/filepath"
+	"regexp"
+	"syscall"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
+	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
+	"github.com/coppice/coppice/services/snapshotter/internal/image"
+)
+
+const (
+	// Calls beyond these wait their turn, which bounds memory.
+	maxStores  = 3
+	maxFetches = 4
+
+	maxNameLength = 512
+)
+
+var (
+	organisationPattern = regexp.MustCompile(`^[\w-]{0,128}$`)
+	namePattern         = regexp.MustCompile(`^[A-Za-z0-9-]{1,128}(/[A-Za-z0-9-]{1,128})*$`)
+)
+
+// Server implements SnapshotterService.
+type Server struct {
+	snapshotterv1.UnimplementedSnapshotterServiceServer
+	images          *image.Repository
+	collector       *garbage.Collector
+	stores, fetches *semaphore.Weighted
+}
+
+// New returns a server that wakes collector whenever it may have left garbage.
+func New(images *image.Repository, collector *garbage.Collector) *Server {
+	return &Server{images: images, collector: collector, stores: semaphore.NewWeighted(maxStores), fetches: semaphore.NewWeighted(maxFetches)}
+}
+
+// Store implements SnapshotterService.
+func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*snapshotterv1.StoreResponse, error) {
+	uploaded, err := transfer(ctx, req, s.stores, s.images.Store)
+	if err != nil {
+		s.collector.Wake()
+		return nil, err
+	}
+	return &snapshotterv1.StoreResponse{UploadedBytes: uploaded}, nil
+}
+
+// Fetch implements SnapshotterService.
+func (s *Server) Fetch(ctx context.Context, req *snapshotterv1.FetchRequest) (*snapshotterv1.FetchResponse, error) {
+	downloaded, err := transfer(ctx, req, s.fetches, s.images.Fetch)
+	return &snapshotterv1.FetchResponse{DownloadedBytes: downloaded}, err
+}
+
+// Delete implements SnapshotterService.
+func (s *Server) Delete(ctx context.Context, req *snapshotterv1.DeleteRequest) (*snapshotterv1.DeleteResponse, error) {
+	ref, err := parseRef(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	defer s.collector.Wake()
+	return &snapshotterv1.DeleteResponse{}, s.images.Delete(ctx, ref)
+}
+
+type transferRequest interface {
+	GetImage() *snapshotterv1.LocalImage
+	GetRelatives() []*snapshotterv1.LocalImage
+}
+
+func transfer(ctx context.Context, req transferRequest, slots *semaphore.Weighted,
+	move func(context.Context, image.Local, []image.Local) (uint64, error),
+) (uint64, error) {
+	local, err := parseLocal(req.GetImage())
+	if err != nil {
+		return 0, err
+	}
+	relatives := make([]image.Local, len(req.GetRelatives()))
+	for i, relative := range req.GetRelatives() {
+		if relatives[i], err = parseLocal(relative); err != nil {
+			return 0, err
+		}
+	}
+	if err := slots.Acquire(ctx, 1); err != nil {
+		return 0, status.FromContextError(err).Err()
+	}
+	defer slots.Release(1)
+	moved, err := move(ctx, local, relatives)
+	return moved, explain(ctx, err, local.Dir)
+}
+
+func parseLocal(local *snapshotterv1.LocalImage) (image.Local, error) {
+	ref, err := parseRef(local.GetRef())
+	if err == nil && !filepath.IsAbs(local.GetDir()) {
+		err = status.Errorf(codes.InvalidArgument, "the directory of %s must be an absolute path, not %.200q", ref.Name, local.GetDir())
+	}
+	return image.Local{Ref: ref, Dir: local.GetDir()}, err
+}
+
+func parseRef(ref *snapshotterv1.ImageRef) (image.Ref, error) {
+	if !organisationPattern.MatchString(ref.GetOrganisation()) {
+		return image.Ref{}, status.Errorf(codes.InvalidArgument,
+			"%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", ref.GetOrganisation())
+	}
+	if len(ref.GetName()) > maxNameLength || !namePattern.MatchString(ref.GetName()) {
+		return image.Ref{}, status.Errorf(codes.InvalidArgument,
+			"%.140q is not an image's name: use up to %d bytes of slash-separated words, each of up to 128 letters, digits and '-'", ref.GetName(), maxNameLength)
+	}
+	return image.Ref{Owner: bucket.OwnerOf(ref.GetOrganisation()), Name: ref.GetName()}, nil
+}
+
+// explain gives a code to the errors of the local filesystem.
+func explain(ctx context.Context, err error, dir string) error {
+	if _, ok := status.FromError(err); ok {
+		return err
+	}
+	switch {
+	case ctx.Err() != nil:
+		return status.FromContextError(ctx.Err()).Err()
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
+		return status.Errorf(codes.ResourceExhausted, "the disk that holds %s is full: free some space on it, or delete sessions or snapshots", dir)
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR), errors.Is(err, fs.ErrPermission):
+		return status.Errorf(codes.FailedPrecondition, "%v: the snapshotter must see %s, and run in the node's group", err, dir)
+	default:
+		return status.Errorf(codes.Internal, "%s: %v", dir, err)
+	}
+}
