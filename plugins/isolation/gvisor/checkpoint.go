@@ -79,6 +79,9 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if !paused {
 		return status.Error(codes.FailedPrecondition, "pause the sandbox before its checkpoint")
 	}
+	if err := s.checkRoomForDeletedFiles(); err != nil {
+		return err
+	}
 	installed, err := d.runsc.find()
 	if err != nil {
 		return err
@@ -93,11 +96,7 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	// The sentry adds a pause of its own and ends only that one.
 	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true")
 	if output, err := cmd.CombinedOutput(); err != nil {
-		code := codes.Internal
-		if strings.Contains(string(output), "no space left on device") {
-			code = codes.ResourceExhausted
-		}
-		return status.Errorf(code, "runsc checkpoint: %v: %s", err, excerpt(output))
+		return checkpointFailure(err, excerpt(output))
 	}
 	shape, err := os.ReadFile(s.path(shapeFile))
 	err = errors.Join(err,
@@ -109,4 +108,17 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 		err = errors.Join(err, os.Chmod(filepath.Join(dir, name), 0o640))
 	}
 	return err
+}
+
+// checkpointFailure explains the failures that a user can do something about.
+func checkpointFailure(err error, output string) error {
+	cause, _, _ := strings.Cut(output, "\ngoroutine ")
+	switch {
+	case strings.Contains(cause, "no space left on device"):
+		return status.Errorf(codes.ResourceExhausted, "the data disk has no room for the checkpoint: %s", cause)
+	case strings.Contains(cause, "deleted=true, synthetic=true"):
+		return status.Errorf(codes.FailedPrecondition, "gVisor cannot save a named pipe that is deleted but still open, so end the process that holds it: %s", cause)
+	default:
+		return status.Errorf(codes.Internal, "runsc checkpoint: %v: %s", err, cause)
+	}
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
 )
 
@@ -35,6 +36,9 @@ func (s sandbox) dial(ctx context.Context) (*control, error) {
 	// The socket's real path may be too long for an address.
 	address := &net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/runsc-%s.sock", dir.Fd(), s.id)}
 	conn, err := net.DialUnix("unix", nil, address)
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return nil, errEnded
+	}
 	if err != nil {
 		return nil, fmt.Errorf("reach the sandbox's control socket: %w", err)
 	}

@@ -23,8 +23,11 @@ var ext4Options = []string{
 	"discard",
 }
 
-// loopAttempts bounds the race with others for a free loop device.
-const loopAttempts = 1000
+const (
+	loopControl = "/dev/loop-control"
+	// loopAttempts bounds the race with others for a free loop device.
+	loopAttempts = 1000
+)
 
 // loopName marks a loop device as this sandbox's, since numbers are reused.
 func (s sandbox) loopName() string { return "coppice-" + s.id }
@@ -42,6 +45,8 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 	}
 	defer devices.Close()
 
+	// Direct I/O would save caching data twice. But on older kernels, a page that
+	// changes while it is written that way gets a wrong checksum from btrfs.
 	config := unix.LoopConfig{Fd: uint32(image.Fd()), Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR}}
 	copy(config.Info.File_name[:], s.loopName())
 	for range loopAttempts {
@@ -68,8 +73,6 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 	}
 	return nil, status.Error(codes.ResourceExhausted, "every free loop device was taken by another process first")
 }
-
-const loopControl = "/dev/loop-control"
 
 // openLoop returns the sandbox's loop device, or errEnded if it has none.
 func (s sandbox) openLoop() (*os.File, error) {

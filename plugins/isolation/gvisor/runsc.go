@@ -34,6 +34,8 @@ var sandboxFlags = []string{
 	"--allow-live-tcp-migration=false",
 	// The shape is checked instead, so that a later driver can change the spec.
 	"--restore-spec-validation=ignore",
+	// The default engine holds five copies of each deleted file that it saves.
+	"--state-engine=wire",
 	// This bounds the panic log.
 	"--traceback=single",
 }

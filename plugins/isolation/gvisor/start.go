@@ -22,6 +22,10 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if err := checkStart(req); err != nil {
 		return nil, err
 	}
+	// The caller may have given up, and its Destroy may have come first.
+	if err := ctx.Err(); err != nil {
+		return nil, status.FromContextError(err).Err()
+	}
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return nil, err
 	}

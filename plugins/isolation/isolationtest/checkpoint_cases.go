@@ -1,0 +1,148 @@
+package isolationtest
+
+import (
+	_ "embed" // For keeper.py.
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/testbed"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+//go:embed keeper.py
+var keeper string
+
+// startKeeper returns the keeper's token, having asked it once.
+func (s *sandbox) startKeeper() string {
+	s.spawn("python3", "-c", keeper)
+	s.sh("until test -e /root/keeper.ready; do sleep 0.02; done")
+	token, count, _ := strings.Cut(s.askKeeper(), " ")
+	require.Equal(s.t, "1", count)
+	return token
+}
+
+func (s *sandbox) askKeeper() string {
+	s.t.Helper()
+	return s.sh(`python3 -ISc 'import _socket as s; c = s.socket(s.AF_UNIX); c.connect("/root/keeper.sock"); print(c.recv(9999).decode())'`)
+}
+
+func testCheckpointAndRestore(h *host) {
+	parent := h.boot()
+	token := parent.startKeeper()
+	parent.sh("echo before >/tmp/note")
+	taken := parent.snapshot()
+	parent.sh("echo after >/tmp/note")
+	require.Equal(h.t, token+" 2", parent.askKeeper())
+
+	files, err := os.ReadDir(taken.checkpoint)
+	require.NoError(h.t, err)
+	for _, file := range files {
+		info, err := file.Info()
+		require.NoError(h.t, err)
+		assert.True(h.t, info.Mode().IsRegular() && info.Mode()&0o040 != 0, "%s is %s", file.Name(), info.Mode())
+	}
+
+	children := []*sandbox{h.prepareRestore(taken).start(), h.prepareRestore(taken).start(), h.prepareRestore(taken)}
+	require.NoError(h.t, children[2].tryStart())
+	require.NoError(h.t, os.RemoveAll(taken.checkpoint))
+	children[2].bind()
+	for i, child := range children {
+		child.requireState(isolationv1.State_STATE_RUNNING)
+		assert.Equal(h.t, token+" 2", child.askKeeper())
+		assert.Equal(h.t, "before", child.sh(fmt.Sprintf("cat /tmp/note; echo %d >/tmp/note", i)))
+	}
+	assert.Equal(h.t, "after", parent.sh("cat /tmp/note"))
+	parent.destroy()
+
+	grandchild := h.prepareRestore(children[2].snapshot()).start()
+	assert.Equal(h.t, token+" 3", grandchild.askKeeper())
+	assert.Equal(h.t, "2", grandchild.sh("cat /tmp/note"))
+	grandchild.requireWire()
+}
+
+// The checkpoint is copied as the snapshotter would, to a host that has never
+// seen its guest daemon.
+func testRestoreElsewhere(h *host) {
+	original := h.prepare(h.image)
+	original.request.GuestPath = filepath.Join(h.newDir(), "guest")
+	testbed.Run(h.t, "cp", h.config.Guest, original.request.GetGuestPath())
+	token := original.start().startKeeper()
+	require.NoError(h.t, os.Remove(original.request.GetGuestPath()))
+	taken := original.snapshot()
+	original.destroy()
+
+	other := h.newHost(h.t)
+	moved := snapshot{checkpoint: other.newDir(), disk: taken.disk}
+	testbed.Run(h.t, "cp", "--recursive", "--no-preserve=all", taken.checkpoint+"/.", moved.checkpoint)
+	require.NoError(h.t, os.RemoveAll(taken.checkpoint))
+
+	empty := other.prepareRestore(snapshot{checkpoint: other.newDir(), disk: taken.disk})
+	other.requireCode(codes.FailedPrecondition, empty.tryStart())
+	larger := other.prepareRestore(moved)
+	larger.request.Resources.MemoryBytes += 64 << 20
+	other.requireCode(codes.FailedPrecondition, larger.tryStart())
+
+	restored := other.prepareRestore(moved)
+	restored.request.GuestPath = "/bin/false"
+	assert.Equal(h.t, token+" 2", restored.start().askKeeper())
+}
+
+func testFailedCheckpoint(h *host) {
+	s := h.boot()
+	token := s.startKeeper()
+	h.requireCode(codes.FailedPrecondition, s.checkpoint(h.newDir()))
+
+	full := testbed.Dir(h.t)
+	testbed.Run(h.t, "mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", full)
+	h.t.Cleanup(func() { testbed.Run(h.t, "umount", "--lazy", full) })
+	require.NoError(h.t, s.pause())
+	require.Error(h.t, s.checkpoint(full))
+	s.requireState(isolationv1.State_STATE_PAUSED)
+	require.NoError(h.t, s.resume())
+	assert.Equal(h.t, token+" 2", s.askKeeper())
+	assert.Equal(h.t, token+" 3", h.prepareRestore(s.snapshot()).start().askKeeper())
+}
+
+// A driver may be unable to save some things, but must then leave the sandbox as
+// it was.
+func testAwkwardFiles(h *host) {
+	s := h.boot()
+	for _, script := range []string{
+		"mkdir gone; cd gone; rmdir ../gone",
+		"echo old >a; exec 5<a; echo new >b; mv b a",
+		"exec 5>unreadable; chmod 0 unreadable",
+		"truncate -s 2G huge; exec 5<huge; rm huge",
+		"mkfifo pipe; exec 5<>pipe; rm pipe",
+	} {
+		holder := s.sh("cd /tmp; " + script + "; sleep 9999 >/dev/null 2>&1 & echo $!")
+		taken := snapshot{checkpoint: h.newDir()}
+		require.NoError(h.t, s.pause())
+		refusal := s.checkpoint(taken.checkpoint)
+		taken.disk = h.clone(s.request.GetDiskPath())
+		require.NoError(h.t, s.resume(), "%s: %v", script, refusal)
+		if refusal == nil {
+			h.prepareRestore(taken).start().sh("kill " + holder)
+		} else {
+			assert.Contains(h.t, []codes.Code{codes.ResourceExhausted, codes.FailedPrecondition}, status.Code(refusal), "%s: %v", script, refusal)
+		}
+		s.sh(fmt.Sprintf("kill %s; while test -e /proc/%[1]s; do sleep 0.01; done", holder))
+	}
+	s.snapshot()
+}
+
+// No traffic wakes this daemon, so it must notice by itself if the checkpoint has
+// ended its connection.
+func testIdleCheckpoint(h *host) {
+	s := h.boot()
+	time.Sleep(h.scaled(200 * time.Millisecond))
+	s.snapshot()
+	s.sh("true")
+}

@@ -1,0 +1,89 @@
+// Package isolationtest checks that an isolation driver keeps its contract. It
+// plays the node, over a real plugin connection and with real sandboxes, so it
+// needs root and btrfs.
+package isolationtest
+
+import (
+	"cmp"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/internal/cgroup"
+	"github.com/coppice/coppice/internal/testbed"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// Config describes the driver to check.
+type Config struct {
+	// Plugin is the path of the driver's binary.
+	Plugin string
+	// Settings are an operator's settings for it.
+	Settings map[string]any
+	// Guest is the path of coppice-guest.
+	Guest string
+	// Disk is the path of the base template's image, or of another with python3,
+	// sudo and an account named "user". It is only read.
+	Disk string
+	// TimeoutScale multiplies every timeout, for a driver under emulation.
+	// Zero means 1.
+	TimeoutScale float64
+}
+
+// caseTimeout is far more than a case takes, so that only a hang runs into it.
+const caseTimeout = 3 * time.Minute
+
+var cases = []struct {
+	name string
+	run  func(*host)
+}{
+	{"Describe", testDescribe},
+	{"Boot", testBoot},
+	{"OddImage", testOddImage},
+	{"PauseAndResume", testPauseAndResume},
+	{"FlushDisk", testFlushDisk},
+	{"CheckpointAndRestore", testCheckpointAndRestore},
+	{"IdleCheckpoint", testIdleCheckpoint},
+	{"RestoreElsewhere", testRestoreElsewhere},
+	{"FailedCheckpoint", testFailedCheckpoint},
+	{"AwkwardFiles", testAwkwardFiles},
+	{"ChannelMadeAnew", testChannelMadeAnew},
+	{"Adoption", testAdoption},
+	{"KilledInMidCall", testKilledInMidCall},
+	{"Crash", testCrash},
+	{"FailedStart", testFailedStart},
+}
+
+// Run runs the suite. Each case has a driver and a state directory of its own,
+// and ends by checking that nothing has leaked.
+func Run(t *testing.T, config Config) {
+	s := newSuite(t, config)
+	for _, c := range cases {
+		t.Run(c.name, func(t *testing.T) { c.run(s.newHost(t)) })
+	}
+}
+
+type suite struct {
+	config    Config
+	volume    string
+	image     string
+	cgroups   *cgroup.Tree
+	described *isolationv1.DescribeResponse
+}
+
+func newSuite(t *testing.T, config Config) *suite {
+	s := &suite{config: config, volume: testbed.Btrfs(t, "20G")}
+	s.image = filepath.Join(s.volume, "image")
+	testbed.Run(t, "cp", "--sparse=always", "--no-preserve=mode", config.Disk, s.image)
+	var err error
+	s.cgroups, err = cgroup.Open("coppice-test-" + newID())
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, s.cgroups.Remove()) })
+	return s
+}
+
+func (s *suite) scaled(duration time.Duration) time.Duration {
+	return time.Duration(float64(duration) * cmp.Or(s.config.TimeoutScale, 1))
+}
