@@ -1,0 +1,51 @@
+// Package ids makes ids: 20 lower-case letters and digits, of which the first
+// three tell the kind. They fit in a DNS label, a Redis key and a file name.
+package ids
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/base32"
+	"strings"
+)
+
+// Kind is what an id names.
+type Kind string
+
+// The kinds of id.
+const (
+	Session   Kind = "ses"
+	Snapshot  Kind = "snp"
+	Sandbox   Kind = "sbx"
+	Process   Kind = "prc"
+	Transfer  Kind = "xfr"
+	Call      Kind = "cal"
+	Scheduler Kind = "sch"
+)
+
+const (
+	length   = 20
+	alphabet = "0123456789abcdefghjkmnpqrstvwxyz"
+)
+
+var encoding = base32.NewEncoding(alphabet)
+
+// New returns a random id.
+func (k Kind) New() string {
+	return k.For(rand.Text())
+}
+
+// For returns the id that a request id stands for, or a random one for none.
+func (k Kind) For(requestID string) string {
+	if requestID == "" {
+		return k.New()
+	}
+	sum := sha256.Sum256([]byte(requestID))
+	return (string(k) + encoding.EncodeToString(sum[:]))[:length]
+}
+
+// Is reports whether s has the shape of an id of this kind.
+func (k Kind) Is(s string) bool {
+	rest, ok := strings.CutPrefix(s, string(k))
+	return ok && len(s) == length && strings.Trim(rest, alphabet) == ""
+}

@@ -1,0 +1,92 @@
+// Package driver chooses the node's isolation driver.
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/pluginhost"
+	"github.com/coppice/coppice/plugins/isolation"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+// strongestFirst is the order in which auto tries drivers.
+var strongestFirst = []string{"firecracker", "gvisor"}
+
+// Driver is a running isolation plugin that works on this host.
+type Driver struct {
+	isolationv1.IsolationServiceClient
+	*isolationv1.Capabilities
+	Name string
+	// Reason says why it was chosen.
+	Reason string
+	Host   compat.Host
+	Close  func()
+}
+
+// Choose starts the configured driver, or for auto the strongest that works.
+// inUse is the driver of the sandboxes that the node already has, if any.
+func Choose(ctx context.Context, settings config.Config, vol *volume.Volume, inUse string) (*Driver, error) {
+	wanted := settings.Node.Isolation
+	switch {
+	case wanted == "auto" && inUse == "":
+		return strongest(ctx, settings, vol)
+	case wanted == "auto":
+		return start(ctx, settings, vol, inUse)
+	case inUse != "" && inUse != wanted:
+		return nil, fmt.Errorf("sessions on this node run under %s: start with that driver and suspend them before you change to %s", inUse, wanted)
+	default:
+		return start(ctx, settings, vol, wanted)
+	}
+}
+
+func strongest(ctx context.Context, settings config.Config, vol *volume.Volume) (*Driver, error) {
+	var passedOver []string
+	for _, name := range strongestFirst {
+		driver, err := start(ctx, settings, vol, name)
+		if err == nil {
+			driver.Reason = strings.Join(append([]string{driver.Reason}, passedOver...), "; ")
+			return driver, nil
+		}
+		passedOver = append(passedOver, err.Error())
+	}
+	return nil, errors.New("no isolation driver works on this host: " + strings.Join(passedOver, "; "))
+}
+
+func start(ctx context.Context, settings config.Config, vol *volume.Volume, name string) (*Driver, error) {
+	path := pluginhost.Path(settings.PluginDir, isolation.Contract, name)
+	if _, err := os.Stat(path); err != nil {
+		return nil, fmt.Errorf("%s cannot be used: its plugin is not installed", name)
+	}
+	plugin, err := pluginhost.Start(pluginhost.Spec{
+		Contract: isolation.Contract,
+		Path:     path,
+		Settings: settings.Node.Drivers[name],
+		StateDir: vol.DriverDir(name),
+	})
+	if err != nil {
+		return nil, err
+	}
+	client := isolationv1.NewIsolationServiceClient(plugin)
+	about, err := client.Describe(ctx, &isolationv1.DescribeRequest{})
+	if about.GetHealth() != isolationv1.Health_HEALTH_HEALTHY {
+		plugin.Close()
+		return nil, fmt.Errorf("%s cannot be used: %s%s", name, about.GetReason(), status.Convert(err).Message())
+	}
+	return &Driver{
+		IsolationServiceClient: client,
+		Capabilities:           about.GetCapabilities(),
+		Name:                   name,
+		Reason:                 about.GetReason(),
+		Host:                   compat.Host{Key: about.GetCompatibility(), MountsDisk: about.GetCapabilities().GetMountsDisk()},
+		Close:                  plugin.Close,
+	}, nil
+}

@@ -1,0 +1,140 @@
+// Package images moves templates and snapshots between the node's volume and
+// object storage, by way of the snapshotter.
+package images
+
+import (
+	"context"
+	"path"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+// patience covers a restart of the snapshotter, or of what it depends on.
+const patience = 10 * time.Second
+
+// Images is the node's view of templates and snapshots, wherever they are.
+type Images struct {
+	Volume      *volume.Volume
+	Snapshotter snapshotterv1.SnapshotterServiceClient
+
+	// transfers makes concurrent callers share one transfer of an image.
+	transfers singleflight.Group
+}
+
+// Template returns a template's image, fetching it if the node lacks it.
+func (i *Images) Template(ctx context.Context, digest string) (volume.Image, error) {
+	return i.fetch(ctx, i.template(digest))
+}
+
+// Snapshot returns a snapshot's image, fetching it if the node lacks it.
+func (i *Images) Snapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string) (volume.Image, error) {
+	image, err := i.fetch(ctx, i.snapshot(ref), i.template(templateDigest))
+	return image, rpc.Wrap(err, "fetch snapshot "+ref.GetSnapshotId())
+}
+
+// StoreTemplate uploads a template, whose content snapshots then need not send.
+func (i *Images) StoreTemplate(ctx context.Context, digest string) error {
+	return i.store(ctx, i.template(digest))
+}
+
+// StoreSnapshot uploads a snapshot that is on the node.
+func (i *Images) StoreSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, relatives []*nodev1.SnapshotRef) error {
+	image := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
+	if !image.Exists() {
+		return status.Errorf(codes.NotFound, "snapshot %s is not on its node", ref.GetSnapshotId())
+	}
+	info, err := image.Info()
+	if err != nil {
+		return err
+	}
+	var local []*snapshotterv1.LocalImage
+	for _, relative := range relatives {
+		local = append(local, i.snapshot(relative))
+	}
+	if digest := info.GetTemplateDigest(); i.Volume.Template(digest).Exists() {
+		if err := i.StoreTemplate(ctx, digest); err != nil {
+			return err
+		}
+		local = append(local, i.template(digest))
+	}
+	err = i.store(ctx, i.snapshot(ref), local...)
+	if !image.Exists() {
+		// It was deleted meanwhile, perhaps before its manifest landed.
+		return i.DeleteSnapshots(ctx, ref)
+	}
+	return err
+}
+
+// DeleteSnapshots removes one snapshot, or all of a session's, here and in storage.
+func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) error {
+	if err := i.Volume.Remove(i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())); err != nil {
+		return err
+	}
+	_, err := i.Snapshotter.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
+	return err
+}
+
+func (i *Images) template(digest string) *snapshotterv1.LocalImage {
+	return &snapshotterv1.LocalImage{
+		Ref: &snapshotterv1.ImageRef{Name: path.Join("templates", digest)},
+		Dir: string(i.Volume.Template(digest)),
+	}
+}
+
+func (i *Images) snapshot(ref *nodev1.SnapshotRef) *snapshotterv1.LocalImage {
+	return &snapshotterv1.LocalImage{
+		Ref: &snapshotterv1.ImageRef{Organisation: ref.GetOrganisation(), Name: path.Join("sessions", ref.GetSessionId(), ref.GetSnapshotId())},
+		Dir: string(i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())),
+	}
+}
+
+func (i *Images) store(ctx context.Context, image *snapshotterv1.LocalImage, relatives ...*snapshotterv1.LocalImage) error {
+	return i.transfer(ctx, "store "+image.GetDir(), func(ctx context.Context) error {
+		_, err := i.Snapshotter.Store(ctx, &snapshotterv1.StoreRequest{Image: image, Relatives: relatives})
+		return err
+	})
+}
+
+func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives ...*snapshotterv1.LocalImage) (volume.Image, error) {
+	target := volume.Image(image.GetDir())
+	if target.Exists() {
+		return target, nil
+	}
+	return target, i.transfer(ctx, "fetch "+image.GetDir(), func(ctx context.Context) error {
+		if target.Exists() {
+			return nil
+		}
+		return i.Volume.Build(target, func(staged volume.Image) error {
+			into := &snapshotterv1.LocalImage{Ref: image.GetRef(), Dir: string(staged)}
+			_, err := i.Snapshotter.Fetch(ctx, &snapshotterv1.FetchRequest{Image: into, Relatives: relatives})
+			return err
+		})
+	})
+}
+
+// transfer runs move to its end, even if the callers that share it give up.
+func (i *Images) transfer(ctx context.Context, key string, move func(context.Context) error) error {
+	done := i.transfers.DoChan(key, func() (any, error) {
+		ctx := context.WithoutCancel(ctx)
+		err := rpc.Retry(ctx, patience, func() error { return move(ctx) })
+		if status.Code(err) == codes.Unavailable {
+			// To the scheduler Unavailable would mean this node.
+			err = status.Errorf(codes.Aborted, "storage cannot be reached, so try again later: %s", status.Convert(err).Message())
+		}
+		return nil, err
+	})
+	select {
+	case result := <-done:
+		return result.Err
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+}

@@ -1,0 +1,107 @@
+package pool
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"time"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+const (
+	// maxBases is how many booted templates are kept, unless more are in use.
+	maxBases = 16
+	// inUseFor is how long after its last use a base may still be being read.
+	inUseFor = 10 * time.Minute
+)
+
+// Shape is what sandboxes must share in order to stand in for each other.
+type Shape struct {
+	TemplateDigest         string
+	CPUs                   uint32
+	MemoryBytes, DiskBytes uint64
+}
+
+// ShapeOf is the shape of a template at a size.
+func ShapeOf(templateDigest string, size *coppicev1.Size) Shape {
+	return Shape{templateDigest, size.GetCpus(), size.GetMemoryBytes(), size.GetDiskBytes()}
+}
+
+func (s Shape) spec(from volume.Image) sandbox.Spec {
+	return sandbox.Spec{
+		Size:           &coppicev1.Size{Cpus: s.CPUs, MemoryBytes: s.MemoryBytes, DiskBytes: s.DiskBytes},
+		TemplateDigest: s.TemplateDigest,
+		From:           from,
+	}
+}
+
+// launch restores a sandbox from the shape's base: the full snapshot of its
+// template just booted, taken the first time that the shape is asked for.
+func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
+	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.guestDigest)))[:32]
+	base := p.host.Volume.Base(key)
+	_, err, _ := p.building.Do(key, func() (any, error) {
+		if base.Exists() {
+			return nil, os.Chtimes(string(base), time.Time{}, time.Now())
+		}
+		defer p.evictBases()
+		return nil, p.buildBase(context.WithoutCancel(ctx), shape, base)
+	})
+	if err != nil {
+		return nil, err
+	}
+	spec := shape.spec(base)
+	spec.WithMemory = true
+	return p.host.Launch(ctx, spec)
+}
+
+func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) error {
+	template, err := p.images.Template(ctx, shape.TemplateDigest)
+	if err != nil {
+		return err
+	}
+	return p.host.Volume.Scratch(func(sized volume.Image) error {
+		if err := volume.Clone(template.Disk(), sized.Disk()); err != nil {
+			return err
+		}
+		if err := sized.Resize(ctx, shape.DiskBytes); err != nil {
+			return err
+		}
+		booted, err := p.host.Launch(ctx, shape.spec(sized))
+		if err != nil {
+			return err
+		}
+		defer booted.Discard()
+		if err := booted.Pause(0); err != nil {
+			return err
+		}
+		_, err = booted.Capture(base, true)
+		return err
+	})
+}
+
+// evictBases removes the bases that were used longest ago.
+func (p *Pool) evictBases() {
+	keys, err := p.host.Volume.Bases()
+	used := map[string]time.Time{}
+	for _, key := range keys {
+		if stat, err := os.Stat(string(p.host.Volume.Base(key))); err == nil {
+			used[key] = stat.ModTime()
+		}
+	}
+	slices.SortFunc(keys, func(a, b string) int { return used[b].Compare(used[a]) })
+	for _, key := range keys[min(len(keys), maxBases):] {
+		if err == nil && time.Since(used[key]) > inUseFor {
+			err = p.host.Volume.Remove(p.host.Volume.Base(key))
+		}
+	}
+	if err != nil {
+		slog.Warn("could not remove old bases", "error", err)
+	}
+}

@@ -1,0 +1,136 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"slices"
+
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/record"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+// Records is what an earlier run of the node left of sessions' sandboxes, by id.
+type Records map[string]*recordv1.Sandbox
+
+// ReadRecords finds the sandboxes on a volume that were given to sessions.
+func ReadRecords(vol *volume.Volume) (Records, error) {
+	list, err := vol.Sandboxes()
+	if err != nil {
+		return nil, err
+	}
+	records := Records{}
+	for _, id := range list {
+		data, err := os.ReadFile(vol.SandboxRecord(id))
+		// A power cut can leave the file of a very new sandbox empty.
+		if errors.Is(err, fs.ErrNotExist) || (err == nil && len(data) == 0) {
+			continue
+		}
+		records[id] = &recordv1.Sandbox{}
+		if err == nil {
+			err = record.Unmarshal(data, records[id])
+		}
+		if err != nil {
+			return nil, fmt.Errorf("sandbox %s: %w", id, err)
+		}
+	}
+	return records, nil
+}
+
+// Driver is the driver of the sandboxes that may still run, or empty if none do.
+func (r Records) Driver() string {
+	for _, one := range r {
+		if one.GetSandbox().GetState() != ended {
+			return one.GetDriver()
+		}
+	}
+	return ""
+}
+
+// Adopt takes up the recorded sandboxes again, and reaps all others.
+func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
+	if err := h.reapAllBut(records); err != nil {
+		return nil, err
+	}
+	var adopted []*Sandbox
+	for id, r := range records {
+		s := h.newSandbox(id, r)
+		if err := s.adopt(ctx); err != nil {
+			return nil, fmt.Errorf("adopt sandbox %s: %w", id, err)
+		}
+		adopted = append(adopted, s)
+	}
+	return adopted, nil
+}
+
+func (s *Sandbox) adopt(ctx context.Context) error {
+	wanted := s.Status()
+	if wanted.GetState() == ended {
+		s.end(wanted.GetEndReason())
+		return nil
+	}
+	found, err := s.host.Driver.Inspect(ctx, &isolationv1.InspectRequest{Handle: s.record.GetHandle()})
+	if err != nil {
+		return err
+	}
+	if found.GetState() == isolationv1.State_STATE_ENDED {
+		s.end(s.crashReason("it ended while the node service was down"))
+		return nil
+	}
+	if err := s.listen(); err != nil {
+		return err
+	}
+	go s.watch()
+	// The node may have died halfway through a pause, or in a snapshot's.
+	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {
+		s.tolerate("thaw it", s.thaw())
+	} else if !frozen && wanted.GetState() == paused {
+		s.tolerate("freeze it", s.freeze())
+	}
+	return nil
+}
+
+// StopAll ends every sandbox on the node. Sessions' disks stay, to be salvaged.
+func (h *Host) StopAll(records Records) error {
+	for id, r := range records {
+		if s := h.newSandbox(id, r); r.GetSandbox().GetState() != ended {
+			s.end("the node was shut down while the sandbox ran")
+		}
+	}
+	return errors.Join(h.reapAllBut(records), h.Cgroups.Remove())
+}
+
+func (h *Host) reapAllBut(keep Records) error {
+	found, err := h.Volume.Sandboxes()
+	if err != nil {
+		return err
+	}
+	groups, err := h.Cgroups.List()
+	if err != nil {
+		return err
+	}
+	slots, err := os.ReadDir(h.Config.RunDir)
+	if err != nil {
+		return err
+	}
+	for _, slot := range slots {
+		found = append(found, slot.Name())
+	}
+	found = append(found, groups...)
+	slices.Sort(found)
+	for _, id := range slices.Compact(found) {
+		if keep[id] != nil || !ids.Sandbox.Is(id) {
+			continue
+		}
+		if err := h.remove(id); err != nil {
+			slog.Warn("could not reap a sandbox", "sandbox", id, "error", err)
+		}
+	}
+	return nil
+}

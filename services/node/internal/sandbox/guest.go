@@ -1,0 +1,117 @@
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"log/slog"
+	"maps"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/channel"
+)
+
+const entropyBytes = 64
+
+// Bind gives the sandbox to a session. From here on it outlives the node.
+func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) error {
+	s.busy.Lock()
+	defer s.busy.Unlock()
+
+	env := map[string]string{}
+	maps.Copy(env, req.GetTemplate().GetEnv())
+	maps.Copy(env, req.GetEnv())
+	entropy := make([]byte, entropyBytes)
+	rand.Read(entropy)
+	err := s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		_, err := guest.Bind(ctx, &guestv1.BindRequest{
+			SessionId:    req.GetRef().GetSessionId(),
+			Time:         timestamppb.Now(),
+			Entropy:      entropy,
+			Env:          env,
+			User:         req.GetTemplate().GetUser(),
+			Workdir:      req.GetTemplate().GetWorkdir(),
+			MemoryBytes:  s.MemoryBytes(),
+			MaxProcesses: s.host.Config.MaxProcesses,
+		})
+		return err
+	})
+	if err != nil {
+		return err
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.record.Sandbox.Ref = req.GetRef()
+	return s.explain(s.save())
+}
+
+func (s *Sandbox) setClock(ctx context.Context) error {
+	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		_, err := guest.SetClock(ctx, &guestv1.SetClockRequest{Time: timestamppb.Now()})
+		return err
+	})
+}
+
+// flush asks the guest to write out its caches. One that will not only gets a
+// disk as after a power cut: it cannot hold up its own suspend or snapshot.
+func (s *Sandbox) flush() {
+	s.tolerate("flush the guest", s.control(s.life, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		_, err := guest.Flush(ctx, &guestv1.FlushRequest{})
+		return err
+	}))
+}
+
+// control makes one of the node's own calls to the guest, within the time limit.
+func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv1.ControlServiceClient) error) error {
+	ctx, cancel := context.WithTimeout(ctx, s.host.Config.GuestTimeout)
+	defer cancel()
+	defer context.AfterFunc(s.life, cancel)()
+
+	err := s.channel.Call(ctx, func(ctx context.Context, conn *grpc.ClientConn) error {
+		return call(ctx, guestv1.NewControlServiceClient(conn))
+	})
+	if err != nil && ctx.Err() != nil {
+		err = status.Errorf(codes.DeadlineExceeded, "the guest daemon did not answer within %s", s.host.Config.GuestTimeout)
+	}
+	return s.explain(err)
+}
+
+// Relay runs a caller's call on the guest's connection. It ends with Unavailable
+// if the sandbox is not running, or stops running meanwhile.
+func (s *Sandbox) Relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
+	s.mu.Lock()
+	calls := s.calls
+	s.mu.Unlock()
+	notRunning := status.Error(codes.Unavailable, "the sandbox is not running")
+	if calls.Err() != nil {
+		return notRunning
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(calls, cancel)()
+
+	conn, err := s.channel.Conn(ctx)
+	if err == nil {
+		err = call(ctx, conn)
+	}
+	switch {
+	case err != nil && calls.Err() != nil:
+		return notRunning
+	case channel.CutOff(err):
+		return status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
+	default:
+		return err
+	}
+}
+
+func (s *Sandbox) tolerate(doing string, err error) {
+	if err != nil {
+		slog.Warn("could not "+doing, "sandbox", s.id, "error", err)
+	}
+}

@@ -1,0 +1,220 @@
+package sandbox
+
+import (
+	"context"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/rpc"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	"github.com/coppice/coppice/services/node/internal/channel"
+)
+
+const (
+	running = nodev1.SandboxState_SANDBOX_STATE_RUNNING
+	paused  = nodev1.SandboxState_SANDBOX_STATE_PAUSED
+	ended   = nodev1.SandboxState_SANDBOX_STATE_ENDED
+)
+
+// Sandbox is one run of a guest. Its methods may be called concurrently.
+type Sandbox struct {
+	host    *Host
+	id      string
+	channel *channel.Channel
+	// life ends when the sandbox does, and cuts short what is being done to it.
+	life    context.Context
+	endLife context.CancelCauseFunc
+
+	// busy is held while the sandbox is being changed.
+	busy sync.Mutex
+
+	mu     sync.Mutex
+	record *recordv1.Sandbox
+	// calls ends when the sandbox stops running, and with it the calls to its guest.
+	calls    context.Context
+	endCalls context.CancelFunc
+}
+
+var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")
+
+func (h *Host) newSandbox(id string, r *recordv1.Sandbox) *Sandbox {
+	s := &Sandbox{host: h, id: id, record: r}
+	if r.GetSandbox() == nil {
+		r.Sandbox = &nodev1.Sandbox{State: running}
+	}
+	s.life, s.endLife = context.WithCancelCause(context.Background())
+	s.calls, s.endCalls = context.WithCancel(s.life)
+	if r.GetSandbox().GetState() != running {
+		s.endCalls()
+	}
+	return s
+}
+
+// Status says whose the sandbox is, and what state it is in.
+func (s *Sandbox) Status() *nodev1.Sandbox {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return proto.CloneOf(s.record.GetSandbox())
+}
+
+// MemoryBytes is the memory that the guest was promised.
+func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
+
+// Pause flushes and freezes the sandbox, unless a later step has been heard of.
+func (s *Sandbox) Pause(step uint64) error {
+	return s.change(step, func() error {
+		if s.Status().GetState() == running {
+			s.flush()
+		}
+		// Recorded first: a node that dies here must not thaw the sandbox when
+		// it adopts it, as a suspend may be counting on the pause.
+		if err := s.setState(paused, step); err != nil {
+			return err
+		}
+		return s.freeze()
+	})
+}
+
+// Resume thaws the sandbox, unless a later step has been heard of.
+func (s *Sandbox) Resume(step uint64) error {
+	return s.change(step, func() error {
+		if err := s.thaw(); err != nil {
+			return err
+		}
+		return s.setState(running, step)
+	})
+}
+
+func (s *Sandbox) change(step uint64, do func() error) error {
+	s.busy.Lock()
+	defer s.busy.Unlock()
+	if step < s.record.GetStep() {
+		return status.Errorf(codes.Aborted, "step %d is stale: the sandbox is at step %d", step, s.record.GetStep())
+	}
+	if s.life.Err() != nil {
+		return context.Cause(s.life)
+	}
+	return s.explain(do())
+}
+
+// explain puts the sandbox's end, if it has ended, in place of what came of it.
+func (s *Sandbox) explain(err error) error {
+	if err != nil && s.life.Err() != nil {
+		return context.Cause(s.life)
+	}
+	return s.host.Volume.Explain(err)
+}
+
+func (s *Sandbox) freeze() error {
+	_, err := s.host.Driver.Pause(s.life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
+	return err
+}
+
+func (s *Sandbox) thaw() error {
+	if _, err := s.host.Driver.Resume(s.life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
+		return err
+	}
+	// Only a guest with a kernel of its own has a clock of its own.
+	if s.host.Driver.GetGuestKernel() {
+		s.tolerate("set the clock", s.setClock(s.life))
+	}
+	return nil
+}
+
+func (s *Sandbox) setState(state nodev1.SandboxState, step uint64) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.record.Sandbox.State, s.record.Step = state, step
+	if state != running {
+		s.endCalls()
+	} else if s.calls.Err() != nil {
+		s.calls, s.endCalls = context.WithCancel(s.life)
+	}
+	return s.save()
+}
+
+// save writes the record of a sandbox that is somebody's. It is not synced: it
+// has only to outlast the node's process, as a power cut ends the sandbox too.
+func (s *Sandbox) save() error {
+	if s.record.GetSandbox().GetRef() == nil {
+		return nil
+	}
+	data, err := record.Marshal(s.record)
+	if err != nil {
+		return err
+	}
+	path := s.host.Volume.SandboxRecord(s.id)
+	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(path+".new", path)
+}
+
+// watch waits for the sandbox to end by itself.
+func (s *Sandbox) watch() {
+	for {
+		result, err := s.host.Driver.Wait(s.life, &isolationv1.WaitRequest{Handle: s.record.GetHandle()})
+		if err == nil {
+			s.end(s.crashReason(result.GetDetail()))
+		}
+		if rpc.Sleep(s.life, time.Second) != nil {
+			return
+		}
+	}
+}
+
+func (s *Sandbox) crashReason(detail string) string {
+	if s.host.Cgroups.Group(s.id).OutOfMemory() {
+		return "the sandbox ran out of memory and crashed"
+	}
+	if detail = strings.Join(strings.Fields(detail), " "); detail != "" {
+		return "the sandbox crashed (" + detail + ")"
+	}
+	return "the sandbox crashed"
+}
+
+// end frees all that the sandbox has but its disk, which can still be salvaged.
+func (s *Sandbox) end(reason string) {
+	s.endLife(status.Error(codes.FailedPrecondition, reason))
+	s.busy.Lock()
+	defer s.busy.Unlock()
+	if s.destroyed() {
+		return
+	}
+	s.closeChannel()
+	s.tolerate("clean up after its end", s.host.stop(s.id))
+
+	s.mu.Lock()
+	s.record.Sandbox.EndReason = reason
+	s.mu.Unlock()
+	s.tolerate("record its end", s.setState(ended, s.record.GetStep()))
+	s.host.Notify()
+}
+
+func (s *Sandbox) destroyed() bool {
+	return status.Code(context.Cause(s.life)) == codes.Aborted
+}
+
+// Destroy removes the sandbox and its disk.
+func (s *Sandbox) Destroy() error {
+	s.endLife(errDestroyed)
+	s.busy.Lock()
+	defer s.busy.Unlock()
+	s.closeChannel()
+	return s.host.remove(s.id)
+}
+
+func (s *Sandbox) closeChannel() {
+	if s.channel != nil {
+		s.channel.Close()
+	}
+}

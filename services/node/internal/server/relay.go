@@ -1,0 +1,83 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+	"strings"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/encoding"
+	protocodec "google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/rpc"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+)
+
+var workMethods = "/" + guestv1.WorkService_ServiceDesc.ServiceName + "/"
+
+// relay passes a call of the guest's WorkService on, and its answers back. They
+// stay bytes here, so the root service parses nothing of what a guest answers.
+func (s *Server) relay(_ any, caller grpc.ServerStream) error {
+	method, _ := grpc.MethodFromServerStream(caller)
+	sessionID, generation, ok := rpc.Addressee(caller.Context())
+	if !ok || !strings.HasPrefix(method, workMethods) {
+		return status.Errorf(codes.Unimplemented, "unknown method %s", method)
+	}
+	found, err := s.roster.findNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
+	if err != nil {
+		return status.Error(codes.Unavailable, status.Convert(err).Message())
+	}
+	return found.Relay(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
+		// Every method of the service takes one request.
+		guest, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method, grpc.ForceCodecV2(relayCodec{}))
+		if err != nil {
+			return err
+		}
+		err = pass(caller, guest)
+		for err == nil {
+			err = pass(guest, caller)
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
+}
+
+func pass(from interface{ RecvMsg(any) error }, to interface{ SendMsg(any) error }) error {
+	var message frame
+	if err := from.RecvMsg(&message); err != nil {
+		return err
+	}
+	return to.SendMsg(&message)
+}
+
+// frame is a message that is not decoded.
+type frame struct{ data mem.BufferSlice }
+
+// relayCodec moves frames without copying them, and is protobuf for the rest.
+type relayCodec struct{}
+
+func (relayCodec) Name() string { return protocodec.Name }
+
+func (relayCodec) Marshal(v any) (mem.BufferSlice, error) {
+	if message, ok := v.(*frame); ok {
+		return message.data, nil
+	}
+	return encoding.GetCodecV2(protocodec.Name).Marshal(v)
+}
+
+func (relayCodec) Unmarshal(data mem.BufferSlice, v any) error {
+	if message, ok := v.(*frame); ok {
+		// gRPC frees data on return, and the marshalled slice once it is sent.
+		data.Ref()
+		message.data = data
+		return nil
+	}
+	return encoding.GetCodecV2(protocodec.Name).Unmarshal(data, v)
+}

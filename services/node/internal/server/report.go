@@ -1,0 +1,59 @@
+package server
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"google.golang.org/grpc"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	reportEvery   = 2 * time.Second
+	reportTimeout = 10 * time.Second
+)
+
+// Report tells the schedulers about the node until ctx ends.
+func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient, templates map[string]*nodev1.Template) {
+	for ctx.Err() == nil {
+		request := s.report()
+		request.Templates = templates
+		call, cancel := context.WithTimeout(ctx, reportTimeout)
+		if _, err := fleet.Report(call, request, grpc.WaitForReady(true)); err != nil && ctx.Err() == nil {
+			slog.Warn("could not report to the scheduler", "error", err)
+		}
+		cancel()
+		select {
+		case <-time.After(reportEvery):
+		case <-s.host.Changed:
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (s *Server) report() *nodev1.ReportRequest {
+	driver, warm, sandboxes := s.host.Driver, s.pool.Stats(), s.roster.list()
+	node := &coppicev1.Node{
+		Id:              s.host.Config.ID,
+		Problem:         warm.Problem,
+		Isolation:       driver.Name,
+		IsolationReason: driver.Reason,
+		Compatibility:   driver.Host.Key,
+		Capacity:        s.capacity,
+		Sandboxes:       uint32(len(sandboxes)),
+		WarmSandboxes:   uint32(warm.Warm),
+		PoolHits:        warm.Hits,
+		PoolMisses:      warm.Misses,
+	}
+	var err error
+	if _, node.FreeDiskBytes, err = s.host.Volume.Space(); err != nil {
+		node.Problem = err.Error()
+	}
+	return &nodev1.ReportRequest{
+		Status:    &nodev1.NodeStatus{Node: node, Address: s.host.Config.Listen, MountsDisk: driver.Host.MountsDisk},
+		Sandboxes: sandboxes,
+	}
+}

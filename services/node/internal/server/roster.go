@@ -1,0 +1,182 @@
+package server
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
+)
+
+// rememberFor is how long a session that has left is remembered, so as to refuse
+// a start that was delayed on its way. One that comes later still is reaped by
+// the scheduler.
+const rememberFor = 10 * time.Minute
+
+// roster knows which sandboxes are whose, and refuses stale generations.
+type roster struct {
+	mu       sync.Mutex
+	sessions map[string]*tenant
+}
+
+// tenant is one session on this node. It has two sandboxes during a rollback.
+type tenant struct {
+	// newest is the highest generation that was started or destroyed.
+	newest  uint64
+	berths  map[uint64]*berth
+	emptied time.Time
+}
+
+// berth is the place of one generation's sandbox, from when its start begins.
+type berth struct {
+	memoryBytes uint64
+	cancel      context.CancelFunc
+	// settled is closed once sandbox or err is set.
+	settled chan struct{}
+	sandbox *sandbox.Sandbox
+	err     error
+}
+
+func (r *roster) tenant(sessionID string) *tenant {
+	if r.sessions[sessionID] == nil {
+		r.sessions[sessionID] = &tenant{berths: map[uint64]*berth{}}
+	}
+	return r.sessions[sessionID]
+}
+
+// claim returns the berth of ref. If it is new, the caller must settle it.
+func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, memoryLimit uint64) (*berth, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t := r.tenant(ref.GetSessionId())
+	if existing := t.berths[ref.GetGeneration()]; existing != nil {
+		return existing, nil
+	}
+	if ref.GetGeneration() <= t.newest {
+		return nil, stale(ref, t.newest)
+	}
+	for generation, other := range t.berths {
+		if other.live() {
+			return nil, status.Errorf(codes.Unavailable, "generation %d of the session still runs", generation)
+		}
+	}
+	// A sandbox that takes the place of another adds nothing for long.
+	if len(t.berths) == 0 && r.promisedMemory()+wanted.memoryBytes > memoryLimit {
+		return nil, status.Error(codes.ResourceExhausted, "the node's memory is all promised to sessions: suspend or delete some, or ask for less")
+	}
+	t.newest, t.berths[ref.GetGeneration()] = ref.GetGeneration(), wanted
+	return wanted, nil
+}
+
+func (r *roster) promisedMemory() (total uint64) {
+	for _, t := range r.sessions {
+		for _, b := range t.berths {
+			total += b.memoryBytes
+		}
+	}
+	return total
+}
+
+// adopt enters a sandbox that an earlier run of the node started.
+func (r *roster) adopt(s *sandbox.Sandbox) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	ref := s.Status().GetRef()
+	b := &berth{memoryBytes: s.MemoryBytes(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
+	close(b.settled)
+	t := r.tenant(ref.GetSessionId())
+	t.newest, t.berths[ref.GetGeneration()] = max(t.newest, ref.GetGeneration()), b
+}
+
+// find returns the sandbox of ref.
+func (r *roster) find(ref *nodev1.SandboxRef) (*sandbox.Sandbox, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if t := r.sessions[ref.GetSessionId()]; t != nil {
+		if s := t.berths[ref.GetGeneration()].started(); s != nil {
+			return s, nil
+		}
+	}
+	return nil, status.Errorf(codes.NotFound, "the node has no sandbox of generation %d of session %s", ref.GetGeneration(), ref.GetSessionId())
+}
+
+// findNewest is find, but refuses a sandbox that another has replaced.
+func (r *roster) findNewest(ref *nodev1.SandboxRef) (*sandbox.Sandbox, error) {
+	r.mu.Lock()
+	var err error
+	if t := r.sessions[ref.GetSessionId()]; t != nil {
+		for generation := range t.berths {
+			if generation > ref.GetGeneration() {
+				err = stale(ref, generation)
+			}
+		}
+	}
+	r.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	return r.find(ref)
+}
+
+// retire bars ref's generation from starting, and returns its berth if it has one.
+func (r *roster) retire(ref *nodev1.SandboxRef) *berth {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t := r.tenant(ref.GetSessionId())
+	t.newest, t.emptied = max(t.newest, ref.GetGeneration()), time.Now()
+	return t.berths[ref.GetGeneration()]
+}
+
+// vacate frees the berth of ref.
+func (r *roster) vacate(ref *nodev1.SandboxRef) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	t := r.tenant(ref.GetSessionId())
+	delete(t.berths, ref.GetGeneration())
+	t.emptied = time.Now()
+}
+
+// list returns every sandbox's status, and forgets the sessions that are long gone.
+func (r *roster) list() []*nodev1.Sandbox {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var all []*nodev1.Sandbox
+	for id, t := range r.sessions {
+		if len(t.berths) == 0 && time.Since(t.emptied) > rememberFor {
+			delete(r.sessions, id)
+		}
+		for _, b := range t.berths {
+			if s := b.started(); s != nil {
+				all = append(all, s.Status())
+			}
+		}
+	}
+	return all
+}
+
+// started returns the berth's sandbox, or nil if there is none yet.
+func (b *berth) started() *sandbox.Sandbox {
+	if b == nil {
+		return nil
+	}
+	select {
+	case <-b.settled:
+		return b.sandbox
+	default:
+		return nil
+	}
+}
+
+func (b *berth) live() bool {
+	s := b.started()
+	return s == nil || s.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING
+}
+
+func stale(ref *nodev1.SandboxRef, newest uint64) error {
+	return status.Errorf(codes.Aborted, "generation %d of session %s is stale: the node has seen generation %d",
+		ref.GetGeneration(), ref.GetSessionId(), newest)
+}

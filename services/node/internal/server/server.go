@@ -1,0 +1,181 @@
+// Package server is the node's API, and its reports to the scheduler.
+package server
+
+import (
+	"context"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/node/internal/images"
+	"github.com/coppice/coppice/services/node/internal/pool"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
+)
+
+// Server implements nodev1.SandboxServiceServer.
+type Server struct {
+	nodev1.UnimplementedSandboxServiceServer
+	host     *sandbox.Host
+	pool     *pool.Pool
+	images   *images.Images
+	roster   roster
+	capacity *coppicev1.Size
+}
+
+// New returns a server that starts out with the adopted sandboxes.
+func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*sandbox.Sandbox) (*Server, error) {
+	var system unix.Sysinfo_t
+	if err := unix.Sysinfo(&system); err != nil {
+		return nil, err
+	}
+	disk, _, err := host.Volume.Space()
+	s := &Server{
+		host: host, pool: warm, images: source,
+		roster:   roster{sessions: map[string]*tenant{}},
+		capacity: &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: system.Totalram * uint64(system.Unit), DiskBytes: disk},
+	}
+	for _, one := range adopted {
+		s.roster.adopt(one)
+	}
+	return s, err
+}
+
+// GRPC returns a gRPC server with the node's API and the relay to its guests.
+func (s *Server) GRPC() *grpc.Server {
+	server := rpc.NewServer(grpc.ForceServerCodecV2(relayCodec{}), grpc.UnknownServiceHandler(s.relay))
+	nodev1.RegisterSandboxServiceServer(server, s)
+	return server
+}
+
+// StartSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxRequest) (*nodev1.StartSandboxResponse, error) {
+	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	wanted := &berth{memoryBytes: req.GetSize().GetMemoryBytes(), cancel: cancel, settled: make(chan struct{})}
+	b, err := s.roster.claim(req.GetRef(), wanted, uint64(float64(s.capacity.GetMemoryBytes())*s.host.Config.MemoryOvercommit))
+	if err != nil {
+		return nil, err
+	}
+	if b == wanted {
+		if b.sandbox, b.err = s.start(ctx, req); b.err != nil {
+			s.roster.vacate(req.GetRef())
+		}
+		close(b.settled)
+	}
+	<-b.settled
+	return &nodev1.StartSandboxResponse{}, b.err
+}
+
+func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
+	if err := s.host.Volume.Admit(); err != nil {
+		return nil, err
+	}
+	started, err := s.launch(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	if err := started.Bind(ctx, req); err != nil {
+		started.Discard()
+		return nil, err
+	}
+	return started, nil
+}
+
+func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
+	digest := req.GetTemplate().GetDigest()
+	if req.GetSnapshot() == nil {
+		return s.pool.Take(ctx, pool.ShapeOf(digest, req.GetSize()))
+	}
+	image, err := s.images.Snapshot(ctx, req.GetSnapshot(), digest)
+	if err != nil {
+		return nil, err
+	}
+	info, err := image.Info()
+	if err != nil {
+		return nil, err
+	}
+	if err := compat.Check(info, s.host.Driver.Host, req.GetDiskOnly()); err != nil {
+		return nil, err
+	}
+	return s.host.Launch(ctx, sandbox.Spec{
+		Size:           info.GetSize(),
+		TemplateDigest: digest,
+		From:           image,
+		WithMemory:     len(info.GetCompatibility()) > 0 && !req.GetDiskOnly(),
+		GuestKernel:    info.GetGuestKernel(),
+	})
+}
+
+// GetSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*nodev1.GetSandboxResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &nodev1.GetSandboxResponse{Sandbox: found.Status()}, nil
+}
+
+// PauseSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &nodev1.PauseSandboxResponse{}, found.Pause(req.GetStep())
+}
+
+// ResumeSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) ResumeSandbox(_ context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
+	found, err := s.roster.findNewest(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &nodev1.ResumeSandboxResponse{}, found.Resume(req.GetStep())
+}
+
+// DestroySandbox implements nodev1.SandboxServiceServer.
+func (s *Server) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxRequest) (*nodev1.DestroySandboxResponse, error) {
+	if b := s.roster.retire(req.GetRef()); b != nil {
+		b.cancel()
+		<-b.settled
+		if b.sandbox != nil {
+			if err := b.sandbox.Destroy(); err != nil {
+				return nil, err
+			}
+		}
+		s.roster.vacate(req.GetRef())
+	}
+	return &nodev1.DestroySandboxResponse{}, nil
+}
+
+// TakeSnapshot implements nodev1.SandboxServiceServer.
+func (s *Server) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	target := s.host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
+	// The reserve is there for suspends and salvages, which take stopped sandboxes.
+	if found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING && !target.Exists() {
+		if err := s.host.Volume.Admit(); err != nil {
+			return nil, err
+		}
+	}
+	info, err := found.Capture(target, req.GetFull())
+	return &nodev1.TakeSnapshotResponse{Info: info}, err
+}
+
+// StoreSnapshot implements nodev1.SandboxServiceServer.
+func (s *Server) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {
+	return &nodev1.StoreSnapshotResponse{}, s.images.StoreSnapshot(context.WithoutCancel(ctx), req.GetSnapshot(), req.GetRelatives())
+}
+
+// DeleteSnapshots implements nodev1.SandboxServiceServer.
+func (s *Server) DeleteSnapshots(ctx context.Context, req *nodev1.DeleteSnapshotsRequest) (*nodev1.DeleteSnapshotsResponse, error) {
+	return &nodev1.DeleteSnapshotsResponse{}, s.images.DeleteSnapshots(ctx, req.GetSnapshot())
+}

@@ -1,0 +1,134 @@
+package volume
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+)
+
+const diskFile = "disk.ext4"
+
+// Image is the directory of a template, a base or a snapshot.
+type Image string
+
+// Disk is the image's ext4 file.
+func (i Image) Disk() string { return filepath.Join(string(i), diskFile) }
+
+// Memory is the directory of the driver's checkpoint, in an image that has one.
+func (i Image) Memory() string { return filepath.Join(string(i), "memory") }
+
+func (i Image) infoPath() string { return filepath.Join(string(i), "snapshot.pb") }
+
+// Exists reports whether the image is there, and so whole.
+func (i Image) Exists() bool {
+	_, err := os.Stat(string(i))
+	return err == nil
+}
+
+// Info reads a snapshot's description.
+func (i Image) Info() (*nodev1.SnapshotInfo, error) {
+	data, err := os.ReadFile(i.infoPath())
+	if err != nil {
+		return nil, err
+	}
+	info := &nodev1.SnapshotInfo{}
+	return info, record.Unmarshal(data, info)
+}
+
+// WriteInfo describes a staged snapshot.
+func (i Image) WriteInfo(info *nodev1.SnapshotInfo) error {
+	data, err := record.Marshal(info)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(i.infoPath(), data, 0o640)
+}
+
+// Build has fill write an image in a staging directory, which the node's group
+// may write too, and then makes it appear as target, whole and synced.
+func (v *Volume) Build(target Image, fill func(staged Image) error) error {
+	return v.build(func(staged Image) (Image, error) { return target, fill(staged) })
+}
+
+func (v *Volume) build(fill func(staged Image) (target Image, err error)) error {
+	return v.Scratch(func(staged Image) error {
+		target, err := fill(staged)
+		if err != nil || target.Exists() {
+			return err
+		}
+		return commit(string(staged), string(target))
+	})
+}
+
+// Scratch lends use an empty staging directory.
+func (v *Volume) Scratch(use func(Image) error) error {
+	dir, err := os.MkdirTemp(v.path("staging"), "")
+	if err != nil {
+		return v.Explain(err)
+	}
+	defer os.RemoveAll(dir)
+	if err := os.Chmod(dir, 0o770); err != nil {
+		return err
+	}
+	return v.Explain(use(Image(dir)))
+}
+
+func commit(staged, target string) error {
+	// Concurrent syncs share one write of btrfs's log.
+	var syncs errgroup.Group
+	err := filepath.WalkDir(staged, func(path string, _ fs.DirEntry, err error) error {
+		syncs.Go(func() error { return syncPath(path) })
+		return err
+	})
+	if err := errors.Join(err, syncs.Wait()); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(target), 0o750); err != nil {
+		return err
+	}
+	if err := os.Rename(staged, target); err != nil {
+		return err
+	}
+	return syncPath(filepath.Dir(target))
+}
+
+// Remove makes an image vanish at once, if it is there, and frees its space.
+func (v *Volume) Remove(image Image) error {
+	return v.Scratch(func(trash Image) error {
+		if err := os.Rename(string(image), filepath.Join(string(trash), "image")); !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		return nil
+	})
+}
+
+// Clone makes target a reflink of source. The kernel locks source meanwhile, so
+// the clone holds one instant of a disk that is being written.
+func Clone(source, target string) error {
+	from, err := os.Open(source)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	to, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
+	if err != nil {
+		return err
+	}
+	err = os.NewSyscallError("reflink", unix.IoctlFileClone(int(to.Fd()), int(from.Fd())))
+	return errors.Join(err, to.Close())
+}
+
+func syncPath(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Sync(), file.Close())
+}
