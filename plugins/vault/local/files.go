@@ -121,6 +121,12 @@ func (v *fileVault) write(name string, content []byte) error {
 
 func (v *fileVault) read(name string) ([]byte, error) {
 	sealed, err := os.ReadFile(v.path(name))
+	if errors.Is(err, fs.ErrNotExist) {
+		// A directory that was unmounted is an outage, not a vault of revoked keys.
+		if _, err := os.Stat(v.path(masterFile)); err != nil {
+			return nil, status.Errorf(codes.Unavailable, "the local vault is out of reach: %v", err)
+		}
+	}
 	if err != nil {
 		return nil, err
 	}

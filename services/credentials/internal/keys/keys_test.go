@@ -1,0 +1,45 @@
+package keys_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/pluginhost"
+	"github.com/coppice/coppice/internal/testbed"
+	"github.com/coppice/coppice/plugins/vault"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
+	"github.com/coppice/coppice/services/credentials/internal/keys"
+)
+
+func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
+	plugin, err := pluginhost.Start(pluginhost.Spec{Contract: vault.Contract, Path: testbed.Bin(t, "coppice-vault-local"), StateDir: t.TempDir()})
+	require.NoError(t, err)
+	defer plugin.Close()
+	server := keys.NewServer("local", vaultv1.NewVaultServiceClient(plugin))
+
+	owners := []string{"", "operator", "acme"}
+	for _, owner := range owners {
+		wrapped, err := server.WrapKey(t.Context(), &credentialsv1.WrapKeyRequest{Organisation: owner, Key: []byte("data key")})
+		require.NoError(t, err)
+		for _, asker := range owners {
+			key, err := server.UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: asker, WrappedKey: wrapped.GetWrappedKey()})
+			if asker == owner {
+				require.NoError(t, err)
+				require.Equal(t, "data key", string(key.GetKey()))
+			} else {
+				require.Equal(t, codes.DataLoss, status.Code(err))
+			}
+		}
+		_, err = keys.NewServer("aws", nil).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
+		require.ErrorContains(t, err, "credentials.vault.name")
+	}
+
+	_, err = server.UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{WrappedKey: []byte("junk")})
+	require.Equal(t, codes.DataLoss, status.Code(err))
+	_, err = server.WrapKey(t.Context(), &credentialsv1.WrapKeyRequest{Organisation: "../acme", Key: []byte("data key")})
+	require.Equal(t, codes.InvalidArgument, status.Code(err))
+}
