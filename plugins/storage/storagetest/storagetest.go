@@ -109,12 +109,12 @@ func (b *bucket) requireCode(code codes.Code, err error) {
 	require.Equal(b.t, code, status.Code(err), "%v", err)
 }
 
-func ifAbsent(key string) *storagev1.PutHeader {
-	return &storagev1.PutHeader{Key: key, Condition: &storagev1.PutHeader_IfAbsent{IfAbsent: true}}
+func ifAbsent() *storagev1.PutHeader {
+	return &storagev1.PutHeader{Key: "k", Condition: &storagev1.PutHeader_IfAbsent{IfAbsent: true}}
 }
 
-func ifVersion(key, version string) *storagev1.PutHeader {
-	return &storagev1.PutHeader{Key: key, Condition: &storagev1.PutHeader_IfVersion{IfVersion: version}}
+func ifVersion(version string) *storagev1.PutHeader {
+	return &storagev1.PutHeader{Key: "k", Condition: &storagev1.PutHeader_IfVersion{IfVersion: version}}
 }
 
 func random(size int) string {
@@ -170,18 +170,18 @@ func absence(b *bucket) {
 }
 
 func conditions(b *bucket) {
-	first, err := b.tryPut(ifAbsent("k"), "one")
+	first, err := b.tryPut(ifAbsent(), "one")
 	require.NoError(b.t, err)
-	_, err = b.tryPut(ifAbsent("k"), "two")
+	_, err = b.tryPut(ifAbsent(), "two")
 	b.requireCode(codes.FailedPrecondition, err)
-	second, err := b.tryPut(ifVersion("k", first), "two")
+	second, err := b.tryPut(ifVersion(first), "two")
 	require.NoError(b.t, err)
-	_, err = b.tryPut(ifVersion("k", first), "old")
+	_, err = b.tryPut(ifVersion(first), "old")
 	b.requireCode(codes.FailedPrecondition, err)
 	require.Equal(b.t, "two", b.get("k", 0, 0))
 
 	require.NoError(b.t, b.remove("k"))
-	_, err = b.tryPut(ifVersion("k", second), "back")
+	_, err = b.tryPut(ifVersion(second), "back")
 	b.requireCode(codes.FailedPrecondition, err)
 }
 
@@ -192,9 +192,9 @@ func race(b *bucket) {
 		versions, errs := make([]string, 8), make([]error, 8)
 		var writers sync.WaitGroup
 		for i := range errs {
-			header := ifVersion("k", version)
+			header := ifVersion(version)
 			if round == 0 {
-				header = ifAbsent("k")
+				header = ifAbsent()
 			}
 			writers.Go(func() { versions[i], errs[i] = hosts[i%2].tryPut(header, fmt.Sprint(round, i)) })
 		}
