@@ -1,0 +1,123 @@
+// Package account knows the guest's users, and lends their rights.
+package account
+
+import (
+	"cmp"
+	"io"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/moby/sys/user"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// maxDatabase is how much of /etc/passwd or /etc/group is read.
+const maxDatabase = 4 << 20
+
+// User is someone that work is done as.
+type User struct {
+	Name, Home, Shell string
+	UID, GID          uint32
+	Groups            []uint32
+}
+
+// Database is the users and groups at one moment.
+type Database struct {
+	users  []user.User
+	groups []user.Group
+}
+
+// Load reads /etc/passwd and /etc/group. Root is known whatever has become of
+// them, so that a broken session can be repaired.
+func Load() Database {
+	return Database{
+		users:  append(parse("/etc/passwd", user.ParsePasswd), user.User{Name: "root", Home: "/root"}),
+		groups: append(parse("/etc/group", user.ParseGroup), user.Group{Name: "root"}),
+	}
+}
+
+func parse[T any](path string, parser func(io.Reader) ([]T, error)) []T {
+	fd, err := syscall.Open(path, syscall.O_RDONLY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return nil
+	}
+	defer syscall.Close(fd)
+	entries, _ := parser(io.LimitReader(descriptor(fd), maxDatabase))
+	return entries
+}
+
+// descriptor reads without waiting, where an os.File would wait for a pipe.
+type descriptor int
+
+func (d descriptor) Read(p []byte) (int, error) {
+	n, err := syscall.Read(int(d), p)
+	if err != nil {
+		return 0, os.NewSyscallError("read", err)
+	}
+	if n == 0 {
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+// Lookup finds "NAME" or "UID", with an optional ":GROUP" or ":GID". Empty is
+// root. As in Docker, a uid needs no entry, and a group given replaces all others.
+func (d Database) Lookup(spec string) (User, error) {
+	name, group, _ := strings.Cut(spec, ":")
+	name = cmp.Or(name, "0")
+	uid, numeric := parseID(name)
+	entry := user.User{Name: name, Uid: int(uid)}
+	if i := slices.IndexFunc(d.users, func(u user.User) bool { return u.Name == name || numeric && u.Uid == int(uid) }); i >= 0 {
+		entry = d.users[i]
+	} else if !numeric {
+		return User{}, status.Errorf(codes.InvalidArgument, "there is no user %q in the session: name one from its /etc/passwd, or a uid", name)
+	}
+	u := User{
+		Name: entry.Name, Home: cmp.Or(entry.Home, "/"), Shell: cmp.Or(entry.Shell, "/bin/sh"),
+		UID: uint32(entry.Uid), GID: uint32(entry.Gid),
+	}
+	if group != "" {
+		gid, numeric := parseID(group)
+		if i := slices.IndexFunc(d.groups, func(g user.Group) bool { return g.Name == group }); i >= 0 {
+			gid = uint32(d.groups[i].Gid)
+		} else if !numeric {
+			return User{}, status.Errorf(codes.InvalidArgument, "there is no group %q in the session: name one from its /etc/group, or a gid", group)
+		}
+		u.GID, u.Groups = gid, []uint32{gid}
+		return u, nil
+	}
+	u.Groups = []uint32{u.GID}
+	for _, g := range d.groups {
+		if slices.Contains(g.List, u.Name) && uint32(g.Gid) != u.GID {
+			u.Groups = append(u.Groups, uint32(g.Gid))
+		}
+	}
+	return u, nil
+}
+
+// parseID refuses the largest id, which to the kernel means "stay root".
+func parseID(text string) (uint32, bool) {
+	id, err := strconv.ParseUint(text, 10, 32)
+	return uint32(id), err == nil && id != math.MaxUint32
+}
+
+// UserName returns a user's name, or the uid if it has none.
+func (d Database) UserName(uid uint32) string {
+	if i := slices.IndexFunc(d.users, func(u user.User) bool { return u.Uid == int(uid) }); i >= 0 {
+		return d.users[i].Name
+	}
+	return strconv.Itoa(int(uid))
+}
+
+// GroupName returns a group's name, or the gid if it has none.
+func (d Database) GroupName(gid uint32) string {
+	if i := slices.IndexFunc(d.groups, func(g user.Group) bool { return g.Gid == int(gid) }); i >= 0 {
+		return d.groups[i].Name
+	}
+	return strconv.Itoa(int(gid))
+}

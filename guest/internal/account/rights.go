@@ -1,0 +1,60 @@
+package account
+
+import (
+	"os"
+	"path"
+	"runtime"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Do runs f with the user's rights, which goroutines that f starts do not have.
+func (u User) Do(f func() error) error {
+	if u.UID == 0 && u.GID == 0 {
+		return f()
+	}
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread() // and never unlocked, so that the thread ends with f
+		err := u.becomeOnThread()
+		if err == nil {
+			err = f()
+		}
+		done <- err
+	}()
+	return <-done
+}
+
+// becomeOnThread uses raw calls because Go's own change every thread. The real
+// and saved ids stay root's, so the user cannot signal or trace the thread.
+func (u User) becomeOnThread() error {
+	const unchanged = ^uintptr(0)
+	groups := make([]int, len(u.Groups))
+	for i, gid := range u.Groups {
+		groups[i] = int(gid)
+	}
+	if err := unix.Setgroups(groups); err != nil {
+		return os.NewSyscallError("setgroups", err)
+	}
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, unchanged, uintptr(u.GID), unchanged); errno != 0 {
+		return os.NewSyscallError("setresgid", errno)
+	}
+	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uintptr(u.UID), unchanged); errno != 0 {
+		return os.NewSyscallError("setresuid", errno)
+	}
+	return nil
+}
+
+// Path makes name absolute and clean: "~" is the user's home, and a relative
+// name starts from base.
+func (u User) Path(base, name string) string {
+	switch {
+	case name == "~" || strings.HasPrefix(name, "~/"):
+		return path.Join("/", u.Home, name[1:])
+	case path.IsAbs(name):
+		return path.Clean(name)
+	default:
+		return path.Join("/", base, name)
+	}
+}

@@ -1,0 +1,129 @@
+// Package cgroup gives each command a control group (version 2), which its
+// descendants stay in through setsid, double forks and sudo. The daemon is in a
+// group apart, so the limit on commands never stops it.
+package cgroup
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const mountPoint = "/sys/fs/cgroup"
+
+// Group is a control group.
+type Group struct{ dir string }
+
+// Commands is the parent of all commands' groups.
+type Commands struct {
+	Group
+	count atomic.Uint64
+}
+
+// Mount sets up the hierarchy and moves the daemon into it.
+func Mount() (*Commands, error) {
+	err := unix.Mount("cgroup2", mountPoint, "cgroup2", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+	if err != nil && !errors.Is(err, unix.EBUSY) {
+		return nil, fmt.Errorf("cannot mount cgroup2 on %s (runsc needs the flag --in-sandbox-cgroup=v2): %w", mountPoint, err)
+	}
+	root, daemon, commands := Group{mountPoint}, Group{mountPoint + "/daemon"}, Group{mountPoint + "/commands"}
+	return &Commands{Group: commands}, errors.Join(
+		os.Mkdir(daemon.dir, 0o755),
+		daemon.write("cgroup.procs", strconv.Itoa(os.Getpid())),
+		// With cpu, all commands together weigh as much as the daemon.
+		root.write("cgroup.subtree_control", "+cpu +memory +pids"),
+		os.Mkdir(commands.dir, 0o755),
+		commands.write("cgroup.subtree_control", "+memory"),
+	)
+}
+
+// LimitProcesses bounds the processes and threads of all commands. Zero is no limit.
+func (c *Commands) LimitProcesses(limit uint32) error {
+	if limit == 0 {
+		return c.write("pids.max", "max")
+	}
+	return c.write("pids.max", strconv.Itoa(int(limit)))
+}
+
+// New makes a group for one command.
+func (c *Commands) New() (Group, error) {
+	g := Group{path.Join(c.dir, strconv.FormatUint(c.count.Add(1), 10))}
+	if err := os.Mkdir(g.dir, 0o755); err != nil {
+		return Group{}, err
+	}
+	// Linux's out-of-memory killer then ends a whole command, not a part of one.
+	return g, g.write("memory.oom.group", "1")
+}
+
+// Open returns a descriptor to start a process in the group with.
+func (g Group) Open() (int, error) {
+	return unix.Open(g.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+}
+
+// Signal signals every process in the group. SIGKILL cannot be outrun by forking.
+func (g Group) Signal(signal unix.Signal) error {
+	if signal == unix.SIGKILL {
+		return ignoreRemoved(g.write("cgroup.kill", "1"))
+	}
+	pids, err := g.read("cgroup.procs")
+	for field := range strings.FieldsSeq(pids) {
+		if pid, _ := strconv.Atoi(field); pid > 1 {
+			_ = unix.Kill(pid, signal) // it may just have ended
+		}
+	}
+	return ignoreRemoved(err)
+}
+
+// Memory returns the bytes that are charged to the group.
+func (g Group) Memory() uint64 {
+	text, _ := g.read("memory.current")
+	bytes, _ := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
+	return bytes
+}
+
+// KilledForMemory reports whether the kernel's out-of-memory killer struck here.
+func (g Group) KilledForMemory() bool {
+	events, err := g.read("memory.events")
+	return err == nil && !strings.Contains(events, "\noom_kill 0\n")
+}
+
+// Empty reports whether all the group's processes have ended.
+func (g Group) Empty() bool {
+	events, _ := g.read("cgroup.events")
+	return !strings.Contains(events, "populated 1")
+}
+
+// Remove removes the group unless it has processes, and reports whether it is gone.
+func (g Group) Remove() bool { return ignoreRemoved(unix.Rmdir(g.dir)) == nil }
+
+func ignoreRemoved(err error) error {
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENODEV) {
+		return nil
+	}
+	return err
+}
+
+func (g Group) read(name string) (string, error) {
+	data, err := os.ReadFile(path.Join(g.dir, name))
+	return string(data), err
+}
+
+func (g Group) write(name, value string) error {
+	name = path.Join(g.dir, name)
+	fd, err := unix.Open(name, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		_, err = unix.Write(fd, []byte(value))
+		_ = unix.Close(fd)
+	}
+	if err != nil {
+		return &fs.PathError{Op: "write", Path: name, Err: err}
+	}
+	return nil
+}

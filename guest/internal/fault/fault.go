@@ -1,0 +1,70 @@
+// Package fault turns the system's errors into the ones that users read.
+package fault
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"strings"
+	"syscall"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/archive"
+)
+
+var meanings = map[syscall.Errno]struct {
+	code   codes.Code
+	advice string
+}{
+	syscall.ENOENT:       {codes.NotFound, ""},
+	syscall.EACCES:       {codes.PermissionDenied, "; name a user who has the right, such as root"},
+	syscall.EPERM:        {codes.PermissionDenied, "; name a user who has the right, such as root"},
+	syscall.EROFS:        {codes.PermissionDenied, ""},
+	syscall.ENOSPC:       {codes.ResourceExhausted, "; remove some files, or use a session with a larger disk"},
+	syscall.EDQUOT:       {codes.ResourceExhausted, "; remove some files"},
+	syscall.EFBIG:        {codes.ResourceExhausted, ""},
+	syscall.EAGAIN:       {codes.ResourceExhausted, "; the session has as many processes as it may, so kill some"},
+	syscall.ENOMEM:       {codes.ResourceExhausted, "; kill some processes, or use a session with more memory"},
+	syscall.EMFILE:       {codes.ResourceExhausted, "; end some commands or transfers"},
+	syscall.ENFILE:       {codes.ResourceExhausted, "; end some commands or transfers"},
+	syscall.EEXIST:       {codes.AlreadyExists, ""},
+	syscall.ENOTEMPTY:    {codes.FailedPrecondition, ""},
+	syscall.EXDEV:        {codes.FailedPrecondition, "; copy it and remove the original"},
+	syscall.ENOTDIR:      {codes.InvalidArgument, ""},
+	syscall.EISDIR:       {codes.InvalidArgument, ""},
+	syscall.EINVAL:       {codes.InvalidArgument, ""},
+	syscall.ELOOP:        {codes.InvalidArgument, ""},
+	syscall.ENAMETOOLONG: {codes.InvalidArgument, ""},
+	syscall.E2BIG:        {codes.InvalidArgument, "; an argument or variable may take 128 KiB, so pass more as a file or as input"},
+	syscall.ENOEXEC:      {codes.InvalidArgument, "; a script needs a #! line, and a program must be built for this processor"},
+}
+
+// Cannot returns the status "cannot ACTION: CAUSE". It passes on nil, and an
+// error that is a status already.
+func Cannot(err error, action string, args ...any) error {
+	if _, ok := status.FromError(err); ok {
+		return err
+	}
+	action = fmt.Sprintf(action, args...)
+	code, cause := codes.FailedPrecondition, err.Error()
+	var (
+		errno   syscall.Errno
+		pathErr *fs.PathError
+	)
+	if errors.As(err, &pathErr) {
+		cause = pathErr.Err.Error()
+		if quoted := fmt.Sprintf("%q", pathErr.Path); !strings.Contains(action, quoted) {
+			cause = quoted + ": " + cause
+		}
+	}
+	if errors.Is(err, archive.ErrInvalid) {
+		code = codes.InvalidArgument
+	} else if errors.As(err, &errno) {
+		if meaning, ok := meanings[errno]; ok {
+			code, cause = meaning.code, cause+meaning.advice
+		}
+	}
+	return status.Errorf(code, "cannot %s: %s", action, strings.ToValidUTF8(cause, "\uFFFD"))
+}

@@ -1,0 +1,94 @@
+package files
+
+import (
+	"bufio"
+	"io"
+	"os"
+	"syscall"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/internal/archive"
+)
+
+// OpenDownload opens a transfer of a file, or of a directory as an archive,
+// from offset on.
+func (ts *Transfers) OpenDownload(id string, p Place, asArchive bool, offset uint64) error {
+	return ts.open(id, func(t *Transfer) error {
+		var file *os.File
+		if err := p.do("read", func() (err error) {
+			file, err = openSource(p.path, asArchive, offset)
+			return err
+		}); err != nil {
+			return err
+		}
+		t.Output = ts.streams.NewLosslessOutput(offset)
+		t.abort = func() {
+			t.Output.Discard(errClosed)
+			_ = file.Close()
+		}
+		go func() {
+			defer file.Close()
+			w := t.Output.Writer(stream.Stdout)
+			t.Output.End(p.do("read", func() error {
+				if asArchive {
+					return pack(w, p.path, offset)
+				}
+				// The wrapper hides File.WriteTo, which would ignore the buffer.
+				_, err := io.CopyBuffer(w, struct{ io.Reader }{file}, make([]byte, chunkSize))
+				return err
+			}))
+		}()
+		return nil
+	})
+}
+
+func openSource(name string, directory bool, offset uint64) (*os.File, error) {
+	if directory {
+		return os.OpenFile(name, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	}
+	info, err := os.Stat(name)
+	if err != nil {
+		return nil, err
+	}
+	if err := requireRegular(name, info); err != nil {
+		return nil, err
+	}
+	// Files in /proc claim to be empty.
+	if size := uint64(info.Size()); offset > size && size > 0 {
+		return nil, status.Errorf(codes.OutOfRange, "%q has %d bytes, so there is no offset %d", name, size, offset)
+	}
+	// The flags guard against the file having been swapped since.
+	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil || offset == 0 {
+		return file, err
+	}
+	if _, err := file.Seek(int64(offset), io.SeekStart); err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return file, nil
+}
+
+func pack(w io.Writer, dir string, offset uint64) error {
+	buffered := bufio.NewWriterSize(&skipper{w, offset}, chunkSize)
+	if err := archive.Pack(buffered, dir); err != nil {
+		return err
+	}
+	return buffered.Flush()
+}
+
+// skipper leaves out the first bytes that are written to it.
+type skipper struct {
+	w    io.Writer
+	skip uint64
+}
+
+func (s *skipper) Write(p []byte) (int, error) {
+	skipped := min(s.skip, uint64(len(p)))
+	s.skip -= skipped
+	n, err := s.w.Write(p[skipped:])
+	return int(skipped) + n, err
+}

@@ -1,0 +1,159 @@
+package files
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/internal/archive"
+)
+
+// maxLinks is the longest chain of symbolic links that Linux follows.
+const maxLinks = 40
+
+// OpenUpload opens a transfer into a file, or of an archive into a directory.
+// A nil mode keeps that of the file that is replaced.
+func (ts *Transfers) OpenUpload(id string, p Place, asArchive bool, mode *uint32) error {
+	return ts.open(id, func(t *Transfer) error {
+		r, w := io.Pipe()
+		u := &upload{PipeWriter: w, done: make(chan struct{})}
+		go func() {
+			defer close(u.done)
+			u.result = p.do("write", func() error {
+				if asArchive {
+					return unpack(r, p.path)
+				}
+				return replace(r, p.path, mode)
+			})
+			_ = r.CloseWithError(u.result)
+		}()
+		t.Input = ts.streams.NewInput(u)
+		t.abort = func() {
+			_ = w.CloseWithError(errClosed)
+			<-u.done
+		}
+		// An empty write returns at the first read, or with what went wrong before it.
+		_, err := w.Write(nil)
+		return err
+	})
+}
+
+// upload is a pipe to the thread that has the user's rights.
+type upload struct {
+	*io.PipeWriter
+	done   chan struct{}
+	result error
+}
+
+func (u *upload) Write(p []byte) (int, error) {
+	n, err := u.PipeWriter.Write(p)
+	if errors.Is(err, io.ErrClosedPipe) {
+		err = errClosed
+	}
+	return n, err
+}
+
+func (u *upload) Close() error {
+	_ = u.PipeWriter.Close()
+	<-u.done
+	return u.result
+}
+
+func unpack(r io.Reader, dir string) error {
+	if err := archive.Unpack(r, dir); err != nil {
+		return err
+	}
+	_, err := io.Copy(io.Discard, r) // tar pads its end
+	return err
+}
+
+// replace writes r to a temporary file, which then takes name's place.
+func replace(r io.Reader, name string, mode *uint32) error {
+	name, old, err := finalTarget(name)
+	if err != nil {
+		return err
+	}
+	if old != nil {
+		if err := requireRegular(name, old); err != nil {
+			return err
+		}
+		// Renaming needs only rights to the directory, but a read-only file is meant to stay.
+		if err := unix.Faccessat2(unix.AT_FDCWD, name, unix.W_OK, unix.AT_EACCESS); err != nil {
+			return err
+		}
+	}
+	dir, _ := path.Split(name)
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	temp, err := os.CreateTemp(dir, ".coppice-upload-*")
+	if err != nil {
+		return withoutPath(err)
+	}
+	err = fill(temp, r, old, mode)
+	if closeErr := temp.Close(); err == nil {
+		err = closeErr
+	}
+	if err == nil {
+		err = syscall.Rename(temp.Name(), name)
+	}
+	if err != nil {
+		_ = os.Remove(temp.Name())
+	}
+	return withoutPath(err)
+}
+
+func fill(file *os.File, r io.Reader, old fs.FileInfo, mode *uint32) error {
+	if _, err := io.CopyBuffer(struct{ io.Writer }{file}, r, make([]byte, chunkSize)); err != nil {
+		return err
+	}
+	bits := uint32(0o644)
+	if old != nil {
+		stat := old.Sys().(*syscall.Stat_t)
+		bits = stat.Mode & 0o7777
+		if file.Chown(int(stat.Uid), int(stat.Gid)) != nil {
+			bits &^= unix.S_ISUID | unix.S_ISGID // they would now lend this user's rights
+		}
+	}
+	if mode != nil {
+		bits = *mode
+	}
+	return unix.Fchmod(int(file.Fd()), bits)
+}
+
+// finalTarget follows links to the name that a write would reach, and describes
+// what is there, if anything.
+func finalTarget(name string) (string, fs.FileInfo, error) {
+	for range maxLinks {
+		info, err := os.Lstat(name)
+		if errors.Is(err, fs.ErrNotExist) {
+			return name, nil, nil
+		}
+		if err != nil || info.Mode().Type() != fs.ModeSymlink {
+			return name, info, err
+		}
+		target, err := os.Readlink(name)
+		if err != nil {
+			return "", nil, err
+		}
+		if !path.IsAbs(target) {
+			dir, _ := path.Split(name)
+			target = dir + target // not cleaned: ".." after a link is the kernel's to resolve
+		}
+		name = target
+	}
+	return "", nil, syscall.ELOOP
+}
+
+// withoutPath keeps the temporary file's name out of an error.
+func withoutPath(err error) error {
+	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
+		return pathErr.Err
+	}
+	return err
+}

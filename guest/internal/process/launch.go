@@ -1,0 +1,150 @@
+package process
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/guest/internal/account"
+	"github.com/coppice/coppice/guest/internal/cgroup"
+	"github.com/coppice/coppice/guest/internal/fault"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	defaultTerm = "xterm-256color"
+	// maxCommand is 1 MiB of arguments and environment, and room for their framing.
+	maxCommand = 1<<20 + 128<<10
+)
+
+// Defaults is what a session gives its commands.
+type Defaults struct {
+	SessionID, User, Workdir string
+	Env                      map[string]string
+}
+
+// launch is a command with everything looked up.
+type launch struct {
+	command *coppicev1.Command // with its user and directory filled in
+	user    account.User
+	program string
+	env     []string
+}
+
+func resolve(command *coppicev1.Command, defaults Defaults) (*launch, error) {
+	if err := check(command); err != nil {
+		return nil, err
+	}
+	command = proto.CloneOf(command)
+	command.User = cmp.Or(command.GetUser(), defaults.User, "root")
+	user, err := account.Load().Lookup(command.GetUser())
+	if err != nil {
+		return nil, err
+	}
+	dir := user.Path(user.Path(user.Home, defaults.Workdir), command.GetCwd())
+	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
+		if command.GetCwd() != "" || defaults.Workdir != "" {
+			return nil, status.Errorf(codes.InvalidArgument, "there is no directory %q to run in: make it, or name another", dir)
+		}
+		dir = "/" // system users have no home
+	}
+	command.Cwd = strings.ToValidUTF8(dir, "\uFFFD")
+
+	env := map[string]string{"PATH": defaultPath, "HOME": user.Home, "USER": user.Name, "LOGNAME": user.Name, "SHELL": user.Shell}
+	if command.GetTerminal() != nil {
+		env["TERM"] = defaultTerm
+	}
+	maps.Copy(env, defaults.Env)
+	env["COPPICE_SESSION_ID"] = defaults.SessionID
+	maps.Copy(env, command.GetEnv())
+
+	l := &launch{command: command, user: user}
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		l.env = append(l.env, name+"="+env[name])
+	}
+	l.program, err = findProgram(command.GetArgs()[0], env["PATH"], dir)
+	return l, err
+}
+
+func check(command *coppicev1.Command) error {
+	if len(command.GetArgs()) == 0 || command.GetArgs()[0] == "" {
+		return status.Error(codes.InvalidArgument, "the command is empty: name a program to run")
+	}
+	if proto.Size(command) > maxCommand {
+		return status.Error(codes.InvalidArgument, "arguments and environment take more than 1 MiB: pass the data as a file or as input")
+	}
+	for i, arg := range command.GetArgs() {
+		if strings.ContainsRune(arg, 0) {
+			return status.Errorf(codes.InvalidArgument, "argument %d holds a NUL byte: pass binary data as a file or as input", i)
+		}
+	}
+	for name, value := range command.GetEnv() {
+		if name == "" || strings.ContainsAny(name, "=\x00") || strings.ContainsRune(value, 0) {
+			return status.Errorf(codes.InvalidArgument, "%.100q cannot be set: a variable needs a name without \"=\", and holds no NUL byte", name)
+		}
+	}
+	return nil
+}
+
+// findProgram is exec.LookPath for a PATH and a directory that are not the daemon's.
+func findProgram(name, searchPath, dir string) (string, error) {
+	inDir := func(name string) string {
+		if path.IsAbs(name) {
+			return name
+		}
+		return dir + "/" + name
+	}
+	if strings.Contains(name, "/") {
+		info, err := os.Stat(inDir(name))
+		if err != nil || info.IsDir() {
+			return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session: check the path; no shell is involved", name)
+		}
+		if info.Mode()&0o111 == 0 {
+			return "", status.Errorf(codes.PermissionDenied, "%q is not executable: give it the right with chmod +x", name)
+		}
+		return inDir(name), nil
+	}
+	for entry := range strings.SplitSeq(searchPath, ":") {
+		program := inDir(path.Join(entry, name))
+		if info, err := os.Stat(program); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
+			return program, nil
+		}
+	}
+	return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session's PATH: install it, or use sh -c for a shell command", name)
+}
+
+// start starts the process in group, as the leader of a new session.
+func (l *launch) start(group cgroup.Group, files [3]int) (int, error) {
+	groupFD, err := group.Open()
+	if err != nil {
+		return 0, fault.Cannot(err, "open the command's control group")
+	}
+	defer syscall.Close(groupFD)
+	pid, err := syscall.ForkExec(l.program, l.command.GetArgs(), &syscall.ProcAttr{
+		Dir:   l.command.GetCwd(),
+		Env:   l.env,
+		Files: []uintptr{uintptr(files[0]), uintptr(files[1]), uintptr(files[2])},
+		Sys: &syscall.SysProcAttr{
+			Credential:  &syscall.Credential{Uid: l.user.UID, Gid: l.user.GID, Groups: l.user.Groups},
+			Setsid:      true,
+			Setctty:     l.command.GetTerminal() != nil,
+			UseCgroupFD: true,
+			CgroupFD:    groupFD,
+		},
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return 0, status.Errorf(codes.InvalidArgument, "cannot run %q because its interpreter is missing: check its #! line, also for a CRLF ending", l.program)
+	}
+	return pid, fault.Cannot(err, "run %q as %s in %q", l.program, l.user.Name, l.command.GetCwd())
+}

@@ -1,0 +1,150 @@
+// Package process runs commands and keeps their record.
+package process
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/guest/internal/awake"
+	"github.com/coppice/coppice/guest/internal/cgroup"
+	"github.com/coppice/coppice/guest/internal/fault"
+	"github.com/coppice/coppice/guest/internal/stream"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// drainWait is how long the news of an exit waits for the last output, so that
+// the offsets beside it are final unless a reader has stalled.
+const drainWait = 100 * time.Millisecond
+
+// Process is a command: a main process, and the tree of all that it started.
+type Process struct {
+	Input  *stream.Input
+	Output *stream.Output
+
+	id      string
+	number  uint64 // its place in the order of starts
+	pid     int
+	started *timestamppb.Timestamp
+	group   cgroup.Group
+	stdio   *stdio
+	timeout *awake.Timer
+	drained chan struct{}
+
+	mu        sync.Mutex
+	command   *coppicev1.Command
+	killedFor coppicev1.ExitReason
+	exit      *coppicev1.Exit
+}
+
+// Describe returns the process as callers see it.
+func (p *Process) Describe() *coppicev1.Process {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	written := p.Output.Written()
+	return &coppicev1.Process{
+		Id: p.id, Pid: uint32(p.pid), Command: p.command, StartTime: p.started, Exit: p.exit,
+		InputOffset: p.Input.Offset(), StdoutOffset: written[stream.Stdout], StderrOffset: written[stream.Stderr],
+	}
+}
+
+// Signal signals whatever is left of the tree.
+func (p *Process) Signal(signal unix.Signal) error {
+	return fault.Cannot(p.group.Signal(signal), "signal process %q", p.id)
+}
+
+// Resize changes the size of the process's terminal.
+func (p *Process) Resize(size *coppicev1.TerminalSize) error {
+	if p.stdio.terminal == nil {
+		return status.Errorf(codes.FailedPrecondition, "process %q has no terminal: start it with one", p.id)
+	}
+	if resize(p.stdio.terminal, size) != nil {
+		return status.Errorf(codes.FailedPrecondition, "process %q has ended, and its terminal with it", p.id)
+	}
+	return nil
+}
+
+// kill ends the tree, and records why.
+func (p *Process) kill(reason coppicev1.ExitReason) {
+	p.mu.Lock()
+	p.killedFor = cmp.Or(p.killedFor, reason)
+	p.mu.Unlock()
+	_ = p.group.Signal(unix.SIGKILL)
+}
+
+// follow copies the process's output, and starts its timeout.
+func (p *Process) follow() {
+	var pumps sync.WaitGroup
+	for lane, file := range p.stdio.outputs {
+		pumps.Add(1)
+		go func() {
+			pump(file, p.Output.Writer(stream.Lane(lane)), pumps.Done)
+			if file != p.stdio.terminal { // closing that would hang up on the tree
+				_ = file.Close()
+			}
+		}()
+	}
+	go func() {
+		pumps.Wait()
+		close(p.drained)
+	}()
+	if limit := p.command.GetTimeout().AsDuration(); limit > 0 {
+		p.timeout = awake.AfterFunc(limit, func() { p.kill(coppicev1.ExitReason_EXIT_REASON_TIMED_OUT) })
+	}
+}
+
+// finish records the end of the main process, and returns once its output is in.
+func (p *Process) finish(wait unix.WaitStatus) {
+	exit := &coppicev1.Exit{Code: int32(wait.ExitStatus()), Reason: coppicev1.ExitReason_EXIT_REASON_EXITED, Time: timestamppb.Now()}
+	if wait.Signaled() {
+		exit.Signal = int32(wait.Signal())
+		exit.Code, exit.Reason = 128+exit.GetSignal(), coppicev1.ExitReason_EXIT_REASON_SIGNALED
+	}
+	// A shell can see its child killed, and pass on the code, before its own turn.
+	killed := exit.GetCode() == 128+int32(unix.SIGKILL)
+	if killed && p.group.KilledForMemory() {
+		exit.Reason = coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY
+	}
+	p.stdio.mainEnded()
+	select {
+	case <-p.drained:
+	case <-time.After(drainWait):
+	}
+	p.mu.Lock()
+	if killed {
+		exit.Reason = cmp.Or(p.killedFor, exit.GetReason())
+	}
+	p.exit = exit
+	p.mu.Unlock()
+	<-p.drained
+	p.Output.End(nil)
+}
+
+// release frees what the tree needed, and reports false if some of it still runs.
+func (p *Process) release() bool {
+	if !p.group.Remove() {
+		return false
+	}
+	p.timeout.Stop()
+	_ = p.stdio.terminal.Close()
+	return true
+}
+
+// abridge cuts the record of a large command down to the start of its arguments.
+func (p *Process) abridge() {
+	const keptArgs, keptRunes = 4, 100
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	old := p.command
+	p.command = &coppicev1.Command{User: old.GetUser(), Cwd: old.GetCwd(), Stdin: old.GetStdin(), Terminal: old.GetTerminal(), Timeout: old.GetTimeout()}
+	for _, arg := range old.GetArgs()[:min(len(old.GetArgs()), keptArgs)] {
+		p.command.Args = append(p.command.Args, fmt.Sprintf("%.*s", keptRunes, arg))
+	}
+	p.command.Args = append(p.command.Args, "...")
+}

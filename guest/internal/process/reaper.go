@@ -1,0 +1,80 @@
+package process
+
+import (
+	"maps"
+	"os"
+	"os/signal"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// sweepDelay lets one sweep serve a burst of orphans.
+const sweepDelay = 50 * time.Millisecond
+
+// startReaper waits for main processes, and for the orphans that fall to PID 1.
+func (t *Table) startReaper() {
+	ended := make(chan os.Signal, 1)
+	signal.Notify(ended, unix.SIGCHLD)
+	var sweepDue atomic.Bool
+	go func() {
+		for range ended {
+			for {
+				var wait unix.WaitStatus
+				pid, _ := unix.Wait4(-1, &wait, unix.WNOHANG|unix.WALL, nil)
+				if pid <= 0 {
+					break
+				}
+				if p := t.takeMain(pid); p != nil {
+					go t.finish(p, wait)
+				} else if !sweepDue.Swap(true) {
+					// The last process of a tree is its main one, or an orphan.
+					time.AfterFunc(sweepDelay, func() {
+						sweepDue.Store(false)
+						t.sweep()
+					})
+				}
+			}
+		}
+	}()
+}
+
+func (t *Table) takeMain(pid int) *Process {
+	t.starting.Lock()
+	defer t.starting.Unlock()
+	p := t.mains[pid]
+	delete(t.mains, pid)
+	return p
+}
+
+func (t *Table) finish(p *Process, wait unix.WaitStatus) {
+	p.finish(wait)
+	t.mu.Lock()
+	t.live[p] = true
+	t.mu.Unlock()
+	t.release(p)
+}
+
+// sweep releases the commands whose last descendant has ended.
+func (t *Table) sweep() {
+	for p, mainEnded := range t.liveNow() {
+		if mainEnded {
+			t.release(p)
+		}
+	}
+}
+
+func (t *Table) release(p *Process) {
+	if p.release() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		delete(t.live, p)
+	}
+}
+
+func (t *Table) liveNow() map[*Process]bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return maps.Clone(t.live)
+}

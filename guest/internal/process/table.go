@@ -1,0 +1,182 @@
+package process
+
+import (
+	"cmp"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/guest/internal/cgroup"
+	"github.com/coppice/coppice/guest/internal/fault"
+	"github.com/coppice/coppice/guest/internal/stream"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	// maxLive is how many commands may have processes at once.
+	maxLive = 1024
+	// remembered is how many commands are kept beside the live ones.
+	remembered = 4096
+	// Commands larger than largeCommand are kept in full up to maxLargeBytes
+	// together, and then abridged, oldest first.
+	largeCommand  = 2 << 10
+	maxLargeBytes = 8 << 20
+)
+
+// Table is all the commands of a sandbox.
+type Table struct {
+	streams     *stream.Pool
+	groups      *cgroup.Commands
+	null        *os.File
+	memoryLimit atomic.Uint64
+	started     chan struct{} // wakes the memory watch
+
+	// starting makes one start at a time, and keeps the reaper from looking for a
+	// process before it is in mains.
+	starting sync.Mutex
+	mains    map[int]*Process
+
+	mu         sync.Mutex
+	count      uint64
+	byID       map[string]*Process
+	ordered    []*Process
+	live       map[*Process]bool // true once only descendants are left
+	large      []largeRecord
+	largeBytes int
+}
+
+type largeRecord struct {
+	process *Process
+	size    int
+}
+
+// NewTable returns the table. From then on it reaps every child of the daemon.
+func NewTable(streams *stream.Pool, groups *cgroup.Commands) (*Table, error) {
+	null, err := os.Open(os.DevNull)
+	if err != nil {
+		return nil, err
+	}
+	t := &Table{
+		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1),
+		mains: map[int]*Process{}, byID: map[string]*Process{}, live: map[*Process]bool{},
+	}
+	t.startReaper()
+	if !kernelKillsForMemory() {
+		go t.watchMemory()
+	}
+	return t, nil
+}
+
+// Limit bounds all commands together. Zero is no limit.
+func (t *Table) Limit(memoryBytes uint64, processes uint32) error {
+	t.memoryLimit.Store(memoryBytes)
+	return t.groups.LimitProcesses(processes)
+}
+
+// Start starts a command, unless id has been started. If followed, its output
+// is held for a reader from the first byte.
+func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, followed bool) (*Process, error) {
+	t.starting.Lock()
+	defer t.starting.Unlock()
+	t.mu.Lock()
+	p, live := t.byID[id], len(t.live)
+	t.mu.Unlock()
+	if p != nil {
+		return p, nil
+	}
+	if live >= maxLive {
+		return nil, status.Errorf(codes.ResourceExhausted, "the session runs %d commands, which is the most: kill some, or wait for them", maxLive)
+	}
+	l, err := resolve(command, defaults)
+	if err != nil {
+		return nil, err
+	}
+	if p, err = t.spawn(id, l); err != nil {
+		return nil, err
+	}
+	if followed {
+		p.Output.Await()
+	}
+	p.follow()
+	t.mains[p.pid] = p
+	t.add(p)
+	select {
+	case t.started <- struct{}{}:
+	default:
+	}
+	return p, nil
+}
+
+func (t *Table) spawn(id string, l *launch) (*Process, error) {
+	files, err := openStdio(l, t.null)
+	if err != nil {
+		return nil, fault.Cannot(err, "open the command's input and output")
+	}
+	defer files.closeChildEnds()
+	p := &Process{id: id, command: l.command, stdio: files, started: timestamppb.Now(), drained: make(chan struct{})}
+	if p.group, err = t.groups.New(); err == nil {
+		p.pid, err = l.start(p.group, files.child)
+	}
+	if err != nil {
+		files.close()
+		p.group.Remove()
+		return nil, fault.Cannot(err, "make the command's control group")
+	}
+	p.Input, p.Output = t.streams.NewInput(files.sink()), t.streams.NewOutput()
+	return p, nil
+}
+
+// add records p, and forgets what no longer fits.
+func (t *Table) add(p *Process) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.count++
+	p.number = t.count
+	t.byID[p.id], t.live[p], t.ordered = p, false, append(t.ordered, p)
+
+	for i := 0; i < len(t.ordered)-remembered; {
+		old := t.ordered[i]
+		if _, live := t.live[old]; live {
+			i++
+			continue
+		}
+		t.ordered = slices.Delete(t.ordered, i, i+1)
+		delete(t.byID, old.id)
+		old.Output.Discard(nil)
+	}
+
+	if size := proto.Size(p.command); size > largeCommand {
+		t.large, t.largeBytes = append(t.large, largeRecord{p, size}), t.largeBytes+size
+	}
+	for t.largeBytes > maxLargeBytes {
+		t.large[0].process.abridge()
+		t.large, t.largeBytes = t.large[1:], t.largeBytes-t.large[0].size
+	}
+}
+
+// Get returns a process that runs or is remembered.
+func (t *Table) Get(id string) (*Process, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if p, ok := t.byID[id]; ok {
+		return p, nil
+	}
+	return nil, status.Errorf(codes.NotFound, "there is no process %.200q in the session: list its processes to see their ids", id)
+}
+
+// After returns the processes that were started after the one with this number.
+func (t *Table) After(number uint64) []*Process {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	i, _ := slices.BinarySearchFunc(t.ordered, number+1, func(p *Process, n uint64) int { return cmp.Compare(p.number, n) })
+	return slices.Clone(t.ordered[i:])
+}
+
+// Number returns the process's place in the order of starts, from 1.
+func (p *Process) Number() uint64 { return p.number }

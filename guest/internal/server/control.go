@@ -1,0 +1,53 @@
+package server
+
+import (
+	"context"
+	"log"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/guest/internal/fault"
+	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/process"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+)
+
+const protocolVersion = 1
+
+// Bind gives the sandbox its identity.
+func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guestv1.BindResponse, error) {
+	s.binding.Lock()
+	defer s.binding.Unlock()
+	if _, err := s.SetClock(ctx, &guestv1.SetClockRequest{Time: request.GetTime()}); err != nil {
+		return nil, err
+	}
+	if err := s.kernel.Reseed(request.GetEntropy()); err != nil {
+		return nil, fault.Cannot(err, "reseed the kernel")
+	}
+	if err := machine.SetName(request.GetSessionId()); err != nil {
+		return nil, fault.Cannot(err, "set the host name")
+	}
+	// Root in the guest can take the control groups away. The host's limits hold
+	// all the same, and the session's files must stay within reach.
+	if err := s.processes.Limit(request.GetMemoryBytes(), request.GetMaxProcesses()); err != nil {
+		log.Printf("cannot limit commands: %v", err)
+	}
+	s.defaults.Store(&process.Defaults{
+		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: request.GetEnv(),
+	})
+	return &guestv1.BindResponse{ProtocolVersion: protocolVersion}, nil
+}
+
+// SetClock corrects the wall clock.
+func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (*guestv1.SetClockResponse, error) {
+	if request.GetTime() == nil {
+		return &guestv1.SetClockResponse{}, nil
+	}
+	return &guestv1.SetClockResponse{}, fault.Cannot(s.kernel.SetClock(request.GetTime().AsTime()), "set the clock")
+}
+
+// Flush writes dirty file data to the disk.
+func (*Server) Flush(context.Context, *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
+	unix.Sync()
+	return &guestv1.FlushResponse{}, nil
+}

@@ -1,0 +1,92 @@
+package server
+
+import (
+	"context"
+
+	"github.com/coppice/coppice/guest/internal/files"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func (s *Server) locate(location *coppicev1.Location) (files.Place, error) {
+	return files.Locate(location, s.defaults.Load().User)
+}
+
+// OpenDownload opens a stream of a file or an archive.
+func (s *Server) OpenDownload(_ context.Context, request *guestv1.OpenDownloadRequest) (*guestv1.OpenDownloadResponse, error) {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return nil, err
+	}
+	return &guestv1.OpenDownloadResponse{}, s.transfers.OpenDownload(request.GetId(), place, request.GetArchive(), request.GetOffset())
+}
+
+// OpenUpload opens a stream into a file or a directory.
+func (s *Server) OpenUpload(_ context.Context, request *guestv1.OpenUploadRequest) (*guestv1.OpenUploadResponse, error) {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return nil, err
+	}
+	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(request.GetId(), place, request.GetArchive(), request.Mode)
+}
+
+// CloseTransfer frees a transfer.
+func (s *Server) CloseTransfer(_ context.Context, request *guestv1.CloseTransferRequest) (*guestv1.CloseTransferResponse, error) {
+	s.transfers.Close(request.GetId())
+	return &guestv1.CloseTransferResponse{}, nil
+}
+
+// StatFile describes a path.
+func (s *Server) StatFile(_ context.Context, request *guestv1.StatFileRequest) (*guestv1.StatFileResponse, error) {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return nil, err
+	}
+	file, err := place.Stat(request.GetFollowLink())
+	return &guestv1.StatFileResponse{File: file}, err
+}
+
+// ListDirectory lists a directory.
+func (s *Server) ListDirectory(_ context.Context, request *guestv1.ListDirectoryRequest) (*guestv1.ListDirectoryResponse, error) {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return nil, err
+	}
+	entries, next, err := s.lister.List(place, request.GetPageToken(), pageSize(request.GetPageSize()), pageBytes)
+	return &guestv1.ListDirectoryResponse{Files: entries, NextPageToken: next}, err
+}
+
+// MakeDirectory makes a directory and its parents.
+func (s *Server) MakeDirectory(_ context.Context, request *guestv1.MakeDirectoryRequest) (*guestv1.MakeDirectoryResponse, error) {
+	return once(s, request.GetCallId(), func() (*guestv1.MakeDirectoryResponse, error) {
+		place, err := s.locate(request.GetLocation())
+		if err != nil {
+			return nil, err
+		}
+		file, created, err := place.MakeDirectory()
+		return &guestv1.MakeDirectoryResponse{File: file, Created: created}, err
+	})
+}
+
+// MoveFile renames a path.
+func (s *Server) MoveFile(_ context.Context, request *guestv1.MoveFileRequest) (*guestv1.MoveFileResponse, error) {
+	return once(s, request.GetCallId(), func() (*guestv1.MoveFileResponse, error) {
+		place, err := s.locate(request.GetLocation())
+		if err != nil {
+			return nil, err
+		}
+		file, err := place.Move(request.GetDestination())
+		return &guestv1.MoveFileResponse{File: file}, err
+	})
+}
+
+// RemoveFile removes a path.
+func (s *Server) RemoveFile(_ context.Context, request *guestv1.RemoveFileRequest) (*guestv1.RemoveFileResponse, error) {
+	return once(s, request.GetCallId(), func() (*guestv1.RemoveFileResponse, error) {
+		place, err := s.locate(request.GetLocation())
+		if err != nil {
+			return nil, err
+		}
+		return &guestv1.RemoveFileResponse{}, place.Remove(request.GetRecursive())
+	})
+}

@@ -1,0 +1,68 @@
+// Package server answers the guest protocol.
+package server
+
+import (
+	"cmp"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/guest/internal/files"
+	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/process"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+)
+
+const (
+	// rememberedCalls is how many calls with a call id can be repeated.
+	rememberedCalls = 1024
+
+	defaultPageSize, maxPageSize = 100, 1000
+	// pageBytes ends a page early. With the entry that passes it, a page fits in
+	// gRPC's 4 MiB.
+	pageBytes = 1 << 20
+)
+
+// Server is both services of the guest protocol.
+type Server struct {
+	guestv1.UnimplementedControlServiceServer
+	guestv1.UnimplementedWorkServiceServer
+
+	kernel    *machine.Kernel
+	processes *process.Table
+	transfers *files.Transfers
+	lister    files.Lister
+	answers   *lru.Cache[string, any]
+
+	binding  sync.Mutex
+	defaults atomic.Pointer[process.Defaults]
+}
+
+// Register adds the services to a gRPC server.
+func Register(registrar grpc.ServiceRegistrar, kernel *machine.Kernel, processes *process.Table, transfers *files.Transfers) {
+	answers, _ := lru.New[string, any](rememberedCalls) // fails only for a size below 1
+	s := &Server{kernel: kernel, processes: processes, transfers: transfers, answers: answers}
+	s.defaults.Store(&process.Defaults{})
+	guestv1.RegisterControlServiceServer(registrar, s)
+	guestv1.RegisterWorkServiceServer(registrar, s)
+}
+
+// once gives a repeated call the answer of the first, waiting for it if need be.
+func once[Response any](s *Server, callID string, call func() (Response, error)) (Response, error) {
+	if callID == "" {
+		return call()
+	}
+	answer := sync.OnceValues(call)
+	// The type keeps apart calls of different methods that share an id.
+	if first, ok, _ := s.answers.PeekOrAdd(fmt.Sprintf("%T %s", call, callID), answer); ok {
+		answer = first.(func() (Response, error))
+	}
+	return answer()
+}
+
+func pageSize(requested uint32) int {
+	return int(min(cmp.Or(requested, defaultPageSize), maxPageSize))
+}

@@ -1,0 +1,120 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/stream"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// ReadOutput streams the output of a command or a download.
+func (s *Server) ReadOutput(request *guestv1.ReadOutputRequest, call guestv1.WorkService_ReadOutputServer) error {
+	at := stream.Offsets{request.GetCursor().GetStdoutOffset(), request.GetCursor().GetStderrOffset()}
+	if request.GetStart() != nil {
+		p, err := s.processes.Start(request.GetId(), request.GetStart(), *s.defaults.Load(), true)
+		if err != nil {
+			return err
+		}
+		return sendProcess(call, p, at)
+	}
+	if transfer, done := s.transfers.Use(request.GetId()); transfer != nil {
+		defer done()
+		if transfer.Output == nil {
+			return status.Error(codes.FailedPrecondition, "this id names an upload: use a new one to read")
+		}
+		return sendDownload(call, transfer.Output, at)
+	}
+	p, err := s.processes.Get(request.GetId())
+	if err != nil {
+		return err
+	}
+	return sendProcess(call, p, at)
+}
+
+func sendProcess(call guestv1.WorkService_ReadOutputServer, p *process.Process, at stream.Offsets) error {
+	reader, err := p.Output.Attach(at)
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	output := &coppicev1.Output{Step: &coppicev1.Output_Process{Process: p.Describe()}}
+	for {
+		if err := send(call, output, at); err != nil {
+			return err
+		}
+		step, err := reader.Next(call.Context())
+		if errors.Is(err, io.EOF) {
+			return send(call, &coppicev1.Output{Step: &coppicev1.Output_Exit{Exit: p.Describe().GetExit()}}, at)
+		}
+		if err != nil {
+			return err
+		}
+		output, at = outputOf(step), step.Next
+	}
+}
+
+func sendDownload(call guestv1.WorkService_ReadOutputServer, output *stream.Output, at stream.Offsets) error {
+	reader, err := output.Attach(at)
+	if err != nil {
+		return err
+	}
+	defer reader.Close()
+	for {
+		step, err := reader.Next(call.Context())
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if step.Data == nil {
+			return status.Error(codes.OutOfRange, "the transfer no longer holds the bytes at this offset: read from there under a new request id")
+		}
+		if err := send(call, outputOf(step), step.Next); err != nil {
+			return err
+		}
+	}
+}
+
+func outputOf(step stream.Step) *coppicev1.Output {
+	switch {
+	case step.Data == nil:
+		gap := &coppicev1.Gap{StdoutBytes: step.Gap[stream.Stdout], StderrBytes: step.Gap[stream.Stderr]}
+		return &coppicev1.Output{Step: &coppicev1.Output_Gap{Gap: gap}}
+	case step.Lane == stream.Stdout:
+		return &coppicev1.Output{Step: &coppicev1.Output_Stdout{Stdout: step.Data}}
+	default:
+		return &coppicev1.Output{Step: &coppicev1.Output_Stderr{Stderr: step.Data}}
+	}
+}
+
+func send(call guestv1.WorkService_ReadOutputServer, output *coppicev1.Output, next stream.Offsets) error {
+	output.Cursor = &coppicev1.Cursor{StdoutOffset: next[stream.Stdout], StderrOffset: next[stream.Stderr]}
+	return call.Send(&guestv1.ReadOutputResponse{Output: output})
+}
+
+// WriteInput writes the input of a command or an upload.
+func (s *Server) WriteInput(ctx context.Context, request *guestv1.WriteInputRequest) (*guestv1.WriteInputResponse, error) {
+	var input *stream.Input
+	if transfer, done := s.transfers.Use(request.GetId()); transfer != nil {
+		defer done()
+		if input = transfer.Input; input == nil {
+			return nil, status.Error(codes.FailedPrecondition, "this id names a download: use a new one to write")
+		}
+	} else {
+		p, err := s.processes.Get(request.GetId())
+		if err != nil {
+			return nil, err
+		}
+		input = p.Input
+	}
+	offset, err := input.Write(ctx, request)
+	return &guestv1.WriteInputResponse{Offset: offset}, err
+}

@@ -1,0 +1,93 @@
+// Command coppice-guest is PID 1 in every sandbox, and the only way into it. It
+// runs commands and moves files for the host; see docs/guest.md.
+package main
+
+import (
+	"errors"
+	"flag"
+	"log"
+	"os"
+	"os/signal"
+	"runtime"
+	"runtime/debug"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/guest/internal/cgroup"
+	"github.com/coppice/coppice/guest/internal/channel"
+	"github.com/coppice/coppice/guest/internal/files"
+	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/server"
+	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/internal/rpc"
+)
+
+const (
+	// heapGoal makes the collector work harder before full buffers can use up the
+	// headroom that the host leaves.
+	heapGoal = 96 << 20
+	// writeBuffer lets a whole step of output leave in one system call.
+	writeBuffer = 256 << 10
+	lastSignal  = 64
+)
+
+// The main thread stands for the process, so it must never be the one that
+// takes on a user's rights.
+func init() { runtime.LockOSThread() }
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("coppice-guest: ")
+	target := flag.String("channel", "", "where the host listens: unix:PATH or vsock:PORT")
+	flag.Parse()
+	log.Fatal(run(*target))
+}
+
+func run(target string) error {
+	host, err := channel.New(target)
+	if err != nil {
+		return err
+	}
+	if os.Getpid() != 1 {
+		return errors.New("this program takes over the machine, and runs only as PID 1 of a sandbox")
+	}
+	debug.SetMemoryLimit(heapGoal)
+	unix.Umask(0o022)
+	shrugOffSignals()
+
+	kernel, err := machine.OpenKernel()
+	if err != nil {
+		return err
+	}
+	groups, err := cgroup.Mount()
+	if err != nil {
+		return err
+	}
+	if err := machine.PrepareNames(); err != nil {
+		log.Printf("names may not resolve: %v", err) // a full or damaged disk must still boot
+	}
+	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
+	processes, err := process.NewTable(streams, groups)
+	if err != nil {
+		return err
+	}
+	grpcServer := rpc.NewServer(grpc.WriteBufferSize(writeBuffer))
+	server.Register(grpcServer, kernel, processes, files.NewTransfers(streams))
+
+	served := make(chan error)
+	go func() { served <- grpcServer.Serve(host) }()
+	return <-served
+}
+
+// shrugOffSignals catches signals and does nothing. Were they ignored instead,
+// commands would inherit that.
+func shrugOffSignals() {
+	unread := make(chan os.Signal, 1)
+	for number := unix.Signal(1); number <= lastSignal; number++ {
+		if number != unix.SIGURG { // Go's own, and harmless
+			signal.Notify(unread, number)
+		}
+	}
+}
