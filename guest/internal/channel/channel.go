@@ -37,7 +37,7 @@ func New(target string) (*Channel, error) {
 	port, err := strconv.ParseUint(place, 10, 32)
 	switch {
 	case kind == "unix" && place != "":
-		c.dial = func() (net.Conn, error) { return net.Dial("unix", place) }
+		c.dial = func() (net.Conn, error) { return dialUnix(place) }
 	case kind == "vsock" && err == nil:
 		c.dial = func() (net.Conn, error) { return dialVsock(uint32(port), c.address) }
 	default:

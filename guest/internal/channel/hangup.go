@@ -1,0 +1,38 @@
+package channel
+
+import (
+	"errors"
+	"net"
+
+	"golang.org/x/sys/unix"
+)
+
+// unixConn notices that a checkpoint has ended it. gVisor tells epoll nothing of
+// that, but it restarts a blocked poll(2), which then sees the hang-up.
+type unixConn struct{ *net.UnixConn }
+
+func dialUnix(path string) (net.Conn, error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	go func() {
+		defer conn.Close()
+		raw, err := conn.SyscallConn()
+		if err != nil {
+			return
+		}
+		_ = raw.Control(func(fd uintptr) {
+			for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+				_, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLRDHUP}}, -1)
+			}
+		})
+	}()
+	return unixConn{conn}, nil
+}
+
+// Close ends the poll first, which holds the descriptor.
+func (c unixConn) Close() error {
+	_ = c.CloseRead()
+	return c.UnixConn.Close()
+}
