@@ -1,0 +1,120 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/ids"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+type files struct {
+	coppicev1.UnimplementedFileServiceServer
+	*Backend
+}
+
+func (f files) StatFile(ctx context.Context, req *coppicev1.StatFileRequest) (*coppicev1.StatFileResponse, error) {
+	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.StatFile,
+		&guestv1.StatFileRequest{Location: req.GetLocation(), FollowLink: req.GetFollowLink()})
+	return &coppicev1.StatFileResponse{File: reply.GetFile()}, err
+}
+
+func (f files) ListDirectory(ctx context.Context, req *coppicev1.ListDirectoryRequest) (*coppicev1.ListDirectoryResponse, error) {
+	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.ListDirectory,
+		&guestv1.ListDirectoryRequest{Location: req.GetLocation(), PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken()})
+	return &coppicev1.ListDirectoryResponse{Files: reply.GetFiles(), NextPageToken: reply.GetNextPageToken()}, err
+}
+
+func (f files) MakeDirectory(ctx context.Context, req *coppicev1.MakeDirectoryRequest) (*coppicev1.MakeDirectoryResponse, error) {
+	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.MakeDirectory,
+		&guestv1.MakeDirectoryRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation()})
+	return &coppicev1.MakeDirectoryResponse{File: reply.GetFile(), Created: reply.GetCreated()}, err
+}
+
+func (f files) MoveFile(ctx context.Context, req *coppicev1.MoveFileRequest) (*coppicev1.MoveFileResponse, error) {
+	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.MoveFile,
+		&guestv1.MoveFileRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation(), Destination: req.GetDestination()})
+	return &coppicev1.MoveFileResponse{File: reply.GetFile()}, err
+}
+
+func (f files) RemoveFile(ctx context.Context, req *coppicev1.RemoveFileRequest) (*coppicev1.RemoveFileResponse, error) {
+	_, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.RemoveFile,
+		&guestv1.RemoveFileRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation(), Recursive: req.GetRecursive()})
+	return &coppicev1.RemoveFileResponse{}, err
+}
+
+func (f files) ReadFile(req *coppicev1.ReadFileRequest, stream grpc.ServerStreamingServer[coppicev1.ReadFileResponse]) error {
+	ctx, g, id := stream.Context(), f.guest(req.GetSession(), req.GetEpoch()), ids.Transfer.For(req.GetRequestId())
+	open := &guestv1.OpenDownloadRequest{Id: id, Location: req.GetLocation(), Archive: req.GetArchive(), Offset: req.GetOffset()}
+	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenDownload, open); err != nil {
+		return err
+	}
+	read := &guestv1.ReadOutputRequest{Id: id, Cursor: &coppicev1.Cursor{StdoutOffset: req.GetOffset()}}
+	err := g.read(ctx, read, func(output *coppicev1.Output) error {
+		if output.GetStdout() == nil {
+			return status.Error(codes.DataLoss, "the sandbox no longer holds this part of the transfer: start it anew")
+		}
+		return stream.Send(&coppicev1.ReadFileResponse{Data: output.GetStdout(), Epoch: g.epoch})
+	})
+	return g.endTransfer(ctx, id, req.GetRequestId(), err)
+}
+
+func (f files) WriteFile(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) error {
+	req, err := stream.Recv()
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
+	}
+	header := req.GetHeader()
+	if header == nil {
+		return status.Error(codes.InvalidArgument, "the first request of the stream needs a header")
+	}
+	ctx, g, id := stream.Context(), f.guest(header.GetSession(), header.GetEpoch()), ids.Transfer.For(header.GetRequestId())
+	open := &guestv1.OpenUploadRequest{Id: id, Location: header.GetLocation(), Archive: header.GetArchive(), Mode: header.Mode}
+	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenUpload, open); err != nil {
+		return err
+	}
+	if err := g.upload(id, req, stream); err != nil {
+		return g.endTransfer(ctx, id, header.GetRequestId(), err)
+	}
+	// A finished upload stays known to the guest, so that a repeat changes nothing.
+	return nil
+}
+
+func (g *guest) upload(id string, req *coppicev1.WriteFileRequest, stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) error {
+	for {
+		reply, err := ask(stream.Context(), g, guestv1.WorkServiceClient.WriteInput,
+			&guestv1.WriteInputRequest{Id: id, Offset: &req.Offset, Data: req.GetData(), Close: req.GetLast()})
+		if err != nil {
+			return err
+		}
+		if err := stream.Send(&coppicev1.WriteFileResponse{Offset: reply.GetOffset(), Epoch: g.epoch}); err != nil || req.GetLast() {
+			return err
+		}
+		if req, err = stream.Recv(); errors.Is(err, io.EOF) {
+			return status.Error(codes.InvalidArgument, "the stream ended before a request with `last`, so the transfer was dropped")
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
+// closeTimeout bounds the wait to close a transfer, which else closes by itself.
+const closeTimeout = 2 * time.Second
+
+// endTransfer frees a transfer that ended with err, unless its caller may resume it.
+func (g *guest) endTransfer(ctx context.Context, id, requestID string, err error) error {
+	if cutOff := ctx.Err() != nil || status.Code(err) == codes.Unavailable; !cutOff || requestID == "" {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
+		defer cancel()
+		g.passive = true
+		_, _ = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: id})
+	}
+	return err
+}

@@ -1,0 +1,111 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/rpc"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// maxAttempts, with the delays between them, is a minute or more of a running
+// session's guest being out of reach.
+const maxAttempts = 250
+
+// guest is a caller's line to one session's guest daemon. It follows the session
+// from sandbox to sandbox, for as long as its history goes on unbroken.
+type guest struct {
+	*Backend
+	session string
+	// epoch is that of the first contact, unless the caller named one.
+	epoch uint64
+	// passive waits for a sleeping session instead of waking it.
+	passive bool
+	// attempts counts those that were cut off with nothing to show.
+	attempts int
+}
+
+func (b *Backend) guest(session string, epoch uint64) *guest {
+	return &guest{Backend: b, session: session, epoch: epoch}
+}
+
+// do makes a call that can be repeated, again whenever it is cut off.
+func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
+	for g.attempts = 0; ; g.attempts++ {
+		session, err := g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
+		if err != nil {
+			return err
+		}
+		if g.epoch != 0 && g.epoch != session.GetEpoch() {
+			return status.Errorf(codes.Aborted,
+				"session %s was rolled back or recovered, so its epoch is %d and not %d: offsets from before no longer hold, so attach or start anew",
+				session.GetId(), session.GetEpoch(), g.epoch)
+		}
+		g.session, g.epoch = session.GetId(), session.GetEpoch()
+
+		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
+			return call(rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration()), guestv1.NewWorkServiceClient(conn))
+		})
+		if status.Code(err) != codes.Unavailable || g.attempts == maxAttempts {
+			return err
+		}
+		if err := rpc.Sleep(ctx, time.Millisecond<<min(g.attempts, 8)); err != nil {
+			return err
+		}
+	}
+}
+
+// ask is do for a call with one answer.
+func ask[Request, Reply any](ctx context.Context, g *guest,
+	method func(guestv1.WorkServiceClient, context.Context, Request, ...grpc.CallOption) (Reply, error), req Request,
+) (reply Reply, err error) {
+	err = g.do(ctx, func(ctx context.Context, work guestv1.WorkServiceClient) error {
+		reply, err = method(work, ctx, req)
+		return err
+	})
+	return reply, err
+}
+
+// read passes a stream's output to send, and reads on from where it got to
+// whenever it is cut off.
+func (g *guest) read(ctx context.Context, req *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
+	return g.do(ctx, func(ctx context.Context, work guestv1.WorkServiceClient) error {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		stream, err := work.ReadOutput(ctx, req)
+		for err == nil {
+			var reply *guestv1.ReadOutputResponse
+			if reply, err = stream.Recv(); err != nil {
+				break
+			}
+			output := reply.GetOutput()
+			if !follows(req.GetCursor(), output) {
+				return status.Error(codes.DataLoss, "the sandbox's guest daemon sent output that does not follow on from the last")
+			}
+			output.Cursor.Epoch = g.epoch
+			req.Cursor, req.Start, g.attempts = output.GetCursor(), nil, 0
+			if err = send(output); err == nil && output.GetExit() != nil {
+				return nil
+			}
+		}
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
+}
+
+// follows reports whether a step of output begins where the last one ended.
+func follows(last *coppicev1.Cursor, output *coppicev1.Output) bool {
+	next, gap := output.GetCursor(), output.GetGap()
+	return next != nil &&
+		next.GetStdoutOffset() == last.GetStdoutOffset()+uint64(len(output.GetStdout()))+gap.GetStdoutBytes() &&
+		next.GetStderrOffset() == last.GetStderrOffset()+uint64(len(output.GetStderr()))+gap.GetStderrBytes()
+}

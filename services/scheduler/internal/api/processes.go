@@ -1,0 +1,80 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"syscall"
+
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/internal/ids"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+type processes struct {
+	coppicev1.UnimplementedProcessServiceServer
+	*Backend
+}
+
+func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
+	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.StartProcess,
+		&guestv1.StartProcessRequest{Id: ids.Process.For(req.GetRequestId()), Command: req.GetCommand()})
+	return &coppicev1.StartProcessResponse{Process: reply.GetProcess()}, err
+}
+
+func (p processes) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.ServerStreamingServer[coppicev1.RunProcessResponse]) error {
+	read := &guestv1.ReadOutputRequest{Id: ids.Process.For(req.GetRequestId()), Start: req.GetCommand()}
+	return p.follow(stream.Context(), req.GetSession(), read, func(output *coppicev1.Output) error {
+		return stream.Send(&coppicev1.RunProcessResponse{Output: output})
+	})
+}
+
+func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {
+	read := &guestv1.ReadOutputRequest{Id: req.GetProcessId(), Cursor: req.GetCursor()}
+	return p.follow(stream.Context(), req.GetSession(), read, func(output *coppicev1.Output) error {
+		return stream.Send(&coppicev1.AttachProcessResponse{Output: output})
+	})
+}
+
+func (p processes) follow(ctx context.Context, session string, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
+	g := p.guest(session, read.GetCursor().GetEpoch())
+	return g.read(ctx, read, func(output *coppicev1.Output) error {
+		// Each read of the guest begins with the process, which the caller gets once.
+		if output.GetProcess() != nil && g.passive {
+			return nil
+		}
+		// From here on, waking the session would undo somebody's pause or suspend.
+		g.passive = true
+		return send(output)
+	})
+}
+
+func (p processes) GetProcess(ctx context.Context, req *coppicev1.GetProcessRequest) (*coppicev1.GetProcessResponse, error) {
+	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.GetProcess, &guestv1.GetProcessRequest{Id: req.GetProcessId()})
+	return &coppicev1.GetProcessResponse{Process: reply.GetProcess()}, err
+}
+
+func (p processes) ListProcesses(ctx context.Context, req *coppicev1.ListProcessesRequest) (*coppicev1.ListProcessesResponse, error) {
+	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.ListProcesses,
+		&guestv1.ListProcessesRequest{PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken(), IncludeEnded: req.GetIncludeEnded()})
+	return &coppicev1.ListProcessesResponse{Processes: reply.GetProcesses(), NextPageToken: reply.GetNextPageToken()}, err
+}
+
+func (p processes) WriteInput(ctx context.Context, req *coppicev1.WriteInputRequest) (*coppicev1.WriteInputResponse, error) {
+	reply, err := ask(ctx, p.guest(req.GetSession(), req.GetEpoch()), guestv1.WorkServiceClient.WriteInput,
+		&guestv1.WriteInputRequest{Id: req.GetProcessId(), Offset: req.Offset, Data: req.GetData(), Close: req.GetClose(), CallId: ids.Call.New()})
+	return &coppicev1.WriteInputResponse{Offset: reply.GetOffset()}, err
+}
+
+func (p processes) SignalProcess(ctx context.Context, req *coppicev1.SignalProcessRequest) (*coppicev1.SignalProcessResponse, error) {
+	_, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.SignalProcess,
+		&guestv1.SignalProcessRequest{CallId: ids.Call.For(req.GetRequestId()), Id: req.GetProcessId(), Signal: cmp.Or(req.GetSignal(), uint32(syscall.SIGKILL))})
+	return &coppicev1.SignalProcessResponse{}, err
+}
+
+func (p processes) ResizeTerminal(ctx context.Context, req *coppicev1.ResizeTerminalRequest) (*coppicev1.ResizeTerminalResponse, error) {
+	_, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.ResizeTerminal,
+		&guestv1.ResizeTerminalRequest{Id: req.GetProcessId(), Size: req.GetSize()})
+	return &coppicev1.ResizeTerminalResponse{}, err
+}

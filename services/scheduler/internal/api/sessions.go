@@ -1,0 +1,62 @@
+package api
+
+import (
+	"context"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+type sessions struct {
+	coppicev1.UnimplementedSessionServiceServer
+	*Backend
+}
+
+func (s sessions) CreateSession(ctx context.Context, req *coppicev1.CreateSessionRequest) (*coppicev1.CreateSessionResponse, error) {
+	session, err := s.Sessions.Create(ctx, organisation(ctx), req)
+	return &coppicev1.CreateSessionResponse{Session: session}, err
+}
+
+func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionRequest) (*coppicev1.GetSessionResponse, error) {
+	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.GetSessionResponse{Session: session.Session}, nil
+}
+
+func (s sessions) ListSessions(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
+	page, next, err := s.Store.ListSessions(ctx, organisation(ctx), req, pageSize(req))
+	return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
+}
+
+func (s sessions) DeleteSession(ctx context.Context, req *coppicev1.DeleteSessionRequest) (*coppicev1.DeleteSessionResponse, error) {
+	return &coppicev1.DeleteSessionResponse{}, s.Sessions.Delete(ctx, organisation(ctx), req)
+}
+
+func (s sessions) PauseSession(ctx context.Context, req *coppicev1.PauseSessionRequest) (*coppicev1.PauseSessionResponse, error) {
+	session, err := s.Sessions.Pause(ctx, organisation(ctx), req)
+	return &coppicev1.PauseSessionResponse{Session: session}, err
+}
+
+func (s sessions) ResumeSession(ctx context.Context, req *coppicev1.ResumeSessionRequest) (*coppicev1.ResumeSessionResponse, error) {
+	session, err := s.Sessions.Resume(ctx, organisation(ctx), req)
+	return &coppicev1.ResumeSessionResponse{Session: session}, err
+}
+
+func (s sessions) SuspendSession(ctx context.Context, req *coppicev1.SuspendSessionRequest) (*coppicev1.SuspendSessionResponse, error) {
+	session, err := s.Sessions.Suspend(ctx, organisation(ctx), req)
+	return &coppicev1.SuspendSessionResponse{Session: session}, err
+}
+
+func (s sessions) RestoreSession(ctx context.Context, req *coppicev1.RestoreSessionRequest) (*coppicev1.RestoreSessionResponse, error) {
+	session, err := s.Sessions.Restore(ctx, organisation(ctx), req)
+	return &coppicev1.RestoreSessionResponse{Session: session}, err
+}
+
+func (s sessions) RollbackSession(ctx context.Context, req *coppicev1.RollbackSessionRequest) (*coppicev1.RollbackSessionResponse, error) {
+	return s.Sessions.Rollback(ctx, organisation(ctx), req)
+}
+
+func (s sessions) ForkSession(ctx context.Context, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {
+	return s.Sessions.Fork(ctx, organisation(ctx), req)
+}

@@ -1,0 +1,228 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"math"
+	"strings"
+
+	"github.com/docker/go-units"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/ids"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+const (
+	defaultTemplate = "base"
+	minMemory       = 128 * units.MiB
+	maxEnvBytes     = 256 * units.KiB
+	// maxEnvEntry is Linux's limit on one NAME=value, less its final NUL.
+	maxEnvEntry = 128*units.KiB - 1
+)
+
+// Create starts a session from a template.
+func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (*coppicev1.Session, error) {
+	size := &coppicev1.Size{
+		Cpus:        cmp.Or(req.GetSize().GetCpus(), m.defaultSize.CPUs),
+		MemoryBytes: wholeMiB(cmp.Or(req.GetSize().GetMemoryBytes(), uint64(m.defaultSize.Memory))),
+		DiskBytes:   wholeMiB(cmp.Or(req.GetSize().GetDiskBytes(), uint64(m.defaultSize.Disk))),
+	}
+	if size.GetMemoryBytes() < minMemory {
+		return nil, status.Error(codes.InvalidArgument, "a session needs at least 128MiB of memory")
+	}
+	if err := checkEnv(req.GetEnv()); err != nil {
+		return nil, err
+	}
+	templateName := cmp.Or(req.GetTemplate(), defaultTemplate)
+
+	receipt, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
+		err := checkName(req.GetName(), ids.Session, func() error {
+			_, err := m.store.Session(ctx, org, req.GetName())
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		session := newSession(&coppicev1.Session{
+			Name: req.GetName(), Organisation: org, Template: templateName, Size: size, Env: req.GetEnv(), Labels: req.GetLabels(),
+		})
+		start, err := m.planStart(session, nil, false)
+		if err != nil {
+			return err
+		}
+		if session.Record.Template, err = m.store.Template(ctx, templateName); err != nil {
+			return err
+		}
+		session.TemplateDigest = "sha256:" + session.Record.GetTemplate().GetDigest()
+		p.receipt.SessionIds = []string{session.GetId()}
+		p.begin(session, &recordv1.Operation{Kind: opCreate, Start: start})
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	session, err := m.store.Session(ctx, org, receipt.GetSessionIds()[0])
+	return public(session, err)
+}
+
+// Fork starts new sessions from a snapshot of another, which it takes if need be.
+func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {
+	whole := newRequest(org, req)
+	parent, point, err := m.change(ctx, whole, req.GetSession(), func(p *plan, parent *store.Session) error {
+		return m.planForkPoint(ctx, p, parent, req)
+	})
+	if err != nil {
+		return nil, err
+	}
+	from, err := m.store.Snapshot(ctx, parent, point.GetSnapshotId())
+	if err != nil {
+		return nil, err
+	}
+	receipt, err := m.perform(ctx, whole.part("children"), func(p *plan) error {
+		return m.planChildren(p, parent, from, req)
+	})
+	if err != nil {
+		// After these the children may yet come to be.
+		if code := status.Code(err); ctx.Err() == nil && code != codes.Unavailable {
+			m.withdrawFork(ctx, whole, parent, from, req.GetPoint() == nil)
+		}
+		return nil, err
+	}
+
+	children, err := m.store.Sessions(ctx, org, receipt.GetSessionIds())
+	response := &coppicev1.ForkSessionResponse{Snapshot: from.GetSnapshot()}
+	for _, id := range receipt.GetSessionIds() {
+		if children[id] != nil {
+			response.Sessions = append(response.Sessions, children[id].Session)
+		}
+	}
+	return response, err
+}
+
+func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Session, req *coppicev1.ForkSessionRequest) error {
+	switch {
+	case req.GetPoint() != nil:
+		snapshot, err := m.store.Snapshot(ctx, parent, req.GetSnapshot())
+		p.receipt.SnapshotId = snapshot.GetSnapshot().GetId()
+		return err
+	case hasSandbox(parent.GetState()):
+		take := p.planTake(parent, !req.GetDiskOnly(), coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK)
+		p.begin(parent, &recordv1.Operation{Kind: opSnapshot, Take: take})
+		return nil
+	default:
+		snapshot, err := m.latest(ctx, parent)
+		p.receipt.SnapshotId = snapshot.GetSnapshot().GetId()
+		return err
+	}
+}
+
+func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
+	for range max(req.GetCount(), 1) {
+		child := newSession(&coppicev1.Session{
+			Organisation:     parent.GetOrganisation(),
+			Template:         parent.GetTemplate(),
+			TemplateDigest:   parent.GetTemplateDigest(),
+			Size:             from.GetInfo().GetSize(),
+			Env:              parent.GetEnv(),
+			Labels:           parent.GetLabels(),
+			ParentSessionId:  parent.GetId(),
+			ParentSnapshotId: from.GetSnapshot().GetId(),
+		})
+		child.Epoch, child.Record.Template = parent.GetEpoch()+1, parent.Record.GetTemplate()
+		start, err := m.planStart(child, from, req.GetDiskOnly())
+		if err != nil {
+			return err
+		}
+		p.receipt.SessionIds = append(p.receipt.SessionIds, child.GetId())
+		p.begin(child, &recordv1.Operation{Kind: opCreate, Start: start})
+	}
+	for _, child := range p.begun {
+		child.Record.Operation.Siblings = p.receipt.GetSessionIds()
+	}
+	return nil
+}
+
+// withdrawFork leaves the parent of a failed fork as it was.
+func (m *Manager) withdrawFork(ctx context.Context, fork request, parent *store.Session, from *recordv1.Snapshot, fromNow bool) {
+	_, _, err := m.change(ctx, request{org: fork.org}, parent.GetId(), func(p *plan, parent *store.Session) error {
+		withdrawReceipt(p.txn, &recordv1.Operation{ReceiptId: fork.receiptID})
+		if fromNow && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK && hasSandbox(parent.GetState()) {
+			return m.planDeleteSnapshot(ctx, p, parent, from.GetSnapshot().GetId())
+		}
+		return nil
+	})
+	if err != nil {
+		slog.Warn("could not remove a failed fork's snapshot", "session", parent.GetId(), "error", err)
+	}
+}
+
+func newSession(session *coppicev1.Session) *store.Session {
+	session.Id, session.Epoch, session.CreateTime = ids.Session.New(), 1, timestamppb.Now()
+	return store.NewSession(&recordv1.Session{Session: session})
+}
+
+// planStart places the session's next sandbox, and claims a generation for it.
+func (m *Manager) planStart(session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*recordv1.Start, error) {
+	node, err := m.fleet.Place(fleet.Need{Size: session.GetSize(), Snapshot: from, DiskOnly: diskOnly})
+	if err != nil {
+		return nil, err
+	}
+	session.Record.LastGeneration++
+	start := &recordv1.Start{Node: node.GetId(), Isolation: node.GetIsolation(), Generation: session.Record.GetLastGeneration()}
+	if snapshot := from.GetSnapshot(); snapshot != nil {
+		start.Snapshot = session.SnapshotRef(snapshot.GetId())
+		start.Snapshot.SessionId = snapshot.GetSessionId()
+		start.DiskOnly = diskOnly || snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+	}
+	return start, nil
+}
+
+// checkName refuses a name that is shaped like an id, or that find finds.
+func checkName(name string, kind ids.Kind, find func() error) error {
+	if name == "" {
+		return nil
+	}
+	if kind.Is(name) {
+		return status.Errorf(codes.InvalidArgument, "the name %q is shaped like an id: choose another", name)
+	}
+	switch err := find(); status.Code(err) {
+	case codes.OK:
+		return status.Errorf(codes.AlreadyExists, "the name %q is taken: choose another, or delete what has it", name)
+	case codes.NotFound:
+		return nil
+	default:
+		return err
+	}
+}
+
+func checkEnv(env map[string]string) error {
+	total := 0
+	for name, value := range env {
+		if name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00") {
+			return status.Errorf(codes.InvalidArgument, "the environment variable %.80q is not valid: a name has no '=', and neither name nor value a NUL", name)
+		}
+		size := len(name) + 1 + len(value)
+		if total += size; size > maxEnvEntry || total > maxEnvBytes {
+			return status.Error(codes.InvalidArgument, "the environment is over 256 KiB, or one variable over 128 KiB: put large values in files")
+		}
+	}
+	return nil
+}
+
+func wholeMiB(bytes uint64) uint64 {
+	return (min(bytes, math.MaxInt64) + units.MiB - 1) / units.MiB * units.MiB
+}
+
+func public(session *store.Session, err error) (*coppicev1.Session, error) {
+	if err != nil {
+		return nil, err
+	}
+	return session.Session, nil
+}

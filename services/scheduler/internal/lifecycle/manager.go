@@ -1,0 +1,224 @@
+// Package lifecycle takes sessions through their states.
+//
+// An operation is first written to the session's record, with every id that it
+// will use. Its steps then run on the node, and a second write records the
+// result. Only then is a sandbox that it replaced destroyed. So whichever
+// scheduler finds an operation without a living owner can finish or undo it.
+package lifecycle
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/ids"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// Manager runs operations on sessions. Any number may share a store.
+type Manager struct {
+	store       *store.Store
+	fleet       *fleet.Fleet
+	defaultSize config.Size
+	id          string
+	// life is the scheduler's. Operations run on it, not on their callers'.
+	life context.Context
+	// runs holds the ids of the runs that this scheduler is carrying out.
+	runs sync.Map
+}
+
+// New returns a manager that works until life ends.
+func New(life context.Context, db *store.Store, nodes *fleet.Fleet, defaultSize config.Size) *Manager {
+	return &Manager{store: db, fleet: nodes, defaultSize: defaultSize, id: ids.Scheduler.New(), life: life}
+}
+
+// request is one call of the API, as far as repeating it goes.
+type request struct {
+	org string
+	// receiptID is empty if the caller gave no request id.
+	receiptID   string
+	fingerprint []byte
+}
+
+func newRequest(org string, message interface {
+	proto.Message
+	GetRequestId() string
+},
+) request {
+	if message.GetRequestId() == "" {
+		return request{org: org}
+	}
+	// gRPC has just decoded the message, so it encodes.
+	data, _ := proto.MarshalOptions{Deterministic: true}.Marshal(message)
+	fingerprint := sha256.Sum256(append([]byte(proto.MessageName(message)), data...))
+	return request{org: org, receiptID: fmt.Sprintf("%x", sha256.Sum256([]byte(message.GetRequestId()))), fingerprint: fingerprint[:]}
+}
+
+// part is the request of one stage of r.
+func (r request) part(name string) request {
+	if r.receiptID != "" {
+		r.receiptID += ":" + name
+	}
+	return r
+}
+
+// plan is what a request comes to: changes to write, and operations to run.
+type plan struct {
+	txn     *store.Txn
+	receipt *recordv1.Receipt
+	// begun holds the sessions that were given an operation.
+	begun []*store.Session
+	// then runs once the changes are written.
+	then func()
+}
+
+// perform does what decide plans, once for each request however often it is
+// repeated, and returns its receipt. decide is asked again if what it read changes.
+func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) error) (*recordv1.Receipt, error) {
+	for {
+		if receipt, err := m.replay(ctx, req); receipt != nil || err != nil {
+			return receipt, err
+		}
+		p := &plan{txn: m.store.Begin(req.org), receipt: &recordv1.Receipt{Fingerprint: req.fingerprint}, then: func() {}}
+		if err := decide(p); err != nil {
+			// The refusal may come of this very request, made by another caller just now.
+			if receipt, _ := m.replay(ctx, req); receipt != nil {
+				return receipt, nil
+			}
+			return nil, err
+		}
+		if req.receiptID != "" {
+			p.txn.PutReceipt(req.receiptID, p.receipt)
+		}
+		for _, session := range p.begun {
+			session.Record.Operation.ReceiptId = req.receiptID
+		}
+
+		done := make(chan error, 1)
+		go func() { done <- m.carryOut(p) }()
+		select {
+		case err := <-done:
+			if !errors.Is(err, store.ErrConflict) {
+				return p.receipt, err
+			}
+		case <-ctx.Done():
+			return nil, status.FromContextError(ctx.Err()).Err()
+		}
+	}
+}
+
+// replay returns the receipt of a request that was made before, once its
+// operations are over. If they failed, there is none.
+func (m *Manager) replay(ctx context.Context, req request) (*recordv1.Receipt, error) {
+	if req.receiptID == "" {
+		return nil, nil
+	}
+	receipt, err := m.store.Receipt(ctx, req.org, req.receiptID)
+	if receipt == nil {
+		return nil, err
+	}
+	if !bytes.Equal(receipt.GetFingerprint(), req.fingerprint) {
+		return nil, status.Error(codes.InvalidArgument, "the request id was used for a different request: give each request an id of its own")
+	}
+	for _, id := range receipt.GetSessionIds() {
+		_, err := m.await(ctx, req.org, id, func(s *store.Session) bool { return s.Record.GetOperation().GetReceiptId() != req.receiptID })
+		if err != nil && status.Code(err) != codes.NotFound {
+			return nil, err
+		}
+	}
+	now, err := m.store.Receipt(ctx, req.org, req.receiptID)
+	if now != nil && !proto.Equal(now, receipt) {
+		// That attempt failed, and another caller has begun the next.
+		return m.replay(ctx, req)
+	}
+	return now, err
+}
+
+// await reads a session once it is as ready wants it.
+func (m *Manager) await(ctx context.Context, org, idOrName string, ready func(*store.Session) bool) (*store.Session, error) {
+	session, err := m.store.Session(ctx, org, idOrName)
+	if err != nil || ready(session) {
+		return session, err
+	}
+	id := session.GetId()
+	err = m.store.Until(ctx, org, id, func() (bool, error) {
+		session, err = m.store.Session(ctx, org, id)
+		return err == nil && ready(session), err
+	})
+	return session, err
+}
+
+func idle(session *store.Session) bool { return session.Record.GetOperation() == nil }
+
+// change is perform for a request on one session, which waits its turn.
+func (m *Manager) change(ctx context.Context, req request, idOrName string, decide func(*plan, *store.Session) error) (*store.Session, *recordv1.Receipt, error) {
+	receipt, err := m.perform(ctx, req, func(p *plan) error {
+		session, err := m.await(ctx, req.org, idOrName, idle)
+		if err != nil {
+			return err
+		}
+		p.receipt.SessionIds = []string{session.GetId()}
+		return decide(p, session)
+	})
+	if err != nil {
+		return nil, nil, err
+	}
+	session, err := m.store.Session(ctx, req.org, receipt.GetSessionIds()[0])
+	return session, receipt, err
+}
+
+// begin gives a session an operation, as part of the plan.
+func (p *plan) begin(session *store.Session, op *recordv1.Operation) {
+	op.From = session.GetState()
+	if during := machine[op.GetKind()].during; during != unchanged {
+		session.State = during
+	}
+	session.Record.Operation = op
+	session.Record.Step++
+	p.begun = append(p.begun, session)
+}
+
+// carryOut writes a plan, and runs its operations to their end.
+func (m *Manager) carryOut(p *plan) error {
+	for _, session := range p.begun {
+		op := session.Record.GetOperation()
+		op.Owner, op.RunId = m.id, ids.Call.New()
+		m.runs.Store(op.GetRunId(), true)
+		defer m.runs.Delete(op.GetRunId())
+		p.txn.PutSession(session)
+	}
+	if err := p.txn.Commit(m.life); err != nil {
+		return m.unlessStopping(err)
+	}
+	p.then()
+
+	results := make(chan error, len(p.begun))
+	for _, session := range p.begun {
+		go func() { results <- newRun(m, session).execute(m.life) }()
+	}
+	var cause error
+	for range p.begun {
+		// A fork's child that fails takes the others with it; its error says why.
+		if err := <-results; err != nil && (cause == nil || status.Code(cause) == codes.Aborted) {
+			cause = err
+		}
+	}
+	return m.unlessStopping(cause)
+}
+
+func (m *Manager) unlessStopping(err error) error {
+	if err != nil && m.life.Err() != nil {
+		return status.Error(codes.Unavailable, "the scheduler is stopping: repeat the request")
+	}
+	return err
+}

@@ -1,0 +1,169 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// Pause freezes a session.
+func (m *Manager) Pause(ctx context.Context, org string, req *coppicev1.PauseSessionRequest) (*coppicev1.Session, error) {
+	return public(m.move(ctx, newRequest(org, req), req.GetSession(), opPause, false))
+}
+
+// Resume thaws a session.
+func (m *Manager) Resume(ctx context.Context, org string, req *coppicev1.ResumeSessionRequest) (*coppicev1.Session, error) {
+	return public(m.move(ctx, newRequest(org, req), req.GetSession(), opResume, false))
+}
+
+// Suspend stores a session and gives up its sandbox.
+func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.SuspendSessionRequest) (*coppicev1.Session, error) {
+	return public(m.move(ctx, newRequest(org, req), req.GetSession(), opSuspend, false))
+}
+
+// Restore runs a suspended or failed session again.
+func (m *Manager) Restore(ctx context.Context, org string, req *coppicev1.RestoreSessionRequest) (*coppicev1.Session, error) {
+	return public(m.move(ctx, newRequest(org, req), req.GetSession(), opRestore, req.GetDiskOnly()))
+}
+
+// move takes a session to the state that an operation ends in, unless it is there.
+func (m *Manager) move(ctx context.Context, req request, idOrName string, kind recordv1.OperationKind, diskOnly bool) (*store.Session, error) {
+	session, _, err := m.change(ctx, req, idOrName, func(p *plan, session *store.Session) error {
+		return m.planMove(ctx, p, session, kind, diskOnly)
+	})
+	return session, err
+}
+
+func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session, kind recordv1.OperationKind, diskOnly bool) error {
+	if session.GetState() == machine[kind].to {
+		return nil
+	}
+	if err := machine[kind].allows(session); err != nil {
+		return err
+	}
+	op := &recordv1.Operation{Kind: kind}
+	if kind == opSuspend {
+		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
+	}
+	if kind == opRestore {
+		from, err := m.latest(ctx, session)
+		if err != nil {
+			return err
+		}
+		if op.Start, err = m.planStart(session, from, diskOnly); err != nil {
+			return err
+		}
+	}
+	p.begin(session, op)
+	return nil
+}
+
+// latest returns the newest snapshot of the session's history that can be reached.
+func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1.Snapshot, error) {
+	for _, id := range []string{session.GetHeadSnapshotId(), session.GetStoredSnapshotId()} {
+		if id == "" {
+			continue
+		}
+		snapshot, err := m.store.Snapshot(ctx, session, id)
+		if err != nil || isStored(snapshot) || m.fleet.Alive(snapshot.GetNode()) {
+			return snapshot, err
+		}
+	}
+	return nil, status.Errorf(codes.FailedPrecondition, "session %s has no snapshot within reach to start from: %s", session.GetId(), session.GetStateReason())
+}
+
+// Rollback takes a session back to one of its snapshots.
+func (m *Manager) Rollback(ctx context.Context, org string, req *coppicev1.RollbackSessionRequest) (*coppicev1.RollbackSessionResponse, error) {
+	session, receipt, err := m.change(ctx, newRequest(org, req), req.GetSession(), func(p *plan, session *store.Session) error {
+		if err := machine[opRollback].allows(session); err != nil {
+			return err
+		}
+		target, err := m.store.Snapshot(ctx, session, req.GetSnapshot())
+		if err != nil {
+			return err
+		}
+		op := &recordv1.Operation{Kind: opRollback}
+		if op.Start, err = m.planStart(session, target, req.GetDiskOnly()); err != nil {
+			return err
+		}
+		// Without a sandbox, what is left behind is a snapshot already.
+		p.receipt.SnapshotId, p.receipt.ProcessesRestarted = session.GetHeadSnapshotId(), op.GetStart().GetDiskOnly()
+		if hasSandbox(session.GetState()) {
+			op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK)
+		}
+		p.begin(session, op)
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.RollbackSessionResponse{
+		Session:            session.Session,
+		UndoSnapshotId:     receipt.GetSnapshotId(),
+		ProcessesRestarted: receipt.GetProcessesRestarted(),
+	}, nil
+}
+
+// Delete removes a session, whatever is being done to it.
+func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteSessionRequest) error {
+	_, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
+		session, err := m.store.Session(ctx, org, req.GetSession())
+		if err == nil {
+			m.erase(p, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_DELETED})
+		}
+		return err
+	})
+	return err
+}
+
+// erase plans the removal of a session's records, and then of its sandboxes.
+func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event) {
+	event.SessionId = session.GetId()
+	p.txn.AddEvent(event)
+	p.txn.DeleteSession(session)
+	for _, node := range session.Record.GetNodes() {
+		p.txn.AddGarbage(node, session.SnapshotRef(""))
+	}
+	op, before := session.Record.GetOperation(), p.then
+	p.then = func() {
+		before()
+		if start := op.GetStart(); start != nil {
+			m.retire(m.life, start.GetNode(), startedRef(session, start))
+		}
+		if hasSandbox(cmp.Or(op.GetFrom(), session.GetState())) || session.Record.GetStranded() {
+			m.retire(m.life, session.GetNode(), session.Sandbox())
+		}
+	}
+}
+
+// Awake returns a session once it runs. If it sleeps, it is woken, or else waited
+// for until somebody else wakes it.
+func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
+	for {
+		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
+			return s.GetState() == running || (idle(s) && (wake || s.GetState() == failed))
+		})
+		switch {
+		case err != nil || session.GetState() == running:
+			return session, err
+		case session.GetState() == failed:
+			return nil, forbidden("use", session)
+		}
+		idOrName = session.GetId()
+		_, _, err = m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) error {
+			if kind, sleeps := map[state]recordv1.OperationKind{paused: opResume, suspended: opRestore}[session.GetState()]; sleeps {
+				return m.planMove(ctx, p, session, kind, false)
+			}
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+}

@@ -1,0 +1,92 @@
+package lifecycle
+
+import (
+	"context"
+
+	"google.golang.org/protobuf/proto"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// start starts the operation's new sandbox.
+func (r *run) start(ctx context.Context) error {
+	start := r.op.GetStart()
+	return r.fleet.Call(ctx, start.GetNode(), func(node nodev1.SandboxServiceClient) error {
+		_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
+			Ref:      startedRef(r.session, start),
+			Template: r.session.Record.GetTemplate(),
+			Size:     r.session.GetSize(),
+			Env:      r.session.GetEnv(),
+			Snapshot: start.GetSnapshot(),
+			DiskOnly: start.GetDiskOnly(),
+		})
+		return err
+	})
+}
+
+func startedRef(session *store.Session, start *recordv1.Start) *nodev1.SandboxRef {
+	ref := session.Sandbox()
+	ref.Generation = start.GetGeneration()
+	return ref
+}
+
+// pause freezes the session's sandbox, if it has one.
+func (r *run) pause(ctx context.Context) error {
+	if !hasSandbox(r.op.GetFrom()) {
+		return nil
+	}
+	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
+		_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep()})
+		return err
+	})
+}
+
+// resume thaws the session's sandbox.
+func (r *run) resume(ctx context.Context) error {
+	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
+		_, err := node.ResumeSandbox(ctx, &nodev1.ResumeSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep()})
+		return err
+	})
+}
+
+// take takes the operation's snapshot, if it has one.
+func (r *run) take(ctx context.Context) error {
+	if r.op.GetTake() == nil {
+		return nil
+	}
+	snapshot := proto.CloneOf(r.op.GetTake())
+	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
+		reply, err := node.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{
+			Ref:        r.session.Sandbox(),
+			SnapshotId: snapshot.GetId(),
+			Full:       snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
+		})
+		snapshot.CreateTime, snapshot.Durability = reply.GetInfo().GetTime(), coppicev1.Durability_DURABILITY_LOCAL
+		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
+		return err
+	})
+}
+
+// upload stores the snapshot that was taken.
+func (r *run) upload(ctx context.Context) error {
+	r.taken.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
+	return r.uploadSnapshot(ctx, r.session, r.taken)
+}
+
+func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot) error {
+	request := &nodev1.StoreSnapshotRequest{Snapshot: session.SnapshotRef(snapshot.GetSnapshot().GetId())}
+	if id := session.GetStoredSnapshotId(); id != "" {
+		request.Relatives = append(request.Relatives, session.SnapshotRef(id))
+	}
+	if id := session.GetParentSnapshotId(); id != "" {
+		request.Relatives = append(request.Relatives,
+			&nodev1.SnapshotRef{Organisation: session.GetOrganisation(), SessionId: session.GetParentSessionId(), SnapshotId: id})
+	}
+	return m.fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {
+		_, err := node.StoreSnapshot(ctx, request)
+		return err
+	})
+}

@@ -1,0 +1,64 @@
+package store
+
+import (
+	"context"
+	"regexp"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/record"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	eventsPerOrganisation = 100_000
+	eventsPerSession      = 1000
+	deletedEventsKept     = 24 * time.Hour
+	eventBatch            = 256
+)
+
+var cursorPattern = regexp.MustCompile(`^\d{1,18}-\d{1,18}$`)
+
+// AddEvent records an event. It must come before a DeleteSession of its session.
+func (t *Txn) AddEvent(event *coppicev1.Event) {
+	event.Time = timestamppb.Now()
+	data := t.encode(&recordv1.Event{Event: event})
+	t.do("XADD", t.key("events"), "MAXLEN", "~", eventsPerOrganisation, "*", "record", data)
+	t.do("XADD", t.key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
+}
+
+// Events returns the next few events after a cursor: those of one session, or
+// with an empty id those of all.
+func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*coppicev1.Event, error) {
+	stream, start := orgKey(org, "events"), "-"
+	if sessionID != "" {
+		stream = orgKey(org, "events", sessionID)
+	}
+	if after != "" {
+		if !cursorPattern.MatchString(after) {
+			return nil, status.Error(codes.InvalidArgument, "`after` is not an event's cursor")
+		}
+		start = "(" + after
+	}
+	var messages []redis.XMessage
+	err := try(ctx, func() (err error) {
+		messages, err = s.redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
+		return err
+	})
+	var events []*coppicev1.Event
+	for _, message := range messages {
+		data, _ := message.Values["record"].(string)
+		r := &recordv1.Event{}
+		if err := record.Unmarshal([]byte(data), r); err != nil {
+			return nil, err
+		}
+		r.Event.Cursor = message.ID
+		events = append(events, r.GetEvent())
+	}
+	return events, err
+}

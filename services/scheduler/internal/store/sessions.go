@@ -1,0 +1,234 @@
+package store
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	// maxScanned bounds the work of one page of a filtered list.
+	maxScanned = 2000
+	// maxPageBytes keeps a page within gRPC's default limit on a message.
+	maxPageBytes = 3 << 20
+)
+
+// Session is a session's record as it was read. Writing it back fails with
+// ErrConflict if another has written it since.
+type Session struct {
+	*coppicev1.Session
+	Record *recordv1.Session
+
+	revision string
+	placedOn string
+}
+
+// NewSession wraps a record that is not stored yet.
+func NewSession(r *recordv1.Session) *Session {
+	return &Session{Session: r.GetSession(), Record: r}
+}
+
+// Sandbox names the session's present or last sandbox.
+func (s *Session) Sandbox() *nodev1.SandboxRef {
+	return &nodev1.SandboxRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), Generation: s.GetGeneration()}
+}
+
+// SnapshotRef names one of the session's snapshots.
+func (s *Session) SnapshotRef(id string) *nodev1.SnapshotRef {
+	return &nodev1.SnapshotRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), SnapshotId: id}
+}
+
+// placement is the node that the session counts on having its sandbox, if any.
+func (s *Session) placement() string {
+	if s.GetState() == coppicev1.SessionState_SESSION_STATE_RUNNING || s.GetState() == coppicev1.SessionState_SESSION_STATE_PAUSED {
+		return s.GetNode()
+	}
+	return ""
+}
+
+// Session finds a session by id or name.
+func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, error) {
+	id := idOrName
+	if !ids.Session.Is(id) {
+		var err error
+		if id, err = s.field(ctx, orgKey(org, "names"), idOrName); err != nil {
+			return nil, err
+		}
+	}
+	found, err := s.Sessions(ctx, org, []string{id})
+	if err != nil {
+		return nil, err
+	}
+	if found[id] == nil {
+		return nil, status.Errorf(codes.NotFound, "there is no session %.80q: list the sessions to see their ids and names", idOrName)
+	}
+	return found[id], nil
+}
+
+// Sessions reads those of the sessions that exist, by id.
+func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[string]*Session, error) {
+	replies := map[string]*redis.MapStringStringCmd{}
+	err := try(ctx, func() error {
+		_, err := s.redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+			for _, id := range list {
+				replies[id] = pipe.HGetAll(ctx, orgKey(org, "session", id))
+			}
+			return nil
+		})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	found := map[string]*Session{}
+	for id, reply := range replies {
+		if len(reply.Val()) == 0 {
+			continue
+		}
+		r := &recordv1.Session{}
+		if err := record.Unmarshal([]byte(reply.Val()["record"]), r); err != nil {
+			return nil, err
+		}
+		found[id] = NewSession(r)
+		found[id].revision, found[id].placedOn = reply.Val()["revision"], found[id].placement()
+	}
+	return found, nil
+}
+
+// ListSessions returns a page of sessions, and the token of the next.
+func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.ListSessionsRequest, size int) ([]*coppicev1.Session, string, error) {
+	index := orgKey(org, "sessions")
+	if labels := query.GetLabels(); len(labels) > 0 {
+		name := slices.Min(slices.Collect(maps.Keys(labels)))
+		index = labelIndex(org, name, labels[name])
+	}
+	var page []*coppicev1.Session
+	token, bytes := query.GetPageToken(), 0
+	for scanned := 0; scanned < maxScanned; {
+		batch := max(size+1, 100)
+		members, err := s.before(ctx, index, token, batch)
+		if err != nil {
+			return nil, "", err
+		}
+		list := make([]string, len(members))
+		for i, member := range members {
+			list[i] = indexedID(member)
+		}
+		found, err := s.Sessions(ctx, org, list)
+		if err != nil {
+			return nil, "", err
+		}
+		for i, id := range list {
+			if session := found[id]; session != nil && matches(session, query) {
+				if bytes += proto.Size(session.Session); len(page) == size || bytes > maxPageBytes {
+					return page, token, nil
+				}
+				page = append(page, session.Session)
+			}
+			token = members[i]
+		}
+		if len(members) < batch {
+			return page, "", nil
+		}
+		scanned += batch
+	}
+	return page, token, nil
+}
+
+func matches(session *Session, query *coppicev1.ListSessionsRequest) bool {
+	for name, wanted := range query.GetLabels() {
+		if value, ok := session.GetLabels()[name]; !ok || value != wanted {
+			return false
+		}
+	}
+	return len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), session.GetState())
+}
+
+// Pending lists the sessions that have an operation in progress.
+func (s *Store) Pending(ctx context.Context, org string) ([]string, error) {
+	return s.members(ctx, orgKey(org, "pending"))
+}
+
+// PlacedOn lists the sessions that run or are paused on a node.
+func (s *Store) PlacedOn(ctx context.Context, org, node string) ([]string, error) {
+	return s.members(ctx, orgKey(org, "placed", node))
+}
+
+// PutSession writes a session. A new one's name must be free.
+func (t *Txn) PutSession(session *Session) {
+	id := session.GetId()
+	session.UpdateTime = timestamppb.Now()
+	t.guard(t.key("session", id), "revision", session.revision)
+	t.do("HSET", t.key("session", id), "revision", t.id, "record", t.encode(session.Record))
+	t.written = append(t.written, session)
+
+	if session.revision == "" {
+		if session.GetName() != "" {
+			t.guard(t.key("names"), session.GetName(), "")
+			t.do("HSET", t.key("names"), session.GetName(), id)
+		}
+		for _, index := range t.indexes(session) {
+			t.do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), id))
+		}
+	}
+	if session.Record.GetOperation() != nil {
+		t.do("SADD", t.key("pending"), id)
+	} else {
+		t.do("SREM", t.key("pending"), id)
+	}
+	t.place(session, session.placement())
+}
+
+// DeleteSession removes a session and its snapshots' records.
+func (t *Txn) DeleteSession(session *Session) {
+	id := session.GetId()
+	t.guard(t.key("session", id), "revision", session.revision)
+	for _, part := range []string{"session", "snapshots", "snapshot-names", "snapshot-order"} {
+		t.do("UNLINK", t.key(part, id))
+	}
+	if session.GetName() != "" {
+		t.do("HDEL", t.key("names"), session.GetName())
+	}
+	for _, index := range t.indexes(session) {
+		t.do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), id))
+	}
+	t.do("SREM", t.key("pending"), id)
+	t.do("EXPIRE", t.key("events", id), int(deletedEventsKept.Seconds()))
+	t.place(session, "")
+}
+
+func (t *Txn) place(session *Session, node string) {
+	if session.placedOn != node && session.placedOn != "" {
+		t.do("SREM", t.key("placed", session.placedOn), session.GetId())
+	}
+	if session.placedOn != node && node != "" {
+		t.do("SADD", t.key("placed", node), session.GetId())
+	}
+	t.do("PUBLISH", t.key("changes"), session.GetId())
+}
+
+func (t *Txn) indexes(session *Session) []string {
+	list := []string{t.key("sessions")}
+	for name, value := range session.GetLabels() {
+		list = append(list, labelIndex(t.org, name, value))
+	}
+	return list
+}
+
+func labelIndex(org, name, value string) string {
+	return orgKey(org, "label", fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q=%q", name, value))))
+}

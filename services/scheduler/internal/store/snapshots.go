@@ -1,0 +1,111 @@
+package store
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+)
+
+// Snapshot finds one of a session's snapshots by id or name.
+func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string) (*recordv1.Snapshot, error) {
+	org, id := session.GetOrganisation(), idOrName
+	if !ids.Snapshot.Is(id) {
+		var err error
+		if id, err = s.field(ctx, orgKey(org, "snapshot-names", session.GetId()), idOrName); err != nil {
+			return nil, err
+		}
+	}
+	snapshot := &recordv1.Snapshot{}
+	found, err := s.read(ctx, orgKey(org, "snapshots", session.GetId()), id, snapshot)
+	if err == nil && !found {
+		err = status.Errorf(codes.NotFound, "session %s has no snapshot %.80q: list its snapshots to see their ids and names", session.GetId(), idOrName)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return snapshot, nil
+}
+
+// ListSnapshots returns a page of a session's snapshots, and the token of the next.
+func (s *Store) ListSnapshots(ctx context.Context, session *Session, token string, size int) ([]*recordv1.Snapshot, string, error) {
+	org := session.GetOrganisation()
+	members, err := s.before(ctx, orgKey(org, "snapshot-order", session.GetId()), token, size+1)
+	if err != nil || len(members) == 0 {
+		return nil, "", err
+	}
+	if token = ""; len(members) > size {
+		members, token = members[:size], members[size-1]
+	}
+	for i, member := range members {
+		members[i] = indexedID(member)
+	}
+	var values []any
+	err = try(ctx, func() error {
+		values, err = s.redis.HMGet(ctx, orgKey(org, "snapshots", session.GetId()), members...).Result()
+		return err
+	})
+	var page []*recordv1.Snapshot
+	for _, value := range values {
+		if data, ok := value.(string); ok && err == nil {
+			page = append(page, &recordv1.Snapshot{})
+			err = record.Unmarshal([]byte(data), page[len(page)-1])
+		}
+	}
+	return page, token, err
+}
+
+// PutSnapshot writes a snapshot. The transaction must write its session too,
+// whose revision guards all its snapshots.
+func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
+	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
+	t.do("HSET", t.key("snapshots", session), snapshot.GetId(), t.encode(r))
+	t.do("ZADD", t.key("snapshot-order", session), 0, indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	if snapshot.GetName() != "" {
+		t.do("HSET", t.key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
+	}
+}
+
+// DeleteSnapshot removes a snapshot's record, under the same rule as PutSnapshot.
+func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
+	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
+	t.do("HDEL", t.key("snapshots", session), snapshot.GetId())
+	t.do("ZREM", t.key("snapshot-order", session), indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	if snapshot.GetName() != "" {
+		t.do("HDEL", t.key("snapshot-names", session), snapshot.GetName())
+	}
+}
+
+// AddGarbage notes that a node has snapshots to remove.
+func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
+	t.do("SADD", t.key("garbage"), t.encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
+}
+
+// CollectGarbage offers some of the garbage to remove, and forgets what that has
+// removed. It returns how much that was.
+func (s *Store) CollectGarbage(ctx context.Context, org string, remove func(*recordv1.Garbage) bool) (removed int, err error) {
+	const batch = 64
+	var members []string
+	err = try(ctx, func() error {
+		members, err = s.redis.SRandMemberN(ctx, orgKey(org, "garbage"), batch).Result()
+		return err
+	})
+	for _, member := range members {
+		garbage := &recordv1.Garbage{}
+		if err := record.Unmarshal([]byte(member), garbage); err != nil {
+			return removed, err
+		}
+		if remove(garbage) {
+			if err := try(ctx, func() error { return s.redis.SRem(ctx, orgKey(org, "garbage"), member).Err() }); err != nil {
+				return removed, err
+			}
+			removed++
+		}
+	}
+	return removed, err
+}
