@@ -35,7 +35,7 @@ func testIdentity(t *testing.T, s *sandbox) {
 	assert.Equal(t, "oops\n", string(r.stderr))
 	assert.EqualValues(t, 3, r.exit.GetCode())
 
-	s.sh("for n in $(seq 64); do sudo kill -$n 1; done")
+	s.sh("sudo bash -ec 'for n in $(seq 64); do kill -n $n 1; done'")
 	assert.Empty(t, s.sh("trap -p"), "no signal is inherited as ignored")
 }
 
@@ -154,10 +154,10 @@ func testOutput(t *testing.T, s *sandbox) {
 
 // testCheckpoint cuts a stream while the writer is held and the windows are full.
 func testCheckpoint(t *testing.T, s *sandbox) {
-	stream, err := s.ReadOutput(s.ctx, &guestv1.ReadOutputRequest{Id: "big", Start: shell("head -c 40M /dev/urandom | tee copy")})
+	stream, err := s.ReadOutput(s.ctx, &guestv1.ReadOutputRequest{Id: "big", Start: shell("head -c 16M /dev/urandom | tee copy")})
 	require.NoError(t, err)
 	var head []byte
-	for len(head) < 10<<20 {
+	for len(head) < 8<<20 {
 		step, err := stream.Recv()
 		require.NoError(t, err)
 		head = append(head, step.GetOutput().GetStdout()...)

@@ -13,6 +13,9 @@ import (
 	"github.com/coppice/coppice/guest/internal/account"
 )
 
+// pipeSize lets a command write on while the daemon sends a step.
+const pipeSize = 256 << 10
+
 // stdio is both ends of a command's standard files.
 type stdio struct {
 	child    [3]int
@@ -51,6 +54,7 @@ func (s *stdio) openPipes(stdin bool, null *os.File, user account.User) error {
 		if i == 0 {
 			ours, theirs = theirs, ours
 		}
+		_, _ = unix.FcntlInt(uintptr(ours), unix.F_SETPIPE_SZ, pipeSize) // only speed depends on it
 		_, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK)
 		if file := os.NewFile(uintptr(ours), "pipe"); i == 0 {
 			s.input = file

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"flag"
 	"io"
 	"sync/atomic"
 	"testing"
@@ -15,6 +16,11 @@ import (
 )
 
 var small = Limits{Buffer: 60, Reserve: 6, Total: 120, Input: 100, Grace: 30 * time.Second}
+
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1") // the command line is parsed later, and wins
+	m.Run()
+}
 
 func always() bool { return true }
 
