@@ -104,3 +104,9 @@ func (s *Stack) Signal(ctx context.Context, part string, signal syscall.Signal) 
 	}
 	return syscall.Kill(pid, signal)
 }
+
+// Runs reports whether a part of the stack is running now.
+func (s *Stack) Runs(part string) bool {
+	_, err := s.find(part)
+	return err == nil
+}

@@ -1,0 +1,108 @@
+package main
+
+import (
+	_ "embed"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/coppice/coppice/e2e/stack"
+)
+
+//go:embed server.py
+var server []byte
+
+// steps is the tour, in order.
+var steps = []struct {
+	title string
+	run   func(*tour)
+}{
+	{"Start Coppice. The first time on a machine, this builds the base template.", (*tour).up},
+	{"Create a session: a Linux computer of your own.", create},
+	{"Start a server that holds a random token and a counter, only in memory.", serve},
+	{"Make a git repository.", makeRepository},
+	{"Fork three ways, memory and all.", fork},
+	{"Take a full snapshot, wreck the session, and roll back.", rollBack},
+	{"Suspend the session to storage.", suspend},
+	{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }},
+	{"Restore the session.", restore},
+	{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }},
+}
+
+func (t *tour) up() { t.do("coppice up --detach", t.stack.Up) }
+
+func (t *tour) down() {
+	t.do("coppice down", func() error { return t.stack.Down() })
+	t.check(t.err == nil, "No process, mount, loop device, control group or namespace is left.")
+}
+
+// answers asks a session's server, and reports whether it has the token and this count.
+func (t *tour) answers(session string, count int) bool {
+	return t.coppice("exec", session, "--", "curl", "-sS", "localhost:8000") == fmt.Sprintf("token %s count %d", t.token, count)
+}
+
+func (t *tour) hasRepository() bool {
+	return t.coppice("exec", "box", "--", "git", "-C", "repo", "log", "--format=%s") == "First"
+}
+
+func create(t *tour) {
+	t.sessionID = t.coppice("create", "--name", "box")
+	t.check(t.coppice("exec", "box", "--", "whoami") == "user", "It takes commands at once.")
+}
+
+func serve(t *tour) {
+	file := filepath.Join(filepath.Dir(t.stack.DataDir), "server.py")
+	t.do("coppice cp server.py box:", func() error {
+		if err := os.WriteFile(file, server, 0o644); err != nil {
+			return err
+		}
+		_, err := t.stack.Coppice(t.ctx, "cp", file, "box:")
+		return err
+	})
+	t.coppice("exec", "-d", "box", "--", "python3", "server.py")
+	answer := t.coppice("exec", "--timeout", stack.Scaled(30*time.Second).String(), "box", "--",
+		"sh", "-c", "until curl -s localhost:8000; do sleep 0.1; done")
+	_, err := fmt.Sscanf(answer, "token %s count 1", &t.token)
+	t.check(err == nil && t.answers("box", 2), "The server keeps its token, and counts.")
+}
+
+func makeRepository(t *tour) {
+	t.sh("box", "git config --global user.name Demo && git config --global user.email demo@example.com")
+	t.sh("box", "git init -q repo && cd repo && echo hello >README && git add . && git commit -qm First")
+	t.check(t.hasRepository(), "The repository has a commit.")
+}
+
+func fork(t *tour) {
+	children := strings.Fields(t.coppice("fork", "-n", "3", "box"))
+	t.check(len(children) == 3, "There are three children.")
+	for i, child := range children {
+		t.check(t.answers(child, 3) && t.answers(child, 4), fmt.Sprintf("Child %d has the token, and counts on by itself.", i+1))
+	}
+	t.check(t.answers("box", 3), "So does the parent.")
+	t.coppice(append([]string{"rm"}, children...)...)
+}
+
+func rollBack(t *tour) {
+	t.coppice("snapshot", "--full", "--name", "good", "box")
+	t.sh("box", "rm -rf repo; pkill python3")
+	t.check(t.sh("box", "test -e repo || curl -s localhost:8000 || echo both gone") == "both gone", "The repository and the server are gone.")
+	t.coppice("rollback", "box", "good")
+	t.check(t.hasRepository(), "The repository is back.")
+	t.check(t.answers("box", 4), "The server is back, with the token and the count that it had.")
+}
+
+func suspend(t *tour) {
+	before, errBefore := t.stack.SandboxesOf(t.sessionID)
+	t.coppice("suspend", "box")
+	after, errAfter := t.stack.SandboxesOf(t.sessionID)
+	t.check(strings.Contains(t.coppice("ls"), "suspended"), "The session is suspended.")
+	t.check(errBefore == nil && errAfter == nil && len(before) == 1 && len(after) == 0, "No sandbox of it is left on this machine.")
+}
+
+func restore(t *tour) {
+	t.coppice("restore", "box")
+	t.check(t.answers("box", 5), "The same server answers with the same token.")
+	t.check(t.hasRepository(), "The repository is there too.")
+}

@@ -1,0 +1,91 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/docker/go-units"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+
+	"github.com/coppice/coppice/client"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// besideANeighbour lets abuse exhaust something in one session. The neighbour must
+// not notice, and the session must still be reached, suspended and deleted.
+func besideANeighbour(r *rig, size *v1.Size, abuse func(session)) {
+	neighbour, greedy := r.create(), r.createWith(&v1.CreateSessionRequest{Size: size})
+	token := neighbour.mark()
+	abuse(greedy)
+
+	neighbour.requireMark(token)
+	neighbour.sh("head -c 16M /dev/zero >room && sync room")
+	reach := func() {
+		greedy.must(r.Files.StatFile(r.ctx, &v1.StatFileRequest{Session: greedy.id, Location: &v1.Location{Path: "/etc/passwd"}}))
+	}
+	reach()
+	greedy.suspend()
+	reach()
+	greedy.remove()
+	neighbour.requireMark(token)
+}
+
+func TestPromise11AMemoryHogIsEnded(t *testing.T) {
+	besideANeighbour(shared(t), &v1.Size{MemoryBytes: 256 * units.MiB}, func(s session) {
+		token := s.mark()
+		output, exit := s.exec(&v1.Command{Args: []string{"python3", "-c", `held = [b"x" * (1 << 20) for _ in range(2048)]`}})
+		assert.Equal(t, v1.ExitReason_EXIT_REASON_OUT_OF_MEMORY, exit.GetReason(), output)
+		s.requireMark(token)
+	})
+}
+
+func TestPromise11AFullProcessTable(t *testing.T) {
+	// Every process forks until that fails. The depth bounds it, should the limit not.
+	const bomb = `
+		for (1 .. 9) { defined(fork) or do { open my $mark, ">", "full"; last } }
+		sleep;`
+	r := exclusive(t)
+	r.reconfigure("node.max_processes", 128)
+	besideANeighbour(r, nil, func(s session) {
+		fill := func() string {
+			s.sh("rm -f full")
+			process := s.start(&v1.Command{Args: []string{"perl", "-e", bomb}})
+			s.eventually(func(c *assert.CollectT) {
+				assert.NoError(c, errorOf(s.Files.StatFile(s.ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: "full"}})))
+			})
+			return process
+		}
+		process := fill()
+		s.must(s.Processes.SignalProcess(s.ctx, &v1.SignalProcessRequest{Session: s.id, ProcessId: process}))
+		s.must(s.Attach(s.ctx, s.id, process, nil, client.Streams{}))
+		s.awaitScript("! pgrep -x perl")
+		fill()
+	})
+}
+
+func TestPromise11AFullGuestDisk(t *testing.T) {
+	besideANeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
+		output, exit := s.exec(bash("sudo head -c 2G /dev/zero | sudo tee /ballast >/dev/null"))
+		require.NotZero(t, exit.GetCode())
+		assert.Contains(t, output, "No space left")
+		err := s.Upload(s.ctx, s.id, "more", strings.NewReader(strings.Repeat("x", 32*units.MiB)), client.TransferOptions{})
+		refused(t, err, codes.ResourceExhausted, "space.*remove")
+		s.sh("test ! -e more")
+	})
+}
+
+func TestPromise11RootInTheGuestCannotEndItsDaemon(t *testing.T) {
+	s := shared(t).create()
+	s.exec(&v1.Command{User: "root", Args: []string{"bash", "-c", "for signal in KILL STOP TERM HUP INT; do kill -$signal 1; done"}})
+	assert.Equal(t, "alive", s.sh("echo alive"))
+	assert.EqualValues(t, 1, s.get().GetEpoch())
+}
+
+func TestSessionsCannotSeeEachOther(t *testing.T) {
+	r := shared(t)
+	r.create().mark()
+	r.create().sh(fmt.Sprintf("! (: </dev/tcp/127.0.0.1/7000) && ! pgrep python3 && test ! -e mark -a ! -e %q", r.DataDir))
+}

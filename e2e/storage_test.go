@@ -1,0 +1,224 @@
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/docker/go-units"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+
+	"github.com/coppice/coppice/e2e/stack"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// objects lists the files in the stack's bucket that have a suffix.
+func (r *rig) objects(suffix string) map[string]bool {
+	found := map[string]bool{}
+	require.NoError(r.t, filepath.WalkDir(r.Config.Snapshotter.StateDir, func(path string, _ fs.DirEntry, err error) error {
+		if filepath.Ext(path) == suffix {
+			found[path] = true
+		}
+		if os.IsNotExist(err) {
+			return nil
+		}
+		return err
+	}))
+	return found
+}
+
+// damage corrupts the organisation's objects that store adds, and returns their repair.
+func (r *rig) damage(suffix string, store func()) (repair func()) {
+	before := r.objects(suffix)
+	store()
+	intact := map[string][]byte{}
+	for path := range r.objects(suffix) {
+		if before[path] || filepath.Base(filepath.Dir(path)) == "operator" || filepath.Base(filepath.Dir(path)) == "templates" {
+			continue
+		}
+		data, err := os.ReadFile(path)
+		require.NoError(r.t, err)
+		intact[path] = bytes.Clone(data)
+		data[len(data)/2] ^= 1
+		require.NoError(r.t, os.WriteFile(path, data, 0))
+	}
+	require.NotEmpty(r.t, intact)
+	return func() {
+		for path, data := range intact {
+			require.NoError(r.t, os.WriteFile(path, data, 0))
+		}
+	}
+}
+
+func TestPromise3ADamagedSnapshotIsRefusedUntilRepaired(t *testing.T) {
+	r := exclusive(t)
+	for _, suffix := range []string{".pack", ".manifest"} {
+		r.run(suffix[1:], func(t *testing.T, r *rig) {
+			s := r.create()
+			token := s.mark()
+			repair := r.damage(suffix, s.suspend)
+			s.dropLocalSnapshots()
+
+			refused(t, s.tryRestore(), codes.DataLoss, "damaged|checksum")
+			assert.Equal(t, suspended, s.get().GetState())
+			s.awaitSandboxes(0)
+
+			repair()
+			s.restore()
+			s.requireMark(token)
+
+			r.damage(suffix, s.suspend)
+			s.dropLocalSnapshots()
+			refused(t, s.tryRestore(), codes.DataLoss, "damaged|checksum")
+			s.remove()
+		})
+	}
+}
+
+func TestAFailedRollbackLeavesTheSessionRunning(t *testing.T) {
+	s := exclusive(t).create()
+	token := s.mark()
+	var snapshot string
+	s.damage(".manifest", func() { snapshot = s.storedSnapshot(full) })
+	s.dropLocalSnapshots()
+	s.sh("touch since")
+	epoch := s.get().GetEpoch()
+
+	refused(t, errorOf(s.Sessions.RollbackSession(s.ctx, s.rollbackRequest(snapshot))), codes.DataLoss, "damaged|checksum")
+	assert.Equal(t, running, s.get().GetState())
+	assert.Equal(t, epoch, s.get().GetEpoch())
+	s.requireMark(token)
+	s.sh("test -e since")
+	s.awaitSandboxes(1)
+}
+
+func TestPromise3ASnapshotSaysHowSafeItIs(t *testing.T) {
+	s := exclusive(t).create()
+	thaw := s.freeze("snapshotter")
+	snapshot := s.snapshot(full)
+	assert.Equal(t, v1.Durability_DURABILITY_LOCAL, s.snapshots()[0].GetDurability())
+	assert.Empty(t, s.get().GetStoredSnapshotId())
+
+	thaw()
+	s.eventually(func(c *assert.CollectT) {
+		response, err := s.Snapshots.GetSnapshot(s.ctx, &v1.GetSnapshotRequest{Session: s.id, Snapshot: snapshot})
+		require.NoError(c, err)
+		assert.Equal(c, v1.Durability_DURABILITY_STORED, response.GetSnapshot().GetDurability())
+	})
+	assert.Equal(t, snapshot, s.get().GetStoredSnapshotId())
+	s.dropLocalSnapshots()
+	s.rollback(snapshot)
+}
+
+// stall begins a call that cannot end while storage is frozen, and gives up on it
+// once the session is in state.
+func (s session) stall(state v1.SessionState, call func(context.Context) error) {
+	ctx, cancel := context.WithCancel(s.ctx)
+	done := make(chan error, 1)
+	go func() { done <- call(ctx) }()
+	s.awaitState(state)
+	cancel()
+	require.Error(s.t, <-done)
+}
+
+func TestAStepAbandonedHalfWayCanBeRepeatedOrDeleted(t *testing.T) {
+	r := exclusive(t)
+	repeated, restoring, suspending := r.create(), r.create(), r.create()
+	token := repeated.mark()
+	for _, s := range []session{repeated, restoring} {
+		s.suspend()
+		s.dropLocalSnapshots()
+	}
+	thaw := r.freeze("snapshotter")
+	for _, s := range []session{repeated, restoring} {
+		s.stall(v1.SessionState_SESSION_STATE_RESTORING, func(ctx context.Context) error {
+			return errorOf(r.Sessions.RestoreSession(ctx, &v1.RestoreSessionRequest{RequestId: s.id, Session: s.id}))
+		})
+	}
+	suspending.stall(v1.SessionState_SESSION_STATE_SUSPENDING, func(ctx context.Context) error {
+		return errorOf(r.Sessions.SuspendSession(ctx, &v1.SuspendSessionRequest{Session: suspending.id}))
+	})
+	for _, s := range []session{restoring, suspending} {
+		s.must(r.Sessions.DeleteSession(r.ctx, &v1.DeleteSessionRequest{Session: s.id}))
+	}
+	thaw()
+
+	repeated.must(r.Sessions.RestoreSession(r.ctx, &v1.RestoreSessionRequest{RequestId: repeated.id, Session: repeated.id}))
+	repeated.requireMark(token)
+	assert.Equal(t, []string{repeated.id}, idsOf(r.sessions(nil)))
+	r.requireNoOrphans()
+}
+
+// fill takes the volume's free space but for spare bytes, until the result is called.
+func (r *rig) fill(spare int64) (free func()) {
+	ballast, err := os.Create(r.Volume("ballast"))
+	require.NoError(r.t, err)
+	defer ballast.Close()
+	var size int64
+	for piece := int64(256 * units.MiB); piece >= 64*units.KiB; piece /= 4 {
+		for unix.Fallocate(int(ballast.Fd()), 0, size, piece) == nil {
+			size += piece
+		}
+	}
+	require.NoError(r.t, ballast.Truncate(size-spare))
+	unix.Syncfs(int(ballast.Fd())) //nolint:errcheck // a full disk may say so again
+	free = func() {
+		assert.NoError(r.t, os.RemoveAll(ballast.Name()))
+		if dir, err := os.Open(r.Volume()); assert.NoError(r.t, err) {
+			_ = unix.Syncfs(int(dir.Fd()))
+			_ = dir.Close()
+		}
+	}
+	r.t.Cleanup(free)
+	return free
+}
+
+func TestBadInputAFullDataDisk(t *testing.T) {
+	t.Parallel()
+	const reserve = 512 * units.MiB
+	r := private(t, stack.Options{
+		Flags: []string{"--volume-size", "3GiB"},
+		Settings: map[string]any{
+			"node.pool_size": 0, "node.min_free_disk": reserve, "scheduler.default_size.disk": "2GiB",
+		},
+	})
+	s := r.create()
+	token := s.mark()
+	s.sh("sync")
+	const advice = "disk is full.*delete"
+	changesNothing := func() {
+		refused(t, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})), codes.ResourceExhausted, advice)
+		refused(t, errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
+		// A new size needs a disk of its own.
+		refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
+		assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
+		assert.Equal(t, running, s.get().GetState())
+		s.requireMark(token)
+	}
+
+	free := r.fill(reserve / 2)
+	changesNothing()
+	assert.Empty(t, s.snapshots())
+	s.suspend() // This is what the reserve is for.
+	free()
+
+	// Without a reserve, writes really fail.
+	require.NoError(t, r.Down())
+	r.Settings["node.min_free_disk"] = 0
+	require.NoError(t, r.Up())
+	s.requireMark(token)
+	s.sh("sync")
+	free = r.fill(0)
+	changesNothing()
+	refused(t, errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
+	assert.Equal(t, running, s.get().GetState())
+
+	free()
+	s.fork(1)[0].requireMark(token)
+}
