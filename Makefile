@@ -28,7 +28,7 @@ validate-proto := .tools/proto/buf/validate/validate.proto
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 .PHONY: build proto lint test demo bench install uninstall dist clean
-.PHONY: toolchain run-deps lint-deps $(programs) $(proto-tools) golangci-lint
+.PHONY: toolchain run-deps lint-deps test-deps $(programs) $(proto-tools) golangci-lint
 
 build: $(programs) bin/runsc
 	@chmod -R a+rX bin
@@ -62,7 +62,7 @@ lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
 
 # Tests run the programs in bin/, which Go's test cache knows nothing of.
-test: run-deps build lint
+test: run-deps test-deps build lint
 	go test -count=1 -timeout 30m ./...
 
 demo: run-deps build
@@ -100,6 +100,11 @@ run-deps: toolchain
 
 lint-deps: toolchain | $(if $(filter test,$(MAKECMDGOALS)),run-deps)
 	@scripts/install-packages lint
+
+test-deps: | lint-deps
+	@scripts/install-conda vault=2.0.1
+	@scripts/install-python moto moto==5.2.5 boto3==1.45.8 flask==3.1.3 flask-cors==6.0.5
+	@$(call hand-back,.tools)
 
 # A tool is installed unless it is there at the pinned version.
 $(proto-tools) golangci-lint: toolchain
