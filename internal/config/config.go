@@ -21,6 +21,7 @@ type Config struct {
 	Node        Node        `yaml:"node"`
 	Snapshotter Snapshotter `yaml:"snapshotter"`
 	Credentials Credentials `yaml:"credentials"`
+	Gateway     Gateway     `yaml:"gateway"`
 }
 
 // Redis locates the shared database.
@@ -104,6 +105,13 @@ type Credentials struct {
 	Listen   string `yaml:"listen"`
 	StateDir string `yaml:"state_dir"`
 	Vault    Plugin `yaml:"vault"`
+}
+
+// Gateway configures the service that all egress goes through.
+type Gateway struct {
+	Listen string `yaml:"listen"`
+	// WireListen is where the node hands over sandboxes' sockets.
+	WireListen string `yaml:"wire_listen"`
 }
 
 // Plugin picks a plugin by name.

@@ -52,6 +52,8 @@ const (
 	EventType_EVENT_TYPE_STEP_FAILED EventType = 11
 	// The session was removed.
 	EventType_EVENT_TYPE_DELETED EventType = 12
+	// The session's settings were changed.
+	EventType_EVENT_TYPE_UPDATED EventType = 13
 )
 
 // Enum value maps for EventType.
@@ -70,6 +72,7 @@ var (
 		10: "EVENT_TYPE_FAILED",
 		11: "EVENT_TYPE_STEP_FAILED",
 		12: "EVENT_TYPE_DELETED",
+		13: "EVENT_TYPE_UPDATED",
 	}
 	EventType_value = map[string]int32{
 		"EVENT_TYPE_UNSPECIFIED":      0,
@@ -85,6 +88,7 @@ var (
 		"EVENT_TYPE_FAILED":           10,
 		"EVENT_TYPE_STEP_FAILED":      11,
 		"EVENT_TYPE_DELETED":          12,
+		"EVENT_TYPE_UPDATED":          13,
 	}
 )
 
@@ -346,7 +350,7 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\">\n" +
 	"\x13WatchEventsResponse\x12'\n" +
-	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\xea\x02\n" +
+	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\x82\x03\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_TYPE_CREATED\x10\x01\x12\x15\n" +
@@ -361,7 +365,8 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x11EVENT_TYPE_FAILED\x10\n" +
 	"\x12\x1a\n" +
 	"\x16EVENT_TYPE_STEP_FAILED\x10\v\x12\x16\n" +
-	"\x12EVENT_TYPE_DELETED\x10\f2`\n" +
+	"\x12EVENT_TYPE_DELETED\x10\f\x12\x16\n" +
+	"\x12EVENT_TYPE_UPDATED\x10\r2`\n" +
 	"\fEventService\x12P\n" +
 	"\vWatchEvents\x12\x1e.coppice.v1.WatchEventsRequest\x1a\x1f.coppice.v1.WatchEventsResponse0\x01B\x9c\x01\n" +
 	"\x0ecom.coppice.v1B\n" +

@@ -20,6 +20,7 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	fieldmaskpb "google.golang.org/protobuf/types/known/fieldmaskpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -164,7 +165,13 @@ type Session struct {
 	// When the session was made.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// When the session's record last changed.
-	UpdateTime    *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	UpdateTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	// What it may reach.
+	Egress *Egress `protobuf:"bytes,21,opt,name=egress,proto3" json:"egress,omitempty"`
+	// The project whose secrets it gets, if any.
+	Project string `protobuf:"bytes,22,opt,name=project,proto3" json:"project,omitempty"`
+	// The user whose secrets it gets, if any. This is no user inside the sandbox.
+	User          string `protobuf:"bytes,23,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -339,6 +346,27 @@ func (x *Session) GetUpdateTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Session) GetEgress() *Egress {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *Session) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
+func (x *Session) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
 // Size is what a sandbox may use. In a request, zero picks the default.
 type Size struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -418,7 +446,13 @@ type CreateSessionRequest struct {
 	// Set for every command. Up to 512 variables, 256 KiB in all.
 	Env map[string]string `protobuf:"bytes,5,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Up to 64 labels.
-	Labels        map[string]string `protobuf:"bytes,6,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Labels map[string]string `protobuf:"bytes,6,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What it may reach. The default is nothing.
+	Egress *Egress `protobuf:"bytes,7,opt,name=egress,proto3" json:"egress,omitempty"`
+	// The project whose secrets it gets.
+	Project string `protobuf:"bytes,8,opt,name=project,proto3" json:"project,omitempty"`
+	// The user whose secrets it gets.
+	User          string `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -493,6 +527,27 @@ func (x *CreateSessionRequest) GetLabels() map[string]string {
 		return x.Labels
 	}
 	return nil
+}
+
+func (x *CreateSessionRequest) GetEgress() *Egress {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+func (x *CreateSessionRequest) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
+func (x *CreateSessionRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
 }
 
 // CreateSessionResponse holds the running session.
@@ -761,6 +816,136 @@ func (x *ListSessionsResponse) GetNextPageToken() string {
 	return ""
 }
 
+// UpdateSessionRequest carries new settings.
+type UpdateSessionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Id or name.
+	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// The settings to replace: any of `labels`, `egress`, `egress.allow`,
+	// `egress.secrets` and `egress.policy`.
+	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
+	// Up to 64 labels.
+	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What it may reach. Commands that already run keep their environment, so they
+	// lack the placeholders of new secrets.
+	Egress        *Egress `protobuf:"bytes,5,opt,name=egress,proto3" json:"egress,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSessionRequest) Reset() {
+	*x = UpdateSessionRequest{}
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSessionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSessionRequest) ProtoMessage() {}
+
+func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
+func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *UpdateSessionRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *UpdateSessionRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *UpdateSessionRequest) GetUpdateMask() *fieldmaskpb.FieldMask {
+	if x != nil {
+		return x.UpdateMask
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetEgress() *Egress {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+// UpdateSessionResponse holds the changed session.
+type UpdateSessionResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The session.
+	Session       *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSessionResponse) Reset() {
+	*x = UpdateSessionResponse{}
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSessionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSessionResponse) ProtoMessage() {}
+
+func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
+func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *UpdateSessionResponse) GetSession() *Session {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
 // DeleteSessionRequest names the session to remove.
 type DeleteSessionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -774,7 +959,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +971,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +984,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DeleteSessionRequest) GetRequestId() string {
@@ -825,7 +1010,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -837,7 +1022,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -850,7 +1035,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 // PauseSessionRequest names the session to freeze.
@@ -866,7 +1051,7 @@ type PauseSessionRequest struct {
 
 func (x *PauseSessionRequest) Reset() {
 	*x = PauseSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -878,7 +1063,7 @@ func (x *PauseSessionRequest) String() string {
 func (*PauseSessionRequest) ProtoMessage() {}
 
 func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -891,7 +1076,7 @@ func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionRequest.ProtoReflect.Descriptor instead.
 func (*PauseSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *PauseSessionRequest) GetRequestId() string {
@@ -919,7 +1104,7 @@ type PauseSessionResponse struct {
 
 func (x *PauseSessionResponse) Reset() {
 	*x = PauseSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -931,7 +1116,7 @@ func (x *PauseSessionResponse) String() string {
 func (*PauseSessionResponse) ProtoMessage() {}
 
 func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -944,7 +1129,7 @@ func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionResponse.ProtoReflect.Descriptor instead.
 func (*PauseSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PauseSessionResponse) GetSession() *Session {
@@ -967,7 +1152,7 @@ type ResumeSessionRequest struct {
 
 func (x *ResumeSessionRequest) Reset() {
 	*x = ResumeSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -979,7 +1164,7 @@ func (x *ResumeSessionRequest) String() string {
 func (*ResumeSessionRequest) ProtoMessage() {}
 
 func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -992,7 +1177,7 @@ func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ResumeSessionRequest) GetRequestId() string {
@@ -1020,7 +1205,7 @@ type ResumeSessionResponse struct {
 
 func (x *ResumeSessionResponse) Reset() {
 	*x = ResumeSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1217,7 @@ func (x *ResumeSessionResponse) String() string {
 func (*ResumeSessionResponse) ProtoMessage() {}
 
 func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1230,7 @@ func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResumeSessionResponse) GetSession() *Session {
@@ -1068,7 +1253,7 @@ type SuspendSessionRequest struct {
 
 func (x *SuspendSessionRequest) Reset() {
 	*x = SuspendSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1080,7 +1265,7 @@ func (x *SuspendSessionRequest) String() string {
 func (*SuspendSessionRequest) ProtoMessage() {}
 
 func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1093,7 +1278,7 @@ func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionRequest.ProtoReflect.Descriptor instead.
 func (*SuspendSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *SuspendSessionRequest) GetRequestId() string {
@@ -1121,7 +1306,7 @@ type SuspendSessionResponse struct {
 
 func (x *SuspendSessionResponse) Reset() {
 	*x = SuspendSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1133,7 +1318,7 @@ func (x *SuspendSessionResponse) String() string {
 func (*SuspendSessionResponse) ProtoMessage() {}
 
 func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1146,7 +1331,7 @@ func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionResponse.ProtoReflect.Descriptor instead.
 func (*SuspendSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *SuspendSessionResponse) GetSession() *Session {
@@ -1172,7 +1357,7 @@ type RestoreSessionRequest struct {
 
 func (x *RestoreSessionRequest) Reset() {
 	*x = RestoreSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1184,7 +1369,7 @@ func (x *RestoreSessionRequest) String() string {
 func (*RestoreSessionRequest) ProtoMessage() {}
 
 func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1197,7 +1382,7 @@ func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionRequest.ProtoReflect.Descriptor instead.
 func (*RestoreSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RestoreSessionRequest) GetRequestId() string {
@@ -1232,7 +1417,7 @@ type RestoreSessionResponse struct {
 
 func (x *RestoreSessionResponse) Reset() {
 	*x = RestoreSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1244,7 +1429,7 @@ func (x *RestoreSessionResponse) String() string {
 func (*RestoreSessionResponse) ProtoMessage() {}
 
 func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1257,7 +1442,7 @@ func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionResponse.ProtoReflect.Descriptor instead.
 func (*RestoreSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *RestoreSessionResponse) GetSession() *Session {
@@ -1288,7 +1473,7 @@ type RollbackSessionRequest struct {
 
 func (x *RollbackSessionRequest) Reset() {
 	*x = RollbackSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1300,7 +1485,7 @@ func (x *RollbackSessionRequest) String() string {
 func (*RollbackSessionRequest) ProtoMessage() {}
 
 func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1313,7 +1498,7 @@ func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionRequest.ProtoReflect.Descriptor instead.
 func (*RollbackSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RollbackSessionRequest) GetRequestId() string {
@@ -1380,7 +1565,7 @@ type RollbackSessionResponse struct {
 
 func (x *RollbackSessionResponse) Reset() {
 	*x = RollbackSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1392,7 +1577,7 @@ func (x *RollbackSessionResponse) String() string {
 func (*RollbackSessionResponse) ProtoMessage() {}
 
 func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1405,7 +1590,7 @@ func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionResponse.ProtoReflect.Descriptor instead.
 func (*RollbackSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *RollbackSessionResponse) GetSession() *Session {
@@ -1452,7 +1637,7 @@ type ForkSessionRequest struct {
 
 func (x *ForkSessionRequest) Reset() {
 	*x = ForkSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1464,7 +1649,7 @@ func (x *ForkSessionRequest) String() string {
 func (*ForkSessionRequest) ProtoMessage() {}
 
 func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1477,7 +1662,7 @@ func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionRequest.ProtoReflect.Descriptor instead.
 func (*ForkSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ForkSessionRequest) GetRequestId() string {
@@ -1548,7 +1733,7 @@ type ForkSessionResponse struct {
 
 func (x *ForkSessionResponse) Reset() {
 	*x = ForkSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1560,7 +1745,7 @@ func (x *ForkSessionResponse) String() string {
 func (*ForkSessionResponse) ProtoMessage() {}
 
 func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1573,7 +1758,7 @@ func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionResponse.ProtoReflect.Descriptor instead.
 func (*ForkSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ForkSessionResponse) GetSessions() []*Session {
@@ -1595,7 +1780,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xff\x06\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\a\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -1621,7 +1806,10 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\vcreate_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"createTime\x12;\n" +
 	"\vupdate_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"updateTime\x1a6\n" +
+	"updateTime\x12*\n" +
+	"\x06egress\x18\x15 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12\x18\n" +
+	"\aproject\x18\x16 \x01(\tR\aproject\x12\x12\n" +
+	"\x04user\x18\x17 \x01(\tR\x04user\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1632,7 +1820,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x04cpus\x18\x01 \x01(\rB\b\xbaH\x05*\x03\x18\x80\bR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xe4\x04\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xd2\x05\n" +
 	"\x14CreateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\xbb\x01\n" +
@@ -1641,7 +1829,10 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\btemplate\x18\x03 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\btemplate\x12$\n" +
 	"\x04size\x18\x04 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12F\n" +
 	"\x03env\x18\x05 \x03(\v2).coppice.v1.CreateSessionRequest.EnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\x03env\x12^\n" +
-	"\x06labels\x18\x06 \x03(\v2,.coppice.v1.CreateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x1a6\n" +
+	"\x06labels\x18\x06 \x03(\v2,.coppice.v1.CreateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x12*\n" +
+	"\x06egress\x18\a \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12\"\n" +
+	"\aproject\x18\b \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\aproject\x12\x1c\n" +
+	"\x04user\x18\t \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\x04user\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1665,7 +1856,20 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
 	"\x14ListSessionsResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"a\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xed\x02\n" +
+	"\x14UpdateSessionRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12C\n" +
+	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskB\x06\xbaH\x03\xc8\x01\x01R\n" +
+	"updateMask\x12^\n" +
+	"\x06labels\x18\x04 \x03(\v2,.coppice.v1.UpdateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x12*\n" +
+	"\x06egress\x18\x05 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
+	"\x15UpdateSessionResponse\x12-\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"a\n" +
 	"\x14DeleteSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1730,12 +1934,13 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x17SESSION_STATE_RESTORING\x10\b\x12\x1e\n" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
-	"2\xe3\x06\n" +
+	"2\xb9\a\n" +
 	"\x0eSessionService\x12T\n" +
 	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
 	"\n" +
 	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12Q\n" +
 	"\fListSessions\x12\x1f.coppice.v1.ListSessionsRequest\x1a .coppice.v1.ListSessionsResponse\x12T\n" +
+	"\rUpdateSession\x12 .coppice.v1.UpdateSessionRequest\x1a!.coppice.v1.UpdateSessionResponse\x12T\n" +
 	"\rDeleteSession\x12 .coppice.v1.DeleteSessionRequest\x1a!.coppice.v1.DeleteSessionResponse\x12Q\n" +
 	"\fPauseSession\x12\x1f.coppice.v1.PauseSessionRequest\x1a .coppice.v1.PauseSessionResponse\x12T\n" +
 	"\rResumeSession\x12 .coppice.v1.ResumeSessionRequest\x1a!.coppice.v1.ResumeSessionResponse\x12W\n" +
@@ -1760,7 +1965,7 @@ func file_coppice_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_coppice_v1_session_proto_goTypes = []any{
 	(SessionState)(0),               // 0: coppice.v1.SessionState
 	(*Session)(nil),                 // 1: coppice.v1.Session
@@ -1771,75 +1976,88 @@ var file_coppice_v1_session_proto_goTypes = []any{
 	(*GetSessionResponse)(nil),      // 6: coppice.v1.GetSessionResponse
 	(*ListSessionsRequest)(nil),     // 7: coppice.v1.ListSessionsRequest
 	(*ListSessionsResponse)(nil),    // 8: coppice.v1.ListSessionsResponse
-	(*DeleteSessionRequest)(nil),    // 9: coppice.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),   // 10: coppice.v1.DeleteSessionResponse
-	(*PauseSessionRequest)(nil),     // 11: coppice.v1.PauseSessionRequest
-	(*PauseSessionResponse)(nil),    // 12: coppice.v1.PauseSessionResponse
-	(*ResumeSessionRequest)(nil),    // 13: coppice.v1.ResumeSessionRequest
-	(*ResumeSessionResponse)(nil),   // 14: coppice.v1.ResumeSessionResponse
-	(*SuspendSessionRequest)(nil),   // 15: coppice.v1.SuspendSessionRequest
-	(*SuspendSessionResponse)(nil),  // 16: coppice.v1.SuspendSessionResponse
-	(*RestoreSessionRequest)(nil),   // 17: coppice.v1.RestoreSessionRequest
-	(*RestoreSessionResponse)(nil),  // 18: coppice.v1.RestoreSessionResponse
-	(*RollbackSessionRequest)(nil),  // 19: coppice.v1.RollbackSessionRequest
-	(*RollbackSessionResponse)(nil), // 20: coppice.v1.RollbackSessionResponse
-	(*ForkSessionRequest)(nil),      // 21: coppice.v1.ForkSessionRequest
-	(*ForkSessionResponse)(nil),     // 22: coppice.v1.ForkSessionResponse
-	nil,                             // 23: coppice.v1.Session.EnvEntry
-	nil,                             // 24: coppice.v1.Session.LabelsEntry
-	nil,                             // 25: coppice.v1.CreateSessionRequest.EnvEntry
-	nil,                             // 26: coppice.v1.CreateSessionRequest.LabelsEntry
-	nil,                             // 27: coppice.v1.ListSessionsRequest.LabelsEntry
-	(*timestamppb.Timestamp)(nil),   // 28: google.protobuf.Timestamp
-	(*Snapshot)(nil),                // 29: coppice.v1.Snapshot
+	(*UpdateSessionRequest)(nil),    // 9: coppice.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),   // 10: coppice.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),    // 11: coppice.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),   // 12: coppice.v1.DeleteSessionResponse
+	(*PauseSessionRequest)(nil),     // 13: coppice.v1.PauseSessionRequest
+	(*PauseSessionResponse)(nil),    // 14: coppice.v1.PauseSessionResponse
+	(*ResumeSessionRequest)(nil),    // 15: coppice.v1.ResumeSessionRequest
+	(*ResumeSessionResponse)(nil),   // 16: coppice.v1.ResumeSessionResponse
+	(*SuspendSessionRequest)(nil),   // 17: coppice.v1.SuspendSessionRequest
+	(*SuspendSessionResponse)(nil),  // 18: coppice.v1.SuspendSessionResponse
+	(*RestoreSessionRequest)(nil),   // 19: coppice.v1.RestoreSessionRequest
+	(*RestoreSessionResponse)(nil),  // 20: coppice.v1.RestoreSessionResponse
+	(*RollbackSessionRequest)(nil),  // 21: coppice.v1.RollbackSessionRequest
+	(*RollbackSessionResponse)(nil), // 22: coppice.v1.RollbackSessionResponse
+	(*ForkSessionRequest)(nil),      // 23: coppice.v1.ForkSessionRequest
+	(*ForkSessionResponse)(nil),     // 24: coppice.v1.ForkSessionResponse
+	nil,                             // 25: coppice.v1.Session.EnvEntry
+	nil,                             // 26: coppice.v1.Session.LabelsEntry
+	nil,                             // 27: coppice.v1.CreateSessionRequest.EnvEntry
+	nil,                             // 28: coppice.v1.CreateSessionRequest.LabelsEntry
+	nil,                             // 29: coppice.v1.ListSessionsRequest.LabelsEntry
+	nil,                             // 30: coppice.v1.UpdateSessionRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
+	(*Egress)(nil),                  // 32: coppice.v1.Egress
+	(*fieldmaskpb.FieldMask)(nil),   // 33: google.protobuf.FieldMask
+	(*Snapshot)(nil),                // 34: coppice.v1.Snapshot
 }
 var file_coppice_v1_session_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
 	2,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
-	23, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
-	24, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
-	28, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	28, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	2,  // 6: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
-	25, // 7: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
-	26, // 8: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
-	1,  // 9: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 10: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
-	27, // 11: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
-	0,  // 12: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
-	1,  // 13: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
-	1,  // 14: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 15: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 16: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 17: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 18: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 19: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
-	29, // 20: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
-	3,  // 21: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
-	5,  // 22: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	7,  // 23: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
-	9,  // 24: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
-	11, // 25: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
-	13, // 26: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
-	15, // 27: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
-	17, // 28: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
-	19, // 29: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
-	21, // 30: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
-	4,  // 31: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
-	6,  // 32: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	8,  // 33: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
-	10, // 34: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
-	12, // 35: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
-	14, // 36: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
-	16, // 37: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
-	18, // 38: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
-	20, // 39: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
-	22, // 40: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
-	31, // [31:41] is the sub-list for method output_type
-	21, // [21:31] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	25, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
+	26, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
+	31, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	31, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	32, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
+	2,  // 7: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
+	27, // 8: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
+	28, // 9: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
+	32, // 10: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
+	1,  // 11: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 12: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
+	29, // 13: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
+	0,  // 14: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
+	1,  // 15: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
+	33, // 16: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
+	30, // 17: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
+	32, // 18: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
+	1,  // 19: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 20: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 21: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 22: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 23: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 24: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 25: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
+	34, // 26: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
+	3,  // 27: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
+	5,  // 28: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
+	7,  // 29: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
+	9,  // 30: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
+	11, // 31: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
+	13, // 32: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
+	15, // 33: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
+	17, // 34: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
+	19, // 35: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
+	21, // 36: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
+	23, // 37: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
+	4,  // 38: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
+	6,  // 39: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
+	8,  // 40: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
+	10, // 41: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
+	12, // 42: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
+	14, // 43: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
+	16, // 44: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
+	18, // 45: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
+	20, // 46: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
+	22, // 47: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
+	24, // 48: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
+	38, // [38:49] is the sub-list for method output_type
+	27, // [27:38] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_session_proto_init() }
@@ -1847,11 +2065,12 @@ func file_coppice_v1_session_proto_init() {
 	if File_coppice_v1_session_proto != nil {
 		return
 	}
+	file_coppice_v1_egress_proto_init()
 	file_coppice_v1_snapshot_proto_init()
-	file_coppice_v1_session_proto_msgTypes[18].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[20].OneofWrappers = []any{
 		(*RollbackSessionRequest_Snapshot)(nil),
 	}
-	file_coppice_v1_session_proto_msgTypes[20].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[22].OneofWrappers = []any{
 		(*ForkSessionRequest_Snapshot)(nil),
 	}
 	type x struct{}
@@ -1860,7 +2079,7 @@ func file_coppice_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_session_proto_rawDesc), len(file_coppice_v1_session_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   27,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -51,7 +51,10 @@ type BindRequest struct {
 	// The memory that the session may use.
 	MemoryBytes uint64 `protobuf:"varint,7,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	// How many processes and threads commands may have together.
-	MaxProcesses  uint32 `protobuf:"varint,8,opt,name=max_processes,json=maxProcesses,proto3" json:"max_processes,omitempty"`
+	MaxProcesses uint32 `protobuf:"varint,8,opt,name=max_processes,json=maxProcesses,proto3" json:"max_processes,omitempty"`
+	// The certificate of the authority that the gateway signs with, for programs in
+	// the sandbox to trust.
+	AuthorityPem  []byte `protobuf:"bytes,9,opt,name=authority_pem,json=authorityPem,proto3" json:"authority_pem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -140,6 +143,13 @@ func (x *BindRequest) GetMaxProcesses() uint32 {
 		return x.MaxProcesses
 	}
 	return 0
+}
+
+func (x *BindRequest) GetAuthorityPem() []byte {
+	if x != nil {
+		return x.AuthorityPem
+	}
+	return nil
 }
 
 // BindResponse describes the daemon.
@@ -1937,7 +1947,7 @@ var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\x02\n" +
+	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x83\x03\n" +
 	"\vBindRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
@@ -1947,7 +1957,8 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x04user\x18\x05 \x01(\tR\x04user\x12\x18\n" +
 	"\aworkdir\x18\x06 \x01(\tR\aworkdir\x12!\n" +
 	"\fmemory_bytes\x18\a \x01(\x04R\vmemoryBytes\x12#\n" +
-	"\rmax_processes\x18\b \x01(\rR\fmaxProcesses\x1a6\n" +
+	"\rmax_processes\x18\b \x01(\rR\fmaxProcesses\x12#\n" +
+	"\rauthority_pem\x18\t \x01(\fR\fauthorityPem\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +

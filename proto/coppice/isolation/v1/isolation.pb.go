@@ -305,6 +305,9 @@ type DescribeResponse struct {
 	// A checkpoint is restored only where this is equal. It has at least the keys
 	// `driver`, `build` and `cpu`.
 	Compatibility map[string]string `protobuf:"bytes,4,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Changes with what the driver itself gives a sandbox to boot, such as its
+	// kernel. The node then boots its templates anew. Checkpoints still restore.
+	BootDigest    string `protobuf:"bytes,5,opt,name=boot_digest,json=bootDigest,proto3" json:"boot_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -365,6 +368,13 @@ func (x *DescribeResponse) GetCompatibility() map[string]string {
 		return x.Compatibility
 	}
 	return nil
+}
+
+func (x *DescribeResponse) GetBootDigest() string {
+	if x != nil {
+		return x.BootDigest
+	}
+	return ""
 }
 
 // Capabilities is what a driver needs and does.
@@ -450,7 +460,8 @@ type StartRequest struct {
 	// it was booted with, so a checkpoint holds whatever that takes.
 	GuestPath string `protobuf:"bytes,6,opt,name=guest_path,json=guestPath,proto3" json:"guest_path,omitempty"`
 	// The Unix socket that the guest daemon's connections must reach. It is alone
-	// in its directory. The node listens on it before Start, and makes it anew when
+	// in its directory, which the driver may give to another user: whoever can enter
+	// that may connect. The node listens on it before Start, and makes it anew when
 	// it restarts.
 	ChannelPath string `protobuf:"bytes,7,opt,name=channel_path,json=channelPath,proto3" json:"channel_path,omitempty"`
 	// The checkpoint to restore; empty to boot. Its files never change, and may
@@ -1348,12 +1359,14 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\fR\x05state\"\x11\n" +
-	"\x0fDescribeRequest\"\xcb\x02\n" +
+	"\x0fDescribeRequest\"\xec\x02\n" +
 	"\x10DescribeResponse\x124\n" +
 	"\x06health\x18\x01 \x01(\x0e2\x1c.coppice.isolation.v1.HealthR\x06health\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12F\n" +
 	"\fcapabilities\x18\x03 \x01(\v2\".coppice.isolation.v1.CapabilitiesR\fcapabilities\x12_\n" +
-	"\rcompatibility\x18\x04 \x03(\v29.coppice.isolation.v1.DescribeResponse.CompatibilityEntryR\rcompatibility\x1a@\n" +
+	"\rcompatibility\x18\x04 \x03(\v29.coppice.isolation.v1.DescribeResponse.CompatibilityEntryR\rcompatibility\x12\x1f\n" +
+	"\vboot_digest\x18\x05 \x01(\tR\n" +
+	"bootDigest\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9e\x01\n" +

@@ -9,6 +9,7 @@
 package nodev1
 
 import (
+	v11 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
@@ -154,7 +155,9 @@ type Sandbox struct {
 	// Its state.
 	State SandboxState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.node.v1.SandboxState" json:"state,omitempty"`
 	// Why it ended.
-	EndReason     string `protobuf:"bytes,3,opt,name=end_reason,json=endReason,proto3" json:"end_reason,omitempty"`
+	EndReason string `protobuf:"bytes,3,opt,name=end_reason,json=endReason,proto3" json:"end_reason,omitempty"`
+	// The revision of its rules.
+	RulesRevision uint64 `protobuf:"varint,4,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -208,6 +211,13 @@ func (x *Sandbox) GetEndReason() string {
 		return x.EndReason
 	}
 	return ""
+}
+
+func (x *Sandbox) GetRulesRevision() uint64 {
+	if x != nil {
+		return x.RulesRevision
+	}
+	return 0
 }
 
 // Template is a disk image with the defaults of its commands.
@@ -461,7 +471,9 @@ type StartSandboxRequest struct {
 	// What to start from, fetched if need be. Unset means the template.
 	Snapshot *SnapshotRef `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Boot from the snapshot's disk even if it has memory.
-	DiskOnly      bool `protobuf:"varint,6,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	DiskOnly bool `protobuf:"varint,6,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// What it may reach.
+	Rules         *v11.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -536,6 +548,13 @@ func (x *StartSandboxRequest) GetDiskOnly() bool {
 		return x.DiskOnly
 	}
 	return false
+}
+
+func (x *StartSandboxRequest) GetRules() *v11.Rules {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
 }
 
 // StartSandboxResponse is empty.
@@ -667,6 +686,98 @@ func (x *GetSandboxResponse) GetSandbox() *Sandbox {
 	return nil
 }
 
+// ConfigureSandboxRequest carries a sandbox's rules.
+type ConfigureSandboxRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Its rules.
+	Rules         *v11.Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfigureSandboxRequest) Reset() {
+	*x = ConfigureSandboxRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfigureSandboxRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfigureSandboxRequest) ProtoMessage() {}
+
+func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfigureSandboxRequest.ProtoReflect.Descriptor instead.
+func (*ConfigureSandboxRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ConfigureSandboxRequest) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *ConfigureSandboxRequest) GetRules() *v11.Rules {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
+// ConfigureSandboxResponse is empty.
+type ConfigureSandboxResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfigureSandboxResponse) Reset() {
+	*x = ConfigureSandboxResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfigureSandboxResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfigureSandboxResponse) ProtoMessage() {}
+
+func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfigureSandboxResponse.ProtoReflect.Descriptor instead.
+func (*ConfigureSandboxResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
 // PauseSandboxRequest names a sandbox.
 type PauseSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -680,7 +791,7 @@ type PauseSandboxRequest struct {
 
 func (x *PauseSandboxRequest) Reset() {
 	*x = PauseSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +803,7 @@ func (x *PauseSandboxRequest) String() string {
 func (*PauseSandboxRequest) ProtoMessage() {}
 
 func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +816,7 @@ func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
 func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *PauseSandboxRequest) GetRef() *SandboxRef {
@@ -731,7 +842,7 @@ type PauseSandboxResponse struct {
 
 func (x *PauseSandboxResponse) Reset() {
 	*x = PauseSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +854,7 @@ func (x *PauseSandboxResponse) String() string {
 func (*PauseSandboxResponse) ProtoMessage() {}
 
 func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +867,7 @@ func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxResponse.ProtoReflect.Descriptor instead.
 func (*PauseSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 // ResumeSandboxRequest names a sandbox.
@@ -772,7 +883,7 @@ type ResumeSandboxRequest struct {
 
 func (x *ResumeSandboxRequest) Reset() {
 	*x = ResumeSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -784,7 +895,7 @@ func (x *ResumeSandboxRequest) String() string {
 func (*ResumeSandboxRequest) ProtoMessage() {}
 
 func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -797,7 +908,7 @@ func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ResumeSandboxRequest) GetRef() *SandboxRef {
@@ -823,7 +934,7 @@ type ResumeSandboxResponse struct {
 
 func (x *ResumeSandboxResponse) Reset() {
 	*x = ResumeSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -835,7 +946,7 @@ func (x *ResumeSandboxResponse) String() string {
 func (*ResumeSandboxResponse) ProtoMessage() {}
 
 func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -848,7 +959,7 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 // DestroySandboxRequest names a sandbox.
@@ -862,7 +973,7 @@ type DestroySandboxRequest struct {
 
 func (x *DestroySandboxRequest) Reset() {
 	*x = DestroySandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -874,7 +985,7 @@ func (x *DestroySandboxRequest) String() string {
 func (*DestroySandboxRequest) ProtoMessage() {}
 
 func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -887,7 +998,7 @@ func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxRequest.ProtoReflect.Descriptor instead.
 func (*DestroySandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DestroySandboxRequest) GetRef() *SandboxRef {
@@ -906,7 +1017,7 @@ type DestroySandboxResponse struct {
 
 func (x *DestroySandboxResponse) Reset() {
 	*x = DestroySandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1029,7 @@ func (x *DestroySandboxResponse) String() string {
 func (*DestroySandboxResponse) ProtoMessage() {}
 
 func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1042,7 @@ func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxResponse.ProtoReflect.Descriptor instead.
 func (*DestroySandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 // TakeSnapshotRequest describes a snapshot.
@@ -949,7 +1060,7 @@ type TakeSnapshotRequest struct {
 
 func (x *TakeSnapshotRequest) Reset() {
 	*x = TakeSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -961,7 +1072,7 @@ func (x *TakeSnapshotRequest) String() string {
 func (*TakeSnapshotRequest) ProtoMessage() {}
 
 func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -974,7 +1085,7 @@ func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TakeSnapshotRequest) GetRef() *SandboxRef {
@@ -1009,7 +1120,7 @@ type TakeSnapshotResponse struct {
 
 func (x *TakeSnapshotResponse) Reset() {
 	*x = TakeSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1021,7 +1132,7 @@ func (x *TakeSnapshotResponse) String() string {
 func (*TakeSnapshotResponse) ProtoMessage() {}
 
 func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1034,7 +1145,7 @@ func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -1057,7 +1168,7 @@ type StoreSnapshotRequest struct {
 
 func (x *StoreSnapshotRequest) Reset() {
 	*x = StoreSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1069,7 +1180,7 @@ func (x *StoreSnapshotRequest) String() string {
 func (*StoreSnapshotRequest) ProtoMessage() {}
 
 func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1082,7 +1193,7 @@ func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StoreSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -1108,7 +1219,7 @@ type StoreSnapshotResponse struct {
 
 func (x *StoreSnapshotResponse) Reset() {
 	*x = StoreSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1231,7 @@ func (x *StoreSnapshotResponse) String() string {
 func (*StoreSnapshotResponse) ProtoMessage() {}
 
 func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1244,7 @@ func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 // DeleteSnapshotsRequest names snapshots.
@@ -1147,7 +1258,7 @@ type DeleteSnapshotsRequest struct {
 
 func (x *DeleteSnapshotsRequest) Reset() {
 	*x = DeleteSnapshotsRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1159,7 +1270,7 @@ func (x *DeleteSnapshotsRequest) String() string {
 func (*DeleteSnapshotsRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1172,7 +1283,7 @@ func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DeleteSnapshotsRequest) GetSnapshot() *SnapshotRef {
@@ -1191,7 +1302,7 @@ type DeleteSnapshotsResponse struct {
 
 func (x *DeleteSnapshotsResponse) Reset() {
 	*x = DeleteSnapshotsResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1203,7 +1314,7 @@ func (x *DeleteSnapshotsResponse) String() string {
 func (*DeleteSnapshotsResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1216,7 +1327,7 @@ func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 // NodeStatus is what placement needs to know of a node.
@@ -1234,7 +1345,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1246,7 +1357,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1259,7 +1370,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -1298,7 +1409,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1310,7 +1421,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1323,7 +1434,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -1356,7 +1467,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1479,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,14 +1492,14 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a\x15coppice/v1/node.proto\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
+	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a coppice/gateway/v1/gateway.proto\x1a\x15coppice/v1/node.proto\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
 	"\n" +
 	"SandboxRef\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1d\n" +
@@ -1396,12 +1507,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\x8c\x01\n" +
+	"generation\"\xb3\x01\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x1d\n" +
 	"\n" +
-	"end_reason\x18\x03 \x01(\tR\tendReason\"\xfb\x01\n" +
+	"end_reason\x18\x03 \x01(\tR\tendReason\x12%\n" +
+	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\"\xfb\x01\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -1427,14 +1539,15 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xf1\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa2\x03\n" +
 	"\x13StartSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12$\n" +
 	"\x04size\x18\x03 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12?\n" +
 	"\x03env\x18\x04 \x03(\v2-.coppice.node.v1.StartSandboxRequest.EnvEntryR\x03env\x128\n" +
 	"\bsnapshot\x18\x05 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
-	"\tdisk_only\x18\x06 \x01(\bR\bdiskOnly\x1a6\n" +
+	"\tdisk_only\x18\x06 \x01(\bR\bdiskOnly\x12/\n" +
+	"\x05rules\x18\a \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
@@ -1442,7 +1555,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x11GetSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"H\n" +
 	"\x12GetSandboxResponse\x122\n" +
-	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"X\n" +
+	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"y\n" +
+	"\x17ConfigureSandboxRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12/\n" +
+	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\"\x1a\n" +
+	"\x18ConfigureSandboxResponse\"X\n" +
 	"\x13PauseSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\"\x16\n" +
@@ -1486,11 +1603,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15SANDBOX_STATE_RUNNING\x10\x01\x12\x18\n" +
 	"\x14SANDBOX_STATE_PAUSED\x10\x02\x12\x17\n" +
-	"\x13SANDBOX_STATE_ENDED\x10\x032\x87\x06\n" +
+	"\x13SANDBOX_STATE_ENDED\x10\x032\xf0\x06\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
-	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12[\n" +
+	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12g\n" +
+	"\x10ConfigureSandbox\x12(.coppice.node.v1.ConfigureSandboxRequest\x1a).coppice.node.v1.ConfigureSandboxResponse\x12[\n" +
 	"\fPauseSandbox\x12$.coppice.node.v1.PauseSandboxRequest\x1a%.coppice.node.v1.PauseSandboxResponse\x12^\n" +
 	"\rResumeSandbox\x12%.coppice.node.v1.ResumeSandboxRequest\x1a&.coppice.node.v1.ResumeSandboxResponse\x12a\n" +
 	"\x0eDestroySandbox\x12&.coppice.node.v1.DestroySandboxRequest\x1a'.coppice.node.v1.DestroySandboxResponse\x12[\n" +
@@ -1514,92 +1632,100 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_coppice_node_v1_node_proto_goTypes = []any{
-	(SandboxState)(0),               // 0: coppice.node.v1.SandboxState
-	(*SandboxRef)(nil),              // 1: coppice.node.v1.SandboxRef
-	(*Sandbox)(nil),                 // 2: coppice.node.v1.Sandbox
-	(*Template)(nil),                // 3: coppice.node.v1.Template
-	(*SnapshotRef)(nil),             // 4: coppice.node.v1.SnapshotRef
-	(*SnapshotInfo)(nil),            // 5: coppice.node.v1.SnapshotInfo
-	(*StartSandboxRequest)(nil),     // 6: coppice.node.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),    // 7: coppice.node.v1.StartSandboxResponse
-	(*GetSandboxRequest)(nil),       // 8: coppice.node.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),      // 9: coppice.node.v1.GetSandboxResponse
-	(*PauseSandboxRequest)(nil),     // 10: coppice.node.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),    // 11: coppice.node.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),    // 12: coppice.node.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),   // 13: coppice.node.v1.ResumeSandboxResponse
-	(*DestroySandboxRequest)(nil),   // 14: coppice.node.v1.DestroySandboxRequest
-	(*DestroySandboxResponse)(nil),  // 15: coppice.node.v1.DestroySandboxResponse
-	(*TakeSnapshotRequest)(nil),     // 16: coppice.node.v1.TakeSnapshotRequest
-	(*TakeSnapshotResponse)(nil),    // 17: coppice.node.v1.TakeSnapshotResponse
-	(*StoreSnapshotRequest)(nil),    // 18: coppice.node.v1.StoreSnapshotRequest
-	(*StoreSnapshotResponse)(nil),   // 19: coppice.node.v1.StoreSnapshotResponse
-	(*DeleteSnapshotsRequest)(nil),  // 20: coppice.node.v1.DeleteSnapshotsRequest
-	(*DeleteSnapshotsResponse)(nil), // 21: coppice.node.v1.DeleteSnapshotsResponse
-	(*NodeStatus)(nil),              // 22: coppice.node.v1.NodeStatus
-	(*ReportRequest)(nil),           // 23: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),          // 24: coppice.node.v1.ReportResponse
-	nil,                             // 25: coppice.node.v1.Template.EnvEntry
-	nil,                             // 26: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                             // 27: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                             // 28: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*timestamppb.Timestamp)(nil),   // 29: google.protobuf.Timestamp
-	(*v1.Size)(nil),                 // 30: coppice.v1.Size
-	(*v1.Node)(nil),                 // 31: coppice.v1.Node
+	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
+	(*SandboxRef)(nil),               // 1: coppice.node.v1.SandboxRef
+	(*Sandbox)(nil),                  // 2: coppice.node.v1.Sandbox
+	(*Template)(nil),                 // 3: coppice.node.v1.Template
+	(*SnapshotRef)(nil),              // 4: coppice.node.v1.SnapshotRef
+	(*SnapshotInfo)(nil),             // 5: coppice.node.v1.SnapshotInfo
+	(*StartSandboxRequest)(nil),      // 6: coppice.node.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),     // 7: coppice.node.v1.StartSandboxResponse
+	(*GetSandboxRequest)(nil),        // 8: coppice.node.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),       // 9: coppice.node.v1.GetSandboxResponse
+	(*ConfigureSandboxRequest)(nil),  // 10: coppice.node.v1.ConfigureSandboxRequest
+	(*ConfigureSandboxResponse)(nil), // 11: coppice.node.v1.ConfigureSandboxResponse
+	(*PauseSandboxRequest)(nil),      // 12: coppice.node.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),     // 13: coppice.node.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),     // 14: coppice.node.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),    // 15: coppice.node.v1.ResumeSandboxResponse
+	(*DestroySandboxRequest)(nil),    // 16: coppice.node.v1.DestroySandboxRequest
+	(*DestroySandboxResponse)(nil),   // 17: coppice.node.v1.DestroySandboxResponse
+	(*TakeSnapshotRequest)(nil),      // 18: coppice.node.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),     // 19: coppice.node.v1.TakeSnapshotResponse
+	(*StoreSnapshotRequest)(nil),     // 20: coppice.node.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil),    // 21: coppice.node.v1.StoreSnapshotResponse
+	(*DeleteSnapshotsRequest)(nil),   // 22: coppice.node.v1.DeleteSnapshotsRequest
+	(*DeleteSnapshotsResponse)(nil),  // 23: coppice.node.v1.DeleteSnapshotsResponse
+	(*NodeStatus)(nil),               // 24: coppice.node.v1.NodeStatus
+	(*ReportRequest)(nil),            // 25: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 26: coppice.node.v1.ReportResponse
+	nil,                              // 27: coppice.node.v1.Template.EnvEntry
+	nil,                              // 28: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 29: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 30: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*timestamppb.Timestamp)(nil),    // 31: google.protobuf.Timestamp
+	(*v1.Size)(nil),                  // 32: coppice.v1.Size
+	(*v11.Rules)(nil),                // 33: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 34: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	1,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	25, // 2: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	29, // 3: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	26, // 4: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	30, // 5: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	29, // 6: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	27, // 2: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	31, // 3: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	28, // 4: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	32, // 5: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	31, // 6: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
 	1,  // 7: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,  // 8: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	30, // 9: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	27, // 10: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	32, // 9: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	29, // 10: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	4,  // 11: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	1,  // 12: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 13: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	1,  // 14: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 15: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 16: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 17: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	5,  // 18: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	4,  // 19: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	4,  // 20: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	4,  // 21: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 22: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	22, // 23: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	2,  // 24: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	28, // 25: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	3,  // 26: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	6,  // 27: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	8,  // 28: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	10, // 29: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	12, // 30: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	14, // 31: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	16, // 32: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	18, // 33: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	20, // 34: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	23, // 35: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	7,  // 36: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	9,  // 37: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	11, // 38: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	13, // 39: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	15, // 40: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	17, // 41: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	19, // 42: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	21, // 43: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	24, // 44: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	36, // [36:45] is the sub-list for method output_type
-	27, // [27:36] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	33, // 12: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	1,  // 13: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 14: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	1,  // 15: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	33, // 16: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	1,  // 17: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	1,  // 18: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	1,  // 19: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	1,  // 20: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	5,  // 21: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	4,  // 22: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	4,  // 23: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	4,  // 24: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	34, // 25: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	24, // 26: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	2,  // 27: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	30, // 28: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	3,  // 29: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	6,  // 30: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	8,  // 31: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	10, // 32: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	12, // 33: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	14, // 34: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	16, // 35: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	18, // 36: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	20, // 37: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	22, // 38: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	25, // 39: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	7,  // 40: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	9,  // 41: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	11, // 42: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	13, // 43: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	15, // 44: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	17, // 45: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	19, // 46: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	21, // 47: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	23, // 48: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	26, // 49: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	40, // [40:50] is the sub-list for method output_type
+	30, // [30:40] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -1613,7 +1739,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   28,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -21,14 +21,15 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SandboxService_StartSandbox_FullMethodName    = "/coppice.node.v1.SandboxService/StartSandbox"
-	SandboxService_GetSandbox_FullMethodName      = "/coppice.node.v1.SandboxService/GetSandbox"
-	SandboxService_PauseSandbox_FullMethodName    = "/coppice.node.v1.SandboxService/PauseSandbox"
-	SandboxService_ResumeSandbox_FullMethodName   = "/coppice.node.v1.SandboxService/ResumeSandbox"
-	SandboxService_DestroySandbox_FullMethodName  = "/coppice.node.v1.SandboxService/DestroySandbox"
-	SandboxService_TakeSnapshot_FullMethodName    = "/coppice.node.v1.SandboxService/TakeSnapshot"
-	SandboxService_StoreSnapshot_FullMethodName   = "/coppice.node.v1.SandboxService/StoreSnapshot"
-	SandboxService_DeleteSnapshots_FullMethodName = "/coppice.node.v1.SandboxService/DeleteSnapshots"
+	SandboxService_StartSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/StartSandbox"
+	SandboxService_GetSandbox_FullMethodName       = "/coppice.node.v1.SandboxService/GetSandbox"
+	SandboxService_ConfigureSandbox_FullMethodName = "/coppice.node.v1.SandboxService/ConfigureSandbox"
+	SandboxService_PauseSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/PauseSandbox"
+	SandboxService_ResumeSandbox_FullMethodName    = "/coppice.node.v1.SandboxService/ResumeSandbox"
+	SandboxService_DestroySandbox_FullMethodName   = "/coppice.node.v1.SandboxService/DestroySandbox"
+	SandboxService_TakeSnapshot_FullMethodName     = "/coppice.node.v1.SandboxService/TakeSnapshot"
+	SandboxService_StoreSnapshot_FullMethodName    = "/coppice.node.v1.SandboxService/StoreSnapshot"
+	SandboxService_DeleteSnapshots_FullMethodName  = "/coppice.node.v1.SandboxService/DeleteSnapshots"
 )
 
 // SandboxServiceClient is the client API for SandboxService service.
@@ -47,6 +48,8 @@ type SandboxServiceClient interface {
 	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
+	// ConfigureSandbox changes what a sandbox may reach. An older revision is ignored.
+	ConfigureSandbox(ctx context.Context, in *ConfigureSandboxRequest, opts ...grpc.CallOption) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(ctx context.Context, in *PauseSandboxRequest, opts ...grpc.CallOption) (*PauseSandboxResponse, error)
 	// ResumeSandbox thaws a sandbox.
@@ -85,6 +88,16 @@ func (c *sandboxServiceClient) GetSandbox(ctx context.Context, in *GetSandboxReq
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetSandboxResponse)
 	err := c.cc.Invoke(ctx, SandboxService_GetSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) ConfigureSandbox(ctx context.Context, in *ConfigureSandboxRequest, opts ...grpc.CallOption) (*ConfigureSandboxResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ConfigureSandboxResponse)
+	err := c.cc.Invoke(ctx, SandboxService_ConfigureSandbox_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -167,6 +180,8 @@ type SandboxServiceServer interface {
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
+	// ConfigureSandbox changes what a sandbox may reach. An older revision is ignored.
+	ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error)
 	// ResumeSandbox thaws a sandbox.
@@ -196,6 +211,9 @@ func (UnimplementedSandboxServiceServer) StartSandbox(context.Context, *StartSan
 }
 func (UnimplementedSandboxServiceServer) GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ConfigureSandbox not implemented")
 }
 func (UnimplementedSandboxServiceServer) PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PauseSandbox not implemented")
@@ -268,6 +286,24 @@ func _SandboxService_GetSandbox_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SandboxServiceServer).GetSandbox(ctx, req.(*GetSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_ConfigureSandbox_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ConfigureSandboxRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).ConfigureSandbox(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_ConfigureSandbox_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).ConfigureSandbox(ctx, req.(*ConfigureSandboxRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -394,6 +430,10 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetSandbox",
 			Handler:    _SandboxService_GetSandbox_Handler,
+		},
+		{
+			MethodName: "ConfigureSandbox",
+			Handler:    _SandboxService_ConfigureSandbox_Handler,
 		},
 		{
 			MethodName: "PauseSandbox",

@@ -10,6 +10,7 @@
 package recordv1
 
 import (
+	v13 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	v12 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	v11 "github.com/coppice/coppice/proto/coppice/node/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -123,7 +124,13 @@ type Session struct {
 	// come back.
 	Stranded bool `protobuf:"varint,7,opt,name=stranded,proto3" json:"stranded,omitempty"`
 	// The nodes that may hold its snapshots.
-	Nodes         []string `protobuf:"bytes,8,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Nodes []string `protobuf:"bytes,8,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// The session that its line of forks began with. Empty if that is itself.
+	LineageId string `protobuf:"bytes,9,opt,name=lineage_id,json=lineageId,proto3" json:"lineage_id,omitempty"`
+	// Its nearest ancestors, parent first.
+	Ancestors []string `protobuf:"bytes,10,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
+	// Grows whenever what the gateway knows of it changes, its policy aside.
+	RulesRevision uint64 `protobuf:"varint,11,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -212,6 +219,27 @@ func (x *Session) GetNodes() []string {
 		return x.Nodes
 	}
 	return nil
+}
+
+func (x *Session) GetLineageId() string {
+	if x != nil {
+		return x.LineageId
+	}
+	return ""
+}
+
+func (x *Session) GetAncestors() []string {
+	if x != nil {
+		return x.Ancestors
+	}
+	return nil
+}
+
+func (x *Session) GetRulesRevision() uint64 {
+	if x != nil {
+		return x.RulesRevision
+	}
+	return 0
 }
 
 // Operation is a step in progress, with all that another scheduler needs in
@@ -634,6 +662,61 @@ func (x *Event) GetEvent() *v1.Event {
 	return nil
 }
 
+// Policy is the record of a policy.
+type Policy struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version: 1.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The policy.
+	Policy        *v1.Policy `protobuf:"bytes,2,opt,name=policy,proto3" json:"policy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Policy) Reset() {
+	*x = Policy{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Policy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Policy) ProtoMessage() {}
+
+func (x *Policy) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Policy.ProtoReflect.Descriptor instead.
+func (*Policy) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Policy) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Policy) GetPolicy() *v1.Policy {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
 // Garbage is snapshots that a node has yet to remove.
 type Garbage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -649,7 +732,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -661,7 +744,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -674,7 +757,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -711,7 +794,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +806,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +819,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Key) GetVersion() uint32 {
@@ -766,7 +849,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -778,7 +861,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -791,7 +874,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -821,7 +904,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -833,7 +916,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -846,7 +929,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -881,14 +964,16 @@ type Sandbox struct {
 	// The template that its disk began as.
 	TemplateDigest string `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// A guest's kernel has written its disk.
-	GuestKernel   bool `protobuf:"varint,8,opt,name=guest_kernel,json=guestKernel,proto3" json:"guest_kernel,omitempty"`
+	GuestKernel bool `protobuf:"varint,8,opt,name=guest_kernel,json=guestKernel,proto3" json:"guest_kernel,omitempty"`
+	// What it may reach.
+	Rules         *v13.Rules `protobuf:"bytes,9,opt,name=rules,proto3" json:"rules,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -900,7 +985,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -913,7 +998,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -972,11 +1057,18 @@ func (x *Sandbox) GetGuestKernel() bool {
 	return false
 }
 
+func (x *Sandbox) GetRules() *v13.Rules {
+	if x != nil {
+		return x.Rules
+	}
+	return nil
+}
+
 var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\"\xb4\x02\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\"\x98\x03\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -985,7 +1077,12 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04step\x18\x05 \x01(\x04R\x04step\x12'\n" +
 	"\x0flast_generation\x18\x06 \x01(\x04R\x0elastGeneration\x12\x1a\n" +
 	"\bstranded\x18\a \x01(\bR\bstranded\x12\x14\n" +
-	"\x05nodes\x18\b \x03(\tR\x05nodes\"\xe3\x02\n" +
+	"\x05nodes\x18\b \x03(\tR\x05nodes\x12\x1d\n" +
+	"\n" +
+	"lineage_id\x18\t \x01(\tR\tlineageId\x12\x1c\n" +
+	"\tancestors\x18\n" +
+	" \x03(\tR\tancestors\x12%\n" +
+	"\x0erules_revision\x18\v \x01(\x04R\rrulesRevision\"\xe3\x02\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1022,7 +1119,10 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\"J\n" +
 	"\x05Event\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
-	"\x05event\x18\x02 \x01(\v2\x11.coppice.v1.EventR\x05event\"q\n" +
+	"\x05event\x18\x02 \x01(\v2\x11.coppice.v1.EventR\x05event\"N\n" +
+	"\x06Policy\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12*\n" +
+	"\x06policy\x18\x02 \x01(\v2\x12.coppice.v1.PolicyR\x06policy\"q\n" +
 	"\aGarbage\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x128\n" +
@@ -1035,7 +1135,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06status\x18\x02 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xab\x02\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xdc\x02\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -1044,7 +1144,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04step\x18\x05 \x01(\x04R\x04step\x12$\n" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12'\n" +
 	"\x0ftemplate_digest\x18\a \x01(\tR\x0etemplateDigest\x12!\n" +
-	"\fguest_kernel\x18\b \x01(\bR\vguestKernel*\x8d\x02\n" +
+	"\fguest_kernel\x18\b \x01(\bR\vguestKernel\x12/\n" +
+	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\x8d\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -1070,7 +1171,7 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),       // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),          // 1: coppice.record.v1.Session
@@ -1079,46 +1180,51 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*Snapshot)(nil),         // 4: coppice.record.v1.Snapshot
 	(*Receipt)(nil),          // 5: coppice.record.v1.Receipt
 	(*Event)(nil),            // 6: coppice.record.v1.Event
-	(*Garbage)(nil),          // 7: coppice.record.v1.Garbage
-	(*Key)(nil),              // 8: coppice.record.v1.Key
-	(*Node)(nil),             // 9: coppice.record.v1.Node
-	(*Template)(nil),         // 10: coppice.record.v1.Template
-	(*Sandbox)(nil),          // 11: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),       // 12: coppice.v1.Session
-	(*v11.Template)(nil),     // 13: coppice.node.v1.Template
-	(v1.SessionState)(0),     // 14: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),      // 15: coppice.v1.Snapshot
-	(*v11.SnapshotRef)(nil),  // 16: coppice.node.v1.SnapshotRef
-	(*v11.SnapshotInfo)(nil), // 17: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),         // 18: coppice.v1.Event
-	(*v11.NodeStatus)(nil),   // 19: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),      // 20: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),       // 21: coppice.isolation.v1.Handle
-	(*v1.Size)(nil),          // 22: coppice.v1.Size
+	(*Policy)(nil),           // 7: coppice.record.v1.Policy
+	(*Garbage)(nil),          // 8: coppice.record.v1.Garbage
+	(*Key)(nil),              // 9: coppice.record.v1.Key
+	(*Node)(nil),             // 10: coppice.record.v1.Node
+	(*Template)(nil),         // 11: coppice.record.v1.Template
+	(*Sandbox)(nil),          // 12: coppice.record.v1.Sandbox
+	(*v1.Session)(nil),       // 13: coppice.v1.Session
+	(*v11.Template)(nil),     // 14: coppice.node.v1.Template
+	(v1.SessionState)(0),     // 15: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),      // 16: coppice.v1.Snapshot
+	(*v11.SnapshotRef)(nil),  // 17: coppice.node.v1.SnapshotRef
+	(*v11.SnapshotInfo)(nil), // 18: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),         // 19: coppice.v1.Event
+	(*v1.Policy)(nil),        // 20: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),   // 21: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),      // 22: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),       // 23: coppice.isolation.v1.Handle
+	(*v1.Size)(nil),          // 24: coppice.v1.Size
+	(*v13.Rules)(nil),        // 25: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	12, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	13, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	13, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	14, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
 	2,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
 	0,  // 3: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	14, // 4: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	15, // 5: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	15, // 4: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	16, // 5: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	3,  // 6: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	16, // 7: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	15, // 8: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	17, // 9: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	18, // 10: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	16, // 11: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	19, // 12: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	13, // 13: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	20, // 14: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	21, // 15: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	22, // 16: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	17, // 7: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	16, // 8: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	18, // 9: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	19, // 10: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	20, // 11: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	17, // 12: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	21, // 13: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	14, // 14: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	22, // 15: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	23, // 16: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	24, // 17: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	25, // 18: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -1132,7 +1238,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
