@@ -13,7 +13,6 @@ import (
 
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/ids"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -177,13 +176,10 @@ func TestPromise6SandboxesOutliveTheServices(t *testing.T) {
 
 func TestPromise6ASandboxOfNoSessionIsReaped(t *testing.T) {
 	r := exclusive(t)
-	model := r.create().get()
-	orphan := session{r, ids.Session.New()}
+	orphan, start := session{r, ids.Session.New()}, startRequest(r.create().get())
+	start.Ref.SessionId = orphan.id
 	node, _ := r.node()
-	orphan.must(node.StartSandbox(r.ctx, &nodev1.StartSandboxRequest{
-		Ref:  &nodev1.SandboxRef{Organisation: model.GetOrganisation(), SessionId: orphan.id, Generation: 1},
-		Size: model.GetSize(), Template: &nodev1.Template{Digest: model.GetTemplateDigest()},
-	}))
+	orphan.must(node.StartSandbox(r.ctx, start))
 	orphan.awaitSandboxes(0)
 	r.requireNoOrphans()
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"crypto/rand"
+	"strings"
 	"sync"
 	"testing"
 
@@ -135,8 +136,13 @@ func (r *rig) node() (nodev1.SandboxServiceClient, guestv1.WorkServiceClient) {
 	return nodev1.NewSandboxServiceClient(conn), guestv1.NewWorkServiceClient(conn)
 }
 
-func refOf(s *v1.Session) *nodev1.SandboxRef {
-	return &nodev1.SandboxRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), Generation: s.GetGeneration()}
+// startRequest is what a scheduler would ask of a node for a session.
+func startRequest(s *v1.Session) *nodev1.StartSandboxRequest {
+	return &nodev1.StartSandboxRequest{
+		Ref:      &nodev1.SandboxRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), Generation: s.GetGeneration()},
+		Size:     s.GetSize(),
+		Template: &nodev1.Template{Digest: strings.TrimPrefix(s.GetTemplateDigest(), "sha256:")},
+	}
 }
 
 func TestPromise4AStaleGenerationIsRefused(t *testing.T) {
@@ -145,9 +151,9 @@ func TestPromise4AStaleGenerationIsRefused(t *testing.T) {
 	s.rollback(s.snapshot(full))
 	s.awaitSandboxes(1)
 	node, guest := s.node()
-	stale := refOf(old)
+	start := startRequest(old)
+	stale := start.GetRef()
 
-	start := &nodev1.StartSandboxRequest{Ref: stale, Size: old.GetSize(), Template: &nodev1.Template{Digest: old.GetTemplateDigest()}}
 	s.eventually(func(c *assert.CollectT) {
 		assert.Equal(c, codes.NotFound, status.Code(errorOf(node.GetSandbox(s.ctx, &nodev1.GetSandboxRequest{Ref: stale}))))
 	})
