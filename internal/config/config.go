@@ -112,6 +112,21 @@ type Gateway struct {
 	Listen string `yaml:"listen"`
 	// WireListen is where the node hands over sandboxes' sockets.
 	WireListen string `yaml:"wire_listen"`
+	// Resolve sends a name and port to a fixed address, which may be a private
+	// one. Each entry is NAME:PORT=IP:PORT.
+	Resolve []string `yaml:"resolve"`
+	// CAFiles hold PEM roots to trust for upstream hosts, beside the system's.
+	CAFiles []string `yaml:"ca_files"`
+	// AllowNetworks are CIDRs that may be dialled although they are not public.
+	AllowNetworks []string `yaml:"allow_networks"`
+	// Resolver is the DNS server, as IP:PORT, that is asked for allowed names. The
+	// default is the system's.
+	Resolver string `yaml:"resolver"`
+	// MaxConnections limits a session's open connections, and its requests in flight.
+	MaxConnections int `yaml:"max_connections"`
+	// MaxBandwidth limits a session's bytes a second, both ways together. Zero is
+	// no limit.
+	MaxBandwidth Bytes `yaml:"max_bandwidth"`
 }
 
 // Plugin picks a plugin by name.
@@ -149,6 +164,7 @@ func Default() Config {
 			GuestTimeout:     15 * time.Second,
 		},
 		Snapshotter: Snapshotter{Storage: Plugin{Name: "local"}},
+		Gateway:     Gateway{MaxConnections: 1024, MaxBandwidth: units.GiB},
 		Credentials: Credentials{Vault: Plugin{Name: "local"}},
 	}
 }

@@ -47,6 +47,7 @@ func (c *Config) check() error {
 	need(c.Node.MaxProcesses > 0, "node.max_processes must be above zero")
 	need(c.Node.MemoryOvercommit > 0, "node.memory_overcommit must be above zero")
 	need(c.Node.GuestTimeout > 0, "node.guest_timeout must be above zero")
+	need(c.Gateway.MaxConnections > 0, "gateway.max_connections must be above zero")
 	return errors.Join(problems...)
 }
 
