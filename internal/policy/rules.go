@@ -1,0 +1,109 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"regexp"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const maxNameLength = 253
+
+var (
+	// A name does not end in a number, which some resolvers would take for an address.
+	namePattern   = regexp.MustCompile(`^([A-Za-z0-9_-]{1,63}\.)*[A-Za-z_][A-Za-z0-9_-]{0,62}$`)
+	methodPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z-]{0,31}$`)
+)
+
+// Canonical is a host as policies see it: in lower case, with no final dot.
+func Canonical(host string) string {
+	return strings.ToLower(strings.TrimSuffix(host, "."))
+}
+
+// IsName reports whether host is a DNS name in ASCII, and not an address.
+func IsName(host string) bool {
+	host = strings.TrimSuffix(host, ".")
+	return len(host) <= maxNameLength && namePattern.MatchString(host)
+}
+
+// Ports are those that a rule covers.
+func Ports(rule *coppicev1.HostRule) []uint32 {
+	if len(rule.GetPorts()) == 0 {
+		return []uint32{80, 443}
+	}
+	return rule.GetPorts()
+}
+
+// CheckRules returns an INVALID_ARGUMENT error for the first rule that could not
+// do what it says.
+func CheckRules(rules []*coppicev1.HostRule) error {
+	type endpoint struct {
+		host string
+		port uint32
+	}
+	opaque := map[endpoint]bool{}
+	for _, rule := range rules {
+		if err := checkRule(rule); err != nil {
+			return status.Errorf(codes.InvalidArgument, "cannot allow %q: %v", rule.GetHost(), err)
+		}
+		for _, port := range Ports(rule) {
+			at := endpoint{Canonical(rule.GetHost()), port}
+			if was, seen := opaque[at]; seen && was != rule.GetOpaque() {
+				return status.Errorf(codes.InvalidArgument, "port %d of %s is allowed both opaque and inspected; keep one of the two rules", port, at.host)
+			}
+			opaque[at] = rule.GetOpaque()
+		}
+	}
+	return nil
+}
+
+func checkRule(rule *coppicev1.HostRule) error {
+	if rule.GetOpaque() && len(rule.GetMethods()) > 0 {
+		return errors.New("the methods in an opaque connection cannot be seen; leave out one or the other")
+	}
+	for _, method := range rule.GetMethods() {
+		if !methodPattern.MatchString(method) {
+			return fmt.Errorf("%q is not an HTTP method such as GET", method)
+		}
+	}
+	for _, port := range rule.GetPorts() {
+		if port < 1 || port > 65535 {
+			return fmt.Errorf("%d is not a port from 1 to 65535", port)
+		}
+	}
+	return checkHost(rule.GetHost())
+}
+
+func checkHost(host string) error {
+	network, isNetwork := Network(host)
+	switch {
+	case host == "*" || IsName(strings.TrimPrefix(host, "*.")):
+		return nil
+	case isNetwork && !network.Addr().Is4():
+		return errors.New("sandboxes have no IPv6; allow the host by name")
+	case isNetwork && network != network.Masked():
+		return fmt.Errorf("the CIDR has bits set past its length; write %s", network.Masked())
+	case isNetwork:
+		return nil
+	case strings.Contains(host, "://"):
+		return errors.New("give the host alone, with no scheme or path")
+	case strings.Contains(strings.TrimPrefix(host, "*."), "*"):
+		return errors.New("a wildcard stands for whole labels at the start, as in *.example.com")
+	}
+	return errors.New("a host is a name in ASCII (xn-- for other scripts), *.NAME, *, an IPv4 address or a CIDR")
+}
+
+// Network reads a rule's host as an address or a CIDR, if it is one.
+func Network(host string) (netip.Prefix, bool) {
+	if address, err := netip.ParseAddr(host); err == nil {
+		return netip.PrefixFrom(address, address.BitLen()), true
+	}
+	network, err := netip.ParsePrefix(host)
+	return network, err == nil
+}
