@@ -7,6 +7,7 @@ import (
 	"context"
 	"encoding/json"
 
+	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/go-plugin"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -60,6 +61,7 @@ func (c Contract) ClientSet() map[int]plugin.PluginSet {
 func (c Contract) Serve(configurable Configurable, register func(*grpc.Server)) {
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: c.Handshake(),
+		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Warn}),
 		GRPCServer:      plugin.DefaultGRPCServer,
 		VersionedPlugins: c.set(func(server *grpc.Server) {
 			pluginv1.RegisterPluginServiceServer(server, setupServer{plugin: configurable})

@@ -34,6 +34,20 @@ func inNewNamespace(path string, configure func() error) error {
 	})
 }
 
+// Enter runs job in the namespace at path. The sockets that it makes stay there.
+func Enter(path string, job func() error) error {
+	return onBorrowedThread(func() error {
+		namespace, err := netns.GetFromPath(path)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(netns.Set(namespace), namespace.Close()); err != nil {
+			return err
+		}
+		return job()
+	})
+}
+
 // onBorrowedThread runs a job that changes its thread's network namespace. The
 // thread is put back, or if that fails, ends with its goroutine.
 func onBorrowedThread(job func() error) error {

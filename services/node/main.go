@@ -19,6 +19,8 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/node/internal/driver"
@@ -63,6 +65,17 @@ func run(ctx context.Context, settings config.Config) error {
 	if *reap {
 		return host.StopAll(records)
 	}
+
+	gateway, err := rpc.Dial(settings.Gateway.Listen)
+	if err != nil {
+		return err
+	}
+	credentials, err := rpc.Dial(settings.Credentials.Listen)
+	if err != nil {
+		return err
+	}
+	host.Gateway, host.WireAddress = gatewayv1.NewGatewayServiceClient(gateway), settings.Gateway.WireListen
+	host.Authority = authority(credentialsv1.NewGrantServiceClient(credentials))
 
 	adopted, err := host.Adopt(ctx, records)
 	if err != nil {

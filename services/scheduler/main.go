@@ -55,8 +55,13 @@ func run(ctx context.Context, settings config.Config) error {
 		return fmt.Errorf("scheduler.fleet_listen: %w", err)
 	}
 
+	secrets, err := rpc.Dial(settings.Credentials.Listen)
+	if err != nil {
+		return err
+	}
+
 	group, ctx := errgroup.WithContext(ctx)
-	backend := &api.Backend{Store: db, Fleet: nodes, Sessions: lifecycle.New(ctx, db, nodes, settings.Scheduler.DefaultSize)}
+	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: lifecycle.New(ctx, db, nodes, settings.Scheduler.DefaultSize)}
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { backend.Sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, backend.Public(options...), public) })

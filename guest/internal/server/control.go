@@ -1,14 +1,17 @@
 package server
 
 import (
+	"bytes"
 	"context"
 	"log"
+	"maps"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/guest/internal/fault"
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/trust"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
@@ -32,10 +35,28 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	if err := s.processes.Limit(request.GetMemoryBytes(), request.GetMaxProcesses()); err != nil {
 		log.Printf("cannot limit commands: %v", err)
 	}
+	env := map[string]string{}
+	if s.trust(request.GetAuthorityPem()) {
+		maps.Copy(env, trust.Env)
+	}
+	maps.Copy(env, request.GetEnv())
 	s.defaults.Store(&process.Defaults{
-		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: request.GetEnv(),
+		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: env,
 	})
 	return &guestv1.BindResponse{ProtocolVersion: protocolVersion}, nil
+}
+
+// trust installs the gateway's authority, if it is new, and reports whether one is
+// installed. The files are the guest's to break, so a failure stops nothing.
+func (s *Server) trust(authority []byte) bool {
+	if len(authority) > 0 && !bytes.Equal(authority, s.authority) {
+		if err := trust.Install(authority); err != nil {
+			log.Printf("cannot install the gateway's certificate: %v", err)
+		} else {
+			s.authority = authority
+		}
+	}
+	return s.authority != nil
 }
 
 // SetClock corrects the wall clock.

@@ -37,8 +37,10 @@ type Server struct {
 	lister    files.Lister
 	answers   *lru.Cache[string, any]
 
-	binding  sync.Mutex
-	defaults atomic.Pointer[process.Defaults]
+	binding sync.Mutex
+	// authority is the certificate that Bind last installed.
+	authority []byte
+	defaults  atomic.Pointer[process.Defaults]
 }
 
 // Register adds the services to a gRPC server.

@@ -23,9 +23,9 @@ type service struct {
 
 var (
 	redis       = &service{name: "redis", number: 0}
-	credentials = &service{name: "credentials", number: 1}
+	credentials = &service{name: "credentials", number: 1, calls: []*service{redis}}
 	snapshotter = &service{name: "snapshotter", number: 2, calls: []*service{credentials}}
-	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, node}}
+	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, credentials, node}}
 	// The node is root, and so reaches every socket.
 	node = &service{name: "node", number: 4}
 

@@ -78,6 +78,9 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 			return err
 		}
 		defer booted.Discard()
+		if err := booted.Rehearse(ctx); err != nil {
+			return err
+		}
 		if err := booted.Pause(0); err != nil {
 			return err
 		}

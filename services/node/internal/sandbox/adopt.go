@@ -87,6 +87,7 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 		return err
 	}
 	go s.watch()
+	go s.keepAttached()
 	// The node may have died halfway through a pause, or in a snapshot's.
 	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {
 		s.tolerate("thaw it", s.thaw())

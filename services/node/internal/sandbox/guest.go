@@ -26,20 +26,11 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	env := map[string]string{}
 	maps.Copy(env, req.GetTemplate().GetEnv())
 	maps.Copy(env, req.GetEnv())
-	entropy := make([]byte, entropyBytes)
-	rand.Read(entropy)
-	err := s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
-		_, err := guest.Bind(ctx, &guestv1.BindRequest{
-			SessionId:    req.GetRef().GetSessionId(),
-			Time:         timestamppb.Now(),
-			Entropy:      entropy,
-			Env:          env,
-			User:         req.GetTemplate().GetUser(),
-			Workdir:      req.GetTemplate().GetWorkdir(),
-			MemoryBytes:  s.MemoryBytes(),
-			MaxProcesses: s.host.Config.MaxProcesses,
-		})
-		return err
+	err := s.bindGuest(ctx, &guestv1.BindRequest{
+		SessionId: req.GetRef().GetSessionId(),
+		Env:       env,
+		User:      req.GetTemplate().GetUser(),
+		Workdir:   req.GetTemplate().GetWorkdir(),
 	})
 	if err != nil {
 		return err
@@ -48,7 +39,29 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.record.Sandbox.Ref = req.GetRef()
+	s.setRules(req.GetRules())
+	// Nobody waits for this: the guest's first connections wait in the sockets.
+	go s.keepAttached()
 	return s.explain(s.save())
+}
+
+// Rehearse binds the guest to nobody, so that a snapshot of it has the slow part
+// of binding done.
+func (s *Sandbox) Rehearse(ctx context.Context) error {
+	return s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"})
+}
+
+func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (err error) {
+	if req.AuthorityPem, err = s.host.Authority(ctx); err != nil {
+		return err
+	}
+	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.MemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
+	rand.Read(req.Entropy)
+	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		req.Time = timestamppb.Now()
+		_, err := guest.Bind(ctx, req)
+		return err
+	})
 }
 
 func (s *Sandbox) setClock(ctx context.Context) error {

@@ -17,6 +17,7 @@ import (
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -31,6 +32,11 @@ type Host struct {
 	Volume  *volume.Volume
 	Driver  *driver.Driver
 	Cgroups *cgroup.Tree
+	Gateway gatewayv1.GatewayServiceClient
+	// WireAddress is where the gateway takes sandboxes' sockets.
+	WireAddress string
+	// Authority returns the certificate that guests must trust.
+	Authority func(context.Context) ([]byte, error)
 	// Changed is signalled by Notify.
 	Changed chan struct{}
 }
@@ -102,11 +108,15 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 		return err
 	}
 
-	started, err := h.Driver.Start(ctx, request)
-	if err != nil {
+	parts.Go(s.openWire)
+	parts.Go(func() error {
+		started, err := h.Driver.Start(ctx, request)
+		s.record.Handle = started.GetHandle()
+		return err
+	})
+	if err := parts.Wait(); err != nil {
 		return err
 	}
-	s.record.Handle = started.GetHandle()
 	go s.watch()
 	return s.setClock(ctx)
 }

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"net"
 	"os"
 	"strings"
 	"sync"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/wire"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -36,6 +38,12 @@ type Sandbox struct {
 
 	// busy is held while the sandbox is being changed.
 	busy sync.Mutex
+
+	// attaching guards the sandbox's sockets and their connection to the gateway,
+	// and is held while its rules change.
+	attaching  sync.Mutex
+	sockets    *wire.Sockets
+	attachment net.Conn
 
 	mu     sync.Mutex
 	record *recordv1.Sandbox
@@ -190,7 +198,7 @@ func (s *Sandbox) end(reason string) {
 	if s.destroyed() {
 		return
 	}
-	s.closeChannel()
+	s.disconnect()
 	s.tolerate("clean up after its end", s.host.stop(s.id))
 
 	s.mu.Lock()
@@ -209,12 +217,6 @@ func (s *Sandbox) Destroy() error {
 	s.endLife(errDestroyed)
 	s.busy.Lock()
 	defer s.busy.Unlock()
-	s.closeChannel()
+	s.disconnect()
 	return s.host.remove(s.id)
-}
-
-func (s *Sandbox) closeChannel() {
-	if s.channel != nil {
-		s.channel.Close()
-	}
 }

@@ -120,6 +120,15 @@ func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*
 	return &nodev1.GetSandboxResponse{Sandbox: found.Status()}, nil
 }
 
+// ConfigureSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) ConfigureSandbox(_ context.Context, req *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &nodev1.ConfigureSandboxResponse{}, found.Configure(req.GetRules())
+}
+
 // PauseSandbox implements nodev1.SandboxServiceServer.
 func (s *Server) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
 	found, err := s.roster.find(req.GetRef())

@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"errors"
 	"os"
 	"path/filepath"
 	"strings"
@@ -40,13 +39,10 @@ func (v *Volume) Admit() error {
 	return err
 }
 
-// Explain names a full disk as the cause of err, where it is. From a driver,
-// the cause arrives as text.
+// Explain names a full disk as the cause of err, where it is. From a driver or a
+// tool, the cause arrives as text.
 func (v *Volume) Explain(err error) error {
-	if err == nil || status.Code(err) == codes.ResourceExhausted {
-		return err
-	}
-	if errors.Is(err, unix.ENOSPC) || strings.Contains(err.Error(), unix.ENOSPC.Error()) {
+	if err != nil && strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
 		return status.Error(codes.ResourceExhausted, "the node's data disk is full: "+makeRoom)
 	}
 	return err

@@ -31,6 +31,8 @@ type Backend struct {
 	Store    *store.Store
 	Fleet    *fleet.Fleet
 	Sessions *lifecycle.Manager
+	// Credentials serves the calls about secrets.
+	Credentials *grpc.ClientConn
 }
 
 // Public returns a server of the public API.

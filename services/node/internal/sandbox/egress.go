@@ -1,0 +1,112 @@
+package sandbox
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"strings"
+	"time"
+
+	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/wire"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+)
+
+const (
+	gatewayTimeout = 5 * time.Second
+	reattachDelay  = 200 * time.Millisecond
+)
+
+// Configure changes what the sandbox may reach, unless it has newer rules.
+func (s *Sandbox) Configure(rules *gatewayv1.Rules) error {
+	s.attaching.Lock()
+	defer s.attaching.Unlock()
+	s.mu.Lock()
+	if rules.GetRevision() > s.record.GetRules().GetRevision() {
+		s.setRules(rules)
+	}
+	rules, err := s.record.GetRules(), s.save()
+	s.mu.Unlock()
+
+	if s.attachment != nil {
+		ctx, cancel := context.WithTimeout(s.life, gatewayTimeout)
+		defer cancel()
+		if _, err := s.host.Gateway.Configure(ctx, &gatewayv1.ConfigureRequest{SandboxId: s.id, Rules: rules}); err != nil {
+			// The old rules must not go on. The next attachment brings the new.
+			s.attachment.Close()
+		}
+	}
+	return s.explain(err)
+}
+
+func (s *Sandbox) setRules(rules *gatewayv1.Rules) {
+	s.record.Rules, s.record.Sandbox.RulesRevision = rules, rules.GetRevision()
+}
+
+func (s *Sandbox) openWire() (err error) {
+	s.sockets, err = wire.Open(netslot.GatewayNamespace(s.host.runDir(s.id)))
+	return err
+}
+
+// keepAttached hands the sandbox's sockets to the gateway, and again whenever that
+// restarts, for as long as the sandbox lives.
+func (s *Sandbox) keepAttached() {
+	for warned := false; s.life.Err() == nil; _ = rpc.Sleep(s.life, reattachDelay) {
+		conn, err := s.attach()
+		if err != nil {
+			if !warned && s.life.Err() == nil {
+				slog.Warn("a sandbox has no egress until the gateway takes it", "sandbox", s.id, "error", err)
+			}
+			warned = true
+			continue
+		}
+		warned = false
+		_, _ = conn.Read(make([]byte, 1))
+		conn.Close()
+	}
+}
+
+func (s *Sandbox) attach() (net.Conn, error) {
+	s.attaching.Lock()
+	defer s.attaching.Unlock()
+	s.attachment = nil
+	if err := s.life.Err(); err != nil {
+		return nil, err
+	}
+	if s.sockets == nil {
+		if err := s.openWire(); err != nil {
+			return nil, err
+		}
+	}
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: strings.TrimPrefix(s.host.WireAddress, "unix:")})
+	if err != nil {
+		return nil, err
+	}
+	_ = conn.SetDeadline(time.Now().Add(gatewayTimeout))
+	if err = s.sockets.Send(conn, s.id, s.record.GetRules()); err == nil {
+		_, err = conn.Read(make([]byte, 1))
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	s.attachment = conn
+	return conn, conn.SetDeadline(time.Time{})
+}
+
+// disconnect ends the sandbox's channel and egress, once its life has ended.
+func (s *Sandbox) disconnect() {
+	if s.channel != nil {
+		s.channel.Close()
+	}
+	s.attaching.Lock()
+	defer s.attaching.Unlock()
+	if s.attachment != nil {
+		s.attachment.Close()
+	}
+	if s.sockets != nil {
+		s.sockets.Close()
+	}
+	s.attachment, s.sockets = nil, nil
+}
