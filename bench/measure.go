@@ -141,14 +141,3 @@ func inUsedSession(measure func(b *bench, id string) (time.Duration, error)) sam
 		return measure(b, id)
 	})
 }
-
-// awaitStored keeps an upload from running into the next sample.
-func (b *bench) awaitStored(snapshot *v1.Snapshot) error {
-	return stack.Eventually(b.ctx, 5*time.Minute, func() error {
-		response, err := b.Snapshots.GetSnapshot(b.ctx, &v1.GetSnapshotRequest{Session: snapshot.GetSessionId(), Snapshot: snapshot.GetId()})
-		if err == nil && response.GetSnapshot().GetDurability() != v1.Durability_DURABILITY_STORED {
-			err = fmt.Errorf("snapshot %s was not stored", snapshot.GetId())
-		}
-		return err
-	})
-}

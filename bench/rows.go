@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"os"
 	"time"
 
@@ -63,16 +62,10 @@ func execTrue(b *bench, id string) (time.Duration, error) {
 
 func snapshot(kind v1.SnapshotKind) func(*bench, string) (time.Duration, error) {
 	return func(b *bench, id string) (time.Duration, error) {
-		request := &v1.CreateSnapshotRequest{Session: id, Kind: kind}
-		var response *v1.CreateSnapshotResponse
-		took, err := timed(func() (err error) {
-			response, err = b.Snapshots.CreateSnapshot(b.ctx, request)
+		return timed(func() error {
+			_, err := b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: kind})
 			return err
 		})
-		if err != nil {
-			return 0, err
-		}
-		return took, b.awaitStored(response.GetSnapshot())
 	}
 }
 
@@ -87,7 +80,7 @@ func fork(b *bench, id string) (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	return took, errors.Join(b.awaitStored(response.GetSnapshot()), b.remove(response.GetSessions()[0].GetId()))
+	return took, b.remove(response.GetSessions()[0].GetId())
 }
 
 func suspend(b *bench, id string) (time.Duration, error) {

@@ -129,9 +129,10 @@ func TestCLIShellOnATerminal(t *testing.T) {
 	s.must(terminal.WriteString("sleep 1000\r"))
 	s.awaitScript("pgrep -fx 'sleep 1000'")
 	s.suspend()
-	expect("\x03", "^C")
+	s.must(terminal.WriteString("\x03"))
+	s.awaitScript("! pgrep -fx 'sleep 1000'")
 	expect("echo code $?\r", "code 130")
-	expect("exit 5\r", "")
+	s.must(terminal.WriteString("exit 5\r"))
 	require.Error(t, cmd.Wait())
 	assert.Equal(t, 5, cmd.ProcessState.ExitCode())
 }

@@ -45,11 +45,9 @@ func TestPromise11AMemoryHogIsEnded(t *testing.T) {
 func TestPromise11AFullProcessTable(t *testing.T) {
 	// Every process forks until that fails. The depth bounds it, should the limit not.
 	const bomb = `
-		for (1 .. 9) { defined(fork) or do { open my $mark, ">", "full"; last } }
+		for (1 .. 8) { defined(fork) or do { open my $mark, ">", "full"; last } }
 		sleep;`
-	r := exclusive(t)
-	r.reconfigure("node.max_processes", 128)
-	besideANeighbour(r, nil, func(s session) {
+	besideANeighbour(shared(t), nil, func(s session) {
 		fill := func() string {
 			s.sh("rm -f full")
 			process := s.start(&v1.Command{Args: []string{"perl", "-e", bomb}})
@@ -68,7 +66,7 @@ func TestPromise11AFullProcessTable(t *testing.T) {
 
 func TestPromise11AFullGuestDisk(t *testing.T) {
 	besideANeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
-		output, exit := s.exec(bash("sudo head -c 2G /dev/zero | sudo tee /ballast >/dev/null"))
+		output, exit := s.exec(&v1.Command{User: "root", Args: []string{"dd", "if=/dev/zero", "of=/ballast", "bs=4M", "count=512"}})
 		require.NotZero(t, exit.GetCode())
 		assert.Contains(t, output, "No space left")
 		err := s.Upload(s.ctx, s.id, "more", strings.NewReader(strings.Repeat("x", 32*units.MiB)), client.TransferOptions{})

@@ -25,6 +25,8 @@ const (
 	testTime   = 5 * time.Minute
 	settleTime = time.Minute
 	poolSize   = 2
+	// maxProcesses is low, so that a test fills the table quickly.
+	maxProcesses = 64
 )
 
 // lazyStack starts when a test first asks for it, and lasts to the end of the run.
@@ -38,7 +40,7 @@ var sharedStack, exclusiveStack lazyStack
 
 func (l *lazyStack) get(t *testing.T) *stack.Stack {
 	l.once.Do(func() {
-		l.stack, l.err = stack.Start(stack.Options{Settings: map[string]any{"node.pool_size": poolSize}})
+		l.stack, l.err = stack.Start(stack.Options{Settings: map[string]any{"node.pool_size": poolSize, "node.max_processes": maxProcesses}})
 	})
 	require.NoError(t, l.err)
 	return l.stack
@@ -103,21 +105,18 @@ func (r *rig) eventually(check func(*assert.CollectT)) {
 	require.EventuallyWithT(r.t, check, stack.Scaled(settleTime), stack.Scaled(50*time.Millisecond))
 }
 
-// reconfigure restarts the stack with one more setting, and returns how to undo
-// that, which also happens when the test ends.
-func (r *rig) reconfigure(key string, value any) (undo func()) {
+// reconfigure restarts the stack with one more setting, until the test ends.
+func (r *rig) reconfigure(key string, value any) {
 	restart := func() {
 		require.NoError(r.t, r.Down())
 		require.NoError(r.t, r.Up())
 	}
-	undo = sync.OnceFunc(func() {
+	r.t.Cleanup(func() {
 		delete(r.Settings, key)
 		restart()
 	})
-	r.t.Cleanup(undo)
 	r.Settings[key] = value
 	restart()
-	return undo
 }
 
 func (r *rig) sessions(labels map[string]string) []*v1.Session {

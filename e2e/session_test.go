@@ -209,9 +209,7 @@ func (s session) crash() {
 	s.t.Helper()
 	pids := s.awaitSandboxes(1)[0].PIDs
 	require.NotEmpty(s.t, pids)
-	for _, pid := range pids {
-		_ = syscall.Kill(pid, syscall.SIGKILL) // One's death may take the next along.
-	}
+	signalSandbox(pids, syscall.SIGKILL)
 }
 
 // dropLocalSnapshots makes the node fetch the session's snapshots, as another node would.

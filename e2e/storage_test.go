@@ -101,19 +101,28 @@ func TestAFailedRollbackLeavesTheSessionRunning(t *testing.T) {
 func TestPromise3ASnapshotSaysHowSafeItIs(t *testing.T) {
 	s := exclusive(t).create()
 	thaw := s.freeze("snapshotter")
-	snapshot := s.snapshot(full)
-	assert.Equal(t, v1.Durability_DURABILITY_LOCAL, s.snapshots()[0].GetDurability())
+	request := &v1.CreateSnapshotRequest{Session: s.id, Kind: full, WaitStored: true}
+	s.snapshot(disk)
+	done := make(chan error, 1)
+	go func() { done <- errorOf(s.Snapshots.CreateSnapshot(s.ctx, request)) }()
+	s.eventually(func(c *assert.CollectT) {
+		response, err := s.Snapshots.ListSnapshots(s.ctx, &v1.ListSnapshotsRequest{Session: s.id})
+		require.NoError(c, err)
+		assert.Len(c, response.GetSnapshots(), 2)
+	})
+	for _, snapshot := range s.snapshots() {
+		assert.Equal(t, v1.Durability_DURABILITY_LOCAL, snapshot.GetDurability())
+	}
 	assert.Empty(t, s.get().GetStoredSnapshotId())
+	assert.Empty(t, done, "the call did not wait for storage")
 
 	thaw()
-	s.eventually(func(c *assert.CollectT) {
-		response, err := s.Snapshots.GetSnapshot(s.ctx, &v1.GetSnapshotRequest{Session: s.id, Snapshot: snapshot})
-		require.NoError(c, err)
-		assert.Equal(c, v1.Durability_DURABILITY_STORED, response.GetSnapshot().GetDurability())
-	})
-	assert.Equal(t, snapshot, s.get().GetStoredSnapshotId())
+	require.NoError(t, <-done)
+	newest := s.snapshots()[0]
+	assert.Equal(t, v1.Durability_DURABILITY_STORED, newest.GetDurability())
+	assert.Equal(t, newest.GetId(), s.get().GetStoredSnapshotId())
 	s.dropLocalSnapshots()
-	s.rollback(snapshot)
+	s.rollback(newest.GetId())
 }
 
 // stall begins a call that cannot end while storage is frozen, and gives up on it

@@ -1,0 +1,149 @@
+// Command nested runs a command as root in an emulated machine whose KVM works,
+// for hosts whose own does not. The machine has this host's /usr and /etc to
+// read, copies of the paths that are named, the COPPICE_TEST_ variables, and no
+// network. This program is also its init, so it must be linked statically.
+package main
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/coppice/coppice/internal/baseimage"
+	"github.com/coppice/coppice/plugins/isolation/firecracker/initrd"
+)
+
+// shared are the host's directories that the machine mounts, each by its name.
+var shared = []string{"usr", "etc"}
+
+// A module does not list the checksums that it needs, so those come first.
+var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 9p ext4 btrfs loop tun veth kvm_amd")
+
+// job is what the machine runs.
+type job struct {
+	Args, Env []string
+}
+
+const (
+	jobFile = "job.json"
+	passed  = "passed"
+)
+
+type machine struct {
+	qemu, kernelDir string
+	copies          []string
+}
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("nested: ")
+	if os.Getpid() == 1 {
+		runAsInit()
+		return
+	}
+	var m machine
+	flag.StringVar(&m.qemu, "qemu", "qemu-system-x86_64", "QEMU, version 10 or later")
+	flag.StringVar(&m.kernelDir, "kernel", "", "a folder that `scripts/unpack-debian host-kernel` made")
+	flag.Func("copy", "a file or folder that the machine has at the same path; can be repeated", func(path string) error {
+		path, err := filepath.Abs(path)
+		m.copies = append(m.copies, path)
+		return err
+	})
+	timeout := flag.Duration("timeout", 3*time.Hour, "when to give up")
+	flag.Parse()
+	if flag.NArg() == 0 || m.kernelDir == "" {
+		log.Fatal("usage: nested -kernel DIR [-qemu PROGRAM] [-copy PATH]... COMMAND...")
+	}
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	ctx, cancel := context.WithTimeout(ctx, *timeout)
+	env := slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "COPPICE_TEST_") })
+	err := m.run(ctx, job{Args: flag.Args(), Env: append(env, "PATH=/usr/sbin:/usr/bin", "HOME=/root")})
+	cancel()
+	stop()
+	if err != nil {
+		log.Fatal(err)
+	}
+}
+
+func (m machine) run(ctx context.Context, j job) error {
+	// /tmp is often held in memory.
+	dir, err := os.MkdirTemp("/var/tmp", "coppice-nested")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	disk, archive, verdict := filepath.Join(dir, "disk"), filepath.Join(dir, "initrd"), filepath.Join(dir, "verdict")
+	if err := m.writeDisk(ctx, disk, j); err != nil {
+		return err
+	}
+	files, err := initrd.Modules(filepath.Join(m.kernelDir, "modules"), modules...)
+	if err != nil {
+		return err
+	}
+	if err := initrd.Write(archive, "/proc/self/exe", files); err != nil {
+		return err
+	}
+
+	// QEMU emulates only AMD's virtualization. With two processors it is no faster, and can hang.
+	args := append(strings.Fields("-M q35 -accel tcg -cpu max,vendor=AuthenticAMD -smp 1 -m 6144 -nodefaults -nic none -display none -no-reboot"),
+		"-serial", "stdio", "-serial", "file:"+verdict,
+		"-kernel", filepath.Join(m.kernelDir, "vmlinux"), "-initrd", archive, "-append", "console=ttyS0 loglevel=3 panic=-1 mitigations=off",
+		"-drive", "format=raw,if=virtio,cache=unsafe,file="+disk)
+	for _, name := range shared {
+		args = append(args, "-virtfs", "local,security_model=none,readonly=on,multidevs=remap,mount_tag="+name+",path=/"+name)
+	}
+	if err := execute(ctx, m.qemu, args...); err != nil {
+		return errors.Join(err, ctx.Err())
+	}
+	said, err := os.ReadFile(verdict)
+	if text := strings.TrimSpace(string(said)); err == nil && text != passed {
+		return fmt.Errorf("the command did not pass: %s", cmp.Or(text, "the machine crashed"))
+	}
+	return err
+}
+
+// writeDisk makes the machine's root. It always has the base template, which the
+// machine could not build without a network.
+func (m machine) writeDisk(ctx context.Context, disk string, j job) error {
+	base, err := baseimage.Ensure(ctx, baseimage.CacheDir, os.Stderr)
+	if err != nil {
+		return err
+	}
+	tree := disk + ".tree"
+	defer os.RemoveAll(tree)
+	encoded, err := json.Marshal(j)
+	err = errors.Join(err, os.Mkdir(tree, 0o755), os.WriteFile(filepath.Join(tree, jobFile), encoded, 0o600))
+	if err != nil {
+		return err
+	}
+	if err := execute(ctx, "cp", slices.Concat([]string{"-RL", "--parents", base}, m.copies, []string{tree})...); err != nil {
+		return err
+	}
+	// Services run as users of their own, also from a checkout in a private home.
+	if err := execute(ctx, "chmod", "-R", "a+rX", tree); err != nil {
+		return err
+	}
+	return execute(ctx, "mkfs.ext4", "-q", "-O", "^has_journal", "-T", "largefile", "-d", tree, disk, "100G")
+}
+
+func execute(ctx context.Context, program string, args ...string) error {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("%s: %w", program, err)
+	}
+	return nil
+}
