@@ -87,9 +87,9 @@ func (t *tour) coppice(args ...string) (output string) {
 	return output
 }
 
-// sh runs a script in a session.
-func (t *tour) sh(session, script string) string {
-	return t.coppice("exec", session, "--", "sh", "-c", script)
+// sh runs a script in the tour's session.
+func (t *tour) sh(script string) string {
+	return t.coppice("exec", "box", "--", "sh", "-c", script)
 }
 
 // check ends the tour unless a claim holds.

@@ -69,8 +69,8 @@ func serve(t *tour) {
 }
 
 func makeRepository(t *tour) {
-	t.sh("box", "git config --global user.name Demo && git config --global user.email demo@example.com")
-	t.sh("box", "git init -q repo && cd repo && echo hello >README && git add . && git commit -qm First")
+	t.sh("git config --global user.name Demo && git config --global user.email demo@example.com")
+	t.sh("git init -q repo && cd repo && echo hello >README && git add . && git commit -qm First")
 	t.check(t.hasRepository(), "The repository has a commit.")
 }
 
@@ -86,8 +86,8 @@ func fork(t *tour) {
 
 func rollBack(t *tour) {
 	t.coppice("snapshot", "--full", "--name", "good", "box")
-	t.sh("box", "rm -rf repo; pkill python3")
-	t.check(t.sh("box", "test -e repo || curl -s localhost:8000 || echo both gone") == "both gone", "The repository and the server are gone.")
+	t.sh("rm -rf repo; pkill python3")
+	t.check(t.sh("test -e repo || curl -s localhost:8000 || echo both gone") == "both gone", "The repository and the server are gone.")
 	t.coppice("rollback", "box", "good")
 	t.check(t.hasRepository(), "The repository is back.")
 	t.check(t.answers("box", 4), "The server is back, with the token and the count that it had.")

@@ -136,6 +136,9 @@ func (m machine) writeDisk(ctx context.Context, disk string, j job) error {
 	if err := execute(ctx, "chmod", "-R", "a+rX", tree); err != nil {
 		return err
 	}
+	if err := os.WriteFile(disk, nil, 0o600); err != nil {
+		return err
+	}
 	return execute(ctx, "mkfs.ext4", "-q", "-O", "^has_journal", "-T", "largefile", "-d", tree, disk, "100G")
 }
 
