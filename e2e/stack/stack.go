@@ -106,10 +106,11 @@ func (s *Stack) Up() error {
 	}, s.Flags...)...); err != nil {
 		return err
 	}
-	s.Config = config.Config{}
-	if err := s.Config.Load(filepath.Join(s.DataDir, "run", "config.yaml")); err != nil {
+	effective := config.Default()
+	if err := effective.Load(filepath.Join(s.DataDir, "run", "config.yaml")); err != nil {
 		return err
 	}
+	s.Config = effective
 	access, err := client.StackConfig(s.DataDir)
 	if err != nil {
 		return err
