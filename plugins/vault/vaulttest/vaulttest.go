@@ -49,6 +49,8 @@ func Run(t *testing.T, plugin Plugin) {
 		"a data key is bound to key and context":  binding,
 		"a key is made once, and only on request": creation,
 		"a revocation is told from an outage":     revocation,
+		"writers at once all succeed":             racingWriters,
+		"like names are kept apart":               likeNames,
 		"all outlives the plugin":                 restart,
 		"bad input is refused":                    badInput,
 	} {
@@ -56,13 +58,26 @@ func Run(t *testing.T, plugin Plugin) {
 			t.Parallel()
 			c := &client{t: t, ctx: t.Context(), vault: plugin.NewVault(t)}
 			var err error
-			c.plugin, err = pluginhost.Start(pluginhost.Spec{Contract: vault.Contract, Path: plugin.Path, Settings: c.vault.Settings, StateDir: t.TempDir()})
+			c.plugin, err = start(t, plugin.Path, c.vault.Settings)
 			require.NoError(t, err)
-			t.Cleanup(c.plugin.Close)
 			c.VaultServiceClient = vaultv1.NewVaultServiceClient(c.plugin)
 			check(c)
 		})
 	}
+}
+
+// Start runs a plugin until the test ends, for checks of the plugin's own.
+func Start(t *testing.T, path string, settings map[string]any) (vaultv1.VaultServiceClient, error) {
+	plugin, err := start(t, path, settings)
+	return vaultv1.NewVaultServiceClient(plugin), err
+}
+
+func start(t *testing.T, path string, settings map[string]any) (*pluginhost.Plugin, error) {
+	plugin, err := pluginhost.Start(pluginhost.Spec{Contract: vault.Contract, Path: path, Settings: settings, StateDir: t.TempDir()})
+	if err == nil {
+		t.Cleanup(plugin.Close)
+	}
+	return plugin, err
 }
 
 type client struct {
@@ -134,7 +149,38 @@ func secrets(c *client) {
 	}
 	_, err := c.get("org/token/below")
 	require.NoError(c.t, err)
-	c.put("org/token", []byte("again"))
+	require.NotContains(c.t, versions, c.put("org/token", []byte("again")))
+}
+
+func racingWriters(c *client) {
+	versions, errs := make([]string, 4), make([]error, 4)
+	var writers sync.WaitGroup
+	for i := range versions {
+		writers.Go(func() {
+			response, err := c.PutSecret(c.ctx, &vaultv1.PutSecretRequest{Name: "new", Value: []byte{byte(i)}})
+			versions[i], errs[i] = response.GetVersion(), err
+		})
+	}
+	writers.Wait()
+	require.NoError(c.t, errors.Join(errs...))
+	got, err := c.get("new")
+	require.NoError(c.t, err)
+	require.Equal(c.t, []byte{byte(slices.Index(versions, got.GetVersion()))}, got.GetValue())
+}
+
+func likeNames(c *client) {
+	names := []string{"a", "A", "-a", "a-", "_a_", "a-AbCdEf"}
+	for _, name := range names {
+		c.put(name, []byte(name))
+	}
+	first := c.mustWrap(names[0])
+	for _, name := range names[1:] {
+		got, err := c.get(name)
+		require.NoError(c.t, err)
+		require.Equal(c.t, name, string(got.GetValue()))
+		require.NoError(c.t, c.unwrap(name, c.mustWrap(name), purpose))
+		c.requireCode(codes.DataLoss, c.unwrap(name, first, purpose))
+	}
 }
 
 func listing(c *client) {
@@ -142,7 +188,7 @@ func listing(c *client) {
 	for _, name := range names {
 		c.put(name, []byte("x"))
 	}
-	for _, prefix := range []string{"", "a", "a/", "a/b", "c"} {
+	for _, prefix := range []string{"", "a", "a/", "a/b", "c", "../", "a*"} {
 		want := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !strings.HasPrefix(name, prefix) })
 		require.EventuallyWithT(c.t, func(t *assert.CollectT) {
 			var got []string
@@ -169,9 +215,18 @@ func binding(c *client) {
 	for _, other := range []map[string]string{nil, {"owner": "acme"}, {"owner": "evil", "use": "test"}, {"owner": "acmeusetest"}} {
 		c.requireCode(codes.DataLoss, c.unwrap("one", wrapped, other))
 	}
-	c.requireCode(codes.DataLoss, c.unwrap("one", wrapped[:len(wrapped)/2], purpose))
+	for _, damaged := range [][]byte{nil, wrapped[:len(wrapped)/2], bytes.Repeat([]byte{0xff}, 2<<20)} {
+		c.requireCode(codes.DataLoss, c.unwrap("one", damaged, purpose))
+	}
 	wrapped[len(wrapped)-8] ^= 1
 	c.requireCode(codes.DataLoss, c.unwrap("one", wrapped, purpose))
+
+	largest := bytes.Repeat([]byte{0xff}, vault.MaxDataKeySize)
+	sealed, err := c.WrapKey(c.ctx, &vaultv1.WrapKeyRequest{KeyName: "one", Plaintext: largest})
+	require.NoError(c.t, err)
+	opened, err := c.UnwrapKey(c.ctx, &vaultv1.UnwrapKeyRequest{KeyName: "one", Ciphertext: sealed.GetCiphertext()})
+	require.NoError(c.t, err)
+	require.Equal(c.t, largest, opened.GetPlaintext())
 }
 
 func creation(c *client) {

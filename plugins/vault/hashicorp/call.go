@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/vault/api"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+const (
+	// callTimeout covers a request with its retries.
+	callTimeout  = 15 * time.Second
+	maxReplySize = 64 << 20
+	methodList   = "LIST"
+)
+
+type request struct {
+	method, path string
+	body         any
+	// secret is the part of the body that no error may repeat.
+	secret string
+}
+
+// refusal is an error that a server answered with.
+type refusal struct {
+	status int
+	// fromVault is false for the error page of a proxy.
+	fromVault bool
+	message   string
+	// validToken is set on a 403 that came of a policy and not of the login.
+	validToken bool
+}
+
+func (r *refusal) Error() string {
+	if !r.fromVault {
+		return fmt.Sprintf("HTTP %d, from something other than Vault", r.status)
+	}
+	return fmt.Sprintf("HTTP %d %.300q", r.status, r.message)
+}
+
+func (r *refusal) says(phrases ...string) bool {
+	return slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(r.message, phrase) })
+}
+
+// absent tells an engine's "no such entry" from the 404 of a missing mount, which has a message.
+func absent(err error) bool {
+	refused, ok := errors.AsType[*refusal](err)
+	return ok && refused.fromVault && refused.status == http.StatusNotFound && refused.message == ""
+}
+
+// call decodes the answer, if it has a body, into reply. Its errors are safe to show.
+func (v *hashicorpVault) call(ctx context.Context, req request, reply any) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	token, err := v.currentToken()
+	if err != nil {
+		return err
+	}
+	err = v.send(ctx, token, req, reply)
+	if refused, ok := errors.AsType[*refusal](err); ok && refused.status == http.StatusForbidden && refused.says("permission denied") {
+		// Not every server words a dead token differently from a denied path.
+		refused.validToken = v.send(ctx, token, request{method: http.MethodGet, path: "auth/token/lookup-self"}, nil) == nil
+	}
+	return err
+}
+
+func (v *hashicorpVault) send(ctx context.Context, token string, req request, reply any) error {
+	raw := v.client.NewRequest(req.method, "/v1/"+req.path)
+	raw.ClientToken = token
+	if req.method == methodList {
+		// Proxies may not know the method.
+		raw.Method = http.MethodGet
+		raw.Params.Set("list", "true")
+	}
+	if req.body != nil {
+		if err := raw.SetJSONBody(req.body); err != nil {
+			return err
+		}
+	}
+	response, err := v.client.RawRequestWithContext(ctx, raw) //nolint:staticcheck // Logical() takes any 404, even a missing mount's, for success.
+	if response != nil {
+		defer response.Body.Close()
+	}
+	if answered, ok := errors.AsType[*api.ResponseError](err); ok {
+		return newRefusal(answered, response.Body, token, req.secret)
+	}
+	if err != nil || reply == nil || response.StatusCode == http.StatusNoContent {
+		return err
+	}
+	if json.NewDecoder(io.LimitReader(response.Body, maxReplySize)).Decode(reply) != nil {
+		return errors.New("the answer was cut short, or is not Vault's")
+	}
+	return nil
+}
+
+func newRefusal(answered *api.ResponseError, body io.Reader, hidden ...string) *refusal {
+	// The 404 of a soft-deleted secret has a request id instead of errors.
+	var envelope struct {
+		Errors    []string `json:"errors"`
+		RequestID string   `json:"request_id"`
+	}
+	if json.NewDecoder(body).Decode(&envelope) != nil || (envelope.Errors == nil && envelope.RequestID == "") {
+		return &refusal{status: answered.StatusCode}
+	}
+	message := strings.Join(envelope.Errors, "; ")
+	for _, text := range hidden {
+		if text != "" {
+			message = strings.ReplaceAll(message, text, "[hidden]")
+		}
+	}
+	return &refusal{status: answered.StatusCode, fromVault: true, message: strings.Join(strings.Fields(message), " ")}
+}
+
+// unavailable is the contract's error for all that says nothing of a key or secret.
+func (v *hashicorpVault) unavailable(ctx context.Context, err error) error {
+	if ctx.Err() != nil {
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	advice := ""
+	if refused, ok := errors.AsType[*refusal](err); ok {
+		switch {
+		case refused.validToken:
+			advice = ": give the token's policy access to " + v.KVMount + "/ and " + v.TransitMount + "/"
+		case refused.status == http.StatusForbidden:
+			advice = ": the token may have expired or been revoked, so give the plugin a new one"
+		case refused.status == http.StatusNotFound:
+			advice = ": check address, namespace, kv_mount and transit_mount"
+		}
+	}
+	return status.Errorf(codes.Unavailable, "Vault at %s: %v%s", v.Address, err, advice)
+}

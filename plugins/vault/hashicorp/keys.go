@@ -1,0 +1,158 @@
+package main
+
+import (
+	"context"
+	"encoding/base64"
+	"errors"
+	"net/http"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/vault"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
+)
+
+var (
+	// keyPath matches MOUNT/keys/NAME, a key on a Transit mount of its own.
+	keyPath = regexp.MustCompile(`^(.+)/keys/(\w(?:[\w.-]*\w)?)$`)
+	// bindingTypes are the key types that take associated data.
+	bindingTypes = []string{"aes256-gcm96", "aes128-gcm96", "chacha20-poly1305", "xchacha20-poly1305"}
+)
+
+type transitKey struct{ mount, name string }
+
+func (k transitKey) path(action string) string { return k.mount + "/" + action + "/" + k.name }
+
+func (v *hashicorpVault) transitKey(name string) (transitKey, error) {
+	if parts := keyPath.FindStringSubmatch(name); parts != nil && plainPath.MatchString(name) && len(name) <= vault.MaxNameLength {
+		return transitKey{mount: parts[1], name: parts[2]}, nil
+	}
+	if err := vault.CheckKeyName(name); err != nil {
+		return transitKey{}, err
+	}
+	if strings.Trim(name, "-") != name {
+		// Transit takes no hyphen at either end. No name of the contract has a dot.
+		name = "_." + name + "._"
+	}
+	return transitKey{mount: v.TransitMount, name: name}, nil
+}
+
+func (v *hashicorpVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyRequest) (*vaultv1.WrapKeyResponse, error) {
+	key, err := v.transitKey(req.GetKeyName())
+	if err != nil {
+		return nil, err
+	}
+	if err := vault.CheckSize(req.GetPlaintext(), vault.MaxDataKeySize); err != nil {
+		return nil, err
+	}
+	if err := v.prepare(ctx, key, req.GetCreateKey()); err != nil {
+		return nil, err
+	}
+	plaintext := base64.StdEncoding.EncodeToString(req.GetPlaintext())
+	var encrypted struct {
+		Data     struct{ Ciphertext string }
+		Warnings []string
+	}
+	err = v.call(ctx, request{
+		method: http.MethodPost,
+		path:   key.path("encrypt"),
+		body:   boundTo(req.GetContext(), "plaintext", plaintext),
+		secret: plaintext,
+	}, &encrypted)
+	if err == nil && (encrypted.Data.Ciphertext == "" || strings.Contains(strings.Join(encrypted.Warnings, " "), "associated_data")) {
+		err = errors.New("the server cannot encrypt with associated data: upgrade it")
+	}
+	if err != nil {
+		return nil, v.keyFailure(ctx, key, err)
+	}
+	return &vaultv1.WrapKeyResponse{Ciphertext: []byte(encrypted.Data.Ciphertext)}, nil
+}
+
+// prepare looks the key up, since encrypting makes a missing one wherever the token may.
+func (v *hashicorpVault) prepare(ctx context.Context, key transitKey, create bool) error {
+	var read struct{ Data struct{ Type string } }
+	err := v.call(ctx, request{method: http.MethodGet, path: key.path("keys")}, &read)
+	switch {
+	case absent(err) && create:
+		// This leaves alone a key that another caller has just made.
+		if err := v.call(ctx, request{method: http.MethodPost, path: key.path("keys"), body: map[string]string{"type": bindingTypes[0]}}, nil); err != nil {
+			return v.unavailable(ctx, err)
+		}
+	case err != nil:
+		return v.keyFailure(ctx, key, err)
+	case !slices.Contains(bindingTypes, read.Data.Type):
+		return status.Errorf(codes.InvalidArgument, "%s is not a Transit key of a type that can wrap data keys: use one of %s", key.path("keys"), strings.Join(bindingTypes, ", "))
+	}
+	return nil
+}
+
+func (v *hashicorpVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRequest) (*vaultv1.UnwrapKeyResponse, error) {
+	key, err := v.transitKey(req.GetKeyName())
+	if err != nil {
+		return nil, err
+	}
+	// Twice the size leaves room for base64, the nonce, the tag and the version.
+	if len(req.GetCiphertext()) > 2*vault.MaxDataKeySize {
+		return nil, damaged(key)
+	}
+	var decrypted struct{ Data struct{ Plaintext []byte } }
+	err = v.call(ctx, request{
+		method: http.MethodPost,
+		path:   key.path("decrypt"),
+		body:   boundTo(req.GetContext(), "ciphertext", string(req.GetCiphertext())),
+	}, &decrypted)
+	if err == nil && len(decrypted.Data.Plaintext) == 0 {
+		err = errors.New("the answer has no plaintext: check transit_mount")
+	}
+	if err != nil {
+		return nil, v.keyFailure(ctx, key, err)
+	}
+	return &vaultv1.UnwrapKeyResponse{Plaintext: decrypted.Data.Plaintext}, nil
+}
+
+// boundTo returns the body of a Transit request. The binding is a stored format.
+func boundTo(pairs map[string]string, field, text string) map[string]any {
+	values := url.Values{}
+	for name, value := range pairs {
+		values.Set(name, value)
+	}
+	binding := []byte("coppice1?" + values.Encode())
+	// A derived key needs a context, and any other ignores it.
+	return map[string]any{field: text, "associated_data": binding, "context": binding}
+}
+
+// keyFailure calls a key revoked only on Vault's own word. Transit's errors have
+// no codes, so one that is worded in an unknown way counts as an outage.
+func (v *hashicorpVault) keyFailure(ctx context.Context, key transitKey, err error) error {
+	refused, ok := errors.AsType[*refusal](err)
+	switch {
+	case !ok:
+	case refused.validToken:
+		return revoked(key, "is denied to Coppice's token: allow it again in the token's policy")
+	case absent(err):
+		return revoked(key, "does not exist: create it, or restore it from a backup")
+	case refused.status != http.StatusBadRequest:
+	case refused.says("encryption key not found"):
+		return revoked(key, "does not exist: restore it from a backup")
+	case refused.says("soft-deleted"):
+		return revoked(key, "is soft-deleted: restore it")
+	case refused.says("too old"):
+		return revoked(key, "no longer allows the version that wrapped this data key: lower its min_decryption_version")
+	case refused.says("invalid ciphertext", "missing ciphertext", "message authentication failed"):
+		return damaged(key)
+	}
+	return v.unavailable(ctx, err)
+}
+
+func revoked(key transitKey, reason string) error {
+	return status.Errorf(codes.FailedPrecondition, "the key %s %s", key.path("keys"), reason)
+}
+
+func damaged(key transitKey) error {
+	return status.Errorf(codes.DataLoss, "the wrapped key is damaged, or was not wrapped under %s for this purpose", key.path("keys"))
+}
