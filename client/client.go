@@ -45,6 +45,7 @@ type Client struct {
 	Snapshots coppicev1.SnapshotServiceClient
 	Processes coppicev1.ProcessServiceClient
 	Files     coppicev1.FileServiceClient
+	Policies  coppicev1.PolicyServiceClient
 	Events    coppicev1.EventServiceClient
 	Nodes     coppicev1.NodeServiceClient
 
@@ -89,6 +90,7 @@ func New(config Config) (*Client, error) {
 	c.Snapshots = coppicev1.NewSnapshotServiceClient(c.conn)
 	c.Processes = coppicev1.NewProcessServiceClient(c.conn)
 	c.Files = coppicev1.NewFileServiceClient(c.conn)
+	c.Policies = coppicev1.NewPolicyServiceClient(c.conn)
 	c.Events = coppicev1.NewEventServiceClient(c.conn)
 	c.Nodes = coppicev1.NewNodeServiceClient(c.conn)
 	return c, nil

@@ -37,6 +37,11 @@ func (c *Client) ListNodes(ctx context.Context, request *coppicev1.ListNodesRequ
 	return paged(ctx, request, c.Nodes.ListNodes, (*coppicev1.ListNodesResponse).GetNodes)
 }
 
+// ListPolicies lists the policies by name, without their source.
+func (c *Client) ListPolicies(ctx context.Context, request *coppicev1.ListPoliciesRequest) iter.Seq2[*coppicev1.Policy, error] {
+	return paged(ctx, request, c.Policies.ListPolicies, (*coppicev1.ListPoliciesResponse).GetPolicies)
+}
+
 // Collect gathers what an iterator yields, up to its first error.
 func Collect[Item any](items iter.Seq2[Item, error]) ([]Item, error) {
 	var all []Item

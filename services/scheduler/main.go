@@ -17,6 +17,7 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -61,7 +62,8 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: lifecycle.New(ctx, db, nodes, settings.Scheduler.DefaultSize)}
+	sessions := lifecycle.New(ctx, db, nodes, credentialsv1.NewGrantServiceClient(secrets), settings.Scheduler.DefaultSize)
+	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions}
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { backend.Sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, backend.Public(options...), public) })

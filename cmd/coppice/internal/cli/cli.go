@@ -59,10 +59,11 @@ func Main(version string, stackCommands []*cobra.Command) int {
 		}
 		root.AddCommand(commands...)
 	}
-	group("Sessions", createCommand(), lsCommand(), inspectCommand(), eventsCommand(), rmCommand(),
+	group("Sessions", createCommand(), lsCommand(), inspectCommand(), updateCommand(), eventsCommand(), rmCommand(),
 		pauseCommand(), resumeCommand(), suspendCommand(), restoreCommand())
 	group("Processes and files", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand())
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), forkCommand())
+	group("Egress and secrets", policyCommand())
 	group("Stack", append(stackCommands, nodeCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()

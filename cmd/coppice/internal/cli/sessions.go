@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -12,7 +13,7 @@ import (
 
 // addCreateFlags returns the request that the flags will fill in.
 func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
-	request := &coppicev1.CreateSessionRequest{Size: &coppicev1.Size{}, Env: pairsFlag{}, Labels: pairsFlag{}}
+	request := &coppicev1.CreateSessionRequest{Size: &coppicev1.Size{}, Env: pairsFlag{}, Labels: pairsFlag{}, Egress: &coppicev1.Egress{}}
 	flags := command.Flags()
 	flags.StringVar(&request.Name, "name", "", "a name to use in place of the id")
 	flags.StringVar(&request.Template, "template", "", "the template to start from (default base)")
@@ -21,6 +22,9 @@ func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
 	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "disk space, such as 10GiB")
 	flags.VarP(pairsFlag(request.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.VarP(pairsFlag(request.Labels), "label", "l", "set a label (repeatable)")
+	addEgressFlags(flags, request.GetEgress())
+	flags.StringVar(&request.Project, "project", "", "the project whose secrets the session gets")
+	flags.StringVar(&request.User, "for-user", "", "the user whose secrets the session gets")
 	return request
 }
 
@@ -81,6 +85,11 @@ func inspectCommand() *cobra.Command {
 				{"disk", formatSize(s.GetSize().GetDiskBytes())},
 				{"env", formatPairs(s.GetEnv())},
 				{"labels", formatPairs(s.GetLabels())},
+				{"allow", new(rulesFlag(s.GetEgress().GetAllow())).String()},
+				{"secrets", strings.Join(s.GetEgress().GetSecrets(), ", ")},
+				{"policy", s.GetEgress().GetPolicy()},
+				{"project", s.GetProject()},
+				{"for user", s.GetUser()},
 				{"node", s.GetNode()},
 				{"isolation", s.GetIsolation()},
 				{"generation", fmt.Sprint(s.GetGeneration())},

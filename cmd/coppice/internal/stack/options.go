@@ -23,6 +23,7 @@ const firstOpenPort = 1024
 type options struct {
 	listen, isolation, configFile string
 	volumeSize                    volumeSize
+	resolve, caFiles              []string
 }
 
 func (o *options) register(cmd *cobra.Command) {
@@ -30,6 +31,8 @@ func (o *options) register(cmd *cobra.Command) {
 	flags.StringVar(&o.listen, "listen", "", "the API's `HOST:PORT`; port 0 picks a free one (default "+config.Default().Scheduler.Listen+")")
 	flags.StringVar(&o.isolation, "isolation", "", "the isolation `driver`: auto, firecracker or gvisor (default auto)")
 	flags.StringVar(&o.configFile, "config", "", "a YAML `file` of settings")
+	flags.StringArrayVar(&o.resolve, "egress-resolve", nil, "send a name's traffic to an internal address, as `NAME:PORT=IP:PORT` (repeatable)")
+	flags.StringArrayVar(&o.caFiles, "egress-ca", nil, "trust the authority in this PEM `file` for upstream hosts (repeatable)")
 	flags.Var(&o.volumeSize, "volume-size", "make or grow the btrfs file to this size (default 80% of the free space)")
 }
 
@@ -43,6 +46,8 @@ func (o options) settings() (config.Config, error) {
 	}
 	conf.Scheduler.Listen = cmp.Or(o.listen, conf.Scheduler.Listen)
 	conf.Node.Isolation = cmp.Or(o.isolation, conf.Node.Isolation)
+	conf.Gateway.Resolve = append(conf.Gateway.Resolve, o.resolve...)
+	conf.Gateway.CAFiles = append(conf.Gateway.CAFiles, o.caFiles...)
 	// The services do not run in the caller's directory.
 	for _, path := range []*string{&conf.PluginDir, &conf.Node.GuestPath, &conf.Node.BaseImage} {
 		if *path == "" {

@@ -1,7 +1,10 @@
 package stack
 
 import (
+	"bytes"
+	"encoding/pem"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -41,6 +44,9 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 		}
 	}
 	s.wire(&conf)
+	if err := s.shareRoots(&conf.Gateway); err != nil {
+		return err
+	}
 	if err := s.grantAccess(&conf.Scheduler, ids); err != nil {
 		return err
 	}
@@ -104,8 +110,38 @@ func (s *stack) wire(conf *config.Config) {
 	conf.Node.Cgroup = "coppice-" + filepath.Base(s.runtimeDir)
 	conf.Snapshotter.Listen = s.address(snapshotter)
 	conf.Snapshotter.StateDir = s.stateDir(snapshotter)
+	conf.Gateway.Listen = s.address(gateway)
+	conf.Gateway.WireListen = "unix:" + s.runtime("sock", gateway.name, "wire.sock")
 	conf.Credentials.Listen = s.address(credentials)
 	conf.Credentials.StateDir = s.stateDir(credentials)
+}
+
+// shareRoots copies the operator's certificates to where services can read them.
+func (s *stack) shareRoots(conf *config.Gateway) error {
+	originals := conf.CAFiles
+	conf.CAFiles = nil
+	for i, path := range originals {
+		roots, err := os.ReadFile(path)
+		if err != nil {
+			return fmt.Errorf("read a certificate authority for egress: %w", err)
+		}
+		shared := s.runtime(fmt.Sprintf("egress-ca-%d-%s", i+1, filepath.Base(path)))
+		if err := writeFile(shared, onlyCertificates(roots), owner{mode: 0o644}); err != nil {
+			return err
+		}
+		conf.CAFiles = append(conf.CAFiles, shared)
+	}
+	return nil
+}
+
+// onlyCertificates leaves out the private key that a PEM file may hold too.
+func onlyCertificates(text []byte) (certificates []byte) {
+	for block, rest := pem.Decode(bytes.TrimPrefix(text, []byte("\ufeff"))); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type == "CERTIFICATE" {
+			certificates = append(certificates, pem.EncodeToMemory(block)...)
+		}
+	}
+	return certificates
 }
 
 // writeConfigs writes the whole for the operator, and a copy for each service

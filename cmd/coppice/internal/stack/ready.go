@@ -43,6 +43,17 @@ func isWarm(n *coppicev1.Node) error {
 	return isReady(n)
 }
 
+// orFull also passes a node whose disk is full: it must come up all the same, or
+// nothing could be deleted to make room.
+func orFull(test nodeTest, reserve uint64) nodeTest {
+	return func(n *coppicev1.Node) error {
+		if n.GetFreeDiskBytes() < reserve && n.GetProblem() != "" {
+			return nil
+		}
+		return test(n)
+	}
+}
+
 // awaitNode waits for a report, made after since, that passes test. Redis keeps
 // the reports of earlier runs.
 func (s *stack) awaitNode(ctx context.Context, since time.Time, test nodeTest) (*coppicev1.Node, error) {

@@ -26,6 +26,7 @@ var (
 	credentials = &service{name: "credentials", number: 1, calls: []*service{redis}}
 	snapshotter = &service{name: "snapshotter", number: 2, calls: []*service{credentials}}
 	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, credentials, node}}
+	gateway     = &service{name: "gateway", number: 5, calls: []*service{credentials}}
 	// The node is root, and so reaches every socket.
 	node = &service{name: "node", number: 4}
 

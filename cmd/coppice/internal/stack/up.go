@@ -113,7 +113,7 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 		test = isWarm
 	}
 	life, err = s.launch(ctx, tied, func(ctx context.Context) (err error) {
-		ready, err = s.awaitNode(ctx, began, test)
+		ready, err = s.awaitNode(ctx, began, orFull(test, uint64(conf.Node.MinFreeDisk)))
 		return err
 	})
 	return ready, life, err
@@ -126,6 +126,9 @@ func (s *stack) announce(ready *coppicev1.Node) error {
 	}
 	s.say("Coppice is up at %s.\nIsolation: %s. %s\nClients find it through %s.",
 		access.Addr, ready.GetIsolation(), ready.GetIsolationReason(), s.data("client.env"))
+	if !ready.GetReady() {
+		s.say("No session can start yet: %s.", ready.GetProblem())
+	}
 	return nil
 }
 

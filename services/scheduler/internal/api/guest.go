@@ -4,15 +4,19 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/placeholder"
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 // maxAttempts, with the delays between them, is a minute or more of a running
@@ -28,6 +32,8 @@ type guest struct {
 	epoch uint64
 	// passive waits for a sleeping session instead of waking it.
 	passive bool
+	// command is one that the calls may start.
+	command *coppicev1.Command
 	// attempts counts those that were cut off with nothing to show.
 	attempts int
 }
@@ -49,6 +55,7 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 				session.GetId(), session.GetEpoch(), g.epoch)
 		}
 		g.session, g.epoch = session.GetId(), session.GetEpoch()
+		addPlaceholders(g.command, session)
 
 		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
 			return call(rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration()), guestv1.NewWorkServiceClient(conn))
@@ -60,6 +67,20 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 			return err
 		}
 	}
+}
+
+// addPlaceholders sets a variable for each of the session's secrets, unless the
+// command sets it. Done at each start, it follows the grants as they change.
+func addPlaceholders(command *coppicev1.Command, session *store.Session) {
+	if command == nil {
+		return
+	}
+	env := map[string]string{}
+	for _, name := range session.GetEgress().GetSecrets() {
+		env[name] = placeholder.For(lifecycle.Subject(session).GetLineageId(), name)
+	}
+	maps.Copy(env, command.GetEnv())
+	command.Env = env
 }
 
 // ask is do for a call with one answer.

@@ -18,7 +18,9 @@ type processes struct {
 }
 
 func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
-	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.StartProcess,
+	g := p.guest(req.GetSession(), 0)
+	g.command = req.GetCommand()
+	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StartProcess,
 		&guestv1.StartProcessRequest{Id: ids.Process.For(req.GetRequestId()), Command: req.GetCommand()})
 	return &coppicev1.StartProcessResponse{Process: reply.GetProcess()}, err
 }
@@ -39,6 +41,7 @@ func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grp
 
 func (p processes) follow(ctx context.Context, session string, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
 	g := p.guest(session, read.GetCursor().GetEpoch())
+	g.command = read.GetStart()
 	return g.read(ctx, read, func(output *coppicev1.Output) error {
 		// Each read of the guest begins with the process, which the caller gets once.
 		if output.GetProcess() != nil && g.passive {

@@ -29,6 +29,11 @@ func (s sessions) ListSessions(ctx context.Context, req *coppicev1.ListSessionsR
 	return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
 }
 
+func (s sessions) UpdateSession(ctx context.Context, req *coppicev1.UpdateSessionRequest) (*coppicev1.UpdateSessionResponse, error) {
+	session, err := s.Sessions.Update(ctx, organisation(ctx), req)
+	return &coppicev1.UpdateSessionResponse{Session: session}, err
+}
+
 func (s sessions) DeleteSession(ctx context.Context, req *coppicev1.DeleteSessionRequest) (*coppicev1.DeleteSessionResponse, error) {
 	return &coppicev1.DeleteSessionResponse{}, s.Sessions.Delete(ctx, organisation(ctx), req)
 }

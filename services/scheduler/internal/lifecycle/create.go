@@ -23,6 +23,8 @@ const (
 	defaultTemplate = "base"
 	minMemory       = 128 * units.MiB
 	maxEnvBytes     = 256 * units.KiB
+	// maxAncestors is how far down a line of forks a session's own secrets reach.
+	maxAncestors = 64
 	// maxEnvEntry is Linux's limit on one NAME=value, less its final NUL.
 	maxEnvEntry = 128*units.KiB - 1
 )
@@ -52,7 +54,11 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 		}
 		session := newSession(&coppicev1.Session{
 			Name: req.GetName(), Organisation: org, Template: templateName, Size: size, Env: req.GetEnv(), Labels: req.GetLabels(),
+			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(),
 		})
+		if err := m.checkEgress(ctx, session, true, req.GetEgress().GetSecrets()); err != nil {
+			return err
+		}
 		start, err := m.planStart(session, nil, false)
 		if err != nil {
 			return err
@@ -132,10 +138,15 @@ func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Sn
 			Size:             from.GetInfo().GetSize(),
 			Env:              parent.GetEnv(),
 			Labels:           parent.GetLabels(),
+			Egress:           parent.GetEgress(),
+			Project:          parent.GetProject(),
+			User:             parent.GetUser(),
 			ParentSessionId:  parent.GetId(),
 			ParentSnapshotId: from.GetSnapshot().GetId(),
 		})
 		child.Epoch, child.Record.Template = parent.GetEpoch()+1, parent.Record.GetTemplate()
+		ancestors := append([]string{parent.GetId()}, parent.Record.GetAncestors()...)
+		child.Record.LineageId, child.Record.Ancestors = Subject(parent).GetLineageId(), ancestors[:min(len(ancestors), maxAncestors)]
 		start, err := m.planStart(child, from, req.GetDiskOnly())
 		if err != nil {
 			return err

@@ -20,6 +20,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/ids"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -29,6 +30,7 @@ import (
 type Manager struct {
 	store       *store.Store
 	fleet       *fleet.Fleet
+	grants      credentialsv1.GrantServiceClient
 	defaultSize config.Size
 	id          string
 	// life is the scheduler's. Operations run on it, not on their callers'.
@@ -38,8 +40,8 @@ type Manager struct {
 }
 
 // New returns a manager that works until life ends.
-func New(life context.Context, db *store.Store, nodes *fleet.Fleet, defaultSize config.Size) *Manager {
-	return &Manager{store: db, fleet: nodes, defaultSize: defaultSize, id: ids.Scheduler.New(), life: life}
+func New(life context.Context, db *store.Store, nodes *fleet.Fleet, grants credentialsv1.GrantServiceClient, defaultSize config.Size) *Manager {
+	return &Manager{store: db, fleet: nodes, grants: grants, defaultSize: defaultSize, id: ids.Scheduler.New(), life: life}
 }
 
 // request is one call of the API, as far as repeating it goes.

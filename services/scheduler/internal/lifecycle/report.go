@@ -48,6 +48,11 @@ func (m *Manager) compare(ctx context.Context, org, node string, sandboxes []*no
 		return err
 	}
 
+	_, policies, err := m.store.PolicyAndRevision(ctx, org, "")
+	if err != nil {
+		return err
+	}
+
 	for _, id := range involved {
 		session := sessions[id]
 		if session != nil && !idle(session) {
@@ -58,6 +63,9 @@ func (m *Manager) compare(ctx context.Context, org, node string, sandboxes []*no
 		for _, sandbox := range reported[id] {
 			if expected && sandbox.GetRef().GetGeneration() == session.GetGeneration() {
 				agrees = stateOf(sandbox) == session.GetState()
+				if sandbox.GetRulesRevision() < session.Record.GetRulesRevision()+policies {
+					err = errors.Join(err, m.pushRules(ctx, session))
+				}
 			} else {
 				// A generation that the record has given up never comes back.
 				go m.retire(m.life, node, sandbox.GetRef())

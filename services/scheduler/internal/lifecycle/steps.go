@@ -14,6 +14,10 @@ import (
 // start starts the operation's new sandbox.
 func (r *run) start(ctx context.Context) error {
 	start := r.op.GetStart()
+	rules, err := r.rules(ctx, r.session)
+	if err != nil {
+		return err
+	}
 	return r.fleet.Call(ctx, start.GetNode(), func(node nodev1.SandboxServiceClient) error {
 		_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
 			Ref:      startedRef(r.session, start),
@@ -22,6 +26,7 @@ func (r *run) start(ctx context.Context) error {
 			Env:      r.session.GetEnv(),
 			Snapshot: start.GetSnapshot(),
 			DiskOnly: start.GetDiskOnly(),
+			Rules:    rules,
 		})
 		return err
 	})

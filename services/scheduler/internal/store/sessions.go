@@ -181,9 +181,7 @@ func (t *Txn) PutSession(session *Session) {
 			t.guard(t.key("names"), session.GetName(), "")
 			t.do("HSET", t.key("names"), session.GetName(), id)
 		}
-		for _, index := range t.indexes(session) {
-			t.do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), id))
-		}
+		t.index(session)
 	}
 	if session.Record.GetOperation() != nil {
 		t.do("SADD", t.key("pending"), id)
@@ -191,6 +189,13 @@ func (t *Txn) PutSession(session *Session) {
 		t.do("SREM", t.key("pending"), id)
 	}
 	t.place(session, session.placement())
+}
+
+// Relabel gives a stored session other labels. PutSession must follow.
+func (t *Txn) Relabel(session *Session, labels map[string]string) {
+	t.unindex(session)
+	session.Labels = labels
+	t.index(session)
 }
 
 // DeleteSession removes a session and its snapshots' records.
@@ -203,9 +208,7 @@ func (t *Txn) DeleteSession(session *Session) {
 	if session.GetName() != "" {
 		t.do("HDEL", t.key("names"), session.GetName())
 	}
-	for _, index := range t.indexes(session) {
-		t.do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), id))
-	}
+	t.unindex(session)
 	t.do("SREM", t.key("pending"), id)
 	t.do("EXPIRE", t.key("events", id), int(deletedEventsKept.Seconds()))
 	t.place(session, "")
@@ -219,6 +222,18 @@ func (t *Txn) place(session *Session, node string) {
 		t.do("SADD", t.key("placed", node), session.GetId())
 	}
 	t.do("PUBLISH", t.key("changes"), session.GetId())
+}
+
+func (t *Txn) index(session *Session) {
+	for _, index := range t.indexes(session) {
+		t.do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+	}
+}
+
+func (t *Txn) unindex(session *Session) {
+	for _, index := range t.indexes(session) {
+		t.do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+	}
 }
 
 func (t *Txn) indexes(session *Session) []string {

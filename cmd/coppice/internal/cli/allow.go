@@ -1,0 +1,80 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/coppice/coppice/cmd/coppice/internal/preset"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const opaquePrefix = "tcp://"
+
+func addEgressFlags(flags *pflag.FlagSet, egress *coppicev1.Egress) {
+	flags.Var((*rulesFlag)(&egress.Allow), "allow",
+		"allow a host: NAME, *.NAME, an address or a CIDR, with :PORT,PORT after it and 'GET,HEAD ' before it;\n"+
+			"tcp://HOST:PORT without inspection; @PRESET (repeatable)")
+	flags.StringArrayVar(&egress.Secrets, "secret", nil, "grant the secret `NAME`, which allows its hosts and puts a placeholder in $NAME (repeatable)")
+	flags.StringVar(&egress.Policy, "policy", "", "let the policy `NAME` decide, in place of the built-in one")
+}
+
+// rulesFlag gathers host rules, written [METHOD,... ][tcp://]HOST[:PORT,...] or @PRESET.
+type rulesFlag []*coppicev1.HostRule
+
+func (r *rulesFlag) Type() string { return "HOST" }
+
+func (r *rulesFlag) String() string {
+	texts := make([]string, len(*r))
+	for i, rule := range *r {
+		texts[i] = formatRule(rule)
+	}
+	return strings.Join(texts, "; ")
+}
+
+func (r *rulesFlag) Set(text string) error {
+	if name, ok := strings.CutPrefix(text, "@"); ok {
+		rules, err := preset.Rules(name)
+		*r = append(*r, rules...)
+		return err
+	}
+	words := strings.Fields(strings.ToLower(text))
+	if len(words) == 0 || len(words) > 2 {
+		return errors.New("write it as HOST, HOST:PORT or 'GET,HEAD HOST'")
+	}
+	rule := &coppicev1.HostRule{}
+	if len(words) == 2 {
+		rule.Methods = strings.Split(strings.ToUpper(words[0]), ",")
+	}
+	var target string
+	if target, rule.Opaque = strings.CutPrefix(words[len(words)-1], opaquePrefix); strings.Contains(target, "://") {
+		return errors.New("give the host alone, not a URL")
+	}
+	host, ports, hasPorts := strings.Cut(target, ":")
+	rule.Host = host
+	for port := range strings.SplitSeq(ports, ",") {
+		number, err := strconv.ParseUint(port, 10, 16)
+		if hasPorts && (err != nil || number == 0) {
+			return fmt.Errorf("%q is not a port from 1 to 65535", port)
+		} else if hasPorts {
+			rule.Ports = append(rule.Ports, uint32(number))
+		}
+	}
+	*r = append(*r, rule)
+	return nil
+}
+
+func formatRule(rule *coppicev1.HostRule) string {
+	text, separator := strings.ToLower(rule.GetHost()), ""
+	for _, port := range rule.GetPorts() {
+		text, separator = fmt.Sprint(text, cmp.Or(separator, ":"), port), ","
+	}
+	if rule.GetOpaque() {
+		text = opaquePrefix + text
+	}
+	return strings.TrimSpace(strings.Join(rule.GetMethods(), ",") + " " + text)
+}

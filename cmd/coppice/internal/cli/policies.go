@@ -1,0 +1,170 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/types/known/structpb"
+
+	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// maxTextFile is above any policy or input that the API takes.
+const maxTextFile = 1 << 20
+
+func policyCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use: "policy", Short: "Manage the Rego policies that decide egress", Args: arguments(0, 0),
+		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
+	}
+	command.AddCommand(policySetCommand(), policyTestCommand(), policyLsCommand(), policyShowCommand(), policyRmCommand())
+	return command
+}
+
+func policySetCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "set NAME FILE.rego", Short: "Compile a policy and keep it; sessions that use it follow at once", Args: arguments(2, 2),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			source, err := readText(args[1])
+			if err != nil {
+				return err
+			}
+			response, err := call(ctx, "setting "+args[0], c.Policies.SetPolicy, &coppicev1.SetPolicyRequest{Name: args[0], Source: string(source)})
+			if err != nil {
+				return err
+			}
+			return out.showChange(response.GetPolicy())
+		}),
+	})
+}
+
+func policyTestCommand() *cobra.Command {
+	var out output
+	var inputPath string
+	command := &cobra.Command{
+		Use: "test [NAME | FILE.rego]", Short: "Show what a policy decides for an input; exits 1 unless it allows", Args: arguments(0, 1),
+		Long: "Show what a policy decides for an input in JSON. Without an argument it is the built-in policy.",
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			request, err := policyTestRequest(strings.Join(args, ""), inputPath)
+			if err != nil {
+				return err
+			}
+			response, err := call(ctx, "testing the policy", c.Policies.TestPolicy, request)
+			if err != nil {
+				return err
+			}
+			decision := response.GetDecision()
+			if out.json {
+				err = out.showChange(decision)
+			} else {
+				err = printTable([][]string{{"verdict", word(decision.GetVerdict())}, {"rule", decision.GetRule()}, {"reason", decision.GetReason()}})
+			}
+			if err == nil && decision.GetVerdict() != coppicev1.Verdict_VERDICT_ALLOW {
+				return exitCode(exitFailed)
+			}
+			return err
+		}),
+	}
+	command.Flags().StringVar(&inputPath, "input", "-", "the `file` with the input, or - for standard input")
+	return out.addFlags(command)
+}
+
+func policyTestRequest(policy, inputPath string) (*coppicev1.TestPolicyRequest, error) {
+	request := &coppicev1.TestPolicyRequest{Input: &structpb.Struct{}}
+	if strings.HasSuffix(strings.ToLower(policy), ".rego") || strings.Contains(policy, "/") {
+		source, err := readText(policy)
+		if err != nil {
+			return nil, err
+		}
+		request.Policy = &coppicev1.TestPolicyRequest_Source{Source: string(source)}
+	} else if policy != "" {
+		request.Policy = &coppicev1.TestPolicyRequest_Name{Name: policy}
+	}
+	input, err := readText(inputPath)
+	if err != nil {
+		return nil, err
+	}
+	if err := protojson.Unmarshal(input, request.GetInput()); err != nil {
+		return nil, fmt.Errorf("the input must be a JSON object: %w", err)
+	}
+	return request, nil
+}
+
+// namedPolicy lets a policy be listed like what has an id.
+type namedPolicy struct{ *coppicev1.Policy }
+
+func (p namedPolicy) GetId() string { return p.GetName() } //nolint:revive // The generated getters spell it so.
+
+func policyLsCommand() *cobra.Command {
+	var out output
+	return out.addListFlags(&cobra.Command{
+		Use: "ls", Short: "List policies", Args: arguments(0, 0),
+		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
+			policies := func(yield func(namedPolicy, error) bool) {
+				c.ListPolicies(ctx, nil)(func(p *coppicev1.Policy, err error) bool { return yield(namedPolicy{p}, err) })
+			}
+			return showAll(out, policies, []string{"NAME", "UPDATED"},
+				func(p namedPolicy) []string { return []string{p.GetName(), formatTime(p.GetUpdateTime())} })
+		}),
+	})
+}
+
+func policyShowCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "show NAME", Short: "Print a policy's Rego", Args: arguments(1, 1),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			response, err := call(ctx, "reading "+args[0], c.Policies.GetPolicy, &coppicev1.GetPolicyRequest{Name: args[0]})
+			if err != nil {
+				return err
+			}
+			if out.json {
+				return out.showChange(response.GetPolicy())
+			}
+			_, err = os.Stdout.WriteString(response.GetPolicy().GetSource())
+			return err
+		}),
+	})
+}
+
+func policyRmCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied everything", Args: arguments(1, unlimited),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			return forEach(args, func(name string) error {
+				_, err := call(ctx, "deleting "+name, c.Policies.DeletePolicy, &coppicev1.DeletePolicyRequest{Name: name})
+				return err
+			})
+		}),
+	}
+}
+
+// readText reads a UTF-8 file, or for - standard input, without its byte order mark.
+func readText(path string) (text []byte, err error) {
+	file := os.Stdin
+	if path != "-" {
+		if file, err = os.Open(path); err != nil {
+			return nil, err
+		}
+		defer file.Close()
+	}
+	if text, err = io.ReadAll(io.LimitReader(file, maxTextFile+1)); err != nil {
+		return nil, err
+	}
+	if len(text) > maxTextFile {
+		return nil, fmt.Errorf("%s is over 1 MiB", file.Name())
+	}
+	if !utf8.Valid(text) {
+		return nil, fmt.Errorf("%s is not UTF-8: save it in that encoding", file.Name())
+	}
+	return bytes.TrimPrefix(text, []byte("\ufeff")), nil
+}
