@@ -30,6 +30,10 @@ type Transfer struct {
 	opened func() error // opens it once, and says how that went
 	abort  func()       // set by a successful opening
 
+	// finished is when an upload was written whole. It is then kept only so that
+	// a repeat changes nothing.
+	finished time.Time
+
 	calls int
 	idle  *awake.Timer
 }
@@ -52,7 +56,7 @@ func (ts *Transfers) open(id string, start func(*Transfer) error) error {
 	ts.mu.Lock()
 	t, ok := ts.byID[id]
 	if !ok {
-		if len(ts.byID) >= maxTransfers {
+		if len(ts.byID) >= maxTransfers && !ts.forgetOldestFinished() {
 			ts.mu.Unlock()
 			return status.Errorf(codes.ResourceExhausted, "the session has %d transfers open, which is the most: wait for some to end", maxTransfers)
 		}
@@ -67,6 +71,27 @@ func (ts *Transfers) open(id string, start func(*Transfer) error) error {
 		ts.close(id, t)
 	}
 	return err
+}
+
+func (ts *Transfers) finish(t *Transfer) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	t.finished = time.Now()
+}
+
+func (ts *Transfers) forgetOldestFinished() bool {
+	var oldest *Transfer
+	var oldestID string
+	for id, t := range ts.byID {
+		if !t.finished.IsZero() && (oldest == nil || t.finished.Before(oldest.finished)) {
+			oldest, oldestID = t, id
+		}
+	}
+	if oldest != nil {
+		oldest.idle.Stop()
+		delete(ts.byID, oldestID)
+	}
+	return oldest != nil
 }
 
 // Use returns an open transfer, or nil. It is not idle until done is called.

@@ -31,6 +31,9 @@ func (ts *Transfers) OpenUpload(id string, p Place, asArchive bool, mode *uint32
 				return replace(r, p.path, mode)
 			})
 			_ = r.CloseWithError(u.result)
+			if u.result == nil {
+				ts.finish(t)
+			}
 		}()
 		t.Input = ts.streams.NewInput(u)
 		t.abort = func() {
