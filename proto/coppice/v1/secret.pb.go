@@ -97,7 +97,9 @@ type Secret struct {
 	// How often it may be used, by all sessions together. The default is no limit.
 	RateLimit *RateLimit `protobuf:"bytes,6,opt,name=rate_limit,json=rateLimit,proto3" json:"rate_limit,omitempty"`
 	// When it was last set. Ignored in a request.
-	UpdateTime    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	UpdateTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
+	// Why its OAuth tokens could not be refreshed, if so. Ignored in a request.
+	Problem       string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -179,6 +181,13 @@ func (x *Secret) GetUpdateTime() *timestamppb.Timestamp {
 		return x.UpdateTime
 	}
 	return nil
+}
+
+func (x *Secret) GetProblem() string {
+	if x != nil {
+		return x.Problem
+	}
+	return ""
 }
 
 // Scope is a set of sessions. Of several secrets with one name, a session gets
@@ -508,7 +517,7 @@ type SetSecretRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// The secret.
 	Secret *Secret `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
-	// Its value: up to 16 KiB.
+	// Its value: from 8 bytes to 16 KiB.
 	Value         []byte `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -822,12 +831,323 @@ func (*DeleteSecretResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{9}
 }
 
+// OAuthClient is an application that is registered with an OAuth 2 provider.
+type OAuthClient struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The provider's authorisation endpoint, which the person's browser opens.
+	AuthorizationUrl string `protobuf:"bytes,1,opt,name=authorization_url,json=authorizationUrl,proto3" json:"authorization_url,omitempty"`
+	// The provider's token endpoint, which must be HTTPS.
+	TokenUrl string `protobuf:"bytes,2,opt,name=token_url,json=tokenUrl,proto3" json:"token_url,omitempty"`
+	// The application's id.
+	ClientId string `protobuf:"bytes,3,opt,name=client_id,json=clientId,proto3" json:"client_id,omitempty"`
+	// The application's secret, if it has one.
+	ClientSecret string `protobuf:"bytes,4,opt,name=client_secret,json=clientSecret,proto3" json:"client_secret,omitempty"`
+	// The access to ask for.
+	Scopes []string `protobuf:"bytes,5,rep,name=scopes,proto3" json:"scopes,omitempty"`
+	// Where the provider sends the browser with the code.
+	RedirectUrl   string `protobuf:"bytes,6,opt,name=redirect_url,json=redirectUrl,proto3" json:"redirect_url,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OAuthClient) Reset() {
+	*x = OAuthClient{}
+	mi := &file_coppice_v1_secret_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OAuthClient) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OAuthClient) ProtoMessage() {}
+
+func (x *OAuthClient) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_secret_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OAuthClient.ProtoReflect.Descriptor instead.
+func (*OAuthClient) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *OAuthClient) GetAuthorizationUrl() string {
+	if x != nil {
+		return x.AuthorizationUrl
+	}
+	return ""
+}
+
+func (x *OAuthClient) GetTokenUrl() string {
+	if x != nil {
+		return x.TokenUrl
+	}
+	return ""
+}
+
+func (x *OAuthClient) GetClientId() string {
+	if x != nil {
+		return x.ClientId
+	}
+	return ""
+}
+
+func (x *OAuthClient) GetClientSecret() string {
+	if x != nil {
+		return x.ClientSecret
+	}
+	return ""
+}
+
+func (x *OAuthClient) GetScopes() []string {
+	if x != nil {
+		return x.Scopes
+	}
+	return nil
+}
+
+func (x *OAuthClient) GetRedirectUrl() string {
+	if x != nil {
+		return x.RedirectUrl
+	}
+	return ""
+}
+
+// StartSignInRequest describes the secret to be, and where it comes from.
+type StartSignInRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// The secret. Its kind will be OAUTH.
+	Secret *Secret `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	// The application.
+	Client        *OAuthClient `protobuf:"bytes,3,opt,name=client,proto3" json:"client,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSignInRequest) Reset() {
+	*x = StartSignInRequest{}
+	mi := &file_coppice_v1_secret_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSignInRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSignInRequest) ProtoMessage() {}
+
+func (x *StartSignInRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_secret_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSignInRequest.ProtoReflect.Descriptor instead.
+func (*StartSignInRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *StartSignInRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *StartSignInRequest) GetSecret() *Secret {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
+func (x *StartSignInRequest) GetClient() *OAuthClient {
+	if x != nil {
+		return x.Client
+	}
+	return nil
+}
+
+// StartSignInResponse says where the person must go.
+type StartSignInResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The link to open.
+	Url string `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// The `state` that the redirect must carry. It names the sign-in.
+	State         string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StartSignInResponse) Reset() {
+	*x = StartSignInResponse{}
+	mi := &file_coppice_v1_secret_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StartSignInResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StartSignInResponse) ProtoMessage() {}
+
+func (x *StartSignInResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_secret_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StartSignInResponse.ProtoReflect.Descriptor instead.
+func (*StartSignInResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *StartSignInResponse) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *StartSignInResponse) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+// FinishSignInRequest carries what the redirect brought.
+type FinishSignInRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As StartSignIn returned it.
+	State string `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	// The authorisation code.
+	Code          string `protobuf:"bytes,2,opt,name=code,proto3" json:"code,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FinishSignInRequest) Reset() {
+	*x = FinishSignInRequest{}
+	mi := &file_coppice_v1_secret_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FinishSignInRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FinishSignInRequest) ProtoMessage() {}
+
+func (x *FinishSignInRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_secret_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FinishSignInRequest.ProtoReflect.Descriptor instead.
+func (*FinishSignInRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *FinishSignInRequest) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *FinishSignInRequest) GetCode() string {
+	if x != nil {
+		return x.Code
+	}
+	return ""
+}
+
+// FinishSignInResponse holds the secret.
+type FinishSignInResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The secret.
+	Secret        *Secret `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FinishSignInResponse) Reset() {
+	*x = FinishSignInResponse{}
+	mi := &file_coppice_v1_secret_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FinishSignInResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FinishSignInResponse) ProtoMessage() {}
+
+func (x *FinishSignInResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_secret_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FinishSignInResponse.ProtoReflect.Descriptor instead.
+func (*FinishSignInResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *FinishSignInResponse) GetSecret() *Secret {
+	if x != nil {
+		return x.Secret
+	}
+	return nil
+}
+
 var File_coppice_v1_secret_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"\x17coppice/v1/secret.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\x03\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\x03\n" +
 	"\x06Secret\x128\n" +
 	"\x04name\x18\x01 \x01(\tB$\xbaH!r\x1f2\x1d^[A-Za-z_][A-Za-z0-9_]{0,63}$R\x04name\x12'\n" +
 	"\x05scope\x18\x02 \x01(\v2\x11.coppice.v1.ScopeR\x05scope\x12;\n" +
@@ -839,7 +1159,8 @@ const file_coppice_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"rate_limit\x18\x06 \x01(\v2\x15.coppice.v1.RateLimitR\trateLimit\x12;\n" +
 	"\vupdate_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"updateTime\"}\n" +
+	"updateTime\x12\x18\n" +
+	"\aproblem\x18\b \x01(\tR\aproblem\"}\n" +
 	"\x05Scope\x12$\n" +
 	"\aproject\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01H\x00R\aproject\x12\x1e\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01H\x00R\x04user\x12$\n" +
@@ -882,17 +1203,40 @@ const file_coppice_v1_secret_proto_rawDesc = "" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\x1a\n" +
 	"\x04name\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04name\x12'\n" +
 	"\x05scope\x18\x03 \x01(\v2\x11.coppice.v1.ScopeR\x05scope\"\x16\n" +
-	"\x14DeleteSecretResponse*n\n" +
+	"\x14DeleteSecretResponse\"\x9c\x02\n" +
+	"\vOAuthClient\x125\n" +
+	"\x11authorization_url\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x10R\x10authorizationUrl\x12%\n" +
+	"\ttoken_url\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x10R\btokenUrl\x12'\n" +
+	"\tclient_id\x18\x03 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01\x18\x80\bR\bclientId\x120\n" +
+	"\rclient_secret\x18\x04 \x01(\tB\v\xbaH\x05r\x03(\x80 \x80\x01\x01R\fclientSecret\x12'\n" +
+	"\x06scopes\x18\x05 \x03(\tB\x0f\xbaH\f\x92\x01\t\x10@\"\x05r\x03\x18\x80\x02R\x06scopes\x12+\n" +
+	"\fredirect_url\x18\x06 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x10R\vredirectUrl\"\xaa\x01\n" +
+	"\x12StartSignInRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x122\n" +
+	"\x06secret\x18\x02 \x01(\v2\x12.coppice.v1.SecretB\x06\xbaH\x03\xc8\x01\x01R\x06secret\x127\n" +
+	"\x06client\x18\x03 \x01(\v2\x17.coppice.v1.OAuthClientB\x06\xbaH\x03\xc8\x01\x01R\x06client\"=\n" +
+	"\x13StartSignInResponse\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12\x14\n" +
+	"\x05state\x18\x02 \x01(\tR\x05state\"X\n" +
+	"\x13FinishSignInRequest\x12\x1e\n" +
+	"\x05state\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\x05state\x12!\n" +
+	"\x04code\x18\x02 \x01(\tB\r\xbaH\ar\x05\x10\x01\x18\x80@\x80\x01\x01R\x04code\"B\n" +
+	"\x14FinishSignInResponse\x12*\n" +
+	"\x06secret\x18\x01 \x01(\v2\x12.coppice.v1.SecretR\x06secret*n\n" +
 	"\n" +
 	"SecretKind\x12\x1b\n" +
 	"\x17SECRET_KIND_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12SECRET_KIND_STATIC\x10\x01\x12\x14\n" +
 	"\x10SECRET_KIND_TOTP\x10\x02\x12\x15\n" +
-	"\x11SECRET_KIND_OAUTH\x10\x032\xfc\x01\n" +
+	"\x11SECRET_KIND_OAUTH\x10\x032\x9f\x03\n" +
 	"\rSecretService\x12H\n" +
 	"\tSetSecret\x12\x1c.coppice.v1.SetSecretRequest\x1a\x1d.coppice.v1.SetSecretResponse\x12N\n" +
 	"\vListSecrets\x12\x1e.coppice.v1.ListSecretsRequest\x1a\x1f.coppice.v1.ListSecretsResponse\x12Q\n" +
-	"\fDeleteSecret\x12\x1f.coppice.v1.DeleteSecretRequest\x1a .coppice.v1.DeleteSecretResponseB\x9d\x01\n" +
+	"\fDeleteSecret\x12\x1f.coppice.v1.DeleteSecretRequest\x1a .coppice.v1.DeleteSecretResponse\x12N\n" +
+	"\vStartSignIn\x12\x1e.coppice.v1.StartSignInRequest\x1a\x1f.coppice.v1.StartSignInResponse\x12Q\n" +
+	"\fFinishSignIn\x12\x1f.coppice.v1.FinishSignInRequest\x1a .coppice.v1.FinishSignInResponseB\x9d\x01\n" +
 	"\x0ecom.coppice.v1B\vSecretProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
 	"Coppice\\V1\xe2\x02\x16Coppice\\V1\\GPBMetadata\xea\x02\vCoppice::V1b\x06proto3"
@@ -910,7 +1254,7 @@ func file_coppice_v1_secret_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_secret_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_coppice_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_coppice_v1_secret_proto_goTypes = []any{
 	(SecretKind)(0),               // 0: coppice.v1.SecretKind
 	(*Secret)(nil),                // 1: coppice.v1.Secret
@@ -923,32 +1267,44 @@ var file_coppice_v1_secret_proto_goTypes = []any{
 	(*ListSecretsResponse)(nil),   // 8: coppice.v1.ListSecretsResponse
 	(*DeleteSecretRequest)(nil),   // 9: coppice.v1.DeleteSecretRequest
 	(*DeleteSecretResponse)(nil),  // 10: coppice.v1.DeleteSecretResponse
-	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
+	(*OAuthClient)(nil),           // 11: coppice.v1.OAuthClient
+	(*StartSignInRequest)(nil),    // 12: coppice.v1.StartSignInRequest
+	(*StartSignInResponse)(nil),   // 13: coppice.v1.StartSignInResponse
+	(*FinishSignInRequest)(nil),   // 14: coppice.v1.FinishSignInRequest
+	(*FinishSignInResponse)(nil),  // 15: coppice.v1.FinishSignInResponse
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
 }
 var file_coppice_v1_secret_proto_depIdxs = []int32{
 	2,  // 0: coppice.v1.Secret.scope:type_name -> coppice.v1.Scope
 	3,  // 1: coppice.v1.Secret.bindings:type_name -> coppice.v1.Binding
 	0,  // 2: coppice.v1.Secret.kind:type_name -> coppice.v1.SecretKind
-	11, // 3: coppice.v1.Secret.expire_time:type_name -> google.protobuf.Timestamp
+	16, // 3: coppice.v1.Secret.expire_time:type_name -> google.protobuf.Timestamp
 	4,  // 4: coppice.v1.Secret.rate_limit:type_name -> coppice.v1.RateLimit
-	11, // 5: coppice.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
-	12, // 6: coppice.v1.RateLimit.period:type_name -> google.protobuf.Duration
+	16, // 5: coppice.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
+	17, // 6: coppice.v1.RateLimit.period:type_name -> google.protobuf.Duration
 	1,  // 7: coppice.v1.SetSecretRequest.secret:type_name -> coppice.v1.Secret
 	1,  // 8: coppice.v1.SetSecretResponse.secret:type_name -> coppice.v1.Secret
 	1,  // 9: coppice.v1.ListSecretsResponse.secrets:type_name -> coppice.v1.Secret
 	2,  // 10: coppice.v1.DeleteSecretRequest.scope:type_name -> coppice.v1.Scope
-	5,  // 11: coppice.v1.SecretService.SetSecret:input_type -> coppice.v1.SetSecretRequest
-	7,  // 12: coppice.v1.SecretService.ListSecrets:input_type -> coppice.v1.ListSecretsRequest
-	9,  // 13: coppice.v1.SecretService.DeleteSecret:input_type -> coppice.v1.DeleteSecretRequest
-	6,  // 14: coppice.v1.SecretService.SetSecret:output_type -> coppice.v1.SetSecretResponse
-	8,  // 15: coppice.v1.SecretService.ListSecrets:output_type -> coppice.v1.ListSecretsResponse
-	10, // 16: coppice.v1.SecretService.DeleteSecret:output_type -> coppice.v1.DeleteSecretResponse
-	14, // [14:17] is the sub-list for method output_type
-	11, // [11:14] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	1,  // 11: coppice.v1.StartSignInRequest.secret:type_name -> coppice.v1.Secret
+	11, // 12: coppice.v1.StartSignInRequest.client:type_name -> coppice.v1.OAuthClient
+	1,  // 13: coppice.v1.FinishSignInResponse.secret:type_name -> coppice.v1.Secret
+	5,  // 14: coppice.v1.SecretService.SetSecret:input_type -> coppice.v1.SetSecretRequest
+	7,  // 15: coppice.v1.SecretService.ListSecrets:input_type -> coppice.v1.ListSecretsRequest
+	9,  // 16: coppice.v1.SecretService.DeleteSecret:input_type -> coppice.v1.DeleteSecretRequest
+	12, // 17: coppice.v1.SecretService.StartSignIn:input_type -> coppice.v1.StartSignInRequest
+	14, // 18: coppice.v1.SecretService.FinishSignIn:input_type -> coppice.v1.FinishSignInRequest
+	6,  // 19: coppice.v1.SecretService.SetSecret:output_type -> coppice.v1.SetSecretResponse
+	8,  // 20: coppice.v1.SecretService.ListSecrets:output_type -> coppice.v1.ListSecretsResponse
+	10, // 21: coppice.v1.SecretService.DeleteSecret:output_type -> coppice.v1.DeleteSecretResponse
+	13, // 22: coppice.v1.SecretService.StartSignIn:output_type -> coppice.v1.StartSignInResponse
+	15, // 23: coppice.v1.SecretService.FinishSignIn:output_type -> coppice.v1.FinishSignInResponse
+	19, // [19:24] is the sub-list for method output_type
+	14, // [14:19] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_secret_proto_init() }
@@ -973,7 +1329,7 @@ func file_coppice_v1_secret_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_secret_proto_rawDesc), len(file_coppice_v1_secret_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

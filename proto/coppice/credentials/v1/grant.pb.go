@@ -586,7 +586,7 @@ type PutNoteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The session.
 	Subject *Subject `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
-	// Up to 512 bytes. A lineage may have 100,000.
+	// Up to 512 bytes. A lineage may have 100,000, of 32 MiB in all.
 	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	// Up to 16 KiB.
 	Value []byte `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`

@@ -45,8 +45,8 @@ type GrantServiceClient interface {
 	// Audit keeps records.
 	Audit(ctx context.Context, in *AuditRequest, opts ...grpc.CallOption) (*AuditResponse, error)
 	// PutNote keeps a small value, encrypted, for all the sessions of a lineage on
-	// whichever gateway: the name behind a made-up address, a login cookie. One that
-	// is neither written nor read for 400 days is forgotten.
+	// whichever gateway: the name behind a made-up address, a login cookie. A lineage
+	// that neither writes nor reads any for 400 days loses them.
 	PutNote(ctx context.Context, in *PutNoteRequest, opts ...grpc.CallOption) (*PutNoteResponse, error)
 	// GetNote reads a note. An absent one is NOT_FOUND.
 	GetNote(ctx context.Context, in *GetNoteRequest, opts ...grpc.CallOption) (*GetNoteResponse, error)
@@ -147,8 +147,8 @@ type GrantServiceServer interface {
 	// Audit keeps records.
 	Audit(context.Context, *AuditRequest) (*AuditResponse, error)
 	// PutNote keeps a small value, encrypted, for all the sessions of a lineage on
-	// whichever gateway: the name behind a made-up address, a login cookie. One that
-	// is neither written nor read for 400 days is forgotten.
+	// whichever gateway: the name behind a made-up address, a login cookie. A lineage
+	// that neither writes nor reads any for 400 days loses them.
 	PutNote(context.Context, *PutNoteRequest) (*PutNoteResponse, error)
 	// GetNote reads a note. An absent one is NOT_FOUND.
 	GetNote(context.Context, *GetNoteRequest) (*GetNoteResponse, error)

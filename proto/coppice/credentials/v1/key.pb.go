@@ -226,6 +226,107 @@ func (x *UnwrapKeyResponse) GetKey() []byte {
 	return nil
 }
 
+// RewrapKeyRequest carries a wrapped data key.
+type RewrapKeyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As given to WrapKey.
+	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	// As WrapKey returned it.
+	WrappedKey    []byte `protobuf:"bytes,2,opt,name=wrapped_key,json=wrappedKey,proto3" json:"wrapped_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RewrapKeyRequest) Reset() {
+	*x = RewrapKeyRequest{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RewrapKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RewrapKeyRequest) ProtoMessage() {}
+
+func (x *RewrapKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RewrapKeyRequest.ProtoReflect.Descriptor instead.
+func (*RewrapKeyRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RewrapKeyRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+func (x *RewrapKeyRequest) GetWrappedKey() []byte {
+	if x != nil {
+		return x.WrappedKey
+	}
+	return nil
+}
+
+// RewrapKeyResponse carries the same data key, wrapped by the present vault.
+type RewrapKeyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unchanged if the present vault had wrapped it already.
+	WrappedKey    []byte `protobuf:"bytes,1,opt,name=wrapped_key,json=wrappedKey,proto3" json:"wrapped_key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RewrapKeyResponse) Reset() {
+	*x = RewrapKeyResponse{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RewrapKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RewrapKeyResponse) ProtoMessage() {}
+
+func (x *RewrapKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RewrapKeyResponse.ProtoReflect.Descriptor instead.
+func (*RewrapKeyResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *RewrapKeyResponse) GetWrappedKey() []byte {
+	if x != nil {
+		return x.WrappedKey
+	}
+	return nil
+}
+
 var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
@@ -242,11 +343,19 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\vwrapped_key\x18\x02 \x01(\fR\n" +
 	"wrappedKey\"%\n" +
 	"\x11UnwrapKeyResponse\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\fR\x03key2\xca\x01\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\"W\n" +
+	"\x10RewrapKeyRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1f\n" +
+	"\vwrapped_key\x18\x02 \x01(\fR\n" +
+	"wrappedKey\"4\n" +
+	"\x11RewrapKeyResponse\x12\x1f\n" +
+	"\vwrapped_key\x18\x01 \x01(\fR\n" +
+	"wrappedKey2\xac\x02\n" +
 	"\n" +
 	"KeyService\x12Z\n" +
 	"\aWrapKey\x12&.coppice.credentials.v1.WrapKeyRequest\x1a'.coppice.credentials.v1.WrapKeyResponse\x12`\n" +
-	"\tUnwrapKey\x12(.coppice.credentials.v1.UnwrapKeyRequest\x1a).coppice.credentials.v1.UnwrapKeyResponseB\xe7\x01\n" +
+	"\tUnwrapKey\x12(.coppice.credentials.v1.UnwrapKeyRequest\x1a).coppice.credentials.v1.UnwrapKeyResponse\x12`\n" +
+	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponseB\xe7\x01\n" +
 	"\x1acom.coppice.credentials.v1B\bKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -261,20 +370,24 @@ func file_coppice_credentials_v1_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*WrapKeyRequest)(nil),    // 0: coppice.credentials.v1.WrapKeyRequest
 	(*WrapKeyResponse)(nil),   // 1: coppice.credentials.v1.WrapKeyResponse
 	(*UnwrapKeyRequest)(nil),  // 2: coppice.credentials.v1.UnwrapKeyRequest
 	(*UnwrapKeyResponse)(nil), // 3: coppice.credentials.v1.UnwrapKeyResponse
+	(*RewrapKeyRequest)(nil),  // 4: coppice.credentials.v1.RewrapKeyRequest
+	(*RewrapKeyResponse)(nil), // 5: coppice.credentials.v1.RewrapKeyResponse
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
 	0, // 0: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
 	2, // 1: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
-	1, // 2: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3, // 3: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	2, // [2:4] is the sub-list for method output_type
-	0, // [0:2] is the sub-list for method input_type
+	4, // 2: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
+	1, // 3: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3, // 4: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5, // 5: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	3, // [3:6] is the sub-list for method output_type
+	0, // [0:3] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
@@ -291,7 +404,7 @@ func file_coppice_credentials_v1_key_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_key_proto_rawDesc), len(file_coppice_credentials_v1_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

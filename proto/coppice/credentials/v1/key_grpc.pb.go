@@ -23,6 +23,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	KeyService_WrapKey_FullMethodName   = "/coppice.credentials.v1.KeyService/WrapKey"
 	KeyService_UnwrapKey_FullMethodName = "/coppice.credentials.v1.KeyService/UnwrapKey"
+	KeyService_RewrapKey_FullMethodName = "/coppice.credentials.v1.KeyService/RewrapKey"
 )
 
 // KeyServiceClient is the client API for KeyService service.
@@ -37,6 +38,8 @@ type KeyServiceClient interface {
 	WrapKey(ctx context.Context, in *WrapKeyRequest, opts ...grpc.CallOption) (*WrapKeyResponse, error)
 	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
 	UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, opts ...grpc.CallOption) (*UnwrapKeyResponse, error)
+	// RewrapKey moves a wrapped key from the previous vault to the present one.
+	RewrapKey(ctx context.Context, in *RewrapKeyRequest, opts ...grpc.CallOption) (*RewrapKeyResponse, error)
 }
 
 type keyServiceClient struct {
@@ -67,6 +70,16 @@ func (c *keyServiceClient) UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, 
 	return out, nil
 }
 
+func (c *keyServiceClient) RewrapKey(ctx context.Context, in *RewrapKeyRequest, opts ...grpc.CallOption) (*RewrapKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RewrapKeyResponse)
+	err := c.cc.Invoke(ctx, KeyService_RewrapKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // KeyServiceServer is the server API for KeyService service.
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
@@ -79,6 +92,8 @@ type KeyServiceServer interface {
 	WrapKey(context.Context, *WrapKeyRequest) (*WrapKeyResponse, error)
 	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
 	UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error)
+	// RewrapKey moves a wrapped key from the previous vault to the present one.
+	RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }
 
@@ -94,6 +109,9 @@ func (UnimplementedKeyServiceServer) WrapKey(context.Context, *WrapKeyRequest) (
 }
 func (UnimplementedKeyServiceServer) UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UnwrapKey not implemented")
+}
+func (UnimplementedKeyServiceServer) RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RewrapKey not implemented")
 }
 func (UnimplementedKeyServiceServer) mustEmbedUnimplementedKeyServiceServer() {}
 func (UnimplementedKeyServiceServer) testEmbeddedByValue()                    {}
@@ -152,6 +170,24 @@ func _KeyService_UnwrapKey_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _KeyService_RewrapKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RewrapKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyServiceServer).RewrapKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: KeyService_RewrapKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyServiceServer).RewrapKey(ctx, req.(*RewrapKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // KeyService_ServiceDesc is the grpc.ServiceDesc for KeyService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -166,6 +202,10 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnwrapKey",
 			Handler:    _KeyService_UnwrapKey_Handler,
+		},
+		{
+			MethodName: "RewrapKey",
+			Handler:    _KeyService_RewrapKey_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -421,6 +421,98 @@ func (*DeleteResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{7}
 }
 
+// RewrapKeysRequest is empty.
+type RewrapKeysRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RewrapKeysRequest) Reset() {
+	*x = RewrapKeysRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RewrapKeysRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RewrapKeysRequest) ProtoMessage() {}
+
+func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RewrapKeysRequest.ProtoReflect.Descriptor instead.
+func (*RewrapKeysRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{8}
+}
+
+// RewrapKeysResponse counts data keys.
+type RewrapKeysResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// All that the bucket holds.
+	Total uint32 `protobuf:"varint,1,opt,name=total,proto3" json:"total,omitempty"`
+	// Those that this call rewrapped.
+	Moved         uint32 `protobuf:"varint,2,opt,name=moved,proto3" json:"moved,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RewrapKeysResponse) Reset() {
+	*x = RewrapKeysResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RewrapKeysResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RewrapKeysResponse) ProtoMessage() {}
+
+func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RewrapKeysResponse.ProtoReflect.Descriptor instead.
+func (*RewrapKeysResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *RewrapKeysResponse) GetTotal() uint32 {
+	if x != nil {
+		return x.Total
+	}
+	return 0
+}
+
+func (x *RewrapKeysResponse) GetMoved() uint32 {
+	if x != nil {
+		return x.Moved
+	}
+	return 0
+}
+
 var File_coppice_snapshotter_v1_snapshotter_proto protoreflect.FileDescriptor
 
 const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
@@ -445,11 +537,17 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x10downloaded_bytes\x18\x01 \x01(\x04R\x0fdownloadedBytes\"C\n" +
 	"\rDeleteRequest\x122\n" +
 	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\"\x10\n" +
-	"\x0eDeleteResponse2\x99\x02\n" +
+	"\x0eDeleteResponse\"\x13\n" +
+	"\x11RewrapKeysRequest\"@\n" +
+	"\x12RewrapKeysResponse\x12\x14\n" +
+	"\x05total\x18\x01 \x01(\rR\x05total\x12\x14\n" +
+	"\x05moved\x18\x02 \x01(\rR\x05moved2\xfe\x02\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12W\n" +
-	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponseB\xef\x01\n" +
+	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
+	"\n" +
+	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponseB\xef\x01\n" +
 	"\x1acom.coppice.snapshotter.v1B\x10SnapshotterProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/snapshotter/v1;snapshotterv1\xa2\x02\x03CSX\xaa\x02\x16Coppice.Snapshotter.V1\xca\x02\x16Coppice\\Snapshotter\\V1\xe2\x02\"Coppice\\Snapshotter\\V1\\GPBMetadata\xea\x02\x18Coppice::Snapshotter::V1b\x06proto3"
 
 var (
@@ -464,35 +562,39 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
-	(*ImageRef)(nil),       // 0: coppice.snapshotter.v1.ImageRef
-	(*LocalImage)(nil),     // 1: coppice.snapshotter.v1.LocalImage
-	(*StoreRequest)(nil),   // 2: coppice.snapshotter.v1.StoreRequest
-	(*StoreResponse)(nil),  // 3: coppice.snapshotter.v1.StoreResponse
-	(*FetchRequest)(nil),   // 4: coppice.snapshotter.v1.FetchRequest
-	(*FetchResponse)(nil),  // 5: coppice.snapshotter.v1.FetchResponse
-	(*DeleteRequest)(nil),  // 6: coppice.snapshotter.v1.DeleteRequest
-	(*DeleteResponse)(nil), // 7: coppice.snapshotter.v1.DeleteResponse
+	(*ImageRef)(nil),           // 0: coppice.snapshotter.v1.ImageRef
+	(*LocalImage)(nil),         // 1: coppice.snapshotter.v1.LocalImage
+	(*StoreRequest)(nil),       // 2: coppice.snapshotter.v1.StoreRequest
+	(*StoreResponse)(nil),      // 3: coppice.snapshotter.v1.StoreResponse
+	(*FetchRequest)(nil),       // 4: coppice.snapshotter.v1.FetchRequest
+	(*FetchResponse)(nil),      // 5: coppice.snapshotter.v1.FetchResponse
+	(*DeleteRequest)(nil),      // 6: coppice.snapshotter.v1.DeleteRequest
+	(*DeleteResponse)(nil),     // 7: coppice.snapshotter.v1.DeleteResponse
+	(*RewrapKeysRequest)(nil),  // 8: coppice.snapshotter.v1.RewrapKeysRequest
+	(*RewrapKeysResponse)(nil), // 9: coppice.snapshotter.v1.RewrapKeysResponse
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
-	0, // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	1, // 1: coppice.snapshotter.v1.StoreRequest.image:type_name -> coppice.snapshotter.v1.LocalImage
-	1, // 2: coppice.snapshotter.v1.StoreRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
-	1, // 3: coppice.snapshotter.v1.FetchRequest.image:type_name -> coppice.snapshotter.v1.LocalImage
-	1, // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
-	0, // 5: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	2, // 6: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
-	4, // 7: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
-	6, // 8: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	3, // 9: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5, // 10: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7, // 11: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	9, // [9:12] is the sub-list for method output_type
-	6, // [6:9] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
+	1,  // 1: coppice.snapshotter.v1.StoreRequest.image:type_name -> coppice.snapshotter.v1.LocalImage
+	1,  // 2: coppice.snapshotter.v1.StoreRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
+	1,  // 3: coppice.snapshotter.v1.FetchRequest.image:type_name -> coppice.snapshotter.v1.LocalImage
+	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
+	0,  // 5: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
+	2,  // 6: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
+	4,  // 7: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
+	6,  // 8: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
+	8,  // 9: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	3,  // 10: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 11: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 12: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	9,  // 13: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	10, // [10:14] is the sub-list for method output_type
+	6,  // [6:10] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_coppice_snapshotter_v1_snapshotter_proto_init() }
@@ -506,7 +608,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,9 +21,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SnapshotterService_Store_FullMethodName  = "/coppice.snapshotter.v1.SnapshotterService/Store"
-	SnapshotterService_Fetch_FullMethodName  = "/coppice.snapshotter.v1.SnapshotterService/Fetch"
-	SnapshotterService_Delete_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/Delete"
+	SnapshotterService_Store_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Store"
+	SnapshotterService_Fetch_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Fetch"
+	SnapshotterService_Delete_FullMethodName     = "/coppice.snapshotter.v1.SnapshotterService/Delete"
+	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
 )
 
 // SnapshotterServiceClient is the client API for SnapshotterService service.
@@ -42,6 +43,8 @@ type SnapshotterServiceClient interface {
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 	// Delete removes images, if they are there.
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
+	// RewrapKeys has every data key in the bucket wrapped by the present vault.
+	RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error)
 }
 
 type snapshotterServiceClient struct {
@@ -82,6 +85,16 @@ func (c *snapshotterServiceClient) Delete(ctx context.Context, in *DeleteRequest
 	return out, nil
 }
 
+func (c *snapshotterServiceClient) RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RewrapKeysResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_RewrapKeys_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // SnapshotterServiceServer is the server API for SnapshotterService service.
 // All implementations must embed UnimplementedSnapshotterServiceServer
 // for forward compatibility.
@@ -98,6 +111,8 @@ type SnapshotterServiceServer interface {
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	// Delete removes images, if they are there.
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
+	// RewrapKeys has every data key in the bucket wrapped by the present vault.
+	RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error)
 	mustEmbedUnimplementedSnapshotterServiceServer()
 }
 
@@ -116,6 +131,9 @@ func (UnimplementedSnapshotterServiceServer) Fetch(context.Context, *FetchReques
 }
 func (UnimplementedSnapshotterServiceServer) Delete(context.Context, *DeleteRequest) (*DeleteResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Delete not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RewrapKeys not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) mustEmbedUnimplementedSnapshotterServiceServer() {}
 func (UnimplementedSnapshotterServiceServer) testEmbeddedByValue()                            {}
@@ -192,6 +210,24 @@ func _SnapshotterService_Delete_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_RewrapKeys_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RewrapKeysRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).RewrapKeys(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_RewrapKeys_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).RewrapKeys(ctx, req.(*RewrapKeysRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // SnapshotterService_ServiceDesc is the grpc.ServiceDesc for SnapshotterService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -210,6 +246,10 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Delete",
 			Handler:    _SnapshotterService_Delete_Handler,
+		},
+		{
+			MethodName: "RewrapKeys",
+			Handler:    _SnapshotterService_RewrapKeys_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},
