@@ -1,0 +1,92 @@
+package inject
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// grant is a secret that the session may use.
+type grant struct {
+	*coppicev1.Secret
+	value       string
+	placeholder string
+}
+
+func (g *grant) expired() bool {
+	return g.GetExpireTime() != nil && !time.Now().Before(g.GetExpireTime().AsTime())
+}
+
+// id tells the secret from those of the same name in other scopes. It is stored.
+func (g *grant) id() string {
+	scope := g.GetScope()
+	return strings.Join([]string{g.GetName(), scope.GetProject(), scope.GetUser(), scope.GetSession()}, "\n")
+}
+
+func (g *grant) hosts() []string {
+	var hosts []string
+	for _, b := range g.GetBindings() {
+		hosts = append(hosts, b.GetHost())
+	}
+	return hosts
+}
+
+func (g *grant) fillsForms() bool {
+	return slices.ContainsFunc(g.GetBindings(), func(b *coppicev1.Binding) bool { return b.GetFormField() != "" })
+}
+
+// target is where a request goes.
+type target struct {
+	host, port, path string
+	methods          []string // Its own, and any that it asks to be taken for.
+	// safe is whether it may carry a secret at all: TRACE asks for an echo, and
+	// CONNECT for a tunnel that can't be inspected.
+	safe bool
+}
+
+func targetOf(req *http.Request) target {
+	t := target{host: canonical(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
+	t.methods = slices.Concat([]string{req.Method},
+		req.Header["X-Http-Method-Override"], req.Header["X-Http-Method"], req.Header["X-Method-Override"])
+	t.safe = req.URL.Scheme == "https" && !hasMethod(t.methods, http.MethodTrace) &&
+		!hasMethod(t.methods, "TRACK") && !hasMethod(t.methods, http.MethodConnect)
+	return t
+}
+
+func (t target) within(b *coppicev1.Binding) bool {
+	if !t.safe || !hostMatches(b.GetHost(), t.host) || strconv.Itoa(int(cmp.Or(b.GetPort(), 443))) != t.port {
+		return false
+	}
+	for _, method := range t.methods {
+		if len(b.GetMethods()) > 0 && !hasMethod(b.GetMethods(), method) {
+			return false
+		}
+	}
+	return len(b.GetPaths()) == 0 || slices.ContainsFunc(b.GetPaths(), t.under)
+}
+
+func (t target) under(pattern string) bool {
+	folder, ok := strings.CutSuffix(pattern, "/*")
+	if !ok {
+		return t.path == pattern
+	}
+	// Normalising leaves `..%2f`, `..\` and `..;`, which some servers take for a step up.
+	steps := strings.FieldsFunc(t.path, func(r rune) bool { return r == '/' || r == '\\' || r == ';' })
+	return strings.HasPrefix(t.path, folder+"/") && !slices.Contains(steps, "..")
+}
+
+func hasMethod(methods []string, method string) bool {
+	return slices.ContainsFunc(methods, func(m string) bool { return strings.EqualFold(m, method) })
+}
+
+func canonical(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }
+
+func hostMatches(pattern, host string) bool {
+	pattern = canonical(pattern)
+	return host == pattern || strings.HasPrefix(pattern, "*.") && strings.HasSuffix(host, pattern[1:])
+}

@@ -1,0 +1,66 @@
+package inject
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"net/http"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+const noteVersion = 1
+
+// notes are a lineage's records in the credentials service. Errors are refusals.
+type notes struct {
+	ctx     context.Context // Not a request's: a login counts even if its guest hangs up.
+	client  credentialsv1.GrantServiceClient
+	subject *credentialsv1.Subject
+}
+
+type note struct {
+	Version int `json:"version"`
+	Content any `json:"content"`
+}
+
+func (n notes) get(key string, content any) (found bool, err error) {
+	ctx, cancel := context.WithTimeout(n.ctx, patience)
+	defer cancel()
+	answer, err := n.client.GetNote(ctx, &credentialsv1.GetNoteRequest{Subject: n.subject, Key: key})
+	if status.Code(err) == codes.NotFound {
+		return false, nil
+	}
+	if err != nil {
+		return false, n.failure(err)
+	}
+	stored := note{Content: content}
+	if err := json.Unmarshal(answer.GetValue(), &stored); err != nil || stored.Version != noteVersion {
+		return false, refuse(http.StatusServiceUnavailable, "login-unreadable",
+			"this session's logins were saved by a newer gateway; the operator must upgrade this one")
+	}
+	return true, nil
+}
+
+func (n notes) put(key string, content any) error {
+	value, err := json.Marshal(note{noteVersion, content})
+	if err == nil {
+		ctx, cancel := context.WithTimeout(n.ctx, patience)
+		defer cancel()
+		_, err = n.client.PutNote(ctx, &credentialsv1.PutNoteRequest{Subject: n.subject, Key: key, Value: value})
+	}
+	if err != nil {
+		return n.failure(err)
+	}
+	return nil
+}
+
+func (n notes) failure(err error) *Refusal {
+	slog.Warn("can't reach a session's login cookies", "session", n.subject.GetSessionId(), "error", err)
+	if code := status.Code(err); code == codes.ResourceExhausted || code == codes.InvalidArgument {
+		return refuse(http.StatusBadGateway, "cookies-too-large", "the login's cookies can't be held: %s", status.Convert(err).Message())
+	}
+	return away()
+}

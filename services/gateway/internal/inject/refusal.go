@@ -1,0 +1,28 @@
+package inject
+
+import (
+	"fmt"
+	"net/http"
+)
+
+// Refusal is why a request was not sent or its response not passed on, in words
+// for the agent.
+type Refusal struct {
+	Status       int
+	Rule, Reason string
+}
+
+func (r *Refusal) Error() string { return r.Reason }
+
+func refuse(status int, rule, format string, args ...any) *Refusal {
+	return &Refusal{Status: status, Rule: rule, Reason: fmt.Sprintf(format, args...)}
+}
+
+func away() *Refusal {
+	return refuse(http.StatusServiceUnavailable, "credentials-unavailable",
+		"the credentials service does not answer, so this session's secrets can't be used; try again shortly")
+}
+
+func unfit(g *grant, why string) *Refusal {
+	return refuse(http.StatusForbidden, "secret-unfit", "the value of the secret %s %s; its owner must set it again", g.GetName(), why)
+}

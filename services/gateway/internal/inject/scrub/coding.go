@@ -1,0 +1,83 @@
+package scrub
+
+import (
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+
+	"github.com/andybalholm/brotli"
+	"github.com/klauspost/compress/gzip"
+	"github.com/klauspost/compress/zlib"
+	"github.com/klauspost/compress/zstd"
+)
+
+const (
+	// maxCodings is how many compressions may lie on top of each other.
+	maxCodings = 2
+	// maxZstdWindow is the most that RFC 9659 lets HTTP use.
+	maxZstdWindow = 8 << 20
+)
+
+type decoder func(io.Reader) (io.Reader, error)
+
+func gunzip(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) }
+
+var decoders = map[string]decoder{
+	"gzip":    gunzip,
+	"x-gzip":  gunzip,
+	"deflate": func(r io.Reader) (io.Reader, error) { return zlib.NewReader(r) },
+	"br":      func(r io.Reader) (io.Reader, error) { return brotli.NewReader(r), nil },
+	"zstd": func(r io.Reader) (io.Reader, error) {
+		// Without concurrency it starts no goroutine, and needs no closing.
+		return zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	},
+}
+
+// lazily decodes from the first read on, so that headers need not wait for the body.
+func (d decoder) lazily(from io.Reader) io.Reader {
+	open := sync.OnceValues(func() (io.Reader, error) { return d(from) })
+	return readerFunc(func(p []byte) (int, error) {
+		r, err := open()
+		if err != nil {
+			return 0, err
+		}
+		return r.Read(p)
+	})
+}
+
+type readerFunc func([]byte) (int, error)
+
+func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
+
+// codings lists the compressions that some headers name.
+func codings(header http.Header, names ...string) []string {
+	var all []string
+	for _, name := range names {
+		for _, value := range header[name] {
+			for coding := range strings.SplitSeq(value, ",") {
+				if coding = strings.ToLower(strings.TrimSpace(coding)); coding != "" && coding != "identity" {
+					all = append(all, coding)
+				}
+			}
+		}
+	}
+	return all
+}
+
+// acceptOnlyKnown keeps a header from offering a compression that can't be undone.
+func acceptOnlyKnown(header http.Header, name string) {
+	if header[name] == nil {
+		return
+	}
+	var known []string
+	for _, offer := range codings(header, name) {
+		if coding, _, _ := strings.Cut(offer, ";"); decoders[strings.TrimSpace(coding)] != nil {
+			known = append(known, offer)
+		}
+	}
+	if known == nil {
+		known = []string{"identity"}
+	}
+	header.Set(name, strings.Join(known, ","))
+}
