@@ -136,7 +136,8 @@ func TestPromise7ADroppedClientAttachesAgain(t *testing.T) {
 
 func TestPromise7ACursorFromBeforeARollbackIsAborted(t *testing.T) {
 	s := shared(t).create()
-	process := s.start(bash("echo hello; sleep infinity"))
+	process := s.start(bash("echo hello; touch said; sleep infinity"))
+	s.awaitScript("test -e said")
 	snapshot := s.snapshot(full)
 	stream, err := s.Processes.AttachProcess(s.ctx, &v1.AttachProcessRequest{Session: s.id, ProcessId: process})
 	require.NoError(t, err)
