@@ -2,6 +2,7 @@ package process
 
 import (
 	"cmp"
+	"context"
 	"os"
 	"slices"
 	"sync"
@@ -111,6 +112,23 @@ func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, 
 	default:
 	}
 	return p, nil
+}
+
+// Rehearse runs `true` and forgets it.
+func (t *Table) Rehearse(ctx context.Context) {
+	p, err := t.Start("", &coppicev1.Command{Args: []string{"true"}}, Defaults{}, false)
+	if err != nil {
+		return
+	}
+	select {
+	case <-p.drained:
+	case <-ctx.Done():
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.byID, p.id)
+	t.ordered = slices.DeleteFunc(t.ordered, func(other *Process) bool { return other == p })
+	p.Output.Discard(nil)
 }
 
 func (t *Table) spawn(id string, l *launch) (*Process, error) {

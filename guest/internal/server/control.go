@@ -59,6 +59,12 @@ func (s *Server) trust(authority []byte) bool {
 	return s.authority != nil
 }
 
+// Warm takes the first command's extra cost.
+func (s *Server) Warm(ctx context.Context, _ *guestv1.WarmRequest) (*guestv1.WarmResponse, error) {
+	s.processes.Rehearse(ctx)
+	return &guestv1.WarmResponse{}, nil
+}
+
 // SetClock corrects the wall clock.
 func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (*guestv1.SetClockResponse, error) {
 	if request.GetTime() == nil {

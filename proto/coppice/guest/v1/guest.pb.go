@@ -198,6 +198,80 @@ func (x *BindResponse) GetProtocolVersion() uint32 {
 	return 0
 }
 
+// WarmRequest is empty.
+type WarmRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmRequest) Reset() {
+	*x = WarmRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmRequest) ProtoMessage() {}
+
+func (x *WarmRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmRequest.ProtoReflect.Descriptor instead.
+func (*WarmRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+}
+
+// WarmResponse is empty.
+type WarmResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmResponse) Reset() {
+	*x = WarmResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmResponse) ProtoMessage() {}
+
+func (x *WarmResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmResponse.ProtoReflect.Descriptor instead.
+func (*WarmResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+}
+
 // SetClockRequest carries the time.
 type SetClockRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -209,7 +283,7 @@ type SetClockRequest struct {
 
 func (x *SetClockRequest) Reset() {
 	*x = SetClockRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -221,7 +295,7 @@ func (x *SetClockRequest) String() string {
 func (*SetClockRequest) ProtoMessage() {}
 
 func (x *SetClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -234,7 +308,7 @@ func (x *SetClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClockRequest.ProtoReflect.Descriptor instead.
 func (*SetClockRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SetClockRequest) GetTime() *timestamppb.Timestamp {
@@ -253,7 +327,7 @@ type SetClockResponse struct {
 
 func (x *SetClockResponse) Reset() {
 	*x = SetClockResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -265,7 +339,7 @@ func (x *SetClockResponse) String() string {
 func (*SetClockResponse) ProtoMessage() {}
 
 func (x *SetClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -278,7 +352,7 @@ func (x *SetClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClockResponse.ProtoReflect.Descriptor instead.
 func (*SetClockResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{5}
 }
 
 // FlushRequest is empty.
@@ -290,7 +364,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -302,7 +376,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -315,7 +389,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{4}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
 // FlushResponse is empty.
@@ -327,7 +401,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -339,7 +413,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -352,7 +426,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
 // StartProcessRequest describes a command.
@@ -368,7 +442,7 @@ type StartProcessRequest struct {
 
 func (x *StartProcessRequest) Reset() {
 	*x = StartProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -380,7 +454,7 @@ func (x *StartProcessRequest) String() string {
 func (*StartProcessRequest) ProtoMessage() {}
 
 func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -393,7 +467,7 @@ func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessRequest.ProtoReflect.Descriptor instead.
 func (*StartProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{6}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StartProcessRequest) GetId() string {
@@ -421,7 +495,7 @@ type StartProcessResponse struct {
 
 func (x *StartProcessResponse) Reset() {
 	*x = StartProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -433,7 +507,7 @@ func (x *StartProcessResponse) String() string {
 func (*StartProcessResponse) ProtoMessage() {}
 
 func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -446,7 +520,7 @@ func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessResponse.ProtoReflect.Descriptor instead.
 func (*StartProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{7}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StartProcessResponse) GetProcess() *v1.Process {
@@ -467,7 +541,7 @@ type GetProcessRequest struct {
 
 func (x *GetProcessRequest) Reset() {
 	*x = GetProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -479,7 +553,7 @@ func (x *GetProcessRequest) String() string {
 func (*GetProcessRequest) ProtoMessage() {}
 
 func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -492,7 +566,7 @@ func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessRequest.ProtoReflect.Descriptor instead.
 func (*GetProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{8}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetProcessRequest) GetId() string {
@@ -513,7 +587,7 @@ type GetProcessResponse struct {
 
 func (x *GetProcessResponse) Reset() {
 	*x = GetProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +599,7 @@ func (x *GetProcessResponse) String() string {
 func (*GetProcessResponse) ProtoMessage() {}
 
 func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +612,7 @@ func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessResponse.ProtoReflect.Descriptor instead.
 func (*GetProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetProcessResponse) GetProcess() *v1.Process {
@@ -563,7 +637,7 @@ type ListProcessesRequest struct {
 
 func (x *ListProcessesRequest) Reset() {
 	*x = ListProcessesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -575,7 +649,7 @@ func (x *ListProcessesRequest) String() string {
 func (*ListProcessesRequest) ProtoMessage() {}
 
 func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -588,7 +662,7 @@ func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesRequest.ProtoReflect.Descriptor instead.
 func (*ListProcessesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListProcessesRequest) GetPageSize() uint32 {
@@ -625,7 +699,7 @@ type ListProcessesResponse struct {
 
 func (x *ListProcessesResponse) Reset() {
 	*x = ListProcessesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +711,7 @@ func (x *ListProcessesResponse) String() string {
 func (*ListProcessesResponse) ProtoMessage() {}
 
 func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +724,7 @@ func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesResponse.ProtoReflect.Descriptor instead.
 func (*ListProcessesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListProcessesResponse) GetProcesses() []*v1.Process {
@@ -682,7 +756,7 @@ type SignalProcessRequest struct {
 
 func (x *SignalProcessRequest) Reset() {
 	*x = SignalProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -694,7 +768,7 @@ func (x *SignalProcessRequest) String() string {
 func (*SignalProcessRequest) ProtoMessage() {}
 
 func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -707,7 +781,7 @@ func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessRequest.ProtoReflect.Descriptor instead.
 func (*SignalProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SignalProcessRequest) GetCallId() string {
@@ -740,7 +814,7 @@ type SignalProcessResponse struct {
 
 func (x *SignalProcessResponse) Reset() {
 	*x = SignalProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +826,7 @@ func (x *SignalProcessResponse) String() string {
 func (*SignalProcessResponse) ProtoMessage() {}
 
 func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +839,7 @@ func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessResponse.ProtoReflect.Descriptor instead.
 func (*SignalProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 // ResizeTerminalRequest gives a terminal's new size.
@@ -781,7 +855,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +867,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +880,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResizeTerminalRequest) GetId() string {
@@ -832,7 +906,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -844,7 +918,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -857,7 +931,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 // OpenDownloadRequest names what to read.
@@ -877,7 +951,7 @@ type OpenDownloadRequest struct {
 
 func (x *OpenDownloadRequest) Reset() {
 	*x = OpenDownloadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -889,7 +963,7 @@ func (x *OpenDownloadRequest) String() string {
 func (*OpenDownloadRequest) ProtoMessage() {}
 
 func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -902,7 +976,7 @@ func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadRequest.ProtoReflect.Descriptor instead.
 func (*OpenDownloadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *OpenDownloadRequest) GetId() string {
@@ -942,7 +1016,7 @@ type OpenDownloadResponse struct {
 
 func (x *OpenDownloadResponse) Reset() {
 	*x = OpenDownloadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1028,7 @@ func (x *OpenDownloadResponse) String() string {
 func (*OpenDownloadResponse) ProtoMessage() {}
 
 func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1041,7 @@ func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadResponse.ProtoReflect.Descriptor instead.
 func (*OpenDownloadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
 }
 
 // OpenUploadRequest names what to write.
@@ -987,7 +1061,7 @@ type OpenUploadRequest struct {
 
 func (x *OpenUploadRequest) Reset() {
 	*x = OpenUploadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -999,7 +1073,7 @@ func (x *OpenUploadRequest) String() string {
 func (*OpenUploadRequest) ProtoMessage() {}
 
 func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1012,7 +1086,7 @@ func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadRequest.ProtoReflect.Descriptor instead.
 func (*OpenUploadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *OpenUploadRequest) GetId() string {
@@ -1052,7 +1126,7 @@ type OpenUploadResponse struct {
 
 func (x *OpenUploadResponse) Reset() {
 	*x = OpenUploadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1064,7 +1138,7 @@ func (x *OpenUploadResponse) String() string {
 func (*OpenUploadResponse) ProtoMessage() {}
 
 func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1077,7 +1151,7 @@ func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadResponse.ProtoReflect.Descriptor instead.
 func (*OpenUploadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
 }
 
 // ReadOutputRequest names a stream and where to read from.
@@ -1095,7 +1169,7 @@ type ReadOutputRequest struct {
 
 func (x *ReadOutputRequest) Reset() {
 	*x = ReadOutputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1107,7 +1181,7 @@ func (x *ReadOutputRequest) String() string {
 func (*ReadOutputRequest) ProtoMessage() {}
 
 func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1120,7 +1194,7 @@ func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ReadOutputRequest) GetId() string {
@@ -1155,7 +1229,7 @@ type ReadOutputResponse struct {
 
 func (x *ReadOutputResponse) Reset() {
 	*x = ReadOutputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1167,7 +1241,7 @@ func (x *ReadOutputResponse) String() string {
 func (*ReadOutputResponse) ProtoMessage() {}
 
 func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1180,7 +1254,7 @@ func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
 func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ReadOutputResponse) GetOutput() *v1.Output {
@@ -1210,7 +1284,7 @@ type WriteInputRequest struct {
 
 func (x *WriteInputRequest) Reset() {
 	*x = WriteInputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1222,7 +1296,7 @@ func (x *WriteInputRequest) String() string {
 func (*WriteInputRequest) ProtoMessage() {}
 
 func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1235,7 +1309,7 @@ func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputRequest.ProtoReflect.Descriptor instead.
 func (*WriteInputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *WriteInputRequest) GetId() string {
@@ -1284,7 +1358,7 @@ type WriteInputResponse struct {
 
 func (x *WriteInputResponse) Reset() {
 	*x = WriteInputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1296,7 +1370,7 @@ func (x *WriteInputResponse) String() string {
 func (*WriteInputResponse) ProtoMessage() {}
 
 func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1309,7 +1383,7 @@ func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputResponse.ProtoReflect.Descriptor instead.
 func (*WriteInputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *WriteInputResponse) GetOffset() uint64 {
@@ -1330,7 +1404,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1342,7 +1416,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1355,7 +1429,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CloseTransferRequest) GetId() string {
@@ -1374,7 +1448,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1386,7 +1460,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1399,7 +1473,7 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
 }
 
 // StatFileRequest names a path.
@@ -1415,7 +1489,7 @@ type StatFileRequest struct {
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1427,7 +1501,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1440,7 +1514,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *StatFileRequest) GetLocation() *v1.Location {
@@ -1468,7 +1542,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1480,7 +1554,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1493,7 +1567,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *StatFileResponse) GetFile() *v1.FileInfo {
@@ -1518,7 +1592,7 @@ type ListDirectoryRequest struct {
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1530,7 +1604,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1543,7 +1617,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ListDirectoryRequest) GetLocation() *v1.Location {
@@ -1580,7 +1654,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1592,7 +1666,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1605,7 +1679,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ListDirectoryResponse) GetFiles() []*v1.FileInfo {
@@ -1635,7 +1709,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1647,7 +1721,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1660,7 +1734,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -1690,7 +1764,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1702,7 +1776,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1715,7 +1789,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -1747,7 +1821,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1759,7 +1833,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1772,7 +1846,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -1807,7 +1881,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +1893,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +1906,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -1857,7 +1931,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1869,7 +1943,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1882,7 +1956,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -1915,7 +1989,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1927,7 +2001,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1940,7 +2014,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
@@ -1963,7 +2037,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
 	"\fBindResponse\x12)\n" +
-	"\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\"A\n" +
+	"\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\"\r\n" +
+	"\vWarmRequest\"\x0e\n" +
+	"\fWarmResponse\"A\n" +
 	"\x0fSetClockRequest\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\x12\n" +
 	"\x10SetClockResponse\"\x0e\n" +
@@ -2056,9 +2132,10 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1c\n" +
 	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x14\n" +
-	"\x12RemoveFileResponse2\xf4\x01\n" +
+	"\x12RemoveFileResponse2\xbb\x02\n" +
 	"\x0eControlService\x12E\n" +
-	"\x04Bind\x12\x1d.coppice.guest.v1.BindRequest\x1a\x1e.coppice.guest.v1.BindResponse\x12Q\n" +
+	"\x04Bind\x12\x1d.coppice.guest.v1.BindRequest\x1a\x1e.coppice.guest.v1.BindResponse\x12E\n" +
+	"\x04Warm\x12\x1d.coppice.guest.v1.WarmRequest\x1a\x1e.coppice.guest.v1.WarmResponse\x12Q\n" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
 	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xff\n" +
 	"\n" +
@@ -2098,115 +2175,119 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*BindRequest)(nil),            // 0: coppice.guest.v1.BindRequest
 	(*BindResponse)(nil),           // 1: coppice.guest.v1.BindResponse
-	(*SetClockRequest)(nil),        // 2: coppice.guest.v1.SetClockRequest
-	(*SetClockResponse)(nil),       // 3: coppice.guest.v1.SetClockResponse
-	(*FlushRequest)(nil),           // 4: coppice.guest.v1.FlushRequest
-	(*FlushResponse)(nil),          // 5: coppice.guest.v1.FlushResponse
-	(*StartProcessRequest)(nil),    // 6: coppice.guest.v1.StartProcessRequest
-	(*StartProcessResponse)(nil),   // 7: coppice.guest.v1.StartProcessResponse
-	(*GetProcessRequest)(nil),      // 8: coppice.guest.v1.GetProcessRequest
-	(*GetProcessResponse)(nil),     // 9: coppice.guest.v1.GetProcessResponse
-	(*ListProcessesRequest)(nil),   // 10: coppice.guest.v1.ListProcessesRequest
-	(*ListProcessesResponse)(nil),  // 11: coppice.guest.v1.ListProcessesResponse
-	(*SignalProcessRequest)(nil),   // 12: coppice.guest.v1.SignalProcessRequest
-	(*SignalProcessResponse)(nil),  // 13: coppice.guest.v1.SignalProcessResponse
-	(*ResizeTerminalRequest)(nil),  // 14: coppice.guest.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil), // 15: coppice.guest.v1.ResizeTerminalResponse
-	(*OpenDownloadRequest)(nil),    // 16: coppice.guest.v1.OpenDownloadRequest
-	(*OpenDownloadResponse)(nil),   // 17: coppice.guest.v1.OpenDownloadResponse
-	(*OpenUploadRequest)(nil),      // 18: coppice.guest.v1.OpenUploadRequest
-	(*OpenUploadResponse)(nil),     // 19: coppice.guest.v1.OpenUploadResponse
-	(*ReadOutputRequest)(nil),      // 20: coppice.guest.v1.ReadOutputRequest
-	(*ReadOutputResponse)(nil),     // 21: coppice.guest.v1.ReadOutputResponse
-	(*WriteInputRequest)(nil),      // 22: coppice.guest.v1.WriteInputRequest
-	(*WriteInputResponse)(nil),     // 23: coppice.guest.v1.WriteInputResponse
-	(*CloseTransferRequest)(nil),   // 24: coppice.guest.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),  // 25: coppice.guest.v1.CloseTransferResponse
-	(*StatFileRequest)(nil),        // 26: coppice.guest.v1.StatFileRequest
-	(*StatFileResponse)(nil),       // 27: coppice.guest.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),   // 28: coppice.guest.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),  // 29: coppice.guest.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),   // 30: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),  // 31: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),        // 32: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),       // 33: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),      // 34: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 35: coppice.guest.v1.RemoveFileResponse
-	nil,                            // 36: coppice.guest.v1.BindRequest.EnvEntry
-	(*timestamppb.Timestamp)(nil),  // 37: google.protobuf.Timestamp
-	(*v1.Command)(nil),             // 38: coppice.v1.Command
-	(*v1.Process)(nil),             // 39: coppice.v1.Process
-	(*v1.TerminalSize)(nil),        // 40: coppice.v1.TerminalSize
-	(*v1.Location)(nil),            // 41: coppice.v1.Location
-	(*v1.Cursor)(nil),              // 42: coppice.v1.Cursor
-	(*v1.Output)(nil),              // 43: coppice.v1.Output
-	(*v1.FileInfo)(nil),            // 44: coppice.v1.FileInfo
+	(*WarmRequest)(nil),            // 2: coppice.guest.v1.WarmRequest
+	(*WarmResponse)(nil),           // 3: coppice.guest.v1.WarmResponse
+	(*SetClockRequest)(nil),        // 4: coppice.guest.v1.SetClockRequest
+	(*SetClockResponse)(nil),       // 5: coppice.guest.v1.SetClockResponse
+	(*FlushRequest)(nil),           // 6: coppice.guest.v1.FlushRequest
+	(*FlushResponse)(nil),          // 7: coppice.guest.v1.FlushResponse
+	(*StartProcessRequest)(nil),    // 8: coppice.guest.v1.StartProcessRequest
+	(*StartProcessResponse)(nil),   // 9: coppice.guest.v1.StartProcessResponse
+	(*GetProcessRequest)(nil),      // 10: coppice.guest.v1.GetProcessRequest
+	(*GetProcessResponse)(nil),     // 11: coppice.guest.v1.GetProcessResponse
+	(*ListProcessesRequest)(nil),   // 12: coppice.guest.v1.ListProcessesRequest
+	(*ListProcessesResponse)(nil),  // 13: coppice.guest.v1.ListProcessesResponse
+	(*SignalProcessRequest)(nil),   // 14: coppice.guest.v1.SignalProcessRequest
+	(*SignalProcessResponse)(nil),  // 15: coppice.guest.v1.SignalProcessResponse
+	(*ResizeTerminalRequest)(nil),  // 16: coppice.guest.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil), // 17: coppice.guest.v1.ResizeTerminalResponse
+	(*OpenDownloadRequest)(nil),    // 18: coppice.guest.v1.OpenDownloadRequest
+	(*OpenDownloadResponse)(nil),   // 19: coppice.guest.v1.OpenDownloadResponse
+	(*OpenUploadRequest)(nil),      // 20: coppice.guest.v1.OpenUploadRequest
+	(*OpenUploadResponse)(nil),     // 21: coppice.guest.v1.OpenUploadResponse
+	(*ReadOutputRequest)(nil),      // 22: coppice.guest.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),     // 23: coppice.guest.v1.ReadOutputResponse
+	(*WriteInputRequest)(nil),      // 24: coppice.guest.v1.WriteInputRequest
+	(*WriteInputResponse)(nil),     // 25: coppice.guest.v1.WriteInputResponse
+	(*CloseTransferRequest)(nil),   // 26: coppice.guest.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),  // 27: coppice.guest.v1.CloseTransferResponse
+	(*StatFileRequest)(nil),        // 28: coppice.guest.v1.StatFileRequest
+	(*StatFileResponse)(nil),       // 29: coppice.guest.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),   // 30: coppice.guest.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),  // 31: coppice.guest.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),   // 32: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),  // 33: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),        // 34: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),       // 35: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),      // 36: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),     // 37: coppice.guest.v1.RemoveFileResponse
+	nil,                            // 38: coppice.guest.v1.BindRequest.EnvEntry
+	(*timestamppb.Timestamp)(nil),  // 39: google.protobuf.Timestamp
+	(*v1.Command)(nil),             // 40: coppice.v1.Command
+	(*v1.Process)(nil),             // 41: coppice.v1.Process
+	(*v1.TerminalSize)(nil),        // 42: coppice.v1.TerminalSize
+	(*v1.Location)(nil),            // 43: coppice.v1.Location
+	(*v1.Cursor)(nil),              // 44: coppice.v1.Cursor
+	(*v1.Output)(nil),              // 45: coppice.v1.Output
+	(*v1.FileInfo)(nil),            // 46: coppice.v1.FileInfo
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	37, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	36, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	37, // 2: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	38, // 3: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	39, // 4: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	39, // 5: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	39, // 6: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	40, // 7: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	41, // 8: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	41, // 9: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	42, // 10: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	38, // 11: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	43, // 12: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	41, // 13: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	44, // 14: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	41, // 15: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	44, // 16: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	41, // 17: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	44, // 18: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	41, // 19: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	44, // 20: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	41, // 21: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	39, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	38, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	39, // 2: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	40, // 3: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	41, // 4: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	41, // 5: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	41, // 6: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	42, // 7: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	43, // 8: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	43, // 9: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	44, // 10: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	40, // 11: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	45, // 12: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	43, // 13: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	46, // 14: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	43, // 15: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	46, // 16: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	43, // 17: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	46, // 18: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	43, // 19: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	46, // 20: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	43, // 21: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
 	0,  // 22: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	2,  // 23: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	4,  // 24: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	6,  // 25: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	8,  // 26: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	10, // 27: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	12, // 28: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	14, // 29: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	16, // 30: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	18, // 31: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	20, // 32: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	22, // 33: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	24, // 34: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	26, // 35: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	28, // 36: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	30, // 37: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	32, // 38: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	34, // 39: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	1,  // 40: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	3,  // 41: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	5,  // 42: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	7,  // 43: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	9,  // 44: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	11, // 45: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	13, // 46: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	15, // 47: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	17, // 48: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	19, // 49: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	21, // 50: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	23, // 51: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	25, // 52: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	27, // 53: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	29, // 54: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	31, // 55: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	33, // 56: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	35, // 57: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	40, // [40:58] is the sub-list for method output_type
-	22, // [22:40] is the sub-list for method input_type
+	2,  // 23: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	4,  // 24: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	6,  // 25: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	8,  // 26: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	10, // 27: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	12, // 28: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	14, // 29: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	16, // 30: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	18, // 31: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	20, // 32: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	22, // 33: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	24, // 34: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	26, // 35: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	28, // 36: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	30, // 37: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	32, // 38: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	34, // 39: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	36, // 40: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	1,  // 41: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	3,  // 42: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	5,  // 43: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	7,  // 44: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	9,  // 45: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	11, // 46: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	13, // 47: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	15, // 48: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	17, // 49: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	19, // 50: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	21, // 51: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	23, // 52: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	25, // 53: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	27, // 54: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	29, // 55: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	31, // 56: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	33, // 57: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	35, // 58: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	37, // 59: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	41, // [41:60] is the sub-list for method output_type
+	22, // [22:41] is the sub-list for method input_type
 	22, // [22:22] is the sub-list for extension type_name
 	22, // [22:22] is the sub-list for extension extendee
 	0,  // [0:22] is the sub-list for field type_name
@@ -2217,15 +2298,15 @@ func file_coppice_guest_v1_guest_proto_init() {
 	if File_coppice_guest_v1_guest_proto != nil {
 		return
 	}
-	file_coppice_guest_v1_guest_proto_msgTypes[18].OneofWrappers = []any{}
-	file_coppice_guest_v1_guest_proto_msgTypes[22].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[20].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[24].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   37,
+			NumMessages:   39,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -30,6 +30,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	ControlService_Bind_FullMethodName     = "/coppice.guest.v1.ControlService/Bind"
+	ControlService_Warm_FullMethodName     = "/coppice.guest.v1.ControlService/Warm"
 	ControlService_SetClock_FullMethodName = "/coppice.guest.v1.ControlService/SetClock"
 	ControlService_Flush_FullMethodName    = "/coppice.guest.v1.ControlService/Flush"
 )
@@ -44,6 +45,9 @@ type ControlServiceClient interface {
 	// calls it when a sandbox is handed to a session, whether from the warm pool
 	// or from a snapshot, before any other work. Running processes are not touched.
 	Bind(ctx context.Context, in *BindRequest, opts ...grpc.CallOption) (*BindResponse, error)
+	// Warm runs a command that does nothing and leaves no record, so that the next
+	// one finds its paths warm. A sandbox that lacks `true` stays cold.
+	Warm(ctx context.Context, in *WarmRequest, opts ...grpc.CallOption) (*WarmResponse, error)
 	// SetClock corrects the wall clock after the sandbox was frozen.
 	SetClock(ctx context.Context, in *SetClockRequest, opts ...grpc.CallOption) (*SetClockResponse, error)
 	// Flush writes the guest's dirty file data to its disk.
@@ -62,6 +66,16 @@ func (c *controlServiceClient) Bind(ctx context.Context, in *BindRequest, opts .
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(BindResponse)
 	err := c.cc.Invoke(ctx, ControlService_Bind_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) Warm(ctx context.Context, in *WarmRequest, opts ...grpc.CallOption) (*WarmResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WarmResponse)
+	err := c.cc.Invoke(ctx, ControlService_Warm_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -98,6 +112,9 @@ type ControlServiceServer interface {
 	// calls it when a sandbox is handed to a session, whether from the warm pool
 	// or from a snapshot, before any other work. Running processes are not touched.
 	Bind(context.Context, *BindRequest) (*BindResponse, error)
+	// Warm runs a command that does nothing and leaves no record, so that the next
+	// one finds its paths warm. A sandbox that lacks `true` stays cold.
+	Warm(context.Context, *WarmRequest) (*WarmResponse, error)
 	// SetClock corrects the wall clock after the sandbox was frozen.
 	SetClock(context.Context, *SetClockRequest) (*SetClockResponse, error)
 	// Flush writes the guest's dirty file data to its disk.
@@ -114,6 +131,9 @@ type UnimplementedControlServiceServer struct{}
 
 func (UnimplementedControlServiceServer) Bind(context.Context, *BindRequest) (*BindResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Bind not implemented")
+}
+func (UnimplementedControlServiceServer) Warm(context.Context, *WarmRequest) (*WarmResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Warm not implemented")
 }
 func (UnimplementedControlServiceServer) SetClock(context.Context, *SetClockRequest) (*SetClockResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetClock not implemented")
@@ -156,6 +176,24 @@ func _ControlService_Bind_Handler(srv interface{}, ctx context.Context, dec func
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ControlServiceServer).Bind(ctx, req.(*BindRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_Warm_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WarmRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).Warm(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_Warm_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).Warm(ctx, req.(*WarmRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -206,6 +244,10 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Bind",
 			Handler:    _ControlService_Bind_Handler,
+		},
+		{
+			MethodName: "Warm",
+			Handler:    _ControlService_Warm_Handler,
 		},
 		{
 			MethodName: "SetClock",

@@ -121,11 +121,7 @@ func (p *Pool) Run(ctx context.Context) {
 }
 
 func (p *Pool) add(ctx context.Context) error {
-	var fresh *sandbox.Sandbox
-	err := p.host.Volume.Admit()
-	if err == nil {
-		fresh, err = p.launch(ctx, p.shape)
-	}
+	fresh, err := p.prepare(ctx)
 	defer p.host.Notify()
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -134,6 +130,21 @@ func (p *Pool) add(ctx context.Context) error {
 		p.warm = append(p.warm, fresh)
 	}
 	return err
+}
+
+func (p *Pool) prepare(ctx context.Context) (*sandbox.Sandbox, error) {
+	if err := p.host.Volume.Admit(); err != nil {
+		return nil, err
+	}
+	fresh, err := p.launch(ctx, p.shape)
+	if err != nil {
+		return nil, err
+	}
+	if err := fresh.Rehearse(ctx); err != nil {
+		fresh.Discard()
+		return nil, err
+	}
+	return fresh, nil
 }
 
 func (p *Pool) empty() {

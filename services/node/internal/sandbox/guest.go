@@ -45,10 +45,16 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	return s.explain(s.save())
 }
 
-// Rehearse binds the guest to nobody, so that a snapshot of it has the slow part
-// of binding done.
+// Rehearse binds the guest to nobody and has it run a command. Both are several
+// times slower the first time, and no caller waits for them now.
 func (s *Sandbox) Rehearse(ctx context.Context) error {
-	return s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"})
+	if err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
+		return err
+	}
+	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		_, err := guest.Warm(ctx, &guestv1.WarmRequest{})
+		return err
+	})
 }
 
 func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (err error) {
