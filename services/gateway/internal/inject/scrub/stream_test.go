@@ -1,0 +1,143 @@
+package scrub
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"flag"
+	"html"
+	"io"
+	"math/rand/v2"
+	"net/url"
+	"os"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+)
+
+const secret = "s3cret/+ &\"é-0123456789"
+
+var stars = strings.Repeat("*", len(secret))
+
+func TestMain(m *testing.M) {
+	_ = flag.Set("rapid.seed", "1")
+	os.Exit(m.Run())
+}
+
+func sourceOf(values ...string) Source {
+	var needles []*Needle
+	for _, value := range values {
+		needles = append(needles, Needles(value)...)
+	}
+	return func() []*Needle { return needles }
+}
+
+// inPieces masks a text that arrives in pieces of the given size.
+func inPieces(source Source, text string, size int) string {
+	var out bytes.Buffer
+	m := masker{source: source}
+	for ; len(text) > size; text = text[size:] {
+		m.write(&out, []byte(text[:size]), false)
+	}
+	m.write(&out, []byte(text), true)
+	return out.String()
+}
+
+func TestSpellingsOfOtherLanguages(t *testing.T) {
+	for name, text := range map[string]string{
+		"Python's JSON": `a/b \"\u00e9\ud83d\ude00'+`,
+		"PHP's JSON":    `a\/b \"\u00e9\ud83d\ude00'+`,
+		".NET's JSON":   `a/b \u0022\u00E9\uD83D\uDE00\u0027\u002B`,
+		"Python's HTML": `a/b &quot;é😀&#x27;+`,
+		"PHP's HTML":    `a/b &quot;é😀&#039;+`,
+		"Python's URL":  `a/b%20%22%C3%A9%F0%9F%98%80%27%2B`,
+		".NET's URL":    `a%2fb+%22%c3%a9%f0%9f%98%80%27%2b`,
+	} {
+		assert.Equal(t, "<"+strings.Repeat("*", len(text))+">", sourceOf(`a/b "é😀'+`).Text("<"+text+">"), name)
+	}
+}
+
+func TestEveryEncodingIsMaskedInAnyPieces(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		value := rapid.OneOf(rapid.StringN(1, 30, -1), rapid.StringMatching(`[%&\\25amp;]{1,12}`)).Draw(t, "value")
+		inJSON, _ := json.Marshal(value)
+		for _, text := range []string{value, url.QueryEscape(value), url.PathEscape(value), html.EscapeString(value), string(inJSON[1 : len(inJSON)-1])} {
+			got := inPieces(sourceOf(value), "(("+text+"))", rapid.IntRange(1, 9).Draw(t, "size"))
+			require.Equal(t, strings.Repeat("*", len(text)), got[2:len(got)-2])
+		}
+	})
+}
+
+func TestBasicCredentialsAreMaskedForAnyUser(t *testing.T) {
+	for _, user := range []string{"", "a", "ab", "x-access-token"} {
+		text := base64.StdEncoding.EncodeToString([]byte(user + ":" + secret))
+		for _, text := range []string{text, url.QueryEscape(text)} {
+			assert.GreaterOrEqual(t, strings.Count(sourceOf(secret).Text(text), "*"), len(secret)*8/6-1, text)
+		}
+	}
+}
+
+func TestExactlyTheOccurrencesAreMasked(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		values := rapid.SliceOfN(rapid.StringMatching(`[ab/]{1,5}`), 1, 3).Draw(t, "values")
+		text := rapid.StringMatching(`[ab/]{0,60}`).Draw(t, "text")
+		want := []byte(text)
+		for at := range text {
+			for _, value := range values {
+				if strings.HasPrefix(text[at:], value) {
+					copy(want[at:], strings.Repeat("*", len(value)))
+				}
+			}
+		}
+		require.Equal(t, string(want), inPieces(sourceOf(values...), text, rapid.IntRange(1, 9).Draw(t, "size")))
+	})
+}
+
+func TestOnlyABeginningIsHeld(t *testing.T) {
+	var out bytes.Buffer
+	m := masker{source: sourceOf(secret)}
+	m.write(&out, []byte("data: one\n\n"), false)
+	assert.Equal(t, "data: one\n\n", out.String())
+	m.write(&out, []byte("data: s3cr"), false)
+	assert.Equal(t, "data: one\n\ndata: ", out.String())
+	m.write(&out, []byte("ipt\n\n"), false)
+	assert.Equal(t, "data: one\n\ndata: s3cript\n\n", out.String())
+}
+
+func TestABrokenStreamDropsWhatIsHeld(t *testing.T) {
+	broken := errors.New("broken")
+	got, err := io.ReadAll(sourceOf(secret).stream(io.MultiReader(strings.NewReader("= "+secret[:len(secret)-1]), iotest.ErrReader(broken))))
+	require.ErrorIs(t, err, broken)
+	assert.Equal(t, "= ", string(got))
+}
+
+func FuzzPiecesChangeNothing(f *testing.F) {
+	f.Add(secret, "a"+url.QueryEscape(secret), uint8(3))
+	f.Add("%%", "%25%2525%", uint8(0))
+	f.Fuzz(func(t *testing.T, value, text string, size uint8) {
+		if value == "" || len(value) > 64 || strings.Contains(value, "*") {
+			return
+		}
+		source := sourceOf(value)
+		text += value + text
+		got := inPieces(source, text, int(size)+1)
+		require.Equal(t, source.Text(text), got)
+		require.Len(t, got, len(text))
+		require.NotContains(t, got, value)
+	})
+}
+
+func BenchmarkDownload(b *testing.B) {
+	data := make([]byte, 8<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	source := sourceOf("ghp_0123456789abcdefghijklmnopqrstuvwxyz")
+	b.SetBytes(int64(len(data)))
+	for b.Loop() {
+		_, _ = io.Copy(io.Discard, source.stream(bytes.NewReader(data)))
+	}
+}
