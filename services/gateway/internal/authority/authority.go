@@ -1,0 +1,109 @@
+// Package authority makes the certificates that the gateway shows to guests.
+package authority
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"fmt"
+	"net"
+	"sync/atomic"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"google.golang.org/grpc"
+
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+const (
+	maxCached = 4096
+	// A certificate is good from a day before it is made to a week after, and is
+	// shown for a day.
+	day      = 24 * time.Hour
+	lifetime = 7 * day
+
+	fetchTimeout = 10 * time.Second
+)
+
+// Authority signs with the deployment's key, which it fetches on first use.
+type Authority struct {
+	client credentialsv1.GrantServiceClient
+	root   atomic.Pointer[tls.Certificate]
+	leaves *lru.Cache[string, *tls.Certificate]
+}
+
+// New returns an authority.
+func New(client credentialsv1.GrantServiceClient) *Authority {
+	leaves, _ := lru.New[string, *tls.Certificate](maxCached) // Fails only for a size of zero.
+	return &Authority{client: client, leaves: leaves}
+}
+
+// Certificate returns one for a name or an address.
+func (a *Authority) Certificate(ctx context.Context, host string) (*tls.Certificate, error) {
+	if leaf, ok := a.leaves.Get(host); ok && time.Until(leaf.Leaf.NotAfter) > lifetime-day {
+		return leaf, nil
+	}
+	root, err := a.fetchRoot(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("get the certificate authority: %w", err)
+	}
+	leaf, err := sign(root, host)
+	if err != nil {
+		return nil, fmt.Errorf("sign a certificate: %w", err)
+	}
+	a.leaves.Add(host, leaf)
+	return leaf, nil
+}
+
+func (a *Authority) fetchRoot(ctx context.Context) (*tls.Certificate, error) {
+	if root := a.root.Load(); root != nil {
+		return root, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
+	defer cancel()
+	answer, err := a.client.GetAuthority(ctx, &credentialsv1.GetAuthorityRequest{WithKey: true}, grpc.WaitForReady(true))
+	if err != nil {
+		return nil, err
+	}
+	root, err := tls.X509KeyPair(answer.GetCertificatePem(), answer.GetKeyPem())
+	if err != nil {
+		return nil, err
+	}
+	a.root.Store(&root)
+	return &root, nil
+}
+
+func sign(root *tls.Certificate, host string) (*tls.Certificate, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	now := time.Now()
+	template := &x509.Certificate{
+		// The host is not the common name, which has room for only 64 bytes.
+		Subject:   pkix.Name{Organization: []string{"Coppice gateway"}},
+		NotBefore: now.Add(-day), NotAfter: now.Add(lifetime),
+		KeyUsage:              x509.KeyUsageDigitalSignature,
+		ExtKeyUsage:           []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+		BasicConstraintsValid: true,
+	}
+	if address := net.ParseIP(host); address != nil {
+		template.IPAddresses = []net.IP{address}
+	} else {
+		template.DNSNames = []string{host}
+	}
+	der, err := x509.CreateCertificate(rand.Reader, template, root.Leaf, key.Public(), root.PrivateKey)
+	if err != nil {
+		return nil, err
+	}
+	leaf, err := x509.ParseCertificate(der)
+	if err != nil {
+		return nil, err
+	}
+	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}, nil
+}

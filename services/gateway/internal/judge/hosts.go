@@ -1,0 +1,106 @@
+package judge
+
+import (
+	"cmp"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/coppice/coppice/internal/policy"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// hosts finds the rules that cover a host, so that a policy never reads the rest.
+// Its keys are names, wildcards and CIDRs.
+type hosts map[string][]rule
+
+type rule struct {
+	*coppicev1.HostRule
+	// source is "allow" or "secret".
+	source string
+}
+
+func newHosts(allow []*coppicev1.HostRule, bindings []*coppicev1.Binding) hosts {
+	h := hosts{}
+	for _, allowed := range allow {
+		h.add(rule{allowed, "allow"})
+	}
+	type endpoint struct {
+		host string
+		port uint32
+	}
+	seen := map[endpoint]bool{}
+	for _, binding := range bindings {
+		if at := (endpoint{binding.GetHost(), cmp.Or(binding.GetPort(), 443)}); !seen[at] {
+			seen[at] = true
+			h.add(rule{&coppicev1.HostRule{Host: at.host, Ports: []uint32{at.port}}, "secret"})
+		}
+	}
+	return h
+}
+
+func (h hosts) add(r rule) {
+	key := policy.Canonical(r.GetHost())
+	if network, ok := policy.Network(key); ok {
+		key = network.Masked().String()
+	}
+	h[key] = append(h[key], r)
+}
+
+// patterns lists all that would cover host, the narrowest first.
+func patterns(host string) []string {
+	var all []string
+	if address, err := netip.ParseAddr(host); err == nil {
+		for bits := address.BitLen(); bits >= 0; bits-- {
+			all = append(all, netip.PrefixFrom(address, bits).Masked().String())
+		}
+		return all
+	}
+	all = append(all, host)
+	for i := range len(host) {
+		if host[i] == '.' {
+			all = append(all, "*"+host[i:])
+		}
+	}
+	return append(all, "*")
+}
+
+// input is a policy's `input.rules`.
+func (h hosts) input(host string) []any {
+	rules := []any{}
+	for _, pattern := range patterns(host) {
+		for _, r := range h[pattern] {
+			ports, methods := []any{}, []any{}
+			for _, port := range policy.Ports(r.HostRule) {
+				ports = append(ports, int(port))
+			}
+			for _, method := range r.GetMethods() {
+				methods = append(methods, strings.ToUpper(method))
+			}
+			rules = append(rules, map[string]any{
+				"source": r.source, "host": policy.Canonical(r.GetHost()), "ports": ports, "methods": methods, "opaque": r.GetOpaque(),
+			})
+		}
+	}
+	return rules
+}
+
+// opaque follows the narrowest rules for a host and port. If they differ, as when a
+// secret is bound there, the connection is inspected.
+func (h hosts) opaque(host string, port uint16) bool {
+	for _, pattern := range patterns(host) {
+		found := false
+		for _, r := range h[pattern] {
+			if slices.Contains(policy.Ports(r.HostRule), uint32(port)) {
+				if !r.GetOpaque() {
+					return false
+				}
+				found = true
+			}
+		}
+		if found {
+			return true
+		}
+	}
+	return false
+}

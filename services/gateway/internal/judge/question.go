@@ -1,0 +1,59 @@
+package judge
+
+import (
+	"strings"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// maxRecordedPath is where a path is cut in an audit record.
+const maxRecordedPath = 2048
+
+// Action is what a guest is trying to do.
+type Action string
+
+// The actions, as policies see them.
+const (
+	Lookup  Action = "lookup"
+	Connect Action = "connect"
+	Request Action = "request"
+)
+
+var auditActions = map[Action]coppicev1.AuditAction{
+	Lookup:  coppicev1.AuditAction_AUDIT_ACTION_LOOKUP,
+	Connect: coppicev1.AuditAction_AUDIT_ACTION_CONNECT,
+	Request: coppicev1.AuditAction_AUDIT_ACTION_REQUEST,
+}
+
+// Question is all that a decision depends on, beside the session's rules. Its
+// strings are checked, canonical ASCII.
+type Question struct {
+	Action Action
+	Host   string
+	Port   uint16
+	// Opaque is for connections.
+	Opaque bool
+	// Scheme, Method and Path are for requests.
+	Scheme, Method, Path string
+}
+
+// Record returns the audit record of an answer.
+func (q Question) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
+	// The copies let go of the request line that these are part of.
+	return &coppicev1.AuditRecord{
+		Action: auditActions[q.Action], Decision: decision, Host: q.Host, Port: uint32(q.Port),
+		Method: strings.Clone(q.Method), Path: strings.Clone(q.Path[:min(len(q.Path), maxRecordedPath)]),
+	}
+}
+
+// input is the question's part of a policy's input.
+func (q Question) input() map[string]any {
+	input := map[string]any{"action": string(q.Action), "host": q.Host}
+	switch q.Action {
+	case Connect:
+		input["port"], input["opaque"] = int(q.Port), q.Opaque
+	case Request:
+		input["port"], input["scheme"], input["method"], input["path"] = int(q.Port), q.Scheme, q.Method, q.Path
+	}
+	return input
+}

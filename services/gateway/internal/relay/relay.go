@@ -1,0 +1,39 @@
+// Package relay passes bytes between a guest and a host without interpreting them.
+package relay
+
+import (
+	"context"
+	"io"
+)
+
+// Both copies each way until both have ended, one fails or ctx ends, and closes
+// the connections. What the guest sends is read from fromGuest.
+func Both(ctx context.Context, guest io.WriteCloser, fromGuest io.Reader, host io.ReadWriteCloser) {
+	results := make(chan error, 2)
+	go func() { results <- pass(host, fromGuest) }()
+	go func() { results <- pass(guest, host) }()
+	var err error
+	for ended := 0; ended < 2 && err == nil; ended++ {
+		select {
+		case err = <-results:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
+	}
+	for _, conn := range []io.Closer{guest, host} {
+		if tcp, ok := conn.(interface{ Abort() }); ok && err != nil {
+			tcp.Abort()
+		}
+		_ = conn.Close()
+	}
+}
+
+func pass(to io.WriteCloser, from io.Reader) error {
+	if _, err := io.Copy(to, from); err != nil {
+		return err
+	}
+	if half, ok := to.(interface{ CloseWrite() error }); ok {
+		return half.CloseWrite()
+	}
+	return to.Close()
+}

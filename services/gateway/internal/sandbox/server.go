@@ -1,0 +1,106 @@
+// Package sandbox attaches the sandboxes that the node hands over, and sorts their
+// traffic into lookups, HTTP and opaque streams.
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/wire"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	"github.com/coppice/coppice/services/gateway/internal/audit"
+	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/upstream"
+)
+
+// acceptDelay is the wait after a failed accept, as when files have run out.
+const acceptDelay = 100 * time.Millisecond
+
+// Shared is what all of a gateway's sandboxes use.
+type Shared struct {
+	Grants    credentialsv1.GrantServiceClient
+	Audit     *audit.Log
+	Authority *authority.Authority
+	Dialer    *upstream.Dialer
+	// The limits hold for each sandbox.
+	MaxConnections int
+	MaxBandwidth   uint64
+}
+
+// Server implements GatewayService.
+type Server struct {
+	gatewayv1.UnimplementedGatewayServiceServer
+	shared   Shared
+	attached sync.Map // From id to *sandbox.
+}
+
+// NewServer returns a server with no sandboxes.
+func NewServer(shared Shared) *Server { return &Server{shared: shared} }
+
+// Configure implements GatewayService.
+func (s *Server) Configure(_ context.Context, request *gatewayv1.ConfigureRequest) (*gatewayv1.ConfigureResponse, error) {
+	found, ok := s.attached.Load(request.GetSandboxId())
+	if !ok {
+		return nil, status.Errorf(codes.NotFound, "sandbox %q is not attached to the gateway", request.GetSandboxId())
+	}
+	found.(*sandbox).judge.Configure(request.GetRules())
+	return &gatewayv1.ConfigureResponse{}, nil
+}
+
+// ServeWires attaches a sandbox for each of the node's connections, until ctx ends.
+func (s *Server) ServeWires(ctx context.Context, listener net.Listener) error {
+	context.AfterFunc(ctx, func() { _ = listener.Close() })
+	acceptAll(listener, func(conn net.Conn) { go s.attach(ctx, conn.(*net.UnixConn)) })
+	return ctx.Err()
+}
+
+func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
+	ctx, detach := context.WithCancel(ctx)
+	defer detach()
+	context.AfterFunc(ctx, func() { _ = node.Close() })
+	w, err := wire.Receive(node)
+	if err != nil {
+		if !errors.Is(err, io.EOF) {
+			slog.Warn("cannot attach a sandbox", "error", err)
+		}
+		return
+	}
+	// The node, which sees its connection close, may then listen anew.
+	defer w.Streams.Close()
+	defer w.Lookups.Close()
+
+	box := newSandbox(ctx, detach, s.shared, w.Rules)
+	if old, ok := s.attached.Swap(w.SandboxID, box); ok {
+		old.(*sandbox).detach()
+	}
+	defer s.attached.CompareAndDelete(w.SandboxID, box)
+	go box.dns.ServePackets(ctx, w.Lookups)
+	go acceptAll(w.Streams, box.accept)
+	if _, err := node.Write([]byte{1}); err == nil {
+		_, _ = io.Copy(io.Discard, node)
+	}
+}
+
+// acceptAll hands over a listener's connections until it is closed.
+func acceptAll(listener net.Listener, take func(net.Conn)) {
+	for {
+		switch conn, err := listener.Accept(); {
+		case errors.Is(err, net.ErrClosed):
+			return
+		case err != nil:
+			slog.Warn("cannot accept a connection", "error", err)
+			time.Sleep(acceptDelay)
+		default:
+			take(conn)
+		}
+	}
+}

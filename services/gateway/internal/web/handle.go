@@ -1,0 +1,137 @@
+package web
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"runtime/debug"
+	"strconv"
+	"strings"
+
+	"github.com/coppice/coppice/internal/policy"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
+	"github.com/coppice/coppice/services/gateway/internal/judge"
+	"github.com/coppice/coppice/services/gateway/internal/upstream"
+)
+
+// LimitRule is the rule that a session may have only so much under way.
+const LimitRule = "connection-limit"
+
+// Forbidden turns a denial into the answer to a request.
+func Forbidden(denial *coppicev1.Decision) *inject.Refusal {
+	return &inject.Refusal{Status: http.StatusForbidden, Rule: denial.GetRule(), Reason: denial.GetReason()}
+}
+
+// Explain is a refusal as the agent reads it.
+func Explain(refusal *inject.Refusal) string {
+	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", refusal.Rule, refusal.Reason)
+}
+
+func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
+	defer logPanic()
+	conn := in.Context().Value(connKey{}).(*Conn)
+	q, refusal := question(conn, in)
+	var err error = refusal
+	if refusal == nil {
+		if err = p.forward(w, in, q); err == nil {
+			return
+		}
+	}
+	// A refused connection is judged anew only if the guest makes another. And
+	// net/http would wait for the rest of an upload before it answered.
+	if conn.Refusal != nil || in.ProtoMajor == 1 && in.ContentLength != 0 {
+		w.Header().Set("Connection", "close")
+	}
+	if refusal = refusalFor(err, q); refusal == nil {
+		http.Error(w, fmt.Sprintf("The Coppice gateway got no answer from %s:%d: %s", q.Host, q.Port, upstream.Explain(err)), http.StatusBadGateway)
+		return
+	}
+	p.record(in, q, policy.Deny(refusal.Rule, refusal.Reason), nil)
+	w.Header().Set("Coppice-Rule", strings.Trim(strconv.QuoteToASCII(refusal.Rule), `"`))
+	http.Error(w, Explain(refusal), refusal.Status)
+}
+
+// refusalFor returns nil for an error that is the host's doing, not the gateway's.
+func refusalFor(err error, q judge.Question) (refusal *inject.Refusal) {
+	switch {
+	case errors.As(err, &refusal):
+		return refusal
+	case errors.Is(err, upstream.ErrGuarded):
+		return Forbidden(policy.Deny(upstream.GuardRule, q.Host+" cannot be reached: "+upstream.Explain(err)))
+	case errors.Is(err, errTooManyDials):
+		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: "this session has too many connections to hosts; try again shortly"}
+	}
+	return nil
+}
+
+// forward judges a request and sends it. If it fails, nothing has been answered.
+func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Question) error {
+	if !p.requests.Take() {
+		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: fmt.Sprintf("this session already has %d requests under way", cap(p.requests))}
+	}
+	defer p.requests.Release()
+	ctx, cancel := context.WithCancelCause(in.Context())
+	defer cancel(nil)
+	decision, release := p.judge.Admit(ctx, q, func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) })
+	defer release()
+	if !policy.Allows(decision) {
+		return Forbidden(decision)
+	}
+
+	body, sending := in.Body, (*upload)(nil)
+	if in.ProtoMajor == 1 && in.ContentLength != 0 {
+		sending = &upload{Reader: in.Body}
+		body = sending
+	}
+	out := outgoing(ctx, in, q, body)
+	exchange, err := p.judge.Secrets().Prepare(out)
+	if err != nil {
+		return err
+	}
+	if secrets := exchange.Secrets(); !p.record(in, q, decision, secrets) && len(secrets) > 0 {
+		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
+	}
+	// RoundTrip follows no redirect, and passes over 1xx responses.
+	response, err := p.transports.like(in).RoundTrip(out)
+	if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	defer func() { response.Body.Close() }()
+	streaming := response.ContentLength < 0
+	if err := exchange.Scrub(response); err != nil {
+		return err
+	}
+	if response.StatusCode == http.StatusSwitchingProtocols {
+		return switchProtocols(ctx, w, in, response)
+	}
+	dropHopHeaders(response.Header)
+	if sending != nil && !sending.finished.Load() {
+		// To use the connection again, net/http would eat the rest of the upload.
+		response.Header.Set("Connection", "close")
+	}
+	if respond(w, response, streaming) != nil {
+		panic(http.ErrAbortHandler) // The guest must not take a part for the whole.
+	}
+	return nil
+}
+
+func (p *Proxy) record(in *http.Request, q judge.Question, decision *coppicev1.Decision, secrets []string) bool {
+	record := q.Record(decision)
+	record.QueryNames, record.Secrets = queryNames(in.URL.RawQuery), secrets
+	return p.judge.Record(record)
+}
+
+// logPanic stands in for net/http's own log, which is off. It leaves out the
+// panic's value, which might hold a secret.
+func logPanic() {
+	if value := recover(); value != nil {
+		if err, _ := value.(error); !errors.Is(err, http.ErrAbortHandler) {
+			slog.Error("a request panicked", "stack", string(debug.Stack()))
+		}
+		panic(http.ErrAbortHandler)
+	}
+}

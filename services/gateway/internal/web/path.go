@@ -1,0 +1,57 @@
+package web
+
+import (
+	"errors"
+	"fmt"
+	"net/url"
+	"path"
+	"strings"
+)
+
+const (
+	unreserved = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~"
+	// reserved are those that a path may hold as they are, and that may mean
+	// something else when escaped.
+	reserved = "/!$&'()*+,;=:@[]"
+)
+
+// normalisePath gives an escaped path its one spelling: escapes only where they
+// matter and in upper case, and no empty or dot segments. It refuses a path that
+// some servers would resolve further.
+func normalisePath(raw string) (string, error) {
+	if !strings.HasPrefix(raw, "/") {
+		return "", errors.New("the path must begin with a slash")
+	}
+	var spelt strings.Builder
+	for i := 0; i < len(raw); i++ {
+		char, escaped := raw[i], raw[i] == '%'
+		if escaped {
+			decoded, err := url.PathUnescape(raw[i:min(i+3, len(raw))])
+			if err != nil {
+				return "", errors.New("the path has a malformed escape")
+			}
+			char, i = decoded[0], i+2
+		}
+		switch {
+		case char == 0:
+			return "", errors.New("the path holds a zero byte")
+		case strings.IndexByte(unreserved, char) >= 0, !escaped && strings.IndexByte(reserved, char) >= 0:
+			spelt.WriteByte(char)
+		default:
+			fmt.Fprintf(&spelt, "%%%02X", char)
+		}
+	}
+	whole := spelt.String()
+	clean := path.Clean(whole)
+	if last := whole[strings.LastIndexByte(whole, '/'):]; clean != "/" && (last == "/" || last == "/." || last == "/..") {
+		clean += "/"
+	}
+
+	decoded, _ := url.PathUnescape(clean)
+	for segment := range strings.FieldsFuncSeq(decoded, func(r rune) bool { return r == '/' || r == '\\' }) {
+		if name, _, _ := strings.Cut(segment, ";"); name == ".." {
+			return "", errors.New(`the path hides a ".." behind an escaped slash, a backslash or a semicolon`)
+		}
+	}
+	return clean, nil
+}

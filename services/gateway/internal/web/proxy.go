@@ -1,0 +1,119 @@
+// Package web serves a guest's HTTP, with or without TLS: it judges each request,
+// has secrets put in, and streams it to the host and the response back.
+package web
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
+	"github.com/coppice/coppice/services/gateway/internal/judge"
+	"github.com/coppice/coppice/services/gateway/internal/limit"
+	"github.com/coppice/coppice/services/gateway/internal/upstream"
+)
+
+const (
+	maxRequestHeader = 64 << 10
+	// headerTimeout also limits the TLS handshake. Bodies have no time limit, since
+	// streams may be quiet for hours.
+	headerTimeout = 30 * time.Second
+	idleTimeout   = 5 * time.Minute
+	maxStreams    = 250
+	// receiveBuffer is how much of its uploads an HTTP/2 connection may have waiting.
+	receiveBuffer = 512 << 10
+	maxFrameSize  = 64 << 10
+)
+
+// Conn is a guest's connection.
+type Conn struct {
+	*limit.Conn
+	// Buffered reads the connection, including what has been peeked at.
+	Buffered *bufio.Reader
+	// Host and Port are what the guest meant to reach.
+	Host string
+	Port uint16
+	// Refusal, if set, is the answer to any request.
+	Refusal *inject.Refusal
+}
+
+func (c *Conn) Read(p []byte) (int, error) { return c.Buffered.Read(p) }
+
+// Proxy serves one sandbox, and shares no upstream connection with another.
+type Proxy struct {
+	judge      *judge.Judge
+	server     *http.Server
+	tls        *tls.Config
+	transports *transports
+	requests   limit.Slots
+}
+
+type connKey struct{}
+
+// New returns a proxy whose upstream connections end with ctx.
+func New(ctx context.Context, j *judge.Judge, signer *authority.Authority, dialer *upstream.Dialer, maxRequests int) *Proxy {
+	p := &Proxy{judge: j, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests)}
+	p.server = &http.Server{
+		Handler:        http.HandlerFunc(p.handle),
+		Protocols:      new(http.Protocols),
+		MaxHeaderBytes: maxRequestHeader, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
+		HTTP2: &http.HTTP2Config{
+			MaxConcurrentStreams: maxStreams, MaxReadFrameSize: maxFrameSize,
+			MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer / 2,
+		},
+		BaseContext: func(l net.Listener) context.Context { return l.(*oneConn).ctx },
+	}
+	p.server.Protocols.SetHTTP1(true)
+	p.server.Protocols.SetHTTP2(true)
+	p.server.Protocols.SetUnencryptedHTTP2(true)
+	p.tls = &tls.Config{
+		NextProtos: []string{"h2", "http/1.1"},
+		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			// A name that will be refused gets its certificate too, or the agent could
+			// not read why.
+			host := hello.Conn.(*Conn).Host
+			if policy.IsName(hello.ServerName) {
+				host = policy.Canonical(hello.ServerName)
+			}
+			certificate, err := signer.Certificate(hello.Context(), host)
+			if err != nil && hello.Context().Err() == nil {
+				slog.Error("cannot answer a TLS connection", "error", err)
+			}
+			return certificate, err
+		},
+	}
+	return p
+}
+
+// Serve answers a connection's requests, and returns when it has ended.
+func (p *Proxy) Serve(conn *Conn, secure bool) {
+	listener := &oneConn{conn: conn, ctx: context.WithValue(conn.Context(), connKey{}, conn)}
+	if secure {
+		listener.conn = tls.Server(conn, p.tls)
+	}
+	_ = p.server.Serve(listener)
+	<-conn.Context().Done()
+}
+
+// oneConn is a listener with a single connection, which is how net/http takes one.
+type oneConn struct {
+	conn net.Conn
+	ctx  context.Context
+}
+
+func (l *oneConn) Accept() (net.Conn, error) {
+	conn := l.conn
+	if l.conn = nil; conn == nil {
+		return nil, net.ErrClosed
+	}
+	return conn, nil
+}
+
+func (*oneConn) Close() error   { return nil }
+func (*oneConn) Addr() net.Addr { return &net.TCPAddr{} }

@@ -1,0 +1,153 @@
+package web
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
+	"github.com/coppice/coppice/services/gateway/internal/judge"
+)
+
+const (
+	// AgreementRule is the rule that a connection's names must all be the same.
+	AgreementRule = "same-host"
+
+	maxMethod         = 32
+	maxQueryNames     = 32
+	maxQueryNameBytes = 64
+)
+
+// hopHeaders are about one connection, and are not passed to the next.
+var hopHeaders = []string{"Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
+
+// question reads what a request asks for. With a refusal it is filled in as far as
+// it was sound.
+func question(conn *Conn, in *http.Request) (judge.Question, *inject.Refusal) {
+	q := judge.Question{Action: judge.Request, Host: conn.Host, Port: conn.Port, Scheme: "http"}
+	if in.TLS != nil {
+		q.Scheme = "https"
+	}
+	malformed := func(reason string) (judge.Question, *inject.Refusal) {
+		return q, cmp.Or(conn.Refusal, &inject.Refusal{Status: http.StatusBadRequest, Rule: "well-formed", Reason: reason})
+	}
+	if len(in.Method) > maxMethod || !httpguts.ValidHeaderFieldName(in.Method) || in.Method != strings.ToUpper(in.Method) {
+		return malformed("the method must be a short word in upper case")
+	}
+	if q.Method = in.Method; q.Method == http.MethodConnect {
+		return malformed("CONNECT is not passed on; reach the host directly, with no proxy setting")
+	}
+	var err error
+	if q.Path, err = normalisePath(cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")); err != nil {
+		return malformed(err.Error())
+	}
+	// HTTP/2 lets through what would break the request line of HTTP/1.
+	if strings.Contains(in.URL.RawQuery, " ") {
+		return malformed("the query holds a space")
+	}
+	return q, cmp.Or(conn.Refusal, disagreement(conn, in))
+}
+
+func disagreement(conn *Conn, in *http.Request) *inject.Refusal {
+	named := url.URL{Host: in.Host}
+	var other string
+	switch port := named.Port(); {
+	case in.TLS != nil && in.TLS.ServerName != "" && policy.Canonical(in.TLS.ServerName) != conn.Host:
+		other = "TLS server name"
+	case in.Host != "" && policy.Canonical(named.Hostname()) != conn.Host, port != "" && port != strconv.Itoa(int(conn.Port)):
+		other = "Host header"
+	default:
+		return nil
+	}
+	return &inject.Refusal{
+		Status: http.StatusForbidden, Rule: AgreementRule,
+		Reason: fmt.Sprintf("the connection is to %s:%d, but the %s names another host or port", conn.Host, conn.Port, other),
+	}
+}
+
+// outgoing builds the request to send from the question, so that what was judged
+// is what is sent.
+func outgoing(ctx context.Context, in *http.Request, q judge.Question, body io.ReadCloser) *http.Request {
+	path, _ := url.PathUnescape(q.Path)
+	target := &url.URL{
+		Scheme: q.Scheme, Host: net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))),
+		Path: path, RawPath: q.Path, RawQuery: in.URL.RawQuery, ForceQuery: in.URL.ForceQuery,
+	}
+	out := (&http.Request{
+		Method: q.Method, URL: target, Host: q.Host, Header: in.Header.Clone(),
+		Body: body, ContentLength: in.ContentLength, Trailer: in.Trailer,
+	}).WithContext(ctx)
+	if strings.Contains(in.Host, ":") {
+		out.Host = target.Host
+	}
+	if in.ContentLength == 0 {
+		out.Body = nil
+	}
+	dropHopHeaders(out.Header)
+	out.Header.Del("Host")
+	if httpguts.HeaderValuesContainsToken(in.Header["Te"], "trailers") {
+		out.Header.Set("Te", "trailers")
+	}
+	// Other upgrades, such as h2c, would carry requests that nobody has judged.
+	if isWebSocket(in.Header) {
+		out.Header.Set("Connection", "Upgrade")
+		out.Header.Set("Upgrade", "websocket")
+	}
+	if _, ok := out.Header["User-Agent"]; !ok {
+		out.Header.Set("User-Agent", "") // Or Go would send its own.
+	}
+	return out
+}
+
+func isWebSocket(header http.Header) bool {
+	return httpguts.HeaderValuesContainsToken(header["Connection"], "upgrade") && strings.EqualFold(header.Get("Upgrade"), "websocket")
+}
+
+func dropHopHeaders(header http.Header) {
+	for _, list := range header["Connection"] {
+		for name := range strings.SplitSeq(list, ",") {
+			header.Del(strings.TrimSpace(name))
+		}
+	}
+	for _, name := range hopHeaders {
+		delete(header, name)
+	}
+}
+
+// queryNames are for the audit record. A part with no "=" may well be a value.
+func queryNames(query string) []string {
+	var names []string
+	for pair := range strings.SplitSeq(query, "&") {
+		if name, _, ok := strings.Cut(pair, "="); ok && len(names) < maxQueryNames {
+			names = append(names, strings.Clone(strings.ToValidUTF8(name[:min(len(name), maxQueryNameBytes)], "")))
+		}
+	}
+	return names
+}
+
+// upload is the body of an HTTP/1 request.
+type upload struct {
+	io.Reader
+	finished atomic.Bool
+}
+
+func (u *upload) Read(p []byte) (int, error) {
+	n, err := u.Reader.Read(p)
+	if err == io.EOF {
+		u.finished.Store(true)
+	}
+	return n, err
+}
+
+// Close leaves the body to the server, since closing it waits for the guest.
+func (*upload) Close() error { return nil }

@@ -1,0 +1,72 @@
+package web
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"sync"
+
+	"github.com/coppice/coppice/services/gateway/internal/relay"
+)
+
+type buffer [32 << 10]byte
+
+var buffers = sync.Pool{New: func() any { return new(buffer) }}
+
+// respond passes on each piece of a response as it comes. The header goes ahead
+// only for a stream: gRPC needs an empty response to be a single frame.
+func respond(w http.ResponseWriter, response *http.Response, streaming bool) error {
+	header, control := w.Header(), http.NewResponseController(w)
+	header["Content-Type"] = nil // Or net/http would guess one.
+	maps.Copy(header, response.Header)
+	w.WriteHeader(response.StatusCode)
+	if streaming {
+		if err := control.Flush(); err != nil {
+			return err
+		}
+	}
+	piece := buffers.Get().(*buffer)
+	defer buffers.Put(piece)
+	for {
+		n, readErr := response.Body.Read(piece[:])
+		if n > 0 {
+			if _, err := w.Write(piece[:n]); err != nil {
+				return err
+			}
+		}
+		if readErr == io.EOF {
+			break
+		}
+		if err := errors.Join(readErr, control.Flush()); err != nil {
+			return err
+		}
+	}
+	for name, values := range response.Trailer {
+		header[http.TrailerPrefix+name] = values
+	}
+	return nil
+}
+
+// switchProtocols joins the guest to the host, once that has accepted a WebSocket.
+func switchProtocols(ctx context.Context, w http.ResponseWriter, in *http.Request, response *http.Response) error {
+	host, ok := response.Body.(io.ReadWriteCloser)
+	if !ok || !isWebSocket(in.Header) || !isWebSocket(response.Header) {
+		return errors.New("the host switched to a protocol that was not asked for")
+	}
+	guest, buffered, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return err
+	}
+	// A failure to write shows in Flush.
+	fmt.Fprint(buffered, "HTTP/1.1 101 Switching Protocols\r\n")
+	_ = response.Header.Write(buffered)
+	fmt.Fprint(buffered, "\r\n")
+	if buffered.Flush() == nil {
+		relay.Both(ctx, guest, buffered.Reader, host)
+	}
+	_ = guest.Close()
+	return nil
+}

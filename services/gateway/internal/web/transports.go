@@ -1,0 +1,73 @@
+package web
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/coppice/coppice/services/gateway/internal/limit"
+	"github.com/coppice/coppice/services/gateway/internal/upstream"
+)
+
+const (
+	maxResponseHeader = 256 << 10
+	maxIdle           = 64
+	upstreamIdle      = time.Minute
+)
+
+var errTooManyDials = errors.New("too many upstream connections")
+
+// transports speak to a host as the guest spoke to the gateway.
+type transports struct {
+	http1, http2, plainHTTP2 *http.Transport
+}
+
+func newTransports(life context.Context, dialer *upstream.Dialer, maxRequests int) *transports {
+	// A dial outlives a cancelled request, so requests alone would not bound them.
+	slots := make(limit.Slots, maxRequests+3*maxIdle)
+	dial := func(_ context.Context, _, hostPort string) (net.Conn, error) {
+		if !slots.Take() {
+			return nil, errTooManyDials
+		}
+		tcp, err := dialer.Dial(life, hostPort)
+		if err != nil {
+			slots.Release()
+			return nil, err
+		}
+		return limit.Hold(life, tcp, slots, nil), nil
+	}
+	speaking := func(protocols ...func(*http.Protocols, bool)) *http.Transport {
+		transport := &http.Transport{
+			DialContext:        dial,
+			Protocols:          new(http.Protocols),
+			TLSClientConfig:    &tls.Config{RootCAs: dialer.Roots, ClientSessionCache: tls.NewLRUClientSessionCache(maxIdle)},
+			DisableCompression: true,
+			MaxIdleConns:       maxIdle, MaxIdleConnsPerHost: maxIdle, IdleConnTimeout: upstreamIdle,
+			TLSHandshakeTimeout: headerTimeout, ExpectContinueTimeout: time.Second,
+			MaxResponseHeaderBytes: maxResponseHeader,
+			HTTP2:                  &http.HTTP2Config{MaxReceiveBufferPerStream: 2 * receiveBuffer, MaxReadFrameSize: maxFrameSize},
+		}
+		for _, set := range protocols {
+			set(transport.Protocols, true)
+		}
+		return transport
+	}
+	return &transports{
+		http1:      speaking((*http.Protocols).SetHTTP1),
+		http2:      speaking((*http.Protocols).SetHTTP1, (*http.Protocols).SetHTTP2),
+		plainHTTP2: speaking((*http.Protocols).SetUnencryptedHTTP2),
+	}
+}
+
+func (t *transports) like(in *http.Request) *http.Transport {
+	switch {
+	case in.ProtoMajor < 2:
+		return t.http1
+	case in.TLS == nil:
+		return t.plainHTTP2
+	}
+	return t.http2
+}

@@ -1,0 +1,69 @@
+// The gateway carries all that leaves a host's sandboxes, and asks each session's
+// policy first.
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/health"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	"github.com/coppice/coppice/services/gateway/internal/audit"
+	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/sandbox"
+	"github.com/coppice/coppice/services/gateway/internal/upstream"
+)
+
+func main() {
+	daemon.Main("gateway", run)
+}
+
+func run(ctx context.Context, settings config.Config) error {
+	// net/http logs bytes from guests and upstream hosts, which may be secret.
+	log.SetOutput(io.Discard)
+
+	own := settings.Gateway
+	dialer, err := upstream.NewDialer(own)
+	if err != nil {
+		return err
+	}
+	credentials, err := rpc.Dial(settings.Credentials.Listen)
+	if err != nil {
+		return fmt.Errorf("credentials.listen: %w", err)
+	}
+	defer credentials.Close()
+	wires, err := rpc.Listen(own.WireListen)
+	if err != nil {
+		return fmt.Errorf("gateway.wire_listen: %w", err)
+	}
+	defer wires.Close()
+	listener, err := rpc.Listen(own.Listen)
+	if err != nil {
+		return fmt.Errorf("gateway.listen: %w", err)
+	}
+
+	grants := credentialsv1.NewGrantServiceClient(credentials)
+	records := audit.Start(grants)
+	defer records.Close()
+	sandboxes := sandbox.NewServer(sandbox.Shared{
+		Grants: grants, Audit: records, Authority: authority.New(grants), Dialer: dialer,
+		MaxConnections: own.MaxConnections, MaxBandwidth: uint64(own.MaxBandwidth),
+	})
+	server := rpc.NewServer()
+	gatewayv1.RegisterGatewayServiceServer(server, sandboxes)
+	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
+
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return sandboxes.ServeWires(ctx, wires) })
+	group.Go(func() error { return rpc.Serve(ctx, server, listener) })
+	return group.Wait()
+}
