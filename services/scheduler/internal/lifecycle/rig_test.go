@@ -1,0 +1,192 @@
+package lifecycle
+
+import (
+	"context"
+	"maps"
+	"path"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/testbed"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+const org = "acme"
+
+// rig is a manager on a real Redis, with a node that only keeps books.
+type rig struct {
+	*Manager
+	t    *testing.T
+	node *fakeNode
+	stop context.CancelFunc
+}
+
+func newRig(t *testing.T) *rig {
+	db, err := store.Open(testbed.Redis(t))
+	require.NoError(t, err)
+	require.NoError(t, db.PutKey(t.Context(), "key", org))
+	go db.Listen(t.Context())
+
+	node := &fakeNode{address: "unix:" + filepath.Join(testbed.Dir(t), "node"), sandboxes: map[sandboxKey]nodev1.SandboxState{}}
+	server := rpc.NewServer(grpc.UnaryInterceptor(node.intercept))
+	nodev1.RegisterSandboxServiceServer(server, node)
+	listener, err := rpc.Listen(node.address)
+	require.NoError(t, err)
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(server.Stop)
+
+	r := &rig{t: t, node: node}
+	r.start(db)
+	return r
+}
+
+// start runs a new scheduler, whose operations stop when r.stop is called.
+func (r *rig) start(db *store.Store) {
+	life, stop := context.WithCancel(r.t.Context())
+	r.Manager, r.stop = New(life, db, fleet.New(db, time.Minute), nil, config.Default().Scheduler.DefaultSize), stop
+	r.report()
+}
+
+func (r *rig) report() {
+	request := &nodev1.ReportRequest{
+		Status: &nodev1.NodeStatus{
+			Address: r.node.address,
+			Node:    &coppicev1.Node{Id: "n", Capacity: &coppicev1.Size{Cpus: 8, MemoryBytes: 1 << 40, DiskBytes: 1 << 40}},
+		},
+		Templates: map[string]*nodev1.Template{"base": {Digest: "d"}},
+	}
+	for key, state := range r.node.snapshot() {
+		request.Sandboxes = append(request.Sandboxes, &nodev1.Sandbox{
+			Ref: &nodev1.SandboxRef{Organisation: org, SessionId: key.session, Generation: key.generation}, State: state,
+		})
+	}
+	require.NoError(r.t, r.Report(r.t.Context(), request))
+}
+
+func (r *rig) create(req *coppicev1.CreateSessionRequest) string {
+	session, err := r.Create(r.t.Context(), org, req)
+	require.NoError(r.t, err)
+	return session.GetId()
+}
+
+func (r *rig) read(id string) *store.Session {
+	session, err := r.store.Session(r.t.Context(), org, id)
+	require.NoError(r.t, err)
+	return session
+}
+
+// sandboxesOf is the states of a session's sandboxes, by generation.
+func (r *rig) sandboxesOf(id string) map[uint64]nodev1.SandboxState {
+	found := map[uint64]nodev1.SandboxState{}
+	for key, state := range r.node.snapshot() {
+		if key.session == id {
+			found[key.generation] = state
+		}
+	}
+	return found
+}
+
+type sandboxKey struct {
+	session    string
+	generation uint64
+}
+
+func keyOf(ref *nodev1.SandboxRef) sandboxKey {
+	return sandboxKey{ref.GetSessionId(), ref.GetGeneration()}
+}
+
+type fakeNode struct {
+	nodev1.UnimplementedSandboxServiceServer
+	address string
+
+	mu        sync.Mutex
+	sandboxes map[sandboxKey]nodev1.SandboxState
+	// after runs when a call has had its effect, and its error is the call's.
+	after func(method string) error
+}
+
+func (n *fakeNode) intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	reply, err := handler(ctx, req)
+	if err == nil && n.after != nil {
+		err = n.after(path.Base(info.FullMethod))
+	}
+	return reply, err
+}
+
+// onCall has do run once, after the count-th call of a method from now.
+func (n *fakeNode) onCall(method string, count int, do func() error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.after = func(called string) error {
+		if called == method {
+			if count--; count == 0 {
+				return do()
+			}
+		}
+		return nil
+	}
+}
+
+func (n *fakeNode) snapshot() map[sandboxKey]nodev1.SandboxState {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return maps.Clone(n.sandboxes)
+}
+
+func (n *fakeNode) set(ref *nodev1.SandboxRef, state nodev1.SandboxState) error {
+	if _, ok := n.sandboxes[keyOf(ref)]; !ok {
+		return status.Error(codes.NotFound, "no such sandbox")
+	}
+	n.sandboxes[keyOf(ref)] = state
+	return nil
+}
+
+func (n *fakeNode) StartSandbox(_ context.Context, req *nodev1.StartSandboxRequest) (*nodev1.StartSandboxResponse, error) {
+	for key, state := range n.sandboxes {
+		if key.session == req.GetRef().GetSessionId() && key != keyOf(req.GetRef()) && state == nodev1.SandboxState_SANDBOX_STATE_RUNNING {
+			return nil, status.Error(codes.Internal, "a second live sandbox was asked for")
+		}
+	}
+	n.sandboxes[keyOf(req.GetRef())] = nodev1.SandboxState_SANDBOX_STATE_RUNNING
+	return &nodev1.StartSandboxResponse{}, nil
+}
+
+func (n *fakeNode) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
+	return &nodev1.PauseSandboxResponse{}, n.set(req.GetRef(), nodev1.SandboxState_SANDBOX_STATE_PAUSED)
+}
+
+func (n *fakeNode) ResumeSandbox(_ context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
+	return &nodev1.ResumeSandboxResponse{}, n.set(req.GetRef(), nodev1.SandboxState_SANDBOX_STATE_RUNNING)
+}
+
+func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxRequest) (*nodev1.DestroySandboxResponse, error) {
+	delete(n.sandboxes, keyOf(req.GetRef()))
+	return &nodev1.DestroySandboxResponse{}, nil
+}
+
+func (*fakeNode) TakeSnapshot(context.Context, *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+	return &nodev1.TakeSnapshotResponse{Info: &nodev1.SnapshotInfo{Time: timestamppb.Now()}}, nil
+}
+
+func (*fakeNode) StoreSnapshot(context.Context, *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {
+	return &nodev1.StoreSnapshotResponse{}, nil
+}
+
+func (*fakeNode) ConfigureSandbox(context.Context, *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
+	return &nodev1.ConfigureSandboxResponse{}, nil
+}
