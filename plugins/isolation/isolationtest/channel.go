@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"net"
+	"os"
 	"strings"
 	"time"
 
@@ -34,10 +35,18 @@ func (c *channel) close() {
 func (s *sandbox) listen() {
 	listener, err := net.Listen("unix", s.request.GetChannelPath())
 	require.NoError(s.t, err)
+	require.NoError(s.t, os.Chmod(s.request.GetChannelPath(), 0o666))
+	arrivals := make(chan net.Conn, 1)
+	go keepNewest(listener, arrivals)
 	const pause = 5 * time.Millisecond
 	conn, err := grpc.NewClient("passthrough:///guest",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) { return listener.Accept() }),
+		grpc.WithContextDialer(func(context.Context, string) (net.Conn, error) {
+			if conn, listening := <-arrivals; listening {
+				return conn, nil
+			}
+			return nil, net.ErrClosed
+		}),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: pause, Multiplier: 1, MaxDelay: pause},
 			MinConnectTimeout: s.scaled(caseTimeout),
@@ -46,6 +55,28 @@ func (s *sandbox) listen() {
 	require.NoError(s.t, err)
 	s.channel = &channel{listener: listener, conn: conn}
 	s.t.Cleanup(s.channel.close)
+}
+
+// keepNewest ends each connection when the next arrives, as the host's end may not
+// notice that a checkpoint has ended it.
+func keepNewest(listener net.Listener, arrivals chan net.Conn) {
+	defer close(arrivals)
+	var last net.Conn
+	for {
+		conn, err := listener.Accept()
+		if last != nil {
+			_ = last.Close()
+		}
+		if err != nil {
+			return
+		}
+		select {
+		case <-arrivals:
+		default:
+		}
+		last = conn
+		arrivals <- conn
+	}
 }
 
 // call repeats a call that was cut off, as the guest protocol allows.

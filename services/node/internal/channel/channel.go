@@ -46,6 +46,10 @@ func Listen(path string, patience time.Duration) (*Channel, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Its directory guards the socket, so that a driver can let another user in.
+	if err := os.Chmod(path, 0o666); err != nil {
+		return nil, errors.Join(err, listener.Close())
+	}
 	c := &Channel{listener: listener, patience: patience, arrived: make(chan struct{})}
 	go c.accept()
 	return c, nil

@@ -29,7 +29,9 @@ type Driver struct {
 	// Reason says why it was chosen.
 	Reason string
 	Host   compat.Host
-	Close  func()
+	// BootDigest changes with what the driver gives a sandbox to boot.
+	BootDigest string
+	Close      func()
 }
 
 // Choose starts the configured driver, or for auto the strongest that works.
@@ -87,6 +89,7 @@ func start(ctx context.Context, settings config.Config, vol *volume.Volume, name
 		Name:                   name,
 		Reason:                 about.GetReason(),
 		Host:                   compat.Host{Key: about.GetCompatibility(), MountsDisk: about.GetCapabilities().GetMountsDisk()},
+		BootDigest:             about.GetBootDigest(),
 		Close:                  plugin.Close,
 	}, nil
 }

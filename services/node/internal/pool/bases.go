@@ -44,7 +44,7 @@ func (s Shape) spec(from volume.Image) sandbox.Spec {
 // launch restores a sandbox from the shape's base: the full snapshot of its
 // template just booted, taken the first time that the shape is asked for.
 func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.guestDigest)))[:32]
+	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.host.Driver.BootDigest, p.guestDigest)))[:32]
 	base := p.host.Volume.Base(key)
 	_, err, _ := p.building.Do(key, func() (any, error) {
 		if base.Exists() {
