@@ -4,6 +4,9 @@ SHELL := bash
 
 PREFIX ?= /usr/local
 VERSION ?= dev
+# The programs that test-firecracker runs. `make firecracker` provides them.
+export FIRECRACKER ?= $(wildcard bin/firecracker)
+export JAILER ?= $(wildcard bin/jailer)
 
 # scripts/find-go provides .tools/go, also where sudo has reset PATH.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:/sbin
@@ -15,7 +18,7 @@ export GOFLAGS := $(GOFLAGS) -buildvcs=false
 mains := $(patsubst %/main.go,%,$(wildcard cmd/*/main.go guest/main.go services/*/main.go plugins/*/*/main.go))
 program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubst services/%,%,$(1:plugins/%=%))))
 programs := $(foreach main,$(mains),$(call program,$(main)))
-shipped := $(programs) bin/runsc bin/gvisor-bin
+shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/jailer bin/guest-kernel)
 
 buf := github.com/bufbuild/buf/cmd/buf@v1.75.0
 golangci-lint := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
@@ -28,6 +31,7 @@ validate-proto := .tools/proto/buf/validate/validate.proto
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 .PHONY: build proto lint test demo bench install uninstall dist clean
+.PHONY: firecracker test-firecracker guest-kernel machine-deps
 .PHONY: toolchain run-deps lint-deps test-deps $(programs) $(proto-tools) golangci-lint
 
 build: $(programs) bin/runsc
@@ -62,8 +66,29 @@ lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
 
 # Tests run the programs in bin/, which Go's test cache knows nothing of.
-test: run-deps test-deps build lint
+test: run-deps test-deps machine-deps guest-kernel build lint
 	go test -count=1 -timeout 30m ./...
+ifeq ($(FIRECRACKER)$(JAILER),)
+	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
+		'*** Run `make firecracker` to download them, then `make test-firecracker`.'
+else
+	scripts/test-firecracker
+	@$(call hand-back,.tools)
+endif
+
+test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
+	scripts/test-firecracker
+	@$(call hand-back,.tools)
+
+firecracker: guest-kernel
+	scripts/download-firecracker bin
+	@$(call hand-back,bin)
+
+# Remove bin/guest-kernel to get Debian's latest.
+guest-kernel: toolchain | $(if $(filter test,$(MAKECMDGOALS)),test-deps,$(if $(filter test-firecracker,$(MAKECMDGOALS)),run-deps))
+	@scripts/install-packages firecracker
+	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
+	@$(call hand-back,bin)
 
 demo: run-deps build
 	go run ./e2e/demo
@@ -100,6 +125,9 @@ run-deps: toolchain
 
 lint-deps: toolchain | $(if $(filter test,$(MAKECMDGOALS)),run-deps)
 	@scripts/install-packages lint
+
+machine-deps: guest-kernel
+	@scripts/install-packages qemu
 
 test-deps: | lint-deps
 	@scripts/install-conda vault=2.0.1

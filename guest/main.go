@@ -6,6 +6,7 @@ import (
 	"errors"
 	"flag"
 	"log"
+	"net/netip"
 	"os"
 	"os/signal"
 	"runtime"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 
+	"github.com/coppice/coppice/guest/internal/boot"
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/channel"
 	"github.com/coppice/coppice/guest/internal/files"
@@ -41,11 +43,15 @@ func main() {
 	log.SetFlags(0)
 	log.SetPrefix("coppice-guest: ")
 	target := flag.String("channel", "", "where the host listens: unix:PATH or vsock:PORT")
+	var virtual boot.Machine
+	flag.StringVar(&virtual.Disk, "disk", "", "in a virtual machine, the device to mount as the root")
+	flag.TextVar(&virtual.Address, "address", netip.Prefix{}, "in a virtual machine, its address and prefix length")
+	flag.TextVar(&virtual.Gateway, "gateway", netip.Addr{}, "in a virtual machine, its default route")
 	flag.Parse()
-	log.Fatal(run(*target))
+	log.Fatal(run(*target, virtual))
 }
 
-func run(target string) error {
+func run(target string, virtual boot.Machine) error {
 	host, err := channel.New(target)
 	if err != nil {
 		return err
@@ -56,6 +62,11 @@ func run(target string) error {
 	debug.SetMemoryLimit(heapGoal)
 	unix.Umask(0o022)
 	shrugOffSignals()
+	if virtual.Disk != "" {
+		if err := virtual.Up(); err != nil {
+			return err
+		}
+	}
 
 	kernel, err := machine.OpenKernel()
 	if err != nil {

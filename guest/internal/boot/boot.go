@@ -1,0 +1,124 @@
+// Package boot takes a virtual machine from its initrd to its disk. Under gVisor
+// the runtime has done all this before the daemon starts.
+package boot
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	modulesDir = "/modules"
+	newRoot    = "/disk"
+	// maxOpenFiles replaces the kernel's 4,096, which an init system would raise.
+	maxOpenFiles = 1 << 20
+)
+
+// Machine is what the driver says on the kernel's command line.
+type Machine struct {
+	// Disk is the block device that holds the root.
+	Disk    string
+	Address netip.Prefix
+	Gateway netip.Addr
+}
+
+// Up loads the kernel's modules, makes the disk the root, and raises the network.
+func (m Machine) Up() error {
+	if err := loadModules(); err != nil {
+		return err
+	}
+	if err := enterDisk(m.Disk); err != nil {
+		return err
+	}
+	if err := mountSystem(); err != nil {
+		return err
+	}
+	if err := raiseNetwork(m.Address, m.Gateway); err != nil {
+		return fmt.Errorf("cannot set up the network: %w", err)
+	}
+	return os.NewSyscallError("setrlimit", syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}))
+}
+
+// loadModules loads the initrd's modules in the order of their names, and then
+// frees the memory that their files take.
+func loadModules() error {
+	entries, err := os.ReadDir(modulesDir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if err := loadModule(filepath.Join(modulesDir, entry.Name())); err != nil {
+			return fmt.Errorf("cannot load the module %s: %w", entry.Name(), err)
+		}
+	}
+	return os.RemoveAll(modulesDir)
+}
+
+func loadModule(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	flags := 0
+	if filepath.Ext(path) != ".ko" {
+		flags = unix.MODULE_INIT_COMPRESSED_FILE
+	}
+	return unix.FinitModule(int(file.Fd()), "", flags)
+}
+
+// enterDisk moves the disk over the initrd, which cannot be unmounted.
+func enterDisk(disk string) error {
+	if err := mount("devtmpfs", "/dev", "devtmpfs", 0, ""); err != nil {
+		return err
+	}
+	// Zeroing inode tables in the background would fill the image's holes.
+	if err := mount(disk, newRoot, "ext4", unix.MS_NOATIME, "noinit_itable"); err != nil {
+		return err
+	}
+	if err := unix.Chdir(newRoot); err != nil {
+		return os.NewSyscallError("chdir", err)
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return os.NewSyscallError("move the root", err)
+	}
+	return os.NewSyscallError("chroot", unix.Chroot("."))
+}
+
+func mountSystem() error {
+	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	return errors.Join(
+		mount("proc", "/proc", "proc", inert, ""),
+		mount("sysfs", "/sys", "sysfs", inert, ""),
+		mount("devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"),
+		mount("devpts", "/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
+		mount("tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=1777"),
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("/proc/self/fd/0", "/dev/stdin"),
+		os.Symlink("/proc/self/fd/1", "/dev/stdout"),
+		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
+	)
+}
+
+// mount first replaces whatever but a directory an image has at the mount point.
+func mount(source, target, kind string, flags uintptr, options string) error {
+	if info, err := os.Lstat(target); err != nil || !info.IsDir() {
+		if err := os.Remove(target); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		if err := os.Mkdir(target, 0o755); err != nil {
+			return err
+		}
+	}
+	if err := unix.Mount(source, target, kind, flags, options); err != nil {
+		return fmt.Errorf("cannot mount %s as %s: %w", source, kind, err)
+	}
+	return nil
+}

@@ -1,0 +1,144 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/isolation"
+	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+var errEnded = status.Error(codes.FailedPrecondition, "the sandbox has ended")
+
+type driver struct {
+	isolationv1.UnimplementedIsolationServiceServer
+
+	settings settings
+	stateDir string
+	build    cachedDigest
+	consoles consoles
+	probing  sync.Mutex
+}
+
+func (d *driver) Configure(_ context.Context, setup isolation.Setup) (err error) {
+	if d.settings, err = readSettings(setup); err != nil {
+		return err
+	}
+	d.stateDir, err = filepath.Abs(setup.StateDir)
+	return err
+}
+
+func (d *driver) Inspect(ctx context.Context, req *isolationv1.InspectRequest) (*isolationv1.InspectResponse, error) {
+	_, firecracker, err := d.adopt(req.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	state, err := firecracker.client().State(ctx)
+	switch err = explain(ctx, firecracker, err); {
+	case errors.Is(err, errEnded):
+		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_ENDED}, nil
+	case err != nil:
+		return nil, err
+	case state == vmm.Paused:
+		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_PAUSED}, nil
+	default:
+		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_RUNNING}, nil
+	}
+}
+
+func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isolationv1.WaitResponse, error) {
+	s, firecracker, err := d.adopt(req.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	if err := firecracker.wait(ctx); err != nil {
+		return nil, err
+	}
+	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s.id)}, nil
+}
+
+func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {
+	return &isolationv1.PauseResponse{}, d.change(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
+		return machine.Pause(ctx)
+	})
+}
+
+func (d *driver) Resume(ctx context.Context, req *isolationv1.ResumeRequest) (*isolationv1.ResumeResponse, error) {
+	return &isolationv1.ResumeResponse{}, d.change(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
+		return machine.Run(ctx)
+	})
+}
+
+func (d *driver) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRequest) (*isolationv1.CheckpointResponse, error) {
+	return &isolationv1.CheckpointResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, machine *vmm.Client) error {
+		return s.checkpoint(ctx, machine, req.GetCheckpointDir())
+	})
+}
+
+// FlushDisk has nothing to push: Firecracker writes to the image before it tells
+// the guest that a write is done.
+func (d *driver) FlushDisk(_ context.Context, req *isolationv1.FlushDiskRequest) (*isolationv1.FlushDiskResponse, error) {
+	_, firecracker, err := d.adopt(req.GetHandle())
+	if err != nil {
+		return nil, err
+	}
+	return &isolationv1.FlushDiskResponse{}, firecracker.check()
+}
+
+func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (*isolationv1.DestroyResponse, error) {
+	s, err := d.sandbox(req.GetSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	// Killing comes first, as it ends whatever a holder of the lock is waiting for.
+	if err := s.kill(ctx); err != nil {
+		return nil, err
+	}
+	lock, err := s.lock(ctx)
+	if err == nil {
+		defer lock.Close()
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	if err := s.kill(ctx); err != nil {
+		return nil, err
+	}
+	d.consoles.close(s.id)
+	return &isolationv1.DestroyResponse{}, os.RemoveAll(s.dir)
+}
+
+// change runs a step on a live sandbox, under its lock.
+func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, *vmm.Client) error) error {
+	s, firecracker, err := d.adopt(handle)
+	if err != nil {
+		return err
+	}
+	lock, err := s.lock(ctx)
+	if err == nil {
+		defer lock.Close()
+		err = step(s, firecracker.client())
+	}
+	return explain(ctx, firecracker, err)
+}
+
+// explain puts the end of the call or of the sandbox in place of what came of it.
+func explain(ctx context.Context, firecracker process, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return status.FromContextError(ctx.Err()).Err()
+	case errors.Is(err, errEnded) || errors.Is(firecracker.check(), errEnded):
+		return errEnded
+	default:
+		return err
+	}
+}

@@ -1,0 +1,180 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// The paths in a jail. Snapshots and running sandboxes hold them, so they can
+// never change.
+const (
+	jailAPI            = "/api.sock"
+	jailKernel         = "/kernel"
+	jailInitrd         = "/initrd"
+	jailDisk           = "/disk"
+	jailVsock          = "/vsock"
+	jailChannel        = "/channel"
+	jailState          = "/state"
+	jailMemory         = "/memory"
+	jailRestoredState  = "/restored-state"
+	jailRestoredMemory = "/restored-memory"
+	channelPort        = "52"
+)
+
+// jailRoom is what a jail holds besides the jailer's copy of Firecracker.
+const jailRoom = 1 << 20
+
+// jail is all that one Firecracker can reach. Its root is a small tmpfs in a mount
+// namespace of its own, so nothing is left of it when the process ends.
+type jail struct {
+	sandbox
+	installed *installation
+	firstUID  int
+	cgroups   []string
+	// network is nil for a machine with no wire.
+	network *isolationv1.Network
+	// readable and writable map paths in the jail to the host's. Anybody must be
+	// able to read the first; the second become the jail's user's.
+	readable, writable map[string]string
+	// maxFileSize bounds the writable files.
+	maxFileSize int64
+	// channel is the socket that the guest's connections reach, if any.
+	channel string
+	console *os.File
+}
+
+// launch returns Firecracker's process, which is no child of this one.
+func (j jail) launch(ctx context.Context) (firecracker process, err error) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// The thread is never unlocked, so it ends with this goroutine.
+		runtime.LockOSThread()
+		firecracker, err = j.launchFromThisThread(ctx)
+	}()
+	<-done
+	return firecracker, err
+}
+
+func (j jail) launchFromThisThread(ctx context.Context) (process, error) {
+	uid, err := enterNetwork(j.network, j.firstUID)
+	if err != nil {
+		return process{}, err
+	}
+	// This is where the jailer looks for the root.
+	name := filepath.Base(j.installed.firecracker)
+	rootDir := filepath.Join(j.dir, "jail", name, j.id, "root")
+	if err := j.furnish(rootDir, uid); err != nil {
+		return process{}, err
+	}
+	// Once the jailer has moved into the root, no path leads there.
+	root, err := os.OpenRoot(rootDir)
+	if err != nil {
+		return process{}, err
+	}
+	defer root.Close()
+
+	cmd := exec.CommandContext(ctx, j.installed.jailer, "--id", j.id, "--exec-file", j.installed.firecracker,
+		"--uid", strconv.Itoa(uid), "--gid", strconv.Itoa(uid), "--chroot-base-dir", j.path("jail"), "--new-pid-ns",
+		"--resource-limit", fmt.Sprintf("fsize=%d", max(j.maxFileSize, consoleSize)),
+		"--", "--api-sock", jailAPI, "--level", "Error")
+	cmd.Env, cmd.Dir = []string{}, "/"
+	cmd.Stdout, cmd.Stderr = j.console, j.console
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := runInCgroups(cmd, j.cgroups); err != nil {
+		return process{}, fmt.Errorf("run the jailer: %w", err)
+	}
+	written, err := root.ReadFile(name + ".pid")
+	if err != nil {
+		return process{}, err
+	}
+	pid, err := strconv.Atoi(string(written))
+	if err != nil {
+		return process{}, err
+	}
+	return findProcess(pid)
+}
+
+// furnish makes the jail's root, in a new mount namespace for this thread.
+func (j jail) furnish(root string, uid int) error {
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return os.NewSyscallError("unshare", err)
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return os.NewSyscallError("make mounts private", err)
+	}
+	if err := os.MkdirAll(root, 0o700); err != nil {
+		return err
+	}
+	limits := fmt.Sprintf("mode=700,nr_inodes=64,size=%d", j.installed.firecrackerSize+jailRoom)
+	if err := unix.Mount("jail", root, "tmpfs", unix.MS_NOSUID, limits); err != nil {
+		return os.NewSyscallError("mount the jail", err)
+	}
+	var err error
+	for inside, source := range j.readable {
+		err = errors.Join(err, os.WriteFile(root+inside, nil, 0), bind(source, root+inside, unix.MS_RDONLY))
+	}
+	for inside, source := range j.writable {
+		err = errors.Join(err, os.Chown(source, uid, -1), os.WriteFile(root+inside, nil, 0), bind(source, root+inside, 0))
+	}
+	if j.channel == "" {
+		return err
+	}
+	// The directory is mounted, so that a socket that is made anew is found.
+	dir, socket := filepath.Split(j.channel)
+	return errors.Join(err,
+		os.Chown(dir, uid, -1),
+		os.Mkdir(root+jailChannel, 0),
+		bind(dir, root+jailChannel, unix.MS_RDONLY),
+		os.Symlink(filepath.Join(jailChannel, socket), root+jailVsock+"_"+channelPort),
+	)
+}
+
+func bind(source, target string, flags uintptr) error {
+	err := unix.Mount(source, target, "", unix.MS_BIND, "")
+	if err == nil {
+		err = unix.Mount("", target, "", flags|unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, "")
+	}
+	if err != nil {
+		return fmt.Errorf("mount %s in the jail: %w", source, err)
+	}
+	return nil
+}
+
+// runInCgroups has a command born in the groups, since moving a process there
+// waits for an RCU grace period. Under version 1 this thread joins them for good.
+func runInCgroups(cmd *exec.Cmd, dirs []string) error {
+	for _, dir := range dirs {
+		group, err := os.Open(dir)
+		if err != nil {
+			return err
+		}
+		defer group.Close()
+		var filesystem unix.Statfs_t
+		if err := unix.Fstatfs(int(group.Fd()), &filesystem); err != nil {
+			return os.NewSyscallError("fstatfs", err)
+		}
+		switch filesystem.Type {
+		case unix.CGROUP2_SUPER_MAGIC:
+			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
+		case unix.CGROUP_SUPER_MAGIC:
+			if err := os.WriteFile(filepath.Join(dir, "tasks"), []byte("0"), 0); err != nil {
+				return err
+			}
+		default:
+			return fmt.Errorf("%s is not a control group", dir)
+		}
+	}
+	return cmd.Run()
+}

@@ -1,0 +1,169 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
+	s, err := d.sandbox(req.GetSandboxId())
+	if err != nil {
+		return nil, err
+	}
+	if err := checkStart(req); err != nil {
+		return nil, err
+	}
+	// The caller may have given up, and its Destroy may have come first.
+	if err := ctx.Err(); err != nil {
+		return nil, status.FromContextError(err).Err()
+	}
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return nil, err
+	}
+	lock, err := s.lock(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+
+	firecracker, err := d.start(ctx, s, req)
+	if err != nil {
+		if ctx.Err() != nil {
+			return nil, status.FromContextError(ctx.Err()).Err()
+		}
+		return nil, d.withLastWords(s, err)
+	}
+	handle, err := newHandle(s, firecracker)
+	return &isolationv1.StartResponse{Handle: handle}, err
+}
+
+func (d *driver) withLastWords(s sandbox, err error) error {
+	if words := d.consoles.lastWords(s.id); words != "" {
+		return status.Errorf(status.Code(err), "%s: %s", status.Convert(err).Message(), words)
+	}
+	return err
+}
+
+func checkStart(req *isolationv1.StartRequest) error {
+	if cpus := req.GetResources().GetCpus(); cpus == 0 || cpus > vmm.MaxCPUs || req.GetResources().GetMemoryBytes() == 0 {
+		return status.Errorf(codes.InvalidArgument, "a Firecracker sandbox needs 1 to %d processors and some memory", vmm.MaxCPUs)
+	}
+	if len(req.GetCgroupDirs()) == 0 {
+		return status.Error(codes.InvalidArgument, "a sandbox needs a control group of its own")
+	}
+	paths := map[string][]string{
+		"disk_path":              {req.GetDiskPath()},
+		"channel_path":           {req.GetChannelPath()},
+		"network.namespace_path": {req.GetNetwork().GetNamespacePath()},
+		"cgroup_dirs":            req.GetCgroupDirs(),
+	}
+	if dir := req.GetCheckpointDir(); dir != "" {
+		paths["checkpoint_dir"] = []string{dir}
+	} else {
+		paths["guest_path"] = []string{req.GetGuestPath()}
+	}
+	for field, values := range paths {
+		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
+			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
+		}
+	}
+	return nil
+}
+
+// start records the process before the guest runs. From then on the disk may have
+// changed, so a repeated call takes over that attempt or fails.
+func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (process, error) {
+	var firecracker process
+	found, err := s.load(processFile, &firecracker)
+	if !found && err == nil {
+		if firecracker, err = d.prepare(ctx, s, req); err == nil {
+			err = s.save(processFile, firecracker)
+		}
+	}
+	if err != nil {
+		return firecracker, err
+	}
+	if err := firecracker.client().Run(ctx); err != nil {
+		return firecracker, explain(ctx, firecracker, err)
+	}
+	if req.GetCheckpointDir() != "" {
+		return firecracker, nil
+	}
+	// The initrd has been read. Removing it would free nothing while it is mounted.
+	return firecracker, os.Truncate(s.path(initrdFile), 0)
+}
+
+// prepare launches a Firecracker whose guest has only to be run.
+func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (process, error) {
+	installed, err := d.findInstallation()
+	if err != nil {
+		return process{}, status.Error(codes.FailedPrecondition, err.Error())
+	}
+	disk, err := os.Stat(req.GetDiskPath())
+	if err != nil {
+		return process{}, err
+	}
+	if err := s.reset(ctx); err != nil {
+		return process{}, err
+	}
+	j := jail{
+		sandbox: s, installed: installed, firstUID: d.settings.FirstUID,
+		cgroups: req.GetCgroupDirs(), network: req.GetNetwork(), channel: req.GetChannelPath(),
+		writable:    map[string]string{jailDisk: req.GetDiskPath(), jailState: s.path(stateFile), jailMemory: s.path(memoryFile)},
+		maxFileSize: max(disk.Size(), int64(req.GetResources().GetMemoryBytes())),
+	}
+	shape := newShape(installed, req.GetResources())
+	supply, setUp := d.supplyBoot, d.setUpBoot
+	if dir := req.GetCheckpointDir(); dir != "" {
+		if err := shape.admit(dir); err != nil {
+			return process{}, err
+		}
+		supply, setUp = supplyRestore, setUpRestore
+	}
+	if j.readable, err = supply(s, req); err != nil {
+		return process{}, err
+	}
+	j.console, err = d.consoles.open(s.id)
+	err = errors.Join(err,
+		s.save(cgroupsFile, req.GetCgroupDirs()),
+		s.save(shapeFile, shape),
+		os.WriteFile(s.path(stateFile), nil, 0o600),
+		os.WriteFile(s.path(memoryFile), nil, 0o600),
+	)
+	if err != nil {
+		return process{}, err
+	}
+
+	firecracker, err := j.launch(ctx)
+	if err == nil {
+		err = firecracker.awaitAPI(ctx)
+	}
+	if err != nil {
+		return firecracker, fmt.Errorf("launch Firecracker: %w", err)
+	}
+	return firecracker, setUp(ctx, firecracker.client(), req)
+}
+
+// reset clears away an attempt that was cut off before the guest ran.
+func (s sandbox) reset(ctx context.Context) error {
+	if err := s.kill(ctx); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(s.dir)
+	for _, entry := range entries {
+		if entry.Name() != lockFile {
+			err = errors.Join(err, os.RemoveAll(s.path(entry.Name())))
+		}
+	}
+	return err
+}
