@@ -48,6 +48,9 @@ type Client struct {
 	Policies  coppicev1.PolicyServiceClient
 	Events    coppicev1.EventServiceClient
 	Nodes     coppicev1.NodeServiceClient
+	Secrets   coppicev1.SecretServiceClient
+	Audit     coppicev1.AuditServiceClient
+	Vault     coppicev1.VaultServiceClient
 
 	config  Config
 	conn    *grpc.ClientConn
@@ -93,6 +96,9 @@ func New(config Config) (*Client, error) {
 	c.Policies = coppicev1.NewPolicyServiceClient(c.conn)
 	c.Events = coppicev1.NewEventServiceClient(c.conn)
 	c.Nodes = coppicev1.NewNodeServiceClient(c.conn)
+	c.Secrets = coppicev1.NewSecretServiceClient(c.conn)
+	c.Audit = coppicev1.NewAuditServiceClient(c.conn)
+	c.Vault = coppicev1.NewVaultServiceClient(c.conn)
 	return c, nil
 }
 

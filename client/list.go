@@ -42,6 +42,16 @@ func (c *Client) ListPolicies(ctx context.Context, request *coppicev1.ListPolici
 	return paged(ctx, request, c.Policies.ListPolicies, (*coppicev1.ListPoliciesResponse).GetPolicies)
 }
 
+// ListSecrets yields the secrets of every page.
+func (c *Client) ListSecrets(ctx context.Context, request *coppicev1.ListSecretsRequest) iter.Seq2[*coppicev1.Secret, error] {
+	return paged(ctx, request, c.Secrets.ListSecrets, (*coppicev1.ListSecretsResponse).GetSecrets)
+}
+
+// ListAuditRecords yields the records of every page.
+func (c *Client) ListAuditRecords(ctx context.Context, request *coppicev1.ListAuditRecordsRequest) iter.Seq2[*coppicev1.AuditRecord, error] {
+	return paged(ctx, request, c.Audit.ListAuditRecords, (*coppicev1.ListAuditRecordsResponse).GetRecords)
+}
+
 // Collect gathers what an iterator yields, up to its first error.
 func Collect[Item any](items iter.Seq2[Item, error]) ([]Item, error) {
 	var all []Item

@@ -100,11 +100,15 @@ type Snapshotter struct {
 	Storage  Plugin `yaml:"storage"`
 }
 
-// Credentials configures the service that holds keys.
+// Credentials configures the service that holds secrets and keys.
 type Credentials struct {
 	Listen   string `yaml:"listen"`
 	StateDir string `yaml:"state_dir"`
 	Vault    Plugin `yaml:"vault"`
+	// PreviousVault is read for what `coppice vault migrate` has yet to move.
+	PreviousVault Plugin `yaml:"previous_vault"`
+	// AuditRecords is about how many of an organisation's newest records are kept.
+	AuditRecords uint32 `yaml:"audit_records"`
 }
 
 // Gateway configures the service that all egress goes through.
@@ -165,6 +169,6 @@ func Default() Config {
 		},
 		Snapshotter: Snapshotter{Storage: Plugin{Name: "local"}},
 		Gateway:     Gateway{MaxConnections: 1024, MaxBandwidth: units.GiB},
-		Credentials: Credentials{Vault: Plugin{Name: "local"}},
+		Credentials: Credentials{Vault: Plugin{Name: "local"}, AuditRecords: 500_000},
 	}
 }

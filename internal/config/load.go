@@ -48,6 +48,7 @@ func (c *Config) check() error {
 	need(c.Node.MemoryOvercommit > 0, "node.memory_overcommit must be above zero")
 	need(c.Node.GuestTimeout > 0, "node.guest_timeout must be above zero")
 	need(c.Gateway.MaxConnections > 0, "gateway.max_connections must be above zero")
+	need(c.Credentials.AuditRecords > 0, "credentials.audit_records must be above zero")
 	return errors.Join(problems...)
 }
 

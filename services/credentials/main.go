@@ -1,22 +1,20 @@
-// The credentials service wraps data keys, through a vault plugin.
+// The credentials service keeps secrets and the audit log, and wraps data keys,
+// through a vault plugin. Any number may share one Redis and one vault.
 package main
 
 import (
 	"context"
 	"errors"
+	"net"
+	"net/http"
 	"path/filepath"
-
-	"google.golang.org/grpc/health"
-	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
-	"github.com/coppice/coppice/internal/pluginhost"
-	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/plugins/vault"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
-	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
-	"github.com/coppice/coppice/services/credentials/internal/keys"
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/services/credentials/internal/oauth"
+	"github.com/coppice/coppice/services/credentials/internal/server"
+	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
 func main() {
@@ -28,23 +26,16 @@ func run(ctx context.Context, settings config.Config) error {
 	if !filepath.IsAbs(own.StateDir) {
 		return errors.New("credentials.state_dir must be an absolute path")
 	}
-	plugin, err := pluginhost.Start(pluginhost.Spec{
-		Contract: vault.Contract,
-		Path:     pluginhost.Path(settings.PluginDir, vault.Contract, own.Vault.Name),
-		Settings: own.Vault.Settings,
-		StateDir: filepath.Join(own.StateDir, vault.Contract.Kind+"-"+own.Vault.Name),
-	})
+	db, err := database.Open(settings.Redis.URL)
 	if err != nil {
 		return err
 	}
-	defer plugin.Close()
-
-	listener, err := rpc.Listen(own.Listen)
+	defer db.Close()
+	pair, err := vaults.Start(settings.PluginDir, own)
 	if err != nil {
 		return err
 	}
-	server := rpc.NewServer()
-	credentialsv1.RegisterKeyServiceServer(server, keys.NewServer(own.Vault.Name, vaultv1.NewVaultServiceClient(plugin)))
-	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
-	return rpc.Serve(ctx, server, listener)
+	defer pair.Close()
+	closed := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }}
+	return server.Run(ctx, own, db, pair, oauth.Providers{Transport: closed})
 }

@@ -24,10 +24,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const (
-	firstOrganisation = "default"
-	minKeyLength      = 32
-)
+const minKeyLength = 32
 
 func main() {
 	daemon.Main("scheduler", run)
@@ -60,10 +57,14 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
+	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen)
+	if err != nil {
+		return err
+	}
 
 	group, ctx := errgroup.WithContext(ctx)
 	sessions := lifecycle.New(ctx, db, nodes, credentialsv1.NewGrantServiceClient(secrets), settings.Scheduler.DefaultSize)
-	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions}
+	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions}
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { backend.Sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, backend.Public(options...), public) })
@@ -84,7 +85,7 @@ func bootstrap(ctx context.Context, db *store.Store, path string) error {
 	if len(words) != 1 || len(words[0]) < minKeyLength {
 		return fmt.Errorf("scheduler.bootstrap_key_file: %s must hold one random key of at least %d characters", path, minKeyLength)
 	}
-	return db.PutKey(ctx, words[0], firstOrganisation)
+	return db.PutKey(ctx, words[0], api.FirstOrganisation)
 }
 
 // listen opens the public address, which off loopback must have TLS.

@@ -58,7 +58,8 @@ func run(ctx context.Context, settings config.Config) error {
 	defer credentials.Close()
 
 	objects := bucket.New(plugin)
-	images, err := image.NewRepository(objects, seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(credentials)))
+	keyring := seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(credentials))
+	images, err := image.NewRepository(objects, keyring)
 	if err != nil {
 		return err
 	}
@@ -70,7 +71,7 @@ func run(ctx context.Context, settings config.Config) error {
 	go collector.Run(ctx)
 
 	grpcServer := rpc.NewServer()
-	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(images, collector))
+	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(images, keyring, collector))
 	grpc_health_v1.RegisterHealthServer(grpcServer, health.NewServer())
 	return rpc.Serve(ctx, grpcServer, listener)
 }

@@ -41,6 +41,7 @@ type local = snapshotterv1.LocalImage
 type stack struct {
 	t                   testing.TB
 	dir, volume, bucket string
+	redis               string
 	credentials         *exec.Cmd
 	hosts               int
 	*host
@@ -57,8 +58,9 @@ func newStack(t testing.TB, volume string) *stack {
 }
 
 func newStackWithBucket(t testing.TB, volume, bucket string) *stack {
-	s := &stack{t: t, dir: testbed.Dir(t), volume: volume, bucket: bucket}
-	for _, dir := range []string{s.dir, bucket, volume} {
+	s := &stack{t: t, dir: testbed.Dir(t), volume: volume, bucket: bucket, redis: testbed.Redis(t)}
+	socket := strings.TrimPrefix(s.redis, "unix://")
+	for _, dir := range []string{s.dir, bucket, volume, socket} {
 		require.NoError(t, os.Chown(dir, nobody, nobody))
 		if parent := filepath.Dir(dir); parent != filepath.Clean(os.TempDir()) {
 			require.NoError(t, os.Chmod(parent, 0o755))
@@ -78,7 +80,8 @@ func (s *stack) start(service string) *exec.Cmd {
 	require.NoError(s.t, os.WriteFile(config, fmt.Appendf(nil, `
 snapshotter: {listen: "unix:%[1]s/%[2]d.sock", state_dir: "%[1]s/%[2]d", storage: {name: local, settings: {dir: "%[3]s"}}}
 credentials: {listen: "unix:%[1]s/credentials.sock", state_dir: "%[1]s"}
-`, s.dir, s.hosts, s.bucket), 0o644))
+redis: {url: "%[4]s"}
+`, s.dir, s.hosts, s.bucket, s.redis), 0o644))
 	require.NoError(s.t, os.Chown(config, nobody, nobody))
 	process := exec.Command(filepath.Join(s.dir, "coppice-"+service), "--config", config)
 	process.Env = []string{"TMPDIR=" + s.dir}

@@ -110,7 +110,9 @@ type AuditRecord struct {
 	// The names in a request's query.
 	QueryNames []string `protobuf:"bytes,9,rep,name=query_names,json=queryNames,proto3" json:"query_names,omitempty"`
 	// The secrets that were put into the request, set or revoked.
-	Secrets       []string `protobuf:"bytes,10,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	Secrets []string `protobuf:"bytes,10,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	// The scope of a secret that was set or revoked, unless it is the organisation.
+	Scope         *Scope `protobuf:"bytes,11,opt,name=scope,proto3" json:"scope,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -211,6 +213,13 @@ func (x *AuditRecord) GetQueryNames() []string {
 func (x *AuditRecord) GetSecrets() []string {
 	if x != nil {
 		return x.Secrets
+	}
+	return nil
+}
+
+func (x *AuditRecord) GetScope() *Scope {
+	if x != nil {
+		return x.Scope
 	}
 	return nil
 }
@@ -384,7 +393,7 @@ var File_coppice_v1_audit_proto protoreflect.FileDescriptor
 const file_coppice_v1_audit_proto_rawDesc = "" +
 	"\n" +
 	"\x16coppice/v1/audit.proto\x12\n" +
-	"coppice.v1\x1a\x17coppice/v1/egress.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xce\x02\n" +
+	"coppice.v1\x1a\x17coppice/v1/egress.proto\x1a\x17coppice/v1/secret.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf7\x02\n" +
 	"\vAuditRecord\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1d\n" +
 	"\n" +
@@ -398,7 +407,8 @@ const file_coppice_v1_audit_proto_rawDesc = "" +
 	"\vquery_names\x18\t \x03(\tR\n" +
 	"queryNames\x12\x18\n" +
 	"\asecrets\x18\n" +
-	" \x03(\tR\asecrets\"\xb6\x02\n" +
+	" \x03(\tR\asecrets\x12'\n" +
+	"\x05scope\x18\v \x01(\v2\x11.coppice.v1.ScopeR\x05scope\"\xb6\x02\n" +
 	"\x17ListAuditRecordsRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -448,23 +458,25 @@ var file_coppice_v1_audit_proto_goTypes = []any{
 	(*ListAuditRecordsResponse)(nil), // 3: coppice.v1.ListAuditRecordsResponse
 	(*timestamppb.Timestamp)(nil),    // 4: google.protobuf.Timestamp
 	(*Decision)(nil),                 // 5: coppice.v1.Decision
-	(Verdict)(0),                     // 6: coppice.v1.Verdict
+	(*Scope)(nil),                    // 6: coppice.v1.Scope
+	(Verdict)(0),                     // 7: coppice.v1.Verdict
 }
 var file_coppice_v1_audit_proto_depIdxs = []int32{
 	4, // 0: coppice.v1.AuditRecord.time:type_name -> google.protobuf.Timestamp
 	0, // 1: coppice.v1.AuditRecord.action:type_name -> coppice.v1.AuditAction
 	5, // 2: coppice.v1.AuditRecord.decision:type_name -> coppice.v1.Decision
-	6, // 3: coppice.v1.ListAuditRecordsRequest.verdict:type_name -> coppice.v1.Verdict
-	0, // 4: coppice.v1.ListAuditRecordsRequest.action:type_name -> coppice.v1.AuditAction
-	4, // 5: coppice.v1.ListAuditRecordsRequest.start_time:type_name -> google.protobuf.Timestamp
-	1, // 6: coppice.v1.ListAuditRecordsResponse.records:type_name -> coppice.v1.AuditRecord
-	2, // 7: coppice.v1.AuditService.ListAuditRecords:input_type -> coppice.v1.ListAuditRecordsRequest
-	3, // 8: coppice.v1.AuditService.ListAuditRecords:output_type -> coppice.v1.ListAuditRecordsResponse
-	8, // [8:9] is the sub-list for method output_type
-	7, // [7:8] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	6, // 3: coppice.v1.AuditRecord.scope:type_name -> coppice.v1.Scope
+	7, // 4: coppice.v1.ListAuditRecordsRequest.verdict:type_name -> coppice.v1.Verdict
+	0, // 5: coppice.v1.ListAuditRecordsRequest.action:type_name -> coppice.v1.AuditAction
+	4, // 6: coppice.v1.ListAuditRecordsRequest.start_time:type_name -> google.protobuf.Timestamp
+	1, // 7: coppice.v1.ListAuditRecordsResponse.records:type_name -> coppice.v1.AuditRecord
+	2, // 8: coppice.v1.AuditService.ListAuditRecords:input_type -> coppice.v1.ListAuditRecordsRequest
+	3, // 9: coppice.v1.AuditService.ListAuditRecords:output_type -> coppice.v1.ListAuditRecordsResponse
+	9, // [9:10] is the sub-list for method output_type
+	8, // [8:9] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_audit_proto_init() }
@@ -473,6 +485,7 @@ func file_coppice_v1_audit_proto_init() {
 		return
 	}
 	file_coppice_v1_egress_proto_init()
+	file_coppice_v1_secret_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

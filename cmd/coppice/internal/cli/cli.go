@@ -64,7 +64,8 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	group("Processes and files", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand())
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), forkCommand())
 	group("Egress and secrets", policyCommand())
-	group("Stack", append(stackCommands, nodeCommand(), versionCommand(version))...)
+	group("Secrets", secretCommand(), presetCommand(), auditCommand())
+	group("Stack", append(stackCommands, nodeCommand(), vaultCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()
 	if err == nil {

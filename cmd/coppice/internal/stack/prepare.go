@@ -92,6 +92,9 @@ func (s *stack) unprivilegedPrograms(conf config.Config) []string {
 		filepath.Join(conf.PluginDir, "coppice-storage-"+conf.Snapshotter.Storage.Name),
 		filepath.Join(conf.PluginDir, "coppice-vault-"+conf.Credentials.Vault.Name),
 	}
+	if previous := conf.Credentials.PreviousVault.Name; previous != "" && previous != conf.Credentials.Vault.Name {
+		paths = append(paths, filepath.Join(conf.PluginDir, "coppice-vault-"+previous))
+	}
 	for _, v := range services {
 		if v != redis && v != node {
 			paths = append(paths, s.installed(v.executable()))
@@ -160,7 +163,7 @@ func (s *stack) writeConfigs(whole config.Config, ids identity) error {
 			conf.Snapshotter.Storage.Settings = nil
 		}
 		if v != credentials {
-			conf.Credentials.Vault.Settings = nil
+			conf.Credentials.Vault.Settings, conf.Credentials.PreviousVault.Settings = nil, nil
 		}
 		err = errors.Join(err, writeYAML(s.private(v, "config.yaml"), conf, owner{0, ids.group(v), 0o640}))
 	}

@@ -25,13 +25,13 @@ var (
 	redis       = &service{name: "redis", number: 0}
 	credentials = &service{name: "credentials", number: 1, calls: []*service{redis}}
 	snapshotter = &service{name: "snapshotter", number: 2, calls: []*service{credentials}}
-	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, credentials, node}}
+	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, credentials, snapshotter, node}}
 	gateway     = &service{name: "gateway", number: 5, calls: []*service{credentials}}
 	// The node is root, and so reaches every socket.
 	node = &service{name: "node", number: 4}
 
 	// services is in the order of starting. A new one also needs its addresses in wire.
-	services = []*service{redis, credentials, snapshotter, scheduler, node}
+	services = []*service{redis, credentials, snapshotter, gateway, scheduler, node}
 )
 
 func (v *service) executable() string { return "coppice-" + v.name }

@@ -2,6 +2,7 @@
 package keys
 
 import (
+	"bytes"
 	"context"
 	"regexp"
 
@@ -12,6 +13,7 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
+	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
 const formatVersion = 1
@@ -21,13 +23,12 @@ var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
 // Server implements KeyService.
 type Server struct {
 	credentialsv1.UnimplementedKeyServiceServer
-	vaultName string
-	vault     vaultv1.VaultServiceClient
+	vaults *vaults.Pair
 }
 
-// NewServer returns a server that uses the vault plugin of that name.
-func NewServer(vaultName string, vault vaultv1.VaultServiceClient) *Server {
-	return &Server{vaultName: vaultName, vault: vault}
+// NewServer returns a server that wraps with the present vault, and unwraps with either.
+func NewServer(pair *vaults.Pair) *Server {
+	return &Server{vaults: pair}
 }
 
 // WrapKey implements KeyService.
@@ -36,43 +37,89 @@ func (s *Server) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest)
 	if err != nil {
 		return nil, err
 	}
-	wrapped, err := s.vault.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: boundTo(owner)})
+	wrapped, err := s.vaults.Present.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: boundTo(owner)})
 	if err != nil {
 		return nil, err
 	}
-	encoded, err := proto.Marshal(&storedv1.WrappedKey{Version: formatVersion, Vault: s.vaultName, KeyName: owner, Ciphertext: wrapped.GetCiphertext()})
+	encoded, err := proto.Marshal(&storedv1.WrappedKey{Version: formatVersion, Vault: s.vaults.Present.Name, KeyName: owner, Ciphertext: wrapped.GetCiphertext()})
 	return &credentialsv1.WrapKeyResponse{WrappedKey: encoded}, err
 }
 
 // UnwrapKey implements KeyService.
 func (s *Server) UnwrapKey(ctx context.Context, req *credentialsv1.UnwrapKeyRequest) (*credentialsv1.UnwrapKeyResponse, error) {
-	owner, err := ownerName(req.GetOrganisation())
+	key, _, err := s.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
+	return &credentialsv1.UnwrapKeyResponse{Key: key}, err
+}
+
+// RewrapKey implements KeyService.
+func (s *Server) RewrapKey(ctx context.Context, req *credentialsv1.RewrapKeyRequest) (*credentialsv1.RewrapKeyResponse, error) {
+	key, byPresent, err := s.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
+	if err != nil || byPresent {
+		return &credentialsv1.RewrapKeyResponse{WrappedKey: req.GetWrappedKey()}, err
+	}
+	wrapped, err := s.WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: req.GetOrganisation(), Key: key})
 	if err != nil {
 		return nil, err
 	}
+	// The result will replace the only copy, and a vault may allow wrapping alone.
+	again, _, err := s.unwrap(ctx, req.GetOrganisation(), wrapped.GetWrappedKey())
+	if err != nil {
+		return nil, err
+	}
+	if !bytes.Equal(again, key) {
+		return nil, status.Errorf(codes.DataLoss, "the vault %s did not unwrap what it had wrapped", s.vaults.Present.Name)
+	}
+	return &credentialsv1.RewrapKeyResponse{WrappedKey: wrapped.GetWrappedKey()}, nil
+}
+
+func (s *Server) unwrap(ctx context.Context, organisation string, encoded []byte) (key []byte, byPresent bool, err error) {
+	owner, err := ownerName(organisation)
+	if err != nil {
+		return nil, false, err
+	}
 	var wrapped storedv1.WrappedKey
-	if err := proto.Unmarshal(req.GetWrappedKey(), &wrapped); err != nil || wrapped.GetVersion() == 0 {
-		return nil, status.Errorf(codes.DataLoss, "the wrapped key of %s is damaged: restore it from a backup", owner)
+	if err := proto.Unmarshal(encoded, &wrapped); err != nil || wrapped.GetVersion() == 0 {
+		return nil, false, status.Errorf(codes.DataLoss, "the wrapped key of %s is damaged: restore it from a backup", owner)
 	}
 	if wrapped.GetVersion() > formatVersion {
-		return nil, status.Errorf(codes.Unimplemented, "the wrapped key of %s has format %d: upgrade Coppice", owner, wrapped.GetVersion())
+		return nil, false, status.Errorf(codes.Unimplemented, "the wrapped key of %s has format %d: upgrade Coppice", owner, wrapped.GetVersion())
 	}
-	if wrapped.GetVault() != s.vaultName {
+	// Both vaults may have the same plugin, and then only trying tells them apart.
+	var failure error
+	for i, vault := range s.vaults.All() {
+		if vault.Name != wrapped.GetVault() {
+			continue
+		}
+		response, err := vault.UnwrapKey(ctx, &vaultv1.UnwrapKeyRequest{KeyName: wrapped.GetKeyName(), Ciphertext: wrapped.GetCiphertext(), Context: boundTo(owner)})
+		if err == nil {
+			return response.GetPlaintext(), i == 0, nil
+		}
+		// One that could not be asked may be the one that has the key.
+		if status.Code(failure) != codes.Unavailable {
+			failure = err
+		}
+	}
+	if failure == nil {
 		// Nobody revoked the key, so this must not look as if they had.
-		return nil, status.Errorf(codes.Unavailable, "the key of %s is in the vault %q, but credentials.vault.name is %q: set it back", owner, wrapped.GetVault(), s.vaultName)
+		failure = status.Errorf(codes.Unavailable, "the key of %s is in the vault %q, but credentials.vault.name is %q: "+
+			"name the old one in credentials.previous_vault and run `coppice vault migrate`", owner, wrapped.GetVault(), s.vaults.Present.Name)
 	}
-	key, err := s.vault.UnwrapKey(ctx, &vaultv1.UnwrapKeyRequest{KeyName: wrapped.GetKeyName(), Ciphertext: wrapped.GetCiphertext(), Context: boundTo(owner)})
-	return &credentialsv1.UnwrapKeyResponse{Key: key.GetPlaintext()}, err
+	return nil, false, failure
+}
+
+// CheckOrganisation refuses a name that cannot be part of a key in Redis or the vault.
+func CheckOrganisation(organisation string) error {
+	if !organisationPattern.MatchString(organisation) {
+		return status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", organisation)
+	}
+	return nil
 }
 
 func ownerName(organisation string) (string, error) {
 	if organisation == "" {
 		return "operator", nil
 	}
-	if !organisationPattern.MatchString(organisation) {
-		return "", status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", organisation)
-	}
-	return "org-" + organisation, nil
+	return "org-" + organisation, CheckOrganisation(organisation)
 }
 
 // boundTo keeps one owner's data key from being unwrapped for another.

@@ -13,13 +13,14 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 	"github.com/coppice/coppice/services/credentials/internal/keys"
+	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
 func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
 	plugin, err := pluginhost.Start(pluginhost.Spec{Contract: vault.Contract, Path: testbed.Bin(t, "coppice-vault-local"), StateDir: t.TempDir()})
 	require.NoError(t, err)
 	defer plugin.Close()
-	server := keys.NewServer("local", vaultv1.NewVaultServiceClient(plugin))
+	server := keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "local", VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}})
 
 	owners := []string{"", "operator", "acme"}
 	for _, owner := range owners {
@@ -34,7 +35,7 @@ func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
 				require.Equal(t, codes.DataLoss, status.Code(err))
 			}
 		}
-		_, err = keys.NewServer("aws", nil).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
+		_, err = keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "aws"}}).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
 		require.ErrorContains(t, err, "credentials.vault.name")
 	}
 

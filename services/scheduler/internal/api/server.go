@@ -33,6 +33,8 @@ type Backend struct {
 	Sessions *lifecycle.Manager
 	// Credentials serves the calls about secrets.
 	Credentials *grpc.ClientConn
+	// Snapshotter rewraps the bucket's keys when the vault changes.
+	Snapshotter *grpc.ClientConn
 }
 
 // Public returns a server of the public API.
@@ -51,6 +53,9 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterPolicyServiceServer(server, policies{Backend: b})
 	coppicev1.RegisterEventServiceServer(server, events{Backend: b})
 	coppicev1.RegisterNodeServiceServer(server, nodes{Backend: b})
+	coppicev1.RegisterSecretServiceServer(server, credentials{Backend: b})
+	coppicev1.RegisterAuditServiceServer(server, credentials{Backend: b})
+	coppicev1.RegisterVaultServiceServer(server, credentials{Backend: b})
 	checks := health.NewServer()
 	for name := range server.GetServiceInfo() {
 		checks.SetServingStatus(name, grpc_health_v1.HealthCheckResponse_SERVING)

@@ -7,6 +7,7 @@ import (
 
 // Where things are in the bucket. This is a stored format.
 const (
+	Keys       = "keys/"
 	Images     = "images/"
 	Packs      = "packs/"
 	Leases     = "leases/"
@@ -40,7 +41,7 @@ func (o Owner) Organisation() string {
 }
 
 // DataKey is the key of the owner's wrapped data key.
-func (o Owner) DataKey() string { return "keys/" + string(o) }
+func (o Owner) DataKey() string { return Keys + string(o) }
 
 // Images is the prefix of the owner's manifests.
 func (o Owner) Images() string { return Images + string(o) + "/" }
@@ -54,7 +55,7 @@ func (o Owner) Packs() string { return Packs + string(o) + "/" }
 // NewPack names a pack. A name is never used twice.
 func (o Owner) NewPack() Pack { return Pack(string(o) + "/" + rand.Text()) }
 
-// OwnerIn returns the owner in the key of a manifest or a pack.
+// OwnerIn returns the owner in the key of a data key, a manifest or a pack.
 func OwnerIn(key string) Owner {
 	_, rest, _ := strings.Cut(key, "/")
 	return Pack(rest).Owner()

@@ -17,6 +17,7 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
+	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
 const (
@@ -36,13 +37,14 @@ var (
 type Server struct {
 	snapshotterv1.UnimplementedSnapshotterServiceServer
 	images          *image.Repository
+	keyring         *seal.Keyring
 	collector       *garbage.Collector
 	stores, fetches *semaphore.Weighted
 }
 
 // New returns a server that wakes collector whenever it may have left garbage.
-func New(images *image.Repository, collector *garbage.Collector) *Server {
-	return &Server{images: images, collector: collector, stores: semaphore.NewWeighted(maxStores), fetches: semaphore.NewWeighted(maxFetches)}
+func New(images *image.Repository, keyring *seal.Keyring, collector *garbage.Collector) *Server {
+	return &Server{images: images, keyring: keyring, collector: collector, stores: semaphore.NewWeighted(maxStores), fetches: semaphore.NewWeighted(maxFetches)}
 }
 
 // Store implements SnapshotterService.
@@ -69,6 +71,12 @@ func (s *Server) Delete(ctx context.Context, req *snapshotterv1.DeleteRequest) (
 	}
 	defer s.collector.Wake()
 	return &snapshotterv1.DeleteResponse{}, s.images.Delete(ctx, ref)
+}
+
+// RewrapKeys implements SnapshotterService.
+func (s *Server) RewrapKeys(ctx context.Context, _ *snapshotterv1.RewrapKeysRequest) (*snapshotterv1.RewrapKeysResponse, error) {
+	total, moved, err := s.keyring.RewrapAll(ctx)
+	return &snapshotterv1.RewrapKeysResponse{Total: total, Moved: moved}, err
 }
 
 type transferRequest interface {

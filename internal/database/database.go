@@ -1,0 +1,116 @@
+// Package database is Redis as the services use it: with retries, transactions
+// and notices of change.
+//
+// All the keys of an organisation share a hash tag, so one script can change any
+// of them together, on Redis Cluster too. No caller's text is part of a key.
+package database
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/rpc"
+)
+
+// patience covers a restart of Redis.
+const patience = 10 * time.Second
+
+// DB is the database.
+type DB struct {
+	// Redis is for commands inside Try.
+	Redis   redis.UniversalClient
+	watches watches
+}
+
+// Open returns the database at url. It connects on first use.
+func Open(url string) (*DB, error) {
+	options, err := redis.ParseURL(url)
+	if err != nil {
+		return nil, fmt.Errorf("redis.url: %w", err)
+	}
+	options.ContextTimeoutEnabled = true
+	// Try retries by itself, for longer.
+	options.MaxRetries = -1
+	return &DB{Redis: redis.NewClient(options)}, nil
+}
+
+// Close ends the connections to Redis.
+func (db *DB) Close() error { return db.Redis.Close() }
+
+// GlobalKey is a key of the whole deployment.
+func GlobalKey(parts ...string) string { return "coppice:" + strings.Join(parts, ":") }
+
+// OrgKey is a key of an organisation.
+func OrgKey(org string, parts ...string) string {
+	return "coppice:{" + org + "}:" + strings.Join(parts, ":")
+}
+
+// Try runs commands that can be repeated, until Redis is there to answer them.
+// An absent key is not an error.
+func Try(ctx context.Context, commands func() error) error {
+	return rpc.Retry(ctx, patience, func() error {
+		err := commands()
+		var refusal redis.Error
+		switch {
+		case err == nil || errors.Is(err, redis.Nil):
+			return nil
+		case ctx.Err() != nil:
+			return status.FromContextError(ctx.Err()).Err()
+		case errors.As(err, &refusal) && !redis.IsLoadingError(err):
+			return status.Errorf(codes.Internal, "the database refused: %v", err)
+		default:
+			return status.Errorf(codes.Unavailable, "the database cannot be reached: %v", err)
+		}
+	})
+}
+
+// Get is Try for one command with a result.
+func Get[T any](ctx context.Context, command func() (T, error)) (result T, err error) {
+	err = Try(ctx, func() (err error) {
+		result, err = command()
+		return err
+	})
+	return result, err
+}
+
+// Field reads a hash's field, which is empty if it is absent.
+func (db *DB) Field(ctx context.Context, key, name string) (string, error) {
+	return Get(ctx, func() (string, error) { return db.Redis.HGet(ctx, key, name).Result() })
+}
+
+// Read decodes a hash's field into r. It returns the field too, which is empty
+// if it is absent, for Txn.Guard.
+func (db *DB) Read(ctx context.Context, key, name string, r record.Record) (string, error) {
+	data, err := db.Field(ctx, key, name)
+	if err != nil || data == "" {
+		return "", err
+	}
+	return data, record.Unmarshal([]byte(data), r)
+}
+
+// Claim writes r into a hash's field unless another writer was first, in which
+// case r becomes what they wrote.
+func (db *DB) Claim(ctx context.Context, key, name string, r record.Record) error {
+	data, err := record.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if err := Try(ctx, func() error { return db.Redis.HSetNX(ctx, key, name, data).Err() }); err != nil {
+		return err
+	}
+	_, err = db.Read(ctx, key, name, r)
+	return err
+}
+
+// Members lists a set.
+func (db *DB) Members(ctx context.Context, key string) ([]string, error) {
+	return Get(ctx, func() ([]string, error) { return db.Redis.SMembers(ctx, key).Result() })
+}

@@ -1,0 +1,70 @@
+package database
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/coppice/coppice/internal/record"
+)
+
+// ErrConflict means that something that a transaction had read has changed.
+var ErrConflict = errors.New("the record has changed")
+
+//go:embed commit.lua
+var commitSource string
+
+var commitScript = redis.NewScript(commitSource)
+
+// Txn is changes to one organisation's keys that happen together or not at all.
+type Txn struct {
+	db      *DB
+	org, id string
+
+	guardKeys, commandKeys []string
+	guardArgs, commandArgs []any
+	err                    error
+}
+
+// Begin starts a transaction. Of those with one id in ten minutes, one is applied.
+func (db *DB) Begin(org, id string) *Txn {
+	return &Txn{db: db, org: org, id: id}
+}
+
+// Commit applies the transaction, or returns ErrConflict. After any other error
+// it may or may not have been applied, and committing it again is safe.
+func (t *Txn) Commit(ctx context.Context) error {
+	if t.err != nil {
+		return t.err
+	}
+	keys := slices.Concat([]string{t.Key("txn", t.id)}, t.guardKeys, t.commandKeys)
+	args := slices.Concat([]any{len(t.guardKeys)}, t.guardArgs, t.commandArgs)
+	applied, err := Get(ctx, func() (bool, error) { return commitScript.Run(ctx, t.db.Redis, keys, args...).Bool() })
+	if err == nil && !applied {
+		return ErrConflict
+	}
+	return err
+}
+
+// Key is a key of the transaction's organisation.
+func (t *Txn) Key(parts ...string) string { return OrgKey(t.org, parts...) }
+
+// Guard requires a hash's field to have a value, or with an empty one to be absent.
+func (t *Txn) Guard(key, field, value string) {
+	t.guardKeys, t.guardArgs = append(t.guardKeys, key), append(t.guardArgs, field, value)
+}
+
+// Do adds a command.
+func (t *Txn) Do(command, key string, args ...any) {
+	t.commandKeys, t.commandArgs = append(t.commandKeys, key), append(append(t.commandArgs, command, len(args)), args...)
+}
+
+// Encode returns r as a command's argument. Commit reports a failure.
+func (t *Txn) Encode(r record.Record) []byte {
+	data, err := record.Marshal(r)
+	t.err = errors.Join(t.err, err)
+	return data
+}
