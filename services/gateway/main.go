@@ -15,12 +15,12 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
 	"github.com/coppice/coppice/services/gateway/internal/sandbox"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 )
 
 func main() {

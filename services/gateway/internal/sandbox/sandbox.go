@@ -17,6 +17,7 @@ import (
 
 	"github.com/coppice/coppice/internal/guestnet"
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/internal/wire"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -25,7 +26,6 @@ import (
 	"github.com/coppice/coppice/services/gateway/internal/limit"
 	"github.com/coppice/coppice/services/gateway/internal/names"
 	"github.com/coppice/coppice/services/gateway/internal/relay"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 	"github.com/coppice/coppice/services/gateway/internal/web"
 )
 

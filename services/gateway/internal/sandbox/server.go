@@ -14,12 +14,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/internal/wire"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 )
 
 // acceptDelay is the wait after a failed accept, as when files have run out.

@@ -12,10 +12,10 @@ import (
 	"strings"
 
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/upstream"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/judge"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 )
 
 // LimitRule is the rule that a session may have only so much under way.

@@ -12,11 +12,11 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/judge"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 )
 
 const (

@@ -8,8 +8,8 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
-	"github.com/coppice/coppice/services/gateway/internal/upstream"
 )
 
 const (
