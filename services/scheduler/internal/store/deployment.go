@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -18,21 +19,21 @@ import (
 
 // Organisations lists the organisations.
 func (s *Store) Organisations(ctx context.Context) ([]string, error) {
-	return s.members(ctx, globalKey("organisations"))
+	return s.db.Members(ctx, database.GlobalKey("organisations"))
 }
 
 // PutKey lets an API key act for an organisation, which is made if it is new.
 func (s *Store) PutKey(ctx context.Context, key, org string) error {
-	if err := try(ctx, func() error { return s.redis.SAdd(ctx, globalKey("organisations"), org).Err() }); err != nil {
+	if err := database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() }); err != nil {
 		return err
 	}
-	return s.write(ctx, globalKey("keys"), keyDigest(key), &recordv1.Key{Organisation: org})
+	return s.write(ctx, database.GlobalKey("keys"), keyDigest(key), &recordv1.Key{Organisation: org})
 }
 
 // KeyOwner returns an API key's organisation, which is empty for an unknown key.
 func (s *Store) KeyOwner(ctx context.Context, key string) (string, error) {
 	r := &recordv1.Key{}
-	_, err := s.read(ctx, globalKey("keys"), keyDigest(key), r)
+	_, err := s.read(ctx, database.GlobalKey("keys"), keyDigest(key), r)
 	return r.GetOrganisation(), err
 }
 
@@ -41,14 +42,14 @@ func keyDigest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byt
 
 // PutNode records a node's report.
 func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
-	return s.write(ctx, globalKey("nodes"), node.GetNode().GetId(), &recordv1.Node{Status: node})
+	return s.write(ctx, database.GlobalKey("nodes"), node.GetNode().GetId(), &recordv1.Node{Status: node})
 }
 
 // Nodes reads every node's last report.
 func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
 	var values []string
-	err := try(ctx, func() (err error) {
-		values, err = s.redis.HVals(ctx, globalKey("nodes")).Result()
+	err := database.Try(ctx, func() (err error) {
+		values, err = s.db.Redis.HVals(ctx, database.GlobalKey("nodes")).Result()
 		return err
 	})
 	var nodes []*nodev1.NodeStatus
@@ -65,7 +66,7 @@ func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
 // Template finds one of the operator's templates by name.
 func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, error) {
 	r := &recordv1.Template{}
-	found, err := s.read(ctx, globalKey("templates"), name, r)
+	found, err := s.read(ctx, database.GlobalKey("templates"), name, r)
 	if err == nil && !found {
 		err = status.Errorf(codes.NotFound, "there is no template %.80q: leave the template out to get \"base\"", name)
 	}
@@ -81,18 +82,18 @@ func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.
 	if current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
 		return nil
 	}
-	return s.write(ctx, globalKey("templates"), name, &recordv1.Template{Template: offered})
+	return s.write(ctx, database.GlobalKey("templates"), name, &recordv1.Template{Template: offered})
 }
 
 // RenewLease says that a scheduler is alive, for that long.
 func (s *Store) RenewLease(ctx context.Context, scheduler string, length time.Duration) error {
-	return try(ctx, func() error { return s.redis.Set(ctx, globalKey("scheduler", scheduler), "", length).Err() })
+	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), "", length).Err() })
 }
 
 // HasLease reports whether a scheduler is alive.
 func (s *Store) HasLease(ctx context.Context, scheduler string) (alive bool, err error) {
-	err = try(ctx, func() error {
-		count, err := s.redis.Exists(ctx, globalKey("scheduler", scheduler)).Result()
+	err = database.Try(ctx, func() error {
+		count, err := s.db.Redis.Exists(ctx, database.GlobalKey("scheduler", scheduler)).Result()
 		alive = count > 0
 		return err
 	})

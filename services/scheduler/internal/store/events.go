@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -27,17 +28,17 @@ var cursorPattern = regexp.MustCompile(`^\d{1,18}-\d{1,18}$`)
 // AddEvent records an event. It must come before a DeleteSession of its session.
 func (t *Txn) AddEvent(event *coppicev1.Event) {
 	event.Time = timestamppb.Now()
-	data := t.encode(&recordv1.Event{Event: event})
-	t.do("XADD", t.key("events"), "MAXLEN", "~", eventsPerOrganisation, "*", "record", data)
-	t.do("XADD", t.key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
+	data := t.db.Encode(&recordv1.Event{Event: event})
+	t.db.Do("XADD", t.db.Key("events"), "MAXLEN", "~", eventsPerOrganisation, "*", "record", data)
+	t.db.Do("XADD", t.db.Key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
 }
 
 // Events returns the next few events after a cursor: those of one session, or
 // with an empty id those of all.
 func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*coppicev1.Event, error) {
-	stream, start := orgKey(org, "events"), "-"
+	stream, start := database.OrgKey(org, "events"), "-"
 	if sessionID != "" {
-		stream = orgKey(org, "events", sessionID)
+		stream = database.OrgKey(org, "events", sessionID)
 	}
 	if after != "" {
 		if !cursorPattern.MatchString(after) {
@@ -46,8 +47,8 @@ func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*co
 		start = "(" + after
 	}
 	var messages []redis.XMessage
-	err := try(ctx, func() (err error) {
-		messages, err = s.redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
+	err := database.Try(ctx, func() (err error) {
+		messages, err = s.db.Redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
 		return err
 	})
 	var events []*coppicev1.Event

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -30,8 +31,8 @@ func (s *Store) Policy(ctx context.Context, org, name string) (*coppicev1.Policy
 // any of the organisation's policies has changed.
 func (s *Store) PolicyAndRevision(ctx context.Context, org, name string) (*coppicev1.Policy, uint64, error) {
 	var values []any
-	err := try(ctx, func() (err error) {
-		values, err = s.redis.HMGet(ctx, orgKey(org, "policies"), revisionField, name).Result()
+	err := database.Try(ctx, func() (err error) {
+		values, err = s.db.Redis.HMGet(ctx, database.OrgKey(org, "policies"), revisionField, name).Result()
 		return err
 	})
 	if err != nil {
@@ -48,9 +49,9 @@ func (s *Store) PolicyAndRevision(ctx context.Context, org, name string) (*coppi
 
 // PolicyNames returns up to count names that sort after a given one.
 func (s *Store) PolicyNames(ctx context.Context, org, after string, count int) (names []string, err error) {
-	err = try(ctx, func() error {
-		names, err = s.redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: orgKey(org, "policy-names"), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(count),
+	err = database.Try(ctx, func() error {
+		names, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
+			Key: database.OrgKey(org, "policy-names"), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(count),
 		}).Result()
 		return err
 	})
@@ -59,14 +60,14 @@ func (s *Store) PolicyNames(ctx context.Context, org, after string, count int) (
 
 // PutPolicy writes a policy.
 func (t *Txn) PutPolicy(policy *coppicev1.Policy) {
-	t.do("HSET", t.key("policies"), policy.GetName(), t.encode(&recordv1.Policy{Policy: policy}))
-	t.do("ZADD", t.key("policy-names"), 0, policy.GetName())
-	t.do("HINCRBY", t.key("policies"), revisionField, 1)
+	t.db.Do("HSET", t.db.Key("policies"), policy.GetName(), t.db.Encode(&recordv1.Policy{Policy: policy}))
+	t.db.Do("ZADD", t.db.Key("policy-names"), 0, policy.GetName())
+	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
 }
 
 // DeletePolicy removes a policy.
 func (t *Txn) DeletePolicy(name string) {
-	t.do("HDEL", t.key("policies"), name)
-	t.do("ZREM", t.key("policy-names"), name)
-	t.do("HINCRBY", t.key("policies"), revisionField, 1)
+	t.db.Do("HDEL", t.db.Key("policies"), name)
+	t.db.Do("ZREM", t.db.Key("policy-names"), name)
+	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -65,7 +66,7 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 	id := idOrName
 	if !ids.Session.Is(id) {
 		var err error
-		if id, err = s.field(ctx, orgKey(org, "names"), idOrName); err != nil {
+		if id, err = s.db.Field(ctx, database.OrgKey(org, "names"), idOrName); err != nil {
 			return nil, err
 		}
 	}
@@ -82,10 +83,10 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 // Sessions reads those of the sessions that exist, by id.
 func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[string]*Session, error) {
 	replies := map[string]*redis.MapStringStringCmd{}
-	err := try(ctx, func() error {
-		_, err := s.redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+	err := database.Try(ctx, func() error {
+		_, err := s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for _, id := range list {
-				replies[id] = pipe.HGetAll(ctx, orgKey(org, "session", id))
+				replies[id] = pipe.HGetAll(ctx, database.OrgKey(org, "session", id))
 			}
 			return nil
 		})
@@ -111,7 +112,7 @@ func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[st
 
 // ListSessions returns a page of sessions, and the token of the next.
 func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.ListSessionsRequest, size int) ([]*coppicev1.Session, string, error) {
-	index := orgKey(org, "sessions")
+	index := database.OrgKey(org, "sessions")
 	if labels := query.GetLabels(); len(labels) > 0 {
 		name := slices.Min(slices.Collect(maps.Keys(labels)))
 		index = labelIndex(org, name, labels[name])
@@ -160,33 +161,33 @@ func matches(session *Session, query *coppicev1.ListSessionsRequest) bool {
 
 // Pending lists the sessions that have an operation in progress.
 func (s *Store) Pending(ctx context.Context, org string) ([]string, error) {
-	return s.members(ctx, orgKey(org, "pending"))
+	return s.db.Members(ctx, database.OrgKey(org, "pending"))
 }
 
 // PlacedOn lists the sessions that run or are paused on a node.
 func (s *Store) PlacedOn(ctx context.Context, org, node string) ([]string, error) {
-	return s.members(ctx, orgKey(org, "placed", node))
+	return s.db.Members(ctx, database.OrgKey(org, "placed", node))
 }
 
 // PutSession writes a session. A new one's name must be free.
 func (t *Txn) PutSession(session *Session) {
 	id := session.GetId()
 	session.UpdateTime = timestamppb.Now()
-	t.guard(t.key("session", id), "revision", session.revision)
-	t.do("HSET", t.key("session", id), "revision", t.id, "record", t.encode(session.Record))
+	t.db.Guard(t.db.Key("session", id), "revision", session.revision)
+	t.db.Do("HSET", t.db.Key("session", id), "revision", t.id, "record", t.db.Encode(session.Record))
 	t.written = append(t.written, session)
 
 	if session.revision == "" {
 		if session.GetName() != "" {
-			t.guard(t.key("names"), session.GetName(), "")
-			t.do("HSET", t.key("names"), session.GetName(), id)
+			t.db.Guard(t.db.Key("names"), session.GetName(), "")
+			t.db.Do("HSET", t.db.Key("names"), session.GetName(), id)
 		}
 		t.index(session)
 	}
 	if session.Record.GetOperation() != nil {
-		t.do("SADD", t.key("pending"), id)
+		t.db.Do("SADD", t.db.Key("pending"), id)
 	} else {
-		t.do("SREM", t.key("pending"), id)
+		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.place(session, session.placement())
 }
@@ -201,43 +202,43 @@ func (t *Txn) Relabel(session *Session, labels map[string]string) {
 // DeleteSession removes a session and its snapshots' records.
 func (t *Txn) DeleteSession(session *Session) {
 	id := session.GetId()
-	t.guard(t.key("session", id), "revision", session.revision)
+	t.db.Guard(t.db.Key("session", id), "revision", session.revision)
 	for _, part := range []string{"session", "snapshots", "snapshot-names", "snapshot-order"} {
-		t.do("UNLINK", t.key(part, id))
+		t.db.Do("UNLINK", t.db.Key(part, id))
 	}
 	if session.GetName() != "" {
-		t.do("HDEL", t.key("names"), session.GetName())
+		t.db.Do("HDEL", t.db.Key("names"), session.GetName())
 	}
 	t.unindex(session)
-	t.do("SREM", t.key("pending"), id)
-	t.do("EXPIRE", t.key("events", id), int(deletedEventsKept.Seconds()))
+	t.db.Do("SREM", t.db.Key("pending"), id)
+	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletedEventsKept.Seconds()))
 	t.place(session, "")
 }
 
 func (t *Txn) place(session *Session, node string) {
 	if session.placedOn != node && session.placedOn != "" {
-		t.do("SREM", t.key("placed", session.placedOn), session.GetId())
+		t.db.Do("SREM", t.db.Key("placed", session.placedOn), session.GetId())
 	}
 	if session.placedOn != node && node != "" {
-		t.do("SADD", t.key("placed", node), session.GetId())
+		t.db.Do("SADD", t.db.Key("placed", node), session.GetId())
 	}
-	t.do("PUBLISH", t.key("changes"), session.GetId())
+	t.db.Do("PUBLISH", t.db.Key("changes"), session.GetId())
 }
 
 func (t *Txn) index(session *Session) {
 	for _, index := range t.indexes(session) {
-		t.do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+		t.db.Do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
 	}
 }
 
 func (t *Txn) unindex(session *Session) {
 	for _, index := range t.indexes(session) {
-		t.do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+		t.db.Do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
 	}
 }
 
 func (t *Txn) indexes(session *Session) []string {
-	list := []string{t.key("sessions")}
+	list := []string{t.db.Key("sessions")}
 	for name, value := range session.GetLabels() {
 		list = append(list, labelIndex(t.org, name, value))
 	}
@@ -245,5 +246,5 @@ func (t *Txn) indexes(session *Session) []string {
 }
 
 func labelIndex(org, name, value string) string {
-	return orgKey(org, "label", fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q=%q", name, value))))
+	return database.OrgKey(org, "label", fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q=%q", name, value))))
 }

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -17,12 +18,12 @@ func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string)
 	org, id := session.GetOrganisation(), idOrName
 	if !ids.Snapshot.Is(id) {
 		var err error
-		if id, err = s.field(ctx, orgKey(org, "snapshot-names", session.GetId()), idOrName); err != nil {
+		if id, err = s.db.Field(ctx, database.OrgKey(org, "snapshot-names", session.GetId()), idOrName); err != nil {
 			return nil, err
 		}
 	}
 	snapshot := &recordv1.Snapshot{}
-	found, err := s.read(ctx, orgKey(org, "snapshots", session.GetId()), id, snapshot)
+	found, err := s.read(ctx, database.OrgKey(org, "snapshots", session.GetId()), id, snapshot)
 	if err == nil && !found {
 		err = status.Errorf(codes.NotFound, "session %s has no snapshot %.80q: list its snapshots to see their ids and names", session.GetId(), idOrName)
 	}
@@ -35,7 +36,7 @@ func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string)
 // ListSnapshots returns a page of a session's snapshots, and the token of the next.
 func (s *Store) ListSnapshots(ctx context.Context, session *Session, token string, size int) ([]*recordv1.Snapshot, string, error) {
 	org := session.GetOrganisation()
-	members, err := s.before(ctx, orgKey(org, "snapshot-order", session.GetId()), token, size+1)
+	members, err := s.before(ctx, database.OrgKey(org, "snapshot-order", session.GetId()), token, size+1)
 	if err != nil || len(members) == 0 {
 		return nil, "", err
 	}
@@ -46,8 +47,8 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 		members[i] = indexedID(member)
 	}
 	var values []any
-	err = try(ctx, func() error {
-		values, err = s.redis.HMGet(ctx, orgKey(org, "snapshots", session.GetId()), members...).Result()
+	err = database.Try(ctx, func() error {
+		values, err = s.db.Redis.HMGet(ctx, database.OrgKey(org, "snapshots", session.GetId()), members...).Result()
 		return err
 	})
 	var page []*recordv1.Snapshot
@@ -64,26 +65,26 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 // whose revision guards all its snapshots.
 func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
-	t.do("HSET", t.key("snapshots", session), snapshot.GetId(), t.encode(r))
-	t.do("ZADD", t.key("snapshot-order", session), 0, indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	t.db.Do("HSET", t.db.Key("snapshots", session), snapshot.GetId(), t.db.Encode(r))
+	t.db.Do("ZADD", t.db.Key("snapshot-order", session), 0, indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
 	if snapshot.GetName() != "" {
-		t.do("HSET", t.key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
+		t.db.Do("HSET", t.db.Key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
 	}
 }
 
 // DeleteSnapshot removes a snapshot's record, under the same rule as PutSnapshot.
 func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
-	t.do("HDEL", t.key("snapshots", session), snapshot.GetId())
-	t.do("ZREM", t.key("snapshot-order", session), indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	t.db.Do("HDEL", t.db.Key("snapshots", session), snapshot.GetId())
+	t.db.Do("ZREM", t.db.Key("snapshot-order", session), indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
 	if snapshot.GetName() != "" {
-		t.do("HDEL", t.key("snapshot-names", session), snapshot.GetName())
+		t.db.Do("HDEL", t.db.Key("snapshot-names", session), snapshot.GetName())
 	}
 }
 
 // AddGarbage notes that a node has snapshots to remove.
 func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
-	t.do("SADD", t.key("garbage"), t.encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
+	t.db.Do("SADD", t.db.Key("garbage"), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
 }
 
 // CollectGarbage offers some of the garbage to remove, and forgets what that has
@@ -91,8 +92,8 @@ func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
 func (s *Store) CollectGarbage(ctx context.Context, org string, remove func(*recordv1.Garbage) bool) (removed int, err error) {
 	const batch = 64
 	var members []string
-	err = try(ctx, func() error {
-		members, err = s.redis.SRandMemberN(ctx, orgKey(org, "garbage"), batch).Result()
+	err = database.Try(ctx, func() error {
+		members, err = s.db.Redis.SRandMemberN(ctx, database.OrgKey(org, "garbage"), batch).Result()
 		return err
 	})
 	for _, member := range members {
@@ -101,7 +102,7 @@ func (s *Store) CollectGarbage(ctx context.Context, org string, remove func(*rec
 			return removed, err
 		}
 		if remove(garbage) {
-			if err := try(ctx, func() error { return s.redis.SRem(ctx, orgKey(org, "garbage"), member).Err() }); err != nil {
+			if err := database.Try(ctx, func() error { return s.db.Redis.SRem(ctx, database.OrgKey(org, "garbage"), member).Err() }); err != nil {
 				return removed, err
 			}
 			removed++
