@@ -81,14 +81,13 @@ func (e *Exchange) Scrub(resp *http.Response) error {
 	}
 	if err := e.scrubber.Response(resp); err != nil {
 		return refuse(http.StatusBadGateway, "response-not-inspectable",
-			"%s knows a secret, and its response can't be checked for it: %s", e.target.host, e.Mask(err.Error()))
+			"%s knows a secret, and its response can't be checked for it: %s", e.target.host, e.mask(err.Error()))
 	}
 	return nil
 }
 
-// Mask takes secrets out of a text that may quote the request or the response, such
-// as an error from sending it.
-func (e *Exchange) Mask(text string) string { return scrub.Source(e.needles).Text(text) }
+// mask takes secrets out of a text that may quote the response.
+func (e *Exchange) mask(text string) string { return scrub.Source(e.needles).Text(text) }
 
 // needles are those from the start of the exchange, and any that have come since.
 func (e *Exchange) needles() []*scrub.Needle {

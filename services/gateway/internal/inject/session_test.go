@@ -34,7 +34,7 @@ func TestTheFirstRequestWaitsForTheGrants(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "Bearer "+value, req.Header.Get("Authorization"))
 	assert.Equal(t, []string{"TOKEN"}, exchange.Secrets())
-	assert.Equal(t, "failed: "+stars, exchange.Mask("failed: "+value))
+	assert.Equal(t, "failed: "+stars, exchange.mask("failed: "+value))
 }
 
 func TestWhileTheServiceIsAway(t *testing.T) {
@@ -63,7 +63,7 @@ func TestRotationAndRevocation(t *testing.T) {
 	require.NoError(t, err)
 	r.grant(secret("second", inBearer))
 	assert.Equal(t, "Bearer second", r.prepared(bearer("https://api.test/")).Header.Get("Authorization"))
-	assert.Equal(t, stars+" ******", earlier.Mask(value+" second"))
+	assert.Equal(t, stars+" ******", earlier.mask(value+" second"))
 
 	r.grant()
 	assert.Empty(t, r.Bindings(t.Context()))

@@ -90,7 +90,7 @@ func TestHeadersAndTrailers(t *testing.T) {
 }
 
 func TestStatusText(t *testing.T) {
-	resp := &http.Response{StatusCode: 401, Status: "401 Bad " + secret, Body: http.NoBody}
+	resp := &http.Response{StatusCode: http.StatusUnauthorized, Status: "401 Bad " + secret, Body: http.NoBody}
 	require.NoError(t, New(httptest.NewRequest(http.MethodHead, "/", nil), sourceOf(secret)).Response(resp))
 	assert.Equal(t, "401 Bad "+stars, resp.Status)
 }
@@ -196,7 +196,7 @@ func FuzzRanges(f *testing.F) {
 	f.Fuzz(func(t *testing.T, asked, answered string) {
 		req := httptest.NewRequest(http.MethodGet, "/", nil)
 		req.Header.Set("Range", asked)
-		resp := &http.Response{StatusCode: 206, Header: http.Header{"Content-Range": {answered}}, Body: io.NopCloser(strings.NewReader(secret))}
+		resp := &http.Response{StatusCode: http.StatusPartialContent, Header: http.Header{"Content-Range": {answered}}, Body: io.NopCloser(strings.NewReader(secret))}
 		if New(req, sourceOf(secret)).Response(resp) == nil {
 			got, _ := io.ReadAll(resp.Body)
 			require.Empty(t, strings.Trim(string(got), "*"))
