@@ -30,7 +30,7 @@ func authority(credentials credentialsv1.GrantServiceClient) func(context.Contex
 			}
 			return err
 		})
-		if err != nil && status.Code(err) != codes.Unimplemented { // TEMPORARY
+		if err != nil {
 			return nil, status.Errorf(codes.Aborted, "get the gateway's certificate authority: %s", status.Convert(err).Message())
 		}
 		return known.Load().GetCertificatePem(), nil
