@@ -5,8 +5,6 @@ package main
 import (
 	"context"
 	"errors"
-	"net"
-	"net/http"
 	"path/filepath"
 
 	"github.com/coppice/coppice/internal/config"
@@ -26,6 +24,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if !filepath.IsAbs(own.StateDir) {
 		return errors.New("credentials.state_dir must be an absolute path")
 	}
+	providers, err := oauth.NewProviders(settings.Gateway)
+	if err != nil {
+		return err
+	}
 	db, err := database.Open(settings.Redis.URL)
 	if err != nil {
 		return err
@@ -36,6 +38,5 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer pair.Close()
-	closed := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) { return nil, errors.ErrUnsupported }}
-	return server.Run(ctx, own, db, pair, oauth.Providers{Transport: closed})
+	return server.Run(ctx, own, db, pair, providers)
 }

@@ -4,12 +4,15 @@ package oauth
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/oauth2"
@@ -17,6 +20,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -32,9 +37,27 @@ const (
 var errorCodes = []string{"invalid_request", "invalid_client", "invalid_grant", "unauthorized_client", "unsupported_grant_type", "invalid_scope"}
 
 // Providers reaches token endpoints.
-type Providers struct {
-	// Transport must refuse the addresses that a sandbox may not reach.
-	Transport http.RoundTripper
+type Providers struct{ client *http.Client }
+
+// NewProviders reaches only the addresses that the gateway would.
+func NewProviders(settings config.Gateway) (Providers, error) {
+	dialer, err := upstream.NewDialer(settings)
+	if err != nil {
+		return Providers{}, err
+	}
+	return Providers{client: &http.Client{
+		Timeout: timeout,
+		// A redirect would take the form, with its secrets, to another host.
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		Transport: &http.Transport{
+			DialContext: func(ctx context.Context, _, hostPort string) (net.Conn, error) {
+				return dialer.Dial(ctx, strings.ToLower(hostPort))
+			},
+			TLSClientConfig: &tls.Config{RootCAs: dialer.Roots},
+			// On a stale connection, nobody could tell whether a token had been spent.
+			DisableKeepAlives: true,
+		},
+	}}, nil
 }
 
 // Check refuses a client whose addresses could leak a code or a token.
@@ -59,15 +82,15 @@ func isLoopback(host string) bool {
 }
 
 func configOf(client *coppicev1.OAuthClient) *oauth2.Config {
-	config := &oauth2.Config{
+	c := &oauth2.Config{
 		ClientID: client.GetClientId(), ClientSecret: client.GetClientSecret(),
 		Scopes: client.GetScopes(), RedirectURL: client.GetRedirectUrl(),
 		Endpoint: oauth2.Endpoint{AuthURL: client.GetAuthorizationUrl(), TokenURL: client.GetTokenUrl()},
 	}
-	if config.ClientSecret == "" {
-		config.Endpoint.AuthStyle = oauth2.AuthStyleInParams
+	if c.ClientSecret == "" {
+		c.Endpoint.AuthStyle = oauth2.AuthStyleInParams
 	}
-	return config
+	return c
 }
 
 // Link is where the person signs in.
@@ -88,11 +111,7 @@ func (p Providers) Refresh(ctx context.Context, old *credentialsv1.OAuthState) (
 }
 
 func (p Providers) using(ctx context.Context) context.Context {
-	return context.WithValue(ctx, oauth2.HTTPClient, &http.Client{
-		Transport: p.Transport, Timeout: timeout,
-		// A redirect would take the form, with its secrets, to another host.
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	})
+	return context.WithValue(ctx, oauth2.HTTPClient, p.client)
 }
 
 // keep plans the refresh for half a token's life, which leaves time to try again.
@@ -121,8 +140,8 @@ func explain(err error) error {
 		}
 		return status.Errorf(codes.FailedPrecondition, "the provider refused with %s: check the token URL and the client's id and secret", answer)
 	}
-	if failure, ok := errors.AsType[*url.Error](err); ok {
-		return status.Errorf(codes.FailedPrecondition, "the token URL cannot be reached: %.300v", failure.Err)
+	if errors.As(err, new(*url.Error)) {
+		return status.Error(codes.FailedPrecondition, "the token URL's host cannot be reached: "+upstream.Explain(err))
 	}
 	return status.Error(codes.FailedPrecondition, "the provider's answer holds no token: check the token URL")
 }
