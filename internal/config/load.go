@@ -42,6 +42,7 @@ func (c *Config) check() error {
 	need((tls.CertFile == "") == (tls.KeyFile == ""), "scheduler.tls needs both cert_file and key_file")
 	need(c.Scheduler.NodeTimeout > 0, "scheduler.node_timeout must be above zero")
 	need(size.CPUs > 0 && size.Memory > 0 && size.Disk > 0, "scheduler.default_size needs cpus, memory and disk above zero")
+	need(size.Memory%units.MiB == 0 && size.Disk%units.MiB == 0, "scheduler.default_size needs memory and disk in whole MiB")
 	need(c.Node.ID != "", "node.id must not be empty")
 	need(c.Node.PoolSize >= 0, "node.pool_size must not be negative")
 	need(c.Node.MaxProcesses > 0, "node.max_processes must be above zero")

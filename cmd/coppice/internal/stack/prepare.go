@@ -8,7 +8,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
+	"syscall"
 
+	"github.com/docker/go-units"
 	"github.com/google/renameio/v2"
 	"go.yaml.in/yaml/v3"
 
@@ -42,6 +45,9 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 		if err := mounts.Bind(path, s.runtime("bin", filepath.Base(path))); err != nil {
 			return err
 		}
+	}
+	if err := fitToHost(&conf.Scheduler.DefaultSize, s.volume().Mountpoint); err != nil {
+		return err
 	}
 	s.wire(&conf)
 	if err := s.shareRoots(&conf.Gateway); err != nil {
@@ -101,6 +107,17 @@ func (s *stack) unprivilegedPrograms(conf config.Config) []string {
 		}
 	}
 	return paths
+}
+
+// fitToHost shrinks the default size to what this one node can run.
+func fitToHost(size *config.Size, volume string) error {
+	var stat syscall.Statfs_t
+	if err := syscall.Statfs(volume, &stat); err != nil {
+		return err
+	}
+	size.CPUs = min(size.CPUs, uint32(runtime.NumCPU()))
+	size.Disk = min(size.Disk, config.Bytes(stat.Blocks*uint64(stat.Bsize)/units.MiB*units.MiB))
+	return nil
 }
 
 // wire gives conf the stack's own addresses and paths.
