@@ -20,8 +20,10 @@ import (
 )
 
 // baseArgs end Firecracker when the guest reboots or panics, skip the search for
-// hardware that it lacks, and keep one write from dirtying a huge page.
-const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce transparent_hugepage=madvise"
+// hardware that it lacks, and keep one write from dirtying a huge page. As under
+// gVisor, memory runs out when it is used, not when it is asked for.
+const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce " +
+	"transparent_hugepage=madvise sysctl.vm.overcommit_memory=1"
 
 var neededModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_balloon", "ext4"}
 

@@ -80,7 +80,7 @@ func TestGuestBoots(t *testing.T) {
 func bootUnderQEMU(t *testing.T) (context.Context, *grpc.ClientConn) {
 	d, err := newDriver(t, kernelSettings(t))
 	require.NoError(t, err)
-	// With no other device, the daemon's connection comes back to the relay.
+	// The daemon's connection comes back to the relay.
 	d.settings.ExtraModules = []string{"vsock_loopback"}
 	// On a busy host the kernel could not measure this machine's clock.
 	d.settings.KernelArgs = "rdinit=/relay tsc_early_khz=2000000"

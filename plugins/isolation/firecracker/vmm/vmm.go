@@ -35,7 +35,7 @@ const (
 
 // Client calls one Firecracker. Paths in its calls are those of the jail.
 type Client struct {
-	transport runtime.ClientTransport
+	transport *openapi.Runtime
 	api       operations.ClientIface
 }
 
@@ -105,8 +105,8 @@ func (c *Client) setState(ctx context.Context, state string) error {
 
 // put sends a body that has fields newer than the SDK.
 func (c *Client) put(ctx context.Context, path string, body any) error {
-	_, err := c.transport.Submit(&runtime.ClientOperation{
-		Context: ctx, Method: http.MethodPut, PathPattern: path, Schemes: client.DefaultSchemes,
+	_, err := c.transport.SubmitContext(ctx, &runtime.ClientOperation{
+		Method: http.MethodPut, PathPattern: path, Schemes: client.DefaultSchemes,
 		ConsumesMediaTypes: []string{runtime.JSONMime}, ProducesMediaTypes: []string{runtime.JSONMime},
 		Params: runtime.ClientRequestWriterFunc(func(request runtime.ClientRequest, _ strfmt.Registry) error {
 			// As in the generated calls, only the context limits the time.

@@ -26,11 +26,13 @@ func main() {
 		must(child.Start())
 		must(unix.Exec("/init", os.Args, nil))
 	}
-	// The daemon loads the drivers of both.
+	// The daemon loads the drivers.
 	serial := eventually(func() (*os.File, error) {
 		ports, _ := filepath.Glob("/devices/vport*p1")
 		return os.OpenFile(strings.Join(ports, ""), os.O_RDWR, 0)
 	})
+	// While this is loaded, connections to the host do not come back over loopback.
+	eventually(func() (any, error) { return nil, unix.DeleteModule("vmw_vsock_virtio_transport", 0) })
 	listener := eventually(func() (int, error) { return unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM, 0) })
 	must(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: port}))
 	must(unix.Listen(listener, 1))
