@@ -143,7 +143,7 @@ func (s *sandbox) inspect(conn *limit.Conn, q judge.Question, refusal *inject.Re
 		return
 	}
 	if refusal == nil {
-		refusal = &inject.Refusal{Rule: "http-only", Reason: fmt.Sprintf("port %d of %s is allowed for HTTP; allow it as opaque for other protocols", q.Port, q.Host)}
+		refusal = &inject.Refusal{Rule: "http-only", Reason: fmt.Sprintf("port %d of %s is allowed for HTTP alone; for other protocols allow tcp://%[2]s:%[1]d", q.Port, q.Host)}
 		// To connect and leave without a word, as a port check does, is no offence.
 		if len(start) > 0 {
 			s.recordDenial(q, refusal.Rule, refusal.Reason)

@@ -33,7 +33,7 @@ func Explain(refusal *inject.Refusal) string {
 
 func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	defer logPanic()
-	conn := in.Context().Value(connKey{}).(*Conn)
+	conn := connOf(in)
 	q, refusal := question(conn, in)
 	var err error = refusal
 	if refusal == nil {
@@ -114,7 +114,12 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 		response.Header.Set("Connection", "close")
 	}
 	if respond(w, response, streaming) != nil {
-		panic(http.ErrAbortHandler) // The guest must not take a part for the whole.
+		// The guest must not take a part for the whole, and to HTTP/1.0 an orderly
+		// close is the end of the body.
+		if !in.ProtoAtLeast(1, 1) {
+			connOf(in).Abort()
+		}
+		panic(http.ErrAbortHandler)
 	}
 	return nil
 }

@@ -56,6 +56,8 @@ type Proxy struct {
 
 type connKey struct{}
 
+func connOf(in *http.Request) *Conn { return in.Context().Value(connKey{}).(*Conn) }
+
 // New returns a proxy whose upstream connections end with ctx.
 func New(ctx context.Context, j *judge.Judge, signer *authority.Authority, dialer *upstream.Dialer, maxRequests int) *Proxy {
 	p := &Proxy{judge: j, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests)}

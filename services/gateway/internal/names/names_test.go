@@ -1,0 +1,103 @@
+package names
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"testing"
+
+	"github.com/miekg/dns"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+type notes struct {
+	credentialsv1.GrantServiceClient
+	kept map[string][]byte // Nil while the service is away.
+}
+
+func (n *notes) PutNote(_ context.Context, r *credentialsv1.PutNoteRequest, _ ...grpc.CallOption) (*credentialsv1.PutNoteResponse, error) {
+	if n.kept == nil {
+		return nil, status.Error(codes.Unavailable, "away")
+	}
+	if n.kept[r.GetKey()] == nil || !r.GetIfAbsent() {
+		n.kept[r.GetKey()] = r.GetValue()
+	}
+	return &credentialsv1.PutNoteResponse{Value: n.kept[r.GetKey()]}, nil
+}
+
+func (n *notes) GetNote(_ context.Context, r *credentialsv1.GetNoteRequest, _ ...grpc.CallOption) (*credentialsv1.GetNoteResponse, error) {
+	if n.kept[r.GetKey()] == nil {
+		return nil, status.Error(codes.NotFound, "absent")
+	}
+	return &credentialsv1.GetNoteResponse{Value: n.kept[r.GetKey()]}, nil
+}
+
+func (n *notes) book() *Book { return NewBook(n, func() *credentialsv1.Subject { return nil }) }
+
+func TestNamesThatCollideKeepTheirOwnAddressesInForks(t *testing.T) {
+	var pair []string
+	for seen, i := map[netip.Addr]string{}, 0; pair == nil; i++ {
+		name := fmt.Sprint("n", i, ".test")
+		if other, ok := seen[derive(name, 0)]; ok {
+			pair = []string{other, name}
+		}
+		seen[derive(name, 0)] = name
+	}
+	lineage := &notes{kept: map[string][]byte{}}
+	for _, name := range append(pair, pair...) {
+		address, _, err := lineage.book().Address(t.Context(), name, true)
+		require.NoError(t, err)
+		host, err := lineage.book().Host(t.Context(), address)
+		require.NoError(t, err)
+		require.Equal(t, name, host)
+	}
+	require.Len(t, lineage.kept, 2)
+}
+
+func TestOnlyAllowedNamesAreNotedAndAnOutageIsMadeUpFor(t *testing.T) {
+	lineage := &notes{}
+	book := lineage.book()
+	address, lasting, err := book.Address(t.Context(), "api.test", true)
+	require.NoError(t, err)
+	require.False(t, lasting)
+	require.True(t, madeUp.Contains(address))
+
+	lineage.kept = map[string][]byte{}
+	for name, keep := range map[string]bool{"api.test": true, "denied.test": false} {
+		_, lasting, err = book.Address(t.Context(), name, keep)
+		require.NoError(t, err)
+		require.Equal(t, keep, lasting)
+	}
+	require.Equal(t, map[string][]byte{"address/v1/" + address.String(): []byte("api.test")}, lineage.kept)
+}
+
+// The only record that a guest ever gets is a made-up address.
+func FuzzAnswer(f *testing.F) {
+	for name, kind := range map[string]uint16{"API.test.": dns.TypeA, "api.test.": dns.TypeAAAA, "x.test.": dns.TypeTXT, `a\.b\000.`: dns.TypeA, ".": dns.TypeNS} {
+		packet, err := new(dns.Msg).SetQuestion(name, kind).Pack()
+		require.NoError(f, err)
+		f.Add(packet)
+	}
+	f.Fuzz(func(t *testing.T, packet []byte) {
+		server := Server{Book: new(notes).book(), Allowed: func(_ context.Context, name string) bool {
+			require.Regexp(t, `^[a-z0-9_.-]{1,253}$`, name)
+			return true
+		}}
+		packed := server.Answer(t.Context(), packet)
+		if packed == nil {
+			return
+		}
+		var reply dns.Msg
+		require.NoError(t, reply.Unpack(packed))
+		require.LessOrEqual(t, len(packed), dns.MinMsgSize)
+		for _, record := range reply.Answer {
+			require.Equal(t, dns.TypeA, reply.Question[0].Qtype)
+			require.True(t, madeUp.Contains(netip.MustParseAddr(record.(*dns.A).A.String())))
+		}
+	})
+}

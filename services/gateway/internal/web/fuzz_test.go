@@ -1,0 +1,57 @@
+package web
+
+import (
+	"bufio"
+	"bytes"
+	"net/http"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
+)
+
+func TestNormalisePath(t *testing.T) {
+	for raw, want := range map[string]string{
+		"/": "/", "/a/": "/a/", "//a///b": "/a/b", "/a/./b/../c": "/a/c", "/../../a": "/a", "/a/b/..": "/a/", "/a/%2E%2e/b": "/b",
+		"/%41%7e": "/A~", "/@scope%2fname": "/@scope%2Fname", "/a%40b": "/a%40b", "/ü |": "/%C3%BC%20%7C", "/%252e%252e": "/%252e%252e", "/a..b/...": "/a..b/...",
+		"": "", "a": "", "/%": "", "/%4": "", "/%zz": "", "/a%00": "", "/a/..%2Fb": "", `/a\..\b`: "", "/a/..;x/b": "",
+	} {
+		got, err := normalisePath(raw)
+		assert.Equal(t, want, got, raw)
+		assert.Equal(t, want == "", err != nil, raw)
+	}
+}
+
+// Whatever is accepted must, once sent and read again, be the same question.
+func FuzzRequest(f *testing.F) {
+	for _, start := range []string{"GET /a/../%62?c=d&e", "POST http://API.test:80//a%2f|", "GET /?\xff=1", "OPTIONS *", "GET x:y", "CONNECT a:1"} {
+		f.Add(start + " HTTP/1.1\r\nHost: api.test\r\nConnection: upgrade, host\r\nUpgrade: h2c\r\n\r\n")
+	}
+	conn := &Conn{Host: "api.test", Port: 80}
+	f.Fuzz(func(t *testing.T, text string) {
+		in, err := http.ReadRequest(bufio.NewReader(strings.NewReader(text)))
+		if err != nil {
+			return
+		}
+		q, refusal := question(conn, in)
+		record := q.Record(nil)
+		record.QueryNames = queryNames(in.URL.RawQuery)
+		_, err = proto.Marshal(record)
+		require.NoError(t, err)
+
+		var sent bytes.Buffer
+		if refusal != nil || outgoing(t.Context(), in, q, in.Body).Write(&sent) != nil {
+			return
+		}
+		received, err := http.ReadRequest(bufio.NewReader(&sent))
+		require.NoError(t, err)
+		path, _, _ := strings.Cut(received.RequestURI, "?")
+		require.Equal(t, q.Path, path)
+		again, refusal := question(conn, received)
+		require.Nil(t, refusal)
+		require.Equal(t, q, again)
+		require.Contains(t, []string{"", "websocket"}, received.Header.Get("Upgrade"))
+	})
+}

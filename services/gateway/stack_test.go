@@ -1,0 +1,243 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"github.com/coppice/coppice/internal/guestnet"
+	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/testbed"
+	"github.com/coppice/coppice/internal/wire"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	organisation = "default"
+	patience     = 30 * time.Second
+)
+
+// stack is the real gateway and credentials service, in a world of the test's own.
+type stack struct {
+	*world
+	gateway, credentials     *exec.Cmd
+	toGateway, toCredentials *grpc.ClientConn
+	roots                    *x509.CertPool
+}
+
+func newStack(t testing.TB, settings ...string) *stack {
+	s := &stack{world: newWorld(t), roots: x509.NewCertPool()}
+	s.write("config.yaml", fmt.Sprintf(`
+redis: {url: %q}
+credentials: {listen: "unix:%[2]s/credentials.sock", state_dir: %[2]q}
+gateway: {listen: "unix:%[2]s/gateway.sock", wire_listen: "unix:%[2]s/wire.sock",
+  resolver: "127.0.0.1:53", ca_files: ["%[2]s/world.pem"], %s}
+`, testbed.Redis(t), s.dir, strings.Join(settings, ", ")))
+	s.write("resolv.conf", "nameserver "+guestnet.Gateway.Addr().String())
+	s.write("nsswitch.conf", "hosts: dns")
+	t.Cleanup(func() { t.Log(s.logs()) })
+	s.credentials, s.toCredentials = s.start("credentials")
+	s.gateway, s.toGateway = s.start("gateway")
+
+	authority, err := credentialsv1.NewGrantServiceClient(s.toCredentials).GetAuthority(t.Context(), &credentialsv1.GetAuthorityRequest{})
+	require.NoError(t, err)
+	s.write("ca.pem", string(authority.GetCertificatePem()))
+	require.True(t, s.roots.AppendCertsFromPEM(authority.GetCertificatePem()))
+	return s
+}
+
+func (s *stack) start(service string) (*exec.Cmd, *grpc.ClientConn) {
+	log, err := os.OpenFile(s.path("log"), os.O_CREATE|os.O_APPEND|os.O_WRONLY, 0o600)
+	require.NoError(s.t, err)
+	defer log.Close()
+	process := exec.Command(testbed.Bin(s.t, "coppice-"+service), "--config", s.path("config.yaml"))
+	process.Env, process.Stderr = []string{"TMPDIR=" + s.dir}, log
+	require.NoError(s.t, netslot.Enter(s.namespace, process.Start))
+	s.t.Cleanup(func() { kill(process) })
+
+	conn, err := rpc.Dial("unix:" + s.path(service+".sock"))
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { conn.Close() })
+	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
+	defer cancel()
+	_, err = grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{}, grpc.WaitForReady(true))
+	require.NoError(s.t, err)
+	return process, conn
+}
+
+func kill(process *exec.Cmd) {
+	_ = process.Process.Kill()
+	_ = process.Wait()
+}
+
+func (s *stack) logs() string {
+	text, _ := os.ReadFile(s.path("log"))
+	return string(text)
+}
+
+func (s *stack) asUser() context.Context { return rpc.OnBehalfOf(s.t.Context(), organisation) }
+
+func (s *stack) setSecret(name, value string, bindings ...*coppicev1.Binding) {
+	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).SetSecret(s.asUser(), &coppicev1.SetSecretRequest{
+		Secret: &coppicev1.Secret{Name: name, Bindings: bindings}, Value: []byte(value),
+	})
+	require.NoError(s.t, err)
+}
+
+// awaitRecords returns the audit log, a line a record, once it has those wanted.
+func (s *stack) awaitRecords(wanted ...string) string {
+	var lines []string
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		page, err := coppicev1.NewAuditServiceClient(s.toCredentials).ListAuditRecords(s.asUser(), &coppicev1.ListAuditRecordsRequest{PageSize: 1000})
+		require.NoError(s.t, err)
+		lines = nil
+		for _, r := range page.GetRecords() {
+			lines = append(lines, strings.Join(strings.Fields(fmt.Sprintln(
+				strings.TrimPrefix(r.GetAction().String(), "AUDIT_ACTION_"), strings.TrimPrefix(r.GetDecision().GetVerdict().String(), "VERDICT_"),
+				"("+r.GetDecision().GetRule()+")", r.GetHost(), r.GetPort(), r.GetMethod(), r.GetPath(),
+				strings.Join(r.GetQueryNames(), "&"), strings.Join(r.GetSecrets(), ","))), " "))
+		}
+		if !slices.ContainsFunc(wanted, func(line string) bool { return !slices.Contains(lines, line) }) {
+			break
+		}
+	}
+	require.Subset(s.t, lines, wanted)
+	return strings.Join(lines, "\n")
+}
+
+// guest is a network slot, attached as the node would do it.
+type guest struct {
+	*stack
+	inside  string
+	sockets *wire.Sockets
+	node    *net.UnixConn
+	rules   *gatewayv1.Rules
+}
+
+type rule = coppicev1.HostRule
+
+func allow(rules ...*rule) *coppicev1.Egress { return &coppicev1.Egress{Allow: rules} }
+
+func (s *stack) newGuest(egress *coppicev1.Egress) *guest {
+	id := "ses" + strings.ToLower(rand.Text()[:17])
+	network, end := newSlot(s.t, filepath.Join(s.dir, id))
+	sockets, err := wire.Open(end)
+	require.NoError(s.t, err)
+	s.t.Cleanup(sockets.Close)
+	g := &guest{stack: s, inside: network.GetNamespacePath(), sockets: sockets, rules: &gatewayv1.Rules{
+		Revision: 1, Egress: egress, Labels: map[string]string{"team": "blue"},
+		Subject: &credentialsv1.Subject{Organisation: organisation, SessionId: id, LineageId: id},
+	}}
+	g.attach()
+	return g
+}
+
+func newSlot(t testing.TB, dir string) (network *isolationv1.Network, end string) {
+	network, err := netslot.Create(dir, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, netslot.Remove(dir)) })
+	return network, netslot.GatewayNamespace(dir)
+}
+
+func (g *guest) attach() {
+	node, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: g.path("wire.sock")})
+	require.NoError(g.t, err)
+	g.t.Cleanup(func() { node.Close() })
+	require.NoError(g.t, g.sockets.Send(node, g.rules.GetSubject().GetSessionId(), g.rules))
+	_, err = node.Read(make([]byte, 1))
+	require.NoError(g.t, err)
+	g.node = node
+}
+
+func (g *guest) configure(egress *coppicev1.Egress, source string) {
+	g.rules.Revision++
+	g.rules.Egress, g.rules.PolicySource = egress, source
+	_, err := gatewayv1.NewGatewayServiceClient(g.toGateway).Configure(g.t.Context(),
+		&gatewayv1.ConfigureRequest{SandboxId: g.rules.GetSubject().GetSessionId(), Rules: g.rules})
+	require.NoError(g.t, err)
+}
+
+// sh runs a script in the guest, with its name server and authority.
+func (g *guest) sh(script string) string {
+	ctx, cancel := context.WithTimeout(g.t.Context(), patience)
+	defer cancel()
+	command := exec.CommandContext(ctx, "nsenter", "--net="+g.inside, "unshare", "--mount", "sh", "-ec",
+		"mount --bind resolv.conf /etc/resolv.conf; mount --bind nsswitch.conf /etc/nsswitch.conf; "+script)
+	command.Dir, command.WaitDelay = g.dir, time.Second
+	command.Env = []string{"PATH=/usr/bin:/bin", "HOME=" + g.dir}
+	for _, name := range []string{"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"} {
+		command.Env = append(command.Env, name+"="+g.path("ca.pem"))
+	}
+	output, err := command.CombinedOutput()
+	require.NoError(g.t, err, "%s\n%s", script, output)
+	return string(output)
+}
+
+// curl returns the body and then the status.
+func (g *guest) curl(arguments string) string { return g.sh("curl -sS -w '%{http_code}' " + arguments) }
+
+func (g *guest) dialAddress(ctx context.Context, network, address string) (conn net.Conn, err error) {
+	err = netslot.Enter(g.inside, func() error {
+		conn, err = new(net.Dialer).DialContext(ctx, network, address)
+		return err
+	})
+	return conn, err
+}
+
+func (g *guest) resolver(network string) *net.Resolver {
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return g.dialAddress(ctx, network, guestnet.Gateway.Addr().String()+":53")
+	}}
+}
+
+func (g *guest) dial(ctx context.Context, network, hostPort string) (net.Conn, error) {
+	host, port, _ := strings.Cut(hostPort, ":")
+	addresses, err := g.resolver("udp").LookupHost(ctx, host+".")
+	if err != nil {
+		return nil, err
+	}
+	return g.dialAddress(ctx, network, addresses[0]+":"+port)
+}
+
+func (g *guest) connect(hostPort string) net.Conn {
+	conn, err := g.dial(g.t.Context(), "tcp", hostPort)
+	require.NoError(g.t, err)
+	require.NoError(g.t, conn.SetDeadline(time.Now().Add(patience)))
+	g.t.Cleanup(func() { conn.Close() })
+	return conn
+}
+
+func (g *guest) client(http2 bool) *http.Client {
+	return &http.Client{Timeout: patience, Transport: &http.Transport{
+		DialContext: g.dial, TLSClientConfig: &tls.Config{RootCAs: g.roots}, ForceAttemptHTTP2: http2, MaxIdleConnsPerHost: 64,
+	}}
+}
+
+// open returns the body of a response that has begun.
+func (g *guest) open(client *http.Client, url string) io.Reader {
+	response, err := client.Get(url)
+	require.NoError(g.t, err)
+	g.t.Cleanup(func() { response.Body.Close() })
+	require.Equal(g.t, http.StatusOK, response.StatusCode)
+	return response.Body
+}
