@@ -4,15 +4,18 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 )
 
@@ -36,7 +39,14 @@ func run(ctx context.Context) (err error) {
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
 
-	t := &tour{ctx: ctx, stack: s}
+	t := &tour{ctx: ctx, stack: s, apiToken: rand.Text()}
+	server, err := site.Serve(apiName, filepath.Dir(s.DataDir), api(t.apiToken))
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	server.Connect(&s.Options)
+
 	for i, step := range steps {
 		fmt.Printf("\n%d. %s\n", i+1, step.title)
 		began := time.Now()
@@ -56,7 +66,8 @@ type tour struct {
 	stack *stack.Stack
 	err   error
 
-	sessionID, token string
+	sessionID, token      string
+	apiToken, placeholder string
 }
 
 // do shows a command line, and how long its action took.

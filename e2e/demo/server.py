@@ -1,4 +1,5 @@
 """Answers each request with a token and a count. Neither is ever on disk."""
+
 import itertools
 import secrets
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,7 +9,7 @@ counter = itertools.count(1)
 
 
 class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+    def do_GET(self) -> None:
         self.send_response(200)
         self.end_headers()
         self.wfile.write(f"token {token} count {next(counter)}\n".encode())

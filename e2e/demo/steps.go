@@ -28,10 +28,12 @@ var steps = []struct {
 	{"Suspend the session to storage.", suspend},
 	{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }},
 	{"Restore the session.", restore},
+	{"Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
+	{"Search the session's memory and disk for that token.", searchSnapshot},
 	{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }},
 }
 
-func (t *tour) up() { t.do("coppice up --detach", t.stack.Up) }
+func (t *tour) up() { t.do("coppice up --detach "+quote(t.stack.Flags), t.stack.Up) }
 
 func (t *tour) down() {
 	t.do("coppice down", func() error { return t.stack.Down() })
