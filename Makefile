@@ -26,13 +26,15 @@ protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 proto-tools := buf protoc-gen-go protoc-gen-go-grpc
 validate-proto := .tools/proto/buf/validate/validate.proto
+# The other Python files are fixtures of tests.
+python-source := $(wildcard bench/*.py e2e/demo/*.py)
 
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 .PHONY: build proto lint test demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps
-.PHONY: toolchain run-deps lint-deps test-deps $(programs) $(proto-tools) golangci-lint
+.PHONY: toolchain run-deps lint-deps test-deps bench-deps $(programs) $(proto-tools) golangci-lint
 
 build: $(programs) bin/runsc
 	@chmod -R a+rX bin
@@ -59,11 +61,14 @@ proto: $(proto-tools) $(validate-proto)
 	.tools/buf generate
 
 lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
-	.tools/golangci-lint run ./...
+	.tools/golangci-lint run --build-tags firecracker ./...
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
+	.tools/python/lint/bin/ruff check --no-cache .
+	.tools/python/lint/bin/mypy --strict --ignore-missing-imports --cache-dir .tools/mypy $(python-source)
+	@$(call hand-back,.tools)
 
 # Tests run the programs in bin/, which Go's test cache knows nothing of.
 test: run-deps test-deps machine-deps guest-kernel build lint
@@ -93,7 +98,7 @@ guest-kernel: toolchain | $(if $(filter test,$(MAKECMDGOALS)),test-deps,$(if $(f
 demo: run-deps build
 	go run ./e2e/demo
 
-bench: run-deps build
+bench: run-deps bench-deps build
 	go run ./bench
 
 install: $(if $(DESTDIR),,run-deps) build
@@ -125,6 +130,12 @@ run-deps: toolchain
 
 lint-deps: toolchain | $(if $(filter test,$(MAKECMDGOALS)),run-deps)
 	@scripts/install-packages lint
+	@scripts/install-python lint ruff==0.17.5 mypy==2.4.1
+
+# The last mitmproxy that runs on Debian 12's Python.
+bench-deps: | run-deps
+	@scripts/install-python mitmproxy mitmproxy==11.0.2
+	@$(call hand-back,.tools)
 
 machine-deps: guest-kernel
 	@scripts/install-packages qemu

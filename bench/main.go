@@ -5,14 +5,17 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"syscall"
 
+	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 )
 
@@ -36,16 +39,27 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	if samples < 1 || flag.NArg() > 0 {
 		return errors.New("-samples must be at least 1, and there are no arguments: see -help")
 	}
-	chosen, err := choose(only)
+	chosen, withHTTPS, err := choose(only)
 	if err != nil {
 		return err
 	}
 	fmt.Fprintln(os.Stderr, "Starting a stack.")
-	s, err := stack.Start(stack.Options{Isolation: isolation})
+	s, err := stack.New(stack.Options{Isolation: isolation})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.Close()) }()
+
+	token := rand.Text()
+	server, err := site.Serve("api.bench.test", filepath.Dir(s.DataDir), api(token))
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	server.Connect(&s.Options)
+	if err := s.Up(); err != nil {
+		return err
+	}
 
 	b := &bench{Stack: s, ctx: ctx}
 	report, err := b.newReport()
@@ -64,13 +78,20 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		}
 		report.Rows = append(report.Rows, result)
 	}
+	if withHTTPS {
+		rounds := max(1, samples/40)
+		fmt.Fprintf(os.Stderr, "Measuring %s, %d times.\n", httpsRow, rounds)
+		if report.HTTPS, err = b.measureHTTPS(server, token, rounds); err != nil {
+			return fmt.Errorf("%s: %w", httpsRow, err)
+		}
+	}
 	return errors.Join(report.print(os.Stdout), report.save(file))
 }
 
-func choose(only string) (chosen []row, err error) {
+func choose(only string) (chosen []row, withHTTPS bool, err error) {
 	pattern, err := regexp.Compile(only)
 	if err != nil {
-		return nil, fmt.Errorf("-rows: %w", err)
+		return nil, false, fmt.Errorf("-rows: %w", err)
 	}
 	var names []string
 	for _, row := range rows {
@@ -79,8 +100,8 @@ func choose(only string) (chosen []row, err error) {
 			chosen = append(chosen, row)
 		}
 	}
-	if len(chosen) == 0 {
-		return nil, fmt.Errorf("-rows %q matches none of %q", only, names)
+	if withHTTPS = pattern.MatchString(httpsRow); len(chosen) == 0 && !withHTTPS {
+		return nil, false, fmt.Errorf("-rows %q matches none of %q", only, append(names, httpsRow))
 	}
-	return chosen, nil
+	return chosen, withHTTPS, nil
 }

@@ -16,13 +16,14 @@ import (
 
 // report is the whole run, as bench.json has it.
 type report struct {
-	Version     int       `json:"version"`
-	Time        time.Time `json:"time"`
-	Isolation   string    `json:"isolation"`
-	Kernel      string    `json:"kernel"`
-	CPUs        uint32    `json:"cpus"`
-	MemoryBytes uint64    `json:"memory_bytes"`
-	Rows        []result  `json:"rows"`
+	Version     int          `json:"version"`
+	Time        time.Time    `json:"time"`
+	Isolation   string       `json:"isolation"`
+	Kernel      string       `json:"kernel"`
+	CPUs        uint32       `json:"cpus"`
+	MemoryBytes uint64       `json:"memory_bytes"`
+	Rows        []result     `json:"rows"`
+	HTTPS       *httpsResult `json:"https,omitempty"`
 }
 
 type result struct {
@@ -86,11 +87,13 @@ func summarise(name string, samples []time.Duration) figures {
 func (r *report) print(w io.Writer) error {
 	fmt.Fprintf(w, "\n%s on Linux %s, %d CPUs, %s. Times are in milliseconds.\n\n", r.Isolation, r.Kernel, r.CPUs, units.BytesSize(float64(r.MemoryBytes)))
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "ROW\tSAMPLES\tP50\tP90\tP99\tBASELINE\tITS P50\tRATIO\tTARGET\tPOOL HITS")
+	if len(r.Rows) > 0 {
+		fmt.Fprintln(table, "ROW\tSAMPLES\tP50\tP90\tP99\tBASELINE\tITS P50\tRATIO\tTARGET\tPOOL HITS")
+	}
 	for _, row := range r.Rows {
 		target, pool := "-", "-"
 		if row.Reached != nil {
-			target = fmt.Sprintf("%.2f, %s", row.Target, map[bool]string{true: "reached", false: "MISSED"}[*row.Reached])
+			target = fmt.Sprintf("%.2f, %s", row.Target, outcome(*row.Reached))
 		}
 		if row.Pool != nil {
 			pool = fmt.Sprintf("%d of %d", row.Pool.Hits, row.Pool.Hits+row.Pool.Misses)
@@ -98,7 +101,17 @@ func (r *report) print(w io.Writer) error {
 		fmt.Fprintf(table, "%s\t%d\t%.1f\t%.1f\t%.1f\t%s\t%.1f\t%.2f\t%s\t%s\n",
 			row.Name, row.Samples, row.P50, row.P90, row.P99, row.Baseline.Name, row.Baseline.P50, row.Ratio, target, pool)
 	}
+	if r.HTTPS != nil {
+		r.HTTPS.print(table)
+	}
 	return table.Flush()
+}
+
+func outcome(reached bool) string {
+	if reached {
+		return "reached"
+	}
+	return "MISSED"
 }
 
 func (r *report) save(path string) error {

@@ -22,3 +22,14 @@ func TestATargetIsOfTheRatioOfMedians(t *testing.T) {
 	assert.False(t, *newResult(row{target: 0.25}, []time.Duration{26 * time.Millisecond}, base, poolUse{}).Reached)
 	assert.Nil(t, newResult(row{}, base, base, poolUse{}).Reached)
 }
+
+func TestHTTPSComparesMedianRatesAndLatencies(t *testing.T) {
+	measured := func(latency time.Duration, rates ...float64) *route {
+		return &route{rates: rates, latencies: []time.Duration{latency}}
+	}
+	direct, mitm := measured(time.Millisecond, 9000), measured(5*time.Millisecond, 300, 100, 200)
+	result := newHTTPSResult(direct, mitm, measured(3*time.Millisecond, 1000))
+	assert.True(t, result.Reached)
+	assert.InDelta(t, 2, result.Coppice.Added, 0.001)
+	assert.False(t, newHTTPSResult(direct, mitm, measured(time.Millisecond, 5000, 999, 998)).Reached)
+}

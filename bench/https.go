@@ -1,0 +1,176 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/coppice/coppice/e2e/site"
+	"github.com/coppice/coppice/e2e/stack"
+)
+
+const (
+	httpsRow = "https"
+	// httpsTarget is the lowest multiple of mitmproxy's rate that will do.
+	httpsTarget = 5
+	connections = 16
+	loadTime    = 2 * time.Second
+	bodySize    = 1024
+)
+
+type httpsResult struct {
+	Connections int          `json:"connections"`
+	Rounds      int          `json:"rounds"`
+	Direct      routeFigures `json:"direct"`
+	Mitmproxy   routeFigures `json:"mitmproxy"`
+	Coppice     routeFigures `json:"coppice"`
+	// Ratio is Coppice's rate over mitmproxy's.
+	Ratio   float64 `json:"ratio"`
+	Target  float64 `json:"target"`
+	Reached bool    `json:"reached"`
+}
+
+type routeFigures struct {
+	// figures are the latencies on a single connection.
+	figures
+	Added float64 `json:"added_p50_ms"`
+	Rate  float64 `json:"requests_per_second"`
+}
+
+// route is a way from the client to the server, and what was measured on it.
+type route struct {
+	name string
+	// client prepares the client, with more flags.
+	client    func(flags ...string) *exec.Cmd
+	rates     []float64
+	latencies []time.Duration
+}
+
+// api answers only to the token, so a request counts only if that was put in.
+func api(token string) http.HandlerFunc {
+	body := bytes.Repeat([]byte("x"), bodySize)
+	return func(w http.ResponseWriter, req *http.Request) {
+		if req.Header.Get("Authorization") != "Bearer "+token {
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+		_, _ = w.Write(body)
+	}
+}
+
+func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *httpsResult, err error) {
+	dir := filepath.Dir(b.DataDir)
+	program := filepath.Join(dir, "load")
+	build := exec.CommandContext(b.ctx, "go", "build", "-buildvcs=false", "-o", program, "./bench/load")
+	build.Dir, build.Env, build.Stderr = stack.Checkout(), append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	if err := build.Run(); err != nil {
+		return nil, fmt.Errorf("build the client: %w", err)
+	}
+	proxy, err := startMitmproxy(b.ctx, server, token, filepath.Join(dir, "mitmproxy"))
+	if err != nil {
+		return nil, err
+	}
+	defer proxy.stop()
+	id, err := b.sessionWithSecret(server.Name, token, program)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, b.remove(id)) }()
+
+	onHost := func(address, caFile, token string) func(...string) *exec.Cmd {
+		return func(flags ...string) *exec.Cmd {
+			cmd := exec.CommandContext(b.ctx, program, append(flags, "-connect", address)...)
+			cmd.Env = []string{"SSL_CERT_FILE=" + caFile, "TOKEN=" + token}
+			return cmd
+		}
+	}
+	direct := &route{name: "direct", client: onHost(server.Address, server.CAFile, token)}
+	mitm := &route{name: "mitmproxy", client: onHost(proxy.address, proxy.caFile, "placeholder")}
+	coppice := &route{name: "coppice", client: func(flags ...string) *exec.Cmd {
+		return b.Command(b.ctx, append([]string{"exec", id, "--", "./load"}, flags...)...)
+	}}
+	for range rounds {
+		for _, r := range []*route{direct, mitm, coppice} {
+			if err := r.measure(server.Name); err != nil {
+				return nil, fmt.Errorf("%s: %w", r.name, err)
+			}
+		}
+	}
+	return newHTTPSResult(direct, mitm, coppice), nil
+}
+
+// sessionWithSecret makes a session that has the client, and a placeholder in $TOKEN.
+func (b *bench) sessionWithSecret(host, token, program string) (string, error) {
+	set := b.Command(b.ctx, "secret", "set", "TOKEN", "--host", host)
+	set.Stdin, set.Stderr = strings.NewReader(token), os.Stderr
+	if err := set.Run(); err != nil {
+		return "", fmt.Errorf("set the secret: %w", err)
+	}
+	b.creates, b.tookWarm = b.creates+1, true
+	id, err := b.Coppice(b.ctx, "create", "--secret", "TOKEN")
+	if err != nil {
+		return "", err
+	}
+	if _, err := b.Coppice(b.ctx, "cp", program, id+":"); err != nil {
+		return "", err
+	}
+	_, err = b.awaitPool(false)
+	return id, err
+}
+
+// measure adds one round: the rate on many connections, and latencies on one.
+func (r *route) measure(host string) error {
+	busy, err := r.load(host, connections)
+	if err != nil {
+		return err
+	}
+	alone, err := r.load(host, 1)
+	r.rates, r.latencies = append(r.rates, float64(len(busy))/loadTime.Seconds()), append(r.latencies, alone...)
+	return err
+}
+
+func (r *route) load(host string, connections int) (latencies []time.Duration, err error) {
+	cmd := r.client("-host", host, "-connections", strconv.Itoa(connections), "-time", loadTime.String())
+	cmd.Stderr = os.Stderr
+	output, err := cmd.Output()
+	if err != nil {
+		return nil, err
+	}
+	if err = json.Unmarshal(output, &latencies); err == nil && len(latencies) == 0 {
+		err = fmt.Errorf("no request was answered within %s", loadTime)
+	}
+	return latencies, err
+}
+
+func newHTTPSResult(direct, mitm, coppice *route) *httpsResult {
+	floor := summarise("", direct.latencies).P50
+	figuresOf := func(r *route) routeFigures {
+		latency := summarise(r.name, r.latencies)
+		return routeFigures{figures: latency, Added: latency.P50 - floor, Rate: slices.Sorted(slices.Values(r.rates))[(len(r.rates)-1)/2]}
+	}
+	h := &httpsResult{
+		Connections: connections, Rounds: len(direct.rates), Target: httpsTarget,
+		Direct: figuresOf(direct), Mitmproxy: figuresOf(mitm), Coppice: figuresOf(coppice),
+	}
+	h.Ratio = h.Coppice.Rate / h.Mitmproxy.Rate
+	h.Reached = h.Ratio >= h.Target
+	return h
+}
+
+func (h *httpsResult) print(table io.Writer) {
+	fmt.Fprintf(table, "\nHTTPS with a token put in: the rate on %d connections, and the latency on one.\n\n", h.Connections)
+	fmt.Fprintln(table, "ROUTE\tREQUESTS/S\tP50\tP90\tP99\tADDED TO P50")
+	for _, r := range []routeFigures{h.Direct, h.Mitmproxy, h.Coppice} {
+		fmt.Fprintf(table, "%s\t%.0f\t%.2f\t%.2f\t%.2f\t%.2f\n", r.Name, r.Rate, r.P50, r.P90, r.P99, r.Added)
+	}
+	fmt.Fprintf(table, "\nCoppice's rate is %.1f times mitmproxy's. Target: %.0f, %s.\n", h.Ratio, h.Target, outcome(h.Reached))
+}
