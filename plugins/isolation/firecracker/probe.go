@@ -55,7 +55,7 @@ func (d *driver) probe(ctx context.Context, installed *installation, k kernel) e
 	// The launch is not cut short, since it would leave a process that nobody knows.
 	firecracker, err := jail{
 		sandbox: s, installed: installed, firstUID: d.settings.FirstUID, console: console,
-		readable: map[string]string{jailKernel: k.path}, maxFileSize: installed.firecrackerSize,
+		readable: map[string]string{jailKernel: k.path},
 	}.launch(context.WithoutCancel(ctx))
 	if err != nil {
 		return d.withLastWords(s, err)

@@ -10,8 +10,8 @@ import (
 	"github.com/coppice/coppice/plugins/isolation"
 )
 
-// defaultFirstUID starts a range that systemd and shadow-utils leave unused.
-const defaultFirstUID = 0x7000_0000
+// defaultFirstUID is above the ids of accounts, containers and `coppice up`.
+const defaultFirstUID = 0x7ff0_0000
 
 type settings struct {
 	Firecracker   string   `json:"firecracker"`
@@ -36,7 +36,7 @@ func readSettings(setup isolation.Setup) (settings, error) {
 	if err := setup.Decode(&chosen); err != nil {
 		return chosen, err
 	}
-	const lowest, highest = 1 << 16, math.MaxInt32 - namespaceMask
+	const lowest, highest = 1 << 16, math.MaxInt32
 	if chosen.FirstUID < lowest || chosen.FirstUID > highest {
 		return chosen, status.Errorf(codes.InvalidArgument, "settings: first_uid must be from %d to %d", lowest, highest)
 	}

@@ -19,9 +19,12 @@ func (p process) client() *vmm.Client { return vmm.New(p.dial) }
 // dial reaches into the jail, which only Firecracker has mounted. It follows no
 // link there, as a guest that took Firecracker over could point one at the host.
 func (p process) dial(ctx context.Context) (net.Conn, error) {
-	socket, err := os.OpenFile(fmt.Sprintf("/proc/%d/root%s", p.PID, jailAPI), unix.O_PATH|unix.O_NOFOLLOW, 0)
+	root := fmt.Sprintf("/proc/%d/root", p.PID)
+	socket, err := os.OpenFile(root+jailAPI, unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err == nil {
 		defer socket.Close()
+	} else if _, err := os.Stat(root); errors.Is(err, fs.ErrNotExist) {
+		return nil, errEnded // It may still be freeing its memory.
 	}
 	// Checked afterwards, so that the id was Firecracker's at the time.
 	if err := errors.Join(p.check(), err); err != nil {
