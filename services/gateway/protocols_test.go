@@ -31,7 +31,7 @@ func eachWay(t *testing.T, test func(*testing.T, *guest)) {
 	for name, secrets := range map[string][]string{"plain": nil, "scrubbed": {"TOKEN"}} {
 		t.Run(name, func(t *testing.T) {
 			s := newStack(t)
-			s.setSecret("TOKEN", token, &coppicev1.Binding{Host: "api.test"})
+			s.setToken(&coppicev1.Binding{Host: "api.test"})
 			test(t, s.newGuest(&coppicev1.Egress{Allow: []*rule{{Host: "api.test"}}, Secrets: secrets}))
 		})
 	}

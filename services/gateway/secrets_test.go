@@ -42,7 +42,7 @@ func TestSecretAllowsItsHostUntilItIsRevoked(t *testing.T) {
 		w.Header().Set("Link", token)
 		w.WriteHeader(http.StatusEarlyHints)
 	})
-	s.setSecret("TOKEN", token, &coppicev1.Binding{Host: "api.test"})
+	s.setToken(&coppicev1.Binding{Host: "api.test"})
 	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}, Allow: []*rule{{Host: "other.test"}}})
 	bearer := "-H 'Authorization: Bearer " + g.placeholder() + "' "
 
@@ -71,7 +71,7 @@ func TestGitClonesAndPushes(t *testing.T) {
 		}
 		backend.ServeHTTP(w, r)
 	})
-	s.setSecret("TOKEN", token, &coppicev1.Binding{Host: "api.test", Position: &coppicev1.Binding_BasicAuth{BasicAuth: true}})
+	s.setToken(&coppicev1.Binding{Host: "api.test", Position: &coppicev1.Binding_BasicAuth{BasicAuth: true}})
 	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}})
 	assert.Equal(t, "text\n", g.sh(`url=https://agent:`+g.placeholder()+`@api.test/repo.git
 		git clone -q $url one 2>/dev/null; cd one; echo text >file; git add file
@@ -97,7 +97,7 @@ func TestSessionsShareNoUpstreamConnection(t *testing.T) {
 func BenchmarkRequests(b *testing.B) {
 	s := newStack(b)
 	s.needToken()
-	s.setSecret("TOKEN", token, &coppicev1.Binding{Host: "api.test"})
+	s.setToken(&coppicev1.Binding{Host: "api.test"})
 	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}})
 	client := g.client(false)
 	b.SetParallelism(8)

@@ -97,9 +97,9 @@ func (s *stack) logs() string {
 
 func (s *stack) asUser() context.Context { return rpc.OnBehalfOf(s.t.Context(), organisation) }
 
-func (s *stack) setSecret(name, value string, bindings ...*coppicev1.Binding) {
+func (s *stack) setToken(bindings ...*coppicev1.Binding) {
 	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).SetSecret(s.asUser(), &coppicev1.SetSecretRequest{
-		Secret: &coppicev1.Secret{Name: name, Bindings: bindings}, Value: []byte(value),
+		Secret: &coppicev1.Secret{Name: "TOKEN", Bindings: bindings}, Value: []byte(token),
 	})
 	require.NoError(s.t, err)
 }
