@@ -36,3 +36,26 @@ func startFeed(db *database.DB, key string) *feed {
 
 // next returns a channel that the next change closes.
 func (f *feed) next() <-chan struct{} { return *f.changed.Load() }
+
+// follow returns the feed of an organisation's changes. All its sessions share
+// one, so that while nothing changes they cost Redis no more than one does.
+func (s *Store) follow(org string) *feed {
+	s.feedsMu.Lock()
+	defer s.feedsMu.Unlock()
+	f := s.feeds[org]
+	if f == nil {
+		f = startFeed(s.db, database.OrgKey(org, revisionKey))
+		s.feeds[org] = f
+	}
+	f.followers++
+	return f
+}
+
+func (s *Store) unfollow(org string, f *feed) {
+	s.feedsMu.Lock()
+	defer s.feedsMu.Unlock()
+	if f.followers--; f.followers == 0 {
+		f.stop()
+		delete(s.feeds, org)
+	}
+}

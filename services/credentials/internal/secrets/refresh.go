@@ -54,7 +54,11 @@ func (s *Store) renew(ctx context.Context, e entry) (next time.Time, err error) 
 	if err := s.vaults.Get(ctx, name, value); err != nil {
 		return next, err
 	}
-	if overdue := time.Since(value.GetOauth().GetRefreshTime().AsTime()); overdue >= 0 {
+	due := value.GetOauth().GetRefreshTime()
+	if due == nil { // it was replaced after its chore was picked up
+		return next, nil
+	}
+	if overdue := time.Since(due.AsTime()); overdue >= 0 {
 		renewed, err := s.providers.Refresh(context.WithoutCancel(ctx), value.GetOauth())
 		if err != nil {
 			secret.Problem = status.Convert(err).Message()

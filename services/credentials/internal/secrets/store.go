@@ -53,7 +53,7 @@ type Store struct {
 	audit     audit.Log
 	providers oauth.Providers
 
-	cache   *expirable.LRU[string, []byte]
+	cache   *expirable.LRU[edition, []byte]
 	reading singleflight.Group
 
 	feedsMu sync.Mutex
@@ -64,7 +64,7 @@ type Store struct {
 func New(db *database.DB, pair *vaults.Pair, ring *keys.Ring, log audit.Log, providers oauth.Providers) *Store {
 	return &Store{
 		db: db, vaults: pair, ring: ring, audit: log, providers: providers,
-		cache: expirable.NewLRU[string, []byte](cachedValues, nil, cachedFor),
+		cache: expirable.NewLRU[edition, []byte](cachedValues, nil, cachedFor),
 		feeds: map[string]*feed{},
 	}
 }

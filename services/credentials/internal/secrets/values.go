@@ -85,7 +85,12 @@ func (s *Store) discard(ctx context.Context, org, valueID string) error {
 }
 
 // edition names one value for good.
-func (e entry) edition() string { return fmt.Sprint(e.GetValueId(), "/", e.GetRefreshes()) }
+type edition struct {
+	valueID   string
+	refreshes uint64
+}
+
+func (e entry) edition() edition { return edition{e.GetValueId(), e.GetRefreshes()} }
 
 // value reads what gateways are given, once for all the sessions that ask together.
 func (s *Store) value(ctx context.Context, e entry) ([]byte, error) {
@@ -94,7 +99,7 @@ func (s *Store) value(ctx context.Context, e entry) ([]byte, error) {
 		return value, nil
 	}
 	select {
-	case result := <-s.reading.DoChan(edition, func() (any, error) {
+	case result := <-s.reading.DoChan(fmt.Sprint(edition), func() (any, error) {
 		kept := &credentialsv1.SecretValue{}
 		err := s.vaults.Get(context.WithoutCancel(ctx), vaultName(e.org, e.GetValueId()), kept)
 		if err == nil {

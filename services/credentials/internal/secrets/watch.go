@@ -4,14 +4,17 @@ import (
 	"context"
 	"log/slog"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/database"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
+
+// slowVault is the longest that a revocation waits behind the read of another value.
+const slowVault = 250 * time.Millisecond
 
 // Watch sends a session's grants now and after each change to them. It ends
 // with an error as soon as it cannot tell what they are.
@@ -20,39 +23,40 @@ func (s *Store) Watch(ctx context.Context, req *credentialsv1.WatchGrantsRequest
 	changes := s.follow(org)
 	defer s.unfollow(org, changes)
 
-	var sent []entry
-	// Holding on to values lets a revocation through while the vault is away.
-	values := map[string][]byte{}
-	for first := true; ; first = false {
+	var sent []grant
+	for started := false; ; {
 		changed := changes.next()
 		entries, err := s.readAll(ctx, org, addresses)
 		if err != nil {
 			return err
 		}
-		entries = slices.CompactFunc(entries, func(a, b entry) bool { return a.GetSecret().GetName() == b.GetSecret().GetName() })
-		if first || !slices.EqualFunc(entries, sent, func(a, b entry) bool { return a.stored == b.stored }) {
-			if !req.GetWithoutValues() {
-				if values, err = s.values(ctx, entries, values); err != nil {
-					return err
-				}
-			}
+		grants, settled, err := s.resolve(ctx, entries, sent, req.GetWithoutValues())
+		if err != nil {
+			return err
+		}
+		if settled && !started || !slices.EqualFunc(grants, sent, func(a, b grant) bool { return a.stored == b.stored }) {
 			response := &credentialsv1.WatchGrantsResponse{}
-			for _, e := range entries {
-				if value, ok := values[e.edition()]; ok || req.GetWithoutValues() {
-					response.Grants = append(response.Grants, &credentialsv1.Grant{Secret: e.GetSecret(), Value: value})
-				}
+			for _, g := range grants {
+				response.Grants = append(response.Grants, &credentialsv1.Grant{Secret: g.GetSecret(), Value: g.value})
 			}
 			if err := send(response); err != nil {
 				return err
 			}
-			sent = entries
+			sent, started = grants, true
 		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return status.FromContextError(ctx.Err()).Err()
+		if settled {
+			select {
+			case <-changed:
+			case <-ctx.Done():
+				return status.FromContextError(ctx.Err()).Err()
+			}
 		}
 	}
+}
+
+type grant struct {
+	entry
+	value []byte
 }
 
 // candidates lists the addresses that may hold a session's secrets: name by
@@ -75,45 +79,36 @@ func candidates(req *credentialsv1.WatchGrantsRequest) (addresses []string) {
 	return addresses
 }
 
-// values returns the entries' values by edition, reading those that are not known.
-func (s *Store) values(ctx context.Context, entries []entry, known map[string][]byte) (map[string][]byte, error) {
-	values := map[string][]byte{}
-	for _, e := range entries {
-		value, ok := known[e.edition()]
-		if !ok {
-			var err error
-			if value, err = s.value(ctx, e); status.Code(err) == codes.NotFound {
-				// If it was replaced just now, the next round brings the new one.
-				slog.Warn("a secret's value is not in the vault: set it again, or see credentials.previous_vault", "organisation", e.org, "secret", e.address)
-				continue
-			} else if err != nil {
-				return nil, err
-			}
+// resolve gives the nearest entry of each name its value, and asks the vault only
+// for those that were not sent. If the vault is slow the result is not settled: it
+// is what was sent, less what has been revoked.
+func (s *Store) resolve(ctx context.Context, entries []entry, sent []grant, withoutValues bool) (grants []grant, settled bool, err error) {
+	unsettled := slices.DeleteFunc(slices.Clone(sent), func(g grant) bool {
+		return !slices.ContainsFunc(entries, func(e entry) bool { return e.address == g.address })
+	})
+	waiting, cancel := context.WithTimeout(ctx, slowVault)
+	defer cancel()
+	for _, e := range slices.CompactFunc(entries, func(a, b entry) bool { return a.GetSecret().GetName() == b.GetSecret().GetName() }) {
+		var value []byte
+		if i := slices.IndexFunc(sent, func(g grant) bool { return g.edition() == e.edition() }); i >= 0 {
+			value = sent[i].value
+		} else if !withoutValues {
+			value, err = s.value(waiting, e)
 		}
-		values[e.edition()] = value
+		switch {
+		case err == nil:
+			grants = append(grants, grant{e, value})
+		case waiting.Err() != nil:
+			return unsettled, false, nil
+		case status.Code(err) != codes.NotFound:
+			return nil, false, err
+		default:
+			var now entry
+			if now, err = s.read(ctx, e.org, e.address); err != nil || now.stored != e.stored {
+				return unsettled, false, err
+			}
+			slog.Warn("a secret's value is not in the vault: set it again, or see credentials.previous_vault", "organisation", e.org, "secret", e.address)
+		}
 	}
-	return values, nil
-}
-
-// follow returns the feed of an organisation's changes. All its sessions share
-// one, so that while nothing changes they cost Redis no more than one does.
-func (s *Store) follow(org string) *feed {
-	s.feedsMu.Lock()
-	defer s.feedsMu.Unlock()
-	f := s.feeds[org]
-	if f == nil {
-		f = startFeed(s.db, database.OrgKey(org, revisionKey))
-		s.feeds[org] = f
-	}
-	f.followers++
-	return f
-}
-
-func (s *Store) unfollow(org string, f *feed) {
-	s.feedsMu.Lock()
-	defer s.feedsMu.Unlock()
-	if f.followers--; f.followers == 0 {
-		f.stop()
-		delete(s.feeds, org)
-	}
+	return grants, true, nil
 }
