@@ -33,9 +33,9 @@ var Env = map[string]string{
 	"DENO_CERT":                        anchor,
 }
 
-// Install adds a certificate to the system's roots, unless it is among them.
+// Install adds a certificate to the roots of the system and of browsers, once.
 func Install(certificatePEM []byte) error {
-	err := errors.Join(add(anchor, certificatePEM), add(bundle, certificatePEM))
+	err := errors.Join(add(anchor, certificatePEM), add(bundle, certificatePEM), addToBrowsers(browserPolicies, certificatePEM))
 	for _, path := range otherBundles {
 		if _, absent := os.Stat(path); absent == nil {
 			err = errors.Join(err, add(path, certificatePEM))
