@@ -3,6 +3,7 @@ package inject
 import (
 	"cmp"
 	"net/http"
+	"path"
 	"slices"
 	"strconv"
 	"strings"
@@ -57,6 +58,9 @@ func targetOf(req *http.Request) target {
 		!hasMethod(t.methods, "TRACK") && !hasMethod(t.methods, http.MethodConnect)
 	return t
 }
+
+// place is the same for a Location as for the normalised request that follows it.
+func (t target) place() string { return t.host + path.Clean(t.path) }
 
 func (t target) within(b *coppicev1.Binding) bool {
 	if !t.safe || !hostMatches(b.GetHost(), t.host) || strconv.Itoa(int(cmp.Or(b.GetPort(), 443))) != t.port {

@@ -25,7 +25,7 @@ type login struct {
 // prepareLogin puts held cookies back, and decides whether new ones will be held.
 // Once a host has taken part in a login, all are: any of them may renew it.
 func (e *Exchange) prepareLogin(filled []field) error {
-	state, underway, err := e.session.jar.read(e.target.host + e.target.path)
+	state, underway, err := e.session.jar.read(e.target.place())
 	if err != nil {
 		return err
 	}
@@ -129,7 +129,7 @@ func (e *Exchange) holdCookies(resp *http.Response) error {
 	if to, err := e.req.URL.Parse(resp.Header.Get("Location")); err == nil && e.login.underway &&
 		resp.StatusCode/100 == 3 && resp.Header.Get("Location") != "" && len(to.Hostname()) <= maxHostName {
 		t := targetOf(&http.Request{URL: to})
-		hosts, next = append(hosts, t.host), t.host+t.path
+		hosts, next = append(hosts, t.host), t.place()
 	}
 	return e.session.jar.keep(held, hosts, e.login.needs, next)
 }

@@ -70,8 +70,8 @@ func TestCookiesNeedTheGrant(t *testing.T) {
 
 func TestRedirectsOfALogin(t *testing.T) {
 	r := granted(t, secret(value, inForm))
-	cookie := r.logIn("Location", "/next")
-	r.visit("https://api.test/next", cookie, "Location", "https://app.test/callback?code=1")
+	cookie := r.logIn("Location", "/step//next/")
+	r.visit("https://api.test/step/next/", cookie, "Location", "https://app.test/callback?code=1")
 	app := r.visit("https://app.test/callback?code=1", "", "Set-Cookie", "app=second-session")
 	assert.NotContains(t, app, "second-session")
 	assert.Equal(t, "app=second-session", r.sent("https://app.test/", app))
