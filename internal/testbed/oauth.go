@@ -13,6 +13,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -26,6 +27,8 @@ type OAuthProvider struct {
 	// AuthURL is for Client. TokenURL needs Resolve and CAFile in the gateway's settings.
 	AuthURL, TokenURL, Resolve, CAFile string
 	ClientID, ClientSecret             string
+	// Away makes the token endpoint fail, and spend nothing.
+	Away atomic.Bool
 
 	mu           sync.Mutex
 	codes        map[string]url.Values
@@ -80,6 +83,10 @@ func (p *OAuthProvider) token(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
 		w.WriteHeader(status)
 		_ = json.NewEncoder(w).Encode(body)
+	}
+	if p.Away.Load() {
+		answer(http.StatusServiceUnavailable, nil)
+		return
 	}
 	id, secret, _ := r.BasicAuth()
 	if id+r.FormValue("client_id") != p.ClientID || secret+r.FormValue("client_secret") != p.ClientSecret {

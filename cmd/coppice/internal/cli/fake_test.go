@@ -62,7 +62,8 @@ func newFake(t *testing.T) *fake {
 	coppicev1.RegisterSessionServiceServer(server, f)
 	coppicev1.RegisterProcessServiceServer(server, f)
 	coppicev1.RegisterFileServiceServer(server, f)
-	go server.Serve(listener) //nolint:errcheck // it ends with the test
+	coppicev1.RegisterSecretServiceServer(server, coppicev1.UnimplementedSecretServiceServer{})
+	go func() { _ = server.Serve(listener) }() //nolint:errcheck // it ends with the test
 	t.Cleanup(server.Stop)
 	return f
 }
