@@ -231,3 +231,21 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	free()
 	s.fork(1)[0].requireMark(token)
 }
+
+func TestPromise11AGuestThatWouldFillTheVolumeIsPausedFirst(t *testing.T) {
+	t.Parallel()
+	r := private(t, stack.Options{
+		Flags:    []string{"--volume-size", "3GiB"},
+		Settings: map[string]any{"node.pool_size": 0, "scheduler.default_size.memory": "256MiB"},
+	})
+	neighbour, hog := r.create(), r.create()
+	hog.sh("dd if=/dev/zero of=zeros bs=1M conv=fsync >/dev/null 2>&1 &")
+	r.eventually(func(c *assert.CollectT) { assert.Equal(c, paused, hog.get().GetState()) })
+	assert.Contains(t, hog.get().GetStateReason(), "disk is full")
+
+	neighbour.sh("head -c 8M /dev/urandom >kept && sync kept && cat kept >/dev/null")
+	neighbour.suspend()
+	hog.sh("pkill dd; rm zeros; sync")
+	r.awaitReadyNode()
+	neighbour.sh("test $(stat -c %s kept) = 8388608")
+}

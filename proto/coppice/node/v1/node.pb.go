@@ -154,8 +154,8 @@ type Sandbox struct {
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Its state.
 	State SandboxState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.node.v1.SandboxState" json:"state,omitempty"`
-	// Why it ended.
-	EndReason string `protobuf:"bytes,3,opt,name=end_reason,json=endReason,proto3" json:"end_reason,omitempty"`
+	// Why it ended, or why the node paused it unasked.
+	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The revision of its rules.
 	RulesRevision uint64 `protobuf:"varint,4,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -206,9 +206,9 @@ func (x *Sandbox) GetState() SandboxState {
 	return SandboxState_SANDBOX_STATE_UNSPECIFIED
 }
 
-func (x *Sandbox) GetEndReason() string {
+func (x *Sandbox) GetReason() string {
 	if x != nil {
-		return x.EndReason
+		return x.Reason
 	}
 	return ""
 }
@@ -1507,12 +1507,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\xb3\x01\n" +
+	"generation\"\xac\x01\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
-	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x1d\n" +
-	"\n" +
-	"end_reason\x18\x03 \x01(\tR\tendReason\x12%\n" +
+	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x16\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\x12%\n" +
 	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\"\xfb\x01\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"math"
 	"net"
 	"os"
 	"sync"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/rpc"
@@ -74,7 +76,9 @@ func (c *Channel) adopt(conn net.Conn) {
 
 	var client *grpc.ClientConn
 	link := &link{Conn: conn, ended: func() { c.forget(&client) }}
-	client, err := rpc.Dial("passthrough:guest", grpc.WithContextDialer(link.dial), grpc.WithMaxHeaderListSize(maxHeaderBytes))
+	client, err := rpc.Dial("passthrough:guest", grpc.WithContextDialer(link.dial), grpc.WithMaxHeaderListSize(maxHeaderBytes),
+		// A frozen guest answers no ping.
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: math.MaxInt64}))
 	if err != nil {
 		conn.Close()
 		return

@@ -72,7 +72,7 @@ func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
 func (s *Sandbox) adopt(ctx context.Context) error {
 	wanted := s.Status()
 	if wanted.GetState() == ended {
-		s.end(wanted.GetEndReason())
+		s.end(wanted.GetReason())
 		return nil
 	}
 	found, err := s.host.Driver.Inspect(ctx, &isolationv1.InspectRequest{Handle: s.record.GetHandle()})

@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -77,6 +78,14 @@ func (s *Sandbox) Status() *nodev1.Sandbox {
 // MemoryBytes is the memory that the guest was promised.
 func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
 
+// DiskUsage is how much of its sparse disk the guest has filled.
+func (s *Sandbox) DiskUsage() uint64 {
+	const blockSize = 512
+	var stat syscall.Stat_t
+	_ = syscall.Stat(s.host.Volume.SandboxDisk(s.id), &stat)
+	return uint64(stat.Blocks) * blockSize
+}
+
 // Pause flushes and freezes the sandbox, unless a later step has been heard of.
 func (s *Sandbox) Pause(step uint64) error {
 	return s.change(step, func() error {
@@ -85,11 +94,26 @@ func (s *Sandbox) Pause(step uint64) error {
 		}
 		// Recorded first: a node that dies here must not thaw the sandbox when
 		// it adopts it, as a suspend may be counting on the pause.
-		if err := s.setState(paused, step); err != nil {
+		if err := s.setState(paused, step, ""); err != nil {
 			return err
 		}
 		return s.freeze()
 	})
+}
+
+// Hold freezes a running sandbox on the node's own account, and reports whether it
+// did. It neither flushes the guest nor waits for a sandbox that is being changed.
+func (s *Sandbox) Hold(reason string) bool {
+	if !s.busy.TryLock() {
+		return false
+	}
+	defer s.busy.Unlock()
+	if s.Status().GetState() != running || s.freeze() != nil {
+		return false
+	}
+	s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), reason))
+	s.host.Notify()
+	return true
 }
 
 // Resume thaws the sandbox, unless a later step has been heard of.
@@ -98,7 +122,7 @@ func (s *Sandbox) Resume(step uint64) error {
 		if err := s.thaw(); err != nil {
 			return err
 		}
-		return s.setState(running, step)
+		return s.setState(running, step, "")
 	})
 }
 
@@ -138,10 +162,10 @@ func (s *Sandbox) thaw() error {
 	return nil
 }
 
-func (s *Sandbox) setState(state nodev1.SandboxState, step uint64) error {
+func (s *Sandbox) setState(state nodev1.SandboxState, step uint64, reason string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.record.Sandbox.State, s.record.Step = state, step
+	s.record.Sandbox.State, s.record.Sandbox.Reason, s.record.Step = state, reason, step
 	if state != running {
 		s.endCalls()
 	} else if s.calls.Err() != nil {
@@ -201,10 +225,7 @@ func (s *Sandbox) end(reason string) {
 	s.disconnect()
 	s.tolerate("clean up after its end", s.host.stop(s.id))
 
-	s.mu.Lock()
-	s.record.Sandbox.EndReason = reason
-	s.mu.Unlock()
-	s.tolerate("record its end", s.setState(ended, s.record.GetStep()))
+	s.tolerate("record its end", s.setState(ended, s.record.GetStep(), reason))
 	s.host.Notify()
 }
 

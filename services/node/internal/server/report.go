@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/status"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -35,7 +36,11 @@ func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient, te
 }
 
 func (s *Server) report() *nodev1.ReportRequest {
-	driver, warm, sandboxes := s.host.Driver, s.pool.Stats(), s.roster.list()
+	var sandboxes []*nodev1.Sandbox
+	for _, one := range s.roster.all() {
+		sandboxes = append(sandboxes, one.Status())
+	}
+	driver, warm := s.host.Driver, s.pool.Stats()
 	node := &coppicev1.Node{
 		Id:              s.host.Config.ID,
 		Problem:         warm.Problem,
@@ -48,9 +53,9 @@ func (s *Server) report() *nodev1.ReportRequest {
 		PoolHits:        warm.Hits,
 		PoolMisses:      warm.Misses,
 	}
-	var err error
-	if _, node.FreeDiskBytes, err = s.host.Volume.Space(); err != nil {
-		node.Problem = err.Error()
+	_, node.FreeDiskBytes, _ = s.host.Volume.Space()
+	if err := s.host.Volume.Admit(); err != nil {
+		node.Problem = status.Convert(err).Message()
 	}
 	return &nodev1.ReportRequest{
 		Status:    &nodev1.NodeStatus{Node: node, Address: s.host.Config.Listen, MountsDisk: driver.Host.MountsDisk},

@@ -140,18 +140,18 @@ func (r *roster) vacate(ref *nodev1.SandboxRef) {
 	t.emptied = time.Now()
 }
 
-// list returns every sandbox's status, and forgets the sessions that are long gone.
-func (r *roster) list() []*nodev1.Sandbox {
+// all returns every sandbox, and forgets the sessions that are long gone.
+func (r *roster) all() []*sandbox.Sandbox {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	var all []*nodev1.Sandbox
+	var all []*sandbox.Sandbox
 	for id, t := range r.sessions {
 		if len(t.berths) == 0 && time.Since(t.emptied) > rememberFor {
 			delete(r.sessions, id)
 		}
 		for _, b := range t.berths {
 			if s := b.started(); s != nil {
-				all = append(all, s.Status())
+				all = append(all, s)
 			}
 		}
 	}
