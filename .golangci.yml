@@ -50,6 +50,11 @@ linters:
           list-mode: lax
           allow: [github.com/coppice/coppice/services/credentials]
           deny: *other-services
+        gateway:
+          files: ["**/services/gateway/**"]
+          list-mode: lax
+          allow: [github.com/coppice/coppice/services/gateway]
+          deny: *other-services
         isolation-plugins:
           files: ["**/plugins/isolation/*/**", "!**/isolationtest/**", "!$test"]
           list-mode: lax

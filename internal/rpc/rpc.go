@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
 )
 
 const (
@@ -22,6 +23,10 @@ const (
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
+
+	// A service that hangs is given up on like one that died: calls to it fail once
+	// it has left a ping unanswered.
+	pingEvery, pingTimeout = 10 * time.Second, 20 * time.Second
 
 	// drainTime is how long calls in progress get when a service stops.
 	drainTime = time.Second
@@ -32,6 +37,7 @@ func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(options,
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingEvery / 2, PermitWithoutStream: true}),
 	)...)
 }
 
@@ -42,6 +48,7 @@ func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) 
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingEvery, Timeout: pingTimeout}),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0),
 		grpc.WithConnectParams(grpc.ConnectParams{

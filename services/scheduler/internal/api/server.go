@@ -44,7 +44,6 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 		grpc.StreamInterceptor(b.admitStream),
 		// A client that has vanished would hold back the command that it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: 5 * time.Second, PermitWithoutStream: true}),
 	)...)
 	coppicev1.RegisterSessionServiceServer(server, sessions{Backend: b})
 	coppicev1.RegisterSnapshotServiceServer(server, snapshots{Backend: b})

@@ -181,6 +181,10 @@ func newSession(session *coppicev1.Session) *store.Session {
 
 // planStart places the session's next sandbox, and claims a generation for it.
 func (m *Manager) planStart(session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*recordv1.Start, error) {
+	if session.Record.GetStranded() && m.fleet.Alive(session.GetNode()) {
+		// A new sandbox would take the place of one whose work can still be saved.
+		return nil, status.Errorf(codes.Unavailable, "node %s may still have the session's sandbox or its disk: repeat the request once it has reported and has room to save them", session.GetNode())
+	}
 	node, err := m.fleet.Place(fleet.Need{Size: session.GetSize(), Snapshot: from, DiskOnly: diskOnly})
 	if err != nil {
 		return nil, err

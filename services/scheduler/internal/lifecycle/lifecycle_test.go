@@ -166,3 +166,18 @@ func TestAnotherOrganisationSeesNothing(t *testing.T) {
 	}
 	r.requireSettled(id, running, 0)
 }
+
+func TestRestoreDoesNotReplaceASandboxThatMayComeBack(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	require.NoError(t, operations["snapshot"].do(t.Context(), r.Manager, id))
+	_, err := r.Pause(t.Context(), org, &coppicev1.PauseSessionRequest{Session: id})
+	require.NoError(t, err)
+	require.NoError(t, r.strand(t.Context(), org, "n"))
+	require.Equal(t, failed, r.read(id).GetState())
+
+	_, err = r.Restore(t.Context(), org, &coppicev1.RestoreSessionRequest{Session: id})
+	require.Equal(t, codes.Unavailable, status.Code(err))
+	r.report()
+	r.requireSettled(id, paused, 1)
+}

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -101,11 +102,11 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 	case err != nil || stateOf(sandbox) == session.GetState():
 		return err
 	case sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED:
-		m.salvage(session, sandbox.GetEndReason())
+		m.salvage(session, sandbox.GetReason())
 		return nil
 	}
-	session.State, session.StateReason, session.Record.Stranded = stateOf(sandbox), "", false
-	event := &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RESUMED, Message: "as its node reports"}
+	session.State, session.StateReason, session.Record.Stranded = stateOf(sandbox), sandbox.GetReason(), false
+	event := &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RESUMED, Message: cmp.Or(sandbox.GetReason(), "as its node reports")}
 	if session.GetState() == paused {
 		event.Type = coppicev1.EventType_EVENT_TYPE_PAUSED
 	}
@@ -128,7 +129,7 @@ func (m *Manager) fail(ctx context.Context, session *store.Session, reason strin
 	case codes.OK:
 		reason += "; a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
 	case codes.FailedPrecondition:
-		reason += "; there is no snapshot to restore"
+		reason += "; no snapshot is within reach"
 	default:
 		return err
 	}

@@ -190,3 +190,7 @@ func (*fakeNode) StoreSnapshot(context.Context, *nodev1.StoreSnapshotRequest) (*
 func (*fakeNode) ConfigureSandbox(context.Context, *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
 	return &nodev1.ConfigureSandboxResponse{}, nil
 }
+
+func (n *fakeNode) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*nodev1.GetSandboxResponse, error) {
+	return &nodev1.GetSandboxResponse{Sandbox: &nodev1.Sandbox{State: n.sandboxes[keyOf(req.GetRef())]}}, nil
+}

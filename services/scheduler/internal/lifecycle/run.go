@@ -19,6 +19,10 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+// stepsTimeout frees a session from a plugin that hangs. It allows for moving
+// hundreds of GiB.
+const stepsTimeout = time.Hour
+
 // run is one scheduler's attempt at an operation.
 type run struct {
 	*Manager
@@ -55,6 +59,8 @@ func (r *run) execute(ctx context.Context) error {
 }
 
 func (r *run) forward(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, stepsTimeout)
+	defer cancel()
 	for _, step := range r.steps {
 		if err := step(r, ctx); err != nil {
 			return err
@@ -144,6 +150,8 @@ func (r *run) undo(ctx context.Context) error {
 		r.retire(ctx, start.GetNode(), startedRef(session, start))
 	}
 	if back := map[state]step{running: (*run).resume, paused: (*run).pause}[r.op.GetFrom()]; back != nil {
+		ctx, cancel := context.WithTimeout(ctx, stepsTimeout)
+		defer cancel()
 		if err := back(r, ctx); err != nil {
 			slog.Warn("could not put a sandbox back as it was", "session", session.GetId(), "error", err)
 		}
