@@ -63,7 +63,7 @@ func newFake(t *testing.T) *fake {
 	coppicev1.RegisterProcessServiceServer(server, f)
 	coppicev1.RegisterFileServiceServer(server, f)
 	coppicev1.RegisterSecretServiceServer(server, coppicev1.UnimplementedSecretServiceServer{})
-	go func() { _ = server.Serve(listener) }() //nolint:errcheck // it ends with the test
+	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 	return f
 }
