@@ -29,7 +29,7 @@ import (
 var shared = []string{"usr", "etc"}
 
 // A module does not list the checksums that it needs, so those come first.
-var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 9p ext4 btrfs loop tun veth kvm_amd")
+var modules = strings.Fields("crc32c_generic virtio_pci virtio_blk 9pnet_virtio 9p ext4 btrfs loop tun veth nf_tables nft_tproxy kvm_amd")
 
 // job is what the machine runs.
 type job struct {
