@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net/http"
 	"runtime/debug"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
@@ -20,6 +22,9 @@ import (
 
 // LimitRule is the rule that a session may have only so much under way.
 const LimitRule = "connection-limit"
+
+// uploadPatience is how long the gateway's own answer waits for the end of an upload.
+const uploadPatience = time.Second
 
 // Forbidden turns a denial into the answer to a request.
 func Forbidden(denial *coppicev1.Decision) *inject.Refusal {
@@ -41,6 +46,7 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 			return
 		}
 	}
+	defer awaitUpload(w, in)
 	// A refused connection is judged anew only if the guest makes another. And
 	// net/http would wait for the rest of an upload before it answered.
 	if conn.Refusal != nil || in.ProtoMajor == 1 && in.ContentLength != 0 {
@@ -53,6 +59,14 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	p.record(in, q, policy.Deny(refusal.Rule, refusal.Reason), nil)
 	w.Header().Set("Coppice-Rule", strings.Trim(strconv.QuoteToASCII(refusal.Rule), `"`))
 	http.Error(w, Explain(refusal), refusal.Status)
+}
+
+// awaitUpload discards the rest of an HTTP/2 upload before the answer is flushed.
+// Otherwise the stream is reset, and Debian 12's curl drops the reason.
+func awaitUpload(w http.ResponseWriter, in *http.Request) {
+	if in.ProtoMajor == 2 && in.ContentLength != 0 && http.NewResponseController(w).SetReadDeadline(time.Now().Add(uploadPatience)) == nil {
+		_, _ = io.Copy(io.Discard, in.Body)
+	}
 }
 
 // refusalFor returns nil for an error that is the host's doing, not the gateway's.
