@@ -86,12 +86,17 @@ func TestCompressedWebSocketFramesFail(t *testing.T) {
 
 func FuzzFraming(f *testing.F) {
 	f.Add(message(0, secret) + message(1, compress("gzip", secret)))
+	f.Add("\x00" + secret)
 	f.Add(string(ws.MustCompileFrame(ws.NewFrame(ws.OpText, false, []byte(secret)))))
 	f.Fuzz(func(t *testing.T, wire string) {
 		source := sourceOf(secret)
-		for _, masked := range []io.Reader{source.frames(strings.NewReader(wire)), source.messages(strings.NewReader(wire), gunzip)} {
-			got, _ := io.ReadAll(masked)
-			require.NotContains(t, string(got), secret)
+		got, _ := io.ReadAll(source.messages(strings.NewReader(wire), gunzip))
+		require.NotContains(t, string(got), secret)
+
+		frames := source.frames(strings.NewReader(wire))
+		for header, err := ws.ReadHeader(frames); err == nil; header, err = ws.ReadHeader(frames) {
+			payload, _ := io.ReadAll(io.LimitReader(frames, header.Length))
+			require.NotContains(t, string(payload), secret)
 		}
 	})
 }

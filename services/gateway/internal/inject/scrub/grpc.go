@@ -43,7 +43,8 @@ func (source Source) messages(from io.Reader, decode decoder) io.Reader {
 		case flags&^knownFlags != 0:
 			return errors.New("a gRPC message has unknown flags")
 		case flags&compressedFlag == 0:
-			out.Write(head[:])
+			// In a body that only claims to be gRPC, these bytes may begin a secret.
+			m.write(out, head[:], size == 0)
 			left = size
 			return nil
 		case decode == nil:
