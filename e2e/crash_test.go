@@ -17,7 +17,7 @@ import (
 )
 
 // parts are all the processes that make up a stack.
-var parts = []string{"scheduler", "node", "redis", "snapshotter", "credentials", "isolation", "storage", "vault"}
+var parts = []string{"scheduler", "node", "redis", "snapshotter", "credentials", "gateway", "isolation", "storage", "vault"}
 
 // step is a call to interrupt.
 type step struct {

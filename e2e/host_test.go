@@ -72,8 +72,12 @@ func TestOffLoopback(t *testing.T) {
 		}
 		for _, host := range []string{address, "127.0.0.1"} {
 			assert.Equal(t, "reached\n", testbed.Run(t, enter[0], slices.Concat(enter[1:], dial(host))...))
-			assert.Equal(t, "blocked", r.cli(append([]string{"run", "--user", "root", "--"}, dial(host)...)...))
 		}
+		assert.Equal(t, "blocked", r.cli(append([]string{"run", "--user", "root", "--"}, dial("127.0.0.1")...)...))
+		// Every other address leads to the gateway, which guards the host's even if it is allowed.
+		api := net.JoinHostPort(address, port)
+		assert.Contains(t, r.cli("run", "--user", "root", "--", "curl", "-sS", "https://"+api), "(rule: default)")
+		assert.Contains(t, r.cli("run", "--allow", api, "--", "curl", "-sS", "https://"+api), "(rule: address-guard)")
 	})
 }
 
