@@ -116,6 +116,9 @@ func TestAnEchoIsMaskedInEveryFraming(t *testing.T) {
 	assert.Equal(t, "<"+stars+">", curl("http://"+h.name+"/file"))
 	assert.Contains(t, curl("--http1.1 -i "+h.url("/status")), "<"+stars+">")
 	assert.Contains(t, curl("--http1.1 "+h.url("/malformed")), "malformed")
+
+	r.coppice("update", s.id, "--remove-secret", h.secretName())
+	assert.Equal(t, "<"+stars+">", s.sh("curl -sS "+h.url("/file")))
 }
 
 func TestEventsFlowWhileTheyAreMasked(t *testing.T) {

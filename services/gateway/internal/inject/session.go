@@ -29,7 +29,7 @@ type Session struct {
 	changed   func()
 	ctx       context.Context
 	cancel    context.CancelFunc
-	watchlist watchlist
+	watchlist *watchlist
 	jar       jar
 
 	mu     sync.Mutex
@@ -49,15 +49,21 @@ type view struct {
 // New watches the secrets of the given names until Close. It calls changed, from
 // another goroutine, when they have changed or one has expired.
 func New(client credentialsv1.GrantServiceClient, subject *credentialsv1.Subject, names []string, changed func()) *Session {
-	s := &Session{client: client, subject: subject, changed: changed}
-	s.ctx, s.cancel = context.WithCancel(context.Background())
-	s.jar = jar{notes: notes{s.ctx, client, subject}, watchlist: &s.watchlist}
+	return (&Session{client: client, changed: changed, watchlist: &watchlist{}}).Successor(subject, names)
+}
+
+// Successor is a Session for other secrets of the same sandbox, to be closed by
+// itself. It goes on scrubbing the earlier values, which their hosts still know.
+func (s *Session) Successor(subject *credentialsv1.Subject, names []string) *Session {
+	next := &Session{client: s.client, subject: subject, changed: s.changed, watchlist: s.watchlist}
+	next.ctx, next.cancel = context.WithCancel(context.Background())
+	next.jar = jar{notes: notes{next.ctx, s.client, subject}, watchlist: s.watchlist}
 	idle := len(names) == 0
-	s.view = &view{known: idle, live: idle, since: time.Now(), replaced: make(chan struct{})}
+	next.view = &view{known: idle, live: idle, since: time.Now(), replaced: make(chan struct{})}
 	if !idle {
-		go s.watch(names)
+		go next.watch(names)
 	}
-	return s
+	return next
 }
 
 // Close ends the watch. Nothing more is injected, and responses under way are

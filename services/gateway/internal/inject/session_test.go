@@ -72,6 +72,18 @@ func TestRotationAndRevocation(t *testing.T) {
 	assert.Equal(t, stars+" ******", page)
 }
 
+func TestASecretThatIsTakenAwayIsStillMasked(t *testing.T) {
+	r := granted(t, secret(value, inBearer))
+	next := r.Successor(r.subject, nil)
+	defer next.Close()
+	r.Close()
+	req := bearer("https://api.test/")
+	exchange, err := next.Prepare(req)
+	require.NoError(t, err)
+	assert.Equal(t, "Bearer "+token, req.Header.Get("Authorization"))
+	assert.Equal(t, stars, exchange.mask(value))
+}
+
 func TestAnotherHostCannotTestGuesses(t *testing.T) {
 	_, page := granted(t, secret(value, inBearer)).answer(request("GET", "https://other.test/", ""), 200, value)
 	assert.Equal(t, value, page)

@@ -129,7 +129,7 @@ func (j *Judge) Configure(rules *gatewayv1.Rules) {
 	}
 	secrets := old.secrets
 	if !slices.Equal(rules.GetEgress().GetSecrets(), old.rules.GetEgress().GetSecrets()) || !proto.Equal(rules.GetSubject(), old.rules.GetSubject()) {
-		secrets = j.watchSecrets(rules)
+		secrets = secrets.Successor(rules.GetSubject(), rules.GetEgress().GetSecrets())
 	}
 	j.current.Store(newEdition(j.life, rules, secrets))
 	j.changing.Unlock()
