@@ -139,7 +139,11 @@ func (s sandbox) flushDisk() error {
 		return os.NewSyscallError("open the disk's root", err)
 	}
 	defer unix.Close(root)
-	return os.NewSyscallError("flush the disk", unix.Syncfs(root))
+	err = unix.Syncfs(root)
+	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
+		return status.Errorf(codes.DataLoss, "the sandbox's filesystem has failed: %v", err)
+	}
+	return os.NewSyscallError("flush the disk", err)
 }
 
 // awaitDiskRelease waits for the unmount that follows the last process's end.

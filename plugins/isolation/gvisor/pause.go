@@ -27,8 +27,24 @@ const (
 	resumeOffset = pauseOffset + int64(len(pauseRequest))
 )
 
+// noCopyOnWrite is Linux's FS_NOCOW_FL.
+const noCopyOnWrite = 0x00800000
+
+// writePauseFile gives the file a block of its own that is overwritten in place,
+// so that a sandbox can still be resumed when the disk is full.
 func (s sandbox) writePauseFile() error {
-	return os.WriteFile(s.path(pauseFile), append(make([]byte, cursorSize), pauseRequest+resumeRequest...), 0o600)
+	file, err := os.OpenFile(s.path(pauseFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Only btrfs has the flag, and only btrfs needs it.
+	_ = unix.IoctlSetPointerInt(int(file.Fd()), unix.FS_IOC_SETFLAGS, noCopyOnWrite)
+	if err := unix.Fallocate(int(file.Fd()), 0, 0, int64(os.Getpagesize())); err != nil {
+		return os.NewSyscallError("fallocate", err)
+	}
+	_, err = file.WriteAt([]byte(pauseRequest+resumeRequest), pauseOffset)
+	return err
 }
 
 func (s sandbox) paused() (bool, error) {

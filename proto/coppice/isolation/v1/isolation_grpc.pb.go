@@ -67,7 +67,8 @@ type IsolationServiceClient interface {
 	// daemon's connection. If it fails, the sandbox can still be resumed.
 	Checkpoint(ctx context.Context, in *CheckpointRequest, opts ...grpc.CallOption) (*CheckpointResponse, error)
 	// FlushDisk pushes what the host holds back of the guest's writes into the
-	// disk image. The sandbox may be running or paused.
+	// disk image. The sandbox may be running or paused. Here and in Checkpoint,
+	// DATA_LOSS means that its filesystem has failed for good.
 	FlushDisk(ctx context.Context, in *FlushDiskRequest, opts ...grpc.CallOption) (*FlushDiskResponse, error)
 	// Destroy ends a sandbox in any state and frees all that the driver made for
 	// it. When it returns nothing writes to the disk image any more. It needs no
@@ -208,7 +209,8 @@ type IsolationServiceServer interface {
 	// daemon's connection. If it fails, the sandbox can still be resumed.
 	Checkpoint(context.Context, *CheckpointRequest) (*CheckpointResponse, error)
 	// FlushDisk pushes what the host holds back of the guest's writes into the
-	// disk image. The sandbox may be running or paused.
+	// disk image. The sandbox may be running or paused. Here and in Checkpoint,
+	// DATA_LOSS means that its filesystem has failed for good.
 	FlushDisk(context.Context, *FlushDiskRequest) (*FlushDiskResponse, error)
 	// Destroy ends a sandbox in any state and frees all that the driver made for
 	// it. When it returns nothing writes to the disk image any more. It needs no

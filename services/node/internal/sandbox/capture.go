@@ -4,6 +4,8 @@ import (
 	"context"
 	"os"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
@@ -43,6 +45,10 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 		}
 		return staged.WriteInfo(info)
 	})
+	if status.Code(err) == codes.DataLoss {
+		// It could never be snapshotted again. Once it has ended, its disk can be.
+		go s.end("the sandbox was stopped because its filesystem failed, as happens when the node's data disk refuses a write")
+	}
 	return info, s.explain(err)
 }
 
@@ -56,14 +62,14 @@ func (s *Sandbox) captureDisk(staged volume.Image, state nodev1.SandboxState) er
 }
 
 // captureFull takes memory and disk in one pause. Syncing them comes after it.
-func (s *Sandbox) captureFull(staged volume.Image, state nodev1.SandboxState) (err error) {
+func (s *Sandbox) captureFull(staged volume.Image, state nodev1.SandboxState) error {
 	if err := os.Mkdir(staged.Memory(), 0o750); err != nil {
 		return err
 	}
 	if state == running {
 		defer func() {
-			if thawErr := s.thaw(); err == nil {
-				err = thawErr
+			if thawErr := s.thaw(); thawErr != nil {
+				s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), "it could not be resumed after a snapshot: "+status.Convert(thawErr).Message()))
 			}
 		}()
 	}

@@ -122,7 +122,9 @@ func (s *Sandbox) Resume(step uint64) error {
 		if err := s.thaw(); err != nil {
 			return err
 		}
-		return s.setState(running, step, "")
+		// It runs, even if a full disk keeps that from its record.
+		s.tolerate("record its resume", s.setState(running, step, ""))
+		return nil
 	})
 }
 

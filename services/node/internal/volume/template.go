@@ -85,7 +85,12 @@ func (i Image) Resize(ctx context.Context, size uint64) error {
 		return err
 	}
 	shrink := size < uint64(stat.Size())
-	// resize2fs sets the file's length too.
+	if !shrink {
+		if err := os.Truncate(i.Disk(), int64(size)); err != nil {
+			return err
+		}
+	}
+	// After shrinking, resize2fs cuts the file too.
 	cmd := exec.CommandContext(ctx, resize2fs(), i.Disk(), strconv.FormatUint(size/units.KiB, 10)+"K")
 	output, err := cmd.CombinedOutput()
 	if err != nil && shrink && ctx.Err() == nil {
