@@ -538,8 +538,10 @@ type Receipt struct {
 	SnapshotId string `protobuf:"bytes,4,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	// It booted a disk.
 	ProcessesRestarted bool `protobuf:"varint,5,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The snapshot that it started children from.
+	ForkedFrom    *v1.Snapshot `protobuf:"bytes,6,opt,name=forked_from,json=forkedFrom,proto3" json:"forked_from,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Receipt) Reset() {
@@ -605,6 +607,13 @@ func (x *Receipt) GetProcessesRestarted() bool {
 		return x.ProcessesRestarted
 	}
 	return false
+}
+
+func (x *Receipt) GetForkedFrom() *v1.Snapshot {
+	if x != nil {
+		return x.ForkedFrom
+	}
+	return nil
 }
 
 // Event is the record of an event.
@@ -1108,7 +1117,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x121\n" +
-	"\x04info\x18\x04 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xb8\x01\n" +
+	"\x04info\x18\x04 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xef\x01\n" +
 	"\aReceipt\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12 \n" +
 	"\vfingerprint\x18\x02 \x01(\fR\vfingerprint\x12\x1f\n" +
@@ -1116,7 +1125,9 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"sessionIds\x12\x1f\n" +
 	"\vsnapshot_id\x18\x04 \x01(\tR\n" +
 	"snapshotId\x12/\n" +
-	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\"J\n" +
+	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\x125\n" +
+	"\vforked_from\x18\x06 \x01(\v2\x14.coppice.v1.SnapshotR\n" +
+	"forkedFrom\"J\n" +
 	"\x05Event\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x05event\x18\x02 \x01(\v2\x11.coppice.v1.EventR\x05event\"N\n" +
@@ -1211,20 +1222,21 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	17, // 7: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
 	16, // 8: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
 	18, // 9: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	19, // 10: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	20, // 11: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	17, // 12: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	21, // 13: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	14, // 14: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	22, // 15: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	23, // 16: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	24, // 17: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	25, // 18: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	16, // 10: coppice.record.v1.Receipt.forked_from:type_name -> coppice.v1.Snapshot
+	19, // 11: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	20, // 12: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	17, // 13: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	21, // 14: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	14, // 15: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	22, // 16: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	23, // 17: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	24, // 18: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	25, // 19: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }

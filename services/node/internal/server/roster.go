@@ -25,10 +25,18 @@ type roster struct {
 
 // tenant is one session on this node. It has two sandboxes during a rollback.
 type tenant struct {
-	// newest is the highest generation that was started or destroyed.
-	newest  uint64
+	// retired is the highest generation that was destroyed.
+	retired uint64
 	berths  map[uint64]*berth
 	emptied time.Time
+}
+
+// newest is the highest generation that has a berth.
+func (t *tenant) newest() (newest uint64) {
+	for generation := range t.berths {
+		newest = max(newest, generation)
+	}
+	return newest
 }
 
 // berth is the place of one generation's sandbox, from when its start begins.
@@ -56,8 +64,8 @@ func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, memoryLimit uint64
 	if existing := t.berths[ref.GetGeneration()]; existing != nil {
 		return existing, nil
 	}
-	if ref.GetGeneration() <= t.newest {
-		return nil, stale(ref, t.newest)
+	if newest := max(t.retired, t.newest()); ref.GetGeneration() <= newest {
+		return nil, stale(ref, newest)
 	}
 	for generation, other := range t.berths {
 		if other.live() {
@@ -68,7 +76,7 @@ func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, memoryLimit uint64
 	if len(t.berths) == 0 && r.promisedMemory()+wanted.memoryBytes > memoryLimit {
 		return nil, status.Error(codes.ResourceExhausted, "the node's memory is all promised to sessions: suspend or delete some, or ask for less")
 	}
-	t.newest, t.berths[ref.GetGeneration()] = ref.GetGeneration(), wanted
+	t.berths[ref.GetGeneration()] = wanted
 	return wanted, nil
 }
 
@@ -88,8 +96,7 @@ func (r *roster) adopt(s *sandbox.Sandbox) {
 	ref := s.Status().GetRef()
 	b := &berth{memoryBytes: s.MemoryBytes(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
 	close(b.settled)
-	t := r.tenant(ref.GetSessionId())
-	t.newest, t.berths[ref.GetGeneration()] = max(t.newest, ref.GetGeneration()), b
+	r.tenant(ref.GetSessionId()).berths[ref.GetGeneration()] = b
 }
 
 // find returns the sandbox of ref.
@@ -108,12 +115,8 @@ func (r *roster) find(ref *nodev1.SandboxRef) (*sandbox.Sandbox, error) {
 func (r *roster) findNewest(ref *nodev1.SandboxRef) (*sandbox.Sandbox, error) {
 	r.mu.Lock()
 	var err error
-	if t := r.sessions[ref.GetSessionId()]; t != nil {
-		for generation := range t.berths {
-			if generation > ref.GetGeneration() {
-				err = stale(ref, generation)
-			}
-		}
+	if t := r.sessions[ref.GetSessionId()]; t != nil && t.newest() > ref.GetGeneration() {
+		err = stale(ref, t.newest())
 	}
 	r.mu.Unlock()
 	if err != nil {
@@ -127,7 +130,7 @@ func (r *roster) retire(ref *nodev1.SandboxRef) *berth {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	t := r.tenant(ref.GetSessionId())
-	t.newest, t.emptied = max(t.newest, ref.GetGeneration()), time.Now()
+	t.retired, t.emptied = max(t.retired, ref.GetGeneration()), time.Now()
 	return t.berths[ref.GetGeneration()]
 }
 

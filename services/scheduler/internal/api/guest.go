@@ -19,9 +19,11 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// maxAttempts, with the delays between them, is a minute or more of a running
-// session's guest being out of reach.
-const maxAttempts = 250
+// patience is how long a running session's guest may be out of reach.
+const patience = 2 * time.Minute
+
+// minAttempts keeps a call that was long in waiting from giving up when it is cut off.
+const minAttempts = 8
 
 // guest is a caller's line to one session's guest daemon. It follows the session
 // from sandbox to sandbox, for as long as its history goes on unbroken.
@@ -44,6 +46,7 @@ func (b *Backend) guest(session string, epoch uint64) *guest {
 
 // do makes a call that can be repeated, again whenever it is cut off.
 func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
+	var spent time.Duration
 	for g.attempts = 0; ; g.attempts++ {
 		session, err := g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
 		if err != nil {
@@ -51,19 +54,26 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		}
 		if g.epoch != 0 && g.epoch != session.GetEpoch() {
 			return status.Errorf(codes.Aborted,
-				"session %s was rolled back or recovered, so its epoch is %d and not %d: offsets from before no longer hold, so attach or start anew",
+				"session %s was rolled back or recovered (its epoch is %d, not %d), so this stream has ended: attach or start anew",
 				session.GetId(), session.GetEpoch(), g.epoch)
 		}
 		g.session, g.epoch = session.GetId(), session.GetEpoch()
 		addPlaceholders(g.command, session)
 
+		began := time.Now()
 		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
 			return call(rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration()), guestv1.NewWorkServiceClient(conn))
 		})
-		if status.Code(err) != codes.Unavailable || g.attempts == maxAttempts {
+		// Time counts only while attempts fail one after another, with no step in
+		// progress to explain it.
+		delay := time.Millisecond << min(g.attempts, 8)
+		if spent += time.Since(began) + delay; g.attempts == 0 || session.Record.GetOperation() != nil {
+			spent = 0
+		}
+		if status.Code(err) != codes.Unavailable || (spent > patience && g.attempts >= minAttempts) {
 			return err
 		}
-		if err := rpc.Sleep(ctx, time.Millisecond<<min(g.attempts, 8)); err != nil {
+		if err := rpc.Sleep(ctx, delay); err != nil {
 			return err
 		}
 	}

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"fmt"
 	"slices"
 
 	"github.com/docker/go-units"
@@ -82,4 +83,5 @@ func (n *node) fits(need Need) error {
 	return compat.Check(need.Snapshot.GetInfo(), compat.Host{Key: described.GetCompatibility(), MountsDisk: n.status.GetMountsDisk()}, need.DiskOnly)
 }
 
-func bytes(count uint64) string { return units.BytesSize(float64(count)) }
+// bytes rounds down, so that a limit can be asked for as it is written.
+func bytes(count uint64) string { return fmt.Sprintf("%dMiB", count/units.MiB) }

@@ -81,6 +81,10 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 // Fork starts new sessions from a snapshot of another, which it takes if need be.
 func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {
 	whole := newRequest(org, req)
+	// The children outlast their parent and its snapshot, and so must the answer.
+	if receipt, err := m.replay(ctx, whole.part("children")); receipt != nil || err != nil {
+		return m.forked(ctx, org, receipt, err)
+	}
 	parent, point, err := m.change(ctx, whole, req.GetSession(), func(p *plan, parent *store.Session) error {
 		return m.planForkPoint(ctx, p, parent, req)
 	})
@@ -94,16 +98,20 @@ func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessi
 	receipt, err := m.perform(ctx, whole.part("children"), func(p *plan) error {
 		return m.planChildren(p, parent, from, req)
 	})
+	// After a time-out or Unavailable, the children may yet come to be.
+	if err != nil && ctx.Err() == nil && status.Code(err) != codes.Unavailable {
+		m.withdrawFork(ctx, whole, parent, from, req.GetPoint() == nil)
+	}
+	return m.forked(ctx, org, receipt, err)
+}
+
+// forked is the answer to a fork that ended with a receipt or an error.
+func (m *Manager) forked(ctx context.Context, org string, receipt *recordv1.Receipt, err error) (*coppicev1.ForkSessionResponse, error) {
 	if err != nil {
-		// After these the children may yet come to be.
-		if code := status.Code(err); ctx.Err() == nil && code != codes.Unavailable {
-			m.withdrawFork(ctx, whole, parent, from, req.GetPoint() == nil)
-		}
 		return nil, err
 	}
-
 	children, err := m.store.Sessions(ctx, org, receipt.GetSessionIds())
-	response := &coppicev1.ForkSessionResponse{Snapshot: from.GetSnapshot()}
+	response := &coppicev1.ForkSessionResponse{Snapshot: receipt.GetForkedFrom()}
 	for _, id := range receipt.GetSessionIds() {
 		if children[id] != nil {
 			response.Sessions = append(response.Sessions, children[id].Session)
@@ -130,6 +138,7 @@ func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Sess
 }
 
 func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
+	p.receipt.ForkedFrom = from.GetSnapshot()
 	for range max(req.GetCount(), 1) {
 		child := newSession(&coppicev1.Session{
 			Organisation:     parent.GetOrganisation(),

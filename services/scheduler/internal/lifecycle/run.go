@@ -77,6 +77,12 @@ func (r *run) commit(ctx context.Context, txn *store.Txn) error {
 		return err
 	}
 	if _, err := r.store.Session(ctx, r.session.GetOrganisation(), r.session.GetId()); status.Code(err) == codes.NotFound {
+		// The steps may have written a snapshot after the delete had cleared up.
+		late := r.store.Begin(r.session.GetOrganisation())
+		late.AddGarbage(cmp.Or(r.op.GetStart().GetNode(), r.session.GetNode()), r.session.SnapshotRef(""))
+		if err := late.Commit(ctx); err != nil {
+			return err
+		}
 		return status.Errorf(codes.Aborted, "session %s was deleted meanwhile", r.session.GetId())
 	}
 	return status.Error(codes.Unavailable, "another scheduler has taken the step over: repeat the request")
@@ -163,7 +169,12 @@ func (r *run) undo(ctx context.Context) error {
 		txn.AddGarbage(session.GetNode(), session.SnapshotRef(r.op.GetTake().GetId()))
 	}
 	withdrawReceipt(txn, r.op)
-	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_STEP_FAILED, Message: r.op.GetFailure()})
+	if r.op.GetKind() == opSalvage {
+		// It is tried again at each report, which would flood the events.
+		session.StateReason = r.op.GetReason() + "; " + r.op.GetFailure()
+	} else {
+		addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_STEP_FAILED, Message: r.op.GetFailure()})
+	}
 	return r.commit(ctx, txn)
 }
 

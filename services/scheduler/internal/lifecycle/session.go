@@ -41,6 +41,9 @@ func (m *Manager) move(ctx context.Context, req request, idOrName string, kind r
 }
 
 func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session, kind recordv1.OperationKind, diskOnly bool) error {
+	if diskOnly && hasSandbox(session.GetState()) {
+		return status.Errorf(codes.FailedPrecondition, "session %s has a sandbox, so there is nothing to boot: suspend it first", session.GetId())
+	}
 	if session.GetState() == machine[kind].to {
 		return nil
 	}
