@@ -41,7 +41,7 @@ func downCommand() *cobra.Command {
 		Use:   "down",
 		Short: "Suspend every session and stop Coppice on this machine",
 	}, func(ctx context.Context, s *stack) error { return s.down(ctx, force) })
-	cmd.Flags().BoolVar(&force, "force", false, "go on if a session cannot be suspended; it loses what it did since its last snapshot")
+	cmd.Flags().BoolVar(&force, "force", false, "go on if a session cannot be suspended; it keeps its disk and loses its processes")
 	return cmd
 }
 

@@ -40,7 +40,7 @@ func (s *stack) down(ctx context.Context, force bool) error {
 	if live {
 		if err := s.saveSessions(ctx); err != nil {
 			if !force || ctx.Err() != nil {
-				return fmt.Errorf("%w\nThe stack was not taken down. Run `coppice down` again, or with --force to lose what these sessions did since their last snapshots", err)
+				return fmt.Errorf("%w\nThe stack was not taken down. Run `coppice down` again, or with --force to keep these sessions' disks and lose their processes", err)
 			}
 			s.say("%v\nGoing on, because of --force.", err)
 		}
@@ -74,7 +74,7 @@ func (s *stack) saveSessions(ctx context.Context) error {
 		s.say("The services are not running; starting them to suspend the sessions.")
 		began := time.Now()
 		if _, err := s.launch(ctx, false, func(ctx context.Context) error {
-			_, err := s.awaitNode(ctx, began, isReporting)
+			_, err := s.awaitNode(ctx, began, minReadyTime, isReporting)
 			return err
 		}); err != nil {
 			return err

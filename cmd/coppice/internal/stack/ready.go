@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// readyTime allows for importing the base template on a slow, busy disk.
-	readyTime = 3 * time.Minute
+	// minReadyTime allows for importing the base template on a slow, busy disk.
+	minReadyTime = 3 * time.Minute
 	// quietTime is how long a wait goes on before it says what for.
 	quietTime = 5 * time.Second
 	// callTime bounds a call that only reads.
@@ -56,7 +56,7 @@ func orFull(test nodeTest, reserve uint64) nodeTest {
 
 // awaitNode waits for a report, made after since, that passes test. Redis keeps
 // the reports of earlier runs.
-func (s *stack) awaitNode(ctx context.Context, since time.Time, test nodeTest) (*coppicev1.Node, error) {
+func (s *stack) awaitNode(ctx context.Context, since time.Time, readyTime time.Duration, test nodeTest) (*coppicev1.Node, error) {
 	api, err := s.connect(noRetries)
 	if err != nil {
 		return nil, err

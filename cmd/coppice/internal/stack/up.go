@@ -63,7 +63,7 @@ func (s *stack) join(ctx context.Context, detach bool) error {
 		cancel(errStopped)
 	}()
 	s.say("The stack in %s is already running, and keeps its settings until `coppice down`.", s.dataDir)
-	ready, err := s.awaitNode(ctx, time.Time{}, isReady)
+	ready, err := s.awaitNode(ctx, time.Time{}, minReadyTime, isReady)
 	if err != nil {
 		return err
 	}
@@ -113,7 +113,8 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 		test = isWarm
 	}
 	life, err = s.launch(ctx, tied, func(ctx context.Context) (err error) {
-		ready, err = s.awaitNode(ctx, began, orFull(test, uint64(conf.Node.MinFreeDisk)))
+		// A host whose guests are slow is slow to boot the first of them too.
+		ready, err = s.awaitNode(ctx, began, max(minReadyTime, 12*conf.Node.GuestTimeout), orFull(test, uint64(conf.Node.MinFreeDisk)))
 		return err
 	})
 	return ready, life, err
