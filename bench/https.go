@@ -17,6 +17,7 @@ import (
 
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/netslot"
 )
 
 const (
@@ -33,8 +34,9 @@ type httpsResult struct {
 	Rounds      int          `json:"rounds"`
 	Direct      routeFigures `json:"direct"`
 	Mitmproxy   routeFigures `json:"mitmproxy"`
-	Coppice     routeFigures `json:"coppice"`
-	// Ratio is Coppice's rate over mitmproxy's.
+	Gateway     routeFigures `json:"gateway"`
+	Sandbox     routeFigures `json:"sandbox"`
+	// Ratio is the gateway's rate over mitmproxy's, each with the client on the host.
 	Ratio   float64 `json:"ratio"`
 	Target  float64 `json:"target"`
 	Reached bool    `json:"reached"`
@@ -86,26 +88,53 @@ func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *ht
 	}
 	defer func() { err = errors.Join(err, b.remove(id)) }()
 
-	onHost := func(address, caFile, token string) func(...string) *exec.Cmd {
-		return func(flags ...string) *exec.Cmd {
-			cmd := exec.CommandContext(b.ctx, program, append(flags, "-connect", address)...)
-			cmd.Env = []string{"SSL_CERT_FILE=" + caFile, "TOKEN=" + token}
-			return cmd
-		}
+	direct := b.onHost("direct", server.Address, server.CAFile, token, program)
+	mitm := b.onHost("mitmproxy", proxy.address, proxy.caFile, "placeholder", program)
+	gateway, err := b.onWire(id, server.Name, program)
+	if err != nil {
+		return nil, err
 	}
-	direct := &route{name: "direct", client: onHost(server.Address, server.CAFile, token)}
-	mitm := &route{name: "mitmproxy", client: onHost(proxy.address, proxy.caFile, "placeholder")}
-	coppice := &route{name: "coppice", client: func(flags ...string) *exec.Cmd {
+	sandbox := &route{name: "sandbox", client: func(flags ...string) *exec.Cmd {
 		return b.Command(b.ctx, append([]string{"exec", id, "--", "./load"}, flags...)...)
 	}}
 	for range rounds {
-		for _, r := range []*route{direct, mitm, coppice} {
+		for _, r := range []*route{direct, mitm, gateway, sandbox} {
 			if err := r.measure(server.Name); err != nil {
 				return nil, fmt.Errorf("%s: %w", r.name, err)
 			}
 		}
 	}
-	return newHTTPSResult(direct, mitm, coppice), nil
+	return newHTTPSResult(direct, mitm, gateway, sandbox), nil
+}
+
+// onHost is a route whose client is a process of the host.
+func (b *bench) onHost(name, address, caFile, token string, command ...string) *route {
+	return &route{name: name, client: func(flags ...string) *exec.Cmd {
+		cmd := exec.CommandContext(b.ctx, command[0], slices.Concat(command[1:], flags, []string{"-connect", address})...)
+		cmd.Env = []string{"SSL_CERT_FILE=" + caFile, "TOKEN=" + token}
+		return cmd
+	}}
+}
+
+// onWire runs the client on the host too, but in the network namespace where a session's
+// wire ends. The gateway takes it for that session, and no sandbox's cost is counted.
+func (b *bench) onWire(id, host, program string) (*route, error) {
+	sandboxes, err := b.SandboxesOf(id)
+	if err != nil || len(sandboxes) != 1 {
+		return nil, errors.Join(err, fmt.Errorf("the session has %d sandboxes, not one", len(sandboxes)))
+	}
+	caFile := filepath.Join(filepath.Dir(b.DataDir), "gateway.pem")
+	if _, err := b.Coppice(b.ctx, "cp", id+":/usr/local/share/ca-certificates/coppice.crt", caFile); err != nil {
+		return nil, err
+	}
+	known, err := b.Coppice(b.ctx, "exec", id, "--", "sh", "-c", "echo $TOKEN $(getent hosts "+host+")")
+	if err != nil {
+		return nil, err
+	}
+	var placeholder, address string
+	_, err = fmt.Sscan(known, &placeholder, &address)
+	namespace := netslot.GatewayNamespace(filepath.Join(b.Config.Node.RunDir, sandboxes[0].ID))
+	return b.onHost("gateway", address+":443", caFile, placeholder, "nsenter", "--net="+namespace, program), err
 }
 
 // sessionWithSecret makes a session that has the client, and a placeholder in $TOKEN.
@@ -151,7 +180,7 @@ func (r *route) load(host string, connections int) (latencies []time.Duration, e
 	return latencies, err
 }
 
-func newHTTPSResult(direct, mitm, coppice *route) *httpsResult {
+func newHTTPSResult(direct, mitm, gateway, sandbox *route) *httpsResult {
 	floor := summarise("", direct.latencies).P50
 	figuresOf := func(r *route) routeFigures {
 		latency := summarise(r.name, r.latencies)
@@ -159,9 +188,9 @@ func newHTTPSResult(direct, mitm, coppice *route) *httpsResult {
 	}
 	h := &httpsResult{
 		Connections: connections, Rounds: len(direct.rates), Target: httpsTarget,
-		Direct: figuresOf(direct), Mitmproxy: figuresOf(mitm), Coppice: figuresOf(coppice),
+		Direct: figuresOf(direct), Mitmproxy: figuresOf(mitm), Gateway: figuresOf(gateway), Sandbox: figuresOf(sandbox),
 	}
-	h.Ratio = h.Coppice.Rate / h.Mitmproxy.Rate
+	h.Ratio = h.Gateway.Rate / h.Mitmproxy.Rate
 	h.Reached = h.Ratio >= h.Target
 	return h
 }
@@ -169,8 +198,9 @@ func newHTTPSResult(direct, mitm, coppice *route) *httpsResult {
 func (h *httpsResult) print(table io.Writer) {
 	fmt.Fprintf(table, "\nHTTPS with a token put in: the rate on %d connections, and the latency on one.\n\n", h.Connections)
 	fmt.Fprintln(table, "ROUTE\tREQUESTS/S\tP50\tP90\tP99\tADDED TO P50")
-	for _, r := range []routeFigures{h.Direct, h.Mitmproxy, h.Coppice} {
+	for _, r := range []routeFigures{h.Direct, h.Mitmproxy, h.Gateway, h.Sandbox} {
 		fmt.Fprintf(table, "%s\t%.0f\t%.2f\t%.2f\t%.2f\t%.2f\n", r.Name, r.Rate, r.P50, r.P90, r.P99, r.Added)
 	}
-	fmt.Fprintf(table, "\nCoppice's rate is %.1f times mitmproxy's. Target: %.0f, %s.\n", h.Ratio, h.Target, outcome(h.Reached))
+	fmt.Fprintf(table, "\nThe gateway's rate is %.1f times mitmproxy's. Target: %.0f, %s. With the client in a sandbox it is %.1f times.\n",
+		h.Ratio, h.Target, outcome(h.Reached), h.Sandbox.Rate/h.Mitmproxy.Rate)
 }

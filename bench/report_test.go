@@ -28,8 +28,8 @@ func TestHTTPSComparesMedianRatesAndLatencies(t *testing.T) {
 		return &route{rates: rates, latencies: []time.Duration{latency}}
 	}
 	direct, mitm := measured(time.Millisecond, 9000), measured(5*time.Millisecond, 300, 100, 200)
-	result := newHTTPSResult(direct, mitm, measured(3*time.Millisecond, 1000))
+	result := newHTTPSResult(direct, mitm, measured(3*time.Millisecond, 1000), direct)
 	assert.True(t, result.Reached)
-	assert.InDelta(t, 2, result.Coppice.Added, 0.001)
-	assert.False(t, newHTTPSResult(direct, mitm, measured(time.Millisecond, 5000, 999, 998)).Reached)
+	assert.InDelta(t, 2, result.Gateway.Added, 0.001)
+	assert.False(t, newHTTPSResult(direct, mitm, measured(time.Millisecond, 5000, 999, 998), direct).Reached)
 }
