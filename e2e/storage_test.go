@@ -13,7 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -239,13 +241,15 @@ func TestPromise11AGuestThatWouldFillTheVolumeIsPausedFirst(t *testing.T) {
 		Settings: map[string]any{"node.pool_size": 0, "scheduler.default_size.memory": "256MiB"},
 	})
 	neighbour, hog := r.create(), r.create()
-	hog.sh("dd if=/dev/zero of=zeros bs=1M conv=fsync >/dev/null 2>&1 &")
-	r.eventually(func(c *assert.CollectT) { assert.Equal(c, paused, hog.get().GetState()) })
+	writer, err := r.Run(r.ctx, hog.id, &v1.Command{Args: []string{"dd", "if=/dev/zero", "of=zeros", "bs=1M"}}, client.Streams{})
+	require.Equal(t, codes.ResourceExhausted, status.Code(err), err)
+	assert.Equal(t, paused, hog.get().GetState())
 	assert.Contains(t, hog.get().GetStateReason(), "disk is full")
 
 	neighbour.sh("head -c 8M /dev/urandom >kept && sync kept && cat kept >/dev/null")
 	neighbour.suspend()
-	hog.sh("pkill dd; rm zeros; sync")
+	require.NoError(t, errorOf(r.Processes.SignalProcess(r.ctx, &v1.SignalProcessRequest{Session: hog.id, ProcessId: writer.Process.GetId()})))
+	require.NoError(t, errorOf(r.Files.RemoveFile(r.ctx, &v1.RemoveFileRequest{Session: hog.id, Location: &v1.Location{Path: "zeros"}})))
 	r.awaitReadyNode()
 	neighbour.sh("test $(stat -c %s kept) = 8388608")
 }

@@ -19,7 +19,7 @@ const (
 	// That leaves its owner room to run the commands that clean up.
 	maxGrowth = 32 * units.MiB
 
-	pausedForSpace = "the node's data disk is full, and the session was writing to it: delete files, sessions or snapshots, then resume it"
+	pausedForSpace = "the node's data disk is full, and the session was writing to it: kill the writer and delete files, sessions or snapshots"
 )
 
 // GuardSpace pauses the sandboxes that write into the volume's reserve, until ctx

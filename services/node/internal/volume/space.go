@@ -1,8 +1,10 @@
 package volume
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/docker/go-units"
@@ -25,7 +27,7 @@ func (v *Volume) Space() (total, free uint64, err error) {
 	if v.backing != "" && unix.Statfs(v.backing, &stat) == nil {
 		free = min(free, stat.Bavail*uint64(stat.Bsize))
 	}
-	return total, free, nil
+	return total, free - min(free, v.pending()), nil
 }
 
 // Admit refuses new work on a volume that is nearly full, so that what is left
@@ -48,15 +50,26 @@ func (v *Volume) Explain(err error) error {
 	return err
 }
 
-// backingDir returns the directory of the loop file under root, if there is one.
-func backingDir(root string) (string, error) {
-	root, err := filepath.EvalSymlinks(root)
+// pending is the space that btrfs has promised to writes that are still in memory.
+// statfs counts it as free, and it can be gigabytes.
+func (v *Volume) pending() (total uint64) {
+	for _, name := range []string{"bytes_may_use", "bytes_reserved"} {
+		text, _ := os.ReadFile(filepath.Join(v.allocation, name))
+		count, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64)
+		total += count
+	}
+	return total
+}
+
+// inspectDevice finds what the kernel tells of the device under the volume.
+func (v *Volume) inspectDevice() error {
+	root, err := filepath.EvalSymlinks(v.root)
 	if err != nil {
-		return "", err
+		return err
 	}
 	mounts, err := mountinfo.GetMounts(mountinfo.ParentsFilter(root + "/"))
 	if err != nil {
-		return "", err
+		return err
 	}
 	var nearest mountinfo.Info
 	for _, mount := range mounts {
@@ -64,9 +77,13 @@ func backingDir(root string) (string, error) {
 			nearest = *mount
 		}
 	}
-	if !strings.HasPrefix(nearest.Source, "/dev/loop") {
-		return "", nil
+	resolved, _ := filepath.EvalSymlinks(nearest.Source)
+	device := filepath.Base(cmp.Or(resolved, nearest.Source))
+	if found, _ := filepath.Glob(filepath.Join("/sys/fs/btrfs/*/devices", device)); len(found) > 0 {
+		v.allocation = filepath.Join(found[0], "..", "..", "allocation", "data")
 	}
-	file, err := os.ReadFile(filepath.Join("/sys/block", filepath.Base(nearest.Source), "loop", "backing_file"))
-	return filepath.Dir(strings.TrimSuffix(string(file), "\n")), err
+	if file, err := os.ReadFile(filepath.Join("/sys/block", device, "loop", "backing_file")); err == nil {
+		v.backing = filepath.Dir(strings.TrimSuffix(string(file), "\n"))
+	}
+	return nil
 }

@@ -28,6 +28,8 @@ type Volume struct {
 	minFree uint64
 	// backing is the directory of the loop file that holds the volume, if any.
 	backing string
+	// allocation is the directory in sysfs that accounts for its data.
+	allocation string
 }
 
 // Open prepares the volume at root, and discards what was not whole.
@@ -39,11 +41,10 @@ func Open(root string, minFree uint64) (*Volume, error) {
 	if stat.Type != unix.BTRFS_SUPER_MAGIC {
 		return nil, fmt.Errorf("node.volume_dir %q is not on btrfs", root)
 	}
-	backing, err := backingDir(root)
-	if err != nil {
+	v := &Volume{root: root, minFree: minFree}
+	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
-	v := &Volume{root: root, minFree: minFree, backing: backing}
 	if err := os.RemoveAll(v.path("staging")); err != nil {
 		return nil, err
 	}

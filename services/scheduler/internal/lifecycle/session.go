@@ -150,13 +150,16 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
 	for {
 		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
-			return s.GetState() == running || (idle(s) && (wake || s.GetState() == failed))
+			return s.GetState() == running || (idle(s) && (wake || s.GetStateReason() != ""))
 		})
 		switch {
 		case err != nil || session.GetState() == running:
 			return session, err
 		case session.GetState() == failed:
 			return nil, forbidden("use", session)
+		case !wake:
+			// Nobody asked for this pause, so nobody would end it.
+			return nil, status.Errorf(codes.ResourceExhausted, "session %s was paused with its processes: %s", session.GetId(), session.GetStateReason())
 		}
 		idOrName = session.GetId()
 		_, _, err = m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) error {
