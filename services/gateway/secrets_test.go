@@ -58,6 +58,23 @@ func TestSecretAllowsItsHostUntilItIsRevoked(t *testing.T) {
 	assert.Contains(t, g.curl(bearer+"https://api.test/private"), "(rule: default)")
 }
 
+func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
+	t.Parallel()
+	s := newStack(t)
+	more := s.drip()
+	s.setToken(&coppicev1.Binding{Host: "api.test", Position: &coppicev1.Binding_QueryParameter{QueryParameter: "key"}})
+	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}, Allow: []*rule{{Host: "api.test"}}})
+	with, without := g.open(g.client(true), "https://api.test/drip?key="+g.placeholder()), g.open(g.client(true), "https://api.test/drip")
+	requireNext(t, with, "data: 1\n\n")
+
+	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).DeleteSecret(s.asUser(), &coppicev1.DeleteSecretRequest{Name: "TOKEN"})
+	require.NoError(t, err)
+	requireCut(t, with)
+	s.awaitRecords("REQUEST DENY (secret-revoked) api.test 443 GET /drip")
+	close(more)
+	requireNext(t, without, "data: 1\n\ndata: 2\n\n")
+}
+
 func TestGitClonesAndPushes(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)

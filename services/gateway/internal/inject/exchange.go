@@ -114,8 +114,7 @@ func (e *Exchange) use(g *grant) (string, error) {
 		return "", away()
 	}
 	if g.expired() {
-		return "", refuse(http.StatusForbidden, "secret-expired", "the secret %s expired at %s; its owner must set it again",
-			g.GetName(), g.GetExpireTime().AsTime().Format(time.RFC3339))
+		return "", expired(g)
 	}
 	if err := e.count(g); err != nil {
 		return "", err
@@ -151,8 +150,26 @@ func (e *Exchange) count(g *grant) error {
 		return refuse(http.StatusTooManyRequests, "secret-rate-limit", "the secret %s may be used %d times in %s; try again later",
 			g.GetName(), limit.GetUses(), limit.GetPeriod().AsDuration())
 	case codes.NotFound:
-		return refuse(http.StatusForbidden, "secret-revoked", "the secret %s was revoked", g.GetName())
+		return revoked(g)
 	default:
 		return away()
 	}
+}
+
+// Lapsed says why the exchange must end, if a secret that it carried is not among
+// those that the sandbox has now. A new value leaves it the same secret.
+func (e *Exchange) Lapsed(ctx context.Context, now *Session) *Refusal {
+	grants := now.known(ctx)
+	for _, used := range e.view.grants {
+		if !slices.Contains(e.secrets, used.GetName()) {
+			continue
+		}
+		switch i := slices.IndexFunc(grants, func(g *grant) bool { return g.id() == used.id() }); {
+		case i < 0:
+			return revoked(used)
+		case grants[i].expired():
+			return expired(grants[i])
+		}
+	}
+	return nil
 }

@@ -3,6 +3,7 @@ package inject
 import (
 	"fmt"
 	"net/http"
+	"time"
 )
 
 // Refusal is why a request was not sent or its response not passed on, in words
@@ -25,4 +26,13 @@ func away() *Refusal {
 
 func unfit(g *grant, why string) *Refusal {
 	return refuse(http.StatusForbidden, "secret-unfit", "the value of the secret %s %s; its owner must set it again", g.GetName(), why)
+}
+
+func expired(g *grant) *Refusal {
+	return refuse(http.StatusForbidden, "secret-expired", "the secret %s expired at %s; its owner must set it again",
+		g.GetName(), g.GetExpireTime().AsTime().Format(time.RFC3339))
+}
+
+func revoked(g *grant) *Refusal {
+	return refuse(http.StatusForbidden, "secret-revoked", "the secret %s was revoked", g.GetName())
 }

@@ -76,12 +76,17 @@ func (s *Session) Close() {
 // Bindings are the places where the secrets that have not expired may go.
 func (s *Session) Bindings(ctx context.Context) []*coppicev1.Binding {
 	var bindings []*coppicev1.Binding
-	for _, g := range s.await(ctx, func(v *view) bool { return v.known }).grants {
+	for _, g := range s.known(ctx) {
 		if !g.expired() {
 			bindings = append(bindings, g.GetBindings()...)
 		}
 	}
 	return bindings
+}
+
+// known are the grants as last heard of.
+func (s *Session) known(ctx context.Context) []*grant {
+	return s.await(ctx, func(v *view) bool { return v.known }).grants
 }
 
 // await returns the view once it is ready, or as it is when patience has run out.

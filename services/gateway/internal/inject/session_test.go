@@ -84,6 +84,19 @@ func TestASecretThatIsTakenAwayIsStillMasked(t *testing.T) {
 	assert.Equal(t, stars, exchange.mask(value))
 }
 
+func TestAnExchangeLapsesWithItsSecretButNotItsValue(t *testing.T) {
+	r := granted(t, secret(value, inBearer))
+	exchange, err := r.Prepare(bearer("https://api.test/"))
+	require.NoError(t, err)
+	assert.Nil(t, exchange.Lapsed(t.Context(), r.grant(secret("second", inBearer)).Session))
+	without := r.Successor(r.subject, nil)
+	defer without.Close()
+	assert.Equal(t, "secret-revoked", exchange.Lapsed(t.Context(), without).Rule)
+	old := secret(value, inBearer)
+	old.Secret.ExpireTime = timestamppb.New(time.Unix(1, 0))
+	assert.Equal(t, "secret-expired", exchange.Lapsed(t.Context(), r.grant(old).Session).Rule)
+}
+
 func TestAnotherHostCannotTestGuesses(t *testing.T) {
 	_, page := granted(t, secret(value, inBearer)).answer(request("GET", "https://other.test/", ""), 200, value)
 	assert.Equal(t, value, page)

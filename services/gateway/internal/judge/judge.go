@@ -39,6 +39,7 @@ type Judge struct {
 // flow is a connection or request that is under way.
 type flow struct {
 	question Question
+	exchange *inject.Exchange // Set if it carries a secret.
 	stop     func(denial *coppicev1.Decision)
 }
 
@@ -92,10 +93,27 @@ func (j *Judge) Decide(ctx context.Context, q Question) *coppicev1.Decision {
 // Admit decides on something that lasts. If that is allowed, but denied after a
 // change before release is called, stop is called.
 func (j *Judge) Admit(ctx context.Context, q Question, stop func(denial *coppicev1.Decision)) (decision *coppicev1.Decision, release func()) {
-	f := &flow{q, stop}
+	return j.admit(ctx, &flow{question: q, stop: stop})
+}
+
+// AdmitExchange is Admit for a request that carries secrets, and so also ends with them.
+func (j *Judge) AdmitExchange(ctx context.Context, q Question, exchange *inject.Exchange, stop func(denial *coppicev1.Decision)) (decision *coppicev1.Decision, release func()) {
+	return j.admit(ctx, &flow{q, exchange, stop})
+}
+
+func (j *Judge) assess(ctx context.Context, f *flow) *coppicev1.Decision {
+	if f.exchange != nil {
+		if lapse := f.exchange.Lapsed(ctx, j.Secrets()); lapse != nil {
+			return policy.Deny(lapse.Rule, lapse.Reason)
+		}
+	}
+	return j.Decide(ctx, f.question)
+}
+
+func (j *Judge) admit(ctx context.Context, f *flow) (decision *coppicev1.Decision, release func()) {
 	for {
 		before := j.current.Load()
-		if decision = j.Decide(ctx, q); !policy.Allows(decision) {
+		if decision = j.assess(ctx, f); !policy.Allows(decision) {
 			return decision, func() {}
 		}
 		j.mu.Lock()
@@ -160,7 +178,7 @@ func (j *Judge) review() {
 	for _, f := range flows {
 		decision := failure
 		if decision == nil {
-			decision = j.Decide(j.life, f.question)
+			decision = j.assess(j.life, f)
 		}
 		if decision.GetRule() == policy.ErrorRule {
 			failure = decision

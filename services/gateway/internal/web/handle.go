@@ -90,7 +90,8 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 	defer p.requests.Release()
 	ctx, cancel := context.WithCancelCause(in.Context())
 	defer cancel(nil)
-	decision, release := p.judge.Admit(ctx, q, func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) })
+	stop := func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) }
+	decision, release := p.judge.Admit(ctx, q, stop)
 	defer release()
 	if !policy.Allows(decision) {
 		return Forbidden(decision)
@@ -106,7 +107,16 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 	if err != nil {
 		return err
 	}
-	if secrets := exchange.Secrets(); !p.record(in, q, decision, secrets) && len(secrets) > 0 {
+	secrets := exchange.Secrets()
+	if len(secrets) > 0 {
+		release()
+		decision, release = p.judge.AdmitExchange(ctx, q, exchange, stop)
+		defer release()
+		if !policy.Allows(decision) {
+			return Forbidden(decision)
+		}
+	}
+	if !p.record(in, q, decision, secrets) && len(secrets) > 0 {
 		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
 	}
 	// RoundTrip follows no redirect, and passes over 1xx responses.
