@@ -6,10 +6,13 @@ import (
 	"net/http"
 	"net/http/cgi"
 	"net/netip"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/placeholder"
 	"github.com/coppice/coppice/internal/testbed"
@@ -73,6 +76,22 @@ func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
 	s.awaitRecords("REQUEST DENY (secret-revoked) api.test 443 GET /drip")
 	close(more)
 	requireNext(t, without, "data: 1\n\ndata: 2\n\n")
+}
+
+func TestAHostThatAnExpiredSecretAllowedSaysSo(t *testing.T) {
+	t.Parallel()
+	s := newStack(t)
+	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}})
+	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).SetSecret(s.asUser(), &coppicev1.SetSecretRequest{Value: []byte(token), Secret: &coppicev1.Secret{
+		Name: "TOKEN", Bindings: []*coppicev1.Binding{{Host: "api.test"}}, ExpireTime: timestamppb.New(time.Now().Add(3 * time.Second)),
+	}})
+	require.NoError(t, err)
+	var answer string
+	for deadline := time.Now().Add(patience); !strings.Contains(answer, "expired") && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
+		answer = g.curl("https://api.test/ || true") // The expiry may cut one.
+	}
+	assert.Contains(t, answer, "(rule: secret-expired): the secret TOKEN expired at")
+	assert.Contains(t, g.curl("https://other.test/"), "(rule: default)")
 }
 
 func TestGitClonesAndPushes(t *testing.T) {

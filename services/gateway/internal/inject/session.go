@@ -5,6 +5,7 @@ package inject
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -82,6 +83,16 @@ func (s *Session) Bindings(ctx context.Context) []*coppicev1.Binding {
 		}
 	}
 	return bindings
+}
+
+// Expired tells of a secret that would allow a host if it had not expired.
+func (s *Session) Expired(ctx context.Context, host string) *Refusal {
+	for _, g := range s.known(ctx) {
+		if g.expired() && slices.ContainsFunc(g.hosts(), func(pattern string) bool { return hostMatches(pattern, host) }) {
+			return expired(g)
+		}
+	}
+	return nil
 }
 
 // known are the grants as last heard of.

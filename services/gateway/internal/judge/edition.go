@@ -62,6 +62,11 @@ func (e *edition) evaluate(ctx context.Context, q Question) *coppicev1.Decision 
 		"organisation": subject.GetOrganisation(), "project": subject.GetProject(), "user": subject.GetUser(),
 	}
 	decision := compiled.Decide(ctx, input)
+	if !policy.Allows(decision) && decision.GetRule() == "default" {
+		if cause := e.secrets.Expired(ctx, q.Host); cause != nil {
+			decision = policy.Deny(cause.Rule, cause.Reason)
+		}
+	}
 	// A failure, such as running out of time, may not happen again.
 	if decision.GetRule() != policy.ErrorRule && len(q.Path) <= maxCachedPath {
 		e.decisions.Add(q, decision)
