@@ -30,6 +30,8 @@ func TestDeniedRequestsAreToldWhyAndReachNothing(t *testing.T) {
 		"http://api.test -H 'Host: api.test:81'": "Host header names another",
 		"https://other.test --connect-to ::api.test: -H 'Host: api.test'": "TLS server name names another",
 		"http://api.test/a/..%2fb":                                        "(rule: well-formed)",
+		"https://other.test -X OPTIONS --request-target '*'":              "(rule: default)",
+		"http://api.test -X OPTIONS --request-target '*'":                 "(rule: well-formed)",
 		"http://api.test -X CONNECT":                                      "(rule: well-formed)",
 		"http://api.test -H \"Big: $(printf %080000d 1)\"":                "431",
 	} {

@@ -69,7 +69,9 @@ func New(ctx context.Context, j *judge.Judge, signer *authority.Authority, diale
 			MaxConcurrentStreams: maxStreams, MaxReadFrameSize: maxFrameSize,
 			MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer / 2,
 		},
-		BaseContext: func(l net.Listener) context.Context { return l.(*oneConn).ctx },
+		// Or net/http would answer `OPTIONS *` unjudged.
+		DisableGeneralOptionsHandler: true,
+		BaseContext:                  func(l net.Listener) context.Context { return l.(*oneConn).ctx },
 	}
 	p.server.Protocols.SetHTTP1(true)
 	p.server.Protocols.SetHTTP2(true)
