@@ -24,6 +24,10 @@ func TestNormalisePath(t *testing.T) {
 	}
 }
 
+func TestABareQueryIsNoName(t *testing.T) {
+	assert.Equal(t, []string{"a", "b"}, queryNames("a=1&c2VjcmV0dmFsdWU=&c2VjcmV0dg==&bare&b=Yg=="))
+}
+
 // Whatever is accepted must, once sent and read again, be the same question.
 func FuzzRequest(f *testing.F) {
 	for _, start := range []string{"GET /a/../%62?c=d&e", "POST http://API.test:80//a%2f|", "GET /?\xff=1", "OPTIONS *", "GET x:y", "CONNECT a:1"} {

@@ -124,11 +124,12 @@ func dropHopHeaders(header http.Header) {
 	}
 }
 
-// queryNames are for the audit record. A part with no "=" may well be a value.
+// queryNames are for the audit record. A part with nothing after its "=" may well be
+// a value, such as one in base64.
 func queryNames(query string) []string {
 	var names []string
 	for pair := range strings.SplitSeq(query, "&") {
-		if name, _, ok := strings.Cut(pair, "="); ok && len(names) < maxQueryNames {
+		if name, value, _ := strings.Cut(pair, "="); strings.Trim(value, "=") != "" && len(names) < maxQueryNames {
 			names = append(names, strings.Clone(strings.ToValidUTF8(name[:min(len(name), maxQueryNameBytes)], "")))
 		}
 	}
