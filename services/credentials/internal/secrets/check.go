@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/placeholder"
+	"github.com/coppice/coppice/internal/upstream"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -97,15 +98,17 @@ func normaliseRequests(b *coppicev1.Binding) error {
 		}
 		b.Methods[i] = strings.ToUpper(method)
 	}
-	for _, given := range b.GetPaths() {
+	for i, given := range b.GetPaths() {
 		exact := given
 		if strings.HasSuffix(given, "/*") {
 			exact = strings.TrimSuffix(given, "*")
 		}
 		clean := exact == path.Clean(exact) || exact == path.Clean(exact)+"/" && exact != "//"
-		if !clean || !strings.HasPrefix(exact, "/") || strings.ContainsAny(exact, "*?#") || strings.ContainsFunc(exact, unicode.IsControl) {
+		sent, err := upstream.NormalisePath(given)
+		if !clean || err != nil || strings.ContainsAny(exact, "*?#") || strings.ContainsFunc(exact, unicode.IsControl) {
 			return invalid("no request would match the path %.200q: give one such as /v1/models, or /v1/* for all that is under it", given)
 		}
+		b.Paths[i] = sent
 	}
 	return nil
 }

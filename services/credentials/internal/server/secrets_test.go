@@ -175,6 +175,7 @@ func TestBadSecretsAreRefused(t *testing.T) {
 		{`bindings {host: "a.test" paths: "v1"}`, good, "no request would match"},
 		{`bindings {host: "a.test" paths: "/v1*"}`, good, "no request would match"},
 		{`bindings {host: "a.test" paths: "/a/../b"}`, good, "no request would match"},
+		{`bindings {host: "a.test" paths: "/100%"}`, good, "no request would match"},
 		{host + `scope {project: ""}`, good, "scope"},
 		{host + `expire_time {seconds: 1}`, good, "expired"},
 		{host + `rate_limit {uses: 2000000 period {seconds: 1}}`, good, "rate limit"},
@@ -195,6 +196,14 @@ func TestBadSecretsAreRefused(t *testing.T) {
 	requireCode(t, codes.InvalidArgument, err)
 	_, err = s.ListSecrets(t.Context(), &coppicev1.ListSecretsRequest{})
 	requireCode(t, codes.Unauthenticated, err)
+}
+
+func TestPathsAreSpeltAsRequestsAreSent(t *testing.T) {
+	s := newDeployment(t).start()
+	secret := parse(t, &coppicev1.Secret{}, `name: "TOKEN" bindings {host: "a.test" paths: ["/g%2fp/*", "/ü %41", "/*"]}`)
+	set, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: secret, Value: []byte("the value")})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"/g%2Fp/*", "/%C3%BC%20A", "/*"}, set.GetSecret().GetBindings()[0].GetPaths())
 }
 
 func TestSecretsAreListedInTheirNormalForm(t *testing.T) {

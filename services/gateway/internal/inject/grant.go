@@ -44,6 +44,7 @@ func (g *grant) fillsForms() bool {
 // target is where a request goes.
 type target struct {
 	host, port, path string
+	sentPath         string   // With its escapes, as bindings spell it.
 	methods          []string // Its own, and any that it asks to be taken for.
 	// safe is whether it may carry a secret at all: TRACE asks for an echo, and
 	// CONNECT for a tunnel that can't be inspected.
@@ -52,6 +53,7 @@ type target struct {
 
 func targetOf(req *http.Request) target {
 	t := target{host: canonical(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
+	t.sentPath = cmp.Or(req.URL.EscapedPath(), "/")
 	t.methods = slices.Concat([]string{req.Method},
 		req.Header["X-Http-Method-Override"], req.Header["X-Http-Method"], req.Header["X-Method-Override"])
 	t.safe = req.URL.Scheme == "https" && !hasMethod(t.methods, http.MethodTrace) &&
@@ -77,11 +79,11 @@ func (t target) within(b *coppicev1.Binding) bool {
 func (t target) under(pattern string) bool {
 	folder, ok := strings.CutSuffix(pattern, "/*")
 	if !ok {
-		return t.path == pattern
+		return t.sentPath == pattern
 	}
 	// Normalising leaves `..%2f`, `..\` and `..;`, which some servers take for a step up.
 	steps := strings.FieldsFunc(t.path, func(r rune) bool { return r == '/' || r == '\\' || r == ';' })
-	return strings.HasPrefix(t.path, folder+"/") && !slices.Contains(steps, "..")
+	return strings.HasPrefix(t.sentPath, folder+"/") && !slices.Contains(steps, "..")
 }
 
 func hasMethod(methods []string, method string) bool {

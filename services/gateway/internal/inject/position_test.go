@@ -85,7 +85,7 @@ func TestBasicAuthentication(t *testing.T) {
 
 func TestOnlyTheBoundTargetGetsIt(t *testing.T) {
 	r := granted(t, secret(value,
-		&coppicev1.Binding{Host: "api.test", Methods: []string{"GET"}, Paths: []string{"/user", "/repos/*"}},
+		&coppicev1.Binding{Host: "api.test", Methods: []string{"GET"}, Paths: []string{"/user", "/repos/*", "/g%2Fp/*"}},
 		&coppicev1.Binding{Host: "*.wild.test", Port: 8443}))
 	for target, want := range map[string]bool{
 		"GET https://api.test/user":              true,
@@ -99,6 +99,9 @@ func TestOnlyTheBoundTargetGetsIt(t *testing.T) {
 		"GET https://api.test/repository":        false,
 		"GET https://api.test/repos/..%2fadmin":  false,
 		"GET https://api.test/repos/..;/admin":   false,
+		"GET https://api.test/repos%2Fother/x":   false,
+		"GET https://api.test/g%2Fp/x":           true,
+		"GET https://api.test/g/p/x":             false,
 		"GET https://wild.test:8443/":            false,
 		"GET https://notwild.test:8443/":         false,
 		"TRACE https://a.wild.test:8443/":        false,

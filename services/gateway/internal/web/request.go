@@ -15,6 +15,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/judge"
 )
@@ -48,7 +49,7 @@ func question(conn *Conn, in *http.Request) (judge.Question, *inject.Refusal) {
 		return malformed("CONNECT is not passed on; reach the host directly, with no proxy setting")
 	}
 	var err error
-	if q.Path, err = normalisePath(cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")); err != nil {
+	if q.Path, err = upstream.NormalisePath(cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")); err != nil {
 		return malformed(err.Error())
 	}
 	// HTTP/2 lets through what would break the request line of HTTP/1.

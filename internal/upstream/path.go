@@ -1,4 +1,4 @@
-package web
+package upstream
 
 import (
 	"errors"
@@ -15,10 +15,10 @@ const (
 	reserved = "/!$&'()*+,;=:@[]"
 )
 
-// normalisePath gives an escaped path its one spelling: escapes only where they
+// NormalisePath gives an escaped path its one spelling: escapes only where they
 // matter and in upper case, and no empty or dot segments. It refuses a path that
 // some servers would resolve further.
-func normalisePath(raw string) (string, error) {
+func NormalisePath(raw string) (string, error) {
 	if !strings.HasPrefix(raw, "/") {
 		return "", errors.New("the path must begin with a slash")
 	}
