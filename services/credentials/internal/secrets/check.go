@@ -41,6 +41,11 @@ var (
 	// The last label begins with a letter, which no way to write an address does.
 	hostPattern = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}$`)
 
+	// reservedNames are variables that a sandbox needs as they are.
+	reservedNames = []string{
+		"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "COPPICE_SESSION_ID",
+		"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "NODE_EXTRA_CA_CERTS", "DENO_CERT",
+	}
 	// reservedHeaders route or frame a request, or are not passed on.
 	reservedHeaders = []string{
 		"accept-encoding", "connection", "content-encoding", "content-length", "expect", "host", "keep-alive",
@@ -58,6 +63,8 @@ func normalise(given *coppicev1.Secret) (*coppicev1.Secret, error) {
 	switch {
 	case !addressPattern.MatchString(address(secret.GetName(), secret.GetScope())):
 		return nil, invalid("a secret needs a name fit for an environment variable, and a scope that names its project, user or session")
+	case slices.Contains(reservedNames, secret.GetName()):
+		return nil, invalid("a sandbox sets $%s itself, and a placeholder there would break its programs: choose another name, such as API_TOKEN", secret.GetName())
 	case len(secret.GetBindings()) == 0:
 		return nil, invalid("a secret needs a host that it may go to")
 	case proto.Size(secret) > maxDescription:

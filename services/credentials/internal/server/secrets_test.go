@@ -198,6 +198,15 @@ func TestBadSecretsAreRefused(t *testing.T) {
 	requireCode(t, codes.Unauthenticated, err)
 }
 
+func TestTheSandboxsOwnVariablesAreNoNames(t *testing.T) {
+	s := newDeployment(t).start()
+	for _, name := range []string{"PATH", "HOME", "SSL_CERT_FILE"} {
+		_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: described(name, nil), Value: []byte("the value")})
+		require.ErrorContains(t, err, "choose another name", name)
+		requireCode(t, codes.InvalidArgument, err)
+	}
+}
+
 func TestPathsAreSpeltAsRequestsAreSent(t *testing.T) {
 	s := newDeployment(t).start()
 	secret := parse(t, &coppicev1.Secret{}, `name: "TOKEN" bindings {host: "a.test" paths: ["/g%2fp/*", "/ü %41", "/*"]}`)
