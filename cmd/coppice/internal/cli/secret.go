@@ -85,6 +85,8 @@ func readValue(ctx context.Context, prompt string) (value []byte, err error) {
 		return nil, err
 	case len(value) == 0:
 		return nil, errors.New("standard input held no value: pipe one in, or type it")
+	case bytes.HasPrefix(value, []byte("\xff\xfe")), bytes.HasPrefix(value, []byte("\xfe\xff")):
+		return nil, errors.New("the value is in UTF-16: save it as UTF-8, or pipe it through `iconv -f UTF-16 -t UTF-8`")
 	case len(value) > maxValue:
 		return nil, fmt.Errorf("a secret's value has at most %s", formatSize(maxValue))
 	}

@@ -69,6 +69,18 @@ func TestBadSecretUsageSendsNothing(t *testing.T) {
 	assert.Empty(t, f.requests)
 }
 
+func TestAValueInUTF16IsRefused(t *testing.T) {
+	f := newFake(t)
+	for _, value := range []string{"\xff\xfea\x00\r\x00\n\x00", "\xfe\xff\x00a"} {
+		command := f.command("secret set T --host a.test --query key")
+		command.Stdin = strings.NewReader(value)
+		output, err := command.CombinedOutput()
+		require.Error(t, err)
+		assert.Contains(t, string(output), "save it as UTF-8")
+	}
+	assert.Empty(t, f.requests)
+}
+
 func TestATypedSecretIsNotEchoed(t *testing.T) {
 	f := newFake(t)
 	for _, typed := range []string{"hunter2-hunter2\n", "hunter2\x03"} {
