@@ -55,6 +55,9 @@ func (r *rulesFlag) Set(text string) error {
 		return errors.New("give the host alone, not a URL")
 	}
 	host, ports, hasPorts := strings.Cut(target, ":")
+	if rule.Opaque && !hasPorts {
+		return errors.New("name the port that goes uninspected, as in tcp://db.example.com:5432")
+	}
 	rule.Host = host
 	for port := range strings.SplitSeq(ports, ",") {
 		number, err := strconv.ParseUint(port, 10, 16)

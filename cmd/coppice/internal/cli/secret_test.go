@@ -59,6 +59,7 @@ func TestBadSecretUsageSendsNothing(t *testing.T) {
 		"secret set T --host a.test --rate 100":    "100/1m",
 		"secret set T --host a.test --expires -1h": "90m or 30d",
 		"secret connect T --host a.test":           "auth-url",
+		"create --allow tcp://a.test":              "name the port",
 		"audit --verdict maybe":                    "allow, deny",
 	} {
 		got := f.run(line)
