@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -16,6 +17,8 @@ import (
 	"github.com/coppice/coppice/cmd/coppice/internal/preset"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
+
+var secretName = regexp.MustCompile(`^[A-Za-z_]\w{0,63}$`)
 
 // secretFlags describe all of a secret but its value.
 type secretFlags struct {
@@ -47,6 +50,8 @@ func addSecretFlags(command *cobra.Command) *secretFlags {
 func (f *secretFlags) secret(name string) (*coppicev1.Secret, error) {
 	positions := f.positions()
 	switch {
+	case !secretName.MatchString(name):
+		return nil, errors.New("a secret is named like an environment variable, such as MY_TOKEN: up to 64 letters, digits and underscores, and no digit first")
 	case len(f.hosts) == 0 && len(f.presets) == 0:
 		return nil, errors.New("say where the secret may go, with --host or --preset")
 	case len(f.hosts) == 0 && len(positions) > 0:

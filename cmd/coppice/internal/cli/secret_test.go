@@ -60,6 +60,7 @@ func TestBadSecretUsageSendsNothing(t *testing.T) {
 		"secret set T --host a.test --expires -1h": "90m or 30d",
 		"secret connect T --host a.test":           "auth-url",
 		"create --allow tcp://a.test":              "name the port",
+		"secret set my-token --host a.test":        "such as MY_TOKEN",
 		"audit --verdict maybe":                    "allow, deny",
 	} {
 		got := f.run(line)
