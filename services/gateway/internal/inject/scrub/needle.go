@@ -20,6 +20,7 @@ type Needle struct {
 	folded  string     // the value in lower case
 	parts   [][]string // each is the spellings of one character, or of a plain run
 	longest int        // the most bytes that it can take up
+	breaks  breaks     // those that it holds
 }
 
 // Needles are a value and its base64, wherever in a longer text that was encoded
@@ -42,6 +43,9 @@ func Needles(value string) []*Needle {
 // NewNeedle is a value alone, which must not be empty.
 func NewNeedle(value string) *Needle {
 	n := &Needle{folded: strings.ToLower(value)}
+	for _, b := range []byte(value) {
+		n.breaks |= breakOf(b) // Its other spellings hold none.
+	}
 	for value != "" {
 		size := len(value) - len(strings.TrimLeftFunc(value, plain))
 		part := []string{value[:size]}
@@ -56,10 +60,8 @@ func NewNeedle(value string) *Needle {
 	return n
 }
 
-// find reports each occurrence in data, overlapping ones too. It returns where the
-// first one begins that more data might complete, or else the length of data.
-func (n *Needle) find(data []byte, found func(start, end int)) (open int) {
-	open = len(data)
+// find reports each occurrence in data, overlapping ones too.
+func (n *Needle) find(data []byte, found func(start, end int)) {
 	for _, spelling := range n.parts[0] {
 		first := []byte(spelling)
 		for at := 0; ; at++ {
@@ -68,45 +70,30 @@ func (n *Needle) find(data []byte, found func(start, end int)) (open int) {
 				break
 			}
 			at += skip
-			end, cut := n.follow(data, at+len(first))
-			if end > 0 {
+			if end := n.follow(data, at+len(first)); end > 0 {
 				found(at, end)
-			}
-			if cut {
-				open = min(open, at)
-			}
-		}
-		for at := max(0, len(data)-len(first)+1); at < open; at++ {
-			if bytes.HasPrefix(first, data[at:]) {
-				open = at
 			}
 		}
 	}
-	return open
 }
 
 // follow matches all parts but the first from an offset. It returns where the
-// longest match ends, or 0, and whether the data ran out during one.
-func (n *Needle) follow(data []byte, from int) (end int, cut bool) {
+// longest match ends, or 0.
+func (n *Needle) follow(data []byte, from int) int {
 	// One spelling may begin another, as % does %25, so several ways can be open.
 	ends, next := append(make([]int, 0, 4), from), make([]int, 0, 4)
 	for _, part := range n.parts[1:] {
 		for _, at := range ends {
 			for _, spelling := range part {
-				size := min(len(spelling), len(data)-at)
-				switch {
-				case string(data[at:at+size]) != spelling[:size]:
-				case size < len(spelling):
-					cut = true
-				case !slices.Contains(next, at+size):
-					next = append(next, at+size)
+				if end := at + len(spelling); end <= len(data) && string(data[at:end]) == spelling && !slices.Contains(next, end) {
+					next = append(next, end)
 				}
 			}
 		}
 		if len(next) == 0 {
-			return 0, cut
+			return 0
 		}
 		ends, next = next, ends[:0]
 	}
-	return slices.Max(ends), cut
+	return slices.Max(ends)
 }

@@ -112,7 +112,7 @@ func TestCompressedEventsFlow(t *testing.T) {
 			}, func(resp *http.Response) {
 				defer close(next)
 				assert.Empty(t, resp.Header.Get("Content-Encoding"))
-				for _, step := range [][2]string{{"one\n\n", "one\n\n"}, {"two " + secret[:9], "two "}, {secret[9:] + "\n\n", stars + "\n\n"}} {
+				for _, step := range [][2]string{{"one\n\n", "one\n\n"}, {"two\n" + secret[:9], "two\n"}, {secret[9:] + "\n\n", stars + "\n\n"}} {
 					next <- step[0]
 					got := make([]byte, len(step[1]))
 					_, err := io.ReadFull(resp.Body, got)

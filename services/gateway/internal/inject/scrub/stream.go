@@ -22,11 +22,11 @@ func (source Source) Text(text string) string {
 // masker masks a text that comes in pieces.
 type masker struct {
 	source Source
-	held   []byte // the end of the text so far, if it may begin a needle
+	held   []byte // the tail of the text so far
 	masked int    // how much of that belongs to a needle that began earlier
 }
 
-// write takes a piece and gives out all that is certain. After the last piece of a
+// write takes a piece and gives out all but the tail. After the last piece of a
 // text nothing is held, and another text may begin.
 func (m *masker) write(out *bytes.Buffer, data []byte, last bool) {
 	if len(m.held) > 0 {
@@ -38,12 +38,13 @@ func (m *masker) write(out *bytes.Buffer, data []byte, last bool) {
 	result := out.Bytes()[base:]
 
 	spans := [][2]int{{0, m.masked}}
-	open := len(data)
-	for _, needle := range m.source() {
-		open = min(open, needle.find(data, func(start, end int) { spans = append(spans, [2]int{start, end}) }))
+	needles := m.source()
+	for _, needle := range needles {
+		needle.find(data, func(start, end int) { spans = append(spans, [2]int{start, end}) })
 	}
-	if last {
-		open = len(data)
+	open := len(data)
+	if !last {
+		open = tailStart(data, needles)
 	}
 	m.masked = 0
 	for _, span := range spans {

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"testing/iotest"
 
+	"github.com/gobwas/ws"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
@@ -98,22 +99,51 @@ func TestExactlyTheOccurrencesAreMasked(t *testing.T) {
 	})
 }
 
-func TestOnlyABeginningIsHeld(t *testing.T) {
-	var out bytes.Buffer
-	m := masker{source: sourceOf(secret)}
-	m.write(&out, []byte("data: one\n\n"), false)
-	assert.Equal(t, "data: one\n\n", out.String())
-	m.write(&out, []byte("data: s3cr"), false)
-	assert.Equal(t, "data: one\n\ndata: ", out.String())
-	m.write(&out, []byte("ipt\n\n"), false)
-	assert.Equal(t, "data: one\n\ndata: s3cript\n\n", out.String())
+func TestWholeRecordsDoNotWait(t *testing.T) {
+	for _, record := range []string{"data: tok\n\n", "\"tok\"\r\n", `{"a":"tok"}`, "<a>tok</a>", "0009\x02tok\r", "0005\x01", "a word "} {
+		var out bytes.Buffer
+		(&masker{source: sourceOf("token-0123456789")}).write(&out, []byte(record), false)
+		assert.Equal(t, record, out.String())
+	}
+}
+
+func TestValuesWithBreaksAndLongOnesAreMaskedInPieces(t *testing.T) {
+	for _, value := range []string{"two\nlines", "two words}", strings.Repeat("long/", minTail)} {
+		for _, text := range []string{value, url.QueryEscape(value)} {
+			assert.Equal(t, strings.Repeat("*", len(text)), inPieces(sourceOf(value), text, 3))
+		}
+	}
+}
+
+// Each text breaks off after the guess, so what comes out is what did not wait.
+func TestWhatWaitsDoesNotTellARightGuessFromAWrongOne(t *testing.T) {
+	const value, other = "TOKENVALUE-aaa111", "unrelated-and-somewhat-longer"
+	for name, pass := range map[string]func(Source, string) io.Reader{
+		"body": func(s Source, text string) io.Reader {
+			return s.stream(io.MultiReader(strings.NewReader(text), iotest.ErrReader(assert.AnError)))
+		},
+		"gRPC": func(s Source, text string) io.Reader {
+			return s.messages(strings.NewReader(message(0, text+"more")[:5+len(text)]), nil)
+		},
+		"WebSocket": func(s Source, text string) io.Reader {
+			return s.frames(bytes.NewReader(ws.MustCompileFrame(ws.NewFrame(ws.OpText, false, []byte(text)))))
+		},
+	} {
+		for _, lead := range []string{"", "a line\n", strings.Repeat("x", 1000)} {
+			for size := range len(value) {
+				right, _ := io.ReadAll(pass(sourceOf(value), lead+value[:size]))
+				wrong, _ := io.ReadAll(pass(sourceOf(other), lead+value[:size]))
+				require.Equal(t, wrong, right, "%s, %d bytes", name, size)
+			}
+		}
+	}
 }
 
 func TestABrokenStreamDropsWhatIsHeld(t *testing.T) {
 	broken := errors.New("broken")
-	got, err := io.ReadAll(sourceOf(secret).stream(io.MultiReader(strings.NewReader("= "+secret[:len(secret)-1]), iotest.ErrReader(broken))))
+	got, err := io.ReadAll(sourceOf(secret).stream(io.MultiReader(strings.NewReader("=\n"+secret[:len(secret)-1]), iotest.ErrReader(broken))))
 	require.ErrorIs(t, err, broken)
-	assert.Equal(t, "= ", string(got))
+	assert.Equal(t, "=\n", string(got))
 }
 
 func FuzzPiecesChangeNothing(f *testing.F) {
