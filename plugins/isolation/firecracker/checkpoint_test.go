@@ -15,6 +15,8 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm/vmmtest"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 // The guest's memory has a byte for each page.
@@ -29,7 +31,7 @@ func TestCheckpointsWriteDirtyPagesUnlessOneWasLost(t *testing.T) {
 	memory, dirty := []byte("abcd"), map[int64]bool{}
 	require.NoError(t, errors.Join(
 		os.WriteFile(filepath.Join(restored, memoryFile), memory, 0o640), os.WriteFile(filepath.Join(restored, stateFile), nil, 0o640),
-		os.WriteFile(s.path(memoryFile), nil, 0o600), os.WriteFile(s.path(stateFile), []byte("state"), 0o600), s.save(shapeFile, shape{}),
+		os.WriteFile(s.path(memoryFile), nil, 0o600), os.WriteFile(s.path(stateFile), []byte("state"), 0o600), outlive.Save(s.path(shapeFile), shape{}),
 	))
 	_, err := supplyRestore(s, &isolationv1.StartRequest{CheckpointDir: restored})
 	require.NoError(t, err)
@@ -84,7 +86,7 @@ func TestACheckpointFitsOnlyItsOwnKindOfHost(t *testing.T) {
 	on := func(cpu string) shape {
 		return newShape(&installation{compatibility: map[string]string{"cpu": cpu}}, size)
 	}
-	require.NoError(t, s.save(shapeFile, on("first")))
+	require.NoError(t, outlive.Save(s.path(shapeFile), on("first")))
 	require.NoError(t, on("first").admit(s.dir))
 	err := on("second").admit(s.dir)
 	assert.Equal(t, codes.FailedPrecondition, status.Code(err))

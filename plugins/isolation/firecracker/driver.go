@@ -8,15 +8,14 @@ import (
 	"path/filepath"
 	"sync"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-)
 
-var errEnded = status.Error(codes.FailedPrecondition, "the sandbox has ended")
+	"github.com/coppice/coppice/plugins/isolation/outlive"
+)
 
 type driver struct {
 	isolationv1.UnimplementedIsolationServiceServer
@@ -41,9 +40,9 @@ func (d *driver) Inspect(ctx context.Context, req *isolationv1.InspectRequest) (
 	if err != nil {
 		return nil, err
 	}
-	state, err := firecracker.client().State(ctx)
+	state, err := clientOf(firecracker).State(ctx)
 	switch err = explain(ctx, firecracker, err); {
-	case errors.Is(err, errEnded):
+	case errors.Is(err, outlive.ErrEnded):
 		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_ENDED}, nil
 	case err != nil:
 		return nil, err
@@ -59,7 +58,7 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err != nil {
 		return nil, err
 	}
-	if err := firecracker.wait(ctx); err != nil {
+	if err := firecracker.Wait(ctx); err != nil {
 		return nil, err
 	}
 	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s.id)}, nil
@@ -90,7 +89,7 @@ func (d *driver) FlushDisk(_ context.Context, req *isolationv1.FlushDiskRequest)
 	if err != nil {
 		return nil, err
 	}
-	return &isolationv1.FlushDiskResponse{}, firecracker.check()
+	return &isolationv1.FlushDiskResponse{}, firecracker.Check()
 }
 
 func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (*isolationv1.DestroyResponse, error) {
@@ -124,20 +123,20 @@ func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step fu
 	lock, err := s.lock(ctx)
 	if err == nil {
 		defer lock.Close()
-		err = step(s, firecracker.client())
+		err = step(s, clientOf(firecracker))
 	}
 	return explain(ctx, firecracker, err)
 }
 
 // explain puts the end of the call or of the sandbox in place of what came of it.
-func explain(ctx context.Context, firecracker process, err error) error {
+func explain(ctx context.Context, firecracker outlive.Process, err error) error {
 	switch {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
 		return status.FromContextError(ctx.Err()).Err()
-	case errors.Is(err, errEnded) || errors.Is(firecracker.check(), errEnded):
-		return errEnded
+	case errors.Is(err, outlive.ErrEnded) || errors.Is(firecracker.Check(), outlive.ErrEnded):
+		return outlive.ErrEnded
 	default:
 		return err
 	}

@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 // The paths in a jail. Snapshots and running sandboxes hold them, so they can
@@ -55,7 +57,7 @@ type jail struct {
 }
 
 // launch returns Firecracker's process, which is no child of this one.
-func (j jail) launch(ctx context.Context) (firecracker process, err error) {
+func (j jail) launch(ctx context.Context) (firecracker outlive.Process, err error) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
@@ -67,21 +69,21 @@ func (j jail) launch(ctx context.Context) (firecracker process, err error) {
 	return firecracker, err
 }
 
-func (j jail) launchFromThisThread(ctx context.Context) (process, error) {
+func (j jail) launchFromThisThread(ctx context.Context) (outlive.Process, error) {
 	uid, err := enterNetwork(j.network, j.firstUID)
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	// This is where the jailer looks for the root.
 	name := filepath.Base(j.installed.firecracker)
 	rootDir := filepath.Join(j.dir, "jail", name, j.id, "root")
 	if err := j.furnish(rootDir, uid); err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	// Once the jailer has moved into the root, no path leads there.
 	root, err := os.OpenRoot(rootDir)
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	defer root.Close()
 
@@ -93,17 +95,17 @@ func (j jail) launchFromThisThread(ctx context.Context) (process, error) {
 	cmd.Stdout, cmd.Stderr = j.console, j.console
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := runInCgroups(cmd, j.cgroups); err != nil {
-		return process{}, fmt.Errorf("run the jailer: %w", err)
+		return outlive.Process{}, fmt.Errorf("run the jailer: %w", err)
 	}
 	written, err := root.ReadFile(name + ".pid")
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	pid, err := strconv.Atoi(string(written))
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
-	return findProcess(pid)
+	return outlive.Find(pid)
 }
 
 // furnish makes the jail's root, in a new mount namespace for this thread.

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 const (
@@ -23,7 +25,7 @@ const (
 func (d *driver) probeOnce(ctx context.Context, installed *installation, k kernel, bootDigest string) error {
 	d.probing.Lock()
 	defer d.probing.Unlock()
-	self, err := findProcess(os.Getpid())
+	self, err := outlive.Find(os.Getpid())
 	if err != nil {
 		return err
 	}
@@ -62,7 +64,7 @@ func (d *driver) probe(ctx context.Context, installed *installation, k kernel) e
 	}
 	limited, cancel := context.WithTimeout(ctx, d.settings.ProbeTimeout.Duration)
 	defer cancel()
-	err = errors.Join(bootBare(limited, firecracker, k), firecracker.kill(context.WithoutCancel(ctx)))
+	err = errors.Join(bootBare(limited, firecracker, k), firecracker.Kill(context.WithoutCancel(ctx)))
 	words := d.consoles.lastWords(s.id)
 	switch {
 	case strings.Contains(words, bootedWords):
@@ -78,18 +80,18 @@ func (d *driver) probe(ctx context.Context, installed *installation, k kernel) e
 	}
 }
 
-func bootBare(ctx context.Context, firecracker process, k kernel) error {
-	if err := firecracker.awaitAPI(ctx); err != nil {
+func bootBare(ctx context.Context, firecracker outlive.Process, k kernel) error {
+	if err := awaitAPI(ctx, firecracker); err != nil {
 		return err
 	}
-	machine := firecracker.client()
+	machine := clientOf(firecracker)
 	if err := machine.Configure(ctx, vmm.Machine{CPUs: 1, MemoryBytes: probeMemory, Kernel: jailKernel, BootArgs: k.args}); err != nil {
 		return err
 	}
 	if err := machine.Run(ctx); err != nil {
 		return err
 	}
-	return firecracker.wait(ctx)
+	return firecracker.Wait(ctx)
 }
 
 func firstLine(text string) string {

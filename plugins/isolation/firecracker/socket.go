@@ -11,23 +11,27 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// client calls the Firecracker that this process is.
-func (p process) client() *vmm.Client { return vmm.New(p.dial) }
+// clientOf calls the Firecracker that p is.
+func clientOf(p outlive.Process) *vmm.Client {
+	return vmm.New(func(ctx context.Context) (net.Conn, error) { return dial(ctx, p) })
+}
 
 // dial reaches into the jail, which only Firecracker has mounted. It follows no
 // link there, as a guest that took Firecracker over could point one at the host.
-func (p process) dial(ctx context.Context) (net.Conn, error) {
+func dial(ctx context.Context, p outlive.Process) (net.Conn, error) {
 	root := fmt.Sprintf("/proc/%d/root", p.PID)
 	socket, err := os.OpenFile(root+jailAPI, unix.O_PATH|unix.O_NOFOLLOW, 0)
 	if err == nil {
 		defer socket.Close()
 	} else if _, err := os.Stat(root); errors.Is(err, fs.ErrNotExist) {
-		return nil, errEnded // It may still be freeing its memory.
+		return nil, outlive.ErrEnded // It may still be freeing its memory.
 	}
 	// Checked afterwards, so that the id was Firecracker's at the time.
-	if err := errors.Join(p.check(), err); err != nil {
+	if err := errors.Join(p.Check(), err); err != nil {
 		return nil, err
 	}
 	if info, err := socket.Stat(); err != nil || info.Mode().Type() != fs.ModeSocket {
@@ -37,14 +41,14 @@ func (p process) dial(ctx context.Context) (net.Conn, error) {
 }
 
 // awaitAPI returns when a new Firecracker takes calls.
-func (p process) awaitAPI(ctx context.Context) error {
-	return until(ctx, func() (bool, error) {
-		conn, err := p.dial(ctx)
+func awaitAPI(ctx context.Context, p outlive.Process) error {
+	return outlive.Until(ctx, func() (bool, error) {
+		conn, err := dial(ctx, p)
 		switch {
 		case err == nil:
 			return true, conn.Close()
-		case errors.Is(err, errEnded):
-			return false, errEnded
+		case errors.Is(err, outlive.ErrEnded):
+			return false, outlive.ErrEnded
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ECONNREFUSED):
 			return false, nil
 		default:

@@ -13,6 +13,8 @@ import (
 
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
@@ -82,18 +84,18 @@ func checkStart(req *isolationv1.StartRequest) error {
 
 // start records the process before the guest runs. From then on the disk may have
 // changed, so a repeated call takes over that attempt or fails.
-func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (process, error) {
-	var firecracker process
-	found, err := s.load(processFile, &firecracker)
+func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (outlive.Process, error) {
+	var firecracker outlive.Process
+	found, err := outlive.Load(s.path(processFile), &firecracker)
 	if !found && err == nil {
 		if firecracker, err = d.prepare(ctx, s, req); err == nil {
-			err = s.save(processFile, firecracker)
+			err = outlive.Save(s.path(processFile), firecracker)
 		}
 	}
 	if err != nil {
 		return firecracker, err
 	}
-	if err := firecracker.client().Run(ctx); err != nil {
+	if err := clientOf(firecracker).Run(ctx); err != nil {
 		return firecracker, explain(ctx, firecracker, err)
 	}
 	if req.GetCheckpointDir() != "" {
@@ -104,17 +106,17 @@ func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartReq
 }
 
 // prepare launches a Firecracker whose guest has only to be run.
-func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (process, error) {
+func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (outlive.Process, error) {
 	installed, err := d.findInstallation()
 	if err != nil {
-		return process{}, status.Error(codes.FailedPrecondition, err.Error())
+		return outlive.Process{}, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	disk, err := os.Stat(req.GetDiskPath())
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	if err := s.reset(ctx); err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	j := jail{
 		sandbox: s, installed: installed, firstUID: d.settings.FirstUID,
@@ -126,32 +128,32 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 	supply, setUp := d.supplyBoot, d.setUpBoot
 	if dir := req.GetCheckpointDir(); dir != "" {
 		if err := shape.admit(dir); err != nil {
-			return process{}, err
+			return outlive.Process{}, err
 		}
 		supply, setUp = supplyRestore, setUpRestore
 	}
 	if j.readable, err = supply(s, req); err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 	j.console, err = d.consoles.open(s.id)
 	err = errors.Join(err,
-		s.save(cgroupsFile, req.GetCgroupDirs()),
-		s.save(shapeFile, shape),
+		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
+		outlive.Save(s.path(shapeFile), shape),
 		os.WriteFile(s.path(stateFile), nil, 0o600),
 		os.WriteFile(s.path(memoryFile), nil, 0o600),
 	)
 	if err != nil {
-		return process{}, err
+		return outlive.Process{}, err
 	}
 
 	firecracker, err := j.launch(ctx)
 	if err == nil {
-		err = firecracker.awaitAPI(ctx)
+		err = awaitAPI(ctx, firecracker)
 	}
 	if err != nil {
 		return firecracker, fmt.Errorf("launch Firecracker: %w", err)
 	}
-	return firecracker, setUp(ctx, firecracker.client(), req)
+	return firecracker, setUp(ctx, clientOf(firecracker), req)
 }
 
 // reset clears away an attempt that was cut off before the guest ran.

@@ -10,6 +10,8 @@ import (
 	"os"
 	"syscall"
 	"time"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 // control is a connection to a sentry's control socket, which speaks JSON. A call
@@ -37,7 +39,7 @@ func (s sandbox) dial(ctx context.Context) (*control, error) {
 	address := &net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/runsc-%s.sock", dir.Fd(), s.id)}
 	conn, err := net.DialUnix("unix", nil, address)
 	if errors.Is(err, syscall.ECONNREFUSED) {
-		return nil, errEnded
+		return nil, outlive.ErrEnded
 	}
 	if err != nil {
 		return nil, fmt.Errorf("reach the sandbox's control socket: %w", err)

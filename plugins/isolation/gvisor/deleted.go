@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 // checkRoomForDeletedFiles refuses a checkpoint that would kill the sandbox. The
@@ -22,7 +24,7 @@ func (s sandbox) checkRoomForDeletedFiles() error {
 		return err
 	}
 	var cgroups []string
-	if _, err := s.load(cgroupsFile, &cgroups); err != nil {
+	if _, err := outlive.Load(s.path(cgroupsFile), &cgroups); err != nil {
 		return err
 	}
 	for _, dir := range cgroups {
@@ -44,14 +46,14 @@ func (s sandbox) deletedBytes() (int64, error) {
 	defer loop.Close()
 	var disk unix.Stat_t
 	var pid int
-	_, err = s.load(pidFile, &pid)
+	_, err = outlive.Load(s.path(pidFile), &pid)
 	if err := errors.Join(err, unix.Fstat(int(loop.Fd()), &disk)); err != nil {
 		return 0, err
 	}
 	dir := fmt.Sprintf("/proc/%d/fd", pid)
 	descriptors, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
-		return 0, errEnded
+		return 0, outlive.ErrEnded
 	}
 	var total int64
 	counted := map[uint64]bool{}

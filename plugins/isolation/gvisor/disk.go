@@ -10,6 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 var ext4Options = []string{
@@ -62,7 +64,7 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 			return nil, err
 		}
 		if err = unix.IoctlLoopConfigure(int(loop.Fd()), &config); err == nil {
-			if err = s.save(loopFile, loop.Name()); err == nil {
+			if err = outlive.Save(s.path(loopFile), loop.Name()); err == nil {
 				return loop, nil
 			}
 		}
@@ -77,12 +79,12 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 // openLoop returns the sandbox's loop device, or errEnded if it has none.
 func (s sandbox) openLoop() (*os.File, error) {
 	var path string
-	found, err := s.load(loopFile, &path)
+	found, err := outlive.Load(s.path(loopFile), &path)
 	if err != nil {
 		return nil, err
 	}
 	if !found {
-		return nil, errEnded
+		return nil, outlive.ErrEnded
 	}
 	loop, err := os.Open(path)
 	if err == nil {
@@ -93,7 +95,7 @@ func (s sandbox) openLoop() (*os.File, error) {
 		_ = loop.Close()
 	}
 	if err == nil || errors.Is(err, unix.ENXIO) || errors.Is(err, fs.ErrNotExist) {
-		return nil, errEnded
+		return nil, outlive.ErrEnded
 	}
 	return nil, err
 }
@@ -148,9 +150,9 @@ func (s sandbox) flushDisk() error {
 
 // awaitDiskRelease waits for the unmount that follows the last process's end.
 func (s sandbox) awaitDiskRelease(ctx context.Context) error {
-	return until(ctx, func() (bool, error) {
+	return outlive.Until(ctx, func() (bool, error) {
 		loop, err := s.openLoop()
-		if errors.Is(err, errEnded) {
+		if errors.Is(err, outlive.ErrEnded) {
 			return true, nil
 		}
 		if err != nil {

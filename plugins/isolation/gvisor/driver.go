@@ -7,11 +7,12 @@ import (
 	"os"
 	"path/filepath"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/plugins/isolation"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 type driver struct {
@@ -45,7 +46,7 @@ func (d *driver) Configure(_ context.Context, setup isolation.Setup) error {
 
 func (d *driver) Inspect(_ context.Context, req *isolationv1.InspectRequest) (*isolationv1.InspectResponse, error) {
 	s, err := d.running(req.GetHandle())
-	if errors.Is(err, errEnded) {
+	if errors.Is(err, outlive.ErrEnded) {
 		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_ENDED}, nil
 	}
 	if err != nil {
@@ -66,7 +67,7 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err != nil {
 		return nil, err
 	}
-	if err := sentry.wait(ctx); err != nil {
+	if err := sentry.Wait(ctx); err != nil {
 		return nil, err
 	}
 	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s)}, nil
@@ -142,5 +143,3 @@ func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step fu
 	}
 	return err
 }
-
-var errEnded = status.Error(codes.FailedPrecondition, "the sandbox has ended")

@@ -1,9 +1,7 @@
 package main
 
 import (
-	"context"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"testing"
 
@@ -31,27 +29,6 @@ func TestHealthNamesTheSetting(t *testing.T) {
 		assert.Equal(t, want.health, described.GetHealth(), settings)
 		assert.Contains(t, described.GetReason(), want.advice)
 	}
-}
-
-func TestProcessIdentity(t *testing.T) {
-	cmd := exec.Command("sleep", "600")
-	require.NoError(t, cmd.Start())
-	defer func() { _, _ = cmd.Process.Kill(), cmd.Wait() }()
-	live, err := findProcess(cmd.Process.Pid)
-	require.NoError(t, err)
-	cancelled, cancel := context.WithCancel(t.Context())
-	cancel()
-	require.ErrorContains(t, live.wait(cancelled), "canceled")
-
-	for _, earlier := range []process{{live.PID, "1", live.BootID}, {live.PID, live.StartTime, "another boot"}} {
-		_, err = earlier.open()
-		require.ErrorIs(t, err, errEnded, "a reused id")
-	}
-
-	require.NoError(t, cmd.Process.Kill())
-	require.NoError(t, live.wait(t.Context()))
-	_, err = live.open()
-	require.ErrorIs(t, err, errEnded, "a zombie")
 }
 
 func TestGuestStoreSharesAndPrunes(t *testing.T) {

@@ -7,19 +7,21 @@ import (
 	"google.golang.org/grpc/status"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 // handleVersion covers the handle's state and the files of a sandbox's directory.
 const handleVersion = 1
 
-func newHandle(s sandbox, sentry process) (*isolationv1.Handle, error) {
+func newHandle(s sandbox, sentry outlive.Process) (*isolationv1.Handle, error) {
 	state, err := json.Marshal(sentry)
 	return &isolationv1.Handle{SandboxId: s.id, Version: handleVersion, State: state}, err
 }
 
 // adopt returns a handle's sandbox and its sentry, which is gVisor's kernel.
-func (d *driver) adopt(handle *isolationv1.Handle) (sandbox, process, error) {
-	var sentry process
+func (d *driver) adopt(handle *isolationv1.Handle) (sandbox, outlive.Process, error) {
+	var sentry outlive.Process
 	s, err := d.sandbox(handle.GetSandboxId())
 	if err != nil {
 		return s, sentry, err
@@ -39,9 +41,5 @@ func (d *driver) running(handle *isolationv1.Handle) (sandbox, error) {
 	if err != nil {
 		return s, err
 	}
-	pidfd, err := sentry.open()
-	if err != nil {
-		return s, err
-	}
-	return s, pidfd.Close()
+	return s, sentry.Check()
 }

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
@@ -99,9 +101,9 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		return err
 	}
 	err = errors.Join(
-		s.save(cgroupsFile, req.GetCgroupDirs()),
-		s.save(shapeFile, shape),
-		s.save(specFile, s.spec(req)),
+		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
+		outlive.Save(s.path(shapeFile), shape),
+		outlive.Save(s.path(specFile), s.spec(req)),
 		s.writePauseFile(),
 		d.guests.link(guest, s.path(guestFile)),
 	)
@@ -140,12 +142,12 @@ func (s sandbox) reset(ctx context.Context) error {
 }
 
 // findSentry trusts the pid file only because the sentry answers afterwards.
-func (s sandbox) findSentry(ctx context.Context) (process, error) {
+func (s sandbox) findSentry(ctx context.Context) (outlive.Process, error) {
 	var pid int
-	if _, err := s.load(pidFile, &pid); err != nil {
-		return process{}, err
+	if _, err := outlive.Load(s.path(pidFile), &pid); err != nil {
+		return outlive.Process{}, err
 	}
-	sentry, err := findProcess(pid)
+	sentry, err := outlive.Find(pid)
 	if err != nil {
 		return sentry, err
 	}
