@@ -20,6 +20,11 @@ program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubs
 programs := $(foreach main,$(mains),$(call program,$(main)))
 shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/jailer bin/guest-kernel)
 
+# Only the node needs cgo. Building, linting and testing with the same settings lets
+# Go compile each dependency once.
+node-tags := netgo,osusergo
+pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | sed "s|^$$PWD|.|")
+
 buf := github.com/bufbuild/buf/cmd/buf@v1.75.0
 golangci-lint := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
@@ -50,7 +55,7 @@ bin/coppice: flags = -ldflags '-X main.version=$(VERSION)'
 
 # The btrfs library needs cgo. Linked statically, the node runs on any libc.
 bin/coppice-node: export CGO_ENABLED := 1
-bin/coppice-node: flags := -tags netgo,osusergo -ldflags '-extldflags -static'
+bin/coppice-node: flags := -tags $(node-tags) -ldflags '-extldflags -static'
 
 bin/runsc: scripts/build-gvisor | toolchain
 	scripts/build-gvisor bin
@@ -61,7 +66,8 @@ proto: $(proto-tools) $(validate-proto)
 	.tools/buf generate
 
 lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
-	.tools/golangci-lint run --build-tags firecracker ./...
+	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker $(pure-packages)
+	.tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
@@ -72,7 +78,8 @@ lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
 
 # Tests run the programs in bin/, which Go's test cache knows nothing of.
 test: run-deps test-deps machine-deps guest-kernel build lint
-	go test -count=1 -timeout 30m ./...
+	go test -count=1 -tags $(node-tags) ./services/node/...
+	CGO_ENABLED=0 go test -count=1 -timeout 30m $(pure-packages)
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
 		'*** Run `make firecracker` to download them, then `make test-firecracker`.'
