@@ -33,6 +33,7 @@ const (
 	maxDescription = 16 << 10
 	maxUses        = 1_000_000
 	maxPeriod      = 366 * 24 * time.Hour
+	httpPort       = 80
 	httpsPort      = 443
 )
 
@@ -91,6 +92,9 @@ func normaliseHost(b *coppicev1.Binding) error {
 	name, wild := strings.CutPrefix(b.GetHost(), "*.")
 	if !hostPattern.MatchString(name) {
 		return invalid("a secret cannot be bound to %q: give a name in ASCII, such as api.example.com or *.example.com, not `*`, an address or a URL", b.GetHost())
+	}
+	if b.GetPort() == httpPort {
+		return invalid("a secret is sent only over TLS, which port %d does not speak: leave the port out for %d", httpPort, httpsPort)
 	}
 	if suffix, listed := publicsuffix.PublicSuffix(name); wild && listed && suffix == name {
 		return invalid("anybody can register a name under %s: bind the secret to a domain of its own", b.GetHost())

@@ -167,6 +167,7 @@ func TestBadSecretsAreRefused(t *testing.T) {
 		{`bindings {host: "2001:db8::1"}`, good, "cannot be bound"},
 		{`bindings {host: "api.*.test"}`, good, "cannot be bound"},
 		{`bindings {host: "https://api.test"}`, good, "cannot be bound"},
+		{`bindings {host: "api.test" port: 80}`, good, "only over TLS"},
 		{`bindings {host: "*.co.uk"}`, good, "anybody can register"},
 		{`bindings {host: "a.test" header: "X-Key: hunter2"}`, good, "name alone"},
 		{`bindings {host: "a.test" header: "host"}`, good, "gateway's to set"},
