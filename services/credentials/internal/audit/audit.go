@@ -119,9 +119,15 @@ func (l Log) List(ctx context.Context, org string, req *coppicev1.ListAuditRecor
 
 func passes(r *coppicev1.AuditRecord, filter *coppicev1.ListAuditRecordsRequest) bool {
 	return (filter.GetSession() == "" || filter.GetSession() == r.GetSessionId()) &&
-		(filter.GetHost() == "" || strings.EqualFold(filter.GetHost(), r.GetHost())) &&
+		(filter.GetHost() == "" || covers(filter.GetHost(), r.GetHost())) &&
 		(filter.GetSecret() == "" || slices.Contains(r.GetSecrets(), filter.GetSecret())) &&
 		(filter.GetVerdict() == 0 || filter.GetVerdict() == r.GetDecision().GetVerdict()) &&
 		(filter.GetAction() == 0 || filter.GetAction() == r.GetAction()) &&
 		!r.GetTime().AsTime().Before(filter.GetStartTime().AsTime())
+}
+
+// covers matches a host by its name, or by *.DOMAIN.
+func covers(pattern, host string) bool {
+	pattern, host = strings.ToLower(pattern), strings.ToLower(host)
+	return host == pattern || strings.HasPrefix(pattern, "*.") && strings.HasSuffix(host, pattern[1:])
 }
