@@ -43,6 +43,23 @@ type Scheduler struct {
 	NodeTimeout time.Duration `yaml:"node_timeout"`
 	// DefaultSize fills in what a create leaves out, and is the warm pool's size.
 	DefaultSize Size `yaml:"default_size"`
+	// DefaultSnapshots and DefaultIdle fill in what a create leaves out.
+	DefaultSnapshots Snapshots `yaml:"default_snapshots"`
+	DefaultIdle      Idle      `yaml:"default_idle"`
+}
+
+// Snapshots is when a running session is snapshotted. A zero interval is never.
+type Snapshots struct {
+	DiskInterval time.Duration `yaml:"disk_interval"`
+	FullInterval time.Duration `yaml:"full_interval"`
+	// PauseBudget is the share of its time that full snapshots may pause a session.
+	PauseBudget float64 `yaml:"pause_budget"`
+}
+
+// Idle is how long after its last activity a session sleeps. Zero is never.
+type Idle struct {
+	PauseAfter   time.Duration `yaml:"pause_after"`
+	SuspendAfter time.Duration `yaml:"suspend_after"`
 }
 
 // TLS names a server's PEM files.
@@ -152,9 +169,11 @@ func Default() Config {
 		LogLevel:  "info",
 		PluginDir: bin,
 		Scheduler: Scheduler{
-			Listen:      "127.0.0.1:7420",
-			NodeTimeout: time.Minute,
-			DefaultSize: Size{CPUs: 2, Memory: 512 * units.MiB, Disk: 10 * units.GiB},
+			Listen:           "127.0.0.1:7420",
+			NodeTimeout:      time.Minute,
+			DefaultSize:      Size{CPUs: 2, Memory: 512 * units.MiB, Disk: 10 * units.GiB},
+			DefaultSnapshots: Snapshots{DiskInterval: 10 * time.Second, FullInterval: time.Minute, PauseBudget: 0.02},
+			DefaultIdle:      Idle{PauseAfter: 5 * time.Minute, SuspendAfter: time.Hour},
 		},
 		Node: Node{
 			ID:               "local",

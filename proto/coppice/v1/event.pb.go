@@ -9,6 +9,7 @@ package coppicev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -54,6 +55,8 @@ const (
 	EventType_EVENT_TYPE_DELETED EventType = 12
 	// The session's settings were changed.
 	EventType_EVENT_TYPE_UPDATED EventType = 13
+	// The session came back by itself after a crash.
+	EventType_EVENT_TYPE_RECOVERED EventType = 14
 )
 
 // Enum value maps for EventType.
@@ -73,6 +76,7 @@ var (
 		11: "EVENT_TYPE_STEP_FAILED",
 		12: "EVENT_TYPE_DELETED",
 		13: "EVENT_TYPE_UPDATED",
+		14: "EVENT_TYPE_RECOVERED",
 	}
 	EventType_value = map[string]int32{
 		"EVENT_TYPE_UNSPECIFIED":      0,
@@ -89,6 +93,7 @@ var (
 		"EVENT_TYPE_STEP_FAILED":      11,
 		"EVENT_TYPE_DELETED":          12,
 		"EVENT_TYPE_UPDATED":          13,
+		"EVENT_TYPE_RECOVERED":        14,
 	}
 )
 
@@ -135,7 +140,9 @@ type Event struct {
 	// The snapshot involved, if any.
 	SnapshotId string `protobuf:"bytes,6,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	// Details, for people.
-	Message       string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
+	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
+	// For a recovery, how long before the crash its snapshot was taken.
+	Rewound       *durationpb.Duration `protobuf:"bytes,8,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +224,13 @@ func (x *Event) GetMessage() string {
 		return x.Message
 	}
 	return ""
+}
+
+func (x *Event) GetRewound() *durationpb.Duration {
+	if x != nil {
+		return x.Rewound
+	}
+	return nil
 }
 
 // WatchEventsRequest picks events.
@@ -334,7 +348,7 @@ var File_coppice_v1_event_proto protoreflect.FileDescriptor
 const file_coppice_v1_event_proto_rawDesc = "" +
 	"\n" +
 	"\x16coppice/v1/event.proto\x12\n" +
-	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x84\x02\n" +
+	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06cursor\x18\x01 \x01(\tR\x06cursor\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1d\n" +
@@ -344,13 +358,14 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x05state\x18\x05 \x01(\x0e2\x18.coppice.v1.SessionStateR\x05state\x12\x1f\n" +
 	"\vsnapshot_id\x18\x06 \x01(\tR\n" +
 	"snapshotId\x12\x18\n" +
-	"\amessage\x18\a \x01(\tR\amessage\"\\\n" +
+	"\amessage\x18\a \x01(\tR\amessage\x123\n" +
+	"\arewound\x18\b \x01(\v2\x19.google.protobuf.DurationR\arewound\"\\\n" +
 	"\x12WatchEventsRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\">\n" +
 	"\x13WatchEventsResponse\x12'\n" +
-	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\x82\x03\n" +
+	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\x9c\x03\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_TYPE_CREATED\x10\x01\x12\x15\n" +
@@ -366,7 +381,8 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x12\x1a\n" +
 	"\x16EVENT_TYPE_STEP_FAILED\x10\v\x12\x16\n" +
 	"\x12EVENT_TYPE_DELETED\x10\f\x12\x16\n" +
-	"\x12EVENT_TYPE_UPDATED\x10\r2`\n" +
+	"\x12EVENT_TYPE_UPDATED\x10\r\x12\x18\n" +
+	"\x14EVENT_TYPE_RECOVERED\x10\x0e2`\n" +
 	"\fEventService\x12P\n" +
 	"\vWatchEvents\x12\x1e.coppice.v1.WatchEventsRequest\x1a\x1f.coppice.v1.WatchEventsResponse0\x01B\x9c\x01\n" +
 	"\x0ecom.coppice.v1B\n" +
@@ -395,19 +411,21 @@ var file_coppice_v1_event_proto_goTypes = []any{
 	(*WatchEventsResponse)(nil),   // 3: coppice.v1.WatchEventsResponse
 	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
 	(SessionState)(0),             // 5: coppice.v1.SessionState
+	(*durationpb.Duration)(nil),   // 6: google.protobuf.Duration
 }
 var file_coppice_v1_event_proto_depIdxs = []int32{
 	4, // 0: coppice.v1.Event.time:type_name -> google.protobuf.Timestamp
 	0, // 1: coppice.v1.Event.type:type_name -> coppice.v1.EventType
 	5, // 2: coppice.v1.Event.state:type_name -> coppice.v1.SessionState
-	1, // 3: coppice.v1.WatchEventsResponse.event:type_name -> coppice.v1.Event
-	2, // 4: coppice.v1.EventService.WatchEvents:input_type -> coppice.v1.WatchEventsRequest
-	3, // 5: coppice.v1.EventService.WatchEvents:output_type -> coppice.v1.WatchEventsResponse
-	5, // [5:6] is the sub-list for method output_type
-	4, // [4:5] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	6, // 3: coppice.v1.Event.rewound:type_name -> google.protobuf.Duration
+	1, // 4: coppice.v1.WatchEventsResponse.event:type_name -> coppice.v1.Event
+	2, // 5: coppice.v1.EventService.WatchEvents:input_type -> coppice.v1.WatchEventsRequest
+	3, // 6: coppice.v1.EventService.WatchEvents:output_type -> coppice.v1.WatchEventsResponse
+	6, // [6:7] is the sub-list for method output_type
+	5, // [5:6] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_event_proto_init() }

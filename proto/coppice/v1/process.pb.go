@@ -700,7 +700,9 @@ type StartProcessRequest struct {
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// What to run. A missing program is INVALID_ARGUMENT.
-	Command       *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	Command *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	// Snapshot the disk first, even if the session does not ask for that.
+	Undo          bool `protobuf:"varint,4,opt,name=undo,proto3" json:"undo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -754,6 +756,13 @@ func (x *StartProcessRequest) GetCommand() *Command {
 		return x.Command
 	}
 	return nil
+}
+
+func (x *StartProcessRequest) GetUndo() bool {
+	if x != nil {
+		return x.Undo
+	}
+	return false
 }
 
 // StartProcessResponse holds the started process.
@@ -810,7 +819,9 @@ type RunProcessRequest struct {
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// What to run. A missing program is INVALID_ARGUMENT.
-	Command       *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	Command *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	// Snapshot the disk first, even if the session does not ask for that.
+	Undo          bool `protobuf:"varint,4,opt,name=undo,proto3" json:"undo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -864,6 +875,13 @@ func (x *RunProcessRequest) GetCommand() *Command {
 		return x.Command
 	}
 	return nil
+}
+
+func (x *RunProcessRequest) GetUndo() bool {
+	if x != nil {
+		return x.Undo
+	}
+	return false
 }
 
 // RunProcessResponse is one step of the output.
@@ -1649,19 +1667,21 @@ const file_coppice_v1_process_proto_rawDesc = "" +
 	"\x06stderr\x18\x04 \x01(\fH\x00R\x06stderr\x12#\n" +
 	"\x03gap\x18\x05 \x01(\v2\x0f.coppice.v1.GapH\x00R\x03gap\x12&\n" +
 	"\x04exit\x18\x06 \x01(\v2\x10.coppice.v1.ExitH\x00R\x04exitB\x06\n" +
-	"\x04step\"\x97\x01\n" +
+	"\x04step\"\xab\x01\n" +
 	"\x13StartProcessRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x125\n" +
-	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\"E\n" +
+	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\x12\x12\n" +
+	"\x04undo\x18\x04 \x01(\bR\x04undo\"E\n" +
 	"\x14StartProcessResponse\x12-\n" +
-	"\aprocess\x18\x01 \x01(\v2\x13.coppice.v1.ProcessR\aprocess\"\x95\x01\n" +
+	"\aprocess\x18\x01 \x01(\v2\x13.coppice.v1.ProcessR\aprocess\"\xa9\x01\n" +
 	"\x11RunProcessRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x125\n" +
-	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\"@\n" +
+	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\x12\x12\n" +
+	"\x04undo\x18\x04 \x01(\bR\x04undo\"@\n" +
 	"\x12RunProcessResponse\x12*\n" +
 	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x8b\x01\n" +
 	"\x14AttachProcessRequest\x12 \n" +

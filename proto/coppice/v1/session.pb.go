@@ -61,7 +61,7 @@ const (
 	// The session is going back to a snapshot.
 	SessionState_SESSION_STATE_ROLLING_BACK SessionState = 9
 	// The sandbox crashed or its node was lost; `state_reason` says which, and
-	// what a restore would bring back.
+	// whether it is coming back by itself or what a restore would bring back.
 	SessionState_SESSION_STATE_FAILED SessionState = 10
 )
 
@@ -171,7 +171,21 @@ type Session struct {
 	// The project whose secrets it gets, if any.
 	Project string `protobuf:"bytes,22,opt,name=project,proto3" json:"project,omitempty"`
 	// The user whose secrets it gets, if any. This is no user inside the sandbox.
-	User          string `protobuf:"bytes,23,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,23,opt,name=user,proto3" json:"user,omitempty"`
+	// When it is snapshotted unasked.
+	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,24,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
+	// Its disk is snapshotted before each command and each call that changes files.
+	Undo bool `protobuf:"varint,25,opt,name=undo,proto3" json:"undo,omitempty"`
+	// When it goes to sleep.
+	IdlePolicy *IdlePolicy `protobuf:"bytes,26,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
+	// When it will be suspended, whatever it is doing. That clears this field.
+	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
+	// When it will be deleted, whatever it is doing.
+	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
+	// Why its last scheduled snapshot failed. Empty if it did not.
+	SnapshotProblem string `protobuf:"bytes,29,opt,name=snapshot_problem,json=snapshotProblem,proto3" json:"snapshot_problem,omitempty"`
+	// Set only by GetSession with `live`, while the session runs.
+	Activity      *Activity `protobuf:"bytes,30,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -367,6 +381,55 @@ func (x *Session) GetUser() string {
 	return ""
 }
 
+func (x *Session) GetSnapshotSchedule() *SnapshotSchedule {
+	if x != nil {
+		return x.SnapshotSchedule
+	}
+	return nil
+}
+
+func (x *Session) GetUndo() bool {
+	if x != nil {
+		return x.Undo
+	}
+	return false
+}
+
+func (x *Session) GetIdlePolicy() *IdlePolicy {
+	if x != nil {
+		return x.IdlePolicy
+	}
+	return nil
+}
+
+func (x *Session) GetSuspendTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SuspendTime
+	}
+	return nil
+}
+
+func (x *Session) GetDeleteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DeleteTime
+	}
+	return nil
+}
+
+func (x *Session) GetSnapshotProblem() string {
+	if x != nil {
+		return x.SnapshotProblem
+	}
+	return ""
+}
+
+func (x *Session) GetActivity() *Activity {
+	if x != nil {
+		return x.Activity
+	}
+	return nil
+}
+
 // Size is what a sandbox may use. In a request, zero picks the default.
 type Size struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -452,7 +515,17 @@ type CreateSessionRequest struct {
 	// The project whose secrets it gets.
 	Project string `protobuf:"bytes,8,opt,name=project,proto3" json:"project,omitempty"`
 	// The user whose secrets it gets.
-	User          string `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
+	// When it is snapshotted unasked.
+	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,10,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
+	// Snapshot its disk before each command and each call that changes files.
+	Undo bool `protobuf:"varint,11,opt,name=undo,proto3" json:"undo,omitempty"`
+	// When it goes to sleep.
+	IdlePolicy *IdlePolicy `protobuf:"bytes,12,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
+	// When to suspend it, whatever it is doing. Unset is never.
+	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
+	// When to delete it, whatever it is doing. Unset is never.
+	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -550,6 +623,41 @@ func (x *CreateSessionRequest) GetUser() string {
 	return ""
 }
 
+func (x *CreateSessionRequest) GetSnapshotSchedule() *SnapshotSchedule {
+	if x != nil {
+		return x.SnapshotSchedule
+	}
+	return nil
+}
+
+func (x *CreateSessionRequest) GetUndo() bool {
+	if x != nil {
+		return x.Undo
+	}
+	return false
+}
+
+func (x *CreateSessionRequest) GetIdlePolicy() *IdlePolicy {
+	if x != nil {
+		return x.IdlePolicy
+	}
+	return nil
+}
+
+func (x *CreateSessionRequest) GetSuspendTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SuspendTime
+	}
+	return nil
+}
+
+func (x *CreateSessionRequest) GetDeleteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DeleteTime
+	}
+	return nil
+}
+
 // CreateSessionResponse holds the running session.
 type CreateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -600,7 +708,9 @@ func (x *CreateSessionResponse) GetSession() *Session {
 type GetSessionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Id or name.
-	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// Also ask its node for `activity`. That is left unset if the node is slow.
+	Live          bool `protobuf:"varint,2,opt,name=live,proto3" json:"live,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -640,6 +750,13 @@ func (x *GetSessionRequest) GetSession() string {
 		return x.Session
 	}
 	return ""
+}
+
+func (x *GetSessionRequest) GetLive() bool {
+	if x != nil {
+		return x.Live
+	}
+	return false
 }
 
 // GetSessionResponse holds a session.
@@ -698,9 +815,11 @@ type ListSessionsRequest struct {
 	// Only sessions that have all of these labels.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Only sessions in one of these states.
-	States        []SessionState `protobuf:"varint,4,rep,packed,name=states,proto3,enum=coppice.v1.SessionState" json:"states,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	States []SessionState `protobuf:"varint,4,rep,packed,name=states,proto3,enum=coppice.v1.SessionState" json:"states,omitempty"`
+	// Only the forks of the session with this id, which may be gone.
+	ParentSessionId string `protobuf:"bytes,5,opt,name=parent_session_id,json=parentSessionId,proto3" json:"parent_session_id,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ListSessionsRequest) Reset() {
@@ -759,6 +878,13 @@ func (x *ListSessionsRequest) GetStates() []SessionState {
 		return x.States
 	}
 	return nil
+}
+
+func (x *ListSessionsRequest) GetParentSessionId() string {
+	if x != nil {
+		return x.ParentSessionId
+	}
+	return ""
 }
 
 // ListSessionsResponse is a page of sessions.
@@ -823,14 +949,30 @@ type UpdateSessionRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// The settings to replace: any of `labels`, `egress`, `egress.allow`,
-	// `egress.secrets` and `egress.policy`.
+	// The settings to replace: any of `labels`, `undo`, `suspend_time` and
+	// `delete_time`; and `egress`, `snapshot_schedule`, `idle_policy` and `size`,
+	// whole or by field, as in `egress.allow`.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	// Up to 64 labels.
 	Labels map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// What it may reach. Commands that already run keep their environment, so they
 	// lack the placeholders of new secrets.
-	Egress        *Egress `protobuf:"bytes,5,opt,name=egress,proto3" json:"egress,omitempty"`
+	Egress *Egress `protobuf:"bytes,5,opt,name=egress,proto3" json:"egress,omitempty"`
+	// When it is snapshotted unasked.
+	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,6,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
+	// Snapshot its disk before each command and each call that changes files.
+	Undo bool `protobuf:"varint,7,opt,name=undo,proto3" json:"undo,omitempty"`
+	// When it goes to sleep.
+	IdlePolicy *IdlePolicy `protobuf:"bytes,8,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
+	// When to suspend it, whatever it is doing. Unset is never.
+	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
+	// When to delete it, whatever it is doing. Unset is never.
+	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
+	// What the sandbox may use; zero keeps a field as it is. A disk can only grow,
+	// which processes survive. Other processors or memory need `restart`.
+	Size *Size `protobuf:"bytes,11,opt,name=size,proto3" json:"size,omitempty"`
+	// Boot the session from its disk if the new size needs that.
+	Restart       bool `protobuf:"varint,12,opt,name=restart,proto3" json:"restart,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -900,13 +1042,64 @@ func (x *UpdateSessionRequest) GetEgress() *Egress {
 	return nil
 }
 
+func (x *UpdateSessionRequest) GetSnapshotSchedule() *SnapshotSchedule {
+	if x != nil {
+		return x.SnapshotSchedule
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetUndo() bool {
+	if x != nil {
+		return x.Undo
+	}
+	return false
+}
+
+func (x *UpdateSessionRequest) GetIdlePolicy() *IdlePolicy {
+	if x != nil {
+		return x.IdlePolicy
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetSuspendTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SuspendTime
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetDeleteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DeleteTime
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetSize() *Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetRestart() bool {
+	if x != nil {
+		return x.Restart
+	}
+	return false
+}
+
 // UpdateSessionResponse holds the changed session.
 type UpdateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The session.
-	Session       *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Session *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The session was booted from its disk, so no process survived.
+	ProcessesRestarted bool `protobuf:"varint,2,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *UpdateSessionResponse) Reset() {
@@ -944,6 +1137,13 @@ func (x *UpdateSessionResponse) GetSession() *Session {
 		return x.Session
 	}
 	return nil
+}
+
+func (x *UpdateSessionResponse) GetProcessesRestarted() bool {
+	if x != nil {
+		return x.ProcessesRestarted
+	}
+	return false
 }
 
 // DeleteSessionRequest names the session to remove.
@@ -1614,6 +1814,126 @@ func (x *RollbackSessionResponse) GetProcessesRestarted() bool {
 	return false
 }
 
+// UndoCommandRequest names a session.
+type UndoCommandRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Id or name.
+	Session       string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UndoCommandRequest) Reset() {
+	*x = UndoCommandRequest{}
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UndoCommandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UndoCommandRequest) ProtoMessage() {}
+
+func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UndoCommandRequest.ProtoReflect.Descriptor instead.
+func (*UndoCommandRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *UndoCommandRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *UndoCommandRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+// UndoCommandResponse says what was taken back.
+type UndoCommandResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The running session.
+	Session *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The snapshot that it went back to. Its `before_command` was taken back, with
+	// whatever else has changed the disk since.
+	Snapshot *Snapshot `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The snapshot to roll back to in order to have all that again.
+	RedoSnapshotId string `protobuf:"bytes,3,opt,name=redo_snapshot_id,json=redoSnapshotId,proto3" json:"redo_snapshot_id,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *UndoCommandResponse) Reset() {
+	*x = UndoCommandResponse{}
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UndoCommandResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UndoCommandResponse) ProtoMessage() {}
+
+func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UndoCommandResponse.ProtoReflect.Descriptor instead.
+func (*UndoCommandResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *UndoCommandResponse) GetSession() *Session {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
+func (x *UndoCommandResponse) GetSnapshot() *Snapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *UndoCommandResponse) GetRedoSnapshotId() string {
+	if x != nil {
+		return x.RedoSnapshotId
+	}
+	return ""
+}
+
 // ForkSessionRequest asks for copies of a session.
 type ForkSessionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1637,7 +1957,7 @@ type ForkSessionRequest struct {
 
 func (x *ForkSessionRequest) Reset() {
 	*x = ForkSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1649,7 +1969,7 @@ func (x *ForkSessionRequest) String() string {
 func (*ForkSessionRequest) ProtoMessage() {}
 
 func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1662,7 +1982,7 @@ func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionRequest.ProtoReflect.Descriptor instead.
 func (*ForkSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ForkSessionRequest) GetRequestId() string {
@@ -1723,7 +2043,7 @@ func (*ForkSessionRequest_Snapshot) isForkSessionRequest_Point() {}
 // ForkSessionResponse holds the copies.
 type ForkSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The running copies. They inherit everything but the name.
+	// The running copies. They inherit everything but the name and the deadlines.
 	Sessions []*Session `protobuf:"bytes,1,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	// The parent's snapshot that they started from.
 	Snapshot      *Snapshot `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
@@ -1733,7 +2053,7 @@ type ForkSessionResponse struct {
 
 func (x *ForkSessionResponse) Reset() {
 	*x = ForkSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1745,7 +2065,7 @@ func (x *ForkSessionResponse) String() string {
 func (*ForkSessionResponse) ProtoMessage() {}
 
 func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1758,7 +2078,7 @@ func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionResponse.ProtoReflect.Descriptor instead.
 func (*ForkSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ForkSessionResponse) GetSessions() []*Session {
@@ -1780,7 +2100,8 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd9\a\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\n" +
+	"\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -1809,7 +2130,16 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"updateTime\x12*\n" +
 	"\x06egress\x18\x15 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12\x18\n" +
 	"\aproject\x18\x16 \x01(\tR\aproject\x12\x12\n" +
-	"\x04user\x18\x17 \x01(\tR\x04user\x1a6\n" +
+	"\x04user\x18\x17 \x01(\tR\x04user\x12I\n" +
+	"\x11snapshot_schedule\x18\x18 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\x10snapshotSchedule\x12\x12\n" +
+	"\x04undo\x18\x19 \x01(\bR\x04undo\x127\n" +
+	"\vidle_policy\x18\x1a \x01(\v2\x16.coppice.v1.IdlePolicyR\n" +
+	"idlePolicy\x12=\n" +
+	"\fsuspend_time\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\vsuspendTime\x12;\n" +
+	"\vdelete_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"deleteTime\x12)\n" +
+	"\x10snapshot_problem\x18\x1d \x01(\tR\x0fsnapshotProblem\x120\n" +
+	"\bactivity\x18\x1e \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1820,7 +2150,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x04cpus\x18\x01 \x01(\rB\b\xbaH\x05*\x03\x18\x80\bR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xd2\x05\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xe6\a\n" +
 	"\x14CreateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\xbb\x01\n" +
@@ -1832,7 +2162,15 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x06labels\x18\x06 \x03(\v2,.coppice.v1.CreateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x12*\n" +
 	"\x06egress\x18\a \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12\"\n" +
 	"\aproject\x18\b \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\aproject\x12\x1c\n" +
-	"\x04user\x18\t \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\x04user\x1a6\n" +
+	"\x04user\x18\t \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\x04user\x12I\n" +
+	"\x11snapshot_schedule\x18\n" +
+	" \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\x10snapshotSchedule\x12\x12\n" +
+	"\x04undo\x18\v \x01(\bR\x04undo\x127\n" +
+	"\vidle_policy\x18\f \x01(\v2\x16.coppice.v1.IdlePolicyR\n" +
+	"idlePolicy\x12=\n" +
+	"\fsuspend_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\vsuspendTime\x12;\n" +
+	"\vdelete_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"deleteTime\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -1840,23 +2178,25 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
 	"\x15CreateSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"5\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"I\n" +
 	"\x11GetSessionRequest\x12 \n" +
-	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"C\n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x12\n" +
+	"\x04live\x18\x02 \x01(\bR\x04live\"C\n" +
 	"\x12GetSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x8d\x02\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\xc2\x02\n" +
 	"\x13ListSessionsRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x02 \x01(\tR\tpageToken\x12M\n" +
 	"\x06labels\x18\x03 \x03(\v2+.coppice.v1.ListSessionsRequest.LabelsEntryB\b\xbaH\x05\x9a\x01\x02\x10@R\x06labels\x120\n" +
-	"\x06states\x18\x04 \x03(\x0e2\x18.coppice.v1.SessionStateR\x06states\x1a9\n" +
+	"\x06states\x18\x04 \x03(\x0e2\x18.coppice.v1.SessionStateR\x06states\x123\n" +
+	"\x11parent_session_id\x18\x05 \x01(\tB\a\xbaH\x04r\x02\x18?R\x0fparentSessionId\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
 	"\x14ListSessionsResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xed\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc1\x05\n" +
 	"\x14UpdateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1864,12 +2204,23 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\vupdate_mask\x18\x03 \x01(\v2\x1a.google.protobuf.FieldMaskB\x06\xbaH\x03\xc8\x01\x01R\n" +
 	"updateMask\x12^\n" +
 	"\x06labels\x18\x04 \x03(\v2,.coppice.v1.UpdateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x12*\n" +
-	"\x06egress\x18\x05 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x1a9\n" +
+	"\x06egress\x18\x05 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12I\n" +
+	"\x11snapshot_schedule\x18\x06 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\x10snapshotSchedule\x12\x12\n" +
+	"\x04undo\x18\a \x01(\bR\x04undo\x127\n" +
+	"\vidle_policy\x18\b \x01(\v2\x16.coppice.v1.IdlePolicyR\n" +
+	"idlePolicy\x12=\n" +
+	"\fsuspend_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\vsuspendTime\x12;\n" +
+	"\vdelete_time\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"deleteTime\x12$\n" +
+	"\x04size\x18\v \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x18\n" +
+	"\arestart\x18\f \x01(\bR\arestart\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"w\n" +
 	"\x15UpdateSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"a\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\x12/\n" +
+	"\x13processes_restarted\x18\x02 \x01(\bR\x12processesRestarted\"a\n" +
 	"\x14DeleteSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1910,7 +2261,15 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x17RollbackSessionResponse\x12-\n" +
 	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\x12(\n" +
 	"\x10undo_snapshot_id\x18\x02 \x01(\tR\x0eundoSnapshotId\x12/\n" +
-	"\x13processes_restarted\x18\x03 \x01(\bR\x12processesRestarted\"\xc2\x01\n" +
+	"\x13processes_restarted\x18\x03 \x01(\bR\x12processesRestarted\"_\n" +
+	"\x12UndoCommandRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"\xa0\x01\n" +
+	"\x13UndoCommandResponse\x12-\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\x120\n" +
+	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12(\n" +
+	"\x10redo_snapshot_id\x18\x03 \x01(\tR\x0eredoSnapshotId\"\xc2\x01\n" +
 	"\x12ForkSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1934,7 +2293,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x17SESSION_STATE_RESTORING\x10\b\x12\x1e\n" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
-	"2\xb9\a\n" +
+	"2\x89\b\n" +
 	"\x0eSessionService\x12T\n" +
 	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
 	"\n" +
@@ -1947,6 +2306,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x0eSuspendSession\x12!.coppice.v1.SuspendSessionRequest\x1a\".coppice.v1.SuspendSessionResponse\x12W\n" +
 	"\x0eRestoreSession\x12!.coppice.v1.RestoreSessionRequest\x1a\".coppice.v1.RestoreSessionResponse\x12Z\n" +
 	"\x0fRollbackSession\x12\".coppice.v1.RollbackSessionRequest\x1a#.coppice.v1.RollbackSessionResponse\x12N\n" +
+	"\vUndoCommand\x12\x1e.coppice.v1.UndoCommandRequest\x1a\x1f.coppice.v1.UndoCommandResponse\x12N\n" +
 	"\vForkSession\x12\x1e.coppice.v1.ForkSessionRequest\x1a\x1f.coppice.v1.ForkSessionResponseB\x9e\x01\n" +
 	"\x0ecom.coppice.v1B\fSessionProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
@@ -1965,7 +2325,7 @@ func file_coppice_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_coppice_v1_session_proto_goTypes = []any{
 	(SessionState)(0),               // 0: coppice.v1.SessionState
 	(*Session)(nil),                 // 1: coppice.v1.Session
@@ -1990,74 +2350,97 @@ var file_coppice_v1_session_proto_goTypes = []any{
 	(*RestoreSessionResponse)(nil),  // 20: coppice.v1.RestoreSessionResponse
 	(*RollbackSessionRequest)(nil),  // 21: coppice.v1.RollbackSessionRequest
 	(*RollbackSessionResponse)(nil), // 22: coppice.v1.RollbackSessionResponse
-	(*ForkSessionRequest)(nil),      // 23: coppice.v1.ForkSessionRequest
-	(*ForkSessionResponse)(nil),     // 24: coppice.v1.ForkSessionResponse
-	nil,                             // 25: coppice.v1.Session.EnvEntry
-	nil,                             // 26: coppice.v1.Session.LabelsEntry
-	nil,                             // 27: coppice.v1.CreateSessionRequest.EnvEntry
-	nil,                             // 28: coppice.v1.CreateSessionRequest.LabelsEntry
-	nil,                             // 29: coppice.v1.ListSessionsRequest.LabelsEntry
-	nil,                             // 30: coppice.v1.UpdateSessionRequest.LabelsEntry
-	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
-	(*Egress)(nil),                  // 32: coppice.v1.Egress
-	(*fieldmaskpb.FieldMask)(nil),   // 33: google.protobuf.FieldMask
-	(*Snapshot)(nil),                // 34: coppice.v1.Snapshot
+	(*UndoCommandRequest)(nil),      // 23: coppice.v1.UndoCommandRequest
+	(*UndoCommandResponse)(nil),     // 24: coppice.v1.UndoCommandResponse
+	(*ForkSessionRequest)(nil),      // 25: coppice.v1.ForkSessionRequest
+	(*ForkSessionResponse)(nil),     // 26: coppice.v1.ForkSessionResponse
+	nil,                             // 27: coppice.v1.Session.EnvEntry
+	nil,                             // 28: coppice.v1.Session.LabelsEntry
+	nil,                             // 29: coppice.v1.CreateSessionRequest.EnvEntry
+	nil,                             // 30: coppice.v1.CreateSessionRequest.LabelsEntry
+	nil,                             // 31: coppice.v1.ListSessionsRequest.LabelsEntry
+	nil,                             // 32: coppice.v1.UpdateSessionRequest.LabelsEntry
+	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
+	(*Egress)(nil),                  // 34: coppice.v1.Egress
+	(*SnapshotSchedule)(nil),        // 35: coppice.v1.SnapshotSchedule
+	(*IdlePolicy)(nil),              // 36: coppice.v1.IdlePolicy
+	(*Activity)(nil),                // 37: coppice.v1.Activity
+	(*fieldmaskpb.FieldMask)(nil),   // 38: google.protobuf.FieldMask
+	(*Snapshot)(nil),                // 39: coppice.v1.Snapshot
 }
 var file_coppice_v1_session_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
 	2,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
-	25, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
-	26, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
-	31, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	31, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	32, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
-	2,  // 7: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
-	27, // 8: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
-	28, // 9: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
-	32, // 10: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
-	1,  // 11: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 12: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
-	29, // 13: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
-	0,  // 14: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
-	1,  // 15: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
-	33, // 16: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
-	30, // 17: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
-	32, // 18: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
-	1,  // 19: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 20: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 21: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 22: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 23: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 24: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 25: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
-	34, // 26: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
-	3,  // 27: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
-	5,  // 28: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	7,  // 29: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
-	9,  // 30: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
-	11, // 31: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
-	13, // 32: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
-	15, // 33: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
-	17, // 34: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
-	19, // 35: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
-	21, // 36: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
-	23, // 37: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
-	4,  // 38: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
-	6,  // 39: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	8,  // 40: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
-	10, // 41: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
-	12, // 42: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
-	14, // 43: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
-	16, // 44: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
-	18, // 45: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
-	20, // 46: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
-	22, // 47: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
-	24, // 48: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
-	38, // [38:49] is the sub-list for method output_type
-	27, // [27:38] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	27, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
+	28, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
+	33, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	33, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	34, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
+	35, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	36, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
+	33, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
+	33, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
+	37, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
+	2,  // 12: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
+	29, // 13: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
+	30, // 14: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
+	34, // 15: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
+	35, // 16: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	36, // 17: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	33, // 18: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	33, // 19: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	1,  // 20: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 21: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
+	31, // 22: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
+	0,  // 23: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
+	1,  // 24: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
+	38, // 25: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
+	32, // 26: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
+	34, // 27: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
+	35, // 28: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	36, // 29: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	33, // 30: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	33, // 31: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	2,  // 32: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
+	1,  // 33: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 34: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 35: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 36: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 37: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 38: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 39: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
+	39, // 40: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
+	1,  // 41: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
+	39, // 42: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
+	3,  // 43: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
+	5,  // 44: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
+	7,  // 45: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
+	9,  // 46: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
+	11, // 47: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
+	13, // 48: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
+	15, // 49: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
+	17, // 50: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
+	19, // 51: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
+	21, // 52: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
+	23, // 53: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
+	25, // 54: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
+	4,  // 55: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
+	6,  // 56: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
+	8,  // 57: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
+	10, // 58: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
+	12, // 59: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
+	14, // 60: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
+	16, // 61: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
+	18, // 62: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
+	20, // 63: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
+	22, // 64: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
+	24, // 65: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
+	26, // 66: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
+	55, // [55:67] is the sub-list for method output_type
+	43, // [43:55] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_session_proto_init() }
@@ -2066,11 +2449,12 @@ func file_coppice_v1_session_proto_init() {
 		return
 	}
 	file_coppice_v1_egress_proto_init()
+	file_coppice_v1_schedule_proto_init()
 	file_coppice_v1_snapshot_proto_init()
 	file_coppice_v1_session_proto_msgTypes[20].OneofWrappers = []any{
 		(*RollbackSessionRequest_Snapshot)(nil),
 	}
-	file_coppice_v1_session_proto_msgTypes[22].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[24].OneofWrappers = []any{
 		(*ForkSessionRequest_Snapshot)(nil),
 	}
 	type x struct{}
@@ -2079,7 +2463,7 @@ func file_coppice_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_session_proto_rawDesc), len(file_coppice_v1_session_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   30,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -39,6 +39,7 @@ const (
 	SessionService_SuspendSession_FullMethodName  = "/coppice.v1.SessionService/SuspendSession"
 	SessionService_RestoreSession_FullMethodName  = "/coppice.v1.SessionService/RestoreSession"
 	SessionService_RollbackSession_FullMethodName = "/coppice.v1.SessionService/RollbackSession"
+	SessionService_UndoCommand_FullMethodName     = "/coppice.v1.SessionService/UndoCommand"
 	SessionService_ForkSession_FullMethodName     = "/coppice.v1.SessionService/ForkSession"
 )
 
@@ -58,8 +59,8 @@ type SessionServiceClient interface {
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
-	// UpdateSession changes a session's settings, without waking it. They hold
-	// when it returns, and connections that are now denied are closed.
+	// UpdateSession changes a session's settings. They hold when it returns, and
+	// connections that are now denied are closed. Only a new size can wake it.
 	UpdateSession(ctx context.Context, in *UpdateSessionRequest, opts ...grpc.CallOption) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session and its snapshots, from any state. Its
 	// forks are not affected.
@@ -76,6 +77,10 @@ type SessionServiceClient interface {
 	// RollbackSession takes a session back to one of its snapshots, and leaves it
 	// running. What it leaves behind is snapshotted first.
 	RollbackSession(ctx context.Context, in *RollbackSessionRequest, opts ...grpc.CallOption) (*RollbackSessionResponse, error)
+	// UndoCommand takes back the last command that changed the disk, of those that
+	// were run with undo. It is a rollback to a disk snapshot, so no process
+	// survives. Each further call takes back one more.
+	UndoCommand(ctx context.Context, in *UndoCommandRequest, opts ...grpc.CallOption) (*UndoCommandResponse, error)
 	// ForkSession makes new sessions from a session as it is now, or from one of
 	// its snapshots. If one of them cannot start, none is kept.
 	ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*ForkSessionResponse, error)
@@ -189,6 +194,16 @@ func (c *sessionServiceClient) RollbackSession(ctx context.Context, in *Rollback
 	return out, nil
 }
 
+func (c *sessionServiceClient) UndoCommand(ctx context.Context, in *UndoCommandRequest, opts ...grpc.CallOption) (*UndoCommandResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UndoCommandResponse)
+	err := c.cc.Invoke(ctx, SessionService_UndoCommand_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *sessionServiceClient) ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*ForkSessionResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ForkSessionResponse)
@@ -215,8 +230,8 @@ type SessionServiceServer interface {
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
-	// UpdateSession changes a session's settings, without waking it. They hold
-	// when it returns, and connections that are now denied are closed.
+	// UpdateSession changes a session's settings. They hold when it returns, and
+	// connections that are now denied are closed. Only a new size can wake it.
 	UpdateSession(context.Context, *UpdateSessionRequest) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session and its snapshots, from any state. Its
 	// forks are not affected.
@@ -233,6 +248,10 @@ type SessionServiceServer interface {
 	// RollbackSession takes a session back to one of its snapshots, and leaves it
 	// running. What it leaves behind is snapshotted first.
 	RollbackSession(context.Context, *RollbackSessionRequest) (*RollbackSessionResponse, error)
+	// UndoCommand takes back the last command that changed the disk, of those that
+	// were run with undo. It is a rollback to a disk snapshot, so no process
+	// survives. Each further call takes back one more.
+	UndoCommand(context.Context, *UndoCommandRequest) (*UndoCommandResponse, error)
 	// ForkSession makes new sessions from a session as it is now, or from one of
 	// its snapshots. If one of them cannot start, none is kept.
 	ForkSession(context.Context, *ForkSessionRequest) (*ForkSessionResponse, error)
@@ -275,6 +294,9 @@ func (UnimplementedSessionServiceServer) RestoreSession(context.Context, *Restor
 }
 func (UnimplementedSessionServiceServer) RollbackSession(context.Context, *RollbackSessionRequest) (*RollbackSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RollbackSession not implemented")
+}
+func (UnimplementedSessionServiceServer) UndoCommand(context.Context, *UndoCommandRequest) (*UndoCommandResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UndoCommand not implemented")
 }
 func (UnimplementedSessionServiceServer) ForkSession(context.Context, *ForkSessionRequest) (*ForkSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ForkSession not implemented")
@@ -480,6 +502,24 @@ func _SessionService_RollbackSession_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SessionService_UndoCommand_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UndoCommandRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SessionServiceServer).UndoCommand(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SessionService_UndoCommand_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SessionServiceServer).UndoCommand(ctx, req.(*UndoCommandRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SessionService_ForkSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ForkSessionRequest)
 	if err := dec(in); err != nil {
@@ -544,6 +584,10 @@ var SessionService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RollbackSession",
 			Handler:    _SessionService_RollbackSession_Handler,
+		},
+		{
+			MethodName: "UndoCommand",
+			Handler:    _SessionService_UndoCommand_Handler,
 		},
 		{
 			MethodName: "ForkSession",

@@ -10,6 +10,7 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -145,6 +146,14 @@ const (
 	SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK SnapshotCause = 4
 	// It is the disk of a sandbox that had crashed.
 	SnapshotCause_SNAPSHOT_CAUSE_CRASH SnapshotCause = 5
+	// The session's schedule called for it.
+	SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE SnapshotCause = 6
+	// A command was about to run with undo.
+	SnapshotCause_SNAPSHOT_CAUSE_COMMAND SnapshotCause = 7
+	// The session was given another size.
+	SnapshotCause_SNAPSHOT_CAUSE_RESIZE SnapshotCause = 8
+	// The session's present files were compared with others.
+	SnapshotCause_SNAPSHOT_CAUSE_DIFF SnapshotCause = 9
 )
 
 // Enum value maps for SnapshotCause.
@@ -156,6 +165,10 @@ var (
 		3: "SNAPSHOT_CAUSE_FORK",
 		4: "SNAPSHOT_CAUSE_ROLLBACK",
 		5: "SNAPSHOT_CAUSE_CRASH",
+		6: "SNAPSHOT_CAUSE_SCHEDULE",
+		7: "SNAPSHOT_CAUSE_COMMAND",
+		8: "SNAPSHOT_CAUSE_RESIZE",
+		9: "SNAPSHOT_CAUSE_DIFF",
 	}
 	SnapshotCause_value = map[string]int32{
 		"SNAPSHOT_CAUSE_UNSPECIFIED": 0,
@@ -164,6 +177,10 @@ var (
 		"SNAPSHOT_CAUSE_FORK":        3,
 		"SNAPSHOT_CAUSE_ROLLBACK":    4,
 		"SNAPSHOT_CAUSE_CRASH":       5,
+		"SNAPSHOT_CAUSE_SCHEDULE":    6,
+		"SNAPSHOT_CAUSE_COMMAND":     7,
+		"SNAPSHOT_CAUSE_RESIZE":      8,
+		"SNAPSHOT_CAUSE_DIFF":        9,
 	}
 )
 
@@ -209,10 +226,14 @@ type Snapshot struct {
 	Durability Durability `protobuf:"varint,5,opt,name=durability,proto3,enum=coppice.v1.Durability" json:"durability,omitempty"`
 	// Why it was taken.
 	Cause SnapshotCause `protobuf:"varint,6,opt,name=cause,proto3,enum=coppice.v1.SnapshotCause" json:"cause,omitempty"`
-	// The snapshot that the session descended from when this one was taken.
+	// The nearest kept snapshot of the session that this one descends from.
 	ParentSnapshotId string `protobuf:"bytes,7,opt,name=parent_snapshot_id,json=parentSnapshotId,proto3" json:"parent_snapshot_id,omitempty"`
 	// When it was taken.
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// The command that began on this disk, if it was run with undo. Up to 1 KiB.
+	BeforeCommand string `protobuf:"bytes,9,opt,name=before_command,json=beforeCommand,proto3" json:"before_command,omitempty"`
+	// How long it paused a running session.
+	Pause         *durationpb.Duration `protobuf:"bytes,10,opt,name=pause,proto3" json:"pause,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -299,6 +320,20 @@ func (x *Snapshot) GetParentSnapshotId() string {
 func (x *Snapshot) GetCreateTime() *timestamppb.Timestamp {
 	if x != nil {
 		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *Snapshot) GetBeforeCommand() string {
+	if x != nil {
+		return x.BeforeCommand
+	}
+	return ""
+}
+
+func (x *Snapshot) GetPause() *durationpb.Duration {
+	if x != nil {
+		return x.Pause
 	}
 	return nil
 }
@@ -533,6 +568,217 @@ func (x *GetSnapshotResponse) GetSnapshot() *Snapshot {
 	return nil
 }
 
+// FindSnapshotRequest names a session and a time.
+type FindSnapshotRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The time.
+	Time *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	// Pass over snapshots without memory.
+	FullOnly      bool `protobuf:"varint,3,opt,name=full_only,json=fullOnly,proto3" json:"full_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindSnapshotRequest) Reset() {
+	*x = FindSnapshotRequest{}
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindSnapshotRequest) ProtoMessage() {}
+
+func (x *FindSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*FindSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *FindSnapshotRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *FindSnapshotRequest) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *FindSnapshotRequest) GetFullOnly() bool {
+	if x != nil {
+		return x.FullOnly
+	}
+	return false
+}
+
+// FindSnapshotResponse holds a snapshot.
+type FindSnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The snapshot.
+	Snapshot      *Snapshot `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindSnapshotResponse) Reset() {
+	*x = FindSnapshotResponse{}
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindSnapshotResponse) ProtoMessage() {}
+
+func (x *FindSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*FindSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *FindSnapshotResponse) GetSnapshot() *Snapshot {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+// MarkCommandRequest names a command that is about to run.
+type MarkCommandRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Id or name.
+	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// The command, for people to read. The first KiB is kept.
+	Command       string `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MarkCommandRequest) Reset() {
+	*x = MarkCommandRequest{}
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MarkCommandRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MarkCommandRequest) ProtoMessage() {}
+
+func (x *MarkCommandRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MarkCommandRequest.ProtoReflect.Descriptor instead.
+func (*MarkCommandRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *MarkCommandRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *MarkCommandRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *MarkCommandRequest) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+// MarkCommandResponse is empty.
+type MarkCommandResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MarkCommandResponse) Reset() {
+	*x = MarkCommandResponse{}
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MarkCommandResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MarkCommandResponse) ProtoMessage() {}
+
+func (x *MarkCommandResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MarkCommandResponse.ProtoReflect.Descriptor instead.
+func (*MarkCommandResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{8}
+}
+
 // ListSnapshotsRequest asks for a page of a session's snapshots.
 type ListSnapshotsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -548,7 +794,7 @@ type ListSnapshotsRequest struct {
 
 func (x *ListSnapshotsRequest) Reset() {
 	*x = ListSnapshotsRequest{}
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[5]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -560,7 +806,7 @@ func (x *ListSnapshotsRequest) String() string {
 func (*ListSnapshotsRequest) ProtoMessage() {}
 
 func (x *ListSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[5]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -573,7 +819,7 @@ func (x *ListSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*ListSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{5}
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListSnapshotsRequest) GetSession() string {
@@ -610,7 +856,7 @@ type ListSnapshotsResponse struct {
 
 func (x *ListSnapshotsResponse) Reset() {
 	*x = ListSnapshotsResponse{}
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[6]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -622,7 +868,7 @@ func (x *ListSnapshotsResponse) String() string {
 func (*ListSnapshotsResponse) ProtoMessage() {}
 
 func (x *ListSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[6]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -635,7 +881,7 @@ func (x *ListSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*ListSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{6}
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListSnapshotsResponse) GetSnapshots() []*Snapshot {
@@ -667,7 +913,7 @@ type DeleteSnapshotRequest struct {
 
 func (x *DeleteSnapshotRequest) Reset() {
 	*x = DeleteSnapshotRequest{}
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[7]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -679,7 +925,7 @@ func (x *DeleteSnapshotRequest) String() string {
 func (*DeleteSnapshotRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[7]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -692,7 +938,7 @@ func (x *DeleteSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DeleteSnapshotRequest) GetRequestId() string {
@@ -725,7 +971,7 @@ type DeleteSnapshotResponse struct {
 
 func (x *DeleteSnapshotResponse) Reset() {
 	*x = DeleteSnapshotResponse{}
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[8]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -737,7 +983,7 @@ func (x *DeleteSnapshotResponse) String() string {
 func (*DeleteSnapshotResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_snapshot_proto_msgTypes[8]
+	mi := &file_coppice_v1_snapshot_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -750,7 +996,7 @@ func (x *DeleteSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{12}
 }
 
 var File_coppice_v1_snapshot_proto protoreflect.FileDescriptor
@@ -758,7 +1004,7 @@ var File_coppice_v1_snapshot_proto protoreflect.FileDescriptor
 const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x19coppice/v1/snapshot.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x02\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa7\x03\n" +
 	"\bSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1d\n" +
@@ -771,7 +1017,10 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"\x05cause\x18\x06 \x01(\x0e2\x19.coppice.v1.SnapshotCauseR\x05cause\x12,\n" +
 	"\x12parent_snapshot_id\x18\a \x01(\tR\x10parentSnapshotId\x12;\n" +
 	"\vcreate_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"createTime\"\xf9\x02\n" +
+	"createTime\x12%\n" +
+	"\x0ebefore_command\x18\t \x01(\tR\rbeforeCommand\x12/\n" +
+	"\x05pause\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\x05pause\"\xf9\x02\n" +
 	"\x15CreateSnapshotRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -787,7 +1036,19 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\"\n" +
 	"\bsnapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\"G\n" +
 	"\x13GetSnapshotResponse\x120\n" +
-	"\bsnapshot\x18\x01 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\"t\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\"\x8c\x01\n" +
+	"\x13FindSnapshotRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x126\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampB\x06\xbaH\x03\xc8\x01\x01R\x04time\x12\x1b\n" +
+	"\tfull_only\x18\x03 \x01(\bR\bfullOnly\"H\n" +
+	"\x14FindSnapshotResponse\x120\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\"\x81\x01\n" +
+	"\x12MarkCommandRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12 \n" +
+	"\acommand\x18\x03 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\acommand\"\x15\n" +
+	"\x13MarkCommandResponse\"t\n" +
 	"\x14ListSnapshotsRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
@@ -810,17 +1071,23 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"Durability\x12\x1a\n" +
 	"\x16DURABILITY_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10DURABILITY_LOCAL\x10\x01\x12\x15\n" +
-	"\x11DURABILITY_STORED\x10\x02*\xb7\x01\n" +
+	"\x11DURABILITY_STORED\x10\x02*\xa4\x02\n" +
 	"\rSnapshotCause\x12\x1e\n" +
 	"\x1aSNAPSHOT_CAUSE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SNAPSHOT_CAUSE_REQUEST\x10\x01\x12\x1a\n" +
 	"\x16SNAPSHOT_CAUSE_SUSPEND\x10\x02\x12\x17\n" +
 	"\x13SNAPSHOT_CAUSE_FORK\x10\x03\x12\x1b\n" +
 	"\x17SNAPSHOT_CAUSE_ROLLBACK\x10\x04\x12\x18\n" +
-	"\x14SNAPSHOT_CAUSE_CRASH\x10\x052\xe9\x02\n" +
+	"\x14SNAPSHOT_CAUSE_CRASH\x10\x05\x12\x1b\n" +
+	"\x17SNAPSHOT_CAUSE_SCHEDULE\x10\x06\x12\x1a\n" +
+	"\x16SNAPSHOT_CAUSE_COMMAND\x10\a\x12\x19\n" +
+	"\x15SNAPSHOT_CAUSE_RESIZE\x10\b\x12\x17\n" +
+	"\x13SNAPSHOT_CAUSE_DIFF\x10\t2\x8c\x04\n" +
 	"\x0fSnapshotService\x12W\n" +
 	"\x0eCreateSnapshot\x12!.coppice.v1.CreateSnapshotRequest\x1a\".coppice.v1.CreateSnapshotResponse\x12N\n" +
-	"\vGetSnapshot\x12\x1e.coppice.v1.GetSnapshotRequest\x1a\x1f.coppice.v1.GetSnapshotResponse\x12T\n" +
+	"\vGetSnapshot\x12\x1e.coppice.v1.GetSnapshotRequest\x1a\x1f.coppice.v1.GetSnapshotResponse\x12Q\n" +
+	"\fFindSnapshot\x12\x1f.coppice.v1.FindSnapshotRequest\x1a .coppice.v1.FindSnapshotResponse\x12N\n" +
+	"\vMarkCommand\x12\x1e.coppice.v1.MarkCommandRequest\x1a\x1f.coppice.v1.MarkCommandResponse\x12T\n" +
 	"\rListSnapshots\x12 .coppice.v1.ListSnapshotsRequest\x1a!.coppice.v1.ListSnapshotsResponse\x12W\n" +
 	"\x0eDeleteSnapshot\x12!.coppice.v1.DeleteSnapshotRequest\x1a\".coppice.v1.DeleteSnapshotResponseB\x9f\x01\n" +
 	"\x0ecom.coppice.v1B\rSnapshotProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
@@ -840,7 +1107,7 @@ func file_coppice_v1_snapshot_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_snapshot_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_coppice_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_coppice_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_coppice_v1_snapshot_proto_goTypes = []any{
 	(SnapshotKind)(0),              // 0: coppice.v1.SnapshotKind
 	(Durability)(0),                // 1: coppice.v1.Durability
@@ -850,34 +1117,46 @@ var file_coppice_v1_snapshot_proto_goTypes = []any{
 	(*CreateSnapshotResponse)(nil), // 5: coppice.v1.CreateSnapshotResponse
 	(*GetSnapshotRequest)(nil),     // 6: coppice.v1.GetSnapshotRequest
 	(*GetSnapshotResponse)(nil),    // 7: coppice.v1.GetSnapshotResponse
-	(*ListSnapshotsRequest)(nil),   // 8: coppice.v1.ListSnapshotsRequest
-	(*ListSnapshotsResponse)(nil),  // 9: coppice.v1.ListSnapshotsResponse
-	(*DeleteSnapshotRequest)(nil),  // 10: coppice.v1.DeleteSnapshotRequest
-	(*DeleteSnapshotResponse)(nil), // 11: coppice.v1.DeleteSnapshotResponse
-	(*timestamppb.Timestamp)(nil),  // 12: google.protobuf.Timestamp
+	(*FindSnapshotRequest)(nil),    // 8: coppice.v1.FindSnapshotRequest
+	(*FindSnapshotResponse)(nil),   // 9: coppice.v1.FindSnapshotResponse
+	(*MarkCommandRequest)(nil),     // 10: coppice.v1.MarkCommandRequest
+	(*MarkCommandResponse)(nil),    // 11: coppice.v1.MarkCommandResponse
+	(*ListSnapshotsRequest)(nil),   // 12: coppice.v1.ListSnapshotsRequest
+	(*ListSnapshotsResponse)(nil),  // 13: coppice.v1.ListSnapshotsResponse
+	(*DeleteSnapshotRequest)(nil),  // 14: coppice.v1.DeleteSnapshotRequest
+	(*DeleteSnapshotResponse)(nil), // 15: coppice.v1.DeleteSnapshotResponse
+	(*timestamppb.Timestamp)(nil),  // 16: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 17: google.protobuf.Duration
 }
 var file_coppice_v1_snapshot_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.Snapshot.kind:type_name -> coppice.v1.SnapshotKind
 	1,  // 1: coppice.v1.Snapshot.durability:type_name -> coppice.v1.Durability
 	2,  // 2: coppice.v1.Snapshot.cause:type_name -> coppice.v1.SnapshotCause
-	12, // 3: coppice.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
-	0,  // 4: coppice.v1.CreateSnapshotRequest.kind:type_name -> coppice.v1.SnapshotKind
-	3,  // 5: coppice.v1.CreateSnapshotResponse.snapshot:type_name -> coppice.v1.Snapshot
-	3,  // 6: coppice.v1.GetSnapshotResponse.snapshot:type_name -> coppice.v1.Snapshot
-	3,  // 7: coppice.v1.ListSnapshotsResponse.snapshots:type_name -> coppice.v1.Snapshot
-	4,  // 8: coppice.v1.SnapshotService.CreateSnapshot:input_type -> coppice.v1.CreateSnapshotRequest
-	6,  // 9: coppice.v1.SnapshotService.GetSnapshot:input_type -> coppice.v1.GetSnapshotRequest
-	8,  // 10: coppice.v1.SnapshotService.ListSnapshots:input_type -> coppice.v1.ListSnapshotsRequest
-	10, // 11: coppice.v1.SnapshotService.DeleteSnapshot:input_type -> coppice.v1.DeleteSnapshotRequest
-	5,  // 12: coppice.v1.SnapshotService.CreateSnapshot:output_type -> coppice.v1.CreateSnapshotResponse
-	7,  // 13: coppice.v1.SnapshotService.GetSnapshot:output_type -> coppice.v1.GetSnapshotResponse
-	9,  // 14: coppice.v1.SnapshotService.ListSnapshots:output_type -> coppice.v1.ListSnapshotsResponse
-	11, // 15: coppice.v1.SnapshotService.DeleteSnapshot:output_type -> coppice.v1.DeleteSnapshotResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	16, // 3: coppice.v1.Snapshot.create_time:type_name -> google.protobuf.Timestamp
+	17, // 4: coppice.v1.Snapshot.pause:type_name -> google.protobuf.Duration
+	0,  // 5: coppice.v1.CreateSnapshotRequest.kind:type_name -> coppice.v1.SnapshotKind
+	3,  // 6: coppice.v1.CreateSnapshotResponse.snapshot:type_name -> coppice.v1.Snapshot
+	3,  // 7: coppice.v1.GetSnapshotResponse.snapshot:type_name -> coppice.v1.Snapshot
+	16, // 8: coppice.v1.FindSnapshotRequest.time:type_name -> google.protobuf.Timestamp
+	3,  // 9: coppice.v1.FindSnapshotResponse.snapshot:type_name -> coppice.v1.Snapshot
+	3,  // 10: coppice.v1.ListSnapshotsResponse.snapshots:type_name -> coppice.v1.Snapshot
+	4,  // 11: coppice.v1.SnapshotService.CreateSnapshot:input_type -> coppice.v1.CreateSnapshotRequest
+	6,  // 12: coppice.v1.SnapshotService.GetSnapshot:input_type -> coppice.v1.GetSnapshotRequest
+	8,  // 13: coppice.v1.SnapshotService.FindSnapshot:input_type -> coppice.v1.FindSnapshotRequest
+	10, // 14: coppice.v1.SnapshotService.MarkCommand:input_type -> coppice.v1.MarkCommandRequest
+	12, // 15: coppice.v1.SnapshotService.ListSnapshots:input_type -> coppice.v1.ListSnapshotsRequest
+	14, // 16: coppice.v1.SnapshotService.DeleteSnapshot:input_type -> coppice.v1.DeleteSnapshotRequest
+	5,  // 17: coppice.v1.SnapshotService.CreateSnapshot:output_type -> coppice.v1.CreateSnapshotResponse
+	7,  // 18: coppice.v1.SnapshotService.GetSnapshot:output_type -> coppice.v1.GetSnapshotResponse
+	9,  // 19: coppice.v1.SnapshotService.FindSnapshot:output_type -> coppice.v1.FindSnapshotResponse
+	11, // 20: coppice.v1.SnapshotService.MarkCommand:output_type -> coppice.v1.MarkCommandResponse
+	13, // 21: coppice.v1.SnapshotService.ListSnapshots:output_type -> coppice.v1.ListSnapshotsResponse
+	15, // 22: coppice.v1.SnapshotService.DeleteSnapshot:output_type -> coppice.v1.DeleteSnapshotResponse
+	17, // [17:23] is the sub-list for method output_type
+	11, // [11:17] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_snapshot_proto_init() }
@@ -891,7 +1170,7 @@ func file_coppice_v1_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_snapshot_proto_rawDesc), len(file_coppice_v1_snapshot_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   9,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

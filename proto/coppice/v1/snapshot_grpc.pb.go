@@ -21,6 +21,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SnapshotService_CreateSnapshot_FullMethodName = "/coppice.v1.SnapshotService/CreateSnapshot"
 	SnapshotService_GetSnapshot_FullMethodName    = "/coppice.v1.SnapshotService/GetSnapshot"
+	SnapshotService_FindSnapshot_FullMethodName   = "/coppice.v1.SnapshotService/FindSnapshot"
+	SnapshotService_MarkCommand_FullMethodName    = "/coppice.v1.SnapshotService/MarkCommand"
 	SnapshotService_ListSnapshots_FullMethodName  = "/coppice.v1.SnapshotService/ListSnapshots"
 	SnapshotService_DeleteSnapshot_FullMethodName = "/coppice.v1.SnapshotService/DeleteSnapshot"
 )
@@ -31,12 +33,20 @@ const (
 //
 // SnapshotService manages the points that a session can go back to or fork
 // from. A field named `snapshot` takes a snapshot's id, or its name within the
-// session.
+// session. One that a caller asked for is kept until it is deleted; the others
+// thin out with age.
 type SnapshotServiceClient interface {
 	// CreateSnapshot captures a running or paused session.
 	CreateSnapshot(ctx context.Context, in *CreateSnapshotRequest, opts ...grpc.CallOption) (*CreateSnapshotResponse, error)
 	// GetSnapshot reads a snapshot.
 	GetSnapshot(ctx context.Context, in *GetSnapshotRequest, opts ...grpc.CallOption) (*GetSnapshotResponse, error)
+	// FindSnapshot finds the kept snapshot that is nearest to how the session was at
+	// some time, and not later.
+	FindSnapshot(ctx context.Context, in *FindSnapshotRequest, opts ...grpc.CallOption) (*FindSnapshotResponse, error)
+	// MarkCommand makes the disk as it is now a point for UndoCommand to go back to.
+	// It is for commands that Coppice does not start itself, such as those typed
+	// into a shell. It wakes the session.
+	MarkCommand(ctx context.Context, in *MarkCommandRequest, opts ...grpc.CallOption) (*MarkCommandResponse, error)
 	// ListSnapshots lists a session's snapshots, newest first.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
 	// DeleteSnapshot removes a snapshot, unless the session needs it to restore.
@@ -71,6 +81,26 @@ func (c *snapshotServiceClient) GetSnapshot(ctx context.Context, in *GetSnapshot
 	return out, nil
 }
 
+func (c *snapshotServiceClient) FindSnapshot(ctx context.Context, in *FindSnapshotRequest, opts ...grpc.CallOption) (*FindSnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindSnapshotResponse)
+	err := c.cc.Invoke(ctx, SnapshotService_FindSnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *snapshotServiceClient) MarkCommand(ctx context.Context, in *MarkCommandRequest, opts ...grpc.CallOption) (*MarkCommandResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MarkCommandResponse)
+	err := c.cc.Invoke(ctx, SnapshotService_MarkCommand_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *snapshotServiceClient) ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListSnapshotsResponse)
@@ -97,12 +127,20 @@ func (c *snapshotServiceClient) DeleteSnapshot(ctx context.Context, in *DeleteSn
 //
 // SnapshotService manages the points that a session can go back to or fork
 // from. A field named `snapshot` takes a snapshot's id, or its name within the
-// session.
+// session. One that a caller asked for is kept until it is deleted; the others
+// thin out with age.
 type SnapshotServiceServer interface {
 	// CreateSnapshot captures a running or paused session.
 	CreateSnapshot(context.Context, *CreateSnapshotRequest) (*CreateSnapshotResponse, error)
 	// GetSnapshot reads a snapshot.
 	GetSnapshot(context.Context, *GetSnapshotRequest) (*GetSnapshotResponse, error)
+	// FindSnapshot finds the kept snapshot that is nearest to how the session was at
+	// some time, and not later.
+	FindSnapshot(context.Context, *FindSnapshotRequest) (*FindSnapshotResponse, error)
+	// MarkCommand makes the disk as it is now a point for UndoCommand to go back to.
+	// It is for commands that Coppice does not start itself, such as those typed
+	// into a shell. It wakes the session.
+	MarkCommand(context.Context, *MarkCommandRequest) (*MarkCommandResponse, error)
 	// ListSnapshots lists a session's snapshots, newest first.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
 	// DeleteSnapshot removes a snapshot, unless the session needs it to restore.
@@ -122,6 +160,12 @@ func (UnimplementedSnapshotServiceServer) CreateSnapshot(context.Context, *Creat
 }
 func (UnimplementedSnapshotServiceServer) GetSnapshot(context.Context, *GetSnapshotRequest) (*GetSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSnapshot not implemented")
+}
+func (UnimplementedSnapshotServiceServer) FindSnapshot(context.Context, *FindSnapshotRequest) (*FindSnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindSnapshot not implemented")
+}
+func (UnimplementedSnapshotServiceServer) MarkCommand(context.Context, *MarkCommandRequest) (*MarkCommandResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MarkCommand not implemented")
 }
 func (UnimplementedSnapshotServiceServer) ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSnapshots not implemented")
@@ -186,6 +230,42 @@ func _SnapshotService_GetSnapshot_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotService_FindSnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindSnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotServiceServer).FindSnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotService_FindSnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotServiceServer).FindSnapshot(ctx, req.(*FindSnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SnapshotService_MarkCommand_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MarkCommandRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotServiceServer).MarkCommand(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotService_MarkCommand_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotServiceServer).MarkCommand(ctx, req.(*MarkCommandRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotService_ListSnapshots_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListSnapshotsRequest)
 	if err := dec(in); err != nil {
@@ -236,6 +316,14 @@ var SnapshotService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetSnapshot",
 			Handler:    _SnapshotService_GetSnapshot_Handler,
+		},
+		{
+			MethodName: "FindSnapshot",
+			Handler:    _SnapshotService_FindSnapshot_Handler,
+		},
+		{
+			MethodName: "MarkCommand",
+			Handler:    _SnapshotService_MarkCommand_Handler,
 		},
 		{
 			MethodName: "ListSnapshots",

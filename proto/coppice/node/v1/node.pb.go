@@ -13,6 +13,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -81,6 +82,60 @@ func (x SandboxState) Number() protoreflect.EnumNumber {
 // Deprecated: Use SandboxState.Descriptor instead.
 func (SandboxState) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{0}
+}
+
+// Pressure is how much history a node needs thinned. It rises before the node
+// refuses anything.
+type Pressure int32
+
+const (
+	// It has room.
+	Pressure_PRESSURE_UNSPECIFIED Pressure = 0
+	// Space is getting short.
+	Pressure_PRESSURE_HIGH Pressure = 1
+	// It is close to refusing new sandboxes, or does so.
+	Pressure_PRESSURE_CRITICAL Pressure = 2
+)
+
+// Enum value maps for Pressure.
+var (
+	Pressure_name = map[int32]string{
+		0: "PRESSURE_UNSPECIFIED",
+		1: "PRESSURE_HIGH",
+		2: "PRESSURE_CRITICAL",
+	}
+	Pressure_value = map[string]int32{
+		"PRESSURE_UNSPECIFIED": 0,
+		"PRESSURE_HIGH":        1,
+		"PRESSURE_CRITICAL":    2,
+	}
+)
+
+func (x Pressure) Enum() *Pressure {
+	p := new(Pressure)
+	*p = x
+	return p
+}
+
+func (x Pressure) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Pressure) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_node_v1_node_proto_enumTypes[1].Descriptor()
+}
+
+func (Pressure) Type() protoreflect.EnumType {
+	return &file_coppice_node_v1_node_proto_enumTypes[1]
+}
+
+func (x Pressure) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Pressure.Descriptor instead.
+func (Pressure) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{1}
 }
 
 // SandboxRef names a sandbox.
@@ -158,6 +213,10 @@ type Sandbox struct {
 	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The revision of its rules.
 	RulesRevision uint64 `protobuf:"varint,4,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
+	// When it is to be snapshotted.
+	Schedule *v1.SnapshotSchedule `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// What it is doing. Unset unless it runs, and never stored.
+	Activity      *v1.Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -218,6 +277,20 @@ func (x *Sandbox) GetRulesRevision() uint64 {
 		return x.RulesRevision
 	}
 	return 0
+}
+
+func (x *Sandbox) GetSchedule() *v1.SnapshotSchedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+func (x *Sandbox) GetActivity() *v1.Activity {
+	if x != nil {
+		return x.Activity
+	}
+	return nil
 }
 
 // Template is a disk image with the defaults of its commands.
@@ -380,7 +453,11 @@ type SnapshotInfo struct {
 	// The template that the disk began as.
 	TemplateDigest string `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// The instant that it holds.
-	Time          *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
+	// Disks with the same id hold the same files. Empty is like no other.
+	DiskId string `protobuf:"bytes,7,opt,name=disk_id,json=diskId,proto3" json:"disk_id,omitempty"`
+	// How long it paused a running sandbox.
+	Pause         *durationpb.Duration `protobuf:"bytes,8,opt,name=pause,proto3" json:"pause,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -457,6 +534,20 @@ func (x *SnapshotInfo) GetTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *SnapshotInfo) GetDiskId() string {
+	if x != nil {
+		return x.DiskId
+	}
+	return ""
+}
+
+func (x *SnapshotInfo) GetPause() *durationpb.Duration {
+	if x != nil {
+		return x.Pause
+	}
+	return nil
+}
+
 // StartSandboxRequest describes a sandbox.
 type StartSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -464,7 +555,8 @@ type StartSandboxRequest struct {
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// The session's template.
 	Template *Template `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
-	// The session's size.
+	// The sandbox's size. A snapshot's disk is grown to it. Memory is restored only
+	// with the processors and memory that it had.
 	Size *v1.Size `protobuf:"bytes,3,opt,name=size,proto3" json:"size,omitempty"`
 	// The session's environment.
 	Env map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -473,7 +565,9 @@ type StartSandboxRequest struct {
 	// Boot from the snapshot's disk even if it has memory.
 	DiskOnly bool `protobuf:"varint,6,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	// What it may reach.
-	Rules         *v11.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *v11.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
+	// When it is to be snapshotted.
+	Schedule      *v1.SnapshotSchedule `protobuf:"bytes,8,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -553,6 +647,13 @@ func (x *StartSandboxRequest) GetDiskOnly() bool {
 func (x *StartSandboxRequest) GetRules() *v11.Rules {
 	if x != nil {
 		return x.Rules
+	}
+	return nil
+}
+
+func (x *StartSandboxRequest) GetSchedule() *v1.SnapshotSchedule {
+	if x != nil {
+		return x.Schedule
 	}
 	return nil
 }
@@ -686,20 +787,225 @@ func (x *GetSandboxResponse) GetSandbox() *Sandbox {
 	return nil
 }
 
+// ListSandboxesRequest is empty.
+type ListSandboxesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSandboxesRequest) Reset() {
+	*x = ListSandboxesRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSandboxesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSandboxesRequest) ProtoMessage() {}
+
+func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
+func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+// ListSandboxesResponse holds a node's sandboxes.
+type ListSandboxesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandboxes.
+	Sandboxes []*Sandbox `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	// How many more are starting, with a caller waiting for each.
+	Starting      uint32 `protobuf:"varint,2,opt,name=starting,proto3" json:"starting,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSandboxesResponse) Reset() {
+	*x = ListSandboxesResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSandboxesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSandboxesResponse) ProtoMessage() {}
+
+func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
+func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return nil
+}
+
+func (x *ListSandboxesResponse) GetStarting() uint32 {
+	if x != nil {
+		return x.Starting
+	}
+	return 0
+}
+
+// GetChangesRequest names a sandbox.
+type GetChangesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref           *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetChangesRequest) Reset() {
+	*x = GetChangesRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetChangesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetChangesRequest) ProtoMessage() {}
+
+func (x *GetChangesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetChangesRequest.ProtoReflect.Descriptor instead.
+func (*GetChangesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *GetChangesRequest) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+// GetChangesResponse compares a sandbox with its snapshots. What it started from
+// counts as one of them.
+type GetChangesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What SnapshotInfo.disk_id would be.
+	DiskId string `protobuf:"bytes,1,opt,name=disk_id,json=diskId,proto3" json:"disk_id,omitempty"`
+	// The disk differs from that of the last snapshot.
+	DiskChanged bool `protobuf:"varint,2,opt,name=disk_changed,json=diskChanged,proto3" json:"disk_changed,omitempty"`
+	// The disk or the memory differs from that of the last full snapshot.
+	StateChanged  bool `protobuf:"varint,3,opt,name=state_changed,json=stateChanged,proto3" json:"state_changed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetChangesResponse) Reset() {
+	*x = GetChangesResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetChangesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetChangesResponse) ProtoMessage() {}
+
+func (x *GetChangesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetChangesResponse.ProtoReflect.Descriptor instead.
+func (*GetChangesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *GetChangesResponse) GetDiskId() string {
+	if x != nil {
+		return x.DiskId
+	}
+	return ""
+}
+
+func (x *GetChangesResponse) GetDiskChanged() bool {
+	if x != nil {
+		return x.DiskChanged
+	}
+	return false
+}
+
+func (x *GetChangesResponse) GetStateChanged() bool {
+	if x != nil {
+		return x.StateChanged
+	}
+	return false
+}
+
 // ConfigureSandboxRequest carries a sandbox's rules.
 type ConfigureSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sandbox.
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Its rules.
-	Rules         *v11.Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *v11.Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	// When it is to be snapshotted.
+	Schedule      *v1.SnapshotSchedule `protobuf:"bytes,3,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ConfigureSandboxRequest) Reset() {
 	*x = ConfigureSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +1017,7 @@ func (x *ConfigureSandboxRequest) String() string {
 func (*ConfigureSandboxRequest) ProtoMessage() {}
 
 func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,7 +1030,7 @@ func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ConfigureSandboxRequest) GetRef() *SandboxRef {
@@ -741,6 +1047,13 @@ func (x *ConfigureSandboxRequest) GetRules() *v11.Rules {
 	return nil
 }
 
+func (x *ConfigureSandboxRequest) GetSchedule() *v1.SnapshotSchedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
 // ConfigureSandboxResponse is empty.
 type ConfigureSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -750,7 +1063,7 @@ type ConfigureSandboxResponse struct {
 
 func (x *ConfigureSandboxResponse) Reset() {
 	*x = ConfigureSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -762,7 +1075,7 @@ func (x *ConfigureSandboxResponse) String() string {
 func (*ConfigureSandboxResponse) ProtoMessage() {}
 
 func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -775,7 +1088,7 @@ func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 // PauseSandboxRequest names a sandbox.
@@ -784,14 +1097,17 @@ type PauseSandboxRequest struct {
 	// The sandbox.
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Orders pauses and resumes: one from an earlier step is refused.
-	Step          uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	Step uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	// If set, a running sandbox that has been idle for less than this runs on, and
+	// the call fails with CANCELLED.
+	IfIdleFor     *durationpb.Duration `protobuf:"bytes,3,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PauseSandboxRequest) Reset() {
 	*x = PauseSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -803,7 +1119,7 @@ func (x *PauseSandboxRequest) String() string {
 func (*PauseSandboxRequest) ProtoMessage() {}
 
 func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -816,7 +1132,7 @@ func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
 func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PauseSandboxRequest) GetRef() *SandboxRef {
@@ -833,6 +1149,13 @@ func (x *PauseSandboxRequest) GetStep() uint64 {
 	return 0
 }
 
+func (x *PauseSandboxRequest) GetIfIdleFor() *durationpb.Duration {
+	if x != nil {
+		return x.IfIdleFor
+	}
+	return nil
+}
+
 // PauseSandboxResponse is empty.
 type PauseSandboxResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -842,7 +1165,7 @@ type PauseSandboxResponse struct {
 
 func (x *PauseSandboxResponse) Reset() {
 	*x = PauseSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +1177,7 @@ func (x *PauseSandboxResponse) String() string {
 func (*PauseSandboxResponse) ProtoMessage() {}
 
 func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +1190,7 @@ func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxResponse.ProtoReflect.Descriptor instead.
 func (*PauseSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 // ResumeSandboxRequest names a sandbox.
@@ -883,7 +1206,7 @@ type ResumeSandboxRequest struct {
 
 func (x *ResumeSandboxRequest) Reset() {
 	*x = ResumeSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +1218,7 @@ func (x *ResumeSandboxRequest) String() string {
 func (*ResumeSandboxRequest) ProtoMessage() {}
 
 func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1231,7 @@ func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResumeSandboxRequest) GetRef() *SandboxRef {
@@ -934,7 +1257,7 @@ type ResumeSandboxResponse struct {
 
 func (x *ResumeSandboxResponse) Reset() {
 	*x = ResumeSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1269,7 @@ func (x *ResumeSandboxResponse) String() string {
 func (*ResumeSandboxResponse) ProtoMessage() {}
 
 func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1282,7 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 // DestroySandboxRequest names a sandbox.
@@ -973,7 +1296,7 @@ type DestroySandboxRequest struct {
 
 func (x *DestroySandboxRequest) Reset() {
 	*x = DestroySandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -985,7 +1308,7 @@ func (x *DestroySandboxRequest) String() string {
 func (*DestroySandboxRequest) ProtoMessage() {}
 
 func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -998,7 +1321,7 @@ func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxRequest.ProtoReflect.Descriptor instead.
 func (*DestroySandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *DestroySandboxRequest) GetRef() *SandboxRef {
@@ -1017,7 +1340,7 @@ type DestroySandboxResponse struct {
 
 func (x *DestroySandboxResponse) Reset() {
 	*x = DestroySandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1352,7 @@ func (x *DestroySandboxResponse) String() string {
 func (*DestroySandboxResponse) ProtoMessage() {}
 
 func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1365,7 @@ func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxResponse.ProtoReflect.Descriptor instead.
 func (*DestroySandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 // TakeSnapshotRequest describes a snapshot.
@@ -1060,7 +1383,7 @@ type TakeSnapshotRequest struct {
 
 func (x *TakeSnapshotRequest) Reset() {
 	*x = TakeSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1072,7 +1395,7 @@ func (x *TakeSnapshotRequest) String() string {
 func (*TakeSnapshotRequest) ProtoMessage() {}
 
 func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1085,7 +1408,7 @@ func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TakeSnapshotRequest) GetRef() *SandboxRef {
@@ -1120,7 +1443,7 @@ type TakeSnapshotResponse struct {
 
 func (x *TakeSnapshotResponse) Reset() {
 	*x = TakeSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1455,7 @@ func (x *TakeSnapshotResponse) String() string {
 func (*TakeSnapshotResponse) ProtoMessage() {}
 
 func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1468,7 @@ func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -1161,14 +1484,16 @@ type StoreSnapshotRequest struct {
 	// The snapshot.
 	Snapshot *SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Stored snapshots that it probably shares content with, nearest first.
-	Relatives     []*SnapshotRef `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	Relatives []*SnapshotRef `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	// Nobody waits for it, so it gives way to other work.
+	Background    bool `protobuf:"varint,3,opt,name=background,proto3" json:"background,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StoreSnapshotRequest) Reset() {
 	*x = StoreSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1180,7 +1505,7 @@ func (x *StoreSnapshotRequest) String() string {
 func (*StoreSnapshotRequest) ProtoMessage() {}
 
 func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1193,7 +1518,7 @@ func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *StoreSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -1210,6 +1535,13 @@ func (x *StoreSnapshotRequest) GetRelatives() []*SnapshotRef {
 	return nil
 }
 
+func (x *StoreSnapshotRequest) GetBackground() bool {
+	if x != nil {
+		return x.Background
+	}
+	return false
+}
+
 // StoreSnapshotResponse is empty.
 type StoreSnapshotResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1219,7 +1551,7 @@ type StoreSnapshotResponse struct {
 
 func (x *StoreSnapshotResponse) Reset() {
 	*x = StoreSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1563,7 @@ func (x *StoreSnapshotResponse) String() string {
 func (*StoreSnapshotResponse) ProtoMessage() {}
 
 func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1576,7 @@ func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
 // DeleteSnapshotsRequest names snapshots.
@@ -1258,7 +1590,7 @@ type DeleteSnapshotsRequest struct {
 
 func (x *DeleteSnapshotsRequest) Reset() {
 	*x = DeleteSnapshotsRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1270,7 +1602,7 @@ func (x *DeleteSnapshotsRequest) String() string {
 func (*DeleteSnapshotsRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1283,7 +1615,7 @@ func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *DeleteSnapshotsRequest) GetSnapshot() *SnapshotRef {
@@ -1302,7 +1634,7 @@ type DeleteSnapshotsResponse struct {
 
 func (x *DeleteSnapshotsResponse) Reset() {
 	*x = DeleteSnapshotsResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1314,7 +1646,7 @@ func (x *DeleteSnapshotsResponse) String() string {
 func (*DeleteSnapshotsResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1327,7 +1659,7 @@ func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
 }
 
 // NodeStatus is what placement needs to know of a node.
@@ -1338,14 +1670,18 @@ type NodeStatus struct {
 	// Where its SandboxService is.
 	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	// Its driver mounts disks, so it cannot run one that a guest's kernel wrote.
-	MountsDisk    bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
+	MountsDisk bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
+	// How short of disk space it is.
+	Pressure Pressure `protobuf:"varint,4,opt,name=pressure,proto3,enum=coppice.node.v1.Pressure" json:"pressure,omitempty"`
+	// Object storage is a folder on its host, so stored snapshots take its space too.
+	StoresLocally bool `protobuf:"varint,5,opt,name=stores_locally,json=storesLocally,proto3" json:"stores_locally,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1357,7 +1693,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1370,7 +1706,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -1394,6 +1730,20 @@ func (x *NodeStatus) GetMountsDisk() bool {
 	return false
 }
 
+func (x *NodeStatus) GetPressure() Pressure {
+	if x != nil {
+		return x.Pressure
+	}
+	return Pressure_PRESSURE_UNSPECIFIED
+}
+
+func (x *NodeStatus) GetStoresLocally() bool {
+	if x != nil {
+		return x.StoresLocally
+	}
+	return false
+}
+
 // ReportRequest is a node's report.
 type ReportRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1409,7 +1759,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1421,7 +1771,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1434,7 +1784,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -1467,7 +1817,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1479,7 +1829,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1492,14 +1842,115 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+}
+
+// TickRequest asks for a scheduled snapshot.
+type TickRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Capture memory too.
+	Full          bool `protobuf:"varint,2,opt,name=full,proto3" json:"full,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TickRequest) Reset() {
+	*x = TickRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TickRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TickRequest) ProtoMessage() {}
+
+func (x *TickRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
+func (*TickRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *TickRequest) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *TickRequest) GetFull() bool {
+	if x != nil {
+		return x.Full
+	}
+	return false
+}
+
+// TickResponse says what came of a tick.
+type TickResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if the session was in another step, or does not run in that sandbox.
+	Taken         bool `protobuf:"varint,1,opt,name=taken,proto3" json:"taken,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TickResponse) Reset() {
+	*x = TickResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TickResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TickResponse) ProtoMessage() {}
+
+func (x *TickResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
+func (*TickResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *TickResponse) GetTaken() bool {
+	if x != nil {
+		return x.Taken
+	}
+	return false
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a coppice/gateway/v1/gateway.proto\x1a\x15coppice/v1/node.proto\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
+	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a coppice/gateway/v1/gateway.proto\x1a\x15coppice/v1/node.proto\x1a\x19coppice/v1/schedule.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
 	"\n" +
 	"SandboxRef\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1d\n" +
@@ -1507,12 +1958,14 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\xac\x01\n" +
+	"generation\"\x98\x02\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12%\n" +
-	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\"\xfb\x01\n" +
+	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\x128\n" +
+	"\bschedule\x18\x05 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x120\n" +
+	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xfb\x01\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -1528,17 +1981,19 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1f\n" +
 	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
-	"snapshotId\"\xe4\x02\n" +
+	"snapshotId\"\xae\x03\n" +
 	"\fSnapshotInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12V\n" +
 	"\rcompatibility\x18\x02 \x03(\v20.coppice.node.v1.SnapshotInfo.CompatibilityEntryR\rcompatibility\x12!\n" +
 	"\fguest_kernel\x18\x03 \x01(\bR\vguestKernel\x12$\n" +
 	"\x04size\x18\x04 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12'\n" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12.\n" +
-	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x1a@\n" +
+	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x17\n" +
+	"\adisk_id\x18\a \x01(\tR\x06diskId\x12/\n" +
+	"\x05pause\x18\b \x01(\v2\x19.google.protobuf.DurationR\x05pause\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa2\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdc\x03\n" +
 	"\x13StartSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12$\n" +
@@ -1546,7 +2001,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x03env\x18\x04 \x03(\v2-.coppice.node.v1.StartSandboxRequest.EnvEntryR\x03env\x128\n" +
 	"\bsnapshot\x18\x05 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
 	"\tdisk_only\x18\x06 \x01(\bR\bdiskOnly\x12/\n" +
-	"\x05rules\x18\a \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x1a6\n" +
+	"\x05rules\x18\a \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x128\n" +
+	"\bschedule\x18\b \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
@@ -1554,14 +2010,26 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x11GetSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"H\n" +
 	"\x12GetSandboxResponse\x122\n" +
-	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"y\n" +
+	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"\x16\n" +
+	"\x14ListSandboxesRequest\"k\n" +
+	"\x15ListSandboxesResponse\x126\n" +
+	"\tsandboxes\x18\x01 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12\x1a\n" +
+	"\bstarting\x18\x02 \x01(\rR\bstarting\"B\n" +
+	"\x11GetChangesRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"u\n" +
+	"\x12GetChangesResponse\x12\x17\n" +
+	"\adisk_id\x18\x01 \x01(\tR\x06diskId\x12!\n" +
+	"\fdisk_changed\x18\x02 \x01(\bR\vdiskChanged\x12#\n" +
+	"\rstate_changed\x18\x03 \x01(\bR\fstateChanged\"\xb3\x01\n" +
 	"\x17ConfigureSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12/\n" +
-	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\"\x1a\n" +
-	"\x18ConfigureSandboxResponse\"X\n" +
+	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x128\n" +
+	"\bschedule\x18\x03 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\"\x1a\n" +
+	"\x18ConfigureSandboxResponse\"\x93\x01\n" +
 	"\x13PauseSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
-	"\x04step\x18\x02 \x01(\x04R\x04step\"\x16\n" +
+	"\x04step\x18\x02 \x01(\x04R\x04step\x129\n" +
+	"\vif_idle_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\"\x16\n" +
 	"\x14PauseSandboxResponse\"Y\n" +
 	"\x14ResumeSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
@@ -1576,20 +2044,25 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"snapshotId\x12\x12\n" +
 	"\x04full\x18\x03 \x01(\bR\x04full\"I\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
-	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\x8c\x01\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xac\x01\n" +
 	"\x14StoreSnapshotRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12:\n" +
-	"\trelatives\x18\x02 \x03(\v2\x1c.coppice.node.v1.SnapshotRefR\trelatives\"\x17\n" +
+	"\trelatives\x18\x02 \x03(\v2\x1c.coppice.node.v1.SnapshotRefR\trelatives\x12\x1e\n" +
+	"\n" +
+	"background\x18\x03 \x01(\bR\n" +
+	"background\"\x17\n" +
 	"\x15StoreSnapshotResponse\"R\n" +
 	"\x16DeleteSnapshotsRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"\x19\n" +
-	"\x17DeleteSnapshotsResponse\"m\n" +
+	"\x17DeleteSnapshotsResponse\"\xcb\x01\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x1f\n" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
-	"mountsDisk\"\xa2\x02\n" +
+	"mountsDisk\x125\n" +
+	"\bpressure\x18\x04 \x01(\x0e2\x19.coppice.node.v1.PressureR\bpressure\x12%\n" +
+	"\x0estores_locally\x18\x05 \x01(\bR\rstoresLocally\"\xa2\x02\n" +
 	"\rReportRequest\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x126\n" +
 	"\tsandboxes\x18\x02 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12K\n" +
@@ -1597,25 +2070,38 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
 	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\x10\n" +
-	"\x0eReportResponse*{\n" +
+	"\x0eReportResponse\"P\n" +
+	"\vTickRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
+	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
+	"\fTickResponse\x12\x14\n" +
+	"\x05taken\x18\x01 \x01(\bR\x05taken*{\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15SANDBOX_STATE_RUNNING\x10\x01\x12\x18\n" +
 	"\x14SANDBOX_STATE_PAUSED\x10\x02\x12\x17\n" +
-	"\x13SANDBOX_STATE_ENDED\x10\x032\xf0\x06\n" +
+	"\x13SANDBOX_STATE_ENDED\x10\x03*N\n" +
+	"\bPressure\x12\x18\n" +
+	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\xa7\b\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
-	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12g\n" +
+	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12^\n" +
+	"\rListSandboxes\x12%.coppice.node.v1.ListSandboxesRequest\x1a&.coppice.node.v1.ListSandboxesResponse\x12U\n" +
+	"\n" +
+	"GetChanges\x12\".coppice.node.v1.GetChangesRequest\x1a#.coppice.node.v1.GetChangesResponse\x12g\n" +
 	"\x10ConfigureSandbox\x12(.coppice.node.v1.ConfigureSandboxRequest\x1a).coppice.node.v1.ConfigureSandboxResponse\x12[\n" +
 	"\fPauseSandbox\x12$.coppice.node.v1.PauseSandboxRequest\x1a%.coppice.node.v1.PauseSandboxResponse\x12^\n" +
 	"\rResumeSandbox\x12%.coppice.node.v1.ResumeSandboxRequest\x1a&.coppice.node.v1.ResumeSandboxResponse\x12a\n" +
 	"\x0eDestroySandbox\x12&.coppice.node.v1.DestroySandboxRequest\x1a'.coppice.node.v1.DestroySandboxResponse\x12[\n" +
 	"\fTakeSnapshot\x12$.coppice.node.v1.TakeSnapshotRequest\x1a%.coppice.node.v1.TakeSnapshotResponse\x12^\n" +
 	"\rStoreSnapshot\x12%.coppice.node.v1.StoreSnapshotRequest\x1a&.coppice.node.v1.StoreSnapshotResponse\x12d\n" +
-	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse2Y\n" +
+	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse2\x9e\x01\n" +
 	"\fFleetService\x12I\n" +
-	"\x06Report\x12\x1e.coppice.node.v1.ReportRequest\x1a\x1f.coppice.node.v1.ReportResponseB\xb7\x01\n" +
+	"\x06Report\x12\x1e.coppice.node.v1.ReportRequest\x1a\x1f.coppice.node.v1.ReportResponse\x12C\n" +
+	"\x04Tick\x12\x1c.coppice.node.v1.TickRequest\x1a\x1d.coppice.node.v1.TickResponseB\xb7\x01\n" +
 	"\x13com.coppice.node.v1B\tNodeProtoP\x01Z7github.com/coppice/coppice/proto/coppice/node/v1;nodev1\xa2\x02\x03CNX\xaa\x02\x0fCoppice.Node.V1\xca\x02\x0fCoppice\\Node\\V1\xe2\x02\x1bCoppice\\Node\\V1\\GPBMetadata\xea\x02\x11Coppice::Node::V1b\x06proto3"
 
 var (
@@ -1630,101 +2116,127 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 	return file_coppice_node_v1_node_proto_rawDescData
 }
 
-var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
-	(*SandboxRef)(nil),               // 1: coppice.node.v1.SandboxRef
-	(*Sandbox)(nil),                  // 2: coppice.node.v1.Sandbox
-	(*Template)(nil),                 // 3: coppice.node.v1.Template
-	(*SnapshotRef)(nil),              // 4: coppice.node.v1.SnapshotRef
-	(*SnapshotInfo)(nil),             // 5: coppice.node.v1.SnapshotInfo
-	(*StartSandboxRequest)(nil),      // 6: coppice.node.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),     // 7: coppice.node.v1.StartSandboxResponse
-	(*GetSandboxRequest)(nil),        // 8: coppice.node.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),       // 9: coppice.node.v1.GetSandboxResponse
-	(*ConfigureSandboxRequest)(nil),  // 10: coppice.node.v1.ConfigureSandboxRequest
-	(*ConfigureSandboxResponse)(nil), // 11: coppice.node.v1.ConfigureSandboxResponse
-	(*PauseSandboxRequest)(nil),      // 12: coppice.node.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),     // 13: coppice.node.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),     // 14: coppice.node.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),    // 15: coppice.node.v1.ResumeSandboxResponse
-	(*DestroySandboxRequest)(nil),    // 16: coppice.node.v1.DestroySandboxRequest
-	(*DestroySandboxResponse)(nil),   // 17: coppice.node.v1.DestroySandboxResponse
-	(*TakeSnapshotRequest)(nil),      // 18: coppice.node.v1.TakeSnapshotRequest
-	(*TakeSnapshotResponse)(nil),     // 19: coppice.node.v1.TakeSnapshotResponse
-	(*StoreSnapshotRequest)(nil),     // 20: coppice.node.v1.StoreSnapshotRequest
-	(*StoreSnapshotResponse)(nil),    // 21: coppice.node.v1.StoreSnapshotResponse
-	(*DeleteSnapshotsRequest)(nil),   // 22: coppice.node.v1.DeleteSnapshotsRequest
-	(*DeleteSnapshotsResponse)(nil),  // 23: coppice.node.v1.DeleteSnapshotsResponse
-	(*NodeStatus)(nil),               // 24: coppice.node.v1.NodeStatus
-	(*ReportRequest)(nil),            // 25: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 26: coppice.node.v1.ReportResponse
-	nil,                              // 27: coppice.node.v1.Template.EnvEntry
-	nil,                              // 28: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 29: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 30: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*timestamppb.Timestamp)(nil),    // 31: google.protobuf.Timestamp
-	(*v1.Size)(nil),                  // 32: coppice.v1.Size
-	(*v11.Rules)(nil),                // 33: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 34: coppice.v1.Node
+	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
+	(*SandboxRef)(nil),               // 2: coppice.node.v1.SandboxRef
+	(*Sandbox)(nil),                  // 3: coppice.node.v1.Sandbox
+	(*Template)(nil),                 // 4: coppice.node.v1.Template
+	(*SnapshotRef)(nil),              // 5: coppice.node.v1.SnapshotRef
+	(*SnapshotInfo)(nil),             // 6: coppice.node.v1.SnapshotInfo
+	(*StartSandboxRequest)(nil),      // 7: coppice.node.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),     // 8: coppice.node.v1.StartSandboxResponse
+	(*GetSandboxRequest)(nil),        // 9: coppice.node.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),       // 10: coppice.node.v1.GetSandboxResponse
+	(*ListSandboxesRequest)(nil),     // 11: coppice.node.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),    // 12: coppice.node.v1.ListSandboxesResponse
+	(*GetChangesRequest)(nil),        // 13: coppice.node.v1.GetChangesRequest
+	(*GetChangesResponse)(nil),       // 14: coppice.node.v1.GetChangesResponse
+	(*ConfigureSandboxRequest)(nil),  // 15: coppice.node.v1.ConfigureSandboxRequest
+	(*ConfigureSandboxResponse)(nil), // 16: coppice.node.v1.ConfigureSandboxResponse
+	(*PauseSandboxRequest)(nil),      // 17: coppice.node.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),     // 18: coppice.node.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),     // 19: coppice.node.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),    // 20: coppice.node.v1.ResumeSandboxResponse
+	(*DestroySandboxRequest)(nil),    // 21: coppice.node.v1.DestroySandboxRequest
+	(*DestroySandboxResponse)(nil),   // 22: coppice.node.v1.DestroySandboxResponse
+	(*TakeSnapshotRequest)(nil),      // 23: coppice.node.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),     // 24: coppice.node.v1.TakeSnapshotResponse
+	(*StoreSnapshotRequest)(nil),     // 25: coppice.node.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil),    // 26: coppice.node.v1.StoreSnapshotResponse
+	(*DeleteSnapshotsRequest)(nil),   // 27: coppice.node.v1.DeleteSnapshotsRequest
+	(*DeleteSnapshotsResponse)(nil),  // 28: coppice.node.v1.DeleteSnapshotsResponse
+	(*NodeStatus)(nil),               // 29: coppice.node.v1.NodeStatus
+	(*ReportRequest)(nil),            // 30: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 31: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 32: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 33: coppice.node.v1.TickResponse
+	nil,                              // 34: coppice.node.v1.Template.EnvEntry
+	nil,                              // 35: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 36: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 37: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 38: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 39: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 40: google.protobuf.Timestamp
+	(*v1.Size)(nil),                  // 41: coppice.v1.Size
+	(*durationpb.Duration)(nil),      // 42: google.protobuf.Duration
+	(*v11.Rules)(nil),                // 43: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 44: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
-	1,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	27, // 2: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	31, // 3: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	28, // 4: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	32, // 5: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	31, // 6: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	1,  // 7: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 8: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	32, // 9: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	29, // 10: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	4,  // 11: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	33, // 12: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	1,  // 13: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 14: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	1,  // 15: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	33, // 16: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	1,  // 17: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 18: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 19: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	1,  // 20: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	5,  // 21: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	4,  // 22: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	4,  // 23: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	4,  // 24: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	34, // 25: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	24, // 26: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	2,  // 27: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	30, // 28: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	3,  // 29: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	6,  // 30: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	8,  // 31: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	10, // 32: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	12, // 33: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	14, // 34: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	16, // 35: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	18, // 36: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	20, // 37: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	22, // 38: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	25, // 39: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	7,  // 40: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	9,  // 41: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	11, // 42: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	13, // 43: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	15, // 44: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	17, // 45: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	19, // 46: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	21, // 47: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	23, // 48: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	26, // 49: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	40, // [40:50] is the sub-list for method output_type
-	30, // [30:40] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	38, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	39, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	34, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	40, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	35, // 6: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	41, // 7: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	40, // 8: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	42, // 9: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,  // 10: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 11: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	41, // 12: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	36, // 13: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	5,  // 14: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	43, // 15: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	38, // 16: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 17: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 18: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	3,  // 19: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 20: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 21: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	43, // 22: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	38, // 23: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 24: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	42, // 25: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 26: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 27: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 28: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	6,  // 29: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 30: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 31: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 32: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	44, // 33: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 34: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	29, // 35: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 36: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	37, // 37: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	2,  // 38: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 39: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 40: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 41: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 42: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 43: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 44: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 45: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 46: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 47: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 48: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 49: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 50: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	30, // 51: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	32, // 52: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 53: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 54: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 55: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 56: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 57: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 58: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 59: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 60: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 61: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 62: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 63: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	31, // 64: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	33, // 65: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	53, // [53:66] is the sub-list for method output_type
+	40, // [40:53] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -1737,8 +2249,8 @@ func file_coppice_node_v1_node_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   30,
+			NumEnums:      2,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -23,6 +23,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SandboxService_StartSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/StartSandbox"
 	SandboxService_GetSandbox_FullMethodName       = "/coppice.node.v1.SandboxService/GetSandbox"
+	SandboxService_ListSandboxes_FullMethodName    = "/coppice.node.v1.SandboxService/ListSandboxes"
+	SandboxService_GetChanges_FullMethodName       = "/coppice.node.v1.SandboxService/GetChanges"
 	SandboxService_ConfigureSandbox_FullMethodName = "/coppice.node.v1.SandboxService/ConfigureSandbox"
 	SandboxService_PauseSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/PauseSandbox"
 	SandboxService_ResumeSandbox_FullMethodName    = "/coppice.node.v1.SandboxService/ResumeSandbox"
@@ -48,7 +50,13 @@ type SandboxServiceClient interface {
 	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
-	// ConfigureSandbox changes what a sandbox may reach. An older revision is ignored.
+	// ListSandboxes lists the sandboxes that were given to sessions.
+	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
+	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
+	// hold anything new. In doubt, it would.
+	GetChanges(ctx context.Context, in *GetChangesRequest, opts ...grpc.CallOption) (*GetChangesResponse, error)
+	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
+	// the rules is ignored, and its schedule with it.
 	ConfigureSandbox(ctx context.Context, in *ConfigureSandboxRequest, opts ...grpc.CallOption) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(ctx context.Context, in *PauseSandboxRequest, opts ...grpc.CallOption) (*PauseSandboxResponse, error)
@@ -60,7 +68,8 @@ type SandboxServiceClient interface {
 	// TakeSnapshot captures a sandbox and syncs the result. The sandbox stays
 	// running or paused. Of one that has ended, only the disk can be taken.
 	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
-	// StoreSnapshot uploads a snapshot that is on this node.
+	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
+	// may drop its copy, and fetch it when it is needed.
 	StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
@@ -88,6 +97,26 @@ func (c *sandboxServiceClient) GetSandbox(ctx context.Context, in *GetSandboxReq
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetSandboxResponse)
 	err := c.cc.Invoke(ctx, SandboxService_GetSandbox_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListSandboxesResponse)
+	err := c.cc.Invoke(ctx, SandboxService_ListSandboxes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) GetChanges(ctx context.Context, in *GetChangesRequest, opts ...grpc.CallOption) (*GetChangesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetChangesResponse)
+	err := c.cc.Invoke(ctx, SandboxService_GetChanges_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +209,13 @@ type SandboxServiceServer interface {
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
-	// ConfigureSandbox changes what a sandbox may reach. An older revision is ignored.
+	// ListSandboxes lists the sandboxes that were given to sessions.
+	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
+	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
+	// hold anything new. In doubt, it would.
+	GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error)
+	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
+	// the rules is ignored, and its schedule with it.
 	ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error)
@@ -192,7 +227,8 @@ type SandboxServiceServer interface {
 	// TakeSnapshot captures a sandbox and syncs the result. The sandbox stays
 	// running or paused. Of one that has ended, only the disk can be taken.
 	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
-	// StoreSnapshot uploads a snapshot that is on this node.
+	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
+	// may drop its copy, and fetch it when it is needed.
 	StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
@@ -211,6 +247,12 @@ func (UnimplementedSandboxServiceServer) StartSandbox(context.Context, *StartSan
 }
 func (UnimplementedSandboxServiceServer) GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSandbox not implemented")
+}
+func (UnimplementedSandboxServiceServer) ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListSandboxes not implemented")
+}
+func (UnimplementedSandboxServiceServer) GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetChanges not implemented")
 }
 func (UnimplementedSandboxServiceServer) ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ConfigureSandbox not implemented")
@@ -286,6 +328,42 @@ func _SandboxService_GetSandbox_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SandboxServiceServer).GetSandbox(ctx, req.(*GetSandboxRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_ListSandboxes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListSandboxesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).ListSandboxes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_ListSandboxes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).ListSandboxes(ctx, req.(*ListSandboxesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_GetChanges_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetChangesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).GetChanges(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_GetChanges_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).GetChanges(ctx, req.(*GetChangesRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -432,6 +510,14 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_GetSandbox_Handler,
 		},
 		{
+			MethodName: "ListSandboxes",
+			Handler:    _SandboxService_ListSandboxes_Handler,
+		},
+		{
+			MethodName: "GetChanges",
+			Handler:    _SandboxService_GetChanges_Handler,
+		},
+		{
 			MethodName: "ConfigureSandbox",
 			Handler:    _SandboxService_ConfigureSandbox_Handler,
 		},
@@ -466,6 +552,7 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 
 const (
 	FleetService_Report_FullMethodName = "/coppice.node.v1.FleetService/Report"
+	FleetService_Tick_FullMethodName   = "/coppice.node.v1.FleetService/Tick"
 )
 
 // FleetServiceClient is the client API for FleetService service.
@@ -477,6 +564,8 @@ type FleetServiceClient interface {
 	// Report says that a node is alive and what it runs. A node calls it every few
 	// seconds, and at once when a sandbox ends by itself.
 	Report(ctx context.Context, in *ReportRequest, opts ...grpc.CallOption) (*ReportResponse, error)
+	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
+	Tick(ctx context.Context, in *TickRequest, opts ...grpc.CallOption) (*TickResponse, error)
 }
 
 type fleetServiceClient struct {
@@ -497,6 +586,16 @@ func (c *fleetServiceClient) Report(ctx context.Context, in *ReportRequest, opts
 	return out, nil
 }
 
+func (c *fleetServiceClient) Tick(ctx context.Context, in *TickRequest, opts ...grpc.CallOption) (*TickResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TickResponse)
+	err := c.cc.Invoke(ctx, FleetService_Tick_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FleetServiceServer is the server API for FleetService service.
 // All implementations must embed UnimplementedFleetServiceServer
 // for forward compatibility.
@@ -506,6 +605,8 @@ type FleetServiceServer interface {
 	// Report says that a node is alive and what it runs. A node calls it every few
 	// seconds, and at once when a sandbox ends by itself.
 	Report(context.Context, *ReportRequest) (*ReportResponse, error)
+	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
+	Tick(context.Context, *TickRequest) (*TickResponse, error)
 	mustEmbedUnimplementedFleetServiceServer()
 }
 
@@ -518,6 +619,9 @@ type UnimplementedFleetServiceServer struct{}
 
 func (UnimplementedFleetServiceServer) Report(context.Context, *ReportRequest) (*ReportResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Report not implemented")
+}
+func (UnimplementedFleetServiceServer) Tick(context.Context, *TickRequest) (*TickResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Tick not implemented")
 }
 func (UnimplementedFleetServiceServer) mustEmbedUnimplementedFleetServiceServer() {}
 func (UnimplementedFleetServiceServer) testEmbeddedByValue()                      {}
@@ -558,6 +662,24 @@ func _FleetService_Report_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FleetService_Tick_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TickRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).Tick(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FleetService_Tick_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).Tick(ctx, req.(*TickRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FleetService_ServiceDesc is the grpc.ServiceDesc for FleetService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -568,6 +690,10 @@ var FleetService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Report",
 			Handler:    _FleetService_Report_Handler,
+		},
+		{
+			MethodName: "Tick",
+			Handler:    _FleetService_Tick_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

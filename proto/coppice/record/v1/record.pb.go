@@ -16,6 +16,8 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -50,20 +52,26 @@ const (
 	OperationKind_OPERATION_KIND_ROLLBACK OperationKind = 7
 	// Keep the disk of a sandbox that has ended.
 	OperationKind_OPERATION_KIND_SALVAGE OperationKind = 8
+	// Start a sandbox in place of one that crashed.
+	OperationKind_OPERATION_KIND_RECOVER OperationKind = 9
+	// Replace the sandbox by one of another size.
+	OperationKind_OPERATION_KIND_RESIZE OperationKind = 10
 )
 
 // Enum value maps for OperationKind.
 var (
 	OperationKind_name = map[int32]string{
-		0: "OPERATION_KIND_UNSPECIFIED",
-		1: "OPERATION_KIND_CREATE",
-		2: "OPERATION_KIND_PAUSE",
-		3: "OPERATION_KIND_RESUME",
-		4: "OPERATION_KIND_SNAPSHOT",
-		5: "OPERATION_KIND_SUSPEND",
-		6: "OPERATION_KIND_RESTORE",
-		7: "OPERATION_KIND_ROLLBACK",
-		8: "OPERATION_KIND_SALVAGE",
+		0:  "OPERATION_KIND_UNSPECIFIED",
+		1:  "OPERATION_KIND_CREATE",
+		2:  "OPERATION_KIND_PAUSE",
+		3:  "OPERATION_KIND_RESUME",
+		4:  "OPERATION_KIND_SNAPSHOT",
+		5:  "OPERATION_KIND_SUSPEND",
+		6:  "OPERATION_KIND_RESTORE",
+		7:  "OPERATION_KIND_ROLLBACK",
+		8:  "OPERATION_KIND_SALVAGE",
+		9:  "OPERATION_KIND_RECOVER",
+		10: "OPERATION_KIND_RESIZE",
 	}
 	OperationKind_value = map[string]int32{
 		"OPERATION_KIND_UNSPECIFIED": 0,
@@ -75,6 +83,8 @@ var (
 		"OPERATION_KIND_RESTORE":     6,
 		"OPERATION_KIND_ROLLBACK":    7,
 		"OPERATION_KIND_SALVAGE":     8,
+		"OPERATION_KIND_RECOVER":     9,
+		"OPERATION_KIND_RESIZE":      10,
 	}
 )
 
@@ -129,8 +139,24 @@ type Session struct {
 	LineageId string `protobuf:"bytes,9,opt,name=lineage_id,json=lineageId,proto3" json:"lineage_id,omitempty"`
 	// Its nearest ancestors, parent first.
 	Ancestors []string `protobuf:"bytes,10,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
-	// Grows whenever what the gateway knows of it changes, its policy aside.
+	// Grows whenever what its node knows of it changes, its policy aside.
 	RulesRevision uint64 `protobuf:"varint,11,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
+	// The snapshot before the last command that can be taken back, if any.
+	UndoSnapshotId string `protobuf:"bytes,12,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
+	// The newest full snapshot that the present state descends from, if any.
+	Checkpoint *Checkpoint `protobuf:"bytes,13,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// Set from a crash until the session is back, or is given up.
+	Recovery *Recovery `protobuf:"bytes,14,opt,name=recovery,proto3" json:"recovery,omitempty"`
+	// Its recent crashes, oldest first.
+	CrashTimes []*timestamppb.Timestamp `protobuf:"bytes,15,rep,name=crash_times,json=crashTimes,proto3" json:"crash_times,omitempty"`
+	// While it is paused, when it was last active.
+	ActiveTime *timestamppb.Timestamp `protobuf:"bytes,16,opt,name=active_time,json=activeTime,proto3" json:"active_time,omitempty"`
+	// It was put to sleep for being idle, and not because anybody asked.
+	Dozing bool `protobuf:"varint,17,opt,name=dozing,proto3" json:"dozing,omitempty"`
+	// No suspend is tried unasked before this, since the last may have failed.
+	SuspendRetryTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=suspend_retry_time,json=suspendRetryTime,proto3" json:"suspend_retry_time,omitempty"`
+	// When its history is next thinned and stored. Unset if there is no need.
+	TidyTime      *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=tidy_time,json=tidyTime,proto3" json:"tidy_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -242,6 +268,190 @@ func (x *Session) GetRulesRevision() uint64 {
 	return 0
 }
 
+func (x *Session) GetUndoSnapshotId() string {
+	if x != nil {
+		return x.UndoSnapshotId
+	}
+	return ""
+}
+
+func (x *Session) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return nil
+}
+
+func (x *Session) GetRecovery() *Recovery {
+	if x != nil {
+		return x.Recovery
+	}
+	return nil
+}
+
+func (x *Session) GetCrashTimes() []*timestamppb.Timestamp {
+	if x != nil {
+		return x.CrashTimes
+	}
+	return nil
+}
+
+func (x *Session) GetActiveTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ActiveTime
+	}
+	return nil
+}
+
+func (x *Session) GetDozing() bool {
+	if x != nil {
+		return x.Dozing
+	}
+	return false
+}
+
+func (x *Session) GetSuspendRetryTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SuspendRetryTime
+	}
+	return nil
+}
+
+func (x *Session) GetTidyTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.TidyTime
+	}
+	return nil
+}
+
+// Checkpoint is what a crashed session comes back from.
+type Checkpoint struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The snapshot. It may be the parent's.
+	Snapshot *v11.SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// When the session was in that state, moved on by the time that it slept since.
+	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Checkpoint) Reset() {
+	*x = Checkpoint{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Checkpoint) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Checkpoint) ProtoMessage() {}
+
+func (x *Checkpoint) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
+func (*Checkpoint) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+// Recovery is a crashed session's way back.
+type Recovery struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Why the sandbox ended.
+	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	// When that was noticed.
+	CrashTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
+	// How many restores have been begun.
+	Attempts uint32 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"`
+	// When the next is due.
+	AttemptTime   *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=attempt_time,json=attemptTime,proto3" json:"attempt_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Recovery) Reset() {
+	*x = Recovery{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Recovery) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Recovery) ProtoMessage() {}
+
+func (x *Recovery) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Recovery.ProtoReflect.Descriptor instead.
+func (*Recovery) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Recovery) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *Recovery) GetCrashTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CrashTime
+	}
+	return nil
+}
+
+func (x *Recovery) GetAttempts() uint32 {
+	if x != nil {
+		return x.Attempts
+	}
+	return 0
+}
+
+func (x *Recovery) GetAttemptTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.AttemptTime
+	}
+	return nil
+}
+
 // Operation is a step in progress, with all that another scheduler needs in
 // order to finish or undo it.
 type Operation struct {
@@ -262,17 +472,19 @@ type Operation struct {
 	Start *Start `protobuf:"bytes,7,opt,name=start,proto3" json:"start,omitempty"`
 	// For a fork, all the children, since they fail together.
 	Siblings []string `protobuf:"bytes,8,rep,name=siblings,proto3" json:"siblings,omitempty"`
-	// Why the sandbox ended, for a salvage.
+	// Why it is done, if no caller asked for it.
 	Reason string `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
 	// Why it failed. Once this is set, it is only undone.
-	Failure       string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
+	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
+	// It goes ahead only if the sandbox has been idle for this long.
+	IfIdleFor     *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -284,7 +496,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -297,7 +509,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Operation) GetRunId() string {
@@ -370,6 +582,13 @@ func (x *Operation) GetFailure() string {
 	return ""
 }
 
+func (x *Operation) GetIfIdleFor() *durationpb.Duration {
+	if x != nil {
+		return x.IfIdleFor
+	}
+	return nil
+}
+
 // Start is a sandbox to be started.
 type Start struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -382,14 +601,16 @@ type Start struct {
 	// What from. Unset means the template.
 	Snapshot *v11.SnapshotRef `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// It boots from the snapshot's disk, so no process survives.
-	DiskOnly      bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	DiskOnly bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// Its size.
+	Size          *v1.Size `protobuf:"bytes,6,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -401,7 +622,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -414,7 +635,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Start) GetNode() string {
@@ -452,6 +673,13 @@ func (x *Start) GetDiskOnly() bool {
 	return false
 }
 
+func (x *Start) GetSize() *v1.Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
 // Snapshot is the record of a snapshot.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -462,14 +690,20 @@ type Snapshot struct {
 	// The node that took it.
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// Where it can run.
-	Info          *v11.SnapshotInfo `protobuf:"bytes,4,opt,name=info,proto3" json:"info,omitempty"`
+	Info *v11.SnapshotInfo `protobuf:"bytes,4,opt,name=info,proto3" json:"info,omitempty"`
+	// What Session.undo_snapshot_id was before it. That snapshot may be gone.
+	UndoSnapshotId string `protobuf:"bytes,5,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
+	// When it was last forked from, gone back to or read.
+	UseTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
+	// Set if the session went on from another snapshot than this one.
+	Detour        *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -481,7 +715,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -494,7 +728,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Snapshot) GetVersion() uint32 {
@@ -525,6 +759,82 @@ func (x *Snapshot) GetInfo() *v11.SnapshotInfo {
 	return nil
 }
 
+func (x *Snapshot) GetUndoSnapshotId() string {
+	if x != nil {
+		return x.UndoSnapshotId
+	}
+	return ""
+}
+
+func (x *Snapshot) GetUseTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.UseTime
+	}
+	return nil
+}
+
+func (x *Snapshot) GetDetour() *Detour {
+	if x != nil {
+		return x.Detour
+	}
+	return nil
+}
+
+// Detour is a rollback or a recovery, seen from the snapshot that it left behind.
+type Detour struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When it happened.
+	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// The snapshot that the session went on from. It may be gone.
+	SnapshotId    string `protobuf:"bytes,2,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Detour) Reset() {
+	*x = Detour{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Detour) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Detour) ProtoMessage() {}
+
+func (x *Detour) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Detour.ProtoReflect.Descriptor instead.
+func (*Detour) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Detour) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Detour) GetSnapshotId() string {
+	if x != nil {
+		return x.SnapshotId
+	}
+	return ""
+}
+
 // Receipt remembers a request, so that a repeat gets the same answer.
 type Receipt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -538,15 +848,15 @@ type Receipt struct {
 	SnapshotId string `protobuf:"bytes,4,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	// It booted a disk.
 	ProcessesRestarted bool `protobuf:"varint,5,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
-	// The snapshot that it started children from.
-	ForkedFrom    *v1.Snapshot `protobuf:"bytes,6,opt,name=forked_from,json=forkedFrom,proto3" json:"forked_from,omitempty"`
+	// The snapshot that it started children from, or that an undo went back to.
+	StartedFrom   *v1.Snapshot `protobuf:"bytes,6,opt,name=started_from,json=startedFrom,proto3" json:"started_from,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -558,7 +868,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -571,7 +881,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Receipt) GetVersion() uint32 {
@@ -609,9 +919,9 @@ func (x *Receipt) GetProcessesRestarted() bool {
 	return false
 }
 
-func (x *Receipt) GetForkedFrom() *v1.Snapshot {
+func (x *Receipt) GetStartedFrom() *v1.Snapshot {
 	if x != nil {
-		return x.ForkedFrom
+		return x.StartedFrom
 	}
 	return nil
 }
@@ -629,7 +939,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -641,7 +951,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -654,7 +964,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Event) GetVersion() uint32 {
@@ -684,7 +994,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -696,7 +1006,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -709,7 +1019,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Policy) GetVersion() uint32 {
@@ -741,7 +1051,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -753,7 +1063,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -766,7 +1076,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -803,7 +1113,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -815,7 +1125,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -828,7 +1138,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Key) GetVersion() uint32 {
@@ -858,7 +1168,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -870,7 +1180,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -883,7 +1193,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -913,7 +1223,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -925,7 +1235,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -938,7 +1248,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -982,7 +1292,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1304,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1317,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1077,7 +1387,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\"\x98\x03\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x06\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1091,7 +1401,29 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"lineage_id\x18\t \x01(\tR\tlineageId\x12\x1c\n" +
 	"\tancestors\x18\n" +
 	" \x03(\tR\tancestors\x12%\n" +
-	"\x0erules_revision\x18\v \x01(\x04R\rrulesRevision\"\xe3\x02\n" +
+	"\x0erules_revision\x18\v \x01(\x04R\rrulesRevision\x12(\n" +
+	"\x10undo_snapshot_id\x18\f \x01(\tR\x0eundoSnapshotId\x12=\n" +
+	"\n" +
+	"checkpoint\x18\r \x01(\v2\x1d.coppice.record.v1.CheckpointR\n" +
+	"checkpoint\x127\n" +
+	"\brecovery\x18\x0e \x01(\v2\x1b.coppice.record.v1.RecoveryR\brecovery\x12;\n" +
+	"\vcrash_times\x18\x0f \x03(\v2\x1a.google.protobuf.TimestampR\n" +
+	"crashTimes\x12;\n" +
+	"\vactive_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"activeTime\x12\x16\n" +
+	"\x06dozing\x18\x11 \x01(\bR\x06dozing\x12H\n" +
+	"\x12suspend_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x10suspendRetryTime\x127\n" +
+	"\ttidy_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\btidyTime\"v\n" +
+	"\n" +
+	"Checkpoint\x128\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12.\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xb8\x01\n" +
+	"\bRecovery\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x129\n" +
+	"\n" +
+	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1a\n" +
+	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
+	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\"\x9e\x03\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1104,7 +1436,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\bsiblings\x18\b \x03(\tR\bsiblings\x12\x16\n" +
 	"\x06reason\x18\t \x01(\tR\x06reason\x12\x18\n" +
 	"\afailure\x18\n" +
-	" \x01(\tR\afailure\"\xb0\x01\n" +
+	" \x01(\tR\afailure\x129\n" +
+	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\"\xd6\x01\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -1112,12 +1445,20 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"generation\x18\x03 \x01(\x04R\n" +
 	"generation\x128\n" +
 	"\bsnapshot\x18\x04 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
-	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\"\x9d\x01\n" +
+	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\x12$\n" +
+	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\"\xb1\x02\n" +
 	"\bSnapshot\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x121\n" +
-	"\x04info\x18\x04 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xef\x01\n" +
+	"\x04info\x18\x04 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12(\n" +
+	"\x10undo_snapshot_id\x18\x05 \x01(\tR\x0eundoSnapshotId\x125\n" +
+	"\buse_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\auseTime\x121\n" +
+	"\x06detour\x18\a \x01(\v2\x19.coppice.record.v1.DetourR\x06detour\"Y\n" +
+	"\x06Detour\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1f\n" +
+	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
+	"snapshotId\"\xf1\x01\n" +
 	"\aReceipt\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12 \n" +
 	"\vfingerprint\x18\x02 \x01(\fR\vfingerprint\x12\x1f\n" +
@@ -1125,9 +1466,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"sessionIds\x12\x1f\n" +
 	"\vsnapshot_id\x18\x04 \x01(\tR\n" +
 	"snapshotId\x12/\n" +
-	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\x125\n" +
-	"\vforked_from\x18\x06 \x01(\v2\x14.coppice.v1.SnapshotR\n" +
-	"forkedFrom\"J\n" +
+	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\x127\n" +
+	"\fstarted_from\x18\x06 \x01(\v2\x14.coppice.v1.SnapshotR\vstartedFrom\"J\n" +
 	"\x05Event\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x05event\x18\x02 \x01(\v2\x11.coppice.v1.EventR\x05event\"N\n" +
@@ -1156,7 +1496,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12'\n" +
 	"\x0ftemplate_digest\x18\a \x01(\tR\x0etemplateDigest\x12!\n" +
 	"\fguest_kernel\x18\b \x01(\bR\vguestKernel\x12/\n" +
-	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\x8d\x02\n" +
+	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\xc4\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -1166,7 +1506,10 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x16OPERATION_KIND_SUSPEND\x10\x05\x12\x1a\n" +
 	"\x16OPERATION_KIND_RESTORE\x10\x06\x12\x1b\n" +
 	"\x17OPERATION_KIND_ROLLBACK\x10\a\x12\x1a\n" +
-	"\x16OPERATION_KIND_SALVAGE\x10\bB\xc7\x01\n" +
+	"\x16OPERATION_KIND_SALVAGE\x10\b\x12\x1a\n" +
+	"\x16OPERATION_KIND_RECOVER\x10\t\x12\x19\n" +
+	"\x15OPERATION_KIND_RESIZE\x10\n" +
+	"B\xc7\x01\n" +
 	"\x15com.coppice.record.v1B\vRecordProtoP\x01Z;github.com/coppice/coppice/proto/coppice/record/v1;recordv1\xa2\x02\x03CRX\xaa\x02\x11Coppice.Record.V1\xca\x02\x11Coppice\\Record\\V1\xe2\x02\x1dCoppice\\Record\\V1\\GPBMetadata\xea\x02\x13Coppice::Record::V1b\x06proto3"
 
 var (
@@ -1182,61 +1525,81 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_coppice_record_v1_record_proto_goTypes = []any{
-	(OperationKind)(0),       // 0: coppice.record.v1.OperationKind
-	(*Session)(nil),          // 1: coppice.record.v1.Session
-	(*Operation)(nil),        // 2: coppice.record.v1.Operation
-	(*Start)(nil),            // 3: coppice.record.v1.Start
-	(*Snapshot)(nil),         // 4: coppice.record.v1.Snapshot
-	(*Receipt)(nil),          // 5: coppice.record.v1.Receipt
-	(*Event)(nil),            // 6: coppice.record.v1.Event
-	(*Policy)(nil),           // 7: coppice.record.v1.Policy
-	(*Garbage)(nil),          // 8: coppice.record.v1.Garbage
-	(*Key)(nil),              // 9: coppice.record.v1.Key
-	(*Node)(nil),             // 10: coppice.record.v1.Node
-	(*Template)(nil),         // 11: coppice.record.v1.Template
-	(*Sandbox)(nil),          // 12: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),       // 13: coppice.v1.Session
-	(*v11.Template)(nil),     // 14: coppice.node.v1.Template
-	(v1.SessionState)(0),     // 15: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),      // 16: coppice.v1.Snapshot
-	(*v11.SnapshotRef)(nil),  // 17: coppice.node.v1.SnapshotRef
-	(*v11.SnapshotInfo)(nil), // 18: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),         // 19: coppice.v1.Event
-	(*v1.Policy)(nil),        // 20: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),   // 21: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),      // 22: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),       // 23: coppice.isolation.v1.Handle
-	(*v1.Size)(nil),          // 24: coppice.v1.Size
-	(*v13.Rules)(nil),        // 25: coppice.gateway.v1.Rules
+	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
+	(*Session)(nil),               // 1: coppice.record.v1.Session
+	(*Checkpoint)(nil),            // 2: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 3: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 4: coppice.record.v1.Operation
+	(*Start)(nil),                 // 5: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 6: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 7: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 8: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 9: coppice.record.v1.Event
+	(*Policy)(nil),                // 10: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 11: coppice.record.v1.Garbage
+	(*Key)(nil),                   // 12: coppice.record.v1.Key
+	(*Node)(nil),                  // 13: coppice.record.v1.Node
+	(*Template)(nil),              // 14: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 15: coppice.record.v1.Sandbox
+	(*v1.Session)(nil),            // 16: coppice.v1.Session
+	(*v11.Template)(nil),          // 17: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 19: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 20: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 21: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
+	(*v1.Size)(nil),               // 23: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 24: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 25: coppice.v1.Event
+	(*v1.Policy)(nil),             // 26: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 27: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 28: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 29: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 30: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	13, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	14, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	2,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	0,  // 3: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	15, // 4: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	16, // 5: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	3,  // 6: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	17, // 7: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	16, // 8: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	18, // 9: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	16, // 10: coppice.record.v1.Receipt.forked_from:type_name -> coppice.v1.Snapshot
-	19, // 11: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	20, // 12: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	17, // 13: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	21, // 14: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	14, // 15: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	22, // 16: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	23, // 17: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	24, // 18: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	25, // 19: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	16, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	17, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	4,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	2,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	3,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	18, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	18, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	18, // 7: coppice.record.v1.Session.suspend_retry_time:type_name -> google.protobuf.Timestamp
+	18, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	19, // 9: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	18, // 10: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	18, // 11: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	18, // 12: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 13: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	20, // 14: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	21, // 15: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	5,  // 16: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	22, // 17: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	19, // 18: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	23, // 19: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	21, // 20: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	24, // 21: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	18, // 22: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	7,  // 23: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	18, // 24: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	21, // 25: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	25, // 26: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	26, // 27: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	19, // 28: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 29: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	17, // 30: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	28, // 31: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	29, // 32: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	23, // 33: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	30, // 34: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -1250,7 +1613,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   12,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

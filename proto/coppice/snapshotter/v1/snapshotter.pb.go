@@ -142,7 +142,9 @@ type StoreRequest struct {
 	// Images that probably share content or extents with it, nearest first: an
 	// earlier snapshot, the template. One that is not stored, or whose directory is
 	// gone, is passed over.
-	Relatives     []*LocalImage `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	Relatives []*LocalImage `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	// Nobody waits for it, so it gives way to other work.
+	Background    bool `protobuf:"varint,3,opt,name=background,proto3" json:"background,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -189,6 +191,13 @@ func (x *StoreRequest) GetRelatives() []*LocalImage {
 		return x.Relatives
 	}
 	return nil
+}
+
+func (x *StoreRequest) GetBackground() bool {
+	if x != nil {
+		return x.Background
+	}
+	return false
 }
 
 // StoreResponse says what was sent.
@@ -524,10 +533,13 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\n" +
 	"LocalImage\x122\n" +
 	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\x12\x10\n" +
-	"\x03dir\x18\x02 \x01(\tR\x03dir\"\x8a\x01\n" +
+	"\x03dir\x18\x02 \x01(\tR\x03dir\"\xaa\x01\n" +
 	"\fStoreRequest\x128\n" +
 	"\x05image\x18\x01 \x01(\v2\".coppice.snapshotter.v1.LocalImageR\x05image\x12@\n" +
-	"\trelatives\x18\x02 \x03(\v2\".coppice.snapshotter.v1.LocalImageR\trelatives\"6\n" +
+	"\trelatives\x18\x02 \x03(\v2\".coppice.snapshotter.v1.LocalImageR\trelatives\x12\x1e\n" +
+	"\n" +
+	"background\x18\x03 \x01(\bR\n" +
+	"background\"6\n" +
 	"\rStoreResponse\x12%\n" +
 	"\x0euploaded_bytes\x18\x01 \x01(\x04R\ruploadedBytes\"\x8a\x01\n" +
 	"\fFetchRequest\x128\n" +

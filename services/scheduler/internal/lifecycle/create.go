@@ -111,7 +111,7 @@ func (m *Manager) forked(ctx context.Context, org string, receipt *recordv1.Rece
 		return nil, err
 	}
 	children, err := m.store.Sessions(ctx, org, receipt.GetSessionIds())
-	response := &coppicev1.ForkSessionResponse{Snapshot: receipt.GetForkedFrom()}
+	response := &coppicev1.ForkSessionResponse{Snapshot: receipt.GetStartedFrom()}
 	for _, id := range receipt.GetSessionIds() {
 		if children[id] != nil {
 			response.Sessions = append(response.Sessions, children[id].Session)
@@ -138,7 +138,7 @@ func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Sess
 }
 
 func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
-	p.receipt.ForkedFrom = from.GetSnapshot()
+	p.receipt.StartedFrom = from.GetSnapshot()
 	for range max(req.GetCount(), 1) {
 		child := newSession(&coppicev1.Session{
 			Organisation:     parent.GetOrganisation(),
