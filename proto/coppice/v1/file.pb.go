@@ -84,13 +84,129 @@ func (FileType) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_file_proto_rawDescGZIP(), []int{0}
 }
 
+// FileChangeKind is what became of a path.
+type FileChangeKind int32
+
+const (
+	// Never reported.
+	FileChangeKind_FILE_CHANGE_KIND_UNSPECIFIED FileChangeKind = 0
+	// It is only at the second point.
+	FileChangeKind_FILE_CHANGE_KIND_ADDED FileChangeKind = 1
+	// Its type, content, mode, owner or group differs. Times alone do not count.
+	FileChangeKind_FILE_CHANGE_KIND_CHANGED FileChangeKind = 2
+	// It is only at the first point.
+	FileChangeKind_FILE_CHANGE_KIND_REMOVED FileChangeKind = 3
+)
+
+// Enum value maps for FileChangeKind.
+var (
+	FileChangeKind_name = map[int32]string{
+		0: "FILE_CHANGE_KIND_UNSPECIFIED",
+		1: "FILE_CHANGE_KIND_ADDED",
+		2: "FILE_CHANGE_KIND_CHANGED",
+		3: "FILE_CHANGE_KIND_REMOVED",
+	}
+	FileChangeKind_value = map[string]int32{
+		"FILE_CHANGE_KIND_UNSPECIFIED": 0,
+		"FILE_CHANGE_KIND_ADDED":       1,
+		"FILE_CHANGE_KIND_CHANGED":     2,
+		"FILE_CHANGE_KIND_REMOVED":     3,
+	}
+)
+
+func (x FileChangeKind) Enum() *FileChangeKind {
+	p := new(FileChangeKind)
+	*p = x
+	return p
+}
+
+func (x FileChangeKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FileChangeKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_v1_file_proto_enumTypes[1].Descriptor()
+}
+
+func (FileChangeKind) Type() protoreflect.EnumType {
+	return &file_coppice_v1_file_proto_enumTypes[1]
+}
+
+func (x FileChangeKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FileChangeKind.Descriptor instead.
+func (FileChangeKind) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{1}
+}
+
+// ContentComparison is how the contents of two files compare.
+type ContentComparison int32
+
+const (
+	// There are no two files.
+	ContentComparison_CONTENT_COMPARISON_UNSPECIFIED ContentComparison = 0
+	// They are the same.
+	ContentComparison_CONTENT_COMPARISON_SAME ContentComparison = 1
+	// They differ.
+	ContentComparison_CONTENT_COMPARISON_DIFFERENT ContentComparison = 2
+	// The file was touched and kept its size, which is too large to compare.
+	ContentComparison_CONTENT_COMPARISON_UNKNOWN ContentComparison = 3
+)
+
+// Enum value maps for ContentComparison.
+var (
+	ContentComparison_name = map[int32]string{
+		0: "CONTENT_COMPARISON_UNSPECIFIED",
+		1: "CONTENT_COMPARISON_SAME",
+		2: "CONTENT_COMPARISON_DIFFERENT",
+		3: "CONTENT_COMPARISON_UNKNOWN",
+	}
+	ContentComparison_value = map[string]int32{
+		"CONTENT_COMPARISON_UNSPECIFIED": 0,
+		"CONTENT_COMPARISON_SAME":        1,
+		"CONTENT_COMPARISON_DIFFERENT":   2,
+		"CONTENT_COMPARISON_UNKNOWN":     3,
+	}
+)
+
+func (x ContentComparison) Enum() *ContentComparison {
+	p := new(ContentComparison)
+	*p = x
+	return p
+}
+
+func (x ContentComparison) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ContentComparison) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_v1_file_proto_enumTypes[2].Descriptor()
+}
+
+func (ContentComparison) Type() protoreflect.EnumType {
+	return &file_coppice_v1_file_proto_enumTypes[2]
+}
+
+func (x ContentComparison) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ContentComparison.Descriptor instead.
+func (ContentComparison) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{2}
+}
+
 // Location is a path in a sandbox as some user sees it.
 type Location struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Absolute, or relative to the user's home, for which `~` also stands.
 	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	// A name or uid, with an optional `:group`. The default is the template's.
-	User          string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	User string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
+	// The bytes of a path that is not UTF-8. `path` is then only for show.
+	RawPath       []byte `protobuf:"bytes,3,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -139,6 +255,13 @@ func (x *Location) GetUser() string {
 	return ""
 }
 
+func (x *Location) GetRawPath() []byte {
+	if x != nil {
+		return x.RawPath
+	}
+	return nil
+}
+
 // FileInfo describes a file. Bytes of a name that are not UTF-8 are replaced.
 type FileInfo struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -157,7 +280,9 @@ type FileInfo struct {
 	// When the content last changed.
 	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
 	// What a symbolic link holds.
-	LinkTarget    string `protobuf:"bytes,8,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	LinkTarget string `protobuf:"bytes,8,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
+	// The bytes of the path, only if they are not UTF-8.
+	RawPath       []byte `protobuf:"bytes,9,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -248,6 +373,13 @@ func (x *FileInfo) GetLinkTarget() string {
 	return ""
 }
 
+func (x *FileInfo) GetRawPath() []byte {
+	if x != nil {
+		return x.RawPath
+	}
+	return nil
+}
+
 // StatFileRequest names a path.
 type StatFileRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -256,7 +388,9 @@ type StatFileRequest struct {
 	// The path.
 	Location *Location `protobuf:"bytes,2,opt,name=location,proto3" json:"location,omitempty"`
 	// Describe what a final symbolic link points to.
-	FollowLink    bool `protobuf:"varint,3,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	FollowLink bool `protobuf:"varint,3,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	// The id or name of a snapshot to read instead of the session's present files.
+	Snapshot      string `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -310,6 +444,13 @@ func (x *StatFileRequest) GetFollowLink() bool {
 		return x.FollowLink
 	}
 	return false
+}
+
+func (x *StatFileRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
 }
 
 // StatFileResponse describes a path.
@@ -368,7 +509,9 @@ type ListDirectoryRequest struct {
 	// At most this many. The default is 100 and the most is 1,000.
 	PageSize uint32 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The `next_page_token` of the page before.
-	PageToken     string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// The id or name of a snapshot to read instead of the session's present files.
+	Snapshot      string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -427,6 +570,13 @@ func (x *ListDirectoryRequest) GetPageSize() uint32 {
 func (x *ListDirectoryRequest) GetPageToken() string {
 	if x != nil {
 		return x.PageToken
+	}
+	return ""
+}
+
+func (x *ListDirectoryRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
 	}
 	return ""
 }
@@ -848,7 +998,9 @@ type ReadFileRequest struct {
 	// The first byte to send.
 	Offset uint64 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
 	// The epoch that `offset` belongs to. Zero means the present one.
-	Epoch         uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The id or name of a snapshot to read instead of the session's present files.
+	Snapshot      string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -925,14 +1077,23 @@ func (x *ReadFileRequest) GetEpoch() uint64 {
 	return 0
 }
 
+func (x *ReadFileRequest) GetSnapshot() string {
+	if x != nil {
+		return x.Snapshot
+	}
+	return ""
+}
+
 // ReadFileResponse carries the next bytes. The stream ends with OK only if all
 // were sent.
 type ReadFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The bytes.
 	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
-	// The session's epoch, to resume with.
-	Epoch         uint64 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The session's epoch, to resume with. Zero for a snapshot.
+	Epoch uint64 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The id of the snapshot that is read, if any, to resume with.
+	SnapshotId    string `protobuf:"bytes,3,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -979,6 +1140,13 @@ func (x *ReadFileResponse) GetEpoch() uint64 {
 		return x.Epoch
 	}
 	return 0
+}
+
+func (x *ReadFileResponse) GetSnapshotId() string {
+	if x != nil {
+		return x.SnapshotId
+	}
+	return ""
 }
 
 // WriteFileRequest carries the next bytes of a transfer.
@@ -1202,16 +1370,248 @@ func (x *WriteFileResponse) GetEpoch() uint64 {
 	return 0
 }
 
+// DiffFilesRequest names two points of a session.
+type DiffFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The id or name of the snapshot to compare from.
+	FromSnapshot string `protobuf:"bytes,2,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
+	// The id or name of the snapshot to compare with. Empty means now, of which a
+	// disk snapshot is taken if there is none.
+	ToSnapshot string `protobuf:"bytes,3,opt,name=to_snapshot,json=toSnapshot,proto3" json:"to_snapshot,omitempty"`
+	// Compare only this path and what is under it. A final symbolic link is not
+	// followed. NOT_FOUND if it is at neither point. Unset means the whole disk.
+	Location *Location `protobuf:"bytes,4,opt,name=location,proto3" json:"location,omitempty"`
+	// To resume: the path of the last change received, as its exact bytes.
+	AfterPath     []byte `protobuf:"bytes,5,opt,name=after_path,json=afterPath,proto3" json:"after_path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DiffFilesRequest) Reset() {
+	*x = DiffFilesRequest{}
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DiffFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DiffFilesRequest) ProtoMessage() {}
+
+func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DiffFilesRequest.ProtoReflect.Descriptor instead.
+func (*DiffFilesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *DiffFilesRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *DiffFilesRequest) GetFromSnapshot() string {
+	if x != nil {
+		return x.FromSnapshot
+	}
+	return ""
+}
+
+func (x *DiffFilesRequest) GetToSnapshot() string {
+	if x != nil {
+		return x.ToSnapshot
+	}
+	return ""
+}
+
+func (x *DiffFilesRequest) GetLocation() *Location {
+	if x != nil {
+		return x.Location
+	}
+	return nil
+}
+
+func (x *DiffFilesRequest) GetAfterPath() []byte {
+	if x != nil {
+		return x.AfterPath
+	}
+	return nil
+}
+
+// DiffFilesResponse carries the next changes. The first has none. The stream ends
+// with OK only if all were sent.
+type DiffFilesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The id of the snapshot that is compared from, to resume and read files with.
+	FromSnapshotId string `protobuf:"bytes,1,opt,name=from_snapshot_id,json=fromSnapshotId,proto3" json:"from_snapshot_id,omitempty"`
+	// The id of the snapshot that it is compared with.
+	ToSnapshotId string `protobuf:"bytes,2,opt,name=to_snapshot_id,json=toSnapshotId,proto3" json:"to_snapshot_id,omitempty"`
+	// The changes.
+	Changes       []*FileChange `protobuf:"bytes,3,rep,name=changes,proto3" json:"changes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DiffFilesResponse) Reset() {
+	*x = DiffFilesResponse{}
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DiffFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DiffFilesResponse) ProtoMessage() {}
+
+func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DiffFilesResponse.ProtoReflect.Descriptor instead.
+func (*DiffFilesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *DiffFilesResponse) GetFromSnapshotId() string {
+	if x != nil {
+		return x.FromSnapshotId
+	}
+	return ""
+}
+
+func (x *DiffFilesResponse) GetToSnapshotId() string {
+	if x != nil {
+		return x.ToSnapshotId
+	}
+	return ""
+}
+
+func (x *DiffFilesResponse) GetChanges() []*FileChange {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+// FileChange is a path that differs between two points.
+type FileChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The absolute path. Bytes that are not UTF-8 are replaced.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// What became of it.
+	Kind FileChangeKind `protobuf:"varint,2,opt,name=kind,proto3,enum=coppice.v1.FileChangeKind" json:"kind,omitempty"`
+	// The file at the first point. Unset if it was added.
+	Before *FileInfo `protobuf:"bytes,3,opt,name=before,proto3" json:"before,omitempty"`
+	// The file at the second point. Unset if it was removed.
+	After *FileInfo `protobuf:"bytes,4,opt,name=after,proto3" json:"after,omitempty"`
+	// For a changed file, how its bytes, or what it links to, compare.
+	Content       ContentComparison `protobuf:"varint,5,opt,name=content,proto3,enum=coppice.v1.ContentComparison" json:"content,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileChange) Reset() {
+	*x = FileChange{}
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileChange) ProtoMessage() {}
+
+func (x *FileChange) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
+func (*FileChange) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *FileChange) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *FileChange) GetKind() FileChangeKind {
+	if x != nil {
+		return x.Kind
+	}
+	return FileChangeKind_FILE_CHANGE_KIND_UNSPECIFIED
+}
+
+func (x *FileChange) GetBefore() *FileInfo {
+	if x != nil {
+		return x.Before
+	}
+	return nil
+}
+
+func (x *FileChange) GetAfter() *FileInfo {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
+func (x *FileChange) GetContent() ContentComparison {
+	if x != nil {
+		return x.Content
+	}
+	return ContentComparison_CONTENT_COMPARISON_UNSPECIFIED
+}
+
 var File_coppice_v1_file_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/file.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"H\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"m\n" +
 	"\bLocation\x12\x1e\n" +
 	"\x04path\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
-	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\"\xfa\x01\n" +
+	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12#\n" +
+	"\braw_path\x18\x03 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\arawPath\"\x95\x02\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12(\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x14.coppice.v1.FileTypeR\x04type\x12\x12\n" +
@@ -1222,20 +1622,23 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\vmodify_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"modifyTime\x12\x1f\n" +
 	"\vlink_target\x18\b \x01(\tR\n" +
-	"linkTarget\"\x8e\x01\n" +
+	"linkTarget\x12\x19\n" +
+	"\braw_path\x18\t \x01(\fR\arawPath\"\xaa\x01\n" +
 	"\x0fStatFileRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1f\n" +
 	"\vfollow_link\x18\x03 \x01(\bR\n" +
-	"followLink\"<\n" +
+	"followLink\x12\x1a\n" +
+	"\bsnapshot\x18\x04 \x01(\tR\bsnapshot\"<\n" +
 	"\x10StatFileResponse\x12(\n" +
-	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\xae\x01\n" +
+	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\xca\x01\n" +
 	"\x14ListDirectoryRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1b\n" +
 	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x04 \x01(\tR\tpageToken\"k\n" +
+	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x1a\n" +
+	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\"k\n" +
 	"\x15ListDirectoryResponse\x12*\n" +
 	"\x05files\x18\x01 \x03(\v2\x14.coppice.v1.FileInfoR\x05files\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9b\x01\n" +
@@ -1262,7 +1665,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x03 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1c\n" +
 	"\trecursive\x18\x04 \x01(\bR\trecursive\"\x14\n" +
-	"\x12RemoveFileResponse\"\xde\x01\n" +
+	"\x12RemoveFileResponse\"\xfa\x01\n" +
 	"\x0fReadFileRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1270,10 +1673,13 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\blocation\x18\x03 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x18\n" +
 	"\aarchive\x18\x04 \x01(\bR\aarchive\x12\x16\n" +
 	"\x06offset\x18\x05 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\"<\n" +
+	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\x12\x1a\n" +
+	"\bsnapshot\x18\a \x01(\tR\bsnapshot\"]\n" +
 	"\x10ReadFileResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\x92\x01\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x1f\n" +
+	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
+	"snapshotId\"\x92\x01\n" +
 	"\x10WriteFileRequest\x123\n" +
 	"\x06header\x18\x01 \x01(\v2\x1b.coppice.v1.WriteFileHeaderR\x06header\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x1d\n" +
@@ -1290,13 +1696,42 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x05_mode\"A\n" +
 	"\x11WriteFileResponse\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch*~\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\xdd\x01\n" +
+	"\x10DiffFilesRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12+\n" +
+	"\rfrom_snapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\ffromSnapshot\x12\x1f\n" +
+	"\vto_snapshot\x18\x03 \x01(\tR\n" +
+	"toSnapshot\x120\n" +
+	"\blocation\x18\x04 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12'\n" +
+	"\n" +
+	"after_path\x18\x05 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\tafterPath\"\x95\x01\n" +
+	"\x11DiffFilesResponse\x12(\n" +
+	"\x10from_snapshot_id\x18\x01 \x01(\tR\x0efromSnapshotId\x12$\n" +
+	"\x0eto_snapshot_id\x18\x02 \x01(\tR\ftoSnapshotId\x120\n" +
+	"\achanges\x18\x03 \x03(\v2\x16.coppice.v1.FileChangeR\achanges\"\xe3\x01\n" +
+	"\n" +
+	"FileChange\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12.\n" +
+	"\x04kind\x18\x02 \x01(\x0e2\x1a.coppice.v1.FileChangeKindR\x04kind\x12,\n" +
+	"\x06before\x18\x03 \x01(\v2\x14.coppice.v1.FileInfoR\x06before\x12*\n" +
+	"\x05after\x18\x04 \x01(\v2\x14.coppice.v1.FileInfoR\x05after\x127\n" +
+	"\acontent\x18\x05 \x01(\x0e2\x1d.coppice.v1.ContentComparisonR\acontent*~\n" +
 	"\bFileType\x12\x19\n" +
 	"\x15FILE_TYPE_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eFILE_TYPE_FILE\x10\x01\x12\x17\n" +
 	"\x13FILE_TYPE_DIRECTORY\x10\x02\x12\x15\n" +
 	"\x11FILE_TYPE_SYMLINK\x10\x03\x12\x13\n" +
-	"\x0fFILE_TYPE_OTHER\x10\x042\xab\x04\n" +
+	"\x0fFILE_TYPE_OTHER\x10\x04*\x8a\x01\n" +
+	"\x0eFileChangeKind\x12 \n" +
+	"\x1cFILE_CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16FILE_CHANGE_KIND_ADDED\x10\x01\x12\x1c\n" +
+	"\x18FILE_CHANGE_KIND_CHANGED\x10\x02\x12\x1c\n" +
+	"\x18FILE_CHANGE_KIND_REMOVED\x10\x03*\x96\x01\n" +
+	"\x11ContentComparison\x12\"\n" +
+	"\x1eCONTENT_COMPARISON_UNSPECIFIED\x10\x00\x12\x1b\n" +
+	"\x17CONTENT_COMPARISON_SAME\x10\x01\x12 \n" +
+	"\x1cCONTENT_COMPARISON_DIFFERENT\x10\x02\x12\x1e\n" +
+	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xf7\x04\n" +
 	"\vFileService\x12E\n" +
 	"\bStatFile\x12\x1b.coppice.v1.StatFileRequest\x1a\x1c.coppice.v1.StatFileResponse\x12T\n" +
 	"\rListDirectory\x12 .coppice.v1.ListDirectoryRequest\x1a!.coppice.v1.ListDirectoryResponse\x12T\n" +
@@ -1305,7 +1740,8 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"RemoveFile\x12\x1d.coppice.v1.RemoveFileRequest\x1a\x1e.coppice.v1.RemoveFileResponse\x12G\n" +
 	"\bReadFile\x12\x1b.coppice.v1.ReadFileRequest\x1a\x1c.coppice.v1.ReadFileResponse0\x01\x12L\n" +
-	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01B\x9b\x01\n" +
+	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12J\n" +
+	"\tDiffFiles\x12\x1c.coppice.v1.DiffFilesRequest\x1a\x1d.coppice.v1.DiffFilesResponse0\x01B\x9b\x01\n" +
 	"\x0ecom.coppice.v1B\tFileProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
 	"Coppice\\V1\xe2\x02\x16Coppice\\V1\\GPBMetadata\xea\x02\vCoppice::V1b\x06proto3"
@@ -1322,63 +1758,76 @@ func file_coppice_v1_file_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_file_proto_rawDescData
 }
 
-var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_coppice_v1_file_proto_goTypes = []any{
 	(FileType)(0),                 // 0: coppice.v1.FileType
-	(*Location)(nil),              // 1: coppice.v1.Location
-	(*FileInfo)(nil),              // 2: coppice.v1.FileInfo
-	(*StatFileRequest)(nil),       // 3: coppice.v1.StatFileRequest
-	(*StatFileResponse)(nil),      // 4: coppice.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),  // 5: coppice.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil), // 6: coppice.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),  // 7: coppice.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil), // 8: coppice.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),       // 9: coppice.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),      // 10: coppice.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),     // 11: coppice.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),    // 12: coppice.v1.RemoveFileResponse
-	(*ReadFileRequest)(nil),       // 13: coppice.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),      // 14: coppice.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),      // 15: coppice.v1.WriteFileRequest
-	(*WriteFileHeader)(nil),       // 16: coppice.v1.WriteFileHeader
-	(*WriteFileResponse)(nil),     // 17: coppice.v1.WriteFileResponse
-	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
+	(FileChangeKind)(0),           // 1: coppice.v1.FileChangeKind
+	(ContentComparison)(0),        // 2: coppice.v1.ContentComparison
+	(*Location)(nil),              // 3: coppice.v1.Location
+	(*FileInfo)(nil),              // 4: coppice.v1.FileInfo
+	(*StatFileRequest)(nil),       // 5: coppice.v1.StatFileRequest
+	(*StatFileResponse)(nil),      // 6: coppice.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),  // 7: coppice.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil), // 8: coppice.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),  // 9: coppice.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil), // 10: coppice.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),       // 11: coppice.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),      // 12: coppice.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),     // 13: coppice.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),    // 14: coppice.v1.RemoveFileResponse
+	(*ReadFileRequest)(nil),       // 15: coppice.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),      // 16: coppice.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),      // 17: coppice.v1.WriteFileRequest
+	(*WriteFileHeader)(nil),       // 18: coppice.v1.WriteFileHeader
+	(*WriteFileResponse)(nil),     // 19: coppice.v1.WriteFileResponse
+	(*DiffFilesRequest)(nil),      // 20: coppice.v1.DiffFilesRequest
+	(*DiffFilesResponse)(nil),     // 21: coppice.v1.DiffFilesResponse
+	(*FileChange)(nil),            // 22: coppice.v1.FileChange
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
 }
 var file_coppice_v1_file_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.FileInfo.type:type_name -> coppice.v1.FileType
-	18, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	1,  // 2: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	2,  // 3: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	1,  // 4: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	2,  // 5: coppice.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	1,  // 6: coppice.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	2,  // 7: coppice.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	1,  // 8: coppice.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	2,  // 9: coppice.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	1,  // 10: coppice.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	1,  // 11: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
-	16, // 12: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
-	1,  // 13: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
-	3,  // 14: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
-	5,  // 15: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
-	7,  // 16: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
-	9,  // 17: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
-	11, // 18: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
-	13, // 19: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
-	15, // 20: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	4,  // 21: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
-	6,  // 22: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
-	8,  // 23: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
-	10, // 24: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
-	12, // 25: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	14, // 26: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	17, // 27: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	21, // [21:28] is the sub-list for method output_type
-	14, // [14:21] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	23, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	3,  // 2: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	4,  // 3: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	3,  // 4: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	4,  // 5: coppice.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	3,  // 6: coppice.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	4,  // 7: coppice.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	3,  // 8: coppice.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	4,  // 9: coppice.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	3,  // 10: coppice.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	3,  // 11: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
+	18, // 12: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
+	3,  // 13: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
+	3,  // 14: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
+	22, // 15: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
+	1,  // 16: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
+	4,  // 17: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
+	4,  // 18: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
+	2,  // 19: coppice.v1.FileChange.content:type_name -> coppice.v1.ContentComparison
+	5,  // 20: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
+	7,  // 21: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
+	9,  // 22: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
+	11, // 23: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
+	13, // 24: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
+	15, // 25: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
+	17, // 26: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
+	20, // 27: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
+	6,  // 28: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
+	8,  // 29: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
+	10, // 30: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
+	12, // 31: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
+	14, // 32: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	16, // 33: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	19, // 34: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	21, // 35: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
+	28, // [28:36] is the sub-list for method output_type
+	20, // [20:28] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_file_proto_init() }
@@ -1392,8 +1841,8 @@ func file_coppice_v1_file_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_file_proto_rawDesc), len(file_coppice_v1_file_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   17,
+			NumEnums:      3,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

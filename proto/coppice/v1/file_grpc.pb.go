@@ -26,6 +26,7 @@ const (
 	FileService_RemoveFile_FullMethodName    = "/coppice.v1.FileService/RemoveFile"
 	FileService_ReadFile_FullMethodName      = "/coppice.v1.FileService/ReadFile"
 	FileService_WriteFile_FullMethodName     = "/coppice.v1.FileService/WriteFile"
+	FileService_DiffFiles_FullMethodName     = "/coppice.v1.FileService/DiffFiles"
 )
 
 // FileServiceClient is the client API for FileService service.
@@ -33,7 +34,8 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // FileService reads and writes a session's files, with the rights of a user in
-// the sandbox. Every call wakes a paused or suspended session.
+// the sandbox. A call wakes a paused or suspended session, unless it reads
+// snapshots.
 //
 // A transfer is named by its request id. After UNAVAILABLE, repeat the request
 // within five minutes with the offset reached, and it carries on.
@@ -54,6 +56,10 @@ type FileServiceClient interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// DiffFiles streams the files that differ between two points of a session,
+	// sorted by name, each directory before what it holds. It sees all files,
+	// whatever the user's rights.
+	DiffFiles(ctx context.Context, in *DiffFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffFilesResponse], error)
 }
 
 type fileServiceClient struct {
@@ -146,12 +152,32 @@ func (c *fileServiceClient) WriteFile(ctx context.Context, opts ...grpc.CallOpti
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileClient = grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse]
 
+func (c *fileServiceClient) DiffFiles(ctx context.Context, in *DiffFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffFilesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[2], FileService_DiffFiles_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[DiffFilesRequest, DiffFilesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FileService_DiffFilesClient = grpc.ServerStreamingClient[DiffFilesResponse]
+
 // FileServiceServer is the server API for FileService service.
 // All implementations must embed UnimplementedFileServiceServer
 // for forward compatibility.
 //
 // FileService reads and writes a session's files, with the rights of a user in
-// the sandbox. Every call wakes a paused or suspended session.
+// the sandbox. A call wakes a paused or suspended session, unless it reads
+// snapshots.
 //
 // A transfer is named by its request id. After UNAVAILABLE, repeat the request
 // within five minutes with the offset reached, and it carries on.
@@ -172,6 +198,10 @@ type FileServiceServer interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// DiffFiles streams the files that differ between two points of a session,
+	// sorted by name, each directory before what it holds. It sees all files,
+	// whatever the user's rights.
+	DiffFiles(*DiffFilesRequest, grpc.ServerStreamingServer[DiffFilesResponse]) error
 	mustEmbedUnimplementedFileServiceServer()
 }
 
@@ -202,6 +232,9 @@ func (UnimplementedFileServiceServer) ReadFile(*ReadFileRequest, grpc.ServerStre
 }
 func (UnimplementedFileServiceServer) WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedFileServiceServer) DiffFiles(*DiffFilesRequest, grpc.ServerStreamingServer[DiffFilesResponse]) error {
+	return status.Error(codes.Unimplemented, "method DiffFiles not implemented")
 }
 func (UnimplementedFileServiceServer) mustEmbedUnimplementedFileServiceServer() {}
 func (UnimplementedFileServiceServer) testEmbeddedByValue()                     {}
@@ -332,6 +365,17 @@ func _FileService_WriteFile_Handler(srv interface{}, stream grpc.ServerStream) e
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileServer = grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]
 
+func _FileService_DiffFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(DiffFilesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(FileServiceServer).DiffFiles(m, &grpc.GenericServerStream[DiffFilesRequest, DiffFilesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FileService_DiffFilesServer = grpc.ServerStreamingServer[DiffFilesResponse]
+
 // FileService_ServiceDesc is the grpc.ServiceDesc for FileService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -371,6 +415,11 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 			Handler:       _FileService_WriteFile_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "DiffFiles",
+			Handler:       _FileService_DiffFiles_Handler,
+			ServerStreams: true,
 		},
 	},
 	Metadata: "coppice/v1/file.proto",

@@ -152,13 +152,18 @@ func (x *BindRequest) GetAuthorityPem() []byte {
 	return nil
 }
 
-// BindResponse describes the daemon.
+// BindResponse describes the daemon and what it found.
 type BindResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The version of this protocol that the daemon speaks, from 1.
 	ProtocolVersion uint32 `protobuf:"varint,1,opt,name=protocol_version,json=protocolVersion,proto3" json:"protocol_version,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The daemon is the only process.
+	Alone bool `protobuf:"varint,2,opt,name=alone,proto3" json:"alone,omitempty"`
+	// Up to 4,096 open TCP connections that leave the sandbox. A snapshot brought
+	// them without their other ends, so the node has them reset.
+	Connections   []*Connection `protobuf:"bytes,3,rep,name=connections,proto3" json:"connections,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *BindResponse) Reset() {
@@ -198,6 +203,75 @@ func (x *BindResponse) GetProtocolVersion() uint32 {
 	return 0
 }
 
+func (x *BindResponse) GetAlone() bool {
+	if x != nil {
+		return x.Alone
+	}
+	return false
+}
+
+func (x *BindResponse) GetConnections() []*Connection {
+	if x != nil {
+		return x.Connections
+	}
+	return nil
+}
+
+// Connection is a TCP connection over the sandbox's wire.
+type Connection struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The port in the sandbox.
+	LocalPort uint32 `protobuf:"varint,1,opt,name=local_port,json=localPort,proto3" json:"local_port,omitempty"`
+	// The other end, as IP:PORT.
+	Remote        string `protobuf:"bytes,2,opt,name=remote,proto3" json:"remote,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Connection) Reset() {
+	*x = Connection{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Connection) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Connection) ProtoMessage() {}
+
+func (x *Connection) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Connection.ProtoReflect.Descriptor instead.
+func (*Connection) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Connection) GetLocalPort() uint32 {
+	if x != nil {
+		return x.LocalPort
+	}
+	return 0
+}
+
+func (x *Connection) GetRemote() string {
+	if x != nil {
+		return x.Remote
+	}
+	return ""
+}
+
 // WarmRequest is empty.
 type WarmRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -207,7 +281,7 @@ type WarmRequest struct {
 
 func (x *WarmRequest) Reset() {
 	*x = WarmRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -219,7 +293,7 @@ func (x *WarmRequest) String() string {
 func (*WarmRequest) ProtoMessage() {}
 
 func (x *WarmRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[2]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -232,7 +306,7 @@ func (x *WarmRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmRequest.ProtoReflect.Descriptor instead.
 func (*WarmRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{2}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{3}
 }
 
 // WarmResponse is empty.
@@ -244,7 +318,7 @@ type WarmResponse struct {
 
 func (x *WarmResponse) Reset() {
 	*x = WarmResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -256,7 +330,7 @@ func (x *WarmResponse) String() string {
 func (*WarmResponse) ProtoMessage() {}
 
 func (x *WarmResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[3]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -269,7 +343,7 @@ func (x *WarmResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmResponse.ProtoReflect.Descriptor instead.
 func (*WarmResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{3}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{4}
 }
 
 // SetClockRequest carries the time.
@@ -283,7 +357,7 @@ type SetClockRequest struct {
 
 func (x *SetClockRequest) Reset() {
 	*x = SetClockRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -295,7 +369,7 @@ func (x *SetClockRequest) String() string {
 func (*SetClockRequest) ProtoMessage() {}
 
 func (x *SetClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[4]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -308,7 +382,7 @@ func (x *SetClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClockRequest.ProtoReflect.Descriptor instead.
 func (*SetClockRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{4}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SetClockRequest) GetTime() *timestamppb.Timestamp {
@@ -327,7 +401,7 @@ type SetClockResponse struct {
 
 func (x *SetClockResponse) Reset() {
 	*x = SetClockResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -339,7 +413,7 @@ func (x *SetClockResponse) String() string {
 func (*SetClockResponse) ProtoMessage() {}
 
 func (x *SetClockResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[5]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -352,7 +426,7 @@ func (x *SetClockResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetClockResponse.ProtoReflect.Descriptor instead.
 func (*SetClockResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{5}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
 // FlushRequest is empty.
@@ -364,7 +438,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -376,7 +450,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[6]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -389,19 +463,21 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{6}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
-// FlushResponse is empty.
+// FlushResponse says whether more can change unasked.
 type FlushResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The daemon was the only process when the flush began.
+	Alone         bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -413,7 +489,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[7]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -426,7 +502,14 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{7}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *FlushResponse) GetAlone() bool {
+	if x != nil {
+		return x.Alone
+	}
+	return false
 }
 
 // StartProcessRequest describes a command.
@@ -442,7 +525,7 @@ type StartProcessRequest struct {
 
 func (x *StartProcessRequest) Reset() {
 	*x = StartProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +537,7 @@ func (x *StartProcessRequest) String() string {
 func (*StartProcessRequest) ProtoMessage() {}
 
 func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[8]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,7 +550,7 @@ func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessRequest.ProtoReflect.Descriptor instead.
 func (*StartProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{8}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StartProcessRequest) GetId() string {
@@ -495,7 +578,7 @@ type StartProcessResponse struct {
 
 func (x *StartProcessResponse) Reset() {
 	*x = StartProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -507,7 +590,7 @@ func (x *StartProcessResponse) String() string {
 func (*StartProcessResponse) ProtoMessage() {}
 
 func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -520,7 +603,7 @@ func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessResponse.ProtoReflect.Descriptor instead.
 func (*StartProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StartProcessResponse) GetProcess() *v1.Process {
@@ -541,7 +624,7 @@ type GetProcessRequest struct {
 
 func (x *GetProcessRequest) Reset() {
 	*x = GetProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -553,7 +636,7 @@ func (x *GetProcessRequest) String() string {
 func (*GetProcessRequest) ProtoMessage() {}
 
 func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -566,7 +649,7 @@ func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessRequest.ProtoReflect.Descriptor instead.
 func (*GetProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetProcessRequest) GetId() string {
@@ -587,7 +670,7 @@ type GetProcessResponse struct {
 
 func (x *GetProcessResponse) Reset() {
 	*x = GetProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +682,7 @@ func (x *GetProcessResponse) String() string {
 func (*GetProcessResponse) ProtoMessage() {}
 
 func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +695,7 @@ func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessResponse.ProtoReflect.Descriptor instead.
 func (*GetProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetProcessResponse) GetProcess() *v1.Process {
@@ -637,7 +720,7 @@ type ListProcessesRequest struct {
 
 func (x *ListProcessesRequest) Reset() {
 	*x = ListProcessesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -649,7 +732,7 @@ func (x *ListProcessesRequest) String() string {
 func (*ListProcessesRequest) ProtoMessage() {}
 
 func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -662,7 +745,7 @@ func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesRequest.ProtoReflect.Descriptor instead.
 func (*ListProcessesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListProcessesRequest) GetPageSize() uint32 {
@@ -699,7 +782,7 @@ type ListProcessesResponse struct {
 
 func (x *ListProcessesResponse) Reset() {
 	*x = ListProcessesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -711,7 +794,7 @@ func (x *ListProcessesResponse) String() string {
 func (*ListProcessesResponse) ProtoMessage() {}
 
 func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -724,7 +807,7 @@ func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesResponse.ProtoReflect.Descriptor instead.
 func (*ListProcessesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListProcessesResponse) GetProcesses() []*v1.Process {
@@ -756,7 +839,7 @@ type SignalProcessRequest struct {
 
 func (x *SignalProcessRequest) Reset() {
 	*x = SignalProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +851,7 @@ func (x *SignalProcessRequest) String() string {
 func (*SignalProcessRequest) ProtoMessage() {}
 
 func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +864,7 @@ func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessRequest.ProtoReflect.Descriptor instead.
 func (*SignalProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SignalProcessRequest) GetCallId() string {
@@ -814,7 +897,7 @@ type SignalProcessResponse struct {
 
 func (x *SignalProcessResponse) Reset() {
 	*x = SignalProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -826,7 +909,7 @@ func (x *SignalProcessResponse) String() string {
 func (*SignalProcessResponse) ProtoMessage() {}
 
 func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -839,7 +922,7 @@ func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessResponse.ProtoReflect.Descriptor instead.
 func (*SignalProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 // ResizeTerminalRequest gives a terminal's new size.
@@ -855,7 +938,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -867,7 +950,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -880,7 +963,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResizeTerminalRequest) GetId() string {
@@ -906,7 +989,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1001,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1014,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
 // OpenDownloadRequest names what to read.
@@ -951,7 +1034,7 @@ type OpenDownloadRequest struct {
 
 func (x *OpenDownloadRequest) Reset() {
 	*x = OpenDownloadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -963,7 +1046,7 @@ func (x *OpenDownloadRequest) String() string {
 func (*OpenDownloadRequest) ProtoMessage() {}
 
 func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -976,7 +1059,7 @@ func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadRequest.ProtoReflect.Descriptor instead.
 func (*OpenDownloadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OpenDownloadRequest) GetId() string {
@@ -1016,7 +1099,7 @@ type OpenDownloadResponse struct {
 
 func (x *OpenDownloadResponse) Reset() {
 	*x = OpenDownloadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1028,7 +1111,7 @@ func (x *OpenDownloadResponse) String() string {
 func (*OpenDownloadResponse) ProtoMessage() {}
 
 func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1041,7 +1124,7 @@ func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadResponse.ProtoReflect.Descriptor instead.
 func (*OpenDownloadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
 }
 
 // OpenUploadRequest names what to write.
@@ -1061,7 +1144,7 @@ type OpenUploadRequest struct {
 
 func (x *OpenUploadRequest) Reset() {
 	*x = OpenUploadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1073,7 +1156,7 @@ func (x *OpenUploadRequest) String() string {
 func (*OpenUploadRequest) ProtoMessage() {}
 
 func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1086,7 +1169,7 @@ func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadRequest.ProtoReflect.Descriptor instead.
 func (*OpenUploadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *OpenUploadRequest) GetId() string {
@@ -1126,7 +1209,7 @@ type OpenUploadResponse struct {
 
 func (x *OpenUploadResponse) Reset() {
 	*x = OpenUploadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1221,7 @@ func (x *OpenUploadResponse) String() string {
 func (*OpenUploadResponse) ProtoMessage() {}
 
 func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1234,7 @@ func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadResponse.ProtoReflect.Descriptor instead.
 func (*OpenUploadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
 }
 
 // ReadOutputRequest names a stream and where to read from.
@@ -1169,7 +1252,7 @@ type ReadOutputRequest struct {
 
 func (x *ReadOutputRequest) Reset() {
 	*x = ReadOutputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1264,7 @@ func (x *ReadOutputRequest) String() string {
 func (*ReadOutputRequest) ProtoMessage() {}
 
 func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1277,7 @@ func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ReadOutputRequest) GetId() string {
@@ -1229,7 +1312,7 @@ type ReadOutputResponse struct {
 
 func (x *ReadOutputResponse) Reset() {
 	*x = ReadOutputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1241,7 +1324,7 @@ func (x *ReadOutputResponse) String() string {
 func (*ReadOutputResponse) ProtoMessage() {}
 
 func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1254,7 +1337,7 @@ func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
 func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ReadOutputResponse) GetOutput() *v1.Output {
@@ -1284,7 +1367,7 @@ type WriteInputRequest struct {
 
 func (x *WriteInputRequest) Reset() {
 	*x = WriteInputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1296,7 +1379,7 @@ func (x *WriteInputRequest) String() string {
 func (*WriteInputRequest) ProtoMessage() {}
 
 func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1309,7 +1392,7 @@ func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputRequest.ProtoReflect.Descriptor instead.
 func (*WriteInputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *WriteInputRequest) GetId() string {
@@ -1358,7 +1441,7 @@ type WriteInputResponse struct {
 
 func (x *WriteInputResponse) Reset() {
 	*x = WriteInputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1370,7 +1453,7 @@ func (x *WriteInputResponse) String() string {
 func (*WriteInputResponse) ProtoMessage() {}
 
 func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1383,7 +1466,7 @@ func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputResponse.ProtoReflect.Descriptor instead.
 func (*WriteInputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *WriteInputResponse) GetOffset() uint64 {
@@ -1404,7 +1487,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1416,7 +1499,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1429,7 +1512,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *CloseTransferRequest) GetId() string {
@@ -1448,7 +1531,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1460,7 +1543,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1473,7 +1556,7 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
 }
 
 // StatFileRequest names a path.
@@ -1489,7 +1572,7 @@ type StatFileRequest struct {
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1501,7 +1584,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1514,7 +1597,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *StatFileRequest) GetLocation() *v1.Location {
@@ -1542,7 +1625,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1637,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1650,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *StatFileResponse) GetFile() *v1.FileInfo {
@@ -1592,7 +1675,7 @@ type ListDirectoryRequest struct {
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1687,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1700,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ListDirectoryRequest) GetLocation() *v1.Location {
@@ -1654,7 +1737,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +1749,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +1762,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListDirectoryResponse) GetFiles() []*v1.FileInfo {
@@ -1709,7 +1792,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1721,7 +1804,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1734,7 +1817,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -1764,7 +1847,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1776,7 +1859,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1789,7 +1872,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -1821,7 +1904,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1833,7 +1916,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1846,7 +1929,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -1881,7 +1964,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1893,7 +1976,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1906,7 +1989,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -1931,7 +2014,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1943,7 +2026,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1956,7 +2039,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -1989,7 +2072,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2001,7 +2084,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2014,7 +2097,291 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
+}
+
+// WalkFilesRequest names a tree.
+type WalkFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The top of the tree. A final symbolic link is not followed.
+	Location *v1.Location `protobuf:"bytes,1,opt,name=location,proto3" json:"location,omitempty"`
+	// Leave out this absolute path and all that come before it.
+	AfterPath     []byte `protobuf:"bytes,2,opt,name=after_path,json=afterPath,proto3" json:"after_path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WalkFilesRequest) Reset() {
+	*x = WalkFilesRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WalkFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WalkFilesRequest) ProtoMessage() {}
+
+func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WalkFilesRequest.ProtoReflect.Descriptor instead.
+func (*WalkFilesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *WalkFilesRequest) GetLocation() *v1.Location {
+	if x != nil {
+		return x.Location
+	}
+	return nil
+}
+
+func (x *WalkFilesRequest) GetAfterPath() []byte {
+	if x != nil {
+		return x.AfterPath
+	}
+	return nil
+}
+
+// WalkFilesResponse carries the next files, at least one.
+type WalkFilesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The files.
+	Files         []*WalkedFile `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WalkFilesResponse) Reset() {
+	*x = WalkFilesResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WalkFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WalkFilesResponse) ProtoMessage() {}
+
+func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WalkFilesResponse.ProtoReflect.Descriptor instead.
+func (*WalkFilesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
+}
+
+func (x *WalkFilesResponse) GetFiles() []*WalkedFile {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+// WalkedFile is a file with what tells it from another version of itself.
+type WalkedFile struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The description.
+	File *v1.FileInfo `protobuf:"bytes,1,opt,name=file,proto3" json:"file,omitempty"`
+	// The owner's id.
+	Uid uint32 `protobuf:"varint,2,opt,name=uid,proto3" json:"uid,omitempty"`
+	// The group's id.
+	Gid uint32 `protobuf:"varint,3,opt,name=gid,proto3" json:"gid,omitempty"`
+	// The number of its inode on the disk.
+	Inode uint64 `protobuf:"varint,4,opt,name=inode,proto3" json:"inode,omitempty"`
+	// When its inode last changed, which no program can set.
+	ChangeTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
+	// The bytes of a link's target, or a special file's kind and device.
+	Content       []byte `protobuf:"bytes,6,opt,name=content,proto3" json:"content,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WalkedFile) Reset() {
+	*x = WalkedFile{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WalkedFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WalkedFile) ProtoMessage() {}
+
+func (x *WalkedFile) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WalkedFile.ProtoReflect.Descriptor instead.
+func (*WalkedFile) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *WalkedFile) GetFile() *v1.FileInfo {
+	if x != nil {
+		return x.File
+	}
+	return nil
+}
+
+func (x *WalkedFile) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *WalkedFile) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *WalkedFile) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *WalkedFile) GetChangeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangeTime
+	}
+	return nil
+}
+
+func (x *WalkedFile) GetContent() []byte {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
+// DigestFilesRequest names files.
+type DigestFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absolute paths.
+	Paths         [][]byte `protobuf:"bytes,1,rep,name=paths,proto3" json:"paths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DigestFilesRequest) Reset() {
+	*x = DigestFilesRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DigestFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DigestFilesRequest) ProtoMessage() {}
+
+func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DigestFilesRequest.ProtoReflect.Descriptor instead.
+func (*DigestFilesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *DigestFilesRequest) GetPaths() [][]byte {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
+// DigestFilesResponse holds their digests.
+type DigestFilesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of each, in the same order.
+	Digests       [][]byte `protobuf:"bytes,1,rep,name=digests,proto3" json:"digests,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DigestFilesResponse) Reset() {
+	*x = DigestFilesResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DigestFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DigestFilesResponse) ProtoMessage() {}
+
+func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DigestFilesResponse.ProtoReflect.Descriptor instead.
+func (*DigestFilesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *DigestFilesResponse) GetDigests() [][]byte {
+	if x != nil {
+		return x.Digests
+	}
+	return nil
 }
 
 var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
@@ -2035,16 +2402,24 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\rauthority_pem\x18\t \x01(\fR\fauthorityPem\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"9\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8f\x01\n" +
 	"\fBindResponse\x12)\n" +
-	"\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\"\r\n" +
+	"\x10protocol_version\x18\x01 \x01(\rR\x0fprotocolVersion\x12\x14\n" +
+	"\x05alone\x18\x02 \x01(\bR\x05alone\x12>\n" +
+	"\vconnections\x18\x03 \x03(\v2\x1c.coppice.guest.v1.ConnectionR\vconnections\"C\n" +
+	"\n" +
+	"Connection\x12\x1d\n" +
+	"\n" +
+	"local_port\x18\x01 \x01(\rR\tlocalPort\x12\x16\n" +
+	"\x06remote\x18\x02 \x01(\tR\x06remote\"\r\n" +
 	"\vWarmRequest\"\x0e\n" +
 	"\fWarmResponse\"A\n" +
 	"\x0fSetClockRequest\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\x12\n" +
 	"\x10SetClockResponse\"\x0e\n" +
-	"\fFlushRequest\"\x0f\n" +
-	"\rFlushResponse\"T\n" +
+	"\fFlushRequest\"%\n" +
+	"\rFlushResponse\x12\x14\n" +
+	"\x05alone\x18\x01 \x01(\bR\x05alone\"T\n" +
 	"\x13StartProcessRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
 	"\acommand\x18\x02 \x01(\v2\x13.coppice.v1.CommandR\acommand\"E\n" +
@@ -2132,13 +2507,31 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1c\n" +
 	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x14\n" +
-	"\x12RemoveFileResponse2\xbb\x02\n" +
+	"\x12RemoveFileResponse\"c\n" +
+	"\x10WalkFilesRequest\x120\n" +
+	"\blocation\x18\x01 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1d\n" +
+	"\n" +
+	"after_path\x18\x02 \x01(\fR\tafterPath\"G\n" +
+	"\x11WalkFilesResponse\x122\n" +
+	"\x05files\x18\x01 \x03(\v2\x1c.coppice.guest.v1.WalkedFileR\x05files\"\xc7\x01\n" +
+	"\n" +
+	"WalkedFile\x12(\n" +
+	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\x12\x10\n" +
+	"\x03uid\x18\x02 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x03 \x01(\rR\x03gid\x12\x14\n" +
+	"\x05inode\x18\x04 \x01(\x04R\x05inode\x12;\n" +
+	"\vchange_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"changeTime\x12\x18\n" +
+	"\acontent\x18\x06 \x01(\fR\acontent\"*\n" +
+	"\x12DigestFilesRequest\x12\x14\n" +
+	"\x05paths\x18\x01 \x03(\fR\x05paths\"/\n" +
+	"\x13DigestFilesResponse\x12\x18\n" +
+	"\adigests\x18\x01 \x03(\fR\adigests2\xbb\x02\n" +
 	"\x0eControlService\x12E\n" +
 	"\x04Bind\x12\x1d.coppice.guest.v1.BindRequest\x1a\x1e.coppice.guest.v1.BindResponse\x12E\n" +
 	"\x04Warm\x12\x1d.coppice.guest.v1.WarmRequest\x1a\x1e.coppice.guest.v1.WarmResponse\x12Q\n" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
-	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xff\n" +
-	"\n" +
+	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xb3\f\n" +
 	"\vWorkService\x12]\n" +
 	"\fStartProcess\x12%.coppice.guest.v1.StartProcessRequest\x1a&.coppice.guest.v1.StartProcessResponse\x12W\n" +
 	"\n" +
@@ -2159,7 +2552,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\rMakeDirectory\x12&.coppice.guest.v1.MakeDirectoryRequest\x1a'.coppice.guest.v1.MakeDirectoryResponse\x12Q\n" +
 	"\bMoveFile\x12!.coppice.guest.v1.MoveFileRequest\x1a\".coppice.guest.v1.MoveFileResponse\x12W\n" +
 	"\n" +
-	"RemoveFile\x12#.coppice.guest.v1.RemoveFileRequest\x1a$.coppice.guest.v1.RemoveFileResponseB\xbf\x01\n" +
+	"RemoveFile\x12#.coppice.guest.v1.RemoveFileRequest\x1a$.coppice.guest.v1.RemoveFileResponse\x12V\n" +
+	"\tWalkFiles\x12\".coppice.guest.v1.WalkFilesRequest\x1a#.coppice.guest.v1.WalkFilesResponse0\x01\x12Z\n" +
+	"\vDigestFiles\x12$.coppice.guest.v1.DigestFilesRequest\x1a%.coppice.guest.v1.DigestFilesResponseB\xbf\x01\n" +
 	"\x14com.coppice.guest.v1B\n" +
 	"GuestProtoP\x01Z9github.com/coppice/coppice/proto/coppice/guest/v1;guestv1\xa2\x02\x03CGX\xaa\x02\x10Coppice.Guest.V1\xca\x02\x10Coppice\\Guest\\V1\xe2\x02\x1cCoppice\\Guest\\V1\\GPBMetadata\xea\x02\x12Coppice::Guest::V1b\x06proto3"
 
@@ -2175,122 +2570,137 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 39)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*BindRequest)(nil),            // 0: coppice.guest.v1.BindRequest
 	(*BindResponse)(nil),           // 1: coppice.guest.v1.BindResponse
-	(*WarmRequest)(nil),            // 2: coppice.guest.v1.WarmRequest
-	(*WarmResponse)(nil),           // 3: coppice.guest.v1.WarmResponse
-	(*SetClockRequest)(nil),        // 4: coppice.guest.v1.SetClockRequest
-	(*SetClockResponse)(nil),       // 5: coppice.guest.v1.SetClockResponse
-	(*FlushRequest)(nil),           // 6: coppice.guest.v1.FlushRequest
-	(*FlushResponse)(nil),          // 7: coppice.guest.v1.FlushResponse
-	(*StartProcessRequest)(nil),    // 8: coppice.guest.v1.StartProcessRequest
-	(*StartProcessResponse)(nil),   // 9: coppice.guest.v1.StartProcessResponse
-	(*GetProcessRequest)(nil),      // 10: coppice.guest.v1.GetProcessRequest
-	(*GetProcessResponse)(nil),     // 11: coppice.guest.v1.GetProcessResponse
-	(*ListProcessesRequest)(nil),   // 12: coppice.guest.v1.ListProcessesRequest
-	(*ListProcessesResponse)(nil),  // 13: coppice.guest.v1.ListProcessesResponse
-	(*SignalProcessRequest)(nil),   // 14: coppice.guest.v1.SignalProcessRequest
-	(*SignalProcessResponse)(nil),  // 15: coppice.guest.v1.SignalProcessResponse
-	(*ResizeTerminalRequest)(nil),  // 16: coppice.guest.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil), // 17: coppice.guest.v1.ResizeTerminalResponse
-	(*OpenDownloadRequest)(nil),    // 18: coppice.guest.v1.OpenDownloadRequest
-	(*OpenDownloadResponse)(nil),   // 19: coppice.guest.v1.OpenDownloadResponse
-	(*OpenUploadRequest)(nil),      // 20: coppice.guest.v1.OpenUploadRequest
-	(*OpenUploadResponse)(nil),     // 21: coppice.guest.v1.OpenUploadResponse
-	(*ReadOutputRequest)(nil),      // 22: coppice.guest.v1.ReadOutputRequest
-	(*ReadOutputResponse)(nil),     // 23: coppice.guest.v1.ReadOutputResponse
-	(*WriteInputRequest)(nil),      // 24: coppice.guest.v1.WriteInputRequest
-	(*WriteInputResponse)(nil),     // 25: coppice.guest.v1.WriteInputResponse
-	(*CloseTransferRequest)(nil),   // 26: coppice.guest.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),  // 27: coppice.guest.v1.CloseTransferResponse
-	(*StatFileRequest)(nil),        // 28: coppice.guest.v1.StatFileRequest
-	(*StatFileResponse)(nil),       // 29: coppice.guest.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),   // 30: coppice.guest.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),  // 31: coppice.guest.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),   // 32: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),  // 33: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),        // 34: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),       // 35: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),      // 36: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 37: coppice.guest.v1.RemoveFileResponse
-	nil,                            // 38: coppice.guest.v1.BindRequest.EnvEntry
-	(*timestamppb.Timestamp)(nil),  // 39: google.protobuf.Timestamp
-	(*v1.Command)(nil),             // 40: coppice.v1.Command
-	(*v1.Process)(nil),             // 41: coppice.v1.Process
-	(*v1.TerminalSize)(nil),        // 42: coppice.v1.TerminalSize
-	(*v1.Location)(nil),            // 43: coppice.v1.Location
-	(*v1.Cursor)(nil),              // 44: coppice.v1.Cursor
-	(*v1.Output)(nil),              // 45: coppice.v1.Output
-	(*v1.FileInfo)(nil),            // 46: coppice.v1.FileInfo
+	(*Connection)(nil),             // 2: coppice.guest.v1.Connection
+	(*WarmRequest)(nil),            // 3: coppice.guest.v1.WarmRequest
+	(*WarmResponse)(nil),           // 4: coppice.guest.v1.WarmResponse
+	(*SetClockRequest)(nil),        // 5: coppice.guest.v1.SetClockRequest
+	(*SetClockResponse)(nil),       // 6: coppice.guest.v1.SetClockResponse
+	(*FlushRequest)(nil),           // 7: coppice.guest.v1.FlushRequest
+	(*FlushResponse)(nil),          // 8: coppice.guest.v1.FlushResponse
+	(*StartProcessRequest)(nil),    // 9: coppice.guest.v1.StartProcessRequest
+	(*StartProcessResponse)(nil),   // 10: coppice.guest.v1.StartProcessResponse
+	(*GetProcessRequest)(nil),      // 11: coppice.guest.v1.GetProcessRequest
+	(*GetProcessResponse)(nil),     // 12: coppice.guest.v1.GetProcessResponse
+	(*ListProcessesRequest)(nil),   // 13: coppice.guest.v1.ListProcessesRequest
+	(*ListProcessesResponse)(nil),  // 14: coppice.guest.v1.ListProcessesResponse
+	(*SignalProcessRequest)(nil),   // 15: coppice.guest.v1.SignalProcessRequest
+	(*SignalProcessResponse)(nil),  // 16: coppice.guest.v1.SignalProcessResponse
+	(*ResizeTerminalRequest)(nil),  // 17: coppice.guest.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil), // 18: coppice.guest.v1.ResizeTerminalResponse
+	(*OpenDownloadRequest)(nil),    // 19: coppice.guest.v1.OpenDownloadRequest
+	(*OpenDownloadResponse)(nil),   // 20: coppice.guest.v1.OpenDownloadResponse
+	(*OpenUploadRequest)(nil),      // 21: coppice.guest.v1.OpenUploadRequest
+	(*OpenUploadResponse)(nil),     // 22: coppice.guest.v1.OpenUploadResponse
+	(*ReadOutputRequest)(nil),      // 23: coppice.guest.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),     // 24: coppice.guest.v1.ReadOutputResponse
+	(*WriteInputRequest)(nil),      // 25: coppice.guest.v1.WriteInputRequest
+	(*WriteInputResponse)(nil),     // 26: coppice.guest.v1.WriteInputResponse
+	(*CloseTransferRequest)(nil),   // 27: coppice.guest.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),  // 28: coppice.guest.v1.CloseTransferResponse
+	(*StatFileRequest)(nil),        // 29: coppice.guest.v1.StatFileRequest
+	(*StatFileResponse)(nil),       // 30: coppice.guest.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),   // 31: coppice.guest.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),  // 32: coppice.guest.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),   // 33: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),  // 34: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),        // 35: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),       // 36: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),      // 37: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),     // 38: coppice.guest.v1.RemoveFileResponse
+	(*WalkFilesRequest)(nil),       // 39: coppice.guest.v1.WalkFilesRequest
+	(*WalkFilesResponse)(nil),      // 40: coppice.guest.v1.WalkFilesResponse
+	(*WalkedFile)(nil),             // 41: coppice.guest.v1.WalkedFile
+	(*DigestFilesRequest)(nil),     // 42: coppice.guest.v1.DigestFilesRequest
+	(*DigestFilesResponse)(nil),    // 43: coppice.guest.v1.DigestFilesResponse
+	nil,                            // 44: coppice.guest.v1.BindRequest.EnvEntry
+	(*timestamppb.Timestamp)(nil),  // 45: google.protobuf.Timestamp
+	(*v1.Command)(nil),             // 46: coppice.v1.Command
+	(*v1.Process)(nil),             // 47: coppice.v1.Process
+	(*v1.TerminalSize)(nil),        // 48: coppice.v1.TerminalSize
+	(*v1.Location)(nil),            // 49: coppice.v1.Location
+	(*v1.Cursor)(nil),              // 50: coppice.v1.Cursor
+	(*v1.Output)(nil),              // 51: coppice.v1.Output
+	(*v1.FileInfo)(nil),            // 52: coppice.v1.FileInfo
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	39, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	38, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	39, // 2: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	40, // 3: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	41, // 4: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	41, // 5: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	41, // 6: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	42, // 7: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	43, // 8: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	43, // 9: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	44, // 10: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	40, // 11: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	45, // 12: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	43, // 13: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	46, // 14: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	43, // 15: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	46, // 16: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	43, // 17: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	46, // 18: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	43, // 19: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	46, // 20: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	43, // 21: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	0,  // 22: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	2,  // 23: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
-	4,  // 24: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	6,  // 25: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	8,  // 26: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	10, // 27: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	12, // 28: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	14, // 29: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	16, // 30: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	18, // 31: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	20, // 32: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	22, // 33: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	24, // 34: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	26, // 35: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	28, // 36: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	30, // 37: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	32, // 38: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	34, // 39: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	36, // 40: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	1,  // 41: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	3,  // 42: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	5,  // 43: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	7,  // 44: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	9,  // 45: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	11, // 46: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	13, // 47: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	15, // 48: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	17, // 49: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	19, // 50: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	21, // 51: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	23, // 52: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	25, // 53: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	27, // 54: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	29, // 55: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	31, // 56: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	33, // 57: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	35, // 58: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	37, // 59: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	41, // [41:60] is the sub-list for method output_type
-	22, // [22:41] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	45, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	44, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	2,  // 2: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
+	45, // 3: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	46, // 4: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	47, // 5: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	47, // 6: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	47, // 7: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	48, // 8: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	49, // 9: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	49, // 10: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	50, // 11: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	46, // 12: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	51, // 13: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	49, // 14: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	52, // 15: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	49, // 16: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	52, // 17: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	49, // 18: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	52, // 19: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	49, // 20: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	52, // 21: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	49, // 22: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	49, // 23: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	41, // 24: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	52, // 25: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	45, // 26: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 27: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
+	3,  // 28: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	5,  // 29: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	7,  // 30: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	9,  // 31: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	11, // 32: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	13, // 33: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	15, // 34: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	17, // 35: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	19, // 36: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	21, // 37: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	23, // 38: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	25, // 39: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	27, // 40: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	29, // 41: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	31, // 42: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	33, // 43: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	35, // 44: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	37, // 45: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	39, // 46: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	42, // 47: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 48: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 49: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 50: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 51: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 52: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	12, // 53: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	14, // 54: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	16, // 55: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	18, // 56: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	20, // 57: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	22, // 58: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	24, // 59: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	26, // 60: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	28, // 61: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	30, // 62: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	32, // 63: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	34, // 64: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	36, // 65: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	38, // 66: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	40, // 67: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	43, // 68: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	48, // [48:69] is the sub-list for method output_type
+	27, // [27:48] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_coppice_guest_v1_guest_proto_init() }
@@ -2298,15 +2708,15 @@ func file_coppice_guest_v1_guest_proto_init() {
 	if File_coppice_guest_v1_guest_proto != nil {
 		return
 	}
-	file_coppice_guest_v1_guest_proto_msgTypes[20].OneofWrappers = []any{}
-	file_coppice_guest_v1_guest_proto_msgTypes[24].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[21].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   39,
+			NumMessages:   45,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

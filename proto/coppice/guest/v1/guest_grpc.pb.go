@@ -278,6 +278,8 @@ const (
 	WorkService_MakeDirectory_FullMethodName  = "/coppice.guest.v1.WorkService/MakeDirectory"
 	WorkService_MoveFile_FullMethodName       = "/coppice.guest.v1.WorkService/MoveFile"
 	WorkService_RemoveFile_FullMethodName     = "/coppice.guest.v1.WorkService/RemoveFile"
+	WorkService_WalkFiles_FullMethodName      = "/coppice.guest.v1.WorkService/WalkFiles"
+	WorkService_DigestFiles_FullMethodName    = "/coppice.guest.v1.WorkService/DigestFiles"
 )
 
 // WorkServiceClient is the client API for WorkService service.
@@ -322,6 +324,12 @@ type WorkServiceClient interface {
 	MoveFile(ctx context.Context, in *MoveFileRequest, opts ...grpc.CallOption) (*MoveFileResponse, error)
 	// RemoveFile removes a path.
 	RemoveFile(ctx context.Context, in *RemoveFileRequest, opts ...grpc.CallOption) (*RemoveFileResponse, error)
+	// WalkFiles streams a path and all that is under it on the disk, leaving out
+	// other mounts: sorted by name, each directory before what it holds. It reads as
+	// root, and sends nothing if the path is not there.
+	WalkFiles(ctx context.Context, in *WalkFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WalkFilesResponse], error)
+	// DigestFiles hashes regular files, as root.
+	DigestFiles(ctx context.Context, in *DigestFilesRequest, opts ...grpc.CallOption) (*DigestFilesResponse, error)
 }
 
 type workServiceClient struct {
@@ -491,6 +499,35 @@ func (c *workServiceClient) RemoveFile(ctx context.Context, in *RemoveFileReques
 	return out, nil
 }
 
+func (c *workServiceClient) WalkFiles(ctx context.Context, in *WalkFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WalkFilesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &WorkService_ServiceDesc.Streams[1], WorkService_WalkFiles_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WalkFilesRequest, WalkFilesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type WorkService_WalkFilesClient = grpc.ServerStreamingClient[WalkFilesResponse]
+
+func (c *workServiceClient) DigestFiles(ctx context.Context, in *DigestFilesRequest, opts ...grpc.CallOption) (*DigestFilesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DigestFilesResponse)
+	err := c.cc.Invoke(ctx, WorkService_DigestFiles_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // WorkServiceServer is the server API for WorkService service.
 // All implementations must embed UnimplementedWorkServiceServer
 // for forward compatibility.
@@ -533,6 +570,12 @@ type WorkServiceServer interface {
 	MoveFile(context.Context, *MoveFileRequest) (*MoveFileResponse, error)
 	// RemoveFile removes a path.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
+	// WalkFiles streams a path and all that is under it on the disk, leaving out
+	// other mounts: sorted by name, each directory before what it holds. It reads as
+	// root, and sends nothing if the path is not there.
+	WalkFiles(*WalkFilesRequest, grpc.ServerStreamingServer[WalkFilesResponse]) error
+	// DigestFiles hashes regular files, as root.
+	DigestFiles(context.Context, *DigestFilesRequest) (*DigestFilesResponse, error)
 	mustEmbedUnimplementedWorkServiceServer()
 }
 
@@ -587,6 +630,12 @@ func (UnimplementedWorkServiceServer) MoveFile(context.Context, *MoveFileRequest
 }
 func (UnimplementedWorkServiceServer) RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RemoveFile not implemented")
+}
+func (UnimplementedWorkServiceServer) WalkFiles(*WalkFilesRequest, grpc.ServerStreamingServer[WalkFilesResponse]) error {
+	return status.Error(codes.Unimplemented, "method WalkFiles not implemented")
+}
+func (UnimplementedWorkServiceServer) DigestFiles(context.Context, *DigestFilesRequest) (*DigestFilesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DigestFiles not implemented")
 }
 func (UnimplementedWorkServiceServer) mustEmbedUnimplementedWorkServiceServer() {}
 func (UnimplementedWorkServiceServer) testEmbeddedByValue()                     {}
@@ -872,6 +921,35 @@ func _WorkService_RemoveFile_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _WorkService_WalkFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WalkFilesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(WorkServiceServer).WalkFiles(m, &grpc.GenericServerStream[WalkFilesRequest, WalkFilesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type WorkService_WalkFilesServer = grpc.ServerStreamingServer[WalkFilesResponse]
+
+func _WorkService_DigestFiles_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DigestFilesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).DigestFiles(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_DigestFiles_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).DigestFiles(ctx, req.(*DigestFilesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // WorkService_ServiceDesc is the grpc.ServiceDesc for WorkService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -935,11 +1013,20 @@ var WorkService_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "RemoveFile",
 			Handler:    _WorkService_RemoveFile_Handler,
 		},
+		{
+			MethodName: "DigestFiles",
+			Handler:    _WorkService_DigestFiles_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "ReadOutput",
 			Handler:       _WorkService_ReadOutput_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WalkFiles",
+			Handler:       _WorkService_WalkFiles_Handler,
 			ServerStreams: true,
 		},
 	},
