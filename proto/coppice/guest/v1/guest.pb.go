@@ -54,9 +54,12 @@ type BindRequest struct {
 	MaxProcesses uint32 `protobuf:"varint,8,opt,name=max_processes,json=maxProcesses,proto3" json:"max_processes,omitempty"`
 	// The certificate of the authority that the gateway signs with, for programs in
 	// the sandbox to trust.
-	AuthorityPem  []byte `protobuf:"bytes,9,opt,name=authority_pem,json=authorityPem,proto3" json:"authority_pem,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	AuthorityPem []byte `protobuf:"bytes,9,opt,name=authority_pem,json=authorityPem,proto3" json:"authority_pem,omitempty"`
+	// If set, the disk has just been grown to this size under a guest with a kernel
+	// of its own, which is to grow its filesystem.
+	GrownDiskBytes uint64 `protobuf:"varint,10,opt,name=grown_disk_bytes,json=grownDiskBytes,proto3" json:"grown_disk_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *BindRequest) Reset() {
@@ -150,6 +153,13 @@ func (x *BindRequest) GetAuthorityPem() []byte {
 		return x.AuthorityPem
 	}
 	return nil
+}
+
+func (x *BindRequest) GetGrownDiskBytes() uint64 {
+	if x != nil {
+		return x.GrownDiskBytes
+	}
+	return 0
 }
 
 // BindResponse describes the daemon and what it found.
@@ -2388,7 +2398,7 @@ var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x83\x03\n" +
+	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
 	"\vBindRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
@@ -2399,7 +2409,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\aworkdir\x18\x06 \x01(\tR\aworkdir\x12!\n" +
 	"\fmemory_bytes\x18\a \x01(\x04R\vmemoryBytes\x12#\n" +
 	"\rmax_processes\x18\b \x01(\rR\fmaxProcesses\x12#\n" +
-	"\rauthority_pem\x18\t \x01(\fR\fauthorityPem\x1a6\n" +
+	"\rauthority_pem\x18\t \x01(\fR\fauthorityPem\x12(\n" +
+	"\x10grown_disk_bytes\x18\n" +
+	" \x01(\x04R\x0egrownDiskBytes\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8f\x01\n" +

@@ -467,6 +467,9 @@ type StartRequest struct {
 	// The checkpoint to restore; empty to boot. Its files never change, and may
 	// be unlinked once Start returns. Several sandboxes may share it.
 	CheckpointDir string `protobuf:"bytes,8,opt,name=checkpoint_dir,json=checkpointDir,proto3" json:"checkpoint_dir,omitempty"`
+	// The image is larger than when it was last used. A restored guest with a kernel
+	// of its own must be told.
+	DiskGrown     bool `protobuf:"varint,9,opt,name=disk_grown,json=diskGrown,proto3" json:"disk_grown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -555,6 +558,13 @@ func (x *StartRequest) GetCheckpointDir() string {
 		return x.CheckpointDir
 	}
 	return ""
+}
+
+func (x *StartRequest) GetDiskGrown() bool {
+	if x != nil {
+		return x.DiskGrown
+	}
+	return false
 }
 
 // Resources is what a guest may use.
@@ -698,7 +708,9 @@ func (x *Network) GetGatewayAddress() string {
 type StartResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The handle, which the node keeps.
-	Handle        *Handle `protobuf:"bytes,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	Handle *Handle `protobuf:"bytes,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	// As in FlushDiskResponse, from before the guest ran.
+	DiskMark      uint64 `protobuf:"varint,2,opt,name=disk_mark,json=diskMark,proto3" json:"disk_mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -738,6 +750,13 @@ func (x *StartResponse) GetHandle() *Handle {
 		return x.Handle
 	}
 	return nil
+}
+
+func (x *StartResponse) GetDiskMark() uint64 {
+	if x != nil {
+		return x.DiskMark
+	}
+	return 0
 }
 
 // InspectRequest names a sandbox.
@@ -1187,7 +1206,10 @@ func (*CheckpointResponse) Descriptor() ([]byte, []int) {
 type FlushDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sandbox.
-	Handle        *Handle `protobuf:"bytes,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	Handle *Handle `protobuf:"bytes,1,opt,name=handle,proto3" json:"handle,omitempty"`
+	// Until the next FlushDisk, answer each barrier of the guest's filesystem only
+	// once the image has been synced.
+	KeepOrder     bool `protobuf:"varint,2,opt,name=keep_order,json=keepOrder,proto3" json:"keep_order,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1229,9 +1251,23 @@ func (x *FlushDiskRequest) GetHandle() *Handle {
 	return nil
 }
 
-// FlushDiskResponse is empty.
+func (x *FlushDiskRequest) GetKeepOrder() bool {
+	if x != nil {
+		return x.KeepOrder
+	}
+	return false
+}
+
+// FlushDiskResponse says whether the disk has been written.
 type FlushDiskResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Differs from the sandbox's earlier marks if its disk has been written since.
+	// Reads, discards and flushes leave it alone. Zero means that nobody can tell.
+	DiskMark uint64 `protobuf:"varint,1,opt,name=disk_mark,json=diskMark,proto3" json:"disk_mark,omitempty"`
+	// The driver does as `keep_order` asks. The node may then snapshot the image's
+	// subvolume, and get what a power cut would leave. Otherwise it reflinks the
+	// image, which takes the longer the more extents that has.
+	Ordered       bool `protobuf:"varint,2,opt,name=ordered,proto3" json:"ordered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1264,6 +1300,20 @@ func (x *FlushDiskResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use FlushDiskResponse.ProtoReflect.Descriptor instead.
 func (*FlushDiskResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *FlushDiskResponse) GetDiskMark() uint64 {
+	if x != nil {
+		return x.DiskMark
+	}
+	return 0
+}
+
+func (x *FlushDiskResponse) GetOrdered() bool {
+	if x != nil {
+		return x.Ordered
+	}
+	return false
 }
 
 // DestroyRequest names a sandbox.
@@ -1374,7 +1424,7 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x0enetwork_device\x18\x01 \x01(\x0e2#.coppice.isolation.v1.NetworkDeviceR\rnetworkDevice\x12!\n" +
 	"\fguest_kernel\x18\x02 \x01(\bR\vguestKernel\x12\x1f\n" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
-	"mountsDisk\"\xcc\x02\n" +
+	"mountsDisk\"\xeb\x02\n" +
 	"\fStartRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1b\n" +
@@ -1386,7 +1436,9 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\n" +
 	"guest_path\x18\x06 \x01(\tR\tguestPath\x12!\n" +
 	"\fchannel_path\x18\a \x01(\tR\vchannelPath\x12%\n" +
-	"\x0echeckpoint_dir\x18\b \x01(\tR\rcheckpointDir\"B\n" +
+	"\x0echeckpoint_dir\x18\b \x01(\tR\rcheckpointDir\x12\x1d\n" +
+	"\n" +
+	"disk_grown\x18\t \x01(\bR\tdiskGrown\"B\n" +
 	"\tResources\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\rR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\"\xb3\x01\n" +
@@ -1395,9 +1447,10 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x06device\x18\x02 \x01(\tR\x06device\x12#\n" +
 	"\rguest_address\x18\x03 \x01(\tR\fguestAddress\x12\x1b\n" +
 	"\tguest_mac\x18\x04 \x01(\tR\bguestMac\x12'\n" +
-	"\x0fgateway_address\x18\x05 \x01(\tR\x0egatewayAddress\"E\n" +
+	"\x0fgateway_address\x18\x05 \x01(\tR\x0egatewayAddress\"b\n" +
 	"\rStartResponse\x124\n" +
-	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"F\n" +
+	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\x12\x1b\n" +
+	"\tdisk_mark\x18\x02 \x01(\x04R\bdiskMark\"F\n" +
 	"\x0eInspectRequest\x124\n" +
 	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"D\n" +
 	"\x0fInspectResponse\x121\n" +
@@ -1415,10 +1468,14 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x11CheckpointRequest\x124\n" +
 	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\x12%\n" +
 	"\x0echeckpoint_dir\x18\x02 \x01(\tR\rcheckpointDir\"\x14\n" +
-	"\x12CheckpointResponse\"H\n" +
+	"\x12CheckpointResponse\"g\n" +
 	"\x10FlushDiskRequest\x124\n" +
-	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"\x13\n" +
-	"\x11FlushDiskResponse\"/\n" +
+	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\x12\x1d\n" +
+	"\n" +
+	"keep_order\x18\x02 \x01(\bR\tkeepOrder\"J\n" +
+	"\x11FlushDiskResponse\x12\x1b\n" +
+	"\tdisk_mark\x18\x01 \x01(\x04R\bdiskMark\x12\x18\n" +
+	"\aordered\x18\x02 \x01(\bR\aordered\"/\n" +
 	"\x0eDestroyRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\"\x11\n" +

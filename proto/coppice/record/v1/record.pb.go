@@ -153,8 +153,8 @@ type Session struct {
 	ActiveTime *timestamppb.Timestamp `protobuf:"bytes,16,opt,name=active_time,json=activeTime,proto3" json:"active_time,omitempty"`
 	// It was put to sleep for being idle, and not because anybody asked.
 	Dozing bool `protobuf:"varint,17,opt,name=dozing,proto3" json:"dozing,omitempty"`
-	// No suspend is tried unasked before this, since the last may have failed.
-	SuspendRetryTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=suspend_retry_time,json=suspendRetryTime,proto3" json:"suspend_retry_time,omitempty"`
+	// It is not put to sleep unasked before this, since the last try has failed.
+	SleepRetryTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=sleep_retry_time,json=sleepRetryTime,proto3" json:"sleep_retry_time,omitempty"`
 	// When its history is next thinned and stored. Unset if there is no need.
 	TidyTime      *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=tidy_time,json=tidyTime,proto3" json:"tidy_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -310,9 +310,9 @@ func (x *Session) GetDozing() bool {
 	return false
 }
 
-func (x *Session) GetSuspendRetryTime() *timestamppb.Timestamp {
+func (x *Session) GetSleepRetryTime() *timestamppb.Timestamp {
 	if x != nil {
-		return x.SuspendRetryTime
+		return x.SleepRetryTime
 	}
 	return nil
 }
@@ -477,7 +477,9 @@ type Operation struct {
 	// Why it failed. Once this is set, it is only undone.
 	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
 	// It goes ahead only if the sandbox has been idle for this long.
-	IfIdleFor     *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
+	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
+	// For a recovery, how much of the session's waking time it loses.
+	Rewound       *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -589,6 +591,13 @@ func (x *Operation) GetIfIdleFor() *durationpb.Duration {
 	return nil
 }
 
+func (x *Operation) GetRewound() *durationpb.Duration {
+	if x != nil {
+		return x.Rewound
+	}
+	return nil
+}
+
 // Start is a sandbox to be started.
 type Start struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -603,9 +612,11 @@ type Start struct {
 	// It boots from the snapshot's disk, so no process survives.
 	DiskOnly bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	// Its size.
-	Size          *v1.Size `protobuf:"bytes,6,opt,name=size,proto3" json:"size,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Size *v1.Size `protobuf:"bytes,6,opt,name=size,proto3" json:"size,omitempty"`
+	// What Session.undo_snapshot_id becomes.
+	UndoSnapshotId string `protobuf:"bytes,7,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Start) Reset() {
@@ -680,6 +691,13 @@ func (x *Start) GetSize() *v1.Size {
 	return nil
 }
 
+func (x *Start) GetUndoSnapshotId() string {
+	if x != nil {
+		return x.UndoSnapshotId
+	}
+	return ""
+}
+
 // Snapshot is the record of a snapshot.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -693,7 +711,7 @@ type Snapshot struct {
 	Info *v11.SnapshotInfo `protobuf:"bytes,4,opt,name=info,proto3" json:"info,omitempty"`
 	// What Session.undo_snapshot_id was before it. That snapshot may be gone.
 	UndoSnapshotId string `protobuf:"bytes,5,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
-	// When it was last forked from, gone back to or read.
+	// When it was last forked from or read.
 	UseTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
 	// Set if the session went on from another snapshot than this one.
 	Detour        *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
@@ -1387,7 +1405,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcf\x06\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcb\x06\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1411,8 +1429,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"crashTimes\x12;\n" +
 	"\vactive_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"activeTime\x12\x16\n" +
-	"\x06dozing\x18\x11 \x01(\bR\x06dozing\x12H\n" +
-	"\x12suspend_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x10suspendRetryTime\x127\n" +
+	"\x06dozing\x18\x11 \x01(\bR\x06dozing\x12D\n" +
+	"\x10sleep_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x0esleepRetryTime\x127\n" +
 	"\ttidy_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\btidyTime\"v\n" +
 	"\n" +
 	"Checkpoint\x128\n" +
@@ -1423,7 +1441,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
 	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
-	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\"\x9e\x03\n" +
+	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\"\xd3\x03\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1437,7 +1455,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06reason\x18\t \x01(\tR\x06reason\x12\x18\n" +
 	"\afailure\x18\n" +
 	" \x01(\tR\afailure\x129\n" +
-	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\"\xd6\x01\n" +
+	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x123\n" +
+	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\"\x80\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -1446,7 +1465,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"generation\x128\n" +
 	"\bsnapshot\x18\x04 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
 	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\x12$\n" +
-	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\"\xb1\x02\n" +
+	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12(\n" +
+	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\"\xb1\x02\n" +
 	"\bSnapshot\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
@@ -1567,7 +1587,7 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	3,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
 	18, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
 	18, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	18, // 7: coppice.record.v1.Session.suspend_retry_time:type_name -> google.protobuf.Timestamp
+	18, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
 	18, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
 	19, // 9: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
 	18, // 10: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
@@ -1578,28 +1598,29 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	21, // 15: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	5,  // 16: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
 	22, // 17: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	19, // 18: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	23, // 19: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	21, // 20: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	24, // 21: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	18, // 22: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	7,  // 23: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	18, // 24: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	21, // 25: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	25, // 26: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	26, // 27: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	19, // 28: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 29: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	17, // 30: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	28, // 31: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	29, // 32: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	23, // 33: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	30, // 34: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	35, // [35:35] is the sub-list for method output_type
-	35, // [35:35] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	22, // 18: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	19, // 19: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	23, // 20: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	21, // 21: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	24, // 22: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	18, // 23: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	7,  // 24: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	18, // 25: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	21, // 26: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	25, // 27: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	26, // 28: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	19, // 29: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 30: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	17, // 31: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	28, // 32: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	29, // 33: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	23, // 34: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	30, // 35: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	36, // [36:36] is the sub-list for method output_type
+	36, // [36:36] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }

@@ -347,6 +347,98 @@ func (x *FetchResponse) GetDownloadedBytes() uint64 {
 	return 0
 }
 
+// HasRequest names an image.
+type HasRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The image.
+	Ref           *ImageRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HasRequest) Reset() {
+	*x = HasRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HasRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HasRequest) ProtoMessage() {}
+
+func (x *HasRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HasRequest.ProtoReflect.Descriptor instead.
+func (*HasRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *HasRequest) GetRef() *ImageRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+// HasResponse says whether it is stored.
+type HasResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its manifest is there.
+	Stored        bool `protobuf:"varint,1,opt,name=stored,proto3" json:"stored,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HasResponse) Reset() {
+	*x = HasResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HasResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HasResponse) ProtoMessage() {}
+
+func (x *HasResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HasResponse.ProtoReflect.Descriptor instead.
+func (*HasResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *HasResponse) GetStored() bool {
+	if x != nil {
+		return x.Stored
+	}
+	return false
+}
+
 // DeleteRequest names images to remove.
 type DeleteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -358,7 +450,7 @@ type DeleteRequest struct {
 
 func (x *DeleteRequest) Reset() {
 	*x = DeleteRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[6]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -370,7 +462,7 @@ func (x *DeleteRequest) String() string {
 func (*DeleteRequest) ProtoMessage() {}
 
 func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[6]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -383,7 +475,7 @@ func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{6}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DeleteRequest) GetRef() *ImageRef {
@@ -402,7 +494,7 @@ type DeleteResponse struct {
 
 func (x *DeleteResponse) Reset() {
 	*x = DeleteResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[7]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -414,7 +506,7 @@ func (x *DeleteResponse) String() string {
 func (*DeleteResponse) ProtoMessage() {}
 
 func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[7]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -427,7 +519,7 @@ func (x *DeleteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteResponse.ProtoReflect.Descriptor instead.
 func (*DeleteResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{7}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{9}
 }
 
 // RewrapKeysRequest is empty.
@@ -439,7 +531,7 @@ type RewrapKeysRequest struct {
 
 func (x *RewrapKeysRequest) Reset() {
 	*x = RewrapKeysRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -451,7 +543,7 @@ func (x *RewrapKeysRequest) String() string {
 func (*RewrapKeysRequest) ProtoMessage() {}
 
 func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[8]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -464,7 +556,7 @@ func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysRequest.ProtoReflect.Descriptor instead.
 func (*RewrapKeysRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{8}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{10}
 }
 
 // RewrapKeysResponse counts data keys.
@@ -480,7 +572,7 @@ type RewrapKeysResponse struct {
 
 func (x *RewrapKeysResponse) Reset() {
 	*x = RewrapKeysResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -492,7 +584,7 @@ func (x *RewrapKeysResponse) String() string {
 func (*RewrapKeysResponse) ProtoMessage() {}
 
 func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[9]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -505,7 +597,7 @@ func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysResponse.ProtoReflect.Descriptor instead.
 func (*RewrapKeysResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{9}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RewrapKeysResponse) GetTotal() uint32 {
@@ -546,17 +638,23 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x05image\x18\x01 \x01(\v2\".coppice.snapshotter.v1.LocalImageR\x05image\x12@\n" +
 	"\trelatives\x18\x02 \x03(\v2\".coppice.snapshotter.v1.LocalImageR\trelatives\":\n" +
 	"\rFetchResponse\x12)\n" +
-	"\x10downloaded_bytes\x18\x01 \x01(\x04R\x0fdownloadedBytes\"C\n" +
+	"\x10downloaded_bytes\x18\x01 \x01(\x04R\x0fdownloadedBytes\"@\n" +
+	"\n" +
+	"HasRequest\x122\n" +
+	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\"%\n" +
+	"\vHasResponse\x12\x16\n" +
+	"\x06stored\x18\x01 \x01(\bR\x06stored\"C\n" +
 	"\rDeleteRequest\x122\n" +
 	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\"\x10\n" +
 	"\x0eDeleteResponse\"\x13\n" +
 	"\x11RewrapKeysRequest\"@\n" +
 	"\x12RewrapKeysResponse\x12\x14\n" +
 	"\x05total\x18\x01 \x01(\rR\x05total\x12\x14\n" +
-	"\x05moved\x18\x02 \x01(\rR\x05moved2\xfe\x02\n" +
+	"\x05moved\x18\x02 \x01(\rR\x05moved2\xce\x03\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
-	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12W\n" +
+	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
+	"\x03Has\x12\".coppice.snapshotter.v1.HasRequest\x1a#.coppice.snapshotter.v1.HasResponse\x12W\n" +
 	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
 	"\n" +
 	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponseB\xef\x01\n" +
@@ -574,7 +672,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*ImageRef)(nil),           // 0: coppice.snapshotter.v1.ImageRef
 	(*LocalImage)(nil),         // 1: coppice.snapshotter.v1.LocalImage
@@ -582,10 +680,12 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*StoreResponse)(nil),      // 3: coppice.snapshotter.v1.StoreResponse
 	(*FetchRequest)(nil),       // 4: coppice.snapshotter.v1.FetchRequest
 	(*FetchResponse)(nil),      // 5: coppice.snapshotter.v1.FetchResponse
-	(*DeleteRequest)(nil),      // 6: coppice.snapshotter.v1.DeleteRequest
-	(*DeleteResponse)(nil),     // 7: coppice.snapshotter.v1.DeleteResponse
-	(*RewrapKeysRequest)(nil),  // 8: coppice.snapshotter.v1.RewrapKeysRequest
-	(*RewrapKeysResponse)(nil), // 9: coppice.snapshotter.v1.RewrapKeysResponse
+	(*HasRequest)(nil),         // 6: coppice.snapshotter.v1.HasRequest
+	(*HasResponse)(nil),        // 7: coppice.snapshotter.v1.HasResponse
+	(*DeleteRequest)(nil),      // 8: coppice.snapshotter.v1.DeleteRequest
+	(*DeleteResponse)(nil),     // 9: coppice.snapshotter.v1.DeleteResponse
+	(*RewrapKeysRequest)(nil),  // 10: coppice.snapshotter.v1.RewrapKeysRequest
+	(*RewrapKeysResponse)(nil), // 11: coppice.snapshotter.v1.RewrapKeysResponse
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
@@ -593,20 +693,23 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	1,  // 2: coppice.snapshotter.v1.StoreRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
 	1,  // 3: coppice.snapshotter.v1.FetchRequest.image:type_name -> coppice.snapshotter.v1.LocalImage
 	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
-	0,  // 5: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	2,  // 6: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
-	4,  // 7: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
-	6,  // 8: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	8,  // 9: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
-	3,  // 10: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5,  // 11: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7,  // 12: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	9,  // 13: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	10, // [10:14] is the sub-list for method output_type
-	6,  // [6:10] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
+	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
+	2,  // 7: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
+	4,  // 8: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
+	6,  // 9: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
+	8,  // 10: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
+	10, // 11: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	3,  // 12: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 13: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 14: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
+	9,  // 15: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	11, // 16: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	12, // [12:17] is the sub-list for method output_type
+	7,  // [7:12] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_coppice_snapshotter_v1_snapshotter_proto_init() }
@@ -620,7 +723,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -23,6 +23,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SnapshotterService_Store_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Store"
 	SnapshotterService_Fetch_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Fetch"
+	SnapshotterService_Has_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/Has"
 	SnapshotterService_Delete_FullMethodName     = "/coppice.snapshotter.v1.SnapshotterService/Delete"
 	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
 )
@@ -41,6 +42,8 @@ type SnapshotterServiceClient interface {
 	// image is NOT_FOUND and a damaged one DATA_LOSS. After a failure the directory's
 	// content means nothing.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
+	// Has says whether an image is stored.
+	Has(ctx context.Context, in *HasRequest, opts ...grpc.CallOption) (*HasResponse, error)
 	// Delete removes images, if they are there.
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
@@ -69,6 +72,16 @@ func (c *snapshotterServiceClient) Fetch(ctx context.Context, in *FetchRequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(FetchResponse)
 	err := c.cc.Invoke(ctx, SnapshotterService_Fetch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *snapshotterServiceClient) Has(ctx context.Context, in *HasRequest, opts ...grpc.CallOption) (*HasResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(HasResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_Has_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -109,6 +122,8 @@ type SnapshotterServiceServer interface {
 	// image is NOT_FOUND and a damaged one DATA_LOSS. After a failure the directory's
 	// content means nothing.
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
+	// Has says whether an image is stored.
+	Has(context.Context, *HasRequest) (*HasResponse, error)
 	// Delete removes images, if they are there.
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
@@ -128,6 +143,9 @@ func (UnimplementedSnapshotterServiceServer) Store(context.Context, *StoreReques
 }
 func (UnimplementedSnapshotterServiceServer) Fetch(context.Context, *FetchRequest) (*FetchResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Fetch not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) Has(context.Context, *HasRequest) (*HasResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Has not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) Delete(context.Context, *DeleteRequest) (*DeleteResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Delete not implemented")
@@ -192,6 +210,24 @@ func _SnapshotterService_Fetch_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_Has_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(HasRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).Has(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_Has_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).Has(ctx, req.(*HasRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotterService_Delete_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DeleteRequest)
 	if err := dec(in); err != nil {
@@ -242,6 +278,10 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Fetch",
 			Handler:    _SnapshotterService_Fetch_Handler,
+		},
+		{
+			MethodName: "Has",
+			Handler:    _SnapshotterService_Has_Handler,
 		},
 		{
 			MethodName: "Delete",

@@ -259,7 +259,9 @@ type Manifest struct {
 	// The directories, empty ones too.
 	Directories []string `protobuf:"bytes,1,rep,name=directories,proto3" json:"directories,omitempty"`
 	// The regular files.
-	Files         []*File `protobuf:"bytes,2,rep,name=files,proto3" json:"files,omitempty"`
+	Files []*File `protobuf:"bytes,2,rep,name=files,proto3" json:"files,omitempty"`
+	// For each pack of the PackList, how many times the image uses a chunk of it.
+	PackUses      []uint32 `protobuf:"varint,3,rep,packed,name=pack_uses,json=packUses,proto3" json:"pack_uses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -304,6 +306,13 @@ func (x *Manifest) GetDirectories() []string {
 func (x *Manifest) GetFiles() []*File {
 	if x != nil {
 		return x.Files
+	}
+	return nil
+}
+
+func (x *Manifest) GetPackUses() []uint32 {
+	if x != nil {
+		return x.PackUses
 	}
 	return nil
 }
@@ -698,10 +707,11 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"ciphertext\x18\x04 \x01(\fR\n" +
 	"ciphertext\" \n" +
 	"\bPackList\x12\x14\n" +
-	"\x05packs\x18\x01 \x03(\tR\x05packs\"[\n" +
+	"\x05packs\x18\x01 \x03(\tR\x05packs\"x\n" +
 	"\bManifest\x12 \n" +
 	"\vdirectories\x18\x01 \x03(\tR\vdirectories\x12-\n" +
-	"\x05files\x18\x02 \x03(\v2\x17.coppice.stored.v1.FileR\x05files\"f\n" +
+	"\x05files\x18\x02 \x03(\v2\x17.coppice.stored.v1.FileR\x05files\x12\x1b\n" +
+	"\tpack_uses\x18\x03 \x03(\rR\bpackUses\"f\n" +
 	"\x04File\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x126\n" +
