@@ -60,6 +60,15 @@ func TestOutOfMemory(t *testing.T) {
 	assert.True(t, group.OutOfMemory())
 }
 
+func TestCPUTime(t *testing.T) {
+	_, group := realGroup(t)
+	shell := shellIn(group, "i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done")
+	require.NoError(t, shell.Run())
+	used, err := group.CPUTime()
+	require.NoError(t, err)
+	assert.InEpsilon(t, shell.ProcessState.UserTime()+shell.ProcessState.SystemTime(), used, 0.5)
+}
+
 func TestVersion2(t *testing.T) {
 	root := t.TempDir()
 	put := func(name, content string) {
@@ -99,6 +108,11 @@ func TestVersion2(t *testing.T) {
 	assert.False(t, group.OutOfMemory())
 	put("tree/a/memory.events", "max 9\noom 1\noom_kill 10\noom_group_kill 0\n")
 	assert.True(t, group.OutOfMemory())
+
+	put("tree/a/cpu.stat", "usage_usec 1500\nuser_usec 1000\n")
+	used, err := group.CPUTime()
+	require.NoError(t, err)
+	assert.Equal(t, 1500*time.Microsecond, used)
 
 	require.NoError(t, os.Remove(filepath.Join(root, "tree/a/memory.swap.max")))
 	_, err = tree.Create("a", small)

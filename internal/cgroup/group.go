@@ -53,6 +53,26 @@ func (g *Group) OutOfMemory() bool {
 	return false
 }
 
+// CPUTime is the processor time that the group's processes have used so far.
+func (g *Group) CPUTime() (time.Duration, error) {
+	for _, h := range g.hierarchies {
+		name, format, unit := "cpuacct.usage", "%d", time.Nanosecond
+		if h.unified {
+			// It is there even without the controller.
+			name, format, unit = "cpu.stat", "usage_usec %d", time.Microsecond
+		} else if !h.cpuacct {
+			continue
+		}
+		var count time.Duration
+		text, err := os.ReadFile(filepath.Join(h.dir, name))
+		if err == nil {
+			_, err = fmt.Sscanf(string(text), format, &count)
+		}
+		return count * unit, err
+	}
+	return 0, errors.New("no control group counts processor time: mount cpuacct or version 2")
+}
+
 // Remove kills the group's processes, waits until they have ended, and removes
 // it. A group that is missing or half made is fine.
 func (g *Group) Remove() error {

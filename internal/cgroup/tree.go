@@ -23,6 +23,8 @@ var controllers = []string{"cpu", "memory", "pids"}
 type hierarchy struct {
 	dir     string
 	unified bool
+	// cpuacct is the controller that counts processor time in version 1.
+	cpuacct bool
 	// controllers are those of the needed ones that this hierarchy has.
 	controllers []string
 }
@@ -64,6 +66,7 @@ func open(name string, mounts []*mountinfo.Info) (*Tree, error) {
 				found.controllers = append(found.controllers, controller)
 			}
 		}
+		found.cpuacct = slices.Contains(offered, "cpuacct")
 		// Sandboxes keep whatever processors the operator has pinned the node to.
 		pins := slices.Contains(offered, "cpuset")
 		if found.unified || (mount.FSType == "cgroup" && !pins) {

@@ -18,3 +18,7 @@ const (
 	GuestMAC   = "02:c0:99:1c:e0:02"
 	GatewayMAC = "02:c0:99:1c:e0:01"
 )
+
+// MaxConnections is how many of a restored guest's broken connections are reset.
+// Any others are when they next send.
+const MaxConnections = 4096

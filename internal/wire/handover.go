@@ -14,8 +14,17 @@ import (
 )
 
 // version is the first byte of a handover, which carries the two sockets. A
-// length-prefixed ConfigureRequest follows, and the gateway answers with one byte.
+// length-prefixed ConfigureRequest follows, and the gateway answers Quiet.
 const version = 1
+
+// For as long as a sandbox is attached, the gateway sends one of these bytes
+// whenever the other stops being true.
+const (
+	// Quiet says that the sandbox has no request in flight.
+	Quiet byte = 1
+	// Busy says that it has.
+	Busy byte = 2
+)
 
 // Wire is a sandbox's traffic, as the gateway gets it.
 type Wire struct {

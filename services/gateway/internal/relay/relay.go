@@ -4,14 +4,17 @@ package relay
 import (
 	"context"
 	"io"
+
+	"github.com/coppice/coppice/services/gateway/internal/flight"
 )
 
 // Both copies each way until both have ended, one fails or ctx ends, and closes
 // the connections. What the guest sends is read from fromGuest.
-func Both(ctx context.Context, guest io.WriteCloser, fromGuest io.Reader, host io.ReadWriteCloser) {
+func Both(ctx context.Context, stream *flight.Flight, guest io.WriteCloser, fromGuest io.Reader, host io.ReadWriteCloser) {
+	fromGuest, fromHost := stream.Follow(fromGuest, host)
 	results := make(chan error, 2)
 	go func() { results <- pass(host, fromGuest) }()
-	go func() { results <- pass(guest, host) }()
+	go func() { results <- pass(guest, fromHost) }()
 	var err error
 	for ended := 0; ended < 2 && err == nil; ended++ {
 		select {

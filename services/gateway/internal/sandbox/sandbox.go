@@ -21,6 +21,7 @@ import (
 	"github.com/coppice/coppice/internal/wire"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/gateway/internal/flight"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/judge"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
@@ -46,22 +47,25 @@ var (
 
 // sandbox is an attached sandbox.
 type sandbox struct {
-	life   context.Context
-	detach func()
-	dialer *upstream.Dialer
-	judge  *judge.Judge
-	dns    *names.Server
-	proxy  func() *web.Proxy
+	life    context.Context
+	detach  func()
+	dialer  *upstream.Dialer
+	judge   *judge.Judge
+	dns     *names.Server
+	proxy   func() *web.Proxy
+	flights *flight.Board
 
 	connections, excess limit.Slots
 	bandwidth           *rate.Limiter
 }
 
 func newSandbox(ctx context.Context, detach func(), shared Shared, rules *gatewayv1.Rules) *sandbox {
-	j := judge.New(ctx, shared.Grants, shared.Audit, rules)
+	j, flights := judge.New(ctx, shared.Grants, shared.Audit, rules), flight.NewBoard()
 	s := &sandbox{
-		life: ctx, detach: detach, dialer: shared.Dialer, judge: j,
-		proxy:       sync.OnceValue(func() *web.Proxy { return web.New(ctx, j, shared.Authority, shared.Dialer, shared.MaxConnections) }),
+		life: ctx, detach: detach, dialer: shared.Dialer, judge: j, flights: flights,
+		proxy: sync.OnceValue(func() *web.Proxy {
+			return web.New(ctx, j, flights, shared.Authority, shared.Dialer, shared.MaxConnections)
+		}),
 		connections: make(limit.Slots, shared.MaxConnections), excess: make(limit.Slots, maxExcess),
 		bandwidth: limit.Bandwidth(shared.MaxBandwidth),
 	}
@@ -154,6 +158,8 @@ func (s *sandbox) inspect(conn *limit.Conn, q judge.Question, refusal *inject.Re
 
 // pass joins an opaque connection to its host.
 func (s *sandbox) pass(conn *limit.Conn, q judge.Question) {
+	stream := s.flights.Begin()
+	defer stream.End()
 	host, err := s.dialer.Dial(conn.Context(), net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))))
 	if err != nil {
 		if errors.Is(err, upstream.ErrGuarded) {
@@ -162,7 +168,7 @@ func (s *sandbox) pass(conn *limit.Conn, q judge.Question) {
 		conn.Abort()
 		return
 	}
-	relay.Both(conn.Context(), conn, relay.CheckServerName(conn, func(name string) error {
+	relay.Both(conn.Context(), stream, conn, relay.CheckServerName(conn, func(name string) error {
 		if name == "" || !policy.IsName(q.Host) || policy.Canonical(name) == q.Host {
 			return nil
 		}

@@ -85,9 +85,14 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	defer s.attached.CompareAndDelete(w.SandboxID, box)
 	go box.dns.ServePackets(ctx, w.Lookups)
 	go acceptAll(w.Streams, box.accept)
-	if _, err := node.Write([]byte{1}); err == nil {
-		_, _ = io.Copy(io.Discard, node)
-	}
+	go box.flights.Report(ctx, func(busy bool) {
+		state := wire.Quiet
+		if busy {
+			state = wire.Busy
+		}
+		_, _ = node.Write([]byte{state})
+	})
+	_, _ = io.Copy(io.Discard, node)
 }
 
 // acceptAll hands over a listener's connections until it is closed.

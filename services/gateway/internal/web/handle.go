@@ -96,6 +96,8 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 	if !policy.Allows(decision) {
 		return Forbidden(decision)
 	}
+	request := p.flights.Begin()
+	defer request.End()
 
 	body, sending := in.Body, (*upload)(nil)
 	if in.ProtoMajor == 1 && in.ContentLength != 0 {
@@ -130,7 +132,7 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 		return err
 	}
 	if response.StatusCode == http.StatusSwitchingProtocols {
-		return switchProtocols(ctx, w, in, response)
+		return switchProtocols(ctx, request, w, in, response)
 	}
 	dropHopHeaders(response.Header)
 	if sending != nil && !sending.finished.Load() {

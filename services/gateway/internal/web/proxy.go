@@ -14,6 +14,7 @@ import (
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/flight"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/judge"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
@@ -48,6 +49,7 @@ func (c *Conn) Read(p []byte) (int, error) { return c.Buffered.Read(p) }
 // Proxy serves one sandbox, and shares no upstream connection with another.
 type Proxy struct {
 	judge      *judge.Judge
+	flights    *flight.Board
 	server     *http.Server
 	tls        *tls.Config
 	transports *transports
@@ -59,8 +61,8 @@ type connKey struct{}
 func connOf(in *http.Request) *Conn { return in.Context().Value(connKey{}).(*Conn) }
 
 // New returns a proxy whose upstream connections end with ctx.
-func New(ctx context.Context, j *judge.Judge, signer *authority.Authority, dialer *upstream.Dialer, maxRequests int) *Proxy {
-	p := &Proxy{judge: j, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests)}
+func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *authority.Authority, dialer *upstream.Dialer, maxRequests int) *Proxy {
+	p := &Proxy{judge: j, flights: flights, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests)}
 	p.server = &http.Server{
 		Handler:        http.HandlerFunc(p.handle),
 		Protocols:      new(http.Protocols),

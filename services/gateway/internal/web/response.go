@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"sync"
 
+	"github.com/coppice/coppice/services/gateway/internal/flight"
 	"github.com/coppice/coppice/services/gateway/internal/relay"
 )
 
@@ -51,7 +52,7 @@ func respond(w http.ResponseWriter, response *http.Response, streaming bool) err
 }
 
 // switchProtocols joins the guest to the host, once that has accepted a WebSocket.
-func switchProtocols(ctx context.Context, w http.ResponseWriter, in *http.Request, response *http.Response) error {
+func switchProtocols(ctx context.Context, request *flight.Flight, w http.ResponseWriter, in *http.Request, response *http.Response) error {
 	host, ok := response.Body.(io.ReadWriteCloser)
 	if !ok || !isWebSocket(in.Header) || !isWebSocket(response.Header) {
 		return errors.New("the host switched to a protocol that was not asked for")
@@ -65,7 +66,7 @@ func switchProtocols(ctx context.Context, w http.ResponseWriter, in *http.Reques
 	_ = response.Header.Write(buffered)
 	fmt.Fprint(buffered, "\r\n")
 	if buffered.Flush() == nil {
-		relay.Both(ctx, guest, buffered.Reader, host)
+		relay.Both(ctx, request, guest, buffered.Reader, host)
 	}
 	_ = guest.Close()
 	return nil
