@@ -16,6 +16,7 @@ import (
 
 	"github.com/coppice/coppice/guest/internal/account"
 	"github.com/coppice/coppice/guest/internal/fault"
+	"github.com/coppice/coppice/internal/filename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -33,7 +34,7 @@ func Locate(location *coppicev1.Location, defaultUser string) (Place, error) {
 	if err != nil {
 		return Place{}, err
 	}
-	return Place{user: user, accounts: accounts}.at(location.GetPath())
+	return Place{user: user, accounts: accounts}.at(filename.Of(location))
 }
 
 func (p Place) at(name string) (Place, error) {
@@ -136,11 +137,16 @@ func (p Place) describe(name string, followLink bool) (*coppicev1.FileInfo, erro
 	if err != nil {
 		return nil, err
 	}
+	return p.description(name, info), nil
+}
+
+func (p Place) description(name string, info fs.FileInfo) *coppicev1.FileInfo {
 	raw := info.Sys().(*syscall.Stat_t)
 	file := &coppicev1.FileInfo{
-		Path: text(name), Type: coppicev1.FileType_FILE_TYPE_OTHER, Size: uint64(info.Size()), Mode: raw.Mode & 0o7777,
+		Type: coppicev1.FileType_FILE_TYPE_OTHER, Size: uint64(info.Size()), Mode: raw.Mode & 0o7777,
 		Owner: text(p.accounts.UserName(raw.Uid)), Group: text(p.accounts.GroupName(raw.Gid)), ModifyTime: timestamppb.New(info.ModTime()),
 	}
+	file.Path, file.RawPath = filename.Split(name)
 	switch info.Mode().Type() {
 	case 0:
 		file.Type = coppicev1.FileType_FILE_TYPE_FILE
@@ -150,7 +156,7 @@ func (p Place) describe(name string, followLink bool) (*coppicev1.FileInfo, erro
 		target, _ := os.Readlink(name) // some in /proc can be seen but not read
 		file.Type, file.LinkTarget = coppicev1.FileType_FILE_TYPE_SYMLINK, text(target)
 	}
-	return file, nil
+	return file
 }
 
 func text(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }

@@ -27,6 +27,11 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	if err := s.kernel.Reseed(request.GetEntropy()); err != nil {
 		return nil, fault.Cannot(err, "reseed the kernel")
 	}
+	if size := request.GetGrownDiskBytes(); size > 0 {
+		if err := machine.GrowRoot(ctx, size); err != nil {
+			return nil, fault.Cannot(err, "grow the filesystem")
+		}
+	}
 	if err := machine.SetName(request.GetSessionId()); err != nil {
 		return nil, fault.Cannot(err, "set the host name")
 	}
@@ -43,7 +48,11 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	s.defaults.Store(&process.Defaults{
 		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: env,
 	})
-	return &guestv1.BindResponse{ProtocolVersion: protocolVersion}, nil
+	response := &guestv1.BindResponse{ProtocolVersion: protocolVersion, Alone: machine.Alone()}
+	if !response.GetAlone() {
+		response.Connections = machine.Connections()
+	}
+	return response, nil
 }
 
 // trust installs the gateway's authority, if it is new, and reports whether one is
@@ -75,6 +84,7 @@ func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (
 
 // Flush writes dirty file data to the disk.
 func (*Server) Flush(context.Context, *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
+	alone := machine.Alone()
 	unix.Sync()
-	return &guestv1.FlushResponse{}, nil
+	return &guestv1.FlushResponse{Alone: alone}, nil
 }

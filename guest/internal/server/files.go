@@ -3,10 +3,16 @@ package server
 import (
 	"context"
 
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/coppice/coppice/guest/internal/files"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
+
+// walkPageBytes is about how much of a walk goes in one message.
+const walkPageBytes = 64 << 10
 
 func (s *Server) locate(location *coppicev1.Location) (files.Place, error) {
 	return files.Locate(location, s.defaults.Load().User)
@@ -89,4 +95,31 @@ func (s *Server) RemoveFile(_ context.Context, request *guestv1.RemoveFileReques
 		}
 		return &guestv1.RemoveFileResponse{}, place.Remove(request.GetRecursive())
 	})
+}
+
+// WalkFiles streams a tree.
+func (s *Server) WalkFiles(request *guestv1.WalkFilesRequest, stream grpc.ServerStreamingServer[guestv1.WalkFilesResponse]) error {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return err
+	}
+	page, size := &guestv1.WalkFilesResponse{}, 0
+	err = place.Walk(string(request.GetAfterPath()), func(file *guestv1.WalkedFile) error {
+		if page.Files, size = append(page.Files, file), size+proto.Size(file); size < walkPageBytes {
+			return nil
+		}
+		full := page
+		page, size = &guestv1.WalkFilesResponse{}, 0
+		return stream.Send(full)
+	})
+	if err != nil || size == 0 {
+		return err
+	}
+	return stream.Send(page)
+}
+
+// DigestFiles hashes files.
+func (*Server) DigestFiles(ctx context.Context, request *guestv1.DigestFilesRequest) (*guestv1.DigestFilesResponse, error) {
+	digests, err := files.Digest(ctx, request.GetPaths())
+	return &guestv1.DigestFilesResponse{Digests: digests}, err
 }
