@@ -83,13 +83,13 @@ func (d *driver) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRequ
 }
 
 // FlushDisk has nothing to push: Firecracker writes to the image before it tells
-// the guest that a write is done.
+// the guest that a write is done. It syncs the image at every barrier.
 func (d *driver) FlushDisk(_ context.Context, req *isolationv1.FlushDiskRequest) (*isolationv1.FlushDiskResponse, error) {
-	_, firecracker, err := d.adopt(req.GetHandle())
+	s, firecracker, err := d.adopt(req.GetHandle())
 	if err != nil {
 		return nil, err
 	}
-	return &isolationv1.FlushDiskResponse{}, firecracker.Check()
+	return &isolationv1.FlushDiskResponse{DiskMark: mark(s.disk().Path), Ordered: true}, firecracker.Check()
 }
 
 func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (*isolationv1.DestroyResponse, error) {

@@ -63,5 +63,8 @@ func supplyRestore(s sandbox, req *isolationv1.StartRequest) (map[string]string,
 }
 
 func setUpRestore(ctx context.Context, machine *vmm.Client, req *isolationv1.StartRequest) error {
-	return machine.Load(ctx, vmm.Snapshot{State: jailRestoredState, Memory: jailRestoredMemory}, req.GetNetwork().GetDevice())
+	if err := machine.Load(ctx, vmm.Snapshot{State: jailRestoredState, Memory: jailRestoredMemory}, req.GetNetwork().GetDevice()); err != nil || !req.GetDiskGrown() {
+		return err
+	}
+	return machine.RescanDisk(ctx, jailDisk)
 }

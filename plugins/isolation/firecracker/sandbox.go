@@ -16,6 +16,7 @@ import (
 const (
 	lockFile    = "lock"
 	cgroupsFile = "cgroups.json"
+	diskFile    = "disk.json"
 	// processFile is written before the guest first runs.
 	processFile = "process.json"
 	initrdFile  = "initrd"

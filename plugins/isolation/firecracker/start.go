@@ -46,7 +46,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 		return nil, d.withLastWords(s, err)
 	}
 	handle, err := newHandle(s, firecracker)
-	return &isolationv1.StartResponse{Handle: handle}, err
+	return &isolationv1.StartResponse{Handle: handle, DiskMark: s.disk().FirstMark}, err
 }
 
 func (d *driver) withLastWords(s sandbox, err error) error {
@@ -111,7 +111,7 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 	if err != nil {
 		return outlive.Process{}, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	disk, err := os.Stat(req.GetDiskPath())
+	image, err := os.Stat(req.GetDiskPath())
 	if err != nil {
 		return outlive.Process{}, err
 	}
@@ -122,7 +122,7 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 		sandbox: s, installed: installed, firstUID: d.settings.FirstUID,
 		cgroups: req.GetCgroupDirs(), network: req.GetNetwork(), channel: req.GetChannelPath(),
 		writable:    map[string]string{jailDisk: req.GetDiskPath(), jailState: s.path(stateFile), jailMemory: s.path(memoryFile)},
-		maxFileSize: max(disk.Size(), int64(req.GetResources().GetMemoryBytes())),
+		maxFileSize: max(image.Size(), int64(req.GetResources().GetMemoryBytes())),
 	}
 	shape := newShape(installed, req.GetResources())
 	supply, setUp := d.supplyBoot, d.setUpBoot
@@ -139,6 +139,7 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 	err = errors.Join(err,
 		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
 		outlive.Save(s.path(shapeFile), shape),
+		outlive.Save(s.path(diskFile), disk{Path: req.GetDiskPath(), FirstMark: mark(req.GetDiskPath())}),
 		os.WriteFile(s.path(stateFile), nil, 0o600),
 		os.WriteFile(s.path(memoryFile), nil, 0o600),
 	)

@@ -98,9 +98,11 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return checkpointFailure(err, excerpt(output))
 	}
+	if _, err := s.flushDisk(false); err != nil {
+		return err
+	}
 	shape, err := os.ReadFile(s.path(shapeFile))
 	err = errors.Join(err,
-		s.flushDisk(),
 		os.Link(s.path(guestFile), filepath.Join(dir, guestFile)),
 		os.WriteFile(filepath.Join(dir, shapeFile), shape, 0o640),
 	)

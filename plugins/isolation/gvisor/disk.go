@@ -15,7 +15,7 @@ import (
 )
 
 var ext4Options = []string{
-	// A flush would fsync the whole image, and durability is the snapshots' job.
+	// A barrier would fsync the whole image, and durability is the snapshots' job.
 	// Setting the loop device to `write through` does the same, but stays with
 	// the device and would endanger its next user.
 	"nobarrier",
@@ -123,29 +123,6 @@ func mountExt4(loop *os.File) (*os.File, error) {
 		return nil, os.NewSyscallError("fsmount", err)
 	}
 	return os.NewFile(uintptr(mount), loop.Name()), nil
-}
-
-func (s sandbox) flushDisk() error {
-	loop, err := s.openLoop()
-	if err != nil {
-		return err
-	}
-	defer loop.Close()
-	mount, err := mountExt4(loop)
-	if err != nil {
-		return err
-	}
-	defer mount.Close()
-	root, err := unix.Openat(int(mount.Fd()), ".", unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("open the disk's root", err)
-	}
-	defer unix.Close(root)
-	err = unix.Syncfs(root)
-	if errors.Is(err, unix.EROFS) || errors.Is(err, unix.EIO) {
-		return status.Errorf(codes.DataLoss, "the sandbox's filesystem has failed: %v", err)
-	}
-	return os.NewSyscallError("flush the disk", err)
 }
 
 // awaitDiskRelease waits for the unmount that follows the last process's end.

@@ -96,7 +96,8 @@ func (d *driver) FlushDisk(_ context.Context, req *isolationv1.FlushDiskRequest)
 	if err != nil {
 		return nil, err
 	}
-	return &isolationv1.FlushDiskResponse{}, s.flushDisk()
+	mark, err := s.flushDisk(req.GetKeepOrder())
+	return &isolationv1.FlushDiskResponse{DiskMark: mark, Ordered: req.GetKeepOrder()}, err
 }
 
 func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (*isolationv1.DestroyResponse, error) {

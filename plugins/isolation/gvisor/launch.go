@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
@@ -89,7 +90,7 @@ func (s sandbox) mountRoot(image string) error {
 			return err
 		}
 	}
-	return coverDev(root)
+	return errors.Join(coverDev(root), outlive.Save(s.path(markFile), diskMark(loop)))
 }
 
 // forceDirectory replaces whatever else a guest has left at a mount point.

@@ -30,8 +30,9 @@ var sandboxFlags = []string{
 	"--allow-suid",
 	// As on Linux, nothing in the guest can kill its PID 1.
 	"--signal-unkillable-policy=linux",
-	// A fork must not take over its parent's connections to the gateway.
-	"--allow-live-tcp-migration=false",
+	// Otherwise a restore ends connections to the gateway as if in good order, and a
+	// part passes for the whole. The node has them reset.
+	"--allow-live-tcp-migration=true",
 	// The shape is checked instead, so that a later driver can change the spec.
 	"--restore-spec-validation=ignore",
 	// The default engine holds five copies of each deleted file that it saves.

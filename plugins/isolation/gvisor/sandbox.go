@@ -16,17 +16,19 @@ import (
 
 // The files of a sandbox's directory, which is also runsc's bundle and root.
 const (
-	lockFile    = "lock"
-	cgroupsFile = "cgroups.json"
-	loopFile    = "loop.json"
-	shapeFile   = "shape.json"
-	specFile    = "config.json"
-	pidFile     = "pid"
-	pauseFile   = "pause"
-	panicFile   = "panic.log"
-	meminfoFile = "meminfo"
-	guestFile   = "guest"
-	rootDir     = "root"
+	lockFile     = "lock"
+	cgroupsFile  = "cgroups.json"
+	loopFile     = "loop.json"
+	markFile     = "mark.json"
+	barriersFile = "barriers.json"
+	shapeFile    = "shape.json"
+	specFile     = "config.json"
+	pidFile      = "pid"
+	pauseFile    = "pause"
+	panicFile    = "panic.log"
+	meminfoFile  = "meminfo"
+	guestFile    = "guest"
+	rootDir      = "root"
 )
 
 var validID = regexp.MustCompile(`^[a-z0-9]{20}$`)

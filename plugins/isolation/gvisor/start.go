@@ -48,8 +48,12 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if err != nil {
 		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox ended as it started (%v): %s", err, d.consoles.lastWords(s))
 	}
-	handle, err := newHandle(s, sentry)
-	return &isolationv1.StartResponse{Handle: handle}, err
+	started := &isolationv1.StartResponse{}
+	if _, err := outlive.Load(s.path(markFile), &started.DiskMark); err != nil {
+		return nil, err
+	}
+	started.Handle, err = newHandle(s, sentry)
+	return started, err
 }
 
 func checkStart(req *isolationv1.StartRequest) error {

@@ -87,6 +87,13 @@ func (c *Client) Load(ctx context.Context, from Snapshot, tap string) error {
 	})
 }
 
+// RescanDisk tells the guest of a loaded machine how large its disk is now.
+func (c *Client) RescanDisk(ctx context.Context, path string) error {
+	_, err := c.api.PatchGuestDriveByID(operations.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(diskID).
+		WithBody(&models.PartialDrive{DriveID: new(diskID), PathOnHost: path}))
+	return err
+}
+
 // Save snapshots a paused machine. With onlyDirty it writes just the pages that
 // have changed since the boot, Load or Save, over what the memory file holds.
 func (c *Client) Save(ctx context.Context, to Snapshot, onlyDirty bool) error {

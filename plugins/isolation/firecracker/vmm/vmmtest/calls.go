@@ -18,6 +18,7 @@ var calls = map[string]rule{
 		"drive_id!": is[string], "is_root_device!": is[bool], "path_on_host!": is[string], "is_read_only!": is[bool],
 		"cache_type": oneOf("Unsafe", "Writeback"), "io_engine": oneOf("Sync", "Async"),
 	}),
+	"PATCH /drives/":           object(fields{"drive_id!": is[string], "path_on_host": is[string]}),
 	"PUT /network-interfaces/": object(fields{"iface_id!": is[string], "host_dev_name!": is[string], "guest_mac": is[string]}),
 	"PUT /vsock":               object(fields{"guest_cid!": integer(3, math.MaxUint32), "uds_path!": is[string]}),
 	"PUT /balloon": object(fields{
@@ -36,7 +37,7 @@ var calls = map[string]rule{
 }
 
 // idFields names the field that repeats the end of a call's path.
-var idFields = map[string]string{"PUT /drives/": "drive_id", "PUT /network-interfaces/": "iface_id"}
+var idFields = map[string]string{"PUT /drives/": "drive_id", "PATCH /drives/": "drive_id", "PUT /network-interfaces/": "iface_id"}
 
 type (
 	rule   func(value any) error

@@ -91,7 +91,7 @@ func (s *Server) accept(r *http.Request) error {
 }
 
 func (s *Server) step(call string, body map[string]any) error {
-	if afterStart := call == "PATCH /vm" || call == "PUT /snapshot/create"; afterStart == (s.state == vmm.NotStarted) {
+	if afterStart := call == "PATCH /vm" || call == "PATCH /drives/" || call == "PUT /snapshot/create"; afterStart == (s.state == vmm.NotStarted) {
 		return fmt.Errorf("%s is not allowed in the state %q", call, s.state)
 	}
 	switch call {
