@@ -125,7 +125,12 @@ func serve(ctx context.Context, settings config.Config, host *sandbox.Host, adop
 	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(), listener) })
 	group.Go(func() error { warm.Run(ctx); return nil })
 	group.Go(func() error { api.GuardSpace(ctx); return nil })
-	group.Go(func() error { api.Report(ctx, nodev1.NewFleetServiceClient(scheduler), templates); return nil })
+	group.Go(func() error { api.ReclaimSpace(ctx); return nil })
+	group.Go(func() error { source.Evict(ctx); return nil })
+	group.Go(func() error {
+		api.Report(ctx, nodev1.NewFleetServiceClient(scheduler), templates, settings.Snapshotter.Storage.Name == "local")
+		return nil
+	})
 	for _, template := range templates {
 		// Stored ahead, so that the first suspend does not wait for it.
 		group.Go(func() error {

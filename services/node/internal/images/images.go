@@ -4,7 +4,9 @@ package images
 
 import (
 	"context"
+	"fmt"
 	"path"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -27,36 +29,59 @@ type Images struct {
 
 	// transfers makes concurrent callers share one transfer of an image.
 	transfers singleflight.Group
+
+	mu sync.Mutex
+	// users counts, by image, those who need it to stay on the node.
+	users map[volume.Image]int
 }
 
 // Template returns a template's image, fetching it if the node lacks it.
 func (i *Images) Template(ctx context.Context, digest string) (volume.Image, error) {
-	return i.fetch(ctx, i.template(digest))
+	if image := i.Volume.Template(digest); image.Exists() {
+		return image, nil
+	}
+	return i.Volume.Template(digest), i.fetch(ctx, i.template(digest), nil, func() {})
 }
 
-// Snapshot returns a snapshot's image, fetching it if the node lacks it.
-func (i *Images) Snapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string) (volume.Image, error) {
-	image, err := i.fetch(ctx, i.snapshot(ref), i.template(templateDigest))
-	return image, rpc.Wrap(err, "fetch snapshot "+ref.GetSnapshotId())
+// UseSnapshot lends use a snapshot's image and description, fetching it if the node lacks it.
+func (i *Images) UseSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string, use func(volume.Image, *nodev1.SnapshotInfo) error) error {
+	image := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
+	defer i.keep(image)()
+	if image.Exists() {
+		_ = i.Volume.TouchCopy(ref.GetSessionId(), ref.GetSnapshotId()) // It need not be one.
+	} else if err := i.fetch(ctx, i.snapshot(ref), append(i.neighbours(ref), i.template(templateDigest)), func() { i.markCopy(ref) }); err != nil {
+		return rpc.Wrap(err, "fetch snapshot "+ref.GetSnapshotId())
+	}
+	info, err := image.Info()
+	if err != nil {
+		return err
+	}
+	return use(image, info)
 }
 
 // StoreTemplate uploads a template, whose content snapshots then need not send.
 func (i *Images) StoreTemplate(ctx context.Context, digest string) error {
-	return i.store(ctx, i.template(digest))
+	return i.store(ctx, &snapshotterv1.StoreRequest{Image: i.template(digest)})
 }
 
 // StoreSnapshot uploads a snapshot that is on the node.
-func (i *Images) StoreSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, relatives []*nodev1.SnapshotRef) error {
+func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotRequest) error {
+	ref := req.GetSnapshot()
 	image := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
+	defer i.keep(image)()
 	if !image.Exists() {
+		// An earlier call, whose answer was lost, may have let it be dropped.
+		if stored, err := i.Snapshotter.Has(ctx, &snapshotterv1.HasRequest{Ref: i.snapshot(ref).GetRef()}); err != nil || stored.GetStored() {
+			return err
+		}
 		return status.Errorf(codes.NotFound, "snapshot %s is not on its node", ref.GetSnapshotId())
 	}
 	info, err := image.Info()
 	if err != nil {
 		return err
 	}
-	var local []*snapshotterv1.LocalImage
-	for _, relative := range relatives {
+	local := i.neighbours(ref)
+	for _, relative := range req.GetRelatives() {
 		local = append(local, i.snapshot(relative))
 	}
 	if digest := info.GetTemplateDigest(); i.Volume.Template(digest).Exists() {
@@ -65,10 +90,13 @@ func (i *Images) StoreSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, rel
 		}
 		local = append(local, i.template(digest))
 	}
-	err = i.store(ctx, i.snapshot(ref), local...)
+	err = i.store(ctx, &snapshotterv1.StoreRequest{Image: i.snapshot(ref), Relatives: local, Background: req.GetBackground()})
 	if !image.Exists() {
 		// It was deleted meanwhile, perhaps before its manifest landed.
 		return i.DeleteSnapshots(ctx, ref)
+	}
+	if err == nil {
+		i.markCopy(ref)
 	}
 	return err
 }
@@ -96,27 +124,30 @@ func (i *Images) snapshot(ref *nodev1.SnapshotRef) *snapshotterv1.LocalImage {
 	}
 }
 
-func (i *Images) store(ctx context.Context, image *snapshotterv1.LocalImage, relatives ...*snapshotterv1.LocalImage) error {
-	return i.transfer(ctx, "store "+image.GetDir(), func(ctx context.Context) error {
-		_, err := i.Snapshotter.Store(ctx, &snapshotterv1.StoreRequest{Image: image, Relatives: relatives})
+func (i *Images) store(ctx context.Context, req *snapshotterv1.StoreRequest) error {
+	// A caller who waits must not wait on a background upload of the same image.
+	return i.transfer(ctx, fmt.Sprint("store ", req.GetImage().GetDir(), req.GetBackground()), func(ctx context.Context) error {
+		_, err := i.Snapshotter.Store(ctx, req)
 		return err
 	})
 }
 
-func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives ...*snapshotterv1.LocalImage) (volume.Image, error) {
+// fetch calls arrived once the image is there, even if its caller has given up.
+func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives []*snapshotterv1.LocalImage, arrived func()) error {
 	target := volume.Image(image.GetDir())
-	if target.Exists() {
-		return target, nil
-	}
-	return target, i.transfer(ctx, "fetch "+image.GetDir(), func(ctx context.Context) error {
+	return i.transfer(ctx, "fetch "+image.GetDir(), func(ctx context.Context) error {
 		if target.Exists() {
 			return nil
 		}
-		return i.Volume.Build(target, func(staged volume.Image) error {
+		err := i.Volume.Build(target, func(staged volume.Image) error {
 			into := &snapshotterv1.LocalImage{Ref: image.GetRef(), Dir: string(staged)}
 			_, err := i.Snapshotter.Fetch(ctx, &snapshotterv1.FetchRequest{Image: into, Relatives: relatives})
 			return err
 		})
+		if err == nil {
+			arrived()
+		}
+		return err
 	})
 }
 

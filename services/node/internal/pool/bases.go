@@ -67,7 +67,7 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 		return err
 	}
 	return p.host.Volume.Scratch(func(sized volume.Image) error {
-		if err := volume.Clone(template.Disk(), sized.Disk()); err != nil {
+		if err := template.CloneDisk(sized); err != nil {
 			return err
 		}
 		if err := sized.Resize(ctx, shape.DiskBytes); err != nil {

@@ -2,10 +2,12 @@ package sandbox
 
 import (
 	"context"
+	"crypto/rand"
 	"os"
+	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
@@ -40,37 +42,61 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 			s.flush()
 		}
 		info.Time = timestamppb.Now()
-		if err := capture(staged, state); err != nil {
+		if err := capture(staged, info, state); err != nil {
 			return err
 		}
 		return staged.WriteInfo(info)
 	})
-	if status.Code(err) == codes.DataLoss {
-		// It could never be snapshotted again. Once it has ended, its disk can be.
-		go s.end("the sandbox was stopped because its filesystem failed, as happens when the node's data disk refuses a write")
+	if err != nil {
+		return nil, s.explain(err)
 	}
-	return info, s.explain(err)
+	s.changes.inSnapshot = info.GetDiskId()
+	if full {
+		s.changes.inFullSnapshot = info.GetDiskId()
+		s.noteFullSnapshot(info.GetPause().AsDuration())
+	}
+	return info, nil
 }
 
-func (s *Sandbox) captureDisk(staged volume.Image, state nodev1.SandboxState) error {
-	if state != ended {
-		if _, err := s.host.Driver.FlushDisk(s.life, &isolationv1.FlushDiskRequest{Handle: s.record.GetHandle()}); err != nil {
-			return err
-		}
+func (s *Sandbox) captureDisk(staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+	take := s.files().SnapshotDisk
+	if state == ended {
+		return take(staged)
 	}
-	return volume.Clone(s.host.Volume.SandboxDisk(s.id), staged.Disk())
+	var ordered bool
+	if info.DiskId, ordered, err = s.flushDisk(state == running); err != nil {
+		return err
+	}
+	if state != running {
+		return take(staged)
+	}
+	if !ordered {
+		take = s.files().CloneDisk
+	}
+	err = take(staged)
+	// A write since the flush may be in it or not, and then it is like no other.
+	if after, _, _ := s.flushDisk(false); after != info.GetDiskId() {
+		info.DiskId = rand.Text()
+	}
+	return err
 }
 
 // captureFull takes memory and disk in one pause. Syncing them comes after it.
-func (s *Sandbox) captureFull(staged volume.Image, state nodev1.SandboxState) error {
+func (s *Sandbox) captureFull(staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
 	if err := os.Mkdir(staged.Memory(), 0o750); err != nil {
 		return err
 	}
 	if state == running {
+		// What is written now does not lengthen the pause.
+		if _, _, err := s.flushDisk(false); err != nil {
+			return err
+		}
+		began := time.Now()
 		defer func() {
 			if thawErr := s.thaw(); thawErr != nil {
 				s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), "it could not be resumed after a snapshot: "+status.Convert(thawErr).Message()))
 			}
+			info.Pause = durationpb.New(time.Since(began))
 		}()
 	}
 	if err := s.freeze(); err != nil {
@@ -80,7 +106,11 @@ func (s *Sandbox) captureFull(staged volume.Image, state nodev1.SandboxState) er
 	s.channel.Drop()
 	request := &isolationv1.CheckpointRequest{Handle: s.record.GetHandle(), CheckpointDir: staged.Memory()}
 	if _, err := s.host.Driver.Checkpoint(s.life, request); err != nil {
+		s.endIfBroken(err)
 		return err
 	}
-	return volume.Clone(s.host.Volume.SandboxDisk(s.id), staged.Disk())
+	if info.DiskId, _, err = s.flushDisk(false); err != nil {
+		return err
+	}
+	return s.files().SnapshotDisk(staged)
 }

@@ -1,16 +1,21 @@
 package sandbox
 
 import (
+	"bufio"
 	"context"
 	"log/slog"
 	"net"
+	"net/netip"
 	"strings"
 	"time"
 
+	"github.com/coppice/coppice/internal/guestnet"
 	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/wire"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 const (
@@ -18,13 +23,13 @@ const (
 	reattachDelay  = 200 * time.Millisecond
 )
 
-// Configure changes what the sandbox may reach, unless it has newer rules.
-func (s *Sandbox) Configure(rules *gatewayv1.Rules) error {
+// Configure changes the sandbox's rules and schedule, unless it has newer rules.
+func (s *Sandbox) Configure(rules *gatewayv1.Rules, schedule *coppicev1.SnapshotSchedule) error {
 	s.attaching.Lock()
 	defer s.attaching.Unlock()
 	s.mu.Lock()
 	if rules.GetRevision() > s.record.GetRules().GetRevision() {
-		s.setRules(rules)
+		s.setRules(rules, schedule)
 	}
 	rules, err := s.record.GetRules(), s.save()
 	s.mu.Unlock()
@@ -40,8 +45,8 @@ func (s *Sandbox) Configure(rules *gatewayv1.Rules) error {
 	return s.explain(err)
 }
 
-func (s *Sandbox) setRules(rules *gatewayv1.Rules) {
-	s.record.Rules, s.record.Sandbox.RulesRevision = rules, rules.GetRevision()
+func (s *Sandbox) setRules(rules *gatewayv1.Rules, schedule *coppicev1.SnapshotSchedule) {
+	s.record.Rules, s.record.Sandbox.RulesRevision, s.record.Sandbox.Schedule = rules, rules.GetRevision(), schedule
 }
 
 func (s *Sandbox) openWire() (err error) {
@@ -62,8 +67,36 @@ func (s *Sandbox) keepAttached() {
 			continue
 		}
 		warned = false
-		_, _ = conn.Read(make([]byte, 1))
+		s.followRequests(conn)
 		conn.Close()
+	}
+}
+
+// followRequests hears when the guest has requests in flight, until the attachment ends.
+func (s *Sandbox) followRequests(attachment net.Conn) {
+	defer s.note(func(a *activity) { a.setRequesting(false) })
+	for states := bufio.NewReaderSize(attachment, 0); ; {
+		state, err := states.ReadByte()
+		if err != nil {
+			return
+		}
+		s.note(func(a *activity) { a.setRequesting(state == wire.Busy) })
+	}
+}
+
+// resetConnections ends the connections that the guest's memory has from another sandbox.
+func (s *Sandbox) resetConnections(listed []*guestv1.Connection) {
+	var connections []wire.Connection
+	for _, one := range listed[:min(len(listed), guestnet.MaxConnections)] {
+		if remote, err := netip.ParseAddrPort(one.GetRemote()); err == nil && remote.Addr().Is4() {
+			connections = append(connections, wire.Connection{GuestPort: uint16(one.GetLocalPort()), Remote: remote})
+		}
+	}
+	if len(connections) == 0 {
+		return
+	}
+	if err := wire.ResetOrphans(s.life, netslot.GatewayNamespace(s.host.runDir(s.id)), connections); s.life.Err() == nil {
+		s.tolerate("reset its broken connections", err)
 	}
 }
 

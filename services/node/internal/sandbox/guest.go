@@ -26,11 +26,12 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	env := map[string]string{}
 	maps.Copy(env, req.GetTemplate().GetEnv())
 	maps.Copy(env, req.GetEnv())
-	err := s.bindGuest(ctx, &guestv1.BindRequest{
-		SessionId: req.GetRef().GetSessionId(),
-		Env:       env,
-		User:      req.GetTemplate().GetUser(),
-		Workdir:   req.GetTemplate().GetWorkdir(),
+	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
+		SessionId:      req.GetRef().GetSessionId(),
+		Env:            env,
+		User:           req.GetTemplate().GetUser(),
+		Workdir:        req.GetTemplate().GetWorkdir(),
+		GrownDiskBytes: s.grownDisk,
 	})
 	if err != nil {
 		return err
@@ -39,7 +40,9 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.record.Sandbox.Ref = req.GetRef()
-	s.setRules(req.GetRules())
+	s.setRules(req.GetRules(), req.GetSchedule())
+	s.activity.bind(bound.GetAlone())
+	go s.resetConnections(bound.GetConnections())
 	// Nobody waits for this: the guest's first connections wait in the sockets.
 	go s.keepAttached()
 	return s.explain(s.save())
@@ -48,7 +51,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 // Rehearse binds the guest to nobody and has it run a command. Both are several
 // times slower the first time, and no caller waits for them now.
 func (s *Sandbox) Rehearse(ctx context.Context) error {
-	if err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
+	if _, err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
 		return err
 	}
 	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
@@ -57,17 +60,18 @@ func (s *Sandbox) Rehearse(ctx context.Context) error {
 	})
 }
 
-func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (err error) {
+func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (bound *guestv1.BindResponse, err error) {
 	if req.AuthorityPem, err = s.host.Authority(ctx); err != nil {
-		return err
+		return nil, err
 	}
 	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.MemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
 	rand.Read(req.Entropy)
-	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
 		req.Time = timestamppb.Now()
-		_, err := guest.Bind(ctx, req)
+		bound, err = guest.Bind(ctx, req)
 		return err
 	})
+	return bound, err
 }
 
 func (s *Sandbox) setClock(ctx context.Context) error {
@@ -80,10 +84,14 @@ func (s *Sandbox) setClock(ctx context.Context) error {
 // flush asks the guest to write out its caches. One that will not only gets a
 // disk as after a power cut: it cannot hold up its own suspend or snapshot.
 func (s *Sandbox) flush() {
-	s.tolerate("flush the guest", s.control(s.life, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
-		_, err := guest.Flush(ctx, &guestv1.FlushRequest{})
+	var flushed *guestv1.FlushResponse
+	var calls uint64
+	s.note(func(a *activity) { calls = a.callsEnded })
+	s.tolerate("flush the guest", s.control(s.life, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
+		flushed, err = guest.Flush(ctx, &guestv1.FlushRequest{})
 		return err
 	}))
+	s.note(func(a *activity) { a.flushed(flushed.GetAlone() && calls == a.callsEnded) })
 }
 
 // control makes one of the node's own calls to the guest, within the time limit.
@@ -91,6 +99,8 @@ func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv
 	ctx, cancel := context.WithTimeout(ctx, s.host.Config.GuestTimeout)
 	defer cancel()
 	defer context.AfterFunc(s.life, cancel)()
+	s.note(func(a *activity) { a.cpu.excuse() })
+	defer s.note(func(a *activity) { a.cpu.resume() })
 
 	err := s.channel.Call(ctx, func(ctx context.Context, conn *grpc.ClientConn) error {
 		return call(ctx, guestv1.NewControlServiceClient(conn))
@@ -105,12 +115,16 @@ func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv
 // if the sandbox is not running, or stops running meanwhile.
 func (s *Sandbox) Relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
 	s.mu.Lock()
-	calls := s.calls
+	calls, admitted := s.calls, s.calls.Err() == nil
+	if admitted {
+		s.activity.beginCall()
+	}
 	s.mu.Unlock()
 	notRunning := status.Error(codes.Unavailable, "the sandbox is not running")
-	if calls.Err() != nil {
+	if !admitted {
 		return notRunning
 	}
+	defer s.note((*activity).endCall)
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(calls, cancel)()

@@ -58,6 +58,8 @@ type Spec struct {
 	WithMemory bool
 	// GuestKernel says that a guest's kernel has written that disk.
 	GuestKernel bool
+	// DiskID is the id of that disk, if it is a snapshot's.
+	DiskID string
 }
 
 // Launch starts a sandbox that is nobody's yet, and waits for its guest daemon.
@@ -82,7 +84,7 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	}
 	request := &isolationv1.StartRequest{
 		SandboxId:   s.id,
-		DiskPath:    h.Volume.SandboxDisk(s.id),
+		DiskPath:    s.files().Disk(),
 		Resources:   &isolationv1.Resources{Cpus: spec.Size.GetCpus(), MemoryBytes: spec.Size.GetMemoryBytes()},
 		GuestPath:   h.Config.GuestPath,
 		ChannelPath: h.channelPath(s.id),
@@ -92,7 +94,10 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	}
 
 	var parts errgroup.Group
-	parts.Go(func() error { return h.Volume.CreateSandbox(s.id, spec.From) })
+	parts.Go(func() (err error) {
+		request.DiskGrown, err = s.makeDisk(ctx, spec.From)
+		return err
+	})
 	parts.Go(func() (err error) {
 		request.Network, err = netslot.Create(h.runDir(s.id), h.Driver.GetNetworkDevice())
 		return err
@@ -111,7 +116,7 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	parts.Go(s.openWire)
 	parts.Go(func() error {
 		started, err := h.Driver.Start(ctx, request)
-		s.record.Handle = started.GetHandle()
+		s.record.Handle, s.changes = started.GetHandle(), startingFrom(spec, started.GetDiskMark())
 		return err
 	})
 	if err := parts.Wait(); err != nil {
@@ -120,6 +125,25 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	go s.watch()
 	return s.setClock(ctx)
 }
+
+// makeDisk clones a disk, and reports whether it had to grow to the sandbox's size.
+func (s *Sandbox) makeDisk(ctx context.Context, from volume.Image) (grown bool, err error) {
+	if err := s.host.Volume.CreateSandbox(s.id, from); err != nil {
+		return false, err
+	}
+	size := s.record.GetSize().GetDiskBytes()
+	if grown, err = s.files().Enlarge(size); !grown || err != nil {
+		return false, err
+	}
+	if s.record.GetGuestKernel() {
+		// Only the guest may touch its filesystem.
+		s.grownDisk = size
+		return true, nil
+	}
+	return true, s.files().Resize(ctx, size)
+}
+
+func (s *Sandbox) files() volume.Image { return s.host.Volume.Sandbox(s.id) }
 
 // limits leaves headroom over what the guest is told, so that the guest daemon
 // ends a greedy command before the host's kernel ends the whole sandbox.

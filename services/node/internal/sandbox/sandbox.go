@@ -40,6 +40,10 @@ type Sandbox struct {
 	// busy is held while the sandbox is being changed.
 	busy sync.Mutex
 
+	changes changes
+	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
+	grownDisk uint64
+
 	// attaching guards the sandbox's sockets and their connection to the gateway,
 	// and is held while its rules change.
 	attaching  sync.Mutex
@@ -51,6 +55,7 @@ type Sandbox struct {
 	// calls ends when the sandbox stops running, and with it the calls to its guest.
 	calls    context.Context
 	endCalls context.CancelFunc
+	activity activity
 }
 
 var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")
@@ -65,40 +70,60 @@ func (h *Host) newSandbox(id string, r *recordv1.Sandbox) *Sandbox {
 	if r.GetSandbox().GetState() != running {
 		s.endCalls()
 	}
+	s.activity.cpu.read = func() (time.Duration, error) { return h.Cgroups.Group(id).CPUTime() }
+	s.activity.stir()
 	return s
 }
 
-// Status says whose the sandbox is, and what state it is in.
+// Status says whose the sandbox is, what state it is in, and what it is doing.
 func (s *Sandbox) Status() *nodev1.Sandbox {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return proto.CloneOf(s.record.GetSandbox())
+	found := proto.CloneOf(s.record.GetSandbox())
+	if found.GetState() == running {
+		found.Activity = s.activity.describe(found.GetSchedule())
+	}
+	return found
 }
 
 // MemoryBytes is the memory that the guest was promised.
 func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
 
-// DiskUsage is how much of its sparse disk the guest has filled.
-func (s *Sandbox) DiskUsage() uint64 {
+// DiskUsage is how much of its sparse disk the guest has filled, and when it last wrote.
+func (s *Sandbox) DiskUsage() (bytes uint64, written time.Time) {
 	const blockSize = 512
 	var stat syscall.Stat_t
-	_ = syscall.Stat(s.host.Volume.SandboxDisk(s.id), &stat)
-	return uint64(stat.Blocks) * blockSize
+	_ = syscall.Stat(s.files().Disk(), &stat)
+	return uint64(stat.Blocks) * blockSize, time.Unix(stat.Mtim.Unix())
 }
 
 // Pause flushes and freezes the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Pause(step uint64) error {
+func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(step, 0) }
+
+// PauseIfIdle is Pause, but lets a sandbox run on that has been idle for less
+// than idleFor. A call that arrives meanwhile either keeps it running, or finds
+// it paused.
+func (s *Sandbox) PauseIfIdle(step uint64, idleFor time.Duration) error {
 	return s.change(step, func() error {
 		if s.Status().GetState() == running {
 			s.flush()
 		}
 		// Recorded first: a node that dies here must not thaw the sandbox when
 		// it adopts it, as a suspend may be counting on the pause.
-		if err := s.setState(paused, step, ""); err != nil {
+		if err := s.recordPause(step, idleFor); err != nil {
 			return err
 		}
 		return s.freeze()
 	})
+}
+
+func (s *Sandbox) recordPause(step uint64, idleFor time.Duration) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < idleFor {
+		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", idleFor)
+	}
+	return s.setStateLocked(paused, step, "")
 }
 
 // Hold freezes a running sandbox on the node's own account, and reports whether it
@@ -108,7 +133,11 @@ func (s *Sandbox) Hold(reason string) bool {
 		return false
 	}
 	defer s.busy.Unlock()
-	if s.Status().GetState() != running || s.freeze() != nil {
+	if s.Status().GetState() != running {
+		return false
+	}
+	if s.freeze() != nil {
+		s.note((*activity).thaw)
 		return false
 	}
 	s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), reason))
@@ -149,6 +178,7 @@ func (s *Sandbox) explain(err error) error {
 }
 
 func (s *Sandbox) freeze() error {
+	s.note((*activity).freeze)
 	_, err := s.host.Driver.Pause(s.life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
 	return err
 }
@@ -157,6 +187,7 @@ func (s *Sandbox) thaw() error {
 	if _, err := s.host.Driver.Resume(s.life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
 		return err
 	}
+	s.note((*activity).thaw)
 	// Only a guest with a kernel of its own has a clock of its own.
 	if s.host.Driver.GetGuestKernel() {
 		s.tolerate("set the clock", s.setClock(s.life))
@@ -167,11 +198,16 @@ func (s *Sandbox) thaw() error {
 func (s *Sandbox) setState(state nodev1.SandboxState, step uint64, reason string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.setStateLocked(state, step, reason)
+}
+
+func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason string) error {
 	s.record.Sandbox.State, s.record.Sandbox.Reason, s.record.Step = state, reason, step
 	if state != running {
 		s.endCalls()
 	} else if s.calls.Err() != nil {
 		s.calls, s.endCalls = context.WithCancel(s.life)
+		s.activity.stir()
 	}
 	return s.save()
 }

@@ -15,13 +15,22 @@ func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*
 	return &nodev1.GetSandboxResponse{Sandbox: found.Status()}, nil
 }
 
+// ListSandboxes implements nodev1.SandboxServiceServer.
+func (s *Server) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest) (*nodev1.ListSandboxesResponse, error) {
+	list := &nodev1.ListSandboxesResponse{Starting: s.roster.starting()}
+	for _, one := range s.roster.all() {
+		list.Sandboxes = append(list.Sandboxes, one.Status())
+	}
+	return list, nil
+}
+
 // ConfigureSandbox implements nodev1.SandboxServiceServer.
 func (s *Server) ConfigureSandbox(_ context.Context, req *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
 	found, err := s.roster.find(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	return &nodev1.ConfigureSandboxResponse{}, found.Configure(req.GetRules())
+	return &nodev1.ConfigureSandboxResponse{}, found.Configure(req.GetRules(), req.GetSchedule())
 }
 
 // PauseSandbox implements nodev1.SandboxServiceServer.
@@ -30,7 +39,7 @@ func (s *Server) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest
 	if err != nil {
 		return nil, err
 	}
-	return &nodev1.PauseSandboxResponse{}, found.Pause(req.GetStep())
+	return &nodev1.PauseSandboxResponse{}, found.PauseIfIdle(req.GetStep(), req.GetIfIdleFor().AsDuration())
 }
 
 // ResumeSandbox implements nodev1.SandboxServiceServer.

@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/viewer"
 )
 
 var workMethods = "/" + guestv1.WorkService_ServiceDesc.ServiceName + "/"
@@ -24,13 +25,9 @@ var workMethods = "/" + guestv1.WorkService_ServiceDesc.ServiceName + "/"
 // stay bytes here, so the root service parses nothing of what a guest answers.
 func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(caller)
-	sessionID, generation, ok := rpc.Addressee(caller.Context())
-	if !ok || !strings.HasPrefix(method, workMethods) {
-		return status.Errorf(codes.Unimplemented, "unknown method %s", method)
-	}
-	found, err := s.roster.findNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
+	found, err := s.addressee(caller.Context(), method)
 	if err != nil {
-		return status.Error(codes.Unavailable, status.Convert(err).Message())
+		return err
 	}
 	return found.Relay(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
 		// Every method of the service takes one request.
@@ -47,6 +44,22 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 		}
 		return err
 	})
+}
+
+// addressee finds the session's sandbox, or the viewer, that a call is for.
+func (s *Server) addressee(ctx context.Context, method string) (viewer.Sandbox, error) {
+	if organisation, snapshotID, ok := rpc.Viewed(ctx); ok && viewer.Answers(method) {
+		return s.viewers.Find(organisation, snapshotID)
+	}
+	sessionID, generation, ok := rpc.Addressee(ctx)
+	if !ok || !strings.HasPrefix(method, workMethods) {
+		return nil, status.Errorf(codes.Unimplemented, "unknown method %s", method)
+	}
+	found, err := s.roster.findNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
+	if err != nil {
+		return nil, status.Error(codes.Unavailable, status.Convert(err).Message())
+	}
+	return found, nil
 }
 
 func pass(from interface{ RecvMsg(any) error }, to interface{ SendMsg(any) error }) error {

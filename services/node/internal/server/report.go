@@ -18,10 +18,10 @@ const (
 )
 
 // Report tells the schedulers about the node until ctx ends.
-func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient, templates map[string]*nodev1.Template) {
+func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient, templates map[string]*nodev1.Template, storesLocally bool) {
 	for ctx.Err() == nil {
 		request := s.report()
-		request.Templates = templates
+		request.Templates, request.Status.StoresLocally = templates, storesLocally
 		call, cancel := context.WithTimeout(ctx, reportTimeout)
 		if _, err := fleet.Report(call, request, grpc.WaitForReady(true)); err != nil && ctx.Err() == nil {
 			slog.Warn("could not report to the scheduler", "error", err)
@@ -53,12 +53,13 @@ func (s *Server) report() *nodev1.ReportRequest {
 		PoolHits:        warm.Hits,
 		PoolMisses:      warm.Misses,
 	}
-	_, node.FreeDiskBytes, _ = s.host.Volume.Space()
+	space, _ := s.host.Volume.Space()
+	node.FreeDiskBytes = space.Free
 	if err := s.host.Volume.Admit(); err != nil {
 		node.Problem = status.Convert(err).Message()
 	}
 	return &nodev1.ReportRequest{
-		Status:    &nodev1.NodeStatus{Node: node, Address: s.host.Config.Listen, MountsDisk: driver.Host.MountsDisk},
+		Status:    &nodev1.NodeStatus{Node: node, Address: s.host.Config.Listen, MountsDisk: driver.Host.MountsDisk, Pressure: pressureOn(space)},
 		Sandboxes: sandboxes,
 	}
 }

@@ -161,6 +161,20 @@ func (r *roster) all() []*sandbox.Sandbox {
 	return all
 }
 
+// starting counts the sandboxes that are on their way.
+func (r *roster) starting() (count uint32) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, t := range r.sessions {
+		for _, b := range t.berths {
+			if b.started() == nil {
+				count++
+			}
+		}
+	}
+	return count
+}
+
 // started returns the berth's sandbox, or nil if there is none yet.
 func (b *berth) started() *sandbox.Sandbox {
 	if b == nil {

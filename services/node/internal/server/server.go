@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/compat"
 	"github.com/coppice/coppice/internal/rpc"
@@ -15,6 +16,8 @@ import (
 	"github.com/coppice/coppice/services/node/internal/images"
 	"github.com/coppice/coppice/services/node/internal/pool"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
+	"github.com/coppice/coppice/services/node/internal/viewer"
+	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
 // Server implements nodev1.SandboxServiceServer.
@@ -23,6 +26,7 @@ type Server struct {
 	host     *sandbox.Host
 	pool     *pool.Pool
 	images   *images.Images
+	viewers  *viewer.Viewers
 	roster   roster
 	capacity *coppicev1.Size
 }
@@ -33,11 +37,11 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 	if err := unix.Sysinfo(&system); err != nil {
 		return nil, err
 	}
-	disk, _, err := host.Volume.Space()
+	space, err := host.Volume.Space()
 	s := &Server{
-		host: host, pool: warm, images: source,
+		host: host, pool: warm, images: source, viewers: viewer.New(viewer.BootOn(host, source)),
 		roster:   roster{sessions: map[string]*tenant{}},
-		capacity: &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: system.Totalram * uint64(system.Unit), DiskBytes: disk},
+		capacity: &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: system.Totalram * uint64(system.Unit), DiskBytes: space.Size},
 	}
 	for _, one := range adopted {
 		s.roster.adopt(one)
@@ -49,6 +53,7 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 func (s *Server) GRPC() *grpc.Server {
 	server := rpc.NewServer(grpc.ForceServerCodecV2(relayCodec{}), grpc.UnknownServiceHandler(s.relay))
 	nodev1.RegisterSandboxServiceServer(server, s)
+	nodev1.RegisterViewServiceServer(server, viewer.Service{Viewers: s.viewers})
 	return server
 }
 
@@ -83,32 +88,35 @@ func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*s
 		started.Discard()
 		return nil, err
 	}
+	// A create is in a hurry, and has no snapshot to be compared with.
+	if req.GetSnapshot() != nil {
+		started.Settle()
+	}
 	return started, nil
 }
 
-func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
+func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (launched *sandbox.Sandbox, err error) {
 	digest := req.GetTemplate().GetDigest()
 	if req.GetSnapshot() == nil {
 		return s.pool.Take(ctx, pool.ShapeOf(digest, req.GetSize()))
 	}
-	image, err := s.images.Snapshot(ctx, req.GetSnapshot(), digest)
-	if err != nil {
-		return nil, err
-	}
-	info, err := image.Info()
-	if err != nil {
-		return nil, err
-	}
-	if err := compat.Check(info, s.host.Driver.Host, req.GetDiskOnly()); err != nil {
-		return nil, err
-	}
-	return s.host.Launch(ctx, sandbox.Spec{
-		Size:           info.GetSize(),
-		TemplateDigest: digest,
-		From:           image,
-		WithMemory:     len(info.GetCompatibility()) > 0 && !req.GetDiskOnly(),
-		GuestKernel:    info.GetGuestKernel(),
+	err = s.images.UseSnapshot(ctx, req.GetSnapshot(), digest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
+		if err := compat.Check(info, s.host.Driver.Host, req.GetDiskOnly()); err != nil {
+			return err
+		}
+		size := proto.CloneOf(req.GetSize())
+		size.DiskBytes = max(size.GetDiskBytes(), info.GetSize().GetDiskBytes())
+		launched, err = s.host.Launch(ctx, sandbox.Spec{
+			Size:           size,
+			TemplateDigest: digest,
+			From:           image,
+			WithMemory:     len(info.GetCompatibility()) > 0 && !req.GetDiskOnly(),
+			GuestKernel:    info.GetGuestKernel(),
+			DiskID:         info.GetDiskId(),
+		})
+		return err
 	})
+	return launched, err
 }
 
 // DestroySandbox implements nodev1.SandboxServiceServer.
@@ -124,6 +132,15 @@ func (s *Server) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxReq
 		s.roster.vacate(req.GetRef())
 	}
 	return &nodev1.DestroySandboxResponse{}, nil
+}
+
+// GetChanges implements nodev1.SandboxServiceServer.
+func (s *Server) GetChanges(_ context.Context, req *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return found.Changes()
 }
 
 // TakeSnapshot implements nodev1.SandboxServiceServer.
@@ -145,7 +162,7 @@ func (s *Server) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest
 
 // StoreSnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {
-	return &nodev1.StoreSnapshotResponse{}, s.images.StoreSnapshot(context.WithoutCancel(ctx), req.GetSnapshot(), req.GetRelatives())
+	return &nodev1.StoreSnapshotResponse{}, s.images.StoreSnapshot(context.WithoutCancel(ctx), req)
 }
 
 // DeleteSnapshots implements nodev1.SandboxServiceServer.

@@ -7,19 +7,19 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-const diskFile = "disk.ext4"
+// The disk has a directory to itself, so that this can be a subvolume.
+const diskDir, diskFile = "disk", "disk.ext4"
 
 // Image is the directory of a template, a base or a snapshot.
 type Image string
 
 // Disk is the image's ext4 file.
-func (i Image) Disk() string { return filepath.Join(string(i), diskFile) }
+func (i Image) Disk() string { return filepath.Join(string(i), diskDir, diskFile) }
 
 // Memory is the directory of the driver's checkpoint, in an image that has one.
 func (i Image) Memory() string { return filepath.Join(string(i), "memory") }
@@ -73,7 +73,7 @@ func (v *Volume) Scratch(use func(Image) error) error {
 	if err != nil {
 		return v.Explain(err)
 	}
-	defer os.RemoveAll(dir)
+	defer removeTree(dir) //nolint:errcheck // What stays goes when the node next starts.
 	if err := os.Chmod(dir, 0o770); err != nil {
 		return err
 	}
@@ -107,22 +107,6 @@ func (v *Volume) Remove(image Image) error {
 		}
 		return nil
 	})
-}
-
-// Clone makes target a reflink of source. The kernel locks source meanwhile, so
-// the clone holds one instant of a disk that is being written.
-func Clone(source, target string) error {
-	from, err := os.Open(source)
-	if err != nil {
-		return err
-	}
-	defer from.Close()
-	to, err := os.OpenFile(target, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
-	if err != nil {
-		return err
-	}
-	err = os.NewSyscallError("reflink", unix.IoctlFileClone(int(to.Fd()), int(from.Fd())))
-	return errors.Join(err, to.Close())
 }
 
 func syncPath(path string) error {

@@ -16,27 +16,53 @@ import (
 
 const makeRoom = "delete sessions or snapshots, or give the node's data disk more space"
 
-// Space returns the volume's size and what is free of it. A sparse loop file
-// has no more free than the filesystem under it.
-func (v *Volume) Space() (total, free uint64, err error) {
+// Space is how full a volume is, in bytes.
+type Space struct {
+	Size, Used uint64
+	// Free is no more than the filesystem under a sparse loop file has.
+	Free    uint64
+	reserve uint64
+}
+
+// Below reports whether less is free than the reserve and a share of all that the
+// volume can hold.
+func (s Space) Below(share float64) bool {
+	return s.Free < s.reserve+uint64(share*float64(s.Used+s.Free))
+}
+
+// Space says how full the volume is.
+func (v *Volume) Space() (Space, error) {
 	var stat unix.Statfs_t
 	if err := unix.Statfs(v.root, &stat); err != nil {
-		return 0, 0, err
+		return Space{}, err
 	}
-	total, free = stat.Blocks*uint64(stat.Bsize), stat.Bavail*uint64(stat.Bsize)
+	block := uint64(stat.Bsize)
+	space := Space{Size: stat.Blocks * block, Used: (stat.Blocks - stat.Bfree) * block, Free: stat.Bavail * block, reserve: v.minFree}
 	if v.backing != "" && unix.Statfs(v.backing, &stat) == nil {
-		free = min(free, stat.Bavail*uint64(stat.Bsize))
+		space.Free = min(space.Free, stat.Bavail*uint64(stat.Bsize))
 	}
-	return total, free - min(free, v.pending()), nil
+	space.Free -= min(space.Free, v.pending())
+	return space, nil
+}
+
+// Reclaim has btrfs free the space of deleted snapshots now, and not within the minute.
+func (v *Volume) Reclaim() error {
+	const ioctlSync = 0x9408 // BTRFS_IOC_SYNC, which unlike syncfs wakes the cleaner.
+	root, err := os.Open(v.root)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return os.NewSyscallError("sync the volume", unix.IoctlSetInt(int(root.Fd()), ioctlSync, 0))
 }
 
 // Admit refuses new work on a volume that is nearly full, so that what is left
 // goes to the sandboxes that run.
 func (v *Volume) Admit() error {
-	_, free, err := v.Space()
-	if err == nil && free < v.minFree {
+	space, err := v.Space()
+	if err == nil && space.Below(0) {
 		return status.Errorf(codes.ResourceExhausted, "the node's data disk is full (%s free, and it keeps %s in reserve): %s",
-			units.BytesSize(float64(free)), units.BytesSize(float64(v.minFree)), makeRoom)
+			units.BytesSize(float64(space.Free)), units.BytesSize(float64(v.minFree)), makeRoom)
 	}
 	return err
 }

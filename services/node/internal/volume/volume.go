@@ -3,12 +3,14 @@
 //	templates/DIGEST/            a template's disk
 //	bases/KEY/                   a template, booted at one size
 //	snapshots/SESSION/SNAPSHOT/  a snapshot
-//	sandboxes/ID/                a subvolume with a sandbox's live disk
+//	sandboxes/ID/                a sandbox's record and its live disk
+//	copies/SESSION.SNAPSHOT      an empty file for each snapshot that storage has too
 //	drivers/NAME/                an isolation driver's state
 //	staging/                     images that are not whole yet
 //
 // The first three are images: directories that never change, and that appear by
-// a rename once they are synced. The node's group may read them.
+// a rename once they are synced. The node's group may read them. Their disk/ is a
+// subvolume if it was taken of a sandbox's, which always is one.
 package volume
 
 import (
@@ -45,12 +47,12 @@ func Open(root string, minFree uint64) (*Volume, error) {
 	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
-	if err := os.RemoveAll(v.path("staging")); err != nil {
+	if err := removeTree(v.path("staging")); err != nil {
 		return nil, err
 	}
 	for name, mode := range map[string]fs.FileMode{
 		"templates": 0o750, "snapshots": 0o750, "staging": 0o750,
-		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700,
+		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700, "copies": 0o700,
 	} {
 		if err := errors.Join(os.MkdirAll(v.path(name), mode), os.Chown(v.path(name), -1, os.Getegid())); err != nil {
 			return nil, err
@@ -77,33 +79,38 @@ func (v *Volume) Snapshot(sessionID, id string) Image {
 	return Image(v.path("snapshots", sessionID, id))
 }
 
+// SnapshotsOf lists the ids of a session's snapshots.
+func (v *Volume) SnapshotsOf(sessionID string) ([]string, error) {
+	return names(v.path("snapshots", sessionID))
+}
+
 // DriverDir is an isolation driver's state directory.
 func (v *Volume) DriverDir(name string) string { return v.path("drivers", name) }
 
-// Sandboxes lists the ids of the sandboxes that have a subvolume.
+// Sandboxes lists the ids of the sandboxes that have a directory.
 func (v *Volume) Sandboxes() ([]string, error) { return names(v.path("sandboxes")) }
 
-// SandboxDisk is a sandbox's live disk.
-func (v *Volume) SandboxDisk(id string) string { return v.path("sandboxes", id, diskFile) }
+// Sandbox has a sandbox's live disk where an image has its own.
+func (v *Volume) Sandbox(id string) Image { return Image(v.path("sandboxes", id)) }
 
 // SandboxRecord is the file that says whose a sandbox is.
 func (v *Volume) SandboxRecord(id string) string { return v.path("sandboxes", id, "sandbox.pb") }
 
-// CreateSandbox makes a sandbox's subvolume, with a clone of from's disk.
+// CreateSandbox makes a sandbox's directory, with a clone of from's disk.
 func (v *Volume) CreateSandbox(id string, from Image) error {
-	if err := btrfs.SubvolCreate(v.path("sandboxes", id)); err != nil {
+	if err := os.Mkdir(v.path("sandboxes", id), 0o700); err != nil {
 		return err
 	}
-	return Clone(from.Disk(), v.SandboxDisk(id))
+	if err := btrfs.SubvolCreate(v.path("sandboxes", id, diskDir)); err != nil {
+		return err
+	}
+	return from.CloneDisk(v.Sandbox(id))
 }
 
-// RemoveSandbox removes a sandbox's subvolume, if it is there.
+// RemoveSandbox removes a sandbox's directory, if it is there. The record goes
+// first, so that none is ever adopted without its disk.
 func (v *Volume) RemoveSandbox(id string) error {
-	dir := v.path("sandboxes", id)
-	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	return btrfs.SubvolDelete(dir)
+	return errors.Join(os.RemoveAll(v.SandboxRecord(id)), removeTree(v.path("sandboxes", id)))
 }
 
 func names(dir string) ([]string, error) {
