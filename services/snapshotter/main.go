@@ -17,12 +17,14 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/plugins/storage"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 	"github.com/coppice/coppice/services/snapshotter/internal/server"
+	"github.com/coppice/coppice/services/snapshotter/internal/tick"
 )
 
 // memoryLimit is above what the buffers and caches can hold. Without it Go would
@@ -69,9 +71,29 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	collector := garbage.NewCollector(objects)
 	go collector.Run(ctx)
+	if err := startTicks(ctx, settings); err != nil {
+		return err
+	}
 
 	grpcServer := rpc.NewServer()
 	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(images, keyring, collector))
 	grpc_health_v1.RegisterHealthServer(grpcServer, health.NewServer())
 	return rpc.Serve(ctx, grpcServer, listener)
+}
+
+// startTicks starts the scheduled snapshots, if there is a node beside the snapshotter.
+func startTicks(ctx context.Context, settings config.Config) error {
+	if settings.Node.Listen == "" {
+		return nil
+	}
+	node, err := rpc.Dial(settings.Node.Listen)
+	if err != nil {
+		return err
+	}
+	scheduler, err := rpc.Dial(settings.Scheduler.FleetListen)
+	if err != nil {
+		return err
+	}
+	go tick.Run(ctx, nodev1.NewSandboxServiceClient(node), nodev1.NewFleetServiceClient(scheduler))
+	return nil
 }

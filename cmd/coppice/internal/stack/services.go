@@ -17,18 +17,23 @@ type service struct {
 	// number picks the service's user and its socket's group. It owns files, so it
 	// never changes.
 	number uint32
-	// calls names the services whose sockets this one may reach.
-	calls []*service
 }
 
 var (
 	redis       = &service{name: "redis", number: 0}
-	credentials = &service{name: "credentials", number: 1, calls: []*service{redis}}
-	snapshotter = &service{name: "snapshotter", number: 2, calls: []*service{credentials}}
-	scheduler   = &service{name: "scheduler", number: 3, calls: []*service{redis, credentials, snapshotter, node}}
-	gateway     = &service{name: "gateway", number: 5, calls: []*service{credentials}}
-	// The node is root, and so reaches every socket.
-	node = &service{name: "node", number: 4}
+	credentials = &service{name: "credentials", number: 1}
+	snapshotter = &service{name: "snapshotter", number: 2}
+	scheduler   = &service{name: "scheduler", number: 3}
+	gateway     = &service{name: "gateway", number: 5}
+	node        = &service{name: "node", number: 4}
+
+	// calls names whose sockets each service may reach. The node is root, and reaches all.
+	calls = map[*service][]*service{
+		credentials: {redis},
+		snapshotter: {credentials, scheduler, node},
+		scheduler:   {redis, credentials, snapshotter, node},
+		gateway:     {credentials},
+	}
 
 	// services is in the order of starting. A new one also needs its addresses in wire.
 	services = []*service{redis, credentials, snapshotter, gateway, scheduler, node}
@@ -56,7 +61,7 @@ func (s *stack) program(v *service, ids identity) supervisor.Program {
 		User:    &syscall.Credential{Uid: uint32(ids.user(v)), Gid: uint32(ids.group(v))},
 		Serving: func() bool { return answers(s.socket(v), "", "") },
 	}
-	for _, callee := range v.calls {
+	for _, callee := range calls[v] {
 		program.User.Groups = append(program.User.Groups, uint32(ids.callers(callee)))
 	}
 	switch v {

@@ -124,7 +124,7 @@ func TestEachServiceReachesOnlyWhatItNeeds(t *testing.T) {
 		}
 		require.Equal(t, v == snapshotter, can("-x", r.volume().Mountpoint), v.name)
 		for _, other := range services {
-			require.Equal(t, v == other || slices.Contains(v.calls, other), can("-w", r.socket(other)), "%s to %s", v.name, other.name)
+			require.Equal(t, v == other || slices.Contains(calls[v], other), can("-w", r.socket(other)), "%s to %s", v.name, other.name)
 			require.Equal(t, v == other, can("-x", r.stateDir(other)), "%s to %s", v.name, other.name)
 			require.Equal(t, v == other, can("-x", r.private(other, "")), "%s to %s", v.name, other.name)
 		}

@@ -27,7 +27,7 @@ const (
 	period     = time.Hour
 	retryAfter = time.Minute
 	// restFactor keeps a large bucket from being scanned without a pause.
-	restFactor = 4
+	restFactor, maxRest = 4, 10 * time.Minute
 	// maxCondemned keeps small the object that every upload reads.
 	maxCondemned  = 20_000
 	manifestReads = 8
@@ -60,7 +60,7 @@ func (c *Collector) Run(ctx context.Context) {
 			slog.Warn("could not collect garbage", "error", err)
 			next = retryAfter
 		}
-		rested := time.Now().Add(min(restFactor*time.Since(start), retryAfter))
+		rested := time.Now().Add(min(restFactor*time.Since(start), maxRest))
 		select {
 		case <-c.wake:
 		case <-time.After(next):

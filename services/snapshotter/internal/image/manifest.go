@@ -89,3 +89,14 @@ func (m *manifest) packsOf(segment *storedv1.Segment) []bucket.Pack {
 	}
 	return packs
 }
+
+// usesOf says how often the image uses each of an owner's packs.
+func (m *manifest) usesOf(owner bucket.Owner) map[bucket.Pack]uint32 {
+	uses := map[bucket.Pack]uint32{}
+	for i, pack := range m.packs {
+		if pack.Owner() == owner && i < len(m.GetPackUses()) {
+			uses[pack] = m.GetPackUses()[i]
+		}
+	}
+	return uses
+}

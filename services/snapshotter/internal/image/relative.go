@@ -28,9 +28,9 @@ type relativeFile struct {
 
 // openRelatives passes over those that are not stored, gone, or not the owner's to use.
 func (t *transfer) openRelatives(ctx context.Context, image Local, candidates []Local) error {
-	for _, candidate := range candidates {
+	for i, candidate := range candidates {
 		usable := candidate.Owner == image.Owner || candidate.Owner == bucket.Operator
-		if !usable || candidate.Ref == image.Ref || len(t.relatives) == maxRelatives {
+		if !usable || candidate.Ref == image.Ref || slices.Contains(candidates[:i], candidate) || len(t.relatives) == maxRelatives {
 			continue
 		}
 		root, err := os.OpenRoot(candidate.Dir)

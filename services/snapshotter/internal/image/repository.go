@@ -6,6 +6,7 @@ package image
 import (
 	"context"
 	"errors"
+	"strings"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 
@@ -49,17 +50,29 @@ func NewRepository(objects *bucket.Bucket, keyring *seal.Keyring) (*Repository, 
 	return &Repository{objects: objects, keyring: keyring, shelf: shelf, recipes: recipes}, err
 }
 
-// Delete removes the image of that name, and those whose names begin with its
-// words. Their packs are left to the collector.
-func (r *Repository) Delete(ctx context.Context, ref Ref) error {
-	keys := []string{ref.key()}
-	for object, err := range r.objects.List(ctx, ref.Owner.Images()+ref.Name+"/") {
-		if err != nil {
-			return err
-		}
-		keys = append(keys, object.GetKey())
+// Has reports whether an image is stored.
+func (r *Repository) Has(ctx context.Context, ref Ref) (bool, error) {
+	_, err := r.objects.Version(ctx, ref.key())
+	if errors.Is(err, bucket.ErrAbsent) {
+		return false, nil
 	}
-	return r.objects.Delete(ctx, keys...)
+	return err == nil, err
+}
+
+// Delete removes the image of that name, and those whose names begin with its
+// words, and reports whether there were any. Their packs are left to the collector.
+func (r *Repository) Delete(ctx context.Context, ref Ref) (bool, error) {
+	var keys []string
+	name := ref.Owner.Images() + ref.Name
+	for object, err := range r.objects.List(ctx, name) {
+		if err != nil {
+			return false, err
+		}
+		if key := object.GetKey(); key == ref.key() || strings.HasPrefix(key, name+"/") {
+			keys = append(keys, key)
+		}
+	}
+	return len(keys) > 0, r.objects.Delete(ctx, keys...)
 }
 
 // transfer is what one Store or Fetch works with.

@@ -144,11 +144,16 @@ func (u *upload) readRest(d *draft) error {
 		}
 		start := d.Start + int64(page)*pageSize
 		data := free[:min(d.Start+int64(last)*pageSize, d.End)-start]
-		if _, err := d.file.ReadAt(data, start); err != nil {
+		var used int
+		var err error
+		u.pace(1, func(int) {
+			if _, err = d.file.ReadAt(data, start); err == nil {
+				chunks, used = chunker.Cut(chunks, data, start, last == segmentPages || !d.unread[last])
+			}
+		})
+		if err != nil {
 			return fmt.Errorf("read %s: %w", d.file.Name(), err)
 		}
-		var used int
-		chunks, used = chunker.Cut(chunks, data, start, last == segmentPages || !d.unread[last])
 		pages := (used + pageSize - 1) / pageSize
 		page, free = page+pages, free[pages*pageSize:]
 		if len(free) < chunker.MaxSize {

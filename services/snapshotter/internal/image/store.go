@@ -12,6 +12,7 @@ import (
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
+	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/pack"
 )
 
@@ -24,14 +25,26 @@ type upload struct {
 	// positions is where each pack is in the manifest's list.
 	positions map[bucket.Pack]uint32
 	window    []byte
+	pace      pace.Pace
+	// background uploads have the time to leave sparse packs behind.
+	background bool
 }
 
 // Store uploads an image, and says how many bytes that took. One that is stored
 // already is left as it is, unless it is known to be damaged.
 func (r *Repository) Store(ctx context.Context, image Local, relatives []Local) (uint64, error) {
-	u := &upload{transfer: r.newTransfer(), manifest: &manifest{key: image.key()}, positions: map[bucket.Pack]uint32{}}
+	return (&upload{transfer: r.newTransfer(), pace: pace.Foreground}).store(ctx, image, relatives)
+}
+
+// StoreInBackground is Store for when nobody waits.
+func (r *Repository) StoreInBackground(ctx context.Context, image Local, relatives []Local) (uint64, error) {
+	return (&upload{transfer: r.newTransfer(), pace: pace.Background, background: true}).store(ctx, image, relatives)
+}
+
+func (u *upload) store(ctx context.Context, image Local, relatives []Local) (uint64, error) {
+	u.manifest, u.positions = &manifest{key: image.key()}, map[bucket.Pack]uint32{}
 	defer u.close()
-	key, err := r.keyring.Ensure(ctx, image.Owner)
+	key, err := u.repository.keyring.Ensure(ctx, image.Owner)
 	if err != nil {
 		return 0, err
 	}
@@ -41,7 +54,7 @@ func (r *Repository) Store(ctx context.Context, image Local, relatives []Local) 
 	}
 
 	// The lease is bookkeeping, and does not count as uploaded.
-	lease, err := garbage.TakeLease(ctx, r.objects, image.key())
+	lease, err := garbage.TakeLease(ctx, u.repository.objects, image.key())
 	if err != nil {
 		return 0, err
 	}
@@ -89,7 +102,12 @@ func (u *upload) sendChunks(ctx context.Context, image Local, relatives []Local)
 	if err := u.openRelatives(ctx, image, relatives); err != nil {
 		return err
 	}
-	if u.writer, err = u.stock.NewWriter(ctx, image.Owner); err != nil {
+	if u.background && len(u.relatives) > 0 {
+		if err := u.stock.PassOverSparse(ctx, u.relatives[0].manifest.usesOf(image.Owner)); err != nil {
+			return err
+		}
+	}
+	if u.writer, err = u.stock.NewWriter(ctx, image.Owner, u.pace); err != nil {
 		return err
 	}
 	defer u.writer.Close()
@@ -159,8 +177,9 @@ func (u *upload) addSegment(file *storedv1.File, start int64, pieces []piece) er
 	list := func(p bucket.Pack) {
 		if _, ok := u.positions[p]; !ok {
 			u.positions[p] = uint32(len(u.manifest.packs))
-			u.manifest.packs = append(u.manifest.packs, p)
+			u.manifest.packs, u.manifest.PackUses = append(u.manifest.packs, p), append(u.manifest.PackUses, 0)
 		}
+		u.manifest.PackUses[u.positions[p]]++
 		if !listed[p] {
 			listed[p], segment.Packs = true, append(segment.Packs, u.positions[p])
 		}

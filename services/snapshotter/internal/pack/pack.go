@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
+	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
@@ -24,8 +25,6 @@ const (
 	// Packs being filled or sent, and ranges being read, by all calls together.
 	buffers   = 4
 	downloads = 4
-	// maxWorkers bounds the memory that a host with many cores spends on zstd.
-	maxWorkers = 8
 )
 
 // Shelf is what the calls of one process share: buffers, codecs and known indexes.
@@ -33,14 +32,13 @@ type Shelf struct {
 	catalog   *catalog
 	encoder   *zstd.Encoder
 	decoder   *zstd.Decoder
-	workers   int
 	buffers   chan []byte
 	downloads *semaphore.Weighted
 }
 
 // NewShelf returns a shelf that knows no pack yet.
 func NewShelf() (*Shelf, error) {
-	workers := min(runtime.GOMAXPROCS(0), maxWorkers)
+	workers := min(runtime.GOMAXPROCS(0), pace.MaxWorkers)
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
 		zstd.WithEncoderConcurrency(workers), zstd.WithWindowSize(128<<10))
 	if err != nil {
@@ -55,7 +53,7 @@ func NewShelf() (*Shelf, error) {
 		return nil, err
 	}
 	shelf := &Shelf{
-		catalog: catalog, encoder: encoder, decoder: decoder, workers: workers,
+		catalog: catalog, encoder: encoder, decoder: decoder,
 		buffers: make(chan []byte, buffers), downloads: semaphore.NewWeighted(downloads),
 	}
 	for range buffers {

@@ -2,6 +2,7 @@ package pack
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"time"
 
@@ -83,6 +84,21 @@ func (s *Stock) Sound(ctx context.Context, packs []bucket.Pack) ([]bucket.Pack, 
 		err = nil
 	}
 	return sound, err
+}
+
+// PassOverSparse takes out of stock the packs of which an image used less than a
+// quarter. The few chunks are then stored anew, and so no longer keep the many from
+// being collected.
+func (s *Stock) PassOverSparse(ctx context.Context, uses map[bucket.Pack]uint32) error {
+	err := s.eachIndex(ctx, slices.Collect(maps.Keys(uses)), func(x *index) {
+		if 4*int(uses[x.pack]) < len(x.ids) {
+			delete(s.packs, x.pack)
+		}
+	})
+	if seal.IsDamaged(err) {
+		return nil
+	}
+	return err
 }
 
 func (s *Stock) holds(x *index) bool {

@@ -4,13 +4,12 @@ import (
 	"context"
 	"crypto/sha256"
 	"slices"
-	"sync"
-	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
+	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
@@ -19,6 +18,7 @@ import (
 type Writer struct {
 	stock *Stock
 	owner bucket.Owner
+	pace  pace.Pace
 	// ctx ends at the first failed upload.
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -36,13 +36,13 @@ type openPack struct {
 }
 
 // NewWriter returns a writer of an owner's packs, which must be closed.
-func (s *Stock) NewWriter(ctx context.Context, owner bucket.Owner) (*Writer, error) {
+func (s *Stock) NewWriter(ctx context.Context, owner bucket.Owner, pace pace.Pace) (*Writer, error) {
 	if err := s.recall(ctx); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	uploads, ctx := errgroup.WithContext(ctx)
-	return &Writer{stock: s, owner: owner, ctx: ctx, cancel: cancel, uploads: uploads, written: map[bucket.Pack]bool{}}, nil
+	return &Writer{stock: s, owner: owner, pace: pace, ctx: ctx, cancel: cancel, uploads: uploads, written: map[bucket.Pack]bool{}}, nil
 }
 
 // Add says where each chunk will be once Flush has returned.
@@ -66,7 +66,7 @@ func (w *Writer) Add(chunks [][]byte) ([]Ref, error) {
 	return refs, nil
 }
 
-// prepare names chunks, and compresses the new ones, on several cores.
+// prepare names chunks, and compresses the new ones.
 func (w *Writer) prepare(chunks [][]byte) ([]Ref, [][]byte) {
 	// frameRoom covers zstd's headers. If it did not, append would allocate.
 	const frameRoom = 32
@@ -81,18 +81,11 @@ func (w *Writer) prepare(chunks [][]byte) ([]Ref, [][]byte) {
 		compressed[i], room = w.scratch[start:start:room], start
 	}
 
-	var next atomic.Int64
-	var workers sync.WaitGroup
-	for range min(w.stock.shelf.workers, len(chunks)) {
-		workers.Go(func() {
-			for i := next.Add(1) - 1; i < int64(len(chunks)); i = next.Add(1) - 1 {
-				if refs[i] = w.name(chunks[i]); refs[i].Pack == "" {
-					compressed[i] = w.stock.shelf.encoder.EncodeAll(chunks[i], compressed[i])
-				}
-			}
-		})
-	}
-	workers.Wait()
+	w.pace(len(chunks), func(i int) {
+		if refs[i] = w.name(chunks[i]); refs[i].Pack == "" {
+			compressed[i] = w.stock.shelf.encoder.EncodeAll(chunks[i], compressed[i])
+		}
+	})
 	return refs, compressed
 }
 

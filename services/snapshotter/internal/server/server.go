@@ -22,8 +22,9 @@ import (
 
 const (
 	// Calls beyond these wait their turn, which bounds memory.
-	maxStores  = 3
-	maxFetches = 4
+	maxStores           = 3
+	maxBackgroundStores = 1
+	maxFetches          = 4
 
 	maxNameLength = 512
 )
@@ -36,20 +37,27 @@ var (
 // Server implements SnapshotterService.
 type Server struct {
 	snapshotterv1.UnimplementedSnapshotterServiceServer
-	images          *image.Repository
-	keyring         *seal.Keyring
-	collector       *garbage.Collector
-	stores, fetches *semaphore.Weighted
+	images                            *image.Repository
+	keyring                           *seal.Keyring
+	collector                         *garbage.Collector
+	stores, backgroundStores, fetches *semaphore.Weighted
 }
 
 // New returns a server that wakes collector whenever it may have left garbage.
 func New(images *image.Repository, keyring *seal.Keyring, collector *garbage.Collector) *Server {
-	return &Server{images: images, keyring: keyring, collector: collector, stores: semaphore.NewWeighted(maxStores), fetches: semaphore.NewWeighted(maxFetches)}
+	return &Server{
+		images: images, keyring: keyring, collector: collector,
+		stores: semaphore.NewWeighted(maxStores), backgroundStores: semaphore.NewWeighted(maxBackgroundStores), fetches: semaphore.NewWeighted(maxFetches),
+	}
 }
 
 // Store implements SnapshotterService.
 func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*snapshotterv1.StoreResponse, error) {
-	uploaded, err := transfer(ctx, req, s.stores, s.images.Store)
+	slots, store := s.stores, s.images.Store
+	if req.GetBackground() {
+		slots, store = s.backgroundStores, s.images.StoreInBackground
+	}
+	uploaded, err := transfer(ctx, req, slots, store)
 	if err != nil {
 		s.collector.Wake()
 		return nil, err
@@ -63,14 +71,28 @@ func (s *Server) Fetch(ctx context.Context, req *snapshotterv1.FetchRequest) (*s
 	return &snapshotterv1.FetchResponse{DownloadedBytes: downloaded}, err
 }
 
+// Has implements SnapshotterService.
+func (s *Server) Has(ctx context.Context, req *snapshotterv1.HasRequest) (*snapshotterv1.HasResponse, error) {
+	ref, err := parseRef(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	stored, err := s.images.Has(ctx, ref)
+	return &snapshotterv1.HasResponse{Stored: stored}, err
+}
+
 // Delete implements SnapshotterService.
 func (s *Server) Delete(ctx context.Context, req *snapshotterv1.DeleteRequest) (*snapshotterv1.DeleteResponse, error) {
 	ref, err := parseRef(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	defer s.collector.Wake()
-	return &snapshotterv1.DeleteResponse{}, s.images.Delete(ctx, ref)
+	// Most ticks are deleted without ever having been stored.
+	found, err := s.images.Delete(ctx, ref)
+	if found {
+		s.collector.Wake()
+	}
+	return &snapshotterv1.DeleteResponse{}, err
 }
 
 // RewrapKeys implements SnapshotterService.
