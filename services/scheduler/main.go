@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
@@ -31,6 +32,9 @@ func main() {
 }
 
 func run(ctx context.Context, settings config.Config) error {
+	if err := lifecycle.CheckDefaults(settings.Scheduler); err != nil {
+		return fmt.Errorf("scheduler.default_snapshots or scheduler.default_idle: %s", status.Convert(err).Message())
+	}
 	db, err := store.Open(settings.Redis.URL)
 	if err != nil {
 		return err
@@ -63,7 +67,7 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	sessions := lifecycle.New(ctx, db, nodes, credentialsv1.NewGrantServiceClient(secrets), settings.Scheduler.DefaultSize)
+	sessions := lifecycle.New(ctx, db, nodes, credentialsv1.NewGrantServiceClient(secrets), settings.Scheduler)
 	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions}
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { backend.Sessions.Reconcile(ctx); return nil })

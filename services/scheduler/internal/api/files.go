@@ -6,6 +6,7 @@ import (
 	"io"
 	"time"
 
+	"al.essio.dev/pkg/shellescape"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -21,47 +22,80 @@ type files struct {
 }
 
 func (f files) StatFile(ctx context.Context, req *coppicev1.StatFileRequest) (*coppicev1.StatFileResponse, error) {
-	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.StatFile,
-		&guestv1.StatFileRequest{Location: req.GetLocation(), FollowLink: req.GetFollowLink()})
+	g, location, err := f.source(ctx, req, 0)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: location, FollowLink: req.GetFollowLink()})
 	return &coppicev1.StatFileResponse{File: reply.GetFile()}, err
 }
 
 func (f files) ListDirectory(ctx context.Context, req *coppicev1.ListDirectoryRequest) (*coppicev1.ListDirectoryResponse, error) {
-	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.ListDirectory,
-		&guestv1.ListDirectoryRequest{Location: req.GetLocation(), PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken()})
+	g, location, err := f.source(ctx, req, 0)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := ask(ctx, g, guestv1.WorkServiceClient.ListDirectory,
+		&guestv1.ListDirectoryRequest{Location: location, PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken()})
 	return &coppicev1.ListDirectoryResponse{Files: reply.GetFiles(), NextPageToken: reply.GetNextPageToken()}, err
 }
 
+// beforeChange makes a file call a step of its own to undo, as a command is.
+func (f files) beforeChange(ctx context.Context, req interface {
+	GetRequestId() string
+	GetSession() string
+}, words ...string,
+) error {
+	return f.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), "(file call) "+shellescape.QuoteCommand(words), false)
+}
+
 func (f files) MakeDirectory(ctx context.Context, req *coppicev1.MakeDirectoryRequest) (*coppicev1.MakeDirectoryResponse, error) {
+	if err := f.beforeChange(ctx, req, "mkdir", req.GetLocation().GetPath()); err != nil {
+		return nil, err
+	}
 	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.MakeDirectory,
 		&guestv1.MakeDirectoryRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation()})
 	return &coppicev1.MakeDirectoryResponse{File: reply.GetFile(), Created: reply.GetCreated()}, err
 }
 
 func (f files) MoveFile(ctx context.Context, req *coppicev1.MoveFileRequest) (*coppicev1.MoveFileResponse, error) {
+	if err := f.beforeChange(ctx, req, "mv", req.GetLocation().GetPath(), req.GetDestination()); err != nil {
+		return nil, err
+	}
 	reply, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.MoveFile,
 		&guestv1.MoveFileRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation(), Destination: req.GetDestination()})
 	return &coppicev1.MoveFileResponse{File: reply.GetFile()}, err
 }
 
 func (f files) RemoveFile(ctx context.Context, req *coppicev1.RemoveFileRequest) (*coppicev1.RemoveFileResponse, error) {
+	if err := f.beforeChange(ctx, req, "rm", req.GetLocation().GetPath()); err != nil {
+		return nil, err
+	}
 	_, err := ask(ctx, f.guest(req.GetSession(), 0), guestv1.WorkServiceClient.RemoveFile,
 		&guestv1.RemoveFileRequest{CallId: ids.Call.For(req.GetRequestId()), Location: req.GetLocation(), Recursive: req.GetRecursive()})
 	return &coppicev1.RemoveFileResponse{}, err
 }
 
 func (f files) ReadFile(req *coppicev1.ReadFileRequest, stream grpc.ServerStreamingServer[coppicev1.ReadFileResponse]) error {
-	ctx, g, id := stream.Context(), f.guest(req.GetSession(), req.GetEpoch()), ids.Transfer.For(req.GetRequestId())
-	open := &guestv1.OpenDownloadRequest{Id: id, Location: req.GetLocation(), Archive: req.GetArchive(), Offset: req.GetOffset()}
+	ctx, id := stream.Context(), ids.Transfer.For(req.GetRequestId())
+	g, location, err := f.source(ctx, req, req.GetEpoch())
+	if err != nil {
+		return err
+	}
+	var snapshotID string
+	if g.viewer != nil {
+		snapshotID = g.viewer.snapshot.GetSnapshotId()
+	}
+	open := &guestv1.OpenDownloadRequest{Id: id, Location: location, Archive: req.GetArchive(), Offset: req.GetOffset()}
 	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenDownload, open); err != nil {
 		return err
 	}
 	read := &guestv1.ReadOutputRequest{Id: id, Cursor: &coppicev1.Cursor{StdoutOffset: req.GetOffset()}}
-	err := g.read(ctx, read, func(output *coppicev1.Output) error {
+	err = g.read(ctx, read, func(output *coppicev1.Output) error {
 		if output.GetStdout() == nil {
 			return status.Error(codes.DataLoss, "the sandbox no longer holds this part of the transfer: start it anew")
 		}
-		return stream.Send(&coppicev1.ReadFileResponse{Data: output.GetStdout(), Epoch: g.epoch})
+		return stream.Send(&coppicev1.ReadFileResponse{Data: output.GetStdout(), Epoch: g.epoch, SnapshotId: snapshotID})
 	})
 	return g.endTransfer(ctx, id, req.GetRequestId(), err)
 }
@@ -76,6 +110,11 @@ func (f files) WriteFile(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequ
 		return status.Error(codes.InvalidArgument, "the first request of the stream needs a header")
 	}
 	ctx, g, id := stream.Context(), f.guest(header.GetSession(), header.GetEpoch()), ids.Transfer.For(header.GetRequestId())
+	if header.GetEpoch() == 0 { // or else the transfer is being resumed
+		if err := f.beforeChange(ctx, header, "write", header.GetLocation().GetPath()); err != nil {
+			return err
+		}
+	}
 	open := &guestv1.OpenUploadRequest{Id: id, Location: header.GetLocation(), Archive: header.GetArchive(), Mode: header.Mode}
 	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenUpload, open); err != nil {
 		return err

@@ -1,8 +1,10 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"time"
@@ -38,6 +40,8 @@ type guest struct {
 	command *coppicev1.Command
 	// attempts counts those that were cut off with nothing to show.
 	attempts int
+	// viewer, if set, answers in place of the session's own guest.
+	viewer *viewer
 }
 
 func (b *Backend) guest(session string, epoch uint64) *guest {
@@ -46,6 +50,9 @@ func (b *Backend) guest(session string, epoch uint64) *guest {
 
 // do makes a call that can be repeated, again whenever it is cut off.
 func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
+	if g.viewer != nil {
+		return g.viewer.do(ctx, call)
+	}
 	var spent time.Duration
 	for g.attempts = 0; ; g.attempts++ {
 		session, err := g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
@@ -53,9 +60,8 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 			return err
 		}
 		if g.epoch != 0 && g.epoch != session.GetEpoch() {
-			return status.Errorf(codes.Aborted,
-				"session %s was rolled back or recovered (its epoch is %d, not %d), so this stream has ended: attach or start anew",
-				session.GetId(), session.GetEpoch(), g.epoch)
+			return status.Errorf(codes.Aborted, "session %s was rolled back or recovered (%s), so this stream has ended: attach or start anew",
+				session.GetId(), cmp.Or(session.GetStateReason(), fmt.Sprintf("its epoch is %d, not %d", session.GetEpoch(), g.epoch)))
 		}
 		g.session, g.epoch = session.GetId(), session.GetEpoch()
 		addPlaceholders(g.command, session)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"syscall"
 
+	"al.essio.dev/pkg/shellescape"
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/internal/ids"
@@ -18,6 +19,9 @@ type processes struct {
 }
 
 func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
+	if err := p.beforeCommand(ctx, req); err != nil {
+		return nil, err
+	}
 	g := p.guest(req.GetSession(), 0)
 	g.command = req.GetCommand()
 	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StartProcess,
@@ -26,10 +30,26 @@ func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcess
 }
 
 func (p processes) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.ServerStreamingServer[coppicev1.RunProcessResponse]) error {
+	if err := p.beforeCommand(stream.Context(), req); err != nil {
+		return err
+	}
 	read := &guestv1.ReadOutputRequest{Id: ids.Process.For(req.GetRequestId()), Start: req.GetCommand()}
 	return p.follow(stream.Context(), req.GetSession(), read, func(output *coppicev1.Output) error {
 		return stream.Send(&coppicev1.RunProcessResponse{Output: output})
 	})
+}
+
+// commandRequest is a request that starts a command.
+type commandRequest interface {
+	GetRequestId() string
+	GetSession() string
+	GetCommand() *coppicev1.Command
+	GetUndo() bool
+}
+
+func (p processes) beforeCommand(ctx context.Context, req commandRequest) error {
+	line := shellescape.QuoteCommand(req.GetCommand().GetArgs())
+	return p.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), line, req.GetUndo())
 }
 
 func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {

@@ -80,6 +80,11 @@ func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1
 	return &nodev1.ReportResponse{}, r.Sessions.Report(ctx, req)
 }
 
+func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
+	taken, err := r.Sessions.Tick(ctx, req)
+	return &nodev1.TickResponse{Taken: taken}, err
+}
+
 type nodes struct {
 	coppicev1.UnimplementedNodeServiceServer
 	*Backend

@@ -21,6 +21,9 @@ func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionReque
 	if err != nil {
 		return nil, err
 	}
+	if req.GetLive() {
+		session.Activity = s.Sessions.Activity(ctx, session)
+	}
 	return &coppicev1.GetSessionResponse{Session: session.Session}, nil
 }
 
@@ -30,8 +33,7 @@ func (s sessions) ListSessions(ctx context.Context, req *coppicev1.ListSessionsR
 }
 
 func (s sessions) UpdateSession(ctx context.Context, req *coppicev1.UpdateSessionRequest) (*coppicev1.UpdateSessionResponse, error) {
-	session, err := s.Sessions.Update(ctx, organisation(ctx), req)
-	return &coppicev1.UpdateSessionResponse{Session: session}, err
+	return s.Sessions.Update(ctx, organisation(ctx), req)
 }
 
 func (s sessions) DeleteSession(ctx context.Context, req *coppicev1.DeleteSessionRequest) (*coppicev1.DeleteSessionResponse, error) {
@@ -60,6 +62,10 @@ func (s sessions) RestoreSession(ctx context.Context, req *coppicev1.RestoreSess
 
 func (s sessions) RollbackSession(ctx context.Context, req *coppicev1.RollbackSessionRequest) (*coppicev1.RollbackSessionResponse, error) {
 	return s.Sessions.Rollback(ctx, organisation(ctx), req)
+}
+
+func (s sessions) UndoCommand(ctx context.Context, req *coppicev1.UndoCommandRequest) (*coppicev1.UndoCommandResponse, error) {
+	return s.Sessions.Undo(ctx, organisation(ctx), req)
 }
 
 func (s sessions) ForkSession(ctx context.Context, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {

@@ -25,6 +25,15 @@ func (s snapshots) GetSnapshot(ctx context.Context, req *coppicev1.GetSnapshotRe
 	return &coppicev1.GetSnapshotResponse{Snapshot: snapshot.GetSnapshot()}, err
 }
 
+func (s snapshots) FindSnapshot(ctx context.Context, req *coppicev1.FindSnapshotRequest) (*coppicev1.FindSnapshotResponse, error) {
+	snapshot, err := s.Sessions.Find(ctx, organisation(ctx), req)
+	return &coppicev1.FindSnapshotResponse{Snapshot: snapshot}, err
+}
+
+func (s snapshots) MarkCommand(ctx context.Context, req *coppicev1.MarkCommandRequest) (*coppicev1.MarkCommandResponse, error) {
+	return &coppicev1.MarkCommandResponse{}, s.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), req.GetCommand(), true)
+}
+
 func (s snapshots) ListSnapshots(ctx context.Context, req *coppicev1.ListSnapshotsRequest) (*coppicev1.ListSnapshotsResponse, error) {
 	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
 	if err != nil {

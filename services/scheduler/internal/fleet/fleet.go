@@ -128,6 +128,19 @@ func (f *Fleet) Alive(id string) bool {
 	return f.nodes[id] != nil && f.nodes[id].alive.Err() == nil
 }
 
+// ShortOfSpace returns the reports of the living nodes that need history thinned, by id.
+func (f *Fleet) ShortOfSpace() map[string]*nodev1.NodeStatus {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	short := map[string]*nodev1.NodeStatus{}
+	for id, n := range f.nodes {
+		if !f.silent(n) && n.status.GetPressure() != nodev1.Pressure_PRESSURE_UNSPECIFIED {
+			short[id] = n.status
+		}
+	}
+	return short
+}
+
 // List describes the nodes, by id.
 func (f *Fleet) List() []*coppicev1.Node {
 	f.mu.Lock()

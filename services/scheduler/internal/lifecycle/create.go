@@ -10,6 +10,7 @@ import (
 	"github.com/docker/go-units"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
@@ -31,13 +32,10 @@ const (
 
 // Create starts a session from a template.
 func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (*coppicev1.Session, error) {
-	size := &coppicev1.Size{
-		Cpus:        cmp.Or(req.GetSize().GetCpus(), m.defaultSize.CPUs),
-		MemoryBytes: wholeMiB(cmp.Or(req.GetSize().GetMemoryBytes(), uint64(m.defaultSize.Memory))),
-		DiskBytes:   wholeMiB(cmp.Or(req.GetSize().GetDiskBytes(), uint64(m.defaultSize.Disk))),
-	}
-	if size.GetMemoryBytes() < minMemory {
-		return nil, status.Error(codes.InvalidArgument, "a session needs at least 128MiB of memory")
+	usual := m.defaults.DefaultSize
+	size, err := fillSize(req.GetSize(), &coppicev1.Size{Cpus: usual.CPUs, MemoryBytes: uint64(usual.Memory), DiskBytes: uint64(usual.Disk)})
+	if err != nil {
+		return nil, err
 	}
 	if err := checkEnv(req.GetEnv()); err != nil {
 		return nil, err
@@ -55,11 +53,17 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 		session := newSession(&coppicev1.Session{
 			Name: req.GetName(), Organisation: org, Template: templateName, Size: size, Env: req.GetEnv(), Labels: req.GetLabels(),
 			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(),
+			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), IdlePolicy: req.GetIdlePolicy(),
+			SuspendTime: req.GetSuspendTime(), DeleteTime: req.GetDeleteTime(),
 		})
+		err = cmp.Or(settle(session.Session, m.defaults), checkDeadline("suspend", req.GetSuspendTime()), checkDeadline("delete", req.GetDeleteTime()))
+		if err != nil {
+			return err
+		}
 		if err := m.checkEgress(ctx, session, true, req.GetEgress().GetSecrets()); err != nil {
 			return err
 		}
-		start, err := m.planStart(session, nil, false)
+		start, err := m.planStart(session, size, nil, false)
 		if err != nil {
 			return err
 		}
@@ -120,21 +124,22 @@ func (m *Manager) forked(ctx context.Context, org string, receipt *recordv1.Rece
 	return response, err
 }
 
-func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Session, req *coppicev1.ForkSessionRequest) error {
+func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Session, req *coppicev1.ForkSessionRequest) (err error) {
+	var point *recordv1.Snapshot
 	switch {
 	case req.GetPoint() != nil:
-		snapshot, err := m.store.Snapshot(ctx, parent, req.GetSnapshot())
-		p.receipt.SnapshotId = snapshot.GetSnapshot().GetId()
-		return err
+		point, err = m.store.Snapshot(ctx, parent, req.GetSnapshot())
 	case hasSandbox(parent.GetState()):
 		take := p.planTake(parent, !req.GetDiskOnly(), coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK)
 		p.begin(parent, &recordv1.Operation{Kind: opSnapshot, Take: take})
 		return nil
 	default:
-		snapshot, err := m.latest(ctx, parent)
-		p.receipt.SnapshotId = snapshot.GetSnapshot().GetId()
-		return err
+		point, err = m.latest(ctx, parent)
 	}
+	if err == nil {
+		p.use(parent, point)
+	}
+	return err
 }
 
 func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
@@ -150,13 +155,16 @@ func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Sn
 			Egress:           parent.GetEgress(),
 			Project:          parent.GetProject(),
 			User:             parent.GetUser(),
+			SnapshotSchedule: parent.GetSnapshotSchedule(),
+			Undo:             parent.GetUndo(),
+			IdlePolicy:       parent.GetIdlePolicy(),
 			ParentSessionId:  parent.GetId(),
 			ParentSnapshotId: from.GetSnapshot().GetId(),
 		})
 		child.Epoch, child.Record.Template = parent.GetEpoch()+1, parent.Record.GetTemplate()
 		ancestors := append([]string{parent.GetId()}, parent.Record.GetAncestors()...)
 		child.Record.LineageId, child.Record.Ancestors = Subject(parent).GetLineageId(), ancestors[:min(len(ancestors), maxAncestors)]
-		start, err := m.planStart(child, from, req.GetDiskOnly())
+		start, err := m.planStart(child, child.GetSize(), from, req.GetDiskOnly())
 		if err != nil {
 			return err
 		}
@@ -189,22 +197,27 @@ func newSession(session *coppicev1.Session) *store.Session {
 }
 
 // planStart places the session's next sandbox, and claims a generation for it.
-func (m *Manager) planStart(session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*recordv1.Start, error) {
+func (m *Manager) planStart(session *store.Session, size *coppicev1.Size, from *recordv1.Snapshot, diskOnly bool) (*recordv1.Start, error) {
 	if session.Record.GetStranded() && m.fleet.Alive(session.GetNode()) {
 		// A new sandbox would take the place of one whose work can still be saved.
 		return nil, status.Errorf(codes.Unavailable, "node %s may still have the session's sandbox or its disk: repeat the request once it has reported and has room to save them", session.GetNode())
 	}
-	node, err := m.fleet.Place(fleet.Need{Size: session.GetSize(), Snapshot: from, DiskOnly: diskOnly})
-	if err != nil {
-		return nil, err
-	}
-	session.Record.LastGeneration++
-	start := &recordv1.Start{Node: node.GetId(), Isolation: node.GetIsolation(), Generation: session.Record.GetLastGeneration()}
+	start := &recordv1.Start{Size: proto.CloneOf(size), UndoSnapshotId: from.GetUndoSnapshotId()}
 	if snapshot := from.GetSnapshot(); snapshot != nil {
 		start.Snapshot = session.SnapshotRef(snapshot.GetId())
 		start.Snapshot.SessionId = snapshot.GetSessionId()
 		start.DiskOnly = diskOnly || snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
 	}
+	// Memory fits only the machine that it was saved on.
+	if was := from.GetInfo().GetSize(); was != nil && !start.GetDiskOnly() {
+		start.Size.Cpus, start.Size.MemoryBytes = was.GetCpus(), was.GetMemoryBytes()
+	}
+	node, err := m.fleet.Place(fleet.Need{Size: start.GetSize(), Snapshot: from, DiskOnly: diskOnly})
+	if err != nil {
+		return nil, err
+	}
+	session.Record.LastGeneration++
+	start.Node, start.Isolation, start.Generation = node.GetId(), node.GetIsolation(), session.Record.GetLastGeneration()
 	return start, nil
 }
 

@@ -39,6 +39,11 @@ var operations = map[string]struct {
 		_, err := m.Rollback(ctx, org, &coppicev1.RollbackSessionRequest{RequestId: id, Session: id, Point: point})
 		return err
 	}},
+	"resize": {[]string{"PauseSandbox", "TakeSnapshot", "StartSandbox"}, running, func(ctx context.Context, m *Manager, id string) error {
+		mask := &fieldmaskpb.FieldMask{Paths: []string{"size.disk_bytes"}}
+		_, err := m.Update(ctx, org, &coppicev1.UpdateSessionRequest{RequestId: id, Session: id, UpdateMask: mask, Size: &coppicev1.Size{DiskBytes: 1 << 36}})
+		return err
+	}},
 }
 
 // atEveryStep runs check for each node call of each operation, on a new session.

@@ -39,6 +39,8 @@ const (
 	opRestore  = recordv1.OperationKind_OPERATION_KIND_RESTORE
 	opRollback = recordv1.OperationKind_OPERATION_KIND_ROLLBACK
 	opSalvage  = recordv1.OperationKind_OPERATION_KIND_SALVAGE
+	opRecover  = recordv1.OperationKind_OPERATION_KIND_RECOVER
+	opResize   = recordv1.OperationKind_OPERATION_KIND_RESIZE
 )
 
 // transition is one row of the state machine.
@@ -97,6 +99,16 @@ var machine = map[recordv1.OperationKind]transition{
 		verb: "salvage", from: []state{failed}, during: unchanged, to: unchanged,
 		steps: []step{(*run).take},
 		event: coppicev1.EventType_EVENT_TYPE_FAILED,
+	},
+	opRecover: {
+		verb: "recover", from: []state{failed}, during: restoring, to: running,
+		steps: []step{(*run).start},
+		event: coppicev1.EventType_EVENT_TYPE_RECOVERED,
+	},
+	opResize: {
+		verb: "resize", from: []state{running, paused, suspended, failed}, during: restoring, to: running,
+		steps: []step{(*run).pause, (*run).take, (*run).start},
+		event: coppicev1.EventType_EVENT_TYPE_RESTORED,
 	},
 }
 

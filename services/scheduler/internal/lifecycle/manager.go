@@ -28,20 +28,22 @@ import (
 
 // Manager runs operations on sessions. Any number may share a store.
 type Manager struct {
-	store       *store.Store
-	fleet       *fleet.Fleet
-	grants      credentialsv1.GrantServiceClient
-	defaultSize config.Size
-	id          string
+	store    *store.Store
+	fleet    *fleet.Fleet
+	grants   credentialsv1.GrantServiceClient
+	defaults config.Scheduler
+	id       string
 	// life is the scheduler's. Operations run on it, not on their callers'.
 	life context.Context
 	// runs holds the ids of the runs that this scheduler is carrying out.
 	runs sync.Map
+	// storing holds the ids of the sessions whose history it is uploading.
+	storing sync.Map
 }
 
 // New returns a manager that works until life ends.
-func New(life context.Context, db *store.Store, nodes *fleet.Fleet, grants credentialsv1.GrantServiceClient, defaultSize config.Size) *Manager {
-	return &Manager{store: db, fleet: nodes, grants: grants, defaultSize: defaultSize, id: ids.Scheduler.New(), life: life}
+func New(life context.Context, db *store.Store, nodes *fleet.Fleet, grants credentialsv1.GrantServiceClient, defaults config.Scheduler) *Manager {
+	return &Manager{store: db, fleet: nodes, grants: grants, defaults: defaults, id: ids.Scheduler.New(), life: life}
 }
 
 // request is one call of the API, as far as repeating it goes.
@@ -84,6 +86,10 @@ type plan struct {
 	then func()
 }
 
+func (m *Manager) newPlan(org string) *plan {
+	return &plan{txn: m.store.Begin(org), receipt: &recordv1.Receipt{}, then: func() {}}
+}
+
 // perform does what decide plans, once for each request however often it is
 // repeated, and returns its receipt. decide is asked again if what it read changes.
 func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) error) (*recordv1.Receipt, error) {
@@ -91,7 +97,8 @@ func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) e
 		if receipt, err := m.replay(ctx, req); receipt != nil || err != nil {
 			return receipt, err
 		}
-		p := &plan{txn: m.store.Begin(req.org), receipt: &recordv1.Receipt{Fingerprint: req.fingerprint}, then: func() {}}
+		p := m.newPlan(req.org)
+		p.receipt.Fingerprint = req.fingerprint
 		if err := decide(p); err != nil {
 			// The refusal may come of this very request, made by another caller just now.
 			if receipt, _ := m.replay(ctx, req); receipt != nil {

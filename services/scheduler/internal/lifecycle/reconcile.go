@@ -30,6 +30,9 @@ func (m *Manager) Reconcile(ctx context.Context) {
 		"take steps over":    m.eachOrganisation(m.takeOver),
 		"remove snapshots":   m.eachOrganisation(m.collectGarbage),
 		"check on the nodes": m.checkNodes,
+		"keep deadlines":     m.eachOrganisation(m.ringAlarms),
+		"tidy history":       m.eachOrganisation(m.tidyDue),
+		"make room":          m.eachOrganisation(m.squeeze),
 	} {
 		loops.Go(func() {
 			for ctx.Err() == nil {

@@ -61,12 +61,14 @@ func (m *Manager) compare(ctx context.Context, org, node string, sandboxes []*no
 		}
 		expected := session != nil && session.GetNode() == node && (hasSandbox(session.GetState()) || session.Record.GetStranded())
 		agrees := !expected
+		var activity *coppicev1.Activity
 		for _, sandbox := range reported[id] {
 			if expected && sandbox.GetRef().GetGeneration() == session.GetGeneration() {
 				agrees = stateOf(sandbox) == session.GetState()
 				if sandbox.GetRulesRevision() < session.Record.GetRulesRevision()+policies {
 					err = errors.Join(err, m.pushRules(ctx, session))
 				}
+				activity = sandbox.GetActivity()
 			} else {
 				// A generation that the record has given up never comes back.
 				go m.retire(m.life, node, sandbox.GetRef())
@@ -74,6 +76,8 @@ func (m *Manager) compare(ctx context.Context, org, node string, sandboxes []*no
 		}
 		if !agrees {
 			err = errors.Join(err, m.follow(ctx, session))
+		} else if activity != nil && session.GetState() == running {
+			m.doze(session, activity.GetIdleFor().AsDuration())
 		}
 	}
 	return err
@@ -105,7 +109,8 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 		m.salvage(session, sandbox.GetReason())
 		return nil
 	}
-	session.State, session.StateReason, session.Record.Stranded = stateOf(sandbox), sandbox.GetReason(), false
+	session.Record.Stranded = false
+	enter(session, stateOf(sandbox), sandbox.GetReason(), 0)
 	event := &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RESUMED, Message: cmp.Or(sandbox.GetReason(), "as its node reports")}
 	if session.GetState() == paused {
 		event.Type = coppicev1.EventType_EVENT_TYPE_PAUSED
@@ -116,7 +121,7 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 // salvage fails a session whose sandbox has ended, and keeps its disk as a
 // snapshot. Until that works the session is stranded, so the disk is not reaped.
 func (m *Manager) salvage(session *store.Session, reason string) {
-	p := &plan{txn: m.store.Begin(session.GetOrganisation()), receipt: &recordv1.Receipt{}, then: func() {}}
+	p := m.newPlan(session.GetOrganisation())
 	session.State, session.StateReason, session.Record.Stranded = failed, reason, true
 	p.begin(session, &recordv1.Operation{Kind: opSalvage, Reason: reason, Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)})
 	m.inBackground(p)
@@ -125,16 +130,19 @@ func (m *Manager) salvage(session *store.Session, reason string) {
 // fail marks a session whose sandbox is out of reach, and says what is left of it.
 func (m *Manager) fail(ctx context.Context, session *store.Session, reason string) error {
 	snapshot, err := m.latest(ctx, session)
-	switch status.Code(err) {
-	case codes.OK:
-		reason += "; a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
-	case codes.FailedPrecondition:
-		reason += "; no snapshot is within reach"
-	default:
+	if err != nil && status.Code(err) != codes.FailedPrecondition {
 		return err
 	}
-	session.State, session.StateReason = failed, reason
-	return m.amend(ctx, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_FAILED, Message: reason})
+	byHand := "a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
+	switch {
+	case snapshot == nil:
+		enter(session, failed, reason+"; no snapshot is within reach", 0)
+	case session.Record.GetStranded():
+		enter(session, failed, reason+"; "+byHand, 0)
+	default:
+		crashed(session, reason, byHand)
+	}
+	return m.amend(ctx, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_FAILED, Message: session.GetStateReason()})
 }
 
 // amend writes a session, unless somebody who knows better has done so meanwhile.

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"path"
@@ -21,6 +22,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -40,7 +42,7 @@ func newRig(t *testing.T) *rig {
 	require.NoError(t, db.PutKey(t.Context(), "key", org))
 	go db.Listen(t.Context())
 
-	node := &fakeNode{address: "unix:" + filepath.Join(testbed.Dir(t), "node"), sandboxes: map[sandboxKey]nodev1.SandboxState{}}
+	node := &fakeNode{address: "unix:" + filepath.Join(testbed.Dir(t), "node"), sandboxes: map[sandboxKey]nodev1.SandboxState{}, disks: map[string]string{}}
 	server := rpc.NewServer(grpc.UnaryInterceptor(node.intercept))
 	nodev1.RegisterSandboxServiceServer(server, node)
 	listener, err := rpc.Listen(node.address)
@@ -56,7 +58,7 @@ func newRig(t *testing.T) *rig {
 // start runs a new scheduler, whose operations stop when r.stop is called.
 func (r *rig) start(db *store.Store) {
 	life, stop := context.WithCancel(r.t.Context())
-	r.Manager, r.stop = New(life, db, fleet.New(db, time.Minute), nil, config.Default().Scheduler.DefaultSize), stop
+	r.Manager, r.stop = New(life, db, fleet.New(db, time.Minute), nil, config.Default().Scheduler), stop
 	r.report()
 }
 
@@ -88,6 +90,38 @@ func (r *rig) read(id string) *store.Session {
 	return session
 }
 
+// tick takes a scheduled snapshot, and returns its id.
+func (r *rig) tick(id string, full bool) string {
+	taken, err := r.Tick(r.t.Context(), &nodev1.TickRequest{Ref: r.read(id).Sandbox(), Full: full})
+	require.NoError(r.t, err)
+	require.True(r.t, taken)
+	return r.read(id).GetHeadSnapshotId()
+}
+
+// awaitSession waits until a session has no operation, and is as ready wants it.
+func (r *rig) awaitSession(id string, ready func(*store.Session) bool) *store.Session {
+	ctx, cancel := context.WithTimeout(r.t.Context(), time.Minute)
+	defer cancel()
+	session, err := r.await(ctx, org, id, func(s *store.Session) bool { return idle(s) && ready(s) })
+	require.NoError(r.t, err)
+	return session
+}
+
+func (r *rig) history(id string) retention.History {
+	history, err := r.store.History(r.t.Context(), r.read(id))
+	require.NoError(r.t, err)
+	return history
+}
+
+func (r *rig) events(id string) (types []coppicev1.EventType) {
+	events, err := r.store.Events(r.t.Context(), org, id, "")
+	require.NoError(r.t, err)
+	for _, event := range events {
+		types = append(types, event.GetType())
+	}
+	return types
+}
+
 // sandboxesOf is the states of a session's sandboxes, by generation.
 func (r *rig) sandboxesOf(id string) map[uint64]nodev1.SandboxState {
 	found := map[uint64]nodev1.SandboxState{}
@@ -114,6 +148,14 @@ type fakeNode struct {
 
 	mu        sync.Mutex
 	sandboxes map[sandboxKey]nodev1.SandboxState
+	// disk is the id of every sandbox's disk.
+	disk string
+	// disks holds what that was at each snapshot.
+	disks map[string]string
+	// idleFor is how long every sandbox has been idle.
+	idleFor time.Duration
+	// clock, if set, is the time of snapshots.
+	clock time.Time
 	// after runs when a call has had its effect, and its error is the call's.
 	after func(method string) error
 }
@@ -142,6 +184,13 @@ func (n *fakeNode) onCall(method string, count int, do func() error) {
 	}
 }
 
+// alter changes the node's fields.
+func (n *fakeNode) alter(change func()) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	change()
+}
+
 func (n *fakeNode) snapshot() map[sandboxKey]nodev1.SandboxState {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -163,10 +212,14 @@ func (n *fakeNode) StartSandbox(_ context.Context, req *nodev1.StartSandboxReque
 		}
 	}
 	n.sandboxes[keyOf(req.GetRef())] = nodev1.SandboxState_SANDBOX_STATE_RUNNING
+	n.disk = n.disks[req.GetSnapshot().GetSnapshotId()]
 	return &nodev1.StartSandboxResponse{}, nil
 }
 
 func (n *fakeNode) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
+	if n.sandboxes[keyOf(req.GetRef())] == nodev1.SandboxState_SANDBOX_STATE_RUNNING && n.idleFor < req.GetIfIdleFor().AsDuration() {
+		return nil, status.Error(codes.Canceled, "not idle")
+	}
 	return &nodev1.PauseSandboxResponse{}, n.set(req.GetRef(), nodev1.SandboxState_SANDBOX_STATE_PAUSED)
 }
 
@@ -179,8 +232,13 @@ func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxR
 	return &nodev1.DestroySandboxResponse{}, nil
 }
 
-func (*fakeNode) TakeSnapshot(context.Context, *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
-	return &nodev1.TakeSnapshotResponse{Info: &nodev1.SnapshotInfo{Time: timestamppb.Now()}}, nil
+func (n *fakeNode) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+	n.disks[req.GetSnapshotId()] = n.disk
+	return &nodev1.TakeSnapshotResponse{Info: &nodev1.SnapshotInfo{Time: timestamppb.New(cmp.Or(n.clock, time.Now())), DiskId: n.disk}}, nil
+}
+
+func (n *fakeNode) GetChanges(context.Context, *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {
+	return &nodev1.GetChangesResponse{DiskId: n.disk}, nil
 }
 
 func (*fakeNode) StoreSnapshot(context.Context, *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {

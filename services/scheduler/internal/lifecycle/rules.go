@@ -45,8 +45,8 @@ func (m *Manager) rules(ctx context.Context, session *store.Session) (*gatewayv1
 	}, err
 }
 
-// pushRules gives the session's sandbox, if it has one, its present rules. A node
-// that misses this gets them after its next report.
+// pushRules gives the session's sandbox, if it has one, its present rules and
+// schedule. A node that misses this gets them after its next report.
 func (m *Manager) pushRules(ctx context.Context, session *store.Session) error {
 	if !hasSandbox(session.GetState()) {
 		return nil
@@ -56,7 +56,7 @@ func (m *Manager) pushRules(ctx context.Context, session *store.Session) error {
 		return err
 	}
 	err = m.fleet.Call(ctx, session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.ConfigureSandbox(ctx, &nodev1.ConfigureSandboxRequest{Ref: session.Sandbox(), Rules: rules})
+		_, err := node.ConfigureSandbox(ctx, &nodev1.ConfigureSandboxRequest{Ref: session.Sandbox(), Rules: rules, Schedule: session.GetSnapshotSchedule()})
 		return err
 	})
 	if status.Code(err) == codes.NotFound {

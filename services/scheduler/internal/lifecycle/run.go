@@ -6,11 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -44,6 +44,11 @@ func (r *run) execute(ctx context.Context) error {
 	if r.op.GetFailure() == "" {
 		if cause = r.forward(ctx); cause == nil {
 			return r.finish(ctx)
+		}
+		if status.Code(cause) == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil {
+			// The session was not idle after all, and its node has left it running.
+			r.session.State, r.session.Record.Operation = r.op.GetFrom(), nil
+			return r.commit(ctx, r.store.Begin(r.session.GetOrganisation()))
 		}
 		cause = rpc.Wrap(cause, "could not "+r.verb+" the session")
 		// Recorded before anything is undone: once the sandbox has run on, whoever
@@ -88,63 +93,6 @@ func (r *run) commit(ctx context.Context, txn *store.Txn) error {
 	return status.Error(codes.Unavailable, "another scheduler has taken the step over: repeat the request")
 }
 
-// finish records the result, and then retires the sandbox that it has no use for.
-func (r *run) finish(ctx context.Context) error {
-	session, txn := r.session, r.store.Begin(r.session.GetOrganisation())
-	oldNode, old := session.GetNode(), session.Sandbox()
-	hadSandbox := hasSandbox(r.op.GetFrom()) || session.Record.GetStranded()
-	event := &coppicev1.Event{Type: r.event}
-
-	session.State, session.StateReason = cmp.Or(r.to, r.op.GetFrom()), ""
-	session.Record.Operation, session.Record.Stranded = nil, false
-	if r.taken != nil {
-		event.SnapshotId = r.taken.GetSnapshot().GetId()
-		session.HeadSnapshotId = event.GetSnapshotId()
-		if isStored(r.taken) {
-			session.StoredSnapshotId = event.GetSnapshotId()
-		}
-		txn.PutSnapshot(r.taken)
-	}
-	if start := r.op.GetStart(); start != nil {
-		event.SnapshotId, event.Message = start.GetSnapshot().GetSnapshotId(), r.started()
-	}
-	if r.op.GetKind() == opSalvage {
-		session.StateReason = r.op.GetReason() + "; restore the session to boot from its disk as it was then"
-		event.Message = session.GetStateReason()
-	}
-	addEvent(txn, session, event)
-	if err := r.commit(ctx, txn); err != nil {
-		return err
-	}
-	if hadSandbox && (r.op.GetStart() != nil || !hasSandbox(session.GetState())) {
-		r.retire(ctx, oldNode, old)
-	}
-	return nil
-}
-
-// started moves the session to its new sandbox, and says what that cost.
-func (r *run) started() (message string) {
-	session, start := r.session, r.op.GetStart()
-	session.Node, session.Isolation, session.Generation = start.GetNode(), start.GetIsolation(), start.GetGeneration()
-	if !slices.Contains(session.Record.GetNodes(), start.GetNode()) {
-		session.Record.Nodes = append(session.Record.Nodes, start.GetNode())
-	}
-	if r.op.GetKind() == opCreate {
-		if session.GetParentSessionId() != "" {
-			message = "forked from " + session.GetParentSessionId()
-		}
-		return message
-	}
-	session.HeadSnapshotId = start.GetSnapshot().GetSnapshotId()
-	if continues := r.op.GetKind() == opRestore && r.op.GetFrom() == suspended && !start.GetDiskOnly(); !continues {
-		session.Epoch++
-	}
-	if start.GetDiskOnly() {
-		message = "booted from the disk, so no process survived"
-	}
-	return message
-}
-
 // undo returns the session to the state that it came from. What a node that
 // cannot be reached misses of this is put right when it next reports.
 func (r *run) undo(ctx context.Context) error {
@@ -155,7 +103,7 @@ func (r *run) undo(ctx context.Context) error {
 	if start := r.op.GetStart(); start != nil {
 		r.retire(ctx, start.GetNode(), startedRef(session, start))
 	}
-	if back := map[state]step{running: (*run).resume, paused: (*run).pause}[r.op.GetFrom()]; back != nil {
+	if back := map[state]step{running: (*run).resume, paused: (*run).pause}[r.op.GetFrom()]; back != nil && r.during != unchanged {
 		ctx, cancel := context.WithTimeout(ctx, stepsTimeout)
 		defer cancel()
 		if err := back(r, ctx); err != nil {
@@ -169,13 +117,35 @@ func (r *run) undo(ctx context.Context) error {
 		txn.AddGarbage(session.GetNode(), session.SnapshotRef(r.op.GetTake().GetId()))
 	}
 	withdrawReceipt(txn, r.op)
-	if r.op.GetKind() == opSalvage {
-		// It is tried again at each report, which would flood the events.
-		session.StateReason = r.op.GetReason() + "; " + r.op.GetFailure()
-	} else {
-		addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_STEP_FAILED, Message: r.op.GetFailure()})
-	}
+	r.noteFailure(txn)
 	return r.commit(ctx, txn)
+}
+
+// A session's snapshot problem begins with one of these.
+const diskProblem, fullProblem = "disk snapshots fail: ", "full snapshots fail: "
+
+// noteFailure says that the operation failed. What is tried again every few seconds
+// must not flood the events.
+func (r *run) noteFailure(txn *store.Txn) {
+	session, failure := r.session, r.op.GetFailure()
+	switch take := r.op.GetTake(); {
+	case r.op.GetKind() == opSalvage:
+		session.StateReason = r.op.GetReason() + "; " + failure
+		return
+	case r.op.GetKind() == opRecover:
+		recoveryFailed(session, failure)
+	case r.op.GetReason() != "":
+		session.Record.SleepRetryTime = timestamppb.New(time.Now().Add(sleepRetry))
+	case take.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE:
+		known := session.GetSnapshotProblem() != ""
+		if session.SnapshotProblem = diskProblem + failure; take.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL {
+			session.SnapshotProblem = fullProblem + failure
+		}
+		if known {
+			return
+		}
+	}
+	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_STEP_FAILED, Message: failure})
 }
 
 // abandon removes a session that could not be created, with its siblings.
@@ -221,10 +191,6 @@ func withdrawReceipt(txn *store.Txn, op *recordv1.Operation) {
 func addEvent(txn *store.Txn, session *store.Session, event *coppicev1.Event) {
 	event.SessionId, event.State = session.GetId(), session.GetState()
 	txn.AddEvent(event)
-}
-
-func isStored(snapshot *recordv1.Snapshot) bool {
-	return snapshot.GetSnapshot().GetDurability() == coppicev1.Durability_DURABILITY_STORED
 }
 
 func describeTime(snapshot *recordv1.Snapshot) string {

@@ -9,6 +9,7 @@ import (
 
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -59,7 +60,7 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 		if err != nil {
 			return err
 		}
-		if op.Start, err = m.planStart(session, from, diskOnly); err != nil {
+		if op.Start, err = m.planStart(session, session.GetSize(), from, diskOnly); err != nil {
 			return err
 		}
 	}
@@ -74,7 +75,7 @@ func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1
 			continue
 		}
 		snapshot, err := m.store.Snapshot(ctx, session, id)
-		if err != nil || isStored(snapshot) || m.fleet.Alive(snapshot.GetNode()) {
+		if err != nil || retention.Stored(snapshot) || m.fleet.Alive(snapshot.GetNode()) {
 			return snapshot, err
 		}
 	}
@@ -84,24 +85,11 @@ func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1
 // Rollback takes a session back to one of its snapshots.
 func (m *Manager) Rollback(ctx context.Context, org string, req *coppicev1.RollbackSessionRequest) (*coppicev1.RollbackSessionResponse, error) {
 	session, receipt, err := m.change(ctx, newRequest(org, req), req.GetSession(), func(p *plan, session *store.Session) error {
-		if err := machine[opRollback].allows(session); err != nil {
-			return err
-		}
 		target, err := m.store.Snapshot(ctx, session, req.GetSnapshot())
 		if err != nil {
 			return err
 		}
-		op := &recordv1.Operation{Kind: opRollback}
-		if op.Start, err = m.planStart(session, target, req.GetDiskOnly()); err != nil {
-			return err
-		}
-		// Without a sandbox, what is left behind is a snapshot already.
-		p.receipt.SnapshotId, p.receipt.ProcessesRestarted = session.GetHeadSnapshotId(), op.GetStart().GetDiskOnly()
-		if hasSandbox(session.GetState()) {
-			op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK)
-		}
-		p.begin(session, op)
-		return nil
+		return m.planRollback(p, session, target, req.GetDiskOnly())
 	})
 	if err != nil {
 		return nil, err
@@ -111,6 +99,23 @@ func (m *Manager) Rollback(ctx context.Context, org string, req *coppicev1.Rollb
 		UndoSnapshotId:     receipt.GetSnapshotId(),
 		ProcessesRestarted: receipt.GetProcessesRestarted(),
 	}, nil
+}
+
+func (m *Manager) planRollback(p *plan, session *store.Session, target *recordv1.Snapshot, diskOnly bool) (err error) {
+	if err := machine[opRollback].allows(session); err != nil {
+		return err
+	}
+	op := &recordv1.Operation{Kind: opRollback}
+	if op.Start, err = m.planStart(session, session.GetSize(), target, diskOnly); err != nil {
+		return err
+	}
+	// Without a sandbox, what is left behind is a snapshot already.
+	p.receipt.SnapshotId, p.receipt.ProcessesRestarted = session.GetHeadSnapshotId(), op.GetStart().GetDiskOnly()
+	if hasSandbox(session.GetState()) {
+		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK)
+	}
+	p.begin(session, op)
+	return nil
 }
 
 // Delete removes a session, whatever is being done to it.
@@ -141,35 +146,6 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 		}
 		if hasSandbox(cmp.Or(op.GetFrom(), session.GetState())) || session.Record.GetStranded() {
 			m.retire(m.life, session.GetNode(), session.Sandbox())
-		}
-	}
-}
-
-// Awake returns a session once it runs. If it sleeps, it is woken, or else waited
-// for until somebody else wakes it.
-func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
-	for {
-		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
-			return s.GetState() == running || (idle(s) && (wake || s.GetStateReason() != ""))
-		})
-		switch {
-		case err != nil || session.GetState() == running:
-			return session, err
-		case session.GetState() == failed:
-			return nil, forbidden("use", session)
-		case !wake:
-			// Nobody asked for this pause, so nobody would end it.
-			return nil, status.Errorf(codes.ResourceExhausted, "session %s was paused with its processes: %s", session.GetId(), session.GetStateReason())
-		}
-		idOrName = session.GetId()
-		_, _, err = m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) error {
-			if kind, sleeps := map[state]recordv1.OperationKind{paused: opResume, suspended: opRestore}[session.GetState()]; sleeps {
-				return m.planMove(ctx, p, session, kind, false)
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, err
 		}
 	}
 }

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"context"
+	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -10,8 +11,13 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
+
+// maxSnapshots is where a session is refused more. Retention keeps it far below
+// that, but for those that callers asked for.
+const maxSnapshots = 10_000
 
 // Snapshot captures a session.
 func (m *Manager) Snapshot(ctx context.Context, org string, req *coppicev1.CreateSnapshotRequest) (*coppicev1.Snapshot, error) {
@@ -26,6 +32,11 @@ func (m *Manager) Snapshot(ctx context.Context, org string, req *coppicev1.Creat
 		if err != nil {
 			return err
 		}
+		if count, err := m.store.CountSnapshots(ctx, session); err != nil {
+			return err
+		} else if count >= maxSnapshots {
+			return status.Errorf(codes.ResourceExhausted, "session %s has %d snapshots, which is the most: delete some", session.GetId(), count)
+		}
 		take := p.planTake(session, req.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_REQUEST)
 		take.Name = req.GetName()
 		p.begin(session, &recordv1.Operation{Kind: opSnapshot, Take: take})
@@ -35,14 +46,11 @@ func (m *Manager) Snapshot(ctx context.Context, org string, req *coppicev1.Creat
 		return nil, err
 	}
 	snapshot, err := m.store.Snapshot(ctx, session, receipt.GetSnapshotId())
-	if err != nil || !req.GetWaitStored() || isStored(snapshot) {
+	if err != nil || !req.GetWaitStored() || retention.Stored(snapshot) {
 		return snapshot.GetSnapshot(), err
 	}
-	// The upload is no operation: the session need not wait for it.
-	if err := m.uploadSnapshot(ctx, session, snapshot); err != nil {
-		return nil, rpc.Wrap(err, "snapshot "+receipt.GetSnapshotId()+" was taken, but could not be stored")
-	}
-	return m.markStored(ctx, session, receipt.GetSnapshotId())
+	stored, err := m.storeSnapshot(ctx, session, snapshot, false)
+	return stored, rpc.Wrap(err, "snapshot "+receipt.GetSnapshotId()+" was taken, but could not be stored")
 }
 
 // planTake describes the snapshot that an operation will take.
@@ -61,23 +69,29 @@ func (p *plan) planTake(session *store.Session, full bool, cause coppicev1.Snaps
 	return take
 }
 
-func (m *Manager) markStored(ctx context.Context, of *store.Session, id string) (*coppicev1.Snapshot, error) {
-	var snapshot *recordv1.Snapshot
+// storeSnapshot uploads a snapshot. That is no operation: the session need not wait.
+func (m *Manager) storeSnapshot(ctx context.Context, of *store.Session, snapshot *recordv1.Snapshot, background bool) (*coppicev1.Snapshot, error) {
+	if err := m.uploadSnapshot(ctx, of, snapshot, background); err != nil {
+		return nil, err
+	}
+	id := snapshot.GetSnapshot().GetId()
 	_, _, err := m.change(ctx, request{org: of.GetOrganisation()}, of.GetId(), func(p *plan, session *store.Session) (err error) {
 		if snapshot, err = m.store.Snapshot(ctx, session, id); err != nil {
 			return err
 		}
-		newest, err := m.store.Snapshot(ctx, session, session.GetStoredSnapshotId())
-		if err != nil && status.Code(err) != codes.NotFound {
+		newest, err := m.snapshotIfAny(ctx, session, session.GetStoredSnapshotId())
+		if err != nil {
 			return err
 		}
-		if newest.GetSnapshot().GetCreateTime().AsTime().Before(snapshot.GetSnapshot().GetCreateTime().AsTime()) {
+		if retention.Time(newest).Before(retention.Time(snapshot)) {
 			session.StoredSnapshotId = id
 		}
 		snapshot.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
 		p.txn.PutSnapshot(snapshot)
 		p.txn.PutSession(session)
-		addEvent(p.txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_STORED, SnapshotId: id})
+		if !background || retention.Requested(snapshot) {
+			addEvent(p.txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_STORED, SnapshotId: id})
+		}
 		return nil
 	})
 	return snapshot.GetSnapshot(), err
@@ -101,38 +115,48 @@ func (m *Manager) planDeleteSnapshot(ctx context.Context, p *plan, session *stor
 	if (isHead || isNewestStored) && !hasSandbox(session.GetState()) {
 		return status.Errorf(codes.FailedPrecondition, "session %s needs snapshot %s in order to be restored: restore it first, or delete the session", session.GetId(), id)
 	}
-	if isHead {
-		parent, err := m.store.Snapshot(ctx, session, snapshot.GetSnapshot().GetParentSnapshotId())
-		if err != nil && status.Code(err) != codes.NotFound {
-			return err
-		}
-		session.HeadSnapshotId = parent.GetSnapshot().GetId()
+	history, err := m.store.History(ctx, session)
+	if err != nil {
+		return err
 	}
-	if isNewestStored {
-		if session.StoredSnapshotId, err = m.newestStored(ctx, session, id); err != nil {
-			return err
-		}
-	}
-	p.txn.DeleteSnapshot(snapshot)
+	forget(p.txn, session, history, retention.History{snapshot})
 	p.txn.PutSession(session)
-	for _, node := range session.Record.GetNodes() {
-		p.txn.AddGarbage(node, session.SnapshotRef(id))
-	}
 	addEvent(p.txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_DELETED, SnapshotId: id})
 	return nil
 }
 
-// newestStored returns the id of the newest stored snapshot but one, if any.
-func (m *Manager) newestStored(ctx context.Context, session *store.Session, except string) (string, error) {
-	for token := ""; ; {
-		page, next, err := m.store.ListSnapshots(ctx, session, token, 100)
-		for _, snapshot := range page {
-			if id := snapshot.GetSnapshot().GetId(); id != except && isStored(snapshot) {
-				return id, err
-			}
+// forget removes snapshots from a history, has what pointed at them point at their
+// nearest ancestor, and returns the rest. PutSession must follow.
+func forget(txn *store.Txn, session *store.Session, history, doomed retention.History) retention.History {
+	gone := indexByID(doomed)
+	survivor := func(id string) string {
+		for gone[id] != nil {
+			id = gone[id].GetSnapshot().GetParentSnapshotId()
 		}
-		if token = next; token == "" || err != nil {
-			return "", err
+		return id
+	}
+	for id, snapshot := range gone {
+		txn.DeleteSnapshot(snapshot)
+		for _, node := range session.Record.GetNodes() {
+			txn.AddGarbage(node, session.SnapshotRef(id))
 		}
 	}
+
+	history = slices.DeleteFunc(history, func(s *recordv1.Snapshot) bool { return gone[s.GetSnapshot().GetId()] != nil })
+	for _, s := range history {
+		if parent, detour := s.GetSnapshot().GetParentSnapshotId(), s.GetDetour().GetSnapshotId(); gone[parent] != nil || gone[detour] != nil {
+			if s.Snapshot.ParentSnapshotId = survivor(parent); detour != "" {
+				s.Detour.SnapshotId = survivor(detour)
+			}
+			txn.PutSnapshot(s)
+		}
+	}
+	session.HeadSnapshotId = survivor(session.GetHeadSnapshotId())
+	if gone[session.GetStoredSnapshotId()] != nil {
+		session.StoredSnapshotId = ""
+		if i := slices.IndexFunc(history, retention.Stored); i >= 0 {
+			session.StoredSnapshotId = history[i].GetSnapshot().GetId()
+		}
+	}
+	return history
 }

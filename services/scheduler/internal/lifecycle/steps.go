@@ -22,11 +22,12 @@ func (r *run) start(ctx context.Context) error {
 		_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
 			Ref:      startedRef(r.session, start),
 			Template: r.session.Record.GetTemplate(),
-			Size:     r.session.GetSize(),
+			Size:     start.GetSize(),
 			Env:      r.session.GetEnv(),
 			Snapshot: start.GetSnapshot(),
 			DiskOnly: start.GetDiskOnly(),
 			Rules:    rules,
+			Schedule: r.session.GetSnapshotSchedule(),
 		})
 		return err
 	})
@@ -44,7 +45,7 @@ func (r *run) pause(ctx context.Context) error {
 		return nil
 	}
 	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep()})
+		_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor()})
 		return err
 	})
 }
@@ -69,7 +70,7 @@ func (r *run) take(ctx context.Context) error {
 			SnapshotId: snapshot.GetId(),
 			Full:       snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
 		})
-		snapshot.CreateTime, snapshot.Durability = reply.GetInfo().GetTime(), coppicev1.Durability_DURABILITY_LOCAL
+		snapshot.CreateTime, snapshot.Pause, snapshot.Durability = reply.GetInfo().GetTime(), reply.GetInfo().GetPause(), coppicev1.Durability_DURABILITY_LOCAL
 		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
 		return err
 	})
@@ -78,11 +79,11 @@ func (r *run) take(ctx context.Context) error {
 // upload stores the snapshot that was taken.
 func (r *run) upload(ctx context.Context) error {
 	r.taken.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
-	return r.uploadSnapshot(ctx, r.session, r.taken)
+	return r.uploadSnapshot(ctx, r.session, r.taken, false)
 }
 
-func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot) error {
-	request := &nodev1.StoreSnapshotRequest{Snapshot: session.SnapshotRef(snapshot.GetSnapshot().GetId())}
+func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot, background bool) error {
+	request := &nodev1.StoreSnapshotRequest{Snapshot: session.SnapshotRef(snapshot.GetSnapshot().GetId()), Background: background}
 	if id := session.GetStoredSnapshotId(); id != "" {
 		request.Relatives = append(request.Relatives, session.SnapshotRef(id))
 	}

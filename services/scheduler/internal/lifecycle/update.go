@@ -1,30 +1,39 @@
 package lifecycle
 
 import (
-	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/known/fieldmaskpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 // Update changes a session's settings, and returns once its sandbox follows them.
-func (m *Manager) Update(ctx context.Context, org string, req *coppicev1.UpdateSessionRequest) (*coppicev1.Session, error) {
-	changed, _, err := m.change(ctx, newRequest(org, req), req.GetSession(), func(p *plan, session *store.Session) error {
-		before := session.GetEgress()
-		if err := applyUpdate(p.txn, session, req); err != nil {
-			return err
+func (m *Manager) Update(ctx context.Context, org string, req *coppicev1.UpdateSessionRequest) (*coppicev1.UpdateSessionResponse, error) {
+	response, whole := &coppicev1.UpdateSessionResponse{}, newRequest(org, req)
+	// The size goes first, since it alone can fail once it has been checked.
+	if size := askedSize(req); size != nil {
+		_, receipt, err := m.change(ctx, whole.part("size"), req.GetSession(), func(p *plan, session *store.Session) error {
+			if err := m.applyUpdate(ctx, m.store.Begin(org), store.NewSession(proto.CloneOf(session.Record)), req); err != nil {
+				return err
+			}
+			return m.planResize(ctx, p, session, size, req.GetRestart())
+		})
+		if err != nil {
+			return nil, err
 		}
-		// A secret or policy that has gone since it was granted stops no other change.
-		added := slices.DeleteFunc(slices.Clone(session.GetEgress().GetSecrets()), func(name string) bool { return slices.Contains(before.GetSecrets(), name) })
-		if err := m.checkEgress(ctx, session, session.GetEgress().GetPolicy() != before.GetPolicy(), added); err != nil {
+		response.ProcessesRestarted = receipt.GetProcessesRestarted()
+	}
+	changed, _, err := m.change(ctx, whole, req.GetSession(), func(p *plan, session *store.Session) error {
+		if err := m.applyUpdate(ctx, p.txn, session, req); err != nil {
 			return err
 		}
 		session.Record.RulesRevision++
@@ -39,62 +48,67 @@ func (m *Manager) Update(ctx context.Context, org string, req *coppicev1.UpdateS
 	if err != nil {
 		return nil, err
 	}
-	return session.Session, m.pushRules(ctx, session)
+	response.Session = session.Session
+	return response, m.pushRules(ctx, session)
 }
 
-func applyUpdate(txn *store.Txn, session *store.Session, req *coppicev1.UpdateSessionRequest) error {
+// askedSize is the part of the request's size that its mask names, if any.
+func askedSize(req *coppicev1.UpdateSessionRequest) *coppicev1.Size {
+	named := &coppicev1.UpdateSessionRequest{}
+	for _, path := range req.GetUpdateMask().GetPaths() {
+		if path == "size" || strings.HasPrefix(path, "size.") {
+			copyField(named.ProtoReflect(), req.ProtoReflect(), path)
+		}
+	}
+	return named.GetSize()
+}
+
+// applyUpdate changes all that the request names, but for the size.
+func (m *Manager) applyUpdate(ctx context.Context, txn *store.Txn, session *store.Session, req *coppicev1.UpdateSessionRequest) error {
 	if len(req.GetUpdateMask().GetPaths()) == 0 {
 		return status.Error(codes.InvalidArgument, "update_mask is empty: name the settings to change")
 	}
-	egress := cmp.Or(proto.CloneOf(session.GetEgress()), &coppicev1.Egress{})
+	before := proto.CloneOf(session.GetEgress())
 	for _, path := range req.GetUpdateMask().GetPaths() {
-		switch path {
+		setting, _, _ := strings.Cut(path, ".")
+		if _, err := fieldmaskpb.New(req, path); err != nil || !slices.Contains(updatable, setting) {
+			return status.Errorf(codes.InvalidArgument, "%.80q cannot be updated: use %s, or a field of one", path, strings.Join(updatable, ", "))
+		}
+		switch setting {
+		case "size":
 		case "labels":
 			txn.Relabel(session, req.GetLabels())
-		case "egress":
-			proto.Reset(egress)
-			proto.Merge(egress, req.GetEgress())
-		case "egress.allow":
-			egress.Allow = req.GetEgress().GetAllow()
-		case "egress.secrets":
-			egress.Secrets = req.GetEgress().GetSecrets()
-		case "egress.policy":
-			egress.Policy = req.GetEgress().GetPolicy()
 		default:
-			return status.Errorf(codes.InvalidArgument, "%.80q cannot be updated: use labels, egress, egress.allow, egress.secrets or egress.policy", path)
+			copyField(session.ProtoReflect(), req.ProtoReflect(), path)
+		}
+		if deadline := map[string]*timestamppb.Timestamp{"suspend_time": req.GetSuspendTime(), "delete_time": req.GetDeleteTime()}[setting]; deadline != nil {
+			if err := checkDeadline(strings.TrimSuffix(setting, "_time"), deadline); err != nil {
+				return err
+			}
 		}
 	}
-	session.Egress = egress
-	return nil
-}
-
-// SetPolicy keeps a policy, and returns once the sandboxes that use it follow it.
-func (m *Manager) SetPolicy(ctx context.Context, org string, req *coppicev1.SetPolicyRequest) (*coppicev1.Policy, error) {
-	if _, err := policy.Compile(ctx, req.GetSource()); err != nil {
-		return nil, status.Error(codes.InvalidArgument, status.Convert(err).Message())
-	}
-	_, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
-		p.txn.PutPolicy(&coppicev1.Policy{Name: req.GetName(), Source: req.GetSource(), UpdateTime: timestamppb.Now()})
-		return nil
-	})
-	if err != nil {
-		return nil, err
-	}
-	if err := m.pushPolicy(ctx, org, req.GetName()); err != nil {
-		return nil, err
-	}
-	return m.store.Policy(ctx, org, req.GetName())
-}
-
-// DeletePolicy removes a policy. The sessions that use it are denied everything.
-func (m *Manager) DeletePolicy(ctx context.Context, org string, req *coppicev1.DeletePolicyRequest) error {
-	_, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
-		_, err := m.store.Policy(ctx, org, req.GetName())
-		p.txn.DeletePolicy(req.GetName())
-		return err
-	})
-	if err != nil {
+	if err := settle(session.Session, m.defaults); err != nil {
 		return err
 	}
-	return m.pushPolicy(ctx, org, req.GetName())
+	// A secret or policy that has gone since it was granted stops no other change.
+	added := slices.DeleteFunc(slices.Clone(session.GetEgress().GetSecrets()), func(name string) bool { return slices.Contains(before.GetSecrets(), name) })
+	return m.checkEgress(ctx, session, session.GetEgress().GetPolicy() != before.GetPolicy(), added)
+}
+
+// updatable holds the fields that Session and UpdateSessionRequest share.
+var updatable = []string{"labels", "egress", "snapshot_schedule", "undo", "idle_policy", "suspend_time", "delete_time", "size"}
+
+// copyField sets or clears the field at a dotted path, if there is one.
+func copyField(to, from protoreflect.Message, path string) {
+	name, rest, nested := strings.Cut(path, ".")
+	target, source := to.Descriptor().Fields().ByName(protoreflect.Name(name)), from.Descriptor().Fields().ByName(protoreflect.Name(name))
+	switch {
+	case source == nil || (nested && source.Message() == nil):
+	case nested:
+		copyField(to.Mutable(target).Message(), from.Get(source).Message(), rest)
+	case from.Has(source):
+		to.Set(target, from.Get(source))
+	default:
+		to.Clear(target)
+	}
 }

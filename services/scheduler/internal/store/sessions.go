@@ -117,6 +117,12 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		name := slices.Min(slices.Collect(maps.Keys(labels)))
 		index = labelIndex(org, name, labels[name])
 	}
+	if parent := query.GetParentSessionId(); parent != "" {
+		if !ids.Session.Is(parent) {
+			return nil, "", status.Error(codes.InvalidArgument, "parent_session_id is not a session's id")
+		}
+		index = database.OrgKey(org, "forks", parent)
+	}
 	var page []*coppicev1.Session
 	token, bytes := query.GetPageToken(), 0
 	for scanned := 0; scanned < maxScanned; {
@@ -159,6 +165,14 @@ func matches(session *Session, query *coppicev1.ListSessionsRequest) bool {
 	return len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), session.GetState())
 }
 
+// HasForks reports whether a session that was forked from a snapshot still exists.
+func (s *Store) HasForks(ctx context.Context, org, snapshotID string) (bool, error) {
+	count, err := database.Get(ctx, func() (int64, error) {
+		return s.db.Redis.Exists(ctx, database.OrgKey(org, "forks", snapshotID)).Result()
+	})
+	return count > 0, err
+}
+
 // Pending lists the sessions that have an operation in progress.
 func (s *Store) Pending(ctx context.Context, org string) ([]string, error) {
 	return s.db.Members(ctx, database.OrgKey(org, "pending"))
@@ -189,6 +203,7 @@ func (t *Txn) PutSession(session *Session) {
 	} else {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
+	t.plan(session)
 	t.place(session, session.placement())
 }
 
@@ -211,6 +226,7 @@ func (t *Txn) DeleteSession(session *Session) {
 	}
 	t.unindex(session)
 	t.db.Do("SREM", t.db.Key("pending"), id)
+	t.db.Do("ZREM", t.db.Key("due"), id)
 	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletedEventsKept.Seconds()))
 	t.place(session, "")
 }
@@ -239,6 +255,9 @@ func (t *Txn) unindex(session *Session) {
 
 func (t *Txn) indexes(session *Session) []string {
 	list := []string{t.db.Key("sessions")}
+	if parent := session.GetParentSessionId(); parent != "" {
+		list = append(list, t.db.Key("forks", parent), t.db.Key("forks", session.GetParentSnapshotId()))
+	}
 	for name, value := range session.GetLabels() {
 		list = append(list, labelIndex(t.org, name, value))
 	}

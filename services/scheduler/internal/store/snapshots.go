@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"math"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -11,6 +12,8 @@ import (
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 )
 
 // Snapshot finds one of a session's snapshots by id or name.
@@ -31,6 +34,24 @@ func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string)
 		return nil, err
 	}
 	return snapshot, nil
+}
+
+// SnapshotOf finds a snapshot of any session.
+func (s *Store) SnapshotOf(ctx context.Context, ref *nodev1.SnapshotRef) (*recordv1.Snapshot, error) {
+	return s.Snapshot(ctx, &Session{Session: &coppicev1.Session{Organisation: ref.GetOrganisation(), Id: ref.GetSessionId()}}, ref.GetSnapshotId())
+}
+
+// History returns all of a session's snapshots, newest first.
+func (s *Store) History(ctx context.Context, session *Session) (retention.History, error) {
+	history, _, err := s.ListSnapshots(ctx, session, "", math.MaxInt32)
+	return history, err
+}
+
+// CountSnapshots says how many snapshots a session has.
+func (s *Store) CountSnapshots(ctx context.Context, session *Session) (int64, error) {
+	return database.Get(ctx, func() (int64, error) {
+		return s.db.Redis.HLen(ctx, database.OrgKey(session.GetOrganisation(), "snapshots", session.GetId())).Result()
+	})
 }
 
 // ListSnapshots returns a page of a session's snapshots, and the token of the next.

@@ -1,0 +1,132 @@
+package lifecycle
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+const (
+	// sleepRetry is how long after a failed try a session is left awake.
+	sleepRetry = time.Minute
+	// activityTimeout keeps a node that hangs from holding up a read.
+	activityTimeout = time.Second
+)
+
+// doze puts a running session to sleep if it has been idle for long enough. Its
+// node has the last word, since a command may have arrived after the report.
+func (m *Manager) doze(session *store.Session, idleFor time.Duration) {
+	if time.Now().Before(session.Record.GetSleepRetryTime().AsTime()) {
+		return
+	}
+	kind, after := opSuspend, session.GetIdlePolicy().GetSuspendAfter()
+	if after.AsDuration() == 0 || idleFor < after.AsDuration() {
+		kind, after = opPause, session.GetIdlePolicy().GetPauseAfter()
+	}
+	if after.AsDuration() > 0 && idleFor >= after.AsDuration() {
+		m.putToSleep(session, &recordv1.Operation{Kind: kind, IfIdleFor: after, Reason: idleReason(after)})
+	}
+}
+
+// suspendUnasked suspends a session whose time for that has come.
+func (m *Manager) suspendUnasked(session *store.Session) {
+	op := &recordv1.Operation{Kind: opSuspend, Reason: "its deadline has come"}
+	if !passed(session.GetSuspendTime()) {
+		op.IfIdleFor = session.GetIdlePolicy().GetSuspendAfter()
+		op.Reason = idleReason(op.GetIfIdleFor())
+	}
+	m.putToSleep(session, op)
+}
+
+func (m *Manager) putToSleep(session *store.Session, op *recordv1.Operation) {
+	p := m.newPlan(session.GetOrganisation())
+	if op.GetKind() == opSuspend {
+		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
+	}
+	p.begin(session, op)
+	m.inBackground(p)
+}
+
+func idleReason(after *durationpb.Duration) string {
+	return fmt.Sprintf("it was idle for %s, and wakes when it is used", after.AsDuration())
+}
+
+func passed(planned *timestamppb.Timestamp) bool { return !store.At(planned).After(time.Now()) }
+
+// enter puts a session in a state, and keeps the account of its sleep.
+func enter(session *store.Session, next state, reason string, idleFor time.Duration) {
+	r := session.Record
+	session.State, session.StateReason, r.SleepRetryTime = next, reason, nil
+	if next == paused {
+		r.ActiveTime = timestamppb.New(time.Now().Add(-idleFor))
+		return
+	}
+	if checkpoint, since := r.GetCheckpoint(), r.GetActiveTime(); checkpoint != nil && since != nil {
+		// A checkpoint does not fall behind while the session stands still.
+		behind := max(since.AsTime().Sub(checkpoint.GetTime().AsTime()), 0)
+		checkpoint.Time = timestamppb.New(time.Now().Add(-behind))
+	}
+	r.ActiveTime, r.Dozing = nil, r.GetDozing() && next == suspended
+}
+
+// Awake returns a session once it runs. If it sleeps, it is woken, or else waited
+// for until somebody else wakes it. One that only dozes is always woken.
+func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
+	for {
+		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
+			settled := idle(s) && s.Record.GetRecovery() == nil
+			return s.GetState() == running || (settled && (wake || s.Record.GetDozing() || s.GetState() == failed || held(s)))
+		})
+		switch {
+		case err != nil || session.GetState() == running:
+			return session, err
+		case session.GetState() == failed:
+			return nil, forbidden("use", session)
+		case !wake && held(session):
+			// Nobody asked for this pause, so nobody would end it.
+			return nil, status.Errorf(codes.ResourceExhausted, "session %s was paused with its processes: %s", session.GetId(), session.GetStateReason())
+		}
+		idOrName = session.GetId()
+		_, _, err = m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) error {
+			if kind, sleeps := map[state]recordv1.OperationKind{paused: opResume, suspended: opRestore}[session.GetState()]; sleeps {
+				return m.planMove(ctx, p, session, kind, false)
+			}
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+// held reports whether the session's node has paused it on its own account.
+func held(session *store.Session) bool {
+	return session.GetState() == paused && session.GetStateReason() != "" && !session.Record.GetDozing()
+}
+
+// Activity asks a running session's node what it is doing. It is nil if that does
+// not say.
+func (m *Manager) Activity(ctx context.Context, session *store.Session) (activity *coppicev1.Activity) {
+	if session.GetState() != running {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, activityTimeout)
+	defer cancel()
+	_ = m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
+		reply, err := nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: session.Sandbox()})
+		activity = reply.GetSandbox().GetActivity()
+		return err
+	})
+	return activity
+}

@@ -1,0 +1,143 @@
+package lifecycle
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// History is looked at less often the older it is.
+const minTidyEvery, maxTidyEvery = time.Minute, time.Hour
+
+// tidyDue thins and stores the history of the sessions whose turn it is.
+func (m *Manager) tidyDue(ctx context.Context, org string) error {
+	sessions, err := m.due(ctx, org, time.Now())
+	for _, session := range sessions {
+		if idle(session) && passed(session.Record.GetTidyTime()) {
+			err = errors.Join(err, m.tidy(ctx, session, time.Now()))
+		}
+	}
+	return err
+}
+
+// squeeze thins, out of turn, the history on nodes that are short of space.
+func (m *Manager) squeeze(ctx context.Context, org string) error {
+	short := m.fleet.ShortOfSpace()
+	if len(short) == 0 {
+		return nil
+	}
+	sessions, err := m.due(ctx, org, store.Never)
+	for _, session := range sessions {
+		if idle(session) && slices.ContainsFunc(session.Record.GetNodes(), func(node string) bool { return short[node] != nil }) {
+			err = errors.Join(err, m.tidy(ctx, session, time.Now()))
+		}
+	}
+	return err
+}
+
+// tidy removes what has expired of a session's history and, if it is the session's
+// turn, has the older part of the rest stored.
+func (m *Manager) tidy(ctx context.Context, session *store.Session, now time.Time) error {
+	history, err := m.store.History(ctx, session)
+	if err != nil {
+		return err
+	}
+	expired, err := m.expired(ctx, session, history, now)
+	itsTurn := !store.At(session.Record.GetTidyTime()).After(now)
+	if err != nil || (len(expired) == 0 && !itsTurn) {
+		return err
+	}
+	txn := m.store.Begin(session.GetOrganisation())
+	history = forget(txn, session, history, expired)
+	if itsTurn {
+		session.Record.TidyTime = nextTidy(session, history, now)
+	}
+	txn.PutSession(session)
+	if err := txn.Commit(ctx); errors.Is(err, store.ErrConflict) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if due := history.ToStore(now); itsTurn && len(due) > 0 {
+		go m.storeHistory(session, due)
+	}
+	return nil
+}
+
+// expired is what retention would let go of, less what is still needed.
+func (m *Manager) expired(ctx context.Context, session *store.Session, history retention.History, now time.Time) (retention.History, error) {
+	short, undo := m.fleet.ShortOfSpace(), session.Record.GetUndoSnapshotId()
+	needed := []string{
+		session.GetHeadSnapshotId(), session.GetStoredSnapshotId(), session.Record.GetCheckpoint().GetSnapshot().GetSnapshotId(),
+		// The last command may have changed nothing, and an undo then takes back the one before.
+		undo, indexByID(history)[undo].GetUndoSnapshotId(),
+	}
+	var expired retention.History
+	for _, s := range history.Expired(now, func(s *recordv1.Snapshot) nodev1.Pressure {
+		if node := short[s.GetNode()]; !retention.Stored(s) || node.GetStoresLocally() {
+			return node.GetPressure()
+		}
+		return nodev1.Pressure_PRESSURE_UNSPECIFIED
+	}) {
+		id := s.GetSnapshot().GetId()
+		keep := slices.Contains(needed, id)
+		if !keep && s.GetUseTime() != nil {
+			var err error
+			if keep, err = m.store.HasForks(ctx, session.GetOrganisation(), id); err != nil {
+				return nil, err
+			}
+		}
+		if !keep {
+			expired = append(expired, s)
+		}
+	}
+	return expired, nil
+}
+
+// nextTidy is nil once nothing is left that could expire or be stored.
+func nextTidy(session *store.Session, history retention.History, now time.Time) *timestamppb.Timestamp {
+	if !slices.ContainsFunc(history, func(s *recordv1.Snapshot) bool {
+		return !retention.Stored(s) || (!retention.Requested(s) && s.GetSnapshot().GetId() != session.GetHeadSnapshotId())
+	}) {
+		return nil
+	}
+	return timestamppb.New(now.Add(min(max(now.Sub(retention.Time(history[0]))/10, minTidyEvery), maxTidyEvery)))
+}
+
+// tidySoon notes that a session's history has grown.
+func tidySoon(session *store.Session) {
+	if soon := time.Now().Add(minTidyEvery); store.At(session.Record.GetTidyTime()).After(soon) {
+		session.Record.TidyTime = timestamppb.New(soon)
+	}
+}
+
+// storeHistory uploads snapshots one by one. What fails is due again at the next turn.
+func (m *Manager) storeHistory(session *store.Session, snapshots retention.History) {
+	if _, busy := m.storing.LoadOrStore(session.GetId(), true); busy {
+		return
+	}
+	defer m.storing.Delete(session.GetId())
+	ctx, cancel := context.WithTimeout(m.life, stepsTimeout)
+	defer cancel()
+	for _, snapshot := range snapshots {
+		if node := m.fleet.ShortOfSpace()[snapshot.GetNode()]; node.GetStoresLocally() && node.GetPressure() == nodev1.Pressure_PRESSURE_CRITICAL {
+			// A second copy would come before the first could go.
+			continue
+		}
+		_, err := m.storeSnapshot(ctx, session, snapshot, true)
+		if err != nil && status.Code(err) != codes.NotFound {
+			slog.Warn("could not store a snapshot yet", "session", session.GetId(), "snapshot", snapshot.GetSnapshot().GetId(), "error", err)
+		}
+	}
+}
