@@ -65,12 +65,22 @@ func (c *Client) Start(ctx context.Context, session string, command *coppicev1.C
 // code other than zero is not an error. If ctx ends or a writer fails, the
 // process runs on: attach to it again, or signal it.
 func (c *Client) Run(ctx context.Context, session string, command *coppicev1.Command, streams Streams) (Result, error) {
+	return c.run(ctx, session, command, streams, false)
+}
+
+// RunWithUndo is Run with a snapshot of the disk first, so that
+// Sessions.UndoCommand can take the command back in any session.
+func (c *Client) RunWithUndo(ctx context.Context, session string, command *coppicev1.Command, streams Streams) (Result, error) {
+	return c.run(ctx, session, command, streams, true)
+}
+
+func (c *Client) run(ctx context.Context, session string, command *coppicev1.Command, streams Streams, undo bool) (Result, error) {
 	if streams.Stdin != nil && command != nil {
 		command = proto.CloneOf(command)
 		command.Stdin = true
 	}
 	f := follower{client: c, session: session, streams: streams,
-		start: &coppicev1.RunProcessRequest{RequestId: rand.Text(), Session: session, Command: command}}
+		start: &coppicev1.RunProcessRequest{RequestId: rand.Text(), Session: session, Command: command, Undo: undo}}
 	return f.follow(ctx)
 }
 

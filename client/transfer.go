@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/filename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -27,6 +28,9 @@ type TransferOptions struct {
 	Mode *uint32
 	// Archive says that the path is a directory and the bytes are a tar archive.
 	Archive bool
+	// Snapshot is the id or name of a snapshot to download from, in place of the
+	// session's present files.
+	Snapshot string
 	// OnProgress is told how many bytes have arrived so far.
 	OnProgress func(bytes uint64)
 }
@@ -37,6 +41,13 @@ func (o TransferOptions) report(bytes uint64) {
 	}
 }
 
+// Locate names a path, which need not be UTF-8, as a user sees it.
+func Locate(path, user string) *coppicev1.Location {
+	location := &coppicev1.Location{User: user}
+	location.Path, location.RawPath = filename.Split(path)
+	return location
+}
+
 // Download writes a session's file to w, carrying on across outages. After an
 // error, w may hold a part of the file.
 func (c *Client) Download(ctx context.Context, session, path string, w io.Writer, options TransferOptions) error {
@@ -44,8 +55,8 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 	var offset, epoch uint64
 	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
-			RequestId: requestID, Session: session, Location: &coppicev1.Location{Path: path, User: options.User},
-			Archive: options.Archive, Offset: offset, Epoch: epoch,
+			RequestId: requestID, Session: session, Location: Locate(path, options.User),
+			Archive: options.Archive, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
 		})
 		if err != nil {
 			return err
@@ -57,7 +68,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 			} else if err != nil {
 				return err
 			}
-			epoch = response.GetEpoch()
+			epoch, options.Snapshot = response.GetEpoch(), response.GetSnapshotId()
 			if len(response.GetData()) == 0 {
 				continue
 			}
@@ -82,7 +93,7 @@ func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, 
 			return err
 		}
 		return u.send(stream, progressed, &coppicev1.WriteFileHeader{
-			RequestId: requestID, Session: session, Location: &coppicev1.Location{Path: path, User: options.User},
+			RequestId: requestID, Session: session, Location: Locate(path, options.User),
 			Archive: options.Archive, Mode: options.Mode, Epoch: u.epoch,
 		})
 	})

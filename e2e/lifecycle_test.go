@@ -9,7 +9,6 @@ import (
 	"github.com/docker/go-units"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc/codes"
 
 	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -174,7 +173,7 @@ func TestPromise8TheClockIsRightAfterASleep(t *testing.T) {
 func TestPromise5DeleteWorksFromEveryState(t *testing.T) {
 	r := shared(t)
 	for state, reach := range map[v1.SessionState]func(session){
-		running: func(session) {}, paused: session.pause, suspended: session.suspend, failed: session.crash,
+		running: func(session) {}, paused: session.pause, suspended: session.suspend, failed: session.crashForGood,
 	} {
 		r.run(state.String(), func(_ *testing.T, r *rig) {
 			s := r.create()
@@ -184,21 +183,6 @@ func TestPromise5DeleteWorksFromEveryState(t *testing.T) {
 			s.remove()
 		})
 	}
-}
-
-func TestAKilledSandboxFailsAndRestoresItsDisk(t *testing.T) {
-	s := shared(t).create()
-	token, before := s.mark(), s.get()
-	s.sh("sync")
-	s.crash()
-	assert.Regexp(t, "(?i)sandbox.*(ended|crashed|killed)", s.awaitState(failed).GetStateReason())
-	refused(t, errorOf(s.Run(s.ctx, s.id, bash("true"), client.Streams{})), codes.FailedPrecondition, "restore")
-
-	s.restore()
-	assert.Equal(t, token, s.sh("! pgrep python3 && cat mark"))
-	assert.NotEqual(t, before.GetEpoch(), s.get().GetEpoch())
-	assert.Greater(t, s.get().GetGeneration(), before.GetGeneration())
-	s.awaitSandboxes(1)
 }
 
 func TestEventsTellTheStory(t *testing.T) {

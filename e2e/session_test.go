@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -115,11 +116,18 @@ func (s session) storedSnapshot(kind v1.SnapshotKind) string {
 	return response.GetSnapshot().GetId()
 }
 
-func (s session) snapshots() []*v1.Snapshot {
+// history is all of the session's snapshots, newest first.
+func (s session) history() []*v1.Snapshot {
 	s.t.Helper()
 	all, err := client.Collect(s.ListSnapshots(s.ctx, &v1.ListSnapshotsRequest{Session: s.id}))
 	require.NoError(s.t, err)
 	return all
+}
+
+// snapshots is the history without the ticks, which come when they please.
+func (s session) snapshots() []*v1.Snapshot {
+	s.t.Helper()
+	return slices.DeleteFunc(s.history(), func(one *v1.Snapshot) bool { return one.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE })
 }
 
 func (s session) rollbackRequest(snapshot string) *v1.RollbackSessionRequest {

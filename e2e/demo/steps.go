@@ -28,6 +28,7 @@ var steps = []struct {
 	{"Suspend the session to storage.", suspend},
 	{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }},
 	{"Restore the session.", restore},
+	{"Run rm -rf by mistake, and undo it.", undo},
 	{"Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
 	{"Search the session's memory and disk for that token.", searchSnapshot},
 	{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }},
@@ -107,4 +108,13 @@ func restore(t *tour) {
 	t.coppice("restore", "box")
 	t.check(t.answers("box", 5), "The same server answers with the same token.")
 	t.check(t.hasRepository(), "The repository is there too.")
+}
+
+func undo(t *tour) {
+	t.coppice("update", "box", "--undo")
+	t.sh("echo precious >repo/uncommitted")
+	t.coppice("exec", "box", "--", "rm", "-rf", "repo")
+	t.check(t.sh("test -e repo || echo gone") == "gone", "The repository is gone, and nobody took a snapshot.")
+	t.coppice("undo", "box")
+	t.check(t.hasRepository() && t.sh("cat repo/uncommitted") == "precious", "It is back, with what was written a moment before.")
 }

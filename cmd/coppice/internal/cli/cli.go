@@ -62,7 +62,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	group("Sessions", createCommand(), lsCommand(), inspectCommand(), updateCommand(), eventsCommand(), rmCommand(),
 		pauseCommand(), resumeCommand(), suspendCommand(), restoreCommand())
 	group("Processes and files", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand())
-	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), forkCommand())
+	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
 	group("Egress and secrets", policyCommand())
 	group("Secrets", secretCommand(), presetCommand(), auditCommand())
 	group("Stack", append(stackCommands, nodeCommand(), vaultCommand(), versionCommand(version))...)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"path"
+	"regexp"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -22,15 +23,29 @@ import (
 // standardStream stands for standard input or output.
 const standardStream = "-"
 
-// place is one side of a copy. A local one has no session.
-type place struct{ session, path string }
+// place is one side of a copy. A local one has no session, and one in a session's
+// past has a point.
+type place struct {
+	session, path string
+	point         *string
+}
+
+// clockTime is a point that has colons of its own, before a path from the root or home.
+var clockTime = regexp.MustCompile(`^([^:]*\d:\d\d[^/~]*):([/~].*)$`)
 
 func parsePlace(arg string) place {
-	session, rest, found := strings.Cut(arg, ":")
-	if !found || session == "" || strings.Contains(session, "/") {
+	head, rest, found := strings.Cut(arg, ":")
+	session, point, past := strings.Cut(head, "@")
+	if !found || session == "" || strings.Contains(head, "/") {
 		return place{path: arg}
 	}
-	return place{session: session, path: cmp.Or(rest, "~")}
+	if !past {
+		return place{session: session, path: cmp.Or(rest, "~")}
+	}
+	if parts := clockTime.FindStringSubmatch(point + ":" + rest); parts != nil {
+		point, rest = parts[1], parts[2]
+	}
+	return place{session: session, path: cmp.Or(rest, "~"), point: &point}
 }
 
 // name is what the place is called once it is inside another directory: "." if
@@ -60,8 +75,9 @@ func cpCommand() *cobra.Command {
 		Use: "cp SRC DST", Short: "Copy a file or folder into or out of a session", Args: arguments(2, 2),
 		Long: "Copy a file or folder as `cp -r` does. Either side may be ID:PATH, where PATH starts at\n" +
 			"the user's home unless it is absolute. Write a local name that has a colon as ./a:b.\n" +
-			"`-` is standard input or output, on which a folder comes as a tar archive.",
-		Example: "  coppice cp ./project box:\n  coppice cp ./project/. box:/srv/app\n  coppice cp box:report.pdf .",
+			"`-` is standard input or output, on which a folder comes as a tar archive.\n" +
+			"A source written ID@POINT:PATH is read from a snapshot, or from a time such as '10m ago'.",
+		Example: "  coppice cp ./project box:\n  coppice cp ./project/. box:/srv/app\n  coppice cp box:report.pdf .\n  coppice cp box@before:notes.txt box:",
 	}
 	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) error {
 		cp := copier{client: c, from: parsePlace(args[0]), to: parsePlace(args[1])}
@@ -71,9 +87,18 @@ func cpCommand() *cobra.Command {
 		if cp.from.path == "" || cp.to.path == "" {
 			return usageError(command, errors.New("a path is empty"))
 		}
+		if cp.to.point != nil {
+			return usageError(command, errors.New("a snapshot cannot be written to: leave out the @ and what follows it"))
+		}
+		if cp.from.point != nil {
+			var err error
+			if cp.options.Snapshot, err = snapshotAt(ctx, c, cp.from.session, *cp.from.point, false); err != nil {
+				return err
+			}
+		}
 		cp.progress = startProgress("copying " + args[0])
 		defer cp.progress.stop()
-		cp.options = client.TransferOptions{User: user, OnProgress: cp.progress.done.Store}
+		cp.options.User, cp.options.OnProgress = user, cp.progress.done.Store
 		switch {
 		case cp.from.session == "":
 			return cp.upload(ctx)
@@ -129,14 +154,14 @@ func (cp *copier) betweenSessions(ctx context.Context) error {
 	defer r.Close()
 	go func() {
 		w.CloseWithError(cp.client.Download(ctx, cp.from.session, cp.from.path, w,
-			client.TransferOptions{User: cp.options.User, Archive: cp.options.Archive}))
+			client.TransferOptions{User: cp.options.User, Archive: cp.options.Archive, Snapshot: cp.options.Snapshot}))
 	}()
 	return cp.client.Upload(ctx, cp.to.session, target, r, cp.options)
 }
 
 // remoteTarget is the path that the copy will have in its session.
 func (cp *copier) remoteTarget(ctx context.Context, directory bool) (string, error) {
-	existing, err := cp.stat(ctx, cp.to)
+	existing, err := cp.stat(ctx, cp.to, "")
 	if err != nil && status.Code(err) != codes.NotFound {
 		return "", err
 	}
@@ -152,16 +177,16 @@ func (cp *copier) remoteTarget(ctx context.Context, directory bool) (string, err
 }
 
 func (cp *copier) statSource(ctx context.Context) (*coppicev1.FileInfo, error) {
-	source, err := cp.stat(ctx, cp.from)
+	source, err := cp.stat(ctx, cp.from, cp.options.Snapshot)
 	if !isDirectory(source) {
 		cp.progress.total.Store(source.GetSize())
 	}
 	return source, err
 }
 
-func (cp *copier) stat(ctx context.Context, p place) (*coppicev1.FileInfo, error) {
+func (cp *copier) stat(ctx context.Context, p place, snapshot string) (*coppicev1.FileInfo, error) {
 	response, err := cp.client.Files.StatFile(ctx, &coppicev1.StatFileRequest{
-		Session: p.session, Location: &coppicev1.Location{Path: p.path, User: cp.options.User}, FollowLink: true,
+		Session: p.session, Location: client.Locate(p.path, cp.options.User), FollowLink: true, Snapshot: snapshot,
 	})
 	return response.GetFile(), err
 }

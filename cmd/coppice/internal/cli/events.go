@@ -42,6 +42,10 @@ func showEvent(out output, e *coppicev1.Event) error {
 	if out.json {
 		return printJSON(plain(e.ProtoReflect()), "")
 	}
+	details := e.GetSnapshotId() + " " + e.GetMessage()
+	if e.GetRewound() != nil {
+		details = fmt.Sprintf("%s (rewound %s)", strings.TrimSpace(details), formatSpan(e.GetRewound().AsDuration()))
+	}
 	return printLine(strings.TrimSpace(fmt.Sprintf("%s  %s  %-16s  %-12s  %s", formatTime(e.GetTime()), e.GetSessionId(),
-		word(e.GetType()), cmp.Or(word(e.GetState()), "-"), strings.TrimSpace(e.GetSnapshotId()+" "+e.GetMessage()))))
+		word(e.GetType()), cmp.Or(word(e.GetState()), "-"), strings.TrimSpace(details))))
 }

@@ -25,8 +25,6 @@ const (
 
 	exitsHelp = "It exits as the command does: 124 after --timeout, and 125 if Coppice failed.\n" +
 		"SIGINT, SIGTERM and SIGHUP are passed on to the command, and the third kills it."
-
-	loginShell = `command -v bash >/dev/null && exec bash -l; exec sh -l`
 )
 
 // commandFlags say how to run a command.
@@ -78,7 +76,7 @@ func (f *commandFlags) command(args []string) (*coppicev1.Command, error) {
 func execCommand() *cobra.Command {
 	var flags commandFlags
 	var out output
-	var detach bool
+	var detach, undo bool
 	command := &cobra.Command{
 		Use: "exec [flags] ID -- CMD...", Short: "Run a command in a session", Args: arguments(2, unlimited),
 		Long: "Run a command in a session, waking it if need be. No shell is involved.\n\n" + exitsHelp,
@@ -102,9 +100,9 @@ func execCommand() *cobra.Command {
 			return err
 		}
 		if !detach {
-			return newForeground(c, args[0]).run(ctx, spec)
+			return newForeground(c, args[0]).run(ctx, spec, undo)
 		}
-		response, err := call(ctx, "waiting for "+args[0], c.Processes.StartProcess, &coppicev1.StartProcessRequest{Session: args[0], Command: spec})
+		response, err := call(ctx, "waiting for "+args[0], c.Processes.StartProcess, &coppicev1.StartProcessRequest{Session: args[0], Command: spec, Undo: undo})
 		if err != nil {
 			return err
 		}
@@ -114,25 +112,8 @@ func execCommand() *cobra.Command {
 	flags.addEnv(command)
 	flags.addControl(command)
 	command.Flags().BoolVarP(&detach, "detach", "d", false, "run in the background and print the process's id")
+	command.Flags().BoolVar(&undo, "undo", false, "snapshot the disk first, so that the command can be undone")
 	return out.addFlags(command)
-}
-
-func shellCommand() *cobra.Command {
-	flags := commandFlags{input: true}
-	command := &cobra.Command{
-		Use: "shell ID", Short: "Open a shell in a session", Args: arguments(1, 1),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			flags.terminal = term.IsTerminal(int(os.Stdin.Fd()))
-			spec, err := flags.command([]string{"/bin/sh", "-c", loginShell})
-			if err != nil {
-				return err
-			}
-			return newForeground(c, args[0]).run(ctx, spec)
-		}),
-	}
-	flags.addIdentity(command)
-	flags.addEnv(command)
-	return command
 }
 
 func runCommand() *cobra.Command {
@@ -175,7 +156,7 @@ func runOnce(ctx context.Context, c *client.Client, request *coppicev1.CreateSes
 	case sig := <-f.signals:
 		err = signaled(sig)
 	default:
-		err = f.run(ctx, spec)
+		err = f.run(ctx, spec, false)
 	}
 
 	deleting, cancel := context.WithTimeout(ctx, deleteLimit)

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -49,10 +50,14 @@ func newForeground(c *client.Client, session string) *foreground {
 	return f
 }
 
-func (f *foreground) run(ctx context.Context, command *coppicev1.Command) error {
+func (f *foreground) run(ctx context.Context, command *coppicev1.Command, undo bool) error {
 	f.input = command.GetStdin()
+	run := f.client.Run
+	if undo {
+		run = f.client.RunWithUndo
+	}
 	return f.follow(ctx, func(ctx context.Context, streams client.Streams) (client.Result, error) {
-		return f.client.Run(ctx, f.session, command, streams)
+		return run(ctx, f.session, command, streams)
 	})
 }
 
@@ -99,15 +104,21 @@ func (f *foreground) relay(ctx context.Context, stream func(context.Context, cli
 	found, ready, ended := make(chan *coppicev1.Process, 1), make(chan struct{}), make(chan error, 1)
 	var result client.Result
 	go func() {
+		stdout := &markFilter{out: os.Stdout}
 		var err error
 		result, err = stream(ctx, client.Streams{
-			Stdin: f.stdin(), Stdout: os.Stdout, Stderr: os.Stderr, OnGap: f.reportGap,
+			Stdin: f.stdin(), Stdout: stdout, Stderr: os.Stderr,
+			OnGap: func(gap *coppicev1.Gap) {
+				stdout.skip(gap.GetStdoutBytes())
+				f.reportGap(gap)
+			},
 			OnProcess: func(process *coppicev1.Process) {
+				f.serveHook(ctx, process, stdout)
 				found <- process
 				<-ready // no output before the terminal is set up
 			},
 		})
-		ended <- err
+		ended <- cmp.Or(err, stdout.flush())
 	}()
 
 	var pending os.Signal

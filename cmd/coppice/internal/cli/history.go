@@ -10,82 +10,79 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func snapshotCommand() *cobra.Command {
-	var out output
-	var full bool
-	request := &coppicev1.CreateSnapshotRequest{Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK}
-	command := &cobra.Command{
-		Use: "snapshot ID", Short: "Take a snapshot and print its id", Args: arguments(1, 1),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			request.Session = args[0]
-			if full {
-				request.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL
-			}
-			response, err := call(ctx, "taking a snapshot of "+args[0], c.Snapshots.CreateSnapshot, request)
-			if err != nil {
-				return err
-			}
-			return out.showNew(response.GetSnapshot())
-		}),
-	}
-	command.Flags().BoolVar(&full, "full", false, "take memory and processes as well as the disk")
-	command.Flags().StringVar(&request.Name, "name", "", "a name to use in place of the snapshot's id")
-	command.Flags().BoolVar(&request.WaitStored, "wait-stored", false, "wait until it would survive the loss of the node")
-	return out.addFlags(command)
+func addMemoryFlags(command *cobra.Command, fullOnly, diskOnly *bool) {
+	command.Flags().BoolVar(fullOnly, "full", false, "with a time, pass over snapshots without memory, so that processes come back")
+	command.Flags().BoolVar(diskOnly, "disk-only", false, diskOnlyUsage)
+	command.MarkFlagsMutuallyExclusive("full", "disk-only")
 }
 
-func snapshotsCommand() *cobra.Command {
-	var out output
-	command := &cobra.Command{
-		Use: "snapshots ID", Short: "List a session's snapshots, newest first, or delete some", Args: arguments(1, 1),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return showAll(out, c.ListSnapshots(ctx, &coppicev1.ListSnapshotsRequest{Session: args[0]}),
-				[]string{"ID", "NAME", "KIND", "DURABILITY", "CAUSE", "CREATED"},
-				func(s *coppicev1.Snapshot) []string {
-					return []string{s.GetId(), s.GetName(), word(s.GetKind()), word(s.GetDurability()), word(s.GetCause()), formatTime(s.GetCreateTime())}
-				})
-		}),
-	}
-	command.AddCommand(&cobra.Command{
-		Use: "rm ID SNAPSHOT...", Short: "Delete snapshots", Args: arguments(2, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args[1:], func(snapshot string) error {
-				_, err := call(ctx, "deleting "+snapshot, c.Snapshots.DeleteSnapshot, &coppicev1.DeleteSnapshotRequest{Session: args[0], Snapshot: snapshot})
-				return err
-			})
-		}),
-	})
-	return out.addListFlags(command)
+func warnOfRestart() {
+	warn("the session was restarted from a disk, so its processes are gone: start them again")
 }
 
 func rollbackCommand() *cobra.Command {
 	var out output
-	var diskOnly bool
-	command := &cobra.Command{
-		Use: "rollback ID SNAPSHOT", Short: "Take a session back to a snapshot", Args: arguments(2, 2),
+	var to string
+	var fullOnly, diskOnly bool
+	command := &cobra.Command{Use: "rollback ID (SNAPSHOT | --to WHEN)", Short: "Take a session back to a snapshot or a time", Args: arguments(1, 2)}
+	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) (err error) {
+		var snapshot string
+		switch byTime := command.Flags().Changed("to"); {
+		case byTime == (len(args) == 2):
+			return usageError(command, errors.New("name either a snapshot or, with --to, a time"))
+		case byTime:
+			if snapshot, err = snapshotAtTime(ctx, c, args[0], to, fullOnly); err != nil {
+				return err
+			}
+		case fullOnly:
+			return usageError(command, errors.New("--full goes with --to"))
+		default:
+			snapshot = args[1]
+		}
+		response, err := call(ctx, "rolling back "+args[0], c.Sessions.RollbackSession, &coppicev1.RollbackSessionRequest{
+			Session: args[0], Point: &coppicev1.RollbackSessionRequest_Snapshot{Snapshot: snapshot}, DiskOnly: diskOnly,
+		})
+		if err != nil {
+			return err
+		}
+		if response.GetProcessesRestarted() {
+			warnOfRestart()
+		}
+		if undo := response.GetUndoSnapshotId(); undo != "" {
+			warn("to undo this: coppice rollback %s %s", args[0], undo)
+		}
+		return out.showChange(response)
+	})
+	command.Flags().StringVar(&to, "to", "", "go to the last snapshot up to this `time`, such as '10m ago' or 14:05")
+	addMemoryFlags(command, &fullOnly, &diskOnly)
+	return out.addFlags(command)
+}
+
+func undoCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "undo ID", Short: "Take back the last command that changed the disk", Args: arguments(1, 1),
+		Long: "Take back the last command that changed the disk, and each further time one more. This ends the\n" +
+			"session's processes. It covers `coppice shell`, `exec --undo`, and all of a session made with --undo.",
 		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			response, err := call(ctx, "rolling back "+args[0], c.Sessions.RollbackSession, &coppicev1.RollbackSessionRequest{
-				Session: args[0], Point: &coppicev1.RollbackSessionRequest_Snapshot{Snapshot: args[1]}, DiskOnly: diskOnly,
-			})
+			response, err := call(ctx, "undoing a command in "+args[0], c.Sessions.UndoCommand, &coppicev1.UndoCommandRequest{Session: args[0]})
 			if err != nil {
 				return err
 			}
-			if response.GetProcessesRestarted() {
-				warn("the session was booted from the snapshot's disk, so its processes are gone: start them again")
-			}
-			if undo := response.GetUndoSnapshotId(); undo != "" {
-				warn("to undo this: coppice rollback %s %s", args[0], undo)
+			warn("took back: %s", escape(abridge(response.GetSnapshot().GetBeforeCommand()), ""))
+			warnOfRestart()
+			if redo := response.GetRedoSnapshotId(); redo != "" {
+				warn("to redo: coppice rollback %s %s", args[0], redo)
 			}
 			return out.showChange(response)
 		}),
-	}
-	command.Flags().BoolVar(&diskOnly, "disk-only", false, diskOnlyUsage)
-	return out.addFlags(command)
+	})
 }
 
 func forkCommand() *cobra.Command {
 	var out output
 	var at string
+	var fullOnly bool
 	request := &coppicev1.ForkSessionRequest{}
 	command := &cobra.Command{Use: "fork ID", Short: "Copy a session, memory and all, and print an id a line", Args: arguments(1, 1)}
 	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) error {
@@ -95,19 +92,23 @@ func forkCommand() *cobra.Command {
 		request.Session = args[0]
 		// An empty --at, as from an unset variable, must not come to mean now.
 		if command.Flags().Changed("at") {
-			if at == "" {
-				return usageError(command, errors.New("--at needs a snapshot's id or name"))
+			snapshot, err := snapshotAt(ctx, c, args[0], at, fullOnly)
+			if err != nil {
+				return err
 			}
-			request.Point = &coppicev1.ForkSessionRequest_Snapshot{Snapshot: at}
+			request.Point = &coppicev1.ForkSessionRequest_Snapshot{Snapshot: snapshot}
 		}
 		response, err := call(ctx, "forking "+args[0], c.Sessions.ForkSession, request)
 		if err != nil {
 			return err
 		}
+		if !hasMemory(response.GetSnapshot()) {
+			warn("the snapshot holds no memory, so each copy was restarted from its disk, without the processes")
+		}
 		return showIDs(out, response.GetSessions())
 	})
 	command.Flags().Uint32VarP(&request.Count, "count", "n", 1, "how many copies, up to 100")
-	command.Flags().StringVar(&at, "at", "", "fork from this `snapshot` rather than from now")
-	command.Flags().BoolVar(&request.DiskOnly, "disk-only", false, diskOnlyUsage)
+	command.Flags().StringVar(&at, "at", "", "fork from this `point` rather than from now: a snapshot, or a time such as '10m ago'")
+	addMemoryFlags(command, &fullOnly, &request.DiskOnly)
 	return out.addFlags(command)
 }

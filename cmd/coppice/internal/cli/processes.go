@@ -13,9 +13,6 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// commandWidth is how much of a command `ps` shows. --json has all of it.
-const commandWidth = 120
-
 func psCommand() *cobra.Command {
 	var out output
 	var all bool
@@ -35,10 +32,7 @@ func processRow(p *coppicev1.Process) []string {
 	if exit := p.GetExit(); exit != nil {
 		state, code = word(exit.GetReason()), fmt.Sprint(exit.GetCode())
 	}
-	line := strings.Join(p.GetCommand().GetArgs(), " ")
-	if cut := fmt.Sprintf("%.*s", commandWidth, line); cut != line {
-		line = cut + "..."
-	}
+	line := abridge(strings.Join(p.GetCommand().GetArgs(), " "))
 	return []string{p.GetId(), fmt.Sprint(p.GetPid()), p.GetCommand().GetUser(), state, code, formatTime(p.GetStartTime()), line}
 }
 

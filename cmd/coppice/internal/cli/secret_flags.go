@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/preset"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -173,40 +172,4 @@ func formatRate(limit *coppicev1.RateLimit) string {
 		return ""
 	}
 	return fmt.Sprint(limit.GetUses(), "/", limit.GetPeriod().AsDuration())
-}
-
-// timeFlag is a moment, or a span from now: forwards, or with ago backwards.
-type timeFlag struct {
-	time *timestamppb.Timestamp
-	ago  bool
-}
-
-func (t *timeFlag) Type() string   { return "time" }
-func (t *timeFlag) String() string { return formatTime(t.time) }
-
-func (t *timeFlag) Set(text string) error {
-	if span, ok := parseSpan(text); ok {
-		if t.ago {
-			span = -span
-		}
-		t.time = timestamppb.New(time.Now().Add(span))
-		return nil
-	}
-	for _, layout := range []string{time.RFC3339, time.DateOnly} {
-		if moment, err := time.ParseInLocation(layout, text, time.Local); err == nil {
-			t.time = timestamppb.New(moment)
-			return nil
-		}
-	}
-	return errors.New("write a span such as 90m or 30d, a date such as 2030-01-31, or a time such as 2030-01-31T12:00:00Z")
-}
-
-// parseSpan reads a positive duration, in whole days too.
-func parseSpan(text string) (time.Duration, bool) {
-	if digits, ok := strings.CutSuffix(text, "d"); ok {
-		days, err := strconv.ParseUint(digits, 10, 16)
-		return time.Duration(days) * 24 * time.Hour, err == nil && days > 0
-	}
-	span, err := time.ParseDuration(text)
-	return span, err == nil && span > 0
 }

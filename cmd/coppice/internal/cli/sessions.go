@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -23,6 +22,9 @@ func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
 	flags.VarP(pairsFlag(request.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.VarP(pairsFlag(request.Labels), "label", "l", "set a label (repeatable)")
 	addEgressFlags(flags, request.GetEgress())
+	request.SnapshotSchedule, request.IdlePolicy = &coppicev1.SnapshotSchedule{}, &coppicev1.IdlePolicy{}
+	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
+	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
 	flags.StringVar(&request.Project, "project", "", "the project whose secrets the session gets")
 	flags.StringVar(&request.User, "for-user", "", "the user whose secrets the session gets")
 	return request
@@ -59,50 +61,6 @@ func lsCommand() *cobra.Command {
 	command.Flags().VarP(pairsFlag(request.Labels), "label", "l", "only sessions with this label (repeatable: all must match)")
 	command.Flags().Var((*statesFlag)(&request.States), "state", "only sessions in this state (repeatable: any may match)")
 	return out.addListFlags(command)
-}
-
-func inspectCommand() *cobra.Command {
-	var out output
-	return out.addFlags(&cobra.Command{
-		Use: "inspect ID", Short: "Show a session, without waking it", Args: arguments(1, 1),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			response, err := call(ctx, "reading "+args[0], c.Sessions.GetSession, &coppicev1.GetSessionRequest{Session: args[0]})
-			if err != nil {
-				return err
-			}
-			s := response.GetSession()
-			if out.json {
-				return out.showChange(s)
-			}
-			return printTable([][]string{
-				{"id", s.GetId()},
-				{"name", s.GetName()},
-				{"state", word(s.GetState())},
-				{"state reason", s.GetStateReason()},
-				{"template", s.GetTemplate()},
-				{"cpus", fmt.Sprint(s.GetSize().GetCpus())},
-				{"memory", formatSize(s.GetSize().GetMemoryBytes())},
-				{"disk", formatSize(s.GetSize().GetDiskBytes())},
-				{"env", formatPairs(s.GetEnv())},
-				{"labels", formatPairs(s.GetLabels())},
-				{"allow", new(rulesFlag(s.GetEgress().GetAllow())).String()},
-				{"secrets", strings.Join(s.GetEgress().GetSecrets(), ", ")},
-				{"policy", s.GetEgress().GetPolicy()},
-				{"project", s.GetProject()},
-				{"for user", s.GetUser()},
-				{"node", s.GetNode()},
-				{"isolation", s.GetIsolation()},
-				{"generation", fmt.Sprint(s.GetGeneration())},
-				{"epoch", fmt.Sprint(s.GetEpoch())},
-				{"parent session", s.GetParentSessionId()},
-				{"parent snapshot", s.GetParentSnapshotId()},
-				{"head snapshot", s.GetHeadSnapshotId()},
-				{"stored snapshot", s.GetStoredSnapshotId()},
-				{"created", formatTime(s.GetCreateTime())},
-				{"updated", formatTime(s.GetUpdateTime())},
-			})
-		}),
-	})
 }
 
 func rmCommand() *cobra.Command {

@@ -32,6 +32,16 @@ func escape(text, keep string) string {
 	return safe.String()
 }
 
+// commandWidth is how much of a command a line shows. --json has all of it.
+const commandWidth = 120
+
+func abridge(command string) string {
+	if cut := fmt.Sprintf("%.*s", commandWidth, command); cut != command {
+		return cut + "..."
+	}
+	return command
+}
+
 func printLine(text string) error {
 	_, err := fmt.Println(escape(text, ""))
 	return err
@@ -76,6 +86,22 @@ func formatTime(t *timestamppb.Timestamp) string {
 		return ""
 	}
 	return t.AsTime().Local().Format(time.RFC3339)
+}
+
+// formatSpan writes a span as the flags take it, to the second from a minute up.
+func formatSpan(span time.Duration) string {
+	if span < time.Minute {
+		return span.Round(time.Millisecond).String()
+	}
+	var text string
+	span = span.Round(time.Second)
+	for _, unit := range []string{"d", "h", "m", "s"} {
+		if count := span / spanUnits[unit]; count > 0 {
+			text += fmt.Sprintf("%d%s", count, unit)
+		}
+		span %= spanUnits[unit]
+	}
+	return text
 }
 
 func formatPairs(pairs map[string]string) string {

@@ -7,7 +7,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/docker/go-units"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
 	"github.com/coppice/coppice/client"
@@ -23,13 +25,34 @@ type edit struct {
 	removeLabels []string
 }
 
+// settingPaths names the setting that each of these flags replaces.
+var settingPaths = map[string]string{
+	"policy":       "egress.policy",
+	"disk-every":   "snapshot_schedule.disk_interval",
+	"full-every":   "snapshot_schedule.full_interval",
+	"pause-budget": "snapshot_schedule.pause_budget",
+	"undo":         "undo",
+	"idle-pause":   "idle_policy.pause_after",
+	"idle-suspend": "idle_policy.suspend_after",
+	"suspend-at":   "suspend_time",
+	"delete-at":    "delete_time",
+	"cpus":         "size.cpus",
+	"memory":       "size.memory_bytes",
+	"disk":         "size.disk_bytes",
+}
+
 func updateCommand() *cobra.Command {
 	var out output
 	e := edit{labels: pairsFlag{}}
+	request := &coppicev1.UpdateSessionRequest{
+		UpdateMask: &fieldmaskpb.FieldMask{}, Size: &coppicev1.Size{},
+		SnapshotSchedule: &coppicev1.SnapshotSchedule{}, IdlePolicy: &coppicev1.IdlePolicy{},
+	}
 	command := &cobra.Command{
-		Use: "update ID", Short: "Change a session's hosts, secrets, policy or labels at once", Args: arguments(1, 1),
-		Long: "Add to or take from a session's hosts, secrets and labels, or change its policy\n" +
-			"(--policy '' for the built-in one). No restart is needed, and connections that are now denied close.",
+		Use: "update ID", Short: "Change a session's settings or size", Args: arguments(1, 1),
+		Long: "Add to or take from a session's hosts, secrets and labels, or change its policy (--policy '' for\n" +
+			"the built-in one), snapshots, sleep or size. Connections that are now denied close.\n" +
+			"Processes survive all but --cpus and --memory.",
 	}
 	flags := command.Flags()
 	addEgressFlags(flags, &e.add)
@@ -37,23 +60,38 @@ func updateCommand() *cobra.Command {
 	flags.Var(&e.removeRules, "remove-allow", "take a rule away; a bare host takes all of that host's (repeatable)")
 	flags.StringArrayVar(&e.removeSecret, "remove-secret", nil, "take the secret `NAME` away (repeatable)")
 	flags.StringArrayVar(&e.removeLabels, "remove-label", nil, "take the label `KEY` away (repeatable)")
+	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
+	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
+	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "grow the disk to this size")
+	flags.Uint32Var(&request.Size.Cpus, "cpus", 0, "processors (needs --restart)")
+	flags.Var((*sizeFlag)(&request.Size.MemoryBytes), "memory", "memory (needs --restart)")
+	flags.BoolVar(&request.Restart, "restart", false, "let --cpus or --memory boot the session from its disk, which ends its processes")
 	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) error {
 		current, err := call(ctx, "reading "+args[0], c.Sessions.GetSession, &coppicev1.GetSessionRequest{Session: args[0]})
 		if err != nil {
 			return err
 		}
-		request, err := e.request(current.GetSession(), flags.Changed("policy"))
-		if err != nil {
+		if err := e.apply(current.GetSession(), request); err != nil {
 			return err
 		}
+		flags.Visit(func(flag *pflag.Flag) {
+			if path, ok := settingPaths[flag.Name]; ok {
+				request.UpdateMask.Paths = append(request.UpdateMask.Paths, path)
+			}
+		})
 		if len(request.GetUpdateMask().GetPaths()) == 0 {
 			return usageError(command, errors.New("say what to change"))
+		}
+		if needsRestart(current.GetSession().GetSize(), request.GetSize()) && !request.GetRestart() {
+			return errors.New("other processors or memory need a restart, which keeps the files and ends every process: add --restart")
 		}
 		response, err := call(ctx, "updating "+args[0], c.Sessions.UpdateSession, request)
 		if err != nil {
 			return err
 		}
-		if len(e.add.GetSecrets()) > 0 {
+		if response.GetProcessesRestarted() {
+			warnOfRestart()
+		} else if len(e.add.GetSecrets()) > 0 {
 			warn("commands that already run do not have the new placeholders; those started from now on do")
 		}
 		return out.showChange(response.GetSession())
@@ -61,7 +99,13 @@ func updateCommand() *cobra.Command {
 	return out.addFlags(command)
 }
 
-func (e *edit) request(session *coppicev1.Session, setPolicy bool) (*coppicev1.UpdateSessionRequest, error) {
+func needsRestart(from, to *coppicev1.Size) bool {
+	mebibytes := func(size *coppicev1.Size) uint64 { return (size.GetMemoryBytes() + units.MiB - 1) / units.MiB }
+	return to.GetCpus() != 0 && to.GetCpus() != from.GetCpus() || mebibytes(to) != 0 && mebibytes(to) != mebibytes(from)
+}
+
+// apply puts the session's revised lists into the request.
+func (e *edit) apply(session *coppicev1.Session, request *coppicev1.UpdateSessionRequest) error {
 	egress, labels := &coppicev1.Egress{Policy: e.add.GetPolicy()}, map[string]string{}
 	var rulesErr, secretsErr error
 	egress.Allow, rulesErr = revise(session.GetEgress().GetAllow(), e.add.GetAllow(), e.removeRules, formatRule,
@@ -71,18 +115,17 @@ func (e *edit) request(session *coppicev1.Session, setPolicy bool) (*coppicev1.U
 	maps.DeleteFunc(labels, func(key, _ string) bool { return slices.Contains(e.removeLabels, key) })
 	maps.Copy(labels, e.labels)
 
-	mask := &fieldmaskpb.FieldMask{}
+	request.Session, request.Egress, request.Labels = session.GetId(), egress, labels
 	for path, changed := range map[string]bool{
 		"egress.allow":   len(e.add.GetAllow())+len(e.removeRules) > 0,
 		"egress.secrets": len(e.add.GetSecrets())+len(e.removeSecret) > 0,
-		"egress.policy":  setPolicy,
 		"labels":         len(e.labels)+len(e.removeLabels) > 0,
 	} {
 		if changed {
-			mask.Paths = append(mask.Paths, path)
+			request.UpdateMask.Paths = append(request.UpdateMask.Paths, path)
 		}
 	}
-	return &coppicev1.UpdateSessionRequest{Session: session.GetId(), UpdateMask: mask, Egress: egress, Labels: labels}, errors.Join(rulesErr, secretsErr)
+	return errors.Join(rulesErr, secretsErr)
 }
 
 // revise takes items from a list and adds others. An item goes by its name, or by

@@ -1,0 +1,76 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func addScheduleFlags(flags *pflag.FlagSet, schedule *coppicev1.SnapshotSchedule, undo *bool) {
+	flags.Func("disk-every", "the `span` between disk snapshots, such as 10s, or never", setInterval(&schedule.DiskInterval))
+	flags.Func("full-every", "the `span` between full snapshots, such as 1m, or never", setInterval(&schedule.FullInterval))
+	flags.Func("pause-budget", "the `share` of its time that full snapshots may pause the session, such as 2%", setShare(&schedule.PauseBudget))
+	flags.BoolVar(undo, "undo", false, "snapshot the disk before each command, so that it can be undone")
+}
+
+func addSleepFlags(flags *pflag.FlagSet, idle *coppicev1.IdlePolicy, suspendTime, deleteTime **timestamppb.Timestamp) {
+	flags.Func("idle-pause", "pause after this `span` of idleness, such as 5m, or never", setInterval(&idle.PauseAfter))
+	flags.Func("idle-suspend", "suspend after this `span` of idleness, such as 2d, or never", setInterval(&idle.SuspendAfter))
+	flags.Func("suspend-at", "suspend at this `time`, such as 'in 2h' or 18:00, or never", setDeadline(suspendTime))
+	flags.Func("delete-at", "delete at this `time`, such as 'in 7d' or 2030-01-31, or never", setDeadline(deleteTime))
+}
+
+func meansNever(text string) bool {
+	zero, err := time.ParseDuration(text)
+	return text == "never" || text == "off" || err == nil && zero == 0
+}
+
+// setInterval writes never as zero, since unset picks the default.
+func setInterval(field **durationpb.Duration) func(string) error {
+	return func(text string) error {
+		span, ok := parseSpan(text)
+		if !ok && !meansNever(text) {
+			return errors.New("write a span such as 30s, 1h30m or 2d, or never")
+		}
+		*field = durationpb.New(span)
+		return nil
+	}
+}
+
+// setShare insists on the sign: a bare 1 could mean 1% or all.
+func setShare(field **float64) func(string) error {
+	return func(text string) error {
+		digits, ok := strings.CutSuffix(text, "%")
+		percent, err := strconv.ParseFloat(digits, 64)
+		if inRange := percent >= 0.1 && percent <= 100; !ok || err != nil || !inRange {
+			return errors.New("write a percentage from 0.1% to 100%")
+		}
+		*field = new(percent / 100)
+		return nil
+	}
+}
+
+func setDeadline(field **timestamppb.Timestamp) func(string) error {
+	return func(text string) error {
+		now := time.Now()
+		switch when, ok := parseWhen(text, now, false); {
+		case meansNever(text):
+			*field = nil
+		case !ok:
+			return errors.New("write a time such as 'in 2h', 18:00, '2030-01-31 18:00' or 2030-01-31T18:00:00Z, or never")
+		case !when.first.After(now):
+			return fmt.Errorf("%s has passed", when.first.Format(time.RFC3339))
+		default:
+			*field = timestamppb.New(when.first)
+		}
+		return nil
+	}
+}
