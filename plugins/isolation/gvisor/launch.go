@@ -90,7 +90,13 @@ func (s sandbox) mountRoot(image string) error {
 			return err
 		}
 	}
-	return errors.Join(coverDev(root), outlive.Save(s.path(markFile), diskMark(loop)))
+	// ext4 writes down its mount point when a file is first opened, which must not
+	// pass for the guest's doing. On a full disk it will.
+	if file, err := unix.Open(root, unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
+		_ = unix.Close(file)
+	}
+	mark, err := s.flushDisk(false)
+	return errors.Join(err, coverDev(root), outlive.Save(s.path(markFile), mark))
 }
 
 // forceDirectory replaces whatever else a guest has left at a mount point.

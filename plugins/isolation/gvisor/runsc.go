@@ -32,7 +32,7 @@ var sandboxFlags = []string{
 	"--signal-unkillable-policy=linux",
 	// Otherwise a restore ends connections to the gateway as if in good order, and a
 	// part passes for the whole. The node has them reset.
-	"--allow-live-tcp-migration=true",
+	"--allow-connected-on-save",
 	// The shape is checked instead, so that a later driver can change the spec.
 	"--restore-spec-validation=ignore",
 	// The default engine holds five copies of each deleted file that it saves.

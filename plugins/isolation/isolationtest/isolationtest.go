@@ -44,6 +44,7 @@ var cases = []struct {
 	{"OddImage", testOddImage},
 	{"PauseAndResume", testPauseAndResume},
 	{"FlushDisk", testFlushDisk},
+	{"DiskMark", testDiskMark},
 	{"CheckpointAndRestore", testCheckpointAndRestore},
 	{"IdleCheckpoint", testIdleCheckpoint},
 	{"RestoreElsewhere", testRestoreElsewhere},

@@ -145,3 +145,20 @@ func testFlushDisk(h *host) {
 		assert.Equal(h.t, digest, copied.sh("sha256sum </tmp/data"))
 	}
 }
+
+func testDiskMark(h *host) {
+	s := h.boot()
+	mark := func(script string, keepOrder bool) uint64 {
+		s.sh(script)
+		s.flushGuest()
+		flushed, err := s.driver.FlushDisk(s.ctx, &isolationv1.FlushDiskRequest{Handle: s.handle, KeepOrder: keepOrder})
+		require.NoError(h.t, err)
+		return flushed.GetDiskMark()
+	}
+	first := mark("echo one >/tmp/file", false)
+	assert.Equal(h.t, first, mark("cat /tmp/file; ls -R /usr/lib", true), "after reads")
+	assert.Equal(h.t, first, mark("sync", false), "after a flush")
+	if second := mark("echo two >/tmp/file", true); first != 0 && second != 0 {
+		assert.NotEqual(h.t, first, second, "after a write")
+	}
+}
