@@ -109,6 +109,9 @@ func TestVersion2(t *testing.T) {
 	put("tree/a/memory.events", "max 9\noom 1\noom_kill 10\noom_group_kill 0\n")
 	assert.True(t, group.OutOfMemory())
 
+	put("tree/a/memory.stat", "file 8192\nfile_dirty 4096\n")
+	assert.EqualValues(t, 4096, group.DirtyBytes())
+
 	put("tree/a/cpu.stat", "usage_usec 1500\nuser_usec 1000\n")
 	used, err := group.CPUTime()
 	require.NoError(t, err)

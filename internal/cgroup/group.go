@@ -53,6 +53,22 @@ func (g *Group) OutOfMemory() bool {
 	return false
 }
 
+// DirtyBytes is how much the group's processes have written that is only in the page cache.
+func (g *Group) DirtyBytes() (count uint64) {
+	for _, h := range g.hierarchies {
+		text, _ := os.ReadFile(filepath.Join(h.dir, "memory.stat"))
+		for line := range strings.Lines(string(text)) {
+			name, value, _ := strings.Cut(strings.TrimSpace(line), " ")
+			// Version 2 has the prefix.
+			if name = strings.TrimPrefix(name, "file_"); name == "dirty" || name == "writeback" {
+				part, _ := strconv.ParseUint(value, 10, 64)
+				count += part
+			}
+		}
+	}
+	return count
+}
+
 // CPUTime is the processor time that the group's processes have used so far.
 func (g *Group) CPUTime() (time.Duration, error) {
 	for _, h := range g.hierarchies {

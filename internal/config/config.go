@@ -103,8 +103,8 @@ type Node struct {
 	MaxProcesses uint32 `yaml:"max_processes"`
 	// MemoryOvercommit is how many times the host's memory sessions may be given.
 	MemoryOvercommit float64 `yaml:"memory_overcommit"`
-	// MinFreeDisk is the free space below which new sandboxes and snapshots are
-	// refused, so that those that run can still write.
+	// MinFreeDisk is the free space below which new sandboxes and full snapshots
+	// are refused, so that those that run can still write.
 	MinFreeDisk Bytes `yaml:"min_free_disk"`
 	// GuestTimeout is how long a guest daemon may take to connect or answer.
 	GuestTimeout time.Duration `yaml:"guest_timeout"`

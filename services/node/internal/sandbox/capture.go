@@ -38,9 +38,7 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 		info.Compatibility, capture = s.host.Driver.Host.Key, s.captureFull
 	}
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
-		if state == running {
-			s.flush()
-		}
+		s.flush()
 		info.Time = timestamppb.Now()
 		if err := capture(staged, info, state); err != nil {
 			return err
@@ -91,6 +89,10 @@ func (s *Sandbox) captureFull(staged volume.Image, info *nodev1.SnapshotInfo, st
 		if _, _, err := s.flushDisk(false); err != nil {
 			return err
 		}
+	}
+	s.steering.Lock()
+	defer s.steering.Unlock()
+	if s.Status().GetState() == running {
 		began := time.Now()
 		defer func() {
 			if thawErr := s.thaw(); thawErr != nil {

@@ -39,9 +39,7 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	if s.life.Err() != nil {
 		return nil, context.Cause(s.life)
 	}
-	if s.Status().GetState() == running {
-		s.flush()
-	}
+	s.flush()
 	id, _, err := s.flushDisk(false)
 	if err != nil {
 		return nil, s.explain(err)

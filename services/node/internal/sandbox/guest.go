@@ -81,16 +81,23 @@ func (s *Sandbox) setClock(ctx context.Context) error {
 	})
 }
 
-// flush asks the guest to write out its caches. One that will not only gets a
+// flush asks a running guest to write out its caches. One that will not only gets a
 // disk as after a power cut: it cannot hold up its own suspend or snapshot.
 func (s *Sandbox) flush() {
+	s.mu.Lock()
+	whileRunning, calls := s.calls, s.activity.callsEnded
+	s.mu.Unlock()
+	if whileRunning.Err() != nil {
+		return
+	}
 	var flushed *guestv1.FlushResponse
-	var calls uint64
-	s.note(func(a *activity) { calls = a.callsEnded })
-	s.tolerate("flush the guest", s.control(s.life, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
+	err := s.control(whileRunning, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
 		flushed, err = guest.Flush(ctx, &guestv1.FlushRequest{})
 		return err
-	}))
+	})
+	if whileRunning.Err() == nil {
+		s.tolerate("flush the guest", err)
+	}
 	s.note(func(a *activity) { a.flushed(flushed.GetAlone() && calls == a.callsEnded) })
 }
 

@@ -39,6 +39,9 @@ type Sandbox struct {
 
 	// busy is held while the sandbox is being changed.
 	busy sync.Mutex
+	// steering is held, after busy, while its state changes or a snapshot has it
+	// frozen. Hold needs no more, and so can stop a writer whose flush never ends.
+	steering sync.Mutex
 
 	changes changes
 	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
@@ -97,77 +100,8 @@ func (s *Sandbox) DiskUsage() (bytes uint64, written time.Time) {
 	return uint64(stat.Blocks) * blockSize, time.Unix(stat.Mtim.Unix())
 }
 
-// Pause flushes and freezes the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(step, 0) }
-
-// PauseIfIdle is Pause, but lets a sandbox run on that has been idle for less
-// than idleFor. A call that arrives meanwhile either keeps it running, or finds
-// it paused.
-func (s *Sandbox) PauseIfIdle(step uint64, idleFor time.Duration) error {
-	return s.change(step, func() error {
-		if s.Status().GetState() == running {
-			s.flush()
-		}
-		// Recorded first: a node that dies here must not thaw the sandbox when
-		// it adopts it, as a suspend may be counting on the pause.
-		if err := s.recordPause(step, idleFor); err != nil {
-			return err
-		}
-		return s.freeze()
-	})
-}
-
-func (s *Sandbox) recordPause(step uint64, idleFor time.Duration) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < idleFor {
-		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", idleFor)
-	}
-	return s.setStateLocked(paused, step, "")
-}
-
-// Hold freezes a running sandbox on the node's own account, and reports whether it
-// did. It neither flushes the guest nor waits for a sandbox that is being changed.
-func (s *Sandbox) Hold(reason string) bool {
-	if !s.busy.TryLock() {
-		return false
-	}
-	defer s.busy.Unlock()
-	if s.Status().GetState() != running {
-		return false
-	}
-	if s.freeze() != nil {
-		s.note((*activity).thaw)
-		return false
-	}
-	s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), reason))
-	s.host.Notify()
-	return true
-}
-
-// Resume thaws the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Resume(step uint64) error {
-	return s.change(step, func() error {
-		if err := s.thaw(); err != nil {
-			return err
-		}
-		// It runs, even if a full disk keeps that from its record.
-		s.tolerate("record its resume", s.setState(running, step, ""))
-		return nil
-	})
-}
-
-func (s *Sandbox) change(step uint64, do func() error) error {
-	s.busy.Lock()
-	defer s.busy.Unlock()
-	if step < s.record.GetStep() {
-		return status.Errorf(codes.Aborted, "step %d is stale: the sandbox is at step %d", step, s.record.GetStep())
-	}
-	if s.life.Err() != nil {
-		return context.Cause(s.life)
-	}
-	return s.explain(do())
-}
+// UnwrittenBytes is how much of the guest's writes the host has yet to put on its disk.
+func (s *Sandbox) UnwrittenBytes() uint64 { return s.host.Cgroups.Group(s.id).DirtyBytes() }
 
 // explain puts the sandbox's end, if it has ended, in place of what came of it.
 func (s *Sandbox) explain(err error) error {
@@ -175,24 +109,6 @@ func (s *Sandbox) explain(err error) error {
 		return context.Cause(s.life)
 	}
 	return s.host.Volume.Explain(err)
-}
-
-func (s *Sandbox) freeze() error {
-	s.note((*activity).freeze)
-	_, err := s.host.Driver.Pause(s.life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
-	return err
-}
-
-func (s *Sandbox) thaw() error {
-	if _, err := s.host.Driver.Resume(s.life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
-		return err
-	}
-	s.note((*activity).thaw)
-	// Only a guest with a kernel of its own has a clock of its own.
-	if s.host.Driver.GetGuestKernel() {
-		s.tolerate("set the clock", s.setClock(s.life))
-	}
-	return nil
 }
 
 func (s *Sandbox) setState(state nodev1.SandboxState, step uint64, reason string) error {
@@ -257,6 +173,8 @@ func (s *Sandbox) end(reason string) {
 	s.endLife(status.Error(codes.FailedPrecondition, reason))
 	s.busy.Lock()
 	defer s.busy.Unlock()
+	s.steering.Lock()
+	defer s.steering.Unlock()
 	if s.destroyed() {
 		return
 	}
@@ -276,6 +194,8 @@ func (s *Sandbox) Destroy() error {
 	s.endLife(errDestroyed)
 	s.busy.Lock()
 	defer s.busy.Unlock()
+	s.steering.Lock()
+	defer s.steering.Unlock()
 	s.disconnect()
 	return s.host.remove(s.id)
 }

@@ -66,16 +66,15 @@ func (s *Server) GuardSpace(ctx context.Context) {
 	// Growth counts from roomy, and other loss of space from recent.
 	var roomy, recent census
 	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; {
-		space, err := s.host.Volume.Space()
-		wait = time.Duration(float64(space.Free-min(space.Free, floor)) / fillRate * float64(time.Second))
+		now, err := s.takeCensus()
+		wait = time.Duration(float64(now.free-min(now.free, floor)) / fillRate * float64(time.Second))
 		wait = min(max(wait, minLookEvery), maxLookEvery)
-
-		now := s.takeCensus(min(space.Free, floor))
-		if space.Free >= floor || err != nil {
+		if now.free >= floor || err != nil {
+			now.free = floor
 			roomy, recent = now, now
 			continue
 		}
-		allowed := min(maxGrowth, space.Free/16)
+		allowed := min(maxGrowth, now.free/16)
 		roomy = holdGrowers(roomy, now, allowed)
 		if now.free > recent.free || (lostToOverwrites(recent, now) > 4*allowed && holdWriters(recent, now)) {
 			recent = now
@@ -94,13 +93,17 @@ type usage struct {
 	written time.Time
 }
 
-func (s *Server) takeCensus(free uint64) census {
-	now := census{free: free, disks: map[*sandbox.Sandbox]usage{}}
+// takeCensus counts as written what the host still holds back, which can be as much
+// as a sandbox has memory, and lands even once that is paused.
+func (s *Server) takeCensus() (census, error) {
+	space, err := s.host.Volume.Space()
+	now := census{free: space.Free, disks: map[*sandbox.Sandbox]usage{}}
 	for _, one := range s.roster.all() {
 		bytes, written := one.DiskUsage()
-		now.disks[one] = usage{bytes, written}
+		unwritten := one.UnwrittenBytes()
+		now.disks[one], now.free = usage{bytes + unwritten, written}, now.free-min(now.free, unwritten)
 	}
-	return now
+	return now, err
 }
 
 // holdGrowers pauses those whose disks have grown too much, and returns what to
@@ -109,7 +112,8 @@ func holdGrowers(then, now census, allowed uint64) census {
 	next := census{disks: maps.Clone(now.disks)}
 	for one, is := range now.disks {
 		was, known := then.disks[one]
-		if known && is.bytes > was.bytes && (is.bytes <= was.bytes+allowed || !one.Hold(pausedForSpace)) {
+		running := one.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING
+		if known && running && is.bytes > was.bytes && (is.bytes <= was.bytes+allowed || !one.Hold(pausedForSpace)) {
 			next.disks[one] = was
 		}
 	}

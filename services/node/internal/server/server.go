@@ -150,8 +150,9 @@ func (s *Server) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest
 		return nil, err
 	}
 	target := s.host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
-	// The reserve is there for suspends and salvages, which take stopped sandboxes.
-	if found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING && !target.Exists() {
+	// The reserve is there for suspends and salvages, which take stopped sandboxes. A
+	// disk snapshot takes next to no space, and lets an older one that holds much go.
+	if req.GetFull() && found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING && !target.Exists() {
 		if err := s.host.Volume.Admit(); err != nil {
 			return nil, err
 		}

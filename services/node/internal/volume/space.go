@@ -14,7 +14,11 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-const makeRoom = "delete sessions or snapshots, or give the node's data disk more space"
+const (
+	makeRoom = "delete sessions or snapshots, or give the node's data disk more space"
+	// nothingLeft is the free space at which any write may fail.
+	nothingLeft = 16 * units.MiB
+)
 
 // Space is how full a volume is, in bytes.
 type Space struct {
@@ -68,9 +72,14 @@ func (v *Volume) Admit() error {
 }
 
 // Explain names a full disk as the cause of err, where it is. From a driver or a
-// tool, the cause arrives as text.
+// tool, the cause arrives as text, if at all.
 func (v *Volume) Explain(err error) error {
-	if err != nil && strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
+	if err == nil {
+		return nil
+	}
+	space, spaceErr := v.Space()
+	unexplained := status.Code(err) == codes.Unknown && spaceErr == nil && space.Free < nothingLeft
+	if unexplained || strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
 		return status.Error(codes.ResourceExhausted, "the node's data disk is full: "+makeRoom)
 	}
 	return err

@@ -79,9 +79,14 @@ func (m *Manager) tidy(ctx context.Context, session *store.Session, now time.Tim
 func (m *Manager) expired(ctx context.Context, session *store.Session, history retention.History, now time.Time) (retention.History, error) {
 	short, undo := m.fleet.ShortOfSpace(), session.Record.GetUndoSnapshotId()
 	needed := []string{
-		session.GetHeadSnapshotId(), session.GetStoredSnapshotId(), session.Record.GetCheckpoint().GetSnapshot().GetSnapshotId(),
+		session.GetHeadSnapshotId(), session.GetStoredSnapshotId(),
 		// The last command may have changed nothing, and an undo then takes back the one before.
 		undo, indexByID(history)[undo].GetUndoSnapshotId(),
+	}
+	// A full node takes no newer checkpoint, and this one may hold just what was deleted
+	// to make room. A crash then boots the disk.
+	if short[session.GetNode()].GetPressure() != nodev1.Pressure_PRESSURE_CRITICAL {
+		needed = append(needed, session.Record.GetCheckpoint().GetSnapshot().GetSnapshotId())
 	}
 	var expired retention.History
 	for _, s := range history.Expired(now, func(s *recordv1.Snapshot) nodev1.Pressure {
