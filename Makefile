@@ -37,7 +37,7 @@ python-source := $(wildcard bench/*.py e2e/demo/*.py)
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build proto lint test demo bench install uninstall dist clean
+.PHONY: build proto lint test campaign demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps $(programs) $(proto-tools) golangci-lint
 
@@ -101,6 +101,10 @@ guest-kernel: toolchain | $(if $(filter test,$(MAKECMDGOALS)),test-deps,$(if $(f
 	@scripts/install-packages firecracker
 	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
 	@$(call hand-back,bin)
+
+# The model test of `make test`, at length.
+campaign: run-deps build
+	CGO_ENABLED=0 go test -count=1 -timeout 2h ./e2e -run RandomHistories -model.seeds 40 -model.steps 150
 
 demo: run-deps build
 	go run ./e2e/demo

@@ -79,6 +79,7 @@ func TestListsArePagedAndFiltered(t *testing.T) {
 	first, second := s.snapshot(disk), s.snapshot(disk)
 	snapshots, err := client.Collect(r.ListSnapshots(r.ctx, &v1.ListSnapshotsRequest{Session: s.id, PageSize: 1}))
 	require.NoError(t, err)
+	snapshots = slices.DeleteFunc(snapshots, isTick)
 	require.Len(t, snapshots, 2)
 	assert.Equal(t, []string{second, first}, []string{snapshots[0].GetId(), snapshots[1].GetId()})
 }

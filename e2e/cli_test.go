@@ -105,24 +105,40 @@ func TestCLIBackgroundProcesses(t *testing.T) {
 	assert.NotContains(t, s.cli("ps", s.id), process)
 }
 
-func TestCLIShellOnATerminal(t *testing.T) {
-	s := shared(t).create()
+// shell is `coppice shell` on a terminal.
+type shell struct {
+	*exec.Cmd
+	t        *testing.T
+	terminal *os.File
+}
+
+func (s session) openShell() shell {
 	cmd := s.Command(s.ctx, "shell", s.id)
 	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 31, Cols: 97})
-	require.NoError(t, err)
-	defer terminal.Close()
-	expect := func(keys, text string) {
-		t.Helper()
-		s.must(terminal.WriteString(keys))
-		var screen []byte
-		for buffer := make([]byte, 4096); !strings.Contains(string(screen), text); {
-			n, err := terminal.Read(buffer)
-			require.NoError(t, err, "waiting for %q in %q", text, screen)
-			screen = append(screen, buffer[:n]...)
-		}
-	}
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { _ = terminal.Close() })
+	opened := shell{cmd, s.t, terminal}
+	opened.expect("", "$ ")
+	return opened
+}
 
-	expect("", "$ ")
+// expect types keys, and reads on until text has been shown.
+func (s shell) expect(keys, text string) {
+	s.t.Helper()
+	_, err := s.terminal.WriteString(keys)
+	require.NoError(s.t, err)
+	var screen []byte
+	for buffer := make([]byte, 4096); !strings.Contains(string(screen), text); {
+		n, err := s.terminal.Read(buffer)
+		require.NoError(s.t, err, "waiting for %q in %q", text, screen)
+		screen = append(screen, buffer[:n]...)
+	}
+}
+
+func TestCLIShellOnATerminal(t *testing.T) {
+	s := shared(t).create()
+	cmd := s.openShell()
+	terminal, expect := cmd.terminal, cmd.expect
 	expect("stty size\r", "31 97")
 	require.NoError(t, pty.Setsize(terminal, &pty.Winsize{Rows: 40, Cols: 120}))
 	expect("until stty size | grep 120; do sleep 0.05; done\r", "40 120")

@@ -127,8 +127,10 @@ func (s session) history() []*v1.Snapshot {
 // snapshots is the history without the ticks, which come when they please.
 func (s session) snapshots() []*v1.Snapshot {
 	s.t.Helper()
-	return slices.DeleteFunc(s.history(), func(one *v1.Snapshot) bool { return one.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE })
+	return slices.DeleteFunc(s.history(), isTick)
 }
+
+func isTick(s *v1.Snapshot) bool { return s.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE }
 
 func (s session) rollbackRequest(snapshot string) *v1.RollbackSessionRequest {
 	return &v1.RollbackSessionRequest{Session: s.id, Point: &v1.RollbackSessionRequest_Snapshot{Snapshot: snapshot}}

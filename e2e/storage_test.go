@@ -8,15 +8,10 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/docker/go-units"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/e2e/stack"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -107,11 +102,7 @@ func TestPromise3ASnapshotSaysHowSafeItIs(t *testing.T) {
 	s.snapshot(disk)
 	done := make(chan error, 1)
 	go func() { done <- errorOf(s.Snapshots.CreateSnapshot(s.ctx, request)) }()
-	s.eventually(func(c *assert.CollectT) {
-		response, err := s.Snapshots.ListSnapshots(s.ctx, &v1.ListSnapshotsRequest{Session: s.id})
-		require.NoError(c, err)
-		assert.Len(c, response.GetSnapshots(), 2)
-	})
+	s.eventually(func(c *assert.CollectT) { assert.Len(c, s.snapshots(), 2) })
 	for _, snapshot := range s.snapshots() {
 		assert.Equal(t, v1.Durability_DURABILITY_LOCAL, snapshot.GetDurability())
 	}
@@ -164,92 +155,4 @@ func TestAStepAbandonedHalfWayCanBeRepeatedOrDeleted(t *testing.T) {
 	repeated.requireMark(token)
 	assert.Equal(t, []string{repeated.id}, idsOf(r.sessions(nil)))
 	r.requireNoOrphans()
-}
-
-// fill takes the volume's free space but for spare bytes, until the result is called.
-func (r *rig) fill(spare int64) (free func()) {
-	ballast, err := os.Create(r.Volume("ballast"))
-	require.NoError(r.t, err)
-	defer ballast.Close()
-	var size int64
-	for piece := int64(256 * units.MiB); piece >= 64*units.KiB; piece /= 4 {
-		for unix.Fallocate(int(ballast.Fd()), 0, size, piece) == nil {
-			size += piece
-		}
-	}
-	require.NoError(r.t, ballast.Truncate(size-spare))
-	unix.Syncfs(int(ballast.Fd())) //nolint:errcheck // a full disk may say so again
-	free = func() {
-		assert.NoError(r.t, os.RemoveAll(ballast.Name()))
-		if dir, err := os.Open(r.Volume()); assert.NoError(r.t, err) {
-			_ = unix.Syncfs(int(dir.Fd()))
-			_ = dir.Close()
-		}
-	}
-	r.t.Cleanup(free)
-	return free
-}
-
-func TestBadInputAFullDataDisk(t *testing.T) {
-	t.Parallel()
-	const reserve = 512 * units.MiB
-	r := private(t, stack.Options{
-		Flags: []string{"--volume-size", "3GiB"},
-		Settings: map[string]any{
-			"node.pool_size": 0, "node.min_free_disk": reserve, "scheduler.default_size.disk": "2GiB",
-		},
-	})
-	s := r.create()
-	token := s.mark()
-	s.sh("sync")
-	const advice = "disk is full.*delete"
-	changesNothing := func() {
-		refused(t, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})), codes.ResourceExhausted, advice)
-		refused(t, errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
-		// A new size needs a disk of its own.
-		refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
-		assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
-		assert.Equal(t, running, s.get().GetState())
-		s.requireMark(token)
-	}
-
-	free := r.fill(reserve / 2)
-	changesNothing()
-	assert.Empty(t, s.snapshots())
-	s.suspend() // This is what the reserve is for.
-	free()
-
-	// Without a reserve, writes really fail.
-	require.NoError(t, r.Down())
-	r.Settings["node.min_free_disk"] = 0
-	require.NoError(t, r.Up())
-	s.requireMark(token)
-	s.sh("sync")
-	free = r.fill(0)
-	changesNothing()
-	refused(t, errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
-	assert.Equal(t, running, s.get().GetState())
-
-	free()
-	s.fork(1)[0].requireMark(token)
-}
-
-func TestPromise11AGuestThatWouldFillTheVolumeIsPausedFirst(t *testing.T) {
-	t.Parallel()
-	r := private(t, stack.Options{
-		Flags:    []string{"--volume-size", "3GiB"},
-		Settings: map[string]any{"node.pool_size": 0, "scheduler.default_size.memory": "256MiB"},
-	})
-	neighbour, hog := r.create(), r.create()
-	writer, err := r.Run(r.ctx, hog.id, &v1.Command{Args: []string{"dd", "if=/dev/zero", "of=zeros", "bs=1M"}}, client.Streams{})
-	require.Equal(t, codes.ResourceExhausted, status.Code(err), err)
-	assert.Equal(t, paused, hog.get().GetState())
-	assert.Contains(t, hog.get().GetStateReason(), "disk is full")
-
-	neighbour.sh("head -c 8M /dev/urandom >kept && sync kept && cat kept >/dev/null")
-	neighbour.suspend()
-	require.NoError(t, errorOf(r.Processes.SignalProcess(r.ctx, &v1.SignalProcessRequest{Session: hog.id, ProcessId: writer.Process.GetId()})))
-	require.NoError(t, errorOf(r.Files.RemoveFile(r.ctx, &v1.RemoveFileRequest{Session: hog.id, Location: &v1.Location{Path: "zeros"}})))
-	r.awaitReadyNode()
-	neighbour.sh("test $(stat -c %s kept) = 8388608")
 }

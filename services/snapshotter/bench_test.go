@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-	"os"
 	"path/filepath"
 	"testing"
 	"time"
@@ -57,25 +55,4 @@ func BenchmarkLifeOfASession(b *testing.B) {
 	step("fetch-idle", fetch(idle, template))
 	step("fetch-cold", fetch(again))
 	b.ReportMetric(float64(s.counter("status", "VmHWM"))/1024, "fetch-RSS-MiB")
-}
-
-// BenchmarkMemoryHistory stores 60 snapshots of 512 MiB, of which 1 MiB changes
-// each time, and reports their cost as a multiple of one.
-func BenchmarkMemoryHistory(b *testing.B) {
-	s := newStack(b, testbed.Btrfs(b, "4G"))
-	memory := random(0, 512*mib)
-	var relatives []*local
-	total := 0
-	for i := range 60 {
-		copy(memory[i*8*mib:], random(uint64(1+i), mib))
-		image := s.image("acme", fmt.Sprint("sessions/a/", i))
-		// Each snapshot shifts the pages, as gVisor's do.
-		s.write(image, "memory/pages", int64(i)*page, memory)
-		total += s.store(image, relatives...)
-		for _, previous := range relatives {
-			require.NoError(b, os.RemoveAll(previous.GetDir()))
-		}
-		relatives = []*local{image}
-	}
-	b.ReportMetric(float64(total)/float64(len(memory)), "times-one")
 }

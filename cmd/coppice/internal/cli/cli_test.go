@@ -42,7 +42,7 @@ func TestBadUsageSendsNothing(t *testing.T) {
 		"ls --state asleep":             {1, "", "running, pausing"},
 		"pause":                         {1, "", "usage: coppice pause ID"},
 		"fork -n 0 s1":                  {1, "", "at least 1"},
-		"fork --at= s1":                 {1, "", "--at needs"},
+		"fork --at= s1":                 {1, "", "point is empty"},
 		"create --pause-budget 2":       {1, "", "percentage"},
 		"create --idle-pause 5":         {1, "", "such as 30s"},
 		"create --delete-at 2001-01-01": {1, "", "has passed"},

@@ -81,7 +81,7 @@ func (w *world) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest, ...
 			Ref:      &nodev1.SandboxRef{SessionId: id},
 			State:    nodev1.SandboxState_SANDBOX_STATE_RUNNING,
 			Schedule: &coppicev1.SnapshotSchedule{DiskInterval: durationpb.New(b.diskEvery), FullInterval: durationpb.New(b.fullEvery)},
-			Activity: &coppicev1.Activity{FullInterval: durationpb.New(max(b.fullEvery, time.Duration(float64(b.lastPause)/budget)))},
+			Activity: &coppicev1.Activity{FullInterval: durationpb.New(b.fullInterval())},
 		}
 		if b.paused {
 			sandbox.State, sandbox.Activity = nodev1.SandboxState_SANDBOX_STATE_PAUSED, nil
@@ -262,4 +262,11 @@ func TestDiskTicksGoOnWhileFullOnesFail(t *testing.T) {
 		assert.Equal(t, 3, failures)
 		assert.InDelta(t, 18, len(b.all), 1)
 	})
+}
+
+func (b *box) fullInterval() time.Duration {
+	if b.fullEvery == 0 {
+		return 0
+	}
+	return max(b.fullEvery, time.Duration(float64(b.lastPause)/budget))
 }

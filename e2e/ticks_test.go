@@ -1,0 +1,169 @@
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/client"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// createBy runs `coppice create`.
+func (r *rig) createBy(flags ...string) session {
+	r.t.Helper()
+	return r.own(r.cli(append([]string{"create"}, flags...)...))
+}
+
+func (s session) ticks(kind v1.SnapshotKind) []*v1.Snapshot {
+	s.t.Helper()
+	return slices.DeleteFunc(s.history(), func(one *v1.Snapshot) bool { return !isTick(one) || one.GetKind() != kind })
+}
+
+// awaitTick returns a tick that is taken from now on.
+func (s session) awaitTick(kind v1.SnapshotKind) (tick *v1.Snapshot) {
+	s.t.Helper()
+	return s.awaitTickAfter(kind, time.Now())
+}
+
+func (s session) awaitTickAfter(kind v1.SnapshotKind, since time.Time) (tick *v1.Snapshot) {
+	s.t.Helper()
+	s.eventually(func(c *assert.CollectT) {
+		ticks := s.ticks(kind)
+		require.NotEmpty(c, ticks)
+		tick = ticks[0]
+		assert.True(c, tick.GetCreateTime().AsTime().After(since))
+	})
+	return tick
+}
+
+// awaitInTick waits until the newest snapshot has a file.
+func (s session) awaitInTick(name, content string) {
+	s.t.Helper()
+	s.eventually(func(c *assert.CollectT) {
+		history := s.history()
+		require.NotEmpty(c, history)
+		var got strings.Builder
+		require.NoError(c, s.Download(s.ctx, s.id, name, &got, client.TransferOptions{Snapshot: history[0].GetId()}))
+		assert.Equal(c, content, got.String())
+	})
+}
+
+func TestTicksTakeWhatHasChangedAndNothingElse(t *testing.T) {
+	r := shared(t)
+	s, witness := r.createBy("--disk-every", "1s", "--full-every", "never"), r.createBy("--disk-every", "1s", "--full-every", "never")
+	witness.start(bash("while sleep 0.1; do date +%N >file; done"))
+	s.sh("printf one >file")
+	s.awaitInTick("file", "one")
+	witness.awaitTick(disk)
+	witness.awaitTick(disk)
+
+	count := len(s.history())
+	for range 3 {
+		s.sh("cat file; ls -R /usr/lib")
+		witness.awaitTick(disk)
+	}
+	assert.Len(t, s.history(), count)
+	s.sh("printf two >file")
+	s.awaitInTick("file", "two")
+}
+
+func TestCommandsAndConnectionsDoNotNoticeTicks(t *testing.T) {
+	s := shared(t).createBy("--disk-every", "1s", "--full-every", "1s", "--pause-budget", "100%")
+	ask := s.converse()
+	s.start(&v1.Command{Args: []string{"python3", "-S", "-c", `
+import socket, time
+server = socket.create_server(("127.0.0.1", 7001))
+near = socket.create_connection(("127.0.0.1", 7001))
+far = server.accept()[0]
+while near.send(b"x") and far.recv(1) == b"x":
+    time.sleep(0.01)
+`}})
+	epoch := s.get().GetEpoch()
+	for i := range 3 {
+		s.awaitTick(full)
+		ask(fmt.Sprint("after tick ", i))
+	}
+	s.sh("pgrep python3")
+	assert.Equal(t, epoch, s.get().GetEpoch())
+}
+
+func TestSlowFullTicksComeLessOftenAndInspectSaysSo(t *testing.T) {
+	s := shared(t).createBy("--full-every", "never", "--pause-budget", "0.1%")
+	s.mark()
+	s.cli("update", s.id, "--full-every", "1s")
+	pause := s.awaitTickAfter(full, time.Time{}).GetPause().AsDuration()
+	assert.Contains(t, s.cli("inspect", s.id), "rather than every 1s, to stay within the pause budget")
+	live, err := s.Sessions.GetSession(s.ctx, &v1.GetSessionRequest{Session: s.id, Live: true})
+	require.NoError(t, err)
+	assert.InEpsilon(t, 1000*pause, live.GetSession().GetActivity().GetFullInterval().AsDuration(), 0.001)
+}
+
+func TestRollbackAndForkReachATime(t *testing.T) {
+	s := shared(t).createBy("--disk-every", "1s", "--full-every", "never")
+	s.mark()
+	s.sh("printf then >file")
+	s.awaitInTick("file", "then")
+	then := time.Now().Format(time.RFC3339Nano)
+	s.sh("printf since >file")
+	s.awaitInTick("file", "since")
+
+	assert.Equal(t, "then", s.own(s.cli("fork", "--at", then, s.id)).sh("cat file"))
+	code, _, stderr := outcome(t, s.Command(s.ctx, "rollback", s.id, "--to", then))
+	require.Zero(t, code, stderr)
+	assert.Contains(t, stderr, "processes are gone")
+	assert.Equal(t, "then", s.sh("! pgrep python3 && cat file"))
+
+	code, _, stderr = outcome(t, s.Command(s.ctx, "rollback", s.id, "--to", "10m ago"))
+	assert.Equal(t, 1, code)
+	assert.Contains(t, stderr, "its oldest is")
+}
+
+// Each file is synced before the next is begun, so a snapshot must have all but its last.
+func TestADiskSnapshotOfABusyWriterKeepsItsOrder(t *testing.T) {
+	s := shared(t).createBy("--disk-every", "never", "--full-every", "never")
+	s.start(&v1.Command{Args: []string{"python3", "-S", "-c", `
+import itertools, os
+log = os.open("log", os.O_CREAT | os.O_RDWR)
+for n in itertools.count():
+    os.pwrite(log, b"%4095d\n" % n, n * 7919 % 4096 * 4096)
+    os.fdatasync(log)
+`}})
+	s.awaitScript("test $(tr -d '\\0' <log | wc -l) -gt 100")
+	var snapshots []string
+	for range 8 {
+		snapshots = append(snapshots, s.snapshot(disk))
+	}
+	s.sh("pkill python3")
+	for _, snapshot := range snapshots {
+		var log strings.Builder
+		require.NoError(t, s.Download(s.ctx, s.id, "log", &log, client.TransferOptions{Snapshot: snapshot}))
+		var numbers []int
+		for field := range strings.FieldsSeq(strings.ReplaceAll(log.String(), "\x00", " ")) {
+			var n int
+			s.must(fmt.Sscan(field, &n))
+			numbers = append(numbers, n)
+		}
+		assert.Equal(t, len(numbers)-1, slices.Max(numbers)-slices.Min(numbers), "a write is there without one that was synced before it")
+	}
+}
+
+func TestTheNodeKeepsOneCopyOfASessionsStoredSnapshots(t *testing.T) {
+	s := shared(t).createBy("--disk-every", "never", "--full-every", "never")
+	token := s.mark()
+	older := s.storedSnapshot(full)
+	// This saves waiting until it has not been used for a while.
+	require.NoError(t, os.Chtimes(s.Volume("copies", s.id+"."+older), time.Time{}, time.Now().Add(-time.Hour)))
+	s.sh("rm mark")
+	newer := s.storedSnapshot(full)
+	s.eventually(func(c *assert.CollectT) { assert.NoDirExists(c, s.Volume("snapshots", s.id, older)) })
+	assert.DirExists(t, s.Volume("snapshots", s.id, newer))
+	s.rollback(older)
+	s.requireMark(token)
+}
