@@ -36,14 +36,16 @@ var runscDo = baseline{"runsc do true", func(b *bench) (time.Duration, error) {
 // syncedWrite is the least that it takes to make that many bytes durable on the node's volume.
 func syncedWrite(size int) baseline {
 	return baseline{"write and fsync " + units.BytesSize(float64(size)), func(b *bench) (time.Duration, error) {
-		data := make([]byte, size)
+		data := make([]byte, min(size, 64*units.MiB))
 		rand.Read(data)
 		file, err := os.Create(b.Volume("baseline"))
 		if err != nil {
 			return 0, err
 		}
-		took, err := timed(func() error {
-			_, err := file.Write(data)
+		took, err := timed(func() (err error) {
+			for written := 0; written < size && err == nil; written += len(data) {
+				_, err = file.Write(data)
+			}
 			return errors.Join(err, file.Sync())
 		})
 		return took, errors.Join(err, file.Close(), os.Remove(file.Name()))

@@ -13,6 +13,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"syscall"
 
 	"github.com/coppice/coppice/e2e/site"
@@ -39,7 +40,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	if samples < 1 || flag.NArg() > 0 {
 		return errors.New("-samples must be at least 1, and there are no arguments: see -help")
 	}
-	chosen, withHTTPS, err := choose(only)
+	chosen, err := choose(only)
 	if err != nil {
 		return err
 	}
@@ -66,7 +67,10 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	if err != nil {
 		return err
 	}
-	for _, row := range chosen {
+	for _, row := range rows {
+		if !chosen(row.name) {
+			continue
+		}
 		count := samples
 		if row.slow {
 			count = max(1, samples/10)
@@ -78,30 +82,42 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		}
 		report.Rows = append(report.Rows, result)
 	}
-	if withHTTPS {
+	if chosen(httpsRow) {
 		rounds := max(1, samples/40)
 		fmt.Fprintf(os.Stderr, "Measuring %s, %d times.\n", httpsRow, rounds)
 		if report.HTTPS, err = b.measureHTTPS(server, token, rounds); err != nil {
 			return fmt.Errorf("%s: %w", httpsRow, err)
 		}
 	}
+	for _, t := range trials {
+		if !chosen(t.name) {
+			continue
+		}
+		fmt.Fprintf(os.Stderr, "Measuring %s.\n", t.name)
+		result, err := b.try(t)
+		if err != nil {
+			return fmt.Errorf("%s: %w", t.name, err)
+		}
+		report.Trials = append(report.Trials, result)
+	}
 	return errors.Join(report.print(os.Stdout), report.save(file))
 }
 
-func choose(only string) (chosen []row, withHTTPS bool, err error) {
+// choose returns what tells the rows to measure by their names.
+func choose(only string) (func(name string) bool, error) {
 	pattern, err := regexp.Compile(only)
 	if err != nil {
-		return nil, false, fmt.Errorf("-rows: %w", err)
+		return nil, fmt.Errorf("-rows: %w", err)
 	}
-	var names []string
+	names := []string{httpsRow}
 	for _, row := range rows {
 		names = append(names, row.name)
-		if pattern.MatchString(row.name) {
-			chosen = append(chosen, row)
-		}
 	}
-	if withHTTPS = pattern.MatchString(httpsRow); len(chosen) == 0 && !withHTTPS {
-		return nil, false, fmt.Errorf("-rows %q matches none of %q", only, append(names, httpsRow))
+	for _, t := range trials {
+		names = append(names, t.name)
 	}
-	return chosen, withHTTPS, nil
+	if !slices.ContainsFunc(names, pattern.MatchString) {
+		return nil, fmt.Errorf("-rows %q matches none of %q", only, names)
+	}
+	return pattern.MatchString, nil
 }

@@ -19,6 +19,8 @@ type bench struct {
 	creates uint64
 	// tookWarm says that a refill is due.
 	tookWarm bool
+	// subjects are the sessions of the trial under way.
+	subjects []string
 }
 
 // sample is one measurement. It times only the part that counts.

@@ -24,6 +24,7 @@ type report struct {
 	MemoryBytes uint64       `json:"memory_bytes"`
 	Rows        []result     `json:"rows"`
 	HTTPS       *httpsResult `json:"https,omitempty"`
+	Trials      []comparison `json:"trials,omitempty"`
 }
 
 type result struct {
@@ -103,6 +104,9 @@ func (r *report) print(w io.Writer) error {
 	}
 	if r.HTTPS != nil {
 		r.HTTPS.print(table)
+	}
+	if len(r.Trials) > 0 {
+		printComparisons(table, r.Trials)
 	}
 	return table.Flush()
 }

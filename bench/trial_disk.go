@@ -1,0 +1,70 @@
+package main
+
+import (
+	_ "embed"
+	"fmt"
+	"time"
+
+	"github.com/docker/go-units"
+
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+//go:embed database.py
+var database string
+
+var diskSnapshot = snapshot(v1.SnapshotKind_SNAPSHOT_KIND_DISK)
+
+// diskOfManyFiles snapshots two sessions in turn, each time after the same small change.
+func diskOfManyFiles(b *bench) (comparison, error) {
+	const rounds = 50
+	var ids [2]string
+	var took [2][]time.Duration
+	for i, size := range []int{5 * units.GiB, 50 * units.MiB} {
+		var err error
+		if ids[i], err = b.subject(units.GiB, withoutTicks); err != nil {
+			return comparison{}, err
+		}
+		script := fmt.Sprintf("mkdir files && head -c %d /dev/urandom | split -a 5 -b 256K - files/", size)
+		if err := b.exec(ids[i], "sh", "-c", script); err != nil {
+			return comparison{}, err
+		}
+	}
+	for range 1 + rounds {
+		for i, id := range ids {
+			if err := b.exec(id, "sh", "-c", "head -c 1M /dev/urandom >change"); err != nil {
+				return comparison{}, err
+			}
+			one, err := diskSnapshot(b, id)
+			if err != nil {
+				return comparison{}, err
+			}
+			took[i] = append(took[i], one)
+		}
+	}
+	c := compareMedians(took[0][1:], "with 50MiB of files", took[1][1:])
+	c.Note = "the first, which writes the files out, took " + took[0][0].Round(time.Millisecond).String()
+	return c, nil
+}
+
+// diskAfterManySnapshots snapshots a database that never stops committing.
+func diskAfterManySnapshots(b *bench) (comparison, error) {
+	const many, compared, gap = 1000, 20, 50 * time.Millisecond
+	id, err := b.subject(units.GiB, withoutTicks)
+	if err == nil {
+		err = b.startScript(id, database)
+	}
+	if err == nil {
+		_, err = diskSnapshot(b, id) // This writes out the database as it was loaded.
+	}
+	var took []time.Duration
+	for ; err == nil && len(took) < many+compared; time.Sleep(gap) {
+		var one time.Duration
+		one, err = diskSnapshot(b, id)
+		took = append(took, one)
+	}
+	if err != nil {
+		return comparison{}, err
+	}
+	return compareMedians(took[many:], "the first snapshots", took[:compared]), b.exec(id, "pgrep", "python3")
+}

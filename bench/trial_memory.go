@@ -1,0 +1,94 @@
+package main
+
+import (
+	_ "embed"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"time"
+
+	"github.com/docker/go-units"
+
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+//go:embed memory.py
+var memory string
+
+// holding makes a session with a process that holds size random bytes. Its changes
+// are a "run" or "scattered".
+func (b *bench) holding(size int, changes string) (string, error) {
+	id, err := b.subject(uint64(size)+512*units.MiB, withoutTicks)
+	if err != nil {
+		return "", err
+	}
+	return id, b.startScript(id, memory, fmt.Sprint(size), changes)
+}
+
+func (b *bench) changeAndSnapshot(id string, stored bool) (*v1.Snapshot, error) {
+	if err := b.exec(id, "sh", "-c", ": >ask; cat done"); err != nil {
+		return nil, err
+	}
+	response, err := b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL, WaitStored: stored})
+	return response.GetSnapshot(), err
+}
+
+// pauseWith measures how long a full snapshot stops a session, as its node times that.
+func pauseWith(size int) func(*bench) (comparison, error) {
+	return func(b *bench) (comparison, error) {
+		const rounds = 3
+		id, err := b.holding(size, "run")
+		if err != nil {
+			return comparison{}, err
+		}
+		write := syncedWrite(size)
+		var pauses, writes []time.Duration
+		for range rounds {
+			taken, err := b.changeAndSnapshot(id, false)
+			if err != nil {
+				return comparison{}, err
+			}
+			_, deleteErr := b.Snapshots.DeleteSnapshot(b.ctx, &v1.DeleteSnapshotRequest{Session: id, Snapshot: taken.GetId()})
+			took, err := write.sample(b)
+			if err := errors.Join(err, deleteErr); err != nil {
+				return comparison{}, err
+			}
+			pauses, writes = append(pauses, taken.GetPause().AsDuration()), append(writes, took)
+		}
+		return compareMedians(pauses, write.name, writes), nil
+	}
+}
+
+// storedHistory measures all that a run of full snapshots adds to the bucket.
+func storedHistory(changes string) func(*bench) (comparison, error) {
+	return func(b *bench) (comparison, error) {
+		const snapshots, size = 60, 512 * units.MiB
+		id, err := b.holding(size, changes)
+		before := b.objects()
+		for i := 0; i < snapshots && err == nil; i++ {
+			_, err = b.changeAndSnapshot(id, true)
+		}
+		var added int64
+		for path, size := range b.objects() {
+			if _, old := before[path]; !old {
+				added += size
+			}
+		}
+		return compare("MiB", float64(added)/units.MiB, "the process's bytes", size/units.MiB), err
+	}
+}
+
+// objects returns the sizes of the bucket's files. Those of other rows may be vanishing.
+func (b *bench) objects() map[string]int64 {
+	sizes := map[string]int64{}
+	_ = filepath.WalkDir(b.Config.Snapshotter.StateDir, func(path string, entry fs.DirEntry, _ error) error {
+		if entry != nil && !entry.IsDir() {
+			if info, err := entry.Info(); err == nil {
+				sizes[path] = info.Size()
+			}
+		}
+		return nil
+	})
+	return sizes
+}
