@@ -714,7 +714,9 @@ type Snapshot struct {
 	// When it was last forked from or read.
 	UseTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
 	// Set if the session went on from another snapshot than this one.
-	Detour        *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
+	Detour *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
+	// When the next snapshot was taken, if that was a while later.
+	LeaveTime     *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=leave_time,json=leaveTime,proto3" json:"leave_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -794,6 +796,13 @@ func (x *Snapshot) GetUseTime() *timestamppb.Timestamp {
 func (x *Snapshot) GetDetour() *Detour {
 	if x != nil {
 		return x.Detour
+	}
+	return nil
+}
+
+func (x *Snapshot) GetLeaveTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LeaveTime
 	}
 	return nil
 }
@@ -1466,7 +1475,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\bsnapshot\x18\x04 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
 	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\x12$\n" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12(\n" +
-	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\"\xb1\x02\n" +
+	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\"\xec\x02\n" +
 	"\bSnapshot\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
@@ -1474,7 +1483,9 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04info\x18\x04 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12(\n" +
 	"\x10undo_snapshot_id\x18\x05 \x01(\tR\x0eundoSnapshotId\x125\n" +
 	"\buse_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\auseTime\x121\n" +
-	"\x06detour\x18\a \x01(\v2\x19.coppice.record.v1.DetourR\x06detour\"Y\n" +
+	"\x06detour\x18\a \x01(\v2\x19.coppice.record.v1.DetourR\x06detour\x129\n" +
+	"\n" +
+	"leave_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tleaveTime\"Y\n" +
 	"\x06Detour\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
@@ -1605,22 +1616,23 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	24, // 22: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
 	18, // 23: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
 	7,  // 24: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	18, // 25: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	21, // 26: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	25, // 27: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	26, // 28: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	19, // 29: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 30: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	17, // 31: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	28, // 32: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	29, // 33: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	23, // 34: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	30, // 35: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	18, // 25: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	18, // 26: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	21, // 27: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	25, // 28: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	26, // 29: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	19, // 30: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 31: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	17, // 32: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	28, // 33: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	29, // 34: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	23, // 35: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	30, // 36: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }

@@ -137,3 +137,40 @@ func TestFailingTicksAreToldOnceAndUntilOneWorks(t *testing.T) {
 	assert.Equal(t, []coppicev1.EventType{coppicev1.EventType_EVENT_TYPE_CREATED, coppicev1.EventType_EVENT_TYPE_STEP_FAILED}, r.events(id))
 	assert.True(t, retention.Full(r.history(id)[0]))
 }
+
+func TestThinningSparesTheLastCommandThatWrote(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	r.node.alter(func() { r.node.disk = "template" })
+	r.command(id, "rm", true)
+	for range 3 {
+		r.command(id, "ls", false)
+		r.tick(id, true)
+	}
+	require.NoError(t, r.tidy(t.Context(), r.read(id), time.Now().Add(8*24*time.Hour)))
+	assert.Equal(t, "rm", r.takeBack(id).GetSnapshot().GetBeforeCommand())
+}
+
+func TestASnapshotAgesFromWhenTheSessionMovedOn(t *testing.T) {
+	r := newRig(t)
+	id, now := r.create(&coppicev1.CreateSessionRequest{}), time.Now()
+	r.node.alter(func() { r.node.clock = now.Add(-30 * 24 * time.Hour) })
+	asleep := r.tick(id, false)
+	r.node.alter(func() { r.node.clock = now })
+	r.tick(id, false)
+	require.NoError(t, r.tidy(t.Context(), r.read(id), now.Add(24*time.Hour)))
+	found, err := r.find(id, now.Add(-10*time.Minute), false)
+	require.NoError(t, err)
+	assert.Equal(t, asleep, found)
+}
+
+func TestARollbackKeepsTheDiskOfWhatCannotBeSavedWhole(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	target := r.tick(id, false)
+	r.node.onCall("TakeSnapshot", 1, func() error { return status.Error(codes.FailedPrecondition, "cannot be saved") })
+	r.rollback(id, target)
+	left := r.history(id)[0].GetSnapshot()
+	assert.Equal(t, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK, left.GetCause())
+	assert.Equal(t, coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK, left.GetKind())
+}

@@ -32,7 +32,7 @@ func (m *Manager) Reconcile(ctx context.Context) {
 		"check on the nodes": m.checkNodes,
 		"keep deadlines":     m.eachOrganisation(m.ringAlarms),
 		"tidy history":       m.eachOrganisation(m.tidyDue),
-		"make room":          m.eachOrganisation(m.squeeze),
+		"make room":          m.eachOrganisation(m.squeezer()),
 	} {
 		loops.Go(func() {
 			for ctx.Err() == nil {

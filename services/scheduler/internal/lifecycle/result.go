@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -27,6 +28,9 @@ func (r *run) finish(ctx context.Context) error {
 		event.Message = session.GetStateReason()
 	}
 	if r.taken != nil {
+		if err := r.noteLeaving(ctx, txn); err != nil {
+			return err
+		}
 		event.SnapshotId = r.taken.GetSnapshot().GetId()
 		r.keepTaken(txn)
 	}
@@ -76,6 +80,17 @@ func (r *run) routine() bool {
 	return slices.Contains([]coppicev1.SnapshotCause{
 		coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_COMMAND, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_DIFF,
 	}, r.op.GetTake().GetCause())
+}
+
+// noteLeaving marks a head that has stood for a while, so that it ages from now.
+func (r *run) noteLeaving(ctx context.Context, txn *store.Txn) error {
+	const aWhile = time.Minute
+	head, err := r.snapshotIfAny(ctx, r.session, r.session.GetHeadSnapshotId())
+	if head != nil && retention.Time(r.taken).Sub(retention.Time(head)) > aWhile {
+		head.LeaveTime = r.taken.GetSnapshot().GetCreateTime()
+		txn.PutSnapshot(head)
+	}
+	return err
 }
 
 // keepTaken adds the snapshot that was taken to the session's history.

@@ -28,6 +28,8 @@ import (
 
 const org = "acme"
 
+var compatibility = map[string]string{"driver": "fake"}
+
 // rig is a manager on a real Redis, with a node that only keeps books.
 type rig struct {
 	*Manager
@@ -66,7 +68,7 @@ func (r *rig) report() {
 	request := &nodev1.ReportRequest{
 		Status: &nodev1.NodeStatus{
 			Address: r.node.address,
-			Node:    &coppicev1.Node{Id: "n", Capacity: &coppicev1.Size{Cpus: 8, MemoryBytes: 1 << 40, DiskBytes: 1 << 40}},
+			Node:    &coppicev1.Node{Id: "n", Compatibility: compatibility, Capacity: &coppicev1.Size{Cpus: 8, MemoryBytes: 1 << 40, DiskBytes: 1 << 40}},
 		},
 		Templates: map[string]*nodev1.Template{"base": {Digest: "d"}},
 	}
@@ -234,7 +236,11 @@ func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxR
 
 func (n *fakeNode) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
 	n.disks[req.GetSnapshotId()] = n.disk
-	return &nodev1.TakeSnapshotResponse{Info: &nodev1.SnapshotInfo{Time: timestamppb.New(cmp.Or(n.clock, time.Now())), DiskId: n.disk}}, nil
+	info := &nodev1.SnapshotInfo{Time: timestamppb.New(cmp.Or(n.clock, time.Now())), DiskId: n.disk}
+	if req.GetFull() {
+		info.Compatibility = compatibility
+	}
+	return &nodev1.TakeSnapshotResponse{Info: info}, nil
 }
 
 func (n *fakeNode) GetChanges(context.Context, *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {

@@ -45,8 +45,7 @@ func (r *run) execute(ctx context.Context) error {
 		if cause = r.forward(ctx); cause == nil {
 			return r.finish(ctx)
 		}
-		if status.Code(cause) == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil {
-			// The session was not idle after all, and its node has left it running.
+		if errors.Is(cause, errNotIdle) {
 			r.session.State, r.session.Record.Operation = r.op.GetFrom(), nil
 			return r.commit(ctx, r.store.Begin(r.session.GetOrganisation()))
 		}

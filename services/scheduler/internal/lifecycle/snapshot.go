@@ -83,7 +83,8 @@ func (m *Manager) storeSnapshot(ctx context.Context, of *store.Session, snapshot
 		if err != nil {
 			return err
 		}
-		if retention.Time(newest).Before(retention.Time(snapshot)) {
+		// What a rollback left behind is not what to come back to.
+		if retention.Time(newest).Before(retention.Time(snapshot)) && (snapshot.GetDetour() == nil || id == session.GetHeadSnapshotId()) {
 			session.StoredSnapshotId = id
 		}
 		snapshot.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
@@ -137,7 +138,11 @@ func forget(txn *store.Txn, session *store.Session, history, doomed retention.Hi
 	}
 	for id, snapshot := range gone {
 		txn.DeleteSnapshot(snapshot)
-		for _, node := range session.Record.GetNodes() {
+		nodes := []string{snapshot.GetNode()}
+		if retention.Stored(snapshot) {
+			nodes = session.Record.GetNodes()
+		}
+		for _, node := range nodes {
 			txn.AddGarbage(node, session.SnapshotRef(id))
 		}
 	}

@@ -2,7 +2,10 @@ package lifecycle
 
 import (
 	"context"
+	"errors"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -46,9 +49,14 @@ func (r *run) pause(ctx context.Context) error {
 	}
 	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
 		_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor()})
+		if status.Code(err) == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil {
+			return errNotIdle
+		}
 		return err
 	})
 }
+
+var errNotIdle = errors.New("the session was not idle after all, and its node has left it running")
 
 // resume thaws the session's sandbox.
 func (r *run) resume(ctx context.Context) error {
@@ -65,11 +73,18 @@ func (r *run) take(ctx context.Context) error {
 	}
 	snapshot := proto.CloneOf(r.op.GetTake())
 	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		reply, err := node.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{
-			Ref:        r.session.Sandbox(),
-			SnapshotId: snapshot.GetId(),
-			Full:       snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
-		})
+		request := &nodev1.TakeSnapshotRequest{Ref: r.session.Sandbox(), SnapshotId: snapshot.GetId(), Full: snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL}
+		reply, err := node.TakeSnapshot(ctx, request)
+		if r.op.GetKind() == opRollback {
+			// Memory that cannot be saved must not bar the way back. The files still are.
+			if code := status.Code(err); code == codes.FailedPrecondition || code == codes.ResourceExhausted {
+				request.Full = false
+				reply, err = node.TakeSnapshot(ctx, request)
+			}
+			if len(reply.GetInfo().GetCompatibility()) == 0 && err == nil {
+				snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+			}
+		}
 		snapshot.CreateTime, snapshot.Pause, snapshot.Durability = reply.GetInfo().GetTime(), reply.GetInfo().GetPause(), coppicev1.Durability_DURABILITY_LOCAL
 		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
 		return err

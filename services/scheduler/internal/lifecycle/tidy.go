@@ -31,19 +31,35 @@ func (m *Manager) tidyDue(ctx context.Context, org string) error {
 	return err
 }
 
-// squeeze thins, out of turn, the history on nodes that are short of space.
-func (m *Manager) squeeze(ctx context.Context, org string) error {
-	short := m.fleet.ShortOfSpace()
-	if len(short) == 0 {
-		return nil
+// squeezer returns what thins, out of turn, the history on nodes that are short of space.
+func (m *Manager) squeezer() func(ctx context.Context, org string) error {
+	type look struct {
+		session, head string
+		pressure      nodev1.Pressure
 	}
-	sessions, err := m.due(ctx, org, store.Never)
-	for _, session := range sessions {
-		if idle(session) && slices.ContainsFunc(session.Record.GetNodes(), func(node string) bool { return short[node] != nil }) {
-			err = errors.Join(err, m.tidy(ctx, session, time.Now()))
+	// Pressure can last for days, and a history that has not grown need not be read each second.
+	var seen map[look]bool
+	var since time.Time
+	return func(ctx context.Context, org string) error {
+		short := m.fleet.ShortOfSpace()
+		if len(short) == 0 {
+			return nil
 		}
+		if time.Since(since) > minTidyEvery {
+			seen, since = map[look]bool{}, time.Now()
+		}
+		sessions, err := m.due(ctx, org, store.Never)
+		for id, session := range sessions {
+			now := look{session: id, head: session.GetHeadSnapshotId()}
+			for _, node := range session.Record.GetNodes() {
+				now.pressure = max(now.pressure, short[node].GetPressure())
+			}
+			if idle(session) && now.pressure != nodev1.Pressure_PRESSURE_UNSPECIFIED && !seen[now] {
+				seen[now], err = true, errors.Join(err, m.tidy(ctx, session, time.Now()))
+			}
+		}
+		return err
 	}
-	return err
 }
 
 // tidy removes what has expired of a session's history and, if it is the session's

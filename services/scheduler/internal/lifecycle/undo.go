@@ -55,6 +55,15 @@ func (m *Manager) planUndoPoint(ctx context.Context, p *plan, session *store.Ses
 		p.begin(session, &recordv1.Operation{Kind: opSnapshot, Take: take})
 		return nil
 	}
+	// Commands that changed nothing are left out of the chain, so that its first two
+	// links are all that the next undo needs.
+	previous, err := m.snapshotIfAny(ctx, session, head.GetUndoSnapshotId())
+	if err != nil {
+		return err
+	}
+	if sameDisk(previous, head.GetInfo().GetDiskId()) {
+		head.UndoSnapshotId = previous.GetUndoSnapshotId()
+	}
 	head.Snapshot.BeforeCommand, session.Record.UndoSnapshotId = command, head.GetSnapshot().GetId()
 	p.txn.PutSnapshot(head)
 	p.txn.PutSession(session)

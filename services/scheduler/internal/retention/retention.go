@@ -69,9 +69,15 @@ func (p policy) keeps(now time.Time, history History) map[*recordv1.Snapshot]boo
 		start time.Time
 	}
 	kept, best := map[*recordv1.Snapshot]bool{}, map[slot]*recordv1.Snapshot{}
+	var recent, leftovers int
 	for _, s := range history {
-		age := now.Sub(Time(s))
-		if len(kept) < maxDense && (age < p.dense || (leftover(s) && age < p.leftovers)) {
+		age, sinceLeft := now.Sub(Time(s)), now.Sub(left(s))
+		if leftover(s) && sinceLeft < p.leftovers && leftovers < maxDense {
+			kept[s], leftovers = true, leftovers+1
+		} else if sinceLeft < p.dense && recent < maxDense {
+			kept[s], recent = true, recent+1
+		} else if slices.ContainsFunc(p.tiers, func(t tier) bool { return sinceLeft < t.upTo && age-sinceLeft >= t.slot }) {
+			// It is the only one of some slot, having stood for all of it.
 			kept[s] = true
 		} else if i := slices.IndexFunc(p.tiers, func(t tier) bool { return age < t.upTo }); i >= 0 {
 			// The newest wins, since that is how the session was left, perhaps for days.
@@ -118,7 +124,13 @@ func Requested(s *recordv1.Snapshot) bool {
 
 func leftover(s *recordv1.Snapshot) bool {
 	cause := s.GetSnapshot().GetCause()
-	return cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK
+	return s.GetDetour() != nil || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK
+}
+
+// left is when a snapshot stopped being how its session was, which for one that
+// slept is long after it was taken.
+func left(s *recordv1.Snapshot) time.Time {
+	return slices.MaxFunc([]time.Time{Time(s), s.GetLeaveTime().AsTime(), s.GetDetour().GetTime().AsTime()}, time.Time.Compare)
 }
 
 // Full reports whether a snapshot has memory.

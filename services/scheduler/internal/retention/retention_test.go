@@ -150,3 +150,29 @@ func TestAFloodOfSnapshotsIsBounded(t *testing.T) {
 	require.Len(t, s.History, maxDense+1)
 	assert.True(t, slices.Equal(newest, s.History[:maxDense]))
 }
+
+func TestHowASessionSleptIsKeptForAWeekAfterItWakes(t *testing.T) {
+	s := newSimulation()
+	asleep := s.take(true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
+	s.now = s.now.Add(30 * day)
+	asleep.LeaveTime = timestamppb.New(s.now)
+	for range 6 {
+		s.now = s.now.Add(day)
+		s.work(time.Minute)
+	}
+	assert.True(t, slices.Contains(s.History, asleep))
+	s.now = s.now.Add(day)
+	s.work(time.Minute)
+	assert.False(t, slices.Contains(s.History, asleep))
+}
+
+func TestAFloodDoesNotDisplaceWhatACrashLeft(t *testing.T) {
+	s := newSimulation()
+	wreck := s.take(false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)
+	for range 2 * maxDense {
+		s.now = s.now.Add(time.Second / 10)
+		s.take(true, scheduled)
+	}
+	s.thin(noNeed)
+	assert.True(t, slices.Contains(s.History, wreck))
+}
