@@ -72,6 +72,8 @@ func TestTicksTakeWhatHasChangedAndNothingElse(t *testing.T) {
 	assert.Len(t, s.history(), count)
 	s.sh("printf two >file")
 	s.awaitInTick("file", "two")
+	s.cli("snapshots", "rm", s.id, s.history()[0].GetId())
+	s.awaitInTick("file", "two")
 }
 
 func TestCommandsAndConnectionsDoNotNoticeTicks(t *testing.T) {

@@ -15,10 +15,12 @@ import (
 
 const (
 	evictEvery = time.Second
-	// Copies are kept this long after a use, while the volume has room.
+	// linger is how long after its use a session's second copy is kept.
 	linger = 30 * time.Second
-	// roomy is the share of the volume that must be free for any to be kept.
-	roomy = 0.2
+	// Below these shares of free space, over the reserve, those unused for staleAfter
+	// go, and then all.
+	roomy, tight = 0.2, 0.1
+	staleAfter   = 10 * time.Minute
 )
 
 // Evict drops the node's copies of stored snapshots, until ctx ends. While there is
@@ -40,7 +42,8 @@ func (i *Images) evict() error {
 	hasOne := map[string]bool{}
 	for _, c := range copies {
 		wanted := !hasOne[c.SessionID] || time.Since(c.Used) < linger
-		if wanted && !space.Below(roomy) && i.Volume.Snapshot(c.SessionID, c.SnapshotID).Exists() {
+		room := !space.Below(roomy) || (!space.Below(tight) && time.Since(c.Used) < staleAfter)
+		if wanted && room && i.Volume.Snapshot(c.SessionID, c.SnapshotID).Exists() {
 			hasOne[c.SessionID] = true
 		} else {
 			err = errors.Join(err, i.drop(c))

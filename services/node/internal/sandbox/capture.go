@@ -48,9 +48,8 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 	if err != nil {
 		return nil, s.explain(err)
 	}
-	s.changes.inSnapshot = info.GetDiskId()
+	s.noteSaved(saved{target, info.GetDiskId()}, full)
 	if full {
-		s.changes.inFullSnapshot = info.GetDiskId()
 		s.noteFullSnapshot(info.GetPause().AsDuration())
 	}
 	return info, nil

@@ -7,21 +7,47 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/filename"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// changes is what a sandbox knows of how its disk differs from its snapshots.
+// changes is what a sandbox knows of its disk's files.
 // Sandbox.busy guards it. The zero value, as after an adoption, is like no snapshot.
 type changes struct {
 	// diskID names the disk's files for as long as the driver reports mark.
 	diskID string
 	mark   uint64
-	// inSnapshot and inFullSnapshot are the ids in the last of each.
-	inSnapshot, inFullSnapshot string
 	// settling says that the guest began with no process of a session's. What its
 	// daemon writes as it boots and is bound, such as the host name, is no change.
 	settling bool
+}
+
+// saved is a snapshot, and the id of the disk in it.
+type saved struct {
+	image  volume.Image
+	diskID string
+}
+
+// noteSaved is told of what the sandbox started from, and of each snapshot.
+func (s *Sandbox) noteSaved(snapshot saved, full bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.last = snapshot; full {
+		s.lastFull = snapshot
+	}
+}
+
+// Forget is told that a snapshot, or all of a session's, no longer holds anything.
+func (s *Sandbox) Forget(deleted volume.Image) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, snapshot := range []*saved{&s.last, &s.lastFull} {
+		if filename.Within(string(snapshot.image), string(deleted)) {
+			*snapshot = saved{}
+		}
+	}
 }
 
 func startingFrom(spec Spec, mark uint64) changes {
@@ -29,7 +55,7 @@ func startingFrom(spec Spec, mark uint64) changes {
 	if id == "" {
 		id = rand.Text()
 	}
-	return changes{diskID: id, mark: mark, inSnapshot: id, inFullSnapshot: id, settling: !spec.WithMemory || spec.DiskID == ""}
+	return changes{diskID: id, mark: mark, settling: !spec.WithMemory || spec.DiskID == ""}
 }
 
 // Changes says whether a snapshot would hold anything new.
@@ -44,11 +70,10 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	if err != nil {
 		return nil, s.explain(err)
 	}
-	return &nodev1.GetChangesResponse{
-		DiskId:       id,
-		DiskChanged:  id != s.changes.inSnapshot,
-		StateChanged: id != s.changes.inFullSnapshot || s.memoryChanged(),
-	}, nil
+	memoryChanged := s.memoryChanged()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.last.diskID, StateChanged: id != s.lastFull.diskID || memoryChanged}, nil
 }
 
 // Settle makes a sandbox that was just bound keep the id of the disk that it booted

@@ -59,6 +59,8 @@ type Sandbox struct {
 	calls    context.Context
 	endCalls context.CancelFunc
 	activity activity
+	// last and lastFull are the snapshots that a tick would add to.
+	last, lastFull saved
 }
 
 var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")

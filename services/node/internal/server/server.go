@@ -168,5 +168,8 @@ func (s *Server) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 
 // DeleteSnapshots implements nodev1.SandboxServiceServer.
 func (s *Server) DeleteSnapshots(ctx context.Context, req *nodev1.DeleteSnapshotsRequest) (*nodev1.DeleteSnapshotsResponse, error) {
+	for _, one := range s.roster.all() {
+		one.Forget(s.host.Volume.Snapshot(req.GetSnapshot().GetSessionId(), req.GetSnapshot().GetSnapshotId()))
+	}
 	return &nodev1.DeleteSnapshotsResponse{}, s.images.DeleteSnapshots(ctx, req.GetSnapshot())
 }
