@@ -42,7 +42,8 @@ func parseSpan(text string) (time.Duration, bool) {
 	return time.Duration(math.Round(total)), total >= 1 && total < math.MaxInt64
 }
 
-// period is the instants that a written time stands for: 14:05 lasts a minute.
+// period is the instants that a written time stands for. Times are shown to the second,
+// so one lasts that long, unless it has more digits.
 type period struct{ first, last time.Time }
 
 // parseWhen reads a time, in now's zone unless it names another. A span with
@@ -66,7 +67,7 @@ func parseWhen(text string, now time.Time, ago bool) (period, bool) {
 
 func parseTimestamp(text string, now time.Time) (period, bool) {
 	if first, err := time.ParseInLocation(time.DateOnly, text, now.Location()); err == nil {
-		return period{first, first.AddDate(0, 0, 1).Add(-1)}, true
+		return period{first, first.Add(time.Second - 1)}, true
 	}
 	second := time.Second
 	if digits := fraction.FindStringSubmatch(text); digits != nil {
@@ -76,12 +77,9 @@ func parseTimestamp(text string, now time.Time) (period, bool) {
 	if !strings.Contains(text, "T") {
 		text = now.Format(time.DateOnly) + "T" + text
 	}
-	for layout, precision := range map[string]time.Duration{
-		"2006-01-02T15:04:05Z07:00": second, "2006-01-02T15:04Z07:00": time.Minute,
-		"2006-01-02T15:04:05": second, "2006-01-02T15:04": time.Minute,
-	} {
+	for _, layout := range []string{"2006-01-02T15:04:05Z07:00", "2006-01-02T15:04Z07:00", "2006-01-02T15:04:05", "2006-01-02T15:04"} {
 		if first, err := time.ParseInLocation(layout, text, now.Location()); err == nil {
-			return period{first, first.Add(precision - 1)}, true
+			return period{first, first.Add(second - 1)}, true
 		}
 	}
 	return period{}, false
