@@ -23,7 +23,8 @@ type trial struct {
 
 var trials = []trial{
 	{name: "disk-large", run: diskOfManyFiles, target: 1.5},
-	{name: "disk-aged", run: diskAfterManySnapshots, target: 2},
+	{name: "disk-aged", run: diskAfterManySnapshots("update"), target: 2},
+	{name: "disk-aged-inserts", run: diskAfterManySnapshots("insert")},
 	{name: "pause-small", run: pauseWith(512 * units.MiB)},
 	{name: "pause-large", run: pauseWith(4 * units.GiB)},
 	{name: "history", run: storedHistory("run"), target: 1.5},
@@ -102,3 +103,6 @@ func (b *bench) startScript(id, source string, args ...string) error {
 	}
 	return b.exec(id, "timeout", "300", "sh", "-c", "until test -e ready; do sleep 0.1; done; sync")
 }
+
+// askForChange has that program make its next change.
+func (b *bench) askForChange(id string) error { return b.exec(id, "sh", "-c", ": >ask; cat done") }

@@ -47,24 +47,24 @@ func diskOfManyFiles(b *bench) (comparison, error) {
 	return c, nil
 }
 
-// diskAfterManySnapshots snapshots a database that never stops committing.
-func diskAfterManySnapshots(b *bench) (comparison, error) {
-	const many, compared, gap = 1000, 20, 50 * time.Millisecond
-	id, err := b.subject(units.GiB, withoutTicks)
-	if err == nil {
-		err = b.startScript(id, database)
+// diskAfterManySnapshots snapshots a database after each of its commits, which
+// "update" or "insert".
+func diskAfterManySnapshots(commits string) func(*bench) (comparison, error) {
+	return func(b *bench) (comparison, error) {
+		const many, compared = 1000, 20
+		id, err := b.subject(units.GiB, withoutTicks)
+		if err == nil {
+			err = b.startScript(id, database, commits)
+		}
+		if err == nil {
+			_, err = diskSnapshot(b, id) // This writes out the database as it was loaded.
+		}
+		took := make([]time.Duration, many+compared)
+		for i := 0; i < len(took) && err == nil; i++ {
+			if err = b.askForChange(id); err == nil {
+				took[i], err = diskSnapshot(b, id)
+			}
+		}
+		return compareMedians(took[many:], "the first snapshots", took[:compared]), err
 	}
-	if err == nil {
-		_, err = diskSnapshot(b, id) // This writes out the database as it was loaded.
-	}
-	var took []time.Duration
-	for ; err == nil && len(took) < many+compared; time.Sleep(gap) {
-		var one time.Duration
-		one, err = diskSnapshot(b, id)
-		took = append(took, one)
-	}
-	if err != nil {
-		return comparison{}, err
-	}
-	return compareMedians(took[many:], "the first snapshots", took[:compared]), b.exec(id, "pgrep", "python3")
 }

@@ -27,7 +27,7 @@ func (b *bench) holding(size int, changes string) (string, error) {
 }
 
 func (b *bench) changeAndSnapshot(id string, stored bool) (*v1.Snapshot, error) {
-	if err := b.exec(id, "sh", "-c", ": >ask; cat done"); err != nil {
+	if err := b.askForChange(id); err != nil {
 		return nil, err
 	}
 	response, err := b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL, WaitStored: stored})
