@@ -26,10 +26,10 @@ func (s session) ticks(kind v1.SnapshotKind) []*v1.Snapshot {
 	return slices.DeleteFunc(s.history(), func(one *v1.Snapshot) bool { return !isTick(one) || one.GetKind() != kind })
 }
 
-// awaitTick returns a tick that is taken from now on.
-func (s session) awaitTick(kind v1.SnapshotKind) (tick *v1.Snapshot) {
+// awaitTick waits for a tick that is taken from now on.
+func (s session) awaitTick(kind v1.SnapshotKind) {
 	s.t.Helper()
-	return s.awaitTickAfter(kind, time.Now())
+	s.awaitTickAfter(kind, time.Now())
 }
 
 func (s session) awaitTickAfter(kind v1.SnapshotKind, since time.Time) (tick *v1.Snapshot) {
@@ -43,14 +43,14 @@ func (s session) awaitTickAfter(kind v1.SnapshotKind, since time.Time) (tick *v1
 	return tick
 }
 
-// awaitInTick waits until the newest snapshot has a file.
-func (s session) awaitInTick(name, content string) {
+// awaitInTick waits until the newest snapshot has that in its `file`.
+func (s session) awaitInTick(content string) {
 	s.t.Helper()
 	s.eventually(func(c *assert.CollectT) {
 		history := s.history()
 		require.NotEmpty(c, history)
 		var got strings.Builder
-		require.NoError(c, s.Download(s.ctx, s.id, name, &got, client.TransferOptions{Snapshot: history[0].GetId()}))
+		require.NoError(c, s.Download(s.ctx, s.id, "file", &got, client.TransferOptions{Snapshot: history[0].GetId()}))
 		assert.Equal(c, content, got.String())
 	})
 }
@@ -60,7 +60,7 @@ func TestTicksTakeWhatHasChangedAndNothingElse(t *testing.T) {
 	s, witness := r.createBy("--disk-every", "1s", "--full-every", "never"), r.createBy("--disk-every", "1s", "--full-every", "never")
 	witness.start(bash("while sleep 0.1; do date +%N >file; done"))
 	s.sh("printf one >file")
-	s.awaitInTick("file", "one")
+	s.awaitInTick("one")
 	witness.awaitTick(disk)
 	witness.awaitTick(disk)
 
@@ -71,9 +71,9 @@ func TestTicksTakeWhatHasChangedAndNothingElse(t *testing.T) {
 	}
 	assert.Len(t, s.history(), count)
 	s.sh("printf two >file")
-	s.awaitInTick("file", "two")
+	s.awaitInTick("two")
 	s.cli("snapshots", "rm", s.id, s.history()[0].GetId())
-	s.awaitInTick("file", "two")
+	s.awaitInTick("two")
 }
 
 func TestCommandsAndConnectionsDoNotNoticeTicks(t *testing.T) {
@@ -111,10 +111,10 @@ func TestRollbackAndForkReachATime(t *testing.T) {
 	s := shared(t).createBy("--disk-every", "1s", "--full-every", "never")
 	s.mark()
 	s.sh("printf then >file")
-	s.awaitInTick("file", "then")
+	s.awaitInTick("then")
 	then := time.Now().Format(time.RFC3339Nano)
 	s.sh("printf since >file")
-	s.awaitInTick("file", "since")
+	s.awaitInTick("since")
 
 	assert.Equal(t, "then", s.own(s.cli("fork", "--at", then, s.id)).sh("cat file"))
 	code, _, stderr := outcome(t, s.Command(s.ctx, "rollback", s.id, "--to", then))

@@ -87,7 +87,8 @@ func (b *Board) Report(ctx context.Context, report func(busy bool)) {
 			return
 		}
 		report(true)
-		for rpc.Sleep(ctx, linger) == nil && b.busy() {
+		for busy := true; busy; {
+			busy = rpc.Sleep(ctx, linger) == nil && b.busy()
 		}
 	}
 }
