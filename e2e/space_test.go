@@ -76,7 +76,8 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 		s.requireMark(token)
 	}
 
-	free := r.fill(reserve / 2)
+	// Above the floor, at which a session that had just written would be paused.
+	free := r.fill(reserve * 7 / 8)
 	changesNothing()
 	assert.Empty(t, s.snapshots())
 	s.suspend() // This is what the reserve is for.
