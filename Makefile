@@ -11,8 +11,9 @@ export JAILER ?= $(wildcard bin/jailer)
 # scripts/find-go provides .tools/go, also where sudo has reset PATH.
 export PATH := $(CURDIR)/.tools/go/bin:$(PATH):/usr/sbin:/sbin
 export GOTOOLCHAIN := auto
-# Git refuses to describe a user's clone to root.
-export GOFLAGS := $(GOFLAGS) -buildvcs=false
+# Git refuses to describe a user's clone to root. Stack traces and profiles need no DWARF,
+# which is slow to compile and link.
+export GOFLAGS := $(GOFLAGS) -buildvcs=false -gcflags=all=-dwarf=false
 
 # services/NAME becomes coppice-NAME, and plugins/KIND/NAME coppice-KIND-NAME.
 mains := $(patsubst %/main.go,%,$(wildcard cmd/*/main.go guest/main.go services/*/main.go plugins/*/*/main.go))
@@ -25,11 +26,10 @@ shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/ja
 node-tags := netgo,osusergo
 pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | sed "s|^$$PWD|.|")
 
-buf := github.com/bufbuild/buf/cmd/buf@v1.75.0
-golangci-lint := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
-proto-tools := buf protoc-gen-go protoc-gen-go-grpc
+generators := protoc-gen-go protoc-gen-go-grpc
+minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
 # The other Python files are fixtures of tests.
 python-source := $(wildcard bench/*.py e2e/demo/*.py)
@@ -37,18 +37,22 @@ python-source := $(wildcard bench/*.py e2e/demo/*.py)
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build proto lint test campaign demo bench install uninstall dist clean
+.PHONY: build packages proto lint test campaign demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps
-.PHONY: toolchain run-deps lint-deps test-deps bench-deps $(programs) $(proto-tools) golangci-lint
+.PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
 build: $(programs) bin/runsc
 	@chmod -R a+rX bin
 	@$(call hand-back,bin)
 
+# What the programs share is compiled first, so that jobs side by side do not each do it.
+packages: toolchain
+	CGO_ENABLED=0 go build $(addprefix ./,$(filter-out services/node,$(mains)))
+
 # Go knows what is out of date, so these always run.
 $(foreach main,$(mains),$(eval $(call program,$(main)): main := $(main)))
 $(programs): export CGO_ENABLED := 0
-$(programs): toolchain
+$(programs): packages
 	go build $(flags) -o $@ ./$(main)
 
 bin/coppice: flags = -ldflags '-X main.version=$(VERSION)'
@@ -61,11 +65,11 @@ bin/runsc: scripts/build-gvisor | toolchain
 	scripts/build-gvisor bin
 	@touch $@
 
-proto: $(proto-tools) $(validate-proto)
+proto: proto-deps
 	.tools/buf format -w proto
 	.tools/buf generate
 
-lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
+lint: proto-deps lint-deps packages
 	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker $(pure-packages)
 	.tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	.tools/buf lint
@@ -76,10 +80,12 @@ lint: $(proto-tools) golangci-lint $(validate-proto) lint-deps
 	.tools/python/lint/bin/mypy --strict --ignore-missing-imports --cache-dir .tools/mypy $(python-source)
 	@$(call hand-back,.tools)
 
-# Tests run the programs in bin/, which Go's test cache knows nothing of.
-test: run-deps test-deps machine-deps guest-kernel build lint
-	go test -count=1 -tags $(node-tags) ./services/node/...
-	CGO_ENABLED=0 go test -count=1 -timeout 30m $(pure-packages)
+# Setting up is half waiting for downloads, so its parts go side by side. Tests run the
+# programs in bin/, which Go's test cache knows nothing of, and the linter has vetted them.
+test: toolchain
+	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
+	go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m $(pure-packages)
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
 		'*** Run `make firecracker` to download them, then `make test-firecracker`.'
@@ -97,14 +103,15 @@ firecracker: guest-kernel
 	@$(call hand-back,bin)
 
 # Remove bin/guest-kernel to get Debian's latest.
-guest-kernel: toolchain | $(if $(filter test,$(MAKECMDGOALS)),test-deps,$(if $(filter test-firecracker,$(MAKECMDGOALS)),run-deps))
+guest-kernel: toolchain
 	@scripts/install-packages firecracker
 	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
 	@$(call hand-back,bin)
 
-# The model test of `make test`, at length.
-campaign: run-deps build
+# The model and fault tests of `make test`, at length.
+campaign: test-deps build
 	CGO_ENABLED=0 go test -count=1 -timeout 2h ./e2e -run RandomHistories -model.seeds 40 -model.steps 150
+	CGO_ENABLED=0 go test -count=1 -timeout 2h ./e2e/fleet -run 'AFleet/Any' -exhaustive
 
 demo: run-deps build
 	go run ./e2e/demo
@@ -135,29 +142,34 @@ toolchain:
 	@scripts/find-go .tools/go
 	@$(call hand-back,.tools)
 
-# These wait for one another, since apt runs one at a time.
 run-deps: toolchain
 	@scripts/install-packages run
 
-lint-deps: toolchain | $(if $(filter test,$(MAKECMDGOALS)),run-deps)
+proto-deps: $(generators) $(validate-proto)
+	@scripts/install-conda buf=1.66.0
+
+lint-deps: toolchain
 	@scripts/install-packages lint
+	@scripts/install-conda golangci-lint=2.12.2
 	@scripts/install-python lint ruff==0.17.5 mypy==2.4.1
 
 # The last mitmproxy that runs on Debian 12's Python.
-bench-deps: | run-deps
+bench-deps: run-deps
+	@scripts/install-conda $(minio) restic=0.18.1
 	@scripts/install-python mitmproxy mitmproxy==11.0.2
 	@$(call hand-back,.tools)
 
 machine-deps: guest-kernel
 	@scripts/install-packages qemu
 
-test-deps: | lint-deps
-	@scripts/install-conda vault=2.0.1
+test-deps: run-deps
+	@scripts/install-packages test
+	@scripts/install-conda vault=2.0.1 $(minio)
 	@scripts/install-python moto moto==5.2.5 boto3==1.45.8 flask==3.1.3 flask-cors==6.0.5
 	@$(call hand-back,.tools)
 
 # A tool is installed unless it is there at the pinned version.
-$(proto-tools) golangci-lint: toolchain
+$(generators): toolchain
 	@go version -m .tools/$@ 2>/dev/null | grep -E '^\smod\s\S+\s$(lastword $(subst @, ,$($@)))\s' >/dev/null || \
 		{ echo "go install $($@)"; GOBIN="$$PWD/.tools" CGO_ENABLED=0 go install $($@); }
 
