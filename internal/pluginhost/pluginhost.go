@@ -8,6 +8,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -37,11 +39,18 @@ type Spec struct {
 	Settings map[string]any
 	// StateDir is made if it is missing.
 	StateDir string
+	// Env is all of the environment that it gets, beside PATH and TMPDIR.
+	Env []string
 }
 
 // Path is where the plugin of that kind and name is in dir.
 func Path(dir string, contract plugins.Contract, name string) string {
 	return filepath.Join(dir, "coppice-"+contract.Kind+"-"+name)
+}
+
+// AWSEnv is the part of this process's environment that AWS's credential chain reads.
+func AWSEnv() []string {
+	return slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "AWS_") })
 }
 
 // Plugin is a gRPC connection to a plugin. Every call of every contract can be
@@ -145,7 +154,7 @@ func launch(spec Spec) (*process, error) {
 		return nil, err
 	}
 	cmd := exec.Command(spec.Path)
-	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + os.TempDir()}
+	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + os.TempDir()}, spec.Env...)
 	// go-plugin would let the plugin outlive a host that crashes.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	client := plugin.NewClient(&plugin.ClientConfig{

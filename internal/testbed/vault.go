@@ -81,7 +81,7 @@ func serveOnLoopback(t testing.TB, command func(address string) *exec.Cmd, ready
 		url := "http://" + listener.Addr().String()
 
 		server := command(listener.Addr().String())
-		server.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + dir, "TMPDIR=" + dir, "CHECKPOINT_DISABLE=1", "AWS_EC2_METADATA_DISABLED=true"}
+		server.Env = append(server.Env, "PATH="+os.Getenv("PATH"), "HOME="+dir, "TMPDIR="+dir, "CHECKPOINT_DISABLE=1", "AWS_EC2_METADATA_DISABLED=true")
 		server.Dir, server.Stdout, server.Stderr = dir, log, log
 		require.NoError(t, server.Start())
 		exited := make(chan struct{})

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"io"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -17,17 +16,11 @@ import (
 )
 
 func (s *store) Put(stream storagev1.StorageService_PutServer) error {
-	first, err := stream.Recv()
-	if err != nil && !errors.Is(err, io.EOF) {
+	first, err := storage.BeginPut(stream)
+	if err != nil {
 		return err
 	}
 	header := first.GetHeader()
-	if err := storage.CheckKey(header.GetKey()); err != nil {
-		return err
-	}
-	if header.GetSize() > storage.MaxObjectSize {
-		return status.Errorf(codes.InvalidArgument, "%s is larger than an object may be, 4 GiB", header.GetKey())
-	}
 	file, err := s.createIncoming()
 	if err != nil {
 		return s.failure(err)
@@ -78,23 +71,9 @@ func (s *store) sweepIncoming() error {
 	return err
 }
 
-func receive(file *os.File, piece *storagev1.PutRequest, stream storagev1.StorageService_PutServer) error {
-	header := piece.GetHeader()
-	var size uint64
-	for piece != nil {
-		if size += uint64(len(piece.GetData())); size > header.GetSize() {
-			break
-		}
-		_, err := file.Write(piece.GetData())
-		if err != nil {
-			return err
-		}
-		if piece, err = stream.Recv(); err != nil && !errors.Is(err, io.EOF) {
-			return err
-		}
-	}
-	if size != header.GetSize() {
-		return status.Errorf(codes.InvalidArgument, "%s was announced as %d bytes, but %d came", header.GetKey(), header.GetSize(), size)
+func receive(file *os.File, first *storagev1.PutRequest, stream storagev1.StorageService_PutServer) error {
+	if err := storage.Receive(file, first, stream); err != nil {
+		return err
 	}
 	if err := os.Chtimes(file.Name(), time.Time{}, time.Now()); err != nil {
 		return err

@@ -1,0 +1,30 @@
+// Package sizes does sums on sandboxes' sizes.
+package sizes
+
+import coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+
+// Sum is a and b together.
+func Sum(a, b *coppicev1.Size) *coppicev1.Size {
+	return &coppicev1.Size{Cpus: a.GetCpus() + b.GetCpus(), MemoryBytes: a.GetMemoryBytes() + b.GetMemoryBytes(), DiskBytes: a.GetDiskBytes() + b.GetDiskBytes()}
+}
+
+// Max is the least size that both fit in.
+func Max(a, b *coppicev1.Size) *coppicev1.Size {
+	return &coppicev1.Size{
+		Cpus: max(a.GetCpus(), b.GetCpus()), MemoryBytes: max(a.GetMemoryBytes(), b.GetMemoryBytes()), DiskBytes: max(a.GetDiskBytes(), b.GetDiskBytes()),
+	}
+}
+
+// Excess names a part of size that is over limit, and is empty if it fits.
+func Excess(size, limit *coppicev1.Size) string {
+	switch {
+	case size.GetMemoryBytes() > limit.GetMemoryBytes():
+		return "memory"
+	case size.GetCpus() > limit.GetCpus():
+		return "CPU"
+	case size.GetDiskBytes() > limit.GetDiskBytes():
+		return "disk"
+	default:
+		return ""
+	}
+}
