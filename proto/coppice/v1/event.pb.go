@@ -55,8 +55,10 @@ const (
 	EventType_EVENT_TYPE_DELETED EventType = 12
 	// The session's settings were changed.
 	EventType_EVENT_TYPE_UPDATED EventType = 13
-	// The session came back by itself after a crash.
+	// The session came back after a crash, or the loss of its node or its record.
 	EventType_EVENT_TYPE_RECOVERED EventType = 14
+	// The session was moved to another node, with its memory.
+	EventType_EVENT_TYPE_MOVED EventType = 15
 )
 
 // Enum value maps for EventType.
@@ -77,6 +79,7 @@ var (
 		12: "EVENT_TYPE_DELETED",
 		13: "EVENT_TYPE_UPDATED",
 		14: "EVENT_TYPE_RECOVERED",
+		15: "EVENT_TYPE_MOVED",
 	}
 	EventType_value = map[string]int32{
 		"EVENT_TYPE_UNSPECIFIED":      0,
@@ -94,6 +97,7 @@ var (
 		"EVENT_TYPE_DELETED":          12,
 		"EVENT_TYPE_UPDATED":          13,
 		"EVENT_TYPE_RECOVERED":        14,
+		"EVENT_TYPE_MOVED":            15,
 	}
 )
 
@@ -365,7 +369,7 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\">\n" +
 	"\x13WatchEventsResponse\x12'\n" +
-	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\x9c\x03\n" +
+	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\xb2\x03\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_TYPE_CREATED\x10\x01\x12\x15\n" +
@@ -382,7 +386,8 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x16EVENT_TYPE_STEP_FAILED\x10\v\x12\x16\n" +
 	"\x12EVENT_TYPE_DELETED\x10\f\x12\x16\n" +
 	"\x12EVENT_TYPE_UPDATED\x10\r\x12\x18\n" +
-	"\x14EVENT_TYPE_RECOVERED\x10\x0e2`\n" +
+	"\x14EVENT_TYPE_RECOVERED\x10\x0e\x12\x14\n" +
+	"\x10EVENT_TYPE_MOVED\x10\x0f2`\n" +
 	"\fEventService\x12P\n" +
 	"\vWatchEvents\x12\x1e.coppice.v1.WatchEventsRequest\x1a\x1f.coppice.v1.WatchEventsResponse0\x01B\x9c\x01\n" +
 	"\x0ecom.coppice.v1B\n" +

@@ -7,8 +7,10 @@
 package coppicev1
 
 import (
+	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -50,9 +52,19 @@ type Node struct {
 	// Creates that it did not.
 	PoolMisses uint64 `protobuf:"varint,12,opt,name=pool_misses,json=poolMisses,proto3" json:"pool_misses,omitempty"`
 	// When the node last reported.
-	ReportTime    *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=report_time,json=reportTime,proto3" json:"report_time,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ReportTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=report_time,json=reportTime,proto3" json:"report_time,omitempty"`
+	// What its sandboxes may be given in all, with overcommit.
+	Limit *Size `protobuf:"bytes,14,opt,name=limit,proto3" json:"limit,omitempty"`
+	// What they have been given.
+	Promised *Size `protobuf:"bytes,15,opt,name=promised,proto3" json:"promised,omitempty"`
+	// It takes no new sandboxes.
+	Draining bool `protobuf:"varint,16,opt,name=draining,proto3" json:"draining,omitempty"`
+	// The digests of the templates that it holds.
+	TemplateDigests []string `protobuf:"bytes,17,rep,name=template_digests,json=templateDigests,proto3" json:"template_digests,omitempty"`
+	// How many templates it has downloaded since it started.
+	TemplateFetches uint64 `protobuf:"varint,18,opt,name=template_fetches,json=templateFetches,proto3" json:"template_fetches,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -176,6 +188,41 @@ func (x *Node) GetReportTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Node) GetLimit() *Size {
+	if x != nil {
+		return x.Limit
+	}
+	return nil
+}
+
+func (x *Node) GetPromised() *Size {
+	if x != nil {
+		return x.Promised
+	}
+	return nil
+}
+
+func (x *Node) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
+func (x *Node) GetTemplateDigests() []string {
+	if x != nil {
+		return x.TemplateDigests
+	}
+	return nil
+}
+
+func (x *Node) GetTemplateFetches() uint64 {
+	if x != nil {
+		return x.TemplateFetches
+	}
+	return 0
+}
+
 // ListNodesRequest asks for a page of nodes.
 type ListNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -286,12 +333,483 @@ func (x *ListNodesResponse) GetNextPageToken() string {
 	return ""
 }
 
+// CreateJoinTokenRequest describes a token.
+type CreateJoinTokenRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How long it is good for, up to a year. The default is an hour.
+	Ttl           *durationpb.Duration `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateJoinTokenRequest) Reset() {
+	*x = CreateJoinTokenRequest{}
+	mi := &file_coppice_v1_node_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateJoinTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateJoinTokenRequest) ProtoMessage() {}
+
+func (x *CreateJoinTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateJoinTokenRequest.ProtoReflect.Descriptor instead.
+func (*CreateJoinTokenRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *CreateJoinTokenRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+// CreateJoinTokenResponse holds a token, which is never shown again.
+type CreateJoinTokenResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The token.
+	Token string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	// When it ends.
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateJoinTokenResponse) Reset() {
+	*x = CreateJoinTokenResponse{}
+	mi := &file_coppice_v1_node_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateJoinTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateJoinTokenResponse) ProtoMessage() {}
+
+func (x *CreateJoinTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateJoinTokenResponse.ProtoReflect.Descriptor instead.
+func (*CreateJoinTokenResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CreateJoinTokenResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *CreateJoinTokenResponse) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
+	}
+	return nil
+}
+
+// RevokeJoinTokensRequest is empty.
+type RevokeJoinTokensRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeJoinTokensRequest) Reset() {
+	*x = RevokeJoinTokensRequest{}
+	mi := &file_coppice_v1_node_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeJoinTokensRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeJoinTokensRequest) ProtoMessage() {}
+
+func (x *RevokeJoinTokensRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeJoinTokensRequest.ProtoReflect.Descriptor instead.
+func (*RevokeJoinTokensRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{5}
+}
+
+// RevokeJoinTokensResponse is empty.
+type RevokeJoinTokensResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeJoinTokensResponse) Reset() {
+	*x = RevokeJoinTokensResponse{}
+	mi := &file_coppice_v1_node_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeJoinTokensResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeJoinTokensResponse) ProtoMessage() {}
+
+func (x *RevokeJoinTokensResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeJoinTokensResponse.ProtoReflect.Descriptor instead.
+func (*RevokeJoinTokensResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{6}
+}
+
+// DrainNodeRequest names a node.
+type DrainNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its id.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Suspend the sessions that no other node can take. Otherwise they run on, and
+	// the call fails.
+	Suspend       bool `protobuf:"varint,2,opt,name=suspend,proto3" json:"suspend,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DrainNodeRequest) Reset() {
+	*x = DrainNodeRequest{}
+	mi := &file_coppice_v1_node_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNodeRequest) ProtoMessage() {}
+
+func (x *DrainNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNodeRequest.ProtoReflect.Descriptor instead.
+func (*DrainNodeRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *DrainNodeRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *DrainNodeRequest) GetSuspend() bool {
+	if x != nil {
+		return x.Suspend
+	}
+	return false
+}
+
+// DrainNodeResponse says what this call did.
+type DrainNodeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many sessions it moved.
+	Moved uint32 `protobuf:"varint,1,opt,name=moved,proto3" json:"moved,omitempty"`
+	// How many it suspended.
+	Suspended uint32 `protobuf:"varint,2,opt,name=suspended,proto3" json:"suspended,omitempty"`
+	// How many snapshots of their history it stored.
+	StoredSnapshots uint32 `protobuf:"varint,3,opt,name=stored_snapshots,json=storedSnapshots,proto3" json:"stored_snapshots,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *DrainNodeResponse) Reset() {
+	*x = DrainNodeResponse{}
+	mi := &file_coppice_v1_node_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainNodeResponse) ProtoMessage() {}
+
+func (x *DrainNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainNodeResponse.ProtoReflect.Descriptor instead.
+func (*DrainNodeResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *DrainNodeResponse) GetMoved() uint32 {
+	if x != nil {
+		return x.Moved
+	}
+	return 0
+}
+
+func (x *DrainNodeResponse) GetSuspended() uint32 {
+	if x != nil {
+		return x.Suspended
+	}
+	return 0
+}
+
+func (x *DrainNodeResponse) GetStoredSnapshots() uint32 {
+	if x != nil {
+		return x.StoredSnapshots
+	}
+	return 0
+}
+
+// UndrainNodeRequest names a node.
+type UndrainNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its id.
+	Node          string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UndrainNodeRequest) Reset() {
+	*x = UndrainNodeRequest{}
+	mi := &file_coppice_v1_node_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UndrainNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UndrainNodeRequest) ProtoMessage() {}
+
+func (x *UndrainNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UndrainNodeRequest.ProtoReflect.Descriptor instead.
+func (*UndrainNodeRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *UndrainNodeRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+// UndrainNodeResponse is empty.
+type UndrainNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UndrainNodeResponse) Reset() {
+	*x = UndrainNodeResponse{}
+	mi := &file_coppice_v1_node_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UndrainNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UndrainNodeResponse) ProtoMessage() {}
+
+func (x *UndrainNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UndrainNodeResponse.ProtoReflect.Descriptor instead.
+func (*UndrainNodeResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{10}
+}
+
+// DeleteNodeRequest names a node.
+type DeleteNodeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its id.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Refuse its certificates even if it has sessions. They come back elsewhere, as
+	// from any node that is lost.
+	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteNodeRequest) Reset() {
+	*x = DeleteNodeRequest{}
+	mi := &file_coppice_v1_node_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteNodeRequest) ProtoMessage() {}
+
+func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteNodeRequest.ProtoReflect.Descriptor instead.
+func (*DeleteNodeRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *DeleteNodeRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *DeleteNodeRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
+// DeleteNodeResponse is empty.
+type DeleteNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteNodeResponse) Reset() {
+	*x = DeleteNodeResponse{}
+	mi := &file_coppice_v1_node_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteNodeResponse) ProtoMessage() {}
+
+func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_node_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
+func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_node_proto_rawDescGZIP(), []int{12}
+}
+
 var File_coppice_v1_node_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/node.proto\x12\n" +
-	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x04\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x05\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x18\n" +
@@ -308,7 +826,12 @@ const file_coppice_v1_node_proto_rawDesc = "" +
 	"\vpool_misses\x18\f \x01(\x04R\n" +
 	"poolMisses\x12;\n" +
 	"\vreport_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"reportTime\x1a@\n" +
+	"reportTime\x12&\n" +
+	"\x05limit\x18\x0e \x01(\v2\x10.coppice.v1.SizeR\x05limit\x12,\n" +
+	"\bpromised\x18\x0f \x01(\v2\x10.coppice.v1.SizeR\bpromised\x12\x1a\n" +
+	"\bdraining\x18\x10 \x01(\bR\bdraining\x12)\n" +
+	"\x10template_digests\x18\x11 \x03(\tR\x0ftemplateDigests\x12)\n" +
+	"\x10template_fetches\x18\x12 \x01(\x04R\x0ftemplateFetches\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"N\n" +
@@ -318,9 +841,37 @@ const file_coppice_v1_node_proto_rawDesc = "" +
 	"page_token\x18\x02 \x01(\tR\tpageToken\"c\n" +
 	"\x11ListNodesResponse\x12&\n" +
 	"\x05nodes\x18\x01 \x03(\v2\x10.coppice.v1.NodeR\x05nodes\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken2W\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"V\n" +
+	"\x16CreateJoinTokenRequest\x12<\n" +
+	"\x03ttl\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\x0f\xbaH\f\xaa\x01\t\"\x05\b\x80\xe7\x84\x0f2\x00R\x03ttl\"q\n" +
+	"\x17CreateJoinTokenResponse\x12\x19\n" +
+	"\x05token\x18\x01 \x01(\tB\x03\x80\x01\x01R\x05token\x12;\n" +
+	"\vexpire_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"\x19\n" +
+	"\x17RevokeJoinTokensRequest\"\x1a\n" +
+	"\x18RevokeJoinTokensResponse\"H\n" +
+	"\x10DrainNodeRequest\x12\x1a\n" +
+	"\x04node\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04node\x12\x18\n" +
+	"\asuspend\x18\x02 \x01(\bR\asuspend\"r\n" +
+	"\x11DrainNodeResponse\x12\x14\n" +
+	"\x05moved\x18\x01 \x01(\rR\x05moved\x12\x1c\n" +
+	"\tsuspended\x18\x02 \x01(\rR\tsuspended\x12)\n" +
+	"\x10stored_snapshots\x18\x03 \x01(\rR\x0fstoredSnapshots\"0\n" +
+	"\x12UndrainNodeRequest\x12\x1a\n" +
+	"\x04node\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04node\"\x15\n" +
+	"\x13UndrainNodeResponse\"E\n" +
+	"\x11DeleteNodeRequest\x12\x1a\n" +
+	"\x04node\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04node\x12\x14\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\"\x14\n" +
+	"\x12DeleteNodeResponse2\xf9\x03\n" +
 	"\vNodeService\x12H\n" +
-	"\tListNodes\x12\x1c.coppice.v1.ListNodesRequest\x1a\x1d.coppice.v1.ListNodesResponseB\x9b\x01\n" +
+	"\tListNodes\x12\x1c.coppice.v1.ListNodesRequest\x1a\x1d.coppice.v1.ListNodesResponse\x12Z\n" +
+	"\x0fCreateJoinToken\x12\".coppice.v1.CreateJoinTokenRequest\x1a#.coppice.v1.CreateJoinTokenResponse\x12]\n" +
+	"\x10RevokeJoinTokens\x12#.coppice.v1.RevokeJoinTokensRequest\x1a$.coppice.v1.RevokeJoinTokensResponse\x12H\n" +
+	"\tDrainNode\x12\x1c.coppice.v1.DrainNodeRequest\x1a\x1d.coppice.v1.DrainNodeResponse\x12N\n" +
+	"\vUndrainNode\x12\x1e.coppice.v1.UndrainNodeRequest\x1a\x1f.coppice.v1.UndrainNodeResponse\x12K\n" +
+	"\n" +
+	"DeleteNode\x12\x1d.coppice.v1.DeleteNodeRequest\x1a\x1e.coppice.v1.DeleteNodeResponseB\x9b\x01\n" +
 	"\x0ecom.coppice.v1B\tNodeProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
 	"Coppice\\V1\xe2\x02\x16Coppice\\V1\\GPBMetadata\xea\x02\vCoppice::V1b\x06proto3"
@@ -337,27 +888,52 @@ func file_coppice_v1_node_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_node_proto_rawDescData
 }
 
-var file_coppice_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_coppice_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_coppice_v1_node_proto_goTypes = []any{
-	(*Node)(nil),                  // 0: coppice.v1.Node
-	(*ListNodesRequest)(nil),      // 1: coppice.v1.ListNodesRequest
-	(*ListNodesResponse)(nil),     // 2: coppice.v1.ListNodesResponse
-	nil,                           // 3: coppice.v1.Node.CompatibilityEntry
-	(*Size)(nil),                  // 4: coppice.v1.Size
-	(*timestamppb.Timestamp)(nil), // 5: google.protobuf.Timestamp
+	(*Node)(nil),                     // 0: coppice.v1.Node
+	(*ListNodesRequest)(nil),         // 1: coppice.v1.ListNodesRequest
+	(*ListNodesResponse)(nil),        // 2: coppice.v1.ListNodesResponse
+	(*CreateJoinTokenRequest)(nil),   // 3: coppice.v1.CreateJoinTokenRequest
+	(*CreateJoinTokenResponse)(nil),  // 4: coppice.v1.CreateJoinTokenResponse
+	(*RevokeJoinTokensRequest)(nil),  // 5: coppice.v1.RevokeJoinTokensRequest
+	(*RevokeJoinTokensResponse)(nil), // 6: coppice.v1.RevokeJoinTokensResponse
+	(*DrainNodeRequest)(nil),         // 7: coppice.v1.DrainNodeRequest
+	(*DrainNodeResponse)(nil),        // 8: coppice.v1.DrainNodeResponse
+	(*UndrainNodeRequest)(nil),       // 9: coppice.v1.UndrainNodeRequest
+	(*UndrainNodeResponse)(nil),      // 10: coppice.v1.UndrainNodeResponse
+	(*DeleteNodeRequest)(nil),        // 11: coppice.v1.DeleteNodeRequest
+	(*DeleteNodeResponse)(nil),       // 12: coppice.v1.DeleteNodeResponse
+	nil,                              // 13: coppice.v1.Node.CompatibilityEntry
+	(*Size)(nil),                     // 14: coppice.v1.Size
+	(*timestamppb.Timestamp)(nil),    // 15: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 16: google.protobuf.Duration
 }
 var file_coppice_v1_node_proto_depIdxs = []int32{
-	3, // 0: coppice.v1.Node.compatibility:type_name -> coppice.v1.Node.CompatibilityEntry
-	4, // 1: coppice.v1.Node.capacity:type_name -> coppice.v1.Size
-	5, // 2: coppice.v1.Node.report_time:type_name -> google.protobuf.Timestamp
-	0, // 3: coppice.v1.ListNodesResponse.nodes:type_name -> coppice.v1.Node
-	1, // 4: coppice.v1.NodeService.ListNodes:input_type -> coppice.v1.ListNodesRequest
-	2, // 5: coppice.v1.NodeService.ListNodes:output_type -> coppice.v1.ListNodesResponse
-	5, // [5:6] is the sub-list for method output_type
-	4, // [4:5] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	13, // 0: coppice.v1.Node.compatibility:type_name -> coppice.v1.Node.CompatibilityEntry
+	14, // 1: coppice.v1.Node.capacity:type_name -> coppice.v1.Size
+	15, // 2: coppice.v1.Node.report_time:type_name -> google.protobuf.Timestamp
+	14, // 3: coppice.v1.Node.limit:type_name -> coppice.v1.Size
+	14, // 4: coppice.v1.Node.promised:type_name -> coppice.v1.Size
+	0,  // 5: coppice.v1.ListNodesResponse.nodes:type_name -> coppice.v1.Node
+	16, // 6: coppice.v1.CreateJoinTokenRequest.ttl:type_name -> google.protobuf.Duration
+	15, // 7: coppice.v1.CreateJoinTokenResponse.expire_time:type_name -> google.protobuf.Timestamp
+	1,  // 8: coppice.v1.NodeService.ListNodes:input_type -> coppice.v1.ListNodesRequest
+	3,  // 9: coppice.v1.NodeService.CreateJoinToken:input_type -> coppice.v1.CreateJoinTokenRequest
+	5,  // 10: coppice.v1.NodeService.RevokeJoinTokens:input_type -> coppice.v1.RevokeJoinTokensRequest
+	7,  // 11: coppice.v1.NodeService.DrainNode:input_type -> coppice.v1.DrainNodeRequest
+	9,  // 12: coppice.v1.NodeService.UndrainNode:input_type -> coppice.v1.UndrainNodeRequest
+	11, // 13: coppice.v1.NodeService.DeleteNode:input_type -> coppice.v1.DeleteNodeRequest
+	2,  // 14: coppice.v1.NodeService.ListNodes:output_type -> coppice.v1.ListNodesResponse
+	4,  // 15: coppice.v1.NodeService.CreateJoinToken:output_type -> coppice.v1.CreateJoinTokenResponse
+	6,  // 16: coppice.v1.NodeService.RevokeJoinTokens:output_type -> coppice.v1.RevokeJoinTokensResponse
+	8,  // 17: coppice.v1.NodeService.DrainNode:output_type -> coppice.v1.DrainNodeResponse
+	10, // 18: coppice.v1.NodeService.UndrainNode:output_type -> coppice.v1.UndrainNodeResponse
+	12, // 19: coppice.v1.NodeService.DeleteNode:output_type -> coppice.v1.DeleteNodeResponse
+	14, // [14:20] is the sub-list for method output_type
+	8,  // [8:14] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_node_proto_init() }
@@ -372,7 +948,7 @@ func file_coppice_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_node_proto_rawDesc), len(file_coppice_v1_node_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -90,9 +90,13 @@ type SnapshotSchedule struct {
 	FullInterval *durationpb.Duration `protobuf:"bytes,2,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
 	// The share of its time that full snapshots may keep the session paused: from
 	// 0.001 to 1. They come less often if that is what it takes.
-	PauseBudget   *float64 `protobuf:"fixed64,3,opt,name=pause_budget,json=pauseBudget,proto3,oneof" json:"pause_budget,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	PauseBudget *float64 `protobuf:"fixed64,3,opt,name=pause_budget,json=pauseBudget,proto3,oneof" json:"pause_budget,omitempty"`
+	// How long a snapshot may be on its node alone before one at least as new is
+	// stored: from a second to a day, or zero to leave that to retention. It bounds
+	// what the loss of the node costs.
+	UploadInterval *durationpb.Duration `protobuf:"bytes,4,opt,name=upload_interval,json=uploadInterval,proto3" json:"upload_interval,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *SnapshotSchedule) Reset() {
@@ -144,6 +148,13 @@ func (x *SnapshotSchedule) GetPauseBudget() float64 {
 		return *x.PauseBudget
 	}
 	return 0
+}
+
+func (x *SnapshotSchedule) GetUploadInterval() *durationpb.Duration {
+	if x != nil {
+		return x.UploadInterval
+	}
+	return nil
 }
 
 // IdlePolicy is when a session that does nothing goes to sleep. Both times count
@@ -283,11 +294,12 @@ var File_coppice_v1_schedule_proto protoreflect.FileDescriptor
 const file_coppice_v1_schedule_proto_rawDesc = "" +
 	"\n" +
 	"\x19coppice/v1/schedule.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\"\xdf\x01\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\"\xad\x02\n" +
 	"\x10SnapshotSchedule\x12H\n" +
 	"\rdisk_interval\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\fdiskInterval\x12H\n" +
 	"\rfull_interval\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\ffullInterval\x12&\n" +
-	"\fpause_budget\x18\x03 \x01(\x01H\x00R\vpauseBudget\x88\x01\x01B\x0f\n" +
+	"\fpause_budget\x18\x03 \x01(\x01H\x00R\vpauseBudget\x88\x01\x01\x12L\n" +
+	"\x0fupload_interval\x18\x04 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\x0euploadIntervalB\x0f\n" +
 	"\r_pause_budget\"\x9c\x01\n" +
 	"\n" +
 	"IdlePolicy\x12D\n" +
@@ -333,17 +345,18 @@ var file_coppice_v1_schedule_proto_goTypes = []any{
 var file_coppice_v1_schedule_proto_depIdxs = []int32{
 	4, // 0: coppice.v1.SnapshotSchedule.disk_interval:type_name -> google.protobuf.Duration
 	4, // 1: coppice.v1.SnapshotSchedule.full_interval:type_name -> google.protobuf.Duration
-	4, // 2: coppice.v1.IdlePolicy.pause_after:type_name -> google.protobuf.Duration
-	4, // 3: coppice.v1.IdlePolicy.suspend_after:type_name -> google.protobuf.Duration
-	0, // 4: coppice.v1.Activity.awake_reasons:type_name -> coppice.v1.AwakeReason
-	4, // 5: coppice.v1.Activity.idle_for:type_name -> google.protobuf.Duration
-	4, // 6: coppice.v1.Activity.last_pause:type_name -> google.protobuf.Duration
-	4, // 7: coppice.v1.Activity.full_interval:type_name -> google.protobuf.Duration
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	4, // 2: coppice.v1.SnapshotSchedule.upload_interval:type_name -> google.protobuf.Duration
+	4, // 3: coppice.v1.IdlePolicy.pause_after:type_name -> google.protobuf.Duration
+	4, // 4: coppice.v1.IdlePolicy.suspend_after:type_name -> google.protobuf.Duration
+	0, // 5: coppice.v1.Activity.awake_reasons:type_name -> coppice.v1.AwakeReason
+	4, // 6: coppice.v1.Activity.idle_for:type_name -> google.protobuf.Duration
+	4, // 7: coppice.v1.Activity.last_pause:type_name -> google.protobuf.Duration
+	4, // 8: coppice.v1.Activity.full_interval:type_name -> google.protobuf.Duration
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_schedule_proto_init() }

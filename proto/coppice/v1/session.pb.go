@@ -63,6 +63,8 @@ const (
 	// The sandbox crashed or its node was lost; `state_reason` says which, and
 	// whether it is coming back by itself or what a restore would bring back.
 	SessionState_SESSION_STATE_FAILED SessionState = 10
+	// The session is on its way to another node.
+	SessionState_SESSION_STATE_MOVING SessionState = 11
 )
 
 // Enum value maps for SessionState.
@@ -79,6 +81,7 @@ var (
 		8:  "SESSION_STATE_RESTORING",
 		9:  "SESSION_STATE_ROLLING_BACK",
 		10: "SESSION_STATE_FAILED",
+		11: "SESSION_STATE_MOVING",
 	}
 	SessionState_value = map[string]int32{
 		"SESSION_STATE_UNSPECIFIED":  0,
@@ -92,6 +95,7 @@ var (
 		"SESSION_STATE_RESTORING":    8,
 		"SESSION_STATE_ROLLING_BACK": 9,
 		"SESSION_STATE_FAILED":       10,
+		"SESSION_STATE_MOVING":       11,
 	}
 )
 
@@ -2280,7 +2284,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05point\"x\n" +
 	"\x13ForkSessionResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x120\n" +
-	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot*\xc7\x02\n" +
+	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot*\xe1\x02\n" +
 	"\fSessionState\x12\x1d\n" +
 	"\x19SESSION_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SESSION_STATE_CREATING\x10\x01\x12\x19\n" +
@@ -2293,7 +2297,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x17SESSION_STATE_RESTORING\x10\b\x12\x1e\n" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
-	"2\x89\b\n" +
+	"\x12\x18\n" +
+	"\x14SESSION_STATE_MOVING\x10\v2\x89\b\n" +
 	"\x0eSessionService\x12T\n" +
 	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
 	"\n" +

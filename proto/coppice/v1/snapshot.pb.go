@@ -154,21 +154,24 @@ const (
 	SnapshotCause_SNAPSHOT_CAUSE_RESIZE SnapshotCause = 8
 	// The session's present files were compared with others.
 	SnapshotCause_SNAPSHOT_CAUSE_DIFF SnapshotCause = 9
+	// The session was moved to another node.
+	SnapshotCause_SNAPSHOT_CAUSE_MOVE SnapshotCause = 10
 )
 
 // Enum value maps for SnapshotCause.
 var (
 	SnapshotCause_name = map[int32]string{
-		0: "SNAPSHOT_CAUSE_UNSPECIFIED",
-		1: "SNAPSHOT_CAUSE_REQUEST",
-		2: "SNAPSHOT_CAUSE_SUSPEND",
-		3: "SNAPSHOT_CAUSE_FORK",
-		4: "SNAPSHOT_CAUSE_ROLLBACK",
-		5: "SNAPSHOT_CAUSE_CRASH",
-		6: "SNAPSHOT_CAUSE_SCHEDULE",
-		7: "SNAPSHOT_CAUSE_COMMAND",
-		8: "SNAPSHOT_CAUSE_RESIZE",
-		9: "SNAPSHOT_CAUSE_DIFF",
+		0:  "SNAPSHOT_CAUSE_UNSPECIFIED",
+		1:  "SNAPSHOT_CAUSE_REQUEST",
+		2:  "SNAPSHOT_CAUSE_SUSPEND",
+		3:  "SNAPSHOT_CAUSE_FORK",
+		4:  "SNAPSHOT_CAUSE_ROLLBACK",
+		5:  "SNAPSHOT_CAUSE_CRASH",
+		6:  "SNAPSHOT_CAUSE_SCHEDULE",
+		7:  "SNAPSHOT_CAUSE_COMMAND",
+		8:  "SNAPSHOT_CAUSE_RESIZE",
+		9:  "SNAPSHOT_CAUSE_DIFF",
+		10: "SNAPSHOT_CAUSE_MOVE",
 	}
 	SnapshotCause_value = map[string]int32{
 		"SNAPSHOT_CAUSE_UNSPECIFIED": 0,
@@ -181,6 +184,7 @@ var (
 		"SNAPSHOT_CAUSE_COMMAND":     7,
 		"SNAPSHOT_CAUSE_RESIZE":      8,
 		"SNAPSHOT_CAUSE_DIFF":        9,
+		"SNAPSHOT_CAUSE_MOVE":        10,
 	}
 )
 
@@ -1071,7 +1075,7 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"Durability\x12\x1a\n" +
 	"\x16DURABILITY_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10DURABILITY_LOCAL\x10\x01\x12\x15\n" +
-	"\x11DURABILITY_STORED\x10\x02*\xa4\x02\n" +
+	"\x11DURABILITY_STORED\x10\x02*\xbd\x02\n" +
 	"\rSnapshotCause\x12\x1e\n" +
 	"\x1aSNAPSHOT_CAUSE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SNAPSHOT_CAUSE_REQUEST\x10\x01\x12\x1a\n" +
@@ -1082,7 +1086,9 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"\x17SNAPSHOT_CAUSE_SCHEDULE\x10\x06\x12\x1a\n" +
 	"\x16SNAPSHOT_CAUSE_COMMAND\x10\a\x12\x19\n" +
 	"\x15SNAPSHOT_CAUSE_RESIZE\x10\b\x12\x17\n" +
-	"\x13SNAPSHOT_CAUSE_DIFF\x10\t2\x8c\x04\n" +
+	"\x13SNAPSHOT_CAUSE_DIFF\x10\t\x12\x17\n" +
+	"\x13SNAPSHOT_CAUSE_MOVE\x10\n" +
+	"2\x8c\x04\n" +
 	"\x0fSnapshotService\x12W\n" +
 	"\x0eCreateSnapshot\x12!.coppice.v1.CreateSnapshotRequest\x1a\".coppice.v1.CreateSnapshotResponse\x12N\n" +
 	"\vGetSnapshot\x12\x1e.coppice.v1.GetSnapshotRequest\x1a\x1f.coppice.v1.GetSnapshotResponse\x12Q\n" +

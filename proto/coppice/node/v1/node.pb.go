@@ -457,7 +457,9 @@ type SnapshotInfo struct {
 	// Disks with the same id hold the same files. Empty is like no other.
 	DiskId string `protobuf:"bytes,7,opt,name=disk_id,json=diskId,proto3" json:"disk_id,omitempty"`
 	// How long it paused a running sandbox.
-	Pause         *durationpb.Duration `protobuf:"bytes,8,opt,name=pause,proto3" json:"pause,omitempty"`
+	Pause *durationpb.Duration `protobuf:"bytes,8,opt,name=pause,proto3" json:"pause,omitempty"`
+	// The volume that it was taken on.
+	VolumeId      string `protobuf:"bytes,9,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -546,6 +548,13 @@ func (x *SnapshotInfo) GetPause() *durationpb.Duration {
 		return x.Pause
 	}
 	return nil
+}
+
+func (x *SnapshotInfo) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
 }
 
 // StartSandboxRequest describes a sandbox.
@@ -1667,7 +1676,7 @@ type NodeStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The part that the public API shows.
 	Node *v1.Node `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	// Where its SandboxService is.
+	// Where its SandboxService is. Without a host, where the report came from.
 	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	// Its driver mounts disks, so it cannot run one that a guest's kernel wrote.
 	MountsDisk bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
@@ -1675,6 +1684,16 @@ type NodeStatus struct {
 	Pressure Pressure `protobuf:"varint,4,opt,name=pressure,proto3,enum=coppice.node.v1.Pressure" json:"pressure,omitempty"`
 	// Object storage is a folder on its host, so stored snapshots take its space too.
 	StoresLocally bool `protobuf:"varint,5,opt,name=stores_locally,json=storesLocally,proto3" json:"stores_locally,omitempty"`
+	// Changes if its volume is made anew, and so has lost its snapshots.
+	VolumeId string `protobuf:"bytes,6,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// The storage that its snapshotter writes to. Empty until that is known.
+	StorageId string `protobuf:"bytes,7,opt,name=storage_id,json=storageId,proto3" json:"storage_id,omitempty"`
+	// Its warm sandboxes.
+	Pools []*WarmPool `protobuf:"bytes,8,rep,name=pools,proto3" json:"pools,omitempty"`
+	// It is about to stop, and wants its sessions taken away.
+	Leaving bool `protobuf:"varint,9,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	// How long the scheduler that took this report will wait for the next.
+	Timeout       *durationpb.Duration `protobuf:"bytes,10,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1744,6 +1763,280 @@ func (x *NodeStatus) GetStoresLocally() bool {
 	return false
 }
 
+func (x *NodeStatus) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetStorageId() string {
+	if x != nil {
+		return x.StorageId
+	}
+	return ""
+}
+
+func (x *NodeStatus) GetPools() []*WarmPool {
+	if x != nil {
+		return x.Pools
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
+}
+
+func (x *NodeStatus) GetTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.Timeout
+	}
+	return nil
+}
+
+// WarmPool is sandboxes that can stand in for each other.
+type WarmPool struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Their template.
+	TemplateDigest string `protobuf:"bytes,1,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
+	// Their size.
+	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
+	// How many wait.
+	Count         uint32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WarmPool) Reset() {
+	*x = WarmPool{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WarmPool) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WarmPool) ProtoMessage() {}
+
+func (x *WarmPool) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
+func (*WarmPool) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *WarmPool) GetTemplateDigest() string {
+	if x != nil {
+		return x.TemplateDigest
+	}
+	return ""
+}
+
+func (x *WarmPool) GetSize() *v1.Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+func (x *WarmPool) GetCount() uint32 {
+	if x != nil {
+		return x.Count
+	}
+	return 0
+}
+
+// GetStatusRequest is empty.
+type GetStatusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetStatusRequest) Reset() {
+	*x = GetStatusRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetStatusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetStatusRequest) ProtoMessage() {}
+
+func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
+func (*GetStatusRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+}
+
+// GetStatusResponse describes the node.
+type GetStatusResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The description.
+	Status *NodeStatus `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
+	// Why its last report failed, or what the scheduler holds against it.
+	Complaint     string `protobuf:"bytes,2,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetStatusResponse) Reset() {
+	*x = GetStatusResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetStatusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetStatusResponse) ProtoMessage() {}
+
+func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
+func (*GetStatusResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *GetStatusResponse) GetStatus() *NodeStatus {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetComplaint() string {
+	if x != nil {
+		return x.Complaint
+	}
+	return ""
+}
+
+// LeaveRequest begins or calls off a node's leaving.
+type LeaveRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Call it off.
+	Cancel        bool `protobuf:"varint,1,opt,name=cancel,proto3" json:"cancel,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LeaveRequest) Reset() {
+	*x = LeaveRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LeaveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LeaveRequest) ProtoMessage() {}
+
+func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
+func (*LeaveRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *LeaveRequest) GetCancel() bool {
+	if x != nil {
+		return x.Cancel
+	}
+	return false
+}
+
+// LeaveResponse is empty.
+type LeaveResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LeaveResponse) Reset() {
+	*x = LeaveResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LeaveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LeaveResponse) ProtoMessage() {}
+
+func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
+func (*LeaveResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+}
+
 // ReportRequest is a node's report.
 type ReportRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1759,7 +2052,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1771,7 +2064,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1784,7 +2077,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -1808,16 +2101,24 @@ func (x *ReportRequest) GetTemplates() map[string]*Template {
 	return nil
 }
 
-// ReportResponse is empty.
+// ReportResponse renews the lease of a node in a fleet.
 type ReportResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How long its sandboxes may run, from when it sent the report.
+	Lease *durationpb.Duration `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	// Those of the report's sandboxes that are still its own. The others must not run.
+	Owned []*SandboxRef `protobuf:"bytes,2,rep,name=owned,proto3" json:"owned,omitempty"`
+	// What a create that names nothing needs. `count` is not set.
+	Usual *WarmPool `protobuf:"bytes,3,opt,name=usual,proto3" json:"usual,omitempty"`
+	// Why it is given no sandboxes, beyond what it has reported.
+	Complaint     string `protobuf:"bytes,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1829,7 +2130,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1842,7 +2143,35 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *ReportResponse) GetLease() *durationpb.Duration {
+	if x != nil {
+		return x.Lease
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetOwned() []*SandboxRef {
+	if x != nil {
+		return x.Owned
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetUsual() *WarmPool {
+	if x != nil {
+		return x.Usual
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetComplaint() string {
+	if x != nil {
+		return x.Complaint
+	}
+	return ""
 }
 
 // TickRequest asks for a scheduled snapshot.
@@ -1858,7 +2187,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1870,7 +2199,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1883,7 +2212,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -1911,7 +2240,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1923,7 +2252,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1936,7 +2265,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -1981,7 +2310,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1f\n" +
 	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
-	"snapshotId\"\xae\x03\n" +
+	"snapshotId\"\xcb\x03\n" +
 	"\fSnapshotInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12V\n" +
 	"\rcompatibility\x18\x02 \x03(\v20.coppice.node.v1.SnapshotInfo.CompatibilityEntryR\rcompatibility\x12!\n" +
@@ -1990,7 +2319,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0ftemplate_digest\x18\x05 \x01(\tR\x0etemplateDigest\x12.\n" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x17\n" +
 	"\adisk_id\x18\a \x01(\tR\x06diskId\x12/\n" +
-	"\x05pause\x18\b \x01(\v2\x19.google.protobuf.DurationR\x05pause\x1a@\n" +
+	"\x05pause\x18\b \x01(\v2\x19.google.protobuf.DurationR\x05pause\x12\x1b\n" +
+	"\tvolume_id\x18\t \x01(\tR\bvolumeId\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdc\x03\n" +
@@ -2054,7 +2384,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x15StoreSnapshotResponse\"R\n" +
 	"\x16DeleteSnapshotsRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"\x19\n" +
-	"\x17DeleteSnapshotsResponse\"\xcb\x01\n" +
+	"\x17DeleteSnapshotsResponse\"\x87\x03\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
@@ -2062,15 +2392,37 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
 	"mountsDisk\x125\n" +
 	"\bpressure\x18\x04 \x01(\x0e2\x19.coppice.node.v1.PressureR\bpressure\x12%\n" +
-	"\x0estores_locally\x18\x05 \x01(\bR\rstoresLocally\"\xa2\x02\n" +
+	"\x0estores_locally\x18\x05 \x01(\bR\rstoresLocally\x12\x1b\n" +
+	"\tvolume_id\x18\x06 \x01(\tR\bvolumeId\x12\x1d\n" +
+	"\n" +
+	"storage_id\x18\a \x01(\tR\tstorageId\x12/\n" +
+	"\x05pools\x18\b \x03(\v2\x19.coppice.node.v1.WarmPoolR\x05pools\x12\x18\n" +
+	"\aleaving\x18\t \x01(\bR\aleaving\x123\n" +
+	"\atimeout\x18\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\atimeout\"o\n" +
+	"\bWarmPool\x12'\n" +
+	"\x0ftemplate_digest\x18\x01 \x01(\tR\x0etemplateDigest\x12$\n" +
+	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x14\n" +
+	"\x05count\x18\x03 \x01(\rR\x05count\"\x12\n" +
+	"\x10GetStatusRequest\"f\n" +
+	"\x11GetStatusResponse\x123\n" +
+	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x12\x1c\n" +
+	"\tcomplaint\x18\x02 \x01(\tR\tcomplaint\"&\n" +
+	"\fLeaveRequest\x12\x16\n" +
+	"\x06cancel\x18\x01 \x01(\bR\x06cancel\"\x0f\n" +
+	"\rLeaveResponse\"\xa2\x02\n" +
 	"\rReportRequest\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x126\n" +
 	"\tsandboxes\x18\x02 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12K\n" +
 	"\ttemplates\x18\x03 \x03(\v2-.coppice.node.v1.ReportRequest.TemplatesEntryR\ttemplates\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\x10\n" +
-	"\x0eReportResponse\"P\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xc3\x01\n" +
+	"\x0eReportResponse\x12/\n" +
+	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
+	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12/\n" +
+	"\x05usual\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x05usual\x12\x1c\n" +
+	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\"P\n" +
 	"\vTickRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
@@ -2084,7 +2436,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bPressure\x12\x18\n" +
 	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
-	"\x11PRESSURE_CRITICAL\x10\x022\xa7\b\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\xc3\t\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
@@ -2098,7 +2450,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0eDestroySandbox\x12&.coppice.node.v1.DestroySandboxRequest\x1a'.coppice.node.v1.DestroySandboxResponse\x12[\n" +
 	"\fTakeSnapshot\x12$.coppice.node.v1.TakeSnapshotRequest\x1a%.coppice.node.v1.TakeSnapshotResponse\x12^\n" +
 	"\rStoreSnapshot\x12%.coppice.node.v1.StoreSnapshotRequest\x1a&.coppice.node.v1.StoreSnapshotResponse\x12d\n" +
-	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse2\x9e\x01\n" +
+	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12R\n" +
+	"\tGetStatus\x12!.coppice.node.v1.GetStatusRequest\x1a\".coppice.node.v1.GetStatusResponse\x12F\n" +
+	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\x9e\x01\n" +
 	"\fFleetService\x12I\n" +
 	"\x06Report\x12\x1e.coppice.node.v1.ReportRequest\x1a\x1f.coppice.node.v1.ReportResponse\x12C\n" +
 	"\x04Tick\x12\x1c.coppice.node.v1.TickRequest\x1a\x1d.coppice.node.v1.TickResponseB\xb7\x01\n" +
@@ -2117,7 +2471,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -2149,49 +2503,54 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*DeleteSnapshotsRequest)(nil),   // 27: coppice.node.v1.DeleteSnapshotsRequest
 	(*DeleteSnapshotsResponse)(nil),  // 28: coppice.node.v1.DeleteSnapshotsResponse
 	(*NodeStatus)(nil),               // 29: coppice.node.v1.NodeStatus
-	(*ReportRequest)(nil),            // 30: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 31: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 32: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 33: coppice.node.v1.TickResponse
-	nil,                              // 34: coppice.node.v1.Template.EnvEntry
-	nil,                              // 35: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 36: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 37: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 38: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 39: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 40: google.protobuf.Timestamp
-	(*v1.Size)(nil),                  // 41: coppice.v1.Size
-	(*durationpb.Duration)(nil),      // 42: google.protobuf.Duration
-	(*v11.Rules)(nil),                // 43: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 44: coppice.v1.Node
+	(*WarmPool)(nil),                 // 30: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 31: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 32: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 33: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 34: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 35: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 36: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 37: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 38: coppice.node.v1.TickResponse
+	nil,                              // 39: coppice.node.v1.Template.EnvEntry
+	nil,                              // 40: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 41: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 42: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 43: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 44: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 45: google.protobuf.Timestamp
+	(*v1.Size)(nil),                  // 46: coppice.v1.Size
+	(*durationpb.Duration)(nil),      // 47: google.protobuf.Duration
+	(*v11.Rules)(nil),                // 48: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 49: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	38, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	39, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	34, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	40, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	35, // 6: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	41, // 7: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	40, // 8: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	42, // 9: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	43, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	44, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	39, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	45, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	40, // 6: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	46, // 7: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	45, // 8: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	47, // 9: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,  // 10: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	4,  // 11: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	41, // 12: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	36, // 13: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	46, // 12: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	41, // 13: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	5,  // 14: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	43, // 15: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	38, // 16: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	48, // 15: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	43, // 16: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,  // 17: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,  // 18: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
 	3,  // 19: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
 	2,  // 20: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 21: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	43, // 22: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	38, // 23: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	48, // 22: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	43, // 23: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,  // 24: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	42, // 25: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	47, // 25: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
 	2,  // 26: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 27: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 28: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
@@ -2199,44 +2558,55 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	5,  // 30: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
 	5,  // 31: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
 	5,  // 32: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	44, // 33: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	49, // 33: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
 	1,  // 34: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	29, // 35: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 36: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	37, // 37: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	2,  // 38: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 39: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 40: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 41: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 42: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 43: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 44: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 45: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 46: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 47: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 48: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 49: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 50: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	30, // 51: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	32, // 52: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 53: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 54: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 55: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 56: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 57: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 58: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 59: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 60: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 61: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 62: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 63: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	31, // 64: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	33, // 65: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	53, // [53:66] is the sub-list for method output_type
-	40, // [40:53] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	30, // 35: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	47, // 36: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	46, // 37: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	29, // 38: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	29, // 39: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 40: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	42, // 41: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	47, // 42: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 43: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	30, // 44: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	2,  // 45: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 46: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 47: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 48: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 49: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 50: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 51: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 52: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 53: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 54: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 55: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 56: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 57: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	31, // 58: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	33, // 59: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	35, // 60: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	37, // 61: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 62: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 63: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 64: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 65: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 66: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 67: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 68: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 69: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 70: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 71: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 72: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	32, // 73: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	34, // 74: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	36, // 75: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	38, // 76: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	62, // [62:77] is the sub-list for method output_type
+	47, // [47:62] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -2250,7 +2620,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   36,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -32,6 +32,8 @@ const (
 	SandboxService_TakeSnapshot_FullMethodName     = "/coppice.node.v1.SandboxService/TakeSnapshot"
 	SandboxService_StoreSnapshot_FullMethodName    = "/coppice.node.v1.SandboxService/StoreSnapshot"
 	SandboxService_DeleteSnapshots_FullMethodName  = "/coppice.node.v1.SandboxService/DeleteSnapshots"
+	SandboxService_GetStatus_FullMethodName        = "/coppice.node.v1.SandboxService/GetStatus"
+	SandboxService_Leave_FullMethodName            = "/coppice.node.v1.SandboxService/Leave"
 )
 
 // SandboxServiceClient is the client API for SandboxService service.
@@ -73,6 +75,11 @@ type SandboxServiceClient interface {
 	StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
+	// GetStatus says what the node would report, with the time of the last report that
+	// a scheduler took.
+	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
+	// Leave has the node ask the schedulers to take its sessions away, until it restarts.
+	Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error)
 }
 
 type sandboxServiceClient struct {
@@ -193,6 +200,26 @@ func (c *sandboxServiceClient) DeleteSnapshots(ctx context.Context, in *DeleteSn
 	return out, nil
 }
 
+func (c *sandboxServiceClient) GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetStatusResponse)
+	err := c.cc.Invoke(ctx, SandboxService_GetStatus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(LeaveResponse)
+	err := c.cc.Invoke(ctx, SandboxService_Leave_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // SandboxServiceServer is the server API for SandboxService service.
 // All implementations must embed UnimplementedSandboxServiceServer
 // for forward compatibility.
@@ -232,6 +259,11 @@ type SandboxServiceServer interface {
 	StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
+	// GetStatus says what the node would report, with the time of the last report that
+	// a scheduler took.
+	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// Leave has the node ask the schedulers to take its sessions away, until it restarts.
+	Leave(context.Context, *LeaveRequest) (*LeaveResponse, error)
 	mustEmbedUnimplementedSandboxServiceServer()
 }
 
@@ -274,6 +306,12 @@ func (UnimplementedSandboxServiceServer) StoreSnapshot(context.Context, *StoreSn
 }
 func (UnimplementedSandboxServiceServer) DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteSnapshots not implemented")
+}
+func (UnimplementedSandboxServiceServer) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetStatus not implemented")
+}
+func (UnimplementedSandboxServiceServer) Leave(context.Context, *LeaveRequest) (*LeaveResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Leave not implemented")
 }
 func (UnimplementedSandboxServiceServer) mustEmbedUnimplementedSandboxServiceServer() {}
 func (UnimplementedSandboxServiceServer) testEmbeddedByValue()                        {}
@@ -494,6 +532,42 @@ func _SandboxService_DeleteSnapshots_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SandboxService_GetStatus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetStatusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).GetStatus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_GetStatus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).GetStatus(ctx, req.(*GetStatusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_Leave_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(LeaveRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).Leave(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_Leave_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).Leave(ctx, req.(*LeaveRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // SandboxService_ServiceDesc is the grpc.ServiceDesc for SandboxService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -544,6 +618,14 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DeleteSnapshots",
 			Handler:    _SandboxService_DeleteSnapshots_Handler,
+		},
+		{
+			MethodName: "GetStatus",
+			Handler:    _SandboxService_GetStatus_Handler,
+		},
+		{
+			MethodName: "Leave",
+			Handler:    _SandboxService_Leave_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

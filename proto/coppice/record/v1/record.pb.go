@@ -56,6 +56,8 @@ const (
 	OperationKind_OPERATION_KIND_RECOVER OperationKind = 9
 	// Replace the sandbox by one of another size.
 	OperationKind_OPERATION_KIND_RESIZE OperationKind = 10
+	// Replace the sandbox by one on another node.
+	OperationKind_OPERATION_KIND_MOVE OperationKind = 11
 )
 
 // Enum value maps for OperationKind.
@@ -72,6 +74,7 @@ var (
 		8:  "OPERATION_KIND_SALVAGE",
 		9:  "OPERATION_KIND_RECOVER",
 		10: "OPERATION_KIND_RESIZE",
+		11: "OPERATION_KIND_MOVE",
 	}
 	OperationKind_value = map[string]int32{
 		"OPERATION_KIND_UNSPECIFIED": 0,
@@ -85,6 +88,7 @@ var (
 		"OPERATION_KIND_SALVAGE":     8,
 		"OPERATION_KIND_RECOVER":     9,
 		"OPERATION_KIND_RESIZE":      10,
+		"OPERATION_KIND_MOVE":        11,
 	}
 )
 
@@ -156,7 +160,13 @@ type Session struct {
 	// It is not put to sleep unasked before this, since the last try has failed.
 	SleepRetryTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=sleep_retry_time,json=sleepRetryTime,proto3" json:"sleep_retry_time,omitempty"`
 	// When its history is next thinned and stored. Unset if there is no need.
-	TidyTime      *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=tidy_time,json=tidyTime,proto3" json:"tidy_time,omitempty"`
+	TidyTime *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=tidy_time,json=tidyTime,proto3" json:"tidy_time,omitempty"`
+	// When its newest snapshot is to be stored. Unset if there is no need.
+	UploadTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=upload_time,json=uploadTime,proto3" json:"upload_time,omitempty"`
+	// Counts the writes of this record, so that storage keeps the newest.
+	Serial uint64 `protobuf:"varint,21,opt,name=serial,proto3" json:"serial,omitempty"`
+	// Storage may have a Dossier of it.
+	Filed         bool `protobuf:"varint,22,opt,name=filed,proto3" json:"filed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -324,6 +334,91 @@ func (x *Session) GetTidyTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Session) GetUploadTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.UploadTime
+	}
+	return nil
+}
+
+func (x *Session) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *Session) GetFiled() bool {
+	if x != nil {
+		return x.Filed
+	}
+	return false
+}
+
+// Dossier is what storage holds of a session, so that it outlasts the database.
+type Dossier struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version: 1.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The session.
+	Session *Session `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// Its stored snapshots, newest first.
+	Snapshots     []*Snapshot `protobuf:"bytes,3,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Dossier) Reset() {
+	*x = Dossier{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Dossier) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Dossier) ProtoMessage() {}
+
+func (x *Dossier) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Dossier.ProtoReflect.Descriptor instead.
+func (*Dossier) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Dossier) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Dossier) GetSession() *Session {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
+func (x *Dossier) GetSnapshots() []*Snapshot {
+	if x != nil {
+		return x.Snapshots
+	}
+	return nil
+}
+
 // Checkpoint is what a crashed session comes back from.
 type Checkpoint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -337,7 +432,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -349,7 +444,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -362,7 +457,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
@@ -389,14 +484,16 @@ type Recovery struct {
 	// How many restores have been begun.
 	Attempts uint32 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"`
 	// When the next is due.
-	AttemptTime   *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=attempt_time,json=attemptTime,proto3" json:"attempt_time,omitempty"`
+	AttemptTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=attempt_time,json=attemptTime,proto3" json:"attempt_time,omitempty"`
+	// The session was paused, and comes back so.
+	Paused        bool `protobuf:"varint,5,opt,name=paused,proto3" json:"paused,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Recovery) Reset() {
 	*x = Recovery{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -408,7 +505,7 @@ func (x *Recovery) String() string {
 func (*Recovery) ProtoMessage() {}
 
 func (x *Recovery) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -421,7 +518,7 @@ func (x *Recovery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recovery.ProtoReflect.Descriptor instead.
 func (*Recovery) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Recovery) GetReason() string {
@@ -450,6 +547,13 @@ func (x *Recovery) GetAttemptTime() *timestamppb.Timestamp {
 		return x.AttemptTime
 	}
 	return nil
+}
+
+func (x *Recovery) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
 }
 
 // Operation is a step in progress, with all that another scheduler needs in
@@ -486,7 +590,7 @@ type Operation struct {
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +602,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +615,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Operation) GetRunId() string {
@@ -615,13 +719,17 @@ type Start struct {
 	Size *v1.Size `protobuf:"bytes,6,opt,name=size,proto3" json:"size,omitempty"`
 	// What Session.undo_snapshot_id becomes.
 	UndoSnapshotId string `protobuf:"bytes,7,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// It is paused as soon as it has started.
+	Paused bool `protobuf:"varint,8,opt,name=paused,proto3" json:"paused,omitempty"`
+	// The nodes that have had no room for it.
+	RefusedBy     []string `protobuf:"bytes,9,rep,name=refused_by,json=refusedBy,proto3" json:"refused_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -633,7 +741,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -646,7 +754,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Start) GetNode() string {
@@ -698,6 +806,20 @@ func (x *Start) GetUndoSnapshotId() string {
 	return ""
 }
 
+func (x *Start) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
+func (x *Start) GetRefusedBy() []string {
+	if x != nil {
+		return x.RefusedBy
+	}
+	return nil
+}
+
 // Snapshot is the record of a snapshot.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -723,7 +845,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -735,7 +857,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -748,7 +870,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Snapshot) GetVersion() uint32 {
@@ -820,7 +942,7 @@ type Detour struct {
 
 func (x *Detour) Reset() {
 	*x = Detour{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -832,7 +954,7 @@ func (x *Detour) String() string {
 func (*Detour) ProtoMessage() {}
 
 func (x *Detour) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -845,7 +967,7 @@ func (x *Detour) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Detour.ProtoReflect.Descriptor instead.
 func (*Detour) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Detour) GetTime() *timestamppb.Timestamp {
@@ -883,7 +1005,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +1017,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +1030,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Receipt) GetVersion() uint32 {
@@ -966,7 +1088,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -978,7 +1100,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -991,7 +1113,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Event) GetVersion() uint32 {
@@ -1021,7 +1143,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1033,7 +1155,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1046,7 +1168,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Policy) GetVersion() uint32 {
@@ -1063,12 +1185,12 @@ func (x *Policy) GetPolicy() *v1.Policy {
 	return nil
 }
 
-// Garbage is snapshots that a node has yet to remove.
+// Garbage is snapshots that a node, or storage, has yet to remove.
 type Garbage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// The node.
+	// The node. Empty for storage.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
 	// One snapshot, or all of a session's.
 	Snapshot      *v11.SnapshotRef `protobuf:"bytes,3,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
@@ -1078,7 +1200,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1090,7 +1212,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1103,7 +1225,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -1140,7 +1262,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1152,7 +1274,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1165,7 +1287,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Key) GetVersion() uint32 {
@@ -1195,7 +1317,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1207,7 +1329,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1220,7 +1342,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -1233,6 +1355,125 @@ func (x *Node) GetVersion() uint32 {
 func (x *Node) GetStatus() *v11.NodeStatus {
 	if x != nil {
 		return x.Status
+	}
+	return nil
+}
+
+// Member is the record of a node that has joined a fleet.
+type Member struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version: 1.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// Only certificates that name this are the node's.
+	Enrolment string `protobuf:"bytes,2,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
+	// When it joined.
+	JoinTime      *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=join_time,json=joinTime,proto3" json:"join_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Member) Reset() {
+	*x = Member{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Member) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Member) ProtoMessage() {}
+
+func (x *Member) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Member.ProtoReflect.Descriptor instead.
+func (*Member) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Member) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Member) GetEnrolment() string {
+	if x != nil {
+		return x.Enrolment
+	}
+	return ""
+}
+
+func (x *Member) GetJoinTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.JoinTime
+	}
+	return nil
+}
+
+// JoinToken is the record of a token, found by the token's SHA-256.
+type JoinToken struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version: 1.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// When it ends.
+	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JoinToken) Reset() {
+	*x = JoinToken{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JoinToken) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JoinToken) ProtoMessage() {}
+
+func (x *JoinToken) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
+func (*JoinToken) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *JoinToken) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *JoinToken) GetExpireTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpireTime
 	}
 	return nil
 }
@@ -1250,7 +1491,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1262,7 +1503,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1275,7 +1516,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -1319,7 +1560,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1331,7 +1572,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1344,7 +1585,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1414,7 +1655,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcb\x06\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\a\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1440,17 +1681,26 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"activeTime\x12\x16\n" +
 	"\x06dozing\x18\x11 \x01(\bR\x06dozing\x12D\n" +
 	"\x10sleep_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x0esleepRetryTime\x127\n" +
-	"\ttidy_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\btidyTime\"v\n" +
+	"\ttidy_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\btidyTime\x12;\n" +
+	"\vupload_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"uploadTime\x12\x16\n" +
+	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x14\n" +
+	"\x05filed\x18\x16 \x01(\bR\x05filed\"\x94\x01\n" +
+	"\aDossier\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
+	"\asession\x18\x02 \x01(\v2\x1a.coppice.record.v1.SessionR\asession\x129\n" +
+	"\tsnapshots\x18\x03 \x03(\v2\x1b.coppice.record.v1.SnapshotR\tsnapshots\"v\n" +
 	"\n" +
 	"Checkpoint\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12.\n" +
-	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xb8\x01\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xd0\x01\n" +
 	"\bRecovery\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x129\n" +
 	"\n" +
 	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
-	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\"\xd3\x03\n" +
+	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\x12\x16\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xd3\x03\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1465,7 +1715,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\afailure\x18\n" +
 	" \x01(\tR\afailure\x129\n" +
 	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x123\n" +
-	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\"\x80\x02\n" +
+	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\"\xb7\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -1475,7 +1725,10 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\bsnapshot\x18\x04 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
 	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\x12$\n" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12(\n" +
-	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\"\xec\x02\n" +
+	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\x12\x16\n" +
+	"\x06paused\x18\b \x01(\bR\x06paused\x12\x1d\n" +
+	"\n" +
+	"refused_by\x18\t \x03(\tR\trefusedBy\"\xec\x02\n" +
 	"\bSnapshot\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
@@ -1514,7 +1767,15 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\forganisation\x18\x02 \x01(\tR\forganisation\"U\n" +
 	"\x04Node\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x123\n" +
-	"\x06status\x18\x02 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\"[\n" +
+	"\x06status\x18\x02 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\"y\n" +
+	"\x06Member\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1c\n" +
+	"\tenrolment\x18\x02 \x01(\tR\tenrolment\x127\n" +
+	"\tjoin_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\bjoinTime\"b\n" +
+	"\tJoinToken\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12;\n" +
+	"\vexpire_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xdc\x02\n" +
@@ -1527,7 +1788,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12'\n" +
 	"\x0ftemplate_digest\x18\a \x01(\tR\x0etemplateDigest\x12!\n" +
 	"\fguest_kernel\x18\b \x01(\bR\vguestKernel\x12/\n" +
-	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\xc4\x02\n" +
+	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\xdd\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -1540,7 +1801,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x16OPERATION_KIND_SALVAGE\x10\b\x12\x1a\n" +
 	"\x16OPERATION_KIND_RECOVER\x10\t\x12\x19\n" +
 	"\x15OPERATION_KIND_RESIZE\x10\n" +
-	"B\xc7\x01\n" +
+	"\x12\x17\n" +
+	"\x13OPERATION_KIND_MOVE\x10\vB\xc7\x01\n" +
 	"\x15com.coppice.record.v1B\vRecordProtoP\x01Z;github.com/coppice/coppice/proto/coppice/record/v1;recordv1\xa2\x02\x03CRX\xaa\x02\x11Coppice.Record.V1\xca\x02\x11Coppice\\Record\\V1\xe2\x02\x1dCoppice\\Record\\V1\\GPBMetadata\xea\x02\x13Coppice::Record::V1b\x06proto3"
 
 var (
@@ -1556,83 +1818,91 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
-	(*Checkpoint)(nil),            // 2: coppice.record.v1.Checkpoint
-	(*Recovery)(nil),              // 3: coppice.record.v1.Recovery
-	(*Operation)(nil),             // 4: coppice.record.v1.Operation
-	(*Start)(nil),                 // 5: coppice.record.v1.Start
-	(*Snapshot)(nil),              // 6: coppice.record.v1.Snapshot
-	(*Detour)(nil),                // 7: coppice.record.v1.Detour
-	(*Receipt)(nil),               // 8: coppice.record.v1.Receipt
-	(*Event)(nil),                 // 9: coppice.record.v1.Event
-	(*Policy)(nil),                // 10: coppice.record.v1.Policy
-	(*Garbage)(nil),               // 11: coppice.record.v1.Garbage
-	(*Key)(nil),                   // 12: coppice.record.v1.Key
-	(*Node)(nil),                  // 13: coppice.record.v1.Node
-	(*Template)(nil),              // 14: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 15: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),            // 16: coppice.v1.Session
-	(*v11.Template)(nil),          // 17: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 19: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 20: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 21: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
-	(*v1.Size)(nil),               // 23: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 24: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 25: coppice.v1.Event
-	(*v1.Policy)(nil),             // 26: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 27: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 28: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 29: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 30: coppice.gateway.v1.Rules
+	(*Dossier)(nil),               // 2: coppice.record.v1.Dossier
+	(*Checkpoint)(nil),            // 3: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 4: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 5: coppice.record.v1.Operation
+	(*Start)(nil),                 // 6: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 7: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 8: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 9: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 10: coppice.record.v1.Event
+	(*Policy)(nil),                // 11: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 12: coppice.record.v1.Garbage
+	(*Key)(nil),                   // 13: coppice.record.v1.Key
+	(*Node)(nil),                  // 14: coppice.record.v1.Node
+	(*Member)(nil),                // 15: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 17: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
+	(*v1.Session)(nil),            // 19: coppice.v1.Session
+	(*v11.Template)(nil),          // 20: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 22: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 23: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 24: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(*v1.Size)(nil),               // 26: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 27: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 28: coppice.v1.Event
+	(*v1.Policy)(nil),             // 29: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 30: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 31: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 32: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 33: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	16, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	17, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	4,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	2,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
-	3,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	18, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	18, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	18, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	18, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	19, // 9: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	18, // 10: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	18, // 11: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	18, // 12: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 13: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	20, // 14: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	21, // 15: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	5,  // 16: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	22, // 17: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	22, // 18: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	19, // 19: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	23, // 20: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	21, // 21: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	24, // 22: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	18, // 23: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	7,  // 24: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	18, // 25: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	18, // 26: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	21, // 27: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	25, // 28: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	26, // 29: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	19, // 30: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 31: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	17, // 32: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	28, // 33: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	29, // 34: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	23, // 35: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	30, // 36: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	19, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	20, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	5,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	3,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	4,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	21, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	21, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	21, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	21, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	21, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	1,  // 10: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	7,  // 11: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	22, // 12: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	21, // 13: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	21, // 14: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	21, // 15: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 16: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	23, // 17: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	24, // 18: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	6,  // 19: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	25, // 20: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	25, // 21: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	22, // 22: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	26, // 23: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	24, // 24: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	27, // 25: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	21, // 26: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	8,  // 27: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	21, // 28: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	21, // 29: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	24, // 30: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	28, // 31: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	29, // 32: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	22, // 33: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	30, // 34: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	21, // 35: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	21, // 36: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	20, // 37: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	31, // 38: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	32, // 39: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	26, // 40: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	33, // 41: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	42, // [42:42] is the sub-list for method output_type
+	42, // [42:42] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -1646,7 +1916,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

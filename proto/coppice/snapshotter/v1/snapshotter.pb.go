@@ -4,11 +4,12 @@
 // 	protoc        (unknown)
 // source: coppice/snapshotter/v1/snapshotter.proto
 
-// The snapshotter's API, for the node on the same host.
+// The snapshotter's API, for the node and the scheduler on the same host.
 
 package snapshotterv1
 
 import (
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -614,11 +615,177 @@ func (x *RewrapKeysResponse) GetMoved() uint32 {
 	return 0
 }
 
+// DescribeRequest is empty.
+type DescribeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DescribeRequest) Reset() {
+	*x = DescribeRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DescribeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DescribeRequest) ProtoMessage() {}
+
+func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
+func (*DescribeRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{12}
+}
+
+// DescribeResponse names the storage that is written to.
+type DescribeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The same for all the snapshotters that share it.
+	StorageId     string `protobuf:"bytes,1,opt,name=storage_id,json=storageId,proto3" json:"storage_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DescribeResponse) Reset() {
+	*x = DescribeResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DescribeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DescribeResponse) ProtoMessage() {}
+
+func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
+func (*DescribeResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *DescribeResponse) GetStorageId() string {
+	if x != nil {
+		return x.StorageId
+	}
+	return ""
+}
+
+// MigrateRequest is empty.
+type MigrateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MigrateRequest) Reset() {
+	*x = MigrateRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MigrateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MigrateRequest) ProtoMessage() {}
+
+func (x *MigrateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MigrateRequest.ProtoReflect.Descriptor instead.
+func (*MigrateRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{14}
+}
+
+// MigrateResponse says what was done.
+type MigrateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As the public API shows it.
+	Result        *v1.MigrateStorageResponse `protobuf:"bytes,1,opt,name=result,proto3" json:"result,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MigrateResponse) Reset() {
+	*x = MigrateResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MigrateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MigrateResponse) ProtoMessage() {}
+
+func (x *MigrateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MigrateResponse.ProtoReflect.Descriptor instead.
+func (*MigrateResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *MigrateResponse) GetResult() *v1.MigrateStorageResponse {
+	if x != nil {
+		return x.Result
+	}
+	return nil
+}
+
 var File_coppice_snapshotter_v1_snapshotter_proto protoreflect.FileDescriptor
 
 const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\n" +
-	"(coppice/snapshotter/v1/snapshotter.proto\x12\x16coppice.snapshotter.v1\"B\n" +
+	"(coppice/snapshotter/v1/snapshotter.proto\x12\x16coppice.snapshotter.v1\x1a\x18coppice/v1/storage.proto\"B\n" +
 	"\bImageRef\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"R\n" +
@@ -650,14 +817,23 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x11RewrapKeysRequest\"@\n" +
 	"\x12RewrapKeysResponse\x12\x14\n" +
 	"\x05total\x18\x01 \x01(\rR\x05total\x12\x14\n" +
-	"\x05moved\x18\x02 \x01(\rR\x05moved2\xce\x03\n" +
+	"\x05moved\x18\x02 \x01(\rR\x05moved\"\x11\n" +
+	"\x0fDescribeRequest\"1\n" +
+	"\x10DescribeResponse\x12\x1d\n" +
+	"\n" +
+	"storage_id\x18\x01 \x01(\tR\tstorageId\"\x10\n" +
+	"\x0eMigrateRequest\"M\n" +
+	"\x0fMigrateResponse\x12:\n" +
+	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result2\x89\x05\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
 	"\x03Has\x12\".coppice.snapshotter.v1.HasRequest\x1a#.coppice.snapshotter.v1.HasResponse\x12W\n" +
 	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
 	"\n" +
-	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponseB\xef\x01\n" +
+	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12]\n" +
+	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12Z\n" +
+	"\aMigrate\x12&.coppice.snapshotter.v1.MigrateRequest\x1a'.coppice.snapshotter.v1.MigrateResponseB\xef\x01\n" +
 	"\x1acom.coppice.snapshotter.v1B\x10SnapshotterProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/snapshotter/v1;snapshotterv1\xa2\x02\x03CSX\xaa\x02\x16Coppice.Snapshotter.V1\xca\x02\x16Coppice\\Snapshotter\\V1\xe2\x02\"Coppice\\Snapshotter\\V1\\GPBMetadata\xea\x02\x18Coppice::Snapshotter::V1b\x06proto3"
 
 var (
@@ -672,20 +848,25 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
-	(*ImageRef)(nil),           // 0: coppice.snapshotter.v1.ImageRef
-	(*LocalImage)(nil),         // 1: coppice.snapshotter.v1.LocalImage
-	(*StoreRequest)(nil),       // 2: coppice.snapshotter.v1.StoreRequest
-	(*StoreResponse)(nil),      // 3: coppice.snapshotter.v1.StoreResponse
-	(*FetchRequest)(nil),       // 4: coppice.snapshotter.v1.FetchRequest
-	(*FetchResponse)(nil),      // 5: coppice.snapshotter.v1.FetchResponse
-	(*HasRequest)(nil),         // 6: coppice.snapshotter.v1.HasRequest
-	(*HasResponse)(nil),        // 7: coppice.snapshotter.v1.HasResponse
-	(*DeleteRequest)(nil),      // 8: coppice.snapshotter.v1.DeleteRequest
-	(*DeleteResponse)(nil),     // 9: coppice.snapshotter.v1.DeleteResponse
-	(*RewrapKeysRequest)(nil),  // 10: coppice.snapshotter.v1.RewrapKeysRequest
-	(*RewrapKeysResponse)(nil), // 11: coppice.snapshotter.v1.RewrapKeysResponse
+	(*ImageRef)(nil),                  // 0: coppice.snapshotter.v1.ImageRef
+	(*LocalImage)(nil),                // 1: coppice.snapshotter.v1.LocalImage
+	(*StoreRequest)(nil),              // 2: coppice.snapshotter.v1.StoreRequest
+	(*StoreResponse)(nil),             // 3: coppice.snapshotter.v1.StoreResponse
+	(*FetchRequest)(nil),              // 4: coppice.snapshotter.v1.FetchRequest
+	(*FetchResponse)(nil),             // 5: coppice.snapshotter.v1.FetchResponse
+	(*HasRequest)(nil),                // 6: coppice.snapshotter.v1.HasRequest
+	(*HasResponse)(nil),               // 7: coppice.snapshotter.v1.HasResponse
+	(*DeleteRequest)(nil),             // 8: coppice.snapshotter.v1.DeleteRequest
+	(*DeleteResponse)(nil),            // 9: coppice.snapshotter.v1.DeleteResponse
+	(*RewrapKeysRequest)(nil),         // 10: coppice.snapshotter.v1.RewrapKeysRequest
+	(*RewrapKeysResponse)(nil),        // 11: coppice.snapshotter.v1.RewrapKeysResponse
+	(*DescribeRequest)(nil),           // 12: coppice.snapshotter.v1.DescribeRequest
+	(*DescribeResponse)(nil),          // 13: coppice.snapshotter.v1.DescribeResponse
+	(*MigrateRequest)(nil),            // 14: coppice.snapshotter.v1.MigrateRequest
+	(*MigrateResponse)(nil),           // 15: coppice.snapshotter.v1.MigrateResponse
+	(*v1.MigrateStorageResponse)(nil), // 16: coppice.v1.MigrateStorageResponse
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
@@ -695,21 +876,26 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
 	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	2,  // 7: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
-	4,  // 8: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
-	6,  // 9: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
-	8,  // 10: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	10, // 11: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
-	3,  // 12: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5,  // 13: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7,  // 14: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
-	9,  // 15: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	11, // 16: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	12, // [12:17] is the sub-list for method output_type
-	7,  // [7:12] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	16, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
+	2,  // 8: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
+	4,  // 9: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
+	6,  // 10: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
+	8,  // 11: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
+	10, // 12: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	12, // 13: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
+	14, // 14: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
+	3,  // 15: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 16: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 17: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
+	9,  // 18: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	11, // 19: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	13, // 20: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
+	15, // 21: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
+	15, // [15:22] is the sub-list for method output_type
+	8,  // [8:15] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_coppice_snapshotter_v1_snapshotter_proto_init() }
@@ -723,7 +909,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

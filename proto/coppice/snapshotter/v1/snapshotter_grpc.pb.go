@@ -4,7 +4,7 @@
 // - protoc             (unknown)
 // source: coppice/snapshotter/v1/snapshotter.proto
 
-// The snapshotter's API, for the node on the same host.
+// The snapshotter's API, for the node and the scheduler on the same host.
 
 package snapshotterv1
 
@@ -26,6 +26,8 @@ const (
 	SnapshotterService_Has_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/Has"
 	SnapshotterService_Delete_FullMethodName     = "/coppice.snapshotter.v1.SnapshotterService/Delete"
 	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
+	SnapshotterService_Describe_FullMethodName   = "/coppice.snapshotter.v1.SnapshotterService/Describe"
+	SnapshotterService_Migrate_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
 )
 
 // SnapshotterServiceClient is the client API for SnapshotterService service.
@@ -48,6 +50,10 @@ type SnapshotterServiceClient interface {
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
 	RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error)
+	// Describe names the storage.
+	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
+	// Migrate copies the previous storage to the present one.
+	Migrate(ctx context.Context, in *MigrateRequest, opts ...grpc.CallOption) (*MigrateResponse, error)
 }
 
 type snapshotterServiceClient struct {
@@ -108,6 +114,26 @@ func (c *snapshotterServiceClient) RewrapKeys(ctx context.Context, in *RewrapKey
 	return out, nil
 }
 
+func (c *snapshotterServiceClient) Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DescribeResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_Describe_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *snapshotterServiceClient) Migrate(ctx context.Context, in *MigrateRequest, opts ...grpc.CallOption) (*MigrateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MigrateResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_Migrate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // SnapshotterServiceServer is the server API for SnapshotterService service.
 // All implementations must embed UnimplementedSnapshotterServiceServer
 // for forward compatibility.
@@ -128,6 +154,10 @@ type SnapshotterServiceServer interface {
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
 	RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error)
+	// Describe names the storage.
+	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
+	// Migrate copies the previous storage to the present one.
+	Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error)
 	mustEmbedUnimplementedSnapshotterServiceServer()
 }
 
@@ -152,6 +182,12 @@ func (UnimplementedSnapshotterServiceServer) Delete(context.Context, *DeleteRequ
 }
 func (UnimplementedSnapshotterServiceServer) RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RewrapKeys not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Migrate not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) mustEmbedUnimplementedSnapshotterServiceServer() {}
 func (UnimplementedSnapshotterServiceServer) testEmbeddedByValue()                            {}
@@ -264,6 +300,42 @@ func _SnapshotterService_RewrapKeys_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_Describe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DescribeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).Describe(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_Describe_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).Describe(ctx, req.(*DescribeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SnapshotterService_Migrate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MigrateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).Migrate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_Migrate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).Migrate(ctx, req.(*MigrateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // SnapshotterService_ServiceDesc is the grpc.ServiceDesc for SnapshotterService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -290,6 +362,14 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RewrapKeys",
 			Handler:    _SnapshotterService_RewrapKeys_Handler,
+		},
+		{
+			MethodName: "Describe",
+			Handler:    _SnapshotterService_Describe_Handler,
+		},
+		{
+			MethodName: "Migrate",
+			Handler:    _SnapshotterService_Migrate_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

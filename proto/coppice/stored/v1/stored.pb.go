@@ -686,6 +686,218 @@ func (x *Collection) GetDoomed() bool {
 	return false
 }
 
+// EntryHead is the clear part of `sessions/OWNER/ID`, which changes only by
+// conditional writes.
+type EntryHead struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Grows with each write.
+	Serial uint64 `protobuf:"varint,1,opt,name=serial,proto3" json:"serial,omitempty"`
+	// The session was deleted, and there is no sealed part.
+	Tombstone     bool `protobuf:"varint,2,opt,name=tombstone,proto3" json:"tombstone,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EntryHead) Reset() {
+	*x = EntryHead{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EntryHead) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EntryHead) ProtoMessage() {}
+
+func (x *EntryHead) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EntryHead.ProtoReflect.Descriptor instead.
+func (*EntryHead) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *EntryHead) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *EntryHead) GetTombstone() bool {
+	if x != nil {
+		return x.Tombstone
+	}
+	return false
+}
+
+// Entry is the sealed part of `sessions/OWNER/ID`.
+type Entry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A coppice.record.v1.Dossier.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Entry) Reset() {
+	*x = Entry{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Entry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Entry) ProtoMessage() {}
+
+func (x *Entry) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Entry.ProtoReflect.Descriptor instead.
+func (*Entry) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Entry) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+// Claim is the clear part of `claims/OWNER/ID`, which changes only by conditional writes.
+type Claim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The highest generation of the session that was claimed.
+	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// Where it was started.
+	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	// Who claimed it.
+	Claimant      string `protobuf:"bytes,3,opt,name=claimant,proto3" json:"claimant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Claim) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *Claim) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Claim) GetClaimant() string {
+	if x != nil {
+		return x.Claimant
+	}
+	return ""
+}
+
+// Identity is the clear part of `identity`, and of `successor`.
+type Identity struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Random. In `successor`, that of the bucket to which this one is moving.
+	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Identity) Reset() {
+	*x = Identity{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Identity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Identity) ProtoMessage() {}
+
+func (x *Identity) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Identity.ProtoReflect.Descriptor instead.
+func (*Identity) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Identity) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
 var File_coppice_stored_v1_stored_proto protoreflect.FileDescriptor
 
 const file_coppice_stored_v1_stored_proto_rawDesc = "" +
@@ -734,7 +946,20 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"Collection\x12\x14\n" +
 	"\x05nonce\x18\x01 \x01(\tR\x05nonce\x12\x14\n" +
 	"\x05packs\x18\x02 \x03(\tR\x05packs\x12\x16\n" +
-	"\x06doomed\x18\x03 \x01(\bR\x06doomedB\xc7\x01\n" +
+	"\x06doomed\x18\x03 \x01(\bR\x06doomed\"A\n" +
+	"\tEntryHead\x12\x16\n" +
+	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\x1c\n" +
+	"\ttombstone\x18\x02 \x01(\bR\ttombstone\"\x1b\n" +
+	"\x05Entry\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"W\n" +
+	"\x05Claim\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
+	"\bclaimant\x18\x03 \x01(\tR\bclaimant\"\x1a\n" +
+	"\bIdentity\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02idB\xc7\x01\n" +
 	"\x15com.coppice.stored.v1B\vStoredProtoP\x01Z;github.com/coppice/coppice/proto/coppice/stored/v1;storedv1\xa2\x02\x03CSX\xaa\x02\x11Coppice.Stored.V1\xca\x02\x11Coppice\\Stored\\V1\xe2\x02\x1dCoppice\\Stored\\V1\\GPBMetadata\xea\x02\x13Coppice::Stored::V1b\x06proto3"
 
 var (
@@ -749,7 +974,7 @@ func file_coppice_stored_v1_stored_proto_rawDescGZIP() []byte {
 	return file_coppice_stored_v1_stored_proto_rawDescData
 }
 
-var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_coppice_stored_v1_stored_proto_goTypes = []any{
 	(*Envelope)(nil),   // 0: coppice.stored.v1.Envelope
 	(*DataKey)(nil),    // 1: coppice.stored.v1.DataKey
@@ -762,6 +987,10 @@ var file_coppice_stored_v1_stored_proto_goTypes = []any{
 	(*Index)(nil),      // 8: coppice.stored.v1.Index
 	(*Lease)(nil),      // 9: coppice.stored.v1.Lease
 	(*Collection)(nil), // 10: coppice.stored.v1.Collection
+	(*EntryHead)(nil),  // 11: coppice.stored.v1.EntryHead
+	(*Entry)(nil),      // 12: coppice.stored.v1.Entry
+	(*Claim)(nil),      // 13: coppice.stored.v1.Claim
+	(*Identity)(nil),   // 14: coppice.stored.v1.Identity
 }
 var file_coppice_stored_v1_stored_proto_depIdxs = []int32{
 	5, // 0: coppice.stored.v1.Manifest.files:type_name -> coppice.stored.v1.File
@@ -784,7 +1013,7 @@ func file_coppice_stored_v1_stored_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_stored_v1_stored_proto_rawDesc), len(file_coppice_stored_v1_stored_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
