@@ -17,6 +17,7 @@ type Config struct {
 	// PluginDir holds the plugins, named coppice-KIND-NAME.
 	PluginDir   string      `yaml:"plugin_dir"`
 	Redis       Redis       `yaml:"redis"`
+	Fleet       Fleet       `yaml:"fleet"`
 	Scheduler   Scheduler   `yaml:"scheduler"`
 	Node        Node        `yaml:"node"`
 	Snapshotter Snapshotter `yaml:"snapshotter"`
@@ -28,18 +29,40 @@ type Config struct {
 type Redis struct {
 	// URL is redis://, rediss:// or unix://.
 	URL string `yaml:"url"`
+	// Mode is standalone, sentinel or cluster.
+	Mode string `yaml:"mode"`
 }
+
+// Fleet makes a host one of several, which speak mutual TLS.
+type Fleet struct {
+	// Listen is where a control host's scheduler serves nodes.
+	Listen string `yaml:"listen"`
+	// Join is those addresses, as a node's host reaches them.
+	Join []string `yaml:"join"`
+	// NodeListen is where a node serves schedulers. Without a host, they call the
+	// one that it reports from.
+	NodeListen string `yaml:"node_listen"`
+	// NodeAddress is where schedulers reach that, if elsewhere.
+	NodeAddress string `yaml:"node_address"`
+	// IdentityFile holds a service's key and certificate, and is rewritten at each renewal.
+	IdentityFile string `yaml:"identity_file"`
+	// CertificateLifetime is how long the certificates that a scheduler hands out last.
+	CertificateLifetime time.Duration `yaml:"certificate_lifetime"`
+}
+
+// Joined reports whether the host's control plane is on others.
+func (f Fleet) Joined() bool { return len(f.Join) > 0 }
 
 // Scheduler configures the control plane.
 type Scheduler struct {
 	// Listen is the public API's address. Off loopback it needs TLS.
 	Listen string `yaml:"listen"`
 	TLS    TLS    `yaml:"tls"`
-	// FleetListen is where nodes report.
+	// FleetListen is where the node on the same host reports.
 	FleetListen string `yaml:"fleet_listen"`
 	// BootstrapKeyFile holds an API key for the organisation "default".
 	BootstrapKeyFile string `yaml:"bootstrap_key_file"`
-	// NodeTimeout is how long a node may be silent before its sessions fail.
+	// NodeTimeout is how long a node may be silent before it counts as lost.
 	NodeTimeout time.Duration `yaml:"node_timeout"`
 	// DefaultSize fills in what a create leaves out, and is the warm pool's size.
 	DefaultSize Size `yaml:"default_size"`
@@ -52,6 +75,8 @@ type Scheduler struct {
 type Snapshots struct {
 	DiskInterval time.Duration `yaml:"disk_interval"`
 	FullInterval time.Duration `yaml:"full_interval"`
+	// UploadInterval is how long its work may be on its node alone.
+	UploadInterval time.Duration `yaml:"upload_interval"`
 	// PauseBudget is the share of its time that full snapshots may pause a session.
 	PauseBudget float64 `yaml:"pause_budget"`
 }
@@ -99,10 +124,14 @@ type Node struct {
 	Drivers map[string]Settings `yaml:"drivers"`
 	// PoolSize is how many sandboxes of the default size wait for a create.
 	PoolSize int `yaml:"pool_size"`
+	// PoolGrowth is how many times that many may wait while there is demand for them.
+	PoolGrowth int `yaml:"pool_growth"`
 	// MaxProcesses limits the processes and threads of one sandbox.
 	MaxProcesses uint32 `yaml:"max_processes"`
-	// MemoryOvercommit is how many times the host's memory sessions may be given.
+	// These are how many times what the host has its sandboxes may be given.
+	CPUOvercommit    float64 `yaml:"cpu_overcommit"`
 	MemoryOvercommit float64 `yaml:"memory_overcommit"`
+	DiskOvercommit   float64 `yaml:"disk_overcommit"`
 	// MinFreeDisk is the free space below which new sandboxes and full snapshots
 	// are refused, so that those that run can still write.
 	MinFreeDisk Bytes `yaml:"min_free_disk"`
@@ -115,6 +144,8 @@ type Snapshotter struct {
 	Listen   string `yaml:"listen"`
 	StateDir string `yaml:"state_dir"`
 	Storage  Plugin `yaml:"storage"`
+	// PreviousStorage is read for what `coppice storage migrate` has yet to move.
+	PreviousStorage Plugin `yaml:"previous_storage"`
 }
 
 // Credentials configures the service that holds secrets and keys.
@@ -168,11 +199,13 @@ func Default() Config {
 	return Config{
 		LogLevel:  "info",
 		PluginDir: bin,
+		Redis:     Redis{Mode: "standalone"},
+		Fleet:     Fleet{NodeListen: ":7422", CertificateLifetime: 30 * 24 * time.Hour},
 		Scheduler: Scheduler{
 			Listen:           "127.0.0.1:7420",
 			NodeTimeout:      time.Minute,
 			DefaultSize:      Size{CPUs: 2, Memory: 512 * units.MiB, Disk: 10 * units.GiB},
-			DefaultSnapshots: Snapshots{DiskInterval: 10 * time.Second, FullInterval: time.Minute, PauseBudget: 0.02},
+			DefaultSnapshots: Snapshots{DiskInterval: 10 * time.Second, FullInterval: time.Minute, UploadInterval: 5 * time.Minute, PauseBudget: 0.02},
 			DefaultIdle:      Idle{PauseAfter: 5 * time.Minute, SuspendAfter: time.Hour},
 		},
 		Node: Node{
@@ -182,7 +215,10 @@ func Default() Config {
 			Isolation:        "auto",
 			PoolSize:         4,
 			MaxProcesses:     1024,
+			PoolGrowth:       3,
+			CPUOvercommit:    64,
 			MemoryOvercommit: 4,
+			DiskOvercommit:   100,
 			MinFreeDisk:      units.GiB,
 			GuestTimeout:     15 * time.Second,
 		},

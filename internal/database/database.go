@@ -9,13 +9,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/url"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/rpc"
 )
@@ -28,18 +32,55 @@ type DB struct {
 	// Redis is for commands inside Try.
 	Redis   redis.UniversalClient
 	watches watches
+	// sentinel says that a master can be replaced without knowing it.
+	sentinel bool
 }
 
-// Open returns the database at url. It connects on first use.
-func Open(url string) (*DB, error) {
-	options, err := redis.ParseURL(url)
+// Open returns the database. It connects on first use.
+func Open(settings config.Redis) (*DB, error) {
+	// It would log each failed dial, of which Try reports the last.
+	logging.Disable()
+	client, err := newClient(settings)
+	if parse, ok := errors.AsType[*url.Error](err); ok {
+		// It would quote the password.
+		err = parse.Err
+	}
 	if err != nil {
 		return nil, fmt.Errorf("redis.url: %w", err)
 	}
-	options.ContextTimeoutEnabled = true
-	// Try retries by itself, for longer.
-	options.MaxRetries = -1
-	return &DB{Redis: redis.NewClient(options)}, nil
+	return &DB{Redis: client, sentinel: settings.Mode == "sentinel"}, nil
+}
+
+// newClient turns the library's retries off, since Try retries for longer.
+func newClient(settings config.Redis) (redis.UniversalClient, error) {
+	switch settings.Mode {
+	case "sentinel":
+		options, err := redis.ParseFailoverURL(settings.URL)
+		if err != nil {
+			return nil, err
+		}
+		if options.MasterName == "" {
+			return nil, errors.New("with sentinels it needs ?master_name=NAME")
+		}
+		options.ContextTimeoutEnabled, options.MaxRetries = true, -1
+		return redis.NewFailoverClient(options), nil
+	case "cluster":
+		options, err := redis.ParseClusterURL(settings.URL)
+		if err != nil {
+			return nil, err
+		}
+		options.ContextTimeoutEnabled, options.MaxRetries = true, -1
+		// A master that has died redirects nobody to its successor.
+		options.ClusterStateReloadInterval = time.Second
+		return redis.NewClusterClient(options), nil
+	default:
+		options, err := redis.ParseURL(settings.URL)
+		if err != nil {
+			return nil, err
+		}
+		options.ContextTimeoutEnabled, options.MaxRetries = true, -1
+		return redis.NewClient(options), nil
+	}
 }
 
 // Close ends the connections to Redis.
@@ -64,12 +105,18 @@ func Try(ctx context.Context, commands func() error) error {
 			return nil
 		case ctx.Err() != nil:
 			return status.FromContextError(ctx.Err()).Err()
-		case errors.As(err, &refusal) && !redis.IsLoadingError(err):
+		case errors.As(err, &refusal) && !passing(err):
 			return status.Errorf(codes.Internal, "the database refused: %v", err)
 		default:
 			return status.Errorf(codes.Unavailable, "the database cannot be reached: %v", err)
 		}
 	})
+}
+
+// passing reports whether a refusal comes of a restart, a failover or a resharding.
+func passing(err error) bool {
+	return slices.ContainsFunc([]string{"LOADING", "READONLY", "MASTERDOWN", "NOREPLICAS", "CLUSTERDOWN", "TRYAGAIN", "MOVED", "ASK"},
+		func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) })
 }
 
 // Get is Try for one command with a result.

@@ -36,11 +36,12 @@ func Sleep(ctx context.Context, d time.Duration) error {
 	}
 }
 
-// Wrap puts what was being done before err's message, and keeps its code.
+// Wrap puts what was being done before err's message, and keeps its code and details.
 func Wrap(err error, doing string) error {
 	if err == nil {
 		return nil
 	}
-	s := status.Convert(err)
-	return status.Errorf(s.Code(), "%s: %s", doing, s.Message())
+	s := status.Convert(err).Proto()
+	s.Message = doing + ": " + s.GetMessage()
+	return status.ErrorProto(s)
 }

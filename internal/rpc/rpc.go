@@ -32,6 +32,9 @@ const (
 	drainTime = time.Second
 )
 
+// MaxLedgerEntry is the size of a message that fits any session with its snapshots' records.
+const MaxLedgerEntry = 32 << 20
+
 // NewServer returns a gRPC server with Coppice's flow control.
 func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(options,
@@ -58,8 +61,8 @@ func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) 
 	}, options...)...)
 }
 
-// Listen opens a service's private address. Services do not authenticate one
-// another, so it must be a Unix socket, whose directory decides who may connect.
+// Listen opens a service's private address, for callers on its own host. It is a
+// Unix socket, whose directory decides who may connect.
 func Listen(address string) (net.Listener, error) {
 	path, ok := strings.CutPrefix(address, "unix:")
 	if !ok {

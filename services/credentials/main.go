@@ -28,7 +28,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	db, err := database.Open(settings.Redis.URL)
+	db, err := database.Open(settings.Redis)
 	if err != nil {
 		return err
 	}

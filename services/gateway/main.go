@@ -14,6 +14,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
@@ -36,11 +37,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	credentials, err := rpc.Dial(settings.Credentials.Listen)
+	plane, err := mtls.Connect(ctx, settings)
 	if err != nil {
-		return fmt.Errorf("credentials.listen: %w", err)
+		return err
 	}
-	defer credentials.Close()
 	wires, err := rpc.Listen(own.WireListen)
 	if err != nil {
 		return fmt.Errorf("gateway.wire_listen: %w", err)
@@ -51,7 +51,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return fmt.Errorf("gateway.listen: %w", err)
 	}
 
-	grants := credentialsv1.NewGrantServiceClient(credentials)
+	grants := credentialsv1.NewGrantServiceClient(plane.Credentials)
 	records := audit.Start(grants)
 	defer records.Close()
 	sandboxes := sandbox.NewServer(sandbox.Shared{

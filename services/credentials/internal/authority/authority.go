@@ -1,4 +1,5 @@
-// Package authority keeps the certificate authority that sandboxes trust.
+// Package authority keeps the certificate authorities: the one that sandboxes trust,
+// and the one that a fleet's services do.
 package authority
 
 import (
@@ -26,15 +27,28 @@ const (
 	// slack allows for guests whose clocks are behind.
 	slack = 48 * time.Hour
 
-	vaultPrefix = "authority/"
 	recordField = "record"
 )
 
-var recordKey = database.GlobalKey("authority")
+// Kind is which authority.
+type Kind struct {
+	// name is its key in Redis, and its folder in the vault.
+	name  string
+	title string
+}
+
+// The kinds.
+var (
+	Gateway = Kind{"authority", "Coppice gateway"}
+	Fleet   = Kind{"fleet-authority", "Coppice fleet"}
+)
+
+func (k Kind) key() string { return database.GlobalKey(k.name) }
 
 // Keeper finds the authority, and makes it on first use. A vault cannot say who
 // wrote first, so each writer uses a name of its own and Redis picks one.
 type Keeper struct {
+	Kind
 	DB     *database.DB
 	Vaults *vaults.Pair
 }
@@ -54,6 +68,10 @@ func (k Keeper) Get(ctx context.Context, withKey bool) (*credentialsv1.GetAuthor
 
 // Migrate copies the authority to the present vault.
 func (k Keeper) Migrate(ctx context.Context, tally *vaults.Tally) error {
+	// One machine has no use for a fleet's.
+	if found, err := k.DB.Field(ctx, k.key(), recordField); err != nil || (found == "" && k.Kind == Fleet) {
+		return err
+	}
 	chosen, err := k.choose(ctx)
 	if err != nil {
 		return err
@@ -73,7 +91,7 @@ func explain(err error) error {
 
 func (k Keeper) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, error) {
 	chosen := &credentialsv1.AuthorityRecord{}
-	if found, err := k.DB.Read(ctx, recordKey, recordField, chosen); found != "" || err != nil {
+	if found, err := k.DB.Read(ctx, k.key(), recordField, chosen); found != "" || err != nil {
 		return chosen, err
 	}
 	name, value, err := k.propose(ctx)
@@ -81,7 +99,7 @@ func (k Keeper) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, err
 		return nil, err
 	}
 	chosen.Name, chosen.CertificatePem = name, value.GetCertificatePem()
-	if err := k.DB.Claim(ctx, recordKey, recordField, chosen); err != nil || chosen.GetName() == name {
+	if err := k.DB.Claim(ctx, k.key(), recordField, chosen); err != nil || chosen.GetName() == name {
 		return chosen, err
 	}
 	return chosen, k.Vaults.Delete(ctx, name)
@@ -89,7 +107,7 @@ func (k Keeper) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, err
 
 // propose prefers an authority that the vault has, which so outlives a lost Redis.
 func (k Keeper) propose(ctx context.Context) (string, *credentialsv1.AuthorityValue, error) {
-	names, err := k.Vaults.List(ctx, vaultPrefix)
+	names, err := k.Vaults.List(ctx, k.name+"/")
 	if err != nil {
 		return "", nil, err
 	}
@@ -101,11 +119,11 @@ func (k Keeper) propose(ctx context.Context) (string, *credentialsv1.AuthorityVa
 		}
 	}
 	id := rand.Text()
-	value, err := generate(id[:8])
+	value, err := generate(k.title + " " + id[:8])
 	if err != nil {
 		return "", nil, err
 	}
-	return vaultPrefix + id, value, k.Vaults.Put(ctx, vaultPrefix+id, value)
+	return k.name + "/" + id, value, k.Vaults.Put(ctx, k.name+"/"+id, value)
 }
 
 // generate makes an authority. The label tells deployments apart in a trust store.
@@ -115,7 +133,7 @@ func generate(label string) (*credentialsv1.AuthorityValue, error) {
 		return nil, err
 	}
 	template := &x509.Certificate{
-		Subject:               pkix.Name{Organization: []string{"Coppice"}, CommonName: "Coppice gateway " + label},
+		Subject:               pkix.Name{Organization: []string{"Coppice"}, CommonName: label},
 		NotBefore:             time.Now().Add(-slack),
 		NotAfter:              time.Now().AddDate(years, 0, 0),
 		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign,

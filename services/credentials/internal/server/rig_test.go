@@ -53,7 +53,7 @@ func newDeployment(t *testing.T) *deployment {
 }
 
 func (d *deployment) open() *database.DB {
-	db, err := database.Open(d.redis)
+	db, err := database.Open(config.Redis{URL: d.redis})
 	require.NoError(d, err)
 	d.Cleanup(func() { db.Close() })
 	return db

@@ -28,12 +28,13 @@ const maxRequest = 64 << 20
 
 // backend is what the API is served from.
 type backend struct {
-	vaults    *vaults.Pair
-	ring      *keys.Ring
-	secrets   *secrets.Store
-	authority authority.Keeper
-	audit     audit.Log
-	notes     notes.Book
+	vaults         *vaults.Pair
+	ring           *keys.Ring
+	secrets        *secrets.Store
+	authority      authority.Keeper
+	fleetAuthority authority.Keeper
+	audit          audit.Log
+	notes          notes.Book
 }
 
 // Run serves until ctx ends.
@@ -46,13 +47,15 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 	ring, log := keys.NewRing(db, wrapper), audit.Log{DB: db, Kept: settings.AuditRecords}
 	b := &backend{
 		vaults: pair, ring: ring, audit: log,
-		secrets:   secrets.New(db, pair, ring, log, providers),
-		authority: authority.Keeper{DB: db, Vaults: pair},
-		notes:     notes.Book{DB: db, Ring: ring},
+		secrets:        secrets.New(db, pair, ring, log, providers),
+		authority:      authority.Keeper{Kind: authority.Gateway, DB: db, Vaults: pair},
+		fleetAuthority: authority.Keeper{Kind: authority.Fleet, DB: db, Vaults: pair},
+		notes:          notes.Book{DB: db, Ring: ring},
 	}
 	server := rpc.NewServer(grpc.MaxRecvMsgSize(maxRequest))
 	credentialsv1.RegisterKeyServiceServer(server, wrapper)
 	credentialsv1.RegisterGrantServiceServer(server, grants{backend: b})
+	credentialsv1.RegisterCertificateServiceServer(server, certificates{backend: b})
 	coppicev1.RegisterSecretServiceServer(server, public{backend: b})
 	coppicev1.RegisterAuditServiceServer(server, public{backend: b})
 	coppicev1.RegisterVaultServiceServer(server, public{backend: b})

@@ -140,7 +140,7 @@ func (l *Log) flush(ctx context.Context) bool {
 		ctx, cancel := context.WithTimeout(ctx, sendTimeout)
 		_, err := l.client.Audit(ctx, b.request)
 		cancel()
-		if status.Code(err) == codes.InvalidArgument {
+		if code := status.Code(err); code == codes.InvalidArgument || code == codes.PermissionDenied {
 			slog.Error("audit records were refused", "records", len(b.request.Records), "error", err)
 			err = nil
 		}

@@ -1,0 +1,97 @@
+package mtls
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+)
+
+// ServeAnybody is the TLS of a server that asks Caller who each caller is.
+func (b *Badge) ServeAnybody() grpc.ServerOption {
+	settings := b.settings()
+	settings.ClientAuth = tls.VerifyClientCertIfGiven
+	return grpc.Creds(credentials.NewTLS(settings))
+}
+
+// ServeOnly is the TLS of a server that lets one role connect.
+func (b *Badge) ServeOnly(role Role) grpc.ServerOption {
+	settings := b.settings()
+	settings.ClientAuth = tls.RequireAndVerifyClientCert
+	settings.VerifyConnection = func(state tls.ConnectionState) error {
+		if caller := identityIn(state.PeerCertificates[0]); caller.Role != role {
+			return fmt.Errorf("only a %s may call, not a %s", role, caller.Role)
+		}
+		return nil
+	}
+	return grpc.Creds(credentials.NewTLS(settings))
+}
+
+// Dial returns a connection to a service that may be at any of several addresses.
+func (b *Badge) Dial(callee Identity, addresses ...string) (*grpc.ClientConn, error) {
+	return dial(b.settings(), callee, addresses)
+}
+
+func (b *Badge) settings() *tls.Config {
+	roots := x509.NewCertPool()
+	roots.AddCert(b.authority)
+	return &tls.Config{
+		MinVersion: tls.VersionTLS13, RootCAs: roots, ClientCAs: roots,
+		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return b.current.Load(), nil },
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return b.current.Load(), nil },
+	}
+}
+
+// dial takes the addresses in turn, so that one that has gone silent fails only
+// some calls until that is noticed.
+func dial(settings *tls.Config, callee Identity, addresses []string) (*grpc.ClientConn, error) {
+	var state resolver.State
+	for _, address := range addresses {
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
+	}
+	fixed := manual.NewBuilderWithScheme("fleet")
+	fixed.InitialState(state)
+	return rpc.Dial("fleet:///"+callee.ServerName(),
+		grpc.WithResolvers(fixed),
+		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
+		grpc.WithTransportCredentials(credentials.NewTLS(settings)))
+}
+
+// ControlPlane is a service's connections to the scheduler and the credentials service.
+type ControlPlane struct {
+	Scheduler, Credentials *grpc.ClientConn
+	// Badge is nil where those are on the same host.
+	Badge *Badge
+}
+
+// Connect returns the connections. In a fleet both lead to the schedulers, which
+// pass on the calls that they allow, and the badge is renewed until ctx ends.
+func Connect(ctx context.Context, settings config.Config) (plane ControlPlane, err error) {
+	if !settings.Fleet.Joined() {
+		if plane.Scheduler, err = rpc.Dial(settings.Scheduler.FleetListen); err == nil {
+			plane.Credentials, err = rpc.Dial(settings.Credentials.Listen)
+		}
+		return plane, err
+	}
+	if plane.Badge, err = Load(settings.Fleet.IdentityFile); err != nil {
+		return plane, err
+	}
+	if plane.Scheduler, err = plane.Badge.Dial(Identity{Role: Scheduler}, settings.Fleet.Join...); err != nil {
+		return plane, err
+	}
+	plane.Credentials = plane.Scheduler
+	go plane.Badge.KeepFresh(ctx, func(ctx context.Context, publicKey []byte) ([]byte, error) {
+		renewed, err := nodev1.NewMemberServiceClient(plane.Scheduler).Renew(ctx, &nodev1.RenewRequest{PublicKey: publicKey}, grpc.WaitForReady(true))
+		return renewed.GetChain(), err
+	})
+	return plane, nil
+}

@@ -1,0 +1,45 @@
+package server
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/mtls"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+// certificates serves schedulers, which decide who may have one.
+type certificates struct {
+	credentialsv1.UnimplementedCertificateServiceServer
+	*backend
+}
+
+func (c certificates) IssueCertificate(ctx context.Context, req *credentialsv1.IssueCertificateRequest) (*credentialsv1.IssueCertificateResponse, error) {
+	key, err := x509.ParsePKIXPublicKey(req.GetPublicKey())
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the %s's public key cannot be read: %v", req.GetRole(), err)
+	}
+	authority, err := c.fleetAuthority.Get(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	issuer, err := tls.X509KeyPair(authority.GetCertificatePem(), authority.GetKeyPem())
+	if err != nil {
+		return nil, err
+	}
+	template := mtls.Identity{Role: mtls.Role(req.GetRole()), Node: req.GetNode(), Enrolment: req.GetEnrolment()}.Template()
+	template.NotBefore, template.NotAfter = time.Now().Add(-mtls.Backdating), time.Now().Add(req.GetLifetime().AsDuration())
+	signed, err := x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key, issuer.PrivateKey)
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "certify the %s's key: %v", req.GetRole(), err)
+	}
+	chain := append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: signed}), authority.GetCertificatePem()...)
+	return &credentialsv1.IssueCertificateResponse{Chain: chain}, nil
+}
