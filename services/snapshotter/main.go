@@ -4,15 +4,18 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime/debug"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/pluginhost"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/plugins/storage"
@@ -22,6 +25,8 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
+	"github.com/coppice/coppice/services/snapshotter/internal/ledger"
+	"github.com/coppice/coppice/services/snapshotter/internal/migration"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 	"github.com/coppice/coppice/services/snapshotter/internal/server"
 	"github.com/coppice/coppice/services/snapshotter/internal/tick"
@@ -40,27 +45,30 @@ func main() {
 
 func run(ctx context.Context, settings config.Config) error {
 	own := settings.Snapshotter
-	if !filepath.IsAbs(own.StateDir) || settings.Credentials.Listen == "" {
-		return errors.New("the snapshotter needs snapshotter.state_dir, an absolute path, and credentials.listen")
+	if !filepath.IsAbs(own.StateDir) || (settings.Credentials.Listen == "" && !settings.Fleet.Joined()) {
+		return errors.New("the snapshotter needs snapshotter.state_dir, an absolute path, and credentials.listen or fleet.join")
 	}
-	plugin, err := pluginhost.Start(pluginhost.Spec{
-		Contract: storage.Contract,
-		Path:     pluginhost.Path(settings.PluginDir, storage.Contract, own.Storage.Name),
-		Settings: own.Storage.Settings,
-		StateDir: filepath.Join(own.StateDir, storage.Contract.Kind+"-"+own.Storage.Name),
-	})
+	present, err := startPlugin(settings, own.Storage)
 	if err != nil {
 		return err
 	}
-	defer plugin.Close()
-	credentials, err := rpc.Dial(settings.Credentials.Listen)
+	defer present.Close()
+	buckets := &migration.Buckets{Present: bucket.New(present)}
+	if own.PreviousStorage.Name != "" {
+		previous, err := startPlugin(settings, own.PreviousStorage)
+		if err != nil {
+			return fmt.Errorf("snapshotter.previous_storage: %w", err)
+		}
+		defer previous.Close()
+		buckets.Previous = bucket.New(previous)
+	}
+	plane, err := mtls.Connect(ctx, settings)
 	if err != nil {
 		return err
 	}
-	defer credentials.Close()
 
-	objects := bucket.New(plugin)
-	keyring := seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(credentials))
+	objects := buckets.InUse()
+	keyring := seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(plane.Credentials))
 	images, err := image.NewRepository(objects, keyring)
 	if err != nil {
 		return err
@@ -69,31 +77,35 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	collector := garbage.NewCollector(objects)
-	go collector.Run(ctx)
-	if err := startTicks(ctx, settings); err != nil {
-		return err
+	collector, entries := garbage.NewCollector(objects), ledger.Server{Objects: objects, Keyring: keyring}
+	// While the storage changes, other hosts may see only a part of what is in use.
+	if buckets.Previous == nil {
+		go collector.Run(ctx)
+	}
+	if !settings.Fleet.Joined() {
+		go entries.SweepTombstones(ctx)
+	}
+	if settings.Node.Listen != "" {
+		node, err := rpc.Dial(settings.Node.Listen)
+		if err != nil {
+			return err
+		}
+		go tick.Run(ctx, nodev1.NewSandboxServiceClient(node), nodev1.NewFleetServiceClient(plane.Scheduler))
 	}
 
-	grpcServer := rpc.NewServer()
-	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(images, keyring, collector))
+	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxLedgerEntry))
+	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(own, buckets, images, keyring, collector))
+	snapshotterv1.RegisterLedgerServiceServer(grpcServer, entries)
 	grpc_health_v1.RegisterHealthServer(grpcServer, health.NewServer())
 	return rpc.Serve(ctx, grpcServer, listener)
 }
 
-// startTicks starts the scheduled snapshots, if there is a node beside the snapshotter.
-func startTicks(ctx context.Context, settings config.Config) error {
-	if settings.Node.Listen == "" {
-		return nil
-	}
-	node, err := rpc.Dial(settings.Node.Listen)
-	if err != nil {
-		return err
-	}
-	scheduler, err := rpc.Dial(settings.Scheduler.FleetListen)
-	if err != nil {
-		return err
-	}
-	go tick.Run(ctx, nodev1.NewSandboxServiceClient(node), nodev1.NewFleetServiceClient(scheduler))
-	return nil
+func startPlugin(settings config.Config, plugin config.Plugin) (*pluginhost.Plugin, error) {
+	return pluginhost.Start(pluginhost.Spec{
+		Contract: storage.Contract,
+		Path:     pluginhost.Path(settings.PluginDir, storage.Contract, plugin.Name),
+		Settings: plugin.Settings,
+		StateDir: filepath.Join(settings.Snapshotter.StateDir, storage.Contract.Kind+"-"+plugin.Name),
+		Env:      pluginhost.AWSEnv(),
+	})
 }

@@ -11,7 +11,12 @@ const (
 	Images     = "images/"
 	Packs      = "packs/"
 	Leases     = "leases/"
+	Sessions   = "sessions/"
+	Claims     = "claims/"
 	Collection = "collection"
+	Identity   = "identity"
+	Successor  = "successor"
+	Incomplete = "incomplete"
 
 	ManifestSuffix = ".manifest"
 )
@@ -49,13 +54,19 @@ func (o Owner) Images() string { return Images + string(o) + "/" }
 // Manifest is the key of an image's manifest.
 func (o Owner) Manifest(name string) string { return o.Images() + name + ManifestSuffix }
 
+// Session is the key of a session's entry in the ledger.
+func (o Owner) Session(id string) string { return Sessions + string(o) + "/" + id }
+
+// Claim is the key of a session's newest claim.
+func (o Owner) Claim(id string) string { return Claims + string(o) + "/" + id }
+
 // Packs is the prefix of the owner's packs.
 func (o Owner) Packs() string { return Packs + string(o) + "/" }
 
 // NewPack names a pack. A name is never used twice.
 func (o Owner) NewPack() Pack { return Pack(string(o) + "/" + rand.Text()) }
 
-// OwnerIn returns the owner in the key of a data key, a manifest or a pack.
+// OwnerIn returns the owner in the key of a data key, a manifest, a pack or an entry.
 func OwnerIn(key string) Owner {
 	_, rest, _ := strings.Cut(key, "/")
 	return Pack(rest).Owner()

@@ -74,6 +74,14 @@ func (c *Collector) Run(ctx context.Context) {
 func (c *Collector) Collect(ctx context.Context) error {
 	for again := true; ; {
 		state, version, err := readCollection(ctx, c.objects)
+		// Asked after the state is read: an upload to the successor that begins later
+		// reads that state too.
+		if _, err := c.objects.Version(ctx, bucket.Successor); err == nil {
+			slog.Warn("collecting no garbage while the storage is being changed")
+			return nil
+		} else if !errors.Is(err, bucket.ErrAbsent) {
+			return err
+		}
 		switch {
 		case seal.IsDamaged(err):
 			slog.Warn("starting garbage collection afresh", "error", err)

@@ -142,6 +142,20 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 	}
 	defer r.shelf.downloads.Release(1)
 
+	err := r.read(ctx, chunks, use)
+	if errors.Is(err, errCorrupt) {
+		// It may have been spoilt on its way.
+		err = r.read(ctx, chunks, use)
+	}
+	if errors.Is(err, errCorrupt) {
+		return r.markDamaged(ctx, chunks[0].Pack)
+	}
+	return err
+}
+
+var errCorrupt = errors.New("is cut short or fails its checksum")
+
+func (r *Reader) read(ctx context.Context, chunks []Location, use func(seal.ID, []byte) error) error {
 	pack, start, end := chunks[0].Pack, chunks[0].offset, chunks[len(chunks)-1].end()
 	data, err := r.objects.GetRange(ctx, pack.Data(), start, end-start)
 	if errors.Is(err, bucket.ErrAbsent) {
@@ -151,7 +165,7 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 		return err
 	}
 	if len(data) != int(end-start) {
-		return r.markDamaged(ctx, pack, "is cut short")
+		return errCorrupt
 	}
 	box := r.keys[pack.Owner()].PackBox(pack.Data())
 	var content []byte
@@ -162,7 +176,7 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 			content, err = r.shelf.decoder.DecodeAll(compressed, content[:0])
 		}
 		if err != nil {
-			return r.markDamaged(ctx, pack, "fails its checksum")
+			return errCorrupt
 		}
 		if err := use(chunk.ID, content); err != nil {
 			return err
@@ -172,10 +186,10 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 }
 
 // markDamaged tells later uploads, which never read a pack, not to rely on this one.
-func (r *Reader) markDamaged(ctx context.Context, pack bucket.Pack, how string) error {
+func (r *Reader) markDamaged(ctx context.Context, pack bucket.Pack) error {
 	// Another range's failure may have ended the call already.
 	if _, err := r.objects.Put(context.WithoutCancel(ctx), pack.Damaged(), nil); err != nil {
 		slog.Warn("could not mark a damaged pack", "pack", pack, "error", err)
 	}
-	return seal.Damaged(pack.Data(), how)
+	return seal.Damaged(pack.Data(), errCorrupt.Error())
 }

@@ -13,10 +13,13 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/config"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
+	"github.com/coppice/coppice/services/snapshotter/internal/migration"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
@@ -40,19 +43,24 @@ type Server struct {
 	images                            *image.Repository
 	keyring                           *seal.Keyring
 	collector                         *garbage.Collector
+	buckets                           *migration.Buckets
+	settings                          config.Snapshotter
 	stores, backgroundStores, fetches *semaphore.Weighted
 }
 
 // New returns a server that wakes collector whenever it may have left garbage.
-func New(images *image.Repository, keyring *seal.Keyring, collector *garbage.Collector) *Server {
+func New(settings config.Snapshotter, buckets *migration.Buckets, images *image.Repository, keyring *seal.Keyring, collector *garbage.Collector) *Server {
 	return &Server{
-		images: images, keyring: keyring, collector: collector,
+		settings: settings, buckets: buckets, images: images, keyring: keyring, collector: collector,
 		stores: semaphore.NewWeighted(maxStores), backgroundStores: semaphore.NewWeighted(maxBackgroundStores), fetches: semaphore.NewWeighted(maxFetches),
 	}
 }
 
 // Store implements SnapshotterService.
 func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*snapshotterv1.StoreResponse, error) {
+	if err := s.buckets.Check(ctx); err != nil {
+		return nil, err
+	}
 	slots, store := s.stores, s.images.Store
 	if req.GetBackground() {
 		slots, store = s.backgroundStores, s.images.StoreInBackground
@@ -99,6 +107,29 @@ func (s *Server) Delete(ctx context.Context, req *snapshotterv1.DeleteRequest) (
 func (s *Server) RewrapKeys(ctx context.Context, _ *snapshotterv1.RewrapKeysRequest) (*snapshotterv1.RewrapKeysResponse, error) {
 	total, moved, err := s.keyring.RewrapAll(ctx)
 	return &snapshotterv1.RewrapKeysResponse{Total: total, Moved: moved}, err
+}
+
+// Describe implements SnapshotterService.
+func (s *Server) Describe(ctx context.Context, _ *snapshotterv1.DescribeRequest) (*snapshotterv1.DescribeResponse, error) {
+	if err := s.buckets.Check(ctx); err != nil {
+		return nil, err
+	}
+	id, err := s.buckets.ID(ctx)
+	return &snapshotterv1.DescribeResponse{StorageId: id}, err
+}
+
+// Migrate implements SnapshotterService.
+func (s *Server) Migrate(ctx context.Context, _ *snapshotterv1.MigrateRequest) (*snapshotterv1.MigrateResponse, error) {
+	var tally migration.Tally
+	if s.buckets.Previous != nil {
+		if err := s.buckets.Migrate(ctx, &tally); err != nil {
+			return nil, err
+		}
+	}
+	return &snapshotterv1.MigrateResponse{Result: &coppicev1.MigrateStorageResponse{
+		Storage: s.settings.Storage.Name, PreviousStorage: s.settings.PreviousStorage.Name,
+		Objects: &coppicev1.MigrationCount{Total: tally.Total.Load(), Moved: tally.Moved.Load()}, MovedBytes: tally.MovedBytes.Load(),
+	}}, nil
 }
 
 type transferRequest interface {
