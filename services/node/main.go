@@ -3,21 +3,22 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"flag"
 	"fmt"
 	"log/slog"
+	"net"
 	"os"
 	"syscall"
 
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/cgroup"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
@@ -51,7 +52,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	host := &sandbox.Host{Config: settings.Node, Volume: vol, Changed: make(chan struct{}, 1)}
+	host := &sandbox.Host{Config: settings.Node, Volume: vol, Leased: settings.Fleet.Joined(), Changed: make(chan struct{}, 1)}
 	if err := os.MkdirAll(settings.Node.RunDir, 0o700); err != nil {
 		return fmt.Errorf("node.run_dir: %w", err)
 	}
@@ -70,45 +71,32 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	credentials, err := rpc.Dial(settings.Credentials.Listen)
+	plane, err := mtls.Connect(ctx, settings)
 	if err != nil {
 		return err
 	}
 	host.Gateway, host.WireAddress = gatewayv1.NewGatewayServiceClient(gateway), settings.Gateway.WireListen
-	host.Authority = authority(credentialsv1.NewGrantServiceClient(credentials))
+	host.Authority = authority(credentialsv1.NewGrantServiceClient(plane.Credentials))
 
 	adopted, err := host.Adopt(ctx, records)
 	if err != nil {
 		return err
 	}
 	slog.Info("started", "isolation", host.Driver.Name, "reason", host.Driver.Reason, "adopted", len(adopted))
-	return serve(ctx, settings, host, adopted)
+	return serve(ctx, settings, plane, host, adopted)
 }
 
-func serve(ctx context.Context, settings config.Config, host *sandbox.Host, adopted []*sandbox.Sandbox) error {
+func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane, host *sandbox.Host, adopted []*sandbox.Sandbox) error {
 	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen)
 	if err != nil {
 		return err
 	}
-	scheduler, err := rpc.Dial(settings.Scheduler.FleetListen)
+	source := &images.Images{Volume: host.Volume, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
+	templates, err := importTemplates(host.Volume, settings.Node)
 	if err != nil {
 		return err
 	}
-	source := &images.Images{Volume: host.Volume, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
-
-	templates := map[string]*nodev1.Template{}
-	if settings.Node.BaseImage != "" {
-		if templates["base"], err = importBase(host.Volume, settings.Node.BaseImage); err != nil {
-			return fmt.Errorf("node.base_image: %w", err)
-		}
-	}
-	size := settings.Scheduler.DefaultSize
-	warm, err := pool.New(host, source, pool.Shape{
-		TemplateDigest: templates["base"].GetDigest(),
-		CPUs:           size.CPUs,
-		MemoryBytes:    uint64(size.Memory),
-		DiskBytes:      uint64(size.Disk),
-	})
+	warm, err := pool.New(host, source)
 	if err != nil {
 		return err
 	}
@@ -122,33 +110,23 @@ func serve(ctx context.Context, settings config.Config, host *sandbox.Host, adop
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
+	facts := server.Facts{Address: settings.Node.Listen, StoresLocally: settings.Snapshotter.Storage.Name == "local", Templates: templates}
+	if settings.Fleet.Joined() {
+		remote, err := net.Listen("tcp", settings.Fleet.NodeListen)
+		if err != nil {
+			return fmt.Errorf("fleet.node_listen: %w", err)
+		}
+		facts = server.Facts{Address: cmp.Or(settings.Fleet.NodeAddress, remote.Addr().String()), StorageProblem: "its storage has not answered yet"}
+		group.Go(func() error { return rpc.Serve(ctx, api.GRPC(plane.Badge.ServeOnly(mtls.Scheduler)), remote) })
+		group.Go(func() error { api.GuardLease(ctx); return nil })
+	}
+	api.Learn(func(known *server.Facts) { *known = facts })
 	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(), listener) })
 	group.Go(func() error { warm.Run(ctx); return nil })
 	group.Go(func() error { api.GuardSpace(ctx); return nil })
 	group.Go(func() error { api.ReclaimSpace(ctx); return nil })
 	group.Go(func() error { source.Evict(ctx); return nil })
-	group.Go(func() error {
-		api.Report(ctx, nodev1.NewFleetServiceClient(scheduler), templates, settings.Snapshotter.Storage.Name == "local")
-		return nil
-	})
-	for _, template := range templates {
-		// Stored ahead, so that the first suspend does not wait for it.
-		group.Go(func() error {
-			if err := source.StoreTemplate(ctx, template.GetDigest()); err != nil && ctx.Err() == nil {
-				slog.Warn("could not store a template yet", "error", err)
-			}
-			return nil
-		})
-	}
+	group.Go(func() error { api.Report(ctx, nodev1.NewFleetServiceClient(plane.Scheduler)); return nil })
+	group.Go(func() error { watchStorage(ctx, api, source, templates, host.Leased); return nil })
 	return group.Wait()
-}
-
-func importBase(vol *volume.Volume, path string) (*nodev1.Template, error) {
-	stat, err := os.Stat(path)
-	if err != nil {
-		return nil, err
-	}
-	base := &nodev1.Template{Env: baseimage.Env, User: baseimage.User, Workdir: baseimage.Workdir, CreateTime: timestamppb.New(stat.ModTime())}
-	base.Digest, err = vol.Import(path, fmt.Appendf(nil, "%q %q %q", base.GetEnv(), base.GetUser(), base.GetWorkdir()))
-	return base, err
 }

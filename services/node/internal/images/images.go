@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"path"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -27,6 +28,9 @@ type Images struct {
 	Volume      *volume.Volume
 	Snapshotter snapshotterv1.SnapshotterServiceClient
 
+	// TemplateFetches counts the templates that were downloaded.
+	TemplateFetches atomic.Uint64
+
 	// transfers makes concurrent callers share one transfer of an image.
 	transfers singleflight.Group
 
@@ -40,7 +44,7 @@ func (i *Images) Template(ctx context.Context, digest string) (volume.Image, err
 	if image := i.Volume.Template(digest); image.Exists() {
 		return image, nil
 	}
-	return i.Volume.Template(digest), i.fetch(ctx, i.template(digest), nil, func() {})
+	return i.Volume.Template(digest), i.fetch(ctx, i.template(digest), nil, func() { i.TemplateFetches.Add(1) })
 }
 
 // UseSnapshot lends use a snapshot's image and description, fetching it if the node lacks it.
@@ -49,7 +53,7 @@ func (i *Images) UseSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templ
 	defer i.keep(image)()
 	if image.Exists() {
 		_ = i.Volume.TouchCopy(ref.GetSessionId(), ref.GetSnapshotId()) // It need not be one.
-	} else if err := i.fetch(ctx, i.snapshot(ref), append(i.neighbours(ref), i.template(templateDigest)), func() { i.markCopy(ref) }); err != nil {
+	} else if err := i.fetchSnapshot(ctx, ref, templateDigest); err != nil {
 		return rpc.Wrap(err, "fetch snapshot "+ref.GetSnapshotId())
 	}
 	info, err := image.Info()
@@ -57,6 +61,15 @@ func (i *Images) UseSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templ
 		return err
 	}
 	return use(image, info)
+}
+
+// fetchSnapshot gets the template first, so that each of its sessions does not bring a
+// copy of it along.
+func (i *Images) fetchSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string) error {
+	if _, err := i.Template(ctx, templateDigest); err != nil && status.Code(err) != codes.NotFound && status.Code(err) != codes.DataLoss {
+		return err
+	}
+	return i.fetch(ctx, i.snapshot(ref), append(i.neighbours(ref), i.template(templateDigest)), func() { i.markCopy(ref) })
 }
 
 // StoreTemplate uploads a template, whose content snapshots then need not send.

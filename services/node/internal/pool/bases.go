@@ -33,12 +33,13 @@ func ShapeOf(templateDigest string, size *coppicev1.Size) Shape {
 	return Shape{templateDigest, size.GetCpus(), size.GetMemoryBytes(), size.GetDiskBytes()}
 }
 
+// Size is the shape's size.
+func (s Shape) Size() *coppicev1.Size {
+	return &coppicev1.Size{Cpus: s.CPUs, MemoryBytes: s.MemoryBytes, DiskBytes: s.DiskBytes}
+}
+
 func (s Shape) spec(from volume.Image) sandbox.Spec {
-	return sandbox.Spec{
-		Size:           &coppicev1.Size{Cpus: s.CPUs, MemoryBytes: s.MemoryBytes, DiskBytes: s.DiskBytes},
-		TemplateDigest: s.TemplateDigest,
-		From:           from,
-	}
+	return sandbox.Spec{Size: s.Size(), TemplateDigest: s.TemplateDigest, From: from}
 }
 
 // launch restores a sandbox from the shape's base: the full snapshot of its

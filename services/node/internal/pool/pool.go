@@ -23,7 +23,7 @@ import (
 const (
 	// refillDelay keeps a refill from competing with the first command of the
 	// create that caused it.
-	refillDelay = 30 * time.Millisecond
+	refillDelay = 100 * time.Millisecond
 	retryDelay  = time.Second
 )
 
@@ -33,110 +33,170 @@ type Pool struct {
 	images      *images.Images
 	guestDigest [sha256.Size]byte
 	building    singleflight.Group
-	// shape is the one that is kept warm.
-	shape Shape
-	taken chan struct{}
+	wake        chan struct{}
 
-	mu    sync.Mutex
-	warm  []*sandbox.Sandbox
-	stats Stats
+	mu     sync.Mutex
+	demand demand
+	warm   map[Shape][]*sandbox.Sandbox
+	stats  Stats
 }
 
 // Stats is how the pool is doing.
 type Stats struct {
-	Warm         int
+	Warm         map[Shape]int
 	Hits, Misses uint64
 	// Problem is why the last refill failed.
 	Problem string
 }
 
-// New returns an empty pool, which Run fills with sandboxes of shape.
-func New(host *sandbox.Host, source *images.Images, shape Shape) (*Pool, error) {
+// New returns an empty pool, which Run fills.
+func New(host *sandbox.Host, source *images.Images) (*Pool, error) {
 	guest, err := os.ReadFile(host.Config.GuestPath)
 	if err != nil {
 		return nil, fmt.Errorf("node.guest_path: %w", err)
 	}
-	return &Pool{host: host, images: source, guestDigest: sha256.Sum256(guest), shape: shape, taken: make(chan struct{}, 1)}, nil
+	return &Pool{
+		host: host, images: source, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1),
+		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[Shape][]*sandbox.Sandbox{},
+	}, nil
+}
+
+// Expect names the shape that is kept warm whatever the demand.
+func (p *Pool) Expect(shape Shape) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.demand.usual != shape {
+		p.demand.usual = shape
+		p.adjust()
+	}
 }
 
 // Take returns a warm sandbox of that shape, or else launches one.
 func (p *Pool) Take(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	p.mu.Lock()
-	p.dropEnded()
-	if shape != p.shape || len(p.warm) == 0 {
-		p.stats.Misses++
-		p.mu.Unlock()
-		return p.launch(ctx, shape)
+	defer p.adjust()
+	if taken := p.takeWarm(shape); taken != nil {
+		return taken, nil
 	}
+	launched, err := p.launch(ctx, shape)
+	if err == nil {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.demand.note(shape, true)
+	}
+	return launched, err
+}
+
+func (p *Pool) takeWarm(shape Shape) *sandbox.Sandbox {
+	p.mu.Lock()
 	defer p.mu.Unlock()
+	p.dropUnwanted()
+	if len(p.warm[shape]) == 0 {
+		p.stats.Misses++
+		return nil
+	}
 	p.stats.Hits++
-	taken := p.warm[0]
-	p.warm = slices.Delete(p.warm, 0, 1)
-	p.refill()
-	return taken, nil
+	p.demand.note(shape, false)
+	taken := p.warm[shape][0]
+	p.warm[shape] = slices.Delete(p.warm[shape], 0, 1)
+	return taken
 }
 
 // Stats says how the pool is doing.
 func (p *Pool) Stats() Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.dropEnded()
-	p.stats.Warm = len(p.warm)
+	p.dropUnwanted()
+	p.stats.Warm = map[Shape]int{}
+	for shape, waiting := range p.warm {
+		p.stats.Warm[shape] = len(waiting)
+	}
 	return p.stats
 }
 
-func (p *Pool) dropEnded() {
-	p.warm = slices.DeleteFunc(p.warm, func(s *sandbox.Sandbox) bool {
-		ended := s.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED
-		if ended {
+// dropUnwanted discards the sandboxes that have ended, and those that demand no longer calls for.
+func (p *Pool) dropUnwanted() {
+	for shape, waiting := range p.warm {
+		kept := 0
+		p.warm[shape] = slices.DeleteFunc(waiting, func(s *sandbox.Sandbox) bool {
+			if s.Status().GetState() != nodev1.SandboxState_SANDBOX_STATE_ENDED && kept < p.demand.wanted(shape) {
+				kept++
+				return false
+			}
 			go s.Discard()
-			p.refill()
+			p.adjust()
+			return true
+		})
+		if kept == 0 {
+			delete(p.warm, shape)
 		}
-		return ended
-	})
+	}
 }
 
-func (p *Pool) refill() {
+func (p *Pool) adjust() {
 	select {
-	case p.taken <- struct{}{}:
+	case p.wake <- struct{}{}:
 	default:
 	}
 }
 
-// Run keeps the pool full until ctx ends, and then empties it.
+// Run keeps the pool as full as demand calls for until ctx ends, and then empties it.
 func (p *Pool) Run(ctx context.Context) {
 	defer p.empty()
+	periods := time.NewTicker(demandPeriod)
+	defer periods.Stop()
 	for ctx.Err() == nil {
-		if p.shape.TemplateDigest == "" || p.Stats().Warm >= p.host.Config.PoolSize {
+		if shape, short := p.lacking(periods.C); !short {
 			select {
-			case <-p.taken:
+			case <-p.wake:
 				_ = rpc.Sleep(ctx, refillDelay)
+			case <-time.After(retryDelay):
 			case <-ctx.Done():
 			}
-		} else if err := p.add(ctx); err != nil && ctx.Err() == nil {
+		} else if err := p.add(ctx, shape); err != nil && ctx.Err() == nil {
 			slog.Warn("could not fill the warm pool", "error", err)
 			_ = rpc.Sleep(ctx, retryDelay)
 		}
 	}
 }
 
-func (p *Pool) add(ctx context.Context) error {
-	fresh, err := p.prepare(ctx)
+// lacking returns the shape that the pool is shortest of.
+func (p *Pool) lacking(periods <-chan time.Time) (shape Shape, short bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	select {
+	case <-periods:
+		p.demand.endPeriod()
+	default:
+	}
+	p.dropUnwanted()
+	for _, candidate := range p.demand.shapes() {
+		if has := len(p.warm[candidate]); has < p.demand.wanted(candidate) && (!short || has < len(p.warm[shape])) {
+			shape, short = candidate, true
+		}
+	}
+	if !short {
+		p.stats.Problem = ""
+	}
+	return shape, short
+}
+
+func (p *Pool) add(ctx context.Context, shape Shape) error {
+	fresh, err := p.prepare(ctx, shape)
 	defer p.host.Notify()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.stats.Problem = status.Convert(err).Message()
 	if err == nil {
-		p.warm = append(p.warm, fresh)
+		p.warm[shape] = append(p.warm[shape], fresh)
 	}
 	return err
 }
 
-func (p *Pool) prepare(ctx context.Context) (*sandbox.Sandbox, error) {
+func (p *Pool) prepare(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
 	if err := p.host.Volume.Admit(); err != nil {
 		return nil, err
 	}
-	fresh, err := p.launch(ctx, p.shape)
+	fresh, err := p.launch(ctx, shape)
 	if err != nil {
 		return nil, err
 	}
@@ -151,9 +211,11 @@ func (p *Pool) empty() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var discards sync.WaitGroup
-	for _, s := range p.warm {
-		discards.Go(s.Discard)
+	for _, waiting := range p.warm {
+		for _, s := range waiting {
+			discards.Go(s.Discard)
+		}
 	}
 	discards.Wait()
-	p.warm = nil
+	clear(p.warm)
 }

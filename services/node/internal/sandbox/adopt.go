@@ -87,6 +87,10 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 		return err
 	}
 	go s.watch()
+	if s.host.Leased {
+		// Its lease ended with the last run of the node.
+		s.Fence()
+	}
 	go s.keepAttached()
 	// The node may have died halfway through a pause, or in a snapshot's.
 	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {

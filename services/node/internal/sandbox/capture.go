@@ -24,6 +24,9 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 		return target.Info()
 	}
 	state := s.Status().GetState()
+	if s.heldByFence() {
+		return nil, errFenced
+	}
 	if salvage := state == ended && !full; s.life.Err() != nil && !salvage {
 		return nil, context.Cause(s.life)
 	}
@@ -32,6 +35,7 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 		GuestKernel:    s.record.GetGuestKernel(),
 		Size:           s.record.GetSize(),
 		TemplateDigest: s.record.GetTemplateDigest(),
+		VolumeId:       s.host.Volume.ID,
 	}
 	capture := s.captureDisk
 	if full {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"bufio"
 	"context"
+	"errors"
 	"log/slog"
 	"net"
 	"net/netip"
@@ -58,6 +59,9 @@ func (s *Sandbox) openWire() (err error) {
 // restarts, for as long as the sandbox lives.
 func (s *Sandbox) keepAttached() {
 	for warned := false; s.life.Err() == nil; _ = rpc.Sleep(s.life, reattachDelay) {
+		if s.fenced.Load() {
+			continue
+		}
 		conn, err := s.attach()
 		if err != nil {
 			if !warned && s.life.Err() == nil {
@@ -107,6 +111,9 @@ func (s *Sandbox) attach() (net.Conn, error) {
 	if err := s.life.Err(); err != nil {
 		return nil, err
 	}
+	if s.fenced.Load() {
+		return nil, errors.New("the sandbox is frozen")
+	}
 	if s.sockets == nil {
 		if err := s.openWire(); err != nil {
 			return nil, err
@@ -126,6 +133,15 @@ func (s *Sandbox) attach() (net.Conn, error) {
 	}
 	s.attachment = conn
 	return conn, conn.SetDeadline(time.Time{})
+}
+
+// detach has the gateway close the sandbox's connections.
+func (s *Sandbox) detach() {
+	s.attaching.Lock()
+	defer s.attaching.Unlock()
+	if s.attachment != nil {
+		s.attachment.Close()
+	}
 }
 
 // disconnect ends the sandbox's channel and egress, once its life has ended.

@@ -37,6 +37,8 @@ type Host struct {
 	WireAddress string
 	// Authority returns the certificate that guests must trust.
 	Authority func(context.Context) ([]byte, error)
+	// Leased says that the node is one of a fleet, and runs sandboxes only under a lease.
+	Leased bool
 	// Changed is signalled by Notify.
 	Changed chan struct{}
 }

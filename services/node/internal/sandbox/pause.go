@@ -20,6 +20,9 @@ func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(step, 0) }
 func (s *Sandbox) PauseIfIdle(step uint64, idleFor time.Duration) error {
 	return s.change(step, func() error {
 		s.flush()
+		if s.heldByFence() {
+			return errFenced
+		}
 		s.steering.Lock()
 		defer s.steering.Unlock()
 		// Recorded first: a node that dies here must not thaw the sandbox when
@@ -96,6 +99,9 @@ func (s *Sandbox) freeze() error {
 }
 
 func (s *Sandbox) thaw() error {
+	if s.fenced.Load() {
+		return nil
+	}
 	if _, err := s.host.Driver.Resume(s.life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/channel"
 )
 
@@ -42,6 +44,8 @@ type Sandbox struct {
 	// steering is held, after busy, while its state changes or a snapshot has it
 	// frozen. Hold needs no more, and so can stop a writer whose flush never ends.
 	steering sync.Mutex
+	// fenced keeps it frozen and cut off, whatever its state.
+	fenced atomic.Bool
 
 	changes changes
 	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
@@ -91,6 +95,9 @@ func (s *Sandbox) Status() *nodev1.Sandbox {
 	return found
 }
 
+// Size is what the guest was promised.
+func (s *Sandbox) Size() *coppicev1.Size { return s.record.GetSize() }
+
 // MemoryBytes is the memory that the guest was promised.
 func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
 
@@ -123,11 +130,17 @@ func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason 
 	s.record.Sandbox.State, s.record.Sandbox.Reason, s.record.Step = state, reason, step
 	if state != running {
 		s.endCalls()
-	} else if s.calls.Err() != nil {
+	} else {
+		s.admitCalls()
+	}
+	return s.save()
+}
+
+func (s *Sandbox) admitCalls() {
+	if s.calls.Err() != nil && !s.fenced.Load() {
 		s.calls, s.endCalls = context.WithCancel(s.life)
 		s.activity.stir()
 	}
-	return s.save()
 }
 
 // save writes the record of a sandbox that is somebody's. It is not synced: it

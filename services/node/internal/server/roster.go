@@ -8,7 +8,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/sizes"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
 
@@ -41,8 +43,8 @@ func (t *tenant) newest() (newest uint64) {
 
 // berth is the place of one generation's sandbox, from when its start begins.
 type berth struct {
-	memoryBytes uint64
-	cancel      context.CancelFunc
+	size   *coppicev1.Size
+	cancel context.CancelFunc
 	// settled is closed once sandbox or err is set.
 	settled chan struct{}
 	sandbox *sandbox.Sandbox
@@ -57,7 +59,7 @@ func (r *roster) tenant(sessionID string) *tenant {
 }
 
 // claim returns the berth of ref. If it is new, the caller must settle it.
-func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, memoryLimit uint64) (*berth, error) {
+func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, limit *coppicev1.Size) (*berth, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	t := r.tenant(ref.GetSessionId())
@@ -72,18 +74,36 @@ func (r *roster) claim(ref *nodev1.SandboxRef, wanted *berth, memoryLimit uint64
 			return nil, status.Errorf(codes.Unavailable, "generation %d of the session still runs", generation)
 		}
 	}
-	// A sandbox that takes the place of another adds nothing for long.
-	if len(t.berths) == 0 && r.promisedMemory()+wanted.memoryBytes > memoryLimit {
-		return nil, status.Error(codes.ResourceExhausted, "the node's memory is all promised to sessions: suspend or delete some, or ask for less")
-	}
+	had := t.promised()
 	t.berths[ref.GetGeneration()] = wanted
+	if excess := sizes.Excess(r.promisedLocked(), limit); excess != "" && sizes.Excess(wanted.size, had) != "" {
+		delete(t.berths, ref.GetGeneration())
+		t.emptied = time.Now()
+		return nil, status.Errorf(codes.ResourceExhausted, "the node's %s is all promised to sessions: suspend or delete some, or ask for less", excess)
+	}
 	return wanted, nil
 }
 
-func (r *roster) promisedMemory() (total uint64) {
+// promised counts only the larger of a sandbox and the one that takes its place.
+func (t *tenant) promised() (size *coppicev1.Size) {
+	for _, b := range t.berths {
+		size = sizes.Max(size, b.size)
+	}
+	return size
+}
+
+// promised is what all sessions have been given.
+func (r *roster) promised() *coppicev1.Size {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.promisedLocked()
+}
+
+func (r *roster) promisedLocked() *coppicev1.Size {
+	total := &coppicev1.Size{}
 	for _, t := range r.sessions {
-		for _, b := range t.berths {
-			total += b.memoryBytes
+		if len(t.berths) > 0 {
+			total = sizes.Sum(total, t.promised())
 		}
 	}
 	return total
@@ -94,7 +114,7 @@ func (r *roster) adopt(s *sandbox.Sandbox) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	ref := s.Status().GetRef()
-	b := &berth{memoryBytes: s.MemoryBytes(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
+	b := &berth{size: s.Size(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
 	close(b.settled)
 	r.tenant(ref.GetSessionId()).berths[ref.GetGeneration()] = b
 }

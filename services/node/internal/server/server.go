@@ -2,7 +2,9 @@
 package server
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"runtime"
 
 	"golang.org/x/sys/unix"
@@ -23,12 +25,15 @@ import (
 // Server implements nodev1.SandboxServiceServer.
 type Server struct {
 	nodev1.UnimplementedSandboxServiceServer
-	host     *sandbox.Host
-	pool     *pool.Pool
-	images   *images.Images
-	viewers  *viewer.Viewers
-	roster   roster
-	capacity *coppicev1.Size
+	host    *sandbox.Host
+	pool    *pool.Pool
+	images  *images.Images
+	viewers *viewer.Viewers
+	roster  roster
+	// capacity is the host's size, and limit that with overcommit.
+	capacity, limit *coppicev1.Size
+	lease           lease
+	standing        standing
 }
 
 // New returns a server that starts out with the adopted sandboxes.
@@ -43,6 +48,11 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 		roster:   roster{sessions: map[string]*tenant{}},
 		capacity: &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: system.Totalram * uint64(system.Unit), DiskBytes: space.Size},
 	}
+	s.limit = &coppicev1.Size{
+		Cpus:        uint32(min(float64(s.capacity.GetCpus())*host.Config.CPUOvercommit, math.MaxInt32)),
+		MemoryBytes: uint64(min(float64(s.capacity.GetMemoryBytes())*host.Config.MemoryOvercommit, math.MaxInt64)),
+		DiskBytes:   uint64(min(float64(s.capacity.GetDiskBytes())*host.Config.DiskOvercommit, math.MaxInt64)),
+	}
 	for _, one := range adopted {
 		s.roster.adopt(one)
 	}
@@ -50,8 +60,8 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 }
 
 // GRPC returns a gRPC server with the node's API and the relay to its guests.
-func (s *Server) GRPC() *grpc.Server {
-	server := rpc.NewServer(grpc.ForceServerCodecV2(relayCodec{}), grpc.UnknownServiceHandler(s.relay))
+func (s *Server) GRPC(options ...grpc.ServerOption) *grpc.Server {
+	server := rpc.NewServer(append(options, grpc.ForceServerCodecV2(relayCodec{}), grpc.UnknownServiceHandler(s.relay))...)
 	nodev1.RegisterSandboxServiceServer(server, s)
 	nodev1.RegisterViewServiceServer(server, viewer.Service{Viewers: s.viewers})
 	return server
@@ -61,8 +71,8 @@ func (s *Server) GRPC() *grpc.Server {
 func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxRequest) (*nodev1.StartSandboxResponse, error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
-	wanted := &berth{memoryBytes: req.GetSize().GetMemoryBytes(), cancel: cancel, settled: make(chan struct{})}
-	b, err := s.roster.claim(req.GetRef(), wanted, uint64(float64(s.capacity.GetMemoryBytes())*s.host.Config.MemoryOvercommit))
+	wanted := &berth{size: req.GetSize(), cancel: cancel, settled: make(chan struct{})}
+	b, err := s.roster.claim(req.GetRef(), wanted, s.limit)
 	if err != nil {
 		return nil, err
 	}
@@ -77,14 +87,19 @@ func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxReque
 }
 
 func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
-	if err := s.host.Volume.Admit(); err != nil {
+	began := uptime()
+	if err := cmp.Or(s.checkLease(began), s.host.Volume.Admit()); err != nil {
 		return nil, err
 	}
 	started, err := s.launch(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	if err := started.Bind(ctx, req); err != nil {
+	// A fetch can outlast a partition, in which the session was started elsewhere.
+	if err = s.checkLease(began); err == nil {
+		err = started.Bind(ctx, req)
+	}
+	if err != nil {
 		started.Discard()
 		return nil, err
 	}
@@ -130,6 +145,10 @@ func (s *Server) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxReq
 			}
 		}
 		s.roster.vacate(req.GetRef())
+		if s.host.Leased {
+			// Placement may be passing the node over for being full.
+			s.host.Notify()
+		}
 	}
 	return &nodev1.DestroySandboxResponse{}, nil
 }

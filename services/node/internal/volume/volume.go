@@ -6,6 +6,7 @@
 //	sandboxes/ID/                a sandbox's record and its live disk
 //	copies/SESSION.SNAPSHOT      an empty file for each snapshot that storage has too
 //	drivers/NAME/                an isolation driver's state
+//	id                           a link whose target names the volume
 //	staging/                     images that are not whole yet
 //
 // The first three are images: directories that never change, and that appear by
@@ -14,11 +15,14 @@
 package volume
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/containerd/btrfs/v2"
 	"golang.org/x/sys/unix"
@@ -26,6 +30,9 @@ import (
 
 // Volume is a directory on btrfs.
 type Volume struct {
+	// ID is random, and tells a volume that was made anew from the one before.
+	ID string
+
 	root    string
 	minFree uint64
 	// backing is the directory of the loop file that holds the volume, if any.
@@ -58,7 +65,16 @@ func Open(root string, minFree uint64) (*Volume, error) {
 			return nil, err
 		}
 	}
-	return v, nil
+	return v, v.identify()
+}
+
+func (v *Volume) identify() (err error) {
+	if v.ID, err = os.Readlink(v.path("id")); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	// The sync of the first snapshot that names it makes it last.
+	v.ID = rand.Text()
+	return os.Symlink(v.ID, v.path("id"))
 }
 
 func (v *Volume) path(names ...string) string {
@@ -67,6 +83,12 @@ func (v *Volume) path(names ...string) string {
 
 // Template is a template's image.
 func (v *Volume) Template(digest string) Image { return Image(v.path("templates", digest)) }
+
+// Templates lists the digests of the templates.
+func (v *Volume) Templates() ([]string, error) {
+	list, err := names(v.path("templates"))
+	return slices.DeleteFunc(list, func(name string) bool { return strings.HasPrefix(name, ".") }), err
+}
 
 // Base is a booted template's image.
 func (v *Volume) Base(key string) Image { return Image(v.path("bases", key)) }
