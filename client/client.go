@@ -19,6 +19,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/local"
+	"google.golang.org/grpc/resolver"
+	"google.golang.org/grpc/resolver/manual"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -51,6 +53,7 @@ type Client struct {
 	Secrets   coppicev1.SecretServiceClient
 	Audit     coppicev1.AuditServiceClient
 	Vault     coppicev1.VaultServiceClient
+	Storage   coppicev1.StorageServiceClient
 
 	config  Config
 	conn    *grpc.ClientConn
@@ -59,7 +62,11 @@ type Client struct {
 
 // New returns a client, which connects on first use.
 func New(config Config) (*Client, error) {
-	transport, err := transportFor(config)
+	schedulers, loopback, err := resolve(config.Addr)
+	if err != nil {
+		return nil, err
+	}
+	transport, err := transportFor(config.CAFile, loopback)
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +77,8 @@ func New(config Config) (*Client, error) {
 		return nil, errors.New("the API key has a space or a character that is not ASCII: copy it again")
 	}
 	c := &Client{config: config}
-	c.conn, err = grpc.NewClient("passthrough:///"+config.Addr,
+	c.conn, err = grpc.NewClient(schedulers.Scheme()+":///",
+		grpc.WithResolvers(schedulers),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
 		grpc.WithUnaryInterceptor(c.repeatUnary),
@@ -99,6 +107,7 @@ func New(config Config) (*Client, error) {
 	c.Secrets = coppicev1.NewSecretServiceClient(c.conn)
 	c.Audit = coppicev1.NewAuditServiceClient(c.conn)
 	c.Vault = coppicev1.NewVaultServiceClient(c.conn)
+	c.Storage = coppicev1.NewStorageServiceClient(c.conn)
 	return c, nil
 }
 
@@ -108,19 +117,35 @@ func (c *Client) Close() error {
 	return c.conn.Close()
 }
 
-func transportFor(config Config) (credentials.TransportCredentials, error) {
-	host, port, err := net.SplitHostPort(config.Addr)
-	if err != nil || host == "" || port == "" || strings.Contains(config.Addr, "/") {
-		return nil, fmt.Errorf("%q is not an address of Coppice: use HOST:PORT", config.Addr)
+// resolve reads a list of addresses, of which gRPC uses the first that answers, and
+// reports whether all are on loopback.
+func resolve(list string) (_ *manual.Resolver, loopback bool, _ error) {
+	var state resolver.State
+	loopback = true
+	for address := range strings.SplitSeq(list, ",") {
+		address = strings.TrimSpace(address)
+		host, port, err := net.SplitHostPort(address)
+		if err != nil || host == "" || port == "" || strings.Contains(address, "/") {
+			return nil, false, fmt.Errorf("%q is not an address of Coppice: use HOST:PORT", address)
+		}
+		ip, _ := netip.ParseAddr(host)
+		loopback = loopback && (ip.IsLoopback() || host == "localhost")
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: address})
 	}
-	if config.CAFile != "" {
-		transport, err := credentials.NewClientTLSFromFile(config.CAFile, "")
+	fixed := manual.NewBuilderWithScheme("coppice")
+	fixed.InitialState(state)
+	return fixed, loopback, nil
+}
+
+func transportFor(caFile string, loopback bool) (credentials.TransportCredentials, error) {
+	if caFile != "" {
+		transport, err := credentials.NewClientTLSFromFile(caFile, "")
 		if err != nil {
-			return nil, fmt.Errorf("the CA file %s must hold PEM certificates: %w", config.CAFile, err)
+			return nil, fmt.Errorf("the CA file %s must hold PEM certificates: %w", caFile, err)
 		}
 		return transport, nil
 	}
-	if ip, _ := netip.ParseAddr(host); ip.IsLoopback() || host == "localhost" {
+	if loopback {
 		// These refuse a peer that is not on loopback, whatever the name resolved to.
 		return local.NewCredentials(), nil
 	}

@@ -25,7 +25,8 @@ const (
 
 // Config says where Coppice is and who is calling.
 type Config struct {
-	// Addr is HOST:PORT. Any address but loopback is reached over TLS.
+	// Addr is HOST:PORT, or those of several schedulers with commas between. Unless
+	// all are on loopback, they are reached over TLS.
 	Addr string
 	// APIKey is sent with every call.
 	APIKey string

@@ -10,9 +10,11 @@ import (
 func TestOnlyLoopbackIsInClear(t *testing.T) {
 	for addr, want := range map[string]string{
 		"127.0.0.1:1": "local", "[::1]:1": "local", "localhost:1": "local",
-		"192.0.2.1:1": "tls", "0.0.0.0:1": "tls", "127.0.0.1.example:1": "tls",
+		"192.0.2.1:1": "tls", "0.0.0.0:1": "tls", "127.0.0.1:1, 192.0.2.1:1": "tls", "127.0.0.1.example:1": "tls",
 	} {
-		transport, err := transportFor(Config{Addr: addr})
+		_, loopback, err := resolve(addr)
+		require.NoError(t, err)
+		transport, err := transportFor("", loopback)
 		require.NoError(t, err)
 		assert.Equal(t, want, transport.Info().SecurityProtocol, addr)
 	}

@@ -6,9 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
@@ -17,15 +19,22 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const minKeyLength = 32
+const (
+	minKeyLength = 32
+	// badgePatience covers a start of the credentials service.
+	badgePatience = 3 * time.Second
+)
 
 func main() {
 	daemon.Main("scheduler", run)
@@ -35,7 +44,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := lifecycle.CheckDefaults(settings.Scheduler); err != nil {
 		return fmt.Errorf("scheduler.default_snapshots or scheduler.default_idle: %s", status.Convert(err).Message())
 	}
-	db, err := store.Open(settings.Redis.URL)
+	db, err := store.Open(settings.Redis)
 	if err != nil {
 		return err
 	}
@@ -43,20 +52,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := bootstrap(ctx, db, settings.Scheduler.BootstrapKeyFile); err != nil {
 		return err
 	}
-	nodes := fleet.New(db, settings.Scheduler.NodeTimeout)
-	if _, err := nodes.Refresh(ctx); err != nil {
-		return err
+	risks, _ := db.Risks(ctx) // A Redis that will not say is used all the same.
+	for _, risk := range risks {
+		slog.Warn(risk)
 	}
-
-	public, options, err := listen(settings.Scheduler)
-	if err != nil {
-		return err
-	}
-	private, err := rpc.Listen(settings.Scheduler.FleetListen)
-	if err != nil {
-		return fmt.Errorf("scheduler.fleet_listen: %w", err)
-	}
-
 	secrets, err := rpc.Dial(settings.Credentials.Listen)
 	if err != nil {
 		return err
@@ -67,13 +66,69 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	sessions := lifecycle.New(ctx, db, nodes, credentialsv1.NewGrantServiceClient(secrets), settings.Scheduler)
-	backend := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions}
+	issuer := nodeapi.Issuer{Service: credentialsv1.NewCertificateServiceClient(secrets), Lifetime: settings.Fleet.CertificateLifetime}
+	var badge *mtls.Badge
+	var dial fleet.Dialer
+	if settings.Fleet.Listen != "" {
+		if badge, err = ownBadge(ctx, settings.Fleet.IdentityFile, issuer); err != nil {
+			return err
+		}
+		dial = func(node, address string) (*grpc.ClientConn, error) {
+			return badge.Dial(mtls.Identity{Role: mtls.Node, Node: node}, address)
+		}
+	}
+	nodes := fleet.New(db, settings.Scheduler.NodeTimeout, dial)
+	if _, err := nodes.Refresh(ctx); err != nil {
+		return err
+	}
+	peers := lifecycle.Peers{
+		Grants:  credentialsv1.NewGrantServiceClient(secrets),
+		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
+		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
+	}
+	sessions := lifecycle.New(ctx, db, nodes, peers, settings.Scheduler)
+	forUsers := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Badge: badge}
+	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Issuer: issuer}
+
+	public, options, err := listen(settings.Scheduler)
+	if err != nil {
+		return err
+	}
+	if badge == nil {
+		local, err := rpc.Listen(settings.Scheduler.FleetListen)
+		if err != nil {
+			return fmt.Errorf("scheduler.fleet_listen: %w", err)
+		}
+		group.Go(func() error { return rpc.Serve(ctx, forNodes.Local(), local) })
+	} else {
+		remote, err := net.Listen("tcp", settings.Fleet.Listen)
+		if err != nil {
+			return fmt.Errorf("fleet.listen: %w", err)
+		}
+		group.Go(func() error { return rpc.Serve(ctx, forNodes.Remote(badge), remote) })
+		group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
+	}
 	group.Go(func() error { db.Listen(ctx); return nil })
-	group.Go(func() error { backend.Sessions.Reconcile(ctx); return nil })
-	group.Go(func() error { return rpc.Serve(ctx, backend.Public(options...), public) })
-	group.Go(func() error { return rpc.Serve(ctx, backend.ForNodes(), private) })
+	group.Go(func() error { sessions.Reconcile(ctx); return nil })
+	group.Go(func() error { return rpc.Serve(ctx, forUsers.Public(options...), public) })
 	return group.Wait()
+}
+
+// ownBadge gets the scheduler's certificate, and renews it until ctx ends. The last one
+// serves while the vault is away.
+func ownBadge(ctx context.Context, path string, issuer nodeapi.Issuer) (badge *mtls.Badge, err error) {
+	issue := issuer.For(mtls.Identity{Role: mtls.Scheduler})
+	err = rpc.Retry(ctx, badgePatience, func() (err error) {
+		badge, err = mtls.Obtain(ctx, path, issue)
+		return err
+	})
+	if err != nil {
+		if badge, _ = mtls.Load(path); badge == nil || badge.Expiry().Before(time.Now()) {
+			return nil, rpc.Wrap(err, "get a certificate for the fleet")
+		}
+	}
+	go badge.KeepFresh(ctx, issue)
+	return badge, nil
 }
 
 // bootstrap makes the key in a file valid for the first organisation.

@@ -24,6 +24,16 @@ func organisation(ctx context.Context) string {
 	return ctx.Value(organisationKey{}).(string)
 }
 
+// FirstOrganisation is that of the bootstrap key, and so the operator's.
+const FirstOrganisation = "default"
+
+func operatorOnly(ctx context.Context, subjectIs string) error {
+	if organisation(ctx) != FirstOrganisation {
+		return status.Errorf(codes.PermissionDenied, "%s the operator's: use a key of the organisation %q", subjectIs, FirstOrganisation)
+	}
+	return nil
+}
+
 func (b *Backend) admitUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	ctx, err := b.authenticate(ctx, info.FullMethod)
 	if err != nil {

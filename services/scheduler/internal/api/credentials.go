@@ -4,17 +4,12 @@ import (
 	"context"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
-
-// FirstOrganisation is that of the bootstrap key, and so the operator's.
-const FirstOrganisation = "default"
 
 // credentials passes calls on to the credentials service, which knows sessions
 // only by id.
@@ -87,8 +82,8 @@ func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAu
 }
 
 func (c credentials) MigrateVault(ctx context.Context, req *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {
-	if organisation(ctx) != FirstOrganisation {
-		return nil, status.Errorf(codes.PermissionDenied, "the vault is the operator's: use a key of the organisation %q", FirstOrganisation)
+	if err := operatorOnly(ctx, "the vault is"); err != nil {
+		return nil, err
 	}
 	response, err := passOn[coppicev1.MigrateVaultResponse](ctx, c, req)
 	if err != nil {

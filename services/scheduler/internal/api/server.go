@@ -1,10 +1,8 @@
-// Package api serves the public API, and the one that nodes report to.
+// Package api serves the public API.
 package api
 
 import (
 	"cmp"
-	"context"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -13,8 +11,8 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
+	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -33,8 +31,10 @@ type Backend struct {
 	Sessions *lifecycle.Manager
 	// Credentials serves the calls about secrets.
 	Credentials *grpc.ClientConn
-	// Snapshotter rewraps the bucket's keys when the vault changes.
+	// Snapshotter does the operator's work on the bucket.
 	Snapshotter *grpc.ClientConn
+	// Badge is nil on one machine.
+	Badge *mtls.Badge
 }
 
 // Public returns a server of the public API.
@@ -55,6 +55,7 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterSecretServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterAuditServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterVaultServiceServer(server, credentials{Backend: b})
+	coppicev1.RegisterStorageServiceServer(server, storage{Backend: b})
 	checks := health.NewServer()
 	for name := range server.GetServiceInfo() {
 		checks.SetServingStatus(name, grpc_health_v1.HealthCheckResponse_SERVING)
@@ -62,40 +63,6 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	grpc_health_v1.RegisterHealthServer(server, checks)
 	reflection.Register(server)
 	return server
-}
-
-// ForNodes returns a server for nodes' reports.
-func (b *Backend) ForNodes() *grpc.Server {
-	server := rpc.NewServer()
-	nodev1.RegisterFleetServiceServer(server, reports{Backend: b})
-	return server
-}
-
-type reports struct {
-	nodev1.UnimplementedFleetServiceServer
-	*Backend
-}
-
-func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
-	return &nodev1.ReportResponse{}, r.Sessions.Report(ctx, req)
-}
-
-func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
-	taken, err := r.Sessions.Tick(ctx, req)
-	return &nodev1.TickResponse{Taken: taken}, err
-}
-
-type nodes struct {
-	coppicev1.UnimplementedNodeServiceServer
-	*Backend
-}
-
-func (n nodes) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*coppicev1.ListNodesResponse, error) {
-	list := slices.DeleteFunc(n.Fleet.List(), func(node *coppicev1.Node) bool { return node.GetId() <= req.GetPageToken() })
-	if size := pageSize(req); len(list) > size {
-		return &coppicev1.ListNodesResponse{Nodes: list[:size], NextPageToken: list[size-1].GetId()}, nil
-	}
-	return &coppicev1.ListNodesResponse{Nodes: list}, nil
 }
 
 func pageSize(req interface{ GetPageSize() uint32 }) int {

@@ -34,7 +34,7 @@ func (b *Backend) holdViewers(ctx context.Context, session *store.Session, snaps
 	var viewers []*viewer
 	byNode := map[string][]*nodev1.SnapshotRef{}
 	for _, snapshot := range snapshots {
-		node, err := b.Fleet.Place(fleet.Need{Snapshot: snapshot, DiskOnly: true})
+		node, err := b.Fleet.Place(fleet.Need{Snapshot: snapshot, DiskOnly: true, Home: snapshot.GetNode()})
 		if err != nil {
 			return nil, err
 		}
@@ -42,13 +42,15 @@ func (b *Backend) holdViewers(ctx context.Context, session *store.Session, snaps
 		viewers, byNode[v.node] = append(viewers, v), append(byNode[v.node], v.snapshot)
 	}
 	for node, refs := range byNode {
-		err := b.Fleet.Once(node, func(conn *grpc.ClientConn) error {
-			hold, err := nodev1.NewViewServiceClient(conn).HoldViewers(ctx,
-				&nodev1.HoldViewersRequest{Snapshots: refs, TemplateDigest: session.Record.GetTemplate().GetDigest()})
-			if err == nil {
-				_, err = hold.Recv()
-			}
-			return err
+		err := b.Sessions.WithKey(ctx, session.GetOrganisation(), node, func() error {
+			return b.Fleet.Once(node, func(conn *grpc.ClientConn) error {
+				hold, err := nodev1.NewViewServiceClient(conn).HoldViewers(ctx,
+					&nodev1.HoldViewersRequest{Snapshots: refs, TemplateDigest: session.Record.GetTemplate().GetDigest()})
+				if err == nil {
+					_, err = hold.Recv()
+				}
+				return err
+			})
 		})
 		if err != nil {
 			return nil, rpc.Wrap(err, "open the snapshot")

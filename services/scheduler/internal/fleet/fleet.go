@@ -11,121 +11,92 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const (
-	// lateAfter is when a node that reports every two seconds is in doubt.
-	lateAfter = 10 * time.Second
-	// outage is a gap between refreshes that means the control plane was away.
-	outage = 5 * time.Second
-)
+// Dialer connects to a node on another host.
+type Dialer func(node, address string) (*grpc.ClientConn, error)
 
 // Fleet is the nodes.
 type Fleet struct {
 	store *store.Store
 	// timeout is how long a node may be silent before it counts as lost.
 	timeout time.Duration
+	// dial is nil on one machine.
+	dial Dialer
 
-	mu    sync.Mutex
-	nodes map[string]*node
+	mu       sync.Mutex
+	nodes    map[string]*node
+	draining []string
 	// Silence counts from when the control plane was last back, since until then
 	// a node had nobody to report to.
-	listeningSince, refreshed time.Time
+	listeningSince time.Time
+	// These are when the database last took a write, and any node was last heard of.
+	wrote, heard time.Time
 }
 
 type node struct {
 	status *nodev1.NodeStatus
-	conn   *grpc.ClientConn
+	// heard is when this scheduler first saw that report, by its own clock.
+	heard time.Time
+	// reserved and starts are what has been placed on the node since.
+	reserved *coppicev1.Size
+	starts   uint32
+
+	conn    *grpc.ClientConn
+	address string
 	// alive ends when the node is lost, and with it the calls to it.
 	alive context.Context
 	lose  context.CancelFunc
 }
 
-// New returns a fleet that knows no node until Refresh or Heard.
-func New(db *store.Store, timeout time.Duration) *Fleet {
-	return &Fleet{store: db, timeout: timeout, nodes: map[string]*node{}}
+// New returns a fleet that knows no node until Refresh or Heard. Without dial it is
+// the one node on this host.
+func New(db *store.Store, timeout time.Duration, dial Dialer) *Fleet {
+	now := time.Now()
+	return &Fleet{store: db, timeout: timeout, dial: dial, nodes: map[string]*node{}, listeningSince: now, wrote: now}
 }
 
-// Heard takes in a report that has come to this scheduler.
-func (f *Fleet) Heard(ctx context.Context, report *nodev1.NodeStatus) error {
-	report.Node.ReportTime = timestamppb.Now()
-	if err := f.store.PutNode(ctx, report); err != nil {
-		return err
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.update(report)
-}
-
-// Refresh takes in the reports that went to any scheduler, and returns the ids of
-// the nodes that are lost.
-func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
-	reports, err := f.store.Nodes(ctx)
-	if err != nil {
-		return nil, err
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if time.Since(f.refreshed) > outage {
-		f.listeningSince = time.Now()
-	}
-	f.refreshed = time.Now()
-	for _, report := range reports {
-		if err := f.update(report); err != nil {
-			return nil, err
-		}
-	}
-	for id, n := range f.nodes {
-		if min(time.Since(n.reported()), time.Since(f.listeningSince)) > f.timeout {
-			n.lose()
-			lost = append(lost, id)
-		}
-	}
-	return lost, nil
-}
-
-func (f *Fleet) update(report *nodev1.NodeStatus) error {
-	id := report.GetNode().GetId()
-	n := f.nodes[id]
-	if n != nil && !report.GetNode().GetReportTime().AsTime().After(n.reported()) {
-		return nil
-	}
-	if n == nil || n.status.GetAddress() != report.GetAddress() || n.alive.Err() != nil {
-		conn, err := rpc.Dial(report.GetAddress())
-		if err != nil {
-			return err
-		}
-		if n != nil {
-			n.lose()
-		}
-		n = &node{conn: conn}
-		n.alive, n.lose = context.WithCancel(context.Background())
-		context.AfterFunc(n.alive, func() { conn.Close() })
-		f.nodes[id] = n
-	}
-	n.status = report
-	return nil
-}
-
-func (n *node) reported() time.Time { return n.status.GetNode().GetReportTime().AsTime() }
-
-func (f *Fleet) silent(n *node) bool {
-	return n.alive.Err() != nil || time.Since(n.reported()) > lateAfter || n.reported().Before(f.listeningSince)
-}
+// Remote reports whether the nodes are on other hosts, and so hold leases.
+func (f *Fleet) Remote() bool { return f.dial != nil }
 
 // Alive reports whether a node is known and not lost.
 func (f *Fleet) Alive(id string) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.nodes[id] != nil && f.nodes[id].alive.Err() == nil
+	return f.nodes[id].isAlive()
+}
+
+func (n *node) isAlive() bool { return n != nil && n.alive.Err() == nil }
+
+// Holds reports whether the node that took a snapshot can still give it.
+func (f *Fleet) Holds(snapshot *recordv1.Snapshot) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.holds(snapshot)
+}
+
+func (f *Fleet) holds(snapshot *recordv1.Snapshot) bool {
+	n, volume := f.nodes[snapshot.GetNode()], snapshot.GetInfo().GetVolumeId()
+	return n.isAlive() && (volume == "" || volume == n.status.GetVolumeId())
+}
+
+// WouldSave describes a full snapshot that a node has yet to take.
+func (f *Fleet) WouldSave(id string) *nodev1.SnapshotInfo {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if n := f.nodes[id]; n != nil {
+		return &nodev1.SnapshotInfo{Compatibility: n.status.GetNode().GetCompatibility(), GuestKernel: !n.status.GetMountsDisk()}
+	}
+	return nil
 }
 
 // ShortOfSpace returns the reports of the living nodes that need history thinned, by id.
@@ -134,7 +105,7 @@ func (f *Fleet) ShortOfSpace() map[string]*nodev1.NodeStatus {
 	defer f.mu.Unlock()
 	short := map[string]*nodev1.NodeStatus{}
 	for id, n := range f.nodes {
-		if !f.silent(n) && n.status.GetPressure() != nodev1.Pressure_PRESSURE_UNSPECIFIED {
+		if !n.silent() && n.status.GetPressure() != nodev1.Pressure_PRESSURE_UNSPECIFIED {
 			short[id] = n.status
 		}
 	}
@@ -147,14 +118,60 @@ func (f *Fleet) List() []*coppicev1.Node {
 	defer f.mu.Unlock()
 	var list []*coppicev1.Node
 	for _, id := range slices.Sorted(maps.Keys(f.nodes)) {
-		described := proto.CloneOf(f.nodes[id].status.GetNode())
-		if f.silent(f.nodes[id]) {
-			described.Problem = "it has not reported lately"
-		}
-		described.Ready = described.GetProblem() == ""
-		list = append(list, described)
+		list = append(list, f.describe(f.nodes[id]))
 	}
 	return list
+}
+
+// Get describes a node.
+func (f *Fleet) Get(id string) (*coppicev1.Node, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.nodes[id] == nil {
+		return nil, status.Errorf(codes.NotFound, "there is no node %.80q: list the nodes to see their ids", id)
+	}
+	return f.describe(f.nodes[id]), nil
+}
+
+func (f *Fleet) describe(n *node) *coppicev1.Node {
+	described := proto.CloneOf(n.status.GetNode())
+	if absence := f.absence(n); absence != "" {
+		described.Problem = absence
+	}
+	described.Ready, described.Draining = described.GetProblem() == "", f.isDraining(n)
+	return described
+}
+
+// absence says why a call to the node would probably not be answered.
+func (f *Fleet) absence(n *node) string {
+	switch {
+	case n.silent():
+		return "it has not reported lately"
+	case f.Remote() && n.conn.GetState() == connectivity.TransientFailure:
+		return "the scheduler cannot reach it at " + n.address
+	default:
+		return ""
+	}
+}
+
+func (f *Fleet) isDraining(n *node) bool {
+	return n.status.GetLeaving() || slices.Contains(f.draining, n.status.GetNode().GetId())
+}
+
+// SetDraining keeps new sandboxes off a node, or ends that. Other schedulers follow
+// at their next Refresh.
+func (f *Fleet) SetDraining(ctx context.Context, id string, draining bool) error {
+	if _, err := f.Refresh(ctx); err != nil {
+		return err
+	}
+	if _, err := f.Get(id); err != nil {
+		return err
+	}
+	if err := f.store.SetDraining(ctx, id, draining); err != nil {
+		return err
+	}
+	_, err := f.Refresh(ctx)
+	return err
 }
 
 // Once makes one attempt at a call to a node. The node's loss ends it.
@@ -162,8 +179,8 @@ func (f *Fleet) Once(id string, call func(*grpc.ClientConn) error) error {
 	f.mu.Lock()
 	n := f.nodes[id]
 	f.mu.Unlock()
-	if n != nil && n.alive.Err() == nil {
-		if err := call(n.conn); err == nil || n.alive.Err() == nil {
+	if n.isAlive() {
+		if err := call(n.conn); err == nil || n.isAlive() {
 			return err
 		}
 	}

@@ -3,70 +3,137 @@ package fleet
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/docker/go-units"
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/sizes"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 )
+
+// retryAfter is long enough for nodes to have reported what has been freed.
+const retryAfter = 5 * time.Second
 
 // Need is what a sandbox asks of a node.
 type Need struct {
-	Size *coppicev1.Size
-	// Snapshot is what it starts from, if not a template.
+	Size           *coppicev1.Size
+	TemplateDigest string
+	// Snapshot is what it starts from, if not the template.
 	Snapshot *recordv1.Snapshot
 	DiskOnly bool
+	// Home is chosen whenever it can be, even if it takes no new sessions.
+	Home string
+	// Avoid names nodes that will not do. The next must be known to have room.
+	Avoid []string
 }
 
-// Place picks a node. Whether that has room just now is for the node to say.
+// Full is the refusal of a fleet without room, with a hint when to ask again.
+func Full(why string) error {
+	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", why, retryAfter)
+	hinted, _ := refusal.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(retryAfter)}) // It is no success, and encodes.
+	return hinted.Err()
+}
+
+// Place picks a node. Reports lag, so whether it has room is for the node to say.
 func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	var candidates []*node
-	for _, n := range f.nodes {
-		if n.alive.Err() == nil {
+	candidates, err := f.candidates(need)
+	if err != nil {
+		return nil, err
+	}
+	slices.SortStableFunc(candidates, func(a, b *node) int {
+		return cmp.Or(slices.Compare(a.drawbacks(need), b.drawbacks(need)), cmp.Compare(a.load(), b.load()))
+	})
+	i := slices.IndexFunc(candidates, func(n *node) bool { return f.fits(n, need) == nil })
+	if i < 0 {
+		return nil, f.fits(candidates[0], need)
+	}
+	best := candidates[i]
+	if len(need.Avoid) > 0 && !best.hasRoom(need.Size) {
+		return nil, Full("no other node has room")
+	}
+	if best.reserved = sizes.Sum(best.reserved, need.Size); need.Snapshot == nil {
+		best.starts++
+	}
+	return best.status.GetNode(), nil
+}
+
+func (f *Fleet) candidates(need Need) (candidates []*node, refusal error) {
+	refusal = status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
+	for _, id := range slices.Sorted(maps.Keys(f.nodes)) {
+		n := f.nodes[id]
+		problem := n.status.GetNode().GetProblem()
+		switch {
+		case !n.isAlive():
+		case slices.Contains(need.Avoid, id):
+			refusal = Full("no other node takes sandboxes")
+		case id == need.Home:
+			candidates = append(candidates, n)
+		case f.isDraining(n):
+			refusal = Full("no node takes sandboxes: node " + id + " is draining")
+		case f.Remote() && f.absence(n) != "":
+		case f.Remote() && problem != "":
+			refusal = Full("no node takes sandboxes: node " + id + ": " + problem)
+		default:
+			// The one node of one machine is waited for, and speaks for itself.
 			candidates = append(candidates, n)
 		}
 	}
 	if len(candidates) == 0 {
-		return nil, status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
+		return nil, refusal
 	}
-	slices.SortFunc(candidates, func(a, b *node) int {
-		return cmp.Or(
-			cmp.Compare(f.drawbacks(a, need), f.drawbacks(b, need)),
-			cmp.Compare(a.status.GetNode().GetSandboxes(), b.status.GetNode().GetSandboxes()),
-		)
-	})
-	for _, n := range candidates {
-		if n.fits(need) == nil {
-			return n.status.GetNode(), nil
-		}
-	}
-	return nil, candidates[0].fits(need)
+	return candidates, nil
 }
 
-// drawbacks ranks a node: lower is better.
-func (f *Fleet) drawbacks(n *node, need Need) int {
+// drawbacks ranks a node, the weightiest first.
+func (n *node) drawbacks(need Need) []int {
 	described := n.status.GetNode()
-	switch {
-	case f.silent(n) || described.GetProblem() != "":
-		return 2
-	case need.Snapshot != nil && need.Snapshot.GetNode() != described.GetId(),
-		need.Snapshot == nil && described.GetWarmSandboxes() == 0:
-		return 1
-	default:
+	return []int{
+		lacks(described.GetId() == need.Home),
+		lacks(n.hasRoom(need.Size)),
+		lacks(need.Snapshot == nil && slices.ContainsFunc(n.status.GetPools(), func(pool *nodev1.WarmPool) bool {
+			return pool.GetCount() > n.starts && pool.GetTemplateDigest() == need.TemplateDigest && proto.Equal(pool.GetSize(), need.Size)
+		})),
+		lacks(described.GetId() == need.Snapshot.GetNode()),
+		lacks(slices.Contains(described.GetTemplateDigests(), need.TemplateDigest)),
+	}
+}
+
+func lacks(has bool) int {
+	if has {
 		return 0
 	}
+	return 1
 }
 
-func (n *node) fits(need Need) error {
+func (n *node) promised() *coppicev1.Size {
+	return sizes.Sum(n.status.GetNode().GetPromised(), n.reserved)
+}
+
+func (n *node) hasRoom(size *coppicev1.Size) bool {
+	return sizes.Excess(sizes.Sum(n.promised(), size), n.status.GetNode().GetLimit()) == ""
+}
+
+func (n *node) load() float64 {
+	return float64(n.promised().GetMemoryBytes()) / float64(n.status.GetNode().GetLimit().GetMemoryBytes())
+}
+
+// fits says why a node could not run the sandbox even if it were empty.
+func (f *Fleet) fits(n *node, need Need) error {
 	described := n.status.GetNode()
-	size, most := need.Size, described.GetCapacity()
-	if size.GetCpus() > most.GetCpus() || size.GetMemoryBytes() > most.GetMemoryBytes() || size.GetDiskBytes() > most.GetDiskBytes() {
+	if size, most := need.Size, described.GetCapacity(); sizes.Excess(size, most) != "" {
 		return status.Errorf(codes.ResourceExhausted,
 			"no node can run %d CPUs, %s of memory and %s of disk: ask for at most %d CPUs, %s and %s",
 			size.GetCpus(), bytes(size.GetMemoryBytes()), bytes(size.GetDiskBytes()),
@@ -75,10 +142,9 @@ func (n *node) fits(need Need) error {
 	if need.Snapshot == nil {
 		return nil
 	}
-	snapshot := need.Snapshot.GetSnapshot()
-	if snapshot.GetDurability() != coppicev1.Durability_DURABILITY_STORED && need.Snapshot.GetNode() != described.GetId() {
-		return status.Errorf(codes.FailedPrecondition, "snapshot %s is only on node %s, which is not reporting: bring it back, or use a stored snapshot",
-			snapshot.GetId(), need.Snapshot.GetNode())
+	if !retention.Stored(need.Snapshot) && !f.holds(need.Snapshot) {
+		return status.Errorf(codes.FailedPrecondition, "snapshot %s is only on node %s, which is not reporting or has lost its disk: bring it back, or use a stored snapshot",
+			need.Snapshot.GetSnapshot().GetId(), need.Snapshot.GetNode())
 	}
 	return compat.Check(need.Snapshot.GetInfo(), compat.Host{Key: described.GetCompatibility(), MountsDisk: n.status.GetMountsDisk()}, need.DiskOnly)
 }

@@ -10,13 +10,11 @@ import (
 	"github.com/docker/go-units"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -32,8 +30,7 @@ const (
 
 // Create starts a session from a template.
 func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (*coppicev1.Session, error) {
-	usual := m.defaults.DefaultSize
-	size, err := fillSize(req.GetSize(), &coppicev1.Size{Cpus: usual.CPUs, MemoryBytes: uint64(usual.Memory), DiskBytes: uint64(usual.Disk)})
+	size, err := fillSize(req.GetSize(), m.usualSize())
 	if err != nil {
 		return nil, err
 	}
@@ -63,11 +60,11 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 		if err := m.checkEgress(ctx, session, true, req.GetEgress().GetSecrets()); err != nil {
 			return err
 		}
+		template, noTemplate := m.store.Template(ctx, templateName)
+		session.Record.Template = template
+		// Nodes bring the templates, so the want of a node is the likelier cause.
 		start, err := m.planStart(session, size, nil, false)
-		if err != nil {
-			return err
-		}
-		if session.Record.Template, err = m.store.Template(ctx, templateName); err != nil {
+		if err := cmp.Or(err, noTemplate); err != nil {
 			return err
 		}
 		session.TemplateDigest = "sha256:" + session.Record.GetTemplate().GetDigest()
@@ -194,31 +191,6 @@ func (m *Manager) withdrawFork(ctx context.Context, fork request, parent *store.
 func newSession(session *coppicev1.Session) *store.Session {
 	session.Id, session.Epoch, session.CreateTime = ids.Session.New(), 1, timestamppb.Now()
 	return store.NewSession(&recordv1.Session{Session: session})
-}
-
-// planStart places the session's next sandbox, and claims a generation for it.
-func (m *Manager) planStart(session *store.Session, size *coppicev1.Size, from *recordv1.Snapshot, diskOnly bool) (*recordv1.Start, error) {
-	if session.Record.GetStranded() && m.fleet.Alive(session.GetNode()) {
-		// A new sandbox would take the place of one whose work can still be saved.
-		return nil, status.Errorf(codes.Unavailable, "node %s may still have the session's sandbox or its disk: repeat the request once it has reported and has room to save them", session.GetNode())
-	}
-	start := &recordv1.Start{Size: proto.CloneOf(size), UndoSnapshotId: from.GetUndoSnapshotId()}
-	if snapshot := from.GetSnapshot(); snapshot != nil {
-		start.Snapshot = session.SnapshotRef(snapshot.GetId())
-		start.Snapshot.SessionId = snapshot.GetSessionId()
-		start.DiskOnly = diskOnly || snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
-	}
-	// Memory fits only the machine that it was saved on.
-	if was := from.GetInfo().GetSize(); was != nil && !start.GetDiskOnly() {
-		start.Size.Cpus, start.Size.MemoryBytes = was.GetCpus(), was.GetMemoryBytes()
-	}
-	node, err := m.fleet.Place(fleet.Need{Size: start.GetSize(), Snapshot: from, DiskOnly: diskOnly})
-	if err != nil {
-		return nil, err
-	}
-	session.Record.LastGeneration++
-	start.Node, start.Isolation, start.Generation = node.GetId(), node.GetIsolation(), session.Record.GetLastGeneration()
-	return start, nil
 }
 
 // checkName refuses a name that is shaped like an id, or that find finds.

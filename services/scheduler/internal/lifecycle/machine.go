@@ -27,6 +27,7 @@ const (
 	suspended   = coppicev1.SessionState_SESSION_STATE_SUSPENDED
 	restoring   = coppicev1.SessionState_SESSION_STATE_RESTORING
 	rollingBack = coppicev1.SessionState_SESSION_STATE_ROLLING_BACK
+	moving      = coppicev1.SessionState_SESSION_STATE_MOVING
 	failed      = coppicev1.SessionState_SESSION_STATE_FAILED
 )
 
@@ -41,6 +42,7 @@ const (
 	opSalvage  = recordv1.OperationKind_OPERATION_KIND_SALVAGE
 	opRecover  = recordv1.OperationKind_OPERATION_KIND_RECOVER
 	opResize   = recordv1.OperationKind_OPERATION_KIND_RESIZE
+	opMove     = recordv1.OperationKind_OPERATION_KIND_MOVE
 )
 
 // transition is one row of the state machine.
@@ -57,7 +59,8 @@ type step func(*run, context.Context) error
 
 // machine is the whole state machine. If a step fails the session returns to the
 // state that it came from. Delete is not here: it works from every state, at
-// once. Beyond these rows, a session with a sandbox follows what its node
+// once. A move or a recovery of a paused session ends paused. Beyond these rows,
+// a session with a sandbox follows what its node
 // reports: paused, running, or failed when sandbox or node is gone.
 var machine = map[recordv1.OperationKind]transition{
 	opCreate: {
@@ -109,6 +112,11 @@ var machine = map[recordv1.OperationKind]transition{
 		verb: "resize", from: []state{running, paused, suspended, failed}, during: restoring, to: running,
 		steps: []step{(*run).pause, (*run).take, (*run).start},
 		event: coppicev1.EventType_EVENT_TYPE_RESTORED,
+	},
+	opMove: {
+		verb: "move", from: []state{running, paused}, during: moving, to: running,
+		steps: []step{(*run).pause, (*run).take, (*run).upload, (*run).start},
+		event: coppicev1.EventType_EVENT_TYPE_MOVED,
 	},
 }
 

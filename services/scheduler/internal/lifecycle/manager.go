@@ -22,6 +22,7 @@ import (
 	"github.com/coppice/coppice/internal/ids"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -30,20 +31,27 @@ import (
 type Manager struct {
 	store    *store.Store
 	fleet    *fleet.Fleet
-	grants   credentialsv1.GrantServiceClient
+	peers    Peers
 	defaults config.Scheduler
 	id       string
 	// life is the scheduler's. Operations run on it, not on their callers'.
 	life context.Context
 	// runs holds the ids of the runs that this scheduler is carrying out.
 	runs sync.Map
-	// storing holds the ids of the sessions whose history it is uploading.
-	storing sync.Map
+	// chores holds the names of the background work that it is doing.
+	chores sync.Map
+}
+
+// Peers is the other services on the scheduler's host.
+type Peers struct {
+	Grants  credentialsv1.GrantServiceClient
+	Storage snapshotterv1.SnapshotterServiceClient
+	Ledger  snapshotterv1.LedgerServiceClient
 }
 
 // New returns a manager that works until life ends.
-func New(life context.Context, db *store.Store, nodes *fleet.Fleet, grants credentialsv1.GrantServiceClient, defaults config.Scheduler) *Manager {
-	return &Manager{store: db, fleet: nodes, grants: grants, defaults: defaults, id: ids.Scheduler.New(), life: life}
+func New(life context.Context, db *store.Store, nodes *fleet.Fleet, peers Peers, defaults config.Scheduler) *Manager {
+	return &Manager{store: db, fleet: nodes, peers: peers, defaults: defaults, id: ids.Scheduler.New(), life: life}
 }
 
 // request is one call of the API, as far as repeating it goes.
@@ -184,6 +192,25 @@ func (m *Manager) change(ctx context.Context, req request, idOrName string, deci
 	}
 	session, err := m.store.Session(ctx, req.org, receipt.GetSessionIds()[0])
 	return session, receipt, err
+}
+
+// edit is change for what runs no operation and needs no receipt. The session is written
+// with whatever else change adds.
+func (m *Manager) edit(ctx context.Context, org, id string, change func(*store.Txn, *store.Session) error) (*store.Session, error) {
+	for {
+		session, err := m.await(ctx, org, id, idle)
+		if err != nil {
+			return nil, err
+		}
+		txn := m.store.Begin(org)
+		if err := change(txn, session); err != nil {
+			return nil, err
+		}
+		txn.PutSession(session)
+		if err := txn.Commit(ctx); !errors.Is(err, store.ErrConflict) {
+			return session, err
+		}
+	}
 }
 
 // begin gives a session an operation, as part of the plan.

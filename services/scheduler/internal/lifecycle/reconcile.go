@@ -1,17 +1,15 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"log/slog"
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
-
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -26,12 +24,14 @@ const (
 func (m *Manager) Reconcile(ctx context.Context) {
 	var loops sync.WaitGroup
 	for name, pass := range map[string]func(context.Context) error{
-		"renew the lease":    func(ctx context.Context) error { return m.store.RenewLease(ctx, m.id, leaseLength) },
+		"renew the lease":    m.renewLease,
 		"take steps over":    m.eachOrganisation(m.takeOver),
 		"remove snapshots":   m.eachOrganisation(m.collectGarbage),
 		"check on the nodes": m.checkNodes,
 		"keep deadlines":     m.eachOrganisation(m.ringAlarms),
 		"tidy history":       m.eachOrganisation(m.tidyDue),
+		"store new work":     m.eachOrganisation(m.uploadDue),
+		"file dossiers":      m.eachOrganisation(m.fileAll),
 		"make room":          m.eachOrganisation(m.squeezer()),
 	} {
 		loops.Go(func() {
@@ -50,7 +50,7 @@ func (m *Manager) eachOrganisation(pass func(ctx context.Context, org string) er
 	return func(ctx context.Context) error {
 		orgs, err := m.store.Organisations(ctx)
 		for _, org := range orgs {
-			err = errors.Join(err, pass(ctx, org))
+			err = cmp.Or(err, pass(ctx, org))
 		}
 		return err
 	}
@@ -86,41 +86,53 @@ func (m *Manager) inBackground(p *plan) {
 	go func() { _ = m.carryOut(p) }()
 }
 
-// collectGarbage has nodes remove the snapshots that no record names any more.
-func (m *Manager) collectGarbage(ctx context.Context, org string) error {
-	for {
-		removed, err := m.store.CollectGarbage(ctx, org, func(garbage *recordv1.Garbage) bool {
-			return m.fleet.Once(garbage.GetNode(), func(conn *grpc.ClientConn) error {
-				_, err := nodev1.NewSandboxServiceClient(conn).DeleteSnapshots(ctx, &nodev1.DeleteSnapshotsRequest{Snapshot: garbage.GetSnapshot()})
-				return err
-			}) == nil
+// chore starts background work, unless the same is still under way.
+func (m *Manager) chore(name string, limit time.Duration, do func(context.Context) error) <-chan struct{} {
+	done := make(chan struct{})
+	if _, busy := m.chores.LoadOrStore(name, true); busy {
+		close(done)
+		return done
+	}
+	go func() {
+		defer close(done)
+		defer m.chores.Delete(name)
+		ctx, cancel := context.WithTimeout(m.life, limit)
+		defer cancel()
+		if err := do(ctx); err != nil && m.life.Err() == nil {
+			slog.Warn("could not "+name, "error", err)
+		}
+	}()
+	return done
+}
+
+func (m *Manager) renewLease(ctx context.Context) error {
+	err := m.store.RenewLease(ctx, m.id, leaseLength)
+	if err == nil {
+		m.fleet.Listening()
+	}
+	return err
+}
+
+// collectGarbage has nodes and storage remove the snapshots that no record names any more.
+func (m *Manager) collectGarbage(_ context.Context, org string) error {
+	collect := func(node string, remove func(context.Context, *nodev1.SnapshotRef) error) {
+		m.chore("remove snapshots of "+org+" from "+cmp.Or(node, "the storage"), stepsTimeout, func(ctx context.Context) error {
+			return m.store.CollectGarbage(ctx, org, node, func(ref *nodev1.SnapshotRef) error { return remove(ctx, ref) })
 		})
-		if removed == 0 || err != nil {
-			return err
-		}
 	}
-}
-
-// checkNodes fails the sessions of nodes that have been silent for too long.
-func (m *Manager) checkNodes(ctx context.Context) error {
-	lost, err := m.fleet.Refresh(ctx)
-	for _, node := range lost {
-		err = errors.Join(err, m.eachOrganisation(func(ctx context.Context, org string) error { return m.strand(ctx, org, node) })(ctx))
-	}
-	return err
-}
-
-func (m *Manager) strand(ctx context.Context, org, node string) error {
-	placed, err := m.store.PlacedOn(ctx, org, node)
-	if err != nil {
+	collect(store.InStorage, func(ctx context.Context, ref *nodev1.SnapshotRef) error {
+		_, err := m.peers.Storage.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: imageRef(ref)})
 		return err
-	}
-	sessions, err := m.store.Sessions(ctx, org, placed)
-	for _, session := range sessions {
-		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node {
-			session.Record.Stranded = true
-			err = errors.Join(err, m.fail(ctx, session, "node "+node+" stopped reporting, and the session goes on if it returns"))
+	})
+	for _, node := range m.fleet.List() {
+		if m.fleet.Alive(node.GetId()) {
+			collect(node.GetId(), func(ctx context.Context, ref *nodev1.SnapshotRef) error {
+				return m.fleet.Call(ctx, node.GetId(), func(client nodev1.SandboxServiceClient) error {
+					_, err := client.DeleteSnapshots(ctx, &nodev1.DeleteSnapshotsRequest{Snapshot: ref})
+					return err
+				})
+			})
 		}
 	}
-	return err
+	return nil
 }

@@ -42,16 +42,26 @@ func crashed(session *store.Session, reason, byHand string) {
 	r.Recovery = &recordv1.Recovery{Reason: reason, CrashTime: now, AttemptTime: now}
 }
 
+// newRecovery is that of a session whose node is lost, which is never given up.
+func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
+	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.GetState() == paused}
+}
+
 // attemptRecovery makes the next attempt at bringing a crashed session back.
 func (m *Manager) attemptRecovery(ctx context.Context, session *store.Session) error {
+	if session.Record.GetStranded() && !m.fleet.Outwaited(session.GetNode()) {
+		return nil
+	}
 	recovery := session.Record.GetRecovery()
 	recovery.Attempts++
-	recovery.AttemptTime = timestamppb.New(time.Now().Add(time.Second << (recovery.GetAttempts() - 1)))
+	recovery.AttemptTime = timestamppb.New(time.Now().Add(time.Second << (min(recovery.GetAttempts(), maxAttempts) - 1)))
 
 	op, err := m.planRecovery(ctx, session)
 	if err != nil {
 		message := "could not recover the session: " + status.Convert(err).Message()
-		recoveryFailed(session, message)
+		if known := recoveryFailed(session, message); known {
+			return m.amend(ctx, session, nil)
+		}
 		return m.amend(ctx, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_STEP_FAILED, Message: message})
 	}
 	p := m.newPlan(session.GetOrganisation())
@@ -60,41 +70,62 @@ func (m *Manager) attemptRecovery(ctx context.Context, session *store.Session) e
 	return nil
 }
 
-// recoveryFailed gives the session up if that attempt was the last.
-func recoveryFailed(session *store.Session, failure string) {
-	if recovery := session.Record.GetRecovery(); recovery.GetAttempts() >= maxAttempts {
+// recoveryFailed gives the session up if that attempt was the last, and reports whether
+// its failures have been told of often enough.
+func recoveryFailed(session *store.Session, failure string) (known bool) {
+	switch recovery := session.Record.GetRecovery(); {
+	case recovery.GetAttempts() < maxAttempts:
+	case session.Record.GetStranded():
+		session.StateReason = recovery.GetReason() + "; " + failure + "; that is tried again until it works, or the node returns"
+		return recovery.GetAttempts() > maxAttempts
+	default:
 		session.StateReason, session.Record.Recovery = recovery.GetReason()+"; "+failure+"; restore it once that is mended", nil
 	}
+	return false
+}
+
+// recoveryPoint picks what a session comes back from, and says how far back that is.
+func (m *Manager) recoveryPoint(ctx context.Context, session *store.Session) (from *recordv1.Snapshot, rewound time.Duration, diskOnly bool, err error) {
+	recovery, checkpoint := session.Record.GetRecovery(), session.Record.GetCheckpoint()
+	crashTime, early := recovery.GetCrashTime().AsTime(), recovery.GetAttempts() <= checkpointAttempts
+	newest, err := m.lastResort(ctx, session)
+	// With the node's disk gone, storage's newest snapshot is all that there is.
+	if err == nil && (session.Record.GetStranded() || newest.GetSnapshot().GetId() != session.GetHeadSnapshotId()) {
+		return newest, crashTime.Sub(retention.Time(newest)), !early && !session.Record.GetStranded(), nil
+	}
+	rewound = crashTime.Sub(checkpoint.GetTime().AsTime())
+	if checkpoint != nil && early && rewound <= max(maxRewind, 2*session.GetSnapshotSchedule().GetFullInterval().AsDuration()) {
+		from, err := m.store.SnapshotOf(ctx, checkpoint.GetSnapshot())
+		if status.Code(err) != codes.NotFound && (err != nil || m.withinReach(from)) {
+			return from, rewound, false, err
+		}
+	}
+	return newest, crashTime.Sub(retention.Time(newest)), true, err
 }
 
 func (m *Manager) planRecovery(ctx context.Context, session *store.Session) (*recordv1.Operation, error) {
-	recovery, checkpoint := session.Record.GetRecovery(), session.Record.GetCheckpoint()
-	crashTime := recovery.GetCrashTime().AsTime()
-	rewound := crashTime.Sub(checkpoint.GetTime().AsTime())
-
-	var from *recordv1.Snapshot
-	var err error
-	recent := rewound <= max(maxRewind, 2*session.GetSnapshotSchedule().GetFullInterval().AsDuration())
-	if checkpoint != nil && recent && recovery.GetAttempts() <= checkpointAttempts {
-		if from, err = m.store.SnapshotOf(ctx, checkpoint.GetSnapshot()); err != nil && status.Code(err) != codes.NotFound {
-			return nil, err
-		}
+	recovery := session.Record.GetRecovery()
+	from, rewound, diskOnly, err := m.recoveryPoint(ctx, session)
+	if err != nil {
+		return nil, err
 	}
-	diskOnly := from == nil
-	if diskOnly {
-		if from, err = m.latest(ctx, session); err != nil {
-			return nil, err
-		}
-		rewound = crashTime.Sub(retention.Time(from))
-	}
-
 	op := &recordv1.Operation{Kind: opRecover, Rewound: durationpb.New(max(rewound, 0))}
 	op.Reason = fmt.Sprintf("%s, and came back from %s, which lacks the last %s", recovery.GetReason(), describeTime(from), op.GetRewound().AsDuration().Round(time.Second/10))
 	if head := session.GetHeadSnapshotId(); from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH && diskOnly {
 		op.Reason = recovery.GetReason() + ", and came back with its disk as it was then"
 	} else if head != "" && head != from.GetSnapshot().GetId() {
 		op.Reason += "; its newest files are in snapshot " + head
+		if session.Record.GetStranded() {
+			op.Reason += ", which only that node has"
+		}
 	}
 	op.Start, err = m.planStart(session, session.GetSize(), from, diskOnly)
+	if status.Code(err) == codes.FailedPrecondition && recovery.GetAttempts() > checkpointAttempts {
+		// No node that is left can run its memory.
+		op.Start, err = m.planStart(session, session.GetSize(), from, true)
+	}
+	if err == nil {
+		op.Start.Paused = recovery.GetPaused()
+	}
 	return op, err
 }

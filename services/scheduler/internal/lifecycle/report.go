@@ -6,10 +6,12 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -17,70 +19,129 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+const (
+	// A report is answered after mendWait, so that no slow repair costs a node its lease.
+	mendWait  = time.Second
+	mendLimit = time.Minute
+)
+
 // Report takes in a node's report, and holds its sandboxes against the records.
-func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) error {
+func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
 	for name, template := range report.GetTemplates() {
 		if err := m.store.OfferTemplate(ctx, name, template); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	if err := m.fleet.Heard(ctx, report.GetStatus()); err != nil {
-		return err
+		return nil, err
 	}
-	return m.eachOrganisation(func(ctx context.Context, org string) error {
-		return m.compare(ctx, org, report.GetStatus().GetNode().GetId(), report.GetSandboxes())
-	})(ctx)
+	audit := &audit{Manager: m, node: report.GetStatus().GetNode().GetId(), sandboxes: report.GetSandboxes()}
+	if err := m.eachOrganisation(audit.compare)(ctx); err != nil {
+		return nil, err
+	}
+	select {
+	case <-m.chore("follow the report of node "+audit.node, mendLimit, audit.mend):
+	case <-time.After(mendWait):
+	}
+	if report.GetStatus().GetLeaving() {
+		m.chore("empty node "+audit.node, stepsTimeout, func(ctx context.Context) error {
+			return m.evacuate(ctx, audit.node, true, &drainTally{})
+		})
+	}
+
+	answer := &nodev1.ReportResponse{}
+	if m.fleet.Remote() {
+		answer.Lease, answer.Owned = durationpb.New(m.fleet.Lease()), audit.owned
+	}
+	if base, err := m.store.Template(ctx, defaultTemplate); err == nil {
+		answer.Usual = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: m.usualSize()}
+	}
+	return answer, nil
 }
 
-func (m *Manager) compare(ctx context.Context, org, node string, sandboxes []*nodev1.Sandbox) error {
+// audit is what comes of one report.
+type audit struct {
+	*Manager
+	node      string
+	sandboxes []*nodev1.Sandbox
+
+	owned   []*nodev1.SandboxRef
+	repairs []func(context.Context) error
+}
+
+func (a *audit) mend(ctx context.Context) (err error) {
+	for _, repair := range a.repairs {
+		err = errors.Join(err, repair(ctx))
+	}
+	return err
+}
+
+func (a *audit) compare(ctx context.Context, org string) error {
 	reported := map[string][]*nodev1.Sandbox{}
-	for _, sandbox := range sandboxes {
+	for _, sandbox := range a.sandboxes {
 		if ref := sandbox.GetRef(); ref.GetOrganisation() == org {
 			reported[ref.GetSessionId()] = append(reported[ref.GetSessionId()], sandbox)
 		}
 	}
-	placed, err := m.store.PlacedOn(ctx, org, node)
+	if len(reported) > 0 {
+		return a.compareAll(ctx, org, reported)
+	}
+	// A part of the database that is down must not cost the lease of a node that has nothing in it.
+	ctx, cancel := context.WithTimeout(ctx, mendWait)
+	defer cancel()
+	_ = a.compareAll(ctx, org, nil)
+	return nil
+}
+
+func (a *audit) compareAll(ctx context.Context, org string, reported map[string][]*nodev1.Sandbox) error {
+	placed, err := a.store.ExpectedOn(ctx, org, a.node)
 	if err != nil {
 		return err
 	}
 	involved := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(placed, maps.Keys(reported)))))
-	sessions, err := m.store.Sessions(ctx, org, involved)
+	sessions, err := a.store.Sessions(ctx, org, involved)
 	if err != nil {
 		return err
 	}
-
-	_, policies, err := m.store.PolicyAndRevision(ctx, org, "")
+	_, policies, err := a.store.PolicyAndRevision(ctx, org, "")
 	if err != nil {
 		return err
 	}
-
 	for _, id := range involved {
-		session := sessions[id]
-		if session != nil && !idle(session) {
-			continue
-		}
-		expected := session != nil && session.GetNode() == node && (hasSandbox(session.GetState()) || session.Record.GetStranded())
-		agrees := !expected
-		var activity *coppicev1.Activity
-		for _, sandbox := range reported[id] {
-			if expected && sandbox.GetRef().GetGeneration() == session.GetGeneration() {
-				agrees = stateOf(sandbox) == session.GetState()
-				if sandbox.GetRulesRevision() < session.Record.GetRulesRevision()+policies {
-					err = errors.Join(err, m.pushRules(ctx, session))
-				}
-				activity = sandbox.GetActivity()
-			} else {
-				// A generation that the record has given up never comes back.
-				go m.retire(m.life, node, sandbox.GetRef())
-			}
-		}
-		if !agrees {
-			err = errors.Join(err, m.follow(ctx, session))
-		} else if activity != nil && session.GetState() == running {
-			m.doze(session, activity.GetIdleFor().AsDuration())
+		a.compareSession(sessions[id], reported[id], policies)
+	}
+	return nil
+}
+
+// compareSession takes a nil session for one that does not exist.
+func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandbox, policies uint64) {
+	for _, sandbox := range sandboxes {
+		if session != nil && owns(a.node, session, sandbox.GetRef().GetGeneration()) {
+			a.owned = append(a.owned, sandbox.GetRef())
 		}
 	}
-	return err
+	if session != nil && !idle(session) {
+		return
+	}
+	expected := session != nil && session.GetNode() == a.node && (hasSandbox(session.GetState()) || session.Record.GetStranded())
+	agrees := !expected
+	var activity *coppicev1.Activity
+	for _, sandbox := range sandboxes {
+		if expected && sandbox.GetRef().GetGeneration() == session.GetGeneration() {
+			agrees, activity = stateOf(sandbox) == session.GetState(), sandbox.GetActivity()
+			if agrees && sandbox.GetRulesRevision() < session.Record.GetRulesRevision()+policies {
+				a.repairs, activity = append(a.repairs, func(ctx context.Context) error { return a.pushRules(ctx, session) }), nil
+			}
+		} else {
+			// A generation that the record has given up never comes back.
+			go a.retire(a.life, a.node, sandbox.GetRef())
+		}
+	}
+	if !agrees {
+		a.repairs = append(a.repairs, func(ctx context.Context) error { return a.follow(ctx, session) })
+	} else if activity != nil && session.GetState() == running {
+		a.doze(session, activity.GetIdleFor().AsDuration())
+	}
 }
 
 func stateOf(sandbox *nodev1.Sandbox) state {
@@ -101,7 +162,7 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 	})
 	switch {
 	case status.Code(err) == codes.NotFound:
-		session.Record.Stranded = false
+		session.Record.Stranded, session.Record.Recovery = false, nil
 		return m.fail(ctx, session, "node "+session.GetNode()+" no longer has the sandbox")
 	case err != nil || stateOf(sandbox) == session.GetState():
 		return err
@@ -109,38 +170,48 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 		m.salvage(session, sandbox.GetReason())
 		return nil
 	}
-	session.Record.Stranded = false
+	session.Record.Stranded, session.Record.Recovery = false, nil
 	enter(session, stateOf(sandbox), sandbox.GetReason(), 0)
 	event := &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RESUMED, Message: cmp.Or(sandbox.GetReason(), "as its node reports")}
 	if session.GetState() == paused {
 		event.Type = coppicev1.EventType_EVENT_TYPE_PAUSED
 	}
-	return m.amend(ctx, session, event)
+	if err := m.amend(ctx, session, event); err != nil {
+		return err
+	}
+	// Its rules may have changed while it was away, and the next report thaws it.
+	return m.pushRules(ctx, session)
 }
 
 // salvage fails a session whose sandbox has ended, and keeps its disk as a
 // snapshot. Until that works the session is stranded, so the disk is not reaped.
 func (m *Manager) salvage(session *store.Session, reason string) {
 	p := m.newPlan(session.GetOrganisation())
-	session.State, session.StateReason, session.Record.Stranded = failed, reason, true
+	session.State, session.StateReason, session.Record.Stranded, session.Record.Recovery = failed, reason, true, nil
 	p.begin(session, &recordv1.Operation{Kind: opSalvage, Reason: reason, Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)})
 	m.inBackground(p)
 }
 
 // fail marks a session whose sandbox is out of reach, and says what is left of it.
 func (m *Manager) fail(ctx context.Context, session *store.Session, reason string) error {
-	snapshot, err := m.latest(ctx, session)
+	snapshot, err := m.lastResort(ctx, session)
 	if err != nil && status.Code(err) != codes.FailedPrecondition {
 		return err
 	}
 	byHand := "a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
-	switch {
-	case snapshot == nil:
+	const mayReturn = ", and the session goes on if it returns"
+	switch stranded := session.Record.GetStranded(); {
+	case !stranded && snapshot == nil:
 		enter(session, failed, reason+"; no snapshot is within reach", 0)
-	case session.Record.GetStranded():
-		enter(session, failed, reason+"; "+byHand, 0)
-	default:
+	case !stranded:
 		crashed(session, reason, byHand)
+	case snapshot == nil:
+		enter(session, failed, reason+mayReturn+"; no snapshot is within reach", 0)
+	case m.fleet.Remote():
+		session.Record.Recovery = newRecovery(session, reason)
+		enter(session, failed, reason+"; the session is coming back on another node from "+describeTime(snapshot), 0)
+	default:
+		enter(session, failed, reason+mayReturn+"; "+byHand, 0)
 	}
 	return m.amend(ctx, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_FAILED, Message: session.GetStateReason()})
 }
@@ -149,7 +220,9 @@ func (m *Manager) fail(ctx context.Context, session *store.Session, reason strin
 func (m *Manager) amend(ctx context.Context, session *store.Session, event *coppicev1.Event) error {
 	txn := m.store.Begin(session.GetOrganisation())
 	txn.PutSession(session)
-	addEvent(txn, session, event)
+	if event != nil {
+		addEvent(txn, session, event)
+	}
 	if err := txn.Commit(ctx); !errors.Is(err, store.ErrConflict) {
 		return err
 	}

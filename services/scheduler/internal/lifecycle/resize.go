@@ -15,6 +15,11 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+func (m *Manager) usualSize() *coppicev1.Size {
+	usual := m.defaults.DefaultSize
+	return &coppicev1.Size{Cpus: usual.CPUs, MemoryBytes: uint64(usual.Memory), DiskBytes: uint64(usual.Disk)}
+}
+
 // fillSize is asked, rounded, with what it leaves out taken from otherwise.
 func fillSize(asked, otherwise *coppicev1.Size) (*coppicev1.Size, error) {
 	size := &coppicev1.Size{

@@ -40,6 +40,9 @@ func (r *run) finish(ctx context.Context) error {
 		}
 		event.SnapshotId = start.GetSnapshot().GetSnapshotId()
 		event.Message = strings.Trim(event.GetMessage()+"; "+r.started(), "; ")
+		if err := r.keepStoredOrigin(ctx); err != nil {
+			return err
+		}
 	}
 	if !r.routine() {
 		addEvent(txn, session, event)
@@ -49,6 +52,9 @@ func (r *run) finish(ctx context.Context) error {
 	}
 	if hadSandbox && (r.op.GetStart() != nil || !hasSandbox(session.GetState())) {
 		r.retire(ctx, oldNode, old)
+	}
+	if retention.Stored(r.taken) {
+		return r.fileNow(ctx, session)
 	}
 	if r.op.GetKind() == opSalvage {
 		return r.ring(ctx, session)
@@ -63,13 +69,22 @@ func (r *run) arrive() {
 		crashed(session, r.op.GetReason(), "restore the session to boot from its disk as it was then")
 		return
 	}
+	if r.op.GetKind() == opMove {
+		// It sleeps on as it did, and for the same reason.
+		session.State = r.op.GetFrom()
+		return
+	}
 	if r.to == unchanged {
 		return
 	}
 	// A caller's pause stays a caller's when it turns into a suspend.
 	forIdleness := r.op.GetIfIdleFor() != nil
 	session.Record.Dozing = forIdleness && (r.op.GetFrom() == running || session.Record.GetDozing())
-	enter(session, r.to, r.op.GetReason(), r.op.GetIfIdleFor().AsDuration())
+	to := r.to
+	if r.op.GetStart().GetPaused() {
+		to = paused
+	}
+	enter(session, to, r.op.GetReason(), r.op.GetIfIdleFor().AsDuration())
 	if passed(session.GetSuspendTime()) && (r.to == suspended || r.op.GetFrom() == suspended) {
 		session.SuspendTime = nil
 	}
@@ -115,6 +130,7 @@ func (r *run) keepTaken(txn *store.Txn) {
 		session.SnapshotProblem = ""
 	}
 	tidySoon(session)
+	uploadSoon(session)
 	txn.PutSnapshot(r.taken)
 }
 
@@ -134,9 +150,25 @@ func (r *run) noteDetour(ctx context.Context, txn *store.Txn) (err error) {
 	return err
 }
 
+// keepStoredOrigin keeps the loss of the node from undoing a rollback.
+func (r *run) keepStoredOrigin(ctx context.Context) error {
+	if r.op.GetKind() != opRollback {
+		return nil
+	}
+	head, err := r.snapshotIfAny(ctx, r.session, r.session.GetHeadSnapshotId())
+	if retention.Stored(head) {
+		r.session.StoredSnapshotId = r.session.GetHeadSnapshotId()
+	}
+	uploadSoon(r.session)
+	return err
+}
+
 // started moves the session to its new sandbox, and says what that cost.
 func (r *run) started() (message string) {
 	session, start, kind := r.session, r.op.GetStart(), r.op.GetKind()
+	if kind == opMove {
+		message = "from node " + session.GetNode() + " to node " + start.GetNode()
+	}
 	session.Node, session.Isolation, session.Generation = start.GetNode(), start.GetIsolation(), start.GetGeneration()
 	session.Size, session.SnapshotProblem = cmp.Or(start.GetSize(), session.GetSize()), ""
 	if !slices.Contains(session.Record.GetNodes(), start.GetNode()) {
@@ -161,7 +193,7 @@ func (r *run) started() (message string) {
 		}
 		return message
 	}
-	if continues := kind == opResize || (kind == opRestore && r.op.GetFrom() == suspended); !continues || start.GetDiskOnly() {
+	if continues := kind == opResize || kind == opMove || (kind == opRestore && r.op.GetFrom() == suspended); !continues || start.GetDiskOnly() {
 		session.Epoch++
 	}
 	if start.GetDiskOnly() {

@@ -20,6 +20,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/testbed"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
@@ -39,7 +40,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	db, err := store.Open(testbed.Redis(t))
+	db, err := store.Open(config.Redis{URL: testbed.Redis(t)})
 	require.NoError(t, err)
 	require.NoError(t, db.PutKey(t.Context(), "key", org))
 	go db.Listen(t.Context())
@@ -60,7 +61,7 @@ func newRig(t *testing.T) *rig {
 // start runs a new scheduler, whose operations stop when r.stop is called.
 func (r *rig) start(db *store.Store) {
 	life, stop := context.WithCancel(r.t.Context())
-	r.Manager, r.stop = New(life, db, fleet.New(db, time.Minute), nil, config.Default().Scheduler), stop
+	r.Manager, r.stop = New(life, db, fleet.New(db, time.Minute, nil), Peers{Ledger: noLedger{}}, config.Default().Scheduler), stop
 	r.report()
 }
 
@@ -77,7 +78,8 @@ func (r *rig) report() {
 			Ref: &nodev1.SandboxRef{Organisation: org, SessionId: key.session, Generation: key.generation}, State: state,
 		})
 	}
-	require.NoError(r.t, r.Report(r.t.Context(), request))
+	_, err := r.Report(r.t.Context(), request)
+	require.NoError(r.t, err)
 }
 
 func (r *rig) create(req *coppicev1.CreateSessionRequest) string {
@@ -133,6 +135,18 @@ func (r *rig) sandboxesOf(id string) map[uint64]nodev1.SandboxState {
 		}
 	}
 	return found
+}
+
+type noLedger struct {
+	snapshotterv1.LedgerServiceClient
+}
+
+func (noLedger) PutEntry(context.Context, *snapshotterv1.PutEntryRequest, ...grpc.CallOption) (*snapshotterv1.PutEntryResponse, error) {
+	return &snapshotterv1.PutEntryResponse{}, nil
+}
+
+func (noLedger) DeleteEntry(context.Context, *snapshotterv1.DeleteEntryRequest, ...grpc.CallOption) (*snapshotterv1.DeleteEntryResponse, error) {
+	return &snapshotterv1.DeleteEntryResponse{}, nil
 }
 
 type sandboxKey struct {

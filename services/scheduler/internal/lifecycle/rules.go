@@ -115,7 +115,7 @@ func (m *Manager) checkEgress(ctx context.Context, session *store.Session, newPo
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	watch, err := m.grants.WatchGrants(ctx, &credentialsv1.WatchGrantsRequest{Subject: Subject(session), Names: newSecrets, WithoutValues: true})
+	watch, err := m.peers.Grants.WatchGrants(ctx, &credentialsv1.WatchGrantsRequest{Subject: Subject(session), Names: newSecrets, WithoutValues: true})
 	if err != nil {
 		return err
 	}

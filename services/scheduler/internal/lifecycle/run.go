@@ -114,6 +114,9 @@ func (r *run) undo(ctx context.Context) error {
 	session.State, session.Record.Operation = r.op.GetFrom(), nil
 	if r.op.GetTake() != nil {
 		txn.AddGarbage(session.GetNode(), session.SnapshotRef(r.op.GetTake().GetId()))
+		if !r.fleet.Alive(session.GetNode()) {
+			txn.AddGarbage(store.InStorage, session.SnapshotRef(r.op.GetTake().GetId()))
+		}
 	}
 	withdrawReceipt(txn, r.op)
 	r.noteFailure(txn)
@@ -132,7 +135,9 @@ func (r *run) noteFailure(txn *store.Txn) {
 		session.StateReason = r.op.GetReason() + "; " + failure
 		return
 	case r.op.GetKind() == opRecover:
-		recoveryFailed(session, failure)
+		if known := recoveryFailed(session, failure); known {
+			return
+		}
 	case r.op.GetReason() != "":
 		session.Record.SleepRetryTime = timestamppb.New(time.Now().Add(sleepRetry))
 	case take.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE:
@@ -172,13 +177,16 @@ const retireTimeout = 30 * time.Second
 func (m *Manager) retire(ctx context.Context, node string, ref *nodev1.SandboxRef) {
 	ctx, cancel := context.WithTimeout(ctx, retireTimeout)
 	defer cancel()
-	err := m.fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
+	if err := m.destroy(ctx, node, ref); err != nil {
+		slog.Warn("could not destroy a sandbox yet", "session", ref.GetSessionId(), "generation", ref.GetGeneration(), "error", err)
+	}
+}
+
+func (m *Manager) destroy(ctx context.Context, node string, ref *nodev1.SandboxRef) error {
+	return m.fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
 		_, err := client.DestroySandbox(ctx, &nodev1.DestroySandboxRequest{Ref: ref})
 		return err
 	})
-	if err != nil {
-		slog.Warn("could not destroy a sandbox yet", "session", ref.GetSessionId(), "generation", ref.GetGeneration(), "error", err)
-	}
 }
 
 func withdrawReceipt(txn *store.Txn, op *recordv1.Operation) {

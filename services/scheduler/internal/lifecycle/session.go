@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
@@ -56,7 +57,7 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
 	}
 	if kind == opRestore {
-		from, err := m.latest(ctx, session)
+		from, err := m.lastResort(ctx, session)
 		if err != nil {
 			return err
 		}
@@ -75,11 +76,31 @@ func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1
 			continue
 		}
 		snapshot, err := m.store.Snapshot(ctx, session, id)
-		if err != nil || retention.Stored(snapshot) || m.fleet.Alive(snapshot.GetNode()) {
+		if err != nil || m.withinReach(snapshot) {
 			return snapshot, err
 		}
 	}
 	return nil, status.Errorf(codes.FailedPrecondition, "session %s has no snapshot within reach to start from: %s", session.GetId(), session.GetStateReason())
+}
+
+// lastResort is latest, or for a fork with none the snapshot that it began as.
+func (m *Manager) lastResort(ctx context.Context, session *store.Session) (*recordv1.Snapshot, error) {
+	snapshot, err := m.latest(ctx, session)
+	if status.Code(err) == codes.FailedPrecondition && session.GetParentSnapshotId() != "" {
+		origin, _ := m.store.SnapshotOf(ctx, parentRef(session))
+		if origin != nil && m.withinReach(origin) {
+			return origin, nil
+		}
+	}
+	return snapshot, err
+}
+
+func parentRef(session *store.Session) *nodev1.SnapshotRef {
+	return &nodev1.SnapshotRef{Organisation: session.GetOrganisation(), SessionId: session.GetParentSessionId(), SnapshotId: session.GetParentSnapshotId()}
+}
+
+func (m *Manager) withinReach(snapshot *recordv1.Snapshot) bool {
+	return retention.Stored(snapshot) || m.fleet.Holds(snapshot)
 }
 
 // Rollback takes a session back to one of its snapshots.
@@ -137,6 +158,9 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 	p.txn.DeleteSession(session)
 	for _, node := range session.Record.GetNodes() {
 		p.txn.AddGarbage(node, session.SnapshotRef(""))
+	}
+	if session.Record.GetFiled() {
+		p.txn.AddGarbage(store.InStorage, session.SnapshotRef(""))
 	}
 	op, before := session.Record.GetOperation(), p.then
 	p.then = func() {

@@ -31,6 +31,7 @@ func settle(session *coppicev1.Session, defaults config.Scheduler) error {
 
 	schedule.DiskInterval = cmp.Or(schedule.GetDiskInterval(), durationpb.New(defaults.DefaultSnapshots.DiskInterval))
 	schedule.FullInterval = cmp.Or(schedule.GetFullInterval(), durationpb.New(defaults.DefaultSnapshots.FullInterval))
+	schedule.UploadInterval = cmp.Or(schedule.GetUploadInterval(), durationpb.New(defaults.DefaultSnapshots.UploadInterval))
 	schedule.PauseBudget = cmp.Or(schedule.PauseBudget, &defaults.DefaultSnapshots.PauseBudget)
 	idle.PauseAfter = cmp.Or(idle.GetPauseAfter(), durationpb.New(defaults.DefaultIdle.PauseAfter))
 	idle.SuspendAfter = cmp.Or(idle.GetSuspendAfter(), durationpb.New(defaults.DefaultIdle.SuspendAfter))
@@ -41,6 +42,7 @@ func settle(session *coppicev1.Session, defaults config.Scheduler) error {
 	return cmp.Or(
 		checkPeriod("the time between disk snapshots", schedule.GetDiskInterval(), maxInterval, "a day"),
 		checkPeriod("the time between full snapshots", schedule.GetFullInterval(), maxInterval, "a day"),
+		checkPeriod("the time between uploads", schedule.GetUploadInterval(), maxInterval, "a day"),
 		checkPeriod("the idle time before a pause", idle.GetPauseAfter(), maxIdle, "a year"),
 		checkPeriod("the idle time before a suspend", idle.GetSuspendAfter(), maxIdle, "a year"),
 	)

@@ -85,7 +85,7 @@ func enter(session *store.Session, next state, reason string, idleFor time.Durat
 func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
 	for {
 		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
-			settled := idle(s) && s.Record.GetRecovery() == nil
+			settled := idle(s) && (s.Record.GetRecovery() == nil || s.Record.GetRecovery().GetAttempts() >= maxAttempts)
 			return s.GetState() == running || (settled && (wake || s.Record.GetDozing() || s.GetState() == failed || held(s)))
 		})
 		switch {

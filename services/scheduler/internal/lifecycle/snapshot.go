@@ -75,27 +75,44 @@ func (m *Manager) storeSnapshot(ctx context.Context, of *store.Session, snapshot
 		return nil, err
 	}
 	id := snapshot.GetSnapshot().GetId()
-	_, _, err := m.change(ctx, request{org: of.GetOrganisation()}, of.GetId(), func(p *plan, session *store.Session) (err error) {
+	// A caller who has gone must not leave it stored and unrecorded.
+	_, err := m.edit(m.life, of.GetOrganisation(), of.GetId(), func(txn *store.Txn, session *store.Session) (err error) {
 		if snapshot, err = m.store.Snapshot(ctx, session, id); err != nil {
 			return err
 		}
-		newest, err := m.snapshotIfAny(ctx, session, session.GetStoredSnapshotId())
-		if err != nil {
+		if better, err := m.betterToComeBackTo(ctx, session, id); err != nil {
 			return err
-		}
-		// What a rollback left behind is not what to come back to.
-		if retention.Time(newest).Before(retention.Time(snapshot)) && (snapshot.GetDetour() == nil || id == session.GetHeadSnapshotId()) {
+		} else if better {
 			session.StoredSnapshotId = id
 		}
+		news := !retention.Stored(snapshot) && (!background || retention.Requested(snapshot))
 		snapshot.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
-		p.txn.PutSnapshot(snapshot)
-		p.txn.PutSession(session)
-		if !background || retention.Requested(snapshot) {
-			addEvent(p.txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_STORED, SnapshotId: id})
+		txn.PutSnapshot(snapshot)
+		if news {
+			addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_STORED, SnapshotId: id})
 		}
 		return nil
 	})
+	if err == nil && !background {
+		err = m.fileNow(ctx, of)
+	}
 	return snapshot.GetSnapshot(), err
+}
+
+// betterToComeBackTo reports whether the present state descends from a snapshot more
+// nearly than from the stored one. What a rollback left behind is no ancestor at all.
+func (m *Manager) betterToComeBackTo(ctx context.Context, session *store.Session, id string) (bool, error) {
+	at := session.GetHeadSnapshotId()
+	if at != id {
+		history, err := m.store.History(ctx, session)
+		if err != nil {
+			return false, err
+		}
+		for byID := indexByID(history); at != id && at != "" && at != session.GetStoredSnapshotId(); {
+			at = byID[at].GetSnapshot().GetParentSnapshotId()
+		}
+	}
+	return at == id, nil
 }
 
 // DeleteSnapshot removes a snapshot that its session does not need.
@@ -130,17 +147,11 @@ func (m *Manager) planDeleteSnapshot(ctx context.Context, p *plan, session *stor
 // nearest ancestor, and returns the rest. PutSession must follow.
 func forget(txn *store.Txn, session *store.Session, history, doomed retention.History) retention.History {
 	gone := indexByID(doomed)
-	survivor := func(id string) string {
-		for gone[id] != nil {
-			id = gone[id].GetSnapshot().GetParentSnapshotId()
-		}
-		return id
-	}
 	for id, snapshot := range gone {
 		txn.DeleteSnapshot(snapshot)
 		nodes := []string{snapshot.GetNode()}
 		if retention.Stored(snapshot) {
-			nodes = session.Record.GetNodes()
+			nodes = append([]string{store.InStorage}, session.Record.GetNodes()...)
 		}
 		for _, node := range nodes {
 			txn.AddGarbage(node, session.SnapshotRef(id))
@@ -150,13 +161,13 @@ func forget(txn *store.Txn, session *store.Session, history, doomed retention.Hi
 	history = slices.DeleteFunc(history, func(s *recordv1.Snapshot) bool { return gone[s.GetSnapshot().GetId()] != nil })
 	for _, s := range history {
 		if parent, detour := s.GetSnapshot().GetParentSnapshotId(), s.GetDetour().GetSnapshotId(); gone[parent] != nil || gone[detour] != nil {
-			if s.Snapshot.ParentSnapshotId = survivor(parent); detour != "" {
-				s.Detour.SnapshotId = survivor(detour)
+			if s.Snapshot.ParentSnapshotId = survivor(gone, parent); detour != "" {
+				s.Detour.SnapshotId = survivor(gone, detour)
 			}
 			txn.PutSnapshot(s)
 		}
 	}
-	session.HeadSnapshotId = survivor(session.GetHeadSnapshotId())
+	session.HeadSnapshotId = survivor(gone, session.GetHeadSnapshotId())
 	if gone[session.GetStoredSnapshotId()] != nil {
 		session.StoredSnapshotId = ""
 		if i := slices.IndexFunc(history, retention.Stored); i >= 0 {
@@ -164,4 +175,12 @@ func forget(txn *store.Txn, session *store.Session, history, doomed retention.Hi
 		}
 	}
 	return history
+}
+
+// survivor is a snapshot's id, or if that is gone its nearest ancestor's.
+func survivor(gone map[string]*recordv1.Snapshot, id string) string {
+	for gone[id] != nil {
+		id = gone[id].GetSnapshot().GetParentSnapshotId()
+	}
+	return id
 }

@@ -10,37 +10,10 @@ import (
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
-
-// start starts the operation's new sandbox.
-func (r *run) start(ctx context.Context) error {
-	start := r.op.GetStart()
-	rules, err := r.rules(ctx, r.session)
-	if err != nil {
-		return err
-	}
-	return r.fleet.Call(ctx, start.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
-			Ref:      startedRef(r.session, start),
-			Template: r.session.Record.GetTemplate(),
-			Size:     start.GetSize(),
-			Env:      r.session.GetEnv(),
-			Snapshot: start.GetSnapshot(),
-			DiskOnly: start.GetDiskOnly(),
-			Rules:    rules,
-			Schedule: r.session.GetSnapshotSchedule(),
-		})
-		return err
-	})
-}
-
-func startedRef(session *store.Session, start *recordv1.Start) *nodev1.SandboxRef {
-	ref := session.Sandbox()
-	ref.Generation = start.GetGeneration()
-	return ref
-}
 
 // pause freezes the session's sandbox, if it has one.
 func (r *run) pause(ctx context.Context) error {
@@ -102,12 +75,30 @@ func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, sn
 	if id := session.GetStoredSnapshotId(); id != "" {
 		request.Relatives = append(request.Relatives, session.SnapshotRef(id))
 	}
-	if id := session.GetParentSnapshotId(); id != "" {
-		request.Relatives = append(request.Relatives,
-			&nodev1.SnapshotRef{Organisation: session.GetOrganisation(), SessionId: session.GetParentSessionId(), SnapshotId: id})
+	if session.GetParentSnapshotId() != "" {
+		request.Relatives = append(request.Relatives, parentRef(session))
 	}
-	return m.fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.StoreSnapshot(ctx, request)
-		return err
+	err := m.WithKey(ctx, session.GetOrganisation(), snapshot.GetNode(), func() error {
+		return m.fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {
+			_, err := node.StoreSnapshot(ctx, request)
+			return err
+		})
 	})
+	if err != nil || !m.fleet.Remote() {
+		return err
+	}
+	// The node may have been given other storage since the session was placed.
+	found, err := m.peers.Storage.Has(ctx, &snapshotterv1.HasRequest{Ref: imageRef(request.GetSnapshot())})
+	if err == nil && !found.GetStored() {
+		return status.Errorf(codes.NotFound, "the fleet's storage lacks what node %s has uploaded: the snapshot was deleted, or the node has other storage", snapshot.GetNode())
+	}
+	return err
+}
+
+// WithKey lets a node read and write an organisation's snapshots while do runs.
+func (m *Manager) WithKey(ctx context.Context, org, node string, do func() error) error {
+	if !m.fleet.Remote() {
+		return do()
+	}
+	return m.store.LendKey(ctx, org, node, stepsTimeout, do)
 }

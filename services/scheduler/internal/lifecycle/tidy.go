@@ -3,12 +3,9 @@ package lifecycle
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"slices"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -86,7 +83,7 @@ func (m *Manager) tidy(ctx context.Context, session *store.Session, now time.Tim
 		return err
 	}
 	if due := history.ToStore(now); itsTurn && len(due) > 0 {
-		go m.storeHistory(session, due)
+		m.storeInBackground("the history", session, due)
 	}
 	return nil
 }
@@ -140,25 +137,5 @@ func nextTidy(session *store.Session, history retention.History, now time.Time) 
 func tidySoon(session *store.Session) {
 	if soon := time.Now().Add(minTidyEvery); store.At(session.Record.GetTidyTime()).After(soon) {
 		session.Record.TidyTime = timestamppb.New(soon)
-	}
-}
-
-// storeHistory uploads snapshots one by one. What fails is due again at the next turn.
-func (m *Manager) storeHistory(session *store.Session, snapshots retention.History) {
-	if _, busy := m.storing.LoadOrStore(session.GetId(), true); busy {
-		return
-	}
-	defer m.storing.Delete(session.GetId())
-	ctx, cancel := context.WithTimeout(m.life, stepsTimeout)
-	defer cancel()
-	for _, snapshot := range snapshots {
-		if node := m.fleet.ShortOfSpace()[snapshot.GetNode()]; node.GetStoresLocally() && node.GetPressure() == nodev1.Pressure_PRESSURE_CRITICAL {
-			// A second copy would come before the first could go.
-			continue
-		}
-		_, err := m.storeSnapshot(ctx, session, snapshot, true)
-		if err != nil && status.Code(err) != codes.NotFound {
-			slog.Warn("could not store a snapshot yet", "session", session.GetId(), "snapshot", snapshot.GetSnapshot().GetId(), "error", err)
-		}
 	}
 }

@@ -37,6 +37,7 @@ func (m *Manager) Update(ctx context.Context, org string, req *coppicev1.UpdateS
 			return err
 		}
 		session.Record.RulesRevision++
+		uploadSoon(session)
 		p.txn.PutSession(session)
 		addEvent(p.txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_UPDATED})
 		return nil

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
@@ -39,29 +38,6 @@ func (s *Store) KeyOwner(ctx context.Context, key string) (string, error) {
 
 // Keys are long and random, so a plain hash protects them.
 func keyDigest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
-
-// PutNode records a node's report.
-func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
-	return s.write(ctx, database.GlobalKey("nodes"), node.GetNode().GetId(), &recordv1.Node{Status: node})
-}
-
-// Nodes reads every node's last report.
-func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
-	var values []string
-	err := database.Try(ctx, func() (err error) {
-		values, err = s.db.Redis.HVals(ctx, database.GlobalKey("nodes")).Result()
-		return err
-	})
-	var nodes []*nodev1.NodeStatus
-	for _, value := range values {
-		r := &recordv1.Node{}
-		if err := record.Unmarshal([]byte(value), r); err != nil {
-			return nil, err
-		}
-		nodes = append(nodes, r.GetStatus())
-	}
-	return nodes, err
-}
 
 // Template finds one of the operator's templates by name.
 func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, error) {

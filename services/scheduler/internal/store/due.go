@@ -53,6 +53,7 @@ func (t *Txn) plan(session *Session) {
 		At(session.GetDeleteTime()),
 		At(session.Record.GetRecovery().GetAttemptTime()),
 		At(session.Record.GetTidyTime()),
+		At(session.Record.GetUploadTime()),
 	}, time.Time.Compare)
 	if due.Before(Never) {
 		t.db.Do("ZADD", t.db.Key("due"), due.UnixMilli(), session.GetId())

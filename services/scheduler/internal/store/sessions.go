@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
@@ -34,13 +35,18 @@ type Session struct {
 	*coppicev1.Session
 	Record *recordv1.Session
 
-	revision string
-	placedOn string
+	revision             string
+	placedOn, strandedOn string
+	was                  gist
 }
 
 // NewSession wraps a record that is not stored yet.
 func NewSession(r *recordv1.Session) *Session {
 	return &Session{Session: r.GetSession(), Record: r}
+}
+
+func (s *Session) storedAs(revision string) {
+	s.revision, s.placedOn, s.strandedOn, s.was = revision, s.placement(), s.stranding(), s.gist()
 }
 
 // Sandbox names the session's present or last sandbox.
@@ -56,6 +62,14 @@ func (s *Session) SnapshotRef(id string) *nodev1.SnapshotRef {
 // placement is the node that the session counts on having its sandbox, if any.
 func (s *Session) placement() string {
 	if s.GetState() == coppicev1.SessionState_SESSION_STATE_RUNNING || s.GetState() == coppicev1.SessionState_SESSION_STATE_PAUSED {
+		return s.GetNode()
+	}
+	return ""
+}
+
+// stranding is the node that may still have the sandbox of a session that has failed, if any.
+func (s *Session) stranding() string {
+	if s.Record.GetStranded() {
 		return s.GetNode()
 	}
 	return ""
@@ -105,7 +119,7 @@ func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[st
 			return nil, err
 		}
 		found[id] = NewSession(r)
-		found[id].revision, found[id].placedOn = reply.Val()["revision"], found[id].placement()
+		found[id].storedAs(reply.Val()["revision"])
 	}
 	return found, nil
 }
@@ -183,10 +197,26 @@ func (s *Store) PlacedOn(ctx context.Context, org, node string) ([]string, error
 	return s.db.Members(ctx, database.OrgKey(org, "placed", node))
 }
 
+// ExpectedOn lists those, and the sessions that are stranded there.
+func (s *Store) ExpectedOn(ctx context.Context, org, node string) ([]string, error) {
+	return database.Get(ctx, func() ([]string, error) {
+		return s.db.Redis.SUnion(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "stranded", node)).Result()
+	})
+}
+
 // PutSession writes a session. A new one's name must be free.
 func (t *Txn) PutSession(session *Session) {
 	id := session.GetId()
 	session.UpdateTime = timestamppb.Now()
+	// By the clock, so that it goes on growing after Redis has lost some writes.
+	session.Record.Serial = max(session.Record.GetSerial()+1, uint64(time.Now().UnixMicro()))
+	session.Record.Filed = session.Record.GetFiled() || session.GetStoredSnapshotId() != ""
+	if session.Record.GetFiled() && session.gist() != session.was {
+		t.markUnfiled(id)
+	}
+	if start := session.Record.GetOperation().GetStart(); start != nil {
+		t.db.Do("SADD", t.db.Key("hosts"), start.GetNode())
+	}
 	t.db.Guard(t.db.Key("session", id), "revision", session.revision)
 	t.db.Do("HSET", t.db.Key("session", id), "revision", t.id, "record", t.db.Encode(session.Record))
 	t.written = append(t.written, session)
@@ -204,7 +234,7 @@ func (t *Txn) PutSession(session *Session) {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.plan(session)
-	t.place(session, session.placement())
+	t.place(session, session.placement(), session.stranding())
 }
 
 // Relabel gives a stored session other labels. PutSession must follow.
@@ -224,20 +254,27 @@ func (t *Txn) DeleteSession(session *Session) {
 	if session.GetName() != "" {
 		t.db.Do("HDEL", t.db.Key("names"), session.GetName())
 	}
+	if session.Record.GetFiled() {
+		t.markUnfiled(id)
+	}
 	t.unindex(session)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
 	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletedEventsKept.Seconds()))
-	t.place(session, "")
+	t.place(session, "", "")
 }
 
-func (t *Txn) place(session *Session, node string) {
-	if session.placedOn != node && session.placedOn != "" {
-		t.db.Do("SREM", t.db.Key("placed", session.placedOn), session.GetId())
+func (t *Txn) place(session *Session, placed, stranded string) {
+	move := func(list, from, to string) {
+		if from != to && from != "" {
+			t.db.Do("SREM", t.db.Key(list, from), session.GetId())
+		}
+		if from != to && to != "" {
+			t.db.Do("SADD", t.db.Key(list, to), session.GetId())
+		}
 	}
-	if session.placedOn != node && node != "" {
-		t.db.Do("SADD", t.db.Key("placed", node), session.GetId())
-	}
+	move("placed", session.placedOn, placed)
+	move("stranded", session.strandedOn, stranded)
 	t.db.Do("PUBLISH", t.db.Key("changes"), session.GetId())
 }
 

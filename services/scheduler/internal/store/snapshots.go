@@ -91,6 +91,9 @@ func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 	if snapshot.GetName() != "" {
 		t.db.Do("HSET", t.db.Key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
 	}
+	if retention.Stored(r) {
+		t.markUnfiled(session)
+	}
 }
 
 // DeleteSnapshot removes a snapshot's record, under the same rule as PutSnapshot.
@@ -101,33 +104,7 @@ func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 	if snapshot.GetName() != "" {
 		t.db.Do("HDEL", t.db.Key("snapshot-names", session), snapshot.GetName())
 	}
-}
-
-// AddGarbage notes that a node has snapshots to remove.
-func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
-	t.db.Do("SADD", t.db.Key("garbage"), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
-}
-
-// CollectGarbage offers some of the garbage to remove, and forgets what that has
-// removed. It returns how much that was.
-func (s *Store) CollectGarbage(ctx context.Context, org string, remove func(*recordv1.Garbage) bool) (removed int, err error) {
-	const batch = 64
-	var members []string
-	err = database.Try(ctx, func() error {
-		members, err = s.db.Redis.SRandMemberN(ctx, database.OrgKey(org, "garbage"), batch).Result()
-		return err
-	})
-	for _, member := range members {
-		garbage := &recordv1.Garbage{}
-		if err := record.Unmarshal([]byte(member), garbage); err != nil {
-			return removed, err
-		}
-		if remove(garbage) {
-			if err := database.Try(ctx, func() error { return s.db.Redis.SRem(ctx, database.OrgKey(org, "garbage"), member).Err() }); err != nil {
-				return removed, err
-			}
-			removed++
-		}
+	if retention.Stored(r) {
+		t.markUnfiled(session)
 	}
-	return removed, err
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 )
@@ -18,14 +19,17 @@ import (
 // Store is the database.
 type Store struct{ db *database.DB }
 
-// Open returns a store on the Redis at url.
-func Open(url string) (*Store, error) {
-	db, err := database.Open(url)
+// Open returns a store on a Redis.
+func Open(settings config.Redis) (*Store, error) {
+	db, err := database.Open(settings)
 	return &Store{db: db}, err
 }
 
 // Close ends the connections to Redis.
 func (s *Store) Close() error { return s.db.Close() }
+
+// Risks says how Redis is set to lose data.
+func (s *Store) Risks(ctx context.Context) ([]string, error) { return s.db.Risks(ctx) }
 
 // Listen passes on the notices that Until waits for, until ctx ends.
 func (s *Store) Listen(ctx context.Context) { s.db.Listen(ctx, database.OrgKey("*", "changes")) }

@@ -32,7 +32,7 @@ func (t *Txn) Commit(ctx context.Context) error {
 		return err
 	}
 	for _, session := range t.written {
-		session.revision, session.placedOn = t.id, session.placement()
+		session.storedAs(t.id)
 	}
 	return nil
 }

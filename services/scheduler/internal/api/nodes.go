@@ -1,0 +1,71 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const defaultTokenTTL = time.Hour
+
+type nodes struct {
+	coppicev1.UnimplementedNodeServiceServer
+	*Backend
+}
+
+func (n nodes) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*coppicev1.ListNodesResponse, error) {
+	list := slices.DeleteFunc(n.Fleet.List(), func(node *coppicev1.Node) bool { return node.GetId() <= req.GetPageToken() })
+	if size := pageSize(req); len(list) > size {
+		return &coppicev1.ListNodesResponse{Nodes: list[:size], NextPageToken: list[size-1].GetId()}, nil
+	}
+	return &coppicev1.ListNodesResponse{Nodes: list}, nil
+}
+
+func (n nodes) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTokenRequest) (*coppicev1.CreateJoinTokenResponse, error) {
+	if err := operatorOnly(ctx, "nodes are"); err != nil {
+		return nil, err
+	}
+	if n.Badge == nil {
+		return nil, status.Error(codes.FailedPrecondition, "this stack is one machine, which no node can join: start it with `coppice up --fleet HOST:PORT`")
+	}
+	made := &coppicev1.CreateJoinTokenResponse{
+		Token: n.Badge.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultTokenTTL))),
+	}
+	return made, n.Store.PutJoinToken(ctx, made.GetToken(), &recordv1.JoinToken{ExpireTime: made.GetExpireTime()})
+}
+
+func (n nodes) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJoinTokensRequest) (*coppicev1.RevokeJoinTokensResponse, error) {
+	if err := operatorOnly(ctx, "nodes are"); err != nil {
+		return nil, err
+	}
+	return &coppicev1.RevokeJoinTokensResponse{}, n.Store.DeleteJoinTokens(ctx)
+}
+
+func (n nodes) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
+	if err := operatorOnly(ctx, "nodes are"); err != nil {
+		return nil, err
+	}
+	return n.Sessions.Drain(ctx, req)
+}
+
+func (n nodes) UndrainNode(ctx context.Context, req *coppicev1.UndrainNodeRequest) (*coppicev1.UndrainNodeResponse, error) {
+	if err := operatorOnly(ctx, "nodes are"); err != nil {
+		return nil, err
+	}
+	return &coppicev1.UndrainNodeResponse{}, n.Fleet.SetDraining(ctx, req.GetNode(), false)
+}
+
+func (n nodes) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeRequest) (*coppicev1.DeleteNodeResponse, error) {
+	if err := operatorOnly(ctx, "nodes are"); err != nil {
+		return nil, err
+	}
+	return &coppicev1.DeleteNodeResponse{}, n.Sessions.DeleteNode(ctx, req)
+}

@@ -1,0 +1,37 @@
+package api
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/rpc"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+type storage struct {
+	coppicev1.UnimplementedStorageServiceServer
+	*Backend
+}
+
+func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorageRequest) (*coppicev1.MigrateStorageResponse, error) {
+	if err := operatorOnly(ctx, "storage is"); err != nil {
+		return nil, err
+	}
+	for _, node := range s.Fleet.List() {
+		if node.GetProblem() == rpc.WrongStorage {
+			return nil, status.Errorf(codes.FailedPrecondition, "node %s still writes to other storage: restart it with the new settings first", node.GetId())
+		}
+	}
+	done, err := snapshotterv1.NewSnapshotterServiceClient(s.Snapshotter).Migrate(ctx, &snapshotterv1.MigrateRequest{})
+	return done.GetResult(), err
+}
+
+func (s storage) RecoverSessions(ctx context.Context, _ *coppicev1.RecoverSessionsRequest) (*coppicev1.RecoverSessionsResponse, error) {
+	if err := operatorOnly(ctx, "storage is"); err != nil {
+		return nil, err
+	}
+	return s.Sessions.RecoverSessions(ctx)
+}

@@ -1,0 +1,195 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"path"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+const (
+	ledgerCallsAtOnce = 8
+	// filePatience covers a restart of the snapshotter.
+	filePatience = 10 * time.Second
+	maxProblems  = 100
+)
+
+func ledgerRef(org, sessionID string) *snapshotterv1.SessionRef {
+	return &snapshotterv1.SessionRef{Organisation: org, SessionId: sessionID}
+}
+
+func imageRef(ref *nodev1.SnapshotRef) *snapshotterv1.ImageRef {
+	return &snapshotterv1.ImageRef{Organisation: ref.GetOrganisation(), Name: path.Join("sessions", ref.GetSessionId(), ref.GetSnapshotId())}
+}
+
+// fileAll brings the dossiers in storage up to date.
+func (m *Manager) fileAll(ctx context.Context, org string) error {
+	unfiled, err := m.store.Unfiled(ctx, org)
+	var group errgroup.Group
+	group.SetLimit(ledgerCallsAtOnce)
+	for _, id := range unfiled {
+		group.Go(func() error { return m.file(ctx, org, id) })
+	}
+	return cmp.Or(err, group.Wait())
+}
+
+// fileNow comes before a caller is told that a snapshot is stored.
+func (m *Manager) fileNow(ctx context.Context, session *store.Session) error {
+	err := rpc.Retry(ctx, filePatience, func() error { return m.file(ctx, session.GetOrganisation(), session.GetId()) })
+	if err != nil {
+		// Not Unavailable: a repeat would be told that all is done.
+		return status.Errorf(codes.Aborted, "the snapshot is stored, but the session's record is only in Redis until storage answers: %s", status.Convert(err).Message())
+	}
+	return nil
+}
+
+func (m *Manager) file(ctx context.Context, org, id string) error {
+	return m.store.File(ctx, org, id, func() error {
+		session, err := m.store.Session(ctx, org, id)
+		if status.Code(err) == codes.NotFound {
+			_, err = m.peers.Ledger.DeleteEntry(ctx, &snapshotterv1.DeleteEntryRequest{Session: ledgerRef(org, id)})
+			return err
+		}
+		if err != nil || !session.Record.GetFiled() {
+			return err
+		}
+		history, err := m.store.History(ctx, session)
+		if err != nil {
+			return err
+		}
+		data, err := record.Marshal(&recordv1.Dossier{Session: session.Record, Snapshots: keepOnly(history, retention.Stored)})
+		if err == nil {
+			_, err = m.peers.Ledger.PutEntry(ctx, &snapshotterv1.PutEntryRequest{Session: ledgerRef(org, id), Serial: session.Record.GetSerial(), Data: data})
+		}
+		return err
+	})
+}
+
+// keepOnly thins a history, and has the rest descend from one another.
+func keepOnly(history retention.History, keep func(*recordv1.Snapshot) bool) retention.History {
+	gone := indexByID(slices.DeleteFunc(slices.Clone(history), keep))
+	history = slices.DeleteFunc(history, func(s *recordv1.Snapshot) bool { return !keep(s) })
+	for _, s := range history {
+		s.Snapshot.ParentSnapshotId = survivor(gone, s.GetSnapshot().GetParentSnapshotId())
+	}
+	return history
+}
+
+// RecoverSessions gives the database the sessions that only storage has.
+func (m *Manager) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSessionsResponse, error) {
+	orgs, err := m.store.Organisations(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Sessions that were just deleted get their tombstones first.
+	if err := m.eachOrganisation(m.fileAll)(ctx); err != nil {
+		return nil, err
+	}
+	entries, err := m.peers.Ledger.ListEntries(ctx, &snapshotterv1.ListEntriesRequest{}, grpc.MaxCallRecvMsgSize(rpc.MaxLedgerEntry))
+	result := &coppicev1.RecoverSessionsResponse{}
+	for err == nil {
+		var entry *snapshotterv1.ListEntriesResponse
+		if entry, err = entries.Recv(); err != nil {
+			break
+		}
+		problem := entry.GetProblem()
+		if org := entry.GetSession().GetOrganisation(); problem == "" && !slices.Contains(orgs, org) {
+			problem = "there is no organisation " + org
+		} else if problem == "" {
+			problem = status.Convert(m.recoverSession(ctx, entry, result)).Message()
+		}
+		if problem != "" && len(result.GetProblems()) < maxProblems {
+			result.Problems = append(result.Problems, entry.GetSession().GetSessionId()+": "+problem)
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return result, nil
+}
+
+func (m *Manager) recoverSession(ctx context.Context, entry *snapshotterv1.ListEntriesResponse, result *coppicev1.RecoverSessionsResponse) error {
+	org := entry.GetSession().GetOrganisation()
+	if _, err := m.store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
+		if err == nil {
+			result.Present++
+		}
+		return err
+	}
+	dossier := &recordv1.Dossier{}
+	if err := record.Unmarshal(entry.GetData(), dossier); err != nil || len(dossier.GetSnapshots()) == 0 {
+		return err
+	}
+	session := store.NewSession(dossier.GetSession())
+	history, err := m.stillStored(ctx, session, dossier.GetSnapshots())
+	if err != nil {
+		return err
+	}
+	if _, err := m.store.Session(ctx, org, session.GetName()); err == nil {
+		session.Name = ""
+	}
+	putToRest(session, history)
+	txn := m.store.Begin(org)
+	for _, snapshot := range history {
+		txn.PutSnapshot(snapshot)
+	}
+	txn.PutSession(session)
+	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason()})
+	if err = txn.Commit(ctx); err == nil {
+		result.Recovered++
+	}
+	return err
+}
+
+// stillStored leaves out the snapshots that were removed after the dossier was filed.
+func (m *Manager) stillStored(ctx context.Context, session *store.Session, history retention.History) (retention.History, error) {
+	var group errgroup.Group
+	group.SetLimit(ledgerCallsAtOnce)
+	for _, s := range history {
+		group.Go(func() error {
+			found, err := m.peers.Storage.Has(ctx, &snapshotterv1.HasRequest{Ref: imageRef(session.SnapshotRef(s.GetSnapshot().GetId()))})
+			if !found.GetStored() {
+				s.Snapshot.Durability = coppicev1.Durability_DURABILITY_LOCAL
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	if history = keepOnly(history, retention.Stored); len(history) == 0 {
+		return nil, errors.New("none of its snapshots is in storage")
+	}
+	return history, nil
+}
+
+// putToRest makes a session from a dossier one that was suspended at its newest snapshot.
+func putToRest(session *store.Session, history retention.History) {
+	from := cmp.Or(indexByID(history)[session.GetStoredSnapshotId()], history[0])
+	id, reason := from.GetSnapshot().GetId(), "it was recovered from storage"
+	if session.GetState() != suspended || session.GetHeadSnapshotId() != id {
+		session.Epoch, reason = session.GetEpoch()+1, reason+", and lacks any work since "+describeTime(from)
+	}
+	session.State, session.StateReason, session.HeadSnapshotId, session.StoredSnapshotId = suspended, reason, id, id
+	r := session.Record
+	r.Operation, r.Recovery, r.Checkpoint, r.ActiveTime, r.UploadTime, r.Nodes = nil, nil, nil, nil, nil, nil
+	r.Stranded, r.UndoSnapshotId = false, from.GetUndoSnapshotId()
+	tidySoon(session)
+}

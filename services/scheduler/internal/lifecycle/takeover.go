@@ -1,0 +1,104 @@
+package lifecycle
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// checkNodes fails the sessions of nodes that have been silent for too long.
+func (m *Manager) checkNodes(ctx context.Context) error {
+	lost, err := m.fleet.Refresh(ctx)
+	for _, node := range lost {
+		err = errors.Join(err, m.eachOrganisation(func(ctx context.Context, org string) error { return m.strand(ctx, org, node) })(ctx))
+		if m.fleet.Remote() {
+			err = errors.Join(err, m.forgetIfDeleted(ctx, node))
+		}
+	}
+	return err
+}
+
+func (m *Manager) strand(ctx context.Context, org, node string) error {
+	placed, err := m.store.PlacedOn(ctx, org, node)
+	if err != nil {
+		return err
+	}
+	sessions, err := m.store.Sessions(ctx, org, placed)
+	for _, session := range sessions {
+		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node {
+			session.Record.Stranded = true
+			err = errors.Join(err, m.fail(ctx, session, "node "+node+" stopped reporting"))
+		}
+	}
+	return err
+}
+
+// Owns reports whether a node may run a session, whatever the generation.
+func Owns(node string, session *store.Session) bool {
+	return owns(node, session, session.GetGeneration()) || owns(node, session, session.Record.GetOperation().GetStart().GetGeneration())
+}
+
+// owns reports whether a node may run a session's sandbox of that generation.
+func owns(node string, session *store.Session, generation uint64) bool {
+	op := session.Record.GetOperation()
+	if start := op.GetStart(); start.GetNode() == node && start.GetGeneration() == generation {
+		return op.GetFailure() == ""
+	}
+	return session.GetNode() == node && session.GetGeneration() == generation && hasSandbox(cmp.Or(op.GetFrom(), session.GetState()))
+}
+
+// claim makes sure that no other sandbox runs a session that has none on record.
+func (r *run) claim(ctx context.Context) error {
+	session, start := r.session, r.op.GetStart()
+	if hasSandbox(r.op.GetFrom()) || r.op.GetKind() == opCreate {
+		return nil
+	}
+	if session.Record.GetStranded() {
+		// A report is written before its sessions are read, and this operation was written
+		// before the reports are. So either this sees it, or it thaws nothing.
+		if _, err := r.fleet.Refresh(ctx); err != nil {
+			return err
+		}
+		if !r.fleet.Outwaited(session.GetNode()) {
+			return mayStillHave(session)
+		}
+	}
+	// So that the claim is removed with the session.
+	session.Record.Filed = true
+	for {
+		answer, err := r.peers.Ledger.ClaimGeneration(ctx, &snapshotterv1.ClaimGenerationRequest{
+			Session: ledgerRef(session.GetOrganisation(), session.GetId()),
+			Claim:   &snapshotterv1.Claim{Generation: start.GetGeneration(), Node: start.GetNode(), Claimant: r.op.GetRunId()},
+		})
+		if answer.GetRival() == nil {
+			return rpc.Wrap(err, "claim the session in storage")
+		}
+		if err := r.outbid(ctx, answer.GetRival()); err != nil {
+			return err
+		}
+	}
+}
+
+// outbid ends the sandbox of a claim that the database does not know of, having lost it
+// or given the operation to another scheduler, and takes the next generation.
+func (r *run) outbid(ctx context.Context, rival *snapshotterv1.Claim) error {
+	session, org := r.session, r.session.GetOrganisation()
+	// This fails if it is the rival who has the operation now.
+	if err := r.commit(ctx, r.store.Begin(org)); err != nil {
+		return err
+	}
+	slog.Warn("a generation was claimed before", "session", session.GetId(), "generation", rival.GetGeneration(), "node", rival.GetNode())
+	ref := &nodev1.SandboxRef{Organisation: org, SessionId: session.GetId(), Generation: rival.GetGeneration()}
+	if err := r.destroy(ctx, rival.GetNode(), ref); err != nil && r.fleet.Alive(rival.GetNode()) {
+		return err
+	}
+	session.Record.LastGeneration = max(session.Record.GetLastGeneration(), rival.GetGeneration()) + 1
+	r.op.Start.Generation = session.Record.GetLastGeneration()
+	return r.commit(ctx, r.store.Begin(org))
+}

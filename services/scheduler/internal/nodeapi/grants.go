@@ -1,0 +1,118 @@
+package nodeapi
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/mtls"
+	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// recheckEvery is how long a watch may outlast its session's stay on the node. It gets
+// no new value in that time.
+const recheckEvery = 10 * time.Second
+
+// grants passes on a gateway's calls for the sessions on its node. It takes who a
+// session is, and what it was granted, from the records and not from the gateway.
+type grants struct {
+	credentialsv1.UnimplementedGrantServiceServer
+	*Backend
+	service credentialsv1.GrantServiceClient
+}
+
+func (g grants) session(ctx context.Context, claimed *credentialsv1.Subject) (*store.Session, error) {
+	return g.placedHere(ctx, claimed.GetOrganisation(), claimed.GetSessionId())
+}
+
+func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.ServerStreamingServer[credentialsv1.WatchGrantsResponse]) error {
+	ctx, end := context.WithCancelCause(stream.Context())
+	defer end(nil)
+	claimed := req.GetSubject()
+	check := func() (*store.Session, error) {
+		if err := g.admit(ctx, credentialsv1.GrantService_WatchGrants_FullMethodName); err != nil {
+			return nil, err
+		}
+		return g.session(ctx, claimed)
+	}
+	session, err := check()
+	if err != nil {
+		return err
+	}
+	go func() {
+		for rpc.Sleep(ctx, recheckEvery) == nil {
+			if _, err := check(); status.Code(err) == codes.PermissionDenied {
+				end(err)
+			}
+		}
+	}()
+	req.Subject = lifecycle.Subject(session)
+	watch, err := g.service.WatchGrants(ctx, req)
+	for err == nil {
+		var news *credentialsv1.WatchGrantsResponse
+		if news, err = watch.Recv(); err != nil {
+			break
+		}
+		if session, err = check(); err != nil {
+			break
+		}
+		news.Grants = slices.DeleteFunc(news.Grants, func(grant *credentialsv1.Grant) bool {
+			return !slices.Contains(session.GetEgress().GetSecrets(), grant.GetSecret().GetName())
+		})
+		err = stream.Send(news)
+	}
+	return cmp.Or(context.Cause(ctx), err)
+}
+
+func (g grants) GetAuthority(ctx context.Context, req *credentialsv1.GetAuthorityRequest) (*credentialsv1.GetAuthorityResponse, error) {
+	if err := allow(ctx, !req.GetWithKey() || mtls.Caller(ctx).Role == mtls.Gateway, nil, "the gateway's key"); err != nil {
+		return nil, err
+	}
+	return g.service.GetAuthority(ctx, req)
+}
+
+// checkHosted is for calls that give nothing away, and may come after a session has left.
+func (g grants) checkHosted(ctx context.Context, org string) error {
+	hosted, err := g.Store.HasHosted(ctx, org, mtls.Caller(ctx).Node)
+	return allow(ctx, hosted, err, "the organisation "+org)
+}
+
+func (g grants) UseSecret(ctx context.Context, req *credentialsv1.UseSecretRequest) (*credentialsv1.UseSecretResponse, error) {
+	if err := g.checkHosted(ctx, req.GetOrganisation()); err != nil {
+		return nil, err
+	}
+	return g.service.UseSecret(ctx, req)
+}
+
+func (g grants) Audit(ctx context.Context, req *credentialsv1.AuditRequest) (*credentialsv1.AuditResponse, error) {
+	if err := g.checkHosted(ctx, req.GetOrganisation()); err != nil {
+		return nil, err
+	}
+	return g.service.Audit(ctx, req)
+}
+
+func (g grants) PutNote(ctx context.Context, req *credentialsv1.PutNoteRequest) (*credentialsv1.PutNoteResponse, error) {
+	session, err := g.session(ctx, req.GetSubject())
+	if err != nil {
+		return nil, err
+	}
+	req.Subject = lifecycle.Subject(session)
+	return g.service.PutNote(ctx, req)
+}
+
+func (g grants) GetNote(ctx context.Context, req *credentialsv1.GetNoteRequest) (*credentialsv1.GetNoteResponse, error) {
+	session, err := g.session(ctx, req.GetSubject())
+	if err != nil {
+		return nil, err
+	}
+	req.Subject = lifecycle.Subject(session)
+	return g.service.GetNote(ctx, req)
+}

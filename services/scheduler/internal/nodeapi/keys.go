@@ -1,0 +1,37 @@
+package nodeapi
+
+import (
+	"context"
+
+	"github.com/coppice/coppice/internal/mtls"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+// keys passes on the calls for the keys of the organisations that a node works for.
+type keys struct {
+	credentialsv1.UnimplementedKeyServiceServer
+	*Backend
+	service credentialsv1.KeyServiceClient
+}
+
+func (k keys) check(ctx context.Context, org string) error {
+	if org == "" {
+		return nil // The operator's key is for templates, which every node runs.
+	}
+	needed, err := k.Store.NeedsKey(ctx, org, mtls.Caller(ctx).Node)
+	return allow(ctx, needed, err, "the key of "+org)
+}
+
+func (k keys) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest) (*credentialsv1.WrapKeyResponse, error) {
+	if err := k.check(ctx, req.GetOrganisation()); err != nil {
+		return nil, err
+	}
+	return k.service.WrapKey(ctx, req)
+}
+
+func (k keys) UnwrapKey(ctx context.Context, req *credentialsv1.UnwrapKeyRequest) (*credentialsv1.UnwrapKeyResponse, error) {
+	if err := k.check(ctx, req.GetOrganisation()); err != nil {
+		return nil, err
+	}
+	return k.service.UnwrapKey(ctx, req)
+}

@@ -1,0 +1,78 @@
+package nodeapi
+
+import (
+	"context"
+	"log/slog"
+	"net"
+	"time"
+
+	"google.golang.org/grpc/peer"
+
+	"github.com/coppice/coppice/internal/mtls"
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+)
+
+// describeEvery allows for a snapshotter that is restarted with other settings.
+const describeEvery = 10 * time.Second
+
+type reports struct {
+	nodev1.UnimplementedFleetServiceServer
+	*Backend
+}
+
+func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
+	return r.Sessions.Report(ctx, req)
+}
+
+func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
+	taken, err := r.Sessions.Tick(ctx, req)
+	return &nodev1.TickResponse{Taken: taken}, err
+}
+
+type remoteReports struct{ reports }
+
+func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
+	reported, id := req.GetStatus(), mtls.Caller(ctx).Node
+	if err := allow(ctx, reported.GetNode().GetId() == id, nil, "another's id: set node.id to its own"); err != nil {
+		return nil, err
+	}
+	if host, port, _ := net.SplitHostPort(reported.GetAddress()); host == "" || net.ParseIP(host).IsUnspecified() {
+		from, _ := peer.FromContext(ctx)
+		host, _, _ = net.SplitHostPort(from.Addr.String())
+		reported.Address = net.JoinHostPort(host, port)
+	}
+	// What it suspended could be restored nowhere else.
+	if own := r.storageID.Load(); reported.GetStorageId() != "" && (own == nil || *own != reported.GetStorageId()) {
+		reported.Node.Problem, req.Templates = rpc.WrongStorage, nil
+		if own == nil {
+			reported.Node.Problem = "the control host's storage does not work: see its scheduler's log"
+		}
+	}
+	answer, err := r.reports.Report(ctx, req)
+	if err == nil {
+		described, _ := r.Fleet.Get(id)
+		answer.Complaint = described.GetProblem()
+	}
+	return answer, err
+}
+
+func (r remoteReports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
+	if _, err := r.placedHere(ctx, req.GetRef().GetOrganisation(), req.GetRef().GetSessionId()); err != nil {
+		return nil, err
+	}
+	return r.reports.Tick(ctx, req)
+}
+
+// WatchStorage learns which storage the nodes must have, until ctx ends.
+func (b *Backend) WatchStorage(ctx context.Context, snapshotter snapshotterv1.SnapshotterServiceClient) {
+	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; {
+		described, err := snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
+		if wait = describeEvery; err == nil {
+			b.storageID.Store(&described.StorageId)
+		} else if wait = time.Second; ctx.Err() == nil {
+			slog.Warn("could not use the storage", "error", err)
+		}
+	}
+}

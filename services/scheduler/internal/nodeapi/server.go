@@ -1,0 +1,109 @@
+// Package nodeapi is what the services of a node's host may ask of the control plane.
+// In a fleet each is known by its certificate, and gets only what its node needs.
+package nodeapi
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/mtls"
+	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// callers says which roles may make each call. Any other call is refused.
+var callers = map[string][]mtls.Role{
+	nodev1.MemberService_Renew_FullMethodName:              mtls.NodeRoles,
+	nodev1.FleetService_Report_FullMethodName:              {mtls.Node},
+	nodev1.FleetService_Tick_FullMethodName:                {mtls.Snapshotter},
+	credentialsv1.KeyService_WrapKey_FullMethodName:        {mtls.Snapshotter},
+	credentialsv1.KeyService_UnwrapKey_FullMethodName:      {mtls.Snapshotter},
+	credentialsv1.GrantService_GetAuthority_FullMethodName: {mtls.Node, mtls.Gateway},
+	credentialsv1.GrantService_WatchGrants_FullMethodName:  {mtls.Gateway},
+	credentialsv1.GrantService_UseSecret_FullMethodName:    {mtls.Gateway},
+	credentialsv1.GrantService_Audit_FullMethodName:        {mtls.Gateway},
+	credentialsv1.GrantService_PutNote_FullMethodName:      {mtls.Gateway},
+	credentialsv1.GrantService_GetNote_FullMethodName:      {mtls.Gateway},
+}
+
+// Backend is what the calls are served from.
+type Backend struct {
+	Store       *store.Store
+	Fleet       *fleet.Fleet
+	Sessions    *lifecycle.Manager
+	Credentials *grpc.ClientConn
+	Issuer      Issuer
+
+	// storageID names the storage of the scheduler's own host, once that is known.
+	storageID atomic.Pointer[string]
+}
+
+// Local returns the server for the node of one machine.
+func (b *Backend) Local() *grpc.Server {
+	server := rpc.NewServer()
+	nodev1.RegisterFleetServiceServer(server, reports{Backend: b})
+	return server
+}
+
+// Remote returns the server for a fleet's nodes.
+func (b *Backend) Remote(badge *mtls.Badge) *grpc.Server {
+	server := rpc.NewServer(badge.ServeAnybody(),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
+		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+			if err := b.admit(ctx, info.FullMethod); err != nil {
+				return nil, err
+			}
+			return handler(ctx, req)
+		}),
+		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+			if err := b.admit(stream.Context(), info.FullMethod); err != nil {
+				return err
+			}
+			return handler(service, stream)
+		}))
+	nodev1.RegisterMemberServiceServer(server, members{Backend: b})
+	nodev1.RegisterFleetServiceServer(server, remoteReports{reports{Backend: b}})
+	credentialsv1.RegisterGrantServiceServer(server, grants{Backend: b, service: credentialsv1.NewGrantServiceClient(b.Credentials)})
+	credentialsv1.RegisterKeyServiceServer(server, keys{Backend: b, service: credentialsv1.NewKeyServiceClient(b.Credentials)})
+	return server
+}
+
+func (b *Backend) admit(ctx context.Context, method string) error {
+	if method == nodev1.MemberService_Join_FullMethodName {
+		return nil
+	}
+	caller := mtls.Caller(ctx)
+	if !slices.Contains(callers[method], caller.Role) {
+		return status.Errorf(codes.PermissionDenied, "%s is not for a caller with the role %q", method, caller.Role)
+	}
+	member, err := b.Store.Member(ctx, caller.Node)
+	if err == nil && (member == nil || member.GetEnrolment() != caller.Enrolment) {
+		return status.Errorf(codes.PermissionDenied, "node %s was removed from the fleet, or another has taken its id: join again with a token", caller.Node)
+	}
+	return err
+}
+
+// allow turns a check's answer into a refusal.
+func allow(ctx context.Context, allowed bool, err error, what string) error {
+	if err == nil && !allowed {
+		return status.Errorf(codes.PermissionDenied, "node %s has no need of %.200s", mtls.Caller(ctx).Node, what)
+	}
+	return err
+}
+
+// placedHere returns a session if the caller's node runs it.
+func (b *Backend) placedHere(ctx context.Context, org, id string) (*store.Session, error) {
+	found, err := b.Store.Sessions(ctx, org, []string{id})
+	return found[id], allow(ctx, found[id] != nil && lifecycle.Owns(mtls.Caller(ctx).Node, found[id]), err, "session "+id)
+}

@@ -1,0 +1,52 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+)
+
+const (
+	// InStorage stands for storage where garbage names a node.
+	InStorage = ""
+
+	// garbageKept is how long a node that is away has to come back for its list.
+	garbageKept  = 90 * 24 * time.Hour
+	garbageBatch = 64
+)
+
+// AddGarbage notes that a node has snapshots to remove.
+func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
+	t.db.Do("SADD", t.db.Key("garbage", node), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
+	if node != InStorage {
+		t.db.Do("EXPIRE", t.db.Key("garbage", node), int(garbageKept.Seconds()))
+	}
+}
+
+// CollectGarbage offers a node's garbage to remove, and forgets what that has
+// removed. It ends at a failure, and begins anywhere the next time.
+func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove func(*nodev1.SnapshotRef) error) error {
+	key := database.OrgKey(org, "garbage", node)
+	for {
+		members, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.SRandMemberN(ctx, key, garbageBatch).Result() })
+		if len(members) == 0 {
+			return err
+		}
+		for _, member := range members {
+			garbage := &recordv1.Garbage{}
+			if err := record.Unmarshal([]byte(member), garbage); err != nil {
+				return err
+			}
+			if err := remove(garbage.GetSnapshot()); err != nil {
+				return err
+			}
+			if err := database.Try(ctx, func() error { return s.db.Redis.SRem(ctx, key, member).Err() }); err != nil {
+				return err
+			}
+		}
+	}
+}

@@ -1,0 +1,132 @@
+package store
+
+import (
+	"context"
+	"crypto/rand"
+	"time"
+
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+)
+
+var (
+	nodesKey    = database.GlobalKey("nodes")
+	drainingKey = database.GlobalKey("draining")
+	membersKey  = database.GlobalKey("members")
+	tokensKey   = database.GlobalKey("join-tokens")
+)
+
+// PutNode records a node's report.
+func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
+	return s.write(ctx, nodesKey, node.GetNode().GetId(), &recordv1.Node{Status: node})
+}
+
+// Nodes reads every node's last report.
+func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
+	values, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.HVals(ctx, nodesKey).Result() })
+	var nodes []*nodev1.NodeStatus
+	for _, value := range values {
+		r := &recordv1.Node{}
+		if err := record.Unmarshal([]byte(value), r); err != nil {
+			return nil, err
+		}
+		nodes = append(nodes, r.GetStatus())
+	}
+	return nodes, err
+}
+
+// DeleteNode forgets a node's report, and that it was draining.
+func (s *Store) DeleteNode(ctx context.Context, node string) error {
+	if err := database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, nodesKey, node).Err() }); err != nil {
+		return err
+	}
+	return s.SetDraining(ctx, node, false)
+}
+
+// Draining lists the nodes that the operator keeps new sandboxes off.
+func (s *Store) Draining(ctx context.Context) ([]string, error) {
+	return s.db.Members(ctx, drainingKey)
+}
+
+// SetDraining adds a node to those, or takes it off.
+func (s *Store) SetDraining(ctx context.Context, node string, draining bool) error {
+	change := s.db.Redis.SRem
+	if draining {
+		change = s.db.Redis.SAdd
+	}
+	return database.Try(ctx, func() error { return change(ctx, drainingKey, node).Err() })
+}
+
+// Member reads a node's enrolment, which is nil if it has none.
+func (s *Store) Member(ctx context.Context, node string) (*recordv1.Member, error) {
+	member := &recordv1.Member{}
+	if found, err := s.read(ctx, membersKey, node, member); !found || err != nil {
+		return nil, err
+	}
+	return member, nil
+}
+
+// PutMember enrols a node, in place of any other with its id.
+func (s *Store) PutMember(ctx context.Context, node string, member *recordv1.Member) error {
+	return s.write(ctx, membersKey, node, member)
+}
+
+// DeleteMember ends a node's enrolment.
+func (s *Store) DeleteMember(ctx context.Context, node string) error {
+	return database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, membersKey, node).Err() })
+}
+
+// PutJoinToken makes a token good until it expires, and forgets those that have.
+func (s *Store) PutJoinToken(ctx context.Context, token string, r *recordv1.JoinToken) error {
+	all, err := database.Get(ctx, func() (map[string]string, error) { return s.db.Redis.HGetAll(ctx, tokensKey).Result() })
+	if err != nil {
+		return err
+	}
+	for digest, data := range all {
+		if old := new(recordv1.JoinToken); record.Unmarshal([]byte(data), old) == nil && old.GetExpireTime().AsTime().Before(time.Now()) {
+			s.db.Redis.HDel(ctx, tokensKey, digest) // or else the next time
+		}
+	}
+	return s.write(ctx, tokensKey, keyDigest(token), r)
+}
+
+// HasJoinToken reports whether a token is good.
+func (s *Store) HasJoinToken(ctx context.Context, token string) (bool, error) {
+	r := &recordv1.JoinToken{}
+	_, err := s.read(ctx, tokensKey, keyDigest(token), r)
+	return r.GetExpireTime().AsTime().After(time.Now()), err
+}
+
+// DeleteJoinTokens ends every token.
+func (s *Store) DeleteJoinTokens(ctx context.Context) error {
+	return database.Try(ctx, func() error { return s.db.Redis.Del(ctx, tokensKey).Err() })
+}
+
+// HasHosted reports whether a node was ever given a session of an organisation's.
+func (s *Store) HasHosted(ctx context.Context, org, node string) (bool, error) {
+	return database.Get(ctx, func() (bool, error) { return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "hosts"), node).Result() })
+}
+
+// LendKey lets a node have an organisation's key while do runs, and for at most
+// that long if this scheduler dies.
+func (s *Store) LendKey(ctx context.Context, org, node string, atMost time.Duration, do func() error) error {
+	loan, txn := rand.Text(), s.Begin(org)
+	loans := txn.db.Key("key-loans", node)
+	txn.db.Do("SADD", loans, loan)
+	txn.db.Do("EXPIRE", loans, int(atMost.Seconds()))
+	if err := txn.Commit(ctx); err != nil {
+		return err
+	}
+	defer func() { s.db.Redis.SRem(context.WithoutCancel(ctx), loans, loan) }()
+	return do()
+}
+
+// NeedsKey reports whether a node runs a session of an organisation's, or was lent its key.
+func (s *Store) NeedsKey(ctx context.Context, org, node string) (bool, error) {
+	count, err := database.Get(ctx, func() (int64, error) {
+		return s.db.Redis.Exists(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "key-loans", node)).Result()
+	})
+	return count > 0, err
+}
