@@ -65,7 +65,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
 	group("Egress and secrets", policyCommand())
 	group("Secrets", secretCommand(), presetCommand(), auditCommand())
-	group("Stack", append(stackCommands, nodeCommand(), vaultCommand(), versionCommand(version))...)
+	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()
 	if err == nil {

@@ -58,6 +58,7 @@ func sessionRows(s *coppicev1.Session) [][]string {
 		{"for user", s.GetUser()},
 		{"disk snapshots", describeInterval("every", s.GetSnapshotSchedule().GetDiskInterval())},
 		{"full snapshots", describeFullSnapshots(s.GetSnapshotSchedule(), s.GetActivity())},
+		{"uploads", describeInterval("every", s.GetSnapshotSchedule().GetUploadInterval())},
 		{"pause budget", fmt.Sprintf("%.4g%%", 100*s.GetSnapshotSchedule().GetPauseBudget())},
 		{"snapshot problem", s.GetSnapshotProblem()},
 		{"undo", map[bool]string{true: "on", false: "off"}[s.GetUndo()]},

@@ -17,6 +17,7 @@ import (
 func addScheduleFlags(flags *pflag.FlagSet, schedule *coppicev1.SnapshotSchedule, undo *bool) {
 	flags.Func("disk-every", "the `span` between disk snapshots, such as 10s, or never", setInterval(&schedule.DiskInterval))
 	flags.Func("full-every", "the `span` between full snapshots, such as 1m, or never", setInterval(&schedule.FullInterval))
+	flags.Func("upload-every", "the `span` for which work may be on its node alone, such as 5m, or never", setInterval(&schedule.UploadInterval))
 	flags.Func("pause-budget", "the `share` of its time that full snapshots may pause the session, such as 2%", setShare(&schedule.PauseBudget))
 	flags.BoolVar(undo, "undo", false, "snapshot the disk before each command, so that it can be undone")
 }

@@ -30,6 +30,7 @@ var settingPaths = map[string]string{
 	"policy":       "egress.policy",
 	"disk-every":   "snapshot_schedule.disk_interval",
 	"full-every":   "snapshot_schedule.full_interval",
+	"upload-every": "snapshot_schedule.upload_interval",
 	"pause-budget": "snapshot_schedule.pause_budget",
 	"undo":         "undo",
 	"idle-pause":   "idle_policy.pause_after",

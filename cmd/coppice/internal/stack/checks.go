@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/volume"
 	"github.com/coppice/coppice/internal/baseimage"
@@ -25,17 +24,19 @@ type check struct {
 
 // checks are what `up` insists on and `doctor` shows.
 func (s *stack) checks(conf config.Config) []check {
-	return []check{
-		{"root", host.Root},
-		{"btrfs", host.Btrfs},
-		{"loop devices", host.Loop},
-		{"control groups", host.Cgroups},
-		{"programs", func() (string, error) { return host.Programs(buildsImage(conf)) }},
-		{"installation", func() (string, error) { return s.checkInstallation(conf) }},
-		{"free space", s.checkSpace},
-		{"stack", s.checkState},
-		{"address", func() (string, error) { return s.checkAddress(conf.Scheduler.Listen) }},
+	list := []check{{"root", host.Root}}
+	if s.runs(conf, node) {
+		list = append(list, check{"btrfs", host.Btrfs}, check{"loop devices", host.Loop}, check{"control groups", host.Cgroups}, check{"free space", s.checkSpace})
 	}
+	return append(list,
+		check{"programs", func() (string, error) {
+			return host.Programs(s.runs(conf, redis), s.runs(conf, node), s.buildsImage(conf))
+		}},
+		check{"installation", func() (string, error) { return s.checkInstallation(conf) }},
+		check{"stack", s.checkState},
+		check{"role", func() (string, error) { return s.checkRole(conf) }},
+		check{"address", func() (string, error) { return s.checkAddress(conf) }},
+	)
 }
 
 func (s *stack) preflight(conf config.Config) error {
@@ -47,8 +48,8 @@ func (s *stack) preflight(conf config.Config) error {
 	return errors.Join(problems...)
 }
 
-func buildsImage(conf config.Config) bool {
-	return conf.Node.BaseImage == "" && !exists(baseimage.Path(baseimage.CacheDir))
+func (s *stack) buildsImage(conf config.Config) bool {
+	return s.offersBase(conf) && conf.Node.BaseImage == "" && !exists(baseimage.Path(baseimage.CacheDir))
 }
 
 func (s *stack) checkInstallation(conf config.Config) (string, error) {
@@ -103,11 +104,18 @@ func (s *stack) checkNotAliased() error {
 	return nil
 }
 
-func (s *stack) checkAddress(address string) (string, error) {
+func (s *stack) checkAddress(conf config.Config) (string, error) {
 	if s.running() {
-		access, err := client.StackConfig(s.dataDir)
-		return access.Addr, err
+		conf, err := s.effective()
+		return ownAddress(conf), err
 	}
-	_, err := freeAddress(address)
-	return address + " is free", err
+	asked := ownAddress(conf)
+	return asked + " is free", claimAddresses(&conf)
+}
+
+func ownAddress(conf config.Config) string {
+	if conf.Fleet.Joined() {
+		return conf.Fleet.NodeListen
+	}
+	return conf.Scheduler.Listen
 }

@@ -18,7 +18,7 @@ import (
 
 // Commands returns the commands that manage a stack.
 func Commands() []*cobra.Command {
-	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), superviseCommand()}
+	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), backupCommand(), superviseCommand()}
 }
 
 func upCommand() *cobra.Command {
@@ -28,6 +28,7 @@ func upCommand() *cobra.Command {
 		Use:   "up",
 		Short: "Run Coppice on this machine",
 		Long: "Run Coppice on this machine. It needs root, and builds the base template on first use.\n" +
+			"With --fleet or --join it is one host of several.\n" +
 			"Without --detach it stays in the foreground, and Ctrl-C does what `coppice down` does.",
 	}, func(ctx context.Context, s *stack) error { return s.up(ctx, flags, detach) })
 	flags.register(cmd)
@@ -40,6 +41,8 @@ func downCommand() *cobra.Command {
 	cmd := stackCommand(&cobra.Command{
 		Use:   "down",
 		Short: "Suspend every session and stop Coppice on this machine",
+		Long: "Suspend every session and stop Coppice on this machine. In a fleet, a node's sessions move\n" +
+			"to other nodes where they can, and a control host stops without touching any.",
 	}, func(ctx context.Context, s *stack) error { return s.down(ctx, force) })
 	cmd.Flags().BoolVar(&force, "force", false, "go on if a session cannot be suspended; it keeps its disk and loses its processes")
 	return cmd
@@ -57,6 +60,29 @@ func doctorCommand() *cobra.Command {
 	return cmd
 }
 
+func backupCommand() *cobra.Command {
+	create := &cobra.Command{
+		Use: "create FILE", Short: "Save organisations, keys, policies, secrets and the local vault", Args: cobra.ExactArgs(1),
+		Long: "Save what storage does not hold: organisations, keys, policies, secrets and the local vault.\n" +
+			"The file, or with - standard output, opens every session and secret: keep it as you keep those.",
+	}
+	restore := &cobra.Command{
+		Use: "restore FILE", Short: "Start a stack from a backup, with every session that its storage has", Args: cobra.ExactArgs(1),
+		Long: "Start a stack in an empty data directory from a backup, or with - from standard input, and bring back\n" +
+			"every session that its storage has. It takes the flags of `up`. Run again, it does what is left.",
+	}
+	var flags options
+	flags.register(restore)
+	cmd := &cobra.Command{
+		Use: "backup", Short: "Save and restore what storage does not hold", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(
+		stackCommand(create, func(ctx context.Context, s *stack) error { return s.createBackup(ctx, create.Flags().Arg(0)) }),
+		stackCommand(restore, func(ctx context.Context, s *stack) error { return s.restoreBackup(ctx, restore.Flags().Arg(0), flags) }))
+	return cmd
+}
+
 func superviseCommand() *cobra.Command {
 	return stackCommand(&cobra.Command{Use: "supervise", Short: "Run the services for `coppice up`", Hidden: true},
 		func(ctx context.Context, s *stack) error { return s.supervise(ctx) })
@@ -65,7 +91,9 @@ func superviseCommand() *cobra.Command {
 // stackCommand makes cmd act on the stack that --data-dir names.
 func stackCommand(cmd *cobra.Command, run func(context.Context, *stack) error) *cobra.Command {
 	dataDir := cmd.Flags().String("data-dir", cmp.Or(os.Getenv("COPPICE_DATA_DIR"), client.DefaultDataDir), "the stack's `directory`")
-	cmd.Args = cobra.NoArgs
+	if cmd.Args == nil {
+		cmd.Args = cobra.NoArgs
+	}
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		// Modes decide what each service can reach, so the caller's umask must not.
 		syscall.Umask(0o022)

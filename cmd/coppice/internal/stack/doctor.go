@@ -35,6 +35,7 @@ var boundaries = map[string]string{
 type diagnosis struct {
 	OK              bool      `json:"ok"`
 	Checks          []finding `json:"checks"`
+	Warnings        []string  `json:"warnings"`
 	Isolation       string    `json:"isolation"`
 	IsolationReason string    `json:"isolation_reason"`
 	Boundary        string    `json:"boundary"`
@@ -58,18 +59,35 @@ func (s *stack) doctor(ctx context.Context, flags options, asJSON bool) error {
 	if err != nil {
 		return err
 	}
-	result := diagnosis{OK: true}
+	result := diagnosis{OK: true, Warnings: []string{}}
+	if s.running() && flags.configFile == "" && flags.isolation == "" {
+		if conf, err = s.effective(); err != nil {
+			return err
+		}
+	}
 	for _, check := range s.checks(conf) {
 		detail, err := check.run()
 		result.add(check.name, detail, err)
 	}
-	if s.running() {
-		detail, err := s.checkNode(ctx)
-		result.add("node", detail, err)
+	if !conf.Fleet.Joined() && !s.runs(conf, redis) {
+		risks, err := s.redisRisks(ctx, conf)
+		result.add("redis", "it answers", err)
+		result.Warnings = append(result.Warnings, risks...)
 	}
-	result.Isolation, result.IsolationReason, err = chooseDriver(ctx, conf)
-	result.Boundary = boundaries[result.Isolation]
-	result.add("isolation", result.Isolation+". "+result.IsolationReason, err)
+	if s.running() {
+		detail, err := s.checkStorage(ctx, conf)
+		result.add("storage", detail, err)
+	}
+	if s.runs(conf, node) {
+		if s.running() {
+			detail, err := s.checkNode(ctx)
+			result.add("node", detail, err)
+		}
+		var noDriver error
+		result.Isolation, result.IsolationReason, noDriver = chooseDriver(ctx, conf)
+		result.Boundary = boundaries[result.Isolation]
+		result.add("isolation", result.Isolation+". "+result.IsolationReason, noDriver)
+	}
 
 	if asJSON {
 		encoder := json.NewEncoder(s.stdout)
@@ -93,6 +111,9 @@ func (s *stack) show(result diagnosis) error {
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\n", verdict, check.Name, check.Detail)
 	}
+	for _, warning := range result.Warnings {
+		fmt.Fprintf(table, "WARNING\tredis\t%s\n", warning)
+	}
 	if result.Boundary != "" {
 		fmt.Fprintf(table, "\n%s\n", result.Boundary)
 	}
@@ -100,12 +121,12 @@ func (s *stack) show(result diagnosis) error {
 }
 
 func (s *stack) checkNode(ctx context.Context) (string, error) {
-	api, err := s.connect(noRetries)
+	look, done, err := s.watchNode()
 	if err != nil {
 		return "", err
 	}
-	defer api.Close()
-	found, err := newestReport(ctx, api, time.Time{})
+	defer func() { _ = done() }()
+	found, err := look(ctx, time.Time{})
 	if err != nil {
 		return "", fmt.Errorf("%w; the logs are in %s", err, s.data("log"))
 	}

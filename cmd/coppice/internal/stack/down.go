@@ -61,15 +61,13 @@ func (s *stack) down(ctx context.Context, force bool) error {
 	return nil
 }
 
-// saveSessions suspends every session, bringing the services back for that if the
-// supervisor has died.
+// saveSessions takes every session off the stack's node, bringing the services back for
+// that if the supervisor has died.
 func (s *stack) saveSessions(ctx context.Context) error {
-	api, err := s.connect(outageTime)
-	if err != nil {
+	conf, err := s.effective()
+	if err != nil || !s.runs(conf, node) {
 		return err
 	}
-	defer api.Close()
-
 	if !s.running() {
 		s.say("The services are not running; starting them to suspend the sessions.")
 		began := time.Now()
@@ -80,6 +78,14 @@ func (s *stack) saveSessions(ctx context.Context) error {
 			return err
 		}
 	}
+	if conf.Fleet.Joined() {
+		return s.leave(ctx)
+	}
+	api, err := s.connect(outageTime)
+	if err != nil {
+		return err
+	}
+	defer api.Close()
 	return suspendAll(ctx, api, s.say)
 }
 

@@ -28,6 +28,8 @@ type identity struct {
 	Version int    `json:"version"`
 	FirstID int    `json:"first_id"`
 	APIKey  string `json:"api_key"`
+	// Member is set on a host that has joined a fleet, or tried to.
+	Member *member `json:"member,omitempty"`
 }
 
 func (i identity) user(v *service) int {
@@ -49,18 +51,20 @@ func (i identity) group(v *service) int {
 func (i identity) callers(v *service) int { return i.FirstID + idBlock/2 + int(v.number) }
 
 func (s *stack) readIdentity() (identity, error) {
-	var ids identity
-	path := s.data("stack.json")
-	text, err := os.ReadFile(path)
+	text, err := os.ReadFile(s.data("stack.json"))
 	if err != nil {
-		return ids, err
+		return identity{}, err
 	}
-	err = json.Unmarshal(text, &ids)
+	return parseIdentity(text, s.data("stack.json"))
+}
+
+func parseIdentity(text []byte, source string) (ids identity, _ error) {
+	err := json.Unmarshal(text, &ids)
 	if ids.Version > formatVersion {
-		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", s.dataDir, ids.Version, formatVersion)
+		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", source, ids.Version, formatVersion)
 	}
 	if err != nil || ids.FirstID <= 0 || ids.APIKey == "" {
-		return ids, fmt.Errorf("%s is damaged: put it back from a backup", path)
+		return ids, fmt.Errorf("%s is damaged: put it back from a backup", source)
 	}
 	return ids, nil
 }
@@ -70,7 +74,7 @@ func (s *stack) ensureIdentity() (identity, error) {
 	if !errors.Is(err, fs.ErrNotExist) {
 		return ids, err
 	}
-	if exists(s.data("state", redis.name)) {
+	if exists(s.data("state", snapshotter.name)) {
 		return ids, fmt.Errorf("%s is missing, and says who owns the rest: put it back from a backup", s.data("stack.json"))
 	}
 	var secret [20]byte
@@ -80,9 +84,13 @@ func (s *stack) ensureIdentity() (identity, error) {
 		FirstID: lowestID + idBlock*mathrand.IntN(idRange/idBlock),
 		APIKey:  fmt.Sprintf("cpk_%x", secret),
 	}
+	return ids, s.writeIdentity(ids)
+}
+
+func (s *stack) writeIdentity(ids identity) error {
 	text, err := json.Marshal(ids)
 	if err != nil {
-		return ids, err
+		return err
 	}
-	return ids, renameio.WriteFile(s.data("stack.json"), text, 0o600)
+	return renameio.WriteFile(s.data("stack.json"), text, 0o600)
 }

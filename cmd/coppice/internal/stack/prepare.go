@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"syscall"
 
 	"github.com/docker/go-units"
@@ -31,14 +32,13 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 	if err != nil {
 		return err
 	}
-	if err := s.makeDirs(ids); err != nil {
+	if err := s.makeDirs(ids, conf); err != nil {
 		return err
 	}
-	if err := s.volume().Mount(volumeSize); err != nil {
-		return err
-	}
-	if err := makeDir(s.volume().Mountpoint, owner{0, ids.group(node), 0o750}); err != nil {
-		return err
+	if s.runs(conf, node) {
+		if err := s.prepareVolume(ids, volumeSize, &conf.Scheduler.DefaultSize); err != nil {
+			return err
+		}
 	}
 	// Programs are bound one by one, since their directory may be closed to others.
 	for _, path := range s.unprivilegedPrograms(conf) {
@@ -46,20 +46,29 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 			return err
 		}
 	}
-	if err := fitToHost(&conf.Scheduler.DefaultSize, s.volume().Mountpoint); err != nil {
-		return err
-	}
 	s.wire(&conf)
 	if err := s.shareRoots(&conf.Gateway); err != nil {
 		return err
 	}
-	if err := s.grantAccess(&conf.Scheduler, ids); err != nil {
-		return err
+	if s.runs(conf, scheduler) {
+		if err := s.grantAccess(&conf.Scheduler, ids); err != nil {
+			return err
+		}
 	}
 	return s.writeConfigs(conf, ids)
 }
 
-func (s *stack) makeDirs(ids identity) error {
+func (s *stack) prepareVolume(ids identity, size int64, usual *config.Size) error {
+	if err := s.volume().Mount(size); err != nil {
+		return err
+	}
+	if err := makeDir(s.volume().Mountpoint, owner{0, ids.group(node), 0o750}); err != nil {
+		return err
+	}
+	return fitToHost(usual, s.volume().Mountpoint)
+}
+
+func (s *stack) makeDirs(ids identity, conf config.Config) error {
 	err := os.MkdirAll(s.runtimeDir, 0o755)
 	if errors.Is(err, fs.ErrNotExist) {
 		// Another stack, going down, removed the empty parent at that instant.
@@ -73,7 +82,7 @@ func (s *stack) makeDirs(ids identity) error {
 	if err == nil && !mounts.At(s.runtime("state")) {
 		err = mounts.Bind(s.data("state"), s.runtime("state"))
 	}
-	for _, v := range services {
+	for _, v := range s.servicesOf(conf) {
 		if err != nil {
 			break
 		}
@@ -94,19 +103,24 @@ func (s *stack) makeDirs(ids identity) error {
 
 // unprivilegedPrograms lists the programs of Coppice that do not run as root.
 func (s *stack) unprivilegedPrograms(conf config.Config) []string {
-	paths := []string{
-		filepath.Join(conf.PluginDir, "coppice-storage-"+conf.Snapshotter.Storage.Name),
-		filepath.Join(conf.PluginDir, "coppice-vault-"+conf.Credentials.Vault.Name),
+	var paths []string
+	plugins := func(kind string, chosen ...config.Plugin) {
+		for _, plugin := range chosen {
+			if plugin.Name != "" {
+				paths = append(paths, filepath.Join(conf.PluginDir, "coppice-"+kind+"-"+plugin.Name))
+			}
+		}
 	}
-	if previous := conf.Credentials.PreviousVault.Name; previous != "" && previous != conf.Credentials.Vault.Name {
-		paths = append(paths, filepath.Join(conf.PluginDir, "coppice-vault-"+previous))
+	plugins("storage", conf.Snapshotter.Storage, conf.Snapshotter.PreviousStorage)
+	if s.runs(conf, credentials) {
+		plugins("vault", conf.Credentials.Vault, conf.Credentials.PreviousVault)
 	}
-	for _, v := range services {
+	for _, v := range s.servicesOf(conf) {
 		if v != redis && v != node {
 			paths = append(paths, s.installed(v.executable()))
 		}
 	}
-	return paths
+	return slices.Compact(paths)
 }
 
 // fitToHost shrinks the default size to what this one node can run.
@@ -122,9 +136,13 @@ func fitToHost(size *config.Size, volume string) error {
 
 // wire gives conf the stack's own addresses and paths.
 func (s *stack) wire(conf *config.Config) {
-	conf.Redis.URL = "unix://" + s.socket(redis)
+	if s.runs(*conf, redis) {
+		conf.Redis = config.Redis{URL: s.ownRedis(), Mode: "standalone"}
+	}
 	conf.Scheduler.FleetListen = s.address(scheduler)
-	conf.Node.Listen = s.address(node)
+	if conf.Node.Listen = ""; s.runs(*conf, node) {
+		conf.Node.Listen = s.address(node)
+	}
 	conf.Node.VolumeDir = s.volume().Mountpoint
 	conf.Node.RunDir = s.runtime("node")
 	conf.Node.Cgroup = "coppice-" + filepath.Base(s.runtimeDir)
@@ -165,19 +183,23 @@ func onlyCertificates(text []byte) (certificates []byte) {
 }
 
 // writeConfigs writes the whole for the operator, and a copy for each service
-// without the others' plugin settings, which may hold secrets.
+// without the others' plugin settings and Redis's URL, which may hold secrets.
 func (s *stack) writeConfigs(whole config.Config, ids identity) error {
 	err := writeYAML(s.data("run", "config.yaml"), whole, owner{mode: 0o600})
-	for _, v := range services {
+	for _, v := range s.servicesOf(whole) {
 		if v == redis {
 			continue
 		}
 		conf := whole
+		conf.Fleet.IdentityFile = filepath.Join(s.stateDir(v), badgeFile)
+		if v != scheduler && v != credentials {
+			conf.Redis.URL = ""
+		}
 		if v != node {
 			conf.PluginDir, conf.Node.Drivers = s.runtime("bin"), nil
 		}
 		if v != snapshotter {
-			conf.Snapshotter.Storage.Settings = nil
+			conf.Snapshotter.Storage.Settings, conf.Snapshotter.PreviousStorage.Settings = nil, nil
 		}
 		if v != credentials {
 			conf.Credentials.Vault.Settings, conf.Credentials.PreviousVault.Settings = nil, nil

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -54,25 +56,30 @@ func orFull(test nodeTest, reserve uint64) nodeTest {
 	}
 }
 
-// awaitNode waits for a report, made after since, that passes test. Redis keeps
-// the reports of earlier runs.
+// awaitNode waits for a report, made after since, that passes test. Redis keeps the
+// reports of earlier runs. On a control host it waits for the API, and returns nil.
 func (s *stack) awaitNode(ctx context.Context, since time.Time, readyTime time.Duration, test nodeTest) (*coppicev1.Node, error) {
-	api, err := s.connect(noRetries)
+	look, done, err := s.watchNode()
 	if err != nil {
 		return nil, err
 	}
-	defer api.Close()
+	defer func() { _ = done() }()
 
 	began, said := time.Now(), ""
 	for {
-		found, lack := newestReport(ctx, api, since)
+		found, lack := look(ctx, since)
+		if lack == nil && found != nil {
+			lack = test(found)
+		}
 		if lack == nil {
-			if lack = test(found); lack == nil {
-				return found, nil
-			}
+			return found, nil
 		}
 		if err := pause(ctx, pollTime); err != nil {
 			return nil, err
+		}
+		// Waiting mends no setting.
+		if found.GetProblem() == rpc.WrongStorage {
+			return nil, lack
 		}
 		if time.Since(began) > readyTime {
 			return nil, fmt.Errorf("gave up after %s, since %w; the logs are in %s", readyTime, lack, s.data("log"))
@@ -82,6 +89,48 @@ func (s *stack) awaitNode(ctx context.Context, since time.Time, readyTime time.D
 			s.say("Waiting: %s", said)
 		}
 	}
+}
+
+// nodeLook finds the stack's own node, if it has one, as reported after since.
+type nodeLook func(ctx context.Context, since time.Time) (*coppicev1.Node, error)
+
+func (s *stack) watchNode() (look nodeLook, done func() error, err error) {
+	conf, err := s.effective()
+	if err != nil {
+		return nil, nil, err
+	}
+	if conf.Fleet.Joined() {
+		conn, err := rpc.Dial(s.address(node))
+		return func(ctx context.Context, since time.Time) (*coppicev1.Node, error) {
+			return ownReport(ctx, nodev1.NewSandboxServiceClient(conn), since)
+		}, conn.Close, err
+	}
+	api, err := s.connect(noRetries)
+	return func(ctx context.Context, since time.Time) (*coppicev1.Node, error) {
+		found, err := newestReport(ctx, api, since)
+		if s.runs(conf, node) || (err != nil && !errors.Is(err, errNoReport)) {
+			return found, err
+		}
+		return nil, nil
+	}, api.Close, err
+}
+
+var errNoReport = errors.New("the node has not reported")
+
+func ownReport(ctx context.Context, own nodev1.SandboxServiceClient, since time.Time) (*coppicev1.Node, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTime)
+	defer cancel()
+	answer, err := own.GetStatus(ctx, &nodev1.GetStatusRequest{})
+	if err != nil {
+		return nil, errors.New("the node has not started")
+	}
+	found := answer.GetStatus().GetNode()
+	if found.GetReportTime() == nil || found.GetReportTime().AsTime().Before(since) {
+		return nil, fmt.Errorf("%w: %s", errNoReport, cmp.Or(answer.GetComplaint(), "no scheduler has answered"))
+	}
+	found.Problem = cmp.Or(found.GetProblem(), answer.GetComplaint())
+	found.Ready = found.GetProblem() == ""
+	return found, nil
 }
 
 func newestReport(ctx context.Context, api *client.Client, since time.Time) (*coppicev1.Node, error) {
@@ -97,7 +146,7 @@ func newestReport(ctx context.Context, api *client.Client, since time.Time) (*co
 		}
 	}
 	if newest == nil {
-		return nil, errors.New("the node has not reported")
+		return nil, errNoReport
 	}
 	return newest, nil
 }

@@ -2,13 +2,17 @@ package stack
 
 import (
 	"bufio"
+	"context"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/supervisor"
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/pluginhost"
 )
 
 // service is one process of a stack.
@@ -39,6 +43,26 @@ var (
 	services = []*service{redis, credentials, snapshotter, gateway, scheduler, node}
 )
 
+// servicesOf lists the services that a stack with these settings runs.
+func (s *stack) servicesOf(conf config.Config) []*service {
+	return slices.DeleteFunc(slices.Clone(services), func(v *service) bool { return !s.runs(conf, v) })
+}
+
+func (s *stack) runs(conf config.Config, v *service) bool {
+	switch v {
+	case node, gateway:
+		return conf.Fleet.Listen == ""
+	case scheduler, credentials:
+		return !conf.Fleet.Joined()
+	case redis:
+		return !conf.Fleet.Joined() && (conf.Redis.URL == "" || conf.Redis.URL == s.ownRedis())
+	default:
+		return true
+	}
+}
+
+func (s *stack) ownRedis() string { return "unix://" + s.socket(redis) }
+
 func (v *service) executable() string { return "coppice-" + v.name }
 
 func (s *stack) socket(v *service) string  { return s.runtime("sock", v.name, "rpc.sock") }
@@ -53,7 +77,7 @@ func (s *stack) private(v *service, name string) string { return s.runtime("priv
 // installed is where one of Coppice's programs is.
 func (s *stack) installed(name string) string { return filepath.Join(filepath.Dir(s.self), name) }
 
-func (s *stack) program(v *service, ids identity) supervisor.Program {
+func (s *stack) program(v *service, ids identity, conf config.Config) supervisor.Program {
 	program := supervisor.Program{
 		Name:    v.name,
 		Args:    []string{s.runtime("bin", v.executable()), "--config", s.private(v, "config.yaml")},
@@ -72,6 +96,15 @@ func (s *stack) program(v *service, ids identity) supervisor.Program {
 		}
 		// Redis listens, and refuses commands, while it loads its data.
 		program.Serving = func() bool { return answers(s.socket(v), "PING\r\n", "+PONG\r\n") }
+	case credentials:
+		program.Prepare = func(ctx context.Context) error { return s.loadRestoredKeys(ctx, conf) }
+	case snapshotter:
+		program.Env = append(program.Env, pluginhost.AWSEnv()...)
+	case scheduler:
+		if conf.Fleet.Listen != "" {
+			// It has no socket then, and nothing starts after it.
+			program.Serving = func() bool { return true }
+		}
 	case node:
 		program.Args[0] = s.installed(v.executable())
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/volume"
+	"github.com/coppice/coppice/internal/config"
 )
 
 // runtimeRoot holds every stack's runtime directory.
@@ -88,6 +89,13 @@ func (s *stack) startedMark() string { return s.runtime("started") }
 // mayHaveSandboxes tells a stack whose supervisor died from what a reboot left.
 func (s *stack) mayHaveSandboxes() bool {
 	return exists(s.startedMark()) && mounts.At(s.volume().Mountpoint)
+}
+
+// effective is the configuration of the last `up`.
+func (s *stack) effective() (config.Config, error) {
+	conf := config.Default()
+	err := conf.Load(s.data("run", "config.yaml"))
+	return conf, err
 }
 
 func (s *stack) connect(retryFor time.Duration) (*client.Client, error) {

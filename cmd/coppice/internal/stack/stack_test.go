@@ -119,7 +119,7 @@ func TestEachServiceReachesOnlyWhatItNeeds(t *testing.T) {
 		}
 		can := func(test, path string) bool {
 			cmd := exec.Command("test", test, path)
-			cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Credential: r.program(v, ids).User}
+			cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Credential: r.program(v, ids, config.Default()).User}
 			return cmd.Run() == nil
 		}
 		require.Equal(t, v == snapshotter, can("-x", r.volume().Mountpoint), v.name)

@@ -17,6 +17,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/supervisor"
+	"github.com/coppice/coppice/internal/pluginhost"
 )
 
 // stopTime is longer than the supervisor can take to stop every service.
@@ -38,6 +39,10 @@ func (s *stack) supervise(ctx context.Context) error {
 
 func (s *stack) runServices(ctx context.Context) error {
 	ids, err := s.readIdentity()
+	if err != nil {
+		return err
+	}
+	conf, err := s.effective()
 	if err != nil {
 		return err
 	}
@@ -64,8 +69,8 @@ func (s *stack) runServices(ctx context.Context) error {
 		keeper.Settle()
 	}()
 	var programs []supervisor.Program
-	for _, v := range services {
-		programs = append(programs, s.program(v, ids))
+	for _, v := range s.servicesOf(conf) {
+		programs = append(programs, s.program(v, ids, conf))
 	}
 	return keeper.Run(ctx, programs)
 }
@@ -88,7 +93,7 @@ func (s *stack) launch(ctx context.Context, tied bool, ready func(context.Contex
 
 	var complaint bytes.Buffer
 	cmd := exec.Command(s.self, "supervise", "--data-dir", s.dataDir)
-	cmd.Dir, cmd.Env = "/", []string{"PATH=" + os.Getenv("PATH")}
+	cmd.Dir, cmd.Env = "/", append(pluginhost.AWSEnv(), "PATH="+os.Getenv("PATH"))
 	cmd.Stdout, cmd.Stderr = &complaint, crashLog
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if tied {

@@ -38,11 +38,11 @@ func (s *stack) up(ctx context.Context, flags options, detach bool) error {
 			return err
 		}
 	}
-	ready, life, err := s.start(ctx, conf, int64(flags.volumeSize), !detach)
+	ready, life, err := s.start(ctx, conf, flags, !detach)
 	if err != nil {
 		return err
 	}
-	if err := s.announce(ready); err != nil || detach {
+	if err := s.announce(ctx, ready); err != nil || detach {
 		return err
 	}
 	release()
@@ -67,16 +67,21 @@ func (s *stack) join(ctx context.Context, detach bool) error {
 	if err != nil {
 		return err
 	}
-	return s.announce(ready)
+	return s.announce(ctx, ready)
 }
 
 // start brings the stack up, or leaves things as they were. See launch for life.
-func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64, tied bool) (ready *coppicev1.Node, life context.Context, err error) {
+func (s *stack) start(ctx context.Context, conf config.Config, flags options, tied bool) (ready *coppicev1.Node, life context.Context, err error) {
 	if err := s.preflight(conf); err != nil {
 		return nil, nil, err
 	}
-	if conf.Node.BaseImage == "" {
-		if buildsImage(conf) {
+	if conf.Fleet.Joined() {
+		if conf.Node.ID, err = s.enrol(ctx, conf, flags.token); err != nil {
+			return nil, nil, err
+		}
+	}
+	if conf.Node.BaseImage == "" && s.offersBase(conf) {
+		if s.buildsImage(conf) {
 			s.say("Building the base template, which takes about a minute, once.")
 		}
 		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.stderr); err != nil {
@@ -102,14 +107,14 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 		}
 	}()
 
-	if conf.Scheduler.Listen, err = freeAddress(conf.Scheduler.Listen); err != nil {
+	if err := claimAddresses(&conf); err != nil {
 		return nil, nil, err
 	}
-	if err := s.prepare(conf, volumeSize); err != nil {
+	if err := s.prepare(conf, int64(flags.volumeSize)); err != nil {
 		return nil, nil, err
 	}
 	began, test := time.Now(), isReady
-	if conf.Node.PoolSize > 0 {
+	if conf.Node.PoolSize > 0 && !conf.Fleet.Joined() {
 		test = isWarm
 	}
 	life, err = s.launch(ctx, tied, func(ctx context.Context) (err error) {
@@ -120,15 +125,29 @@ func (s *stack) start(ctx context.Context, conf config.Config, volumeSize int64,
 	return ready, life, err
 }
 
-func (s *stack) announce(ready *coppicev1.Node) error {
-	access, err := client.StackConfig(s.dataDir)
+func (s *stack) announce(ctx context.Context, ready *coppicev1.Node) error {
+	conf, err := s.effective()
 	if err != nil {
 		return err
 	}
-	s.say("Coppice is up at %s.\nIsolation: %s. %s\nClients find it through %s.",
-		access.Addr, ready.GetIsolation(), ready.GetIsolationReason(), s.data("client.env"))
-	if !ready.GetReady() {
+	if conf.Fleet.Joined() {
+		s.say("Node %s is up.", ready.GetId())
+	} else if access, err := client.StackConfig(s.dataDir); err != nil {
+		return err
+	} else {
+		s.say("Coppice is up at %s. Clients find it through %s.", access.Addr, s.data("client.env"))
+	}
+	if ready == nil {
+		s.say("Nodes join it at %s, with what `coppice node token` prints.", conf.Fleet.Listen)
+	} else if s.say("Isolation: %s. %s", ready.GetIsolation(), ready.GetIsolationReason()); !ready.GetReady() {
 		s.say("No session can start yet: %s.", ready.GetProblem())
+	}
+	if _, err := s.checkStorage(ctx, conf); err != nil {
+		s.say("Warning: %v.", err)
+	}
+	risks, _ := s.redisRisks(ctx, conf)
+	for _, risk := range risks {
+		s.say("Warning: %s.", risk)
 	}
 	return nil
 }

@@ -3,6 +3,7 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -63,10 +64,14 @@ func Cgroups() (string, error) {
 }
 
 // Programs checks that the system's programs are installed.
-func Programs(buildsImage bool) (string, error) {
+func Programs(runsRedis, runsNode, buildsImage bool) (string, error) {
 	// Each is a program's name or a file's path, and Debian's package for it.
-	needs := [][2]string{
-		{"redis-server", "redis-server"}, {"mkfs.btrfs", "btrfs-progs"}, {"resize2fs", "e2fsprogs"}, {"losetup", "mount"},
+	var needs [][2]string
+	if runsRedis {
+		needs = append(needs, [2]string{"redis-server", "redis-server"})
+	}
+	if runsNode {
+		needs = append(needs, [][2]string{{"mkfs.btrfs", "btrfs-progs"}, {"resize2fs", "e2fsprogs"}, {"losetup", "mount"}}...)
 	}
 	if buildsImage {
 		needs = append(needs, [2]string{"mmdebstrap", "mmdebstrap"},
@@ -86,7 +91,7 @@ func Programs(buildsImage bool) (string, error) {
 	if len(missing) > 0 {
 		return "", fmt.Errorf("programs are missing; on Debian or Ubuntu: sudo apt-get install --no-install-recommends %s", strings.Join(missing, " "))
 	}
-	return strings.Join(all, ", "), nil
+	return cmp.Or(strings.Join(all, ", "), "none are needed"), nil
 }
 
 // Space checks that the filesystem which has, or would have, dir has need bytes free.

@@ -40,6 +40,8 @@ type Program struct {
 	Env  []string
 	// User is nil to run as the supervisor does.
 	User *syscall.Credential
+	// Prepare, if set, runs before the first start.
+	Prepare func(context.Context) error
 	// Serving reports whether the programs after this one can start.
 	Serving func() bool
 }
@@ -69,6 +71,11 @@ func (s *Supervisor) Run(ctx context.Context, programs []Program) error {
 		}
 	}
 	for _, program := range programs {
+		if program.Prepare != nil {
+			if err := program.Prepare(ctx); err != nil {
+				return err
+			}
+		}
 		life, end := context.WithCancel(context.WithoutCancel(ctx))
 		ended := make(chan struct{})
 		go func() {

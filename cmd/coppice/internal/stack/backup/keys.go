@@ -1,0 +1,131 @@
+package backup
+
+import (
+	"context"
+	"fmt"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/database"
+	backupv1 "github.com/coppice/coppice/proto/coppice/backup/v1"
+)
+
+// lasting matches the keys that a backup holds. Sessions are in storage, nodes join
+// again, and the rest is passing or a log.
+var lasting = regexp.MustCompile(`^coppice:(` +
+	`organisations|keys|templates|authority|fleet-authority|credential-organisations|` +
+	`\{[^}]+\}:(policies|policy-names|credential-key|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
+
+// batch is even, since a hash's and a sorted set's arguments come in pairs.
+const batch = 1000
+
+// writers names the command that makes a key of each type.
+var writers = map[string]string{"string": "SET", "hash": "HSET", "set": "SADD", "zset": "ZADD"}
+
+// Dump reads the lasting keys, by name.
+func Dump(ctx context.Context, db *database.DB) (keys []*backupv1.Key, _ error) {
+	var names []string
+	err := db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
+		scan := master.Scan(ctx, 0, database.GlobalKey("*"), batch).Iterator()
+		for scan.Next(ctx) {
+			if lasting.MatchString(scan.Val()) {
+				names = append(names, scan.Val())
+			}
+		}
+		return scan.Err()
+	})
+	slices.Sort(names)
+	for _, name := range slices.Compact(names) {
+		var key *backupv1.Key
+		if err == nil {
+			key, err = database.Get(ctx, func() (*backupv1.Key, error) { return dump(ctx, db.Redis, name) })
+		}
+		if len(key.GetArguments()) > 0 {
+			keys = append(keys, key)
+		}
+	}
+	return keys, err
+}
+
+func dump(ctx context.Context, client redis.Cmdable, name string) (*backupv1.Key, error) {
+	kind, err := client.Type(ctx, name).Result()
+	var arguments []string
+	switch kind {
+	case "string":
+		arguments = make([]string, 1)
+		arguments[0], err = client.Get(ctx, name).Result()
+	case "set":
+		arguments, err = client.SMembers(ctx, name).Result()
+	case "hash":
+		var fields map[string]string
+		fields, err = client.HGetAll(ctx, name).Result()
+		for field, value := range fields {
+			arguments = append(arguments, field, value)
+		}
+	case "zset":
+		var members []redis.Z
+		members, err = client.ZRangeWithScores(ctx, name, 0, -1).Result()
+		for _, member := range members {
+			arguments = append(arguments, fmt.Sprint(member.Score), fmt.Sprint(member.Member))
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	key := &backupv1.Key{Name: name, Type: kind}
+	for _, argument := range arguments {
+		key.Arguments = append(key.Arguments, []byte(argument))
+	}
+	left, err := client.PTTL(ctx, name).Result()
+	if left > 0 {
+		key.ExpireTime = timestamppb.New(time.Now().Add(left))
+	}
+	return key, err
+}
+
+// Revisions changes whenever a secret is set or removed.
+func Revisions(ctx context.Context, db *database.DB) (map[string]string, error) {
+	orgs, err := Organisations(ctx, db)
+	revisions := map[string]string{}
+	for _, org := range orgs {
+		if err == nil {
+			revisions[org], err = database.Get(ctx, func() (string, error) { return db.Redis.Get(ctx, database.OrgKey(org, "secret-revision")).Result() })
+		}
+	}
+	return revisions, err
+}
+
+// Organisations lists those of a database. One that no scheduler has used has none.
+func Organisations(ctx context.Context, db *database.DB) ([]string, error) {
+	return db.Members(ctx, database.GlobalKey("organisations"))
+}
+
+// Load writes keys. It can be repeated.
+func Load(ctx context.Context, db *database.DB, keys []*backupv1.Key) error {
+	for _, key := range keys {
+		err := database.Try(ctx, func() error {
+			_, err := db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+				for arguments := range slices.Chunk(key.GetArguments(), batch) {
+					command := []any{writers[key.GetType()], key.GetName()}
+					for _, argument := range arguments {
+						command = append(command, argument)
+					}
+					pipe.Do(ctx, command...)
+				}
+				if key.GetExpireTime() != nil {
+					pipe.PExpireAt(ctx, key.GetName(), key.GetExpireTime().AsTime())
+				}
+				return nil
+			})
+			return err
+		})
+		if err != nil {
+			return fmt.Errorf("restore %s: %w", key.GetName(), err)
+		}
+	}
+	return nil
+}

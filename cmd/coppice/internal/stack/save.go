@@ -1,0 +1,155 @@
+package stack
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/backup"
+	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/rpc"
+	backupv1 "github.com/coppice/coppice/proto/coppice/backup/v1"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+)
+
+const backupAttempts = 10
+
+// savedFiles are those of the data directory that a backup holds.
+var savedFiles = []string{"stack.json", "ca.pem", "ca.key"}
+
+func (s *stack) createBackup(ctx context.Context, path string) error {
+	if _, err := host.Root(); err != nil {
+		return err
+	}
+	conf, err := s.effective()
+	if !s.running() || err != nil || !s.runs(conf, credentials) {
+		return fmt.Errorf("no control plane is running in %s: run this on a control host that is up, with its --data-dir", s.dataDir)
+	}
+	if conf.Credentials.PreviousVault.Name != "" {
+		return errors.New("the vault is being changed: run `coppice vault migrate` and remove credentials.previous_vault first")
+	}
+	db, err := database.Open(conf.Redis)
+	if err != nil {
+		return err
+	}
+	defer db.Close()
+	if err := s.makeKeysNow(ctx, db); err != nil {
+		return err
+	}
+	saved, err := s.gather(ctx, conf, db)
+	if err != nil {
+		return err
+	}
+
+	var file bytes.Buffer
+	if err := backup.Write(&file, saved); err != nil {
+		return err
+	}
+	if path == "-" {
+		_, err = s.stdout.Write(file.Bytes())
+	} else {
+		err = writeFile(path, file.Bytes(), owner{mode: 0o600})
+	}
+	if err == nil && conf.Snapshotter.Storage.Name == "local" {
+		s.say("The sessions are not in the backup but in the local storage, which needs a copy of its own.")
+	}
+	return err
+}
+
+// makeKeysNow has the vault make the keys that it otherwise would on first use, which
+// may be after the backup.
+func (s *stack) makeKeysNow(ctx context.Context, db *database.DB) error {
+	conn, err := rpc.Dial(s.address(credentials))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	owners, err := backup.Organisations(ctx, db)
+	for _, org := range append(owners, "") {
+		if err == nil {
+			_, err = credentialsv1.NewKeyServiceClient(conn).WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: org, Key: []byte{0}})
+		}
+		if status.Code(err) == codes.FailedPrecondition {
+			err = nil // It is there, and disabled.
+		}
+	}
+	if err == nil {
+		_, err = credentialsv1.NewGrantServiceClient(conn).GetAuthority(ctx, &credentialsv1.GetAuthorityRequest{})
+	}
+	return err
+}
+
+// gather reads Redis and the vault again until they agree.
+func (s *stack) gather(ctx context.Context, conf config.Config, db *database.DB) (*backupv1.Backup, error) {
+	saved := &backupv1.Backup{CreateTime: timestamppb.Now(), Files: map[string][]byte{}}
+	for _, name := range savedFiles {
+		if content, err := os.ReadFile(s.data(name)); err == nil {
+			saved.Files[name] = content
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, err
+		}
+	}
+	for range backupAttempts {
+		before, err := backup.Revisions(ctx, db)
+		if err != nil {
+			return nil, err
+		}
+		if saved.Keys, err = backup.Dump(ctx, db); err != nil {
+			return nil, err
+		}
+		if saved.VaultFiles, err = readVault(s.localVault(conf.Credentials.Vault)); err != nil {
+			return nil, err
+		}
+		if after, err := backup.Revisions(ctx, db); maps.Equal(before, after) || err != nil {
+			return saved, err
+		}
+	}
+	return nil, errors.New("secrets kept changing while they were being saved: try again")
+}
+
+// localVault is where a vault plugin keeps its files, and empty unless it is the local one.
+func (s *stack) localVault(vault config.Plugin) string {
+	if vault.Name != "local" {
+		return ""
+	}
+	if dir, ok := vault.Settings["dir"].(string); ok {
+		return dir
+	}
+	return s.data("state", credentials.name, "vault-local")
+}
+
+func readVault(dir string) (map[string][]byte, error) {
+	if dir == "" {
+		return nil, nil
+	}
+	// The service owns the directory, so no link in it is followed out.
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close()
+	files := map[string][]byte{}
+	return files, fs.WalkDir(root.FS(), ".", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Type().IsRegular() && !strings.HasPrefix(entry.Name(), ".") {
+			var content []byte
+			if content, err = root.ReadFile(path); err == nil {
+				files[path] = content
+			}
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	})
+}
