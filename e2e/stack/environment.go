@@ -67,6 +67,8 @@ func writeSettings(path string, overrides map[string]any) error {
 	defaults := config.Default()
 	settings := map[string]any{}
 	set(settings, "scheduler.node_timeout", Scaled(defaults.Scheduler.NodeTimeout))
+	// Tests and benchmarks count warm sandboxes, and misses.
+	set(settings, "node.pool_growth", 1)
 	set(settings, "node.guest_timeout", Scaled(defaults.Node.GuestTimeout))
 	if extraFile := os.Getenv("COPPICE_TEST_CONFIG"); extraFile != "" {
 		var extra map[string]any

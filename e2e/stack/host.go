@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/coppice/coppice/internal/record"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
@@ -19,6 +20,8 @@ type Sandbox struct {
 	ID string
 	// SessionID is empty for one that is nobody's, as in the warm pool.
 	SessionID string
+	// Running says that it is meant to run, as far as its node knows.
+	Running bool
 	// PIDs are the host's processes in its control group.
 	PIDs []int
 }
@@ -54,7 +57,10 @@ func (s *Stack) Sandboxes() ([]Sandbox, error) {
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return nil, err
 		}
-		all = append(all, Sandbox{ID: id, SessionID: owner.GetSandbox().GetRef().GetSessionId(), PIDs: pids[id]})
+		all = append(all, Sandbox{
+			ID: id, SessionID: owner.GetSandbox().GetRef().GetSessionId(), PIDs: pids[id],
+			Running: owner.GetSandbox().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING,
+		})
 	}
 	return all, nil
 }

@@ -95,22 +95,27 @@ func Start(options Options) (*Stack, error) {
 	return s, nil
 }
 
-// Up runs `coppice up --detach`, and connects Client.
-func (s *Stack) Up() error {
+// Up runs `coppice up --detach`, and connects Client unless the stack is only a node.
+func (s *Stack) Up() error { return s.UpBy("up", "--detach") }
+
+// UpBy is Up by another command that takes its flags.
+func (s *Stack) UpBy(command ...string) error {
 	file := filepath.Join(s.root, "config.yaml")
 	if err := writeSettings(file, s.Settings); err != nil {
 		return err
 	}
-	if err := s.manage(append([]string{
-		"up", "--detach", "--data-dir", s.DataDir, "--listen", "127.0.0.1:0", "--isolation", s.Isolation, "--config", file,
-	}, s.Flags...)...); err != nil {
+	if err := s.manage(slices.Concat(command, []string{
+		"--data-dir", s.DataDir, "--listen", "127.0.0.1:0", "--isolation", s.Isolation, "--config", file,
+	}, s.Flags)...); err != nil {
 		return err
 	}
 	effective := config.Default()
 	if err := effective.Load(filepath.Join(s.DataDir, "run", "config.yaml")); err != nil {
 		return err
 	}
-	s.Config = effective
+	if s.Config = effective; effective.Fleet.Joined() {
+		return nil
+	}
 	access, err := client.StackConfig(s.DataDir)
 	if err != nil {
 		return err

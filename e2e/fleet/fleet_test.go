@@ -1,0 +1,191 @@
+package fleet
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/client"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func TestAFleet(t *testing.T) {
+	t.Parallel()
+	w := newWorld(t)
+	w.run(t, "FiftyCreatesOnAColdNodeFetchTheTemplateOnce", fiftyCreates)
+	w.run(t, "ForksSpillUntilTheFleetIsFull", forksSpill)
+	w.run(t, "ADrainMovesSessionsUnderTheirCommands", drain)
+	w.run(t, "EachServiceGetsOnlyWhatItsNodeNeeds", leastPrivilege)
+	w.run(t, "JoiningTakesAGoodTokenAFreeIDAndTheSameStorage", joining)
+	w.run(t, "RestartsOfTheControlPlaneFreezeNothing", controlPlaneRestarts)
+	w.run(t, "AGenerationThatRedisHasLostIsNotHandedOutAgain", redisLosesWrites)
+	w.run(t, "AnyServiceCanBeKilledAtAnyStep", killAtEachStep)
+	w.run(t, "AnyTransferCanBeSpoilt", spoilEachTransfer)
+	w.run(t, "APartitionAndItsHealingLeaveOneLiveSandbox", partition)
+	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
+	w.run(t, "CertificatesRenewByThemselves", renewal)
+	w.run(t, "DeletedSessionsLeaveNoSnapshotAnywhere", func(t *testing.T, w *world, _ user) {
+		eventually(t, func(c *assert.CollectT) {
+			assert.Empty(c, objects(c, w.storage, "images/org-default/"))
+			assert.Empty(c, objects(c, w.storage, "claims/"))
+			for _, n := range w.nodes {
+				left, _ := filepath.Glob(n.Volume("snapshots", "*", "*"))
+				assert.Empty(c, left)
+			}
+		})
+	})
+}
+
+func fiftyCreates(t *testing.T, w *world, u user) {
+	require.NoDirExists(t, w.nodes["c"].Volume("templates", describe(u, "a").GetTemplateDigests()[0]))
+	w.proxy.Drain()
+	w.on(u, "c", func() {
+		var creates errgroup.Group
+		for range 50 {
+			creates.Go(func() error {
+				_, err := u.Sessions.CreateSession(u.ctx, &v1.CreateSessionRequest{})
+				return err
+			})
+		}
+		require.NoError(t, creates.Wait())
+	})
+	var stored, fetched int64
+	for _, size := range objects(t, w.storage, "packs/operator/") {
+		stored += size
+	}
+	for _, r := range w.proxy.Drain() {
+		if r.From == w.nodes["c"].ip && r.Method == http.MethodGet {
+			fetched += r.Bytes
+		}
+	}
+	assert.InEpsilon(t, stored, fetched, 0.25)
+	eventually(t, func(c *assert.CollectT) { assert.EqualValues(c, 50, describe(u, "c").GetSandboxes()) })
+	assert.EqualValues(t, 1, describe(u, "c").GetTemplateFetches())
+}
+
+func describe(u user, id string) *v1.Node {
+	for n := range u.ListNodes(u.ctx, nil) {
+		if n.GetId() == id {
+			return n
+		}
+	}
+	return nil
+}
+
+func forksSpill(t *testing.T, w *world, u user) {
+	parent := u.create("--memory", large)
+	nodes := []string{parent.get().GetNode()}
+	for _, id := range strings.Fields(u.coppice("fork", "-n", "2", parent.id)) {
+		child := session{u, id, parent.token}
+		child.requireWhole()
+		nodes = append(nodes, child.get().GetNode())
+	}
+	assert.ElementsMatch(t, []string{"a", "b", "c"}, nodes)
+
+	_, err := w.controls[1].Sessions.ForkSession(u.ctx, &v1.ForkSessionRequest{Session: parent.id})
+	require.Equal(t, codes.ResourceExhausted, status.Code(err), err)
+	assert.IsType(t, &errdetails.RetryInfo{}, status.Convert(err).Details()[0])
+	assert.Contains(t, u.refused("create", "--memory", large), "try again in")
+
+	assert.Contains(t, u.refused("node", "drain", nodes[0]), parent.id)
+	parent.requireWhole()
+	assert.Contains(t, u.coppice("node", "drain", "--suspend", nodes[0]), "suspended 1")
+}
+
+func drain(t *testing.T, w *world, u user) {
+	var busy, resting session
+	w.on(u, "a", func() { busy, resting = u.create(), u.create() })
+	early := u.coppice("snapshot", "--full", busy.id)
+	busy.sh("touch later")
+	u.coppice("snapshot", busy.id)
+	u.coppice("pause", resting.id)
+	epoch := busy.get().GetEpoch()
+
+	input, feed := io.Pipe()
+	drained, output := io.Pipe()
+	var attached errgroup.Group
+	attached.Go(func() error {
+		_, err := u.Run(u.ctx, busy.id, &v1.Command{Args: []string{"cat", "-n"}}, client.Streams{Stdin: input, Stdout: output})
+		return errors.Join(err, output.Close())
+	})
+	lines := bufio.NewScanner(drained)
+	echo := func(number int) {
+		fmt.Fprintln(feed, "line")
+		require.True(t, lines.Scan())
+		require.Equal(t, []string{fmt.Sprint(number), "line"}, strings.Fields(lines.Text()))
+	}
+	echo(1)
+	assert.Contains(t, u.refused("node", "rm", "a"), "drain it first")
+	assert.Contains(t, u.coppice("node", "drain", "a"), "moved 2 sessions, suspended 0, and stored 1")
+	echo(2)
+	require.NoError(t, errors.Join(feed.Close(), attached.Wait()))
+
+	assert.Equal(t, epoch, busy.get().GetEpoch())
+	assert.Equal(t, paused, resting.get().GetState())
+	for _, s := range []session{busy, resting} {
+		s.requireWhole()
+		assert.NotContains(t, w.live(s.id), "a")
+	}
+	u.coppice("rollback", busy.id, early)
+	busy.requireWhole()
+	busy.sh("test ! -e later")
+
+	t.Log("a node that is taken down hands its sessions on")
+	leaving := w.nodes[busy.get().GetNode()]
+	require.NoError(t, leaving.Down())
+	assert.Equal(t, running, busy.get().GetState())
+	busy.requireWhole()
+	require.NoError(t, leaving.Up())
+}
+
+func controlPlaneRestarts(t *testing.T, w *world, u user) {
+	s := u.create()
+	home := w.nodes[s.get().GetNode()]
+	before := home.freezes()
+	for _, control := range w.controls {
+		require.NoError(t, control.Signal(u.ctx, "scheduler", syscall.SIGKILL))
+	}
+	w.redis.Kill()
+	time.Sleep(time.Second)
+	w.redis.Start()
+	s.requireWhole()
+
+	t.Log("one scheduler is enough")
+	require.NoError(t, w.controls[0].Down())
+	require.NoError(t, s.suspend())
+	s.requireWhole()
+	w.controls[0].Flags = []string{"--fleet", w.controls[0].Config.Fleet.Listen, "--listen", w.controls[0].Config.Scheduler.Listen}
+	require.NoError(t, w.controls[0].Up())
+	assert.Equal(t, before, home.freezes())
+}
+
+func redisLosesWrites(t *testing.T, w *world, u user) {
+	s := u.create()
+	require.NoError(t, s.suspend())
+	key := "coppice:{default}:session:" + s.id
+	old, err := w.redis.Dump(u.ctx, key).Result()
+	require.NoError(t, err)
+	require.NoError(t, s.restore())
+	lost := s.get().GetGeneration()
+
+	// As after a failover to a replica that was behind.
+	require.NoError(t, w.redis.RestoreReplace(u.ctx, key, 0, old).Err())
+	require.NoError(t, s.restore())
+	assert.Greater(t, s.get().GetGeneration(), lost)
+	assert.Len(t, w.live(s.id), 1)
+	s.requireWhole()
+}

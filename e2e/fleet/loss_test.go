@@ -1,0 +1,87 @@
+package fleet
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// awaitUpload has a session's present state stored by its own schedule.
+func (s session) awaitUpload() {
+	s.coppice("update", s.id, "--full-every", "1s", "--pause-budget", "100%", "--upload-every", "1s")
+	s.await(func(now *v1.Session) bool { return now.GetStoredSnapshotId() != "" })
+	s.coppice("update", s.id, "--full-every", "never")
+}
+
+func (s session) awaitElsewhere(state v1.SessionState, left string) *v1.Session {
+	s.t.Helper()
+	return s.await(func(now *v1.Session) bool { return now.GetState() == state && now.GetNode() != left })
+}
+
+func partition(t *testing.T, w *world, u user) {
+	var stored, unstored session
+	w.on(u, "a", func() { stored, unstored = u.create("--allow", siteName), u.create() })
+	a := w.nodes["a"]
+	_, err := u.Start(u.ctx, stored.id, bash("while sleep 0.3; do curl -sm 2 https://"+siteName+"/beat; done"))
+	require.NoError(t, err)
+	_, err = u.Start(u.ctx, unstored.id, bash("while sleep 0.3; do date +%s >>beats; done"))
+	require.NoError(t, err)
+	stored.awaitUpload()
+	eventually(t, func(c *assert.CollectT) { assert.NotZero(c, a.beats[1].Load()) })
+	before := unstored.get()
+
+	heal := a.partition(t)
+	back := stored.awaitElsewhere(running, "a")
+	assert.Contains(t, back.GetStateReason(), "node a stopped reporting")
+	stored.requireWhole()
+	successor := w.nodes[back.GetNode()]
+	eventually(t, func(c *assert.CollectT) { assert.NotZero(c, successor.beats[0].Load()) })
+	assert.Equal(t, failed, unstored.get().GetState())
+	assert.Equal(t, []string{"a"}, w.live(unstored.id), "it is frozen, and never killed")
+
+	heal()
+	after := unstored.await(func(now *v1.Session) bool { return now.GetState() == running })
+	assert.Equal(t, []uint64{before.GetGeneration(), before.GetEpoch()}, []uint64{after.GetGeneration(), after.GetEpoch()})
+	unstored.requireWhole()
+	unstored.sh(`sleep 1; awk 'last && $1 - last >= 3 { stood = 1 } { last = $1 } END { exit !stood }' beats`)
+	eventually(t, func(c *assert.CollectT) { assert.Equal(c, []string{successor.id}, w.live(stored.id)) })
+	assert.Less(t, a.beats[1].Load(), successor.beats[0].Load(), "both were heard from at once")
+}
+
+func deadNode(t *testing.T, w *world, u user) {
+	const value = "a-value-for-the-fleet"
+	u.setSecret("TOKEN", value)
+	var asleep, resting, doomed session
+	w.on(u, "a", func() { asleep, resting, doomed = u.create("--secret", "TOKEN"), u.create(), u.create() })
+	address := asleep.sh("getent hosts " + siteName + " | cut -d' ' -f1")
+	require.NoError(t, asleep.suspend())
+	resting.awaitUpload()
+	u.coppice("pause", resting.id)
+
+	a := w.nodes["a"]
+	heal := a.partition(t)
+	var death errgroup.Group
+	death.Go(func() error { return errors.Join(a.Down("--force"), os.RemoveAll(a.DataDir)) })
+	resting.awaitElsewhere(paused, "a")
+	require.NoError(t, death.Wait())
+	resting.requireWhole()
+	assert.Contains(t, u.refused("exec", doomed.id, "--", "true"), "no snapshot is within reach")
+
+	sent := asleep.sh(fmt.Sprintf(`curl -sS --resolve %s:443:%s -H "Authorization: Bearer $TOKEN" https://%[1]s`, siteName, address))
+	assert.Equal(t, asleep.get().GetNode()+" "+digest(value), sent)
+	assert.NotEqual(t, "a", asleep.get().GetNode())
+	asleep.requireWhole()
+
+	t.Log("an empty host takes the node's place")
+	heal()
+	require.NoError(t, a.Up())
+	doomed.await(func(now *v1.Session) bool { return strings.Contains(now.GetStateReason(), "no longer has the sandbox") })
+}
