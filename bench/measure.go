@@ -14,7 +14,9 @@ import (
 // bench is the stack that is measured.
 type bench struct {
 	*stack.Stack
-	ctx context.Context
+	// travelled is shared by the rows about S3.
+	travelled []journey
+	ctx       context.Context
 	// creates is what the node's pool hits and misses will add up to.
 	creates uint64
 	// tookWarm says that a refill is due.

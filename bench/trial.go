@@ -30,6 +30,11 @@ var trials = []trial{
 	{name: "history", run: storedHistory("run"), target: 1.5},
 	{name: "history-scattered", run: storedHistory("scattered")},
 	{name: "build", run: buildWithTicks, target: 1.05},
+	{name: "s3-suspend", run: againstRestic("backup", func(j journey) (_, _ time.Duration) { return j.suspend, j.resticBackup }), target: 1},
+	{name: "s3-restore", run: againstRestic("restore", func(j journey) (_, _ time.Duration) { return j.restore, j.resticRestore }), target: 1},
+	{name: "s3-again", run: worstAgainst(30*units.MiB, func(j journey) int64 { return j.againBytes }), target: 1},
+	{name: "s3-memory", run: worstAgainst(256*units.MiB, func(j journey) int64 { return j.peakRSS }), target: 1},
+	{name: "s3-memory-large", run: memoryAtTenTimes, target: 1},
 }
 
 // comparison is a trial's result.

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+
+	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/testbed/minio"
+)
+
+// fleet is a control host and its nodes on loopback, with a MinIO.
+type fleet struct {
+	*bench
+	store  *minio.Server
+	bucket map[string]any
+	hosts  []*stack.Stack
+}
+
+func startFleet(b *bench) (f *fleet, err error) {
+	f = &fleet{bench: &bench{ctx: b.ctx}}
+	if f.store, err = minio.Start(); err != nil {
+		return f, err
+	}
+	if f.bucket, err = f.store.NewBucket(); err != nil {
+		return f, err
+	}
+	f.Stack, err = f.addHost(b.Isolation, "--fleet", "127.0.0.1:0")
+	return f, err
+}
+
+func (f *fleet) addHost(isolation string, flags ...string) (*stack.Stack, error) {
+	host, err := stack.Start(stack.Options{Isolation: isolation, Flags: flags, Settings: map[string]any{
+		"snapshotter.storage": map[string]any{"name": "s3", "settings": f.bucket}, "node.pool_size": 0, "scheduler.default_size.disk": "16GiB",
+	}})
+	if err == nil {
+		f.hosts = append(f.hosts, host)
+	}
+	return host, err
+}
+
+func (f *fleet) addNode(id string) (*stack.Stack, error) {
+	token, err := f.Coppice(f.ctx, "node", "token")
+	if err != nil {
+		return nil, err
+	}
+	return f.addHost(f.Isolation, "--join", f.Config.Fleet.Listen, "--token", token, "--node-id", id)
+}
+
+func (f *fleet) close() (err error) {
+	for _, id := range f.subjects {
+		err = errors.Join(err, f.remove(id))
+	}
+	for _, host := range slices.Backward(f.hosts) {
+		err = errors.Join(err, host.Close())
+	}
+	if f.store != nil {
+		err = errors.Join(err, f.store.Close())
+	}
+	return err
+}
+
+// added counts the objects that do adds to the bucket, and their bytes.
+func (f *fleet) added(do func() error) (objects, bytes int64, err error) {
+	before, beforeErr := f.store.Objects(f.bucket["bucket"].(string), "")
+	err = do()
+	after, afterErr := f.store.Objects(f.bucket["bucket"].(string), "")
+	for key, size := range after {
+		if _, old := before[key]; !old {
+			objects, bytes = objects+1, bytes+size
+		}
+	}
+	return objects, bytes, errors.Join(beforeErr, err, afterErr)
+}
+
+// peakRSS adds up the most memory that a node's snapshotter and its plugin have each held.
+func (f *fleet) peakRSS(node *stack.Stack) (total int64, _ error) {
+	for _, part := range []string{"snapshotter", "storage"} {
+		pid, err := node.PID(f.ctx, part)
+		text, readErr := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+		if err := errors.Join(err, readErr); err != nil {
+			return 0, err
+		}
+		kib, _ := strconv.ParseInt(string(regexp.MustCompile(`VmHWM:\s+(\d+)`).FindSubmatch(text)[1]), 10, 64)
+		total += kib * units.KiB
+	}
+	return total, nil
+}

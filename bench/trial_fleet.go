@@ -1,0 +1,130 @@
+package main
+
+import (
+	_ "embed"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/docker/go-units"
+
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+//go:embed files.py
+var files string
+
+const (
+	journeyMemory, journeyFiles = 512 * units.MiB, units.GiB
+	journeyRounds               = 3
+)
+
+// journey is what it took to suspend a session to S3, restore it on a new node, and
+// suspend it again.
+type journey struct {
+	suspend, restore             time.Duration
+	resticBackup, resticRestore  time.Duration
+	objects, againBytes, peakRSS int64
+}
+
+// journeys makes the journey a few times, once for all the rows that need it.
+func (b *bench) journeys() ([]journey, error) {
+	for len(b.travelled) < journeyRounds {
+		j, err := b.travel(journeyFiles, true)
+		if err != nil {
+			return nil, err
+		}
+		b.travelled = append(b.travelled, j)
+	}
+	return b.travelled, nil
+}
+
+func againstRestic(command string, pick func(journey) (own, restic time.Duration)) func(*bench) (comparison, error) {
+	return func(b *bench) (comparison, error) {
+		all, err := b.journeys()
+		if err != nil {
+			return comparison{}, err
+		}
+		own, restic := make([]time.Duration, len(all)), make([]time.Duration, len(all))
+		for i, j := range all {
+			own[i], restic[i] = pick(j)
+		}
+		c := compareMedians(own, "restic "+command, restic)
+		c.Note = fmt.Sprintf("%d objects", all[0].objects)
+		return c, nil
+	}
+}
+
+func worstAgainst(limit int64, pick func(journey) int64) func(*bench) (comparison, error) {
+	return func(b *bench) (comparison, error) {
+		all, err := b.journeys()
+		var worst int64
+		for _, j := range all {
+			worst = max(worst, pick(j))
+		}
+		return againstLimit(worst, limit), err
+	}
+}
+
+func memoryAtTenTimes(b *bench) (comparison, error) {
+	j, err := b.travel(10*journeyFiles, false)
+	c := againstLimit(j.peakRSS, 256*units.MiB)
+	c.Note = fmt.Sprintf("suspended in %.0f s, restored in %.0f s", j.suspend.Seconds(), j.restore.Seconds())
+	return c, err
+}
+
+func againstLimit(bytes, limit int64) comparison {
+	return compare("MiB", float64(bytes)/units.MiB, "the limit", float64(limit)/units.MiB)
+}
+
+func (b *bench) travel(fileBytes int, withRestic bool) (j journey, err error) {
+	f, err := startFleet(b)
+	defer func() { err = errors.Join(err, f.close()) }()
+	if err != nil {
+		return j, err
+	}
+	first, err := f.addNode("first")
+	if err != nil {
+		return j, err
+	}
+	id, err := f.holding(journeyMemory, "run")
+	if err != nil {
+		return j, err
+	}
+	if err := errors.Join(f.exec(id, "python3", "-c", files, "files", fmt.Sprint(fileBytes)), f.exec(id, "sync")); err != nil {
+		return j, err
+	}
+	suspend := func() error {
+		_, err := f.Sessions.SuspendSession(f.ctx, &v1.SuspendSessionRequest{Session: id})
+		return err
+	}
+	if j.objects, _, err = f.added(func() (err error) { j.suspend, err = timed(suspend); return err }); err != nil {
+		return j, err
+	}
+
+	second, err := f.addNode("second")
+	if err != nil {
+		return j, err
+	}
+	if _, err := f.Nodes.DrainNode(f.ctx, &v1.DrainNodeRequest{Node: "first"}); err != nil {
+		return j, err
+	}
+	if j.restore, err = timed(func() error { return f.exec(id, "true") }); err != nil {
+		return j, err
+	}
+	for range 5 {
+		err = errors.Join(err, f.askForChange(id))
+	}
+	if err := errors.Join(err, f.exec(id, "dd", "if=/dev/urandom", "of=change", "bs=1M", "count=5")); err != nil {
+		return j, err
+	}
+	if _, j.againBytes, err = f.added(suspend); err != nil {
+		return j, err
+	}
+	firstPeak, firstErr := f.peakRSS(first)
+	secondPeak, secondErr := f.peakRSS(second)
+	if j.peakRSS, err = max(firstPeak, secondPeak), errors.Join(firstErr, secondErr); err == nil && withRestic {
+		j.resticBackup, j.resticRestore, err = f.timeRestic(first.Volume("restic"), fileBytes)
+	}
+	return j, err
+}
