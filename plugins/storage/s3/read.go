@@ -106,7 +106,7 @@ func (s *store) stat(ctx context.Context, name string) (*storagev1.Object, error
 func (s *store) List(ctx context.Context, req *storagev1.ListRequest) (*storagev1.ListResponse, error) {
 	// No key begins so, and some stores would refuse the question.
 	if prefix := req.GetPrefix(); prefix != "" && storage.CheckKey(strings.TrimSuffix(prefix, "/")) != nil {
-		return &storagev1.ListResponse{}, nil
+		return &storagev1.ListResponse{}, nil //nolint:nilerr // The list is empty.
 	}
 	input := &s3.ListObjectsV2Input{Bucket: &s.Bucket, Prefix: new(s.Prefix + req.GetPrefix()), MaxKeys: new(int32(storage.MaxBatch))}
 	if size := req.GetPageSize(); size > 0 && size < storage.MaxBatch {
