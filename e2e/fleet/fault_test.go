@@ -175,7 +175,8 @@ func (w *world) lieInWait(s session, at step, strike func() minio.Fault) (stop f
 	}
 	// Hosts are looked at one after another, so a second counts if it is seen twice.
 	watch(200*time.Millisecond, func() bool {
-		return !assert.False(s.t, len(w.live(s.id)) > 1 && len(w.live(s.id)) > 1, "two sandboxes are live")
+		first := len(w.live(s.id))
+		return !assert.False(s.t, first > 1 && len(w.live(s.id)) > 1, "two sandboxes are live")
 	})
 
 	if at.method != "" {

@@ -31,9 +31,9 @@ func Dump(ctx context.Context, db *database.DB) (keys []*backupv1.Key, _ error) 
 	var names []string
 	err := db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
 		scan := master.Scan(ctx, 0, database.GlobalKey("*"), batch).Iterator()
-		for scan.Next(ctx) {
-			if lasting.MatchString(scan.Val()) {
-				names = append(names, scan.Val())
+		for name := range scan.Vals(ctx) {
+			if lasting.MatchString(name) {
+				names = append(names, name)
 			}
 		}
 		return scan.Err()
