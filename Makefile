@@ -71,7 +71,7 @@ proto: proto-deps
 
 lint: proto-deps lint-deps packages
 	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker $(pure-packages)
-	.tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
+	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
@@ -84,7 +84,7 @@ lint: proto-deps lint-deps packages
 # programs in bin/, which Go's test cache knows nothing of, and the linter has vetted them.
 test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
-	go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
+	CGO_ENABLED=1 go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m $(pure-packages)
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
