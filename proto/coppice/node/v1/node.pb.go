@@ -2045,7 +2045,9 @@ type ReportRequest struct {
 	// Its sandboxes that were given to sessions.
 	Sandboxes []*Sandbox `protobuf:"bytes,2,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
 	// The operator's templates that it offers, by name.
-	Templates     map[string]*Template `protobuf:"bytes,3,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Templates map[string]*Template `protobuf:"bytes,3,rep,name=templates,proto3" json:"templates,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The `challenge` that it was last given, if any.
+	Challenge     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=challenge,proto3" json:"challenge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2101,6 +2103,13 @@ func (x *ReportRequest) GetTemplates() map[string]*Template {
 	return nil
 }
 
+func (x *ReportRequest) GetChallenge() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Challenge
+	}
+	return nil
+}
+
 // ReportResponse renews the lease of a node in a fleet.
 type ReportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2111,7 +2120,10 @@ type ReportResponse struct {
 	// What a create that names nothing needs. `count` is not set.
 	Usual *WarmPool `protobuf:"bytes,3,opt,name=usual,proto3" json:"usual,omitempty"`
 	// Why it is given no sandboxes, beyond what it has reported.
-	Complaint     string `protobuf:"bytes,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	Complaint string `protobuf:"bytes,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	// If set, the report was not taken, and the next must carry this. The node counts as
+	// lost, and its kernel can deliver reports long after it has died.
+	Challenge     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=challenge,proto3" json:"challenge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2172,6 +2184,13 @@ func (x *ReportResponse) GetComplaint() string {
 		return x.Complaint
 	}
 	return ""
+}
+
+func (x *ReportResponse) GetChallenge() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Challenge
+	}
+	return nil
 }
 
 // TickRequest asks for a scheduled snapshot.
@@ -2410,19 +2429,21 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tcomplaint\x18\x02 \x01(\tR\tcomplaint\"&\n" +
 	"\fLeaveRequest\x12\x16\n" +
 	"\x06cancel\x18\x01 \x01(\bR\x06cancel\"\x0f\n" +
-	"\rLeaveResponse\"\xa2\x02\n" +
+	"\rLeaveResponse\"\xdc\x02\n" +
 	"\rReportRequest\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x126\n" +
 	"\tsandboxes\x18\x02 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12K\n" +
-	"\ttemplates\x18\x03 \x03(\v2-.coppice.node.v1.ReportRequest.TemplatesEntryR\ttemplates\x1aW\n" +
+	"\ttemplates\x18\x03 \x03(\v2-.coppice.node.v1.ReportRequest.TemplatesEntryR\ttemplates\x128\n" +
+	"\tchallenge\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xc3\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xfd\x01\n" +
 	"\x0eReportResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
 	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12/\n" +
 	"\x05usual\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x05usual\x12\x1c\n" +
-	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\"P\n" +
+	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\x128\n" +
+	"\tchallenge\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\"P\n" +
 	"\vTickRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
@@ -2567,46 +2588,48 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	29, // 39: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
 	3,  // 40: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
 	42, // 41: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	47, // 42: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 43: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	30, // 44: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	2,  // 45: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 46: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 47: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 48: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 49: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 50: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 51: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 52: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 53: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 54: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 55: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 56: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 57: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	31, // 58: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	33, // 59: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	35, // 60: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	37, // 61: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 62: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 63: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 64: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 65: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 66: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 67: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 68: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 69: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 70: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 71: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 72: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	32, // 73: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	34, // 74: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	36, // 75: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	38, // 76: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	62, // [62:77] is the sub-list for method output_type
-	47, // [47:62] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	45, // 42: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	47, // 43: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 44: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	30, // 45: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	45, // 46: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 47: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 48: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 49: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 50: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 51: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 52: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 53: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 54: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 55: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 56: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 57: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 58: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 59: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	31, // 60: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	33, // 61: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	35, // 62: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	37, // 63: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 64: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 65: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 66: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 67: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 68: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 69: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 70: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 71: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 72: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 73: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 74: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	32, // 75: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	34, // 76: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	36, // 77: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	38, // 78: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	64, // [64:79] is the sub-list for method output_type
+	49, // [49:64] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }

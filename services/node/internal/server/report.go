@@ -77,6 +77,10 @@ func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient
 	call, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	answer, err := fleet.Report(call, request, grpc.WaitForReady(true))
+	for answer.GetChallenge() != nil {
+		request.Challenge = answer.GetChallenge()
+		answer, err = fleet.Report(call, request, grpc.WaitForReady(true))
+	}
 	if err == nil && s.host.Leased {
 		s.lease.renew(sent, sandboxes, answer)
 	}

@@ -67,6 +67,17 @@ func TestForksFillTheirSnapshotsNodeAndSpillWhereTheMemoryFits(t *testing.T) {
 	assert.ErrorContains(t, err, "lost its disk")
 }
 
+func TestOnlyAFreshChallengeBringsALostNodeBack(t *testing.T) {
+	f := New(nil, time.Minute, nil)
+	assert.False(t, f.Doubts("a", time.Time{}), "a new node")
+	report(t, f, "a", 1, nil)
+	assert.False(t, f.Doubts("a", time.Time{}), "a live node")
+	f.nodes["a"].lose()
+	assert.True(t, f.Doubts("a", time.Time{}))
+	assert.True(t, f.Doubts("a", time.Now().Add(-time.Minute)))
+	assert.False(t, f.Doubts("a", time.Now()))
+}
+
 func TestATakeoverWaitsFromWhenTheControlPlaneIsBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := New(nil, time.Minute, nil)

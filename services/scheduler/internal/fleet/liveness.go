@@ -26,6 +26,15 @@ const (
 // timeout is the node's to freeze them in.
 func (f *Fleet) Lease() time.Duration { return f.timeout * 3 / 4 }
 
+// Doubts reports whether a report may be a late one of a node that is lost, since it
+// carries no recent challenge.
+func (f *Fleet) Doubts(id string, challenge time.Time) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	n := f.nodes[id]
+	return n != nil && !n.isAlive() && time.Since(challenge).Abs() > lateAfter
+}
+
 // Heard takes in a report that has come to this scheduler.
 func (f *Fleet) Heard(ctx context.Context, report *nodev1.NodeStatus) error {
 	report.Node.ReportTime, report.Timeout = timestamppb.Now(), durationpb.New(f.timeout)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"google.golang.org/grpc/peer"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
@@ -37,6 +38,9 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 	reported, id := req.GetStatus(), mtls.Caller(ctx).Node
 	if err := allow(ctx, reported.GetNode().GetId() == id, nil, "another's id: set node.id to its own"); err != nil {
 		return nil, err
+	}
+	if r.Fleet.Doubts(id, req.GetChallenge().AsTime()) {
+		return &nodev1.ReportResponse{Challenge: timestamppb.Now()}, nil
 	}
 	if host, port, _ := net.SplitHostPort(reported.GetAddress()); host == "" || net.ParseIP(host).IsUnspecified() {
 		from, _ := peer.FromContext(ctx)
