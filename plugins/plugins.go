@@ -62,12 +62,33 @@ func (c Contract) Serve(configurable Configurable, register func(*grpc.Server)) 
 	plugin.Serve(&plugin.ServeConfig{
 		HandshakeConfig: c.Handshake(),
 		Logger:          hclog.New(&hclog.LoggerOptions{Level: hclog.Warn}),
-		GRPCServer:      plugin.DefaultGRPCServer,
+		GRPCServer:      newServer,
 		VersionedPlugins: c.set(func(server *grpc.Server) {
 			pluginv1.RegisterPluginServiceServer(server, setupServer{plugin: configurable})
 			register(server)
 		}),
 	})
+}
+
+// Both ends of a plugin's socket use these. Large buffers save system calls, and fixed
+// windows bound what waits in memory.
+const (
+	socketBuffer = 256 << 10
+	streamWindow = 2 << 20
+	connWindow   = 1 << 30
+)
+
+func newServer(options []grpc.ServerOption) *grpc.Server {
+	return grpc.NewServer(append(options, grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer),
+		grpc.StaticStreamWindowSize(streamWindow), grpc.StaticConnWindowSize(connWindow))...)
+}
+
+// DialOptions are what a host gives go-plugin to connect with.
+func DialOptions() []grpc.DialOption {
+	return []grpc.DialOption{
+		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),
+		grpc.WithStaticStreamWindowSize(streamWindow), grpc.WithStaticConnWindowSize(connWindow),
+	}
 }
 
 func (c Contract) set(register func(*grpc.Server)) map[int]plugin.PluginSet {

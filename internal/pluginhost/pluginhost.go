@@ -162,6 +162,7 @@ func launch(spec Spec) (*process, error) {
 		SkipHostEnv:      true,
 		HandshakeConfig:  spec.Contract.Handshake(),
 		VersionedPlugins: spec.Contract.ClientSet(),
+		GRPCDialOptions:  plugins.DialOptions(),
 		AllowedProtocols: []plugin.Protocol{plugin.ProtocolGRPC},
 		Logger:           hclog.New(&hclog.LoggerOptions{Name: spec.Contract.Kind, Level: hclog.Warn}),
 		Stderr:           os.Stderr,

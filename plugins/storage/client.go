@@ -2,13 +2,18 @@ package storage
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"io"
 	"slices"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protowire"
 
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
@@ -50,12 +55,12 @@ func (c Client) Write(ctx context.Context, header *storagev1.PutHeader, data []b
 func (c Client) Read(ctx context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, *storagev1.Object, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := c.Get(ctx, request)
+	into, before := &appending{CodecV2: encoding.GetCodecV2(proto.Name), buffer: buffer}, len(buffer)
+	stream, err := c.Get(ctx, request, grpc.ForceCodecV2(into))
 	if err != nil {
 		return nil, nil, err
 	}
 	var object *storagev1.Object
-	var received uint64
 	for {
 		piece, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
@@ -67,13 +72,35 @@ func (c Client) Read(ctx context.Context, request *storagev1.GetRequest, buffer 
 		if object == nil {
 			object = piece.GetObject()
 		}
-		buffer = append(buffer, piece.GetData()...)
-		received += uint64(len(piece.GetData()))
+		into.buffer = append(into.buffer, piece.GetData()...)
 	}
+	received := uint64(len(into.buffer) - before)
 	if want := RangeLength(request, object.GetSize()); object == nil || received != want {
 		return nil, nil, status.Errorf(codes.Unavailable, "storage sent %d of %d bytes of %s", received, want, request.GetKey())
 	}
-	return buffer, object, nil
+	return into.buffer, object, nil
+}
+
+// appending reads a GetResponse that has only data straight into a buffer. Protobuf
+// would allocate for it, and copy it twice more.
+type appending struct {
+	encoding.CodecV2
+	buffer []byte
+}
+
+func (a *appending) Unmarshal(message mem.BufferSlice, v any) error {
+	const dataTag = 2<<3 | byte(protowire.BytesType)
+	r := message.Reader()
+	defer r.Close()
+	tag, _ := r.ReadByte()
+	size, err := binary.ReadUvarint(r)
+	if tag != dataTag || err != nil || size != uint64(r.Remaining()) {
+		return a.CodecV2.Unmarshal(message, v)
+	}
+	end := len(a.buffer)
+	a.buffer = slices.Grow(a.buffer, int(size))[:end+int(size)]
+	_, err = io.ReadFull(r, a.buffer[end:])
+	return err
 }
 
 // RangeLength is how many bytes a request gets of an object of that size.

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"runtime/debug"
 
@@ -32,14 +31,10 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/tick"
 )
 
-// memoryLimit is above what the buffers and caches can hold. Without it Go would
-// let the heap grow to twice that.
-const memoryLimit = 200 << 20
-
 func main() {
-	if os.Getenv("GOMEMLIMIT") == "" {
-		debug.SetMemoryLimit(memoryLimit)
-	}
+	// The heap is mostly a few large buffers. They are quick to collect, and Go would
+	// leave room for as many again.
+	debug.SetGCPercent(25)
 	daemon.Main("snapshotter", run)
 }
 

@@ -2,8 +2,16 @@
 // speaks its protocol and honours conditional writes.
 package main
 
-import "github.com/coppice/coppice/plugins/storage"
+import (
+	"runtime/debug"
+
+	"github.com/coppice/coppice/plugins/storage"
+)
+
+// memoryLimit has each upload's buffer collected before the next but one is made.
+const memoryLimit = spoolMemory + 32<<20
 
 func main() {
+	debug.SetMemoryLimit(memoryLimit)
 	storage.Serve(&store{})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"slices"
 	"sync/atomic"
 
 	"google.golang.org/grpc"
@@ -77,9 +78,10 @@ func (b *Bucket) Get(ctx context.Context, key string) ([]byte, string, error) {
 	return data, version, err
 }
 
-// GetRange reads length bytes, or fewer where the object ends.
-func (b *Bucket) GetRange(ctx context.Context, key string, offset, length uint32) ([]byte, error) {
-	data, _, err := b.Read(ctx, &storagev1.GetRequest{Key: key, Offset: uint64(offset), Length: uint64(length)}, make([]byte, 0, length))
+// GetRange reads length bytes, or fewer where the object ends. It uses the room of a
+// buffer, which may be nil.
+func (b *Bucket) GetRange(ctx context.Context, key string, offset, length uint32, buffer []byte) ([]byte, error) {
+	data, _, err := b.Read(ctx, &storagev1.GetRequest{Key: key, Offset: uint64(offset), Length: uint64(length)}, slices.Grow(buffer[:0], int(length)))
 	b.Downloaded.Add(uint64(len(data)))
 	return data, err
 }

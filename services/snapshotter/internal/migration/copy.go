@@ -102,7 +102,7 @@ func matches(ctx context.Context, objects *bucket.Bucket, key string, data []byt
 	const partSize = 4 << 20
 	var offset uint32
 	for wanted := range slices.Chunk(data, partSize) {
-		got, err := objects.GetRange(ctx, key, offset, partSize)
+		got, err := objects.GetRange(ctx, key, offset, partSize, nil)
 		if err != nil {
 			return err
 		}

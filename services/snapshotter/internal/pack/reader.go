@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -21,6 +22,8 @@ const (
 	// indexReads is how many indexes one call downloads at a time.
 	indexReads = 8
 )
+
+var rangeBuffers = sync.Pool{New: func() any { return new([maxRange]byte) }}
 
 // Reader reads packs for one call.
 type Reader struct {
@@ -157,7 +160,9 @@ var errCorrupt = errors.New("is cut short or fails its checksum")
 
 func (r *Reader) read(ctx context.Context, chunks []Location, use func(seal.ID, []byte) error) error {
 	pack, start, end := chunks[0].Pack, chunks[0].offset, chunks[len(chunks)-1].end()
-	data, err := r.objects.GetRange(ctx, pack.Data(), start, end-start)
+	buffer := rangeBuffers.Get().(*[maxRange]byte)
+	defer rangeBuffers.Put(buffer)
+	data, err := r.objects.GetRange(ctx, pack.Data(), start, end-start, buffer[:])
 	if errors.Is(err, bucket.ErrAbsent) {
 		return seal.Damaged(pack.Data(), "is missing")
 	}
