@@ -14,14 +14,18 @@ type Kind string
 
 // The kinds of id.
 const (
-	Session   Kind = "ses"
-	Snapshot  Kind = "snp"
-	Sandbox   Kind = "sbx"
-	Process   Kind = "prc"
-	Transfer  Kind = "xfr"
-	Call      Kind = "cal"
-	Scheduler Kind = "sch"
+	Session    Kind = "ses"
+	Snapshot   Kind = "snp"
+	Sandbox    Kind = "sbx"
+	Process    Kind = "prc"
+	Transfer   Kind = "xfr"
+	Connection Kind = "con"
+	Call       Kind = "cal"
+	Scheduler  Kind = "sch"
 )
+
+// StartProcess is the id of a template's start command.
+const StartProcess = "start"
 
 const (
 	length   = 20

@@ -87,7 +87,9 @@ type Egress struct {
 	Secrets []string `protobuf:"bytes,2,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// The policy that decides, by name. The default is the built-in one, which
 	// allows what `allow` and `secrets` name.
-	Policy        string `protobuf:"bytes,3,opt,name=policy,proto3" json:"policy,omitempty"`
+	Policy string `protobuf:"bytes,3,opt,name=policy,proto3" json:"policy,omitempty"`
+	// Headers that the gateway sets in its requests. They allow no host.
+	Headers       []*HeaderRule `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -143,6 +145,166 @@ func (x *Egress) GetPolicy() string {
 	return ""
 }
 
+func (x *Egress) GetHeaders() []*HeaderRule {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
+// HeaderRule sets a header in every HTTPS request to a host, in place of the
+// session's own. Of several for one header, the last wins.
+type HeaderRule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A name, or `*.name` for all names under it.
+	Host string `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	// The header. Those that route or frame a request are refused.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// Its value, in parts.
+	Value         []*HeaderPart `protobuf:"bytes,3,rep,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeaderRule) Reset() {
+	*x = HeaderRule{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeaderRule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeaderRule) ProtoMessage() {}
+
+func (x *HeaderRule) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeaderRule.ProtoReflect.Descriptor instead.
+func (*HeaderRule) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *HeaderRule) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *HeaderRule) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *HeaderRule) GetValue() []*HeaderPart {
+	if x != nil {
+		return x.Value
+	}
+	return nil
+}
+
+// HeaderPart is a part of a header's value.
+type HeaderPart struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What it is.
+	//
+	// Types that are valid to be assigned to Part:
+	//
+	//	*HeaderPart_Text
+	//	*HeaderPart_Secret
+	Part          isHeaderPart_Part `protobuf_oneof:"part"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeaderPart) Reset() {
+	*x = HeaderPart{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeaderPart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeaderPart) ProtoMessage() {}
+
+func (x *HeaderPart) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeaderPart.ProtoReflect.Descriptor instead.
+func (*HeaderPart) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *HeaderPart) GetPart() isHeaderPart_Part {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+func (x *HeaderPart) GetText() string {
+	if x != nil {
+		if x, ok := x.Part.(*HeaderPart_Text); ok {
+			return x.Text
+		}
+	}
+	return ""
+}
+
+func (x *HeaderPart) GetSecret() string {
+	if x != nil {
+		if x, ok := x.Part.(*HeaderPart_Secret); ok {
+			return x.Secret
+		}
+	}
+	return ""
+}
+
+type isHeaderPart_Part interface {
+	isHeaderPart_Part()
+}
+
+type HeaderPart_Text struct {
+	// Text. The sandbox never has it, but it is no secret: calls return it, and it
+	// is not taken out of responses.
+	Text string `protobuf:"bytes,1,opt,name=text,proto3,oneof"`
+}
+
+type HeaderPart_Secret struct {
+	// The value of one of `secrets`, by name. It must be bound there, or be `unbound`.
+	Secret string `protobuf:"bytes,2,opt,name=secret,proto3,oneof"`
+}
+
+func (*HeaderPart_Text) isHeaderPart_Part() {}
+
+func (*HeaderPart_Secret) isHeaderPart_Part() {}
+
 // HostRule allows a host.
 type HostRule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -155,14 +317,16 @@ type HostRule struct {
 	Methods []string `protobuf:"bytes,3,rep,name=methods,proto3" json:"methods,omitempty"`
 	// Pass the bytes on without looking at them, as for a database, SSH or pinned
 	// TLS. There are then no methods, and no secrets.
-	Opaque        bool `protobuf:"varint,4,opt,name=opaque,proto3" json:"opaque,omitempty"`
+	Opaque bool `protobuf:"varint,4,opt,name=opaque,proto3" json:"opaque,omitempty"`
+	// In place of `ports`: every port that no other rule with this `host` names.
+	OtherPorts    bool `protobuf:"varint,5,opt,name=other_ports,json=otherPorts,proto3" json:"other_ports,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HostRule) Reset() {
 	*x = HostRule{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[1]
+	mi := &file_coppice_v1_egress_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -174,7 +338,7 @@ func (x *HostRule) String() string {
 func (*HostRule) ProtoMessage() {}
 
 func (x *HostRule) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[1]
+	mi := &file_coppice_v1_egress_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -187,7 +351,7 @@ func (x *HostRule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HostRule.ProtoReflect.Descriptor instead.
 func (*HostRule) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{1}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *HostRule) GetHost() string {
@@ -218,6 +382,13 @@ func (x *HostRule) GetOpaque() bool {
 	return false
 }
 
+func (x *HostRule) GetOtherPorts() bool {
+	if x != nil {
+		return x.OtherPorts
+	}
+	return false
+}
+
 // Policy is a Rego module.
 type Policy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -233,7 +404,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[2]
+	mi := &file_coppice_v1_egress_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -245,7 +416,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[2]
+	mi := &file_coppice_v1_egress_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -258,7 +429,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{2}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Policy) GetName() string {
@@ -297,7 +468,7 @@ type Decision struct {
 
 func (x *Decision) Reset() {
 	*x = Decision{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[3]
+	mi := &file_coppice_v1_egress_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +480,7 @@ func (x *Decision) String() string {
 func (*Decision) ProtoMessage() {}
 
 func (x *Decision) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[3]
+	mi := &file_coppice_v1_egress_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,7 +493,7 @@ func (x *Decision) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Decision.ProtoReflect.Descriptor instead.
 func (*Decision) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{3}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Decision) GetVerdict() Verdict {
@@ -361,7 +532,7 @@ type SetPolicyRequest struct {
 
 func (x *SetPolicyRequest) Reset() {
 	*x = SetPolicyRequest{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[4]
+	mi := &file_coppice_v1_egress_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -373,7 +544,7 @@ func (x *SetPolicyRequest) String() string {
 func (*SetPolicyRequest) ProtoMessage() {}
 
 func (x *SetPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[4]
+	mi := &file_coppice_v1_egress_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -386,7 +557,7 @@ func (x *SetPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetPolicyRequest.ProtoReflect.Descriptor instead.
 func (*SetPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{4}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SetPolicyRequest) GetRequestId() string {
@@ -421,7 +592,7 @@ type SetPolicyResponse struct {
 
 func (x *SetPolicyResponse) Reset() {
 	*x = SetPolicyResponse{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[5]
+	mi := &file_coppice_v1_egress_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -433,7 +604,7 @@ func (x *SetPolicyResponse) String() string {
 func (*SetPolicyResponse) ProtoMessage() {}
 
 func (x *SetPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[5]
+	mi := &file_coppice_v1_egress_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -446,7 +617,7 @@ func (x *SetPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetPolicyResponse.ProtoReflect.Descriptor instead.
 func (*SetPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{5}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SetPolicyResponse) GetPolicy() *Policy {
@@ -467,7 +638,7 @@ type GetPolicyRequest struct {
 
 func (x *GetPolicyRequest) Reset() {
 	*x = GetPolicyRequest{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[6]
+	mi := &file_coppice_v1_egress_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -479,7 +650,7 @@ func (x *GetPolicyRequest) String() string {
 func (*GetPolicyRequest) ProtoMessage() {}
 
 func (x *GetPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[6]
+	mi := &file_coppice_v1_egress_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -492,7 +663,7 @@ func (x *GetPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetPolicyRequest.ProtoReflect.Descriptor instead.
 func (*GetPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{6}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetPolicyRequest) GetName() string {
@@ -513,7 +684,7 @@ type GetPolicyResponse struct {
 
 func (x *GetPolicyResponse) Reset() {
 	*x = GetPolicyResponse{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[7]
+	mi := &file_coppice_v1_egress_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -525,7 +696,7 @@ func (x *GetPolicyResponse) String() string {
 func (*GetPolicyResponse) ProtoMessage() {}
 
 func (x *GetPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[7]
+	mi := &file_coppice_v1_egress_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -538,7 +709,7 @@ func (x *GetPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetPolicyResponse.ProtoReflect.Descriptor instead.
 func (*GetPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetPolicyResponse) GetPolicy() *Policy {
@@ -561,7 +732,7 @@ type ListPoliciesRequest struct {
 
 func (x *ListPoliciesRequest) Reset() {
 	*x = ListPoliciesRequest{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[8]
+	mi := &file_coppice_v1_egress_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -573,7 +744,7 @@ func (x *ListPoliciesRequest) String() string {
 func (*ListPoliciesRequest) ProtoMessage() {}
 
 func (x *ListPoliciesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[8]
+	mi := &file_coppice_v1_egress_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -586,7 +757,7 @@ func (x *ListPoliciesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPoliciesRequest.ProtoReflect.Descriptor instead.
 func (*ListPoliciesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListPoliciesRequest) GetPageSize() uint32 {
@@ -616,7 +787,7 @@ type ListPoliciesResponse struct {
 
 func (x *ListPoliciesResponse) Reset() {
 	*x = ListPoliciesResponse{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[9]
+	mi := &file_coppice_v1_egress_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -628,7 +799,7 @@ func (x *ListPoliciesResponse) String() string {
 func (*ListPoliciesResponse) ProtoMessage() {}
 
 func (x *ListPoliciesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[9]
+	mi := &file_coppice_v1_egress_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -641,7 +812,7 @@ func (x *ListPoliciesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListPoliciesResponse.ProtoReflect.Descriptor instead.
 func (*ListPoliciesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListPoliciesResponse) GetPolicies() []*Policy {
@@ -671,7 +842,7 @@ type DeletePolicyRequest struct {
 
 func (x *DeletePolicyRequest) Reset() {
 	*x = DeletePolicyRequest{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[10]
+	mi := &file_coppice_v1_egress_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -683,7 +854,7 @@ func (x *DeletePolicyRequest) String() string {
 func (*DeletePolicyRequest) ProtoMessage() {}
 
 func (x *DeletePolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[10]
+	mi := &file_coppice_v1_egress_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -696,7 +867,7 @@ func (x *DeletePolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeletePolicyRequest.ProtoReflect.Descriptor instead.
 func (*DeletePolicyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DeletePolicyRequest) GetRequestId() string {
@@ -722,7 +893,7 @@ type DeletePolicyResponse struct {
 
 func (x *DeletePolicyResponse) Reset() {
 	*x = DeletePolicyResponse{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[11]
+	mi := &file_coppice_v1_egress_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -734,7 +905,7 @@ func (x *DeletePolicyResponse) String() string {
 func (*DeletePolicyResponse) ProtoMessage() {}
 
 func (x *DeletePolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[11]
+	mi := &file_coppice_v1_egress_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -747,7 +918,7 @@ func (x *DeletePolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeletePolicyResponse.ProtoReflect.Descriptor instead.
 func (*DeletePolicyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{13}
 }
 
 // TestPolicyRequest carries a policy and an input.
@@ -768,7 +939,7 @@ type TestPolicyRequest struct {
 
 func (x *TestPolicyRequest) Reset() {
 	*x = TestPolicyRequest{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[12]
+	mi := &file_coppice_v1_egress_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -780,7 +951,7 @@ func (x *TestPolicyRequest) String() string {
 func (*TestPolicyRequest) ProtoMessage() {}
 
 func (x *TestPolicyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[12]
+	mi := &file_coppice_v1_egress_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -793,7 +964,7 @@ func (x *TestPolicyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TestPolicyRequest.ProtoReflect.Descriptor instead.
 func (*TestPolicyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *TestPolicyRequest) GetPolicy() isTestPolicyRequest_Policy {
@@ -857,7 +1028,7 @@ type TestPolicyResponse struct {
 
 func (x *TestPolicyResponse) Reset() {
 	*x = TestPolicyResponse{}
-	mi := &file_coppice_v1_egress_proto_msgTypes[13]
+	mi := &file_coppice_v1_egress_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -869,7 +1040,7 @@ func (x *TestPolicyResponse) String() string {
 func (*TestPolicyResponse) ProtoMessage() {}
 
 func (x *TestPolicyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_egress_proto_msgTypes[13]
+	mi := &file_coppice_v1_egress_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -882,7 +1053,7 @@ func (x *TestPolicyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TestPolicyResponse.ProtoReflect.Descriptor instead.
 func (*TestPolicyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *TestPolicyResponse) GetDecision() *Decision {
@@ -897,17 +1068,30 @@ var File_coppice_v1_egress_proto protoreflect.FileDescriptor
 const file_coppice_v1_egress_proto_rawDesc = "" +
 	"\n" +
 	"\x17coppice/v1/egress.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa7\x01\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x01\n" +
 	"\x06Egress\x125\n" +
 	"\x05allow\x18\x01 \x03(\v2\x14.coppice.v1.HostRuleB\t\xbaH\x06\x92\x01\x03\x10\xe8\aR\x05allow\x12E\n" +
 	"\asecrets\x18\x02 \x03(\tB+\xbaH(\x92\x01%\x10d\"!r\x1f2\x1d^[A-Za-z_][A-Za-z0-9_]{0,63}$R\asecrets\x12\x1f\n" +
-	"\x06policy\x18\x03 \x01(\tB\a\xbaH\x04r\x02\x18?R\x06policy\"\x90\x01\n" +
+	"\x06policy\x18\x03 \x01(\tB\a\xbaH\x04r\x02\x18?R\x06policy\x12:\n" +
+	"\aheaders\x18\x04 \x03(\v2\x16.coppice.v1.HeaderRuleB\b\xbaH\x05\x92\x01\x02\x10dR\aheaders\"\x80\x01\n" +
+	"\n" +
+	"HeaderRule\x12\x1c\n" +
+	"\x04host\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04host\x12\x1c\n" +
+	"\x04name\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04name\x126\n" +
+	"\x05value\x18\x03 \x03(\v2\x16.coppice.v1.HeaderPartB\b\xbaH\x05\x92\x01\x02\x10\x10R\x05value\"N\n" +
+	"\n" +
+	"HeaderPart\x12\x1e\n" +
+	"\x04text\x18\x01 \x01(\tB\b\xbaH\x05r\x03(\x80@H\x00R\x04text\x12\x18\n" +
+	"\x06secret\x18\x02 \x01(\tH\x00R\x06secretB\x06\n" +
+	"\x04part\"\xb1\x01\n" +
 	"\bHostRule\x12\x1e\n" +
 	"\x04host\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05\x10\x01\x18\xff\x01R\x04host\x12(\n" +
 	"\x05ports\x18\x02 \x03(\rB\x12\xbaH\x0f\x92\x01\f\x10@\"\b*\x06\x18\xff\xff\x03(\x01R\x05ports\x12\"\n" +
 	"\amethods\x18\x03 \x03(\tB\b\xbaH\x05\x92\x01\x02\x10\x10R\amethods\x12\x16\n" +
-	"\x06opaque\x18\x04 \x01(\bR\x06opaque\"q\n" +
+	"\x06opaque\x18\x04 \x01(\bR\x06opaque\x12\x1f\n" +
+	"\vother_ports\x18\x05 \x01(\bR\n" +
+	"otherPorts\"q\n" +
 	"\x06Policy\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\x12;\n" +
@@ -975,50 +1159,54 @@ func file_coppice_v1_egress_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_egress_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_coppice_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_coppice_v1_egress_proto_goTypes = []any{
 	(Verdict)(0),                  // 0: coppice.v1.Verdict
 	(*Egress)(nil),                // 1: coppice.v1.Egress
-	(*HostRule)(nil),              // 2: coppice.v1.HostRule
-	(*Policy)(nil),                // 3: coppice.v1.Policy
-	(*Decision)(nil),              // 4: coppice.v1.Decision
-	(*SetPolicyRequest)(nil),      // 5: coppice.v1.SetPolicyRequest
-	(*SetPolicyResponse)(nil),     // 6: coppice.v1.SetPolicyResponse
-	(*GetPolicyRequest)(nil),      // 7: coppice.v1.GetPolicyRequest
-	(*GetPolicyResponse)(nil),     // 8: coppice.v1.GetPolicyResponse
-	(*ListPoliciesRequest)(nil),   // 9: coppice.v1.ListPoliciesRequest
-	(*ListPoliciesResponse)(nil),  // 10: coppice.v1.ListPoliciesResponse
-	(*DeletePolicyRequest)(nil),   // 11: coppice.v1.DeletePolicyRequest
-	(*DeletePolicyResponse)(nil),  // 12: coppice.v1.DeletePolicyResponse
-	(*TestPolicyRequest)(nil),     // 13: coppice.v1.TestPolicyRequest
-	(*TestPolicyResponse)(nil),    // 14: coppice.v1.TestPolicyResponse
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
-	(*structpb.Struct)(nil),       // 16: google.protobuf.Struct
+	(*HeaderRule)(nil),            // 2: coppice.v1.HeaderRule
+	(*HeaderPart)(nil),            // 3: coppice.v1.HeaderPart
+	(*HostRule)(nil),              // 4: coppice.v1.HostRule
+	(*Policy)(nil),                // 5: coppice.v1.Policy
+	(*Decision)(nil),              // 6: coppice.v1.Decision
+	(*SetPolicyRequest)(nil),      // 7: coppice.v1.SetPolicyRequest
+	(*SetPolicyResponse)(nil),     // 8: coppice.v1.SetPolicyResponse
+	(*GetPolicyRequest)(nil),      // 9: coppice.v1.GetPolicyRequest
+	(*GetPolicyResponse)(nil),     // 10: coppice.v1.GetPolicyResponse
+	(*ListPoliciesRequest)(nil),   // 11: coppice.v1.ListPoliciesRequest
+	(*ListPoliciesResponse)(nil),  // 12: coppice.v1.ListPoliciesResponse
+	(*DeletePolicyRequest)(nil),   // 13: coppice.v1.DeletePolicyRequest
+	(*DeletePolicyResponse)(nil),  // 14: coppice.v1.DeletePolicyResponse
+	(*TestPolicyRequest)(nil),     // 15: coppice.v1.TestPolicyRequest
+	(*TestPolicyResponse)(nil),    // 16: coppice.v1.TestPolicyResponse
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*structpb.Struct)(nil),       // 18: google.protobuf.Struct
 }
 var file_coppice_v1_egress_proto_depIdxs = []int32{
-	2,  // 0: coppice.v1.Egress.allow:type_name -> coppice.v1.HostRule
-	15, // 1: coppice.v1.Policy.update_time:type_name -> google.protobuf.Timestamp
-	0,  // 2: coppice.v1.Decision.verdict:type_name -> coppice.v1.Verdict
-	3,  // 3: coppice.v1.SetPolicyResponse.policy:type_name -> coppice.v1.Policy
-	3,  // 4: coppice.v1.GetPolicyResponse.policy:type_name -> coppice.v1.Policy
-	3,  // 5: coppice.v1.ListPoliciesResponse.policies:type_name -> coppice.v1.Policy
-	16, // 6: coppice.v1.TestPolicyRequest.input:type_name -> google.protobuf.Struct
-	4,  // 7: coppice.v1.TestPolicyResponse.decision:type_name -> coppice.v1.Decision
-	5,  // 8: coppice.v1.PolicyService.SetPolicy:input_type -> coppice.v1.SetPolicyRequest
-	7,  // 9: coppice.v1.PolicyService.GetPolicy:input_type -> coppice.v1.GetPolicyRequest
-	9,  // 10: coppice.v1.PolicyService.ListPolicies:input_type -> coppice.v1.ListPoliciesRequest
-	11, // 11: coppice.v1.PolicyService.DeletePolicy:input_type -> coppice.v1.DeletePolicyRequest
-	13, // 12: coppice.v1.PolicyService.TestPolicy:input_type -> coppice.v1.TestPolicyRequest
-	6,  // 13: coppice.v1.PolicyService.SetPolicy:output_type -> coppice.v1.SetPolicyResponse
-	8,  // 14: coppice.v1.PolicyService.GetPolicy:output_type -> coppice.v1.GetPolicyResponse
-	10, // 15: coppice.v1.PolicyService.ListPolicies:output_type -> coppice.v1.ListPoliciesResponse
-	12, // 16: coppice.v1.PolicyService.DeletePolicy:output_type -> coppice.v1.DeletePolicyResponse
-	14, // 17: coppice.v1.PolicyService.TestPolicy:output_type -> coppice.v1.TestPolicyResponse
-	13, // [13:18] is the sub-list for method output_type
-	8,  // [8:13] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	4,  // 0: coppice.v1.Egress.allow:type_name -> coppice.v1.HostRule
+	2,  // 1: coppice.v1.Egress.headers:type_name -> coppice.v1.HeaderRule
+	3,  // 2: coppice.v1.HeaderRule.value:type_name -> coppice.v1.HeaderPart
+	17, // 3: coppice.v1.Policy.update_time:type_name -> google.protobuf.Timestamp
+	0,  // 4: coppice.v1.Decision.verdict:type_name -> coppice.v1.Verdict
+	5,  // 5: coppice.v1.SetPolicyResponse.policy:type_name -> coppice.v1.Policy
+	5,  // 6: coppice.v1.GetPolicyResponse.policy:type_name -> coppice.v1.Policy
+	5,  // 7: coppice.v1.ListPoliciesResponse.policies:type_name -> coppice.v1.Policy
+	18, // 8: coppice.v1.TestPolicyRequest.input:type_name -> google.protobuf.Struct
+	6,  // 9: coppice.v1.TestPolicyResponse.decision:type_name -> coppice.v1.Decision
+	7,  // 10: coppice.v1.PolicyService.SetPolicy:input_type -> coppice.v1.SetPolicyRequest
+	9,  // 11: coppice.v1.PolicyService.GetPolicy:input_type -> coppice.v1.GetPolicyRequest
+	11, // 12: coppice.v1.PolicyService.ListPolicies:input_type -> coppice.v1.ListPoliciesRequest
+	13, // 13: coppice.v1.PolicyService.DeletePolicy:input_type -> coppice.v1.DeletePolicyRequest
+	15, // 14: coppice.v1.PolicyService.TestPolicy:input_type -> coppice.v1.TestPolicyRequest
+	8,  // 15: coppice.v1.PolicyService.SetPolicy:output_type -> coppice.v1.SetPolicyResponse
+	10, // 16: coppice.v1.PolicyService.GetPolicy:output_type -> coppice.v1.GetPolicyResponse
+	12, // 17: coppice.v1.PolicyService.ListPolicies:output_type -> coppice.v1.ListPoliciesResponse
+	14, // 18: coppice.v1.PolicyService.DeletePolicy:output_type -> coppice.v1.DeletePolicyResponse
+	16, // 19: coppice.v1.PolicyService.TestPolicy:output_type -> coppice.v1.TestPolicyResponse
+	15, // [15:20] is the sub-list for method output_type
+	10, // [10:15] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_egress_proto_init() }
@@ -1026,7 +1214,11 @@ func file_coppice_v1_egress_proto_init() {
 	if File_coppice_v1_egress_proto != nil {
 		return
 	}
-	file_coppice_v1_egress_proto_msgTypes[12].OneofWrappers = []any{
+	file_coppice_v1_egress_proto_msgTypes[2].OneofWrappers = []any{
+		(*HeaderPart_Text)(nil),
+		(*HeaderPart_Secret)(nil),
+	}
+	file_coppice_v1_egress_proto_msgTypes[14].OneofWrappers = []any{
 		(*TestPolicyRequest_Name)(nil),
 		(*TestPolicyRequest_Source)(nil),
 	}
@@ -1036,7 +1228,7 @@ func file_coppice_v1_egress_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_egress_proto_rawDesc), len(file_coppice_v1_egress_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   14,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

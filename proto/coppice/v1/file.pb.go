@@ -84,6 +84,71 @@ func (FileType) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_file_proto_rawDescGZIP(), []int{0}
 }
 
+// FileEventType is what happened to a file.
+type FileEventType int32
+
+const (
+	// Never reported.
+	FileEventType_FILE_EVENT_TYPE_UNSPECIFIED FileEventType = 0
+	// It was made, or moved here.
+	FileEventType_FILE_EVENT_TYPE_CREATE FileEventType = 1
+	// It was written to.
+	FileEventType_FILE_EVENT_TYPE_WRITE FileEventType = 2
+	// It was removed.
+	FileEventType_FILE_EVENT_TYPE_REMOVE FileEventType = 3
+	// It was moved away.
+	FileEventType_FILE_EVENT_TYPE_RENAME FileEventType = 4
+	// Its mode, owner, times or attributes changed.
+	FileEventType_FILE_EVENT_TYPE_ATTRIBUTES FileEventType = 5
+)
+
+// Enum value maps for FileEventType.
+var (
+	FileEventType_name = map[int32]string{
+		0: "FILE_EVENT_TYPE_UNSPECIFIED",
+		1: "FILE_EVENT_TYPE_CREATE",
+		2: "FILE_EVENT_TYPE_WRITE",
+		3: "FILE_EVENT_TYPE_REMOVE",
+		4: "FILE_EVENT_TYPE_RENAME",
+		5: "FILE_EVENT_TYPE_ATTRIBUTES",
+	}
+	FileEventType_value = map[string]int32{
+		"FILE_EVENT_TYPE_UNSPECIFIED": 0,
+		"FILE_EVENT_TYPE_CREATE":      1,
+		"FILE_EVENT_TYPE_WRITE":       2,
+		"FILE_EVENT_TYPE_REMOVE":      3,
+		"FILE_EVENT_TYPE_RENAME":      4,
+		"FILE_EVENT_TYPE_ATTRIBUTES":  5,
+	}
+)
+
+func (x FileEventType) Enum() *FileEventType {
+	p := new(FileEventType)
+	*p = x
+	return p
+}
+
+func (x FileEventType) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FileEventType) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_v1_file_proto_enumTypes[1].Descriptor()
+}
+
+func (FileEventType) Type() protoreflect.EnumType {
+	return &file_coppice_v1_file_proto_enumTypes[1]
+}
+
+func (x FileEventType) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FileEventType.Descriptor instead.
+func (FileEventType) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{1}
+}
+
 // FileChangeKind is what became of a path.
 type FileChangeKind int32
 
@@ -125,11 +190,11 @@ func (x FileChangeKind) String() string {
 }
 
 func (FileChangeKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_coppice_v1_file_proto_enumTypes[1].Descriptor()
+	return file_coppice_v1_file_proto_enumTypes[2].Descriptor()
 }
 
 func (FileChangeKind) Type() protoreflect.EnumType {
-	return &file_coppice_v1_file_proto_enumTypes[1]
+	return &file_coppice_v1_file_proto_enumTypes[2]
 }
 
 func (x FileChangeKind) Number() protoreflect.EnumNumber {
@@ -138,7 +203,7 @@ func (x FileChangeKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FileChangeKind.Descriptor instead.
 func (FileChangeKind) EnumDescriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{1}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{2}
 }
 
 // ContentComparison is how the contents of two files compare.
@@ -182,11 +247,11 @@ func (x ContentComparison) String() string {
 }
 
 func (ContentComparison) Descriptor() protoreflect.EnumDescriptor {
-	return file_coppice_v1_file_proto_enumTypes[2].Descriptor()
+	return file_coppice_v1_file_proto_enumTypes[3].Descriptor()
 }
 
 func (ContentComparison) Type() protoreflect.EnumType {
-	return &file_coppice_v1_file_proto_enumTypes[2]
+	return &file_coppice_v1_file_proto_enumTypes[3]
 }
 
 func (x ContentComparison) Number() protoreflect.EnumNumber {
@@ -195,7 +260,7 @@ func (x ContentComparison) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ContentComparison.Descriptor instead.
 func (ContentComparison) EnumDescriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{2}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{3}
 }
 
 // Location is a path in a sandbox as some user sees it.
@@ -282,7 +347,10 @@ type FileInfo struct {
 	// What a symbolic link holds.
 	LinkTarget string `protobuf:"bytes,8,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
 	// The bytes of the path, only if they are not UTF-8.
-	RawPath       []byte `protobuf:"bytes,9,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
+	RawPath []byte `protobuf:"bytes,9,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
+	// Up to 16 KiB of its extended attributes under `user.`, by the rest of their names.
+	// Only StatFile and ListDirectory set them, when asked.
+	Attributes    map[string]string `protobuf:"bytes,10,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -380,6 +448,13 @@ func (x *FileInfo) GetRawPath() []byte {
 	return nil
 }
 
+func (x *FileInfo) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
 // StatFileRequest names a path.
 type StatFileRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -390,7 +465,9 @@ type StatFileRequest struct {
 	// Describe what a final symbolic link points to.
 	FollowLink bool `protobuf:"varint,3,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
 	// The id or name of a snapshot to read instead of the session's present files.
-	Snapshot      string `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Snapshot string `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Also read `attributes`.
+	Attributes    bool `protobuf:"varint,5,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -453,6 +530,13 @@ func (x *StatFileRequest) GetSnapshot() string {
 	return ""
 }
 
+func (x *StatFileRequest) GetAttributes() bool {
+	if x != nil {
+		return x.Attributes
+	}
+	return false
+}
+
 // StatFileResponse describes a path.
 type StatFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -511,7 +595,9 @@ type ListDirectoryRequest struct {
 	// The `next_page_token` of the page before.
 	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// The id or name of a snapshot to read instead of the session's present files.
-	Snapshot      string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Snapshot string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Also read `attributes`.
+	Attributes    bool `protobuf:"varint,6,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -579,6 +665,13 @@ func (x *ListDirectoryRequest) GetSnapshot() string {
 		return x.Snapshot
 	}
 	return ""
+}
+
+func (x *ListDirectoryRequest) GetAttributes() bool {
+	if x != nil {
+		return x.Attributes
+	}
+	return false
 }
 
 // ListDirectoryResponse is a page of a directory.
@@ -1000,7 +1093,10 @@ type ReadFileRequest struct {
 	// The epoch that `offset` belongs to. Zero means the present one.
 	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The id or name of a snapshot to read instead of the session's present files.
-	Snapshot      string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	Snapshot string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The archive keeps owners and extended attributes, and leaves out what other
+	// mounts hold. It may be of a file, which is named `.` in it.
+	Exact         bool `protobuf:"varint,8,opt,name=exact,proto3" json:"exact,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1082,6 +1178,13 @@ func (x *ReadFileRequest) GetSnapshot() string {
 		return x.Snapshot
 	}
 	return ""
+}
+
+func (x *ReadFileRequest) GetExact() bool {
+	if x != nil {
+		return x.Exact
+	}
+	return false
 }
 
 // ReadFileResponse carries the next bytes. The stream ends with OK only if all
@@ -1238,7 +1341,13 @@ type WriteFileHeader struct {
 	// or else is 0644.
 	Mode *uint32 `protobuf:"varint,5,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
 	// The epoch that the transfer began in. Zero means the present one.
-	Epoch         uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The archive's entries get their own owners, set-id bits and extended
+	// attributes, which takes root.
+	Exact bool `protobuf:"varint,7,opt,name=exact,proto3" json:"exact,omitempty"`
+	// The file's extended attributes under `user.`, by the rest of their names. A file
+	// that is replaced keeps none.
+	Attributes    map[string]string `protobuf:"bytes,8,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1315,6 +1424,20 @@ func (x *WriteFileHeader) GetEpoch() uint64 {
 	return 0
 }
 
+func (x *WriteFileHeader) GetExact() bool {
+	if x != nil {
+		return x.Exact
+	}
+	return false
+}
+
+func (x *WriteFileHeader) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
 // WriteFileResponse acknowledges one request.
 type WriteFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1370,6 +1493,216 @@ func (x *WriteFileResponse) GetEpoch() uint64 {
 	return 0
 }
 
+// WatchDirectoryRequest names a directory.
+type WatchDirectoryRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Names the watch, so that it can be resumed.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Id or name.
+	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// The directory.
+	Location *Location `protobuf:"bytes,3,opt,name=location,proto3" json:"location,omitempty"`
+	// Also watch the directories under it, up to 8,192, and those that appear.
+	Recursive bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	// The `offset` of the last response, when resuming.
+	Offset uint64 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
+	// The epoch that `offset` belongs to. Zero means the present one.
+	Epoch         uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchDirectoryRequest) Reset() {
+	*x = WatchDirectoryRequest{}
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchDirectoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchDirectoryRequest) ProtoMessage() {}
+
+func (x *WatchDirectoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchDirectoryRequest.ProtoReflect.Descriptor instead.
+func (*WatchDirectoryRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *WatchDirectoryRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *WatchDirectoryRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *WatchDirectoryRequest) GetLocation() *Location {
+	if x != nil {
+		return x.Location
+	}
+	return nil
+}
+
+func (x *WatchDirectoryRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+func (x *WatchDirectoryRequest) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *WatchDirectoryRequest) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+// WatchDirectoryResponse carries a change.
+type WatchDirectoryResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The change.
+	Event *FileEvent `protobuf:"bytes,1,opt,name=event,proto3" json:"event,omitempty"`
+	// Where to resume in order to get what follows.
+	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	// The session's epoch, to resume with.
+	Epoch         uint64 `protobuf:"varint,3,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchDirectoryResponse) Reset() {
+	*x = WatchDirectoryResponse{}
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchDirectoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchDirectoryResponse) ProtoMessage() {}
+
+func (x *WatchDirectoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchDirectoryResponse.ProtoReflect.Descriptor instead.
+func (*WatchDirectoryResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *WatchDirectoryResponse) GetEvent() *FileEvent {
+	if x != nil {
+		return x.Event
+	}
+	return nil
+}
+
+func (x *WatchDirectoryResponse) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+func (x *WatchDirectoryResponse) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+// FileEvent is a change of a file. An upload is a CREATE and a WRITE.
+type FileEvent struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The path, relative to the watched directory. Bytes that are not UTF-8 are replaced.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// What happened.
+	Type          FileEventType `protobuf:"varint,2,opt,name=type,proto3,enum=coppice.v1.FileEventType" json:"type,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileEvent) Reset() {
+	*x = FileEvent{}
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileEvent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileEvent) ProtoMessage() {}
+
+func (x *FileEvent) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
+func (*FileEvent) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *FileEvent) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *FileEvent) GetType() FileEventType {
+	if x != nil {
+		return x.Type
+	}
+	return FileEventType_FILE_EVENT_TYPE_UNSPECIFIED
+}
+
 // DiffFilesRequest names two points of a session.
 type DiffFilesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1391,7 +1724,7 @@ type DiffFilesRequest struct {
 
 func (x *DiffFilesRequest) Reset() {
 	*x = DiffFilesRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1403,7 +1736,7 @@ func (x *DiffFilesRequest) String() string {
 func (*DiffFilesRequest) ProtoMessage() {}
 
 func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1416,7 +1749,7 @@ func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesRequest.ProtoReflect.Descriptor instead.
 func (*DiffFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DiffFilesRequest) GetSession() string {
@@ -1470,7 +1803,7 @@ type DiffFilesResponse struct {
 
 func (x *DiffFilesResponse) Reset() {
 	*x = DiffFilesResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1482,7 +1815,7 @@ func (x *DiffFilesResponse) String() string {
 func (*DiffFilesResponse) ProtoMessage() {}
 
 func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1495,7 +1828,7 @@ func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesResponse.ProtoReflect.Descriptor instead.
 func (*DiffFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DiffFilesResponse) GetFromSnapshotId() string {
@@ -1538,7 +1871,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +1883,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +1896,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *FileChange) GetPath() string {
@@ -1611,7 +1944,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x04path\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12#\n" +
-	"\braw_path\x18\x03 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\arawPath\"\x95\x02\n" +
+	"\braw_path\x18\x03 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\arawPath\"\x9a\x03\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12(\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x14.coppice.v1.FileTypeR\x04type\x12\x12\n" +
@@ -1623,22 +1956,35 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"modifyTime\x12\x1f\n" +
 	"\vlink_target\x18\b \x01(\tR\n" +
 	"linkTarget\x12\x19\n" +
-	"\braw_path\x18\t \x01(\fR\arawPath\"\xaa\x01\n" +
+	"\braw_path\x18\t \x01(\fR\arawPath\x12D\n" +
+	"\n" +
+	"attributes\x18\n" +
+	" \x03(\v2$.coppice.v1.FileInfo.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xca\x01\n" +
 	"\x0fStatFileRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1f\n" +
 	"\vfollow_link\x18\x03 \x01(\bR\n" +
 	"followLink\x12\x1a\n" +
-	"\bsnapshot\x18\x04 \x01(\tR\bsnapshot\"<\n" +
+	"\bsnapshot\x18\x04 \x01(\tR\bsnapshot\x12\x1e\n" +
+	"\n" +
+	"attributes\x18\x05 \x01(\bR\n" +
+	"attributes\"<\n" +
 	"\x10StatFileResponse\x12(\n" +
-	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\xca\x01\n" +
+	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\xea\x01\n" +
 	"\x14ListDirectoryRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1b\n" +
 	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\x12\x1a\n" +
-	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\"k\n" +
+	"\bsnapshot\x18\x05 \x01(\tR\bsnapshot\x12\x1e\n" +
+	"\n" +
+	"attributes\x18\x06 \x01(\bR\n" +
+	"attributes\"k\n" +
 	"\x15ListDirectoryResponse\x12*\n" +
 	"\x05files\x18\x01 \x03(\v2\x14.coppice.v1.FileInfoR\x05files\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9b\x01\n" +
@@ -1665,7 +2011,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
 	"\blocation\x18\x03 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1c\n" +
 	"\trecursive\x18\x04 \x01(\bR\trecursive\"\x14\n" +
-	"\x12RemoveFileResponse\"\xfa\x01\n" +
+	"\x12RemoveFileResponse\"\x90\x02\n" +
 	"\x0fReadFileRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1674,7 +2020,8 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\aarchive\x18\x04 \x01(\bR\aarchive\x12\x16\n" +
 	"\x06offset\x18\x05 \x01(\x04R\x06offset\x12\x14\n" +
 	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\x12\x1a\n" +
-	"\bsnapshot\x18\a \x01(\tR\bsnapshot\"]\n" +
+	"\bsnapshot\x18\a \x01(\tR\bsnapshot\x12\x14\n" +
+	"\x05exact\x18\b \x01(\bR\x05exact\"]\n" +
 	"\x10ReadFileResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x1f\n" +
@@ -1684,7 +2031,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x06header\x18\x01 \x01(\v2\x1b.coppice.v1.WriteFileHeaderR\x06header\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x1d\n" +
 	"\x04data\x18\x03 \x01(\fB\t\xbaH\x06z\x04\x18\x80\x80@R\x04data\x12\x12\n" +
-	"\x04last\x18\x04 \x01(\bR\x04last\"\xf2\x01\n" +
+	"\x04last\x18\x04 \x01(\bR\x04last\"\x9f\x03\n" +
 	"\x0fWriteFileHeader\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -1692,11 +2039,33 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\blocation\x18\x03 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x18\n" +
 	"\aarchive\x18\x04 \x01(\bR\aarchive\x12!\n" +
 	"\x04mode\x18\x05 \x01(\rB\b\xbaH\x05*\x03\x18\xff\x1fH\x00R\x04mode\x88\x01\x01\x12\x14\n" +
-	"\x05epoch\x18\x06 \x01(\x04R\x05epochB\a\n" +
+	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\x12\x14\n" +
+	"\x05exact\x18\a \x01(\bR\x05exact\x12V\n" +
+	"\n" +
+	"attributes\x18\b \x03(\v2+.coppice.v1.WriteFileHeader.AttributesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x01R\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
 	"\x05_mode\"A\n" +
 	"\x11WriteFileResponse\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\xdd\x01\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\xe8\x01\n" +
+	"\x15WatchDirectoryRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x128\n" +
+	"\blocation\x18\x03 \x01(\v2\x14.coppice.v1.LocationB\x06\xbaH\x03\xc8\x01\x01R\blocation\x12\x1c\n" +
+	"\trecursive\x18\x04 \x01(\bR\trecursive\x12\x16\n" +
+	"\x06offset\x18\x05 \x01(\x04R\x06offset\x12\x14\n" +
+	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\"s\n" +
+	"\x16WatchDirectoryResponse\x12+\n" +
+	"\x05event\x18\x01 \x01(\v2\x15.coppice.v1.FileEventR\x05event\x12\x16\n" +
+	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x14\n" +
+	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\"N\n" +
+	"\tFileEvent\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12-\n" +
+	"\x04type\x18\x02 \x01(\x0e2\x19.coppice.v1.FileEventTypeR\x04type\"\xdd\x01\n" +
 	"\x10DiffFilesRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12+\n" +
 	"\rfrom_snapshot\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\ffromSnapshot\x12\x1f\n" +
@@ -1721,7 +2090,14 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x0eFILE_TYPE_FILE\x10\x01\x12\x17\n" +
 	"\x13FILE_TYPE_DIRECTORY\x10\x02\x12\x15\n" +
 	"\x11FILE_TYPE_SYMLINK\x10\x03\x12\x13\n" +
-	"\x0fFILE_TYPE_OTHER\x10\x04*\x8a\x01\n" +
+	"\x0fFILE_TYPE_OTHER\x10\x04*\xbf\x01\n" +
+	"\rFileEventType\x12\x1f\n" +
+	"\x1bFILE_EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_CREATE\x10\x01\x12\x19\n" +
+	"\x15FILE_EVENT_TYPE_WRITE\x10\x02\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_REMOVE\x10\x03\x12\x1a\n" +
+	"\x16FILE_EVENT_TYPE_RENAME\x10\x04\x12\x1e\n" +
+	"\x1aFILE_EVENT_TYPE_ATTRIBUTES\x10\x05*\x8a\x01\n" +
 	"\x0eFileChangeKind\x12 \n" +
 	"\x1cFILE_CHANGE_KIND_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16FILE_CHANGE_KIND_ADDED\x10\x01\x12\x1c\n" +
@@ -1731,7 +2107,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x1eCONTENT_COMPARISON_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17CONTENT_COMPARISON_SAME\x10\x01\x12 \n" +
 	"\x1cCONTENT_COMPARISON_DIFFERENT\x10\x02\x12\x1e\n" +
-	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xf7\x04\n" +
+	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xd2\x05\n" +
 	"\vFileService\x12E\n" +
 	"\bStatFile\x12\x1b.coppice.v1.StatFileRequest\x1a\x1c.coppice.v1.StatFileResponse\x12T\n" +
 	"\rListDirectory\x12 .coppice.v1.ListDirectoryRequest\x1a!.coppice.v1.ListDirectoryResponse\x12T\n" +
@@ -1740,7 +2116,8 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"RemoveFile\x12\x1d.coppice.v1.RemoveFileRequest\x1a\x1e.coppice.v1.RemoveFileResponse\x12G\n" +
 	"\bReadFile\x12\x1b.coppice.v1.ReadFileRequest\x1a\x1c.coppice.v1.ReadFileResponse0\x01\x12L\n" +
-	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12J\n" +
+	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12Y\n" +
+	"\x0eWatchDirectory\x12!.coppice.v1.WatchDirectoryRequest\x1a\".coppice.v1.WatchDirectoryResponse0\x01\x12J\n" +
 	"\tDiffFiles\x12\x1c.coppice.v1.DiffFilesRequest\x1a\x1d.coppice.v1.DiffFilesResponse0\x01B\x9b\x01\n" +
 	"\x0ecom.coppice.v1B\tFileProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
@@ -1758,76 +2135,89 @@ func file_coppice_v1_file_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_file_proto_rawDescData
 }
 
-var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_coppice_v1_file_proto_goTypes = []any{
-	(FileType)(0),                 // 0: coppice.v1.FileType
-	(FileChangeKind)(0),           // 1: coppice.v1.FileChangeKind
-	(ContentComparison)(0),        // 2: coppice.v1.ContentComparison
-	(*Location)(nil),              // 3: coppice.v1.Location
-	(*FileInfo)(nil),              // 4: coppice.v1.FileInfo
-	(*StatFileRequest)(nil),       // 5: coppice.v1.StatFileRequest
-	(*StatFileResponse)(nil),      // 6: coppice.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),  // 7: coppice.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil), // 8: coppice.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),  // 9: coppice.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil), // 10: coppice.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),       // 11: coppice.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),      // 12: coppice.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),     // 13: coppice.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),    // 14: coppice.v1.RemoveFileResponse
-	(*ReadFileRequest)(nil),       // 15: coppice.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),      // 16: coppice.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),      // 17: coppice.v1.WriteFileRequest
-	(*WriteFileHeader)(nil),       // 18: coppice.v1.WriteFileHeader
-	(*WriteFileResponse)(nil),     // 19: coppice.v1.WriteFileResponse
-	(*DiffFilesRequest)(nil),      // 20: coppice.v1.DiffFilesRequest
-	(*DiffFilesResponse)(nil),     // 21: coppice.v1.DiffFilesResponse
-	(*FileChange)(nil),            // 22: coppice.v1.FileChange
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(FileType)(0),                  // 0: coppice.v1.FileType
+	(FileEventType)(0),             // 1: coppice.v1.FileEventType
+	(FileChangeKind)(0),            // 2: coppice.v1.FileChangeKind
+	(ContentComparison)(0),         // 3: coppice.v1.ContentComparison
+	(*Location)(nil),               // 4: coppice.v1.Location
+	(*FileInfo)(nil),               // 5: coppice.v1.FileInfo
+	(*StatFileRequest)(nil),        // 6: coppice.v1.StatFileRequest
+	(*StatFileResponse)(nil),       // 7: coppice.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),   // 8: coppice.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),  // 9: coppice.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),   // 10: coppice.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),  // 11: coppice.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),        // 12: coppice.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),       // 13: coppice.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),      // 14: coppice.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),     // 15: coppice.v1.RemoveFileResponse
+	(*ReadFileRequest)(nil),        // 16: coppice.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),       // 17: coppice.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),       // 18: coppice.v1.WriteFileRequest
+	(*WriteFileHeader)(nil),        // 19: coppice.v1.WriteFileHeader
+	(*WriteFileResponse)(nil),      // 20: coppice.v1.WriteFileResponse
+	(*WatchDirectoryRequest)(nil),  // 21: coppice.v1.WatchDirectoryRequest
+	(*WatchDirectoryResponse)(nil), // 22: coppice.v1.WatchDirectoryResponse
+	(*FileEvent)(nil),              // 23: coppice.v1.FileEvent
+	(*DiffFilesRequest)(nil),       // 24: coppice.v1.DiffFilesRequest
+	(*DiffFilesResponse)(nil),      // 25: coppice.v1.DiffFilesResponse
+	(*FileChange)(nil),             // 26: coppice.v1.FileChange
+	nil,                            // 27: coppice.v1.FileInfo.AttributesEntry
+	nil,                            // 28: coppice.v1.WriteFileHeader.AttributesEntry
+	(*timestamppb.Timestamp)(nil),  // 29: google.protobuf.Timestamp
 }
 var file_coppice_v1_file_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.FileInfo.type:type_name -> coppice.v1.FileType
-	23, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	3,  // 2: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	4,  // 3: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	3,  // 4: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	4,  // 5: coppice.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	3,  // 6: coppice.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	4,  // 7: coppice.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	3,  // 8: coppice.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	4,  // 9: coppice.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	3,  // 10: coppice.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	3,  // 11: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
-	18, // 12: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
-	3,  // 13: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
-	3,  // 14: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
-	22, // 15: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
-	1,  // 16: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
-	4,  // 17: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
-	4,  // 18: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
-	2,  // 19: coppice.v1.FileChange.content:type_name -> coppice.v1.ContentComparison
-	5,  // 20: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
-	7,  // 21: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
-	9,  // 22: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
-	11, // 23: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
-	13, // 24: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
-	15, // 25: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
-	17, // 26: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	20, // 27: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
-	6,  // 28: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
-	8,  // 29: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
-	10, // 30: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
-	12, // 31: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
-	14, // 32: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	16, // 33: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	19, // 34: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	21, // 35: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
-	28, // [28:36] is the sub-list for method output_type
-	20, // [20:28] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	29, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	27, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
+	4,  // 3: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	5,  // 4: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	4,  // 5: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	5,  // 6: coppice.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	4,  // 7: coppice.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	5,  // 8: coppice.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	4,  // 9: coppice.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	5,  // 10: coppice.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	4,  // 11: coppice.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	4,  // 12: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
+	19, // 13: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
+	4,  // 14: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
+	28, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
+	4,  // 16: coppice.v1.WatchDirectoryRequest.location:type_name -> coppice.v1.Location
+	23, // 17: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
+	1,  // 18: coppice.v1.FileEvent.type:type_name -> coppice.v1.FileEventType
+	4,  // 19: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
+	26, // 20: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
+	2,  // 21: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
+	5,  // 22: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
+	5,  // 23: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
+	3,  // 24: coppice.v1.FileChange.content:type_name -> coppice.v1.ContentComparison
+	6,  // 25: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
+	8,  // 26: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
+	10, // 27: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
+	12, // 28: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
+	14, // 29: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
+	16, // 30: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
+	18, // 31: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
+	21, // 32: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
+	24, // 33: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
+	7,  // 34: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
+	9,  // 35: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
+	11, // 36: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
+	13, // 37: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
+	15, // 38: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	17, // 39: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	20, // 40: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	22, // 41: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
+	25, // 42: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
+	34, // [34:43] is the sub-list for method output_type
+	25, // [25:34] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_file_proto_init() }
@@ -1841,8 +2231,8 @@ func file_coppice_v1_file_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_file_proto_rawDesc), len(file_coppice_v1_file_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   20,
+			NumEnums:      4,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,14 +19,15 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	FileService_StatFile_FullMethodName      = "/coppice.v1.FileService/StatFile"
-	FileService_ListDirectory_FullMethodName = "/coppice.v1.FileService/ListDirectory"
-	FileService_MakeDirectory_FullMethodName = "/coppice.v1.FileService/MakeDirectory"
-	FileService_MoveFile_FullMethodName      = "/coppice.v1.FileService/MoveFile"
-	FileService_RemoveFile_FullMethodName    = "/coppice.v1.FileService/RemoveFile"
-	FileService_ReadFile_FullMethodName      = "/coppice.v1.FileService/ReadFile"
-	FileService_WriteFile_FullMethodName     = "/coppice.v1.FileService/WriteFile"
-	FileService_DiffFiles_FullMethodName     = "/coppice.v1.FileService/DiffFiles"
+	FileService_StatFile_FullMethodName       = "/coppice.v1.FileService/StatFile"
+	FileService_ListDirectory_FullMethodName  = "/coppice.v1.FileService/ListDirectory"
+	FileService_MakeDirectory_FullMethodName  = "/coppice.v1.FileService/MakeDirectory"
+	FileService_MoveFile_FullMethodName       = "/coppice.v1.FileService/MoveFile"
+	FileService_RemoveFile_FullMethodName     = "/coppice.v1.FileService/RemoveFile"
+	FileService_ReadFile_FullMethodName       = "/coppice.v1.FileService/ReadFile"
+	FileService_WriteFile_FullMethodName      = "/coppice.v1.FileService/WriteFile"
+	FileService_WatchDirectory_FullMethodName = "/coppice.v1.FileService/WatchDirectory"
+	FileService_DiffFiles_FullMethodName      = "/coppice.v1.FileService/DiffFiles"
 )
 
 // FileServiceClient is the client API for FileService service.
@@ -56,6 +57,11 @@ type FileServiceClient interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// WatchDirectory streams the changes in a directory. The first response has no
+	// event, and says that the watch has begun. It keeps a running session awake, waits
+	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
+	// it is resumed as a transfer is.
+	WatchDirectory(ctx context.Context, in *WatchDirectoryRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDirectoryResponse], error)
 	// DiffFiles streams the files that differ between two points of a session,
 	// sorted by name, each directory before what it holds. It sees all files,
 	// whatever the user's rights.
@@ -152,9 +158,28 @@ func (c *fileServiceClient) WriteFile(ctx context.Context, opts ...grpc.CallOpti
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileClient = grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse]
 
+func (c *fileServiceClient) WatchDirectory(ctx context.Context, in *WatchDirectoryRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDirectoryResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[2], FileService_WatchDirectory_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchDirectoryRequest, WatchDirectoryResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FileService_WatchDirectoryClient = grpc.ServerStreamingClient[WatchDirectoryResponse]
+
 func (c *fileServiceClient) DiffFiles(ctx context.Context, in *DiffFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffFilesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[2], FileService_DiffFiles_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[3], FileService_DiffFiles_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -198,6 +223,11 @@ type FileServiceServer interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// WatchDirectory streams the changes in a directory. The first response has no
+	// event, and says that the watch has begun. It keeps a running session awake, waits
+	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
+	// it is resumed as a transfer is.
+	WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error
 	// DiffFiles streams the files that differ between two points of a session,
 	// sorted by name, each directory before what it holds. It sees all files,
 	// whatever the user's rights.
@@ -232,6 +262,9 @@ func (UnimplementedFileServiceServer) ReadFile(*ReadFileRequest, grpc.ServerStre
 }
 func (UnimplementedFileServiceServer) WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedFileServiceServer) WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchDirectory not implemented")
 }
 func (UnimplementedFileServiceServer) DiffFiles(*DiffFilesRequest, grpc.ServerStreamingServer[DiffFilesResponse]) error {
 	return status.Error(codes.Unimplemented, "method DiffFiles not implemented")
@@ -365,6 +398,17 @@ func _FileService_WriteFile_Handler(srv interface{}, stream grpc.ServerStream) e
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileServer = grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]
 
+func _FileService_WatchDirectory_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchDirectoryRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(FileServiceServer).WatchDirectory(m, &grpc.GenericServerStream[WatchDirectoryRequest, WatchDirectoryResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type FileService_WatchDirectoryServer = grpc.ServerStreamingServer[WatchDirectoryResponse]
+
 func _FileService_DiffFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(DiffFilesRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -415,6 +459,11 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 			Handler:       _FileService_WriteFile_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "WatchDirectory",
+			Handler:       _FileService_WatchDirectory_Handler,
+			ServerStreams: true,
 		},
 		{
 			StreamName:    "DiffFiles",

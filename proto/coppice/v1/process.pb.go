@@ -938,7 +938,9 @@ type AttachProcessRequest struct {
 	// The process's id.
 	ProcessId string `protobuf:"bytes,2,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
 	// Where to read from. The default is the beginning.
-	Cursor        *Cursor `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	Cursor *Cursor `protobuf:"bytes,3,opt,name=cursor,proto3" json:"cursor,omitempty"`
+	// If somebody has paused or suspended the session, wait for it and do not wake it.
+	Wait          bool `protobuf:"varint,4,opt,name=wait,proto3" json:"wait,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -992,6 +994,13 @@ func (x *AttachProcessRequest) GetCursor() *Cursor {
 		return x.Cursor
 	}
 	return nil
+}
+
+func (x *AttachProcessRequest) GetWait() bool {
+	if x != nil {
+		return x.Wait
+	}
+	return false
 }
 
 // AttachProcessResponse is one step of the output.
@@ -1683,12 +1692,13 @@ const file_coppice_v1_process_proto_rawDesc = "" +
 	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\x12\x12\n" +
 	"\x04undo\x18\x04 \x01(\bR\x04undo\"@\n" +
 	"\x12RunProcessResponse\x12*\n" +
-	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x8b\x01\n" +
+	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x9f\x01\n" +
 	"\x14AttachProcessRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12%\n" +
 	"\n" +
 	"process_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tprocessId\x12*\n" +
-	"\x06cursor\x18\x03 \x01(\v2\x12.coppice.v1.CursorR\x06cursor\"C\n" +
+	"\x06cursor\x18\x03 \x01(\v2\x12.coppice.v1.CursorR\x06cursor\x12\x12\n" +
+	"\x04wait\x18\x04 \x01(\bR\x04wait\"C\n" +
 	"\x15AttachProcessResponse\x12*\n" +
 	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\\\n" +
 	"\x11GetProcessRequest\x12 \n" +

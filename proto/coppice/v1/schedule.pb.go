@@ -226,7 +226,9 @@ type Activity struct {
 	LastPause *durationpb.Duration `protobuf:"bytes,3,opt,name=last_pause,json=lastPause,proto3" json:"last_pause,omitempty"`
 	// The time between its full snapshots. It is longer than the schedule's when
 	// the pause budget asks for that.
-	FullInterval  *durationpb.Duration `protobuf:"bytes,4,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
+	FullInterval *durationpb.Duration `protobuf:"bytes,4,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
+	// How many processors it has kept busy lately.
+	Cpus          float64 `protobuf:"fixed64,5,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -289,6 +291,13 @@ func (x *Activity) GetFullInterval() *durationpb.Duration {
 	return nil
 }
 
+func (x *Activity) GetCpus() float64 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
 var File_coppice_v1_schedule_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_schedule_proto_rawDesc = "" +
@@ -305,13 +314,14 @@ const file_coppice_v1_schedule_proto_rawDesc = "" +
 	"IdlePolicy\x12D\n" +
 	"\vpause_after\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\n" +
 	"pauseAfter\x12H\n" +
-	"\rsuspend_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\fsuspendAfter\"\xf8\x01\n" +
+	"\rsuspend_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\fsuspendAfter\"\x8c\x02\n" +
 	"\bActivity\x12<\n" +
 	"\rawake_reasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\fawakeReasons\x124\n" +
 	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x128\n" +
 	"\n" +
 	"last_pause\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tlastPause\x12>\n" +
-	"\rfull_interval\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\ffullInterval*t\n" +
+	"\rfull_interval\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\ffullInterval\x12\x12\n" +
+	"\x04cpus\x18\x05 \x01(\x01R\x04cpus*t\n" +
 	"\vAwakeReason\x12\x1c\n" +
 	"\x18AWAKE_REASON_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10AWAKE_REASON_CPU\x10\x01\x12\x17\n" +

@@ -88,7 +88,7 @@ type Secret struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The sessions that it is for. The default is the whole organisation.
 	Scope *Scope `protobuf:"bytes,2,opt,name=scope,proto3" json:"scope,omitempty"`
-	// Where it may go.
+	// Where it may go. There must be one, unless it is `unbound`.
 	Bindings []*Binding `protobuf:"bytes,3,rep,name=bindings,proto3" json:"bindings,omitempty"`
 	// What its value is.
 	Kind SecretKind `protobuf:"varint,4,opt,name=kind,proto3,enum=coppice.v1.SecretKind" json:"kind,omitempty"`
@@ -99,7 +99,12 @@ type Secret struct {
 	// When it was last set. Ignored in a request.
 	UpdateTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
 	// Why its OAuth tokens could not be refreshed, if so. Ignored in a request.
-	Problem       string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
+	// It has no bindings, and goes wherever a session's header rules put it. So
+	// whoever can make a session can send it to a host of their own.
+	Unbound bool `protobuf:"varint,9,opt,name=unbound,proto3" json:"unbound,omitempty"`
+	// The caller's own marks.
+	Labels        map[string]string `protobuf:"bytes,10,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -188,6 +193,20 @@ func (x *Secret) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *Secret) GetUnbound() bool {
+	if x != nil {
+		return x.Unbound
+	}
+	return false
+}
+
+func (x *Secret) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
 }
 
 // Scope is a set of sessions. Of several secrets with one name, a session gets
@@ -1147,12 +1166,11 @@ var File_coppice_v1_secret_proto protoreflect.FileDescriptor
 const file_coppice_v1_secret_proto_rawDesc = "" +
 	"\n" +
 	"\x17coppice/v1/secret.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\x03\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbd\x04\n" +
 	"\x06Secret\x128\n" +
 	"\x04name\x18\x01 \x01(\tB$\xbaH!r\x1f2\x1d^[A-Za-z_][A-Za-z0-9_]{0,63}$R\x04name\x12'\n" +
-	"\x05scope\x18\x02 \x01(\v2\x11.coppice.v1.ScopeR\x05scope\x12;\n" +
-	"\bbindings\x18\x03 \x03(\v2\x13.coppice.v1.BindingB\n" +
-	"\xbaH\a\x92\x01\x04\b\x01\x10@R\bbindings\x124\n" +
+	"\x05scope\x18\x02 \x01(\v2\x11.coppice.v1.ScopeR\x05scope\x129\n" +
+	"\bbindings\x18\x03 \x03(\v2\x13.coppice.v1.BindingB\b\xbaH\x05\x92\x01\x02\x10@R\bbindings\x124\n" +
 	"\x04kind\x18\x04 \x01(\x0e2\x16.coppice.v1.SecretKindB\b\xbaH\x05\x82\x01\x02\x10\x01R\x04kind\x12;\n" +
 	"\vexpire_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"expireTime\x124\n" +
@@ -1160,7 +1178,13 @@ const file_coppice_v1_secret_proto_rawDesc = "" +
 	"rate_limit\x18\x06 \x01(\v2\x15.coppice.v1.RateLimitR\trateLimit\x12;\n" +
 	"\vupdate_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"updateTime\x12\x18\n" +
-	"\aproblem\x18\b \x01(\tR\aproblem\"}\n" +
+	"\aproblem\x18\b \x01(\tR\aproblem\x12\x18\n" +
+	"\aunbound\x18\t \x01(\bR\aunbound\x12@\n" +
+	"\x06labels\x18\n" +
+	" \x03(\v2\x1e.coppice.v1.Secret.LabelsEntryB\b\xbaH\x05\x9a\x01\x02\x10@R\x06labels\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"}\n" +
 	"\x05Scope\x12$\n" +
 	"\aproject\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01H\x00R\aproject\x12\x1e\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01H\x00R\x04user\x12$\n" +
@@ -1254,7 +1278,7 @@ func file_coppice_v1_secret_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_secret_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_coppice_v1_secret_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_coppice_v1_secret_proto_goTypes = []any{
 	(SecretKind)(0),               // 0: coppice.v1.SecretKind
 	(*Secret)(nil),                // 1: coppice.v1.Secret
@@ -1272,39 +1296,41 @@ var file_coppice_v1_secret_proto_goTypes = []any{
 	(*StartSignInResponse)(nil),   // 13: coppice.v1.StartSignInResponse
 	(*FinishSignInRequest)(nil),   // 14: coppice.v1.FinishSignInRequest
 	(*FinishSignInResponse)(nil),  // 15: coppice.v1.FinishSignInResponse
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
+	nil,                           // 16: coppice.v1.Secret.LabelsEntry
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 18: google.protobuf.Duration
 }
 var file_coppice_v1_secret_proto_depIdxs = []int32{
 	2,  // 0: coppice.v1.Secret.scope:type_name -> coppice.v1.Scope
 	3,  // 1: coppice.v1.Secret.bindings:type_name -> coppice.v1.Binding
 	0,  // 2: coppice.v1.Secret.kind:type_name -> coppice.v1.SecretKind
-	16, // 3: coppice.v1.Secret.expire_time:type_name -> google.protobuf.Timestamp
+	17, // 3: coppice.v1.Secret.expire_time:type_name -> google.protobuf.Timestamp
 	4,  // 4: coppice.v1.Secret.rate_limit:type_name -> coppice.v1.RateLimit
-	16, // 5: coppice.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
-	17, // 6: coppice.v1.RateLimit.period:type_name -> google.protobuf.Duration
-	1,  // 7: coppice.v1.SetSecretRequest.secret:type_name -> coppice.v1.Secret
-	1,  // 8: coppice.v1.SetSecretResponse.secret:type_name -> coppice.v1.Secret
-	1,  // 9: coppice.v1.ListSecretsResponse.secrets:type_name -> coppice.v1.Secret
-	2,  // 10: coppice.v1.DeleteSecretRequest.scope:type_name -> coppice.v1.Scope
-	1,  // 11: coppice.v1.StartSignInRequest.secret:type_name -> coppice.v1.Secret
-	11, // 12: coppice.v1.StartSignInRequest.client:type_name -> coppice.v1.OAuthClient
-	1,  // 13: coppice.v1.FinishSignInResponse.secret:type_name -> coppice.v1.Secret
-	5,  // 14: coppice.v1.SecretService.SetSecret:input_type -> coppice.v1.SetSecretRequest
-	7,  // 15: coppice.v1.SecretService.ListSecrets:input_type -> coppice.v1.ListSecretsRequest
-	9,  // 16: coppice.v1.SecretService.DeleteSecret:input_type -> coppice.v1.DeleteSecretRequest
-	12, // 17: coppice.v1.SecretService.StartSignIn:input_type -> coppice.v1.StartSignInRequest
-	14, // 18: coppice.v1.SecretService.FinishSignIn:input_type -> coppice.v1.FinishSignInRequest
-	6,  // 19: coppice.v1.SecretService.SetSecret:output_type -> coppice.v1.SetSecretResponse
-	8,  // 20: coppice.v1.SecretService.ListSecrets:output_type -> coppice.v1.ListSecretsResponse
-	10, // 21: coppice.v1.SecretService.DeleteSecret:output_type -> coppice.v1.DeleteSecretResponse
-	13, // 22: coppice.v1.SecretService.StartSignIn:output_type -> coppice.v1.StartSignInResponse
-	15, // 23: coppice.v1.SecretService.FinishSignIn:output_type -> coppice.v1.FinishSignInResponse
-	19, // [19:24] is the sub-list for method output_type
-	14, // [14:19] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	17, // 5: coppice.v1.Secret.update_time:type_name -> google.protobuf.Timestamp
+	16, // 6: coppice.v1.Secret.labels:type_name -> coppice.v1.Secret.LabelsEntry
+	18, // 7: coppice.v1.RateLimit.period:type_name -> google.protobuf.Duration
+	1,  // 8: coppice.v1.SetSecretRequest.secret:type_name -> coppice.v1.Secret
+	1,  // 9: coppice.v1.SetSecretResponse.secret:type_name -> coppice.v1.Secret
+	1,  // 10: coppice.v1.ListSecretsResponse.secrets:type_name -> coppice.v1.Secret
+	2,  // 11: coppice.v1.DeleteSecretRequest.scope:type_name -> coppice.v1.Scope
+	1,  // 12: coppice.v1.StartSignInRequest.secret:type_name -> coppice.v1.Secret
+	11, // 13: coppice.v1.StartSignInRequest.client:type_name -> coppice.v1.OAuthClient
+	1,  // 14: coppice.v1.FinishSignInResponse.secret:type_name -> coppice.v1.Secret
+	5,  // 15: coppice.v1.SecretService.SetSecret:input_type -> coppice.v1.SetSecretRequest
+	7,  // 16: coppice.v1.SecretService.ListSecrets:input_type -> coppice.v1.ListSecretsRequest
+	9,  // 17: coppice.v1.SecretService.DeleteSecret:input_type -> coppice.v1.DeleteSecretRequest
+	12, // 18: coppice.v1.SecretService.StartSignIn:input_type -> coppice.v1.StartSignInRequest
+	14, // 19: coppice.v1.SecretService.FinishSignIn:input_type -> coppice.v1.FinishSignInRequest
+	6,  // 20: coppice.v1.SecretService.SetSecret:output_type -> coppice.v1.SetSecretResponse
+	8,  // 21: coppice.v1.SecretService.ListSecrets:output_type -> coppice.v1.ListSecretsResponse
+	10, // 22: coppice.v1.SecretService.DeleteSecret:output_type -> coppice.v1.DeleteSecretResponse
+	13, // 23: coppice.v1.SecretService.StartSignIn:output_type -> coppice.v1.StartSignInResponse
+	15, // 24: coppice.v1.SecretService.FinishSignIn:output_type -> coppice.v1.FinishSignInResponse
+	20, // [20:25] is the sub-list for method output_type
+	15, // [15:20] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_secret_proto_init() }
@@ -1329,7 +1355,7 @@ func file_coppice_v1_secret_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_secret_proto_rawDesc), len(file_coppice_v1_secret_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -189,7 +189,11 @@ type Session struct {
 	// Why its last scheduled snapshot failed. Empty if it did not.
 	SnapshotProblem string `protobuf:"bytes,29,opt,name=snapshot_problem,json=snapshotProblem,proto3" json:"snapshot_problem,omitempty"`
 	// Set only by GetSession with `live`, while the session runs.
-	Activity      *Activity `protobuf:"bytes,30,opt,name=activity,proto3" json:"activity,omitempty"`
+	Activity *Activity `protobuf:"bytes,30,opt,name=activity,proto3" json:"activity,omitempty"`
+	// Which of its ports the edge serves to anybody.
+	Ingress *Ingress `protobuf:"bytes,31,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	// What programs keep with the session. Unlike labels, they filter nothing.
+	Annotations   map[string]string `protobuf:"bytes,32,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -434,6 +438,75 @@ func (x *Session) GetActivity() *Activity {
 	return nil
 }
 
+func (x *Session) GetIngress() *Ingress {
+	if x != nil {
+		return x.Ingress
+	}
+	return nil
+}
+
+func (x *Session) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
+// Ingress is who may reach a session's ports through the edge. By default that takes a key.
+type Ingress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These take none.
+	PublicPorts []uint32 `protobuf:"varint,1,rep,packed,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
+	// No port takes one.
+	AllPortsPublic bool `protobuf:"varint,2,opt,name=all_ports_public,json=allPortsPublic,proto3" json:"all_ports_public,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Ingress) Reset() {
+	*x = Ingress{}
+	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ingress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ingress) ProtoMessage() {}
+
+func (x *Ingress) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ingress.ProtoReflect.Descriptor instead.
+func (*Ingress) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Ingress) GetPublicPorts() []uint32 {
+	if x != nil {
+		return x.PublicPorts
+	}
+	return nil
+}
+
+func (x *Ingress) GetAllPortsPublic() bool {
+	if x != nil {
+		return x.AllPortsPublic
+	}
+	return false
+}
+
 // Size is what a sandbox may use. In a request, zero picks the default.
 type Size struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -449,7 +522,7 @@ type Size struct {
 
 func (x *Size) Reset() {
 	*x = Size{}
-	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -461,7 +534,7 @@ func (x *Size) String() string {
 func (*Size) ProtoMessage() {}
 
 func (x *Size) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -474,7 +547,7 @@ func (x *Size) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Size.ProtoReflect.Descriptor instead.
 func (*Size) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{1}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Size) GetCpus() uint32 {
@@ -506,9 +579,9 @@ type CreateSessionRequest struct {
 	// Optional. Up to 63 letters, digits, dots, hyphens and underscores, starting
 	// with a letter or digit, and not shaped like an id.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// The template's name. The default is `base`.
+	// A template's name or digest. The default is `base`.
 	Template string `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
-	// What the sandbox may use.
+	// What the sandbox may use. The default is the template's.
 	Size *Size `protobuf:"bytes,4,opt,name=size,proto3" json:"size,omitempty"`
 	// Set for every command. Up to 512 variables, 256 KiB in all.
 	Env map[string]string `protobuf:"bytes,5,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -529,14 +602,20 @@ type CreateSessionRequest struct {
 	// When to suspend it, whatever it is doing. Unset is never.
 	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
 	// When to delete it, whatever it is doing. Unset is never.
-	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
+	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
+	// Which of its ports the edge serves to anybody.
+	Ingress *Ingress `protobuf:"bytes,15,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	// Boot the template's disk, and never run its start command or ready check.
+	Bare bool `protobuf:"varint,17,opt,name=bare,proto3" json:"bare,omitempty"`
+	// Up to 8, of 64 KiB each.
+	Annotations   map[string]string `protobuf:"bytes,16,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSessionRequest) Reset() {
 	*x = CreateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -548,7 +627,7 @@ func (x *CreateSessionRequest) String() string {
 func (*CreateSessionRequest) ProtoMessage() {}
 
 func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -561,7 +640,7 @@ func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionRequest.ProtoReflect.Descriptor instead.
 func (*CreateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateSessionRequest) GetRequestId() string {
@@ -662,6 +741,27 @@ func (x *CreateSessionRequest) GetDeleteTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *CreateSessionRequest) GetIngress() *Ingress {
+	if x != nil {
+		return x.Ingress
+	}
+	return nil
+}
+
+func (x *CreateSessionRequest) GetBare() bool {
+	if x != nil {
+		return x.Bare
+	}
+	return false
+}
+
+func (x *CreateSessionRequest) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
 // CreateSessionResponse holds the running session.
 type CreateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -673,7 +773,7 @@ type CreateSessionResponse struct {
 
 func (x *CreateSessionResponse) Reset() {
 	*x = CreateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -685,7 +785,7 @@ func (x *CreateSessionResponse) String() string {
 func (*CreateSessionResponse) ProtoMessage() {}
 
 func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -698,7 +798,7 @@ func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionResponse.ProtoReflect.Descriptor instead.
 func (*CreateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateSessionResponse) GetSession() *Session {
@@ -721,7 +821,7 @@ type GetSessionRequest struct {
 
 func (x *GetSessionRequest) Reset() {
 	*x = GetSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -733,7 +833,7 @@ func (x *GetSessionRequest) String() string {
 func (*GetSessionRequest) ProtoMessage() {}
 
 func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -746,7 +846,7 @@ func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GetSessionRequest) GetSession() string {
@@ -774,7 +874,7 @@ type GetSessionResponse struct {
 
 func (x *GetSessionResponse) Reset() {
 	*x = GetSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +886,7 @@ func (x *GetSessionResponse) String() string {
 func (*GetSessionResponse) ProtoMessage() {}
 
 func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +899,7 @@ func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionResponse.ProtoReflect.Descriptor instead.
 func (*GetSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *GetSessionResponse) GetSession() *Session {
@@ -807,6 +907,125 @@ func (x *GetSessionResponse) GetSession() *Session {
 		return x.Session
 	}
 	return nil
+}
+
+// GetUsageRequest names a session.
+type GetUsageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *GetUsageRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+// GetUsageResponse is what a session uses now. All but the processors is its own word.
+type GetUsageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How many processors it has kept busy lately.
+	Cpus float64 `protobuf:"fixed64,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	// The memory that cannot be reclaimed.
+	MemoryBytes uint64 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// The memory that caches files.
+	CacheBytes uint64 `protobuf:"varint,3,opt,name=cache_bytes,json=cacheBytes,proto3" json:"cache_bytes,omitempty"`
+	// The space that its files take.
+	DiskBytes     uint64 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageResponse) Reset() {
+	*x = GetUsageResponse{}
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageResponse) ProtoMessage() {}
+
+func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *GetUsageResponse) GetCpus() float64 {
+	if x != nil {
+		return x.Cpus
+	}
+	return 0
+}
+
+func (x *GetUsageResponse) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *GetUsageResponse) GetCacheBytes() uint64 {
+	if x != nil {
+		return x.CacheBytes
+	}
+	return 0
+}
+
+func (x *GetUsageResponse) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
 }
 
 // ListSessionsRequest asks for a page of sessions.
@@ -828,7 +1047,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -840,7 +1059,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -853,7 +1072,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListSessionsRequest) GetPageSize() uint32 {
@@ -904,7 +1123,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -916,7 +1135,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -929,7 +1148,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -953,8 +1172,8 @@ type UpdateSessionRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// The settings to replace: any of `labels`, `undo`, `suspend_time` and
-	// `delete_time`; and `egress`, `snapshot_schedule`, `idle_policy` and `size`,
+	// The settings to replace: any of `labels`, `annotations`, `undo`, `suspend_time` and
+	// `delete_time`; and `egress`, `ingress`, `snapshot_schedule`, `idle_policy` and `size`,
 	// whole or by field, as in `egress.allow`.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	// Up to 64 labels.
@@ -976,14 +1195,18 @@ type UpdateSessionRequest struct {
 	// which processes survive. Other processors or memory need `restart`.
 	Size *Size `protobuf:"bytes,11,opt,name=size,proto3" json:"size,omitempty"`
 	// Boot the session from its disk if the new size needs that.
-	Restart       bool `protobuf:"varint,12,opt,name=restart,proto3" json:"restart,omitempty"`
+	Restart bool `protobuf:"varint,12,opt,name=restart,proto3" json:"restart,omitempty"`
+	// Which of its ports the edge serves to anybody. Open connections stay open.
+	Ingress *Ingress `protobuf:"bytes,13,opt,name=ingress,proto3" json:"ingress,omitempty"`
+	// Up to 8, of 64 KiB each.
+	Annotations   map[string]string `protobuf:"bytes,14,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *UpdateSessionRequest) Reset() {
 	*x = UpdateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -995,7 +1218,7 @@ func (x *UpdateSessionRequest) String() string {
 func (*UpdateSessionRequest) ProtoMessage() {}
 
 func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1008,7 +1231,7 @@ func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *UpdateSessionRequest) GetRequestId() string {
@@ -1095,6 +1318,20 @@ func (x *UpdateSessionRequest) GetRestart() bool {
 	return false
 }
 
+func (x *UpdateSessionRequest) GetIngress() *Ingress {
+	if x != nil {
+		return x.Ingress
+	}
+	return nil
+}
+
+func (x *UpdateSessionRequest) GetAnnotations() map[string]string {
+	if x != nil {
+		return x.Annotations
+	}
+	return nil
+}
+
 // UpdateSessionResponse holds the changed session.
 type UpdateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1108,7 +1345,7 @@ type UpdateSessionResponse struct {
 
 func (x *UpdateSessionResponse) Reset() {
 	*x = UpdateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1357,7 @@ func (x *UpdateSessionResponse) String() string {
 func (*UpdateSessionResponse) ProtoMessage() {}
 
 func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1370,7 @@ func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
 func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *UpdateSessionResponse) GetSession() *Session {
@@ -1163,7 +1400,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1175,7 +1412,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1188,7 +1425,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DeleteSessionRequest) GetRequestId() string {
@@ -1214,7 +1451,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1463,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1476,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 // PauseSessionRequest names the session to freeze.
@@ -1255,7 +1492,7 @@ type PauseSessionRequest struct {
 
 func (x *PauseSessionRequest) Reset() {
 	*x = PauseSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1267,7 +1504,7 @@ func (x *PauseSessionRequest) String() string {
 func (*PauseSessionRequest) ProtoMessage() {}
 
 func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1280,7 +1517,7 @@ func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionRequest.ProtoReflect.Descriptor instead.
 func (*PauseSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PauseSessionRequest) GetRequestId() string {
@@ -1308,7 +1545,7 @@ type PauseSessionResponse struct {
 
 func (x *PauseSessionResponse) Reset() {
 	*x = PauseSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1320,7 +1557,7 @@ func (x *PauseSessionResponse) String() string {
 func (*PauseSessionResponse) ProtoMessage() {}
 
 func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1333,7 +1570,7 @@ func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionResponse.ProtoReflect.Descriptor instead.
 func (*PauseSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PauseSessionResponse) GetSession() *Session {
@@ -1356,7 +1593,7 @@ type ResumeSessionRequest struct {
 
 func (x *ResumeSessionRequest) Reset() {
 	*x = ResumeSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1368,7 +1605,7 @@ func (x *ResumeSessionRequest) String() string {
 func (*ResumeSessionRequest) ProtoMessage() {}
 
 func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1381,7 +1618,7 @@ func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResumeSessionRequest) GetRequestId() string {
@@ -1409,7 +1646,7 @@ type ResumeSessionResponse struct {
 
 func (x *ResumeSessionResponse) Reset() {
 	*x = ResumeSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1421,7 +1658,7 @@ func (x *ResumeSessionResponse) String() string {
 func (*ResumeSessionResponse) ProtoMessage() {}
 
 func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1434,7 +1671,7 @@ func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ResumeSessionResponse) GetSession() *Session {
@@ -1457,7 +1694,7 @@ type SuspendSessionRequest struct {
 
 func (x *SuspendSessionRequest) Reset() {
 	*x = SuspendSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1469,7 +1706,7 @@ func (x *SuspendSessionRequest) String() string {
 func (*SuspendSessionRequest) ProtoMessage() {}
 
 func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1482,7 +1719,7 @@ func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionRequest.ProtoReflect.Descriptor instead.
 func (*SuspendSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *SuspendSessionRequest) GetRequestId() string {
@@ -1510,7 +1747,7 @@ type SuspendSessionResponse struct {
 
 func (x *SuspendSessionResponse) Reset() {
 	*x = SuspendSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1522,7 +1759,7 @@ func (x *SuspendSessionResponse) String() string {
 func (*SuspendSessionResponse) ProtoMessage() {}
 
 func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1535,7 +1772,7 @@ func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionResponse.ProtoReflect.Descriptor instead.
 func (*SuspendSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *SuspendSessionResponse) GetSession() *Session {
@@ -1561,7 +1798,7 @@ type RestoreSessionRequest struct {
 
 func (x *RestoreSessionRequest) Reset() {
 	*x = RestoreSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1810,7 @@ func (x *RestoreSessionRequest) String() string {
 func (*RestoreSessionRequest) ProtoMessage() {}
 
 func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1823,7 @@ func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionRequest.ProtoReflect.Descriptor instead.
 func (*RestoreSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *RestoreSessionRequest) GetRequestId() string {
@@ -1621,7 +1858,7 @@ type RestoreSessionResponse struct {
 
 func (x *RestoreSessionResponse) Reset() {
 	*x = RestoreSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1633,7 +1870,7 @@ func (x *RestoreSessionResponse) String() string {
 func (*RestoreSessionResponse) ProtoMessage() {}
 
 func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1646,7 +1883,7 @@ func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionResponse.ProtoReflect.Descriptor instead.
 func (*RestoreSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RestoreSessionResponse) GetSession() *Session {
@@ -1677,7 +1914,7 @@ type RollbackSessionRequest struct {
 
 func (x *RollbackSessionRequest) Reset() {
 	*x = RollbackSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1689,7 +1926,7 @@ func (x *RollbackSessionRequest) String() string {
 func (*RollbackSessionRequest) ProtoMessage() {}
 
 func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1702,7 +1939,7 @@ func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionRequest.ProtoReflect.Descriptor instead.
 func (*RollbackSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RollbackSessionRequest) GetRequestId() string {
@@ -1769,7 +2006,7 @@ type RollbackSessionResponse struct {
 
 func (x *RollbackSessionResponse) Reset() {
 	*x = RollbackSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1781,7 +2018,7 @@ func (x *RollbackSessionResponse) String() string {
 func (*RollbackSessionResponse) ProtoMessage() {}
 
 func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1794,7 +2031,7 @@ func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionResponse.ProtoReflect.Descriptor instead.
 func (*RollbackSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RollbackSessionResponse) GetSession() *Session {
@@ -1831,7 +2068,7 @@ type UndoCommandRequest struct {
 
 func (x *UndoCommandRequest) Reset() {
 	*x = UndoCommandRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1843,7 +2080,7 @@ func (x *UndoCommandRequest) String() string {
 func (*UndoCommandRequest) ProtoMessage() {}
 
 func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1856,7 +2093,7 @@ func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandRequest.ProtoReflect.Descriptor instead.
 func (*UndoCommandRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *UndoCommandRequest) GetRequestId() string {
@@ -1889,7 +2126,7 @@ type UndoCommandResponse struct {
 
 func (x *UndoCommandResponse) Reset() {
 	*x = UndoCommandResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1901,7 +2138,7 @@ func (x *UndoCommandResponse) String() string {
 func (*UndoCommandResponse) ProtoMessage() {}
 
 func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1914,7 +2151,7 @@ func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandResponse.ProtoReflect.Descriptor instead.
 func (*UndoCommandResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *UndoCommandResponse) GetSession() *Session {
@@ -1954,14 +2191,16 @@ type ForkSessionRequest struct {
 	//	*ForkSessionRequest_Snapshot
 	Point isForkSessionRequest_Point `protobuf_oneof:"point"`
 	// Boot from the snapshot's disk and leave its memory aside.
-	DiskOnly      bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	DiskOnly bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// When to delete the copies, whatever they are doing. Unset is never.
+	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ForkSessionRequest) Reset() {
 	*x = ForkSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1973,7 +2212,7 @@ func (x *ForkSessionRequest) String() string {
 func (*ForkSessionRequest) ProtoMessage() {}
 
 func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1986,7 +2225,7 @@ func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionRequest.ProtoReflect.Descriptor instead.
 func (*ForkSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ForkSessionRequest) GetRequestId() string {
@@ -2033,6 +2272,13 @@ func (x *ForkSessionRequest) GetDiskOnly() bool {
 	return false
 }
 
+func (x *ForkSessionRequest) GetDeleteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DeleteTime
+	}
+	return nil
+}
+
 type isForkSessionRequest_Point interface {
 	isForkSessionRequest_Point()
 }
@@ -2057,7 +2303,7 @@ type ForkSessionResponse struct {
 
 func (x *ForkSessionResponse) Reset() {
 	*x = ForkSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2069,7 +2315,7 @@ func (x *ForkSessionResponse) String() string {
 func (*ForkSessionResponse) ProtoMessage() {}
 
 func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2082,7 +2328,7 @@ func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionResponse.ProtoReflect.Descriptor instead.
 func (*ForkSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ForkSessionResponse) GetSessions() []*Session {
@@ -2104,8 +2350,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\n" +
-	"\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x81\f\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -2143,24 +2388,32 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\vdelete_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"deleteTime\x12)\n" +
 	"\x10snapshot_problem\x18\x1d \x01(\tR\x0fsnapshotProblem\x120\n" +
-	"\bactivity\x18\x1e \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x1a6\n" +
+	"\bactivity\x18\x1e \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x12-\n" +
+	"\aingress\x18\x1f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12F\n" +
+	"\vannotations\x18  \x03(\v2$.coppice.v1.Session.AnnotationsEntryR\vannotations\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"f\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"j\n" +
+	"\aIngress\x125\n" +
+	"\fpublic_ports\x18\x01 \x03(\rB\x12\xbaH\x0f\x92\x01\f\x10@\"\b*\x06\x18\xff\xff\x03(\x01R\vpublicPorts\x12(\n" +
+	"\x10all_ports_public\x18\x02 \x01(\bR\x0eallPortsPublic\"f\n" +
 	"\x04Size\x12\x1c\n" +
 	"\x04cpus\x18\x01 \x01(\rB\b\xbaH\x05*\x03\x18\x80\bR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xe6\a\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xd7\t\n" +
 	"\x14CreateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\xbb\x01\n" +
 	"\x04name\x18\x02 \x01(\tB\xa6\x01\xbaH\xa2\x01\xba\x01\x9e\x01\n" +
 	"\x04name\x12`must be up to 63 letters, digits, dots, hyphens and underscores, starting with a letter or digit\x1a4this.matches('^([A-Za-z0-9][A-Za-z0-9._-]{0,62})?$')R\x04name\x12$\n" +
-	"\btemplate\x18\x03 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\btemplate\x12$\n" +
+	"\btemplate\x18\x03 \x01(\tB\b\xbaH\x05r\x03\x18\x81\x02R\btemplate\x12$\n" +
 	"\x04size\x18\x04 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12F\n" +
 	"\x03env\x18\x05 \x03(\v2).coppice.v1.CreateSessionRequest.EnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\x03env\x12^\n" +
 	"\x06labels\x18\x06 \x03(\v2,.coppice.v1.CreateSessionRequest.LabelsEntryB\x18\xbaH\x15\x9a\x01\x12\x10@\"\ar\x05\x10\x01\x18\x80\x01*\x05r\x03\x18\x80\bR\x06labels\x12*\n" +
@@ -2174,11 +2427,17 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"idlePolicy\x12=\n" +
 	"\fsuspend_time\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\vsuspendTime\x12;\n" +
 	"\vdelete_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"deleteTime\x1a6\n" +
+	"deleteTime\x12-\n" +
+	"\aingress\x18\x0f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12\x12\n" +
+	"\x04bare\x18\x11 \x01(\bR\x04bare\x12l\n" +
+	"\vannotations\x18\x10 \x03(\v21.coppice.v1.CreateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
 	"\x15CreateSessionResponse\x12-\n" +
@@ -2187,7 +2446,16 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x12\n" +
 	"\x04live\x18\x02 \x01(\bR\x04live\"C\n" +
 	"\x12GetSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\xc2\x02\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"3\n" +
+	"\x0fGetUsageRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"\x89\x01\n" +
+	"\x10GetUsageResponse\x12\x12\n" +
+	"\x04cpus\x18\x01 \x01(\x01R\x04cpus\x12!\n" +
+	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1f\n" +
+	"\vcache_bytes\x18\x03 \x01(\x04R\n" +
+	"cacheBytes\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"\xc2\x02\n" +
 	"\x13ListSessionsRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -2200,7 +2468,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
 	"\x14ListSessionsResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc1\x05\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9e\a\n" +
 	"\x14UpdateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -2218,8 +2486,13 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	" \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"deleteTime\x12$\n" +
 	"\x04size\x18\v \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x18\n" +
-	"\arestart\x18\f \x01(\bR\arestart\x1a9\n" +
+	"\arestart\x18\f \x01(\bR\arestart\x12-\n" +
+	"\aingress\x18\r \x01(\v2\x13.coppice.v1.IngressR\aingress\x12l\n" +
+	"\vannotations\x18\x0e \x03(\v21.coppice.v1.UpdateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
+	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"w\n" +
 	"\x15UpdateSessionResponse\x12-\n" +
@@ -2273,14 +2546,16 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x13UndoCommandResponse\x12-\n" +
 	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12(\n" +
-	"\x10redo_snapshot_id\x18\x03 \x01(\tR\x0eredoSnapshotId\"\xc2\x01\n" +
+	"\x10redo_snapshot_id\x18\x03 \x01(\tR\x0eredoSnapshotId\"\xff\x01\n" +
 	"\x12ForkSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x1d\n" +
 	"\x05count\x18\x03 \x01(\rB\a\xbaH\x04*\x02\x18dR\x05count\x12\x1c\n" +
 	"\bsnapshot\x18\x04 \x01(\tH\x00R\bsnapshot\x12\x1b\n" +
-	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnlyB\a\n" +
+	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\x12;\n" +
+	"\vdelete_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"deleteTimeB\a\n" +
 	"\x05point\"x\n" +
 	"\x13ForkSessionResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x120\n" +
@@ -2298,11 +2573,12 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
 	"\x12\x18\n" +
-	"\x14SESSION_STATE_MOVING\x10\v2\x89\b\n" +
+	"\x14SESSION_STATE_MOVING\x10\v2\xd0\b\n" +
 	"\x0eSessionService\x12T\n" +
 	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
 	"\n" +
-	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12Q\n" +
+	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12E\n" +
+	"\bGetUsage\x12\x1b.coppice.v1.GetUsageRequest\x1a\x1c.coppice.v1.GetUsageResponse\x12Q\n" +
 	"\fListSessions\x12\x1f.coppice.v1.ListSessionsRequest\x1a .coppice.v1.ListSessionsResponse\x12T\n" +
 	"\rUpdateSession\x12 .coppice.v1.UpdateSessionRequest\x1a!.coppice.v1.UpdateSessionResponse\x12T\n" +
 	"\rDeleteSession\x12 .coppice.v1.DeleteSessionRequest\x1a!.coppice.v1.DeleteSessionResponse\x12Q\n" +
@@ -2330,122 +2606,137 @@ func file_coppice_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_coppice_v1_session_proto_goTypes = []any{
 	(SessionState)(0),               // 0: coppice.v1.SessionState
 	(*Session)(nil),                 // 1: coppice.v1.Session
-	(*Size)(nil),                    // 2: coppice.v1.Size
-	(*CreateSessionRequest)(nil),    // 3: coppice.v1.CreateSessionRequest
-	(*CreateSessionResponse)(nil),   // 4: coppice.v1.CreateSessionResponse
-	(*GetSessionRequest)(nil),       // 5: coppice.v1.GetSessionRequest
-	(*GetSessionResponse)(nil),      // 6: coppice.v1.GetSessionResponse
-	(*ListSessionsRequest)(nil),     // 7: coppice.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),    // 8: coppice.v1.ListSessionsResponse
-	(*UpdateSessionRequest)(nil),    // 9: coppice.v1.UpdateSessionRequest
-	(*UpdateSessionResponse)(nil),   // 10: coppice.v1.UpdateSessionResponse
-	(*DeleteSessionRequest)(nil),    // 11: coppice.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),   // 12: coppice.v1.DeleteSessionResponse
-	(*PauseSessionRequest)(nil),     // 13: coppice.v1.PauseSessionRequest
-	(*PauseSessionResponse)(nil),    // 14: coppice.v1.PauseSessionResponse
-	(*ResumeSessionRequest)(nil),    // 15: coppice.v1.ResumeSessionRequest
-	(*ResumeSessionResponse)(nil),   // 16: coppice.v1.ResumeSessionResponse
-	(*SuspendSessionRequest)(nil),   // 17: coppice.v1.SuspendSessionRequest
-	(*SuspendSessionResponse)(nil),  // 18: coppice.v1.SuspendSessionResponse
-	(*RestoreSessionRequest)(nil),   // 19: coppice.v1.RestoreSessionRequest
-	(*RestoreSessionResponse)(nil),  // 20: coppice.v1.RestoreSessionResponse
-	(*RollbackSessionRequest)(nil),  // 21: coppice.v1.RollbackSessionRequest
-	(*RollbackSessionResponse)(nil), // 22: coppice.v1.RollbackSessionResponse
-	(*UndoCommandRequest)(nil),      // 23: coppice.v1.UndoCommandRequest
-	(*UndoCommandResponse)(nil),     // 24: coppice.v1.UndoCommandResponse
-	(*ForkSessionRequest)(nil),      // 25: coppice.v1.ForkSessionRequest
-	(*ForkSessionResponse)(nil),     // 26: coppice.v1.ForkSessionResponse
-	nil,                             // 27: coppice.v1.Session.EnvEntry
-	nil,                             // 28: coppice.v1.Session.LabelsEntry
-	nil,                             // 29: coppice.v1.CreateSessionRequest.EnvEntry
-	nil,                             // 30: coppice.v1.CreateSessionRequest.LabelsEntry
-	nil,                             // 31: coppice.v1.ListSessionsRequest.LabelsEntry
-	nil,                             // 32: coppice.v1.UpdateSessionRequest.LabelsEntry
-	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
-	(*Egress)(nil),                  // 34: coppice.v1.Egress
-	(*SnapshotSchedule)(nil),        // 35: coppice.v1.SnapshotSchedule
-	(*IdlePolicy)(nil),              // 36: coppice.v1.IdlePolicy
-	(*Activity)(nil),                // 37: coppice.v1.Activity
-	(*fieldmaskpb.FieldMask)(nil),   // 38: google.protobuf.FieldMask
-	(*Snapshot)(nil),                // 39: coppice.v1.Snapshot
+	(*Ingress)(nil),                 // 2: coppice.v1.Ingress
+	(*Size)(nil),                    // 3: coppice.v1.Size
+	(*CreateSessionRequest)(nil),    // 4: coppice.v1.CreateSessionRequest
+	(*CreateSessionResponse)(nil),   // 5: coppice.v1.CreateSessionResponse
+	(*GetSessionRequest)(nil),       // 6: coppice.v1.GetSessionRequest
+	(*GetSessionResponse)(nil),      // 7: coppice.v1.GetSessionResponse
+	(*GetUsageRequest)(nil),         // 8: coppice.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),        // 9: coppice.v1.GetUsageResponse
+	(*ListSessionsRequest)(nil),     // 10: coppice.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),    // 11: coppice.v1.ListSessionsResponse
+	(*UpdateSessionRequest)(nil),    // 12: coppice.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),   // 13: coppice.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),    // 14: coppice.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),   // 15: coppice.v1.DeleteSessionResponse
+	(*PauseSessionRequest)(nil),     // 16: coppice.v1.PauseSessionRequest
+	(*PauseSessionResponse)(nil),    // 17: coppice.v1.PauseSessionResponse
+	(*ResumeSessionRequest)(nil),    // 18: coppice.v1.ResumeSessionRequest
+	(*ResumeSessionResponse)(nil),   // 19: coppice.v1.ResumeSessionResponse
+	(*SuspendSessionRequest)(nil),   // 20: coppice.v1.SuspendSessionRequest
+	(*SuspendSessionResponse)(nil),  // 21: coppice.v1.SuspendSessionResponse
+	(*RestoreSessionRequest)(nil),   // 22: coppice.v1.RestoreSessionRequest
+	(*RestoreSessionResponse)(nil),  // 23: coppice.v1.RestoreSessionResponse
+	(*RollbackSessionRequest)(nil),  // 24: coppice.v1.RollbackSessionRequest
+	(*RollbackSessionResponse)(nil), // 25: coppice.v1.RollbackSessionResponse
+	(*UndoCommandRequest)(nil),      // 26: coppice.v1.UndoCommandRequest
+	(*UndoCommandResponse)(nil),     // 27: coppice.v1.UndoCommandResponse
+	(*ForkSessionRequest)(nil),      // 28: coppice.v1.ForkSessionRequest
+	(*ForkSessionResponse)(nil),     // 29: coppice.v1.ForkSessionResponse
+	nil,                             // 30: coppice.v1.Session.EnvEntry
+	nil,                             // 31: coppice.v1.Session.LabelsEntry
+	nil,                             // 32: coppice.v1.Session.AnnotationsEntry
+	nil,                             // 33: coppice.v1.CreateSessionRequest.EnvEntry
+	nil,                             // 34: coppice.v1.CreateSessionRequest.LabelsEntry
+	nil,                             // 35: coppice.v1.CreateSessionRequest.AnnotationsEntry
+	nil,                             // 36: coppice.v1.ListSessionsRequest.LabelsEntry
+	nil,                             // 37: coppice.v1.UpdateSessionRequest.LabelsEntry
+	nil,                             // 38: coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
+	(*Egress)(nil),                  // 40: coppice.v1.Egress
+	(*SnapshotSchedule)(nil),        // 41: coppice.v1.SnapshotSchedule
+	(*IdlePolicy)(nil),              // 42: coppice.v1.IdlePolicy
+	(*Activity)(nil),                // 43: coppice.v1.Activity
+	(*fieldmaskpb.FieldMask)(nil),   // 44: google.protobuf.FieldMask
+	(*Snapshot)(nil),                // 45: coppice.v1.Snapshot
 }
 var file_coppice_v1_session_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
-	2,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
-	27, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
-	28, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
-	33, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	33, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	34, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
-	35, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	36, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
-	33, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
-	33, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
-	37, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
-	2,  // 12: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
-	29, // 13: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
-	30, // 14: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
-	34, // 15: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
-	35, // 16: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	36, // 17: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	33, // 18: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	33, // 19: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	1,  // 20: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 21: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
-	31, // 22: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
-	0,  // 23: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
-	1,  // 24: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
-	38, // 25: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
-	32, // 26: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
-	34, // 27: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
-	35, // 28: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	36, // 29: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	33, // 30: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	33, // 31: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	2,  // 32: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
-	1,  // 33: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 34: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 35: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 36: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 37: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 38: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 39: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
-	39, // 40: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
-	1,  // 41: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
-	39, // 42: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
-	3,  // 43: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
-	5,  // 44: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	7,  // 45: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
-	9,  // 46: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
-	11, // 47: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
-	13, // 48: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
-	15, // 49: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
-	17, // 50: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
-	19, // 51: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
-	21, // 52: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
-	23, // 53: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
-	25, // 54: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
-	4,  // 55: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
-	6,  // 56: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	8,  // 57: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
-	10, // 58: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
-	12, // 59: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
-	14, // 60: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
-	16, // 61: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
-	18, // 62: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
-	20, // 63: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
-	22, // 64: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
-	24, // 65: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
-	26, // 66: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
-	55, // [55:67] is the sub-list for method output_type
-	43, // [43:55] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	3,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
+	30, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
+	31, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
+	39, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	39, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	40, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
+	41, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	42, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
+	39, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
+	39, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
+	43, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
+	2,  // 12: coppice.v1.Session.ingress:type_name -> coppice.v1.Ingress
+	32, // 13: coppice.v1.Session.annotations:type_name -> coppice.v1.Session.AnnotationsEntry
+	3,  // 14: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
+	33, // 15: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
+	34, // 16: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
+	40, // 17: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
+	41, // 18: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	42, // 19: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	39, // 20: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	39, // 21: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	2,  // 22: coppice.v1.CreateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	35, // 23: coppice.v1.CreateSessionRequest.annotations:type_name -> coppice.v1.CreateSessionRequest.AnnotationsEntry
+	1,  // 24: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 25: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
+	36, // 26: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
+	0,  // 27: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
+	1,  // 28: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
+	44, // 29: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
+	37, // 30: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
+	40, // 31: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
+	41, // 32: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	42, // 33: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	39, // 34: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	39, // 35: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	3,  // 36: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
+	2,  // 37: coppice.v1.UpdateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	38, // 38: coppice.v1.UpdateSessionRequest.annotations:type_name -> coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	1,  // 39: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 40: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 41: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 42: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 43: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 44: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 45: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
+	45, // 46: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
+	39, // 47: coppice.v1.ForkSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	1,  // 48: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
+	45, // 49: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
+	4,  // 50: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
+	6,  // 51: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
+	8,  // 52: coppice.v1.SessionService.GetUsage:input_type -> coppice.v1.GetUsageRequest
+	10, // 53: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
+	12, // 54: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
+	14, // 55: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
+	16, // 56: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
+	18, // 57: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
+	20, // 58: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
+	22, // 59: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
+	24, // 60: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
+	26, // 61: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
+	28, // 62: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
+	5,  // 63: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
+	7,  // 64: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
+	9,  // 65: coppice.v1.SessionService.GetUsage:output_type -> coppice.v1.GetUsageResponse
+	11, // 66: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
+	13, // 67: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
+	15, // 68: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
+	17, // 69: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
+	19, // 70: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
+	21, // 71: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
+	23, // 72: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
+	25, // 73: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
+	27, // 74: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
+	29, // 75: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
+	63, // [63:76] is the sub-list for method output_type
+	50, // [50:63] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_session_proto_init() }
@@ -2456,10 +2747,10 @@ func file_coppice_v1_session_proto_init() {
 	file_coppice_v1_egress_proto_init()
 	file_coppice_v1_schedule_proto_init()
 	file_coppice_v1_snapshot_proto_init()
-	file_coppice_v1_session_proto_msgTypes[20].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[23].OneofWrappers = []any{
 		(*RollbackSessionRequest_Snapshot)(nil),
 	}
-	file_coppice_v1_session_proto_msgTypes[24].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[27].OneofWrappers = []any{
 		(*ForkSessionRequest_Snapshot)(nil),
 	}
 	type x struct{}
@@ -2468,7 +2759,7 @@ func file_coppice_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_session_proto_rawDesc), len(file_coppice_v1_session_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   32,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -58,8 +58,14 @@ type BindRequest struct {
 	// If set, the disk has just been grown to this size under a guest with a kernel
 	// of its own, which is to grow its filesystem.
 	GrownDiskBytes uint64 `protobuf:"varint,10,opt,name=grown_disk_bytes,json=grownDiskBytes,proto3" json:"grown_disk_bytes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The session goes on where its snapshot left off. If not, as after a fork or a
+	// rollback, nobody will come back for the connections to its ports.
+	Continues bool `protobuf:"varint,11,opt,name=continues,proto3" json:"continues,omitempty"`
+	// What to run as the process `start`, unless it has no `args` or has been run since
+	// the boot.
+	Start         *v1.Command `protobuf:"bytes,12,opt,name=start,proto3" json:"start,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *BindRequest) Reset() {
@@ -160,6 +166,20 @@ func (x *BindRequest) GetGrownDiskBytes() uint64 {
 		return x.GrownDiskBytes
 	}
 	return 0
+}
+
+func (x *BindRequest) GetContinues() bool {
+	if x != nil {
+		return x.Continues
+	}
+	return false
+}
+
+func (x *BindRequest) GetStart() *v1.Command {
+	if x != nil {
+		return x.Start
+	}
+	return nil
 }
 
 // BindResponse describes the daemon and what it found.
@@ -1037,7 +1057,9 @@ type OpenDownloadRequest struct {
 	// Read a directory as a tar archive.
 	Archive bool `protobuf:"varint,3,opt,name=archive,proto3" json:"archive,omitempty"`
 	// The offset at which a new stream's output begins.
-	Offset        uint64 `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
+	Offset uint64 `protobuf:"varint,4,opt,name=offset,proto3" json:"offset,omitempty"`
+	// The archive is exact.
+	Exact         bool `protobuf:"varint,5,opt,name=exact,proto3" json:"exact,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1100,6 +1122,13 @@ func (x *OpenDownloadRequest) GetOffset() uint64 {
 	return 0
 }
 
+func (x *OpenDownloadRequest) GetExact() bool {
+	if x != nil {
+		return x.Exact
+	}
+	return false
+}
+
 // OpenDownloadResponse is empty.
 type OpenDownloadResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1147,7 +1176,11 @@ type OpenUploadRequest struct {
 	// The input is a tar archive.
 	Archive bool `protobuf:"varint,3,opt,name=archive,proto3" json:"archive,omitempty"`
 	// The file's permission bits.
-	Mode          *uint32 `protobuf:"varint,4,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	Mode *uint32 `protobuf:"varint,4,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
+	// The archive is exact.
+	Exact bool `protobuf:"varint,5,opt,name=exact,proto3" json:"exact,omitempty"`
+	// The file's extended attributes under `user.`.
+	Attributes    map[string]string `protobuf:"bytes,6,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1210,6 +1243,20 @@ func (x *OpenUploadRequest) GetMode() uint32 {
 	return 0
 }
 
+func (x *OpenUploadRequest) GetExact() bool {
+	if x != nil {
+		return x.Exact
+	}
+	return false
+}
+
+func (x *OpenUploadRequest) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
 // OpenUploadResponse is empty.
 type OpenUploadResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1247,6 +1294,199 @@ func (*OpenUploadResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
 }
 
+// OpenWatchRequest names a directory.
+type OpenWatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stream's id.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The directory.
+	Location *v1.Location `protobuf:"bytes,2,opt,name=location,proto3" json:"location,omitempty"`
+	// Also watch those under it.
+	Recursive     bool `protobuf:"varint,3,opt,name=recursive,proto3" json:"recursive,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenWatchRequest) Reset() {
+	*x = OpenWatchRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenWatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenWatchRequest) ProtoMessage() {}
+
+func (x *OpenWatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenWatchRequest.ProtoReflect.Descriptor instead.
+func (*OpenWatchRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *OpenWatchRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *OpenWatchRequest) GetLocation() *v1.Location {
+	if x != nil {
+		return x.Location
+	}
+	return nil
+}
+
+func (x *OpenWatchRequest) GetRecursive() bool {
+	if x != nil {
+		return x.Recursive
+	}
+	return false
+}
+
+// OpenWatchResponse is empty.
+type OpenWatchResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenWatchResponse) Reset() {
+	*x = OpenWatchResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenWatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenWatchResponse) ProtoMessage() {}
+
+func (x *OpenWatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenWatchResponse.ProtoReflect.Descriptor instead.
+func (*OpenWatchResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+}
+
+// OpenConnectionRequest names a port.
+type OpenConnectionRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stream's id.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The port.
+	Port          uint32 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenConnectionRequest) Reset() {
+	*x = OpenConnectionRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenConnectionRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenConnectionRequest) ProtoMessage() {}
+
+func (x *OpenConnectionRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenConnectionRequest.ProtoReflect.Descriptor instead.
+func (*OpenConnectionRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *OpenConnectionRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *OpenConnectionRequest) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+// OpenConnectionResponse is empty.
+type OpenConnectionResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OpenConnectionResponse) Reset() {
+	*x = OpenConnectionResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OpenConnectionResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OpenConnectionResponse) ProtoMessage() {}
+
+func (x *OpenConnectionResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OpenConnectionResponse.ProtoReflect.Descriptor instead.
+func (*OpenConnectionResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+}
+
 // ReadOutputRequest names a stream and where to read from.
 type ReadOutputRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1262,7 +1502,7 @@ type ReadOutputRequest struct {
 
 func (x *ReadOutputRequest) Reset() {
 	*x = ReadOutputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1514,7 @@ func (x *ReadOutputRequest) String() string {
 func (*ReadOutputRequest) ProtoMessage() {}
 
 func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1527,7 @@ func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ReadOutputRequest) GetId() string {
@@ -1322,7 +1562,7 @@ type ReadOutputResponse struct {
 
 func (x *ReadOutputResponse) Reset() {
 	*x = ReadOutputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1334,7 +1574,7 @@ func (x *ReadOutputResponse) String() string {
 func (*ReadOutputResponse) ProtoMessage() {}
 
 func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1347,7 +1587,7 @@ func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
 func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ReadOutputResponse) GetOutput() *v1.Output {
@@ -1377,7 +1617,7 @@ type WriteInputRequest struct {
 
 func (x *WriteInputRequest) Reset() {
 	*x = WriteInputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1389,7 +1629,7 @@ func (x *WriteInputRequest) String() string {
 func (*WriteInputRequest) ProtoMessage() {}
 
 func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1402,7 +1642,7 @@ func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputRequest.ProtoReflect.Descriptor instead.
 func (*WriteInputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *WriteInputRequest) GetId() string {
@@ -1451,7 +1691,7 @@ type WriteInputResponse struct {
 
 func (x *WriteInputResponse) Reset() {
 	*x = WriteInputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1463,7 +1703,7 @@ func (x *WriteInputResponse) String() string {
 func (*WriteInputResponse) ProtoMessage() {}
 
 func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1476,7 +1716,7 @@ func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputResponse.ProtoReflect.Descriptor instead.
 func (*WriteInputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *WriteInputResponse) GetOffset() uint64 {
@@ -1497,7 +1737,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1509,7 +1749,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1522,7 +1762,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CloseTransferRequest) GetId() string {
@@ -1541,7 +1781,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1553,7 +1793,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1566,7 +1806,108 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+}
+
+// GetUsageRequest is empty.
+type GetUsageRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+}
+
+// GetUsageResponse is what is in use.
+type GetUsageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The memory that cannot be reclaimed.
+	MemoryBytes uint64 `protobuf:"varint,1,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// The memory that caches files.
+	CacheBytes uint64 `protobuf:"varint,2,opt,name=cache_bytes,json=cacheBytes,proto3" json:"cache_bytes,omitempty"`
+	// The space that files take.
+	DiskBytes     uint64 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageResponse) Reset() {
+	*x = GetUsageResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageResponse) ProtoMessage() {}
+
+func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *GetUsageResponse) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *GetUsageResponse) GetCacheBytes() uint64 {
+	if x != nil {
+		return x.CacheBytes
+	}
+	return 0
+}
+
+func (x *GetUsageResponse) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
 }
 
 // StatFileRequest names a path.
@@ -1575,14 +1916,16 @@ type StatFileRequest struct {
 	// The path.
 	Location *v1.Location `protobuf:"bytes,1,opt,name=location,proto3" json:"location,omitempty"`
 	// Follow a final symbolic link.
-	FollowLink    bool `protobuf:"varint,2,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	FollowLink bool `protobuf:"varint,2,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
+	// Also read extended attributes.
+	Attributes    bool `protobuf:"varint,3,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1594,7 +1937,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1607,7 +1950,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *StatFileRequest) GetLocation() *v1.Location {
@@ -1624,6 +1967,13 @@ func (x *StatFileRequest) GetFollowLink() bool {
 	return false
 }
 
+func (x *StatFileRequest) GetAttributes() bool {
+	if x != nil {
+		return x.Attributes
+	}
+	return false
+}
+
 // StatFileResponse describes a path.
 type StatFileResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1635,7 +1985,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1647,7 +1997,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1660,7 +2010,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *StatFileResponse) GetFile() *v1.FileInfo {
@@ -1678,14 +2028,16 @@ type ListDirectoryRequest struct {
 	// At most this many, and fewer if they would not fit in a message.
 	PageSize uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// The `next_page_token` of the page before.
-	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	PageToken string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Also read extended attributes.
+	Attributes    bool `protobuf:"varint,4,opt,name=attributes,proto3" json:"attributes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1697,7 +2049,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1710,7 +2062,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ListDirectoryRequest) GetLocation() *v1.Location {
@@ -1734,6 +2086,13 @@ func (x *ListDirectoryRequest) GetPageToken() string {
 	return ""
 }
 
+func (x *ListDirectoryRequest) GetAttributes() bool {
+	if x != nil {
+		return x.Attributes
+	}
+	return false
+}
+
 // ListDirectoryResponse is a page of a directory.
 type ListDirectoryResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1747,7 +2106,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1759,7 +2118,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1772,7 +2131,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ListDirectoryResponse) GetFiles() []*v1.FileInfo {
@@ -1802,7 +2161,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1814,7 +2173,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1827,7 +2186,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -1857,7 +2216,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1869,7 +2228,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1882,7 +2241,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -1914,7 +2273,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1926,7 +2285,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1939,7 +2298,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -1974,7 +2333,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1986,7 +2345,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2358,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -2024,7 +2383,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2036,7 +2395,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2049,7 +2408,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -2082,7 +2441,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2094,7 +2453,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2107,7 +2466,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
 }
 
 // WalkFilesRequest names a tree.
@@ -2123,7 +2482,7 @@ type WalkFilesRequest struct {
 
 func (x *WalkFilesRequest) Reset() {
 	*x = WalkFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2135,7 +2494,7 @@ func (x *WalkFilesRequest) String() string {
 func (*WalkFilesRequest) ProtoMessage() {}
 
 func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2148,7 +2507,7 @@ func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesRequest.ProtoReflect.Descriptor instead.
 func (*WalkFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *WalkFilesRequest) GetLocation() *v1.Location {
@@ -2176,7 +2535,7 @@ type WalkFilesResponse struct {
 
 func (x *WalkFilesResponse) Reset() {
 	*x = WalkFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2188,7 +2547,7 @@ func (x *WalkFilesResponse) String() string {
 func (*WalkFilesResponse) ProtoMessage() {}
 
 func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2201,7 +2560,7 @@ func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesResponse.ProtoReflect.Descriptor instead.
 func (*WalkFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *WalkFilesResponse) GetFiles() []*WalkedFile {
@@ -2232,7 +2591,7 @@ type WalkedFile struct {
 
 func (x *WalkedFile) Reset() {
 	*x = WalkedFile{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2244,7 +2603,7 @@ func (x *WalkedFile) String() string {
 func (*WalkedFile) ProtoMessage() {}
 
 func (x *WalkedFile) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2257,7 +2616,7 @@ func (x *WalkedFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkedFile.ProtoReflect.Descriptor instead.
 func (*WalkedFile) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *WalkedFile) GetFile() *v1.FileInfo {
@@ -2313,7 +2672,7 @@ type DigestFilesRequest struct {
 
 func (x *DigestFilesRequest) Reset() {
 	*x = DigestFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2325,7 +2684,7 @@ func (x *DigestFilesRequest) String() string {
 func (*DigestFilesRequest) ProtoMessage() {}
 
 func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2338,7 +2697,7 @@ func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesRequest.ProtoReflect.Descriptor instead.
 func (*DigestFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *DigestFilesRequest) GetPaths() [][]byte {
@@ -2359,7 +2718,7 @@ type DigestFilesResponse struct {
 
 func (x *DigestFilesResponse) Reset() {
 	*x = DigestFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2371,7 +2730,7 @@ func (x *DigestFilesResponse) String() string {
 func (*DigestFilesResponse) ProtoMessage() {}
 
 func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2384,7 +2743,7 @@ func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesResponse.ProtoReflect.Descriptor instead.
 func (*DigestFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *DigestFilesResponse) GetDigests() [][]byte {
@@ -2398,7 +2757,7 @@ var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xad\x03\n" +
+	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf6\x03\n" +
 	"\vBindRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
@@ -2411,7 +2770,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\rmax_processes\x18\b \x01(\rR\fmaxProcesses\x12#\n" +
 	"\rauthority_pem\x18\t \x01(\fR\fauthorityPem\x12(\n" +
 	"\x10grown_disk_bytes\x18\n" +
-	" \x01(\x04R\x0egrownDiskBytes\x1a6\n" +
+	" \x01(\x04R\x0egrownDiskBytes\x12\x1c\n" +
+	"\tcontinues\x18\v \x01(\bR\tcontinues\x12)\n" +
+	"\x05start\x18\f \x01(\v2\x13.coppice.v1.CommandR\x05start\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8f\x01\n" +
@@ -2457,20 +2818,37 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x15ResizeTerminalRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12,\n" +
 	"\x04size\x18\x02 \x01(\v2\x18.coppice.v1.TerminalSizeR\x04size\"\x18\n" +
-	"\x16ResizeTerminalResponse\"\x89\x01\n" +
+	"\x16ResizeTerminalResponse\"\x9f\x01\n" +
 	"\x13OpenDownloadRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x18\n" +
 	"\aarchive\x18\x03 \x01(\bR\aarchive\x12\x16\n" +
-	"\x06offset\x18\x04 \x01(\x04R\x06offset\"\x16\n" +
-	"\x14OpenDownloadResponse\"\x91\x01\n" +
+	"\x06offset\x18\x04 \x01(\x04R\x06offset\x12\x14\n" +
+	"\x05exact\x18\x05 \x01(\bR\x05exact\"\x16\n" +
+	"\x14OpenDownloadResponse\"\xbb\x02\n" +
 	"\x11OpenUploadRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x18\n" +
 	"\aarchive\x18\x03 \x01(\bR\aarchive\x12\x17\n" +
-	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01B\a\n" +
+	"\x04mode\x18\x04 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x14\n" +
+	"\x05exact\x18\x05 \x01(\bR\x05exact\x12S\n" +
+	"\n" +
+	"attributes\x18\x06 \x03(\v23.coppice.guest.v1.OpenUploadRequest.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
 	"\x05_mode\"\x14\n" +
-	"\x12OpenUploadResponse\"z\n" +
+	"\x12OpenUploadResponse\"r\n" +
+	"\x10OpenWatchRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
+	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1c\n" +
+	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x13\n" +
+	"\x11OpenWatchResponse\";\n" +
+	"\x15OpenConnectionRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\"\x18\n" +
+	"\x16OpenConnectionResponse\"z\n" +
 	"\x11ReadOutputRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12*\n" +
 	"\x06cursor\x18\x02 \x01(\v2\x12.coppice.v1.CursorR\x06cursor\x12)\n" +
@@ -2488,18 +2866,31 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\"&\n" +
 	"\x14CloseTransferRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\"\x17\n" +
-	"\x15CloseTransferResponse\"d\n" +
+	"\x15CloseTransferResponse\"\x11\n" +
+	"\x0fGetUsageRequest\"u\n" +
+	"\x10GetUsageResponse\x12!\n" +
+	"\fmemory_bytes\x18\x01 \x01(\x04R\vmemoryBytes\x12\x1f\n" +
+	"\vcache_bytes\x18\x02 \x01(\x04R\n" +
+	"cacheBytes\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\x84\x01\n" +
 	"\x0fStatFileRequest\x120\n" +
 	"\blocation\x18\x01 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1f\n" +
 	"\vfollow_link\x18\x02 \x01(\bR\n" +
-	"followLink\"<\n" +
+	"followLink\x12\x1e\n" +
+	"\n" +
+	"attributes\x18\x03 \x01(\bR\n" +
+	"attributes\"<\n" +
 	"\x10StatFileResponse\x12(\n" +
-	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\x84\x01\n" +
+	"\x04file\x18\x01 \x01(\v2\x14.coppice.v1.FileInfoR\x04file\"\xa4\x01\n" +
 	"\x14ListDirectoryRequest\x120\n" +
 	"\blocation\x18\x01 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1b\n" +
 	"\tpage_size\x18\x02 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
-	"page_token\x18\x03 \x01(\tR\tpageToken\"k\n" +
+	"page_token\x18\x03 \x01(\tR\tpageToken\x12\x1e\n" +
+	"\n" +
+	"attributes\x18\x04 \x01(\bR\n" +
+	"attributes\"k\n" +
 	"\x15ListDirectoryResponse\x12*\n" +
 	"\x05files\x18\x01 \x03(\v2\x14.coppice.v1.FileInfoR\x05files\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"a\n" +
@@ -2543,7 +2934,7 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x04Bind\x12\x1d.coppice.guest.v1.BindRequest\x1a\x1e.coppice.guest.v1.BindResponse\x12E\n" +
 	"\x04Warm\x12\x1d.coppice.guest.v1.WarmRequest\x1a\x1e.coppice.guest.v1.WarmResponse\x12Q\n" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
-	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xb3\f\n" +
+	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xc1\x0e\n" +
 	"\vWorkService\x12]\n" +
 	"\fStartProcess\x12%.coppice.guest.v1.StartProcessRequest\x1a&.coppice.guest.v1.StartProcessResponse\x12W\n" +
 	"\n" +
@@ -2553,12 +2944,15 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x0eResizeTerminal\x12'.coppice.guest.v1.ResizeTerminalRequest\x1a(.coppice.guest.v1.ResizeTerminalResponse\x12]\n" +
 	"\fOpenDownload\x12%.coppice.guest.v1.OpenDownloadRequest\x1a&.coppice.guest.v1.OpenDownloadResponse\x12W\n" +
 	"\n" +
-	"OpenUpload\x12#.coppice.guest.v1.OpenUploadRequest\x1a$.coppice.guest.v1.OpenUploadResponse\x12Y\n" +
+	"OpenUpload\x12#.coppice.guest.v1.OpenUploadRequest\x1a$.coppice.guest.v1.OpenUploadResponse\x12T\n" +
+	"\tOpenWatch\x12\".coppice.guest.v1.OpenWatchRequest\x1a#.coppice.guest.v1.OpenWatchResponse\x12c\n" +
+	"\x0eOpenConnection\x12'.coppice.guest.v1.OpenConnectionRequest\x1a(.coppice.guest.v1.OpenConnectionResponse\x12Y\n" +
 	"\n" +
 	"ReadOutput\x12#.coppice.guest.v1.ReadOutputRequest\x1a$.coppice.guest.v1.ReadOutputResponse0\x01\x12W\n" +
 	"\n" +
 	"WriteInput\x12#.coppice.guest.v1.WriteInputRequest\x1a$.coppice.guest.v1.WriteInputResponse\x12`\n" +
 	"\rCloseTransfer\x12&.coppice.guest.v1.CloseTransferRequest\x1a'.coppice.guest.v1.CloseTransferResponse\x12Q\n" +
+	"\bGetUsage\x12!.coppice.guest.v1.GetUsageRequest\x1a\".coppice.guest.v1.GetUsageResponse\x12Q\n" +
 	"\bStatFile\x12!.coppice.guest.v1.StatFileRequest\x1a\".coppice.guest.v1.StatFileResponse\x12`\n" +
 	"\rListDirectory\x12&.coppice.guest.v1.ListDirectoryRequest\x1a'.coppice.guest.v1.ListDirectoryResponse\x12`\n" +
 	"\rMakeDirectory\x12&.coppice.guest.v1.MakeDirectoryRequest\x1a'.coppice.guest.v1.MakeDirectoryResponse\x12Q\n" +
@@ -2582,7 +2976,7 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*BindRequest)(nil),            // 0: coppice.guest.v1.BindRequest
 	(*BindResponse)(nil),           // 1: coppice.guest.v1.BindResponse
@@ -2607,112 +3001,128 @@ var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*OpenDownloadResponse)(nil),   // 20: coppice.guest.v1.OpenDownloadResponse
 	(*OpenUploadRequest)(nil),      // 21: coppice.guest.v1.OpenUploadRequest
 	(*OpenUploadResponse)(nil),     // 22: coppice.guest.v1.OpenUploadResponse
-	(*ReadOutputRequest)(nil),      // 23: coppice.guest.v1.ReadOutputRequest
-	(*ReadOutputResponse)(nil),     // 24: coppice.guest.v1.ReadOutputResponse
-	(*WriteInputRequest)(nil),      // 25: coppice.guest.v1.WriteInputRequest
-	(*WriteInputResponse)(nil),     // 26: coppice.guest.v1.WriteInputResponse
-	(*CloseTransferRequest)(nil),   // 27: coppice.guest.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),  // 28: coppice.guest.v1.CloseTransferResponse
-	(*StatFileRequest)(nil),        // 29: coppice.guest.v1.StatFileRequest
-	(*StatFileResponse)(nil),       // 30: coppice.guest.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),   // 31: coppice.guest.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),  // 32: coppice.guest.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),   // 33: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),  // 34: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),        // 35: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),       // 36: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),      // 37: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 38: coppice.guest.v1.RemoveFileResponse
-	(*WalkFilesRequest)(nil),       // 39: coppice.guest.v1.WalkFilesRequest
-	(*WalkFilesResponse)(nil),      // 40: coppice.guest.v1.WalkFilesResponse
-	(*WalkedFile)(nil),             // 41: coppice.guest.v1.WalkedFile
-	(*DigestFilesRequest)(nil),     // 42: coppice.guest.v1.DigestFilesRequest
-	(*DigestFilesResponse)(nil),    // 43: coppice.guest.v1.DigestFilesResponse
-	nil,                            // 44: coppice.guest.v1.BindRequest.EnvEntry
-	(*timestamppb.Timestamp)(nil),  // 45: google.protobuf.Timestamp
-	(*v1.Command)(nil),             // 46: coppice.v1.Command
-	(*v1.Process)(nil),             // 47: coppice.v1.Process
-	(*v1.TerminalSize)(nil),        // 48: coppice.v1.TerminalSize
-	(*v1.Location)(nil),            // 49: coppice.v1.Location
-	(*v1.Cursor)(nil),              // 50: coppice.v1.Cursor
-	(*v1.Output)(nil),              // 51: coppice.v1.Output
-	(*v1.FileInfo)(nil),            // 52: coppice.v1.FileInfo
+	(*OpenWatchRequest)(nil),       // 23: coppice.guest.v1.OpenWatchRequest
+	(*OpenWatchResponse)(nil),      // 24: coppice.guest.v1.OpenWatchResponse
+	(*OpenConnectionRequest)(nil),  // 25: coppice.guest.v1.OpenConnectionRequest
+	(*OpenConnectionResponse)(nil), // 26: coppice.guest.v1.OpenConnectionResponse
+	(*ReadOutputRequest)(nil),      // 27: coppice.guest.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),     // 28: coppice.guest.v1.ReadOutputResponse
+	(*WriteInputRequest)(nil),      // 29: coppice.guest.v1.WriteInputRequest
+	(*WriteInputResponse)(nil),     // 30: coppice.guest.v1.WriteInputResponse
+	(*CloseTransferRequest)(nil),   // 31: coppice.guest.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),  // 32: coppice.guest.v1.CloseTransferResponse
+	(*GetUsageRequest)(nil),        // 33: coppice.guest.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),       // 34: coppice.guest.v1.GetUsageResponse
+	(*StatFileRequest)(nil),        // 35: coppice.guest.v1.StatFileRequest
+	(*StatFileResponse)(nil),       // 36: coppice.guest.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),   // 37: coppice.guest.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),  // 38: coppice.guest.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),   // 39: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),  // 40: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),        // 41: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),       // 42: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),      // 43: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),     // 44: coppice.guest.v1.RemoveFileResponse
+	(*WalkFilesRequest)(nil),       // 45: coppice.guest.v1.WalkFilesRequest
+	(*WalkFilesResponse)(nil),      // 46: coppice.guest.v1.WalkFilesResponse
+	(*WalkedFile)(nil),             // 47: coppice.guest.v1.WalkedFile
+	(*DigestFilesRequest)(nil),     // 48: coppice.guest.v1.DigestFilesRequest
+	(*DigestFilesResponse)(nil),    // 49: coppice.guest.v1.DigestFilesResponse
+	nil,                            // 50: coppice.guest.v1.BindRequest.EnvEntry
+	nil,                            // 51: coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),  // 52: google.protobuf.Timestamp
+	(*v1.Command)(nil),             // 53: coppice.v1.Command
+	(*v1.Process)(nil),             // 54: coppice.v1.Process
+	(*v1.TerminalSize)(nil),        // 55: coppice.v1.TerminalSize
+	(*v1.Location)(nil),            // 56: coppice.v1.Location
+	(*v1.Cursor)(nil),              // 57: coppice.v1.Cursor
+	(*v1.Output)(nil),              // 58: coppice.v1.Output
+	(*v1.FileInfo)(nil),            // 59: coppice.v1.FileInfo
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	45, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	44, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	2,  // 2: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
-	45, // 3: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	46, // 4: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	47, // 5: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	47, // 6: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	47, // 7: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	48, // 8: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	49, // 9: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	49, // 10: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	50, // 11: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	46, // 12: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	51, // 13: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	49, // 14: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	52, // 15: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	49, // 16: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	52, // 17: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	49, // 18: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	52, // 19: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	49, // 20: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	52, // 21: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	49, // 22: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	49, // 23: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
-	41, // 24: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
-	52, // 25: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
-	45, // 26: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
-	0,  // 27: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	3,  // 28: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
-	5,  // 29: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	7,  // 30: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	9,  // 31: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	11, // 32: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	13, // 33: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	15, // 34: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	17, // 35: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	19, // 36: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	21, // 37: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	23, // 38: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	25, // 39: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	27, // 40: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	29, // 41: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	31, // 42: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	33, // 43: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	35, // 44: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	37, // 45: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	39, // 46: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
-	42, // 47: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
-	1,  // 48: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	4,  // 49: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	6,  // 50: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	8,  // 51: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	10, // 52: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	12, // 53: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	14, // 54: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	16, // 55: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	18, // 56: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	20, // 57: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	22, // 58: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	24, // 59: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	26, // 60: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	28, // 61: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	30, // 62: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	32, // 63: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	34, // 64: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	36, // 65: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	38, // 66: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	40, // 67: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
-	43, // 68: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
-	48, // [48:69] is the sub-list for method output_type
-	27, // [27:48] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	52, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	50, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	53, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
+	2,  // 3: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
+	52, // 4: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	53, // 5: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	54, // 6: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	54, // 7: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	54, // 8: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	55, // 9: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	56, // 10: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	56, // 11: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	51, // 12: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	56, // 13: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
+	57, // 14: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	53, // 15: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	58, // 16: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	56, // 17: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	59, // 18: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	56, // 19: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	59, // 20: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	56, // 21: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	59, // 22: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	56, // 23: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	59, // 24: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	56, // 25: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	56, // 26: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	47, // 27: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	59, // 28: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	52, // 29: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 30: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
+	3,  // 31: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	5,  // 32: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	7,  // 33: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	9,  // 34: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	11, // 35: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	13, // 36: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	15, // 37: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	17, // 38: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	19, // 39: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	21, // 40: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	23, // 41: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
+	25, // 42: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
+	27, // 43: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	29, // 44: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	31, // 45: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	33, // 46: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
+	35, // 47: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	37, // 48: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	39, // 49: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	41, // 50: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	43, // 51: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	45, // 52: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	48, // 53: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 54: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 55: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 56: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 57: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 58: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	12, // 59: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	14, // 60: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	16, // 61: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	18, // 62: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	20, // 63: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	22, // 64: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	24, // 65: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
+	26, // 66: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
+	28, // 67: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	30, // 68: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	32, // 69: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	34, // 70: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
+	36, // 71: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	38, // 72: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	40, // 73: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	42, // 74: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	44, // 75: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	46, // 76: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	49, // 77: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	54, // [54:78] is the sub-list for method output_type
+	30, // [30:54] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_coppice_guest_v1_guest_proto_init() }
@@ -2721,14 +3131,14 @@ func file_coppice_guest_v1_guest_proto_init() {
 		return
 	}
 	file_coppice_guest_v1_guest_proto_msgTypes[21].OneofWrappers = []any{}
-	file_coppice_guest_v1_guest_proto_msgTypes[25].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[29].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   45,
+			NumMessages:   52,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

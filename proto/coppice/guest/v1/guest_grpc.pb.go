@@ -270,9 +270,12 @@ const (
 	WorkService_ResizeTerminal_FullMethodName = "/coppice.guest.v1.WorkService/ResizeTerminal"
 	WorkService_OpenDownload_FullMethodName   = "/coppice.guest.v1.WorkService/OpenDownload"
 	WorkService_OpenUpload_FullMethodName     = "/coppice.guest.v1.WorkService/OpenUpload"
+	WorkService_OpenWatch_FullMethodName      = "/coppice.guest.v1.WorkService/OpenWatch"
+	WorkService_OpenConnection_FullMethodName = "/coppice.guest.v1.WorkService/OpenConnection"
 	WorkService_ReadOutput_FullMethodName     = "/coppice.guest.v1.WorkService/ReadOutput"
 	WorkService_WriteInput_FullMethodName     = "/coppice.guest.v1.WorkService/WriteInput"
 	WorkService_CloseTransfer_FullMethodName  = "/coppice.guest.v1.WorkService/CloseTransfer"
+	WorkService_GetUsage_FullMethodName       = "/coppice.guest.v1.WorkService/GetUsage"
 	WorkService_StatFile_FullMethodName       = "/coppice.guest.v1.WorkService/StatFile"
 	WorkService_ListDirectory_FullMethodName  = "/coppice.guest.v1.WorkService/ListDirectory"
 	WorkService_MakeDirectory_FullMethodName  = "/coppice.guest.v1.WorkService/MakeDirectory"
@@ -304,6 +307,12 @@ type WorkServiceClient interface {
 	OpenDownload(ctx context.Context, in *OpenDownloadRequest, opts ...grpc.CallOption) (*OpenDownloadResponse, error)
 	// OpenUpload opens a stream whose input becomes a file or is unpacked.
 	OpenUpload(ctx context.Context, in *OpenUploadRequest, opts ...grpc.CallOption) (*OpenUploadResponse, error)
+	// OpenWatch opens a transfer whose output is a directory's changes, each a
+	// coppice.v1.FileEvent after its length as a varint.
+	OpenWatch(ctx context.Context, in *OpenWatchRequest, opts ...grpc.CallOption) (*OpenWatchResponse, error)
+	// OpenConnection opens a transfer with both input and output, to a TCP port in the
+	// sandbox. It closes by itself after two minutes alone.
+	OpenConnection(ctx context.Context, in *OpenConnectionRequest, opts ...grpc.CallOption) (*OpenConnectionResponse, error)
 	// ReadOutput streams a stream's output. For a command, the first step is
 	// `process` and the last is `exit`. A transfer has only `stdout` steps, and
 	// ends with OK or with its error. Cursors carry no epoch here.
@@ -314,6 +323,8 @@ type WorkServiceClient interface {
 	// CloseTransfer frees a transfer that its caller is done with, and undoes an
 	// unfinished upload. One that is left alone for five minutes closes by itself.
 	CloseTransfer(ctx context.Context, in *CloseTransferRequest, opts ...grpc.CallOption) (*CloseTransferResponse, error)
+	// GetUsage says how much memory and disk are in use.
+	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	// StatFile describes a path.
 	StatFile(ctx context.Context, in *StatFileRequest, opts ...grpc.CallOption) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
@@ -410,6 +421,26 @@ func (c *workServiceClient) OpenUpload(ctx context.Context, in *OpenUploadReques
 	return out, nil
 }
 
+func (c *workServiceClient) OpenWatch(ctx context.Context, in *OpenWatchRequest, opts ...grpc.CallOption) (*OpenWatchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OpenWatchResponse)
+	err := c.cc.Invoke(ctx, WorkService_OpenWatch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *workServiceClient) OpenConnection(ctx context.Context, in *OpenConnectionRequest, opts ...grpc.CallOption) (*OpenConnectionResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(OpenConnectionResponse)
+	err := c.cc.Invoke(ctx, WorkService_OpenConnection_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *workServiceClient) ReadOutput(ctx context.Context, in *ReadOutputRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadOutputResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &WorkService_ServiceDesc.Streams[0], WorkService_ReadOutput_FullMethodName, cOpts...)
@@ -443,6 +474,16 @@ func (c *workServiceClient) CloseTransfer(ctx context.Context, in *CloseTransfer
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CloseTransferResponse)
 	err := c.cc.Invoke(ctx, WorkService_CloseTransfer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *workServiceClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUsageResponse)
+	err := c.cc.Invoke(ctx, WorkService_GetUsage_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -550,6 +591,12 @@ type WorkServiceServer interface {
 	OpenDownload(context.Context, *OpenDownloadRequest) (*OpenDownloadResponse, error)
 	// OpenUpload opens a stream whose input becomes a file or is unpacked.
 	OpenUpload(context.Context, *OpenUploadRequest) (*OpenUploadResponse, error)
+	// OpenWatch opens a transfer whose output is a directory's changes, each a
+	// coppice.v1.FileEvent after its length as a varint.
+	OpenWatch(context.Context, *OpenWatchRequest) (*OpenWatchResponse, error)
+	// OpenConnection opens a transfer with both input and output, to a TCP port in the
+	// sandbox. It closes by itself after two minutes alone.
+	OpenConnection(context.Context, *OpenConnectionRequest) (*OpenConnectionResponse, error)
 	// ReadOutput streams a stream's output. For a command, the first step is
 	// `process` and the last is `exit`. A transfer has only `stdout` steps, and
 	// ends with OK or with its error. Cursors carry no epoch here.
@@ -560,6 +607,8 @@ type WorkServiceServer interface {
 	// CloseTransfer frees a transfer that its caller is done with, and undoes an
 	// unfinished upload. One that is left alone for five minutes closes by itself.
 	CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error)
+	// GetUsage says how much memory and disk are in use.
+	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	// StatFile describes a path.
 	StatFile(context.Context, *StatFileRequest) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
@@ -607,6 +656,12 @@ func (UnimplementedWorkServiceServer) OpenDownload(context.Context, *OpenDownloa
 func (UnimplementedWorkServiceServer) OpenUpload(context.Context, *OpenUploadRequest) (*OpenUploadResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method OpenUpload not implemented")
 }
+func (UnimplementedWorkServiceServer) OpenWatch(context.Context, *OpenWatchRequest) (*OpenWatchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method OpenWatch not implemented")
+}
+func (UnimplementedWorkServiceServer) OpenConnection(context.Context, *OpenConnectionRequest) (*OpenConnectionResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method OpenConnection not implemented")
+}
 func (UnimplementedWorkServiceServer) ReadOutput(*ReadOutputRequest, grpc.ServerStreamingServer[ReadOutputResponse]) error {
 	return status.Error(codes.Unimplemented, "method ReadOutput not implemented")
 }
@@ -615,6 +670,9 @@ func (UnimplementedWorkServiceServer) WriteInput(context.Context, *WriteInputReq
 }
 func (UnimplementedWorkServiceServer) CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CloseTransfer not implemented")
+}
+func (UnimplementedWorkServiceServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
 }
 func (UnimplementedWorkServiceServer) StatFile(context.Context, *StatFileRequest) (*StatFileResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method StatFile not implemented")
@@ -784,6 +842,42 @@ func _WorkService_OpenUpload_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _WorkService_OpenWatch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OpenWatchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).OpenWatch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_OpenWatch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).OpenWatch(ctx, req.(*OpenWatchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _WorkService_OpenConnection_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(OpenConnectionRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).OpenConnection(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_OpenConnection_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).OpenConnection(ctx, req.(*OpenConnectionRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _WorkService_ReadOutput_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(ReadOutputRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -827,6 +921,24 @@ func _WorkService_CloseTransfer_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(WorkServiceServer).CloseTransfer(ctx, req.(*CloseTransferRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _WorkService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).GetUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_GetUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).GetUsage(ctx, req.(*GetUsageRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -986,12 +1098,24 @@ var WorkService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _WorkService_OpenUpload_Handler,
 		},
 		{
+			MethodName: "OpenWatch",
+			Handler:    _WorkService_OpenWatch_Handler,
+		},
+		{
+			MethodName: "OpenConnection",
+			Handler:    _WorkService_OpenConnection_Handler,
+		},
+		{
 			MethodName: "WriteInput",
 			Handler:    _WorkService_WriteInput_Handler,
 		},
 		{
 			MethodName: "CloseTransfer",
 			Handler:    _WorkService_CloseTransfer_Handler,
+		},
+		{
+			MethodName: "GetUsage",
+			Handler:    _WorkService_GetUsage_Handler,
 		},
 		{
 			MethodName: "StatFile",

@@ -296,7 +296,8 @@ func (x *Sandbox) GetActivity() *v1.Activity {
 // Template is a disk image with the defaults of its commands.
 type Template struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The digest of the image and the defaults, in hexadecimal.
+	// The digest of the operator's image and its defaults, in hexadecimal. For an
+	// organisation's template, that of the operator's which is most like it.
 	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// The environment.
 	Env map[string]string `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -305,7 +306,13 @@ type Template struct {
 	// The default working directory.
 	Workdir string `protobuf:"bytes,4,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	// When the image was built.
-	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
+	// What to start when a sandbox boots.
+	StartArgs []string `protobuf:"bytes,6,rep,name=start_args,json=startArgs,proto3" json:"start_args,omitempty"`
+	// What succeeds once it is ready.
+	ReadyArgs []string `protobuf:"bytes,7,rep,name=ready_args,json=readyArgs,proto3" json:"ready_args,omitempty"`
+	// How long that may take.
+	ReadyTimeout  *durationpb.Duration `protobuf:"bytes,8,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -371,6 +378,27 @@ func (x *Template) GetWorkdir() string {
 func (x *Template) GetCreateTime() *timestamppb.Timestamp {
 	if x != nil {
 		return x.CreateTime
+	}
+	return nil
+}
+
+func (x *Template) GetStartArgs() []string {
+	if x != nil {
+		return x.StartArgs
+	}
+	return nil
+}
+
+func (x *Template) GetReadyArgs() []string {
+	if x != nil {
+		return x.ReadyArgs
+	}
+	return nil
+}
+
+func (x *Template) GetReadyTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.ReadyTimeout
 	}
 	return nil
 }
@@ -576,7 +604,11 @@ type StartSandboxRequest struct {
 	// What it may reach.
 	Rules *v11.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
 	// When it is to be snapshotted.
-	Schedule      *v1.SnapshotSchedule `protobuf:"bytes,8,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	Schedule *v1.SnapshotSchedule `protobuf:"bytes,8,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// The session goes on where the snapshot left off, in the same epoch.
+	Continues bool `protobuf:"varint,9,opt,name=continues,proto3" json:"continues,omitempty"`
+	// More variables for the template's start command.
+	Placeholders  map[string]string `protobuf:"bytes,10,rep,name=placeholders,proto3" json:"placeholders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -663,6 +695,20 @@ func (x *StartSandboxRequest) GetRules() *v11.Rules {
 func (x *StartSandboxRequest) GetSchedule() *v1.SnapshotSchedule {
 	if x != nil {
 		return x.Schedule
+	}
+	return nil
+}
+
+func (x *StartSandboxRequest) GetContinues() bool {
+	if x != nil {
+		return x.Continues
+	}
+	return false
+}
+
+func (x *StartSandboxRequest) GetPlaceholders() map[string]string {
+	if x != nil {
+		return x.Placeholders
 	}
 	return nil
 }
@@ -1588,6 +1634,253 @@ func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
+// CopySnapshotRequest names a snapshot and its copy.
+type CopySnapshotRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The original.
+	From *SnapshotRef `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
+	// The copy.
+	To *SnapshotRef `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
+	// The template that the disk began as.
+	TemplateDigest string `protobuf:"bytes,3,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
+	// Leave the memory out.
+	DiskOnly      bool `protobuf:"varint,4,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopySnapshotRequest) Reset() {
+	*x = CopySnapshotRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopySnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopySnapshotRequest) ProtoMessage() {}
+
+func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
+func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *CopySnapshotRequest) GetFrom() *SnapshotRef {
+	if x != nil {
+		return x.From
+	}
+	return nil
+}
+
+func (x *CopySnapshotRequest) GetTo() *SnapshotRef {
+	if x != nil {
+		return x.To
+	}
+	return nil
+}
+
+func (x *CopySnapshotRequest) GetTemplateDigest() string {
+	if x != nil {
+		return x.TemplateDigest
+	}
+	return ""
+}
+
+func (x *CopySnapshotRequest) GetDiskOnly() bool {
+	if x != nil {
+		return x.DiskOnly
+	}
+	return false
+}
+
+// CopySnapshotResponse describes the copy.
+type CopySnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where it can run.
+	Info          *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopySnapshotResponse) Reset() {
+	*x = CopySnapshotResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopySnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopySnapshotResponse) ProtoMessage() {}
+
+func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
+func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *CopySnapshotResponse) GetInfo() *SnapshotInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
+// ImportSnapshotRequest carries the snapshot's description first, and then its layers.
+type ImportSnapshotRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The new snapshot.
+	Snapshot *SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// Its size.
+	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
+	// Its defaults.
+	Template *Template `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	// A part of a tar archive.
+	Data []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
+	// The archive ends after `data`.
+	EndOfLayer    bool `protobuf:"varint,5,opt,name=end_of_layer,json=endOfLayer,proto3" json:"end_of_layer,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportSnapshotRequest) Reset() {
+	*x = ImportSnapshotRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportSnapshotRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportSnapshotRequest) ProtoMessage() {}
+
+func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportSnapshotRequest.ProtoReflect.Descriptor instead.
+func (*ImportSnapshotRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *ImportSnapshotRequest) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *ImportSnapshotRequest) GetSize() *v1.Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+func (x *ImportSnapshotRequest) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *ImportSnapshotRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *ImportSnapshotRequest) GetEndOfLayer() bool {
+	if x != nil {
+		return x.EndOfLayer
+	}
+	return false
+}
+
+// ImportSnapshotResponse describes the snapshot.
+type ImportSnapshotResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where it can run.
+	Info          *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ImportSnapshotResponse) Reset() {
+	*x = ImportSnapshotResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ImportSnapshotResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ImportSnapshotResponse) ProtoMessage() {}
+
+func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ImportSnapshotResponse.ProtoReflect.Descriptor instead.
+func (*ImportSnapshotResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *ImportSnapshotResponse) GetInfo() *SnapshotInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
 // DeleteSnapshotsRequest names snapshots.
 type DeleteSnapshotsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1599,7 +1892,7 @@ type DeleteSnapshotsRequest struct {
 
 func (x *DeleteSnapshotsRequest) Reset() {
 	*x = DeleteSnapshotsRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1904,7 @@ func (x *DeleteSnapshotsRequest) String() string {
 func (*DeleteSnapshotsRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1624,7 +1917,7 @@ func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *DeleteSnapshotsRequest) GetSnapshot() *SnapshotRef {
@@ -1643,7 +1936,7 @@ type DeleteSnapshotsResponse struct {
 
 func (x *DeleteSnapshotsResponse) Reset() {
 	*x = DeleteSnapshotsResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1655,7 +1948,7 @@ func (x *DeleteSnapshotsResponse) String() string {
 func (*DeleteSnapshotsResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1668,7 +1961,7 @@ func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
 }
 
 // NodeStatus is what placement needs to know of a node.
@@ -1700,7 +1993,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1712,7 +2005,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1725,7 +2018,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -1813,7 +2106,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1825,7 +2118,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1838,7 +2131,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *WarmPool) GetTemplateDigest() string {
@@ -1871,7 +2164,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1883,7 +2176,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1896,7 +2189,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
 }
 
 // GetStatusResponse describes the node.
@@ -1912,7 +2205,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1924,7 +2217,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1937,7 +2230,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *GetStatusResponse) GetStatus() *NodeStatus {
@@ -1965,7 +2258,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1977,7 +2270,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1990,7 +2283,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *LeaveRequest) GetCancel() bool {
@@ -2009,7 +2302,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2021,7 +2314,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2034,7 +2327,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 // ReportRequest is a node's report.
@@ -2054,7 +2347,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2066,7 +2359,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2079,7 +2372,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -2130,7 +2423,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2142,7 +2435,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2155,7 +2448,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ReportResponse) GetLease() *durationpb.Duration {
@@ -2206,7 +2499,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2218,7 +2511,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2231,7 +2524,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -2259,7 +2552,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2271,7 +2564,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2284,7 +2577,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -2313,14 +2606,19 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12%\n" +
 	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\x128\n" +
 	"\bschedule\x18\x05 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x120\n" +
-	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xfb\x01\n" +
+	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xf9\x02\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
 	"\x04user\x18\x03 \x01(\tR\x04user\x12\x18\n" +
 	"\aworkdir\x18\x04 \x01(\tR\aworkdir\x12;\n" +
 	"\vcreate_time\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"createTime\x1a6\n" +
+	"createTime\x12\x1d\n" +
+	"\n" +
+	"start_args\x18\x06 \x03(\tR\tstartArgs\x12\x1d\n" +
+	"\n" +
+	"ready_args\x18\a \x03(\tR\treadyArgs\x12>\n" +
+	"\rready_timeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\freadyTimeout\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"q\n" +
@@ -2342,7 +2640,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tvolume_id\x18\t \x01(\tR\bvolumeId\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdc\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x05\n" +
 	"\x13StartSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12$\n" +
@@ -2351,8 +2649,14 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bsnapshot\x18\x05 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
 	"\tdisk_only\x18\x06 \x01(\bR\bdiskOnly\x12/\n" +
 	"\x05rules\x18\a \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x128\n" +
-	"\bschedule\x18\b \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x1a6\n" +
+	"\bschedule\x18\b \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x12\x1c\n" +
+	"\tcontinues\x18\t \x01(\bR\tcontinues\x12Z\n" +
+	"\fplaceholders\x18\n" +
+	" \x03(\v26.coppice.node.v1.StartSandboxRequest.PlaceholdersEntryR\fplaceholders\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a?\n" +
+	"\x11PlaceholdersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
 	"\x14StartSandboxResponse\"B\n" +
@@ -2400,7 +2704,23 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"background\x18\x03 \x01(\bR\n" +
 	"background\"\x17\n" +
-	"\x15StoreSnapshotResponse\"R\n" +
+	"\x15StoreSnapshotResponse\"\xbb\x01\n" +
+	"\x13CopySnapshotRequest\x120\n" +
+	"\x04from\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x04from\x12,\n" +
+	"\x02to\x18\x02 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x02to\x12'\n" +
+	"\x0ftemplate_digest\x18\x03 \x01(\tR\x0etemplateDigest\x12\x1b\n" +
+	"\tdisk_only\x18\x04 \x01(\bR\bdiskOnly\"I\n" +
+	"\x14CopySnapshotResponse\x121\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xe4\x01\n" +
+	"\x15ImportSnapshotRequest\x128\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12$\n" +
+	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x125\n" +
+	"\btemplate\x18\x03 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12\x12\n" +
+	"\x04data\x18\x04 \x01(\fR\x04data\x12 \n" +
+	"\fend_of_layer\x18\x05 \x01(\bR\n" +
+	"endOfLayer\"K\n" +
+	"\x16ImportSnapshotResponse\x121\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"R\n" +
 	"\x16DeleteSnapshotsRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"\x19\n" +
 	"\x17DeleteSnapshotsResponse\"\x87\x03\n" +
@@ -2457,7 +2777,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bPressure\x12\x18\n" +
 	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
-	"\x11PRESSURE_CRITICAL\x10\x022\xc3\t\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\x85\v\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
@@ -2470,7 +2790,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\rResumeSandbox\x12%.coppice.node.v1.ResumeSandboxRequest\x1a&.coppice.node.v1.ResumeSandboxResponse\x12a\n" +
 	"\x0eDestroySandbox\x12&.coppice.node.v1.DestroySandboxRequest\x1a'.coppice.node.v1.DestroySandboxResponse\x12[\n" +
 	"\fTakeSnapshot\x12$.coppice.node.v1.TakeSnapshotRequest\x1a%.coppice.node.v1.TakeSnapshotResponse\x12^\n" +
-	"\rStoreSnapshot\x12%.coppice.node.v1.StoreSnapshotRequest\x1a&.coppice.node.v1.StoreSnapshotResponse\x12d\n" +
+	"\rStoreSnapshot\x12%.coppice.node.v1.StoreSnapshotRequest\x1a&.coppice.node.v1.StoreSnapshotResponse\x12[\n" +
+	"\fCopySnapshot\x12$.coppice.node.v1.CopySnapshotRequest\x1a%.coppice.node.v1.CopySnapshotResponse\x12c\n" +
+	"\x0eImportSnapshot\x12&.coppice.node.v1.ImportSnapshotRequest\x1a'.coppice.node.v1.ImportSnapshotResponse(\x01\x12d\n" +
 	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12R\n" +
 	"\tGetStatus\x12!.coppice.node.v1.GetStatusRequest\x1a\".coppice.node.v1.GetStatusResponse\x12F\n" +
 	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\x9e\x01\n" +
@@ -2492,7 +2814,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -2521,115 +2843,133 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*TakeSnapshotResponse)(nil),     // 24: coppice.node.v1.TakeSnapshotResponse
 	(*StoreSnapshotRequest)(nil),     // 25: coppice.node.v1.StoreSnapshotRequest
 	(*StoreSnapshotResponse)(nil),    // 26: coppice.node.v1.StoreSnapshotResponse
-	(*DeleteSnapshotsRequest)(nil),   // 27: coppice.node.v1.DeleteSnapshotsRequest
-	(*DeleteSnapshotsResponse)(nil),  // 28: coppice.node.v1.DeleteSnapshotsResponse
-	(*NodeStatus)(nil),               // 29: coppice.node.v1.NodeStatus
-	(*WarmPool)(nil),                 // 30: coppice.node.v1.WarmPool
-	(*GetStatusRequest)(nil),         // 31: coppice.node.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 32: coppice.node.v1.GetStatusResponse
-	(*LeaveRequest)(nil),             // 33: coppice.node.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 34: coppice.node.v1.LeaveResponse
-	(*ReportRequest)(nil),            // 35: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 36: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 37: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 38: coppice.node.v1.TickResponse
-	nil,                              // 39: coppice.node.v1.Template.EnvEntry
-	nil,                              // 40: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 41: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 42: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 43: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 44: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 45: google.protobuf.Timestamp
-	(*v1.Size)(nil),                  // 46: coppice.v1.Size
-	(*durationpb.Duration)(nil),      // 47: google.protobuf.Duration
-	(*v11.Rules)(nil),                // 48: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 49: coppice.v1.Node
+	(*CopySnapshotRequest)(nil),      // 27: coppice.node.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),     // 28: coppice.node.v1.CopySnapshotResponse
+	(*ImportSnapshotRequest)(nil),    // 29: coppice.node.v1.ImportSnapshotRequest
+	(*ImportSnapshotResponse)(nil),   // 30: coppice.node.v1.ImportSnapshotResponse
+	(*DeleteSnapshotsRequest)(nil),   // 31: coppice.node.v1.DeleteSnapshotsRequest
+	(*DeleteSnapshotsResponse)(nil),  // 32: coppice.node.v1.DeleteSnapshotsResponse
+	(*NodeStatus)(nil),               // 33: coppice.node.v1.NodeStatus
+	(*WarmPool)(nil),                 // 34: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 35: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 36: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 37: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 38: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 39: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 40: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 41: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 42: coppice.node.v1.TickResponse
+	nil,                              // 43: coppice.node.v1.Template.EnvEntry
+	nil,                              // 44: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 45: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 46: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 47: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 48: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 49: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 50: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 51: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 52: coppice.v1.Size
+	(*v11.Rules)(nil),                // 53: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 54: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	43, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	44, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	39, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	45, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	40, // 6: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	46, // 7: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	45, // 8: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	47, // 9: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	2,  // 10: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 11: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	46, // 12: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	41, // 13: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	5,  // 14: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	48, // 15: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	43, // 16: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 17: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 18: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	3,  // 19: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 20: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 21: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	48, // 22: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	43, // 23: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 24: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	47, // 25: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 26: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 27: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 28: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	6,  // 29: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 30: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 31: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 32: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	49, // 33: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 34: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	30, // 35: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	47, // 36: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	46, // 37: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	29, // 38: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	29, // 39: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 40: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	42, // 41: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	45, // 42: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	47, // 43: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 44: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	30, // 45: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	45, // 46: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 47: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 48: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 49: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 50: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 51: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 52: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 53: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 54: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 55: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 56: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 57: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 58: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 59: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	31, // 60: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	33, // 61: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	35, // 62: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	37, // 63: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 64: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 65: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 66: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 67: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 68: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 69: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 70: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 71: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 72: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 73: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 74: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	32, // 75: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	34, // 76: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	36, // 77: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	38, // 78: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	64, // [64:79] is the sub-list for method output_type
-	49, // [49:64] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	48, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	49, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	43, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	50, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	51, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	44, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	52, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	50, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	51, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,  // 11: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 12: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	52, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	45, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	5,  // 15: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	53, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	48, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	46, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	2,  // 19: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 20: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	3,  // 21: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 22: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 23: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	53, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	48, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 26: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	51, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 28: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 29: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 30: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	6,  // 31: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 32: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 33: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 34: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 35: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 36: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 37: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	52, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	4,  // 39: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	6,  // 40: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 41: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	54, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 43: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	34, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	51, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	52, // 46: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	33, // 47: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	33, // 48: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 49: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	47, // 50: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	50, // 51: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	51, // 52: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 53: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	34, // 54: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	50, // 55: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 56: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 57: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 58: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 59: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 60: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 61: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 62: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 63: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 64: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 65: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 66: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 67: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 68: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 69: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 70: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	35, // 71: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	37, // 72: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	39, // 73: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	41, // 74: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 75: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 76: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 77: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 78: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 79: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 80: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 81: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 82: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 83: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 84: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 85: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 86: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 87: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	36, // 88: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	38, // 89: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	40, // 90: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	42, // 91: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	75, // [75:92] is the sub-list for method output_type
+	58, // [58:75] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -2643,7 +2983,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   41,
+			NumMessages:   46,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -31,6 +31,8 @@ const (
 	SandboxService_DestroySandbox_FullMethodName   = "/coppice.node.v1.SandboxService/DestroySandbox"
 	SandboxService_TakeSnapshot_FullMethodName     = "/coppice.node.v1.SandboxService/TakeSnapshot"
 	SandboxService_StoreSnapshot_FullMethodName    = "/coppice.node.v1.SandboxService/StoreSnapshot"
+	SandboxService_CopySnapshot_FullMethodName     = "/coppice.node.v1.SandboxService/CopySnapshot"
+	SandboxService_ImportSnapshot_FullMethodName   = "/coppice.node.v1.SandboxService/ImportSnapshot"
 	SandboxService_DeleteSnapshots_FullMethodName  = "/coppice.node.v1.SandboxService/DeleteSnapshots"
 	SandboxService_GetStatus_FullMethodName        = "/coppice.node.v1.SandboxService/GetStatus"
 	SandboxService_Leave_FullMethodName            = "/coppice.node.v1.SandboxService/Leave"
@@ -73,6 +75,11 @@ type SandboxServiceClient interface {
 	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
 	// may drop its copy, and fetch it when it is needed.
 	StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error)
+	// CopySnapshot gives a session a copy of another's snapshot, fetching it if need be.
+	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
+	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
+	// goes away.
+	ImportSnapshot(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse], error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
@@ -190,6 +197,29 @@ func (c *sandboxServiceClient) StoreSnapshot(ctx context.Context, in *StoreSnaps
 	return out, nil
 }
 
+func (c *sandboxServiceClient) CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CopySnapshotResponse)
+	err := c.cc.Invoke(ctx, SandboxService_CopySnapshot_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) ImportSnapshot(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SandboxService_ServiceDesc.Streams[0], SandboxService_ImportSnapshot_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ImportSnapshotRequest, ImportSnapshotResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SandboxService_ImportSnapshotClient = grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse]
+
 func (c *sandboxServiceClient) DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DeleteSnapshotsResponse)
@@ -257,6 +287,11 @@ type SandboxServiceServer interface {
 	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
 	// may drop its copy, and fetch it when it is needed.
 	StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error)
+	// CopySnapshot gives a session a copy of another's snapshot, fetching it if need be.
+	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)
+	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
+	// goes away.
+	ImportSnapshot(grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]) error
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
@@ -303,6 +338,12 @@ func (UnimplementedSandboxServiceServer) TakeSnapshot(context.Context, *TakeSnap
 }
 func (UnimplementedSandboxServiceServer) StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method StoreSnapshot not implemented")
+}
+func (UnimplementedSandboxServiceServer) CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CopySnapshot not implemented")
+}
+func (UnimplementedSandboxServiceServer) ImportSnapshot(grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]) error {
+	return status.Error(codes.Unimplemented, "method ImportSnapshot not implemented")
 }
 func (UnimplementedSandboxServiceServer) DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteSnapshots not implemented")
@@ -514,6 +555,31 @@ func _SandboxService_StoreSnapshot_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SandboxService_CopySnapshot_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CopySnapshotRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).CopySnapshot(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_CopySnapshot_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).CopySnapshot(ctx, req.(*CopySnapshotRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_ImportSnapshot_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(SandboxServiceServer).ImportSnapshot(&grpc.GenericServerStream[ImportSnapshotRequest, ImportSnapshotResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SandboxService_ImportSnapshotServer = grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]
+
 func _SandboxService_DeleteSnapshots_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DeleteSnapshotsRequest)
 	if err := dec(in); err != nil {
@@ -616,6 +682,10 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_StoreSnapshot_Handler,
 		},
 		{
+			MethodName: "CopySnapshot",
+			Handler:    _SandboxService_CopySnapshot_Handler,
+		},
+		{
 			MethodName: "DeleteSnapshots",
 			Handler:    _SandboxService_DeleteSnapshots_Handler,
 		},
@@ -628,7 +698,13 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_Leave_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "ImportSnapshot",
+			Handler:       _SandboxService_ImportSnapshot_Handler,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "coppice/node/v1/node.proto",
 }
 

@@ -166,7 +166,11 @@ type Session struct {
 	// Counts the writes of this record, so that storage keeps the newest.
 	Serial uint64 `protobuf:"varint,21,opt,name=serial,proto3" json:"serial,omitempty"`
 	// Storage may have a Dossier of it.
-	Filed         bool `protobuf:"varint,22,opt,name=filed,proto3" json:"filed,omitempty"`
+	Filed bool `protobuf:"varint,22,opt,name=filed,proto3" json:"filed,omitempty"`
+	// The snapshot of a template that it began as, if any.
+	Origin *v11.SnapshotRef `protobuf:"bytes,23,opt,name=origin,proto3" json:"origin,omitempty"`
+	// Set if it is there only to keep a template's snapshots. It then never runs.
+	Kept          *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -355,6 +359,93 @@ func (x *Session) GetFiled() bool {
 	return false
 }
 
+func (x *Session) GetOrigin() *v11.SnapshotRef {
+	if x != nil {
+		return x.Origin
+	}
+	return nil
+}
+
+func (x *Session) GetKept() *Kept {
+	if x != nil {
+		return x.Kept
+	}
+	return nil
+}
+
+// Kept is a template, as far as its keeper's other fields do not describe it.
+type Kept struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its names, each with its tag.
+	Names []string `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	// The snapshot whose disk is booted.
+	DiskSnapshotId string `protobuf:"bytes,2,opt,name=disk_snapshot_id,json=diskSnapshotId,proto3" json:"disk_snapshot_id,omitempty"`
+	// The snapshot with memory, if any.
+	WarmSnapshotId string `protobuf:"bytes,3,opt,name=warm_snapshot_id,json=warmSnapshotId,proto3" json:"warm_snapshot_id,omitempty"`
+	// Its digest finds it: it has been made, and no caller has deleted it.
+	Published     bool `protobuf:"varint,4,opt,name=published,proto3" json:"published,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Kept) Reset() {
+	*x = Kept{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Kept) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Kept) ProtoMessage() {}
+
+func (x *Kept) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Kept.ProtoReflect.Descriptor instead.
+func (*Kept) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Kept) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
+func (x *Kept) GetDiskSnapshotId() string {
+	if x != nil {
+		return x.DiskSnapshotId
+	}
+	return ""
+}
+
+func (x *Kept) GetWarmSnapshotId() string {
+	if x != nil {
+		return x.WarmSnapshotId
+	}
+	return ""
+}
+
+func (x *Kept) GetPublished() bool {
+	if x != nil {
+		return x.Published
+	}
+	return false
+}
+
 // Dossier is what storage holds of a session, so that it outlasts the database.
 type Dossier struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -370,7 +461,7 @@ type Dossier struct {
 
 func (x *Dossier) Reset() {
 	*x = Dossier{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -382,7 +473,7 @@ func (x *Dossier) String() string {
 func (*Dossier) ProtoMessage() {}
 
 func (x *Dossier) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -395,7 +486,7 @@ func (x *Dossier) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Dossier.ProtoReflect.Descriptor instead.
 func (*Dossier) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Dossier) GetVersion() uint32 {
@@ -432,7 +523,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -444,7 +535,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -457,7 +548,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
@@ -493,7 +584,7 @@ type Recovery struct {
 
 func (x *Recovery) Reset() {
 	*x = Recovery{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +596,7 @@ func (x *Recovery) String() string {
 func (*Recovery) ProtoMessage() {}
 
 func (x *Recovery) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +609,7 @@ func (x *Recovery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recovery.ProtoReflect.Descriptor instead.
 func (*Recovery) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Recovery) GetReason() string {
@@ -590,7 +681,7 @@ type Operation struct {
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +693,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -615,7 +706,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Operation) GetRunId() string {
@@ -729,7 +820,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -741,7 +832,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -754,7 +845,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Start) GetNode() string {
@@ -845,7 +936,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -857,7 +948,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -870,7 +961,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Snapshot) GetVersion() uint32 {
@@ -942,7 +1033,7 @@ type Detour struct {
 
 func (x *Detour) Reset() {
 	*x = Detour{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1045,7 @@ func (x *Detour) String() string {
 func (*Detour) ProtoMessage() {}
 
 func (x *Detour) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1058,7 @@ func (x *Detour) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Detour.ProtoReflect.Descriptor instead.
 func (*Detour) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Detour) GetTime() *timestamppb.Timestamp {
@@ -1005,7 +1096,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1017,7 +1108,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1030,7 +1121,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Receipt) GetVersion() uint32 {
@@ -1088,7 +1179,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1100,7 +1191,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1113,7 +1204,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Event) GetVersion() uint32 {
@@ -1143,7 +1234,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1155,7 +1246,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1168,7 +1259,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Policy) GetVersion() uint32 {
@@ -1200,7 +1291,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1212,7 +1303,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1225,7 +1316,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -1262,7 +1353,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1365,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1378,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Key) GetVersion() uint32 {
@@ -1317,7 +1408,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1329,7 +1420,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1342,7 +1433,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -1374,7 +1465,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1386,7 +1477,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1399,7 +1490,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Member) GetVersion() uint32 {
@@ -1436,7 +1527,7 @@ type JoinToken struct {
 
 func (x *JoinToken) Reset() {
 	*x = JoinToken{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1448,7 +1539,7 @@ func (x *JoinToken) String() string {
 func (*JoinToken) ProtoMessage() {}
 
 func (x *JoinToken) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1461,7 +1552,7 @@ func (x *JoinToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
 func (*JoinToken) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *JoinToken) GetVersion() uint32 {
@@ -1491,7 +1582,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1503,7 +1594,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1516,7 +1607,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -1560,7 +1651,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1572,7 +1663,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1585,7 +1676,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1655,7 +1746,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\a\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\b\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1685,7 +1776,14 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\vupload_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"uploadTime\x12\x16\n" +
 	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x14\n" +
-	"\x05filed\x18\x16 \x01(\bR\x05filed\"\x94\x01\n" +
+	"\x05filed\x18\x16 \x01(\bR\x05filed\x124\n" +
+	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
+	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\"\x8e\x01\n" +
+	"\x04Kept\x12\x14\n" +
+	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
+	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
+	"\x10warm_snapshot_id\x18\x03 \x01(\tR\x0ewarmSnapshotId\x12\x1c\n" +
+	"\tpublished\x18\x04 \x01(\bR\tpublished\"\x94\x01\n" +
 	"\aDossier\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\asession\x18\x02 \x01(\v2\x1a.coppice.record.v1.SessionR\asession\x129\n" +
@@ -1818,91 +1916,94 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
-	(*Dossier)(nil),               // 2: coppice.record.v1.Dossier
-	(*Checkpoint)(nil),            // 3: coppice.record.v1.Checkpoint
-	(*Recovery)(nil),              // 4: coppice.record.v1.Recovery
-	(*Operation)(nil),             // 5: coppice.record.v1.Operation
-	(*Start)(nil),                 // 6: coppice.record.v1.Start
-	(*Snapshot)(nil),              // 7: coppice.record.v1.Snapshot
-	(*Detour)(nil),                // 8: coppice.record.v1.Detour
-	(*Receipt)(nil),               // 9: coppice.record.v1.Receipt
-	(*Event)(nil),                 // 10: coppice.record.v1.Event
-	(*Policy)(nil),                // 11: coppice.record.v1.Policy
-	(*Garbage)(nil),               // 12: coppice.record.v1.Garbage
-	(*Key)(nil),                   // 13: coppice.record.v1.Key
-	(*Node)(nil),                  // 14: coppice.record.v1.Node
-	(*Member)(nil),                // 15: coppice.record.v1.Member
-	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
-	(*Template)(nil),              // 17: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),            // 19: coppice.v1.Session
-	(*v11.Template)(nil),          // 20: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 22: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 23: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 24: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
-	(*v1.Size)(nil),               // 26: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 27: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 28: coppice.v1.Event
-	(*v1.Policy)(nil),             // 29: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 30: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 31: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 32: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 33: coppice.gateway.v1.Rules
+	(*Kept)(nil),                  // 2: coppice.record.v1.Kept
+	(*Dossier)(nil),               // 3: coppice.record.v1.Dossier
+	(*Checkpoint)(nil),            // 4: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 5: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 6: coppice.record.v1.Operation
+	(*Start)(nil),                 // 7: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 8: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 9: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 10: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 11: coppice.record.v1.Event
+	(*Policy)(nil),                // 12: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 13: coppice.record.v1.Garbage
+	(*Key)(nil),                   // 14: coppice.record.v1.Key
+	(*Node)(nil),                  // 15: coppice.record.v1.Node
+	(*Member)(nil),                // 16: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 17: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 18: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 19: coppice.record.v1.Sandbox
+	(*v1.Session)(nil),            // 20: coppice.v1.Session
+	(*v11.Template)(nil),          // 21: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 23: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 24: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 25: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
+	(*v1.Size)(nil),               // 27: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 28: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 29: coppice.v1.Event
+	(*v1.Policy)(nil),             // 30: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 31: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 32: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 33: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 34: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	19, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	20, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	5,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	3,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
-	4,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	21, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	21, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	21, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	21, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	21, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	1,  // 10: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	7,  // 11: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	22, // 12: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	21, // 13: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	21, // 14: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	21, // 15: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 16: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	23, // 17: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	24, // 18: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	6,  // 19: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	25, // 20: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	25, // 21: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	22, // 22: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	26, // 23: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	24, // 24: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	27, // 25: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	21, // 26: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	8,  // 27: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	21, // 28: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	21, // 29: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	24, // 30: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	28, // 31: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	29, // 32: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	22, // 33: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	30, // 34: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	21, // 35: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	21, // 36: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	20, // 37: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	31, // 38: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	32, // 39: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	26, // 40: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	33, // 41: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	42, // [42:42] is the sub-list for method output_type
-	42, // [42:42] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	20, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	21, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	6,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	4,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	5,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	22, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	22, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	22, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	22, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	22, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	23, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
+	1,  // 12: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	8,  // 13: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	23, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	22, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	22, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	22, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 18: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	24, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	25, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	7,  // 21: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	26, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	26, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	23, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	25, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	28, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	22, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	9,  // 29: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	22, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	22, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	25, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	29, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	30, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	23, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	31, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	22, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	22, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	32, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	33, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	27, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	34, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -1916,7 +2017,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,61 @@
+// Package templates holds the rules of templates that their builders share with the scheduler.
+package templates
+
+import (
+	"cmp"
+	"maps"
+	"regexp"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// The words in templates' names and digests.
+const (
+	Base         = "base"
+	DefaultTag   = "latest"
+	DigestPrefix = "sha256:"
+)
+
+var fullName = regexp.MustCompile(`^[a-z0-9][a-z0-9._/-]{0,127}:[A-Za-z0-9_][A-Za-z0-9._-]{0,127}$`)
+
+// Handle is what a template is found by: a name with its tag, or a digest.
+func Handle(template string) string {
+	if strings.Contains(template, ":") {
+		return template
+	}
+	return cmp.Or(template, Base) + ":" + DefaultTag
+}
+
+// CheckName refuses a name that a caller cannot give.
+func CheckName(name string) error {
+	switch handle := Handle(name); {
+	case !fullName.MatchString(handle) || strings.HasPrefix(handle, DigestPrefix):
+		return status.Errorf(codes.InvalidArgument,
+			"%.300q is not a template's name: use up to 128 lower-case letters, digits and . / - _, with an optional :TAG", name)
+	case strings.HasPrefix(handle, Base+":"):
+		return status.Errorf(codes.InvalidArgument, "the template %q is built in: choose another name", Base)
+	}
+	return nil
+}
+
+// Override returns defaults, with what over sets in their place.
+func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDefaults {
+	merged := &coppicev1.TemplateDefaults{
+		Env: map[string]string{}, User: cmp.Or(over.GetUser(), defaults.GetUser()), Workdir: cmp.Or(over.GetWorkdir(), defaults.GetWorkdir()),
+		StartArgs: defaults.GetStartArgs(), ReadyArgs: defaults.GetReadyArgs(), ReadyTimeout: cmp.Or(over.GetReadyTimeout(), defaults.GetReadyTimeout()),
+	}
+	maps.Copy(merged.Env, defaults.GetEnv())
+	maps.Copy(merged.Env, over.GetEnv())
+	// The check of one start command says nothing of another.
+	if len(over.GetStartArgs()) > 0 {
+		merged.StartArgs, merged.ReadyArgs = over.GetStartArgs(), nil
+	}
+	if len(over.GetReadyArgs()) > 0 {
+		merged.ReadyArgs = over.GetReadyArgs()
+	}
+	return merged
+}
