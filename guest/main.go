@@ -18,7 +18,6 @@ import (
 	"github.com/coppice/coppice/guest/internal/boot"
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/channel"
-	"github.com/coppice/coppice/guest/internal/files"
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/server"
@@ -85,7 +84,7 @@ func run(target string, virtual boot.Machine) error {
 		return err
 	}
 	grpcServer := rpc.NewServer(grpc.WriteBufferSize(writeBuffer))
-	server.Register(grpcServer, kernel, processes, files.NewTransfers(streams))
+	server.Register(grpcServer, kernel, processes, streams)
 
 	served := make(chan error)
 	go func() { served <- grpcServer.Serve(host) }()

@@ -1,6 +1,7 @@
 // Package archive turns a directory into a tar stream and back. It keeps modes,
 // modification times, symbolic links, hard links and empty directories, and
-// leaves out owners, devices, pipes and sockets.
+// leaves out devices, pipes and sockets. An exact archive also keeps owners, set-id
+// bits and extended attributes.
 //
 // All work is done on the calling goroutine, so a caller may hold a thread with
 // another user's rights.
@@ -28,7 +29,25 @@ func Pack(w io.Writer, dir string) error {
 	if !info.IsDir() {
 		return &fs.PathError{Op: "pack", Path: dir, Err: syscall.ENOTDIR}
 	}
-	p := packer{tar: tar.NewWriter(w), dir: dir, linked: map[inode]string{}, buffer: make([]byte, bufferSize)}
+	return pack(w, packer{dir: dir}, info)
+}
+
+// PackExact writes an exact archive of a directory or a file, which is named "." in it.
+// Of other mounts, it holds only the directories that they are on.
+func PackExact(w io.Writer, name string) error {
+	name, err := filepath.EvalSymlinks(name)
+	if err != nil {
+		return err
+	}
+	info, err := os.Stat(name)
+	if err != nil {
+		return err
+	}
+	return pack(w, packer{dir: name, exact: info.Sys().(*syscall.Stat_t)}, info)
+}
+
+func pack(w io.Writer, p packer, info fs.FileInfo) error {
+	p.tar, p.linked, p.buffer = tar.NewWriter(w), map[inode]string{}, make([]byte, bufferSize)
 	if err := p.add(".", info); err != nil {
 		return err
 	}
@@ -44,16 +63,30 @@ type packer struct {
 	dir    string
 	linked map[inode]string // the first name of each file that has several
 	buffer []byte
+	// exact describes the top of an exact archive.
+	exact *syscall.Stat_t
 }
 
 func (p *packer) add(name string, info fs.FileInfo) error {
 	stat := info.Sys().(*syscall.Stat_t)
 	header := &tar.Header{Name: name, Mode: int64(stat.Mode & 0o7777), ModTime: info.ModTime(), Format: tar.FormatPAX}
-	source := p.dir + string(filepath.Separator) + name
+	source := p.dir
+	if name != "." {
+		source += string(filepath.Separator) + name
+	}
+	foreign := p.exact != nil && stat.Dev != p.exact.Dev
+	if foreign && !info.IsDir() {
+		return nil
+	}
+	if p.exact != nil && !foreign {
+		if err := describeExactly(header, source, stat); err != nil {
+			return err
+		}
+	}
 	switch info.Mode().Type() {
 	case fs.ModeDir:
 		header.Typeflag, header.Name = tar.TypeDir, name+"/"
-		if err := p.tar.WriteHeader(header); err != nil {
+		if err := p.tar.WriteHeader(header); err != nil || foreign {
 			return err
 		}
 		return p.addChildren(name, source)

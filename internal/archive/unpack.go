@@ -35,7 +35,12 @@ var ErrInvalid = errors.New("not an acceptable tar archive")
 // there, and set-user-id and set-group-id bits are dropped. Files and links that
 // are in the way are replaced, directories never. After an error, the entries
 // before the failed one stay.
-func Unpack(r io.Reader, dir string) error {
+func Unpack(r io.Reader, dir string) error { return unpack(r, dir, false) }
+
+// UnpackExact is Unpack for a sandbox's root, who may give away and lend rights.
+func UnpackExact(r io.Reader, dir string) error { return unpack(r, dir, true) }
+
+func unpack(r io.Reader, dir string, exact bool) error {
 	_, err := os.Stat(dir)
 	fresh := errors.Is(err, fs.ErrNotExist)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
@@ -47,7 +52,7 @@ func Unpack(r io.Reader, dir string) error {
 	}
 	defer root.Close()
 
-	u := unpacker{root: root, fresh: fresh, tar: tar.NewReader(r), buffer: make([]byte, bufferSize)}
+	u := unpacker{root: root, fresh: fresh, exact: exact, tar: tar.NewReader(r), buffer: make([]byte, bufferSize)}
 	for {
 		header, err := u.tar.Next()
 		if errors.Is(err, io.EOF) {
@@ -93,6 +98,7 @@ type directory struct {
 type unpacker struct {
 	root   *os.Root
 	fresh  bool // Unpack made the root
+	exact  bool
 	tar    *tar.Reader
 	buffer []byte
 
@@ -111,7 +117,21 @@ func (u *unpacker) add(header *tar.Header) error {
 		return fmt.Errorf("%w: %q leads outside the directory", ErrInvalid, header.Name)
 	}
 	name := path.Clean(header.Name)
+	if name == "." && header.Typeflag == tar.TypeDir && !u.fresh {
+		return nil
+	}
+	err := u.write(name, header)
+	if err == nil && u.exact && header.Typeflag != tar.TypeLink {
+		err = u.own(name, header)
+	}
+	return err
+}
+
+func (u *unpacker) write(name string, header *tar.Header) error {
 	mode := header.FileInfo().Mode() & (fs.ModePerm | fs.ModeSticky)
+	if u.exact {
+		mode = header.FileInfo().Mode()
+	}
 	switch header.Typeflag {
 	case tar.TypeDir:
 		return u.addDirectory(directory{strings.Clone(name), mode, header.ModTime})
@@ -171,9 +191,6 @@ func (u *unpacker) addFile(name string, mode fs.FileMode, modified time.Time) er
 }
 
 func (u *unpacker) addDirectory(dir directory) error {
-	if dir.name == "." && !u.fresh {
-		return nil
-	}
 	if u.directoryBytes += len(dir.name) + directoryOverhead; u.directoryBytes > maxDirectoryBytes {
 		return fmt.Errorf("%w: it has too many directories, so copy it in parts", ErrInvalid)
 	}

@@ -10,22 +10,29 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/guest/internal/transfer"
 	"github.com/coppice/coppice/internal/archive"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
 // OpenDownload opens a transfer of a file, or of a directory as an archive,
-// from offset on.
-func (ts *Transfers) OpenDownload(id string, p Place, asArchive bool, offset uint64) error {
-	return ts.open(id, func(t *Transfer) error {
+// from an offset on.
+func (ts Transfers) OpenDownload(p Place, request *guestv1.OpenDownloadRequest) error {
+	asArchive, exact, offset := request.GetArchive(), request.GetExact(), request.GetOffset()
+	return ts.Open(request.GetId(), func(t *transfer.Transfer) error {
 		var file *os.File
 		if err := p.do("read", func() (err error) {
-			file, err = openSource(p.path, asArchive, offset)
+			if asArchive && exact {
+				_, err = os.Stat(p.path)
+			} else {
+				file, err = openSource(p.path, asArchive, offset)
+			}
 			return err
 		}); err != nil {
 			return err
 		}
-		t.Output = ts.streams.NewLosslessOutput(offset)
-		t.abort = func() {
+		t.Output = ts.Streams.NewLosslessOutput(offset)
+		t.Abort = func() {
 			t.Output.Discard(errClosed)
 			_ = file.Close()
 		}
@@ -34,7 +41,7 @@ func (ts *Transfers) OpenDownload(id string, p Place, asArchive bool, offset uin
 			w := t.Output.Writer(stream.Stdout)
 			t.Output.End(p.do("read", func() error {
 				if asArchive {
-					return pack(w, p.path, offset)
+					return pack(w, p.path, exact, offset)
 				}
 				// The wrapper hides File.WriteTo, which would ignore the buffer.
 				_, err := io.CopyBuffer(w, struct{ io.Reader }{file}, make([]byte, chunkSize))
@@ -72,9 +79,12 @@ func openSource(name string, directory bool, offset uint64) (*os.File, error) {
 	return file, nil
 }
 
-func pack(w io.Writer, dir string, offset uint64) error {
-	buffered := bufio.NewWriterSize(&skipper{w, offset}, chunkSize)
-	if err := archive.Pack(buffered, dir); err != nil {
+func pack(w io.Writer, name string, exact bool, offset uint64) error {
+	buffered, write := bufio.NewWriterSize(&skipper{w, offset}, chunkSize), archive.Pack
+	if exact {
+		write = archive.PackExact
+	}
+	if err := write(buffered, name); err != nil {
 		return err
 	}
 	return buffered.Flush()

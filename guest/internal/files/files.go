@@ -25,6 +25,8 @@ type Place struct {
 	path     string
 	user     account.User
 	accounts account.Database
+	// WithAttributes has descriptions hold extended attributes.
+	WithAttributes bool
 }
 
 // Locate looks up a location's user and path.
@@ -147,6 +149,9 @@ func (p Place) description(name string, info fs.FileInfo) *coppicev1.FileInfo {
 		Owner: text(p.accounts.UserName(raw.Uid)), Group: text(p.accounts.GroupName(raw.Gid)), ModifyTime: timestamppb.New(info.ModTime()),
 	}
 	file.Path, file.RawPath = filename.Split(name)
+	if p.WithAttributes {
+		file.Attributes = attributesOf(name)
+	}
 	switch info.Mode().Type() {
 	case 0:
 		file.Type = coppicev1.FileType_FILE_TYPE_FILE

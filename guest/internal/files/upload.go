@@ -10,33 +10,38 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/guest/internal/transfer"
 	"github.com/coppice/coppice/internal/archive"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// maxLinks is the longest chain of symbolic links that Linux follows.
-const maxLinks = 40
+const (
+	// maxLinks is the longest chain of symbolic links that Linux follows.
+	maxLinks = 40
+	// uploadPrefix begins the name of a file until it is whole.
+	uploadPrefix = ".coppice-upload-"
+)
 
 // OpenUpload opens a transfer into a file, or of an archive into a directory.
-// A nil mode keeps that of the file that is replaced.
-func (ts *Transfers) OpenUpload(id string, p Place, asArchive bool, mode *uint32) error {
-	return ts.open(id, func(t *Transfer) error {
+func (ts Transfers) OpenUpload(p Place, request *guestv1.OpenUploadRequest) error {
+	return ts.Open(request.GetId(), func(t *transfer.Transfer) error {
 		r, w := io.Pipe()
 		u := &upload{PipeWriter: w, done: make(chan struct{})}
 		go func() {
 			defer close(u.done)
 			u.result = p.do("write", func() error {
-				if asArchive {
-					return unpack(r, p.path)
+				if request.GetArchive() {
+					return unpack(r, p.path, request.GetExact())
 				}
-				return replace(r, p.path, mode)
+				return replace(r, p.path, request)
 			})
 			_ = r.CloseWithError(u.result)
 			if u.result == nil {
-				ts.finish(t)
+				ts.Finish(t)
 			}
 		}()
-		t.Input = ts.streams.NewInput(u)
-		t.abort = func() {
+		t.Input = ts.Streams.NewInput(u)
+		t.Abort = func() {
 			_ = w.CloseWithError(errClosed)
 			<-u.done
 		}
@@ -67,8 +72,12 @@ func (u *upload) Close() error {
 	return u.result
 }
 
-func unpack(r io.Reader, dir string) error {
-	if err := archive.Unpack(r, dir); err != nil {
+func unpack(r io.Reader, dir string, exact bool) error {
+	read := archive.Unpack
+	if exact {
+		read = archive.UnpackExact
+	}
+	if err := read(r, dir); err != nil {
 		return err
 	}
 	_, err := io.Copy(io.Discard, r) // tar pads its end
@@ -76,7 +85,7 @@ func unpack(r io.Reader, dir string) error {
 }
 
 // replace writes r to a temporary file, which then takes name's place.
-func replace(r io.Reader, name string, mode *uint32) error {
+func replace(r io.Reader, name string, request *guestv1.OpenUploadRequest) error {
 	name, old, err := finalTarget(name)
 	if err != nil {
 		return err
@@ -94,11 +103,13 @@ func replace(r io.Reader, name string, mode *uint32) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	temp, err := os.CreateTemp(dir, ".coppice-upload-*")
+	temp, err := os.CreateTemp(dir, uploadPrefix)
 	if err != nil {
 		return withoutPath(err)
 	}
-	err = fill(temp, r, old, mode)
+	if err = setAttributes(temp, request.GetAttributes()); err == nil {
+		err = fill(temp, r, old, request.Mode)
+	}
 	if closeErr := temp.Close(); err == nil {
 		err = closeErr
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/trust"
+	"github.com/coppice/coppice/internal/ids"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
@@ -40,6 +41,9 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	if err := s.processes.Limit(request.GetMemoryBytes(), request.GetMaxProcesses()); err != nil {
 		log.Printf("cannot limit commands: %v", err)
 	}
+	if !request.GetContinues() {
+		s.connections.CloseAll()
+	}
 	env := map[string]string{}
 	if s.trust(request.GetAuthorityPem()) {
 		maps.Copy(env, trust.Env)
@@ -48,6 +52,13 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	s.defaults.Store(&process.Defaults{
 		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: env,
 	})
+	if len(request.GetStart().GetArgs()) > 0 && !s.started {
+		// A session whose start command is broken must stay within reach.
+		if _, err := s.processes.Start(ids.StartProcess, request.GetStart(), *s.defaults.Load(), false); err != nil {
+			log.Printf("cannot run the start command: %v", err)
+		}
+		s.started = true
+	}
 	response := &guestv1.BindResponse{ProtocolVersion: protocolVersion, Alone: machine.Alone()}
 	if !response.GetAlone() {
 		response.Connections = machine.Connections()

@@ -24,7 +24,7 @@ func (s *Server) OpenDownload(_ context.Context, request *guestv1.OpenDownloadRe
 	if err != nil {
 		return nil, err
 	}
-	return &guestv1.OpenDownloadResponse{}, s.transfers.OpenDownload(request.GetId(), place, request.GetArchive(), request.GetOffset())
+	return &guestv1.OpenDownloadResponse{}, s.transfers.OpenDownload(place, request)
 }
 
 // OpenUpload opens a stream into a file or a directory.
@@ -33,13 +33,16 @@ func (s *Server) OpenUpload(_ context.Context, request *guestv1.OpenUploadReques
 	if err != nil {
 		return nil, err
 	}
-	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(request.GetId(), place, request.GetArchive(), request.Mode)
+	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(place, request)
 }
 
-// CloseTransfer frees a transfer.
-func (s *Server) CloseTransfer(_ context.Context, request *guestv1.CloseTransferRequest) (*guestv1.CloseTransferResponse, error) {
-	s.transfers.Close(request.GetId())
-	return &guestv1.CloseTransferResponse{}, nil
+// OpenWatch opens a stream of a directory's changes.
+func (s *Server) OpenWatch(_ context.Context, request *guestv1.OpenWatchRequest) (*guestv1.OpenWatchResponse, error) {
+	place, err := s.locate(request.GetLocation())
+	if err != nil {
+		return nil, err
+	}
+	return &guestv1.OpenWatchResponse{}, s.transfers.OpenWatch(request.GetId(), place, request.GetRecursive())
 }
 
 // StatFile describes a path.
@@ -48,6 +51,7 @@ func (s *Server) StatFile(_ context.Context, request *guestv1.StatFileRequest) (
 	if err != nil {
 		return nil, err
 	}
+	place.WithAttributes = request.GetAttributes()
 	file, err := place.Stat(request.GetFollowLink())
 	return &guestv1.StatFileResponse{File: file}, err
 }
@@ -58,6 +62,7 @@ func (s *Server) ListDirectory(_ context.Context, request *guestv1.ListDirectory
 	if err != nil {
 		return nil, err
 	}
+	place.WithAttributes = request.GetAttributes()
 	entries, next, err := s.lister.List(place, request.GetPageToken(), pageSize(request.GetPageSize()), pageBytes)
 	return &guestv1.ListDirectoryResponse{Files: entries, NextPageToken: next}, err
 }

@@ -12,7 +12,9 @@ import (
 
 	"github.com/coppice/coppice/guest/internal/files"
 	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/port"
 	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/stream"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
@@ -31,22 +33,25 @@ type Server struct {
 	guestv1.UnimplementedControlServiceServer
 	guestv1.UnimplementedWorkServiceServer
 
-	kernel    *machine.Kernel
-	processes *process.Table
-	transfers *files.Transfers
-	lister    files.Lister
-	answers   *lru.Cache[string, any]
+	kernel      *machine.Kernel
+	processes   *process.Table
+	transfers   files.Transfers
+	connections port.Connections
+	lister      files.Lister
+	answers     *lru.Cache[string, any]
 
 	binding sync.Mutex
 	// authority is the certificate that Bind last installed.
 	authority []byte
-	defaults  atomic.Pointer[process.Defaults]
+	// started says that the start command has been run.
+	started  bool
+	defaults atomic.Pointer[process.Defaults]
 }
 
 // Register adds the services to a gRPC server.
-func Register(registrar grpc.ServiceRegistrar, kernel *machine.Kernel, processes *process.Table, transfers *files.Transfers) {
+func Register(registrar grpc.ServiceRegistrar, kernel *machine.Kernel, processes *process.Table, streams *stream.Pool) {
 	answers, _ := lru.New[string, any](rememberedCalls) // fails only for a size below 1
-	s := &Server{kernel: kernel, processes: processes, transfers: transfers, answers: answers}
+	s := &Server{kernel: kernel, processes: processes, transfers: files.NewTransfers(streams), connections: port.NewConnections(streams), answers: answers}
 	s.defaults.Store(&process.Defaults{})
 	guestv1.RegisterControlServiceServer(registrar, s)
 	guestv1.RegisterWorkServiceServer(registrar, s)

@@ -8,13 +8,39 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/guest/internal/port"
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/guest/internal/transfer"
+	"github.com/coppice/coppice/internal/ids"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// ReadOutput streams the output of a command or a download.
+// useTransfer finds a file's transfer or a connection.
+func (s *Server) useTransfer(id string) (_ *transfer.Transfer, done func()) {
+	if found, done := s.transfers.Use(id); found != nil {
+		return found, done
+	}
+	return s.connections.Use(id)
+}
+
+// process finds what useTransfer has not.
+func (s *Server) process(id string) (*process.Process, error) {
+	if ids.Connection.Is(id) {
+		return nil, port.ErrClosed
+	}
+	return s.processes.Get(id)
+}
+
+// CloseTransfer frees a transfer or a connection.
+func (s *Server) CloseTransfer(_ context.Context, request *guestv1.CloseTransferRequest) (*guestv1.CloseTransferResponse, error) {
+	s.transfers.Close(request.GetId())
+	s.connections.Close(request.GetId())
+	return &guestv1.CloseTransferResponse{}, nil
+}
+
+// ReadOutput streams the output of a command, a download or a connection.
 func (s *Server) ReadOutput(request *guestv1.ReadOutputRequest, call guestv1.WorkService_ReadOutputServer) error {
 	at := stream.Offsets{request.GetCursor().GetStdoutOffset(), request.GetCursor().GetStderrOffset()}
 	if request.GetStart() != nil {
@@ -24,14 +50,14 @@ func (s *Server) ReadOutput(request *guestv1.ReadOutputRequest, call guestv1.Wor
 		}
 		return sendProcess(call, p, at)
 	}
-	if transfer, done := s.transfers.Use(request.GetId()); transfer != nil {
+	if transfer, done := s.useTransfer(request.GetId()); transfer != nil {
 		defer done()
 		if transfer.Output == nil {
 			return status.Error(codes.FailedPrecondition, "this id names an upload: use a new one to read")
 		}
 		return sendDownload(call, transfer.Output, at)
 	}
-	p, err := s.processes.Get(request.GetId())
+	p, err := s.process(request.GetId())
 	if err != nil {
 		return err
 	}
@@ -100,16 +126,16 @@ func send(call guestv1.WorkService_ReadOutputServer, output *coppicev1.Output, n
 	return call.Send(&guestv1.ReadOutputResponse{Output: output})
 }
 
-// WriteInput writes the input of a command or an upload.
+// WriteInput writes the input of a command, an upload or a connection.
 func (s *Server) WriteInput(ctx context.Context, request *guestv1.WriteInputRequest) (*guestv1.WriteInputResponse, error) {
 	var input *stream.Input
-	if transfer, done := s.transfers.Use(request.GetId()); transfer != nil {
+	if transfer, done := s.useTransfer(request.GetId()); transfer != nil {
 		defer done()
 		if input = transfer.Input; input == nil {
 			return nil, status.Error(codes.FailedPrecondition, "this id names a download: use a new one to write")
 		}
 	} else {
-		p, err := s.processes.Get(request.GetId())
+		p, err := s.process(request.GetId())
 		if err != nil {
 			return nil, err
 		}

@@ -1,0 +1,40 @@
+package files
+
+import (
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/internal/archive"
+)
+
+const (
+	userAttributes    = "user."
+	maxAttributeBytes = 16 << 10
+)
+
+// attributesOf reads what the user may of a file's attributes, or of those of a link's target.
+func attributesOf(name string) map[string]string {
+	name, _ = filepath.EvalSymlinks(name)
+	all, _ := archive.Attributes(name)
+	shown, room := map[string]string{}, maxAttributeBytes
+	for _, key := range slices.Sorted(maps.Keys(all)) {
+		if rest, ok := strings.CutPrefix(key, userAttributes); ok && len(key)+len(all[key]) <= room {
+			shown[text(rest)], room = text(all[key]), room-len(key)-len(all[key])
+		}
+	}
+	return shown
+}
+
+func setAttributes(file *os.File, attributes map[string]string) error {
+	for key, value := range attributes {
+		if err := unix.Fsetxattr(int(file.Fd()), userAttributes+key, []byte(value), 0); err != nil {
+			return os.NewSyscallError("set the attribute "+key, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,155 @@
+// Package transfer keeps the streams that are no commands: each is opened once under
+// its caller's id, and closes by itself if the caller stays away.
+package transfer
+
+import (
+	"maps"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/guest/internal/awake"
+	"github.com/coppice/coppice/guest/internal/stream"
+)
+
+// Transfer has an input, an output or both.
+type Transfer struct {
+	Input  *stream.Input
+	Output *stream.Output
+	// Abort frees what the transfer holds.
+	Abort func()
+
+	opened func() error // opens it once, and says how that went
+	// finished is when its work was done. It is then kept only so that a repeat
+	// changes nothing.
+	finished time.Time
+
+	calls int
+	idle  *awake.Timer
+}
+
+// Kind is what a table holds.
+type Kind struct {
+	// Plural names them in errors.
+	Plural string
+	Max    int
+	// Idle is how long one waits for its caller to come back.
+	Idle time.Duration
+}
+
+// Table is a sandbox's open transfers of one kind.
+type Table struct {
+	Streams *stream.Pool
+
+	kind Kind
+	mu   sync.Mutex
+	byID map[string]*Transfer
+}
+
+// NewTable returns an empty table.
+func NewTable(streams *stream.Pool, kind Kind) *Table {
+	return &Table{Streams: streams, kind: kind, byID: map[string]*Transfer{}}
+}
+
+// Open has start fill in the transfer id, unless it is there.
+func (ts *Table) Open(id string, start func(*Transfer) error) error {
+	ts.mu.Lock()
+	t, ok := ts.byID[id]
+	if !ok {
+		if len(ts.byID) >= ts.kind.Max && !ts.forgetOldestFinished() {
+			ts.mu.Unlock()
+			return status.Errorf(codes.ResourceExhausted, "the session has %d %s open, which is the most: wait for some to end", ts.kind.Max, ts.kind.Plural)
+		}
+		t = &Transfer{}
+		t.opened = sync.OnceValue(func() error { return start(t) })
+		ts.byID[id] = t
+	}
+	ts.mu.Unlock()
+	defer ts.hold(id, t)()
+	err := t.opened()
+	if err != nil {
+		ts.close(id, t)
+	}
+	return err
+}
+
+// Finish lets a transfer that holds nothing any more make room for a new one.
+func (ts *Table) Finish(t *Transfer) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	t.finished = time.Now()
+}
+
+func (ts *Table) forgetOldestFinished() bool {
+	var oldest *Transfer
+	var oldestID string
+	for id, t := range ts.byID {
+		if !t.finished.IsZero() && (oldest == nil || t.finished.Before(oldest.finished)) {
+			oldest, oldestID = t, id
+		}
+	}
+	if oldest != nil {
+		oldest.idle.Stop()
+		delete(ts.byID, oldestID)
+	}
+	return oldest != nil
+}
+
+// Use returns an open transfer, or nil. It is not idle until done is called.
+func (ts *Table) Use(id string) (t *Transfer, done func()) {
+	if t = ts.get(id); t == nil || t.opened() != nil {
+		return nil, nil
+	}
+	return t, ts.hold(id, t)
+}
+
+// Close frees a transfer, if it is open.
+func (ts *Table) Close(id string) {
+	if t := ts.get(id); t != nil {
+		ts.close(id, t)
+	}
+}
+
+// CloseAll frees every transfer.
+func (ts *Table) CloseAll() {
+	ts.mu.Lock()
+	all := maps.Clone(ts.byID)
+	ts.mu.Unlock()
+	for id, t := range all {
+		ts.close(id, t)
+	}
+}
+
+func (ts *Table) get(id string) *Transfer {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	return ts.byID[id]
+}
+
+func (ts *Table) hold(id string, t *Transfer) (done func()) {
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	t.calls++
+	t.idle.Stop()
+	return func() {
+		ts.mu.Lock()
+		defer ts.mu.Unlock()
+		if t.calls--; t.calls == 0 && ts.byID[id] == t {
+			t.idle = ts.Streams.AfterAbsence(ts.kind.Idle, func() { ts.close(id, t) })
+		}
+	}
+}
+
+func (ts *Table) close(id string, t *Transfer) {
+	ts.mu.Lock()
+	if ts.byID[id] == t {
+		delete(ts.byID, id)
+	}
+	t.idle.Stop()
+	ts.mu.Unlock()
+	if t.opened() == nil {
+		t.Abort()
+	}
+}
