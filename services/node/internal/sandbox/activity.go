@@ -130,7 +130,7 @@ func (a *activity) idleFor() time.Duration {
 
 func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Activity {
 	now := &coppicev1.Activity{IdleFor: durationpb.New(a.idleFor())}
-	if a.cpu.working {
+	if now.Cpus = a.cpu.cpus; a.cpu.working {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_CPU)
 	}
 	if a.calls > 0 {

@@ -26,6 +26,8 @@ type cpuMeter struct {
 	used, span time.Duration
 	level      time.Duration
 
+	// cpus is how many were busy in the span that was last judged.
+	cpus float64
 	// working is the verdict, as of judged. It was last true at worked.
 	working        bool
 	judged, worked time.Time
@@ -67,6 +69,7 @@ func (m *cpuMeter) collect() {
 		return
 	}
 	level := m.level + m.used - time.Duration(idleShare*float64(m.span))
+	m.cpus = float64(m.used) / float64(m.span)
 	m.level, m.used, m.span = min(max(level, 0), burst), 0, 0
 	if m.working, m.judged = level > burst, now; m.working {
 		m.worked = now

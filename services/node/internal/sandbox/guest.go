@@ -13,6 +13,7 @@ import (
 
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/channel"
 )
 
@@ -32,6 +33,8 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 		User:           req.GetTemplate().GetUser(),
 		Workdir:        req.GetTemplate().GetWorkdir(),
 		GrownDiskBytes: s.grownDisk,
+		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: req.GetPlaceholders()},
+		Continues:      req.GetContinues(),
 	})
 	if err != nil {
 		return err

@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -19,13 +20,25 @@ import (
 
 // CloneDisk gives target a reflink of the disk. The kernel locks the disk meanwhile,
 // so the clone holds one instant even of one that is being written.
-func (i Image) CloneDisk(target Image) error {
-	from, err := os.Open(i.Disk())
+func (i Image) CloneDisk(target Image) error { return reflink(i.Disk(), target.Disk()) }
+
+// CloneMemory gives target reflinks of the driver's checkpoint.
+func (i Image) CloneMemory(target Image) error {
+	return fs.WalkDir(os.DirFS(i.Memory()), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		return reflink(filepath.Join(i.Memory(), name), filepath.Join(target.Memory(), name))
+	})
+}
+
+func reflink(source, target string) error {
+	from, err := os.Open(source)
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	to, err := target.createDisk()
+	to, err := create(target)
 	if err != nil {
 		return err
 	}
@@ -40,11 +53,11 @@ func (i Image) SnapshotDisk(target Image) error {
 	return btrfs.SubvolSnapshot(filepath.Dir(target.Disk()), filepath.Dir(i.Disk()), false)
 }
 
-func (i Image) createDisk() (*os.File, error) {
-	if err := os.MkdirAll(filepath.Dir(i.Disk()), 0o750); err != nil {
+func create(path string) (*os.File, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return nil, err
 	}
-	return os.OpenFile(i.Disk(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
+	return os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o640)
 }
 
 // removeTree is os.RemoveAll, but leaves the emptying of subvolumes to the kernel.
@@ -59,6 +72,29 @@ func removeTree(dir string) error {
 		return fs.SkipDir
 	})
 	return errors.Join(err, os.RemoveAll(dir))
+}
+
+// Format makes a disk of a size that holds a tree, laid out as the base template's is.
+func (i Image) Format(ctx context.Context, tree string, size uint64) error {
+	disk, err := create(i.Disk())
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(disk.Truncate(int64(size)), disk.Close()); err != nil {
+		return err
+	}
+	args := []string{"-q", "-F", "-T", "default", "-b", "4096", "-m", "1", "-L", "coppice", "-E", "lazy_journal_init", "-d", tree}
+	if size >= units.GiB {
+		args = append(args, "-J", "size=64")
+	}
+	output, err := e2fsprogs(ctx, "mkfs.ext4", append(args, i.Disk())...)
+	if bytes.Contains(output, []byte("Could not allocate")) {
+		return status.Errorf(codes.InvalidArgument, "the image does not fit on a disk of %s: ask for a larger one", units.BytesSize(float64(size)))
+	}
+	if err != nil {
+		return fmt.Errorf("mkfs.ext4: %w: %.500s", err, output)
+	}
+	return nil
 }
 
 // Enlarge makes the disk's file at least size bytes large, and reports whether it was not.

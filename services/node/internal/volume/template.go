@@ -47,7 +47,7 @@ func (v *Volume) Import(path string, defaults []byte) (string, error) {
 // copySparse copies source to an image's disk with holes for its zeros, and writes the
 // blocks that it keeps, with their offsets, to hash.
 func copySparse(image Image, source io.Reader, hash io.Writer) error {
-	target, err := image.createDisk()
+	target, err := create(image.Disk())
 	if err != nil {
 		return err
 	}

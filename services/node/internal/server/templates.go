@@ -1,0 +1,101 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/layers"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+// CopySnapshot implements nodev1.SandboxServiceServer.
+func (s *Server) CopySnapshot(ctx context.Context, req *nodev1.CopySnapshotRequest) (*nodev1.CopySnapshotResponse, error) {
+	if err := s.host.Volume.Admit(); err != nil {
+		return nil, err
+	}
+	response := &nodev1.CopySnapshotResponse{}
+	err := s.images.UseSnapshot(ctx, req.GetFrom(), req.GetTemplateDigest(), func(from volume.Image, info *nodev1.SnapshotInfo) error {
+		if response.Info, info.VolumeId = info, s.host.Volume.ID; req.GetDiskOnly() {
+			info.Compatibility = nil
+		}
+		return s.host.Volume.Build(s.host.Volume.Snapshot(req.GetTo().GetSessionId(), req.GetTo().GetSnapshotId()), func(staged volume.Image) error {
+			if len(info.GetCompatibility()) > 0 {
+				if err := from.CloneMemory(staged); err != nil {
+					return err
+				}
+			}
+			return errors.Join(from.CloneDisk(staged), staged.WriteInfo(info))
+		})
+	})
+	return response, err
+}
+
+// ImportSnapshot implements nodev1.SandboxServiceServer.
+func (s *Server) ImportSnapshot(stream grpc.ClientStreamingServer[nodev1.ImportSnapshotRequest, nodev1.ImportSnapshotResponse]) error {
+	header, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	size, ref := header.GetSize(), header.GetSnapshot()
+	info := &nodev1.SnapshotInfo{Size: size, TemplateDigest: header.GetTemplate().GetDigest(), Time: timestamppb.Now(), VolumeId: s.host.Volume.ID}
+	err = s.host.Volume.Scratch(func(scratch volume.Image) error {
+		tree, err := layers.NewTree(string(scratch), header.GetTemplate().GetWorkdir(), size.GetDiskBytes(), s.host.Volume.Admit)
+		if err != nil {
+			return err
+		}
+		for {
+			first, err := stream.Recv()
+			if errors.Is(err, io.EOF) {
+				break
+			}
+			if err == nil {
+				err = tree.Apply(&layer{stream: stream, part: first})
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return s.host.Volume.Build(s.host.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId()), func(staged volume.Image) error {
+			if err := staged.Format(stream.Context(), tree.Root, size.GetDiskBytes()); err != nil {
+				return err
+			}
+			return staged.WriteInfo(info)
+		})
+	})
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&nodev1.ImportSnapshotResponse{Info: info})
+}
+
+// layer reads requests up to the end of a layer.
+type layer struct {
+	stream grpc.ClientStreamingServer[nodev1.ImportSnapshotRequest, nodev1.ImportSnapshotResponse]
+	part   *nodev1.ImportSnapshotRequest
+}
+
+func (l *layer) Read(p []byte) (int, error) {
+	for len(l.part.GetData()) == 0 {
+		if l.part.GetEndOfLayer() {
+			return 0, io.EOF
+		}
+		next, err := l.stream.Recv()
+		if errors.Is(err, io.EOF) {
+			err = status.Error(codes.InvalidArgument, "the stream ended in the middle of a layer")
+		}
+		if err != nil {
+			return 0, err
+		}
+		l.part = next
+	}
+	n := copy(p, l.part.GetData())
+	l.part.Data = l.part.GetData()[n:]
+	return n, nil
+}
