@@ -32,9 +32,9 @@ func IsName(host string) bool {
 	return len(host) <= maxNameLength && namePattern.MatchString(host)
 }
 
-// Ports are those that a rule covers.
+// Ports are those that a rule names.
 func Ports(rule *coppicev1.HostRule) []uint32 {
-	if len(rule.GetPorts()) == 0 {
+	if len(rule.GetPorts()) == 0 && !rule.GetOtherPorts() {
 		return []uint32{80, 443}
 	}
 	return rule.GetPorts()
@@ -66,6 +66,9 @@ func CheckRules(rules []*coppicev1.HostRule) error {
 func checkRule(rule *coppicev1.HostRule) error {
 	if rule.GetOpaque() && len(rule.GetMethods()) > 0 {
 		return errors.New("the methods in an opaque connection cannot be seen; leave out one or the other")
+	}
+	if rule.GetOtherPorts() && len(rule.GetPorts()) > 0 {
+		return errors.New("a rule for all other ports names none")
 	}
 	for _, method := range rule.GetMethods() {
 		if !methodPattern.MatchString(method) {

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/placeholder"
+	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -47,11 +48,6 @@ var (
 		"PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "COPPICE_SESSION_ID",
 		"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "NODE_EXTRA_CA_CERTS", "DENO_CERT",
 	}
-	// reservedHeaders route or frame a request, or are not passed on.
-	reservedHeaders = []string{
-		"accept-encoding", "connection", "content-encoding", "content-length", "expect", "host", "keep-alive",
-		"proxy-authorization", "proxy-connection", "range", "te", "trailer", "transfer-encoding", "upgrade",
-	}
 )
 
 func invalid(format string, args ...any) error {
@@ -66,10 +62,12 @@ func normalise(given *coppicev1.Secret) (*coppicev1.Secret, error) {
 		return nil, invalid("a secret needs a name fit for an environment variable, and a scope that names its project, user or session")
 	case slices.Contains(reservedNames, secret.GetName()):
 		return nil, invalid("a sandbox sets $%s itself, and a placeholder there would break its programs: choose another name, such as API_TOKEN", secret.GetName())
-	case len(secret.GetBindings()) == 0:
+	case secret.GetUnbound() && len(secret.GetBindings()) > 0:
+		return nil, invalid("a secret that is unbound has no bindings")
+	case !secret.GetUnbound() && len(secret.GetBindings()) == 0:
 		return nil, invalid("a secret needs a host that it may go to")
 	case proto.Size(secret) > maxDescription:
-		return nil, invalid("a secret's hosts and paths take at most %d KiB: use wildcards, or several secrets", maxDescription>>10)
+		return nil, invalid("a secret's hosts, paths and labels take at most %d KiB: use wildcards, or several secrets", maxDescription>>10)
 	case secret.GetExpireTime() != nil && (!secret.GetExpireTime().IsValid() || secret.GetExpireTime().AsTime().Before(time.Now())):
 		return nil, invalid("the secret would have expired already: give a time to come")
 	case limit.GetUses() > maxUses || limit.GetPeriod().AsDuration() > maxPeriod:
@@ -133,7 +131,7 @@ func normalisePosition(b *coppicev1.Binding) error {
 			// What was given may be a whole header, with the value in it.
 			return invalid("a header is given by its name alone, such as Authorization or X-Api-Key")
 		}
-		if slices.Contains(reservedHeaders, strings.ToLower(position.Header)) {
+		if policy.IsReservedHeader(position.Header) {
 			return invalid("the header %s is the gateway's to set, and cannot carry a secret", position.Header)
 		}
 	default:

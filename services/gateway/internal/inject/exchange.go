@@ -31,10 +31,15 @@ type Exchange struct {
 
 // Prepare puts secrets into a request that the policy has allowed, and that is
 // about to be sent, over verified TLS if its scheme is https. An error is a *Refusal.
-func (s *Session) Prepare(req *http.Request) (*Exchange, error) {
+func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (*Exchange, error) {
 	e := &Exchange{session: s, req: req, target: targetOf(req), values: map[*grant]string{}}
 	if e.view = s.await(req.Context(), func(v *view) bool { return v.live }); !e.view.known {
 		return nil, away() // Nor is it known what to take out of the response.
+	}
+	for _, rule := range headers {
+		if err := e.setHeader(rule); err != nil {
+			return nil, err
+		}
 	}
 	var fields []field
 	for _, g := range e.view.grants {

@@ -56,7 +56,7 @@ func (e *edition) evaluate(ctx context.Context, q Question) *coppicev1.Decision 
 		labels[key] = value
 	}
 	input := q.input()
-	input["rules"] = e.hosts().input(q.Host)
+	input["rules"] = e.hosts().input(q.Host, q.Port)
 	input["session"] = map[string]any{
 		"id": subject.GetSessionId(), "name": e.rules.GetName(), "labels": labels,
 		"organisation": subject.GetOrganisation(), "project": subject.GetProject(), "user": subject.GetUser(),

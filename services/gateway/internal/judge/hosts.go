@@ -65,14 +65,29 @@ func patterns(host string) []string {
 	return append(all, "*")
 }
 
+// ports are those that a rule covers. Of all other ports, only the one in question is listed.
+func (h hosts) ports(pattern string, r rule, asked uint16) []uint32 {
+	if !r.GetOtherPorts() {
+		return policy.Ports(r.HostRule)
+	}
+	named := func(other rule) bool { return slices.Contains(policy.Ports(other.HostRule), uint32(asked)) }
+	if slices.ContainsFunc(h[pattern], named) {
+		return nil
+	}
+	return []uint32{uint32(asked)}
+}
+
 // input is a policy's `input.rules`.
-func (h hosts) input(host string) []any {
+func (h hosts) input(host string, asked uint16) []any {
 	rules := []any{}
 	for _, pattern := range patterns(host) {
 		for _, r := range h[pattern] {
 			ports, methods := []any{}, []any{}
-			for _, port := range policy.Ports(r.HostRule) {
+			for _, port := range h.ports(pattern, r, asked) {
 				ports = append(ports, int(port))
+			}
+			if len(ports) == 0 {
+				continue
 			}
 			for _, method := range r.GetMethods() {
 				methods = append(methods, strings.ToUpper(method))
@@ -91,7 +106,7 @@ func (h hosts) opaque(host string, port uint16) bool {
 	for _, pattern := range patterns(host) {
 		found := false
 		for _, r := range h[pattern] {
-			if slices.Contains(policy.Ports(r.HostRule), uint32(port)) {
+			if slices.Contains(h.ports(pattern, r, port), uint32(port)) {
 				if !r.GetOpaque() {
 					return false
 				}

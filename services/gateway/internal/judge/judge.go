@@ -64,6 +64,11 @@ func (j *Judge) Subject() *credentialsv1.Subject { return j.current.Load().rules
 // Secrets are those that the session has now.
 func (j *Judge) Secrets() *inject.Session { return j.current.Load().secrets }
 
+// Headers are those to set in the session's requests.
+func (j *Judge) Headers() []*coppicev1.HeaderRule {
+	return j.current.Load().rules.GetEgress().GetHeaders()
+}
+
 // Opaque reports whether the rules ask for a connection not to be inspected.
 func (j *Judge) Opaque(host string, port uint16) bool {
 	return j.current.Load().hosts().opaque(host, port)

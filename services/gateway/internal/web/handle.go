@@ -105,7 +105,7 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 		body = sending
 	}
 	out := outgoing(ctx, in, q, body)
-	exchange, err := p.judge.Secrets().Prepare(out)
+	exchange, err := p.judge.Secrets().Prepare(out, p.judge.Headers()...)
 	if err != nil {
 		return err
 	}
