@@ -1,7 +1,7 @@
 // Package client is Coppice's Go client.
 //
 // A Client holds the generated gRPC clients of the public API, and methods for
-// what takes more than one call: lists, commands, transfers and events. Errors
+// what takes more than one call: lists, commands, transfers, ports and events. Errors
 // from the server are gRPC statuses, so status.Code tells them apart.
 package client
 
@@ -47,6 +47,8 @@ type Client struct {
 	Snapshots coppicev1.SnapshotServiceClient
 	Processes coppicev1.ProcessServiceClient
 	Files     coppicev1.FileServiceClient
+	Ports     coppicev1.PortServiceClient
+	Templates coppicev1.TemplateServiceClient
 	Policies  coppicev1.PolicyServiceClient
 	Events    coppicev1.EventServiceClient
 	Nodes     coppicev1.NodeServiceClient
@@ -101,6 +103,8 @@ func New(config Config) (*Client, error) {
 	c.Snapshots = coppicev1.NewSnapshotServiceClient(c.conn)
 	c.Processes = coppicev1.NewProcessServiceClient(c.conn)
 	c.Files = coppicev1.NewFileServiceClient(c.conn)
+	c.Ports = coppicev1.NewPortServiceClient(c.conn)
+	c.Templates = coppicev1.NewTemplateServiceClient(c.conn)
 	c.Policies = coppicev1.NewPolicyServiceClient(c.conn)
 	c.Events = coppicev1.NewEventServiceClient(c.conn)
 	c.Nodes = coppicev1.NewNodeServiceClient(c.conn)
@@ -159,8 +163,24 @@ type bearer struct {
 	used *atomic.Bool
 }
 
-func (b bearer) GetRequestMetadata(context.Context, ...string) (map[string]string, error) {
+type apiKey struct{}
+
+// WithAPIKey has the calls made with a context carry another key than the client's, as
+// those of a proxy do. An empty one is no key at all.
+func WithAPIKey(ctx context.Context, key string) context.Context {
+	return context.WithValue(ctx, apiKey{}, strings.Map(func(r rune) rune {
+		if r <= ' ' || r > '~' {
+			return '?' // gRPC would refuse the call, in words of its own.
+		}
+		return r
+	}, key))
+}
+
+func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string]string, error) {
 	b.used.Store(true)
+	if key, ok := ctx.Value(apiKey{}).(string); ok {
+		b.key = key
+	}
 	return map[string]string{"authorization": "Bearer " + b.key}, nil
 }
 

@@ -20,6 +20,7 @@ const (
 	envAddr    = "COPPICE_ADDR"
 	envAPIKey  = "COPPICE_API_KEY"
 	envCAFile  = "COPPICE_CA_FILE"
+	envEdge    = "COPPICE_EDGE_URL"
 	envDataDir = "COPPICE_DATA_DIR"
 )
 
@@ -33,18 +34,20 @@ type Config struct {
 	// CAFile holds the PEM certificates to trust in place of the system's. With
 	// it, loopback is reached over TLS too.
 	CAFile string
+	// EdgeURL is the scheme and domain of sessions' ports, for PortURL.
+	EdgeURL string
 	// RetryFor is how long an outage may last before a call gives up. Zero means
 	// a minute, and a negative value turns repeats off. A server that has never
 	// been reached gets two seconds at most.
 	RetryFor time.Duration
 }
 
-// FromEnvironment returns a client for COPPICE_ADDR, COPPICE_API_KEY and
-// COPPICE_CA_FILE. Without COPPICE_ADDR, what is unset comes from the stack in
+// FromEnvironment returns a client for COPPICE_ADDR, COPPICE_API_KEY, COPPICE_CA_FILE
+// and COPPICE_EDGE_URL. Without COPPICE_ADDR, what is unset comes from the stack in
 // COPPICE_DATA_DIR, or else in DefaultDataDir. So a local stack's key is never
 // sent to another address.
 func FromEnvironment() (*Client, error) {
-	config := Config{Addr: os.Getenv(envAddr), APIKey: os.Getenv(envAPIKey), CAFile: os.Getenv(envCAFile)}
+	config := Config{Addr: os.Getenv(envAddr), APIKey: os.Getenv(envAPIKey), CAFile: os.Getenv(envCAFile), EdgeURL: os.Getenv(envEdge)}
 	if config.Addr != "" {
 		return New(config)
 	}
@@ -54,6 +57,7 @@ func FromEnvironment() (*Client, error) {
 	}
 	stack.APIKey = cmp.Or(config.APIKey, stack.APIKey)
 	stack.CAFile = cmp.Or(config.CAFile, stack.CAFile)
+	stack.EdgeURL = cmp.Or(config.EdgeURL, stack.EdgeURL)
 	return New(stack)
 }
 
@@ -73,5 +77,5 @@ func StackConfig(dataDir string) (Config, error) {
 	if err != nil || values[envAddr] == "" {
 		return Config{}, fmt.Errorf("%s must be NAME=value lines with %s: `sudo coppice up` writes it again", path, envAddr)
 	}
-	return Config{Addr: values[envAddr], APIKey: values[envAPIKey], CAFile: values[envCAFile]}, nil
+	return Config{Addr: values[envAddr], APIKey: values[envAPIKey], CAFile: values[envCAFile], EdgeURL: values[envEdge]}, nil
 }

@@ -22,6 +22,11 @@ func (c *Client) ListSnapshots(ctx context.Context, request *coppicev1.ListSnaps
 	return paged(ctx, request, c.Snapshots.ListSnapshots, (*coppicev1.ListSnapshotsResponse).GetSnapshots)
 }
 
+// ListTemplates yields the templates of every page.
+func (c *Client) ListTemplates(ctx context.Context, request *coppicev1.ListTemplatesRequest) iter.Seq2[*coppicev1.Template, error] {
+	return paged(ctx, request, c.Templates.ListTemplates, (*coppicev1.ListTemplatesResponse).GetTemplates)
+}
+
 // ListProcesses yields the processes of every page.
 func (c *Client) ListProcesses(ctx context.Context, request *coppicev1.ListProcessesRequest) iter.Seq2[*coppicev1.Process, error] {
 	return paged(ctx, request, c.Processes.ListProcesses, (*coppicev1.ListProcessesResponse).GetProcesses)

@@ -158,7 +158,7 @@ func (f *follower) open(ctx context.Context) (func() (*coppicev1.Output, error),
 		}, err
 	}
 	stream, err := f.client.Processes.AttachProcess(ctx,
-		&coppicev1.AttachProcessRequest{Session: f.session, ProcessId: f.processID, Cursor: f.result.Cursor})
+		&coppicev1.AttachProcessRequest{Session: f.session, ProcessId: f.processID, Cursor: f.result.Cursor, Wait: f.result.Process != nil})
 	return func() (*coppicev1.Output, error) {
 		response, err := stream.Recv()
 		return response.GetOutput(), err

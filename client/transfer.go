@@ -28,6 +28,10 @@ type TransferOptions struct {
 	Mode *uint32
 	// Archive says that the path is a directory and the bytes are a tar archive.
 	Archive bool
+	// Exact has an archive keep owners, set-id bits and extended attributes.
+	Exact bool
+	// Attributes are an uploaded file's extended attributes under "user.".
+	Attributes map[string]string
 	// Snapshot is the id or name of a snapshot to download from, in place of the
 	// session's present files.
 	Snapshot string
@@ -56,7 +60,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
 			RequestId: requestID, Session: session, Location: Locate(path, options.User),
-			Archive: options.Archive, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
+			Archive: options.Archive, Exact: options.Exact, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
 		})
 		if err != nil {
 			return err
@@ -94,7 +98,7 @@ func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, 
 		}
 		return u.send(stream, progressed, &coppicev1.WriteFileHeader{
 			RequestId: requestID, Session: session, Location: Locate(path, options.User),
-			Archive: options.Archive, Mode: options.Mode, Epoch: u.epoch,
+			Archive: options.Archive, Exact: options.Exact, Mode: options.Mode, Attributes: options.Attributes, Epoch: u.epoch,
 		})
 	})
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"time"
 
 	"al.essio.dev/pkg/shellescape"
 	"google.golang.org/grpc"
@@ -26,7 +25,7 @@ func (f files) StatFile(ctx context.Context, req *coppicev1.StatFileRequest) (*c
 	if err != nil {
 		return nil, err
 	}
-	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: location, FollowLink: req.GetFollowLink()})
+	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: location, FollowLink: req.GetFollowLink(), Attributes: req.GetAttributes()})
 	return &coppicev1.StatFileResponse{File: reply.GetFile()}, err
 }
 
@@ -36,7 +35,7 @@ func (f files) ListDirectory(ctx context.Context, req *coppicev1.ListDirectoryRe
 		return nil, err
 	}
 	reply, err := ask(ctx, g, guestv1.WorkServiceClient.ListDirectory,
-		&guestv1.ListDirectoryRequest{Location: location, PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken()})
+		&guestv1.ListDirectoryRequest{Location: location, PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken(), Attributes: req.GetAttributes()})
 	return &coppicev1.ListDirectoryResponse{Files: reply.GetFiles(), NextPageToken: reply.GetNextPageToken()}, err
 }
 
@@ -86,7 +85,7 @@ func (f files) ReadFile(req *coppicev1.ReadFileRequest, stream grpc.ServerStream
 	if g.viewer != nil {
 		snapshotID = g.viewer.snapshot.GetSnapshotId()
 	}
-	open := &guestv1.OpenDownloadRequest{Id: id, Location: location, Archive: req.GetArchive(), Offset: req.GetOffset()}
+	open := &guestv1.OpenDownloadRequest{Id: id, Location: location, Archive: req.GetArchive(), Exact: req.GetExact(), Offset: req.GetOffset()}
 	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenDownload, open); err != nil {
 		return err
 	}
@@ -115,7 +114,9 @@ func (f files) WriteFile(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequ
 			return err
 		}
 	}
-	open := &guestv1.OpenUploadRequest{Id: id, Location: header.GetLocation(), Archive: header.GetArchive(), Mode: header.Mode}
+	open := &guestv1.OpenUploadRequest{
+		Id: id, Location: header.GetLocation(), Archive: header.GetArchive(), Exact: header.GetExact(), Mode: header.Mode, Attributes: header.GetAttributes(),
+	}
 	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenUpload, open); err != nil {
 		return err
 	}
@@ -144,16 +145,10 @@ func (g *guest) upload(id string, req *coppicev1.WriteFileRequest, stream grpc.B
 	}
 }
 
-// closeTimeout bounds the wait to close a transfer, which else closes by itself.
-const closeTimeout = 2 * time.Second
-
 // endTransfer frees a transfer that ended with err, unless its caller may resume it.
 func (g *guest) endTransfer(ctx context.Context, id, requestID string, err error) error {
 	if cutOff := ctx.Err() != nil || status.Code(err) == codes.Unavailable; !cutOff || requestID == "" {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
-		defer cancel()
-		g.passive = true
-		_, _ = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: id})
+		g.closeTransfer(ctx, id)
 	}
 	return err
 }

@@ -13,7 +13,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/placeholder"
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -91,10 +90,7 @@ func addPlaceholders(command *coppicev1.Command, session *store.Session) {
 	if command == nil {
 		return
 	}
-	env := map[string]string{}
-	for _, name := range session.GetEgress().GetSecrets() {
-		env[name] = placeholder.For(lifecycle.Subject(session).GetLineageId(), name)
-	}
+	env := lifecycle.Placeholders(session)
 	maps.Copy(env, command.GetEnv())
 	command.Env = env
 }
@@ -137,6 +133,17 @@ func (g *guest) read(ctx context.Context, req *guestv1.ReadOutputRequest, send f
 		}
 		return err
 	})
+}
+
+// closeTimeout bounds the wait to close a transfer, which else closes by itself.
+const closeTimeout = 2 * time.Second
+
+// closeTransfer frees a transfer or a connection, if the guest can be reached.
+func (g *guest) closeTransfer(ctx context.Context, id string) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
+	defer cancel()
+	g.passive = true
+	_, _ = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: id})
 }
 
 // follows reports whether a step of output begins where the last one ended.

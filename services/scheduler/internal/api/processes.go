@@ -34,7 +34,7 @@ func (p processes) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.Serv
 		return err
 	}
 	read := &guestv1.ReadOutputRequest{Id: ids.Process.For(req.GetRequestId()), Start: req.GetCommand()}
-	return p.follow(stream.Context(), req.GetSession(), read, func(output *coppicev1.Output) error {
+	return p.follow(stream.Context(), req.GetSession(), false, read, func(output *coppicev1.Output) error {
 		return stream.Send(&coppicev1.RunProcessResponse{Output: output})
 	})
 }
@@ -54,21 +54,22 @@ func (p processes) beforeCommand(ctx context.Context, req commandRequest) error 
 
 func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {
 	read := &guestv1.ReadOutputRequest{Id: req.GetProcessId(), Cursor: req.GetCursor()}
-	return p.follow(stream.Context(), req.GetSession(), read, func(output *coppicev1.Output) error {
+	return p.follow(stream.Context(), req.GetSession(), req.GetWait(), read, func(output *coppicev1.Output) error {
 		return stream.Send(&coppicev1.AttachProcessResponse{Output: output})
 	})
 }
 
-func (p processes) follow(ctx context.Context, session string, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
+func (p processes) follow(ctx context.Context, session string, wait bool, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
 	g := p.guest(session, read.GetCursor().GetEpoch())
-	g.command = read.GetStart()
+	g.command, g.passive = read.GetStart(), wait
+	begun := false
 	return g.read(ctx, read, func(output *coppicev1.Output) error {
 		// Each read of the guest begins with the process, which the caller gets once.
-		if output.GetProcess() != nil && g.passive {
+		if output.GetProcess() != nil && begun {
 			return nil
 		}
 		// From here on, waking the session would undo somebody's pause or suspend.
-		g.passive = true
+		g.passive, begun = true, true
 		return send(output)
 	})
 }

@@ -49,6 +49,8 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterSnapshotServiceServer(server, snapshots{Backend: b})
 	coppicev1.RegisterProcessServiceServer(server, processes{Backend: b})
 	coppicev1.RegisterFileServiceServer(server, files{Backend: b})
+	coppicev1.RegisterPortServiceServer(server, ports{Backend: b})
+	coppicev1.RegisterTemplateServiceServer(server, templateService{Backend: b})
 	coppicev1.RegisterPolicyServiceServer(server, policies{Backend: b})
 	coppicev1.RegisterEventServiceServer(server, events{Backend: b})
 	coppicev1.RegisterNodeServiceServer(server, nodes{Backend: b})

@@ -3,6 +3,10 @@ package api
 import (
 	"context"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -12,8 +16,19 @@ type sessions struct {
 }
 
 func (s sessions) CreateSession(ctx context.Context, req *coppicev1.CreateSessionRequest) (*coppicev1.CreateSessionResponse, error) {
-	session, err := s.Sessions.Create(ctx, organisation(ctx), req)
-	return &coppicev1.CreateSessionResponse{Session: session}, err
+	created, err := s.Sessions.Create(ctx, organisation(ctx), req)
+	if err != nil {
+		return nil, err
+	}
+	// One that started from memory was ready then, and one with a snapshot is in use.
+	if created.Record.GetCheckpoint() == nil && (!created.Before || created.GetHeadSnapshotId() == "") {
+		err = s.awaitReady(ctx, created.Session)
+	}
+	// A caller who was cut off may repeat the request.
+	if err != nil && !created.Before && ctx.Err() == nil && status.Code(err) != codes.Unavailable {
+		s.Sessions.Discard(created.Session)
+	}
+	return &coppicev1.CreateSessionResponse{Session: created.Session.Session}, err
 }
 
 func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionRequest) (*coppicev1.GetSessionResponse, error) {
@@ -25,6 +40,22 @@ func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionReque
 		session.Activity = s.Sessions.Activity(ctx, session)
 	}
 	return &coppicev1.GetSessionResponse{Session: session.Session}, nil
+}
+
+func (s sessions) GetUsage(ctx context.Context, req *coppicev1.GetUsageRequest) (*coppicev1.GetUsageResponse, error) {
+	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
+	if err != nil {
+		return nil, err
+	}
+	if session.GetState() != coppicev1.SessionState_SESSION_STATE_RUNNING {
+		return nil, status.Errorf(codes.FailedPrecondition, "session %s is not running", session.GetId())
+	}
+	g := s.guest(session.GetId(), 0)
+	g.passive = true
+	used, err := ask(ctx, g, guestv1.WorkServiceClient.GetUsage, &guestv1.GetUsageRequest{})
+	return &coppicev1.GetUsageResponse{
+		Cpus: s.Sessions.Activity(ctx, session).GetCpus(), MemoryBytes: used.GetMemoryBytes(), CacheBytes: used.GetCacheBytes(), DiskBytes: used.GetDiskBytes(),
+	}, err
 }
 
 func (s sessions) ListSessions(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {

@@ -13,32 +13,44 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/templates"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 const (
-	defaultTemplate = "base"
-	minMemory       = 128 * units.MiB
-	maxEnvBytes     = 256 * units.KiB
+	minMemory   = 128 * units.MiB
+	maxEnvBytes = 256 * units.KiB
 	// maxAncestors is how far down a line of forks a session's own secrets reach.
 	maxAncestors = 64
 	// maxEnvEntry is Linux's limit on one NAME=value, less its final NUL.
 	maxEnvEntry = 128*units.KiB - 1
 )
 
-// Create starts a session from a template.
-func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (*coppicev1.Session, error) {
-	size, err := fillSize(req.GetSize(), m.usualSize())
-	if err != nil {
-		return nil, err
-	}
-	if err := checkEnv(req.GetEnv()); err != nil {
-		return nil, err
-	}
-	templateName := cmp.Or(req.GetTemplate(), defaultTemplate)
+// Created is a session that a request has made.
+type Created struct {
+	*store.Session
+	// Before says that the request is a repeat, so that the session may be in use.
+	Before bool
+}
 
+// Create starts a session from a template.
+func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (Created, error) {
+	return m.create(ctx, org, req, func() (*nodev1.Template, *store.Session, error) { return m.findTemplate(ctx, org, req.GetTemplate()) })
+}
+
+// CreateFrom is Create from a template that has no name yet.
+func (m *Manager) CreateFrom(ctx context.Context, keeper *store.Session, req *coppicev1.CreateSessionRequest) (Created, error) {
+	return m.create(ctx, keeper.GetOrganisation(), req, func() (*nodev1.Template, *store.Session, error) { return keeper.Record.GetTemplate(), keeper, nil })
+}
+
+func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (Created, error) {
+	if err := checkEnv(req.GetEnv()); err != nil {
+		return Created{}, err
+	}
+	var planned string
 	receipt, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
 		err := checkName(req.GetName(), ids.Session, func() error {
 			_, err := m.store.Session(ctx, org, req.GetName())
@@ -48,8 +60,8 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 			return err
 		}
 		session := newSession(&coppicev1.Session{
-			Name: req.GetName(), Organisation: org, Template: templateName, Size: size, Env: req.GetEnv(), Labels: req.GetLabels(),
-			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(),
+			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templates.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
+			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(), Ingress: req.GetIngress(), Annotations: req.GetAnnotations(),
 			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), IdlePolicy: req.GetIdlePolicy(),
 			SuspendTime: req.GetSuspendTime(), DeleteTime: req.GetDeleteTime(),
 		})
@@ -60,23 +72,41 @@ func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateS
 		if err := m.checkEgress(ctx, session, true, req.GetEgress().GetSecrets()); err != nil {
 			return err
 		}
-		template, noTemplate := m.store.Template(ctx, templateName)
-		session.Record.Template = template
-		// Nodes bring the templates, so the want of a node is the likelier cause.
-		start, err := m.planStart(session, size, nil, false)
-		if err := cmp.Or(err, noTemplate); err != nil {
+		start, err := m.planFirstStart(ctx, session, req, find)
+		if err != nil {
 			return err
 		}
-		session.TemplateDigest = "sha256:" + session.Record.GetTemplate().GetDigest()
-		p.receipt.SessionIds = []string{session.GetId()}
+		planned, p.receipt.SessionIds = session.GetId(), []string{session.GetId()}
 		p.begin(session, &recordv1.Operation{Kind: opCreate, Start: start})
 		return nil
 	})
 	if err != nil {
-		return nil, err
+		return Created{}, err
 	}
 	session, err := m.store.Session(ctx, org, receipt.GetSessionIds()[0])
-	return public(session, err)
+	return Created{session, receipt.GetSessionIds()[0] != planned}, err
+}
+
+// planFirstStart gives a new session its template, size and node.
+func (m *Manager) planFirstStart(ctx context.Context, session *store.Session, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (_ *recordv1.Start, err error) {
+	template, keeper, noTemplate := find()
+	session.Record.Template, session.TemplateDigest = template, templates.DigestPrefix+template.GetDigest()
+	usual := m.usualSize()
+	if keeper != nil {
+		usual, session.TemplateDigest = keeper.GetSize(), keeper.GetTemplateDigest()
+	}
+	if session.Size, err = fillSize(req.GetSize(), usual); err != nil {
+		return nil, err
+	}
+	if keeper != nil {
+		if req.GetBare() {
+			template.StartArgs, template.ReadyArgs = nil, nil
+		}
+		return m.planFromKeeper(ctx, session, keeper, req.GetBare())
+	}
+	// Nodes bring the built-in template, so the want of a node is the likelier cause.
+	start, err := m.planStart(session, session.GetSize(), nil, false)
+	return start, cmp.Or(err, noTemplate)
 }
 
 // Fork starts new sessions from a snapshot of another, which it takes if need be.
@@ -85,6 +115,9 @@ func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessi
 	// The children outlast their parent and its snapshot, and so must the answer.
 	if receipt, err := m.replay(ctx, whole.part("children")); receipt != nil || err != nil {
 		return m.forked(ctx, org, receipt, err)
+	}
+	if err := checkDeadline("delete", req.GetDeleteTime()); err != nil {
+		return nil, err
 	}
 	parent, point, err := m.change(ctx, whole, req.GetSession(), func(p *plan, parent *store.Session) error {
 		return m.planForkPoint(ctx, p, parent, req)
@@ -150,6 +183,8 @@ func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Sn
 			Env:              parent.GetEnv(),
 			Labels:           parent.GetLabels(),
 			Egress:           parent.GetEgress(),
+			Ingress:          parent.GetIngress(),
+			Annotations:      parent.GetAnnotations(),
 			Project:          parent.GetProject(),
 			User:             parent.GetUser(),
 			SnapshotSchedule: parent.GetSnapshotSchedule(),
@@ -158,6 +193,7 @@ func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Sn
 			ParentSessionId:  parent.GetId(),
 			ParentSnapshotId: from.GetSnapshot().GetId(),
 		})
+		child.DeleteTime = req.GetDeleteTime()
 		child.Epoch, child.Record.Template = parent.GetEpoch()+1, parent.Record.GetTemplate()
 		ancestors := append([]string{parent.GetId()}, parent.Record.GetAncestors()...)
 		child.Record.LineageId, child.Record.Ancestors = Subject(parent).GetLineageId(), ancestors[:min(len(ancestors), maxAncestors)]

@@ -127,8 +127,8 @@ func (m *Manager) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSessio
 
 func (m *Manager) recoverSession(ctx context.Context, entry *snapshotterv1.ListEntriesResponse, result *coppicev1.RecoverSessionsResponse) error {
 	org := entry.GetSession().GetOrganisation()
-	if _, err := m.store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
-		if err == nil {
+	if there, err := m.store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
+		if err == nil && !there.IsKeeper() {
 			result.Present++
 		}
 		return err
@@ -149,6 +149,11 @@ func (m *Manager) recoverSession(ctx context.Context, entry *snapshotterv1.ListE
 	txn := m.store.Begin(org)
 	for _, snapshot := range history {
 		txn.PutSnapshot(snapshot)
+	}
+	if session.IsKeeper() {
+		m.yieldNames(ctx, txn, session)
+		txn.PutSession(session)
+		return txn.Commit(ctx)
 	}
 	txn.PutSession(session)
 	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason()})

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/templates"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -53,7 +54,7 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 	if m.fleet.Remote() {
 		answer.Lease, answer.Owned = durationpb.New(m.fleet.Lease()), audit.owned
 	}
-	if base, err := m.store.Template(ctx, defaultTemplate); err == nil {
+	if base, err := m.store.Template(ctx, templates.Base); err == nil {
 		answer.Usual = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: m.usualSize()}
 	}
 	return answer, nil

@@ -193,7 +193,7 @@ func (r *run) started() (message string) {
 		}
 		return message
 	}
-	if continues := kind == opResize || kind == opMove || (kind == opRestore && r.op.GetFrom() == suspended); !continues || start.GetDiskOnly() {
+	if !r.continues() {
 		session.Epoch++
 	}
 	if start.GetDiskOnly() {

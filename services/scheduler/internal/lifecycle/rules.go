@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/placeholder"
 	"github.com/coppice/coppice/internal/policy"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
@@ -29,6 +30,15 @@ func Subject(session *store.Session) *credentialsv1.Subject {
 		Project:      session.GetProject(),
 		User:         session.GetUser(),
 	}
+}
+
+// Placeholders is a variable for each of a session's secrets.
+func Placeholders(session *store.Session) map[string]string {
+	env := map[string]string{}
+	for _, name := range session.GetEgress().GetSecrets() {
+		env[name] = placeholder.For(Subject(session).GetLineageId(), name)
+	}
+	return env
 }
 
 // rules is what a gateway must know of a session. Its revision is the sum of two
@@ -102,7 +112,7 @@ func (m *Manager) pushPolicy(ctx context.Context, org, name string) error {
 // checkEgress refuses bad host rules, and a policy or secret that is not there.
 func (m *Manager) checkEgress(ctx context.Context, session *store.Session, newPolicy bool, newSecrets []string) error {
 	egress := session.GetEgress()
-	if err := policy.CheckRules(egress.GetAllow()); err != nil {
+	if err := cmp.Or(policy.CheckRules(egress.GetAllow()), policy.CheckHeaders(egress)); err != nil {
 		return err
 	}
 	if newPolicy && egress.GetPolicy() != "" {

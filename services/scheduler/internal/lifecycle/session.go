@@ -83,11 +83,11 @@ func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1
 	return nil, status.Errorf(codes.FailedPrecondition, "session %s has no snapshot within reach to start from: %s", session.GetId(), session.GetStateReason())
 }
 
-// lastResort is latest, or for a fork with none the snapshot that it began as.
+// lastResort is latest, or for a session with none the snapshot that it began as.
 func (m *Manager) lastResort(ctx context.Context, session *store.Session) (*recordv1.Snapshot, error) {
 	snapshot, err := m.latest(ctx, session)
-	if status.Code(err) == codes.FailedPrecondition && session.GetParentSnapshotId() != "" {
-		origin, _ := m.store.SnapshotOf(ctx, parentRef(session))
+	if status.Code(err) == codes.FailedPrecondition && originOf(session) != nil {
+		origin, _ := m.store.SnapshotOf(ctx, originOf(session))
 		if origin != nil && m.withinReach(origin) {
 			return origin, nil
 		}
@@ -95,7 +95,11 @@ func (m *Manager) lastResort(ctx context.Context, session *store.Session) (*reco
 	return snapshot, err
 }
 
-func parentRef(session *store.Session) *nodev1.SnapshotRef {
+// originOf is the parent's or the template's snapshot that a session began as, if any.
+func originOf(session *store.Session) *nodev1.SnapshotRef {
+	if session.GetParentSnapshotId() == "" {
+		return session.Record.GetOrigin()
+	}
 	return &nodev1.SnapshotRef{Organisation: session.GetOrganisation(), SessionId: session.GetParentSessionId(), SnapshotId: session.GetParentSnapshotId()}
 }
 
@@ -153,8 +157,9 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteS
 
 // erase plans the removal of a session's records, and then of its sandboxes.
 func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event) {
-	event.SessionId = session.GetId()
-	p.txn.AddEvent(event)
+	if event.SessionId = session.GetId(); !session.IsKeeper() {
+		p.txn.AddEvent(event)
+	}
 	p.txn.DeleteSession(session)
 	for _, node := range session.Record.GetNodes() {
 		p.txn.AddGarbage(node, session.SnapshotRef(""))

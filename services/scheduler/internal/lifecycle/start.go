@@ -97,14 +97,16 @@ func (r *run) startOnNode(ctx context.Context) error {
 	call := func() error {
 		return r.fleet.Call(ctx, start.GetNode(), func(node nodev1.SandboxServiceClient) error {
 			_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
-				Ref:      startedRef(r.session, start),
-				Template: r.session.Record.GetTemplate(),
-				Size:     start.GetSize(),
-				Env:      r.session.GetEnv(),
-				Snapshot: start.GetSnapshot(),
-				DiskOnly: start.GetDiskOnly(),
-				Rules:    rules,
-				Schedule: r.session.GetSnapshotSchedule(),
+				Ref:          startedRef(r.session, start),
+				Template:     r.session.Record.GetTemplate(),
+				Size:         start.GetSize(),
+				Env:          r.session.GetEnv(),
+				Snapshot:     start.GetSnapshot(),
+				DiskOnly:     start.GetDiskOnly(),
+				Placeholders: Placeholders(r.session),
+				Continues:    r.continues(),
+				Rules:        rules,
+				Schedule:     r.session.GetSnapshotSchedule(),
 			})
 			if err == nil && start.GetPaused() {
 				_, err = node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: startedRef(r.session, start), Step: r.session.Record.GetStep()})
@@ -116,6 +118,12 @@ func (r *run) startOnNode(ctx context.Context) error {
 		return call()
 	}
 	return r.WithKey(ctx, r.session.GetOrganisation(), start.GetNode(), call)
+}
+
+// continues reports whether the new sandbox goes on where the last one left off.
+func (r *run) continues() bool {
+	kind := r.op.GetKind()
+	return !r.op.GetStart().GetDiskOnly() && (kind == opResize || kind == opMove || (kind == opRestore && r.op.GetFrom() == suspended))
 }
 
 func startedRef(session *store.Session, start *recordv1.Start) *nodev1.SandboxRef {

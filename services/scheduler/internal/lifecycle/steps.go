@@ -75,8 +75,8 @@ func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, sn
 	if id := session.GetStoredSnapshotId(); id != "" {
 		request.Relatives = append(request.Relatives, session.SnapshotRef(id))
 	}
-	if session.GetParentSnapshotId() != "" {
-		request.Relatives = append(request.Relatives, parentRef(session))
+	if origin := originOf(session); origin != nil {
+		request.Relatives = append(request.Relatives, origin)
 	}
 	err := m.WithKey(ctx, session.GetOrganisation(), snapshot.GetNode(), func() error {
 		return m.fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {

@@ -44,7 +44,7 @@ func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, er
 	r := &recordv1.Template{}
 	found, err := s.read(ctx, database.GlobalKey("templates"), name, r)
 	if err == nil && !found {
-		err = status.Errorf(codes.NotFound, "there is no template %.80q: leave the template out to get \"base\"", name)
+		err = status.Errorf(codes.NotFound, "no node has brought the template %q yet", name)
 	}
 	return r.GetTemplate(), err
 }

@@ -38,6 +38,7 @@ type Session struct {
 	revision             string
 	placedOn, strandedOn string
 	was                  gist
+	knownAs              []string
 }
 
 // NewSession wraps a record that is not stored yet.
@@ -46,7 +47,7 @@ func NewSession(r *recordv1.Session) *Session {
 }
 
 func (s *Session) storedAs(revision string) {
-	s.revision, s.placedOn, s.strandedOn, s.was = revision, s.placement(), s.stranding(), s.gist()
+	s.revision, s.placedOn, s.strandedOn, s.was, s.knownAs = revision, s.placement(), s.stranding(), s.gist(), s.handles()
 }
 
 // Sandbox names the session's present or last sandbox.
@@ -137,9 +138,19 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		}
 		index = database.OrgKey(org, "forks", parent)
 	}
-	var page []*coppicev1.Session
-	token, bytes := query.GetPageToken(), 0
-	for scanned := 0; scanned < maxScanned; {
+	found, token, err := s.page(ctx, org, index, query.GetPageToken(), size, func(session *Session) bool {
+		return hasLabels(session, query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), session.GetState()))
+	})
+	page := make([]*coppicev1.Session, len(found))
+	for i, session := range found {
+		page[i] = session.Session
+	}
+	return page, token, err
+}
+
+// page reads on in an index of sessions from a token, and returns the next.
+func (s *Store) page(ctx context.Context, org, index, token string, size int, wanted func(*Session) bool) (page []*Session, _ string, _ error) {
+	for scanned, bytes := 0, 0; scanned < maxScanned; {
 		batch := max(size+1, 100)
 		members, err := s.before(ctx, index, token, batch)
 		if err != nil {
@@ -154,11 +165,11 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 			return nil, "", err
 		}
 		for i, id := range list {
-			if session := found[id]; session != nil && matches(session, query) {
-				if bytes += proto.Size(session.Session); len(page) == size || bytes > maxPageBytes {
+			if session := found[id]; session != nil && wanted(session) {
+				if bytes += proto.Size(session.Record); len(page) == size || bytes > maxPageBytes {
 					return page, token, nil
 				}
-				page = append(page, session.Session)
+				page = append(page, session)
 			}
 			token = members[i]
 		}
@@ -170,13 +181,13 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 	return page, token, nil
 }
 
-func matches(session *Session, query *coppicev1.ListSessionsRequest) bool {
-	for name, wanted := range query.GetLabels() {
+func hasLabels(session *Session, labels map[string]string) bool {
+	for name, wanted := range labels {
 		if value, ok := session.GetLabels()[name]; !ok || value != wanted {
 			return false
 		}
 	}
-	return len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), session.GetState())
+	return true
 }
 
 // HasForks reports whether a session that was forked from a snapshot still exists.
@@ -234,6 +245,7 @@ func (t *Txn) PutSession(session *Session) {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.plan(session)
+	t.rename(session, session.handles())
 	t.place(session, session.placement(), session.stranding())
 }
 
@@ -258,6 +270,7 @@ func (t *Txn) DeleteSession(session *Session) {
 		t.markUnfiled(id)
 	}
 	t.unindex(session)
+	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
 	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletedEventsKept.Seconds()))
@@ -291,6 +304,9 @@ func (t *Txn) unindex(session *Session) {
 }
 
 func (t *Txn) indexes(session *Session) []string {
+	if session.IsKeeper() {
+		return []string{t.db.Key("keepers")}
+	}
 	list := []string{t.db.Key("sessions")}
 	if parent := session.GetParentSessionId(); parent != "" {
 		list = append(list, t.db.Key("forks", parent), t.db.Key("forks", session.GetParentSnapshotId()))

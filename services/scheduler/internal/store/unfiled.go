@@ -3,6 +3,7 @@ package store
 import (
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/coppice/coppice/internal/database"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -12,14 +13,14 @@ import (
 
 // gist is what of a session its dossier should not be behind on.
 type gist struct {
-	storedSnapshot             string
+	storedSnapshot, names      string
 	settings, generation, disk uint64
 	suspended                  bool
 }
 
 func (s *Session) gist() gist {
 	return gist{
-		s.GetStoredSnapshotId(), s.Record.GetRulesRevision(), s.GetGeneration(), s.GetSize().GetDiskBytes(),
+		s.GetStoredSnapshotId(), strings.Join(s.TemplateNames(), " "), s.Record.GetRulesRevision(), s.GetGeneration(), s.GetSize().GetDiskBytes(),
 		s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED,
 	}
 }
