@@ -1,4 +1,4 @@
-// Package baseimage builds the image of the template "base".
+// Package baseimage builds the image of the template "base", and of its variants.
 package baseimage
 
 import (
@@ -44,27 +44,33 @@ func Path(cacheDir string) string {
 // Ensure builds the image unless cacheDir has it, and returns its path. Building
 // takes root, mmdebstrap, Debian's packages and about a minute, and writes to log.
 func Ensure(ctx context.Context, cacheDir string, log io.Writer) (string, error) {
-	if err := os.MkdirAll(cacheDir, 0o755); err != nil {
-		return "", err
-	}
-	lock := flock.New(filepath.Join(cacheDir, "lock"))
-	if _, err := lock.TryLockContext(ctx, 200*time.Millisecond); err != nil {
-		return "", err
-	}
-	defer lock.Close()
-
-	path := Path(cacheDir)
-	if _, err := os.Stat(path); err == nil {
-		return path, nil
-	}
-	if err := build(ctx, path, log); err != nil {
-		return "", fmt.Errorf("build the base template: %w", err)
-	}
-	return path, nil
+	return Path(cacheDir), ensure(ctx, Path(cacheDir), log, func(string) ([]string, error) { return nil, nil })
 }
 
-func build(ctx context.Context, path string, log io.Writer) error {
-	scratch := filepath.Join(filepath.Dir(path), "building")
+// ensure runs the recipe unless path is there. more gives it further arguments.
+func ensure(ctx context.Context, path string, log io.Writer, more func(scratch string) ([]string, error)) error {
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	lock := flock.New(path + ".lock")
+	if _, err := lock.TryLockContext(ctx, 200*time.Millisecond); err != nil {
+		return err
+	}
+	defer lock.Close()
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	if err := build(ctx, path, log, more); err != nil {
+		return fmt.Errorf("build %s: %w", filepath.Base(path), err)
+	}
+	return nil
+}
+
+func build(ctx context.Context, path string, log io.Writer, more func(scratch string) ([]string, error)) error {
+	scratch := path + ".building"
 	if err := os.RemoveAll(scratch); err != nil {
 		return err
 	}
@@ -73,8 +79,13 @@ func build(ctx context.Context, path string, log io.Writer) error {
 	}
 	defer os.RemoveAll(scratch)
 
-	image := filepath.Join(scratch, "disk.ext4")
+	args, err := more(scratch)
+	if err != nil {
+		return err
+	}
+	image := filepath.Join(scratch, "image")
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", "umask 022\n"+recipe, "recipe.sh", filepath.Join(scratch, "tree"), image)
+	cmd.Args = append(cmd.Args, args...)
 	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
 	cmd.Stdout, cmd.Stderr = log, log
 	// In a namespace of its own, a build that is cut off leaves no mount behind.

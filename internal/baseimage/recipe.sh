@@ -1,12 +1,13 @@
 #!/bin/sh
-# Builds the base template: recipe.sh TREE IMAGE. TREE is scratch space.
+# Builds the base template: recipe.sh TREE IMAGE. TREE is scratch space. With PACKAGES
+# and LIB after those, it adds them, the second to /usr/local/lib, and IMAGE is a tar archive.
 set -eu
 tree=$1
 image=$2
 
 # shellcheck disable=SC2016 # mmdebstrap expands $1 in its hooks.
 mmdebstrap --mode=root --variant=apt \
-	--include=bash,ca-certificates,curl,git,less,ncurses-bin,netbase,passwd,procps,python-is-python3,python3,python3-pip,python3-venv,sudo \
+	--include=bash,ca-certificates,curl,git,less,ncurses-bin,netbase,passwd,procps,python-is-python3,python3,python3-pip,python3-venv,sudo"${3:+,$3}" \
 	--dpkgopt='path-exclude=/usr/share/man/*' \
 	--dpkgopt='path-exclude=/usr/share/locale/*' \
 	--dpkgopt='path-exclude=/usr/share/doc/*' \
@@ -21,6 +22,11 @@ printf '[global]\nbreak-system-packages = true\n' >"$tree/etc/pip.conf"
 # mmdebstrap copied the host's.
 : >"$tree/etc/resolv.conf"
 : >"$tree/etc/hostname"
+
+if [ $# -gt 2 ]; then
+	cp -R --no-preserve=mode "$4/." "$tree/usr/local/lib/"
+	exec tar --create --file "$image" --numeric-owner --xattrs --xattrs-include='*' --directory "$tree" .
+fi
 
 # A disk is this image grown, so it is small but laid out as a large one.
 mkfs.ext4 -q -F -T default -b 4096 -m 1 -J size=64 -L coppice -d "$tree" "$image" 1G

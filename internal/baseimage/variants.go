@@ -1,0 +1,69 @@
+package baseimage
+
+import (
+	"context"
+	"crypto/sha256"
+	"embed"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/docker/go-units"
+)
+
+// Variant is the base image with more in it.
+type Variant struct {
+	packages string
+	// program is installed in /usr/local/lib.
+	program      string
+	Start, Ready []string
+	MemoryBytes  uint64
+}
+
+//go:embed interpreter/*.py
+var programs embed.FS
+
+var variants = map[string]Variant{
+	"browser": {packages: "chromium,fonts-dejavu-core,nodejs,npm", MemoryBytes: 2 * units.GiB},
+	"code-interpreter-v1": {
+		packages: "python3-ipython,python3-matplotlib,python3-matplotlib-inline,python3-pandas", program: "interpreter",
+		Start: []string{"python3", "/usr/local/lib/interpreter/server.py"}, Ready: []string{"curl", "-sSf", "http://127.0.0.1:49999/health"},
+		MemoryBytes: units.GiB,
+	},
+}
+
+// Variants lists the names that EnsureVariant takes.
+func Variants() []string { return slices.Sorted(maps.Keys(variants)) }
+
+// EnsureVariant is Ensure for a variant, and returns the path of a tar archive.
+func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (Variant, string, error) {
+	variant, ok := variants[name]
+	if !ok {
+		return variant, "", fmt.Errorf("say what to build %q from, with --image, --dockerfile or --session: there are recipes only for %s", name, strings.Join(Variants(), " and "))
+	}
+	files, _ := fs.Glob(programs, variant.program+"/*")
+	sum := sha256.New()
+	fmt.Fprint(sum, recipe, variant.packages)
+	for _, file := range files {
+		text, _ := programs.ReadFile(file)
+		fmt.Fprintf(sum, "%s %q", file, text)
+	}
+	path := filepath.Join(cacheDir, fmt.Sprintf("%s-%x.tar", name, sum.Sum(nil)[:6]))
+	if _, err := os.Stat(path); err != nil && os.Geteuid() != 0 {
+		return variant, "", fmt.Errorf("the template %s is built from Debian's packages on this host, which takes root: use sudo", name)
+	}
+	return variant, path, ensure(ctx, path, log, func(scratch string) ([]string, error) {
+		extra := filepath.Join(scratch, "extra")
+		err := os.Mkdir(extra, 0o755)
+		if variant.program != "" && err == nil {
+			program, _ := fs.Sub(programs, variant.program)
+			err = os.CopyFS(filepath.Join(extra, variant.program), program)
+		}
+		return []string{variant.packages, extra}, err
+	})
+}

@@ -1,0 +1,110 @@
+// Package builder makes templates out of images and Dockerfiles, as a client of the
+// public API. Each step runs in a session, and its result is kept as a template that
+// expires, under a name that stands for all that led to it.
+package builder
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/templates"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	// CachePrefix begins the names of the templates that hold steps.
+	CachePrefix = "build-cache/"
+	cacheTime   = 7 * 24 * time.Hour
+	// buildTime is when the sessions of a build that was killed go.
+	buildTime = 6 * time.Hour
+	// keyLabel says of a template what it was built from.
+	keyLabel = "coppice.build-key"
+)
+
+// Builder is one build. Close it to delete its sessions.
+type Builder struct {
+	Client *client.Client
+	// Spec describes the result. Its size and egress are those of the steps too.
+	Spec *coppicev1.TemplateSpec
+	// Log gets each step, and what it writes.
+	Log io.Writer
+	// NoCache runs the steps from here on, even if their results are kept.
+	NoCache bool
+	// NoStart leaves out the stage's own start command and ready check.
+	NoStart bool
+	// Registry says how images are pulled.
+	Registry []remote.Option
+
+	sessions []string
+}
+
+// Close deletes the build's sessions. Those that it cannot have a deadline.
+func (b *Builder) Close() {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	for _, id := range b.sessions {
+		_, _ = b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: id})
+	}
+}
+
+func (b *Builder) say(format string, args ...any) { fmt.Fprintf(b.Log, format+"\n", args...) }
+
+// keyOf stands for values, which are plain data.
+func keyOf(values ...any) string {
+	encoded, _ := json.Marshal(values)
+	return fmt.Sprintf("%x", sha256.Sum256(encoded))
+}
+
+// cached finds a template that will outlast the build, unless the cache is off.
+func (b *Builder) cached(ctx context.Context, name string) (*coppicev1.Template, error) {
+	if b.NoCache {
+		return nil, nil
+	}
+	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name})
+	if end := found.GetTemplate().GetDeleteTime(); status.Code(err) == codes.NotFound || (end != nil && time.Until(end.AsTime()) < buildTime) {
+		return nil, nil
+	}
+	return found.GetTemplate(), err
+}
+
+// Finish makes the template out of a stage. Its files are read out and put on a new disk,
+// which no guest's kernel has written, so that it runs on every driver.
+func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, error) {
+	defaults := &coppicev1.TemplateDefaults{Env: s.Env, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
+	if b.NoStart {
+		defaults.StartArgs, defaults.ReadyArgs = nil, nil
+	}
+	defaults = templates.Override(defaults, b.Spec.GetDefaults())
+	size := cmp.Or(proto.CloneOf(b.Spec.GetSize()), &coppicev1.Size{})
+	size.MemoryBytes = cmp.Or(size.GetMemoryBytes(), s.memoryBytes)
+	key := keyOf(s.key, defaults, size, b.Spec.GetCold(), b.Spec.GetLabels(), b.Spec.GetEgress())
+	if old, err := b.cached(ctx, b.Spec.GetName()); err != nil || (old.GetLabels()[keyLabel] == key && !s.changed) {
+		return old, err
+	}
+	spec := &coppicev1.TemplateSpec{
+		Name: b.Spec.GetName(), Size: size, Cold: b.Spec.GetCold(), Egress: b.Spec.GetEgress(), DeleteTime: b.Spec.GetDeleteTime(),
+		Defaults: defaults, Labels: map[string]string{keyLabel: key},
+	}
+	maps.Copy(spec.Labels, b.Spec.GetLabels())
+	layers := s.layers
+	if layers == nil {
+		if err := s.start(ctx); err != nil {
+			return nil, err
+		}
+		layers = []client.Layer{func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") }}
+	}
+	b.say("Storing the template")
+	return b.Client.ImportTemplate(ctx, spec, layers...)
+}

@@ -1,0 +1,208 @@
+package builder
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/instructions"
+	"github.com/moby/buildkit/frontend/dockerfile/linter"
+	"github.com/moby/buildkit/frontend/dockerfile/parser"
+	"github.com/moby/buildkit/frontend/dockerfile/shell"
+)
+
+const (
+	// TemplateScheme has FROM name a template in place of an image.
+	TemplateScheme = "template://"
+	maxDockerfile  = 1 << 20
+	// dockerPath is what an image without a PATH is built with.
+	dockerPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+)
+
+// Dockerfile describes a build from one.
+type Dockerfile struct {
+	Text    io.Reader
+	Context Source
+	// Args are the values of its ARG instructions.
+	Args map[string]string
+	// Target names the stage to build. The default is the last.
+	Target string
+}
+
+// FromDockerfile runs the stages that the target needs, and returns that.
+func (b *Builder) FromDockerfile(ctx context.Context, file Dockerfile) (*Stage, error) {
+	d := &dockerBuild{Builder: b, Dockerfile: file, global: variables{
+		"TARGETPLATFORM": platform.String(), "TARGETOS": platform.OS, "TARGETARCH": platform.Architecture,
+		"BUILDPLATFORM": platform.String(), "BUILDOS": platform.OS, "BUILDARCH": platform.Architecture,
+	}}
+	if err := d.parse(); err != nil {
+		return nil, err
+	}
+	target := len(d.stages) - 1
+	if file.Target != "" {
+		if target = d.find(file.Target, len(d.stages)); target < 0 {
+			return nil, fmt.Errorf("the Dockerfile has no stage %q", file.Target)
+		}
+	}
+	built, err := d.build(ctx, target)
+	if err != nil {
+		return nil, err
+	}
+	return built.Stage, nil
+}
+
+type dockerBuild struct {
+	*Builder
+	Dockerfile
+	lexer  *shell.Lex
+	global variables
+	stages []instructions.Stage
+	built  []*dockerStage
+}
+
+// variables is what words are expanded with.
+type variables map[string]string
+
+func (v variables) Get(name string) (string, bool) {
+	value, ok := v[name]
+	return value, ok
+}
+
+func (v variables) Keys() []string { return slices.Collect(maps.Keys(v)) }
+
+// lineError says where in the Dockerfile a build failed.
+type lineError struct {
+	line int
+	error
+}
+
+func (e lineError) Error() string { return fmt.Sprintf("Dockerfile line %d: %v", e.line, e.error) }
+func (e lineError) Unwrap() error { return e.error }
+
+// at keeps the line of an error from another stage.
+func at(location []parser.Range, err error) error {
+	if _, located := errors.AsType[lineError](err); err == nil || located || len(location) == 0 {
+		return err
+	}
+	return lineError{location[0].Start.Line, err}
+}
+
+// parse refuses what is not supported before anything has been run.
+func (d *dockerBuild) parse() error {
+	text, err := io.ReadAll(io.LimitReader(d.Text, maxDockerfile+1))
+	if err != nil {
+		return err
+	} else if len(text) > maxDockerfile {
+		return errors.New("the Dockerfile is over 1 MiB")
+	}
+	var globals []instructions.ArgCommand
+	tree, err := parser.Parse(bytes.NewReader(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))))
+	if err == nil {
+		d.lexer = shell.NewLex(tree.EscapeToken)
+		d.stages, globals, err = instructions.Parse(tree.AST, linter.New(&linter.Config{SkipAll: true}))
+	}
+	if located, ok := errors.AsType[*parser.LocationError](err); ok && len(located.Locations) > 0 {
+		return at(located.Locations[0], err)
+	} else if err != nil {
+		return fmt.Errorf("read the Dockerfile: %w", err)
+	}
+	if len(d.stages) == 0 {
+		return errors.New("the Dockerfile has no FROM")
+	}
+	d.built = make([]*dockerStage, len(d.stages))
+	for _, arg := range globals {
+		err = errors.Join(err, at(arg.Location(), d.declare(&arg, d.global, d.global)))
+	}
+	for _, stage := range d.stages {
+		for _, command := range stage.Commands {
+			if what := unsupported(command); what != "" {
+				err = errors.Join(err, at(command.Location(), fmt.Errorf("%s is not supported", what)))
+			}
+		}
+	}
+	return err
+}
+
+// declare gives each of an ARG's names the caller's value, its own, or else the global one.
+func (d *dockerBuild) declare(command *instructions.ArgCommand, into, known variables) error {
+	for _, arg := range command.Args {
+		value, ok := d.Args[arg.Key]
+		if !ok && arg.Value != nil {
+			var err error
+			if value, _, err = d.lexer.ProcessWord(*arg.Value, known); err != nil {
+				return err
+			}
+		} else if !ok {
+			if value, ok = d.global[arg.Key]; !ok {
+				continue
+			}
+		}
+		into[arg.Key], known[arg.Key] = value, value
+	}
+	return nil
+}
+
+// find returns the stage with a name among the first few, or -1.
+func (d *dockerBuild) find(name string, before int) int {
+	return slices.IndexFunc(d.stages[:before], func(s instructions.Stage) bool { return strings.EqualFold(s.Name, name) })
+}
+
+// source is what FROM or --from names, in the stage with that number.
+func (d *dockerBuild) source(ctx context.Context, name string, within int) (*dockerStage, error) {
+	earlier := d.find(name, within)
+	if number, err := strconv.Atoi(name); err == nil && number < within {
+		earlier = number
+	}
+	if earlier >= 0 {
+		return d.build(ctx, earlier)
+	}
+	var stage *Stage
+	var err error
+	if template, ok := strings.CutPrefix(name, TemplateScheme); ok {
+		stage, err = d.FromTemplate(ctx, template)
+	} else if name == "scratch" {
+		stage = d.FromLayers(name)
+	} else {
+		stage, err = d.FromRegistry(ctx, name)
+	}
+	return &dockerStage{Stage: stage, shell: []string{"/bin/sh", "-c"}}, err
+}
+
+func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, error) {
+	if d.built[number] != nil {
+		return d.built[number], nil
+	}
+	stage := d.stages[number]
+	name, _, nameErr := d.lexer.ProcessWord(stage.BaseName, d.global)
+	wanted, _, err := d.lexer.ProcessWord(stage.Platform, d.global)
+	if err = errors.Join(nameErr, err); err == nil && wanted != "" && !strings.HasPrefix(wanted, platform.String()) {
+		err = fmt.Errorf("the platform %s is not supported: sandboxes are %s", wanted, platform)
+	}
+	if err != nil {
+		return nil, at(stage.Location, err)
+	}
+	base, err := d.source(ctx, name, number)
+	if err != nil {
+		return nil, at(stage.Location, err)
+	}
+	d.say("%s", stage.SourceCode)
+	s := &dockerStage{Stage: base.Branch(), build: d, number: number, shell: base.shell, args: variables{}}
+	maps.Copy(s.args, base.args)
+	if _, ok := s.Env["PATH"]; !ok {
+		s.Env["PATH"] = dockerPath
+	}
+	for _, command := range stage.Commands {
+		d.say("%s", command)
+		if err := s.do(ctx, command); err != nil {
+			return nil, at(command.Location(), err)
+		}
+	}
+	d.built[number] = s
+	return s, nil
+}

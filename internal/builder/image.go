@@ -1,0 +1,131 @@
+package builder
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/google/go-containerregistry/pkg/name"
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/layout"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/moby/go-archive/compression"
+
+	"github.com/coppice/coppice/client"
+)
+
+var platform = v1.Platform{OS: "linux", Architecture: "amd64"}
+
+// maxIndexDepth is deeper than any tool nests an image's indexes.
+const maxIndexDepth = 4
+
+// FromRegistry begins a stage with an image that is pulled.
+func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, error) {
+	parsed, err := name.ParseReference(reference)
+	if err != nil {
+		return nil, fmt.Errorf("%q does not name an image: %w", reference, err)
+	}
+	image, err := remote.Image(parsed, append([]remote.Option{remote.WithContext(ctx), remote.WithPlatform(platform)}, b.Registry...)...)
+	if err != nil {
+		return nil, fmt.Errorf("pull %s: %w", reference, err)
+	}
+	return b.fromImage(image)
+}
+
+// FromFile begins a stage with a directory in OCI's layout, or what `docker save` wrote.
+func (b *Builder) FromFile(path string) (*Stage, error) {
+	var image v1.Image
+	var err error
+	if _, notLayout := os.Stat(filepath.Join(path, "index.json")); notLayout != nil {
+		image, err = tarball.Image(func() (io.ReadCloser, error) { return openCompressed(path) }, nil)
+	} else if index, layoutErr := layout.ImageIndexFromPath(path); layoutErr != nil {
+		err = layoutErr
+	} else {
+		image, err = pick(index, maxIndexDepth)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout: %w", path, err)
+	}
+	return b.fromImage(image)
+}
+
+func openCompressed(path string) (io.ReadCloser, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	plain, err := compression.DecompressStream(file)
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return struct {
+		io.Reader
+		io.Closer
+	}{plain, file}, nil
+}
+
+// pick finds the one image of an index that a sandbox can run.
+func pick(index v1.ImageIndex, depth int) (v1.Image, error) {
+	manifest, err := index.IndexManifest()
+	if err != nil {
+		return nil, err
+	}
+	fitting := map[v1.Hash]v1.Descriptor{}
+	for _, entry := range manifest.Manifests {
+		if entry.Platform == nil || entry.Platform.Satisfies(platform) {
+			fitting[entry.Digest] = entry
+		}
+	}
+	for _, entry := range fitting {
+		if len(fitting) == 1 && entry.MediaType.IsImage() {
+			return index.Image(entry.Digest)
+		}
+		if inner, err := index.ImageIndex(entry.Digest); len(fitting) == 1 && depth > 0 && err == nil {
+			return pick(inner, depth-1)
+		}
+	}
+	return nil, fmt.Errorf("it has %d entries for %s", len(fitting), platform)
+}
+
+func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
+	file, configErr := image.ConfigFile()
+	id, idErr := image.ConfigName()
+	layers, layersErr := image.Layers()
+	if err := errors.Join(configErr, idErr, layersErr); err != nil {
+		return nil, fmt.Errorf("read the image: %w", err)
+	}
+	if built := file.Platform(); built != nil && !built.Satisfies(platform) {
+		return nil, fmt.Errorf("the image is for %s, and sandboxes are %s", built, platform)
+	}
+	s := b.FromLayers(id.String())
+	s.User, s.Workdir, s.Entrypoint, s.Cmd = file.Config.User, file.Config.WorkingDir, file.Config.Entrypoint, file.Config.Cmd
+	for _, pair := range file.Config.Env {
+		name, value, _ := strings.Cut(pair, "=")
+		s.Env[name] = value
+	}
+	for i, layer := range layers {
+		s.layers = append(s.layers, func(_ context.Context, w io.Writer) error {
+			b.say("Reading layer %d of %d", i+1, len(layers))
+			plain, err := layer.Uncompressed()
+			if err == nil {
+				defer plain.Close()
+				_, err = io.Copy(w, plain)
+			}
+			if err != nil {
+				return fmt.Errorf("read layer %d of the image: %w", i+1, err)
+			}
+			return nil
+		})
+	}
+	return s, nil
+}
+
+// FromLayers begins a stage with layers, which id stands for. With none, it is empty.
+func (b *Builder) FromLayers(id string, layers ...client.Layer) *Stage {
+	return &Stage{b: b, key: keyOf(id, b.Spec.GetSize()), Env: map[string]string{}, layers: append([]client.Layer{}, layers...)}
+}

@@ -1,0 +1,178 @@
+package builder
+
+import (
+	"archive/tar"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+
+	"github.com/moby/patternmatcher"
+	"github.com/moby/patternmatcher/ignorefile"
+
+	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// Source is where files are copied from.
+type Source interface {
+	// Match lists what a pattern names.
+	Match(ctx context.Context, pattern string) ([]string, error)
+	// Pack writes a file or a directory as a tar archive, in which it is named ".".
+	Pack(ctx context.Context, w io.Writer, name string) error
+	// Key stands for all that patterns name.
+	Key(ctx context.Context, patterns []string) (string, error)
+}
+
+const wildcards = "*?["
+
+// Match implements Source. Only a pattern's last part may have wildcards.
+func (s *Stage) Match(ctx context.Context, pattern string) (names []string, _ error) {
+	dir, last := path.Split(path.Join("/", pattern))
+	if err := s.start(ctx); err != nil || !strings.ContainsAny(last, wildcards) {
+		return []string{dir + last}, err
+	}
+	for file, err := range s.b.Client.ListDirectory(ctx, &coppicev1.ListDirectoryRequest{Session: s.session, Location: client.Locate(dir, root)}) {
+		if err != nil {
+			return nil, err
+		}
+		if ok, _ := path.Match(last, path.Base(file.GetPath())); ok {
+			names = append(names, file.GetPath())
+		}
+	}
+	return names, nil
+}
+
+// Pack implements Source.
+func (s *Stage) Pack(ctx context.Context, w io.Writer, name string) error {
+	return s.b.Client.Download(ctx, s.session, name, w, client.TransferOptions{User: root, Archive: true, Exact: true})
+}
+
+// Key implements Source. A stage's template tells apart two runs of the same steps.
+func (s *Stage) Key(context.Context, []string) (string, error) {
+	if s.layers != nil {
+		return s.key, nil
+	}
+	return s.template, nil
+}
+
+// Context is a directory to copy from. No link leads out of it.
+type Context struct {
+	root    *os.Root
+	ignored *patternmatcher.PatternMatcher
+}
+
+// OpenContext opens a directory, less what its .dockerignore names.
+func OpenContext(dir string) (*Context, error) {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return nil, fmt.Errorf("open the build's context: %w", err)
+	}
+	c := &Context{root: root}
+	text, err := root.ReadFile(".dockerignore")
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		var patterns []string
+		if patterns, err = ignorefile.ReadAll(strings.NewReader(string(text))); err == nil {
+			c.ignored, err = patternmatcher.New(patterns)
+		}
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("read .dockerignore: %w", err), root.Close())
+	}
+	return c, nil
+}
+
+// Close closes the directory.
+func (c *Context) Close() error { return c.root.Close() }
+
+func (c *Context) ignores(name string) bool {
+	ignored, _ := c.ignored.MatchesOrParentMatches(name) // New has checked the patterns.
+	return ignored && name != "."
+}
+
+// Match implements Source.
+func (c *Context) Match(_ context.Context, pattern string) (names []string, _ error) {
+	all, err := fs.Glob(c.root.FS(), path.Join(".", path.Join("/", pattern)))
+	for _, name := range all {
+		if info, err := c.root.Stat(name); !c.ignores(name) || (err == nil && info.IsDir() && c.ignored.Exclusions()) {
+			names = append(names, name)
+		}
+	}
+	return names, err
+}
+
+// Pack implements Source. All that it writes is root's.
+func (c *Context) Pack(_ context.Context, w io.Writer, top string) error {
+	archive := tar.NewWriter(w)
+	err := c.walk(top, archive, archive.WriteHeader)
+	if err != nil {
+		return err
+	}
+	return archive.Close()
+}
+
+// Key implements Source. Times do not count.
+func (c *Context) Key(ctx context.Context, patterns []string) (string, error) {
+	sum := sha256.New()
+	for _, pattern := range patterns {
+		names, err := c.Match(ctx, pattern)
+		for _, name := range names {
+			err = errors.Join(err, c.walk(name, sum, func(h *tar.Header) error {
+				_, err := fmt.Fprintf(sum, "%q %q %c %o %d %q\n", name, h.Name, h.Typeflag, h.Mode, h.Size, h.Linkname)
+				return err
+			}))
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+	return fmt.Sprintf("%x", sum.Sum(nil)), nil
+}
+
+// walk gives begin each entry's header, and then writes its content.
+func (c *Context) walk(top string, content io.Writer, begin func(*tar.Header) error) error {
+	link, _ := c.root.Lstat(top)
+	return fs.WalkDir(c.root.FS(), top, func(name string, entry fs.DirEntry, err error) error {
+		// A link that is named, and leads nowhere in the context, is copied as a link.
+		if entry == nil && link != nil {
+			entry, err = fs.FileInfoToDirEntry(link), nil
+		}
+		if err != nil {
+			return err
+		}
+		if name != top && c.ignores(name) {
+			if entry.IsDir() && !c.ignored.Exclusions() {
+				return fs.SkipDir
+			}
+			return nil
+		}
+		info, err := entry.Info()
+		if err != nil || entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
+			return err
+		}
+		target, _ := c.root.Readlink(name) // Only a link's is used.
+		described, err := tar.FileInfoHeader(info, target)
+		if err != nil {
+			return err
+		}
+		if top != "." {
+			name = "." + strings.TrimPrefix(name, top)
+		}
+		header := &tar.Header{Name: path.Clean(name), Typeflag: described.Typeflag, Mode: described.Mode, Size: described.Size, Linkname: described.Linkname, ModTime: described.ModTime}
+		if err := begin(header); err != nil || header.Typeflag != tar.TypeReg {
+			return err
+		}
+		file, err := c.root.Open(path.Join(top, name))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		_, err = io.CopyN(content, file, header.Size)
+		return err
+	})
+}

@@ -1,0 +1,206 @@
+package builder
+
+import (
+	"archive/tar"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// root needs no /etc/passwd.
+const root = "0:0"
+
+// Stage is a filesystem in the making, with the defaults that it will have.
+type Stage struct {
+	Env                  map[string]string
+	User, Workdir        string
+	StartArgs, ReadyArgs []string
+	// Entrypoint and Cmd are the image's, which start nothing by themselves.
+	Entrypoint, Cmd []string
+
+	b *Builder
+	// memoryBytes is what it needs, if the build does not say.
+	memoryBytes uint64
+	// key stands for the files. They are in the session, or else in the template, or else in the layers.
+	key      string
+	session  string
+	template string
+	// layers is nil once a step has been made on them.
+	layers []client.Layer
+	// changed says that a step was run, and so may have given other files under the same key.
+	changed bool
+}
+
+// FromTemplate begins a stage with a template.
+func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error) {
+	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name})
+	if err != nil {
+		return nil, err
+	}
+	digest, d := found.GetTemplate().GetDigest(), found.GetTemplate().GetDefaults()
+	s := &Stage{
+		b: b, key: keyOf(digest, b.Spec.GetSize()), template: digest,
+		Env: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
+	}
+	maps.Copy(s.Env, d.GetEnv())
+	return s, nil
+}
+
+// Branch begins another stage where this one is.
+func (s *Stage) Branch() *Stage {
+	branch := *s
+	branch.Env, branch.session = maps.Clone(s.Env), ""
+	return &branch
+}
+
+func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
+	return &coppicev1.TemplateSpec{
+		Name: CachePrefix + key, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true,
+		DeleteTime: timestamppb.New(time.Now().Add(cacheTime)),
+	}
+}
+
+// start gives the stage a session.
+func (s *Stage) start(ctx context.Context) error {
+	if s.session != "" {
+		return nil
+	}
+	if s.template == "" {
+		image, err := s.b.cached(ctx, CachePrefix+s.key)
+		if image == nil && err == nil {
+			image, err = s.b.Client.ImportTemplate(ctx, s.cacheSpec(s.key), s.layers...)
+		}
+		if s.template = image.GetDigest(); err != nil {
+			return err
+		}
+	}
+	never := durationpb.New(0)
+	created, err := s.b.Client.Sessions.CreateSession(ctx, &coppicev1.CreateSessionRequest{
+		Template: s.template, Bare: true, Size: s.b.Spec.GetSize(), Egress: s.b.Spec.GetEgress(),
+		Labels: map[string]string{"coppice.build": s.b.Spec.GetName()}, DeleteTime: timestamppb.New(time.Now().Add(buildTime)),
+		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
+	})
+	if err == nil {
+		s.session = created.GetSession().GetId()
+		s.b.sessions = append(s.b.sessions, s.session)
+	}
+	return err
+}
+
+// step has change work in the stage's session, unless its result is cached. What it does
+// depends on nothing but the files and inputs.
+func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) error {
+	key := keyOf(s.key, inputs)
+	if !s.changed {
+		if kept, err := s.b.cached(ctx, CachePrefix+key); err != nil {
+			return err
+		} else if kept != nil {
+			s.b.say("  (cached)")
+			s.key, s.session, s.template, s.layers = key, "", kept.GetDigest(), nil
+			return nil
+		}
+	}
+	if err := s.start(ctx); err != nil {
+		return err
+	}
+	if err := change(); err != nil {
+		return err
+	}
+	taken, err := s.b.Client.Snapshots.CreateSnapshot(ctx, &coppicev1.CreateSnapshotRequest{Session: s.session, Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK})
+	if err != nil {
+		return err
+	}
+	kept, err := s.b.Client.Templates.CreateTemplate(ctx, &coppicev1.CreateTemplateRequest{Spec: s.cacheSpec(key), Session: s.session, Snapshot: taken.GetSnapshot().GetId()})
+	s.key, s.template, s.layers, s.changed = key, kept.GetTemplate().GetDigest(), nil, true
+	return err
+}
+
+// Run runs a command that must succeed, with more variables under the stage's own.
+func (s *Stage) Run(ctx context.Context, args []string, more map[string]string) error {
+	command := &coppicev1.Command{Args: args, User: cmp.Or(s.User, root), Cwd: cmp.Or(s.Workdir, "/"), Env: map[string]string{}}
+	maps.Copy(command.Env, more)
+	maps.Copy(command.Env, s.Env)
+	return s.step(ctx, func() error {
+		result, err := s.b.Client.Run(ctx, s.session, command, client.Streams{Stdout: s.b.Log, Stderr: s.b.Log})
+		switch exit := result.Exit; {
+		case err != nil:
+			return err
+		case exit.GetReason() == coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY:
+			return errors.New("the command ran out of memory: give the template more")
+		case exit.GetCode() != 0:
+			return fmt.Errorf("the command ended with code %d", exit.GetCode())
+		}
+		return nil
+	}, "run", command, s.b.Spec.GetEgress())
+}
+
+// ChangeDirectory sets the working directory. If that is not there, it is made for the stage's user.
+func (s *Stage) ChangeDirectory(ctx context.Context, dir string) error {
+	s.Workdir = s.absolute(dir)
+	return s.step(ctx, func() error {
+		uid, gid, err := s.lookUp(ctx, s.User)
+		if err != nil {
+			return err
+		}
+		return s.makeDirectory(ctx, s.Workdir, uid, gid)
+	}, "workdir", s.Workdir, s.User)
+}
+
+// makeDirectory makes what is missing of a path, for an owner.
+func (s *Stage) makeDirectory(ctx context.Context, dir string, uid, gid int) error {
+	dir = path.Clean(dir)
+	if there, err := s.isDirectory(ctx, dir); there || err != nil {
+		return err
+	}
+	if err := s.makeDirectory(ctx, path.Dir(dir), uid, gid); err != nil {
+		return err
+	}
+	return s.unpack(ctx, dir, func(w *tar.Writer) error {
+		return w.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: ".", Mode: 0o755, Uid: uid, Gid: gid, ModTime: time.Now()})
+	})
+}
+
+func (s *Stage) absolute(name string) string {
+	if path.IsAbs(name) {
+		return path.Clean(name)
+	}
+	return path.Join("/", s.Workdir, name)
+}
+
+// unpack puts what write writes into a directory of the stage.
+func (s *Stage) unpack(ctx context.Context, dir string, write func(*tar.Writer) error) error {
+	return pipe(func(w io.Writer) error {
+		archive := tar.NewWriter(w)
+		if err := write(archive); err != nil {
+			return err
+		}
+		return archive.Close()
+	}, func(r io.Reader) error {
+		return s.b.Client.Upload(ctx, s.session, dir, r, client.TransferOptions{User: root, Archive: true, Exact: true})
+	})
+}
+
+// pipe runs both ends, and returns the reader's error, which is the writer's if that came first.
+func pipe(write func(io.Writer) error, read func(io.Reader) error) error {
+	r, w := io.Pipe()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		_ = w.CloseWithError(write(w))
+	}()
+	err := read(r)
+	_ = r.Close()
+	<-done
+	return err
+}
