@@ -55,6 +55,11 @@ linters:
           list-mode: lax
           allow: [github.com/coppice/coppice/services/gateway]
           deny: *other-services
+        edge:
+          files: ["**/services/edge/**"]
+          list-mode: lax
+          allow: [github.com/coppice/coppice/services/edge]
+          deny: *other-services
         isolation-plugins:
           files: ["**/plugins/isolation/*/**", "!**/isolationtest/**", "!$test"]
           list-mode: lax

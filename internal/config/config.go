@@ -23,6 +23,7 @@ type Config struct {
 	Snapshotter Snapshotter `yaml:"snapshotter"`
 	Credentials Credentials `yaml:"credentials"`
 	Gateway     Gateway     `yaml:"gateway"`
+	Edge        Edge        `yaml:"edge"`
 }
 
 // Redis locates the shared database.
@@ -179,6 +180,30 @@ type Gateway struct {
 	// MaxBandwidth limits a session's bytes a second, both ways together. Zero is
 	// no limit.
 	MaxBandwidth Bytes `yaml:"max_bandwidth"`
+}
+
+// Edge configures the HTTP service: ports, E2B's API and MCP.
+type Edge struct {
+	Listen string `yaml:"listen"`
+	TLS    TLS    `yaml:"tls"`
+	// BehindTLS says that callers come by way of a proxy that has TLS.
+	BehindTLS bool `yaml:"behind_tls"`
+	// Domain is what follows PORT-ID in a port's host name, with the edge's port unless
+	// that is the scheme's own.
+	Domain   string `yaml:"domain"`
+	StateDir string `yaml:"state_dir"`
+	// APIAddress, APIKeyFile and APICAFile are how it reaches the public API.
+	APIAddress string `yaml:"api_address"`
+	APIKeyFile string `yaml:"api_key_file"`
+	APICAFile  string `yaml:"api_ca_file"`
+}
+
+// Scheme is that of the edge's URLs.
+func (e Edge) Scheme() string {
+	if e.TLS.CertFile != "" || e.BehindTLS {
+		return "https"
+	}
+	return "http"
 }
 
 // Plugin picks a plugin by name.

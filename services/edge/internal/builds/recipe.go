@@ -1,0 +1,154 @@
+package builds
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/google/go-containerregistry/pkg/authn"
+	"github.com/google/go-containerregistry/pkg/v1/remote"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/coppice/coppice/internal/baseimage"
+	"github.com/coppice/coppice/internal/builder"
+	"github.com/coppice/coppice/internal/templates"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+const (
+	// theirBase is the image that the SDKs build on by default.
+	theirBase    = "e2bdev/base"
+	readyTimeout = 10 * time.Minute
+	// addUser gives an image the account that programs written for E2B count on.
+	addUser = `id user >/dev/null 2>&1 || useradd --create-home --shell /bin/bash user 2>/dev/null || adduser -D user
+mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user`
+)
+
+// Recipe is what an SDK says to build.
+type Recipe struct {
+	FromImage    string `json:"fromImage"`
+	FromTemplate string `json:"fromTemplate"`
+	Registry     struct {
+		Type               string `json:"type"`
+		Username           string `json:"username"`
+		Password           string `json:"password"`
+		ServiceAccountJSON string `json:"serviceAccountJson"`
+	} `json:"fromImageRegistry"`
+	Start string `json:"startCmd"`
+	Ready string `json:"readyCmd"`
+	Force bool   `json:"force"`
+	Steps []Step `json:"steps"`
+}
+
+// Step is one instruction.
+type Step struct {
+	Type      string   `json:"type"`
+	Args      []string `json:"args"`
+	FilesHash string   `json:"filesHash"`
+	Force     bool     `json:"force"`
+}
+
+func bash(script string) []string {
+	if script == "" {
+		return nil
+	}
+	return []string{"/bin/bash", "-c", script}
+}
+
+// run returns the step that it has failed in.
+func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
+	work := &builder.Builder{Client: b.all.api, Log: b, NoCache: recipe.Force, Spec: &coppicev1.TemplateSpec{
+		Name: b.names[0], Size: b.size, Egress: b.egress,
+		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(recipe.Ready), ReadyTimeout: durationpb.New(readyTimeout)},
+	}}
+	defer work.Close()
+	stage, err := b.begin(ctx, work, recipe)
+	if err != nil {
+		return "base", err
+	}
+	for i, step := range recipe.Steps {
+		work.NoCache = work.NoCache || step.Force
+		fmt.Fprintln(b, step.Type, strings.Join(step.Args, " "))
+		if err := b.follow(ctx, stage, step); err != nil {
+			return strconv.Itoa(i + 1), err
+		}
+	}
+	template, err := work.Finish(ctx, stage)
+	for _, name := range b.names[1:] {
+		if err == nil {
+			_, err = b.all.api.Templates.TagTemplate(ctx, &coppicev1.TagTemplateRequest{Template: template.GetDigest(), Name: name})
+		}
+	}
+	return "finalize", err
+}
+
+func (b *Build) begin(ctx context.Context, work *builder.Builder, recipe Recipe) (*builder.Stage, error) {
+	if image := strings.TrimSuffix(recipe.FromImage, ":latest"); image == "" || image == theirBase {
+		return work.FromTemplate(ctx, sandbox.TemplateName(cmp.Or(recipe.FromTemplate, templates.Base)))
+	}
+	login := authn.Anonymous
+	switch registry := recipe.Registry; registry.Type {
+	case "":
+	case "registry":
+		login = &authn.Basic{Username: registry.Username, Password: registry.Password}
+	case "gcp":
+		login = &authn.Basic{Username: "_json_key", Password: registry.ServiceAccountJSON}
+	default:
+		return nil, fmt.Errorf("a registry of the type %q is not supported: log in to it with a user name and a password", registry.Type)
+	}
+	work.Registry = []remote.Option{remote.WithTransport(b.all.registry), remote.WithAuth(login)}
+	stage, err := work.FromRegistry(ctx, recipe.FromImage)
+	if err != nil {
+		return nil, err
+	}
+	stage.User, stage.Workdir = "", ""
+	err = stage.Run(ctx, []string{"/bin/sh", "-ec", addUser}, nil)
+	stage.User, stage.Workdir = baseimage.User, baseimage.Workdir
+	return stage, err
+}
+
+func (b *Build) follow(ctx context.Context, stage *builder.Stage, step Step) error {
+	// Arguments that are left out are empty.
+	args := append(slices.Clone(step.Args), "", "", "", "")
+	switch step.Type {
+	case "RUN":
+		defer func(user string) { stage.User = user }(stage.User)
+		stage.User = cmp.Or(args[1], stage.User)
+		return stage.Run(ctx, []string{"/bin/bash", "-c", args[0]}, nil)
+	case "COPY", "ADD":
+		return b.all.unpack(FilesName(b.owner, step.FilesHash), func(dir string) error {
+			files, err := builder.OpenContext(dir)
+			if err != nil {
+				return err
+			}
+			defer files.Close()
+			what := builder.Copy{Patterns: args[:1], Destination: args[1], Owner: cmp.Or(args[2], stage.User), Mode: args[3]}
+			// The archive holds only what the SDK has matched.
+			if fixed, _, deep := strings.Cut(args[0], "**"); deep {
+				what.Patterns = []string{path.Dir(fixed + "*")}
+			}
+			if strings.ContainsAny(args[0], "*?[") {
+				what.Destination += "/"
+			}
+			return stage.Copy(ctx, files, what)
+		})
+	case "WORKDIR":
+		return stage.ChangeDirectory(ctx, args[0])
+	case "USER":
+		stage.User = args[0]
+	case "ENV", "ARG":
+		for i := 0; i < len(step.Args); i += 2 {
+			stage.Env[args[i]] = os.Expand(args[i+1], func(name string) string { return cmp.Or(stage.Env[name], "$"+name) })
+		}
+	default:
+		return fmt.Errorf("a step of the type %q is not supported", step.Type)
+	}
+	return nil
+}

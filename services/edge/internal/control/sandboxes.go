@@ -1,0 +1,174 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"net/http"
+	"strings"
+
+	"github.com/docker/go-units"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/templates"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/edge/internal/reply"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+// lifetime is what most requests have.
+type lifetime struct {
+	Timeout *int64 `json:"timeout"`
+	Memory  *bool  `json:"memory"`
+}
+
+func (l lifetime) seconds() (int64, error) {
+	seconds := *cmp.Or(l.Timeout, new(int64(sandbox.DefaultTimeout)))
+	return seconds, sandbox.CheckTimeout(seconds)
+}
+
+func unlessFalse(flag *bool) bool { return flag == nil || *flag }
+
+type createRequest struct {
+	lifetime
+	TemplateID      string            `json:"templateID"`
+	CPUCount        uint32            `json:"cpuCount"`
+	MemoryMB        uint32            `json:"memoryMB"`
+	Metadata        map[string]string `json:"metadata"`
+	EnvVars         map[string]string `json:"envVars"`
+	Internet        *bool             `json:"allow_internet_access"`
+	Network         sandbox.Network   `json:"network"`
+	AutoPause       bool              `json:"autoPause"`
+	AutoPauseMemory *bool             `json:"autoPauseMemory"`
+	AutoResume      struct {
+		Enabled bool `json:"enabled"`
+	} `json:"autoResume"`
+	VolumeMounts []json.RawMessage `json:"volumeMounts"`
+	IAM          struct {
+		Tokens map[string]json.RawMessage `json:"tokens"`
+	} `json:"iam"`
+}
+
+// access is how an SDK reaches a sandbox.
+type access struct {
+	SandboxID    string `json:"sandboxID"`
+	TemplateID   string `json:"templateID"`
+	ClientID     string `json:"clientID"`
+	EnvdVersion  string `json:"envdVersion"`
+	Domain       string `json:"domain"`
+	AccessToken  string `json:"envdAccessToken,omitempty"`
+	TrafficToken string `json:"trafficAccessToken,omitempty"`
+}
+
+func (s *server) accessTo(one *sandbox.Sandbox) access {
+	return access{
+		SandboxID: one.GetId(), TemplateID: one.Settings.Template, ClientID: "coppice", EnvdVersion: sandbox.EnvdVersion,
+		Domain: s.sandboxes.Domain, AccessToken: s.sandboxes.AccessToken(one.GetId()), TrafficToken: s.sandboxes.TrafficToken(one.GetId()),
+	}
+}
+
+func (s *server) create(r *http.Request, body createRequest) (answer, error) {
+	seconds, err := body.seconds()
+	switch {
+	case err != nil:
+		return answer{}, err
+	case len(body.VolumeMounts) > 0:
+		return answer{}, errNoVolumes
+	case len(body.IAM.Tokens) > 0:
+		return answer{}, status.Error(codes.Unimplemented, "Coppice has no identity tokens: use a secret")
+	case body.AutoResume.Enabled && !unlessFalse(body.AutoPauseMemory):
+		return answer{}, status.Error(codes.InvalidArgument, "autoResume needs a pause that keeps the memory")
+	}
+	one, err := s.sandboxes.Create(r.Context(), &coppicev1.CreateSessionRequest{
+		Labels: body.Metadata, Env: body.EnvVars, Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
+	}, sandbox.Settings{
+		Template: cmp.Or(body.TemplateID, templates.Base), Timeout: seconds, Internet: body.Internet, Network: body.Network,
+		AutoPause: body.AutoPause, AutoResume: body.AutoResume.Enabled, ForgetAtTimeout: !unlessFalse(body.AutoPauseMemory),
+	})
+	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), `template "code-interpreter-v1"`) {
+		err = status.Error(codes.NotFound, "the code interpreter has not been built: run `sudo coppice template build code-interpreter-v1`")
+	}
+	if err != nil {
+		return answer{}, err
+	}
+	return created(s.accessTo(one)), nil
+}
+
+func (s *server) connect(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
+	result := ok(s.accessTo(one))
+	if one.Paused() {
+		result.status = http.StatusCreated
+	}
+	seconds, err := body.seconds()
+	if err == nil {
+		err = one.Connect(r.Context(), seconds, unlessFalse(body.Memory))
+	}
+	return result, err
+}
+
+func (s *server) kill(r *http.Request, one *sandbox.Sandbox, _ nothing) (answer, error) {
+	_, err := s.api.Sessions.DeleteSession(r.Context(), &coppicev1.DeleteSessionRequest{Session: one.GetId()})
+	return done, err
+}
+
+func (*server) setTimeout(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
+	seconds, err := body.seconds()
+	if err == nil {
+		err = one.SetTimeout(r.Context(), seconds)
+	}
+	return done, err
+}
+
+func (*server) pause(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
+	return done, one.Pause(r.Context(), unlessFalse(body.Memory))
+}
+
+func requireRunning(one *sandbox.Sandbox) error {
+	if one.Paused() {
+		return status.Errorf(codes.FailedPrecondition, "sandbox %s is paused: connect to it first", one.GetId())
+	}
+	return nil
+}
+
+type forkRequest struct {
+	lifetime
+	Count *uint32 `json:"count"`
+}
+
+type forkResult struct {
+	Sandbox *access        `json:"sandbox,omitempty"`
+	Error   *reply.Problem `json:"error,omitempty"`
+}
+
+func (s *server) fork(r *http.Request, one *sandbox.Sandbox, body forkRequest) (answer, error) {
+	seconds, err := body.seconds()
+	if err := cmp.Or(err, requireRunning(one)); err != nil {
+		return answer{}, err
+	}
+	count := *cmp.Or(body.Count, new(uint32(1)))
+	if count == 0 {
+		return answer{}, status.Error(codes.InvalidArgument, "count is at least 1")
+	}
+	// Children that nobody has heard of must get their timeouts too.
+	ctx := context.WithoutCancel(r.Context())
+	forked, err := s.api.Sessions.ForkSession(ctx, &coppicev1.ForkSessionRequest{Session: one.GetId(), Count: count, DeleteTime: sandbox.UnlessAdopted()})
+	var results []forkResult
+	for _, session := range forked.GetSessions() {
+		if child, err := s.sandboxes.Adopt(ctx, session, seconds); err != nil {
+			results = append(results, forkResult{Error: new(reply.Of(err))})
+		} else {
+			results = append(results, forkResult{Sandbox: new(s.accessTo(child))})
+		}
+	}
+	return created(results), err
+}
+
+type networkRequest struct {
+	sandbox.Network
+	Internet *bool `json:"allow_internet_access"`
+}
+
+func (*server) setNetwork(r *http.Request, one *sandbox.Sandbox, body networkRequest) (answer, error) {
+	return done, one.SetNetwork(r.Context(), body.Network, body.Internet)
+}

@@ -1,0 +1,191 @@
+package control
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/google/uuid"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/builder"
+	"github.com/coppice/coppice/internal/templates"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+// sourceLabel marks a template that is a snapshot, with its sandbox's id.
+const sourceLabel = "e2b.snapshot-of"
+
+// split is a template's name and tag in E2B's words.
+func split(fullName string) (name, tag string) {
+	if name, tag, _ = strings.Cut(fullName, ":"); tag == templates.DefaultTag {
+		tag = sandbox.DefaultTag
+	}
+	return name, tag
+}
+
+func buildID(t *coppicev1.Template) string {
+	return uuid.NewSHA1(uuid.Nil, []byte(t.GetDigest())).String()
+}
+
+type snapshotInfo struct {
+	SnapshotID string   `json:"snapshotID"`
+	Names      []string `json:"names"`
+	order      string
+}
+
+func snapshotOf(t *coppicev1.Template) snapshotInfo {
+	info := snapshotInfo{order: fmt.Sprintf("%016x%s", t.GetCreateTime().AsTime().UnixMicro(), t.GetDigest())}
+	for _, fullName := range t.GetNames() {
+		name, tag := split(fullName)
+		info.Names = append(info.Names, name+":"+tag)
+	}
+	info.SnapshotID = info.Names[0]
+	return info
+}
+
+type snapshotRequest struct {
+	Name   string `json:"name"`
+	Memory *bool  `json:"memory"`
+}
+
+// snapshot makes a template, which outlasts the sandbox.
+func (s *server) snapshot(r *http.Request, one *sandbox.Sandbox, body snapshotRequest) (answer, error) {
+	if err := cmp.Or(requireRunning(one), templates.CheckName(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
+		return answer{}, err
+	}
+	kind := map[bool]coppicev1.SnapshotKind{true: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL, false: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK}[unlessFalse(body.Memory)]
+	taken, err := s.api.Snapshots.CreateSnapshot(r.Context(), &coppicev1.CreateSnapshotRequest{Session: one.GetId(), Kind: kind})
+	if err != nil {
+		return answer{}, err
+	}
+	id := taken.GetSnapshot().GetId()
+	spec := &coppicev1.TemplateSpec{Name: sandbox.TemplateName(cmp.Or(body.Name, id)), Labels: map[string]string{sourceLabel: one.GetId()}, Cold: !unlessFalse(body.Memory)}
+	made, err := s.api.Templates.CreateTemplate(r.Context(), &coppicev1.CreateTemplateRequest{Spec: spec, Session: one.GetId(), Snapshot: id})
+	// The template has a copy. If the original stays, it goes with its sandbox.
+	_, _ = s.api.Snapshots.DeleteSnapshot(r.Context(), &coppicev1.DeleteSnapshotRequest{Session: one.GetId(), Snapshot: id})
+	if err != nil {
+		return answer{}, err
+	}
+	return created(snapshotOf(made.GetTemplate())), nil
+}
+
+func (s *server) templates(r *http.Request) ([]*coppicev1.Template, error) {
+	all, err := client.Collect(s.api.ListTemplates(r.Context(), &coppicev1.ListTemplatesRequest{PageSize: 1000}))
+	return slices.DeleteFunc(all, func(t *coppicev1.Template) bool { return strings.HasPrefix(t.GetNames()[0], builder.CachePrefix) }), err
+}
+
+func (s *server) listSnapshots(r *http.Request, _ nothing) (answer, error) {
+	all, err := s.templates(r)
+	if err != nil {
+		return answer{}, err
+	}
+	var found []snapshotInfo
+	name, from := r.URL.Query().Get("name"), r.URL.Query().Get("sandboxID")
+	for _, t := range all {
+		source := t.GetLabels()[sourceLabel]
+		if source != "" && source == cmp.Or(from, source) && (name == "" || slices.Contains(t.GetNames(), sandbox.TemplateName(name))) {
+			found = append(found, snapshotOf(t))
+		}
+	}
+	return page(r, found, false, func(info snapshotInfo) string { return info.order })
+}
+
+func (s *server) listTemplates(r *http.Request, _ nothing) (answer, error) {
+	all, err := s.templates(r)
+	listed, seen := []map[string]any{}, map[string]bool{}
+	for _, t := range all {
+		for _, fullName := range t.GetNames() {
+			name, _ := split(fullName)
+			if seen[name] || t.GetLabels()[sourceLabel] != "" {
+				continue
+			}
+			has, at := sizeOf(t.GetSize()), t.GetCreateTime().AsTime()
+			seen[name], listed = true, append(listed, map[string]any{
+				"templateID": name, "buildID": buildID(t), "aliases": []string{name}, "names": []string{name}, "public": false, "buildStatus": "ready",
+				"cpuCount": has.CPUCount, "memoryMB": has.MemoryMB, "diskSizeMB": has.DiskSizeMB, "envdVersion": sandbox.EnvdVersion,
+				"createdAt": at, "updatedAt": at, "createdBy": nil, "lastSpawnedAt": nil, "spawnCount": 0, "buildCount": 1,
+			})
+		}
+	}
+	return ok(listed), err
+}
+
+func (s *server) deleteTemplate(r *http.Request, _ nothing) (answer, error) {
+	name := strings.ToLower(r.PathValue("id"))
+	if strings.Contains(name, ":") {
+		name = sandbox.TemplateName(r.PathValue("id"))
+	}
+	_, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: name})
+	return done, err
+}
+
+// tagsOf describes each tag of a name, of which there must be one.
+func (s *server) tagsOf(r *http.Request, wanted string) ([]map[string]any, error) {
+	all, err := s.templates(r)
+	wanted, _ = split(sandbox.TemplateName(wanted))
+	var tags []map[string]any
+	for _, t := range all {
+		for _, fullName := range t.GetNames() {
+			if name, tag := split(fullName); name == wanted {
+				tags = append(tags, map[string]any{"tag": tag, "buildID": buildID(t), "createdAt": t.GetCreateTime().AsTime()})
+			}
+		}
+	}
+	if err == nil && tags == nil {
+		err = status.Errorf(codes.NotFound, "there is no template %.200q", wanted)
+	}
+	return tags, err
+}
+
+func (s *server) aliasOrTags(r *http.Request, _ nothing) (answer, error) {
+	switch id, part := r.PathValue("id"), r.PathValue("part"); {
+	case id == "aliases":
+		_, err := s.tagsOf(r, part)
+		return ok(map[string]any{"templateID": part, "public": false}), err
+	case part == "tags":
+		tags, err := s.tagsOf(r, id)
+		return ok(tags), err
+	default:
+		return answer{}, status.Errorf(codes.Unimplemented, "Coppice does not have GET %s of E2B's API", r.URL.EscapedPath())
+	}
+}
+
+type tagRequest struct {
+	Target string   `json:"target"`
+	Name   string   `json:"name"`
+	Tags   []string `json:"tags"`
+}
+
+// tagged is a name with a tag, which may be given as NAME:TAG.
+func tagged(name, tag string) string {
+	name, _, _ = strings.Cut(name, ":")
+	return sandbox.TemplateName(name + ":" + tag[strings.Index(tag, ":")+1:])
+}
+
+func (s *server) tag(r *http.Request, body tagRequest) (answer, error) {
+	found, err := s.api.Templates.GetTemplate(r.Context(), &coppicev1.GetTemplateRequest{Template: sandbox.TemplateName(body.Target)})
+	tags := []string{}
+	for _, tag := range body.Tags {
+		name := tagged(body.Target, tag)
+		if _, tag = split(name); err == nil {
+			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: name})
+		}
+		tags = append(tags, tag)
+	}
+	return created(map[string]any{"buildID": buildID(found.GetTemplate()), "tags": tags}), err
+}
+
+func (s *server) untag(r *http.Request, body tagRequest) (answer, error) {
+	for _, tag := range body.Tags {
+		if _, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: tagged(body.Name, tag)}); err != nil {
+			return answer{}, err
+		}
+	}
+	return done, nil
+}

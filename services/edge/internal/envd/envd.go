@@ -1,0 +1,194 @@
+// Package envd stands in for the daemon that E2B's SDKs expect in a sandbox.
+package envd
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/services/edge/internal/reply"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+const (
+	// Port is the daemon's.
+	Port = 49983
+
+	maxMessage       = 32 << 20
+	defaultKeepalive = 50 * time.Second
+)
+
+// Server serves every sandbox's daemon.
+type Server struct {
+	sandboxes *sandbox.Sandboxes
+	api       *client.Client
+	routes    *http.ServeMux
+	known     known
+	watchers  watchers
+}
+
+// call is whose a request is.
+type call struct {
+	*sandbox.Sandbox
+	user      string
+	keepalive time.Duration
+}
+
+type callKey struct{}
+
+func callOf(ctx context.Context) call { return ctx.Value(callKey{}).(call) }
+
+// New returns a server.
+func New(sandboxes *sandbox.Sandboxes) *Server {
+	s := &Server{sandboxes: sandboxes, api: sandboxes.Client, routes: http.NewServeMux(), watchers: watchers{byID: map[string]*watcher{}}}
+	s.routes.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) })
+	s.routes.HandleFunc("GET /files", s.download)
+	s.routes.HandleFunc("POST /files", s.upload)
+
+	const process, files = "/process.Process/", "/filesystem.Filesystem/"
+	stream(s, process+"Start", s.start)
+	stream(s, process+"Connect", s.attach)
+	unary(s, process+"List", s.list)
+	unary(s, process+"Update", s.resize)
+	unary(s, process+"SendInput", s.sendInput)
+	unary(s, process+"CloseStdin", s.closeInput)
+	unary(s, process+"SendSignal", s.signal)
+	s.routes.Handle(process+"StreamInput", connect.NewClientStreamHandler(process+"StreamInput", s.streamInput, connect.WithReadMaxBytes(maxMessage)))
+	unary(s, files+"Stat", s.stat)
+	unary(s, files+"ListDir", s.listDirectory)
+	unary(s, files+"MakeDir", s.makeDirectory)
+	unary(s, files+"Move", s.move)
+	unary(s, files+"Remove", s.remove)
+	stream(s, files+"WatchDir", s.watch)
+	unary(s, files+"CreateWatcher", s.createWatcher)
+	unary(s, files+"GetWatcherEvents", s.pollWatcher)
+	unary(s, files+"RemoveWatcher", s.removeWatcher)
+	return s
+}
+
+// Serve answers a request for a sandbox. A signed URL need not name it.
+func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
+	id, err := s.admit(r, id)
+	if err != nil {
+		reply.Error(w, err)
+		return
+	}
+	found, err := s.sandboxes.Find(r.Context(), id)
+	// Only who has the token may wake it.
+	if err == nil && !s.hasToken(r, id) && r.URL.Path == "/health" && found.Paused() {
+		err = sandbox.ErrAsleep
+	} else if err == nil {
+		err = found.Receive(r.Context())
+	}
+	if err != nil {
+		reply.Unreachable(w, id, status.Convert(err).Message())
+		return
+	}
+	c := call{Sandbox: found, user: r.URL.Query().Get("username"), keepalive: defaultKeepalive}
+	if user, _, ok := r.BasicAuth(); ok && r.URL.Path != "/files" {
+		c.user = user
+	}
+	if seconds, _ := strconv.ParseUint(r.Header.Get("Keepalive-Ping-Interval"), 10, 16); seconds > 0 {
+		c.keepalive = time.Duration(seconds) * time.Second
+	}
+	s.routes.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
+}
+
+func (s *Server) hasToken(r *http.Request, id string) bool {
+	return id != "" && sandbox.Same(r.Header.Get("X-Access-Token"), s.sandboxes.AccessToken(id))
+}
+
+func (s *Server) admit(r *http.Request, id string) (string, error) {
+	switch {
+	case s.hasToken(r, id) || r.URL.Path == "/health":
+		return id, nil
+	case r.URL.Path == "/files":
+		return s.signedFor(r, id)
+	default:
+		return "", status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
+	}
+}
+
+// isUnknownUser tells the guest's refusal of a user from its others.
+func isUnknownUser(err error) bool {
+	return status.Code(err) == codes.InvalidArgument && strings.Contains(status.Convert(err).Message(), "no user")
+}
+
+// toConnect keeps an error's code, since Connect has gRPC's.
+func toConnect(ctx context.Context, err error) error {
+	code := connect.Code(status.Code(err))
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return ctx.Err()
+	case isUnknownUser(err):
+		code = connect.CodeUnauthenticated
+	}
+	return connect.NewError(code, errors.New(status.Convert(err).Message()))
+}
+
+func unary[Request, Response any](s *Server, procedure string, do func(context.Context, call, *Request) (*Response, error)) {
+	s.routes.Handle(procedure, connect.NewUnaryHandlerSimple(procedure, func(ctx context.Context, request *Request) (*Response, error) {
+		response, err := do(ctx, callOf(ctx), request)
+		return response, toConnect(ctx, err)
+	}, connect.WithReadMaxBytes(maxMessage)))
+}
+
+// sender writes to a stream, and breaks its silences once it has begun.
+type sender[Response any] struct {
+	stream *connect.ServerStream[Response]
+	mu     sync.Mutex
+	every  time.Duration
+	timer  *time.Timer
+	ended  bool
+}
+
+func (s *sender[Response]) send(response, keepalive *Response) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ended {
+		return nil
+	}
+	if s.timer == nil {
+		s.timer = time.AfterFunc(s.every, func() { _ = s.send(keepalive, keepalive) })
+	}
+	s.timer.Reset(s.every)
+	return s.stream.Send(response)
+}
+
+func (s *sender[Response]) end() (begun bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ended = true; s.timer != nil {
+		s.timer.Stop()
+	}
+	return s.timer != nil
+}
+
+func stream[Request, Response any](s *Server, procedure string, do func(context.Context, call, *Request, *sender[Response]) error) {
+	handler := connect.NewServerStreamHandlerSimple(procedure, func(ctx context.Context, request *Request, out *connect.ServerStream[Response]) error {
+		c := callOf(ctx)
+		sending := &sender[Response]{stream: out, every: c.keepalive}
+		err := do(ctx, c, request, sending)
+		if code := status.Code(err); sending.end() && (code == codes.NotFound || code == codes.Aborted) {
+			// It is by a broken connection that the SDKs know of a sandbox that has died.
+			panic(http.ErrAbortHandler)
+		}
+		return toConnect(ctx, err)
+	}, connect.WithReadMaxBytes(maxMessage))
+	s.routes.Handle(procedure, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// Output is sent as it comes, in pieces that are not worth compressing.
+		r.Header.Del("Connect-Accept-Encoding")
+		handler.ServeHTTP(w, r)
+	}))
+}

@@ -1,0 +1,124 @@
+package envd
+
+import (
+	"cmp"
+	"compress/gzip"
+	"errors"
+	"io"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"path"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/services/edge/internal/reply"
+)
+
+const metadataHeader = "X-Metadata-"
+
+// unescapeName undoes what browsers and the SDKs do to a part's file name.
+var unescapeName = strings.NewReplacer("%22", `"`, "%0D", "\r", "%0A", "\n")
+
+func refuse(w http.ResponseWriter, err error) {
+	problem := reply.Of(err)
+	switch {
+	case isUnknownUser(err):
+		problem.Code = http.StatusUnauthorized
+	case status.Code(err) == codes.ResourceExhausted && strings.Contains(problem.Message, "no space"):
+		problem.Code = http.StatusInsufficientStorage
+	}
+	reply.JSON(w, problem.Code, problem)
+}
+
+func (s *Server) download(w http.ResponseWriter, r *http.Request) {
+	c, name, begun := callOf(r.Context()), r.URL.Query().Get("path"), false
+	// A guest's file must not run as a page of the edge's.
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	err := s.api.Download(r.Context(), c.GetId(), name, writerFunc(func(data []byte) error {
+		if !begun {
+			w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}))
+		}
+		begun = true
+		_, err := w.Write(data)
+		return err
+	}), client.TransferOptions{User: c.user})
+	if err != nil && begun {
+		panic(http.ErrAbortHandler) // A part must not pass for the whole.
+	} else if err != nil {
+		refuse(w, err)
+	}
+}
+
+// written describes an uploaded file.
+type written struct {
+	Name     string            `json:"name"`
+	Path     string            `json:"path"`
+	Type     string            `json:"type"`
+	Metadata map[string]string `json:"metadata,omitempty"`
+}
+
+func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
+	c, files := callOf(r.Context()), []written{}
+	options, metadata := client.TransferOptions{User: c.user, Attributes: map[string]string{}}, map[string]string{}
+	for header := range r.Header {
+		if key, ok := strings.CutPrefix(header, metadataHeader); ok {
+			key = strings.ToLower(key)
+			metadata[key], options.Attributes[metadataPrefix+key] = r.Header.Get(header), r.Header.Get(header)
+		}
+	}
+	err := eachFile(r, func(name string, content io.Reader) error {
+		if err := s.api.Upload(r.Context(), c.GetId(), name, content, options); err != nil {
+			return err
+		}
+		if !path.IsAbs(name) {
+			file, err := s.look(r.Context(), c, name, false)
+			if name = file.GetPath(); err != nil {
+				return err
+			}
+		}
+		files = append(files, written{Name: path.Base(name), Path: path.Clean(name), Type: "file", Metadata: metadata})
+		return nil
+	})
+	if _, known := status.FromError(err); !known {
+		err = status.Errorf(codes.InvalidArgument, "the upload cannot be read: %v", err)
+	}
+	if err != nil {
+		refuse(w, err)
+		return
+	}
+	reply.JSON(w, http.StatusOK, files)
+}
+
+// eachFile calls write with the request's body, or with each file of a form.
+func eachFile(r *http.Request, write func(name string, content io.Reader) error) (err error) {
+	name, body := r.URL.Query().Get("path"), io.Reader(r.Body)
+	if r.Header.Get("Content-Encoding") == "gzip" {
+		if body, err = gzip.NewReader(body); err != nil {
+			return err
+		}
+	}
+	kind, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
+	if kind != "multipart/form-data" {
+		return write(name, body)
+	}
+	for form := multipart.NewReader(body, parameters["boundary"]); ; {
+		part, err := form.NextPart()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		// Part.FileName would drop the directories.
+		_, disposition, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+		if disposition["name"] == "file" {
+			if err := write(cmp.Or(name, unescapeName.Replace(disposition["filename"])), part); err != nil {
+				return err
+			}
+		}
+	}
+}

@@ -1,0 +1,178 @@
+// Package ingress passes HTTP requests to sessions' ports.
+package ingress
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/services/edge/internal/reply"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+const (
+	// InterpreterPort is where the template code-interpreter-v1 runs whatever it is sent.
+	InterpreterPort = 49999
+	maxCell         = 16 << 20
+
+	keyHeader     = "Coppice-Key"
+	trafficHeader = "E2b-Traffic-Access-Token"
+	accessHeader  = "X-Access-Token"
+
+	// idleTime is short, since an open connection keeps a session awake.
+	idleTime    = 5 * time.Second
+	maxIdle     = 16
+	maxHeader   = 256 << 10
+	writeBuffer = 256 << 10
+)
+
+// waitKey marks the requests for E2B's sandboxes, which only Receive may wake.
+type waitKey struct{}
+
+// Proxy serves every session's ports.
+type Proxy struct {
+	sandboxes *sandbox.Sandboxes
+	transport *http.Transport
+}
+
+// New returns a proxy.
+func New(sandboxes *sandbox.Sandboxes) *Proxy {
+	return &Proxy{sandboxes: sandboxes, transport: &http.Transport{
+		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
+			id, portText, _ := net.SplitHostPort(address)
+			port, _ := strconv.ParseUint(portText, 10, 16)
+			conn, err := sandboxes.Client.Dial(ctx, id, uint16(port))
+			if err != nil {
+				return nil, err
+			}
+			conn.Wait = ctx.Value(waitKey{}) != nil
+			return conn, nil
+		},
+		// It is the session's id that says who answers.
+		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
+		IdleConnTimeout: idleTime, MaxIdleConnsPerHost: maxIdle, MaxResponseHeaderBytes: maxHeader, WriteBufferSize: writeBuffer, DisableCompression: true,
+	}}
+}
+
+// Serve passes a request to a port, if that is public or the request has a key.
+func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, id string, port uint16) {
+	key := r.Header.Get(keyHeader)
+	if key != "" {
+		r = r.WithContext(client.WithAPIKey(r.Context(), key))
+	}
+	s, err := p.sandboxes.Session(r.Context(), id)
+	if err == nil && key == "" {
+		err = p.admit(r, s, port)
+	}
+	if err == nil {
+		err = s.Receive(r.Context())
+	}
+	if err == nil && isInterpreter(s, port) {
+		err = prepareCell(w, r, s)
+	}
+	if err != nil {
+		refuse(w, id, err)
+		return
+	}
+	if s.Settings != nil {
+		r = r.WithContext(context.WithValue(r.Context(), waitKey{}, true))
+	}
+	// So that an answer can begin before its request has ended.
+	_ = http.NewResponseController(w).EnableFullDuplex()
+	(&httputil.ReverseProxy{
+		Transport: p.transport, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
+		Rewrite: func(request *httputil.ProxyRequest) { rewrite(request, s, port) },
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			if status.Code(err) == codes.FailedPrecondition {
+				reply.Unreachable(w, id, "The sandbox is running but port is not open: "+status.Convert(err).Message())
+			} else {
+				refuse(w, id, err)
+			}
+		},
+	}).ServeHTTP(w, r)
+}
+
+func isInterpreter(s *sandbox.Sandbox, port uint16) bool {
+	return s.Settings != nil && port == InterpreterPort
+}
+
+func (p *Proxy) admit(r *http.Request, s *sandbox.Sandbox, port uint16) error {
+	public := s.GetIngress().GetAllPortsPublic() || slices.Contains(s.GetIngress().GetPublicPorts(), uint32(port))
+	header, token := trafficHeader, p.sandboxes.TrafficToken(s.GetId())
+	if isInterpreter(s, port) {
+		// It is never public. The SDKs send the stronger token only with code to run.
+		if public = false; !strings.HasPrefix(r.RequestURI, "/contexts") {
+			header, token = accessHeader, p.sandboxes.AccessToken(s.GetId())
+		}
+	}
+	if public || sandbox.Same(r.Header.Get(header), token) {
+		return nil
+	}
+	return status.Errorf(codes.PermissionDenied, "port %d is private: send an API key in the header %s, or make the port public", port, keyHeader)
+}
+
+func refuse(w http.ResponseWriter, id string, err error) {
+	switch status.Code(err) {
+	case codes.Unauthenticated, codes.PermissionDenied, codes.InvalidArgument, codes.ResourceExhausted:
+		reply.Error(w, err)
+	case codes.NotFound:
+		reply.Unreachable(w, id, sandbox.NotFound)
+	default:
+		reply.Unreachable(w, id, status.Convert(err).Message())
+	}
+}
+
+func rewrite(request *httputil.ProxyRequest, s *sandbox.Sandbox, port uint16) {
+	out := request.Out
+	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(s.GetId(), ":", port), request.In.URL.RawQuery
+	request.SetXForwarded()
+	out.Header.Del(keyHeader)
+	out.Header.Del(trafficHeader)
+	if s.Settings == nil {
+		return
+	}
+	if port == InterpreterPort {
+		out.Header.Del(accessHeader)
+	}
+	if slices.Contains(s.Settings.Network.HTTPSPorts, port) {
+		out.URL.Scheme = "https"
+	}
+	if mask := s.Settings.Network.MaskRequestHost; mask != "" {
+		out.Host = strings.ReplaceAll(mask, "${PORT}", fmt.Sprint(port))
+	}
+}
+
+// prepareCell gives the interpreter, which was started with its template, the session's variables.
+func prepareCell(w http.ResponseWriter, r *http.Request, s *sandbox.Sandbox) error {
+	var cell map[string]any
+	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCell)).Decode(&cell); errors.Is(err, io.EOF) {
+		r.Body, r.ContentLength, r.TransferEncoding = http.NoBody, 0, nil
+		return nil
+	} else if err != nil || cell == nil {
+		return status.Error(codes.InvalidArgument, "the code interpreter takes a JSON object of up to 16 MiB")
+	}
+	if env := s.OwnEnv(); r.RequestURI == "/execute" {
+		maps.Copy(env, s.GetEnv())
+		cell["session_env"] = env
+	}
+	body, err := json.Marshal(cell)
+	r.Body, r.ContentLength, r.TransferEncoding = io.NopCloser(bytes.NewReader(body)), int64(len(body)), nil
+	return err
+}

@@ -1,0 +1,63 @@
+// Package reply answers in JSON, with errors as E2B's SDKs read them.
+package reply
+
+import (
+	"encoding/json"
+	"net/http"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// The SDKs repeat a request after 502 and 503, so only what has had no effect may get one.
+var statuses = map[codes.Code]int{
+	codes.InvalidArgument:    http.StatusBadRequest,
+	codes.OutOfRange:         http.StatusBadRequest,
+	codes.Unauthenticated:    http.StatusUnauthorized,
+	codes.PermissionDenied:   http.StatusForbidden,
+	codes.NotFound:           http.StatusNotFound,
+	codes.AlreadyExists:      http.StatusConflict,
+	codes.FailedPrecondition: http.StatusConflict,
+	codes.Aborted:            http.StatusConflict,
+	codes.ResourceExhausted:  http.StatusTooManyRequests,
+	codes.Unimplemented:      http.StatusNotImplemented,
+}
+
+// Problem is an error's body.
+type Problem struct {
+	Code      int    `json:"code"`
+	Message   string `json:"message"`
+	SandboxID string `json:"sandboxId,omitempty"`
+}
+
+// Of describes an error of the public API.
+func Of(err error) Problem {
+	problem := Problem{Code: http.StatusInternalServerError, Message: status.Convert(err).Message()}
+	if code, ok := statuses[status.Code(err)]; ok {
+		problem.Code = code
+	}
+	return problem
+}
+
+// JSON answers with a value.
+func JSON(w http.ResponseWriter, code int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(code)
+	_ = json.NewEncoder(w).Encode(value)
+}
+
+// Status answers with an error.
+func Status(w http.ResponseWriter, code int, message string) {
+	JSON(w, code, Problem{Code: code, Message: message})
+}
+
+// Error answers with an error of the public API.
+func Error(w http.ResponseWriter, err error) {
+	problem := Of(err)
+	JSON(w, problem.Code, problem)
+}
+
+// Unreachable says that a sandbox or its port is not there.
+func Unreachable(w http.ResponseWriter, id, message string) {
+	JSON(w, http.StatusBadGateway, Problem{Code: http.StatusBadGateway, Message: message, SandboxID: id})
+}

@@ -1,0 +1,79 @@
+package main
+
+import (
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/modelcontextprotocol/go-sdk/mcp"
+
+	"github.com/coppice/coppice/internal/agenttools"
+	"github.com/coppice/coppice/services/edge/internal/builds"
+	"github.com/coppice/coppice/services/edge/internal/control"
+	"github.com/coppice/coppice/services/edge/internal/envd"
+	"github.com/coppice/coppice/services/edge/internal/ingress"
+	"github.com/coppice/coppice/services/edge/internal/reply"
+	"github.com/coppice/coppice/services/edge/internal/sandbox"
+)
+
+// portHost is the start of a port's host name.
+var portHost = regexp.MustCompile(`^(\d{1,5})-([0-9a-z]{20})\.`)
+
+// router serves everything on one port.
+type router struct {
+	control, mcp http.Handler
+	envd         *envd.Server
+	ingress      *ingress.Proxy
+}
+
+func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds) http.Handler {
+	tools := agenttools.NewServer(sandboxes.Client, "edge", control.KeyOf)
+	// Each call carries a key, which no page can borrow as it can an address.
+	options := &mcp.StreamableHTTPOptions{Stateless: true, DisableLocalhostProtection: true}
+	return router{
+		control: control.New(sandboxes, templates), envd: envd.New(sandboxes), ingress: ingress.New(sandboxes),
+		mcp: control.Authenticated(sandboxes.Client, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return tools }, options)),
+	}
+}
+
+func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	id, portText := r.Header.Get("E2b-Sandbox-Id"), r.Header.Get("E2b-Sandbox-Port")
+	named := portHost.FindStringSubmatch(strings.ToLower(r.Host))
+	if named != nil {
+		portText, id = named[1], named[2]
+	}
+	port, err := strconv.ParseUint(portText, 10, 16)
+	// What a session's own server allows other origins is up to that server.
+	if own := named == nil || port == envd.Port || port == ingress.InterpreterPort; own && allowOrigins(w, r) {
+		return
+	}
+	switch {
+	case id != "" && (err != nil || port == 0):
+		reply.Status(w, http.StatusBadRequest, "the port is not one from 1 to 65535")
+	case id != "" && port == envd.Port:
+		e.envd.Serve(w, r, id)
+	case id != "":
+		e.ingress.Serve(w, r, id, uint16(port))
+	case r.URL.Path == "/files":
+		e.envd.Serve(w, r, "")
+	case r.URL.Path == "/mcp":
+		e.mcp.ServeHTTP(w, r)
+	default:
+		e.control.ServeHTTP(w, r)
+	}
+}
+
+// allowOrigins lets any page call, since no cookie gives it rights. It reports whether it
+// has answered a preflight request.
+func allowOrigins(w http.ResponseWriter, r *http.Request) bool {
+	w.Header().Set("Access-Control-Allow-Origin", "*")
+	w.Header().Set("Access-Control-Expose-Headers", "*")
+	if r.Method != http.MethodOptions || r.Header.Get("Access-Control-Request-Method") == "" {
+		return false
+	}
+	w.Header().Set("Access-Control-Allow-Methods", "GET, POST, PUT, PATCH, DELETE")
+	w.Header().Set("Access-Control-Allow-Headers", r.Header.Get("Access-Control-Request-Headers"))
+	w.WriteHeader(http.StatusNoContent)
+	return true
+}
