@@ -59,6 +59,9 @@ func (r *rulesFlag) Set(text string) error {
 		return errors.New("name the port that goes uninspected, as in tcp://db.example.com:5432")
 	}
 	rule.Host = host
+	if rule.OtherPorts = ports == "*"; rule.GetOtherPorts() {
+		hasPorts = false
+	}
 	for port := range strings.SplitSeq(ports, ",") {
 		number, err := strconv.ParseUint(port, 10, 16)
 		if hasPorts && (err != nil || number == 0) {
@@ -75,6 +78,9 @@ func formatRule(rule *coppicev1.HostRule) string {
 	text, separator := strings.ToLower(rule.GetHost()), ""
 	for _, port := range rule.GetPorts() {
 		text, separator = fmt.Sprint(text, cmp.Or(separator, ":"), port), ","
+	}
+	if rule.GetOtherPorts() {
+		text += ":*"
 	}
 	if rule.GetOpaque() {
 		text = opaquePrefix + text

@@ -61,10 +61,11 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	}
 	group("Sessions", createCommand(), lsCommand(), inspectCommand(), updateCommand(), eventsCommand(), rmCommand(),
 		pauseCommand(), resumeCommand(), suspendCommand(), restoreCommand())
-	group("Processes and files", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand())
+	group("Processes, files and ports", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand(),
+		portForwardCommand())
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
-	group("Egress and secrets", policyCommand())
-	group("Secrets", secretCommand(), presetCommand(), auditCommand())
+	group("Templates and agents", templateCommand(), mcpCommand(version))
+	group("Egress and secrets", policyCommand(), secretCommand(), presetCommand(), auditCommand())
 	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()

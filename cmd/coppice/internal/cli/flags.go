@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/docker/go-units"
@@ -57,6 +58,20 @@ func (s *statesFlag) Set(text string) error {
 			return fmt.Errorf("the states are %s", strings.Join(known, ", "))
 		}
 		*s = append(*s, coppicev1.SessionState(state))
+	}
+	return nil
+}
+
+// portsFlag gathers port numbers.
+type portsFlag []uint32
+
+func (p *portsFlag) Type() string   { return "port" }
+func (p *portsFlag) String() string { return strings.Trim(fmt.Sprint(*p), "[]") }
+
+func (p *portsFlag) Set(text string) error {
+	port, err := strconv.ParseUint(text, 10, 16)
+	if *p = append(*p, uint32(port)); err != nil || port == 0 {
+		return errors.New("a port is from 1 to 65535")
 	}
 	return nil
 }

@@ -54,6 +54,7 @@ func sessionRows(s *coppicev1.Session) [][]string {
 		{"allow", new(rulesFlag(s.GetEgress().GetAllow())).String()},
 		{"secrets", strings.Join(s.GetEgress().GetSecrets(), ", ")},
 		{"policy", s.GetEgress().GetPolicy()},
+		{"public ports", map[bool]string{true: "all", false: new(portsFlag(s.GetIngress().GetPublicPorts())).String()}[s.GetIngress().GetAllPortsPublic()]},
 		{"project", s.GetProject()},
 		{"for user", s.GetUser()},
 		{"disk snapshots", describeInterval("every", s.GetSnapshotSchedule().GetDiskInterval())},

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/coppice/coppice/client"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -16,18 +17,24 @@ func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
 	flags := command.Flags()
 	flags.StringVar(&request.Name, "name", "", "a name to use in place of the id")
 	flags.StringVar(&request.Template, "template", "", "the template to start from (default base)")
-	flags.Uint32Var(&request.Size.Cpus, "cpus", 0, "processors")
-	flags.Var((*sizeFlag)(&request.Size.MemoryBytes), "memory", "memory, such as 512MiB")
-	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "disk space, such as 10GiB")
+	addSizeFlags(flags, request.GetSize())
 	flags.VarP(pairsFlag(request.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.VarP(pairsFlag(request.Labels), "label", "l", "set a label (repeatable)")
 	addEgressFlags(flags, request.GetEgress())
+	request.Ingress = &coppicev1.Ingress{}
+	flags.Var((*portsFlag)(&request.Ingress.PublicPorts), "public-port", "let anybody reach this port through the edge (repeatable)")
 	request.SnapshotSchedule, request.IdlePolicy = &coppicev1.SnapshotSchedule{}, &coppicev1.IdlePolicy{}
 	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
 	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
 	flags.StringVar(&request.Project, "project", "", "the project whose secrets the session gets")
 	flags.StringVar(&request.User, "for-user", "", "the user whose secrets the session gets")
 	return request
+}
+
+func addSizeFlags(flags *pflag.FlagSet, size *coppicev1.Size) {
+	flags.Uint32Var(&size.Cpus, "cpus", 0, "processors")
+	flags.Var((*sizeFlag)(&size.MemoryBytes), "memory", "memory, such as 512MiB")
+	flags.Var((*sizeFlag)(&size.DiskBytes), "disk", "disk space, such as 10GiB")
 }
 
 func createCommand() *cobra.Command {

@@ -18,11 +18,12 @@ import (
 
 // edit is what `update` is asked to add and take away.
 type edit struct {
-	add          coppicev1.Egress
-	labels       pairsFlag
-	removeRules  rulesFlag
-	removeSecret []string
-	removeLabels []string
+	add             coppicev1.Egress
+	labels          pairsFlag
+	removeRules     rulesFlag
+	removeSecret    []string
+	removeLabels    []string
+	public, private portsFlag
 }
 
 // settingPaths names the setting that each of these flags replaces.
@@ -51,8 +52,8 @@ func updateCommand() *cobra.Command {
 	}
 	command := &cobra.Command{
 		Use: "update ID", Short: "Change a session's settings or size", Args: arguments(1, 1),
-		Long: "Add to or take from a session's hosts, secrets and labels, or change its policy (--policy '' for\n" +
-			"the built-in one), snapshots, sleep or size. Connections that are now denied close.\n" +
+		Long: "Add to or take from a session's hosts, secrets, ports and labels, or change its policy (--policy ''\n" +
+			"for the built-in one), snapshots, sleep or size. Connections that are now denied close.\n" +
 			"Processes survive all but --cpus and --memory.",
 	}
 	flags := command.Flags()
@@ -61,6 +62,8 @@ func updateCommand() *cobra.Command {
 	flags.Var(&e.removeRules, "remove-allow", "take a rule away; a bare host takes all of that host's (repeatable)")
 	flags.StringArrayVar(&e.removeSecret, "remove-secret", nil, "take the secret `NAME` away (repeatable)")
 	flags.StringArrayVar(&e.removeLabels, "remove-label", nil, "take the label `KEY` away (repeatable)")
+	flags.Var(&e.public, "public-port", "let anybody reach this port through the edge (repeatable)")
+	flags.Var(&e.private, "private-port", "take that back (repeatable)")
 	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
 	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
 	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "grow the disk to this size")
@@ -112,6 +115,12 @@ func (e *edit) apply(session *coppicev1.Session, request *coppicev1.UpdateSessio
 	egress.Allow, rulesErr = revise(session.GetEgress().GetAllow(), e.add.GetAllow(), e.removeRules, formatRule,
 		func(rule *coppicev1.HostRule) string { return formatRule(&coppicev1.HostRule{Host: rule.GetHost()}) })
 	egress.Secrets, secretsErr = revise(session.GetEgress().GetSecrets(), e.add.GetSecrets(), e.removeSecret, func(name string) string { return name })
+	public := session.GetIngress().GetPublicPorts()
+	if session.GetIngress().GetAllPortsPublic() {
+		public = slices.Concat(public, e.private)
+	}
+	ports, portsErr := revise(public, e.public, e.private, func(port uint32) string { return fmt.Sprint("public port ", port) })
+	request.Ingress = &coppicev1.Ingress{PublicPorts: ports, AllPortsPublic: session.GetIngress().GetAllPortsPublic() && len(e.private) == 0}
 	maps.Copy(labels, session.GetLabels())
 	maps.DeleteFunc(labels, func(key, _ string) bool { return slices.Contains(e.removeLabels, key) })
 	maps.Copy(labels, e.labels)
@@ -120,13 +129,14 @@ func (e *edit) apply(session *coppicev1.Session, request *coppicev1.UpdateSessio
 	for path, changed := range map[string]bool{
 		"egress.allow":   len(e.add.GetAllow())+len(e.removeRules) > 0,
 		"egress.secrets": len(e.add.GetSecrets())+len(e.removeSecret) > 0,
+		"ingress":        len(e.public)+len(e.private) > 0,
 		"labels":         len(e.labels)+len(e.removeLabels) > 0,
 	} {
 		if changed {
 			request.UpdateMask.Paths = append(request.UpdateMask.Paths, path)
 		}
 	}
-	return errors.Join(rulesErr, secretsErr)
+	return errors.Join(rulesErr, secretsErr, portsErr)
 }
 
 // revise takes items from a list and adds others. An item goes by its name, or by

@@ -16,8 +16,9 @@ import (
 	"github.com/coppice/coppice/internal/config"
 )
 
-// grantAccess gives the scheduler its key and certificate, and writes client.env.
-func (s *stack) grantAccess(conf *config.Scheduler, ids identity) error {
+// grantAccess gives the scheduler and the edge their keys and certificates, and writes client.env.
+func (s *stack) grantAccess(whole *config.Config, ids identity) error {
+	conf := &whole.Scheduler
 	forScheduler := owner{0, ids.group(scheduler), 0o640}
 	conf.BootstrapKeyFile = s.private(scheduler, "api.key")
 	if err := writeFile(conf.BootstrapKeyFile, []byte(ids.APIKey+"\n"), forScheduler); err != nil {
@@ -45,6 +46,7 @@ func (s *stack) grantAccess(conf *config.Scheduler, ids identity) error {
 		conf.TLS = config.TLS{CertFile: s.private(scheduler, "cert.pem"), KeyFile: s.private(scheduler, "key.pem")}
 		// This path needs no quoting in a shell, which the data directory's may.
 		caFile := s.runtime("ca.pem")
+		whole.Edge.APICAFile = caFile
 		env += "COPPICE_CA_FILE=" + caFile + "\n"
 		if err := errors.Join(
 			writeFile(conf.TLS.CertFile, pair.Cert, forScheduler),
@@ -54,10 +56,15 @@ func (s *stack) grantAccess(conf *config.Scheduler, ids identity) error {
 			return err
 		}
 	}
+	whole.Edge.APIAddress = net.JoinHostPort(host, port)
+	edgeEnv, err := s.grantEdge(&whole.Edge, ids)
+	if err != nil {
+		return err
+	}
 	// Without sudo these are zero, and the file is root's.
 	user, _ := strconv.Atoi(os.Getenv("SUDO_UID"))
 	group, _ := strconv.Atoi(os.Getenv("SUDO_GID"))
-	env = "COPPICE_ADDR=" + net.JoinHostPort(host, port) + "\n" + env
+	env = "COPPICE_ADDR=" + whole.Edge.APIAddress + "\n" + env + edgeEnv
 	return writeFile(s.data("client.env"), []byte(env), owner{user, group, 0o600})
 }
 

@@ -24,13 +24,14 @@ type options struct {
 	listen, isolation, configFile string
 	volumeSize                    volumeSize
 	resolve, caFiles              []string
-	fleet, token, nodeID          string
+	fleet, token, nodeID, edge    string
 	join                          []string
 }
 
 func (o *options) register(cmd *cobra.Command) {
 	flags := cmd.Flags()
 	flags.StringVar(&o.listen, "listen", "", "the API's `HOST:PORT`, or with --join the node's; port 0 picks a free one (default "+config.Default().Scheduler.Listen+")")
+	flags.StringVar(&o.edge, "edge-listen", "", "the `HOST:PORT` for sessions' ports, E2B's API and MCP (default the API's port plus 3, on loopback)")
 	flags.StringVar(&o.fleet, "fleet", "", "run only the control plane, and serve nodes at `HOST:PORT`")
 	flags.StringSliceVar(&o.join, "join", nil, "run only a node, of the fleet whose control hosts are at `HOST:PORT,...`")
 	flags.StringVar(&o.token, "token", "", "the `token` to join with, needed once (default $COPPICE_JOIN_TOKEN)")
@@ -59,6 +60,7 @@ func (o options) settings() (config.Config, error) {
 	} else if conf.Scheduler.Listen = cmp.Or(o.listen, conf.Scheduler.Listen); o.token != "" {
 		return conf, errors.New("--token needs --join, with the address of the fleet")
 	}
+	conf.Edge.Listen = cmp.Or(o.edge, conf.Edge.Listen)
 	conf.Node.Isolation = cmp.Or(o.isolation, conf.Node.Isolation)
 	conf.Gateway.Resolve = append(conf.Gateway.Resolve, o.resolve...)
 	conf.Gateway.CAFiles = append(conf.Gateway.CAFiles, o.caFiles...)
@@ -79,6 +81,9 @@ func (o options) settings() (config.Config, error) {
 func claimAddresses(conf *config.Config) (err error) {
 	if conf.Fleet.Joined() {
 		conf.Fleet.NodeListen, err = freeAddress("--listen", conf.Fleet.NodeListen)
+		return err
+	}
+	if err := claimEdgeAddress(&conf.Edge, conf.Scheduler.Listen); err != nil {
 		return err
 	}
 	if conf.Scheduler.Listen, err = freeAddress("--listen", conf.Scheduler.Listen); err == nil && conf.Fleet.Listen != "" {
@@ -102,7 +107,7 @@ func freeAddress(flag, address string) (string, error) {
 	defer listener.Close()
 	port := listener.Addr().(*net.TCPAddr).Port
 	if port < firstOpenPort {
-		return "", fmt.Errorf("the API does not run as root, so it cannot have port %d: pass %s with one from %d up", port, flag, firstOpenPort)
+		return "", fmt.Errorf("the service does not run as root, so it cannot have port %d: pass %s with one from %d up", port, flag, firstOpenPort)
 	}
 	return net.JoinHostPort(host, strconv.Itoa(port)), nil
 }

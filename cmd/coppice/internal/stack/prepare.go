@@ -51,7 +51,7 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 		return err
 	}
 	if s.runs(conf, scheduler) {
-		if err := s.grantAccess(&conf.Scheduler, ids); err != nil {
+		if err := s.grantAccess(&conf, ids); err != nil {
 			return err
 		}
 	}

@@ -29,6 +29,7 @@ var (
 	snapshotter = &service{name: "snapshotter", number: 2}
 	scheduler   = &service{name: "scheduler", number: 3}
 	gateway     = &service{name: "gateway", number: 5}
+	edge        = &service{name: "edge", number: 6}
 	node        = &service{name: "node", number: 4}
 
 	// calls names whose sockets each service may reach. The node is root, and reaches all.
@@ -40,7 +41,7 @@ var (
 	}
 
 	// services is in the order of starting. A new one also needs its addresses in wire.
-	services = []*service{redis, credentials, snapshotter, gateway, scheduler, node}
+	services = []*service{redis, credentials, snapshotter, gateway, edge, scheduler, node}
 )
 
 // servicesOf lists the services that a stack with these settings runs.
@@ -52,7 +53,7 @@ func (s *stack) runs(conf config.Config, v *service) bool {
 	switch v {
 	case node, gateway:
 		return conf.Fleet.Listen == ""
-	case scheduler, credentials:
+	case scheduler, credentials, edge:
 		return !conf.Fleet.Joined()
 	case redis:
 		return !conf.Fleet.Joined() && (conf.Redis.URL == "" || conf.Redis.URL == s.ownRedis())
@@ -83,7 +84,7 @@ func (s *stack) program(v *service, ids identity, conf config.Config) supervisor
 		Args:    []string{s.runtime("bin", v.executable()), "--config", s.private(v, "config.yaml")},
 		Env:     []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + s.private(v, "tmp")},
 		User:    &syscall.Credential{Uid: uint32(ids.user(v)), Gid: uint32(ids.group(v))},
-		Serving: func() bool { return answers(s.socket(v), "", "") },
+		Serving: func() bool { return answers("unix", s.socket(v), "", "") },
 	}
 	for _, callee := range calls[v] {
 		program.User.Groups = append(program.User.Groups, uint32(ids.callers(callee)))
@@ -95,7 +96,7 @@ func (s *stack) program(v *service, ids identity, conf config.Config) supervisor
 			"--appendonly", "yes", "--appendfsync", "always", "--save", "", "--maxmemory-policy", "noeviction",
 		}
 		// Redis listens, and refuses commands, while it loads its data.
-		program.Serving = func() bool { return answers(s.socket(v), "PING\r\n", "+PONG\r\n") }
+		program.Serving = func() bool { return answers("unix", s.socket(v), "PING\r\n", "+PONG\r\n") }
 	case credentials:
 		program.Prepare = func(ctx context.Context) error { return s.loadRestoredKeys(ctx, conf) }
 	case snapshotter:
@@ -105,6 +106,8 @@ func (s *stack) program(v *service, ids identity, conf config.Config) supervisor
 			// It has no socket then, and nothing starts after it.
 			program.Serving = func() bool { return true }
 		}
+	case edge:
+		program.Serving = func() bool { return answers("tcp", conf.Edge.Listen, "", "") }
 	case node:
 		program.Args[0] = s.installed(v.executable())
 	}
@@ -113,8 +116,8 @@ func (s *stack) program(v *service, ids identity, conf config.Config) supervisor
 
 // answers reports whether a socket takes a connection and, given a question,
 // replies with that line.
-func answers(socket, question, answer string) bool {
-	conn, err := net.DialTimeout("unix", socket, time.Second)
+func answers(network, socket, question, answer string) bool {
+	conn, err := net.DialTimeout(network, socket, time.Second)
 	if err != nil {
 		return false
 	}

@@ -36,7 +36,7 @@ func TestSessionsSurviveWhateverStopsTheStack(t *testing.T) {
 	for _, v := range services {
 		old := r.pid(v.name)
 		r.kill(v.name)
-		require.Eventually(t, func() bool { return r.pid(v.name) != old && answers(r.socket(v), "", "") }, patience, pollTime, v.name)
+		require.Eventually(t, func() bool { return r.pid(v.name) != old && answers("unix", r.socket(v), "", "") }, patience, pollTime, v.name)
 	}
 	remembers()
 

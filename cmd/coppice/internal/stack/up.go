@@ -135,7 +135,7 @@ func (s *stack) announce(ctx context.Context, ready *coppicev1.Node) error {
 	} else if access, err := client.StackConfig(s.dataDir); err != nil {
 		return err
 	} else {
-		s.say("Coppice is up at %s. Clients find it through %s.", access.Addr, s.data("client.env"))
+		s.say("Coppice is up at %s, and its edge at %s. Clients find both through %s.", access.Addr, conf.Edge.Listen, s.data("client.env"))
 	}
 	if ready == nil {
 		s.say("Nodes join it at %s, with what `coppice node token` prints.", conf.Fleet.Listen)
