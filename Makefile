@@ -32,7 +32,7 @@ generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
 # The other Python files are fixtures of tests.
-python-source := $(wildcard bench/*.py e2e/demo/*.py)
+python-source := $(wildcard bench/*.py e2e/demo/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
 
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
@@ -164,7 +164,10 @@ machine-deps: guest-kernel
 
 test-deps: run-deps
 	@scripts/install-packages test
-	@scripts/install-conda vault=2.0.1 $(minio)
+	@scripts/install-conda vault=2.0.1 $(minio) grpcurl=1.9.3
+	@[[ -e .tools/test-images ]] || scripts/unpack-debian test-images .tools/test-images
+	@scripts/install-node clients e2b@2.62.1 @e2b/code-interpreter@2.9.1 @e2b/cli@2.19.0
+	@scripts/install-python clients e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
 	@scripts/install-python moto moto==5.2.5 boto3==1.45.8 flask==3.1.3 flask-cors==6.0.5
 	@$(call hand-back,.tools)
 

@@ -39,7 +39,7 @@ func TestUnmodifiedClientsWork(t *testing.T) {
 	r := shared(t)
 	site, registry := r.site(greeter), r.registry()
 	git, _ := r.privateRepository()
-	s := r.create("--allow", site.name, "--allow", registry.name, "--secret", git.secretName())
+	s := r.createWithBrowser("--allow", site.name, "--allow", registry.name, "--secret", git.secretName())
 	assert.NotRegexp(t, "(?i)proxy", s.sh("env"))
 
 	for _, client := range []struct{ name, script, want string }{

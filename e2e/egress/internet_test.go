@@ -101,7 +101,7 @@ func (n *internet) certify() error {
 }
 
 // options are those of a stack that can reach nothing else.
-func (n *internet) options(image string) stack.Options {
+func (n *internet) options() stack.Options {
 	flags := []string{"--egress-ca", n.caFile}
 	for _, h := range n.hosts {
 		for port, listener := range h.listeners {
@@ -109,7 +109,7 @@ func (n *internet) options(image string) stack.Options {
 		}
 	}
 	return stack.Options{Flags: flags, Settings: map[string]any{
-		"node.base_image": image, "node.pool_size": 2, "gateway.resolver": n.resolver.LocalAddr().String(),
+		"node.pool_size": 2, "gateway.resolver": n.resolver.LocalAddr().String(),
 	}}
 }
 

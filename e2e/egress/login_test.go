@@ -137,7 +137,7 @@ func inPage(expression string) string {
 func TestLoginInChromium(t *testing.T) {
 	r := shared(t)
 	b := r.bank()
-	s := r.create(append(b.flags(), "--memory", "2GiB", "--disk", "3GiB")...)
+	s := r.createWithBrowser(b.flags()...)
 	s.write("browser.js", browserScript)
 	r.coppice("exec", "-d", s.id, "--", "sh", "-c", "node browser.js >browser.log 2>&1")
 	s.sh("until (: </dev/tcp/127.0.0.1/9000) 2>/dev/null; do pgrep -f '^(sh -c )?node' >/dev/null || { cat browser.log; exit 1; }; sleep 1; done")

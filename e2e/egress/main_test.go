@@ -34,17 +34,14 @@ type world struct {
 
 var (
 	theWorld   world
-	startWorld = sync.OnceValue(func() error {
-		image, err := ensureImage()
-		if err != nil {
-			return err
-		}
+	startWorld = sync.OnceValue(func() (err error) {
 		if theWorld.internet, err = newInternet(); err != nil {
 			return err
 		}
-		theWorld.Stack, err = stack.Start(theWorld.internet.options(image))
+		theWorld.Stack, err = stack.Start(theWorld.internet.options())
 		return err
 	})
+	buildBrowser = sync.OnceValues(func() (string, error) { return theWorld.Coppice(context.Background(), "template", "build", "browser") })
 )
 
 func TestMain(m *testing.M) {

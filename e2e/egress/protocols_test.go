@@ -97,7 +97,7 @@ func TestGRPCAndWebSocketStreamBothWays(t *testing.T) {
 			}
 		}
 	}))
-	s := r.create("--allow", rpc.name, "--allow", socket.name)
+	s := r.createWithBrowser("--allow", rpc.name, "--allow", socket.name)
 
 	s.write("grpc.js", `
 		const words = ["one", "two", "six"], connection = require("http2").connect(process.argv[2]);

@@ -48,6 +48,7 @@ func TestAFleet(t *testing.T) {
 			}
 		})
 	})
+	w.run(t, "ATemplateRunsOnNodesThatDidNotMakeIt", templateTravels)
 }
 
 func fiftyCreates(t *testing.T, w *world, u user) {
@@ -75,6 +76,21 @@ func fiftyCreates(t *testing.T, w *world, u user) {
 	assert.InEpsilon(t, stored, fetched, 0.25)
 	eventually(t, func(c *assert.CollectT) { assert.EqualValues(c, 50, describe(u, "c").GetSandboxes()) })
 	assert.EqualValues(t, 1, describe(u, "c").GetTemplateFetches())
+}
+
+// It comes last, since a template stays in the bucket for a while after it is removed.
+func templateTravels(t *testing.T, w *world, u user) {
+	var source session
+	w.on(u, "a", func() {
+		source = u.create()
+		u.coppice("template", "build", "travelled", "--session", source.id)
+		u.remove(source.id)
+	})
+	w.on(u, "b", func() {
+		made := session{u, u.coppice("create", "--template", "travelled"), source.token}
+		made.requireWhole()
+		assert.Equal(t, "b", made.get().GetNode())
+	})
 }
 
 func describe(u user, id string) *v1.Node {

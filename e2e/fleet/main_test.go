@@ -4,13 +4,8 @@
 package fleet
 
 import (
-	"context"
 	"flag"
 	"fmt"
-	"io"
-	"os"
-	"os/exec"
-	"syscall"
 	"testing"
 	"time"
 
@@ -18,14 +13,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/testbed/minio"
 )
 
 const (
 	// hub is the tests' own address, as the nodes reach it.
-	hub      = "198.51.100.1"
-	insideBy = "COPPICE_TEST_NAMESPACE"
+	hub = "198.51.100.1"
 
 	settleTime = 90 * time.Second
 )
@@ -37,26 +30,7 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	run := runInNamespace
-	if os.Getenv(insideBy) != "" {
-		run = runTests
-	}
-	if err := run(m); err != nil {
-		fmt.Fprintln(os.Stderr, "FAIL:", err)
-		os.Exit(1)
-	}
-}
-
-func runInNamespace(*testing.M) error {
-	// That takes Debian's packages, which are out of reach inside.
-	if _, err := baseimage.Ensure(context.Background(), baseimage.CacheDir, io.Discard); err != nil {
-		return err
-	}
-	cmd := exec.Command("sh", append([]string{"-ec", `ip link set lo up; ip address add ` + hub + ` dev lo; exec "$@"`, "sh"}, os.Args...)...)
-	cmd.Env = append(os.Environ(), insideBy+"=1", "PATH="+os.Getenv("PATH")+":/usr/sbin:/sbin")
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-	return cmd.Run()
+	stack.RunIsolated(hub, func() error { return nil }, func() error { return runTests(m) })
 }
 
 func runTests(m *testing.M) (err error) {

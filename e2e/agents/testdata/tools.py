@@ -1,0 +1,59 @@
+import asyncio
+import os
+import re
+import urllib.error
+import urllib.request
+
+import httpx2
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+
+EDGE = os.environ["E2B_API_URL"]
+
+
+async def use(transport):
+    async with transport as streams, ClientSession(*streams[:2]) as client:
+        await client.initialize()
+        assert all(len(tool.description) > 40 for tool in (await client.list_tools()).tools)
+
+        async def call(tool, fails=False, **arguments):
+            result = await client.call_tool(tool, arguments)
+            assert bool(result.is_error) == fails, result
+            return result.content[0].text
+
+        box = await call("create")
+        await call("write", session=box, path="work/index.html", content="kept")
+        assert await call("run", session=box, command="rm -r work; echo gone >&2; exit 2") == "exit code 2\ngone\n"
+        assert "no such file" in await call("read", fails=True, session=box, path="work/index.html")
+
+        long = await call("run", session=box, command="seq 100000")
+        assert len(long) < 20_000 and long.endswith("100000\n")
+        saved = re.search(r"are in (\S+):", long)[1]
+        first = await call("read", session=box, path=saved)
+        last_line, offset = re.search(r"(\d+)\n\n.*offset (\d+)", first).groups()
+        assert (await call("read", session=box, path=saved, offset=int(offset))).startswith(f"{int(last_line) + 1}\n")
+
+        assert "rm -r work" in await call("undo", session=box)
+        await call("run", session=box, command="python3 -m http.server 8000", cwd="work", background=True)
+        await call("run", session=box, command="until curl -s localhost:8000; do sleep 0.1; done")
+        fork = await call("fork", session=box, snapshot=await call("snapshot", session=box))
+        host = (await call("expose_port", session=fork, port=8000)).removeprefix("http://")
+        assert urllib.request.urlopen(urllib.request.Request(EDGE, headers={"Host": host})).read() == b"kept"
+        for session in (box, fork):
+            await call("delete", session=session)
+
+
+async def main():
+    await use(stdio_client(StdioServerParameters(command="coppice", args=["mcp"], env=dict(os.environ))))
+    async with httpx2.AsyncClient(headers={"Authorization": "Bearer " + os.environ["COPPICE_API_KEY"]}, timeout=120) as http:
+        await use(streamable_http_client(EDGE + "/mcp", http_client=http))
+    try:
+        urllib.request.urlopen(EDGE + "/mcp", b"{}")
+        raise AssertionError("no key was needed")
+    except urllib.error.HTTPError as error:
+        assert error.code == 401
+    print("passed")
+
+
+asyncio.run(main())
