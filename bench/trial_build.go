@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os/exec"
 	"path/filepath"
@@ -26,30 +27,20 @@ func buildWithTicks(b *bench) (comparison, error) {
 	if err != nil {
 		return comparison{}, err
 	}
-	builds := 0
-	without, err := timed(func() (err error) {
-		for began := time.Now(); err == nil && time.Since(began) < buildTime; builds++ {
-			err = b.exec(plain, "sh", "-c", build)
-		}
-		return err
-	})
-	if err != nil {
-		return comparison{}, err
-	}
-
 	ticked, err := b.builder(nil)
 	if err != nil {
 		return comparison{}, err
 	}
-	began := time.Now()
-	with, err := timed(func() (err error) {
-		for i := 0; err == nil && i < builds; i++ {
-			err = b.exec(ticked, "sh", "-c", build)
+	// The sessions take turns, since a machine's speed drifts by more than ticks cost.
+	var with, without time.Duration
+	builds, began := 0, time.Now()
+	for ; without < buildTime; builds++ {
+		tookWithout, plainErr := b.buildAndPause(plain)
+		tookWith, tickedErr := b.buildAndPause(ticked)
+		if err := errors.Join(plainErr, tickedErr); err != nil {
+			return comparison{}, err
 		}
-		return err
-	})
-	if err != nil {
-		return comparison{}, err
+		with, without = with+tookWith, without+tookWithout
 	}
 	history, err := client.Collect(b.ListSnapshots(b.ctx, &v1.ListSnapshotsRequest{Session: ticked}))
 	ticks := map[v1.SnapshotKind]int{}
@@ -61,6 +52,15 @@ func buildWithTicks(b *bench) (comparison, error) {
 	c := compare("s", with.Seconds(), "without ticks", without.Seconds())
 	c.Note = fmt.Sprintf("%d builds, %d disk ticks and %d full ones", builds, ticks[v1.SnapshotKind_SNAPSHOT_KIND_DISK], ticks[v1.SnapshotKind_SNAPSHOT_KIND_FULL])
 	return c, err
+}
+
+// buildAndPause times a build. The pause keeps the session's ticks out of the other's time.
+func (b *bench) buildAndPause(id string) (time.Duration, error) {
+	took, err := timed(func() error { return b.exec(id, "sh", "-c", build) })
+	if err == nil {
+		_, err = b.Sessions.PauseSession(b.ctx, &v1.PauseSessionRequest{Session: id})
+	}
+	return took, err
 }
 
 // builder makes a session that has this host's Go, written out.
