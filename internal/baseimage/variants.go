@@ -31,7 +31,8 @@ var programs embed.FS
 var variants = map[string]Variant{
 	"browser": {packages: "chromium,fonts-dejavu-core,nodejs,npm", MemoryBytes: 2 * units.GiB},
 	"code-interpreter-v1": {
-		packages: "python3-ipython,python3-matplotlib,python3-matplotlib-inline,python3-pandas", program: "interpreter",
+		// With munkres, matplotlib does without SciPy, and so without a compiler.
+		packages: "python3-ipython,python3-matplotlib,python3-matplotlib-inline,python3-munkres,python3-pandas", program: "interpreter",
 		Start: []string{"python3", "/usr/local/lib/interpreter/server.py"}, Ready: []string{"curl", "-sSf", "http://127.0.0.1:49999/health"},
 		MemoryBytes: units.GiB,
 	},
