@@ -23,6 +23,8 @@ const (
 type TransferOptions struct {
 	// User is whose rights apply in the sandbox. The default is the template's.
 	User string
+	// Privileged passes over files' permissions. What is made is still the user's.
+	Privileged bool
 	// Mode is an uploaded file's permission bits, as chmod takes them. Nil keeps
 	// those of the file that is replaced, or else is 0644.
 	Mode *uint32
@@ -45,6 +47,13 @@ func (o TransferOptions) report(bytes uint64) {
 	}
 }
 
+// Locate names a path as the options' user sees it.
+func (o TransferOptions) Locate(path string) *coppicev1.Location {
+	location := Locate(path, o.User)
+	location.Privileged = o.Privileged
+	return location
+}
+
 // Locate names a path, which need not be UTF-8, as a user sees it.
 func Locate(path, user string) *coppicev1.Location {
 	location := &coppicev1.Location{User: user}
@@ -59,7 +68,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 	var offset, epoch uint64
 	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
-			RequestId: requestID, Session: session, Location: Locate(path, options.User),
+			RequestId: requestID, Session: session, Location: options.Locate(path),
 			Archive: options.Archive, Exact: options.Exact, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
 		})
 		if err != nil {
@@ -97,7 +106,7 @@ func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, 
 			return err
 		}
 		return u.send(stream, progressed, &coppicev1.WriteFileHeader{
-			RequestId: requestID, Session: session, Location: Locate(path, options.User),
+			RequestId: requestID, Session: session, Location: options.Locate(path),
 			Archive: options.Archive, Exact: options.Exact, Mode: options.Mode, Attributes: options.Attributes, Epoch: u.epoch,
 		})
 	})

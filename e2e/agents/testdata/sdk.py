@@ -8,7 +8,7 @@ SITE, VALUE = os.environ["SITE"], "a-value-that-is-secret"
 
 
 def fetch(box):
-    return box.commands.run(f"curl -sS https://{SITE}/").stdout
+    return box.commands.run(f"curl -sS https://{SITE}/ || echo failed").stdout
 
 
 def digest(text):
@@ -23,7 +23,7 @@ assert Secret.update("site-token", VALUE[::-1]).version == 2
 while digest("Bearer " + VALUE[::-1]) not in fetch(box):
     time.sleep(0.1)
 box.update_network({"deny_out": ["0.0.0.0/0"], "rules": {SITE: [{"transform": {"headers": {"X-Token": "plain"}}}]}})
-assert "Denied" in fetch(box)
+assert fetch(box) == "failed\n"
 box.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": [SITE], "rules": {SITE: [{"transform": {"headers": {"X-Token": "plain"}}}]}})
 assert fetch(box) == "plain " + digest("plain")
 assert Secret.destroy("site-token")
@@ -33,6 +33,8 @@ try:
     raise AssertionError("no exception")
 except CommandExitException as error:
     assert error.exit_code == 4
+box.files.write("/app/file", "")
+assert box.commands.run("stat -c %U /app /app/file").stdout == "user\nuser\n"
 assert box.commands.run("whoami", user="root").stdout == "root\n"
 
 watch, changes = box.files.watch_dir("/tmp"), []

@@ -15,7 +15,7 @@ async def main():
     assert len(await box.files.list("many")) == 20 and await box.files.read("many/7") == "7"
     sleeper = await box.commands.run("sleep 1000", background=True)
     assert await box.commands.kill(sleeper.pid)
-    assert "Denied" in (await box.commands.run("curl -sS http://other.test/")).stdout
+    assert (await box.commands.run("curl -s http://other.test/ || echo failed")).stdout == "failed\n"
     assert await box.kill() and not await box.is_running()
     print("passed")
 

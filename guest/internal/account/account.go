@@ -21,6 +21,9 @@ const maxDatabase = 4 << 20
 
 // User is someone that work is done as.
 type User struct {
+	// Privileged has Do keep root's capabilities.
+	Privileged bool
+
 	Name, Home, Shell string
 	UID, GID          uint32
 	Groups            []uint32

@@ -43,7 +43,15 @@ func (u User) becomeOnThread() error {
 	if _, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uintptr(u.UID), unchanged); errno != 0 {
 		return os.NewSyscallError("setresuid", errno)
 	}
-	return nil
+	if !u.Privileged {
+		return nil
+	}
+	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
+	if err := unix.Capget(&header, &sets[0]); err != nil {
+		return os.NewSyscallError("capget", err)
+	}
+	sets[0].Effective = sets[0].Permitted
+	return os.NewSyscallError("capset", unix.Capset(&header, &sets[0]))
 }
 
 // Path makes name absolute and clean: "~" is the user's home, and a relative

@@ -36,6 +36,7 @@ func Locate(location *coppicev1.Location, defaultUser string) (Place, error) {
 	if err != nil {
 		return Place{}, err
 	}
+	user.Privileged = location.GetPrivileged()
 	return Place{user: user, accounts: accounts}.at(filename.Of(location))
 }
 

@@ -89,7 +89,10 @@ type Egress struct {
 	// allows what `allow` and `secrets` name.
 	Policy string `protobuf:"bytes,3,opt,name=policy,proto3" json:"policy,omitempty"`
 	// Headers that the gateway sets in its requests. They allow no host.
-	Headers       []*HeaderRule `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty"`
+	Headers []*HeaderRule `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty"`
+	// Reset a connection that is denied, for programs that take any answer for the
+	// host's. By default it is told why.
+	ResetDenied   bool `protobuf:"varint,5,opt,name=reset_denied,json=resetDenied,proto3" json:"reset_denied,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -150,6 +153,13 @@ func (x *Egress) GetHeaders() []*HeaderRule {
 		return x.Headers
 	}
 	return nil
+}
+
+func (x *Egress) GetResetDenied() bool {
+	if x != nil {
+		return x.ResetDenied
+	}
+	return false
 }
 
 // HeaderRule sets a header in every HTTPS request to a host, in place of the
@@ -1068,12 +1078,13 @@ var File_coppice_v1_egress_proto protoreflect.FileDescriptor
 const file_coppice_v1_egress_proto_rawDesc = "" +
 	"\n" +
 	"\x17coppice/v1/egress.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x01\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x86\x02\n" +
 	"\x06Egress\x125\n" +
 	"\x05allow\x18\x01 \x03(\v2\x14.coppice.v1.HostRuleB\t\xbaH\x06\x92\x01\x03\x10\xe8\aR\x05allow\x12E\n" +
 	"\asecrets\x18\x02 \x03(\tB+\xbaH(\x92\x01%\x10d\"!r\x1f2\x1d^[A-Za-z_][A-Za-z0-9_]{0,63}$R\asecrets\x12\x1f\n" +
 	"\x06policy\x18\x03 \x01(\tB\a\xbaH\x04r\x02\x18?R\x06policy\x12:\n" +
-	"\aheaders\x18\x04 \x03(\v2\x16.coppice.v1.HeaderRuleB\b\xbaH\x05\x92\x01\x02\x10dR\aheaders\"\x80\x01\n" +
+	"\aheaders\x18\x04 \x03(\v2\x16.coppice.v1.HeaderRuleB\b\xbaH\x05\x92\x01\x02\x10dR\aheaders\x12!\n" +
+	"\freset_denied\x18\x05 \x01(\bR\vresetDenied\"\x80\x01\n" +
 	"\n" +
 	"HeaderRule\x12\x1c\n" +
 	"\x04host\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04host\x12\x1c\n" +

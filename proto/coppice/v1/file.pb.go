@@ -271,7 +271,9 @@ type Location struct {
 	// A name or uid, with an optional `:group`. The default is the template's.
 	User string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
 	// The bytes of a path that is not UTF-8. `path` is then only for show.
-	RawPath       []byte `protobuf:"bytes,3,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
+	RawPath []byte `protobuf:"bytes,3,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
+	// Pass over files' permissions, as root would. What is made is still the user's.
+	Privileged    bool `protobuf:"varint,4,opt,name=privileged,proto3" json:"privileged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -325,6 +327,13 @@ func (x *Location) GetRawPath() []byte {
 		return x.RawPath
 	}
 	return nil
+}
+
+func (x *Location) GetPrivileged() bool {
+	if x != nil {
+		return x.Privileged
+	}
+	return false
 }
 
 // FileInfo describes a file. Bytes of a name that are not UTF-8 are replaced.
@@ -1939,12 +1948,15 @@ var File_coppice_v1_file_proto protoreflect.FileDescriptor
 const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/file.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"m\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x01\n" +
 	"\bLocation\x12\x1e\n" +
 	"\x04path\x18\x01 \x01(\tB\n" +
 	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x1c\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12#\n" +
-	"\braw_path\x18\x03 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\arawPath\"\x9a\x03\n" +
+	"\braw_path\x18\x03 \x01(\fB\b\xbaH\x05z\x03\x18\x80 R\arawPath\x12\x1e\n" +
+	"\n" +
+	"privileged\x18\x04 \x01(\bR\n" +
+	"privileged\"\x9a\x03\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12(\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x14.coppice.v1.FileTypeR\x04type\x12\x12\n" +

@@ -165,20 +165,17 @@ type tagRequest struct {
 // tagged is a name with a tag, which may be given as NAME:TAG.
 func tagged(name, tag string) string {
 	name, _, _ = strings.Cut(name, ":")
-	return sandbox.TemplateName(name + ":" + tag[strings.Index(tag, ":")+1:])
+	return sandbox.TemplateName(name + ":" + strings.TrimPrefix(tag, name+":"))
 }
 
 func (s *server) tag(r *http.Request, body tagRequest) (answer, error) {
 	found, err := s.api.Templates.GetTemplate(r.Context(), &coppicev1.GetTemplateRequest{Template: sandbox.TemplateName(body.Target)})
-	tags := []string{}
 	for _, tag := range body.Tags {
-		name := tagged(body.Target, tag)
-		if _, tag = split(name); err == nil {
-			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: name})
+		if err == nil {
+			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: tagged(body.Target, tag)})
 		}
-		tags = append(tags, tag)
 	}
-	return created(map[string]any{"buildID": buildID(found.GetTemplate()), "tags": tags}), err
+	return created(map[string]any{"buildID": buildID(found.GetTemplate()), "tags": body.Tags}), err
 }
 
 func (s *server) untag(r *http.Request, body tagRequest) (answer, error) {

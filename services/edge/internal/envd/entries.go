@@ -31,10 +31,13 @@ var kinds = map[coppicev1.FileType]struct {
 	coppicev1.FileType_FILE_TYPE_SYMLINK:   {envdv1.FileType_FILE_TYPE_SYMLINK, fs.ModeSymlink},
 }
 
-// locate takes an empty path for the user's home.
-func (c call) locate(name string) *coppicev1.Location {
-	return client.Locate(cmp.Or(name, "~"), c.user)
+// rights are those of E2B's daemon, which is root and gives what it makes to the user.
+func (c call) rights() client.TransferOptions {
+	return client.TransferOptions{User: c.user, Privileged: true}
 }
+
+// locate takes an empty path for the user's home.
+func (c call) locate(name string) *coppicev1.Location { return c.rights().Locate(cmp.Or(name, "~")) }
 
 func (s *Server) look(ctx context.Context, c call, name string, followLink bool) (*coppicev1.FileInfo, error) {
 	found, err := s.api.Files.StatFile(ctx, &coppicev1.StatFileRequest{Session: c.GetId(), Location: c.locate(name), FollowLink: followLink, Attributes: true})
@@ -86,8 +89,8 @@ func (s *Server) descend(ctx context.Context, c call, dir string, depth uint32, 
 			return status.Errorf(codes.ResourceExhausted, "the listing has over %d entries: ask for less depth", maxListed)
 		}
 		if depth > 1 && file.GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY {
-			// One that has gone, or is closed to the user, is listed as empty.
-			if err := s.descend(ctx, c, file.GetPath(), depth-1, into); err != nil && status.Code(err) != codes.NotFound && status.Code(err) != codes.PermissionDenied {
+			// One that has gone is listed as empty.
+			if err := s.descend(ctx, c, file.GetPath(), depth-1, into); err != nil && status.Code(err) != codes.NotFound {
 				return err
 			}
 		}
@@ -118,6 +121,6 @@ func (s *Server) move(ctx context.Context, c call, request *envdv1.MoveRequest) 
 
 // remove does not take an empty path for the home.
 func (s *Server) remove(ctx context.Context, c call, request *envdv1.PathRequest) (*envdv1.Empty, error) {
-	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: client.Locate(request.GetPath(), c.user), Recursive: true})
+	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: c.rights().Locate(request.GetPath()), Recursive: true})
 	return &envdv1.Empty{}, err
 }

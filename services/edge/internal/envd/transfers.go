@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/services/edge/internal/reply"
 )
 
@@ -46,7 +45,7 @@ func (s *Server) download(w http.ResponseWriter, r *http.Request) {
 		begun = true
 		_, err := w.Write(data)
 		return err
-	}), client.TransferOptions{User: c.user})
+	}), c.rights())
 	if err != nil && begun {
 		panic(http.ErrAbortHandler) // A part must not pass for the whole.
 	} else if err != nil {
@@ -64,7 +63,8 @@ type written struct {
 
 func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 	c, files := callOf(r.Context()), []written{}
-	options, metadata := client.TransferOptions{User: c.user, Attributes: map[string]string{}}, map[string]string{}
+	options, metadata := c.rights(), map[string]string{}
+	options.Attributes = map[string]string{}
 	for header := range r.Header {
 		if key, ok := strings.CutPrefix(header, metadataHeader); ok {
 			key = strings.ToLower(key)

@@ -3,7 +3,6 @@ package sandbox
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -184,7 +183,7 @@ func (s *Sandbox) wake(ctx context.Context, withMemory bool) error {
 }
 
 // ErrAsleep says that traffic does not wake a sandbox.
-var ErrAsleep = errors.New(NotFound)
+var ErrAsleep = status.Error(codes.NotFound, NotFound)
 
 // Receive readies a session for traffic. One of Coppice's own wakes by itself.
 func (s *Sandbox) Receive(ctx context.Context) error {

@@ -59,7 +59,7 @@ func SecretName(name string) string {
 
 // Egress is what a sandbox with some settings may reach.
 func (all *Sandboxes) Egress(ctx context.Context, settings Settings) (*coppicev1.Egress, error) {
-	network, egress := settings.Network, &coppicev1.Egress{}
+	network, egress := settings.Network, &coppicev1.Egress{ResetDenied: true}
 	if len(network.EgressProxy) > 0 || len(network.DNSServers) > 0 {
 		return nil, status.Error(codes.Unimplemented, "Coppice has no egressProxy or dnsServers: its gateway resolves names and dials by itself")
 	}

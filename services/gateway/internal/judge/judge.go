@@ -69,6 +69,9 @@ func (j *Judge) Headers() []*coppicev1.HeaderRule {
 	return j.current.Load().rules.GetEgress().GetHeaders()
 }
 
+// ResetsDenied reports whether a connection that is denied is to get no explanation.
+func (j *Judge) ResetsDenied() bool { return j.current.Load().rules.GetEgress().GetResetDenied() }
+
 // Opaque reports whether the rules ask for a connection not to be inspected.
 func (j *Judge) Opaque(host string, port uint16) bool {
 	return j.current.Load().hosts().opaque(host, port)

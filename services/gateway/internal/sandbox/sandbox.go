@@ -122,8 +122,11 @@ func (s *sandbox) serve(conn *limit.Conn, refusal *inject.Refusal) {
 	}
 	switch {
 	case refusal != nil:
-		s.recordDenial(q, refusal.Rule, refusal.Reason)
-		s.inspect(conn, q, refusal)
+		if s.recordDenial(q, refusal.Rule, refusal.Reason); s.judge.ResetsDenied() {
+			conn.Abort()
+		} else {
+			s.inspect(conn, q, refusal)
+		}
 	case q.Opaque:
 		s.pass(conn, q)
 	default:
