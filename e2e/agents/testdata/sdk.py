@@ -2,7 +2,7 @@ import hashlib
 import os
 import time
 
-from e2b import CommandExitException, Sandbox, Secret
+from e2b import CommandExitException, Sandbox, SandboxException, Secret
 
 SITE, VALUE = os.environ["SITE"], "a-value-that-is-secret"
 
@@ -27,6 +27,11 @@ assert fetch(box) == "failed\n"
 box.update_network({"deny_out": ["0.0.0.0/0"], "allow_out": [SITE], "rules": {SITE: [{"transform": {"headers": {"X-Token": "plain"}}}]}})
 assert fetch(box) == "plain " + digest("plain")
 assert Secret.destroy("site-token")
+try:
+    box.update_network({"rules": rules})
+    raise AssertionError("no exception")
+except SandboxException as error:
+    assert 'no secret "site-token"' in str(error)
 
 try:
     box.commands.run("exit 4")
