@@ -30,8 +30,8 @@ type place struct {
 	point         *string
 }
 
-// clockTime is a point that has colons of its own, before a path from the root or home.
-var clockTime = regexp.MustCompile(`^([^:]*\d:\d\d[^/~]*):([/~].*)$`)
+// clockTime is a point that has colons of its own, before a path.
+var clockTime = regexp.MustCompile(`(?is)^((?:[\d-]{10}[T ])?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:\d\d)?):(.*)$`)
 
 func parsePlace(arg string) place {
 	head, rest, found := strings.Cut(arg, ":")

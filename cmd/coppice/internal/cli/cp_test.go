@@ -110,3 +110,11 @@ func TestDownloadFollowsNoLinkFromAnEarlierOne(t *testing.T) {
 	assert.Equal(t, 1, f.run("cp s1:. .").code)
 	assert.Equal(t, files{"file": "safe"}, readFiles(t, outside))
 }
+
+func TestATimeKeepsItsColons(t *testing.T) {
+	for _, point := range []string{"before", "10m ago", "9:05", "14:05:09", "2030-01-31 14:05", "2030-01-31T14:05:09.5+01:00"} {
+		for _, path := range []string{"p/f", "/a:b", "~"} {
+			assert.Equal(t, place{session: "box", path: path, point: &point}, parsePlace("box@"+point+":"+path))
+		}
+	}
+}
