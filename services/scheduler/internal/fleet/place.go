@@ -72,6 +72,9 @@ func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 
 func (f *Fleet) candidates(need Need) (candidates []*node, refusal error) {
 	refusal = status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
+	if f.Remote() && len(f.nodes) == 0 {
+		refusal = Full("no node has joined the fleet")
+	}
 	for _, id := range slices.Sorted(maps.Keys(f.nodes)) {
 		n := f.nodes[id]
 		problem := n.status.GetNode().GetProblem()
