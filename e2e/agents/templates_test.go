@@ -67,6 +67,9 @@ func TestAnImageWithNoShellRunsFromAFileOrALayout(t *testing.T) {
 	digest := r.coppice("template", "build", "bare", "--image", saved(t, image), "--cold")
 	assert.Equal(t, digest, r.coppice("template", "build", "laid-out", "--image", string(dir), "--cold"))
 	assert.Equal(t, "65532", r.coppice("run", "--template", "laid-out", "--", "/bin/busybox", "id", "-u"))
+	scratch := write(t, map[string]string{"Dockerfile": "FROM scratch\nCOPY --from=template://bare /bin/busybox /echo"})
+	r.coppice("template", "build", "tiny", "--dockerfile", filepath.Join(scratch, "Dockerfile"))
+	assert.Equal(t, "hi", r.coppice("run", "--template", "tiny", "--", "/echo", "hi"))
 	assert.Contains(t, r.refused("template", "build", "bare", "--image", "./main_test.go"), "is not one image")
 	assert.Contains(t, r.refused("template", "build", "Bare", "--image", string(dir)), "is not a template's name")
 }
@@ -128,7 +131,7 @@ CMD sleep 1; httpd -f -p $PORT
 	}
 	again := build()
 	assert.Equal(t, 5, strings.Count(again, "(cached)"), again)
-	assert.NotContains(t, again, "Storing")
+	assert.NotContains(t, again, "Making")
 	assert.Empty(t, r.coppice("ls", "-q", "--label", "coppice.build=web"))
 }
 
@@ -137,6 +140,7 @@ func TestABuildThatFailsSaysWhere(t *testing.T) {
 	for text, said := range map[string]string{
 		"FROM scratch\n\nONBUILD RUN true":                     "line 3: ONBUILD is not supported",
 		"FROM scratch\nRUN --mount=type=cache,target=/x true":  "line 2: RUN --mount is not supported",
+		"FROM template://base\nUSER nobody-here":               `there is no user "nobody-here"`,
 		"FROM scratch\nFETCH x":                                "line 2: .*unknown instruction: FETCH",
 		"FROM template://base\nRUN echo oh; exit 3":            "oh\n.*line 2: the command ended with code 3",
 		"FROM template://base\nCOPY ../../etc/passwd /escaped": `line 2: there is no "../../etc/passwd"`,

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"al.essio.dev/pkg/shellescape"
 	"github.com/docker/go-units"
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
@@ -62,7 +63,8 @@ func (t tools) undo(ctx context.Context, in undoInput) (string, error) {
 		return "Went back to " + in.Snapshot + ". " + redo + back.GetUndoSnapshotId(), err
 	}
 	back, err := t.Sessions.UndoCommand(ctx, &coppicev1.UndoCommandRequest{Session: in.Session})
-	return fmt.Sprintf("Took back: %s\nNo process has survived. %s%s", back.GetSnapshot().GetBeforeCommand(), redo, back.GetRedoSnapshotId()), err
+	command := strings.TrimPrefix(back.GetSnapshot().GetBeforeCommand(), shellescape.QuoteCommand([]string{"/bin/sh", "-c", inShell})+" ")
+	return fmt.Sprintf("Took back: %s\nNo process has survived. %s%s", command, redo, back.GetRedoSnapshotId()), err
 }
 
 type forkInput struct {

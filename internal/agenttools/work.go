@@ -9,6 +9,7 @@ import (
 	"io"
 	"strings"
 	"time"
+	"unicode/utf8"
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -103,7 +104,7 @@ func (t tools) read(ctx context.Context, in readInput) (string, error) {
 		content = append(content, response.GetData()...)
 	}
 	if errors.Is(err, io.EOF) {
-		return text(content), nil
+		return readable(content)
 	} else if err != nil {
 		return "", err
 	}
@@ -111,7 +112,19 @@ func (t tools) read(ctx context.Context, in readInput) (string, error) {
 	if line := bytes.LastIndexByte(content[:shown], '\n'); line > shown/2 {
 		end = line + 1
 	}
-	return fmt.Sprintf("%s\n[The file goes on: call read with the offset %d.]", text(content[:end]), in.Offset+uint64(end)), nil
+	for back := 1; back < utf8.UTFMax && !utf8.RuneStart(content[end]); back++ {
+		end--
+	}
+	part, err := readable(content[:end])
+	return fmt.Sprintf("%s\n[The file goes on: call read with the offset %d.]", part, in.Offset+uint64(end)), err
+}
+
+// readable refuses what would be spoilt if it were written back.
+func readable(content []byte) (string, error) {
+	if !utf8.Valid(content) || bytes.IndexByte(content, 0) >= 0 {
+		return "", errors.New("this is not text in UTF-8: look at it with run, through iconv, file or od")
+	}
+	return string(content), nil
 }
 
 type writeInput struct {

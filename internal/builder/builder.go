@@ -105,6 +105,6 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 		}
 		layers = []client.Layer{func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") }}
 	}
-	b.say("Storing the template")
+	b.say("Making the template")
 	return b.Client.ImportTemplate(ctx, spec, layers...)
 }

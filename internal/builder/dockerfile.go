@@ -90,7 +90,7 @@ func at(location []parser.Range, err error) error {
 	if _, located := errors.AsType[lineError](err); err == nil || located || len(location) == 0 {
 		return err
 	}
-	return lineError{location[0].Start.Line, err}
+	return lineError{max(location[0].Start.Line, 1), err}
 }
 
 // parse refuses what is not supported before anything has been run.
@@ -170,6 +170,9 @@ func (d *dockerBuild) source(ctx context.Context, name string, within int) (*doc
 		stage = d.FromLayers(name)
 	} else {
 		stage, err = d.FromRegistry(ctx, name)
+		if _, noTemplate := d.FromTemplate(ctx, name); err != nil && noTemplate == nil {
+			err = fmt.Errorf("%w; for the template of that name, write %s%s", err, TemplateScheme, name)
+		}
 	}
 	return &dockerStage{Stage: stage, shell: []string{"/bin/sh", "-c"}}, err
 }

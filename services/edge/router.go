@@ -22,6 +22,7 @@ var portHost = regexp.MustCompile(`^(\d{1,5})-([0-9a-z]{20})\.`)
 
 // router serves everything on one port.
 type router struct {
+	domain       string
 	control, mcp http.Handler
 	envd         *envd.Server
 	ingress      *ingress.Proxy
@@ -32,7 +33,7 @@ func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds) http.Hand
 	// Each call carries a key, which no page can borrow as it can an address.
 	options := &mcp.StreamableHTTPOptions{Stateless: true, DisableLocalhostProtection: true}
 	return router{
-		control: control.New(sandboxes, templates), envd: envd.New(sandboxes), ingress: ingress.New(sandboxes),
+		domain: sandboxes.Domain, control: control.New(sandboxes, templates), envd: envd.New(sandboxes), ingress: ingress.New(sandboxes),
 		mcp: control.Authenticated(sandboxes.Client, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return tools }, options)),
 	}
 }
@@ -55,6 +56,8 @@ func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		e.envd.Serve(w, r, id)
 	case id != "":
 		e.ingress.Serve(w, r, id, uint16(port))
+	case strings.HasSuffix(r.Host, "."+e.domain) && !strings.HasPrefix(r.Host, "api."):
+		reply.Status(w, http.StatusBadGateway, "a port's host name is PORT-ID."+e.domain+", with the session's id and not its name")
 	case r.URL.Path == "/files":
 		e.envd.Serve(w, r, "")
 	case r.URL.Path == "/mcp":

@@ -2,7 +2,7 @@ import os
 import pathlib
 import tempfile
 
-from e2b import BuildException, Sandbox, Template
+from e2b import BuildException, Sandbox, Template, wait_for_port
 
 with tempfile.TemporaryDirectory() as context:
     pathlib.Path(context, "index.html").write_text("built")
@@ -23,6 +23,12 @@ assert sorted(tag.tag for tag in Template.get_tags("by-sdk")) == ["default", "v1
 
 box = Sandbox.create("by-sdk")
 assert box.commands.run("wget -qO- http://127.0.0.1:$PORT/").stdout == "built"
+box.kill()
+
+server = Template().from_base_image().set_start_cmd("sleep 1; python3 -m http.server 8000", wait_for_port(8000))
+Template.build(server, "on-base")
+box = Sandbox.create("on-base")
+assert "Directory listing" in box.commands.run("curl -sS localhost:8000").stdout
 box.kill()
 
 try:

@@ -34,7 +34,8 @@ async def use(transport):
         last_line, offset = re.search(r"(\d+)\n\n.*offset (\d+)", first).groups()
         assert (await call("read", session=box, path=saved, offset=int(offset))).startswith(f"{int(last_line) + 1}\n")
 
-        assert "rm -r work" in await call("undo", session=box)
+        assert "not text" in await call("read", fails=True, session=box, path="/bin/ls")
+        assert (await call("undo", session=box)).startswith("Took back: 'rm -r work")
         await call("run", session=box, command="python3 -m http.server 8000", cwd="work", background=True)
         await call("run", session=box, command="until curl -s localhost:8000; do sleep 0.1; done")
         fork = await call("fork", session=box, snapshot=await call("snapshot", session=box))

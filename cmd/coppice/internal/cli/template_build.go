@@ -99,6 +99,7 @@ func (b build) run(ctx context.Context, c *client.Client) (*coppicev1.Template, 
 	if err != nil {
 		return nil, err
 	}
+	defer startProgress("making the template").stop()
 	return work.Finish(ctx, stage)
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,6 +31,9 @@ const (
 	addUser = `id user >/dev/null 2>&1 || useradd --create-home --shell /bin/bash user 2>/dev/null || adduser -D user
 mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user`
 )
+
+// portCheck is how the SDKs wait for a port. Few images have `ss`, so bash connects instead.
+var portCheck = regexp.MustCompile(`\[ -n "\$\(ss -Htuln sport = :(\d+)\)" \]|ss -tuln \| grep :(\d+)`)
 
 // Recipe is what an SDK says to build.
 type Recipe struct {
@@ -66,7 +70,7 @@ func bash(script string) []string {
 func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 	work := &builder.Builder{Client: b.all.api, Log: b, NoCache: recipe.Force, Spec: &coppicev1.TemplateSpec{
 		Name: b.names[0], Size: b.size, Egress: b.egress,
-		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(recipe.Ready), ReadyTimeout: durationpb.New(readyTimeout)},
+		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(portCheck.ReplaceAllString(recipe.Ready, "(: </dev/tcp/127.0.0.1/$1$2) || (: </dev/tcp/::1/$1$2)")), ReadyTimeout: durationpb.New(readyTimeout)},
 	}}
 	defer work.Close()
 	stage, err := b.begin(ctx, work, recipe)

@@ -12,6 +12,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/rpc"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -33,7 +35,7 @@ func (t templateService) ImportTemplate(stream grpc.ClientStreamingServer[coppic
 		return status.Error(codes.InvalidArgument, "the first request of the stream needs a spec")
 	}
 	keeper, err := t.Sessions.ImportDisk(ctx, organisation(ctx), spec, func() (part *coppicev1.ImportTemplateRequest, _ error) {
-		if part, first = first, nil; part != nil {
+		if part, first = first, nil; len(part.GetData()) > 0 || part.GetEndOfLayer() {
 			return part, nil
 		}
 		return stream.Recv()
@@ -82,6 +84,10 @@ func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec
 	defer t.Sessions.Discard(session)
 	if err := t.awaitReady(ctx, session); err != nil {
 		return err
+	}
+	// Every command would fail for a user that the disk lacks.
+	if _, err := ask(ctx, t.guest(session.GetId(), 0), guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: &coppicev1.Location{Path: "/"}}); err != nil {
+		return rpc.Wrap(err, "the template's user")
 	}
 	taken, err := t.Sessions.Snapshot(ctx, org, &coppicev1.CreateSnapshotRequest{Session: session.GetId(), Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL})
 	if err != nil {
