@@ -36,6 +36,8 @@ type Fleet struct {
 	mu       sync.Mutex
 	nodes    map[string]*node
 	draining []string
+	// refreshed is when the reading of that began.
+	refreshed time.Time
 	// Silence counts from when the control plane was last back, since until then
 	// a node had nobody to report to.
 	listeningSince time.Time

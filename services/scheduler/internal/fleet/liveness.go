@@ -75,7 +75,10 @@ func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.draining = draining
+	// A refresh that began earlier may end later.
+	if began.After(f.refreshed) {
+		f.draining, f.refreshed = draining, began
+	}
 	deleted := maps.Clone(f.nodes)
 	for _, report := range reports {
 		id := report.GetNode().GetId()
