@@ -77,7 +77,7 @@ lint: proto-deps lint-deps packages
 	scripts/check-generated
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
 	.tools/python/lint/bin/ruff check --no-cache .
-	.tools/python/lint/bin/mypy --strict --ignore-missing-imports --cache-dir .tools/mypy $(python-source)
+	.tools/python/lint/bin/mypy --strict --explicit-package-bases --ignore-missing-imports --cache-dir .tools/mypy $(python-source)
 	@$(call hand-back,.tools)
 
 # Setting up is half waiting for downloads, so its parts go side by side. Tests run the

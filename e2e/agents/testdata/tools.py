@@ -1,8 +1,6 @@
 import asyncio
 import os
 import re
-import urllib.error
-import urllib.request
 
 import httpx2
 from mcp import ClientSession, StdioServerParameters
@@ -40,7 +38,8 @@ async def use(transport):
         await call("run", session=box, command="until curl -s localhost:8000; do sleep 0.1; done")
         fork = await call("fork", session=box, snapshot=await call("snapshot", session=box))
         host = (await call("expose_port", session=fork, port=8000)).removeprefix("http://")
-        assert urllib.request.urlopen(urllib.request.Request(EDGE, headers={"Host": host})).read() == b"kept"
+        async with httpx2.AsyncClient(timeout=120) as browser:
+            assert (await browser.get(EDGE, headers={"Host": host})).text == "kept"
         for session in (box, fork):
             await call("delete", session=session)
 
@@ -49,11 +48,8 @@ async def main():
     await use(stdio_client(StdioServerParameters(command="coppice", args=["mcp"], env=dict(os.environ))))
     async with httpx2.AsyncClient(headers={"Authorization": "Bearer " + os.environ["COPPICE_API_KEY"]}, timeout=120) as http:
         await use(streamable_http_client(EDGE + "/mcp", http_client=http))
-    try:
-        urllib.request.urlopen(EDGE + "/mcp", b"{}")
-        raise AssertionError("no key was needed")
-    except urllib.error.HTTPError as error:
-        assert error.code == 401
+    async with httpx2.AsyncClient() as keyless:
+        assert (await keyless.post(EDGE + "/mcp", json={})).status_code == 401
     print("passed")
 
 
