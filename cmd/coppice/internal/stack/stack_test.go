@@ -33,10 +33,12 @@ func TestSessionsSurviveWhateverStopsTheStack(t *testing.T) {
 	require.Equal(t, supervisor, r.pid("supervisor"))
 	require.Contains(t, r.refused("up"), "already running")
 
+	conf, err := r.effective()
+	require.NoError(t, err)
 	for _, v := range services {
 		old := r.pid(v.name)
 		r.kill(v.name)
-		require.Eventually(t, func() bool { return r.pid(v.name) != old && answers("unix", r.socket(v), "", "") }, patience, pollTime, v.name)
+		require.Eventually(t, func() bool { return r.pid(v.name) != old && r.program(v, identity{}, conf).Serving() }, patience, pollTime, v.name)
 	}
 	remembers()
 
@@ -124,7 +126,7 @@ func TestEachServiceReachesOnlyWhatItNeeds(t *testing.T) {
 		}
 		require.Equal(t, v == snapshotter, can("-x", r.volume().Mountpoint), v.name)
 		for _, other := range services {
-			require.Equal(t, v == other || slices.Contains(calls[v], other), can("-w", r.socket(other)), "%s to %s", v.name, other.name)
+			require.Equal(t, (v == other && v != edge) || slices.Contains(calls[v], other), can("-w", r.socket(other)), "%s to %s", v.name, other.name)
 			require.Equal(t, v == other, can("-x", r.stateDir(other)), "%s to %s", v.name, other.name)
 			require.Equal(t, v == other, can("-x", r.private(other, "")), "%s to %s", v.name, other.name)
 		}

@@ -81,7 +81,7 @@ var errStopped = errors.New("the stack was stopped")
 // launch starts a supervisor and waits until ready returns. If either fails, the
 // services are stopped again. Otherwise life ends when the supervisor does, with
 // the reason as its cause. A tied supervisor dies with this process.
-func (s *stack) launch(ctx context.Context, tied bool, ready func(context.Context) error) (life context.Context, err error) {
+func (s *stack) launch(ctx context.Context, tied bool, ready func(context.Context) error) (context.Context, error) {
 	if err := os.WriteFile(s.startedMark(), nil, 0o644); err != nil {
 		return nil, err
 	}
