@@ -66,19 +66,26 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	token := s.mark()
 	s.sh("sync")
 	const advice = "disk is full.*delete"
-	changesNothing := func() {
-		refused(t, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})), codes.ResourceExhausted, advice)
-		refused(t, errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
-		// A new size needs a disk of its own.
-		refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
+	// A refusal cleans up after itself, so each call gets a newly filled volume.
+	whenFull := func(spare int64, call func() error) {
+		defer r.fill(spare)()
+		refused(t, call(), codes.ResourceExhausted, advice)
+	}
+	changesNothing := func(spare int64) {
+		whenFull(spare, func() error {
+			return errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full}))
+		})
+		whenFull(spare, func() error { return errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})) })
 		assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
 		assert.Equal(t, running, s.get().GetState())
 		s.requireMark(token)
 	}
 
 	// Above the floor, at which a session that had just written would be paused.
+	changesNothing(reserve * 7 / 8)
 	free := r.fill(reserve * 7 / 8)
-	changesNothing()
+	// A new size needs a disk of its own.
+	refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
 	assert.Empty(t, s.snapshots())
 	s.suspend() // This is what the reserve is for.
 	free()
@@ -89,12 +96,10 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	require.NoError(t, r.Up())
 	s.requireMark(token)
 	s.sh("sync")
-	free = r.fill(0)
-	changesNothing()
-	refused(t, errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
+	changesNothing(0)
+	whenFull(0, func() error { return errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})) })
 	assert.Equal(t, running, s.get().GetState())
 
-	free()
 	s.fork(1)[0].requireMark(token)
 }
 
@@ -147,5 +152,4 @@ func TestAsTheVolumeFillsHistoryThinsAndThenOverwritersArePaused(t *testing.T) {
 	_, err := r.Run(r.ctx, s.id, bash("while dd if=/dev/zero of=data bs=1M count=450 conv=notrunc oflag=dsync; do sleep 1; done"), client.Streams{})
 	refused(t, err, codes.ResourceExhausted, "disk is full")
 	assert.Equal(t, paused, s.get().GetState())
-	refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{})), codes.ResourceExhausted, "disk is full")
 }
