@@ -37,7 +37,7 @@ python-source := $(wildcard bench/*.py e2e/demo/*.py examples/*/*.py internal/ba
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto lint test campaign demo bench install uninstall dist clean
+.PHONY: build packages proto lint test test-long campaign demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
@@ -70,7 +70,7 @@ proto: proto-deps
 	.tools/buf generate
 
 lint: proto-deps lint-deps packages
-	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker $(pure-packages)
+	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
@@ -93,6 +93,10 @@ else
 	scripts/test-firecracker
 	@$(call hand-back,.tools)
 endif
+
+# The templates with Chromium and with the code interpreter take minutes each to build.
+test-long: test-deps build
+	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/agents ./e2e/egress
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
 	scripts/test-firecracker

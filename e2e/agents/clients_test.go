@@ -13,8 +13,6 @@ import (
 	"github.com/coppice/coppice/e2e/stack"
 )
 
-const interpreter = "code-interpreter-v1"
-
 // Each script asserts for itself, and ends by saying so.
 func requirePassed(t *testing.T, output string) {
 	t.Helper()
@@ -26,13 +24,6 @@ func TestE2BFromPyPI(t *testing.T)      { requirePassed(t, newRig(t).python("tes
 func TestE2BFromPyPIAsync(t *testing.T) { requirePassed(t, newRig(t).python("testdata/sdk_async.py")) }
 func TestE2BBuilds(t *testing.T)        { requirePassed(t, newRig(t).python("testdata/builds.py")) }
 func TestMCP(t *testing.T)              { requirePassed(t, newRig(t).python("testdata/tools.py")) }
-
-func TestE2BCodeInterpreters(t *testing.T) {
-	r := newRig(t)
-	r.coppice("template", "build", interpreter)
-	requirePassed(t, r.python("testdata/interpreter.py"))
-	requirePassed(t, r.node("testdata/interpreter.mjs"))
-}
 
 func TestE2BCommandLine(t *testing.T) {
 	r := newRig(t)

@@ -8,7 +8,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -21,7 +20,6 @@ import (
 
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/baseimage"
 )
 
 const (
@@ -32,13 +30,12 @@ const (
 var (
 	theStack    *stack.Stack
 	theRegistry *registry
+	// prepare runs where Debian's packages can still be reached.
+	prepare = func() error { return nil }
 )
 
 func TestMain(m *testing.M) {
-	stack.RunIsolated("", func() error {
-		_, _, err := baseimage.EnsureVariant(context.Background(), baseimage.CacheDir, interpreter, io.Discard)
-		return err
-	}, func() error { return run(m) })
+	stack.RunIsolated("", prepare, func() error { return run(m) })
 }
 
 // serveSite answers with a header that it was sent, and with that header's digest, which is not masked.

@@ -39,7 +39,7 @@ func TestUnmodifiedClientsWork(t *testing.T) {
 	r := shared(t)
 	site, registry := r.site(greeter), r.registry()
 	git, _ := r.privateRepository()
-	s := r.createWithBrowser("--allow", site.name, "--allow", registry.name, "--secret", git.secretName())
+	s := r.create("--allow", site.name, "--allow", registry.name, "--secret", git.secretName())
 	assert.NotRegexp(t, "(?i)proxy", s.sh("env"))
 
 	for _, client := range []struct{ name, script, want string }{
@@ -48,11 +48,8 @@ func TestUnmodifiedClientsWork(t *testing.T) {
 		{"curl with no environment", "env -i curl -sS " + site.url("/"), greeting},
 		{"urllib", fmt.Sprintf(`python3 -c 'from urllib.request import urlopen; print(urlopen(%q).read().decode())'`, site.url("/")), greeting},
 		{"requests", fmt.Sprintf(`python3 -c 'from pip._vendor import requests; print(requests.get(%q).text)'`, site.url("/")), greeting},
-		{"node", fmt.Sprintf(`node -e 'https.get(%q, (answer) => answer.pipe(process.stdout))'`, site.url("/")), greeting},
 		{"git", git.gitClone() + "; cat repo/README", "hello from git"},
 		{"pip", registry.pipInstall() + "; python3 -m greeter", "hello from pip"},
-		{"npm", "npm install --no-audit --no-update-notifier --registry " + registry.url("/npm/") + ` greeter >/dev/null
-			node -e 'require("greeter")'`, "hello from npm"},
 		{"apt", `sudo rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] ` + registry.url("/debian") + ` ./' | sudo tee /etc/apt/sources.list >log
 			{ sudo apt-get update && sudo apt-get install greeter; } &>log || cat log; cat /greeting`, "hello from apt"},
 	} {

@@ -2,8 +2,6 @@ package egress
 
 import (
 	"crypto/rand"
-	_ "embed"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
@@ -120,46 +118,6 @@ func (b *bank) flags() []string {
 }
 
 var welcome = "Welcome, " + strings.Repeat("*", len(rand.Text())) + "."
-
-//go:embed testdata/browser.js
-var browserScript string
-
-// devTools is a script that sends a command to the browser's page.
-func devTools(method string, params map[string]any) string {
-	command, _ := json.Marshal(map[string]any{"method": method, "params": params})
-	return fmt.Sprintf("curl -sS --max-time 120 127.0.0.1:9000 --data-binary @- <<'END'\n%s\nEND", command)
-}
-
-func inPage(expression string) string {
-	return devTools("Runtime.evaluate", map[string]any{"expression": expression, "awaitPromise": true})
-}
-
-func TestLoginInChromium(t *testing.T) {
-	r := shared(t)
-	b := r.bank()
-	s := r.createWithBrowser(b.flags()...)
-	s.write("browser.js", browserScript)
-	r.coppice("exec", "-d", s.id, "--", "sh", "-c", "node browser.js >browser.log 2>&1")
-	s.sh("until (: </dev/tcp/127.0.0.1/9000) 2>/dev/null; do pgrep -f '^(sh -c )?node' >/dev/null || { cat browser.log; exit 1; }; sleep 1; done")
-
-	const text = "document.body.innerText"
-	require.NotContains(t, s.sh(devTools("Page.navigate", map[string]any{"url": b.login.url("/login")})), "errorText")
-	for _, step := range [][2]string{{"Password", b.login.secretName()}, {"Code", b.login.secretName() + "_CODE"}} {
-		s.await(inPage(text), step[0])
-		s.sh(inPage("document.querySelector('input').focus()"))
-		s.sh(devTools("Input.insertText", map[string]any{"text": s.sh("echo $" + step[1])}))
-		s.sh(inPage("document.forms[0].requestSubmit()"))
-	}
-	s.await(inPage(text), welcome)
-	assert.Regexp(t, `"name":"sid","value":"coppice_\w{32}".*"httpOnly":true,"secure":true`, s.sh(devTools("Network.getCookies", map[string]any{})))
-	assert.Contains(t, s.sh(inPage(`new Promise(done => new WebSocket("/socket").onmessage = message => done(message.data))`)),
-		`"sid=`+strings.Repeat("*", len(rand.Text()))+`"`)
-
-	snapshot := r.coppice("snapshot", "--full", s.id)
-	assert.Empty(t, r.filesWith(b.hidden(), append(r.records(), r.Volume("snapshots", s.id))...))
-	fork := r.own(r.coppice("fork", "--at", snapshot, s.id))
-	fork.await(inPage(`fetch("/account").then(response => response.text())`), welcome)
-}
 
 func TestALoginOutlastsAllButItsGrant(t *testing.T) {
 	r := exclusive(t)

@@ -41,7 +41,6 @@ var (
 		theWorld.Stack, err = stack.Start(theWorld.internet.options())
 		return err
 	})
-	buildBrowser = sync.OnceValues(func() (string, error) { return theWorld.Coppice(context.Background(), "template", "build", "browser") })
 )
 
 func TestMain(m *testing.M) {

@@ -7,16 +7,9 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"strings"
 	"testing"
 
-	"github.com/gobwas/ws"
-	"github.com/gobwas/ws/wsutil"
 	"github.com/stretchr/testify/assert"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
 // In these tests each side speaks only once it has heard the other, so a gateway
@@ -70,51 +63,6 @@ func TestEachVersionOfHTTPStreams(t *testing.T) {
 	for flag, version := range map[string]string{"--http1.1": "HTTP/1.1 ", "--http2": "HTTP/2.0 "} {
 		assert.Equal(t, allEvents, s.sh(events.followEvents(flag)), flag)
 		assert.Equal(t, version+sum, s.sh("curl -sS -T - "+flag+" "+versions.url("/")+" <upload"))
-	}
-}
-
-func TestGRPCAndWebSocketStreamBothWays(t *testing.T) {
-	r := shared(t)
-	rpc := r.site(grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
-		var word wrapperspb.StringValue
-		for stream.RecvMsg(&word) == nil {
-			if err := stream.SendMsg(wrapperspb.String(strings.ToUpper(word.GetValue()))); err != nil {
-				return err
-			}
-		}
-		return status.Error(codes.OutOfRange, "done")
-	})))
-	socket := r.site(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
-		conn, _, _, err := ws.UpgradeHTTP(req, w)
-		if err != nil {
-			return
-		}
-		defer conn.Close()
-		for err == nil {
-			var word []byte
-			if word, err = wsutil.ReadClientText(conn); err == nil {
-				err = wsutil.WriteServerText(conn, []byte(strings.ToUpper(string(word))))
-			}
-		}
-	}))
-	s := r.createWithBrowser("--allow", rpc.name, "--allow", socket.name)
-
-	s.write("grpc.js", `
-		const words = ["one", "two", "six"], connection = require("http2").connect(process.argv[2]);
-		const call = connection.request({ ":method": "POST", ":path": "/test.Shout/Chat", "content-type": "application/grpc", te: "trailers" });
-		const head = Buffer.from([0, 0, 0, 0, 5, 10, 3]); // Of a message whose field 1 has three bytes.
-		const speak = () => words.length ? call.write(Buffer.concat([head, Buffer.from(words.shift())])) : call.end();
-		call.on("readable", () => { for (let m; m = call.read(head.length + 3); speak()) console.log(m.toString("utf8", head.length)); });
-		call.on("trailers", (trailers) => { console.log(trailers["grpc-status"], trailers["grpc-message"]); connection.close(); });
-		speak();`)
-	assert.Equal(t, "ONE\nTWO\nSIX\n11 done", s.sh("node grpc.js "+rpc.url("")))
-
-	s.write("websocket.js", `
-		const words = ["one", "two"], socket = new (require("undici").WebSocket)(process.argv[2]);
-		socket.onopen = () => socket.send(words.shift());
-		socket.onmessage = ({ data }) => { console.log(data); words.length ? socket.onopen() : process.exit(); };`)
-	for _, scheme := range []string{"wss://", "ws://"} {
-		assert.Equal(t, "ONE\nTWO", s.sh("node --no-warnings websocket.js "+scheme+socket.name), scheme)
 	}
 }
 

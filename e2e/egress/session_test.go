@@ -26,14 +26,6 @@ func (r *rig) create(flags ...string) session {
 	return r.own(r.coppice(append([]string{"create"}, flags...)...))
 }
 
-// createWithBrowser makes a session that has Chromium and Node.js.
-func (r *rig) createWithBrowser(flags ...string) session {
-	r.t.Helper()
-	template, err := buildBrowser()
-	require.NoError(r.t, err)
-	return r.create(append(flags, "--template", template)...)
-}
-
 func (r *rig) own(id string) session {
 	r.t.Cleanup(func() {
 		if _, err := r.Sessions.DeleteSession(r.ctx, &v1.DeleteSessionRequest{Session: id}); status.Code(err) != codes.NotFound {
