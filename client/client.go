@@ -50,6 +50,7 @@ type Client struct {
 	Ports     coppicev1.PortServiceClient
 	Templates coppicev1.TemplateServiceClient
 	Policies  coppicev1.PolicyServiceClient
+	Approvals coppicev1.ApprovalServiceClient
 	Events    coppicev1.EventServiceClient
 	Nodes     coppicev1.NodeServiceClient
 	Secrets   coppicev1.SecretServiceClient
@@ -106,6 +107,7 @@ func New(config Config) (*Client, error) {
 	c.Ports = coppicev1.NewPortServiceClient(c.conn)
 	c.Templates = coppicev1.NewTemplateServiceClient(c.conn)
 	c.Policies = coppicev1.NewPolicyServiceClient(c.conn)
+	c.Approvals = coppicev1.NewApprovalServiceClient(c.conn)
 	c.Events = coppicev1.NewEventServiceClient(c.conn)
 	c.Nodes = coppicev1.NewNodeServiceClient(c.conn)
 	c.Secrets = coppicev1.NewSecretServiceClient(c.conn)

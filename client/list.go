@@ -47,6 +47,11 @@ func (c *Client) ListPolicies(ctx context.Context, request *coppicev1.ListPolici
 	return paged(ctx, request, c.Policies.ListPolicies, (*coppicev1.ListPoliciesResponse).GetPolicies)
 }
 
+// ListApprovals yields the approvals of every page.
+func (c *Client) ListApprovals(ctx context.Context, request *coppicev1.ListApprovalsRequest) iter.Seq2[*coppicev1.Approval, error] {
+	return paged(ctx, request, c.Approvals.ListApprovals, (*coppicev1.ListApprovalsResponse).GetApprovals)
+}
+
 // ListSecrets yields the secrets of every page.
 func (c *Client) ListSecrets(ctx context.Context, request *coppicev1.ListSecretsRequest) iter.Seq2[*coppicev1.Secret, error] {
 	return paged(ctx, request, c.Secrets.ListSecrets, (*coppicev1.ListSecretsResponse).GetSecrets)

@@ -34,6 +34,8 @@ const (
 	Verdict_VERDICT_ALLOW Verdict = 1
 	// It may not.
 	Verdict_VERDICT_DENY Verdict = 2
+	// It waits for a person's approval.
+	Verdict_VERDICT_ASK Verdict = 3
 )
 
 // Enum value maps for Verdict.
@@ -42,11 +44,13 @@ var (
 		0: "VERDICT_UNSPECIFIED",
 		1: "VERDICT_ALLOW",
 		2: "VERDICT_DENY",
+		3: "VERDICT_ASK",
 	}
 	Verdict_value = map[string]int32{
 		"VERDICT_UNSPECIFIED": 0,
 		"VERDICT_ALLOW":       1,
 		"VERDICT_DENY":        2,
+		"VERDICT_ASK":         3,
 	}
 )
 
@@ -471,7 +475,12 @@ type Decision struct {
 	// The rule that gave it.
 	Rule string `protobuf:"bytes,2,opt,name=rule,proto3" json:"rule,omitempty"`
 	// Why, for the agent to read.
-	Reason        string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
+	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
+	// It is the answer of the organisation's ceiling.
+	Ceiling bool `protobuf:"varint,4,opt,name=ceiling,proto3" json:"ceiling,omitempty"`
+	// The policy accepts that what follows cannot be inspected, as in an opaque
+	// connection or a WebSocket.
+	Uninspected   bool `protobuf:"varint,5,opt,name=uninspected,proto3" json:"uninspected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -525,6 +534,20 @@ func (x *Decision) GetReason() string {
 		return x.Reason
 	}
 	return ""
+}
+
+func (x *Decision) GetCeiling() bool {
+	if x != nil {
+		return x.Ceiling
+	}
+	return false
+}
+
+func (x *Decision) GetUninspected() bool {
+	if x != nil {
+		return x.Uninspected
+	}
+	return false
 }
 
 // SetPolicyRequest carries a policy.
@@ -942,7 +965,9 @@ type TestPolicyRequest struct {
 	//	*TestPolicyRequest_Source
 	Policy isTestPolicyRequest_Policy `protobuf_oneof:"policy"`
 	// The policy's `input`.
-	Input         *structpb.Struct `protobuf:"bytes,3,opt,name=input,proto3" json:"input,omitempty"`
+	Input *structpb.Struct `protobuf:"bytes,3,opt,name=input,proto3" json:"input,omitempty"`
+	// Try it as the organisation's ceiling. The default policy is then the one that is set.
+	Ceiling       bool `protobuf:"varint,4,opt,name=ceiling,proto3" json:"ceiling,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1009,6 +1034,13 @@ func (x *TestPolicyRequest) GetInput() *structpb.Struct {
 	return nil
 }
 
+func (x *TestPolicyRequest) GetCeiling() bool {
+	if x != nil {
+		return x.Ceiling
+	}
+	return false
+}
+
 type isTestPolicyRequest_Policy interface {
 	isTestPolicyRequest_Policy()
 }
@@ -1073,6 +1105,314 @@ func (x *TestPolicyResponse) GetDecision() *Decision {
 	return nil
 }
 
+// SetCeilingRequest carries the organisation's own policy.
+type SetCeilingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// The policy.
+	//
+	// Types that are valid to be assigned to Policy:
+	//
+	//	*SetCeilingRequest_Name
+	//	*SetCeilingRequest_Source
+	Policy        isSetCeilingRequest_Policy `protobuf_oneof:"policy"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetCeilingRequest) Reset() {
+	*x = SetCeilingRequest{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetCeilingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetCeilingRequest) ProtoMessage() {}
+
+func (x *SetCeilingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetCeilingRequest.ProtoReflect.Descriptor instead.
+func (*SetCeilingRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *SetCeilingRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *SetCeilingRequest) GetPolicy() isSetCeilingRequest_Policy {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
+func (x *SetCeilingRequest) GetName() string {
+	if x != nil {
+		if x, ok := x.Policy.(*SetCeilingRequest_Name); ok {
+			return x.Name
+		}
+	}
+	return ""
+}
+
+func (x *SetCeilingRequest) GetSource() string {
+	if x != nil {
+		if x, ok := x.Policy.(*SetCeilingRequest_Source); ok {
+			return x.Source
+		}
+	}
+	return ""
+}
+
+type isSetCeilingRequest_Policy interface {
+	isSetCeilingRequest_Policy()
+}
+
+type SetCeilingRequest_Name struct {
+	// The name of one to copy. Later changes to that one do not reach the ceiling.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3,oneof"`
+}
+
+type SetCeilingRequest_Source struct {
+	// Up to 256 KiB of Rego.
+	Source string `protobuf:"bytes,3,opt,name=source,proto3,oneof"`
+}
+
+func (*SetCeilingRequest_Name) isSetCeilingRequest_Policy() {}
+
+func (*SetCeilingRequest_Source) isSetCeilingRequest_Policy() {}
+
+// SetCeilingResponse holds the ceiling.
+type SetCeilingResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its name is that of the policy that it was copied from, if any.
+	Policy        *Policy `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetCeilingResponse) Reset() {
+	*x = SetCeilingResponse{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetCeilingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetCeilingResponse) ProtoMessage() {}
+
+func (x *SetCeilingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetCeilingResponse.ProtoReflect.Descriptor instead.
+func (*SetCeilingResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *SetCeilingResponse) GetPolicy() *Policy {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
+// GetCeilingRequest is empty.
+type GetCeilingRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCeilingRequest) Reset() {
+	*x = GetCeilingRequest{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCeilingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCeilingRequest) ProtoMessage() {}
+
+func (x *GetCeilingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCeilingRequest.ProtoReflect.Descriptor instead.
+func (*GetCeilingRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{18}
+}
+
+// GetCeilingResponse holds the ceiling.
+type GetCeilingResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset if the organisation has none.
+	Policy        *Policy `protobuf:"bytes,1,opt,name=policy,proto3" json:"policy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCeilingResponse) Reset() {
+	*x = GetCeilingResponse{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCeilingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCeilingResponse) ProtoMessage() {}
+
+func (x *GetCeilingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCeilingResponse.ProtoReflect.Descriptor instead.
+func (*GetCeilingResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *GetCeilingResponse) GetPolicy() *Policy {
+	if x != nil {
+		return x.Policy
+	}
+	return nil
+}
+
+// DeleteCeilingRequest asks for no ceiling.
+type DeleteCeilingRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId     string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteCeilingRequest) Reset() {
+	*x = DeleteCeilingRequest{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteCeilingRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteCeilingRequest) ProtoMessage() {}
+
+func (x *DeleteCeilingRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteCeilingRequest.ProtoReflect.Descriptor instead.
+func (*DeleteCeilingRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *DeleteCeilingRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+// DeleteCeilingResponse is empty.
+type DeleteCeilingResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteCeilingResponse) Reset() {
+	*x = DeleteCeilingResponse{}
+	mi := &file_coppice_v1_egress_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteCeilingResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteCeilingResponse) ProtoMessage() {}
+
+func (x *DeleteCeilingResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_egress_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteCeilingResponse.ProtoReflect.Descriptor instead.
+func (*DeleteCeilingResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_egress_proto_rawDescGZIP(), []int{21}
+}
+
 var File_coppice_v1_egress_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_egress_proto_rawDesc = "" +
@@ -1107,11 +1447,13 @@ const file_coppice_v1_egress_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06source\x18\x02 \x01(\tR\x06source\x12;\n" +
 	"\vupdate_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"updateTime\"e\n" +
+	"updateTime\"\xa1\x01\n" +
 	"\bDecision\x12-\n" +
 	"\averdict\x18\x01 \x01(\x0e2\x13.coppice.v1.VerdictR\averdict\x12\x12\n" +
 	"\x04rule\x18\x02 \x01(\tR\x04rule\x12\x16\n" +
-	"\x06reason\x18\x03 \x01(\tR\x06reason\"\x9c\x01\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x18\n" +
+	"\aceiling\x18\x04 \x01(\bR\aceiling\x12 \n" +
+	"\vuninspected\x18\x05 \x01(\bR\vuninspected\"\x9c\x01\n" +
 	"\x10SetPolicyRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12<\n" +
@@ -1134,25 +1476,47 @@ const file_coppice_v1_egress_proto_rawDesc = "" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\x1a\n" +
 	"\x04name\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04name\"\x16\n" +
-	"\x14DeletePolicyResponse\"\x87\x01\n" +
+	"\x14DeletePolicyResponse\"\xa1\x01\n" +
 	"\x11TestPolicyRequest\x12\x14\n" +
 	"\x04name\x18\x01 \x01(\tH\x00R\x04name\x12#\n" +
 	"\x06source\x18\x02 \x01(\tB\t\xbaH\x06r\x04(\x80\x80\x10H\x00R\x06source\x12-\n" +
-	"\x05input\x18\x03 \x01(\v2\x17.google.protobuf.StructR\x05inputB\b\n" +
+	"\x05input\x18\x03 \x01(\v2\x17.google.protobuf.StructR\x05input\x12\x18\n" +
+	"\aceiling\x18\x04 \x01(\bR\aceilingB\b\n" +
 	"\x06policy\"F\n" +
 	"\x12TestPolicyResponse\x120\n" +
-	"\bdecision\x18\x01 \x01(\v2\x14.coppice.v1.DecisionR\bdecision*G\n" +
+	"\bdecision\x18\x01 \x01(\v2\x14.coppice.v1.DecisionR\bdecision\"\x91\x01\n" +
+	"\x11SetCeilingRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\x1d\n" +
+	"\x04name\x18\x02 \x01(\tB\a\xbaH\x04r\x02\x18?H\x00R\x04name\x12#\n" +
+	"\x06source\x18\x03 \x01(\tB\t\xbaH\x06r\x04(\x80\x80\x10H\x00R\x06sourceB\x0f\n" +
+	"\x06policy\x12\x05\xbaH\x02\b\x01\"@\n" +
+	"\x12SetCeilingResponse\x12*\n" +
+	"\x06policy\x18\x01 \x01(\v2\x12.coppice.v1.PolicyR\x06policy\"\x13\n" +
+	"\x11GetCeilingRequest\"@\n" +
+	"\x12GetCeilingResponse\x12*\n" +
+	"\x06policy\x18\x01 \x01(\v2\x12.coppice.v1.PolicyR\x06policy\"?\n" +
+	"\x14DeleteCeilingRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\"\x17\n" +
+	"\x15DeleteCeilingResponse*X\n" +
 	"\aVerdict\x12\x17\n" +
 	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rVERDICT_ALLOW\x10\x01\x12\x10\n" +
-	"\fVERDICT_DENY\x10\x022\x96\x03\n" +
+	"\fVERDICT_DENY\x10\x02\x12\x0f\n" +
+	"\vVERDICT_ASK\x10\x032\x86\x05\n" +
 	"\rPolicyService\x12H\n" +
 	"\tSetPolicy\x12\x1c.coppice.v1.SetPolicyRequest\x1a\x1d.coppice.v1.SetPolicyResponse\x12H\n" +
 	"\tGetPolicy\x12\x1c.coppice.v1.GetPolicyRequest\x1a\x1d.coppice.v1.GetPolicyResponse\x12Q\n" +
 	"\fListPolicies\x12\x1f.coppice.v1.ListPoliciesRequest\x1a .coppice.v1.ListPoliciesResponse\x12Q\n" +
 	"\fDeletePolicy\x12\x1f.coppice.v1.DeletePolicyRequest\x1a .coppice.v1.DeletePolicyResponse\x12K\n" +
 	"\n" +
-	"TestPolicy\x12\x1d.coppice.v1.TestPolicyRequest\x1a\x1e.coppice.v1.TestPolicyResponseB\x9d\x01\n" +
+	"TestPolicy\x12\x1d.coppice.v1.TestPolicyRequest\x1a\x1e.coppice.v1.TestPolicyResponse\x12K\n" +
+	"\n" +
+	"SetCeiling\x12\x1d.coppice.v1.SetCeilingRequest\x1a\x1e.coppice.v1.SetCeilingResponse\x12K\n" +
+	"\n" +
+	"GetCeiling\x12\x1d.coppice.v1.GetCeilingRequest\x1a\x1e.coppice.v1.GetCeilingResponse\x12T\n" +
+	"\rDeleteCeiling\x12 .coppice.v1.DeleteCeilingRequest\x1a!.coppice.v1.DeleteCeilingResponseB\x9d\x01\n" +
 	"\x0ecom.coppice.v1B\vEgressProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
 	"Coppice\\V1\xe2\x02\x16Coppice\\V1\\GPBMetadata\xea\x02\vCoppice::V1b\x06proto3"
@@ -1170,7 +1534,7 @@ func file_coppice_v1_egress_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_egress_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_coppice_v1_egress_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_coppice_v1_egress_proto_goTypes = []any{
 	(Verdict)(0),                  // 0: coppice.v1.Verdict
 	(*Egress)(nil),                // 1: coppice.v1.Egress
@@ -1189,35 +1553,49 @@ var file_coppice_v1_egress_proto_goTypes = []any{
 	(*DeletePolicyResponse)(nil),  // 14: coppice.v1.DeletePolicyResponse
 	(*TestPolicyRequest)(nil),     // 15: coppice.v1.TestPolicyRequest
 	(*TestPolicyResponse)(nil),    // 16: coppice.v1.TestPolicyResponse
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*structpb.Struct)(nil),       // 18: google.protobuf.Struct
+	(*SetCeilingRequest)(nil),     // 17: coppice.v1.SetCeilingRequest
+	(*SetCeilingResponse)(nil),    // 18: coppice.v1.SetCeilingResponse
+	(*GetCeilingRequest)(nil),     // 19: coppice.v1.GetCeilingRequest
+	(*GetCeilingResponse)(nil),    // 20: coppice.v1.GetCeilingResponse
+	(*DeleteCeilingRequest)(nil),  // 21: coppice.v1.DeleteCeilingRequest
+	(*DeleteCeilingResponse)(nil), // 22: coppice.v1.DeleteCeilingResponse
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*structpb.Struct)(nil),       // 24: google.protobuf.Struct
 }
 var file_coppice_v1_egress_proto_depIdxs = []int32{
 	4,  // 0: coppice.v1.Egress.allow:type_name -> coppice.v1.HostRule
 	2,  // 1: coppice.v1.Egress.headers:type_name -> coppice.v1.HeaderRule
 	3,  // 2: coppice.v1.HeaderRule.value:type_name -> coppice.v1.HeaderPart
-	17, // 3: coppice.v1.Policy.update_time:type_name -> google.protobuf.Timestamp
+	23, // 3: coppice.v1.Policy.update_time:type_name -> google.protobuf.Timestamp
 	0,  // 4: coppice.v1.Decision.verdict:type_name -> coppice.v1.Verdict
 	5,  // 5: coppice.v1.SetPolicyResponse.policy:type_name -> coppice.v1.Policy
 	5,  // 6: coppice.v1.GetPolicyResponse.policy:type_name -> coppice.v1.Policy
 	5,  // 7: coppice.v1.ListPoliciesResponse.policies:type_name -> coppice.v1.Policy
-	18, // 8: coppice.v1.TestPolicyRequest.input:type_name -> google.protobuf.Struct
+	24, // 8: coppice.v1.TestPolicyRequest.input:type_name -> google.protobuf.Struct
 	6,  // 9: coppice.v1.TestPolicyResponse.decision:type_name -> coppice.v1.Decision
-	7,  // 10: coppice.v1.PolicyService.SetPolicy:input_type -> coppice.v1.SetPolicyRequest
-	9,  // 11: coppice.v1.PolicyService.GetPolicy:input_type -> coppice.v1.GetPolicyRequest
-	11, // 12: coppice.v1.PolicyService.ListPolicies:input_type -> coppice.v1.ListPoliciesRequest
-	13, // 13: coppice.v1.PolicyService.DeletePolicy:input_type -> coppice.v1.DeletePolicyRequest
-	15, // 14: coppice.v1.PolicyService.TestPolicy:input_type -> coppice.v1.TestPolicyRequest
-	8,  // 15: coppice.v1.PolicyService.SetPolicy:output_type -> coppice.v1.SetPolicyResponse
-	10, // 16: coppice.v1.PolicyService.GetPolicy:output_type -> coppice.v1.GetPolicyResponse
-	12, // 17: coppice.v1.PolicyService.ListPolicies:output_type -> coppice.v1.ListPoliciesResponse
-	14, // 18: coppice.v1.PolicyService.DeletePolicy:output_type -> coppice.v1.DeletePolicyResponse
-	16, // 19: coppice.v1.PolicyService.TestPolicy:output_type -> coppice.v1.TestPolicyResponse
-	15, // [15:20] is the sub-list for method output_type
-	10, // [10:15] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	5,  // 10: coppice.v1.SetCeilingResponse.policy:type_name -> coppice.v1.Policy
+	5,  // 11: coppice.v1.GetCeilingResponse.policy:type_name -> coppice.v1.Policy
+	7,  // 12: coppice.v1.PolicyService.SetPolicy:input_type -> coppice.v1.SetPolicyRequest
+	9,  // 13: coppice.v1.PolicyService.GetPolicy:input_type -> coppice.v1.GetPolicyRequest
+	11, // 14: coppice.v1.PolicyService.ListPolicies:input_type -> coppice.v1.ListPoliciesRequest
+	13, // 15: coppice.v1.PolicyService.DeletePolicy:input_type -> coppice.v1.DeletePolicyRequest
+	15, // 16: coppice.v1.PolicyService.TestPolicy:input_type -> coppice.v1.TestPolicyRequest
+	17, // 17: coppice.v1.PolicyService.SetCeiling:input_type -> coppice.v1.SetCeilingRequest
+	19, // 18: coppice.v1.PolicyService.GetCeiling:input_type -> coppice.v1.GetCeilingRequest
+	21, // 19: coppice.v1.PolicyService.DeleteCeiling:input_type -> coppice.v1.DeleteCeilingRequest
+	8,  // 20: coppice.v1.PolicyService.SetPolicy:output_type -> coppice.v1.SetPolicyResponse
+	10, // 21: coppice.v1.PolicyService.GetPolicy:output_type -> coppice.v1.GetPolicyResponse
+	12, // 22: coppice.v1.PolicyService.ListPolicies:output_type -> coppice.v1.ListPoliciesResponse
+	14, // 23: coppice.v1.PolicyService.DeletePolicy:output_type -> coppice.v1.DeletePolicyResponse
+	16, // 24: coppice.v1.PolicyService.TestPolicy:output_type -> coppice.v1.TestPolicyResponse
+	18, // 25: coppice.v1.PolicyService.SetCeiling:output_type -> coppice.v1.SetCeilingResponse
+	20, // 26: coppice.v1.PolicyService.GetCeiling:output_type -> coppice.v1.GetCeilingResponse
+	22, // 27: coppice.v1.PolicyService.DeleteCeiling:output_type -> coppice.v1.DeleteCeilingResponse
+	20, // [20:28] is the sub-list for method output_type
+	12, // [12:20] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_egress_proto_init() }
@@ -1233,13 +1611,17 @@ func file_coppice_v1_egress_proto_init() {
 		(*TestPolicyRequest_Name)(nil),
 		(*TestPolicyRequest_Source)(nil),
 	}
+	file_coppice_v1_egress_proto_msgTypes[16].OneofWrappers = []any{
+		(*SetCeilingRequest_Name)(nil),
+		(*SetCeilingRequest_Source)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_egress_proto_rawDesc), len(file_coppice_v1_egress_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

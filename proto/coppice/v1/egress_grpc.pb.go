@@ -19,11 +19,14 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	PolicyService_SetPolicy_FullMethodName    = "/coppice.v1.PolicyService/SetPolicy"
-	PolicyService_GetPolicy_FullMethodName    = "/coppice.v1.PolicyService/GetPolicy"
-	PolicyService_ListPolicies_FullMethodName = "/coppice.v1.PolicyService/ListPolicies"
-	PolicyService_DeletePolicy_FullMethodName = "/coppice.v1.PolicyService/DeletePolicy"
-	PolicyService_TestPolicy_FullMethodName   = "/coppice.v1.PolicyService/TestPolicy"
+	PolicyService_SetPolicy_FullMethodName     = "/coppice.v1.PolicyService/SetPolicy"
+	PolicyService_GetPolicy_FullMethodName     = "/coppice.v1.PolicyService/GetPolicy"
+	PolicyService_ListPolicies_FullMethodName  = "/coppice.v1.PolicyService/ListPolicies"
+	PolicyService_DeletePolicy_FullMethodName  = "/coppice.v1.PolicyService/DeletePolicy"
+	PolicyService_TestPolicy_FullMethodName    = "/coppice.v1.PolicyService/TestPolicy"
+	PolicyService_SetCeiling_FullMethodName    = "/coppice.v1.PolicyService/SetCeiling"
+	PolicyService_GetCeiling_FullMethodName    = "/coppice.v1.PolicyService/GetCeiling"
+	PolicyService_DeleteCeiling_FullMethodName = "/coppice.v1.PolicyService/DeleteCeiling"
 )
 
 // PolicyServiceClient is the client API for PolicyService service.
@@ -35,14 +38,21 @@ type PolicyServiceClient interface {
 	// SetPolicy compiles a policy and keeps it under a name. Sessions that use the
 	// name follow the new one at once.
 	SetPolicy(ctx context.Context, in *SetPolicyRequest, opts ...grpc.CallOption) (*SetPolicyResponse, error)
-	// GetPolicy reads a policy.
+	// GetPolicy reads a policy. Those that come with Coppice have names that begin with `@`.
 	GetPolicy(ctx context.Context, in *GetPolicyRequest, opts ...grpc.CallOption) (*GetPolicyResponse, error)
 	// ListPolicies lists policies by name, without their source.
 	ListPolicies(ctx context.Context, in *ListPoliciesRequest, opts ...grpc.CallOption) (*ListPoliciesResponse, error)
-	// DeletePolicy removes a policy. Sessions that use it are then denied everything.
+	// DeletePolicy removes a policy. Sessions that use it are then denied all egress.
 	DeletePolicy(ctx context.Context, in *DeletePolicyRequest, opts ...grpc.CallOption) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(ctx context.Context, in *TestPolicyRequest, opts ...grpc.CallOption) (*TestPolicyResponse, error)
+	// SetCeiling sets the organisation's own policy. It judges all that every
+	// session does, at once, beside the session's policy. The stricter answer wins.
+	SetCeiling(ctx context.Context, in *SetCeilingRequest, opts ...grpc.CallOption) (*SetCeilingResponse, error)
+	// GetCeiling reads the organisation's own policy.
+	GetCeiling(ctx context.Context, in *GetCeilingRequest, opts ...grpc.CallOption) (*GetCeilingResponse, error)
+	// DeleteCeiling leaves each session to its own policy.
+	DeleteCeiling(ctx context.Context, in *DeleteCeilingRequest, opts ...grpc.CallOption) (*DeleteCeilingResponse, error)
 }
 
 type policyServiceClient struct {
@@ -103,6 +113,36 @@ func (c *policyServiceClient) TestPolicy(ctx context.Context, in *TestPolicyRequ
 	return out, nil
 }
 
+func (c *policyServiceClient) SetCeiling(ctx context.Context, in *SetCeilingRequest, opts ...grpc.CallOption) (*SetCeilingResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetCeilingResponse)
+	err := c.cc.Invoke(ctx, PolicyService_SetCeiling_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *policyServiceClient) GetCeiling(ctx context.Context, in *GetCeilingRequest, opts ...grpc.CallOption) (*GetCeilingResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetCeilingResponse)
+	err := c.cc.Invoke(ctx, PolicyService_GetCeiling_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *policyServiceClient) DeleteCeiling(ctx context.Context, in *DeleteCeilingRequest, opts ...grpc.CallOption) (*DeleteCeilingResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DeleteCeilingResponse)
+	err := c.cc.Invoke(ctx, PolicyService_DeleteCeiling_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // PolicyServiceServer is the server API for PolicyService service.
 // All implementations must embed UnimplementedPolicyServiceServer
 // for forward compatibility.
@@ -112,14 +152,21 @@ type PolicyServiceServer interface {
 	// SetPolicy compiles a policy and keeps it under a name. Sessions that use the
 	// name follow the new one at once.
 	SetPolicy(context.Context, *SetPolicyRequest) (*SetPolicyResponse, error)
-	// GetPolicy reads a policy.
+	// GetPolicy reads a policy. Those that come with Coppice have names that begin with `@`.
 	GetPolicy(context.Context, *GetPolicyRequest) (*GetPolicyResponse, error)
 	// ListPolicies lists policies by name, without their source.
 	ListPolicies(context.Context, *ListPoliciesRequest) (*ListPoliciesResponse, error)
-	// DeletePolicy removes a policy. Sessions that use it are then denied everything.
+	// DeletePolicy removes a policy. Sessions that use it are then denied all egress.
 	DeletePolicy(context.Context, *DeletePolicyRequest) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(context.Context, *TestPolicyRequest) (*TestPolicyResponse, error)
+	// SetCeiling sets the organisation's own policy. It judges all that every
+	// session does, at once, beside the session's policy. The stricter answer wins.
+	SetCeiling(context.Context, *SetCeilingRequest) (*SetCeilingResponse, error)
+	// GetCeiling reads the organisation's own policy.
+	GetCeiling(context.Context, *GetCeilingRequest) (*GetCeilingResponse, error)
+	// DeleteCeiling leaves each session to its own policy.
+	DeleteCeiling(context.Context, *DeleteCeilingRequest) (*DeleteCeilingResponse, error)
 	mustEmbedUnimplementedPolicyServiceServer()
 }
 
@@ -144,6 +191,15 @@ func (UnimplementedPolicyServiceServer) DeletePolicy(context.Context, *DeletePol
 }
 func (UnimplementedPolicyServiceServer) TestPolicy(context.Context, *TestPolicyRequest) (*TestPolicyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method TestPolicy not implemented")
+}
+func (UnimplementedPolicyServiceServer) SetCeiling(context.Context, *SetCeilingRequest) (*SetCeilingResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetCeiling not implemented")
+}
+func (UnimplementedPolicyServiceServer) GetCeiling(context.Context, *GetCeilingRequest) (*GetCeilingResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetCeiling not implemented")
+}
+func (UnimplementedPolicyServiceServer) DeleteCeiling(context.Context, *DeleteCeilingRequest) (*DeleteCeilingResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteCeiling not implemented")
 }
 func (UnimplementedPolicyServiceServer) mustEmbedUnimplementedPolicyServiceServer() {}
 func (UnimplementedPolicyServiceServer) testEmbeddedByValue()                       {}
@@ -256,6 +312,60 @@ func _PolicyService_TestPolicy_Handler(srv interface{}, ctx context.Context, dec
 	return interceptor(ctx, in, info, handler)
 }
 
+func _PolicyService_SetCeiling_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetCeilingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PolicyServiceServer).SetCeiling(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PolicyService_SetCeiling_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PolicyServiceServer).SetCeiling(ctx, req.(*SetCeilingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _PolicyService_GetCeiling_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetCeilingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PolicyServiceServer).GetCeiling(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PolicyService_GetCeiling_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PolicyServiceServer).GetCeiling(ctx, req.(*GetCeilingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _PolicyService_DeleteCeiling_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteCeilingRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(PolicyServiceServer).DeleteCeiling(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: PolicyService_DeleteCeiling_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(PolicyServiceServer).DeleteCeiling(ctx, req.(*DeleteCeilingRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // PolicyService_ServiceDesc is the grpc.ServiceDesc for PolicyService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -282,6 +392,18 @@ var PolicyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "TestPolicy",
 			Handler:    _PolicyService_TestPolicy_Handler,
+		},
+		{
+			MethodName: "SetCeiling",
+			Handler:    _PolicyService_SetCeiling_Handler,
+		},
+		{
+			MethodName: "GetCeiling",
+			Handler:    _PolicyService_GetCeiling_Handler,
+		},
+		{
+			MethodName: "DeleteCeiling",
+			Handler:    _PolicyService_DeleteCeiling_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -40,7 +40,9 @@ type Rules struct {
 	Egress *v11.Egress `protobuf:"bytes,5,opt,name=egress,proto3" json:"egress,omitempty"`
 	// The Rego that `egress.policy` names. If a policy is named and this is empty,
 	// it was deleted, and everything is denied.
-	PolicySource  string `protobuf:"bytes,6,opt,name=policy_source,json=policySource,proto3" json:"policy_source,omitempty"`
+	PolicySource string `protobuf:"bytes,6,opt,name=policy_source,json=policySource,proto3" json:"policy_source,omitempty"`
+	// The Rego of the organisation's ceiling, if it has one.
+	CeilingSource string `protobuf:"bytes,7,opt,name=ceiling_source,json=ceilingSource,proto3" json:"ceiling_source,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -113,6 +115,13 @@ func (x *Rules) GetEgress() *v11.Egress {
 func (x *Rules) GetPolicySource() string {
 	if x != nil {
 		return x.PolicySource
+	}
+	return ""
+}
+
+func (x *Rules) GetCeilingSource() string {
+	if x != nil {
+		return x.CeilingSource
 	}
 	return ""
 }
@@ -213,14 +222,15 @@ var File_coppice_gateway_v1_gateway_proto protoreflect.FileDescriptor
 
 const file_coppice_gateway_v1_gateway_proto_rawDesc = "" +
 	"\n" +
-	" coppice/gateway/v1/gateway.proto\x12\x12coppice.gateway.v1\x1a\"coppice/credentials/v1/grant.proto\x1a\x17coppice/v1/egress.proto\"\xbd\x02\n" +
+	" coppice/gateway/v1/gateway.proto\x12\x12coppice.gateway.v1\x1a\"coppice/credentials/v1/grant.proto\x1a\x17coppice/v1/egress.proto\"\xe4\x02\n" +
 	"\x05Rules\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x129\n" +
 	"\asubject\x18\x02 \x01(\v2\x1f.coppice.credentials.v1.SubjectR\asubject\x12\x12\n" +
 	"\x04name\x18\x03 \x01(\tR\x04name\x12=\n" +
 	"\x06labels\x18\x04 \x03(\v2%.coppice.gateway.v1.Rules.LabelsEntryR\x06labels\x12*\n" +
 	"\x06egress\x18\x05 \x01(\v2\x12.coppice.v1.EgressR\x06egress\x12#\n" +
-	"\rpolicy_source\x18\x06 \x01(\tR\fpolicySource\x1a9\n" +
+	"\rpolicy_source\x18\x06 \x01(\tR\fpolicySource\x12%\n" +
+	"\x0eceiling_source\x18\a \x01(\tR\rceilingSource\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"b\n" +
