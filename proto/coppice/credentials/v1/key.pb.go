@@ -11,6 +11,7 @@ package credentialsv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -327,11 +328,103 @@ func (x *RewrapKeyResponse) GetWrappedKey() []byte {
 	return nil
 }
 
+// FinishRewrapRequest names a change.
+type FinishRewrapRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Whose.
+	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	// As in its EncryptionRecord. Any other change is left as it is.
+	ChangeTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FinishRewrapRequest) Reset() {
+	*x = FinishRewrapRequest{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FinishRewrapRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FinishRewrapRequest) ProtoMessage() {}
+
+func (x *FinishRewrapRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FinishRewrapRequest.ProtoReflect.Descriptor instead.
+func (*FinishRewrapRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *FinishRewrapRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+func (x *FinishRewrapRequest) GetChangeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangeTime
+	}
+	return nil
+}
+
+// FinishRewrapResponse is empty.
+type FinishRewrapResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FinishRewrapResponse) Reset() {
+	*x = FinishRewrapResponse{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FinishRewrapResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FinishRewrapResponse) ProtoMessage() {}
+
+func (x *FinishRewrapResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FinishRewrapResponse.ProtoReflect.Descriptor instead.
+func (*FinishRewrapResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{7}
+}
+
 var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\n" +
-	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\"F\n" +
+	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"F\n" +
 	"\x0eWrapKeyRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\fR\x03key\"2\n" +
@@ -350,12 +443,18 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"wrappedKey\"4\n" +
 	"\x11RewrapKeyResponse\x12\x1f\n" +
 	"\vwrapped_key\x18\x01 \x01(\fR\n" +
-	"wrappedKey2\xac\x02\n" +
+	"wrappedKey\"v\n" +
+	"\x13FinishRewrapRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\x12;\n" +
+	"\vchange_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"changeTime\"\x16\n" +
+	"\x14FinishRewrapResponse2\x97\x03\n" +
 	"\n" +
 	"KeyService\x12Z\n" +
 	"\aWrapKey\x12&.coppice.credentials.v1.WrapKeyRequest\x1a'.coppice.credentials.v1.WrapKeyResponse\x12`\n" +
 	"\tUnwrapKey\x12(.coppice.credentials.v1.UnwrapKeyRequest\x1a).coppice.credentials.v1.UnwrapKeyResponse\x12`\n" +
-	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponseB\xe7\x01\n" +
+	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponse\x12i\n" +
+	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponseB\xe7\x01\n" +
 	"\x1acom.coppice.credentials.v1B\bKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -370,27 +469,33 @@ func file_coppice_credentials_v1_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_coppice_credentials_v1_key_proto_goTypes = []any{
-	(*WrapKeyRequest)(nil),    // 0: coppice.credentials.v1.WrapKeyRequest
-	(*WrapKeyResponse)(nil),   // 1: coppice.credentials.v1.WrapKeyResponse
-	(*UnwrapKeyRequest)(nil),  // 2: coppice.credentials.v1.UnwrapKeyRequest
-	(*UnwrapKeyResponse)(nil), // 3: coppice.credentials.v1.UnwrapKeyResponse
-	(*RewrapKeyRequest)(nil),  // 4: coppice.credentials.v1.RewrapKeyRequest
-	(*RewrapKeyResponse)(nil), // 5: coppice.credentials.v1.RewrapKeyResponse
+	(*WrapKeyRequest)(nil),        // 0: coppice.credentials.v1.WrapKeyRequest
+	(*WrapKeyResponse)(nil),       // 1: coppice.credentials.v1.WrapKeyResponse
+	(*UnwrapKeyRequest)(nil),      // 2: coppice.credentials.v1.UnwrapKeyRequest
+	(*UnwrapKeyResponse)(nil),     // 3: coppice.credentials.v1.UnwrapKeyResponse
+	(*RewrapKeyRequest)(nil),      // 4: coppice.credentials.v1.RewrapKeyRequest
+	(*RewrapKeyResponse)(nil),     // 5: coppice.credentials.v1.RewrapKeyResponse
+	(*FinishRewrapRequest)(nil),   // 6: coppice.credentials.v1.FinishRewrapRequest
+	(*FinishRewrapResponse)(nil),  // 7: coppice.credentials.v1.FinishRewrapResponse
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
-	0, // 0: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
-	2, // 1: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
-	4, // 2: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
-	1, // 3: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3, // 4: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	5, // 5: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
-	3, // [3:6] is the sub-list for method output_type
-	0, // [0:3] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	8, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
+	0, // 1: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
+	2, // 2: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
+	4, // 3: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
+	6, // 4: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
+	1, // 5: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3, // 6: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5, // 7: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	7, // 8: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
+	5, // [5:9] is the sub-list for method output_type
+	1, // [1:5] is the sub-list for method input_type
+	1, // [1:1] is the sub-list for extension type_name
+	1, // [1:1] is the sub-list for extension extendee
+	0, // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_key_proto_init() }
@@ -404,7 +509,7 @@ func file_coppice_credentials_v1_key_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_key_proto_rawDesc), len(file_coppice_credentials_v1_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,9 +21,10 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	KeyService_WrapKey_FullMethodName   = "/coppice.credentials.v1.KeyService/WrapKey"
-	KeyService_UnwrapKey_FullMethodName = "/coppice.credentials.v1.KeyService/UnwrapKey"
-	KeyService_RewrapKey_FullMethodName = "/coppice.credentials.v1.KeyService/RewrapKey"
+	KeyService_WrapKey_FullMethodName      = "/coppice.credentials.v1.KeyService/WrapKey"
+	KeyService_UnwrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/UnwrapKey"
+	KeyService_RewrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/RewrapKey"
+	KeyService_FinishRewrap_FullMethodName = "/coppice.credentials.v1.KeyService/FinishRewrap"
 )
 
 // KeyServiceClient is the client API for KeyService service.
@@ -32,14 +33,18 @@ const (
 //
 // KeyService wraps data keys under their owner's key in the vault. An owner's key
 // that is disabled, revoked or gone is FAILED_PRECONDITION. A vault that cannot be
-// reached is UNAVAILABLE. Every call can be repeated.
+// reached is UNAVAILABLE, and an organisation's own key service ABORTED, so that nobody
+// waits for it. Every call can be repeated.
 type KeyServiceClient interface {
 	// WrapKey encrypts a data key, making the owner's key on first use.
 	WrapKey(ctx context.Context, in *WrapKeyRequest, opts ...grpc.CallOption) (*WrapKeyResponse, error)
 	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
 	UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, opts ...grpc.CallOption) (*UnwrapKeyResponse, error)
-	// RewrapKey moves a wrapped key from the previous vault to the present one.
+	// RewrapKey moves a wrapped key to the present vault, or to its owner's own key.
 	RewrapKey(ctx context.Context, in *RewrapKeyRequest, opts ...grpc.CallOption) (*RewrapKeyResponse, error)
+	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
+	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
+	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
 }
 
 type keyServiceClient struct {
@@ -80,20 +85,34 @@ func (c *keyServiceClient) RewrapKey(ctx context.Context, in *RewrapKeyRequest, 
 	return out, nil
 }
 
+func (c *keyServiceClient) FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FinishRewrapResponse)
+	err := c.cc.Invoke(ctx, KeyService_FinishRewrap_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // KeyServiceServer is the server API for KeyService service.
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
 //
 // KeyService wraps data keys under their owner's key in the vault. An owner's key
 // that is disabled, revoked or gone is FAILED_PRECONDITION. A vault that cannot be
-// reached is UNAVAILABLE. Every call can be repeated.
+// reached is UNAVAILABLE, and an organisation's own key service ABORTED, so that nobody
+// waits for it. Every call can be repeated.
 type KeyServiceServer interface {
 	// WrapKey encrypts a data key, making the owner's key on first use.
 	WrapKey(context.Context, *WrapKeyRequest) (*WrapKeyResponse, error)
 	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
 	UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error)
-	// RewrapKey moves a wrapped key from the previous vault to the present one.
+	// RewrapKey moves a wrapped key to the present vault, or to its owner's own key.
 	RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error)
+	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
+	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
+	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }
 
@@ -112,6 +131,9 @@ func (UnimplementedKeyServiceServer) UnwrapKey(context.Context, *UnwrapKeyReques
 }
 func (UnimplementedKeyServiceServer) RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RewrapKey not implemented")
+}
+func (UnimplementedKeyServiceServer) FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FinishRewrap not implemented")
 }
 func (UnimplementedKeyServiceServer) mustEmbedUnimplementedKeyServiceServer() {}
 func (UnimplementedKeyServiceServer) testEmbeddedByValue()                    {}
@@ -188,6 +210,24 @@ func _KeyService_RewrapKey_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _KeyService_FinishRewrap_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FinishRewrapRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyServiceServer).FinishRewrap(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: KeyService_FinishRewrap_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyServiceServer).FinishRewrap(ctx, req.(*FinishRewrapRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // KeyService_ServiceDesc is the grpc.ServiceDesc for KeyService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -206,6 +246,10 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RewrapKey",
 			Handler:    _KeyService_RewrapKey_Handler,
+		},
+		{
+			MethodName: "FinishRewrap",
+			Handler:    _KeyService_FinishRewrap_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -104,7 +104,10 @@ type SecretValue struct {
 	// What gateways are given.
 	Value []byte `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
 	// How to get the next one, for OAuth.
-	Oauth         *OAuthState `protobuf:"bytes,3,opt,name=oauth,proto3" json:"oauth,omitempty"`
+	Oauth *OAuthState `protobuf:"bytes,3,opt,name=oauth,proto3" json:"oauth,omitempty"`
+	// In place of those two, for an organisation with its own key: a random nonce, and
+	// a SecretValue under AES-256-GCM.
+	Sealed        []byte `protobuf:"bytes,4,opt,name=sealed,proto3" json:"sealed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -156,6 +159,13 @@ func (x *SecretValue) GetValue() []byte {
 func (x *SecretValue) GetOauth() *OAuthState {
 	if x != nil {
 		return x.Oauth
+	}
+	return nil
+}
+
+func (x *SecretValue) GetSealed() []byte {
+	if x != nil {
+		return x.Sealed
 	}
 	return nil
 }
@@ -617,11 +627,12 @@ const file_coppice_credentials_v1_record_proto_rawDesc = "" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12*\n" +
 	"\x06secret\x18\x02 \x01(\v2\x12.coppice.v1.SecretR\x06secret\x12\x19\n" +
 	"\bvalue_id\x18\x03 \x01(\tR\avalueId\x12\x1c\n" +
-	"\trefreshes\x18\x04 \x01(\x04R\trefreshes\"|\n" +
+	"\trefreshes\x18\x04 \x01(\x04R\trefreshes\"\x94\x01\n" +
 	"\vSecretValue\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x19\n" +
 	"\x05value\x18\x02 \x01(\fB\x03\x80\x01\x01R\x05value\x128\n" +
-	"\x05oauth\x18\x03 \x01(\v2\".coppice.credentials.v1.OAuthStateR\x05oauth\"\x84\x02\n" +
+	"\x05oauth\x18\x03 \x01(\v2\".coppice.credentials.v1.OAuthStateR\x05oauth\x12\x16\n" +
+	"\x06sealed\x18\x04 \x01(\fR\x06sealed\"\x84\x02\n" +
 	"\n" +
 	"OAuthState\x12/\n" +
 	"\x06client\x18\x01 \x01(\v2\x17.coppice.v1.OAuthClientR\x06client\x12\x1f\n" +

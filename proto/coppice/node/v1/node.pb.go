@@ -1964,6 +1964,98 @@ func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
 }
 
+// PurgeRequest names an organisation.
+type PurgeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The organisation.
+	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	// Its sessions and templates' keepers, or some of them.
+	SessionIds    []string `protobuf:"bytes,2,rep,name=session_ids,json=sessionIds,proto3" json:"session_ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeRequest) Reset() {
+	*x = PurgeRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeRequest) ProtoMessage() {}
+
+func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeRequest.ProtoReflect.Descriptor instead.
+func (*PurgeRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *PurgeRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+func (x *PurgeRequest) GetSessionIds() []string {
+	if x != nil {
+		return x.SessionIds
+	}
+	return nil
+}
+
+// PurgeResponse is empty.
+type PurgeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeResponse) Reset() {
+	*x = PurgeResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeResponse) ProtoMessage() {}
+
+func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeResponse.ProtoReflect.Descriptor instead.
+func (*PurgeResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+}
+
 // NodeStatus is what placement needs to know of a node.
 type NodeStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1993,7 +2085,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2005,7 +2097,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2018,7 +2110,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -2106,7 +2198,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2118,7 +2210,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2131,7 +2223,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *WarmPool) GetTemplateDigest() string {
@@ -2164,7 +2256,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2176,7 +2268,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2189,7 +2281,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 // GetStatusResponse describes the node.
@@ -2205,7 +2297,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2217,7 +2309,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2230,7 +2322,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *GetStatusResponse) GetStatus() *NodeStatus {
@@ -2258,7 +2350,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2270,7 +2362,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2283,7 +2375,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *LeaveRequest) GetCancel() bool {
@@ -2302,7 +2394,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2314,7 +2406,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2327,7 +2419,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
 }
 
 // ReportRequest is a node's report.
@@ -2347,7 +2439,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2359,7 +2451,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2372,7 +2464,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -2423,7 +2515,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2435,7 +2527,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2448,7 +2540,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ReportResponse) GetLease() *durationpb.Duration {
@@ -2499,7 +2591,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2511,7 +2603,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2524,7 +2616,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -2552,7 +2644,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2564,7 +2656,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2577,7 +2669,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -2723,7 +2815,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"R\n" +
 	"\x16DeleteSnapshotsRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"\x19\n" +
-	"\x17DeleteSnapshotsResponse\"\x87\x03\n" +
+	"\x17DeleteSnapshotsResponse\"S\n" +
+	"\fPurgeRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1f\n" +
+	"\vsession_ids\x18\x02 \x03(\tR\n" +
+	"sessionIds\"\x0f\n" +
+	"\rPurgeResponse\"\x87\x03\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
@@ -2777,7 +2874,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bPressure\x12\x18\n" +
 	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
-	"\x11PRESSURE_CRITICAL\x10\x022\x85\v\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\xcd\v\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
@@ -2793,7 +2890,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\rStoreSnapshot\x12%.coppice.node.v1.StoreSnapshotRequest\x1a&.coppice.node.v1.StoreSnapshotResponse\x12[\n" +
 	"\fCopySnapshot\x12$.coppice.node.v1.CopySnapshotRequest\x1a%.coppice.node.v1.CopySnapshotResponse\x12c\n" +
 	"\x0eImportSnapshot\x12&.coppice.node.v1.ImportSnapshotRequest\x1a'.coppice.node.v1.ImportSnapshotResponse(\x01\x12d\n" +
-	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12R\n" +
+	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12F\n" +
+	"\x05Purge\x12\x1d.coppice.node.v1.PurgeRequest\x1a\x1e.coppice.node.v1.PurgeResponse\x12R\n" +
 	"\tGetStatus\x12!.coppice.node.v1.GetStatusRequest\x1a\".coppice.node.v1.GetStatusResponse\x12F\n" +
 	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\x9e\x01\n" +
 	"\fFleetService\x12I\n" +
@@ -2814,7 +2912,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 46)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -2849,58 +2947,60 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*ImportSnapshotResponse)(nil),   // 30: coppice.node.v1.ImportSnapshotResponse
 	(*DeleteSnapshotsRequest)(nil),   // 31: coppice.node.v1.DeleteSnapshotsRequest
 	(*DeleteSnapshotsResponse)(nil),  // 32: coppice.node.v1.DeleteSnapshotsResponse
-	(*NodeStatus)(nil),               // 33: coppice.node.v1.NodeStatus
-	(*WarmPool)(nil),                 // 34: coppice.node.v1.WarmPool
-	(*GetStatusRequest)(nil),         // 35: coppice.node.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 36: coppice.node.v1.GetStatusResponse
-	(*LeaveRequest)(nil),             // 37: coppice.node.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 38: coppice.node.v1.LeaveResponse
-	(*ReportRequest)(nil),            // 39: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 40: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 41: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 42: coppice.node.v1.TickResponse
-	nil,                              // 43: coppice.node.v1.Template.EnvEntry
-	nil,                              // 44: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 45: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 46: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 47: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 48: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 49: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 50: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 51: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 52: coppice.v1.Size
-	(*v11.Rules)(nil),                // 53: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 54: coppice.v1.Node
+	(*PurgeRequest)(nil),             // 33: coppice.node.v1.PurgeRequest
+	(*PurgeResponse)(nil),            // 34: coppice.node.v1.PurgeResponse
+	(*NodeStatus)(nil),               // 35: coppice.node.v1.NodeStatus
+	(*WarmPool)(nil),                 // 36: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 37: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 38: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 39: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 40: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 41: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 42: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 43: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 44: coppice.node.v1.TickResponse
+	nil,                              // 45: coppice.node.v1.Template.EnvEntry
+	nil,                              // 46: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 47: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 48: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 49: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 50: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 51: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 52: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 53: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 54: coppice.v1.Size
+	(*v11.Rules)(nil),                // 55: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 56: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	48, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	49, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	43, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	50, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	51, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	44, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	52, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	50, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	51, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	50, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	51, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	45, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	52, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	53, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	46, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	54, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	52, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	53, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,  // 11: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	4,  // 12: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	52, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	45, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	54, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	47, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	5,  // 15: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	53, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	48, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	46, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	55, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	50, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	48, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
 	2,  // 19: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,  // 20: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
 	3,  // 21: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
 	2,  // 22: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 23: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	53, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	48, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	55, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	50, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,  // 26: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	51, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	53, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
 	2,  // 28: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 29: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 30: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
@@ -2911,24 +3011,24 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	5,  // 35: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
 	6,  // 36: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 37: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	52, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	54, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
 	4,  // 39: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
 	6,  // 40: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 41: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	54, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	56, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
 	1,  // 43: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	34, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	51, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	52, // 46: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	33, // 47: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	33, // 48: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	36, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	53, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	54, // 46: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	35, // 47: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	35, // 48: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
 	3,  // 49: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	47, // 50: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	50, // 51: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	51, // 52: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	49, // 50: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	52, // 51: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	53, // 52: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
 	2,  // 53: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	34, // 54: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	50, // 55: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	36, // 54: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	52, // 55: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
 	2,  // 56: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	4,  // 57: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
 	7,  // 58: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
@@ -2944,29 +3044,31 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	27, // 68: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
 	29, // 69: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
 	31, // 70: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	35, // 71: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	37, // 72: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	39, // 73: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	41, // 74: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 75: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 76: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 77: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 78: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 79: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 80: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 81: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 82: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 83: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 84: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 85: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 86: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 87: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	36, // 88: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	38, // 89: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	40, // 90: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	42, // 91: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	75, // [75:92] is the sub-list for method output_type
-	58, // [58:75] is the sub-list for method input_type
+	33, // 71: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	37, // 72: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	39, // 73: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	41, // 74: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	43, // 75: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 76: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 77: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 78: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 79: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 80: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 81: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 82: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 83: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 84: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 85: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 86: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 87: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 88: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 89: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	38, // 90: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	40, // 91: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	42, // 92: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	44, // 93: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	76, // [76:94] is the sub-list for method output_type
+	58, // [58:76] is the sub-list for method input_type
 	58, // [58:58] is the sub-list for extension type_name
 	58, // [58:58] is the sub-list for extension extendee
 	0,  // [0:58] is the sub-list for field type_name
@@ -2983,7 +3085,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   46,
+			NumMessages:   48,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

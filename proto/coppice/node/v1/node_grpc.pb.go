@@ -34,6 +34,7 @@ const (
 	SandboxService_CopySnapshot_FullMethodName     = "/coppice.node.v1.SandboxService/CopySnapshot"
 	SandboxService_ImportSnapshot_FullMethodName   = "/coppice.node.v1.SandboxService/ImportSnapshot"
 	SandboxService_DeleteSnapshots_FullMethodName  = "/coppice.node.v1.SandboxService/DeleteSnapshots"
+	SandboxService_Purge_FullMethodName            = "/coppice.node.v1.SandboxService/Purge"
 	SandboxService_GetStatus_FullMethodName        = "/coppice.node.v1.SandboxService/GetStatus"
 	SandboxService_Leave_FullMethodName            = "/coppice.node.v1.SandboxService/Leave"
 )
@@ -82,6 +83,9 @@ type SandboxServiceClient interface {
 	ImportSnapshot(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse], error)
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
+	// Purge removes from this node, and not from storage, an organisation's sandboxes and
+	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.
+	Purge(ctx context.Context, in *PurgeRequest, opts ...grpc.CallOption) (*PurgeResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
 	// a scheduler took.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
@@ -230,6 +234,16 @@ func (c *sandboxServiceClient) DeleteSnapshots(ctx context.Context, in *DeleteSn
 	return out, nil
 }
 
+func (c *sandboxServiceClient) Purge(ctx context.Context, in *PurgeRequest, opts ...grpc.CallOption) (*PurgeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PurgeResponse)
+	err := c.cc.Invoke(ctx, SandboxService_Purge_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *sandboxServiceClient) GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetStatusResponse)
@@ -294,6 +308,9 @@ type SandboxServiceServer interface {
 	ImportSnapshot(grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]) error
 	// DeleteSnapshots removes snapshots from this node and from storage.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
+	// Purge removes from this node, and not from storage, an organisation's sandboxes and
+	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.
+	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
 	// a scheduler took.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
@@ -347,6 +364,9 @@ func (UnimplementedSandboxServiceServer) ImportSnapshot(grpc.ClientStreamingServ
 }
 func (UnimplementedSandboxServiceServer) DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteSnapshots not implemented")
+}
+func (UnimplementedSandboxServiceServer) Purge(context.Context, *PurgeRequest) (*PurgeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Purge not implemented")
 }
 func (UnimplementedSandboxServiceServer) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetStatus not implemented")
@@ -598,6 +618,24 @@ func _SandboxService_DeleteSnapshots_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SandboxService_Purge_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PurgeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).Purge(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_Purge_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).Purge(ctx, req.(*PurgeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SandboxService_GetStatus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetStatusRequest)
 	if err := dec(in); err != nil {
@@ -688,6 +726,10 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DeleteSnapshots",
 			Handler:    _SandboxService_DeleteSnapshots_Handler,
+		},
+		{
+			MethodName: "Purge",
+			Handler:    _SandboxService_Purge_Handler,
 		},
 		{
 			MethodName: "GetStatus",

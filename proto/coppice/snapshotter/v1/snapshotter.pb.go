@@ -523,16 +523,101 @@ func (*DeleteResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{9}
 }
 
-// RewrapKeysRequest is empty.
-type RewrapKeysRequest struct {
+// AbandonRequest names an organisation.
+type AbandonRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The organisation.
+	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbandonRequest) Reset() {
+	*x = AbandonRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbandonRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbandonRequest) ProtoMessage() {}
+
+func (x *AbandonRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbandonRequest.ProtoReflect.Descriptor instead.
+func (*AbandonRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *AbandonRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+// AbandonResponse is empty.
+type AbandonResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AbandonResponse) Reset() {
+	*x = AbandonResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AbandonResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AbandonResponse) ProtoMessage() {}
+
+func (x *AbandonResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AbandonResponse.ProtoReflect.Descriptor instead.
+func (*AbandonResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{11}
+}
+
+// RewrapKeysRequest says which keys.
+type RewrapKeysRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only this organisation's, which is made if it has none. Empty for all.
+	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RewrapKeysRequest) Reset() {
 	*x = RewrapKeysRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -544,7 +629,7 @@ func (x *RewrapKeysRequest) String() string {
 func (*RewrapKeysRequest) ProtoMessage() {}
 
 func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -557,7 +642,14 @@ func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysRequest.ProtoReflect.Descriptor instead.
 func (*RewrapKeysRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{10}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *RewrapKeysRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
 }
 
 // RewrapKeysResponse counts data keys.
@@ -573,7 +665,7 @@ type RewrapKeysResponse struct {
 
 func (x *RewrapKeysResponse) Reset() {
 	*x = RewrapKeysResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -585,7 +677,7 @@ func (x *RewrapKeysResponse) String() string {
 func (*RewrapKeysResponse) ProtoMessage() {}
 
 func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -598,7 +690,7 @@ func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysResponse.ProtoReflect.Descriptor instead.
 func (*RewrapKeysResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{11}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RewrapKeysResponse) GetTotal() uint32 {
@@ -624,7 +716,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -636,7 +728,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -649,7 +741,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{12}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{14}
 }
 
 // DescribeResponse names the storage that is written to.
@@ -663,7 +755,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -675,7 +767,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -688,7 +780,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{13}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DescribeResponse) GetStorageId() string {
@@ -707,7 +799,7 @@ type MigrateRequest struct {
 
 func (x *MigrateRequest) Reset() {
 	*x = MigrateRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -719,7 +811,7 @@ func (x *MigrateRequest) String() string {
 func (*MigrateRequest) ProtoMessage() {}
 
 func (x *MigrateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -732,7 +824,7 @@ func (x *MigrateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateRequest.ProtoReflect.Descriptor instead.
 func (*MigrateRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{14}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{16}
 }
 
 // MigrateResponse says what was done.
@@ -746,7 +838,7 @@ type MigrateResponse struct {
 
 func (x *MigrateResponse) Reset() {
 	*x = MigrateResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -758,7 +850,7 @@ func (x *MigrateResponse) String() string {
 func (*MigrateResponse) ProtoMessage() {}
 
 func (x *MigrateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -771,7 +863,7 @@ func (x *MigrateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateResponse.ProtoReflect.Descriptor instead.
 func (*MigrateResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{15}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *MigrateResponse) GetResult() *v1.MigrateStorageResponse {
@@ -813,8 +905,12 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x06stored\x18\x01 \x01(\bR\x06stored\"C\n" +
 	"\rDeleteRequest\x122\n" +
 	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\"\x10\n" +
-	"\x0eDeleteResponse\"\x13\n" +
-	"\x11RewrapKeysRequest\"@\n" +
+	"\x0eDeleteResponse\"4\n" +
+	"\x0eAbandonRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x11\n" +
+	"\x0fAbandonResponse\"7\n" +
+	"\x11RewrapKeysRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"@\n" +
 	"\x12RewrapKeysResponse\x12\x14\n" +
 	"\x05total\x18\x01 \x01(\rR\x05total\x12\x14\n" +
 	"\x05moved\x18\x02 \x01(\rR\x05moved\"\x11\n" +
@@ -824,14 +920,15 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"storage_id\x18\x01 \x01(\tR\tstorageId\"\x10\n" +
 	"\x0eMigrateRequest\"M\n" +
 	"\x0fMigrateResponse\x12:\n" +
-	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result2\x89\x05\n" +
+	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result2\xe5\x05\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
 	"\x03Has\x12\".coppice.snapshotter.v1.HasRequest\x1a#.coppice.snapshotter.v1.HasResponse\x12W\n" +
 	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
 	"\n" +
-	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12]\n" +
+	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12Z\n" +
+	"\aAbandon\x12&.coppice.snapshotter.v1.AbandonRequest\x1a'.coppice.snapshotter.v1.AbandonResponse\x12]\n" +
 	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12Z\n" +
 	"\aMigrate\x12&.coppice.snapshotter.v1.MigrateRequest\x1a'.coppice.snapshotter.v1.MigrateResponseB\xef\x01\n" +
 	"\x1acom.coppice.snapshotter.v1B\x10SnapshotterProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/snapshotter/v1;snapshotterv1\xa2\x02\x03CSX\xaa\x02\x16Coppice.Snapshotter.V1\xca\x02\x16Coppice\\Snapshotter\\V1\xe2\x02\"Coppice\\Snapshotter\\V1\\GPBMetadata\xea\x02\x18Coppice::Snapshotter::V1b\x06proto3"
@@ -848,7 +945,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*ImageRef)(nil),                  // 0: coppice.snapshotter.v1.ImageRef
 	(*LocalImage)(nil),                // 1: coppice.snapshotter.v1.LocalImage
@@ -860,13 +957,15 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*HasResponse)(nil),               // 7: coppice.snapshotter.v1.HasResponse
 	(*DeleteRequest)(nil),             // 8: coppice.snapshotter.v1.DeleteRequest
 	(*DeleteResponse)(nil),            // 9: coppice.snapshotter.v1.DeleteResponse
-	(*RewrapKeysRequest)(nil),         // 10: coppice.snapshotter.v1.RewrapKeysRequest
-	(*RewrapKeysResponse)(nil),        // 11: coppice.snapshotter.v1.RewrapKeysResponse
-	(*DescribeRequest)(nil),           // 12: coppice.snapshotter.v1.DescribeRequest
-	(*DescribeResponse)(nil),          // 13: coppice.snapshotter.v1.DescribeResponse
-	(*MigrateRequest)(nil),            // 14: coppice.snapshotter.v1.MigrateRequest
-	(*MigrateResponse)(nil),           // 15: coppice.snapshotter.v1.MigrateResponse
-	(*v1.MigrateStorageResponse)(nil), // 16: coppice.v1.MigrateStorageResponse
+	(*AbandonRequest)(nil),            // 10: coppice.snapshotter.v1.AbandonRequest
+	(*AbandonResponse)(nil),           // 11: coppice.snapshotter.v1.AbandonResponse
+	(*RewrapKeysRequest)(nil),         // 12: coppice.snapshotter.v1.RewrapKeysRequest
+	(*RewrapKeysResponse)(nil),        // 13: coppice.snapshotter.v1.RewrapKeysResponse
+	(*DescribeRequest)(nil),           // 14: coppice.snapshotter.v1.DescribeRequest
+	(*DescribeResponse)(nil),          // 15: coppice.snapshotter.v1.DescribeResponse
+	(*MigrateRequest)(nil),            // 16: coppice.snapshotter.v1.MigrateRequest
+	(*MigrateResponse)(nil),           // 17: coppice.snapshotter.v1.MigrateResponse
+	(*v1.MigrateStorageResponse)(nil), // 18: coppice.v1.MigrateStorageResponse
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
@@ -876,23 +975,25 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
 	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	16, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
+	18, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
 	2,  // 8: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
 	4,  // 9: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
 	6,  // 10: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
 	8,  // 11: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	10, // 12: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
-	12, // 13: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
-	14, // 14: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
-	3,  // 15: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5,  // 16: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7,  // 17: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
-	9,  // 18: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	11, // 19: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	13, // 20: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
-	15, // 21: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
-	15, // [15:22] is the sub-list for method output_type
-	8,  // [8:15] is the sub-list for method input_type
+	12, // 12: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	10, // 13: coppice.snapshotter.v1.SnapshotterService.Abandon:input_type -> coppice.snapshotter.v1.AbandonRequest
+	14, // 14: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
+	16, // 15: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
+	3,  // 16: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 17: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 18: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
+	9,  // 19: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	13, // 20: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	11, // 21: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
+	15, // 22: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
+	17, // 23: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
+	16, // [16:24] is the sub-list for method output_type
+	8,  // [8:16] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -909,7 +1010,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,6 +26,7 @@ const (
 	SnapshotterService_Has_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/Has"
 	SnapshotterService_Delete_FullMethodName     = "/coppice.snapshotter.v1.SnapshotterService/Delete"
 	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
+	SnapshotterService_Abandon_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Abandon"
 	SnapshotterService_Describe_FullMethodName   = "/coppice.snapshotter.v1.SnapshotterService/Describe"
 	SnapshotterService_Migrate_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
 )
@@ -50,6 +51,8 @@ type SnapshotterServiceClient interface {
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
 	RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error)
+	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
+	Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error)
 	// Describe names the storage.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
 	// Migrate copies the previous storage to the present one.
@@ -114,6 +117,16 @@ func (c *snapshotterServiceClient) RewrapKeys(ctx context.Context, in *RewrapKey
 	return out, nil
 }
 
+func (c *snapshotterServiceClient) Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AbandonResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_Abandon_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *snapshotterServiceClient) Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DescribeResponse)
@@ -154,6 +167,8 @@ type SnapshotterServiceServer interface {
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
 	// RewrapKeys has every data key in the bucket wrapped by the present vault.
 	RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error)
+	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
+	Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error)
 	// Describe names the storage.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
 	// Migrate copies the previous storage to the present one.
@@ -182,6 +197,9 @@ func (UnimplementedSnapshotterServiceServer) Delete(context.Context, *DeleteRequ
 }
 func (UnimplementedSnapshotterServiceServer) RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RewrapKeys not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Abandon not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
@@ -300,6 +318,24 @@ func _SnapshotterService_RewrapKeys_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_Abandon_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AbandonRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).Abandon(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_Abandon_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).Abandon(ctx, req.(*AbandonRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotterService_Describe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DescribeRequest)
 	if err := dec(in); err != nil {
@@ -362,6 +398,10 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RewrapKeys",
 			Handler:    _SnapshotterService_RewrapKeys_Handler,
+		},
+		{
+			MethodName: "Abandon",
+			Handler:    _SnapshotterService_Abandon_Handler,
 		},
 		{
 			MethodName: "Describe",

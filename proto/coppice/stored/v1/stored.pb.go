@@ -143,7 +143,12 @@ type WrappedKey struct {
 	// The key in that vault.
 	KeyName string `protobuf:"bytes,3,opt,name=key_name,json=keyName,proto3" json:"key_name,omitempty"`
 	// As the plugin returned it.
-	Ciphertext    []byte `protobuf:"bytes,4,opt,name=ciphertext,proto3" json:"ciphertext,omitempty"`
+	Ciphertext []byte `protobuf:"bytes,4,opt,name=ciphertext,proto3" json:"ciphertext,omitempty"`
+	// Under an organisation's own key: a digest of the root key. `vault` and `key_name` are
+	// then empty, and `ciphertext` is a random nonce and the data key under AES-256-GCM.
+	RootId string `protobuf:"bytes,5,opt,name=root_id,json=rootId,proto3" json:"root_id,omitempty"`
+	// That root key, wrapped by the own key, so that the bucket needs nothing from Redis.
+	WrappedRoot   []byte `protobuf:"bytes,6,opt,name=wrapped_root,json=wrappedRoot,proto3" json:"wrapped_root,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -202,6 +207,20 @@ func (x *WrappedKey) GetKeyName() string {
 func (x *WrappedKey) GetCiphertext() []byte {
 	if x != nil {
 		return x.Ciphertext
+	}
+	return nil
+}
+
+func (x *WrappedKey) GetRootId() string {
+	if x != nil {
+		return x.RootId
+	}
+	return ""
+}
+
+func (x *WrappedKey) GetWrappedRoot() []byte {
+	if x != nil {
+		return x.WrappedRoot
 	}
 	return nil
 }
@@ -909,7 +928,7 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"\x06sealed\x18\x03 \x01(\fR\x06sealed\"*\n" +
 	"\aDataKey\x12\x1f\n" +
 	"\vwrapped_key\x18\x01 \x01(\fR\n" +
-	"wrappedKey\"w\n" +
+	"wrappedKey\"\xb3\x01\n" +
 	"\n" +
 	"WrappedKey\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
@@ -917,7 +936,9 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"\bkey_name\x18\x03 \x01(\tR\akeyName\x12\x1e\n" +
 	"\n" +
 	"ciphertext\x18\x04 \x01(\fR\n" +
-	"ciphertext\" \n" +
+	"ciphertext\x12\x17\n" +
+	"\aroot_id\x18\x05 \x01(\tR\x06rootId\x12!\n" +
+	"\fwrapped_root\x18\x06 \x01(\fR\vwrappedRoot\" \n" +
 	"\bPackList\x12\x14\n" +
 	"\x05packs\x18\x01 \x03(\tR\x05packs\"x\n" +
 	"\bManifest\x12 \n" +

@@ -23,6 +23,79 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Cause is why a key could not be used.
+type Cause int32
+
+const (
+	// Nothing more than the error's code is known.
+	Cause_CAUSE_UNSPECIFIED Cause = 0
+	// The key is disabled, or awaits deletion.
+	Cause_CAUSE_DISABLED Cause = 1
+	// A policy denies the key to a valid login.
+	Cause_CAUSE_DENIED Cause = 2
+	// There is no such key.
+	Cause_CAUSE_ABSENT Cause = 3
+	// The key no longer allows the version that wrapped the data key.
+	Cause_CAUSE_RETIRED Cause = 4
+	// The login is wrong, has expired or was withdrawn.
+	Cause_CAUSE_LOGIN Cause = 5
+	// The vault is sealed.
+	Cause_CAUSE_SEALED Cause = 6
+	// The server's certificate is not trusted.
+	Cause_CAUSE_CERTIFICATE Cause = 7
+)
+
+// Enum value maps for Cause.
+var (
+	Cause_name = map[int32]string{
+		0: "CAUSE_UNSPECIFIED",
+		1: "CAUSE_DISABLED",
+		2: "CAUSE_DENIED",
+		3: "CAUSE_ABSENT",
+		4: "CAUSE_RETIRED",
+		5: "CAUSE_LOGIN",
+		6: "CAUSE_SEALED",
+		7: "CAUSE_CERTIFICATE",
+	}
+	Cause_value = map[string]int32{
+		"CAUSE_UNSPECIFIED": 0,
+		"CAUSE_DISABLED":    1,
+		"CAUSE_DENIED":      2,
+		"CAUSE_ABSENT":      3,
+		"CAUSE_RETIRED":     4,
+		"CAUSE_LOGIN":       5,
+		"CAUSE_SEALED":      6,
+		"CAUSE_CERTIFICATE": 7,
+	}
+)
+
+func (x Cause) Enum() *Cause {
+	p := new(Cause)
+	*p = x
+	return p
+}
+
+func (x Cause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Cause) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_vault_v1_vault_proto_enumTypes[0].Descriptor()
+}
+
+func (Cause) Type() protoreflect.EnumType {
+	return &file_coppice_vault_v1_vault_proto_enumTypes[0]
+}
+
+func (x Cause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Cause.Descriptor instead.
+func (Cause) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{0}
+}
+
 // PutSecretRequest carries a secret.
 type PutSecretRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -656,6 +729,52 @@ func (x *UnwrapKeyResponse) GetPlaintext() []byte {
 	return nil
 }
 
+// Failure may be a detail of an error, for callers that cannot show its message.
+type Failure struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What went wrong.
+	Cause         Cause `protobuf:"varint,1,opt,name=cause,proto3,enum=coppice.vault.v1.Cause" json:"cause,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Failure) Reset() {
+	*x = Failure{}
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Failure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Failure) ProtoMessage() {}
+
+func (x *Failure) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Failure.ProtoReflect.Descriptor instead.
+func (*Failure) Descriptor() ([]byte, []int) {
+	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Failure) GetCause() Cause {
+	if x != nil {
+		return x.Cause
+	}
+	return Cause_CAUSE_UNSPECIFIED
+}
+
 var File_coppice_vault_v1_vault_proto protoreflect.FileDescriptor
 
 const file_coppice_vault_v1_vault_proto_rawDesc = "" +
@@ -705,7 +824,18 @@ const file_coppice_vault_v1_vault_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"1\n" +
 	"\x11UnwrapKeyResponse\x12\x1c\n" +
-	"\tplaintext\x18\x01 \x01(\fR\tplaintext2\x9b\x04\n" +
+	"\tplaintext\x18\x01 \x01(\fR\tplaintext\"8\n" +
+	"\aFailure\x12-\n" +
+	"\x05cause\x18\x01 \x01(\x0e2\x17.coppice.vault.v1.CauseR\x05cause*\xa3\x01\n" +
+	"\x05Cause\x12\x15\n" +
+	"\x11CAUSE_UNSPECIFIED\x10\x00\x12\x12\n" +
+	"\x0eCAUSE_DISABLED\x10\x01\x12\x10\n" +
+	"\fCAUSE_DENIED\x10\x02\x12\x10\n" +
+	"\fCAUSE_ABSENT\x10\x03\x12\x11\n" +
+	"\rCAUSE_RETIRED\x10\x04\x12\x0f\n" +
+	"\vCAUSE_LOGIN\x10\x05\x12\x10\n" +
+	"\fCAUSE_SEALED\x10\x06\x12\x15\n" +
+	"\x11CAUSE_CERTIFICATE\x10\a2\x9b\x04\n" +
 	"\fVaultService\x12T\n" +
 	"\tPutSecret\x12\".coppice.vault.v1.PutSecretRequest\x1a#.coppice.vault.v1.PutSecretResponse\x12T\n" +
 	"\tGetSecret\x12\".coppice.vault.v1.GetSecretRequest\x1a#.coppice.vault.v1.GetSecretResponse\x12]\n" +
@@ -728,43 +858,47 @@ func file_coppice_vault_v1_vault_proto_rawDescGZIP() []byte {
 	return file_coppice_vault_v1_vault_proto_rawDescData
 }
 
-var file_coppice_vault_v1_vault_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_coppice_vault_v1_vault_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_coppice_vault_v1_vault_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_coppice_vault_v1_vault_proto_goTypes = []any{
-	(*PutSecretRequest)(nil),     // 0: coppice.vault.v1.PutSecretRequest
-	(*PutSecretResponse)(nil),    // 1: coppice.vault.v1.PutSecretResponse
-	(*GetSecretRequest)(nil),     // 2: coppice.vault.v1.GetSecretRequest
-	(*GetSecretResponse)(nil),    // 3: coppice.vault.v1.GetSecretResponse
-	(*DeleteSecretRequest)(nil),  // 4: coppice.vault.v1.DeleteSecretRequest
-	(*DeleteSecretResponse)(nil), // 5: coppice.vault.v1.DeleteSecretResponse
-	(*ListSecretsRequest)(nil),   // 6: coppice.vault.v1.ListSecretsRequest
-	(*ListSecretsResponse)(nil),  // 7: coppice.vault.v1.ListSecretsResponse
-	(*WrapKeyRequest)(nil),       // 8: coppice.vault.v1.WrapKeyRequest
-	(*WrapKeyResponse)(nil),      // 9: coppice.vault.v1.WrapKeyResponse
-	(*UnwrapKeyRequest)(nil),     // 10: coppice.vault.v1.UnwrapKeyRequest
-	(*UnwrapKeyResponse)(nil),    // 11: coppice.vault.v1.UnwrapKeyResponse
-	nil,                          // 12: coppice.vault.v1.WrapKeyRequest.ContextEntry
-	nil,                          // 13: coppice.vault.v1.UnwrapKeyRequest.ContextEntry
+	(Cause)(0),                   // 0: coppice.vault.v1.Cause
+	(*PutSecretRequest)(nil),     // 1: coppice.vault.v1.PutSecretRequest
+	(*PutSecretResponse)(nil),    // 2: coppice.vault.v1.PutSecretResponse
+	(*GetSecretRequest)(nil),     // 3: coppice.vault.v1.GetSecretRequest
+	(*GetSecretResponse)(nil),    // 4: coppice.vault.v1.GetSecretResponse
+	(*DeleteSecretRequest)(nil),  // 5: coppice.vault.v1.DeleteSecretRequest
+	(*DeleteSecretResponse)(nil), // 6: coppice.vault.v1.DeleteSecretResponse
+	(*ListSecretsRequest)(nil),   // 7: coppice.vault.v1.ListSecretsRequest
+	(*ListSecretsResponse)(nil),  // 8: coppice.vault.v1.ListSecretsResponse
+	(*WrapKeyRequest)(nil),       // 9: coppice.vault.v1.WrapKeyRequest
+	(*WrapKeyResponse)(nil),      // 10: coppice.vault.v1.WrapKeyResponse
+	(*UnwrapKeyRequest)(nil),     // 11: coppice.vault.v1.UnwrapKeyRequest
+	(*UnwrapKeyResponse)(nil),    // 12: coppice.vault.v1.UnwrapKeyResponse
+	(*Failure)(nil),              // 13: coppice.vault.v1.Failure
+	nil,                          // 14: coppice.vault.v1.WrapKeyRequest.ContextEntry
+	nil,                          // 15: coppice.vault.v1.UnwrapKeyRequest.ContextEntry
 }
 var file_coppice_vault_v1_vault_proto_depIdxs = []int32{
-	12, // 0: coppice.vault.v1.WrapKeyRequest.context:type_name -> coppice.vault.v1.WrapKeyRequest.ContextEntry
-	13, // 1: coppice.vault.v1.UnwrapKeyRequest.context:type_name -> coppice.vault.v1.UnwrapKeyRequest.ContextEntry
-	0,  // 2: coppice.vault.v1.VaultService.PutSecret:input_type -> coppice.vault.v1.PutSecretRequest
-	2,  // 3: coppice.vault.v1.VaultService.GetSecret:input_type -> coppice.vault.v1.GetSecretRequest
-	4,  // 4: coppice.vault.v1.VaultService.DeleteSecret:input_type -> coppice.vault.v1.DeleteSecretRequest
-	6,  // 5: coppice.vault.v1.VaultService.ListSecrets:input_type -> coppice.vault.v1.ListSecretsRequest
-	8,  // 6: coppice.vault.v1.VaultService.WrapKey:input_type -> coppice.vault.v1.WrapKeyRequest
-	10, // 7: coppice.vault.v1.VaultService.UnwrapKey:input_type -> coppice.vault.v1.UnwrapKeyRequest
-	1,  // 8: coppice.vault.v1.VaultService.PutSecret:output_type -> coppice.vault.v1.PutSecretResponse
-	3,  // 9: coppice.vault.v1.VaultService.GetSecret:output_type -> coppice.vault.v1.GetSecretResponse
-	5,  // 10: coppice.vault.v1.VaultService.DeleteSecret:output_type -> coppice.vault.v1.DeleteSecretResponse
-	7,  // 11: coppice.vault.v1.VaultService.ListSecrets:output_type -> coppice.vault.v1.ListSecretsResponse
-	9,  // 12: coppice.vault.v1.VaultService.WrapKey:output_type -> coppice.vault.v1.WrapKeyResponse
-	11, // 13: coppice.vault.v1.VaultService.UnwrapKey:output_type -> coppice.vault.v1.UnwrapKeyResponse
-	8,  // [8:14] is the sub-list for method output_type
-	2,  // [2:8] is the sub-list for method input_type
-	2,  // [2:2] is the sub-list for extension type_name
-	2,  // [2:2] is the sub-list for extension extendee
-	0,  // [0:2] is the sub-list for field type_name
+	14, // 0: coppice.vault.v1.WrapKeyRequest.context:type_name -> coppice.vault.v1.WrapKeyRequest.ContextEntry
+	15, // 1: coppice.vault.v1.UnwrapKeyRequest.context:type_name -> coppice.vault.v1.UnwrapKeyRequest.ContextEntry
+	0,  // 2: coppice.vault.v1.Failure.cause:type_name -> coppice.vault.v1.Cause
+	1,  // 3: coppice.vault.v1.VaultService.PutSecret:input_type -> coppice.vault.v1.PutSecretRequest
+	3,  // 4: coppice.vault.v1.VaultService.GetSecret:input_type -> coppice.vault.v1.GetSecretRequest
+	5,  // 5: coppice.vault.v1.VaultService.DeleteSecret:input_type -> coppice.vault.v1.DeleteSecretRequest
+	7,  // 6: coppice.vault.v1.VaultService.ListSecrets:input_type -> coppice.vault.v1.ListSecretsRequest
+	9,  // 7: coppice.vault.v1.VaultService.WrapKey:input_type -> coppice.vault.v1.WrapKeyRequest
+	11, // 8: coppice.vault.v1.VaultService.UnwrapKey:input_type -> coppice.vault.v1.UnwrapKeyRequest
+	2,  // 9: coppice.vault.v1.VaultService.PutSecret:output_type -> coppice.vault.v1.PutSecretResponse
+	4,  // 10: coppice.vault.v1.VaultService.GetSecret:output_type -> coppice.vault.v1.GetSecretResponse
+	6,  // 11: coppice.vault.v1.VaultService.DeleteSecret:output_type -> coppice.vault.v1.DeleteSecretResponse
+	8,  // 12: coppice.vault.v1.VaultService.ListSecrets:output_type -> coppice.vault.v1.ListSecretsResponse
+	10, // 13: coppice.vault.v1.VaultService.WrapKey:output_type -> coppice.vault.v1.WrapKeyResponse
+	12, // 14: coppice.vault.v1.VaultService.UnwrapKey:output_type -> coppice.vault.v1.UnwrapKeyResponse
+	9,  // [9:15] is the sub-list for method output_type
+	3,  // [3:9] is the sub-list for method input_type
+	3,  // [3:3] is the sub-list for extension type_name
+	3,  // [3:3] is the sub-list for extension extendee
+	0,  // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_coppice_vault_v1_vault_proto_init() }
@@ -777,13 +911,14 @@ func file_coppice_vault_v1_vault_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_vault_v1_vault_proto_rawDesc), len(file_coppice_vault_v1_vault_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   14,
+			NumEnums:      1,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_coppice_vault_v1_vault_proto_goTypes,
 		DependencyIndexes: file_coppice_vault_v1_vault_proto_depIdxs,
+		EnumInfos:         file_coppice_vault_v1_vault_proto_enumTypes,
 		MessageInfos:      file_coppice_vault_v1_vault_proto_msgTypes,
 	}.Build()
 	File_coppice_vault_v1_vault_proto = out.File
