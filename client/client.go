@@ -58,6 +58,10 @@ type Client struct {
 	Vault     coppicev1.VaultServiceClient
 	Storage   coppicev1.StorageServiceClient
 
+	Organisations coppicev1.OrganisationServiceClient
+	Team          coppicev1.TeamServiceClient
+	Keys          coppicev1.KeyServiceClient
+
 	config  Config
 	conn    *grpc.ClientConn
 	reached atomic.Bool
@@ -100,6 +104,9 @@ func New(config Config) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.Organisations = coppicev1.NewOrganisationServiceClient(c.conn)
+	c.Team = coppicev1.NewTeamServiceClient(c.conn)
+	c.Keys = coppicev1.NewKeyServiceClient(c.conn)
 	c.Sessions = coppicev1.NewSessionServiceClient(c.conn)
 	c.Snapshots = coppicev1.NewSnapshotServiceClient(c.conn)
 	c.Processes = coppicev1.NewProcessServiceClient(c.conn)
@@ -122,6 +129,9 @@ func New(config Config) (*Client, error) {
 func (c *Client) Close() error {
 	return c.conn.Close()
 }
+
+// Conn is the connection that the service clients use, for calls by a method's name.
+func (c *Client) Conn() grpc.ClientConnInterface { return c.conn }
 
 // resolve reads a list of addresses, of which gRPC uses the first that answers, and
 // reports whether all are on loopback.

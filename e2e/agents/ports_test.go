@@ -72,7 +72,7 @@ func TestAPortIsPrivateUntilMadePublic(t *testing.T) {
 	assert.NotContains(t, expect(http.StatusOK, "/a%2Fb?c;d", access.APIKey), access.APIKey)
 
 	r.coppice("suspend", id)
-	expect(http.StatusForbidden, "is private", "")
+	expect(http.StatusBadGateway, "is private", "")
 	expect(http.StatusUnauthorized, "not known", "cpk_wrong")
 	assert.Regexp(t, `state +suspended`, r.coppice("inspect", id))
 	r.coppice("update", id, "--public-port", "8000")
@@ -88,7 +88,7 @@ func TestAPortIsPrivateUntilMadePublic(t *testing.T) {
 	require.NoError(t, socket.CloseNow())
 
 	r.coppice("update", id, "--private-port", "8000", "--idle-pause", "1s")
-	expect(http.StatusForbidden, "is private", "")
+	expect(http.StatusBadGateway, "is private", "")
 	assert.Eventually(t, func() bool {
 		return r.coppice("ls", "-q", "--state", "paused") == id
 	}, stack.Scaled(time.Minute), 200*time.Millisecond, "the edge keeps the session awake")

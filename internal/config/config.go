@@ -61,8 +61,10 @@ type Scheduler struct {
 	TLS    TLS    `yaml:"tls"`
 	// FleetListen is where the node on the same host reports.
 	FleetListen string `yaml:"fleet_listen"`
-	// BootstrapKeyFile holds an API key for the organisation "default".
+	// BootstrapKeyFile holds an admin's key for the organisation "default".
 	BootstrapKeyFile string `yaml:"bootstrap_key_file"`
+	// PlatformKeyFile holds the key of the edge, and of `coppice down`.
+	PlatformKeyFile string `yaml:"platform_key_file"`
 	// NodeTimeout is how long a node may be silent before it counts as lost.
 	NodeTimeout time.Duration `yaml:"node_timeout"`
 	// DefaultSize fills in what a create leaves out, and is the warm pool's size.

@@ -22,6 +22,8 @@ const (
 	Connection Kind = "con"
 	Call       Kind = "cal"
 	Scheduler  Kind = "sch"
+	Key        Kind = "key"
+	Token      Kind = "tok"
 )
 
 // StartProcess is the id of a template's start command.

@@ -9,11 +9,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net/http"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/upstream"
@@ -36,11 +35,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if conf.Listen == "" || conf.Domain == "" || conf.StateDir == "" {
 		return errors.New("set edge.listen, edge.domain and edge.state_dir")
 	}
-	text, err := os.ReadFile(conf.APIKeyFile)
+	key, err := apikey.Read(conf.APIKeyFile)
 	if err != nil {
 		return fmt.Errorf("edge.api_key_file: %w", err)
 	}
-	key := strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))
 	api, err := client.New(client.Config{
 		Addr: cmp.Or(conf.APIAddress, settings.Scheduler.Listen), APIKey: key, CAFile: conf.APICAFile, EdgeURL: conf.Scheme() + "://" + conf.Domain,
 	})

@@ -3,13 +3,12 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
-	"os"
-	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -17,12 +16,14 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -30,11 +31,8 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const (
-	minKeyLength = 32
-	// badgePatience covers a start of the credentials service.
-	badgePatience = 3 * time.Second
-)
+// badgePatience covers a start of the credentials service.
+const badgePatience = 3 * time.Second
 
 func main() {
 	daemon.Main("scheduler", run)
@@ -49,7 +47,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer db.Close()
-	if err := bootstrap(ctx, db, settings.Scheduler.BootstrapKeyFile); err != nil {
+	if err := bootstrap(ctx, db, settings.Scheduler); err != nil {
 		return err
 	}
 	risks, _ := db.Risks(ctx) // A Redis that will not say is used all the same.
@@ -131,20 +129,24 @@ func ownBadge(ctx context.Context, path string, issuer nodeapi.Issuer) (badge *m
 	return badge, nil
 }
 
-// bootstrap makes the key in a file valid for the first organisation.
-func bootstrap(ctx context.Context, db *store.Store, path string) error {
-	if path == "" {
-		return nil
+// bootstrap makes the first organisation, and the keys that the settings name.
+func bootstrap(ctx context.Context, db *store.Store, settings config.Scheduler) error {
+	configure := func(setting, path string, key *coppicev1.Key) error {
+		if path == "" {
+			return nil
+		}
+		secret, err := apikey.Read(path)
+		if err != nil {
+			return fmt.Errorf("scheduler.%s: %w", setting, err)
+		}
+		return api.Configure(ctx, db, secret, key)
 	}
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return fmt.Errorf("scheduler.bootstrap_key_file: %w", err)
+	if err := db.EnsureOrganisation(ctx, api.FirstOrganisation); err != nil {
+		return err
 	}
-	words := strings.Fields(strings.TrimPrefix(string(data), "\ufeff"))
-	if len(words) != 1 || len(words[0]) < minKeyLength {
-		return fmt.Errorf("scheduler.bootstrap_key_file: %s must hold one random key of at least %d characters", path, minKeyLength)
-	}
-	return db.PutKey(ctx, words[0], api.FirstOrganisation)
+	return cmp.Or(
+		configure("bootstrap_key_file", settings.BootstrapKeyFile, &coppicev1.Key{Name: "bootstrap", Organisation: api.FirstOrganisation, Role: coppicev1.Role_ROLE_ADMIN}),
+		configure("platform_key_file", settings.PlatformKeyFile, &coppicev1.Key{Name: "platform", Role: coppicev1.Role_ROLE_PLATFORM}))
 }
 
 // listen opens the public address, which off loopback must have TLS.

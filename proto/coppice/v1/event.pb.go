@@ -146,7 +146,9 @@ type Event struct {
 	// Details, for people.
 	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
 	// For a recovery, how long before the crash its snapshot was taken.
-	Rewound       *durationpb.Duration `protobuf:"bytes,8,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	Rewound *durationpb.Duration `protobuf:"bytes,8,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	// The session's project, if any.
+	Project       string `protobuf:"bytes,9,opt,name=project,proto3" json:"project,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -235,6 +237,13 @@ func (x *Event) GetRewound() *durationpb.Duration {
 		return x.Rewound
 	}
 	return nil
+}
+
+func (x *Event) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
 }
 
 // WatchEventsRequest picks events.
@@ -352,7 +361,7 @@ var File_coppice_v1_event_proto protoreflect.FileDescriptor
 const file_coppice_v1_event_proto_rawDesc = "" +
 	"\n" +
 	"\x16coppice/v1/event.proto\x12\n" +
-	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb9\x02\n" +
+	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06cursor\x18\x01 \x01(\tR\x06cursor\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1d\n" +
@@ -363,7 +372,8 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\vsnapshot_id\x18\x06 \x01(\tR\n" +
 	"snapshotId\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x123\n" +
-	"\arewound\x18\b \x01(\v2\x19.google.protobuf.DurationR\arewound\"\\\n" +
+	"\arewound\x18\b \x01(\v2\x19.google.protobuf.DurationR\arewound\x12\x18\n" +
+	"\aproject\x18\t \x01(\tR\aproject\"\\\n" +
 	"\x12WatchEventsRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +

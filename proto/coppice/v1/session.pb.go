@@ -1041,8 +1041,10 @@ type ListSessionsRequest struct {
 	States []SessionState `protobuf:"varint,4,rep,packed,name=states,proto3,enum=coppice.v1.SessionState" json:"states,omitempty"`
 	// Only the forks of the session with this id, which may be gone.
 	ParentSessionId string `protobuf:"bytes,5,opt,name=parent_session_id,json=parentSessionId,proto3" json:"parent_session_id,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Only this project's.
+	Project       string `protobuf:"bytes,6,opt,name=project,proto3" json:"project,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListSessionsRequest) Reset() {
@@ -1106,6 +1108,13 @@ func (x *ListSessionsRequest) GetStates() []SessionState {
 func (x *ListSessionsRequest) GetParentSessionId() string {
 	if x != nil {
 		return x.ParentSessionId
+	}
+	return ""
+}
+
+func (x *ListSessionsRequest) GetProject() string {
+	if x != nil {
+		return x.Project
 	}
 	return ""
 }
@@ -2455,14 +2464,15 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\vcache_bytes\x18\x03 \x01(\x04R\n" +
 	"cacheBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"\xc2\x02\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\"\xe6\x02\n" +
 	"\x13ListSessionsRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
 	"page_token\x18\x02 \x01(\tR\tpageToken\x12M\n" +
 	"\x06labels\x18\x03 \x03(\v2+.coppice.v1.ListSessionsRequest.LabelsEntryB\b\xbaH\x05\x9a\x01\x02\x10@R\x06labels\x120\n" +
 	"\x06states\x18\x04 \x03(\x0e2\x18.coppice.v1.SessionStateR\x06states\x123\n" +
-	"\x11parent_session_id\x18\x05 \x01(\tB\a\xbaH\x04r\x02\x18?R\x0fparentSessionId\x1a9\n" +
+	"\x11parent_session_id\x18\x05 \x01(\tB\a\xbaH\x04r\x02\x18?R\x0fparentSessionId\x12\"\n" +
+	"\aproject\x18\x06 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\aproject\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +

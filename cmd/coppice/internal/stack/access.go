@@ -20,8 +20,11 @@ import (
 func (s *stack) grantAccess(whole *config.Config, ids identity) error {
 	conf := &whole.Scheduler
 	forScheduler := owner{0, ids.group(scheduler), 0o640}
-	conf.BootstrapKeyFile = s.private(scheduler, "api.key")
-	if err := writeFile(conf.BootstrapKeyFile, []byte(ids.APIKey+"\n"), forScheduler); err != nil {
+	conf.BootstrapKeyFile, conf.PlatformKeyFile = s.private(scheduler, "api.key"), s.private(scheduler, "platform.key")
+	if err := errors.Join(
+		writeFile(conf.BootstrapKeyFile, []byte(ids.APIKey+"\n"), forScheduler),
+		writeFile(conf.PlatformKeyFile, []byte(ids.PlatformKey+"\n"), forScheduler),
+	); err != nil {
 		return err
 	}
 	host, port, err := net.SplitHostPort(conf.Listen)

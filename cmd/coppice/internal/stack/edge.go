@@ -35,7 +35,7 @@ func claimEdgeAddress(conf *config.Edge, api string) (err error) {
 func (s *stack) grantEdge(conf *config.Edge, ids identity) (string, error) {
 	forEdge := owner{0, ids.group(edge), 0o640}
 	conf.APIKeyFile, conf.StateDir = s.private(edge, "api.key"), s.stateDir(edge)
-	err := writeFile(conf.APIKeyFile, []byte(ids.APIKey+"\n"), forEdge)
+	err := writeFile(conf.APIKeyFile, []byte(ids.PlatformKey+"\n"), forEdge)
 
 	host, port, _ := net.SplitHostPort(conf.Listen)
 	if host == "" || net.ParseIP(host).IsUnspecified() {

@@ -1,7 +1,6 @@
 package stack
 
 import (
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,6 +9,8 @@ import (
 	"os"
 
 	"github.com/google/renameio/v2"
+
+	"github.com/coppice/coppice/internal/apikey"
 )
 
 const (
@@ -28,6 +29,8 @@ type identity struct {
 	Version int    `json:"version"`
 	FirstID int    `json:"first_id"`
 	APIKey  string `json:"api_key"`
+	// PlatformKey is that of the edge and of these commands, which an admin cannot revoke.
+	PlatformKey string `json:"platform_key"`
 	// Member is set on a host that has joined a fleet, or tried to.
 	Member *member `json:"member,omitempty"`
 }
@@ -63,7 +66,7 @@ func parseIdentity(text []byte, source string) (ids identity, _ error) {
 	if ids.Version > formatVersion {
 		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", source, ids.Version, formatVersion)
 	}
-	if err != nil || ids.FirstID <= 0 || ids.APIKey == "" {
+	if err != nil || ids.FirstID <= 0 || ids.APIKey == "" || ids.PlatformKey == "" {
 		return ids, fmt.Errorf("%s is damaged: put it back from a backup", source)
 	}
 	return ids, nil
@@ -77,12 +80,11 @@ func (s *stack) ensureIdentity() (identity, error) {
 	if exists(s.data("state", snapshotter.name)) {
 		return ids, fmt.Errorf("%s is missing, and says who owns the rest: put it back from a backup", s.data("stack.json"))
 	}
-	var secret [20]byte
-	_, _ = rand.Read(secret[:])
 	ids = identity{
-		Version: formatVersion,
-		FirstID: lowestID + idBlock*mathrand.IntN(idRange/idBlock),
-		APIKey:  fmt.Sprintf("cpk_%x", secret),
+		Version:     formatVersion,
+		FirstID:     lowestID + idBlock*mathrand.IntN(idRange/idBlock),
+		APIKey:      apikey.New(),
+		PlatformKey: apikey.New(),
 	}
 	return ids, s.writeIdentity(ids)
 }

@@ -98,12 +98,17 @@ func (s *stack) effective() (config.Config, error) {
 	return conf, err
 }
 
+// connect calls with the platform's key, which reaches every organisation's sessions.
 func (s *stack) connect(retryFor time.Duration) (*client.Client, error) {
 	access, err := client.StackConfig(s.dataDir)
 	if err != nil {
 		return nil, err
 	}
-	access.RetryFor = retryFor
+	ids, err := s.readIdentity()
+	if err != nil {
+		return nil, err
+	}
+	access.APIKey, access.RetryFor = ids.PlatformKey, retryFor
 	return client.New(access)
 }
 

@@ -1089,7 +1089,9 @@ type Receipt struct {
 	// It booted a disk.
 	ProcessesRestarted bool `protobuf:"varint,5,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
 	// The snapshot that it started children from, or that an undo went back to.
-	StartedFrom   *v1.Snapshot `protobuf:"bytes,6,opt,name=started_from,json=startedFrom,proto3" json:"started_from,omitempty"`
+	StartedFrom *v1.Snapshot `protobuf:"bytes,6,opt,name=started_from,json=startedFrom,proto3" json:"started_from,omitempty"`
+	// With its caller's secret, this gives that of the key that it made.
+	Salt          string `protobuf:"bytes,7,opt,name=salt,proto3" json:"salt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1164,6 +1166,13 @@ func (x *Receipt) GetStartedFrom() *v1.Snapshot {
 		return x.StartedFrom
 	}
 	return nil
+}
+
+func (x *Receipt) GetSalt() string {
+	if x != nil {
+		return x.Salt
+	}
+	return ""
 }
 
 // Event is the record of an event.
@@ -1340,61 +1349,6 @@ func (x *Garbage) GetSnapshot() *v11.SnapshotRef {
 	return nil
 }
 
-// Key is the record of an API key, found by the key's SHA-256.
-type Key struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The format's version: 1.
-	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// Whose key it is.
-	Organisation  string `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Key) Reset() {
-	*x = Key{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Key) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Key) ProtoMessage() {}
-
-func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Key.ProtoReflect.Descriptor instead.
-func (*Key) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
-}
-
-func (x *Key) GetVersion() uint32 {
-	if x != nil {
-		return x.Version
-	}
-	return 0
-}
-
-func (x *Key) GetOrganisation() string {
-	if x != nil {
-		return x.Organisation
-	}
-	return ""
-}
-
 // Node is a node's last report.
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1408,7 +1362,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1420,7 +1374,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1433,7 +1387,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -1465,7 +1419,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1477,7 +1431,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1490,7 +1444,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Member) GetVersion() uint32 {
@@ -1527,7 +1481,7 @@ type JoinToken struct {
 
 func (x *JoinToken) Reset() {
 	*x = JoinToken{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1539,7 +1493,7 @@ func (x *JoinToken) String() string {
 func (*JoinToken) ProtoMessage() {}
 
 func (x *JoinToken) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1552,7 +1506,7 @@ func (x *JoinToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
 func (*JoinToken) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *JoinToken) GetVersion() uint32 {
@@ -1582,7 +1536,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1594,7 +1548,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1607,7 +1561,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -1651,7 +1605,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1663,7 +1617,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1676,7 +1630,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1840,7 +1794,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06Detour\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
-	"snapshotId\"\xf1\x01\n" +
+	"snapshotId\"\x85\x02\n" +
 	"\aReceipt\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12 \n" +
 	"\vfingerprint\x18\x02 \x01(\fR\vfingerprint\x12\x1f\n" +
@@ -1849,7 +1803,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\vsnapshot_id\x18\x04 \x01(\tR\n" +
 	"snapshotId\x12/\n" +
 	"\x13processes_restarted\x18\x05 \x01(\bR\x12processesRestarted\x127\n" +
-	"\fstarted_from\x18\x06 \x01(\v2\x14.coppice.v1.SnapshotR\vstartedFrom\"J\n" +
+	"\fstarted_from\x18\x06 \x01(\v2\x14.coppice.v1.SnapshotR\vstartedFrom\x12\x12\n" +
+	"\x04salt\x18\a \x01(\tR\x04salt\"J\n" +
 	"\x05Event\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x05event\x18\x02 \x01(\v2\x11.coppice.v1.EventR\x05event\"N\n" +
@@ -1859,10 +1814,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\aGarbage\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x128\n" +
-	"\bsnapshot\x18\x03 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"C\n" +
-	"\x03Key\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\rR\aversion\x12\"\n" +
-	"\forganisation\x18\x02 \x01(\tR\forganisation\"U\n" +
+	"\bsnapshot\x18\x03 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\"U\n" +
 	"\x04Node\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x123\n" +
 	"\x06status\x18\x02 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\"y\n" +
@@ -1916,7 +1868,7 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
@@ -1932,73 +1884,72 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*Event)(nil),                 // 11: coppice.record.v1.Event
 	(*Policy)(nil),                // 12: coppice.record.v1.Policy
 	(*Garbage)(nil),               // 13: coppice.record.v1.Garbage
-	(*Key)(nil),                   // 14: coppice.record.v1.Key
-	(*Node)(nil),                  // 15: coppice.record.v1.Node
-	(*Member)(nil),                // 16: coppice.record.v1.Member
-	(*JoinToken)(nil),             // 17: coppice.record.v1.JoinToken
-	(*Template)(nil),              // 18: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 19: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),            // 20: coppice.v1.Session
-	(*v11.Template)(nil),          // 21: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 23: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 24: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 25: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
-	(*v1.Size)(nil),               // 27: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 28: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 29: coppice.v1.Event
-	(*v1.Policy)(nil),             // 30: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 31: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 32: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 33: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 34: coppice.gateway.v1.Rules
+	(*Node)(nil),                  // 14: coppice.record.v1.Node
+	(*Member)(nil),                // 15: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 17: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
+	(*v1.Session)(nil),            // 19: coppice.v1.Session
+	(*v11.Template)(nil),          // 20: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 22: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 23: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 24: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(*v1.Size)(nil),               // 26: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 27: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 28: coppice.v1.Event
+	(*v1.Policy)(nil),             // 29: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 30: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 31: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 32: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 33: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	20, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	21, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	19, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	20, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
 	6,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
 	4,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
 	5,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	22, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	22, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	22, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	22, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	22, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	23, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	21, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	21, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	21, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	21, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	21, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	22, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
 	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
 	1,  // 12: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
 	8,  // 13: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	23, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	22, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	22, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	22, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	22, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	21, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	21, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	21, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
 	0,  // 18: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	24, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	25, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	23, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	24, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	7,  // 21: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	26, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	26, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	23, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	25, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	28, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	22, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	25, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	25, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	22, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	26, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	24, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	27, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	21, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
 	9,  // 29: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	22, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	22, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	25, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	29, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	30, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	23, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	22, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	22, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	32, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	33, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	27, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	34, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	21, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	21, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	24, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	28, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	29, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	22, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	30, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	21, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	21, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	20, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	31, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	32, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	26, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	33, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
 	44, // [44:44] is the sub-list for method output_type
 	44, // [44:44] is the sub-list for method input_type
 	44, // [44:44] is the sub-list for extension type_name
@@ -2017,7 +1968,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -29,7 +29,7 @@ type buildRequest struct {
 }
 
 // ownerOf stands for a request's key, so that builds and their files are its alone.
-func (s *server) ownerOf(r *http.Request) string { return s.sandboxes.Token("owner", KeyOf(r.Header)) }
+func (s *server) ownerOf(r *http.Request) string { return s.sandboxes.Sign("owner", KeyOf(r.Header)) }
 
 func (s *server) newBuild(r *http.Request, body buildRequest) (answer, error) {
 	asked := cmp.Or(body.Name, body.Alias)
@@ -61,14 +61,14 @@ func (s *server) findFiles(r *http.Request, _ nothing) (answer, error) {
 		target.Scheme = "https"
 	}
 	// The SDKs send no key with the upload.
-	target.RawQuery = url.Values{"until": {until}, "token": {s.sandboxes.Token("upload", name+" "+until)}}.Encode()
+	target.RawQuery = url.Values{"until": {until}, "token": {s.sandboxes.Sign("upload", name+" "+until)}}.Encode()
 	return created(map[string]any{"present": s.builds.HasFiles(name), "url": target.String()}), checkKey(r, s.api)
 }
 
 func (s *server) receiveFiles(w http.ResponseWriter, r *http.Request) {
 	name, until := r.PathValue("name"), r.URL.Query().Get("until")
 	seconds, _ := strconv.ParseInt(until, 10, 64)
-	if !sandbox.Same(r.URL.Query().Get("token"), s.sandboxes.Token("upload", name+" "+until)) || seconds < time.Now().Unix() {
+	if !sandbox.Same(r.URL.Query().Get("token"), s.sandboxes.Sign("upload", name+" "+until)) || seconds < time.Now().Unix() {
 		reply.Status(w, http.StatusUnauthorized, "the URL has expired, or is not one that the edge gave out")
 	} else if err := s.builds.PutFiles(r.Context(), name, r.Body); err != nil {
 		reply.Error(w, err)

@@ -100,7 +100,7 @@ func KeyOf(header http.Header) string {
 // Authenticated lets through the requests with a good key, which their contexts then carry.
 func Authenticated(api *client.Client, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		r = r.WithContext(client.WithAPIKey(r.Context(), KeyOf(r.Header)))
+		r = r.WithContext(sandbox.WithKey(r.Context(), KeyOf(r.Header)))
 		if err := checkKey(r, api); err != nil {
 			reply.Error(w, err)
 			return
@@ -111,10 +111,7 @@ func Authenticated(api *client.Client, next http.Handler) http.Handler {
 
 // checkKey is for what would not call the API, or not first.
 func checkKey(r *http.Request, api *client.Client) error {
-	_, err := api.Templates.GetTemplate(r.Context(), &coppicev1.GetTemplateRequest{Template: "base"})
-	if status.Code(err) == codes.NotFound {
-		return nil
-	}
+	_, err := api.Keys.GetCaller(r.Context(), &coppicev1.GetCallerRequest{})
 	return err
 }
 
@@ -140,7 +137,7 @@ func route[Body any](routes *http.ServeMux, pattern string, do func(*http.Reques
 			reply.Status(w, http.StatusBadRequest, "the request is not the JSON that is expected, of up to 2 MiB: "+err.Error())
 			return
 		}
-		result, err := do(r.WithContext(client.WithAPIKey(r.Context(), KeyOf(r.Header))), body)
+		result, err := do(r.WithContext(sandbox.WithKey(r.Context(), KeyOf(r.Header))), body)
 		if result.nextPage != "" {
 			w.Header().Set("X-Next-Token", result.nextPage)
 		}

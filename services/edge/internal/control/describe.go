@@ -49,9 +49,9 @@ func sizeOf(s *coppicev1.Size) size {
 	return size{s.GetCpus(), s.GetMemoryBytes() / units.MiB, s.GetDiskBytes() / units.MiB}
 }
 
-func (s *server) infoOf(one *sandbox.Sandbox) info {
+func (s *server) infoOf(r *http.Request, one *sandbox.Sandbox) info {
 	i := info{
-		access: s.accessTo(one), Alias: one.Settings.Template, Metadata: one.GetLabels(), size: sizeOf(one.GetSize()),
+		access: s.accessTo(r, one), Alias: one.Settings.Template, Metadata: one.GetLabels(), size: sizeOf(one.GetSize()),
 		// The SDKs' clocks have milliseconds.
 		StartedAt: one.GetCreateTime().AsTime().Truncate(time.Millisecond), EndAt: one.End().Truncate(time.Millisecond),
 		State: map[bool]string{true: "paused", false: "running"}[one.Paused()], Internet: one.Settings.Internet, Network: one.Settings.Network,
@@ -60,8 +60,8 @@ func (s *server) infoOf(one *sandbox.Sandbox) info {
 	return i
 }
 
-func (s *server) describe(_ *http.Request, one *sandbox.Sandbox, _ nothing) (answer, error) {
-	return ok(s.infoOf(one)), nil
+func (s *server) describe(r *http.Request, one *sandbox.Sandbox, _ nothing) (answer, error) {
+	return ok(s.infoOf(r, one)), nil
 }
 
 func (s *server) list(r *http.Request, _ nothing) (answer, error) {
@@ -84,7 +84,7 @@ func (s *server) list(r *http.Request, _ nothing) (answer, error) {
 		if one == nil || one.Settings == nil || (template != "" && sandbox.TemplateName(template) != session.GetTemplate()) {
 			continue
 		}
-		if i := s.infoOf(one); !i.StartedAt.Before(after) && (states == "" || slices.Contains(strings.Split(states, ","), i.State)) {
+		if i := s.infoOf(r, one); !i.StartedAt.Before(after) && (states == "" || slices.Contains(strings.Split(states, ","), i.State)) {
 			i.AccessToken, i.TrafficToken, i.Network = "", "", sandbox.Network{}
 			found = append(found, i)
 		}

@@ -61,10 +61,13 @@ type access struct {
 	TrafficToken string `json:"trafficAccessToken,omitempty"`
 }
 
-func (s *server) accessTo(one *sandbox.Sandbox) access {
+func (s *server) accessTo(r *http.Request, one *sandbox.Sandbox) access {
+	token := func(purpose sandbox.Purpose) string {
+		return s.sandboxes.Token(purpose, one.GetId(), sandbox.KeyID(r.Context()))
+	}
 	return access{
 		SandboxID: one.GetId(), TemplateID: one.Settings.Template, ClientID: "coppice", EnvdVersion: sandbox.EnvdVersion,
-		Domain: s.sandboxes.Domain, AccessToken: s.sandboxes.AccessToken(one.GetId()), TrafficToken: s.sandboxes.TrafficToken(one.GetId()),
+		Domain: s.sandboxes.Domain, AccessToken: token(sandbox.Access), TrafficToken: token(sandbox.Traffic),
 	}
 }
 
@@ -92,11 +95,11 @@ func (s *server) create(r *http.Request, body createRequest) (answer, error) {
 	if err != nil {
 		return answer{}, err
 	}
-	return created(s.accessTo(one)), nil
+	return created(s.accessTo(r, one)), nil
 }
 
 func (s *server) connect(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
-	result := ok(s.accessTo(one))
+	result := ok(s.accessTo(r, one))
 	if one.Paused() {
 		result.status = http.StatusCreated
 	}
@@ -158,7 +161,7 @@ func (s *server) fork(r *http.Request, one *sandbox.Sandbox, body forkRequest) (
 		if child, err := s.sandboxes.Adopt(ctx, session, seconds); err != nil {
 			results = append(results, forkResult{Error: new(reply.Of(err))})
 		} else {
-			results = append(results, forkResult{Sandbox: new(s.accessTo(child))})
+			results = append(results, forkResult{Sandbox: new(s.accessTo(r, child))})
 		}
 	}
 	return created(results), err

@@ -77,17 +77,25 @@ func New(sandboxes *sandbox.Sandboxes) *Server {
 
 // Serve answers a request for a sandbox. A signed URL need not name it.
 func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
-	id, err := s.admit(r, id)
+	held, err := s.admit(r, id)
 	if err != nil {
 		reply.Error(w, err)
 		return
 	}
+	// The edge's own key wakes it, once the token's has been found good.
+	id, own := held.sandboxID, r.Context()
+	if held.keyID != "" {
+		r = r.WithContext(sandbox.OnBehalfOf(own, held.keyID))
+	}
 	found, err := s.sandboxes.Find(r.Context(), id)
-	// Only who has the token may wake it.
-	if err == nil && !s.hasToken(r, id) && r.URL.Path == "/health" && found.Paused() {
+	switch code := status.Code(err); {
+	case code == codes.Unauthenticated || code == codes.ResourceExhausted:
+		reply.Error(w, err)
+		return
+	case err == nil && held.keyID == "" && found.Paused():
 		err = sandbox.ErrAsleep
-	} else if err == nil {
-		err = found.Receive(r.Context())
+	case err == nil:
+		err = found.Receive(own)
 	}
 	if err != nil {
 		reply.Unreachable(w, id, status.Convert(err).Message())
@@ -103,18 +111,18 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
 	s.routes.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
 }
 
-func (s *Server) hasToken(r *http.Request, id string) bool {
-	return id != "" && sandbox.Same(r.Header.Get("X-Access-Token"), s.sandboxes.AccessToken(id))
-}
+// holding is a token's sandbox, and the key that was given it.
+type holding struct{ sandboxID, keyID string }
 
-func (s *Server) admit(r *http.Request, id string) (string, error) {
+func (s *Server) admit(r *http.Request, id string) (holding, error) {
+	held := holding{id, s.sandboxes.Holder(sandbox.Access, id, r.Header.Get("X-Access-Token"))}
 	switch {
-	case s.hasToken(r, id) || r.URL.Path == "/health":
-		return id, nil
+	case held.keyID != "" || r.URL.Path == "/health":
+		return held, nil
 	case r.URL.Path == "/files":
 		return s.signedFor(r, id)
 	default:
-		return "", status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
+		return held, status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
 	}
 }
 

@@ -23,15 +23,15 @@ const (
 	maxSigned = 4096
 )
 
-// known is the sandboxes' tokens by id, for the signed URLs that name no sandbox.
+// known is the sandboxes' tokens, for the signed URLs that name no sandbox.
 type known struct {
 	mu     sync.Mutex
-	tokens map[string]string
+	tokens map[holding]string
 	listed time.Time
 }
 
 // tokensSince returns the tokens as they were at some time after one.
-func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[string]string, error) {
+func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[holding]string, error) {
 	k := &s.known
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -39,19 +39,45 @@ func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[string]s
 		return k.tokens, nil
 	}
 	time.Sleep(listEvery - time.Since(k.listed))
-	began, tokens := time.Now(), map[string]string{}
+	began, tokens := time.Now(), map[holding]string{}
 	for session, err := range s.api.ListSessions(ctx, &coppicev1.ListSessionsRequest{PageSize: 1000}) {
 		if err != nil {
 			return nil, err
 		}
-		tokens[session.GetId()] = s.sandboxes.AccessToken(session.GetId())
+		if one, err := s.sandboxes.Of(session); err == nil {
+			s.addTokens(tokens, one)
+		}
 	}
 	k.tokens, k.listed = tokens, began
 	return tokens, nil
 }
 
-// signedFor returns the sandbox that has signed a request's URL. If id is set, no other may have.
-func (s *Server) signedFor(r *http.Request, id string) (string, error) {
+func (s *Server) addTokens(tokens map[holding]string, one *sandbox.Sandbox) {
+	if one.Settings == nil {
+		return
+	}
+	for _, keyID := range one.Settings.Keys {
+		tokens[holding{one.GetId(), keyID}] = s.sandboxes.Token(sandbox.Access, one.GetId(), keyID)
+	}
+}
+
+// tokensOf is tokensSince for one sandbox, or without an id for all.
+func (s *Server) tokensOf(ctx context.Context, id string, since time.Time) (map[holding]string, error) {
+	if id == "" {
+		return s.tokensSince(ctx, since)
+	}
+	tokens := map[holding]string{}
+	one, err := s.sandboxes.Find(ctx, id)
+	if err == nil {
+		s.addTokens(tokens, one)
+	} else if status.Code(err) != codes.NotFound {
+		return nil, err
+	}
+	return tokens, nil
+}
+
+// signedFor returns whose token has signed a request's URL. If id is set, it must be that sandbox's.
+func (s *Server) signedFor(r *http.Request, id string) (holding, error) {
 	query, operation, arrived := r.URL.Query(), "write", time.Now()
 	if r.Method != http.MethodPost {
 		operation = "read"
@@ -66,29 +92,26 @@ func (s *Server) signedFor(r *http.Request, id string) (string, error) {
 		return sandbox.Same(query.Get("signature"), "v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
 	}
 	if !query.Has("signature") {
-		return "", status.Error(codes.Unauthenticated, "missing signature query parameter")
+		return holding{}, status.Error(codes.Unauthenticated, "missing signature query parameter")
 	}
 	if len(query.Get("path")+query.Get("username")+expiry) > maxSigned {
-		return "", status.Error(codes.InvalidArgument, "the path is too long")
+		return holding{}, status.Error(codes.InvalidArgument, "the path is too long")
 	}
 	// First among those that were there before, and then among all.
 	for _, since := range []time.Time{{}, arrived} {
-		tokens, err := map[string]string{id: s.sandboxes.AccessToken(id)}, error(nil)
-		if id == "" {
-			tokens, err = s.tokensSince(r.Context(), since)
-		}
+		tokens, err := s.tokensOf(r.Context(), id, since)
 		if err != nil {
-			return "", err
+			return holding{}, err
 		}
-		for id, token := range tokens {
+		for held, token := range tokens {
 			if !signs(token) {
 				continue
 			}
 			if seconds, err := strconv.ParseInt(expiry, 10, 64); expiry != "" && (err != nil || seconds < arrived.Unix()) {
-				return "", status.Error(codes.Unauthenticated, "signature is already expired")
+				return holding{}, status.Error(codes.Unauthenticated, "signature is already expired")
 			}
-			return id, nil
+			return held, nil
 		}
 	}
-	return "", status.Error(codes.Unauthenticated, "invalid signature")
+	return holding{}, status.Error(codes.Unauthenticated, "invalid signature")
 }

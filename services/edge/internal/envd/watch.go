@@ -60,7 +60,7 @@ type watcher struct {
 }
 
 func (s *Server) createWatcher(ctx context.Context, c call, request *envdv1.WatchRequest) (*envdv1.Watcher, error) {
-	life, cancel := context.WithCancel(context.Background())
+	life, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	id, all, begun := rand.Text(), &s.watchers, make(chan error, 2)
 	w := &watcher{session: c.GetId(), stop: func() {
 		cancel()

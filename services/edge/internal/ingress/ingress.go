@@ -22,7 +22,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/services/edge/internal/reply"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
@@ -56,7 +55,8 @@ type Proxy struct {
 func New(sandboxes *sandbox.Sandboxes) *Proxy {
 	return &Proxy{sandboxes: sandboxes, transport: &http.Transport{
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			id, portText, _ := net.SplitHostPort(address)
+			host, portText, _ := net.SplitHostPort(address)
+			id, _, _ := strings.Cut(host, ".")
 			port, _ := strconv.ParseUint(portText, 10, 16)
 			conn, err := sandboxes.Client.Dial(ctx, id, uint16(port))
 			if err != nil {
@@ -73,16 +73,11 @@ func New(sandboxes *sandbox.Sandboxes) *Proxy {
 
 // Serve passes a request to a port, if that is public or the request has a key.
 func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, id string, port uint16) {
-	key := r.Header.Get(keyHeader)
-	if key != "" {
-		r = r.WithContext(client.WithAPIKey(r.Context(), key))
-	}
-	s, err := p.sandboxes.Session(r.Context(), id)
-	if err == nil && key == "" {
-		err = p.admit(r, s, port)
-	}
+	s, ctx, err := p.admit(r, id, port)
 	if err == nil {
+		// That is for the edge's own key to do.
 		err = s.Receive(r.Context())
+		r = r.WithContext(ctx)
 	}
 	if err == nil && isInterpreter(s, port) {
 		err = prepareCell(w, r, s)
@@ -113,19 +108,39 @@ func isInterpreter(s *sandbox.Sandbox, port uint16) bool {
 	return s.Settings != nil && port == InterpreterPort
 }
 
-func (p *Proxy) admit(r *http.Request, s *sandbox.Sandbox, port uint16) error {
+// admit finds a request's session, and returns a context with the key that is to reach its port.
+func (p *Proxy) admit(r *http.Request, id string, port uint16) (*sandbox.Sandbox, context.Context, error) {
+	ctx := r.Context()
+	if key := r.Header.Get(keyHeader); key != "" {
+		ctx = sandbox.WithKey(ctx, key)
+		s, err := p.sandboxes.Session(ctx, id)
+		return s, ctx, err
+	}
+	s, err := p.sandboxes.Session(ctx, id)
+	if err != nil {
+		return nil, nil, err
+	}
 	public := s.GetIngress().GetAllPortsPublic() || slices.Contains(s.GetIngress().GetPublicPorts(), uint32(port))
-	header, token := trafficHeader, p.sandboxes.TrafficToken(s.GetId())
+	header, purpose := trafficHeader, sandbox.Traffic
 	if isInterpreter(s, port) {
 		// It is never public. The SDKs send the stronger token only with code to run.
 		if public = false; !strings.HasPrefix(r.RequestURI, "/contexts") {
-			header, token = accessHeader, p.sandboxes.AccessToken(s.GetId())
+			header, purpose = accessHeader, sandbox.Access
 		}
 	}
-	if public || sandbox.Same(r.Header.Get(header), token) {
-		return nil
+	switch keyID := p.sandboxes.Holder(purpose, id, r.Header.Get(header)); {
+	case public:
+	case keyID != "":
+		ctx = sandbox.OnBehalfOf(ctx, keyID)
+		s, err = p.sandboxes.Session(ctx, id)
+	case s.Settings == nil:
+		// A stranger does not learn that the session is there.
+		err = status.Error(codes.NotFound, sandbox.NotFound)
+	default:
+		// E2B's programs go by this status.
+		err = status.Errorf(codes.PermissionDenied, "port %d is private: send its token, or an API key in the header %s", port, keyHeader)
 	}
-	return status.Errorf(codes.PermissionDenied, "port %d is private: send an API key in the header %s, or make the port public", port, keyHeader)
+	return s, ctx, err
 }
 
 func refuse(w http.ResponseWriter, id string, err error) {
@@ -133,7 +148,7 @@ func refuse(w http.ResponseWriter, id string, err error) {
 	case codes.Unauthenticated, codes.PermissionDenied, codes.InvalidArgument, codes.ResourceExhausted:
 		reply.Error(w, err)
 	case codes.NotFound:
-		reply.Unreachable(w, id, sandbox.NotFound)
+		reply.Unreachable(w, id, sandbox.NotFound+", or the port is private: send an API key in the header "+keyHeader+", or make it public")
 	default:
 		reply.Unreachable(w, id, status.Convert(err).Message())
 	}
@@ -141,7 +156,8 @@ func refuse(w http.ResponseWriter, id string, err error) {
 
 func rewrite(request *httputil.ProxyRequest, s *sandbox.Sandbox, port uint16) {
 	out := request.Out
-	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(s.GetId(), ":", port), request.In.URL.RawQuery
+	// A connection is one key's, so the pool is told whose.
+	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(s.GetId(), ".", sandbox.KeyID(out.Context()), ":", port), request.In.URL.RawQuery
 	request.SetXForwarded()
 	out.Header.Del(keyHeader)
 	out.Header.Del(trafficHeader)

@@ -67,6 +67,7 @@ func UnlessAdopted() *timestamppb.Timestamp { return timestamppb.New(time.Now().
 func (all *Sandboxes) Adopt(ctx context.Context, session *coppicev1.Session, seconds int64) (*Sandbox, error) {
 	s, err := all.Of(session)
 	if err == nil {
+		s.noteKey(ctx)
 		err = s.setDeadline(context.WithoutCancel(ctx), seconds)
 	}
 	return s, err
@@ -124,7 +125,7 @@ func (s *Sandbox) setDeadline(ctx context.Context, seconds int64) error {
 	if request.DeleteTime = end; s.Settings.AutoPause {
 		request.SuspendTime, request.DeleteTime = end, nil
 	}
-	return s.update(ctx, request, "suspend_time", "delete_time")
+	return s.update(ctx, request, "annotations", "suspend_time", "delete_time")
 }
 
 // sleepSoon replaces the timeout by one that loses nothing, for the time of a step that may be cut off.
@@ -153,11 +154,15 @@ func (s *Sandbox) Pause(ctx context.Context, withMemory bool) error {
 // Connect wakes the sandbox if need be, and sees to it that it has so many seconds left.
 func (s *Sandbox) Connect(ctx context.Context, seconds int64, withMemory bool) error {
 	return s.inTurn(ctx, func(ctx context.Context) error {
-		if s.Paused() {
+		switch isNew := s.noteKey(ctx); {
+		case s.Paused():
 			if err := s.wake(ctx, withMemory); err != nil {
 				return err
 			}
-		} else if time.Until(s.End()) >= time.Duration(seconds)*time.Second {
+		case time.Until(s.End()) < time.Duration(seconds)*time.Second:
+		case isNew:
+			return s.update(ctx, &coppicev1.UpdateSessionRequest{}, "annotations")
+		default:
 			return nil
 		}
 		return s.setDeadline(ctx, seconds)

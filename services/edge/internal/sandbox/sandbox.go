@@ -4,10 +4,7 @@ package sandbox
 
 import (
 	"context"
-	"crypto/hmac"
-	"crypto/sha256"
 	"encoding/json"
-	"fmt"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -59,6 +56,8 @@ type Settings struct {
 	Forget          *bool   `json:"forget,omitempty"`
 	Internet        *bool   `json:"internet,omitempty"`
 	Network         Network `json:"network"`
+	// Keys has the ids of the last keys that were given its tokens, which may sign URLs.
+	Keys []string `json:"keys,omitempty"`
 }
 
 func (s Settings) annotations(others map[string]string) map[string]string {
@@ -107,22 +106,6 @@ func (all *Sandboxes) Find(ctx context.Context, id string) (*Sandbox, error) {
 	}
 	return s, err
 }
-
-// Token derives the token for a purpose and a subject.
-func (all *Sandboxes) Token(purpose, subject string) string {
-	mac := hmac.New(sha256.New, all.Secret)
-	fmt.Fprintf(mac, "%q %q", purpose, subject)
-	return fmt.Sprintf("%x", mac.Sum(nil))
-}
-
-// AccessToken is what commands and file calls take.
-func (all *Sandboxes) AccessToken(id string) string { return all.Token("access", id) }
-
-// TrafficToken is what private ports take.
-func (all *Sandboxes) TrafficToken(id string) string { return all.Token("traffic", id) }
-
-// Same compares a token in constant time.
-func Same(given, wanted string) bool { return hmac.Equal([]byte(given), []byte(wanted)) }
 
 // OwnEnv is what E2B sets for every command.
 func (s *Sandbox) OwnEnv() map[string]string {

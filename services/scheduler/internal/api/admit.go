@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 
 	"buf.build/go/protovalidate"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health/grpc_health_v1"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
@@ -17,72 +17,120 @@ import (
 // Load balancers check health without a key, and learn nothing by it.
 var healthMethods = "/" + grpc_health_v1.Health_ServiceDesc.ServiceName + "/"
 
-type organisationKey struct{}
-
-// organisation is the caller's.
-func organisation(ctx context.Context) string {
-	return ctx.Value(organisationKey{}).(string)
-}
-
-// FirstOrganisation is that of the bootstrap key, and so the operator's.
-const FirstOrganisation = "default"
-
-func operatorOnly(ctx context.Context, subjectIs string) error {
-	if organisation(ctx) != FirstOrganisation {
-		return status.Errorf(codes.PermissionDenied, "%s the operator's: use a key of the organisation %q", subjectIs, FirstOrganisation)
+// identify gives a call its caller, whose key may have ended.
+func (b *Backend) identify(ctx context.Context, method string) (context.Context, error) {
+	if strings.HasPrefix(method, healthMethods) {
+		return ctx, nil
 	}
-	return nil
+	c, err := b.authenticate(ctx)
+	return context.WithValue(ctx, credentialKey{}, c), err
 }
 
-func (b *Backend) admitUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	ctx, err := b.authenticate(ctx, info.FullMethod)
+func (b *Backend) identifyUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	ctx, err := b.identify(ctx, info.FullMethod)
 	if err != nil {
 		return nil, err
 	}
+	return handler(ctx, req)
+}
+
+func (b *Backend) identifyStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	ctx, err := b.identify(stream.Context(), info.FullMethod)
+	if err != nil {
+		return err
+	}
+	return handler(service, checkedStream{stream, ctx, func(any) error { return nil }})
+}
+
+// admitCall is all that can be decided before a request has been read.
+func (b *Backend) admitCall(ctx context.Context, method string) error {
+	c := credentialOf(ctx)
+	if err := b.checkLive(ctx, c.record.GetKey()); err != nil {
+		return err
+	}
+	if err := b.pace(ctx, method); err != nil {
+		return err
+	}
+	return c.may(method)
+}
+
+func (b *Backend) admitRequest(ctx context.Context, method string, req any) error {
 	if err := validate(req); err != nil {
+		return err
+	}
+	return b.confine(ctx, method, req.(proto.Message))
+}
+
+func (b *Backend) admitUnary(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
+	if caller(ctx) == nil {
+		return handler(ctx, req)
+	}
+	if err := b.admitCall(ctx, info.FullMethod); err != nil {
+		return nil, err
+	}
+	if err := b.admitRequest(ctx, info.FullMethod, req); err != nil {
 		return nil, err
 	}
 	return handler(ctx, req)
 }
 
 func (b *Backend) admitStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	ctx, err := b.authenticate(stream.Context(), info.FullMethod)
-	if err != nil {
+	if caller(stream.Context()) == nil {
+		return handler(service, stream)
+	}
+	if err := b.admitCall(stream.Context(), info.FullMethod); err != nil {
 		return err
 	}
-	return handler(service, admittedStream{ServerStream: stream, ctx: ctx})
+	ctx, end := context.WithCancelCause(stream.Context())
+	defer end(nil)
+	go b.endWithKey(ctx, end)
+	err := handler(service, checkedStream{stream, ctx, func(req any) error {
+		if ctx.Err() != nil {
+			return status.FromContextError(ctx.Err()).Err()
+		}
+		return b.admitRequest(ctx, info.FullMethod, req)
+	}})
+	if cause := context.Cause(ctx); status.Code(cause) == codes.Unauthenticated {
+		return cause
+	}
+	return err
 }
 
-type admittedStream struct {
+// endWithKey ends a stream once its key has. One outlasts an outage of the database.
+func (b *Backend) endWithKey(ctx context.Context, end func(error)) {
+	id := caller(ctx).GetKeyId()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(staleAfter):
+		}
+		refusal, _ := b.refusals.get(id, func() (refusal, err error) {
+			if err = b.checkLiveByID(ctx, id); status.Code(err) == codes.Unauthenticated {
+				return err, nil
+			}
+			return nil, err
+		})
+		if refusal != nil {
+			end(refusal)
+		}
+	}
+}
+
+// checkedStream has another context, and a check of each request.
+type checkedStream struct {
 	grpc.ServerStream
-	ctx context.Context
+	ctx   context.Context
+	check func(req any) error
 }
 
-func (s admittedStream) Context() context.Context { return s.ctx }
+func (s checkedStream) Context() context.Context { return s.ctx }
 
-func (s admittedStream) RecvMsg(req any) error {
+func (s checkedStream) RecvMsg(req any) error {
 	if err := s.ServerStream.RecvMsg(req); err != nil {
 		return err
 	}
-	return validate(req)
-}
-
-func (b *Backend) authenticate(ctx context.Context, method string) (context.Context, error) {
-	if strings.HasPrefix(method, healthMethods) {
-		return ctx, nil
-	}
-	words := strings.Fields(strings.Join(metadata.ValueFromIncomingContext(ctx, "authorization"), " "))
-	if len(words) != 2 || !strings.EqualFold(words[0], "Bearer") {
-		return nil, status.Error(codes.Unauthenticated, "the call has no API key: set COPPICE_API_KEY, or send the metadata `authorization: Bearer KEY`")
-	}
-	org, err := b.Store.KeyOwner(ctx, words[1])
-	if err != nil {
-		return nil, err
-	}
-	if org == "" {
-		return nil, status.Error(codes.Unauthenticated, "the API key is not known here: check COPPICE_API_KEY against the stack's client.env")
-	}
-	return context.WithValue(ctx, organisationKey{}, org), nil
+	return s.check(req)
 }
 
 func validate(req any) error {

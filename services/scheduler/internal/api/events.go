@@ -1,6 +1,8 @@
 package api
 
 import (
+	"cmp"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,7 +18,7 @@ type events struct {
 
 func (e events) WatchEvents(req *coppicev1.WatchEventsRequest, stream grpc.ServerStreamingServer[coppicev1.WatchEventsResponse]) error {
 	ctx := stream.Context()
-	org, id, after := organisation(ctx), req.GetSession(), req.GetAfter()
+	org, id, after := organisation(ctx), cmp.Or(req.GetSession(), caller(ctx).GetSessionId()), req.GetAfter()
 	if id != "" {
 		session, err := e.Store.Session(ctx, org, id)
 		if status.Code(err) == codes.NotFound && ids.Session.Is(id) {
@@ -38,10 +40,12 @@ func (e events) WatchEvents(req *coppicev1.WatchEventsRequest, stream grpc.Serve
 				return !req.GetFollow(), err
 			}
 			for _, event := range batch {
+				if after = event.GetCursor(); !visible(caller(ctx), &coppicev1.Session{Id: event.GetSessionId(), Project: event.GetProject()}) {
+					continue
+				}
 				if err := stream.Send(&coppicev1.WatchEventsResponse{Event: event}); err != nil {
 					return true, err
 				}
-				after = event.GetCursor()
 			}
 		}
 	})

@@ -3,7 +3,6 @@ package api
 import (
 	"cmp"
 	"context"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -22,17 +21,11 @@ type nodes struct {
 }
 
 func (n nodes) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*coppicev1.ListNodesResponse, error) {
-	list := slices.DeleteFunc(n.Fleet.List(), func(node *coppicev1.Node) bool { return node.GetId() <= req.GetPageToken() })
-	if size := pageSize(req); len(list) > size {
-		return &coppicev1.ListNodesResponse{Nodes: list[:size], NextPageToken: list[size-1].GetId()}, nil
-	}
-	return &coppicev1.ListNodesResponse{Nodes: list}, nil
+	page, next := pageOf(req, n.Fleet.List(), (*coppicev1.Node).GetId)
+	return &coppicev1.ListNodesResponse{Nodes: page, NextPageToken: next}, nil
 }
 
 func (n nodes) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTokenRequest) (*coppicev1.CreateJoinTokenResponse, error) {
-	if err := operatorOnly(ctx, "nodes are"); err != nil {
-		return nil, err
-	}
 	if n.Badge == nil {
 		return nil, status.Error(codes.FailedPrecondition, "this stack is one machine, which no node can join: start it with `coppice up --fleet HOST:PORT`")
 	}
@@ -43,29 +36,17 @@ func (n nodes) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTok
 }
 
 func (n nodes) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJoinTokensRequest) (*coppicev1.RevokeJoinTokensResponse, error) {
-	if err := operatorOnly(ctx, "nodes are"); err != nil {
-		return nil, err
-	}
 	return &coppicev1.RevokeJoinTokensResponse{}, n.Store.DeleteJoinTokens(ctx)
 }
 
 func (n nodes) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
-	if err := operatorOnly(ctx, "nodes are"); err != nil {
-		return nil, err
-	}
 	return n.Sessions.Drain(ctx, req)
 }
 
 func (n nodes) UndrainNode(ctx context.Context, req *coppicev1.UndrainNodeRequest) (*coppicev1.UndrainNodeResponse, error) {
-	if err := operatorOnly(ctx, "nodes are"); err != nil {
-		return nil, err
-	}
 	return &coppicev1.UndrainNodeResponse{}, n.Fleet.SetDraining(ctx, req.GetNode(), false)
 }
 
 func (n nodes) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeRequest) (*coppicev1.DeleteNodeResponse, error) {
-	if err := operatorOnly(ctx, "nodes are"); err != nil {
-		return nil, err
-	}
 	return &coppicev1.DeleteNodeResponse{}, n.Sessions.DeleteNode(ctx, req)
 }

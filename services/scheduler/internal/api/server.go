@@ -2,7 +2,6 @@
 package api
 
 import (
-	"cmp"
 	"time"
 
 	"google.golang.org/grpc"
@@ -19,11 +18,6 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const (
-	defaultPageSize = 100
-	maxPageSize     = 1000
-)
-
 // Backend is what the API is served from.
 type Backend struct {
 	Store    *store.Store
@@ -35,13 +29,20 @@ type Backend struct {
 	Snapshotter *grpc.ClientConn
 	// Badge is nil on one machine.
 	Badge *mtls.Badge
+
+	tenants recent[tenant]
+	// refusals says why a key with open streams has ended, if it has.
+	refusals recent[error]
+	// owners has sessions' organisations.
+	owners recent[string]
 }
 
 // Public returns a server of the public API.
 func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
+	b.tenants, b.refusals, b.owners = newRecent[tenant](staleAfter), newRecent[error](staleAfter), newRecent[string](ownerKept)
 	server := rpc.NewServer(append(options,
-		grpc.UnaryInterceptor(b.admitUnary),
-		grpc.StreamInterceptor(b.admitStream),
+		grpc.ChainUnaryInterceptor(b.identifyUnary, b.admitUnary),
+		grpc.ChainStreamInterceptor(b.identifyStream, b.admitStream),
 		// A client that has vanished would hold back the command that it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 	)...)
@@ -58,6 +59,9 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterAuditServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterVaultServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterStorageServiceServer(server, storage{Backend: b})
+	coppicev1.RegisterOrganisationServiceServer(server, organisations{Backend: b})
+	coppicev1.RegisterTeamServiceServer(server, team{Backend: b})
+	coppicev1.RegisterKeyServiceServer(server, keys{Backend: b})
 	checks := health.NewServer()
 	for name := range server.GetServiceInfo() {
 		checks.SetServingStatus(name, grpc_health_v1.HealthCheckResponse_SERVING)
@@ -65,8 +69,4 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	grpc_health_v1.RegisterHealthServer(server, checks)
 	reflection.Register(server)
 	return server
-}
-
-func pageSize(req interface{ GetPageSize() uint32 }) int {
-	return int(min(cmp.Or(req.GetPageSize(), defaultPageSize), maxPageSize))
 }

@@ -1,7 +1,10 @@
 package api
 
 import (
+	"cmp"
 	"context"
+	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,6 +19,12 @@ type sessions struct {
 }
 
 func (s sessions) CreateSession(ctx context.Context, req *coppicev1.CreateSessionRequest) (*coppicev1.CreateSessionResponse, error) {
+	if err := own(caller(ctx), req); err != nil {
+		return nil, err
+	}
+	if err := s.paceCreates(ctx, 1); err != nil {
+		return nil, err
+	}
 	created, err := s.Sessions.Create(ctx, organisation(ctx), req)
 	if err != nil {
 		return nil, err
@@ -59,11 +68,52 @@ func (s sessions) GetUsage(ctx context.Context, req *coppicev1.GetUsageRequest) 
 }
 
 func (s sessions) ListSessions(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
-	page, next, err := s.Store.ListSessions(ctx, organisation(ctx), req, pageSize(req))
+	c := caller(ctx)
+	if c.GetRole() == coppicev1.Role_ROLE_PLATFORM {
+		return s.listEverywhere(ctx, req)
+	}
+	if c.GetSessionId() != "" {
+		// Paging through the others would tell of them.
+		own, err := s.Store.Sessions(ctx, c.GetOrganisation(), []string{c.GetSessionId()})
+		if session := own[c.GetSessionId()]; session != nil && session.Matches(req) {
+			return &coppicev1.ListSessionsResponse{Sessions: []*coppicev1.Session{session.Session}}, nil
+		}
+		return &coppicev1.ListSessionsResponse{}, err
+	}
+	if req.Project = cmp.Or(req.GetProject(), c.GetProject()); isConfined(c) && req.GetProject() != c.GetProject() {
+		return &coppicev1.ListSessionsResponse{}, nil
+	}
+	page, next, err := s.Store.ListSessions(ctx, c.GetOrganisation(), req, pageSize(req))
 	return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
 }
 
+// listEverywhere lists one organisation's sessions after another's.
+func (s sessions) listEverywhere(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
+	orgs, err := s.Store.Organisations(ctx)
+	var first string
+	first, req.PageToken, _ = strings.Cut(req.GetPageToken(), " ")
+	start, _ := slices.BinarySearch(orgs, first)
+	for i := start; i < len(orgs); i++ {
+		page, next, err := s.Store.ListSessions(ctx, orgs[i], req, pageSize(req))
+		if next != "" {
+			next = orgs[i] + " " + next
+		} else if i+1 < len(orgs) {
+			next = orgs[i+1]
+		}
+		if req.PageToken = ""; len(page) > 0 || strings.Contains(next, " ") || err != nil {
+			return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
+		}
+	}
+	return &coppicev1.ListSessionsResponse{}, err
+}
+
 func (s sessions) UpdateSession(ctx context.Context, req *coppicev1.UpdateSessionRequest) (*coppicev1.UpdateSessionResponse, error) {
+	// It wakes E2B's sandboxes, whose timeouts then begin anew.
+	if caller(ctx).GetRole() == coppicev1.Role_ROLE_PLATFORM && slices.ContainsFunc(req.GetUpdateMask().GetPaths(), func(path string) bool {
+		return path != "suspend_time" && path != "delete_time" && path != "annotations"
+	}) {
+		return nil, status.Error(codes.PermissionDenied, "the platform's key may change only a session's deadlines and annotations")
+	}
 	return s.Sessions.Update(ctx, organisation(ctx), req)
 }
 
@@ -100,5 +150,8 @@ func (s sessions) UndoCommand(ctx context.Context, req *coppicev1.UndoCommandReq
 }
 
 func (s sessions) ForkSession(ctx context.Context, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {
+	if err := s.paceCreates(ctx, max(req.GetCount(), 1)); err != nil {
+		return nil, err
+	}
 	return s.Sessions.Fork(ctx, organisation(ctx), req)
 }

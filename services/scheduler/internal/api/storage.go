@@ -17,9 +17,6 @@ type storage struct {
 }
 
 func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorageRequest) (*coppicev1.MigrateStorageResponse, error) {
-	if err := operatorOnly(ctx, "storage is"); err != nil {
-		return nil, err
-	}
 	for _, node := range s.Fleet.List() {
 		if node.GetProblem() == rpc.WrongStorage {
 			return nil, status.Errorf(codes.FailedPrecondition, "node %s still writes to other storage: restart it with the new settings first", node.GetId())
@@ -30,8 +27,5 @@ func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorage
 }
 
 func (s storage) RecoverSessions(ctx context.Context, _ *coppicev1.RecoverSessionsRequest) (*coppicev1.RecoverSessionsResponse, error) {
-	if err := operatorOnly(ctx, "storage is"); err != nil {
-		return nil, err
-	}
 	return s.Sessions.RecoverSessions(ctx)
 }

@@ -62,11 +62,13 @@ type request struct {
 	fingerprint []byte
 }
 
-func newRequest(org string, message interface {
+// Request is a message that is safe to repeat.
+type Request interface {
 	proto.Message
 	GetRequestId() string
-},
-) request {
+}
+
+func newRequest(org string, message Request) request {
 	if message.GetRequestId() == "" {
 		return request{org: org}
 	}
@@ -132,6 +134,11 @@ func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) e
 			return nil, status.FromContextError(ctx.Err()).Err()
 		}
 	}
+}
+
+// Once is perform for a request that concerns no session.
+func (m *Manager) Once(ctx context.Context, org string, req Request, decide func(*store.Txn, *recordv1.Receipt) error) (*recordv1.Receipt, error) {
+	return m.perform(ctx, newRequest(org, req), func(p *plan) error { return decide(p.txn, p.receipt) })
 }
 
 // replay returns the receipt of a request that was made before, once its

@@ -42,7 +42,7 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	db, err := store.Open(config.Redis{URL: testbed.Redis(t)})
 	require.NoError(t, err)
-	require.NoError(t, db.PutKey(t.Context(), "key", org))
+	require.NoError(t, db.EnsureOrganisation(t.Context(), org))
 	go db.Listen(t.Context())
 
 	node := &fakeNode{address: "unix:" + filepath.Join(testbed.Dir(t), "node"), sandboxes: map[sandboxKey]nodev1.SandboxState{}, disks: map[string]string{}}

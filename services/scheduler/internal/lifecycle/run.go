@@ -197,7 +197,7 @@ func withdrawReceipt(txn *store.Txn, op *recordv1.Operation) {
 
 func addEvent(txn *store.Txn, session *store.Session, event *coppicev1.Event) {
 	event.SessionId, event.State = session.GetId(), session.GetState()
-	txn.AddEvent(event)
+	txn.AddEvent(session, event)
 }
 
 func describeTime(snapshot *recordv1.Snapshot) string {

@@ -158,7 +158,7 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteS
 // erase plans the removal of a session's records, and then of its sandboxes.
 func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event) {
 	if event.SessionId = session.GetId(); !session.IsKeeper() {
-		p.txn.AddEvent(event)
+		p.txn.AddEvent(session, event)
 	}
 	p.txn.DeleteSession(session)
 	for _, node := range session.Record.GetNodes() {

@@ -2,8 +2,6 @@ package store
 
 import (
 	"context"
-	"crypto/sha256"
-	"fmt"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -15,29 +13,6 @@ import (
 )
 
 // This file holds the records that belong to no one organisation.
-
-// Organisations lists the organisations.
-func (s *Store) Organisations(ctx context.Context) ([]string, error) {
-	return s.db.Members(ctx, database.GlobalKey("organisations"))
-}
-
-// PutKey lets an API key act for an organisation, which is made if it is new.
-func (s *Store) PutKey(ctx context.Context, key, org string) error {
-	if err := database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() }); err != nil {
-		return err
-	}
-	return s.write(ctx, database.GlobalKey("keys"), keyDigest(key), &recordv1.Key{Organisation: org})
-}
-
-// KeyOwner returns an API key's organisation, which is empty for an unknown key.
-func (s *Store) KeyOwner(ctx context.Context, key string) (string, error) {
-	r := &recordv1.Key{}
-	_, err := s.read(ctx, database.GlobalKey("keys"), keyDigest(key), r)
-	return r.GetOrganisation(), err
-}
-
-// Keys are long and random, so a plain hash protects them.
-func keyDigest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }
 
 // Template finds one of the operator's templates by name.
 func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, error) {

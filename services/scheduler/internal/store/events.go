@@ -26,8 +26,8 @@ const (
 var cursorPattern = regexp.MustCompile(`^\d{1,18}-\d{1,18}$`)
 
 // AddEvent records an event. It must come before a DeleteSession of its session.
-func (t *Txn) AddEvent(event *coppicev1.Event) {
-	event.Time = timestamppb.Now()
+func (t *Txn) AddEvent(session *Session, event *coppicev1.Event) {
+	event.Time, event.Project = timestamppb.Now(), session.GetProject()
 	data := t.db.Encode(&recordv1.Event{Event: event})
 	t.db.Do("XADD", t.db.Key("events"), "MAXLEN", "~", eventsPerOrganisation, "*", "record", data)
 	t.db.Do("XADD", t.db.Key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)

@@ -3,6 +3,8 @@ package store
 import (
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
+	"fmt"
 	"time"
 
 	"github.com/coppice/coppice/internal/database"
@@ -130,3 +132,6 @@ func (s *Store) NeedsKey(ctx context.Context, org, node string) (bool, error) {
 	})
 	return count > 0, err
 }
+
+// Tokens are long and random, so a plain hash protects them.
+func keyDigest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
@@ -39,6 +40,7 @@ type Session struct {
 	placedOn, strandedOn string
 	was                  gist
 	knownAs              []string
+	took                 *coppicev1.Resources
 }
 
 // NewSession wraps a record that is not stored yet.
@@ -48,6 +50,7 @@ func NewSession(r *recordv1.Session) *Session {
 
 func (s *Session) storedAs(revision string) {
 	s.revision, s.placedOn, s.strandedOn, s.was, s.knownAs = revision, s.placement(), s.stranding(), s.gist(), s.handles()
+	s.took = s.takes()
 }
 
 // Sandbox names the session's present or last sandbox.
@@ -90,9 +93,14 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 		return nil, err
 	}
 	if found[id] == nil {
-		return nil, status.Errorf(codes.NotFound, "there is no session %.80q: list the sessions to see their ids and names", idOrName)
+		return nil, NoSession(idOrName)
 	}
 	return found[id], nil
+}
+
+// NoSession is the answer for one that is absent, and so for one that a caller may not see.
+func NoSession(idOrName string) error {
+	return status.Errorf(codes.NotFound, "there is no session %.80q: list the sessions to see their ids and names", idOrName)
 }
 
 // Sessions reads those of the sessions that exist, by id.
@@ -132,15 +140,16 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		name := slices.Min(slices.Collect(maps.Keys(labels)))
 		index = labelIndex(org, name, labels[name])
 	}
-	if parent := query.GetParentSessionId(); parent != "" {
+	// A page's token is a place in the index, and must not tell of another project's sessions.
+	if project := query.GetProject(); project != "" {
+		index = projectIndex(org, project)
+	} else if parent := query.GetParentSessionId(); parent != "" {
 		if !ids.Session.Is(parent) {
 			return nil, "", status.Error(codes.InvalidArgument, "parent_session_id is not a session's id")
 		}
 		index = database.OrgKey(org, "forks", parent)
 	}
-	found, token, err := s.page(ctx, org, index, query.GetPageToken(), size, func(session *Session) bool {
-		return hasLabels(session, query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), session.GetState()))
-	})
+	found, token, err := s.page(ctx, org, index, query.GetPageToken(), size, func(session *Session) bool { return session.Matches(query) })
 	page := make([]*coppicev1.Session, len(found))
 	for i, session := range found {
 		page[i] = session.Session
@@ -179,6 +188,12 @@ func (s *Store) page(ctx context.Context, org, index, token string, size int, wa
 		scanned += batch
 	}
 	return page, token, nil
+}
+
+// Matches reports whether the session passes a list's filters.
+func (s *Session) Matches(query *coppicev1.ListSessionsRequest) bool {
+	return hasLabels(s, query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), s.GetState())) &&
+		cmp.Or(query.GetProject(), s.GetProject()) == s.GetProject() && cmp.Or(query.GetParentSessionId(), s.GetParentSessionId()) == s.GetParentSessionId()
 }
 
 func hasLabels(session *Session, labels map[string]string) bool {
@@ -245,6 +260,7 @@ func (t *Txn) PutSession(session *Session) {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.plan(session)
+	t.tally(session, session.takes())
 	t.rename(session, session.handles())
 	t.place(session, session.placement(), session.stranding())
 }
@@ -270,6 +286,7 @@ func (t *Txn) DeleteSession(session *Session) {
 		t.markUnfiled(id)
 	}
 	t.unindex(session)
+	t.tally(session, nil)
 	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
@@ -311,10 +328,17 @@ func (t *Txn) indexes(session *Session) []string {
 	if parent := session.GetParentSessionId(); parent != "" {
 		list = append(list, t.db.Key("forks", parent), t.db.Key("forks", session.GetParentSnapshotId()))
 	}
+	if session.GetProject() != "" {
+		list = append(list, projectIndex(t.org, session.GetProject()))
+	}
 	for name, value := range session.GetLabels() {
 		list = append(list, labelIndex(t.org, name, value))
 	}
 	return list
+}
+
+func projectIndex(org, project string) string {
+	return database.OrgKey(org, "project", fmt.Sprintf("%x", sha256.Sum256([]byte(project))))
 }
 
 func labelIndex(org, name, value string) string {

@@ -1,0 +1,142 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// maxOrganisations is low because the reconciler visits each every second.
+const maxOrganisations = 1000
+
+type organisations struct {
+	coppicev1.UnimplementedOrganisationServiceServer
+	*Backend
+}
+
+// organisationNamed reads the caller's organisation, or for the operator any.
+func (b *Backend) organisationNamed(ctx context.Context, name string) (*coppicev1.Organisation, error) {
+	r, err := b.organisationRecord(ctx, cmp.Or(name, organisation(ctx)))
+	return r.GetOrganisation(), err
+}
+
+func (b *Backend) organisationRecord(ctx context.Context, name string) (r *recordv1.Organisation, err error) {
+	if name == organisation(ctx) || isOperator(caller(ctx)) {
+		r, err = b.Store.Organisation(ctx, name)
+	}
+	if err == nil && (r == nil || r.GetDeleted()) {
+		return nil, status.Errorf(codes.NotFound, "there is no organisation %.80q: list the organisations to see their names", name)
+	}
+	return r, err
+}
+
+func (o organisations) describe(ctx context.Context, name string) (*coppicev1.Organisation, error) {
+	org, err := o.organisationNamed(ctx, name)
+	if err == nil {
+		org.Used, err = o.Store.Used(ctx, org.GetName(), "")
+	}
+	return org, err
+}
+
+func (o organisations) CreateOrganisation(ctx context.Context, req *coppicev1.CreateOrganisationRequest) (*coppicev1.CreateOrganisationResponse, error) {
+	name := req.GetName()
+	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+		if old, err := o.Store.Organisation(ctx, name); old != nil || err != nil {
+			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is or was an organisation %q: choose another name", name))
+		}
+		if all, err := o.Store.Organisations(ctx); len(all) >= maxOrganisations || err != nil {
+			return cmp.Or(err, status.Errorf(codes.ResourceExhausted, "there have been %d organisations, which is the most: use projects", maxOrganisations))
+		}
+		txn.PutOrganisation(nil, &recordv1.Organisation{
+			Organisation: &coppicev1.Organisation{Name: name, Quota: req.GetQuota(), Rates: req.GetRates(), CreateTime: timestamppb.Now()},
+		})
+		return o.Store.Enrol(ctx, name)
+	})
+	if err != nil {
+		return nil, err
+	}
+	org, err := o.describe(ctx, name)
+	return &coppicev1.CreateOrganisationResponse{Organisation: org}, err
+}
+
+func (o organisations) GetOrganisation(ctx context.Context, req *coppicev1.GetOrganisationRequest) (*coppicev1.GetOrganisationResponse, error) {
+	org, err := o.describe(ctx, req.GetName())
+	return &coppicev1.GetOrganisationResponse{Organisation: org}, err
+}
+
+func (o organisations) ListOrganisations(ctx context.Context, req *coppicev1.ListOrganisationsRequest) (*coppicev1.ListOrganisationsResponse, error) {
+	names, err := o.Store.Organisations(ctx)
+	names = slices.DeleteFunc(names, func(name string) bool { return name != organisation(ctx) && !isOperator(caller(ctx)) })
+	response := &coppicev1.ListOrganisationsResponse{}
+	names, response.NextPageToken = pageOf(req, names, func(name string) string { return name })
+	for _, name := range names {
+		if org, err := o.describe(ctx, name); err == nil {
+			response.Organisations = append(response.Organisations, org)
+		} else if status.Code(err) != codes.NotFound {
+			return nil, err
+		}
+	}
+	return response, err
+}
+
+// change rewrites an organisation's record.
+func (o organisations) change(ctx context.Context, req lifecycle.Request, name string, edit func(*store.Txn, *recordv1.Organisation) error) error {
+	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+		old, err := o.organisationRecord(ctx, name)
+		if err != nil {
+			return err
+		}
+		r := proto.CloneOf(old)
+		err = edit(txn, r)
+		txn.PutOrganisation(old, r)
+		return err
+	})
+	return err
+}
+
+func (o organisations) UpdateOrganisation(ctx context.Context, req *coppicev1.UpdateOrganisationRequest) (*coppicev1.UpdateOrganisationResponse, error) {
+	err := o.change(ctx, req, req.GetName(), func(_ *store.Txn, r *recordv1.Organisation) error {
+		org := r.GetOrganisation()
+		org.Quota, org.Rates = cmp.Or(req.GetQuota(), org.GetQuota()), cmp.Or(req.GetRates(), org.GetRates())
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	org, err := o.describe(ctx, req.GetName())
+	return &coppicev1.UpdateOrganisationResponse{Organisation: org}, err
+}
+
+func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.DeleteOrganisationRequest) (*coppicev1.DeleteOrganisationResponse, error) {
+	name := req.GetName()
+	if name == FirstOrganisation {
+		return nil, status.Error(codes.FailedPrecondition, "the operator's own organisation cannot be deleted")
+	}
+	err := o.change(ctx, req, name, func(txn *store.Txn, r *recordv1.Organisation) error {
+		r.Deleted = true
+		txn.RequireEmpty()
+		return o.checkEmpty(ctx, name, "")
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.DeleteOrganisationResponse{}, o.revokeAll(ctx, name, func(*coppicev1.Key) bool { return true })
+}
+
+func (b *Backend) checkEmpty(ctx context.Context, org, project string) error {
+	used, err := b.Store.Used(ctx, org, project)
+	if used.GetSessions()+used.GetTemplates() > 0 {
+		return status.Errorf(codes.FailedPrecondition, "%s still has %d sessions and %d templates: delete them first", cmp.Or(project, org), used.GetSessions(), used.GetTemplates())
+	}
+	return err
+}

@@ -1,0 +1,138 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// maxNamed bounds an organisation's projects, and its users.
+const maxNamed = 10_000
+
+type team struct {
+	coppicev1.UnimplementedTeamServiceServer
+	*Backend
+}
+
+// named finds a project or a user in a list that was read.
+func named[Item interface{ GetName() string }](items []Item, err error, kind, name string) (found Item, _ error) {
+	if i := slices.IndexFunc(items, func(item Item) bool { return item.GetName() == name }); i >= 0 {
+		return items[i], err
+	}
+	return found, cmp.Or(err, status.Errorf(codes.NotFound, "there is no %[1]s %.80[2]q: add it with `coppice %[1]s add`, or list them with `coppice %[1]s ls`", kind, name))
+}
+
+// namedOrRoom is named, for which an absent one is no error while there is room for it.
+func namedOrRoom[Item interface{ GetName() string }](items []Item, err error, kind, name string) (Item, error) {
+	found, absent := named(items, nil, kind, name)
+	if absent != nil && len(items) >= maxNamed {
+		err = status.Errorf(codes.ResourceExhausted, "the organisation has %d %ss, which is the most", maxNamed, kind)
+	}
+	return found, err
+}
+
+func (b *Backend) project(ctx context.Context, org, name string) (*coppicev1.Project, error) {
+	all, err := b.Store.Projects(ctx, org)
+	return named(all, err, "project", name)
+}
+
+func (b *Backend) user(ctx context.Context, org, name string) (*coppicev1.User, error) {
+	all, err := b.Store.Users(ctx, org)
+	return named(all, err, "user", name)
+}
+
+func (t team) SetProject(ctx context.Context, req *coppicev1.SetProjectRequest) (*coppicev1.SetProjectResponse, error) {
+	org := organisation(ctx)
+	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+		all, err := t.Store.Projects(ctx, org)
+		old, err := namedOrRoom(all, err, "project", req.GetName())
+		txn.PutProject(&coppicev1.Project{Name: req.GetName(), Quota: req.GetQuota(), CreateTime: cmp.Or(old.GetCreateTime(), timestamppb.Now())})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	project, err := t.project(ctx, org, req.GetName())
+	if err == nil {
+		project.Used, err = t.Store.Used(ctx, org, req.GetName())
+	}
+	return &coppicev1.SetProjectResponse{Project: project}, err
+}
+
+func (t team) ListProjects(ctx context.Context, req *coppicev1.ListProjectsRequest) (*coppicev1.ListProjectsResponse, error) {
+	c, response := caller(ctx), &coppicev1.ListProjectsResponse{}
+	all, err := t.Store.Projects(ctx, c.GetOrganisation())
+	all = slices.DeleteFunc(all, func(project *coppicev1.Project) bool { return isConfined(c) && project.GetName() != c.GetProject() })
+	response.Projects, response.NextPageToken = pageOf(req, all, (*coppicev1.Project).GetName)
+	for _, project := range response.GetProjects() {
+		if err == nil {
+			project.Used, err = t.Store.Used(ctx, c.GetOrganisation(), project.GetName())
+		}
+	}
+	return response, err
+}
+
+func (t team) DeleteProject(ctx context.Context, req *coppicev1.DeleteProjectRequest) (*coppicev1.DeleteProjectResponse, error) {
+	org, name := organisation(ctx), req.GetName()
+	return &coppicev1.DeleteProjectResponse{}, t.remove(ctx, req, func(key *coppicev1.Key) bool { return key.GetProject() == name }, func(txn *store.Txn) error {
+		txn.DeleteProject(name)
+		_, err := t.project(ctx, org, name)
+		return cmp.Or(err, t.checkEmpty(ctx, org, name))
+	})
+}
+
+func (t team) SetUser(ctx context.Context, req *coppicev1.SetUserRequest) (*coppicev1.SetUserResponse, error) {
+	org := organisation(ctx)
+	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+		all, err := t.Store.Users(ctx, org)
+		old, err := namedOrRoom(all, err, "user", req.GetName())
+		txn.PutUser(&coppicev1.User{Name: req.GetName(), CreateTime: cmp.Or(old.GetCreateTime(), timestamppb.Now())})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	user, err := t.user(ctx, org, req.GetName())
+	return &coppicev1.SetUserResponse{User: user}, err
+}
+
+func (t team) ListUsers(ctx context.Context, req *coppicev1.ListUsersRequest) (*coppicev1.ListUsersResponse, error) {
+	all, err := t.Store.Users(ctx, organisation(ctx))
+	response := &coppicev1.ListUsersResponse{}
+	response.Users, response.NextPageToken = pageOf(req, all, (*coppicev1.User).GetName)
+	return response, err
+}
+
+func (t team) DeleteUser(ctx context.Context, req *coppicev1.DeleteUserRequest) (*coppicev1.DeleteUserResponse, error) {
+	return &coppicev1.DeleteUserResponse{}, t.remove(ctx, req, func(key *coppicev1.Key) bool { return key.GetUser() == req.GetName() }, func(txn *store.Txn) error {
+		txn.DeleteUser(req.GetName())
+		_, err := t.user(ctx, organisation(ctx), req.GetName())
+		return err
+	})
+}
+
+// remove deletes what has keys. They are revoked before, so that a step which is cut off
+// leaves none behind, and after, for one that was made meanwhile.
+func (t team) remove(ctx context.Context, req lifecycle.Request, holds func(*coppicev1.Key) bool, plan func(*store.Txn) error) error {
+	org, planned := organisation(ctx), false
+	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+		if err := cmp.Or(plan(txn), t.keepAnOperator(ctx, org, holds)); err != nil {
+			return err
+		}
+		planned = true
+		return t.revokeAll(ctx, org, holds)
+	})
+	if err != nil || !planned {
+		return err
+	}
+	return t.revokeAll(ctx, org, holds)
+}

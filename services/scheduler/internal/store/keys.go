@@ -1,0 +1,105 @@
+package store
+
+import (
+	"context"
+	"slices"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/record"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+)
+
+// keyPlace is where a key's record is. A token has a hash of its own, which expires with it.
+func keyPlace(id string) (key, field string) {
+	if ids.Token.Is(id) {
+		return database.GlobalKey("token", id), "record"
+	}
+	return database.GlobalKey("api-keys"), id
+}
+
+// Key reads a key or a token, which is nil if there is none.
+func (s *Store) Key(ctx context.Context, id string) (*recordv1.Key, error) {
+	r := &recordv1.Key{}
+	key, field := keyPlace(id)
+	if found, err := s.read(ctx, key, field, r); !found || err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// AddKey writes a key unless it is there, revoked or not. r becomes what is stored.
+func (s *Store) AddKey(ctx context.Context, r *recordv1.Key) error {
+	id := r.GetKey().GetId()
+	if org := r.GetKey().GetOrganisation(); org != "" {
+		if err := database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.OrgKey(org, "key-ids"), id).Err() }); err != nil {
+			return err
+		}
+	}
+	return s.db.Claim(ctx, database.GlobalKey("api-keys"), id, r)
+}
+
+// AddToken writes a token.
+func (s *Store) AddToken(ctx context.Context, r *recordv1.Key) error {
+	data, err := record.Marshal(r)
+	if err != nil {
+		return err
+	}
+	key, field := keyPlace(r.GetKey().GetId())
+	return database.Try(ctx, func() error {
+		_, err := s.db.Redis.TxPipelined(ctx, func(pipe redis.Pipeliner) error {
+			pipe.HSet(ctx, key, field, data)
+			pipe.PExpireAt(ctx, key, r.GetKey().GetExpireTime().AsTime())
+			return nil
+		})
+		return err
+	})
+}
+
+// RevokeKey marks a key as revoked, unless it is. A token is removed.
+func (s *Store) RevokeKey(ctx context.Context, r *recordv1.Key) error {
+	if r.GetKey().GetRevokeTime() != nil {
+		return nil
+	}
+	r.Key.RevokeTime = timestamppb.Now()
+	if ids.Token.Is(r.GetKey().GetId()) {
+		_, err := s.RemoveKey(ctx, r)
+		return err
+	}
+	return s.write(ctx, database.GlobalKey("api-keys"), r.GetKey().GetId(), r)
+}
+
+// RemoveKey forgets a key or a token. Of those who race to, at most one is told that it did.
+func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
+	key, field := keyPlace(r.GetKey().GetId())
+	count, err := database.Get(ctx, func() (int64, error) { return s.db.Redis.HDel(ctx, key, field).Result() })
+	if err != nil {
+		return false, err
+	}
+	return count > 0, database.Try(ctx, func() error {
+		return s.db.Redis.SRem(ctx, database.OrgKey(r.GetKey().GetOrganisation(), "key-ids"), r.GetKey().GetId()).Err()
+	})
+}
+
+// Keys reads an organisation's keys, by id.
+func (s *Store) Keys(ctx context.Context, org string) (keys []*recordv1.Key, _ error) {
+	list, err := s.db.Members(ctx, database.OrgKey(org, "key-ids"))
+	if len(list) == 0 {
+		return nil, err
+	}
+	slices.Sort(list)
+	values, err := database.Get(ctx, func() ([]any, error) { return s.db.Redis.HMGet(ctx, database.GlobalKey("api-keys"), list...).Result() })
+	for _, value := range values {
+		if data, ok := value.(string); ok {
+			r := &recordv1.Key{}
+			if err := record.Unmarshal([]byte(data), r); err != nil {
+				return nil, err
+			}
+			keys = append(keys, r)
+		}
+	}
+	return keys, err
+}
