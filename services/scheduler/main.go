@@ -29,6 +29,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 // badgePatience covers a start of the credentials service.
@@ -79,13 +80,16 @@ func run(ctx context.Context, settings config.Config) error {
 	if _, err := nodes.Refresh(ctx); err != nil {
 		return err
 	}
+	records := trail.New(credentialsv1.NewTrailServiceClient(secrets))
+	defer records.Close()
 	peers := lifecycle.Peers{
+		Trail:   records,
 		Grants:  credentialsv1.NewGrantServiceClient(secrets),
 		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
 		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
 	}
 	sessions := lifecycle.New(ctx, db, nodes, peers, settings.Scheduler)
-	forUsers := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Badge: badge}
+	forUsers := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Trail: records, Badge: badge}
 	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Issuer: issuer}
 
 	public, options, err := listen(settings.Scheduler)

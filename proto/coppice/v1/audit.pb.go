@@ -7,6 +7,7 @@
 package coppicev1
 
 import (
+	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
@@ -21,6 +22,67 @@ const (
 	// Verify that runtime/protoimpl is sufficiently up-to-date.
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
+
+// AuditOutcome is how a call ended.
+type AuditOutcome int32
+
+const (
+	// The record is not of a call.
+	AuditOutcome_AUDIT_OUTCOME_UNSPECIFIED AuditOutcome = 0
+	// It was done. For a command or a download, it began.
+	AuditOutcome_AUDIT_OUTCOME_SUCCEEDED AuditOutcome = 1
+	// It ended in an error.
+	AuditOutcome_AUDIT_OUTCOME_FAILED AuditOutcome = 2
+	// A role, a limit, a policy or an approver did not allow it.
+	AuditOutcome_AUDIT_OUTCOME_REFUSED AuditOutcome = 3
+	// An administrative change is about to be made. A later record says how it ended.
+	AuditOutcome_AUDIT_OUTCOME_BEGUN AuditOutcome = 4
+)
+
+// Enum value maps for AuditOutcome.
+var (
+	AuditOutcome_name = map[int32]string{
+		0: "AUDIT_OUTCOME_UNSPECIFIED",
+		1: "AUDIT_OUTCOME_SUCCEEDED",
+		2: "AUDIT_OUTCOME_FAILED",
+		3: "AUDIT_OUTCOME_REFUSED",
+		4: "AUDIT_OUTCOME_BEGUN",
+	}
+	AuditOutcome_value = map[string]int32{
+		"AUDIT_OUTCOME_UNSPECIFIED": 0,
+		"AUDIT_OUTCOME_SUCCEEDED":   1,
+		"AUDIT_OUTCOME_FAILED":      2,
+		"AUDIT_OUTCOME_REFUSED":     3,
+		"AUDIT_OUTCOME_BEGUN":       4,
+	}
+)
+
+func (x AuditOutcome) Enum() *AuditOutcome {
+	p := new(AuditOutcome)
+	*p = x
+	return p
+}
+
+func (x AuditOutcome) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (AuditOutcome) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_v1_audit_proto_enumTypes[0].Descriptor()
+}
+
+func (AuditOutcome) Type() protoreflect.EnumType {
+	return &file_coppice_v1_audit_proto_enumTypes[0]
+}
+
+func (x AuditOutcome) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use AuditOutcome.Descriptor instead.
+func (AuditOutcome) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_v1_audit_proto_rawDescGZIP(), []int{0}
+}
 
 // AuditAction is what a record is about. More will be added.
 type AuditAction int32
@@ -38,17 +100,44 @@ const (
 	AuditAction_AUDIT_ACTION_SET_SECRET AuditAction = 4
 	// A secret was revoked.
 	AuditAction_AUDIT_ACTION_DELETE_SECRET AuditAction = 5
+	// A call of the API that has no action of its own.
+	AuditAction_AUDIT_ACTION_CALL AuditAction = 6
+	// A command was started.
+	AuditAction_AUDIT_ACTION_COMMAND AuditAction = 7
+	// A file was written, moved or removed, or a directory made.
+	AuditAction_AUDIT_ACTION_WRITE_FILE AuditAction = 8
+	// A file or a directory was read.
+	AuditAction_AUDIT_ACTION_READ_FILE AuditAction = 9
+	// A connection to a sandbox's port.
+	AuditAction_AUDIT_ACTION_OPEN_PORT AuditAction = 10
+	// An MCP `tools/call` that passed the gateway.
+	AuditAction_AUDIT_ACTION_TOOL_CALL AuditAction = 11
+	// An approval was asked for, was decided or expired.
+	AuditAction_AUDIT_ACTION_APPROVAL AuditAction = 12
+	// The organisation's own key was set, rotated, revoked or enabled again.
+	AuditAction_AUDIT_ACTION_ENCRYPTION AuditAction = 13
+	// Records are missing here, or may be.
+	AuditAction_AUDIT_ACTION_GAP AuditAction = 14
 )
 
 // Enum value maps for AuditAction.
 var (
 	AuditAction_name = map[int32]string{
-		0: "AUDIT_ACTION_UNSPECIFIED",
-		1: "AUDIT_ACTION_LOOKUP",
-		2: "AUDIT_ACTION_CONNECT",
-		3: "AUDIT_ACTION_REQUEST",
-		4: "AUDIT_ACTION_SET_SECRET",
-		5: "AUDIT_ACTION_DELETE_SECRET",
+		0:  "AUDIT_ACTION_UNSPECIFIED",
+		1:  "AUDIT_ACTION_LOOKUP",
+		2:  "AUDIT_ACTION_CONNECT",
+		3:  "AUDIT_ACTION_REQUEST",
+		4:  "AUDIT_ACTION_SET_SECRET",
+		5:  "AUDIT_ACTION_DELETE_SECRET",
+		6:  "AUDIT_ACTION_CALL",
+		7:  "AUDIT_ACTION_COMMAND",
+		8:  "AUDIT_ACTION_WRITE_FILE",
+		9:  "AUDIT_ACTION_READ_FILE",
+		10: "AUDIT_ACTION_OPEN_PORT",
+		11: "AUDIT_ACTION_TOOL_CALL",
+		12: "AUDIT_ACTION_APPROVAL",
+		13: "AUDIT_ACTION_ENCRYPTION",
+		14: "AUDIT_ACTION_GAP",
 	}
 	AuditAction_value = map[string]int32{
 		"AUDIT_ACTION_UNSPECIFIED":   0,
@@ -57,6 +146,15 @@ var (
 		"AUDIT_ACTION_REQUEST":       3,
 		"AUDIT_ACTION_SET_SECRET":    4,
 		"AUDIT_ACTION_DELETE_SECRET": 5,
+		"AUDIT_ACTION_CALL":          6,
+		"AUDIT_ACTION_COMMAND":       7,
+		"AUDIT_ACTION_WRITE_FILE":    8,
+		"AUDIT_ACTION_READ_FILE":     9,
+		"AUDIT_ACTION_OPEN_PORT":     10,
+		"AUDIT_ACTION_TOOL_CALL":     11,
+		"AUDIT_ACTION_APPROVAL":      12,
+		"AUDIT_ACTION_ENCRYPTION":    13,
+		"AUDIT_ACTION_GAP":           14,
 	}
 )
 
@@ -71,11 +169,11 @@ func (x AuditAction) String() string {
 }
 
 func (AuditAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_coppice_v1_audit_proto_enumTypes[0].Descriptor()
+	return file_coppice_v1_audit_proto_enumTypes[1].Descriptor()
 }
 
 func (AuditAction) Type() protoreflect.EnumType {
-	return &file_coppice_v1_audit_proto_enumTypes[0]
+	return &file_coppice_v1_audit_proto_enumTypes[1]
 }
 
 func (x AuditAction) Number() protoreflect.EnumNumber {
@@ -84,11 +182,12 @@ func (x AuditAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use AuditAction.Descriptor instead.
 func (AuditAction) EnumDescriptor() ([]byte, []int) {
-	return file_coppice_v1_audit_proto_rawDescGZIP(), []int{0}
+	return file_coppice_v1_audit_proto_rawDescGZIP(), []int{1}
 }
 
-// AuditRecord is one decision. It never holds a secret's value, a header, a body
-// or the values of a query.
+// AuditRecord is one call, decision or event. It never holds a secret's value, a key,
+// a variable's value, a file's content, a header, a body, a tool's arguments or the
+// values of a query. Each text is cut at 512 bytes.
 type AuditRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When it was made.
@@ -112,7 +211,35 @@ type AuditRecord struct {
 	// The secrets that were put into the request, set or revoked.
 	Secrets []string `protobuf:"bytes,10,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// The scope of a secret that was set or revoked, unless it is the organisation.
-	Scope         *Scope `protobuf:"bytes,11,opt,name=scope,proto3" json:"scope,omitempty"`
+	Scope *Scope `protobuf:"bytes,11,opt,name=scope,proto3" json:"scope,omitempty"`
+	// Its place in the log, from 1. Zero for one from before the log was chained.
+	Sequence uint64 `protobuf:"varint,12,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// Who made the call. Unset for what a sandbox or the platform itself did.
+	Caller *Caller `protobuf:"bytes,13,opt,name=caller,proto3" json:"caller,omitempty"`
+	// The call, such as `SessionService/CreateSession`.
+	ApiMethod string `protobuf:"bytes,14,opt,name=api_method,json=apiMethod,proto3" json:"api_method,omitempty"`
+	// What was acted on, such as `path=/etc/hosts` or `name=ci role=developer`.
+	Target string `protobuf:"bytes,15,opt,name=target,proto3" json:"target,omitempty"`
+	// How it ended.
+	Outcome AuditOutcome `protobuf:"varint,16,opt,name=outcome,proto3,enum=coppice.v1.AuditOutcome" json:"outcome,omitempty"`
+	// Why it failed or was refused, or why records are missing.
+	Error string `protobuf:"bytes,17,opt,name=error,proto3" json:"error,omitempty"`
+	// Why the caller said that it did this: the metadata `coppice-reason-bin`, or
+	// `coppice-reason` if it is ASCII.
+	Reason string `protobuf:"bytes,18,opt,name=reason,proto3" json:"reason,omitempty"`
+	// The approval that it waited for, was served by, or decided.
+	ApprovalId string `protobuf:"bytes,19,opt,name=approval_id,json=approvalId,proto3" json:"approval_id,omitempty"`
+	// The name of an MCP tool.
+	Tool string `protobuf:"bytes,20,opt,name=tool,proto3" json:"tool,omitempty"`
+	// The session's project, if it has one.
+	Project string `protobuf:"bytes,21,opt,name=project,proto3" json:"project,omitempty"`
+	// It is about keys, users, policies, secrets, approvals, encryption or nodes. Only
+	// admins see it.
+	Administrative bool `protobuf:"varint,22,opt,name=administrative,proto3" json:"administrative,omitempty"`
+	// The request's id, which repeats of one call share.
+	RequestId string `protobuf:"bytes,23,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// For a gap, how many records were lost. Zero if that is not known.
+	LostRecords   uint64 `protobuf:"varint,24,opt,name=lost_records,json=lostRecords,proto3" json:"lost_records,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -224,6 +351,97 @@ func (x *AuditRecord) GetScope() *Scope {
 	return nil
 }
 
+func (x *AuditRecord) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *AuditRecord) GetCaller() *Caller {
+	if x != nil {
+		return x.Caller
+	}
+	return nil
+}
+
+func (x *AuditRecord) GetApiMethod() string {
+	if x != nil {
+		return x.ApiMethod
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetOutcome() AuditOutcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return AuditOutcome_AUDIT_OUTCOME_UNSPECIFIED
+}
+
+func (x *AuditRecord) GetError() string {
+	if x != nil {
+		return x.Error
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetApprovalId() string {
+	if x != nil {
+		return x.ApprovalId
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetTool() string {
+	if x != nil {
+		return x.Tool
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetAdministrative() bool {
+	if x != nil {
+		return x.Administrative
+	}
+	return false
+}
+
+func (x *AuditRecord) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *AuditRecord) GetLostRecords() uint64 {
+	if x != nil {
+		return x.LostRecords
+	}
+	return 0
+}
+
 // ListAuditRecordsRequest asks for a page of records. Filters left empty pass all.
 type ListAuditRecordsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -242,7 +460,25 @@ type ListAuditRecordsRequest struct {
 	// Only those of this action.
 	Action AuditAction `protobuf:"varint,7,opt,name=action,proto3,enum=coppice.v1.AuditAction" json:"action,omitempty"`
 	// Only those from this time on.
-	StartTime     *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
+	StartTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
+	// Only those before this time.
+	EndTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
+	// Begin with the newest, and page towards the oldest.
+	NewestFirst bool `protobuf:"varint,10,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
+	// Only those of any of these actions.
+	Actions []AuditAction `protobuf:"varint,11,rep,packed,name=actions,proto3,enum=coppice.v1.AuditAction" json:"actions,omitempty"`
+	// Only the calls of the key with this id or name, and of tokens made with that id.
+	Key string `protobuf:"bytes,12,opt,name=key,proto3" json:"key,omitempty"`
+	// Only this user's calls.
+	User string `protobuf:"bytes,13,opt,name=user,proto3" json:"user,omitempty"`
+	// Only those about this project's sessions.
+	Project string `protobuf:"bytes,14,opt,name=project,proto3" json:"project,omitempty"`
+	// Only those with this outcome.
+	Outcome AuditOutcome `protobuf:"varint,15,opt,name=outcome,proto3,enum=coppice.v1.AuditOutcome" json:"outcome,omitempty"`
+	// Only administrative ones.
+	Administrative bool `protobuf:"varint,16,opt,name=administrative,proto3" json:"administrative,omitempty"`
+	// Only those about this approval.
+	ApprovalId    string `protobuf:"bytes,17,opt,name=approval_id,json=approvalId,proto3" json:"approval_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -333,6 +569,69 @@ func (x *ListAuditRecordsRequest) GetStartTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *ListAuditRecordsRequest) GetEndTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndTime
+	}
+	return nil
+}
+
+func (x *ListAuditRecordsRequest) GetNewestFirst() bool {
+	if x != nil {
+		return x.NewestFirst
+	}
+	return false
+}
+
+func (x *ListAuditRecordsRequest) GetActions() []AuditAction {
+	if x != nil {
+		return x.Actions
+	}
+	return nil
+}
+
+func (x *ListAuditRecordsRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *ListAuditRecordsRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *ListAuditRecordsRequest) GetProject() string {
+	if x != nil {
+		return x.Project
+	}
+	return ""
+}
+
+func (x *ListAuditRecordsRequest) GetOutcome() AuditOutcome {
+	if x != nil {
+		return x.Outcome
+	}
+	return AuditOutcome_AUDIT_OUTCOME_UNSPECIFIED
+}
+
+func (x *ListAuditRecordsRequest) GetAdministrative() bool {
+	if x != nil {
+		return x.Administrative
+	}
+	return false
+}
+
+func (x *ListAuditRecordsRequest) GetApprovalId() string {
+	if x != nil {
+		return x.ApprovalId
+	}
+	return ""
+}
+
 // ListAuditRecordsResponse is a page of records.
 type ListAuditRecordsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -388,12 +687,158 @@ func (x *ListAuditRecordsResponse) GetNextPageToken() string {
 	return ""
 }
 
+// VerifyAuditLogRequest asks for a check of the caller's organisation's log.
+type VerifyAuditLogRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The `head` of an earlier check, which the log must still hold.
+	EarlierHead   string `protobuf:"bytes,1,opt,name=earlier_head,json=earlierHead,proto3" json:"earlier_head,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VerifyAuditLogRequest) Reset() {
+	*x = VerifyAuditLogRequest{}
+	mi := &file_coppice_v1_audit_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VerifyAuditLogRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VerifyAuditLogRequest) ProtoMessage() {}
+
+func (x *VerifyAuditLogRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_audit_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VerifyAuditLogRequest.ProtoReflect.Descriptor instead.
+func (*VerifyAuditLogRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_audit_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *VerifyAuditLogRequest) GetEarlierHead() string {
+	if x != nil {
+		return x.EarlierHead
+	}
+	return ""
+}
+
+// VerifyAuditLogResponse is what a check found.
+type VerifyAuditLogResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What is not as it was written. The check ends at 100. Empty if the log is intact.
+	Problems []string `protobuf:"bytes,1,rep,name=problems,proto3" json:"problems,omitempty"`
+	// Stands for all the records so far. Keep it elsewhere, for the next check.
+	Head string `protobuf:"bytes,2,opt,name=head,proto3" json:"head,omitempty"`
+	// How many records were checked.
+	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`
+	// How many segments of the archive were checked.
+	Segments uint64 `protobuf:"varint,4,opt,name=segments,proto3" json:"segments,omitempty"`
+	// How many records are from before the log was chained, and cannot be checked.
+	UnchainedRecords uint64 `protobuf:"varint,5,opt,name=unchained_records,json=unchainedRecords,proto3" json:"unchained_records,omitempty"`
+	// How many gaps the log itself reports.
+	Gaps uint64 `protobuf:"varint,6,opt,name=gaps,proto3" json:"gaps,omitempty"`
+	// The newest 20 of them, oldest first.
+	LatestGaps    []*AuditRecord `protobuf:"bytes,7,rep,name=latest_gaps,json=latestGaps,proto3" json:"latest_gaps,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VerifyAuditLogResponse) Reset() {
+	*x = VerifyAuditLogResponse{}
+	mi := &file_coppice_v1_audit_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VerifyAuditLogResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VerifyAuditLogResponse) ProtoMessage() {}
+
+func (x *VerifyAuditLogResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_audit_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VerifyAuditLogResponse.ProtoReflect.Descriptor instead.
+func (*VerifyAuditLogResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_audit_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *VerifyAuditLogResponse) GetProblems() []string {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+func (x *VerifyAuditLogResponse) GetHead() string {
+	if x != nil {
+		return x.Head
+	}
+	return ""
+}
+
+func (x *VerifyAuditLogResponse) GetRecords() uint64 {
+	if x != nil {
+		return x.Records
+	}
+	return 0
+}
+
+func (x *VerifyAuditLogResponse) GetSegments() uint64 {
+	if x != nil {
+		return x.Segments
+	}
+	return 0
+}
+
+func (x *VerifyAuditLogResponse) GetUnchainedRecords() uint64 {
+	if x != nil {
+		return x.UnchainedRecords
+	}
+	return 0
+}
+
+func (x *VerifyAuditLogResponse) GetGaps() uint64 {
+	if x != nil {
+		return x.Gaps
+	}
+	return 0
+}
+
+func (x *VerifyAuditLogResponse) GetLatestGaps() []*AuditRecord {
+	if x != nil {
+		return x.LatestGaps
+	}
+	return nil
+}
+
 var File_coppice_v1_audit_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_audit_proto_rawDesc = "" +
 	"\n" +
 	"\x16coppice/v1/audit.proto\x12\n" +
-	"coppice.v1\x1a\x17coppice/v1/egress.proto\x1a\x17coppice/v1/secret.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf7\x02\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/caller.proto\x1a\x17coppice/v1/egress.proto\x1a\x17coppice/v1/secret.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x91\x06\n" +
 	"\vAuditRecord\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1d\n" +
 	"\n" +
@@ -408,7 +853,23 @@ const file_coppice_v1_audit_proto_rawDesc = "" +
 	"queryNames\x12\x18\n" +
 	"\asecrets\x18\n" +
 	" \x03(\tR\asecrets\x12'\n" +
-	"\x05scope\x18\v \x01(\v2\x11.coppice.v1.ScopeR\x05scope\"\xb6\x02\n" +
+	"\x05scope\x18\v \x01(\v2\x11.coppice.v1.ScopeR\x05scope\x12\x1a\n" +
+	"\bsequence\x18\f \x01(\x04R\bsequence\x12*\n" +
+	"\x06caller\x18\r \x01(\v2\x12.coppice.v1.CallerR\x06caller\x12\x1d\n" +
+	"\n" +
+	"api_method\x18\x0e \x01(\tR\tapiMethod\x12\x16\n" +
+	"\x06target\x18\x0f \x01(\tR\x06target\x122\n" +
+	"\aoutcome\x18\x10 \x01(\x0e2\x18.coppice.v1.AuditOutcomeR\aoutcome\x12\x14\n" +
+	"\x05error\x18\x11 \x01(\tR\x05error\x12\x16\n" +
+	"\x06reason\x18\x12 \x01(\tR\x06reason\x12\x1f\n" +
+	"\vapproval_id\x18\x13 \x01(\tR\n" +
+	"approvalId\x12\x12\n" +
+	"\x04tool\x18\x14 \x01(\tR\x04tool\x12\x18\n" +
+	"\aproject\x18\x15 \x01(\tR\aproject\x12&\n" +
+	"\x0eadministrative\x18\x16 \x01(\bR\x0eadministrative\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x17 \x01(\tR\trequestId\x12!\n" +
+	"\flost_records\x18\x18 \x01(\x04R\vlostRecords\"\xb2\x05\n" +
 	"\x17ListAuditRecordsRequest\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\rR\bpageSize\x12\x1d\n" +
 	"\n" +
@@ -419,19 +880,58 @@ const file_coppice_v1_audit_proto_rawDesc = "" +
 	"\averdict\x18\x06 \x01(\x0e2\x13.coppice.v1.VerdictR\averdict\x12/\n" +
 	"\x06action\x18\a \x01(\x0e2\x17.coppice.v1.AuditActionR\x06action\x129\n" +
 	"\n" +
-	"start_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\"u\n" +
+	"start_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x125\n" +
+	"\bend_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12!\n" +
+	"\fnewest_first\x18\n" +
+	" \x01(\bR\vnewestFirst\x12;\n" +
+	"\aactions\x18\v \x03(\x0e2\x17.coppice.v1.AuditActionB\b\xbaH\x05\x92\x01\x02\x10@R\aactions\x12\x1a\n" +
+	"\x03key\x18\f \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\x03key\x12\x1c\n" +
+	"\x04user\x18\r \x01(\tB\b\xbaH\x05r\x03\x18\x80\x02R\x04user\x12\"\n" +
+	"\aproject\x18\x0e \x01(\tB\b\xbaH\x05r\x03\x18\x80\x02R\aproject\x122\n" +
+	"\aoutcome\x18\x0f \x01(\x0e2\x18.coppice.v1.AuditOutcomeR\aoutcome\x12&\n" +
+	"\x0eadministrative\x18\x10 \x01(\bR\x0eadministrative\x12)\n" +
+	"\vapproval_id\x18\x11 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\n" +
+	"approvalId\"u\n" +
 	"\x18ListAuditRecordsResponse\x121\n" +
 	"\arecords\x18\x01 \x03(\v2\x17.coppice.v1.AuditRecordR\arecords\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xb5\x01\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"D\n" +
+	"\x15VerifyAuditLogRequest\x12+\n" +
+	"\fearlier_head\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\vearlierHead\"\xf9\x01\n" +
+	"\x16VerifyAuditLogResponse\x12\x1a\n" +
+	"\bproblems\x18\x01 \x03(\tR\bproblems\x12\x12\n" +
+	"\x04head\x18\x02 \x01(\tR\x04head\x12\x18\n" +
+	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x1a\n" +
+	"\bsegments\x18\x04 \x01(\x04R\bsegments\x12+\n" +
+	"\x11unchained_records\x18\x05 \x01(\x04R\x10unchainedRecords\x12\x12\n" +
+	"\x04gaps\x18\x06 \x01(\x04R\x04gaps\x128\n" +
+	"\vlatest_gaps\x18\a \x03(\v2\x17.coppice.v1.AuditRecordR\n" +
+	"latestGaps*\x98\x01\n" +
+	"\fAuditOutcome\x12\x1d\n" +
+	"\x19AUDIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x1b\n" +
+	"\x17AUDIT_OUTCOME_SUCCEEDED\x10\x01\x12\x18\n" +
+	"\x14AUDIT_OUTCOME_FAILED\x10\x02\x12\x19\n" +
+	"\x15AUDIT_OUTCOME_REFUSED\x10\x03\x12\x17\n" +
+	"\x13AUDIT_OUTCOME_BEGUN\x10\x04*\xa5\x03\n" +
 	"\vAuditAction\x12\x1c\n" +
 	"\x18AUDIT_ACTION_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13AUDIT_ACTION_LOOKUP\x10\x01\x12\x18\n" +
 	"\x14AUDIT_ACTION_CONNECT\x10\x02\x12\x18\n" +
 	"\x14AUDIT_ACTION_REQUEST\x10\x03\x12\x1b\n" +
 	"\x17AUDIT_ACTION_SET_SECRET\x10\x04\x12\x1e\n" +
-	"\x1aAUDIT_ACTION_DELETE_SECRET\x10\x052m\n" +
+	"\x1aAUDIT_ACTION_DELETE_SECRET\x10\x05\x12\x15\n" +
+	"\x11AUDIT_ACTION_CALL\x10\x06\x12\x18\n" +
+	"\x14AUDIT_ACTION_COMMAND\x10\a\x12\x1b\n" +
+	"\x17AUDIT_ACTION_WRITE_FILE\x10\b\x12\x1a\n" +
+	"\x16AUDIT_ACTION_READ_FILE\x10\t\x12\x1a\n" +
+	"\x16AUDIT_ACTION_OPEN_PORT\x10\n" +
+	"\x12\x1a\n" +
+	"\x16AUDIT_ACTION_TOOL_CALL\x10\v\x12\x19\n" +
+	"\x15AUDIT_ACTION_APPROVAL\x10\f\x12\x1b\n" +
+	"\x17AUDIT_ACTION_ENCRYPTION\x10\r\x12\x14\n" +
+	"\x10AUDIT_ACTION_GAP\x10\x0e2\xc6\x01\n" +
 	"\fAuditService\x12]\n" +
-	"\x10ListAuditRecords\x12#.coppice.v1.ListAuditRecordsRequest\x1a$.coppice.v1.ListAuditRecordsResponseB\x9c\x01\n" +
+	"\x10ListAuditRecords\x12#.coppice.v1.ListAuditRecordsRequest\x1a$.coppice.v1.ListAuditRecordsResponse\x12W\n" +
+	"\x0eVerifyAuditLog\x12!.coppice.v1.VerifyAuditLogRequest\x1a\".coppice.v1.VerifyAuditLogResponseB\x9c\x01\n" +
 	"\x0ecom.coppice.v1B\n" +
 	"AuditProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
@@ -449,34 +949,46 @@ func file_coppice_v1_audit_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_audit_proto_rawDescData
 }
 
-var file_coppice_v1_audit_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_coppice_v1_audit_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_coppice_v1_audit_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_coppice_v1_audit_proto_goTypes = []any{
-	(AuditAction)(0),                 // 0: coppice.v1.AuditAction
-	(*AuditRecord)(nil),              // 1: coppice.v1.AuditRecord
-	(*ListAuditRecordsRequest)(nil),  // 2: coppice.v1.ListAuditRecordsRequest
-	(*ListAuditRecordsResponse)(nil), // 3: coppice.v1.ListAuditRecordsResponse
-	(*timestamppb.Timestamp)(nil),    // 4: google.protobuf.Timestamp
-	(*Decision)(nil),                 // 5: coppice.v1.Decision
-	(*Scope)(nil),                    // 6: coppice.v1.Scope
-	(Verdict)(0),                     // 7: coppice.v1.Verdict
+	(AuditOutcome)(0),                // 0: coppice.v1.AuditOutcome
+	(AuditAction)(0),                 // 1: coppice.v1.AuditAction
+	(*AuditRecord)(nil),              // 2: coppice.v1.AuditRecord
+	(*ListAuditRecordsRequest)(nil),  // 3: coppice.v1.ListAuditRecordsRequest
+	(*ListAuditRecordsResponse)(nil), // 4: coppice.v1.ListAuditRecordsResponse
+	(*VerifyAuditLogRequest)(nil),    // 5: coppice.v1.VerifyAuditLogRequest
+	(*VerifyAuditLogResponse)(nil),   // 6: coppice.v1.VerifyAuditLogResponse
+	(*timestamppb.Timestamp)(nil),    // 7: google.protobuf.Timestamp
+	(*Decision)(nil),                 // 8: coppice.v1.Decision
+	(*Scope)(nil),                    // 9: coppice.v1.Scope
+	(*Caller)(nil),                   // 10: coppice.v1.Caller
+	(Verdict)(0),                     // 11: coppice.v1.Verdict
 }
 var file_coppice_v1_audit_proto_depIdxs = []int32{
-	4, // 0: coppice.v1.AuditRecord.time:type_name -> google.protobuf.Timestamp
-	0, // 1: coppice.v1.AuditRecord.action:type_name -> coppice.v1.AuditAction
-	5, // 2: coppice.v1.AuditRecord.decision:type_name -> coppice.v1.Decision
-	6, // 3: coppice.v1.AuditRecord.scope:type_name -> coppice.v1.Scope
-	7, // 4: coppice.v1.ListAuditRecordsRequest.verdict:type_name -> coppice.v1.Verdict
-	0, // 5: coppice.v1.ListAuditRecordsRequest.action:type_name -> coppice.v1.AuditAction
-	4, // 6: coppice.v1.ListAuditRecordsRequest.start_time:type_name -> google.protobuf.Timestamp
-	1, // 7: coppice.v1.ListAuditRecordsResponse.records:type_name -> coppice.v1.AuditRecord
-	2, // 8: coppice.v1.AuditService.ListAuditRecords:input_type -> coppice.v1.ListAuditRecordsRequest
-	3, // 9: coppice.v1.AuditService.ListAuditRecords:output_type -> coppice.v1.ListAuditRecordsResponse
-	9, // [9:10] is the sub-list for method output_type
-	8, // [8:9] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	7,  // 0: coppice.v1.AuditRecord.time:type_name -> google.protobuf.Timestamp
+	1,  // 1: coppice.v1.AuditRecord.action:type_name -> coppice.v1.AuditAction
+	8,  // 2: coppice.v1.AuditRecord.decision:type_name -> coppice.v1.Decision
+	9,  // 3: coppice.v1.AuditRecord.scope:type_name -> coppice.v1.Scope
+	10, // 4: coppice.v1.AuditRecord.caller:type_name -> coppice.v1.Caller
+	0,  // 5: coppice.v1.AuditRecord.outcome:type_name -> coppice.v1.AuditOutcome
+	11, // 6: coppice.v1.ListAuditRecordsRequest.verdict:type_name -> coppice.v1.Verdict
+	1,  // 7: coppice.v1.ListAuditRecordsRequest.action:type_name -> coppice.v1.AuditAction
+	7,  // 8: coppice.v1.ListAuditRecordsRequest.start_time:type_name -> google.protobuf.Timestamp
+	7,  // 9: coppice.v1.ListAuditRecordsRequest.end_time:type_name -> google.protobuf.Timestamp
+	1,  // 10: coppice.v1.ListAuditRecordsRequest.actions:type_name -> coppice.v1.AuditAction
+	0,  // 11: coppice.v1.ListAuditRecordsRequest.outcome:type_name -> coppice.v1.AuditOutcome
+	2,  // 12: coppice.v1.ListAuditRecordsResponse.records:type_name -> coppice.v1.AuditRecord
+	2,  // 13: coppice.v1.VerifyAuditLogResponse.latest_gaps:type_name -> coppice.v1.AuditRecord
+	3,  // 14: coppice.v1.AuditService.ListAuditRecords:input_type -> coppice.v1.ListAuditRecordsRequest
+	5,  // 15: coppice.v1.AuditService.VerifyAuditLog:input_type -> coppice.v1.VerifyAuditLogRequest
+	4,  // 16: coppice.v1.AuditService.ListAuditRecords:output_type -> coppice.v1.ListAuditRecordsResponse
+	6,  // 17: coppice.v1.AuditService.VerifyAuditLog:output_type -> coppice.v1.VerifyAuditLogResponse
+	16, // [16:18] is the sub-list for method output_type
+	14, // [14:16] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_audit_proto_init() }
@@ -484,6 +996,7 @@ func file_coppice_v1_audit_proto_init() {
 	if File_coppice_v1_audit_proto != nil {
 		return
 	}
+	file_coppice_v1_caller_proto_init()
 	file_coppice_v1_egress_proto_init()
 	file_coppice_v1_secret_proto_init()
 	type x struct{}
@@ -491,8 +1004,8 @@ func file_coppice_v1_audit_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_audit_proto_rawDesc), len(file_coppice_v1_audit_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   3,
+			NumEnums:      2,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -488,7 +488,14 @@ type AuditRequest struct {
 	// Whose they are.
 	Organisation string `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// Up to 1,000.
-	Records       []*v1.AuditRecord `protobuf:"bytes,3,rep,name=records,proto3" json:"records,omitempty"`
+	Records []*v1.AuditRecord `protobuf:"bytes,3,rep,name=records,proto3" json:"records,omitempty"`
+	// Names the queue that sends them. One that falls silent without a `last` batch
+	// leaves a gap in the log.
+	Writer string `protobuf:"bytes,4,opt,name=writer,proto3" json:"writer,omitempty"`
+	// The writer has nothing more, for now.
+	Last bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
+	// How many records the writer has had to drop since its batch before.
+	Lost          uint64 `protobuf:"varint,6,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -544,9 +551,32 @@ func (x *AuditRequest) GetRecords() []*v1.AuditRecord {
 	return nil
 }
 
-// AuditResponse is empty.
+func (x *AuditRequest) GetWriter() string {
+	if x != nil {
+		return x.Writer
+	}
+	return ""
+}
+
+func (x *AuditRequest) GetLast() bool {
+	if x != nil {
+		return x.Last
+	}
+	return false
+}
+
+func (x *AuditRequest) GetLost() uint64 {
+	if x != nil {
+		return x.Lost
+	}
+	return 0
+}
+
+// AuditResponse says how the records fared.
 type AuditResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The log had no room for some, and has counted them as lost.
+	Full          bool `protobuf:"varint,1,opt,name=full,proto3" json:"full,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -579,6 +609,13 @@ func (x *AuditResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use AuditResponse.ProtoReflect.Descriptor instead.
 func (*AuditResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *AuditResponse) GetFull() bool {
+	if x != nil {
+		return x.Full
+	}
+	return false
 }
 
 // PutNoteRequest carries a note.
@@ -833,12 +870,16 @@ const file_coppice_credentials_v1_grant_proto_rawDesc = "" +
 	"\bwith_key\x18\x01 \x01(\bR\awithKey\"]\n" +
 	"\x14GetAuthorityResponse\x12'\n" +
 	"\x0fcertificate_pem\x18\x01 \x01(\fR\x0ecertificatePem\x12\x1c\n" +
-	"\akey_pem\x18\x02 \x01(\fB\x03\x80\x01\x01R\x06keyPem\"\x80\x01\n" +
+	"\akey_pem\x18\x02 \x01(\fB\x03\x80\x01\x01R\x06keyPem\"\xc0\x01\n" +
 	"\fAuditRequest\x12\x19\n" +
 	"\bbatch_id\x18\x01 \x01(\tR\abatchId\x12\"\n" +
 	"\forganisation\x18\x02 \x01(\tR\forganisation\x121\n" +
-	"\arecords\x18\x03 \x03(\v2\x17.coppice.v1.AuditRecordR\arecords\"\x0f\n" +
-	"\rAuditResponse\"\x95\x01\n" +
+	"\arecords\x18\x03 \x03(\v2\x17.coppice.v1.AuditRecordR\arecords\x12\x16\n" +
+	"\x06writer\x18\x04 \x01(\tR\x06writer\x12\x12\n" +
+	"\x04last\x18\x05 \x01(\bR\x04last\x12\x12\n" +
+	"\x04lost\x18\x06 \x01(\x04R\x04lost\"#\n" +
+	"\rAuditResponse\x12\x12\n" +
+	"\x04full\x18\x01 \x01(\bR\x04full\"\x95\x01\n" +
 	"\x0ePutNoteRequest\x129\n" +
 	"\asubject\x18\x01 \x01(\v2\x1f.coppice.credentials.v1.SubjectR\asubject\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x19\n" +

@@ -917,6 +917,52 @@ func (x *Identity) GetId() string {
 	return ""
 }
 
+// AuditSegment is the clear part of `audit/OWNER/NUMBER`.
+type AuditSegment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As the credentials service encrypted it.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuditSegment) Reset() {
+	*x = AuditSegment{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuditSegment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuditSegment) ProtoMessage() {}
+
+func (x *AuditSegment) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuditSegment.ProtoReflect.Descriptor instead.
+func (*AuditSegment) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *AuditSegment) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 var File_coppice_stored_v1_stored_proto protoreflect.FileDescriptor
 
 const file_coppice_stored_v1_stored_proto_rawDesc = "" +
@@ -980,7 +1026,9 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
 	"\bclaimant\x18\x03 \x01(\tR\bclaimant\"\x1a\n" +
 	"\bIdentity\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02idB\xc7\x01\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\"\n" +
+	"\fAuditSegment\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04dataB\xc7\x01\n" +
 	"\x15com.coppice.stored.v1B\vStoredProtoP\x01Z;github.com/coppice/coppice/proto/coppice/stored/v1;storedv1\xa2\x02\x03CSX\xaa\x02\x11Coppice.Stored.V1\xca\x02\x11Coppice\\Stored\\V1\xe2\x02\x1dCoppice\\Stored\\V1\\GPBMetadata\xea\x02\x13Coppice::Stored::V1b\x06proto3"
 
 var (
@@ -995,23 +1043,24 @@ func file_coppice_stored_v1_stored_proto_rawDescGZIP() []byte {
 	return file_coppice_stored_v1_stored_proto_rawDescData
 }
 
-var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_coppice_stored_v1_stored_proto_goTypes = []any{
-	(*Envelope)(nil),   // 0: coppice.stored.v1.Envelope
-	(*DataKey)(nil),    // 1: coppice.stored.v1.DataKey
-	(*WrappedKey)(nil), // 2: coppice.stored.v1.WrappedKey
-	(*PackList)(nil),   // 3: coppice.stored.v1.PackList
-	(*Manifest)(nil),   // 4: coppice.stored.v1.Manifest
-	(*File)(nil),       // 5: coppice.stored.v1.File
-	(*Segment)(nil),    // 6: coppice.stored.v1.Segment
-	(*Recipe)(nil),     // 7: coppice.stored.v1.Recipe
-	(*Index)(nil),      // 8: coppice.stored.v1.Index
-	(*Lease)(nil),      // 9: coppice.stored.v1.Lease
-	(*Collection)(nil), // 10: coppice.stored.v1.Collection
-	(*EntryHead)(nil),  // 11: coppice.stored.v1.EntryHead
-	(*Entry)(nil),      // 12: coppice.stored.v1.Entry
-	(*Claim)(nil),      // 13: coppice.stored.v1.Claim
-	(*Identity)(nil),   // 14: coppice.stored.v1.Identity
+	(*Envelope)(nil),     // 0: coppice.stored.v1.Envelope
+	(*DataKey)(nil),      // 1: coppice.stored.v1.DataKey
+	(*WrappedKey)(nil),   // 2: coppice.stored.v1.WrappedKey
+	(*PackList)(nil),     // 3: coppice.stored.v1.PackList
+	(*Manifest)(nil),     // 4: coppice.stored.v1.Manifest
+	(*File)(nil),         // 5: coppice.stored.v1.File
+	(*Segment)(nil),      // 6: coppice.stored.v1.Segment
+	(*Recipe)(nil),       // 7: coppice.stored.v1.Recipe
+	(*Index)(nil),        // 8: coppice.stored.v1.Index
+	(*Lease)(nil),        // 9: coppice.stored.v1.Lease
+	(*Collection)(nil),   // 10: coppice.stored.v1.Collection
+	(*EntryHead)(nil),    // 11: coppice.stored.v1.EntryHead
+	(*Entry)(nil),        // 12: coppice.stored.v1.Entry
+	(*Claim)(nil),        // 13: coppice.stored.v1.Claim
+	(*Identity)(nil),     // 14: coppice.stored.v1.Identity
+	(*AuditSegment)(nil), // 15: coppice.stored.v1.AuditSegment
 }
 var file_coppice_stored_v1_stored_proto_depIdxs = []int32{
 	5, // 0: coppice.stored.v1.Manifest.files:type_name -> coppice.stored.v1.File
@@ -1034,7 +1083,7 @@ func file_coppice_stored_v1_stored_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_stored_v1_stored_proto_rawDesc), len(file_coppice_stored_v1_stored_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 // Backend is what the API is served from.
@@ -27,6 +28,8 @@ type Backend struct {
 	Credentials *grpc.ClientConn
 	// Snapshotter does the operator's work on the bucket.
 	Snapshotter *grpc.ClientConn
+	// Trail writes to the audit log.
+	Trail *trail.Recorder
 	// Badge is nil on one machine.
 	Badge *mtls.Badge
 

@@ -25,6 +25,7 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 // Manager runs operations on sessions. Any number may share a store.
@@ -47,6 +48,7 @@ type Peers struct {
 	Grants  credentialsv1.GrantServiceClient
 	Storage snapshotterv1.SnapshotterServiceClient
 	Ledger  snapshotterv1.LedgerServiceClient
+	Trail   *trail.Recorder
 }
 
 // New returns a manager that works until life ends.
