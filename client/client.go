@@ -43,20 +43,21 @@ const (
 // are repeated after UNAVAILABLE. Their streams are plain gRPC streams; the
 // methods of Client resume theirs.
 type Client struct {
-	Sessions  coppicev1.SessionServiceClient
-	Snapshots coppicev1.SnapshotServiceClient
-	Processes coppicev1.ProcessServiceClient
-	Files     coppicev1.FileServiceClient
-	Ports     coppicev1.PortServiceClient
-	Templates coppicev1.TemplateServiceClient
-	Policies  coppicev1.PolicyServiceClient
-	Approvals coppicev1.ApprovalServiceClient
-	Events    coppicev1.EventServiceClient
-	Nodes     coppicev1.NodeServiceClient
-	Secrets   coppicev1.SecretServiceClient
-	Audit     coppicev1.AuditServiceClient
-	Vault     coppicev1.VaultServiceClient
-	Storage   coppicev1.StorageServiceClient
+	Sessions   coppicev1.SessionServiceClient
+	Snapshots  coppicev1.SnapshotServiceClient
+	Processes  coppicev1.ProcessServiceClient
+	Files      coppicev1.FileServiceClient
+	Ports      coppicev1.PortServiceClient
+	Templates  coppicev1.TemplateServiceClient
+	Policies   coppicev1.PolicyServiceClient
+	Approvals  coppicev1.ApprovalServiceClient
+	Events     coppicev1.EventServiceClient
+	Nodes      coppicev1.NodeServiceClient
+	Secrets    coppicev1.SecretServiceClient
+	Audit      coppicev1.AuditServiceClient
+	Vault      coppicev1.VaultServiceClient
+	Encryption coppicev1.EncryptionServiceClient
+	Storage    coppicev1.StorageServiceClient
 
 	Organisations coppicev1.OrganisationServiceClient
 	Team          coppicev1.TeamServiceClient
@@ -120,6 +121,7 @@ func New(config Config) (*Client, error) {
 	c.Secrets = coppicev1.NewSecretServiceClient(c.conn)
 	c.Audit = coppicev1.NewAuditServiceClient(c.conn)
 	c.Vault = coppicev1.NewVaultServiceClient(c.conn)
+	c.Encryption = coppicev1.NewEncryptionServiceClient(c.conn)
 	c.Storage = coppicev1.NewStorageServiceClient(c.conn)
 	return c, nil
 }

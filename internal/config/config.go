@@ -151,6 +151,9 @@ type Snapshotter struct {
 	PreviousStorage Plugin `yaml:"previous_storage"`
 }
 
+// ClearingTime is the end of Credentials.RevocationTime that is left for clearing the nodes.
+const ClearingTime = 5 * time.Second
+
 // Credentials configures the service that holds secrets and keys.
 type Credentials struct {
 	Listen   string `yaml:"listen"`
@@ -158,6 +161,10 @@ type Credentials struct {
 	Vault    Plugin `yaml:"vault"`
 	// PreviousVault is read for what `coppice vault migrate` has yet to move.
 	PreviousVault Plugin `yaml:"previous_vault"`
+	// KeyCheckInterval is how often each organisation's own key is tried.
+	KeyCheckInterval time.Duration `yaml:"key_check_interval"`
+	// RevocationTime is how long after the revocation of an own key the nodes are clear.
+	RevocationTime time.Duration `yaml:"revocation_time"`
 	// AuditRecords is about how many of an organisation's newest records are kept.
 	AuditRecords uint32 `yaml:"audit_records"`
 }
@@ -251,6 +258,6 @@ func Default() Config {
 		},
 		Snapshotter: Snapshotter{Storage: Plugin{Name: "local"}},
 		Gateway:     Gateway{MaxConnections: 1024, MaxBandwidth: units.GiB},
-		Credentials: Credentials{Vault: Plugin{Name: "local"}, AuditRecords: 500_000},
+		Credentials: Credentials{Vault: Plugin{Name: "local"}, KeyCheckInterval: 15 * time.Second, RevocationTime: 5 * time.Minute, AuditRecords: 500_000},
 	}
 }

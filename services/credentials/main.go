@@ -10,6 +10,7 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/services/credentials/internal/foreign"
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 	"github.com/coppice/coppice/services/credentials/internal/server"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
@@ -28,6 +29,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
+	services, err := foreign.NewServices(settings)
+	if err != nil {
+		return err
+	}
 	db, err := database.Open(settings.Redis)
 	if err != nil {
 		return err
@@ -38,5 +43,5 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer pair.Close()
-	return server.Run(ctx, own, db, pair, providers)
+	return server.Run(ctx, own, db, pair, providers, services)
 }

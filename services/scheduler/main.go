@@ -85,11 +85,15 @@ func run(ctx context.Context, settings config.Config) error {
 	peers := lifecycle.Peers{
 		Trail:   records,
 		Grants:  credentialsv1.NewGrantServiceClient(secrets),
+		Keys:    credentialsv1.NewKeyServiceClient(secrets),
 		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
 		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
 	}
 	sessions := lifecycle.New(ctx, db, nodes, peers, settings.Scheduler)
-	forUsers := &api.Backend{Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Trail: records, Badge: badge}
+	if err := sessions.LearnRevocations(ctx); err != nil {
+		return err
+	}
+	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Trail: records, Badge: badge}
 	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Issuer: issuer}
 
 	public, options, err := listen(settings.Scheduler)

@@ -5,12 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"slices"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/smithy-go"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/vault"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
 const (
@@ -34,6 +38,9 @@ const (
 	invalidCiphertext = "InvalidCiphertextException"
 	incorrectKey      = "IncorrectKeyException"
 )
+
+// badLogins are the codes for credentials that are unknown, wrong or expired.
+var badLogins = []string{"UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "ExpiredTokenException"}
 
 func errorCode(err error) string {
 	if answered, ok := errors.AsType[smithy.APIError](err); ok {
@@ -93,7 +100,11 @@ func failure(err error) error {
 	if operation, ok := errors.AsType[*smithy.OperationError](err); ok {
 		what += " " + operation.Service() + " " + operation.Operation()
 	}
-	return status.Errorf(code, "%s: %s", what, describe(err))
+	cause := vault.TransportCause(err)
+	if slices.Contains(badLogins, errorCode(err)) {
+		cause = vaultv1.Cause_CAUSE_LOGIN
+	}
+	return vault.Because(cause, status.Errorf(code, "%s: %s", what, describe(err)))
 }
 
 // until repeats a step, for as long as ctx lasts, while AWS catches up with a change.

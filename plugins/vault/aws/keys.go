@@ -131,7 +131,7 @@ func (v *awsVault) usableKey(ctx context.Context, id string) (*types.KeyMetadata
 	switch key.KeyState {
 	case types.KeyStateEnabled, types.KeyStateUpdating:
 	case types.KeyStateDisabled, types.KeyStatePendingDeletion, types.KeyStatePendingReplicaDeletion, types.KeyStatePendingImport:
-		return nil, status.Errorf(codes.FailedPrecondition, "the key %s is in the state %s: enable it again in AWS KMS", id, key.KeyState)
+		return nil, revoked(vaultv1.Cause_CAUSE_DISABLED, "the key %s is in the state %s: enable it again in AWS KMS", id, key.KeyState)
 	default:
 		return nil, status.Errorf(codes.Unavailable, "the key %s is in the state %.40q", id, key.KeyState)
 	}
@@ -149,15 +149,19 @@ func keyFailure(id string, created time.Time, err error) error {
 		if time.Since(created).Abs() < propagationTime {
 			return status.Errorf(codes.Unavailable, "AWS KMS cannot find the new key %s yet: try again", id)
 		}
-		return status.Errorf(codes.FailedPrecondition, "AWS KMS has no key %s: check the name, or point the alias at its key again", id)
+		return revoked(vaultv1.Cause_CAUSE_ABSENT, "AWS KMS has no key %s: check the name, or point the alias at its key again", id)
 	case keyDisabled:
-		return status.Errorf(codes.FailedPrecondition, "the key %s is disabled: enable it again in AWS KMS", id)
+		return revoked(vaultv1.Cause_CAUSE_DISABLED, "the key %s is disabled: enable it again in AWS KMS", id)
 	case accessDenied:
-		return status.Errorf(codes.FailedPrecondition, "the key %s is denied to Coppice: allow it again in the key's policy: %s", id, describe(err))
+		return revoked(vaultv1.Cause_CAUSE_DENIED, "the key %s is denied to Coppice: allow it again in the key's policy: %s", id, describe(err))
 	case invalidCiphertext, incorrectKey:
 		return damaged(id)
 	}
 	return failure(err)
+}
+
+func revoked(cause vaultv1.Cause, format string, args ...any) error {
+	return vault.Because(cause, status.Errorf(codes.FailedPrecondition, format, args...))
 }
 
 func damaged(id string) error {

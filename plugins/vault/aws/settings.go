@@ -36,6 +36,8 @@ type settings struct {
 	SecretsKMSKey   string `json:"secrets_kms_key"`
 	// Env is for the SDK, since a plugin inherits no environment.
 	Env map[string]string `json:"env"`
+
+	Foreign *vault.Foreign `json:"foreign"`
 }
 
 type awsVault struct {
@@ -56,6 +58,9 @@ func (v *awsVault) Configure(ctx context.Context, setup vault.Setup) error {
 	if err := v.check(); err != nil {
 		return err
 	}
+	if v.Foreign != nil {
+		return v.configureForeign()
+	}
 	for name, value := range v.Env {
 		if err := os.Setenv(name, value); err != nil {
 			return invalidSettings("env: a name is empty or holds '=', or a NUL is in a name or value")
@@ -67,9 +72,7 @@ func (v *awsVault) Configure(ctx context.Context, setup vault.Setup) error {
 		config.WithBaseEndpoint(v.Endpoint),
 		config.WithSharedConfigProfile(v.Profile),
 		config.WithLogger(logging.Nop{}),
-		config.WithRetryer(func() aws.Retryer {
-			return retry.NewStandard(func(o *retry.StandardOptions) { o.Backoff = retry.NewExponentialJitterBackoff(500 * time.Millisecond) })
-		}),
+		config.WithRetryer(newRetryer),
 	}
 	if v.AccessKeyID != "" {
 		options = append(options, config.WithCredentialsProvider(credentials.NewStaticCredentialsProvider(v.AccessKeyID, v.SecretAccessKey, v.SessionToken)))
@@ -84,6 +87,27 @@ func (v *awsVault) Configure(ctx context.Context, setup vault.Setup) error {
 	conf.Credentials = login{conf.Credentials}
 	v.secrets, v.kms = secretsmanager.NewFromConfig(conf), kms.NewFromConfig(conf)
 	return nil
+}
+
+// configureForeign loads no configuration, so that the SDK cannot find the host's own.
+func (v *awsVault) configureForeign() error {
+	client, err := v.Foreign.Client()
+	if err != nil {
+		return invalidSettings("%v", err)
+	}
+	conf := aws.Config{
+		Region: v.Region, HTTPClient: client, Retryer: newRetryer,
+		Credentials: login{credentials.NewStaticCredentialsProvider(v.AccessKeyID, v.SecretAccessKey, v.SessionToken)},
+	}
+	if v.Endpoint != "" {
+		conf.BaseEndpoint = &v.Endpoint
+	}
+	v.secrets, v.kms = secretsmanager.NewFromConfig(conf), kms.NewFromConfig(conf)
+	return nil
+}
+
+func newRetryer() aws.Retryer {
+	return retry.NewStandard(func(o *retry.StandardOptions) { o.Backoff = retry.NewExponentialJitterBackoff(500 * time.Millisecond) })
 }
 
 func (s *settings) check() error {

@@ -14,6 +14,9 @@ import (
 	"github.com/hashicorp/vault/api"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/vault"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
 const (
@@ -29,6 +32,8 @@ type request struct {
 	// secret is the part of the body that no error may repeat.
 	secret string
 }
+
+var lookUpSelf = request{method: http.MethodGet, path: "auth/token/lookup-self"}
 
 // refusal is an error that a server answered with.
 type refusal struct {
@@ -68,7 +73,7 @@ func (v *hashicorpVault) call(ctx context.Context, req request, reply any) error
 	err = v.send(ctx, token, req, reply)
 	if refused, ok := errors.AsType[*refusal](err); ok && refused.status == http.StatusForbidden && refused.says("permission denied") {
 		// Not every server words a dead token differently from a denied path.
-		refused.validToken = v.send(ctx, token, request{method: http.MethodGet, path: "auth/token/lookup-self"}, nil) == nil
+		refused.validToken = v.send(ctx, token, lookUpSelf, nil) == nil
 	}
 	return err
 }
@@ -125,16 +130,18 @@ func (v *hashicorpVault) unavailable(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return status.FromContextError(ctx.Err()).Err()
 	}
-	advice := ""
+	advice, cause := "", vault.TransportCause(err)
 	if refused, ok := errors.AsType[*refusal](err); ok {
 		switch {
 		case refused.validToken:
 			advice = ": give the token's policy access to " + v.KVMount + "/ and " + v.TransitMount + "/"
 		case refused.status == http.StatusForbidden:
-			advice = ": the token may have expired or been revoked, so give the plugin a new one"
+			advice, cause = ": the token may have expired or been revoked, so give the plugin a new one", vaultv1.Cause_CAUSE_LOGIN
+		case refused.status == http.StatusServiceUnavailable && refused.says("sealed"):
+			cause = vaultv1.Cause_CAUSE_SEALED
 		case refused.status == http.StatusNotFound:
 			advice = ": check address, namespace, kv_mount and transit_mount"
 		}
 	}
-	return status.Errorf(codes.Unavailable, "Vault at %s: %v%s", v.Address, err, advice)
+	return vault.Because(cause, status.Errorf(codes.Unavailable, "Vault at %s: %v%s", v.Address, err, advice))
 }

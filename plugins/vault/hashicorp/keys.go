@@ -50,6 +50,12 @@ func (v *hashicorpVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyReques
 	if err := vault.CheckSize(req.GetPlaintext(), vault.MaxDataKeySize); err != nil {
 		return nil, err
 	}
+	if v.Foreign != nil {
+		// A token that cannot do this would have a revocation taken for its own end.
+		if err := v.call(ctx, lookUpSelf, nil); err != nil {
+			return nil, v.unavailable(ctx, err)
+		}
+	}
 	if err := v.prepare(ctx, key, req.GetCreateKey()); err != nil {
 		return nil, err
 	}
@@ -133,24 +139,24 @@ func (v *hashicorpVault) keyFailure(ctx context.Context, key transitKey, err err
 	switch {
 	case !ok:
 	case refused.validToken:
-		return revoked(key, "is denied to Coppice's token: allow it again in the token's policy")
+		return revoked(key, vaultv1.Cause_CAUSE_DENIED, "is denied to Coppice's token: allow it again in the token's policy")
 	case absent(err):
-		return revoked(key, "does not exist: create it, or restore it from a backup")
+		return revoked(key, vaultv1.Cause_CAUSE_ABSENT, "does not exist: create it, or restore it from a backup")
 	case refused.status != http.StatusBadRequest:
 	case refused.says("encryption key not found"):
-		return revoked(key, "does not exist: restore it from a backup")
+		return revoked(key, vaultv1.Cause_CAUSE_ABSENT, "does not exist: restore it from a backup")
 	case refused.says("soft-deleted"):
-		return revoked(key, "is soft-deleted: restore it")
+		return revoked(key, vaultv1.Cause_CAUSE_DISABLED, "is soft-deleted: restore it")
 	case refused.says("too old"):
-		return revoked(key, "no longer allows the version that wrapped this data key: lower its min_decryption_version")
+		return revoked(key, vaultv1.Cause_CAUSE_RETIRED, "no longer allows the version that wrapped this data key: lower its min_decryption_version")
 	case refused.says("invalid ciphertext", "missing ciphertext", "message authentication failed"):
 		return damaged(key)
 	}
 	return v.unavailable(ctx, err)
 }
 
-func revoked(key transitKey, reason string) error {
-	return status.Errorf(codes.FailedPrecondition, "the key %s %s", key.path("keys"), reason)
+func revoked(key transitKey, cause vaultv1.Cause, reason string) error {
+	return vault.Because(cause, status.Errorf(codes.FailedPrecondition, "the key %s %s", key.path("keys"), reason))
 }
 
 func damaged(key transitKey) error {

@@ -25,6 +25,8 @@ type settings struct {
 	KVMount      string `json:"kv_mount"`
 	TransitMount string `json:"transit_mount"`
 	Prefix       string `json:"prefix"`
+
+	Foreign *vault.Foreign `json:"foreign"`
 }
 
 type hashicorpVault struct {
@@ -53,6 +55,11 @@ func (v *hashicorpVault) Configure(_ context.Context, setup vault.Setup) error {
 		return invalidSettings("ca_file must be a file of PEM certificates: %v", err)
 	}
 	var err error
+	if v.Foreign != nil {
+		if config.HttpClient, err = v.Foreign.Client(); err != nil {
+			return invalidSettings("%v", err)
+		}
+	}
 	if v.client, err = api.NewClient(config); err != nil {
 		return invalidSettings("%v", err)
 	}

@@ -605,9 +605,7 @@ type SetEncryptionKeyRequest struct {
 	// The key, which must exist.
 	Key *EncryptionKey `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	// How to sign in to its service.
-	Credentials *EncryptionCredentials `protobuf:"bytes,3,opt,name=credentials,proto3" json:"credentials,omitempty"`
-	// Why, for the audit log.
-	Reason        string `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	Credentials   *EncryptionCredentials `protobuf:"bytes,3,opt,name=credentials,proto3" json:"credentials,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -663,13 +661,6 @@ func (x *SetEncryptionKeyRequest) GetCredentials() *EncryptionCredentials {
 	return nil
 }
 
-func (x *SetEncryptionKeyRequest) GetReason() string {
-	if x != nil {
-		return x.Reason
-	}
-	return ""
-}
-
 // SetEncryptionKeyResponse holds the status after the change.
 type SetEncryptionKeyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -720,9 +711,7 @@ func (x *SetEncryptionKeyResponse) GetEncryption() *Encryption {
 type RotateEncryptionKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.
-	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// Why, for the audit log.
-	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	RequestId     string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -760,13 +749,6 @@ func (*RotateEncryptionKeyRequest) Descriptor() ([]byte, []int) {
 func (x *RotateEncryptionKeyRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
-	}
-	return ""
-}
-
-func (x *RotateEncryptionKeyRequest) GetReason() string {
-	if x != nil {
-		return x.Reason
 	}
 	return ""
 }
@@ -821,9 +803,7 @@ func (x *RotateEncryptionKeyResponse) GetEncryption() *Encryption {
 type UnsetEncryptionKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.
-	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// Why, for the audit log.
-	Reason        string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
+	RequestId     string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -861,13 +841,6 @@ func (*UnsetEncryptionKeyRequest) Descriptor() ([]byte, []int) {
 func (x *UnsetEncryptionKeyRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
-	}
-	return ""
-}
-
-func (x *UnsetEncryptionKeyRequest) GetReason() string {
-	if x != nil {
-		return x.Reason
 	}
 	return ""
 }
@@ -967,29 +940,26 @@ const file_coppice_v1_encryption_proto_rawDesc = "" +
 	"\x15GetEncryptionResponse\x126\n" +
 	"\n" +
 	"encryption\x18\x01 \x01(\v2\x16.coppice.v1.EncryptionR\n" +
-	"encryption\"\xe9\x01\n" +
+	"encryption\"\xc7\x01\n" +
 	"\x17SetEncryptionKeyRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x123\n" +
 	"\x03key\x18\x02 \x01(\v2\x19.coppice.v1.EncryptionKeyB\x06\xbaH\x03\xc8\x01\x01R\x03key\x12N\n" +
-	"\vcredentials\x18\x03 \x01(\v2!.coppice.v1.EncryptionCredentialsB\t\xbaH\x03\xc8\x01\x01\x80\x01\x01R\vcredentials\x12 \n" +
-	"\x06reason\x18\x04 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x02R\x06reason\"R\n" +
+	"\vcredentials\x18\x03 \x01(\v2!.coppice.v1.EncryptionCredentialsB\t\xbaH\x03\xc8\x01\x01\x80\x01\x01R\vcredentials\"R\n" +
 	"\x18SetEncryptionKeyResponse\x126\n" +
 	"\n" +
 	"encryption\x18\x01 \x01(\v2\x16.coppice.v1.EncryptionR\n" +
-	"encryption\"g\n" +
+	"encryption\"E\n" +
 	"\x1aRotateEncryptionKeyRequest\x12'\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
-	"\x06reason\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x02R\x06reason\"U\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\"U\n" +
 	"\x1bRotateEncryptionKeyResponse\x126\n" +
 	"\n" +
 	"encryption\x18\x01 \x01(\v2\x16.coppice.v1.EncryptionR\n" +
-	"encryption\"f\n" +
+	"encryption\"D\n" +
 	"\x19UnsetEncryptionKeyRequest\x12'\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
-	"\x06reason\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x02R\x06reason\"T\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\"T\n" +
 	"\x1aUnsetEncryptionKeyResponse\x126\n" +
 	"\n" +
 	"encryption\x18\x01 \x01(\v2\x16.coppice.v1.EncryptionR\n" +

@@ -65,7 +65,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 		portForwardCommand())
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
 	group("Templates and agents", templateCommand(), mcpCommand(version))
-	group("Egress and secrets", policyCommand(), secretCommand(), presetCommand(), auditCommand())
+	group("Egress and secrets", policyCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
 	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()

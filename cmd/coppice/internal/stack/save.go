@@ -80,8 +80,8 @@ func (s *stack) makeKeysNow(ctx context.Context, db *database.DB) error {
 		if err == nil {
 			_, err = credentialsv1.NewKeyServiceClient(conn).WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: org, Key: []byte{0}})
 		}
-		if status.Code(err) == codes.FailedPrecondition {
-			err = nil // It is there, and disabled.
+		if code := status.Code(err); code == codes.FailedPrecondition || code == codes.Aborted {
+			err = nil // It is there: disabled, or the organisation's own.
 		}
 	}
 	if err == nil {

@@ -10,13 +10,16 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/ownkey"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
+	"github.com/coppice/coppice/services/credentials/internal/ownkeys"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
-const formatVersion = 1
+// The formats of a key that the deployment's vault has wrapped, and an own key.
+const vaultFormat, ownFormat = 1, 2
 
 var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
 
@@ -24,11 +27,13 @@ var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
 type Server struct {
 	credentialsv1.UnimplementedKeyServiceServer
 	vaults *vaults.Pair
+	own    *ownkeys.Keeper
 }
 
-// NewServer returns a server that wraps with the present vault, and unwraps with either.
-func NewServer(pair *vaults.Pair) *Server {
-	return &Server{vaults: pair}
+// NewServer returns a server that wraps with an owner's own key or else the present
+// vault, and unwraps with the previous ones too.
+func NewServer(pair *vaults.Pair, own *ownkeys.Keeper) *Server {
+	return &Server{vaults: pair, own: own}
 }
 
 // WrapKey implements KeyService.
@@ -37,12 +42,33 @@ func (s *Server) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest)
 	if err != nil {
 		return nil, err
 	}
-	wrapped, err := s.vaults.Present.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: boundTo(owner)})
+	standing, err := s.standing(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}
-	encoded, err := proto.Marshal(&storedv1.WrappedKey{Version: formatVersion, Vault: s.vaults.Present.Name, KeyName: owner, Ciphertext: wrapped.GetCiphertext()})
+	var wrapped *storedv1.WrappedKey
+	if standing.GetPresent() != nil {
+		if wrapped, err = s.own.Wrap(ctx, standing, req.GetKey()); err != nil {
+			return nil, err
+		}
+		wrapped.Version = ownFormat
+	} else {
+		response, err := s.vaults.Present.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: boundTo(owner)})
+		if err != nil {
+			return nil, err
+		}
+		wrapped = &storedv1.WrappedKey{Version: vaultFormat, Vault: s.vaults.Present.Name, KeyName: owner, Ciphertext: response.GetCiphertext()}
+	}
+	encoded, err := proto.Marshal(wrapped)
 	return &credentialsv1.WrapKeyResponse{WrappedKey: encoded}, err
+}
+
+// standing is empty for the operator, and fails for an organisation that has revoked its key.
+func (s *Server) standing(ctx context.Context, organisation string) (ownkey.Record, error) {
+	if organisation == "" {
+		return ownkey.Record{}, nil
+	}
+	return s.own.Usable(ctx, organisation)
 }
 
 // UnwrapKey implements KeyService.
@@ -53,6 +79,12 @@ func (s *Server) UnwrapKey(ctx context.Context, req *credentialsv1.UnwrapKeyRequ
 
 // RewrapKey implements KeyService.
 func (s *Server) RewrapKey(ctx context.Context, req *credentialsv1.RewrapKeyRequest) (*credentialsv1.RewrapKeyResponse, error) {
+	// An own key that is revoked or away must not hold up a change of the deployment's vault.
+	if given := new(storedv1.WrappedKey); proto.Unmarshal(req.GetWrappedKey(), given) == nil && given.GetRootId() != "" {
+		if r, err := s.own.Read(ctx, req.GetOrganisation()); err != nil || r.GetPresent().GetId() == given.GetRootId() {
+			return &credentialsv1.RewrapKeyResponse{WrappedKey: req.GetWrappedKey()}, err
+		}
+	}
 	key, byPresent, err := s.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
 	if err != nil || byPresent {
 		return &credentialsv1.RewrapKeyResponse{WrappedKey: req.GetWrappedKey()}, err
@@ -81,8 +113,16 @@ func (s *Server) unwrap(ctx context.Context, organisation string, encoded []byte
 	if err := proto.Unmarshal(encoded, &wrapped); err != nil || wrapped.GetVersion() == 0 {
 		return nil, false, status.Errorf(codes.DataLoss, "the wrapped key of %s is damaged: restore it from a backup", owner)
 	}
-	if wrapped.GetVersion() > formatVersion {
+	if wrapped.GetVersion() > ownFormat {
 		return nil, false, status.Errorf(codes.Unimplemented, "the wrapped key of %s has format %d: upgrade Coppice", owner, wrapped.GetVersion())
+	}
+	standing, err := s.standing(ctx, organisation)
+	if err != nil {
+		return nil, false, err
+	}
+	if wrapped.GetRootId() != "" {
+		key, err := s.own.Unwrap(ctx, standing, &wrapped)
+		return key, wrapped.GetRootId() == standing.GetPresent().GetId(), err
 	}
 	// Both vaults may have the same plugin, and then only trying tells them apart.
 	var failure error
@@ -92,7 +132,7 @@ func (s *Server) unwrap(ctx context.Context, organisation string, encoded []byte
 		}
 		response, err := vault.UnwrapKey(ctx, &vaultv1.UnwrapKeyRequest{KeyName: wrapped.GetKeyName(), Ciphertext: wrapped.GetCiphertext(), Context: boundTo(owner)})
 		if err == nil {
-			return response.GetPlaintext(), i == 0, nil
+			return response.GetPlaintext(), i == 0 && standing.GetPresent() == nil, nil
 		}
 		// One that could not be asked may be the one that has the key.
 		if status.Code(failure) != codes.Unavailable {

@@ -7,12 +7,16 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/ownkey"
 	"github.com/coppice/coppice/internal/pluginhost"
 	"github.com/coppice/coppice/internal/testbed"
 	"github.com/coppice/coppice/plugins/vault"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 	"github.com/coppice/coppice/services/credentials/internal/keys"
+	"github.com/coppice/coppice/services/credentials/internal/ownkeys"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
@@ -20,7 +24,11 @@ func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
 	plugin, err := pluginhost.Start(pluginhost.Spec{Contract: vault.Contract, Path: testbed.Bin(t, "coppice-vault-local"), StateDir: t.TempDir()})
 	require.NoError(t, err)
 	defer plugin.Close()
-	server := keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "local", VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}})
+	db, err := database.Open(config.Redis{URL: testbed.Redis(t)})
+	require.NoError(t, err)
+	defer db.Close()
+	own := &ownkeys.Keeper{Book: ownkey.Book{DB: db}}
+	server := keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "local", VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}}, own)
 
 	owners := []string{"", "operator", "acme"}
 	for _, owner := range owners {
@@ -35,7 +43,7 @@ func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
 				require.Equal(t, codes.DataLoss, status.Code(err))
 			}
 		}
-		_, err = keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "aws"}}).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
+		_, err = keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "aws"}}, own).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
 		require.ErrorContains(t, err, "credentials.vault.name")
 	}
 

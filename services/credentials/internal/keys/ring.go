@@ -57,6 +57,9 @@ func ringKey(org string) string { return database.OrgKey(org, "credential-key") 
 
 // Key returns an organisation's key, and makes it on first use.
 func (r *Ring) Key(ctx context.Context, org string) (Key, error) {
+	if _, err := r.wrapper.standing(ctx, org); err != nil {
+		return nil, err
+	}
 	if key, ok := r.known.Load(org); ok {
 		return key.(Key), nil
 	}
@@ -75,6 +78,15 @@ func (r *Ring) Key(ctx context.Context, org string) (Key, error) {
 	r.known.Store(org, Key(key))
 	return key, nil
 }
+
+// UnderOwnKey reports whether an organisation has a key of its own. It fails once that is revoked.
+func (r *Ring) UnderOwnKey(ctx context.Context, org string) (bool, error) {
+	standing, err := r.wrapper.standing(ctx, org)
+	return err == nil && standing.GetPresent() != nil, err
+}
+
+// Forget drops an organisation's key from memory.
+func (r *Ring) Forget(org string) { r.known.Delete(org) }
 
 func (r *Ring) create(ctx context.Context, org string) (*credentialsv1.DataKeyRecord, error) {
 	key := make([]byte, sha256.Size)
@@ -95,7 +107,7 @@ func (r *Ring) Organisations(ctx context.Context) ([]string, error) {
 	return r.db.Members(ctx, organisationsKey)
 }
 
-// Migrate has an organisation's key wrapped by the present vault.
+// Migrate has an organisation's key wrapped by the present vault, or by its own key.
 func (r *Ring) Migrate(ctx context.Context, org string, tally *vaults.Tally) error {
 	kept := &credentialsv1.DataKeyRecord{}
 	before, err := r.db.Read(ctx, ringKey(org), recordField, kept)

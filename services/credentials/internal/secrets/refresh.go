@@ -46,12 +46,12 @@ func (s *Store) refresh(ctx context.Context, org, address string) error {
 
 // renew brings the vault and e's record up to date, and says when to come back, if ever.
 func (s *Store) renew(ctx context.Context, e entry) (next time.Time, err error) {
-	secret, name := e.GetSecret(), vaultName(e.org, e.GetValueId())
+	secret := e.GetSecret()
 	if end := secret.GetExpireTime(); end != nil && end.AsTime().Before(time.Now()) {
 		return next, nil
 	}
 	value := &credentialsv1.SecretValue{}
-	if err := s.vaults.Get(ctx, name, value); err != nil {
+	if err := s.getValue(ctx, e.org, e.GetValueId(), value); err != nil {
 		return next, err
 	}
 	due := value.GetOauth().GetRefreshTime()
@@ -71,7 +71,7 @@ func (s *Store) renew(ctx context.Context, e entry) (next time.Time, err error) 
 			slog.Warn("a provider's access token cannot be used", "organisation", e.org, "secret", e.address, "error", err)
 			renewed.Value = value.GetValue()
 		}
-		if value = renewed; !s.save(ctx, name, value) {
+		if value = renewed; !s.save(ctx, e, value) {
 			return next, errors.New("the service stopped before the vault took the new tokens")
 		}
 	}
@@ -81,9 +81,9 @@ func (s *Store) renew(ctx context.Context, e entry) (next time.Time, err error) 
 }
 
 // save writes tokens that exist nowhere else, for as long as the service runs.
-func (s *Store) save(ctx context.Context, name string, value *credentialsv1.SecretValue) bool {
+func (s *Store) save(ctx context.Context, e entry, value *credentialsv1.SecretValue) bool {
 	for wait := choresEvery; ; wait = min(2*wait, failedChoreWait) {
-		err := s.vaults.Put(context.WithoutCancel(ctx), name, value)
+		err := s.putValue(context.WithoutCancel(ctx), e.org, e.GetValueId(), value)
 		if err == nil {
 			return true
 		}

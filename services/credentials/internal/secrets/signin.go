@@ -94,12 +94,12 @@ func (s *Store) exchange(ctx context.Context, org, valueID, code string) (*crede
 		return nil, cmp.Or(err, errSignInOver)
 	}
 	value := &credentialsv1.SecretValue{}
-	if err := s.vaults.Get(ctx, vaultName(org, valueID), value); err != nil || value.GetOauth().GetVerifier() == "" {
+	if err := s.getValue(ctx, org, valueID, value); err != nil || value.GetOauth().GetVerifier() == "" {
 		return value, err
 	}
 	value, err := s.providers.Exchange(ctx, value.GetOauth(), code)
 	if err != nil {
 		return nil, err
 	}
-	return value, rpc.Retry(ctx, time.Minute, func() error { return s.vaults.Put(ctx, vaultName(org, valueID), value) })
+	return value, rpc.Retry(ctx, time.Minute, func() error { return s.putValue(ctx, org, valueID, value) })
 }

@@ -36,7 +36,7 @@ func (s *Store) stage(ctx context.Context, org string, value *credentialsv1.Secr
 	if err := txn.Commit(ctx); err != nil {
 		return "", err
 	}
-	return id, s.vaults.Put(ctx, vaultName(org, id), value)
+	return id, s.putValue(ctx, org, id, value)
 }
 
 // forget ends a value's time as a loose one, if it is in that state.
@@ -86,11 +86,11 @@ func (s *Store) discard(ctx context.Context, org, valueID string) error {
 
 // edition names one value for good.
 type edition struct {
-	valueID   string
-	refreshes uint64
+	org, valueID string
+	refreshes    uint64
 }
 
-func (e entry) edition() edition { return edition{e.GetValueId(), e.GetRefreshes()} }
+func (e entry) edition() edition { return edition{e.org, e.GetValueId(), e.GetRefreshes()} }
 
 // value reads what gateways are given, once for all the sessions that ask together.
 func (s *Store) value(ctx context.Context, e entry) ([]byte, error) {
@@ -101,7 +101,7 @@ func (s *Store) value(ctx context.Context, e entry) ([]byte, error) {
 	select {
 	case result := <-s.reading.DoChan(fmt.Sprint(edition), func() (any, error) {
 		kept := &credentialsv1.SecretValue{}
-		err := s.vaults.Get(context.WithoutCancel(ctx), vaultName(e.org, e.GetValueId()), kept)
+		err := s.getValue(context.WithoutCancel(ctx), e.org, e.GetValueId(), kept)
 		if err == nil {
 			s.cache.Add(edition, kept.GetValue())
 		}

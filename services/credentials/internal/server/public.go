@@ -91,6 +91,9 @@ func (p public) MigrateVault(ctx context.Context, _ *coppicev1.MigrateVaultReque
 	if err := p.fleetAuthority.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
+	if err := p.own.Migrate(ctx, &values); err != nil {
+		return nil, err
+	}
 	orgs, err := p.ring.Organisations(ctx)
 	if err != nil {
 		return nil, err

@@ -23,6 +23,7 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
+	"github.com/coppice/coppice/services/credentials/internal/foreign"
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 	"github.com/coppice/coppice/services/credentials/internal/server"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
@@ -141,11 +142,14 @@ func (d *deployment) start(previous ...*faultyVault) *service {
 	}
 	providers, err := oauth.NewProviders(d.settings.Gateway)
 	require.NoError(d, err)
+	d.settings.PluginDir, d.settings.Credentials.StateDir = filepath.Dir(testbed.Bin(d, "coppice-vault-local")), d.TempDir()
+	services, err := foreign.NewServices(d.settings)
+	require.NoError(d, err)
 	settings, db := d.settings.Credentials, d.open()
 	settings.Listen = "unix:" + filepath.Join(testbed.Dir(d), "rpc.sock")
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
-	go func() { ended <- server.Run(ctx, settings, db, pair, providers) }()
+	go func() { ended <- server.Run(ctx, settings, db, pair, providers, services) }()
 	conn, err := rpc.Dial(settings.Listen, grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
 	require.NoError(d, err)
 	stop := sync.OnceFunc(func() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -83,6 +84,17 @@ func (i *Images) keep(image volume.Image) (release func()) {
 			delete(i.users, image)
 		}
 	}
+}
+
+func (i *Images) inUseWithin(dir volume.Image) bool {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	for image := range i.users {
+		if filepath.Dir(string(image)) == string(dir) {
+			return true
+		}
+	}
+	return false
 }
 
 // markCopy may fail on a full disk. The snapshot then stays until it is deleted.

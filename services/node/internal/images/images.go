@@ -3,6 +3,7 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path"
@@ -123,6 +124,24 @@ func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) e
 	return err
 }
 
+// Purge removes sessions' snapshots from the node alone.
+func (i *Images) Purge(ctx context.Context, sessionIDs []string) (err error) {
+	for _, id := range sessionIDs {
+		// A call that was given up on may be from before the key came back.
+		if ctx.Err() != nil {
+			return status.FromContextError(ctx.Err()).Err()
+		}
+		all := i.Volume.Snapshot(id, "")
+		if i.inUseWithin(all) {
+			err = status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", id)
+		}
+		if all.Exists() {
+			err = cmp.Or(i.Volume.Remove(all), err)
+		}
+	}
+	return err
+}
+
 func (i *Images) template(digest string) *snapshotterv1.LocalImage {
 	return &snapshotterv1.LocalImage{
 		Ref: &snapshotterv1.ImageRef{Name: path.Join("templates", digest)},
@@ -149,6 +168,7 @@ func (i *Images) store(ctx context.Context, req *snapshotterv1.StoreRequest) err
 func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives []*snapshotterv1.LocalImage, arrived func()) error {
 	target := volume.Image(image.GetDir())
 	return i.transfer(ctx, "fetch "+image.GetDir(), func(ctx context.Context) error {
+		defer i.keep(target)()
 		if target.Exists() {
 			return nil
 		}

@@ -43,6 +43,7 @@ func (t *tenant) newest() (newest uint64) {
 
 // berth is the place of one generation's sandbox, from when its start begins.
 type berth struct {
+	ref    *nodev1.SandboxRef
 	size   *coppicev1.Size
 	cancel context.CancelFunc
 	// settled is closed once sandbox or err is set.
@@ -114,7 +115,7 @@ func (r *roster) adopt(s *sandbox.Sandbox) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	ref := s.Status().GetRef()
-	b := &berth{size: s.Size(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
+	b := &berth{ref: ref, size: s.Size(), cancel: func() {}, settled: make(chan struct{}), sandbox: s}
 	close(b.settled)
 	r.tenant(ref.GetSessionId()).berths[ref.GetGeneration()] = b
 }
@@ -179,6 +180,20 @@ func (r *roster) all() []*sandbox.Sandbox {
 		}
 	}
 	return all
+}
+
+// of names an organisation's sandboxes, and those on their way.
+func (r *roster) of(org string) (refs []*nodev1.SandboxRef) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, t := range r.sessions {
+		for _, b := range t.berths {
+			if b.ref.GetOrganisation() == org {
+				refs = append(refs, b.ref)
+			}
+		}
+	}
+	return refs
 }
 
 // starting counts the sandboxes that are on their way.

@@ -71,7 +71,7 @@ func (s *Server) GRPC(options ...grpc.ServerOption) *grpc.Server {
 func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxRequest) (*nodev1.StartSandboxResponse, error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
-	wanted := &berth{size: req.GetSize(), cancel: cancel, settled: make(chan struct{})}
+	wanted := &berth{ref: req.GetRef(), size: req.GetSize(), cancel: cancel, settled: make(chan struct{})}
 	b, err := s.roster.claim(req.GetRef(), wanted, s.limit)
 	if err != nil {
 		return nil, err

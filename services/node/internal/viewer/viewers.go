@@ -59,6 +59,8 @@ type viewer struct {
 	booted  chan struct{}
 	sandbox Sandbox
 	err     error
+	// gone is closed once it has no sandbox any more.
+	gone chan struct{}
 }
 
 // New returns an empty set of viewers.
@@ -104,6 +106,24 @@ func (vs *Viewers) Find(organisation, snapshotID string) (Sandbox, error) {
 		return v.sandbox, nil
 	}
 	return nil, status.Errorf(codes.Unavailable, "the node holds no viewer of snapshot %s", snapshotID)
+}
+
+// End ends an organisation's viewers, held or not, and returns once they are gone.
+func (vs *Viewers) End(ctx context.Context, organisation string) error {
+	vs.mu.Lock()
+	ended := slices.DeleteFunc(slices.Clone(vs.all), func(v *viewer) bool { return v.organisation != organisation })
+	for _, v := range ended {
+		vs.drop(v)
+	}
+	vs.mu.Unlock()
+	for _, v := range ended {
+		select {
+		case <-v.gone:
+		case <-ctx.Done():
+			return status.FromContextError(ctx.Err()).Err()
+		}
+	}
+	return nil
 }
 
 func (vs *Viewers) find(organisation, snapshotID string) *viewer {
@@ -161,9 +181,10 @@ func (vs *Viewers) hasRoomFor(snapshots []*nodev1.SnapshotRef) bool {
 // start adds a viewer, whose sandbox lives until it is dropped.
 func (vs *Viewers) start(snapshot *nodev1.SnapshotRef, templateDigest string) *viewer {
 	life, end := context.WithCancel(context.Background())
-	v := &viewer{organisation: snapshot.GetOrganisation(), snapshotID: snapshot.GetSnapshotId(), end: end, booted: make(chan struct{})}
+	v := &viewer{organisation: snapshot.GetOrganisation(), snapshotID: snapshot.GetSnapshotId(), end: end, booted: make(chan struct{}), gone: make(chan struct{})}
 	vs.all = append(vs.all, v)
 	go func() {
+		defer close(v.gone)
 		vs.places <- struct{}{}
 		defer func() { <-vs.places }()
 		v.sandbox, v.err = vs.boot(life, snapshot, templateDigest)

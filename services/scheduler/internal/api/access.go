@@ -101,6 +101,11 @@ var access = map[string]rule{
 
 	coppicev1.AuditService_ListAuditRecords_FullMethodName: viewers | tokens,
 
+	coppicev1.EncryptionService_GetEncryption_FullMethodName:       viewers | wholeOrganisation,
+	coppicev1.EncryptionService_SetEncryptionKey_FullMethodName:    admins,
+	coppicev1.EncryptionService_RotateEncryptionKey_FullMethodName: admins,
+	coppicev1.EncryptionService_UnsetEncryptionKey_FullMethodName:  admins,
+
 	coppicev1.NodeService_ListNodes_FullMethodName:        operatorsTeam | platform,
 	coppicev1.NodeService_CreateJoinToken_FullMethodName:  operators,
 	coppicev1.NodeService_RevokeJoinTokens_FullMethodName: operators,

@@ -30,6 +30,8 @@ type Backend struct {
 	Snapshotter *grpc.ClientConn
 	// Trail writes to the audit log.
 	Trail *trail.Recorder
+	// RevocationTime is the credentials service's setting.
+	RevocationTime time.Duration
 	// Badge is nil on one machine.
 	Badge *mtls.Badge
 
@@ -61,6 +63,7 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterSecretServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterAuditServiceServer(server, credentials{Backend: b})
 	coppicev1.RegisterVaultServiceServer(server, credentials{Backend: b})
+	coppicev1.RegisterEncryptionServiceServer(server, encryption{Backend: b})
 	coppicev1.RegisterStorageServiceServer(server, storage{Backend: b})
 	coppicev1.RegisterOrganisationServiceServer(server, organisations{Backend: b})
 	coppicev1.RegisterTeamServiceServer(server, team{Backend: b})

@@ -33,7 +33,7 @@ func (m *Manager) ring(ctx context.Context, session *store.Session) error {
 		m.erase(p, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_DELETED, Message: "its deadline has come"})
 		m.inBackground(p)
 	case !idle(session):
-	case passed(session.Record.GetRecovery().GetAttemptTime()):
+	case passed(session.Record.GetRecovery().GetAttemptTime()) && m.barred(session.GetOrganisation()) == nil:
 		return m.attemptRecovery(ctx, session)
 	case session.SuspendDue().Before(time.Now()):
 		m.suspendUnasked(session)

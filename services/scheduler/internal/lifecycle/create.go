@@ -116,7 +116,7 @@ func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessi
 	if receipt, err := m.replay(ctx, whole.part("children")); receipt != nil || err != nil {
 		return m.forked(ctx, org, receipt, err)
 	}
-	if err := checkDeadline("delete", req.GetDeleteTime()); err != nil {
+	if err := cmp.Or(m.barred(org), checkDeadline("delete", req.GetDeleteTime())); err != nil {
 		return nil, err
 	}
 	parent, point, err := m.change(ctx, whole, req.GetSession(), func(p *plan, parent *store.Session) error {

@@ -99,7 +99,7 @@ func (m *Manager) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSessio
 		return nil, err
 	}
 	// Sessions that were just deleted get their tombstones first.
-	if err := m.eachOrganisation(m.fileAll)(ctx); err != nil {
+	if err := m.eachOrganisation(m.unlessBarred(m.fileAll))(ctx); err != nil {
 		return nil, err
 	}
 	entries, err := m.peers.Ledger.ListEntries(ctx, &snapshotterv1.ListEntriesRequest{}, grpc.MaxCallRecvMsgSize(rpc.MaxLedgerEntry))

@@ -41,11 +41,14 @@ type Manager struct {
 	runs sync.Map
 	// chores holds the names of the background work that it is doing.
 	chores sync.Map
+	// revoked holds the organisations whose own key was revoked when last read.
+	revoked sync.Map
 }
 
 // Peers is the other services on the scheduler's host.
 type Peers struct {
 	Grants  credentialsv1.GrantServiceClient
+	Keys    credentialsv1.KeyServiceClient
 	Storage snapshotterv1.SnapshotterServiceClient
 	Ledger  snapshotterv1.LedgerServiceClient
 	Trail   *trail.Recorder

@@ -19,6 +19,9 @@ import (
 // empty name stands for the session's disk as it is now.
 func (m *Manager) Point(ctx context.Context, org, idOrName, snapshot string) (*store.Session, *recordv1.Snapshot, error) {
 	session, receipt, err := m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) (err error) {
+		if err := m.barred(org); err != nil {
+			return err
+		}
 		var point *recordv1.Snapshot
 		switch {
 		case snapshot != "":

@@ -29,10 +29,11 @@ func (m *Manager) Reconcile(ctx context.Context) {
 		"remove snapshots":   m.eachOrganisation(m.collectGarbage),
 		"check on the nodes": m.checkNodes,
 		"keep deadlines":     m.eachOrganisation(m.ringAlarms),
-		"tidy history":       m.eachOrganisation(m.tidyDue),
-		"store new work":     m.eachOrganisation(m.uploadDue),
-		"file dossiers":      m.eachOrganisation(m.fileAll),
-		"make room":          m.eachOrganisation(m.squeezer()),
+		"tidy history":       m.eachOrganisation(m.unlessBarred(m.tidyDue)),
+		"store new work":     m.eachOrganisation(m.unlessBarred(m.uploadDue)),
+		"file dossiers":      m.eachOrganisation(m.unlessBarred(m.fileAll)),
+		"follow own keys":    m.followOwnKeys,
+		"make room":          m.eachOrganisation(m.unlessBarred(m.squeezer())),
 	} {
 		loops.Go(func() {
 			for ctx.Err() == nil {

@@ -52,6 +52,9 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 	if err := machine[kind].allows(session); err != nil {
 		return err
 	}
+	if err := m.barred(session.GetOrganisation()); err != nil && machine[kind].to == running {
+		return err
+	}
 	op := &recordv1.Operation{Kind: kind}
 	if kind == opSuspend {
 		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -86,9 +87,9 @@ func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*
 	for {
 		session, err := m.await(ctx, org, idOrName, func(s *store.Session) bool {
 			settled := idle(s) && (s.Record.GetRecovery() == nil || s.Record.GetRecovery().GetAttempts() >= maxAttempts)
-			return s.GetState() == running || (settled && (wake || s.Record.GetDozing() || s.GetState() == failed || held(s)))
+			return m.barred(org) != nil || s.GetState() == running || (settled && (wake || s.Record.GetDozing() || s.GetState() == failed || held(s)))
 		})
-		switch {
+		switch err = cmp.Or(err, m.barred(org)); {
 		case err != nil || session.GetState() == running:
 			return session, err
 		case session.GetState() == failed:

@@ -18,6 +18,9 @@ import (
 
 // planStart places the session's next sandbox, on none of the nodes to avoid.
 func (m *Manager) planStart(session *store.Session, size *coppicev1.Size, from *recordv1.Snapshot, diskOnly bool, avoid ...string) (*recordv1.Start, error) {
+	if err := m.barred(session.GetOrganisation()); err != nil {
+		return nil, err
+	}
 	if session.Record.GetStranded() && m.fleet.Alive(session.GetNode()) {
 		return nil, mayStillHave(session)
 	}

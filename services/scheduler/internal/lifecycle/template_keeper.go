@@ -39,7 +39,7 @@ func defaultsOf(t *nodev1.Template) *coppicev1.TemplateDefaults {
 
 // newKeeper records a keeper with no snapshot yet. Its disk is most like the node's template kin.
 func (m *Manager) newKeeper(ctx context.Context, org string, spec *coppicev1.TemplateSpec, d *coppicev1.TemplateDefaults, size *coppicev1.Size, kin string) (*store.Session, error) {
-	if err := cmp.Or(templates.CheckName(spec.GetName()), checkEnv(d.GetEnv()), checkDeadline("delete", spec.GetDeleteTime())); err != nil {
+	if err := cmp.Or(m.barred(org), templates.CheckName(spec.GetName()), checkEnv(d.GetEnv()), checkDeadline("delete", spec.GetDeleteTime())); err != nil {
 		return nil, err
 	}
 	keeper := newSession(&coppicev1.Session{Organisation: org, State: suspended, Size: size, DeleteTime: timestamppb.New(time.Now().Add(FillTime))})

@@ -28,6 +28,16 @@ func (r *Keyring) RewrapAll(ctx context.Context) (total, moved uint32, err error
 	return total, moved, nil
 }
 
+// Rewrap does so for one owner. It makes a key that is missing, or else one that is being
+// made the old way could land afterwards.
+func (r *Keyring) Rewrap(ctx context.Context, owner bucket.Owner) error {
+	_, err := r.Ensure(ctx, owner)
+	if err == nil {
+		_, err = r.rewrap(ctx, owner)
+	}
+	return err
+}
+
 func (r *Keyring) rewrap(ctx context.Context, owner bucket.Owner) (changed bool, err error) {
 	object, version, err := r.objects.Get(ctx, owner.DataKey())
 	if err != nil {

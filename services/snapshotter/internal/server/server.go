@@ -2,6 +2,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -46,6 +47,7 @@ type Server struct {
 	buckets                           *migration.Buckets
 	settings                          config.Snapshotter
 	stores, backgroundStores, fetches *semaphore.Weighted
+	underWay                          underWay
 }
 
 // New returns a server that wakes collector whenever it may have left garbage.
@@ -65,7 +67,7 @@ func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*s
 	if req.GetBackground() {
 		slots, store = s.backgroundStores, s.images.StoreInBackground
 	}
-	uploaded, err := transfer(ctx, req, slots, store)
+	uploaded, err := s.transfer(ctx, req, slots, store)
 	if err != nil {
 		s.collector.Wake()
 		return nil, err
@@ -75,7 +77,7 @@ func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*s
 
 // Fetch implements SnapshotterService.
 func (s *Server) Fetch(ctx context.Context, req *snapshotterv1.FetchRequest) (*snapshotterv1.FetchResponse, error) {
-	downloaded, err := transfer(ctx, req, s.fetches, s.images.Fetch)
+	downloaded, err := s.transfer(ctx, req, s.fetches, s.images.Fetch)
 	return &snapshotterv1.FetchResponse{DownloadedBytes: downloaded}, err
 }
 
@@ -104,7 +106,13 @@ func (s *Server) Delete(ctx context.Context, req *snapshotterv1.DeleteRequest) (
 }
 
 // RewrapKeys implements SnapshotterService.
-func (s *Server) RewrapKeys(ctx context.Context, _ *snapshotterv1.RewrapKeysRequest) (*snapshotterv1.RewrapKeysResponse, error) {
+func (s *Server) RewrapKeys(ctx context.Context, req *snapshotterv1.RewrapKeysRequest) (*snapshotterv1.RewrapKeysResponse, error) {
+	if org := req.GetOrganisation(); org != "" {
+		if err := cmp.Or(checkOrganisation(org), s.buckets.Check(ctx)); err != nil {
+			return nil, err
+		}
+		return &snapshotterv1.RewrapKeysResponse{Total: 1}, s.keyring.Rewrap(ctx, bucket.OwnerOf(org))
+	}
 	total, moved, err := s.keyring.RewrapAll(ctx)
 	return &snapshotterv1.RewrapKeysResponse{Total: total, Moved: moved}, err
 }
@@ -137,7 +145,7 @@ type transferRequest interface {
 	GetRelatives() []*snapshotterv1.LocalImage
 }
 
-func transfer(ctx context.Context, req transferRequest, slots *semaphore.Weighted,
+func (s *Server) transfer(ctx context.Context, req transferRequest, slots *semaphore.Weighted,
 	move func(context.Context, image.Local, []image.Local) (uint64, error),
 ) (uint64, error) {
 	local, err := parseLocal(req.GetImage())
@@ -150,11 +158,16 @@ func transfer(ctx context.Context, req transferRequest, slots *semaphore.Weighte
 			return 0, err
 		}
 	}
-	if err := slots.Acquire(ctx, 1); err != nil {
-		return 0, status.FromContextError(err).Err()
+	ctx, done := s.underWay.begin(ctx, local.Owner.Organisation())
+	defer done()
+	var moved uint64
+	if err = slots.Acquire(ctx, 1); err == nil {
+		defer slots.Release(1)
+		moved, err = move(ctx, local, relatives)
 	}
-	defer slots.Release(1)
-	moved, err := move(ctx, local, relatives)
+	if err != nil && errors.Is(context.Cause(ctx), errAbandoned) {
+		err = errAbandoned
+	}
 	return moved, explain(ctx, err, local.Dir)
 }
 
@@ -166,10 +179,16 @@ func parseLocal(local *snapshotterv1.LocalImage) (image.Local, error) {
 	return image.Local{Ref: ref, Dir: local.GetDir()}, err
 }
 
+func checkOrganisation(org string) error {
+	if !organisationPattern.MatchString(org) {
+		return status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", org)
+	}
+	return nil
+}
+
 func parseRef(ref *snapshotterv1.ImageRef) (image.Ref, error) {
-	if !organisationPattern.MatchString(ref.GetOrganisation()) {
-		return image.Ref{}, status.Errorf(codes.InvalidArgument,
-			"%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", ref.GetOrganisation())
+	if err := checkOrganisation(ref.GetOrganisation()); err != nil {
+		return image.Ref{}, err
 	}
 	if len(ref.GetName()) > maxNameLength || !namePattern.MatchString(ref.GetName()) {
 		return image.Ref{}, status.Errorf(codes.InvalidArgument,

@@ -17,9 +17,9 @@ import (
 // lasting matches the keys that a backup holds. Sessions are in storage, nodes join
 // again, and the rest is passing or a log.
 var lasting = regexp.MustCompile(`^coppice:(` +
-	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|` +
+	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|` +
 	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas)|` +
-	`\{[^}]+\}:(policies|policy-names|credential-key|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
+	`\{[^}]+\}:(policies|policy-names|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
 
 // batch is even, since a hash's and a sorted set's arguments come in pairs.
 const batch = 1000

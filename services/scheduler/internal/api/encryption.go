@@ -1,0 +1,64 @@
+package api
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// encryption has the credentials service begin each change, and sees it through.
+type encryption struct {
+	coppicev1.UnimplementedEncryptionServiceServer
+	*Backend
+}
+
+func (e encryption) describe(ctx context.Context) (*coppicev1.Encryption, error) {
+	r, err := e.Sessions.OwnKey(ctx, organisation(ctx))
+	if err != nil {
+		return nil, err
+	}
+	described := &coppicev1.Encryption{
+		Key: r.GetPresent().GetKey(), State: r.State(), StateReason: r.GetProblem(), StateTime: r.GetStateTime(),
+		ChangeTime: r.GetChangeTime(), Rewrapping: r.GetRewrapping(), RevocationTime: durationpb.New(e.RevocationTime),
+		ForgetTime: r.GetRevocation().GetForgetTime(), UnclearedNodes: uint32(len(e.Sessions.Uncleared(r))),
+	}
+	if r.GetPresent() != nil {
+		described.CheckTime = r.GetCheckTime()
+	}
+	return described, nil
+}
+
+// changeKey passes a request on, and returns the status once the data keys are rewrapped.
+func changeKey[Response any](ctx context.Context, e encryption, req any) (*coppicev1.Encryption, error) {
+	if _, err := passOn[Response](ctx, credentials{Backend: e.Backend}, req); err != nil {
+		return nil, err
+	}
+	if err := e.Sessions.Rewrap(ctx, organisation(ctx)); err != nil {
+		return nil, status.Errorf(codes.Aborted, "the change was taken, but the data keys are not all rewrapped, which is tried again by itself: %s", status.Convert(err).Message())
+	}
+	return e.describe(ctx)
+}
+
+func (e encryption) GetEncryption(ctx context.Context, _ *coppicev1.GetEncryptionRequest) (*coppicev1.GetEncryptionResponse, error) {
+	described, err := e.describe(ctx)
+	return &coppicev1.GetEncryptionResponse{Encryption: described}, err
+}
+
+func (e encryption) SetEncryptionKey(ctx context.Context, req *coppicev1.SetEncryptionKeyRequest) (*coppicev1.SetEncryptionKeyResponse, error) {
+	described, err := changeKey[coppicev1.SetEncryptionKeyResponse](ctx, e, req)
+	return &coppicev1.SetEncryptionKeyResponse{Encryption: described}, err
+}
+
+func (e encryption) RotateEncryptionKey(ctx context.Context, req *coppicev1.RotateEncryptionKeyRequest) (*coppicev1.RotateEncryptionKeyResponse, error) {
+	described, err := changeKey[coppicev1.RotateEncryptionKeyResponse](ctx, e, req)
+	return &coppicev1.RotateEncryptionKeyResponse{Encryption: described}, err
+}
+
+func (e encryption) UnsetEncryptionKey(ctx context.Context, req *coppicev1.UnsetEncryptionKeyRequest) (*coppicev1.UnsetEncryptionKeyResponse, error) {
+	described, err := changeKey[coppicev1.UnsetEncryptionKeyResponse](ctx, e, req)
+	return &coppicev1.UnsetEncryptionKeyResponse{Encryption: described}, err
+}

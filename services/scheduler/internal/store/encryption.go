@@ -1,0 +1,50 @@
+package store
+
+import (
+	"context"
+	"strconv"
+
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/ownkey"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const haltedKey = "halted"
+
+// OwnKeys is the records of organisations' own keys.
+func (s *Store) OwnKeys() ownkey.Book { return ownkey.Book{DB: s.db} }
+
+// MarkHalted notes the state in which a revocation has found a session, unless one is noted.
+func (t *Txn) MarkHalted(sessionID string, state coppicev1.SessionState) {
+	t.db.Do("HSETNX", t.db.Key(haltedKey), sessionID, int(state))
+}
+
+// UnmarkHalted reverses MarkHalted.
+func (t *Txn) UnmarkHalted(sessionID string) { t.db.Do("HDEL", t.db.Key(haltedKey), sessionID) }
+
+// Halted returns the states that sessions are to come back in after a revocation, by id.
+func (s *Store) Halted(ctx context.Context, org string) (map[string]coppicev1.SessionState, error) {
+	fields, err := database.Get(ctx, func() (map[string]string, error) {
+		return s.db.Redis.HGetAll(ctx, database.OrgKey(org, haltedKey)).Result()
+	})
+	states := map[string]coppicev1.SessionState{}
+	for id, field := range fields {
+		number, _ := strconv.ParseInt(field, 10, 32)
+		states[id] = coppicev1.SessionState(number)
+	}
+	return states, err
+}
+
+// AllSessions lists the ids of an organisation's sessions and keepers, oldest first.
+func (s *Store) AllSessions(ctx context.Context, org string) (list []string, _ error) {
+	for _, index := range []string{"sessions", "keepers"} {
+		members, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.ZRange(ctx, database.OrgKey(org, index), 0, -1).Result() })
+		if err != nil {
+			return nil, err
+		}
+		for _, member := range members {
+			list = append(list, indexedID(member))
+		}
+	}
+	return list, nil
+}
