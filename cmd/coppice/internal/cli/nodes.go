@@ -2,11 +2,9 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/client"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -54,13 +52,7 @@ func nodeTokenCommand() *cobra.Command {
 			return printLine(made.GetToken())
 		}),
 	})
-	command.Flags().Func("ttl", "the `span` that it is good for, up to 365d (default 1h)", func(text string) error {
-		span, ok := parseSpan(text)
-		if request.Ttl = durationpb.New(span); !ok {
-			return errors.New("write a span such as 30m or 7d")
-		}
-		return nil
-	})
+	addTTLFlag(command.Flags(), &request.Ttl, "up to 365d (default 1h)")
 	command.Flags().BoolVar(&revoke, "revoke-all", false, "end every token instead; nodes that have joined stay")
 	command.MarkFlagsMutuallyExclusive("ttl", "revoke-all")
 	return command

@@ -68,6 +68,26 @@ func showAll[R record](o output, pages iter.Seq2[R, error], header []string, row
 	return printTable(rows)
 }
 
+// byName is a thing whose name is its id.
+type byName[Thing hasName] struct {
+	proto.Message
+	thing Thing
+}
+
+type hasName interface {
+	proto.Message
+	GetName() string
+}
+
+func (n byName[Thing]) GetId() string { return n.thing.GetName() } //nolint:revive // as the generated records spell it
+
+// showNamed is showAll for things that have names and no ids.
+func showNamed[Thing hasName](o output, pages iter.Seq2[Thing, error], header []string, row func(Thing) []string) error {
+	return showAll(o, func(yield func(byName[Thing], error) bool) {
+		pages(func(thing Thing, err error) bool { return yield(byName[Thing]{thing, thing}, err) })
+	}, header, func(n byName[Thing]) []string { return row(n.thing) })
+}
+
 // showIDs shows an id a line, or with --json an array of whole records.
 func showIDs[R record](o output, records []R) error {
 	if o.json {

@@ -26,8 +26,8 @@ func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
 	request.SnapshotSchedule, request.IdlePolicy = &coppicev1.SnapshotSchedule{}, &coppicev1.IdlePolicy{}
 	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
 	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
-	flags.StringVar(&request.Project, "project", "", "the project whose secrets the session gets")
-	flags.StringVar(&request.User, "for-user", "", "the user whose secrets the session gets")
+	flags.StringVar(&request.Project, "project", "", "the project that it belongs to, and whose secrets it gets")
+	flags.StringVar(&request.User, "for-user", "", "the user that it belongs to, and whose secrets it gets")
 	return request
 }
 
@@ -66,6 +66,7 @@ func lsCommand() *cobra.Command {
 		}),
 	}
 	command.Flags().VarP(pairsFlag(request.Labels), "label", "l", "only sessions with this label (repeatable: all must match)")
+	command.Flags().StringVar(&request.Project, "project", "", "only this project's sessions")
 	command.Flags().Var((*statesFlag)(&request.States), "state", "only sessions in this state (repeatable: any may match)")
 	return out.addListFlags(command)
 }
