@@ -14,6 +14,8 @@ import (
 type Config struct {
 	// LogLevel is debug, info, warn or error.
 	LogLevel string `yaml:"log_level"`
+	// LogFormat is text or json.
+	LogFormat string `yaml:"log_format"`
 	// PluginDir holds the plugins, named coppice-KIND-NAME.
 	PluginDir   string      `yaml:"plugin_dir"`
 	Redis       Redis       `yaml:"redis"`
@@ -24,6 +26,25 @@ type Config struct {
 	Credentials Credentials `yaml:"credentials"`
 	Gateway     Gateway     `yaml:"gateway"`
 	Edge        Edge        `yaml:"edge"`
+	Metrics     Metrics     `yaml:"metrics"`
+	Tracing     Tracing     `yaml:"tracing"`
+}
+
+// Metrics configures what Prometheus scrapes.
+type Metrics struct {
+	// Listen is where a service answers GET /metrics, to anybody. Under `coppice up` it
+	// is one address for all of the host's. Empty is nowhere.
+	Listen string `yaml:"listen"`
+}
+
+// Tracing configures OpenTelemetry's traces.
+type Tracing struct {
+	// Endpoint is the URL of a receiver of OTLP over HTTP. Empty turns tracing off.
+	Endpoint string `yaml:"endpoint"`
+	// Headers are sent to it with each request.
+	Headers map[string]string `yaml:"headers"`
+	// SampleRatio is the share of requests that are traced.
+	SampleRatio float64 `yaml:"sample_ratio"`
 }
 
 // Redis locates the shared database.
@@ -232,6 +253,8 @@ func Default() Config {
 	bin := filepath.Dir(self)
 	return Config{
 		LogLevel:  "info",
+		LogFormat: "text",
+		Tracing:   Tracing{SampleRatio: 1},
 		PluginDir: bin,
 		Redis:     Redis{Mode: "standalone"},
 		Fleet:     Fleet{NodeListen: ":7422", CertificateLifetime: 30 * 24 * time.Hour},

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/url"
 	"os"
 	"slices"
 	"time"
@@ -43,6 +44,13 @@ func (c *Config) Check() error {
 	}
 	size, tls := c.Scheduler.DefaultSize, c.Scheduler.TLS
 	need(new(slog.Level).UnmarshalText([]byte(c.LogLevel)) == nil, "log_level must be debug, info, warn or error")
+	need(c.LogFormat == "text" || c.LogFormat == "json", "log_format must be text or json")
+	_, metricsPort, _ := net.SplitHostPort(c.Metrics.Listen)
+	need(c.Metrics.Listen == "" || metricsPort != "", "metrics.listen must be HOST:PORT or unix:PATH")
+	receiver, err := url.Parse(c.Tracing.Endpoint)
+	need(c.Tracing.Endpoint == "" || err == nil && (receiver.Scheme == "http" || receiver.Scheme == "https") && receiver.Host != "" && receiver.User == nil,
+		"tracing.endpoint must be a URL such as http://collector:4318, with any password in tracing.headers")
+	need(c.Tracing.SampleRatio >= 0 && c.Tracing.SampleRatio <= 1, "tracing.sample_ratio must be from 0 to 1")
 	need((tls.CertFile == "") == (tls.KeyFile == ""), "scheduler.tls needs both cert_file and key_file")
 	need(slices.Contains([]string{"standalone", "sentinel", "cluster"}, c.Redis.Mode), "redis.mode must be standalone, sentinel or cluster")
 	need(c.Fleet.Listen == "" || !c.Fleet.Joined(), "a host is either a control host (fleet.listen, --fleet) or a node (fleet.join, --join): run a second stack for the other")
