@@ -32,12 +32,12 @@ generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
 # The other Python files are fixtures of tests.
-python-source := $(wildcard bench/*.py e2e/demo/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
+python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
 
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto lint test test-long campaign demo bench install uninstall dist clean
+.PHONY: build packages proto lint test test-long test-deploy campaign demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
@@ -70,7 +70,7 @@ proto: proto-deps
 	.tools/buf generate
 
 lint: proto-deps lint-deps packages
-	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long $(pure-packages)
+	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
@@ -97,6 +97,10 @@ endif
 # The templates with Chromium and with the code interpreter take minutes each to build.
 test-long: test-deps build
 	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/agents ./e2e/egress
+
+# The tour on what deploy/ describes. RUN=Nomad or RUN=Compose picks one.
+test-deploy: test-deps build
+	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
 	scripts/test-firecracker

@@ -36,16 +36,21 @@ type Site struct {
 
 // Serve serves a handler until Close, and keeps its certificate in dir.
 func Serve(name, dir string, handler http.Handler) (*Site, error) {
+	return ServeAt("127.0.0.1", name, dir, handler)
+}
+
+// ServeAt is Serve at another address of this machine, for gateways in other network namespaces.
+func ServeAt(ip, name, dir string, handler http.Handler) (*Site, error) {
 	s := &Site{Name: name, CAFile: filepath.Join(dir, name+".pem")}
 	certificate, err := s.certify()
 	if err != nil {
 		return nil, err
 	}
-	listener, err := tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{certificate}})
+	listener, err := tls.Listen("tcp", net.JoinHostPort(ip, "0"), &tls.Config{Certificates: []tls.Certificate{certificate}})
 	if err != nil {
 		return nil, err
 	}
-	if s.resolver, err = net.ListenPacket("udp", "127.0.0.1:0"); err != nil {
+	if s.resolver, err = net.ListenPacket("udp", net.JoinHostPort(ip, "0")); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
 	s.Address = listener.Addr().String()
@@ -77,8 +82,11 @@ func (s *Site) Connect(options *stack.Options) {
 	if options.Settings == nil {
 		options.Settings = map[string]any{}
 	}
-	options.Settings["gateway.resolver"] = s.resolver.LocalAddr().String()
+	options.Settings["gateway.resolver"] = s.Resolver()
 }
+
+// Resolver is the address of a name server that never answers.
+func (s *Site) Resolver() string { return s.resolver.LocalAddr().String() }
 
 // Close stops the server.
 func (s *Site) Close() error { return errors.Join(s.server.Close(), s.resolver.Close()) }

@@ -1,4 +1,4 @@
-package main
+package tour
 
 import (
 	"bytes"
@@ -50,7 +50,7 @@ func useSecret(t *tour) {
 }
 
 func searchSnapshot(t *tour) {
-	dir := t.stack.Volume("snapshots", t.sessionID, t.coppice("snapshot", "--full", "box"))
+	dir := t.snapshotDir(t.coppice("snapshot", "--full", "box"))
 	var withToken, withPlaceholder []string
 	t.do("(search every byte of the snapshot's files)", func() error {
 		return filepath.WalkDir(dir, func(path string, entry os.DirEntry, err error) error {

@@ -1,10 +1,11 @@
-package main
+package tour
 
 import (
 	_ "embed"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -14,24 +15,51 @@ import (
 //go:embed server.py
 var server []byte
 
-// steps is the tour, in order.
-var steps = []struct {
+type step struct {
 	title string
 	run   func(*tour)
-}{
-	{"Start Coppice. The first time on a machine, this builds the base template.", (*tour).up},
-	{"Create a session: a Linux computer of your own.", create},
-	{"Start a server that holds a random token and a counter, only in memory.", serve},
-	{"Make a git repository.", makeRepository},
-	{"Fork three ways, memory and all.", fork},
-	{"Take a full snapshot, wreck the session, and roll back.", rollBack},
-	{"Suspend the session to storage.", suspend},
-	{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }},
-	{"Restore the session.", restore},
-	{"Run rm -rf by mistake, and undo it.", undo},
-	{"Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
-	{"Search the session's memory and disk for that token.", searchSnapshot},
-	{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }},
+}
+
+var (
+	oneMachineSteps = slices.Concat(
+		[]step{{"Start Coppice. The first time on a machine, this builds the base template.", (*tour).up}},
+		opening, middle,
+		[]step{{"Take all of Coppice down, and bring it up again.", func(t *tour) { t.down(); t.up() }}},
+		ending,
+		[]step{{"Clean up.", func(t *tour) { t.coppice("rm", "box"); t.down() }}})
+
+	deploymentSteps = slices.Concat(
+		opening,
+		[]step{{"Restart every service while the session runs.", restartUnderSession}},
+		middle,
+		[]step{{"Restart every service while it is suspended.", restart}},
+		ending,
+		[]step{{"Clean up.", func(t *tour) { t.coppice("rm", "box") }}})
+
+	opening = []step{
+		{"Create a session: a Linux computer of your own.", create},
+		{"Start a server that holds a random token and a counter, only in memory.", serve},
+		{"Make a git repository.", makeRepository},
+	}
+	middle = []step{
+		{"Fork three ways, memory and all.", fork},
+		{"Take a full snapshot, wreck the session, and roll back.", rollBack},
+		{"Suspend the session to storage.", suspend},
+	}
+	ending = []step{
+		{"Restore the session.", restore},
+		{"Run rm -rf by mistake, and undo it.", undo},
+		{"Call an HTTPS API, on this machine, with a token that the session never has.", useSecret},
+		{"Search the session's memory and disk for that token.", searchSnapshot},
+	}
+)
+
+func restart(t *tour) { t.do("(restart every service)", t.restart) }
+
+func restartUnderSession(t *tour) {
+	before := t.sandboxes()
+	restart(t)
+	t.check(t.hasRepository() && len(before) == 1 && slices.Equal(before, t.sandboxes()), "The same sandbox runs on.")
 }
 
 func (t *tour) up() { t.do("coppice up --detach "+quote(t.stack.Flags), t.stack.Up) }
@@ -97,11 +125,11 @@ func rollBack(t *tour) {
 }
 
 func suspend(t *tour) {
-	before, errBefore := t.stack.SandboxesOf(t.sessionID)
+	before := t.sandboxes()
 	t.coppice("suspend", "box")
-	after, errAfter := t.stack.SandboxesOf(t.sessionID)
+	after := t.sandboxes()
 	t.check(strings.Contains(t.coppice("ls"), "suspended"), "The session is suspended.")
-	t.check(errBefore == nil && errAfter == nil && len(before) == 1 && len(after) == 0, "No sandbox of it is left on this machine.")
+	t.check(len(before) == 1 && len(after) == 0, "No sandbox of it is left on this machine.")
 }
 
 func restore(t *tour) {
