@@ -19,9 +19,8 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/local"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 
+	"github.com/coppice/coppice/internal/discovery"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -137,22 +136,23 @@ func (c *Client) Conn() grpc.ClientConnInterface { return c.conn }
 
 // resolve reads a list of addresses, of which gRPC uses the first that answers, and
 // reports whether all are on loopback.
-func resolve(list string) (_ *manual.Resolver, loopback bool, _ error) {
-	var state resolver.State
-	loopback = true
+func resolve(list string) (schedulers discovery.Resolver, loopback bool, _ error) {
+	schedulers, loopback = discovery.Resolver{FollowFiles: true, VerifyHosts: true}, true
 	for address := range strings.SplitSeq(list, ",") {
 		address = strings.TrimSpace(address)
+		schedulers.Entries = append(schedulers.Entries, address)
+		if _, is := discovery.File(address); is {
+			loopback = false
+			continue
+		}
 		host, port, err := net.SplitHostPort(address)
 		if err != nil || host == "" || port == "" || strings.Contains(address, "/") {
-			return nil, false, fmt.Errorf("%q is not an address of Coppice: use HOST:PORT", address)
+			return schedulers, false, fmt.Errorf("%q is not an address of Coppice: use HOST:PORT", address)
 		}
 		ip, _ := netip.ParseAddr(host)
 		loopback = loopback && (ip.IsLoopback() || host == "localhost")
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: address})
 	}
-	fixed := manual.NewBuilderWithScheme("coppice")
-	fixed.InitialState(state)
-	return fixed, loopback, nil
+	return schedulers, loopback, nil
 }
 
 func transportFor(caFile string, loopback bool) (credentials.TransportCredentials, error) {

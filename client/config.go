@@ -27,7 +27,8 @@ const (
 // Config says where Coppice is and who is calling.
 type Config struct {
 	// Addr is HOST:PORT, or those of several schedulers with commas between. Unless
-	// all are on loopback, they are reached over TLS.
+	// all are on loopback, they are reached over TLS. file:PATH stands for the addresses
+	// in a file, which is read again every second.
 	Addr string
 	// APIKey is sent with every call.
 	APIKey string

@@ -8,10 +8,9 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/resolver"
-	"google.golang.org/grpc/resolver/manual"
 
 	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/discovery"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
@@ -54,14 +53,8 @@ func (b *Badge) settings() *tls.Config {
 // dial takes the addresses in turn, so that one that has gone silent fails only
 // some calls until that is noticed.
 func dial(settings *tls.Config, callee Identity, addresses []string) (*grpc.ClientConn, error) {
-	var state resolver.State
-	for _, address := range addresses {
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address})
-	}
-	fixed := manual.NewBuilderWithScheme("fleet")
-	fixed.InitialState(state)
-	return rpc.Dial("fleet:///"+callee.ServerName(),
-		grpc.WithResolvers(fixed),
+	return rpc.Dial(discovery.Scheme+":///"+callee.ServerName(),
+		grpc.WithResolvers(discovery.Resolver{Entries: addresses, FollowFiles: callee.Role == Scheduler}),
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
 		grpc.WithTransportCredentials(credentials.NewTLS(settings)))
 }
