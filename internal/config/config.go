@@ -16,7 +16,9 @@ type Config struct {
 	LogLevel string `yaml:"log_level"`
 	// LogFormat is text or json.
 	LogFormat string `yaml:"log_format"`
-	// PluginDir holds the plugins, named coppice-KIND-NAME.
+	// Plugins says how some of them are run, by KIND-NAME.
+	Plugins map[string]Launch `yaml:"plugins"`
+	// PluginDir holds plugins, named coppice-KIND-NAME. Those that it lacks are beside the programs.
 	PluginDir   string      `yaml:"plugin_dir"`
 	Redis       Redis       `yaml:"redis"`
 	Fleet       Fleet       `yaml:"fleet"`
@@ -240,6 +242,14 @@ func (e Edge) Scheme() string {
 type Plugin struct {
 	Name     string   `yaml:"name"`
 	Settings Settings `yaml:"settings"`
+}
+
+// Launch is how a plugin is run.
+type Launch struct {
+	// SHA256, if set, is what its program must hash to at every start.
+	SHA256 string `yaml:"sha256"`
+	// Env is its environment, beside PATH and TMPDIR.
+	Env map[string]string `yaml:"env"`
 }
 
 // Settings are a plugin's own, and are checked by it.

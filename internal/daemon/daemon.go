@@ -16,7 +16,7 @@ import (
 
 // Main runs a service, whose context ends at SIGINT or SIGTERM.
 func Main(name string, run func(context.Context, config.Config) error) {
-	path := flag.String("config", "/etc/coppice/config.yaml", "the configuration `file`")
+	path := flag.String("config", "/etc/coppice/config.yaml", "the configuration `file`, or nothing for the environment alone")
 	flag.Parse()
 
 	var level slog.LevelVar
@@ -24,8 +24,7 @@ func Main(name string, run func(context.Context, config.Config) error) {
 	slog.SetDefault(slog.New(handler).With("service", name))
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	settings := config.Default()
-	err := settings.Load(*path)
+	settings, err := config.Read(*path)
 	if err == nil {
 		err = level.UnmarshalText([]byte(settings.LogLevel))
 	}

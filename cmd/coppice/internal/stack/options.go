@@ -43,13 +43,11 @@ func (o *options) register(cmd *cobra.Command) {
 	flags.Var(&o.volumeSize, "volume-size", "make or grow the btrfs file to this size (default 80% of the free space)")
 }
 
-// settings returns the defaults, under the file, under the flags.
+// settings returns the defaults, under the file, under the environment, under the flags.
 func (o options) settings() (config.Config, error) {
-	conf := config.Default()
-	if o.configFile != "" {
-		if err := conf.Load(o.configFile); err != nil {
-			return conf, err
-		}
+	conf, err := config.Read(o.configFile)
+	if err != nil {
+		return conf, err
 	}
 	if len(o.join) > 0 {
 		conf.Fleet.Join = o.join
@@ -69,7 +67,6 @@ func (o options) settings() (config.Config, error) {
 		if *path == "" {
 			continue
 		}
-		var err error
 		if *path, err = filepath.Abs(*path); err != nil {
 			return conf, err
 		}

@@ -1,45 +1,30 @@
 package config
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
+	"net/netip"
 	"net/url"
-	"os"
+	"regexp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/docker/go-units"
-	"go.yaml.in/yaml/v3"
 )
 
-// Load reads the file at path over what c holds, and checks the result.
-func (c *Config) Load(path string) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return fmt.Errorf("read the configuration: %w", err)
-	}
-	defer file.Close()
+var (
+	pluginName = regexp.MustCompile(`^[\w-]*$`)
+	pluginKey  = regexp.MustCompile(`^(isolation|storage|vault)-[\w-]+$`)
+	checksum   = regexp.MustCompile(`^([[:xdigit:]]{64})?$`)
+)
 
-	decoder := yaml.NewDecoder(file)
-	decoder.KnownFields(true)
-	if err := decoder.Decode(c); err != nil && !errors.Is(err, io.EOF) {
-		return fmt.Errorf("%s: %w", path, err)
-	}
-	if err := c.Check(); err != nil {
-		return fmt.Errorf("%s: %w", path, err)
-	}
-	return nil
-}
-
-// Check refuses values that no service could use.
-func (c *Config) Check() error {
-	var problems []error
+// problems names each setting whose value no service could use.
+func (c *Config) problems() (problems []string) {
 	need := func(ok bool, problem string) {
 		if !ok {
-			problems = append(problems, errors.New(problem))
+			problems = append(problems, problem)
 		}
 	}
 	size, tls := c.Scheduler.DefaultSize, c.Scheduler.TLS
@@ -76,18 +61,35 @@ func (c *Config) Check() error {
 	need(c.Credentials.AuditRecords > 0, "credentials.audit_records must be above zero")
 	need(c.Credentials.KeyCheckInterval >= 100*time.Millisecond, "credentials.key_check_interval must be at least 100ms")
 	need(c.Credentials.RevocationTime >= c.Credentials.KeyCheckInterval+2*ClearingTime, "credentials.revocation_time must be at least 10s longer than credentials.key_check_interval")
-	return errors.Join(problems...)
-}
-
-// Bytes is a size, written as a number or with a unit, such as 512MiB.
-type Bytes uint64
-
-// UnmarshalYAML implements yaml.Unmarshaler.
-func (b *Bytes) UnmarshalYAML(node *yaml.Node) error {
-	size, err := units.RAMInBytes(node.Value)
-	if err != nil || size < 0 {
-		return fmt.Errorf("line %d: %q is not a size such as 512MiB", node.Line, node.Value)
+	for setting, address := range map[string]string{
+		"scheduler.listen": c.Scheduler.Listen, "edge.listen": c.Edge.Listen, "fleet.listen": c.Fleet.Listen,
+		"fleet.node_listen": c.Fleet.NodeListen, "fleet.node_address": c.Fleet.NodeAddress, "gateway.resolver": c.Gateway.Resolver,
+	} {
+		_, _, err := net.SplitHostPort(address)
+		need(address == "" || err == nil, fmt.Sprintf("%s must be HOST:PORT, and not %q", setting, address))
 	}
-	*b = Bytes(size)
-	return nil
+	need((c.Edge.TLS.CertFile == "") == (c.Edge.TLS.KeyFile == ""), "edge.tls needs both cert_file and key_file")
+	ticks, idle := c.Scheduler.DefaultSnapshots, c.Scheduler.DefaultIdle
+	need(min(ticks.DiskInterval, ticks.FullInterval, ticks.UploadInterval) >= 0, "scheduler.default_snapshots must have no negative interval")
+	need(ticks.PauseBudget >= 0 && ticks.PauseBudget <= 1, "scheduler.default_snapshots.pause_budget must be from 0 to 1")
+	need(min(idle.PauseAfter, idle.SuspendAfter) >= 0, "scheduler.default_idle must have no negative time")
+	for _, network := range c.Gateway.AllowNetworks {
+		_, err := netip.ParsePrefix(network)
+		if !strings.Contains(network, "/") {
+			_, err = netip.ParseAddr(network)
+		}
+		need(err == nil, fmt.Sprintf("%q in gateway.allow_networks must be a CIDR, such as 10.0.0.0/8", network))
+	}
+	for setting, name := range map[string]string{
+		"node.isolation": c.Node.Isolation, "snapshotter.storage.name": c.Snapshotter.Storage.Name, "credentials.vault.name": c.Credentials.Vault.Name,
+		"snapshotter.previous_storage.name": c.Snapshotter.PreviousStorage.Name, "credentials.previous_vault.name": c.Credentials.PreviousVault.Name,
+	} {
+		need(pluginName.MatchString(name), setting+" must be a plugin's name, and not its path")
+	}
+	for key, launch := range c.Plugins {
+		need(pluginKey.MatchString(key), "plugins."+key+" must be named by kind and name, as storage-s3 is")
+		need(checksum.MatchString(launch.SHA256), "plugins."+key+".sha256 must be 64 hexadecimal digits, as sha256sum prints them")
+	}
+	slices.Sort(problems)
+	return problems
 }

@@ -1,0 +1,102 @@
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strings"
+
+	"github.com/docker/go-units"
+	"go.yaml.in/yaml/v3"
+)
+
+// origins says where each setting that was given comes from, by its dotted name.
+type origins map[string]string
+
+// Read returns the defaults, under the file at path if that is not empty, under the
+// environment, and checks the result.
+func Read(path string) (Config, error) {
+	c, given := Default(), origins{}
+	if path != "" {
+		if err := c.decode(path, given); err != nil {
+			return c, err
+		}
+	}
+	if err := c.override(os.Environ(), given); err != nil {
+		return c, err
+	}
+	return c, given.locate(c.problems())
+}
+
+// Load reads the file at path over what c holds, and checks the result.
+func (c *Config) Load(path string) error {
+	given := origins{}
+	if err := c.decode(path, given); err != nil {
+		return err
+	}
+	return given.locate(c.problems())
+}
+
+// Check refuses values that no service could use.
+func (c *Config) Check() error { return origins{}.locate(c.problems()) }
+
+var unknownField = regexp.MustCompile(`field (\S+) not found in type \S+`)
+
+func (c *Config) decode(path string, given origins) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return fmt.Errorf("read the configuration: %w", err)
+	}
+	decoder := yaml.NewDecoder(bytes.NewReader(text))
+	decoder.KnownFields(true)
+	if err := decoder.Decode(c); err != nil && !errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s: %s", path, unknownField.ReplaceAllString(err.Error(), "there is no setting $1 here"))
+	}
+	var tree, more yaml.Node
+	if decoder.Decode(&more) == nil && len(more.Content[0].Content) > 0 {
+		return fmt.Errorf("%s: line %d: a second document would be ignored: remove the ---", path, more.Line)
+	}
+	if yaml.Unmarshal(text, &tree) == nil && len(tree.Content) > 0 {
+		given.note(path, "", tree.Content[0])
+	}
+	return nil
+}
+
+func (o origins) note(path, prefix string, section *yaml.Node) {
+	for i := 0; section.Kind == yaml.MappingNode && i < len(section.Content); i += 2 {
+		key := section.Content[i]
+		o[prefix+key.Value] = fmt.Sprintf("%s: line %d", path, key.Line)
+		o.note(path, prefix+key.Value+".", section.Content[i+1])
+	}
+}
+
+// locate puts before each problem the origin of the first given setting that it names.
+func (o origins) locate(problems []string) error {
+	var all []error
+	for _, problem := range problems {
+		for word := range strings.FieldsFuncSeq(problem, func(r rune) bool { return strings.ContainsRune(" ,:()", r) }) {
+			if origin := o[word]; origin != "" && strings.ContainsAny(word, "._") {
+				problem = origin + ": " + problem
+				break
+			}
+		}
+		all = append(all, errors.New(problem))
+	}
+	return errors.Join(all...)
+}
+
+// Bytes is a size, written as a number or with a unit, such as 512MiB.
+type Bytes uint64
+
+// UnmarshalYAML implements yaml.Unmarshaler.
+func (b *Bytes) UnmarshalYAML(node *yaml.Node) error {
+	size, err := units.RAMInBytes(node.Value)
+	if err != nil || size < 0 {
+		return fmt.Errorf("line %d: %q is not a size such as 512MiB", node.Line, node.Value)
+	}
+	*b = Bytes(size)
+	return nil
+}
