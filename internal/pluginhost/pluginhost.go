@@ -4,12 +4,10 @@ package pluginhost
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"slices"
-	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -31,27 +29,6 @@ const (
 	// maxAttempts stops a call that itself kills the plugin.
 	maxAttempts = 3
 )
-
-// Spec says which plugin to run, and how.
-type Spec struct {
-	Contract plugins.Contract
-	Path     string
-	Settings map[string]any
-	// StateDir is made if it is missing.
-	StateDir string
-	// Env is all of the environment that it gets, beside PATH and TMPDIR.
-	Env []string
-}
-
-// Path is where the plugin of that kind and name is in dir.
-func Path(dir string, contract plugins.Contract, name string) string {
-	return filepath.Join(dir, "coppice-"+contract.Kind+"-"+name)
-}
-
-// AWSEnv is the part of this process's environment that AWS's credential chain reads.
-func AWSEnv() []string {
-	return slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "AWS_") })
-}
 
 // Plugin is a gRPC connection to a plugin. Every call of every contract can be
 // repeated, so a unary call that a death cuts off is made again. A stream that
@@ -158,6 +135,7 @@ func launch(spec Spec) (*process, error) {
 	// go-plugin would let the plugin outlive a host that crashes.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	client := plugin.NewClient(&plugin.ClientConfig{
+		SecureConfig:     spec.pin(),
 		Cmd:              cmd,
 		SkipHostEnv:      true,
 		HandshakeConfig:  spec.Contract.Handshake(),
@@ -171,6 +149,9 @@ func launch(spec Spec) (*process, error) {
 
 	var conn *grpc.ClientConn
 	onLastingThread(func() { conn, err = connect(client, spec.Contract) })
+	if errors.Is(err, plugin.ErrChecksumsDoNotMatch) {
+		err = errors.New("its SHA-256 is not the one that the setting plugins pins, so it was not run")
+	}
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), configureTimeout)
 		defer cancel()

@@ -38,7 +38,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer db.Close()
-	pair, err := vaults.Start(settings.PluginDir, own)
+	pair, err := vaults.Start(settings)
 	if err != nil {
 		return err
 	}

@@ -96,11 +96,5 @@ func run(ctx context.Context, settings config.Config) error {
 }
 
 func startPlugin(settings config.Config, plugin config.Plugin) (*pluginhost.Plugin, error) {
-	return pluginhost.Start(pluginhost.Spec{
-		Contract: storage.Contract,
-		Path:     pluginhost.Path(settings.PluginDir, storage.Contract, plugin.Name),
-		Settings: plugin.Settings,
-		StateDir: filepath.Join(settings.Snapshotter.StateDir, storage.Contract.Kind+"-"+plugin.Name),
-		Env:      pluginhost.AWSEnv(),
-	})
+	return pluginhost.Start(pluginhost.Find(settings, storage.Contract, plugin, filepath.Join(settings.Snapshotter.StateDir, storage.Contract.Kind+"-"+plugin.Name)))
 }

@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/volume"
@@ -54,7 +53,7 @@ func (s *stack) buildsImage(conf config.Config) bool {
 
 func (s *stack) checkInstallation(conf config.Config) (string, error) {
 	if name := conf.Node.Isolation; name != "auto" {
-		if path := pluginhost.Path(conf.PluginDir, isolation.Contract, name); strings.Contains(name, "/") || !exists(path) {
+		if path := pluginhost.Path(conf.PluginDir, isolation.Contract, name); !exists(path) {
 			return "", fmt.Errorf("the isolation driver %q is not installed in %s: pass --isolation auto", name, conf.PluginDir)
 		}
 	}

@@ -165,7 +165,7 @@ func describe(ctx context.Context, conf config.Config, name string) (*isolationv
 		return nil, err
 	}
 	defer os.RemoveAll(scratch)
-	driver, err := pluginhost.Start(pluginhost.Spec{Contract: isolation.Contract, Path: path, Settings: conf.Node.Drivers[name], StateDir: scratch})
+	driver, err := pluginhost.Start(pluginhost.Find(conf, isolation.Contract, config.Plugin{Name: name, Settings: conf.Node.Drivers[name]}, scratch))
 	if err != nil {
 		return nil, err
 	}

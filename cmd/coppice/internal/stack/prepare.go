@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/docker/go-units"
@@ -18,6 +20,8 @@ import (
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
 	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/pluginhost"
+	contract "github.com/coppice/coppice/plugins"
 )
 
 // owner is who may do what with a file.
@@ -107,7 +111,7 @@ func (s *stack) unprivilegedPrograms(conf config.Config) []string {
 	plugins := func(kind string, chosen ...config.Plugin) {
 		for _, plugin := range chosen {
 			if plugin.Name != "" {
-				paths = append(paths, filepath.Join(conf.PluginDir, "coppice-"+kind+"-"+plugin.Name))
+				paths = append(paths, pluginhost.Path(conf.PluginDir, contract.Contract{Kind: kind}, plugin.Name))
 			}
 		}
 	}
@@ -198,6 +202,11 @@ func (s *stack) writeConfigs(whole config.Config, ids identity) error {
 		if v != node {
 			conf.PluginDir, conf.Node.Drivers = s.runtime("bin"), nil
 		}
+		conf.Plugins = maps.Clone(whole.Plugins)
+		maps.DeleteFunc(conf.Plugins, func(key string, _ config.Launch) bool {
+			kind, _, _ := strings.Cut(key, "-")
+			return map[string]*service{"isolation": node, "storage": snapshotter, "vault": credentials}[kind] != v
+		})
 		if v != snapshotter {
 			conf.Snapshotter.Storage.Settings, conf.Snapshotter.PreviousStorage.Settings = nil, nil
 		}

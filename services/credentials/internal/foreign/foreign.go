@@ -23,9 +23,8 @@ const callTimeout = 10 * time.Second
 
 // Services opens keys.
 type Services struct {
-	pluginDir, stateDir string
-	gateway             config.Gateway
-	dialer              *upstream.Dialer
+	settings config.Config
+	dialer   *upstream.Dialer
 	// operatorRoots is the text of gateway.ca_files.
 	operatorRoots string
 }
@@ -36,7 +35,7 @@ func NewServices(settings config.Config) (*Services, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Services{pluginDir: settings.PluginDir, stateDir: filepath.Join(settings.Credentials.StateDir, "own-keys"), gateway: settings.Gateway, dialer: dialer}
+	s := &Services{settings: settings, dialer: dialer}
 	for _, path := range settings.Gateway.CAFiles {
 		text, err := os.ReadFile(path)
 		if err != nil {
@@ -69,9 +68,10 @@ func (s *Services) Open(org string, key *coppicev1.EncryptionKey, login *coppice
 	}
 	pluginName, keyName, settings := pluginFor(key, login)
 	settings["foreign"] = confined
-	plugin, err := pluginhost.Start(pluginhost.Spec{
-		Contract: vault.Contract, Path: pluginhost.Path(s.pluginDir, vault.Contract, pluginName), Settings: settings, StateDir: s.stateDir,
-	})
+	spec := pluginhost.Find(s.settings, vault.Contract, config.Plugin{Name: pluginName, Settings: settings}, filepath.Join(s.settings.Credentials.StateDir, "own-keys"))
+	// The operator's variables are for the operator's vault.
+	spec.Env = nil
+	plugin, err := pluginhost.Start(spec)
 	if err != nil {
 		relay.close()
 		return nil, err

@@ -60,12 +60,12 @@ func (s *Services) checkAddress(text string) (string, error) {
 // listed reports whether the operator has named an address as one of their own network.
 func (s *Services) listed(host, port string) bool {
 	if address, err := netip.ParseAddr(host); err == nil {
-		return slices.ContainsFunc(s.gateway.AllowNetworks, func(text string) bool {
+		return slices.ContainsFunc(s.settings.Gateway.AllowNetworks, func(text string) bool {
 			network, _ := policy.Network(text)
 			return network.Contains(address)
 		})
 	}
-	return slices.ContainsFunc(s.gateway.Resolve, func(entry string) bool {
+	return slices.ContainsFunc(s.settings.Gateway.Resolve, func(entry string) bool {
 		return strings.HasPrefix(strings.ToLower(entry), net.JoinHostPort(host, port)+"=")
 	})
 }

@@ -70,7 +70,9 @@ type faultyVault struct {
 }
 
 func newVault(t *testing.T) *faultyVault {
-	pair, err := vaults.Start(filepath.Dir(testbed.Bin(t, "coppice-vault-local")), config.Credentials{StateDir: t.TempDir(), Vault: config.Plugin{Name: "local"}})
+	pair, err := vaults.Start(config.Config{
+		PluginDir: filepath.Dir(testbed.Bin(t, "coppice-vault-local")), Credentials: config.Credentials{StateDir: t.TempDir(), Vault: config.Plugin{Name: "local"}},
+	})
 	require.NoError(t, err)
 	t.Cleanup(pair.Close)
 	return &faultyVault{VaultServiceClient: pair.Present}

@@ -39,19 +39,15 @@ type Pair struct {
 }
 
 // Start runs the configured plugins.
-func Start(pluginDir string, settings config.Credentials) (*Pair, error) {
+func Start(conf config.Config) (*Pair, error) {
+	settings := conf.Credentials
 	present, previous := settings.Vault, settings.PreviousVault
 	if previous.Name == present.Name && (len(previous.Settings)+len(present.Settings) == 0 || reflect.DeepEqual(previous, present)) {
 		return nil, errors.New("credentials.previous_vault is the same as credentials.vault: name the new vault in credentials.vault")
 	}
 	pair := &Pair{}
 	start := func(choice config.Plugin) (Vault, error) {
-		plugin, err := pluginhost.Start(pluginhost.Spec{
-			Contract: vault.Contract,
-			Path:     pluginhost.Path(pluginDir, vault.Contract, choice.Name),
-			Settings: choice.Settings,
-			StateDir: filepath.Join(settings.StateDir, vault.Contract.Kind+"-"+choice.Name),
-		})
+		plugin, err := pluginhost.Start(pluginhost.Find(conf, vault.Contract, choice, filepath.Join(settings.StateDir, vault.Contract.Kind+"-"+choice.Name)))
 		if err == nil {
 			pair.plugins = append(pair.plugins, plugin)
 		}

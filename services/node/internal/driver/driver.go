@@ -64,16 +64,11 @@ func strongest(ctx context.Context, settings config.Config, vol *volume.Volume) 
 }
 
 func start(ctx context.Context, settings config.Config, vol *volume.Volume, name string) (*Driver, error) {
-	path := pluginhost.Path(settings.PluginDir, isolation.Contract, name)
-	if _, err := os.Stat(path); err != nil {
+	spec := pluginhost.Find(settings, isolation.Contract, config.Plugin{Name: name, Settings: settings.Node.Drivers[name]}, vol.DriverDir(name))
+	if _, err := os.Stat(spec.Path); err != nil {
 		return nil, fmt.Errorf("%s cannot be used: its plugin is not installed", name)
 	}
-	plugin, err := pluginhost.Start(pluginhost.Spec{
-		Contract: isolation.Contract,
-		Path:     path,
-		Settings: settings.Node.Drivers[name],
-		StateDir: vol.DriverDir(name),
-	})
+	plugin, err := pluginhost.Start(spec)
 	if err != nil {
 		return nil, err
 	}
