@@ -91,7 +91,7 @@ func TestMigratingLosesNothing(t *testing.T) {
 
 	var result struct{ Secrets, Keys struct{ Total, Moved int } }
 	require.NoError(t, json.Unmarshal([]byte(r.coppice("vault", "migrate", "--json")), &result))
-	require.Equal(t, ballast+3, result.Secrets.Total, "with TOKEN, SIGNED_IN and the certificate authority")
+	require.Equal(t, ballast+4, result.Secrets.Total, "with TOKEN, SIGNED_IN, the certificate authority and the audit key")
 	require.Positive(t, result.Secrets.Moved)
 	require.LessOrEqual(t, result.Secrets.Moved, result.Secrets.Total-halfway)
 	require.GreaterOrEqual(t, result.Keys.Moved, 2, "one in Redis, and the bucket's")

@@ -7,6 +7,7 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"os"
+	"regexp"
 	"strings"
 
 	"github.com/coppice/coppice/internal/ids"
@@ -43,6 +44,11 @@ func ID(secret string) string {
 	}
 	return ids.Key.For(secret)
 }
+
+var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + ")[0-9a-f]{8,}")
+
+// Mask hides the secrets of keys and tokens in a text.
+func Mask(text string) string { return secretPattern.ReplaceAllString(text, "${1}…") }
 
 // Read reads a secret from a file.
 func Read(path string) (string, error) {

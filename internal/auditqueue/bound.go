@@ -5,6 +5,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/apikey"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -17,7 +18,7 @@ const (
 	maxSecrets    = 64
 )
 
-// Bound cuts a record's texts to size, and makes them valid UTF-8.
+// Bound cuts a record's texts to size, makes them valid UTF-8, and hides API keys in them.
 func Bound(r *coppicev1.AuditRecord) {
 	clip(maxText, &r.Host, &r.Path, &r.Target, &r.Error, &r.Reason, &r.Project)
 	clip(maxName, &r.SessionId, &r.ApiMethod, &r.ApprovalId, &r.Tool, &r.RequestId)
@@ -33,7 +34,10 @@ func Bound(r *coppicev1.AuditRecord) {
 func clip(bytes int, texts ...*string) {
 	const ellipsis = "…"
 	for _, text := range texts {
-		if *text = strings.ToValidUTF8(*text, "?"); len(*text) > bytes {
+		if *text == "" {
+			continue
+		}
+		if *text = apikey.Mask(strings.ToValidUTF8(*text, "?")); len(*text) > bytes {
 			*text = strings.ToValidUTF8((*text)[:bytes-len(ellipsis)], "") + ellipsis
 		}
 	}

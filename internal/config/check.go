@@ -58,7 +58,8 @@ func (c *Config) problems() (problems []string) {
 	need(c.Node.DiskOvercommit > 0, "node.disk_overcommit must be above zero")
 	need(c.Node.GuestTimeout > 0, "node.guest_timeout must be above zero")
 	need(c.Gateway.MaxConnections > 0, "gateway.max_connections must be above zero")
-	need(c.Credentials.AuditRecords > 0, "credentials.audit_records must be above zero")
+	need(c.Credentials.AuditRecords >= 100, "credentials.audit_records must be at least 100")
+	need(c.Credentials.AuditArchiveAfter >= 100*time.Millisecond, "credentials.audit_archive_after must be at least 100ms")
 	need(c.Credentials.KeyCheckInterval >= 100*time.Millisecond, "credentials.key_check_interval must be at least 100ms")
 	need(c.Credentials.RevocationTime >= c.Credentials.KeyCheckInterval+2*ClearingTime, "credentials.revocation_time must be at least 10s longer than credentials.key_check_interval")
 	for setting, address := range map[string]string{

@@ -95,6 +95,8 @@ type Scheduler struct {
 	// DefaultSnapshots and DefaultIdle fill in what a create leaves out.
 	DefaultSnapshots Snapshots `yaml:"default_snapshots"`
 	DefaultIdle      Idle      `yaml:"default_idle"`
+	// AuditCommandLines puts commands' arguments into the audit log, with any secret in them.
+	AuditCommandLines bool `yaml:"audit_command_lines"`
 }
 
 // Snapshots is when a running session is snapshotted. A zero interval is never.
@@ -188,8 +190,10 @@ type Credentials struct {
 	KeyCheckInterval time.Duration `yaml:"key_check_interval"`
 	// RevocationTime is how long after the revocation of an own key the nodes are clear.
 	RevocationTime time.Duration `yaml:"revocation_time"`
-	// AuditRecords is about how many of an organisation's newest records are kept.
+	// AuditRecords is the most of an organisation's records that wait in Redis for the storage.
 	AuditRecords uint32 `yaml:"audit_records"`
+	// AuditArchiveAfter is how long a record waits there for others to go with it.
+	AuditArchiveAfter time.Duration `yaml:"audit_archive_after"`
 }
 
 // Gateway configures the service that all egress goes through.
@@ -291,6 +295,6 @@ func Default() Config {
 		},
 		Snapshotter: Snapshotter{Storage: Plugin{Name: "local"}},
 		Gateway:     Gateway{MaxConnections: 1024, MaxBandwidth: units.GiB},
-		Credentials: Credentials{Vault: Plugin{Name: "local"}, KeyCheckInterval: 15 * time.Second, RevocationTime: 5 * time.Minute, AuditRecords: 500_000},
+		Credentials: Credentials{Vault: Plugin{Name: "local"}, KeyCheckInterval: 15 * time.Second, RevocationTime: 5 * time.Minute, AuditRecords: 500_000, AuditArchiveAfter: 15 * time.Minute},
 	}
 }

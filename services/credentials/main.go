@@ -10,6 +10,8 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/rpc"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/credentials/internal/foreign"
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 	"github.com/coppice/coppice/services/credentials/internal/server"
@@ -43,5 +45,10 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer pair.Close()
-	return server.Run(ctx, own, db, pair, providers, services)
+	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen)
+	if err != nil {
+		return err
+	}
+	defer snapshotter.Close()
+	return server.Run(ctx, own, db, pair, providers, services, snapshotterv1.NewArchiveServiceClient(snapshotter))
 }

@@ -94,6 +94,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Trail: records, Badge: badge}
+	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
 	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Issuer: issuer}
 
 	public, options, err := listen(settings.Scheduler)

@@ -21,6 +21,7 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/snapshotter/internal/archive"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
@@ -91,6 +92,7 @@ func run(ctx context.Context, settings config.Config) error {
 	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxLedgerEntry))
 	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(own, buckets, images, keyring, collector))
 	snapshotterv1.RegisterLedgerServiceServer(grpcServer, entries)
+	snapshotterv1.RegisterArchiveServiceServer(grpcServer, archive.Server{Buckets: buckets})
 	grpc_health_v1.RegisterHealthServer(grpcServer, health.NewServer())
 	return rpc.Serve(ctx, grpcServer, listener)
 }

@@ -52,6 +52,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	}
 	root.SetVersionTemplate("{{.Version}}\n")
 	root.SetFlagErrorFunc(usageError)
+	root.PersistentFlags().String("reason", "", "why you are doing this, as `text` for the audit log")
 	group := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
 		for _, command := range commands {
@@ -118,7 +119,8 @@ func connected(do action) func(*cobra.Command, []string) error {
 			return err
 		}
 		defer c.Close()
-		return do(command.Context(), c, args)
+		reason, _ := command.Flags().GetString("reason")
+		return do(client.WithReason(command.Context(), reason), c, args)
 	}
 }
 

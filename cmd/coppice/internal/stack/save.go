@@ -47,6 +47,9 @@ func (s *stack) createBackup(ctx context.Context, path string) error {
 	if err := s.makeKeysNow(ctx, db); err != nil {
 		return err
 	}
+	if err := s.archiveAuditLog(ctx); err != nil {
+		s.say("The newest audit records are in Redis alone, and a restore would lack them: %s", status.Convert(err).Message())
+	}
 	saved, err := s.gather(ctx, conf, db)
 	if err != nil {
 		return err
@@ -87,6 +90,17 @@ func (s *stack) makeKeysNow(ctx context.Context, db *database.DB) error {
 	if err == nil {
 		_, err = credentialsv1.NewGrantServiceClient(conn).GetAuthority(ctx, &credentialsv1.GetAuthorityRequest{})
 	}
+	return err
+}
+
+// archiveAuditLog moves the audit log to the storage, which is where a restore finds it.
+func (s *stack) archiveAuditLog(ctx context.Context) error {
+	conn, err := rpc.Dial(s.address(credentials))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_, err = credentialsv1.NewTrailServiceClient(conn).ArchiveRecords(ctx, &credentialsv1.ArchiveRecordsRequest{})
 	return err
 }
 

@@ -34,7 +34,7 @@ var (
 
 	// calls names whose sockets each service may reach. The node is root, and reaches all.
 	calls = map[*service][]*service{
-		credentials: {redis},
+		credentials: {redis, snapshotter},
 		snapshotter: {credentials, scheduler, node},
 		scheduler:   {redis, credentials, snapshotter, node},
 		gateway:     {credentials},

@@ -1,133 +1,242 @@
-// Package audit keeps each organisation's newest audit records in a Redis stream.
+// Package audit keeps each organisation's audit log: a keyed chain whose newest entries
+// are in Redis, and whose older ones are in the bucket. docs/audit.md gives the formats.
 package audit
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
+	"errors"
 	"fmt"
-	"regexp"
-	"slices"
-	"strings"
+	"strconv"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
+// An organisation's log in Redis is one hash: these two fields, and an entry under each
+// sequence number after the mark's, up to the head's.
 const (
-	maxBatch = 1000
-	// A page ends after reading so many records, however few of them passed.
-	maxRead   = 20_000
-	readBatch = 500
-	// clockSlack is how far a gateway's clock may be ahead of Redis's.
-	clockSlack = 5 * time.Minute
-
-	// A guest chooses much of a record, and these keep it to about 2 KiB.
-	maxText       = 512
-	maxWord       = 32
-	maxQueryNames = 16
+	headField = "head"
+	markField = "mark"
 )
 
-var tokenPattern = regexp.MustCompile(`^\d{1,18}-\d{1,18}$`)
+// glance is how long a new organisation's first record waits for the bucket.
+const glance = time.Second
 
-// Log is the records of all organisations.
+var organisationsKey = database.GlobalKey("audit-organisations")
+
+func logKey(org string) string     { return database.OrgKey(org, "audit-log") }
+func writersKey(org string) string { return database.OrgKey(org, "audit-writers") }
+
+// Log is the records of all organisations. Any number may share Redis, vault and bucket.
 type Log struct {
-	DB *database.DB
-	// Kept is about how many are kept of each.
-	Kept uint32
+	db     *database.DB
+	keeper *keeper
+	bucket snapshotterv1.ArchiveServiceClient
+	// capacity is the most entries that Redis holds of an organisation.
+	capacity     uint64
+	archiveAfter time.Duration
+
+	// due names organisations that have a segment's worth in Redis.
+	due    chan string
+	locals sync.Map
 }
 
-// Add makes a record part of a transaction.
-func (l Log) Add(txn *database.Txn, r *coppicev1.AuditRecord) {
-	r.Time = cmp.Or(r.GetTime(), timestamppb.Now())
-	r.Host, r.Method, r.Path = clip(r.GetHost(), maxText), clip(r.GetMethod(), maxWord), clip(r.GetPath(), maxText)
-	r.QueryNames = r.GetQueryNames()[:min(len(r.GetQueryNames()), maxQueryNames)]
-	for i, name := range r.GetQueryNames() {
-		r.QueryNames[i] = clip(name, maxWord)
-	}
-	if d := r.GetDecision(); d != nil {
-		d.Rule, d.Reason = clip(d.GetRule(), maxText), clip(d.GetReason(), maxText)
-	}
-	txn.Do("XADD", txn.Key("audit"), "MAXLEN", "~", l.Kept, "*", "record", txn.Encode(&credentialsv1.AuditEntry{Record: r}))
+// local is what one service keeps of an organisation.
+type local struct {
+	// Writers take turns, so that they conflict only with other services.
+	writing, verifying turn
+	listed             atomic.Bool
 }
 
-func clip(text string, bytes int) string {
-	if len(text) <= bytes {
-		return text
+type turn chan struct{}
+
+func (t turn) take(ctx context.Context) error {
+	select {
+	case t <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
 	}
-	return strings.ToValidUTF8(text[:bytes], "") + "…"
 }
 
-// Append keeps a batch, unless one with its id was kept lately.
-func (l Log) Append(ctx context.Context, org, batchID string, records []*coppicev1.AuditRecord) error {
-	if len(records) > maxBatch {
-		return status.Errorf(codes.InvalidArgument, "a batch has at most %d records", maxBatch)
+func (t turn) release() { <-t }
+
+// New returns the log, whose archiving begins with Run.
+func New(db *database.DB, pair *vaults.Pair, bucket snapshotterv1.ArchiveServiceClient, settings config.Credentials) *Log {
+	return &Log{
+		db: db, keeper: &keeper{db: db, vaults: pair}, bucket: bucket,
+		capacity: uint64(settings.AuditRecords), archiveAfter: settings.AuditArchiveAfter, due: make(chan string, 64),
 	}
-	txn := l.DB.Begin(org, fmt.Sprintf("audit-%x", sha256.Sum256([]byte(cmp.Or(batchID, rand.Text())))))
-	for _, r := range records {
-		l.Add(txn, r)
+}
+
+func (l *Log) local(org string) *local {
+	own, _ := l.locals.LoadOrStore(org, &local{writing: make(turn, 1), verifying: make(turn, 1)})
+	return own.(*local)
+}
+
+// state is where an organisation's log stood at one instant.
+type state struct {
+	head *credentialsv1.ChainHead
+	mark *credentialsv1.ArchiveMark
+	// These are as Redis had them, for guards.
+	storedHead, storedMark string
+	fields                 uint64
+}
+
+// backlog is how many entries are in Redis.
+func (s state) backlog() uint64 {
+	return s.head.GetSequence() - min(s.head.GetSequence(), s.mark.GetSequence())
+}
+
+// state reads an organisation's, and begins its log if there is none.
+func (l *Log) state(ctx context.Context, org string) (state, error) {
+	for {
+		var values *redis.SliceCmd
+		var fields *redis.IntCmd
+		if err := database.Try(ctx, func() error {
+			_, err := l.db.Redis.TxPipelined(ctx, func(pipe redis.Pipeliner) error {
+				values, fields = pipe.HMGet(ctx, logKey(org), headField, markField), pipe.HLen(ctx, logKey(org))
+				return nil
+			})
+			return err
+		}); err != nil {
+			return state{}, err
+		}
+		s := state{head: &credentialsv1.ChainHead{}, mark: &credentialsv1.ArchiveMark{}, fields: uint64(fields.Val())}
+		s.storedHead, _ = values.Val()[0].(string)
+		s.storedMark, _ = values.Val()[1].(string)
+		if s.storedHead == "" {
+			if err := l.begin(ctx, org); err != nil && !errors.Is(err, database.ErrConflict) {
+				return state{}, err
+			}
+			continue
+		}
+		if err := errors.Join(record.Unmarshal([]byte(s.storedHead), s.head), record.Unmarshal([]byte(s.storedMark), s.mark)); err != nil {
+			return state{}, status.Errorf(codes.DataLoss, "the audit log's head is damaged (%v): delete %s in Redis, and the log goes on from its archive", err, logKey(org))
+		}
+		return s, nil
 	}
+}
+
+// begin gives a log its head. One that Redis has lost goes on from its archive, with a gap.
+func (l *Log) begin(ctx context.Context, org string) error {
+	key, err := l.keeper.keyOf(ctx, org)
+	if err != nil {
+		return err
+	}
+	known, err := database.Get(ctx, func() (bool, error) { return l.db.Redis.SIsMember(ctx, organisationsKey, org).Result() })
+	if err != nil {
+		return err
+	}
+	asking := ctx
+	if !known {
+		var cancel context.CancelFunc
+		asking, cancel = context.WithTimeout(ctx, glance)
+		defer cancel()
+	}
+	last, err := l.bucket.FindLastSegment(asking, &snapshotterv1.FindLastSegmentRequest{Organisation: org})
+	if err != nil && known {
+		return rpc.Wrap(err, "find where the audit log's archive ends")
+	}
+
+	mark, chain := &credentialsv1.ArchiveMark{Segment: last.GetNumber()}, chain{key: key, head: &credentialsv1.ChainHead{Carry: key.carry(nil)}}
+	for number := mark.GetSegment(); number > 0 && mark.GetSequence() == 0; number-- {
+		b, err := l.segment(ctx, org, number)
+		if err != nil {
+			return err
+		}
+		if entry := b.lastEntry(); entry != nil {
+			mark.Sequence, mark.WriteMillis = b.last(), entry.GetWriteMillis()
+			chain.head.Sequence, chain.head.Carry = b.last(), key.carry(entry.GetLink())
+		}
+	}
+	txn := l.db.Begin(org, rand.Text())
+	txn.Guard(logKey(org), headField, "")
+	txn.Do("DEL", logKey(org))
+	txn.Do("HSET", logKey(org), markField, txn.Encode(mark))
+	if known || mark.GetSegment() > 0 {
+		why := fmt.Sprintf("Redis lost the log, or was restored from a backup: whatever followed record %d was not in the archive", mark.GetSequence())
+		if err := chain.add(txn, gap(0, why)); err != nil {
+			return err
+		}
+	}
+	chain.write(txn, org)
 	return txn.Commit(ctx)
 }
 
-// List returns up to size of the records that pass a request's filters.
-func (l Log) List(ctx context.Context, org string, req *coppicev1.ListAuditRecordsRequest, size int) (*coppicev1.ListAuditRecordsResponse, error) {
-	after := req.GetPageToken()
-	if after == "" {
-		after = fmt.Sprint(max(0, req.GetStartTime().AsTime().Add(-clockSlack).UnixMilli()), "-0")
-	} else if !tokenPattern.MatchString(after) {
-		return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
-	}
-	page := &coppicev1.ListAuditRecordsResponse{}
-	for range maxRead / readBatch {
-		messages, err := database.Get(ctx, func() ([]redis.XMessage, error) {
-			return l.DB.Redis.XRangeN(ctx, database.OrgKey(org, "audit"), "("+after, "+", readBatch).Result()
-		})
-		if err != nil {
-			return nil, err
-		}
-		for _, message := range messages {
-			if len(page.Records) == size {
-				page.NextPageToken = after
-				return page, nil
-			}
-			data, _ := message.Values["record"].(string)
-			entry := &credentialsv1.AuditEntry{}
-			if err := record.Unmarshal([]byte(data), entry); err != nil {
-				return nil, err
-			}
-			if after = message.ID; passes(entry.GetRecord(), req) {
-				page.Records = append(page.Records, entry.GetRecord())
-			}
-		}
-		if len(messages) < readBatch {
-			return page, nil
-		}
-	}
-	page.NextPageToken = after
-	return page, nil
+func gap(lost uint64, why string) *coppicev1.AuditRecord {
+	return &coppicev1.AuditRecord{Action: coppicev1.AuditAction_AUDIT_ACTION_GAP, LostRecords: lost, Error: why}
 }
 
-func passes(r *coppicev1.AuditRecord, filter *coppicev1.ListAuditRecordsRequest) bool {
-	return (filter.GetSession() == "" || filter.GetSession() == r.GetSessionId()) &&
-		(filter.GetHost() == "" || covers(filter.GetHost(), r.GetHost())) &&
-		(filter.GetSecret() == "" || slices.Contains(r.GetSecrets(), filter.GetSecret())) &&
-		(filter.GetVerdict() == 0 || filter.GetVerdict() == r.GetDecision().GetVerdict()) &&
-		(filter.GetAction() == 0 || filter.GetAction() == r.GetAction()) &&
-		!r.GetTime().AsTime().Before(filter.GetStartTime().AsTime())
+// block is consecutive entries, from Redis or from a segment.
+type block struct {
+	// segment holds them, or for those in Redis is the next to be written.
+	segment, first uint64
+	entries        [][]byte
+	// problem says why a segment has no entries.
+	problem string
 }
 
-// covers matches a host by its name, or by *.DOMAIN.
-func covers(pattern, host string) bool {
-	pattern, host = strings.ToLower(pattern), strings.ToLower(host)
-	return host == pattern || strings.HasPrefix(pattern, "*.") && strings.HasSuffix(host, pattern[1:])
+func (b block) last() uint64 { return b.first + uint64(len(b.entries)) - 1 }
+
+func (b block) lastEntry() *credentialsv1.ChainEntry {
+	if len(b.entries) == 0 {
+		return nil
+	}
+	return decodeEntry(b.entries[len(b.entries)-1])
+}
+
+// decodeEntry returns nil for an entry that is missing or damaged.
+func decodeEntry(data []byte) *credentialsv1.ChainEntry {
+	entry := &credentialsv1.ChainEntry{}
+	if record.Unmarshal(data, entry) != nil {
+		return nil
+	}
+	return entry
+}
+
+func field(sequence uint64) string { return strconv.FormatUint(sequence, 10) }
+
+// tail reads count entries from Redis. It is ErrConflict if the mark has moved since s.
+func (l *Log) tail(ctx context.Context, org string, s state, first, count uint64) (block, error) {
+	names := []string{markField}
+	for i := range count {
+		names = append(names, field(first+i))
+	}
+	values, err := database.Get(ctx, func() ([]any, error) { return l.db.Redis.HMGet(ctx, logKey(org), names...).Result() })
+	if err != nil {
+		return block{}, err
+	}
+	if values[0] != s.storedMark {
+		return block{}, database.ErrConflict
+	}
+	b := block{segment: s.mark.GetSegment() + 1, first: first}
+	for _, value := range values[1:] {
+		data, _ := value.(string)
+		b.entries = append(b.entries, []byte(data))
+	}
+	return b, nil
+}
+
+// settled repeats an attempt for as long as another writer gets in its way.
+func settled[T any](attempt func() (T, error)) (T, error) {
+	for {
+		if result, err := attempt(); !errors.Is(err, database.ErrConflict) {
+			return result, err
+		}
+	}
 }

@@ -34,14 +34,14 @@ type Keeper struct {
 	settings config.Credentials
 	vaults   *vaults.Pair
 	services *foreign.Services
-	audit    audit.Log
+	audit    *audit.Log
 
 	holdings sync.Map // By organisation.
 	fetching singleflight.Group
 }
 
 // New returns a keeper, which Run must run.
-func New(settings config.Credentials, db *database.DB, pair *vaults.Pair, services *foreign.Services, log audit.Log) *Keeper {
+func New(settings config.Credentials, db *database.DB, pair *vaults.Pair, services *foreign.Services, log *audit.Log) *Keeper {
 	return &Keeper{Book: ownkey.Book{DB: db}, settings: settings, vaults: pair, services: services, audit: log}
 }
 

@@ -71,7 +71,7 @@ func (k *Keeper) check(ctx context.Context, org string) error {
 			// Another check, or a change, may have overtaken this one.
 			if now = r; r.GetPresent().GetId() == asked.GetPresent().GetId() && r.GetPresent().GetCredentialsId() == asked.GetPresent().GetCredentialsId() &&
 				r.GetStateTime().AsTime().Equal(asked.GetStateTime().AsTime()) {
-				k.conclude(r, txn, began, failure)
+				k.conclude(ctx, r, txn, began, failure)
 			}
 			return nil
 		})
@@ -95,7 +95,7 @@ func (k *Keeper) check(ctx context.Context, org string) error {
 }
 
 // conclude changes a record by the result of a check that began at some time.
-func (k *Keeper) conclude(r ownkey.Record, txn *database.Txn, began time.Time, failure *foreign.Failure) {
+func (k *Keeper) conclude(ctx context.Context, r ownkey.Record, txn *database.Txn, began time.Time, failure *foreign.Failure) {
 	was, interval := r.State(), k.settings.KeyCheckInterval
 	switch {
 	case failure == nil:
@@ -112,7 +112,10 @@ func (k *Keeper) conclude(r ownkey.Record, txn *database.Txn, began time.Time, f
 	}
 	if r.State() != was {
 		r.StateTime = timestamppb.Now()
-		k.audit.Add(txn, stateRecord(r))
+		// A revocation takes effect even if the log cannot be written.
+		if err := k.audit.Stage(ctx, r.Organisation, txn, stateRecord(r)); err != nil {
+			slog.Error("a change of a key's state is not in the audit log", "organisation", r.Organisation, "error", err)
+		}
 	}
 }
 

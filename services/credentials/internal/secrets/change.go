@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/credentials/internal/keys"
@@ -84,8 +85,7 @@ func (s *Store) install(ctx context.Context, r *receipt, secret *coppicev1.Secre
 			schedule(txn, refreshChore+old.address, refresh.AsTime())
 		}
 		r.write(txn, secret, "")
-		s.record(txn, coppicev1.AuditAction_AUDIT_ACTION_SET_SECRET, secret)
-		return txn.Commit(ctx)
+		return s.commit(ctx, r.org, txn, coppicev1.AuditAction_AUDIT_ACTION_SET_SECRET, secret)
 	})
 	return secret, err
 }
@@ -115,15 +115,16 @@ func (s *Store) Delete(ctx context.Context, org string, req *coppicev1.DeleteSec
 		}
 		txn := s.replace(old, nil)
 		r.write(txn, old.GetSecret(), "")
-		s.record(txn, coppicev1.AuditAction_AUDIT_ACTION_DELETE_SECRET, old.GetSecret())
-		return txn.Commit(ctx)
+		return s.commit(ctx, org, txn, coppicev1.AuditAction_AUDIT_ACTION_DELETE_SECRET, old.GetSecret())
 	})
 }
 
-func (s *Store) record(txn *database.Txn, action coppicev1.AuditAction, secret *coppicev1.Secret) {
-	s.audit.Add(txn, &coppicev1.AuditRecord{
-		Action: action, Secrets: []string{secret.GetName()}, SessionId: secret.GetScope().GetSession(), Scope: secret.GetScope(),
-	})
+// commit applies a change of a secret together with the record of who made it.
+func (s *Store) commit(ctx context.Context, org string, txn *database.Txn, action coppicev1.AuditAction, secret *coppicev1.Secret) error {
+	r, scope := rpc.Origin(ctx), secret.GetScope()
+	r.Action, r.Outcome, r.Secrets = action, coppicev1.AuditOutcome_AUDIT_OUTCOME_SUCCEEDED, []string{secret.GetName()}
+	r.Scope, r.SessionId, r.Project = scope, scope.GetSession(), scope.GetProject()
+	return s.audit.Commit(ctx, org, txn, r)
 }
 
 // receipt is what is remembered of a request. stored is empty if nothing is yet.

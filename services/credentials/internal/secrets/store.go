@@ -50,7 +50,7 @@ type Store struct {
 	db        *database.DB
 	vaults    *vaults.Pair
 	ring      *keys.Ring
-	audit     audit.Log
+	audit     *audit.Log
 	providers oauth.Providers
 
 	cache   *expirable.LRU[edition, []byte]
@@ -61,7 +61,7 @@ type Store struct {
 }
 
 // New returns a store, which Run must run.
-func New(db *database.DB, pair *vaults.Pair, ring *keys.Ring, log audit.Log, providers oauth.Providers) *Store {
+func New(db *database.DB, pair *vaults.Pair, ring *keys.Ring, log *audit.Log, providers oauth.Providers) *Store {
 	return &Store{
 		db: db, vaults: pair, ring: ring, audit: log, providers: providers,
 		cache: expirable.NewLRU[edition, []byte](cachedValues, nil, cachedFor),

@@ -33,13 +33,6 @@ func (g grants) GetAuthority(ctx context.Context, req *credentialsv1.GetAuthorit
 	return g.authority.Get(ctx, req.GetWithKey())
 }
 
-func (g grants) Audit(ctx context.Context, req *credentialsv1.AuditRequest) (*credentialsv1.AuditResponse, error) {
-	if err := keys.CheckOrganisation(req.GetOrganisation()); err != nil {
-		return nil, err
-	}
-	return &credentialsv1.AuditResponse{}, g.audit.Append(ctx, req.GetOrganisation(), req.GetBatchId(), req.GetRecords())
-}
-
 func (g grants) PutNote(ctx context.Context, req *credentialsv1.PutNoteRequest) (*credentialsv1.PutNoteResponse, error) {
 	if err := keys.CheckOrganisation(req.GetSubject().GetOrganisation()); err != nil {
 		return nil, err

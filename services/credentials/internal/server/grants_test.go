@@ -147,10 +147,18 @@ func TestTheAuditLogIsFilteredPagedAndBounded(t *testing.T) {
 
 	for i := range 4 {
 		batch.BatchId = fmt.Sprint(i)
-		_, err := s.Audit(d.ctx, batch)
+		response, err := s.Audit(d.ctx, batch)
 		require.NoError(t, err)
+		require.True(t, response.GetFull())
 	}
-	require.InDelta(t, 2000, len(s.audited(`page_size: 1000`)), 200)
+	require.Len(t, s.audited(`page_size: 1000`), 1600)
+	s.remove("TOKEN", parse(t, &coppicev1.Scope{}, `user: "ann"`))
+	require.Len(t, s.audited(`key: "the key"`), 2)
+
+	for _, forged := range []string{`action: AUDIT_ACTION_CALL`, `action: AUDIT_ACTION_REQUEST caller {}`, `action: AUDIT_ACTION_REQUEST administrative: true`} {
+		_, err := s.Audit(d.ctx, &credentialsv1.AuditRequest{Organisation: org, Records: []*coppicev1.AuditRecord{parse(t, &coppicev1.AuditRecord{}, forged)}})
+		requireCode(t, codes.InvalidArgument, err)
+	}
 }
 
 func TestMigratingBetweenTwoVaultsOfOnePlugin(t *testing.T) {
@@ -181,7 +189,7 @@ func TestMigratingBetweenTwoVaultsOfOnePlugin(t *testing.T) {
 	for _, moved := range []uint32{1, 0} {
 		result, err := s.MigrateVault(d.ctx, &coppicev1.MigrateVaultRequest{})
 		require.NoError(t, err)
-		require.Equal(t, []uint32{3, 2 * moved, 1, moved},
+		require.Equal(t, []uint32{4, 3 * moved, 1, moved},
 			[]uint32{result.GetSecrets().GetTotal(), result.GetSecrets().GetMoved(), result.GetKeys().GetTotal(), result.GetKeys().GetMoved()})
 	}
 	rewrapped, err := s.RewrapKey(d.ctx, &credentialsv1.RewrapKeyRequest{WrappedKey: wrapped.GetWrappedKey()})

@@ -74,14 +74,6 @@ func (p public) FinishSignIn(ctx context.Context, req *coppicev1.FinishSignInReq
 	return &coppicev1.FinishSignInResponse{Secret: secret}, err
 }
 
-func (p public) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
-	org, err := organisation(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return p.audit.List(ctx, org, req, pageSize(req))
-}
-
 // MigrateVault moves all but the bucket's keys, which are the snapshotter's to rewrap.
 func (p public) MigrateVault(ctx context.Context, _ *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {
 	var values, dataKeys vaults.Tally
@@ -92,6 +84,9 @@ func (p public) MigrateVault(ctx context.Context, _ *coppicev1.MigrateVaultReque
 		return nil, err
 	}
 	if err := p.own.Migrate(ctx, &values); err != nil {
+		return nil, err
+	}
+	if err := p.audit.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
 	orgs, err := p.ring.Organisations(ctx)

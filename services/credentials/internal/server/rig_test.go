@@ -21,6 +21,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/testbed"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 	"github.com/coppice/coppice/services/credentials/internal/foreign"
@@ -46,7 +47,8 @@ type deployment struct {
 
 func newDeployment(t *testing.T) *deployment {
 	t.Parallel()
-	ctx, cancel := context.WithTimeout(rpc.OnBehalfOf(t.Context(), org), 2*patience)
+	admin := &coppicev1.AuditRecord{Caller: &coppicev1.Caller{KeyId: "the key", Role: coppicev1.Role_ROLE_ADMIN}}
+	ctx, cancel := context.WithTimeout(rpc.WithOrigin(rpc.OnBehalfOf(t.Context(), org), admin), 2*patience)
 	t.Cleanup(cancel)
 	d := &deployment{T: t, ctx: ctx, redis: testbed.Redis(t), settings: config.Default(), vault: newVault(t)}
 	d.db = d.open()
@@ -151,7 +153,12 @@ func (d *deployment) start(previous ...*faultyVault) *service {
 	settings.Listen = "unix:" + filepath.Join(testbed.Dir(d), "rpc.sock")
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
-	go func() { ended <- server.Run(ctx, settings, db, pair, providers, services) }()
+	away, err := rpc.Dial(settings.Listen + ".absent")
+	require.NoError(d, err)
+	d.Cleanup(func() { away.Close() })
+	go func() {
+		ended <- server.Run(ctx, settings, db, pair, providers, services, snapshotterv1.NewArchiveServiceClient(away))
+	}()
 	conn, err := rpc.Dial(settings.Listen, grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
 	require.NoError(d, err)
 	stop := sync.OnceFunc(func() {

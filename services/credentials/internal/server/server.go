@@ -13,6 +13,7 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/credentials/internal/audit"
 	"github.com/coppice/coppice/services/credentials/internal/authority"
@@ -36,17 +37,19 @@ type backend struct {
 	secrets        *secrets.Store
 	authority      authority.Keeper
 	fleetAuthority authority.Keeper
-	audit          audit.Log
+	audit          *audit.Log
 	notes          notes.Book
 }
 
 // Run serves until ctx ends.
-func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair *vaults.Pair, providers oauth.Providers, services *foreign.Services) error {
+func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair *vaults.Pair, providers oauth.Providers,
+	services *foreign.Services, archive snapshotterv1.ArchiveServiceClient,
+) error {
 	listener, err := rpc.Listen(settings.Listen)
 	if err != nil {
 		return err
 	}
-	log := audit.Log{DB: db, Kept: settings.AuditRecords}
+	log := audit.New(db, pair, archive, settings)
 	own := ownkeys.New(settings, db, pair, services, log)
 	wrapper := keys.NewServer(pair, own)
 	ring := keys.NewRing(db, wrapper)
@@ -60,6 +63,7 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 	server := rpc.NewServer(grpc.MaxRecvMsgSize(maxRequest))
 	credentialsv1.RegisterKeyServiceServer(server, dataKeys{wrapper, b})
 	credentialsv1.RegisterGrantServiceServer(server, grants{backend: b})
+	credentialsv1.RegisterTrailServiceServer(server, trail{backend: b})
 	credentialsv1.RegisterCertificateServiceServer(server, certificates{backend: b})
 	coppicev1.RegisterSecretServiceServer(server, public{backend: b})
 	coppicev1.RegisterAuditServiceServer(server, public{backend: b})
@@ -70,6 +74,7 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { b.secrets.Run(ctx); return nil })
 	group.Go(func() error { own.Run(ctx, b.forget); return nil })
+	group.Go(func() error { b.audit.Run(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, server, listener) })
 	return group.Wait()
 }

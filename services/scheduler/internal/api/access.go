@@ -100,6 +100,7 @@ var access = map[string]rule{
 	coppicev1.SecretService_FinishSignIn_FullMethodName: developers,
 
 	coppicev1.AuditService_ListAuditRecords_FullMethodName: viewers | tokens,
+	coppicev1.AuditService_VerifyAuditLog_FullMethodName:   admins,
 
 	coppicev1.EncryptionService_GetEncryption_FullMethodName:       viewers | wholeOrganisation,
 	coppicev1.EncryptionService_SetEncryptionKey_FullMethodName:    admins,

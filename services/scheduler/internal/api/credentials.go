@@ -26,7 +26,7 @@ type credentials struct {
 func passOn[Response any](ctx context.Context, c credentials, req any) (*Response, error) {
 	method, _ := grpc.Method(ctx)
 	response := new(Response)
-	return response, c.Credentials.Invoke(rpc.OnBehalfOf(ctx, organisation(ctx)), method, req, response)
+	return response, c.Credentials.Invoke(rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx)), method, req, response)
 }
 
 // sessionID takes an id as it is, since a session's secrets and records outlast it.
@@ -94,13 +94,6 @@ func (c credentials) StartSignIn(ctx context.Context, req *coppicev1.StartSignIn
 
 func (c credentials) FinishSignIn(ctx context.Context, req *coppicev1.FinishSignInRequest) (*coppicev1.FinishSignInResponse, error) {
 	return passOn[coppicev1.FinishSignInResponse](ctx, c, req)
-}
-
-func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (_ *coppicev1.ListAuditRecordsResponse, err error) {
-	if req.Session, err = c.sessionID(ctx, req.GetSession()); err != nil {
-		return nil, err
-	}
-	return passOn[coppicev1.ListAuditRecordsResponse](ctx, c, req)
 }
 
 func (c credentials) MigrateVault(ctx context.Context, req *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {

@@ -32,6 +32,8 @@ type Backend struct {
 	Trail *trail.Recorder
 	// RevocationTime is the credentials service's setting.
 	RevocationTime time.Duration
+	// AuditCommandLines records commands' arguments too.
+	AuditCommandLines bool
 	// Badge is nil on one machine.
 	Badge *mtls.Badge
 
@@ -40,14 +42,17 @@ type Backend struct {
 	refusals recent[error]
 	// owners has sessions' organisations.
 	owners recent[string]
+	// samples has the frequent calls that were recorded lately.
+	samples recent[struct{}]
 }
 
 // Public returns a server of the public API.
 func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	b.tenants, b.refusals, b.owners = newRecent[tenant](staleAfter), newRecent[error](staleAfter), newRecent[string](ownerKept)
+	b.samples = newRecent[struct{}](sampleEvery)
 	server := rpc.NewServer(append(options,
-		grpc.ChainUnaryInterceptor(b.identifyUnary, b.admitUnary),
-		grpc.ChainStreamInterceptor(b.identifyStream, b.admitStream),
+		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, announceUnary),
+		grpc.ChainStreamInterceptor(b.identifyStream, b.auditStream, b.admitStream, announceStream),
 		// A client that has vanished would hold back the command that it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 	)...)

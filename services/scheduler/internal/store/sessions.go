@@ -95,7 +95,7 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 	if found[id] == nil {
 		return nil, NoSession(idOrName)
 	}
-	return found[id], nil
+	return observed(ctx, found[id]), nil
 }
 
 // NoSession is the answer for one that is absent, and so for one that a caller may not see.

@@ -74,13 +74,18 @@ func Begin(ctx context.Context) (context.Context, *Draft) {
 // policy's decision, an approval's id, the session that an approval was about.
 func Note(ctx context.Context, more *coppicev1.AuditRecord) {
 	if draft, ok := ctx.Value(draftKey{}).(*Draft); ok {
-		draft.mu.Lock()
-		defer draft.mu.Unlock()
-		if more.GetDecision() != nil {
-			draft.record.Decision = nil
-		}
-		proto.Merge(&draft.record, more)
+		draft.Note(more)
 	}
+}
+
+// Note sets the fields that are set in more.
+func (d *Draft) Note(more *coppicev1.AuditRecord) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if more.GetDecision() != nil {
+		d.record.Decision = nil
+	}
+	proto.Merge(&d.record, more)
 }
 
 // Record returns a copy of what has been noted.

@@ -2,6 +2,7 @@ package bucket
 
 import (
 	"crypto/rand"
+	"fmt"
 	"strings"
 )
 
@@ -13,6 +14,7 @@ const (
 	Leases     = "leases/"
 	Sessions   = "sessions/"
 	Claims     = "claims/"
+	Audit      = "audit/"
 	Collection = "collection"
 	Identity   = "identity"
 	Successor  = "successor"
@@ -59,6 +61,12 @@ func (o Owner) Session(id string) string { return Sessions + string(o) + "/" + i
 
 // Claim is the key of a session's newest claim.
 func (o Owner) Claim(id string) string { return Claims + string(o) + "/" + id }
+
+// Segments is the prefix of the archive of the owner's audit log.
+func (o Owner) Segments() string { return Audit + string(o) + "/" }
+
+// Segment is the key of a segment of that archive.
+func (o Owner) Segment(number uint64) string { return fmt.Sprintf("%s%012d", o.Segments(), number) }
 
 // Packs is the prefix of the owner's packs.
 func (o Owner) Packs() string { return Packs + string(o) + "/" }

@@ -14,10 +14,10 @@ import (
 	backupv1 "github.com/coppice/coppice/proto/coppice/backup/v1"
 )
 
-// lasting matches the keys that a backup holds. Sessions are in storage, nodes join
-// again, and the rest is passing or a log.
+// lasting matches the keys that a backup holds. Sessions and the audit log are in storage,
+// nodes join again, and the rest is passing.
 var lasting = regexp.MustCompile(`^coppice:(` +
-	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|` +
+	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|audit-key|audit-organisations|` +
 	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas)|` +
 	`\{[^}]+\}:(policies|policy-names|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
 

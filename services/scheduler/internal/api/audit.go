@@ -1,0 +1,42 @@
+package api
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/internal/ids"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// createLead allows for a gateway whose clock is behind.
+const createLead = 10 * time.Minute
+
+func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
+	if req.GetSession() == "" {
+		req.Session = caller(ctx).GetSessionId()
+	}
+	if req.GetSession() != "" {
+		session, err := c.Store.Session(ctx, organisation(ctx), req.GetSession())
+		// A session's records outlast it.
+		if err != nil && (status.Code(err) != codes.NotFound || !ids.Session.Is(req.GetSession())) {
+			return nil, err
+		}
+		if err == nil {
+			req.Session = session.GetId()
+			// What is older than the session need not be read.
+			if born := session.GetCreateTime().AsTime().Add(-createLead); born.After(req.GetStartTime().AsTime()) {
+				req.StartTime = timestamppb.New(born)
+			}
+		}
+	}
+	return passOn[coppicev1.ListAuditRecordsResponse](ctx, c, req)
+}
+
+func (c credentials) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
+	return passOn[coppicev1.VerifyAuditLogResponse](ctx, c, req)
+}
