@@ -56,6 +56,8 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 	asleep, awake := u.create(), u.create()
 	master.Kill()
 	require.NoError(t, asleep.suspend())
+	head := u.coppice("audit", "verify")
+	u.coppice("backup", "create", filepath.Join(t.TempDir(), "backup")) // That archives the audit log.
 
 	proxy, err := store.NewProxy("127.0.0.1")
 	require.NoError(t, err)
@@ -96,6 +98,7 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 		s.user = u
 		s.requireWhole()
 	}
+	u.coppice("audit", "verify", "--head", head)
 }
 
 func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
@@ -108,6 +111,7 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	policy := filepath.Join(t.TempDir(), "all.rego")
 	require.NoError(t, os.WriteFile(policy, []byte("package all\ndecision := {\"verdict\": \"allow\"}\n"), 0o600))
 	u.coppice("policy", "set", "all", policy)
+	head := u.coppice("audit", "verify")
 	u.coppice("backup", "create", file)
 
 	asleep, awake, deleted := u.create("--name", "asleep", "--secret", "TOKEN", "--policy", "all"), u.create(), u.create()
@@ -137,6 +141,9 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	asleep.requireWhole()
 	asleep.requireSends(value)
 	session{u, u.coppice("create", "--template", "newer:v1"), deleted.token}.requireWhole()
+	u.coppice("audit", "verify", "--head", head)
+	assert.Contains(t, u.coppice("audit", "--admin"), "SetPolicy name=all")
+	assert.Contains(t, u.coppice("audit", "--action", "gap"), "restored from a backup")
 	oldKey, _ := client.StackConfig(old.DataDir)
 	newKey, _ := client.StackConfig(empty.DataDir)
 	assert.Equal(t, oldKey.APIKey, newKey.APIKey)

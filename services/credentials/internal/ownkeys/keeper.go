@@ -23,10 +23,15 @@ import (
 	"github.com/coppice/coppice/internal/ownkey"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
-	"github.com/coppice/coppice/services/credentials/internal/audit"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/credentials/internal/foreign"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
+
+// AuditLog makes a record part of a transaction.
+type AuditLog interface {
+	Stage(ctx context.Context, org string, txn *database.Txn, r *coppicev1.AuditRecord) error
+}
 
 // Keeper is the own keys of all organisations. Any number may share a database.
 type Keeper struct {
@@ -34,14 +39,14 @@ type Keeper struct {
 	settings config.Credentials
 	vaults   *vaults.Pair
 	services *foreign.Services
-	audit    *audit.Log
+	audit    AuditLog
 
 	holdings sync.Map // By organisation.
 	fetching singleflight.Group
 }
 
 // New returns a keeper, which Run must run.
-func New(settings config.Credentials, db *database.DB, pair *vaults.Pair, services *foreign.Services, log *audit.Log) *Keeper {
+func New(settings config.Credentials, db *database.DB, pair *vaults.Pair, services *foreign.Services, log AuditLog) *Keeper {
 	return &Keeper{Book: ownkey.Book{DB: db}, settings: settings, vaults: pair, services: services, audit: log}
 }
 

@@ -41,11 +41,9 @@ var (
 		coppicev1.FileService_RemoveFile_FullMethodName:    writesFile,
 		coppicev1.FileService_WriteFile_FullMethodName:     writesFile,
 
-		coppicev1.FileService_StatFile_FullMethodName:       readsFile,
-		coppicev1.FileService_ListDirectory_FullMethodName:  readsFile,
-		coppicev1.FileService_ReadFile_FullMethodName:       readsFile,
-		coppicev1.FileService_WatchDirectory_FullMethodName: readsFile,
-		coppicev1.FileService_DiffFiles_FullMethodName:      readsFile,
+		coppicev1.FileService_StatFile_FullMethodName:  readsFile,
+		coppicev1.FileService_ReadFile_FullMethodName:  readsFile,
+		coppicev1.FileService_DiffFiles_FullMethodName: readsFile,
 
 		coppicev1.ProcessService_StartProcess_FullMethodName:   startsCommand,
 		coppicev1.ProcessService_RunProcess_FullMethodName:     startsCommand,
@@ -83,7 +81,10 @@ func treatmentOf(method string) treatment {
 		quiet:          slices.ContainsFunc(readVerbs, func(verb string) bool { return strings.HasPrefix(name, verb) }),
 		administrative: !slices.Contains(workServices, path.Clean(service)),
 	}
-	if service == "EncryptionService/" {
+	switch {
+	case service == "FileService/" && t.quiet:
+		return readsFile
+	case service == "EncryptionService/":
 		t.action = coppicev1.AuditAction_AUDIT_ACTION_ENCRYPTION
 	}
 	return t

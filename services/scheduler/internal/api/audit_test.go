@@ -1,0 +1,46 @@
+package api
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"google.golang.org/protobuf/proto"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func TestANewMethodIsRecordedUnlessItReads(t *testing.T) {
+	call := coppicev1.AuditAction_AUDIT_ACTION_CALL
+	assert.Equal(t, treatment{action: call}, treatmentOf("/coppice.v1.SessionService/CloneSession"))
+	assert.Equal(t, treatment{action: call, administrative: true}, treatmentOf("/coppice.v1.BillingService/SetPlan"))
+	assert.True(t, treatmentOf("/coppice.v1.BillingService/GetPlan").quiet)
+	assert.Equal(t, readsFile, treatmentOf("/coppice.v1.FileService/GetChecksum"))
+}
+
+func TestWhatNoViewerMayCallIsRecorded(t *testing.T) {
+	for method, rule := range access {
+		if name := shortName(method); rule&viewers != viewers && treatmentOf(method).quiet {
+			assert.Regexp(t, `/(List|Get|Watch)[A-Z]|^PortService/(Read|Write|Close)Connection$|/VerifyAuditLog$`, name)
+		}
+	}
+}
+
+func TestATargetHoldsNothingSecret(t *testing.T) {
+	describe := func(req proto.Message, commandLines bool) string {
+		var words target
+		words.describe(req.ProtoReflect(), 0, commandLines)
+		return strings.Join(words, " ")
+	}
+	run := &coppicev1.RunProcessRequest{Command: &coppicev1.Command{Args: []string{"mysql", "-p secret"}, User: "root", Env: map[string]string{"name": "secret"}}}
+	assert.Equal(t, `user=root command="mysql '-p secret'"`, describe(run, true))
+	for req, want := range map[proto.Message]string{
+		run: "user=root program=mysql arguments=1",
+		&coppicev1.SetWebhookRequest{Url: "https://me:secret@hooks.test/secret?secret"}:            "host=hooks.test",
+		&coppicev1.SetSecretRequest{Secret: &coppicev1.Secret{Name: "K"}, Value: []byte("secret")}: "name=K",
+		&coppicev1.MarkCommandRequest{Command: "secret"}:                                           "",
+		&coppicev1.CreateKeyRequest{Name: "a role=admin", Role: coppicev1.Role_ROLE_VIEWER}:        `name="a role=admin" role=viewer`,
+	} {
+		assert.Equal(t, want, describe(req, false))
+	}
+}
