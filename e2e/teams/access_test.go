@@ -37,7 +37,7 @@ var expected = map[string]string{
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
 	"DMO":  `ImportTemplate CreateTemplate TagTemplate DeleteTemplate`,
-	"MO":   `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy`,
+	"MO":   `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog`,
 	"O": `CreateOrganisation UpdateOrganisation DeleteOrganisation ListNodes CreateJoinToken RevokeJoinTokens DrainNode UndrainNode DeleteNode
 		MigrateStorage RecoverSessions MigrateVault`,
 	"": `RedeemLogin`,

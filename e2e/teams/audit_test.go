@@ -64,7 +64,7 @@ func TestAuditSaysWhoDidWhatAndWhy(t *testing.T) {
 	set := tm.admin.command("secret", "set", "TOKEN", "--host", "api.test", "--reason", "rotation\x1b[2J")
 	set.Stdin = strings.NewReader(hidden + "-the-value")
 	require.NoError(t, set.Run())
-	tm.admin.fails("key", "revoke", app.secret)
+	require.Error(t, errorOf(tm.admin.Keys.RevokeKey(tm.ctx, &v1.RevokeKeyRequest{KeyId: app.secret})))
 	tm.admin.coppice("key", "revoke", apikey.ID(app.secret), "--reason", "leaked")
 	app.fails("ls")
 	token, err := web.Keys.CreateSessionToken(tm.ctx, &v1.CreateSessionTokenRequest{Session: id})
@@ -113,7 +113,7 @@ func TestAuditVerifyFindsAMissingOrReplacedSegment(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	segment := func(number int) string {
-		return filepath.Join(theStack.DataDir, "state/snapshotter/storage-local/objects/audit", "org-"+tm.name, fmt.Sprintf("%012d", number))
+		return filepath.Join(theStack.DataDir, "state/snapshotter/storage-local/audit", "org-"+tm.name, fmt.Sprintf("%012d", number))
 	}
 	archived := func(number int) []byte {
 		tm.eventually(func(c *assert.CollectT) { assert.FileExists(c, segment(number)) })
@@ -123,7 +123,7 @@ func TestAuditVerifyFindsAMissingOrReplacedSegment(t *testing.T) {
 	}
 	first, head := archived(1), tm.admin.coppice("audit", "verify")
 	assert.NotContains(t, string(first), "CreateKey")
-	tm.admin.coppice("project", "create", "web")
+	tm.admin.coppice("project", "add", "web")
 	second := archived(2)
 	assert.NotEqual(t, head, tm.admin.coppice("audit", "verify", "--head", head))
 	assert.Contains(t, tm.admin.fails("audit", "verify", "--head", tm.operator.coppice("audit", "verify")), "no longer holds the earlier head")
