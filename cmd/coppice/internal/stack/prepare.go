@@ -118,12 +118,19 @@ func (s *stack) unprivilegedPrograms(conf config.Config) []string {
 	plugins("storage", conf.Snapshotter.Storage, conf.Snapshotter.PreviousStorage)
 	if s.runs(conf, credentials) {
 		plugins("vault", conf.Credentials.Vault, conf.Credentials.PreviousVault)
+		// Organisations' own keys need these, and the stack does not.
+		for _, name := range []string{"aws", "hashicorp"} {
+			if exists(filepath.Join(conf.PluginDir, "coppice-vault-"+name)) {
+				plugins("vault", config.Plugin{Name: name})
+			}
+		}
 	}
 	for _, v := range s.servicesOf(conf) {
 		if v != redis && v != node {
 			paths = append(paths, s.installed(v.executable()))
 		}
 	}
+	slices.Sort(paths)
 	return slices.Compact(paths)
 }
 

@@ -420,6 +420,89 @@ func (*FinishRewrapResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{7}
 }
 
+// DropOwnKeyRequest names an organisation.
+type DropOwnKeyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The organisation.
+	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropOwnKeyRequest) Reset() {
+	*x = DropOwnKeyRequest{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropOwnKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropOwnKeyRequest) ProtoMessage() {}
+
+func (x *DropOwnKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropOwnKeyRequest.ProtoReflect.Descriptor instead.
+func (*DropOwnKeyRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *DropOwnKeyRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+// DropOwnKeyResponse is empty.
+type DropOwnKeyResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropOwnKeyResponse) Reset() {
+	*x = DropOwnKeyResponse{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropOwnKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropOwnKeyResponse) ProtoMessage() {}
+
+func (x *DropOwnKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropOwnKeyResponse.ProtoReflect.Descriptor instead.
+func (*DropOwnKeyResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{9}
+}
+
 var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
@@ -448,13 +531,18 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12;\n" +
 	"\vchange_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"changeTime\"\x16\n" +
-	"\x14FinishRewrapResponse2\x97\x03\n" +
+	"\x14FinishRewrapResponse\"7\n" +
+	"\x11DropOwnKeyRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x14\n" +
+	"\x12DropOwnKeyResponse2\xfc\x03\n" +
 	"\n" +
 	"KeyService\x12Z\n" +
 	"\aWrapKey\x12&.coppice.credentials.v1.WrapKeyRequest\x1a'.coppice.credentials.v1.WrapKeyResponse\x12`\n" +
 	"\tUnwrapKey\x12(.coppice.credentials.v1.UnwrapKeyRequest\x1a).coppice.credentials.v1.UnwrapKeyResponse\x12`\n" +
 	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponse\x12i\n" +
-	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponseB\xe7\x01\n" +
+	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponse\x12c\n" +
+	"\n" +
+	"DropOwnKey\x12).coppice.credentials.v1.DropOwnKeyRequest\x1a*.coppice.credentials.v1.DropOwnKeyResponseB\xe7\x01\n" +
 	"\x1acom.coppice.credentials.v1B\bKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -469,7 +557,7 @@ func file_coppice_credentials_v1_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*WrapKeyRequest)(nil),        // 0: coppice.credentials.v1.WrapKeyRequest
 	(*WrapKeyResponse)(nil),       // 1: coppice.credentials.v1.WrapKeyResponse
@@ -479,23 +567,27 @@ var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*RewrapKeyResponse)(nil),     // 5: coppice.credentials.v1.RewrapKeyResponse
 	(*FinishRewrapRequest)(nil),   // 6: coppice.credentials.v1.FinishRewrapRequest
 	(*FinishRewrapResponse)(nil),  // 7: coppice.credentials.v1.FinishRewrapResponse
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(*DropOwnKeyRequest)(nil),     // 8: coppice.credentials.v1.DropOwnKeyRequest
+	(*DropOwnKeyResponse)(nil),    // 9: coppice.credentials.v1.DropOwnKeyResponse
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
-	8, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
-	0, // 1: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
-	2, // 2: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
-	4, // 3: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
-	6, // 4: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
-	1, // 5: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3, // 6: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	5, // 7: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
-	7, // 8: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
-	5, // [5:9] is the sub-list for method output_type
-	1, // [1:5] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	10, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 1: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
+	2,  // 2: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
+	4,  // 3: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
+	6,  // 4: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
+	8,  // 5: coppice.credentials.v1.KeyService.DropOwnKey:input_type -> coppice.credentials.v1.DropOwnKeyRequest
+	1,  // 6: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3,  // 7: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5,  // 8: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	7,  // 9: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
+	9,  // 10: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
+	6,  // [6:11] is the sub-list for method output_type
+	1,  // [1:6] is the sub-list for method input_type
+	1,  // [1:1] is the sub-list for extension type_name
+	1,  // [1:1] is the sub-list for extension extendee
+	0,  // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_key_proto_init() }
@@ -509,7 +601,7 @@ func file_coppice_credentials_v1_key_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_key_proto_rawDesc), len(file_coppice_credentials_v1_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

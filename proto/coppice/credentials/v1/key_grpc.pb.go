@@ -25,6 +25,7 @@ const (
 	KeyService_UnwrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/UnwrapKey"
 	KeyService_RewrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/RewrapKey"
 	KeyService_FinishRewrap_FullMethodName = "/coppice.credentials.v1.KeyService/FinishRewrap"
+	KeyService_DropOwnKey_FullMethodName   = "/coppice.credentials.v1.KeyService/DropOwnKey"
 )
 
 // KeyServiceClient is the client API for KeyService service.
@@ -45,6 +46,8 @@ type KeyServiceClient interface {
 	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
 	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
 	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
+	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
+	DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error)
 }
 
 type keyServiceClient struct {
@@ -95,6 +98,16 @@ func (c *keyServiceClient) FinishRewrap(ctx context.Context, in *FinishRewrapReq
 	return out, nil
 }
 
+func (c *keyServiceClient) DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DropOwnKeyResponse)
+	err := c.cc.Invoke(ctx, KeyService_DropOwnKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // KeyServiceServer is the server API for KeyService service.
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
@@ -113,6 +126,8 @@ type KeyServiceServer interface {
 	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
 	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
 	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
+	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
+	DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }
 
@@ -134,6 +149,9 @@ func (UnimplementedKeyServiceServer) RewrapKey(context.Context, *RewrapKeyReques
 }
 func (UnimplementedKeyServiceServer) FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method FinishRewrap not implemented")
+}
+func (UnimplementedKeyServiceServer) DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DropOwnKey not implemented")
 }
 func (UnimplementedKeyServiceServer) mustEmbedUnimplementedKeyServiceServer() {}
 func (UnimplementedKeyServiceServer) testEmbeddedByValue()                    {}
@@ -228,6 +246,24 @@ func _KeyService_FinishRewrap_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _KeyService_DropOwnKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DropOwnKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyServiceServer).DropOwnKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: KeyService_DropOwnKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyServiceServer).DropOwnKey(ctx, req.(*DropOwnKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // KeyService_ServiceDesc is the grpc.ServiceDesc for KeyService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -250,6 +286,10 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "FinishRewrap",
 			Handler:    _KeyService_FinishRewrap_Handler,
+		},
+		{
+			MethodName: "DropOwnKey",
+			Handler:    _KeyService_DropOwnKey_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -234,6 +234,23 @@ func (k *Keeper) Finish(ctx context.Context, org string, changed *timestamppb.Ti
 	})
 }
 
+// Drop lets go of the keys of an organisation that was deleted, whatever is under them.
+func (k *Keeper) Drop(ctx context.Context, org string) error {
+	return k.Exclusively(ctx, org, func(before ownkey.Record) error {
+		if len(credentialsNames(before)) == 0 {
+			return nil
+		}
+		err := k.Update(ctx, org, func(r ownkey.Record, _ *database.Txn) error {
+			r.Reset()
+			return nil
+		})
+		if err == nil {
+			k.sweep(ctx, before)
+		}
+		return err
+	})
+}
+
 func (c change) keepCredentials(ctx context.Context, credentials *coppicev1.EncryptionCredentials) (id string, err error) {
 	id = rand.Text()
 	if err := c.vaults.Put(ctx, credentialsName(c.found.Organisation, id), &credentialsv1.KeyCredentials{Credentials: credentials}); err != nil {

@@ -68,6 +68,14 @@ func (d dataKeys) FinishRewrap(ctx context.Context, req *credentialsv1.FinishRew
 	return &credentialsv1.FinishRewrapResponse{}, d.own.Finish(ctx, org, req.GetChangeTime())
 }
 
+func (d dataKeys) DropOwnKey(ctx context.Context, req *credentialsv1.DropOwnKeyRequest) (*credentialsv1.DropOwnKeyResponse, error) {
+	if err := keys.CheckOrganisation(req.GetOrganisation()); err != nil {
+		return nil, err
+	}
+	defer d.forget(req.GetOrganisation())
+	return &credentialsv1.DropOwnKeyResponse{}, d.own.Drop(ctx, req.GetOrganisation())
+}
+
 // forget drops what a revoked key had opened.
 func (b *backend) forget(org string) {
 	b.ring.Forget(org)

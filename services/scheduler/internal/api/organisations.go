@@ -130,7 +130,7 @@ func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.De
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.DeleteOrganisationResponse{}, o.revokeAll(ctx, name, func(*coppicev1.Key) bool { return true })
+	return &coppicev1.DeleteOrganisationResponse{}, cmp.Or(o.revokeAll(ctx, name, func(*coppicev1.Key) bool { return true }), o.Sessions.DropOwnKey(ctx, name))
 }
 
 func (b *Backend) checkEmpty(ctx context.Context, org, project string) error {

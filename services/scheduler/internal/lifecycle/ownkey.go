@@ -100,3 +100,9 @@ func (m *Manager) Rewrap(ctx context.Context, org string) error {
 	_, err = m.peers.Keys.FinishRewrap(ctx, &credentialsv1.FinishRewrapRequest{Organisation: org, ChangeTime: r.GetChangeTime()})
 	return err
 }
+
+// DropOwnKey stops the use of a deleted organisation's key service.
+func (m *Manager) DropOwnKey(ctx context.Context, org string) error {
+	_, err := m.peers.Keys.DropOwnKey(ctx, &credentialsv1.DropOwnKeyRequest{Organisation: org})
+	return err
+}
