@@ -237,8 +237,8 @@ func TestAnOwnKeyInKMSIsRevokedBeforeAnyUpload(t *testing.T) {
 	o := &keyOwner{team: newTeam(t), relay: vaulttest.NewRelay(t, endpoint)}
 	made, err := service.CreateKey(o.ctx, &kms.CreateKeyInput{})
 	require.NoError(t, err)
-	key := made.KeyMetadata.Arn
-	o.mustSet(`{"AccessKey": {"AccessKeyId": "coppice", "SecretAccessKey": "secret"}}`, "--kms", aws.ToString(key), "--endpoint", o.relay.URL)
+	key := made.KeyMetadata
+	o.mustSet(`{"AccessKey": {"AccessKeyId": "coppice", "SecretAccessKey": "secret"}}`, "--kms", aws.ToString(key.Arn), "--endpoint", o.relay.URL)
 	w := o.startWork()
 
 	o.relay.SetFault(func(w http.ResponseWriter, _ *http.Request) bool {
@@ -248,11 +248,11 @@ func TestAnOwnKeyInKMSIsRevokedBeforeAnyUpload(t *testing.T) {
 	})
 	o.await(keyUnreachable, "refuses the credentials")
 	require.Empty(t, o.stored("images", "*"))
-	require.NoError(t, errorOf(service.DisableKey(o.ctx, &kms.DisableKeyInput{KeyId: key})))
+	require.NoError(t, errorOf(service.DisableKey(o.ctx, &kms.DisableKeyInput{KeyId: key.KeyId})))
 	o.relay.SetFault(nil)
 	o.await(keyRevoked, "disabled")
 	o.requireCleared(w.id)
 
-	require.NoError(t, errorOf(service.EnableKey(o.ctx, &kms.EnableKeyInput{KeyId: key})))
+	require.NoError(t, errorOf(service.EnableKey(o.ctx, &kms.EnableKeyInput{KeyId: key.KeyId})))
 	o.requireBack(w)
 }
