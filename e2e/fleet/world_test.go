@@ -76,6 +76,8 @@ func newWorld(t *testing.T) *world {
 			"scheduler.default_size":      map[string]any{"cpus": 1, "memory": "128MiB", "disk": "2GiB"},
 			"scheduler.default_snapshots": map[string]any{"disk_interval": "0s", "full_interval": "0s"},
 			"fleet.certificate_lifetime":  certificateLifetime,
+
+			"gateway.allow_networks": []string{"127.0.0.1/32"}, "credentials.key_check_interval": "1s", "credentials.revocation_time": stack.Scaled(45 * time.Second),
 		}})
 		require.NoError(t, control.Up())
 		w.controls = append(w.controls, control)

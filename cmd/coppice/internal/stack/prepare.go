@@ -120,7 +120,7 @@ func (s *stack) unprivilegedPrograms(conf config.Config) []string {
 		plugins("vault", conf.Credentials.Vault, conf.Credentials.PreviousVault)
 		// Organisations' own keys need these, and the stack does not.
 		for _, name := range []string{"aws", "hashicorp"} {
-			if exists(filepath.Join(conf.PluginDir, "coppice-vault-"+name)) {
+			if exists(pluginhost.Path(conf.PluginDir, contract.Contract{Kind: "vault"}, name)) {
 				plugins("vault", config.Plugin{Name: name})
 			}
 		}

@@ -136,6 +136,7 @@ type service struct {
 	coppicev1.VaultServiceClient
 	credentialsv1.GrantServiceClient
 	credentialsv1.KeyServiceClient
+	coppicev1.EncryptionServiceClient
 	stop func()
 }
 
@@ -168,7 +169,7 @@ func (d *deployment) start(previous ...*faultyVault) *service {
 	})
 	d.Cleanup(stop)
 	return &service{d, coppicev1.NewSecretServiceClient(conn), coppicev1.NewAuditServiceClient(conn), coppicev1.NewVaultServiceClient(conn),
-		credentialsv1.NewGrantServiceClient(conn), credentialsv1.NewKeyServiceClient(conn), stop}
+		credentialsv1.NewGrantServiceClient(conn), credentialsv1.NewKeyServiceClient(conn), coppicev1.NewEncryptionServiceClient(conn), stop}
 }
 
 func described(name string, scope *coppicev1.Scope) *coppicev1.Secret {
