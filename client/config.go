@@ -62,7 +62,8 @@ func FromEnvironment() (*Client, error) {
 	return New(stack)
 }
 
-// StackConfig reads the client.env that `coppice up` wrote in dataDir.
+// StackConfig reads the client.env that `coppice up` wrote in dataDir. A relative
+// COPPICE_CA_FILE is in that directory.
 func StackConfig(dataDir string) (Config, error) {
 	path := filepath.Join(dataDir, "client.env")
 	text, err := os.ReadFile(path)
@@ -77,6 +78,9 @@ func StackConfig(dataDir string) (Config, error) {
 	// The parser's error is left out because it quotes the file, key and all.
 	if err != nil || values[envAddr] == "" {
 		return Config{}, fmt.Errorf("%s must be NAME=value lines with %s: `sudo coppice up` writes it again", path, envAddr)
+	}
+	if ca := values[envCAFile]; ca != "" && !filepath.IsAbs(ca) {
+		values[envCAFile] = filepath.Join(dataDir, ca)
 	}
 	return Config{Addr: values[envAddr], APIKey: values[envAPIKey], CAFile: values[envCAFile], EdgeURL: values[envEdge]}, nil
 }

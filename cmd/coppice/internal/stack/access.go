@@ -1,6 +1,7 @@
 package stack
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -37,9 +38,9 @@ func (s *stack) grantAccess(whole *config.Config, ids identity) error {
 		host = "127.0.0.1"
 	}
 
-	env := "COPPICE_API_KEY=" + ids.APIKey + "\n"
+	env, edgeCAFile := "COPPICE_API_KEY="+ids.APIKey+"\n", whole.Edge.APICAFile
 	if secure {
-		pair, trusted, err := s.certificate(conf.TLS, host)
+		pair, trusted, err := s.certificate(conf.TLS, host, s.apiAddress, whole.Edge.APIAddress)
 		if err != nil {
 			return err
 		}
@@ -59,7 +60,17 @@ func (s *stack) grantAccess(whole *config.Config, ids identity) error {
 			return err
 		}
 	}
-	whole.Edge.APIAddress = net.JoinHostPort(host, port)
+	whole.Edge.APIAddress = cmp.Or(whole.Edge.APIAddress, net.JoinHostPort(host, port))
+	if edgeCAFile != "" {
+		roots, err := os.ReadFile(edgeCAFile)
+		if err != nil {
+			return fmt.Errorf("edge.api_ca_file: %w", err)
+		}
+		whole.Edge.APICAFile = s.private(edge, "api-ca.pem")
+		if err := writeFile(whole.Edge.APICAFile, onlyCertificates(roots), owner{0, ids.group(edge), 0o640}); err != nil {
+			return err
+		}
+	}
 	edgeEnv, err := s.grantEdge(&whole.Edge, ids)
 	if err != nil {
 		return err
@@ -67,12 +78,13 @@ func (s *stack) grantAccess(whole *config.Config, ids identity) error {
 	// Without sudo these are zero, and the file is root's.
 	user, _ := strconv.Atoi(os.Getenv("SUDO_UID"))
 	group, _ := strconv.Atoi(os.Getenv("SUDO_GID"))
-	env = "COPPICE_ADDR=" + whole.Edge.APIAddress + "\n" + env + edgeEnv
+	env = "COPPICE_ADDR=" + cmp.Or(s.apiAddress, net.JoinHostPort(host, port)) + "\n" + env + edgeEnv
 	return writeFile(s.data("client.env"), []byte(env), owner{user, group, 0o600})
 }
 
-// certificate returns the API's certificate, and what its clients should trust.
-func (s *stack) certificate(files config.TLS, host string) (pair certs.Pair, trusted []byte, err error) {
+// certificate returns the API's certificate, and what its clients should trust. One
+// that it issues is good also for the hosts in others, which are lists of addresses.
+func (s *stack) certificate(files config.TLS, host string, others ...string) (pair certs.Pair, trusted []byte, err error) {
 	if files.CertFile != "" {
 		if pair, err = readPair(files.CertFile, files.KeyFile); err != nil {
 			return pair, nil, fmt.Errorf("scheduler.tls: %w", err)
@@ -84,6 +96,11 @@ func (s *stack) certificate(files config.TLS, host string) (pair certs.Pair, tru
 		return pair, nil, err
 	}
 	hosts := []string{host, "localhost"}
+	for address := range strings.SplitSeq(strings.Join(others, ","), ",") {
+		if name, _, _ := net.SplitHostPort(strings.TrimSpace(address)); name != "" && name != "file" {
+			hosts = append(hosts, name)
+		}
+	}
 	if name, err := os.Hostname(); err == nil {
 		hosts = append(hosts, name)
 	}

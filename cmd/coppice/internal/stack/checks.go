@@ -1,6 +1,7 @@
 package stack
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,6 +24,11 @@ type check struct {
 
 // checks are what `up` insists on and `doctor` shows.
 func (s *stack) checks(conf config.Config) []check {
+	return append(s.hostChecks(conf), check{"address", func() (string, error) { return s.checkAddress(conf) }})
+}
+
+// hostChecks hold also while the services run.
+func (s *stack) hostChecks(conf config.Config) []check {
 	list := []check{{"root", host.Root}}
 	if s.runs(conf, node) {
 		list = append(list, check{"btrfs", host.Btrfs}, check{"loop devices", host.Loop}, check{"control groups", host.Cgroups}, check{"free space", s.checkSpace})
@@ -34,13 +40,16 @@ func (s *stack) checks(conf config.Config) []check {
 		check{"installation", func() (string, error) { return s.checkInstallation(conf) }},
 		check{"stack", s.checkState},
 		check{"role", func() (string, error) { return s.checkRole(conf) }},
-		check{"address", func() (string, error) { return s.checkAddress(conf) }},
 	)
 }
 
 func (s *stack) preflight(conf config.Config) error {
+	return cmp.Or(s.checkNotApart(), runChecks(s.checks(conf)))
+}
+
+func runChecks(checks []check) error {
 	var problems []error
-	for _, check := range s.checks(conf) {
+	for _, check := range checks {
 		_, err := check.run()
 		problems = append(problems, err)
 	}
@@ -82,12 +91,16 @@ func (s *stack) checkState() (string, error) {
 		return "", err
 	}
 	switch _, err := s.readIdentity(); {
+	case errors.Is(err, fs.ErrNotExist) && s.mayHaveSandboxes() && s.apart():
+		return "", fmt.Errorf("%s was moved or removed while it had sandboxes: put it back, or run `coppice service release`", s.dataDir)
 	case errors.Is(err, fs.ErrNotExist) && s.mayHaveSandboxes():
 		return "", fmt.Errorf("%s was moved or removed while its stack was up: put it back, or run `coppice down --force`", s.dataDir)
 	case errors.Is(err, fs.ErrNotExist):
 		return "none yet in " + s.dataDir, nil
 	case err != nil:
 		return "", err
+	case s.apart():
+		return "its services run one by one, in " + s.dataDir, nil
 	case s.running():
 		return "running in " + s.dataDir, nil
 	case s.mayHaveSandboxes():
@@ -104,7 +117,7 @@ func (s *stack) checkNotAliased() error {
 }
 
 func (s *stack) checkAddress(conf config.Config) (string, error) {
-	if s.running() {
+	if s.running() || s.apart() {
 		conf, err := s.effective()
 		return ownAddress(conf), err
 	}

@@ -1,7 +1,8 @@
 // Package stack runs all of Coppice on one machine: up, down and doctor.
 //
 // `up` prepares a runtime directory, and starts a supervisor process that runs the
-// services from it. docs/one-machine.md describes the result.
+// services from it. docs/one-machine.md describes the result. `service` prepares the same
+// for services that something else runs: see docs/services.md.
 package stack
 
 import (
@@ -18,7 +19,7 @@ import (
 
 // Commands returns the commands that manage a stack.
 func Commands() []*cobra.Command {
-	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), backupCommand(), superviseCommand()}
+	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), backupCommand(), serviceCommand(), superviseCommand()}
 }
 
 func upCommand() *cobra.Command {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
+	"github.com/coppice/coppice/internal/config"
 )
 
 const (
@@ -26,6 +27,9 @@ func (s *stack) down(ctx context.Context, force bool) error {
 		return s.checkNotAliased()
 	}
 	if _, err := host.Root(); err != nil {
+		return err
+	}
+	if err := s.checkNotApart(); err != nil {
 		return err
 	}
 	if exists(s.dataDir) {
@@ -78,6 +82,11 @@ func (s *stack) saveSessions(ctx context.Context) error {
 			return err
 		}
 	}
+	return s.vacate(ctx, conf)
+}
+
+// vacate moves or suspends every session of the stack's node, which is running.
+func (s *stack) vacate(ctx context.Context, conf config.Config) error {
 	if conf.Fleet.Joined() {
 		return s.leave(ctx)
 	}

@@ -11,8 +11,12 @@ import (
 	"github.com/coppice/coppice/internal/config"
 )
 
-// edgeOffset leaves the ports after the API's to a fleet.
-const edgeOffset = 3
+const (
+	// edgeOffset leaves the ports after the API's to a fleet.
+	edgeOffset = 3
+	// defaultEdgeAddress is where that puts the edge beside the default API.
+	defaultEdgeAddress = "127.0.0.1:7423"
+)
 
 // claimEdgeAddress gives an edge that has no address a port near the API's, or else any
 // free one, on loopback.

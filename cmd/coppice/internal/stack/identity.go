@@ -1,6 +1,7 @@
 package stack
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/coppice/coppice/internal/apikey"
+	"github.com/coppice/coppice/internal/config"
 )
 
 const (
@@ -82,11 +84,34 @@ func (s *stack) ensureIdentity() (identity, error) {
 	}
 	ids = identity{
 		Version:     formatVersion,
-		FirstID:     lowestID + idBlock*mathrand.IntN(idRange/idBlock),
+		FirstID:     cmp.Or(s.firstID, lowestID+idBlock*mathrand.IntN(idRange/idBlock)),
 		APIKey:      apikey.New(),
 		PlatformKey: apikey.New(),
 	}
 	return ids, s.writeIdentity(ids)
+}
+
+// adoptKeys takes the keys that the settings name in place of those drawn, so that
+// control hosts can have the same.
+func (s *stack) adoptKeys(ids *identity, conf config.Scheduler) (err error) {
+	drawn := *ids
+	if conf.BootstrapKeyFile != "" {
+		if ids.APIKey, err = apikey.Read(conf.BootstrapKeyFile); err != nil {
+			return fmt.Errorf("scheduler.bootstrap_key_file: %w", err)
+		}
+	}
+	if conf.PlatformKeyFile != "" {
+		if ids.PlatformKey, err = apikey.Read(conf.PlatformKeyFile); err != nil {
+			return fmt.Errorf("scheduler.platform_key_file: %w", err)
+		}
+	}
+	if ids.APIKey == ids.PlatformKey {
+		return errors.New("scheduler.bootstrap_key_file and platform_key_file must hold different keys")
+	}
+	if *ids == drawn {
+		return nil
+	}
+	return s.writeIdentity(*ids)
 }
 
 func (s *stack) writeIdentity(ids identity) error {

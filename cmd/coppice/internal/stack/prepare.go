@@ -46,7 +46,7 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 	}
 	// Programs are bound one by one, since their directory may be closed to others.
 	for _, path := range s.unprivilegedPrograms(conf) {
-		if err := mounts.Bind(path, s.runtime("bin", filepath.Base(path))); err != nil {
+		if err := s.expose(path, s.runtime("bin", filepath.Base(path))); err != nil {
 			return err
 		}
 	}
@@ -55,6 +55,9 @@ func (s *stack) prepare(conf config.Config, volumeSize int64) error {
 		return err
 	}
 	if s.runs(conf, scheduler) {
+		if err := s.adoptKeys(&ids, conf.Scheduler); err != nil {
+			return err
+		}
 		if err := s.grantAccess(&conf, ids); err != nil {
 			return err
 		}
@@ -83,8 +86,8 @@ func (s *stack) makeDirs(ids identity, conf config.Config) error {
 		os.MkdirAll(s.runtime("bin"), 0o755),
 		os.MkdirAll(s.data("log"), 0o700),
 		os.MkdirAll(s.data("state"), 0o711))
-	if err == nil && !mounts.At(s.runtime("state")) {
-		err = mounts.Bind(s.data("state"), s.runtime("state"))
+	if err == nil {
+		err = s.expose(s.data("state"), s.runtime("state"))
 	}
 	for _, v := range s.servicesOf(conf) {
 		if err != nil {

@@ -28,6 +28,9 @@ type stack struct {
 	runtimeDir string
 	// self is this program, with the others beside it.
 	self string
+	// firstID and apiAddress are set only by the flags of `service prepare`.
+	firstID    int
+	apiAddress string
 
 	stdout, stderr io.Writer
 }

@@ -75,18 +75,8 @@ func (s *stack) start(ctx context.Context, conf config.Config, flags options, ti
 	if err := s.preflight(conf); err != nil {
 		return nil, nil, err
 	}
-	if conf.Fleet.Joined() {
-		if conf.Node.ID, err = s.enrol(ctx, conf, flags.token); err != nil {
-			return nil, nil, err
-		}
-	}
-	if conf.Node.BaseImage == "" && s.offersBase(conf) {
-		if s.buildsImage(conf) {
-			s.say("Building the base template, which takes about a minute, once.")
-		}
-		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.stderr); err != nil {
-			return nil, nil, err
-		}
+	if err := s.provide(ctx, &conf, flags.token); err != nil {
+		return nil, nil, err
 	}
 
 	adopting := s.mayHaveSandboxes()
@@ -123,6 +113,24 @@ func (s *stack) start(ctx context.Context, conf config.Config, flags options, ti
 		return err
 	})
 	return ready, life, err
+}
+
+// provide gives a node its place in the fleet, and the base image.
+func (s *stack) provide(ctx context.Context, conf *config.Config, token string) (err error) {
+	if conf.Fleet.Joined() {
+		if conf.Node.ID, err = s.enrol(ctx, *conf, token); err != nil {
+			return err
+		}
+	}
+	if conf.Node.BaseImage == "" && s.offersBase(*conf) {
+		if s.buildsImage(*conf) {
+			s.say("Building the base template, which takes about a minute, once.")
+		}
+		if conf.Node.BaseImage, err = baseimage.Ensure(ctx, baseimage.CacheDir, s.stderr); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *stack) announce(ctx context.Context, ready *coppicev1.Node) error {
