@@ -1,5 +1,5 @@
-// Command coppice-edge serves HTTP: sessions' ports, E2B's API and MCP. It is a client of
-// the public API, and no more.
+// Command coppice-edge serves HTTP: sessions' ports, E2B's API, MCP and the console. It is
+// a client of the public API, and no more.
 package main
 
 import (
@@ -51,9 +51,13 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
+	consoleURL, err := api.ConsoleURL()
+	if err != nil {
+		return fmt.Errorf("edge.domain: %w", err)
+	}
 	sandboxes := &sandbox.Sandboxes{Client: api, Domain: conf.Domain, Secret: []byte(key)}
 	server := &http.Server{
-		Addr: conf.Listen, Handler: newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir)),
+		Addr: conf.Listen, Handler: newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir), consoleURL),
 		ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeader,
 		ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"net/http"
+	"net/url"
 	"regexp"
 	"strconv"
 	"strings"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/coppice/coppice/internal/agenttools"
 	"github.com/coppice/coppice/services/edge/internal/builds"
+	"github.com/coppice/coppice/services/edge/internal/console"
 	"github.com/coppice/coppice/services/edge/internal/control"
 	"github.com/coppice/coppice/services/edge/internal/envd"
 	"github.com/coppice/coppice/services/edge/internal/ingress"
@@ -22,23 +24,30 @@ var portHost = regexp.MustCompile(`^(\d{1,5})-([0-9a-z]{20})\.`)
 
 // router serves everything on one port.
 type router struct {
-	domain       string
-	control, mcp http.Handler
-	envd         *envd.Server
-	ingress      *ingress.Proxy
+	domain                string
+	consoleURL            *url.URL
+	control, mcp, console http.Handler
+	envd                  *envd.Server
+	ingress               *ingress.Proxy
 }
 
-func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds) http.Handler {
+func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds, consoleURL *url.URL) http.Handler {
 	tools := agenttools.NewServer(sandboxes.Client, "edge", control.KeyOf)
 	// Each call carries a key, which no page can borrow as it can an address.
 	options := &mcp.StreamableHTTPOptions{Stateless: true, DisableLocalhostProtection: true}
 	return router{
 		domain: sandboxes.Domain, control: control.New(sandboxes, templates), envd: envd.New(sandboxes), ingress: ingress.New(sandboxes),
-		mcp: control.Authenticated(sandboxes.Client, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return tools }, options)),
+		mcp:     control.Authenticated(sandboxes.Client, mcp.NewStreamableHTTPHandler(func(*http.Request) *mcp.Server { return tools }, options)),
+		console: console.New(sandboxes.Client), consoleURL: consoleURL,
 	}
 }
 
 func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	// No header, and no signed URL, gets a sandbox's bytes onto the console's host.
+	if strings.EqualFold((&url.URL{Host: r.Host}).Hostname(), e.consoleURL.Hostname()) {
+		e.console.ServeHTTP(w, r)
+		return
+	}
 	id, portText := r.Header.Get("E2b-Sandbox-Id"), r.Header.Get("E2b-Sandbox-Port")
 	named := portHost.FindStringSubmatch(strings.ToLower(r.Host))
 	if named != nil {
@@ -58,6 +67,8 @@ func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		e.ingress.Serve(w, r, id, uint16(port))
 	case strings.HasSuffix(r.Host, "."+e.domain) && !strings.HasPrefix(r.Host, "api."):
 		reply.Status(w, http.StatusBadGateway, "a port's host name is PORT-ID."+e.domain+", with the session's id and not its name")
+	case r.Method == http.MethodGet && (r.URL.Path == "/" || r.URL.Path == "/console"):
+		http.Redirect(w, r, e.consoleURL.String(), http.StatusFound)
 	case r.URL.Path == "/files":
 		e.envd.Serve(w, r, "")
 	case r.URL.Path == "/mcp":

@@ -58,7 +58,7 @@ type SessionServiceClient interface {
 	CreateSession(ctx context.Context, in *CreateSessionRequest, opts ...grpc.CallOption) (*CreateSessionResponse, error)
 	// GetSession reads a session without waking it.
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
-	// GetUsage asks a running session what it uses. That counts as activity.
+	// GetUsage asks a running session what it uses. That does not keep it awake.
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
@@ -241,7 +241,7 @@ type SessionServiceServer interface {
 	CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error)
 	// GetSession reads a session without waking it.
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
-	// GetUsage asks a running session what it uses. That counts as activity.
+	// GetUsage asks a running session what it uses. That does not keep it awake.
 	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)

@@ -124,9 +124,18 @@ func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv
 // Relay runs a caller's call on the guest's connection. It ends with Unavailable
 // if the sandbox is not running, or stops running meanwhile.
 func (s *Sandbox) Relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
+	return s.relay(ctx, call, true)
+}
+
+// Glance is Relay for a call that only measures, and so is no activity.
+func (s *Sandbox) Glance(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
+	return s.relay(ctx, call, false)
+}
+
+func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error, counts bool) error {
 	s.mu.Lock()
 	calls, admitted := s.calls, s.calls.Err() == nil
-	if admitted {
+	if admitted && counts {
 		s.activity.beginCall()
 	}
 	s.mu.Unlock()
@@ -134,7 +143,9 @@ func (s *Sandbox) Relay(ctx context.Context, call func(context.Context, *grpc.Cl
 	if !admitted {
 		return notRunning
 	}
-	defer s.note((*activity).endCall)
+	if counts {
+		defer s.note((*activity).endCall)
+	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(calls, cancel)()

@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/viewer"
 )
 
@@ -29,7 +30,11 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	if err != nil {
 		return err
 	}
-	return found.Relay(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
+	run := found.Relay
+	if own, ok := found.(*sandbox.Sandbox); ok && method == guestv1.WorkService_GetUsage_FullMethodName {
+		run = own.Glance
+	}
+	return run(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
 		// Every method of the service takes one request.
 		guest, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method, grpc.ForceCodecV2(relayCodec{}))
 		if err != nil {

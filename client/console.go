@@ -1,0 +1,33 @@
+package client
+
+import (
+	"context"
+	"fmt"
+	"net/url"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// ConsoleURL is where the edge serves the web console.
+func (c *Client) ConsoleURL() (*url.URL, error) {
+	edge, err := url.Parse(c.config.EdgeURL)
+	if err != nil || edge.Host == "" {
+		return nil, fmt.Errorf("the edge's address is not known: set %s to its scheme and domain, such as https://sandboxes.example.com", envEdge)
+	}
+	return &url.URL{Scheme: edge.Scheme, Host: "console." + edge.Host, Path: "/"}, nil
+}
+
+// ConsoleLink makes a link that signs in to the console once, with the caller's rights.
+func (c *Client) ConsoleLink(ctx context.Context) (string, error) {
+	link, err := c.ConsoleURL()
+	if err != nil {
+		return "", err
+	}
+	login, err := coppicev1.NewKeyServiceClient(c.conn).CreateLogin(ctx, &coppicev1.CreateLoginRequest{})
+	if err != nil {
+		return "", err
+	}
+	// A browser sends no fragment, so no proxy logs the code.
+	link.Fragment = "/sign-in?code=" + login.GetCode()
+	return link.String(), nil
+}
