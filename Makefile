@@ -31,6 +31,8 @@ protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
+console := services/edge/internal/console
+npm := .tools/npm/console/node_modules
 # The other Python files are fixtures of tests.
 python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
 
@@ -38,7 +40,7 @@ python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/ba
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 .PHONY: build packages proto lint test test-long test-deploy campaign demo bench install uninstall dist clean
-.PHONY: firecracker test-firecracker guest-kernel machine-deps
+.PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
 build: $(programs) bin/runsc
@@ -78,6 +80,9 @@ lint: proto-deps lint-deps packages
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
 	.tools/python/lint/bin/ruff check --no-cache .
 	.tools/python/lint/bin/mypy --strict --explicit-package-bases --ignore-missing-imports --cache-dir .tools/mypy $(python-source)
+	.tools/node $(npm)/eslint/bin/eslint.js --max-warnings 0 $(console)/web e2e/teams/testdata/console
+	.tools/node $(npm)/typescript/bin/tsc -p $(console)
+	scripts/vendor-xterm .tools/xterm && diff -r .tools/xterm $(console)/web/third_party/xterm
 	@$(call hand-back,.tools)
 
 # Setting up is half waiting for downloads, so its parts go side by side. Tests run the
@@ -156,7 +161,14 @@ run-deps: toolchain
 proto-deps: $(generators) $(validate-proto)
 	@scripts/install-conda buf=1.66.0
 
-lint-deps: toolchain
+# After a change of xterm's version here, run `make xterm`.
+console-deps:
+	@scripts/install-node console @xterm/xterm@6.0.0 @xterm/addon-fit@0.11.0 eslint@10.17.0 @eslint/js@10.0.1 typescript@7.1.2 playwright-core@1.66.1
+
+xterm: console-deps
+	scripts/vendor-xterm $(console)/web/third_party/xterm
+
+lint-deps: toolchain console-deps
 	@scripts/install-packages lint
 	@scripts/install-conda golangci-lint=2.12.2
 	@scripts/install-python lint ruff==0.17.5 mypy==2.4.1
@@ -170,7 +182,7 @@ bench-deps: run-deps
 machine-deps: guest-kernel
 	@scripts/install-packages qemu
 
-test-deps: run-deps
+test-deps: run-deps console-deps
 	@scripts/install-packages test
 	@scripts/install-conda vault=2.0.1 $(minio) grpcurl=1.9.3
 	@[[ -e .tools/test-images ]] || scripts/unpack-debian test-images .tools/test-images

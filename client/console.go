@@ -23,7 +23,7 @@ func (c *Client) ConsoleLink(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	login, err := coppicev1.NewKeyServiceClient(c.conn).CreateLogin(ctx, &coppicev1.CreateLoginRequest{})
+	login, err := c.Keys.CreateLogin(ctx, &coppicev1.CreateLoginRequest{})
 	if err != nil {
 		return "", err
 	}

@@ -31,7 +31,7 @@ function takeCode() {
   return query.get("code") ?? "";
 }
 
-/** @param {string} [notice] */
+/** @type {(notice?: string) => Promise<void>} */
 async function start(notice) {
   signedIn.abort();
   const { signal } = (signedIn = new AbortController());

@@ -12,6 +12,7 @@ export function ask({ title, body, verb, danger }, act) {
   const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
   const submit = h("button", { class: danger ? "danger solid" : "primary" }, verb);
   const form = h("form", { onsubmit }, h("h2", { id: "question" }, title), body, outcome, h("div", { class: "actions" }, cancel, submit));
+  /** @type {HTMLDialogElement} */
   const dialog = h("dialog", { "aria-labelledby": "question", onclose: () => dialog.remove() }, form);
 
   /** @param {SubmitEvent} event */

@@ -15,8 +15,8 @@ function visible(text) {
 /** @type {(child: Child) => Node[]} */
 function nodesOf(child) {
   if (Array.isArray(child)) return child.flatMap(nodesOf);
-  if (typeof child === "string" && child) return [document.createTextNode(visible(child))];
-  return child ? [child] : [];
+  if (!child) return [];
+  return [typeof child === "string" ? document.createTextNode(visible(child)) : child];
 }
 
 /**

@@ -76,6 +76,7 @@ export const select = (label, options, onchange) =>
 
 /** @type {(text: Child, tone?: Tone) => void} */
 export function toast(text, tone = "good") {
+  /** @type {HTMLElement} */
   const element = h("div", { class: `toast ${tone}` }, h("span", {}, text), h("button", { class: "plain", "aria-label": "Dismiss", onclick: () => element.remove() }, "×"));
   document.getElementById("toasts")?.append(element);
   setTimeout(() => element.remove(), tone === "bad" ? 20_000 : 6000);

@@ -16,7 +16,7 @@ export function diff(title, points, signal) {
   const [list, foot] = [h("div"), h("footer")];
   let total = 0;
 
-  /** @param {string} afterPath */
+  /** @type {(afterPath: string) => Promise<void>} */
   async function readPage(afterPath) {
     show(foot, loading("Comparing…"));
     const enough = total + pageSize;
