@@ -134,7 +134,7 @@ test("files are browsed, read, downloaded and uploaded, whatever their names", a
 
 test("the egress log shows what was denied", async (t) => {
   const page = await signIn(t, "VIEWER", `sessions/${box}/egress`);
-  await sh(box, "getent hosts first.invalid || getent hosts second.invalid || true");
+  await sh(box, "getent hosts first.invalid || true; getent hosts second.invalid || true");
   await page.getByRole("row").nth(1).filter({ hasText: /Denied.*second\.invalid/ }).waitFor();
   await link(page.getByRole("navigation", { name: "Main" }), "Egress").click();
   await link(page, box).first().waitFor();
