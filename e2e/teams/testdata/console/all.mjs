@@ -4,3 +4,4 @@ import "./layout.mjs";
 import "./sign-in.mjs";
 import "./sessions.mjs";
 import "./isolation.mjs";
+import "./approvals.mjs";

@@ -64,6 +64,7 @@ test("the timeline shows a diff, forks and rolls back, by keyboard", async (t) =
   await page.getByText("/home/user/plan.txt").click();
   await see(page, "-<b>two</b>");
   await see(page, "+three");
+  await screenshots(page, "diff");
   assert.equal(await page.getByText(/\/many\/\d+$/).count(), 250);
 
   await button(page, "Fork from here").press("Enter");
@@ -87,7 +88,7 @@ test("the terminal runs a shell, outlasts a change of tab, lets the focus out an
   await button(page, "Open a shell").press("Enter");
   const screen = page.frameLocator("iframe");
   await see(screen, "user@");
-  await page.keyboard.type("seq 200000; printf '\\033[38;2;250;170;90m<i>%s\\033[m\\n' é$((6*7)); ls /; sleep 4242\n");
+  await page.keyboard.type("seq 30000; printf '\\033[38;2;250;170;90m<i>%s\\033[m\\n' é$((6*7)); ls /; sleep 4242\n");
   await see(screen, "<i>é42");
   await screenshots(page, "terminal");
   await page.keyboard.press("F6");

@@ -28,7 +28,7 @@ export function sessionsPage({ caller, signal }) {
     },
     draw(sessions) {
       if (sessions.some(({ id }) => !usage.has(id))) queueMicrotask(measure);
-      return table(["Session", "State", "CPU?", "Memory", "Disk?", "Template?", "Created?"],
+      return table(["Session", "State", "CPU?", "Memory?", "Disk?", "Template?", "Created?"],
         sessions.map((session) => row(session, stateOf(session) === "running" ? usage.get(session.id) : undefined)));
     },
     none: () => (search.value || state.value ? empty("No session matches") : empty("No sessions yet", "They appear here as ", h("code", {}, "coppice create"), " or an agent makes them.")),
@@ -61,7 +61,7 @@ function row(session, used) {
   const about = [session.name && session.id, session.parentSessionId && "fork", session.project].filter(Boolean).join(" · ");
   const title = [
     h("a", { class: "title", href: sessionLink(session.id) }, titleOf(session)),
-    h("div", { class: "muted small" }, about, labels.slice(0, maxChips), labels.length > maxChips && ` +${labels.length - maxChips}`),
+    h("div", { class: "about muted small" }, about && h("span", {}, about), labels.slice(0, maxChips), labels.length > maxChips && ` +${labels.length - maxChips}`),
   ];
   return { key: session.id, cells: [title, stateBadge(session), ...usageMeters(session, used), h("span", { class: "clipped" }, session.template), when(session.createTime)] };
 }

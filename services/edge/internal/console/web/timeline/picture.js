@@ -6,7 +6,7 @@ import { sessionLink } from "../lib/paths.js";
 import { toneOf } from "../lib/widgets.js";
 import { hasMemory } from "../pages/actions.js";
 
-const [columnWidth, rowHeight, bend] = [92, 64, 14];
+const [columnWidth, rowHeight, bend] = [92, 72, 14];
 
 /** @type {Record<string, string>} */
 const causes = { request: "Snapshot", schedule: "Tick", rollback: "Left behind", fork: "Fork point", suspend: "Suspend", crash: "Crash", resize: "Resize", diff: "Compared", move: "Move" };
