@@ -134,6 +134,7 @@ bench: run-deps bench-deps build
 
 install: $(if $(DESTDIR),,run-deps) build
 	install -d "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin"
+	rm -rf "$(DESTDIR)$(PREFIX)/lib/coppice/gvisor-bin"
 	cp -R --remove-destination $(shipped) "$(DESTDIR)$(PREFIX)/lib/coppice/"
 	chmod -R a+rX "$(DESTDIR)$(PREFIX)/lib/coppice"
 	ln -sfn ../lib/coppice/coppice "$(DESTDIR)$(PREFIX)/bin/coppice"

@@ -2,6 +2,7 @@
 package compat
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -17,6 +18,8 @@ import (
 type Host struct {
 	Key        map[string]string
 	MountsDisk bool
+	// Runtimes is nil if it runs only the installed build.
+	Runtimes *nodev1.Runtimes
 }
 
 // Check says why a snapshot cannot be restored on host, or with diskOnly booted.
@@ -27,15 +30,25 @@ func Check(snapshot *nodev1.SnapshotInfo, host Host, diskOnly bool) error {
 			host.Key["driver"])
 	}
 	saved := snapshot.GetCompatibility()
-	if diskOnly || len(saved) == 0 || maps.Equal(saved, host.Key) {
+	if diskOnly || len(saved) == 0 {
+		return nil
+	}
+	if snapshot.GetRuntimeDigest() == "" || host.Runtimes == nil {
+		return compare(saved, host.Key)
+	}
+	return cmp.Or(compare(saved, host.keyUnder(snapshot)), CheckRuntime(snapshot.GetRuntimeDigest(), host.Runtimes))
+}
+
+func compare(saved, key map[string]string) error {
+	if maps.Equal(saved, key) {
 		return nil
 	}
 	both := maps.Clone(saved)
-	maps.Copy(both, host.Key)
+	maps.Copy(both, key)
 	var differences []string
 	for _, name := range slices.Sorted(maps.Keys(both)) {
-		if saved[name] != host.Key[name] {
-			differences = append(differences, fmt.Sprintf("%s was %q and is %q", name, saved[name], host.Key[name]))
+		if saved[name] != key[name] {
+			differences = append(differences, fmt.Sprintf("%s was %q and is %q", name, saved[name], key[name]))
 		}
 	}
 	return status.Errorf(codes.FailedPrecondition,

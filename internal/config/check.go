@@ -15,9 +15,10 @@ import (
 )
 
 var (
-	pluginName = regexp.MustCompile(`^[\w-]*$`)
-	pluginKey  = regexp.MustCompile(`^(isolation|storage|vault)-[\w-]+$`)
-	checksum   = regexp.MustCompile(`^([[:xdigit:]]{64})?$`)
+	pluginName    = regexp.MustCompile(`^[\w-]*$`)
+	pluginKey     = regexp.MustCompile(`^(isolation|storage|vault)-[\w-]+$`)
+	runtimeDigest = regexp.MustCompile(`^[0-9a-f]{64}$`)
+	checksum      = regexp.MustCompile(`^([[:xdigit:]]{64})?$`)
 )
 
 // problems names each setting whose value no service could use.
@@ -56,6 +57,11 @@ func (c *Config) problems() (problems []string) {
 	need(c.Node.CPUOvercommit > 0, "node.cpu_overcommit must be above zero")
 	need(c.Node.MemoryOvercommit > 0, "node.memory_overcommit must be above zero")
 	need(c.Node.DiskOvercommit > 0, "node.disk_overcommit must be above zero")
+	for setting, digests := range map[string][]string{"node.runtimes.trusted": c.Node.Runtimes.Trusted, "node.runtimes.banned": c.Node.Runtimes.Banned} {
+		for _, digest := range digests {
+			need(runtimeDigest.MatchString(digest), fmt.Sprintf("%q in %s must be a whole digest: 64 lower-case hexadecimal digits", digest, setting))
+		}
+	}
 	need(c.Node.GuestTimeout > 0, "node.guest_timeout must be above zero")
 	need(c.Gateway.MaxConnections > 0, "gateway.max_connections must be above zero")
 	need(c.Credentials.AuditRecords >= 100, "credentials.audit_records must be at least 100")

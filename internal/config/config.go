@@ -149,7 +149,8 @@ type Node struct {
 	// Isolation is a driver's name, or auto.
 	Isolation string `yaml:"isolation"`
 	// Drivers holds each isolation driver's settings, by name.
-	Drivers map[string]Settings `yaml:"drivers"`
+	Drivers  map[string]Settings `yaml:"drivers"`
+	Runtimes Runtimes            `yaml:"runtimes"`
 	// PoolSize is how many sandboxes of the default size wait for a create.
 	PoolSize int `yaml:"pool_size"`
 	// PoolGrowth is how many times that many may wait while there is demand for them.
@@ -165,6 +166,17 @@ type Node struct {
 	MinFreeDisk Bytes `yaml:"min_free_disk"`
 	// GuestTimeout is how long a guest daemon may take to connect or answer.
 	GuestTimeout time.Duration `yaml:"guest_timeout"`
+}
+
+// Runtimes says which builds of gVisor or Firecracker a node runs, by digest. It needs no
+// telling of those that it ever had installed.
+type Runtimes struct {
+	// Trusted may be run, as root, when a snapshot brings them.
+	Trusted []string `yaml:"trusted"`
+	// TrustAll lets any node of the fleet have this one run a program as root.
+	TrustAll bool `yaml:"trust_all"`
+	// Banned start no sandbox, whatever else is set.
+	Banned []string `yaml:"banned"`
 }
 
 // Snapshotter configures the service that stores snapshots.

@@ -27,6 +27,7 @@ import (
 	"github.com/coppice/coppice/services/node/internal/driver"
 	"github.com/coppice/coppice/services/node/internal/images"
 	"github.com/coppice/coppice/services/node/internal/pool"
+	"github.com/coppice/coppice/services/node/internal/runtimes"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/server"
 	"github.com/coppice/coppice/services/node/internal/volume"
@@ -66,6 +67,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if *reap {
 		return host.StopAll(records)
 	}
+	if host.Runtimes, err = runtimes.Open(vol.RuntimesDir(), host.Driver.Runtime, settings.Node.Runtimes); err != nil {
+		return vol.Explain(err)
+	}
+	host.Driver.Host.Runtimes = host.Runtimes.Policy
 
 	gateway, err := rpc.Dial(settings.Gateway.Listen)
 	if err != nil {
@@ -82,7 +87,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	slog.Info("started", "isolation", host.Driver.Name, "reason", host.Driver.Reason, "adopted", len(adopted))
+	slog.Info("started", "isolation", host.Driver.Name, "reason", host.Driver.Reason, "runtime", host.Runtimes.Installed, "adopted", len(adopted))
 	return serve(ctx, settings, plane, host, adopted)
 }
 
@@ -91,7 +96,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	if err != nil {
 		return err
 	}
-	source := &images.Images{Volume: host.Volume, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
+	source := &images.Images{NodeID: settings.Node.ID, Volume: host.Volume, Runtimes: host.Runtimes, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
 	templates, err := importTemplates(host.Volume, settings.Node)
 	if err != nil {
 		return err

@@ -42,9 +42,9 @@ func importTemplates(vol *volume.Volume, settings config.Node) (map[string]*node
 	return map[string]*nodev1.Template{"base": base}, nil
 }
 
-// watchStorage stores the node's templates, so that the first suspend does not wait for
-// that. In a fleet they are offered only then, since other nodes will fetch them, and
-// the node goes on saying which storage it has.
+// watchStorage stores the node's runtime and templates, so that the first suspend does not
+// wait for that. In a fleet they are offered only then, since other nodes will fetch
+// them, and the node goes on saying which storage it has.
 func watchStorage(ctx context.Context, api *server.Server, source *images.Images, templates map[string]*nodev1.Template, inFleet bool) {
 	var known string
 	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = describeEvery {
@@ -58,6 +58,9 @@ func watchStorage(ctx context.Context, api *server.Server, source *images.Images
 func awaitStorage(ctx context.Context, api *server.Server, source *images.Images, templates map[string]*nodev1.Template, known string, inFleet bool) string {
 	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = min(2*wait+storageRetry, describeEvery) {
 		described, err := source.Snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
+		if err == nil && described.GetStorageId() != known {
+			err = source.StoreRuntime(ctx)
+		}
 		for _, template := range templates {
 			if err == nil && described.GetStorageId() != known {
 				err = source.StoreTemplate(ctx, template.GetDigest())

@@ -28,7 +28,7 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 
 func (d *driver) examine(ctx context.Context, described *isolationv1.DescribeResponse) (isolationv1.Health, error) {
 	const unsupported, broken = isolationv1.Health_HEALTH_UNSUPPORTED, isolationv1.Health_HEALTH_BROKEN
-	installed, err := d.findInstallation()
+	installed, err := d.findInstallation("")
 	if err != nil {
 		return unsupported, err
 	}
@@ -37,6 +37,8 @@ func (d *driver) examine(ctx context.Context, described *isolationv1.DescribeRes
 	if err != nil {
 		return broken, err
 	}
+	// A checkpoint holds the guest's kernel in its memory.
+	described.Runtime = &isolationv1.Runtime{Files: map[string]string{firecrackerName: installed.firecracker, jailerName: installed.jailer}, Version: version}
 	k, err := d.findKernel()
 	if err != nil {
 		return broken, err

@@ -16,19 +16,27 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// installation is the Firecracker that is installed now.
+// The programs' names in a build that the node keeps.
+const firecrackerName, jailerName = "firecracker", "jailer"
+
+// installation is a build of Firecracker.
 type installation struct {
 	firecracker, jailer string
 	firecrackerSize     int64
 	compatibility       map[string]string
 }
 
-func (d *driver) findInstallation() (*installation, error) {
-	firecracker, err := locate("firecracker", d.settings.Firecracker)
+// findInstallation returns the build that the node keeps in dir, or for "" the installed one.
+func (d *driver) findInstallation(dir string) (*installation, error) {
+	firecracker, jailer := d.settings.Firecracker, d.settings.Jailer
+	if dir != "" {
+		firecracker, jailer = filepath.Join(dir, firecrackerName), filepath.Join(dir, jailerName)
+	}
+	firecracker, err := locate(firecrackerName, firecracker)
 	if err != nil {
 		return nil, err
 	}
-	jailer, err := locate("jailer", d.settings.Jailer)
+	jailer, err = locate(jailerName, jailer)
 	if err != nil {
 		return nil, err
 	}

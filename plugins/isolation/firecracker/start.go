@@ -74,6 +74,9 @@ func checkStart(req *isolationv1.StartRequest) error {
 	} else {
 		paths["guest_path"] = []string{req.GetGuestPath()}
 	}
+	if dir := req.GetRuntimeDir(); dir != "" {
+		paths["runtime_dir"] = []string{dir}
+	}
 	for field, values := range paths {
 		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
 			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
@@ -107,7 +110,7 @@ func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartReq
 
 // prepare launches a Firecracker whose guest has only to be run.
 func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (outlive.Process, error) {
-	installed, err := d.findInstallation()
+	installed, err := d.findInstallation(req.GetRuntimeDir())
 	if err != nil {
 		return outlive.Process{}, status.Error(codes.FailedPrecondition, err.Error())
 	}

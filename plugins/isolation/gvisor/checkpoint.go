@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/plugins/isolation/outlive"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
@@ -82,7 +83,11 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if err := s.checkRoomForDeletedFiles(); err != nil {
 		return err
 	}
-	installed, err := d.runsc.find()
+	var runtimeDir string
+	if _, err := outlive.Load(s.path(runtimeFile), &runtimeDir); err != nil {
+		return err
+	}
+	installed, err := d.runsc.find(runtimeDir)
 	if err != nil {
 		return err
 	}

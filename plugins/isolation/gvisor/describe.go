@@ -16,7 +16,7 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 		Health:       isolationv1.Health_HEALTH_UNSUPPORTED,
 		Capabilities: &isolationv1.Capabilities{NetworkDevice: isolationv1.NetworkDevice_NETWORK_DEVICE_VETH, MountsDisk: true},
 	}
-	installed, err := d.runsc.find()
+	installed, err := d.runsc.find("")
 	if err == nil {
 		described.Compatibility = installed.compatibility
 		err = checkHost()
@@ -24,6 +24,9 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 	if err == nil {
 		described.Health = isolationv1.Health_HEALTH_BROKEN
 		err = probe(ctx, installed)
+	}
+	if err == nil {
+		described.Runtime, err = installed.describe(ctx)
 	}
 	if err != nil {
 		described.Reason = err.Error()

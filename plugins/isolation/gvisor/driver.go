@@ -38,7 +38,7 @@ func (d *driver) Configure(_ context.Context, setup isolation.Setup) error {
 	if err != nil {
 		return err
 	}
-	d.runsc = &runsc{settings: chosen}
+	d.runsc = &runsc{settings: chosen, known: map[string]*installation{}}
 	d.guests = &guestStore{dir: filepath.Join(state, "guests")}
 	d.sandboxes = filepath.Join(state, "sandboxes")
 	return errors.Join(os.MkdirAll(d.guests.dir, 0o700), os.MkdirAll(d.sandboxes, 0o700))

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"golang.org/x/sync/singleflight"
 )
 
 var sandboxFlags = []string{
@@ -41,12 +43,17 @@ var sandboxFlags = []string{
 	"--traceback=single",
 }
 
-// runsc finds the installed gVisor, and notices when it is replaced.
+// runsc looks for its sidecars in a directory beside it.
+const runscName, sidecarDir = "runsc", "gvisor-bin"
+
+// runsc finds builds of gVisor, and notices when one is replaced.
 type runsc struct {
 	settings settings
 
-	mu        sync.Mutex
-	installed *installation
+	examining singleflight.Group
+
+	mu    sync.Mutex
+	known map[string]*installation
 }
 
 type installation struct {
@@ -79,44 +86,67 @@ func (r *runsc) locate() (string, error) {
 	return filepath.EvalSymlinks(path)
 }
 
-func (r *runsc) find() (*installation, error) {
-	path, err := r.locate()
-	if err != nil {
-		return nil, err
+// find returns the build that the node keeps in dir, or for "" the installed one.
+func (r *runsc) find(dir string) (_ *installation, err error) {
+	path := filepath.Join(dir, runscName)
+	if dir == "" {
+		if path, err = r.locate(); err != nil {
+			return nil, err
+		}
 	}
 	found := &installation{path: path, platform: r.settings.Platform}
-	programs := []string{path, filepath.Join(filepath.Dir(path), "gvisor-bin", "gvisor_sentry")}
-	for i, program := range programs {
+	for i, program := range found.programs() {
 		if found.files[i], err = versionOf(program); err != nil {
 			return nil, fmt.Errorf("%s is too old or incomplete (%w): install a release that has a gvisor-bin folder", path, err)
 		}
 	}
 	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.installed != nil && r.installed.files == found.files {
-		return r.installed, nil
+	known := r.known[path]
+	r.mu.Unlock()
+	if known != nil && known.files == found.files {
+		return known, nil
 	}
-
-	build, err := digestFiles(programs...)
+	// This is slow, and must not hold up the sandboxes of another build.
+	examined, err, _ := r.examining.Do(path, func() (any, error) {
+		if err := found.examine(); err != nil {
+			return nil, err
+		}
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.known[path] = found
+		return found, nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	// These are what a restore checks. /proc/cpuinfo changes with the kernel.
-	listed, err := exec.Command(path, "cpu-features").Output()
+	return examined.(*installation), nil
+}
+
+// programs are the two that a checkpoint's format depends on.
+func (i *installation) programs() []string {
+	return []string{i.path, filepath.Join(filepath.Dir(i.path), sidecarDir, "gvisor_sentry")}
+}
+
+func (i *installation) examine() error {
+	build, err := digestFiles(i.programs()...)
 	if err != nil {
-		return nil, fmt.Errorf("%s cpu-features: %w", path, err)
+		return err
+	}
+	// These are what a restore checks. /proc/cpuinfo changes with the kernel.
+	listed, err := exec.Command(i.path, "cpu-features").Output()
+	if err != nil {
+		return fmt.Errorf("%s cpu-features: %w", i.path, err)
 	}
 	features := strings.Split(strings.TrimSpace(string(listed)), ",")
 	slices.Sort(features)
 	cpu := sha256.Sum256([]byte(strings.Join(features, ",")))
-	found.compatibility = map[string]string{
+	i.compatibility = map[string]string{
 		"driver":   "gvisor",
 		"build":    build,
 		"cpu":      fmt.Sprintf("%s-%x", runtime.GOARCH, cpu[:8]),
-		"platform": found.platform,
+		"platform": i.platform,
 	}
-	r.installed = found
-	return found, nil
+	return nil
 }
 
 // command prepares runsc to act on a sandbox. If the plugin dies it runs on to

@@ -21,6 +21,7 @@ const (
 	loopFile     = "loop.json"
 	markFile     = "mark.json"
 	barriersFile = "barriers.json"
+	runtimeFile  = "runtime.json"
 	shapeFile    = "shape.json"
 	specFile     = "config.json"
 	pidFile      = "pid"

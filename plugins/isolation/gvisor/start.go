@@ -74,6 +74,9 @@ func checkStart(req *isolationv1.StartRequest) error {
 	} else {
 		paths["guest_path"] = []string{req.GetGuestPath()}
 	}
+	if dir := req.GetRuntimeDir(); dir != "" {
+		paths["runtime_dir"] = []string{dir}
+	}
 	for field, values := range paths {
 		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
 			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
@@ -84,7 +87,7 @@ func checkStart(req *isolationv1.StartRequest) error {
 
 // boot creates and starts, or restores, with a single runsc process.
 func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv1.StartRequest) error {
-	installed, err := d.runsc.find()
+	installed, err := d.runsc.find(req.GetRuntimeDir())
 	if err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
@@ -106,6 +109,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	}
 	err = errors.Join(
 		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
+		outlive.Save(s.path(runtimeFile), req.GetRuntimeDir()),
 		outlive.Save(s.path(shapeFile), shape),
 		outlive.Save(s.path(specFile), s.spec(req)),
 		s.writePauseFile(),

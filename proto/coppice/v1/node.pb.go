@@ -37,7 +37,7 @@ type Node struct {
 	Isolation string `protobuf:"bytes,4,opt,name=isolation,proto3" json:"isolation,omitempty"`
 	// Why that driver was chosen.
 	IsolationReason string `protobuf:"bytes,5,opt,name=isolation_reason,json=isolationReason,proto3" json:"isolation_reason,omitempty"`
-	// What a full snapshot must have been taken under, to be restored here.
+	// What new sandboxes run under. Memory restores where all but `build` is the same.
 	Compatibility map[string]string `protobuf:"bytes,6,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The largest sandbox that the node can run.
 	Capacity *Size `protobuf:"bytes,7,opt,name=capacity,proto3" json:"capacity,omitempty"`
@@ -63,8 +63,13 @@ type Node struct {
 	TemplateDigests []string `protobuf:"bytes,17,rep,name=template_digests,json=templateDigests,proto3" json:"template_digests,omitempty"`
 	// How many templates it has downloaded since it started.
 	TemplateFetches uint64 `protobuf:"varint,18,opt,name=template_fetches,json=templateFetches,proto3" json:"template_fetches,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The installed build of gVisor or Firecracker, which new sandboxes get: 64
+	// hexadecimal digits. Empty if the driver keeps no builds.
+	RuntimeDigest string `protobuf:"bytes,19,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
+	// What that build calls itself.
+	RuntimeVersion string `protobuf:"bytes,20,opt,name=runtime_version,json=runtimeVersion,proto3" json:"runtime_version,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Node) Reset() {
@@ -221,6 +226,20 @@ func (x *Node) GetTemplateFetches() uint64 {
 		return x.TemplateFetches
 	}
 	return 0
+}
+
+func (x *Node) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
+}
+
+func (x *Node) GetRuntimeVersion() string {
+	if x != nil {
+		return x.RuntimeVersion
+	}
+	return ""
 }
 
 // ListNodesRequest asks for a page of nodes.
@@ -809,7 +828,7 @@ var File_coppice_v1_node_proto protoreflect.FileDescriptor
 const file_coppice_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/node.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfa\x05\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x06\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05ready\x18\x02 \x01(\bR\x05ready\x12\x18\n" +
@@ -831,7 +850,9 @@ const file_coppice_v1_node_proto_rawDesc = "" +
 	"\bpromised\x18\x0f \x01(\v2\x10.coppice.v1.SizeR\bpromised\x12\x1a\n" +
 	"\bdraining\x18\x10 \x01(\bR\bdraining\x12)\n" +
 	"\x10template_digests\x18\x11 \x03(\tR\x0ftemplateDigests\x12)\n" +
-	"\x10template_fetches\x18\x12 \x01(\x04R\x0ftemplateFetches\x1a@\n" +
+	"\x10template_fetches\x18\x12 \x01(\x04R\x0ftemplateFetches\x12%\n" +
+	"\x0eruntime_digest\x18\x13 \x01(\tR\rruntimeDigest\x12'\n" +
+	"\x0fruntime_version\x18\x14 \x01(\tR\x0eruntimeVersion\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"N\n" +

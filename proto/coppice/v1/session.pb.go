@@ -193,7 +193,10 @@ type Session struct {
 	// Which of its ports the edge serves to anybody.
 	Ingress *Ingress `protobuf:"bytes,31,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// What programs keep with the session. Unlike labels, they filter nothing.
-	Annotations   map[string]string `protobuf:"bytes,32,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Annotations map[string]string `protobuf:"bytes,32,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The build of gVisor or Firecracker that runs the session, or last ran it. Memory
+	// stays on its build, and a boot from the disk takes the node's installed one.
+	RuntimeDigest string `protobuf:"bytes,33,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -450,6 +453,13 @@ func (x *Session) GetAnnotations() map[string]string {
 		return x.Annotations
 	}
 	return nil
+}
+
+func (x *Session) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
 }
 
 // Ingress is who may reach a session's ports through the edge. By default that takes a key.
@@ -2359,7 +2369,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x81\f\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\f\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -2399,7 +2409,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x10snapshot_problem\x18\x1d \x01(\tR\x0fsnapshotProblem\x120\n" +
 	"\bactivity\x18\x1e \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x12-\n" +
 	"\aingress\x18\x1f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12F\n" +
-	"\vannotations\x18  \x03(\v2$.coppice.v1.Session.AnnotationsEntryR\vannotations\x1a6\n" +
+	"\vannotations\x18  \x03(\v2$.coppice.v1.Session.AnnotationsEntryR\vannotations\x12%\n" +
+	"\x0eruntime_digest\x18! \x01(\tR\rruntimeDigest\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +

@@ -237,7 +237,9 @@ type Snapshot struct {
 	// The command that began on this disk, if it was run with undo. Up to 1 KiB.
 	BeforeCommand string `protobuf:"bytes,9,opt,name=before_command,json=beforeCommand,proto3" json:"before_command,omitempty"`
 	// How long it paused a running session.
-	Pause         *durationpb.Duration `protobuf:"bytes,10,opt,name=pause,proto3" json:"pause,omitempty"`
+	Pause *durationpb.Duration `protobuf:"bytes,10,opt,name=pause,proto3" json:"pause,omitempty"`
+	// The build of gVisor or Firecracker that its memory restores on, if it has any.
+	RuntimeDigest string `protobuf:"bytes,11,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -340,6 +342,13 @@ func (x *Snapshot) GetPause() *durationpb.Duration {
 		return x.Pause
 	}
 	return nil
+}
+
+func (x *Snapshot) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
 }
 
 // CreateSnapshotRequest describes a snapshot to take.
@@ -1008,7 +1017,7 @@ var File_coppice_v1_snapshot_proto protoreflect.FileDescriptor
 const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
 	"\x19coppice/v1/snapshot.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa7\x03\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xce\x03\n" +
 	"\bSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1d\n" +
@@ -1024,7 +1033,8 @@ const file_coppice_v1_snapshot_proto_rawDesc = "" +
 	"createTime\x12%\n" +
 	"\x0ebefore_command\x18\t \x01(\tR\rbeforeCommand\x12/\n" +
 	"\x05pause\x18\n" +
-	" \x01(\v2\x19.google.protobuf.DurationR\x05pause\"\xf9\x02\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\x05pause\x12%\n" +
+	"\x0eruntime_digest\x18\v \x01(\tR\rruntimeDigest\"\xf9\x02\n" +
 	"\x15CreateSnapshotRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +

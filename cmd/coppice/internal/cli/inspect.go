@@ -69,6 +69,7 @@ func sessionRows(s *coppicev1.Session) [][]string {
 		{"delete at", describeDeadline(s.GetDeleteTime())},
 		{"node", s.GetNode()},
 		{"isolation", s.GetIsolation()},
+		{"runtime", s.GetRuntimeDigest()},
 		{"generation", fmt.Sprint(s.GetGeneration())},
 		{"epoch", fmt.Sprint(s.GetEpoch())},
 		{"parent session", s.GetParentSessionId()},

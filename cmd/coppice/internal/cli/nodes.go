@@ -21,9 +21,10 @@ func nodeLsCommand() *cobra.Command {
 		Use: "ls", Short: "List nodes", Args: arguments(0, 0),
 		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
 			return showAll(out, c.ListNodes(ctx, nil),
-				[]string{"ID", "READY", "DRAINING", "ISOLATION", "CPUS", "MEMORY", "PROMISED", "FREE-DISK", "SANDBOXES", "WARM", "PROBLEM"},
+				[]string{"ID", "READY", "DRAINING", "ISOLATION", "RUNTIME", "CPUS", "MEMORY", "PROMISED", "FREE-DISK", "SANDBOXES", "WARM", "PROBLEM"},
 				func(n *coppicev1.Node) []string {
-					return []string{n.GetId(), fmt.Sprint(n.GetReady()), fmt.Sprint(n.GetDraining()), n.GetIsolation(), fmt.Sprint(n.GetCapacity().GetCpus()),
+					return []string{n.GetId(), fmt.Sprint(n.GetReady()), fmt.Sprint(n.GetDraining()), n.GetIsolation(),
+						fmt.Sprintf("%.12s", n.GetRuntimeDigest()), fmt.Sprint(n.GetCapacity().GetCpus()),
 						formatSize(n.GetCapacity().GetMemoryBytes()), formatSize(n.GetPromised().GetMemoryBytes()), formatSize(n.GetFreeDiskBytes()),
 						fmt.Sprint(n.GetSandboxes()), fmt.Sprint(n.GetWarmSandboxes()), n.GetProblem()}
 				})

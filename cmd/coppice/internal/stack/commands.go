@@ -34,6 +34,7 @@ func upCommand() *cobra.Command {
 	}, func(ctx context.Context, s *stack) error { return s.up(ctx, flags, detach) })
 	flags.register(cmd)
 	cmd.Flags().BoolVarP(&detach, "detach", "d", false, "return once a create would succeed")
+	cmd.Flags().BoolVar(&flags.restart, "restart", false, "replace a running stack's services with the installed programs and these settings; sandboxes run on")
 	return cmd
 }
 

@@ -26,6 +26,7 @@ type options struct {
 	resolve, caFiles              []string
 	fleet, token, nodeID, edge    string
 	join                          []string
+	restart                       bool
 }
 
 func (o *options) register(cmd *cobra.Command) {

@@ -35,7 +35,7 @@ func (s *stack) up(ctx context.Context, flags options, detach bool) error {
 	}
 	defer release()
 
-	if s.running() {
+	if s.running() && !flags.restart {
 		if err := s.join(ctx, detach); err == nil || s.running() {
 			return err
 		}
@@ -64,7 +64,7 @@ func (s *stack) join(ctx context.Context, detach bool) error {
 		}
 		cancel(errStopped)
 	}()
-	s.say("The stack in %s is already running, and keeps its settings until `coppice down`.", s.dataDir)
+	s.say("The stack in %s is already running, and keeps its programs and settings unless you pass --restart.", s.dataDir)
 	ready, err := s.awaitNode(ctx, time.Time{}, minReadyTime, isReady)
 	if err != nil {
 		return err
@@ -82,9 +82,15 @@ func (s *stack) start(ctx context.Context, conf config.Config, flags options, ti
 	}
 
 	adopting := s.mayHaveSandboxes()
-	if adopting {
+	if s.running() {
+		s.say("Restarting the services. Sandboxes run on.")
+	} else if adopting {
 		s.say("The last run was not taken down; adopting its sandboxes.")
-	} else if err := s.dismantle(); err != nil {
+	}
+	if err = s.stopServices(); err == nil && !adopting {
+		err = s.dismantle()
+	}
+	if err != nil {
 		return nil, nil, err
 	}
 	defer func() {

@@ -302,12 +302,15 @@ type DescribeResponse struct {
 	Reason string `protobuf:"bytes,2,opt,name=reason,proto3" json:"reason,omitempty"`
 	// What the driver needs and does.
 	Capabilities *Capabilities `protobuf:"bytes,3,opt,name=capabilities,proto3" json:"capabilities,omitempty"`
-	// A checkpoint is restored only where this is equal. It has at least the keys
-	// `driver`, `build` and `cpu`.
+	// A checkpoint is restored only where this is equal, under the build that restores
+	// it. It has at least the keys `driver`, `build` and `cpu`.
 	Compatibility map[string]string `protobuf:"bytes,4,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Changes with what the driver itself gives a sandbox to boot, such as its
 	// kernel. The node then boots its templates anew. Checkpoints still restore.
-	BootDigest    string `protobuf:"bytes,5,opt,name=boot_digest,json=bootDigest,proto3" json:"boot_digest,omitempty"`
+	BootDigest string `protobuf:"bytes,5,opt,name=boot_digest,json=bootDigest,proto3" json:"boot_digest,omitempty"`
+	// The installed build, for the node to keep. If this is unset, memory restores
+	// only while that build is the installed one.
+	Runtime       *Runtime `protobuf:"bytes,6,opt,name=runtime,proto3" json:"runtime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -377,6 +380,82 @@ func (x *DescribeResponse) GetBootDigest() string {
 	return ""
 }
 
+func (x *DescribeResponse) GetRuntime() *Runtime {
+	if x != nil {
+		return x.Runtime
+	}
+	return nil
+}
+
+// Runtime is a build of the programs that a driver runs sandboxes with.
+type Runtime struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Every file that running and restoring need, beyond the checkpoint: its absolute
+	// path, by the name that it has in `StartRequest.runtime_dir`. A name is up to 64
+	// letters, digits, dots, hyphens and underscores, after at most one such directory.
+	// There are at most 64 files, of 2 GiB in all.
+	Files map[string]string `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What the build calls itself, for people to read.
+	Version string `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	// Set if builds can differ in the `cpu` that they find on one host. It names the
+	// processor in a way that they cannot, and stands in for `cpu` when a node is
+	// picked for another build's checkpoint.
+	Processor     string `protobuf:"bytes,3,opt,name=processor,proto3" json:"processor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Runtime) Reset() {
+	*x = Runtime{}
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Runtime) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Runtime) ProtoMessage() {}
+
+func (x *Runtime) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
+func (*Runtime) Descriptor() ([]byte, []int) {
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Runtime) GetFiles() map[string]string {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *Runtime) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *Runtime) GetProcessor() string {
+	if x != nil {
+		return x.Processor
+	}
+	return ""
+}
+
 // Capabilities is what a driver needs and does.
 type Capabilities struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -393,7 +472,7 @@ type Capabilities struct {
 
 func (x *Capabilities) Reset() {
 	*x = Capabilities{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[3]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -405,7 +484,7 @@ func (x *Capabilities) String() string {
 func (*Capabilities) ProtoMessage() {}
 
 func (x *Capabilities) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[3]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -418,7 +497,7 @@ func (x *Capabilities) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Capabilities.ProtoReflect.Descriptor instead.
 func (*Capabilities) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{3}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Capabilities) GetNetworkDevice() NetworkDevice {
@@ -469,14 +548,18 @@ type StartRequest struct {
 	CheckpointDir string `protobuf:"bytes,8,opt,name=checkpoint_dir,json=checkpointDir,proto3" json:"checkpoint_dir,omitempty"`
 	// The image is larger than when it was last used. A restored guest with a kernel
 	// of its own must be told.
-	DiskGrown     bool `protobuf:"varint,9,opt,name=disk_grown,json=diskGrown,proto3" json:"disk_grown,omitempty"`
+	DiskGrown bool `protobuf:"varint,9,opt,name=disk_grown,json=diskGrown,proto3" json:"disk_grown,omitempty"`
+	// A copy of the `Runtime.files` of this or an earlier installation, all executable.
+	// The sandbox is run and saved with these alone, and they stay until it is destroyed.
+	// A checkpoint is held against their compatibility key. Empty means what is installed.
+	RuntimeDir    string `protobuf:"bytes,10,opt,name=runtime_dir,json=runtimeDir,proto3" json:"runtime_dir,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[4]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -488,7 +571,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[4]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -501,7 +584,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{4}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *StartRequest) GetSandboxId() string {
@@ -567,6 +650,13 @@ func (x *StartRequest) GetDiskGrown() bool {
 	return false
 }
 
+func (x *StartRequest) GetRuntimeDir() string {
+	if x != nil {
+		return x.RuntimeDir
+	}
+	return ""
+}
+
 // Resources is what a guest may use.
 type Resources struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -580,7 +670,7 @@ type Resources struct {
 
 func (x *Resources) Reset() {
 	*x = Resources{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -592,7 +682,7 @@ func (x *Resources) String() string {
 func (*Resources) ProtoMessage() {}
 
 func (x *Resources) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -605,7 +695,7 @@ func (x *Resources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resources.ProtoReflect.Descriptor instead.
 func (*Resources) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{5}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Resources) GetCpus() uint32 {
@@ -641,7 +731,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +743,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +756,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{6}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Network) GetNamespacePath() string {
@@ -717,7 +807,7 @@ type StartResponse struct {
 
 func (x *StartResponse) Reset() {
 	*x = StartResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +819,7 @@ func (x *StartResponse) String() string {
 func (*StartResponse) ProtoMessage() {}
 
 func (x *StartResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +832,7 @@ func (x *StartResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartResponse.ProtoReflect.Descriptor instead.
 func (*StartResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{7}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StartResponse) GetHandle() *Handle {
@@ -770,7 +860,7 @@ type InspectRequest struct {
 
 func (x *InspectRequest) Reset() {
 	*x = InspectRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -782,7 +872,7 @@ func (x *InspectRequest) String() string {
 func (*InspectRequest) ProtoMessage() {}
 
 func (x *InspectRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -795,7 +885,7 @@ func (x *InspectRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectRequest.ProtoReflect.Descriptor instead.
 func (*InspectRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{8}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *InspectRequest) GetHandle() *Handle {
@@ -816,7 +906,7 @@ type InspectResponse struct {
 
 func (x *InspectResponse) Reset() {
 	*x = InspectResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +918,7 @@ func (x *InspectResponse) String() string {
 func (*InspectResponse) ProtoMessage() {}
 
 func (x *InspectResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +931,7 @@ func (x *InspectResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectResponse.ProtoReflect.Descriptor instead.
 func (*InspectResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{9}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *InspectResponse) GetState() State {
@@ -862,7 +952,7 @@ type WaitRequest struct {
 
 func (x *WaitRequest) Reset() {
 	*x = WaitRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -874,7 +964,7 @@ func (x *WaitRequest) String() string {
 func (*WaitRequest) ProtoMessage() {}
 
 func (x *WaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -887,7 +977,7 @@ func (x *WaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRequest.ProtoReflect.Descriptor instead.
 func (*WaitRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{10}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *WaitRequest) GetHandle() *Handle {
@@ -908,7 +998,7 @@ type WaitResponse struct {
 
 func (x *WaitResponse) Reset() {
 	*x = WaitResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -920,7 +1010,7 @@ func (x *WaitResponse) String() string {
 func (*WaitResponse) ProtoMessage() {}
 
 func (x *WaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -933,7 +1023,7 @@ func (x *WaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitResponse.ProtoReflect.Descriptor instead.
 func (*WaitResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{11}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WaitResponse) GetDetail() string {
@@ -954,7 +1044,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -966,7 +1056,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -979,7 +1069,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{12}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PauseRequest) GetHandle() *Handle {
@@ -998,7 +1088,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1100,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1113,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{13}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{14}
 }
 
 // ResumeRequest names a sandbox.
@@ -1037,7 +1127,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1049,7 +1139,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1062,7 +1152,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{14}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResumeRequest) GetHandle() *Handle {
@@ -1081,7 +1171,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1093,7 +1183,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1106,7 +1196,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{15}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{16}
 }
 
 // CheckpointRequest names a sandbox and where to save it.
@@ -1123,7 +1213,7 @@ type CheckpointRequest struct {
 
 func (x *CheckpointRequest) Reset() {
 	*x = CheckpointRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1135,7 +1225,7 @@ func (x *CheckpointRequest) String() string {
 func (*CheckpointRequest) ProtoMessage() {}
 
 func (x *CheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1148,7 +1238,7 @@ func (x *CheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{16}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CheckpointRequest) GetHandle() *Handle {
@@ -1174,7 +1264,7 @@ type CheckpointResponse struct {
 
 func (x *CheckpointResponse) Reset() {
 	*x = CheckpointResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1186,7 +1276,7 @@ func (x *CheckpointResponse) String() string {
 func (*CheckpointResponse) ProtoMessage() {}
 
 func (x *CheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1199,7 +1289,7 @@ func (x *CheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{17}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{18}
 }
 
 // FlushDiskRequest names a sandbox.
@@ -1216,7 +1306,7 @@ type FlushDiskRequest struct {
 
 func (x *FlushDiskRequest) Reset() {
 	*x = FlushDiskRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1228,7 +1318,7 @@ func (x *FlushDiskRequest) String() string {
 func (*FlushDiskRequest) ProtoMessage() {}
 
 func (x *FlushDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1241,7 +1331,7 @@ func (x *FlushDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushDiskRequest.ProtoReflect.Descriptor instead.
 func (*FlushDiskRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{18}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *FlushDiskRequest) GetHandle() *Handle {
@@ -1274,7 +1364,7 @@ type FlushDiskResponse struct {
 
 func (x *FlushDiskResponse) Reset() {
 	*x = FlushDiskResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1286,7 +1376,7 @@ func (x *FlushDiskResponse) String() string {
 func (*FlushDiskResponse) ProtoMessage() {}
 
 func (x *FlushDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1299,7 +1389,7 @@ func (x *FlushDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushDiskResponse.ProtoReflect.Descriptor instead.
 func (*FlushDiskResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{19}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *FlushDiskResponse) GetDiskMark() uint64 {
@@ -1327,7 +1417,7 @@ type DestroyRequest struct {
 
 func (x *DestroyRequest) Reset() {
 	*x = DestroyRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1339,7 +1429,7 @@ func (x *DestroyRequest) String() string {
 func (*DestroyRequest) ProtoMessage() {}
 
 func (x *DestroyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1352,7 +1442,7 @@ func (x *DestroyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyRequest.ProtoReflect.Descriptor instead.
 func (*DestroyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{20}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DestroyRequest) GetSandboxId() string {
@@ -1371,7 +1461,7 @@ type DestroyResponse struct {
 
 func (x *DestroyResponse) Reset() {
 	*x = DestroyResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1383,7 +1473,7 @@ func (x *DestroyResponse) String() string {
 func (*DestroyResponse) ProtoMessage() {}
 
 func (x *DestroyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1396,7 +1486,7 @@ func (x *DestroyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyResponse.ProtoReflect.Descriptor instead.
 func (*DestroyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{21}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{22}
 }
 
 var File_coppice_isolation_v1_isolation_proto protoreflect.FileDescriptor
@@ -1409,22 +1499,31 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\rR\aversion\x12\x14\n" +
 	"\x05state\x18\x03 \x01(\fR\x05state\"\x11\n" +
-	"\x0fDescribeRequest\"\xec\x02\n" +
+	"\x0fDescribeRequest\"\xa5\x03\n" +
 	"\x10DescribeResponse\x124\n" +
 	"\x06health\x18\x01 \x01(\x0e2\x1c.coppice.isolation.v1.HealthR\x06health\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12F\n" +
 	"\fcapabilities\x18\x03 \x01(\v2\".coppice.isolation.v1.CapabilitiesR\fcapabilities\x12_\n" +
 	"\rcompatibility\x18\x04 \x03(\v29.coppice.isolation.v1.DescribeResponse.CompatibilityEntryR\rcompatibility\x12\x1f\n" +
 	"\vboot_digest\x18\x05 \x01(\tR\n" +
-	"bootDigest\x1a@\n" +
+	"bootDigest\x127\n" +
+	"\aruntime\x18\x06 \x01(\v2\x1d.coppice.isolation.v1.RuntimeR\aruntime\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbb\x01\n" +
+	"\aRuntime\x12>\n" +
+	"\x05files\x18\x01 \x03(\v2(.coppice.isolation.v1.Runtime.FilesEntryR\x05files\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\x12\x1c\n" +
+	"\tprocessor\x18\x03 \x01(\tR\tprocessor\x1a8\n" +
+	"\n" +
+	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9e\x01\n" +
 	"\fCapabilities\x12J\n" +
 	"\x0enetwork_device\x18\x01 \x01(\x0e2#.coppice.isolation.v1.NetworkDeviceR\rnetworkDevice\x12!\n" +
 	"\fguest_kernel\x18\x02 \x01(\bR\vguestKernel\x12\x1f\n" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
-	"mountsDisk\"\xeb\x02\n" +
+	"mountsDisk\"\x8c\x03\n" +
 	"\fStartRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1b\n" +
@@ -1438,7 +1537,10 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\fchannel_path\x18\a \x01(\tR\vchannelPath\x12%\n" +
 	"\x0echeckpoint_dir\x18\b \x01(\tR\rcheckpointDir\x12\x1d\n" +
 	"\n" +
-	"disk_grown\x18\t \x01(\bR\tdiskGrown\"B\n" +
+	"disk_grown\x18\t \x01(\bR\tdiskGrown\x12\x1f\n" +
+	"\vruntime_dir\x18\n" +
+	" \x01(\tR\n" +
+	"runtimeDir\"B\n" +
 	"\tResources\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\rR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\"\xb3\x01\n" +
@@ -1520,7 +1622,7 @@ func file_coppice_isolation_v1_isolation_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_isolation_v1_isolation_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_coppice_isolation_v1_isolation_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_coppice_isolation_v1_isolation_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_coppice_isolation_v1_isolation_proto_goTypes = []any{
 	(Health)(0),                // 0: coppice.isolation.v1.Health
 	(NetworkDevice)(0),         // 1: coppice.isolation.v1.NetworkDevice
@@ -1528,65 +1630,69 @@ var file_coppice_isolation_v1_isolation_proto_goTypes = []any{
 	(*Handle)(nil),             // 3: coppice.isolation.v1.Handle
 	(*DescribeRequest)(nil),    // 4: coppice.isolation.v1.DescribeRequest
 	(*DescribeResponse)(nil),   // 5: coppice.isolation.v1.DescribeResponse
-	(*Capabilities)(nil),       // 6: coppice.isolation.v1.Capabilities
-	(*StartRequest)(nil),       // 7: coppice.isolation.v1.StartRequest
-	(*Resources)(nil),          // 8: coppice.isolation.v1.Resources
-	(*Network)(nil),            // 9: coppice.isolation.v1.Network
-	(*StartResponse)(nil),      // 10: coppice.isolation.v1.StartResponse
-	(*InspectRequest)(nil),     // 11: coppice.isolation.v1.InspectRequest
-	(*InspectResponse)(nil),    // 12: coppice.isolation.v1.InspectResponse
-	(*WaitRequest)(nil),        // 13: coppice.isolation.v1.WaitRequest
-	(*WaitResponse)(nil),       // 14: coppice.isolation.v1.WaitResponse
-	(*PauseRequest)(nil),       // 15: coppice.isolation.v1.PauseRequest
-	(*PauseResponse)(nil),      // 16: coppice.isolation.v1.PauseResponse
-	(*ResumeRequest)(nil),      // 17: coppice.isolation.v1.ResumeRequest
-	(*ResumeResponse)(nil),     // 18: coppice.isolation.v1.ResumeResponse
-	(*CheckpointRequest)(nil),  // 19: coppice.isolation.v1.CheckpointRequest
-	(*CheckpointResponse)(nil), // 20: coppice.isolation.v1.CheckpointResponse
-	(*FlushDiskRequest)(nil),   // 21: coppice.isolation.v1.FlushDiskRequest
-	(*FlushDiskResponse)(nil),  // 22: coppice.isolation.v1.FlushDiskResponse
-	(*DestroyRequest)(nil),     // 23: coppice.isolation.v1.DestroyRequest
-	(*DestroyResponse)(nil),    // 24: coppice.isolation.v1.DestroyResponse
-	nil,                        // 25: coppice.isolation.v1.DescribeResponse.CompatibilityEntry
+	(*Runtime)(nil),            // 6: coppice.isolation.v1.Runtime
+	(*Capabilities)(nil),       // 7: coppice.isolation.v1.Capabilities
+	(*StartRequest)(nil),       // 8: coppice.isolation.v1.StartRequest
+	(*Resources)(nil),          // 9: coppice.isolation.v1.Resources
+	(*Network)(nil),            // 10: coppice.isolation.v1.Network
+	(*StartResponse)(nil),      // 11: coppice.isolation.v1.StartResponse
+	(*InspectRequest)(nil),     // 12: coppice.isolation.v1.InspectRequest
+	(*InspectResponse)(nil),    // 13: coppice.isolation.v1.InspectResponse
+	(*WaitRequest)(nil),        // 14: coppice.isolation.v1.WaitRequest
+	(*WaitResponse)(nil),       // 15: coppice.isolation.v1.WaitResponse
+	(*PauseRequest)(nil),       // 16: coppice.isolation.v1.PauseRequest
+	(*PauseResponse)(nil),      // 17: coppice.isolation.v1.PauseResponse
+	(*ResumeRequest)(nil),      // 18: coppice.isolation.v1.ResumeRequest
+	(*ResumeResponse)(nil),     // 19: coppice.isolation.v1.ResumeResponse
+	(*CheckpointRequest)(nil),  // 20: coppice.isolation.v1.CheckpointRequest
+	(*CheckpointResponse)(nil), // 21: coppice.isolation.v1.CheckpointResponse
+	(*FlushDiskRequest)(nil),   // 22: coppice.isolation.v1.FlushDiskRequest
+	(*FlushDiskResponse)(nil),  // 23: coppice.isolation.v1.FlushDiskResponse
+	(*DestroyRequest)(nil),     // 24: coppice.isolation.v1.DestroyRequest
+	(*DestroyResponse)(nil),    // 25: coppice.isolation.v1.DestroyResponse
+	nil,                        // 26: coppice.isolation.v1.DescribeResponse.CompatibilityEntry
+	nil,                        // 27: coppice.isolation.v1.Runtime.FilesEntry
 }
 var file_coppice_isolation_v1_isolation_proto_depIdxs = []int32{
 	0,  // 0: coppice.isolation.v1.DescribeResponse.health:type_name -> coppice.isolation.v1.Health
-	6,  // 1: coppice.isolation.v1.DescribeResponse.capabilities:type_name -> coppice.isolation.v1.Capabilities
-	25, // 2: coppice.isolation.v1.DescribeResponse.compatibility:type_name -> coppice.isolation.v1.DescribeResponse.CompatibilityEntry
-	1,  // 3: coppice.isolation.v1.Capabilities.network_device:type_name -> coppice.isolation.v1.NetworkDevice
-	8,  // 4: coppice.isolation.v1.StartRequest.resources:type_name -> coppice.isolation.v1.Resources
-	9,  // 5: coppice.isolation.v1.StartRequest.network:type_name -> coppice.isolation.v1.Network
-	3,  // 6: coppice.isolation.v1.StartResponse.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 7: coppice.isolation.v1.InspectRequest.handle:type_name -> coppice.isolation.v1.Handle
-	2,  // 8: coppice.isolation.v1.InspectResponse.state:type_name -> coppice.isolation.v1.State
-	3,  // 9: coppice.isolation.v1.WaitRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 10: coppice.isolation.v1.PauseRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 11: coppice.isolation.v1.ResumeRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 12: coppice.isolation.v1.CheckpointRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 13: coppice.isolation.v1.FlushDiskRequest.handle:type_name -> coppice.isolation.v1.Handle
-	4,  // 14: coppice.isolation.v1.IsolationService.Describe:input_type -> coppice.isolation.v1.DescribeRequest
-	7,  // 15: coppice.isolation.v1.IsolationService.Start:input_type -> coppice.isolation.v1.StartRequest
-	11, // 16: coppice.isolation.v1.IsolationService.Inspect:input_type -> coppice.isolation.v1.InspectRequest
-	13, // 17: coppice.isolation.v1.IsolationService.Wait:input_type -> coppice.isolation.v1.WaitRequest
-	15, // 18: coppice.isolation.v1.IsolationService.Pause:input_type -> coppice.isolation.v1.PauseRequest
-	17, // 19: coppice.isolation.v1.IsolationService.Resume:input_type -> coppice.isolation.v1.ResumeRequest
-	19, // 20: coppice.isolation.v1.IsolationService.Checkpoint:input_type -> coppice.isolation.v1.CheckpointRequest
-	21, // 21: coppice.isolation.v1.IsolationService.FlushDisk:input_type -> coppice.isolation.v1.FlushDiskRequest
-	23, // 22: coppice.isolation.v1.IsolationService.Destroy:input_type -> coppice.isolation.v1.DestroyRequest
-	5,  // 23: coppice.isolation.v1.IsolationService.Describe:output_type -> coppice.isolation.v1.DescribeResponse
-	10, // 24: coppice.isolation.v1.IsolationService.Start:output_type -> coppice.isolation.v1.StartResponse
-	12, // 25: coppice.isolation.v1.IsolationService.Inspect:output_type -> coppice.isolation.v1.InspectResponse
-	14, // 26: coppice.isolation.v1.IsolationService.Wait:output_type -> coppice.isolation.v1.WaitResponse
-	16, // 27: coppice.isolation.v1.IsolationService.Pause:output_type -> coppice.isolation.v1.PauseResponse
-	18, // 28: coppice.isolation.v1.IsolationService.Resume:output_type -> coppice.isolation.v1.ResumeResponse
-	20, // 29: coppice.isolation.v1.IsolationService.Checkpoint:output_type -> coppice.isolation.v1.CheckpointResponse
-	22, // 30: coppice.isolation.v1.IsolationService.FlushDisk:output_type -> coppice.isolation.v1.FlushDiskResponse
-	24, // 31: coppice.isolation.v1.IsolationService.Destroy:output_type -> coppice.isolation.v1.DestroyResponse
-	23, // [23:32] is the sub-list for method output_type
-	14, // [14:23] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	7,  // 1: coppice.isolation.v1.DescribeResponse.capabilities:type_name -> coppice.isolation.v1.Capabilities
+	26, // 2: coppice.isolation.v1.DescribeResponse.compatibility:type_name -> coppice.isolation.v1.DescribeResponse.CompatibilityEntry
+	6,  // 3: coppice.isolation.v1.DescribeResponse.runtime:type_name -> coppice.isolation.v1.Runtime
+	27, // 4: coppice.isolation.v1.Runtime.files:type_name -> coppice.isolation.v1.Runtime.FilesEntry
+	1,  // 5: coppice.isolation.v1.Capabilities.network_device:type_name -> coppice.isolation.v1.NetworkDevice
+	9,  // 6: coppice.isolation.v1.StartRequest.resources:type_name -> coppice.isolation.v1.Resources
+	10, // 7: coppice.isolation.v1.StartRequest.network:type_name -> coppice.isolation.v1.Network
+	3,  // 8: coppice.isolation.v1.StartResponse.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 9: coppice.isolation.v1.InspectRequest.handle:type_name -> coppice.isolation.v1.Handle
+	2,  // 10: coppice.isolation.v1.InspectResponse.state:type_name -> coppice.isolation.v1.State
+	3,  // 11: coppice.isolation.v1.WaitRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 12: coppice.isolation.v1.PauseRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 13: coppice.isolation.v1.ResumeRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 14: coppice.isolation.v1.CheckpointRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 15: coppice.isolation.v1.FlushDiskRequest.handle:type_name -> coppice.isolation.v1.Handle
+	4,  // 16: coppice.isolation.v1.IsolationService.Describe:input_type -> coppice.isolation.v1.DescribeRequest
+	8,  // 17: coppice.isolation.v1.IsolationService.Start:input_type -> coppice.isolation.v1.StartRequest
+	12, // 18: coppice.isolation.v1.IsolationService.Inspect:input_type -> coppice.isolation.v1.InspectRequest
+	14, // 19: coppice.isolation.v1.IsolationService.Wait:input_type -> coppice.isolation.v1.WaitRequest
+	16, // 20: coppice.isolation.v1.IsolationService.Pause:input_type -> coppice.isolation.v1.PauseRequest
+	18, // 21: coppice.isolation.v1.IsolationService.Resume:input_type -> coppice.isolation.v1.ResumeRequest
+	20, // 22: coppice.isolation.v1.IsolationService.Checkpoint:input_type -> coppice.isolation.v1.CheckpointRequest
+	22, // 23: coppice.isolation.v1.IsolationService.FlushDisk:input_type -> coppice.isolation.v1.FlushDiskRequest
+	24, // 24: coppice.isolation.v1.IsolationService.Destroy:input_type -> coppice.isolation.v1.DestroyRequest
+	5,  // 25: coppice.isolation.v1.IsolationService.Describe:output_type -> coppice.isolation.v1.DescribeResponse
+	11, // 26: coppice.isolation.v1.IsolationService.Start:output_type -> coppice.isolation.v1.StartResponse
+	13, // 27: coppice.isolation.v1.IsolationService.Inspect:output_type -> coppice.isolation.v1.InspectResponse
+	15, // 28: coppice.isolation.v1.IsolationService.Wait:output_type -> coppice.isolation.v1.WaitResponse
+	17, // 29: coppice.isolation.v1.IsolationService.Pause:output_type -> coppice.isolation.v1.PauseResponse
+	19, // 30: coppice.isolation.v1.IsolationService.Resume:output_type -> coppice.isolation.v1.ResumeResponse
+	21, // 31: coppice.isolation.v1.IsolationService.Checkpoint:output_type -> coppice.isolation.v1.CheckpointResponse
+	23, // 32: coppice.isolation.v1.IsolationService.FlushDisk:output_type -> coppice.isolation.v1.FlushDiskResponse
+	25, // 33: coppice.isolation.v1.IsolationService.Destroy:output_type -> coppice.isolation.v1.DestroyResponse
+	25, // [25:34] is the sub-list for method output_type
+	16, // [16:25] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_coppice_isolation_v1_isolation_proto_init() }
@@ -1600,7 +1706,7 @@ func file_coppice_isolation_v1_isolation_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_isolation_v1_isolation_proto_rawDesc), len(file_coppice_isolation_v1_isolation_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

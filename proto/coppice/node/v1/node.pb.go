@@ -487,7 +487,11 @@ type SnapshotInfo struct {
 	// How long it paused a running sandbox.
 	Pause *durationpb.Duration `protobuf:"bytes,8,opt,name=pause,proto3" json:"pause,omitempty"`
 	// The volume that it was taken on.
-	VolumeId      string `protobuf:"bytes,9,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	VolumeId string `protobuf:"bytes,9,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// The runtime build that saved its memory, whose files it holds. Empty if it holds none.
+	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
+	// The Runtimes.processor of its node.
+	Processor     string `protobuf:"bytes,11,opt,name=processor,proto3" json:"processor,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -581,6 +585,20 @@ func (x *SnapshotInfo) GetPause() *durationpb.Duration {
 func (x *SnapshotInfo) GetVolumeId() string {
 	if x != nil {
 		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *SnapshotInfo) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
+}
+
+func (x *SnapshotInfo) GetProcessor() string {
+	if x != nil {
+		return x.Processor
 	}
 	return ""
 }
@@ -713,9 +731,11 @@ func (x *StartSandboxRequest) GetPlaceholders() map[string]string {
 	return nil
 }
 
-// StartSandboxResponse is empty.
+// StartSandboxResponse describes the sandbox.
 type StartSandboxResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The runtime build that runs it.
+	RuntimeDigest string `protobuf:"bytes,1,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -748,6 +768,13 @@ func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use StartSandboxResponse.ProtoReflect.Descriptor instead.
 func (*StartSandboxResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *StartSandboxResponse) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
 }
 
 // GetSandboxRequest names a sandbox.
@@ -2078,7 +2105,9 @@ type NodeStatus struct {
 	// It is about to stop, and wants its sessions taken away.
 	Leaving bool `protobuf:"varint,9,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	// How long the scheduler that took this report will wait for the next.
-	Timeout       *durationpb.Duration `protobuf:"bytes,10,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	Timeout *durationpb.Duration `protobuf:"bytes,10,opt,name=timeout,proto3" json:"timeout,omitempty"`
+	// Unset if it runs only the installed build.
+	Runtimes      *Runtimes `protobuf:"bytes,11,opt,name=runtimes,proto3" json:"runtimes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2183,6 +2212,86 @@ func (x *NodeStatus) GetTimeout() *durationpb.Duration {
 	return nil
 }
 
+func (x *NodeStatus) GetRuntimes() *Runtimes {
+	if x != nil {
+		return x.Runtimes
+	}
+	return nil
+}
+
+// Runtimes is the runtime builds that a node will run, by digest. Only its own host decides.
+type Runtimes struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those that were ever installed on it, and those that its settings name.
+	Trusted []string `protobuf:"bytes,1,rep,name=trusted,proto3" json:"trusted,omitempty"`
+	// It runs any that a snapshot brings.
+	TrustsAll bool `protobuf:"varint,2,opt,name=trusts_all,json=trustsAll,proto3" json:"trusts_all,omitempty"`
+	// It starts no sandbox on these, whatever else is said.
+	Banned []string `protobuf:"bytes,3,rep,name=banned,proto3" json:"banned,omitempty"`
+	// As in coppice.isolation.v1.Runtime.
+	Processor     string `protobuf:"bytes,4,opt,name=processor,proto3" json:"processor,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Runtimes) Reset() {
+	*x = Runtimes{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Runtimes) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Runtimes) ProtoMessage() {}
+
+func (x *Runtimes) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Runtimes.ProtoReflect.Descriptor instead.
+func (*Runtimes) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *Runtimes) GetTrusted() []string {
+	if x != nil {
+		return x.Trusted
+	}
+	return nil
+}
+
+func (x *Runtimes) GetTrustsAll() bool {
+	if x != nil {
+		return x.TrustsAll
+	}
+	return false
+}
+
+func (x *Runtimes) GetBanned() []string {
+	if x != nil {
+		return x.Banned
+	}
+	return nil
+}
+
+func (x *Runtimes) GetProcessor() string {
+	if x != nil {
+		return x.Processor
+	}
+	return ""
+}
+
 // WarmPool is sandboxes that can stand in for each other.
 type WarmPool struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2198,7 +2307,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2319,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2332,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *WarmPool) GetTemplateDigest() string {
@@ -2256,7 +2365,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2268,7 +2377,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2281,7 +2390,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 // GetStatusResponse describes the node.
@@ -2297,7 +2406,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2309,7 +2418,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2322,7 +2431,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *GetStatusResponse) GetStatus() *NodeStatus {
@@ -2350,7 +2459,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2362,7 +2471,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2375,7 +2484,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *LeaveRequest) GetCancel() bool {
@@ -2394,7 +2503,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2406,7 +2515,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2528,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
 }
 
 // ReportRequest is a node's report.
@@ -2439,7 +2548,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2451,7 +2560,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2464,7 +2573,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -2515,7 +2624,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2527,7 +2636,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2540,7 +2649,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ReportResponse) GetLease() *durationpb.Duration {
@@ -2591,7 +2700,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2603,7 +2712,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2616,7 +2725,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -2644,7 +2753,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2656,7 +2765,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2669,7 +2778,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -2719,7 +2828,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1f\n" +
 	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
-	"snapshotId\"\xcb\x03\n" +
+	"snapshotId\"\x90\x04\n" +
 	"\fSnapshotInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12V\n" +
 	"\rcompatibility\x18\x02 \x03(\v20.coppice.node.v1.SnapshotInfo.CompatibilityEntryR\rcompatibility\x12!\n" +
@@ -2729,7 +2838,10 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x04time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x17\n" +
 	"\adisk_id\x18\a \x01(\tR\x06diskId\x12/\n" +
 	"\x05pause\x18\b \x01(\v2\x19.google.protobuf.DurationR\x05pause\x12\x1b\n" +
-	"\tvolume_id\x18\t \x01(\tR\bvolumeId\x1a@\n" +
+	"\tvolume_id\x18\t \x01(\tR\bvolumeId\x12%\n" +
+	"\x0eruntime_digest\x18\n" +
+	" \x01(\tR\rruntimeDigest\x12\x1c\n" +
+	"\tprocessor\x18\v \x01(\tR\tprocessor\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x05\n" +
@@ -2750,8 +2862,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a?\n" +
 	"\x11PlaceholdersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
-	"\x14StartSandboxResponse\"B\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"=\n" +
+	"\x14StartSandboxResponse\x12%\n" +
+	"\x0eruntime_digest\x18\x01 \x01(\tR\rruntimeDigest\"B\n" +
 	"\x11GetSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"H\n" +
 	"\x12GetSandboxResponse\x122\n" +
@@ -2820,7 +2933,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1f\n" +
 	"\vsession_ids\x18\x02 \x03(\tR\n" +
 	"sessionIds\"\x0f\n" +
-	"\rPurgeResponse\"\x87\x03\n" +
+	"\rPurgeResponse\"\xbe\x03\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
@@ -2835,7 +2948,14 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x05pools\x18\b \x03(\v2\x19.coppice.node.v1.WarmPoolR\x05pools\x12\x18\n" +
 	"\aleaving\x18\t \x01(\bR\aleaving\x123\n" +
 	"\atimeout\x18\n" +
-	" \x01(\v2\x19.google.protobuf.DurationR\atimeout\"o\n" +
+	" \x01(\v2\x19.google.protobuf.DurationR\atimeout\x125\n" +
+	"\bruntimes\x18\v \x01(\v2\x19.coppice.node.v1.RuntimesR\bruntimes\"y\n" +
+	"\bRuntimes\x12\x18\n" +
+	"\atrusted\x18\x01 \x03(\tR\atrusted\x12\x1d\n" +
+	"\n" +
+	"trusts_all\x18\x02 \x01(\bR\ttrustsAll\x12\x16\n" +
+	"\x06banned\x18\x03 \x03(\tR\x06banned\x12\x1c\n" +
+	"\tprocessor\x18\x04 \x01(\tR\tprocessor\"o\n" +
 	"\bWarmPool\x12'\n" +
 	"\x0ftemplate_digest\x18\x01 \x01(\tR\x0etemplateDigest\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x14\n" +
@@ -2912,7 +3032,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 48)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -2950,57 +3070,58 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*PurgeRequest)(nil),             // 33: coppice.node.v1.PurgeRequest
 	(*PurgeResponse)(nil),            // 34: coppice.node.v1.PurgeResponse
 	(*NodeStatus)(nil),               // 35: coppice.node.v1.NodeStatus
-	(*WarmPool)(nil),                 // 36: coppice.node.v1.WarmPool
-	(*GetStatusRequest)(nil),         // 37: coppice.node.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 38: coppice.node.v1.GetStatusResponse
-	(*LeaveRequest)(nil),             // 39: coppice.node.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 40: coppice.node.v1.LeaveResponse
-	(*ReportRequest)(nil),            // 41: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 42: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 43: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 44: coppice.node.v1.TickResponse
-	nil,                              // 45: coppice.node.v1.Template.EnvEntry
-	nil,                              // 46: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 47: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 48: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 49: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 50: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 51: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 52: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 53: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 54: coppice.v1.Size
-	(*v11.Rules)(nil),                // 55: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 56: coppice.v1.Node
+	(*Runtimes)(nil),                 // 36: coppice.node.v1.Runtimes
+	(*WarmPool)(nil),                 // 37: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 38: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 39: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 40: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 41: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 42: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 43: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 44: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 45: coppice.node.v1.TickResponse
+	nil,                              // 46: coppice.node.v1.Template.EnvEntry
+	nil,                              // 47: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 48: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 49: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 50: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 51: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 52: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 53: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 54: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 55: coppice.v1.Size
+	(*v11.Rules)(nil),                // 56: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 57: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	50, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	51, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	45, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	52, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	53, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	46, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	54, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	52, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	53, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	51, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	52, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	46, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	53, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	54, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	47, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	55, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	53, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	54, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,  // 11: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	4,  // 12: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	54, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	47, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	55, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	48, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	5,  // 15: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	55, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	50, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	48, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	56, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	51, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	49, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
 	2,  // 19: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,  // 20: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
 	3,  // 21: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
 	2,  // 22: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 23: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	55, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	50, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	56, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	51, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,  // 26: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	53, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	54, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
 	2,  // 28: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 29: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 30: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
@@ -3011,67 +3132,68 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	5,  // 35: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
 	6,  // 36: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 37: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	54, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	55, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
 	4,  // 39: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
 	6,  // 40: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 41: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	56, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	57, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
 	1,  // 43: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	36, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	53, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	54, // 46: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	35, // 47: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	35, // 48: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 49: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	49, // 50: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	52, // 51: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	53, // 52: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 53: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	36, // 54: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	52, // 55: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 56: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 57: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 58: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 59: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 60: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 61: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 62: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 63: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 64: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 65: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 66: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 67: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 68: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 69: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 70: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 71: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	37, // 72: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	39, // 73: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	41, // 74: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	43, // 75: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 76: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 77: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 78: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 79: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 80: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 81: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 82: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 83: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 84: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 85: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 86: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 87: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 88: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 89: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	38, // 90: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	40, // 91: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	42, // 92: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	44, // 93: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	76, // [76:94] is the sub-list for method output_type
-	58, // [58:76] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	37, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	54, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	36, // 46: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	55, // 47: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	35, // 48: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	35, // 49: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 50: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	50, // 51: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	53, // 52: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	54, // 53: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 54: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	37, // 55: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	53, // 56: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 57: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 58: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 59: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 60: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 61: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 62: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 63: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 64: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 65: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 66: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 67: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 68: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 69: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 70: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 71: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 72: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 73: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 74: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 75: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 76: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	8,  // 77: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 78: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 79: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 80: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 81: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 82: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 83: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 84: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 85: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 86: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 87: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 88: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 89: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 90: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 91: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 92: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 93: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 94: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	77, // [77:95] is the sub-list for method output_type
+	59, // [59:77] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3085,7 +3207,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   48,
+			NumMessages:   49,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -1598,7 +1598,11 @@ type Sandbox struct {
 	// A guest's kernel has written its disk.
 	GuestKernel bool `protobuf:"varint,8,opt,name=guest_kernel,json=guestKernel,proto3" json:"guest_kernel,omitempty"`
 	// What it may reach.
-	Rules         *v13.Rules `protobuf:"bytes,9,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *v13.Rules `protobuf:"bytes,9,opt,name=rules,proto3" json:"rules,omitempty"`
+	// The kept runtime build that runs it, if any.
+	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
+	// The compatibility key that it runs under. Empty is the installed build's.
+	Compatibility map[string]string `protobuf:"bytes,11,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1692,6 +1696,20 @@ func (x *Sandbox) GetGuestKernel() bool {
 func (x *Sandbox) GetRules() *v13.Rules {
 	if x != nil {
 		return x.Rules
+	}
+	return nil
+}
+
+func (x *Sandbox) GetRuntimeDigest() string {
+	if x != nil {
+		return x.RuntimeDigest
+	}
+	return ""
+}
+
+func (x *Sandbox) GetCompatibility() map[string]string {
+	if x != nil {
+		return x.Compatibility
 	}
 	return nil
 }
@@ -1828,7 +1846,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xdc\x02\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x9a\x04\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -1838,7 +1856,13 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04size\x18\x06 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12'\n" +
 	"\x0ftemplate_digest\x18\a \x01(\tR\x0etemplateDigest\x12!\n" +
 	"\fguest_kernel\x18\b \x01(\bR\vguestKernel\x12/\n" +
-	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules*\xdd\x02\n" +
+	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x12%\n" +
+	"\x0eruntime_digest\x18\n" +
+	" \x01(\tR\rruntimeDigest\x12S\n" +
+	"\rcompatibility\x18\v \x03(\v2-.coppice.record.v1.Sandbox.CompatibilityEntryR\rcompatibility\x1a@\n" +
+	"\x12CompatibilityEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xdd\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -1868,7 +1892,7 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
@@ -1889,72 +1913,74 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
 	(*Template)(nil),              // 17: coppice.record.v1.Template
 	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
-	(*v1.Session)(nil),            // 19: coppice.v1.Session
-	(*v11.Template)(nil),          // 20: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 21: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 22: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 23: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 24: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
-	(*v1.Size)(nil),               // 26: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 27: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 28: coppice.v1.Event
-	(*v1.Policy)(nil),             // 29: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 30: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 31: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 32: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 33: coppice.gateway.v1.Rules
+	nil,                           // 19: coppice.record.v1.Sandbox.CompatibilityEntry
+	(*v1.Session)(nil),            // 20: coppice.v1.Session
+	(*v11.Template)(nil),          // 21: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 23: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 24: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 25: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
+	(*v1.Size)(nil),               // 27: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 28: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 29: coppice.v1.Event
+	(*v1.Policy)(nil),             // 30: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 31: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 32: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 33: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 34: coppice.gateway.v1.Rules
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	19, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	20, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	20, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	21, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
 	6,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
 	4,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
 	5,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	21, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	21, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	21, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	21, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	21, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	22, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	22, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	22, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	22, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	22, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	22, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	23, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
 	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
 	1,  // 12: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
 	8,  // 13: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	22, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	21, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	21, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	21, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	23, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	22, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	22, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	22, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
 	0,  // 18: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	23, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	24, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	24, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	25, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	7,  // 21: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	25, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	25, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	22, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	26, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	24, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	27, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	21, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	26, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	26, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	23, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	25, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	28, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	22, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
 	9,  // 29: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	21, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	21, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	24, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	28, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	29, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	22, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	30, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	21, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	21, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	20, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	31, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	32, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	26, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	33, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	44, // [44:44] is the sub-list for method output_type
-	44, // [44:44] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	22, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	22, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	25, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	29, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	30, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	23, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	31, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	22, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	22, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	32, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	33, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	27, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	34, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	19, // 44: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	45, // [45:45] is the sub-list for method output_type
+	45, // [45:45] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -1968,7 +1994,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -31,7 +31,9 @@ type Driver struct {
 	Host   compat.Host
 	// BootDigest changes with what the driver gives a sandbox to boot.
 	BootDigest string
-	Close      func()
+	// Runtime is its installed build, if it names one.
+	Runtime *isolationv1.Runtime
+	Close   func()
 }
 
 // Choose starts the configured driver, or for auto the strongest that works.
@@ -85,6 +87,7 @@ func start(ctx context.Context, settings config.Config, vol *volume.Volume, name
 		Reason:                 about.GetReason(),
 		Host:                   compat.Host{Key: about.GetCompatibility(), MountsDisk: about.GetCapabilities().GetMountsDisk()},
 		BootDigest:             about.GetBootDigest(),
+		Runtime:                about.GetRuntime(),
 		Close:                  plugin.Close,
 	}, nil
 }

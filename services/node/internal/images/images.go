@@ -18,6 +18,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/runtimes"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
@@ -26,14 +27,17 @@ const patience = 10 * time.Second
 
 // Images is the node's view of templates and snapshots, wherever they are.
 type Images struct {
+	NodeID      string
 	Volume      *volume.Volume
+	Runtimes    *runtimes.Shelf
 	Snapshotter snapshotterv1.SnapshotterServiceClient
 
 	// TemplateFetches counts the templates that were downloaded.
 	TemplateFetches atomic.Uint64
 
 	// transfers makes concurrent callers share one transfer of an image.
-	transfers singleflight.Group
+	transfers     singleflight.Group
+	runtimeStored atomic.Bool
 
 	mu sync.Mutex
 	// users counts, by image, those who need it to stay on the node.
@@ -70,7 +74,7 @@ func (i *Images) fetchSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, tem
 	if _, err := i.Template(ctx, templateDigest); err != nil && status.Code(err) != codes.NotFound && status.Code(err) != codes.DataLoss {
 		return err
 	}
-	return i.fetch(ctx, i.snapshot(ref), append(i.neighbours(ref), i.template(templateDigest)), func() { i.markCopy(ref) })
+	return i.fetch(ctx, i.snapshot(ref), append(append(i.neighbours(ref), i.template(templateDigest)), i.runtime()...), func() { i.markCopy(ref) })
 }
 
 // StoreTemplate uploads a template, whose content snapshots then need not send.
@@ -103,6 +107,14 @@ func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 			return err
 		}
 		local = append(local, i.template(digest))
+	}
+	if info.GetRuntimeDigest() != "" {
+		if !i.runtimeStored.Load() {
+			if err := i.StoreRuntime(ctx); err != nil {
+				return err
+			}
+		}
+		local = append(local, i.runtime()...)
 	}
 	err = i.store(ctx, &snapshotterv1.StoreRequest{Image: i.snapshot(ref), Relatives: local, Background: req.GetBackground()})
 	if !image.Exists() {

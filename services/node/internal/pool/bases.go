@@ -3,6 +3,7 @@ package pool
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -45,7 +46,7 @@ func (s Shape) spec(from volume.Image) sandbox.Spec {
 // launch restores a sandbox from the shape's base: the full snapshot of its
 // template just booted, taken the first time that the shape is asked for.
 func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.host.Driver.BootDigest, p.guestDigest)))[:32]
+	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.host.Runtimes.Installed, p.host.Driver.BootDigest, p.guestDigest)))[:32]
 	base := p.host.Volume.Base(key)
 	_, err, _ := p.building.Do(key, func() (any, error) {
 		if base.Exists() {
@@ -88,6 +89,19 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 		_, err = booted.Capture(base, true)
 		return err
 	})
+}
+
+// dropOldBases removes the bases of a runtime build that is no longer installed.
+func (p *Pool) dropOldBases() {
+	keys, err := p.host.Volume.Bases()
+	for _, key := range keys {
+		if info, _ := p.host.Volume.Base(key).Info(); info.GetRuntimeDigest() != p.host.Runtimes.Installed {
+			err = errors.Join(err, p.host.Volume.Remove(p.host.Volume.Base(key)))
+		}
+	}
+	if err != nil {
+		slog.Warn("could not remove old bases", "error", err)
+	}
 }
 
 // evictBases removes the bases that were used longest ago.

@@ -142,6 +142,7 @@ func (p *Pool) adjust() {
 // Run keeps the pool as full as demand calls for until ctx ends, and then empties it.
 func (p *Pool) Run(ctx context.Context) {
 	defer p.empty()
+	p.dropOldBases()
 	periods := time.NewTicker(demandPeriod)
 	defer periods.Stop()
 	for ctx.Err() == nil {

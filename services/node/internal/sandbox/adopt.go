@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,8 @@ import (
 // Records is what an earlier run of the node left of sessions' sandboxes, by id.
 type Records map[string]*recordv1.Sandbox
 
-// ReadRecords finds the sandboxes on a volume that were given to sessions.
+// ReadRecords finds the sandboxes on a volume that were given to sessions. One whose
+// record is damaged is left out, and so will be reaped; its disk is set aside.
 func ReadRecords(vol *volume.Volume) (Records, error) {
 	list, err := vol.Sandboxes()
 	if err != nil {
@@ -32,12 +34,20 @@ func ReadRecords(vol *volume.Volume) (Records, error) {
 		if errors.Is(err, fs.ErrNotExist) || (err == nil && len(data) == 0) {
 			continue
 		}
-		records[id] = &recordv1.Sandbox{}
+		r := &recordv1.Sandbox{}
 		if err == nil {
-			err = record.Unmarshal(data, records[id])
+			err = record.Unmarshal(data, r)
 		}
-		if err != nil {
+		switch whole := r.GetSandbox().GetRef() != nil && r.GetHandle().GetSandboxId() == id && r.GetSize() != nil; {
+		case whole && err == nil:
+			records[id] = r
+		case whole && r.GetVersion() > record.Version:
+			// It is this program that is wrong, and must not end them all.
 			return nil, fmt.Errorf("sandbox %s: %w", id, err)
+		default:
+			kept, moveErr := vol.SetAside(id)
+			slog.Error("a sandbox's record cannot be read, so it is ended and its session goes back to its last snapshot",
+				"sandbox", id, "error", errors.Join(cmp.Or(err, errors.New("the record is not whole")), moveErr), "disk", kept.Disk())
 		}
 	}
 	return records, nil
@@ -61,10 +71,15 @@ func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
 	var adopted []*Sandbox
 	for id, r := range records {
 		s := h.newSandbox(id, r)
-		if err := s.adopt(ctx); err != nil {
-			return nil, fmt.Errorf("adopt sandbox %s: %w", id, err)
-		}
+		s.releaseRuntime = h.Runtimes.Hold(s.RuntimeDigest())
 		adopted = append(adopted, s)
+	}
+	// Only now, since the end of one prunes the builds that nobody holds.
+	h.Runtimes.Prune()
+	for _, s := range adopted {
+		if err := s.adopt(ctx); err != nil {
+			return nil, fmt.Errorf("adopt sandbox %s: %w", s.id, err)
+		}
 	}
 	return adopted, nil
 }

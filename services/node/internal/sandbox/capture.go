@@ -39,13 +39,22 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 	}
 	capture := s.captureDisk
 	if full {
-		info.Compatibility, capture = s.host.Driver.Host.Key, s.captureFull
+		info.Compatibility, capture = s.record.GetCompatibility(), s.captureFull
+		info.RuntimeDigest, info.Processor = s.RuntimeDigest(), s.host.Driver.Runtime.GetProcessor()
+		if len(info.GetCompatibility()) == 0 {
+			info.Compatibility = s.host.Driver.Host.Key
+		}
 	}
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
 		s.flush()
 		info.Time = timestamppb.Now()
 		if err := capture(staged, info, state); err != nil {
 			return err
+		}
+		if digest := info.GetRuntimeDigest(); digest != "" {
+			if err := s.host.Runtimes.Image(digest).CloneRuntime(staged); err != nil {
+				return err
+			}
 		}
 		return staged.WriteInfo(info)
 	})

@@ -23,16 +23,18 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/channel"
 	"github.com/coppice/coppice/services/node/internal/driver"
+	"github.com/coppice/coppice/services/node/internal/runtimes"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
 // Host is what all the sandboxes of a node share.
 type Host struct {
-	Config  config.Node
-	Volume  *volume.Volume
-	Driver  *driver.Driver
-	Cgroups *cgroup.Tree
-	Gateway gatewayv1.GatewayServiceClient
+	Config   config.Node
+	Volume   *volume.Volume
+	Driver   *driver.Driver
+	Runtimes *runtimes.Shelf
+	Cgroups  *cgroup.Tree
+	Gateway  gatewayv1.GatewayServiceClient
 	// WireAddress is where the gateway takes sandboxes' sockets.
 	WireAddress string
 	// Authority returns the certificate that guests must trust.
@@ -62,16 +64,29 @@ type Spec struct {
 	GuestKernel bool
 	// DiskID is the id of that disk, if it is a snapshot's.
 	DiskID string
+	// Runtime and Compatibility are what that memory was saved under, if not the installed build.
+	Runtime       string
+	Compatibility map[string]string
 }
 
 // Launch starts a sandbox that is nobody's yet, and waits for its guest daemon.
 func (h *Host) Launch(ctx context.Context, spec Spec) (*Sandbox, error) {
+	if spec.Runtime == "" {
+		spec.Runtime, spec.Compatibility = h.Runtimes.Installed, h.Driver.Host.Key
+	}
+	release, err := h.Runtimes.Use(spec.Runtime, spec.From)
+	if err != nil {
+		return nil, h.Volume.Explain(err)
+	}
 	s := h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{
 		Driver:         h.Driver.Name,
 		Size:           spec.Size,
 		TemplateDigest: spec.TemplateDigest,
 		GuestKernel:    spec.GuestKernel || h.Driver.GetGuestKernel(),
+		RuntimeDigest:  spec.Runtime,
+		Compatibility:  spec.Compatibility,
 	})
+	s.releaseRuntime = release
 	if err := s.launch(ctx, spec); err != nil {
 		s.Discard()
 		return nil, h.Volume.Explain(rpc.Wrap(err, "start a sandbox"))
@@ -90,6 +105,7 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 		Resources:   &isolationv1.Resources{Cpus: spec.Size.GetCpus(), MemoryBytes: spec.Size.GetMemoryBytes()},
 		GuestPath:   h.Config.GuestPath,
 		ChannelPath: h.channelPath(s.id),
+		RuntimeDir:  h.Runtimes.Programs(spec.Runtime),
 	}
 	if spec.WithMemory {
 		request.CheckpointDir = spec.From.Memory()

@@ -38,6 +38,8 @@ type Sandbox struct {
 	// life ends when the sandbox does, and cuts short what is being done to it.
 	life    context.Context
 	endLife context.CancelCauseFunc
+	// releaseRuntime lets its build go, once nothing of it runs.
+	releaseRuntime func()
 
 	// busy is held while the sandbox is being changed.
 	busy sync.Mutex
@@ -70,7 +72,7 @@ type Sandbox struct {
 var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")
 
 func (h *Host) newSandbox(id string, r *recordv1.Sandbox) *Sandbox {
-	s := &Sandbox{host: h, id: id, record: r}
+	s := &Sandbox{host: h, id: id, record: r, releaseRuntime: func() {}}
 	if r.GetSandbox() == nil {
 		r.Sandbox = &nodev1.Sandbox{State: running}
 	}
@@ -97,6 +99,9 @@ func (s *Sandbox) Status() *nodev1.Sandbox {
 
 // Size is what the guest was promised.
 func (s *Sandbox) Size() *coppicev1.Size { return s.record.GetSize() }
+
+// RuntimeDigest names the build that runs it, if that is kept.
+func (s *Sandbox) RuntimeDigest() string { return s.record.GetRuntimeDigest() }
 
 // MemoryBytes is the memory that the guest was promised.
 func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
@@ -195,6 +200,7 @@ func (s *Sandbox) end(reason string) {
 	}
 	s.disconnect()
 	s.tolerate("clean up after its end", s.host.stop(s.id))
+	s.releaseRuntime()
 
 	s.tolerate("record its end", s.setState(ended, s.record.GetStep(), reason))
 	s.host.Notify()
@@ -212,5 +218,6 @@ func (s *Sandbox) Destroy() error {
 	s.steering.Lock()
 	defer s.steering.Unlock()
 	s.disconnect()
+	defer s.releaseRuntime()
 	return s.host.remove(s.id)
 }

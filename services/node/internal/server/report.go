@@ -116,6 +116,8 @@ func (s *Server) describe() *nodev1.ReportRequest {
 			Isolation:       driver.Name,
 			IsolationReason: driver.Reason,
 			Compatibility:   driver.Host.Key,
+			RuntimeDigest:   s.host.Runtimes.Installed,
+			RuntimeVersion:  driver.Runtime.GetVersion(),
 			Capacity:        s.capacity,
 			Limit:           s.limit,
 			Promised:        s.roster.promised(),
@@ -127,7 +129,7 @@ func (s *Server) describe() *nodev1.ReportRequest {
 			TemplateFetches: s.images.TemplateFetches.Load(),
 		},
 		Address: facts.Address, StoresLocally: facts.StoresLocally, StorageId: facts.StorageID, Leaving: leaving,
-		MountsDisk: driver.Host.MountsDisk, Pressure: pressureOn(space), VolumeId: s.host.Volume.ID,
+		MountsDisk: driver.Host.MountsDisk, Pressure: pressureOn(space), VolumeId: s.host.Volume.ID, Runtimes: driver.Host.Runtimes,
 	}
 	for shape, count := range warm.Warm {
 		described.Node.WarmSandboxes += uint32(count)

@@ -83,7 +83,10 @@ func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxReque
 		close(b.settled)
 	}
 	<-b.settled
-	return &nodev1.StartSandboxResponse{}, b.err
+	if b.err != nil {
+		return nil, b.err
+	}
+	return &nodev1.StartSandboxResponse{RuntimeDigest: b.sandbox.RuntimeDigest()}, nil
 }
 
 func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
@@ -121,14 +124,18 @@ func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (l
 		}
 		size := proto.CloneOf(req.GetSize())
 		size.DiskBytes = max(size.GetDiskBytes(), info.GetSize().GetDiskBytes())
-		launched, err = s.host.Launch(ctx, sandbox.Spec{
+		spec := sandbox.Spec{
 			Size:           size,
 			TemplateDigest: digest,
 			From:           image,
 			WithMemory:     len(info.GetCompatibility()) > 0 && !req.GetDiskOnly(),
 			GuestKernel:    info.GetGuestKernel(),
 			DiskID:         info.GetDiskId(),
-		})
+		}
+		if spec.WithMemory {
+			spec.Runtime, spec.Compatibility = info.GetRuntimeDigest(), info.GetCompatibility()
+		}
+		launched, err = s.host.Launch(ctx, spec)
 		return err
 	})
 	return launched, err

@@ -23,11 +23,16 @@ func (s *Server) CopySnapshot(ctx context.Context, req *nodev1.CopySnapshotReque
 	response := &nodev1.CopySnapshotResponse{}
 	err := s.images.UseSnapshot(ctx, req.GetFrom(), req.GetTemplateDigest(), func(from volume.Image, info *nodev1.SnapshotInfo) error {
 		if response.Info, info.VolumeId = info, s.host.Volume.ID; req.GetDiskOnly() {
-			info.Compatibility = nil
+			info.Compatibility, info.RuntimeDigest = nil, ""
 		}
 		return s.host.Volume.Build(s.host.Volume.Snapshot(req.GetTo().GetSessionId(), req.GetTo().GetSnapshotId()), func(staged volume.Image) error {
 			if len(info.GetCompatibility()) > 0 {
 				if err := from.CloneMemory(staged); err != nil {
+					return err
+				}
+			}
+			if info.GetRuntimeDigest() != "" {
+				if err := from.CloneRuntime(staged); err != nil {
 					return err
 				}
 			}

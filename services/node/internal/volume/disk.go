@@ -23,12 +23,17 @@ import (
 func (i Image) CloneDisk(target Image) error { return reflink(i.Disk(), target.Disk()) }
 
 // CloneMemory gives target reflinks of the driver's checkpoint.
-func (i Image) CloneMemory(target Image) error {
-	return fs.WalkDir(os.DirFS(i.Memory()), ".", func(name string, entry fs.DirEntry, err error) error {
+func (i Image) CloneMemory(target Image) error { return reflinkAll(i.Memory(), target.Memory()) }
+
+// CloneRuntime gives target reflinks of the runtime build.
+func (i Image) CloneRuntime(target Image) error { return reflinkAll(i.Runtime(), target.Runtime()) }
+
+func reflinkAll(source, target string) error {
+	return fs.WalkDir(os.DirFS(source), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
-		return reflink(filepath.Join(i.Memory(), name), filepath.Join(target.Memory(), name))
+		return reflink(filepath.Join(source, name), filepath.Join(target, name))
 	})
 }
 

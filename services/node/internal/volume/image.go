@@ -15,6 +15,9 @@ import (
 // The disk has a directory to itself, so that this can be a subvolume.
 const diskDir, diskFile = "disk", "disk.ext4"
 
+// RuntimeDir is the name of an image's Runtime.
+const RuntimeDir = "runtime"
+
 // Image is the directory of a template, a base or a snapshot.
 type Image string
 
@@ -23,6 +26,9 @@ func (i Image) Disk() string { return filepath.Join(string(i), diskDir, diskFile
 
 // Memory is the directory of the driver's checkpoint, in an image that has one.
 func (i Image) Memory() string { return filepath.Join(string(i), "memory") }
+
+// Runtime is the directory of the runtime build that saved its memory.
+func (i Image) Runtime() string { return filepath.Join(string(i), RuntimeDir) }
 
 func (i Image) infoPath() string { return filepath.Join(string(i), "snapshot.pb") }
 
@@ -63,7 +69,7 @@ func (v *Volume) build(fill func(staged Image) (target Image, err error)) error 
 		if err != nil || target.Exists() {
 			return err
 		}
-		return commit(string(staged), string(target))
+		return Commit(string(staged), string(target))
 	})
 }
 
@@ -80,11 +86,12 @@ func (v *Volume) Scratch(use func(Image) error) error {
 	return v.Explain(use(Image(dir)))
 }
 
-func commit(staged, target string) error {
+// Commit syncs a directory, and renames it to target.
+func Commit(staged, target string) error {
 	// Concurrent syncs share one write of btrfs's log.
 	var syncs errgroup.Group
 	err := filepath.WalkDir(staged, func(path string, _ fs.DirEntry, err error) error {
-		syncs.Go(func() error { return syncPath(path) })
+		syncs.Go(func() error { return Sync(path) })
 		return err
 	})
 	if err := errors.Join(err, syncs.Wait()); err != nil {
@@ -96,7 +103,7 @@ func commit(staged, target string) error {
 	if err := os.Rename(staged, target); err != nil {
 		return err
 	}
-	return syncPath(filepath.Dir(target))
+	return Sync(filepath.Dir(target))
 }
 
 // Remove makes an image vanish at once, if it is there, and frees its space.
@@ -109,7 +116,8 @@ func (v *Volume) Remove(image Image) error {
 	})
 }
 
-func syncPath(path string) error {
+// Sync makes a file or a directory last.
+func Sync(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return err

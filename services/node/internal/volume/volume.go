@@ -5,7 +5,9 @@
 //	snapshots/SESSION/SNAPSHOT/  a snapshot
 //	sandboxes/ID/                a sandbox's record and its live disk
 //	copies/SESSION.SNAPSHOT      an empty file for each snapshot that storage has too
+//	runtimes/                    the builds of gVisor or Firecracker that are in use
 //	drivers/NAME/                an isolation driver's state
+//	lost/ID/                     a sandbox whose record was damaged, for the operator to remove
 //	id                           a link whose target names the volume
 //	staging/                     images that are not whole yet
 //
@@ -58,8 +60,8 @@ func Open(root string, minFree uint64) (*Volume, error) {
 		return nil, err
 	}
 	for name, mode := range map[string]fs.FileMode{
-		"templates": 0o750, "snapshots": 0o750, "staging": 0o750,
-		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700, "copies": 0o700,
+		"templates": 0o750, "snapshots": 0o750, "staging": 0o750, "runtimes": 0o750,
+		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700, "copies": 0o700, "lost": 0o700,
 	} {
 		if err := errors.Join(os.MkdirAll(v.path(name), mode), os.Chown(v.path(name), -1, os.Getegid())); err != nil {
 			return nil, err
@@ -106,6 +108,9 @@ func (v *Volume) SnapshotsOf(sessionID string) ([]string, error) {
 	return names(v.path("snapshots", sessionID))
 }
 
+// RuntimesDir is for package runtimes.
+func (v *Volume) RuntimesDir() string { return v.path("runtimes") }
+
 // DriverDir is an isolation driver's state directory.
 func (v *Volume) DriverDir(name string) string { return v.path("drivers", name) }
 
@@ -133,6 +138,11 @@ func (v *Volume) CreateSandbox(id string, from Image) error {
 // first, so that none is ever adopted without its disk.
 func (v *Volume) RemoveSandbox(id string) error {
 	return errors.Join(os.RemoveAll(v.SandboxRecord(id)), removeTree(v.path("sandboxes", id)))
+}
+
+// SetAside moves a sandbox's directory to where nothing removes it.
+func (v *Volume) SetAside(id string) (Image, error) {
+	return Image(v.path("lost", id)), os.Rename(v.path("sandboxes", id), v.path("lost", id))
 }
 
 func names(dir string) ([]string, error) {

@@ -91,12 +91,15 @@ func (f *Fleet) holds(snapshot *recordv1.Snapshot) bool {
 	return n.isAlive() && (volume == "" || volume == n.status.GetVolumeId())
 }
 
-// WouldSave describes a full snapshot that a node has yet to take.
-func (f *Fleet) WouldSave(id string) *nodev1.SnapshotInfo {
+// WouldSave describes a full snapshot that a session's node has yet to take of it.
+func (f *Fleet) WouldSave(session *coppicev1.Session) *nodev1.SnapshotInfo {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if n := f.nodes[id]; n != nil {
-		return &nodev1.SnapshotInfo{Compatibility: n.status.GetNode().GetCompatibility(), GuestKernel: !n.status.GetMountsDisk()}
+	if n := f.nodes[session.GetNode()]; n != nil {
+		return &nodev1.SnapshotInfo{
+			Compatibility: n.status.GetNode().GetCompatibility(), GuestKernel: !n.status.GetMountsDisk(),
+			RuntimeDigest: session.GetRuntimeDigest(), Processor: n.status.GetRuntimes().GetProcessor(),
+		}
 	}
 	return nil
 }

@@ -32,6 +32,8 @@ type Need struct {
 	// Snapshot is what it starts from, if not the template.
 	Snapshot *recordv1.Snapshot
 	DiskOnly bool
+	// InstalledOnly refuses memory that another runtime build than the node's own has saved.
+	InstalledOnly bool
 	// Home is chosen whenever it can be, even if it takes no new sessions.
 	Home string
 	// Avoid names nodes that will not do. The next must be known to have room.
@@ -149,7 +151,11 @@ func (f *Fleet) fits(n *node, need Need) error {
 		return status.Errorf(codes.FailedPrecondition, "snapshot %s is only on node %s, which is not reporting or has lost its disk: bring it back, or use a stored snapshot",
 			need.Snapshot.GetSnapshot().GetId(), need.Snapshot.GetNode())
 	}
-	return compat.Check(need.Snapshot.GetInfo(), compat.Host{Key: described.GetCompatibility(), MountsDisk: n.status.GetMountsDisk()}, need.DiskOnly)
+	info := need.Snapshot.GetInfo()
+	if digest := info.GetRuntimeDigest(); need.InstalledOnly && !need.DiskOnly && digest != "" && digest != described.GetRuntimeDigest() {
+		return status.Errorf(codes.FailedPrecondition, "the runtime build %s is not the one that node %s has installed", digest, described.GetId())
+	}
+	return compat.Check(info, compat.Host{Key: described.GetCompatibility(), MountsDisk: n.status.GetMountsDisk(), Runtimes: n.status.GetRuntimes()}, need.DiskOnly)
 }
 
 // bytes rounds down, so that a limit can be asked for as it is written.

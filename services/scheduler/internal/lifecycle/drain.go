@@ -16,6 +16,7 @@ import (
 
 	"github.com/coppice/coppice/internal/rpc"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -151,7 +152,7 @@ func (m *Manager) moveAway(ctx context.Context, node string, session *store.Sess
 
 func (m *Manager) planMoveAway(p *plan, session *store.Session) (err error) {
 	op := &recordv1.Operation{Kind: opMove, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_MOVE)}
-	from := &recordv1.Snapshot{Snapshot: op.GetTake(), Node: session.GetNode(), Info: m.fleet.WouldSave(session.GetNode()), UndoSnapshotId: session.Record.GetUndoSnapshotId()}
+	from := &recordv1.Snapshot{Snapshot: op.GetTake(), Node: session.GetNode(), Info: m.fleet.WouldSave(session.Session), UndoSnapshotId: session.Record.GetUndoSnapshotId()}
 	if op.Start, err = m.planStart(session, session.GetSize(), from, false, session.GetNode()); err != nil {
 		return err
 	}
@@ -215,6 +216,10 @@ func (m *Manager) forgetIfDeleted(ctx context.Context, node string) error {
 	if err := m.store.DeleteNode(ctx, node); err != nil {
 		return err
 	}
+	m.chore("remove the runtime build of node "+node, stepsTimeout, func(ctx context.Context) error {
+		_, err := m.peers.Storage.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: &snapshotterv1.ImageRef{Name: "runtimes/" + node}})
+		return err
+	})
 	_, err := m.fleet.Refresh(ctx)
 	return err
 }

@@ -170,6 +170,7 @@ func (r *run) started() (message string) {
 		message = "from node " + session.GetNode() + " to node " + start.GetNode()
 	}
 	session.Node, session.Isolation, session.Generation = start.GetNode(), start.GetIsolation(), start.GetGeneration()
+	session.RuntimeDigest = r.runtime
 	session.Size, session.SnapshotProblem = cmp.Or(start.GetSize(), session.GetSize()), ""
 	if !slices.Contains(session.Record.GetNodes(), start.GetNode()) {
 		session.Record.Nodes = append(session.Record.Nodes, start.GetNode())

@@ -31,6 +31,8 @@ type run struct {
 	op      *recordv1.Operation
 	// taken is the snapshot that the steps have made so far, if any.
 	taken *recordv1.Snapshot
+	// runtime is the build of the sandbox that they have started, if any.
+	runtime string
 }
 
 func newRun(m *Manager, session *store.Session) *run {

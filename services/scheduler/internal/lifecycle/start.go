@@ -50,6 +50,8 @@ func (m *Manager) place(session *store.Session, start *recordv1.Start, from *rec
 	need := fleet.Need{
 		Size: start.GetSize(), TemplateDigest: session.Record.GetTemplate().GetDigest(),
 		Snapshot: from, DiskOnly: start.GetDiskOnly(), Avoid: start.GetRefusedBy(),
+		// A template's memory must not keep new sessions on an old build.
+		InstalledOnly: session.GetGeneration() == 0 && session.GetParentSessionId() == "",
 	}
 	if hasSandbox(session.GetState()) {
 		need.Home = session.GetNode()
@@ -99,7 +101,7 @@ func (r *run) startOnNode(ctx context.Context) error {
 	}
 	call := func() error {
 		return r.fleet.Call(ctx, start.GetNode(), func(node nodev1.SandboxServiceClient) error {
-			_, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
+			started, err := node.StartSandbox(ctx, &nodev1.StartSandboxRequest{
 				Ref:          startedRef(r.session, start),
 				Template:     r.session.Record.GetTemplate(),
 				Size:         start.GetSize(),
@@ -111,7 +113,7 @@ func (r *run) startOnNode(ctx context.Context) error {
 				Rules:        rules,
 				Schedule:     r.session.GetSnapshotSchedule(),
 			})
-			if err == nil && start.GetPaused() {
+			if r.runtime = started.GetRuntimeDigest(); err == nil && start.GetPaused() {
 				_, err = node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: startedRef(r.session, start), Step: r.session.Record.GetStep()})
 			}
 			return err

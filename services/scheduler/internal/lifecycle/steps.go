@@ -59,6 +59,7 @@ func (r *run) take(ctx context.Context) error {
 			}
 		}
 		snapshot.CreateTime, snapshot.Pause, snapshot.Durability = reply.GetInfo().GetTime(), reply.GetInfo().GetPause(), coppicev1.Durability_DURABILITY_LOCAL
+		snapshot.RuntimeDigest = reply.GetInfo().GetRuntimeDigest()
 		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
 		return err
 	})

@@ -223,7 +223,8 @@ func (m *Manager) keep(ctx context.Context, keeper *store.Session, node string, 
 	})
 }
 
-// planFromKeeper starts a session from a template's memory if that fits, and else from its disk.
+// planFromKeeper starts a session from a template's memory if that fits and is of the
+// installed runtime build, and else from its disk.
 func (m *Manager) planFromKeeper(ctx context.Context, session, keeper *store.Session, boot bool) (*recordv1.Start, error) {
 	size, kept := session.GetSize(), keeper.Record.GetKept()
 	size.DiskBytes = max(size.GetDiskBytes(), keeper.GetSize().GetDiskBytes())

@@ -1,0 +1,48 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"strings"
+
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+)
+
+// describe lists runsc and all its sidecars.
+func (i *installation) describe(ctx context.Context) (*isolationv1.Runtime, error) {
+	printed, err := exec.CommandContext(ctx, i.path, "--version").Output()
+	if err != nil {
+		return nil, fmt.Errorf("%s --version: %w", i.path, err)
+	}
+	version, _, _ := strings.Cut(string(printed), "\n")
+	described := &isolationv1.Runtime{
+		Files: map[string]string{runscName: i.path}, Version: strings.TrimPrefix(version, "runsc version "), Processor: processor(),
+	}
+	dir := filepath.Join(filepath.Dir(i.path), sidecarDir)
+	sidecars, err := os.ReadDir(dir)
+	for _, sidecar := range sidecars {
+		if !sidecar.IsDir() && !strings.HasPrefix(sidecar.Name(), ".") {
+			described.Files[path.Join(sidecarDir, sidecar.Name())] = filepath.Join(dir, sidecar.Name())
+		}
+	}
+	return described, err
+}
+
+// processor names the model, or is empty if the kernel does not. A later runsc may know
+// more of its features, and so find another `cpu` on the same host.
+func processor() string {
+	listed, _ := os.ReadFile("/proc/cpuinfo")
+	first, _, _ := strings.Cut(string(listed), "\n\n")
+	var parts []string
+	for line := range strings.Lines(first) {
+		switch name, value, _ := strings.Cut(line, ":"); strings.TrimSpace(name) {
+		case "vendor_id", "cpu family", "model", "CPU implementer", "CPU part":
+			parts = append(parts, strings.TrimSpace(value))
+		}
+	}
+	return strings.Join(parts, "-")
+}
