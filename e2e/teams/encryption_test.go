@@ -55,7 +55,7 @@ func revokeAndEnable(o *keyOwner) {
 	_, err := o.developer.Templates.CreateTemplate(o.ctx, &v1.CreateTemplateRequest{Spec: &v1.TemplateSpec{Name: "kept", Cold: true}, Session: resting, Snapshot: snapshot})
 	require.NoError(t, err)
 	o.developer.coppice("pause", resting)
-	o.mustSet(o.token, o.keyFlags("main")...)
+	o.mustSet(o.token, append(o.keyFlags("main"), "--reason", "the contract")...)
 	w := o.startWork()
 	o.write(w.id, "earlier")
 	local := o.developer.coppice("snapshot", w.id)
@@ -99,7 +99,7 @@ func revokeAndEnable(o *keyOwner) {
 		for _, r := range log.GetRecords() {
 			lines = append(lines, fmt.Sprint(r.GetApiMethod(), " ", r.GetCaller().GetRole(), " ", r.GetTarget(), " ", r.GetReason()))
 		}
-		assert.Regexp(t, `(?s)SetEncryptionKey ROLE_ADMIN [^\n]*main.*state=revoked a policy denies.*state=active`, strings.Join(lines, "\n"))
+		assert.Regexp(t, `(?s)SetEncryptionKey ROLE_ADMIN [^\n]*main[^\n]* the contract\n.*state=revoked a policy denies.*state=active`, strings.Join(lines, "\n"))
 	})
 	assert.NotContains(t, o.admin.coppice("audit", "--json")+o.admin.coppice("encryption", "show", "--json")+theStack.Logs(1<<20), o.token)
 }
