@@ -102,6 +102,7 @@ endif
 # The templates with Chromium and with the code interpreter take minutes each to build.
 test-long: test-deps build
 	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/agents ./e2e/egress
+	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/teams ./e2e/fleet -run 'OwnKeyOutlasts|NodeThatWasAway|RevocationReaches|BeforeARotation'
 
 # The tour on what deploy/ describes. RUN=Nomad or RUN=Compose picks one.
 test-deploy: test-deps build
