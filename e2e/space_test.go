@@ -66,27 +66,16 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	token := s.mark()
 	s.sh("sync")
 	const advice = "disk is full.*delete"
-	// A refusal cleans up after itself, so each call gets a newly filled volume.
-	whenFull := func(spare int64, call func() error) {
-		defer r.fill(spare)()
-		refused(t, call(), codes.ResourceExhausted, advice)
-	}
-	changesNothing := func(spare int64) {
-		whenFull(spare, func() error {
-			return errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full}))
-		})
-		whenFull(spare, func() error { return errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})) })
-		assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
-		assert.Equal(t, running, s.get().GetState())
-		s.requireMark(token)
-	}
 
 	// Above the floor, at which a session that had just written would be paused.
-	changesNothing(reserve * 7 / 8)
 	free := r.fill(reserve * 7 / 8)
+	refused(t, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})), codes.ResourceExhausted, advice)
+	refused(t, errorOf(r.Sessions.ForkSession(r.ctx, &v1.ForkSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
 	// A new size needs a disk of its own.
 	refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
+	assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
 	assert.Empty(t, s.snapshots())
+	s.requireMark(token)
 	s.suspend() // This is what the reserve is for.
 	free()
 
@@ -96,10 +85,17 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	require.NoError(t, r.Up())
 	s.requireMark(token)
 	s.sh("sync")
-	changesNothing(0)
-	whenFull(0, func() error { return errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})) })
+	free = r.fill(0)
+	// Only one step is tried, since its failure frees what btrfs had set aside.
+	refused(t, errorOf(r.Sessions.SuspendSession(r.ctx, &v1.SuspendSessionRequest{Session: s.id})), codes.ResourceExhausted, advice)
 	assert.Equal(t, running, s.get().GetState())
+	s.requireMark(token)
 
+	free()
+	// Space comes back in btrfs's own time.
+	r.eventually(func(c *assert.CollectT) {
+		assert.NoError(c, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})))
+	})
 	s.fork(1)[0].requireMark(token)
 }
 
@@ -121,6 +117,11 @@ func TestPromise11AGuestThatWouldFillTheVolumeIsPausedFirst(t *testing.T) {
 	require.NoError(t, errorOf(r.Files.RemoveFile(r.ctx, &v1.RemoveFileRequest{Session: hog.id, Location: &v1.Location{Path: "zeros"}})))
 	r.awaitReadyNode()
 	neighbour.sh("test $(stat -c %s kept) = 8388608")
+
+	large := &v1.CreateSessionRequest{Size: &v1.Size{DiskBytes: 5 * units.GiB}}
+	refused(t, errorOf(r.Sessions.CreateSession(r.ctx, large)), codes.ResourceExhausted, "disk")
+	r.cli("volume", "grow", "6GiB")
+	r.eventually(func(c *assert.CollectT) { assert.NoError(c, errorOf(r.Sessions.CreateSession(r.ctx, large))) })
 }
 
 func TestAsTheVolumeFillsHistoryThinsAndThenOverwritersArePaused(t *testing.T) {

@@ -19,7 +19,7 @@ import (
 
 // Commands returns the commands that manage a stack.
 func Commands() []*cobra.Command {
-	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), backupCommand(), serviceCommand(), superviseCommand()}
+	return []*cobra.Command{upCommand(), downCommand(), doctorCommand(), backupCommand(), volumeCommand(), serviceCommand(), superviseCommand()}
 }
 
 func upCommand() *cobra.Command {

@@ -84,7 +84,7 @@ func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient
 	if err == nil && s.host.Leased {
 		s.lease.renew(sent, sandboxes, answer)
 	}
-	if usual := answer.GetUsual(); usual != nil && sizes.Excess(usual.GetSize(), s.capacity) == "" {
+	if usual := answer.GetUsual(); usual != nil && sizes.Excess(usual.GetSize(), s.capacity()) == "" {
 		s.pool.Expect(pool.ShapeOf(usual.GetTemplateDigest(), usual.GetSize()))
 	}
 
@@ -107,7 +107,10 @@ func (s *Server) describe() *nodev1.ReportRequest {
 	s.standing.mu.Unlock()
 
 	driver, warm := s.host.Driver, s.pool.Stats()
-	space, _ := s.host.Volume.Space()
+	space, err := s.host.Volume.Space()
+	if err == nil {
+		s.diskSize.Store(space.Size)
+	}
 	templates, _ := s.host.Volume.Templates()
 	described := &nodev1.NodeStatus{
 		Node: &coppicev1.Node{
@@ -118,8 +121,8 @@ func (s *Server) describe() *nodev1.ReportRequest {
 			Compatibility:   driver.Host.Key,
 			RuntimeDigest:   s.host.Runtimes.Installed,
 			RuntimeVersion:  driver.Runtime.GetVersion(),
-			Capacity:        s.capacity,
-			Limit:           s.limit,
+			Capacity:        s.capacity(),
+			Limit:           s.limit(),
 			Promised:        s.roster.promised(),
 			FreeDiskBytes:   space.Free,
 			Sandboxes:       uint32(len(s.roster.all())),

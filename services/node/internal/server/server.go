@@ -6,6 +6,7 @@ import (
 	"context"
 	"math"
 	"runtime"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
@@ -25,15 +26,16 @@ import (
 // Server implements nodev1.SandboxServiceServer.
 type Server struct {
 	nodev1.UnimplementedSandboxServiceServer
-	host    *sandbox.Host
-	pool    *pool.Pool
-	images  *images.Images
-	viewers *viewer.Viewers
-	roster  roster
-	// capacity is the host's size, and limit that with overcommit.
-	capacity, limit *coppicev1.Size
-	lease           lease
-	standing        standing
+	host       *sandbox.Host
+	pool       *pool.Pool
+	images     *images.Images
+	viewers    *viewer.Viewers
+	roster     roster
+	memorySize uint64
+	// diskSize is the volume's at the last report, since it can grow.
+	diskSize atomic.Uint64
+	lease    lease
+	standing standing
 }
 
 // New returns a server that starts out with the adopted sandboxes.
@@ -45,18 +47,28 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 	space, err := host.Volume.Space()
 	s := &Server{
 		host: host, pool: warm, images: source, viewers: viewer.New(viewer.BootOn(host, source)),
-		roster:   roster{sessions: map[string]*tenant{}},
-		capacity: &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: system.Totalram * uint64(system.Unit), DiskBytes: space.Size},
+		roster:     roster{sessions: map[string]*tenant{}},
+		memorySize: system.Totalram * uint64(system.Unit),
 	}
-	s.limit = &coppicev1.Size{
-		Cpus:        uint32(min(float64(s.capacity.GetCpus())*host.Config.CPUOvercommit, math.MaxInt32)),
-		MemoryBytes: uint64(min(float64(s.capacity.GetMemoryBytes())*host.Config.MemoryOvercommit, math.MaxInt64)),
-		DiskBytes:   uint64(min(float64(s.capacity.GetDiskBytes())*host.Config.DiskOvercommit, math.MaxInt64)),
-	}
+	s.diskSize.Store(space.Size)
 	for _, one := range adopted {
 		s.roster.adopt(one)
 	}
 	return s, err
+}
+
+func (s *Server) capacity() *coppicev1.Size {
+	return &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: s.memorySize, DiskBytes: s.diskSize.Load()}
+}
+
+// limit is capacity with overcommit.
+func (s *Server) limit() *coppicev1.Size {
+	has, over := s.capacity(), s.host.Config
+	return &coppicev1.Size{
+		Cpus:        uint32(min(float64(has.GetCpus())*over.CPUOvercommit, math.MaxInt32)),
+		MemoryBytes: uint64(min(float64(has.GetMemoryBytes())*over.MemoryOvercommit, math.MaxInt64)),
+		DiskBytes:   uint64(min(float64(has.GetDiskBytes())*over.DiskOvercommit, math.MaxInt64)),
+	}
 }
 
 // GRPC returns a gRPC server with the node's API and the relay to its guests.
@@ -72,7 +84,7 @@ func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxReque
 	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	wanted := &berth{ref: req.GetRef(), size: req.GetSize(), cancel: cancel, settled: make(chan struct{})}
-	b, err := s.roster.claim(req.GetRef(), wanted, s.limit)
+	b, err := s.roster.claim(req.GetRef(), wanted, s.limit())
 	if err != nil {
 		return nil, err
 	}

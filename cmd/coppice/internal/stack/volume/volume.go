@@ -107,9 +107,24 @@ func (v Volume) mountFile() error {
 	return nil
 }
 
+// Grow enlarges a mounted volume in a file.
+func (v Volume) Grow(size int64) error {
+	info, err := os.Stat(v.file())
+	switch {
+	case err != nil:
+		return fmt.Errorf("the volume is a directory on the btrfs of %s: grow that, as with `btrfs filesystem resize`", v.DataDir)
+	case size < info.Size():
+		return fmt.Errorf("the volume holds %s already, and never shrinks", units.BytesSize(float64(info.Size())))
+	case !mounts.At(v.Mountpoint):
+		return errors.New("the stack is down: pass --volume-size to `coppice up`")
+	}
+	return v.grow(size)
+}
+
+// grow also finishes one that was cut off.
 func (v Volume) grow(size int64) error {
 	info, err := os.Stat(v.file())
-	if err != nil || size <= info.Size() {
+	if err != nil || size < info.Size() {
 		return err
 	}
 	if err := os.Truncate(v.file(), size); err != nil {
