@@ -20,6 +20,7 @@ mains := $(patsubst %/main.go,%,$(wildcard cmd/*/main.go guest/main.go services/
 program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubst services/%,%,$(1:plugins/%=%))))
 programs := $(foreach main,$(mains),$(call program,$(main)))
 shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/jailer bin/guest-kernel)
+unit := lib/systemd/system/coppice.service
 
 # Only the node needs cgo. Building, linting and testing with the same settings lets
 # Go compile each dependency once.
@@ -74,6 +75,7 @@ proto: proto-deps
 lint: proto-deps lint-deps packages
 	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
+	cd examples/storage-plugin && CGO_ENABLED=0 ../../.tools/golangci-lint run
 	.tools/buf lint
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
@@ -91,6 +93,7 @@ test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
 	CGO_ENABLED=1 go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m $(pure-packages)
+	CGO_ENABLED=0 go test -C examples/storage-plugin -count=1 -vet=off
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
 		'*** Run `make firecracker` to download them, then `make test-firecracker`.'
@@ -106,6 +109,7 @@ test-long: test-deps build
 
 # The tour on what deploy/ describes. RUN=Nomad or RUN=Compose picks one.
 test-deploy: test-deps build
+	@scripts/install-packages systemd
 	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
@@ -139,14 +143,15 @@ install: $(if $(DESTDIR),,run-deps) build
 	cp -R --remove-destination $(shipped) "$(DESTDIR)$(PREFIX)/lib/coppice/"
 	chmod -R a+rX "$(DESTDIR)$(PREFIX)/lib/coppice"
 	ln -sfn ../lib/coppice/coppice "$(DESTDIR)$(PREFIX)/bin/coppice"
+	sed 's|/usr/local|$(PREFIX)|g' deploy/systemd/coppice.service | install -D -m 644 /dev/stdin "$(DESTDIR)$(PREFIX)/$(unit)"
 
 uninstall:
-	rm -rf "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin/coppice"
+	rm -rf "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin/coppice" "$(DESTDIR)$(PREFIX)/$(unit)"
 
 dist: build
 	@mkdir -p dist
 	tar -czf "dist/coppice-linux-$$(go env GOARCH).tar.gz" --owner=0 --group=0 \
-		--transform 's,^\(bin/\)\?,coppice/,' $(shipped) LICENSE
+		--transform 's,^\(bin/\|deploy/systemd/\)\?,coppice/,' $(shipped) deploy/systemd/coppice.service LICENSE
 	@$(call hand-back,dist)
 
 clean:
