@@ -87,17 +87,17 @@ const working = new WeakSet();
 
 /**
  * A button that does one thing at a time, and says if that fails.
- * @type {(label: string, act: () => unknown, style?: string) => HTMLButtonElement}
+ * @type {(label: string, act: (clicks: number) => unknown, style?: string) => HTMLButtonElement}
  */
 export function button(label, act, style) {
-  /** @param {{currentTarget: HTMLElement}} event */
-  async function onclick({ currentTarget: pressed }) {
+  /** @param {{currentTarget: HTMLElement, detail: number}} event */
+  async function onclick({ currentTarget: pressed, detail }) {
     if (working.has(pressed)) return;
     working.add(pressed);
     // Unlike an attribute, an animation outlasts the button's being drawn again.
     const pulse = pressed.animate({ opacity: [1, 0.4] }, { duration: 600, direction: "alternate", iterations: Infinity });
     try {
-      await act();
+      await act(detail);
     } catch (error) {
       toast(messageOf(error), "bad");
     }

@@ -58,7 +58,8 @@ function card(approval, decides) {
         h("div", { class: "label" }, name), h("pre", {}, text),
         Number(omittedBytes) > 0 && h("div", { class: "notice" }, `${bytes(omittedBytes)} more are not shown.`))))),
     decides && (state === "pending" || withdrawable) && h("footer", { class: "actions" }, withdrawable ? button("Withdraw", () => deny(approval, "Withdraw"), "danger") : [
-      button("Approve once", () => decide("Approve", { id }, "Approved once."), "primary"),
+      // The second half of a double click may land on the request that has moved up.
+      button("Approve once", (clicks) => clicks < 2 && decide("Approve", { id }, "Approved once."), "primary"),
       sessionId && request.scopes.length > 0 && button("Approve for the session", () => approveForSession(approval)),
       button("Deny", () => deny(approval, "Deny"), "danger"),
     ]));
