@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -36,7 +37,7 @@ func (r *rig) damage(suffix string, store func()) (repair func()) {
 	store()
 	intact := map[string][]byte{}
 	for path := range r.objects(suffix) {
-		if before[path] || filepath.Base(filepath.Dir(path)) == "operator" || filepath.Base(filepath.Dir(path)) == "templates" {
+		if before[path] || strings.Contains(path, "/operator/") {
 			continue
 		}
 		data, err := os.ReadFile(path)

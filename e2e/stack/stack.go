@@ -7,6 +7,7 @@
 //	COPPICE_TEST_CONFIG         a YAML file of settings, such as the driver's
 //	COPPICE_TEST_TIMEOUT_SCALE  multiplies every timeout
 //	COPPICE_TEST_BIN            the programs; the default is the checkout's bin/
+//	COPPICE_TEST_OLD_BIN        an earlier version's programs, to test an upgrade from
 package stack
 
 import (

@@ -30,6 +30,7 @@ func TestBadFileIsRefusedWithItsCause(t *testing.T) {
 		"node:\n  pool_size: -1\n":                    "line 2: node.pool_size",
 		"\n\nedge: {listen: 80}\n":                    "line 3: edge.listen must be HOST:PORT",
 		"node:\n  guest_timeout: 15\n":                "line 2: cannot unmarshal",
+		"node:\n  runtimes: {banned: [e573b80a]}\n":   "must be a whole digest",
 		"plugins:\n  s3: {}\n":                        "line 2: plugins.s3 must be named",
 		"log_level: info\n---\nlog_level: debug\n":    "line 2: a second document",
 		"scheduler:\n  tls: {cert_file: a}\n":         "both cert_file and key_file",

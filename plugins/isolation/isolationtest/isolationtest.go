@@ -48,6 +48,7 @@ var cases = []struct {
 	{"CheckpointAndRestore", testCheckpointAndRestore},
 	{"IdleCheckpoint", testIdleCheckpoint},
 	{"RestoreElsewhere", testRestoreElsewhere},
+	{"KeptRuntime", testKeptRuntime},
 	{"FailedCheckpoint", testFailedCheckpoint},
 	{"AwkwardFiles", testAwkwardFiles},
 	{"ChannelMadeAnew", testChannelMadeAnew},
