@@ -1,8 +1,11 @@
 # The built-in policy allows what a session's rules name, and nothing else. A
-# user's policy reads its answer as data.coppice.builtin.decision.
+# user's policy reads its answer as data.coppice.builtin.decision. To a ceiling
+# that answer is no objection, since the session's own policy is asked as well.
 package coppice.builtin
 
-decision := allow(for_host[0]) if {
+decision := {"verdict": "allow", "rule": "default"} if {
+	input.ceiling
+} else := allow(for_host[0]) if {
 	input.action == "lookup"
 } else := allow(for_port[0]) if {
 	input.action == "connect"

@@ -29,18 +29,18 @@ var (
 	compiled, _ = lru.New[[sha256.Size]byte, *Policy](maxCached) // Fails only for a size of zero.
 
 	builtin = sync.OnceValue(func() *Policy {
-		policy, err := prepare(context.Background(), builtinPackage)
+		query, err := prepare(context.Background(), builtinPackage, networkRule)
 		if err != nil {
 			panic(err)
 		}
-		return policy
+		return &Policy{queries: map[string]rego.PreparedEvalQuery{networkRule: query}}
 	})
 )
 
 // Builtin returns the policy that allows what a session's rules name.
 func Builtin() *Policy { return builtin() }
 
-// Compile turns one Rego module, which defines `decision`, into a policy. Its
+// Compile turns one Rego module, which defines `decision` or its like, into a policy. Its
 // errors are INVALID_ARGUMENT, and name the lines at fault.
 func Compile(ctx context.Context, source string) (*Policy, error) {
 	if len(source) > maxSource {
@@ -67,22 +67,27 @@ func compile(ctx context.Context, source string) (*Policy, error) {
 	if path.HasPrefix(builtinPackage) {
 		return nil, fmt.Errorf("policy.rego:%d: the package coppice.builtin is taken; use another name", module.Package.Location.Row)
 	}
-	if !slices.ContainsFunc(module.Rules, func(rule *ast.Rule) bool { return rule.Head.Ref()[0].String() == "decision" }) {
+	policy := &Policy{queries: map[string]rego.PreparedEvalQuery{}}
+	for _, name := range []string{networkRule, ruleFor(Command), ruleFor(File), ruleFor(Lifecycle), ruleFor(Tool)} {
+		if !slices.ContainsFunc(module.Rules, func(rule *ast.Rule) bool { return rule.Head.Ref()[0].String() == name }) {
+			continue
+		}
+		if policy.queries[name], err = prepare(ctx, path, name, rego.ParsedModule(module)); err != nil {
+			return nil, err
+		}
+	}
+	if len(policy.queries) == 0 {
 		return nil, fmt.Errorf(`policy.rego:%d: the package needs a rule such as decision := {"verdict": "allow"}`, module.Package.Location.Row)
 	}
-	return prepare(ctx, path, rego.ParsedModule(module))
+	return policy, nil
 }
 
-func prepare(ctx context.Context, path ast.Ref, options ...func(*rego.Rego)) (*Policy, error) {
-	query, err := rego.New(append(options,
-		rego.Query(path.Append(ast.StringTerm("decision")).String()),
+func prepare(ctx context.Context, path ast.Ref, rule string, options ...func(*rego.Rego)) (rego.PreparedEvalQuery, error) {
+	return rego.New(append(options,
+		rego.Query(path.Append(ast.StringTerm(rule)).String()),
 		rego.Module("builtin.rego", builtinSource),
 		rego.Capabilities(capabilities()),
 		// Otherwise a rule that denies would vanish when a function in it fails.
 		rego.StrictBuiltinErrors(true),
 	)...).PrepareForEval(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return &Policy{query: query}, nil
 }

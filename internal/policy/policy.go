@@ -1,5 +1,5 @@
 // Package policy compiles and evaluates the Rego that decides what a session may
-// do. docs/egress.md describes its input and result, which are frozen.
+// do. docs/policy.md describes its input and result, which are frozen.
 package policy
 
 import (
@@ -24,20 +24,56 @@ const (
 	maxText = 1024
 )
 
-// Policy is compiled Rego. It is safe for concurrent use.
-type Policy struct {
-	query rego.PreparedEvalQuery
+// These actions are each decided by a rule of their own, so that a policy is asked
+// only about those that its author had in mind. All others go to networkRule.
+const (
+	Command   = "command"
+	File      = "file"
+	Lifecycle = "lifecycle"
+	Tool      = "tool"
+
+	networkRule = "decision"
+)
+
+func ruleFor(action any) string {
+	switch action {
+	case Command, File, Lifecycle, Tool:
+		return fmt.Sprint(action, "_", networkRule)
+	}
+	return networkRule
 }
 
-// Decide evaluates the policy. Anything but a well-formed "allow" denies.
+// Policy is compiled Rego. It is safe for concurrent use.
+type Policy struct {
+	// queries holds the rules that it defines, by name.
+	queries map[string]rego.PreparedEvalQuery
+}
+
+// Judges reports whether the policy, which may be nil, has a rule for an action.
+func (p *Policy) Judges(action any) bool {
+	if p == nil {
+		return false
+	}
+	_, defined := p.queries[ruleFor(action)]
+	return defined
+}
+
+// Decide evaluates the policy. Anything but a well-formed "allow" or "ask" denies.
 func (p *Policy) Decide(ctx context.Context, input map[string]any) *coppicev1.Decision {
+	rule := ruleFor(input["action"])
+	query, defined := p.queries[rule]
+	if !defined && rule != networkRule {
+		return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: "default", Reason: "the policy has no " + rule}
+	} else if !defined {
+		query = Builtin().queries[rule]
+	}
 	value, err := ast.InterfaceToValue(input)
 	if err != nil {
 		return Deny(ErrorRule, "the policy's input is not JSON: "+err.Error())
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeLimit)
 	defer cancel()
-	results, err := p.query.Eval(ctx, rego.EvalParsedInput(value))
+	results, err := query.Eval(ctx, rego.EvalParsedInput(value))
 	switch {
 	case err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded):
 		return Deny(ErrorRule, fmt.Sprintf("the policy did not answer within %s", timeLimit))
@@ -57,16 +93,21 @@ func readDecision(result any) *coppicev1.Decision {
 	if rule == "" {
 		rule = "policy"
 	}
+	decision := &coppicev1.Decision{Rule: clip(rule), Reason: clip(reason), Uninspected: fields["uninspected"] == true}
 	switch fields["verdict"] {
 	case "allow":
-		return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: clip(rule), Reason: clip(reason)}
+		decision.Verdict = coppicev1.Verdict_VERDICT_ALLOW
+		return decision
+	case "ask":
+		decision.Verdict = coppicev1.Verdict_VERDICT_ASK
+		return decision
 	case "deny":
 		if reason == "" {
 			reason = "the policy denies this"
 		}
 		return Deny(rule, reason)
 	}
-	return Deny(ErrorRule, `the policy's decision must be an object whose "verdict" is "allow" or "deny"`)
+	return Deny(ErrorRule, `the policy's decision must be an object whose "verdict" is "allow", "ask" or "deny"`)
 }
 
 // Deny returns a denial.
@@ -77,6 +118,19 @@ func Deny(rule, reason string) *coppicev1.Decision {
 // Allows reports whether a decision lets its subject go ahead.
 func Allows(decision *coppicev1.Decision) bool {
 	return decision.GetVerdict() == coppicev1.Verdict_VERDICT_ALLOW
+}
+
+// Asks reports whether a decision leaves its subject to a person.
+func Asks(decision *coppicev1.Decision) bool {
+	return decision.GetVerdict() == coppicev1.Verdict_VERDICT_ASK
+}
+
+// Denies reports whether a decision is neither.
+func Denies(decision *coppicev1.Decision) bool { return !Allows(decision) && !Asks(decision) }
+
+// Stricter reports whether a lets less happen than b.
+func Stricter(a, b *coppicev1.Decision) bool {
+	return Denies(a) && !Denies(b) || Asks(a) && Allows(b)
 }
 
 func clip(text string) string {

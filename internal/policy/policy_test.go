@@ -91,7 +91,7 @@ func TestAnythingButAllowDenies(t *testing.T) {
 	for rules, want := range map[string]string{
 		`decision := {"verdict": "allow"} if input.absent`: "no decision",
 		`decision := true`:                   "must be an object",
-		`decision := {"verdict": "ask"}`:     "must be an object",
+		`decision := {"verdict": "may"}`:     "must be an object",
 		`decision := {"verdict": ["allow"]}`: "must be an object",
 		`decision := {"verdict": "deny"}`:    "denies this",
 		`decision := {"verdict": "deny"} if { to_number(input.host) } else := {"verdict": "allow"}`: "to_number",
