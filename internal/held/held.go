@@ -56,13 +56,14 @@ func (a *Ask) Sum(kind coppicev1.HeldKind, summary string) {
 	a.Request.Kind, a.Request.Summary = kind, Line(summary)
 }
 
-// Because notes a decision that asks, and what an approval for the session would allow.
-func (a *Ask) Because(decision *coppicev1.Decision, scope string) {
+// Because notes a decision that asks, and what an approval for the session would allow:
+// the scope, where all that is exact is the same too.
+func (a *Ask) Because(decision *coppicev1.Decision, scope string, exact ...string) {
 	if a.Decision == nil || decision.GetCeiling() && !a.Decision.GetCeiling() {
 		a.Decision = &coppicev1.Decision{Verdict: decision.GetVerdict(), Rule: decision.GetRule(), Reason: Mask(decision.GetReason()), Ceiling: decision.GetCeiling()}
 	}
 	// What was approved for one rule does not answer another.
-	digest := digestOf(fmt.Sprint(decision.GetCeiling()), decision.GetRule(), scope)
+	digest := digestOf(append([]string{fmt.Sprint(decision.GetCeiling()), decision.GetRule(), scope}, exact...)...)
 	if !slices.ContainsFunc(a.Scopes, func(known []byte) bool { return slices.Equal(known, digest) }) {
 		a.Scopes, a.Request.Scopes = append(a.Scopes, digest), append(a.Request.Scopes, Line(scope))
 	}

@@ -22,6 +22,7 @@ const (
 	Connection Kind = "con"
 	Call       Kind = "cal"
 	Scheduler  Kind = "sch"
+	Approval   Kind = "apr"
 	Key        Kind = "key"
 	Token      Kind = "tok"
 )

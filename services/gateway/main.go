@@ -51,11 +51,17 @@ func run(ctx context.Context, settings config.Config) error {
 		return fmt.Errorf("gateway.listen: %w", err)
 	}
 
+	scheduler := plane.Scheduler
+	if !settings.Fleet.Joined() {
+		if scheduler, err = rpc.Dial(settings.Scheduler.HoldListen); err != nil {
+			return err
+		}
+	}
 	grants := credentialsv1.NewGrantServiceClient(plane.Credentials)
 	records := audit.Start(grants)
 	defer records.Close()
 	sandboxes := sandbox.NewServer(sandbox.Shared{
-		Grants: grants, Audit: records, Authority: authority.New(grants), Dialer: dialer,
+		Grants: grants, Audit: records, Authority: authority.New(grants), Dialer: dialer, Holds: gatewayv1.NewHoldServiceClient(scheduler),
 		MaxConnections: own.MaxConnections, MaxBandwidth: uint64(own.MaxBandwidth),
 	})
 	server := rpc.NewServer()

@@ -21,10 +21,12 @@ import (
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
+	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
@@ -93,9 +95,14 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := sessions.LearnRevocations(ctx); err != nil {
 		return err
 	}
-	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Trail: records, Badge: badge}
+	dialer, err := upstream.NewDialer(settings.Gateway)
+	if err != nil {
+		return err
+	}
+	desk := approvals.New(db, records, peers.Grants, dialer)
+	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Badge: badge}
 	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
-	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Issuer: issuer}
+	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer}
 
 	public, options, err := listen(settings.Scheduler)
 	if err != nil {
@@ -107,6 +114,11 @@ func run(ctx context.Context, settings config.Config) error {
 			return fmt.Errorf("scheduler.fleet_listen: %w", err)
 		}
 		group.Go(func() error { return rpc.Serve(ctx, forNodes.Local(), local) })
+		holds, err := rpc.Listen(settings.Scheduler.HoldListen)
+		if err != nil {
+			return fmt.Errorf("scheduler.hold_listen: %w", err)
+		}
+		group.Go(func() error { return rpc.Serve(ctx, forNodes.LocalHolds(), holds) })
 	} else {
 		remote, err := net.Listen("tcp", settings.Fleet.Listen)
 		if err != nil {
@@ -116,6 +128,7 @@ func run(ctx context.Context, settings config.Config) error {
 		group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
 	}
 	group.Go(func() error { db.Listen(ctx); return nil })
+	group.Go(func() error { desk.Run(ctx); return nil })
 	group.Go(func() error { sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, forUsers.Public(options...), public) })
 	return group.Wait()

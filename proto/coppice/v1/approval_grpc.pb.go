@@ -42,7 +42,7 @@ const (
 // (PERMISSION_DENIED), or APPROVAL_EXPIRED (DEADLINE_EXCEEDED).
 type ApprovalServiceClient interface {
 	// ListApprovals lists approvals, newest first. Of those that are not pending,
-	// an organisation's last 10,000 are kept for a week.
+	// an organisation's last 1,000 are kept for a week.
 	ListApprovals(ctx context.Context, in *ListApprovalsRequest, opts ...grpc.CallOption) (*ListApprovalsResponse, error)
 	// GetApproval reads an approval.
 	GetApproval(ctx context.Context, in *GetApprovalRequest, opts ...grpc.CallOption) (*GetApprovalResponse, error)
@@ -184,7 +184,7 @@ func (c *approvalServiceClient) DeleteWebhook(ctx context.Context, in *DeleteWeb
 // (PERMISSION_DENIED), or APPROVAL_EXPIRED (DEADLINE_EXCEEDED).
 type ApprovalServiceServer interface {
 	// ListApprovals lists approvals, newest first. Of those that are not pending,
-	// an organisation's last 10,000 are kept for a week.
+	// an organisation's last 1,000 are kept for a week.
 	ListApprovals(context.Context, *ListApprovalsRequest) (*ListApprovalsResponse, error)
 	// GetApproval reads an approval.
 	GetApproval(context.Context, *GetApprovalRequest) (*GetApprovalResponse, error)

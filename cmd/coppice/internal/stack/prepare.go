@@ -105,7 +105,11 @@ func (s *stack) makeDirs(ids identity, conf config.Config) error {
 			makeDir(s.private(v, "tmp"), own),
 			makeDir(filepath.Dir(s.socket(v)), owner{ids.user(v), ids.callers(v), 0o710}))
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	// The gateway may ask the scheduler for approvals, but not report to it as a node.
+	return makeDir(s.runtime("sock", "holds"), owner{ids.user(scheduler), ids.group(gateway), 0o710})
 }
 
 // unprivilegedPrograms lists the programs of Coppice that do not run as root.
@@ -154,6 +158,7 @@ func (s *stack) wire(conf *config.Config) {
 		conf.Redis = config.Redis{URL: s.ownRedis(), Mode: "standalone"}
 	}
 	conf.Scheduler.FleetListen = s.address(scheduler)
+	conf.Scheduler.HoldListen = "unix:" + s.runtime("sock", "holds", "rpc.sock")
 	if conf.Node.Listen = ""; s.runs(*conf, node) {
 		conf.Node.Listen = s.address(node)
 	}

@@ -89,7 +89,8 @@ func (x *HoldRequest) GetAsk() *Ask {
 // Ask is a question for a person.
 type Ask struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A SHA-256 that is the same for the request and an identical retry.
+	// A SHA-256 that is the same for the request and an identical retry. Without
+	// one nothing is held, and only approvals for the session are looked for.
 	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// Names this one attempt. An approval is used by one claim.
 	Claim string `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
@@ -172,7 +173,9 @@ func (x *Ask) GetScopes() [][]byte {
 type HoldResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An allowance or a denial, whose reason names the approval.
-	Decision      *v1.Decision `protobuf:"bytes,1,opt,name=decision,proto3" json:"decision,omitempty"`
+	Decision *v1.Decision `protobuf:"bytes,1,opt,name=decision,proto3" json:"decision,omitempty"`
+	// The approval, if there is one.
+	ApprovalId    string `protobuf:"bytes,2,opt,name=approval_id,json=approvalId,proto3" json:"approval_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -214,6 +217,13 @@ func (x *HoldResponse) GetDecision() *v1.Decision {
 	return nil
 }
 
+func (x *HoldResponse) GetApprovalId() string {
+	if x != nil {
+		return x.ApprovalId
+	}
+	return ""
+}
+
 var File_coppice_gateway_v1_hold_proto protoreflect.FileDescriptor
 
 const file_coppice_gateway_v1_hold_proto_rawDesc = "" +
@@ -229,9 +239,11 @@ const file_coppice_gateway_v1_hold_proto_rawDesc = "" +
 	"\x05claim\x18\x02 \x01(\tR\x05claim\x121\n" +
 	"\arequest\x18\x03 \x01(\v2\x17.coppice.v1.HeldRequestR\arequest\x120\n" +
 	"\bdecision\x18\x04 \x01(\v2\x14.coppice.v1.DecisionR\bdecision\x12\x16\n" +
-	"\x06scopes\x18\x05 \x03(\fR\x06scopes\"@\n" +
+	"\x06scopes\x18\x05 \x03(\fR\x06scopes\"a\n" +
 	"\fHoldResponse\x120\n" +
-	"\bdecision\x18\x01 \x01(\v2\x14.coppice.v1.DecisionR\bdecision2X\n" +
+	"\bdecision\x18\x01 \x01(\v2\x14.coppice.v1.DecisionR\bdecision\x12\x1f\n" +
+	"\vapproval_id\x18\x02 \x01(\tR\n" +
+	"approvalId2X\n" +
 	"\vHoldService\x12I\n" +
 	"\x04Hold\x12\x1f.coppice.gateway.v1.HoldRequest\x1a .coppice.gateway.v1.HoldResponseB\xcc\x01\n" +
 	"\x16com.coppice.gateway.v1B\tHoldProtoP\x01Z=github.com/coppice/coppice/proto/coppice/gateway/v1;gatewayv1\xa2\x02\x03CGX\xaa\x02\x12Coppice.Gateway.V1\xca\x02\x12Coppice\\Gateway\\V1\xe2\x02\x1eCoppice\\Gateway\\V1\\GPBMetadata\xea\x02\x14Coppice::Gateway::V1b\x06proto3"

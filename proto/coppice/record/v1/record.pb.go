@@ -170,7 +170,9 @@ type Session struct {
 	// The snapshot of a template that it began as, if any.
 	Origin *v11.SnapshotRef `protobuf:"bytes,23,opt,name=origin,proto3" json:"origin,omitempty"`
 	// Set if it is there only to keep a template's snapshots. It then never runs.
-	Kept          *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
+	Kept *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
+	// The keys that made it or its ancestors, or have worked in them. None may approve for it.
+	Drivers       []string `protobuf:"bytes,30,rep,name=drivers,proto3" json:"drivers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -369,6 +371,13 @@ func (x *Session) GetOrigin() *v11.SnapshotRef {
 func (x *Session) GetKept() *Kept {
 	if x != nil {
 		return x.Kept
+	}
+	return nil
+}
+
+func (x *Session) GetDrivers() []string {
+	if x != nil {
+		return x.Drivers
 	}
 	return nil
 }
@@ -1718,7 +1727,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x99\b\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb3\b\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1750,7 +1759,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x14\n" +
 	"\x05filed\x18\x16 \x01(\bR\x05filed\x124\n" +
 	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
-	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\"\x8e\x01\n" +
+	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x18\n" +
+	"\adrivers\x18\x1e \x03(\tR\adrivers\"\x8e\x01\n" +
 	"\x04Kept\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +

@@ -10,6 +10,11 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
+// RulesFor returns the header rules that name a host.
+func RulesFor(host string, rules []*coppicev1.HeaderRule) []*coppicev1.HeaderRule {
+	return slices.DeleteFunc(slices.Clone(rules), func(rule *coppicev1.HeaderRule) bool { return !hostMatches(rule.GetHost(), host) })
+}
+
 // setHeader follows one of the session's header rules, if that is for this request.
 func (e *Exchange) setHeader(rule *coppicev1.HeaderRule) error {
 	if !hostMatches(rule.GetHost(), e.target.host) {

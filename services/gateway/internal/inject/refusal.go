@@ -11,6 +11,8 @@ import (
 type Refusal struct {
 	Status       int
 	Rule, Reason string
+	// Ceiling says that the rule is in the organisation's policy.
+	Ceiling bool
 }
 
 func (r *Refusal) Error() string { return r.Reason }

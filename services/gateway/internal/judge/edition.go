@@ -12,6 +12,7 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
+	"github.com/coppice/coppice/services/gateway/internal/mcp"
 )
 
 const (
@@ -25,7 +26,7 @@ type edition struct {
 	rules     *gatewayv1.Rules
 	secrets   *inject.Session
 	hosts     func() hosts
-	policy    func() (*policy.Policy, error)
+	panel     func() (policy.Panel, error)
 	decisions *lru.Cache[Question, *coppicev1.Decision]
 }
 
@@ -34,37 +35,44 @@ func newEdition(ctx context.Context, rules *gatewayv1.Rules, secrets *inject.Ses
 	return &edition{
 		rules: rules, secrets: secrets, decisions: decisions,
 		hosts: sync.OnceValue(func() hosts { return newHosts(rules.GetEgress().GetAllow(), secrets.Bindings(ctx)) }),
-		policy: sync.OnceValues(func() (*policy.Policy, error) {
-			switch name := rules.GetEgress().GetPolicy(); {
-			case rules.GetPolicySource() != "":
-				return policy.Compile(ctx, rules.GetPolicySource())
-			case name != "":
-				return nil, fmt.Errorf("this session's policy, %s, has been deleted", name)
+		panel: sync.OnceValues(func() (policy.Panel, error) {
+			if name := rules.GetEgress().GetPolicy(); name != "" && rules.GetPolicySource() == "" {
+				return policy.Panel{}, fmt.Errorf("this session's policy, %s, has been deleted", name)
 			}
-			return policy.Builtin(), nil
+			return policy.NewPanel(ctx, rules.GetPolicySource(), rules.GetCeilingSource())
 		}),
 	}
 }
 
-func (e *edition) evaluate(ctx context.Context, q Question) *coppicev1.Decision {
-	compiled, err := e.policy()
+// decide asks the policies about an input, to which it adds what they know of the session.
+func (e *edition) decide(ctx context.Context, q Question, input map[string]any) *coppicev1.Decision {
+	panel, err := e.panel()
 	if err != nil {
 		return policy.Deny(policy.ErrorRule, status.Convert(err).Message())
 	}
-	subject, labels := e.rules.GetSubject(), map[string]any{}
-	for key, value := range e.rules.GetLabels() {
-		labels[key] = value
-	}
-	input := q.input()
+	subject := e.rules.GetSubject()
 	input["rules"] = e.hosts().input(q.Host, q.Port)
-	input["session"] = map[string]any{
-		"id": subject.GetSessionId(), "name": e.rules.GetName(), "labels": labels,
-		"organisation": subject.GetOrganisation(), "project": subject.GetProject(), "user": subject.GetUser(),
+	input["session"] = policy.SessionInput(&coppicev1.Session{
+		Id: subject.GetSessionId(), Name: e.rules.GetName(), Labels: e.rules.GetLabels(),
+		Organisation: subject.GetOrganisation(), Project: subject.GetProject(), User: subject.GetUser(),
+	})
+	return panel.Decide(ctx, input)
+}
+
+func (e *edition) evaluate(ctx context.Context, q Question) *coppicev1.Decision {
+	if decision, ok := e.decisions.Get(q); ok {
+		return decision
 	}
-	decision := compiled.Decide(ctx, input)
-	if !policy.Allows(decision) && decision.GetRule() == "default" {
+	decision := e.decide(ctx, q, q.input())
+	if policy.Denies(decision) && decision.GetRule() == "default" {
 		if cause := e.secrets.Expired(ctx, q.Host); cause != nil {
 			decision = policy.Deny(cause.Rule, cause.Reason)
+		}
+	}
+	// A connection is never held, so to ask about one is to ask about its requests.
+	if q.Action == Request && policy.Allows(decision) {
+		if connection := e.evaluate(ctx, Question{Action: Connect, Host: q.Host, Port: q.Port}); !policy.Allows(connection) {
+			decision = connection
 		}
 	}
 	// A failure, such as running out of time, may not happen again.
@@ -72,4 +80,10 @@ func (e *edition) evaluate(ctx context.Context, q Question) *coppicev1.Decision 
 		e.decisions.Add(q, decision)
 	}
 	return decision
+}
+
+func (e *edition) evaluateCall(ctx context.Context, q Question, call *mcp.Call) *coppicev1.Decision {
+	input := q.input()
+	input["action"], input["tool"], input["arguments"] = policy.Tool, call.Tool, call.Arguments
+	return e.decide(ctx, q, input)
 }

@@ -11,12 +11,14 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/policy"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
+	"github.com/coppice/coppice/services/gateway/internal/mcp"
 )
 
 // maxEvaluations is how many cores one session's policy can keep busy.
@@ -32,20 +34,36 @@ type Judge struct {
 	changing sync.Mutex // Held to replace current.
 	current  atomic.Pointer[edition]
 
-	mu    sync.Mutex
-	flows map[*flow]struct{}
+	mu sync.Mutex
+	// flows holds the decision that each began with.
+	flows map[*Flow]*coppicev1.Decision
 }
 
-// flow is a connection or request that is under way.
-type flow struct {
-	question Question
-	exchange *inject.Exchange // Set if it carries a secret.
-	stop     func(denial *coppicev1.Decision)
+// Flow is a connection or request that is under way.
+type Flow struct {
+	Question Question
+	// Call, if set, is what to judge: one of the request's tool calls.
+	Call *mcp.Call
+	// Exchange is set if it carries secrets, and so also ends with them.
+	Exchange *inject.Exchange
+	// Unsent is set if its body was not searched for tool calls, and says whether any is left to send.
+	Unsent func() bool
+	// Stop is called if a change of rules makes the answer stricter.
+	Stop func(denial *coppicev1.Decision)
+}
+
+// Record returns the audit record of an answer.
+func (f *Flow) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
+	record := f.Question.Record(decision)
+	if f.Call != nil {
+		record.Action, record.Tool = coppicev1.AuditAction_AUDIT_ACTION_TOOL_CALL, held.Line(f.Call.Tool)
+	}
+	return record
 }
 
 // New returns a judge that works until ctx ends.
 func New(ctx context.Context, grants credentialsv1.GrantServiceClient, log *audit.Log, rules *gatewayv1.Rules) *Judge {
-	j := &Judge{life: ctx, grants: grants, log: log, evaluations: make(chan struct{}, maxEvaluations), flows: map[*flow]struct{}{}}
+	j := &Judge{life: ctx, grants: grants, log: log, evaluations: make(chan struct{}, maxEvaluations), flows: map[*Flow]*coppicev1.Decision{}}
 	j.changing.Lock()
 	defer j.changing.Unlock()
 	j.current.Store(newEdition(ctx, rules, j.watchSecrets(rules)))
@@ -80,55 +98,67 @@ func (j *Judge) Opaque(host string, port uint16) bool {
 // Record adds to the audit log, and reports whether there was room.
 func (j *Judge) Record(record *coppicev1.AuditRecord) bool { return j.log.Add(j.Subject(), record) }
 
+// HasCeiling reports whether the session's organisation has a policy of its own.
+func (j *Judge) HasCeiling() bool { return j.current.Load().rules.GetCeilingSource() != "" }
+
+// JudgesTools reports whether a policy must see the session's tool calls.
+func (j *Judge) JudgesTools() bool {
+	panel, _ := j.current.Load().panel() // If that fails, all is denied.
+	return panel.Judges(policy.Tool)
+}
+
 // Decide answers a question. The answer is shared, and must not be changed.
 func (j *Judge) Decide(ctx context.Context, q Question) *coppicev1.Decision {
 	if decision, ok := j.current.Load().decisions.Get(q); ok {
 		return decision
 	}
+	return j.inTurn(ctx, func(e *edition) *coppicev1.Decision { return e.evaluate(ctx, q) })
+}
+
+func (j *Judge) inTurn(ctx context.Context, evaluate func(*edition) *coppicev1.Decision) *coppicev1.Decision {
 	select {
 	case j.evaluations <- struct{}{}:
 		defer func() { <-j.evaluations }()
+		return evaluate(j.current.Load())
 	case <-ctx.Done():
 		return policy.Deny(policy.ErrorRule, "it ended before the policy had answered")
 	}
-	current := j.current.Load()
-	if decision, ok := current.decisions.Get(q); ok {
-		return decision
-	}
-	return current.evaluate(ctx, q)
 }
 
-// Admit decides on something that lasts. If that is allowed, but denied after a
-// change before release is called, stop is called.
-func (j *Judge) Admit(ctx context.Context, q Question, stop func(denial *coppicev1.Decision)) (decision *coppicev1.Decision, release func()) {
-	return j.admit(ctx, &flow{question: q, stop: stop})
-}
-
-// AdmitExchange is Admit for a request that carries secrets, and so also ends with them.
-func (j *Judge) AdmitExchange(ctx context.Context, q Question, exchange *inject.Exchange, stop func(denial *coppicev1.Decision)) (decision *coppicev1.Decision, release func()) {
-	return j.admit(ctx, &flow{q, exchange, stop})
-}
-
-func (j *Judge) assess(ctx context.Context, f *flow) *coppicev1.Decision {
-	if f.exchange != nil {
-		if lapse := f.exchange.Lapsed(ctx, j.Secrets()); lapse != nil {
+func (j *Judge) assess(ctx context.Context, f *Flow) *coppicev1.Decision {
+	if f.Exchange != nil {
+		if lapse := f.Exchange.Lapsed(ctx, j.Secrets()); lapse != nil {
 			return policy.Deny(lapse.Rule, lapse.Reason)
 		}
 	}
-	return j.Decide(ctx, f.question)
+	switch {
+	case f.Call != nil:
+		return j.inTurn(ctx, func(e *edition) *coppicev1.Decision { return e.evaluateCall(ctx, f.Question, f.Call) })
+	case f.Unsent == nil:
+		return j.Decide(ctx, f.Question)
+	case f.Unsent() && j.JudgesTools():
+		return changed()
+	}
+	return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW}
 }
 
-func (j *Judge) admit(ctx context.Context, f *flow) (decision *coppicev1.Decision, release func()) {
+func changed() *coppicev1.Decision {
+	return policy.Deny("policy-changed", "the policy has changed since the request began; send it again")
+}
+
+// Admit decides on something that lasts, and unless that denies it, keeps it under
+// review until release is called.
+func (j *Judge) Admit(ctx context.Context, f *Flow) (decision *coppicev1.Decision, release func()) {
 	for {
 		before := j.current.Load()
-		if decision = j.assess(ctx, f); !policy.Allows(decision) {
+		if decision = j.assess(ctx, f); policy.Denies(decision) {
 			return decision, func() {}
 		}
 		j.mu.Lock()
 		// The review of a change made meanwhile has missed this flow.
 		unchanged := j.current.Load() == before
 		if unchanged {
-			j.flows[f] = struct{}{}
+			j.flows[f] = decision
 		}
 		j.mu.Unlock()
 		if unchanged {
@@ -137,7 +167,24 @@ func (j *Judge) admit(ctx context.Context, f *flow) (decision *coppicev1.Decisio
 	}
 }
 
-func (j *Judge) forget(f *flow) (known bool) {
+// Readmit is Admit for a flow that takes the place of one that began with a decision.
+func (j *Judge) Readmit(ctx context.Context, f *Flow, was *coppicev1.Decision) (denial *coppicev1.Decision, release func()) {
+	decision, release := j.Admit(ctx, f)
+	return objection(f, was, decision), release
+}
+
+// objection is why a flow that began with one decision must end at another, or nil.
+func objection(f *Flow, was, now *coppicev1.Decision) *coppicev1.Decision {
+	switch {
+	case policy.Denies(now):
+		return now
+	case f.Question.Action == Request && policy.Stricter(now, was):
+		return changed()
+	}
+	return nil
+}
+
+func (j *Judge) forget(f *Flow) (known bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	_, known = j.flows[f]
@@ -179,11 +226,11 @@ func (j *Judge) watchSecrets(rules *gatewayv1.Rules) *inject.Session {
 // review asks again about all that is under way.
 func (j *Judge) review() {
 	j.mu.Lock()
-	flows := slices.Collect(maps.Keys(j.flows))
+	flows := maps.Clone(j.flows)
 	j.mu.Unlock()
 	// A policy that runs out of time would otherwise do so once for each flow.
 	var failure *coppicev1.Decision
-	for _, f := range flows {
+	for f, was := range flows {
 		decision := failure
 		if decision == nil {
 			decision = j.assess(j.life, f)
@@ -191,9 +238,9 @@ func (j *Judge) review() {
 		if decision.GetRule() == policy.ErrorRule {
 			failure = decision
 		}
-		if !policy.Allows(decision) && j.forget(f) && j.life.Err() == nil {
-			f.stop(decision)
-			j.Record(f.question.Record(decision))
+		if denial := objection(f, was, decision); denial != nil && j.forget(f) && j.life.Err() == nil {
+			f.Stop(denial)
+			j.Record(f.Record(denial))
 		}
 	}
 }

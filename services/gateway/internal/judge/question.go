@@ -35,6 +35,7 @@ type Question struct {
 	Opaque bool
 	// Scheme, Method and Path are for requests.
 	Scheme, Method, Path string
+	WebSocket            bool
 }
 
 // Record returns the audit record of an answer.
@@ -54,6 +55,7 @@ func (q Question) input() map[string]any {
 		input["port"], input["opaque"] = int(q.Port), q.Opaque
 	case Request:
 		input["port"], input["scheme"], input["method"], input["path"] = int(q.Port), q.Scheme, q.Method, q.Path
+		input["websocket"] = q.WebSocket
 	}
 	return input
 }

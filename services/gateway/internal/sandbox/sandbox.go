@@ -64,7 +64,7 @@ func newSandbox(ctx context.Context, detach func(), shared Shared, rules *gatewa
 	s := &sandbox{
 		life: ctx, detach: detach, dialer: shared.Dialer, judge: j, flights: flights,
 		proxy: sync.OnceValue(func() *web.Proxy {
-			return web.New(ctx, j, flights, shared.Authority, shared.Dialer, shared.MaxConnections)
+			return web.New(ctx, j, flights, shared.Authority, shared.Dialer, shared.Holds, shared.MaxConnections)
 		}),
 		connections: make(limit.Slots, shared.MaxConnections), excess: make(limit.Slots, maxExcess),
 		bandwidth: limit.Bandwidth(shared.MaxBandwidth),
@@ -77,7 +77,7 @@ func (s *sandbox) mayLookUp(ctx context.Context, name string) bool {
 	q := judge.Question{Action: judge.Lookup, Host: name}
 	decision := s.judge.Decide(ctx, q)
 	s.judge.Record(q.Record(decision))
-	return policy.Allows(decision)
+	return !policy.Denies(decision)
 }
 
 func (s *sandbox) accept(conn net.Conn) {
@@ -112,9 +112,9 @@ func (s *sandbox) serve(conn *limit.Conn, refusal *inject.Refusal) {
 	}
 	if refusal == nil {
 		q.Opaque = s.judge.Opaque(q.Host, q.Port)
-		decision, release := s.judge.Admit(ctx, q, func(*coppicev1.Decision) { conn.Abort() })
+		decision, release := s.judge.Admit(ctx, &judge.Flow{Question: q, Stop: func(*coppicev1.Decision) { conn.Abort() }})
 		defer release()
-		if policy.Allows(decision) {
+		if !policy.Denies(decision) {
 			s.judge.Record(q.Record(decision))
 		} else {
 			refusal = web.Forbidden(decision)
@@ -122,7 +122,7 @@ func (s *sandbox) serve(conn *limit.Conn, refusal *inject.Refusal) {
 	}
 	switch {
 	case refusal != nil:
-		if s.recordDenial(q, refusal.Rule, refusal.Reason); s.judge.ResetsDenied() {
+		if s.judge.Record(q.Record(web.Denial(refusal))); s.judge.ResetsDenied() {
 			conn.Abort()
 		} else {
 			s.inspect(conn, q, refusal)

@@ -31,6 +31,7 @@ type Shared struct {
 	Audit     *audit.Log
 	Authority *authority.Authority
 	Dialer    *upstream.Dialer
+	Holds     gatewayv1.HoldServiceClient
 	// The limits hold for each sandbox.
 	MaxConnections int
 	MaxBandwidth   uint64

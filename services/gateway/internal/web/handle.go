@@ -28,12 +28,19 @@ const uploadPatience = time.Second
 
 // Forbidden turns a denial into the answer to a request.
 func Forbidden(denial *coppicev1.Decision) *inject.Refusal {
-	return &inject.Refusal{Status: http.StatusForbidden, Rule: denial.GetRule(), Reason: denial.GetReason()}
+	return &inject.Refusal{Status: http.StatusForbidden, Rule: denial.GetRule(), Reason: denial.GetReason(), Ceiling: denial.GetCeiling()}
+}
+
+// Denial is the reverse.
+func Denial(refusal *inject.Refusal) *coppicev1.Decision {
+	denial := policy.Deny(refusal.Rule, refusal.Reason)
+	denial.Ceiling = refusal.Ceiling
+	return denial
 }
 
 // Explain is a refusal as the agent reads it.
 func Explain(refusal *inject.Refusal) string {
-	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", refusal.Rule, refusal.Reason)
+	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", policy.Name(Denial(refusal)), refusal.Reason)
 }
 
 func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
@@ -41,8 +48,9 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	conn := connOf(in)
 	q, refusal := question(conn, in)
 	var err error = refusal
+	v := &vetting{Proxy: p, w: w, in: in, q: q}
 	if refusal == nil {
-		if err = p.forward(w, in, q); err == nil {
+		if err = p.forward(v); err == nil {
 			return
 		}
 	}
@@ -56,9 +64,11 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 		http.Error(w, fmt.Sprintf("The Coppice gateway got no answer from %s:%d: %s", q.Host, q.Port, upstream.Explain(err)), http.StatusBadGateway)
 		return
 	}
-	p.record(in, q, policy.Deny(refusal.Rule, refusal.Reason), nil)
+	p.record(in, q, Denial(refusal), nil, v.approvalID)
 	w.Header().Set("Coppice-Rule", strings.Trim(strconv.QuoteToASCII(refusal.Rule), `"`))
-	http.Error(w, Explain(refusal), refusal.Status)
+	if v.tools == nil || !v.tools.Refuse(w, in, Explain(refusal)) {
+		http.Error(w, Explain(refusal), refusal.Status)
+	}
 }
 
 // awaitUpload discards the rest of an HTTP/2 upload before the answer is flushed.
@@ -83,17 +93,18 @@ func refusalFor(err error, q judge.Question) (refusal *inject.Refusal) {
 }
 
 // forward judges a request and sends it. If it fails, nothing has been answered.
-func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Question) error {
+func (p *Proxy) forward(v *vetting) error {
+	w, in, q := v.w, v.in, v.q
 	if !p.requests.Take() {
 		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: fmt.Sprintf("this session already has %d requests under way", cap(p.requests))}
 	}
 	defer p.requests.Release()
 	ctx, cancel := context.WithCancelCause(in.Context())
 	defer cancel(nil)
-	stop := func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) }
-	decision, release := p.judge.Admit(ctx, q, stop)
+	v.stop = func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) }
+	decision, release := p.judge.Admit(ctx, &judge.Flow{Question: q, Stop: v.stop})
 	defer release()
-	if !policy.Allows(decision) {
+	if policy.Denies(decision) {
 		return Forbidden(decision)
 	}
 	request := p.flights.Begin()
@@ -104,21 +115,30 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 		sending = &upload{Reader: in.Body}
 		body = sending
 	}
-	out := outgoing(ctx, in, q, body)
-	exchange, err := p.judge.Secrets().Prepare(out, p.judge.Headers()...)
+	defer v.end()
+	v.body, v.headers = body, inject.RulesFor(q.Host, p.judge.Headers())
+	allowance, err := v.vet(ctx, decision)
 	if err != nil {
+		return cmp.Or(context.Cause(ctx), err)
+	}
+	out := outgoing(ctx, in, q, v.body)
+	exchange, err := p.judge.Secrets().Prepare(out, v.headers...)
+	if err != nil {
+		return err
+	}
+	if err := v.checkHeader(out.Header); err != nil {
 		return err
 	}
 	secrets := exchange.Secrets()
 	if len(secrets) > 0 {
 		release()
-		decision, release = p.judge.AdmitExchange(ctx, q, exchange, stop)
+		denial, release := p.judge.Readmit(ctx, &judge.Flow{Question: q, Exchange: exchange, Stop: v.stop}, decision)
 		defer release()
-		if !policy.Allows(decision) {
-			return Forbidden(decision)
+		if denial != nil {
+			return Forbidden(denial)
 		}
 	}
-	if !p.record(in, q, decision, secrets) && len(secrets) > 0 {
+	if !p.record(in, q, allowance, secrets, v.approvalID) && len(secrets) > 0 {
 		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
 	}
 	// RoundTrip follows no redirect, and passes over 1xx responses.
@@ -150,9 +170,9 @@ func (p *Proxy) forward(w http.ResponseWriter, in *http.Request, q judge.Questio
 	return nil
 }
 
-func (p *Proxy) record(in *http.Request, q judge.Question, decision *coppicev1.Decision, secrets []string) bool {
+func (p *Proxy) record(in *http.Request, q judge.Question, decision *coppicev1.Decision, secrets []string, approvalID string) bool {
 	record := q.Record(decision)
-	record.QueryNames, record.Secrets = queryNames(in.URL.RawQuery), secrets
+	record.QueryNames, record.Secrets, record.ApprovalId = queryNames(in.URL.RawQuery), secrets, approvalID
 	return p.judge.Record(record)
 }
 

@@ -9,10 +9,14 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
 	"github.com/coppice/coppice/services/gateway/internal/flight"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
@@ -54,6 +58,12 @@ type Proxy struct {
 	tls        *tls.Config
 	transports *transports
 	requests   limit.Slots
+	holds      gatewayv1.HoldServiceClient
+	waiting    limit.Slots
+	// calls has the *vetting of each tool call that waits, by its callKey.
+	calls sync.Map
+	// buffered counts the bytes of requests' bodies that are in memory.
+	buffered *semaphore.Weighted
 }
 
 type connKey struct{}
@@ -61,8 +71,11 @@ type connKey struct{}
 func connOf(in *http.Request) *Conn { return in.Context().Value(connKey{}).(*Conn) }
 
 // New returns a proxy whose upstream connections end with ctx.
-func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *authority.Authority, dialer *upstream.Dialer, maxRequests int) *Proxy {
-	p := &Proxy{judge: j, flights: flights, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests)}
+func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *authority.Authority, dialer *upstream.Dialer, holds gatewayv1.HoldServiceClient, maxRequests int) *Proxy {
+	p := &Proxy{
+		judge: j, flights: flights, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests),
+		holds: holds, waiting: make(limit.Slots, maxWaiting), buffered: semaphore.NewWeighted(maxBuffered),
+	}
 	p.server = &http.Server{
 		Handler:        http.HandlerFunc(p.handle),
 		Protocols:      new(http.Protocols),

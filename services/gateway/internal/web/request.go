@@ -35,7 +35,7 @@ var hopHeaders = []string{"Connection", "Keep-Alive", "Proxy-Authenticate", "Pro
 // question reads what a request asks for. With a refusal it is filled in as far as
 // it was sound.
 func question(conn *Conn, in *http.Request) (judge.Question, *inject.Refusal) {
-	q := judge.Question{Action: judge.Request, Host: conn.Host, Port: conn.Port, Scheme: "http"}
+	q := judge.Question{Action: judge.Request, Host: conn.Host, Port: conn.Port, Scheme: "http", WebSocket: isWebSocket(in.Header)}
 	if in.TLS != nil {
 		q.Scheme = "https"
 	}

@@ -49,19 +49,46 @@ func (p policies) DeletePolicy(ctx context.Context, req *coppicev1.DeletePolicyR
 }
 
 func (p policies) TestPolicy(ctx context.Context, req *coppicev1.TestPolicyRequest) (*coppicev1.TestPolicyResponse, error) {
-	tried, source := policy.Builtin(), req.GetSource()
-	if req.GetName() != "" {
-		kept, err := p.Store.Policy(ctx, organisation(ctx), req.GetName())
-		if err != nil {
-			return nil, err
-		}
-		source = kept.GetSource()
+	tried, err := p.toTest(ctx, req)
+	if err != nil {
+		return nil, err
 	}
-	if req.GetPolicy() != nil {
-		var err error
-		if tried, err = policy.Compile(ctx, source); err != nil {
-			return nil, status.Error(codes.InvalidArgument, status.Convert(err).Message())
+	decide := tried.DecideAsOwn
+	if req.GetCeiling() {
+		decide = tried.DecideAsCeiling
+	}
+	return &coppicev1.TestPolicyResponse{Decision: decide(ctx, req.GetInput().AsMap())}, nil
+}
+
+func (p policies) toTest(ctx context.Context, req *coppicev1.TestPolicyRequest) (_ *policy.Policy, err error) {
+	kept := &coppicev1.Policy{Source: req.GetSource()}
+	switch {
+	case req.GetName() != "":
+		kept, err = p.Store.Policy(ctx, organisation(ctx), req.GetName())
+	case req.GetPolicy() != nil:
+	case !req.GetCeiling():
+		return policy.Builtin(), nil
+	default:
+		if kept, err = p.Store.Ceiling(ctx, organisation(ctx)); err == nil && kept == nil {
+			err = status.Error(codes.NotFound, "the organisation has no ceiling: name a policy to try as one")
 		}
 	}
-	return &coppicev1.TestPolicyResponse{Decision: tried.Decide(ctx, req.GetInput().AsMap())}, nil
+	if err != nil {
+		return nil, err
+	}
+	return policy.Compile(ctx, kept.GetSource())
+}
+
+func (p policies) SetCeiling(ctx context.Context, req *coppicev1.SetCeilingRequest) (*coppicev1.SetCeilingResponse, error) {
+	kept, err := p.Sessions.SetCeiling(ctx, organisation(ctx), req)
+	return &coppicev1.SetCeilingResponse{Policy: kept}, err
+}
+
+func (p policies) GetCeiling(ctx context.Context, _ *coppicev1.GetCeilingRequest) (*coppicev1.GetCeilingResponse, error) {
+	kept, err := p.Store.Ceiling(ctx, organisation(ctx))
+	return &coppicev1.GetCeilingResponse{Policy: kept}, err
+}
+
+func (p policies) DeleteCeiling(ctx context.Context, req *coppicev1.DeleteCeilingRequest) (*coppicev1.DeleteCeilingResponse, error) {
+	return &coppicev1.DeleteCeilingResponse{}, p.Sessions.DeleteCeiling(ctx, organisation(ctx), req)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -24,6 +25,8 @@ type Backend struct {
 	Store    *store.Store
 	Fleet    *fleet.Fleet
 	Sessions *lifecycle.Manager
+	// Approvals holds the calls that policies ask about.
+	Approvals *approvals.Desk
 	// Credentials serves the calls about secrets.
 	Credentials *grpc.ClientConn
 	// Snapshotter does the operator's work on the bucket.
@@ -51,8 +54,8 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	b.tenants, b.refusals, b.owners = newRecent[tenant](staleAfter), newRecent[error](staleAfter), newRecent[string](ownerKept)
 	b.samples = newRecent[struct{}](sampleEvery)
 	server := rpc.NewServer(append(options,
-		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, announceUnary),
-		grpc.ChainStreamInterceptor(b.identifyStream, b.auditStream, b.admitStream, announceStream),
+		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, b.overseeUnary, announceUnary),
+		grpc.ChainStreamInterceptor(b.identifyStream, b.auditStream, b.admitStream, b.overseeStream, announceStream),
 		// A client that has vanished would hold back the command that it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 	)...)
@@ -63,6 +66,7 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterPortServiceServer(server, ports{Backend: b})
 	coppicev1.RegisterTemplateServiceServer(server, templateService{Backend: b})
 	coppicev1.RegisterPolicyServiceServer(server, policies{Backend: b})
+	coppicev1.RegisterApprovalServiceServer(server, approvalService{Backend: b})
 	coppicev1.RegisterEventServiceServer(server, events{Backend: b})
 	coppicev1.RegisterNodeServiceServer(server, nodes{Backend: b})
 	coppicev1.RegisterSecretServiceServer(server, credentials{Backend: b})

@@ -72,6 +72,7 @@ func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateS
 		if err := m.checkEgress(ctx, session, true, req.GetEgress().GetSecrets()); err != nil {
 			return err
 		}
+		session.Record.Drivers = withDriver(ctx, nil)
 		start, err := m.planFirstStart(ctx, session, req, find)
 		if err != nil {
 			return err
@@ -130,7 +131,7 @@ func (m *Manager) Fork(ctx context.Context, org string, req *coppicev1.ForkSessi
 		return nil, err
 	}
 	receipt, err := m.perform(ctx, whole.part("children"), func(p *plan) error {
-		return m.planChildren(p, parent, from, req)
+		return m.planChildren(ctx, p, parent, from, req)
 	})
 	// After a time-out or Unavailable, the children may yet come to be.
 	if err != nil && ctx.Err() == nil && status.Code(err) != codes.Unavailable {
@@ -172,7 +173,7 @@ func (m *Manager) planForkPoint(ctx context.Context, p *plan, parent *store.Sess
 	return err
 }
 
-func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
+func (m *Manager) planChildren(ctx context.Context, p *plan, parent *store.Session, from *recordv1.Snapshot, req *coppicev1.ForkSessionRequest) error {
 	p.receipt.StartedFrom = from.GetSnapshot()
 	for range max(req.GetCount(), 1) {
 		child := newSession(&coppicev1.Session{
@@ -193,7 +194,7 @@ func (m *Manager) planChildren(p *plan, parent *store.Session, from *recordv1.Sn
 			ParentSessionId:  parent.GetId(),
 			ParentSnapshotId: from.GetSnapshot().GetId(),
 		})
-		child.DeleteTime = req.GetDeleteTime()
+		child.DeleteTime, child.Record.Drivers = req.GetDeleteTime(), withDriver(ctx, parent.Record.GetDrivers())
 		child.Epoch, child.Record.Template = parent.GetEpoch()+1, parent.Record.GetTemplate()
 		ancestors := append([]string{parent.GetId()}, parent.Record.GetAncestors()...)
 		child.Record.LineageId, child.Record.Ancestors = Subject(parent).GetLineageId(), ancestors[:min(len(ancestors), maxAncestors)]

@@ -29,8 +29,11 @@ func (m *Manager) SetPolicy(ctx context.Context, org string, req *coppicev1.SetP
 	return m.store.Policy(ctx, org, req.GetName())
 }
 
-// DeletePolicy removes a policy. The sessions that use it are denied everything.
+// DeletePolicy removes a policy. The sessions that use it are denied all egress.
 func (m *Manager) DeletePolicy(ctx context.Context, org string, req *coppicev1.DeletePolicyRequest) error {
+	if policy.Shipped()[req.GetName()] != "" {
+		return status.Errorf(codes.InvalidArgument, "the policy %s comes with Coppice, and cannot be deleted", req.GetName())
+	}
 	_, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
 		_, err := m.store.Policy(ctx, org, req.GetName())
 		p.txn.DeletePolicy(req.GetName())

@@ -44,14 +44,15 @@ func Placeholders(session *store.Session) map[string]string {
 // rules is what a gateway must know of a session. Its revision is the sum of two
 // counts that only grow, so a node can tell newer rules from older.
 func (m *Manager) rules(ctx context.Context, session *store.Session) (*gatewayv1.Rules, error) {
-	named, policies, err := m.store.PolicyAndRevision(ctx, session.GetOrganisation(), session.GetEgress().GetPolicy())
+	policies, err := m.store.PoliciesOver(ctx, session.Session)
 	return &gatewayv1.Rules{
-		Revision:     session.Record.GetRulesRevision() + policies,
-		Subject:      Subject(session),
-		Name:         session.GetName(),
-		Labels:       session.GetLabels(),
-		Egress:       session.GetEgress(),
-		PolicySource: named.GetSource(),
+		Revision:      session.Record.GetRulesRevision() + policies.Revision,
+		Subject:       Subject(session),
+		Name:          session.GetName(),
+		Labels:        session.GetLabels(),
+		Egress:        session.GetEgress(),
+		PolicySource:  policies.Own.GetSource(),
+		CeilingSource: policies.Ceiling.GetSource(),
 	}, err
 }
 
@@ -77,6 +78,11 @@ func (m *Manager) pushRules(ctx context.Context, session *store.Session) error {
 
 // pushPolicy gives a policy's new state to the sandboxes that use it.
 func (m *Manager) pushPolicy(ctx context.Context, org, name string) error {
+	return m.pushTo(ctx, org, func(session *store.Session) bool { return session.GetEgress().GetPolicy() == name })
+}
+
+// pushTo is pushRules for some of an organisation's sandboxes.
+func (m *Manager) pushTo(ctx context.Context, org string, concerned func(*store.Session) bool) error {
 	// Read first, as an operation that ends moves its session from here to a node.
 	awake, err := m.store.Pending(ctx, org)
 	if err != nil {
@@ -93,7 +99,7 @@ func (m *Manager) pushPolicy(ctx context.Context, org, name string) error {
 	var pushes errgroup.Group
 	pushes.SetLimit(parallelPushes)
 	for id, session := range sessions {
-		if session.GetEgress().GetPolicy() != name {
+		if !concerned(session) {
 			continue
 		}
 		pushes.Go(func() error {

@@ -16,7 +16,9 @@ import (
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -26,6 +28,7 @@ import (
 var callers = map[string][]mtls.Role{
 	nodev1.MemberService_Renew_FullMethodName:              mtls.NodeRoles,
 	nodev1.FleetService_Report_FullMethodName:              {mtls.Node},
+	gatewayv1.HoldService_Hold_FullMethodName:              {mtls.Gateway},
 	nodev1.FleetService_Tick_FullMethodName:                {mtls.Snapshotter},
 	credentialsv1.KeyService_WrapKey_FullMethodName:        {mtls.Snapshotter},
 	credentialsv1.KeyService_UnwrapKey_FullMethodName:      {mtls.Snapshotter},
@@ -42,6 +45,7 @@ type Backend struct {
 	Store       *store.Store
 	Fleet       *fleet.Fleet
 	Sessions    *lifecycle.Manager
+	Approvals   *approvals.Desk
 	Credentials *grpc.ClientConn
 	Issuer      Issuer
 
@@ -74,6 +78,7 @@ func (b *Backend) Remote(badge *mtls.Badge) *grpc.Server {
 		}))
 	nodev1.RegisterMemberServiceServer(server, members{Backend: b})
 	nodev1.RegisterFleetServiceServer(server, remoteReports{reports{Backend: b}})
+	gatewayv1.RegisterHoldServiceServer(server, holds{desk: b.Approvals, find: b.placedHere})
 	credentialsv1.RegisterGrantServiceServer(server, grants{Backend: b, service: credentialsv1.NewGrantServiceClient(b.Credentials)})
 	credentialsv1.RegisterKeyServiceServer(server, keys{Backend: b, service: credentialsv1.NewKeyServiceClient(b.Credentials)})
 	return server

@@ -1,50 +1,86 @@
 package store
 
 import (
+	"cmp"
 	"context"
+	"maps"
+	"slices"
 	"strconv"
+	"strings"
 
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/record"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// revisionField counts the changes to an organisation's policies. It is in their
-// hash, so that one read gets a policy and its revision. No name has a space.
-const revisionField = "policies revision"
+// These fields are in the hash of an organisation's policies, so that one read gets all
+// that decides for a session. No name has a space.
+const (
+	// revisionField counts the changes to them all.
+	revisionField = "policies revision"
+	ceilingField  = "the ceiling"
+)
 
 // Policy reads a policy.
 func (s *Store) Policy(ctx context.Context, org, name string) (*coppicev1.Policy, error) {
-	policy, _, err := s.PolicyAndRevision(ctx, org, name)
-	if err == nil && policy == nil {
-		err = status.Errorf(codes.NotFound, "there is no policy %.80q: set it first, or list the policies to see their names", name)
+	found, _, err := s.PolicyAndRevision(ctx, org, name)
+	if err == nil && found == nil {
+		err = status.Errorf(codes.NotFound, "there is no policy %.80q: set it first, list the policies to see their names, or use one of %s",
+			name, strings.Join(slices.Sorted(maps.Keys(policy.Shipped())), ", "))
 	}
-	return policy, err
+	return found, err
 }
 
 // PolicyAndRevision reads a policy, which is nil if there is none, and how often
 // any of the organisation's policies has changed.
 func (s *Store) PolicyAndRevision(ctx context.Context, org, name string) (*coppicev1.Policy, uint64, error) {
-	var values []any
-	err := database.Try(ctx, func() (err error) {
-		values, err = s.db.Redis.HMGet(ctx, database.OrgKey(org, "policies"), revisionField, name).Result()
-		return err
+	found, err := s.policies(ctx, org, revisionField, name)
+	return found.Own, found.Revision, err
+}
+
+// Policies are those that decide for a session. Either may be nil.
+type Policies struct {
+	Own, Ceiling *coppicev1.Policy
+	Revision     uint64
+}
+
+// PoliciesOver reads a session's policy and its organisation's.
+func (s *Store) PoliciesOver(ctx context.Context, session *coppicev1.Session) (Policies, error) {
+	return s.policies(ctx, session.GetOrganisation(), revisionField, session.GetEgress().GetPolicy(), ceilingField)
+}
+
+// Ceiling reads an organisation's own policy, which is nil if it has none.
+func (s *Store) Ceiling(ctx context.Context, org string) (*coppicev1.Policy, error) {
+	found, err := s.PoliciesOver(ctx, &coppicev1.Session{Organisation: org})
+	return found.Ceiling, err
+}
+
+// policies takes the fields of the revision, of a named policy and, if wanted, of the ceiling.
+func (s *Store) policies(ctx context.Context, org string, fields ...string) (Policies, error) {
+	values, err := database.Get(ctx, func() ([]any, error) {
+		return s.db.Redis.HMGet(ctx, database.OrgKey(org, "policies"), fields...).Result()
 	})
 	if err != nil {
-		return nil, 0, err
+		return Policies{}, err
+	}
+	name, own, ceiling := fields[1], &recordv1.Policy{}, &recordv1.Policy{}
+	if source := policy.Shipped()[name]; source != "" {
+		own.Policy = &coppicev1.Policy{Name: name, Source: source}
+	} else if data, ok := values[1].(string); ok && !strings.Contains(name, " ") {
+		err = record.Unmarshal([]byte(data), own)
+	}
+	if data, ok := values[len(values)-1].(string); ok && len(values) > 2 {
+		err = cmp.Or(err, record.Unmarshal([]byte(data), ceiling))
 	}
 	count, _ := values[0].(string)
 	revision, _ := strconv.ParseUint(count, 10, 64)
-	r := &recordv1.Policy{}
-	if data, ok := values[1].(string); ok && name != revisionField {
-		err = record.Unmarshal([]byte(data), r)
-	}
-	return r.GetPolicy(), revision, err
+	return Policies{own.GetPolicy(), ceiling.GetPolicy(), revision}, err
 }
 
 // PolicyNames returns up to count names that sort after a given one.
@@ -69,5 +105,15 @@ func (t *Txn) PutPolicy(policy *coppicev1.Policy) {
 func (t *Txn) DeletePolicy(name string) {
 	t.db.Do("HDEL", t.db.Key("policies"), name)
 	t.db.Do("ZREM", t.db.Key("policy-names"), name)
+	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
+}
+
+// PutCeiling writes the organisation's own policy, or for nil removes it.
+func (t *Txn) PutCeiling(ceiling *coppicev1.Policy) {
+	if ceiling == nil {
+		t.db.Do("HDEL", t.db.Key("policies"), ceilingField)
+	} else {
+		t.db.Do("HSET", t.db.Key("policies"), ceilingField, t.db.Encode(&recordv1.Policy{Policy: ceiling}))
+	}
 	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
 }

@@ -276,7 +276,7 @@ func (t *Txn) Relabel(session *Session, labels map[string]string) {
 func (t *Txn) DeleteSession(session *Session) {
 	id := session.GetId()
 	t.db.Guard(t.db.Key("session", id), "revision", session.revision)
-	for _, part := range []string{"session", "snapshots", "snapshot-names", "snapshot-order"} {
+	for _, part := range []string{"session", "snapshots", "snapshot-names", "snapshot-order", "approved"} {
 		t.db.Do("UNLINK", t.db.Key(part, id))
 	}
 	if session.GetName() != "" {

@@ -1,8 +1,10 @@
 package scrub
 
 import (
+	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 
@@ -63,6 +65,19 @@ func codings(header http.Header, names ...string) []string {
 		}
 	}
 	return all
+}
+
+// Decompress undoes a request's Content-Encoding. It returns nil if there is none.
+func Decompress(header http.Header, body io.Reader) (io.Reader, error) {
+	// S3's clients frame their uploads so, which leaves the bytes as they are.
+	applied := slices.DeleteFunc(codings(header, "Content-Encoding"), func(coding string) bool { return coding == "aws-chunked" })
+	switch {
+	case len(applied) == 0:
+		return nil, nil
+	case len(applied) > 1 || decoders[applied[0]] == nil:
+		return nil, errors.New("its Content-Encoding is not one of gzip, deflate, br and zstd")
+	}
+	return decoders[applied[0]].lazily(body), nil
 }
 
 // acceptOnlyKnown keeps a header from offering a compression that can't be undone.

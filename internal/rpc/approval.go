@@ -1,0 +1,4 @@
+package rpc
+
+// ApprovalHeader is the response header in which a call that is held names its approval.
+const ApprovalHeader = "coppice-approval"

@@ -1,0 +1,190 @@
+package web
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/rpc"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
+)
+
+const (
+	// maxWaiting is how many of a session's requests may wait, identical ones included.
+	maxWaiting = 64
+	// outage is how long the scheduler may be away before a request that waits is refused.
+	outage = time.Minute
+
+	unansweredRule = "approval-unanswered"
+)
+
+// changingHeaders differ between a request and its retry, and do not say what it does.
+var changingHeaders = []string{
+	"Amz-Sdk-Invocation-Id", "Amz-Sdk-Request", "Baggage", "Content-Length", "Date", "Idempotency-Key", "Mcp-Session-Id",
+	"Traceparent", "Tracestate", "X-Request-Id", "X-Stainless-Retry-Count",
+}
+
+// reasonToAsk is a decision that asks, and what an approval for the session would allow.
+type reasonToAsk struct {
+	decision *coppicev1.Decision
+	scope    string
+}
+
+// address is the request's URL without its query.
+func (v *vetting) address() string {
+	if v.q.Scheme == "https" && v.q.Port == 443 || v.q.Scheme == "http" && v.q.Port == 80 {
+		return v.q.Scheme + "://" + v.q.Host + v.q.Path
+	}
+	return fmt.Sprintf("%s://%s:%d%s", v.q.Scheme, v.q.Host, v.q.Port, v.q.Path)
+}
+
+func (v *vetting) requestScope() string {
+	if v.q.WebSocket {
+		return "WebSockets to " + v.address()
+	}
+	return fmt.Sprintf("%s requests to %s, with any query and body", v.q.Method, v.address())
+}
+
+// hold returns a person's allowance, or else a refusal.
+func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.Decision, error) {
+	ask := held.New(rand.Text())
+	for _, reason := range reasons {
+		ask.Because(reason.decision, reason.scope)
+	}
+	// What is approved for the session need not fit in memory, nor ever end.
+	answer, err := v.await(ctx, ask)
+	if err == nil && answer.GetRule() == held.UnaskedRule {
+		if !v.waiting.Take() {
+			return nil, &inject.Refusal{Status: http.StatusTooManyRequests, Rule: held.LimitRule, Reason: fmt.Sprintf("%d of this session's requests already wait for approval", maxWaiting)}
+		}
+		defer v.waiting.Release()
+		if err := v.describe(ask); err != nil {
+			return nil, err
+		}
+		if v.tools != nil {
+			key := v.callKey(v.tools.ID())
+			v.calls.Store(key, v)
+			defer v.calls.CompareAndDelete(key, v)
+		}
+		answer, err = v.await(ctx, ask)
+	}
+	if err != nil || policy.Allows(answer) {
+		return answer, err
+	}
+	refusal := Forbidden(answer)
+	switch answer.GetRule() {
+	case held.ExpiredRule:
+		refusal.Status = http.StatusRequestTimeout
+	case held.LimitRule:
+		refusal.Status = http.StatusTooManyRequests
+	}
+	return nil, refusal
+}
+
+func (v *vetting) callKey(id string) [3]string {
+	return [3]string{v.address(), v.in.Header.Get("Mcp-Session-Id"), id}
+}
+
+// giveUp ends the wait of a call that its client has cancelled, so that the approval is left for its retry.
+func (v *vetting) giveUp(id string) {
+	if waiting, ok := v.calls.Load(v.callKey(id)); ok {
+		waiting.(*vetting).stop(policy.Deny(unansweredRule, "the client cancelled the call while it waited for approval"))
+	}
+}
+
+func (v *vetting) await(ctx context.Context, ask *held.Ask) (*coppicev1.Decision, error) {
+	subject := v.judge.Subject()
+	request := &gatewayv1.HoldRequest{Organisation: subject.GetOrganisation(), SessionId: subject.GetSessionId(), Ask: ask.Ask}
+	for reached := time.Now(); ; {
+		began := time.Now()
+		response, err := v.holds.Hold(ctx, request)
+		if err == nil {
+			v.approvalID = response.GetApprovalId()
+			return response.GetDecision(), nil
+		}
+		// A call that lasted was waiting for a person, not for the scheduler.
+		if time.Since(began) > outage/2 {
+			reached = time.Now()
+		}
+		if status.Code(err) != codes.Unavailable || time.Since(reached) > outage || rpc.Sleep(ctx, 250*time.Millisecond) != nil {
+			reason := "the request needs approval, which cannot be asked for just now; send it again"
+			if ctx.Err() != nil {
+				reason = "the request was given up while it waited for approval"
+			}
+			return nil, &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: unansweredRule, Reason: reason}
+		}
+	}
+}
+
+// describe reads the whole request, and says what it is.
+func (v *vetting) describe(ask *held.Ask) error {
+	if err := v.buffer(); err != nil {
+		return err
+	}
+	if !v.searched {
+		_ = v.parse() // No policy needs its calls, which only make it easier to read and to retry.
+	}
+	kind, summary, content := coppicev1.HeldKind_HELD_KIND_REQUEST, v.q.Method+" "+v.address(), sha256.Sum256(*v.whole)
+	if v.q.WebSocket {
+		summary = "WebSocket to " + v.address()
+	}
+	if v.tools != nil {
+		var names []string
+		for _, call := range v.tools.Calls {
+			names = append(names, call.Tool)
+			ask.Show("arguments of "+call.Tool, indented(call.Arguments))
+		}
+		kind, summary = coppicev1.HeldKind_HELD_KIND_TOOL, fmt.Sprintf("call %s at %s", strings.Join(names, ", "), v.address())
+		content = sha256.Sum256([]byte(v.tools.Identity()))
+	}
+	ask.Sum(kind, summary)
+
+	header := v.in.Header.Clone()
+	dropHopHeaders(header)
+	names := slices.Collect(maps.Keys(header))
+	for _, rule := range v.headers {
+		names = append(names, http.CanonicalHeaderKey(rule.GetName()))
+	}
+	slices.Sort(names)
+	ask.Show("request", v.q.Method+" "+v.address())
+	ask.Show("query names", strings.Join(queryNames(v.in.URL.RawQuery), ", "))
+	ask.Show("header names", strings.Join(slices.Compact(names), ", "))
+	if text, err := v.plain(); err == nil && utf8.Valid(text) {
+		ask.Show("body", string(text))
+	} else if len(*v.whole) > 0 {
+		ask.Show("body", fmt.Sprintf("(%d bytes that are not text)", len(*v.whole)))
+	}
+
+	for _, name := range changingHeaders {
+		header.Del(name)
+	}
+	header.Del("Sec-Websocket-Key")
+	rules, err := proto.MarshalOptions{Deterministic: true}.Marshal(&coppicev1.Egress{Headers: v.headers})
+	ask.Identify(summary, v.q.Method, v.in.URL.RawQuery, fmt.Sprintf("%q %q", header, v.in.Trailer), string(rules), string(content[:]))
+	return err
+}
+
+func indented(value any) string {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	_ = encoder.Encode(value) // It was decoded from JSON.
+	return strings.TrimSpace(text.String())
+}

@@ -1,0 +1,136 @@
+package approvals
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+type answerRequest interface {
+	GetRequestId() string
+	GetId() string
+	GetReason() string
+}
+
+// Approve allows a pending request.
+func (d *Desk) Approve(ctx context.Context, by *coppicev1.Caller, req *coppicev1.ApproveRequest) (*coppicev1.Approval, error) {
+	a, err := d.answer(ctx, by, req, approved, func(c *change, a *store.Approval) error {
+		if !a.Pending() || overdue(a) {
+			return settled(a)
+		}
+		if err := c.checkApprover(ctx, a, by); err != nil {
+			return err
+		}
+		if a.ForSession = req.GetForSession(); !a.GetForSession() {
+			return nil
+		} else if a.GetSessionId() == "" {
+			return status.Error(codes.FailedPrecondition, "the request has no session yet, so it can only be approved once")
+		}
+		c.txn.Stand(a)
+		return nil
+	})
+	if err == nil && a.GetForSession() {
+		err = d.approveCovered(ctx, by, a)
+	}
+	return a, err
+}
+
+// checkApprover keeps an agent's key from answering for it.
+func (c *change) checkApprover(ctx context.Context, a *store.Approval, by *coppicev1.Caller) error {
+	drivers := []string{a.Record.GetDriver()}
+	if a.GetSessionId() != "" {
+		session, err := c.store.Session(ctx, c.org, a.GetSessionId())
+		if status.Code(err) == codes.NotFound {
+			return status.Errorf(codes.FailedPrecondition, "the session of approval %s has been deleted", a.GetId())
+		} else if err != nil {
+			return err
+		}
+		c.txn.Require(session)
+		drivers = append(drivers, session.Record.GetDrivers()...)
+	}
+	if slices.Contains(drivers, Driver(by)) {
+		return status.Errorf(codes.PermissionDenied, "this key made the request or drives its session, so it cannot approve %s: use another key, with the role approver", a.GetId())
+	}
+	return nil
+}
+
+// approveCovered lets go what was already waiting, and is now allowed for the session.
+func (d *Desk) approveCovered(ctx context.Context, by *coppicev1.Caller, cover *coppicev1.Approval) error {
+	org := by.GetOrganisation()
+	inbox, err := d.store.Inbox(ctx, org)
+	if err != nil {
+		return err
+	}
+	for _, entry := range inbox.GetEntries() {
+		if !entry.GetPending() || entry.GetSessionId() != cover.GetSessionId() {
+			continue
+		}
+		a, err := d.store.Approval(ctx, org, entry.GetId())
+		if a == nil {
+			return err
+		}
+		if id, err := d.store.Standing(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
+			return err
+		} else if id != "" {
+			// It may have been answered meanwhile, and else it stays in the inbox.
+			_, _ = d.Approve(ctx, by, &coppicev1.ApproveRequest{Id: a.GetId(), Reason: "covered by " + cover.GetId()})
+		}
+	}
+	return nil
+}
+
+// Deny refuses a pending request, or withdraws an approval that could still let one go.
+func (d *Desk) Deny(ctx context.Context, by *coppicev1.Caller, req *coppicev1.DenyRequest) (*coppicev1.Approval, error) {
+	return d.answer(ctx, by, req, denied, func(c *change, a *store.Approval) error {
+		switch {
+		case a.Approved() && a.GetForSession():
+			c.txn.Withdraw(a)
+			a.Record.Claim = ""
+		case !a.Open() || overdue(a):
+			return settled(a)
+		}
+		return nil
+	})
+}
+
+func (d *Desk) answer(ctx context.Context, by *coppicev1.Caller, req answerRequest, state coppicev1.ApprovalState, check func(*change, *store.Approval) error) (result *coppicev1.Approval, _ error) {
+	err := d.attempt(ctx, by.GetOrganisation(), func(c *change) error {
+		a, err := d.store.Approval(ctx, c.org, req.GetId())
+		if a == nil {
+			return cmp.Or(err, store.NoApproval(req.GetId()))
+		}
+		if result = a.Approval; a.GetState() == state && req.GetRequestId() != "" && req.GetRequestId() == a.Record.GetAnswerId() {
+			return nil
+		}
+		if err := check(c, a); err != nil {
+			return err
+		}
+		a.Decider, a.DecideTime, a.Reason, a.Record.AnswerId = party(by), timestamppb.Now(), req.GetReason(), req.GetRequestId()
+		if a.ExpireTime = timestamppb.New(time.Now().Add(retryWithin)); state == approved && a.GetForSession() {
+			a.ExpireTime = nil
+		}
+		return c.enter(ctx, a, state, by)
+	})
+	return result, err
+}
+
+func settled(a *store.Approval) error {
+	state := a.GetState()
+	if a.Open() && overdue(a) {
+		state = expired
+	}
+	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), stateName(state))
+}
+
+func stateName(state coppicev1.ApprovalState) string {
+	return strings.ToLower(strings.TrimPrefix(state.String(), "APPROVAL_STATE_"))
+}
