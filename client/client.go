@@ -89,6 +89,7 @@ func New(config Config) (*Client, error) {
 		grpc.WithTransportCredentials(transport),
 		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
 		grpc.WithUnaryInterceptor(c.repeatUnary),
+		grpc.WithStatsHandler(holdListener{}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),

@@ -20,7 +20,7 @@ func addEgressFlags(flags *pflag.FlagSet, egress *coppicev1.Egress) {
 		"allow a host: NAME, *.NAME, an address or a CIDR, with :PORT,PORT after it and 'GET,HEAD ' before it;\n"+
 			"tcp://HOST:PORT without inspection; @PRESET (repeatable)")
 	flags.StringArrayVar(&egress.Secrets, "secret", nil, "grant the secret `NAME`, which allows its hosts and puts a placeholder in $NAME (repeatable)")
-	flags.StringVar(&egress.Policy, "policy", "", "let the policy `NAME` decide, in place of the built-in one")
+	flags.StringVar(&egress.Policy, "policy", "", "let the policy `NAME` decide, in place of the built-in one: yours, @package-registries, @read-only or @ask-before-write")
 }
 
 // rulesFlag gathers host rules, written [METHOD,... ][tcp://]HOST[:PORT,...] or @PRESET.

@@ -66,7 +66,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 		portForwardCommand())
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
 	group("Templates and agents", templateCommand(), mcpCommand(version))
-	group("Egress and secrets", policyCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
+	group("Egress and secrets", policyCommand(), approvalsCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
 	group("Teams", orgCommand(), projectCommand(), userCommand(), keyCommand(), whoamiCommand(), consoleCommand())
 	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
 
@@ -120,7 +120,7 @@ func connected(do action) func(*cobra.Command, []string) error {
 		}
 		defer c.Close()
 		reason, _ := command.Flags().GetString("reason")
-		return do(client.WithReason(command.Context(), reason), c, args)
+		return do(announceHolds(client.WithReason(command.Context(), reason), c), c, args)
 	}
 }
 

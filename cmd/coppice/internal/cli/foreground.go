@@ -136,10 +136,11 @@ func (f *foreground) relay(ctx context.Context, stream func(context.Context, cli
 			if command.GetTerminal() != nil && (f.input || !f.watching) {
 				defer f.lendTerminal(ctx)()
 			}
+			go announceRequests(ctx, f.client, f.session)
 			close(ready)
 			overdue = nil
 		case pending = <-f.signals:
-			if count++; f.watching || count >= killAfter && f.process == nil {
+			if count++; f.watching || f.process == nil && (count >= killAfter || wasHeld.Load()) {
 				return nil, signaled(pending)
 			}
 			if count >= killAfter {

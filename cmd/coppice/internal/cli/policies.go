@@ -22,10 +22,12 @@ const maxTextFile = 1 << 20
 
 func policyCommand() *cobra.Command {
 	command := &cobra.Command{
-		Use: "policy", Short: "Manage the Rego policies that decide egress", Args: arguments(0, 0),
+		Use: "policy", Short: "Manage the Rego policies that decide what sessions may do", Args: arguments(0, 0),
+		Long: "Manage the Rego policies that decide what sessions may do. Wherever a policy is named,\n" +
+			"so can be those that come with Coppice: @package-registries, @read-only and @ask-before-write.",
 		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
 	}
-	command.AddCommand(policySetCommand(), policyTestCommand(), policyLsCommand(), policyShowCommand(), policyRmCommand())
+	command.AddCommand(policySetCommand(), policyTestCommand(), policyLsCommand(), policyShowCommand(), policyRmCommand(), ceilingCommand())
 	return command
 }
 
@@ -50,6 +52,7 @@ func policySetCommand() *cobra.Command {
 func policyTestCommand() *cobra.Command {
 	var out output
 	var inputPath string
+	var ceiling bool
 	command := &cobra.Command{
 		Use: "test [NAME | FILE.rego]", Short: "Show what a policy decides for an input; exits 1 unless it allows", Args: arguments(0, 1),
 		Long: "Show what a policy decides for an input in JSON. Without an argument it is the built-in policy.",
@@ -58,6 +61,7 @@ func policyTestCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			request.Ceiling = ceiling
 			response, err := call(ctx, "testing the policy", c.Policies.TestPolicy, request)
 			if err != nil {
 				return err
@@ -75,12 +79,17 @@ func policyTestCommand() *cobra.Command {
 		}),
 	}
 	command.Flags().StringVar(&inputPath, "input", "-", "the `file` with the input, or - for standard input")
+	command.Flags().BoolVar(&ceiling, "ceiling", false, "try it as the organisation's ceiling; without an argument, try the one that is set")
 	return out.addFlags(command)
+}
+
+func isPolicyFile(argument string) bool {
+	return strings.HasSuffix(strings.ToLower(argument), ".rego") || strings.Contains(argument, "/")
 }
 
 func policyTestRequest(policy, inputPath string) (*coppicev1.TestPolicyRequest, error) {
 	request := &coppicev1.TestPolicyRequest{Input: &structpb.Struct{}}
-	if strings.HasSuffix(strings.ToLower(policy), ".rego") || strings.Contains(policy, "/") {
+	if isPolicyFile(policy) {
 		source, err := readText(policy)
 		if err != nil {
 			return nil, err
@@ -138,7 +147,7 @@ func policyShowCommand() *cobra.Command {
 
 func policyRmCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied everything", Args: arguments(1, unlimited),
+		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied all egress", Args: arguments(1, unlimited),
 		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
 			return forEach(args, func(name string) error {
 				_, err := call(ctx, "deleting "+name, c.Policies.DeletePolicy, &coppicev1.DeletePolicyRequest{Name: name})

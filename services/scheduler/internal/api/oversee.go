@@ -16,7 +16,6 @@ import (
 	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/policy"
-	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/deed"
@@ -24,6 +23,9 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
+
+// approvalHeader is where a call that is held names its approval.
+const approvalHeader = "coppice-approval"
 
 // overseen is false for the health check, and for what the platform does by itself.
 func overseen(ctx context.Context) bool {
@@ -188,7 +190,7 @@ func requestID(req proto.Message) string {
 func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, ask *held.Ask) error {
 	decision, id, err := b.Approvals.Hold(ctx, approvals.Request{Ask: ask.Ask, Session: session, Caller: caller(ctx), Waiting: func(id string) {
 		trail.Note(ctx, &coppicev1.AuditRecord{Decision: ask.GetDecision(), ApprovalId: id})
-		_ = grpc.SendHeader(ctx, metadata.Pairs(rpc.ApprovalHeader, id)) // A call has one header, for its first wait.
+		_ = grpc.SendHeader(ctx, metadata.Pairs(approvalHeader, id)) // A call has one header, for its first wait.
 	}})
 	if err != nil {
 		return err

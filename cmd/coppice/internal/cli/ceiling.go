@@ -1,0 +1,69 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func ceilingCommand() *cobra.Command {
+	command := &cobra.Command{
+		Use: "ceiling", Short: "Manage the organisation's own policy, which no session can widen", Args: arguments(0, 0),
+		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
+	}
+	command.AddCommand(ceilingSetCommand(), ceilingShowCommand(), &cobra.Command{
+		Use: "rm", Short: "Leave each session to its own policy", Args: arguments(0, 0),
+		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
+			_, err := call(ctx, "deleting the ceiling", c.Policies.DeleteCeiling, &coppicev1.DeleteCeilingRequest{})
+			return err
+		}),
+	})
+	return command
+}
+
+func ceilingSetCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "set (NAME | FILE.rego)", Short: "Make a copy of a policy the ceiling; all sessions follow at once", Args: arguments(1, 1),
+		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
+			request := &coppicev1.SetCeilingRequest{Policy: &coppicev1.SetCeilingRequest_Name{Name: args[0]}}
+			if isPolicyFile(args[0]) || args[0] == "-" {
+				source, err := readText(args[0])
+				if err != nil {
+					return err
+				}
+				request.Policy = &coppicev1.SetCeilingRequest_Source{Source: string(source)}
+			}
+			response, err := call(ctx, "setting the ceiling", c.Policies.SetCeiling, request)
+			if err != nil {
+				return err
+			}
+			return out.showChange(response.GetPolicy())
+		}),
+	})
+}
+
+func ceilingShowCommand() *cobra.Command {
+	var out output
+	return out.addFlags(&cobra.Command{
+		Use: "show", Short: "Print the ceiling's Rego", Args: arguments(0, 0),
+		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
+			response, err := call(ctx, "reading the ceiling", c.Policies.GetCeiling, &coppicev1.GetCeilingRequest{})
+			switch {
+			case err != nil:
+				return err
+			case response.GetPolicy() == nil:
+				return errors.New("the organisation has no ceiling: an admin sets one with `coppice policy ceiling set`")
+			case out.json:
+				return out.showChange(response.GetPolicy())
+			}
+			_, err = os.Stdout.WriteString(response.GetPolicy().GetSource())
+			return err
+		}),
+	})
+}

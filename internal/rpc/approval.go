@@ -1,4 +1,0 @@
-package rpc
-
-// ApprovalHeader is the response header in which a call that is held names its approval.
-const ApprovalHeader = "coppice-approval"
