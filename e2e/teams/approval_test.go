@@ -1,0 +1,242 @@
+package teams
+
+import (
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/encoding/protojson"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/database"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
+	t.Parallel()
+	tm := newTeam(t)
+	url, received := tm.sink()
+	require.NoError(t, errorOf(tm.developer.Secrets.SetSecret(tm.ctx, &v1.SetSecretRequest{Value: []byte("the real value"), Secret: &v1.Secret{
+		Name: "KEY", Bindings: []*v1.Binding{{Host: toolsHost, Position: &v1.Binding_Header{Header: "X-Key"}}},
+	}})))
+	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--secret", "KEY")
+	post := func(session, body string) func() string {
+		return tm.developer.shell(session, `curl -sS -w ' %{http_code}' -H "X-Key: $KEY" -H 'X-Note: private' -d "`+body+`" '`+url+`?page=private'`)
+	}
+	const taken = "taken\n 200"
+
+	first := post(session, "one $KEY")
+	approval := tm.pending(1)[0]
+	shown := protojson.Format(approval)
+	requireHas(t, shown, "POST "+url, "one [secret]", "X-Key, X-Note", "page")
+	assert.NotRegexp(t, "private|coppice_|real value", shown)
+	assert.Empty(t, received.all())
+	tm.approve(approval.GetId(), false)
+	assert.Equal(t, taken, first())
+	refused(t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: approval.GetId()})), codes.FailedPrecondition, "already approved")
+
+	// The same again is asked about again. The session sleeps before the answer comes.
+	giveUp := func(body string) string {
+		waiting := tm.developer.shell(session, `curl -sS -H "X-Key: $KEY" -H 'X-Note: private' -d "`+body+`" '`+url+`?page=private' & echo $! >/tmp/pid; wait`)
+		id := tm.pending(1)[0].GetId()
+		tm.developer.shell(session, `until [ -s /tmp/pid ]; do sleep 0.01; done; kill $(cat /tmp/pid); rm /tmp/pid`)()
+		waiting()
+		return id
+	}
+	again := giveUp("one $KEY")
+	tm.developer.coppice("suspend", session)
+	tm.approve(again, false)
+	fork := tm.developer.coppice("fork", session)
+	inFork, changed := post(fork, "one $KEY"), post(session, "two")
+	others := tm.pending(2)
+	require.Len(t, received.all(), 1)
+	assert.Equal(t, taken, post(session, "one $KEY")(), "the retry")
+	for _, other := range others {
+		require.NoError(t, errorOf(tm.approver.Approvals.Deny(tm.ctx, &v1.DenyRequest{Id: other.GetId(), Reason: "not today"})))
+	}
+	assert.Regexp(t, `approval-denied.*not today\n 403`, inFork())
+	assert.Regexp(t, `approval-denied.*not today\n 403`, changed())
+
+	// A denial reaches a retry too.
+	tm.approver.coppice("approvals", "deny", giveUp("three"), "--reason", "too late")
+	assert.Contains(t, post(session, "three")(), "too late")
+
+	// An approval for the session lets go what already waits, but nothing of a fork's.
+	fourth, fifth := post(session, "four"), post(session, "five")
+	standing := tm.pending(2)[0].GetId()
+	tm.approver.coppice("approvals", "approve", "--session", standing)
+	assert.Equal(t, []string{taken, taken, taken}, []string{fourth(), fifth(), post(session, "six")()})
+	tm.admin.coppice("approvals", "timeout", "1s")
+	inFork = post(tm.developer.coppice("fork", session), "seven")
+	tm.approver.coppice("approvals", "deny", standing)
+	assert.Regexp(t, `approval-expired.*nobody answered.*\n 408`, post(session, "eight")())
+	assert.Contains(t, inFork(), "approval-expired")
+	assert.Len(t, received.all(), 5)
+	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_APPROVAL, "DENY approval-denied test too late", "DENY approval-expired nobody answered in time; to ask again, repeat the request")
+}
+
+func TestIdenticalRequestsShareNoApprovalAndFewMayWait(t *testing.T) {
+	t.Parallel()
+	tm := newTeam(t)
+	url, received := tm.sink()
+	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--allow", toolsHost)
+	tm.developer.coppice("exec", "-d", session, "--", "curl", "-Z", "-d", "same", url, url)
+	first := tm.pending(1)[0].GetId()
+	tm.approve(first, false)
+	assert.NotEqual(t, first, tm.pending(1)[0].GetId())
+	tm.eventually(func(c *assert.CollectT) { assert.Equal(c, []string{"POST same"}, received.all()) })
+
+	tm.developer.coppice("exec", "-d", session, "--", "curl", "-Z", "-d", "many", url+"?n=[1-15]")
+	tm.pending(16)
+	assert.Contains(t, tm.developer.shell(session, "curl -sS -d more "+url)(), "approval-limit")
+
+	// A policy that now denies a request ends its wait, and a session's end that of its approvals.
+	tm.admin.coppice("policy", "ceiling", "set", "@read-only")
+	tm.developer.shell(session, "while pgrep -x curl; do sleep 0.02; done")()
+	tm.developer.coppice("rm", session)
+	tm.pending(0)
+	assert.Len(t, received.all(), 1)
+}
+
+func TestAKeyThatDrivesASessionCannotApprove(t *testing.T) {
+	t.Parallel()
+	tm, stranger := newTeam(t), newTeam(t)
+	admin := func() member { return tm.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_ADMIN}) }
+	creator, forker, runner, writer, lender, requester := admin(), admin(), admin(), admin(), admin(), admin()
+	session := forker.coppice("fork", creator.coppice("create"))
+	runner.shell(session, "true")()
+	require.NoError(t, writer.Upload(tm.ctx, session, "a", strings.NewReader("a"), client.TransferOptions{}))
+	tm.with(lender.coppice("key", "token", session)).shell(session, "true")()
+	tm.setCeiling(`
+command_decision := {"verdict": "ask", "rule": "commands"}
+lifecycle_decision := {"verdict": "ask"} if { input.operation == "create" } else := {"verdict": "allow"}`)
+
+	command := requester.background("exec", "--env", "NAME=private", session, "--", "echo", "ran")
+	approval := tm.pending(1)[0]
+	tm.awaitSaid(command, "waiting for approval to run echo ran (rule: commands); an approver can run `coppice approvals approve "+approval.GetId())
+	assert.NotContains(t, protojson.Format(approval), "private")
+	request := &v1.ApproveRequest{Id: approval.GetId()}
+	for _, driver := range []member{creator, forker, runner, writer, lender, requester} {
+		refused(t, errorOf(driver.Approvals.Approve(tm.ctx, request)), codes.PermissionDenied, "drives its session")
+	}
+	tm.admin.coppice("project", "add", "other")
+	for _, outsider := range []member{stranger.approver, tm.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_APPROVER, Project: "other"})} {
+		refused(t, errorOf(outsider.Approvals.Approve(tm.ctx, request)), codes.NotFound, "there is no approval")
+		assert.Empty(t, outsider.coppice("approvals", "ls", "-a", "-q"))
+	}
+	tm.admin.coppice("approvals", "approve", approval.GetId())
+	require.NoError(t, command.Wait())
+	assert.Equal(t, "ran\n", command.stdout.String())
+
+	// A create has no session yet. Its caller gives up, and the approval serves one retry.
+	create := []string{"create", "--env", "NAME=private", "--label", "for=review"}
+	command = tm.developer.background(create...)
+	approval = tm.pending(1)[0]
+	tm.awaitSaid(command, "waiting for approval to create")
+	require.NoError(t, command.Process.Kill())
+	require.Error(t, command.Wait())
+	shown := tm.viewer.coppice("approvals", "show", approval.GetId())
+	requireHas(t, shown, `"for": "review"`, `"NAME"`)
+	assert.NotContains(t, shown, "private")
+	assert.Contains(t, tm.approver.fails("approvals", "approve", "--session", approval.GetId()), "only be approved once")
+	tm.approve(approval.GetId(), false)
+	tm.developer.coppice(create...)
+	tm.admin.coppice("approvals", "timeout", "1s")
+	refused(t, errorOf(tm.developer.Sessions.CreateSession(tm.ctx, &v1.CreateSessionRequest{
+		Env: map[string]string{"NAME": "private"}, Labels: map[string]string{"for": "review"},
+	})), codes.DeadlineExceeded, "has expired")
+}
+
+func TestTheWebhookIsSignedAndRetried(t *testing.T) {
+	t.Parallel()
+	tm, events := newTeam(t), &journal{}
+	var key atomic.Value
+	var failed atomic.Bool
+	url := tm.serve("hook", func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		signature := hmac.New(sha256.New, key.Load().([]byte))
+		fmt.Fprintf(signature, "%s.%s.%s", r.Header.Get("webhook-id"), r.Header.Get("webhook-timestamp"), body)
+		assert.Equal(t, "v1,"+base64.StdEncoding.EncodeToString(signature.Sum(nil)), r.Header.Get("webhook-signature"))
+		var post struct {
+			Type string
+			Data struct{ Request struct{ Summary string } }
+		}
+		if assert.NoError(t, json.Unmarshal(body, &post)); !failed.Swap(true) {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		} else {
+			events.add(post.Type + " " + post.Data.Request.Summary)
+		}
+	})
+	assert.Contains(t, tm.admin.fails("approvals", "webhook", "set", "http://"+toolsHost), "https")
+	secret := strings.TrimPrefix(tm.admin.coppice("approvals", "webhook", "set", url), "whsec_")
+	decoded, err := base64.StdEncoding.DecodeString(secret)
+	require.NoError(t, err)
+	key.Store(decoded)
+	tm.setCeiling(`lifecycle_decision := {"verdict": "ask"}`)
+	askAndDeny := func() {
+		command := tm.developer.background("create")
+		tm.approver.coppice("approvals", "deny", tm.pending(1)[0].GetId(), "--reason", "no room")
+		require.Error(t, command.Wait())
+		assert.Contains(t, command.said(), "no room")
+	}
+	askAndDeny()
+	tm.eventually(func(c *assert.CollectT) {
+		assert.ElementsMatch(c, []string{"approval.pending create the session", "approval.denied create the session"}, events.all())
+	})
+
+	db, err := database.Open(theStack.Config.Redis)
+	require.NoError(t, err)
+	defer db.Close()
+	names, err := db.Redis.Keys(tm.ctx, database.OrgKey(tm.name, "*")).Result()
+	require.NoError(t, err)
+	require.Contains(t, names, database.OrgKey(tm.name, "approval-settings"))
+	for _, name := range names {
+		for _, value := range db.Redis.HVals(tm.ctx, name).Val() {
+			assert.False(t, strings.Contains(value, secret) || strings.Contains(value, string(decoded)), name)
+		}
+	}
+
+	// This is the namespace's own loopback, of which the stack lists only 127.0.0.1.
+	tm.admin.coppice("approvals", "webhook", "set", "https://127.0.0.2/")
+	askAndDeny()
+	tm.eventually(func(c *assert.CollectT) { assert.Contains(c, tm.admin.coppice("approvals", "settings"), "not a public one") })
+}
+
+// It runs alone, since it restarts services.
+func TestAHeldRequestOutlastsRestarts(t *testing.T) {
+	tm := newTeam(t)
+	url, received := tm.sink()
+	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--allow", toolsHost)
+	restart := func(part string) {
+		old, err := theStack.PID(tm.ctx, part)
+		require.NoError(t, err)
+		require.NoError(t, syscall.Kill(old, syscall.SIGKILL))
+	}
+	request, upload := tm.developer.shell(session, "curl -sS -d one "+url), make(chan error, 1)
+	go func() { upload <- tm.developer.Upload(tm.ctx, session, "a", strings.NewReader("a"), client.TransferOptions{}) }()
+	waiting := tm.pending(2)
+	restart("scheduler")
+	for _, approval := range waiting {
+		tm.approve(approval.GetId(), false)
+	}
+	assert.Equal(t, "taken", request())
+	require.NoError(t, <-upload)
+
+	request = tm.developer.shell(session, "curl -sS --retry 30 --retry-all-errors --retry-delay 1 -d two "+url)
+	id := tm.pending(1)[0].GetId()
+	restart("gateway")
+	tm.approve(id, false)
+	assert.Contains(t, request(), "taken")
+	assert.Equal(t, []string{"POST one", "POST two"}, received.all())
+}
