@@ -30,14 +30,16 @@ import (
 // aDmin (M), the Operator, a developer's session Token, and a developer of a Project.
 var expected = map[string]string{
 	"VDAMOTP": `GetCaller RevokeKey GetSession GetUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
-		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords`,
-	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy ListSecrets`,
+		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
+	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
+	"AMO":    `Approve Deny`,
 	"VDAMO":  `GetOrganisation ListOrganisations`,
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
 	"DMO":  `ImportTemplate CreateTemplate TagTemplate DeleteTemplate`,
-	"MO":   `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog`,
+	"MO": `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog
+		SetCeiling DeleteCeiling GetApprovalSettings SetApprovalTimeout SetWebhook DeleteWebhook`,
 	"O": `CreateOrganisation UpdateOrganisation DeleteOrganisation ListNodes CreateJoinToken RevokeJoinTokens DrainNode UndrainNode DeleteNode
 		MigrateStorage RecoverSessions MigrateVault`,
 	"": `RedeemLogin`,
@@ -64,6 +66,12 @@ func (m member) invoke(method protoreflect.MethodDescriptor, request proto.Messa
 	require.NoError(m.t, err)
 	// A call that was refused says why when it is read.
 	_, _ = stream.SendMsg(request), stream.CloseSend()
+	// That one has no end, and sends its header once it is accepted.
+	if method.Name() == "WatchApprovals" {
+		if header, _ := stream.Header(); header != nil {
+			return "", nil
+		}
+	}
 	for {
 		answer := dynamicpb.NewMessage(method.Output())
 		if err := stream.RecvMsg(answer); errors.Is(err, io.EOF) {

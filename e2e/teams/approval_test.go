@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -207,10 +208,15 @@ func TestTheWebhookIsSignedAndRetried(t *testing.T) {
 		}
 	}
 
-	// This is the namespace's own loopback, of which the stack lists only 127.0.0.1.
-	tm.admin.coppice("approvals", "webhook", "set", "https://127.0.0.2/")
+	// Of the namespace's loopback, the stack lists only 127.0.0.1.
+	unlisted, err := net.Listen("tcp", "127.0.0.2:0")
+	require.NoError(t, err)
+	defer unlisted.Close()
+	tm.admin.coppice("approvals", "webhook", "set", "https://"+unlisted.Addr().String())
 	askAndDeny()
-	tm.eventually(func(c *assert.CollectT) { assert.Contains(c, tm.admin.coppice("approvals", "settings"), "not a public one") })
+	tm.eventually(func(c *assert.CollectT) {
+		assert.Contains(c, tm.admin.coppice("approvals", "settings"), "not a public one")
+	})
 }
 
 // It runs alone, since it restarts services.
@@ -224,7 +230,9 @@ func TestAHeldRequestOutlastsRestarts(t *testing.T) {
 		require.NoError(t, syscall.Kill(old, syscall.SIGKILL))
 	}
 	request, upload := tm.developer.shell(session, "curl -sS -d one "+url), make(chan error, 1)
-	go func() { upload <- tm.developer.Upload(tm.ctx, session, "a", strings.NewReader("a"), client.TransferOptions{}) }()
+	go func() {
+		upload <- tm.developer.Upload(tm.ctx, session, "a", strings.NewReader("a"), client.TransferOptions{})
+	}()
 	waiting := tm.pending(2)
 	restart("scheduler")
 	for _, approval := range waiting {

@@ -31,6 +31,8 @@ var (
 	theStack *stack.Stack
 	// preparations run before the stack starts, and may add to its options.
 	preparations []func(*stack.Options) error
+	// afterwards run once the stack is gone.
+	afterwards []func() error
 )
 
 func TestMain(m *testing.M) {
@@ -47,7 +49,11 @@ func TestMain(m *testing.M) {
 		if m.Run() != 0 {
 			err = errors.New("tests have failed")
 		}
-		return errors.Join(err, theStack.Close())
+		err = errors.Join(err, theStack.Close())
+		for _, tidy := range afterwards {
+			err = errors.Join(err, tidy())
+		}
+		return err
 	})
 }
 

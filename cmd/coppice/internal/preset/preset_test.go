@@ -2,11 +2,14 @@ package preset_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"gotest.tools/assert"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/preset"
+	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -31,4 +34,15 @@ func TestBindings(t *testing.T) {
 	require.ErrorContains(t, err, "--allow @debian")
 	_, err = preset.Rules("gthub")
 	require.ErrorContains(t, err, "github, ")
+}
+
+func TestTheShippedPolicyKnowsTheRegistries(t *testing.T) {
+	compiled, err := policy.Compile(t.Context(), policy.Shipped()["@package-registries"])
+	require.NoError(t, err)
+	for name, preset := range All() {
+		for _, host := range preset.Hosts {
+			downloads := slices.Contains([]string{"crates", "debian", "go", "npm", "pypi"}, name) && !strings.HasPrefix(host.Name, "upload.")
+			assert.Equal(t, downloads, policy.Allows(compiled.Decide(t.Context(), map[string]any{"action": "lookup", "host": host.Name})), host.Name)
+		}
+	}
 }
