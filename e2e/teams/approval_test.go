@@ -28,7 +28,7 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	url, received := tm.sink()
-	require.NoError(t, errorOf(tm.developer.Secrets.SetSecret(tm.ctx, &v1.SetSecretRequest{Value: []byte("the real value"), Secret: &v1.Secret{
+	require.NoError(t, errorOf(tm.admin.Secrets.SetSecret(tm.ctx, &v1.SetSecretRequest{Value: []byte("the real value"), Secret: &v1.Secret{
 		Name: "KEY", Bindings: []*v1.Binding{{Host: toolsHost, Position: &v1.Binding_Header{Header: "X-Key"}}},
 	}})))
 	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--secret", "KEY")
@@ -228,6 +228,12 @@ func TestAHeldRequestOutlastsRestarts(t *testing.T) {
 		old, err := theStack.PID(tm.ctx, part)
 		require.NoError(t, err)
 		require.NoError(t, syscall.Kill(old, syscall.SIGKILL))
+		// An answer that reaches a process as it dies is spent.
+		tm.eventually(func(c *assert.CollectT) {
+			pid, err := theStack.PID(tm.ctx, part)
+			require.NoError(c, err)
+			assert.NotEqual(c, old, pid)
+		})
 	}
 	request, upload := tm.developer.shell(session, "curl -sS -d one "+url), make(chan error, 1)
 	go func() {

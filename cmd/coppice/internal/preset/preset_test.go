@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"gotest.tools/assert"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/preset"
 	"github.com/coppice/coppice/internal/policy"
@@ -39,8 +39,8 @@ func TestBindings(t *testing.T) {
 func TestTheShippedPolicyKnowsTheRegistries(t *testing.T) {
 	compiled, err := policy.Compile(t.Context(), policy.Shipped()["@package-registries"])
 	require.NoError(t, err)
-	for name, preset := range All() {
-		for _, host := range preset.Hosts {
+	for name, service := range preset.All() {
+		for _, host := range service.Hosts {
 			downloads := slices.Contains([]string{"crates", "debian", "go", "npm", "pypi"}, name) && !strings.HasPrefix(host.Name, "upload.")
 			assert.Equal(t, downloads, policy.Allows(compiled.Decide(t.Context(), map[string]any{"action": "lookup", "host": host.Name})), host.Name)
 		}
