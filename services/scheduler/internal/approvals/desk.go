@@ -86,9 +86,13 @@ func (c *change) enter(ctx context.Context, a *store.Approval, state coppicev1.A
 	if err := c.txn.Commit(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
+	target := a.GetRequest().GetSummary()
+	if a.GetRequest().GetKind() == coppicev1.HeldKind_HELD_KIND_COMMAND {
+		target = "run a command" // The call's own record has as much of it as the log may keep.
+	}
 	c.trail.Add(c.org, &coppicev1.AuditRecord{
 		Action: coppicev1.AuditAction_AUDIT_ACTION_APPROVAL, ApprovalId: a.GetId(), SessionId: a.GetSessionId(), Project: a.GetProject(),
-		Caller: by, Target: a.GetRequest().GetSummary(), Decision: decisionOf(a), Reason: a.GetReason(),
+		Caller: by, Target: target, Decision: decisionOf(a), Reason: a.GetReason(),
 	})
 	return nil
 }
