@@ -1,0 +1,3 @@
+{{ range nomadService "%s" -}}
+{{ if .Address | contains ":" }}[{{ .Address }}]{{ else }}{{ .Address }}{{ end }}:{{ .Port }}
+{{ end -}}
