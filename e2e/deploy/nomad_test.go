@@ -187,6 +187,8 @@ func badUpdateStops(t *testing.T, j *nomadJobs) {
 func drainMovesSessions(t *testing.T, j *nomadJobs) {
 	e := j.attachEcho()
 	j.coppice("exec", e.session, "--", "sh", "-c", "echo kept >/dev/shm/note")
+	local := j.coppice("snapshot", "--full", "--name", "early", e.session)
+	j.coppice("exec", e.session, "--", "sh", "-c", "echo later >/dev/shm/note")
 	from := j.session(e.session).GetNode()
 	id := j.nomad("node", "status", "-t", fmt.Sprintf(`{{range .}}{{if eq .Name %q}}{{.ID}}{{end}}{{end}}`, from))
 	requireReleased := func(name string) {
@@ -201,6 +203,7 @@ func drainMovesSessions(t *testing.T, j *nomadJobs) {
 	assert.NotEqual(t, from, j.session(e.session).GetNode(), "the drain ended before the session had moved")
 	e.requireAnswers(t)
 	requireReleased(from)
+	j.coppice("rollback", e.session, local)
 
 	j.nomad("node", "eligibility", "-enable", id)
 	j.eventually(func(c *assert.CollectT) {

@@ -156,7 +156,7 @@ func (s *stack) expose(source, target string) error {
 }
 
 // leaveApart takes every session off the node, whose services are running.
-func (s *stack) leaveApart(ctx context.Context) error {
+func (s *stack) leaveApart(ctx context.Context, storeHistory bool) error {
 	if _, err := host.Root(); err != nil {
 		return err
 	}
@@ -164,7 +164,12 @@ func (s *stack) leaveApart(ctx context.Context) error {
 	if err != nil || !s.apart() || !s.runs(conf, node) {
 		return fmt.Errorf("no node is prepared in %s", s.dataDir)
 	}
-	return s.vacate(ctx, conf)
+	if !storeHistory {
+		return s.vacate(ctx, conf)
+	} else if !conf.Fleet.Joined() {
+		return errors.New("--store-history is for a node of a fleet")
+	}
+	return s.leave(ctx, true)
 }
 
 // releaseApart undoes prepareApart, and destroys the sandboxes.

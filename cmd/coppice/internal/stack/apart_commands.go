@@ -27,6 +27,8 @@ func serviceCommand() *cobra.Command {
 
 	run := &cobra.Command{Use: "run NAME", Short: "Become one service, as its own user", Args: cobra.ExactArgs(1)}
 	check := &cobra.Command{Use: "check NAME", Short: "Fail, and say why, unless that service is serving", Args: cobra.ExactArgs(1)}
+	leave := &cobra.Command{Use: "leave", Short: "Move the node's sessions away, or suspend them"}
+	storeHistory := leave.Flags().Bool("store-history", false, "also store the snapshots that only this node has, for a host that may not return")
 	cmd := &cobra.Command{
 		Use: "service", Short: "Run the services one by one, as a container engine or Nomad does", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
@@ -34,8 +36,7 @@ func serviceCommand() *cobra.Command {
 	cmd.AddCommand(prepare,
 		stackCommand(run, func(ctx context.Context, s *stack) error { return s.become(ctx, run.Flags().Arg(0)) }),
 		stackCommand(check, func(ctx context.Context, s *stack) error { return s.checkHealth(ctx, check.Flags().Arg(0)) }),
-		stackCommand(&cobra.Command{Use: "leave", Short: "Move the node's sessions away, or suspend them"},
-			func(ctx context.Context, s *stack) error { return s.leaveApart(ctx) }),
+		stackCommand(leave, func(ctx context.Context, s *stack) error { return s.leaveApart(ctx, *storeHistory) }),
 		stackCommand(&cobra.Command{Use: "release", Short: "Once the services have stopped, destroy the sandboxes and unmount the volume"},
 			func(ctx context.Context, s *stack) error { return s.releaseApart(ctx) }),
 		&cobra.Command{

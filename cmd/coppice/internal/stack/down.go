@@ -88,7 +88,7 @@ func (s *stack) saveSessions(ctx context.Context) error {
 // vacate moves or suspends every session of the stack's node, which is running.
 func (s *stack) vacate(ctx context.Context, conf config.Config) error {
 	if conf.Fleet.Joined() {
-		return s.leave(ctx)
+		return s.leave(ctx, false)
 	}
 	api, err := s.connect(outageTime)
 	if err != nil {

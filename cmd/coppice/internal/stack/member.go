@@ -150,8 +150,9 @@ func (s *stack) joinFleet(ctx context.Context, conf config.Config, ids identity,
 	return err
 }
 
-// leave waits until the schedulers have moved or suspended all of the node's sessions.
-func (s *stack) leave(ctx context.Context) (err error) {
+// leave waits until the schedulers have moved or suspended all of the node's sessions,
+// and with storeHistory until they have stored the snapshots that only it has.
+func (s *stack) leave(ctx context.Context, storeHistory bool) (err error) {
 	conn, err := rpc.Dial(s.address(node))
 	if err != nil {
 		return err
@@ -171,7 +172,7 @@ func (s *stack) leave(ctx context.Context) (err error) {
 		var now *nodev1.GetStatusResponse
 		if err := rpc.Retry(ctx, outageTime, func() (err error) {
 			// Asked each time, since the node may restart.
-			if _, err = own.Leave(ctx, &nodev1.LeaveRequest{}); err == nil {
+			if _, err = own.Leave(ctx, &nodev1.LeaveRequest{StoreHistory: storeHistory}); err == nil {
 				now, err = own.GetStatus(ctx, &nodev1.GetStatusRequest{})
 			}
 			return err
@@ -185,10 +186,12 @@ func (s *stack) leave(ctx context.Context) (err error) {
 			}
 		}
 		switch {
-		case left == 0 && time.Since(began) > leaveNotice:
+		case left == 0 && time.Since(began) > leaveNotice && (!storeHistory || now.GetHandedOver()):
 			return nil
 		case min(time.Since(began), time.Since(described.GetReportTime().AsTime())) > outageTime:
 			return fmt.Errorf("no scheduler has taken the node's %d sessions: %s", left, now.GetComplaint())
+		case time.Since(moved) > suspendTime && left == 0:
+			return errors.New("the node's sessions have left, but not all of its snapshots could be stored: see the schedulers' logs")
 		case time.Since(moved) > suspendTime:
 			return fmt.Errorf("%d sessions could be neither moved nor suspended: see their events", left)
 		}

@@ -2107,7 +2107,9 @@ type NodeStatus struct {
 	// How long the scheduler that took this report will wait for the next.
 	Timeout *durationpb.Duration `protobuf:"bytes,10,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	// Unset if it runs only the installed build.
-	Runtimes      *Runtimes `protobuf:"bytes,11,opt,name=runtimes,proto3" json:"runtimes,omitempty"`
+	Runtimes *Runtimes `protobuf:"bytes,11,opt,name=runtimes,proto3" json:"runtimes,omitempty"`
+	// Set while it is leaving and also wants its local snapshots stored. It is new for each leaving.
+	HandoverId    string `protobuf:"bytes,12,opt,name=handover_id,json=handoverId,proto3" json:"handover_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2217,6 +2219,13 @@ func (x *NodeStatus) GetRuntimes() *Runtimes {
 		return x.Runtimes
 	}
 	return nil
+}
+
+func (x *NodeStatus) GetHandoverId() string {
+	if x != nil {
+		return x.HandoverId
+	}
+	return ""
 }
 
 // Runtimes is the runtime builds that a node will run, by digest. Only its own host decides.
@@ -2399,7 +2408,9 @@ type GetStatusResponse struct {
 	// The description.
 	Status *NodeStatus `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
 	// Why its last report failed, or what the scheduler holds against it.
-	Complaint     string `protobuf:"bytes,2,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	Complaint string `protobuf:"bytes,2,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	// A scheduler has completed the handover that `status` names.
+	HandedOver    bool `protobuf:"varint,3,opt,name=handed_over,json=handedOver,proto3" json:"handed_over,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2448,11 +2459,20 @@ func (x *GetStatusResponse) GetComplaint() string {
 	return ""
 }
 
+func (x *GetStatusResponse) GetHandedOver() bool {
+	if x != nil {
+		return x.HandedOver
+	}
+	return false
+}
+
 // LeaveRequest begins or calls off a node's leaving.
 type LeaveRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Call it off.
-	Cancel        bool `protobuf:"varint,1,opt,name=cancel,proto3" json:"cancel,omitempty"`
+	Cancel bool `protobuf:"varint,1,opt,name=cancel,proto3" json:"cancel,omitempty"`
+	// Also have the snapshots stored that only this node has.
+	StoreHistory  bool `protobuf:"varint,2,opt,name=store_history,json=storeHistory,proto3" json:"store_history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2490,6 +2510,13 @@ func (*LeaveRequest) Descriptor() ([]byte, []int) {
 func (x *LeaveRequest) GetCancel() bool {
 	if x != nil {
 		return x.Cancel
+	}
+	return false
+}
+
+func (x *LeaveRequest) GetStoreHistory() bool {
+	if x != nil {
+		return x.StoreHistory
 	}
 	return false
 }
@@ -2617,9 +2644,11 @@ type ReportResponse struct {
 	Complaint string `protobuf:"bytes,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
 	// If set, the report was not taken, and the next must carry this. The node counts as
 	// lost, and its kernel can deliver reports long after it has died.
-	Challenge     *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=challenge,proto3" json:"challenge,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Challenge *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=challenge,proto3" json:"challenge,omitempty"`
+	// The report's `handover_id`, once the node has no session, and no snapshot that storage lacks.
+	CompletedHandoverId string `protobuf:"bytes,6,opt,name=completed_handover_id,json=completedHandoverId,proto3" json:"completed_handover_id,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *ReportResponse) Reset() {
@@ -2685,6 +2714,13 @@ func (x *ReportResponse) GetChallenge() *timestamppb.Timestamp {
 		return x.Challenge
 	}
 	return nil
+}
+
+func (x *ReportResponse) GetCompletedHandoverId() string {
+	if x != nil {
+		return x.CompletedHandoverId
+	}
+	return ""
 }
 
 // TickRequest asks for a scheduled snapshot.
@@ -2933,7 +2969,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1f\n" +
 	"\vsession_ids\x18\x02 \x03(\tR\n" +
 	"sessionIds\"\x0f\n" +
-	"\rPurgeResponse\"\xbe\x03\n" +
+	"\rPurgeResponse\"\xdf\x03\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
@@ -2949,7 +2985,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\aleaving\x18\t \x01(\bR\aleaving\x123\n" +
 	"\atimeout\x18\n" +
 	" \x01(\v2\x19.google.protobuf.DurationR\atimeout\x125\n" +
-	"\bruntimes\x18\v \x01(\v2\x19.coppice.node.v1.RuntimesR\bruntimes\"y\n" +
+	"\bruntimes\x18\v \x01(\v2\x19.coppice.node.v1.RuntimesR\bruntimes\x12\x1f\n" +
+	"\vhandover_id\x18\f \x01(\tR\n" +
+	"handoverId\"y\n" +
 	"\bRuntimes\x12\x18\n" +
 	"\atrusted\x18\x01 \x03(\tR\atrusted\x12\x1d\n" +
 	"\n" +
@@ -2960,12 +2998,15 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0ftemplate_digest\x18\x01 \x01(\tR\x0etemplateDigest\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x14\n" +
 	"\x05count\x18\x03 \x01(\rR\x05count\"\x12\n" +
-	"\x10GetStatusRequest\"f\n" +
+	"\x10GetStatusRequest\"\x87\x01\n" +
 	"\x11GetStatusResponse\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x12\x1c\n" +
-	"\tcomplaint\x18\x02 \x01(\tR\tcomplaint\"&\n" +
+	"\tcomplaint\x18\x02 \x01(\tR\tcomplaint\x12\x1f\n" +
+	"\vhanded_over\x18\x03 \x01(\bR\n" +
+	"handedOver\"K\n" +
 	"\fLeaveRequest\x12\x16\n" +
-	"\x06cancel\x18\x01 \x01(\bR\x06cancel\"\x0f\n" +
+	"\x06cancel\x18\x01 \x01(\bR\x06cancel\x12#\n" +
+	"\rstore_history\x18\x02 \x01(\bR\fstoreHistory\"\x0f\n" +
 	"\rLeaveResponse\"\xdc\x02\n" +
 	"\rReportRequest\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x126\n" +
@@ -2974,13 +3015,14 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tchallenge\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xfd\x01\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xb1\x02\n" +
 	"\x0eReportResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
 	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12/\n" +
 	"\x05usual\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x05usual\x12\x1c\n" +
 	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\x128\n" +
-	"\tchallenge\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\"P\n" +
+	"\tchallenge\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x122\n" +
+	"\x15completed_handover_id\x18\x06 \x01(\tR\x13completedHandoverId\"P\n" +
 	"\vTickRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +

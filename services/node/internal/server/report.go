@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"log/slog"
 	"sync"
 	"time"
@@ -42,6 +43,8 @@ type standing struct {
 	leaving   bool
 	heard     *timestamppb.Timestamp
 	complaint string
+	// handover names a leaving that takes the history along, and handedOver the last that was completed.
+	handover, handedOver string
 }
 
 // Learn changes what the node reports.
@@ -96,6 +99,7 @@ func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient
 	}
 	if s.standing.complaint = complaint; err == nil {
 		s.standing.heard = timestamppb.Now()
+		s.standing.handedOver = cmp.Or(answer.GetCompletedHandoverId(), s.standing.handedOver)
 	}
 	return answer, err
 }
@@ -103,7 +107,7 @@ func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient
 // describe is a report without its sandboxes.
 func (s *Server) describe() *nodev1.ReportRequest {
 	s.standing.mu.Lock()
-	facts, leaving := s.standing.facts, s.standing.leaving
+	facts, leaving, handover := s.standing.facts, s.standing.leaving, s.standing.handover
 	s.standing.mu.Unlock()
 
 	driver, warm := s.host.Driver, s.pool.Stats()
@@ -131,7 +135,7 @@ func (s *Server) describe() *nodev1.ReportRequest {
 			TemplateDigests: templates,
 			TemplateFetches: s.images.TemplateFetches.Load(),
 		},
-		Address: facts.Address, StoresLocally: facts.StoresLocally, StorageId: facts.StorageID, Leaving: leaving,
+		Address: facts.Address, StoresLocally: facts.StoresLocally, StorageId: facts.StorageID, Leaving: leaving, HandoverId: handover,
 		MountsDisk: driver.Host.MountsDisk, Pressure: pressureOn(space), VolumeId: s.host.Volume.ID, Runtimes: driver.Host.Runtimes,
 	}
 	for shape, count := range warm.Warm {
@@ -148,13 +152,19 @@ func (s *Server) GetStatus(context.Context, *nodev1.GetStatusRequest) (*nodev1.G
 	s.standing.mu.Lock()
 	defer s.standing.mu.Unlock()
 	described.Node.ReportTime = s.standing.heard
-	return &nodev1.GetStatusResponse{Status: described, Complaint: s.standing.complaint}, nil
+	handedOver := s.standing.handover != "" && s.standing.handover == s.standing.handedOver
+	return &nodev1.GetStatusResponse{Status: described, Complaint: s.standing.complaint, HandedOver: handedOver}, nil
 }
 
 // Leave implements nodev1.SandboxServiceServer.
 func (s *Server) Leave(_ context.Context, req *nodev1.LeaveRequest) (*nodev1.LeaveResponse, error) {
 	s.standing.mu.Lock()
 	defer s.standing.mu.Unlock()
+	if req.GetCancel() {
+		s.standing.handover = ""
+	} else if req.GetStoreHistory() && s.standing.handover == "" {
+		s.standing.handover = rand.Text()
+	}
 	if s.standing.leaving == req.GetCancel() {
 		s.standing.leaving = !req.GetCancel()
 		s.host.Notify()

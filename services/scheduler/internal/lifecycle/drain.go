@@ -45,7 +45,32 @@ func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*
 	if err := m.evacuate(ctx, node, req.GetSuspend(), tally); err != nil {
 		return nil, err
 	}
-	err := m.eachOrganisation(func(ctx context.Context, org string) error {
+	err := m.storeLocalOn(ctx, node, tally)
+	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load()}, err
+}
+
+// seeOff goes on emptying a node that is leaving, and returns its handover once that is complete.
+func (m *Manager) seeOff(node, handover string) (completed string) {
+	if last, _ := m.handovers.Load(node); last == handover {
+		return handover
+	}
+	m.chore("empty node "+node, stepsTimeout, func(ctx context.Context) error {
+		tally := &drainTally{}
+		if err := m.evacuate(ctx, node, true, tally); err != nil || handover == "" {
+			return err
+		}
+		if err := m.storeLocalOn(ctx, node, tally); err != nil {
+			return err
+		}
+		m.handovers.Store(node, handover)
+		return nil
+	})
+	return ""
+}
+
+// storeLocalOn stores the snapshots that only a node has.
+func (m *Manager) storeLocalOn(ctx context.Context, node string, tally *drainTally) error {
+	return m.eachOrganisation(func(ctx context.Context, org string) error {
 		// A session with snapshots to store always has its next turn planned.
 		sessions, err := m.due(ctx, org, store.Never)
 		if err != nil {
@@ -59,7 +84,6 @@ func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*
 		}
 		return each(holders, node, func(session *store.Session) error { return m.storeAllOn(ctx, node, session, tally) })
 	})(ctx)
-	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load()}, err
 }
 
 // each does all that it can for a node's sessions, and says what is left.

@@ -41,6 +41,8 @@ type Manager struct {
 	runs sync.Map
 	// chores holds the names of the background work that it is doing.
 	chores sync.Map
+	// handovers holds, by node, the id of the last handover that it has completed.
+	handovers sync.Map
 	// revoked holds the organisations whose own key was revoked when last read.
 	revoked sync.Map
 }

@@ -44,13 +44,11 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 	case <-m.chore("follow the report of node "+audit.node, mendLimit, audit.mend):
 	case <-time.After(mendWait):
 	}
-	if report.GetStatus().GetLeaving() {
-		m.chore("empty node "+audit.node, stepsTimeout, func(ctx context.Context) error {
-			return m.evacuate(ctx, audit.node, true, &drainTally{})
-		})
-	}
 
 	answer := &nodev1.ReportResponse{}
+	if report.GetStatus().GetLeaving() {
+		answer.CompletedHandoverId = m.seeOff(audit.node, report.GetStatus().GetHandoverId())
+	}
 	if m.fleet.Remote() {
 		answer.Lease, answer.Owned = durationpb.New(m.fleet.Lease()), audit.owned
 	}
