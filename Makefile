@@ -191,7 +191,7 @@ machine-deps: guest-kernel
 
 test-deps: run-deps console-deps
 	@scripts/install-packages test
-	@scripts/install-conda vault=2.0.1 $(minio) grpcurl=1.9.3 nomad=1.11.3
+	@scripts/install-conda vault=2.0.1 $(minio) grpcurl=1.9.3 nomad=1.11.3 docker-compose=2.40.1
 	@[[ -e .tools/test-images ]] || scripts/unpack-debian test-images .tools/test-images
 	@scripts/install-node clients e2b@2.62.1 @e2b/code-interpreter@2.9.1 @e2b/cli@2.19.0
 	@scripts/install-python clients e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
