@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -67,8 +68,9 @@ type Client struct {
 	reached atomic.Bool
 }
 
-// New returns a client, which connects on first use.
-func New(config Config) (*Client, error) {
+// New returns a client, which connects on first use. The options are for what observes
+// its calls, such as chained interceptors.
+func New(config Config, options ...grpc.DialOption) (*Client, error) {
 	schedulers, loopback, err := resolve(config.Addr)
 	if err != nil {
 		return nil, err
@@ -84,7 +86,7 @@ func New(config Config) (*Client, error) {
 		return nil, errors.New("the API key has a space or a character that is not ASCII: copy it again")
 	}
 	c := &Client{config: config}
-	c.conn, err = grpc.NewClient(schedulers.Scheme()+":///",
+	c.conn, err = grpc.NewClient(schedulers.Scheme()+":///", append(slices.Clip(options),
 		grpc.WithResolvers(schedulers),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
@@ -101,7 +103,7 @@ func New(config Config) (*Client, error) {
 			Backoff:           backoff.Config{BaseDelay: firstDelay, Multiplier: 1.6, Jitter: 0.2, MaxDelay: maxDelay},
 			MinConnectTimeout: connectTimeout,
 		}),
-	)
+	)...)
 	if err != nil {
 		return nil, err
 	}

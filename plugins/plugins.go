@@ -80,7 +80,8 @@ const (
 
 func newServer(options []grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(options, grpc.ReadBufferSize(socketBuffer), grpc.WriteBufferSize(socketBuffer),
-		grpc.StaticStreamWindowSize(streamWindow), grpc.StaticConnWindowSize(connWindow))...)
+		grpc.StaticStreamWindowSize(streamWindow), grpc.StaticConnWindowSize(connWindow),
+		grpc.ChainUnaryInterceptor(timeUnary), grpc.ChainStreamInterceptor(timeStream))...)
 }
 
 // DialOptions are what a host gives go-plugin to connect with.

@@ -1,5 +1,5 @@
 // Package daemon is what every service's main does: read the configuration, set
-// up logging, and run until told to stop.
+// up logs, metrics and traces, and run until told to stop.
 package daemon
 
 import (
@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/telemetry"
 )
 
 // Main runs a service, whose context ends at SIGINT or SIGTERM.
@@ -19,17 +20,18 @@ func Main(name string, run func(context.Context, config.Config) error) {
 	path := flag.String("config", "/etc/coppice/config.yaml", "the configuration `file`, or nothing for the environment alone")
 	flag.Parse()
 
-	var level slog.LevelVar
-	handler := slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: &level})
-	slog.SetDefault(slog.New(handler).With("service", name))
+	// Until the configuration says otherwise.
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)).With("service", name))
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	settings, err := config.Read(*path)
+	var flush func()
 	if err == nil {
-		err = level.UnmarshalText([]byte(settings.LogLevel))
+		flush, err = telemetry.Start(name, settings)
 	}
 	if err == nil {
 		err = run(ctx, settings)
+		flush()
 	}
 	stop()
 	if err != nil && !errors.Is(err, context.Canceled) {

@@ -6,8 +6,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -28,6 +31,12 @@ const (
 	exitNotice = 250 * time.Millisecond
 	// maxAttempts stops a call that itself kills the plugin.
 	maxAttempts = 3
+)
+
+// These observe a plugin, which is named as KIND-NAME. They are set once, as a service starts.
+var (
+	ClientOptions = func(string) []grpc.DialOption { return nil }
+	Output        = func(string) io.Writer { return os.Stderr }
 )
 
 // Plugin is a gRPC connection to a plugin. Every call of every contract can be
@@ -134,17 +143,18 @@ func launch(spec Spec) (*process, error) {
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + os.TempDir()}, spec.Env...)
 	// go-plugin would let the plugin outlive a host that crashes.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	name := strings.TrimPrefix(filepath.Base(spec.Path), "coppice-")
 	client := plugin.NewClient(&plugin.ClientConfig{
 		SecureConfig:     spec.pin(),
 		Cmd:              cmd,
 		SkipHostEnv:      true,
 		HandshakeConfig:  spec.Contract.Handshake(),
 		VersionedPlugins: spec.Contract.ClientSet(),
-		GRPCDialOptions:  plugins.DialOptions(),
+		GRPCDialOptions:  append(plugins.DialOptions(), ClientOptions(name)...),
 		AllowedProtocols: []plugin.Protocol{plugin.ProtocolGRPC},
-		Logger:           hclog.New(&hclog.LoggerOptions{Name: spec.Contract.Kind, Level: hclog.Warn}),
-		Stderr:           os.Stderr,
-		SyncStderr:       os.Stderr,
+		Logger:           hclog.New(&hclog.LoggerOptions{Name: spec.Contract.Kind, Level: hclog.Warn, Output: Output(name)}),
+		Stderr:           Output(name),
+		SyncStderr:       Output(name),
 	})
 
 	var conn *grpc.ClientConn

@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"net"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -35,9 +36,16 @@ const (
 // MaxLedgerEntry is the size of a message that fits any session with its snapshots' records.
 const MaxLedgerEntry = 32 << 20
 
+// These observe every server, and every connection to another service. They are set once,
+// as a service starts.
+var (
+	ServerOptions []grpc.ServerOption
+	ClientOptions []grpc.DialOption
+)
+
 // NewServer returns a gRPC server with Coppice's flow control.
 func NewServer(options ...grpc.ServerOption) *grpc.Server {
-	return grpc.NewServer(append(options,
+	return grpc.NewServer(append(slices.Concat(ServerOptions, options),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingEvery / 2, PermitWithoutStream: true}),
@@ -47,6 +55,11 @@ func NewServer(options ...grpc.ServerOption) *grpc.Server {
 // Dial returns a connection to another service. It connects on first use, and
 // comes back quickly after that service restarts.
 func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	return DialGuest(address, slices.Concat(ClientOptions, options)...)
+}
+
+// DialGuest is Dial for a peer that must learn nothing of traces.
+func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
 	return grpc.NewClient(address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindow),
@@ -79,6 +92,14 @@ func Listen(address string) (net.Listener, error) {
 		return nil, errors.Join(err, listener.Close())
 	}
 	return listener, nil
+}
+
+// ListenAnywhere is Listen for an address that may also be HOST:PORT.
+func ListenAnywhere(address string) (net.Listener, error) {
+	if strings.HasPrefix(address, "unix:") {
+		return Listen(address)
+	}
+	return net.Listen("tcp", address)
 }
 
 // Serve runs server until ctx ends. Streams are then cut, for callers to resume.

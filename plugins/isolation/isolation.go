@@ -3,6 +3,8 @@
 package isolation
 
 import (
+	"context"
+
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/plugins"
@@ -14,6 +16,9 @@ var Contract = plugins.Contract{Kind: "isolation", Version: 1}
 
 // Setup is what a driver is told each time that it starts.
 type Setup = plugins.Setup
+
+// Step shows a part of a call in the host's trace, from now until end.
+func Step(ctx context.Context, name string) (end func()) { return plugins.Step(ctx, name) }
 
 // Driver is an isolation driver.
 type Driver interface {

@@ -3,6 +3,7 @@
 package vault
 
 import (
+	"context"
 	"regexp"
 
 	"google.golang.org/grpc"
@@ -26,6 +27,9 @@ var Contract = plugins.Contract{Kind: "vault", Version: 1}
 
 // Setup is what a plugin is told each time that it starts.
 type Setup = plugins.Setup
+
+// Step shows a part of a call in the host's trace, from now until end.
+func Step(ctx context.Context, name string) (end func()) { return plugins.Step(ctx, name) }
 
 // Vault is a vault plugin.
 type Vault interface {

@@ -15,6 +15,7 @@ import (
 	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
+	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/upstream"
 	"github.com/coppice/coppice/services/edge/internal/builds"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
@@ -41,7 +42,7 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	api, err := client.New(client.Config{
 		Addr: cmp.Or(conf.APIAddress, settings.Scheduler.Listen), APIKey: key, CAFile: conf.APICAFile, EdgeURL: conf.Scheme() + "://" + conf.Domain,
-	})
+	}, rpc.ClientOptions...)
 	if err != nil {
 		return err
 	}
@@ -57,7 +58,7 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	sandboxes := &sandbox.Sandboxes{Client: api, Domain: conf.Domain, Secret: []byte(key)}
 	server := &http.Server{
-		Addr: conf.Listen, Handler: newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir), consoleURL),
+		Addr: conf.Listen, Handler: observed(newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir), consoleURL)),
 		ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeader,
 		ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 	}

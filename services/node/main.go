@@ -20,6 +20,7 @@ import (
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/telemetry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -126,6 +127,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 		group.Go(func() error { api.GuardLease(ctx); return nil })
 	}
 	api.Learn(func(known *server.Facts) { *known = facts })
+	telemetry.OnScrape(api.Describe)
 	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(), listener) })
 	group.Go(func() error { warm.Run(ctx); return nil })
 	group.Go(func() error { api.GuardSpace(ctx); return nil })

@@ -21,6 +21,7 @@ import (
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -99,6 +100,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
+	telemetry.OnScrape(sessions.Describe)
 	desk := approvals.New(db, records, peers.Grants, dialer)
 	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Badge: badge}
 	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines

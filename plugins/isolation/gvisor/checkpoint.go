@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
@@ -100,7 +101,9 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 
 	// The sentry adds a pause of its own and ends only that one.
 	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true")
-	if output, err := cmd.CombinedOutput(); err != nil {
+	saved := isolation.Step(ctx, "runsc checkpoint")
+	output, err := cmd.CombinedOutput()
+	if saved(); err != nil {
 		return checkpointFailure(err, excerpt(output))
 	}
 	if _, err := s.flushDisk(false); err != nil {

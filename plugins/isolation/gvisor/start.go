@@ -13,6 +13,7 @@ import (
 
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 
+	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
@@ -126,6 +127,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		[]string{"--detach", "--bundle=" + s.dir, "--pid-file=" + s.path(pidFile)},
 	)...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = console, console, console
+	defer isolation.Step(ctx, "runsc "+verb[0])()
 	if err := s.launch(cmd, req); err != nil {
 		return err
 	}

@@ -106,7 +106,7 @@ func (s *stack) reap() error {
 	ctx, cancel := context.WithTimeout(context.Background(), reapTime)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, s.installed(node.executable()), "--config", s.private(node, "config.yaml"), "--reap")
-	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + s.private(node, "tmp")}
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + s.private(node, "tmp"), "COPPICE__METRICS__LISTEN=unix:" + s.metricsSocket(node)}
 	// Ctrl-C must not cut it short.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.WaitDelay = time.Second

@@ -29,6 +29,9 @@ func (s *stack) supervise(ctx context.Context) error {
 	log := supervisor.OpenLog(s.data("log"), "supervisor")
 	defer log.Close()
 	slog.SetDefault(slog.New(slog.NewTextHandler(log, nil)))
+	if conf, _ := s.effective(); conf.LogFormat == "json" {
+		slog.SetDefault(slog.New(slog.NewJSONHandler(log, nil)).With("service", "supervisor"))
+	}
 	err := s.runServices(ctx)
 	if err != nil {
 		slog.Error("stopped", "error", err)
@@ -68,9 +71,20 @@ func (s *stack) runServices(ctx context.Context) error {
 		}
 		keeper.Settle()
 	}()
+	if conf.Metrics.Listen != "" {
+		metrics, err := s.serveMetrics(conf)
+		if err != nil {
+			return err
+		}
+		defer metrics.Close()
+	}
 	var programs []supervisor.Program
 	for _, v := range s.servicesOf(conf) {
-		programs = append(programs, s.program(v, ids, conf))
+		program := s.program(v, ids, conf)
+		if conf.Metrics.Listen != "" {
+			program.Env = append(program.Env, "COPPICE__METRICS__LISTEN=unix:"+s.metricsSocket(v))
+		}
+		programs = append(programs, program)
 	}
 	return keeper.Run(ctx, programs)
 }

@@ -11,6 +11,7 @@ package pluginv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -115,15 +116,143 @@ func (*ConfigureResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_plugin_v1_plugin_proto_rawDescGZIP(), []int{1}
 }
 
+// Timeline is what a plugin did in a call that had the metadata `traceparent`. It may send
+// it as the trailer `coppice-timeline-bin`, and the host then adds it to the trace.
+type Timeline struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The call as a whole, which needs no name.
+	Call *Step `protobuf:"bytes,1,opt,name=call,proto3" json:"call,omitempty"`
+	// Up to 16 parts of it.
+	Steps         []*Step `protobuf:"bytes,2,rep,name=steps,proto3" json:"steps,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Timeline) Reset() {
+	*x = Timeline{}
+	mi := &file_coppice_plugin_v1_plugin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Timeline) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Timeline) ProtoMessage() {}
+
+func (x *Timeline) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_plugin_v1_plugin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Timeline.ProtoReflect.Descriptor instead.
+func (*Timeline) Descriptor() ([]byte, []int) {
+	return file_coppice_plugin_v1_plugin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Timeline) GetCall() *Step {
+	if x != nil {
+		return x.Call
+	}
+	return nil
+}
+
+func (x *Timeline) GetSteps() []*Step {
+	if x != nil {
+		return x.Steps
+	}
+	return nil
+}
+
+// Step is something that took time.
+type Step struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A constant of up to 64 characters.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// When it began.
+	StartTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
+	// When it ended.
+	EndTime       *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Step) Reset() {
+	*x = Step{}
+	mi := &file_coppice_plugin_v1_plugin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Step) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Step) ProtoMessage() {}
+
+func (x *Step) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_plugin_v1_plugin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Step.ProtoReflect.Descriptor instead.
+func (*Step) Descriptor() ([]byte, []int) {
+	return file_coppice_plugin_v1_plugin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Step) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Step) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartTime
+	}
+	return nil
+}
+
+func (x *Step) GetEndTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndTime
+	}
+	return nil
+}
+
 var File_coppice_plugin_v1_plugin_proto protoreflect.FileDescriptor
 
 const file_coppice_plugin_v1_plugin_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/plugin/v1/plugin.proto\x12\x11coppice.plugin.v1\"T\n" +
+	"\x1ecoppice/plugin/v1/plugin.proto\x12\x11coppice.plugin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"T\n" +
 	"\x10ConfigureRequest\x12#\n" +
 	"\rsettings_json\x18\x01 \x01(\fR\fsettingsJson\x12\x1b\n" +
 	"\tstate_dir\x18\x02 \x01(\tR\bstateDir\"\x13\n" +
-	"\x11ConfigureResponse2g\n" +
+	"\x11ConfigureResponse\"f\n" +
+	"\bTimeline\x12+\n" +
+	"\x04call\x18\x01 \x01(\v2\x17.coppice.plugin.v1.StepR\x04call\x12-\n" +
+	"\x05steps\x18\x02 \x03(\v2\x17.coppice.plugin.v1.StepR\x05steps\"\x8c\x01\n" +
+	"\x04Step\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x129\n" +
+	"\n" +
+	"start_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x125\n" +
+	"\bend_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime2g\n" +
 	"\rPluginService\x12V\n" +
 	"\tConfigure\x12#.coppice.plugin.v1.ConfigureRequest\x1a$.coppice.plugin.v1.ConfigureResponseB\xc7\x01\n" +
 	"\x15com.coppice.plugin.v1B\vPluginProtoP\x01Z;github.com/coppice/coppice/proto/coppice/plugin/v1;pluginv1\xa2\x02\x03CPX\xaa\x02\x11Coppice.Plugin.V1\xca\x02\x11Coppice\\Plugin\\V1\xe2\x02\x1dCoppice\\Plugin\\V1\\GPBMetadata\xea\x02\x13Coppice::Plugin::V1b\x06proto3"
@@ -140,19 +269,26 @@ func file_coppice_plugin_v1_plugin_proto_rawDescGZIP() []byte {
 	return file_coppice_plugin_v1_plugin_proto_rawDescData
 }
 
-var file_coppice_plugin_v1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
+var file_coppice_plugin_v1_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_coppice_plugin_v1_plugin_proto_goTypes = []any{
-	(*ConfigureRequest)(nil),  // 0: coppice.plugin.v1.ConfigureRequest
-	(*ConfigureResponse)(nil), // 1: coppice.plugin.v1.ConfigureResponse
+	(*ConfigureRequest)(nil),      // 0: coppice.plugin.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),     // 1: coppice.plugin.v1.ConfigureResponse
+	(*Timeline)(nil),              // 2: coppice.plugin.v1.Timeline
+	(*Step)(nil),                  // 3: coppice.plugin.v1.Step
+	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
 }
 var file_coppice_plugin_v1_plugin_proto_depIdxs = []int32{
-	0, // 0: coppice.plugin.v1.PluginService.Configure:input_type -> coppice.plugin.v1.ConfigureRequest
-	1, // 1: coppice.plugin.v1.PluginService.Configure:output_type -> coppice.plugin.v1.ConfigureResponse
-	1, // [1:2] is the sub-list for method output_type
-	0, // [0:1] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	3, // 0: coppice.plugin.v1.Timeline.call:type_name -> coppice.plugin.v1.Step
+	3, // 1: coppice.plugin.v1.Timeline.steps:type_name -> coppice.plugin.v1.Step
+	4, // 2: coppice.plugin.v1.Step.start_time:type_name -> google.protobuf.Timestamp
+	4, // 3: coppice.plugin.v1.Step.end_time:type_name -> google.protobuf.Timestamp
+	0, // 4: coppice.plugin.v1.PluginService.Configure:input_type -> coppice.plugin.v1.ConfigureRequest
+	1, // 5: coppice.plugin.v1.PluginService.Configure:output_type -> coppice.plugin.v1.ConfigureResponse
+	5, // [5:6] is the sub-list for method output_type
+	4, // [4:5] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_coppice_plugin_v1_plugin_proto_init() }
@@ -166,7 +302,7 @@ func file_coppice_plugin_v1_plugin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_plugin_v1_plugin_proto_rawDesc), len(file_coppice_plugin_v1_plugin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   2,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

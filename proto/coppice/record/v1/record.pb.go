@@ -172,7 +172,9 @@ type Session struct {
 	// Set if it is there only to keep a template's snapshots. It then never runs.
 	Kept *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
 	// The keys that made it or its ancestors, or have worked in them. None may approve for it.
-	Drivers       []string `protobuf:"bytes,30,rep,name=drivers,proto3" json:"drivers,omitempty"`
+	Drivers []string `protobuf:"bytes,26,rep,name=drivers,proto3" json:"drivers,omitempty"`
+	// Since when it has had work that is to be stored and is not. Unset if it has none.
+	UnstoredTime  *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=unstored_time,json=unstoredTime,proto3" json:"unstored_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -378,6 +380,13 @@ func (x *Session) GetKept() *Kept {
 func (x *Session) GetDrivers() []string {
 	if x != nil {
 		return x.Drivers
+	}
+	return nil
+}
+
+func (x *Session) GetUnstoredTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.UnstoredTime
 	}
 	return nil
 }
@@ -1727,7 +1736,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb3\b\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\b\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1760,7 +1769,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x05filed\x18\x16 \x01(\bR\x05filed\x124\n" +
 	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
 	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x18\n" +
-	"\adrivers\x18\x1e \x03(\tR\adrivers\"\x8e\x01\n" +
+	"\adrivers\x18\x1a \x03(\tR\adrivers\x12?\n" +
+	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\"\x8e\x01\n" +
 	"\x04Kept\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
@@ -1953,44 +1963,45 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	22, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
 	23, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
 	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	1,  // 12: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	8,  // 13: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	23, // 14: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	22, // 15: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	22, // 16: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	22, // 17: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 18: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	24, // 19: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	25, // 20: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	7,  // 21: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	26, // 22: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	26, // 23: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	23, // 24: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 25: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	25, // 26: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	28, // 27: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	22, // 28: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	9,  // 29: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	22, // 30: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	22, // 31: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	25, // 32: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	29, // 33: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	30, // 34: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	23, // 35: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 36: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	22, // 37: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	22, // 38: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 39: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	32, // 40: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	33, // 41: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	27, // 42: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	34, // 43: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	19, // 44: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	45, // [45:45] is the sub-list for method output_type
-	45, // [45:45] is the sub-list for method input_type
-	45, // [45:45] is the sub-list for extension type_name
-	45, // [45:45] is the sub-list for extension extendee
-	0,  // [0:45] is the sub-list for field type_name
+	22, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	1,  // 13: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	8,  // 14: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	23, // 15: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	22, // 16: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	22, // 17: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	22, // 18: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 19: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	24, // 20: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	25, // 21: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	7,  // 22: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	26, // 23: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	26, // 24: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	23, // 25: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 26: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	25, // 27: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	28, // 28: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	22, // 29: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	9,  // 30: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	22, // 31: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	22, // 32: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	25, // 33: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	29, // 34: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	30, // 35: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	23, // 36: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	31, // 37: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	22, // 38: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	22, // 39: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	21, // 40: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	32, // 41: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	33, // 42: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	27, // 43: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	34, // 44: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	19, // 45: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	46, // [46:46] is the sub-list for method output_type
+	46, // [46:46] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }

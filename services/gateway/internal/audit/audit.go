@@ -27,6 +27,7 @@ func (l *Log) Close() { l.queue.Close() }
 
 // Add queues a session's record, and reports whether it can be expected to reach the log.
 func (l *Log) Add(subject *credentialsv1.Subject, record *coppicev1.AuditRecord) bool {
+	count(record)
 	record.SessionId, record.Project, record.Time = subject.GetSessionId(), subject.GetProject(), timestamppb.Now()
 	return l.queue.Add(subject.GetOrganisation(), subject.GetSessionId(), record)
 }

@@ -76,7 +76,7 @@ func (c *Channel) adopt(conn net.Conn) {
 
 	var client *grpc.ClientConn
 	link := &link{Conn: conn, ended: func() { c.forget(&client) }}
-	client, err := rpc.Dial("passthrough:guest", grpc.WithContextDialer(link.dial), grpc.WithMaxHeaderListSize(maxHeaderBytes),
+	client, err := rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(link.dial), grpc.WithMaxHeaderListSize(maxHeaderBytes),
 		// A frozen guest answers no ping.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: math.MaxInt64}))
 	if err != nil {

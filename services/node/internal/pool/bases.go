@@ -86,7 +86,7 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 		if err := booted.Pause(0); err != nil {
 			return err
 		}
-		_, err = booted.Capture(base, true)
+		_, err = booted.Capture(ctx, base, true)
 		return err
 	})
 }

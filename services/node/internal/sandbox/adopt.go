@@ -109,9 +109,9 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 	go s.keepAttached()
 	// The node may have died halfway through a pause, or in a snapshot's.
 	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {
-		s.tolerate("thaw it", s.thaw())
+		s.tolerate("thaw it", s.thaw(s.life))
 	} else if !frozen && wanted.GetState() == paused {
-		s.tolerate("freeze it", s.freeze())
+		s.tolerate("freeze it", s.freeze(s.life))
 	}
 	return nil
 }

@@ -17,7 +17,7 @@ import (
 
 // Capture writes the sandbox's disk, and if full its memory, as the image
 // target, unless that exists. The sandbox stays running or paused.
-func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo, error) {
+func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool) (*nodev1.SnapshotInfo, error) {
 	s.busy.Lock()
 	defer s.busy.Unlock()
 	if target.Exists() {
@@ -48,7 +48,7 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
 		s.flush()
 		info.Time = timestamppb.Now()
-		if err := capture(staged, info, state); err != nil {
+		if err := capture(s.lifeFor(caller), staged, info, state); err != nil {
 			return err
 		}
 		if digest := info.GetRuntimeDigest(); digest != "" {
@@ -68,13 +68,13 @@ func (s *Sandbox) Capture(target volume.Image, full bool) (*nodev1.SnapshotInfo,
 	return info, nil
 }
 
-func (s *Sandbox) captureDisk(staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+func (s *Sandbox) captureDisk(life context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
 	take := s.files().SnapshotDisk
 	if state == ended {
 		return take(staged)
 	}
 	var ordered bool
-	if info.DiskId, ordered, err = s.flushDisk(state == running); err != nil {
+	if info.DiskId, ordered, err = s.flushDisk(life, state == running); err != nil {
 		return err
 	}
 	if state != running {
@@ -85,20 +85,20 @@ func (s *Sandbox) captureDisk(staged volume.Image, info *nodev1.SnapshotInfo, st
 	}
 	err = take(staged)
 	// A write since the flush may be in it or not, and then it is like no other.
-	if after, _, _ := s.flushDisk(false); after != info.GetDiskId() {
+	if after, _, _ := s.flushDisk(life, false); after != info.GetDiskId() {
 		info.DiskId = rand.Text()
 	}
 	return err
 }
 
 // captureFull takes memory and disk in one pause. Syncing them comes after it.
-func (s *Sandbox) captureFull(staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+func (s *Sandbox) captureFull(life context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
 	if err := os.Mkdir(staged.Memory(), 0o750); err != nil {
 		return err
 	}
 	if state == running {
 		// What is written now does not lengthen the pause.
-		if _, _, err := s.flushDisk(false); err != nil {
+		if _, _, err := s.flushDisk(life, false); err != nil {
 			return err
 		}
 	}
@@ -107,23 +107,23 @@ func (s *Sandbox) captureFull(staged volume.Image, info *nodev1.SnapshotInfo, st
 	if s.Status().GetState() == running {
 		began := time.Now()
 		defer func() {
-			if thawErr := s.thaw(); thawErr != nil {
+			if thawErr := s.thaw(life); thawErr != nil {
 				s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), "it could not be resumed after a snapshot: "+status.Convert(thawErr).Message()))
 			}
 			info.Pause = durationpb.New(time.Since(began))
 		}()
 	}
-	if err := s.freeze(); err != nil {
+	if err := s.freeze(life); err != nil {
 		return err
 	}
 	// A checkpoint ends the guest's connection, but the host's end may not notice.
 	s.channel.Drop()
 	request := &isolationv1.CheckpointRequest{Handle: s.record.GetHandle(), CheckpointDir: staged.Memory()}
-	if _, err := s.host.Driver.Checkpoint(s.life, request); err != nil {
+	if _, err := s.host.Driver.Checkpoint(life, request); err != nil {
 		s.endIfBroken(err)
 		return err
 	}
-	if info.DiskId, _, err = s.flushDisk(false); err != nil {
+	if info.DiskId, _, err = s.flushDisk(life, false); err != nil {
 		return err
 	}
 	return s.files().SnapshotDisk(staged)

@@ -66,7 +66,7 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 		return nil, context.Cause(s.life)
 	}
 	s.flush()
-	id, _, err := s.flushDisk(false)
+	id, _, err := s.flushDisk(s.life, false)
 	if err != nil {
 		return nil, s.explain(err)
 	}
@@ -86,8 +86,8 @@ func (s *Sandbox) Settle() {
 }
 
 // flushDisk pushes the host's caches into the disk image, and returns its id.
-func (s *Sandbox) flushDisk(keepOrder bool) (id string, ordered bool, err error) {
-	flushed, err := s.host.Driver.FlushDisk(s.life, &isolationv1.FlushDiskRequest{Handle: s.record.GetHandle(), KeepOrder: keepOrder})
+func (s *Sandbox) flushDisk(life context.Context, keepOrder bool) (id string, ordered bool, err error) {
+	flushed, err := s.host.Driver.FlushDisk(life, &isolationv1.FlushDiskRequest{Handle: s.record.GetHandle(), KeepOrder: keepOrder})
 	if err != nil {
 		s.endIfBroken(err)
 		return "", false, err

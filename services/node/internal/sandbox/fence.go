@@ -54,9 +54,9 @@ func (s *Sandbox) tryFence() (done bool) {
 		return true
 	}
 	if s.fenced.Load() {
-		return s.freeze() == nil
+		return s.freeze(s.life) == nil
 	}
-	if s.thaw() != nil {
+	if s.thaw(s.life) != nil {
 		return false
 	}
 	s.mu.Lock()

@@ -12,12 +12,12 @@ import (
 )
 
 // Pause flushes and freezes the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(step, 0) }
+func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(s.life, step, 0) }
 
 // PauseIfIdle is Pause, but lets a sandbox run on that has been idle for less
 // than idleFor. A call that arrives meanwhile either keeps it running, or finds
 // it paused.
-func (s *Sandbox) PauseIfIdle(step uint64, idleFor time.Duration) error {
+func (s *Sandbox) PauseIfIdle(caller context.Context, step uint64, idleFor time.Duration) error {
 	return s.change(step, func() error {
 		s.flush()
 		if s.heldByFence() {
@@ -30,7 +30,7 @@ func (s *Sandbox) PauseIfIdle(step uint64, idleFor time.Duration) error {
 		if err := s.recordPause(step, idleFor); err != nil {
 			return err
 		}
-		return s.freeze()
+		return s.freeze(s.lifeFor(caller))
 	})
 }
 
@@ -53,7 +53,7 @@ func (s *Sandbox) Hold(reason string) bool {
 	if s.Status().GetState() != running {
 		return false
 	}
-	if s.freeze() != nil {
+	if s.freeze(s.life) != nil {
 		s.note((*activity).thaw)
 		return false
 	}
@@ -64,11 +64,11 @@ func (s *Sandbox) Hold(reason string) bool {
 }
 
 // Resume thaws the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Resume(step uint64) error {
+func (s *Sandbox) Resume(caller context.Context, step uint64) error {
 	return s.change(step, func() error {
 		s.steering.Lock()
 		defer s.steering.Unlock()
-		if err := s.thaw(); err != nil {
+		if err := s.thaw(s.lifeFor(caller)); err != nil {
 			return err
 		}
 		// It runs, even if a full disk keeps that from its record.
@@ -92,23 +92,23 @@ func (s *Sandbox) change(step uint64, do func() error) error {
 	return s.explain(do())
 }
 
-func (s *Sandbox) freeze() error {
+func (s *Sandbox) freeze(life context.Context) error {
 	s.note((*activity).freeze)
-	_, err := s.host.Driver.Pause(s.life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
+	_, err := s.host.Driver.Pause(life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
 	return err
 }
 
-func (s *Sandbox) thaw() error {
+func (s *Sandbox) thaw(life context.Context) error {
 	if s.fenced.Load() {
 		return nil
 	}
-	if _, err := s.host.Driver.Resume(s.life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
+	if _, err := s.host.Driver.Resume(life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
 		return err
 	}
 	s.note((*activity).thaw)
 	// Only a guest with a kernel of its own has a clock of its own.
 	if s.host.Driver.GetGuestKernel() {
-		s.tolerate("set the clock", s.setClock(s.life))
+		s.tolerate("set the clock", s.setClock(life))
 	}
 	return nil
 }

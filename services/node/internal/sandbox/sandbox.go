@@ -16,6 +16,7 @@ import (
 
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/wire"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -116,6 +117,11 @@ func (s *Sandbox) DiskUsage() (bytes uint64, written time.Time) {
 
 // UnwrittenBytes is how much of the guest's writes the host has yet to put on its disk.
 func (s *Sandbox) UnwrittenBytes() uint64 { return s.host.Cgroups.Group(s.id).DirtyBytes() }
+
+// lifeFor is the sandbox's life, in the trace of a caller who may go away.
+func (s *Sandbox) lifeFor(caller context.Context) context.Context {
+	return telemetry.Carry(s.life, caller)
+}
 
 // explain puts the sandbox's end, if it has ended, in place of what came of it.
 func (s *Sandbox) explain(err error) error {

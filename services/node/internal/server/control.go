@@ -34,19 +34,19 @@ func (s *Server) ConfigureSandbox(_ context.Context, req *nodev1.ConfigureSandbo
 }
 
 // PauseSandbox implements nodev1.SandboxServiceServer.
-func (s *Server) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
+func (s *Server) PauseSandbox(ctx context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
 	found, err := s.roster.find(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	return &nodev1.PauseSandboxResponse{}, found.PauseIfIdle(req.GetStep(), req.GetIfIdleFor().AsDuration())
+	return &nodev1.PauseSandboxResponse{}, found.PauseIfIdle(ctx, req.GetStep(), req.GetIfIdleFor().AsDuration())
 }
 
 // ResumeSandbox implements nodev1.SandboxServiceServer.
-func (s *Server) ResumeSandbox(_ context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
+func (s *Server) ResumeSandbox(ctx context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
 	found, err := s.roster.findNewest(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	return &nodev1.ResumeSandboxResponse{}, found.Resume(req.GetStep())
+	return &nodev1.ResumeSandboxResponse{}, found.Resume(ctx, req.GetStep())
 }

@@ -182,7 +182,7 @@ func (s *Server) GetChanges(_ context.Context, req *nodev1.GetChangesRequest) (*
 }
 
 // TakeSnapshot implements nodev1.SandboxServiceServer.
-func (s *Server) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+func (s *Server) TakeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
 	found, err := s.roster.find(req.GetRef())
 	if err != nil {
 		return nil, err
@@ -195,7 +195,7 @@ func (s *Server) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest
 			return nil, err
 		}
 	}
-	info, err := found.Capture(target, req.GetFull())
+	info, err := found.Capture(ctx, target, req.GetFull())
 	return &nodev1.TakeSnapshotResponse{Info: info}, err
 }
 

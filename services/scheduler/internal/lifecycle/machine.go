@@ -55,7 +55,18 @@ type transition struct {
 	event coppicev1.EventType
 }
 
-type step func(*run, context.Context) error
+type step struct {
+	name string
+	do   func(*run, context.Context) error
+}
+
+var (
+	pauseStep  = step{"pause", (*run).pause}
+	resumeStep = step{"resume", (*run).resume}
+	takeStep   = step{"take", (*run).take}
+	uploadStep = step{"upload", (*run).upload}
+	startStep  = step{"start", (*run).start}
+)
 
 // machine is the whole state machine. If a step fails the session returns to the
 // state that it came from. Delete is not here: it works from every state, at
@@ -65,57 +76,57 @@ type step func(*run, context.Context) error
 var machine = map[recordv1.OperationKind]transition{
 	opCreate: {
 		verb: "create", during: creating, to: running,
-		steps: []step{(*run).start},
+		steps: []step{startStep},
 		event: coppicev1.EventType_EVENT_TYPE_CREATED,
 	},
 	opPause: {
 		verb: "pause", from: []state{running}, during: pausing, to: paused,
-		steps: []step{(*run).pause},
+		steps: []step{pauseStep},
 		event: coppicev1.EventType_EVENT_TYPE_PAUSED,
 	},
 	opResume: {
 		verb: "resume", from: []state{paused}, during: resuming, to: running,
-		steps: []step{(*run).resume},
+		steps: []step{resumeStep},
 		event: coppicev1.EventType_EVENT_TYPE_RESUMED,
 	},
 	opSnapshot: {
 		verb: "snapshot", from: []state{running, paused}, during: unchanged, to: unchanged,
-		steps: []step{(*run).take},
+		steps: []step{takeStep},
 		event: coppicev1.EventType_EVENT_TYPE_SNAPSHOT_CREATED,
 	},
 	opSuspend: {
 		verb: "suspend", from: []state{running, paused}, during: suspending, to: suspended,
-		steps: []step{(*run).pause, (*run).take, (*run).upload},
+		steps: []step{pauseStep, takeStep, uploadStep},
 		event: coppicev1.EventType_EVENT_TYPE_SUSPENDED,
 	},
 	opRestore: {
 		verb: "restore", from: []state{suspended, failed}, during: restoring, to: running,
-		steps: []step{(*run).start},
+		steps: []step{startStep},
 		event: coppicev1.EventType_EVENT_TYPE_RESTORED,
 	},
 	opRollback: {
 		verb: "roll back", from: []state{running, paused, suspended, failed}, during: rollingBack, to: running,
-		steps: []step{(*run).pause, (*run).take, (*run).start},
+		steps: []step{pauseStep, takeStep, startStep},
 		event: coppicev1.EventType_EVENT_TYPE_ROLLED_BACK,
 	},
 	opSalvage: {
 		verb: "salvage", from: []state{failed}, during: unchanged, to: unchanged,
-		steps: []step{(*run).take},
+		steps: []step{takeStep},
 		event: coppicev1.EventType_EVENT_TYPE_FAILED,
 	},
 	opRecover: {
 		verb: "recover", from: []state{failed}, during: restoring, to: running,
-		steps: []step{(*run).start},
+		steps: []step{startStep},
 		event: coppicev1.EventType_EVENT_TYPE_RECOVERED,
 	},
 	opResize: {
 		verb: "resize", from: []state{running, paused, suspended, failed}, during: restoring, to: running,
-		steps: []step{(*run).pause, (*run).take, (*run).start},
+		steps: []step{pauseStep, takeStep, startStep},
 		event: coppicev1.EventType_EVENT_TYPE_RESTORED,
 	},
 	opMove: {
 		verb: "move", from: []state{running, paused}, during: moving, to: running,
-		steps: []step{(*run).pause, (*run).take, (*run).upload, (*run).start},
+		steps: []step{pauseStep, takeStep, uploadStep, startStep},
 		event: coppicev1.EventType_EVENT_TYPE_MOVED,
 	},
 }

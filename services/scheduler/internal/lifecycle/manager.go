@@ -20,6 +20,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/telemetry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -45,6 +46,8 @@ type Manager struct {
 	handovers sync.Map
 	// revoked holds the organisations whose own key was revoked when last read.
 	revoked sync.Map
+	// lags holds a lag for each node.
+	lags sync.Map
 }
 
 // Peers is the other services on the scheduler's host.
@@ -100,11 +103,11 @@ type plan struct {
 	// begun holds the sessions that were given an operation.
 	begun []*store.Session
 	// then runs once the changes are written.
-	then func()
+	then func(context.Context)
 }
 
 func (m *Manager) newPlan(org string) *plan {
-	return &plan{txn: m.store.Begin(org), receipt: &recordv1.Receipt{}, then: func() {}}
+	return &plan{txn: m.store.Begin(org), receipt: &recordv1.Receipt{}, then: func(context.Context) {}}
 }
 
 // perform does what decide plans, once for each request however often it is
@@ -131,7 +134,7 @@ func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) e
 		}
 
 		done := make(chan error, 1)
-		go func() { done <- m.carryOut(p) }()
+		go func() { done <- m.carryOut(telemetry.Carry(m.life, ctx), p) }()
 		select {
 		case err := <-done:
 			if !errors.Is(err, store.ErrConflict) {
@@ -238,8 +241,8 @@ func (p *plan) begin(session *store.Session, op *recordv1.Operation) {
 	p.begun = append(p.begun, session)
 }
 
-// carryOut writes a plan, and runs its operations to their end.
-func (m *Manager) carryOut(p *plan) error {
+// carryOut writes a plan, and runs its operations to their end. life is the manager's.
+func (m *Manager) carryOut(life context.Context, p *plan) error {
 	for _, session := range p.begun {
 		op := session.Record.GetOperation()
 		op.Owner, op.RunId = m.id, ids.Call.New()
@@ -247,14 +250,14 @@ func (m *Manager) carryOut(p *plan) error {
 		defer m.runs.Delete(op.GetRunId())
 		p.txn.PutSession(session)
 	}
-	if err := p.txn.Commit(m.life); err != nil {
+	if err := p.txn.Commit(life); err != nil {
 		return m.unlessStopping(err)
 	}
-	p.then()
+	p.then(life)
 
 	results := make(chan error, len(p.begun))
 	for _, session := range p.begun {
-		go func() { results <- newRun(m, session).execute(m.life) }()
+		go func() { results <- newRun(m, session).observe(life) }()
 	}
 	var cause error
 	for range p.begun {

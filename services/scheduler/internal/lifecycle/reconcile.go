@@ -73,7 +73,7 @@ func (m *Manager) takeOver(ctx context.Context, org string) error {
 			}
 		}
 		if op != nil && !attended {
-			m.inBackground(&plan{txn: m.store.Begin(org), begun: []*store.Session{session}, then: func() {
+			m.inBackground(&plan{txn: m.store.Begin(org), begun: []*store.Session{session}, then: func(context.Context) {
 				slog.Info("took a step over", "session", session.GetId(), "step", machine[op.GetKind()].verb)
 			}})
 		}
@@ -84,7 +84,7 @@ func (m *Manager) takeOver(ctx context.Context, org string) error {
 // inBackground carries a plan out. A run logs its own failure, and after a
 // conflict the next pass decides anew.
 func (m *Manager) inBackground(p *plan) {
-	go func() { _ = m.carryOut(p) }()
+	go func() { _ = m.carryOut(m.life, p) }()
 }
 
 // chore starts background work, unless the same is still under way.

@@ -40,6 +40,8 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 	if err := m.eachOrganisation(audit.compare)(ctx); err != nil {
 		return nil, err
 	}
+	audit.lag.reported = time.Now()
+	m.lags.Store(audit.node, audit.lag)
 	select {
 	case <-m.chore("follow the report of node "+audit.node, mendLimit, audit.mend):
 	case <-time.After(mendWait):
@@ -66,6 +68,7 @@ type audit struct {
 
 	owned   []*nodev1.SandboxRef
 	repairs []func(context.Context) error
+	lag     lag
 }
 
 func (a *audit) mend(ctx context.Context) (err error) {
@@ -117,6 +120,7 @@ func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandb
 	for _, sandbox := range sandboxes {
 		if session != nil && owns(a.node, session, sandbox.GetRef().GetGeneration()) {
 			a.owned = append(a.owned, sandbox.GetRef())
+			a.lag.note(session)
 		}
 	}
 	if session != nil && !idle(session) {

@@ -33,6 +33,8 @@ type run struct {
 	taken *recordv1.Snapshot
 	// runtime is the build of the sandbox that they have started, if any.
 	runtime string
+	// calledOff says that it was neither needed nor done.
+	calledOff bool
 }
 
 func newRun(m *Manager, session *store.Session) *run {
@@ -48,7 +50,7 @@ func (r *run) execute(ctx context.Context) error {
 			return r.finish(ctx)
 		}
 		if errors.Is(cause, errNotIdle) {
-			r.session.State, r.session.Record.Operation = r.op.GetFrom(), nil
+			r.session.State, r.session.Record.Operation, r.calledOff = r.op.GetFrom(), nil, true
 			return r.commit(ctx, r.store.Begin(r.session.GetOrganisation()))
 		}
 		cause = rpc.Wrap(cause, "could not "+r.verb+" the session")
@@ -60,7 +62,7 @@ func (r *run) execute(ctx context.Context) error {
 			return err
 		}
 	}
-	slog.Warn("undoing a step", "session", r.session.GetId(), "error", r.op.GetFailure())
+	slog.WarnContext(ctx, "undoing a step", "session", r.session.GetId(), "error", r.op.GetFailure())
 	return cmp.Or(r.undo(ctx), cause)
 }
 
@@ -68,7 +70,7 @@ func (r *run) forward(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, stepsTimeout)
 	defer cancel()
 	for _, step := range r.steps {
-		if err := step(r, ctx); err != nil {
+		if err := r.observeStep(ctx, step); err != nil {
 			return err
 		}
 	}
@@ -104,11 +106,11 @@ func (r *run) undo(ctx context.Context) error {
 	if start := r.op.GetStart(); start != nil {
 		r.retire(ctx, start.GetNode(), startedRef(session, start))
 	}
-	if back := map[state]step{running: (*run).resume, paused: (*run).pause}[r.op.GetFrom()]; back != nil && r.during != unchanged {
+	if back, ok := map[state]step{running: resumeStep, paused: pauseStep}[r.op.GetFrom()]; ok && r.during != unchanged {
 		ctx, cancel := context.WithTimeout(ctx, stepsTimeout)
 		defer cancel()
-		if err := back(r, ctx); err != nil {
-			slog.Warn("could not put a sandbox back as it was", "session", session.GetId(), "error", err)
+		if err := back.do(r, ctx); err != nil {
+			slog.WarnContext(ctx, "could not put a sandbox back as it was", "session", session.GetId(), "error", err)
 		}
 	}
 
@@ -180,7 +182,7 @@ func (m *Manager) retire(ctx context.Context, node string, ref *nodev1.SandboxRe
 	ctx, cancel := context.WithTimeout(ctx, retireTimeout)
 	defer cancel()
 	if err := m.destroy(ctx, node, ref); err != nil {
-		slog.Warn("could not destroy a sandbox yet", "session", ref.GetSessionId(), "generation", ref.GetGeneration(), "error", err)
+		slog.WarnContext(ctx, "could not destroy a sandbox yet", "session", ref.GetSessionId(), "generation", ref.GetGeneration(), "error", err)
 	}
 }
 

@@ -171,13 +171,13 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 		p.txn.AddGarbage(store.InStorage, session.SnapshotRef(""))
 	}
 	op, before := session.Record.GetOperation(), p.then
-	p.then = func() {
-		before()
+	p.then = func(life context.Context) {
+		before(life)
 		if start := op.GetStart(); start != nil {
-			m.retire(m.life, start.GetNode(), startedRef(session, start))
+			m.retire(life, start.GetNode(), startedRef(session, start))
 		}
 		if hasSandbox(cmp.Or(op.GetFrom(), session.GetState())) || session.Record.GetStranded() {
-			m.retire(m.life, session.GetNode(), session.Sandbox())
+			m.retire(life, session.GetNode(), session.Sandbox())
 		}
 	}
 }

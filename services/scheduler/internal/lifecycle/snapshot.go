@@ -83,7 +83,7 @@ func (m *Manager) storeSnapshot(ctx context.Context, of *store.Session, snapshot
 		if better, err := m.betterToComeBackTo(ctx, session, id); err != nil {
 			return err
 		} else if better {
-			session.StoredSnapshotId = id
+			noteStored(session, snapshot.GetSnapshot())
 		}
 		news := !retention.Stored(snapshot) && (!background || retention.Requested(snapshot))
 		snapshot.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -18,9 +20,22 @@ import (
 func uploadSoon(session *store.Session) {
 	interval := session.GetSnapshotSchedule().GetUploadInterval().AsDuration()
 	if interval == 0 || session.GetHeadSnapshotId() == session.GetStoredSnapshotId() {
-		session.Record.UploadTime = nil
-	} else if soon := time.Now().Add(interval); store.At(session.Record.GetUploadTime()).After(soon) {
+		session.Record.UploadTime, session.Record.UnstoredTime = nil, nil
+		return
+	}
+	session.Record.UnstoredTime = cmp.Or(session.Record.GetUnstoredTime(), timestamppb.Now())
+	if soon := time.Now().Add(interval); store.At(session.Record.GetUploadTime()).After(soon) {
 		session.Record.UploadTime = timestamppb.New(soon)
+	}
+}
+
+// noteStored makes a snapshot the one to come back to. What is not stored now is newer.
+func noteStored(session *store.Session, snapshot *coppicev1.Snapshot) {
+	session.StoredSnapshotId = snapshot.GetId()
+	if since := session.Record.GetUnstoredTime(); session.GetHeadSnapshotId() == snapshot.GetId() {
+		session.Record.UnstoredTime = nil
+	} else if store.At(since).Before(snapshot.GetCreateTime().AsTime()) {
+		session.Record.UnstoredTime = snapshot.GetCreateTime()
 	}
 }
 

@@ -9,9 +9,15 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/plugins/storage"
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/retry"
+)
+
+var (
+	moved                = telemetry.NewCounter("storage_bytes_total", "Bytes of snapshots and records moved to and from storage.", "direction")
+	uploaded, downloaded = moved.WithLabelValues("upload"), moved.WithLabelValues("download")
 )
 
 // plugin is the Backend of one storage plugin.
@@ -35,6 +41,9 @@ func (p plugin) put(ctx context.Context, header *storagev1.PutHeader, data []byt
 		version, err = p.client.Write(ctx, header, data)
 		return err
 	})
+	if err == nil {
+		uploaded.Add(float64(len(data)))
+	}
 	return version, err
 }
 
@@ -45,6 +54,9 @@ func (p plugin) Read(ctx context.Context, request *storagev1.GetRequest, buffer 
 		version = object.GetVersion()
 		return err
 	})
+	if err == nil {
+		downloaded.Add(float64(len(data) - len(buffer)))
+	}
 	return data, version, err
 }
 

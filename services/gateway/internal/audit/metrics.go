@@ -1,0 +1,22 @@
+package audit
+
+import (
+	"github.com/coppice/coppice/internal/telemetry"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+var decisions = telemetry.NewCounter("egress_decisions_total", "What the gateway has decided about guests' traffic.", "action", "verdict")
+
+// A series that began at one would hide that first denial from rate().
+func init() {
+	for _, action := range []string{"lookup", "connect", "request"} {
+		decisions.WithLabelValues(action, "allow")
+		decisions.WithLabelValues(action, "deny")
+	}
+}
+
+func count(record *coppicev1.AuditRecord) {
+	if decision := record.GetDecision(); decision != nil {
+		decisions.WithLabelValues(telemetry.EnumLabel(record.GetAction(), "AUDIT_ACTION_"), telemetry.EnumLabel(decision.GetVerdict(), "VERDICT_")).Inc()
+	}
+}
