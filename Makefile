@@ -104,6 +104,9 @@ endif
 
 # The templates with Chromium and with the code interpreter take minutes each to build.
 test-long: test-deps build
+	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
+	@$(call hand-back,.tools)
+	CGO_ENABLED=0 go test -count=1 -timeout 1h -tags long ./e2e/monitoring -run Prom
 	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/agents ./e2e/egress
 	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/teams ./e2e/fleet -run 'OwnKeyOutlasts|NodeThatWasAway|RevocationReaches|BeforeARotation'
 

@@ -62,6 +62,7 @@ type Client struct {
 	Organisations coppicev1.OrganisationServiceClient
 	Team          coppicev1.TeamServiceClient
 	Keys          coppicev1.KeyServiceClient
+	Usage         coppicev1.UsageServiceClient
 
 	config  Config
 	conn    *grpc.ClientConn
@@ -108,6 +109,7 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		return nil, err
 	}
 	c.Organisations = coppicev1.NewOrganisationServiceClient(c.conn)
+	c.Usage = coppicev1.NewUsageServiceClient(c.conn)
 	c.Team = coppicev1.NewTeamServiceClient(c.conn)
 	c.Keys = coppicev1.NewKeyServiceClient(c.conn)
 	c.Sessions = coppicev1.NewSessionServiceClient(c.conn)

@@ -12,6 +12,11 @@ func (c *Client) ListOrganisations(ctx context.Context, request *coppicev1.ListO
 	return paged(ctx, request, c.Organisations.ListOrganisations, (*coppicev1.ListOrganisationsResponse).GetOrganisations)
 }
 
+// ListUsage yields the periods of every page.
+func (c *Client) ListUsage(ctx context.Context, request *coppicev1.ListUsageRequest) iter.Seq2[*coppicev1.Usage, error] {
+	return paged(ctx, request, c.Usage.ListUsage, (*coppicev1.ListUsageResponse).GetUsage)
+}
+
 // ListProjects yields the projects of every page.
 func (c *Client) ListProjects(ctx context.Context, request *coppicev1.ListProjectsRequest) iter.Seq2[*coppicev1.Project, error] {
 	return paged(ctx, request, c.Team.ListProjects, (*coppicev1.ListProjectsResponse).GetProjects)

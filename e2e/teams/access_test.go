@@ -33,7 +33,7 @@ var expected = map[string]string{
 		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
 	"AMO":    `Approve Deny`,
-	"VDAMO":  `GetOrganisation ListOrganisations`,
+	"VDAMO":  `GetOrganisation ListOrganisations ListUsage`,
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,

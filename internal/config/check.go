@@ -37,6 +37,7 @@ func (c *Config) problems() (problems []string) {
 	need(c.Tracing.Endpoint == "" || err == nil && (receiver.Scheme == "http" || receiver.Scheme == "https") && receiver.Host != "" && receiver.User == nil,
 		"tracing.endpoint must be a URL such as http://collector:4318, with any password in tracing.headers")
 	need(c.Tracing.SampleRatio >= 0 && c.Tracing.SampleRatio <= 1, "tracing.sample_ratio must be from 0 to 1")
+	need(c.Usage.Interval >= 100*time.Millisecond && c.Usage.Interval <= time.Minute, "usage.interval must be from 100ms to 1m")
 	need((tls.CertFile == "") == (tls.KeyFile == ""), "scheduler.tls needs both cert_file and key_file")
 	need(slices.Contains([]string{"standalone", "sentinel", "cluster"}, c.Redis.Mode), "redis.mode must be standalone, sentinel or cluster")
 	need(c.Fleet.Listen == "" || !c.Fleet.Joined(), "a host is either a control host (fleet.listen, --fleet) or a node (fleet.join, --join): run a second stack for the other")

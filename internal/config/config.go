@@ -30,6 +30,7 @@ type Config struct {
 	Edge        Edge        `yaml:"edge"`
 	Metrics     Metrics     `yaml:"metrics"`
 	Tracing     Tracing     `yaml:"tracing"`
+	Usage       Usage       `yaml:"usage"`
 }
 
 // Metrics configures what Prometheus scrapes.
@@ -37,6 +38,12 @@ type Metrics struct {
 	// Listen is where a service answers GET /metrics, to anybody. Under `coppice up` it
 	// is one address for all of the host's. Empty is nowhere.
 	Listen string `yaml:"listen"`
+}
+
+// Usage configures the account of what organisations use.
+type Usage struct {
+	// Interval is how often running sandboxes and stored bytes are counted.
+	Interval time.Duration `yaml:"interval"`
 }
 
 // Tracing configures OpenTelemetry's traces.
@@ -283,6 +290,7 @@ func Default() Config {
 		LogLevel:  "info",
 		LogFormat: "text",
 		Tracing:   Tracing{SampleRatio: 1},
+		Usage:     Usage{Interval: 10 * time.Second},
 		PluginDir: bin,
 		Redis:     Redis{Mode: "standalone"},
 		Fleet:     Fleet{NodeListen: ":7422", CertificateLifetime: 30 * 24 * time.Hour},

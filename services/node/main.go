@@ -134,6 +134,10 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	group.Go(func() error { api.ReclaimSpace(ctx); return nil })
 	group.Go(func() error { source.Evict(ctx); return nil })
 	group.Go(func() error { api.Report(ctx, nodev1.NewFleetServiceClient(plane.Scheduler)); return nil })
+	group.Go(func() error {
+		api.ReportUsage(ctx, nodev1.NewFleetServiceClient(plane.Scheduler), settings.Usage.Interval)
+		return nil
+	})
 	group.Go(func() error { watchStorage(ctx, api, source, templates, host.Leased); return nil })
 	return group.Wait()
 }

@@ -33,6 +33,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/trail"
+	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
 
 // badgePatience covers a start of the credentials service.
@@ -100,11 +101,13 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
+	account := usage.Book{Store: db, Absence: settings.Scheduler.NodeTimeout + 2*settings.Usage.Interval}
 	telemetry.OnScrape(sessions.Describe)
+	telemetry.OnScrape(account.Describe)
 	desk := approvals.New(db, records, peers.Grants, dialer)
 	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Badge: badge}
 	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
-	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer}
+	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer, Usage: account}
 
 	public, options, err := listen(settings.Scheduler)
 	if err != nil {
@@ -130,6 +133,7 @@ func run(ctx context.Context, settings config.Config) error {
 		group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
 	}
 	group.Go(func() error { db.Listen(ctx); return nil })
+	group.Go(func() error { account.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
 	group.Go(func() error { desk.Run(ctx); return nil })
 	group.Go(func() error { sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, forUsers.Public(options...), public) })

@@ -65,7 +65,8 @@ func run(ctx context.Context, settings config.Config) error {
 
 	objects := buckets.InUse()
 	keyring := seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(plane.Credentials))
-	images, err := image.NewRepository(objects, keyring)
+	collector := garbage.NewCollector(objects)
+	images, err := image.NewRepository(&bucket.Bucket{Backend: collector.Census}, keyring)
 	if err != nil {
 		return err
 	}
@@ -73,7 +74,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	collector, entries := garbage.NewCollector(objects), ledger.Server{Objects: objects, Keyring: keyring}
+	entries := ledger.Server{Objects: objects, Keyring: keyring}
 	// While the storage changes, other hosts may see only a part of what is in use.
 	if buckets.Previous == nil {
 		go collector.Run(ctx)

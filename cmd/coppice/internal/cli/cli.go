@@ -67,7 +67,7 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
 	group("Templates and agents", templateCommand(), mcpCommand(version))
 	group("Egress and secrets", policyCommand(), approvalsCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
-	group("Teams", orgCommand(), projectCommand(), userCommand(), keyCommand(), whoamiCommand(), consoleCommand())
+	group("Teams", orgCommand(), projectCommand(), userCommand(), keyCommand(), whoamiCommand(), usageCommand(), consoleCommand())
 	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
 
 	command, err := root.ExecuteC()

@@ -2824,6 +2824,180 @@ func (x *TickResponse) GetTaken() bool {
 	return false
 }
 
+// Reading is what a sandbox has used since it was given to its session.
+type Reading struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// The processor time of its control group.
+	Cpu *durationpb.Duration `protobuf:"bytes,2,opt,name=cpu,proto3" json:"cpu,omitempty"`
+	// How long it has run or been paused.
+	Held *durationpb.Duration `protobuf:"bytes,3,opt,name=held,proto3" json:"held,omitempty"`
+	// The memory that it was given.
+	MemoryBytes uint64 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	// It has ended.
+	Last          bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reading) Reset() {
+	*x = Reading{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reading) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reading) ProtoMessage() {}
+
+func (x *Reading) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reading.ProtoReflect.Descriptor instead.
+func (*Reading) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *Reading) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *Reading) GetCpu() *durationpb.Duration {
+	if x != nil {
+		return x.Cpu
+	}
+	return nil
+}
+
+func (x *Reading) GetHeld() *durationpb.Duration {
+	if x != nil {
+		return x.Held
+	}
+	return nil
+}
+
+func (x *Reading) GetMemoryBytes() uint64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *Reading) GetLast() bool {
+	if x != nil {
+		return x.Last
+	}
+	return false
+}
+
+// ReportUsageRequest carries readings.
+type ReportUsageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node's id.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Of some or all of its sandboxes.
+	Readings      []*Reading `protobuf:"bytes,2,rep,name=readings,proto3" json:"readings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportUsageRequest) Reset() {
+	*x = ReportUsageRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportUsageRequest) ProtoMessage() {}
+
+func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportUsageRequest.ProtoReflect.Descriptor instead.
+func (*ReportUsageRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *ReportUsageRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *ReportUsageRequest) GetReadings() []*Reading {
+	if x != nil {
+		return x.Readings
+	}
+	return nil
+}
+
+// ReportUsageResponse is empty.
+type ReportUsageResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportUsageResponse) Reset() {
+	*x = ReportUsageResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportUsageResponse) ProtoMessage() {}
+
+func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportUsageResponse.ProtoReflect.Descriptor instead.
+func (*ReportUsageResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
+}
+
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_node_proto_rawDesc = "" +
@@ -3027,7 +3201,17 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
 	"\fTickResponse\x12\x14\n" +
-	"\x05taken\x18\x01 \x01(\bR\x05taken*{\n" +
+	"\x05taken\x18\x01 \x01(\bR\x05taken\"\xcb\x01\n" +
+	"\aReading\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12+\n" +
+	"\x03cpu\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03cpu\x12-\n" +
+	"\x04held\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x04held\x12!\n" +
+	"\fmemory_bytes\x18\x04 \x01(\x04R\vmemoryBytes\x12\x12\n" +
+	"\x04last\x18\x05 \x01(\bR\x04last\"^\n" +
+	"\x12ReportUsageRequest\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x124\n" +
+	"\breadings\x18\x02 \x03(\v2\x18.coppice.node.v1.ReadingR\breadings\"\x15\n" +
+	"\x13ReportUsageResponse*{\n" +
 	"\fSandboxState\x12\x1d\n" +
 	"\x19SANDBOX_STATE_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15SANDBOX_STATE_RUNNING\x10\x01\x12\x18\n" +
@@ -3055,10 +3239,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12F\n" +
 	"\x05Purge\x12\x1d.coppice.node.v1.PurgeRequest\x1a\x1e.coppice.node.v1.PurgeResponse\x12R\n" +
 	"\tGetStatus\x12!.coppice.node.v1.GetStatusRequest\x1a\".coppice.node.v1.GetStatusResponse\x12F\n" +
-	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\x9e\x01\n" +
+	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\xf8\x01\n" +
 	"\fFleetService\x12I\n" +
 	"\x06Report\x12\x1e.coppice.node.v1.ReportRequest\x1a\x1f.coppice.node.v1.ReportResponse\x12C\n" +
-	"\x04Tick\x12\x1c.coppice.node.v1.TickRequest\x1a\x1d.coppice.node.v1.TickResponseB\xb7\x01\n" +
+	"\x04Tick\x12\x1c.coppice.node.v1.TickRequest\x1a\x1d.coppice.node.v1.TickResponse\x12X\n" +
+	"\vReportUsage\x12#.coppice.node.v1.ReportUsageRequest\x1a$.coppice.node.v1.ReportUsageResponseB\xb7\x01\n" +
 	"\x13com.coppice.node.v1B\tNodeProtoP\x01Z7github.com/coppice/coppice/proto/coppice/node/v1;nodev1\xa2\x02\x03CNX\xaa\x02\x0fCoppice.Node.V1\xca\x02\x0fCoppice\\Node\\V1\xe2\x02\x1bCoppice\\Node\\V1\\GPBMetadata\xea\x02\x11Coppice::Node::V1b\x06proto3"
 
 var (
@@ -3074,7 +3259,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 49)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3122,48 +3307,51 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*ReportResponse)(nil),           // 43: coppice.node.v1.ReportResponse
 	(*TickRequest)(nil),              // 44: coppice.node.v1.TickRequest
 	(*TickResponse)(nil),             // 45: coppice.node.v1.TickResponse
-	nil,                              // 46: coppice.node.v1.Template.EnvEntry
-	nil,                              // 47: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 48: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 49: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 50: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 51: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 52: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 53: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 54: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 55: coppice.v1.Size
-	(*v11.Rules)(nil),                // 56: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 57: coppice.v1.Node
+	(*Reading)(nil),                  // 46: coppice.node.v1.Reading
+	(*ReportUsageRequest)(nil),       // 47: coppice.node.v1.ReportUsageRequest
+	(*ReportUsageResponse)(nil),      // 48: coppice.node.v1.ReportUsageResponse
+	nil,                              // 49: coppice.node.v1.Template.EnvEntry
+	nil,                              // 50: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 51: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 52: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 53: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 54: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 55: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 56: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 57: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 58: coppice.v1.Size
+	(*v11.Rules)(nil),                // 59: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 60: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	51, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	52, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	46, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	53, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	54, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	47, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	55, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	53, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	54, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	54, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	55, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	49, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	56, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	57, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	50, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	58, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	56, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	57, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,  // 11: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	4,  // 12: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	55, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	48, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	58, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	51, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	5,  // 15: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	56, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	51, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	49, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	59, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	54, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	52, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
 	2,  // 19: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,  // 20: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
 	3,  // 21: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
 	2,  // 22: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 23: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	56, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	51, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	59, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	54, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,  // 26: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	54, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	57, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
 	2,  // 28: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 29: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,  // 30: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
@@ -3174,68 +3362,74 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	5,  // 35: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
 	6,  // 36: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 37: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	55, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	58, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
 	4,  // 39: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
 	6,  // 40: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	5,  // 41: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	57, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	60, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
 	1,  // 43: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
 	37, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	54, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	57, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
 	36, // 46: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	55, // 47: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	58, // 47: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
 	35, // 48: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
 	35, // 49: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
 	3,  // 50: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	50, // 51: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	53, // 52: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	54, // 53: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	53, // 51: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	56, // 52: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	57, // 53: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
 	2,  // 54: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
 	37, // 55: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	53, // 56: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	56, // 56: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
 	2,  // 57: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 58: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 59: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 60: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 61: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 62: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 63: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 64: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 65: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 66: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 67: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 68: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 69: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 70: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 71: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 72: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 73: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 74: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 75: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 76: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	8,  // 77: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 78: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 79: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 80: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 81: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 82: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 83: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 84: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 85: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 86: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 87: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 88: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 89: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 90: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 91: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 92: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 93: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 94: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	77, // [77:95] is the sub-list for method output_type
-	59, // [59:77] is the sub-list for method input_type
-	59, // [59:59] is the sub-list for extension type_name
-	59, // [59:59] is the sub-list for extension extendee
-	0,  // [0:59] is the sub-list for field type_name
+	2,  // 58: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	57, // 59: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	57, // 60: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	46, // 61: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	4,  // 62: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 63: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 64: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 65: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 66: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 67: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 68: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 69: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 70: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 71: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 72: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 73: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 74: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 75: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 76: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 77: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 78: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 79: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 80: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	47, // 81: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	8,  // 82: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 83: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 84: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 85: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 86: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 87: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 88: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 89: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 90: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 91: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 92: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 93: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 94: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 95: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 96: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 97: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 98: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 99: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	48, // 100: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	82, // [82:101] is the sub-list for method output_type
+	63, // [63:82] is the sub-list for method input_type
+	63, // [63:63] is the sub-list for extension type_name
+	63, // [63:63] is the sub-list for extension extendee
+	0,  // [0:63] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3249,7 +3443,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   49,
+			NumMessages:   52,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

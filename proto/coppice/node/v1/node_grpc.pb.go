@@ -751,8 +751,9 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 }
 
 const (
-	FleetService_Report_FullMethodName = "/coppice.node.v1.FleetService/Report"
-	FleetService_Tick_FullMethodName   = "/coppice.node.v1.FleetService/Tick"
+	FleetService_Report_FullMethodName      = "/coppice.node.v1.FleetService/Report"
+	FleetService_Tick_FullMethodName        = "/coppice.node.v1.FleetService/Tick"
+	FleetService_ReportUsage_FullMethodName = "/coppice.node.v1.FleetService/ReportUsage"
 )
 
 // FleetServiceClient is the client API for FleetService service.
@@ -766,6 +767,9 @@ type FleetServiceClient interface {
 	Report(ctx context.Context, in *ReportRequest, opts ...grpc.CallOption) (*ReportResponse, error)
 	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
 	Tick(ctx context.Context, in *TickRequest, opts ...grpc.CallOption) (*TickResponse, error)
+	// ReportUsage says what sandboxes have used so far. A reading counts once, however
+	// often and in whatever order it comes.
+	ReportUsage(ctx context.Context, in *ReportUsageRequest, opts ...grpc.CallOption) (*ReportUsageResponse, error)
 }
 
 type fleetServiceClient struct {
@@ -796,6 +800,16 @@ func (c *fleetServiceClient) Tick(ctx context.Context, in *TickRequest, opts ...
 	return out, nil
 }
 
+func (c *fleetServiceClient) ReportUsage(ctx context.Context, in *ReportUsageRequest, opts ...grpc.CallOption) (*ReportUsageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReportUsageResponse)
+	err := c.cc.Invoke(ctx, FleetService_ReportUsage_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // FleetServiceServer is the server API for FleetService service.
 // All implementations must embed UnimplementedFleetServiceServer
 // for forward compatibility.
@@ -807,6 +821,9 @@ type FleetServiceServer interface {
 	Report(context.Context, *ReportRequest) (*ReportResponse, error)
 	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
 	Tick(context.Context, *TickRequest) (*TickResponse, error)
+	// ReportUsage says what sandboxes have used so far. A reading counts once, however
+	// often and in whatever order it comes.
+	ReportUsage(context.Context, *ReportUsageRequest) (*ReportUsageResponse, error)
 	mustEmbedUnimplementedFleetServiceServer()
 }
 
@@ -822,6 +839,9 @@ func (UnimplementedFleetServiceServer) Report(context.Context, *ReportRequest) (
 }
 func (UnimplementedFleetServiceServer) Tick(context.Context, *TickRequest) (*TickResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tick not implemented")
+}
+func (UnimplementedFleetServiceServer) ReportUsage(context.Context, *ReportUsageRequest) (*ReportUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReportUsage not implemented")
 }
 func (UnimplementedFleetServiceServer) mustEmbedUnimplementedFleetServiceServer() {}
 func (UnimplementedFleetServiceServer) testEmbeddedByValue()                      {}
@@ -880,6 +900,24 @@ func _FleetService_Tick_Handler(srv interface{}, ctx context.Context, dec func(i
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FleetService_ReportUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReportUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).ReportUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FleetService_ReportUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).ReportUsage(ctx, req.(*ReportUsageRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // FleetService_ServiceDesc is the grpc.ServiceDesc for FleetService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -894,6 +932,10 @@ var FleetService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Tick",
 			Handler:    _FleetService_Tick_Handler,
+		},
+		{
+			MethodName: "ReportUsage",
+			Handler:    _FleetService_ReportUsage_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -1621,6 +1621,10 @@ type Sandbox struct {
 	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	// The compatibility key that it runs under. Empty is the installed build's.
 	Compatibility map[string]string `protobuf:"bytes,11,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The host's monotonic clock when it was given to its session.
+	BindUptime *durationpb.Duration `protobuf:"bytes,12,opt,name=bind_uptime,json=bindUptime,proto3" json:"bind_uptime,omitempty"`
+	// The processor time that it had taken by then.
+	BindCpu       *durationpb.Duration `protobuf:"bytes,13,opt,name=bind_cpu,json=bindCpu,proto3" json:"bind_cpu,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1728,6 +1732,75 @@ func (x *Sandbox) GetRuntimeDigest() string {
 func (x *Sandbox) GetCompatibility() map[string]string {
 	if x != nil {
 		return x.Compatibility
+	}
+	return nil
+}
+
+func (x *Sandbox) GetBindUptime() *durationpb.Duration {
+	if x != nil {
+		return x.BindUptime
+	}
+	return nil
+}
+
+func (x *Sandbox) GetBindCpu() *durationpb.Duration {
+	if x != nil {
+		return x.BindCpu
+	}
+	return nil
+}
+
+// Meter is how far a sandbox's usage has been counted.
+type Meter struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version: 1.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// The newest reading.
+	Counted       *v11.Reading `protobuf:"bytes,2,opt,name=counted,proto3" json:"counted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Meter) Reset() {
+	*x = Meter{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Meter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Meter) ProtoMessage() {}
+
+func (x *Meter) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Meter.ProtoReflect.Descriptor instead.
+func (*Meter) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Meter) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *Meter) GetCounted() *v11.Reading {
+	if x != nil {
+		return x.Counted
 	}
 	return nil
 }
@@ -1866,7 +1939,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x9a\x04\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x8c\x05\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -1879,10 +1952,16 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x05rules\x18\t \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x12%\n" +
 	"\x0eruntime_digest\x18\n" +
 	" \x01(\tR\rruntimeDigest\x12S\n" +
-	"\rcompatibility\x18\v \x03(\v2-.coppice.record.v1.Sandbox.CompatibilityEntryR\rcompatibility\x1a@\n" +
+	"\rcompatibility\x18\v \x03(\v2-.coppice.record.v1.Sandbox.CompatibilityEntryR\rcompatibility\x12:\n" +
+	"\vbind_uptime\x18\f \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"bindUptime\x124\n" +
+	"\bbind_cpu\x18\r \x01(\v2\x19.google.protobuf.DurationR\abindCpu\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01*\xdd\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"U\n" +
+	"\x05Meter\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
+	"\acounted\x18\x02 \x01(\v2\x18.coppice.node.v1.ReadingR\acounted*\xdd\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -1912,7 +1991,7 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
@@ -1933,75 +2012,80 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
 	(*Template)(nil),              // 17: coppice.record.v1.Template
 	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
-	nil,                           // 19: coppice.record.v1.Sandbox.CompatibilityEntry
-	(*v1.Session)(nil),            // 20: coppice.v1.Session
-	(*v11.Template)(nil),          // 21: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 22: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 23: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 24: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 25: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 26: google.protobuf.Duration
-	(*v1.Size)(nil),               // 27: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 28: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 29: coppice.v1.Event
-	(*v1.Policy)(nil),             // 30: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 31: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 32: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 33: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 34: coppice.gateway.v1.Rules
+	(*Meter)(nil),                 // 19: coppice.record.v1.Meter
+	nil,                           // 20: coppice.record.v1.Sandbox.CompatibilityEntry
+	(*v1.Session)(nil),            // 21: coppice.v1.Session
+	(*v11.Template)(nil),          // 22: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 24: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 25: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 26: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*v1.Size)(nil),               // 28: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 29: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 30: coppice.v1.Event
+	(*v1.Policy)(nil),             // 31: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 32: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 33: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 34: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 35: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 36: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	20, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	21, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	21, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	22, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
 	6,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
 	4,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
 	5,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	22, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	22, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	22, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	22, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	22, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	23, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	23, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	23, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	23, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	23, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	23, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	24, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
 	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	22, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	23, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
 	1,  // 13: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
 	8,  // 14: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	23, // 15: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	22, // 16: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	22, // 17: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	22, // 18: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	24, // 15: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	23, // 16: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	23, // 17: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	23, // 18: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
 	0,  // 19: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	24, // 20: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	25, // 21: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	25, // 20: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	26, // 21: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	7,  // 22: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	26, // 23: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	26, // 24: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	23, // 25: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 26: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	25, // 27: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	28, // 28: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	22, // 29: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	27, // 23: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	27, // 24: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	24, // 25: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	28, // 26: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	26, // 27: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	29, // 28: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	23, // 29: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
 	9,  // 30: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	22, // 31: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	22, // 32: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	25, // 33: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	29, // 34: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	30, // 35: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	23, // 36: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 37: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	22, // 38: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	22, // 39: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	21, // 40: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	32, // 41: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	33, // 42: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	27, // 43: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	34, // 44: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	19, // 45: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	46, // [46:46] is the sub-list for method output_type
-	46, // [46:46] is the sub-list for method input_type
-	46, // [46:46] is the sub-list for extension type_name
-	46, // [46:46] is the sub-list for extension extendee
-	0,  // [0:46] is the sub-list for field type_name
+	23, // 31: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	23, // 32: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	26, // 33: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	30, // 34: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	31, // 35: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	24, // 36: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	32, // 37: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	23, // 38: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	23, // 39: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	22, // 40: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	33, // 41: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	34, // 42: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	28, // 43: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	35, // 44: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	20, // 45: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	27, // 46: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	27, // 47: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	36, // 48: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	49, // [49:49] is the sub-list for method output_type
+	49, // [49:49] is the sub-list for method input_type
+	49, // [49:49] is the sub-list for extension type_name
+	49, // [49:49] is the sub-list for extension extendee
+	0,  // [0:49] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -2015,7 +2099,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -12,6 +12,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -873,11 +874,103 @@ func (x *MigrateResponse) GetResult() *v1.MigrateStorageResponse {
 	return nil
 }
 
+// GetCensusRequest is empty.
+type GetCensusRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCensusRequest) Reset() {
+	*x = GetCensusRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCensusRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCensusRequest) ProtoMessage() {}
+
+func (x *GetCensusRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCensusRequest.ProtoReflect.Descriptor instead.
+func (*GetCensusRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{18}
+}
+
+// GetCensusResponse has the packs of the last listing, and those that this host has written since.
+type GetCensusResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When that listing began. Unset if there has been none, and the rest then means nothing.
+	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// By organisation.
+	Bytes         map[string]uint64 `protobuf:"bytes,2,rep,name=bytes,proto3" json:"bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetCensusResponse) Reset() {
+	*x = GetCensusResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetCensusResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetCensusResponse) ProtoMessage() {}
+
+func (x *GetCensusResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetCensusResponse.ProtoReflect.Descriptor instead.
+func (*GetCensusResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *GetCensusResponse) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *GetCensusResponse) GetBytes() map[string]uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return nil
+}
+
 var File_coppice_snapshotter_v1_snapshotter_proto protoreflect.FileDescriptor
 
 const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\n" +
-	"(coppice/snapshotter/v1/snapshotter.proto\x12\x16coppice.snapshotter.v1\x1a\x18coppice/v1/storage.proto\"B\n" +
+	"(coppice/snapshotter/v1/snapshotter.proto\x12\x16coppice.snapshotter.v1\x1a\x18coppice/v1/storage.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"B\n" +
 	"\bImageRef\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"R\n" +
@@ -920,7 +1013,15 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"storage_id\x18\x01 \x01(\tR\tstorageId\"\x10\n" +
 	"\x0eMigrateRequest\"M\n" +
 	"\x0fMigrateResponse\x12:\n" +
-	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result2\xe5\x05\n" +
+	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result\"\x12\n" +
+	"\x10GetCensusRequest\"\xc9\x01\n" +
+	"\x11GetCensusResponse\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12J\n" +
+	"\x05bytes\x18\x02 \x03(\v24.coppice.snapshotter.v1.GetCensusResponse.BytesEntryR\x05bytes\x1a8\n" +
+	"\n" +
+	"BytesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xc7\x06\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
@@ -929,7 +1030,8 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\n" +
 	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12Z\n" +
 	"\aAbandon\x12&.coppice.snapshotter.v1.AbandonRequest\x1a'.coppice.snapshotter.v1.AbandonResponse\x12]\n" +
-	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12Z\n" +
+	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12`\n" +
+	"\tGetCensus\x12(.coppice.snapshotter.v1.GetCensusRequest\x1a).coppice.snapshotter.v1.GetCensusResponse\x12Z\n" +
 	"\aMigrate\x12&.coppice.snapshotter.v1.MigrateRequest\x1a'.coppice.snapshotter.v1.MigrateResponseB\xef\x01\n" +
 	"\x1acom.coppice.snapshotter.v1B\x10SnapshotterProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/snapshotter/v1;snapshotterv1\xa2\x02\x03CSX\xaa\x02\x16Coppice.Snapshotter.V1\xca\x02\x16Coppice\\Snapshotter\\V1\xe2\x02\"Coppice\\Snapshotter\\V1\\GPBMetadata\xea\x02\x18Coppice::Snapshotter::V1b\x06proto3"
 
@@ -945,7 +1047,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*ImageRef)(nil),                  // 0: coppice.snapshotter.v1.ImageRef
 	(*LocalImage)(nil),                // 1: coppice.snapshotter.v1.LocalImage
@@ -965,7 +1067,11 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*DescribeResponse)(nil),          // 15: coppice.snapshotter.v1.DescribeResponse
 	(*MigrateRequest)(nil),            // 16: coppice.snapshotter.v1.MigrateRequest
 	(*MigrateResponse)(nil),           // 17: coppice.snapshotter.v1.MigrateResponse
-	(*v1.MigrateStorageResponse)(nil), // 18: coppice.v1.MigrateStorageResponse
+	(*GetCensusRequest)(nil),          // 18: coppice.snapshotter.v1.GetCensusRequest
+	(*GetCensusResponse)(nil),         // 19: coppice.snapshotter.v1.GetCensusResponse
+	nil,                               // 20: coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	(*v1.MigrateStorageResponse)(nil), // 21: coppice.v1.MigrateStorageResponse
+	(*timestamppb.Timestamp)(nil),     // 22: google.protobuf.Timestamp
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
@@ -975,28 +1081,32 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
 	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	18, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
-	2,  // 8: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
-	4,  // 9: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
-	6,  // 10: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
-	8,  // 11: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	12, // 12: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
-	10, // 13: coppice.snapshotter.v1.SnapshotterService.Abandon:input_type -> coppice.snapshotter.v1.AbandonRequest
-	14, // 14: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
-	16, // 15: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
-	3,  // 16: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5,  // 17: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7,  // 18: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
-	9,  // 19: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	13, // 20: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	11, // 21: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
-	15, // 22: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
-	17, // 23: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
-	16, // [16:24] is the sub-list for method output_type
-	8,  // [8:16] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	21, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
+	22, // 8: coppice.snapshotter.v1.GetCensusResponse.time:type_name -> google.protobuf.Timestamp
+	20, // 9: coppice.snapshotter.v1.GetCensusResponse.bytes:type_name -> coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	2,  // 10: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
+	4,  // 11: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
+	6,  // 12: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
+	8,  // 13: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
+	12, // 14: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	10, // 15: coppice.snapshotter.v1.SnapshotterService.Abandon:input_type -> coppice.snapshotter.v1.AbandonRequest
+	14, // 16: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
+	18, // 17: coppice.snapshotter.v1.SnapshotterService.GetCensus:input_type -> coppice.snapshotter.v1.GetCensusRequest
+	16, // 18: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
+	3,  // 19: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 20: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 21: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
+	9,  // 22: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	13, // 23: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	11, // 24: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
+	15, // 25: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
+	19, // 26: coppice.snapshotter.v1.SnapshotterService.GetCensus:output_type -> coppice.snapshotter.v1.GetCensusResponse
+	17, // 27: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
+	19, // [19:28] is the sub-list for method output_type
+	10, // [10:19] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_coppice_snapshotter_v1_snapshotter_proto_init() }
@@ -1010,7 +1120,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   18,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -28,6 +28,7 @@ const (
 	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
 	SnapshotterService_Abandon_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Abandon"
 	SnapshotterService_Describe_FullMethodName   = "/coppice.snapshotter.v1.SnapshotterService/Describe"
+	SnapshotterService_GetCensus_FullMethodName  = "/coppice.snapshotter.v1.SnapshotterService/GetCensus"
 	SnapshotterService_Migrate_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
 )
 
@@ -55,6 +56,8 @@ type SnapshotterServiceClient interface {
 	Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error)
 	// Describe names the storage.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
+	// GetCensus says what each organisation has in storage. It answers from memory.
+	GetCensus(ctx context.Context, in *GetCensusRequest, opts ...grpc.CallOption) (*GetCensusResponse, error)
 	// Migrate copies the previous storage to the present one.
 	Migrate(ctx context.Context, in *MigrateRequest, opts ...grpc.CallOption) (*MigrateResponse, error)
 }
@@ -137,6 +140,16 @@ func (c *snapshotterServiceClient) Describe(ctx context.Context, in *DescribeReq
 	return out, nil
 }
 
+func (c *snapshotterServiceClient) GetCensus(ctx context.Context, in *GetCensusRequest, opts ...grpc.CallOption) (*GetCensusResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetCensusResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_GetCensus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *snapshotterServiceClient) Migrate(ctx context.Context, in *MigrateRequest, opts ...grpc.CallOption) (*MigrateResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(MigrateResponse)
@@ -171,6 +184,8 @@ type SnapshotterServiceServer interface {
 	Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error)
 	// Describe names the storage.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
+	// GetCensus says what each organisation has in storage. It answers from memory.
+	GetCensus(context.Context, *GetCensusRequest) (*GetCensusResponse, error)
 	// Migrate copies the previous storage to the present one.
 	Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error)
 	mustEmbedUnimplementedSnapshotterServiceServer()
@@ -203,6 +218,9 @@ func (UnimplementedSnapshotterServiceServer) Abandon(context.Context, *AbandonRe
 }
 func (UnimplementedSnapshotterServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) GetCensus(context.Context, *GetCensusRequest) (*GetCensusResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetCensus not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Migrate not implemented")
@@ -354,6 +372,24 @@ func _SnapshotterService_Describe_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_GetCensus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetCensusRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).GetCensus(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_GetCensus_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).GetCensus(ctx, req.(*GetCensusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotterService_Migrate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(MigrateRequest)
 	if err := dec(in); err != nil {
@@ -406,6 +442,10 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Describe",
 			Handler:    _SnapshotterService_Describe_Handler,
+		},
+		{
+			MethodName: "GetCensus",
+			Handler:    _SnapshotterService_GetCensus_Handler,
 		},
 		{
 			MethodName: "Migrate",

@@ -43,6 +43,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.record.Sandbox.Ref = req.GetRef()
+	s.startMeter()
 	s.setRules(req.GetRules(), req.GetSchedule())
 	s.activity.bind(bound.GetAlone())
 	go s.resetConnections(bound.GetConnections())

@@ -43,6 +43,8 @@ type Host struct {
 	Leased bool
 	// Changed is signalled by Notify.
 	Changed chan struct{}
+	// LastReadings is added to as sandboxes end.
+	LastReadings LastReadings
 }
 
 // Notify asks for the node's next report to be sent at once.

@@ -66,6 +66,8 @@ type Sandbox struct {
 	calls    context.Context
 	endCalls context.CancelFunc
 	activity activity
+	// meterStopped says that its last reading has been taken.
+	meterStopped bool
 	// last and lastFull are the snapshots that a tick would add to.
 	last, lastFull saved
 }
@@ -204,6 +206,7 @@ func (s *Sandbox) end(reason string) {
 	if s.destroyed() {
 		return
 	}
+	s.stopMeter()
 	s.disconnect()
 	s.tolerate("clean up after its end", s.host.stop(s.id))
 	s.releaseRuntime()
@@ -223,6 +226,7 @@ func (s *Sandbox) Destroy() error {
 	defer s.busy.Unlock()
 	s.steering.Lock()
 	defer s.steering.Unlock()
+	s.stopMeter()
 	s.disconnect()
 	defer s.releaseRuntime()
 	return s.host.remove(s.id)

@@ -26,6 +26,8 @@ var access = map[string]rule{
 	coppicev1.OrganisationService_UpdateOrganisation_FullMethodName: operators | unpaced,
 	coppicev1.OrganisationService_DeleteOrganisation_FullMethodName: operators,
 
+	coppicev1.UsageService_ListUsage_FullMethodName: viewers | wholeOrganisation,
+
 	coppicev1.TeamService_ListProjects_FullMethodName:  viewers,
 	coppicev1.TeamService_SetProject_FullMethodName:    admins,
 	coppicev1.TeamService_DeleteProject_FullMethodName: admins,

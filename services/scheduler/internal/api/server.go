@@ -75,6 +75,7 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterEncryptionServiceServer(server, encryption{Backend: b})
 	coppicev1.RegisterStorageServiceServer(server, storage{Backend: b})
 	coppicev1.RegisterOrganisationServiceServer(server, organisations{Backend: b})
+	coppicev1.RegisterUsageServiceServer(server, usageService{Backend: b})
 	coppicev1.RegisterTeamServiceServer(server, team{Backend: b})
 	coppicev1.RegisterKeyServiceServer(server, keys{Backend: b})
 	checks := health.NewServer()

@@ -32,6 +32,10 @@ func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.Tic
 	return &nodev1.TickResponse{Taken: taken}, err
 }
 
+func (r reports) ReportUsage(ctx context.Context, req *nodev1.ReportUsageRequest) (*nodev1.ReportUsageResponse, error) {
+	return &nodev1.ReportUsageResponse{}, r.Usage.Count(ctx, req.GetNode(), req.GetReadings())
+}
+
 type remoteReports struct{ reports }
 
 func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
@@ -67,6 +71,11 @@ func (r remoteReports) Tick(ctx context.Context, req *nodev1.TickRequest) (*node
 		return nil, err
 	}
 	return r.reports.Tick(ctx, req)
+}
+
+func (r remoteReports) ReportUsage(ctx context.Context, req *nodev1.ReportUsageRequest) (*nodev1.ReportUsageResponse, error) {
+	req.Node = mtls.Caller(ctx).Node
+	return r.reports.ReportUsage(ctx, req)
 }
 
 // WatchStorage learns which storage the nodes must have, until ctx ends.

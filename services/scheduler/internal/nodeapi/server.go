@@ -22,6 +22,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
 
 // callers says which roles may make each call. Any other call is refused.
@@ -29,6 +30,7 @@ var callers = map[string][]mtls.Role{
 	nodev1.MemberService_Renew_FullMethodName:              mtls.NodeRoles,
 	nodev1.FleetService_Report_FullMethodName:              {mtls.Node},
 	gatewayv1.HoldService_Hold_FullMethodName:              {mtls.Gateway},
+	nodev1.FleetService_ReportUsage_FullMethodName:         {mtls.Node},
 	nodev1.FleetService_Tick_FullMethodName:                {mtls.Snapshotter},
 	credentialsv1.KeyService_WrapKey_FullMethodName:        {mtls.Snapshotter},
 	credentialsv1.KeyService_UnwrapKey_FullMethodName:      {mtls.Snapshotter},
@@ -48,6 +50,7 @@ type Backend struct {
 	Approvals   *approvals.Desk
 	Credentials *grpc.ClientConn
 	Issuer      Issuer
+	Usage       usage.Book
 
 	// storageID names the storage of the scheduler's own host, once that is known.
 	storageID atomic.Pointer[string]

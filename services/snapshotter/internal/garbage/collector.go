@@ -35,13 +35,17 @@ const (
 
 // Collector collects a bucket's garbage.
 type Collector struct {
+	// Census must see what is uploaded.
+	Census *Census
+
 	objects *bucket.Bucket
 	wake    chan struct{}
 }
 
 // NewCollector returns a collector that does nothing until it is run.
 func NewCollector(objects *bucket.Bucket) *Collector {
-	return &Collector{objects: objects, wake: make(chan struct{}, 1)}
+	census := &Census{Backend: objects.Backend, written: map[string]written{}}
+	return &Collector{Census: census, objects: objects, wake: make(chan struct{}, 1)}
 }
 
 // Wake asks for a collection soon.
@@ -105,16 +109,19 @@ func (c *Collector) Collect(ctx context.Context) error {
 // condemn keeps new uploads off the packs that look unneeded, and reports whether
 // it has to be done again.
 func (c *Collector) condemn(ctx context.Context, version string) (bool, error) {
-	packs := map[string]bool{}
+	began, packs, sizes := time.Now(), map[string]bool{}, map[string]uint64{}
 	for object, err := range c.objects.List(ctx, bucket.Packs) {
 		if err != nil {
 			return false, err
 		}
-		packs[string(bucket.PackIn(object.GetKey()))] = true
+		packs[string(bucket.PackIn(object.GetKey()))], sizes[object.GetKey()] = true, object.GetSize()
 	}
 	unneeded, err := c.unneeded(ctx, slices.Collect(maps.Keys(packs)))
-	if err != nil || len(unneeded) == 0 {
+	if err != nil {
 		return false, err
+	}
+	if c.Census.settle(began, sizes, unneeded); len(unneeded) == 0 {
+		return false, nil
 	}
 	err = c.advance(ctx, version, unneeded[:min(len(unneeded), maxCondemned)], false)
 	return err != nil || len(unneeded) > maxCondemned, err

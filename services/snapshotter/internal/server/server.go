@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/config"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -124,6 +125,19 @@ func (s *Server) Describe(ctx context.Context, _ *snapshotterv1.DescribeRequest)
 	}
 	id, err := s.buckets.ID(ctx)
 	return &snapshotterv1.DescribeResponse{StorageId: id}, err
+}
+
+// GetCensus implements SnapshotterService.
+func (s *Server) GetCensus(context.Context, *snapshotterv1.GetCensusRequest) (*snapshotterv1.GetCensusResponse, error) {
+	bytes, taken := s.collector.Census.Bytes()
+	census := &snapshotterv1.GetCensusResponse{Bytes: map[string]uint64{}}
+	for owner, count := range bytes {
+		census.Bytes[owner.Organisation()] = count
+	}
+	if !taken.IsZero() {
+		census.Time = timestamppb.New(taken)
+	}
+	return census, nil
 }
 
 // Migrate implements SnapshotterService.

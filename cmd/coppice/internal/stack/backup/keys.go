@@ -18,7 +18,7 @@ import (
 // nodes join again, and the rest is passing.
 var lasting = regexp.MustCompile(`^coppice:(` +
 	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|audit-key|audit-organisations|` +
-	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas)|` +
+	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas|usage:.+)|` +
 	`\{[^}]+\}:(policies|policy-names|approval-settings|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
 
 // batch is even, since a hash's and a sorted set's arguments come in pairs.
