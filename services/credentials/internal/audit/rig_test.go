@@ -92,7 +92,10 @@ func newRig(t *testing.T) *rig {
 	db, err := database.Open(config.Redis{URL: testbed.Redis(t)})
 	require.NoError(t, err)
 	t.Cleanup(func() { db.Close() })
-	pair, err := vaults.Start(filepath.Dir(testbed.Bin(t, "coppice-vault-local")), config.Credentials{StateDir: t.TempDir(), Vault: config.Plugin{Name: "local"}})
+	pair, err := vaults.Start(config.Config{
+		PluginDir:   filepath.Dir(testbed.Bin(t, "coppice-vault-local")),
+		Credentials: config.Credentials{StateDir: t.TempDir(), Vault: config.Plugin{Name: "local"}},
+	})
 	require.NoError(t, err)
 	t.Cleanup(pair.Close)
 	return (&rig{Log: &Log{db: db, keeper: &keeper{vaults: pair}}}).another(t, "acme")
