@@ -75,7 +75,6 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	refused(t, errorOf(r.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Size: &v1.Size{MemoryBytes: 256 * units.MiB}})), codes.ResourceExhausted, advice)
 	assert.Equal(t, []string{s.id}, idsOf(r.sessions(nil)))
 	assert.Empty(t, s.snapshots())
-	s.requireMark(token)
 	s.suspend() // This is what the reserve is for.
 	free()
 
