@@ -15,7 +15,7 @@ import (
 const tick, fork = "tick", "fork"
 
 var (
-	operations     = telemetry.NewCounter("operations_total", "Operations on sessions that have ended.", "operation", "outcome")
+	operationCount = telemetry.NewCounter("operations_total", "Operations on sessions that have ended.", "operation", "outcome")
 	operationTimes = telemetry.NewLatency("operation_duration_seconds", "How long the operations that were done took.", "operation")
 	stepTimes      = telemetry.NewLatency("operation_step_duration_seconds", "How long their steps took.", "operation", "step")
 	pauseTimes     = telemetry.NewLatency("snapshot_pause_seconds", "How long full snapshots paused running sessions.")
@@ -28,8 +28,8 @@ func init() {
 		names = append(names, telemetry.EnumLabel(kind, "OPERATION_KIND_"))
 	}
 	for _, name := range names {
-		operations.WithLabelValues(name, "done")
-		operations.WithLabelValues(name, "failed")
+		operationCount.WithLabelValues(name, "done")
+		operationCount.WithLabelValues(name, "failed")
 	}
 }
 
@@ -56,9 +56,9 @@ func (r *run) observe(ctx context.Context) error {
 	span.End(err)
 	switch {
 	case err != nil:
-		operations.WithLabelValues(name, "failed").Inc()
+		operationCount.WithLabelValues(name, "failed").Inc()
 	case !r.calledOff:
-		operations.WithLabelValues(name, "done").Inc()
+		operationCount.WithLabelValues(name, "done").Inc()
 		operationTimes.WithLabelValues(name).Observe(time.Since(began).Seconds())
 		slog.DebugContext(ctx, "finished an operation", "operation", name, "session", r.session.GetId())
 	}
