@@ -1,7 +1,8 @@
 # promtool test rules alerts_test.yml. Each case has a series that must fire, and one that must not.
 rule_files: [alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_service_up{service="gateway", instance="a"}', values: 1 0+0x10}
       - {series: 'coppice_service_up{service="node", instance="a"}', values: 1 1 1 0 0 1+0x6}
       - {series: 'up{job="coppice", instance="b"}', values: 0+0x10}
@@ -16,7 +17,8 @@ tests:
           - exp_labels: {severity: critical, job: coppice, instance: b}
             exp_annotations: {summary: Coppice on b does not answer. See its log.}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_database_up{instance="a"}', values: 0+0x10}
       - {series: 'coppice_database_up{instance="b"}', values: 1+0x10}
     alert_rule_test:
@@ -26,7 +28,8 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: "The scheduler on a cannot reach Redis, so its calls fail."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_node_ready{node="lost", instance="a"}', values: 0+0x10}
       - {series: 'coppice_node_draining{node="lost", instance="a"}', values: 0+0x10}
       - {series: 'coppice_node_ready{node="drained", instance="a"}', values: 0+0x10}
@@ -40,7 +43,8 @@ tests:
           - exp_labels: {severity: critical, node: lost}
             exp_annotations: {summary: Node lost takes no sandboxes. `coppice node ls` says why.}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_node_disk_size_bytes{node="full"}', values: 1000+0x20}
       - {series: 'coppice_node_disk_reserve_bytes{node="full"}', values: 100+0x20}
       - {series: 'coppice_node_disk_free_bytes{node="full"}', values: 190+0x20}
@@ -54,7 +58,8 @@ tests:
           - exp_labels: {severity: warning, node: full}
             exp_annotations: {summary: Node full is within a tenth of its volume of refusing sandboxes.}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_snapshot_overdue_seconds{node="stuck"}', values: 0+60x30}
       - {series: 'coppice_snapshot_overdue_seconds{node="busy"}', values: 90+0x30}
     alert_rule_test:
@@ -65,7 +70,8 @@ tests:
           - exp_labels: {severity: critical, node: stuck}
             exp_annotations: {summary: "Work on node stuck is not reaching storage, and would be lost with the node."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_operations_total{operation="suspend", outcome="failed"}', values: 0+1x30}
       - {series: 'coppice_operations_total{operation="suspend", outcome="done"}', values: 0+9x30}
       - {series: 'coppice_operations_total{operation="create", outcome="failed"}', values: 0+1x30}
@@ -79,7 +85,8 @@ tests:
           - exp_labels: {severity: warning, operation: suspend}
             exp_annotations: {summary: More than one suspend in twenty fails. `coppice events` says why.}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'coppice_operation_duration_seconds_bucket{operation="create", le="2.5"}', values: 0+10x30 308+8x39}
       - {series: 'coppice_operation_duration_seconds_bucket{operation="create", le="5"}', values: 0+10x70}
       - {series: 'coppice_operation_duration_seconds_bucket{operation="create", le="+Inf"}', values: 0+10x70}

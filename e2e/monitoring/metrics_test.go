@@ -1,6 +1,8 @@
 package monitoring
 
 import (
+	"os"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -8,6 +10,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/client"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 func scrape(t require.TestingT) string {
@@ -64,6 +69,39 @@ func TestMetricsSayWhatHappened(t *testing.T) {
 		assert.Zero(c, value(c, scraped, "coppice_snapshot_lag_seconds"), "all is stored")
 		assert.NotContains(c, scraped, private)
 	})
+}
+
+func TestDenialsByAPolicyAndByAPersonAreCounted(t *testing.T) {
+	ctx, source := within(t), filepath.Join(t.TempDir(), "strict.rego")
+	require.NoError(t, os.WriteFile(source, []byte(`package strict
+file_decision := {"verdict": "deny"}
+command_decision := {"verdict": "ask"}
+`), 0o600))
+	coppice(t, "policy", "set", "strict", source)
+	id := coppice(t, "create", "--policy", "strict")
+	require.Error(t, theStack.Command(ctx, "cp", source, id+":/tmp/").Run())
+
+	held := theStack.Command(ctx, "exec", id, "--", "true")
+	require.NoError(t, held.Start())
+	var pending []*v1.Approval
+	eventually(t, func(c *assert.CollectT) {
+		pending, _ = client.Collect(theStack.ListApprovals(ctx, &v1.ListApprovalsRequest{}))
+		assert.NotEmpty(c, pending)
+	})
+	coppice(t, "approvals", "deny", pending[0].GetId())
+	require.Error(t, held.Wait())
+	coppice(t, "rm", id)
+
+	scraped := scrape(t)
+	for _, series := range [][]string{
+		{"coppice_policy_decisions_total", `action="file"`, `verdict="deny"`},
+		{"coppice_policy_decisions_total", `action="command"`, `verdict="ask"`},
+		{"coppice_policy_decisions_total", `action="command"`, `verdict="deny"`},
+		{"coppice_approvals_total", `state="pending"`},
+		{"coppice_approvals_total", `state="denied"`},
+	} {
+		assert.EqualValues(t, 1, value(t, scraped, series[0], series[1:]...), "%v", series)
+	}
 }
 
 func TestTheDashboardAndTheAlertsNameRealMetrics(t *testing.T) {

@@ -14,6 +14,12 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
+var on bool
+
+// On reports whether metrics or traces have anywhere to go. What is done for each
+// request asks first.
+func On() bool { return on }
+
 // Start observes the service as its settings ask, from now until stop. It comes before
 // any server or connection is made.
 func Start(service string, settings config.Config) (stop func(), err error) {
@@ -23,7 +29,7 @@ func Start(service string, settings config.Config) (stop func(), err error) {
 	if settings.LogFormat == "json" {
 		pluginhost.Output = pluginLog
 	}
-	if settings.Metrics.Listen == "" && settings.Tracing.Endpoint == "" {
+	if on = settings.Metrics.Listen != "" || settings.Tracing.Endpoint != ""; !on {
 		return func() {}, nil
 	}
 	if settings.Tracing.Endpoint != "" {

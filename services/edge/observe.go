@@ -19,6 +19,9 @@ var (
 // observed counts requests by the pattern that they matched, and traces those of the
 // edge's own APIs. What goes to a sandbox is passed on as it came.
 func observed(next http.Handler) http.Handler {
+	if !telemetry.On() {
+		return next
+	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var span *telemetry.Span
 		var route string

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"log/slog"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/health"
@@ -68,6 +69,7 @@ func run(ctx context.Context, settings config.Config) error {
 	gatewayv1.RegisterGatewayServiceServer(server, sandboxes)
 	grpc_health_v1.RegisterHealthServer(server, health.NewServer())
 
+	slog.Info("started")
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error { return sandboxes.ServeWires(ctx, wires) })
 	group.Go(func() error { return rpc.Serve(ctx, server, listener) })

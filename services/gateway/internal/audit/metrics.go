@@ -9,14 +9,15 @@ var decisions = telemetry.NewCounter("egress_decisions_total", "What the gateway
 
 // A series that began at one would hide that first denial from rate().
 func init() {
-	for _, action := range []string{"lookup", "connect", "request"} {
-		decisions.WithLabelValues(action, "allow")
-		decisions.WithLabelValues(action, "deny")
+	for _, action := range []string{"lookup", "connect", "request", "tool_call"} {
+		for _, verdict := range []string{"allow", "ask", "deny"} {
+			decisions.WithLabelValues(action, verdict)
+		}
 	}
 }
 
 func count(record *coppicev1.AuditRecord) {
-	if decision := record.GetDecision(); decision != nil {
+	if decision := record.GetDecision(); decision != nil && telemetry.On() {
 		decisions.WithLabelValues(telemetry.EnumLabel(record.GetAction(), "AUDIT_ACTION_"), telemetry.EnumLabel(decision.GetVerdict(), "VERDICT_")).Inc()
 	}
 }

@@ -21,7 +21,6 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/deed"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 // approvalHeader is where a call that is held names its approval.
@@ -81,7 +80,7 @@ func (b *Backend) oversee(ctx context.Context, req proto.Message) error {
 			if action == policy.Lifecycle && b.Sessions.IsRepeat(ctx, organisation(ctx), req) {
 				return nil
 			}
-			if answered, err = ask.GetDigest(), b.hold(ctx, session.Session, ask); err != nil {
+			if answered, err = ask.GetDigest(), b.hold(ctx, session.Session, req, ask); err != nil {
 				return err
 			}
 		case action == policy.Lifecycle:
@@ -116,7 +115,7 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 	}
 	panel, err := policy.NewPanel(ctx, kept.Own.GetSource(), kept.Ceiling.GetSource())
 	if err != nil {
-		return nil, refusal(ctx, policy.Deny(policy.ErrorRule, status.Convert(err).Message()))
+		return nil, refusal(ctx, req, policy.Deny(policy.ErrorRule, status.Convert(err).Message()))
 	}
 	deeds, err := b.deedsOf(ctx, panel, req)
 	if err != nil {
@@ -134,11 +133,11 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 		}
 		switch identity = append(identity, d.Summary, d.Exact); {
 		case policy.Denies(decision):
-			return nil, refusal(ctx, decision)
+			return nil, refusal(ctx, req, decision)
 		case policy.Asks(decision):
 			ask.Because(decision, d.Scope, d.Exact)
 		case first:
-			trail.Note(ctx, &coppicev1.AuditRecord{Decision: decision})
+			noteDecision(ctx, req, decision, "")
 		}
 	}
 	if ask.GetDecision() == nil {
@@ -187,22 +186,22 @@ func requestID(req proto.Message) string {
 	return ""
 }
 
-func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, ask *held.Ask) error {
+func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, req proto.Message, ask *held.Ask) error {
 	decision, id, err := b.Approvals.Hold(ctx, approvals.Request{Ask: ask.Ask, Session: session, Caller: caller(ctx), Waiting: func(id string) {
-		trail.Note(ctx, &coppicev1.AuditRecord{Decision: ask.GetDecision(), ApprovalId: id})
+		noteDecision(ctx, req, ask.GetDecision(), id)
 		_ = grpc.SendHeader(ctx, metadata.Pairs(approvalHeader, id)) // A call has one header, for its first wait.
 	}})
 	if err != nil {
 		return err
 	}
-	if trail.Note(ctx, &coppicev1.AuditRecord{Decision: decision, ApprovalId: id}); !policy.Allows(decision) {
+	if noteDecision(ctx, req, decision, id); !policy.Allows(decision) {
 		return unapproved(decision, id)
 	}
 	return b.checkLiveByID(ctx, caller(ctx).GetKeyId())
 }
 
-func refusal(ctx context.Context, denial *coppicev1.Decision) error {
-	trail.Note(ctx, &coppicev1.AuditRecord{Decision: denial})
+func refusal(ctx context.Context, req proto.Message, denial *coppicev1.Decision) error {
+	noteDecision(ctx, req, denial, "")
 	return explained(codes.PermissionDenied, "POLICY_DENIED", fmt.Sprintf("denied by policy (rule: %s): %s", policy.Name(denial), denial.GetReason()),
 		map[string]string{"rule": denial.GetRule()})
 }

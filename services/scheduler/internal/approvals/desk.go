@@ -13,6 +13,7 @@ import (
 
 	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -37,6 +38,15 @@ const (
 	denied   = coppicev1.ApprovalState_APPROVAL_STATE_DENIED
 	expired  = coppicev1.ApprovalState_APPROVAL_STATE_EXPIRED
 )
+
+var entered = telemetry.NewCounter("approvals_total", "Approvals that have entered a state.", "state")
+
+// A series that began at one would hide that first denial from rate().
+func init() {
+	for _, state := range []coppicev1.ApprovalState{pending, approved, denied, expired} {
+		entered.WithLabelValues(stateName(state))
+	}
+}
 
 // Desk keeps approvals. Any number may share a store.
 type Desk struct {
@@ -86,6 +96,7 @@ func (c *change) enter(ctx context.Context, a *store.Approval, state coppicev1.A
 	if err := c.txn.Commit(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
+	entered.WithLabelValues(stateName(state)).Inc()
 	target := a.GetRequest().GetSummary()
 	if a.GetRequest().GetKind() == coppicev1.HeldKind_HELD_KIND_COMMAND {
 		target = "run a command" // The call's own record has as much of it as the log may keep.
