@@ -40,6 +40,9 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer db.Close()
+	if err := db.CheckLayout(ctx); err != nil {
+		return err
+	}
 	pair, err := vaults.Start(settings)
 	if err != nil {
 		return err

@@ -52,6 +52,9 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer db.Close()
+	if err := db.CheckLayout(ctx); err != nil {
+		return err
+	}
 	if err := bootstrap(ctx, db, settings.Scheduler); err != nil {
 		return err
 	}

@@ -76,9 +76,11 @@ func (v *awsVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRequest)
 	if err != nil {
 		return nil, err
 	}
-	sealed, ok := decodeWrapped(req.GetCiphertext())
-	if !ok {
+	sealed, format := decodeWrapped(req.GetCiphertext())
+	if format == 0 {
 		return nil, damaged(id)
+	} else if format > wrappedFormat {
+		return nil, status.Errorf(codes.Unimplemented, "what %s has wrapped has format %d, and this plugin reads %d: upgrade Coppice", id, format, wrappedFormat)
 	}
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

@@ -30,14 +30,17 @@ func (w wrapped) encode() ([]byte, error) {
 	return append(content, sum[:]...), err
 }
 
-func decodeWrapped(encoded []byte) (w wrapped, ok bool) {
+// decodeWrapped returns the format that it found, which for damage is zero.
+func decodeWrapped(encoded []byte) (w wrapped, format byte) {
 	if len(encoded) <= sha256.Size {
-		return w, false
+		return w, 0
 	}
 	content := encoded[:len(encoded)-sha256.Size]
 	sum := sha256.Sum256(content)
-	ok = bytes.HasSuffix(encoded, sum[:]) && content[0] == wrappedFormat && json.Unmarshal(content[1:], &w) == nil
-	return w, ok
+	if !bytes.HasSuffix(encoded, sum[:]) || content[0] == wrappedFormat && json.Unmarshal(content[1:], &w) != nil {
+		return w, 0
+	}
+	return w, content[0]
 }
 
 // encryptionContext keeps the caller's pairs, for CloudTrail and key policies, and

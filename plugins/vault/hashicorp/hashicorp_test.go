@@ -278,6 +278,8 @@ func foreignEdits(n *tenant) {
 	n.fails(n.get(), codes.NotFound, "no secret")
 	n.write(path, object{"data": object{"password": "hunter2"}})
 	n.fails(n.get(), codes.DataLoss, "set the secret again")
+	n.write(path, object{"data": object{"format": "2"}})
+	n.fails(n.get(), codes.Unimplemented, "upgrade Coppice")
 	require.NoError(n.t, n.put())
 	require.NoError(n.t, n.get())
 }

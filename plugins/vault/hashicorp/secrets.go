@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"path"
 	"slices"
+	"strconv"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -81,9 +82,12 @@ func (v *hashicorpVault) GetSecret(ctx context.Context, req *vaultv1.GetSecretRe
 	if err != nil {
 		return nil, v.unavailable(ctx, err)
 	}
+	if format, _ := strconv.Atoi(read.Data.Data.Format); format > 1 {
+		return nil, status.Errorf(codes.Unimplemented, "%s has format %d, and this plugin reads %s: upgrade Coppice", v.kvPath("data", req.GetName()), format, entryFormat)
+	}
 	value, err := base64.StdEncoding.DecodeString(read.Data.Data.Base64)
 	if err != nil || len(value) == 0 || read.Data.Data.Format != entryFormat {
-		return nil, status.Errorf(codes.DataLoss, "%s was not written by this version of Coppice: set the secret again", v.kvPath("data", req.GetName()))
+		return nil, status.Errorf(codes.DataLoss, "%s was not written by Coppice: set the secret again", v.kvPath("data", req.GetName()))
 	}
 	return &vaultv1.GetSecretResponse{Value: value, Version: read.Data.Metadata.String()}, nil
 }

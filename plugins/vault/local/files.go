@@ -71,6 +71,10 @@ func (v *fileVault) loadMaster() error {
 	if err != nil {
 		return err
 	}
+	// Its version is the whole directory's.
+	if last := len(header) - 1; len(content) > last && string(content[:last]) == header[:last] && content[last] > header[last] {
+		return status.Errorf(codes.Unimplemented, "%s has format %d, and this plugin reads %d: upgrade Coppice", path, content[last], header[last])
+	}
 	master, ok := bytes.CutPrefix(content, []byte(header))
 	if !ok || len(master) != keySize {
 		return status.Errorf(codes.DataLoss, "%s is not a master key: restore it from a backup", path)

@@ -71,3 +71,9 @@ func TestAnExposedOrLostMasterKeyStopsTheStart(t *testing.T) {
 	require.ErrorContains(t, (&fileVault{}).Configure(t.Context(), setup), "restore it")
 	require.NoFileExists(t, v.path(masterFile))
 }
+
+func TestANewerVaultIsNotTakenForADamagedOne(t *testing.T) {
+	v, setup := filled(t)
+	require.NoError(t, os.WriteFile(v.path(masterFile), []byte("cpvault\x02..."), 0o600))
+	require.ErrorContains(t, (&fileVault{}).Configure(t.Context(), setup), "has format 2, and this plugin reads 1")
+}

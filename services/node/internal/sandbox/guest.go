@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"log/slog"
@@ -17,7 +18,11 @@ import (
 	"github.com/coppice/coppice/services/node/internal/channel"
 )
 
-const entropyBytes = 64
+const (
+	entropyBytes = 64
+	// guestProtocol is the newest that this node can drive. A new call or field needs no new version.
+	guestProtocol = 1
+)
 
 // Bind gives the sandbox to a session. From here on it outlives the node.
 func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) error {
@@ -75,7 +80,16 @@ func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (boun
 		bound, err = guest.Bind(ctx, req)
 		return err
 	})
-	return bound, err
+	return bound, cmp.Or(err, checkProtocol(bound))
+}
+
+// checkProtocol refuses the daemon that a newer Coppice's memory has brought.
+func checkProtocol(bound *guestv1.BindResponse) error {
+	if version := bound.GetProtocolVersion(); version > guestProtocol {
+		return status.Errorf(codes.FailedPrecondition,
+			"the session's guest daemon speaks protocol %d, and this node speaks %d: upgrade the node, or boot from the disk alone with --disk-only", version, guestProtocol)
+	}
+	return nil
 }
 
 func (s *Sandbox) setClock(ctx context.Context) error {

@@ -9,6 +9,7 @@
 //	drivers/NAME/                an isolation driver's state
 //	lost/ID/                     a sandbox whose record was damaged, for the operator to remove
 //	id                           a link whose target names the volume
+//	layout                       a link whose target is the version of all this
 //	staging/                     images that are not whole yet
 //
 // The first three are images: directories that never change, and that appear by
@@ -29,6 +30,8 @@ import (
 	"github.com/containerd/btrfs/v2"
 	"golang.org/x/sys/unix"
 )
+
+const layout = "1"
 
 // Volume is a directory on btrfs.
 type Volume struct {
@@ -53,6 +56,9 @@ func Open(root string, minFree uint64) (*Volume, error) {
 		return nil, fmt.Errorf("node.volume_dir %q is not on btrfs", root)
 	}
 	v := &Volume{root: root, minFree: minFree}
+	if err := v.checkLayout(); err != nil {
+		return nil, err
+	}
 	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
@@ -68,6 +74,18 @@ func Open(root string, minFree uint64) (*Volume, error) {
 		}
 	}
 	return v, v.identify()
+}
+
+// checkLayout comes first, since a node removes what it does not understand.
+func (v *Volume) checkLayout() error {
+	found, err := os.Readlink(v.path("layout"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return os.Symlink(layout, v.path("layout"))
+	}
+	if err == nil && found != layout {
+		err = fmt.Errorf("the volume %s has layout %.20q, and this Coppice reads %s: upgrade Coppice", v.root, found, layout)
+	}
+	return err
 }
 
 func (v *Volume) identify() (err error) {

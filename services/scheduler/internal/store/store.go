@@ -28,6 +28,9 @@ func Open(settings config.Redis) (*Store, error) {
 // Close ends the connections to Redis.
 func (s *Store) Close() error { return s.db.Close() }
 
+// CheckLayout refuses the database of a newer Coppice.
+func (s *Store) CheckLayout(ctx context.Context) error { return s.db.CheckLayout(ctx) }
+
 // Risks says how Redis is set to lose data.
 func (s *Store) Risks(ctx context.Context) ([]string, error) { return s.db.Risks(ctx) }
 

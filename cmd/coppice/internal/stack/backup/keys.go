@@ -17,7 +17,7 @@ import (
 // lasting matches the keys that a backup holds. Sessions and the audit log are in storage,
 // nodes join again, and the rest is passing.
 var lasting = regexp.MustCompile(`^coppice:(` +
-	`organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|audit-key|audit-organisations|` +
+	`layout|organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|audit-key|audit-organisations|` +
 	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas|usage:.+)|` +
 	`\{[^}]+\}:(policies|policy-names|approval-settings|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
 
