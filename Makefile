@@ -26,6 +26,7 @@ unit := lib/systemd/system/coppice.service
 # Go compile each dependency once.
 node-tags := netgo,osusergo
 pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | sed "s|^$$PWD|.|")
+long-files = $(shell grep -rlx --include='*_test.go' --exclude-dir=.tools '//go:build long' .)
 
 protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
@@ -102,13 +103,12 @@ else
 	@$(call hand-back,.tools)
 endif
 
-# The templates with Chromium and with the code interpreter take minutes each to build.
+# The tests in files with the tag long, and no others.
 test-long: test-deps build
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
 	@$(call hand-back,.tools)
-	CGO_ENABLED=0 go test -count=1 -timeout 1h -tags long ./e2e/monitoring -run Prom
-	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/agents ./e2e/egress
-	CGO_ENABLED=0 go test -count=1 -p 1 -timeout 1h -tags long ./e2e/teams ./e2e/fleet -run 'OwnKeyOutlasts|NodeThatWasAway|RevocationReaches|BeforeARotation'
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
+		-run "^($$(grep -ohP '^func \KTest\w+' $(long-files) | paste -sd '|'))$$"
 
 # The tour on what deploy/ describes. RUN=Nomad or RUN=Compose picks one.
 test-deploy: test-deps build
