@@ -7,12 +7,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/volume"
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/pluginhost"
+	contract "github.com/coppice/coppice/plugins"
 	"github.com/coppice/coppice/plugins/isolation"
 )
 
@@ -66,16 +69,32 @@ func (s *stack) checkInstallation(conf config.Config) (string, error) {
 			return "", fmt.Errorf("the isolation driver %q is not installed in %s: pass --isolation auto", name, conf.PluginDir)
 		}
 	}
+	if err := checkPluginNames(conf); err != nil {
+		return "", err
+	}
 	for _, path := range append(s.unprivilegedPrograms(conf), s.installed(node.executable()), conf.Node.GuestPath) {
 		info, err := os.Stat(path)
 		if err != nil {
-			return "", fmt.Errorf("%w: Coppice's programs belong side by side, as `make build` and `make install` leave them", err)
+			return "", fmt.Errorf("%w: Coppice's programs belong side by side, as `make build` and `make install` leave them, and other plugins in plugin_dir", err)
 		}
 		if info.Mode()&0o001 == 0 {
 			return "", fmt.Errorf("the services run as users of their own, who may not run %s: run `chmod a+rx` on Coppice's programs", path)
 		}
 	}
 	return filepath.Dir(s.self), nil
+}
+
+// checkPluginNames keeps a slip in a name from leaving the real plugin without its pin. One
+// that is chosen need not be installed here, since a fleet's hosts may share their settings.
+func checkPluginNames(conf config.Config) error {
+	chosen := []string{"storage-" + conf.Snapshotter.Storage.Name, "vault-" + conf.Credentials.Vault.Name}
+	for key := range conf.Plugins {
+		kind, name, _ := strings.Cut(key, "-")
+		if !slices.Contains(chosen, key) && !exists(pluginhost.Path(conf.PluginDir, contract.Contract{Kind: kind}, name)) {
+			return fmt.Errorf("plugins.%s is set, but coppice-%[1]s is not installed: correct the name, or remove the setting", key)
+		}
+	}
+	return nil
 }
 
 func (s *stack) checkSpace() (string, error) {

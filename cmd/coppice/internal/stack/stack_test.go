@@ -167,6 +167,7 @@ func TestARefusalChangesNothing(t *testing.T) {
 		require.Contains(t, r.refused(verb, "--listen", "127.0.0.1:0", "--isolation", "none"), "not installed")
 	}
 	require.Contains(t, r.refused(r.upArgs("pool_sizes: 1")...), "pool_sizes")
+	require.Contains(t, r.refused(r.upArgs("}\nplugins: {storage-locl: {}")...), "coppice-storage-locl is not installed")
 	require.Contains(t, r.refused("up", "--volume-size", "1M"), "at least")
 
 	reachable := testbed.Dir(t)
