@@ -78,9 +78,18 @@ func (c *Config) problems() (problems []string) {
 	}
 	need((c.Edge.TLS.CertFile == "") == (c.Edge.TLS.KeyFile == ""), "edge.tls needs both cert_file and key_file")
 	ticks, idle := c.Scheduler.DefaultSnapshots, c.Scheduler.DefaultIdle
-	need(min(ticks.DiskInterval, ticks.FullInterval, ticks.UploadInterval) >= 0, "scheduler.default_snapshots must have no negative interval")
-	need(ticks.PauseBudget >= 0 && ticks.PauseBudget <= 1, "scheduler.default_snapshots.pause_budget must be from 0 to 1")
-	need(min(idle.PauseAfter, idle.SuspendAfter) >= 0, "scheduler.default_idle must have no negative time")
+	for setting, period := range map[string]time.Duration{
+		"snapshots.disk_interval": ticks.DiskInterval, "snapshots.full_interval": ticks.FullInterval, "snapshots.upload_interval": ticks.UploadInterval,
+		"idle.pause_after": idle.PauseAfter, "idle.suspend_after": idle.SuspendAfter,
+	} {
+		need(period == 0 || period >= time.Second, "scheduler.default_"+setting+" must be at least 1s, or 0s for never")
+	}
+	need(ticks.PauseBudget > 0 && ticks.PauseBudget <= 1, "scheduler.default_snapshots.pause_budget must be above 0 and at most 1")
+	for _, entry := range c.Gateway.Resolve {
+		from, to, _ := strings.Cut(entry, "=")
+		_, err := netip.ParseAddrPort(to)
+		need(err == nil && strings.Contains(from, ":"), fmt.Sprintf("%q in gateway.resolve or --egress-resolve is not NAME:PORT=IP:PORT", entry))
+	}
 	for _, network := range c.Gateway.AllowNetworks {
 		_, err := netip.ParsePrefix(network)
 		if !strings.Contains(network, "/") {

@@ -53,7 +53,7 @@ func set(value reflect.Value, path []string, text string) error {
 		decoder.KnownFields(true)
 		if decoder.Decode(value.Addr().Interface()) != nil {
 			// The library's own words would quote the value.
-			return fmt.Errorf("the value is not %s", describe(value))
+			return fmt.Errorf("the value is not %s", describe(value.Type().String()))
 		}
 		return nil
 	case kind == reflect.Map:
@@ -74,20 +74,4 @@ func set(value reflect.Value, path []string, text string) error {
 		}
 	}
 	return errNoSetting
-}
-
-func describe(value reflect.Value) string {
-	switch name := value.Type().Name(); {
-	case name == "Duration":
-		return "a time such as 30s"
-	case name == "Bytes":
-		return "a size such as 512MiB"
-	case value.Kind() == reflect.Slice:
-		return "a list such as [a, b]"
-	case value.Kind() == reflect.Bool:
-		return "true or false"
-	case value.CanInt() || value.CanUint() || value.CanFloat():
-		return "a number that the setting can hold"
-	}
-	return "YAML that fits the setting, such as {key: value}"
 }

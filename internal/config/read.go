@@ -43,7 +43,36 @@ func (c *Config) Load(path string) error {
 // Check refuses values that no service could use.
 func (c *Config) Check() error { return origins{}.locate(c.problems()) }
 
-var unknownField = regexp.MustCompile(`field (\S+) not found in type \S+`)
+var (
+	unknownField = regexp.MustCompile(`field (\S+) not found in type \S+`)
+	wrongType    = regexp.MustCompile(`cannot unmarshal .* into (.+)`)
+)
+
+// reword says in the reference page's terms what the library says in Go's.
+func reword(err error) string {
+	text := unknownField.ReplaceAllString(strings.TrimPrefix(err.Error(), "yaml: unmarshal errors:\n  "), "there is no setting $1 here")
+	return wrongType.ReplaceAllStringFunc(text, func(found string) string {
+		return "the value is not " + describe(wrongType.FindStringSubmatch(found)[1])
+	})
+}
+
+func describe(goType string) string {
+	switch goType {
+	case "time.Duration":
+		return "a time such as 30s or 48h"
+	case "config.Bytes":
+		return "a size such as 512MiB"
+	case "[]string":
+		return "a list such as [a, b]"
+	case "bool":
+		return "true or false"
+	case "int", "uint32", "float64":
+		return "a number, without quotes, that the setting can hold"
+	case "string":
+		return "a single text"
+	}
+	return "YAML that fits the setting, such as {key: value}"
+}
 
 func (c *Config) decode(path string, given origins) error {
 	text, err := os.ReadFile(path)
@@ -53,7 +82,7 @@ func (c *Config) decode(path string, given origins) error {
 	decoder := yaml.NewDecoder(bytes.NewReader(text))
 	decoder.KnownFields(true)
 	if err := decoder.Decode(c); err != nil && !errors.Is(err, io.EOF) {
-		return fmt.Errorf("%s: %s", path, unknownField.ReplaceAllString(err.Error(), "there is no setting $1 here"))
+		return fmt.Errorf("%s: %s", path, reword(err))
 	}
 	var tree, more yaml.Node
 	if decoder.Decode(&more) == nil && len(more.Content[0].Content) > 0 {

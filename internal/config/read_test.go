@@ -25,16 +25,19 @@ func TestFileSavedOnWindowsReadsLikeACleanOne(t *testing.T) {
 
 func TestBadFileIsRefusedWithItsCause(t *testing.T) {
 	for text, want := range map[string]string{
-		"node:\n  pool_sise: 2\n":                     "line 2: there is no setting pool_sise",
-		"node:\n  min_free_disk: lots\n":              `line 2: "lots" is not a size`,
-		"node:\n  pool_size: -1\n":                    "line 2: node.pool_size",
-		"\n\nedge: {listen: 80}\n":                    "line 3: edge.listen must be HOST:PORT",
-		"node:\n  guest_timeout: 15\n":                "line 2: cannot unmarshal",
-		"node:\n  runtimes: {banned: [e573b80a]}\n":   "must be a whole digest",
-		"plugins:\n  s3: {}\n":                        "line 2: plugins.s3 must be named",
-		"log_level: info\n---\nlog_level: debug\n":    "line 2: a second document",
-		"scheduler:\n  tls: {cert_file: a}\n":         "both cert_file and key_file",
-		"scheduler:\n  default_size: {memory: 1.5}\n": "whole MiB",
+		"node:\n  pool_sise: 2\n":                          "line 2: there is no setting pool_sise",
+		"node:\n  min_free_disk: lots\n":                   `line 2: "lots" is not a size`,
+		"node:\n  pool_size: -1\n":                         "line 2: node.pool_size",
+		"\n\nedge: {listen: 80}\n":                         "line 3: edge.listen must be HOST:PORT",
+		"node:\n  guest_timeout: 15\n":                     "line 2: the value is not a time",
+		"fleet:\n  join: a:1\n":                            "line 2: the value is not a list",
+		"gateway:\n  resolve: [a:1]\n":                     `line 2: "a:1" in gateway.resolve`,
+		"scheduler:\n  default_idle: {pause_after: 5ms}\n": "line 2: scheduler.default_idle.pause_after must be at least 1s",
+		"node:\n  runtimes: {banned: [e573b80a]}\n":        "must be a whole digest",
+		"plugins:\n  s3: {}\n":                             "line 2: plugins.s3 must be named",
+		"log_level: info\n---\nlog_level: debug\n":         "line 2: a second document",
+		"scheduler:\n  tls: {cert_file: a}\n":              "both cert_file and key_file",
+		"scheduler:\n  default_size: {memory: 1.5}\n":      "whole MiB",
 	} {
 		_, err := load(t, text)
 		require.ErrorContains(t, err, want)
