@@ -18,6 +18,7 @@ import (
 	"go.opentelemetry.io/otel/sdk/resource"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
 	"go.opentelemetry.io/otel/trace"
+	"golang.org/x/time/rate"
 
 	"github.com/coppice/coppice/internal/config"
 )
@@ -54,7 +55,10 @@ func newTracing(service string, settings config.Tracing) (*tracers, error) {
 	if err != nil {
 		return nil, err
 	}
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) { slog.Warn("could not send spans", "error", err) }))
+	seldom := rate.Sometimes{Interval: time.Minute}
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
+		seldom.Do(func() { slog.Warn("could not send spans", "error", err) })
+	}))
 	return newTracers(service, sdktrace.NewBatchSpanProcessor(exporter, sdktrace.WithBatchTimeout(exportTime)), settings.SampleRatio), nil
 }
 
