@@ -110,9 +110,13 @@ test-long: test-deps build
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
 		-run "^($$(grep -ohP '^func \KTest\w+' $(long-files) | paste -sd '|'))$$"
 
-# The tour on what deploy/ describes. RUN=Nomad or RUN=Compose picks one.
+# Runs what deploy/ describes. RUN=Compose, Nomad, Systemd or PowerCut picks one.
 test-deploy: test-deps build
 	@scripts/install-packages systemd
+	@scripts/install-packages docker
+	@[[ -e .tools/docker ]] || scripts/unpack-debian docker .tools/docker
+	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
+	@$(call hand-back,.tools)
 	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)

@@ -42,7 +42,14 @@ services:
     environment:
       API_ADDRESS: ${COPPICE_API_HOST:-localhost}:${COPPICE_API_PORT:-7420}
       COPPICE__EDGE__DOMAIN: ${COPPICE_EDGE_DOMAIN:-localhost:${COPPICE_EDGE_PORT:-7423}}
-    volumes: [control:/var/lib/coppice, control-run:/run/coppice, secrets:/secrets, ./config:/etc/coppice:ro]
+    volumes:
+      - control:/var/lib/coppice
+      - control-run:/run/coppice
+      - secrets:/secrets
+      - ./config:/etc/coppice:ro
+      # Only to make these, which older engines do not for the nodes' kind of mount.
+      - /run/${COMPOSE_PROJECT_NAME}-node:/mnt/node:ro
+      - /run/${COMPOSE_PROJECT_NAME}-node-2:/mnt/node-2:ro
 
   redis:
     <<: *confined
@@ -82,14 +89,14 @@ services:
     command: [service, run, credentials]
     user: 2000000001:2000000001
     networks: [records, vault, egress]
-    group_add: ["2000000032"]
+    group_add: ["2000000032", "2000000034"]
     volumes: [control:/var/lib/coppice, control-run:/run/coppice, secrets:/secrets:ro]
     depends_on: {redis: *healthy, vault: *healthy}
     healthcheck: {<<: *health, test: [CMD, coppice, service, check, credentials]}
 
   control-snapshotter:
     <<: *control
-    command: &snapshot [service, run, snapshotter]
+    command: [service, run, snapshotter]
     user: &snapshotter-user 2000000002:2000000002
     group_add: &snapshotter-groups ["2000000033", "2000000035", "2000000036"]
     networks: [storage]
@@ -175,7 +182,7 @@ services:
   gateway: &gateway
     <<: *confined
     image: *image
-    command: [service, run, gateway]
+    command: [beside-node, gateway]
     user: 2000000005:2000000005
     group_add: ["2000000033"]
     environment: &beside-node {COPPICE_DATA_DIR: *node-dir}
@@ -187,7 +194,7 @@ services:
   snapshotter: &snapshotter
     <<: *confined
     image: *image
-    command: *snapshot
+    command: [beside-node, snapshotter]
     user: *snapshotter-user
     group_add: *snapshotter-groups
     environment: *beside-node

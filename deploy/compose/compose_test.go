@@ -25,6 +25,8 @@ type service struct {
 	Ports                []struct {
 		HostIP string `json:"host_ip"`
 	}
+	Networks    map[string]any
+	Environment map[string]string
 	Healthcheck struct{ Test []string }
 	Build       struct{ Target string }
 }
@@ -52,7 +54,7 @@ func servicesOf(t *testing.T, files ...string) map[string]service {
 }
 
 func TestEachServiceGetsOnlyWhatItNeeds(t *testing.T) {
-	for name, s := range servicesOf(t, "compose.yaml", "compose.firecracker.yaml") {
+	for name, s := range servicesOf(t, "compose.yaml", "compose.firecracker.yaml", "compose.metrics.yaml") {
 		isNode, lasts := strings.HasPrefix(name, "node"), s.Restart != "no"
 		require.False(t, s.Privileged, name)
 		require.Equal(t, isNode, len(s.CapAdd) > 0, name)
@@ -66,6 +68,19 @@ func TestEachServiceGetsOnlyWhatItNeeds(t *testing.T) {
 		for _, port := range s.Ports {
 			require.Equal(t, "127.0.0.1", port.HostIP, name)
 		}
+	}
+}
+
+func TestPrometheusIsToldOfEveryService(t *testing.T) {
+	targets, err := os.ReadFile("prometheus.yml")
+	require.NoError(t, err)
+	all := servicesOf(t, "compose.yaml", "compose.metrics.yaml")
+	for name, s := range all {
+		isService := s.Image == all["setup"].Image && s.Restart != "no"
+		_, joins := s.Networks["metrics"]
+		require.Equal(t, isService, joins, name)
+		require.Equal(t, isService, s.Environment["COPPICE__METRICS__LISTEN"] == ":7424", name)
+		require.Equal(t, isService, regexp.MustCompile(`[\[ ]`+name+":7424").Match(targets), name)
 	}
 }
 

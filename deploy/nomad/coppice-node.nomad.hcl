@@ -33,12 +33,13 @@ variable "memory" {
   default     = { snapshotter = 2048, gateway = 1024, node = 2048 }
 }
 
-variable "metrics" {
-  description = "Serves each service's metrics, to anybody, as the Nomad service coppice-metrics."
-  default     = false
+variable "metrics_network" {
+  description = "The clients' host_network on which each service offers its metrics, to anybody, as coppice-metrics."
+  default     = ""
 }
 
 locals {
+  metrics  = var.metrics_network != ""
   services = ["snapshotter", "gateway", "node"]
   settings = { for name, value in var.settings : "COPPICE__${upper(replace(name, ".", "__"))}" => value }
   host     = { COPPICE = "${var.programs}/coppice", COPPICE_DATA_DIR = var.data_dir }
@@ -72,9 +73,11 @@ job "coppice-node" {
       port "rpc" { static = var.port }
 
       dynamic "port" {
-        for_each = var.metrics ? local.services : []
+        for_each = local.metrics ? local.services : []
         labels   = [port.value]
-        content {}
+        content {
+          host_network = var.metrics_network
+        }
       }
     }
 
@@ -91,7 +94,7 @@ job "coppice-node" {
     }
 
     dynamic "service" {
-      for_each = var.metrics ? local.services : []
+      for_each = local.metrics ? local.services : []
       content {
         name     = "coppice-metrics"
         provider = "nomad"
@@ -162,7 +165,7 @@ job "coppice-node" {
           args    = ["secrets/task", "run", task.value]
         }
 
-        env = merge(local.host, { COPPICE__METRICS__LISTEN = var.metrics ? "$${NOMAD_ADDR_${task.value}}" : "" })
+        env = merge(local.host, { COPPICE__METRICS__LISTEN = local.metrics ? "$${NOMAD_ADDR_${task.value}}" : "" })
 
         template {
           destination = "secrets/task"

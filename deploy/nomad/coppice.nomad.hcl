@@ -58,12 +58,13 @@ variable "memory" {
   default     = { credentials = 512, snapshotter = 1024, scheduler = 1024, edge = 1024 }
 }
 
-variable "metrics" {
-  description = "Serves each service's metrics, to anybody, as the Nomad service coppice-metrics."
-  default     = false
+variable "metrics_network" {
+  description = "The clients' host_network on which each service offers its metrics, to anybody, as coppice-metrics."
+  default     = ""
 }
 
 locals {
+  metrics  = var.metrics_network != ""
   settings = { for name, value in var.settings : "COPPICE__${upper(replace(name, ".", "__"))}" => value }
   host     = { COPPICE = "${var.programs}/coppice", COPPICE_DATA_DIR = "${var.data_dir}/$${NOMAD_ALLOC_ID}" }
 
@@ -139,10 +140,18 @@ job "coppice" {
 
       network {
         dynamic "port" {
-          for_each = merge(group.value.ports, { for name in group.value.services : "${name}_metrics" => 0 if var.metrics })
+          for_each = group.value.ports
           labels   = [port.key]
           content {
             static = port.value
+          }
+        }
+
+        dynamic "port" {
+          for_each = [for name in group.value.services : name if local.metrics]
+          labels   = ["${port.value}_metrics"]
+          content {
+            host_network = var.metrics_network
           }
         }
       }
@@ -163,7 +172,7 @@ job "coppice" {
       }
 
       dynamic "service" {
-        for_each = [for name in group.value.services : name if var.metrics]
+        for_each = [for name in group.value.services : name if local.metrics]
         content {
           name     = "coppice-metrics"
           provider = "nomad"
@@ -222,7 +231,7 @@ job "coppice" {
             args    = ["secrets/task", "run", task.value]
           }
 
-          env = merge(local.host, { COPPICE__METRICS__LISTEN = var.metrics ? "$${NOMAD_ADDR_${task.value}_metrics}" : "" })
+          env = merge(local.host, { COPPICE__METRICS__LISTEN = local.metrics ? "$${NOMAD_ADDR_${task.value}_metrics}" : "" })
 
           template {
             destination = "secrets/task"

@@ -26,9 +26,9 @@ func TestTheFilesAreValid(t *testing.T) {
 		{"fmt", "-check", "."},
 		{"config", "validate", rest, "client.hcl"},
 		{"job", "validate", "-var", "edge_domain=example.test", "coppice.nomad.hcl"},
-		{"job", "validate", "-var", "edge_domain=example.test", "-var", "metrics=true", "coppice.nomad.hcl"},
+		{"job", "validate", "-var", "edge_domain=example.test", "-var", "metrics_network=private", "coppice.nomad.hcl"},
 		{"job", "validate", "coppice-node.nomad.hcl"},
-		{"job", "validate", "-var", "metrics=true", "-var", "volume_size=10GiB", "coppice-node.nomad.hcl"},
+		{"job", "validate", "-var", "metrics_network=private", "-var", "volume_size=10GiB", "coppice-node.nomad.hcl"},
 	} {
 		output, err := nomad(t, args...)
 		assert.NoError(t, err, "%v\n%s", args, output)

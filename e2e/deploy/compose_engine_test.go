@@ -22,15 +22,6 @@ import (
 	"github.com/coppice/coppice/internal/testbed"
 )
 
-func init() {
-	preparations = append(preparations, func() error {
-		cmd := exec.Command("sh", "-ec", `scripts/install-packages docker
-			[ -e .tools/docker/debian.tar ] || scripts/unpack-debian docker .tools/docker`)
-		cmd.Dir, cmd.Stdout, cmd.Stderr = stack.Checkout(), os.Stdout, os.Stderr
-		return cmd.Run()
-	})
-}
-
 // dockerEngine is a real engine with roots of its own. Its firewall rules are those of the
 // tests' network namespace, and its mounts, with its /run, are in a namespace that ends with it.
 type dockerEngine struct {
@@ -57,6 +48,9 @@ func startDockerEngine(t *testing.T) *dockerEngine {
 		root = "%[1]s/containerd"
 		disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
 		grpc.address = "%[1]s/containerd.sock"`, e.dir))
+
+	require.FileExists(t, tools+"/docker/debian.tar", "`make test-deploy` provides the engine")
+	e.must(`mkdir -p .docker/cli-plugins; ln -s "$TOOLS/docker-compose" .docker/cli-plugins`)
 
 	// Mounts are shared as systemd leaves them, but with nothing outside.
 	cmd := e.command(`mount --make-rprivate /; mount -t tmpfs -o mode=755 run /run; mount --make-rshared /

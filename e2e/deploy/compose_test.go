@@ -3,13 +3,15 @@
 package deploy
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
@@ -24,19 +26,20 @@ type composeProject struct {
 }
 
 func TestCompose(t *testing.T) {
-	site := newSite(t)
-	p := newComposeProject(t, site)
-	p.must("docker-compose up --wait")
-	p.must("docker-compose cp scheduler:/var/lib/coppice/client .")
+	world := newOutside(t)
+	p := newComposeProject(t, world)
+	p.must("docker compose run --rm -T setup") // The engine is older than 23.
+	p.must("docker compose up --wait")
+	p.must("docker compose cp scheduler:/var/lib/coppice/client .; docker compose cp scheduler:/usr/local/lib/coppice/coppice client/")
 	p.user = newUser(t, strings.Replace(p.must("cat client/client.env"), "=ca.pem", "="+p.dir+"/client/ca.pem", 1))
-	require.Contains(t, p.must("COPPICE_DATA_DIR=client $CHECKOUT/bin/coppice node ls"), "gvisor")
+	require.Contains(t, p.must("COPPICE_DATA_DIR=client client/coppice node ls"), "gvisor")
 	p.checkEdge()
 	p.checkRights()
 
-	// First each container is replaced, and then each is stopped and started.
-	restarts := []string{"docker-compose up --wait --force-recreate", "docker-compose restart; docker-compose up --wait"}
+	// Each container is stopped and started, and then replaced with the settings that the rest of the tour needs.
+	restarts := []string{"docker compose restart; docker compose up --wait", "cat gateway.yaml >>config/coppice.yaml; docker compose up --wait --force-recreate"}
 	require.NoError(t, tour.OnDeployment(t.Context(), tour.Deployment{
-		User: p.user, Site: site, Volumes: p.volumes,
+		User: p.user, Site: world.tour, Volumes: p.volumes,
 		Restart: func() error {
 			_, err := p.try(restarts[0])
 			restarts = restarts[1:]
@@ -44,38 +47,44 @@ func TestCompose(t *testing.T) {
 		},
 	}))
 
+	t.Log("A request waits for its approval.")
+	world.checkApprovals(t, p.user)
+
 	p.coppice("create", "--name", "keeper")
 	p.coppice("exec", "-d", "keeper", "--", "sleep", "12345")
 	t.Log("A sandbox outlives its node's container being killed and removed.")
 	before := p.sandboxes()
-	p.must("docker-compose kill node; docker-compose rm --force node; docker-compose up --wait")
+	p.must("docker compose kill node; docker compose rm --force node; docker compose up --wait")
 	p.requireKeeperOn("node")
 	require.Equal(t, before, p.sandboxes())
 
-	t.Log("A second node joins, and takes the session.")
-	p.env = append(p.env, "COMPOSE_PROFILES=second-node")
-	p.must("docker-compose up --wait")
-	p.must("docker-compose exec -T node coppice service leave")
+	t.Log("Metrics are turned on, and a second node joins and takes the session.")
+	p.env = append(p.env, "COMPOSE_PROFILES=second-node", "COMPOSE_FILE="+p.files("compose.yaml", "compose.metrics.yaml"))
+	p.must("docker compose up --wait")
+	p.checkMetrics()
+	p.must("docker compose exec -T node coppice volume grow 13GiB")
+	p.must("docker compose exec -T node coppice service leave")
 	p.requireKeeperOn("node-2")
 
 	t.Log("The stack goes down, leaving nothing but its volumes, and comes up with the session.")
-	p.must("docker-compose exec -T node-2 coppice service leave")
 	groups := p.sandboxGroups()
 	require.NotEmpty(t, groups)
-	p.takeDown()
+	p.must("$CHECKOUT/deploy/compose/down")
+	_, err := p.try("$CHECKOUT/deploy/compose/down")
+	require.ErrorContains(t, err, "No node is running")
 	for _, group := range groups {
 		require.NoDirExists(t, group)
 	}
 	require.NotContains(t, p.must("cat "+filepath.Dir(p.root)+"/mountinfo"), "/run/"+p.name)
 	p.env = append(p.env, "COMPOSE_PROFILES=")
-	p.must("docker-compose up --wait")
+	p.must("docker compose up --wait")
 	p.requireKeeperOn("node")
 }
 
-func newComposeProject(t *testing.T, site *tour.Site) *composeProject {
+func newComposeProject(t *testing.T, world *outside) *composeProject {
 	p := &composeProject{dockerEngine: startDockerEngine(t)}
 	p.env = append(p.env, "CHECKOUT="+stack.Checkout(), "COMPOSE_PROJECT_NAME="+p.name, "COMPOSE_DISABLE_ENV_FILE=1",
-		"COMPOSE_FILE="+stack.Checkout()+"/deploy/compose/compose.yaml:"+p.dir+"/test.yaml", "COMPOSE_BAKE=false",
+		"COMPOSE_FILE="+p.files("compose.yaml"), "COMPOSE_BAKE=false",
 		"BASE_IMAGE=local-debian", "GO_IMAGE=local-debian", "TOOLS_IMAGE=local-tools", "PROGRAMS_IMAGE=local-programs",
 		"COPPICE_VOLUME_SIZE=12GiB", "COPPICE_API_PORT=17420", "COPPICE_EDGE_PORT=17423")
 	p.must(`docker import "$TOOLS/docker/debian.tar" local-debian
@@ -84,40 +93,41 @@ func newComposeProject(t *testing.T, site *tour.Site) *composeProject {
 		tar -rhf tools.tar -C "$TOOLS" --transform 's,^,./usr/local/bin/,' vault minio
 		docker import tools.tar local-tools`)
 
-	authority, err := os.ReadFile(site.CAFile)
+	gateway := world.gateway()
+	p.must("mkdir config; cat " + strings.Join(gateway["ca_files"].([]string), " ") + " >config/outside.pem")
+	gateway["ca_files"] = []string{"/etc/coppice/outside.pem"}
+	section, err := json.Marshal(gateway)
 	require.NoError(t, err)
-	p.write("config/site.pem", string(authority))
-	p.write("config/coppice.yaml", fmt.Sprintf(`{node: {pool_size: 1, isolation: gvisor}, scheduler: {default_size: {cpus: 1}},
-		gateway: {resolve: ["%s:443=%s"], resolver: "%s", ca_files: [/etc/coppice/site.pem]}}`, site.Name, site.Address, site.Resolver()))
-	// The nodes cannot download Debian, so they get this machine's base image.
+	p.write("gateway.yaml", "gateway: "+string(section))
+	p.write("config/coppice.yaml", "node: {pool_size: 1, isolation: gvisor}\nscheduler: {default_size: {cpus: 1}}\n")
+	// Nothing can be downloaded, so builds get no network, and the nodes this machine's base image.
 	p.write("test.yaml", fmt.Sprintf(`{services: {
-		setup: {volumes: [&config "%s/config:/etc/coppice:ro"]},
+		redis: &offline {build: {network: none}}, s3: *offline, vault: *offline,
+		setup: {<<: *offline, volumes: [&config "%s/config:/etc/coppice:ro"]},
 		node: &node {volumes: [*config, "%s:/var/cache/coppice:ro"]},
 		node-2: *node}}`, p.dir, baseimage.CacheDir))
 
 	t.Cleanup(func() {
 		p.env = append(p.env, "COMPOSE_PROFILES=second-node")
 		if t.Failed() {
-			t.Log(p.try("docker-compose ps --all; docker-compose logs --tail 25"))
+			t.Log(p.try("docker compose ps --all; docker compose logs --tail 25"))
 		}
-		p.takeDown()
-		p.must("docker-compose down --volumes")
+		p.must("$CHECKOUT/deploy/compose/down --force --volumes")
 	})
 	return p
 }
 
-func (p *composeProject) takeDown() {
-	p.must(`docker-compose stop
-		docker-compose run --rm --no-deps -T node service release
-		docker-compose run --rm --no-deps -T node-2 service release
-		docker-compose down`)
+// files lists shipped files, and then the test's own, for COMPOSE_FILE.
+func (p *composeProject) files(names ...string) (list string) {
+	for _, name := range names {
+		list += filepath.Join(stack.Checkout(), "deploy", "compose", name) + ":"
+	}
+	return list + filepath.Join(p.dir, "test.yaml")
 }
 
 func (p *composeProject) coppice(args ...string) string {
 	p.t.Helper()
-	output, err := p.user.Coppice(p.t.Context(), args...)
-	require.NoError(p.t, err)
-	return output
+	return must(p.t, p.user, args...)
 }
 
 func (p *composeProject) requireKeeperOn(node string) {
@@ -166,17 +176,32 @@ func (p *composeProject) checkEdge() {
 	require.Equal(p.t, http.StatusOK, response.StatusCode)
 }
 
+// checkMetrics has a real Prometheus scrape both nodes and the rest, of which nothing more is published.
+func (p *composeProject) checkMetrics() {
+	p.must(`mkdir prometheus; cp "$CHECKOUT/deploy/monitoring/alerts.yml" prometheus
+		sed 's/# - targets/- targets/; s/15s/2s/' "$CHECKOUT/deploy/compose/prometheus.yml" >prometheus/prometheus.yml
+		docker run --detach --name prometheus --network "$COMPOSE_PROJECT_NAME"_metrics -v "$PWD/prometheus:/etc/prometheus:ro" \
+			-v "$TOOLS/prometheus:/tools:ro" local-debian /tools/prometheus --config.file /etc/prometheus/prometheus.yml`)
+	defer p.must("docker rm --force prometheus")
+	require.EventuallyWithT(p.t, func(c *assert.CollectT) {
+		answer, err := p.try(`docker exec prometheus /tools/promtool query instant http://127.0.0.1:9090 'sum(up{job="coppice"}) + sum(coppice_node_ready) / 10'`)
+		require.NoError(c, err)
+		assert.Contains(c, answer, "=> 10.2 ", "ten services, and two nodes that are ready")
+	}, stack.Scaled(time.Minute), time.Second)
+	require.ElementsMatch(p.t, []string{"127.0.0.1:17420->7420/tcp", "127.0.0.1:17423->7423/tcp"}, strings.Fields(p.must("docker ps --format '{{.Ports}}'")))
+}
+
 // checkRights looks at what really runs.
 func (p *composeProject) checkRights() {
-	running := strings.Fields(p.must("docker-compose ps --services"))
+	running := strings.Fields(p.must("docker compose ps --services"))
 	require.Len(p.t, running, 10)
 	for _, service := range running {
-		status := p.must(`cat /proc/$(docker inspect --format '{{.State.Pid}}' $(docker-compose ps --quiet ` + service + `))/status`)
+		status := p.must(`cat /proc/$(docker inspect --format '{{.State.Pid}}' $(docker compose ps --quiet ` + service + `))/status`)
 		require.Equal(p.t, service == "node", strings.Contains(status, "\nUid:\t0\t"), service)
 		require.Equal(p.t, service != "node", strings.Contains(status, "\nCapBnd:\t0000000000000000\n"), service)
 	}
 	for _, secret := range []string{"redis-password", "s3-password", "join-token", "vault/token"} {
 		require.Equal(p.t, fmt.Sprint(secret == "vault/token"),
-			p.must("docker-compose exec -T credentials sh -c 'test -r /secrets/"+secret+" && echo true || echo false'"), secret)
+			p.must("docker compose exec -T credentials sh -c 'test -r /secrets/"+secret+" && echo true || echo false'"), secret)
 	}
 }

@@ -11,38 +11,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/e2e/tour"
 )
 
 // hub is the tests' own address, as containers and other namespaces reach it.
 const hub = "198.51.100.1"
 
-// preparations run before the tests, where packages can still be fetched. A file adds its own in init.
-var preparations []func() error
-
 func TestMain(m *testing.M) {
-	stack.RunIsolated(hub, func() error {
-		for _, prepare := range preparations {
-			if err := prepare(); err != nil {
-				return err
-			}
-		}
-		return nil
-	}, func() error {
+	stack.RunIsolated(hub, func() error { return nil }, func() error {
 		if m.Run() != 0 {
 			return errors.New("a test failed")
 		}
 		return nil
 	})
-}
-
-// newSite serves the tour's site at the hub. A gateway needs its Name and Address in
-// gateway.resolve, its CAFile in gateway.ca_files, and its Resolver in gateway.resolver.
-func newSite(t *testing.T) *tour.Site {
-	site, err := tour.Serve(hub, t.TempDir())
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = site.Close() })
-	return site
 }
 
 // newUser calls a deployment by the text of its client.env, for tour.OnDeployment.
@@ -51,4 +31,11 @@ func newUser(t *testing.T, clientEnv string) *stack.Stack {
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = user.Client.Close() })
 	return user
+}
+
+func must(t *testing.T, s *stack.Stack, args ...string) string {
+	t.Helper()
+	output, err := s.Coppice(t.Context(), args...)
+	require.NoError(t, err)
+	return output
 }

@@ -45,6 +45,18 @@ client {
 server { %s }
 `
 
+const clientAgent = `
+enabled = true
+servers = [%q]
+network_interface = %q
+host_network "private" { cidr = "%s/32" }
+cpu_total_compute = 8000
+memory_total_mb = 16000
+`
+
+// privatePrefix begins the addresses of the host network for metrics.
+const privatePrefix = "192.0.2."
+
 var (
 	nomadProgram = filepath.Join(stack.Checkout(), ".tools", "nomad")
 	nomadFiles   = filepath.Join(stack.Checkout(), "deploy", "nomad")
@@ -72,12 +84,12 @@ func newCluster(t *testing.T, names ...string) *cluster {
 		require.NoError(collect, err)
 	})
 	for i, name := range names {
-		link, ip := "nomad-"+name, fmt.Sprint("203.0.113.", i+1)
-		testbed.Run(t, "sh", "-ec", `ip link add "$0" type veth peer name "$0-peer"; ip address add "$1/32" dev "$0"; ip link set "$0" up; ip link set "$0-peer" up`, link, ip)
+		link, ip, private := "nomad-"+name, fmt.Sprint("203.0.113.", i+1), fmt.Sprint(privatePrefix, i+1)
+		testbed.Run(t, "sh", "-ec", `ip link add "$0" type veth peer name "$0-peer"; ip address add "$1/32" dev "$0"; ip address add "$2/32" dev "$0-peer"
+			ip link set "$0" up; ip link set "$0-peer" up`, link, ip, private)
 		t.Cleanup(func() { testbed.Run(t, "ip", "link", "delete", link) })
 		c.hosts[name] = ip
-		c.startAgent(name, ip, fmt.Sprintf("enabled = true\nservers = [%q]\nnetwork_interface = %q\ncpu_total_compute = 8000\nmemory_total_mb = 16000", hub, link), "",
-			"-config", filepath.Join(nomadFiles, "client.hcl"))
+		c.startAgent(name, ip, fmt.Sprintf(clientAgent, hub, link, private), "", "-config", filepath.Join(nomadFiles, "client.hcl"))
 	}
 	c.eventually(func(collect *assert.CollectT) {
 		assert.Equal(collect, len(names), strings.Count(c.nomad("node", "status"), " ready"))

@@ -17,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/e2e/tour"
 	"github.com/coppice/coppice/internal/testbed"
 	"github.com/coppice/coppice/internal/testbed/minio"
 )
@@ -33,7 +32,7 @@ var nomadServices = map[string][]string{
 type nomadJobs struct {
 	*cluster
 	user   *stack.Stack
-	site   *tour.Site
+	world  *outside
 	store  *minio.Server
 	apiKey string
 	// settings is each job's variable of that name.
@@ -46,8 +45,8 @@ func newNomadJobs(t *testing.T) *nomadJobs {
 	t.Cleanup(func() { assert.NoError(t, store.Close()) })
 	bucket, err := store.NewBucket()
 	require.NoError(t, err)
-	redis, vault, site := testbed.StartRedis(t), testbed.Vault(t), newSite(t)
-	j := &nomadJobs{cluster: newCluster(t, "a", "b"), site: site, store: store, settings: map[string]map[string]string{
+	redis, vault, world := testbed.StartRedis(t), testbed.Vault(t), newOutside(t)
+	j := &nomadJobs{cluster: newCluster(t, "a", "b"), world: world, store: store, settings: map[string]map[string]string{
 		controlJob: {"scheduler.default_size": "{cpus: 1, memory: 256MiB, disk: 2GiB}"},
 		nodeJob:    {"node.id": "${node.unique.name}", "node.isolation": stack.Isolation(), "node.pool_size": "1"},
 	}}
@@ -66,11 +65,9 @@ func newNomadJobs(t *testing.T) *nomadJobs {
 	snapshotter := section{"storage": section{"name": "s3", "settings": bucket}}
 	j.nomad("var", "put", "nomad/jobs/coppice/control/host", "config=@"+j.write("control.yaml", section{
 		"redis": section{"url": redis.Settings().URL}, "snapshotter": snapshotter, "credentials": section{"vault": section{"settings": vault}},
+		"gateway": world.gateway(),
 	}))
-	j.nomad("var", "put", "nomad/jobs/coppice-node/node/host", "config=@"+j.write("node.yaml", section{
-		"snapshotter": snapshotter,
-		"gateway":     section{"resolve": []string{site.Name + ":443=" + site.Address}, "ca_files": []string{site.CAFile}, "resolver": site.Resolver()},
-	}))
+	j.nomad("var", "put", "nomad/jobs/coppice-node/node/host", "config=@"+j.write("node.yaml", section{"snapshotter": snapshotter, "gateway": world.gateway()}))
 	j.nomad("acl", "policy", "apply", "-namespace", "default", "-job", nodeJob, "-task", "host", "-group", "node", nodeJob, "node-policy.hcl")
 
 	j.run(controlJob)
@@ -92,14 +89,12 @@ func (j *nomadJobs) write(name string, value any) string {
 
 func (j *nomadJobs) coppice(args ...string) string {
 	j.t.Helper()
-	output, err := j.user.Coppice(j.t.Context(), args...)
-	require.NoError(j.t, err)
-	return output
+	return must(j.t, j.user, args...)
 }
 
 // run submits a job. Nomad picks the ports between hosts, so each update moves them.
 func (j *nomadJobs) run(job string) {
-	variables := map[string]any{"programs": stack.Bin(""), "settings": j.settings[job], "metrics": true}
+	variables := map[string]any{"programs": stack.Bin(""), "settings": j.settings[job], "metrics_network": "private"}
 	if job == controlJob {
 		variables["data_dir"], variables["edge_domain"] = filepath.Join(j.dir, "control"), "sandboxes.test"
 		variables["ports"] = map[string]int{"api": 7420, "fleet": 0, "edge": 7423}

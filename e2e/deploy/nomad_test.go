@@ -30,8 +30,9 @@ func TestNomad(t *testing.T) {
 		run  func(*testing.T, *nomadJobs)
 	}{
 		{"TheTour", func(t *testing.T, j *nomadJobs) {
-			require.NoError(t, tour.OnDeployment(t.Context(), tour.Deployment{User: j.user, Site: j.site, Volumes: j.volumes, Restart: j.restart}))
+			require.NoError(t, tour.OnDeployment(t.Context(), tour.Deployment{User: j.user, Site: j.world.tour, Volumes: j.volumes, Restart: j.restart}))
 		}},
+		{"ARequestWaitsForItsApproval", func(t *testing.T, j *nomadJobs) { j.world.checkApprovals(t, j.user) }},
 		{"OneEdgeTakesAnothersToken", edgesShareTokens},
 		{"EveryServiceOffersMetrics", metricsAreRegistered},
 		{"AnUpdateLeavesSandboxesAndCommandsRunning", updateKeepsSandboxes},
@@ -82,6 +83,7 @@ func metricsAreRegistered(t *testing.T, j *nomadJobs) {
 	targets := j.urls("coppice-metrics")
 	require.Len(t, targets, 14)
 	for _, target := range targets {
+		assert.Contains(t, target, "//"+privatePrefix)
 		assert.Contains(t, fetch(t, http.MethodGet, target+"/metrics", ""), "# TYPE ")
 	}
 }

@@ -71,14 +71,7 @@ func remember(t *testing.T, s *stack.Stack) (session string, remembers func()) {
 	}
 }
 
-func must(t *testing.T, s *stack.Stack, args ...string) string {
-	t.Helper()
-	output, err := s.Coppice(t.Context(), args...)
-	require.NoError(t, err)
-	return output
-}
-
-func TestSystemdKeepsSessionsThroughACrashAndAShutdown(t *testing.T) {
+func TestSystemdKeepsSessionsThroughACrashAReloadAndAShutdown(t *testing.T) {
 	s, err := stack.New(stack.Options{})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, s.Close()) })
@@ -90,6 +83,14 @@ func TestSystemdKeepsSessionsThroughACrashAndAShutdown(t *testing.T) {
 	require.Eventually(t, func() bool {
 		return systemctl("show", "--value", "--property", "NRestarts,ActiveState", "coppice") == "1\nactive"
 	}, 2*time.Minute, 100*time.Millisecond)
+	remembers()
+
+	replaced := systemctl("show", "--value", "--property", "MainPID", "coppice")
+	systemctl("reload", "coppice")
+	supervisor, err := s.PID(t.Context(), "supervisor")
+	require.NoError(t, err)
+	assert.NotEqual(t, replaced, fmt.Sprint(supervisor))
+	assert.Equal(t, fmt.Sprint(supervisor), systemctl("show", "--value", "--property", "MainPID", "coppice"))
 	remembers()
 	assert.NotContains(t, must(t, s, "events", session), "suspended")
 

@@ -1,16 +1,20 @@
 package stack
 
 import (
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.yaml.in/yaml/v3"
 
+	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/testbed"
 )
 
@@ -72,4 +76,32 @@ func TestServicesAreReadiedForAnotherSupervisor(t *testing.T) {
 	r.must(prepare...)
 	r.must("service", "check", "credentials")
 	require.Contains(t, r.refused("service", "release"), "stop its services first")
+}
+
+// Containers start as their users, so these files repeat what `calls` says.
+func TestComposeAndTheManualHaveEachServicesIDs(t *testing.T) {
+	read := func(path string) string {
+		text, err := os.ReadFile("../../../../" + path)
+		require.NoError(t, err)
+		return string(text)
+	}
+	var compose struct {
+		Services map[string]struct {
+			User   string
+			Groups []string `yaml:"group_add"`
+		}
+	}
+	require.NoError(t, yaml.Unmarshal([]byte(read("deploy/compose/compose.yaml")), &compose))
+	ids := identity{FirstID: 2000000000}
+	require.Equal(t, 2, strings.Count(read("deploy/compose/entrypoints/coppice"), fmt.Sprint("--first-id ", ids.FirstID)), "for control and for a node")
+	for _, v := range []*service{credentials, snapshotter, scheduler, gateway, edge} {
+		user := new(stack).program(v, ids, config.Default()).User
+		var groups, offsets []string
+		for _, group := range user.Groups {
+			groups, offsets = append(groups, fmt.Sprint(group)), append(offsets, fmt.Sprint(" N+", int(group)-ids.FirstID))
+		}
+		require.Equal(t, fmt.Sprint(user.Uid, ":", user.Gid), compose.Services[v.name].User)
+		require.ElementsMatch(t, groups, compose.Services[v.name].Groups, v.name)
+		require.Contains(t, read("docs/services.md"), fmt.Sprintf("| %s | N+%d |%s |", v.name, v.number, strings.Join(offsets, ",")))
+	}
 }
