@@ -144,11 +144,13 @@ func (c *cluster) nomad(args ...string) string {
 
 func (c *cluster) eventually(check func(*assert.CollectT)) {
 	c.t.Helper()
-	require.EventuallyWithT(c.t, check, stack.Scaled(3*time.Minute), 500*time.Millisecond)
+	require.EventuallyWithT(c.t, check, stack.Scaled(3*time.Minute), time.Second)
 }
 
 type allocation struct {
 	ID, JobID, TaskGroup, NodeName, ClientStatus string
+	JobVersion                                   int
+	DeploymentStatus                             struct{ Healthy bool }
 	TaskStates                                   map[string]struct{ Restarts int }
 }
 

@@ -5,11 +5,11 @@ package deploy
 import (
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -104,26 +104,22 @@ func (j *nomadJobs) run(job string) {
 	j.nomad("job", "run", "-detach", "-var-file", j.write("variables.json", variables), job+".nomad.hcl")
 }
 
-type nomadDeployment struct {
-	ID, Status string
-	JobVersion int
-}
-
-// deployment is that of a job's newest version, or else zero.
-func (j *nomadJobs) deployment(job string) (latest nomadDeployment) {
-	var current struct{ Version int }
-	require.NoError(j.t, errors.Join(
-		json.Unmarshal([]byte(j.nomad("operator", "api", "/v1/job/"+job)), &current),
-		json.Unmarshal([]byte(j.nomad("operator", "api", "/v1/job/"+job+"/deployment")), &latest)))
-	if latest.JobVersion != current.Version {
-		return nomadDeployment{}
+// deployed reports whether every host has a job's newest version, and is healthy. It does
+// not ask for the deployment, since the revert of a system job has none.
+func (j *nomadJobs) deployed(job string) bool {
+	var current struct {
+		Version    int
+		TaskGroups []any
 	}
-	return latest
+	require.NoError(j.t, json.Unmarshal([]byte(j.nomad("operator", "api", "/v1/job/"+job)), &current))
+	live := j.live(job)
+	return len(live) == len(j.hosts)*len(current.TaskGroups) &&
+		!slices.ContainsFunc(live, func(a allocation) bool { return a.JobVersion != current.Version || !a.DeploymentStatus.Healthy })
 }
 
 func (j *nomadJobs) awaitDeployment(job string) {
 	j.t.Helper()
-	j.eventually(func(c *assert.CollectT) { assert.Equal(c, "successful", j.deployment(job).Status, job) })
+	j.eventually(func(c *assert.CollectT) { assert.True(c, j.deployed(job), job) })
 }
 
 func (j *nomadJobs) nodeDir(name string) string { return filepath.Join(j.dir, "node-"+name) }

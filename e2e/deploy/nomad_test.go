@@ -149,7 +149,7 @@ func updateKeepsSandboxes(t *testing.T, j *nomadJobs) {
 		old, nodes := j.live(job), j.live(nodeJob)
 		j.settings[job]["log_format"] = "json"
 		j.run(job)
-		for deadline := time.Now().Add(stack.Scaled(5 * time.Minute)); j.deployment(job).Status != "successful"; time.Sleep(time.Second) {
+		for deadline := time.Now().Add(stack.Scaled(5 * time.Minute)); !j.deployed(job); time.Sleep(time.Second) {
 			require.True(t, time.Now().Before(deadline), "the update of %s does not end", job)
 			e.requireAnswers(t)
 		}
@@ -182,7 +182,7 @@ func badUpdateStops(t *testing.T, j *nomadJobs) {
 		}))
 	})
 	assert.True(t, slices.ContainsFunc(j.live(nodeJob), func(a allocation) bool { return a.ID == old[0].ID || a.ID == old[1].ID }), "the update went on")
-	j.nomad("deployment", "fail", "-detach", j.deployment(nodeJob).ID)
+	j.nomad("deployment", "fail", "-detach", j.nomad("job", "deployments", "-latest", "-t", "{{.ID}}", nodeJob))
 	j.awaitDeployment(nodeJob)
 }
 
