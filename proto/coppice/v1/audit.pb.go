@@ -212,7 +212,7 @@ type AuditRecord struct {
 	Secrets []string `protobuf:"bytes,10,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// The scope of a secret that was set or revoked, unless it is the organisation.
 	Scope *Scope `protobuf:"bytes,11,opt,name=scope,proto3" json:"scope,omitempty"`
-	// Its place in the log, from 1. Zero for one from before the log was chained.
+	// Its place in the log, from 1.
 	Sequence uint64 `protobuf:"varint,12,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	// Who made the call. Unset for what a sandbox or the platform itself did.
 	Caller *Caller `protobuf:"bytes,13,opt,name=caller,proto3" json:"caller,omitempty"`
@@ -744,12 +744,10 @@ type VerifyAuditLogResponse struct {
 	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`
 	// How many segments of the archive were checked.
 	Segments uint64 `protobuf:"varint,4,opt,name=segments,proto3" json:"segments,omitempty"`
-	// How many records are from before the log was chained, and cannot be checked.
-	UnchainedRecords uint64 `protobuf:"varint,5,opt,name=unchained_records,json=unchainedRecords,proto3" json:"unchained_records,omitempty"`
 	// How many gaps the log itself reports.
-	Gaps uint64 `protobuf:"varint,6,opt,name=gaps,proto3" json:"gaps,omitempty"`
+	Gaps uint64 `protobuf:"varint,5,opt,name=gaps,proto3" json:"gaps,omitempty"`
 	// The newest 20 of them, oldest first.
-	LatestGaps    []*AuditRecord `protobuf:"bytes,7,rep,name=latest_gaps,json=latestGaps,proto3" json:"latest_gaps,omitempty"`
+	LatestGaps    []*AuditRecord `protobuf:"bytes,6,rep,name=latest_gaps,json=latestGaps,proto3" json:"latest_gaps,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -808,13 +806,6 @@ func (x *VerifyAuditLogResponse) GetRecords() uint64 {
 func (x *VerifyAuditLogResponse) GetSegments() uint64 {
 	if x != nil {
 		return x.Segments
-	}
-	return 0
-}
-
-func (x *VerifyAuditLogResponse) GetUnchainedRecords() uint64 {
-	if x != nil {
-		return x.UnchainedRecords
 	}
 	return 0
 }
@@ -896,15 +887,14 @@ const file_coppice_v1_audit_proto_rawDesc = "" +
 	"\arecords\x18\x01 \x03(\v2\x17.coppice.v1.AuditRecordR\arecords\x12&\n" +
 	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"D\n" +
 	"\x15VerifyAuditLogRequest\x12+\n" +
-	"\fearlier_head\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\vearlierHead\"\xf9\x01\n" +
+	"\fearlier_head\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\vearlierHead\"\xcc\x01\n" +
 	"\x16VerifyAuditLogResponse\x12\x1a\n" +
 	"\bproblems\x18\x01 \x03(\tR\bproblems\x12\x12\n" +
 	"\x04head\x18\x02 \x01(\tR\x04head\x12\x18\n" +
 	"\arecords\x18\x03 \x01(\x04R\arecords\x12\x1a\n" +
-	"\bsegments\x18\x04 \x01(\x04R\bsegments\x12+\n" +
-	"\x11unchained_records\x18\x05 \x01(\x04R\x10unchainedRecords\x12\x12\n" +
-	"\x04gaps\x18\x06 \x01(\x04R\x04gaps\x128\n" +
-	"\vlatest_gaps\x18\a \x03(\v2\x17.coppice.v1.AuditRecordR\n" +
+	"\bsegments\x18\x04 \x01(\x04R\bsegments\x12\x12\n" +
+	"\x04gaps\x18\x05 \x01(\x04R\x04gaps\x128\n" +
+	"\vlatest_gaps\x18\x06 \x03(\v2\x17.coppice.v1.AuditRecordR\n" +
 	"latestGaps*\x98\x01\n" +
 	"\fAuditOutcome\x12\x1d\n" +
 	"\x19AUDIT_OUTCOME_UNSPECIFIED\x10\x00\x12\x1b\n" +

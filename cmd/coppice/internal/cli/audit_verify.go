@@ -50,9 +50,6 @@ func auditVerifyCommand() *cobra.Command {
 }
 
 func reportGaps(result *coppicev1.VerifyAuditLogResponse) {
-	if count := result.GetUnchainedRecords(); count > 0 {
-		warn("%d records are from before the log was chained, and cannot be checked", count)
-	}
 	if earlier := result.GetGaps() - uint64(len(result.GetLatestGaps())); earlier > 0 {
 		warn("%d earlier gaps are not shown: see `coppice audit --action gap`", earlier)
 	}

@@ -563,66 +563,11 @@ func (x *NoteRecord) GetSealed() []byte {
 	return nil
 }
 
-// AuditEntry is an audit record in Redis.
-type AuditEntry struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The format's version.
-	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// The record.
-	Record        *v1.AuditRecord `protobuf:"bytes,2,opt,name=record,proto3" json:"record,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *AuditEntry) Reset() {
-	*x = AuditEntry{}
-	mi := &file_coppice_credentials_v1_record_proto_msgTypes[8]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *AuditEntry) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*AuditEntry) ProtoMessage() {}
-
-func (x *AuditEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_record_proto_msgTypes[8]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use AuditEntry.ProtoReflect.Descriptor instead.
-func (*AuditEntry) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{8}
-}
-
-func (x *AuditEntry) GetVersion() uint32 {
-	if x != nil {
-		return x.Version
-	}
-	return 0
-}
-
-func (x *AuditEntry) GetRecord() *v1.AuditRecord {
-	if x != nil {
-		return x.Record
-	}
-	return nil
-}
-
 var File_coppice_credentials_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"#coppice/credentials/v1/record.proto\x12\x16coppice.credentials.v1\x1a\x16coppice/v1/audit.proto\x1a\x17coppice/v1/secret.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x01\n" +
+	"#coppice/credentials/v1/record.proto\x12\x16coppice.credentials.v1\x1a\x17coppice/v1/secret.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8d\x01\n" +
 	"\fSecretRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12*\n" +
 	"\x06secret\x18\x02 \x01(\v2\x12.coppice.v1.SecretR\x06secret\x12\x19\n" +
@@ -661,11 +606,7 @@ const file_coppice_credentials_v1_record_proto_rawDesc = "" +
 	"\n" +
 	"NoteRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
-	"\x06sealed\x18\x02 \x01(\fR\x06sealed\"W\n" +
-	"\n" +
-	"AuditEntry\x12\x18\n" +
-	"\aversion\x18\x01 \x01(\rR\aversion\x12/\n" +
-	"\x06record\x18\x02 \x01(\v2\x17.coppice.v1.AuditRecordR\x06recordB\xea\x01\n" +
+	"\x06sealed\x18\x02 \x01(\fR\x06sealedB\xea\x01\n" +
 	"\x1acom.coppice.credentials.v1B\vRecordProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -680,7 +621,7 @@ func file_coppice_credentials_v1_record_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_record_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*SecretRecord)(nil),          // 0: coppice.credentials.v1.SecretRecord
 	(*SecretValue)(nil),           // 1: coppice.credentials.v1.SecretValue
@@ -690,25 +631,22 @@ var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*AuthorityValue)(nil),        // 5: coppice.credentials.v1.AuthorityValue
 	(*DataKeyRecord)(nil),         // 6: coppice.credentials.v1.DataKeyRecord
 	(*NoteRecord)(nil),            // 7: coppice.credentials.v1.NoteRecord
-	(*AuditEntry)(nil),            // 8: coppice.credentials.v1.AuditEntry
-	(*v1.Secret)(nil),             // 9: coppice.v1.Secret
-	(*v1.OAuthClient)(nil),        // 10: coppice.v1.OAuthClient
-	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
-	(*v1.AuditRecord)(nil),        // 12: coppice.v1.AuditRecord
+	(*v1.Secret)(nil),             // 8: coppice.v1.Secret
+	(*v1.OAuthClient)(nil),        // 9: coppice.v1.OAuthClient
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_record_proto_depIdxs = []int32{
-	9,  // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
+	8,  // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
 	2,  // 1: coppice.credentials.v1.SecretValue.oauth:type_name -> coppice.credentials.v1.OAuthState
-	10, // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
-	11, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
-	11, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
-	9,  // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
-	12, // 6: coppice.credentials.v1.AuditEntry.record:type_name -> coppice.v1.AuditRecord
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	9,  // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
+	10, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
+	10, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
+	8,  // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
+	6,  // [6:6] is the sub-list for method output_type
+	6,  // [6:6] is the sub-list for method input_type
+	6,  // [6:6] is the sub-list for extension type_name
+	6,  // [6:6] is the sub-list for extension extendee
+	0,  // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_record_proto_init() }
@@ -722,7 +660,7 @@ func file_coppice_credentials_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_record_proto_rawDesc), len(file_coppice_credentials_v1_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

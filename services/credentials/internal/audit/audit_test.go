@@ -6,7 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -14,7 +13,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/record"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -178,25 +176,4 @@ func TestWritersLeaveGaps(t *testing.T) {
 	require.Len(t, gaps, 2)
 	assert.EqualValues(t, 7, gaps[0].GetLostRecords())
 	assert.Contains(t, gaps[1].GetError(), "a scheduler was killed")
-}
-
-func TestRecordsFromBeforeTheChainStillList(t *testing.T) {
-	r := newRig(t)
-	_, err := r.db.Redis.Pipelined(r.ctx, func(pipe redis.Pipeliner) error {
-		for r.added < readBatch+3 {
-			r.added++
-			data, err := record.Marshal(&credentialsv1.AuditEntry{Record: &coppicev1.AuditRecord{Time: timestamppb.Now(), Port: r.added, Caller: admin, Sequence: 9}})
-			require.NoError(t, err)
-			pipe.XAdd(r.ctx, &redis.XAddArgs{Stream: unchainedKey(r.org), Values: []any{"record", data}})
-		}
-		return nil
-	})
-	require.NoError(t, err)
-	r.fill(1)
-	want, all := upTo(r.added), r.list(&coppicev1.ListAuditRecordsRequest{}, 70, nil)
-	assert.Equal(t, want, ports(all))
-	assert.True(t, all[0].GetCaller() == nil && all[0].GetSequence() == 0)
-	slices.Reverse(want)
-	assert.Equal(t, want, ports(r.list(&coppicev1.ListAuditRecordsRequest{NewestFirst: true}, 70, nil)))
-	assert.EqualValues(t, readBatch+3, r.verify("").GetUnchainedRecords())
 }

@@ -27,18 +27,16 @@ const (
 	maxLateness = time.Hour
 )
 
-var tokenPattern = regexp.MustCompile(`^(\d{1,18})([.-])(\d{1,20})$`)
+var tokenPattern = regexp.MustCompile(`^([1-9]\d{0,17})\.(\d{1,20})$`)
 
 func (p place) token() string { return fmt.Sprint(p.segment, ".", p.sequence) }
 
 func parseToken(token string) (place, error) {
 	parts := tokenPattern.FindStringSubmatch(token)
 	if parts != nil {
-		first, _ := strconv.ParseUint(parts[1], 10, 64)
-		if second, err := strconv.ParseUint(parts[3], 10, 64); err == nil && parts[2] == "-" {
-			return unchainedPlace(first, second), nil
-		} else if err == nil {
-			return place{first, second}, nil
+		segment, _ := strconv.ParseUint(parts[1], 10, 64)
+		if sequence, err := strconv.ParseUint(parts[2], 10, 64); err == nil {
+			return place{segment, sequence}, nil
 		}
 	}
 	return place{}, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
@@ -122,11 +120,10 @@ func (w listing) start(ctx context.Context) (place, error) {
 		}
 		return place{segment, segmentEnd}, err
 	case w.req.GetStartTime() != nil:
-		if segment, err := w.seek(ctx, w.org, w.since, true); err != nil || segment > 1 {
-			return place{segment, segmentStart}, err
-		}
+		segment, err := w.seek(ctx, w.org, w.since, true)
+		return place{segment, segmentStart}, err
 	}
-	return unchainedPlace(uint64(max(0, w.since.UnixMilli())), 0), nil
+	return place{1, segmentStart}, nil
 }
 
 // beyond reports whether the walk has left the request's times behind.
@@ -140,12 +137,9 @@ func (w listing) beyond(next item) bool {
 func (w listing) read(ctx context.Context, from place) (found, error) {
 	var s step
 	var err error
-	switch {
-	case from.segment == 0:
-		return w.unchained(ctx, w.org, from, w.req.GetNewestFirst())
-	case w.req.GetNewestFirst():
+	if w.req.GetNewestFirst() {
 		s, err = w.before(ctx, w.org, from, w.since)
-	default:
+	} else {
 		s, err = w.after(ctx, w.org, from)
 	}
 	f := found{next: s.next, last: s.last}

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/database"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -72,13 +71,9 @@ func (l *Log) Verify(ctx context.Context, org, earlierHead string) (*coppicev1.V
 	if err != nil {
 		return nil, err
 	}
-	unchained, err := database.Get(ctx, func() (int64, error) { return l.db.Redis.XLen(ctx, unchainedKey(org)).Result() })
-	if err != nil {
-		return nil, err
-	}
 	c := &check{
 		key: key, began: began, earlier: earlier, expected: 1, carry: key.carry(nil),
-		result: &coppicev1.VerifyAuditLogResponse{Segments: began.mark.GetSegment(), UnchainedRecords: uint64(unchained)},
+		result: &coppicev1.VerifyAuditLogResponse{Segments: began.mark.GetSegment()},
 	}
 	c.metHead = began.head.GetSequence() == 0 && hmac.Equal(began.head.GetCarry(), c.carry)
 	for at := (place{1, segmentStart}); len(c.result.Problems) < maxProblems; {

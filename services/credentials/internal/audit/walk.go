@@ -11,7 +11,7 @@ const readBatch = 500
 
 // place is where a walk through a log has got to: the entry that it saw last, and the
 // segment that held it or was next to be written. The entry may since have moved from Redis
-// into that segment or a later one. Segment 0 is the unchained records.
+// into that segment or a later one.
 type place struct{ segment, sequence uint64 }
 
 // These stand for a sequence number in a place at one end of its segment.
@@ -67,7 +67,7 @@ func (l *Log) before(ctx context.Context, org string, from place, since time.Tim
 			if left > readBatch {
 				return step{block: b, next: place{b.segment, b.first}}, err
 			}
-			return step{block: b, next: place{s.mark.GetSegment(), segmentEnd}, last: archived > 0 && s.mark.GetWriteMillis() < since.UnixMilli()}, err
+			return step{block: b, next: place{s.mark.GetSegment(), segmentEnd}, last: s.mark.GetSegment() == 0 || archived > 0 && s.mark.GetWriteMillis() < since.UnixMilli()}, err
 		}
 		b, err := l.segment(ctx, org, from.segment)
 		if len(b.entries) > 0 && from.sequence != segmentEnd {
@@ -76,7 +76,7 @@ func (l *Log) before(ctx context.Context, org string, from place, since time.Tim
 			}
 			b.entries = b.entries[:max(from.sequence, b.first)-b.first]
 		}
-		return step{block: b, next: place{from.segment - 1, segmentEnd}}, err
+		return step{block: b, next: place{from.segment - 1, segmentEnd}, last: from.segment == 1}, err
 	})
 }
 
