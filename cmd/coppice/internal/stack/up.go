@@ -6,8 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"google.golang.org/grpc/status"
-
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/internal/baseimage"
@@ -152,11 +150,7 @@ func (s *stack) announce(ctx context.Context, ready *coppicev1.Node) error {
 		return err
 	} else {
 		s.say("Coppice is up at %s, and its edge at %s. Clients find both through %s.", access.Addr, conf.Edge.Listen, s.data("client.env"))
-		if link, err := consoleLink(ctx, access); err != nil {
-			s.say("Warning: there is no link to the console: %s.", status.Convert(err).Message())
-		} else {
-			s.say("This signs in to the console once, and `coppice console` prints another: %s", link)
-		}
+		s.offerConsole(ctx, access)
 	}
 	if ready == nil {
 		s.say("Nodes join it at %s, with what `coppice node token` prints.", conf.Fleet.Listen)
@@ -171,17 +165,6 @@ func (s *stack) announce(ctx context.Context, ready *coppicev1.Node) error {
 		s.say("Warning: %s.", risk)
 	}
 	return nil
-}
-
-func consoleLink(ctx context.Context, access client.Config) (string, error) {
-	api, err := client.New(access)
-	if err != nil {
-		return "", err
-	}
-	defer api.Close()
-	ctx, cancel := context.WithTimeout(ctx, callTime)
-	defer cancel()
-	return api.ConsoleLink(ctx)
 }
 
 // attend stays in the foreground, and takes the stack down when ctx ends.
