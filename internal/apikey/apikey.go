@@ -45,7 +45,8 @@ func ID(secret string) string {
 	return ids.Key.For(secret)
 }
 
-var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + ")[0-9a-f]{8,}")
+// The edge takes a key under E2B's prefix too.
+var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|e2b_)[0-9a-f]{8,}")
 
 // Mask hides the secrets of keys and tokens in a text.
 func Mask(text string) string { return secretPattern.ReplaceAllString(text, "${1}…") }

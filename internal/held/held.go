@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/placeholder"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -34,10 +35,14 @@ const (
 	overscan = 1 << 10
 )
 
+// telling are the endings of names that mark a credential.
+const telling = `(?:password|passwd|secret|token|(?:api|access|secret)[_-]?key|authorization)`
+
 var (
 	placeholders = regexp.MustCompile(placeholder.Prefix + `[0-9a-f]{32}`)
 	// credential matches only the characters of tokens, so that a mask hides no code.
-	credential = regexp.MustCompile(`(?i)((?:password|passwd|secret|token|api[_-]?key|authorization)\\?["']?\s?[:=]\s?\\?["']?(?:(?:bearer|basic|token) )?)[\w+%][\w.~+/=%-]*`)
+	credential  = regexp.MustCompile(`(?i)(` + telling + `\\?["']?\s?[:=]\s?\\?["']?(?:(?:bearer|basic|token) )?|--(?:\w+-)*` + telling + ` ["']?)[\w+%][\w.~+/=%-]*`)
+	urlPassword = regexp.MustCompile(`(://[\w.~+%-]*:)[\w.~+=%-]+@`)
 )
 
 // Ask is a question for a person, as it is put together.
@@ -90,9 +95,10 @@ func digestOf(parts ...string) []byte {
 	return hash.Sum(nil)
 }
 
-// Mask takes out placeholders, and values that their names mark as credentials.
+// Mask takes out placeholders, API keys, and values that their names or places mark as credentials.
 func Mask(text string) string {
-	return credential.ReplaceAllString(placeholders.ReplaceAllString(text, "[secret]"), "${1}[secret]")
+	text = urlPassword.ReplaceAllString(placeholders.ReplaceAllString(text, "[secret]"), "${1}[secret]@")
+	return apikey.Mask(credential.ReplaceAllString(text, "${1}[secret]"))
 }
 
 // Line is a text masked, and cut to the length of a line.
