@@ -29,6 +29,8 @@ func TestDeniedRequestsAreToldWhyAndReachNothing(t *testing.T) {
 		"https://api.test -H 'Host: other.test'": "Host header names another host or port\n403",
 		"http://api.test -H 'Host: api.test:81'": "Host header names another",
 		"https://other.test --connect-to ::api.test: -H 'Host: api.test'": "TLS server name names another",
+		"https://api.test -H 'X-HTTP-Method-Override: DELETE'":            "(rule: method-override)",
+		"https://api.test -H 'X-HTTP-Method-Override: get'":               "body=0 200",
 		"http://api.test/a/..%2fb":                                        "(rule: well-formed)",
 		"https://other.test -X OPTIONS --request-target '*'":              "(rule: default)",
 		"http://api.test -X OPTIONS --request-target '*'":                 "(rule: well-formed)",

@@ -98,8 +98,11 @@ func (j *Judge) Opaque(host string, port uint16) bool {
 // Record adds to the audit log, and reports whether there was room.
 func (j *Judge) Record(record *coppicev1.AuditRecord) bool { return j.log.Add(j.Subject(), record) }
 
-// HasCeiling reports whether the session's organisation has a policy of its own.
-func (j *Judge) HasCeiling() bool { return j.current.Load().rules.GetCeilingSource() != "" }
+// HasPolicy reports whether the session or its organisation has one, beside the host rules.
+func (j *Judge) HasPolicy() bool {
+	rules := j.current.Load().rules
+	return rules.GetPolicySource() != "" || rules.GetCeilingSource() != ""
+}
 
 // JudgesTools reports whether a policy must see the session's tool calls.
 func (j *Judge) JudgesTools() bool {

@@ -126,7 +126,7 @@ func (p *Proxy) forward(v *vetting) error {
 	if err != nil {
 		return err
 	}
-	if err := v.checkHeader(out.Header); err != nil {
+	if err := v.checkHeader(ctx, out.Header); err != nil {
 		return err
 	}
 	secrets := exchange.Secrets()

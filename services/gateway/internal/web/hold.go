@@ -82,6 +82,7 @@ func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.D
 			v.calls.Store(key, v)
 			defer v.calls.CompareAndDelete(key, v)
 		}
+		v.record(v.in, v.q, ask.GetDecision(), nil, "")
 		answer, err = v.await(ctx, ask)
 	}
 	if err != nil || policy.Allows(answer) {

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/net/http/httpguts"
+
 	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
@@ -177,15 +179,24 @@ func (v *vetting) plain() ([]byte, error) {
 
 // checkHeader refuses a header, the session's own or a rule's, with which the host would
 // read the request otherwise than a policy has.
-func (v *vetting) checkHeader(header http.Header) error {
-	if v.judge.HasCeiling() && slices.ContainsFunc(methodOverrides, func(name string) bool { return header[name] != nil }) {
-		return &inject.Refusal{Status: http.StatusForbidden, Rule: "method-override", Reason: "the organisation's policy judges methods, so no header may override one"}
+func (v *vetting) checkHeader(ctx context.Context, header http.Header) error {
+	for _, name := range methodOverrides {
+		if slices.ContainsFunc(header[name], func(method string) bool { return !v.mayOverride(ctx, method) }) {
+			return &inject.Refusal{Status: http.StatusForbidden, Rule: "method-override", Reason: "this session's requests are judged by their methods, which " + name + " would override"}
+		}
 	}
 	// Latin-1 is many clients' default, and hides no ASCII.
 	if charset := mcp.Charset(header); v.searched && charset != "" && (charset != "iso-8859-1" || v.tools != nil) {
 		return unreadable(errors.New("its charset is not UTF-8"))
 	}
 	return nil
+}
+
+// mayOverride is true only where host rules alone decide, and allow that method too.
+func (v *vetting) mayOverride(ctx context.Context, method string) bool {
+	q := v.q
+	q.Method = strings.ToUpper(method)
+	return !v.judge.HasPolicy() && len(method) <= maxMethod && httpguts.ValidHeaderFieldName(method) && policy.Allows(v.judge.Decide(ctx, q))
 }
 
 func unreadable(why error) *inject.Refusal {
