@@ -1051,7 +1051,7 @@ type TestPolicyRequest_Name struct {
 }
 
 type TestPolicyRequest_Source struct {
-	// Rego that is not kept.
+	// Rego that is not kept. That takes an admin, as setting it does.
 	Source string `protobuf:"bytes,2,opt,name=source,proto3,oneof"`
 }
 

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -117,8 +118,11 @@ func (c *auditedCall) record(ctx context.Context, outcome coppicev1.AuditOutcome
 	if message, ok := response.(proto.Message); ok {
 		about.describeMade(message.ProtoReflect(), r.GetSessionId())
 	}
-	r.Target = strings.Join(about, " ")
 	proto.Merge(r, c.draft.Record())
+	// An approval's id has a field of its own.
+	r.Target = strings.Join(slices.DeleteFunc(about, func(word string) bool {
+		return strings.HasSuffix(word, "="+r.GetApprovalId()) && r.GetApprovalId() != ""
+	}), " ")
 	return r
 }
 
@@ -176,15 +180,29 @@ func (c *auditedCall) end(ctx context.Context, response any, err error) {
 			c.keep(ctx, c.elsewhere, proto.CloneOf(r))
 		}
 		c.keep(ctx, logOf(ctx), r)
+	case isUnbounded(err):
+		c.sample(ctx, r, status.Code(err).String())
 	case c.sampled && !refused:
-		_, _ = c.samples.get(strings.Join([]string{r.GetCaller().GetKeyId(), c.method, r.GetSessionId(), r.GetTarget(), outcome.String()}, " "),
-			func() (struct{}, error) {
-				c.Trail.Add(logOf(ctx), r)
-				return struct{}{}, nil
-			})
+		c.sample(ctx, r, r.GetSessionId(), r.GetTarget(), outcome.String())
 	default:
 		c.Trail.Add(logOf(ctx), r)
 	}
+}
+
+// isUnbounded is for a key that has ended or is told to try again, whose calls no rate limits.
+func isUnbounded(err error) bool {
+	return status.Code(err) == codes.Unauthenticated || slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool {
+		_, paced := detail.(*errdetails.RetryInfo)
+		return paced
+	})
+}
+
+// sample records a call, unless the key has lately made one of this method that was alike.
+func (c *auditedCall) sample(ctx context.Context, r *coppicev1.AuditRecord, alike ...string) {
+	_, _ = c.samples.get(strings.Join(append(alike, r.GetCaller().GetKeyId(), c.method), " "), func() (struct{}, error) {
+		c.Trail.Add(logOf(ctx), r)
+		return struct{}{}, nil
+	})
 }
 
 // keep is for a change that has been made, and so cannot fail.

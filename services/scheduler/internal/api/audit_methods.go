@@ -8,7 +8,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// treatment is how the audit log takes the calls of a method. Refusals are always recorded.
+// treatment is how the audit log takes the calls of a method. Refusals are recorded whatever it says.
 type treatment struct {
 	action coppicev1.AuditAction
 	// quiet calls are not recorded otherwise.

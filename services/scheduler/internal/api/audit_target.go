@@ -60,7 +60,7 @@ func (t *target) describe(message protoreflect.Message, depth int, commandLines 
 			}
 		case name == "source":
 			t.add("sha256", fmt.Sprintf("%x", sha256.Sum256([]byte(value.String()))))
-		case name == "url": // Its path is often a secret.
+		case name == "url", name == "address", name == "endpoint": // A path is often a secret.
 			if parsed, err := url.Parse(value.String()); err == nil {
 				t.add("host", parsed.Host)
 			}

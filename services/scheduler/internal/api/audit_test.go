@@ -38,6 +38,7 @@ func TestATargetHoldsNothingSecret(t *testing.T) {
 		run: "user=root program=mysql arguments=1",
 		&coppicev1.SetWebhookRequest{Url: "https://me:secret@hooks.test/secret?secret"}:            "host=hooks.test",
 		&coppicev1.SetSecretRequest{Secret: &coppicev1.Secret{Name: "K"}, Value: []byte("secret")}: "name=K",
+		&coppicev1.TransitKey{Address: "https://me:secret@vault.test:8200"}:                        "host=vault.test:8200",
 		&coppicev1.MarkCommandRequest{Command: "secret"}:                                           "",
 		&coppicev1.CreateKeyRequest{Name: "a role=admin", Role: coppicev1.Role_ROLE_VIEWER}:        `name="a role=admin" role=viewer`,
 	} {

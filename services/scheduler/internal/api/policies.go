@@ -65,6 +65,9 @@ func (p policies) toTest(ctx context.Context, req *coppicev1.TestPolicyRequest) 
 	switch {
 	case req.GetName() != "":
 		kept, err = p.Store.Policy(ctx, organisation(ctx), req.GetName())
+	case req.GetPolicy() != nil && caller(ctx).GetRole() != coppicev1.Role_ROLE_ADMIN:
+		// Rego has no memory cap, so an agent's key must not run its own here.
+		err = status.Error(codes.PermissionDenied, "trying Rego that is not kept takes an admin's key: name a policy that is kept")
 	case req.GetPolicy() != nil:
 	case !req.GetCeiling():
 		return policy.Builtin(), nil

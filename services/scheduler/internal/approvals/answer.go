@@ -75,8 +75,10 @@ func (d *Desk) approveCovered(ctx context.Context, by *coppicev1.Caller, cover *
 			continue
 		}
 		a, err := d.store.Approval(ctx, org, entry.GetId())
-		if a == nil {
+		if err != nil {
 			return err
+		} else if a == nil {
+			continue
 		}
 		if id, err := d.store.Standing(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
 			return err
