@@ -4,7 +4,7 @@
 interface Caller { organisation: string; keyId: string; keyName: string; user: string; role: string; project: string }
 interface Size { cpus: number; memoryBytes: string; diskBytes: string }
 interface Usage { cpus: number; memoryBytes: string; diskBytes: string }
-interface Decision { verdict: string; rule: string; reason: string }
+interface Decision { verdict: string; rule: string; reason: string; ceiling: boolean }
 interface Party { keyName: string; user: string }
 
 interface Session {
@@ -24,7 +24,7 @@ interface Snapshot {
   parentSnapshotId: string; createTime: string; beforeCommand: string;
 }
 
-interface SessionEvent { cursor: string; time: string; type: string; message: string }
+interface SessionEvent { cursor: string; time: string; type: string; message: string; snapshotId: string }
 
 interface FileInfo {
   path: string; rawPath: string; type: string; size: string; mode: number; owner: string; group: string;

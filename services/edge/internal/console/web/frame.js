@@ -9,6 +9,7 @@ import { button, icon, select, toast } from "./lib/widgets.js";
 
 const storedTheme = "coppice.theme";
 const maxCounted = 99;
+const hiddenSeconds = 10;
 
 export function applyTheme() {
   document.documentElement.style.colorScheme = localStorage.getItem(storedTheme) ?? "";
@@ -52,6 +53,9 @@ export function frame(caller, signal) {
     draw();
   });
   addEventListener("decided", recount, { signal });
+  // A tab that is out of sight still shows its title.
+  const timer = setInterval(() => document.hidden && recount(), hiddenSeconds * 1000);
+  signal.addEventListener("abort", () => clearInterval(timer));
 
   const element = h("div", { class: "frame" },
     button("Skip to the page", () => main.focus(), "skip"),

@@ -15,7 +15,8 @@ export function approvalsPage({ caller, query, signal }) {
   const list = pagedList({
     signal, seconds: 2,
     async read(pageToken, signal) {
-      const request = { pageToken, pageSize: 25, state: `APPROVAL_STATE_${state.toUpperCase()}` };
+      // All that waits is on one page, or a new request would push the oldest off its top.
+      const request = { pageToken, pageSize: state === "pending" ? 1000 : 25, state: `APPROVAL_STATE_${state.toUpperCase()}` };
       const { approvals, nextPageToken } = await call("ApprovalService/ListApprovals", request, { signal });
       return [approvals, nextPageToken];
     },
@@ -41,7 +42,8 @@ function card(approval, decides) {
   const state = word(approval.state, "APPROVAL_STATE");
   /** @type {Record<string, import("../lib/widgets.js").Tone>} */
   const tones = { pending: "warn", approved: "good", denied: "bad" };
-  const withdrawable = state === "approved" && (forSession || !approval.useTime);
+  const unused = state === "approved" && !forSession && !approval.useTime;
+  const withdrawable = unused || (state === "approved" && forSession);
   return h("article", { class: "card approval", "data-key": id, "aria-label": request.summary },
     h("header", {}, badge(word(request.kind, "HELD_KIND"), tones[state] ?? "quiet"), h("h2", {}, h("code", {}, request.summary)), h("span", { class: "muted" }, when(approval.createTime))),
     h("div", { class: "held" },
@@ -49,13 +51,15 @@ function card(approval, decides) {
         Session: sessionId && h("a", { href: sessionLink(sessionId) }, sessionName || sessionId),
         Project: approval.project,
         "Asked by": nameOf(approval.requester) ?? "A program in the sandbox",
-        Policy: [decision?.reason, decision?.rule].filter(Boolean).join(" · "),
-        Expires: state === "pending" && when(approval.expireTime),
+        Why: capital(decision?.reason ?? ""),
+        Rule: decision && `${decision.rule}${decision.ceiling ? ", of the ceiling" : ""}`,
+        Expires: (state === "pending" || unused) && when(approval.expireTime),
         [capital(state)]: approval.decider && [`By ${nameOf(approval.decider)}, `, when(approval.decideTime), state === "approved" && (forSession ? ", for the session" : ", once")],
+        Used: unused && "Not yet: it waits for the agent's retry",
         Reason: approval.reason,
       }),
       h("div", { class: "stack tight" }, request.details.map(({ name, text, omittedBytes }) => h("div", {},
-        h("div", { class: "label" }, name), h("pre", {}, text),
+        h("div", { class: "label" }, capital(name)), h("pre", {}, text),
         Number(omittedBytes) > 0 && h("div", { class: "notice" }, `${bytes(omittedBytes)} more are not shown.`))))),
     decides && (state === "pending" || withdrawable) && h("footer", { class: "actions" }, withdrawable ? button("Withdraw", () => deny(approval, "Withdraw"), "danger") : [
       // The second half of a double click may land on the request that has moved up.

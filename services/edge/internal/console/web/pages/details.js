@@ -17,8 +17,9 @@ export function detailsTab({ session, signal }) {
     for await (const { event } of stream("EventService/WatchEvents", { session: session().id, after: events[0]?.cursor }, { signal })) {
       events = [event, ...events.slice(0, maxEvents - 1)];
     }
-    update(history, table(["Time", "Event", "Message"], events.map(({ cursor, time, type, message }) => ({
-      key: cursor, cells: [h("time", { title: moment(time) }, clock(time)), h("span", { class: "unbroken" }, capital(word(type, "EVENT_TYPE"))), message],
+    update(history, table(["Time", "Event", "About"], events.map(({ cursor, time, type, message, snapshotId }) => ({
+      key: cursor,
+      cells: [h("time", { title: moment(time) }, clock(time)), h("span", { class: "unbroken" }, capital(word(type, "EVENT_TYPE"))), message || h("code", { class: "muted" }, snapshotId)],
     }))));
   }, (error) => update(history, problem(error)));
   return h("div", { class: "halves" }, h("section", { class: "stack" }, h("h2", {}, "Settings"), settings), h("section", { class: "stack" }, h("h2", {}, "Latest events"), history));

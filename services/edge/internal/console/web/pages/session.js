@@ -2,7 +2,7 @@
 
 import { call, hasCode } from "../lib/api.js";
 import { h, show, update } from "../lib/dom.js";
-import { capital, span, stateOf, titleOf, word } from "../lib/format.js";
+import { capital, count, span, stateOf, titleOf, word } from "../lib/format.js";
 import { poll } from "../lib/live.js";
 import { sessionLink } from "../lib/paths.js";
 import { mayWork } from "../lib/roles.js";
@@ -30,7 +30,7 @@ export function sessionPage(view, id) {
   const links = h("nav", { class: "tabs", "aria-label": "Session" });
   // A frame that is taken out of the page loses its screen, so the terminal is only hidden.
   const terminal = h("div", { hidden: true });
-  const element = h("div", { class: "stack" }, failure, summary, links, content, terminal);
+  const element = h("div", { class: "stack" }, failure, summary, heldNotice(id, view.signal), links, content, terminal);
   let [tab, query, visit] = ["", view.query, new AbortController()];
   /** @type {Session | undefined} */
   let session;
@@ -77,6 +77,19 @@ export function sessionPage(view, id) {
       drawTab();
     },
   };
+}
+
+/**
+ * Says why a session, or its shell, seems to hang.
+ * @type {(session: string, signal: AbortSignal) => HTMLElement}
+ */
+function heldNotice(session, signal) {
+  const element = h("div");
+  poll(signal, 3, async (signal) => {
+    const { approvals: { length } } = await call("ApprovalService/ListApprovals", { session, state: "APPROVAL_STATE_PENDING" }, { signal });
+    update(element, length > 0 && h("div", { class: "notice" }, `${count(length, "request")} ${length === 1 ? "waits" : "wait"} for approval.`, h("a", { href: "#/approvals" }, "Open the inbox")));
+  }, () => show(element));
+  return element;
 }
 
 /** @type {(session: Session, used: Usage | undefined, caller: Caller, refresh: () => Promise<void>) => Child} */
