@@ -33,13 +33,13 @@ var expected = map[string]string{
 		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
 	"AMO":    `Approve Deny`,
-	"VDAMO":  `GetOrganisation ListOrganisations ListUsage`,
+	"VDAMO":  `GetOrganisation ListOrganisations ListUsage GetEncryption`,
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
 	"DMO":  `ImportTemplate CreateTemplate TagTemplate DeleteTemplate`,
 	"MO": `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog
-		SetCeiling DeleteCeiling GetApprovalSettings SetApprovalTimeout SetWebhook DeleteWebhook`,
+		SetCeiling DeleteCeiling GetApprovalSettings SetApprovalTimeout SetWebhook DeleteWebhook SetEncryptionKey RotateEncryptionKey UnsetEncryptionKey`,
 	"O": `CreateOrganisation UpdateOrganisation DeleteOrganisation ListNodes CreateJoinToken RevokeJoinTokens DrainNode UndrainNode DeleteNode
 		MigrateStorage RecoverSessions MigrateVault`,
 	"": `RedeemLogin`,

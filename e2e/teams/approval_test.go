@@ -43,6 +43,7 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	requireHas(t, shown, "POST "+url, "one [secret]", "X-Key, X-Note", "page")
 	assert.NotRegexp(t, "private|coppice_|real value", shown)
 	assert.Empty(t, received.all())
+	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_REQUEST, "ASK ask-before-write")
 	tm.approve(approval.GetId(), false)
 	assert.Equal(t, taken, first())
 	refused(t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: approval.GetId()})), codes.FailedPrecondition, "already approved")

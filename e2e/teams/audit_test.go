@@ -67,6 +67,7 @@ func TestAuditSaysWhoDidWhatAndWhy(t *testing.T) {
 	require.Error(t, errorOf(tm.admin.Keys.RevokeKey(tm.ctx, &v1.RevokeKeyRequest{KeyId: app.secret})))
 	tm.admin.coppice("key", "revoke", apikey.ID(app.secret), "--reason", "leaked")
 	app.fails("ls")
+	app.fails("ls", "--label", "a=flood")
 	token, err := web.Keys.CreateSessionToken(tm.ctx, &v1.CreateSessionTokenRequest{Session: id})
 	require.NoError(t, err)
 	ofSession := []string{
@@ -88,6 +89,7 @@ func TestAuditSaysWhoDidWhatAndWhy(t *testing.T) {
 	}
 	all := tm.awaitAudit(tm.admin, nil, slices.Concat(ofSession, others)...)
 	assert.Equal(t, 1, strings.Count(all, "SetSecret"))
+	assert.Equal(t, 1, strings.Count(all, "was revoked"), "a key that has ended must not fill the log")
 	raw := tm.admin.coppice("audit", "--json") + tm.operator.coppice("audit", "--json")
 	for _, secret := range []string{hidden, app.secret, web.secret, tm.admin.secret, token.GetSecret()} {
 		assert.NotContains(t, raw, secret)

@@ -1,12 +1,14 @@
 package teams
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -29,7 +31,8 @@ func TestConsoleInChromium(t *testing.T) {
 	node.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool {
 		return strings.HasPrefix(variable, "COPPICE_") && !strings.HasPrefix(variable, "COPPICE_TEST_")
 	})
-	node.Env = append(node.Env, "COPPICE_DATA_DIR="+theStack.DataDir, "COPPICE="+theStack.Program, "CHROMIUM="+chromium, "SCRATCH="+t.TempDir(),
+	sink, received := tm.sink()
+	node.Env = append(node.Env, "SINK="+sink, "COPPICE_DATA_DIR="+theStack.DataDir, "COPPICE="+theStack.Program, "CHROMIUM="+chromium, "SCRATCH="+t.TempDir(),
 		"LINK_OF_UP="+string(regexp.MustCompile(`http://console\.\S+`).Find(announced)),
 		"ADMIN="+tm.admin.secret, "VIEWER="+tm.viewer.secret, "STRANGER="+newTeam(t).admin.secret,
 		"DEVELOPER="+tm.key(&v1.CreateKeyRequest{Name: "agent"}).secret,
@@ -37,4 +40,23 @@ func TestConsoleInChromium(t *testing.T) {
 	output, err := node.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	t.Logf("%s", output)
+	require.Equal(t, []string{"POST <i>first</i> password=hunter2", "POST second"}, received.all())
+}
+
+func TestTheLinkOfUpStaysOutOfTheJournal(t *testing.T) {
+	t.Parallel()
+	journal, err := os.Create(filepath.Join(t.TempDir(), "journal"))
+	require.NoError(t, err)
+	defer journal.Close()
+	var stream syscall.Stat_t
+	require.NoError(t, syscall.Stat(journal.Name(), &stream))
+
+	// This is how systemd tells a unit where its output goes.
+	up := theStack.Command(t.Context(), "up", "--detach", "--data-dir", theStack.DataDir)
+	up.Stdout, up.Stderr, up.Env = journal, journal, append(up.Env, fmt.Sprintf("JOURNAL_STREAM=%d:%d", stream.Dev, stream.Ino))
+	require.NoError(t, up.Run())
+	said, err := os.ReadFile(journal.Name())
+	require.NoError(t, err)
+	require.Contains(t, string(said), "`coppice console` prints")
+	require.NotContains(t, string(said), "code=")
 }

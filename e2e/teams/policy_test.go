@@ -129,11 +129,13 @@ decision := {"verdict": "allow", "uninspected": true} if input.host == "tools.te
 	require.Equal(t, "taken", curl(session, "-d before"))
 	snapshot := tm.developer.coppice("snapshot", session)
 
+	assert.Contains(t, curl(session, "-H 'X-HTTP-Method-Override: DELETE'"), "method-override")
+	assert.Contains(t, tm.developer.fails("policy", "test", tm.file("own.rego", "package own"), "--input", tm.file("input.json", "{}")), "takes an admin's key")
+
 	assert.Contains(t, tm.developer.fails("policy", "ceiling", "set", "@read-only"), "takes the role admin")
 	tm.admin.coppice("policy", "ceiling", "set", "@read-only")
 	const denial = "read-only, of the organisation's ceiling"
 	assert.Contains(t, curl(session, "-d running"), denial)
-	assert.Contains(t, curl(session, "-H 'X-HTTP-Method-Override: DELETE'"), "method-override")
 	assert.Equal(t, "taken", curl(session, ""))
 	assert.Contains(t, tm.developer.fails("cp", tm.file("a", "a"), session+":/tmp/a"), denial)
 

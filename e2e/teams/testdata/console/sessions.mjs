@@ -138,7 +138,7 @@ test("the egress log shows what was denied", async (t) => {
   await sh(box, "getent hosts first.invalid || true; getent hosts second.invalid || true");
   await page.getByRole("row").nth(1).filter({ hasText: /Denied.*second\.invalid/ }).waitFor();
   await link(page.getByRole("navigation", { name: "Main" }), "Egress").click();
-  await link(page, box).first().waitFor();
+  await link(page, "box").first().waitFor();
   await screenshots(page, "egress");
   await page.getByLabel("Host").fill("first.invalid");
   await page.getByText("second.invalid").first().waitFor({ state: "detached" });
