@@ -76,7 +76,8 @@ func TestAPolicyFromSetToDeleted(t *testing.T) {
 	r.setPolicy(adminsOnly)
 	s.reaches(h.url("/"))
 	r.coppice("policy", "rm", name)
-	s.isDenied(h.url("/"), "error", "has been deleted")
+	_, err := r.Coppice(r.ctx, "exec", s.id, "--", "true")
+	assert.ErrorContains(t, err, "has been deleted")
 	r.coppice("update", s.id, "--policy", "")
 	s.reaches(h.url("/"))
 }

@@ -42,7 +42,7 @@ type PolicyServiceClient interface {
 	GetPolicy(ctx context.Context, in *GetPolicyRequest, opts ...grpc.CallOption) (*GetPolicyResponse, error)
 	// ListPolicies lists policies by name, without their source.
 	ListPolicies(ctx context.Context, in *ListPoliciesRequest, opts ...grpc.CallOption) (*ListPoliciesResponse, error)
-	// DeletePolicy removes a policy. Sessions that use it are then denied all egress.
+	// DeletePolicy removes a policy. Its sessions are denied egress, commands and writes.
 	DeletePolicy(ctx context.Context, in *DeletePolicyRequest, opts ...grpc.CallOption) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(ctx context.Context, in *TestPolicyRequest, opts ...grpc.CallOption) (*TestPolicyResponse, error)
@@ -156,7 +156,7 @@ type PolicyServiceServer interface {
 	GetPolicy(context.Context, *GetPolicyRequest) (*GetPolicyResponse, error)
 	// ListPolicies lists policies by name, without their source.
 	ListPolicies(context.Context, *ListPoliciesRequest) (*ListPoliciesResponse, error)
-	// DeletePolicy removes a policy. Sessions that use it are then denied all egress.
+	// DeletePolicy removes a policy. Its sessions are denied egress, commands and writes.
 	DeletePolicy(context.Context, *DeletePolicyRequest) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(context.Context, *TestPolicyRequest) (*TestPolicyResponse, error)

@@ -147,7 +147,7 @@ func policyShowCommand() *cobra.Command {
 
 func policyRmCommand() *cobra.Command {
 	return &cobra.Command{
-		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied all egress", Args: arguments(1, unlimited),
+		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied egress, commands and changes of files", Args: arguments(1, unlimited),
 		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
 			return forEach(args, func(name string) error {
 				_, err := call(ctx, "deleting "+name, c.Policies.DeletePolicy, &coppicev1.DeletePolicyRequest{Name: name})

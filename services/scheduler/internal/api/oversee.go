@@ -110,6 +110,10 @@ func (b *Backend) subjectOf(ctx context.Context, req proto.Message) (*store.Sess
 // judge returns an error for a request that is denied, and a question for one that needs approval.
 func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req proto.Message, first bool) (*held.Ask, error) {
 	kept, err := b.Store.PoliciesOver(ctx, session)
+	// Lifecycle calls go on, so that the session can be given another or be deleted.
+	if name := session.GetEgress().GetPolicy(); err == nil && name != "" && kept.Own == nil && deed.Action(req) != policy.Lifecycle {
+		return nil, refusal(ctx, req, policy.Deny(policy.ErrorRule, fmt.Sprintf("this session's policy, %s, has been deleted: give it another with `coppice update --policy`", name)))
+	}
 	if err != nil || kept.Own == nil && kept.Ceiling == nil {
 		return nil, err
 	}
