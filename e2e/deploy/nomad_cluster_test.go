@@ -164,7 +164,8 @@ func (c *cluster) live(job string) (all []allocation) {
 func (c *cluster) remove() {
 	if c.t.Failed() {
 		agents, _ := filepath.Glob(filepath.Join(c.dir, "*.log"))
-		tasks, _ := filepath.Glob(filepath.Join(c.dir, "*", "alloc", "*", "alloc", "logs", "*.stderr.*"))
+		// Beside these lie pipes, whose reading would never end.
+		tasks, _ := filepath.Glob(filepath.Join(c.dir, "*", "alloc", "*", "alloc", "logs", "*.stderr.0"))
 		for _, path := range slices.Concat(agents, tasks) {
 			text, _ := os.ReadFile(path)
 			lines := slices.Collect(strings.Lines(string(text)))
