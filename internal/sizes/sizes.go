@@ -28,3 +28,15 @@ func Excess(size, limit *coppicev1.Size) string {
 		return ""
 	}
 }
+
+// Equal reports whether a and b are one size.
+func Equal(a, b *coppicev1.Size) bool { return Fit(a, b) && Fit(b, a) }
+
+// Fit reports whether sizes together are within a limit. It allocates nothing.
+func Fit(limit *coppicev1.Size, sizes ...*coppicev1.Size) bool {
+	var total coppicev1.Size
+	for _, size := range sizes {
+		total.Cpus, total.MemoryBytes, total.DiskBytes = total.Cpus+size.GetCpus(), total.MemoryBytes+size.GetMemoryBytes(), total.DiskBytes+size.GetDiskBytes()
+	}
+	return Excess(&total, limit) == ""
+}

@@ -117,6 +117,18 @@ func (f *Fleet) ShortOfSpace() map[string]*nodev1.NodeStatus {
 	return short
 }
 
+// Living lists the ids of the nodes that are not lost.
+func (f *Fleet) Living() (ids []string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for id, n := range f.nodes {
+		if n.isAlive() {
+			ids = append(ids, id)
+		}
+	}
+	return ids
+}
+
 // List describes the nodes, by id.
 func (f *Fleet) List() []*coppicev1.Node {
 	f.mu.Lock()

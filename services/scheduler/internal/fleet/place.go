@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -11,7 +10,6 @@ import (
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/compat"
@@ -55,14 +53,20 @@ func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	slices.SortStableFunc(candidates, func(a, b *node) int {
-		return cmp.Or(slices.Compare(a.drawbacks(need), b.drawbacks(need)), cmp.Compare(a.load(), b.load()))
-	})
-	i := slices.IndexFunc(candidates, func(n *node) bool { return f.fits(n, need) == nil })
-	if i < 0 {
-		return nil, f.fits(candidates[0], need)
+	// One pass, since a fleet has a thousand nodes. The first one's refusal is the answer if none fits.
+	var best, first rank
+	for _, n := range candidates {
+		this := n.rank(need)
+		if this.before(first) {
+			first = this
+		}
+		if this.before(best) && f.fits(n, need) == nil {
+			best = this
+		}
 	}
-	best := candidates[i]
+	if best.node == nil {
+		return nil, f.fits(first.node, need)
+	}
 	if len(need.Avoid) > 0 && !best.hasRoom(need.Size) {
 		return nil, Full("no other node has room")
 	}
@@ -72,48 +76,63 @@ func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 	return best.status.GetNode(), nil
 }
 
-func (f *Fleet) candidates(need Need) (candidates []*node, refusal error) {
-	refusal = status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
-	if f.Remote() && len(f.nodes) == 0 {
-		refusal = Full("no node has joined the fleet")
-	}
-	for _, id := range slices.Sorted(maps.Keys(f.nodes)) {
-		n := f.nodes[id]
+func (f *Fleet) candidates(need Need) ([]*node, error) {
+	var candidates []*node
+	var why string
+	for id, n := range f.nodes {
 		problem := n.status.GetNode().GetProblem()
 		switch {
 		case !n.isAlive():
 		case slices.Contains(need.Avoid, id):
-			refusal = Full("no other node takes sandboxes")
+			why = max(why, "no other node takes sandboxes")
 		case id == need.Home:
 			candidates = append(candidates, n)
 		case f.isDraining(n):
-			refusal = Full("no node takes sandboxes: node " + id + " is draining")
+			why = max(why, "no node takes sandboxes: node "+id+" is draining")
 		case f.Remote() && f.absence(n) != "":
 		case f.Remote() && problem != "":
-			refusal = Full("no node takes sandboxes: node " + id + ": " + problem)
+			why = max(why, "no node takes sandboxes: node "+id+": "+problem)
 		default:
 			// The one node of one machine is waited for, and speaks for itself.
 			candidates = append(candidates, n)
 		}
 	}
-	if len(candidates) == 0 {
-		return nil, refusal
+	switch {
+	case len(candidates) > 0:
+		return candidates, nil
+	case why != "":
+		return nil, Full(why)
+	case f.Remote() && len(f.nodes) == 0:
+		return nil, Full("no node has joined the fleet")
+	default:
+		return nil, status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
 	}
-	return candidates, nil
 }
 
-// drawbacks ranks a node, the weightiest first.
-func (n *node) drawbacks(need Need) []int {
+// rank is how well a node suits a need. The zero value comes last.
+type rank struct {
+	*node
+	// drawbacks has the weightiest first.
+	drawbacks [5]int
+	load      float64
+}
+
+func (n *node) rank(need Need) rank {
 	described := n.status.GetNode()
-	return []int{
+	return rank{n, [...]int{
 		lacks(described.GetId() == need.Home),
 		lacks(n.hasRoom(need.Size)),
 		lacks(need.Snapshot == nil && slices.ContainsFunc(n.status.GetPools(), func(pool *nodev1.WarmPool) bool {
-			return pool.GetCount() > n.starts && pool.GetTemplateDigest() == need.TemplateDigest && proto.Equal(pool.GetSize(), need.Size)
+			return pool.GetCount() > n.starts && pool.GetTemplateDigest() == need.TemplateDigest && sizes.Equal(pool.GetSize(), need.Size)
 		})),
 		lacks(described.GetId() == need.Snapshot.GetNode()),
 		lacks(slices.Contains(described.GetTemplateDigests(), need.TemplateDigest)),
-	}
+	}, n.load()}
+}
+
+func (r rank) before(other rank) bool {
+	return other.node == nil || cmp.Or(slices.Compare(r.drawbacks[:], other.drawbacks[:]), cmp.Compare(r.load, other.load),
+		cmp.Compare(r.status.GetNode().GetId(), other.status.GetNode().GetId())) < 0
 }
 
 func lacks(has bool) int {
@@ -123,16 +142,12 @@ func lacks(has bool) int {
 	return 1
 }
 
-func (n *node) promised() *coppicev1.Size {
-	return sizes.Sum(n.status.GetNode().GetPromised(), n.reserved)
-}
-
 func (n *node) hasRoom(size *coppicev1.Size) bool {
-	return sizes.Excess(sizes.Sum(n.promised(), size), n.status.GetNode().GetLimit()) == ""
+	return sizes.Fit(n.status.GetNode().GetLimit(), n.status.GetNode().GetPromised(), n.reserved, size)
 }
 
 func (n *node) load() float64 {
-	return float64(n.promised().GetMemoryBytes()) / float64(n.status.GetNode().GetLimit().GetMemoryBytes())
+	return float64(n.status.GetNode().GetPromised().GetMemoryBytes()+n.reserved.GetMemoryBytes()) / float64(n.status.GetNode().GetLimit().GetMemoryBytes())
 }
 
 // fits says why a node could not run the sandbox even if it were empty.

@@ -115,25 +115,23 @@ func (m *Manager) renewLease(ctx context.Context) error {
 }
 
 // collectGarbage has nodes and storage remove the snapshots that no record names any more.
-func (m *Manager) collectGarbage(_ context.Context, org string) error {
-	collect := func(node string, remove func(context.Context, *nodev1.SnapshotRef) error) {
+func (m *Manager) collectGarbage(ctx context.Context, org string) error {
+	holders, err := m.store.WithGarbage(ctx, org, append(m.fleet.Living(), store.InStorage))
+	for _, node := range holders {
 		m.chore("remove snapshots of "+org+" from "+cmp.Or(node, "the storage"), stepsTimeout, func(ctx context.Context) error {
-			return m.store.CollectGarbage(ctx, org, node, func(ref *nodev1.SnapshotRef) error { return remove(ctx, ref) })
+			return m.store.CollectGarbage(ctx, org, node, func(ref *nodev1.SnapshotRef) error { return m.removeSnapshots(ctx, node, ref) })
 		})
 	}
-	collect(store.InStorage, func(ctx context.Context, ref *nodev1.SnapshotRef) error {
+	return err
+}
+
+func (m *Manager) removeSnapshots(ctx context.Context, node string, ref *nodev1.SnapshotRef) error {
+	if node == store.InStorage {
 		_, err := m.peers.Storage.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: imageRef(ref)})
 		return err
-	})
-	for _, node := range m.fleet.List() {
-		if m.fleet.Alive(node.GetId()) {
-			collect(node.GetId(), func(ctx context.Context, ref *nodev1.SnapshotRef) error {
-				return m.fleet.Call(ctx, node.GetId(), func(client nodev1.SandboxServiceClient) error {
-					_, err := client.DeleteSnapshots(ctx, &nodev1.DeleteSnapshotsRequest{Snapshot: ref})
-					return err
-				})
-			})
-		}
 	}
-	return nil
+	return m.fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
+		_, err := client.DeleteSnapshots(ctx, &nodev1.DeleteSnapshotsRequest{Snapshot: ref})
+		return err
+	})
 }

@@ -101,6 +101,9 @@ func (a *audit) compareAll(ctx context.Context, org string, reported map[string]
 		return err
 	}
 	involved := slices.Compact(slices.Sorted(slices.Values(slices.AppendSeq(placed, maps.Keys(reported)))))
+	if len(involved) == 0 {
+		return nil
+	}
 	sessions, err := a.store.Sessions(ctx, org, involved)
 	if err != nil {
 		return err

@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -25,6 +27,24 @@ func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
 	if node != InStorage {
 		t.db.Do("EXPIRE", t.db.Key("garbage", node), int(garbageKept.Seconds()))
 	}
+}
+
+// WithGarbage returns those of some nodes that have snapshots to remove.
+func (s *Store) WithGarbage(ctx context.Context, org string, nodes []string) (holders []string, _ error) {
+	replies, err := database.Get(ctx, func() ([]redis.Cmder, error) {
+		return s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+			for _, node := range nodes {
+				pipe.Exists(ctx, database.OrgKey(org, "garbage", node))
+			}
+			return nil
+		})
+	})
+	for i, reply := range replies {
+		if reply.(*redis.IntCmd).Val() > 0 {
+			holders = append(holders, nodes[i])
+		}
+	}
+	return holders, err
 }
 
 // CollectGarbage offers a node's garbage to remove, and forgets what that has

@@ -20,11 +20,6 @@ var (
 	tokensKey   = database.GlobalKey("join-tokens")
 )
 
-// PutNode records a node's report.
-func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
-	return s.write(ctx, nodesKey, node.GetNode().GetId(), &recordv1.Node{Status: node})
-}
-
 // Nodes reads every node's last report.
 func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
 	values, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.HVals(ctx, nodesKey).Result() })

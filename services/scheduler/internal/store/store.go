@@ -17,7 +17,10 @@ import (
 )
 
 // Store is the database.
-type Store struct{ db *database.DB }
+type Store struct {
+	db      *database.DB
+	reports reports
+}
 
 // Open returns a store on a Redis.
 func Open(settings config.Redis) (*Store, error) {
