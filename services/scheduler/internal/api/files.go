@@ -45,7 +45,7 @@ func (f files) beforeChange(ctx context.Context, req interface {
 	GetSession() string
 }, words ...string,
 ) error {
-	return f.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), "(file call) "+shellescape.QuoteCommand(words), false)
+	return f.beforeCommand(ctx, req.GetSession(), req.GetRequestId(), "(file call) "+shellescape.QuoteCommand(words), false)
 }
 
 func (f files) MakeDirectory(ctx context.Context, req *coppicev1.MakeDirectoryRequest) (*coppicev1.MakeDirectoryResponse, error) {

@@ -54,7 +54,7 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 	}
 	var spent time.Duration
 	for g.attempts = 0; ; g.attempts++ {
-		session, err := g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
+		session, err := g.awake(ctx)
 		if err != nil {
 			return err
 		}

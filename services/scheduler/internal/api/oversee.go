@@ -33,7 +33,7 @@ func overseen(ctx context.Context) bool {
 
 func (b *Backend) overseeUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if overseen(ctx) {
-		ctx = lifecycle.WithDriver(ctx, approvals.Driver(caller(ctx)))
+		ctx = lifecycle.WithDriver(withJudged(ctx), approvals.Driver(caller(ctx)))
 		if err := b.oversee(ctx, req.(proto.Message)); err != nil {
 			return nil, err
 		}
@@ -46,7 +46,7 @@ func (b *Backend) overseeStream(service any, stream grpc.ServerStream, _ *grpc.S
 	if !overseen(stream.Context()) {
 		return handler(service, stream)
 	}
-	ctx, begun := lifecycle.WithDriver(stream.Context(), approvals.Driver(caller(stream.Context()))), false
+	ctx, begun := lifecycle.WithDriver(withJudged(stream.Context()), approvals.Driver(caller(stream.Context()))), false
 	return handler(service, checkedStream{stream, ctx, func(req any) error {
 		if begun {
 			return nil
@@ -86,6 +86,7 @@ func (b *Backend) oversee(ctx context.Context, req proto.Message) error {
 		case action == policy.Lifecycle:
 			return nil
 		default:
+			judged(ctx).Store(session)
 			return b.Sessions.Drive(ctx, session)
 		}
 	}

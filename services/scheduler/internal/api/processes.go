@@ -19,7 +19,7 @@ type processes struct {
 }
 
 func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
-	if err := p.beforeCommand(ctx, req); err != nil {
+	if err := p.beforeStart(ctx, req); err != nil {
 		return nil, err
 	}
 	g := p.guest(req.GetSession(), 0)
@@ -30,7 +30,7 @@ func (p processes) StartProcess(ctx context.Context, req *coppicev1.StartProcess
 }
 
 func (p processes) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.ServerStreamingServer[coppicev1.RunProcessResponse]) error {
-	if err := p.beforeCommand(stream.Context(), req); err != nil {
+	if err := p.beforeStart(stream.Context(), req); err != nil {
 		return err
 	}
 	read := &guestv1.ReadOutputRequest{Id: ids.Process.For(req.GetRequestId()), Start: req.GetCommand()}
@@ -47,9 +47,9 @@ type commandRequest interface {
 	GetUndo() bool
 }
 
-func (p processes) beforeCommand(ctx context.Context, req commandRequest) error {
+func (p processes) beforeStart(ctx context.Context, req commandRequest) error {
 	line := shellescape.QuoteCommand(req.GetCommand().GetArgs())
-	return p.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), line, req.GetUndo())
+	return p.beforeCommand(ctx, req.GetSession(), req.GetRequestId(), line, req.GetUndo())
 }
 
 func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {

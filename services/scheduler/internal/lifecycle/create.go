@@ -50,7 +50,7 @@ func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateS
 	if err := checkEnv(req.GetEnv()); err != nil {
 		return Created{}, err
 	}
-	var planned string
+	var planned *store.Session
 	receipt, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
 		err := checkName(req.GetName(), ids.Session, func() error {
 			_, err := m.store.Session(ctx, org, req.GetName())
@@ -77,15 +77,19 @@ func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateS
 		if err != nil {
 			return err
 		}
-		planned, p.receipt.SessionIds = session.GetId(), []string{session.GetId()}
+		planned, p.receipt.SessionIds = session, []string{session.GetId()}
 		p.begin(session, &recordv1.Operation{Kind: opCreate, Start: start})
 		return nil
 	})
 	if err != nil {
 		return Created{}, err
 	}
-	session, err := m.store.Session(ctx, org, receipt.GetSessionIds()[0])
-	return Created{session, receipt.GetSessionIds()[0] != planned}, err
+	id := receipt.GetSessionIds()[0]
+	if planned != nil && planned.GetId() == id {
+		return Created{Session: planned}, nil
+	}
+	session, err := m.store.Session(ctx, org, id)
+	return Created{Session: session, Before: true}, err
 }
 
 // planFirstStart gives a new session its template, size and node.

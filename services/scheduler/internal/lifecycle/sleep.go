@@ -81,6 +81,11 @@ func enter(session *store.Session, next state, reason string, idleFor time.Durat
 	r.ActiveTime, r.Dozing = nil, r.GetDozing() && next == suspended
 }
 
+// Runs reports whether Awake would return a session as it is.
+func (m *Manager) Runs(session *store.Session) bool {
+	return session.GetState() == running && m.barred(session.GetOrganisation()) == nil
+}
+
 // Awake returns a session once it runs. If it sleeps, it is woken, or else waited
 // for until somebody else wakes it. One that only dozes is always woken.
 func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*store.Session, error) {
