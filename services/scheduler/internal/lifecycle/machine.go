@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -68,6 +69,16 @@ var (
 	startStep  = step{"start", (*run).start}
 )
 
+// together runs two steps side by side, each to its end.
+func together(a, b step) step {
+	return step{a.name + " and " + b.name, func(r *run, ctx context.Context) error {
+		first := make(chan error, 1)
+		go func() { first <- r.observeStep(ctx, a) }()
+		second := r.observeStep(ctx, b)
+		return cmp.Or(<-first, second)
+	}}
+}
+
 // machine is the whole state machine. If a step fails the session returns to the
 // state that it came from. Delete is not here: it works from every state, at
 // once. A move or a recovery of a paused session ends paused. Beyond these rows,
@@ -106,7 +117,7 @@ var machine = map[recordv1.OperationKind]transition{
 	},
 	opRollback: {
 		verb: "roll back", from: []state{running, paused, suspended, failed}, during: rollingBack, to: running,
-		steps: []step{pauseStep, takeStep, startStep},
+		steps: []step{pauseStep, together(takeStep, startStep)},
 		event: coppicev1.EventType_EVENT_TYPE_ROLLED_BACK,
 	},
 	opSalvage: {

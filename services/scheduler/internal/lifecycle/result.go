@@ -50,7 +50,10 @@ func (r *run) finish(ctx context.Context) error {
 	if err := r.commit(ctx, txn); err != nil {
 		return err
 	}
-	if hadSandbox && (r.op.GetStart() != nil || !hasSandbox(session.GetState())) {
+	if hadSandbox && r.op.GetKind() == opRollback {
+		// It is frozen, and the caller has no use for its end.
+		go r.retire(ctx, oldNode, old)
+	} else if hadSandbox && (r.op.GetStart() != nil || !hasSandbox(session.GetState())) {
 		r.retire(ctx, oldNode, old)
 	}
 	if retention.Stored(r.taken) {

@@ -142,7 +142,7 @@ func (r *run) origin(ctx context.Context) (*recordv1.Snapshot, error) {
 	switch ref := r.op.GetStart().GetSnapshot(); {
 	case ref == nil:
 		return nil, nil
-	case ref.GetSnapshotId() == r.taken.GetSnapshot().GetId():
+	case ref.GetSnapshotId() == r.op.GetTake().GetId():
 		return r.taken, nil
 	default:
 		return r.store.SnapshotOf(ctx, ref)
@@ -165,7 +165,7 @@ func (r *run) deliver(ctx context.Context) error {
 	if err := r.uploadSnapshot(ctx, r.session, from, false); err != nil {
 		return err
 	}
-	if from.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED; from == r.taken {
+	if from.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED; from.GetSnapshot().GetId() == r.op.GetTake().GetId() {
 		return nil
 	}
 	txn := r.store.Begin(r.session.GetOrganisation())
