@@ -1,6 +1,7 @@
 package client
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -119,9 +120,21 @@ type upload struct {
 	options TransferOptions
 
 	pending [][]byte // read, but not acknowledged
+	spare   []byte   // acknowledged, and free to be read into
 	offset  uint64   // where pending begins
 	ended   bool     // source has no more
 	epoch   uint64
+}
+
+func (u *upload) readChunk() error {
+	chunk := bytes.NewBuffer(u.spare[:0])
+	if u.spare = nil; len(u.pending) > 0 {
+		// Only a small file is worth a buffer that grows.
+		chunk.Grow(uploadChunk + bytes.MinRead)
+	}
+	_, err := chunk.ReadFrom(io.LimitReader(u.source, uploadChunk))
+	u.pending, u.ended = append(u.pending, chunk.Bytes()), chunk.Len() < uploadChunk
+	return err
 }
 
 // send runs one stream until the upload is done or the stream breaks.
@@ -130,11 +143,9 @@ func (u *upload) send(stream coppicev1.FileService_WriteFileClient, progressed f
 	broken := false
 	for !u.ended || len(u.pending) > 0 {
 		if !broken && sent == len(u.pending) && sent < uploadDepth && !u.ended {
-			chunk, err := io.ReadAll(io.LimitReader(u.source, uploadChunk))
-			if err != nil {
+			if err := u.readChunk(); err != nil {
 				return callerError{err}
 			}
-			u.pending, u.ended = append(u.pending, chunk), len(chunk) < uploadChunk
 		}
 		if !broken && sent < len(u.pending) {
 			chunk := u.pending[sent]
@@ -155,7 +166,7 @@ func (u *upload) send(stream coppicev1.FileService_WriteFileClient, progressed f
 		}
 		progressed()
 		u.offset += uint64(len(u.pending[0]))
-		u.pending, u.epoch = u.pending[1:], response.GetEpoch()
+		u.spare, u.pending, u.epoch = u.pending[0], u.pending[1:], response.GetEpoch()
 		sent--
 		u.options.report(u.offset)
 	}

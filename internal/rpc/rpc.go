@@ -15,7 +15,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/mem"
 )
 
 const (
@@ -24,6 +26,9 @@ const (
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
+
+	// ioBuffer lets a whole step of a stream pass in one system call.
+	ioBuffer = 256 << 10
 
 	// A service that hangs is given up on like one that died: calls to it fail once
 	// it has left a ping unanswered.
@@ -43,11 +48,18 @@ var (
 	ClientOptions []grpc.DialOption
 )
 
+// gRPC's own pool gives every message over 32 KiB a buffer of 1 MiB, and clears all of it.
+func init() {
+	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(256, 4<<10, 16<<10, 32<<10, 65<<10, 129<<10, 257<<10, 513<<10, 1<<20))
+}
+
 // NewServer returns a gRPC server with Coppice's flow control.
 func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(slices.Concat(ServerOptions, options),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
+		grpc.ReadBufferSize(ioBuffer),
+		grpc.WriteBufferSize(ioBuffer),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingEvery / 2, PermitWithoutStream: true}),
 	)...)
 }
@@ -64,6 +76,8 @@ func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, er
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
+		grpc.WithReadBufferSize(ioBuffer),
+		grpc.WithWriteBufferSize(ioBuffer),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingEvery, Timeout: pingTimeout}),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0),
