@@ -50,6 +50,16 @@ func (s *Sandbox) memoryChanged() bool {
 	return s.activity.stillness != stillSinceSnapshot
 }
 
+// rest tells apart the spans in which the guest is known to be still, and is zero outside them.
+func (s *Sandbox) rest() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.activity.stillness == notStill {
+		return 0
+	}
+	return s.activity.callsEnded + 1
+}
+
 // noteFullSnapshot is told of each full snapshot, and of how long it paused a
 // sandbox that ran.
 func (s *Sandbox) noteFullSnapshot(pause time.Duration) {

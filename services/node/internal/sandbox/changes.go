@@ -22,6 +22,8 @@ type changes struct {
 	// settling says that the guest began with no process of a session's. What its
 	// daemon writes as it boots and is bound, such as the host name, is no change.
 	settling bool
+	// restingAt, if not zero, is the activity's rest at the last flush.
+	restingAt uint64
 }
 
 // saved is a snapshot, and the id of the disk in it.
@@ -65,12 +67,16 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	if s.life.Err() != nil {
 		return nil, context.Cause(s.life)
 	}
-	s.flush()
-	id, _, err := s.flushDisk(s.life, false)
-	if err != nil {
-		return nil, s.explain(err)
+	// A guest that has had no process and no call since is left asleep.
+	if rest := s.rest(); rest == 0 || rest != s.changes.restingAt {
+		s.flush()
+		rest = s.rest()
+		if _, _, err := s.flushDisk(s.life, false); err != nil {
+			return nil, s.explain(err)
+		}
+		s.changes.restingAt = rest
 	}
-	memoryChanged := s.memoryChanged()
+	id, memoryChanged := s.changes.diskID, s.memoryChanged()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.last.diskID, StateChanged: id != s.lastFull.diskID || memoryChanged}, nil

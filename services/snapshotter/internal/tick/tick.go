@@ -15,9 +15,10 @@ import (
 )
 
 const (
-	// listEvery is a quarter of the shortest interval.
-	listEvery     = 250 * time.Millisecond
-	maxRetryDelay = 5 * time.Second
+	// The node is asked four times in the shortest interval, within these bounds. The
+	// upper one is the shortest interval that a new sandbox can have.
+	minListEvery, maxListEvery = 250 * time.Millisecond, time.Second
+	maxRetryDelay              = 5 * time.Second
 )
 
 type outcome int
@@ -58,12 +59,13 @@ type ticker struct {
 // except for those that could otherwise be an interval late.
 func Run(ctx context.Context, node nodev1.SandboxServiceClient, fleet nodev1.FleetServiceClient) {
 	t := &ticker{node: node, fleet: fleet, ended: make(chan tick)}
-	lists := time.NewTicker(listEvery)
+	lists := time.NewTimer(minListEvery)
 	defer lists.Stop()
 	for {
 		select {
 		case <-lists.C:
-			if !t.list(ctx) {
+			answered := t.list(ctx)
+			if lists.Reset(t.listEvery()); !answered {
 				continue
 			}
 		case done := <-t.ended:
@@ -95,6 +97,21 @@ func (t *ticker) list(ctx context.Context) bool {
 	}
 	t.plans, t.starting = plans, listed.GetStarting()
 	return true
+}
+
+func (t *ticker) listEvery() time.Duration {
+	every := maxListEvery
+	for _, p := range t.plans {
+		for _, interval := range []time.Duration{p.disk.interval, p.full.interval} {
+			if interval > 0 {
+				every = min(every, interval/4)
+			}
+		}
+	}
+	if t.starting > 0 {
+		return minListEvery
+	}
+	return max(every, minListEvery)
 }
 
 func (t *ticker) beginDue(ctx context.Context) {
