@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
@@ -34,6 +36,8 @@ type Pool struct {
 	guestDigest [sha256.Size]byte
 	building    singleflight.Group
 	wake        chan struct{}
+	// missed counts the creates that are waiting for a launch.
+	missed atomic.Int32
 
 	mu     sync.Mutex
 	demand demand
@@ -77,6 +81,8 @@ func (p *Pool) Take(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) 
 	if taken := p.takeWarm(shape); taken != nil {
 		return taken, nil
 	}
+	p.missed.Add(1)
+	defer p.missed.Add(-1)
 	launched, err := p.launch(ctx, shape)
 	if err == nil {
 		p.mu.Lock()
@@ -146,7 +152,8 @@ func (p *Pool) Run(ctx context.Context) {
 	periods := time.NewTicker(demandPeriod)
 	defer periods.Stop()
 	for ctx.Err() == nil {
-		if shape, short := p.lacking(periods.C); !short {
+		// While creates have every processor busy, a refill would only hold them up.
+		if shape, short := p.lacking(periods.C); !short || int(p.missed.Load()) >= runtime.NumCPU() {
 			select {
 			case <-p.wake:
 				_ = rpc.Sleep(ctx, refillDelay)
