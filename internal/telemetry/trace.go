@@ -157,3 +157,11 @@ func parentOf(ctx context.Context) string {
 	propagation.TraceContext{}.Inject(ctx, carrier)
 	return carrier[parentHeader]
 }
+
+// Step runs do as a span of the trace that ctx is in, if any.
+func Step(ctx context.Context, name string, do func() error) error {
+	_, span := Continue(ctx, name)
+	err := do()
+	span.End(err)
+	return err
+}

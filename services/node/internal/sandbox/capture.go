@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/telemetry"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/volume"
@@ -126,5 +127,5 @@ func (s *Sandbox) captureFull(life context.Context, staged volume.Image, info *n
 	if info.DiskId, _, err = s.flushDisk(life, false); err != nil {
 		return err
 	}
-	return s.files().SnapshotDisk(staged)
+	return telemetry.Step(life, "snapshot the disk", func() error { return s.files().SnapshotDisk(staged) })
 }

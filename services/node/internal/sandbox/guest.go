@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/telemetry"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -75,6 +76,8 @@ func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (boun
 	}
 	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.MemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
 	rand.Read(req.Entropy)
+	_, span := telemetry.Continue(ctx, "bind")
+	defer func() { span.End(err) }()
 	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
 		req.Time = timestamppb.Now()
 		bound, err = guest.Bind(ctx, req)

@@ -17,6 +17,7 @@ import (
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/telemetry"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -114,15 +115,16 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	}
 
 	var parts errgroup.Group
-	parts.Go(func() (err error) {
+	part := func(name string, do func() error) { parts.Go(func() error { return telemetry.Step(ctx, name, do) }) }
+	part("disk", func() (err error) {
 		request.DiskGrown, err = s.makeDisk(ctx, spec.From)
 		return err
 	})
-	parts.Go(func() (err error) {
+	part("network", func() (err error) {
 		request.Network, err = netslot.Create(h.runDir(s.id), h.Driver.GetNetworkDevice())
 		return err
 	})
-	parts.Go(func() error {
+	part("control group", func() error {
 		group, err := h.Cgroups.Create(s.id, h.limits(spec.Size))
 		if err == nil {
 			request.CgroupDirs = group.Dirs()
@@ -144,7 +146,7 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 		return err
 	}
 	go s.watch()
-	return s.setClock(ctx)
+	return telemetry.Step(ctx, "guest connects", func() error { return s.setClock(ctx) })
 }
 
 // makeDisk clones a disk, and reports whether it had to grow to the sandbox's size.
