@@ -8,12 +8,10 @@ import (
 	"log"
 	"net/netip"
 	"os"
-	"os/signal"
 	"runtime"
 	"runtime/debug"
 
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/guest/internal/boot"
 	"github.com/coppice/coppice/guest/internal/cgroup"
@@ -25,14 +23,9 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-const (
-	// heapGoal makes the collector work harder before full buffers can use up the
-	// headroom that the host leaves.
-	heapGoal = 96 << 20
-	// writeBuffer lets a whole step of output leave in one system call.
-	writeBuffer = 256 << 10
-	lastSignal  = 64
-)
+// heapGoal makes the collector work harder before full buffers can use up the
+// headroom that the host leaves.
+const heapGoal = 96 << 20
 
 // The main thread stands for the process, so it must never be the one that
 // takes on a user's rights.
@@ -60,7 +53,9 @@ func run(target string, virtual boot.Machine) error {
 	}
 	debug.SetMemoryLimit(heapGoal)
 	unix.Umask(0o022)
-	shrugOffSignals()
+	process.ShrugOffSignals()
+	// The daemon mostly waits, and under gVisor waking a second thread costs more than it saves.
+	runtime.GOMAXPROCS(1)
 	if virtual.Disk != "" {
 		if err := virtual.Up(); err != nil {
 			return err
@@ -83,21 +78,10 @@ func run(target string, virtual boot.Machine) error {
 	if err != nil {
 		return err
 	}
-	grpcServer := rpc.NewServer(grpc.WriteBufferSize(writeBuffer))
+	grpcServer := rpc.NewServer()
 	server.Register(grpcServer, kernel, processes, streams)
 
 	served := make(chan error)
 	go func() { served <- grpcServer.Serve(host) }()
 	return <-served
-}
-
-// shrugOffSignals catches signals and does nothing. Were they ignored instead,
-// commands would inherit that.
-func shrugOffSignals() {
-	unread := make(chan os.Signal, 1)
-	for number := unix.Signal(1); number <= lastSignal; number++ {
-		if number != unix.SIGURG { // Go's own, and harmless
-			signal.Notify(unread, number)
-		}
-	}
 }
