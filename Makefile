@@ -143,6 +143,7 @@ demo: run-deps build
 
 bench: run-deps bench-deps build
 	go run ./bench
+	.tools/python/plot/bin/python bench/plot.py bench.json bench.png
 
 install: $(if $(DESTDIR),,run-deps) build
 	install -d "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin"
@@ -162,7 +163,7 @@ dist: build
 	@$(call hand-back,dist)
 
 clean:
-	rm -rf bin dist .tools bench.json
+	rm -rf bin dist .tools bench.json bench.png
 
 toolchain:
 	@scripts/install-packages build
@@ -191,6 +192,8 @@ lint-deps: toolchain console-deps
 bench-deps: run-deps
 	@scripts/install-conda $(minio) restic=0.18.1
 	@scripts/install-python mitmproxy mitmproxy==11.0.2
+	@scripts/install-python plot matplotlib==3.10.8
+	@[[ -e .tools/docker/debian.tar ]] || scripts/unpack-debian docker .tools/docker
 	@$(call hand-back,.tools)
 
 machine-deps: guest-kernel

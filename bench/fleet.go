@@ -14,34 +14,32 @@ import (
 	"github.com/coppice/coppice/internal/testbed/minio"
 )
 
+const fleetDisk = 16 * units.GiB
+
 // fleet is a control host and its nodes on loopback, with a MinIO.
 type fleet struct {
 	*bench
 	store  *minio.Server
 	bucket map[string]any
-	hosts  []*stack.Stack
 }
 
-func startFleet(b *bench) (f *fleet, err error) {
-	f = &fleet{bench: &bench{ctx: b.ctx}}
+func (b *bench) startFleet() (f *fleet, err error) {
+	f = &fleet{}
 	if f.store, err = minio.Start(); err != nil {
-		return f, err
+		return nil, err
 	}
+	b.later(f.store.Close)
 	if f.bucket, err = f.store.NewBucket(); err != nil {
-		return f, err
+		return nil, err
 	}
-	f.Stack, err = f.addHost(b.Isolation, "--fleet", "127.0.0.1:0")
+	f.bench, err = b.start(f.host(b.Isolation, "--fleet", "127.0.0.1:0"))
 	return f, err
 }
 
-func (f *fleet) addHost(isolation string, flags ...string) (*stack.Stack, error) {
-	host, err := stack.Start(stack.Options{Isolation: isolation, Flags: flags, Settings: map[string]any{
-		"snapshotter.storage": map[string]any{"name": "s3", "settings": f.bucket}, "node.pool_size": 0, "scheduler.default_size.disk": "16GiB",
-	}})
-	if err == nil {
-		f.hosts = append(f.hosts, host)
-	}
-	return host, err
+func (f *fleet) host(isolation string, flags ...string) stack.Options {
+	return stack.Options{Isolation: isolation, Flags: flags, Settings: map[string]any{
+		"snapshotter.storage": map[string]any{"name": "s3", "settings": f.bucket}, "node.pool_size": 0, "scheduler.default_size.disk": fleetDisk,
+	}}
 }
 
 func (f *fleet) addNode(id string) (*stack.Stack, error) {
@@ -49,20 +47,12 @@ func (f *fleet) addNode(id string) (*stack.Stack, error) {
 	if err != nil {
 		return nil, err
 	}
-	return f.addHost(f.Isolation, "--join", f.Config.Fleet.Listen, "--token", token, "--node-id", id)
-}
-
-func (f *fleet) close() (err error) {
-	for _, id := range f.subjects {
-		err = errors.Join(err, f.remove(id))
+	node, err := stack.Start(f.host(f.Isolation, "--join", f.Config.Fleet.Listen, "--token", token, "--node-id", id))
+	if err == nil {
+		// Nodes go last, after the sessions on them.
+		f.undo = slices.Insert(f.undo, 0, node.Close)
 	}
-	for _, host := range slices.Backward(f.hosts) {
-		err = errors.Join(err, host.Close())
-	}
-	if f.store != nil {
-		err = errors.Join(err, f.store.Close())
-	}
-	return err
+	return node, err
 }
 
 // added counts the objects that do adds to the bucket, and their bytes.

@@ -144,7 +144,6 @@ func (b *bench) sessionWithSecret(host, token, program string) (string, error) {
 	if err := set.Run(); err != nil {
 		return "", fmt.Errorf("set the secret: %w", err)
 	}
-	b.creates, b.tookWarm = b.creates+1, true
 	id, err := b.Coppice(b.ctx, "create", "--secret", "TOKEN")
 	if err != nil {
 		return "", err
@@ -152,8 +151,7 @@ func (b *bench) sessionWithSecret(host, token, program string) (string, error) {
 	if _, err := b.Coppice(b.ctx, "cp", program, id+":"); err != nil {
 		return "", err
 	}
-	_, err = b.awaitPool(false)
-	return id, err
+	return id, b.awaitPool()
 }
 
 // measure adds one round: the rate on many connections, and latencies on one.

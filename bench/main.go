@@ -4,6 +4,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -11,10 +12,10 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
@@ -22,7 +23,7 @@ import (
 
 func main() {
 	isolation := flag.String("isolation", stack.Isolation(), "the isolation `driver`")
-	samples := flag.Int("samples", 200, "how many `times` to measure the quick rows; slow ones get a tenth")
+	samples := flag.Int("samples", percentileSamples, "how many `times` to measure the quick rows; slow ones get a share")
 	only := flag.String("rows", "", "measure only the rows whose name matches this `regexp`")
 	file := flag.String("json", "bench.json", "write the results to this `file` too")
 	flag.Parse()
@@ -45,62 +46,63 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		return err
 	}
 	fmt.Fprintln(os.Stderr, "Starting a stack.")
-	s, err := stack.New(stack.Options{Isolation: isolation})
+	outer := &bench{ctx: ctx, samples: samples}
+	defer func() { err = errors.Join(err, outer.clearUp()) }()
+	dir, err := os.MkdirTemp("", "coppice-site-")
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, s.Close()) }()
-
+	outer.later(func() error { return os.RemoveAll(dir) })
 	token := rand.Text()
-	server, err := site.Serve("api.bench.test", filepath.Dir(s.DataDir), api(token))
+	server, err := site.Serve("api.bench.test", dir, api(token))
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	server.Connect(&s.Options)
-	if err := s.Up(); err != nil {
+	options := stack.Options{Isolation: isolation, Settings: map[string]any{"node.pool_size": poolSize}}
+	server.Connect(&options)
+	b, err := outer.start(options)
+	if err != nil {
 		return err
 	}
-
-	b := &bench{Stack: s, ctx: ctx}
 	report, err := b.newReport()
 	if err != nil {
 		return err
 	}
+
+	// A row that fails costs neither the figures before it nor those after.
+	attempt := func(name string, measure func() error) {
+		if !chosen(name) || ctx.Err() != nil {
+			return
+		}
+		fmt.Fprintf(os.Stderr, "%s Measuring %s.\n", time.Now().Format(time.TimeOnly), name)
+		if failure := errors.Join(measure(), b.clearUp(), report.save(file)); failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
+		}
+	}
 	for _, row := range rows {
-		if !chosen(row.name) {
-			continue
-		}
-		count := samples
-		if row.slow {
-			count = max(1, samples/10)
-		}
-		fmt.Fprintf(os.Stderr, "Measuring %s, %d times.\n", row.name, count)
-		result, err := b.measure(row, count)
-		if err != nil {
-			return fmt.Errorf("%s: %w", row.name, err)
-		}
-		report.Rows = append(report.Rows, result)
+		attempt(row.name, func() error {
+			result, err := b.measure(row)
+			if err == nil {
+				report.Rows = append(report.Rows, result)
+			}
+			return err
+		})
 	}
-	if chosen(httpsRow) {
-		rounds := max(1, samples/40)
-		fmt.Fprintf(os.Stderr, "Measuring %s, %d times.\n", httpsRow, rounds)
-		if report.HTTPS, err = b.measureHTTPS(server, token, rounds); err != nil {
-			return fmt.Errorf("%s: %w", httpsRow, err)
-		}
-	}
+	attempt(httpsRow, func() (err error) {
+		report.HTTPS, err = b.measureHTTPS(server, token, max(1, samples/40))
+		return err
+	})
 	for _, t := range trials {
-		if !chosen(t.name) {
-			continue
-		}
-		fmt.Fprintf(os.Stderr, "Measuring %s.\n", t.name)
-		result, err := b.try(t)
-		if err != nil {
-			return fmt.Errorf("%s: %w", t.name, err)
-		}
-		report.Trials = append(report.Trials, result)
+		attempt(t.name, func() error {
+			results, err := t.run(b)
+			for i := 0; i < len(results) && err == nil; i++ {
+				report.Trials = append(report.Trials, results[i].named(cmp.Or(results[i].Name, t.name)))
+			}
+			return err
+		})
 	}
-	return errors.Join(report.print(os.Stdout), report.save(file))
+	return errors.Join(err, ctx.Err(), report.print(os.Stdout))
 }
 
 // choose returns what tells the rows to measure by their names.

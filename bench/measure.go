@@ -1,147 +1,98 @@
 package main
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"time"
 
-	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/e2e/stack"
-	v1 "github.com/coppice/coppice/proto/coppice/v1"
+	"golang.org/x/sync/errgroup"
 )
 
-// bench is the stack that is measured.
-type bench struct {
-	*stack.Stack
-	// travelled is shared by the rows about S3.
-	travelled []journey
-	ctx       context.Context
-	// creates is what the node's pool hits and misses will add up to.
-	creates uint64
-	// tookWarm says that a refill is due.
-	tookWarm bool
-	// subjects are the sessions of the trial under way.
-	subjects []string
+// sample is one measurement. It times only the part that counts.
+type sample func() (time.Duration, error)
+
+// scene prepares for samples. What it leaves to bench.later lasts until the row ends.
+type scene func(*bench) (sample, error)
+
+// series is something that is timed again and again.
+type series struct {
+	name  string
+	scene scene
 }
 
-// sample is one measurement. It times only the part that counts.
-type sample func(*bench) (time.Duration, error)
-
-// measure alternates a row with its baseline, so that both meet the same machine.
-func (b *bench) measure(row row, count int) (result, error) {
-	var own, base []time.Duration
+// measure alternates a row with its baselines, so that all meet the same machine.
+func (b *bench) measure(row row) (_ result, err error) {
+	all := append([]series{{row.name, row.scene}}, row.baselines...)
+	samples, times := make([]sample, len(all)), make([][]time.Duration, len(all))
+	for i, one := range all {
+		if samples[i], err = one.scene(b); err != nil {
+			return result{}, fmt.Errorf("prepare %s: %w", one.name, err)
+		}
+	}
 	round := func() error {
-		baseline, err := row.baseline.sample(b)
-		if err != nil {
-			return fmt.Errorf("%s: %w", row.baseline.name, err)
+		for i, sample := range samples {
+			if err := b.awaitPool(); err != nil {
+				return err
+			}
+			took, err := sample()
+			if err != nil {
+				return fmt.Errorf("%s: %w", all[i].name, err)
+			}
+			times[i] = append(times[i], took)
 		}
-		took, err := row.sample(b)
-		if err != nil {
-			return err
-		}
-		own, base = append(own, took), append(base, baseline)
-		_, err = b.awaitPool(false)
-		return err
+		return nil
 	}
 
 	// The first round warms caches, and is left out.
 	if err := round(); err != nil {
 		return result{}, err
 	}
-	before, err := b.awaitPool(true)
-	for i := 0; i < count && err == nil; i++ {
-		err = round()
-	}
+	clear(times)
+	pool, err := b.poolUse(func() (err error) {
+		for i := 0; i < max(1, b.samples/max(1, row.fewer)) && err == nil; i++ {
+			err = round()
+		}
+		return err
+	})
 	if err != nil {
 		return result{}, err
 	}
-	after, err := b.awaitPool(true)
-	pool := poolUse{Hits: after.GetPoolHits() - before.GetPoolHits(), Misses: after.GetPoolMisses() - before.GetPoolMisses()}
-	return newResult(row, own[1:], base[1:], pool), err
+	measured := make([]figures, len(all))
+	for i, one := range all {
+		measured[i] = summarise(one.name, times[i])
+	}
+	return newResult(row, measured, pool), nil
 }
 
-func (b *bench) node() (*v1.Node, error) {
-	nodes, err := client.Collect(b.ListNodes(b.ctx, nil))
+// poolUse is the node's own count of how the pool served what do created.
+func (b *bench) poolUse(do func() error) (poolUse, error) {
+	before, err := b.node()
+	if err == nil {
+		err = do()
+	}
 	if err != nil {
-		return nil, err
+		return poolUse{}, err
 	}
-	if len(nodes) != 1 {
-		return nil, fmt.Errorf("the stack has %d nodes, not one", len(nodes))
-	}
-	return nodes[0], nil
+	after, err := b.node()
+	return poolUse{Hits: after.GetPoolHits() - before.GetPoolHits(), Misses: after.GetPoolMisses() - before.GetPoolMisses()}, err
 }
 
-// awaitPool waits for a report of a full pool that is newer than the last create.
-// A refill is reported at once, but a miss only with the next regular report, which
-// exact waits for.
-func (b *bench) awaitPool(exact bool) (node *v1.Node, err error) {
-	err = stack.Eventually(b.ctx, time.Minute, func() error {
-		if node, err = b.node(); err != nil {
-			return err
-		}
-		counted := node.GetPoolHits()+node.GetPoolMisses() >= b.creates
-		if int(node.GetWarmSandboxes()) < b.Config.Node.PoolSize || !counted && (exact || b.tookWarm) {
-			return fmt.Errorf("the warm pool did not fill: %v", node)
-		}
-		return nil
-	})
-	b.tookWarm = false
-	return node, err
-}
-
-func timed(action func() error) (time.Duration, error) {
+// timed runs steps until one fails.
+func timed(steps ...func() error) (time.Duration, error) {
 	began := time.Now()
-	err := action()
-	return time.Since(began), err
-}
-
-// create makes a session, of the pool's size if size is nil.
-func (b *bench) create(size *v1.Size) (string, error) {
-	b.creates++
-	b.tookWarm = b.tookWarm || size == nil
-	response, err := b.Sessions.CreateSession(b.ctx, &v1.CreateSessionRequest{Size: size})
-	return response.GetSession().GetId(), err
-}
-
-func (b *bench) remove(id string) error {
-	_, err := b.Sessions.DeleteSession(b.ctx, &v1.DeleteSessionRequest{Session: id})
-	return err
-}
-
-func (b *bench) exec(id string, args ...string) error {
-	result, err := b.Run(b.ctx, id, &v1.Command{Args: args}, client.Streams{})
-	if code := result.Exit.GetCode(); code != 0 {
-		return fmt.Errorf("%q exited with %d", args, code)
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return 0, err
+		}
 	}
-	return err
+	return time.Since(began), nil
 }
 
-// inSession runs a sample in a new session, once the pool has made up for it.
-func inSession(measure func(b *bench, id string) (time.Duration, error)) sample {
-	return func(b *bench) (time.Duration, error) {
-		id, err := b.create(nil)
-		if err != nil {
-			return 0, err
-		}
-		if err := b.exec(id, "true"); err != nil {
-			return 0, err
-		}
-		if _, err := b.awaitPool(false); err != nil {
-			return 0, err
-		}
-		took, err := measure(b, id)
-		return took, errors.Join(err, b.remove(id))
+// together runs count jobs, up to width at a time.
+func together(count, width int, job func(i int) error) error {
+	var jobs errgroup.Group
+	jobs.SetLimit(width)
+	for i := range count {
+		jobs.Go(func() error { return job(i) })
 	}
-}
-
-// inUsedSession is inSession with new, incompressible data on disk and in memory.
-func inUsedSession(measure func(b *bench, id string) (time.Duration, error)) sample {
-	return inSession(func(b *bench, id string) (time.Duration, error) {
-		script := fmt.Sprintf("head -c %d /dev/urandom >/dev/shm/data && head -c %d /dev/urandom >data", memoryInUse, diskInUse)
-		if err := b.exec(id, "sh", "-c", script); err != nil {
-			return 0, err
-		}
-		return measure(b, id)
-	})
+	return jobs.Wait()
 }

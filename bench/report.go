@@ -7,12 +7,16 @@ import (
 	"math"
 	"os"
 	"slices"
+	"strings"
 	"text/tabwriter"
 	"time"
 
 	"github.com/docker/go-units"
 	"golang.org/x/sys/unix"
 )
+
+// percentileSamples is how many it takes to give more than a median.
+const percentileSamples = 200
 
 // report is the whole run, as bench.json has it.
 type report struct {
@@ -29,25 +33,38 @@ type report struct {
 
 type result struct {
 	figures
-	Baseline figures `json:"baseline"`
-	// Ratio is of the two medians.
-	Ratio   float64  `json:"ratio"`
-	Target  float64  `json:"target,omitempty"`
-	Reached *bool    `json:"reached,omitempty"`
-	Pool    *poolUse `json:"pool,omitempty"`
+	// Baselines begin with the one that ratios are of.
+	Baselines []figures `json:"baselines"`
+	Ratios    []ratio   `json:"ratios"`
+	Pool      poolUse   `json:"pool"`
+}
+
+// ratio is a percentile over the baseline's median.
+type ratio struct {
+	Of      string  `json:"of"`
+	Ratio   float64 `json:"ratio"`
+	Target  float64 `json:"target,omitempty"`
+	Reached *bool   `json:"reached,omitempty"`
 }
 
 type figures struct {
-	Name    string  `json:"name"`
-	Samples int     `json:"samples"`
-	P50     float64 `json:"p50_ms"`
-	P90     float64 `json:"p90_ms"`
-	P99     float64 `json:"p99_ms"`
+	Name    string    `json:"name"`
+	P50     float64   `json:"p50_ms"`
+	P90     float64   `json:"p90_ms"`
+	P99     float64   `json:"p99_ms"`
+	Samples []float64 `json:"samples_ms"`
 }
 
 type poolUse struct {
 	Hits   uint64 `json:"hits"`
 	Misses uint64 `json:"misses"`
+}
+
+func (p poolUse) String() string {
+	if p == (poolUse{}) {
+		return ""
+	}
+	return fmt.Sprintf("%d of %d from the pool", p.Hits, p.Hits+p.Misses)
 }
 
 func (b *bench) newReport() (*report, error) {
@@ -63,44 +80,66 @@ func (b *bench) newReport() (*report, error) {
 	}, err
 }
 
-func newResult(row row, own, base []time.Duration, pool poolUse) result {
-	r := result{figures: summarise(row.name, own), Baseline: summarise(row.baseline.name, base), Target: row.target}
-	r.Ratio = r.P50 / r.Baseline.P50
-	if row.target > 0 {
-		r.Reached = new(r.Ratio <= row.target)
+// newResult takes the row's figures, and then those of its baselines.
+func newResult(row row, measured []figures, pool poolUse) result {
+	r := result{figures: measured[0], Baselines: measured[1:], Pool: pool}
+	add := func(of string, value, target float64) {
+		c := compare("", value, "", r.Baselines[0].P50).within(target)
+		r.Ratios = append(r.Ratios, ratio{of, c.Ratio, c.Target, c.Reached})
 	}
-	if row.showPool {
-		r.Pool = &pool
+	if add("p50", r.P50, row.p50); row.p99 > 0 {
+		add("p99", r.P99, row.p99)
 	}
 	return r
 }
 
-// summarise takes percentiles by nearest rank, so each is a time that was measured.
-func summarise(name string, samples []time.Duration) figures {
-	sorted := slices.Sorted(slices.Values(samples))
-	percentile := func(percent int) float64 {
-		rank := int(math.Ceil(float64(percent*len(sorted)) / 100))
-		return float64(sorted[rank-1].Microseconds()) / 1000
+func summarise(name string, times []time.Duration) figures {
+	f := figures{Name: name, P50: percentile(times, 50), P90: percentile(times, 90), P99: percentile(times, 99)}
+	for _, one := range times {
+		f.Samples = append(f.Samples, milliseconds(one))
 	}
-	return figures{Name: name, Samples: len(sorted), P50: percentile(50), P90: percentile(90), P99: percentile(99)}
+	return f
+}
+
+// percentile is by nearest rank, so it is a time that was measured.
+func percentile(times []time.Duration, percent int) float64 {
+	rank := int(math.Ceil(float64(percent*len(times)) / 100))
+	return milliseconds(slices.Sorted(slices.Values(times))[rank-1])
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+
+// columns leaves out the percentiles that too few samples cannot give.
+func (f figures) columns() string {
+	if len(f.Samples) < percentileSamples {
+		return fmt.Sprintf("%d\t%.1f\t-\t-", len(f.Samples), f.P50)
+	}
+	return fmt.Sprintf("%d\t%.1f\t%.1f\t%.1f", len(f.Samples), f.P50, f.P90, f.P99)
+}
+
+func (r result) print(table io.Writer) {
+	var ratios []string
+	for _, one := range r.Ratios {
+		text := fmt.Sprintf("%s %.2f", one.Of, one.Ratio)
+		if one.Reached != nil {
+			text += fmt.Sprintf(" (%.2f, %s)", one.Target, outcome(*one.Reached))
+		}
+		ratios = append(ratios, text)
+	}
+	fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", r.Name, r.columns(), strings.Join(ratios, "; "), r.Pool)
+	for _, baseline := range r.Baselines {
+		fmt.Fprintf(table, "  %s\t%s\t\t\n", baseline.Name, baseline.columns())
+	}
 }
 
 func (r *report) print(w io.Writer) error {
 	fmt.Fprintf(w, "\n%s on Linux %s, %d CPUs, %s. Times are in milliseconds.\n\n", r.Isolation, r.Kernel, r.CPUs, units.BytesSize(float64(r.MemoryBytes)))
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if len(r.Rows) > 0 {
-		fmt.Fprintln(table, "ROW\tSAMPLES\tP50\tP90\tP99\tBASELINE\tITS P50\tRATIO\tTARGET\tPOOL HITS")
+		fmt.Fprintln(table, "ROW, AND ITS BASELINES\tSAMPLES\tP50\tP90\tP99\tRATIO (TARGET)\tCREATES")
 	}
 	for _, row := range r.Rows {
-		target, pool := "-", "-"
-		if row.Reached != nil {
-			target = fmt.Sprintf("%.2f, %s", row.Target, outcome(*row.Reached))
-		}
-		if row.Pool != nil {
-			pool = fmt.Sprintf("%d of %d", row.Pool.Hits, row.Pool.Hits+row.Pool.Misses)
-		}
-		fmt.Fprintf(table, "%s\t%d\t%.1f\t%.1f\t%.1f\t%s\t%.1f\t%.2f\t%s\t%s\n",
-			row.Name, row.Samples, row.P50, row.P90, row.P99, row.Baseline.Name, row.Baseline.P50, row.Ratio, target, pool)
+		row.print(table)
 	}
 	if r.HTTPS != nil {
 		r.HTTPS.print(table)

@@ -12,15 +12,15 @@ func TestPercentilesAreByNearestRank(t *testing.T) {
 	for i := 200; i > 0; i-- {
 		samples = append(samples, time.Duration(i)*time.Millisecond)
 	}
-	assert.Equal(t, figures{Samples: 200, P50: 100, P90: 180, P99: 198}, summarise("", samples))
-	assert.Equal(t, figures{Samples: 1, P50: 200, P90: 200, P99: 200}, summarise("", samples[:1]))
+	all := summarise("", samples)
+	assert.Equal(t, []float64{100, 180, 198}, []float64{all.P50, all.P90, all.P99})
+	assert.InDelta(t, 200, percentile(samples[:1], 50), 0)
 }
 
-func TestATargetIsOfTheRatioOfMedians(t *testing.T) {
-	base := []time.Duration{100 * time.Millisecond}
-	assert.True(t, *newResult(row{target: 0.25}, []time.Duration{25 * time.Millisecond}, base, poolUse{}).Reached)
-	assert.False(t, *newResult(row{target: 0.25}, []time.Duration{26 * time.Millisecond}, base, poolUse{}).Reached)
-	assert.Nil(t, newResult(row{}, base, base, poolUse{}).Reached)
+func TestTargetsAreOfTheFirstBaselinesMedian(t *testing.T) {
+	measured := []figures{{P50: 25, P99: 41}, {P50: 100, P99: 500}, {P50: 1}}
+	assert.Equal(t, []ratio{{"p50", 0.25, 0.25, new(true)}, {"p99", 0.41, 0.4, new(false)}}, newResult(row{p50: 0.25, p99: 0.4}, measured, poolUse{}).Ratios)
+	assert.Equal(t, []ratio{{Of: "p50", Ratio: 0.25}}, newResult(row{}, measured, poolUse{}).Ratios)
 }
 
 func TestHTTPSComparesMedianRatesAndLatencies(t *testing.T) {

@@ -1,10 +1,8 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/docker/go-units"
@@ -13,31 +11,39 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// trial is a row that is one long experiment, and not many samples.
+// trial is one long experiment, which gives one figure or several.
 type trial struct {
 	name string
-	run  func(*bench) (comparison, error)
-	// target is the highest ratio that will do. Zero means that there is none.
-	target float64
+	run  func(*bench) ([]comparison, error)
 }
 
 var trials = []trial{
-	{name: "disk-large", run: diskOfManyFiles, target: 1.5},
-	{name: "disk-aged", run: diskAfterManySnapshots("update"), target: 2},
-	{name: "disk-aged-inserts", run: diskAfterManySnapshots("insert")},
-	{name: "pause-small", run: pauseWith(512 * units.MiB)},
-	{name: "pause-large", run: pauseWith(4 * units.GiB)},
-	{name: "history", run: storedHistory("run"), target: 1.5},
-	{name: "history-scattered", run: storedHistory("scattered")},
-	{name: "build", run: buildWithTicks, target: 1.05},
-	{name: "s3-suspend", run: againstRestic("backup", func(j journey) (_, _ time.Duration) { return j.suspend, j.resticBackup }), target: 1},
-	{name: "s3-restore", run: againstRestic("restore", func(j journey) (_, _ time.Duration) { return j.restore, j.resticRestore }), target: 1},
-	{name: "s3-again", run: worstAgainst(30*units.MiB, func(j journey) int64 { return j.againBytes }), target: 1},
-	{name: "s3-memory", run: worstAgainst(256*units.MiB, func(j journey) int64 { return j.peakRSS }), target: 1},
-	{name: "s3-memory-large", run: memoryAtTenTimes, target: 1},
+	{"create-busy", createBesideOthers},
+	{"restart", clientsAfterRestart},
+	{"idle", idleSessions},
+	{"crowd", amongManySessions},
+	{"nodes", amongManyNodes},
+
+	{"disk-large", single(diskOfManyFiles, 1.5)},
+	{"disk-aged", single(diskAfterManySnapshots("update"), 2)},
+	{"disk-aged-inserts", single(diskAfterManySnapshots("insert"), 0)},
+	{"pause-small", single(pauseWith(512*units.MiB), 0)},
+	{"pause-large", single(pauseWith(4*units.GiB), 0)},
+	{"history", single(storedHistory("run"), 1.5)},
+	{"history-scattered", single(storedHistory("scattered"), 0)},
+	{"build", single(buildWithTicks, 1.05)},
+	{"s3", journeys},
+	{"s3-memory-large", single(memoryAtTenTimes, 1)},
 }
 
-// comparison is a trial's result.
+func single(run func(*bench) (comparison, error), target float64) func(*bench) ([]comparison, error) {
+	return func(b *bench) ([]comparison, error) {
+		c, err := run(b)
+		return []comparison{c.within(target)}, err
+	}
+}
+
+// comparison is a trial's figure.
 type comparison struct {
 	Name     string  `json:"name"`
 	Unit     string  `json:"unit"`
@@ -59,19 +65,21 @@ func compare(unit string, value float64, baseline string, baselineValue float64)
 }
 
 func compareMedians(own []time.Duration, baseline string, base []time.Duration) comparison {
-	return compare("ms", summarise("", own).P50, baseline, summarise("", base).P50)
+	return compare("ms", percentile(own, 50), baseline, percentile(base, 50))
 }
 
-func (b *bench) try(t trial) (comparison, error) {
-	c, err := t.run(b)
-	if c.Name, c.Target = t.name, t.target; t.target > 0 {
-		c.Reached = new(c.Ratio <= t.target)
+// named is for one of a trial's several figures.
+func (c comparison) named(name string) comparison {
+	c.Name = name
+	return c
+}
+
+// within sets the highest ratio that will do. Zero is any.
+func (c comparison) within(target float64) comparison {
+	if target > 0 {
+		c.Target, c.Reached = target, new(c.Ratio <= target)
 	}
-	for _, id := range slices.Backward(b.subjects) {
-		err = errors.Join(err, b.remove(id))
-	}
-	b.subjects = nil
-	return c, err
+	return c
 }
 
 func printComparisons(table io.Writer, all []comparison) {
@@ -87,19 +95,6 @@ func printComparisons(table io.Writer, all []comparison) {
 
 // withoutTicks leaves a session's snapshots to the trial.
 var withoutTicks = &v1.SnapshotSchedule{DiskInterval: durationpb.New(0), FullInterval: durationpb.New(0)}
-
-// subject makes a session that is removed when the trial ends.
-func (b *bench) subject(memory uint64, schedule *v1.SnapshotSchedule) (string, error) {
-	b.creates++
-	response, err := b.Sessions.CreateSession(b.ctx, &v1.CreateSessionRequest{
-		Size: &v1.Size{MemoryBytes: memory}, SnapshotSchedule: schedule,
-		IdlePolicy: &v1.IdlePolicy{PauseAfter: durationpb.New(0)},
-	})
-	if err == nil {
-		b.subjects = append(b.subjects, response.GetSession().GetId())
-	}
-	return response.GetSession().GetId(), err
-}
 
 // startScript runs a Python program in the background, until it has made the file `ready`.
 func (b *bench) startScript(id, source string, args ...string) error {

@@ -3,12 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
-	"os/exec"
-	"path/filepath"
-	"strings"
 	"time"
-
-	"github.com/docker/go-units"
 
 	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -23,11 +18,11 @@ const (
 // buildWithTicks repeats a build for buildTime without ticks, and as often again with
 // the default ones.
 func buildWithTicks(b *bench) (comparison, error) {
-	plain, err := b.builder(withoutTicks)
+	plain, err := b.withGo(withoutTicks, "")
 	if err != nil {
 		return comparison{}, err
 	}
-	ticked, err := b.builder(nil)
+	ticked, err := b.withGo(nil, "")
 	if err != nil {
 		return comparison{}, err
 	}
@@ -35,8 +30,8 @@ func buildWithTicks(b *bench) (comparison, error) {
 	var with, without time.Duration
 	builds, began := 0, time.Now()
 	for ; without < buildTime; builds++ {
-		tookWithout, plainErr := b.buildAndPause(plain)
-		tookWith, tickedErr := b.buildAndPause(ticked)
+		tookWithout, plainErr := b.thenPause(plain, build)
+		tookWith, tickedErr := b.thenPause(ticked, build)
 		if err := errors.Join(plainErr, tickedErr); err != nil {
 			return comparison{}, err
 		}
@@ -52,34 +47,4 @@ func buildWithTicks(b *bench) (comparison, error) {
 	c := compare("s", with.Seconds(), "without ticks", without.Seconds())
 	c.Note = fmt.Sprintf("%d builds, %d disk ticks and %d full ones", builds, ticks[v1.SnapshotKind_SNAPSHOT_KIND_DISK], ticks[v1.SnapshotKind_SNAPSHOT_KIND_FULL])
 	return c, err
-}
-
-// buildAndPause times a build. The pause keeps the session's ticks out of the other's time.
-func (b *bench) buildAndPause(id string) (time.Duration, error) {
-	took, err := timed(func() error { return b.exec(id, "sh", "-c", build) })
-	if err == nil {
-		_, err = b.Sessions.PauseSession(b.ctx, &v1.PauseSessionRequest{Session: id})
-	}
-	return took, err
-}
-
-// builder makes a session that has this host's Go, written out.
-func (b *bench) builder(schedule *v1.SnapshotSchedule) (string, error) {
-	output, err := exec.CommandContext(b.ctx, "go", "env", "GOROOT").Output()
-	if err != nil {
-		return "", fmt.Errorf("find Go: %w", err)
-	}
-	root, err := filepath.EvalSymlinks(strings.TrimSpace(string(output)))
-	if err != nil {
-		return "", err
-	}
-	id, err := b.subject(2*units.GiB, schedule)
-	if err != nil {
-		return "", err
-	}
-	if err := b.UploadDirectory(b.ctx, id, "go", root, client.TransferOptions{}); err != nil {
-		return "", err
-	}
-	_, err = diskSnapshot(b, id)
-	return id, err
 }

@@ -6,14 +6,10 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
-
-	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 //go:embed database.py
-var database string
-
-var diskSnapshot = snapshot(v1.SnapshotKind_SNAPSHOT_KIND_DISK)
+var sqlite string
 
 // diskOfManyFiles snapshots two sessions in turn, each time after the same small change.
 func diskOfManyFiles(b *bench) (comparison, error) {
@@ -54,7 +50,7 @@ func diskAfterManySnapshots(commits string) func(*bench) (comparison, error) {
 		const many, compared = 1000, 20
 		id, err := b.subject(units.GiB, withoutTicks)
 		if err == nil {
-			err = b.startScript(id, database, commits)
+			err = b.startScript(id, sqlite, commits)
 		}
 		if err == nil {
 			_, err = diskSnapshot(b, id) // This writes out the database as it was loaded.

@@ -27,43 +27,27 @@ type journey struct {
 	objects, againBytes, peakRSS int64
 }
 
-// journeys makes the journey a few times, once for all the rows that need it.
-func (b *bench) journeys() ([]journey, error) {
-	for len(b.travelled) < journeyRounds {
+// journeys makes the journey a few times, each with a new fleet.
+func journeys(b *bench) ([]comparison, error) {
+	var suspend, backup, restore, resticRestore []time.Duration
+	var objects, again, peak int64
+	for range journeyRounds {
 		j, err := b.travel(journeyFiles, true)
-		if err != nil {
+		if err := errors.Join(err, b.clearUp()); err != nil {
 			return nil, err
 		}
-		b.travelled = append(b.travelled, j)
+		suspend, backup = append(suspend, j.suspend), append(backup, j.resticBackup)
+		restore, resticRestore = append(restore, j.restore), append(resticRestore, j.resticRestore)
+		objects, again, peak = max(objects, j.objects), max(again, j.againBytes), max(peak, j.peakRSS)
 	}
-	return b.travelled, nil
-}
-
-func againstRestic(command string, pick func(journey) (own, restic time.Duration)) func(*bench) (comparison, error) {
-	return func(b *bench) (comparison, error) {
-		all, err := b.journeys()
-		if err != nil {
-			return comparison{}, err
-		}
-		own, restic := make([]time.Duration, len(all)), make([]time.Duration, len(all))
-		for i, j := range all {
-			own[i], restic[i] = pick(j)
-		}
-		c := compareMedians(own, "restic "+command, restic)
-		c.Note = fmt.Sprintf("%d objects", all[0].objects)
-		return c, nil
-	}
-}
-
-func worstAgainst(limit int64, pick func(journey) int64) func(*bench) (comparison, error) {
-	return func(b *bench) (comparison, error) {
-		all, err := b.journeys()
-		var worst int64
-		for _, j := range all {
-			worst = max(worst, pick(j))
-		}
-		return againstLimit(worst, limit), err
-	}
+	first := compareMedians(suspend, "restic backup", backup).named("s3-suspend").within(1)
+	first.Note = fmt.Sprintf("%d objects", objects)
+	return []comparison{
+		first,
+		compareMedians(restore, "restic restore", resticRestore).named("s3-restore").within(1),
+		againstLimit(again, 30*units.MiB).named("s3-again").within(1),
+		againstLimit(peak, 256*units.MiB).named("s3-memory").within(1),
+	}, nil
 }
 
 func memoryAtTenTimes(b *bench) (comparison, error) {
@@ -78,8 +62,7 @@ func againstLimit(bytes, limit int64) comparison {
 }
 
 func (b *bench) travel(fileBytes int, withRestic bool) (j journey, err error) {
-	f, err := startFleet(b)
-	defer func() { err = errors.Join(err, f.close()) }()
+	f, err := b.startFleet()
 	if err != nil {
 		return j, err
 	}

@@ -42,7 +42,6 @@ func pauseWith(size int) func(*bench) (comparison, error) {
 		if err != nil {
 			return comparison{}, err
 		}
-		write := syncedWrite(size)
 		var pauses, writes []time.Duration
 		for range rounds {
 			taken, err := b.changeAndSnapshot(id, false)
@@ -50,13 +49,13 @@ func pauseWith(size int) func(*bench) (comparison, error) {
 				return comparison{}, err
 			}
 			_, deleteErr := b.Snapshots.DeleteSnapshot(b.ctx, &v1.DeleteSnapshotRequest{Session: id, Snapshot: taken.GetId()})
-			took, err := write.sample(b)
+			took, err := b.writeAndSync(size)
 			if err := errors.Join(err, deleteErr); err != nil {
 				return comparison{}, err
 			}
 			pauses, writes = append(pauses, taken.GetPause().AsDuration()), append(writes, took)
 		}
-		return compareMedians(pauses, write.name, writes), nil
+		return compareMedians(pauses, syncedWrite(size).name, writes), nil
 	}
 }
 

@@ -1,0 +1,140 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/e2e/stack"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// export copies a session's files into a plain directory of the host.
+func (b *bench) export(id, dir string) error {
+	untar := exec.CommandContext(b.ctx, "sh", "-ec", `mkdir -p "$0"; tar --extract --numeric-owner --directory="$0"; sync -f "$0"`, dir)
+	untar.Stderr = os.Stderr
+	archive, err := untar.StdinPipe()
+	if err != nil {
+		return err
+	}
+	if err := untar.Start(); err != nil {
+		return err
+	}
+	pack := &v1.Command{User: "root", Args: []string{"tar", "--create", "--one-file-system", "--directory=/", "."}}
+	_, err = b.Run(b.ctx, id, pack, client.Streams{Stdout: archive})
+	return errors.Join(err, archive.Close(), untar.Wait())
+}
+
+// baseFiles is a directory with the base template's files, which goes with the stack.
+func (b *bench) baseFiles() (string, error) {
+	dir := filepath.Join(filepath.Dir(b.DataDir), "base")
+	if _, err := os.Stat(dir); err == nil {
+		return dir, nil
+	}
+	id, err := b.create(&v1.CreateSessionRequest{})
+	if err != nil {
+		return "", err
+	}
+	return dir, errors.Join(b.export(id, dir), b.remove(id))
+}
+
+// bundle makes an OCI bundle.
+func (b *bench) bundle(root string, args ...string) (string, error) {
+	dir, err := b.scratch()
+	if err != nil {
+		return "", err
+	}
+	spec, err := json.Marshal(specs.Spec{
+		Version: specs.Version, Root: &specs.Root{Path: root},
+		Process: &specs.Process{Args: args, Cwd: "/", Env: []string{"PATH=/usr/bin", "HOME=/root"}, User: specs.User{UID: 1000, GID: 1000}},
+		Mounts: []specs.Mount{
+			{Destination: "/proc", Type: "proc", Source: "proc"}, {Destination: "/dev", Type: "tmpfs", Source: "tmpfs"},
+		},
+		Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{
+			{Type: specs.PIDNamespace}, {Type: specs.IPCNamespace}, {Type: specs.UTSNamespace}, {Type: specs.MountNamespace}, {Type: specs.NetworkNamespace},
+		}},
+	})
+	return dir, errors.Join(err, os.WriteFile(filepath.Join(dir, "config.json"), spec, 0o600))
+}
+
+// bare is a sandbox of runsc's alone. Without a network and control groups runsc is at
+// its quickest. As in a session, what is written goes to the disk.
+type bare struct {
+	ctx    context.Context
+	bundle string
+	id     string
+}
+
+func (b *bench) startBare(root string) (bare, error) {
+	dir, err := b.bundle(root, "sleep", "infinity")
+	if err != nil {
+		return bare{}, err
+	}
+	sandbox := bare{ctx: context.WithoutCancel(b.ctx), bundle: dir, id: "first"}
+	b.later(sandbox.remove)
+	return sandbox, errors.Join(sandbox.create(), sandbox.do("start"))
+}
+
+// inBare has one idle sandbox with the base template's files serve all samples.
+func inBare(do func(bare) (time.Duration, error)) scene {
+	return func(b *bench) (sample, error) {
+		root, err := b.baseFiles()
+		if err != nil {
+			return nil, err
+		}
+		sandbox, err := b.startBare(root)
+		return func() (time.Duration, error) { return do(sandbox) }, err
+	}
+}
+
+func runsc(ctx context.Context, dir string, args ...string) *exec.Cmd {
+	return exec.CommandContext(ctx, stack.Bin("runsc"), slices.Concat([]string{"--root", filepath.Join(dir, "runsc"), "--network=none", "--ignore-cgroups"}, args)...)
+}
+
+func (s bare) command(args ...string) *exec.Cmd {
+	return runsc(s.ctx, s.bundle, append([]string{"--overlay2=none"}, args...)...)
+}
+
+func (s bare) do(args ...string) error { return runCommand(s.command(append(args, s.id)...)) }
+
+// create has no output to read, since the sandbox would hold it open.
+func (s bare) create() error { return s.command("create", "--bundle", s.bundle, s.id).Run() }
+
+func (s bare) execCommand(args ...string) *exec.Cmd {
+	return s.command(append([]string{"exec", "--user=1000:1000", s.id}, args...)...)
+}
+
+func (s bare) exec(args ...string) error { return runCommand(s.execCommand(args...)) }
+
+func (s bare) execTrue() error { return s.exec("true") }
+
+func (s bare) image() string { return filepath.Join(s.bundle, "image") }
+
+func (s bare) checkpoint() error {
+	return s.do("checkpoint", "--leave-running", "--image-path", s.image())
+}
+
+func (s bare) restore() error {
+	return s.do("restore", "--detach", "--bundle", s.bundle, "--image-path", s.image())
+}
+
+func (s bare) remove() error { return errors.Join(s.do("delete", "--force"), os.RemoveAll(s.image())) }
+
+func runCommand(cmd *exec.Cmd) error {
+	var complaint strings.Builder
+	cmd.Stderr = &complaint
+	if err := cmd.Run(); err != nil {
+		return fmt.Errorf("%s: %w: %s", cmd, err, &complaint)
+	}
+	return nil
+}

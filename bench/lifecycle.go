@@ -1,0 +1,167 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/e2e/stack"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+// What a used session holds.
+const (
+	memoryInUse = 32 * units.MiB
+	diskInUse   = 8 * units.MiB
+)
+
+// work is a sample in a session.
+type work func(b *bench, id string) (time.Duration, error)
+
+// inSession has one idle session serve all samples.
+func inSession(do work) scene {
+	return func(b *bench) (sample, error) {
+		id, err := b.subject(0, nil)
+		return func() (time.Duration, error) { return do(b, id) }, err
+	}
+}
+
+// inUsedSession gives each sample a new session, with incompressible data on disk and in memory.
+func inUsedSession(do work) scene {
+	script := fmt.Sprintf("head -c %d /dev/urandom >/dev/shm/data && head -c %d /dev/urandom >data", memoryInUse, diskInUse)
+	return func(b *bench) (sample, error) {
+		return func() (took time.Duration, err error) {
+			id, err := b.create(&v1.CreateSessionRequest{})
+			if err != nil {
+				return 0, err
+			}
+			if err = errors.Join(b.awaitPool(), b.exec(id, "sh", "-c", script)); err == nil {
+				took, err = do(b, id)
+			}
+			return took, errors.Join(err, b.remove(id))
+		}, nil
+	}
+}
+
+// creates makes count sessions at once, and runs a command in each.
+func creates(count int, size *v1.Size) scene {
+	return func(b *bench) (sample, error) {
+		return func() (time.Duration, error) { return b.createAndRun(count, size) }, nil
+	}
+}
+
+func (b *bench) createAndRun(count int, size *v1.Size) (time.Duration, error) {
+	ids := make([]string, count)
+	took, err := timed(func() error {
+		return together(count, count, func(i int) (err error) {
+			if ids[i], err = b.create(&v1.CreateSessionRequest{Size: size}); err != nil {
+				return err
+			}
+			return b.exec(ids[i], "true")
+		})
+	})
+	if err != nil {
+		return 0, err
+	}
+	return took, together(count, count, func(i int) error { return b.remove(ids[i]) })
+}
+
+func execTrue(b *bench, id string) (time.Duration, error) {
+	return timed(func() error { return b.exec(id, "true") })
+}
+
+func execPaused(b *bench, id string) (time.Duration, error) {
+	if _, err := b.Sessions.PauseSession(b.ctx, &v1.PauseSessionRequest{Session: id}); err != nil {
+		return 0, err
+	}
+	return execTrue(b, id)
+}
+
+var diskSnapshot, fullSnapshot = snapshot(v1.SnapshotKind_SNAPSHOT_KIND_DISK), snapshot(v1.SnapshotKind_SNAPSHOT_KIND_FULL)
+
+func snapshot(kind v1.SnapshotKind) work {
+	return func(b *bench, id string) (time.Duration, error) {
+		return timed(func() error {
+			_, err := b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: kind})
+			return err
+		})
+	}
+}
+
+// forks makes that many calls one after another, each for that many children. A command
+// comes before each, so that no earlier snapshot could stand in for the session.
+func forks(calls int, ways uint32) work {
+	return func(b *bench, id string) (total time.Duration, _ error) {
+		var all []string
+		for range calls {
+			if err := b.exec(id, "true"); err != nil {
+				return 0, err
+			}
+			took, err := timed(func() error {
+				response, err := b.Sessions.ForkSession(b.ctx, &v1.ForkSessionRequest{Session: id, Count: ways})
+				children := response.GetSessions()
+				for _, child := range children {
+					all = append(all, child.GetId())
+				}
+				return errors.Join(err, together(len(children), int(ways), func(i int) error { return b.exec(children[i].GetId(), "true") }))
+			})
+			if total += took; err != nil {
+				return 0, err
+			}
+		}
+		return total, b.remove(all...)
+	}
+}
+
+func rollback(b *bench) (sample, error) {
+	id, err := b.subject(0, nil)
+	if err != nil {
+		return nil, err
+	}
+	point, err := b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL})
+	return func() (time.Duration, error) {
+		took, err := timed(func() error {
+			_, err := b.Sessions.RollbackSession(b.ctx, &v1.RollbackSessionRequest{Session: id, Point: &v1.RollbackSessionRequest_Snapshot{Snapshot: point.GetSnapshot().GetId()}})
+			return err
+		}, func() error { return b.exec(id, "true") })
+		// The sandbox that was left must not go at the baseline's cost.
+		return took, errors.Join(err, b.awaitOneSandbox(id))
+	}, err
+}
+
+func (b *bench) awaitOneSandbox(id string) error {
+	return stack.Eventually(b.ctx, time.Minute, func() error {
+		sandboxes, err := b.SandboxesOf(id)
+		if len(sandboxes) != 1 {
+			err = errors.Join(err, fmt.Errorf("the session has %d sandboxes", len(sandboxes)))
+		}
+		return err
+	})
+}
+
+func suspend(b *bench, id string) (time.Duration, error) {
+	return timed(func() error {
+		_, err := b.Sessions.SuspendSession(b.ctx, &v1.SuspendSessionRequest{Session: id})
+		return err
+	})
+}
+
+// restore starts from the node's own copy of the snapshot, or fetches it as another node would.
+func restore(fetch bool) work {
+	return func(b *bench, id string) (time.Duration, error) {
+		_, err := suspend(b, id)
+		if err == nil && fetch {
+			err = os.RemoveAll(b.Volume("snapshots", id))
+		}
+		if err != nil {
+			return 0, err
+		}
+		return timed(func() error {
+			_, err := b.Sessions.RestoreSession(b.ctx, &v1.RestoreSessionRequest{Session: id})
+			return err
+		}, func() error { return b.exec(id, "true") })
+	}
+}

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/docker/go-units"
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/client"
+)
+
+const (
+	largeSize = units.GiB
+	largeFile = "/tmp/large"
+)
+
+// pattern is an endless source that costs nothing. No hop compresses, or skips zeros.
+type pattern struct{}
+
+func (pattern) Read(p []byte) (int, error) { return len(p), nil }
+
+func largeSource() io.Reader { return io.LimitReader(pattern{}, largeSize) }
+
+// sink counts what it is given.
+type sink int64
+
+func (s *sink) Write(p []byte) (int, error) {
+	*s += sink(len(p))
+	return len(p), nil
+}
+
+// timedLargeRead times a read of the large file, which must all come.
+func timedLargeRead(read func(io.Writer) error) (time.Duration, error) {
+	var got sink
+	took, err := timed(func() error { return read(&got) })
+	if err == nil && got != largeSize {
+		err = fmt.Errorf("%d bytes came, not %d", got, largeSize)
+	}
+	return took, err
+}
+
+func (b *bench) uploadLarge(id string) error {
+	return b.Upload(b.ctx, id, largeFile, largeSource(), client.TransferOptions{})
+}
+
+func copyIn(b *bench, id string) (time.Duration, error) {
+	took, err := timed(func() error { return b.uploadLarge(id) })
+	return took, errors.Join(err, b.exec(id, "rm", largeFile))
+}
+
+// withLargeFile gives the session room to cache the file, as the host has for the baseline.
+func withLargeFile(do work) scene {
+	return func(b *bench) (sample, error) {
+		id, err := b.subject(4*largeSize, nil)
+		if err == nil {
+			err = b.uploadLarge(id)
+		}
+		if err == nil {
+			_, err = fullSnapshot(b, id)
+		}
+		return func() (time.Duration, error) { return do(b, id) }, err
+	}
+}
+
+func copyOut(b *bench, id string) (time.Duration, error) {
+	return timedLargeRead(func(w io.Writer) error { return b.Download(b.ctx, id, largeFile, w, client.TransferOptions{}) })
+}
+
+func catOut(b *bench, id string) (time.Duration, error) {
+	return timedLargeRead(func(w io.Writer) error { return b.execTo(w, id, "cat", largeFile) })
+}
+
+// newClient has a connection of its own.
+func (b *bench) newClient(options ...grpc.DialOption) (*client.Client, error) {
+	access, err := client.StackConfig(b.DataDir)
+	if err != nil {
+		return nil, err
+	}
+	return client.New(access, options...)
+}
+
+// writerFunc is told of each piece of output.
+type writerFunc func([]byte)
+
+func (f writerFunc) Write(p []byte) (int, error) {
+	f(p)
+	return len(p), nil
+}
+
+// reconnect lasts from making a client until it has a running command's first output.
+func reconnect(b *bench) (sample, error) {
+	id, err := b.subject(0, nil)
+	if err != nil {
+		return nil, err
+	}
+	process, err := b.background(id, "echo started; exec sleep infinity")
+	return func() (took time.Duration, _ error) {
+		ctx, cancel := context.WithCancel(b.ctx)
+		defer cancel()
+		began := time.Now()
+		fresh, err := b.newClient()
+		if err != nil {
+			return 0, err
+		}
+		defer fresh.Close()
+		_, err = fresh.Attach(ctx, id, process, nil, client.Streams{Stdout: writerFunc(func([]byte) {
+			took = time.Since(began)
+			cancel()
+		})})
+		if took == 0 {
+			return 0, errors.Join(errors.New("no output came"), err)
+		}
+		return took, nil
+	}, err
+}

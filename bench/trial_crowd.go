@@ -1,0 +1,163 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/rpc"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	fewSleepers, manySleepers = 100, 100_000
+	backgroundSpan            = 20 * time.Second
+)
+
+// crowd is a stack with suspended sessions.
+type crowd struct {
+	*bench
+	db       redis.UniversalClient
+	sleepers []string
+}
+
+// amongManySessions sets a stack with many suspended sessions against one with few, in turn.
+func amongManySessions(b *bench) (all []comparison, err error) {
+	var crowds [2]*crowd
+	for i, count := range []int{manySleepers, fewSleepers} {
+		if crowds[i], err = b.newCrowd(count); err != nil {
+			return nil, err
+		}
+	}
+	const beside = "with 100 sessions"
+	background, err := backgroundOf(crowds)
+	if err != nil {
+		return nil, err
+	}
+	for _, call := range []struct {
+		name string
+		time func(*crowd, int) (time.Duration, error)
+	}{{"crowd-create", (*crowd).timeCreate}, {"crowd-get", (*crowd).timeGet}, {"crowd-list", (*crowd).timeList}} {
+		var times [2][]time.Duration
+		for n := range 2 * b.samples {
+			took, err := call.time(crowds[n%2], n)
+			if err != nil {
+				return nil, err
+			}
+			times[n%2] = append(times[n%2], took)
+		}
+		all = append(all, compareMedians(times[0], beside, times[1]).named(call.name).within(1.2))
+	}
+	return append(all, compare("KiB/s", background[0], beside, background[1]).named("crowd-background").within(1.2)), nil
+}
+
+func (c *crowd) timeCreate(int) (time.Duration, error) {
+	took, err := c.createAndRun(1, nil)
+	return took, errors.Join(err, c.awaitPool())
+}
+
+func (c *crowd) timeGet(n int) (time.Duration, error) {
+	const stride = 7919
+	return timed(func() error {
+		_, err := c.Sessions.GetSession(c.ctx, &v1.GetSessionRequest{Session: c.sleepers[n*stride%len(c.sleepers)]})
+		return err
+	})
+}
+
+func (c *crowd) timeList(int) (time.Duration, error) {
+	return timed(func() error {
+		page, err := c.Sessions.ListSessions(c.ctx, &v1.ListSessionsRequest{PageSize: fewSleepers})
+		if count := len(page.GetSessions()); err == nil && count != fewSleepers {
+			err = fmt.Errorf("a page has %d sessions", count)
+		}
+		return err
+	})
+}
+
+// backgroundOf is how much each Redis is asked and answers while nobody calls, in KiB a second.
+func backgroundOf(crowds [2]*crowd) (rates [2]float64, err error) {
+	for _, sign := range []float64{-1, 1} {
+		err = errors.Join(err, rpc.Sleep(crowds[0].ctx, backgroundSpan))
+		for i, c := range crowds {
+			info, infoErr := c.db.InfoMap(c.ctx, "stats").Result()
+			for _, name := range []string{"total_net_input_bytes", "total_net_output_bytes"} {
+				bytes, parseErr := strconv.ParseFloat(info["Stats"][name], 64)
+				rates[i], err = rates[i]+sign*bytes/1024/backgroundSpan.Seconds(), errors.Join(err, infoErr, parseErr)
+			}
+		}
+	}
+	return rates, err
+}
+
+// newCrowd suspends one session, and copies its records.
+func (b *bench) newCrowd(count int) (_ *crowd, err error) {
+	c := &crowd{}
+	if c.bench, err = b.start(stack.Options{Isolation: b.Isolation}); err != nil {
+		return nil, err
+	}
+	db, err := database.Open(c.Config.Redis)
+	if err != nil {
+		return nil, err
+	}
+	c.later(db.Close)
+	model, err := c.create(&v1.CreateSessionRequest{})
+	if err != nil {
+		return nil, err
+	}
+	if _, err := suspend(c.bench, model); err != nil {
+		return nil, err
+	}
+	// The reconciler has its last look at the model first.
+	if err := rpc.Sleep(c.ctx, backgroundSpan); err != nil {
+		return nil, err
+	}
+	c.db, c.sleepers = db.Redis, []string{model}
+	writes, err := c.writesFor(model)
+	for len(c.sleepers) < count && err == nil {
+		_, err = c.db.Pipelined(c.ctx, func(pipe redis.Pipeliner) error {
+			for range min(1000, count-len(c.sleepers)) {
+				id := ids.Session.New()
+				for _, write := range writes {
+					args := make([]any, len(write))
+					for i, arg := range write {
+						args[i] = strings.ReplaceAll(arg, model, id)
+					}
+					pipe.Do(c.ctx, args...)
+				}
+				c.sleepers = append(c.sleepers, id)
+			}
+			return nil
+		})
+	}
+	return c, err
+}
+
+// writesFor lists the commands that would write a session's own hashes and sorted sets, and
+// its entries in the shared ones.
+func (c *crowd) writesFor(id string) (writes [][]string, _ error) {
+	keys, err := c.db.Keys(c.ctx, database.OrgKey("default", "*")).Result()
+	for _, key := range keys {
+		switch c.db.Type(c.ctx, key).Val() {
+		case "hash":
+			for field, value := range c.db.HGetAll(c.ctx, key).Val() {
+				if strings.Contains(key+field, id) {
+					writes = append(writes, []string{"HSET", key, field, value})
+				}
+			}
+		case "zset":
+			for _, entry := range c.db.ZRangeWithScores(c.ctx, key, 0, -1).Val() {
+				if member := entry.Member.(string); strings.Contains(key+member, id) {
+					writes = append(writes, []string{"ZADD", key, fmt.Sprint(entry.Score), member})
+				}
+			}
+		}
+	}
+	return writes, err
+}
