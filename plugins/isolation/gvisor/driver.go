@@ -25,8 +25,9 @@ type driver struct {
 }
 
 type settings struct {
-	Runsc    string `json:"runsc"`
-	Platform string `json:"platform"`
+	Runsc        string `json:"runsc"`
+	Platform     string `json:"platform"`
+	EmulateCPUID bool   `json:"emulate_cpuid"`
 }
 
 func (d *driver) Configure(_ context.Context, setup isolation.Setup) error {

@@ -18,11 +18,15 @@ import (
 // launch starts runsc in the sandbox's control groups, and in a mount namespace
 // that alone has the disk mounted. So the host has no mount that could leak: the
 // kernel unmounts the disk when the sandbox's last process ends.
-func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest) error {
+func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPUID bool) error {
 	result := make(chan error)
 	go func() {
 		// The thread is never unlocked, so it ends with this goroutine.
 		runtime.LockOSThread()
+		if !emulateCPUID {
+			// Where the kernel refuses, programs only start more slowly.
+			_ = keepCPUIDNative()
+		}
 		result <- s.launchFromThisThread(cmd, req)
 	}()
 	return <-result

@@ -128,7 +128,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	)...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = console, console, console
 	defer isolation.Step(ctx, "runsc "+verb[0])()
-	if err := s.launch(cmd, req); err != nil {
+	if err := s.launch(cmd, req, d.runsc.settings.EmulateCPUID); err != nil {
 		return err
 	}
 	if err := cmd.Wait(); err != nil {
