@@ -33,7 +33,7 @@ func (s *stack) createBackup(ctx context.Context, path string) error {
 		return err
 	}
 	conf, err := s.effective()
-	if !(s.running() || s.apart()) || err != nil || !s.runs(conf, credentials) {
+	if (!s.running() && !s.apart()) || err != nil || !s.runs(conf, credentials) {
 		return fmt.Errorf("no control plane is running in %s: run this on a control host that is up, with its --data-dir", s.dataDir)
 	}
 	if conf.Credentials.PreviousVault.Name != "" {
