@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"sync"
 
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -47,7 +48,8 @@ type Manager struct {
 	// revoked holds the organisations whose own key was revoked when last read.
 	revoked sync.Map
 	// lags holds a lag for each node.
-	lags sync.Map
+	lags  sync.Map
+	reads singleflight.Group
 }
 
 // Peers is the other services on the scheduler's host.

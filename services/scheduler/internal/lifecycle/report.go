@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -37,14 +38,21 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 		return nil, err
 	}
 	audit := &audit{Manager: m, node: report.GetStatus().GetNode().GetId(), sandboxes: report.GetSandboxes()}
-	if err := m.eachOrganisation(audit.compare)(ctx); err != nil {
+	base, _ := shared(&m.reads, "base", func() (*nodev1.Template, error) { return m.store.Template(m.life, templates.Base) })
+	orgs, err := shared(&m.reads, "organisations", func() ([]string, error) { return m.store.Organisations(m.life) })
+	for _, org := range orgs {
+		err = cmp.Or(err, audit.compare(ctx, org))
+	}
+	if err != nil {
 		return nil, err
 	}
 	audit.lag.reported = time.Now()
 	m.lags.Store(audit.node, audit.lag)
-	select {
-	case <-m.chore("follow the report of node "+audit.node, mendLimit, audit.mend):
-	case <-time.After(mendWait):
+	if len(audit.repairs) > 0 {
+		select {
+		case <-m.chore("follow the report of node "+audit.node, mendLimit, audit.mend):
+		case <-time.After(mendWait):
+		}
 	}
 
 	answer := &nodev1.ReportResponse{}
@@ -54,10 +62,16 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 	if m.fleet.Remote() {
 		answer.Lease, answer.Owned = durationpb.New(m.fleet.Lease()), audit.owned
 	}
-	if base, err := m.store.Template(ctx, templates.Base); err == nil {
+	if base != nil {
 		answer.Usual = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: m.usualSize()}
 	}
 	return answer, nil
+}
+
+// shared makes one read serve the reports that were written together.
+func shared[T any](reads *singleflight.Group, name string, read func() (T, error)) (T, error) {
+	result, err, _ := reads.Do(name, func() (any, error) { return read() })
+	return result.(T), err
 }
 
 // audit is what comes of one report.
