@@ -30,7 +30,7 @@ const (
 	// MaxBatch is the most records that are sent at once.
 	MaxBatch     = 1000
 	maxBatchSize = 1 << 20
-	linger       = 20 * time.Millisecond
+	linger       = 100 * time.Millisecond
 	retryDelay   = 200 * time.Millisecond
 	sendTimeout  = 5 * time.Second
 	closeTimeout = 2 * time.Second
