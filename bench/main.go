@@ -59,7 +59,10 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		return err
 	}
 	defer server.Close()
-	options := stack.Options{Isolation: isolation, Settings: map[string]any{"node.pool_size": poolSize}}
+	options := stack.Options{Isolation: isolation, Settings: map[string]any{
+		// The idle sessions are promised more than the defaults allow on a small host.
+		"node.pool_size": poolSize, "node.cpu_overcommit": 1000, "node.memory_overcommit": 100, "node.disk_overcommit": 1000,
+	}}
 	server.Connect(&options)
 	b, err := outer.start(options)
 	if err != nil {

@@ -31,8 +31,8 @@ const (
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
-	// ioBuffer lets a whole step of a stream pass in one system call.
-	ioBuffer = 256 << 10
+	// writeBuffer lets much of an upload's chunk leave in one system call.
+	writeBuffer = 256 << 10
 	// maxResponse leaves room for a page of records with large environments.
 	maxResponse = 256 << 20
 
@@ -97,8 +97,7 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		grpc.WithStatsHandler(holdListener{}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
-		grpc.WithReadBufferSize(ioBuffer),
-		grpc.WithWriteBufferSize(ioBuffer),
+		grpc.WithWriteBufferSize(writeBuffer),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		// Go's own dialer probes a silent connection within seconds, gRPC's in hours.
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {

@@ -12,6 +12,7 @@ import (
 	"runtime/debug"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/guest/internal/boot"
 	"github.com/coppice/coppice/guest/internal/cgroup"
@@ -23,9 +24,13 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-// heapGoal makes the collector work harder before full buffers can use up the
-// headroom that the host leaves.
-const heapGoal = 96 << 20
+const (
+	// heapGoal makes the collector work harder before full buffers can use up the
+	// headroom that the host leaves.
+	heapGoal = 96 << 20
+	// readBuffer takes all that a socket holds in one system call.
+	readBuffer = 256 << 10
+)
 
 // The main thread stands for the process, so it must never be the one that
 // takes on a user's rights.
@@ -78,7 +83,7 @@ func run(target string, virtual boot.Machine) error {
 	if err != nil {
 		return err
 	}
-	grpcServer := rpc.NewServer()
+	grpcServer := rpc.NewServer(grpc.ReadBufferSize(readBuffer))
 	server.Register(grpcServer, kernel, processes, streams)
 
 	served := make(chan error)

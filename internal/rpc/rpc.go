@@ -27,8 +27,8 @@ const (
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
 
-	// ioBuffer lets a whole step of a stream pass in one system call.
-	ioBuffer = 256 << 10
+	// writeBuffer lets a whole step of a stream leave in one system call. Connections share them.
+	writeBuffer = 256 << 10
 
 	// A service that hangs is given up on like one that died: calls to it fail once
 	// it has left a ping unanswered.
@@ -58,8 +58,7 @@ func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(slices.Concat(ServerOptions, options),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
-		grpc.ReadBufferSize(ioBuffer),
-		grpc.WriteBufferSize(ioBuffer),
+		grpc.WriteBufferSize(writeBuffer),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingEvery / 2, PermitWithoutStream: true}),
 	)...)
 }
@@ -76,8 +75,7 @@ func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, er
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
-		grpc.WithReadBufferSize(ioBuffer),
-		grpc.WithWriteBufferSize(ioBuffer),
+		grpc.WithWriteBufferSize(writeBuffer),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingEvery, Timeout: pingTimeout}),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0),

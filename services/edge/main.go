@@ -28,6 +28,7 @@ const (
 )
 
 func main() {
+	daemon.CollectLessOften()
 	daemon.Main("edge", run)
 }
 

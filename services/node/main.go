@@ -37,6 +37,7 @@ import (
 var reap = flag.Bool("reap", false, "end every sandbox of this node, keeping sessions' disks, and exit")
 
 func main() {
+	daemon.CollectLessOften()
 	daemon.Main("node", run)
 }
 

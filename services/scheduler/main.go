@@ -40,6 +40,7 @@ import (
 const badgePatience = 3 * time.Second
 
 func main() {
+	daemon.CollectLessOften()
 	daemon.Main("scheduler", run)
 }
 

@@ -39,14 +39,21 @@ func (ts Transfers) OpenDownload(p Place, request *guestv1.OpenDownloadRequest) 
 		go func() {
 			defer file.Close()
 			w := t.Output.Writer(stream.Stdout)
-			t.Output.End(p.do("read", func() error {
+			read := func() error {
 				if asArchive {
 					return pack(w, p.path, exact, offset)
 				}
 				// The wrapper hides File.WriteTo, which would ignore the buffer.
 				_, err := io.CopyBuffer(w, struct{ io.Reader }{file}, make([]byte, chunkSize))
 				return err
-			}))
+			}
+			// A thread of the user's own is slow to hand over to. Once a file is open, only
+			// the kernel's own still look at rights, and those take no blocks.
+			if info, err := file.Stat(); err == nil && !asArchive && info.Sys().(*syscall.Stat_t).Blocks > 0 {
+				t.Output.End(p.cannot("read", read()))
+			} else {
+				t.Output.End(p.do("read", read))
+			}
 		}()
 		return nil
 	})

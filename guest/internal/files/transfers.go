@@ -11,7 +11,7 @@ import (
 )
 
 // chunkSize is how much of a file is moved at a time.
-const chunkSize = 128 << 10
+const chunkSize = 512 << 10
 
 var errClosed = status.Error(codes.Aborted, "the transfer was closed before it was done: start it again")
 

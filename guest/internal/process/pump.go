@@ -15,7 +15,7 @@ import (
 const maxLeftOver = 1 << 20
 
 // chunks are borrowed for each read, so a quiet command holds none.
-var chunks = sync.Pool{New: func() any { return new([128 << 10]byte) }}
+var chunks = sync.Pool{New: func() any { return new([pipeSize]byte) }}
 
 // pump copies file to w until its read deadline says that the main process has
 // ended, then what is left in it, and calls drained. What descendants write
@@ -43,9 +43,9 @@ func copyChunk(w io.Writer, file *os.File, wait bool) (n int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	var chunk *[128 << 10]byte
+	var chunk *[pipeSize]byte
 	interrupted := raw.Read(func(fd uintptr) bool {
-		chunk = chunks.Get().(*[128 << 10]byte)
+		chunk = chunks.Get().(*[pipeSize]byte)
 		if n, err = unix.Read(int(fd), chunk[:]); n > 0 {
 			return true
 		}

@@ -11,7 +11,7 @@ import (
 )
 
 // maxStep keeps messages small against the flow-control windows.
-const maxStep = 128 << 10
+const maxStep = 256 << 10
 
 // Reader is one caller's place in an output.
 type Reader struct {

@@ -39,6 +39,8 @@ type guest struct {
 	command *coppicev1.Command
 	// attempts counts those that were cut off with nothing to show.
 	attempts int
+	// reached is the session as of the last call, if that worked.
+	reached *store.Session
 	// viewer, if set, answers in place of the session's own guest.
 	viewer *viewer
 }
@@ -69,6 +71,10 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
 			return call(rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration()), guestv1.NewWorkServiceClient(conn))
 		})
+		if err == nil {
+			g.reached = session
+			return nil
+		}
 		// Time counts only while attempts fail one after another, with no step in
 		// progress to explain it.
 		delay := time.Millisecond << min(g.attempts, 8)

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 
@@ -33,7 +34,8 @@ func (b *Backend) beforeCommand(ctx context.Context, session, requestID, command
 
 // awake is Manager.Awake, unless the session is known to run.
 func (g *guest) awake(ctx context.Context) (*store.Session, error) {
-	if known := judged(ctx).Swap(nil); known != nil && g.Sessions.Runs(known) {
+	known := cmp.Or(g.reached, judged(ctx).Swap(nil))
+	if g.reached = nil; known != nil && g.Sessions.Runs(known) {
 		return known, nil
 	}
 	return g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
