@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppice/coppice/e2e/docker"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/e2e/tour"
 	"github.com/coppice/coppice/internal/baseimage"
@@ -31,7 +32,7 @@ func TestCompose(t *testing.T) {
 	p.must("docker compose run --rm -T setup") // The engine is older than 23.
 	p.must("docker compose up --wait")
 	p.must("docker compose cp scheduler:/var/lib/coppice/client .; docker compose cp scheduler:/usr/local/lib/coppice/coppice client/")
-	p.user = newUser(t, strings.Replace(p.must("cat client/client.env"), "=ca.pem", "="+p.dir+"/client/ca.pem", 1))
+	p.user = newUser(t, strings.Replace(p.must("cat client/client.env"), "=ca.pem", "="+p.Dir+"/client/ca.pem", 1))
 	require.Contains(t, p.must("COPPICE_DATA_DIR=client client/coppice node ls"), "gvisor")
 	p.checkEdge()
 	p.checkRights()
@@ -41,7 +42,7 @@ func TestCompose(t *testing.T) {
 	require.NoError(t, tour.OnDeployment(t.Context(), tour.Deployment{
 		User: p.user, Site: world.tour, Volumes: p.volumes,
 		Restart: func() error {
-			_, err := p.try(restarts[0])
+			_, err := p.Run(restarts[0])
 			restarts = restarts[1:]
 			return err
 		},
@@ -59,7 +60,7 @@ func TestCompose(t *testing.T) {
 	require.Equal(t, before, p.sandboxes())
 
 	t.Log("Metrics are turned on, and a second node joins and takes the session.")
-	p.env = append(p.env, "COMPOSE_PROFILES=second-node", "COMPOSE_FILE="+p.files("compose.yaml", "compose.metrics.yaml"))
+	p.Env = append(p.Env, "COMPOSE_PROFILES=second-node", "COMPOSE_FILE="+p.files("compose.yaml", "compose.metrics.yaml"))
 	p.must("docker compose up --wait")
 	p.checkMetrics()
 	p.must("docker compose exec -T node coppice volume grow 13GiB")
@@ -70,20 +71,20 @@ func TestCompose(t *testing.T) {
 	groups := p.sandboxGroups()
 	require.NotEmpty(t, groups)
 	p.must("$CHECKOUT/deploy/compose/down")
-	_, err := p.try("$CHECKOUT/deploy/compose/down")
+	_, err := p.Run("$CHECKOUT/deploy/compose/down")
 	require.ErrorContains(t, err, "No node is running")
 	for _, group := range groups {
 		require.NoDirExists(t, group)
 	}
-	require.NotContains(t, p.must("cat "+filepath.Dir(p.root)+"/mountinfo"), "/run/"+p.name)
-	p.env = append(p.env, "COMPOSE_PROFILES=")
+	require.NotContains(t, p.must("cat "+filepath.Dir(p.Root)+"/mountinfo"), "/run/"+p.Name)
+	p.Env = append(p.Env, "COMPOSE_PROFILES=")
 	p.must("docker compose up --wait")
 	p.requireKeeperOn("node")
 }
 
 func newComposeProject(t *testing.T, world *outside) *composeProject {
 	p := &composeProject{dockerEngine: startDockerEngine(t)}
-	p.env = append(p.env, "CHECKOUT="+stack.Checkout(), "COMPOSE_PROJECT_NAME="+p.name, "COMPOSE_DISABLE_ENV_FILE=1",
+	p.Env = append(p.Env, "CHECKOUT="+stack.Checkout(), "COMPOSE_PROJECT_NAME="+p.Name, "COMPOSE_DISABLE_ENV_FILE=1",
 		"COMPOSE_FILE="+p.files("compose.yaml"), "COMPOSE_BAKE=false",
 		"BASE_IMAGE=local-debian", "GO_IMAGE=local-debian", "TOOLS_IMAGE=local-tools", "PROGRAMS_IMAGE=local-programs",
 		"COPPICE_VOLUME_SIZE=12GiB", "COPPICE_API_PORT=17420", "COPPICE_EDGE_PORT=17423")
@@ -105,12 +106,12 @@ func newComposeProject(t *testing.T, world *outside) *composeProject {
 		redis: &offline {build: {network: none}}, s3: *offline, vault: *offline,
 		setup: {<<: *offline, volumes: [&config "%s/config:/etc/coppice:ro"]},
 		node: &node {volumes: [*config, "%s:/var/cache/coppice:ro"]},
-		node-2: *node}}`, p.dir, baseimage.CacheDir))
+		node-2: *node}}`, p.Dir, baseimage.CacheDir))
 
 	t.Cleanup(func() {
-		p.env = append(p.env, "COMPOSE_PROFILES=second-node")
+		p.Env = append(p.Env, "COMPOSE_PROFILES=second-node")
 		if t.Failed() {
-			t.Log(p.try("docker compose ps --all; docker compose logs --tail 25"))
+			t.Log(p.Run("docker compose ps --all; docker compose logs --tail 25"))
 		}
 		p.must("$CHECKOUT/deploy/compose/down --force --volumes")
 	})
@@ -122,7 +123,7 @@ func (p *composeProject) files(names ...string) (list string) {
 	for _, name := range names {
 		list += filepath.Join(stack.Checkout(), "deploy", "compose", name) + ":"
 	}
-	return list + filepath.Join(p.dir, "test.yaml")
+	return list + filepath.Join(p.Dir, "test.yaml")
 }
 
 func (p *composeProject) coppice(args ...string) string {
@@ -137,7 +138,7 @@ func (p *composeProject) requireKeeperOn(node string) {
 }
 
 func (p *composeProject) volumes() []string {
-	found, _ := filepath.Glob(p.root + "/run/" + p.name + "-node*/*/volume")
+	found, _ := filepath.Glob(p.Root + "/run/" + p.Name + "-node*/*/volume")
 	return found
 }
 
@@ -160,7 +161,7 @@ func (p *composeProject) sandboxes() (ids []string) {
 
 func (p *composeProject) sandboxGroups() (groups []string) {
 	for _, volume := range p.volumes() {
-		groups = append(groups, controlGroups("coppice-"+filepath.Base(filepath.Dir(volume)))...)
+		groups = append(groups, docker.ControlGroups("coppice-"+filepath.Base(filepath.Dir(volume)))...)
 	}
 	return groups
 }
@@ -184,7 +185,7 @@ func (p *composeProject) checkMetrics() {
 			-v "$TOOLS/prometheus:/tools:ro" local-debian /tools/prometheus --config.file /etc/prometheus/prometheus.yml`)
 	defer p.must("docker rm --force prometheus")
 	require.EventuallyWithT(p.t, func(c *assert.CollectT) {
-		answer, err := p.try(`docker exec prometheus /tools/promtool query instant http://127.0.0.1:9090 'sum(up{job="coppice"}) + sum(coppice_node_ready) / 10'`)
+		answer, err := p.Run(`docker exec prometheus /tools/promtool query instant http://127.0.0.1:9090 'sum(up{job="coppice"}) + sum(coppice_node_ready) / 10'`)
 		require.NoError(c, err)
 		assert.Contains(c, answer, "=> 10.2 ", "ten services, and two nodes that are ready")
 	}, stack.Scaled(time.Minute), time.Second)
