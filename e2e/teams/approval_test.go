@@ -44,7 +44,7 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	assert.NotRegexp(t, "private|coppice_|real value", shown)
 	assert.Empty(t, received.all())
 	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_REQUEST, "ASK ask-before-write")
-	tm.approve(approval.GetId(), false)
+	tm.approve(approval.GetId())
 	assert.Equal(t, taken, first())
 	refused(t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: approval.GetId()})), codes.FailedPrecondition, "already approved")
 
@@ -58,7 +58,7 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	}
 	again := giveUp("one $KEY")
 	tm.developer.coppice("suspend", session)
-	tm.approve(again, false)
+	tm.approve(again)
 	fork := tm.developer.coppice("fork", session)
 	inFork, changed := post(fork, "one $KEY"), post(session, "two")
 	others := tm.pending(2)
@@ -95,7 +95,7 @@ func TestIdenticalRequestsShareNoApprovalAndFewMayWait(t *testing.T) {
 	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--allow", toolsHost)
 	tm.developer.coppice("exec", "-d", session, "--", "curl", "-Z", "-d", "same", url, url)
 	first := tm.pending(1)[0].GetId()
-	tm.approve(first, false)
+	tm.approve(first)
 	assert.NotEqual(t, first, tm.pending(1)[0].GetId())
 	tm.eventually(func(c *assert.CollectT) { assert.Equal(c, []string{"POST same"}, received.all()) })
 
@@ -152,7 +152,7 @@ lifecycle_decision := {"verdict": "ask"} if { input.operation == "create" } else
 	requireHas(t, shown, `"for": "review"`, `"NAME"`)
 	assert.NotContains(t, shown, "private")
 	assert.Contains(t, tm.approver.fails("approvals", "approve", "--session", approval.GetId()), "only be approved once")
-	tm.approve(approval.GetId(), false)
+	tm.approve(approval.GetId())
 	tm.developer.coppice(create...)
 	tm.admin.coppice("approvals", "timeout", "1s")
 	refused(t, errorOf(tm.developer.Sessions.CreateSession(tm.ctx, &v1.CreateSessionRequest{
@@ -243,7 +243,7 @@ func TestAHeldRequestOutlastsRestarts(t *testing.T) {
 	waiting := tm.pending(2)
 	restart("scheduler")
 	for _, approval := range waiting {
-		tm.approve(approval.GetId(), false)
+		tm.approve(approval.GetId())
 	}
 	assert.Equal(t, "taken", request())
 	require.NoError(t, <-upload)
@@ -251,7 +251,7 @@ func TestAHeldRequestOutlastsRestarts(t *testing.T) {
 	request = tm.developer.shell(session, "curl -sS --retry 30 --retry-all-errors --retry-delay 1 -d two "+url)
 	id := tm.pending(1)[0].GetId()
 	restart("gateway")
-	tm.approve(id, false)
+	tm.approve(id)
 	assert.Contains(t, request(), "taken")
 	assert.Equal(t, []string{"POST one", "POST two"}, received.all())
 }

@@ -99,9 +99,9 @@ func (tm *team) pending(count int) (found []*v1.Approval) {
 	return found
 }
 
-func (tm *team) approve(id string, forSession bool) {
+func (tm *team) approve(id string) {
 	tm.t.Helper()
-	require.NoError(tm.t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: id, ForSession: forSession})))
+	require.NoError(tm.t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: id})))
 }
 
 // shell begins a script in a session, and returns what waits for its output.

@@ -112,7 +112,7 @@ func TestNoBodySlipsPastAToolPolicy(t *testing.T) {
 	approval := tm.pending(1)[0]
 	post(`echo '{"jsonrpc":"2.0","method":"notifications/cancelled","params":{"requestId":7}}'`, "")()
 	assert.Contains(t, first(), "cancelled")
-	tm.approve(approval.GetId(), false)
+	tm.approve(approval.GetId())
 	assert.Equal(t, "taken", post("echo '"+toolCall(8, "write_file")+"'", "")())
 }
 
