@@ -85,28 +85,25 @@ var runscRestore = series{"runsc create, restore, exec", inBare(func(s bare) (ti
 	return took, errors.Join(err, child.remove())
 })}
 
-// bareFile is not in /tmp, which runsc keeps in memory.
-const bareFile = "/home/user/large"
-
 func (s bare) writeLarge() error {
-	cmd := s.execCommand("sh", "-c", "exec cat >"+bareFile)
+	cmd := s.execCommand("sh", "-c", "exec cat >"+largeFile)
 	cmd.Stdin = largeSource()
 	return runCommand(cmd)
 }
 
 var runscCatIn = series{"cat through runsc exec", inBare(func(s bare) (time.Duration, error) {
 	took, err := timed(s.writeLarge)
-	return took, errors.Join(err, s.exec("rm", bareFile))
+	return took, errors.Join(err, s.exec("rm", largeFile))
 })}
 
 var runscCatOut = series{"cat through runsc exec", inBare(func(s bare) (time.Duration, error) {
-	if s.exec("test", "-e", bareFile) != nil {
-		if err := errors.Join(s.writeLarge(), s.exec("sync", bareFile)); err != nil {
+	if s.exec("test", "-e", largeFile) != nil {
+		if err := errors.Join(s.writeLarge(), s.exec("sync", largeFile)); err != nil {
 			return 0, err
 		}
 	}
 	return timedLargeRead(func(w io.Writer) error {
-		cmd := s.execCommand("cat", bareFile)
+		cmd := s.execCommand("cat", largeFile)
 		cmd.Stdout = w
 		return runCommand(cmd)
 	})

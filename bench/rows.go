@@ -32,7 +32,7 @@ var rows = []row{
 	{name: "fork-10", scene: inSession(forks(1, manyForks)), baselines: []series{{"10 single forks", inSession(forks(manyForks, 1))}}, p50: 0.6, fewer: 40},
 	{name: "restore", scene: inSession(restore(false)), baselines: []series{runscRestore}, p50: 1.3},
 	{name: "reconnect", scene: reconnect, baselines: []series{runscExec}, p50: 0.3, p99: 1},
-	{name: "cp-in", scene: inSession(copyIn), baselines: []series{runscCatIn}, p50: 1.5, fewer: 60},
+	{name: "cp-in", scene: copyIn, baselines: []series{runscCatIn}, p50: 1.5, fewer: 60},
 	{name: "cp-out", scene: withLargeFile(copyOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
 	{name: "output", scene: withLargeFile(catOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
 	{name: "compile", scene: compileInSession, baselines: []series{runscCompile}, p50: 1.1, fewer: 60},

@@ -15,7 +15,10 @@ import (
 
 const (
 	largeSize = units.GiB
-	largeFile = "/tmp/large"
+	// largeFile is not in /tmp, which bare runsc keeps in memory.
+	largeFile = "/home/user/large"
+	// roomToCache is a session's memory, since the baseline has the host's.
+	roomToCache = 4 * largeSize
 )
 
 // pattern is an endless source that costs nothing. No hop compresses, or skips zeros.
@@ -47,15 +50,17 @@ func (b *bench) uploadLarge(id string) error {
 	return b.Upload(b.ctx, id, largeFile, largeSource(), client.TransferOptions{})
 }
 
-func copyIn(b *bench, id string) (time.Duration, error) {
-	took, err := timed(func() error { return b.uploadLarge(id) })
-	return took, errors.Join(err, b.exec(id, "rm", largeFile))
+func copyIn(b *bench) (sample, error) {
+	id, err := b.subject(roomToCache, nil)
+	return func() (time.Duration, error) {
+		took, err := timed(func() error { return b.uploadLarge(id) })
+		return took, errors.Join(err, b.exec(id, "rm", largeFile))
+	}, err
 }
 
-// withLargeFile gives the session room to cache the file, as the host has for the baseline.
 func withLargeFile(do work) scene {
 	return func(b *bench) (sample, error) {
-		id, err := b.subject(4*largeSize, nil)
+		id, err := b.subject(roomToCache, nil)
 		if err == nil {
 			err = b.uploadLarge(id)
 		}
