@@ -72,15 +72,19 @@ func (s *stack) saveSessions(ctx context.Context) error {
 	if err != nil || !s.runs(conf, node) {
 		return err
 	}
-	if !s.running() {
-		s.say("The services are not running; starting them to suspend the sessions.")
-		began := time.Now()
-		if _, err := s.launch(ctx, false, func(ctx context.Context) error {
-			_, err := s.awaitNode(ctx, began, minReadyTime, isReporting)
-			return err
-		}); err != nil {
+	// A supervisor that was just killed holds its lock for a moment longer.
+	if s.running() {
+		if err := s.vacate(ctx, conf); err == nil || s.running() || ctx.Err() != nil {
 			return err
 		}
+	}
+	s.say("The services are not running; starting them to suspend the sessions.")
+	began := time.Now()
+	if _, err := s.launch(ctx, false, func(ctx context.Context) error {
+		_, err := s.awaitNode(ctx, began, minReadyTime, isReporting)
+		return err
+	}); err != nil {
+		return err
 	}
 	return s.vacate(ctx, conf)
 }
