@@ -62,8 +62,12 @@ func Open(root string, minFree uint64) (*Volume, error) {
 	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
-	if err := removeTree(v.path("staging")); err != nil {
-		return nil, err
+	// The directory itself stays, since a full volume might not let it be made again.
+	leftOver, _ := names(v.path("staging"))
+	for _, name := range leftOver {
+		if err := removeTree(v.path("staging", name)); err != nil {
+			return nil, err
+		}
 	}
 	for name, mode := range map[string]fs.FileMode{
 		"templates": 0o750, "snapshots": 0o750, "staging": 0o750, "runtimes": 0o750,
