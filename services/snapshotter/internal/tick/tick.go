@@ -59,14 +59,16 @@ type ticker struct {
 // except for those that could otherwise be an interval late.
 func Run(ctx context.Context, node nodev1.SandboxServiceClient, fleet nodev1.FleetServiceClient) {
 	t := &ticker{node: node, fleet: fleet, ended: make(chan tick)}
-	lists := time.NewTimer(minListEvery)
-	defer lists.Stop()
-	for {
+	looks := time.NewTicker(minListEvery)
+	defer looks.Stop()
+	for listed := (time.Time{}); ; {
 		select {
-		case <-lists.C:
-			answered := t.list(ctx)
-			if lists.Reset(t.listEvery()); !answered {
-				continue
+		case now := <-looks.C:
+			if now.Sub(listed) > t.listEvery()-minListEvery/2 {
+				if !t.list(ctx) {
+					continue
+				}
+				listed = now
 			}
 		case done := <-t.ended:
 			t.underWay--
