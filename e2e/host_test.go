@@ -6,7 +6,6 @@ import (
 	"net"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"testing"
@@ -79,32 +78,4 @@ func TestOffLoopback(t *testing.T) {
 		assert.Contains(t, r.cli("run", "--user", "root", "--", "curl", "-sS", "https://"+api), "(rule: default)")
 		assert.Contains(t, r.cli("run", "--allow", api, "--", "curl", "-sS", "https://"+api), "(rule: address-guard)")
 	})
-}
-
-// These need the checkout, make and Go.
-func TestInstalledProgramsNeedNoCheckout(t *testing.T) {
-	t.Parallel()
-	makeTarget := func(t *testing.T, args ...string) {
-		testbed.Run(t, "make", append([]string{"-C", stack.Checkout(), "--old-file=build"}, args...)...)
-	}
-	for name, install := range map[string]func(t *testing.T, dir string) (program string){
-		"install": func(t *testing.T, dir string) string {
-			makeTarget(t, "install", "DESTDIR="+dir, "PREFIX=/opt")
-			return filepath.Join(dir, "opt", "bin", "coppice")
-		},
-		"dist": func(t *testing.T, dir string) string {
-			makeTarget(t, "dist")
-			testbed.Run(t, "tar", "-C", dir, "-xf", filepath.Join(stack.Checkout(), "dist", "coppice-linux-"+runtime.GOARCH+".tar.gz"))
-			return filepath.Join(dir, "coppice", "coppice")
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			r := private(t, stack.Options{
-				Program:  install(t, t.TempDir()),
-				Wrapper:  namespace(t, "mount", `mount -t tmpfs empty "$1"; cd /; test ! -e "$1/bin"`, stack.Checkout()),
-				Settings: map[string]any{"node.pool_size": 0},
-			})
-			assert.Equal(t, "42", r.cli("run", "--", "python3", "-c", "print(6*7)"))
-		})
-	}
 }

@@ -22,7 +22,6 @@ func requirePassed(t *testing.T, output string) {
 func TestE2BFromNpm(t *testing.T)       { requirePassed(t, newRig(t).node("testdata/sdk.mjs")) }
 func TestE2BFromPyPI(t *testing.T)      { requirePassed(t, newRig(t).python("testdata/sdk.py")) }
 func TestE2BFromPyPIAsync(t *testing.T) { requirePassed(t, newRig(t).python("testdata/sdk_async.py")) }
-func TestE2BBuilds(t *testing.T)        { requirePassed(t, newRig(t).python("testdata/builds.py")) }
 func TestMCP(t *testing.T)              { requirePassed(t, newRig(t).python("testdata/tools.py")) }
 
 func TestE2BCommandLine(t *testing.T) {

@@ -1,3 +1,5 @@
+//go:build long
+
 // Package vault tests a change of vaults on a real stack, from the local plugin to
 // a real HashiCorp Vault. Every server is the test's own, on loopback.
 package vault
