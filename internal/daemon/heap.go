@@ -1,7 +1,7 @@
 package daemon
 
 // slack is never touched, and so takes no memory, but the collector counts it.
-var slack []byte
+var slack []byte //nolint:unused // It only has to be there.
 
 // CollectLessOften is for a service that relays streams. With a heap of a few MiB it
 // would collect after every few messages.

@@ -56,7 +56,8 @@ func (c change) commit(ctx context.Context, apply func(ownkey.Record) error) err
 		return err
 	}
 	return c.Update(ctx, c.found.Organisation, func(r ownkey.Record, _ *database.Txn) error {
-		r.Requests = append(r.GetRequests()[max(0, len(r.GetRequests())+1-requestsKept):], c.digest)
+		r.Requests = append(r.Requests, c.digest)
+		r.Requests = r.GetRequests()[max(0, len(r.GetRequests())-requestsKept):]
 		return apply(r)
 	})
 }
