@@ -19,7 +19,7 @@ const (
 	idleSpan = time.Minute
 )
 
-// idleSessions measures the whole host, so that the kernel's and the services' shares count.
+// idleSessions takes memory from the whole host, so that the kernel's and the services' shares count.
 func idleSessions(b *bench) ([]comparison, error) {
 	// What is cached now would be evicted to make room, unseen.
 	unix.Sync()
@@ -37,14 +37,41 @@ func idleSessions(b *bench) ([]comparison, error) {
 	if err := errors.Join(err, rpc.Sleep(b.ctx, 3*idleSpan/2)); err != nil {
 		return nil, err
 	}
+	own, ownErr := b.processes()
+	ownFirst := processorTime(own)
 	first, firstErr := readHost()
 	slept := rpc.Sleep(b.ctx, idleSpan)
 	last, lastErr := readHost()
+	ownLast := processorTime(own)
 
 	memory := compare("MiB", (before.free-last.free)/idlers/units.MiB, "the limit", 35).named("idle-memory").within(1)
 	memory.Note = fmt.Sprintf("each of %d; %.1f MiB of it cannot be reclaimed", idlers, (before.available-last.available)/idlers/units.MiB)
-	cpu := compare("% of a core", 100*(last.busy-first.busy)/idleSpan.Seconds(), "the limit", 10).named("idle-cpu").within(1)
-	return []comparison{memory, cpu}, errors.Join(firstErr, slept, lastErr)
+	cpu := compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).named("idle-cpu").within(1)
+	cpu.Note = fmt.Sprintf("the whole host, with its other programs, used %.1f%%", 100*(last.busy-first.busy)/idleSpan.Seconds())
+	return []comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr)
+}
+
+// processes lists those of the sandboxes, the services and their plugins.
+func (b *bench) processes() (pids []int, _ error) {
+	sandboxes, err := b.Sandboxes()
+	for _, one := range sandboxes {
+		pids = append(pids, one.PIDs...)
+	}
+	for _, part := range []string{"supervisor", "redis", "scheduler", "node", "snapshotter", "credentials", "gateway", "edge", "isolation", "storage", "vault"} {
+		pid, failure := b.PID(b.ctx, part)
+		pids, err = append(pids, pid), errors.Join(err, failure)
+	}
+	return pids, err
+}
+
+func processorTime(pids []int) (seconds float64) {
+	for _, pid := range pids {
+		if process, err := procfs.NewProc(pid); err == nil {
+			stat, _ := process.Stat() // It may have ended.
+			seconds += stat.CPUTime()
+		}
+	}
+	return seconds
 }
 
 // hostUse is in bytes, and in seconds of processor time.
