@@ -174,3 +174,12 @@ func TestARollbackKeepsTheDiskOfWhatCannotBeSavedWhole(t *testing.T) {
 	assert.Equal(t, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK, left.GetCause())
 	assert.Equal(t, coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK, left.GetKind())
 }
+
+func TestASleepersHistoryIsLookedAtEverMoreRarely(t *testing.T) {
+	now := time.Now()
+	history := retention.History{{Snapshot: &coppicev1.Snapshot{Id: "kept", CreateTime: timestamppb.New(now.Add(-1000 * time.Hour))}}}
+	for state, wait := range map[state]time.Duration{running: time.Hour, suspended: 100 * time.Hour} {
+		session := newSession(&coppicev1.Session{State: state})
+		assert.WithinDuration(t, now.Add(wait), nextTidy(session, history, now).AsTime(), time.Second, state)
+	}
+}

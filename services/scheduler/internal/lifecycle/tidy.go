@@ -130,7 +130,12 @@ func nextTidy(session *store.Session, history retention.History, now time.Time) 
 	}) {
 		return nil
 	}
-	return timestamppb.New(now.Add(min(max(now.Sub(retention.Time(history[0]))/10, minTidyEvery), maxTidyEvery)))
+	wait := max(now.Sub(retention.Time(history[0]))/10, minTidyEvery)
+	// Sleepers are many, and some keep a point for ever, so their turns go on getting rarer.
+	if session.GetState() != suspended {
+		wait = min(wait, maxTidyEvery)
+	}
+	return timestamppb.New(now.Add(wait))
 }
 
 // tidySoon notes that a session's history has grown.
