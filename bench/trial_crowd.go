@@ -31,10 +31,13 @@ type crowd struct {
 // amongManySessions sets a stack with many suspended sessions against one with few, in turn.
 func amongManySessions(b *bench) (all []comparison, err error) {
 	var crowds [2]*crowd
-	for i, count := range []int{manySleepers, fewSleepers} {
-		if crowds[i], err = b.newCrowd(count); err != nil {
+	for i := range crowds {
+		if crowds[i], err = b.newCrowd(); err != nil {
 			return nil, err
 		}
+	}
+	if err := errors.Join(crowds[0].grow(manySleepers), crowds[1].grow(fewSleepers)); err != nil {
+		return nil, err
 	}
 	const beside = "with 100 sessions"
 	background, err := backgroundOf(crowds)
@@ -84,7 +87,9 @@ func (c *crowd) timeList(int) (time.Duration, error) {
 // backgroundOf is how much each Redis is asked and answers while nobody calls, in KiB a second.
 func backgroundOf(crowds [2]*crowd) (rates [2]float64, err error) {
 	for _, sign := range []float64{-1, 1} {
-		err = errors.Join(err, rpc.Sleep(crowds[0].ctx, backgroundSpan))
+		if sign > 0 {
+			err = errors.Join(err, rpc.Sleep(crowds[0].ctx, backgroundSpan))
+		}
 		for i, c := range crowds {
 			info, infoErr := c.db.InfoMap(c.ctx, "stats").Result()
 			for _, name := range []string{"total_net_input_bytes", "total_net_output_bytes"} {
@@ -96,8 +101,8 @@ func backgroundOf(crowds [2]*crowd) (rates [2]float64, err error) {
 	return rates, err
 }
 
-// newCrowd suspends one session, and copies its records.
-func (b *bench) newCrowd(count int) (_ *crowd, err error) {
+// newCrowd has one suspended session.
+func (b *bench) newCrowd() (_ *crowd, err error) {
 	c := &crowd{}
 	if c.bench, err = b.start(stack.Options{Isolation: b.Isolation}); err != nil {
 		return nil, err
@@ -111,14 +116,22 @@ func (b *bench) newCrowd(count int) (_ *crowd, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := suspend(c.bench, model); err != nil {
-		return nil, err
-	}
-	// The reconciler has its last look at the model first.
-	if err := rpc.Sleep(c.ctx, backgroundSpan); err != nil {
-		return nil, err
-	}
 	c.db, c.sleepers = db.Redis, []string{model}
+	_, err = suspend(c.bench, model)
+	return c, err
+}
+
+// grow copies that session's records, once retention has had its last look at it.
+func (c *crowd) grow(count int) error {
+	model := c.sleepers[0]
+	if err := stack.Eventually(c.ctx, 2*time.Minute, func() error {
+		if planned, err := c.db.ZCard(c.ctx, database.OrgKey("default", "due")).Result(); err != nil || planned > 0 {
+			return errors.Join(errors.New("the suspended session still has work planned"), err)
+		}
+		return nil
+	}); err != nil {
+		return err
+	}
 	writes, err := c.writesFor(model)
 	for len(c.sleepers) < count && err == nil {
 		_, err = c.db.Pipelined(c.ctx, func(pipe redis.Pipeliner) error {
@@ -136,7 +149,7 @@ func (b *bench) newCrowd(count int) (_ *crowd, err error) {
 			return nil
 		})
 	}
-	return c, err
+	return err
 }
 
 // writesFor lists the commands that would write a session's own hashes and sorted sets, and
