@@ -16,7 +16,7 @@ import (
 const (
 	// The repository is of Go's own commands, some 4,000 files.
 	makeRepository     = `cp -r go/src/cmd origin && cd origin && git init -q && git add . && git -c user.name=b -c user.email=b commit -qm all && git gc -q`
-	checkoutAndCompile = `cd /home/user && export HOME=$PWD GOTOOLCHAIN=local CGO_ENABLED=0 &&
+	checkoutAndCompile = `cd /home/user && export HOME=$PWD GOTMPDIR=$PWD GOTOOLCHAIN=local CGO_ENABLED=0 &&
 		git -c safe.directory='*' clone -q --no-local origin work && go/bin/go build regexp encoding/json`
 	clearCompile = `cd /home/user && rm -rf work .cache/go-build`
 )

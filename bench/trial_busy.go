@@ -15,7 +15,7 @@ const (
 	neighbours = 50
 	// scribble changes the disk before every tick, and starts no process to do so.
 	scribble    = `exec 3<> <(:); while :; do echo $RANDOM >note; read -rt 5 -u 3; done`
-	heavyWriter = `while :; do dd if=/dev/zero of=heavy bs=1M count=256 conv=notrunc,fsync status=none; done`
+	heavyWriter = `while dd if=/dev/zero of=heavy bs=1M count=256 conv=notrunc,fsync status=none; do :; done`
 )
 
 // createBesideOthers sets creates on a node at work against those on a quiet one.
@@ -43,6 +43,10 @@ func createBesideOthers(b *bench) ([]comparison, error) {
 		return nil, err
 	}
 	ticks, err := client.Collect(b.ListSnapshots(b.ctx, &v1.ListSnapshotsRequest{Session: watched}))
+	if err == nil && len(ticks) == 0 {
+		err = errors.New("the neighbours were not snapshotted")
+	}
+	err = errors.Join(err, b.exec(writer, "sh", "-c", `test "$(stat -c %s heavy)" = 268435456 && pgrep -f conv=notrun[c]`))
 	c := compare("ms", busy.P90, "p90 on a quiet node", quiet.P90).within(2)
 	c.Note = fmt.Sprintf("p50 %.1f against %.1f; %s; a neighbour had %d ticks in %.0f s", busy.P50, quiet.P50, pool, len(ticks), time.Since(began).Seconds())
 	return []comparison{c}, err

@@ -10,7 +10,9 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/internal/rpc"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 const (
@@ -26,7 +28,10 @@ func idleSessions(b *bench) ([]comparison, error) {
 	if err := errors.Join(b.awaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
 		return nil, err
 	}
+	calm, calmErr := readHost()
+	slept := rpc.Sleep(b.ctx, idleSpan/2)
 	before, err := readHost()
+	err = errors.Join(calmErr, slept, err)
 	for i := 0; i < idlers && err == nil; i++ {
 		var id string
 		if id, err = b.subject(0, nil); err == nil {
@@ -40,15 +45,24 @@ func idleSessions(b *bench) ([]comparison, error) {
 	own, ownErr := b.processes()
 	ownFirst := processorTime(own)
 	first, firstErr := readHost()
-	slept := rpc.Sleep(b.ctx, idleSpan)
+	slept = rpc.Sleep(b.ctx, idleSpan)
 	last, lastErr := readHost()
 	ownLast := processorTime(own)
 
 	memory := compare("MiB", (before.free-last.free)/idlers/units.MiB, "the limit", 35).named("idle-memory").within(1)
 	memory.Note = fmt.Sprintf("each of %d; %.1f MiB of it cannot be reclaimed", idlers, (before.available-last.available)/idlers/units.MiB)
 	cpu := compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).named("idle-cpu").within(1)
-	cpu.Note = fmt.Sprintf("the whole host, with its other programs, used %.1f%%", 100*(last.busy-first.busy)/idleSpan.Seconds())
-	return []comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr)
+	cpu.Note = fmt.Sprintf("the whole host, with its kernel and other programs, used %.1f%%, and %.1f%% before the sessions",
+		100*(last.busy-first.busy)/idleSpan.Seconds(), 100*(before.busy-calm.busy)/(idleSpan/2).Seconds())
+	return []comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, b.checkRunning(idlers))
+}
+
+func (b *bench) checkRunning(want int) error {
+	all, err := client.Collect(b.ListSessions(b.ctx, &v1.ListSessionsRequest{States: []v1.SessionState{v1.SessionState_SESSION_STATE_RUNNING}}))
+	if err == nil && len(all) != want {
+		err = fmt.Errorf("%d of %d sessions still run", len(all), want)
+	}
+	return err
 }
 
 // processes lists those of the sandboxes, the services and their plugins.
@@ -64,10 +78,12 @@ func (b *bench) processes() (pids []int, _ error) {
 	return pids, err
 }
 
+// processorTime counts the children that they have waited for.
 func processorTime(pids []int) (seconds float64) {
 	for _, pid := range pids {
 		if process, err := procfs.NewProc(pid); err == nil {
 			stat, _ := process.Stat() // It may have ended.
+			stat.UTime, stat.STime = stat.UTime+uint(stat.CUTime), stat.STime+uint(stat.CSTime)
 			seconds += stat.CPUTime()
 		}
 	}
