@@ -125,7 +125,8 @@ func coverDev(root string) error {
 	}
 	return errors.Join(
 		os.MkdirAll(filepath.Join(root, channelMount), 0o755),
-		os.WriteFile(filepath.Join(root, guestMount), nil, 0o644),
+		// An open file would bar the seal, for as long as another launch's child had inherited it.
+		os.NewSyscallError("mknod", unix.Mknod(filepath.Join(root, guestMount), unix.S_IFREG|0o644, 0)),
 		os.NewSyscallError("seal /dev", unix.Mount("", dev, "", flags|unix.MS_REMOUNT|unix.MS_RDONLY, "")),
 	)
 }
