@@ -80,6 +80,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		}
 		fmt.Fprintf(os.Stderr, "%s Measuring %s.\n", time.Now().Format(time.TimeOnly), name)
 		if failure := errors.Join(measure(), b.clearUp(), report.save(file)); failure != nil {
+			fmt.Fprintln(os.Stderr, "That failed:", failure)
 			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
 		}
 	}
