@@ -81,7 +81,8 @@ func execCommand() *cobra.Command {
 		Use: "exec [flags] ID -- CMD...", Short: "Run a command in a session", Args: arguments(2, unlimited),
 		Long: "Run a command in a session, waking it if need be. No shell is involved.\n\n" + exitsHelp,
 	}
-	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) error {
+	// This comes before the client is made, since --reason goes into its context.
+	command.PreRunE = func(_ *cobra.Command, args []string) error {
 		if command.ArgsLenAtDash() == 0 {
 			return usageError(command, errors.New("the session's id is missing"))
 		}
@@ -95,6 +96,9 @@ func execCommand() *cobra.Command {
 		if out.json && !detach {
 			return usageError(command, errors.New("--json needs -d, since standard output is otherwise the command's"))
 		}
+		return nil
+	}
+	command.RunE = connected(func(ctx context.Context, c *client.Client, args []string) error {
 		spec, err := flags.command(command.Flags().Args())
 		if err != nil {
 			return err

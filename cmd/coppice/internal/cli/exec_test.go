@@ -1,14 +1,17 @@
 package cli
 
 import (
+	"context"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/metadata"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -28,6 +31,19 @@ func TestExecExitsAsTheCommandDoes(t *testing.T) {
 		assert.Equal(t, want.code, got.code, line)
 		assert.Equal(t, want.stdout, got.stdout, line)
 		assert.Contains(t, got.stderr, want.stderr, line)
+	}
+}
+
+// StartProcess names the process after the call's reason.
+func (*fake) StartProcess(ctx context.Context, _ *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
+	reasons := metadata.ValueFromIncomingContext(ctx, "coppice-reason-bin")
+	return &coppicev1.StartProcessResponse{Process: &coppicev1.Process{Id: strings.Join(reasons, ",")}}, nil
+}
+
+func TestExecSendsItsReasonFromEitherSideOfTheID(t *testing.T) {
+	f := newFake(t)
+	for _, line := range []string{"exec -d --reason why s1 -- true", "exec -d s1 --reason why -- true"} {
+		assert.Equal(t, outcome{stdout: "why\n"}, f.run(line), line)
 	}
 }
 
