@@ -2,18 +2,13 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/signal"
 	"regexp"
 	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
 )
@@ -88,84 +83,4 @@ func Main(version string, stackCommands []*cobra.Command) int {
 func warn(format string, args ...any) {
 	text := regexp.MustCompile(`(rpc error: code = \w+|connection error:) desc = `).ReplaceAllString(fmt.Sprintf(format, args...), "")
 	fmt.Fprintln(os.Stderr, "coppice:", escape(strings.TrimSpace(text), "\n\t"))
-}
-
-func usageError(command *cobra.Command, err error) error {
-	return fmt.Errorf("%w\nusage: %s\nsee `%s --help`", err, command.UseLine(), command.CommandPath())
-}
-
-// unlimited is the most of arguments that may be any number.
-const unlimited = -1
-
-func arguments(least, most int) cobra.PositionalArgs {
-	return func(command *cobra.Command, args []string) error {
-		switch {
-		case len(args) < least:
-			return usageError(command, errors.New("an argument is missing"))
-		case most != unlimited && len(args) > most:
-			return usageError(command, fmt.Errorf("unexpected argument %q", args[most]))
-		}
-		return nil
-	}
-}
-
-type action func(ctx context.Context, c *client.Client, args []string) error
-
-// connected runs do with a client.
-func connected(do action) func(*cobra.Command, []string) error {
-	return func(command *cobra.Command, args []string) error {
-		c, err := client.FromEnvironment()
-		if err != nil {
-			return err
-		}
-		defer c.Close()
-		reason, _ := command.Flags().GetString("reason")
-		return do(announceHolds(client.WithReason(command.Context(), reason), c), c, args)
-	}
-}
-
-// stopSignals are those that ask a program to end. Under nohup, SIGHUP does not.
-func stopSignals() []os.Signal {
-	if signal.Ignored(syscall.SIGHUP) {
-		return []os.Signal{syscall.SIGINT, syscall.SIGTERM}
-	}
-	return []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP}
-}
-
-func signaled(sig os.Signal) exitCode {
-	return exitCode(exitSignaled + int(sig.(syscall.Signal)))
-}
-
-// interruptible returns a context that a signal ends, with an exitCode as the
-// cause. A second signal ends the program at once.
-func interruptible(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancelCause(ctx)
-	signals := make(chan os.Signal, 1)
-	signal.Notify(signals, stopSignals()...)
-	go func() {
-		defer signal.Stop(signals)
-		select {
-		case sig := <-signals:
-			cancel(signaled(sig))
-		case <-ctx.Done():
-		}
-	}()
-	return ctx, func() { cancel(nil) }
-}
-
-// forEach does all that it can, and fails if any part did.
-func forEach(names []string, do func(name string) error) (result error) {
-	for _, name := range names {
-		if err := do(name); isUnreachable(err) {
-			return err
-		} else if err != nil {
-			warn("%v", err)
-			result = exitCode(exitFailed)
-		}
-	}
-	return result
-}
-
-func isUnreachable(err error) bool {
-	return status.Code(err) == codes.Unavailable
 }

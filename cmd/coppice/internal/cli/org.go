@@ -95,13 +95,3 @@ func orgRmCommand() *cobra.Command {
 		return err
 	})
 }
-
-// removeCommand does all that it can for its arguments, and prints nothing.
-func removeCommand(use, short string, remove func(context.Context, *client.Client, string) error) *cobra.Command {
-	return &cobra.Command{
-		Use: use, Short: short, Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(name string) error { return remove(ctx, c, name) })
-		}),
-	}
-}

@@ -21,15 +21,6 @@ import (
 // maxValue is the API's limit on a secret's value.
 const maxValue = 16 << 10
 
-func parentCommand(name, short string, commands ...*cobra.Command) *cobra.Command {
-	command := &cobra.Command{
-		Use: name, Short: short, Args: arguments(0, 0),
-		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
-	}
-	command.AddCommand(commands...)
-	return command
-}
-
 func secretCommand() *cobra.Command {
 	return parentCommand("secret", "Keep secrets that sessions use and never see",
 		secretSetCommand(), secretConnectCommand(), secretLsCommand(), secretRmCommand())
