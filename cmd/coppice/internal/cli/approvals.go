@@ -16,13 +16,9 @@ import (
 )
 
 func approvalsCommand() *cobra.Command {
-	command := &cobra.Command{
-		Use: "approvals", Short: "Answer the requests that a policy holds for a person", Args: arguments(0, 0),
-		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
-	}
-	command.AddCommand(approvalsLsCommand(), approvalsShowCommand(), approveCommand(), denyCommand(), approvalsWatchCommand(),
+	return parentCommand("approvals", "Answer the requests that a policy holds for a person",
+		approvalsLsCommand(), approvalsShowCommand(), approveCommand(), denyCommand(), approvalsWatchCommand(),
 		approvalSettingsCommand(), approvalTimeoutCommand(), webhookCommand())
-	return command
 }
 
 func approvalsLsCommand() *cobra.Command {
@@ -197,12 +193,8 @@ func approvalTimeoutCommand() *cobra.Command {
 }
 
 func webhookCommand() *cobra.Command {
-	command := &cobra.Command{
-		Use: "webhook", Short: "Have approvals posted to a URL", Args: arguments(0, 0),
-		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
-	}
 	var out output
-	command.AddCommand(out.addFlags(&cobra.Command{
+	return parentCommand("webhook", "Have approvals posted to a URL", out.addFlags(&cobra.Command{
 		Use: "set URL", Short: "Set the webhook, and print the new secret that its posts are signed with", Args: arguments(1, 1),
 		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
 			response, err := call(ctx, "setting the webhook", c.Approvals.SetWebhook, &coppicev1.SetWebhookRequest{Url: args[0]})
@@ -221,5 +213,4 @@ func webhookCommand() *cobra.Command {
 			return err
 		}),
 	})
-	return command
 }

@@ -12,18 +12,13 @@ import (
 )
 
 func ceilingCommand() *cobra.Command {
-	command := &cobra.Command{
-		Use: "ceiling", Short: "Manage the organisation's own policy, which no session can widen", Args: arguments(0, 0),
-		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
-	}
-	command.AddCommand(ceilingSetCommand(), ceilingShowCommand(), &cobra.Command{
+	return parentCommand("ceiling", "Manage the organisation's own policy, which no session can widen", ceilingSetCommand(), ceilingShowCommand(), &cobra.Command{
 		Use: "rm", Short: "Leave each session to its own policy", Args: arguments(0, 0),
 		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
 			_, err := call(ctx, "deleting the ceiling", c.Policies.DeleteCeiling, &coppicev1.DeleteCeilingRequest{})
 			return err
 		}),
 	})
-	return command
 }
 
 func ceilingSetCommand() *cobra.Command {

@@ -93,15 +93,10 @@ func nodeUndrainCommand() *cobra.Command {
 
 func nodeRmCommand() *cobra.Command {
 	var force bool
-	command := &cobra.Command{
-		Use: "rm NODE...", Short: "Forget nodes that are drained or lost, and refuse their certificates", Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(node string) error {
-				_, err := c.Nodes.DeleteNode(ctx, &coppicev1.DeleteNodeRequest{Node: node, Force: force})
-				return err
-			})
-		}),
-	}
+	command := removeCommand("rm NODE...", "Forget nodes that are drained or lost, and refuse their certificates", func(ctx context.Context, c *client.Client, node string) error {
+		_, err := c.Nodes.DeleteNode(ctx, &coppicev1.DeleteNodeRequest{Node: node, Force: force})
+		return err
+	})
 	command.Flags().BoolVar(&force, "force", false, "even one in use, whose sessions then come back from their last uploads")
 	return command
 }

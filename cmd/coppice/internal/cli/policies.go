@@ -21,13 +21,10 @@ import (
 const maxTextFile = 1 << 20
 
 func policyCommand() *cobra.Command {
-	command := &cobra.Command{
-		Use: "policy", Short: "Manage the Rego policies that decide what sessions may do", Args: arguments(0, 0),
-		Long: "Manage the Rego policies that decide what sessions may do. Wherever a policy is named,\n" +
-			"so can be those that come with Coppice: @package-registries, @read-only and @ask-before-write.",
-		RunE: func(command *cobra.Command, _ []string) error { return command.Help() },
-	}
-	command.AddCommand(policySetCommand(), policyTestCommand(), policyLsCommand(), policyShowCommand(), policyRmCommand(), ceilingCommand())
+	command := parentCommand("policy", "Manage the Rego policies that decide what sessions may do",
+		policySetCommand(), policyTestCommand(), policyLsCommand(), policyShowCommand(), policyRmCommand(), ceilingCommand())
+	command.Long = command.Short + ". Wherever a policy is named,\n" +
+		"so can be those that come with Coppice: @package-registries, @read-only and @ask-before-write."
 	return command
 }
 
@@ -108,21 +105,13 @@ func policyTestRequest(policy, inputPath string) (*coppicev1.TestPolicyRequest, 
 	return request, nil
 }
 
-// namedPolicy lets a policy be listed like what has an id.
-type namedPolicy struct{ *coppicev1.Policy }
-
-func (p namedPolicy) GetId() string { return p.GetName() } //nolint:revive // The generated getters spell it so.
-
 func policyLsCommand() *cobra.Command {
 	var out output
 	return out.addListFlags(&cobra.Command{
 		Use: "ls", Short: "List policies", Args: arguments(0, 0),
 		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
-			policies := func(yield func(namedPolicy, error) bool) {
-				c.ListPolicies(ctx, nil)(func(p *coppicev1.Policy, err error) bool { return yield(namedPolicy{p}, err) })
-			}
-			return showAll(out, policies, []string{"NAME", "UPDATED"},
-				func(p namedPolicy) []string { return []string{p.GetName(), formatTime(p.GetUpdateTime())} })
+			return showNamed(out, c.ListPolicies(ctx, nil), []string{"NAME", "UPDATED"},
+				func(p *coppicev1.Policy) []string { return []string{p.GetName(), formatTime(p.GetUpdateTime())} })
 		}),
 	})
 }
@@ -146,15 +135,10 @@ func policyShowCommand() *cobra.Command {
 }
 
 func policyRmCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "rm NAME...", Short: "Delete policies; sessions that use one are then denied egress, commands and changes of files", Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(name string) error {
-				_, err := call(ctx, "deleting "+name, c.Policies.DeletePolicy, &coppicev1.DeletePolicyRequest{Name: name})
-				return err
-			})
-		}),
-	}
+	return removeCommand("rm NAME...", "Delete policies; sessions that use one are then denied egress, commands and changes of files", func(ctx context.Context, c *client.Client, name string) error {
+		_, err := call(ctx, "deleting "+name, c.Policies.DeletePolicy, &coppicev1.DeletePolicyRequest{Name: name})
+		return err
+	})
 }
 
 // readText reads a UTF-8 file, or for - standard input, without its byte order mark.

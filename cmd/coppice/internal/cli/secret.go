@@ -145,15 +145,10 @@ func formatHosts(bindings []*coppicev1.Binding) string {
 
 func secretRmCommand() *cobra.Command {
 	var scope scopeFlag
-	command := &cobra.Command{
-		Use: "rm NAME...", Short: "Revoke secrets, in running sessions too", Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(name string) error {
-				_, err := call(ctx, "revoking "+name, c.Secrets.DeleteSecret, &coppicev1.DeleteSecretRequest{Name: name, Scope: scope.scope})
-				return err
-			})
-		}),
-	}
+	command := removeCommand("rm NAME...", "Revoke secrets, in running sessions too", func(ctx context.Context, c *client.Client, name string) error {
+		_, err := call(ctx, "revoking "+name, c.Secrets.DeleteSecret, &coppicev1.DeleteSecretRequest{Name: name, Scope: scope.scope})
+		return err
+	})
 	command.Flags().Var(&scope, "scope", "the scope that they were set in: "+scopeForms)
 	return command
 }

@@ -72,12 +72,7 @@ func lsCommand() *cobra.Command {
 }
 
 func rmCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "rm ID...", Short: "Delete sessions and their snapshots", Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(session string) error { return deleteSession(ctx, c, session) })
-		}),
-	}
+	return removeCommand("rm ID...", "Delete sessions and their snapshots", deleteSession)
 }
 
 func deleteSession(ctx context.Context, c *client.Client, session string) error {

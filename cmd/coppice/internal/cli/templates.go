@@ -72,13 +72,8 @@ func templateTagCommand() *cobra.Command {
 }
 
 func templateRmCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "rm NAME[:TAG]...", Short: "Remove a tag, or all of a name's; sessions are not affected", Args: arguments(1, unlimited),
-		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
-			return forEach(args, func(name string) error {
-				_, err := c.Templates.DeleteTemplate(ctx, &coppicev1.DeleteTemplateRequest{Template: name})
-				return err
-			})
-		}),
-	}
+	return removeCommand("rm NAME[:TAG]...", "Remove a tag, or all of a name's; sessions are not affected", func(ctx context.Context, c *client.Client, name string) error {
+		_, err := c.Templates.DeleteTemplate(ctx, &coppicev1.DeleteTemplateRequest{Template: name})
+		return err
+	})
 }
