@@ -71,16 +71,12 @@ func approvalsShowCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(response.GetApproval())
-			}
-			return printApproval(response.GetApproval())
+			return out.showTable(response.GetApproval(), approvalRows(response.GetApproval()))
 		}),
 	})
 }
 
-func printApproval(a *coppicev1.Approval) error {
-	var rows [][]string
+func approvalRows(a *coppicev1.Approval) (rows [][]string) {
 	// Each line of a text is set in, so that none of an agent's can pass for a row.
 	add := func(name, text string) {
 		for line := range strings.Lines(text) {
@@ -110,7 +106,7 @@ func printApproval(a *coppicev1.Approval) error {
 			add("not shown", fmt.Sprintf("%d more bytes of %s", omitted, detail.GetName()))
 		}
 	}
-	return printTable(rows)
+	return rows
 }
 
 func byParty(p *coppicev1.Party) string {
@@ -168,10 +164,7 @@ func approvalSettingsCommand() *cobra.Command {
 				return err
 			}
 			settings := response.GetSettings()
-			if out.json {
-				return out.showChange(settings)
-			}
-			return printTable([][]string{
+			return out.showTable(settings, [][]string{
 				{"timeout", formatSpan(settings.GetTimeout().AsDuration())}, {"webhook", settings.GetWebhook().GetUrl()}, {"problem", settings.GetWebhook().GetProblem()},
 			})
 		}),
@@ -201,10 +194,7 @@ func webhookCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(response)
-			}
-			return printLine(response.GetSecret())
+			return out.showLine(response, response.GetSecret())
 		}),
 	}), &cobra.Command{
 		Use: "rm", Short: "Stop posting", Args: arguments(0, 0),

@@ -42,10 +42,7 @@ func encryptionAction(name, short string, do func(context.Context, *client.Clien
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(response.GetEncryption())
-			}
-			return printTable(encryptionRows(response.GetEncryption()))
+			return out.showTable(response.GetEncryption(), encryptionRows(response.GetEncryption()))
 		}),
 	})
 }

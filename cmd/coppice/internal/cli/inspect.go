@@ -30,10 +30,7 @@ func inspectCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(response.GetSession())
-			}
-			return printTable(sessionRows(response.GetSession()))
+			return out.showTable(response.GetSession(), sessionRows(response.GetSession()))
 		}),
 	})
 }

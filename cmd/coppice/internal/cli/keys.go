@@ -9,7 +9,6 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/client"
@@ -43,18 +42,6 @@ func addTTLFlag(flags *pflag.FlagSet, ttl **durationpb.Duration, usage string) {
 	})
 }
 
-// showSecret shows a new key's secret, or with --json all of it.
-func (o *output) showSecret(made interface {
-	proto.Message
-	GetSecret() string
-},
-) error {
-	if o.json {
-		return o.showChange(made)
-	}
-	return printLine(made.GetSecret())
-}
-
 func keyCreateCommand() *cobra.Command {
 	var out output
 	var request coppicev1.CreateKeyRequest
@@ -66,7 +53,7 @@ func keyCreateCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return out.showSecret(made)
+			return out.showLine(made, made.GetSecret())
 		}),
 	})
 	addRoleFlag(command.Flags(), &request.Role, "viewer, developer, approver or admin")
@@ -123,7 +110,7 @@ func keyTokenCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return out.showSecret(made)
+			return out.showLine(made, made.GetSecret())
 		}),
 	})
 	addRoleFlag(command.Flags(), &request.Role, "viewer or developer")
@@ -140,11 +127,8 @@ func whoamiCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(found)
-			}
 			who := found.GetCaller()
-			return printTable([][]string{
+			return out.showTable(found, [][]string{
 				{"ORGANISATION", "KEY", "NAME", "ROLE", "USER", "PROJECT", "SESSION", "ENDS"},
 				{who.GetOrganisation(), who.GetKeyId(), who.GetKeyName(), word(who.GetRole()), who.GetUser(), who.GetProject(), who.GetSessionId(), formatTime(found.GetExpireTime())},
 			})

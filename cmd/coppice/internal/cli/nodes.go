@@ -47,10 +47,7 @@ func nodeTokenCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(made)
-			}
-			return printLine(made.GetToken())
+			return out.showLine(made, made.GetToken())
 		}),
 	})
 	addTTLFlag(command.Flags(), &request.Ttl, "up to 365d (default 1h)")
@@ -71,10 +68,7 @@ func nodeDrainCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if out.json {
-				return out.showChange(done)
-			}
-			return printLine(fmt.Sprintf("moved %d sessions, suspended %d, and stored %d snapshots", done.GetMoved(), done.GetSuspended(), done.GetStoredSnapshots()))
+			return out.showLine(done, fmt.Sprintf("moved %d sessions, suspended %d, and stored %d snapshots", done.GetMoved(), done.GetSuspended(), done.GetStoredSnapshots()))
 		}),
 	})
 	command.Flags().BoolVar(&suspend, "suspend", false, "suspend the sessions that no other node can take")

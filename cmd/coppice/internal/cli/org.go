@@ -37,7 +37,7 @@ func orgCreateCommand() *cobra.Command {
 			if err != nil {
 				return fmt.Errorf("the organisation is there, but has no key; run `coppice key create first --org %s --role admin`: %w", args[0], err)
 			}
-			return out.showSecret(made)
+			return out.showLine(made, made.GetSecret())
 		}),
 	}), &quota, &rates)
 }

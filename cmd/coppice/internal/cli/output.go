@@ -42,13 +42,24 @@ func (o *output) showChange(message proto.Message) error {
 	return printJSON(plain(message.ProtoReflect()), jsonIndent)
 }
 
-// showNew shows the id of what a command made, or with --json all of it.
-func (o *output) showNew(made record) error {
+// showLine shows a result in a line, or with --json all of it.
+func (o *output) showLine(result proto.Message, line string) error {
 	if o.json {
-		return o.showChange(made)
+		return o.showChange(result)
 	}
-	return printLine(made.GetId())
+	return printLine(line)
 }
+
+// showTable is showLine for rows.
+func (o *output) showTable(result proto.Message, rows [][]string) error {
+	if o.json {
+		return o.showChange(result)
+	}
+	return printTable(rows)
+}
+
+// showNew shows the id of what a command made.
+func (o *output) showNew(made record) error { return o.showLine(made, made.GetId()) }
 
 // showAll shows every page of a list.
 func showAll[R record](o output, pages iter.Seq2[R, error], header []string, row func(R) []string) error {

@@ -30,10 +30,7 @@ func storageMigrateCommand() *cobra.Command {
 			} else {
 				warn("the previous storage, %s, is no longer needed: remove snapshotter.previous_storage and restart", result.GetPreviousStorage())
 			}
-			if out.json {
-				return out.showChange(result)
-			}
-			return printLine(fmt.Sprintf("%s has all %d objects; %d, of %s, were moved now",
+			return out.showLine(result, fmt.Sprintf("%s has all %d objects; %d, of %s, were moved now",
 				result.GetStorage(), result.GetObjects().GetTotal(), result.GetObjects().GetMoved(), formatSize(result.GetMovedBytes())))
 		}),
 	})

@@ -26,11 +26,8 @@ func vaultCommand() *cobra.Command {
 			} else {
 				warn("the previous vault, %s, is no longer needed: remove credentials.previous_vault and restart", result.GetPreviousVault())
 			}
-			if out.json {
-				return out.showChange(result)
-			}
 			secrets, keys := result.GetSecrets(), result.GetKeys()
-			return printLine(fmt.Sprintf("%s has all %d secrets and %d data keys; %d and %d were moved now",
+			return out.showLine(result, fmt.Sprintf("%s has all %d secrets and %d data keys; %d and %d were moved now",
 				result.GetVault(), secrets.GetTotal(), keys.GetTotal(), secrets.GetMoved(), keys.GetMoved()))
 		}),
 	}))
