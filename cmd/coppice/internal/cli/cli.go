@@ -31,9 +31,7 @@ type exitCode int
 
 func (c exitCode) Error() string { return fmt.Sprint("exit code ", int(c)) }
 
-// Main runs the command line, with the commands that manage a stack added to
-// it, and returns the exit code.
-func Main(version string, stackCommands []*cobra.Command) int {
+func rootCommand(version string, stackCommands []*cobra.Command) *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := &cobra.Command{
 		Use:   "coppice",
@@ -64,8 +62,13 @@ func Main(version string, stackCommands []*cobra.Command) int {
 	group("Egress and secrets", policyCommand(), approvalsCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
 	group("Teams", orgCommand(), projectCommand(), userCommand(), keyCommand(), whoamiCommand(), usageCommand(), consoleCommand())
 	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
+	return root
+}
 
-	command, err := root.ExecuteC()
+// Main runs the command line, with the commands that manage a stack added to
+// it, and returns the exit code.
+func Main(version string, stackCommands []*cobra.Command) int {
+	command, err := rootCommand(version, stackCommands).ExecuteC()
 	if err == nil {
 		return 0
 	}

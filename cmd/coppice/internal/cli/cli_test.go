@@ -2,8 +2,11 @@ package cli
 
 import (
 	"encoding/json"
+	"slices"
 	"testing"
 
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -20,6 +23,16 @@ func TestCreate(t *testing.T) {
 	assert.EqualValues(t, 2<<30, request.GetSize().GetDiskBytes())
 	assert.Equal(t, map[string]string{"A": "b,c=d"}, request.GetEnv())
 	assert.Equal(t, map[string]string{"k": ""}, request.GetLabels())
+}
+
+// The first backquoted part of a flag's usage is shown as the name of its value.
+func TestHelpNamesEachFlagsValueInOneWord(t *testing.T) {
+	for commands := []*cobra.Command{rootCommand("", nil)}; len(commands) > 0; commands = slices.Concat(commands[1:], commands[0].Commands()) {
+		commands[0].Flags().VisitAll(func(flag *pflag.Flag) {
+			value, _ := pflag.UnquoteUsage(flag)
+			assert.NotContains(t, value, " ", "%s --%s", commands[0].CommandPath(), flag.Name)
+		})
+	}
 }
 
 func TestListAsJSON(t *testing.T) {

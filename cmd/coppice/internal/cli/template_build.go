@@ -52,7 +52,7 @@ func templateBuildCommand() *cobra.Command {
 		}),
 	})
 	flags, defaults := command.Flags(), b.spec.GetDefaults()
-	flags.StringVar(&b.image, "image", "", "an image in a registry, a file from `docker save`, or a directory in OCI's layout")
+	flags.StringVar(&b.image, "image", "", "a `reference` in a registry, a file from 'docker save', or a directory in OCI's layout")
 	flags.StringVar(&b.dockerfile, "dockerfile", "", "a Dockerfile; FROM "+builder.TemplateScheme+"NAME begins with a template")
 	flags.StringVar(&b.session, "session", "", "a session as it is now, memory and all, or one of its snapshots")
 	command.MarkFlagsMutuallyExclusive("image", "dockerfile", "session")
