@@ -16,6 +16,8 @@ import (
 	"github.com/docker/go-units"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/enum"
 )
 
 // escape spells out every character that could steer a terminal, other than
@@ -60,21 +62,16 @@ func printTable(rows [][]string) error {
 	return cmp.Or(table.Flush(), out.Flush())
 }
 
-// word is an enum's value in lower case, without its prefix. Unspecified is "".
+// word is enum.Word, but shows an unspecified value as nothing.
 func word(value protoreflect.Enum) string {
 	return enumWord(value.Descriptor(), value.Number())
 }
 
-func enumWord(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
+func enumWord(kind protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
 	if number == 0 {
 		return ""
 	}
-	value := enum.Values().ByNumber(number)
-	if value == nil { // from a newer server
-		return fmt.Sprint(number)
-	}
-	prefix := strings.TrimSuffix(string(enum.Values().ByNumber(0).Name()), "UNSPECIFIED")
-	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
+	return enum.WordOf(kind, number)
 }
 
 func formatSize(bytes uint64) string {

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -14,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -41,7 +41,7 @@ func suspendAll(ctx context.Context, api *client.Client, say func(string, ...any
 			switch id, state := session.GetId(), session.GetState(); {
 			case state != coppicev1.SessionState_SESSION_STATE_RUNNING && state != coppicev1.SessionState_SESSION_STATE_PAUSED:
 				passing++
-				stuck[id] = fmt.Errorf("it is still %s", strings.ToLower(strings.TrimPrefix(state.String(), "SESSION_STATE_")))
+				stuck[id] = fmt.Errorf("it is still %s", enum.Word(state))
 			case attempts[id] < suspendAttempts:
 				attempts[id]++
 				due = append(due, id)

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
@@ -131,7 +132,7 @@ func (s *server) logs(r *http.Request, one *sandbox.Sandbox, _ nothing) (answer,
 			return answer{}, err
 		}
 		if at := event.GetTime().AsTime(); at.UnixMilli() >= start {
-			what := strings.ToLower(strings.TrimPrefix(event.GetType().String(), "EVENT_TYPE_"))
+			what := enum.Word(event.GetType())
 			line, _ := json.Marshal(map[string]string{"level": "info", "logger": "coppice", "message": strings.TrimSpace(what + " " + event.GetMessage())})
 			lines = append(lines, map[string]any{"timestamp": at, "line": string(line)})
 		}

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -133,19 +134,10 @@ func valueText(field protoreflect.FieldDescriptor, value protoreflect.Value) str
 		case []byte:
 			words = append(words, string(v))
 		case protoreflect.EnumNumber:
-			words = append(words, enumText(field.Enum(), v))
+			words = append(words, enum.WordOf(field.Enum(), v))
 		default:
 			words = append(words, element.String())
 		}
 	}
 	return strings.Join(words, ",")
-}
-
-func enumText(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
-	value := enum.Values().ByNumber(number)
-	if value == nil {
-		return fmt.Sprint(number)
-	}
-	prefix := strings.TrimSuffix(string(enum.Values().ByNumber(0).Name()), "UNSPECIFIED")
-	return strings.ToLower(strings.TrimPrefix(string(value.Name()), prefix))
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/enum"
 	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/policy"
@@ -131,7 +132,7 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 	c, identity := caller(ctx), []string{string(proto.MessageName(req)), session.GetId()}
 	for _, d := range deeds {
 		d.Input["session"] = policy.SessionInput(session)
-		d.Input["caller"] = map[string]any{"key_id": c.GetKeyId(), "key_name": c.GetKeyName(), "user": c.GetUser(), "role": roleName(c.GetRole()), "token": c.GetSessionId() != ""}
+		d.Input["caller"] = map[string]any{"key_id": c.GetKeyId(), "key_name": c.GetKeyName(), "user": c.GetUser(), "role": enum.Word(c.GetRole()), "token": c.GetSessionId() != ""}
 		decision := panel.Decide(ctx, d.Input)
 		if d.Unplaced() && !policy.Denies(decision) {
 			decision = policy.Deny("well-formed", "a policy judges paths, so one that leaves the home directory must be absolute")

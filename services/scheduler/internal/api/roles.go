@@ -2,11 +2,11 @@ package api
 
 import (
 	"path"
-	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -37,10 +37,6 @@ const (
 	unpaced
 )
 
-func roleName(role coppicev1.Role) string {
-	return strings.ToLower(strings.TrimPrefix(role.String(), "ROLE_"))
-}
-
 // may refuses a method by the key alone, so the refusal tells nothing of what was asked for.
 func (c *credential) may(method string) error {
 	r, who := access[method], c.caller
@@ -57,7 +53,7 @@ func (c *credential) may(method string) error {
 	case r&firstOrganisation != 0 && who.GetOrganisation() != FirstOrganisation:
 		return refuse("that is the operator's, whose organisation is " + FirstOrganisation)
 	case r&viewers&(1<<who.GetRole()) == 0:
-		return refuse("its role is " + roleName(who.GetRole()) + ", and that takes " + r.leastRole())
+		return refuse("its role is " + enum.Word(who.GetRole()) + ", and that takes " + r.leastRole())
 	case r&tokens == 0 && (who.GetSessionId() != "" || c.lent):
 		return refuse("it is a token for work in one session")
 	case r&wholeOrganisation != 0 && who.GetProject() != "":
@@ -69,7 +65,7 @@ func (c *credential) may(method string) error {
 func (r rule) leastRole() string {
 	for role := coppicev1.Role_ROLE_VIEWER; role <= coppicev1.Role_ROLE_ADMIN; role++ {
 		if r&(1<<role) != 0 {
-			return "the role " + roleName(role)
+			return "the role " + enum.Word(role)
 		}
 	}
 	return "a role that nobody has"

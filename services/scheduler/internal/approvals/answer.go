@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -130,9 +130,5 @@ func settled(a *store.Approval) error {
 	if a.Open() && overdue(a) {
 		state = expired
 	}
-	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), stateName(state))
-}
-
-func stateName(state coppicev1.ApprovalState) string {
-	return strings.ToLower(strings.TrimPrefix(state.String(), "APPROVAL_STATE_"))
+	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), enum.Word(state))
 }

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/coppice/coppice/internal/enum"
 	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/telemetry"
@@ -44,7 +45,7 @@ var entered = telemetry.NewCounter("approvals_total", "Approvals that have enter
 // A series that began at one would hide that first denial from rate().
 func init() {
 	for _, state := range []coppicev1.ApprovalState{pending, approved, denied, expired} {
-		entered.WithLabelValues(stateName(state))
+		entered.WithLabelValues(enum.Word(state))
 	}
 }
 
@@ -96,7 +97,7 @@ func (c *change) enter(ctx context.Context, a *store.Approval, state coppicev1.A
 	if err := c.txn.Commit(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
-	entered.WithLabelValues(stateName(state)).Inc()
+	entered.WithLabelValues(enum.Word(state)).Inc()
 	target := a.GetRequest().GetSummary()
 	if a.GetRequest().GetKind() == coppicev1.HeldKind_HELD_KIND_COMMAND {
 		target = "run a command" // The call's own record has as much of it as the log may keep.

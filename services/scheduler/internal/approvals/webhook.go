@@ -23,6 +23,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/enum"
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -66,7 +67,7 @@ func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
 		return err
 	}
 	body, err := json.Marshal(map[string]any{
-		"type": "approval." + stateName(a.GetState()), "timestamp": time.Now().UTC(), "organisation": c.org, "data": json.RawMessage(data),
+		"type": "approval." + enum.Word(a.GetState()), "timestamp": time.Now().UTC(), "organisation": c.org, "data": json.RawMessage(data),
 	})
 	c.txn.PutPost(&store.Post{ID: "msg_" + rand.Text(), Post: &recordv1.Post{Body: body, CreateTime: timestamppb.Now()}}, time.Now())
 	return err
