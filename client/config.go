@@ -24,6 +24,8 @@ const (
 	envDataDir = "COPPICE_DATA_DIR"
 )
 
+var errNoEdge = fmt.Errorf("the edge's address is not known: set %s to its scheme and domain, such as https://sandboxes.example.com", envEdge)
+
 // Config says where Coppice is and who is calling.
 type Config struct {
 	// Addr is HOST:PORT, or those of several schedulers with commas between. Unless

@@ -2,7 +2,6 @@ package client
 
 import (
 	"context"
-	"fmt"
 	"net/url"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -12,7 +11,7 @@ import (
 func (c *Client) ConsoleURL() (*url.URL, error) {
 	edge, err := url.Parse(c.config.EdgeURL)
 	if err != nil || edge.Host == "" {
-		return nil, fmt.Errorf("the edge's address is not known: set %s to its scheme and domain, such as https://sandboxes.example.com", envEdge)
+		return nil, errNoEdge
 	}
 	return &url.URL{Scheme: edge.Scheme, Host: "console." + edge.Host, Path: "/"}, nil
 }

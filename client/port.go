@@ -43,7 +43,7 @@ type Conn struct {
 func (c *Client) PortURL(sessionID string, port uint16) (string, error) {
 	scheme, domain, ok := strings.Cut(c.config.EdgeURL, "://")
 	if !ok {
-		return "", fmt.Errorf("the edge's address is not known: set %s to its scheme and domain, such as https://sandboxes.example.com", envEdge)
+		return "", errNoEdge
 	}
 	return fmt.Sprintf("%s://%d-%s.%s", scheme, port, sessionID, domain), nil
 }
