@@ -20,6 +20,8 @@ const OnBehalfOf = "coppice-on-behalf-of"
 const (
 	keyPrefix   = "cpk_"
 	tokenPrefix = "cpt_"
+	// e2bPrefix stands in for keyPrefix, since older SDKs of E2B's take no other.
+	e2bPrefix = "e2b_"
 	// minLength is for keys from files, which only a plain hash protects.
 	minLength = 32
 )
@@ -45,8 +47,20 @@ func ID(secret string) string {
 	return ids.Key.For(secret)
 }
 
-// The edge takes a key under E2B's prefix too.
-var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|e2b_)[0-9a-f]{8,}")
+// ForE2B is a key's secret as E2B's SDKs are given it.
+func ForE2B(secret string) string { return swapPrefix(secret, keyPrefix, e2bPrefix) }
+
+// FromE2B reverses ForE2B, and leaves any other secret as it is.
+func FromE2B(secret string) string { return swapPrefix(secret, e2bPrefix, keyPrefix) }
+
+func swapPrefix(secret, from, to string) string {
+	if rest, ok := strings.CutPrefix(secret, from); ok {
+		return to + rest
+	}
+	return secret
+}
+
+var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|" + e2bPrefix + ")[0-9a-f]{8,}")
 
 // Mask hides the secrets of keys and tokens in a text.
 func Mask(text string) string { return secretPattern.ReplaceAllString(text, "${1}…") }

@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"net"
 	"strconv"
-	"strings"
 
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/config"
 )
 
@@ -61,8 +61,7 @@ func (s *stack) grantEdge(conf *config.Edge, ids identity) (string, error) {
 			return "", err
 		}
 	}
-	// An address that E2B's SDKs are not given falls back to E2B's own. Older ones take
-	// only a key with E2B's prefix, which the edge reads as Coppice's.
+	// An address that E2B's SDKs are not given falls back to E2B's own.
 	return fmt.Sprintf("COPPICE_EDGE_URL=%[1]s://%[3]s\nE2B_API_URL=%[1]s://%[2]s\nE2B_SANDBOX_URL=%[1]s://%[2]s\nE2B_VOLUME_API_URL=%[1]s://%[2]s\nE2B_DOMAIN=%[3]s\nE2B_API_KEY=%[4]s\n",
-		conf.Scheme(), address, conf.Domain, strings.Replace(ids.APIKey, "cpk_", "e2b_", 1)), err
+		conf.Scheme(), address, conf.Domain, apikey.ForE2B(ids.APIKey)), err
 }

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/apikey"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/builds"
 	"github.com/coppice/coppice/services/edge/internal/reply"
@@ -89,12 +90,7 @@ func KeyOf(header http.Header) string {
 	if !strings.EqualFold(scheme, "Bearer") {
 		bearer = ""
 	}
-	key := strings.TrimSpace(cmp.Or(header.Get("X-Api-Key"), bearer))
-	// Older SDKs take only a key with E2B's prefix.
-	if rest, ok := strings.CutPrefix(key, "e2b_"); ok {
-		return "cpk_" + rest
-	}
-	return key
+	return apikey.FromE2B(strings.TrimSpace(cmp.Or(header.Get("X-Api-Key"), bearer)))
 }
 
 // Authenticated lets through the requests with a good key, which their contexts then carry.
