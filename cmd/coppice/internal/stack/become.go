@@ -49,7 +49,7 @@ func (s *stack) become(ctx context.Context, name string) error {
 		s.say("Waiting: %v", err)
 	}
 	for began := time.Now(); errors.Is(err, errNotPrepared) && time.Since(began) < prepareTime; {
-		if err := pause(ctx, 10*pollTime); err != nil {
+		if err := sleep(ctx, 10*pollTime); err != nil {
 			return err
 		}
 		v, ids, err = s.enrolled(name)

@@ -45,8 +45,8 @@ func held(path string) bool {
 	return err == nil && !free
 }
 
-// pause waits before the next look, unless ctx ends.
-func pause(ctx context.Context, duration time.Duration) error {
+// sleep waits before the next look, unless ctx ends.
+func sleep(ctx context.Context, duration time.Duration) error {
 	select {
 	case <-ctx.Done():
 		return context.Cause(ctx)

@@ -195,7 +195,7 @@ func (s *stack) leave(ctx context.Context, storeHistory bool) (err error) {
 		case time.Since(moved) > suspendTime:
 			return fmt.Errorf("%d sessions could be neither moved nor suspended: see their events", left)
 		}
-		if err := pause(ctx, roundPause); err != nil {
+		if err := sleep(ctx, roundPause); err != nil {
 			return err
 		}
 	}

@@ -74,7 +74,7 @@ func (s *stack) awaitNode(ctx context.Context, since time.Time, readyTime time.D
 		if lack == nil {
 			return found, nil
 		}
-		if err := pause(ctx, pollTime); err != nil {
+		if err := sleep(ctx, pollTime); err != nil {
 			return nil, err
 		}
 		// Waiting mends no setting.

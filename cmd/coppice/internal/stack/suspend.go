@@ -62,7 +62,7 @@ func suspendAll(ctx context.Context, api *client.Client, say func(string, ...any
 			maps.Copy(failures, suspendEach(ctx, api, due, say))
 			moved = time.Now()
 		}
-		if err := pause(ctx, roundPause); err != nil {
+		if err := sleep(ctx, roundPause); err != nil {
 			return err
 		}
 	}

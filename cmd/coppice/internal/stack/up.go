@@ -34,7 +34,7 @@ func (s *stack) up(ctx context.Context, flags options, detach bool) error {
 	defer release()
 
 	if s.running() && !flags.restart {
-		if err := s.join(ctx, detach); err == nil || s.running() {
+		if err := s.upAgain(ctx, detach); err == nil || s.running() {
 			return err
 		}
 	}
@@ -49,8 +49,8 @@ func (s *stack) up(ctx context.Context, flags options, detach bool) error {
 	return s.attend(ctx, life)
 }
 
-// join is `up` on a stack that is running. It fails if the supervisor dies meanwhile.
-func (s *stack) join(ctx context.Context, detach bool) error {
+// upAgain is `up` on a stack that is running. It fails if the supervisor dies meanwhile.
+func (s *stack) upAgain(ctx context.Context, detach bool) error {
 	if !detach {
 		return fmt.Errorf("the stack in %s is already running: `coppice down` stops it", s.dataDir)
 	}
