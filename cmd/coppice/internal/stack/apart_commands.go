@@ -29,11 +29,8 @@ func serviceCommand() *cobra.Command {
 	check := &cobra.Command{Use: "check NAME", Short: "Fail, and say why, unless that service is serving", Args: cobra.ExactArgs(1)}
 	leave := &cobra.Command{Use: "leave", Short: "Move the node's sessions away, or suspend them"}
 	storeHistory := leave.Flags().Bool("store-history", false, "also store the snapshots that only this node has, for a host that may not return")
-	cmd := &cobra.Command{
-		Use: "service", Short: "Run the services one by one, as a container engine or Nomad does", Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(prepare,
+	return parentCommand("service", "Run the services one by one, as a container engine or Nomad does",
+		prepare,
 		stackCommand(run, func(ctx context.Context, s *stack) error { return s.become(ctx, run.Flags().Arg(0)) }),
 		stackCommand(check, func(ctx context.Context, s *stack) error { return s.checkHealth(ctx, check.Flags().Arg(0)) }),
 		stackCommand(leave, func(ctx context.Context, s *stack) error { return s.leaveApart(ctx, *storeHistory) }),
@@ -46,5 +43,4 @@ func serviceCommand() *cobra.Command {
 				return err
 			},
 		})
-	return cmd
 }

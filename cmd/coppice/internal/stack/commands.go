@@ -75,19 +75,20 @@ func backupCommand() *cobra.Command {
 	}
 	var flags options
 	flags.register(restore)
-	cmd := &cobra.Command{
-		Use: "backup", Short: "Save and restore what storage does not hold", Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(
+	return parentCommand("backup", "Save and restore what storage does not hold",
 		stackCommand(create, func(ctx context.Context, s *stack) error { return s.createBackup(ctx, create.Flags().Arg(0)) }),
 		stackCommand(restore, func(ctx context.Context, s *stack) error { return s.restoreBackup(ctx, restore.Flags().Arg(0), flags) }))
-	return cmd
 }
 
 func superviseCommand() *cobra.Command {
 	return stackCommand(&cobra.Command{Use: "supervise", Short: "Run the services for `coppice up`", Hidden: true},
 		func(ctx context.Context, s *stack) error { return s.supervise(ctx) })
+}
+
+func parentCommand(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: name, Short: short, Args: cobra.NoArgs, RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() }}
+	cmd.AddCommand(commands...)
+	return cmd
 }
 
 // stackCommand makes cmd act on the stack that --data-dir names.

@@ -41,15 +41,12 @@ func (s *stack) grantEdge(conf *config.Edge, ids identity) (string, error) {
 	conf.APIKeyFile, conf.StateDir = s.private(edge, "api.key"), s.stateDir(edge)
 	err := writeFile(conf.APIKeyFile, []byte(ids.PlatformKey+"\n"), forEdge)
 
-	host, port, _ := net.SplitHostPort(conf.Listen)
-	if host == "" || net.ParseIP(host).IsUnspecified() {
-		host = "127.0.0.1"
-	}
+	_, port, _ := net.SplitHostPort(conf.Listen)
 	if conf.BehindTLS && conf.Domain == "" {
 		return "", errors.New("edge.behind_tls needs edge.domain, at which the proxy is reached")
 	}
 	// Browsers and curl take every name under localhost for loopback.
-	address := cmp.Or(conf.Domain, net.JoinHostPort(host, port))
+	address := cmp.Or(conf.Domain, fromHere(conf.Listen))
 	conf.Domain = cmp.Or(conf.Domain, "localhost:"+port)
 	if conf.TLS.CertFile != "" {
 		pair, err := readPair(conf.TLS.CertFile, conf.TLS.KeyFile)

@@ -14,12 +14,8 @@ func volumeCommand() *cobra.Command {
 	grow := &cobra.Command{
 		Use: "grow SIZE", Short: "Make this host's data volume larger while sessions run", Args: cobra.ExactArgs(1), Example: "  sudo coppice volume grow 200GiB",
 	}
-	cmd := &cobra.Command{
-		Use: "volume", Short: "Manage the volume that holds disks and local snapshots", Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(stackCommand(grow, func(ctx context.Context, s *stack) error { return s.growVolume(ctx, grow.Flags().Arg(0)) }))
-	return cmd
+	return parentCommand("volume", "Manage the volume that holds disks and local snapshots",
+		stackCommand(grow, func(ctx context.Context, s *stack) error { return s.growVolume(ctx, grow.Flags().Arg(0)) }))
 }
 
 func (s *stack) growVolume(ctx context.Context, text string) error {
