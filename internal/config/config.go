@@ -177,6 +177,9 @@ type Node struct {
 	GuestTimeout time.Duration `yaml:"guest_timeout"`
 }
 
+// AutoDrivers are those that the isolation "auto" tries, the strongest first.
+var AutoDrivers = []string{"firecracker", "gvisor"}
+
 // Runtimes says which builds of gVisor or Firecracker a node runs, by digest. It needs no
 // telling of those that it ever had installed.
 type Runtimes struct {

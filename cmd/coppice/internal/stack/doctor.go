@@ -21,9 +21,6 @@ import (
 // describeTime allows for a driver that boots a probe.
 const describeTime = time.Minute
 
-// autoOrder lists the drivers that auto tries, the strongest first.
-var autoOrder = []string{"firecracker", "gvisor"}
-
 var boundaries = map[string]string{
 	"firecracker": "Each sandbox is a virtual machine with a kernel of its own, behind KVM.",
 	"gvisor": "Each sandbox runs on gVisor, a kernel in user space, which itself makes a filtered set of calls to this " +
@@ -136,7 +133,7 @@ func (s *stack) checkNode(ctx context.Context) (string, error) {
 
 // chooseDriver picks a driver as the node does: the first that is healthy.
 func chooseDriver(ctx context.Context, conf config.Config) (name, reason string, err error) {
-	candidates := autoOrder
+	candidates := config.AutoDrivers
 	if conf.Node.Isolation != "auto" {
 		candidates = []string{conf.Node.Isolation}
 	}

@@ -18,9 +18,6 @@ import (
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// strongestFirst is the order in which auto tries drivers.
-var strongestFirst = []string{"firecracker", "gvisor"}
-
 // Driver is a running isolation plugin that works on this host.
 type Driver struct {
 	isolationv1.IsolationServiceClient
@@ -54,7 +51,7 @@ func Choose(ctx context.Context, settings config.Config, vol *volume.Volume, inU
 
 func strongest(ctx context.Context, settings config.Config, vol *volume.Volume) (*Driver, error) {
 	var passedOver []string
-	for _, name := range strongestFirst {
+	for _, name := range config.AutoDrivers {
 		driver, err := start(ctx, settings, vol, name)
 		if err == nil {
 			driver.Reason = strings.Join(append([]string{driver.Reason}, passedOver...), "; ")
