@@ -133,6 +133,19 @@ func (db *DB) Field(ctx context.Context, key, name string) (string, error) {
 	return Get(ctx, func() (string, error) { return db.Redis.HGet(ctx, key, name).Result() })
 }
 
+// Fields is Field for several, in their order.
+func (db *DB) Fields(ctx context.Context, key string, names ...string) ([]string, error) {
+	if len(names) == 0 {
+		return nil, nil
+	}
+	values, err := Get(ctx, func() ([]any, error) { return db.Redis.HMGet(ctx, key, names...).Result() })
+	fields := make([]string, len(values))
+	for i, value := range values {
+		fields[i], _ = value.(string)
+	}
+	return fields, err
+}
+
 // Read decodes a hash's field into r. It returns the field too, which is empty
 // if it is absent, for Txn.Guard.
 func (db *DB) Read(ctx context.Context, key, name string, r record.Record) (string, error) {

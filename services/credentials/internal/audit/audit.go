@@ -217,7 +217,7 @@ func (l *Log) tail(ctx context.Context, org string, s state, first, count uint64
 	for i := range count {
 		names = append(names, field(first+i))
 	}
-	values, err := database.Get(ctx, func() ([]any, error) { return l.db.Redis.HMGet(ctx, logKey(org), names...).Result() })
+	values, err := l.db.Fields(ctx, logKey(org), names...)
 	if err != nil {
 		return block{}, err
 	}
@@ -225,8 +225,7 @@ func (l *Log) tail(ctx context.Context, org string, s state, first, count uint64
 		return block{}, database.ErrConflict
 	}
 	b := block{segment: s.mark.GetSegment() + 1, first: first}
-	for _, value := range values[1:] {
-		data, _ := value.(string)
+	for _, data := range values[1:] {
 		b.entries = append(b.entries, []byte(data))
 	}
 	return b, nil

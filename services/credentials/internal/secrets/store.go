@@ -101,14 +101,9 @@ func (s *Store) read(ctx context.Context, org, address string) (e entry, err err
 
 // readAll returns those of the addresses that hold something, in order.
 func (s *Store) readAll(ctx context.Context, org string, addresses []string) (entries []entry, err error) {
-	if len(addresses) == 0 {
-		return nil, nil
-	}
-	fields, err := database.Get(ctx, func() ([]any, error) {
-		return s.db.Redis.HMGet(ctx, database.OrgKey(org, recordsKey), addresses...).Result()
-	})
-	for i, field := range fields {
-		if stored, ok := field.(string); ok {
+	fields, err := s.db.Fields(ctx, database.OrgKey(org, recordsKey), addresses...)
+	for i, stored := range fields {
+		if stored != "" {
 			e := entry{org: org, address: addresses[i], stored: stored, SecretRecord: &credentialsv1.SecretRecord{}}
 			if err := record.Unmarshal([]byte(stored), e.SecretRecord); err != nil {
 				return nil, err

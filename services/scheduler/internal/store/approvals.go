@@ -81,12 +81,10 @@ func (s *Store) Approval(ctx context.Context, org, id string) (*Approval, error)
 }
 
 func (s *Store) approvals(ctx context.Context, org string, list []string) (map[string]*Approval, error) {
-	values, err := database.Get(ctx, func() ([]any, error) {
-		return s.db.Redis.HMGet(ctx, database.OrgKey(org, "approvals"), list...).Result()
-	})
+	values, err := s.db.Fields(ctx, database.OrgKey(org, "approvals"), list...)
 	found := map[string]*Approval{}
-	for i, value := range values {
-		if data, ok := value.(string); ok {
+	for i, data := range values {
+		if data != "" {
 			r := &recordv1.Approval{}
 			if err := record.Unmarshal([]byte(data), r); err != nil {
 				return nil, err
@@ -159,11 +157,9 @@ func (s *Store) Standing(ctx context.Context, org, sessionID string, scopes [][]
 	if sessionID == "" || len(scopes) == 0 {
 		return "", nil
 	}
-	values, err := database.Get(ctx, func() ([]any, error) {
-		return s.db.Redis.HMGet(ctx, database.OrgKey(org, "approved", sessionID), scopeFields(scopes)...).Result()
-	})
-	for _, value := range values {
-		if id, _ = value.(string); id == "" {
+	values, err := s.db.Fields(ctx, database.OrgKey(org, "approved", sessionID), scopeFields(scopes)...)
+	for _, id = range values {
+		if id == "" {
 			break
 		}
 	}

@@ -91,9 +91,9 @@ func (s *Store) Keys(ctx context.Context, org string) (keys []*recordv1.Key, _ e
 		return nil, err
 	}
 	slices.Sort(list)
-	values, err := database.Get(ctx, func() ([]any, error) { return s.db.Redis.HMGet(ctx, database.GlobalKey("api-keys"), list...).Result() })
-	for _, value := range values {
-		if data, ok := value.(string); ok {
+	values, err := s.db.Fields(ctx, database.GlobalKey("api-keys"), list...)
+	for _, data := range values {
+		if data != "" {
 			r := &recordv1.Key{}
 			if err := record.Unmarshal([]byte(data), r); err != nil {
 				return nil, err

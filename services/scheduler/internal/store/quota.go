@@ -109,9 +109,8 @@ func (s *Store) Used(ctx context.Context, org, project string) (*coppicev1.Resou
 	for i := range fields {
 		fields[i] = counter(resources.Get(i), project)
 	}
-	values, err := database.Get(ctx, func() ([]any, error) { return s.db.Redis.HMGet(ctx, database.OrgKey(org, "used"), fields...).Result() })
-	for i, value := range values {
-		text, _ := value.(string)
+	values, err := s.db.Fields(ctx, database.OrgKey(org, "used"), fields...)
+	for i, text := range values {
 		count, _ := strconv.ParseUint(text, 10, 64)
 		used.ProtoReflect().Set(resources.Get(i), protoreflect.ValueOfUint64(count))
 	}

@@ -67,14 +67,10 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 	for i, member := range members {
 		members[i] = indexedID(member)
 	}
-	var values []any
-	err = database.Try(ctx, func() error {
-		values, err = s.db.Redis.HMGet(ctx, database.OrgKey(org, "snapshots", session.GetId()), members...).Result()
-		return err
-	})
+	values, err := s.db.Fields(ctx, database.OrgKey(org, "snapshots", session.GetId()), members...)
 	var page []*recordv1.Snapshot
-	for _, value := range values {
-		if data, ok := value.(string); ok && err == nil {
+	for _, data := range values {
+		if data != "" && err == nil {
 			page = append(page, &recordv1.Snapshot{})
 			err = record.Unmarshal([]byte(data), page[len(page)-1])
 		}
