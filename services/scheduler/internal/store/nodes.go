@@ -3,8 +3,6 @@ package store
 import (
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
-	"fmt"
 	"time"
 
 	"github.com/coppice/coppice/internal/database"
@@ -16,8 +14,6 @@ import (
 var (
 	nodesKey    = database.GlobalKey("nodes")
 	drainingKey = database.GlobalKey("draining")
-	membersKey  = database.GlobalKey("members")
-	tokensKey   = database.GlobalKey("join-tokens")
 )
 
 // Nodes reads every node's last report.
@@ -56,51 +52,6 @@ func (s *Store) SetDraining(ctx context.Context, node string, draining bool) err
 	return database.Try(ctx, func() error { return change(ctx, drainingKey, node).Err() })
 }
 
-// Member reads a node's enrolment, which is nil if it has none.
-func (s *Store) Member(ctx context.Context, node string) (*recordv1.Member, error) {
-	member := &recordv1.Member{}
-	if found, err := s.read(ctx, membersKey, node, member); !found || err != nil {
-		return nil, err
-	}
-	return member, nil
-}
-
-// PutMember enrols a node, in place of any other with its id.
-func (s *Store) PutMember(ctx context.Context, node string, member *recordv1.Member) error {
-	return s.write(ctx, membersKey, node, member)
-}
-
-// DeleteMember ends a node's enrolment.
-func (s *Store) DeleteMember(ctx context.Context, node string) error {
-	return database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, membersKey, node).Err() })
-}
-
-// PutJoinToken makes a token good until it expires, and forgets those that have.
-func (s *Store) PutJoinToken(ctx context.Context, token string, r *recordv1.JoinToken) error {
-	all, err := database.Get(ctx, func() (map[string]string, error) { return s.db.Redis.HGetAll(ctx, tokensKey).Result() })
-	if err != nil {
-		return err
-	}
-	for digest, data := range all {
-		if old := new(recordv1.JoinToken); record.Unmarshal([]byte(data), old) == nil && old.GetExpireTime().AsTime().Before(time.Now()) {
-			s.db.Redis.HDel(ctx, tokensKey, digest) // or else the next time
-		}
-	}
-	return s.write(ctx, tokensKey, keyDigest(token), r)
-}
-
-// HasJoinToken reports whether a token is good.
-func (s *Store) HasJoinToken(ctx context.Context, token string) (bool, error) {
-	r := &recordv1.JoinToken{}
-	_, err := s.read(ctx, tokensKey, keyDigest(token), r)
-	return r.GetExpireTime().AsTime().After(time.Now()), err
-}
-
-// DeleteJoinTokens ends every token.
-func (s *Store) DeleteJoinTokens(ctx context.Context) error {
-	return database.Try(ctx, func() error { return s.db.Redis.Del(ctx, tokensKey).Err() })
-}
-
 // HasHosted reports whether a node was ever given a session of an organisation's.
 func (s *Store) HasHosted(ctx context.Context, org, node string) (bool, error) {
 	return database.Get(ctx, func() (bool, error) { return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "hosts"), node).Result() })
@@ -127,6 +78,3 @@ func (s *Store) NeedsKey(ctx context.Context, org, node string) (bool, error) {
 	})
 	return count > 0, err
 }
-
-// Tokens are long and random, so a plain hash protects them.
-func keyDigest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }

@@ -3,13 +3,6 @@ package store
 
 import (
 	"context"
-	"fmt"
-	"regexp"
-	"time"
-
-	"github.com/redis/go-redis/v9"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
@@ -60,31 +53,3 @@ func (s *Store) write(ctx context.Context, key, name string, r record.Record) er
 	}
 	return database.Try(ctx, func() error { return s.db.Redis.HSet(ctx, key, name, data).Err() })
 }
-
-// An index is a sorted set whose members order by time and end in an id.
-func indexMember(at time.Time, id string) string {
-	return fmt.Sprintf("%016x%s", at.UnixMicro(), id)
-}
-
-func indexedID(member string) string { return member[16:] }
-
-// before returns up to count of an index's members, newest first, from just
-// before a member or else from the end.
-func (s *Store) before(ctx context.Context, index, member string, count int) (list []string, err error) {
-	newest := "+"
-	if member != "" {
-		if !memberPattern.MatchString(member) {
-			return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
-		}
-		newest = "(" + member
-	}
-	err = database.Try(ctx, func() error {
-		list, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: index, Start: newest, Stop: "-", ByLex: true, Rev: true, Count: int64(count),
-		}).Result()
-		return err
-	})
-	return list, err
-}
-
-var memberPattern = regexp.MustCompile(`^[0-9a-f]{16}[0-9a-z]+$`)

@@ -1,0 +1,180 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/internal/database"
+	"github.com/coppice/coppice/internal/ids"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	// maxScanned bounds the work of one page of a filtered list.
+	maxScanned = 2000
+	// maxPageBytes keeps a page within gRPC's default limit on a message.
+	maxPageBytes = 3 << 20
+)
+
+// ListSessions returns a page of sessions, and the token of the next.
+func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.ListSessionsRequest, size int) ([]*coppicev1.Session, string, error) {
+	index := database.OrgKey(org, "sessions")
+	if labels := query.GetLabels(); len(labels) > 0 {
+		name := slices.Min(slices.Collect(maps.Keys(labels)))
+		index = labelIndex(org, name, labels[name])
+	}
+	// A page's token is a place in the index, and must not tell of another project's sessions.
+	if project := query.GetProject(); project != "" {
+		index = projectIndex(org, project)
+	} else if parent := query.GetParentSessionId(); parent != "" {
+		if !ids.Session.Is(parent) {
+			return nil, "", status.Error(codes.InvalidArgument, "parent_session_id is not a session's id")
+		}
+		index = database.OrgKey(org, "forks", parent)
+	}
+	found, token, err := s.page(ctx, org, index, query.GetPageToken(), size, func(session *Session) bool { return session.Matches(query) })
+	page := make([]*coppicev1.Session, len(found))
+	for i, session := range found {
+		page[i] = session.Session
+	}
+	return page, token, err
+}
+
+// page reads on in an index of sessions from a token, and returns the next.
+func (s *Store) page(ctx context.Context, org, index, token string, size int, wanted func(*Session) bool) (page []*Session, _ string, _ error) {
+	for scanned, bytes := 0, 0; scanned < maxScanned; {
+		batch := max(size+1, 100)
+		members, err := s.before(ctx, index, token, batch)
+		if err != nil {
+			return nil, "", err
+		}
+		list := make([]string, len(members))
+		for i, member := range members {
+			list[i] = indexedID(member)
+		}
+		found, err := s.Sessions(ctx, org, list)
+		if err != nil {
+			return nil, "", err
+		}
+		for i, id := range list {
+			if session := found[id]; session != nil && wanted(session) {
+				if bytes += proto.Size(session.Record); len(page) == size || bytes > maxPageBytes {
+					return page, token, nil
+				}
+				page = append(page, session)
+			}
+			token = members[i]
+		}
+		if len(members) < batch {
+			return page, "", nil
+		}
+		scanned += batch
+	}
+	return page, token, nil
+}
+
+// Matches reports whether the session passes a list's filters.
+func (s *Session) Matches(query *coppicev1.ListSessionsRequest) bool {
+	return hasLabels(s, query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), s.GetState())) &&
+		cmp.Or(query.GetProject(), s.GetProject()) == s.GetProject() && cmp.Or(query.GetParentSessionId(), s.GetParentSessionId()) == s.GetParentSessionId()
+}
+
+func hasLabels(session *Session, labels map[string]string) bool {
+	for name, wanted := range labels {
+		if value, ok := session.GetLabels()[name]; !ok || value != wanted {
+			return false
+		}
+	}
+	return true
+}
+
+// HasForks reports whether a session that was forked from a snapshot still exists.
+func (s *Store) HasForks(ctx context.Context, org, snapshotID string) (bool, error) {
+	count, err := database.Get(ctx, func() (int64, error) {
+		return s.db.Redis.Exists(ctx, database.OrgKey(org, "forks", snapshotID)).Result()
+	})
+	return count > 0, err
+}
+
+// Relabel gives a stored session other labels. PutSession must follow.
+func (t *Txn) Relabel(session *Session, labels map[string]string) {
+	t.unindex(session)
+	session.Labels = labels
+	t.index(session)
+}
+
+func (t *Txn) index(session *Session) {
+	for _, index := range t.indexes(session) {
+		t.db.Do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+	}
+}
+
+func (t *Txn) unindex(session *Session) {
+	for _, index := range t.indexes(session) {
+		t.db.Do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+	}
+}
+
+func (t *Txn) indexes(session *Session) []string {
+	if session.IsKeeper() {
+		return []string{t.db.Key("keepers")}
+	}
+	list := []string{t.db.Key("sessions")}
+	if parent := session.GetParentSessionId(); parent != "" {
+		list = append(list, t.db.Key("forks", parent), t.db.Key("forks", session.GetParentSnapshotId()))
+	}
+	if session.GetProject() != "" {
+		list = append(list, projectIndex(t.org, session.GetProject()))
+	}
+	for name, value := range session.GetLabels() {
+		list = append(list, labelIndex(t.org, name, value))
+	}
+	return list
+}
+
+func projectIndex(org, project string) string {
+	return database.OrgKey(org, "project", fmt.Sprintf("%x", sha256.Sum256([]byte(project))))
+}
+
+func labelIndex(org, name, value string) string {
+	return database.OrgKey(org, "label", fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q=%q", name, value))))
+}
+
+// An index is a sorted set whose members order by time and end in an id.
+func indexMember(at time.Time, id string) string {
+	return fmt.Sprintf("%016x%s", at.UnixMicro(), id)
+}
+
+func indexedID(member string) string { return member[16:] }
+
+// before returns up to count of an index's members, newest first, from just
+// before a member or else from the end.
+func (s *Store) before(ctx context.Context, index, member string, count int) (list []string, err error) {
+	newest := "+"
+	if member != "" {
+		if !memberPattern.MatchString(member) {
+			return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
+		}
+		newest = "(" + member
+	}
+	err = database.Try(ctx, func() error {
+		list, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
+			Key: index, Start: newest, Stop: "-", ByLex: true, Rev: true, Count: int64(count),
+		}).Result()
+		return err
+	})
+	return list, err
+}
+
+var memberPattern = regexp.MustCompile(`^[0-9a-f]{16}[0-9a-z]+$`)
