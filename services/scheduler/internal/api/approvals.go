@@ -31,7 +31,7 @@ func (s approvalService) find(ctx context.Context, id string) (*coppicev1.Approv
 }
 
 func (s approvalService) ListApprovals(ctx context.Context, req *coppicev1.ListApprovalsRequest) (*coppicev1.ListApprovalsResponse, error) {
-	session, err := credentials{Backend: s.Backend}.sessionID(ctx, req.GetSession())
+	session, err := s.sessionID(ctx, req.GetSession())
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +48,7 @@ func (s approvalService) GetApproval(ctx context.Context, req *coppicev1.GetAppr
 
 func (s approvalService) WatchApprovals(req *coppicev1.WatchApprovalsRequest, stream grpc.ServerStreamingServer[coppicev1.WatchApprovalsResponse]) error {
 	ctx := stream.Context()
-	session, err := credentials{Backend: s.Backend}.sessionID(ctx, req.GetSession())
+	session, err := s.sessionID(ctx, req.GetSession())
 	if err != nil {
 		return err
 	}

@@ -33,9 +33,9 @@ func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAu
 			}
 		}
 	}
-	return passOn[coppicev1.ListAuditRecordsResponse](ctx, c, req)
+	return passOn[coppicev1.ListAuditRecordsResponse](ctx, c.Backend, req)
 }
 
 func (c credentials) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
-	return passOn[coppicev1.VerifyAuditLogResponse](ctx, c, req)
+	return passOn[coppicev1.VerifyAuditLogResponse](ctx, c.Backend, req)
 }

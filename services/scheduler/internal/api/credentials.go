@@ -23,18 +23,18 @@ type credentials struct {
 	*Backend
 }
 
-func passOn[Response any](ctx context.Context, c credentials, req any) (*Response, error) {
+func passOn[Response any](ctx context.Context, b *Backend, req any) (*Response, error) {
 	method, _ := grpc.Method(ctx)
 	response := new(Response)
-	return response, c.Credentials.Invoke(rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx)), method, req, response)
+	return response, b.Credentials.Invoke(rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx)), method, req, response)
 }
 
 // sessionID takes an id as it is, since a session's secrets and records outlast it.
-func (c credentials) sessionID(ctx context.Context, idOrName string) (string, error) {
+func (b *Backend) sessionID(ctx context.Context, idOrName string) (string, error) {
 	if idOrName == "" || ids.Session.Is(idOrName) {
 		return idOrName, nil
 	}
-	session, err := c.Store.Session(ctx, organisation(ctx), idOrName)
+	session, err := b.Store.Session(ctx, organisation(ctx), idOrName)
 	if err != nil {
 		return "", err
 	}
@@ -63,11 +63,11 @@ func (c credentials) SetSecret(ctx context.Context, req *coppicev1.SetSecretRequ
 	if err := c.resolve(ctx, req.GetSecret().GetScope()); err != nil {
 		return nil, err
 	}
-	return passOn[coppicev1.SetSecretResponse](ctx, c, req)
+	return passOn[coppicev1.SetSecretResponse](ctx, c.Backend, req)
 }
 
 func (c credentials) ListSecrets(ctx context.Context, req *coppicev1.ListSecretsRequest) (*coppicev1.ListSecretsResponse, error) {
-	page, err := passOn[coppicev1.ListSecretsResponse](ctx, c, req)
+	page, err := passOn[coppicev1.ListSecretsResponse](ctx, c.Backend, req)
 	page.Secrets = slices.DeleteFunc(page.GetSecrets(), func(secret *coppicev1.Secret) bool {
 		scope, who, seen := secret.GetScope(), caller(ctx), true
 		if scope.GetSession() != "" && err == nil {
@@ -82,22 +82,22 @@ func (c credentials) DeleteSecret(ctx context.Context, req *coppicev1.DeleteSecr
 	if err := c.resolve(ctx, req.GetScope()); err != nil {
 		return nil, err
 	}
-	return passOn[coppicev1.DeleteSecretResponse](ctx, c, req)
+	return passOn[coppicev1.DeleteSecretResponse](ctx, c.Backend, req)
 }
 
 func (c credentials) StartSignIn(ctx context.Context, req *coppicev1.StartSignInRequest) (*coppicev1.StartSignInResponse, error) {
 	if err := c.resolve(ctx, req.GetSecret().GetScope()); err != nil {
 		return nil, err
 	}
-	return passOn[coppicev1.StartSignInResponse](ctx, c, req)
+	return passOn[coppicev1.StartSignInResponse](ctx, c.Backend, req)
 }
 
 func (c credentials) FinishSignIn(ctx context.Context, req *coppicev1.FinishSignInRequest) (*coppicev1.FinishSignInResponse, error) {
-	return passOn[coppicev1.FinishSignInResponse](ctx, c, req)
+	return passOn[coppicev1.FinishSignInResponse](ctx, c.Backend, req)
 }
 
 func (c credentials) MigrateVault(ctx context.Context, req *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {
-	response, err := passOn[coppicev1.MigrateVaultResponse](ctx, c, req)
+	response, err := passOn[coppicev1.MigrateVaultResponse](ctx, c.Backend, req)
 	if err != nil {
 		return nil, err
 	}

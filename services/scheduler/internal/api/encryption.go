@@ -34,7 +34,7 @@ func (e encryption) describe(ctx context.Context) (*coppicev1.Encryption, error)
 
 // changeKey passes a request on, and returns the status once the data keys are rewrapped.
 func changeKey[Response any](ctx context.Context, e encryption, req any) (*coppicev1.Encryption, error) {
-	if _, err := passOn[Response](ctx, credentials{Backend: e.Backend}, req); err != nil {
+	if _, err := passOn[Response](ctx, e.Backend, req); err != nil {
 		return nil, err
 	}
 	if err := e.Sessions.Rewrap(ctx, organisation(ctx)); err != nil {
