@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"path"
-	"regexp"
 	"strconv"
 
 	"google.golang.org/grpc/codes"
@@ -19,8 +18,6 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
-
 // Server implements ArchiveService.
 type Server struct {
 	snapshotterv1.UnimplementedArchiveServiceServer
@@ -29,7 +26,7 @@ type Server struct {
 
 // admit also refuses a bucket that has only a part of the archive, whose rest would seem lost.
 func (s Server) admit(ctx context.Context, organisation string) (bucket.Owner, error) {
-	if !organisationPattern.MatchString(organisation) {
+	if !bucket.IsOrganisation(organisation) {
 		return "", status.Errorf(codes.InvalidArgument, "%.140q is not an organisation", organisation)
 	}
 	err := s.Buckets.Check(ctx)

@@ -3,6 +3,7 @@ package bucket
 import (
 	"crypto/rand"
 	"fmt"
+	"regexp"
 	"strings"
 )
 
@@ -30,6 +31,11 @@ type Owner string
 const Operator Owner = "operator"
 
 const organisationPrefix = "org-"
+
+var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
+
+// IsOrganisation reports whether a name can stand in a key.
+func IsOrganisation(name string) bool { return organisationPattern.MatchString(name) }
 
 // OwnerOf returns an organisation's word, or for "" the operator's.
 func OwnerOf(organisation string) Owner {

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"path"
-	"regexp"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -19,8 +18,6 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
-
 // Server implements LedgerService.
 type Server struct {
 	snapshotterv1.UnimplementedLedgerServiceServer
@@ -29,7 +26,7 @@ type Server struct {
 }
 
 func ownerOf(session *snapshotterv1.SessionRef) (bucket.Owner, error) {
-	if !organisationPattern.MatchString(session.GetOrganisation()) || !ids.Session.Is(session.GetSessionId()) {
+	if !bucket.IsOrganisation(session.GetOrganisation()) || !ids.Session.Is(session.GetSessionId()) {
 		return "", status.Errorf(codes.InvalidArgument, "%.200q is not an organisation and a session's id", session)
 	}
 	return bucket.OwnerOf(session.GetOrganisation()), nil

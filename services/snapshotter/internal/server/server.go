@@ -34,10 +34,7 @@ const (
 	maxNameLength = 512
 )
 
-var (
-	organisationPattern = regexp.MustCompile(`^[\w-]{0,128}$`)
-	namePattern         = regexp.MustCompile(`^[A-Za-z0-9-]{1,128}(/[A-Za-z0-9-]{1,128})*$`)
-)
+var namePattern = regexp.MustCompile(`^[A-Za-z0-9-]{1,128}(/[A-Za-z0-9-]{1,128})*$`)
 
 // Server implements SnapshotterService.
 type Server struct {
@@ -194,7 +191,7 @@ func parseLocal(local *snapshotterv1.LocalImage) (image.Local, error) {
 }
 
 func checkOrganisation(org string) error {
-	if !organisationPattern.MatchString(org) {
+	if org != "" && !bucket.IsOrganisation(org) {
 		return status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", org)
 	}
 	return nil
