@@ -3,12 +3,10 @@ package main
 import (
 	"context"
 	"path/filepath"
-	"regexp"
 
 	"github.com/gofrs/flock"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
@@ -29,16 +27,14 @@ const (
 	memoryFile = "memory"
 )
 
-var validID = regexp.MustCompile(`^[a-z0-9]{20}$`)
-
 type sandbox struct {
 	id  string
 	dir string
 }
 
 func (d *driver) sandbox(id string) (sandbox, error) {
-	if !validID.MatchString(id) {
-		return sandbox{}, status.Errorf(codes.InvalidArgument, "the sandbox id %.40q is not 20 lower-case letters and digits", id)
+	if err := isolation.CheckSandboxID(id); err != nil {
+		return sandbox{}, err
 	}
 	return sandbox{id: id, dir: filepath.Join(d.stateDir, "sandboxes", id)}, nil
 }

@@ -5,16 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"slices"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
-	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-
 	"github.com/coppice/coppice/plugins/isolation/outlive"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
@@ -60,29 +58,7 @@ func checkStart(req *isolationv1.StartRequest) error {
 	if cpus := req.GetResources().GetCpus(); cpus == 0 || cpus > vmm.MaxCPUs || req.GetResources().GetMemoryBytes() == 0 {
 		return status.Errorf(codes.InvalidArgument, "a Firecracker sandbox needs 1 to %d processors and some memory", vmm.MaxCPUs)
 	}
-	if len(req.GetCgroupDirs()) == 0 {
-		return status.Error(codes.InvalidArgument, "a sandbox needs a control group of its own")
-	}
-	paths := map[string][]string{
-		"disk_path":              {req.GetDiskPath()},
-		"channel_path":           {req.GetChannelPath()},
-		"network.namespace_path": {req.GetNetwork().GetNamespacePath()},
-		"cgroup_dirs":            req.GetCgroupDirs(),
-	}
-	if dir := req.GetCheckpointDir(); dir != "" {
-		paths["checkpoint_dir"] = []string{dir}
-	} else {
-		paths["guest_path"] = []string{req.GetGuestPath()}
-	}
-	if dir := req.GetRuntimeDir(); dir != "" {
-		paths["runtime_dir"] = []string{dir}
-	}
-	for field, values := range paths {
-		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
-			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
-		}
-	}
-	return nil
+	return isolation.CheckStart(req)
 }
 
 // start records the process before the guest runs. From then on the disk may have

@@ -5,12 +5,10 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"regexp"
 
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
@@ -32,16 +30,14 @@ const (
 	rootDir      = "root"
 )
 
-var validID = regexp.MustCompile(`^[a-z0-9]{20}$`)
-
 type sandbox struct {
 	id  string
 	dir string
 }
 
 func (d *driver) sandbox(id string) (sandbox, error) {
-	if !validID.MatchString(id) {
-		return sandbox{}, status.Errorf(codes.InvalidArgument, "the sandbox id %.40q is not 20 lower-case letters and digits", id)
+	if err := isolation.CheckSandboxID(id); err != nil {
+		return sandbox{}, err
 	}
 	return sandbox{id: id, dir: filepath.Join(d.sandboxes, id)}, nil
 }

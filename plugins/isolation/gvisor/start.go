@@ -11,10 +11,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-
 	"github.com/coppice/coppice/plugins/isolation"
 	"github.com/coppice/coppice/plugins/isolation/outlive"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
@@ -22,7 +21,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if err != nil {
 		return nil, err
 	}
-	if err := checkStart(req); err != nil {
+	if err := isolation.CheckStart(req); err != nil {
 		return nil, err
 	}
 	// The caller may have given up, and its Destroy may have come first.
@@ -55,35 +54,6 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	}
 	started.Handle, err = newHandle(s, sentry)
 	return started, err
-}
-
-func checkStart(req *isolationv1.StartRequest) error {
-	if req.GetResources().GetCpus() == 0 || req.GetResources().GetMemoryBytes() == 0 {
-		return status.Error(codes.InvalidArgument, "a sandbox needs at least one processor and some memory")
-	}
-	if len(req.GetCgroupDirs()) == 0 {
-		return status.Error(codes.InvalidArgument, "a sandbox needs a control group of its own")
-	}
-	paths := map[string][]string{
-		"disk_path":              {req.GetDiskPath()},
-		"channel_path":           {req.GetChannelPath()},
-		"network.namespace_path": {req.GetNetwork().GetNamespacePath()},
-		"cgroup_dirs":            req.GetCgroupDirs(),
-	}
-	if dir := req.GetCheckpointDir(); dir != "" {
-		paths["checkpoint_dir"] = []string{dir}
-	} else {
-		paths["guest_path"] = []string{req.GetGuestPath()}
-	}
-	if dir := req.GetRuntimeDir(); dir != "" {
-		paths["runtime_dir"] = []string{dir}
-	}
-	for field, values := range paths {
-		if slices.ContainsFunc(values, func(path string) bool { return !filepath.IsAbs(path) }) {
-			return status.Errorf(codes.InvalidArgument, "%s needs an absolute path, not %q", field, values)
-		}
-	}
-	return nil
 }
 
 // boot creates and starts, or restores, with a single runsc process.
