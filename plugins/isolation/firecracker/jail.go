@@ -13,9 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-
 	"github.com/coppice/coppice/plugins/isolation/outlive"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
 // The paths in a jail. Snapshots and running sandboxes hold them, so they can
@@ -94,7 +93,10 @@ func (j jail) launchFromThisThread(ctx context.Context) (outlive.Process, error)
 	cmd.Env, cmd.Dir = []string{}, "/"
 	cmd.Stdout, cmd.Stderr = j.console, j.console
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	if err := runInCgroups(cmd, j.cgroups); err != nil {
+	if err = outlive.StartInGroups(cmd, j.cgroups); err == nil {
+		err = cmd.Wait()
+	}
+	if err != nil {
 		return outlive.Process{}, fmt.Errorf("run the jailer: %w", err)
 	}
 	written, err := root.ReadFile(name + ".pid")
@@ -152,31 +154,4 @@ func bind(source, target string, flags uintptr) error {
 		return fmt.Errorf("mount %s in the jail: %w", source, err)
 	}
 	return nil
-}
-
-// runInCgroups has a command born in the groups, since moving a process there
-// waits for an RCU grace period. Under version 1 this thread joins them for good.
-func runInCgroups(cmd *exec.Cmd, dirs []string) error {
-	for _, dir := range dirs {
-		group, err := os.Open(dir)
-		if err != nil {
-			return err
-		}
-		defer group.Close()
-		var filesystem unix.Statfs_t
-		if err := unix.Fstatfs(int(group.Fd()), &filesystem); err != nil {
-			return os.NewSyscallError("fstatfs", err)
-		}
-		switch filesystem.Type {
-		case unix.CGROUP2_SUPER_MAGIC:
-			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
-		case unix.CGROUP_SUPER_MAGIC:
-			if err := os.WriteFile(filepath.Join(dir, "tasks"), []byte("0"), 0); err != nil {
-				return err
-			}
-		default:
-			return fmt.Errorf("%s is not a control group", dir)
-		}
-	}
-	return cmd.Run()
 }

@@ -45,30 +45,7 @@ func (s sandbox) launchFromThisThread(cmd *exec.Cmd, req *isolationv1.StartReque
 	if err := s.showMemory(req.GetResources().GetMemoryBytes()); err != nil {
 		return err
 	}
-	// Moving a process between groups waits for an RCU grace period. A thread that
-	// moves itself (version 1) and a birth into a group (version 2) do not.
-	for _, dir := range req.GetCgroupDirs() {
-		group, err := os.Open(dir)
-		if err != nil {
-			return fmt.Errorf("join a control group: %w", err)
-		}
-		defer group.Close()
-		var filesystem unix.Statfs_t
-		if err := unix.Fstatfs(int(group.Fd()), &filesystem); err != nil {
-			return os.NewSyscallError("fstatfs", err)
-		}
-		switch filesystem.Type {
-		case unix.CGROUP2_SUPER_MAGIC:
-			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
-		case unix.CGROUP_SUPER_MAGIC:
-			if err := os.WriteFile(filepath.Join(dir, "tasks"), []byte("0"), 0); err != nil {
-				return fmt.Errorf("join a control group: %w", err)
-			}
-		default:
-			return fmt.Errorf("%s is not a control group", dir)
-		}
-	}
-	return cmd.Start()
+	return outlive.StartInGroups(cmd, req.GetCgroupDirs())
 }
 
 func (s sandbox) mountRoot(image string) error {

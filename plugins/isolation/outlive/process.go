@@ -9,8 +9,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"strconv"
 	"strings"
 	"time"
 
@@ -122,26 +120,6 @@ func (p Process) Kill(ctx context.Context) error {
 	defer pidfd.Close()
 	_ = unix.PidfdSendSignal(int(pidfd.Fd()), unix.SIGKILL, nil, 0) // It may just have ended.
 	return p.Wait(ctx)
-}
-
-// KillGroup finds processes by their control group, the one list that is complete
-// at every instant of a launch. It returns when there are none.
-func KillGroup(ctx context.Context, cgroupDir string) error {
-	return Until(ctx, func() (bool, error) {
-		members, err := os.ReadFile(filepath.Join(cgroupDir, "cgroup.procs"))
-		if errors.Is(err, fs.ErrNotExist) {
-			return true, nil
-		}
-		empty := true
-		for member := range strings.FieldsSeq(string(members)) {
-			// The plugin is listed while its launching thread is in the group.
-			if pid, _ := strconv.Atoi(member); pid > 0 && pid != os.Getpid() {
-				_ = unix.Kill(pid, unix.SIGKILL)
-				empty = false
-			}
-		}
-		return empty, err
-	})
 }
 
 // Until polls for what the kernel gives no notice of.

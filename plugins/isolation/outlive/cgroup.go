@@ -1,0 +1,63 @@
+package outlive
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// StartInGroups has a command born in control groups, since moving a process there waits
+// for an RCU grace period. Under version 1 the calling thread joins them for good, so it
+// must be locked, and end afterwards. The command must have a SysProcAttr.
+func StartInGroups(cmd *exec.Cmd, dirs []string) error {
+	for _, dir := range dirs {
+		group, err := os.Open(dir)
+		if err != nil {
+			return fmt.Errorf("join a control group: %w", err)
+		}
+		defer group.Close()
+		var filesystem unix.Statfs_t
+		if err := unix.Fstatfs(int(group.Fd()), &filesystem); err != nil {
+			return os.NewSyscallError("fstatfs", err)
+		}
+		switch filesystem.Type {
+		case unix.CGROUP2_SUPER_MAGIC:
+			cmd.SysProcAttr.UseCgroupFD, cmd.SysProcAttr.CgroupFD = true, int(group.Fd())
+		case unix.CGROUP_SUPER_MAGIC:
+			if err := os.WriteFile(filepath.Join(dir, "tasks"), []byte("0"), 0); err != nil {
+				return fmt.Errorf("join a control group: %w", err)
+			}
+		default:
+			return fmt.Errorf("%s is not a control group", dir)
+		}
+	}
+	return cmd.Start()
+}
+
+// KillGroup finds processes by their control group, the one list that is complete
+// at every instant of a launch. It returns when there are none.
+func KillGroup(ctx context.Context, cgroupDir string) error {
+	return Until(ctx, func() (bool, error) {
+		members, err := os.ReadFile(filepath.Join(cgroupDir, "cgroup.procs"))
+		if errors.Is(err, fs.ErrNotExist) {
+			return true, nil
+		}
+		empty := true
+		for member := range strings.FieldsSeq(string(members)) {
+			// The plugin is listed while its launching thread is in the group.
+			if pid, _ := strconv.Atoi(member); pid > 0 && pid != os.Getpid() {
+				_ = unix.Kill(pid, unix.SIGKILL)
+				empty = false
+			}
+		}
+		return empty, err
+	})
+}
