@@ -43,7 +43,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 		}
 		return nil, d.withLastWords(s, err)
 	}
-	handle, err := newHandle(s, firecracker)
+	handle, err := outlive.NewHandle(s.id, handleVersion, firecracker)
 	return &isolationv1.StartResponse{Handle: handle, DiskMark: s.disk().FirstMark}, err
 }
 

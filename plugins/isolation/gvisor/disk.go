@@ -76,7 +76,7 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 	return nil, status.Error(codes.ResourceExhausted, "every free loop device was taken by another process first")
 }
 
-// openLoop returns the sandbox's loop device, or errEnded if it has none.
+// openLoop returns the sandbox's loop device, or outlive.ErrEnded if it has none.
 func (s sandbox) openLoop() (*os.File, error) {
 	var path string
 	found, err := outlive.Load(s.path(loopFile), &path)

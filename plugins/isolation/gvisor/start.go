@@ -52,7 +52,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if _, err := outlive.Load(s.path(markFile), &started.DiskMark); err != nil {
 		return nil, err
 	}
-	started.Handle, err = newHandle(s, sentry)
+	started.Handle, err = outlive.NewHandle(s.id, handleVersion, sentry)
 	return started, err
 }
 
