@@ -108,6 +108,19 @@ func (d *Dialer) Dial(ctx context.Context, hostPort string) (*net.TCPConn, error
 	return conn.(*net.TCPConn), nil
 }
 
+// DialContext is Dial for an http.Transport, which passes a host as its URL spells it.
+func (d *Dialer) DialContext(ctx context.Context, _, hostPort string) (net.Conn, error) {
+	host, port, err := net.SplitHostPort(hostPort)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := d.Dial(ctx, net.JoinHostPort(policy.Canonical(host), port))
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
+
 // Explain says why a host could not be reached. It never quotes the error, whose
 // text may hold a URL or a response, and so a secret.
 func Explain(err error) string {

@@ -7,12 +7,10 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/oauth2"
@@ -50,9 +48,7 @@ func NewProviders(settings config.Gateway) (Providers, error) {
 		// A redirect would take the form, with its secrets, to another host.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		Transport: &http.Transport{
-			DialContext: func(ctx context.Context, _, hostPort string) (net.Conn, error) {
-				return dialer.Dial(ctx, strings.ToLower(hostPort))
-			},
+			DialContext:     dialer.DialContext,
 			TLSClientConfig: &tls.Config{RootCAs: dialer.Roots},
 			// On a stale connection, nobody could tell whether a token had been spent.
 			DisableKeepAlives: true,

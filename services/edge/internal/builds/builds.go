@@ -6,9 +6,7 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
-	"net"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
@@ -47,13 +45,7 @@ type Builds struct {
 func New(life context.Context, api *client.Client, registries *upstream.Dialer, dir string) *Builds {
 	b := &Builds{life: life, api: api, dir: dir, running: make(chan struct{}, maxRunning), uploading: make(chan struct{}, maxRunning), byID: map[string]*Build{}, registry: &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: registries.Roots}, IdleConnTimeout: time.Minute, ResponseHeaderTimeout: time.Minute,
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			conn, err := registries.Dial(ctx, strings.ToLower(address))
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
-		},
+		DialContext: registries.DialContext,
 	}}
 	go b.sweep()
 	return b

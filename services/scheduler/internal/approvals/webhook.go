@@ -13,7 +13,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/http"
 	"strconv"
 	"time"
@@ -24,7 +23,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/enum"
-	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -45,14 +43,7 @@ var retryDelays = []time.Duration{time.Second, 10 * time.Second, time.Minute, 5 
 func transport(dialer *upstream.Dialer) *http.Transport {
 	return &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: dialer.Roots}, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10,
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			host, port, _ := net.SplitHostPort(address)
-			conn, err := dialer.Dial(ctx, net.JoinHostPort(policy.Canonical(host), port))
-			if err != nil {
-				return nil, err
-			}
-			return conn, nil
-		},
+		DialContext: dialer.DialContext,
 	}
 }
 
