@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -41,6 +42,9 @@ func (g *grant) fillsForms() bool {
 	return slices.ContainsFunc(g.GetBindings(), func(b *coppicev1.Binding) bool { return b.GetFormField() != "" })
 }
 
+// MethodOverrides are the headers that have some servers take one method for another.
+var MethodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
+
 // target is where a request goes.
 type target struct {
 	host, port, path string
@@ -52,10 +56,12 @@ type target struct {
 }
 
 func targetOf(req *http.Request) target {
-	t := target{host: canonical(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
+	t := target{host: policy.Canonical(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
 	t.sentPath = cmp.Or(req.URL.EscapedPath(), "/")
-	t.methods = slices.Concat([]string{req.Method},
-		req.Header["X-Http-Method-Override"], req.Header["X-Http-Method"], req.Header["X-Method-Override"])
+	t.methods = []string{req.Method}
+	for _, name := range MethodOverrides {
+		t.methods = append(t.methods, req.Header[name]...)
+	}
 	t.safe = req.URL.Scheme == "https" && !hasMethod(t.methods, http.MethodTrace) &&
 		!hasMethod(t.methods, "TRACK") && !hasMethod(t.methods, http.MethodConnect)
 	return t
@@ -90,9 +96,7 @@ func hasMethod(methods []string, method string) bool {
 	return slices.ContainsFunc(methods, func(m string) bool { return strings.EqualFold(m, method) })
 }
 
-func canonical(host string) string { return strings.ToLower(strings.TrimSuffix(host, ".")) }
-
 func hostMatches(pattern, host string) bool {
-	pattern = canonical(pattern)
+	pattern = policy.Canonical(pattern)
 	return host == pattern || strings.HasPrefix(pattern, "*.") && strings.HasSuffix(host, pattern[1:])
 }

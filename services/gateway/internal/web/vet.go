@@ -20,9 +20,6 @@ import (
 	"github.com/coppice/coppice/services/gateway/internal/mcp"
 )
 
-// methodOverrides are the headers that have some servers take one method for another.
-var methodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
-
 // vetting is one request, from its first decision until it may be sent.
 type vetting struct {
 	*Proxy
@@ -180,7 +177,7 @@ func (v *vetting) plain() ([]byte, error) {
 // checkHeader refuses a header, the session's own or a rule's, with which the host would
 // read the request otherwise than a policy has.
 func (v *vetting) checkHeader(ctx context.Context, header http.Header) error {
-	for _, name := range methodOverrides {
+	for _, name := range inject.MethodOverrides {
 		if slices.ContainsFunc(header[name], func(method string) bool { return !v.mayOverride(ctx, method) }) {
 			return &inject.Refusal{Status: http.StatusForbidden, Rule: "method-override", Reason: "this session's requests are judged by their methods, which " + name + " would override"}
 		}
