@@ -86,11 +86,12 @@ func (i *Images) keep(image volume.Image) (release func()) {
 	}
 }
 
-func (i *Images) inUseWithin(dir volume.Image) bool {
+// inUse takes an image, or the directory of a session's.
+func (i *Images) inUse(dir volume.Image) bool {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	for image := range i.users {
-		if filepath.Dir(string(image)) == string(dir) {
+		if image == dir || filepath.Dir(string(image)) == string(dir) {
 			return true
 		}
 	}

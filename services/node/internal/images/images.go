@@ -118,8 +118,7 @@ func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 	}
 	err = i.store(ctx, &snapshotterv1.StoreRequest{Image: i.snapshot(ref), Relatives: local, Background: req.GetBackground()})
 	if !image.Exists() {
-		// It was deleted meanwhile, perhaps before its manifest landed.
-		return i.DeleteSnapshots(ctx, ref)
+		return status.Errorf(codes.NotFound, "snapshot %s was removed while it was being stored", ref.GetSnapshotId())
 	}
 	if err == nil {
 		i.markCopy(ref)
@@ -127,12 +126,19 @@ func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 	return err
 }
 
-// DeleteSnapshots removes one snapshot, or all of a session's, here and in storage.
+// DeleteSnapshots removes one snapshot, or all of a session's, here and in storage. It
+// asks to be repeated if a transfer is under way, which may land after it.
 func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) error {
-	if err := i.Volume.Remove(i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())); err != nil {
+	doomed := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
+	if err := i.Volume.Remove(doomed); err != nil {
 		return err
 	}
+	mayUpload := i.inUse(doomed)
 	_, err := i.Snapshotter.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
+	// Until then a fetch could still begin.
+	if err == nil && (mayUpload || i.inUse(doomed) || doomed.Exists()) {
+		return status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", ref.GetSessionId())
+	}
 	return err
 }
 
@@ -144,7 +150,7 @@ func (i *Images) Purge(ctx context.Context, sessionIDs []string) (err error) {
 			return status.FromContextError(ctx.Err()).Err()
 		}
 		all := i.Volume.Snapshot(id, "")
-		if i.inUseWithin(all) {
+		if i.inUse(all) {
 			err = status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", id)
 		}
 		if all.Exists() {
@@ -171,6 +177,7 @@ func (i *Images) snapshot(ref *nodev1.SnapshotRef) *snapshotterv1.LocalImage {
 func (i *Images) store(ctx context.Context, req *snapshotterv1.StoreRequest) error {
 	// A caller who waits must not wait on a background upload of the same image.
 	return i.transfer(ctx, fmt.Sprint("store ", req.GetImage().GetDir(), req.GetBackground()), func(ctx context.Context) error {
+		defer i.keep(volume.Image(req.GetImage().GetDir()))()
 		_, err := i.Snapshotter.Store(ctx, req)
 		return err
 	})

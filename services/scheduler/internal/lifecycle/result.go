@@ -175,9 +175,6 @@ func (r *run) started() (message string) {
 	session.Node, session.Isolation, session.Generation = start.GetNode(), start.GetIsolation(), start.GetGeneration()
 	session.RuntimeDigest = r.runtime
 	session.Size, session.SnapshotProblem = cmp.Or(start.GetSize(), session.GetSize()), ""
-	if !slices.Contains(session.Record.GetNodes(), start.GetNode()) {
-		session.Record.Nodes = append(session.Record.Nodes, start.GetNode())
-	}
 	session.Record.Recovery, session.Record.Checkpoint = nil, nil
 	if r.op.GetFrom() == failed && kind != opRecover {
 		session.Record.CrashTimes = nil

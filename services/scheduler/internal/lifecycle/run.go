@@ -85,9 +85,9 @@ func (r *run) commit(ctx context.Context, txn *store.Txn) error {
 		return err
 	}
 	if _, err := r.store.Session(ctx, r.session.GetOrganisation(), r.session.GetId()); status.Code(err) == codes.NotFound {
-		// The steps may have written a snapshot after the delete had cleared up.
+		// The steps may have written a snapshot or a claim after the delete had cleared up.
 		late := r.store.Begin(r.session.GetOrganisation())
-		late.AddGarbage(cmp.Or(r.op.GetStart().GetNode(), r.session.GetNode()), r.session.SnapshotRef(""))
+		discard(late, r.session)
 		if err := late.Commit(ctx); err != nil {
 			return err
 		}

@@ -164,12 +164,7 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 		p.txn.AddEvent(session, event)
 	}
 	p.txn.DeleteSession(session)
-	for _, node := range session.Record.GetNodes() {
-		p.txn.AddGarbage(node, session.SnapshotRef(""))
-	}
-	if session.Record.GetFiled() {
-		p.txn.AddGarbage(store.InStorage, session.SnapshotRef(""))
-	}
+	discard(p.txn, session)
 	op, before := session.Record.GetOperation(), p.then
 	p.then = func(life context.Context) {
 		before(life)
@@ -179,5 +174,16 @@ func (m *Manager) erase(p *plan, session *store.Session, event *coppicev1.Event)
 		if hasSandbox(cmp.Or(op.GetFrom(), session.GetState())) || session.Record.GetStranded() {
 			m.retire(life, session.GetNode(), session.Sandbox())
 		}
+	}
+}
+
+// discard has all that nodes and storage hold of a deleted session removed.
+func discard(txn *store.Txn, session *store.Session) {
+	for _, node := range session.Record.GetNodes() {
+		txn.AddGarbage(node, session.SnapshotRef(""))
+	}
+	if session.Record.GetFiled() {
+		txn.AddGarbage(store.InStorage, session.SnapshotRef(""))
+		txn.MarkUnfiled(session.GetId())
 	}
 }

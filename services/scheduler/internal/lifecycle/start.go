@@ -37,6 +37,10 @@ func (m *Manager) planStart(session *store.Session, size *coppicev1.Size, from *
 	if err := m.place(session, start, from); err != nil {
 		return nil, err
 	}
+	// This start will be claimed in storage, and a claim is removed with the dossier.
+	if m.fleet.Remote() && session.GetGeneration() > 0 && !hasSandbox(session.GetState()) {
+		session.Record.Filed = true
+	}
 	return start, nil
 }
 
@@ -60,9 +64,18 @@ func (m *Manager) place(session *store.Session, start *recordv1.Start, from *rec
 	if err != nil {
 		return err
 	}
+	noteNode(session, node.GetId())
 	session.Record.LastGeneration++
 	start.Node, start.Isolation, start.Generation = node.GetId(), node.GetIsolation(), session.Record.GetLastGeneration()
 	return nil
+}
+
+// noteNode comes before a node may get any of a session's snapshots, so that they are
+// removed from it whatever fails.
+func noteNode(session *store.Session, node string) {
+	if !slices.Contains(session.Record.GetNodes(), node) {
+		session.Record.Nodes = append(session.Record.Nodes, node)
+	}
 }
 
 // start starts the operation's new sandbox, on another node if its own is full or lost.
@@ -176,9 +189,7 @@ func (r *run) deliver(ctx context.Context) error {
 // lend readies a parent's snapshot for a fork on a node, which will keep a copy of it.
 func (m *Manager) lend(ctx context.Context, org, parentID string, snapshot *recordv1.Snapshot, node string) error {
 	parent, err := m.edit(ctx, org, parentID, func(_ *store.Txn, parent *store.Session) error {
-		if !slices.Contains(parent.Record.GetNodes(), node) {
-			parent.Record.Nodes = append(parent.Record.Nodes, node)
-		}
+		noteNode(parent, node)
 		return nil
 	})
 	if err == nil && !retention.Stored(snapshot) {

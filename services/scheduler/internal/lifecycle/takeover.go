@@ -69,8 +69,6 @@ func (r *run) claim(ctx context.Context) error {
 			return mayStillHave(session)
 		}
 	}
-	// So that the claim is removed with the session.
-	session.Record.Filed = true
 	for {
 		answer, err := r.peers.Ledger.ClaimGeneration(ctx, &snapshotterv1.ClaimGenerationRequest{
 			Session: ledgerRef(session.GetOrganisation(), session.GetId()),

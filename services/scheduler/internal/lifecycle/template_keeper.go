@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"slices"
 	"time"
 
 	"google.golang.org/grpc"
@@ -188,9 +187,7 @@ func (m *Manager) keep(ctx context.Context, keeper *store.Session, node string, 
 	org, id := keeper.GetOrganisation(), ids.Snapshot.New()
 	// First, so that deleting the keeper clears the node.
 	keeper, err := m.edit(ctx, org, keeper.GetId(), func(_ *store.Txn, keeper *store.Session) error {
-		if !slices.Contains(keeper.Record.GetNodes(), node) {
-			keeper.Record.Nodes = append(keeper.Record.Nodes, node)
-		}
+		noteNode(keeper, node)
 		return nil
 	})
 	if err != nil {

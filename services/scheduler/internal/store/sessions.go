@@ -145,7 +145,7 @@ func (t *Txn) PutSession(session *Session) {
 	session.Record.Serial = max(session.Record.GetSerial()+1, uint64(time.Now().UnixMicro()))
 	session.Record.Filed = session.Record.GetFiled() || session.GetStoredSnapshotId() != ""
 	if session.Record.GetFiled() && session.gist() != session.was {
-		t.markUnfiled(id)
+		t.MarkUnfiled(id)
 	}
 	if start := session.Record.GetOperation().GetStart(); start != nil {
 		t.db.Do("SADD", t.db.Key("hosts"), start.GetNode())
@@ -183,7 +183,7 @@ func (t *Txn) DeleteSession(session *Session) {
 		t.db.Do("HDEL", t.db.Key("names"), session.GetName())
 	}
 	if session.Record.GetFiled() {
-		t.markUnfiled(id)
+		t.MarkUnfiled(id)
 	}
 	t.unindex(session)
 	t.tally(session, nil)

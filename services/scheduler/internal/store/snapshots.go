@@ -88,7 +88,7 @@ func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 		t.db.Do("HSET", t.db.Key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
 	}
 	if retention.Stored(r) {
-		t.markUnfiled(session)
+		t.MarkUnfiled(session)
 	}
 }
 
@@ -101,6 +101,6 @@ func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 		t.db.Do("HDEL", t.db.Key("snapshot-names", session), snapshot.GetName())
 	}
 	if retention.Stored(r) {
-		t.markUnfiled(session)
+		t.MarkUnfiled(session)
 	}
 }

@@ -25,7 +25,8 @@ func (s *Session) gist() gist {
 	}
 }
 
-func (t *Txn) markUnfiled(sessionID string) { t.db.Do("HSET", t.db.Key("unfiled"), sessionID, t.id) }
+// MarkUnfiled has a session's dossier written again or, if it is gone, removed with its claim.
+func (t *Txn) MarkUnfiled(sessionID string) { t.db.Do("HSET", t.db.Key("unfiled"), sessionID, t.id) }
 
 // Unfiled lists the sessions, deleted ones too, whose dossiers are out of date.
 func (s *Store) Unfiled(ctx context.Context, org string) ([]string, error) {
