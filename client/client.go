@@ -7,6 +7,7 @@ package client
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -22,6 +23,7 @@ import (
 	"google.golang.org/grpc/credentials/local"
 
 	"github.com/coppice/coppice/internal/discovery"
+	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -165,11 +167,15 @@ func resolve(list string) (schedulers discovery.Resolver, loopback bool, _ error
 
 func transportFor(caFile string, loopback bool) (credentials.TransportCredentials, error) {
 	if caFile != "" {
-		transport, err := credentials.NewClientTLSFromFile(caFile, "")
+		text, err := textfile.Read(caFile)
 		if err != nil {
-			return nil, fmt.Errorf("the CA file %s must hold PEM certificates: %w", caFile, err)
+			return nil, fmt.Errorf("read the CA file: %w", err)
 		}
-		return transport, nil
+		roots := x509.NewCertPool()
+		if !roots.AppendCertsFromPEM(text) {
+			return nil, fmt.Errorf("the CA file %s must hold PEM certificates", caFile)
+		}
+		return credentials.NewClientTLSFromCert(roots, ""), nil
 	}
 	if loopback {
 		// These refuse a peer that is not on loopback, whatever the name resolved to.

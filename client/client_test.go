@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/textfile/textfiletest"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -41,8 +42,13 @@ func TestFromEnvironment(t *testing.T) {
 	require.ErrorContains(t, err, "NAME=value")
 	assert.NotContains(t, err.Error(), "secret")
 
-	require.NoError(t, os.WriteFile(file, []byte("\ufeffCOPPICE_ADDR="+addr+"\r\n\r\nCOPPICE_API_KEY=stack\r\n"), 0o600))
-	for key, want := range map[string]string{"": "Bearer stack", "mine": "Bearer mine"} {
+	for how, saved := range textfiletest.OnWindows("COPPICE_ADDR=" + addr + "\n\nCOPPICE_API_KEY=stack\n") {
+		require.NoError(t, os.WriteFile(file, saved, 0o600))
+		config, err := client.StackConfig(dir)
+		require.NoError(t, err, how)
+		assert.Equal(t, client.Config{Addr: addr, APIKey: "stack"}, config, how)
+	}
+	for key, want := range map[string]string{"": "Bearer stack", "mine": "Bearer mine", "mine\r": "Bearer mine"} {
 		t.Setenv("COPPICE_API_KEY", key)
 		c, err := client.FromEnvironment()
 		require.NoError(t, err)
@@ -71,10 +77,13 @@ func TestCAFileTurnsOnTLS(t *testing.T) {
 	issuer := httptest.NewTLSServer(nil) // only for its certificate
 	issuer.Close()
 	ca := filepath.Join(t.TempDir(), "ca.pem")
-	require.NoError(t, os.WriteFile(ca, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: issuer.Certificate().Raw}), 0o600))
+	certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: issuer.Certificate().Raw})
 
 	_, addr := new(fake).listen(t, "127.0.0.1:0", grpc.Creds(credentials.NewServerTLSFromCert(&issuer.TLS.Certificates[0])))
-	assert.Equal(t, "Bearer key", sentKey(t, connect(t, client.Config{Addr: addr, APIKey: testKey, CAFile: ca})))
+	for how, saved := range textfiletest.OnWindows(string(certificate)) {
+		require.NoError(t, os.WriteFile(ca, saved, 0o600))
+		assert.Equal(t, "Bearer key", sentKey(t, connect(t, client.Config{Addr: addr, APIKey: testKey, CAFile: ca})), how)
+	}
 
 	_, addr = new(fake).listen(t, "127.0.0.1:0")
 	_, err := connect(t, client.Config{Addr: addr, APIKey: testKey, CAFile: ca, RetryFor: -1}).Sessions.GetSession(t.Context(), nil)

@@ -1,16 +1,18 @@
 package client
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/joho/godotenv"
+
+	"github.com/coppice/coppice/internal/textfile"
 )
 
 // DefaultDataDir is where `coppice up` keeps a stack unless told otherwise.
@@ -50,11 +52,11 @@ type Config struct {
 // COPPICE_DATA_DIR, or else in DefaultDataDir. So a local stack's key is never
 // sent to another address.
 func FromEnvironment() (*Client, error) {
-	config := Config{Addr: os.Getenv(envAddr), APIKey: os.Getenv(envAPIKey), CAFile: os.Getenv(envCAFile), EdgeURL: os.Getenv(envEdge)}
+	config := Config{Addr: getenv(envAddr), APIKey: getenv(envAPIKey), CAFile: getenv(envCAFile), EdgeURL: getenv(envEdge)}
 	if config.Addr != "" {
 		return New(config)
 	}
-	stack, err := StackConfig(cmp.Or(os.Getenv(envDataDir), DefaultDataDir))
+	stack, err := StackConfig(cmp.Or(getenv(envDataDir), DefaultDataDir))
 	if err != nil {
 		return nil, err
 	}
@@ -64,11 +66,14 @@ func FromEnvironment() (*Client, error) {
 	return New(stack)
 }
 
+// getenv drops the carriage return that a file of variables from Windows leaves on each.
+func getenv(name string) string { return strings.TrimRight(os.Getenv(name), "\r\n") }
+
 // StackConfig reads the client.env that `coppice up` wrote in dataDir. A relative
 // COPPICE_CA_FILE is in that directory.
 func StackConfig(dataDir string) (Config, error) {
 	path := filepath.Join(dataDir, "client.env")
-	text, err := os.ReadFile(path)
+	text, err := textfile.Read(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return Config{}, fmt.Errorf("no stack in %s: start one with `sudo coppice up`, or set %s, or %s and %s",
@@ -76,7 +81,7 @@ func StackConfig(dataDir string) (Config, error) {
 	case err != nil:
 		return Config{}, fmt.Errorf("%w: run as the user who started the stack, or set %s and %s", err, envAddr, envAPIKey)
 	}
-	values, err := godotenv.UnmarshalBytes(bytes.TrimPrefix(text, []byte("\ufeff")))
+	values, err := godotenv.UnmarshalBytes(text)
 	// The parser's error is left out because it quotes the file, key and all.
 	if err != nil || values[envAddr] == "" {
 		return Config{}, fmt.Errorf("%s must be NAME=value lines with %s: `sudo coppice up` writes it again", path, envAddr)

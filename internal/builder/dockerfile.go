@@ -15,6 +15,8 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/linter"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 	"github.com/moby/buildkit/frontend/dockerfile/shell"
+
+	"github.com/coppice/coppice/internal/textfile"
 )
 
 const (
@@ -102,7 +104,7 @@ func (d *dockerBuild) parse() error {
 		return errors.New("the Dockerfile is over 1 MiB")
 	}
 	var globals []instructions.ArgCommand
-	tree, err := parser.Parse(bytes.NewReader(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))))
+	tree, err := parser.Parse(bytes.NewReader(textfile.Decode(text)))
 	if err == nil {
 		d.lexer = shell.NewLex(tree.EscapeToken)
 		d.stages, globals, err = instructions.Parse(tree.AST, linter.New(&linter.Config{SkipAll: true}))

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"google.golang.org/grpc/resolver"
+
+	"github.com/coppice/coppice/internal/textfile"
 )
 
 const (
@@ -100,7 +102,7 @@ func readFile(path string) ([]string, error) {
 	}
 	defer file.Close()
 	text, err := io.ReadAll(io.LimitReader(file, maxFileSize+1))
-	addresses := strings.Fields(string(text))
+	addresses := strings.Fields(string(textfile.Decode(text)))
 	switch {
 	case err != nil:
 		return nil, err

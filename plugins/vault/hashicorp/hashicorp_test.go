@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/testbed"
+	"github.com/coppice/coppice/internal/textfile/textfiletest"
 	"github.com/coppice/coppice/plugins/vault/vaulttest"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
@@ -218,7 +219,7 @@ func customerKey(n *tenant) {
 
 func tokenFile(n *tenant) {
 	file, token := filepath.Join(n.t.TempDir(), "token"), n.settings["token"].(string)
-	require.NoError(n.t, os.WriteFile(file, []byte("\ufeff"+token+"\r\n\r\n"), 0o600))
+	require.NoError(n.t, os.WriteFile(file, textfiletest.OnWindows(token + "\n\n")["UTF-16LE"], 0o600))
 	n.start(object{"token": "", "token_file": file})
 	unwrap := n.wrapped("key", true)
 	n.write("auth/token/revoke", object{"token": token})
@@ -312,7 +313,8 @@ func transport(n *tenant) {
 	}))
 	defer server.Close()
 	file := filepath.Join(n.t.TempDir(), "ca.pem")
-	require.NoError(n.t, os.WriteFile(file, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}), 0o600))
+	certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
+	require.NoError(n.t, os.WriteFile(file, textfiletest.OnWindows(string(certificate))["UTF-8 with a mark"], 0o600))
 	n.start(object{"address": server.URL, "renew_token": false})
 	n.fails(n.get(), codes.Unavailable, "unknown authority")
 	n.start(object{"address": server.URL, "ca_file": file, "namespace": "team/a"})

@@ -3,11 +3,14 @@ package main
 import (
 	"context"
 	"net/url"
+	"os"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/hashicorp/vault/api"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -51,7 +54,7 @@ func (v *hashicorpVault) Configure(_ context.Context, setup vault.Setup) error {
 	config := api.DefaultConfig()
 	config.Address = v.Address
 	config.MinRetryWait, config.MaxRetryWait = 50*time.Millisecond, 200*time.Millisecond
-	if err := config.ConfigureTLS(&api.TLSConfig{CACert: v.CAFile}); err != nil {
+	if err := trust(config, v.CAFile); err != nil {
 		return invalidSettings("ca_file must be a file of PEM certificates: %v", err)
 	}
 	var err error
@@ -87,6 +90,25 @@ func (s *settings) check() error {
 		return invalidSettings("%v", err)
 	}
 	return nil
+}
+
+// trust has config verify the server against the certificates in a file, if one is named.
+func trust(config *api.Config, caFile string) error {
+	if caFile == "" {
+		return nil
+	}
+	saved, err := os.ReadFile(caFile)
+	if err != nil {
+		return err
+	}
+	// Without a byte, the library would fall back on the system's certificates.
+	return config.ConfigureTLS(&api.TLSConfig{CACertBytes: append(decodeText(saved), '\n')})
+}
+
+// decodeText turns what a byte order mark begins, as on Windows, into plain UTF-8.
+func decodeText(saved []byte) []byte {
+	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // It replaces what it cannot decode.
+	return text
 }
 
 func invalidSettings(format string, args ...any) error {

@@ -39,7 +39,7 @@ func (s *settings) currentToken() (string, error) {
 		}
 		token, source = string(content), "the token_file "+s.TokenFile
 	}
-	trimmed := strings.TrimSpace(strings.TrimPrefix(token, "\ufeff"))
+	trimmed := strings.TrimSpace(string(decodeText([]byte(token))))
 	if len(token) > maxTokenFileSize || !tokenShape.MatchString(trimmed) {
 		return "", fmt.Errorf("%s must hold one Vault token and nothing else", source)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -182,7 +183,7 @@ func readSmallText(path string) (string, error) {
 	}
 	defer file.Close()
 	content, err := io.ReadAll(io.LimitReader(file, maxValue+1))
-	text := strings.TrimSpace(strings.TrimPrefix(string(content), "\ufeff"))
+	text := strings.TrimSpace(string(textfile.Decode(content)))
 	if err == nil && (text == "" || len(content) > maxValue || text != strings.ToValidUTF8(text, "")) {
 		err = fmt.Errorf("%s must hold up to %s of text in UTF-8", path, formatSize(maxValue))
 	}

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -14,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/structpb"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -141,7 +141,7 @@ func policyRmCommand() *cobra.Command {
 	})
 }
 
-// readText reads a UTF-8 file, or for - standard input, without its byte order mark.
+// readText reads a file, or for - standard input, into UTF-8.
 func readText(path string) (text []byte, err error) {
 	file := os.Stdin
 	if path != "-" {
@@ -156,8 +156,8 @@ func readText(path string) (text []byte, err error) {
 	if len(text) > maxTextFile {
 		return nil, fmt.Errorf("%s is over 1 MiB", file.Name())
 	}
-	if !utf8.Valid(text) {
+	if text = textfile.Decode(text); !utf8.Valid(text) {
 		return nil, fmt.Errorf("%s is not UTF-8: save it in that encoding", file.Name())
 	}
-	return bytes.TrimPrefix(text, []byte("\ufeff")), nil
+	return text, nil
 }

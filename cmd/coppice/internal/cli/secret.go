@@ -15,6 +15,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -68,16 +69,14 @@ func readValue(ctx context.Context, prompt string) (value []byte, err error) {
 	if term.IsTerminal(int(os.Stdin.Fd())) {
 		value, err = readUnseen(ctx, prompt)
 	} else {
-		value, err = io.ReadAll(io.LimitReader(os.Stdin, 2*maxValue))
+		value, err = io.ReadAll(io.LimitReader(os.Stdin, 4*maxValue)) // UTF-16 takes twice the room.
 	}
-	value = bytes.Trim(bytes.TrimPrefix(value, []byte("\ufeff")), "\r\n")
+	value = bytes.Trim(textfile.Decode(value), "\r\n")
 	switch {
 	case err != nil:
 		return nil, err
 	case len(value) == 0:
 		return nil, errors.New("standard input held no value: pipe one in, or type it")
-	case bytes.HasPrefix(value, []byte("\xff\xfe")), bytes.HasPrefix(value, []byte("\xfe\xff")):
-		return nil, errors.New("the value is in UTF-16: save it as UTF-8, or pipe it through `iconv -f UTF-16 -t UTF-8`")
 	case len(value) > maxValue:
 		return nil, fmt.Errorf("a secret's value has at most %s", formatSize(maxValue))
 	}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"bytes"
 	"io"
 	"strings"
 	"testing"
@@ -13,6 +14,7 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/textfile/textfiletest"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -71,16 +73,17 @@ func TestBadSecretUsageSendsNothing(t *testing.T) {
 	assert.Empty(t, f.requests)
 }
 
-func TestAValueInUTF16IsRefused(t *testing.T) {
-	f := newFake(t)
-	for _, value := range []string{"\xff\xfea\x00\r\x00\n\x00", "\xfe\xff\x00a"} {
-		command := f.command("secret set T --host a.test --query key")
-		command.Stdin = strings.NewReader(value)
-		output, err := command.CombinedOutput()
-		require.Error(t, err)
-		assert.Contains(t, string(output), "save it as UTF-8")
+func TestAValueSavedOnWindowsIsTheCleanOne(t *testing.T) {
+	f, longest := newFake(t), "\u00e9\n"+strings.Repeat("x", maxValue-3)
+	for how, saved := range textfiletest.OnWindows(longest + "\n") {
+		assert.Equal(t, longest, string(setSecret(f, "--host a.test --query key", string(saved)).GetValue()), how)
 	}
-	assert.Empty(t, f.requests)
+	for how, saved := range textfiletest.OnWindows(longest + "x") {
+		command := f.command("secret set T --host a.test --query key")
+		command.Stdin = bytes.NewReader(saved)
+		output, _ := command.CombinedOutput()
+		assert.Contains(t, string(output), "has at most", how)
+	}
 }
 
 func TestATypedSecretIsNotEchoed(t *testing.T) {

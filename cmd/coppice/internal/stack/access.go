@@ -15,6 +15,7 @@ import (
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/certs"
 	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/textfile"
 )
 
 // grantAccess gives the scheduler and the edge their keys and certificates, and writes client.env.
@@ -134,8 +135,8 @@ func (s *stack) authority() (certs.Pair, error) {
 }
 
 func readPair(certFile, keyFile string) (pair certs.Pair, err error) {
-	if pair.Cert, err = os.ReadFile(certFile); err == nil {
-		pair.Key, err = os.ReadFile(keyFile)
+	if pair.Cert, err = textfile.Read(certFile); err == nil {
+		pair.Key, err = textfile.Read(keyFile)
 	}
 	return pair, err
 }

@@ -10,6 +10,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -93,7 +94,7 @@ func parentCommand(name, short string, commands ...*cobra.Command) *cobra.Comman
 
 // stackCommand makes cmd act on the stack that --data-dir names.
 func stackCommand(cmd *cobra.Command, run func(context.Context, *stack) error) *cobra.Command {
-	dataDir := cmd.Flags().String("data-dir", cmp.Or(os.Getenv("COPPICE_DATA_DIR"), client.DefaultDataDir), "the stack's `directory`")
+	dataDir := cmd.Flags().String("data-dir", cmp.Or(strings.TrimRight(os.Getenv("COPPICE_DATA_DIR"), "\r\n"), client.DefaultDataDir), "the stack's `directory`")
 	if cmd.Args == nil {
 		cmd.Args = cobra.NoArgs
 	}
