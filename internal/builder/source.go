@@ -2,6 +2,7 @@ package builder
 
 import (
 	"archive/tar"
+	"bytes"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -16,6 +17,7 @@ import (
 	"github.com/moby/patternmatcher/ignorefile"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -76,10 +78,7 @@ func OpenContext(dir string) (*Context, error) {
 	c := &Context{root: root}
 	text, err := root.ReadFile(".dockerignore")
 	if err == nil || errors.Is(err, fs.ErrNotExist) {
-		var patterns []string
-		if patterns, err = ignorefile.ReadAll(strings.NewReader(string(text))); err == nil {
-			c.ignored, err = patternmatcher.New(patterns)
-		}
+		c.ignored, err = parseIgnored(text)
 	}
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("read .dockerignore: %w", err), root.Close())
@@ -87,11 +86,25 @@ func OpenContext(dir string) (*Context, error) {
 	return c, nil
 }
 
+func parseIgnored(text []byte) (*patternmatcher.PatternMatcher, error) {
+	patterns, err := ignorefile.ReadAll(bytes.NewReader(textfile.Decode(text)))
+	if err != nil {
+		return nil, err
+	}
+	// The library finds some faults only when it matches, and then ignores nothing.
+	for _, pattern := range patterns {
+		if _, err := patternmatcher.MatchesOrParentMatches("any", []string{strings.TrimLeft(pattern, "! \t")}); err != nil {
+			return nil, fmt.Errorf("the pattern %q: %w; folders are separated by /", pattern, err)
+		}
+	}
+	return patternmatcher.New(patterns)
+}
+
 // Close closes the directory.
 func (c *Context) Close() error { return c.root.Close() }
 
 func (c *Context) ignores(name string) bool {
-	ignored, _ := c.ignored.MatchesOrParentMatches(name) // New has checked the patterns.
+	ignored, _ := c.ignored.MatchesOrParentMatches(name) // parseIgnored has tried the patterns.
 	return ignored && name != "."
 }
 
