@@ -38,10 +38,13 @@ type Database struct {
 // Load reads /etc/passwd and /etc/group. Root is known whatever has become of
 // them, so that a broken session can be repaired.
 func Load() Database {
-	return Database{
-		users:  append(parse("/etc/passwd", user.ParsePasswd), user.User{Name: "root", Home: "/root"}),
-		groups: append(parse("/etc/group", user.ParseGroup), user.Group{Name: "root"}),
-	}
+	return load("/etc/passwd", "/etc/group")
+}
+
+func load(passwd, group string) Database {
+	users := slices.DeleteFunc(parse(passwd, user.ParsePasswd), func(u user.User) bool { return !isID(u.Uid) || !isID(u.Gid) })
+	groups := slices.DeleteFunc(parse(group, user.ParseGroup), func(g user.Group) bool { return !isID(g.Gid) })
+	return Database{users: append(users, user.User{Name: "root", Home: "/root"}), groups: append(groups, user.Group{Name: "root"})}
 }
 
 func parse[T any](path string, parser func(io.Reader) ([]T, error)) []T {
@@ -103,10 +106,12 @@ func (d Database) Lookup(spec string) (User, error) {
 	return u, nil
 }
 
-// parseID refuses the largest id, which to the kernel means "stay root".
+// isID refuses the largest id, which to the kernel means "stay root".
+func isID(id int) bool { return id >= 0 && id < math.MaxUint32 }
+
 func parseID(text string) (uint32, bool) {
 	id, err := strconv.ParseUint(text, 10, 32)
-	return uint32(id), err == nil && id != math.MaxUint32
+	return uint32(id), err == nil && isID(int(id))
 }
 
 // UserName returns a user's name, or the uid if it has none.
