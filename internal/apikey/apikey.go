@@ -6,11 +6,11 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
-	"os"
 	"regexp"
 	"strings"
 
 	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/textfile"
 )
 
 // OnBehalfOf is the metadata by which the platform's key works in the name of the key
@@ -60,18 +60,19 @@ func swapPrefix(secret, from, to string) string {
 	return secret
 }
 
-var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|" + e2bPrefix + ")[0-9a-f]{8,}")
+// The match runs to the end of the word, since a second secret's prefix begins with hex digits.
+var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|" + e2bPrefix + `)[0-9a-f]{8}\w*`)
 
 // Mask hides the secrets of keys and tokens in a text.
 func Mask(text string) string { return secretPattern.ReplaceAllString(text, "${1}…") }
 
 // Read reads a secret from a file.
 func Read(path string) (string, error) {
-	data, err := os.ReadFile(path)
+	data, err := textfile.Read(path)
 	if err != nil {
 		return "", err
 	}
-	words := strings.Fields(strings.TrimPrefix(string(data), "\ufeff"))
+	words := strings.Fields(string(data))
 	if len(words) != 1 || len(words[0]) < minLength || strings.HasPrefix(words[0], tokenPrefix) {
 		return "", fmt.Errorf("%s must hold one random key of at least %d characters", path, minLength)
 	}
