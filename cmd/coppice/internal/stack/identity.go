@@ -68,7 +68,7 @@ func parseIdentity(text []byte, source string) (ids identity, _ error) {
 	if ids.Version > formatVersion {
 		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", source, ids.Version, formatVersion)
 	}
-	if err != nil || ids.FirstID <= 0 || ids.APIKey == "" || ids.PlatformKey == "" {
+	if err != nil || ids.FirstID <= 0 || ids.FirstID > maxFirstID || ids.APIKey == "" || ids.PlatformKey == "" {
 		return ids, fmt.Errorf("%s is damaged: put it back from a backup", source)
 	}
 	return ids, nil
