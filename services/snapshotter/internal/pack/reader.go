@@ -110,6 +110,9 @@ func (r *Reader) readIndex(ctx context.Context, pack bucket.Pack) (*index, error
 	for _, length := range x.lengths {
 		x.packSize += uint64(length)
 	}
+	if x.packSize > maxSize {
+		return nil, seal.Damaged(pack.Index(), "lists more than a pack holds")
+	}
 	r.shelf.catalog.add(x)
 	return x, nil
 }
