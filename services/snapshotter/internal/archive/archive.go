@@ -60,7 +60,7 @@ func (s Server) GetSegment(ctx context.Context, req *snapshotterv1.GetSegmentReq
 		return nil, err
 	}
 	key, segment := owner.Segment(req.GetNumber()), &storedv1.AuditSegment{}
-	object, _, err := s.Buckets.InUse().Get(ctx, key)
+	object, _, err := seal.Get(ctx, s.Buckets.InUse(), key)
 	if errors.Is(err, bucket.ErrAbsent) {
 		return nil, status.Errorf(codes.NotFound, "the storage has no %s", key)
 	} else if err == nil {

@@ -189,7 +189,7 @@ func (c *Collector) unneeded(ctx context.Context, packs []string) ([]string, err
 }
 
 func (c *Collector) readPackList(ctx context.Context, key string) ([]string, error) {
-	object, _, err := c.objects.Get(ctx, key)
+	object, _, err := seal.Get(ctx, c.objects, key)
 	if errors.Is(err, bucket.ErrAbsent) {
 		return nil, nil
 	}
@@ -210,7 +210,7 @@ func (c *Collector) advance(ctx context.Context, version string, packs []string,
 
 func readCollection(ctx context.Context, objects *bucket.Bucket) (*storedv1.Collection, string, error) {
 	state := &storedv1.Collection{}
-	object, version, err := objects.Get(ctx, bucket.Collection)
+	object, version, err := seal.Get(ctx, objects, bucket.Collection)
 	if errors.Is(err, bucket.ErrAbsent) {
 		return state, "", nil
 	}

@@ -26,7 +26,7 @@ type manifest struct {
 
 // readManifest also returns the version of a manifest that is damaged.
 func (t *transfer) readManifest(ctx context.Context, ref Ref) (*manifest, string, error) {
-	object, version, err := t.objects.Get(ctx, ref.key())
+	object, version, err := seal.Get(ctx, t.objects, ref.key())
 	if err != nil {
 		return nil, "", err
 	}

@@ -36,7 +36,7 @@ func ownerOf(session *snapshotterv1.SessionRef) (bucket.Owner, error) {
 // object is nil too.
 func (s Server) update(ctx context.Context, key string, next func(old []byte) ([]byte, error)) error {
 	for {
-		old, version, err := s.Objects.Get(ctx, key)
+		old, version, err := seal.Get(ctx, s.Objects, key)
 		if err != nil && !errors.Is(err, bucket.ErrAbsent) {
 			return err
 		}
@@ -114,7 +114,7 @@ func (s Server) ListEntries(_ *snapshotterv1.ListEntriesRequest, stream grpc.Ser
 
 // read returns nil for a session that was deleted.
 func (s Server) read(ctx context.Context, key string, keys seal.Keys) (*storedv1.Entry, error) {
-	object, _, err := s.Objects.Get(ctx, key)
+	object, _, err := seal.Get(ctx, s.Objects, key)
 	var head storedv1.EntryHead
 	if err == nil {
 		err = seal.Decode(key, object, &head)

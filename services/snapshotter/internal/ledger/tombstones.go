@@ -38,7 +38,7 @@ func (s Server) sweep(ctx context.Context, before time.Time) error {
 		if found.GetSize() > maxTombstoneSize || found.GetModifyTime().AsTime().After(before) {
 			continue
 		}
-		object, _, err := s.Objects.Get(ctx, found.GetKey())
+		object, _, err := seal.Get(ctx, s.Objects, found.GetKey())
 		if err != nil && !errors.Is(err, bucket.ErrAbsent) {
 			return err
 		}

@@ -41,7 +41,7 @@ func (b *Buckets) ID(ctx context.Context) (string, error) { return identify(ctx,
 func identify(ctx context.Context, objects *bucket.Bucket) (string, error) {
 	for {
 		var identity storedv1.Identity
-		object, _, err := objects.Get(ctx, bucket.Identity)
+		object, _, err := seal.Get(ctx, objects, bucket.Identity)
 		if err == nil {
 			err = seal.Decode(bucket.Identity, object, &identity)
 		}

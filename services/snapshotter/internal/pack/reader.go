@@ -91,7 +91,7 @@ func (r *Reader) eachIndex(ctx context.Context, packs []bucket.Pack, visit func(
 }
 
 func (r *Reader) readIndex(ctx context.Context, pack bucket.Pack) (*index, error) {
-	object, version, err := r.objects.Get(ctx, pack.Index())
+	object, version, err := seal.Get(ctx, r.objects, pack.Index())
 	if errors.Is(err, bucket.ErrAbsent) {
 		return nil, seal.Damaged(pack.Index(), "is missing")
 	}
@@ -148,15 +148,12 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 	}
 	defer r.shelf.downloads.Release(1)
 
-	err := r.read(ctx, chunks, use)
-	if errors.Is(err, errCorrupt) {
-		// It may have been spoilt on its way.
-		err = r.read(ctx, chunks, use)
+	for range seal.MaxReads {
+		if err := r.read(ctx, chunks, use); !errors.Is(err, errCorrupt) {
+			return err
+		}
 	}
-	if errors.Is(err, errCorrupt) {
-		return r.markDamaged(ctx, chunks[0].Pack)
-	}
-	return err
+	return r.markDamaged(ctx, chunks[0].Pack)
 }
 
 var errCorrupt = errors.New("is cut short or fails its checksum")

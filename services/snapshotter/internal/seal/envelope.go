@@ -82,15 +82,14 @@ func frame(key string, envelope *storedv1.Envelope) ([]byte, error) {
 }
 
 func unframe(key string, object []byte, public proto.Message) (*storedv1.Envelope, error) {
-	end := len(object) - sha256.Size
-	if end <= len(magic) || !bytes.Equal(object[end:], checksum(key, object[:end])) {
+	if !isWhole(key, object) {
 		return nil, Damaged(key, "fails its checksum")
 	}
 	if found := object[len(magic)]; found != version {
 		return nil, status.Errorf(codes.FailedPrecondition, "the stored object %s has format %d, and this Coppice reads %d: upgrade it", key, found, version)
 	}
 	var envelope storedv1.Envelope
-	err := proto.Unmarshal(object[len(magic)+1:end], &envelope)
+	err := proto.Unmarshal(object[len(magic)+1:len(object)-sha256.Size], &envelope)
 	if err == nil && public != nil {
 		err = proto.Unmarshal(envelope.GetClear(), public)
 	}
@@ -98,6 +97,11 @@ func unframe(key string, object []byte, public proto.Message) (*storedv1.Envelop
 		return nil, Damaged(key, "cannot be parsed")
 	}
 	return &envelope, nil
+}
+
+func isWhole(key string, object []byte) bool {
+	end := len(object) - sha256.Size
+	return end > len(magic) && bytes.Equal(object[end:], checksum(key, object[:end]))
 }
 
 // checksum covers the key, so an object in another's place fails it.

@@ -73,7 +73,7 @@ func (r *Keyring) create(ctx context.Context, owner bucket.Owner) error {
 }
 
 func (r *Keyring) load(ctx context.Context, owner bucket.Owner) (*Key, error) {
-	object, _, err := r.objects.Get(ctx, owner.DataKey())
+	object, _, err := Get(ctx, r.objects, owner.DataKey())
 	if err != nil {
 		return nil, err
 	}

@@ -39,7 +39,7 @@ func (r *Keyring) Rewrap(ctx context.Context, owner bucket.Owner) error {
 }
 
 func (r *Keyring) rewrap(ctx context.Context, owner bucket.Owner) (changed bool, err error) {
-	object, version, err := r.objects.Get(ctx, owner.DataKey())
+	object, version, err := Get(ctx, r.objects, owner.DataKey())
 	if err != nil {
 		return false, err
 	}
