@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -40,6 +41,8 @@ type Collector struct {
 
 	objects *bucket.Bucket
 	wake    chan struct{}
+	// waited is the time spent waiting for uploads, in nanoseconds. It earns no rest.
+	waited atomic.Int64
 }
 
 // NewCollector returns a collector that does nothing until it is run.
@@ -64,7 +67,8 @@ func (c *Collector) Run(ctx context.Context) {
 			slog.Warn("could not collect garbage", "error", err)
 			next = retryAfter
 		}
-		rested := time.Now().Add(min(restFactor*time.Since(start), maxRest))
+		worked := time.Since(start) - time.Duration(c.waited.Swap(0))
+		rested := time.Now().Add(min(restFactor*worked, maxRest))
 		select {
 		case <-c.wake:
 		case <-time.After(next):
@@ -152,7 +156,9 @@ func (c *Collector) sweep(ctx context.Context, state *storedv1.Collection, versi
 // unneeded returns those of packs that no manifest names, once the uploads that
 // are under way have ended.
 func (c *Collector) unneeded(ctx context.Context, packs []string) ([]string, error) {
-	if err := outwaitLeases(ctx, c.objects); err != nil || len(packs) == 0 {
+	began := time.Now()
+	err := outwaitLeases(ctx, c.objects)
+	if c.waited.Add(int64(time.Since(began))); err != nil || len(packs) == 0 {
 		return nil, err
 	}
 	var mu sync.Mutex
