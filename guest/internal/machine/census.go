@@ -44,9 +44,13 @@ func isKernelThread(pid string) bool {
 var openStates = []string{"01", "04", "05", "08"}
 
 // Connections lists the open TCP connections that leave the sandbox.
-func Connections() (found []*guestv1.Connection) {
+func Connections() []*guestv1.Connection {
 	// An IPv6 socket can have an IPv4 connection.
-	for _, table := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
+	return connectionsIn("/proc/net/tcp", "/proc/net/tcp6")
+}
+
+func connectionsIn(tables ...string) (found []*guestv1.Connection) {
+	for _, table := range tables {
 		file, err := os.Open(table)
 		if err != nil {
 			continue

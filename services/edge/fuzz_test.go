@@ -1,0 +1,26 @@
+//go:build long
+
+package main
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A port and a session are named by a host's first label, all of it, and by nothing after it.
+func FuzzPortHost(f *testing.F) {
+	const id = "ses0123456789abcdefg"
+	for _, host := range []string{"8080-" + id + ".localhost:7423", "a.80-" + id + ".test", "80-" + id + "x.test", "80-" + id} {
+		f.Add(host, uint16(80))
+	}
+	f.Fuzz(func(t *testing.T, host string, port uint16) {
+		if named := portHost.FindStringSubmatch(host); named != nil {
+			label, _, _ := strings.Cut(host, ".")
+			require.Equal(t, label, named[1]+"-"+named[2])
+		}
+		require.Equal(t, []string{fmt.Sprint(port), id}, portHost.FindStringSubmatch(fmt.Sprint(port, "-", id, ".", host))[1:])
+	})
+}
