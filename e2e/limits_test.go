@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -31,6 +32,17 @@ func besideANeighbour(r *rig, size *v1.Size, abuse func(session)) {
 	reach()
 	greedy.remove()
 	neighbour.requireMark(token)
+	r.requireBoundedMemory()
+}
+
+// requireBoundedMemory checks the most that the services which hear from guests have ever held.
+func (r *rig) requireBoundedMemory() {
+	r.t.Helper()
+	for _, part := range []string{"node", "isolation", "scheduler", "edge"} {
+		peak := r.peakMemory(part)
+		r.t.Logf("the %s has held %d MiB", part, peak/units.MiB)
+		assert.Less(r.t, peak, 256*units.MiB, part)
+	}
 }
 
 func TestPromise11AMemoryHogIsEnded(t *testing.T) {
@@ -86,4 +98,23 @@ func TestSessionsCannotSeeEachOther(t *testing.T) {
 	r := shared(t)
 	r.create().mark()
 	r.create().sh(fmt.Sprintf("! (: </dev/tcp/127.0.0.1/7000) && ! pgrep python3 && test ! -e mark -a ! -e %q", r.DataDir))
+}
+
+func TestTheLimitsOfARequestToAGuest(t *testing.T) {
+	s := shared(t).create()
+	stat := func(size int) error {
+		return errorOf(s.Files.StatFile(s.ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: strings.Repeat("/abc", 2000)[:size-1] + "z"}}))
+	}
+	refused(t, stat(4095), codes.NotFound, "no such file")
+	refused(t, stat(4096), codes.InvalidArgument, "too long")
+	refused(t, stat(4097), codes.InvalidArgument, "path.*4096")
+
+	count := func(kibibytes int) *v1.Command {
+		return &v1.Command{Args: append([]string{"sh", "-c", "echo $#", "sh"}, slices.Repeat([]string{strings.Repeat("x", units.KiB)}, kibibytes)...)}
+	}
+	output, _ := s.exec(count(1024))
+	assert.Equal(t, "1024", output)
+	refused(t, errorOf(s.Start(s.ctx, s.id, count(1024+128))), codes.InvalidArgument, "more than 1 MiB")
+	refused(t, errorOf(s.Start(s.ctx, s.id, count(4080))), codes.InvalidArgument, "more than 1 MiB")
+	refused(t, errorOf(s.Start(s.ctx, s.id, count(4096))), codes.ResourceExhausted, "larger than max")
 }

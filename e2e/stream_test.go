@@ -170,9 +170,14 @@ func TestPromise7AGapIsReported(t *testing.T) {
 	assert.True(t, bytes.Equal(numbers(3000000)[gap.StdoutBytes:], tail.Bytes()), "the gap and the rest do not add up")
 }
 
+// proc is the path of what the kernel tells of a part of the stack.
+func (r *rig) proc(part, name string) string {
+	return fmt.Sprintf("/proc/%d/%s", r.runningPID(part), name)
+}
+
 // peakMemory is the most that a part of the stack has held, in bytes.
 func (r *rig) peakMemory(part string) (kibibytes int) {
-	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.runningPID(part)))
+	text, err := os.ReadFile(r.proc(part, "status"))
 	require.NoError(r.t, err)
 	_, line, _ := strings.Cut(string(text), "VmHWM:")
 	_, err = fmt.Sscan(line, &kibibytes)

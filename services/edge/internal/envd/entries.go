@@ -15,12 +15,8 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-const (
-	// metadataPrefix begins the names of the extended attributes that hold a file's metadata.
-	metadataPrefix = "e2b."
-	// maxListed bounds a listing, which is one message.
-	maxListed = 100_000
-)
+// metadataPrefix begins the names of the extended attributes that hold a file's metadata.
+const metadataPrefix = "e2b."
 
 var kinds = map[coppicev1.FileType]struct {
 	name envdv1.FileType
@@ -77,20 +73,26 @@ func (s *Server) stat(ctx context.Context, c call, request *envdv1.PathRequest) 
 
 func (s *Server) listDirectory(ctx context.Context, c call, request *envdv1.ListDirRequest) (*envdv1.ListDirResponse, error) {
 	response := &envdv1.ListDirResponse{}
-	return response, s.descend(ctx, c, request.GetPath(), request.GetDepth(), response)
+	return response, s.descend(ctx, c, request.GetPath(), request.GetDepth(), &tally{limit: listing}, response)
 }
 
-func (s *Server) descend(ctx context.Context, c call, dir string, depth uint32, into *envdv1.ListDirResponse) error {
+func (s *Server) descend(ctx context.Context, c call, dir string, depth uint32, held *tally, into *envdv1.ListDirResponse) error {
+	// A directory is read whole first, or each level would keep a page that is not yet counted.
+	var files []*coppicev1.FileInfo
 	for file, err := range s.api.ListDirectory(ctx, &coppicev1.ListDirectoryRequest{Session: c.GetId(), Location: c.locate(dir), PageSize: 1000, Attributes: true}) {
 		if err != nil {
 			return err
 		}
-		if into.Entries = append(into.Entries, s.entryOf(ctx, c, file)); len(into.GetEntries()) > maxListed {
-			return status.Errorf(codes.ResourceExhausted, "the listing has over %d entries: ask for less depth", maxListed)
+		if !held.add(file, len(file.GetAttributes())) {
+			return status.Errorf(codes.ResourceExhausted, "the listing has over %s: ask for less depth", listing)
 		}
+		files = append(files, file)
+	}
+	for _, file := range files {
+		into.Entries = append(into.Entries, s.entryOf(ctx, c, file))
 		if depth > 1 && file.GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY {
 			// One that has gone is listed as empty.
-			if err := s.descend(ctx, c, file.GetPath(), depth-1, into); err != nil && status.Code(err) != codes.NotFound {
+			if err := s.descend(ctx, c, file.GetPath(), depth-1, held, into); err != nil && status.Code(err) != codes.NotFound {
 				return err
 			}
 		}

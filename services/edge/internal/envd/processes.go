@@ -93,9 +93,20 @@ func relay(out *steps, follow func(client.Streams) (client.Result, error)) error
 }
 
 // running leaves out the template's start command, which no SDK has started.
-func (s *Server) running(ctx context.Context, c call) ([]*coppicev1.Process, error) {
-	all, err := client.Collect(s.api.ListProcesses(ctx, &coppicev1.ListProcessesRequest{Session: c.GetId()}))
-	return slices.DeleteFunc(all, func(p *coppicev1.Process) bool { return p.GetId() == ids.StartProcess || p.GetExit() != nil }), err
+func (s *Server) running(ctx context.Context, c call) (all []*coppicev1.Process, _ error) {
+	held := tally{limit: listing}
+	for process, err := range s.api.ListProcesses(ctx, &coppicev1.ListProcessesRequest{Session: c.GetId()}) {
+		if err != nil {
+			return nil, err
+		}
+		if !held.add(process, len(process.GetCommand().GetArgs())+len(process.GetCommand().GetEnv())) {
+			return nil, status.Errorf(codes.ResourceExhausted, "the sandbox's list of commands has over %s", listing)
+		}
+		if process.GetId() != ids.StartProcess && process.GetExit() == nil {
+			all = append(all, process)
+		}
+	}
+	return all, nil
 }
 
 func (s *Server) find(ctx context.Context, c call, selector *envdv1.Selector) (*coppicev1.Process, error) {

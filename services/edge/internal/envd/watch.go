@@ -15,9 +15,10 @@ import (
 )
 
 const (
-	// A watch that is polled ends after so many changes, or so long, without a poll.
-	maxUnpolled = 10_000
+	// A watch that is polled ends after so long without a poll.
 	unpolledFor = time.Hour
+	// maxWatchers is for one sandbox. Its guest has the same limit, but may not keep to it.
+	maxWatchers = 256
 )
 
 // follow calls visit with nil once the watch has begun, and then with each change.
@@ -45,7 +46,7 @@ func (s *Server) watch(ctx context.Context, c call, request *envdv1.WatchRequest
 	})
 }
 
-// watchers is the watches that are polled. The guest limits how many a sandbox has.
+// watchers is the watches that are polled.
 type watchers struct {
 	mu   sync.Mutex
 	byID map[string]*watcher
@@ -56,13 +57,38 @@ type watcher struct {
 	expiry  *time.Timer
 	stop    func()
 	changes []*envdv1.Change
+	held    tally
 	ended   error
+}
+
+// admit lets a watch that has begun be found. The caller holds mu.
+func (all *watchers) admit(id string, w *watcher) error {
+	count := 0
+	for _, other := range all.byID {
+		if other.session == w.session {
+			count++
+		}
+	}
+	if count >= maxWatchers {
+		return status.Errorf(codes.ResourceExhausted, "the sandbox has %d watches, which is the most: stop some", maxWatchers)
+	}
+	all.byID[id], w.expiry = w, time.AfterFunc(unpolledFor, w.stop)
+	return nil
+}
+
+// keep holds a change for the next poll.
+func (w *watcher) keep(change *envdv1.Change) error {
+	if !w.held.add(change, len(change.GetEntry().GetMetadata())) {
+		return status.Errorf(codes.ResourceExhausted, "the watch has ended, since over %s were not fetched", unpolled)
+	}
+	w.changes = append(w.changes, change)
+	return nil
 }
 
 func (s *Server) createWatcher(ctx context.Context, c call, request *envdv1.WatchRequest) (*envdv1.Watcher, error) {
 	life, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	id, all, begun := rand.Text(), &s.watchers, make(chan error, 2)
-	w := &watcher{session: c.GetId(), stop: func() {
+	w := &watcher{session: c.GetId(), held: tally{limit: unpolled}, stop: func() {
 		cancel()
 		all.mu.Lock()
 		defer all.mu.Unlock()
@@ -72,13 +98,12 @@ func (s *Server) createWatcher(ctx context.Context, c call, request *envdv1.Watc
 		err := s.follow(life, c, request, func(change *envdv1.Change) error {
 			all.mu.Lock()
 			defer all.mu.Unlock()
-			if change == nil {
-				all.byID[id], w.expiry = w, time.AfterFunc(unpolledFor, w.stop)
-				begun <- nil
-			} else if w.changes = append(w.changes, change); len(w.changes) >= maxUnpolled {
-				return status.Errorf(codes.ResourceExhausted, "the watch has ended, since %d changes were not fetched", maxUnpolled)
+			if change != nil {
+				return w.keep(change)
 			}
-			return nil
+			err := all.admit(id, w)
+			begun <- err
+			return err
 		})
 		all.mu.Lock()
 		defer all.mu.Unlock()
@@ -107,7 +132,7 @@ func (s *Server) pollWatcher(_ context.Context, c call, request *envdv1.Watcher)
 	defer s.watchers.mu.Unlock()
 	w.expiry.Reset(unpolledFor)
 	response := &envdv1.ChangesResponse{Events: w.changes}
-	if w.changes = nil; len(response.GetEvents()) == 0 {
+	if w.changes, w.held = nil, (tally{limit: unpolled}); len(response.GetEvents()) == 0 {
 		err = w.ended
 	}
 	return response, err

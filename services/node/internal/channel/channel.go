@@ -21,10 +21,15 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-// What a hostile guest may cost. Messages are held to gRPC's default of 4 MiB.
+// What a hostile guest may cost.
 const (
 	maxDialsPerSecond = 50
 	maxHeaderBytes    = 32 << 10
+	// maxDecoded is the largest answer that the node reads itself. Decoded, one of
+	// empty entries takes forty times its size.
+	maxDecoded = 256 << 10
+	// MaxRelayed is the largest answer that is passed on as bytes.
+	MaxRelayed = 4 << 20
 )
 
 // Channel holds the guest's newest connection.
@@ -33,7 +38,7 @@ type Channel struct {
 	patience time.Duration
 
 	mu      sync.Mutex
-	current *grpc.ClientConn
+	current *link
 	// arrived is closed when current is next set.
 	arrived chan struct{}
 	closed  bool
@@ -74,26 +79,27 @@ func (c *Channel) adopt(conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
-	var client *grpc.ClientConn
-	link := &link{Conn: conn, ended: func() { c.forget(&client) }}
-	client, err := rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(link.dial), grpc.WithMaxHeaderListSize(maxHeaderBytes),
+	l := &link{Conn: conn, ended: c.forget}
+	var err error
+	l.client, err = rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(l.dial),
+		grpc.WithMaxHeaderListSize(maxHeaderBytes), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxDecoded)),
 		// A frozen guest answers no ping.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: math.MaxInt64}))
 	if err != nil {
 		conn.Close()
 		return
 	}
-	client.Connect()
-	c.replace(client)
+	l.client.Connect()
+	c.replace(l)
 	if c.closed {
 		c.replace(nil)
 	}
 }
 
 // replace ends the current connection and puts next in its place.
-func (c *Channel) replace(next *grpc.ClientConn) {
+func (c *Channel) replace(next *link) {
 	if c.current != nil {
-		go c.current.Close()
+		c.current.cut()
 	}
 	c.current = next
 	if next != nil {
@@ -102,10 +108,10 @@ func (c *Channel) replace(next *grpc.ClientConn) {
 	}
 }
 
-func (c *Channel) forget(client **grpc.ClientConn) {
+func (c *Channel) forget(l *link) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.current == *client {
+	if c.current == l {
 		c.replace(nil)
 	}
 }
@@ -145,6 +151,17 @@ func CutOff(err error) bool {
 	return code == codes.Unavailable || code == codes.Canceled
 }
 
+// Disarm returns an error of a guest's, less what would pass for Coppice's own word. A
+// call that is refused for its key or is told when to come back is only sampled in the
+// audit log, and clients act on both.
+func Disarm(err error) error {
+	code := status.Code(err)
+	if code >= codes.Unauthenticated {
+		code = codes.Unknown
+	}
+	return status.Error(code, status.Convert(err).Message())
+}
+
 // Conn returns the guest's connection, waiting for it to dial.
 func (c *Channel) Conn(ctx context.Context) (*grpc.ClientConn, error) {
 	ctx, cancel := context.WithTimeout(ctx, c.patience)
@@ -154,7 +171,7 @@ func (c *Channel) Conn(ctx context.Context) (*grpc.ClientConn, error) {
 		current, arrived := c.current, c.arrived
 		c.mu.Unlock()
 		if current != nil {
-			return current, nil
+			return current.client, nil
 		}
 		select {
 		case <-arrived:

@@ -6,6 +6,8 @@ import (
 	"crypto/rand"
 	"log/slog"
 	"maps"
+	"strings"
+	"syscall"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -135,6 +137,10 @@ func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv
 	})
 	if err != nil && ctx.Err() != nil {
 		err = status.Errorf(codes.DeadlineExceeded, "the guest daemon did not answer within %s", s.host.Config.GuestTimeout)
+	} else if err != nil {
+		// By its code, or by the words for a full disk, the guest's failure would be taken for the node's.
+		said := strings.ReplaceAll(strings.ToLower(status.Convert(err).Message()), syscall.ENOSPC.Error(), "its disk is full")
+		err = status.Errorf(codes.FailedPrecondition, "the guest daemon failed: %.500s", said)
 	}
 	return s.explain(err)
 }
@@ -178,7 +184,7 @@ func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.Cl
 	case channel.CutOff(err):
 		return status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
 	default:
-		return err
+		return channel.Disarm(err)
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/channel"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/viewer"
 )
@@ -36,7 +37,8 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	}
 	return run(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
 		// Every method of the service takes one request.
-		guest, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method, grpc.ForceCodecV2(relayCodec{}))
+		guest, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method,
+			grpc.ForceCodecV2(relayCodec{}), grpc.MaxCallRecvMsgSize(channel.MaxRelayed))
 		if err != nil {
 			return err
 		}

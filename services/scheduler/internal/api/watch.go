@@ -39,7 +39,7 @@ func (f files) WatchDirectory(req *coppicev1.WatchDirectoryRequest, stream grpc.
 					return nil
 				}
 				event := &coppicev1.FileEvent{}
-				if n < 0 || proto.Unmarshal(encoded, event) != nil {
+				if n < 0 || n > maxFileEvent || proto.Unmarshal(encoded, event) != nil {
 					return status.Error(codes.DataLoss, "the sandbox's guest daemon sent a change that cannot be read")
 				}
 				pending, offset = pending[n:], offset+uint64(n)

@@ -1,0 +1,92 @@
+// Package daemon puts the guest daemon together.
+package daemon
+
+import (
+	"errors"
+	"flag"
+	"log"
+	"net/netip"
+	"os"
+	"runtime"
+	"runtime/debug"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/guest/internal/boot"
+	"github.com/coppice/coppice/guest/internal/cgroup"
+	"github.com/coppice/coppice/guest/internal/channel"
+	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/server"
+	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/internal/rpc"
+)
+
+const (
+	// heapGoal makes the collector work harder before full buffers can use up the
+	// headroom that the host leaves.
+	heapGoal = 96 << 20
+	// readBuffer takes all that a socket holds in one system call.
+	readBuffer = 256 << 10
+)
+
+// The main thread stands for the process, so it must never be the one that
+// takes on a user's rights.
+func init() { runtime.LockOSThread() }
+
+// Main takes over the machine, and serves the host with some options.
+func Main(options ...grpc.ServerOption) {
+	log.SetFlags(0)
+	log.SetPrefix("coppice-guest: ")
+	target := flag.String("channel", "", "where the host listens: unix:PATH or vsock:PORT")
+	var virtual boot.Machine
+	flag.StringVar(&virtual.Disk, "disk", "", "in a virtual machine, the device to mount as the root")
+	flag.TextVar(&virtual.Address, "address", netip.Prefix{}, "in a virtual machine, its address and prefix length")
+	flag.TextVar(&virtual.Gateway, "gateway", netip.Addr{}, "in a virtual machine, its default route")
+	flag.Parse()
+	log.Fatal(run(*target, virtual, options))
+}
+
+func run(target string, virtual boot.Machine, options []grpc.ServerOption) error {
+	host, err := channel.New(target)
+	if err != nil {
+		return err
+	}
+	if os.Getpid() != 1 {
+		return errors.New("this program takes over the machine, and runs only as PID 1 of a sandbox")
+	}
+	debug.SetMemoryLimit(heapGoal)
+	unix.Umask(0o022)
+	process.ShrugOffSignals()
+	// The daemon mostly waits, and under gVisor waking a second thread costs more than it saves.
+	runtime.GOMAXPROCS(1)
+	if virtual.Disk != "" {
+		if err := virtual.Up(); err != nil {
+			return err
+		}
+	}
+
+	kernel, err := machine.OpenKernel()
+	if err != nil {
+		return err
+	}
+	groups, err := cgroup.Mount()
+	if err != nil {
+		return err
+	}
+	if err := machine.PrepareNames(); err != nil {
+		log.Printf("names may not resolve: %v", err) // a full or damaged disk must still boot
+	}
+	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
+	processes, err := process.NewTable(streams, groups)
+	if err != nil {
+		return err
+	}
+	grpcServer := rpc.NewServer(append(options, grpc.ReadBufferSize(readBuffer))...)
+	server.Register(grpcServer, kernel, processes, streams)
+
+	served := make(chan error)
+	go func() { served <- grpcServer.Serve(host) }()
+	return <-served
+}
