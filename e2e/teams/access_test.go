@@ -29,7 +29,7 @@ import (
 // expected is who may call each method, as docs/teams.md has it: Viewer, Developer, Approver,
 // aDmin (M), the Operator, a developer's session Token, and a developer of a Project.
 var expected = map[string]string{
-	"VDAMOTP": `GetCaller RevokeKey GetSession GetUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
+	"VDAMOTP": `GetCaller RevokeKey GetSession GetSessionUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
 		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
 	"AMO":    `Approve Deny`,

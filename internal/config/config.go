@@ -91,8 +91,8 @@ type Scheduler struct {
 	TLS    TLS    `yaml:"tls"`
 	// FleetListen is where the node on the same host reports.
 	FleetListen string `yaml:"fleet_listen"`
-	// HoldListen is where the gateway on the same host asks for approvals.
-	HoldListen string `yaml:"hold_listen"`
+	// ApprovalListen is where the gateway on the same host asks for approvals.
+	ApprovalListen string `yaml:"approval_listen"`
 	// BootstrapKeyFile holds an admin's key for the organisation "default".
 	BootstrapKeyFile string `yaml:"bootstrap_key_file"`
 	// PlatformKeyFile holds the key of the edge, and of `coppice down`.

@@ -54,7 +54,7 @@ func run(ctx context.Context, settings config.Config) error {
 
 	scheduler := plane.Scheduler
 	if !settings.Fleet.Joined() {
-		if scheduler, err = rpc.Dial(settings.Scheduler.HoldListen); err != nil {
+		if scheduler, err = rpc.Dial(settings.Scheduler.ApprovalListen); err != nil {
 			return err
 		}
 	}

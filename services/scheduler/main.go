@@ -123,9 +123,9 @@ func run(ctx context.Context, settings config.Config) error {
 			return fmt.Errorf("scheduler.fleet_listen: %w", err)
 		}
 		group.Go(func() error { return rpc.Serve(ctx, forNodes.Local(), local) })
-		holds, err := rpc.Listen(settings.Scheduler.HoldListen)
+		holds, err := rpc.Listen(settings.Scheduler.ApprovalListen)
 		if err != nil {
-			return fmt.Errorf("scheduler.hold_listen: %w", err)
+			return fmt.Errorf("scheduler.approval_listen: %w", err)
 		}
 		group.Go(func() error { return rpc.Serve(ctx, forNodes.LocalHolds(), holds) })
 	} else {

@@ -919,8 +919,8 @@ func (x *GetSessionResponse) GetSession() *Session {
 	return nil
 }
 
-// GetUsageRequest names a session.
-type GetUsageRequest struct {
+// GetSessionUsageRequest names a session.
+type GetSessionUsageRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Id or name.
 	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
@@ -928,20 +928,20 @@ type GetUsageRequest struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *GetUsageRequest) Reset() {
-	*x = GetUsageRequest{}
+func (x *GetSessionUsageRequest) Reset() {
+	*x = GetSessionUsageRequest{}
 	mi := &file_coppice_v1_session_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *GetUsageRequest) String() string {
+func (x *GetSessionUsageRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*GetUsageRequest) ProtoMessage() {}
+func (*GetSessionUsageRequest) ProtoMessage() {}
 
-func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+func (x *GetSessionUsageRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_v1_session_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -953,20 +953,20 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
-func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use GetSessionUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetSessionUsageRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
 }
 
-func (x *GetUsageRequest) GetSession() string {
+func (x *GetSessionUsageRequest) GetSession() string {
 	if x != nil {
 		return x.Session
 	}
 	return ""
 }
 
-// GetUsageResponse is what a session uses now. All but the processors is its own word.
-type GetUsageResponse struct {
+// GetSessionUsageResponse is what a session uses now. All but the processors is its own word.
+type GetSessionUsageResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How many processors it has kept busy lately.
 	Cpus float64 `protobuf:"fixed64,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
@@ -980,20 +980,20 @@ type GetUsageResponse struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *GetUsageResponse) Reset() {
-	*x = GetUsageResponse{}
+func (x *GetSessionUsageResponse) Reset() {
+	*x = GetSessionUsageResponse{}
 	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *GetUsageResponse) String() string {
+func (x *GetSessionUsageResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*GetUsageResponse) ProtoMessage() {}
+func (*GetSessionUsageResponse) ProtoMessage() {}
 
-func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+func (x *GetSessionUsageResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1005,33 +1005,33 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
-func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use GetSessionUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetSessionUsageResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
 }
 
-func (x *GetUsageResponse) GetCpus() float64 {
+func (x *GetSessionUsageResponse) GetCpus() float64 {
 	if x != nil {
 		return x.Cpus
 	}
 	return 0
 }
 
-func (x *GetUsageResponse) GetMemoryBytes() uint64 {
+func (x *GetSessionUsageResponse) GetMemoryBytes() uint64 {
 	if x != nil {
 		return x.MemoryBytes
 	}
 	return 0
 }
 
-func (x *GetUsageResponse) GetCacheBytes() uint64 {
+func (x *GetSessionUsageResponse) GetCacheBytes() uint64 {
 	if x != nil {
 		return x.CacheBytes
 	}
 	return 0
 }
 
-func (x *GetUsageResponse) GetDiskBytes() uint64 {
+func (x *GetSessionUsageResponse) GetDiskBytes() uint64 {
 	if x != nil {
 		return x.DiskBytes
 	}
@@ -2466,10 +2466,10 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x12\n" +
 	"\x04live\x18\x02 \x01(\bR\x04live\"C\n" +
 	"\x12GetSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"3\n" +
-	"\x0fGetUsageRequest\x12 \n" +
-	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"\x89\x01\n" +
-	"\x10GetUsageResponse\x12\x12\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\":\n" +
+	"\x16GetSessionUsageRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"\x90\x01\n" +
+	"\x17GetSessionUsageResponse\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x01R\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1f\n" +
 	"\vcache_bytes\x18\x03 \x01(\x04R\n" +
@@ -2594,12 +2594,12 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
 	"\x12\x18\n" +
-	"\x14SESSION_STATE_MOVING\x10\v2\xd0\b\n" +
+	"\x14SESSION_STATE_MOVING\x10\v2\xe5\b\n" +
 	"\x0eSessionService\x12T\n" +
 	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
 	"\n" +
-	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12E\n" +
-	"\bGetUsage\x12\x1b.coppice.v1.GetUsageRequest\x1a\x1c.coppice.v1.GetUsageResponse\x12Q\n" +
+	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12Z\n" +
+	"\x0fGetSessionUsage\x12\".coppice.v1.GetSessionUsageRequest\x1a#.coppice.v1.GetSessionUsageResponse\x12Q\n" +
 	"\fListSessions\x12\x1f.coppice.v1.ListSessionsRequest\x1a .coppice.v1.ListSessionsResponse\x12T\n" +
 	"\rUpdateSession\x12 .coppice.v1.UpdateSessionRequest\x1a!.coppice.v1.UpdateSessionResponse\x12T\n" +
 	"\rDeleteSession\x12 .coppice.v1.DeleteSessionRequest\x1a!.coppice.v1.DeleteSessionResponse\x12Q\n" +
@@ -2637,8 +2637,8 @@ var file_coppice_v1_session_proto_goTypes = []any{
 	(*CreateSessionResponse)(nil),   // 5: coppice.v1.CreateSessionResponse
 	(*GetSessionRequest)(nil),       // 6: coppice.v1.GetSessionRequest
 	(*GetSessionResponse)(nil),      // 7: coppice.v1.GetSessionResponse
-	(*GetUsageRequest)(nil),         // 8: coppice.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),        // 9: coppice.v1.GetUsageResponse
+	(*GetSessionUsageRequest)(nil),  // 8: coppice.v1.GetSessionUsageRequest
+	(*GetSessionUsageResponse)(nil), // 9: coppice.v1.GetSessionUsageResponse
 	(*ListSessionsRequest)(nil),     // 10: coppice.v1.ListSessionsRequest
 	(*ListSessionsResponse)(nil),    // 11: coppice.v1.ListSessionsResponse
 	(*UpdateSessionRequest)(nil),    // 12: coppice.v1.UpdateSessionRequest
@@ -2729,7 +2729,7 @@ var file_coppice_v1_session_proto_depIdxs = []int32{
 	45, // 49: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
 	4,  // 50: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
 	6,  // 51: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	8,  // 52: coppice.v1.SessionService.GetUsage:input_type -> coppice.v1.GetUsageRequest
+	8,  // 52: coppice.v1.SessionService.GetSessionUsage:input_type -> coppice.v1.GetSessionUsageRequest
 	10, // 53: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
 	12, // 54: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
 	14, // 55: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
@@ -2742,7 +2742,7 @@ var file_coppice_v1_session_proto_depIdxs = []int32{
 	28, // 62: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
 	5,  // 63: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
 	7,  // 64: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	9,  // 65: coppice.v1.SessionService.GetUsage:output_type -> coppice.v1.GetUsageResponse
+	9,  // 65: coppice.v1.SessionService.GetSessionUsage:output_type -> coppice.v1.GetSessionUsageResponse
 	11, // 66: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
 	13, // 67: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
 	15, // 68: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse

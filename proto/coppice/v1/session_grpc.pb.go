@@ -31,7 +31,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SessionService_CreateSession_FullMethodName   = "/coppice.v1.SessionService/CreateSession"
 	SessionService_GetSession_FullMethodName      = "/coppice.v1.SessionService/GetSession"
-	SessionService_GetUsage_FullMethodName        = "/coppice.v1.SessionService/GetUsage"
+	SessionService_GetSessionUsage_FullMethodName = "/coppice.v1.SessionService/GetSessionUsage"
 	SessionService_ListSessions_FullMethodName    = "/coppice.v1.SessionService/ListSessions"
 	SessionService_UpdateSession_FullMethodName   = "/coppice.v1.SessionService/UpdateSession"
 	SessionService_DeleteSession_FullMethodName   = "/coppice.v1.SessionService/DeleteSession"
@@ -58,8 +58,8 @@ type SessionServiceClient interface {
 	CreateSession(ctx context.Context, in *CreateSessionRequest, opts ...grpc.CallOption) (*CreateSessionResponse, error)
 	// GetSession reads a session without waking it.
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
-	// GetUsage asks a running session what it uses. That does not keep it awake.
-	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
+	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
+	GetSessionUsage(ctx context.Context, in *GetSessionUsageRequest, opts ...grpc.CallOption) (*GetSessionUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
 	// UpdateSession changes a session's settings. They hold when it returns, and
@@ -117,10 +117,10 @@ func (c *sessionServiceClient) GetSession(ctx context.Context, in *GetSessionReq
 	return out, nil
 }
 
-func (c *sessionServiceClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error) {
+func (c *sessionServiceClient) GetSessionUsage(ctx context.Context, in *GetSessionUsageRequest, opts ...grpc.CallOption) (*GetSessionUsageResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(GetUsageResponse)
-	err := c.cc.Invoke(ctx, SessionService_GetUsage_FullMethodName, in, out, cOpts...)
+	out := new(GetSessionUsageResponse)
+	err := c.cc.Invoke(ctx, SessionService_GetSessionUsage_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -241,8 +241,8 @@ type SessionServiceServer interface {
 	CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error)
 	// GetSession reads a session without waking it.
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
-	// GetUsage asks a running session what it uses. That does not keep it awake.
-	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
+	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
+	GetSessionUsage(context.Context, *GetSessionUsageRequest) (*GetSessionUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
 	// UpdateSession changes a session's settings. They hold when it returns, and
@@ -286,8 +286,8 @@ func (UnimplementedSessionServiceServer) CreateSession(context.Context, *CreateS
 func (UnimplementedSessionServiceServer) GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSession not implemented")
 }
-func (UnimplementedSessionServiceServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
+func (UnimplementedSessionServiceServer) GetSessionUsage(context.Context, *GetSessionUsageRequest) (*GetSessionUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetSessionUsage not implemented")
 }
 func (UnimplementedSessionServiceServer) ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListSessions not implemented")
@@ -376,20 +376,20 @@ func _SessionService_GetSession_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
-func _SessionService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(GetUsageRequest)
+func _SessionService_GetSessionUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSessionUsageRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(SessionServiceServer).GetUsage(ctx, in)
+		return srv.(SessionServiceServer).GetSessionUsage(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: SessionService_GetUsage_FullMethodName,
+		FullMethod: SessionService_GetSessionUsage_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(SessionServiceServer).GetUsage(ctx, req.(*GetUsageRequest))
+		return srv.(SessionServiceServer).GetSessionUsage(ctx, req.(*GetSessionUsageRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -590,8 +590,8 @@ var SessionService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SessionService_GetSession_Handler,
 		},
 		{
-			MethodName: "GetUsage",
-			Handler:    _SessionService_GetUsage_Handler,
+			MethodName: "GetSessionUsage",
+			Handler:    _SessionService_GetSessionUsage_Handler,
 		},
 		{
 			MethodName: "ListSessions",

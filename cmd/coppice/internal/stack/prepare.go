@@ -1,7 +1,6 @@
 package stack
 
 import (
-	"bytes"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -21,6 +20,7 @@ import (
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/mounts"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/pluginhost"
+	"github.com/coppice/coppice/internal/textfile"
 	contract "github.com/coppice/coppice/plugins"
 )
 
@@ -158,7 +158,7 @@ func (s *stack) wire(conf *config.Config) {
 		conf.Redis = config.Redis{URL: s.ownRedis(), Mode: "standalone"}
 	}
 	conf.Scheduler.FleetListen = s.address(scheduler)
-	conf.Scheduler.HoldListen = "unix:" + s.runtime("sock", "holds", "rpc.sock")
+	conf.Scheduler.ApprovalListen = "unix:" + s.runtime("sock", "holds", "rpc.sock")
 	if conf.Node.Listen = ""; s.runs(*conf, node) {
 		conf.Node.Listen = s.address(node)
 	}
@@ -193,7 +193,7 @@ func (s *stack) shareRoots(conf *config.Gateway) error {
 
 // onlyCertificates leaves out the private key that a PEM file may hold too.
 func onlyCertificates(text []byte) (certificates []byte) {
-	for block, rest := pem.Decode(bytes.TrimPrefix(text, []byte("\ufeff"))); block != nil; block, rest = pem.Decode(rest) {
+	for block, rest := pem.Decode(textfile.Decode(text)); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type == "CERTIFICATE" {
 			certificates = append(certificates, pem.EncodeToMemory(block)...)
 		}

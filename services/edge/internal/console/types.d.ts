@@ -61,7 +61,7 @@ interface Responses {
   "KeyService/RevokeKey": object;
   "SessionService/CreateSession": { session: Session };
   "SessionService/GetSession": { session: Session };
-  "SessionService/GetUsage": Usage;
+  "SessionService/GetSessionUsage": Usage;
   "SessionService/ListSessions": Paged<"sessions", Session>;
   "SessionService/PauseSession": object;
   "SessionService/ResumeSession": object;

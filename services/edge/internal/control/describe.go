@@ -115,7 +115,7 @@ func (s *server) metrics(r *http.Request, one *sandbox.Sandbox, _ nothing) (answ
 	if one.Paused() || now.Unix()+slack < start || (noEnd == nil && now.Unix()-slack > end) {
 		return ok(samples), nil
 	}
-	used, err := s.api.Sessions.GetUsage(r.Context(), &coppicev1.GetUsageRequest{Session: one.GetId()})
+	used, err := s.api.Sessions.GetSessionUsage(r.Context(), &coppicev1.GetSessionUsageRequest{Session: one.GetId()})
 	has := one.GetSize()
 	return ok(append(samples, map[string]any{
 		"timestamp": now.Truncate(time.Second), "timestampUnix": now.Unix(), "cpuCount": has.GetCpus(), "cpuUsedPct": min(100, 100*used.GetCpus()/float64(has.GetCpus())),

@@ -36,7 +36,7 @@ var access = map[string]rule{
 	coppicev1.TeamService_DeleteUser_FullMethodName:    admins,
 
 	coppicev1.SessionService_GetSession_FullMethodName:      viewers | tokens | platform,
-	coppicev1.SessionService_GetUsage_FullMethodName:        viewers | tokens,
+	coppicev1.SessionService_GetSessionUsage_FullMethodName: viewers | tokens,
 	coppicev1.SessionService_ListSessions_FullMethodName:    viewers | tokens | platform,
 	coppicev1.SessionService_CreateSession_FullMethodName:   developers,
 	coppicev1.SessionService_ForkSession_FullMethodName:     developers,

@@ -51,7 +51,7 @@ func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionReque
 	return &coppicev1.GetSessionResponse{Session: session.Session}, nil
 }
 
-func (s sessions) GetUsage(ctx context.Context, req *coppicev1.GetUsageRequest) (*coppicev1.GetUsageResponse, error) {
+func (s sessions) GetSessionUsage(ctx context.Context, req *coppicev1.GetSessionUsageRequest) (*coppicev1.GetSessionUsageResponse, error) {
 	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
 	if err != nil {
 		return nil, err
@@ -62,7 +62,7 @@ func (s sessions) GetUsage(ctx context.Context, req *coppicev1.GetUsageRequest) 
 	g := s.guest(session.GetId(), 0)
 	g.passive = true
 	used, err := ask(ctx, g, guestv1.WorkServiceClient.GetUsage, &guestv1.GetUsageRequest{})
-	return &coppicev1.GetUsageResponse{
+	return &coppicev1.GetSessionUsageResponse{
 		Cpus: s.Sessions.Activity(ctx, session).GetCpus(), MemoryBytes: used.GetMemoryBytes(), CacheBytes: used.GetCacheBytes(), DiskBytes: used.GetDiskBytes(),
 	}, err
 }

@@ -8,7 +8,7 @@ import { meter } from "../lib/widgets.js";
  */
 export async function readUsage(session, signal) {
   if (stateOf(session) !== "running") return undefined;
-  return call("SessionService/GetUsage", { session: session.id }, { signal: AbortSignal.any([signal, AbortSignal.timeout(3000)]) }).catch(() => undefined);
+  return call("SessionService/GetSessionUsage", { session: session.id }, { signal: AbortSignal.any([signal, AbortSignal.timeout(3000)]) }).catch(() => undefined);
 }
 
 /**
