@@ -291,7 +291,7 @@ func batches(b *bucket) {
 
 func badKeys(b *bucket) {
 	word := strings.Repeat("w", 200)
-	for _, key := range []string{"", "/a", "a/", "a//b", "../a", "a/../b", ".a", "a b", "a\n", word + "w", strings.Repeat(word+"/", 5) + "w"} {
+	for _, key := range []string{"", "/a", "a/", "a//b", "../a", "a/../b", ".a", "a b", "a\n", word + "w", (strings.Repeat(word+"/", 4) + word)[:storage.MaxKeyLength+1]} {
 		_, err := b.tryPut(&storagev1.PutHeader{Key: key}, "x")
 		b.requireCode(codes.InvalidArgument, err)
 		_, _, err = b.Read(b.ctx, &storagev1.GetRequest{Key: key}, nil)
@@ -301,6 +301,9 @@ func badKeys(b *bucket) {
 		b.requireCode(codes.InvalidArgument, b.remove(key))
 	}
 	b.put((strings.Repeat(word+"/", 4) + word)[:storage.MaxKeyLength], "x")
+	_, err := b.Write(b.ctx, &storagev1.PutHeader{Key: "large", Size: storage.MaxObjectSize + 1}, nil)
+	b.requireCode(codes.InvalidArgument, err)
+	require.ErrorContains(b.t, err, "4 GiB")
 }
 
 func badSettings(b *bucket) {

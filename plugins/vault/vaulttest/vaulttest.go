@@ -297,7 +297,9 @@ func badInput(c *client) {
 	for _, value := range [][]byte{nil, make([]byte, vault.MaxSecretSize+1)} {
 		_, err := c.PutSecret(c.ctx, &vaultv1.PutSecretRequest{Name: "a", Value: value})
 		c.requireCode(codes.InvalidArgument, err)
-		_, err = c.WrapKey(c.ctx, &vaultv1.WrapKeyRequest{KeyName: "a", Plaintext: value, CreateKey: true})
+	}
+	for _, value := range [][]byte{nil, make([]byte, vault.MaxDataKeySize+1)} {
+		_, err := c.WrapKey(c.ctx, &vaultv1.WrapKeyRequest{KeyName: "a", Plaintext: value, CreateKey: true})
 		c.requireCode(codes.InvalidArgument, err)
 	}
 }

@@ -36,6 +36,13 @@ func TestAMessageDoesNotWaitForTheNext(t *testing.T) {
 	assert.Equal(t, sent, string(got))
 }
 
+func TestTheLargestCompressedGRPCMessageIsMasked(t *testing.T) {
+	padding := strings.Repeat("0", 16<<20-len(secret))
+	got, err := scrubbed(200, message(1, compress("gzip", padding+secret)), "Content-Type", "application/grpc", "Grpc-Encoding", "gzip")
+	require.NoError(t, err)
+	assert.True(t, got == message(0, padding+stars))
+}
+
 func TestBadGRPCMessagesFail(t *testing.T) {
 	_, err := scrubbed(200, message(1, compress("gzip", strings.Repeat("0", maxCompressedMessage+1))), "Content-Type", "application/grpc", "Grpc-Encoding", "gzip")
 	require.ErrorContains(t, err, "above 16 MiB")

@@ -1,0 +1,90 @@
+//go:build long
+
+package approvals
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/testbed"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/trail"
+)
+
+const org = "acme"
+
+type noLog struct {
+	credentialsv1.TrailServiceClient
+}
+
+func (noLog) AddRecords(context.Context, *credentialsv1.AddRecordsRequest, ...grpc.CallOption) (*credentialsv1.AddRecordsResponse, error) {
+	return &credentialsv1.AddRecordsResponse{}, nil
+}
+
+func newDesk(t *testing.T) *Desk {
+	db, err := store.Open(config.Redis{URL: testbed.Redis(t)})
+	require.NoError(t, err)
+	records := trail.New(noLog{})
+	t.Cleanup(records.Close)
+	return &Desk{store: db, trail: records}
+}
+
+func TestTheLimitsOfPendingApprovals(t *testing.T) {
+	d := newDesk(t)
+	ask := func(session int) *waiter {
+		w := &waiter{Request: Request{Session: &coppicev1.Session{Id: fmt.Sprint(session)}}, digest: rand.Text()}
+		require.NoError(t, d.attempt(t.Context(), org, func(c *change) error { return w.step(t.Context(), c) }))
+		return w
+	}
+	first, err := d.store.Approval(t.Context(), org, ask(0).id)
+	require.NoError(t, err)
+	assert.WithinDuration(t, first.GetCreateTime().AsTime().Add(time.Hour), first.GetExpireTime().AsTime(), time.Minute)
+	for i := 1; i < 256; i++ {
+		require.Nil(t, ask(i/16).answer)
+		if i == 15 {
+			require.Equal(t, held.LimitRule, ask(0).answer.GetRule())
+		}
+	}
+	assert.Contains(t, ask(16).answer.GetReason(), "256 of an organisation's")
+}
+
+func TestTheLimitsOfSettledApprovals(t *testing.T) {
+	d := newDesk(t)
+	settle := func(age time.Duration) string {
+		shown := &coppicev1.Approval{Id: ids.Approval.New(), CreateTime: timestamppb.New(time.Now().Add(-age))}
+		a := &store.Approval{Approval: shown, Record: &recordv1.Approval{Approval: shown}}
+		for _, state := range []coppicev1.ApprovalState{pending, expired} {
+			require.NoError(t, d.attempt(t.Context(), org, func(c *change) error { return c.enter(t.Context(), a, state, nil) }))
+		}
+		return a.GetId()
+	}
+	kept := func(id string) bool {
+		require.NoError(t, d.prune(t.Context(), org))
+		found, err := d.store.Approval(t.Context(), org, id)
+		require.NoError(t, err)
+		return found != nil
+	}
+	const week = 7 * 24 * time.Hour
+	assert.False(t, kept(settle(week+time.Minute)))
+	oldest := settle(week - 10*time.Minute)
+	for range 999 {
+		settle(0)
+	}
+	assert.True(t, kept(oldest))
+	settle(0)
+	assert.False(t, kept(oldest))
+}
