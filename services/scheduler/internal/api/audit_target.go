@@ -23,6 +23,7 @@ import (
 var targetFields = []protoreflect.Name{
 	"name", "id", "key_id", "organisation", "project", "user", "role", "node", "template", "snapshot", "process_id",
 	"path", "destination", "recursive", "port", "signal", "count", "force", "for_session", "paths", "policy", "allow", "host", "secrets", "arn",
+	"public_ports", "all_ports_public",
 }
 
 const maxTargetDepth = 3
@@ -42,7 +43,7 @@ func (t *target) describe(message protoreflect.Message, depth int, commandLines 
 	fields := message.Descriptor().Fields()
 	for i := range fields.Len() {
 		field := fields.Get(i)
-		if !message.Has(field) || field.IsMap() || field.Options().(*descriptorpb.FieldOptions).GetDebugRedact() {
+		if !message.Has(field) || field.IsMap() || field.Options().(*descriptorpb.FieldOptions).GetDebugRedact() || isMaskedOut(message, field) {
 			continue
 		}
 		switch name, value := field.Name(), message.Get(field); {
@@ -69,6 +70,13 @@ func (t *target) describe(message protoreflect.Message, depth int, commandLines 
 			t.add(name, valueText(field, value))
 		}
 	}
+}
+
+// isMaskedOut reports whether a field is a setting that an update carries and does not change.
+func isMaskedOut(message protoreflect.Message, field protoreflect.FieldDescriptor) bool {
+	update, ok := message.Interface().(*coppicev1.UpdateSessionRequest)
+	return ok && field.Message() != nil && field.Name() != "update_mask" &&
+		!slices.ContainsFunc(update.GetUpdateMask().GetPaths(), func(path string) bool { return strings.HasPrefix(path, string(field.Name())) })
 }
 
 // describeCommand leaves the arguments out unless asked, since that is where people put

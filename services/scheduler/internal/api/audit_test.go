@@ -6,6 +6,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -34,6 +35,10 @@ func TestATargetHoldsNothingSecret(t *testing.T) {
 	}
 	run := &coppicev1.RunProcessRequest{Command: &coppicev1.Command{Args: []string{"mysql", "-p secret"}, User: "root", Env: map[string]string{"name": "secret"}}}
 	assert.Equal(t, `user=root command="mysql '-p secret'"`, describe(run, true))
+	assert.Equal(t, "paths=ingress public_ports=80", describe(&coppicev1.UpdateSessionRequest{
+		UpdateMask: &fieldmaskpb.FieldMask{Paths: []string{"ingress"}},
+		Ingress:    &coppicev1.Ingress{PublicPorts: []uint32{80}}, Egress: &coppicev1.Egress{Secrets: []string{"UNCHANGED"}},
+	}, false))
 	for req, want := range map[proto.Message]string{
 		run: "user=root program=mysql arguments=1",
 		&coppicev1.SetWebhookRequest{Url: "https://me:secret@hooks.test/secret?secret"}:            "host=hooks.test",
