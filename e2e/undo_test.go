@@ -42,6 +42,7 @@ func TestUndoTakesBackALineTypedInAShell(t *testing.T) {
 	require.Zero(t, code, stderr)
 	assert.Contains(t, stderr, "took back: rm file")
 	assert.Equal(t, "kept", s.sh("cat file"))
+	assert.Contains(t, s.cli("snapshots", s.id), "echo kept >file", "the first line of an empty history")
 }
 
 func TestDiffAndCopyReadThePastWithoutWaking(t *testing.T) {

@@ -35,8 +35,8 @@ __coppice_mark() {
 
 	# fc passes over the running line if the history has it, and history does not.
 	line=$(HISTTIMEFORMAT='' builtin history 1)
-	local previous
-	previous=$(builtin fc -l -1)
+	local previous=
+	[[ $__coppice_history ]] && previous=$(builtin fc -l -1)
 	[[ $line =~ ^\ *([0-9]+)[*\ ]\ (.*) && $previous != "${BASH_REMATCH[1]}"[!0-9]* ]] && line=${BASH_REMATCH[2]:0:1024} || line=
 
 	builtin printf '\e]7717;%s;%s\a' "$__coppice_nonce" "${line//[[:cntrl:]]/ }" >/dev/tty || return
@@ -56,5 +56,7 @@ __coppice_install() {
 	HISTCONTROL=${HISTCONTROL//ignoredups/}
 }
 __coppice_install
+# With no line before it, fc gives the running line after all.
+__coppice_history=unknown
 # From bash 5.1 on. Assigning to the plain variable replaces only element 0.
-PROMPT_COMMAND[7717]='{ __coppice_install; } 2>/dev/null'
+PROMPT_COMMAND[7717]='{ __coppice_install; __coppice_history=$(builtin history 1); } 2>/dev/null'
