@@ -1,0 +1,219 @@
+package history
+
+import (
+	"maps"
+	"reflect"
+	"slices"
+
+	"github.com/anishathalye/porcupine"
+)
+
+// session is what the promises say of one. Its parts are never changed in place.
+type session struct {
+	state State
+	now   holding
+	// past holds each token that it may have had. A recovery goes back no further than safe.
+	past []string
+	safe point
+	// line counts the times that it has gone back.
+	line   int
+	points map[string]point
+}
+
+// holding is content that a swap may still be writing. A copy with the memory finishes that
+// swap, and one of the disk alone may have the token from before it.
+type holding struct {
+	Content
+	before string
+}
+
+func settled(content Content) holding { return holding{content, content.Token} }
+
+// onDisk returns what a boot may find.
+func (h holding) onDisk() []holding {
+	return slices.Compact([]holding{settled(Content{Token: h.Token}), settled(Content{Token: h.before})})
+}
+
+// point is a snapshot, and how long the past was when it was taken.
+type point struct {
+	holding
+	line, at int
+}
+
+var model = porcupine.NondeterministicModel{
+	Init:  func() []any { return []any{session{}} },
+	Equal: reflect.DeepEqual,
+	Step: func(before, input, _ any) (all []any) {
+		e := input.(Entry)
+		for _, s := range before.(session).orWoken(e) {
+			for _, after := range s.step(e) {
+				for _, after := range after.orWoken(e) {
+					all = append(all, after)
+				}
+			}
+		}
+		return all
+	},
+}
+
+func (s session) orWoken(e Entry) []session {
+	if e.disturbed && s.is(Paused, Suspended) {
+		return []session{s, s.in(Running)}
+	}
+	return []session{s}
+}
+
+// step returns all that the session may be after an entry, or none if that cannot have happened.
+func (s session) step(e Entry) []session {
+	switch e.Outcome {
+	case Missing:
+		_, has := s.points[e.Snapshot]
+		return s.when(s.state == absent || (e.Snapshot != "" && !has))
+	case Undone:
+		return s.when(s.seenAs(e.State))
+	case Unsure:
+		// Both share one past, or many such calls would leave too many sessions to follow.
+		return append(s.apply(e), s.remembering(e.Wrote))
+	default:
+		return s.apply(e)
+	}
+}
+
+func (s session) apply(e Entry) []session {
+	target, known := s.points[e.Snapshot]
+	switch e.Kind {
+	case Create:
+		return s.in(Running).having(settled(*e.Found)).when(s.past == nil)
+	case Get:
+		return s.when(s.state != absent && s.seenAs(e.State))
+	case Swap:
+		return s.having(holding{Content{e.Wrote, true}, s.now.Token}).when(s.is(Running) && s.now.matches(e.Found))
+	case written:
+		if s.now.Token == e.Wrote {
+			s.now = settled(s.now.Content)
+		}
+		return []session{s}
+	case Pause:
+		return s.in(Paused).when(s.is(Running, Paused))
+	case Resume:
+		return s.in(Running).when(s.is(Running, Paused))
+	case Suspend:
+		s.safe = s.point(s.now)
+		return s.in(Suspended).when(s.is(Running, Paused, Suspended))
+	case Restore:
+		if s.is(Failed) {
+			return s.in(Running).rewound()
+		}
+		return s.in(Running).when(s.is(Running, Suspended))
+	case Snapshot:
+		return s.snapshotted(e)
+	case secured:
+		if known && target.line == s.line && target.at > s.safe.at {
+			s.safe = target
+		}
+		return []session{s}
+	case Forget:
+		if target == s.safe {
+			s.safe = point{}
+		}
+		return s.withPoints(func(points map[string]point) { delete(points, e.Snapshot) }).when(known)
+	case Rollback:
+		// Until the next upload, storage may have only what came before.
+		s.safe, s.line = point{}, s.line+1
+		return s.in(Running).having(target.holding).when(known)
+	case Fork:
+		return s.when(s.mayForkAs(e))
+	case Delete:
+		return session{past: []string{}}.when(s.state != absent)
+	case Became:
+		return s.in(e.State).when(s.state != absent)
+	case Recovered:
+		return slices.DeleteFunc(s.in(e.State).rewound(), func(back session) bool {
+			return !s.is(Failed) || (known && back.now.Token != target.Token)
+		})
+	}
+	return nil
+}
+
+func (s session) snapshotted(e Entry) (all []session) {
+	taken := s.now.onDisk()
+	if e.Full {
+		taken = []holding{s.now}
+	}
+	for _, held := range taken {
+		all = append(all, s.withPoints(func(points map[string]point) { points[e.Snapshot] = s.point(held) }).when(s.is(Running, Paused))...)
+	}
+	return all
+}
+
+func (s session) mayForkAs(e Entry) bool {
+	target, known := s.points[e.Snapshot]
+	switch {
+	case e.Snapshot != "":
+		return known && target.matches(e.Found)
+	case s.is(Failed):
+		return slices.ContainsFunc(s.rewound(), func(back session) bool { return back.now.matches(e.Found) })
+	default:
+		return s.state != absent && s.now.matches(e.Found)
+	}
+}
+
+// rewound returns all that a failed session may come back as.
+func (s session) rewound() (all []session) {
+	s.line++
+	var choices []holding
+	if safe := s.safe.holding; s.safe.at > 0 {
+		safe.Remembered = true
+		choices = append(safe.onDisk(), safe)
+	}
+	for i := s.safe.at; i < len(s.past); i++ {
+		choices = append(choices, settled(Content{Token: s.past[i]}), holding{Content{s.past[i], true}, s.past[max(0, i-1)]})
+	}
+	for _, s.now = range choices {
+		all = append(all, s)
+	}
+	return all
+}
+
+func (s session) point(held holding) point { return point{held, s.line, len(s.past)} }
+
+// seenAs allows for a crash, whose event comes only once the disk has been saved.
+func (s session) seenAs(state State) bool {
+	return state == "" || state == s.state || (state == Failed && s.is(Running, Paused))
+}
+
+func (c Content) matches(found *Content) bool { return found == nil || *found == c }
+
+func (s session) is(states ...State) bool { return slices.Contains(states, s.state) }
+
+func (s session) in(state State) session {
+	s.state = state
+	return s
+}
+
+func (s session) having(held holding) session {
+	s.now, s.past = held, append(slices.Clip(s.past), held.Token)
+	return s
+}
+
+func (s session) remembering(token string) session {
+	if token != "" && s.state != absent {
+		s.past = append(slices.Clip(s.past), token)
+	}
+	return s
+}
+
+func (s session) withPoints(change func(map[string]point)) session {
+	points := map[string]point{}
+	maps.Copy(points, s.points)
+	change(points)
+	s.points = points
+	return s
+}
+
+func (s session) when(possible bool) []session {
+	if !possible {
+		return nil
+	}
+	return []session{s}
+}
