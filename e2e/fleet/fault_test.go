@@ -1,6 +1,9 @@
+//go:build long
+
 package fleet
 
 import (
+	"flag"
 	"fmt"
 	"net/http"
 	"os"
@@ -20,6 +23,14 @@ import (
 	"github.com/coppice/coppice/internal/testbed/minio"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
+
+var exhaustive = flag.Bool("exhaustive", false, "try every fault at every step, and not one at each")
+
+func TestAFaultAtEachStep(t *testing.T) {
+	w := newWorld(t)
+	w.run(t, "AnyServiceCanBeKilled", killAtEachStep)
+	w.run(t, "AnyTransferCanBeSpoilt", spoilEachTransfer)
+}
 
 // step is an instant of an operation: when a request to storage arrives, or else when a
 // file first appears on a node's volume.
@@ -75,11 +86,7 @@ func (w *world) kill(u user, part string) {
 		w.redis.Start()
 		return
 	}
-	hosts := slices.Clone(w.controls)
-	for _, n := range w.nodes {
-		hosts = append(hosts, n.Stack)
-	}
-	for _, host := range hosts {
+	for _, host := range w.hosts() {
 		if host.Runs(part) {
 			assert.NoError(u.t, host.Signal(u.ctx, part, syscall.SIGKILL))
 		}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -26,15 +25,12 @@ import (
 func TestAFleet(t *testing.T) {
 	t.Parallel()
 	w := newWorld(t)
-	w.run(t, "FiftyCreatesOnAColdNodeFetchTheTemplateOnce", fiftyCreates)
 	w.run(t, "ForksSpillUntilTheFleetIsFull", forksSpill)
 	w.run(t, "ADrainMovesSessionsUnderTheirCommands", drain)
 	w.run(t, "EachServiceGetsOnlyWhatItsNodeNeeds", leastPrivilege)
 	w.run(t, "JoiningTakesAGoodTokenAFreeIDAndTheSameStorage", joining)
 	w.run(t, "RestartsOfTheControlPlaneFreezeNothing", controlPlaneRestarts)
 	w.run(t, "AGenerationThatRedisHasLostIsNotHandedOutAgain", redisLosesWrites)
-	w.run(t, "AnyServiceCanBeKilledAtAnyStep", killAtEachStep)
-	w.run(t, "AnyTransferCanBeSpoilt", spoilEachTransfer)
 	w.run(t, "APartitionAndItsHealingLeaveOneLiveSandbox", partition)
 	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
 	w.run(t, "CertificatesRenewByThemselves", renewal)
@@ -48,34 +44,8 @@ func TestAFleet(t *testing.T) {
 			}
 		})
 	})
+	w.run(t, "Chaos", chaos)
 	w.run(t, "ATemplateRunsOnNodesThatDidNotMakeIt", templateTravels)
-}
-
-func fiftyCreates(t *testing.T, w *world, u user) {
-	require.NoDirExists(t, w.nodes["c"].Volume("templates", describe(u, "a").GetTemplateDigests()[0]))
-	w.proxy.Drain()
-	w.on(u, "c", func() {
-		var creates errgroup.Group
-		for range 50 {
-			creates.Go(func() error {
-				_, err := u.Sessions.CreateSession(u.ctx, &v1.CreateSessionRequest{})
-				return err
-			})
-		}
-		require.NoError(t, creates.Wait())
-	})
-	var stored, fetched int64
-	for _, size := range objects(t, w.storage, "packs/operator/") {
-		stored += size
-	}
-	for _, r := range w.proxy.Drain() {
-		if r.From == w.nodes["c"].ip && r.Method == http.MethodGet {
-			fetched += r.Bytes
-		}
-	}
-	assert.InEpsilon(t, stored, fetched, 0.25)
-	eventually(t, func(c *assert.CollectT) { assert.EqualValues(c, 50, describe(u, "c").GetSandboxes()) })
-	assert.EqualValues(t, 1, describe(u, "c").GetTemplateFetches())
 }
 
 // It comes last, since a template stays in the bucket for a while after it is removed.

@@ -24,7 +24,7 @@ const (
 )
 
 var (
-	exhaustive = flag.Bool("exhaustive", false, "try every fault at every step, and not one at each")
+	poolSize = flag.Int("pool", 0, "warm sandboxes on each node; only the campaign allows any")
 
 	store *minio.Server
 )

@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 	"net/http"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -23,6 +25,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/e2e/history"
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/netslot"
@@ -39,6 +42,8 @@ const (
 	nodeMemory, large = 8 * units.GiB, "5GiB"
 )
 
+var controlIDs, nodeIDs = []string{"control-0", "control-1"}, []string{"a", "b", "c"}
+
 // world is two control hosts and three nodes.
 type world struct {
 	controls []*stack.Stack
@@ -48,7 +53,8 @@ type world struct {
 	storage  map[string]any
 	proxy    *minio.Proxy
 	// began is when every service had its first certificate.
-	began time.Time
+	began  time.Time
+	pulses history.Pulses
 }
 
 // node is a host in a network namespace of its own, where it has its own copy of the site.
@@ -67,7 +73,7 @@ func newWorld(t *testing.T) *world {
 	w.storage["settings"].(map[string]any)["endpoint"] = proxy.URL
 
 	vault := testbed.Vault(t)
-	var fleetAddresses, apiAddresses []string
+	var fleetAddresses []string
 	for range 2 {
 		control := newStack(t, stack.Options{Flags: []string{"--fleet", hub + ":0"}, Settings: map[string]any{
 			"redis.url": w.redis.Settings().URL, "snapshotter.storage": w.storage,
@@ -76,22 +82,18 @@ func newWorld(t *testing.T) *world {
 			"scheduler.default_size":      map[string]any{"cpus": 1, "memory": "128MiB", "disk": "2GiB"},
 			"scheduler.default_snapshots": map[string]any{"disk_interval": "0s", "full_interval": "0s"},
 			"fleet.certificate_lifetime":  certificateLifetime,
+			"metrics.listen":              metricsSocket(t),
 
 			"gateway.allow_networks": []string{"127.0.0.1/32"}, "credentials.key_check_interval": "1s", "credentials.revocation_time": stack.Scaled(45 * time.Second),
 		}})
 		require.NoError(t, control.Up())
 		w.controls = append(w.controls, control)
-		fleetAddresses, apiAddresses = append(fleetAddresses, control.Config.Fleet.Listen), append(apiAddresses, control.Config.Scheduler.Listen)
+		fleetAddresses = append(fleetAddresses, control.Config.Fleet.Listen)
 	}
-	access, err := client.StackConfig(w.controls[0].DataDir)
-	require.NoError(t, err)
-	access.Addr = strings.Join(apiAddresses, ",")
-	w.api, err = client.New(access)
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = w.api.Close() })
+	w.api = w.connect(t, time.Minute)
 
 	token := w.user(t).coppice("node", "token")
-	for i, id := range []string{"a", "b", "c"} {
+	for i, id := range nodeIDs {
 		w.nodes[id] = w.newNode(t, id, i, "--join", strings.Join(fleetAddresses, ","), "--token", token)
 	}
 	// The first brings the template, which the others then need not.
@@ -102,6 +104,31 @@ func newWorld(t *testing.T) *world {
 	require.NoError(t, others.Wait())
 	w.began = time.Now()
 	return w
+}
+
+func metricsSocket(t *testing.T) string { return "unix:" + filepath.Join(testbed.Dir(t), "metrics") }
+
+// connect returns a client of both schedulers.
+func (w *world) connect(t *testing.T, retryFor time.Duration) *client.Client {
+	access, err := client.StackConfig(w.controls[0].DataDir)
+	require.NoError(t, err)
+	access.Addr, access.RetryFor = w.controls[0].Config.Scheduler.Listen+","+w.controls[1].Config.Scheduler.Listen, stack.Scaled(retryFor)
+	api, err := client.New(access)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = api.Close() })
+	return api
+}
+
+// hosts are the control hosts and the nodes, by name.
+func (w *world) hosts() map[string]*stack.Stack {
+	all := map[string]*stack.Stack{}
+	for i, control := range w.controls {
+		all[controlIDs[i]] = control
+	}
+	for id, n := range w.nodes {
+		all[id] = n.Stack
+	}
+	return all
 }
 
 func (w *world) newNode(t *testing.T, id string, number int, flags ...string) *node {
@@ -123,16 +150,24 @@ func (w *world) newNode(t *testing.T, id string, number int, flags ...string) *n
 	require.NoError(t, unix.Sysinfo(&system))
 	options := stack.Options{
 		Wrapper: []string{"nsenter", "--target", pid, "--net"},
-		Flags:   append(flags, "--node-id", id, "--listen", ":7422"),
+		Flags:   append(flags, "--node-id", id, "--listen", ":7422", "--volume-size", "16GiB"),
 		Settings: map[string]any{
-			"snapshotter.storage": w.storage, "node.pool_size": 0, "node.memory_overcommit": nodeMemory / float64(system.Totalram*uint64(system.Unit)),
+			"snapshotter.storage": w.storage, "node.pool_size": *poolSize, "metrics.listen": metricsSocket(t),
+			"node.memory_overcommit": nodeMemory / float64(system.Totalram*uint64(system.Unit)),
 		},
 	}
 	require.NoError(t, netslot.Enter("/proc/"+pid+"/ns/net", func() error {
 		local, err := site.Serve(siteName, t.TempDir(), n)
+		if err != nil {
+			return err
+		}
+		t.Cleanup(func() { _ = local.Close() })
+		local.Connect(&options)
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
 		if err == nil {
-			t.Cleanup(func() { _ = local.Close() })
-			local.Connect(&options)
+			t.Cleanup(func() { _ = listener.Close() })
+			options.Flags = append(options.Flags, "--egress-resolve", fmt.Sprint(pulseName, ":", pulsePort, "=", listener.Addr()))
+			go hearPulses(id, listener, &w.pulses)
 		}
 		return err
 	}))
