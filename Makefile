@@ -4,6 +4,7 @@ SHELL := bash
 
 PREFIX ?= /usr/local
 VERSION ?= dev
+FUZZTIME ?= 30s
 # The programs that test-firecracker runs. `make firecracker` provides them.
 export FIRECRACKER ?= $(wildcard bin/firecracker)
 export JAILER ?= $(wildcard bin/jailer)
@@ -33,6 +34,7 @@ protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
+proto-baseline := proto/released.binpb.gz
 console := services/edge/internal/console
 npm := .tools/npm/console/node_modules
 # The other Python files are fixtures of tests.
@@ -41,7 +43,7 @@ python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/ba
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto lint test test-long test-deploy campaign demo bench install uninstall dist clean
+.PHONY: build packages proto proto-baseline lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
@@ -73,11 +75,17 @@ proto: proto-deps
 	.tools/buf format -w proto
 	.tools/buf generate
 
+# At a release. From then on, lint refuses what would break the contracts as they are now.
+proto-baseline: proto-deps
+	.tools/buf build proto --exclude-source-info --exclude-imports --output $(proto-baseline)
+	@$(call hand-back,$(proto-baseline))
+
 lint: proto-deps lint-deps packages
 	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	cd examples/storage-plugin && CGO_ENABLED=0 ../../.tools/golangci-lint run
 	.tools/buf lint
+	.tools/buf breaking proto --against $(proto-baseline)
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
@@ -90,10 +98,16 @@ lint: proto-deps lint-deps packages
 
 # Setting up is half waiting for downloads, so its parts go side by side. Tests run the
 # programs in bin/, which Go's test cache knows nothing of, and the linter has vetted them.
+# RACE=1 turns the race detector on for all but the end-to-end tests.
 test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
+ifdef RACE
+	CGO_ENABLED=1 go test -count=1 -vet=off -race -p 3 -tags $(node-tags) $$(go list ./... | grep -v /e2e)
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m ./e2e/...
+else
 	CGO_ENABLED=1 go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m $(pure-packages)
+endif
 	CGO_ENABLED=0 go test -C examples/storage-plugin -count=1 -vet=off
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
@@ -108,7 +122,7 @@ test-long: test-deps build
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
 	@$(call hand-back,.tools)
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
-		-run "^($$(grep -ohP '^func \KTest\w+' $(long-files) | paste -sd '|'))$$"
+		-run "^($$(grep -ohP '^func \K(Test|Fuzz)\w+' $(long-files) | paste -sd '|'))$$"
 
 # Runs what deploy/ describes. RUN=Compose, Nomad, Systemd or PowerCut picks one.
 test-deploy: test-deps build
@@ -133,10 +147,25 @@ guest-kernel: toolchain
 	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
 	@$(call hand-back,bin)
 
-# The model and fault tests of `make test`, at length.
+# Fuzzes each Fuzz function for FUZZTIME, or those whose FILE:NAME matches RUN. Go keeps an
+# input that fails in the package's testdata/, where it is a test from then on.
+fuzz: run-deps
+	grep -roP --include='*_test.go' --exclude-dir=.tools '^func \KFuzz\w+' . | grep -E -e '$(RUN)' | sort | \
+	while IFS=: read -r file name; do \
+		echo "$$file: $$name"; \
+		CGO_ENABLED=0 go test -vet=off -tags long "$${file%/*}" -run '^$$' -fuzz "^$$name$$" -fuzztime $(FUZZTIME); \
+	done
+
+# The model test, and a fault at each step of a fleet's, at length.
 campaign: test-deps build
 	CGO_ENABLED=0 go test -count=1 -timeout 2h ./e2e -run RandomHistories -model.seeds 40 -model.steps 150
-	CGO_ENABLED=0 go test -count=1 -timeout 2h ./e2e/fleet -run 'AFleet/Any' -exhaustive
+	CGO_ENABLED=0 go test -count=1 -timeout 2h -tags long ./e2e/fleet -run AFaultAtEachStep -exhaustive
+
+# docs/reliability.md says what this does. The history and the logs go to chaos/.
+chaos: test-deps build
+	CGO_ENABLED=0 go test -count=1 -v -timeout 2h ./e2e/fleet -run AFleet/Chaos -pool 1 \
+		-chaos.time $(or $(TIME),20m) -chaos.seed $(or $(SEED),$$RANDOM) -chaos.logs $(CURDIR)/chaos
+	@$(call hand-back,chaos)
 
 demo: run-deps build
 	go run ./e2e/demo
@@ -163,7 +192,7 @@ dist: build
 	@$(call hand-back,dist)
 
 clean:
-	rm -rf bin dist .tools bench.json bench.png
+	rm -rf bin dist .tools chaos bench.json bench.png
 
 toolchain:
 	@scripts/install-packages build
