@@ -37,7 +37,7 @@ func CheckName(name string) error {
 		return status.Errorf(codes.InvalidArgument,
 			"%.300q is not a template's name: use up to 128 lower-case letters, digits and . / - _, with an optional :TAG", name)
 	case strings.HasPrefix(handle, Base+":"):
-		return status.Errorf(codes.InvalidArgument, "the template %q is built in: choose another name", Base)
+		return status.Errorf(codes.InvalidArgument, "the template %q is built in, and cannot be replaced or removed", Base)
 	}
 	return nil
 }
