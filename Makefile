@@ -77,7 +77,7 @@ proto: proto-deps
 
 # At a release. From then on, lint refuses what would break the contracts as they are now.
 proto-baseline: proto-deps
-	.tools/buf build proto --exclude-source-info --exclude-imports --output $(proto-baseline)
+	.tools/buf build proto --exclude-source-info --output $(proto-baseline)
 	@$(call hand-back,$(proto-baseline))
 
 lint: proto-deps lint-deps packages
