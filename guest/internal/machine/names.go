@@ -52,11 +52,12 @@ func hosts(old, name string) string {
 	var text strings.Builder
 	hasLocalhost := false
 	for line := range strings.Lines(old) {
+		if strings.HasSuffix(strings.TrimSpace(line), ownLine) {
+			continue
+		}
 		entry, _, _ := strings.Cut(line, "#")
 		hasLocalhost = hasLocalhost || slices.Contains(strings.Fields(entry), "localhost")
-		if !strings.HasSuffix(strings.TrimSpace(line), ownLine) {
-			text.WriteString(strings.TrimSuffix(line, "\n") + "\n")
-		}
+		text.WriteString(strings.TrimSuffix(line, "\n") + "\n")
 	}
 	if !hasLocalhost {
 		text.WriteString("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n")
