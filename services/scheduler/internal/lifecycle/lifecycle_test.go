@@ -97,6 +97,19 @@ func TestFailedStepLeavesTheSessionAsItWasAndCanBeRepeated(t *testing.T) {
 	})
 }
 
+func TestWhatANodeHasLostIsNotTakenForAMissingSession(t *testing.T) {
+	lost := func() error { return status.Error(codes.NotFound, "not on this node") }
+	atEveryStep(t, func(r *rig, _, call string, _ state, do func() error) {
+		r.node.onCall(call, 1, lost)
+		require.Equal(r.t, codes.Aborted, status.Code(do()))
+	})
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	r.node.onCall("StoreSnapshot", 1, lost)
+	_, err := r.Snapshot(t.Context(), org, &coppicev1.CreateSnapshotRequest{Session: id, WaitStored: true})
+	require.Equal(t, codes.Aborted, status.Code(err))
+}
+
 func TestAnotherSchedulerFinishesTheOperationOfOneThatDied(t *testing.T) {
 	atEveryStep(t, func(r *rig, id, call string, to state, do func() error) {
 		r.node.onCall(call, 1, func() error { r.stop(); return nil })

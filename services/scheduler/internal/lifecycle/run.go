@@ -53,7 +53,7 @@ func (r *run) execute(ctx context.Context) error {
 			r.session.State, r.session.Record.Operation, r.calledOff = r.op.GetFrom(), nil, true
 			return r.commit(ctx, r.store.Begin(r.session.GetOrganisation()))
 		}
-		cause = rpc.Wrap(cause, "could not "+r.verb+" the session")
+		cause = rpc.Wrap(goneMeanwhile(cause), "could not "+r.verb+" the session")
 		// Recorded before anything is undone: once the sandbox has run on, whoever
 		// takes over must not go forward with the snapshot from before.
 		r.op.Failure = status.Convert(cause).Message()
@@ -64,6 +64,15 @@ func (r *run) execute(ctx context.Context) error {
 	}
 	slog.WarnContext(ctx, "undoing a step", "session", r.session.GetId(), "error", r.op.GetFailure())
 	return cmp.Or(r.undo(ctx), cause)
+}
+
+// goneMeanwhile keeps what a node or storage lacks from passing for a session that does
+// not exist, which a client would give up.
+func goneMeanwhile(err error) error {
+	if status.Code(err) == codes.NotFound {
+		return status.Error(codes.Aborted, status.Convert(err).Message())
+	}
+	return err
 }
 
 func (r *run) forward(ctx context.Context) error {

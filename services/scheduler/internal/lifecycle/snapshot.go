@@ -50,7 +50,7 @@ func (m *Manager) Snapshot(ctx context.Context, org string, req *coppicev1.Creat
 		return snapshot.GetSnapshot(), err
 	}
 	stored, err := m.storeSnapshot(ctx, session, snapshot, false)
-	return stored, rpc.Wrap(err, "snapshot "+receipt.GetSnapshotId()+" was taken, but could not be stored")
+	return stored, rpc.Wrap(goneMeanwhile(err), "snapshot "+receipt.GetSnapshotId()+" was taken, but could not be stored")
 }
 
 // planTake describes the snapshot that an operation will take.
