@@ -137,8 +137,12 @@ func (c *campaign) share(s *subject) {
 }
 
 // swapScript keeps the token in memory, in a file that is not synced, and before noise in
-// one that is. It prints the last token, and whether memory had it.
+// one that is. It prints the last token, and whether memory had it. A swap that came along
+// in a snapshot's memory goes first, even if it had not come to the lock.
 const swapScript = `
+for other in /proc/[0-9]*; do
+	while ((${other#/proc/} < $$)) && mapfile -d '' args <$other/cmdline && [ "${args[3]}" = swap ]; do sleep 0.1; done
+done 2>/dev/null
 exec 9>>/dev/shm/lock && flock 9 && echo >writable || exit
 old= remembered=false
 if [ -e sum ]; then
