@@ -168,7 +168,8 @@ func checkValue(secret *coppicev1.Secret, value []byte) ([]byte, error) {
 // normaliseSeed takes a seed as providers show it, in groups and in either case.
 func normaliseSeed(value []byte) ([]byte, error) {
 	seed := strings.TrimRight(strings.ToUpper(strings.Join(strings.Fields(string(value)), "")), "=")
-	if key, err := base32.StdEncoding.WithPadding(base32.NoPadding).DecodeString(seed); err != nil || len(key) < minSeed {
+	// Only with its padding is a seed of an impossible length refused.
+	if key, err := base32.StdEncoding.DecodeString(seed + strings.Repeat("=", -len(seed)&7)); err != nil || len(key) < minSeed {
 		return nil, invalid("the value is not a seed of one-time codes: give the 16 or more letters and digits that are shown beside the QR code")
 	}
 	return []byte(seed), nil

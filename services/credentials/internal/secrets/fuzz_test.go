@@ -37,6 +37,7 @@ func FuzzBinding(f *testing.F) {
 func FuzzSeed(f *testing.F) {
 	f.Add("jbsw y3dp ehpk 3pxp\r\n")
 	f.Add("JBSWY3DPEHPK3PXPAA======")
+	f.Add("JBSWY3DPEHPK3PXPA")
 	f.Fuzz(func(t *testing.T, value string) {
 		if seed, err := normaliseSeed([]byte(value)); err == nil {
 			_, err := totp.GenerateCode(string(seed), time.Unix(0, 0))
