@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 )
 
 // Pulses hears from inside sandboxes, each over a connection of its own, and tells
@@ -31,7 +32,7 @@ func (p *Pulses) Hear(session, connection string) {
 	}
 	// One return is no fault: a rollback that fails ends its new sandbox, and thaws the old.
 	if n >= 3 && turns[n-2] == connection && turns[n-3] == turns[n-1] {
-		p.faults[session] = fmt.Errorf("session %s had two live sandboxes: %s and %s", session, turns[n-1], connection)
+		p.faults[session] = fmt.Errorf("session %s had two live sandboxes at %s: %s and %s", session, time.Now().Format(time.TimeOnly), turns[n-1], connection)
 	}
 	p.turns[session] = append(turns, connection)
 }
