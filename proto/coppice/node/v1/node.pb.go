@@ -626,7 +626,9 @@ type StartSandboxRequest struct {
 	// The session goes on where the snapshot left off, in the same epoch.
 	Continues bool `protobuf:"varint,9,opt,name=continues,proto3" json:"continues,omitempty"`
 	// More variables for the template's start command.
-	Placeholders  map[string]string `protobuf:"bytes,10,rep,name=placeholders,proto3" json:"placeholders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Placeholders map[string]string `protobuf:"bytes,10,rep,name=placeholders,proto3" json:"placeholders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The uptime in the node's last report. A node that has lost its lease since then refuses.
+	NodeUptime    *durationpb.Duration `protobuf:"bytes,11,opt,name=node_uptime,json=nodeUptime,proto3" json:"node_uptime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -727,6 +729,13 @@ func (x *StartSandboxRequest) GetContinues() bool {
 func (x *StartSandboxRequest) GetPlaceholders() map[string]string {
 	if x != nil {
 		return x.Placeholders
+	}
+	return nil
+}
+
+func (x *StartSandboxRequest) GetNodeUptime() *durationpb.Duration {
+	if x != nil {
+		return x.NodeUptime
 	}
 	return nil
 }
@@ -2109,7 +2118,9 @@ type NodeStatus struct {
 	// Unset if it runs only the installed build.
 	Runtimes *Runtimes `protobuf:"bytes,11,opt,name=runtimes,proto3" json:"runtimes,omitempty"`
 	// Set while it is leaving and also wants its local snapshots stored. It is new for each leaving.
-	HandoverId    string `protobuf:"bytes,12,opt,name=handover_id,json=handoverId,proto3" json:"handover_id,omitempty"`
+	HandoverId string `protobuf:"bytes,12,opt,name=handover_id,json=handoverId,proto3" json:"handover_id,omitempty"`
+	// Its host's uptime when it sent this report.
+	Uptime        *durationpb.Duration `protobuf:"bytes,13,opt,name=uptime,proto3" json:"uptime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2226,6 +2237,13 @@ func (x *NodeStatus) GetHandoverId() string {
 		return x.HandoverId
 	}
 	return ""
+}
+
+func (x *NodeStatus) GetUptime() *durationpb.Duration {
+	if x != nil {
+		return x.Uptime
+	}
+	return nil
 }
 
 // Runtimes is the runtime builds that a node will run, by digest. Only its own host decides.
@@ -3054,7 +3072,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tprocessor\x18\v \x01(\tR\tprocessor\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x97\x05\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd3\x05\n" +
 	"\x13StartSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12$\n" +
@@ -3066,7 +3084,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bschedule\x18\b \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x12\x1c\n" +
 	"\tcontinues\x18\t \x01(\bR\tcontinues\x12Z\n" +
 	"\fplaceholders\x18\n" +
-	" \x03(\v26.coppice.node.v1.StartSandboxRequest.PlaceholdersEntryR\fplaceholders\x1a6\n" +
+	" \x03(\v26.coppice.node.v1.StartSandboxRequest.PlaceholdersEntryR\fplaceholders\x12:\n" +
+	"\vnode_uptime\x18\v \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"nodeUptime\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a?\n" +
@@ -3143,7 +3163,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1f\n" +
 	"\vsession_ids\x18\x02 \x03(\tR\n" +
 	"sessionIds\"\x0f\n" +
-	"\rPurgeResponse\"\xdf\x03\n" +
+	"\rPurgeResponse\"\x92\x04\n" +
 	"\n" +
 	"NodeStatus\x12$\n" +
 	"\x04node\x18\x01 \x01(\v2\x10.coppice.v1.NodeR\x04node\x12\x18\n" +
@@ -3161,7 +3181,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	" \x01(\v2\x19.google.protobuf.DurationR\atimeout\x125\n" +
 	"\bruntimes\x18\v \x01(\v2\x19.coppice.node.v1.RuntimesR\bruntimes\x12\x1f\n" +
 	"\vhandover_id\x18\f \x01(\tR\n" +
-	"handoverId\"y\n" +
+	"handoverId\x121\n" +
+	"\x06uptime\x18\r \x01(\v2\x19.google.protobuf.DurationR\x06uptime\"y\n" +
 	"\bRuntimes\x12\x18\n" +
 	"\atrusted\x18\x01 \x03(\tR\atrusted\x12\x1d\n" +
 	"\n" +
@@ -3343,93 +3364,95 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	59, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
 	54, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	52, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	2,  // 19: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 20: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	3,  // 21: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 22: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 23: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	59, // 24: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	54, // 25: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 26: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	57, // 27: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 28: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 29: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 30: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	6,  // 31: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 32: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 33: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 34: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 35: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 36: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 37: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	58, // 38: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	4,  // 39: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	6,  // 40: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 41: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	60, // 42: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 43: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	37, // 44: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	57, // 45: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	36, // 46: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	58, // 47: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	35, // 48: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	35, // 49: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 50: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	53, // 51: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	56, // 52: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	57, // 53: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 54: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	37, // 55: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	56, // 56: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 57: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 58: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	57, // 59: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	57, // 60: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	46, // 61: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	4,  // 62: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 63: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 64: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 65: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 66: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 67: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 68: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 69: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 70: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 71: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 72: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 73: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 74: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 75: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 76: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 77: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 78: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 79: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 80: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	47, // 81: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	8,  // 82: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 83: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 84: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 85: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 86: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 87: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 88: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 89: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 90: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 91: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 92: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 93: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 94: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 95: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 96: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 97: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 98: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 99: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	48, // 100: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	82, // [82:101] is the sub-list for method output_type
-	63, // [63:82] is the sub-list for method input_type
-	63, // [63:63] is the sub-list for extension type_name
-	63, // [63:63] is the sub-list for extension extendee
-	0,  // [0:63] is the sub-list for field type_name
+	57, // 19: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	2,  // 20: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 21: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	3,  // 22: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 23: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 24: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	59, // 25: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	54, // 26: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 27: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	57, // 28: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 29: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 30: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 31: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	6,  // 32: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 33: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 34: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 35: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 36: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 37: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 38: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	58, // 39: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	4,  // 40: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	6,  // 41: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 42: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	60, // 43: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 44: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	37, // 45: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	57, // 46: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	36, // 47: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	57, // 48: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	58, // 49: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	35, // 50: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	35, // 51: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 52: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	53, // 53: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	56, // 54: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	57, // 55: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 56: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	37, // 57: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	56, // 58: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 59: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 60: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	57, // 61: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	57, // 62: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	46, // 63: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	4,  // 64: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 65: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 66: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 67: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 68: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 69: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 70: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 71: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 72: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 73: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 74: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 75: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 76: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 77: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 78: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 79: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 80: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 81: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 82: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	47, // 83: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	8,  // 84: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 85: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 86: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 87: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 88: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 89: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 90: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 91: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 92: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 93: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 94: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 95: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 96: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 97: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 98: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 99: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 100: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 101: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	48, // 102: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	84, // [84:103] is the sub-list for method output_type
+	65, // [65:84] is the sub-list for method input_type
+	65, // [65:65] is the sub-list for extension type_name
+	65, // [65:65] is the sub-list for extension extendee
+	0,  // [0:65] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }

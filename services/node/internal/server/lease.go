@@ -21,7 +21,7 @@ const leaseCheckEvery = 200 * time.Millisecond
 // them, which loses nothing either way.
 type lease struct {
 	mu sync.Mutex
-	// These are the uptimes from which it has been held without a break, and at which it ends.
+	// These are the uptimes of the report since which it has had no break, and of its end.
 	since, end time.Duration
 }
 
@@ -52,7 +52,7 @@ func (l *lease) renew(sent time.Duration, reported []*sandbox.Sandbox, answer *n
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if uptime() >= l.end {
-		l.since = uptime()
+		l.since = sent
 	}
 	l.end = sent + answer.GetLease().AsDuration()
 	for _, one := range reported {
@@ -62,6 +62,16 @@ func (l *lease) renew(sent time.Duration, reported []*sandbox.Sandbox, answer *n
 			one.Fence()
 		}
 	}
+}
+
+// askedAt is an uptime no later than when a scheduler sent a start. A cut link can hold one
+// up until the session runs elsewhere, and deliver it under a new lease.
+func askedAt(req *nodev1.StartSandboxRequest) time.Duration {
+	if req.GetNodeUptime() == nil {
+		return uptime()
+	}
+	// The host may have booted since.
+	return min(req.GetNodeUptime().AsDuration(), uptime())
 }
 
 func (s *Server) checkLease(since time.Duration) error {

@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/sizes"
@@ -74,6 +75,7 @@ func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient) {
 
 func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient, timeout time.Duration) (*nodev1.ReportResponse, error) {
 	request, sandboxes, sent := s.describe(), s.roster.all(), uptime()
+	request.Status.Uptime = durationpb.New(sent)
 	for _, one := range sandboxes {
 		request.Sandboxes = append(request.Sandboxes, one.Status())
 	}

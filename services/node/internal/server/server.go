@@ -2,7 +2,6 @@
 package server
 
 import (
-	"cmp"
 	"context"
 	"math"
 	"runtime"
@@ -102,8 +101,11 @@ func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxReque
 }
 
 func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
-	began := uptime()
-	if err := cmp.Or(s.checkLease(began), s.host.Volume.Admit()); err != nil {
+	asked := askedAt(req)
+	if err := s.checkLease(asked); err != nil {
+		return nil, err
+	}
+	if err := s.host.Volume.Admit(); err != nil {
 		return nil, err
 	}
 	started, err := s.launch(ctx, req)
@@ -111,7 +113,7 @@ func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*s
 		return nil, err
 	}
 	// A fetch can outlast a partition, in which the session was started elsewhere.
-	if err = s.checkLease(began); err == nil {
+	if err = s.checkLease(asked); err == nil {
 		err = started.Bind(ctx, req)
 	}
 	if err != nil {

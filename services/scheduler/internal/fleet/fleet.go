@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -78,6 +79,16 @@ func (f *Fleet) Alive(id string) bool {
 }
 
 func (n *node) isAlive() bool { return n != nil && n.alive.Err() == nil }
+
+// Uptime is that of a node's last report, by which the node tells a call that came late.
+func (f *Fleet) Uptime(id string) *durationpb.Duration {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if n := f.nodes[id]; n != nil {
+		return n.status.GetUptime()
+	}
+	return nil
+}
 
 // Holds reports whether the node that took a snapshot can still give it.
 func (f *Fleet) Holds(snapshot *recordv1.Snapshot) bool {

@@ -125,6 +125,7 @@ func (r *run) startOnNode(ctx context.Context) error {
 				Continues:    r.continues(),
 				Rules:        rules,
 				Schedule:     r.session.GetSnapshotSchedule(),
+				NodeUptime:   r.fleet.Uptime(start.GetNode()),
 			})
 			if r.runtime = started.GetRuntimeDigest(); err == nil && start.GetPaused() {
 				_, err = node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: startedRef(r.session, start), Step: r.session.Record.GetStep()})
