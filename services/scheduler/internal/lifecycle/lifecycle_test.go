@@ -6,11 +6,13 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -108,6 +110,30 @@ func TestWhatANodeHasLostIsNotTakenForAMissingSession(t *testing.T) {
 	r.node.onCall("StoreSnapshot", 1, lost)
 	_, err := r.Snapshot(t.Context(), org, &coppicev1.CreateSnapshotRequest{Session: id, WaitStored: true})
 	require.Equal(t, codes.Aborted, status.Code(err))
+}
+
+// slowLedger does something while a dossier is being written.
+type slowLedger struct {
+	noLedger
+	meanwhile func()
+}
+
+func (l slowLedger) PutEntry(context.Context, *snapshotterv1.PutEntryRequest, ...grpc.CallOption) (*snapshotterv1.PutEntryResponse, error) {
+	l.meanwhile()
+	return &snapshotterv1.PutEntryResponse{}, nil
+}
+
+func TestASuspendThatTookEffectSucceedsThoughADeleteFollows(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	var deleted error
+	r.peers.Ledger = slowLedger{meanwhile: func() { deleted = r.Delete(t.Context(), org, &coppicev1.DeleteSessionRequest{Session: id}) }}
+	session, err := r.Suspend(t.Context(), org, &coppicev1.SuspendSessionRequest{Session: id})
+	require.NoError(t, deleted)
+	require.NoError(t, err)
+	require.Equal(t, suspended, session.GetState())
+	_, err = r.store.Session(t.Context(), org, id)
+	require.Equal(t, codes.NotFound, status.Code(err))
 }
 
 func TestAnotherSchedulerFinishesTheOperationOfOneThatDied(t *testing.T) {

@@ -198,18 +198,22 @@ func idle(session *store.Session) bool { return session.Record.GetOperation() ==
 
 // change is perform for a request on one session, which waits its turn.
 func (m *Manager) change(ctx context.Context, req request, idOrName string, decide func(*plan, *store.Session) error) (*store.Session, *recordv1.Receipt, error) {
-	receipt, err := m.perform(ctx, req, func(p *plan) error {
-		session, err := m.await(ctx, req.org, idOrName, idle)
-		if err != nil {
+	var changed *store.Session
+	receipt, err := m.perform(ctx, req, func(p *plan) (err error) {
+		if changed, err = m.await(ctx, req.org, idOrName, idle); err != nil {
 			return err
 		}
-		p.receipt.SessionIds = []string{session.GetId()}
-		return decide(p, session)
+		p.receipt.SessionIds = []string{changed.GetId()}
+		return decide(p, changed)
 	})
 	if err != nil {
 		return nil, nil, err
 	}
 	session, err := m.store.Session(ctx, req.org, receipt.GetSessionIds()[0])
+	if status.Code(err) == codes.NotFound && changed != nil {
+		// The delete came after the change, which others may have seen.
+		return changed, receipt, nil
+	}
 	return session, receipt, err
 }
 
