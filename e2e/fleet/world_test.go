@@ -205,6 +205,7 @@ func (w *world) run(t *testing.T, name string, test func(*testing.T, *world, use
 		u := w.user(t)
 		w.awaitReady(u)
 		t.Cleanup(func() {
+			u := w.user(t) // a campaign outlasts the first one's patience
 			w.proxy.Hook(nil)
 			all, err := client.Collect(u.ListSessions(u.ctx, nil))
 			assert.NoError(t, err)
