@@ -78,6 +78,16 @@ func TestADiskSnapshotMayLackOnlyASwapThatIsUnderWay(t *testing.T) {
 	assert.NoError(t, Check(entries))
 }
 
+func TestASwapThatARecoveryBringsBackMayNotHaveReachedTheDisk(t *testing.T) {
+	diskHas := func(token string) error {
+		return Check(inTurn(swap("a", "b"), stored, swap("b", "c"), crash, recovery,
+			Entry{Kind: Swap, Wrote: "d", Outcome: Unsure}, crash, recovery, Entry{Kind: Fork, Found: &Content{"d", true}},
+			Entry{Kind: Snapshot, Snapshot: "disk"}, Entry{Kind: Fork, Snapshot: "disk", Found: &Content{Token: token}}))
+	}
+	assert.NoError(t, diskHas("b"))
+	assert.Error(t, diskHas("a"), "that is from before the stored snapshot")
+}
+
 func TestManyUnsureWritesCanBeFollowed(t *testing.T) {
 	var entries []Entry
 	for i := range 60 {

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 
 	"github.com/anishathalye/porcupine"
 )
@@ -24,14 +25,18 @@ type session struct {
 // swap, and one of the disk alone may have the token from before it.
 type holding struct {
 	Content
+	// before is the tokens that it may be replacing, between spaces.
 	before string
 }
 
 func settled(content Content) holding { return holding{content, content.Token} }
 
 // onDisk returns what a boot may find.
-func (h holding) onDisk() []holding {
-	return slices.Compact([]holding{settled(Content{Token: h.Token}), settled(Content{Token: h.before})})
+func (h holding) onDisk() (all []holding) {
+	for token := range strings.SplitSeq(h.Token+" "+h.before, " ") {
+		all = append(all, settled(Content{Token: token}))
+	}
+	return slices.Compact(all)
 }
 
 // point is a snapshot, and how long the past was when it was taken.
@@ -166,8 +171,11 @@ func (s session) rewound() (all []session) {
 		safe.Remembered = true
 		choices = append(safe.onDisk(), safe)
 	}
-	for i := s.safe.at; i < len(s.past); i++ {
-		choices = append(choices, settled(Content{Token: s.past[i]}), holding{Content{s.past[i], true}, s.past[max(0, i-1)]})
+	// After an earlier recovery, a swap replaced not the last token but the one gone back to.
+	before := s.safe.Token
+	for _, token := range s.past[s.safe.at:] {
+		choices = append(choices, settled(Content{Token: token}), holding{Content{token, true}, before})
+		before += " " + token
 	}
 	for _, s.now = range choices {
 		all = append(all, s)
