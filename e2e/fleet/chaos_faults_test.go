@@ -136,9 +136,6 @@ func spoilStorage(share float64, ways ...minio.Fault) func(*campaign, string, *r
 func (c *campaign) fillDisk(id string, random *rand.Rand) {
 	const left = 400 * units.MiB
 	filler, err := os.Create(c.nodes[id].Volume("filler"))
-	if errors.Is(err, unix.ENOSPC) {
-		return // it is still full from the last time
-	}
 	require.NoError(c.t, err)
 	defer func() { assert.NoError(c.t, errors.Join(filler.Close(), os.Remove(filler.Name()))) }()
 	// btrfs's free space is an estimate, which gets better as it fills, and counts only what is synced.

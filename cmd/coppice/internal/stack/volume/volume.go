@@ -45,10 +45,11 @@ func (v Volume) Mount(size int64) error {
 	if err := unix.Statfs(v.DataDir, &host); err != nil {
 		return err
 	}
-	if !exists(v.file()) && host.Type == unix.BTRFS_SUPER_MAGIC {
+	isNew := !exists(v.file())
+	if isNew && host.Type == unix.BTRFS_SUPER_MAGIC {
 		return v.bindDir()
 	}
-	if !exists(v.file()) {
+	if isNew {
 		if exists(v.dir()) {
 			return fmt.Errorf("%s was made on btrfs and is no longer on it: move the data directory back", v.dir())
 		}
@@ -65,7 +66,17 @@ func (v Volume) Mount(size int64) error {
 			return err
 		}
 	}
+	if isNew {
+		return v.makeRoomForMetadata()
+	}
 	return v.grow(size)
+}
+
+// makeRoomForMetadata moves it from the 8 MiB that mkfs gives it to a chunk of full size. btrfs
+// drops a spare chunk that is still empty, so data could take all the rest, and files
+// could then not be made even after the data was deleted.
+func (v Volume) makeRoomForMetadata() error {
+	return run("btrfs", "balance", "start", "-m", v.Mountpoint)
 }
 
 func (v Volume) bindDir() error {

@@ -3,6 +3,8 @@ package volume
 import (
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -56,6 +58,21 @@ func TestFreedSpaceGoesBackToTheHost(t *testing.T) {
 	require.NoError(t, os.Remove(big))
 	require.NoError(t, v.Release())
 	require.Less(t, taken(), full-size/2)
+}
+
+func TestDataLeavesRoomForMetadata(t *testing.T) {
+	v := mounted(t, t.TempDir())
+	filler, err := os.Create(filepath.Join(v.Mountpoint, "filler"))
+	require.NoError(t, err)
+	defer filler.Close()
+	const step = 64 << 20
+	for size := int64(0); unix.Fallocate(int(filler.Fd()), 0, size, step) == nil; size += step {
+		testbed.Run(t, "btrfs", "filesystem", "sync", v.Mountpoint) // as a node under pressure does
+	}
+	// A link is metadata alone.
+	for i := range 10_000 {
+		require.NoError(t, os.Symlink(strings.Repeat("x", 2000), filepath.Join(v.Mountpoint, strconv.Itoa(i))))
+	}
 }
 
 func TestADataDirectoryOnBtrfsNeedsNoFile(t *testing.T) {
