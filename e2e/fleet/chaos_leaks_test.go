@@ -43,7 +43,10 @@ func (c *campaign) requireNoLeaks(goroutines, programs map[string]int) {
 		for service, count := range c.goroutines(t) {
 			assert.LessOrEqual(t, count, goroutines[service]+spareGoroutines, "goroutines of %s", service)
 		}
-		assert.Equal(t, programs, c.programs(t))
+		// A plugin that was killed starts again only at its next call.
+		for program, count := range c.programs(t) {
+			assert.LessOrEqual(t, count, programs[program], "processes of %s", program)
+		}
 	}, patience, time.Second)
 }
 

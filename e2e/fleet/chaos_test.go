@@ -79,6 +79,7 @@ func chaos(t *testing.T, w *world, _ user) {
 	}
 	c.report()
 	c.requireNoLeaks(goroutines, programs)
+	c.awaitReady(c.user)
 }
 
 // watchEvents enters what happens to sessions unasked.
