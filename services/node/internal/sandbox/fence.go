@@ -27,7 +27,10 @@ func (s *Sandbox) Fence() {
 	if s.fenced.Swap(true) {
 		return
 	}
-	slog.Warn("freezing a sandbox that may no longer be this node's", "sandbox", s.id)
+	// A report that crosses a suspend or a move disowns a sandbox that has already stopped.
+	if s.calls.Err() == nil {
+		slog.Warn("freezing a sandbox that may no longer be this node's", "sandbox", s.id)
+	}
 	s.endCalls()
 	go s.detach()
 	go s.followFence()
