@@ -137,7 +137,7 @@ func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) e
 	_, err := i.Snapshotter.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
 	// Until then a fetch could still begin.
 	if err == nil && (mayUpload || i.inUse(doomed) || doomed.Exists()) {
-		return status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", ref.GetSessionId())
+		return stillInUse(ref.GetSessionId())
 	}
 	return err
 }
@@ -151,13 +151,17 @@ func (i *Images) Purge(ctx context.Context, sessionIDs []string) (err error) {
 		}
 		all := i.Volume.Snapshot(id, "")
 		if i.inUse(all) {
-			err = status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", id)
+			err = stillInUse(id)
 		}
 		if all.Exists() {
 			err = cmp.Or(i.Volume.Remove(all), err)
 		}
 	}
 	return err
+}
+
+func stillInUse(sessionID string) error {
+	return status.Errorf(codes.Aborted, "a snapshot of session %s is still in use", sessionID)
 }
 
 func (i *Images) template(digest string) *snapshotterv1.LocalImage {
