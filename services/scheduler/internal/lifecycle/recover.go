@@ -39,12 +39,18 @@ func crashed(session *store.Session, reason, byHand string) {
 		return
 	}
 	enter(session, failed, reason+"; it is coming back by itself", 0)
-	r.Recovery = &recordv1.Recovery{Reason: reason, CrashTime: now, AttemptTime: now}
+	r.Recovery = newRecovery(session, reason)
 }
 
-// newRecovery is that of a session whose node is lost, which is never given up.
 func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
-	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.GetState() == paused}
+	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.Record.GetWasPaused()}
+}
+
+// noteFailing comes before a session is marked as failed, which it may be more than once.
+func noteFailing(session *store.Session) {
+	if session.GetState() != failed {
+		session.Record.WasPaused = session.GetState() == paused
+	}
 }
 
 // attemptRecovery makes the next attempt at bringing a crashed session back.
