@@ -94,15 +94,22 @@ func (r *run) commit(ctx context.Context, txn *store.Txn) error {
 		return err
 	}
 	if _, err := r.store.Session(ctx, r.session.GetOrganisation(), r.session.GetId()); status.Code(err) == codes.NotFound {
-		// The steps may have written a snapshot or a claim after the delete had cleared up.
-		late := r.store.Begin(r.session.GetOrganisation())
-		discard(late, r.session)
-		if err := late.Commit(ctx); err != nil {
-			return err
-		}
-		return status.Errorf(codes.Aborted, "session %s was deleted meanwhile", r.session.GetId())
+		return r.clearUpAfterDelete(ctx)
 	}
 	return status.Error(codes.Unavailable, "another scheduler has taken the step over: repeat the request")
+}
+
+// clearUpAfterDelete removes a snapshot or a claim that the steps wrote after the delete had
+// cleared up. A session that Redis has only lost keeps all that storage has of it.
+func (r *run) clearUpAfterDelete(ctx context.Context) error {
+	txn := r.store.Begin(r.session.GetOrganisation())
+	txn.RequireDeleted(r.session.GetId())
+	discard(txn, r.session)
+	err := txn.Commit(ctx)
+	if errors.Is(err, store.ErrConflict) {
+		return status.Errorf(codes.Aborted, "Redis has lost session %s: `coppice storage recover` brings back what was stored of it", r.session.GetId())
+	}
+	return cmp.Or(err, status.Errorf(codes.Aborted, "session %s was deleted meanwhile", r.session.GetId()))
 }
 
 // undo returns the session to the state that it came from. What a node that

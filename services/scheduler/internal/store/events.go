@@ -3,7 +3,6 @@ package store
 import (
 	"context"
 	"regexp"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
@@ -19,7 +18,6 @@ import (
 const (
 	eventsPerOrganisation = 100_000
 	eventsPerSession      = 1000
-	deletedEventsKept     = 24 * time.Hour
 	eventBatch            = 256
 )
 

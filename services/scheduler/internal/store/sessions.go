@@ -172,6 +172,9 @@ func (t *Txn) PutSession(session *Session) {
 	t.place(session, session.placement(), session.stranding())
 }
 
+// deletionsKept is how long a deleted session's events stay, and the fact that it was deleted.
+const deletionsKept = 24 * time.Hour
+
 // DeleteSession removes a session and its snapshots' records.
 func (t *Txn) DeleteSession(session *Session) {
 	id := session.GetId()
@@ -190,9 +193,14 @@ func (t *Txn) DeleteSession(session *Session) {
 	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
-	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletedEventsKept.Seconds()))
+	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletionsKept.Seconds()))
+	t.db.Do("HSET", t.db.Key("deleted", id), "deleted", "1")
+	t.db.Do("EXPIRE", t.db.Key("deleted", id), int(deletionsKept.Seconds()))
 	t.place(session, "", "")
 }
+
+// RequireDeleted makes it a conflict that a session is gone without having been deleted lately.
+func (t *Txn) RequireDeleted(id string) { t.db.Guard(t.db.Key("deleted", id), "deleted", "1") }
 
 func (t *Txn) place(session *Session, placed, stranded string) {
 	move := func(list, from, to string) {
