@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/e2e/stack"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -74,6 +75,23 @@ func TestTicksTakeWhatHasChangedAndNothingElse(t *testing.T) {
 	s.awaitInTick("two")
 	s.cli("snapshots", "rm", s.id, s.history()[0].GetId())
 	s.awaitInTick("two")
+}
+
+func TestWorkFromJustBeforeAPauseIsTakenOnceAndStored(t *testing.T) {
+	s := shared(t).createBy("--disk-every", "never", "--full-every", "never")
+	token := s.mark()
+	s.pause()
+	s.cli("update", s.id, "--full-every", "1s", "--pause-budget", "100%", "--upload-every", "1s")
+	tick := s.awaitTickAfter(full, time.Time{})
+	s.eventually(func(c *assert.CollectT) { assert.Equal(c, tick.GetId(), s.get().GetStoredSnapshotId()) })
+	time.Sleep(stack.Scaled(3 * time.Second))
+	assert.Len(t, s.history(), 1)
+
+	t.Log("a crash loses none of it, and does not end the pause")
+	assert.Equal(t, tick.GetId(), s.crashAndReturn().GetSnapshotId())
+	assert.Equal(t, paused, s.get().GetState())
+	s.requireMark(token)
+	s.awaitTick(full)
 }
 
 func TestCommandsAndConnectionsDoNotNoticeTicks(t *testing.T) {

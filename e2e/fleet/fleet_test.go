@@ -31,6 +31,8 @@ func TestAFleet(t *testing.T) {
 	w.run(t, "JoiningTakesAGoodTokenAFreeIDAndTheSameStorage", joining)
 	w.run(t, "RestartsOfTheControlPlaneFreezeNothing", controlPlaneRestarts)
 	w.run(t, "AGenerationThatRedisHasLostIsNotHandedOutAgain", redisLosesWrites)
+	w.run(t, "ASuspendWhoseEndRedisHasLostIsFinishedAgain", redisLosesASuspend)
+	w.run(t, "ASessionThatRedisLosesInMidStepStaysInStorage", redisLosesASession)
 	w.run(t, "APartitionAndItsHealingLeaveOneLiveSandbox", partition)
 	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
 	w.run(t, "CertificatesRenewByThemselves", renewal)
@@ -157,21 +159,4 @@ func controlPlaneRestarts(t *testing.T, w *world, u user) {
 	w.controls[0].Flags = []string{"--fleet", w.controls[0].Config.Fleet.Listen, "--listen", w.controls[0].Config.Scheduler.Listen}
 	require.NoError(t, w.controls[0].Up())
 	assert.Equal(t, before, home.freezes())
-}
-
-func redisLosesWrites(t *testing.T, w *world, u user) {
-	s := u.create()
-	require.NoError(t, s.suspend())
-	key := "coppice:{default}:session:" + s.id
-	old, err := w.redis.Dump(u.ctx, key).Result()
-	require.NoError(t, err)
-	require.NoError(t, s.restore())
-	lost := s.get().GetGeneration()
-
-	// As after a failover to a replica that was behind.
-	require.NoError(t, w.redis.RestoreReplace(u.ctx, key, 0, old).Err())
-	require.NoError(t, s.restore())
-	assert.Greater(t, s.get().GetGeneration(), lost)
-	assert.Len(t, w.live(s.id), 1)
-	s.requireWhole()
 }

@@ -1467,7 +1467,9 @@ type TakeSnapshotRequest struct {
 	// The snapshot's id. If it exists, it is not taken again.
 	SnapshotId string `protobuf:"bytes,2,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	// Capture memory too.
-	Full          bool `protobuf:"varint,3,opt,name=full,proto3" json:"full,omitempty"`
+	Full bool `protobuf:"varint,3,opt,name=full,proto3" json:"full,omitempty"`
+	// It is a tick, which may not use the volume's reserve.
+	Scheduled     bool `protobuf:"varint,4,opt,name=scheduled,proto3" json:"scheduled,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1519,6 +1521,13 @@ func (x *TakeSnapshotRequest) GetSnapshotId() string {
 func (x *TakeSnapshotRequest) GetFull() bool {
 	if x != nil {
 		return x.Full
+	}
+	return false
+}
+
+func (x *TakeSnapshotRequest) GetScheduled() bool {
+	if x != nil {
+		return x.Scheduled
 	}
 	return false
 }
@@ -3125,12 +3134,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x15ResumeSandboxResponse\"F\n" +
 	"\x15DestroySandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x18\n" +
-	"\x16DestroySandboxResponse\"y\n" +
+	"\x16DestroySandboxResponse\"\x97\x01\n" +
 	"\x13TakeSnapshotRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
 	"snapshotId\x12\x12\n" +
-	"\x04full\x18\x03 \x01(\bR\x04full\"I\n" +
+	"\x04full\x18\x03 \x01(\bR\x04full\x12\x1c\n" +
+	"\tscheduled\x18\x04 \x01(\bR\tscheduled\"I\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
 	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xac\x01\n" +
 	"\x14StoreSnapshotRequest\x128\n" +

@@ -62,7 +62,7 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 	if err != nil {
 		return nil, s.explain(err)
 	}
-	s.noteSaved(saved{target, info.GetDiskId()}, full)
+	s.noteSaved(saved{image: target, diskID: info.GetDiskId(), pausedSince: state == paused}, full)
 	if full {
 		s.noteFullSnapshot(info.GetPause().AsDuration())
 	}

@@ -30,6 +30,8 @@ type changes struct {
 type saved struct {
 	image  volume.Image
 	diskID string
+	// pausedSince says that the sandbox has not run since it was taken.
+	pausedSince bool
 }
 
 // noteSaved is told of what the sandbox started from, and of each snapshot.
@@ -67,6 +69,9 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	if s.life.Err() != nil {
 		return nil, context.Cause(s.life)
 	}
+	if s.savedWhole() {
+		return &nodev1.GetChangesResponse{DiskId: s.changes.diskID}, nil
+	}
 	// A guest that has had no process and no call since is left asleep.
 	if rest := s.rest(); rest == 0 || rest != s.changes.restingAt {
 		s.flush()
@@ -80,6 +85,12 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.last.diskID, StateChanged: id != s.lastFull.diskID || memoryChanged}, nil
+}
+
+func (s *Sandbox) savedWhole() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.lastFull.pausedSince
 }
 
 // Settle makes a sandbox that was just bound keep the id of the disk that it booted

@@ -139,7 +139,7 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	parts.Go(func() error {
 		started, err := h.Driver.Start(ctx, request)
 		s.record.Handle, s.changes = started.GetHandle(), startingFrom(spec, started.GetDiskMark())
-		s.noteSaved(saved{spec.From, s.changes.diskID}, true)
+		s.noteSaved(saved{image: spec.From, diskID: s.changes.diskID}, true)
 		return err
 	})
 	if err := parts.Wait(); err != nil {

@@ -144,6 +144,7 @@ func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason 
 	if state != running {
 		s.endCalls()
 	} else {
+		s.lastFull.pausedSince = false
 		s.admitCalls()
 	}
 	return s.save()

@@ -185,14 +185,18 @@ func (s *Server) GetChanges(_ context.Context, req *nodev1.GetChangesRequest) (*
 
 // TakeSnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) TakeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+	target := s.host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
+	if target.Exists() {
+		info, err := target.Info()
+		return &nodev1.TakeSnapshotResponse{Info: info}, err
+	}
 	found, err := s.roster.find(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	target := s.host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
 	// The reserve is there for suspends and salvages, which take stopped sandboxes. A
 	// disk snapshot takes next to no space, and lets an older one that holds much go.
-	if req.GetFull() && found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING && !target.Exists() {
+	if req.GetFull() && (req.GetScheduled() || found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING) {
 		if err := s.host.Volume.Admit(); err != nil {
 			return nil, err
 		}

@@ -102,7 +102,10 @@ func TestFailedStepLeavesTheSessionAsItWasAndCanBeRepeated(t *testing.T) {
 func TestWhatANodeHasLostIsNotTakenForAMissingSession(t *testing.T) {
 	lost := func() error { return status.Error(codes.NotFound, "not on this node") }
 	atEveryStep(t, func(r *rig, _, call string, _ state, do func() error) {
-		r.node.onCall(call, 1, lost)
+		r.node.onCall(call, 1, func() error {
+			r.node.after = func(string) error { return lost() } // It stays lost.
+			return lost()
+		})
 		require.Equal(r.t, codes.Aborted, status.Code(do()))
 	})
 	r := newRig(t)

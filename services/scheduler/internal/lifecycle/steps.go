@@ -25,6 +25,11 @@ func (r *run) pause(ctx context.Context) error {
 		if status.Code(err) == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil {
 			return errNotIdle
 		}
+		// If Redis has lost the write that ended this operation, the sandbox is gone and the
+		// snapshot is all there is. Taking it again finds that out.
+		if status.Code(err) == codes.NotFound && r.op.GetTake() != nil {
+			return nil
+		}
 		return err
 	})
 }
@@ -46,7 +51,11 @@ func (r *run) take(ctx context.Context) error {
 	}
 	snapshot := proto.CloneOf(r.op.GetTake())
 	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		request := &nodev1.TakeSnapshotRequest{Ref: r.session.Sandbox(), SnapshotId: snapshot.GetId(), Full: snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL}
+		request := &nodev1.TakeSnapshotRequest{
+			Ref: r.session.Sandbox(), SnapshotId: snapshot.GetId(),
+			Full:      snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
+			Scheduled: snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE,
+		}
 		reply, err := node.TakeSnapshot(ctx, request)
 		if r.op.GetKind() == opRollback {
 			// Memory that cannot be saved must not bar the way back. The files still are.

@@ -88,7 +88,8 @@ func (t *ticker) list(ctx context.Context) bool {
 	}
 	plans := map[sandboxKey]*plan{}
 	for _, sandbox := range listed.GetSandboxes() {
-		if sandbox.GetState() != nodev1.SandboxState_SANDBOX_STATE_RUNNING {
+		// One that is paused may have work from just before.
+		if sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED {
 			continue
 		}
 		key := sandboxKey{sandbox.GetRef().GetSessionId(), sandbox.GetRef().GetGeneration()}

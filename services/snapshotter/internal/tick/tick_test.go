@@ -144,14 +144,14 @@ func TestAFullTickStandsForADiskTick(t *testing.T) {
 	})
 }
 
-func TestOnlyWhatRunsAndHasChangedIsTaken(t *testing.T) {
+func TestOnlyWhatHasChangedIsTaken(t *testing.T) {
 	for name, c := range map[string]struct {
 		change     func(*box)
 		all, fulls int
 	}{
 		"nothing changed": {func(b *box) { b.diskStill, b.memoryStill = true, true }, 0, 0},
 		"only memory":     {func(b *box) { b.diskStill = true }, 2, 2},
-		"paused":          {func(b *box) { b.paused = true }, 0, 0},
+		"paused":          {func(b *box) { b.paused = true }, 12, 2},
 		"no disk ticks":   {func(b *box) { b.diskEvery = 0 }, 2, 2},
 		"no full ticks":   {func(b *box) { b.fullEvery = 0 }, 12, 0},
 		"a new schedule":  {func(b *box) { b.diskEvery, b.fullEvery = time.Second, 0 }, 120, 0},
