@@ -170,6 +170,24 @@ func TestPromise8TheClockIsRightAfterASleep(t *testing.T) {
 	check(rewound, "rolled back")
 }
 
+func TestThePoolFollowsDemand(t *testing.T) {
+	r := exclusive(t)
+	r.reconfigure("node.pool_growth", 2)
+	node := func() *v1.Node {
+		r.awaitReadyNode()
+		nodes, err := client.Collect(r.ListNodes(r.ctx, nil))
+		require.NoError(t, err)
+		return nodes[0]
+	}
+	create := func() { r.createBy("--memory", "160MiB").remove() }
+	create()
+	create()
+	r.eventually(func(c *assert.CollectT) { assert.Greater(c, int(node().GetWarmSandboxes()), poolSize) })
+	before := node().GetPoolHits()
+	create()
+	assert.Equal(t, before+1, node().GetPoolHits())
+}
+
 func TestPromise5DeleteWorksFromEveryState(t *testing.T) {
 	r := shared(t)
 	for state, reach := range map[v1.SessionState]func(session){

@@ -155,6 +155,13 @@ func TestAServiceThatCannotStartFailsUp(t *testing.T) {
 	r.requireNothingLeft()
 }
 
+func TestANamedDriverHasNoFallback(t *testing.T) {
+	r := newRig(t)
+	said := r.refused(r.upArgs("drivers: {firecracker: {firecracker: /missing}}", "--detach", "--isolation", "firecracker")...)
+	require.Contains(t, said, "firecracker cannot be used")
+	r.requireNothingLeft()
+}
+
 func TestARefusalChangesNothing(t *testing.T) {
 	r := newRig(t)
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
