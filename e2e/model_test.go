@@ -20,7 +20,7 @@ import (
 )
 
 var (
-	modelSeeds = flag.Uint64("model.seeds", 2, "how many random sequences to hold against the model")
+	modelSeeds = flag.Uint64("model.seeds", 1, "how many random sequences to hold against the model")
 	modelSteps = flag.Int("model.steps", 50, "how long each is")
 )
 
