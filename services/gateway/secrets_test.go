@@ -78,6 +78,23 @@ func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
 	requireNext(t, without, "data: 1\n\ndata: 2\n\n")
 }
 
+func TestAGrantEndsTheStreamsThatWouldNotMaskIt(t *testing.T) {
+	t.Parallel()
+	s := newStack(t)
+	more := s.drip()
+	s.setToken(&coppicev1.Binding{Host: "api.test"})
+	hosts := []*rule{{Host: "api.test"}, {Host: "other.test"}}
+	g := s.newGuest(allow(hosts...))
+	bound, other := g.open(g.client(true), "https://api.test/drip"), g.open(g.client(true), "https://other.test/drip")
+	requireNext(t, bound, "data: 1\n\n")
+
+	g.configure(&coppicev1.Egress{Secrets: []string{"TOKEN"}, Allow: hosts}, "")
+	requireCut(t, bound)
+	s.awaitRecords("REQUEST DENY (secret-granted) api.test 443 GET /drip")
+	close(more)
+	requireNext(t, other, "data: 1\n\ndata: 2\n\n")
+}
+
 func TestAHostThatAnExpiredSecretAllowedSaysSo(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)

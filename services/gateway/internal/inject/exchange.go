@@ -162,8 +162,15 @@ func (e *Exchange) count(g *grant) error {
 }
 
 // Lapsed says why the exchange must end, if a secret that it carried is not among
-// those that the sandbox has now. A new value leaves it the same secret.
+// those that the sandbox has now, or its host has been given one that the response is
+// not searched for. A new value leaves it the same secret.
 func (e *Exchange) Lapsed(ctx context.Context, now *Session) *Refusal {
+	if e.scrubber == nil && len(e.session.watchlist.needles(e.target.host)) > 0 {
+		return refuse(http.StatusForbidden, "secret-granted", "a secret has been bound to %s since the request began; send it again", e.target.host)
+	}
+	if len(e.secrets) == 0 {
+		return nil
+	}
 	grants := now.known(ctx)
 	for _, used := range e.view.grants {
 		if !slices.Contains(e.secrets, used.GetName()) {

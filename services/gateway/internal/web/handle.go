@@ -129,15 +129,13 @@ func (p *Proxy) forward(v *vetting) error {
 	if err := v.checkHeader(ctx, out.Header); err != nil {
 		return err
 	}
-	secrets := exchange.Secrets()
-	if len(secrets) > 0 {
-		release()
-		denial, release := p.judge.Readmit(ctx, &judge.Flow{Question: q, Exchange: exchange, Stop: v.stop}, decision)
-		defer release()
-		if denial != nil {
-			return Forbidden(denial)
-		}
+	release()
+	denial, release := p.judge.Readmit(ctx, &judge.Flow{Question: q, Exchange: exchange, Stop: v.stop}, decision)
+	defer release()
+	if denial != nil {
+		return Forbidden(denial)
 	}
+	secrets := exchange.Secrets()
 	if !p.record(in, q, allowance, secrets, v.approvalID) && len(secrets) > 0 {
 		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
 	}
