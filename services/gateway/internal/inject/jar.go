@@ -18,7 +18,7 @@ const (
 
 // jar holds a session's login cookies. Each session writes only notes of its own, so
 // forks never race: an index, and one note a cookie. A fork begins with the index of
-// its nearest ancestor that has one.
+// its nearest ancestor that has one, and reads that one's notes until it has its own.
 type jar struct {
 	notes     notes
 	watchlist *watchlist
@@ -87,10 +87,16 @@ func (j *jar) read(place string) (state *jarState, redirected bool, err error) {
 	if j.state == nil {
 		err = j.load()
 	}
+	return j.state, slices.Contains(j.redirects, place), err
+}
+
+// arrive forgets a redirect once its place has answered. Until then a browser may try again.
+func (j *jar) arrive(place string) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
 	if i := slices.Index(j.redirects, place); i >= 0 {
-		j.redirects, redirected = slices.Delete(j.redirects, i, i+1), true
+		j.redirects = slices.Delete(j.redirects, i, i+1)
 	}
-	return j.state, redirected, err
 }
 
 func (j *jar) load() error {

@@ -131,7 +131,11 @@ func (e *Exchange) holdCookies(resp *http.Response) error {
 		t := targetOf(&http.Request{URL: to})
 		hosts, next = append(hosts, t.host), t.place()
 	}
-	return e.session.jar.keep(held, hosts, e.login.needs, next)
+	err := e.session.jar.keep(held, hosts, e.login.needs, next)
+	if err == nil && resp.StatusCode < http.StatusBadRequest {
+		e.session.jar.arrive(e.target.place())
+	}
+	return err
 }
 
 // againstForgery tells the cookies that pages must read and send back in a header or

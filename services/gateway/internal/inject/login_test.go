@@ -71,11 +71,14 @@ func TestCookiesNeedTheGrant(t *testing.T) {
 func TestRedirectsOfALogin(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	cookie := r.logIn("Location", "/step//next/")
+	r.sent("https://api.test/step/next/", cookie) // This gets no answer, so the browser tries again.
+	r.answer(request("GET", "https://api.test/step/next/", "", "Cookie", cookie), 502, "")
 	r.visit("https://api.test/step/next/", cookie, "Location", "https://app.test/callback?code=1")
 	app := r.visit("https://app.test/callback?code=1", "", "Set-Cookie", "app=second-session")
 	assert.NotContains(t, app, "second-session")
 	assert.Equal(t, "app=second-session", r.sent("https://app.test/", app))
 
+	r.visit("https://api.test/step/next/", cookie, "Location", "https://news.test/")
 	r.visit("https://api.test/link", cookie, "Location", "https://news.test/")
 	assert.Equal(t, "news=not-a-login", r.visit("https://news.test/", "", "Set-Cookie", "news=not-a-login"))
 }
