@@ -44,7 +44,7 @@ type Flow struct {
 	Question Question
 	// Call, if set, is what to judge: one of the request's tool calls.
 	Call *mcp.Call
-	// Exchange is set if it carries secrets, and so also ends with them.
+	// Exchange is set once it is ready to be sent. A change of secrets may then end it too.
 	Exchange *inject.Exchange
 	// Unsent is set if its body was not searched for tool calls, and says whether any is left to send.
 	Unsent func() bool
@@ -181,10 +181,15 @@ func objection(f *Flow, was, now *coppicev1.Decision) *coppicev1.Decision {
 	switch {
 	case policy.Denies(now):
 		return now
-	case f.Question.Action == Request && policy.Stricter(now, was):
+	case f.Question.Action == Request && (policy.Stricter(now, was) || asksAnew(now, was)):
 		return changed()
 	}
 	return nil
+}
+
+// asksAnew reports whether another rule asks now. An approval answers only the one that asked.
+func asksAnew(now, was *coppicev1.Decision) bool {
+	return policy.Asks(now) && (now.GetRule() != was.GetRule() || now.GetCeiling() != was.GetCeiling())
 }
 
 func (j *Judge) forget(f *Flow) (known bool) {
