@@ -45,8 +45,23 @@ func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*
 	if err := m.evacuate(ctx, node, req.GetSuspend(), tally); err != nil {
 		return nil, err
 	}
-	err := m.storeLocalOn(ctx, node, tally)
+	err := cmp.Or(m.requireNoneStranded(ctx, node), m.storeLocalOn(ctx, node, tally))
 	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load()}, err
+}
+
+// requireNoneStranded refuses to let a node go that has the only disk of a failed session.
+func (m *Manager) requireNoneStranded(ctx context.Context, node string) error {
+	return m.eachOrganisation(func(ctx context.Context, org string) error {
+		expected, expectedErr := m.store.ExpectedOn(ctx, org, node)
+		sessions, err := m.store.Sessions(ctx, org, expected)
+		for id, session := range sessions {
+			if session.Record.GetStranded() {
+				return status.Errorf(codes.FailedPrecondition, "node %s has the newest work of session %s, which is not saved yet (%s): mend that or delete the session, and try again",
+					node, id, session.GetStateReason())
+			}
+		}
+		return cmp.Or(expectedErr, err)
+	})(ctx)
 }
 
 // seeOff goes on emptying a node that is leaving, and returns its handover once that is complete.
@@ -219,6 +234,10 @@ func (m *Manager) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeReque
 		return status.Errorf(codes.FailedPrecondition, "node %s is this machine's own", node)
 	case !req.GetForce() && (len(tenants) > 0 || !described.GetDraining()):
 		return status.Errorf(codes.FailedPrecondition, "node %s is in use: drain it first, or force it and lose its sessions' work since their last uploads", node)
+	case !req.GetForce():
+		if err := m.requireNoneStranded(ctx, node); err != nil {
+			return err
+		}
 	}
 	if err := m.store.DeleteMember(ctx, node); err != nil {
 		return err
