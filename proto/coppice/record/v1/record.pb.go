@@ -175,10 +175,10 @@ type Session struct {
 	Drivers []string `protobuf:"bytes,26,rep,name=drivers,proto3" json:"drivers,omitempty"`
 	// Since when it has had work that is to be stored and is not. Unset if it has none.
 	UnstoredTime *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=unstored_time,json=unstoredTime,proto3" json:"unstored_time,omitempty"`
-	// While it is failed, whether it was paused before.
-	WasPaused     bool `protobuf:"varint,27,opt,name=was_paused,json=wasPaused,proto3" json:"was_paused,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// A caller has paused it, and it has neither run nor been suspended since.
+	PausedByCaller bool `protobuf:"varint,27,opt,name=paused_by_caller,json=pausedByCaller,proto3" json:"paused_by_caller,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -393,9 +393,9 @@ func (x *Session) GetUnstoredTime() *timestamppb.Timestamp {
 	return nil
 }
 
-func (x *Session) GetWasPaused() bool {
+func (x *Session) GetPausedByCaller() bool {
 	if x != nil {
-		return x.WasPaused
+		return x.PausedByCaller
 	}
 	return false
 }
@@ -1818,7 +1818,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\t\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\t\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1852,9 +1852,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
 	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x18\n" +
 	"\adrivers\x18\x1a \x03(\tR\adrivers\x12?\n" +
-	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12\x1d\n" +
-	"\n" +
-	"was_paused\x18\x1b \x01(\bR\twasPaused\"\x8e\x01\n" +
+	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12(\n" +
+	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\"\x8e\x01\n" +
 	"\x04Kept\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +

@@ -43,14 +43,7 @@ func crashed(session *store.Session, reason, byHand string) {
 }
 
 func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
-	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.Record.GetWasPaused()}
-}
-
-// noteFailing comes before a session is marked as failed, which it may be more than once.
-func noteFailing(session *store.Session) {
-	if session.GetState() != failed {
-		session.Record.WasPaused = session.GetState() == paused
-	}
+	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.Record.GetPausedByCaller()}
 }
 
 // attemptRecovery makes the next attempt at bringing a crashed session back.

@@ -49,6 +49,36 @@ func TestACheckpointThatDoesNotRunGivesWayToTheDisk(t *testing.T) {
 	r.requireSettled(id, running, 2)
 }
 
+func TestOnlyACallersPauseOutlastsCrashes(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	crash := func() *store.Session {
+		before := r.read(id).GetGeneration()
+		r.crash(id)
+		return r.awaitSession(id, func(s *store.Session) bool { return s.GetGeneration() > before })
+	}
+	_, err := r.Pause(t.Context(), org, &coppicev1.PauseSessionRequest{Session: id})
+	require.NoError(t, err)
+	for range 2 {
+		session := crash()
+		assert.Equal(t, paused, session.GetState())
+		assert.False(t, held(session))
+	}
+	_, err = r.Resume(t.Context(), org, &coppicev1.ResumeSessionRequest{Session: id})
+	require.NoError(t, err)
+	assert.Equal(t, running, crash().GetState())
+}
+
+func TestANodeIsNotDrainedWhileItHasACrashedDisk(t *testing.T) {
+	r := newRig(t)
+	id := r.create(&coppicev1.CreateSessionRequest{})
+	r.node.onCall("TakeSnapshot", 1, func() error { return errInjected })
+	r.crash(id)
+	r.awaitSession(id, func(s *store.Session) bool { return s.GetState() == failed })
+	_, err := r.Drain(t.Context(), &coppicev1.DrainNodeRequest{Node: "n"})
+	assert.ErrorContains(t, err, id)
+}
+
 func TestRecoveryIsGivenUpWithTheReason(t *testing.T) {
 	r := newRig(t)
 	id := r.create(&coppicev1.CreateSessionRequest{})

@@ -207,7 +207,6 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 // snapshot. Until that works the session is stranded, so the disk is not reaped.
 func (m *Manager) salvage(session *store.Session, reason string) {
 	p := m.newPlan(session.GetOrganisation())
-	noteFailing(session)
 	session.State, session.StateReason, session.Record.Stranded, session.Record.Recovery = failed, reason, true, nil
 	p.begin(session, &recordv1.Operation{Kind: opSalvage, Reason: reason, Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)})
 	m.inBackground(p)
@@ -219,7 +218,6 @@ func (m *Manager) fail(ctx context.Context, session *store.Session, reason strin
 	if err != nil && status.Code(err) != codes.FailedPrecondition {
 		return err
 	}
-	noteFailing(session)
 	byHand := "a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
 	const mayReturn = ", and the session goes on if it returns"
 	switch stranded := session.Record.GetStranded(); {

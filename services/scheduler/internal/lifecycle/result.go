@@ -83,6 +83,9 @@ func (r *run) arrive() {
 	// A caller's pause stays a caller's when it turns into a suspend.
 	forIdleness := r.op.GetIfIdleFor() != nil
 	session.Record.Dozing = forIdleness && (r.op.GetFrom() == running || session.Record.GetDozing())
+	if r.op.GetKind() == opPause {
+		session.Record.PausedByCaller = r.op.GetReason() == ""
+	}
 	to := r.to
 	if r.op.GetStart().GetPaused() {
 		to = paused

@@ -79,6 +79,7 @@ func enter(session *store.Session, next state, reason string, idleFor time.Durat
 		checkpoint.Time = timestamppb.New(time.Now().Add(-behind))
 	}
 	r.ActiveTime, r.Dozing = nil, r.GetDozing() && next == suspended
+	r.PausedByCaller = r.GetPausedByCaller() && next == failed
 }
 
 // Runs reports whether Awake would return a session as it is.
@@ -118,7 +119,7 @@ func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*
 
 // held reports whether the session's node has paused it on its own account.
 func held(session *store.Session) bool {
-	return session.GetState() == paused && session.GetStateReason() != "" && !session.Record.GetDozing()
+	return session.GetState() == paused && session.GetStateReason() != "" && !session.Record.GetDozing() && !session.Record.GetPausedByCaller()
 }
 
 // Activity asks a running session's node what it is doing. It is nil if that does
