@@ -56,11 +56,15 @@ func compileInSession(b *bench) (sample, error) {
 	}, err
 }
 
-// thenPause times a script. The pause keeps the session's ticks out of the baseline's time.
+// thenPause times a script. A pause, and a stored snapshot of it, keep the session's ticks
+// and uploads out of the baseline's time.
 func (b *bench) thenPause(id, script string) (time.Duration, error) {
 	took, err := timed(func() error { return b.exec(id, "sh", "-c", script) })
 	if err == nil {
 		_, err = b.Sessions.PauseSession(b.ctx, &v1.PauseSessionRequest{Session: id})
+	}
+	if err == nil {
+		_, err = b.Snapshots.CreateSnapshot(b.ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL, WaitStored: true})
 	}
 	return took, err
 }

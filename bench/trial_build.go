@@ -40,7 +40,7 @@ func buildWithTicks(b *bench) (comparison, error) {
 	history, err := client.Collect(b.ListSnapshots(b.ctx, &v1.ListSnapshotsRequest{Session: ticked}))
 	ticks := map[v1.SnapshotKind]int{}
 	for _, one := range history {
-		if one.GetCreateTime().AsTime().After(began) {
+		if one.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE && one.GetCreateTime().AsTime().After(began) {
 			ticks[one.GetKind()]++
 		}
 	}

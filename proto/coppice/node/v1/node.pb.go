@@ -215,7 +215,7 @@ type Sandbox struct {
 	RulesRevision uint64 `protobuf:"varint,4,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	// When it is to be snapshotted.
 	Schedule *v1.SnapshotSchedule `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
-	// What it is doing. Unset unless it runs, and never stored.
+	// What it is doing, or if it is paused the full interval alone. Never stored.
 	Activity      *v1.Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -152,10 +152,15 @@ func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Act
 	if a.lastPause > 0 {
 		now.LastPause = durationpb.New(a.lastPause)
 	}
+	now.FullInterval = a.fullInterval(schedule)
+	return now
+}
+
+// fullInterval is the schedule's, stretched to fit the pause budget.
+func (a *activity) fullInterval(schedule *coppicev1.SnapshotSchedule) *durationpb.Duration {
 	interval := schedule.GetFullInterval().AsDuration()
 	if budget := schedule.GetPauseBudget(); interval > 0 && budget > 0 {
 		interval = max(interval, time.Duration(float64(a.lastPause)/budget))
 	}
-	now.FullInterval = durationpb.New(interval)
-	return now
+	return durationpb.New(interval)
 }

@@ -96,6 +96,8 @@ func (s *Sandbox) Status() *nodev1.Sandbox {
 	found := proto.CloneOf(s.record.GetSandbox())
 	if found.GetState() == running {
 		found.Activity = s.activity.describe(found.GetSchedule())
+	} else if found.GetState() == paused {
+		found.Activity = &coppicev1.Activity{FullInterval: s.activity.fullInterval(found.GetSchedule())}
 	}
 	return found
 }

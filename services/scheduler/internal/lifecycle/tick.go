@@ -20,7 +20,7 @@ func (m *Manager) Tick(ctx context.Context, req *nodev1.TickRequest) (bool, erro
 		if err != nil {
 			return err
 		}
-		if !idle(session) || !hasSandbox(session.GetState()) || session.GetGeneration() != ref.GetGeneration() {
+		if !idle(session) || !hasSandbox(session.GetState()) || session.GetGeneration() != ref.GetGeneration() || m.barred(ref.GetOrganisation()) != nil {
 			return errNotNow
 		}
 		p.begin(session, &recordv1.Operation{Kind: opSnapshot, Take: p.planTake(session, req.GetFull(), coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE)})

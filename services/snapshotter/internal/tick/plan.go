@@ -43,7 +43,7 @@ func newPlan(ref *nodev1.SandboxRef, now time.Time) *plan {
 func (p *plan) update(sandbox *nodev1.Sandbox) {
 	wanted := sandbox.GetSchedule().GetFullInterval().AsDuration()
 	p.disk.interval = sandbox.GetSchedule().GetDiskInterval().AsDuration()
-	p.full.interval = max(wanted, sandbox.GetActivity().GetFullInterval().AsDuration())
+	p.full.interval = sandbox.GetActivity().GetFullInterval().AsDuration()
 	p.full.stretched, p.stale = p.full.interval > wanted, false
 }
 

@@ -84,7 +84,7 @@ func (w *world) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest, ...
 			Activity: &coppicev1.Activity{FullInterval: durationpb.New(b.fullInterval())},
 		}
 		if b.paused {
-			sandbox.State, sandbox.Activity = nodev1.SandboxState_SANDBOX_STATE_PAUSED, nil
+			sandbox.State = nodev1.SandboxState_SANDBOX_STATE_PAUSED
 		}
 		list.Sandboxes = append(list.Sandboxes, sandbox)
 	}
