@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"net/http"
 	"strings"
 	"sync"
 	"testing"
@@ -21,7 +22,7 @@ func (s session) key() string { return keyPrefix + "session:" + s.id }
 func (w *world) inUpload(s session, do func()) {
 	once := sync.OnceFunc(do)
 	w.proxy.Hook(func(r minio.Request) minio.Fault {
-		if r.Method == "PUT" && strings.Contains(r.Key, "images/") && strings.Contains(r.Key, s.id) {
+		if r.Method == http.MethodPut && strings.Contains(r.Key, "images/") && strings.Contains(r.Key, s.id) {
 			once()
 		}
 		return minio.None
