@@ -138,12 +138,15 @@ func (c *campaign) share(s *subject) {
 
 // swapScript keeps the token in memory, in a file that is not synced, and before noise in
 // one that is. It prints the last token, and whether memory had it. A swap that came along
-// in a snapshot's memory goes first, even if it had not come to the lock.
+// in a snapshot's memory goes first, even if it had not come to the lock. If it had not even
+// started, and is overtaken, it does nothing.
 const swapScript = `
 for other in /proc/[0-9]*; do
 	while ((${other#/proc/} < $$)) && mapfile -d '' args <$other/cmdline && [ "${args[3]}" = swap ]; do sleep 0.1; done
 done 2>/dev/null
 exec 9>>/dev/shm/lock && flock 9 && echo >writable || exit
+read -r newest 2>/dev/null </dev/shm/newest
+((${newest:-0} <= $2)) && echo $2 >/dev/shm/newest || exit
 old= remembered=false
 if [ -e sum ]; then
 	read -r old <sum/token && sha256sum --quiet --check sum/sum || { echo "torn $old"; exit; }
@@ -164,7 +167,7 @@ func (c *campaign) trySwap(s *subject) (e history.Entry, epoch uint64, err error
 	e, err = c.attempt(history.Entry{Session: s.id, Kind: history.Swap, Wrote: cryptorand.Text()[:8]}, func(ctx context.Context, e *history.Entry) error {
 		defer c.keepAwake(ctx, s)()
 		var output, errorOutput strings.Builder
-		result, err := c.Run(ctx, s.id, &v1.Command{Args: []string{"bash", "-c", swapScript, "swap", e.Wrote}}, client.Streams{Stdout: &output, Stderr: &errorOutput})
+		result, err := c.Run(ctx, s.id, &v1.Command{Args: []string{"bash", "-c", swapScript, "swap", e.Wrote, fmt.Sprint(e.Begin.UnixNano())}}, client.Streams{Stdout: &output, Stderr: &errorOutput})
 		if err != nil {
 			return err
 		}

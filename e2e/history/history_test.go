@@ -88,6 +88,19 @@ func TestASwapThatARecoveryBringsBackMayNotHaveReachedTheDisk(t *testing.T) {
 	assert.Error(t, diskHas("a"), "that is from before the stored snapshot")
 }
 
+func TestOnlyASwapInMidFlightMayDifferBetweenForks(t *testing.T) {
+	forks := func(during bool) error {
+		entries := inTurn(swap("a", "b"), Entry{Kind: Snapshot, Snapshot: "s", Full: true},
+			Entry{Kind: Fork, Snapshot: "s", Found: &Content{"a", true}}, Entry{Kind: Fork, Snapshot: "s", Found: &Content{"b", true}})
+		if snapshot := len(entries) - 3; during {
+			entries[snapshot-1].End = entries[snapshot].End
+		}
+		return Check(entries)
+	}
+	assert.NoError(t, forks(true))
+	assert.Error(t, forks(false))
+}
+
 func TestManyUnsureWritesCanBeFollowed(t *testing.T) {
 	var entries []Entry
 	for i := range 60 {

@@ -27,9 +27,22 @@ type holding struct {
 	Content
 	// before is the tokens that it may be replacing, between spaces.
 	before string
+	// instead is what is left if the swap had only just been asked for. That one races its
+	// caller's loss in each copy, and may come to nothing.
+	instead Content
 }
 
-func settled(content Content) holding { return holding{content, content.Token} }
+func settled(content Content) holding { return holding{content, content.Token, content} }
+
+// inMemory returns what a copy with the memory may come to hold.
+func (h holding) inMemory() []holding {
+	if h.instead == h.Content {
+		return []holding{h}
+	}
+	return []holding{h, settled(h.instead)}
+}
+
+func (h holding) mayBe(found *Content) bool { return h.matches(found) || h.instead.matches(found) }
 
 // onDisk returns what a boot may find.
 func (h holding) onDisk() (all []holding) {
@@ -92,7 +105,7 @@ func (s session) apply(e Entry) []session {
 	case Get:
 		return s.when(s.state != absent && s.seenAs(e.State))
 	case Swap:
-		return s.having(holding{Content{e.Wrote, true}, s.now.Token}).when(s.is(Running) && s.now.matches(e.Found))
+		return s.having(holding{Content{e.Wrote, true}, s.now.Token, s.now.Content}).when(s.is(Running) && s.now.matches(e.Found))
 	case written:
 		if s.now.Token == e.Wrote {
 			s.now = settled(s.now.Content)
@@ -125,7 +138,11 @@ func (s session) apply(e Entry) []session {
 	case Rollback:
 		// Until the next upload, storage may have only what came before.
 		s.safe, s.line = point{}, s.line+1
-		return s.in(Running).having(target.holding).when(known)
+		var all []session
+		for _, held := range target.inMemory() {
+			all = append(all, s.in(Running).having(held).when(known)...)
+		}
+		return all
 	case Fork:
 		return s.when(s.mayForkAs(e))
 	case Delete:
@@ -134,7 +151,7 @@ func (s session) apply(e Entry) []session {
 		return s.in(e.State).when(s.state != absent)
 	case Recovered:
 		return slices.DeleteFunc(s.in(e.State).rewound(), func(back session) bool {
-			return !s.is(Failed) || (known && back.now.Token != target.Token)
+			return !s.is(Failed) || (known && back.now.Token != target.Token && back.now.Token != target.instead.Token)
 		})
 	}
 	return nil
@@ -155,7 +172,7 @@ func (s session) mayForkAs(e Entry) bool {
 	target, known := s.points[e.Snapshot]
 	switch {
 	case e.Snapshot != "":
-		return known && target.matches(e.Found)
+		return known && target.mayBe(e.Found)
 	case s.is(Failed):
 		return slices.ContainsFunc(s.rewound(), func(back session) bool { return back.now.matches(e.Found) })
 	default:
@@ -168,13 +185,13 @@ func (s session) rewound() (all []session) {
 	s.line++
 	var choices []holding
 	if safe := s.safe.holding; s.safe.at > 0 {
-		safe.Remembered = true
-		choices = append(safe.onDisk(), safe)
+		safe.Remembered, safe.instead.Remembered = true, true
+		choices = append(safe.onDisk(), safe.inMemory()...)
 	}
 	// After an earlier recovery, a swap replaced not the last token but the one gone back to.
 	before := s.safe.Token
 	for _, token := range s.past[s.safe.at:] {
-		choices = append(choices, settled(Content{Token: token}), holding{Content{token, true}, before})
+		choices = append(choices, settled(Content{Token: token}), holding{Content{token, true}, before, Content{token, true}})
 		before += " " + token
 	}
 	for _, s.now = range choices {
