@@ -28,6 +28,8 @@ unit := lib/systemd/system/coppice.service
 node-tags := netgo,osusergo
 pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | sed "s|^$$PWD|.|")
 long-files = $(shell grep -rlx --include='*_test.go' --exclude-dir=.tools '//go:build long' .)
+# The fault campaign runs alone, since it starves the guests of any test beside it.
+chaos := AFleet/Chaos
 
 protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
@@ -103,11 +105,12 @@ test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
 ifdef RACE
 	CGO_ENABLED=1 go test -count=1 -vet=off -race -p 3 -tags $(node-tags) $$(go list ./... | grep -v /e2e)
-	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m ./e2e/...
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) ./e2e/...
 else
 	CGO_ENABLED=1 go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
-	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m $(pure-packages)
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) $(pure-packages)
 endif
+	CGO_ENABLED=0 go test -count=1 -vet=off -timeout 30m -run $(chaos) ./e2e/fleet
 	CGO_ENABLED=0 go test -C examples/storage-plugin -count=1 -vet=off
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
@@ -163,7 +166,7 @@ campaign: test-deps build
 
 # docs/reliability.md says what this does. The history and the logs go to chaos/.
 chaos: test-deps build
-	CGO_ENABLED=0 go test -count=1 -v -timeout 2h ./e2e/fleet -run AFleet/Chaos -pool 1 \
+	CGO_ENABLED=0 go test -count=1 -v -timeout 2h ./e2e/fleet -run $(chaos) -pool 1 \
 		-chaos.time $(or $(TIME),20m) -chaos.seed $(or $(SEED),$$RANDOM) -chaos.logs $(CURDIR)/chaos
 	@$(call hand-back,chaos)
 

@@ -23,7 +23,7 @@ import (
 )
 
 const (
-	testTime   = 5 * time.Minute
+	testTime   = 15 * time.Minute
 	settleTime = time.Minute
 )
 

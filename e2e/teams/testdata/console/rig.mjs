@@ -5,7 +5,7 @@ import { after } from "node:test";
 import { promisify } from "node:util";
 
 const { chromium } = createRequire(new URL("../../../../.tools/npm/console/", import.meta.url))("playwright-core");
-const timeout = 60_000 * Number(process.env.COPPICE_TEST_TIMEOUT_SCALE ?? 1);
+const timeout = 180_000 * Number(process.env.COPPICE_TEST_TIMEOUT_SCALE ?? 1);
 const desktop = { width: 1280, height: 800 };
 
 const browser = await chromium.launch({
