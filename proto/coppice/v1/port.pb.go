@@ -255,7 +255,9 @@ func (x *ReadConnectionRequest) GetOffset() uint64 {
 type ReadConnectionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The bytes.
-	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	// Set, in place of `data`, while the stream waits for its session.
+	Waiting       *SessionWait `protobuf:"bytes,2,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -293,6 +295,13 @@ func (*ReadConnectionResponse) Descriptor() ([]byte, []int) {
 func (x *ReadConnectionResponse) GetData() []byte {
 	if x != nil {
 		return x.Data
+	}
+	return nil
+}
+
+func (x *ReadConnectionResponse) GetWaiting() *SessionWait {
+	if x != nil {
+		return x.Waiting
 	}
 	return nil
 }
@@ -505,7 +514,7 @@ var File_coppice_v1_port_proto protoreflect.FileDescriptor
 const file_coppice_v1_port_proto_rawDesc = "" +
 	"\n" +
 	"\x15coppice/v1/port.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\"{\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\"{\n" +
 	"\n" +
 	"Connection\x12%\n" +
 	"\n" +
@@ -525,9 +534,10 @@ const file_coppice_v1_port_proto_rawDesc = "" +
 	"\n" +
 	"connection\x18\x01 \x01(\v2\x16.coppice.v1.ConnectionB\x06\xbaH\x03\xc8\x01\x01R\n" +
 	"connection\x12\x16\n" +
-	"\x06offset\x18\x02 \x01(\x04R\x06offset\",\n" +
+	"\x06offset\x18\x02 \x01(\x04R\x06offset\"_\n" +
 	"\x16ReadConnectionResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"\xb9\x01\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\x121\n" +
+	"\awaiting\x18\x02 \x01(\v2\x17.coppice.v1.SessionWaitR\awaiting\"\xb9\x01\n" +
 	"\x16WriteConnectionRequest\x12>\n" +
 	"\n" +
 	"connection\x18\x01 \x01(\v2\x16.coppice.v1.ConnectionB\x06\xbaH\x03\xc8\x01\x01R\n" +
@@ -574,25 +584,27 @@ var file_coppice_v1_port_proto_goTypes = []any{
 	(*WriteConnectionResponse)(nil), // 6: coppice.v1.WriteConnectionResponse
 	(*CloseConnectionRequest)(nil),  // 7: coppice.v1.CloseConnectionRequest
 	(*CloseConnectionResponse)(nil), // 8: coppice.v1.CloseConnectionResponse
+	(*SessionWait)(nil),             // 9: coppice.v1.SessionWait
 }
 var file_coppice_v1_port_proto_depIdxs = []int32{
 	0, // 0: coppice.v1.OpenConnectionResponse.connection:type_name -> coppice.v1.Connection
 	0, // 1: coppice.v1.ReadConnectionRequest.connection:type_name -> coppice.v1.Connection
-	0, // 2: coppice.v1.WriteConnectionRequest.connection:type_name -> coppice.v1.Connection
-	0, // 3: coppice.v1.CloseConnectionRequest.connection:type_name -> coppice.v1.Connection
-	1, // 4: coppice.v1.PortService.OpenConnection:input_type -> coppice.v1.OpenConnectionRequest
-	3, // 5: coppice.v1.PortService.ReadConnection:input_type -> coppice.v1.ReadConnectionRequest
-	5, // 6: coppice.v1.PortService.WriteConnection:input_type -> coppice.v1.WriteConnectionRequest
-	7, // 7: coppice.v1.PortService.CloseConnection:input_type -> coppice.v1.CloseConnectionRequest
-	2, // 8: coppice.v1.PortService.OpenConnection:output_type -> coppice.v1.OpenConnectionResponse
-	4, // 9: coppice.v1.PortService.ReadConnection:output_type -> coppice.v1.ReadConnectionResponse
-	6, // 10: coppice.v1.PortService.WriteConnection:output_type -> coppice.v1.WriteConnectionResponse
-	8, // 11: coppice.v1.PortService.CloseConnection:output_type -> coppice.v1.CloseConnectionResponse
-	8, // [8:12] is the sub-list for method output_type
-	4, // [4:8] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	9, // 2: coppice.v1.ReadConnectionResponse.waiting:type_name -> coppice.v1.SessionWait
+	0, // 3: coppice.v1.WriteConnectionRequest.connection:type_name -> coppice.v1.Connection
+	0, // 4: coppice.v1.CloseConnectionRequest.connection:type_name -> coppice.v1.Connection
+	1, // 5: coppice.v1.PortService.OpenConnection:input_type -> coppice.v1.OpenConnectionRequest
+	3, // 6: coppice.v1.PortService.ReadConnection:input_type -> coppice.v1.ReadConnectionRequest
+	5, // 7: coppice.v1.PortService.WriteConnection:input_type -> coppice.v1.WriteConnectionRequest
+	7, // 8: coppice.v1.PortService.CloseConnection:input_type -> coppice.v1.CloseConnectionRequest
+	2, // 9: coppice.v1.PortService.OpenConnection:output_type -> coppice.v1.OpenConnectionResponse
+	4, // 10: coppice.v1.PortService.ReadConnection:output_type -> coppice.v1.ReadConnectionResponse
+	6, // 11: coppice.v1.PortService.WriteConnection:output_type -> coppice.v1.WriteConnectionResponse
+	8, // 12: coppice.v1.PortService.CloseConnection:output_type -> coppice.v1.CloseConnectionResponse
+	9, // [9:13] is the sub-list for method output_type
+	5, // [5:9] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_port_proto_init() }
@@ -600,6 +612,7 @@ func file_coppice_v1_port_proto_init() {
 	if File_coppice_v1_port_proto != nil {
 		return
 	}
+	file_coppice_v1_session_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -888,7 +888,9 @@ func (x *RunProcessRequest) GetUndo() bool {
 type RunProcessResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step.
-	Output        *Output `protobuf:"bytes,1,opt,name=output,proto3" json:"output,omitempty"`
+	Output *Output `protobuf:"bytes,1,opt,name=output,proto3" json:"output,omitempty"`
+	// Set while the stream waits for its session. `output` then has only the cursor.
+	Waiting       *SessionWait `protobuf:"bytes,10,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -926,6 +928,13 @@ func (*RunProcessResponse) Descriptor() ([]byte, []int) {
 func (x *RunProcessResponse) GetOutput() *Output {
 	if x != nil {
 		return x.Output
+	}
+	return nil
+}
+
+func (x *RunProcessResponse) GetWaiting() *SessionWait {
+	if x != nil {
+		return x.Waiting
 	}
 	return nil
 }
@@ -1007,7 +1016,9 @@ func (x *AttachProcessRequest) GetWait() bool {
 type AttachProcessResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step.
-	Output        *Output `protobuf:"bytes,1,opt,name=output,proto3" json:"output,omitempty"`
+	Output *Output `protobuf:"bytes,1,opt,name=output,proto3" json:"output,omitempty"`
+	// Set while the stream waits for its session. `output` then has only the cursor.
+	Waiting       *SessionWait `protobuf:"bytes,10,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1045,6 +1056,13 @@ func (*AttachProcessResponse) Descriptor() ([]byte, []int) {
 func (x *AttachProcessResponse) GetOutput() *Output {
 	if x != nil {
 		return x.Output
+	}
+	return nil
+}
+
+func (x *AttachProcessResponse) GetWaiting() *SessionWait {
+	if x != nil {
+		return x.Waiting
 	}
 	return nil
 }
@@ -1632,7 +1650,7 @@ var File_coppice_v1_process_proto protoreflect.FileDescriptor
 const file_coppice_v1_process_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/process.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\x02\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd4\x02\n" +
 	"\aCommand\x12\x1c\n" +
 	"\x04args\x18\x01 \x03(\tB\b\xbaH\x05\x92\x01\x02\b\x01R\x04args\x12\x1c\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12\x1a\n" +
@@ -1690,17 +1708,21 @@ const file_coppice_v1_process_proto_rawDesc = "" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x125\n" +
 	"\acommand\x18\x03 \x01(\v2\x13.coppice.v1.CommandB\x06\xbaH\x03\xc8\x01\x01R\acommand\x12\x12\n" +
-	"\x04undo\x18\x04 \x01(\bR\x04undo\"@\n" +
+	"\x04undo\x18\x04 \x01(\bR\x04undo\"s\n" +
 	"\x12RunProcessResponse\x12*\n" +
-	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x9f\x01\n" +
+	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\x121\n" +
+	"\awaiting\x18\n" +
+	" \x01(\v2\x17.coppice.v1.SessionWaitR\awaiting\"\x9f\x01\n" +
 	"\x14AttachProcessRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12%\n" +
 	"\n" +
 	"process_id\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\tprocessId\x12*\n" +
 	"\x06cursor\x18\x03 \x01(\v2\x12.coppice.v1.CursorR\x06cursor\x12\x12\n" +
-	"\x04wait\x18\x04 \x01(\bR\x04wait\"C\n" +
+	"\x04wait\x18\x04 \x01(\bR\x04wait\"v\n" +
 	"\x15AttachProcessResponse\x12*\n" +
-	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\\\n" +
+	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\x121\n" +
+	"\awaiting\x18\n" +
+	" \x01(\v2\x17.coppice.v1.SessionWaitR\awaiting\"\\\n" +
 	"\x11GetProcessRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12%\n" +
 	"\n" +
@@ -1806,6 +1828,7 @@ var file_coppice_v1_process_proto_goTypes = []any{
 	nil,                            // 24: coppice.v1.Command.EnvEntry
 	(*durationpb.Duration)(nil),    // 25: google.protobuf.Duration
 	(*timestamppb.Timestamp)(nil),  // 26: google.protobuf.Timestamp
+	(*SessionWait)(nil),            // 27: coppice.v1.SessionWait
 }
 var file_coppice_v1_process_proto_depIdxs = []int32{
 	24, // 0: coppice.v1.Command.env:type_name -> coppice.v1.Command.EnvEntry
@@ -1824,32 +1847,34 @@ var file_coppice_v1_process_proto_depIdxs = []int32{
 	3,  // 13: coppice.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
 	1,  // 14: coppice.v1.RunProcessRequest.command:type_name -> coppice.v1.Command
 	7,  // 15: coppice.v1.RunProcessResponse.output:type_name -> coppice.v1.Output
-	5,  // 16: coppice.v1.AttachProcessRequest.cursor:type_name -> coppice.v1.Cursor
-	7,  // 17: coppice.v1.AttachProcessResponse.output:type_name -> coppice.v1.Output
-	3,  // 18: coppice.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	3,  // 19: coppice.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	2,  // 20: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	8,  // 21: coppice.v1.ProcessService.StartProcess:input_type -> coppice.v1.StartProcessRequest
-	10, // 22: coppice.v1.ProcessService.RunProcess:input_type -> coppice.v1.RunProcessRequest
-	12, // 23: coppice.v1.ProcessService.AttachProcess:input_type -> coppice.v1.AttachProcessRequest
-	14, // 24: coppice.v1.ProcessService.GetProcess:input_type -> coppice.v1.GetProcessRequest
-	16, // 25: coppice.v1.ProcessService.ListProcesses:input_type -> coppice.v1.ListProcessesRequest
-	18, // 26: coppice.v1.ProcessService.WriteInput:input_type -> coppice.v1.WriteInputRequest
-	20, // 27: coppice.v1.ProcessService.SignalProcess:input_type -> coppice.v1.SignalProcessRequest
-	22, // 28: coppice.v1.ProcessService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
-	9,  // 29: coppice.v1.ProcessService.StartProcess:output_type -> coppice.v1.StartProcessResponse
-	11, // 30: coppice.v1.ProcessService.RunProcess:output_type -> coppice.v1.RunProcessResponse
-	13, // 31: coppice.v1.ProcessService.AttachProcess:output_type -> coppice.v1.AttachProcessResponse
-	15, // 32: coppice.v1.ProcessService.GetProcess:output_type -> coppice.v1.GetProcessResponse
-	17, // 33: coppice.v1.ProcessService.ListProcesses:output_type -> coppice.v1.ListProcessesResponse
-	19, // 34: coppice.v1.ProcessService.WriteInput:output_type -> coppice.v1.WriteInputResponse
-	21, // 35: coppice.v1.ProcessService.SignalProcess:output_type -> coppice.v1.SignalProcessResponse
-	23, // 36: coppice.v1.ProcessService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
-	29, // [29:37] is the sub-list for method output_type
-	21, // [21:29] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	27, // 16: coppice.v1.RunProcessResponse.waiting:type_name -> coppice.v1.SessionWait
+	5,  // 17: coppice.v1.AttachProcessRequest.cursor:type_name -> coppice.v1.Cursor
+	7,  // 18: coppice.v1.AttachProcessResponse.output:type_name -> coppice.v1.Output
+	27, // 19: coppice.v1.AttachProcessResponse.waiting:type_name -> coppice.v1.SessionWait
+	3,  // 20: coppice.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	3,  // 21: coppice.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	2,  // 22: coppice.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	8,  // 23: coppice.v1.ProcessService.StartProcess:input_type -> coppice.v1.StartProcessRequest
+	10, // 24: coppice.v1.ProcessService.RunProcess:input_type -> coppice.v1.RunProcessRequest
+	12, // 25: coppice.v1.ProcessService.AttachProcess:input_type -> coppice.v1.AttachProcessRequest
+	14, // 26: coppice.v1.ProcessService.GetProcess:input_type -> coppice.v1.GetProcessRequest
+	16, // 27: coppice.v1.ProcessService.ListProcesses:input_type -> coppice.v1.ListProcessesRequest
+	18, // 28: coppice.v1.ProcessService.WriteInput:input_type -> coppice.v1.WriteInputRequest
+	20, // 29: coppice.v1.ProcessService.SignalProcess:input_type -> coppice.v1.SignalProcessRequest
+	22, // 30: coppice.v1.ProcessService.ResizeTerminal:input_type -> coppice.v1.ResizeTerminalRequest
+	9,  // 31: coppice.v1.ProcessService.StartProcess:output_type -> coppice.v1.StartProcessResponse
+	11, // 32: coppice.v1.ProcessService.RunProcess:output_type -> coppice.v1.RunProcessResponse
+	13, // 33: coppice.v1.ProcessService.AttachProcess:output_type -> coppice.v1.AttachProcessResponse
+	15, // 34: coppice.v1.ProcessService.GetProcess:output_type -> coppice.v1.GetProcessResponse
+	17, // 35: coppice.v1.ProcessService.ListProcesses:output_type -> coppice.v1.ListProcessesResponse
+	19, // 36: coppice.v1.ProcessService.WriteInput:output_type -> coppice.v1.WriteInputResponse
+	21, // 37: coppice.v1.ProcessService.SignalProcess:output_type -> coppice.v1.SignalProcessResponse
+	23, // 38: coppice.v1.ProcessService.ResizeTerminal:output_type -> coppice.v1.ResizeTerminalResponse
+	31, // [31:39] is the sub-list for method output_type
+	23, // [23:31] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_process_proto_init() }
@@ -1857,6 +1882,7 @@ func file_coppice_v1_process_proto_init() {
 	if File_coppice_v1_process_proto != nil {
 		return
 	}
+	file_coppice_v1_session_proto_init()
 	file_coppice_v1_process_proto_msgTypes[6].OneofWrappers = []any{
 		(*Output_Process)(nil),
 		(*Output_Stdout)(nil),

@@ -20,6 +20,7 @@ import (
 	_ "buf.build/gen/go/bufbuild/protovalidate/protocolbuffers/go/buf/validate"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	fieldmaskpb "google.golang.org/protobuf/types/known/fieldmaskpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
@@ -197,8 +198,11 @@ type Session struct {
 	// The build of gVisor or Firecracker that runs the session, or last ran it. Memory
 	// stays on its build, and a boot from the disk takes the node's installed one.
 	RuntimeDigest string `protobuf:"bytes,33,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// It was suspended only because Coppice was taken down. Unlike a caller's suspend,
+	// that does not make open streams wait: they wake it once Coppice is up.
+	SuspendedForShutdown bool `protobuf:"varint,40,opt,name=suspended_for_shutdown,json=suspendedForShutdown,proto3" json:"suspended_for_shutdown,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -462,6 +466,87 @@ func (x *Session) GetRuntimeDigest() string {
 	return ""
 }
 
+func (x *Session) GetSuspendedForShutdown() bool {
+	if x != nil {
+		return x.SuspendedForShutdown
+	}
+	return false
+}
+
+// SessionWait says that a stream is waiting for somebody to wake its session. It is
+// sent a second after the wait has begun, and then every ten seconds.
+type SessionWait struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The session's id.
+	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
+	// PAUSED or SUSPENDED.
+	State SessionState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.v1.SessionState" json:"state,omitempty"`
+	// Why it is in that state, where no caller asked for it.
+	StateReason string `protobuf:"bytes,3,opt,name=state_reason,json=stateReason,proto3" json:"state_reason,omitempty"`
+	// How long the stream has waited.
+	Duration      *durationpb.Duration `protobuf:"bytes,4,opt,name=duration,proto3" json:"duration,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SessionWait) Reset() {
+	*x = SessionWait{}
+	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SessionWait) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SessionWait) ProtoMessage() {}
+
+func (x *SessionWait) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SessionWait.ProtoReflect.Descriptor instead.
+func (*SessionWait) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *SessionWait) GetSessionId() string {
+	if x != nil {
+		return x.SessionId
+	}
+	return ""
+}
+
+func (x *SessionWait) GetState() SessionState {
+	if x != nil {
+		return x.State
+	}
+	return SessionState_SESSION_STATE_UNSPECIFIED
+}
+
+func (x *SessionWait) GetStateReason() string {
+	if x != nil {
+		return x.StateReason
+	}
+	return ""
+}
+
+func (x *SessionWait) GetDuration() *durationpb.Duration {
+	if x != nil {
+		return x.Duration
+	}
+	return nil
+}
+
 // Ingress is who may reach a session's ports through the edge. By default that takes a key.
 type Ingress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -475,7 +560,7 @@ type Ingress struct {
 
 func (x *Ingress) Reset() {
 	*x = Ingress{}
-	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -487,7 +572,7 @@ func (x *Ingress) String() string {
 func (*Ingress) ProtoMessage() {}
 
 func (x *Ingress) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[1]
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -500,7 +585,7 @@ func (x *Ingress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ingress.ProtoReflect.Descriptor instead.
 func (*Ingress) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{1}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Ingress) GetPublicPorts() []uint32 {
@@ -532,7 +617,7 @@ type Size struct {
 
 func (x *Size) Reset() {
 	*x = Size{}
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -544,7 +629,7 @@ func (x *Size) String() string {
 func (*Size) ProtoMessage() {}
 
 func (x *Size) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -557,7 +642,7 @@ func (x *Size) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Size.ProtoReflect.Descriptor instead.
 func (*Size) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Size) GetCpus() uint32 {
@@ -617,6 +702,9 @@ type CreateSessionRequest struct {
 	Ingress *Ingress `protobuf:"bytes,15,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// Boot the template's disk, and never run its start command or ready check.
 	Bare bool `protobuf:"varint,17,opt,name=bare,proto3" json:"bare,omitempty"`
+	// Delete it once no KeepSessionAlive call has been open for about ten seconds.
+	// Time during which Coppice is down does not count.
+	Ephemeral bool `protobuf:"varint,20,opt,name=ephemeral,proto3" json:"ephemeral,omitempty"`
 	// Up to 8, of 64 KiB each.
 	Annotations   map[string]string `protobuf:"bytes,16,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
@@ -625,7 +713,7 @@ type CreateSessionRequest struct {
 
 func (x *CreateSessionRequest) Reset() {
 	*x = CreateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +725,7 @@ func (x *CreateSessionRequest) String() string {
 func (*CreateSessionRequest) ProtoMessage() {}
 
 func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +738,7 @@ func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionRequest.ProtoReflect.Descriptor instead.
 func (*CreateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateSessionRequest) GetRequestId() string {
@@ -765,6 +853,13 @@ func (x *CreateSessionRequest) GetBare() bool {
 	return false
 }
 
+func (x *CreateSessionRequest) GetEphemeral() bool {
+	if x != nil {
+		return x.Ephemeral
+	}
+	return false
+}
+
 func (x *CreateSessionRequest) GetAnnotations() map[string]string {
 	if x != nil {
 		return x.Annotations
@@ -783,7 +878,7 @@ type CreateSessionResponse struct {
 
 func (x *CreateSessionResponse) Reset() {
 	*x = CreateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -795,7 +890,7 @@ func (x *CreateSessionResponse) String() string {
 func (*CreateSessionResponse) ProtoMessage() {}
 
 func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -808,7 +903,7 @@ func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionResponse.ProtoReflect.Descriptor instead.
 func (*CreateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateSessionResponse) GetSession() *Session {
@@ -816,6 +911,89 @@ func (x *CreateSessionResponse) GetSession() *Session {
 		return x.Session
 	}
 	return nil
+}
+
+// KeepSessionAliveRequest names an ephemeral session.
+type KeepSessionAliveRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session       string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepSessionAliveRequest) Reset() {
+	*x = KeepSessionAliveRequest{}
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepSessionAliveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepSessionAliveRequest) ProtoMessage() {}
+
+func (x *KeepSessionAliveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepSessionAliveRequest.ProtoReflect.Descriptor instead.
+func (*KeepSessionAliveRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *KeepSessionAliveRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+// KeepSessionAliveResponse is empty.
+type KeepSessionAliveResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepSessionAliveResponse) Reset() {
+	*x = KeepSessionAliveResponse{}
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepSessionAliveResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepSessionAliveResponse) ProtoMessage() {}
+
+func (x *KeepSessionAliveResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepSessionAliveResponse.ProtoReflect.Descriptor instead.
+func (*KeepSessionAliveResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
 }
 
 // GetSessionRequest names a session.
@@ -831,7 +1009,7 @@ type GetSessionRequest struct {
 
 func (x *GetSessionRequest) Reset() {
 	*x = GetSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -843,7 +1021,7 @@ func (x *GetSessionRequest) String() string {
 func (*GetSessionRequest) ProtoMessage() {}
 
 func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -856,7 +1034,7 @@ func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetSessionRequest) GetSession() string {
@@ -884,7 +1062,7 @@ type GetSessionResponse struct {
 
 func (x *GetSessionResponse) Reset() {
 	*x = GetSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -896,7 +1074,7 @@ func (x *GetSessionResponse) String() string {
 func (*GetSessionResponse) ProtoMessage() {}
 
 func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -909,7 +1087,7 @@ func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionResponse.ProtoReflect.Descriptor instead.
 func (*GetSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetSessionResponse) GetSession() *Session {
@@ -930,7 +1108,7 @@ type GetSessionUsageRequest struct {
 
 func (x *GetSessionUsageRequest) Reset() {
 	*x = GetSessionUsageRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -942,7 +1120,7 @@ func (x *GetSessionUsageRequest) String() string {
 func (*GetSessionUsageRequest) ProtoMessage() {}
 
 func (x *GetSessionUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -955,7 +1133,7 @@ func (x *GetSessionUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetSessionUsageRequest) GetSession() string {
@@ -982,7 +1160,7 @@ type GetSessionUsageResponse struct {
 
 func (x *GetSessionUsageResponse) Reset() {
 	*x = GetSessionUsageResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1172,7 @@ func (x *GetSessionUsageResponse) String() string {
 func (*GetSessionUsageResponse) ProtoMessage() {}
 
 func (x *GetSessionUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1185,7 @@ func (x *GetSessionUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetSessionUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetSessionUsageResponse) GetCpus() float64 {
@@ -1059,7 +1237,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1071,7 +1249,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1084,7 +1262,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListSessionsRequest) GetPageSize() uint32 {
@@ -1142,7 +1320,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +1332,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +1345,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -1225,7 +1403,7 @@ type UpdateSessionRequest struct {
 
 func (x *UpdateSessionRequest) Reset() {
 	*x = UpdateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1237,7 +1415,7 @@ func (x *UpdateSessionRequest) String() string {
 func (*UpdateSessionRequest) ProtoMessage() {}
 
 func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1250,7 +1428,7 @@ func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UpdateSessionRequest) GetRequestId() string {
@@ -1364,7 +1542,7 @@ type UpdateSessionResponse struct {
 
 func (x *UpdateSessionResponse) Reset() {
 	*x = UpdateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1376,7 +1554,7 @@ func (x *UpdateSessionResponse) String() string {
 func (*UpdateSessionResponse) ProtoMessage() {}
 
 func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1389,7 +1567,7 @@ func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
 func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateSessionResponse) GetSession() *Session {
@@ -1419,7 +1597,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1609,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1622,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *DeleteSessionRequest) GetRequestId() string {
@@ -1470,7 +1648,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1482,7 +1660,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1495,7 +1673,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
 }
 
 // PauseSessionRequest names the session to freeze.
@@ -1511,7 +1689,7 @@ type PauseSessionRequest struct {
 
 func (x *PauseSessionRequest) Reset() {
 	*x = PauseSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1523,7 +1701,7 @@ func (x *PauseSessionRequest) String() string {
 func (*PauseSessionRequest) ProtoMessage() {}
 
 func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1536,7 +1714,7 @@ func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionRequest.ProtoReflect.Descriptor instead.
 func (*PauseSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PauseSessionRequest) GetRequestId() string {
@@ -1564,7 +1742,7 @@ type PauseSessionResponse struct {
 
 func (x *PauseSessionResponse) Reset() {
 	*x = PauseSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1576,7 +1754,7 @@ func (x *PauseSessionResponse) String() string {
 func (*PauseSessionResponse) ProtoMessage() {}
 
 func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1589,7 +1767,7 @@ func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionResponse.ProtoReflect.Descriptor instead.
 func (*PauseSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PauseSessionResponse) GetSession() *Session {
@@ -1612,7 +1790,7 @@ type ResumeSessionRequest struct {
 
 func (x *ResumeSessionRequest) Reset() {
 	*x = ResumeSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1624,7 +1802,7 @@ func (x *ResumeSessionRequest) String() string {
 func (*ResumeSessionRequest) ProtoMessage() {}
 
 func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1637,7 +1815,7 @@ func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ResumeSessionRequest) GetRequestId() string {
@@ -1665,7 +1843,7 @@ type ResumeSessionResponse struct {
 
 func (x *ResumeSessionResponse) Reset() {
 	*x = ResumeSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1677,7 +1855,7 @@ func (x *ResumeSessionResponse) String() string {
 func (*ResumeSessionResponse) ProtoMessage() {}
 
 func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1690,7 +1868,7 @@ func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ResumeSessionResponse) GetSession() *Session {
@@ -1706,14 +1884,18 @@ type SuspendSessionRequest struct {
 	// Makes the call safe to repeat.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
-	Session       string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// Coppice is about to be taken down. Until it is up again, calls that would wake
+	// the session are UNAVAILABLE. That ends if it has not gone down 15 seconds after
+	// the organisation's last such suspend.
+	ForShutdown   bool `protobuf:"varint,10,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SuspendSessionRequest) Reset() {
 	*x = SuspendSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1725,7 +1907,7 @@ func (x *SuspendSessionRequest) String() string {
 func (*SuspendSessionRequest) ProtoMessage() {}
 
 func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1738,7 +1920,7 @@ func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionRequest.ProtoReflect.Descriptor instead.
 func (*SuspendSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SuspendSessionRequest) GetRequestId() string {
@@ -1755,6 +1937,13 @@ func (x *SuspendSessionRequest) GetSession() string {
 	return ""
 }
 
+func (x *SuspendSessionRequest) GetForShutdown() bool {
+	if x != nil {
+		return x.ForShutdown
+	}
+	return false
+}
+
 // SuspendSessionResponse holds the suspended session.
 type SuspendSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1766,7 +1955,7 @@ type SuspendSessionResponse struct {
 
 func (x *SuspendSessionResponse) Reset() {
 	*x = SuspendSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1778,7 +1967,7 @@ func (x *SuspendSessionResponse) String() string {
 func (*SuspendSessionResponse) ProtoMessage() {}
 
 func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1791,7 +1980,7 @@ func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionResponse.ProtoReflect.Descriptor instead.
 func (*SuspendSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SuspendSessionResponse) GetSession() *Session {
@@ -1817,7 +2006,7 @@ type RestoreSessionRequest struct {
 
 func (x *RestoreSessionRequest) Reset() {
 	*x = RestoreSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1829,7 +2018,7 @@ func (x *RestoreSessionRequest) String() string {
 func (*RestoreSessionRequest) ProtoMessage() {}
 
 func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1842,7 +2031,7 @@ func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionRequest.ProtoReflect.Descriptor instead.
 func (*RestoreSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *RestoreSessionRequest) GetRequestId() string {
@@ -1877,7 +2066,7 @@ type RestoreSessionResponse struct {
 
 func (x *RestoreSessionResponse) Reset() {
 	*x = RestoreSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1889,7 +2078,7 @@ func (x *RestoreSessionResponse) String() string {
 func (*RestoreSessionResponse) ProtoMessage() {}
 
 func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1902,7 +2091,7 @@ func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionResponse.ProtoReflect.Descriptor instead.
 func (*RestoreSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RestoreSessionResponse) GetSession() *Session {
@@ -1933,7 +2122,7 @@ type RollbackSessionRequest struct {
 
 func (x *RollbackSessionRequest) Reset() {
 	*x = RollbackSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1945,7 +2134,7 @@ func (x *RollbackSessionRequest) String() string {
 func (*RollbackSessionRequest) ProtoMessage() {}
 
 func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1958,7 +2147,7 @@ func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionRequest.ProtoReflect.Descriptor instead.
 func (*RollbackSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RollbackSessionRequest) GetRequestId() string {
@@ -2025,7 +2214,7 @@ type RollbackSessionResponse struct {
 
 func (x *RollbackSessionResponse) Reset() {
 	*x = RollbackSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2037,7 +2226,7 @@ func (x *RollbackSessionResponse) String() string {
 func (*RollbackSessionResponse) ProtoMessage() {}
 
 func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2050,7 +2239,7 @@ func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionResponse.ProtoReflect.Descriptor instead.
 func (*RollbackSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RollbackSessionResponse) GetSession() *Session {
@@ -2087,7 +2276,7 @@ type UndoCommandRequest struct {
 
 func (x *UndoCommandRequest) Reset() {
 	*x = UndoCommandRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2099,7 +2288,7 @@ func (x *UndoCommandRequest) String() string {
 func (*UndoCommandRequest) ProtoMessage() {}
 
 func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2112,7 +2301,7 @@ func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandRequest.ProtoReflect.Descriptor instead.
 func (*UndoCommandRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *UndoCommandRequest) GetRequestId() string {
@@ -2145,7 +2334,7 @@ type UndoCommandResponse struct {
 
 func (x *UndoCommandResponse) Reset() {
 	*x = UndoCommandResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[26]
+	mi := &file_coppice_v1_session_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2157,7 +2346,7 @@ func (x *UndoCommandResponse) String() string {
 func (*UndoCommandResponse) ProtoMessage() {}
 
 func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[26]
+	mi := &file_coppice_v1_session_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2170,7 +2359,7 @@ func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandResponse.ProtoReflect.Descriptor instead.
 func (*UndoCommandResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{26}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *UndoCommandResponse) GetSession() *Session {
@@ -2219,7 +2408,7 @@ type ForkSessionRequest struct {
 
 func (x *ForkSessionRequest) Reset() {
 	*x = ForkSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[27]
+	mi := &file_coppice_v1_session_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2231,7 +2420,7 @@ func (x *ForkSessionRequest) String() string {
 func (*ForkSessionRequest) ProtoMessage() {}
 
 func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[27]
+	mi := &file_coppice_v1_session_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2244,7 +2433,7 @@ func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionRequest.ProtoReflect.Descriptor instead.
 func (*ForkSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{27}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ForkSessionRequest) GetRequestId() string {
@@ -2322,7 +2511,7 @@ type ForkSessionResponse struct {
 
 func (x *ForkSessionResponse) Reset() {
 	*x = ForkSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[28]
+	mi := &file_coppice_v1_session_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2334,7 +2523,7 @@ func (x *ForkSessionResponse) String() string {
 func (*ForkSessionResponse) ProtoMessage() {}
 
 func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[28]
+	mi := &file_coppice_v1_session_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2347,7 +2536,7 @@ func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionResponse.ProtoReflect.Descriptor instead.
 func (*ForkSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{28}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ForkSessionResponse) GetSessions() []*Session {
@@ -2369,7 +2558,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\f\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\f\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -2410,7 +2599,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\bactivity\x18\x1e \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x12-\n" +
 	"\aingress\x18\x1f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12F\n" +
 	"\vannotations\x18  \x03(\v2$.coppice.v1.Session.AnnotationsEntryR\vannotations\x12%\n" +
-	"\x0eruntime_digest\x18! \x01(\tR\rruntimeDigest\x1a6\n" +
+	"\x0eruntime_digest\x18! \x01(\tR\rruntimeDigest\x124\n" +
+	"\x16suspended_for_shutdown\x18( \x01(\bR\x14suspendedForShutdown\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -2419,7 +2609,13 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
 	"\x10AnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"j\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xb6\x01\n" +
+	"\vSessionWait\x12\x1d\n" +
+	"\n" +
+	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
+	"\x05state\x18\x02 \x01(\x0e2\x18.coppice.v1.SessionStateR\x05state\x12!\n" +
+	"\fstate_reason\x18\x03 \x01(\tR\vstateReason\x125\n" +
+	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\"j\n" +
 	"\aIngress\x125\n" +
 	"\fpublic_ports\x18\x01 \x03(\rB\x12\xbaH\x0f\x92\x01\f\x10@\"\b*\x06\x18\xff\xff\x03(\x01R\vpublicPorts\x12(\n" +
 	"\x10all_ports_public\x18\x02 \x01(\bR\x0eallPortsPublic\"f\n" +
@@ -2427,7 +2623,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x04cpus\x18\x01 \x01(\rB\b\xbaH\x05*\x03\x18\x80\bR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xd7\t\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xf5\t\n" +
 	"\x14CreateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\xbb\x01\n" +
@@ -2449,7 +2645,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\vdelete_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"deleteTime\x12-\n" +
 	"\aingress\x18\x0f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12\x12\n" +
-	"\x04bare\x18\x11 \x01(\bR\x04bare\x12l\n" +
+	"\x04bare\x18\x11 \x01(\bR\x04bare\x12\x1c\n" +
+	"\tephemeral\x18\x14 \x01(\bR\tephemeral\x12l\n" +
 	"\vannotations\x18\x10 \x03(\v21.coppice.v1.CreateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -2461,7 +2658,10 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"F\n" +
 	"\x15CreateSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"I\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\";\n" +
+	"\x17KeepSessionAliveRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"\x1a\n" +
+	"\x18KeepSessionAliveResponse\"I\n" +
 	"\x11GetSessionRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\x12\n" +
 	"\x04live\x18\x02 \x01(\bR\x04live\"C\n" +
@@ -2535,11 +2735,13 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"F\n" +
 	"\x15ResumeSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"b\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x85\x01\n" +
 	"\x15SuspendSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
-	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"G\n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12!\n" +
+	"\ffor_shutdown\x18\n" +
+	" \x01(\bR\vforShutdown\"G\n" +
 	"\x16SuspendSessionResponse\x12-\n" +
 	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x7f\n" +
 	"\x15RestoreSessionRequest\x12'\n" +
@@ -2594,9 +2796,10 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x1aSESSION_STATE_ROLLING_BACK\x10\t\x12\x18\n" +
 	"\x14SESSION_STATE_FAILED\x10\n" +
 	"\x12\x18\n" +
-	"\x14SESSION_STATE_MOVING\x10\v2\xe5\b\n" +
+	"\x14SESSION_STATE_MOVING\x10\v2\xc6\t\n" +
 	"\x0eSessionService\x12T\n" +
-	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12K\n" +
+	"\rCreateSession\x12 .coppice.v1.CreateSessionRequest\x1a!.coppice.v1.CreateSessionResponse\x12_\n" +
+	"\x10KeepSessionAlive\x12#.coppice.v1.KeepSessionAliveRequest\x1a$.coppice.v1.KeepSessionAliveResponse0\x01\x12K\n" +
 	"\n" +
 	"GetSession\x12\x1d.coppice.v1.GetSessionRequest\x1a\x1e.coppice.v1.GetSessionResponse\x12Z\n" +
 	"\x0fGetSessionUsage\x12\".coppice.v1.GetSessionUsageRequest\x1a#.coppice.v1.GetSessionUsageResponse\x12Q\n" +
@@ -2627,137 +2830,145 @@ func file_coppice_v1_session_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
+var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
 var file_coppice_v1_session_proto_goTypes = []any{
-	(SessionState)(0),               // 0: coppice.v1.SessionState
-	(*Session)(nil),                 // 1: coppice.v1.Session
-	(*Ingress)(nil),                 // 2: coppice.v1.Ingress
-	(*Size)(nil),                    // 3: coppice.v1.Size
-	(*CreateSessionRequest)(nil),    // 4: coppice.v1.CreateSessionRequest
-	(*CreateSessionResponse)(nil),   // 5: coppice.v1.CreateSessionResponse
-	(*GetSessionRequest)(nil),       // 6: coppice.v1.GetSessionRequest
-	(*GetSessionResponse)(nil),      // 7: coppice.v1.GetSessionResponse
-	(*GetSessionUsageRequest)(nil),  // 8: coppice.v1.GetSessionUsageRequest
-	(*GetSessionUsageResponse)(nil), // 9: coppice.v1.GetSessionUsageResponse
-	(*ListSessionsRequest)(nil),     // 10: coppice.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),    // 11: coppice.v1.ListSessionsResponse
-	(*UpdateSessionRequest)(nil),    // 12: coppice.v1.UpdateSessionRequest
-	(*UpdateSessionResponse)(nil),   // 13: coppice.v1.UpdateSessionResponse
-	(*DeleteSessionRequest)(nil),    // 14: coppice.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),   // 15: coppice.v1.DeleteSessionResponse
-	(*PauseSessionRequest)(nil),     // 16: coppice.v1.PauseSessionRequest
-	(*PauseSessionResponse)(nil),    // 17: coppice.v1.PauseSessionResponse
-	(*ResumeSessionRequest)(nil),    // 18: coppice.v1.ResumeSessionRequest
-	(*ResumeSessionResponse)(nil),   // 19: coppice.v1.ResumeSessionResponse
-	(*SuspendSessionRequest)(nil),   // 20: coppice.v1.SuspendSessionRequest
-	(*SuspendSessionResponse)(nil),  // 21: coppice.v1.SuspendSessionResponse
-	(*RestoreSessionRequest)(nil),   // 22: coppice.v1.RestoreSessionRequest
-	(*RestoreSessionResponse)(nil),  // 23: coppice.v1.RestoreSessionResponse
-	(*RollbackSessionRequest)(nil),  // 24: coppice.v1.RollbackSessionRequest
-	(*RollbackSessionResponse)(nil), // 25: coppice.v1.RollbackSessionResponse
-	(*UndoCommandRequest)(nil),      // 26: coppice.v1.UndoCommandRequest
-	(*UndoCommandResponse)(nil),     // 27: coppice.v1.UndoCommandResponse
-	(*ForkSessionRequest)(nil),      // 28: coppice.v1.ForkSessionRequest
-	(*ForkSessionResponse)(nil),     // 29: coppice.v1.ForkSessionResponse
-	nil,                             // 30: coppice.v1.Session.EnvEntry
-	nil,                             // 31: coppice.v1.Session.LabelsEntry
-	nil,                             // 32: coppice.v1.Session.AnnotationsEntry
-	nil,                             // 33: coppice.v1.CreateSessionRequest.EnvEntry
-	nil,                             // 34: coppice.v1.CreateSessionRequest.LabelsEntry
-	nil,                             // 35: coppice.v1.CreateSessionRequest.AnnotationsEntry
-	nil,                             // 36: coppice.v1.ListSessionsRequest.LabelsEntry
-	nil,                             // 37: coppice.v1.UpdateSessionRequest.LabelsEntry
-	nil,                             // 38: coppice.v1.UpdateSessionRequest.AnnotationsEntry
-	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
-	(*Egress)(nil),                  // 40: coppice.v1.Egress
-	(*SnapshotSchedule)(nil),        // 41: coppice.v1.SnapshotSchedule
-	(*IdlePolicy)(nil),              // 42: coppice.v1.IdlePolicy
-	(*Activity)(nil),                // 43: coppice.v1.Activity
-	(*fieldmaskpb.FieldMask)(nil),   // 44: google.protobuf.FieldMask
-	(*Snapshot)(nil),                // 45: coppice.v1.Snapshot
+	(SessionState)(0),                // 0: coppice.v1.SessionState
+	(*Session)(nil),                  // 1: coppice.v1.Session
+	(*SessionWait)(nil),              // 2: coppice.v1.SessionWait
+	(*Ingress)(nil),                  // 3: coppice.v1.Ingress
+	(*Size)(nil),                     // 4: coppice.v1.Size
+	(*CreateSessionRequest)(nil),     // 5: coppice.v1.CreateSessionRequest
+	(*CreateSessionResponse)(nil),    // 6: coppice.v1.CreateSessionResponse
+	(*KeepSessionAliveRequest)(nil),  // 7: coppice.v1.KeepSessionAliveRequest
+	(*KeepSessionAliveResponse)(nil), // 8: coppice.v1.KeepSessionAliveResponse
+	(*GetSessionRequest)(nil),        // 9: coppice.v1.GetSessionRequest
+	(*GetSessionResponse)(nil),       // 10: coppice.v1.GetSessionResponse
+	(*GetSessionUsageRequest)(nil),   // 11: coppice.v1.GetSessionUsageRequest
+	(*GetSessionUsageResponse)(nil),  // 12: coppice.v1.GetSessionUsageResponse
+	(*ListSessionsRequest)(nil),      // 13: coppice.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),     // 14: coppice.v1.ListSessionsResponse
+	(*UpdateSessionRequest)(nil),     // 15: coppice.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),    // 16: coppice.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),     // 17: coppice.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),    // 18: coppice.v1.DeleteSessionResponse
+	(*PauseSessionRequest)(nil),      // 19: coppice.v1.PauseSessionRequest
+	(*PauseSessionResponse)(nil),     // 20: coppice.v1.PauseSessionResponse
+	(*ResumeSessionRequest)(nil),     // 21: coppice.v1.ResumeSessionRequest
+	(*ResumeSessionResponse)(nil),    // 22: coppice.v1.ResumeSessionResponse
+	(*SuspendSessionRequest)(nil),    // 23: coppice.v1.SuspendSessionRequest
+	(*SuspendSessionResponse)(nil),   // 24: coppice.v1.SuspendSessionResponse
+	(*RestoreSessionRequest)(nil),    // 25: coppice.v1.RestoreSessionRequest
+	(*RestoreSessionResponse)(nil),   // 26: coppice.v1.RestoreSessionResponse
+	(*RollbackSessionRequest)(nil),   // 27: coppice.v1.RollbackSessionRequest
+	(*RollbackSessionResponse)(nil),  // 28: coppice.v1.RollbackSessionResponse
+	(*UndoCommandRequest)(nil),       // 29: coppice.v1.UndoCommandRequest
+	(*UndoCommandResponse)(nil),      // 30: coppice.v1.UndoCommandResponse
+	(*ForkSessionRequest)(nil),       // 31: coppice.v1.ForkSessionRequest
+	(*ForkSessionResponse)(nil),      // 32: coppice.v1.ForkSessionResponse
+	nil,                              // 33: coppice.v1.Session.EnvEntry
+	nil,                              // 34: coppice.v1.Session.LabelsEntry
+	nil,                              // 35: coppice.v1.Session.AnnotationsEntry
+	nil,                              // 36: coppice.v1.CreateSessionRequest.EnvEntry
+	nil,                              // 37: coppice.v1.CreateSessionRequest.LabelsEntry
+	nil,                              // 38: coppice.v1.CreateSessionRequest.AnnotationsEntry
+	nil,                              // 39: coppice.v1.ListSessionsRequest.LabelsEntry
+	nil,                              // 40: coppice.v1.UpdateSessionRequest.LabelsEntry
+	nil,                              // 41: coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	(*timestamppb.Timestamp)(nil),    // 42: google.protobuf.Timestamp
+	(*Egress)(nil),                   // 43: coppice.v1.Egress
+	(*SnapshotSchedule)(nil),         // 44: coppice.v1.SnapshotSchedule
+	(*IdlePolicy)(nil),               // 45: coppice.v1.IdlePolicy
+	(*Activity)(nil),                 // 46: coppice.v1.Activity
+	(*durationpb.Duration)(nil),      // 47: google.protobuf.Duration
+	(*fieldmaskpb.FieldMask)(nil),    // 48: google.protobuf.FieldMask
+	(*Snapshot)(nil),                 // 49: coppice.v1.Snapshot
 }
 var file_coppice_v1_session_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
-	3,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
-	30, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
-	31, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
-	39, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	39, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	40, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
-	41, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	42, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
-	39, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
-	39, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
-	43, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
-	2,  // 12: coppice.v1.Session.ingress:type_name -> coppice.v1.Ingress
-	32, // 13: coppice.v1.Session.annotations:type_name -> coppice.v1.Session.AnnotationsEntry
-	3,  // 14: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
-	33, // 15: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
-	34, // 16: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
-	40, // 17: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
-	41, // 18: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	42, // 19: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	39, // 20: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	39, // 21: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	2,  // 22: coppice.v1.CreateSessionRequest.ingress:type_name -> coppice.v1.Ingress
-	35, // 23: coppice.v1.CreateSessionRequest.annotations:type_name -> coppice.v1.CreateSessionRequest.AnnotationsEntry
-	1,  // 24: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 25: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
-	36, // 26: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
-	0,  // 27: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
-	1,  // 28: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
-	44, // 29: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
-	37, // 30: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
-	40, // 31: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
-	41, // 32: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	42, // 33: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	39, // 34: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	39, // 35: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	3,  // 36: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
-	2,  // 37: coppice.v1.UpdateSessionRequest.ingress:type_name -> coppice.v1.Ingress
-	38, // 38: coppice.v1.UpdateSessionRequest.annotations:type_name -> coppice.v1.UpdateSessionRequest.AnnotationsEntry
-	1,  // 39: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 40: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 41: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 42: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 43: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 44: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 45: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
-	45, // 46: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
-	39, // 47: coppice.v1.ForkSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	1,  // 48: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
-	45, // 49: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
-	4,  // 50: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
-	6,  // 51: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	8,  // 52: coppice.v1.SessionService.GetSessionUsage:input_type -> coppice.v1.GetSessionUsageRequest
-	10, // 53: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
-	12, // 54: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
-	14, // 55: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
-	16, // 56: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
-	18, // 57: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
-	20, // 58: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
-	22, // 59: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
-	24, // 60: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
-	26, // 61: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
-	28, // 62: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
-	5,  // 63: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
-	7,  // 64: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	9,  // 65: coppice.v1.SessionService.GetSessionUsage:output_type -> coppice.v1.GetSessionUsageResponse
-	11, // 66: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
-	13, // 67: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
-	15, // 68: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
-	17, // 69: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
-	19, // 70: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
-	21, // 71: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
-	23, // 72: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
-	25, // 73: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
-	27, // 74: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
-	29, // 75: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
-	63, // [63:76] is the sub-list for method output_type
-	50, // [50:63] is the sub-list for method input_type
-	50, // [50:50] is the sub-list for extension type_name
-	50, // [50:50] is the sub-list for extension extendee
-	0,  // [0:50] is the sub-list for field type_name
+	4,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
+	33, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
+	34, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
+	42, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	42, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	43, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
+	44, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	45, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
+	42, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
+	42, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
+	46, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
+	3,  // 12: coppice.v1.Session.ingress:type_name -> coppice.v1.Ingress
+	35, // 13: coppice.v1.Session.annotations:type_name -> coppice.v1.Session.AnnotationsEntry
+	0,  // 14: coppice.v1.SessionWait.state:type_name -> coppice.v1.SessionState
+	47, // 15: coppice.v1.SessionWait.duration:type_name -> google.protobuf.Duration
+	4,  // 16: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
+	36, // 17: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
+	37, // 18: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
+	43, // 19: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
+	44, // 20: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	45, // 21: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	42, // 22: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	42, // 23: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	3,  // 24: coppice.v1.CreateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	38, // 25: coppice.v1.CreateSessionRequest.annotations:type_name -> coppice.v1.CreateSessionRequest.AnnotationsEntry
+	1,  // 26: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 27: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
+	39, // 28: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
+	0,  // 29: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
+	1,  // 30: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
+	48, // 31: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
+	40, // 32: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
+	43, // 33: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
+	44, // 34: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	45, // 35: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	42, // 36: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	42, // 37: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	4,  // 38: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
+	3,  // 39: coppice.v1.UpdateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	41, // 40: coppice.v1.UpdateSessionRequest.annotations:type_name -> coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	1,  // 41: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 42: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 43: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 44: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 45: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 46: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
+	1,  // 47: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
+	49, // 48: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
+	42, // 49: coppice.v1.ForkSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	1,  // 50: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
+	49, // 51: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
+	5,  // 52: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
+	7,  // 53: coppice.v1.SessionService.KeepSessionAlive:input_type -> coppice.v1.KeepSessionAliveRequest
+	9,  // 54: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
+	11, // 55: coppice.v1.SessionService.GetSessionUsage:input_type -> coppice.v1.GetSessionUsageRequest
+	13, // 56: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
+	15, // 57: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
+	17, // 58: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
+	19, // 59: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
+	21, // 60: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
+	23, // 61: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
+	25, // 62: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
+	27, // 63: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
+	29, // 64: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
+	31, // 65: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
+	6,  // 66: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
+	8,  // 67: coppice.v1.SessionService.KeepSessionAlive:output_type -> coppice.v1.KeepSessionAliveResponse
+	10, // 68: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
+	12, // 69: coppice.v1.SessionService.GetSessionUsage:output_type -> coppice.v1.GetSessionUsageResponse
+	14, // 70: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
+	16, // 71: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
+	18, // 72: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
+	20, // 73: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
+	22, // 74: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
+	24, // 75: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
+	26, // 76: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
+	28, // 77: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
+	30, // 78: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
+	32, // 79: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
+	66, // [66:80] is the sub-list for method output_type
+	52, // [52:66] is the sub-list for method input_type
+	52, // [52:52] is the sub-list for extension type_name
+	52, // [52:52] is the sub-list for extension extendee
+	0,  // [0:52] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_session_proto_init() }
@@ -2768,10 +2979,10 @@ func file_coppice_v1_session_proto_init() {
 	file_coppice_v1_egress_proto_init()
 	file_coppice_v1_schedule_proto_init()
 	file_coppice_v1_snapshot_proto_init()
-	file_coppice_v1_session_proto_msgTypes[23].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[26].OneofWrappers = []any{
 		(*RollbackSessionRequest_Snapshot)(nil),
 	}
-	file_coppice_v1_session_proto_msgTypes[27].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[30].OneofWrappers = []any{
 		(*ForkSessionRequest_Snapshot)(nil),
 	}
 	type x struct{}
@@ -2780,7 +2991,7 @@ func file_coppice_v1_session_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_session_proto_rawDesc), len(file_coppice_v1_session_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   38,
+			NumMessages:   41,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

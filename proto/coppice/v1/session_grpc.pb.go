@@ -29,19 +29,20 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SessionService_CreateSession_FullMethodName   = "/coppice.v1.SessionService/CreateSession"
-	SessionService_GetSession_FullMethodName      = "/coppice.v1.SessionService/GetSession"
-	SessionService_GetSessionUsage_FullMethodName = "/coppice.v1.SessionService/GetSessionUsage"
-	SessionService_ListSessions_FullMethodName    = "/coppice.v1.SessionService/ListSessions"
-	SessionService_UpdateSession_FullMethodName   = "/coppice.v1.SessionService/UpdateSession"
-	SessionService_DeleteSession_FullMethodName   = "/coppice.v1.SessionService/DeleteSession"
-	SessionService_PauseSession_FullMethodName    = "/coppice.v1.SessionService/PauseSession"
-	SessionService_ResumeSession_FullMethodName   = "/coppice.v1.SessionService/ResumeSession"
-	SessionService_SuspendSession_FullMethodName  = "/coppice.v1.SessionService/SuspendSession"
-	SessionService_RestoreSession_FullMethodName  = "/coppice.v1.SessionService/RestoreSession"
-	SessionService_RollbackSession_FullMethodName = "/coppice.v1.SessionService/RollbackSession"
-	SessionService_UndoCommand_FullMethodName     = "/coppice.v1.SessionService/UndoCommand"
-	SessionService_ForkSession_FullMethodName     = "/coppice.v1.SessionService/ForkSession"
+	SessionService_CreateSession_FullMethodName    = "/coppice.v1.SessionService/CreateSession"
+	SessionService_KeepSessionAlive_FullMethodName = "/coppice.v1.SessionService/KeepSessionAlive"
+	SessionService_GetSession_FullMethodName       = "/coppice.v1.SessionService/GetSession"
+	SessionService_GetSessionUsage_FullMethodName  = "/coppice.v1.SessionService/GetSessionUsage"
+	SessionService_ListSessions_FullMethodName     = "/coppice.v1.SessionService/ListSessions"
+	SessionService_UpdateSession_FullMethodName    = "/coppice.v1.SessionService/UpdateSession"
+	SessionService_DeleteSession_FullMethodName    = "/coppice.v1.SessionService/DeleteSession"
+	SessionService_PauseSession_FullMethodName     = "/coppice.v1.SessionService/PauseSession"
+	SessionService_ResumeSession_FullMethodName    = "/coppice.v1.SessionService/ResumeSession"
+	SessionService_SuspendSession_FullMethodName   = "/coppice.v1.SessionService/SuspendSession"
+	SessionService_RestoreSession_FullMethodName   = "/coppice.v1.SessionService/RestoreSession"
+	SessionService_RollbackSession_FullMethodName  = "/coppice.v1.SessionService/RollbackSession"
+	SessionService_UndoCommand_FullMethodName      = "/coppice.v1.SessionService/UndoCommand"
+	SessionService_ForkSession_FullMethodName      = "/coppice.v1.SessionService/ForkSession"
 )
 
 // SessionServiceClient is the client API for SessionService service.
@@ -54,8 +55,12 @@ const (
 // session as it was. Calls on one session wait their turn, except for delete. A
 // step that has begun is finished or undone even if the caller goes away.
 type SessionServiceClient interface {
-	// CreateSession starts a session from a template.
+	// CreateSession starts a session from a template. If the session has to pass a
+	// ready check and no call waits for that any more, the create is undone.
 	CreateSession(ctx context.Context, in *CreateSessionRequest, opts ...grpc.CallOption) (*CreateSessionResponse, error)
+	// KeepSessionAlive keeps an ephemeral session from being deleted, for as long as
+	// the call is open. It sends one response once it has taken effect.
+	KeepSessionAlive(ctx context.Context, in *KeepSessionAliveRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[KeepSessionAliveResponse], error)
 	// GetSession reads a session without waking it.
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
 	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
@@ -106,6 +111,25 @@ func (c *sessionServiceClient) CreateSession(ctx context.Context, in *CreateSess
 	}
 	return out, nil
 }
+
+func (c *sessionServiceClient) KeepSessionAlive(ctx context.Context, in *KeepSessionAliveRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[KeepSessionAliveResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &SessionService_ServiceDesc.Streams[0], SessionService_KeepSessionAlive_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[KeepSessionAliveRequest, KeepSessionAliveResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SessionService_KeepSessionAliveClient = grpc.ServerStreamingClient[KeepSessionAliveResponse]
 
 func (c *sessionServiceClient) GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -237,8 +261,12 @@ func (c *sessionServiceClient) ForkSession(ctx context.Context, in *ForkSessionR
 // session as it was. Calls on one session wait their turn, except for delete. A
 // step that has begun is finished or undone even if the caller goes away.
 type SessionServiceServer interface {
-	// CreateSession starts a session from a template.
+	// CreateSession starts a session from a template. If the session has to pass a
+	// ready check and no call waits for that any more, the create is undone.
 	CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error)
+	// KeepSessionAlive keeps an ephemeral session from being deleted, for as long as
+	// the call is open. It sends one response once it has taken effect.
+	KeepSessionAlive(*KeepSessionAliveRequest, grpc.ServerStreamingServer[KeepSessionAliveResponse]) error
 	// GetSession reads a session without waking it.
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
 	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
@@ -282,6 +310,9 @@ type UnimplementedSessionServiceServer struct{}
 
 func (UnimplementedSessionServiceServer) CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateSession not implemented")
+}
+func (UnimplementedSessionServiceServer) KeepSessionAlive(*KeepSessionAliveRequest, grpc.ServerStreamingServer[KeepSessionAliveResponse]) error {
+	return status.Error(codes.Unimplemented, "method KeepSessionAlive not implemented")
 }
 func (UnimplementedSessionServiceServer) GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSession not implemented")
@@ -357,6 +388,17 @@ func _SessionService_CreateSession_Handler(srv interface{}, ctx context.Context,
 	}
 	return interceptor(ctx, in, info, handler)
 }
+
+func _SessionService_KeepSessionAlive_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(KeepSessionAliveRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(SessionServiceServer).KeepSessionAlive(m, &grpc.GenericServerStream[KeepSessionAliveRequest, KeepSessionAliveResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type SessionService_KeepSessionAliveServer = grpc.ServerStreamingServer[KeepSessionAliveResponse]
 
 func _SessionService_GetSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetSessionRequest)
@@ -634,6 +676,12 @@ var SessionService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SessionService_ForkSession_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "KeepSessionAlive",
+			Handler:       _SessionService_KeepSessionAlive_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "coppice/v1/session.proto",
 }

@@ -158,7 +158,11 @@ type TemplateDefaults struct {
 	// A command that succeeds once a session is ready. A create that boots waits for it.
 	ReadyArgs []string `protobuf:"bytes,5,rep,name=ready_args,json=readyArgs,proto3" json:"ready_args,omitempty"`
 	// How long that may take. The default is a minute, and the most is 30.
-	ReadyTimeout  *durationpb.Duration `protobuf:"bytes,6,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
+	ReadyTimeout *durationpb.Duration `protobuf:"bytes,6,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
+	// Set, over `env`, for the start command, the ready check and the steps of builds
+	// from this template, and for no other command. It has the limits of `env`. Only
+	// GetTemplate with `include_build_env` returns it.
+	BuildEnv      map[string]string `protobuf:"bytes,7,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -231,6 +235,13 @@ func (x *TemplateDefaults) GetReadyArgs() []string {
 func (x *TemplateDefaults) GetReadyTimeout() *durationpb.Duration {
 	if x != nil {
 		return x.ReadyTimeout
+	}
+	return nil
+}
+
+func (x *TemplateDefaults) GetBuildEnv() map[string]string {
+	if x != nil {
+		return x.BuildEnv
 	}
 	return nil
 }
@@ -563,9 +574,11 @@ func (x *CreateTemplateResponse) GetTemplate() *Template {
 type GetTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name or a digest.
-	Template      string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Template string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	// Also return `defaults.build_env`. That takes a key that may build templates.
+	IncludeBuildEnv bool `protobuf:"varint,2,opt,name=include_build_env,json=includeBuildEnv,proto3" json:"include_build_env,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *GetTemplateRequest) Reset() {
@@ -603,6 +616,13 @@ func (x *GetTemplateRequest) GetTemplate() string {
 		return x.Template
 	}
 	return ""
+}
+
+func (x *GetTemplateRequest) GetIncludeBuildEnv() bool {
+	if x != nil {
+		return x.IncludeBuildEnv
+	}
+	return false
 }
 
 // GetTemplateResponse holds a template.
@@ -983,7 +1003,7 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"deleteTime\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x83\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x94\x04\n" +
 	"\x10TemplateDefaults\x12B\n" +
 	"\x03env\x18\x01 \x03(\v2%.coppice.v1.TemplateDefaults.EnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\x03env\x12\x1c\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12\"\n" +
@@ -993,8 +1013,12 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"\n" +
 	"ready_args\x18\x05 \x03(\tB\x11\xbaH\x0e\x92\x01\v\x10\x80\x02\"\x06r\x04(\x80\x80\x01R\treadyArgs\x12M\n" +
 	"\rready_timeout\x18\x06 \x01(\v2\x19.google.protobuf.DurationB\r\xbaH\n" +
-	"\xaa\x01\a\"\x03\b\x88\x0e2\x00R\freadyTimeout\x1a6\n" +
+	"\xaa\x01\a\"\x03\b\x88\x0e2\x00R\freadyTimeout\x12R\n" +
+	"\tbuild_env\x18\a \x03(\v2*.coppice.v1.TemplateDefaults.BuildEnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\bbuildEnv\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
+	"\rBuildEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9a\x03\n" +
 	"\fTemplateSpec\x12\x1a\n" +
@@ -1021,9 +1045,10 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\"\n" +
 	"\bsnapshot\x18\x03 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\"J\n" +
 	"\x16CreateTemplateResponse\x120\n" +
-	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"8\n" +
+	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"d\n" +
 	"\x12GetTemplateRequest\x12\"\n" +
-	"\btemplate\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\btemplate\"G\n" +
+	"\btemplate\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\btemplate\x12*\n" +
+	"\x11include_build_env\x18\x02 \x01(\bR\x0fincludeBuildEnv\"G\n" +
 	"\x13GetTemplateResponse\x120\n" +
 	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"\xdd\x01\n" +
 	"\x14ListTemplatesRequest\x12\x1b\n" +
@@ -1070,7 +1095,7 @@ func file_coppice_v1_template_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_template_proto_rawDescData
 }
 
-var file_coppice_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_coppice_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_coppice_v1_template_proto_goTypes = []any{
 	(*Template)(nil),               // 0: coppice.v1.Template
 	(*TemplateDefaults)(nil),       // 1: coppice.v1.TemplateDefaults
@@ -1089,51 +1114,53 @@ var file_coppice_v1_template_proto_goTypes = []any{
 	(*DeleteTemplateResponse)(nil), // 14: coppice.v1.DeleteTemplateResponse
 	nil,                            // 15: coppice.v1.Template.LabelsEntry
 	nil,                            // 16: coppice.v1.TemplateDefaults.EnvEntry
-	nil,                            // 17: coppice.v1.TemplateSpec.LabelsEntry
-	nil,                            // 18: coppice.v1.ListTemplatesRequest.LabelsEntry
-	(*Size)(nil),                   // 19: coppice.v1.Size
-	(*timestamppb.Timestamp)(nil),  // 20: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 21: google.protobuf.Duration
-	(*Egress)(nil),                 // 22: coppice.v1.Egress
+	nil,                            // 17: coppice.v1.TemplateDefaults.BuildEnvEntry
+	nil,                            // 18: coppice.v1.TemplateSpec.LabelsEntry
+	nil,                            // 19: coppice.v1.ListTemplatesRequest.LabelsEntry
+	(*Size)(nil),                   // 20: coppice.v1.Size
+	(*timestamppb.Timestamp)(nil),  // 21: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 22: google.protobuf.Duration
+	(*Egress)(nil),                 // 23: coppice.v1.Egress
 }
 var file_coppice_v1_template_proto_depIdxs = []int32{
 	1,  // 0: coppice.v1.Template.defaults:type_name -> coppice.v1.TemplateDefaults
-	19, // 1: coppice.v1.Template.size:type_name -> coppice.v1.Size
+	20, // 1: coppice.v1.Template.size:type_name -> coppice.v1.Size
 	15, // 2: coppice.v1.Template.labels:type_name -> coppice.v1.Template.LabelsEntry
-	20, // 3: coppice.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	20, // 4: coppice.v1.Template.delete_time:type_name -> google.protobuf.Timestamp
+	21, // 3: coppice.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	21, // 4: coppice.v1.Template.delete_time:type_name -> google.protobuf.Timestamp
 	16, // 5: coppice.v1.TemplateDefaults.env:type_name -> coppice.v1.TemplateDefaults.EnvEntry
-	21, // 6: coppice.v1.TemplateDefaults.ready_timeout:type_name -> google.protobuf.Duration
-	1,  // 7: coppice.v1.TemplateSpec.defaults:type_name -> coppice.v1.TemplateDefaults
-	19, // 8: coppice.v1.TemplateSpec.size:type_name -> coppice.v1.Size
-	17, // 9: coppice.v1.TemplateSpec.labels:type_name -> coppice.v1.TemplateSpec.LabelsEntry
-	22, // 10: coppice.v1.TemplateSpec.egress:type_name -> coppice.v1.Egress
-	20, // 11: coppice.v1.TemplateSpec.delete_time:type_name -> google.protobuf.Timestamp
-	2,  // 12: coppice.v1.ImportTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
-	0,  // 13: coppice.v1.ImportTemplateResponse.template:type_name -> coppice.v1.Template
-	2,  // 14: coppice.v1.CreateTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
-	0,  // 15: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
-	0,  // 16: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
-	18, // 17: coppice.v1.ListTemplatesRequest.labels:type_name -> coppice.v1.ListTemplatesRequest.LabelsEntry
-	0,  // 18: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
-	0,  // 19: coppice.v1.TagTemplateResponse.template:type_name -> coppice.v1.Template
-	3,  // 20: coppice.v1.TemplateService.ImportTemplate:input_type -> coppice.v1.ImportTemplateRequest
-	5,  // 21: coppice.v1.TemplateService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
-	7,  // 22: coppice.v1.TemplateService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
-	9,  // 23: coppice.v1.TemplateService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
-	11, // 24: coppice.v1.TemplateService.TagTemplate:input_type -> coppice.v1.TagTemplateRequest
-	13, // 25: coppice.v1.TemplateService.DeleteTemplate:input_type -> coppice.v1.DeleteTemplateRequest
-	4,  // 26: coppice.v1.TemplateService.ImportTemplate:output_type -> coppice.v1.ImportTemplateResponse
-	6,  // 27: coppice.v1.TemplateService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
-	8,  // 28: coppice.v1.TemplateService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
-	10, // 29: coppice.v1.TemplateService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
-	12, // 30: coppice.v1.TemplateService.TagTemplate:output_type -> coppice.v1.TagTemplateResponse
-	14, // 31: coppice.v1.TemplateService.DeleteTemplate:output_type -> coppice.v1.DeleteTemplateResponse
-	26, // [26:32] is the sub-list for method output_type
-	20, // [20:26] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	22, // 6: coppice.v1.TemplateDefaults.ready_timeout:type_name -> google.protobuf.Duration
+	17, // 7: coppice.v1.TemplateDefaults.build_env:type_name -> coppice.v1.TemplateDefaults.BuildEnvEntry
+	1,  // 8: coppice.v1.TemplateSpec.defaults:type_name -> coppice.v1.TemplateDefaults
+	20, // 9: coppice.v1.TemplateSpec.size:type_name -> coppice.v1.Size
+	18, // 10: coppice.v1.TemplateSpec.labels:type_name -> coppice.v1.TemplateSpec.LabelsEntry
+	23, // 11: coppice.v1.TemplateSpec.egress:type_name -> coppice.v1.Egress
+	21, // 12: coppice.v1.TemplateSpec.delete_time:type_name -> google.protobuf.Timestamp
+	2,  // 13: coppice.v1.ImportTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
+	0,  // 14: coppice.v1.ImportTemplateResponse.template:type_name -> coppice.v1.Template
+	2,  // 15: coppice.v1.CreateTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
+	0,  // 16: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
+	0,  // 17: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
+	19, // 18: coppice.v1.ListTemplatesRequest.labels:type_name -> coppice.v1.ListTemplatesRequest.LabelsEntry
+	0,  // 19: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
+	0,  // 20: coppice.v1.TagTemplateResponse.template:type_name -> coppice.v1.Template
+	3,  // 21: coppice.v1.TemplateService.ImportTemplate:input_type -> coppice.v1.ImportTemplateRequest
+	5,  // 22: coppice.v1.TemplateService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
+	7,  // 23: coppice.v1.TemplateService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
+	9,  // 24: coppice.v1.TemplateService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
+	11, // 25: coppice.v1.TemplateService.TagTemplate:input_type -> coppice.v1.TagTemplateRequest
+	13, // 26: coppice.v1.TemplateService.DeleteTemplate:input_type -> coppice.v1.DeleteTemplateRequest
+	4,  // 27: coppice.v1.TemplateService.ImportTemplate:output_type -> coppice.v1.ImportTemplateResponse
+	6,  // 28: coppice.v1.TemplateService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
+	8,  // 29: coppice.v1.TemplateService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
+	10, // 30: coppice.v1.TemplateService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
+	12, // 31: coppice.v1.TemplateService.TagTemplate:output_type -> coppice.v1.TagTemplateResponse
+	14, // 32: coppice.v1.TemplateService.DeleteTemplate:output_type -> coppice.v1.DeleteTemplateResponse
+	27, // [27:33] is the sub-list for method output_type
+	21, // [21:27] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_template_proto_init() }
@@ -1149,7 +1176,7 @@ func file_coppice_v1_template_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_template_proto_rawDesc), len(file_coppice_v1_template_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -312,7 +312,9 @@ type Template struct {
 	// What succeeds once it is ready.
 	ReadyArgs []string `protobuf:"bytes,7,rep,name=ready_args,json=readyArgs,proto3" json:"ready_args,omitempty"`
 	// How long that may take.
-	ReadyTimeout  *durationpb.Duration `protobuf:"bytes,8,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
+	ReadyTimeout *durationpb.Duration `protobuf:"bytes,8,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
+	// Set for the start command and the ready check alone, over `env`.
+	BuildEnv      map[string]string `protobuf:"bytes,9,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -399,6 +401,13 @@ func (x *Template) GetReadyArgs() []string {
 func (x *Template) GetReadyTimeout() *durationpb.Duration {
 	if x != nil {
 		return x.ReadyTimeout
+	}
+	return nil
+}
+
+func (x *Template) GetBuildEnv() map[string]string {
+	if x != nil {
+		return x.BuildEnv
 	}
 	return nil
 }
@@ -3044,7 +3053,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12%\n" +
 	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\x128\n" +
 	"\bschedule\x18\x05 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x120\n" +
-	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xf9\x02\n" +
+	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xfc\x03\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -3056,8 +3065,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"start_args\x18\x06 \x03(\tR\tstartArgs\x12\x1d\n" +
 	"\n" +
 	"ready_args\x18\a \x03(\tR\treadyArgs\x12>\n" +
-	"\rready_timeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\freadyTimeout\x1a6\n" +
+	"\rready_timeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\freadyTimeout\x12D\n" +
+	"\tbuild_env\x18\t \x03(\v2'.coppice.node.v1.Template.BuildEnvEntryR\bbuildEnv\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +
+	"\rBuildEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"q\n" +
 	"\vSnapshotRef\x12\"\n" +
@@ -3290,7 +3303,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3342,127 +3355,129 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*ReportUsageRequest)(nil),       // 47: coppice.node.v1.ReportUsageRequest
 	(*ReportUsageResponse)(nil),      // 48: coppice.node.v1.ReportUsageResponse
 	nil,                              // 49: coppice.node.v1.Template.EnvEntry
-	nil,                              // 50: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 51: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 52: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 53: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 54: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 55: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 56: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 57: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 58: coppice.v1.Size
-	(*v11.Rules)(nil),                // 59: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 60: coppice.v1.Node
+	nil,                              // 50: coppice.node.v1.Template.BuildEnvEntry
+	nil,                              // 51: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 52: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 53: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 54: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 55: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 56: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 57: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 58: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 59: coppice.v1.Size
+	(*v11.Rules)(nil),                // 60: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 61: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	54, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	55, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	55, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	56, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
 	49, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	56, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	57, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	50, // 7: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	58, // 8: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	56, // 9: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	57, // 10: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	2,  // 11: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 12: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	58, // 13: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	51, // 14: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	5,  // 15: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	59, // 16: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	54, // 17: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	52, // 18: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	57, // 19: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	2,  // 20: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 21: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	3,  // 22: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 23: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 24: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	59, // 25: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	54, // 26: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 27: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	57, // 28: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 29: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 30: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 31: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	6,  // 32: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 33: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 34: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 35: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 36: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 37: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 38: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	58, // 39: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	4,  // 40: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	6,  // 41: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 42: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	60, // 43: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 44: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	37, // 45: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	57, // 46: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	36, // 47: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	57, // 48: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	58, // 49: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	35, // 50: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	35, // 51: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 52: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	53, // 53: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	56, // 54: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	57, // 55: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 56: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	37, // 57: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	56, // 58: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 59: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 60: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	57, // 61: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	57, // 62: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	46, // 63: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	4,  // 64: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 65: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 66: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 67: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 68: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 69: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 70: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 71: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 72: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 73: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 74: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 75: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 76: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 77: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 78: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 79: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 80: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 81: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 82: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	47, // 83: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	8,  // 84: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 85: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 86: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 87: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 88: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 89: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 90: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 91: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 92: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 93: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 94: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 95: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 96: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 97: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 98: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 99: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 100: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 101: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	48, // 102: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	84, // [84:103] is the sub-list for method output_type
-	65, // [65:84] is the sub-list for method input_type
-	65, // [65:65] is the sub-list for extension type_name
-	65, // [65:65] is the sub-list for extension extendee
-	0,  // [0:65] is the sub-list for field type_name
+	57, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	58, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	50, // 7: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	51, // 8: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	59, // 9: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	57, // 10: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	58, // 11: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,  // 12: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 13: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	59, // 14: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	52, // 15: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	5,  // 16: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	60, // 17: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	55, // 18: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	53, // 19: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	58, // 20: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	2,  // 21: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 22: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	3,  // 23: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 24: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 25: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	60, // 26: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	55, // 27: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 28: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	58, // 29: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 30: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 31: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 32: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	6,  // 33: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 34: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 35: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 36: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 37: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 38: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 39: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	59, // 40: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	4,  // 41: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	6,  // 42: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 43: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	61, // 44: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 45: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	37, // 46: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	58, // 47: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	36, // 48: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	58, // 49: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	59, // 50: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	35, // 51: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	35, // 52: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 53: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	54, // 54: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	57, // 55: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	58, // 56: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 57: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	37, // 58: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	57, // 59: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 60: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 61: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	58, // 62: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	58, // 63: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	46, // 64: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	4,  // 65: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 66: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 67: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 68: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 69: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 70: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 71: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 72: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 73: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 74: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 75: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 76: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 77: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 78: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 79: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 80: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 81: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 82: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 83: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	47, // 84: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	8,  // 85: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 86: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 87: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 88: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 89: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 90: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 91: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 92: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 93: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 94: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 95: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 96: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 97: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 98: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 99: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 100: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 101: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 102: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	48, // 103: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	85, // [85:104] is the sub-list for method output_type
+	66, // [66:85] is the sub-list for method input_type
+	66, // [66:66] is the sub-list for extension type_name
+	66, // [66:66] is the sub-list for extension extendee
+	0,  // [0:66] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3476,7 +3491,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   52,
+			NumMessages:   53,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

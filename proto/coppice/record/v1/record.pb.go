@@ -177,8 +177,10 @@ type Session struct {
 	UnstoredTime *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=unstored_time,json=unstoredTime,proto3" json:"unstored_time,omitempty"`
 	// A caller has paused it, and it has neither run nor been suspended since.
 	PausedByCaller bool `protobuf:"varint,27,opt,name=paused_by_caller,json=pausedByCaller,proto3" json:"paused_by_caller,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Set if it is deleted once no call keeps it alive.
+	Lease         *Lease `protobuf:"bytes,40,opt,name=lease,proto3" json:"lease,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -400,6 +402,79 @@ func (x *Session) GetPausedByCaller() bool {
 	return false
 }
 
+func (x *Session) GetLease() *Lease {
+	if x != nil {
+		return x.Lease
+	}
+	return nil
+}
+
+// Lease ties a session to the calls that renew it, so that a caller or a scheduler that
+// dies leaves nothing behind.
+type Lease struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The lease lasts for the session's life. Otherwise it ends when the session is ready,
+	// or its template is published.
+	Ephemeral bool `protobuf:"varint,1,opt,name=ephemeral,proto3" json:"ephemeral,omitempty"`
+	// The session has yet to pass its template's ready check.
+	AwaitingReady bool `protobuf:"varint,2,opt,name=awaiting_ready,json=awaitingReady,proto3" json:"awaiting_ready,omitempty"`
+	// The receipt of the create, which is withdrawn if the session never becomes ready.
+	ReceiptId     string `protobuf:"bytes,3,opt,name=receipt_id,json=receiptId,proto3" json:"receipt_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lease) Reset() {
+	*x = Lease{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lease) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lease) ProtoMessage() {}
+
+func (x *Lease) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lease.ProtoReflect.Descriptor instead.
+func (*Lease) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Lease) GetEphemeral() bool {
+	if x != nil {
+		return x.Ephemeral
+	}
+	return false
+}
+
+func (x *Lease) GetAwaitingReady() bool {
+	if x != nil {
+		return x.AwaitingReady
+	}
+	return false
+}
+
+func (x *Lease) GetReceiptId() string {
+	if x != nil {
+		return x.ReceiptId
+	}
+	return ""
+}
+
 // Kept is a template, as far as its keeper's other fields do not describe it.
 type Kept struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -417,7 +492,7 @@ type Kept struct {
 
 func (x *Kept) Reset() {
 	*x = Kept{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -429,7 +504,7 @@ func (x *Kept) String() string {
 func (*Kept) ProtoMessage() {}
 
 func (x *Kept) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[1]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -442,7 +517,7 @@ func (x *Kept) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kept.ProtoReflect.Descriptor instead.
 func (*Kept) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Kept) GetNames() []string {
@@ -488,7 +563,7 @@ type Dossier struct {
 
 func (x *Dossier) Reset() {
 	*x = Dossier{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -500,7 +575,7 @@ func (x *Dossier) String() string {
 func (*Dossier) ProtoMessage() {}
 
 func (x *Dossier) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -513,7 +588,7 @@ func (x *Dossier) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Dossier.ProtoReflect.Descriptor instead.
 func (*Dossier) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Dossier) GetVersion() uint32 {
@@ -550,7 +625,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -562,7 +637,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -575,7 +650,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
@@ -611,7 +686,7 @@ type Recovery struct {
 
 func (x *Recovery) Reset() {
 	*x = Recovery{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -623,7 +698,7 @@ func (x *Recovery) String() string {
 func (*Recovery) ProtoMessage() {}
 
 func (x *Recovery) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -636,7 +711,7 @@ func (x *Recovery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recovery.ProtoReflect.Descriptor instead.
 func (*Recovery) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Recovery) GetReason() string {
@@ -701,14 +776,16 @@ type Operation struct {
 	// It goes ahead only if the sandbox has been idle for this long.
 	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
 	// For a recovery, how much of the session's waking time it loses.
-	Rewound       *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	Rewound *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	// For a suspend, Coppice is about to be taken down.
+	ForShutdown   bool `protobuf:"varint,20,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -720,7 +797,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -733,7 +810,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Operation) GetRunId() string {
@@ -820,6 +897,13 @@ func (x *Operation) GetRewound() *durationpb.Duration {
 	return nil
 }
 
+func (x *Operation) GetForShutdown() bool {
+	if x != nil {
+		return x.ForShutdown
+	}
+	return false
+}
+
 // Start is a sandbox to be started.
 type Start struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -847,7 +931,7 @@ type Start struct {
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -859,7 +943,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -872,7 +956,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Start) GetNode() string {
@@ -963,7 +1047,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -975,7 +1059,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -988,7 +1072,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Snapshot) GetVersion() uint32 {
@@ -1060,7 +1144,7 @@ type Detour struct {
 
 func (x *Detour) Reset() {
 	*x = Detour{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1072,7 +1156,7 @@ func (x *Detour) String() string {
 func (*Detour) ProtoMessage() {}
 
 func (x *Detour) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1085,7 +1169,7 @@ func (x *Detour) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Detour.ProtoReflect.Descriptor instead.
 func (*Detour) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Detour) GetTime() *timestamppb.Timestamp {
@@ -1125,7 +1209,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1137,7 +1221,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1150,7 +1234,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Receipt) GetVersion() uint32 {
@@ -1215,7 +1299,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +1311,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +1324,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Event) GetVersion() uint32 {
@@ -1270,7 +1354,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1282,7 +1366,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1295,7 +1379,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Policy) GetVersion() uint32 {
@@ -1327,7 +1411,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1339,7 +1423,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1352,7 +1436,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -1389,7 +1473,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1401,7 +1485,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1414,7 +1498,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -1446,7 +1530,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1458,7 +1542,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1471,7 +1555,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Member) GetVersion() uint32 {
@@ -1508,7 +1592,7 @@ type JoinToken struct {
 
 func (x *JoinToken) Reset() {
 	*x = JoinToken{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1520,7 +1604,7 @@ func (x *JoinToken) String() string {
 func (*JoinToken) ProtoMessage() {}
 
 func (x *JoinToken) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1533,7 +1617,7 @@ func (x *JoinToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
 func (*JoinToken) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *JoinToken) GetVersion() uint32 {
@@ -1563,7 +1647,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1575,7 +1659,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1588,7 +1672,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -1640,7 +1724,7 @@ type Sandbox struct {
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1652,7 +1736,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1665,7 +1749,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1772,7 +1856,7 @@ type Meter struct {
 
 func (x *Meter) Reset() {
 	*x = Meter{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1784,7 +1868,7 @@ func (x *Meter) String() string {
 func (*Meter) ProtoMessage() {}
 
 func (x *Meter) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1797,7 +1881,7 @@ func (x *Meter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Meter.ProtoReflect.Descriptor instead.
 func (*Meter) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Meter) GetVersion() uint32 {
@@ -1818,7 +1902,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9e\t\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xce\t\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1853,7 +1937,13 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x18\n" +
 	"\adrivers\x18\x1a \x03(\tR\adrivers\x12?\n" +
 	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12(\n" +
-	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\"\x8e\x01\n" +
+	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\x12.\n" +
+	"\x05lease\x18( \x01(\v2\x18.coppice.record.v1.LeaseR\x05lease\"k\n" +
+	"\x05Lease\x12\x1c\n" +
+	"\tephemeral\x18\x01 \x01(\bR\tephemeral\x12%\n" +
+	"\x0eawaiting_ready\x18\x02 \x01(\bR\rawaitingReady\x12\x1d\n" +
+	"\n" +
+	"receipt_id\x18\x03 \x01(\tR\treceiptId\"\x8e\x01\n" +
 	"\x04Kept\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
@@ -1873,7 +1963,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
 	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\x12\x16\n" +
-	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xd3\x03\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xf6\x03\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1888,7 +1978,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\afailure\x18\n" +
 	" \x01(\tR\afailure\x129\n" +
 	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x123\n" +
-	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\"\xb7\x02\n" +
+	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\x12!\n" +
+	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\"\xb7\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -2001,101 +2092,103 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
-	(*Kept)(nil),                  // 2: coppice.record.v1.Kept
-	(*Dossier)(nil),               // 3: coppice.record.v1.Dossier
-	(*Checkpoint)(nil),            // 4: coppice.record.v1.Checkpoint
-	(*Recovery)(nil),              // 5: coppice.record.v1.Recovery
-	(*Operation)(nil),             // 6: coppice.record.v1.Operation
-	(*Start)(nil),                 // 7: coppice.record.v1.Start
-	(*Snapshot)(nil),              // 8: coppice.record.v1.Snapshot
-	(*Detour)(nil),                // 9: coppice.record.v1.Detour
-	(*Receipt)(nil),               // 10: coppice.record.v1.Receipt
-	(*Event)(nil),                 // 11: coppice.record.v1.Event
-	(*Policy)(nil),                // 12: coppice.record.v1.Policy
-	(*Garbage)(nil),               // 13: coppice.record.v1.Garbage
-	(*Node)(nil),                  // 14: coppice.record.v1.Node
-	(*Member)(nil),                // 15: coppice.record.v1.Member
-	(*JoinToken)(nil),             // 16: coppice.record.v1.JoinToken
-	(*Template)(nil),              // 17: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 18: coppice.record.v1.Sandbox
-	(*Meter)(nil),                 // 19: coppice.record.v1.Meter
-	nil,                           // 20: coppice.record.v1.Sandbox.CompatibilityEntry
-	(*v1.Session)(nil),            // 21: coppice.v1.Session
-	(*v11.Template)(nil),          // 22: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 24: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 25: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 26: coppice.v1.Snapshot
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
-	(*v1.Size)(nil),               // 28: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 29: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 30: coppice.v1.Event
-	(*v1.Policy)(nil),             // 31: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 32: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 33: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 34: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 35: coppice.gateway.v1.Rules
-	(*v11.Reading)(nil),           // 36: coppice.node.v1.Reading
+	(*Lease)(nil),                 // 2: coppice.record.v1.Lease
+	(*Kept)(nil),                  // 3: coppice.record.v1.Kept
+	(*Dossier)(nil),               // 4: coppice.record.v1.Dossier
+	(*Checkpoint)(nil),            // 5: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 6: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 7: coppice.record.v1.Operation
+	(*Start)(nil),                 // 8: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 9: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 10: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 11: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 12: coppice.record.v1.Event
+	(*Policy)(nil),                // 13: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 14: coppice.record.v1.Garbage
+	(*Node)(nil),                  // 15: coppice.record.v1.Node
+	(*Member)(nil),                // 16: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 17: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 18: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 19: coppice.record.v1.Sandbox
+	(*Meter)(nil),                 // 20: coppice.record.v1.Meter
+	nil,                           // 21: coppice.record.v1.Sandbox.CompatibilityEntry
+	(*v1.Session)(nil),            // 22: coppice.v1.Session
+	(*v11.Template)(nil),          // 23: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 25: coppice.node.v1.SnapshotRef
+	(v1.SessionState)(0),          // 26: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 27: coppice.v1.Snapshot
+	(*durationpb.Duration)(nil),   // 28: google.protobuf.Duration
+	(*v1.Size)(nil),               // 29: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 30: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 31: coppice.v1.Event
+	(*v1.Policy)(nil),             // 32: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 33: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 34: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 35: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 36: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 37: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	21, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	22, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	6,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	4,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
-	5,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	23, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	23, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	23, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	23, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	23, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	24, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
-	2,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	23, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
-	1,  // 13: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	8,  // 14: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	24, // 15: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	23, // 16: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	23, // 17: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	23, // 18: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 19: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	25, // 20: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	26, // 21: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	7,  // 22: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	27, // 23: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	27, // 24: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	24, // 25: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	28, // 26: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	26, // 27: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	29, // 28: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	23, // 29: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	9,  // 30: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	23, // 31: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	23, // 32: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	26, // 33: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	30, // 34: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	31, // 35: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	24, // 36: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	32, // 37: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	23, // 38: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	23, // 39: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	22, // 40: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	33, // 41: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	34, // 42: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	28, // 43: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	35, // 44: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	20, // 45: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	27, // 46: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	27, // 47: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	36, // 48: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
-	49, // [49:49] is the sub-list for method output_type
-	49, // [49:49] is the sub-list for method input_type
-	49, // [49:49] is the sub-list for extension type_name
-	49, // [49:49] is the sub-list for extension extendee
-	0,  // [0:49] is the sub-list for field type_name
+	22, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	23, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	7,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	5,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	6,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	24, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	24, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	24, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	24, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	24, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	25, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	3,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
+	24, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	2,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
+	1,  // 14: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	9,  // 15: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	25, // 16: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	24, // 17: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	24, // 18: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	24, // 19: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 20: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	26, // 21: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	27, // 22: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	8,  // 23: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	28, // 24: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	28, // 25: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	25, // 26: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	29, // 27: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	27, // 28: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	30, // 29: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	24, // 30: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	10, // 31: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	24, // 32: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	24, // 33: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	27, // 34: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	31, // 35: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	32, // 36: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	25, // 37: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	33, // 38: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	24, // 39: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	24, // 40: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	23, // 41: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	34, // 42: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	35, // 43: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	29, // 44: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	36, // 45: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	21, // 46: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	28, // 47: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	28, // 48: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	37, // 49: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	50, // [50:50] is the sub-list for method output_type
+	50, // [50:50] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -2109,7 +2202,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
