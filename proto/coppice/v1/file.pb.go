@@ -1720,7 +1720,8 @@ type DiffFilesRequest struct {
 	// The id or name of the snapshot to compare from.
 	FromSnapshot string `protobuf:"bytes,2,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
 	// The id or name of the snapshot to compare with. Empty means now, of which a
-	// disk snapshot is taken if there is none.
+	// disk snapshot is taken if there is none. A key that can only read the session
+	// gets a temporary copy instead, which is no part of the session's history.
 	ToSnapshot string `protobuf:"bytes,3,opt,name=to_snapshot,json=toSnapshot,proto3" json:"to_snapshot,omitempty"`
 	// Compare only this path and what is under it. A final symbolic link is not
 	// followed. NOT_FOUND if it is at neither point. Unset means the whole disk.

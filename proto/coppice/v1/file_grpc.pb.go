@@ -36,7 +36,10 @@ const (
 //
 // FileService reads and writes a session's files, with the rights of a user in
 // the sandbox. A call wakes a paused or suspended session, unless it reads
-// snapshots.
+// snapshots or its key can only read the session. Such a key reads a sleeping
+// session's disk as it is, from a temporary copy whose id responses give as a
+// snapshot's. That id is valid while the disk is unchanged or the copy is in use,
+// and for 30 seconds more; after that, calls that name it are ABORTED.
 //
 // A transfer is named by its request id. After UNAVAILABLE, repeat the request
 // within five minutes with the offset reached, and it carries on.
@@ -202,7 +205,10 @@ type FileService_DiffFilesClient = grpc.ServerStreamingClient[DiffFilesResponse]
 //
 // FileService reads and writes a session's files, with the rights of a user in
 // the sandbox. A call wakes a paused or suspended session, unless it reads
-// snapshots.
+// snapshots or its key can only read the session. Such a key reads a sleeping
+// session's disk as it is, from a temporary copy whose id responses give as a
+// snapshot's. That id is valid while the disk is unchanged or the copy is in use,
+// and for 30 seconds more; after that, calls that name it are ABORTED.
 //
 // A transfer is named by its request id. After UNAVAILABLE, repeat the request
 // within five minutes with the offset reached, and it carries on.

@@ -41,8 +41,8 @@ type OrganisationServiceClient interface {
 	ListOrganisations(ctx context.Context, in *ListOrganisationsRequest, opts ...grpc.CallOption) (*ListOrganisationsResponse, error)
 	// UpdateOrganisation replaces its quota or its rates.
 	UpdateOrganisation(ctx context.Context, in *UpdateOrganisationRequest, opts ...grpc.CallOption) (*UpdateOrganisationResponse, error)
-	// DeleteOrganisation ends the keys of one that has no sessions or templates. Its name
-	// is never given out again.
+	// DeleteOrganisation erases one that has no sessions or templates. Only its audit log,
+	// its usage and its name are kept, and the name is never given out again.
 	DeleteOrganisation(ctx context.Context, in *DeleteOrganisationRequest, opts ...grpc.CallOption) (*DeleteOrganisationResponse, error)
 }
 
@@ -119,8 +119,8 @@ type OrganisationServiceServer interface {
 	ListOrganisations(context.Context, *ListOrganisationsRequest) (*ListOrganisationsResponse, error)
 	// UpdateOrganisation replaces its quota or its rates.
 	UpdateOrganisation(context.Context, *UpdateOrganisationRequest) (*UpdateOrganisationResponse, error)
-	// DeleteOrganisation ends the keys of one that has no sessions or templates. Its name
-	// is never given out again.
+	// DeleteOrganisation erases one that has no sessions or templates. Only its audit log,
+	// its usage and its name are kept, and the name is never given out again.
 	DeleteOrganisation(context.Context, *DeleteOrganisationRequest) (*DeleteOrganisationResponse, error)
 	mustEmbedUnimplementedOrganisationServiceServer()
 }
@@ -309,13 +309,13 @@ type TeamServiceClient interface {
 	SetProject(ctx context.Context, in *SetProjectRequest, opts ...grpc.CallOption) (*SetProjectResponse, error)
 	// ListProjects lists by name those that the caller sees.
 	ListProjects(ctx context.Context, in *ListProjectsRequest, opts ...grpc.CallOption) (*ListProjectsResponse, error)
-	// DeleteProject removes one that has no sessions, and revokes its keys.
+	// DeleteProject removes one that has no sessions, revokes its keys and deletes its secrets.
 	DeleteProject(ctx context.Context, in *DeleteProjectRequest, opts ...grpc.CallOption) (*DeleteProjectResponse, error)
 	// SetUser makes a user, unless there is one of that name.
 	SetUser(ctx context.Context, in *SetUserRequest, opts ...grpc.CallOption) (*SetUserResponse, error)
 	// ListUsers lists them by name.
 	ListUsers(ctx context.Context, in *ListUsersRequest, opts ...grpc.CallOption) (*ListUsersResponse, error)
-	// DeleteUser removes one and revokes their keys. Their sessions stay.
+	// DeleteUser removes one, revokes their keys and deletes their secrets. Their sessions stay.
 	DeleteUser(ctx context.Context, in *DeleteUserRequest, opts ...grpc.CallOption) (*DeleteUserResponse, error)
 }
 
@@ -397,13 +397,13 @@ type TeamServiceServer interface {
 	SetProject(context.Context, *SetProjectRequest) (*SetProjectResponse, error)
 	// ListProjects lists by name those that the caller sees.
 	ListProjects(context.Context, *ListProjectsRequest) (*ListProjectsResponse, error)
-	// DeleteProject removes one that has no sessions, and revokes its keys.
+	// DeleteProject removes one that has no sessions, revokes its keys and deletes its secrets.
 	DeleteProject(context.Context, *DeleteProjectRequest) (*DeleteProjectResponse, error)
 	// SetUser makes a user, unless there is one of that name.
 	SetUser(context.Context, *SetUserRequest) (*SetUserResponse, error)
 	// ListUsers lists them by name.
 	ListUsers(context.Context, *ListUsersRequest) (*ListUsersResponse, error)
-	// DeleteUser removes one and revokes their keys. Their sessions stay.
+	// DeleteUser removes one, revokes their keys and deletes their secrets. Their sessions stay.
 	DeleteUser(context.Context, *DeleteUserRequest) (*DeleteUserResponse, error)
 	mustEmbedUnimplementedTeamServiceServer()
 }

@@ -46,7 +46,9 @@ type EncryptionRecord struct {
 	// When it last worked.
 	CheckTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=check_time,json=checkTime,proto3" json:"check_time,omitempty"`
 	// Set from when the key service refuses the key until it serves it again.
-	Revocation    *Revocation `protobuf:"bytes,10,opt,name=revocation,proto3" json:"revocation,omitempty"`
+	Revocation *Revocation `protobuf:"bytes,10,opt,name=revocation,proto3" json:"revocation,omitempty"`
+	// The organisation was deleted, so no key may be used or made for it.
+	Erased        bool `protobuf:"varint,11,opt,name=erased,proto3" json:"erased,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -149,6 +151,13 @@ func (x *EncryptionRecord) GetRevocation() *Revocation {
 		return x.Revocation
 	}
 	return nil
+}
+
+func (x *EncryptionRecord) GetErased() bool {
+	if x != nil {
+		return x.Erased
+	}
+	return false
 }
 
 // OwnKey is an organisation's own key, with the random *root key* that it wraps. The
@@ -348,7 +357,7 @@ var File_coppice_credentials_v1_encryption_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_encryption_proto_rawDesc = "" +
 	"\n" +
-	"'coppice/credentials/v1/encryption.proto\x12\x16coppice.credentials.v1\x1a\x1bcoppice/v1/encryption.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\x03\n" +
+	"'coppice/credentials/v1/encryption.proto\x12\x16coppice.credentials.v1\x1a\x1bcoppice/v1/encryption.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x04\n" +
 	"\x10EncryptionRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x128\n" +
 	"\apresent\x18\x02 \x01(\v2\x1e.coppice.credentials.v1.OwnKeyR\apresent\x12:\n" +
@@ -367,7 +376,8 @@ const file_coppice_credentials_v1_encryption_proto_rawDesc = "" +
 	"\n" +
 	"revocation\x18\n" +
 	" \x01(\v2\".coppice.credentials.v1.RevocationR\n" +
-	"revocation\"\x8f\x01\n" +
+	"revocation\x12\x16\n" +
+	"\x06erased\x18\v \x01(\bR\x06erased\"\x8f\x01\n" +
 	"\x06OwnKey\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12+\n" +
 	"\x03key\x18\x02 \x01(\v2\x19.coppice.v1.EncryptionKeyR\x03key\x12%\n" +

@@ -503,6 +503,89 @@ func (*DropOwnKeyResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{9}
 }
 
+// EraseOrganisationRequest names an organisation.
+type EraseOrganisationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The organisation.
+	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EraseOrganisationRequest) Reset() {
+	*x = EraseOrganisationRequest{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EraseOrganisationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EraseOrganisationRequest) ProtoMessage() {}
+
+func (x *EraseOrganisationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EraseOrganisationRequest.ProtoReflect.Descriptor instead.
+func (*EraseOrganisationRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *EraseOrganisationRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+// EraseOrganisationResponse is empty.
+type EraseOrganisationResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EraseOrganisationResponse) Reset() {
+	*x = EraseOrganisationResponse{}
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EraseOrganisationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EraseOrganisationResponse) ProtoMessage() {}
+
+func (x *EraseOrganisationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EraseOrganisationResponse.ProtoReflect.Descriptor instead.
+func (*EraseOrganisationResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{11}
+}
+
 var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
@@ -534,7 +617,10 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\x14FinishRewrapResponse\"7\n" +
 	"\x11DropOwnKeyRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x14\n" +
-	"\x12DropOwnKeyResponse2\xfc\x03\n" +
+	"\x12DropOwnKeyResponse\">\n" +
+	"\x18EraseOrganisationRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x1b\n" +
+	"\x19EraseOrganisationResponse2\xf6\x04\n" +
 	"\n" +
 	"KeyService\x12Z\n" +
 	"\aWrapKey\x12&.coppice.credentials.v1.WrapKeyRequest\x1a'.coppice.credentials.v1.WrapKeyResponse\x12`\n" +
@@ -542,7 +628,8 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponse\x12i\n" +
 	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponse\x12c\n" +
 	"\n" +
-	"DropOwnKey\x12).coppice.credentials.v1.DropOwnKeyRequest\x1a*.coppice.credentials.v1.DropOwnKeyResponseB\xe7\x01\n" +
+	"DropOwnKey\x12).coppice.credentials.v1.DropOwnKeyRequest\x1a*.coppice.credentials.v1.DropOwnKeyResponse\x12x\n" +
+	"\x11EraseOrganisation\x120.coppice.credentials.v1.EraseOrganisationRequest\x1a1.coppice.credentials.v1.EraseOrganisationResponseB\xe7\x01\n" +
 	"\x1acom.coppice.credentials.v1B\bKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -557,34 +644,38 @@ func file_coppice_credentials_v1_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_coppice_credentials_v1_key_proto_goTypes = []any{
-	(*WrapKeyRequest)(nil),        // 0: coppice.credentials.v1.WrapKeyRequest
-	(*WrapKeyResponse)(nil),       // 1: coppice.credentials.v1.WrapKeyResponse
-	(*UnwrapKeyRequest)(nil),      // 2: coppice.credentials.v1.UnwrapKeyRequest
-	(*UnwrapKeyResponse)(nil),     // 3: coppice.credentials.v1.UnwrapKeyResponse
-	(*RewrapKeyRequest)(nil),      // 4: coppice.credentials.v1.RewrapKeyRequest
-	(*RewrapKeyResponse)(nil),     // 5: coppice.credentials.v1.RewrapKeyResponse
-	(*FinishRewrapRequest)(nil),   // 6: coppice.credentials.v1.FinishRewrapRequest
-	(*FinishRewrapResponse)(nil),  // 7: coppice.credentials.v1.FinishRewrapResponse
-	(*DropOwnKeyRequest)(nil),     // 8: coppice.credentials.v1.DropOwnKeyRequest
-	(*DropOwnKeyResponse)(nil),    // 9: coppice.credentials.v1.DropOwnKeyResponse
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*WrapKeyRequest)(nil),            // 0: coppice.credentials.v1.WrapKeyRequest
+	(*WrapKeyResponse)(nil),           // 1: coppice.credentials.v1.WrapKeyResponse
+	(*UnwrapKeyRequest)(nil),          // 2: coppice.credentials.v1.UnwrapKeyRequest
+	(*UnwrapKeyResponse)(nil),         // 3: coppice.credentials.v1.UnwrapKeyResponse
+	(*RewrapKeyRequest)(nil),          // 4: coppice.credentials.v1.RewrapKeyRequest
+	(*RewrapKeyResponse)(nil),         // 5: coppice.credentials.v1.RewrapKeyResponse
+	(*FinishRewrapRequest)(nil),       // 6: coppice.credentials.v1.FinishRewrapRequest
+	(*FinishRewrapResponse)(nil),      // 7: coppice.credentials.v1.FinishRewrapResponse
+	(*DropOwnKeyRequest)(nil),         // 8: coppice.credentials.v1.DropOwnKeyRequest
+	(*DropOwnKeyResponse)(nil),        // 9: coppice.credentials.v1.DropOwnKeyResponse
+	(*EraseOrganisationRequest)(nil),  // 10: coppice.credentials.v1.EraseOrganisationRequest
+	(*EraseOrganisationResponse)(nil), // 11: coppice.credentials.v1.EraseOrganisationResponse
+	(*timestamppb.Timestamp)(nil),     // 12: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
-	10, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
+	12, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
 	0,  // 1: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
 	2,  // 2: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
 	4,  // 3: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
 	6,  // 4: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
 	8,  // 5: coppice.credentials.v1.KeyService.DropOwnKey:input_type -> coppice.credentials.v1.DropOwnKeyRequest
-	1,  // 6: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3,  // 7: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	5,  // 8: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
-	7,  // 9: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
-	9,  // 10: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
-	6,  // [6:11] is the sub-list for method output_type
-	1,  // [1:6] is the sub-list for method input_type
+	10, // 6: coppice.credentials.v1.KeyService.EraseOrganisation:input_type -> coppice.credentials.v1.EraseOrganisationRequest
+	1,  // 7: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3,  // 8: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5,  // 9: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	7,  // 10: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
+	9,  // 11: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
+	11, // 12: coppice.credentials.v1.KeyService.EraseOrganisation:output_type -> coppice.credentials.v1.EraseOrganisationResponse
+	7,  // [7:13] is the sub-list for method output_type
+	1,  // [1:7] is the sub-list for method input_type
 	1,  // [1:1] is the sub-list for extension type_name
 	1,  // [1:1] is the sub-list for extension extendee
 	0,  // [0:1] is the sub-list for field type_name
@@ -601,7 +692,7 @@ func file_coppice_credentials_v1_key_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_key_proto_rawDesc), len(file_coppice_credentials_v1_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,11 +21,12 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	KeyService_WrapKey_FullMethodName      = "/coppice.credentials.v1.KeyService/WrapKey"
-	KeyService_UnwrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/UnwrapKey"
-	KeyService_RewrapKey_FullMethodName    = "/coppice.credentials.v1.KeyService/RewrapKey"
-	KeyService_FinishRewrap_FullMethodName = "/coppice.credentials.v1.KeyService/FinishRewrap"
-	KeyService_DropOwnKey_FullMethodName   = "/coppice.credentials.v1.KeyService/DropOwnKey"
+	KeyService_WrapKey_FullMethodName           = "/coppice.credentials.v1.KeyService/WrapKey"
+	KeyService_UnwrapKey_FullMethodName         = "/coppice.credentials.v1.KeyService/UnwrapKey"
+	KeyService_RewrapKey_FullMethodName         = "/coppice.credentials.v1.KeyService/RewrapKey"
+	KeyService_FinishRewrap_FullMethodName      = "/coppice.credentials.v1.KeyService/FinishRewrap"
+	KeyService_DropOwnKey_FullMethodName        = "/coppice.credentials.v1.KeyService/DropOwnKey"
+	KeyService_EraseOrganisation_FullMethodName = "/coppice.credentials.v1.KeyService/EraseOrganisation"
 )
 
 // KeyServiceClient is the client API for KeyService service.
@@ -48,6 +49,9 @@ type KeyServiceClient interface {
 	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
 	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
 	DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error)
+	// EraseOrganisation deletes a deleted organisation's secrets and its key from the
+	// vault. From then on, nothing is wrapped or kept for that organisation.
+	EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error)
 }
 
 type keyServiceClient struct {
@@ -108,6 +112,16 @@ func (c *keyServiceClient) DropOwnKey(ctx context.Context, in *DropOwnKeyRequest
 	return out, nil
 }
 
+func (c *keyServiceClient) EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EraseOrganisationResponse)
+	err := c.cc.Invoke(ctx, KeyService_EraseOrganisation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // KeyServiceServer is the server API for KeyService service.
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
@@ -128,6 +142,9 @@ type KeyServiceServer interface {
 	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
 	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
 	DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error)
+	// EraseOrganisation deletes a deleted organisation's secrets and its key from the
+	// vault. From then on, nothing is wrapped or kept for that organisation.
+	EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }
 
@@ -152,6 +169,9 @@ func (UnimplementedKeyServiceServer) FinishRewrap(context.Context, *FinishRewrap
 }
 func (UnimplementedKeyServiceServer) DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DropOwnKey not implemented")
+}
+func (UnimplementedKeyServiceServer) EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method EraseOrganisation not implemented")
 }
 func (UnimplementedKeyServiceServer) mustEmbedUnimplementedKeyServiceServer() {}
 func (UnimplementedKeyServiceServer) testEmbeddedByValue()                    {}
@@ -264,6 +284,24 @@ func _KeyService_DropOwnKey_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _KeyService_EraseOrganisation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EraseOrganisationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(KeyServiceServer).EraseOrganisation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: KeyService_EraseOrganisation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(KeyServiceServer).EraseOrganisation(ctx, req.(*EraseOrganisationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // KeyService_ServiceDesc is the grpc.ServiceDesc for KeyService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -290,6 +328,10 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "DropOwnKey",
 			Handler:    _KeyService_DropOwnKey_Handler,
+		},
+		{
+			MethodName: "EraseOrganisation",
+			Handler:    _KeyService_EraseOrganisation_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

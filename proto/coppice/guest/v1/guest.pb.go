@@ -1495,7 +1495,9 @@ type ReadOutputRequest struct {
 	// Where to read from.
 	Cursor *v1.Cursor `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	// Start this command under `id` first, saving a round trip.
-	Start         *v1.Command `protobuf:"bytes,3,opt,name=start,proto3" json:"start,omitempty"`
+	Start *v1.Command `protobuf:"bytes,3,opt,name=start,proto3" json:"start,omitempty"`
+	// The command does not wait for this reader, which gets a gap if it falls behind.
+	Observe       bool `protobuf:"varint,4,opt,name=observe,proto3" json:"observe,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1549,6 +1551,13 @@ func (x *ReadOutputRequest) GetStart() *v1.Command {
 		return x.Start
 	}
 	return nil
+}
+
+func (x *ReadOutputRequest) GetObserve() bool {
+	if x != nil {
+		return x.Observe
+	}
+	return false
 }
 
 // ReadOutputResponse is one step of the output.
@@ -2848,11 +2857,12 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x15OpenConnectionRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\"\x18\n" +
-	"\x16OpenConnectionResponse\"z\n" +
+	"\x16OpenConnectionResponse\"\x94\x01\n" +
 	"\x11ReadOutputRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12*\n" +
 	"\x06cursor\x18\x02 \x01(\v2\x12.coppice.v1.CursorR\x06cursor\x12)\n" +
-	"\x05start\x18\x03 \x01(\v2\x13.coppice.v1.CommandR\x05start\"@\n" +
+	"\x05start\x18\x03 \x01(\v2\x13.coppice.v1.CommandR\x05start\x12\x18\n" +
+	"\aobserve\x18\x04 \x01(\bR\aobserve\"@\n" +
 	"\x12ReadOutputResponse\x12*\n" +
 	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x8e\x01\n" +
 	"\x11WriteInputRequest\x12\x0e\n" +

@@ -28,8 +28,11 @@ type HoldViewersRequest struct {
 	Snapshots []*SnapshotRef `protobuf:"bytes,1,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
 	// The template that their disks began as.
 	TemplateDigest string `protobuf:"bytes,2,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// If the last of `snapshots` has the id of a temporary copy (`tmp...`) and no viewer
+	// yet, the copy is made of this sandbox's disk. Without it, such a call is ABORTED.
+	CopyOf        *SandboxRef `protobuf:"bytes,3,opt,name=copy_of,json=copyOf,proto3" json:"copy_of,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *HoldViewersRequest) Reset() {
@@ -76,6 +79,13 @@ func (x *HoldViewersRequest) GetTemplateDigest() string {
 	return ""
 }
 
+func (x *HoldViewersRequest) GetCopyOf() *SandboxRef {
+	if x != nil {
+		return x.CopyOf
+	}
+	return nil
+}
+
 // HoldViewersResponse is empty.
 type HoldViewersResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -117,10 +127,11 @@ var File_coppice_node_v1_view_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_view_proto_rawDesc = "" +
 	"\n" +
-	"\x1acoppice/node/v1/view.proto\x12\x0fcoppice.node.v1\x1a\x1acoppice/node/v1/node.proto\"y\n" +
+	"\x1acoppice/node/v1/view.proto\x12\x0fcoppice.node.v1\x1a\x1acoppice/node/v1/node.proto\"\xaf\x01\n" +
 	"\x12HoldViewersRequest\x12:\n" +
 	"\tsnapshots\x18\x01 \x03(\v2\x1c.coppice.node.v1.SnapshotRefR\tsnapshots\x12'\n" +
-	"\x0ftemplate_digest\x18\x02 \x01(\tR\x0etemplateDigest\"\x15\n" +
+	"\x0ftemplate_digest\x18\x02 \x01(\tR\x0etemplateDigest\x124\n" +
+	"\acopy_of\x18\x03 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x06copyOf\"\x15\n" +
 	"\x13HoldViewersResponse2i\n" +
 	"\vViewService\x12Z\n" +
 	"\vHoldViewers\x12#.coppice.node.v1.HoldViewersRequest\x1a$.coppice.node.v1.HoldViewersResponse0\x01B\xb7\x01\n" +
@@ -143,16 +154,18 @@ var file_coppice_node_v1_view_proto_goTypes = []any{
 	(*HoldViewersRequest)(nil),  // 0: coppice.node.v1.HoldViewersRequest
 	(*HoldViewersResponse)(nil), // 1: coppice.node.v1.HoldViewersResponse
 	(*SnapshotRef)(nil),         // 2: coppice.node.v1.SnapshotRef
+	(*SandboxRef)(nil),          // 3: coppice.node.v1.SandboxRef
 }
 var file_coppice_node_v1_view_proto_depIdxs = []int32{
 	2, // 0: coppice.node.v1.HoldViewersRequest.snapshots:type_name -> coppice.node.v1.SnapshotRef
-	0, // 1: coppice.node.v1.ViewService.HoldViewers:input_type -> coppice.node.v1.HoldViewersRequest
-	1, // 2: coppice.node.v1.ViewService.HoldViewers:output_type -> coppice.node.v1.HoldViewersResponse
-	2, // [2:3] is the sub-list for method output_type
-	1, // [1:2] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	3, // 1: coppice.node.v1.HoldViewersRequest.copy_of:type_name -> coppice.node.v1.SandboxRef
+	0, // 2: coppice.node.v1.ViewService.HoldViewers:input_type -> coppice.node.v1.HoldViewersRequest
+	1, // 3: coppice.node.v1.ViewService.HoldViewers:output_type -> coppice.node.v1.HoldViewersResponse
+	3, // [3:4] is the sub-list for method output_type
+	2, // [2:3] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_view_proto_init() }

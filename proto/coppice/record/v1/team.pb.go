@@ -10,6 +10,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -112,7 +113,11 @@ type Organisation struct {
 	// The organisation, without what it uses.
 	Organisation *v1.Organisation `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// Only its name is still taken.
-	Deleted       bool `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	Deleted bool `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// When the data of a deleted organisation was first erased.
+	EraseTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=erase_time,json=eraseTime,proto3" json:"erase_time,omitempty"`
+	// It was erased a second time, after every write that was under way had ended.
+	Erased        bool `protobuf:"varint,5,opt,name=erased,proto3" json:"erased,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -164,6 +169,20 @@ func (x *Organisation) GetOrganisation() *v1.Organisation {
 func (x *Organisation) GetDeleted() bool {
 	if x != nil {
 		return x.Deleted
+	}
+	return false
+}
+
+func (x *Organisation) GetEraseTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EraseTime
+	}
+	return nil
+}
+
+func (x *Organisation) GetErased() bool {
+	if x != nil {
+		return x.Erased
 	}
 	return false
 }
@@ -282,7 +301,7 @@ var File_coppice_record_v1_team_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_team_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/record/v1/team.proto\x12\x11coppice.record.v1\x1a\x14coppice/v1/key.proto\x1a\x1dcoppice/v1/organisation.proto\"\x8e\x01\n" +
+	"\x1ccoppice/record/v1/team.proto\x12\x11coppice.record.v1\x1a\x14coppice/v1/key.proto\x1a\x1dcoppice/v1/organisation.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x8e\x01\n" +
 	"\x03Key\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12!\n" +
 	"\x03key\x18\x03 \x01(\v2\x0f.coppice.v1.KeyR\x03key\x12\x16\n" +
@@ -290,11 +309,14 @@ const file_coppice_record_v1_team_proto_rawDesc = "" +
 	"\x04code\x18\x05 \x01(\bR\x04code\x12\x1e\n" +
 	"\n" +
 	"configured\x18\x06 \x01(\bR\n" +
-	"configured\"\x80\x01\n" +
+	"configured\"\xd3\x01\n" +
 	"\fOrganisation\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12<\n" +
 	"\forganisation\x18\x02 \x01(\v2\x18.coppice.v1.OrganisationR\forganisation\x12\x18\n" +
-	"\adeleted\x18\x03 \x01(\bR\adeleted\"R\n" +
+	"\adeleted\x18\x03 \x01(\bR\adeleted\x129\n" +
+	"\n" +
+	"erase_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\teraseTime\x12\x16\n" +
+	"\x06erased\x18\x05 \x01(\bR\x06erased\"R\n" +
 	"\aProject\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\aproject\x18\x02 \x01(\v2\x13.coppice.v1.ProjectR\aproject\"F\n" +
@@ -317,25 +339,27 @@ func file_coppice_record_v1_team_proto_rawDescGZIP() []byte {
 
 var file_coppice_record_v1_team_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_coppice_record_v1_team_proto_goTypes = []any{
-	(*Key)(nil),             // 0: coppice.record.v1.Key
-	(*Organisation)(nil),    // 1: coppice.record.v1.Organisation
-	(*Project)(nil),         // 2: coppice.record.v1.Project
-	(*User)(nil),            // 3: coppice.record.v1.User
-	(*v1.Key)(nil),          // 4: coppice.v1.Key
-	(*v1.Organisation)(nil), // 5: coppice.v1.Organisation
-	(*v1.Project)(nil),      // 6: coppice.v1.Project
-	(*v1.User)(nil),         // 7: coppice.v1.User
+	(*Key)(nil),                   // 0: coppice.record.v1.Key
+	(*Organisation)(nil),          // 1: coppice.record.v1.Organisation
+	(*Project)(nil),               // 2: coppice.record.v1.Project
+	(*User)(nil),                  // 3: coppice.record.v1.User
+	(*v1.Key)(nil),                // 4: coppice.v1.Key
+	(*v1.Organisation)(nil),       // 5: coppice.v1.Organisation
+	(*timestamppb.Timestamp)(nil), // 6: google.protobuf.Timestamp
+	(*v1.Project)(nil),            // 7: coppice.v1.Project
+	(*v1.User)(nil),               // 8: coppice.v1.User
 }
 var file_coppice_record_v1_team_proto_depIdxs = []int32{
 	4, // 0: coppice.record.v1.Key.key:type_name -> coppice.v1.Key
 	5, // 1: coppice.record.v1.Organisation.organisation:type_name -> coppice.v1.Organisation
-	6, // 2: coppice.record.v1.Project.project:type_name -> coppice.v1.Project
-	7, // 3: coppice.record.v1.User.user:type_name -> coppice.v1.User
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	6, // 2: coppice.record.v1.Organisation.erase_time:type_name -> google.protobuf.Timestamp
+	7, // 3: coppice.record.v1.Project.project:type_name -> coppice.v1.Project
+	8, // 4: coppice.record.v1.User.user:type_name -> coppice.v1.User
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_team_proto_init() }

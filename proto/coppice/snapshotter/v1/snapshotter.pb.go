@@ -607,6 +607,89 @@ func (*AbandonResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{11}
 }
 
+// EraseOrganisationRequest names an organisation.
+type EraseOrganisationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The organisation. It may not be empty.
+	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EraseOrganisationRequest) Reset() {
+	*x = EraseOrganisationRequest{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EraseOrganisationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EraseOrganisationRequest) ProtoMessage() {}
+
+func (x *EraseOrganisationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EraseOrganisationRequest.ProtoReflect.Descriptor instead.
+func (*EraseOrganisationRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *EraseOrganisationRequest) GetOrganisation() string {
+	if x != nil {
+		return x.Organisation
+	}
+	return ""
+}
+
+// EraseOrganisationResponse is empty.
+type EraseOrganisationResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EraseOrganisationResponse) Reset() {
+	*x = EraseOrganisationResponse{}
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EraseOrganisationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EraseOrganisationResponse) ProtoMessage() {}
+
+func (x *EraseOrganisationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EraseOrganisationResponse.ProtoReflect.Descriptor instead.
+func (*EraseOrganisationResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{13}
+}
+
 // RewrapKeysRequest says which keys.
 type RewrapKeysRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -618,7 +701,7 @@ type RewrapKeysRequest struct {
 
 func (x *RewrapKeysRequest) Reset() {
 	*x = RewrapKeysRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +713,7 @@ func (x *RewrapKeysRequest) String() string {
 func (*RewrapKeysRequest) ProtoMessage() {}
 
 func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[12]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +726,7 @@ func (x *RewrapKeysRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysRequest.ProtoReflect.Descriptor instead.
 func (*RewrapKeysRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{12}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RewrapKeysRequest) GetOrganisation() string {
@@ -666,7 +749,7 @@ type RewrapKeysResponse struct {
 
 func (x *RewrapKeysResponse) Reset() {
 	*x = RewrapKeysResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -678,7 +761,7 @@ func (x *RewrapKeysResponse) String() string {
 func (*RewrapKeysResponse) ProtoMessage() {}
 
 func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[13]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -691,7 +774,7 @@ func (x *RewrapKeysResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RewrapKeysResponse.ProtoReflect.Descriptor instead.
 func (*RewrapKeysResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{13}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *RewrapKeysResponse) GetTotal() uint32 {
@@ -717,7 +800,7 @@ type DescribeRequest struct {
 
 func (x *DescribeRequest) Reset() {
 	*x = DescribeRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +812,7 @@ func (x *DescribeRequest) String() string {
 func (*DescribeRequest) ProtoMessage() {}
 
 func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[14]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +825,7 @@ func (x *DescribeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeRequest.ProtoReflect.Descriptor instead.
 func (*DescribeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{14}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{16}
 }
 
 // DescribeResponse names the storage that is written to.
@@ -756,7 +839,7 @@ type DescribeResponse struct {
 
 func (x *DescribeResponse) Reset() {
 	*x = DescribeResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +851,7 @@ func (x *DescribeResponse) String() string {
 func (*DescribeResponse) ProtoMessage() {}
 
 func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[15]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +864,7 @@ func (x *DescribeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DescribeResponse.ProtoReflect.Descriptor instead.
 func (*DescribeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{15}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DescribeResponse) GetStorageId() string {
@@ -800,7 +883,7 @@ type MigrateRequest struct {
 
 func (x *MigrateRequest) Reset() {
 	*x = MigrateRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -812,7 +895,7 @@ func (x *MigrateRequest) String() string {
 func (*MigrateRequest) ProtoMessage() {}
 
 func (x *MigrateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[16]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -825,7 +908,7 @@ func (x *MigrateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateRequest.ProtoReflect.Descriptor instead.
 func (*MigrateRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{16}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{18}
 }
 
 // MigrateResponse says what was done.
@@ -839,7 +922,7 @@ type MigrateResponse struct {
 
 func (x *MigrateResponse) Reset() {
 	*x = MigrateResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -851,7 +934,7 @@ func (x *MigrateResponse) String() string {
 func (*MigrateResponse) ProtoMessage() {}
 
 func (x *MigrateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[17]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -864,7 +947,7 @@ func (x *MigrateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MigrateResponse.ProtoReflect.Descriptor instead.
 func (*MigrateResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{17}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *MigrateResponse) GetResult() *v1.MigrateStorageResponse {
@@ -883,7 +966,7 @@ type GetCensusRequest struct {
 
 func (x *GetCensusRequest) Reset() {
 	*x = GetCensusRequest{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -895,7 +978,7 @@ func (x *GetCensusRequest) String() string {
 func (*GetCensusRequest) ProtoMessage() {}
 
 func (x *GetCensusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[18]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -908,7 +991,7 @@ func (x *GetCensusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCensusRequest.ProtoReflect.Descriptor instead.
 func (*GetCensusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{18}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{20}
 }
 
 // GetCensusResponse has the packs of the last listing, and those that this host has written since.
@@ -924,7 +1007,7 @@ type GetCensusResponse struct {
 
 func (x *GetCensusResponse) Reset() {
 	*x = GetCensusResponse{}
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +1019,7 @@ func (x *GetCensusResponse) String() string {
 func (*GetCensusResponse) ProtoMessage() {}
 
 func (x *GetCensusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[19]
+	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1032,7 @@ func (x *GetCensusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetCensusResponse.ProtoReflect.Descriptor instead.
 func (*GetCensusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{19}
+	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetCensusResponse) GetTime() *timestamppb.Timestamp {
@@ -1001,7 +1084,10 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x0eDeleteResponse\"4\n" +
 	"\x0eAbandonRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x11\n" +
-	"\x0fAbandonResponse\"7\n" +
+	"\x0fAbandonResponse\">\n" +
+	"\x18EraseOrganisationRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x1b\n" +
+	"\x19EraseOrganisationResponse\"7\n" +
 	"\x11RewrapKeysRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"@\n" +
 	"\x12RewrapKeysResponse\x12\x14\n" +
@@ -1021,7 +1107,7 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\n" +
 	"BytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xc7\x06\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xc1\a\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
@@ -1029,7 +1115,8 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
 	"\n" +
 	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12Z\n" +
-	"\aAbandon\x12&.coppice.snapshotter.v1.AbandonRequest\x1a'.coppice.snapshotter.v1.AbandonResponse\x12]\n" +
+	"\aAbandon\x12&.coppice.snapshotter.v1.AbandonRequest\x1a'.coppice.snapshotter.v1.AbandonResponse\x12x\n" +
+	"\x11EraseOrganisation\x120.coppice.snapshotter.v1.EraseOrganisationRequest\x1a1.coppice.snapshotter.v1.EraseOrganisationResponse\x12]\n" +
 	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12`\n" +
 	"\tGetCensus\x12(.coppice.snapshotter.v1.GetCensusRequest\x1a).coppice.snapshotter.v1.GetCensusResponse\x12Z\n" +
 	"\aMigrate\x12&.coppice.snapshotter.v1.MigrateRequest\x1a'.coppice.snapshotter.v1.MigrateResponseB\xef\x01\n" +
@@ -1047,7 +1134,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_coppice_snapshotter_v1_snapshotter_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*ImageRef)(nil),                  // 0: coppice.snapshotter.v1.ImageRef
 	(*LocalImage)(nil),                // 1: coppice.snapshotter.v1.LocalImage
@@ -1061,17 +1148,19 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*DeleteResponse)(nil),            // 9: coppice.snapshotter.v1.DeleteResponse
 	(*AbandonRequest)(nil),            // 10: coppice.snapshotter.v1.AbandonRequest
 	(*AbandonResponse)(nil),           // 11: coppice.snapshotter.v1.AbandonResponse
-	(*RewrapKeysRequest)(nil),         // 12: coppice.snapshotter.v1.RewrapKeysRequest
-	(*RewrapKeysResponse)(nil),        // 13: coppice.snapshotter.v1.RewrapKeysResponse
-	(*DescribeRequest)(nil),           // 14: coppice.snapshotter.v1.DescribeRequest
-	(*DescribeResponse)(nil),          // 15: coppice.snapshotter.v1.DescribeResponse
-	(*MigrateRequest)(nil),            // 16: coppice.snapshotter.v1.MigrateRequest
-	(*MigrateResponse)(nil),           // 17: coppice.snapshotter.v1.MigrateResponse
-	(*GetCensusRequest)(nil),          // 18: coppice.snapshotter.v1.GetCensusRequest
-	(*GetCensusResponse)(nil),         // 19: coppice.snapshotter.v1.GetCensusResponse
-	nil,                               // 20: coppice.snapshotter.v1.GetCensusResponse.BytesEntry
-	(*v1.MigrateStorageResponse)(nil), // 21: coppice.v1.MigrateStorageResponse
-	(*timestamppb.Timestamp)(nil),     // 22: google.protobuf.Timestamp
+	(*EraseOrganisationRequest)(nil),  // 12: coppice.snapshotter.v1.EraseOrganisationRequest
+	(*EraseOrganisationResponse)(nil), // 13: coppice.snapshotter.v1.EraseOrganisationResponse
+	(*RewrapKeysRequest)(nil),         // 14: coppice.snapshotter.v1.RewrapKeysRequest
+	(*RewrapKeysResponse)(nil),        // 15: coppice.snapshotter.v1.RewrapKeysResponse
+	(*DescribeRequest)(nil),           // 16: coppice.snapshotter.v1.DescribeRequest
+	(*DescribeResponse)(nil),          // 17: coppice.snapshotter.v1.DescribeResponse
+	(*MigrateRequest)(nil),            // 18: coppice.snapshotter.v1.MigrateRequest
+	(*MigrateResponse)(nil),           // 19: coppice.snapshotter.v1.MigrateResponse
+	(*GetCensusRequest)(nil),          // 20: coppice.snapshotter.v1.GetCensusRequest
+	(*GetCensusResponse)(nil),         // 21: coppice.snapshotter.v1.GetCensusResponse
+	nil,                               // 22: coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	(*v1.MigrateStorageResponse)(nil), // 23: coppice.v1.MigrateStorageResponse
+	(*timestamppb.Timestamp)(nil),     // 24: google.protobuf.Timestamp
 }
 var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.LocalImage.ref:type_name -> coppice.snapshotter.v1.ImageRef
@@ -1081,29 +1170,31 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	1,  // 4: coppice.snapshotter.v1.FetchRequest.relatives:type_name -> coppice.snapshotter.v1.LocalImage
 	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
-	21, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
-	22, // 8: coppice.snapshotter.v1.GetCensusResponse.time:type_name -> google.protobuf.Timestamp
-	20, // 9: coppice.snapshotter.v1.GetCensusResponse.bytes:type_name -> coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	23, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
+	24, // 8: coppice.snapshotter.v1.GetCensusResponse.time:type_name -> google.protobuf.Timestamp
+	22, // 9: coppice.snapshotter.v1.GetCensusResponse.bytes:type_name -> coppice.snapshotter.v1.GetCensusResponse.BytesEntry
 	2,  // 10: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
 	4,  // 11: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
 	6,  // 12: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
 	8,  // 13: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
-	12, // 14: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
+	14, // 14: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
 	10, // 15: coppice.snapshotter.v1.SnapshotterService.Abandon:input_type -> coppice.snapshotter.v1.AbandonRequest
-	14, // 16: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
-	18, // 17: coppice.snapshotter.v1.SnapshotterService.GetCensus:input_type -> coppice.snapshotter.v1.GetCensusRequest
-	16, // 18: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
-	3,  // 19: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
-	5,  // 20: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
-	7,  // 21: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
-	9,  // 22: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
-	13, // 23: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	11, // 24: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
-	15, // 25: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
-	19, // 26: coppice.snapshotter.v1.SnapshotterService.GetCensus:output_type -> coppice.snapshotter.v1.GetCensusResponse
-	17, // 27: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
-	19, // [19:28] is the sub-list for method output_type
-	10, // [10:19] is the sub-list for method input_type
+	12, // 16: coppice.snapshotter.v1.SnapshotterService.EraseOrganisation:input_type -> coppice.snapshotter.v1.EraseOrganisationRequest
+	16, // 17: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
+	20, // 18: coppice.snapshotter.v1.SnapshotterService.GetCensus:input_type -> coppice.snapshotter.v1.GetCensusRequest
+	18, // 19: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
+	3,  // 20: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
+	5,  // 21: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
+	7,  // 22: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
+	9,  // 23: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
+	15, // 24: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
+	11, // 25: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
+	13, // 26: coppice.snapshotter.v1.SnapshotterService.EraseOrganisation:output_type -> coppice.snapshotter.v1.EraseOrganisationResponse
+	17, // 27: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
+	21, // 28: coppice.snapshotter.v1.SnapshotterService.GetCensus:output_type -> coppice.snapshotter.v1.GetCensusResponse
+	19, // 29: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
+	20, // [20:30] is the sub-list for method output_type
+	10, // [10:20] is the sub-list for method input_type
 	10, // [10:10] is the sub-list for extension type_name
 	10, // [10:10] is the sub-list for extension extendee
 	0,  // [0:10] is the sub-list for field type_name
@@ -1120,7 +1211,7 @@ func file_coppice_snapshotter_v1_snapshotter_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc), len(file_coppice_snapshotter_v1_snapshotter_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

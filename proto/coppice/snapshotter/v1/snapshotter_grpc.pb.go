@@ -21,15 +21,16 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	SnapshotterService_Store_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Store"
-	SnapshotterService_Fetch_FullMethodName      = "/coppice.snapshotter.v1.SnapshotterService/Fetch"
-	SnapshotterService_Has_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/Has"
-	SnapshotterService_Delete_FullMethodName     = "/coppice.snapshotter.v1.SnapshotterService/Delete"
-	SnapshotterService_RewrapKeys_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
-	SnapshotterService_Abandon_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Abandon"
-	SnapshotterService_Describe_FullMethodName   = "/coppice.snapshotter.v1.SnapshotterService/Describe"
-	SnapshotterService_GetCensus_FullMethodName  = "/coppice.snapshotter.v1.SnapshotterService/GetCensus"
-	SnapshotterService_Migrate_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
+	SnapshotterService_Store_FullMethodName             = "/coppice.snapshotter.v1.SnapshotterService/Store"
+	SnapshotterService_Fetch_FullMethodName             = "/coppice.snapshotter.v1.SnapshotterService/Fetch"
+	SnapshotterService_Has_FullMethodName               = "/coppice.snapshotter.v1.SnapshotterService/Has"
+	SnapshotterService_Delete_FullMethodName            = "/coppice.snapshotter.v1.SnapshotterService/Delete"
+	SnapshotterService_RewrapKeys_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
+	SnapshotterService_Abandon_FullMethodName           = "/coppice.snapshotter.v1.SnapshotterService/Abandon"
+	SnapshotterService_EraseOrganisation_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/EraseOrganisation"
+	SnapshotterService_Describe_FullMethodName          = "/coppice.snapshotter.v1.SnapshotterService/Describe"
+	SnapshotterService_GetCensus_FullMethodName         = "/coppice.snapshotter.v1.SnapshotterService/GetCensus"
+	SnapshotterService_Migrate_FullMethodName           = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
 )
 
 // SnapshotterServiceClient is the client API for SnapshotterService service.
@@ -54,6 +55,9 @@ type SnapshotterServiceClient interface {
 	RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error)
 	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
 	Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error)
+	// EraseOrganisation removes a deleted organisation's data key and images. The archive
+	// of its audit log stays.
+	EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error)
 	// Describe names the storage.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
 	// GetCensus says what each organisation has in storage. It answers from memory.
@@ -130,6 +134,16 @@ func (c *snapshotterServiceClient) Abandon(ctx context.Context, in *AbandonReque
 	return out, nil
 }
 
+func (c *snapshotterServiceClient) EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EraseOrganisationResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_EraseOrganisation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *snapshotterServiceClient) Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DescribeResponse)
@@ -182,6 +196,9 @@ type SnapshotterServiceServer interface {
 	RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error)
 	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
 	Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error)
+	// EraseOrganisation removes a deleted organisation's data key and images. The archive
+	// of its audit log stays.
+	EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error)
 	// Describe names the storage.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
 	// GetCensus says what each organisation has in storage. It answers from memory.
@@ -215,6 +232,9 @@ func (UnimplementedSnapshotterServiceServer) RewrapKeys(context.Context, *Rewrap
 }
 func (UnimplementedSnapshotterServiceServer) Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Abandon not implemented")
+}
+func (UnimplementedSnapshotterServiceServer) EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method EraseOrganisation not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
@@ -354,6 +374,24 @@ func _SnapshotterService_Abandon_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _SnapshotterService_EraseOrganisation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EraseOrganisationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SnapshotterServiceServer).EraseOrganisation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SnapshotterService_EraseOrganisation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SnapshotterServiceServer).EraseOrganisation(ctx, req.(*EraseOrganisationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _SnapshotterService_Describe_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(DescribeRequest)
 	if err := dec(in); err != nil {
@@ -438,6 +476,10 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Abandon",
 			Handler:    _SnapshotterService_Abandon_Handler,
+		},
+		{
+			MethodName: "EraseOrganisation",
+			Handler:    _SnapshotterService_EraseOrganisation_Handler,
 		},
 		{
 			MethodName: "Describe",

@@ -729,6 +729,89 @@ func (x *UnwrapKeyResponse) GetPlaintext() []byte {
 	return nil
 }
 
+// DeleteKeyRequest names a key.
+type DeleteKeyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One word, as given to WrapKey with `create_key`.
+	KeyName       string `protobuf:"bytes,1,opt,name=key_name,json=keyName,proto3" json:"key_name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteKeyRequest) Reset() {
+	*x = DeleteKeyRequest{}
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteKeyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteKeyRequest) ProtoMessage() {}
+
+func (x *DeleteKeyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteKeyRequest.ProtoReflect.Descriptor instead.
+func (*DeleteKeyRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *DeleteKeyRequest) GetKeyName() string {
+	if x != nil {
+		return x.KeyName
+	}
+	return ""
+}
+
+// DeleteKeyResponse is empty.
+type DeleteKeyResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteKeyResponse) Reset() {
+	*x = DeleteKeyResponse{}
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteKeyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteKeyResponse) ProtoMessage() {}
+
+func (x *DeleteKeyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteKeyResponse.ProtoReflect.Descriptor instead.
+func (*DeleteKeyResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{13}
+}
+
 // Failure may be a detail of an error, for callers that cannot show its message.
 type Failure struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -740,7 +823,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -752,7 +835,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_vault_v1_vault_proto_msgTypes[12]
+	mi := &file_coppice_vault_v1_vault_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -765,7 +848,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{12}
+	return file_coppice_vault_v1_vault_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Failure) GetCause() Cause {
@@ -824,7 +907,10 @@ const file_coppice_vault_v1_vault_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"1\n" +
 	"\x11UnwrapKeyResponse\x12\x1c\n" +
-	"\tplaintext\x18\x01 \x01(\fR\tplaintext\"8\n" +
+	"\tplaintext\x18\x01 \x01(\fR\tplaintext\"-\n" +
+	"\x10DeleteKeyRequest\x12\x19\n" +
+	"\bkey_name\x18\x01 \x01(\tR\akeyName\"\x13\n" +
+	"\x11DeleteKeyResponse\"8\n" +
 	"\aFailure\x12-\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x17.coppice.vault.v1.CauseR\x05cause*\xa3\x01\n" +
 	"\x05Cause\x12\x15\n" +
@@ -835,14 +921,15 @@ const file_coppice_vault_v1_vault_proto_rawDesc = "" +
 	"\rCAUSE_RETIRED\x10\x04\x12\x0f\n" +
 	"\vCAUSE_LOGIN\x10\x05\x12\x10\n" +
 	"\fCAUSE_SEALED\x10\x06\x12\x15\n" +
-	"\x11CAUSE_CERTIFICATE\x10\a2\x9b\x04\n" +
+	"\x11CAUSE_CERTIFICATE\x10\a2\xf1\x04\n" +
 	"\fVaultService\x12T\n" +
 	"\tPutSecret\x12\".coppice.vault.v1.PutSecretRequest\x1a#.coppice.vault.v1.PutSecretResponse\x12T\n" +
 	"\tGetSecret\x12\".coppice.vault.v1.GetSecretRequest\x1a#.coppice.vault.v1.GetSecretResponse\x12]\n" +
 	"\fDeleteSecret\x12%.coppice.vault.v1.DeleteSecretRequest\x1a&.coppice.vault.v1.DeleteSecretResponse\x12Z\n" +
 	"\vListSecrets\x12$.coppice.vault.v1.ListSecretsRequest\x1a%.coppice.vault.v1.ListSecretsResponse\x12N\n" +
 	"\aWrapKey\x12 .coppice.vault.v1.WrapKeyRequest\x1a!.coppice.vault.v1.WrapKeyResponse\x12T\n" +
-	"\tUnwrapKey\x12\".coppice.vault.v1.UnwrapKeyRequest\x1a#.coppice.vault.v1.UnwrapKeyResponseB\xbf\x01\n" +
+	"\tUnwrapKey\x12\".coppice.vault.v1.UnwrapKeyRequest\x1a#.coppice.vault.v1.UnwrapKeyResponse\x12T\n" +
+	"\tDeleteKey\x12\".coppice.vault.v1.DeleteKeyRequest\x1a#.coppice.vault.v1.DeleteKeyResponseB\xbf\x01\n" +
 	"\x14com.coppice.vault.v1B\n" +
 	"VaultProtoP\x01Z9github.com/coppice/coppice/proto/coppice/vault/v1;vaultv1\xa2\x02\x03CVX\xaa\x02\x10Coppice.Vault.V1\xca\x02\x10Coppice\\Vault\\V1\xe2\x02\x1cCoppice\\Vault\\V1\\GPBMetadata\xea\x02\x12Coppice::Vault::V1b\x06proto3"
 
@@ -859,7 +946,7 @@ func file_coppice_vault_v1_vault_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_vault_v1_vault_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_vault_v1_vault_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_coppice_vault_v1_vault_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_coppice_vault_v1_vault_proto_goTypes = []any{
 	(Cause)(0),                   // 0: coppice.vault.v1.Cause
 	(*PutSecretRequest)(nil),     // 1: coppice.vault.v1.PutSecretRequest
@@ -874,13 +961,15 @@ var file_coppice_vault_v1_vault_proto_goTypes = []any{
 	(*WrapKeyResponse)(nil),      // 10: coppice.vault.v1.WrapKeyResponse
 	(*UnwrapKeyRequest)(nil),     // 11: coppice.vault.v1.UnwrapKeyRequest
 	(*UnwrapKeyResponse)(nil),    // 12: coppice.vault.v1.UnwrapKeyResponse
-	(*Failure)(nil),              // 13: coppice.vault.v1.Failure
-	nil,                          // 14: coppice.vault.v1.WrapKeyRequest.ContextEntry
-	nil,                          // 15: coppice.vault.v1.UnwrapKeyRequest.ContextEntry
+	(*DeleteKeyRequest)(nil),     // 13: coppice.vault.v1.DeleteKeyRequest
+	(*DeleteKeyResponse)(nil),    // 14: coppice.vault.v1.DeleteKeyResponse
+	(*Failure)(nil),              // 15: coppice.vault.v1.Failure
+	nil,                          // 16: coppice.vault.v1.WrapKeyRequest.ContextEntry
+	nil,                          // 17: coppice.vault.v1.UnwrapKeyRequest.ContextEntry
 }
 var file_coppice_vault_v1_vault_proto_depIdxs = []int32{
-	14, // 0: coppice.vault.v1.WrapKeyRequest.context:type_name -> coppice.vault.v1.WrapKeyRequest.ContextEntry
-	15, // 1: coppice.vault.v1.UnwrapKeyRequest.context:type_name -> coppice.vault.v1.UnwrapKeyRequest.ContextEntry
+	16, // 0: coppice.vault.v1.WrapKeyRequest.context:type_name -> coppice.vault.v1.WrapKeyRequest.ContextEntry
+	17, // 1: coppice.vault.v1.UnwrapKeyRequest.context:type_name -> coppice.vault.v1.UnwrapKeyRequest.ContextEntry
 	0,  // 2: coppice.vault.v1.Failure.cause:type_name -> coppice.vault.v1.Cause
 	1,  // 3: coppice.vault.v1.VaultService.PutSecret:input_type -> coppice.vault.v1.PutSecretRequest
 	3,  // 4: coppice.vault.v1.VaultService.GetSecret:input_type -> coppice.vault.v1.GetSecretRequest
@@ -888,14 +977,16 @@ var file_coppice_vault_v1_vault_proto_depIdxs = []int32{
 	7,  // 6: coppice.vault.v1.VaultService.ListSecrets:input_type -> coppice.vault.v1.ListSecretsRequest
 	9,  // 7: coppice.vault.v1.VaultService.WrapKey:input_type -> coppice.vault.v1.WrapKeyRequest
 	11, // 8: coppice.vault.v1.VaultService.UnwrapKey:input_type -> coppice.vault.v1.UnwrapKeyRequest
-	2,  // 9: coppice.vault.v1.VaultService.PutSecret:output_type -> coppice.vault.v1.PutSecretResponse
-	4,  // 10: coppice.vault.v1.VaultService.GetSecret:output_type -> coppice.vault.v1.GetSecretResponse
-	6,  // 11: coppice.vault.v1.VaultService.DeleteSecret:output_type -> coppice.vault.v1.DeleteSecretResponse
-	8,  // 12: coppice.vault.v1.VaultService.ListSecrets:output_type -> coppice.vault.v1.ListSecretsResponse
-	10, // 13: coppice.vault.v1.VaultService.WrapKey:output_type -> coppice.vault.v1.WrapKeyResponse
-	12, // 14: coppice.vault.v1.VaultService.UnwrapKey:output_type -> coppice.vault.v1.UnwrapKeyResponse
-	9,  // [9:15] is the sub-list for method output_type
-	3,  // [3:9] is the sub-list for method input_type
+	13, // 9: coppice.vault.v1.VaultService.DeleteKey:input_type -> coppice.vault.v1.DeleteKeyRequest
+	2,  // 10: coppice.vault.v1.VaultService.PutSecret:output_type -> coppice.vault.v1.PutSecretResponse
+	4,  // 11: coppice.vault.v1.VaultService.GetSecret:output_type -> coppice.vault.v1.GetSecretResponse
+	6,  // 12: coppice.vault.v1.VaultService.DeleteSecret:output_type -> coppice.vault.v1.DeleteSecretResponse
+	8,  // 13: coppice.vault.v1.VaultService.ListSecrets:output_type -> coppice.vault.v1.ListSecretsResponse
+	10, // 14: coppice.vault.v1.VaultService.WrapKey:output_type -> coppice.vault.v1.WrapKeyResponse
+	12, // 15: coppice.vault.v1.VaultService.UnwrapKey:output_type -> coppice.vault.v1.UnwrapKeyResponse
+	14, // 16: coppice.vault.v1.VaultService.DeleteKey:output_type -> coppice.vault.v1.DeleteKeyResponse
+	10, // [10:17] is the sub-list for method output_type
+	3,  // [3:10] is the sub-list for method input_type
 	3,  // [3:3] is the sub-list for extension type_name
 	3,  // [3:3] is the sub-list for extension extendee
 	0,  // [0:3] is the sub-list for field type_name
@@ -912,7 +1003,7 @@ func file_coppice_vault_v1_vault_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_vault_v1_vault_proto_rawDesc), len(file_coppice_vault_v1_vault_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -27,6 +27,7 @@ const (
 	VaultService_ListSecrets_FullMethodName  = "/coppice.vault.v1.VaultService/ListSecrets"
 	VaultService_WrapKey_FullMethodName      = "/coppice.vault.v1.VaultService/WrapKey"
 	VaultService_UnwrapKey_FullMethodName    = "/coppice.vault.v1.VaultService/UnwrapKey"
+	VaultService_DeleteKey_FullMethodName    = "/coppice.vault.v1.VaultService/DeleteKey"
 )
 
 // VaultServiceClient is the client API for VaultService service.
@@ -56,6 +57,9 @@ type VaultServiceClient interface {
 	// FAILED_PRECONDITION. A ciphertext that is damaged, or belongs to another key or
 	// context, is DATA_LOSS.
 	UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, opts ...grpc.CallOption) (*UnwrapKeyResponse, error)
+	// DeleteKey destroys a key that WrapKey made, if it is there. It is optional: a plugin
+	// without it is UNIMPLEMENTED, and one whose login may not delete keys PERMISSION_DENIED.
+	DeleteKey(ctx context.Context, in *DeleteKeyRequest, opts ...grpc.CallOption) (*DeleteKeyResponse, error)
 }
 
 type vaultServiceClient struct {
@@ -126,6 +130,16 @@ func (c *vaultServiceClient) UnwrapKey(ctx context.Context, in *UnwrapKeyRequest
 	return out, nil
 }
 
+func (c *vaultServiceClient) DeleteKey(ctx context.Context, in *DeleteKeyRequest, opts ...grpc.CallOption) (*DeleteKeyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DeleteKeyResponse)
+	err := c.cc.Invoke(ctx, VaultService_DeleteKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // VaultServiceServer is the server API for VaultService service.
 // All implementations must embed UnimplementedVaultServiceServer
 // for forward compatibility.
@@ -153,6 +167,9 @@ type VaultServiceServer interface {
 	// FAILED_PRECONDITION. A ciphertext that is damaged, or belongs to another key or
 	// context, is DATA_LOSS.
 	UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error)
+	// DeleteKey destroys a key that WrapKey made, if it is there. It is optional: a plugin
+	// without it is UNIMPLEMENTED, and one whose login may not delete keys PERMISSION_DENIED.
+	DeleteKey(context.Context, *DeleteKeyRequest) (*DeleteKeyResponse, error)
 	mustEmbedUnimplementedVaultServiceServer()
 }
 
@@ -180,6 +197,9 @@ func (UnimplementedVaultServiceServer) WrapKey(context.Context, *WrapKeyRequest)
 }
 func (UnimplementedVaultServiceServer) UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UnwrapKey not implemented")
+}
+func (UnimplementedVaultServiceServer) DeleteKey(context.Context, *DeleteKeyRequest) (*DeleteKeyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteKey not implemented")
 }
 func (UnimplementedVaultServiceServer) mustEmbedUnimplementedVaultServiceServer() {}
 func (UnimplementedVaultServiceServer) testEmbeddedByValue()                      {}
@@ -310,6 +330,24 @@ func _VaultService_UnwrapKey_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _VaultService_DeleteKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DeleteKeyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(VaultServiceServer).DeleteKey(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: VaultService_DeleteKey_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(VaultServiceServer).DeleteKey(ctx, req.(*DeleteKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // VaultService_ServiceDesc is the grpc.ServiceDesc for VaultService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -340,6 +378,10 @@ var VaultService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UnwrapKey",
 			Handler:    _VaultService_UnwrapKey_Handler,
+		},
+		{
+			MethodName: "DeleteKey",
+			Handler:    _VaultService_DeleteKey_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},
