@@ -145,10 +145,12 @@ type Event struct {
 	SnapshotId string `protobuf:"bytes,6,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	// Details, for people.
 	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
-	// For a recovery, how long before the crash its snapshot was taken.
+	// For a recovery, how much of its running time the session went back by.
 	Rewound *durationpb.Duration `protobuf:"bytes,8,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	// The session's project, if any.
-	Project       string `protobuf:"bytes,9,opt,name=project,proto3" json:"project,omitempty"`
+	Project string `protobuf:"bytes,9,opt,name=project,proto3" json:"project,omitempty"`
+	// For a recovery, files went back, or may have.
+	FilesLost     bool `protobuf:"varint,20,opt,name=files_lost,json=filesLost,proto3" json:"files_lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,6 +246,13 @@ func (x *Event) GetProject() string {
 		return x.Project
 	}
 	return ""
+}
+
+func (x *Event) GetFilesLost() bool {
+	if x != nil {
+		return x.FilesLost
+	}
+	return false
 }
 
 // WatchEventsRequest picks events.
@@ -361,7 +370,7 @@ var File_coppice_v1_event_proto protoreflect.FileDescriptor
 const file_coppice_v1_event_proto_rawDesc = "" +
 	"\n" +
 	"\x16coppice/v1/event.proto\x12\n" +
-	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\x02\n" +
+	"coppice.v1\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf2\x02\n" +
 	"\x05Event\x12\x16\n" +
 	"\x06cursor\x18\x01 \x01(\tR\x06cursor\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1d\n" +
@@ -373,7 +382,9 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"snapshotId\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x123\n" +
 	"\arewound\x18\b \x01(\v2\x19.google.protobuf.DurationR\arewound\x12\x18\n" +
-	"\aproject\x18\t \x01(\tR\aproject\"\\\n" +
+	"\aproject\x18\t \x01(\tR\aproject\x12\x1d\n" +
+	"\n" +
+	"files_lost\x18\x14 \x01(\bR\tfilesLost\"\\\n" +
 	"\x12WatchEventsRequest\x12\x18\n" +
 	"\asession\x18\x01 \x01(\tR\asession\x12\x14\n" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +

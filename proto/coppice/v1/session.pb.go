@@ -35,6 +35,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// CrashPolicy is what a session comes back from when its sandbox crashes and its disk survives.
+type CrashPolicy int32
+
+const (
+	// The same as DISK.
+	CrashPolicy_CRASH_POLICY_UNSPECIFIED CrashPolicy = 0
+	// Keep every file. The session resumes from its newest full snapshot if its disk has
+	// not changed since, and otherwise boots from its disk.
+	CrashPolicy_CRASH_POLICY_DISK CrashPolicy = 1
+	// Keep the processes. The session resumes from its newest full snapshot, and files
+	// go back to that point.
+	CrashPolicy_CRASH_POLICY_CHECKPOINT CrashPolicy = 2
+)
+
+// Enum value maps for CrashPolicy.
+var (
+	CrashPolicy_name = map[int32]string{
+		0: "CRASH_POLICY_UNSPECIFIED",
+		1: "CRASH_POLICY_DISK",
+		2: "CRASH_POLICY_CHECKPOINT",
+	}
+	CrashPolicy_value = map[string]int32{
+		"CRASH_POLICY_UNSPECIFIED": 0,
+		"CRASH_POLICY_DISK":        1,
+		"CRASH_POLICY_CHECKPOINT":  2,
+	}
+)
+
+func (x CrashPolicy) Enum() *CrashPolicy {
+	p := new(CrashPolicy)
+	*p = x
+	return p
+}
+
+func (x CrashPolicy) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (CrashPolicy) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_v1_session_proto_enumTypes[0].Descriptor()
+}
+
+func (CrashPolicy) Type() protoreflect.EnumType {
+	return &file_coppice_v1_session_proto_enumTypes[0]
+}
+
+func (x CrashPolicy) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use CrashPolicy.Descriptor instead.
+func (CrashPolicy) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{0}
+}
+
 // SessionState is where a session is in its life. States in -ING other than
 // RUNNING pass by themselves.
 type SessionState int32
@@ -111,11 +166,11 @@ func (x SessionState) String() string {
 }
 
 func (SessionState) Descriptor() protoreflect.EnumDescriptor {
-	return file_coppice_v1_session_proto_enumTypes[0].Descriptor()
+	return file_coppice_v1_session_proto_enumTypes[1].Descriptor()
 }
 
 func (SessionState) Type() protoreflect.EnumType {
-	return &file_coppice_v1_session_proto_enumTypes[0]
+	return &file_coppice_v1_session_proto_enumTypes[1]
 }
 
 func (x SessionState) Number() protoreflect.EnumNumber {
@@ -124,7 +179,7 @@ func (x SessionState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use SessionState.Descriptor instead.
 func (SessionState) EnumDescriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{0}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{1}
 }
 
 // Session is a Linux computer that outlives the sandboxes that run it.
@@ -201,8 +256,14 @@ type Session struct {
 	// It was suspended only because Coppice was taken down. Unlike a caller's suspend,
 	// that does not make open streams wait: they wake it once Coppice is up.
 	SuspendedForShutdown bool `protobuf:"varint,40,opt,name=suspended_for_shutdown,json=suspendedForShutdown,proto3" json:"suspended_for_shutdown,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// What it comes back from after a crash.
+	OnCrash CrashPolicy `protobuf:"varint,34,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
+	// It has failed and is coming back by itself. Commands and file calls wait for that.
+	Recovering bool `protobuf:"varint,35,opt,name=recovering,proto3" json:"recovering,omitempty"`
+	// What it has lost, until a command or file call has reported that.
+	UnreportedLoss *Loss `protobuf:"bytes,36,opt,name=unreported_loss,json=unreportedLoss,proto3" json:"unreported_loss,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -473,6 +534,27 @@ func (x *Session) GetSuspendedForShutdown() bool {
 	return false
 }
 
+func (x *Session) GetOnCrash() CrashPolicy {
+	if x != nil {
+		return x.OnCrash
+	}
+	return CrashPolicy_CRASH_POLICY_UNSPECIFIED
+}
+
+func (x *Session) GetRecovering() bool {
+	if x != nil {
+		return x.Recovering
+	}
+	return false
+}
+
+func (x *Session) GetUnreportedLoss() *Loss {
+	if x != nil {
+		return x.UnreportedLoss
+	}
+	return nil
+}
+
 // SessionWait says that a stream is waiting for somebody to wake its session. It is
 // sent a second after the wait has begun, and then every ten seconds.
 type SessionWait struct {
@@ -547,6 +629,75 @@ func (x *SessionWait) GetDuration() *durationpb.Duration {
 	return nil
 }
 
+// Loss is work that a session has lost without being asked to, as in a crash.
+//
+// Until it is reported, every call on the session carries it in the response metadata
+// `coppice-loss-bin`, as a header or else as a trailer. The first command or file call
+// reports it. If files went back, that call fails with DATA_LOSS and does nothing; its
+// details hold an ErrorInfo with the reason FILES_LOST, and this message.
+type Loss struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What happened, what was lost and what can be brought back, for people.
+	Message string `protobuf:"bytes,1,opt,name=message,proto3" json:"message,omitempty"`
+	// Files went back, or may have. Otherwise only processes and their memory were lost.
+	FilesLost bool `protobuf:"varint,2,opt,name=files_lost,json=filesLost,proto3" json:"files_lost,omitempty"`
+	// How much of its running time the session went back by, if it did.
+	Rewound       *durationpb.Duration `protobuf:"bytes,3,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Loss) Reset() {
+	*x = Loss{}
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Loss) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Loss) ProtoMessage() {}
+
+func (x *Loss) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Loss.ProtoReflect.Descriptor instead.
+func (*Loss) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Loss) GetMessage() string {
+	if x != nil {
+		return x.Message
+	}
+	return ""
+}
+
+func (x *Loss) GetFilesLost() bool {
+	if x != nil {
+		return x.FilesLost
+	}
+	return false
+}
+
+func (x *Loss) GetRewound() *durationpb.Duration {
+	if x != nil {
+		return x.Rewound
+	}
+	return nil
+}
+
 // Ingress is who may reach a session's ports through the edge. By default that takes a key.
 type Ingress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -560,7 +711,7 @@ type Ingress struct {
 
 func (x *Ingress) Reset() {
 	*x = Ingress{}
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -572,7 +723,7 @@ func (x *Ingress) String() string {
 func (*Ingress) ProtoMessage() {}
 
 func (x *Ingress) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[2]
+	mi := &file_coppice_v1_session_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -585,7 +736,7 @@ func (x *Ingress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ingress.ProtoReflect.Descriptor instead.
 func (*Ingress) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{2}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Ingress) GetPublicPorts() []uint32 {
@@ -617,7 +768,7 @@ type Size struct {
 
 func (x *Size) Reset() {
 	*x = Size{}
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -629,7 +780,7 @@ func (x *Size) String() string {
 func (*Size) ProtoMessage() {}
 
 func (x *Size) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[3]
+	mi := &file_coppice_v1_session_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -642,7 +793,7 @@ func (x *Size) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Size.ProtoReflect.Descriptor instead.
 func (*Size) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{3}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Size) GetCpus() uint32 {
@@ -706,14 +857,16 @@ type CreateSessionRequest struct {
 	// Time during which Coppice is down does not count.
 	Ephemeral bool `protobuf:"varint,20,opt,name=ephemeral,proto3" json:"ephemeral,omitempty"`
 	// Up to 8, of 64 KiB each.
-	Annotations   map[string]string `protobuf:"bytes,16,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Annotations map[string]string `protobuf:"bytes,16,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What it comes back from after a crash.
+	OnCrash       CrashPolicy `protobuf:"varint,30,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateSessionRequest) Reset() {
 	*x = CreateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -725,7 +878,7 @@ func (x *CreateSessionRequest) String() string {
 func (*CreateSessionRequest) ProtoMessage() {}
 
 func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[4]
+	mi := &file_coppice_v1_session_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -738,7 +891,7 @@ func (x *CreateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionRequest.ProtoReflect.Descriptor instead.
 func (*CreateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{4}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateSessionRequest) GetRequestId() string {
@@ -867,6 +1020,13 @@ func (x *CreateSessionRequest) GetAnnotations() map[string]string {
 	return nil
 }
 
+func (x *CreateSessionRequest) GetOnCrash() CrashPolicy {
+	if x != nil {
+		return x.OnCrash
+	}
+	return CrashPolicy_CRASH_POLICY_UNSPECIFIED
+}
+
 // CreateSessionResponse holds the running session.
 type CreateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -878,7 +1038,7 @@ type CreateSessionResponse struct {
 
 func (x *CreateSessionResponse) Reset() {
 	*x = CreateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -890,7 +1050,7 @@ func (x *CreateSessionResponse) String() string {
 func (*CreateSessionResponse) ProtoMessage() {}
 
 func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[5]
+	mi := &file_coppice_v1_session_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -903,7 +1063,7 @@ func (x *CreateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateSessionResponse.ProtoReflect.Descriptor instead.
 func (*CreateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{5}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *CreateSessionResponse) GetSession() *Session {
@@ -924,7 +1084,7 @@ type KeepSessionAliveRequest struct {
 
 func (x *KeepSessionAliveRequest) Reset() {
 	*x = KeepSessionAliveRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -936,7 +1096,7 @@ func (x *KeepSessionAliveRequest) String() string {
 func (*KeepSessionAliveRequest) ProtoMessage() {}
 
 func (x *KeepSessionAliveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[6]
+	mi := &file_coppice_v1_session_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -949,7 +1109,7 @@ func (x *KeepSessionAliveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepSessionAliveRequest.ProtoReflect.Descriptor instead.
 func (*KeepSessionAliveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{6}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *KeepSessionAliveRequest) GetSession() string {
@@ -968,7 +1128,7 @@ type KeepSessionAliveResponse struct {
 
 func (x *KeepSessionAliveResponse) Reset() {
 	*x = KeepSessionAliveResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -980,7 +1140,7 @@ func (x *KeepSessionAliveResponse) String() string {
 func (*KeepSessionAliveResponse) ProtoMessage() {}
 
 func (x *KeepSessionAliveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[7]
+	mi := &file_coppice_v1_session_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -993,7 +1153,7 @@ func (x *KeepSessionAliveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepSessionAliveResponse.ProtoReflect.Descriptor instead.
 func (*KeepSessionAliveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
 }
 
 // GetSessionRequest names a session.
@@ -1009,7 +1169,7 @@ type GetSessionRequest struct {
 
 func (x *GetSessionRequest) Reset() {
 	*x = GetSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1021,7 +1181,7 @@ func (x *GetSessionRequest) String() string {
 func (*GetSessionRequest) ProtoMessage() {}
 
 func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[8]
+	mi := &file_coppice_v1_session_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1034,7 +1194,7 @@ func (x *GetSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetSessionRequest) GetSession() string {
@@ -1062,7 +1222,7 @@ type GetSessionResponse struct {
 
 func (x *GetSessionResponse) Reset() {
 	*x = GetSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1074,7 +1234,7 @@ func (x *GetSessionResponse) String() string {
 func (*GetSessionResponse) ProtoMessage() {}
 
 func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[9]
+	mi := &file_coppice_v1_session_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1087,7 +1247,7 @@ func (x *GetSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionResponse.ProtoReflect.Descriptor instead.
 func (*GetSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetSessionResponse) GetSession() *Session {
@@ -1108,7 +1268,7 @@ type GetSessionUsageRequest struct {
 
 func (x *GetSessionUsageRequest) Reset() {
 	*x = GetSessionUsageRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1280,7 @@ func (x *GetSessionUsageRequest) String() string {
 func (*GetSessionUsageRequest) ProtoMessage() {}
 
 func (x *GetSessionUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[10]
+	mi := &file_coppice_v1_session_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1293,7 @@ func (x *GetSessionUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetSessionUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetSessionUsageRequest) GetSession() string {
@@ -1160,7 +1320,7 @@ type GetSessionUsageResponse struct {
 
 func (x *GetSessionUsageResponse) Reset() {
 	*x = GetSessionUsageResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1172,7 +1332,7 @@ func (x *GetSessionUsageResponse) String() string {
 func (*GetSessionUsageResponse) ProtoMessage() {}
 
 func (x *GetSessionUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[11]
+	mi := &file_coppice_v1_session_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1185,7 +1345,7 @@ func (x *GetSessionUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSessionUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetSessionUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetSessionUsageResponse) GetCpus() float64 {
@@ -1237,7 +1397,7 @@ type ListSessionsRequest struct {
 
 func (x *ListSessionsRequest) Reset() {
 	*x = ListSessionsRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1249,7 +1409,7 @@ func (x *ListSessionsRequest) String() string {
 func (*ListSessionsRequest) ProtoMessage() {}
 
 func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[12]
+	mi := &file_coppice_v1_session_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1262,7 +1422,7 @@ func (x *ListSessionsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsRequest.ProtoReflect.Descriptor instead.
 func (*ListSessionsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListSessionsRequest) GetPageSize() uint32 {
@@ -1320,7 +1480,7 @@ type ListSessionsResponse struct {
 
 func (x *ListSessionsResponse) Reset() {
 	*x = ListSessionsResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1492,7 @@ func (x *ListSessionsResponse) String() string {
 func (*ListSessionsResponse) ProtoMessage() {}
 
 func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[13]
+	mi := &file_coppice_v1_session_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1505,7 @@ func (x *ListSessionsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSessionsResponse.ProtoReflect.Descriptor instead.
 func (*ListSessionsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListSessionsResponse) GetSessions() []*Session {
@@ -1369,8 +1529,8 @@ type UpdateSessionRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// The settings to replace: any of `labels`, `annotations`, `undo`, `suspend_time` and
-	// `delete_time`; and `egress`, `ingress`, `snapshot_schedule`, `idle_policy` and `size`,
+	// The settings to replace: any of `labels`, `annotations`, `undo`, `on_crash`, `suspend_time`
+	// and `delete_time`; and `egress`, `ingress`, `snapshot_schedule`, `idle_policy` and `size`,
 	// whole or by field, as in `egress.allow`.
 	UpdateMask *fieldmaskpb.FieldMask `protobuf:"bytes,3,opt,name=update_mask,json=updateMask,proto3" json:"update_mask,omitempty"`
 	// Up to 64 labels.
@@ -1396,14 +1556,16 @@ type UpdateSessionRequest struct {
 	// Which of its ports the edge serves to anybody. Open connections stay open.
 	Ingress *Ingress `protobuf:"bytes,13,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// Up to 8, of 64 KiB each.
-	Annotations   map[string]string `protobuf:"bytes,14,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Annotations map[string]string `protobuf:"bytes,14,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// What it comes back from after a crash.
+	OnCrash       CrashPolicy `protobuf:"varint,15,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *UpdateSessionRequest) Reset() {
 	*x = UpdateSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1415,7 +1577,7 @@ func (x *UpdateSessionRequest) String() string {
 func (*UpdateSessionRequest) ProtoMessage() {}
 
 func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[14]
+	mi := &file_coppice_v1_session_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1428,7 +1590,7 @@ func (x *UpdateSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionRequest.ProtoReflect.Descriptor instead.
 func (*UpdateSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{14}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateSessionRequest) GetRequestId() string {
@@ -1529,6 +1691,13 @@ func (x *UpdateSessionRequest) GetAnnotations() map[string]string {
 	return nil
 }
 
+func (x *UpdateSessionRequest) GetOnCrash() CrashPolicy {
+	if x != nil {
+		return x.OnCrash
+	}
+	return CrashPolicy_CRASH_POLICY_UNSPECIFIED
+}
+
 // UpdateSessionResponse holds the changed session.
 type UpdateSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1542,7 +1711,7 @@ type UpdateSessionResponse struct {
 
 func (x *UpdateSessionResponse) Reset() {
 	*x = UpdateSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1723,7 @@ func (x *UpdateSessionResponse) String() string {
 func (*UpdateSessionResponse) ProtoMessage() {}
 
 func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[15]
+	mi := &file_coppice_v1_session_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1736,7 @@ func (x *UpdateSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateSessionResponse.ProtoReflect.Descriptor instead.
 func (*UpdateSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{15}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *UpdateSessionResponse) GetSession() *Session {
@@ -1597,7 +1766,7 @@ type DeleteSessionRequest struct {
 
 func (x *DeleteSessionRequest) Reset() {
 	*x = DeleteSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1609,7 +1778,7 @@ func (x *DeleteSessionRequest) String() string {
 func (*DeleteSessionRequest) ProtoMessage() {}
 
 func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[16]
+	mi := &file_coppice_v1_session_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1622,7 +1791,7 @@ func (x *DeleteSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{16}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DeleteSessionRequest) GetRequestId() string {
@@ -1648,7 +1817,7 @@ type DeleteSessionResponse struct {
 
 func (x *DeleteSessionResponse) Reset() {
 	*x = DeleteSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1660,7 +1829,7 @@ func (x *DeleteSessionResponse) String() string {
 func (*DeleteSessionResponse) ProtoMessage() {}
 
 func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[17]
+	mi := &file_coppice_v1_session_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1673,7 +1842,7 @@ func (x *DeleteSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSessionResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
 }
 
 // PauseSessionRequest names the session to freeze.
@@ -1689,7 +1858,7 @@ type PauseSessionRequest struct {
 
 func (x *PauseSessionRequest) Reset() {
 	*x = PauseSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1701,7 +1870,7 @@ func (x *PauseSessionRequest) String() string {
 func (*PauseSessionRequest) ProtoMessage() {}
 
 func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[18]
+	mi := &file_coppice_v1_session_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1714,7 +1883,7 @@ func (x *PauseSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionRequest.ProtoReflect.Descriptor instead.
 func (*PauseSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PauseSessionRequest) GetRequestId() string {
@@ -1742,7 +1911,7 @@ type PauseSessionResponse struct {
 
 func (x *PauseSessionResponse) Reset() {
 	*x = PauseSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1754,7 +1923,7 @@ func (x *PauseSessionResponse) String() string {
 func (*PauseSessionResponse) ProtoMessage() {}
 
 func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[19]
+	mi := &file_coppice_v1_session_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1767,7 +1936,7 @@ func (x *PauseSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSessionResponse.ProtoReflect.Descriptor instead.
 func (*PauseSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *PauseSessionResponse) GetSession() *Session {
@@ -1790,7 +1959,7 @@ type ResumeSessionRequest struct {
 
 func (x *ResumeSessionRequest) Reset() {
 	*x = ResumeSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +1971,7 @@ func (x *ResumeSessionRequest) String() string {
 func (*ResumeSessionRequest) ProtoMessage() {}
 
 func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[20]
+	mi := &file_coppice_v1_session_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +1984,7 @@ func (x *ResumeSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ResumeSessionRequest) GetRequestId() string {
@@ -1843,7 +2012,7 @@ type ResumeSessionResponse struct {
 
 func (x *ResumeSessionResponse) Reset() {
 	*x = ResumeSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1855,7 +2024,7 @@ func (x *ResumeSessionResponse) String() string {
 func (*ResumeSessionResponse) ProtoMessage() {}
 
 func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[21]
+	mi := &file_coppice_v1_session_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1868,7 +2037,7 @@ func (x *ResumeSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSessionResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ResumeSessionResponse) GetSession() *Session {
@@ -1888,14 +2057,18 @@ type SuspendSessionRequest struct {
 	// Coppice is about to be taken down. Until it is up again, calls that would wake
 	// the session are UNAVAILABLE. That ends if it has not gone down 15 seconds after
 	// the organisation's last such suspend.
-	ForShutdown   bool `protobuf:"varint,10,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
+	ForShutdown bool `protobuf:"varint,10,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
+	// Store the disk alone. Processes end, and the session boots when it is restored.
+	DiskOnly bool `protobuf:"varint,3,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// Store the disk alone if the memory cannot be saved, instead of failing.
+	DiskFallback  bool `protobuf:"varint,4,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SuspendSessionRequest) Reset() {
 	*x = SuspendSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1907,7 +2080,7 @@ func (x *SuspendSessionRequest) String() string {
 func (*SuspendSessionRequest) ProtoMessage() {}
 
 func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[22]
+	mi := &file_coppice_v1_session_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1920,7 +2093,7 @@ func (x *SuspendSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionRequest.ProtoReflect.Descriptor instead.
 func (*SuspendSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SuspendSessionRequest) GetRequestId() string {
@@ -1944,6 +2117,20 @@ func (x *SuspendSessionRequest) GetForShutdown() bool {
 	return false
 }
 
+func (x *SuspendSessionRequest) GetDiskOnly() bool {
+	if x != nil {
+		return x.DiskOnly
+	}
+	return false
+}
+
+func (x *SuspendSessionRequest) GetDiskFallback() bool {
+	if x != nil {
+		return x.DiskFallback
+	}
+	return false
+}
+
 // SuspendSessionResponse holds the suspended session.
 type SuspendSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1955,7 +2142,7 @@ type SuspendSessionResponse struct {
 
 func (x *SuspendSessionResponse) Reset() {
 	*x = SuspendSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1967,7 +2154,7 @@ func (x *SuspendSessionResponse) String() string {
 func (*SuspendSessionResponse) ProtoMessage() {}
 
 func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[23]
+	mi := &file_coppice_v1_session_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1980,7 +2167,7 @@ func (x *SuspendSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SuspendSessionResponse.ProtoReflect.Descriptor instead.
 func (*SuspendSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{23}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SuspendSessionResponse) GetSession() *Session {
@@ -2006,7 +2193,7 @@ type RestoreSessionRequest struct {
 
 func (x *RestoreSessionRequest) Reset() {
 	*x = RestoreSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2205,7 @@ func (x *RestoreSessionRequest) String() string {
 func (*RestoreSessionRequest) ProtoMessage() {}
 
 func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[24]
+	mi := &file_coppice_v1_session_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2218,7 @@ func (x *RestoreSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionRequest.ProtoReflect.Descriptor instead.
 func (*RestoreSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{24}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RestoreSessionRequest) GetRequestId() string {
@@ -2066,7 +2253,7 @@ type RestoreSessionResponse struct {
 
 func (x *RestoreSessionResponse) Reset() {
 	*x = RestoreSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2078,7 +2265,7 @@ func (x *RestoreSessionResponse) String() string {
 func (*RestoreSessionResponse) ProtoMessage() {}
 
 func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[25]
+	mi := &file_coppice_v1_session_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2091,7 +2278,7 @@ func (x *RestoreSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RestoreSessionResponse.ProtoReflect.Descriptor instead.
 func (*RestoreSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{25}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RestoreSessionResponse) GetSession() *Session {
@@ -2122,7 +2309,7 @@ type RollbackSessionRequest struct {
 
 func (x *RollbackSessionRequest) Reset() {
 	*x = RollbackSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[26]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2134,7 +2321,7 @@ func (x *RollbackSessionRequest) String() string {
 func (*RollbackSessionRequest) ProtoMessage() {}
 
 func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[26]
+	mi := &file_coppice_v1_session_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2147,7 +2334,7 @@ func (x *RollbackSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionRequest.ProtoReflect.Descriptor instead.
 func (*RollbackSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{26}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RollbackSessionRequest) GetRequestId() string {
@@ -2214,7 +2401,7 @@ type RollbackSessionResponse struct {
 
 func (x *RollbackSessionResponse) Reset() {
 	*x = RollbackSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[27]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2226,7 +2413,7 @@ func (x *RollbackSessionResponse) String() string {
 func (*RollbackSessionResponse) ProtoMessage() {}
 
 func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[27]
+	mi := &file_coppice_v1_session_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2239,7 +2426,7 @@ func (x *RollbackSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackSessionResponse.ProtoReflect.Descriptor instead.
 func (*RollbackSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{27}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RollbackSessionResponse) GetSession() *Session {
@@ -2276,7 +2463,7 @@ type UndoCommandRequest struct {
 
 func (x *UndoCommandRequest) Reset() {
 	*x = UndoCommandRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[28]
+	mi := &file_coppice_v1_session_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2288,7 +2475,7 @@ func (x *UndoCommandRequest) String() string {
 func (*UndoCommandRequest) ProtoMessage() {}
 
 func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[28]
+	mi := &file_coppice_v1_session_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2301,7 +2488,7 @@ func (x *UndoCommandRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandRequest.ProtoReflect.Descriptor instead.
 func (*UndoCommandRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{28}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *UndoCommandRequest) GetRequestId() string {
@@ -2334,7 +2521,7 @@ type UndoCommandResponse struct {
 
 func (x *UndoCommandResponse) Reset() {
 	*x = UndoCommandResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[29]
+	mi := &file_coppice_v1_session_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2346,7 +2533,7 @@ func (x *UndoCommandResponse) String() string {
 func (*UndoCommandResponse) ProtoMessage() {}
 
 func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[29]
+	mi := &file_coppice_v1_session_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2359,7 +2546,7 @@ func (x *UndoCommandResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UndoCommandResponse.ProtoReflect.Descriptor instead.
 func (*UndoCommandResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{29}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *UndoCommandResponse) GetSession() *Session {
@@ -2408,7 +2595,7 @@ type ForkSessionRequest struct {
 
 func (x *ForkSessionRequest) Reset() {
 	*x = ForkSessionRequest{}
-	mi := &file_coppice_v1_session_proto_msgTypes[30]
+	mi := &file_coppice_v1_session_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2420,7 +2607,7 @@ func (x *ForkSessionRequest) String() string {
 func (*ForkSessionRequest) ProtoMessage() {}
 
 func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[30]
+	mi := &file_coppice_v1_session_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2433,7 +2620,7 @@ func (x *ForkSessionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionRequest.ProtoReflect.Descriptor instead.
 func (*ForkSessionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{30}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ForkSessionRequest) GetRequestId() string {
@@ -2511,7 +2698,7 @@ type ForkSessionResponse struct {
 
 func (x *ForkSessionResponse) Reset() {
 	*x = ForkSessionResponse{}
-	mi := &file_coppice_v1_session_proto_msgTypes[31]
+	mi := &file_coppice_v1_session_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2523,7 +2710,7 @@ func (x *ForkSessionResponse) String() string {
 func (*ForkSessionResponse) ProtoMessage() {}
 
 func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_session_proto_msgTypes[31]
+	mi := &file_coppice_v1_session_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2536,7 +2723,7 @@ func (x *ForkSessionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForkSessionResponse.ProtoReflect.Descriptor instead.
 func (*ForkSessionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_session_proto_rawDescGZIP(), []int{31}
+	return file_coppice_v1_session_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ForkSessionResponse) GetSessions() []*Session {
@@ -2558,7 +2745,7 @@ var File_coppice_v1_session_proto protoreflect.FileDescriptor
 const file_coppice_v1_session_proto_rawDesc = "" +
 	"\n" +
 	"\x18coppice/v1/session.proto\x12\n" +
-	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xde\f\n" +
+	"coppice.v1\x1a\x1bbuf/validate/validate.proto\x1a\x17coppice/v1/egress.proto\x1a\x19coppice/v1/schedule.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a google/protobuf/field_mask.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xed\r\n" +
 	"\aSession\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\"\n" +
@@ -2600,7 +2787,12 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\aingress\x18\x1f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12F\n" +
 	"\vannotations\x18  \x03(\v2$.coppice.v1.Session.AnnotationsEntryR\vannotations\x12%\n" +
 	"\x0eruntime_digest\x18! \x01(\tR\rruntimeDigest\x124\n" +
-	"\x16suspended_for_shutdown\x18( \x01(\bR\x14suspendedForShutdown\x1a6\n" +
+	"\x16suspended_for_shutdown\x18( \x01(\bR\x14suspendedForShutdown\x122\n" +
+	"\bon_crash\x18\" \x01(\x0e2\x17.coppice.v1.CrashPolicyR\aonCrash\x12\x1e\n" +
+	"\n" +
+	"recovering\x18# \x01(\bR\n" +
+	"recovering\x129\n" +
+	"\x0funreported_loss\x18$ \x01(\v2\x10.coppice.v1.LossR\x0eunreportedLoss\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -2615,7 +2807,12 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x18.coppice.v1.SessionStateR\x05state\x12!\n" +
 	"\fstate_reason\x18\x03 \x01(\tR\vstateReason\x125\n" +
-	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\"j\n" +
+	"\bduration\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\bduration\"t\n" +
+	"\x04Loss\x12\x18\n" +
+	"\amessage\x18\x01 \x01(\tR\amessage\x12\x1d\n" +
+	"\n" +
+	"files_lost\x18\x02 \x01(\bR\tfilesLost\x123\n" +
+	"\arewound\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\arewound\"j\n" +
 	"\aIngress\x125\n" +
 	"\fpublic_ports\x18\x01 \x03(\rB\x12\xbaH\x0f\x92\x01\f\x10@\"\b*\x06\x18\xff\xff\x03(\x01R\vpublicPorts\x12(\n" +
 	"\x10all_ports_public\x18\x02 \x01(\bR\x0eallPortsPublic\"f\n" +
@@ -2623,7 +2820,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x04cpus\x18\x01 \x01(\rB\b\xbaH\x05*\x03\x18\x80\bR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x04R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
-	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xf5\t\n" +
+	"disk_bytes\x18\x03 \x01(\x04R\tdiskBytes\"\xb3\n" +
+	"\n" +
 	"\x14CreateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\xbb\x01\n" +
@@ -2647,7 +2845,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\aingress\x18\x0f \x01(\v2\x13.coppice.v1.IngressR\aingress\x12\x12\n" +
 	"\x04bare\x18\x11 \x01(\bR\x04bare\x12\x1c\n" +
 	"\tephemeral\x18\x14 \x01(\bR\tephemeral\x12l\n" +
-	"\vannotations\x18\x10 \x03(\v21.coppice.v1.CreateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x1a6\n" +
+	"\vannotations\x18\x10 \x03(\v21.coppice.v1.CreateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x12<\n" +
+	"\bon_crash\x18\x1e \x01(\x0e2\x17.coppice.v1.CrashPolicyB\b\xbaH\x05\x82\x01\x02\x10\x01R\aonCrash\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a9\n" +
@@ -2689,7 +2888,7 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"o\n" +
 	"\x14ListSessionsResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\x9e\a\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xdc\a\n" +
 	"\x14UpdateSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -2709,7 +2908,8 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x04size\x18\v \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x18\n" +
 	"\arestart\x18\f \x01(\bR\arestart\x12-\n" +
 	"\aingress\x18\r \x01(\v2\x13.coppice.v1.IngressR\aingress\x12l\n" +
-	"\vannotations\x18\x0e \x03(\v21.coppice.v1.UpdateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x1a9\n" +
+	"\vannotations\x18\x0e \x03(\v21.coppice.v1.UpdateSessionRequest.AnnotationsEntryB\x17\xbaH\x14\x9a\x01\x11\x10\b\"\x05r\x03\x18\x80\x01*\x06r\x04(\x80\x80\x04R\vannotations\x12<\n" +
+	"\bon_crash\x18\x0f \x01(\x0e2\x17.coppice.v1.CrashPolicyB\b\xbaH\x05\x82\x01\x02\x10\x01R\aonCrash\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a>\n" +
@@ -2735,13 +2935,15 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\"F\n" +
 	"\x15ResumeSessionResponse\x12-\n" +
-	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x85\x01\n" +
+	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\xc7\x01\n" +
 	"\x15SuspendSessionRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12!\n" +
 	"\ffor_shutdown\x18\n" +
-	" \x01(\bR\vforShutdown\"G\n" +
+	" \x01(\bR\vforShutdown\x12\x1b\n" +
+	"\tdisk_only\x18\x03 \x01(\bR\bdiskOnly\x12#\n" +
+	"\rdisk_fallback\x18\x04 \x01(\bR\fdiskFallback\"G\n" +
 	"\x16SuspendSessionResponse\x12-\n" +
 	"\asession\x18\x01 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x7f\n" +
 	"\x15RestoreSessionRequest\x12'\n" +
@@ -2782,7 +2984,11 @@ const file_coppice_v1_session_proto_rawDesc = "" +
 	"\x05point\"x\n" +
 	"\x13ForkSessionResponse\x12/\n" +
 	"\bsessions\x18\x01 \x03(\v2\x13.coppice.v1.SessionR\bsessions\x120\n" +
-	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot*\xe1\x02\n" +
+	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot*_\n" +
+	"\vCrashPolicy\x12\x1c\n" +
+	"\x18CRASH_POLICY_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11CRASH_POLICY_DISK\x10\x01\x12\x1b\n" +
+	"\x17CRASH_POLICY_CHECKPOINT\x10\x02*\xe1\x02\n" +
 	"\fSessionState\x12\x1d\n" +
 	"\x19SESSION_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SESSION_STATE_CREATING\x10\x01\x12\x19\n" +
@@ -2829,146 +3035,153 @@ func file_coppice_v1_session_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_session_proto_rawDescData
 }
 
-var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 41)
+var file_coppice_v1_session_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_coppice_v1_session_proto_msgTypes = make([]protoimpl.MessageInfo, 42)
 var file_coppice_v1_session_proto_goTypes = []any{
-	(SessionState)(0),                // 0: coppice.v1.SessionState
-	(*Session)(nil),                  // 1: coppice.v1.Session
-	(*SessionWait)(nil),              // 2: coppice.v1.SessionWait
-	(*Ingress)(nil),                  // 3: coppice.v1.Ingress
-	(*Size)(nil),                     // 4: coppice.v1.Size
-	(*CreateSessionRequest)(nil),     // 5: coppice.v1.CreateSessionRequest
-	(*CreateSessionResponse)(nil),    // 6: coppice.v1.CreateSessionResponse
-	(*KeepSessionAliveRequest)(nil),  // 7: coppice.v1.KeepSessionAliveRequest
-	(*KeepSessionAliveResponse)(nil), // 8: coppice.v1.KeepSessionAliveResponse
-	(*GetSessionRequest)(nil),        // 9: coppice.v1.GetSessionRequest
-	(*GetSessionResponse)(nil),       // 10: coppice.v1.GetSessionResponse
-	(*GetSessionUsageRequest)(nil),   // 11: coppice.v1.GetSessionUsageRequest
-	(*GetSessionUsageResponse)(nil),  // 12: coppice.v1.GetSessionUsageResponse
-	(*ListSessionsRequest)(nil),      // 13: coppice.v1.ListSessionsRequest
-	(*ListSessionsResponse)(nil),     // 14: coppice.v1.ListSessionsResponse
-	(*UpdateSessionRequest)(nil),     // 15: coppice.v1.UpdateSessionRequest
-	(*UpdateSessionResponse)(nil),    // 16: coppice.v1.UpdateSessionResponse
-	(*DeleteSessionRequest)(nil),     // 17: coppice.v1.DeleteSessionRequest
-	(*DeleteSessionResponse)(nil),    // 18: coppice.v1.DeleteSessionResponse
-	(*PauseSessionRequest)(nil),      // 19: coppice.v1.PauseSessionRequest
-	(*PauseSessionResponse)(nil),     // 20: coppice.v1.PauseSessionResponse
-	(*ResumeSessionRequest)(nil),     // 21: coppice.v1.ResumeSessionRequest
-	(*ResumeSessionResponse)(nil),    // 22: coppice.v1.ResumeSessionResponse
-	(*SuspendSessionRequest)(nil),    // 23: coppice.v1.SuspendSessionRequest
-	(*SuspendSessionResponse)(nil),   // 24: coppice.v1.SuspendSessionResponse
-	(*RestoreSessionRequest)(nil),    // 25: coppice.v1.RestoreSessionRequest
-	(*RestoreSessionResponse)(nil),   // 26: coppice.v1.RestoreSessionResponse
-	(*RollbackSessionRequest)(nil),   // 27: coppice.v1.RollbackSessionRequest
-	(*RollbackSessionResponse)(nil),  // 28: coppice.v1.RollbackSessionResponse
-	(*UndoCommandRequest)(nil),       // 29: coppice.v1.UndoCommandRequest
-	(*UndoCommandResponse)(nil),      // 30: coppice.v1.UndoCommandResponse
-	(*ForkSessionRequest)(nil),       // 31: coppice.v1.ForkSessionRequest
-	(*ForkSessionResponse)(nil),      // 32: coppice.v1.ForkSessionResponse
-	nil,                              // 33: coppice.v1.Session.EnvEntry
-	nil,                              // 34: coppice.v1.Session.LabelsEntry
-	nil,                              // 35: coppice.v1.Session.AnnotationsEntry
-	nil,                              // 36: coppice.v1.CreateSessionRequest.EnvEntry
-	nil,                              // 37: coppice.v1.CreateSessionRequest.LabelsEntry
-	nil,                              // 38: coppice.v1.CreateSessionRequest.AnnotationsEntry
-	nil,                              // 39: coppice.v1.ListSessionsRequest.LabelsEntry
-	nil,                              // 40: coppice.v1.UpdateSessionRequest.LabelsEntry
-	nil,                              // 41: coppice.v1.UpdateSessionRequest.AnnotationsEntry
-	(*timestamppb.Timestamp)(nil),    // 42: google.protobuf.Timestamp
-	(*Egress)(nil),                   // 43: coppice.v1.Egress
-	(*SnapshotSchedule)(nil),         // 44: coppice.v1.SnapshotSchedule
-	(*IdlePolicy)(nil),               // 45: coppice.v1.IdlePolicy
-	(*Activity)(nil),                 // 46: coppice.v1.Activity
-	(*durationpb.Duration)(nil),      // 47: google.protobuf.Duration
-	(*fieldmaskpb.FieldMask)(nil),    // 48: google.protobuf.FieldMask
-	(*Snapshot)(nil),                 // 49: coppice.v1.Snapshot
+	(CrashPolicy)(0),                 // 0: coppice.v1.CrashPolicy
+	(SessionState)(0),                // 1: coppice.v1.SessionState
+	(*Session)(nil),                  // 2: coppice.v1.Session
+	(*SessionWait)(nil),              // 3: coppice.v1.SessionWait
+	(*Loss)(nil),                     // 4: coppice.v1.Loss
+	(*Ingress)(nil),                  // 5: coppice.v1.Ingress
+	(*Size)(nil),                     // 6: coppice.v1.Size
+	(*CreateSessionRequest)(nil),     // 7: coppice.v1.CreateSessionRequest
+	(*CreateSessionResponse)(nil),    // 8: coppice.v1.CreateSessionResponse
+	(*KeepSessionAliveRequest)(nil),  // 9: coppice.v1.KeepSessionAliveRequest
+	(*KeepSessionAliveResponse)(nil), // 10: coppice.v1.KeepSessionAliveResponse
+	(*GetSessionRequest)(nil),        // 11: coppice.v1.GetSessionRequest
+	(*GetSessionResponse)(nil),       // 12: coppice.v1.GetSessionResponse
+	(*GetSessionUsageRequest)(nil),   // 13: coppice.v1.GetSessionUsageRequest
+	(*GetSessionUsageResponse)(nil),  // 14: coppice.v1.GetSessionUsageResponse
+	(*ListSessionsRequest)(nil),      // 15: coppice.v1.ListSessionsRequest
+	(*ListSessionsResponse)(nil),     // 16: coppice.v1.ListSessionsResponse
+	(*UpdateSessionRequest)(nil),     // 17: coppice.v1.UpdateSessionRequest
+	(*UpdateSessionResponse)(nil),    // 18: coppice.v1.UpdateSessionResponse
+	(*DeleteSessionRequest)(nil),     // 19: coppice.v1.DeleteSessionRequest
+	(*DeleteSessionResponse)(nil),    // 20: coppice.v1.DeleteSessionResponse
+	(*PauseSessionRequest)(nil),      // 21: coppice.v1.PauseSessionRequest
+	(*PauseSessionResponse)(nil),     // 22: coppice.v1.PauseSessionResponse
+	(*ResumeSessionRequest)(nil),     // 23: coppice.v1.ResumeSessionRequest
+	(*ResumeSessionResponse)(nil),    // 24: coppice.v1.ResumeSessionResponse
+	(*SuspendSessionRequest)(nil),    // 25: coppice.v1.SuspendSessionRequest
+	(*SuspendSessionResponse)(nil),   // 26: coppice.v1.SuspendSessionResponse
+	(*RestoreSessionRequest)(nil),    // 27: coppice.v1.RestoreSessionRequest
+	(*RestoreSessionResponse)(nil),   // 28: coppice.v1.RestoreSessionResponse
+	(*RollbackSessionRequest)(nil),   // 29: coppice.v1.RollbackSessionRequest
+	(*RollbackSessionResponse)(nil),  // 30: coppice.v1.RollbackSessionResponse
+	(*UndoCommandRequest)(nil),       // 31: coppice.v1.UndoCommandRequest
+	(*UndoCommandResponse)(nil),      // 32: coppice.v1.UndoCommandResponse
+	(*ForkSessionRequest)(nil),       // 33: coppice.v1.ForkSessionRequest
+	(*ForkSessionResponse)(nil),      // 34: coppice.v1.ForkSessionResponse
+	nil,                              // 35: coppice.v1.Session.EnvEntry
+	nil,                              // 36: coppice.v1.Session.LabelsEntry
+	nil,                              // 37: coppice.v1.Session.AnnotationsEntry
+	nil,                              // 38: coppice.v1.CreateSessionRequest.EnvEntry
+	nil,                              // 39: coppice.v1.CreateSessionRequest.LabelsEntry
+	nil,                              // 40: coppice.v1.CreateSessionRequest.AnnotationsEntry
+	nil,                              // 41: coppice.v1.ListSessionsRequest.LabelsEntry
+	nil,                              // 42: coppice.v1.UpdateSessionRequest.LabelsEntry
+	nil,                              // 43: coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	(*timestamppb.Timestamp)(nil),    // 44: google.protobuf.Timestamp
+	(*Egress)(nil),                   // 45: coppice.v1.Egress
+	(*SnapshotSchedule)(nil),         // 46: coppice.v1.SnapshotSchedule
+	(*IdlePolicy)(nil),               // 47: coppice.v1.IdlePolicy
+	(*Activity)(nil),                 // 48: coppice.v1.Activity
+	(*durationpb.Duration)(nil),      // 49: google.protobuf.Duration
+	(*fieldmaskpb.FieldMask)(nil),    // 50: google.protobuf.FieldMask
+	(*Snapshot)(nil),                 // 51: coppice.v1.Snapshot
 }
 var file_coppice_v1_session_proto_depIdxs = []int32{
-	0,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
-	4,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
-	33, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
-	34, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
-	42, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
-	42, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
-	43, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
-	44, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	45, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
-	42, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
-	42, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
-	46, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
-	3,  // 12: coppice.v1.Session.ingress:type_name -> coppice.v1.Ingress
-	35, // 13: coppice.v1.Session.annotations:type_name -> coppice.v1.Session.AnnotationsEntry
-	0,  // 14: coppice.v1.SessionWait.state:type_name -> coppice.v1.SessionState
-	47, // 15: coppice.v1.SessionWait.duration:type_name -> google.protobuf.Duration
-	4,  // 16: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
-	36, // 17: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
-	37, // 18: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
-	43, // 19: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
-	44, // 20: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	45, // 21: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	42, // 22: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	42, // 23: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	3,  // 24: coppice.v1.CreateSessionRequest.ingress:type_name -> coppice.v1.Ingress
-	38, // 25: coppice.v1.CreateSessionRequest.annotations:type_name -> coppice.v1.CreateSessionRequest.AnnotationsEntry
-	1,  // 26: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 27: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
-	39, // 28: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
-	0,  // 29: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
-	1,  // 30: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
-	48, // 31: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
-	40, // 32: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
-	43, // 33: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
-	44, // 34: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
-	45, // 35: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
-	42, // 36: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
-	42, // 37: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	4,  // 38: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
-	3,  // 39: coppice.v1.UpdateSessionRequest.ingress:type_name -> coppice.v1.Ingress
-	41, // 40: coppice.v1.UpdateSessionRequest.annotations:type_name -> coppice.v1.UpdateSessionRequest.AnnotationsEntry
-	1,  // 41: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 42: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 43: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 44: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 45: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 46: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
-	1,  // 47: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
-	49, // 48: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
-	42, // 49: coppice.v1.ForkSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
-	1,  // 50: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
-	49, // 51: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
-	5,  // 52: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
-	7,  // 53: coppice.v1.SessionService.KeepSessionAlive:input_type -> coppice.v1.KeepSessionAliveRequest
-	9,  // 54: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
-	11, // 55: coppice.v1.SessionService.GetSessionUsage:input_type -> coppice.v1.GetSessionUsageRequest
-	13, // 56: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
-	15, // 57: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
-	17, // 58: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
-	19, // 59: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
-	21, // 60: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
-	23, // 61: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
-	25, // 62: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
-	27, // 63: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
-	29, // 64: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
-	31, // 65: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
-	6,  // 66: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
-	8,  // 67: coppice.v1.SessionService.KeepSessionAlive:output_type -> coppice.v1.KeepSessionAliveResponse
-	10, // 68: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
-	12, // 69: coppice.v1.SessionService.GetSessionUsage:output_type -> coppice.v1.GetSessionUsageResponse
-	14, // 70: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
-	16, // 71: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
-	18, // 72: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
-	20, // 73: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
-	22, // 74: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
-	24, // 75: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
-	26, // 76: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
-	28, // 77: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
-	30, // 78: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
-	32, // 79: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
-	66, // [66:80] is the sub-list for method output_type
-	52, // [52:66] is the sub-list for method input_type
-	52, // [52:52] is the sub-list for extension type_name
-	52, // [52:52] is the sub-list for extension extendee
-	0,  // [0:52] is the sub-list for field type_name
+	1,  // 0: coppice.v1.Session.state:type_name -> coppice.v1.SessionState
+	6,  // 1: coppice.v1.Session.size:type_name -> coppice.v1.Size
+	35, // 2: coppice.v1.Session.env:type_name -> coppice.v1.Session.EnvEntry
+	36, // 3: coppice.v1.Session.labels:type_name -> coppice.v1.Session.LabelsEntry
+	44, // 4: coppice.v1.Session.create_time:type_name -> google.protobuf.Timestamp
+	44, // 5: coppice.v1.Session.update_time:type_name -> google.protobuf.Timestamp
+	45, // 6: coppice.v1.Session.egress:type_name -> coppice.v1.Egress
+	46, // 7: coppice.v1.Session.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	47, // 8: coppice.v1.Session.idle_policy:type_name -> coppice.v1.IdlePolicy
+	44, // 9: coppice.v1.Session.suspend_time:type_name -> google.protobuf.Timestamp
+	44, // 10: coppice.v1.Session.delete_time:type_name -> google.protobuf.Timestamp
+	48, // 11: coppice.v1.Session.activity:type_name -> coppice.v1.Activity
+	5,  // 12: coppice.v1.Session.ingress:type_name -> coppice.v1.Ingress
+	37, // 13: coppice.v1.Session.annotations:type_name -> coppice.v1.Session.AnnotationsEntry
+	0,  // 14: coppice.v1.Session.on_crash:type_name -> coppice.v1.CrashPolicy
+	4,  // 15: coppice.v1.Session.unreported_loss:type_name -> coppice.v1.Loss
+	1,  // 16: coppice.v1.SessionWait.state:type_name -> coppice.v1.SessionState
+	49, // 17: coppice.v1.SessionWait.duration:type_name -> google.protobuf.Duration
+	49, // 18: coppice.v1.Loss.rewound:type_name -> google.protobuf.Duration
+	6,  // 19: coppice.v1.CreateSessionRequest.size:type_name -> coppice.v1.Size
+	38, // 20: coppice.v1.CreateSessionRequest.env:type_name -> coppice.v1.CreateSessionRequest.EnvEntry
+	39, // 21: coppice.v1.CreateSessionRequest.labels:type_name -> coppice.v1.CreateSessionRequest.LabelsEntry
+	45, // 22: coppice.v1.CreateSessionRequest.egress:type_name -> coppice.v1.Egress
+	46, // 23: coppice.v1.CreateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	47, // 24: coppice.v1.CreateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	44, // 25: coppice.v1.CreateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	44, // 26: coppice.v1.CreateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	5,  // 27: coppice.v1.CreateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	40, // 28: coppice.v1.CreateSessionRequest.annotations:type_name -> coppice.v1.CreateSessionRequest.AnnotationsEntry
+	0,  // 29: coppice.v1.CreateSessionRequest.on_crash:type_name -> coppice.v1.CrashPolicy
+	2,  // 30: coppice.v1.CreateSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 31: coppice.v1.GetSessionResponse.session:type_name -> coppice.v1.Session
+	41, // 32: coppice.v1.ListSessionsRequest.labels:type_name -> coppice.v1.ListSessionsRequest.LabelsEntry
+	1,  // 33: coppice.v1.ListSessionsRequest.states:type_name -> coppice.v1.SessionState
+	2,  // 34: coppice.v1.ListSessionsResponse.sessions:type_name -> coppice.v1.Session
+	50, // 35: coppice.v1.UpdateSessionRequest.update_mask:type_name -> google.protobuf.FieldMask
+	42, // 36: coppice.v1.UpdateSessionRequest.labels:type_name -> coppice.v1.UpdateSessionRequest.LabelsEntry
+	45, // 37: coppice.v1.UpdateSessionRequest.egress:type_name -> coppice.v1.Egress
+	46, // 38: coppice.v1.UpdateSessionRequest.snapshot_schedule:type_name -> coppice.v1.SnapshotSchedule
+	47, // 39: coppice.v1.UpdateSessionRequest.idle_policy:type_name -> coppice.v1.IdlePolicy
+	44, // 40: coppice.v1.UpdateSessionRequest.suspend_time:type_name -> google.protobuf.Timestamp
+	44, // 41: coppice.v1.UpdateSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	6,  // 42: coppice.v1.UpdateSessionRequest.size:type_name -> coppice.v1.Size
+	5,  // 43: coppice.v1.UpdateSessionRequest.ingress:type_name -> coppice.v1.Ingress
+	43, // 44: coppice.v1.UpdateSessionRequest.annotations:type_name -> coppice.v1.UpdateSessionRequest.AnnotationsEntry
+	0,  // 45: coppice.v1.UpdateSessionRequest.on_crash:type_name -> coppice.v1.CrashPolicy
+	2,  // 46: coppice.v1.UpdateSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 47: coppice.v1.PauseSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 48: coppice.v1.ResumeSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 49: coppice.v1.SuspendSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 50: coppice.v1.RestoreSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 51: coppice.v1.RollbackSessionResponse.session:type_name -> coppice.v1.Session
+	2,  // 52: coppice.v1.UndoCommandResponse.session:type_name -> coppice.v1.Session
+	51, // 53: coppice.v1.UndoCommandResponse.snapshot:type_name -> coppice.v1.Snapshot
+	44, // 54: coppice.v1.ForkSessionRequest.delete_time:type_name -> google.protobuf.Timestamp
+	2,  // 55: coppice.v1.ForkSessionResponse.sessions:type_name -> coppice.v1.Session
+	51, // 56: coppice.v1.ForkSessionResponse.snapshot:type_name -> coppice.v1.Snapshot
+	7,  // 57: coppice.v1.SessionService.CreateSession:input_type -> coppice.v1.CreateSessionRequest
+	9,  // 58: coppice.v1.SessionService.KeepSessionAlive:input_type -> coppice.v1.KeepSessionAliveRequest
+	11, // 59: coppice.v1.SessionService.GetSession:input_type -> coppice.v1.GetSessionRequest
+	13, // 60: coppice.v1.SessionService.GetSessionUsage:input_type -> coppice.v1.GetSessionUsageRequest
+	15, // 61: coppice.v1.SessionService.ListSessions:input_type -> coppice.v1.ListSessionsRequest
+	17, // 62: coppice.v1.SessionService.UpdateSession:input_type -> coppice.v1.UpdateSessionRequest
+	19, // 63: coppice.v1.SessionService.DeleteSession:input_type -> coppice.v1.DeleteSessionRequest
+	21, // 64: coppice.v1.SessionService.PauseSession:input_type -> coppice.v1.PauseSessionRequest
+	23, // 65: coppice.v1.SessionService.ResumeSession:input_type -> coppice.v1.ResumeSessionRequest
+	25, // 66: coppice.v1.SessionService.SuspendSession:input_type -> coppice.v1.SuspendSessionRequest
+	27, // 67: coppice.v1.SessionService.RestoreSession:input_type -> coppice.v1.RestoreSessionRequest
+	29, // 68: coppice.v1.SessionService.RollbackSession:input_type -> coppice.v1.RollbackSessionRequest
+	31, // 69: coppice.v1.SessionService.UndoCommand:input_type -> coppice.v1.UndoCommandRequest
+	33, // 70: coppice.v1.SessionService.ForkSession:input_type -> coppice.v1.ForkSessionRequest
+	8,  // 71: coppice.v1.SessionService.CreateSession:output_type -> coppice.v1.CreateSessionResponse
+	10, // 72: coppice.v1.SessionService.KeepSessionAlive:output_type -> coppice.v1.KeepSessionAliveResponse
+	12, // 73: coppice.v1.SessionService.GetSession:output_type -> coppice.v1.GetSessionResponse
+	14, // 74: coppice.v1.SessionService.GetSessionUsage:output_type -> coppice.v1.GetSessionUsageResponse
+	16, // 75: coppice.v1.SessionService.ListSessions:output_type -> coppice.v1.ListSessionsResponse
+	18, // 76: coppice.v1.SessionService.UpdateSession:output_type -> coppice.v1.UpdateSessionResponse
+	20, // 77: coppice.v1.SessionService.DeleteSession:output_type -> coppice.v1.DeleteSessionResponse
+	22, // 78: coppice.v1.SessionService.PauseSession:output_type -> coppice.v1.PauseSessionResponse
+	24, // 79: coppice.v1.SessionService.ResumeSession:output_type -> coppice.v1.ResumeSessionResponse
+	26, // 80: coppice.v1.SessionService.SuspendSession:output_type -> coppice.v1.SuspendSessionResponse
+	28, // 81: coppice.v1.SessionService.RestoreSession:output_type -> coppice.v1.RestoreSessionResponse
+	30, // 82: coppice.v1.SessionService.RollbackSession:output_type -> coppice.v1.RollbackSessionResponse
+	32, // 83: coppice.v1.SessionService.UndoCommand:output_type -> coppice.v1.UndoCommandResponse
+	34, // 84: coppice.v1.SessionService.ForkSession:output_type -> coppice.v1.ForkSessionResponse
+	71, // [71:85] is the sub-list for method output_type
+	57, // [57:71] is the sub-list for method input_type
+	57, // [57:57] is the sub-list for extension type_name
+	57, // [57:57] is the sub-list for extension extendee
+	0,  // [0:57] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_session_proto_init() }
@@ -2979,10 +3192,10 @@ func file_coppice_v1_session_proto_init() {
 	file_coppice_v1_egress_proto_init()
 	file_coppice_v1_schedule_proto_init()
 	file_coppice_v1_snapshot_proto_init()
-	file_coppice_v1_session_proto_msgTypes[26].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[27].OneofWrappers = []any{
 		(*RollbackSessionRequest_Snapshot)(nil),
 	}
-	file_coppice_v1_session_proto_msgTypes[30].OneofWrappers = []any{
+	file_coppice_v1_session_proto_msgTypes[31].OneofWrappers = []any{
 		(*ForkSessionRequest_Snapshot)(nil),
 	}
 	type x struct{}
@@ -2990,8 +3203,8 @@ func file_coppice_v1_session_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_session_proto_rawDesc), len(file_coppice_v1_session_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   41,
+			NumEnums:      2,
+			NumMessages:   42,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

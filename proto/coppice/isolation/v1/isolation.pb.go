@@ -991,7 +991,10 @@ func (x *WaitRequest) GetHandle() *Handle {
 type WaitResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What the driver knows of why, in at most 1 KiB. The guest may have written it.
-	Detail        string `protobuf:"bytes,1,opt,name=detail,proto3" json:"detail,omitempty"`
+	Detail string `protobuf:"bytes,1,opt,name=detail,proto3" json:"detail,omitempty"`
+	// What FlushDiskResponse.disk_mark would have been at its end. Zero means that nobody
+	// can tell, and the session then boots from its disk instead of resuming a checkpoint.
+	DiskMark      uint64 `protobuf:"varint,2,opt,name=disk_mark,json=diskMark,proto3" json:"disk_mark,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1031,6 +1034,13 @@ func (x *WaitResponse) GetDetail() string {
 		return x.Detail
 	}
 	return ""
+}
+
+func (x *WaitResponse) GetDiskMark() uint64 {
+	if x != nil {
+		return x.DiskMark
+	}
+	return 0
 }
 
 // PauseRequest names a sandbox.
@@ -1558,9 +1568,10 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x0fInspectResponse\x121\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x1b.coppice.isolation.v1.StateR\x05state\"C\n" +
 	"\vWaitRequest\x124\n" +
-	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"&\n" +
+	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"C\n" +
 	"\fWaitResponse\x12\x16\n" +
-	"\x06detail\x18\x01 \x01(\tR\x06detail\"D\n" +
+	"\x06detail\x18\x01 \x01(\tR\x06detail\x12\x1b\n" +
+	"\tdisk_mark\x18\x02 \x01(\x04R\bdiskMark\"D\n" +
 	"\fPauseRequest\x124\n" +
 	"\x06handle\x18\x01 \x01(\v2\x1c.coppice.isolation.v1.HandleR\x06handle\"\x0f\n" +
 	"\rPauseResponse\"E\n" +

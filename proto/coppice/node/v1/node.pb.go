@@ -216,7 +216,11 @@ type Sandbox struct {
 	// When it is to be snapshotted.
 	Schedule *v1.SnapshotSchedule `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	// What it is doing, or if it is paused the full interval alone. Never stored.
-	Activity      *v1.Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
+	Activity *v1.Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
+	// When it ended, if the node saw that.
+	EndTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
+	// It is paused or has ended, and a snapshot has been taken of it since.
+	Saved         bool `protobuf:"varint,21,opt,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -291,6 +295,20 @@ func (x *Sandbox) GetActivity() *v1.Activity {
 		return x.Activity
 	}
 	return nil
+}
+
+func (x *Sandbox) GetEndTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.EndTime
+	}
+	return nil
+}
+
+func (x *Sandbox) GetSaved() bool {
+	if x != nil {
+		return x.Saved
+	}
+	return false
 }
 
 // Template is a disk image with the defaults of its commands.
@@ -500,7 +518,10 @@ type SnapshotInfo struct {
 	// The runtime build that saved its memory, whose files it holds. Empty if it holds none.
 	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	// The Runtimes.processor of its node.
-	Processor     string `protobuf:"bytes,11,opt,name=processor,proto3" json:"processor,omitempty"`
+	Processor string `protobuf:"bytes,11,opt,name=processor,proto3" json:"processor,omitempty"`
+	// It is the disk of a sandbox whose host lost power, or whose filesystem failed. Writes
+	// are missing from it in no particular order, so it may be inconsistent.
+	DiskDamaged   bool `protobuf:"varint,12,opt,name=disk_damaged,json=diskDamaged,proto3" json:"disk_damaged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -610,6 +631,13 @@ func (x *SnapshotInfo) GetProcessor() string {
 		return x.Processor
 	}
 	return ""
+}
+
+func (x *SnapshotInfo) GetDiskDamaged() bool {
+	if x != nil {
+		return x.DiskDamaged
+	}
+	return false
 }
 
 // StartSandboxRequest describes a sandbox.
@@ -845,7 +873,13 @@ func (x *GetSandboxRequest) GetRef() *SandboxRef {
 type GetSandboxResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sandbox.
-	Sandbox       *Sandbox `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	Sandbox *Sandbox `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	// Its size.
+	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
+	// The template that it was started with.
+	Template *Template `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
+	// The environment that it was started with.
+	Env           map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -883,6 +917,27 @@ func (*GetSandboxResponse) Descriptor() ([]byte, []int) {
 func (x *GetSandboxResponse) GetSandbox() *Sandbox {
 	if x != nil {
 		return x.Sandbox
+	}
+	return nil
+}
+
+func (x *GetSandboxResponse) GetSize() *v1.Size {
+	if x != nil {
+		return x.Size
+	}
+	return nil
+}
+
+func (x *GetSandboxResponse) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *GetSandboxResponse) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
 	}
 	return nil
 }
@@ -1478,7 +1533,11 @@ type TakeSnapshotRequest struct {
 	// Capture memory too.
 	Full bool `protobuf:"varint,3,opt,name=full,proto3" json:"full,omitempty"`
 	// It is a tick, which may not use the volume's reserve.
-	Scheduled     bool `protobuf:"varint,4,opt,name=scheduled,proto3" json:"scheduled,omitempty"`
+	Scheduled bool `protobuf:"varint,4,opt,name=scheduled,proto3" json:"scheduled,omitempty"`
+	// If the memory cannot be saved, take the disk alone.
+	DiskFallback bool `protobuf:"varint,5,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
+	// End the sandbox first, whatever its state, and take its disk.
+	End           bool `protobuf:"varint,6,opt,name=end,proto3" json:"end,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1541,11 +1600,27 @@ func (x *TakeSnapshotRequest) GetScheduled() bool {
 	return false
 }
 
+func (x *TakeSnapshotRequest) GetDiskFallback() bool {
+	if x != nil {
+		return x.DiskFallback
+	}
+	return false
+}
+
+func (x *TakeSnapshotRequest) GetEnd() bool {
+	if x != nil {
+		return x.End
+	}
+	return false
+}
+
 // TakeSnapshotResponse describes the snapshot.
 type TakeSnapshotResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The description.
-	Info          *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	Info *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	// Why the memory could not be saved, if this call fell back to the disk.
+	MemoryProblem string `protobuf:"bytes,2,opt,name=memory_problem,json=memoryProblem,proto3" json:"memory_problem,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1585,6 +1660,13 @@ func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
 		return x.Info
 	}
 	return nil
+}
+
+func (x *TakeSnapshotResponse) GetMemoryProblem() string {
+	if x != nil {
+		return x.MemoryProblem
+	}
+	return ""
 }
 
 // StoreSnapshotRequest names a snapshot.
@@ -3046,14 +3128,16 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\x98\x02\n" +
+	"generation\"\xe5\x02\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12%\n" +
 	"\x0erules_revision\x18\x04 \x01(\x04R\rrulesRevision\x128\n" +
 	"\bschedule\x18\x05 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x120\n" +
-	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\"\xfc\x03\n" +
+	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x125\n" +
+	"\bend_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12\x14\n" +
+	"\x05saved\x18\x15 \x01(\bR\x05saved\"\xfc\x03\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -3078,7 +3162,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1f\n" +
 	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
-	"snapshotId\"\x90\x04\n" +
+	"snapshotId\"\xb3\x04\n" +
 	"\fSnapshotInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12V\n" +
 	"\rcompatibility\x18\x02 \x03(\v20.coppice.node.v1.SnapshotInfo.CompatibilityEntryR\rcompatibility\x12!\n" +
@@ -3091,7 +3175,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tvolume_id\x18\t \x01(\tR\bvolumeId\x12%\n" +
 	"\x0eruntime_digest\x18\n" +
 	" \x01(\tR\rruntimeDigest\x12\x1c\n" +
-	"\tprocessor\x18\v \x01(\tR\tprocessor\x1a@\n" +
+	"\tprocessor\x18\v \x01(\tR\tprocessor\x12!\n" +
+	"\fdisk_damaged\x18\f \x01(\bR\vdiskDamaged\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd3\x05\n" +
@@ -3118,9 +3203,15 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x14StartSandboxResponse\x12%\n" +
 	"\x0eruntime_digest\x18\x01 \x01(\tR\rruntimeDigest\"B\n" +
 	"\x11GetSandboxRequest\x12-\n" +
-	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"H\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x9d\x02\n" +
 	"\x12GetSandboxResponse\x122\n" +
-	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"\x16\n" +
+	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12$\n" +
+	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x125\n" +
+	"\btemplate\x18\x03 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12>\n" +
+	"\x03env\x18\x04 \x03(\v2,.coppice.node.v1.GetSandboxResponse.EnvEntryR\x03env\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
 	"\x14ListSandboxesRequest\"k\n" +
 	"\x15ListSandboxesResponse\x126\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12\x1a\n" +
@@ -3147,15 +3238,18 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x15ResumeSandboxResponse\"F\n" +
 	"\x15DestroySandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x18\n" +
-	"\x16DestroySandboxResponse\"\x97\x01\n" +
+	"\x16DestroySandboxResponse\"\xce\x01\n" +
 	"\x13TakeSnapshotRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
 	"snapshotId\x12\x12\n" +
 	"\x04full\x18\x03 \x01(\bR\x04full\x12\x1c\n" +
-	"\tscheduled\x18\x04 \x01(\bR\tscheduled\"I\n" +
+	"\tscheduled\x18\x04 \x01(\bR\tscheduled\x12#\n" +
+	"\rdisk_fallback\x18\x05 \x01(\bR\fdiskFallback\x12\x10\n" +
+	"\x03end\x18\x06 \x01(\bR\x03end\"p\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
-	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xac\x01\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12%\n" +
+	"\x0ememory_problem\x18\x02 \x01(\tR\rmemoryProblem\"\xac\x01\n" +
 	"\x14StoreSnapshotRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12:\n" +
 	"\trelatives\x18\x02 \x03(\v2\x1c.coppice.node.v1.SnapshotRefR\trelatives\x12\x1e\n" +
@@ -3303,7 +3397,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 53)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3359,125 +3453,130 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	nil,                              // 51: coppice.node.v1.SnapshotInfo.CompatibilityEntry
 	nil,                              // 52: coppice.node.v1.StartSandboxRequest.EnvEntry
 	nil,                              // 53: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 54: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 55: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 56: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 57: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 58: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 59: coppice.v1.Size
-	(*v11.Rules)(nil),                // 60: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 61: coppice.v1.Node
+	nil,                              // 54: coppice.node.v1.GetSandboxResponse.EnvEntry
+	nil,                              // 55: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 56: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 57: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 58: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 59: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 60: coppice.v1.Size
+	(*v11.Rules)(nil),                // 61: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 62: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	55, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	56, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	49, // 4: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	57, // 5: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	58, // 6: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	50, // 7: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
-	51, // 8: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	59, // 9: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	57, // 10: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	58, // 11: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	2,  // 12: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 13: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	59, // 14: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	52, // 15: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	5,  // 16: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	60, // 17: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	55, // 18: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	53, // 19: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	58, // 20: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	2,  // 21: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 22: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	3,  // 23: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 24: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 25: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	60, // 26: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	55, // 27: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 28: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	58, // 29: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 30: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 31: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 32: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	6,  // 33: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 34: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 35: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 36: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 37: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 38: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 39: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	59, // 40: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	4,  // 41: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	6,  // 42: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 43: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	61, // 44: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 45: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	37, // 46: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	58, // 47: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	36, // 48: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	58, // 49: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	59, // 50: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	35, // 51: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	35, // 52: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 53: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	54, // 54: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	57, // 55: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	58, // 56: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 57: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	37, // 58: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	57, // 59: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 60: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 61: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	58, // 62: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	58, // 63: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	46, // 64: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	4,  // 65: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 66: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 67: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 68: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 69: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 70: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 71: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 72: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 73: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 74: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 75: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 76: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 77: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 78: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 79: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 80: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 81: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 82: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 83: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	47, // 84: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	8,  // 85: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 86: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 87: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 88: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 89: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 90: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 91: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 92: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 93: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 94: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 95: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 96: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 97: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 98: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 99: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 100: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 101: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 102: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	48, // 103: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	85, // [85:104] is the sub-list for method output_type
-	66, // [66:85] is the sub-list for method input_type
-	66, // [66:66] is the sub-list for extension type_name
-	66, // [66:66] is the sub-list for extension extendee
-	0,  // [0:66] is the sub-list for field type_name
+	56, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	57, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	58, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	49, // 5: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	58, // 6: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	59, // 7: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	50, // 8: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	51, // 9: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	60, // 10: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	58, // 11: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	59, // 12: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,  // 13: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	4,  // 14: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	60, // 15: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	52, // 16: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	5,  // 17: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	61, // 18: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	56, // 19: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	53, // 20: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	59, // 21: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	2,  // 22: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 23: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	60, // 24: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	4,  // 25: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
+	54, // 26: coppice.node.v1.GetSandboxResponse.env:type_name -> coppice.node.v1.GetSandboxResponse.EnvEntry
+	3,  // 27: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 28: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 29: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	61, // 30: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	56, // 31: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 32: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	59, // 33: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 34: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 35: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 36: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	6,  // 37: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 38: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 39: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 40: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	5,  // 41: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 42: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 43: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	60, // 44: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	4,  // 45: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	6,  // 46: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	5,  // 47: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	62, // 48: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 49: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	37, // 50: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	59, // 51: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	36, // 52: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	59, // 53: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	60, // 54: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	35, // 55: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	35, // 56: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 57: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	55, // 58: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	58, // 59: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	59, // 60: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 61: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	37, // 62: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	58, // 63: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	2,  // 64: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 65: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	59, // 66: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	59, // 67: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	46, // 68: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	4,  // 69: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 70: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 71: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 72: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 73: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 74: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 75: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 76: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 77: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 78: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 79: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 80: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 81: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 82: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 83: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 84: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 85: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 86: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 87: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	47, // 88: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	8,  // 89: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 90: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 91: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 92: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 93: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 94: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 95: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 96: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 97: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 98: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 99: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 100: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 101: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 102: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 103: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 104: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 105: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 106: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	48, // 107: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	89, // [89:108] is the sub-list for method output_type
+	70, // [70:89] is the sub-list for method input_type
+	70, // [70:70] is the sub-list for extension type_name
+	70, // [70:70] is the sub-list for extension extendee
+	0,  // [0:70] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3491,7 +3590,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   53,
+			NumMessages:   54,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -81,7 +81,8 @@ type SandboxServiceClient interface {
 	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
 	// goes away.
 	ImportSnapshot(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse], error)
-	// DeleteSnapshots removes snapshots from this node and from storage.
+	// DeleteSnapshots removes snapshots from this node and from storage. With all of a
+	// session's, it destroys the session's sandboxes too.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
 	// Purge removes from this node, and not from storage, an organisation's sandboxes and
 	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.
@@ -306,7 +307,8 @@ type SandboxServiceServer interface {
 	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
 	// goes away.
 	ImportSnapshot(grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]) error
-	// DeleteSnapshots removes snapshots from this node and from storage.
+	// DeleteSnapshots removes snapshots from this node and from storage. With all of a
+	// session's, it destroys the session's sandboxes too.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
 	// Purge removes from this node, and not from storage, an organisation's sandboxes and
 	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.

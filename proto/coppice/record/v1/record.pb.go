@@ -178,7 +178,14 @@ type Session struct {
 	// A caller has paused it, and it has neither run nor been suspended since.
 	PausedByCaller bool `protobuf:"varint,27,opt,name=paused_by_caller,json=pausedByCaller,proto3" json:"paused_by_caller,omitempty"`
 	// Set if it is deleted once no call keeps it alive.
-	Lease         *Lease `protobuf:"bytes,40,opt,name=lease,proto3" json:"lease,omitempty"`
+	Lease *Lease `protobuf:"bytes,40,opt,name=lease,proto3" json:"lease,omitempty"`
+	// When it stopped running. Unset while it runs.
+	StopTime *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=stop_time,json=stopTime,proto3" json:"stop_time,omitempty"`
+	// How far its running clock is behind the wall clock. The running clock stands still
+	// while the session does, and goes back with it, so it measures lost work.
+	ClockLag *durationpb.Duration `protobuf:"bytes,29,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
+	// The loss that was reported last, so that a repeat of that call learns of it too.
+	ReportedLoss  *ReportedLoss `protobuf:"bytes,30,opt,name=reported_loss,json=reportedLoss,proto3" json:"reported_loss,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -409,6 +416,27 @@ func (x *Session) GetLease() *Lease {
 	return nil
 }
 
+func (x *Session) GetStopTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StopTime
+	}
+	return nil
+}
+
+func (x *Session) GetClockLag() *durationpb.Duration {
+	if x != nil {
+		return x.ClockLag
+	}
+	return nil
+}
+
+func (x *Session) GetReportedLoss() *ReportedLoss {
+	if x != nil {
+		return x.ReportedLoss
+	}
+	return nil
+}
+
 // Lease ties a session to the calls that renew it, so that a caller or a scheduler that
 // dies leaves nothing behind.
 type Lease struct {
@@ -475,6 +503,61 @@ func (x *Lease) GetReceiptId() string {
 	return ""
 }
 
+// ReportedLoss is a loss, and the call that reported it.
+type ReportedLoss struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The loss.
+	Loss *v1.Loss `protobuf:"bytes,1,opt,name=loss,proto3" json:"loss,omitempty"`
+	// The call's request id.
+	RequestId     string `protobuf:"bytes,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportedLoss) Reset() {
+	*x = ReportedLoss{}
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportedLoss) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportedLoss) ProtoMessage() {}
+
+func (x *ReportedLoss) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportedLoss.ProtoReflect.Descriptor instead.
+func (*ReportedLoss) Descriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ReportedLoss) GetLoss() *v1.Loss {
+	if x != nil {
+		return x.Loss
+	}
+	return nil
+}
+
+func (x *ReportedLoss) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
 // Kept is a template, as far as its keeper's other fields do not describe it.
 type Kept struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -492,7 +575,7 @@ type Kept struct {
 
 func (x *Kept) Reset() {
 	*x = Kept{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -504,7 +587,7 @@ func (x *Kept) String() string {
 func (*Kept) ProtoMessage() {}
 
 func (x *Kept) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[2]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -517,7 +600,7 @@ func (x *Kept) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kept.ProtoReflect.Descriptor instead.
 func (*Kept) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Kept) GetNames() []string {
@@ -563,7 +646,7 @@ type Dossier struct {
 
 func (x *Dossier) Reset() {
 	*x = Dossier{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -575,7 +658,7 @@ func (x *Dossier) String() string {
 func (*Dossier) ProtoMessage() {}
 
 func (x *Dossier) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -588,7 +671,7 @@ func (x *Dossier) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Dossier.ProtoReflect.Descriptor instead.
 func (*Dossier) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Dossier) GetVersion() uint32 {
@@ -617,7 +700,7 @@ type Checkpoint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The snapshot. It may be the parent's.
 	Snapshot *v11.SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	// When the session was in that state, moved on by the time that it slept since.
+	// Not used.
 	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -625,7 +708,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +720,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +733,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
@@ -674,6 +757,8 @@ type Recovery struct {
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
 	// When that was noticed.
 	CrashTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
+	// Nobody saw the sandbox end, so it may have stopped before Session.stop_time.
+	EndUnseen bool `protobuf:"varint,6,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
 	// How many restores have been begun.
 	Attempts uint32 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"`
 	// When the next is due.
@@ -686,7 +771,7 @@ type Recovery struct {
 
 func (x *Recovery) Reset() {
 	*x = Recovery{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -698,7 +783,7 @@ func (x *Recovery) String() string {
 func (*Recovery) ProtoMessage() {}
 
 func (x *Recovery) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[5]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -711,7 +796,7 @@ func (x *Recovery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Recovery.ProtoReflect.Descriptor instead.
 func (*Recovery) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{5}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Recovery) GetReason() string {
@@ -726,6 +811,13 @@ func (x *Recovery) GetCrashTime() *timestamppb.Timestamp {
 		return x.CrashTime
 	}
 	return nil
+}
+
+func (x *Recovery) GetEndUnseen() bool {
+	if x != nil {
+		return x.EndUnseen
+	}
+	return false
 }
 
 func (x *Recovery) GetAttempts() uint32 {
@@ -775,8 +867,14 @@ type Operation struct {
 	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
 	// It goes ahead only if the sandbox has been idle for this long.
 	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
-	// For a recovery, how much of the session's waking time it loses.
+	// For a recovery, how much of the session's running time it loses.
 	Rewound *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
+	// What it loses that no caller asked to lose, if anything.
+	Loss *v1.Loss `protobuf:"bytes,13,opt,name=loss,proto3" json:"loss,omitempty"`
+	// If the memory cannot be saved, it goes on with a snapshot of the disk.
+	DiskFallback bool `protobuf:"varint,14,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
+	// For a salvage, what Recovery.end_unseen becomes.
+	EndUnseen bool `protobuf:"varint,15,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
 	// For a suspend, Coppice is about to be taken down.
 	ForShutdown   bool `protobuf:"varint,20,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -785,7 +883,7 @@ type Operation struct {
 
 func (x *Operation) Reset() {
 	*x = Operation{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -797,7 +895,7 @@ func (x *Operation) String() string {
 func (*Operation) ProtoMessage() {}
 
 func (x *Operation) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[6]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -810,7 +908,7 @@ func (x *Operation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Operation.ProtoReflect.Descriptor instead.
 func (*Operation) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{6}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Operation) GetRunId() string {
@@ -897,6 +995,27 @@ func (x *Operation) GetRewound() *durationpb.Duration {
 	return nil
 }
 
+func (x *Operation) GetLoss() *v1.Loss {
+	if x != nil {
+		return x.Loss
+	}
+	return nil
+}
+
+func (x *Operation) GetDiskFallback() bool {
+	if x != nil {
+		return x.DiskFallback
+	}
+	return false
+}
+
+func (x *Operation) GetEndUnseen() bool {
+	if x != nil {
+		return x.EndUnseen
+	}
+	return false
+}
+
 func (x *Operation) GetForShutdown() bool {
 	if x != nil {
 		return x.ForShutdown
@@ -924,14 +1043,16 @@ type Start struct {
 	// It is paused as soon as it has started.
 	Paused bool `protobuf:"varint,8,opt,name=paused,proto3" json:"paused,omitempty"`
 	// The nodes that have had no room for it.
-	RefusedBy     []string `protobuf:"bytes,9,rep,name=refused_by,json=refusedBy,proto3" json:"refused_by,omitempty"`
+	RefusedBy []string `protobuf:"bytes,9,rep,name=refused_by,json=refusedBy,proto3" json:"refused_by,omitempty"`
+	// The running clock in that snapshot, if it has been taken already.
+	Clock         *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=clock,proto3" json:"clock,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Start) Reset() {
 	*x = Start{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1064,7 @@ func (x *Start) String() string {
 func (*Start) ProtoMessage() {}
 
 func (x *Start) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[7]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1077,7 @@ func (x *Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Start.ProtoReflect.Descriptor instead.
 func (*Start) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{7}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Start) GetNode() string {
@@ -1022,6 +1143,13 @@ func (x *Start) GetRefusedBy() []string {
 	return nil
 }
 
+func (x *Start) GetClock() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Clock
+	}
+	return nil
+}
+
 // Snapshot is the record of a snapshot.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1040,14 +1168,18 @@ type Snapshot struct {
 	// Set if the session went on from another snapshot than this one.
 	Detour *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
 	// When the next snapshot was taken, if that was a while later.
-	LeaveTime     *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=leave_time,json=leaveTime,proto3" json:"leave_time,omitempty"`
+	LeaveTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=leave_time,json=leaveTime,proto3" json:"leave_time,omitempty"`
+	// How far its session's running clock was behind its time.
+	ClockLag *durationpb.Duration `protobuf:"bytes,9,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
+	// When a crash ended the processes of which it is the last snapshot, if one did.
+	CrashTime     *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1059,7 +1191,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[8]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1072,7 +1204,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{8}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Snapshot) GetVersion() uint32 {
@@ -1131,6 +1263,20 @@ func (x *Snapshot) GetLeaveTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Snapshot) GetClockLag() *durationpb.Duration {
+	if x != nil {
+		return x.ClockLag
+	}
+	return nil
+}
+
+func (x *Snapshot) GetCrashTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CrashTime
+	}
+	return nil
+}
+
 // Detour is a rollback or a recovery, seen from the snapshot that it left behind.
 type Detour struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1144,7 +1290,7 @@ type Detour struct {
 
 func (x *Detour) Reset() {
 	*x = Detour{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1156,7 +1302,7 @@ func (x *Detour) String() string {
 func (*Detour) ProtoMessage() {}
 
 func (x *Detour) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[9]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1169,7 +1315,7 @@ func (x *Detour) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Detour.ProtoReflect.Descriptor instead.
 func (*Detour) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{9}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Detour) GetTime() *timestamppb.Timestamp {
@@ -1209,7 +1355,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1221,7 +1367,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[10]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1234,7 +1380,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{10}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Receipt) GetVersion() uint32 {
@@ -1299,7 +1445,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1311,7 +1457,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[11]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1324,7 +1470,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{11}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Event) GetVersion() uint32 {
@@ -1354,7 +1500,7 @@ type Policy struct {
 
 func (x *Policy) Reset() {
 	*x = Policy{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1512,7 @@ func (x *Policy) String() string {
 func (*Policy) ProtoMessage() {}
 
 func (x *Policy) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[12]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1525,7 @@ func (x *Policy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Policy.ProtoReflect.Descriptor instead.
 func (*Policy) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{12}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Policy) GetVersion() uint32 {
@@ -1411,7 +1557,7 @@ type Garbage struct {
 
 func (x *Garbage) Reset() {
 	*x = Garbage{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1423,7 +1569,7 @@ func (x *Garbage) String() string {
 func (*Garbage) ProtoMessage() {}
 
 func (x *Garbage) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[13]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1436,7 +1582,7 @@ func (x *Garbage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
 func (*Garbage) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{13}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Garbage) GetVersion() uint32 {
@@ -1473,7 +1619,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1485,7 +1631,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[14]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1498,7 +1644,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{14}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Node) GetVersion() uint32 {
@@ -1530,7 +1676,7 @@ type Member struct {
 
 func (x *Member) Reset() {
 	*x = Member{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1542,7 +1688,7 @@ func (x *Member) String() string {
 func (*Member) ProtoMessage() {}
 
 func (x *Member) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[15]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1555,7 +1701,7 @@ func (x *Member) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Member.ProtoReflect.Descriptor instead.
 func (*Member) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{15}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Member) GetVersion() uint32 {
@@ -1592,7 +1738,7 @@ type JoinToken struct {
 
 func (x *JoinToken) Reset() {
 	*x = JoinToken{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1604,7 +1750,7 @@ func (x *JoinToken) String() string {
 func (*JoinToken) ProtoMessage() {}
 
 func (x *JoinToken) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[16]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1617,7 +1763,7 @@ func (x *JoinToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JoinToken.ProtoReflect.Descriptor instead.
 func (*JoinToken) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{16}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *JoinToken) GetVersion() uint32 {
@@ -1647,7 +1793,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1659,7 +1805,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[17]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1672,7 +1818,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{17}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Template) GetVersion() uint32 {
@@ -1717,14 +1863,22 @@ type Sandbox struct {
 	// The host's monotonic clock when it was given to its session.
 	BindUptime *durationpb.Duration `protobuf:"bytes,12,opt,name=bind_uptime,json=bindUptime,proto3" json:"bind_uptime,omitempty"`
 	// The processor time that it had taken by then.
-	BindCpu       *durationpb.Duration `protobuf:"bytes,13,opt,name=bind_cpu,json=bindCpu,proto3" json:"bind_cpu,omitempty"`
+	BindCpu *durationpb.Duration `protobuf:"bytes,13,opt,name=bind_cpu,json=bindCpu,proto3" json:"bind_cpu,omitempty"`
+	// The host kernel's boot id when it was started.
+	BootId string `protobuf:"bytes,14,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
+	// It has ended with writes missing from its disk, which may therefore be inconsistent.
+	DiskDamaged bool `protobuf:"varint,15,opt,name=disk_damaged,json=diskDamaged,proto3" json:"disk_damaged,omitempty"`
+	// The session's template, for a scheduler whose database has lost the session.
+	Template *v11.Template `protobuf:"bytes,16,opt,name=template,proto3" json:"template,omitempty"`
+	// The session's environment, for the same purpose.
+	Env           map[string]string `protobuf:"bytes,17,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
 	*x = Sandbox{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1736,7 +1890,7 @@ func (x *Sandbox) String() string {
 func (*Sandbox) ProtoMessage() {}
 
 func (x *Sandbox) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[18]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1749,7 +1903,7 @@ func (x *Sandbox) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sandbox.ProtoReflect.Descriptor instead.
 func (*Sandbox) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{18}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Sandbox) GetVersion() uint32 {
@@ -1843,6 +1997,34 @@ func (x *Sandbox) GetBindCpu() *durationpb.Duration {
 	return nil
 }
 
+func (x *Sandbox) GetBootId() string {
+	if x != nil {
+		return x.BootId
+	}
+	return ""
+}
+
+func (x *Sandbox) GetDiskDamaged() bool {
+	if x != nil {
+		return x.DiskDamaged
+	}
+	return false
+}
+
+func (x *Sandbox) GetTemplate() *v11.Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+func (x *Sandbox) GetEnv() map[string]string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
 // Meter is how far a sandbox's usage has been counted.
 type Meter struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1856,7 +2038,7 @@ type Meter struct {
 
 func (x *Meter) Reset() {
 	*x = Meter{}
-	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1868,7 +2050,7 @@ func (x *Meter) String() string {
 func (*Meter) ProtoMessage() {}
 
 func (x *Meter) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_record_v1_record_proto_msgTypes[19]
+	mi := &file_coppice_record_v1_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1881,7 +2063,7 @@ func (x *Meter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Meter.ProtoReflect.Descriptor instead.
 func (*Meter) Descriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{19}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Meter) GetVersion() uint32 {
@@ -1902,7 +2084,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xce\t\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x85\v\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -1938,12 +2120,19 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\adrivers\x18\x1a \x03(\tR\adrivers\x12?\n" +
 	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12(\n" +
 	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\x12.\n" +
-	"\x05lease\x18( \x01(\v2\x18.coppice.record.v1.LeaseR\x05lease\"k\n" +
+	"\x05lease\x18( \x01(\v2\x18.coppice.record.v1.LeaseR\x05lease\x127\n" +
+	"\tstop_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\bstopTime\x126\n" +
+	"\tclock_lag\x18\x1d \x01(\v2\x19.google.protobuf.DurationR\bclockLag\x12D\n" +
+	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\"k\n" +
 	"\x05Lease\x12\x1c\n" +
 	"\tephemeral\x18\x01 \x01(\bR\tephemeral\x12%\n" +
 	"\x0eawaiting_ready\x18\x02 \x01(\bR\rawaitingReady\x12\x1d\n" +
 	"\n" +
-	"receipt_id\x18\x03 \x01(\tR\treceiptId\"\x8e\x01\n" +
+	"receipt_id\x18\x03 \x01(\tR\treceiptId\"S\n" +
+	"\fReportedLoss\x12$\n" +
+	"\x04loss\x18\x01 \x01(\v2\x10.coppice.v1.LossR\x04loss\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x02 \x01(\tR\trequestId\"\x8e\x01\n" +
 	"\x04Kept\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
@@ -1956,14 +2145,16 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
 	"Checkpoint\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12.\n" +
-	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xd0\x01\n" +
+	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xef\x01\n" +
 	"\bRecovery\x12\x16\n" +
 	"\x06reason\x18\x01 \x01(\tR\x06reason\x129\n" +
 	"\n" +
-	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1a\n" +
+	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1d\n" +
+	"\n" +
+	"end_unseen\x18\x06 \x01(\bR\tendUnseen\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
 	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\x12\x16\n" +
-	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xf6\x03\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xe0\x04\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -1978,8 +2169,12 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\afailure\x18\n" +
 	" \x01(\tR\afailure\x129\n" +
 	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x123\n" +
-	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\x12!\n" +
-	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\"\xb7\x02\n" +
+	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\x12$\n" +
+	"\x04loss\x18\r \x01(\v2\x10.coppice.v1.LossR\x04loss\x12#\n" +
+	"\rdisk_fallback\x18\x0e \x01(\bR\fdiskFallback\x12\x1d\n" +
+	"\n" +
+	"end_unseen\x18\x0f \x01(\bR\tendUnseen\x12!\n" +
+	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\"\xe9\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -1992,7 +2187,9 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x10undo_snapshot_id\x18\a \x01(\tR\x0eundoSnapshotId\x12\x16\n" +
 	"\x06paused\x18\b \x01(\bR\x06paused\x12\x1d\n" +
 	"\n" +
-	"refused_by\x18\t \x03(\tR\trefusedBy\"\xec\x02\n" +
+	"refused_by\x18\t \x03(\tR\trefusedBy\x120\n" +
+	"\x05clock\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\x05clock\"\xdf\x03\n" +
 	"\bSnapshot\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x120\n" +
 	"\bsnapshot\x18\x02 \x01(\v2\x14.coppice.v1.SnapshotR\bsnapshot\x12\x12\n" +
@@ -2002,7 +2199,11 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\buse_time\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\auseTime\x121\n" +
 	"\x06detour\x18\a \x01(\v2\x19.coppice.record.v1.DetourR\x06detour\x129\n" +
 	"\n" +
-	"leave_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tleaveTime\"Y\n" +
+	"leave_time\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\tleaveTime\x126\n" +
+	"\tclock_lag\x18\t \x01(\v2\x19.google.protobuf.DurationR\bclockLag\x129\n" +
+	"\n" +
+	"crash_time\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\"Y\n" +
 	"\x06Detour\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
@@ -2040,7 +2241,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x8c\x05\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xee\x06\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -2056,8 +2257,15 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\rcompatibility\x18\v \x03(\v2-.coppice.record.v1.Sandbox.CompatibilityEntryR\rcompatibility\x12:\n" +
 	"\vbind_uptime\x18\f \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"bindUptime\x124\n" +
-	"\bbind_cpu\x18\r \x01(\v2\x19.google.protobuf.DurationR\abindCpu\x1a@\n" +
+	"\bbind_cpu\x18\r \x01(\v2\x19.google.protobuf.DurationR\abindCpu\x12\x17\n" +
+	"\aboot_id\x18\x0e \x01(\tR\x06bootId\x12!\n" +
+	"\fdisk_damaged\x18\x0f \x01(\bR\vdiskDamaged\x125\n" +
+	"\btemplate\x18\x10 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x125\n" +
+	"\x03env\x18\x11 \x03(\v2#.coppice.record.v1.Sandbox.EnvEntryR\x03env\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
+	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"U\n" +
 	"\x05Meter\x12\x18\n" +
@@ -2092,103 +2300,116 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
 	(*Lease)(nil),                 // 2: coppice.record.v1.Lease
-	(*Kept)(nil),                  // 3: coppice.record.v1.Kept
-	(*Dossier)(nil),               // 4: coppice.record.v1.Dossier
-	(*Checkpoint)(nil),            // 5: coppice.record.v1.Checkpoint
-	(*Recovery)(nil),              // 6: coppice.record.v1.Recovery
-	(*Operation)(nil),             // 7: coppice.record.v1.Operation
-	(*Start)(nil),                 // 8: coppice.record.v1.Start
-	(*Snapshot)(nil),              // 9: coppice.record.v1.Snapshot
-	(*Detour)(nil),                // 10: coppice.record.v1.Detour
-	(*Receipt)(nil),               // 11: coppice.record.v1.Receipt
-	(*Event)(nil),                 // 12: coppice.record.v1.Event
-	(*Policy)(nil),                // 13: coppice.record.v1.Policy
-	(*Garbage)(nil),               // 14: coppice.record.v1.Garbage
-	(*Node)(nil),                  // 15: coppice.record.v1.Node
-	(*Member)(nil),                // 16: coppice.record.v1.Member
-	(*JoinToken)(nil),             // 17: coppice.record.v1.JoinToken
-	(*Template)(nil),              // 18: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 19: coppice.record.v1.Sandbox
-	(*Meter)(nil),                 // 20: coppice.record.v1.Meter
-	nil,                           // 21: coppice.record.v1.Sandbox.CompatibilityEntry
-	(*v1.Session)(nil),            // 22: coppice.v1.Session
-	(*v11.Template)(nil),          // 23: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 25: coppice.node.v1.SnapshotRef
-	(v1.SessionState)(0),          // 26: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 27: coppice.v1.Snapshot
+	(*ReportedLoss)(nil),          // 3: coppice.record.v1.ReportedLoss
+	(*Kept)(nil),                  // 4: coppice.record.v1.Kept
+	(*Dossier)(nil),               // 5: coppice.record.v1.Dossier
+	(*Checkpoint)(nil),            // 6: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 7: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 8: coppice.record.v1.Operation
+	(*Start)(nil),                 // 9: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 10: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 11: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 12: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 13: coppice.record.v1.Event
+	(*Policy)(nil),                // 14: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 15: coppice.record.v1.Garbage
+	(*Node)(nil),                  // 16: coppice.record.v1.Node
+	(*Member)(nil),                // 17: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 18: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 19: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 20: coppice.record.v1.Sandbox
+	(*Meter)(nil),                 // 21: coppice.record.v1.Meter
+	nil,                           // 22: coppice.record.v1.Sandbox.CompatibilityEntry
+	nil,                           // 23: coppice.record.v1.Sandbox.EnvEntry
+	(*v1.Session)(nil),            // 24: coppice.v1.Session
+	(*v11.Template)(nil),          // 25: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 27: coppice.node.v1.SnapshotRef
 	(*durationpb.Duration)(nil),   // 28: google.protobuf.Duration
-	(*v1.Size)(nil),               // 29: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 30: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 31: coppice.v1.Event
-	(*v1.Policy)(nil),             // 32: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 33: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 34: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 35: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 36: coppice.gateway.v1.Rules
-	(*v11.Reading)(nil),           // 37: coppice.node.v1.Reading
+	(*v1.Loss)(nil),               // 29: coppice.v1.Loss
+	(v1.SessionState)(0),          // 30: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 31: coppice.v1.Snapshot
+	(*v1.Size)(nil),               // 32: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 33: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 34: coppice.v1.Event
+	(*v1.Policy)(nil),             // 35: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 36: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 37: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 38: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 39: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 40: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	22, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	23, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	7,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	5,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
-	6,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	24, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	24, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	24, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	24, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	24, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	25, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
-	3,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	24, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	24, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	25, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	8,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	6,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	7,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	26, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	26, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	26, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	26, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	26, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	27, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	4,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
+	26, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
 	2,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
-	1,  // 14: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	9,  // 15: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	25, // 16: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	24, // 17: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	24, // 18: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	24, // 19: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 20: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	26, // 21: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	27, // 22: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	8,  // 23: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	28, // 24: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	28, // 25: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	25, // 26: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	29, // 27: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	27, // 28: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	30, // 29: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	24, // 30: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	10, // 31: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	24, // 32: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	24, // 33: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	27, // 34: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	31, // 35: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	32, // 36: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	25, // 37: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	33, // 38: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	24, // 39: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	24, // 40: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	23, // 41: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	34, // 42: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	35, // 43: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	29, // 44: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	36, // 45: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	21, // 46: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	28, // 47: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	28, // 48: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	37, // 49: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
-	50, // [50:50] is the sub-list for method output_type
-	50, // [50:50] is the sub-list for method input_type
-	50, // [50:50] is the sub-list for extension type_name
-	50, // [50:50] is the sub-list for extension extendee
-	0,  // [0:50] is the sub-list for field type_name
+	26, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
+	28, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
+	3,  // 16: coppice.record.v1.Session.reported_loss:type_name -> coppice.record.v1.ReportedLoss
+	29, // 17: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
+	1,  // 18: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	10, // 19: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	27, // 20: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	26, // 21: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	26, // 22: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	26, // 23: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 24: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	30, // 25: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	31, // 26: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	9,  // 27: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	28, // 28: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	28, // 29: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	29, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
+	27, // 31: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	32, // 32: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	26, // 33: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
+	31, // 34: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	33, // 35: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	26, // 36: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	11, // 37: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	26, // 38: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	28, // 39: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
+	26, // 40: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
+	26, // 41: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	31, // 42: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	34, // 43: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	35, // 44: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	27, // 45: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	36, // 46: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	26, // 47: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	26, // 48: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	25, // 49: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	37, // 50: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	38, // 51: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	32, // 52: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	39, // 53: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	22, // 54: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	28, // 55: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	28, // 56: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	25, // 57: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
+	23, // 58: coppice.record.v1.Sandbox.env:type_name -> coppice.record.v1.Sandbox.EnvEntry
+	40, // 59: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	60, // [60:60] is the sub-list for method output_type
+	60, // [60:60] is the sub-list for method input_type
+	60, // [60:60] is the sub-list for extension type_name
+	60, // [60:60] is the sub-list for extension extendee
+	0,  // [0:60] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -2202,7 +2423,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

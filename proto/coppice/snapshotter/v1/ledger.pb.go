@@ -177,6 +177,98 @@ func (*PutEntryResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{2}
 }
 
+// GetEntryRequest names a session.
+type GetEntryRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The session.
+	Session       *SessionRef `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetEntryRequest) Reset() {
+	*x = GetEntryRequest{}
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetEntryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetEntryRequest) ProtoMessage() {}
+
+func (x *GetEntryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetEntryRequest.ProtoReflect.Descriptor instead.
+func (*GetEntryRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *GetEntryRequest) GetSession() *SessionRef {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
+// GetEntryResponse holds an entry.
+type GetEntryResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As it was put. Empty if there is none, or only a tombstone.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetEntryResponse) Reset() {
+	*x = GetEntryResponse{}
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetEntryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetEntryResponse) ProtoMessage() {}
+
+func (x *GetEntryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetEntryResponse.ProtoReflect.Descriptor instead.
+func (*GetEntryResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *GetEntryResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 // DeleteEntryRequest names a session.
 type DeleteEntryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -188,7 +280,7 @@ type DeleteEntryRequest struct {
 
 func (x *DeleteEntryRequest) Reset() {
 	*x = DeleteEntryRequest{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[3]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -200,7 +292,7 @@ func (x *DeleteEntryRequest) String() string {
 func (*DeleteEntryRequest) ProtoMessage() {}
 
 func (x *DeleteEntryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[3]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -213,7 +305,7 @@ func (x *DeleteEntryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteEntryRequest.ProtoReflect.Descriptor instead.
 func (*DeleteEntryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{3}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DeleteEntryRequest) GetSession() *SessionRef {
@@ -232,7 +324,7 @@ type DeleteEntryResponse struct {
 
 func (x *DeleteEntryResponse) Reset() {
 	*x = DeleteEntryResponse{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[4]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -244,7 +336,7 @@ func (x *DeleteEntryResponse) String() string {
 func (*DeleteEntryResponse) ProtoMessage() {}
 
 func (x *DeleteEntryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[4]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -257,7 +349,7 @@ func (x *DeleteEntryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteEntryResponse.ProtoReflect.Descriptor instead.
 func (*DeleteEntryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{4}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{6}
 }
 
 // ListEntriesRequest is empty.
@@ -269,7 +361,7 @@ type ListEntriesRequest struct {
 
 func (x *ListEntriesRequest) Reset() {
 	*x = ListEntriesRequest{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[5]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -281,7 +373,7 @@ func (x *ListEntriesRequest) String() string {
 func (*ListEntriesRequest) ProtoMessage() {}
 
 func (x *ListEntriesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[5]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -294,7 +386,7 @@ func (x *ListEntriesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEntriesRequest.ProtoReflect.Descriptor instead.
 func (*ListEntriesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{5}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{7}
 }
 
 // ListEntriesResponse is one entry.
@@ -312,7 +404,7 @@ type ListEntriesResponse struct {
 
 func (x *ListEntriesResponse) Reset() {
 	*x = ListEntriesResponse{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[6]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -324,7 +416,7 @@ func (x *ListEntriesResponse) String() string {
 func (*ListEntriesResponse) ProtoMessage() {}
 
 func (x *ListEntriesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[6]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -337,7 +429,7 @@ func (x *ListEntriesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListEntriesResponse.ProtoReflect.Descriptor instead.
 func (*ListEntriesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{6}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ListEntriesResponse) GetSession() *SessionRef {
@@ -376,7 +468,7 @@ type Claim struct {
 
 func (x *Claim) Reset() {
 	*x = Claim{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[7]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -388,7 +480,7 @@ func (x *Claim) String() string {
 func (*Claim) ProtoMessage() {}
 
 func (x *Claim) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[7]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -401,7 +493,7 @@ func (x *Claim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Claim.ProtoReflect.Descriptor instead.
 func (*Claim) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{7}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Claim) GetGeneration() uint64 {
@@ -438,7 +530,7 @@ type ClaimGenerationRequest struct {
 
 func (x *ClaimGenerationRequest) Reset() {
 	*x = ClaimGenerationRequest{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[8]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -450,7 +542,7 @@ func (x *ClaimGenerationRequest) String() string {
 func (*ClaimGenerationRequest) ProtoMessage() {}
 
 func (x *ClaimGenerationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[8]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -463,7 +555,7 @@ func (x *ClaimGenerationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimGenerationRequest.ProtoReflect.Descriptor instead.
 func (*ClaimGenerationRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{8}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ClaimGenerationRequest) GetSession() *SessionRef {
@@ -491,7 +583,7 @@ type ClaimGenerationResponse struct {
 
 func (x *ClaimGenerationResponse) Reset() {
 	*x = ClaimGenerationResponse{}
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[9]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -503,7 +595,7 @@ func (x *ClaimGenerationResponse) String() string {
 func (*ClaimGenerationResponse) ProtoMessage() {}
 
 func (x *ClaimGenerationResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[9]
+	mi := &file_coppice_snapshotter_v1_ledger_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -516,7 +608,7 @@ func (x *ClaimGenerationResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimGenerationResponse.ProtoReflect.Descriptor instead.
 func (*ClaimGenerationResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{9}
+	return file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ClaimGenerationResponse) GetRival() *Claim {
@@ -540,7 +632,11 @@ const file_coppice_snapshotter_v1_ledger_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\v2\".coppice.snapshotter.v1.SessionRefR\asession\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\x04R\x06serial\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\"\x12\n" +
-	"\x10PutEntryResponse\"R\n" +
+	"\x10PutEntryResponse\"O\n" +
+	"\x0fGetEntryRequest\x12<\n" +
+	"\asession\x18\x01 \x01(\v2\".coppice.snapshotter.v1.SessionRefR\asession\"&\n" +
+	"\x10GetEntryResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"R\n" +
 	"\x12DeleteEntryRequest\x12<\n" +
 	"\asession\x18\x01 \x01(\v2\".coppice.snapshotter.v1.SessionRefR\asession\"\x15\n" +
 	"\x13DeleteEntryResponse\"\x14\n" +
@@ -559,9 +655,10 @@ const file_coppice_snapshotter_v1_ledger_proto_rawDesc = "" +
 	"\asession\x18\x01 \x01(\v2\".coppice.snapshotter.v1.SessionRefR\asession\x123\n" +
 	"\x05claim\x18\x02 \x01(\v2\x1d.coppice.snapshotter.v1.ClaimR\x05claim\"N\n" +
 	"\x17ClaimGenerationResponse\x123\n" +
-	"\x05rival\x18\x01 \x01(\v2\x1d.coppice.snapshotter.v1.ClaimR\x05rival2\xb4\x03\n" +
+	"\x05rival\x18\x01 \x01(\v2\x1d.coppice.snapshotter.v1.ClaimR\x05rival2\x93\x04\n" +
 	"\rLedgerService\x12]\n" +
-	"\bPutEntry\x12'.coppice.snapshotter.v1.PutEntryRequest\x1a(.coppice.snapshotter.v1.PutEntryResponse\x12f\n" +
+	"\bPutEntry\x12'.coppice.snapshotter.v1.PutEntryRequest\x1a(.coppice.snapshotter.v1.PutEntryResponse\x12]\n" +
+	"\bGetEntry\x12'.coppice.snapshotter.v1.GetEntryRequest\x1a(.coppice.snapshotter.v1.GetEntryResponse\x12f\n" +
 	"\vDeleteEntry\x12*.coppice.snapshotter.v1.DeleteEntryRequest\x1a+.coppice.snapshotter.v1.DeleteEntryResponse\x12h\n" +
 	"\vListEntries\x12*.coppice.snapshotter.v1.ListEntriesRequest\x1a+.coppice.snapshotter.v1.ListEntriesResponse0\x01\x12r\n" +
 	"\x0fClaimGeneration\x12..coppice.snapshotter.v1.ClaimGenerationRequest\x1a/.coppice.snapshotter.v1.ClaimGenerationResponseB\xea\x01\n" +
@@ -579,39 +676,44 @@ func file_coppice_snapshotter_v1_ledger_proto_rawDescGZIP() []byte {
 	return file_coppice_snapshotter_v1_ledger_proto_rawDescData
 }
 
-var file_coppice_snapshotter_v1_ledger_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_coppice_snapshotter_v1_ledger_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_coppice_snapshotter_v1_ledger_proto_goTypes = []any{
 	(*SessionRef)(nil),              // 0: coppice.snapshotter.v1.SessionRef
 	(*PutEntryRequest)(nil),         // 1: coppice.snapshotter.v1.PutEntryRequest
 	(*PutEntryResponse)(nil),        // 2: coppice.snapshotter.v1.PutEntryResponse
-	(*DeleteEntryRequest)(nil),      // 3: coppice.snapshotter.v1.DeleteEntryRequest
-	(*DeleteEntryResponse)(nil),     // 4: coppice.snapshotter.v1.DeleteEntryResponse
-	(*ListEntriesRequest)(nil),      // 5: coppice.snapshotter.v1.ListEntriesRequest
-	(*ListEntriesResponse)(nil),     // 6: coppice.snapshotter.v1.ListEntriesResponse
-	(*Claim)(nil),                   // 7: coppice.snapshotter.v1.Claim
-	(*ClaimGenerationRequest)(nil),  // 8: coppice.snapshotter.v1.ClaimGenerationRequest
-	(*ClaimGenerationResponse)(nil), // 9: coppice.snapshotter.v1.ClaimGenerationResponse
+	(*GetEntryRequest)(nil),         // 3: coppice.snapshotter.v1.GetEntryRequest
+	(*GetEntryResponse)(nil),        // 4: coppice.snapshotter.v1.GetEntryResponse
+	(*DeleteEntryRequest)(nil),      // 5: coppice.snapshotter.v1.DeleteEntryRequest
+	(*DeleteEntryResponse)(nil),     // 6: coppice.snapshotter.v1.DeleteEntryResponse
+	(*ListEntriesRequest)(nil),      // 7: coppice.snapshotter.v1.ListEntriesRequest
+	(*ListEntriesResponse)(nil),     // 8: coppice.snapshotter.v1.ListEntriesResponse
+	(*Claim)(nil),                   // 9: coppice.snapshotter.v1.Claim
+	(*ClaimGenerationRequest)(nil),  // 10: coppice.snapshotter.v1.ClaimGenerationRequest
+	(*ClaimGenerationResponse)(nil), // 11: coppice.snapshotter.v1.ClaimGenerationResponse
 }
 var file_coppice_snapshotter_v1_ledger_proto_depIdxs = []int32{
 	0,  // 0: coppice.snapshotter.v1.PutEntryRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
-	0,  // 1: coppice.snapshotter.v1.DeleteEntryRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
-	0,  // 2: coppice.snapshotter.v1.ListEntriesResponse.session:type_name -> coppice.snapshotter.v1.SessionRef
-	0,  // 3: coppice.snapshotter.v1.ClaimGenerationRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
-	7,  // 4: coppice.snapshotter.v1.ClaimGenerationRequest.claim:type_name -> coppice.snapshotter.v1.Claim
-	7,  // 5: coppice.snapshotter.v1.ClaimGenerationResponse.rival:type_name -> coppice.snapshotter.v1.Claim
-	1,  // 6: coppice.snapshotter.v1.LedgerService.PutEntry:input_type -> coppice.snapshotter.v1.PutEntryRequest
-	3,  // 7: coppice.snapshotter.v1.LedgerService.DeleteEntry:input_type -> coppice.snapshotter.v1.DeleteEntryRequest
-	5,  // 8: coppice.snapshotter.v1.LedgerService.ListEntries:input_type -> coppice.snapshotter.v1.ListEntriesRequest
-	8,  // 9: coppice.snapshotter.v1.LedgerService.ClaimGeneration:input_type -> coppice.snapshotter.v1.ClaimGenerationRequest
-	2,  // 10: coppice.snapshotter.v1.LedgerService.PutEntry:output_type -> coppice.snapshotter.v1.PutEntryResponse
-	4,  // 11: coppice.snapshotter.v1.LedgerService.DeleteEntry:output_type -> coppice.snapshotter.v1.DeleteEntryResponse
-	6,  // 12: coppice.snapshotter.v1.LedgerService.ListEntries:output_type -> coppice.snapshotter.v1.ListEntriesResponse
-	9,  // 13: coppice.snapshotter.v1.LedgerService.ClaimGeneration:output_type -> coppice.snapshotter.v1.ClaimGenerationResponse
-	10, // [10:14] is the sub-list for method output_type
-	6,  // [6:10] is the sub-list for method input_type
-	6,  // [6:6] is the sub-list for extension type_name
-	6,  // [6:6] is the sub-list for extension extendee
-	0,  // [0:6] is the sub-list for field type_name
+	0,  // 1: coppice.snapshotter.v1.GetEntryRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
+	0,  // 2: coppice.snapshotter.v1.DeleteEntryRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
+	0,  // 3: coppice.snapshotter.v1.ListEntriesResponse.session:type_name -> coppice.snapshotter.v1.SessionRef
+	0,  // 4: coppice.snapshotter.v1.ClaimGenerationRequest.session:type_name -> coppice.snapshotter.v1.SessionRef
+	9,  // 5: coppice.snapshotter.v1.ClaimGenerationRequest.claim:type_name -> coppice.snapshotter.v1.Claim
+	9,  // 6: coppice.snapshotter.v1.ClaimGenerationResponse.rival:type_name -> coppice.snapshotter.v1.Claim
+	1,  // 7: coppice.snapshotter.v1.LedgerService.PutEntry:input_type -> coppice.snapshotter.v1.PutEntryRequest
+	3,  // 8: coppice.snapshotter.v1.LedgerService.GetEntry:input_type -> coppice.snapshotter.v1.GetEntryRequest
+	5,  // 9: coppice.snapshotter.v1.LedgerService.DeleteEntry:input_type -> coppice.snapshotter.v1.DeleteEntryRequest
+	7,  // 10: coppice.snapshotter.v1.LedgerService.ListEntries:input_type -> coppice.snapshotter.v1.ListEntriesRequest
+	10, // 11: coppice.snapshotter.v1.LedgerService.ClaimGeneration:input_type -> coppice.snapshotter.v1.ClaimGenerationRequest
+	2,  // 12: coppice.snapshotter.v1.LedgerService.PutEntry:output_type -> coppice.snapshotter.v1.PutEntryResponse
+	4,  // 13: coppice.snapshotter.v1.LedgerService.GetEntry:output_type -> coppice.snapshotter.v1.GetEntryResponse
+	6,  // 14: coppice.snapshotter.v1.LedgerService.DeleteEntry:output_type -> coppice.snapshotter.v1.DeleteEntryResponse
+	8,  // 15: coppice.snapshotter.v1.LedgerService.ListEntries:output_type -> coppice.snapshotter.v1.ListEntriesResponse
+	11, // 16: coppice.snapshotter.v1.LedgerService.ClaimGeneration:output_type -> coppice.snapshotter.v1.ClaimGenerationResponse
+	12, // [12:17] is the sub-list for method output_type
+	7,  // [7:12] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_coppice_snapshotter_v1_ledger_proto_init() }
@@ -625,7 +727,7 @@ func file_coppice_snapshotter_v1_ledger_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_snapshotter_v1_ledger_proto_rawDesc), len(file_coppice_snapshotter_v1_ledger_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

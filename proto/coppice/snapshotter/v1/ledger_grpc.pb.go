@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	LedgerService_PutEntry_FullMethodName        = "/coppice.snapshotter.v1.LedgerService/PutEntry"
+	LedgerService_GetEntry_FullMethodName        = "/coppice.snapshotter.v1.LedgerService/GetEntry"
 	LedgerService_DeleteEntry_FullMethodName     = "/coppice.snapshotter.v1.LedgerService/DeleteEntry"
 	LedgerService_ListEntries_FullMethodName     = "/coppice.snapshotter.v1.LedgerService/ListEntries"
 	LedgerService_ClaimGeneration_FullMethodName = "/coppice.snapshotter.v1.LedgerService/ClaimGeneration"
@@ -34,6 +35,8 @@ const (
 type LedgerServiceClient interface {
 	// PutEntry writes a session's entry, unless storage has a newer one or its tombstone.
 	PutEntry(ctx context.Context, in *PutEntryRequest, opts ...grpc.CallOption) (*PutEntryResponse, error)
+	// GetEntry reads a session's entry.
+	GetEntry(ctx context.Context, in *GetEntryRequest, opts ...grpc.CallOption) (*GetEntryResponse, error)
 	// DeleteEntry puts a tombstone in place of a session's entry.
 	DeleteEntry(ctx context.Context, in *DeleteEntryRequest, opts ...grpc.CallOption) (*DeleteEntryResponse, error)
 	// ListEntries streams the entries of all organisations.
@@ -55,6 +58,16 @@ func (c *ledgerServiceClient) PutEntry(ctx context.Context, in *PutEntryRequest,
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PutEntryResponse)
 	err := c.cc.Invoke(ctx, LedgerService_PutEntry_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *ledgerServiceClient) GetEntry(ctx context.Context, in *GetEntryRequest, opts ...grpc.CallOption) (*GetEntryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetEntryResponse)
+	err := c.cc.Invoke(ctx, LedgerService_GetEntry_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -109,6 +122,8 @@ func (c *ledgerServiceClient) ClaimGeneration(ctx context.Context, in *ClaimGene
 type LedgerServiceServer interface {
 	// PutEntry writes a session's entry, unless storage has a newer one or its tombstone.
 	PutEntry(context.Context, *PutEntryRequest) (*PutEntryResponse, error)
+	// GetEntry reads a session's entry.
+	GetEntry(context.Context, *GetEntryRequest) (*GetEntryResponse, error)
 	// DeleteEntry puts a tombstone in place of a session's entry.
 	DeleteEntry(context.Context, *DeleteEntryRequest) (*DeleteEntryResponse, error)
 	// ListEntries streams the entries of all organisations.
@@ -128,6 +143,9 @@ type UnimplementedLedgerServiceServer struct{}
 
 func (UnimplementedLedgerServiceServer) PutEntry(context.Context, *PutEntryRequest) (*PutEntryResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PutEntry not implemented")
+}
+func (UnimplementedLedgerServiceServer) GetEntry(context.Context, *GetEntryRequest) (*GetEntryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetEntry not implemented")
 }
 func (UnimplementedLedgerServiceServer) DeleteEntry(context.Context, *DeleteEntryRequest) (*DeleteEntryResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteEntry not implemented")
@@ -173,6 +191,24 @@ func _LedgerService_PutEntry_Handler(srv interface{}, ctx context.Context, dec f
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(LedgerServiceServer).PutEntry(ctx, req.(*PutEntryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _LedgerService_GetEntry_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetEntryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LedgerServiceServer).GetEntry(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: LedgerService_GetEntry_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LedgerServiceServer).GetEntry(ctx, req.(*GetEntryRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -234,6 +270,10 @@ var LedgerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "PutEntry",
 			Handler:    _LedgerService_PutEntry_Handler,
+		},
+		{
+			MethodName: "GetEntry",
+			Handler:    _LedgerService_GetEntry_Handler,
 		},
 		{
 			MethodName: "DeleteEntry",
