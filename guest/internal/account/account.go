@@ -14,6 +14,8 @@ import (
 	"github.com/moby/sys/user"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/guest/internal/fault"
 )
 
 // maxDatabase is how much of /etc/passwd or /etc/group is read.
@@ -33,6 +35,8 @@ type User struct {
 type Database struct {
 	users  []user.User
 	groups []user.Group
+	// unread is set if the session lacked the resources to read a file.
+	unread error
 }
 
 // Load reads /etc/passwd and /etc/group. Root is known whatever has become of
@@ -42,19 +46,29 @@ func Load() Database {
 }
 
 func load(passwd, group string) Database {
-	users := slices.DeleteFunc(parse(passwd, user.ParsePasswd), func(u user.User) bool { return !isID(u.Uid) || !isID(u.Gid) })
-	groups := slices.DeleteFunc(parse(group, user.ParseGroup), func(g user.Group) bool { return !isID(g.Gid) })
-	return Database{users: append(users, user.User{Name: "root", Home: "/root"}), groups: append(groups, user.Group{Name: "root"})}
+	users, usersErr := parse(passwd, user.ParsePasswd)
+	groups, groupsErr := parse(group, user.ParseGroup)
+	users = slices.DeleteFunc(users, func(u user.User) bool { return !isID(u.Uid) || !isID(u.Gid) })
+	groups = slices.DeleteFunc(groups, func(g user.Group) bool { return !isID(g.Gid) })
+	return Database{
+		users:  append(users, user.User{Name: "root", Home: "/root"}),
+		groups: append(groups, user.Group{Name: "root"}),
+		unread: cmp.Or(usersErr, groupsErr),
+	}
 }
 
-func parse[T any](path string, parser func(io.Reader) ([]T, error)) []T {
+// parse takes a missing or damaged file for one with no more entries.
+func parse[T any](path string, parser func(io.Reader) ([]T, error)) ([]T, error) {
 	fd, err := syscall.Open(path, syscall.O_RDONLY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
+	if fault.Exhausted(err) {
+		return nil, fault.Cannot(err, "read %s", path)
+	}
 	if err != nil {
-		return nil
+		return nil, nil //nolint:nilerr // Root must still be able to repair the session.
 	}
 	defer syscall.Close(fd)
 	entries, _ := parser(io.LimitReader(descriptor(fd), maxDatabase))
-	return entries
+	return entries, nil
 }
 
 // descriptor reads without waiting, where an os.File would wait for a pipe.
@@ -76,6 +90,9 @@ func (d descriptor) Read(p []byte) (int, error) {
 func (d Database) Lookup(spec string) (User, error) {
 	name, group, _ := strings.Cut(spec, ":")
 	name = cmp.Or(name, "0")
+	if root := (name == "0" || name == "root") && group == ""; d.unread != nil && !root {
+		return User{}, d.unread
+	}
 	uid, numeric := parseID(name)
 	entry := user.User{Name: name, Uid: int(uid)}
 	if i := slices.IndexFunc(d.users, func(u user.User) bool { return u.Name == name || numeric && u.Uid == int(uid) }); i >= 0 {

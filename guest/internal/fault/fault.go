@@ -27,8 +27,8 @@ var meanings = map[syscall.Errno]struct {
 	syscall.EFBIG:        {codes.ResourceExhausted, ""},
 	syscall.EAGAIN:       {codes.ResourceExhausted, "; the session has as many processes as it may, so kill some"},
 	syscall.ENOMEM:       {codes.ResourceExhausted, "; kill some processes, or use a session with more memory"},
-	syscall.EMFILE:       {codes.ResourceExhausted, "; end some commands or transfers"},
-	syscall.ENFILE:       {codes.ResourceExhausted, "; end some commands or transfers"},
+	syscall.EMFILE:       {codes.ResourceExhausted, "; end some commands or transfers, or the processes that hold files open"},
+	syscall.ENFILE:       {codes.ResourceExhausted, "; end some commands or transfers, or the processes that hold files open"},
 	syscall.EEXIST:       {codes.AlreadyExists, ""},
 	syscall.ENOTEMPTY:    {codes.FailedPrecondition, ""},
 	syscall.EXDEV:        {codes.FailedPrecondition, "; copy it and remove the original"},
@@ -39,6 +39,12 @@ var meanings = map[syscall.Errno]struct {
 	syscall.ENAMETOOLONG: {codes.InvalidArgument, ""},
 	syscall.E2BIG:        {codes.InvalidArgument, "; an argument or variable may take 128 KiB, so pass more as a file or as input"},
 	syscall.ENOEXEC:      {codes.InvalidArgument, "; a script needs a #! line, and a program must be built for this processor"},
+}
+
+// Exhausted reports whether a call failed for lack of descriptors or memory, and
+// so says nothing about the file that it named.
+func Exhausted(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
 }
 
 // Cannot returns the status "cannot ACTION: CAUSE". It passes on nil, and an

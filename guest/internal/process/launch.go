@@ -54,6 +54,9 @@ func resolve(command *coppicev1.Command, defaults Defaults) (*launch, error) {
 	}
 	dir := user.Path(user.Path(user.Home, defaults.Workdir), command.GetCwd())
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
+		if err != nil && !missing(err) {
+			return nil, fault.Cannot(err, "run in %q", dir)
+		}
 		if command.GetCwd() != "" || defaults.Workdir != "" {
 			return nil, status.Errorf(codes.InvalidArgument, "there is no directory %q to run in: make it, or name another", dir)
 		}
@@ -107,6 +110,9 @@ func findProgram(name, searchPath, dir string) (string, error) {
 	}
 	if strings.Contains(name, "/") {
 		info, err := os.Stat(inDir(name))
+		if err != nil && !missing(err) {
+			return "", fault.Cannot(err, "run %.200q", inDir(name))
+		}
 		if err != nil || info.IsDir() {
 			return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session: check the path; no shell is involved", name)
 		}
@@ -115,13 +121,29 @@ func findProgram(name, searchPath, dir string) (string, error) {
 		}
 		return inDir(name), nil
 	}
+	var notExecutable string
 	for entry := range strings.SplitSeq(searchPath, ":") {
 		program := inDir(path.Join(entry, name))
-		if info, err := os.Stat(program); err == nil && info.Mode().IsRegular() && info.Mode()&0o111 != 0 {
+		switch info, err := os.Stat(program); {
+		case fault.Exhausted(err) || errors.Is(err, syscall.EIO):
+			// Going on could find another program of the same name.
+			return "", fault.Cannot(err, "look for %.200q in the session's PATH", name)
+		case err != nil || !info.Mode().IsRegular():
+		case info.Mode()&0o111 != 0:
 			return program, nil
+		default:
+			notExecutable = cmp.Or(notExecutable, program)
 		}
 	}
+	if notExecutable != "" {
+		return "", status.Errorf(codes.PermissionDenied, "%q is not executable: give it the right with chmod +x", notExecutable)
+	}
 	return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session's PATH: install it, or use sh -c for a shell command", name)
+}
+
+// missing reports whether an error means that nothing is at a path.
+func missing(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
 // start starts the process in group, as the leader of a new session.
