@@ -16,6 +16,7 @@ type Kind string
 const (
 	Session    Kind = "ses"
 	Snapshot   Kind = "snp"
+	DiskCopy   Kind = "tmp"
 	Sandbox    Kind = "sbx"
 	Process    Kind = "prc"
 	Transfer   Kind = "xfr"

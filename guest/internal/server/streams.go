@@ -48,7 +48,7 @@ func (s *Server) ReadOutput(request *guestv1.ReadOutputRequest, call guestv1.Wor
 		if err != nil {
 			return err
 		}
-		return sendProcess(call, p, at)
+		return attachProcess(call, p, at)
 	}
 	if transfer, done := s.useTransfer(request.GetId()); transfer != nil {
 		defer done()
@@ -61,15 +61,26 @@ func (s *Server) ReadOutput(request *guestv1.ReadOutputRequest, call guestv1.Wor
 	if err != nil {
 		return err
 	}
-	return sendProcess(call, p, at)
+	if !request.GetObserve() {
+		return attachProcess(call, p, at)
+	}
+	reader, err := p.Output.Observe(at)
+	if err != nil {
+		return err
+	}
+	return sendProcess(call, p, reader, at)
 }
 
-func sendProcess(call guestv1.WorkService_ReadOutputServer, p *process.Process, at stream.Offsets) error {
+func attachProcess(call guestv1.WorkService_ReadOutputServer, p *process.Process, at stream.Offsets) error {
 	reader, err := p.Output.Attach(at)
 	if err != nil {
 		return err
 	}
 	defer reader.Close()
+	return sendProcess(call, p, reader, at)
+}
+
+func sendProcess(call guestv1.WorkService_ReadOutputServer, p *process.Process, reader *stream.Reader, at stream.Offsets) error {
 	output := &coppicev1.Output{Step: &coppicev1.Output_Process{Process: p.Describe()}}
 	for {
 		if err := send(call, output, at); err != nil {

@@ -1,5 +1,6 @@
 // Package console serves the web console: its files, and the public API as a page can
-// call it. Every call carries the signed-in person's key, and never the edge's own.
+// call it. Every call carries the signed-in person's key. The edge's own only hangs up
+// the shells of keys that have ended.
 package console
 
 import (

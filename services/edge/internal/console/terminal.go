@@ -12,6 +12,8 @@ import (
 
 	"github.com/coder/websocket"
 	"github.com/coder/websocket/wsjson"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -22,6 +24,10 @@ const (
 
 	// controlTime bounds the wait for a page's first message, a resize and a hang-up.
 	controlTime = 10 * time.Second
+	// checkEvery is how often a shell's key is checked while its page draws nothing.
+	checkEvery = time.Second
+	// hangUpFor is how long a hang-up waits for a sleeping session to wake.
+	hangUpFor = 24 * time.Hour
 	// maxTyped is how many messages, of 32 KiB at most, may wait for the shell to read them.
 	maxTyped = 256
 	// maxUnshown is how many messages of output the page may have yet to draw.
@@ -69,10 +75,17 @@ func (s server) terminal(w http.ResponseWriter, r *http.Request) {
 	ctx, end := context.WithCancelCause(client.WithAPIKey(r.Context(), hello.Key))
 	defer end(nil)
 	sh := &shell{
-		server: s, ctx: ctx, conn: conn, session: hello.Session,
+		server: s, ctx: ctx, conn: conn,
 		typed: make(chan []byte, maxTyped), unshown: make(chan struct{}, maxUnshown), size: make(chan *coppicev1.TerminalSize, 1),
 	}
 	go func() { end(sh.listen(r.Context())) }()
+	// The platform's key, which may have to hang up, knows sessions only by their ids.
+	found, err := s.api.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: hello.Session})
+	if err != nil {
+		_ = wsjson.Write(r.Context(), conn, failureOf(err))
+		return
+	}
+	sh.session = found.GetSession().GetId()
 
 	command := &coppicev1.Command{Args: []string{"/bin/sh", "-c", loginShell}, Env: map[string]string{"TERM": "xterm-256color"}, Terminal: cmp.Or(hello.Size, &coppicev1.TerminalSize{})}
 	result, err := s.api.Run(ctx, sh.session, command, client.Streams{
@@ -85,7 +98,7 @@ func (s server) terminal(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	if result.Process != nil {
-		sh.hangUp(result.Process)
+		go sh.hangUp(context.WithoutCancel(r.Context()), result.Process)
 	}
 	_ = wsjson.Write(r.Context(), conn, failureOf(cmp.Or(context.Cause(ctx), err)))
 }
@@ -140,11 +153,18 @@ func (sh *shell) Read(buffer []byte) (int, error) {
 }
 
 func (sh *shell) Write(data []byte) (int, error) {
-	select {
-	case sh.unshown <- struct{}{}:
-		return len(data), sh.conn.Write(sh.ctx, websocket.MessageBinary, data)
-	case <-sh.ctx.Done():
-		return 0, sh.ctx.Err()
+	for {
+		select {
+		case sh.unshown <- struct{}{}:
+			return len(data), sh.conn.Write(sh.ctx, websocket.MessageBinary, data)
+		case <-sh.ctx.Done():
+			return 0, sh.ctx.Err()
+		case <-time.After(checkEvery):
+			// A page that stops drawing keeps the end of the stream from being read.
+			if _, err := sh.api.Keys.GetCaller(sh.ctx, &coppicev1.GetCallerRequest{}); status.Code(err) == codes.Unauthenticated {
+				return 0, err
+			}
+		}
 	}
 }
 
@@ -152,8 +172,9 @@ func (sh *shell) resize(process *coppicev1.Process) {
 	for {
 		select {
 		case size := <-sh.size:
-			sh.ifRunning(func(ctx context.Context) {
-				_, _ = sh.api.Processes.ResizeTerminal(ctx, &coppicev1.ResizeTerminalRequest{Session: sh.session, ProcessId: process.GetId(), Size: size})
+			_ = sh.ifRunning(sh.ctx, func(ctx context.Context) error {
+				_, err := sh.api.Processes.ResizeTerminal(ctx, &coppicev1.ResizeTerminalRequest{Session: sh.session, ProcessId: process.GetId(), Size: size})
+				return err
 			})
 		case <-sh.ctx.Done():
 			return
@@ -161,18 +182,35 @@ func (sh *shell) resize(process *coppicev1.Process) {
 	}
 }
 
-func (sh *shell) hangUp(process *coppicev1.Process) {
-	sh.ifRunning(func(ctx context.Context) {
-		_, _ = sh.api.Processes.SignalProcess(ctx, &coppicev1.SignalProcessRequest{Session: sh.session, ProcessId: process.GetId(), Signal: uint32(syscall.SIGHUP)})
-	})
+// hangUp ends the shell as soon as its session runs. If the person's key can no longer do that,
+// as after signing out, the edge's own key in own does.
+func (sh *shell) hangUp(own context.Context, process *coppicev1.Process) {
+	request := &coppicev1.SignalProcessRequest{Session: sh.session, ProcessId: process.GetId(), Signal: uint32(syscall.SIGHUP)}
+	signal := func(ctx context.Context) error {
+		_, err := sh.api.Processes.SignalProcess(ctx, request)
+		return err
+	}
+	for began, wait := time.Now(), checkEvery; time.Since(began) < hangUpFor; wait = min(2*wait, controlTime) {
+		err := sh.ifRunning(context.WithoutCancel(sh.ctx), signal)
+		if status.Code(err) == codes.Unauthenticated {
+			err = sh.ifRunning(own, signal)
+		}
+		if err == nil || status.Code(err) == codes.NotFound {
+			return
+		}
+		time.Sleep(wait)
+	}
 }
 
 // ifRunning is for what is not worth waking a session for.
-func (sh *shell) ifRunning(do func(context.Context)) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(sh.ctx), controlTime)
+func (sh *shell) ifRunning(ctx context.Context, do func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, controlTime)
 	defer cancel()
-	found, _ := sh.api.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: sh.session})
-	if found.GetSession().GetState() == coppicev1.SessionState_SESSION_STATE_RUNNING {
-		do(ctx)
+	found, err := sh.api.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: sh.session})
+	if err != nil || found.GetSession().GetState() != coppicev1.SessionState_SESSION_STATE_RUNNING {
+		return cmp.Or(err, errAsleep)
 	}
+	return do(ctx)
 }
+
+var errAsleep = errors.New("the session is not running")

@@ -95,7 +95,7 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
 	case err == nil && held.keyID == "" && found.Paused():
 		err = sandbox.ErrAsleep
 	case err == nil:
-		err = found.Receive(own)
+		err = found.ReceiveFrom(own, r.Context())
 	}
 	if err != nil {
 		reply.Unreachable(w, id, status.Convert(err).Message())

@@ -76,7 +76,7 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, id string, port ui
 	s, ctx, err := p.admit(r, id, port)
 	if err == nil {
 		// That is for the edge's own key to do.
-		err = s.Receive(r.Context())
+		err = s.ReceiveFrom(r.Context(), ctx)
 		r = r.WithContext(ctx)
 	}
 	if err == nil && isInterpreter(s, port) {

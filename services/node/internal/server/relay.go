@@ -32,7 +32,7 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 		return err
 	}
 	run := found.Relay
-	if own, ok := found.(*sandbox.Sandbox); ok && method == guestv1.WorkService_GetUsage_FullMethodName {
+	if own, ok := found.(*sandbox.Sandbox); ok && (method == guestv1.WorkService_GetUsage_FullMethodName || rpc.FromObserver(caller.Context())) {
 		run = own.Glance
 	}
 	return run(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {

@@ -62,8 +62,8 @@ var access = map[string]rule{
 	coppicev1.ProcessService_AttachProcess_FullMethodName:  viewers | tokens | unpaced,
 	coppicev1.ProcessService_StartProcess_FullMethodName:   developers | tokens,
 	coppicev1.ProcessService_RunProcess_FullMethodName:     developers | tokens,
-	coppicev1.ProcessService_SignalProcess_FullMethodName:  developers | tokens,
-	coppicev1.ProcessService_WriteInput_FullMethodName:     developers | tokens | unpaced,
+	coppicev1.ProcessService_SignalProcess_FullMethodName:  developers | tokens | platform,
+	coppicev1.ProcessService_WriteInput_FullMethodName:     developers | tokens | unpaced | lingering,
 	coppicev1.ProcessService_ResizeTerminal_FullMethodName: developers | tokens | unpaced,
 
 	coppicev1.FileService_StatFile_FullMethodName:       viewers | tokens,
@@ -78,7 +78,7 @@ var access = map[string]rule{
 
 	coppicev1.PortService_OpenConnection_FullMethodName:  developers | tokens | platform,
 	coppicev1.PortService_ReadConnection_FullMethodName:  developers | tokens | platform | unpaced,
-	coppicev1.PortService_WriteConnection_FullMethodName: developers | tokens | platform | unpaced,
+	coppicev1.PortService_WriteConnection_FullMethodName: developers | tokens | platform | unpaced | lingering,
 	coppicev1.PortService_CloseConnection_FullMethodName: developers | tokens | platform | unpaced,
 
 	coppicev1.EventService_WatchEvents_FullMethodName: viewers | tokens,

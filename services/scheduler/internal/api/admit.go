@@ -71,7 +71,15 @@ func (b *Backend) admitUnary(ctx context.Context, req any, info *grpc.UnaryServe
 	if err := b.admitRequest(ctx, info.FullMethod, req); err != nil {
 		return nil, err
 	}
-	return handler(ctx, req)
+	if access[info.FullMethod]&lingering == 0 {
+		return handler(ctx, req)
+	}
+	var response any
+	err := b.whileKeyLives(ctx, func(ctx context.Context) (err error) {
+		response, err = handler(ctx, req)
+		return err
+	})
+	return response, err
 }
 
 func (b *Backend) admitStream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
@@ -81,15 +89,22 @@ func (b *Backend) admitStream(service any, stream grpc.ServerStream, info *grpc.
 	if err := b.admitCall(stream.Context(), info.FullMethod); err != nil {
 		return err
 	}
-	ctx, end := context.WithCancelCause(stream.Context())
+	return b.whileKeyLives(stream.Context(), func(ctx context.Context) error {
+		return handler(service, checkedStream{stream, ctx, func(req any) error {
+			if ctx.Err() != nil {
+				return status.FromContextError(ctx.Err()).Err()
+			}
+			return b.admitRequest(ctx, info.FullMethod, req)
+		}})
+	})
+}
+
+// whileKeyLives cancels a call when its key ends, and then returns why the key has ended.
+func (b *Backend) whileKeyLives(ctx context.Context, call func(context.Context) error) error {
+	ctx, end := context.WithCancelCause(ctx)
 	defer end(nil)
 	go b.endWithKey(ctx, end)
-	err := handler(service, checkedStream{stream, ctx, func(req any) error {
-		if ctx.Err() != nil {
-			return status.FromContextError(ctx.Err()).Err()
-		}
-		return b.admitRequest(ctx, info.FullMethod, req)
-	}})
+	err := call(ctx)
 	if cause := context.Cause(ctx); status.Code(cause) == codes.Unauthenticated {
 		return cause
 	}

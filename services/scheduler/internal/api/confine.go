@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/ids"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -38,7 +39,7 @@ func (b *Backend) sees(ctx context.Context, sessionID string) (bool, error) {
 
 // isOthers reports whether work in a session would use another user's secrets.
 func isOthers(c *coppicev1.Caller, user string) bool {
-	return c.GetRole() == coppicev1.Role_ROLE_DEVELOPER && c.GetUser() != "" && user != "" && user != c.GetUser()
+	return c.GetRole() == coppicev1.Role_ROLE_DEVELOPER && !apikey.MayWork(c, user)
 }
 
 // confine keeps a request to the sessions that its caller may reach.

@@ -17,16 +17,16 @@ import (
 
 func (f files) DiffFiles(req *coppicev1.DiffFilesRequest, stream grpc.ServerStreamingServer[coppicev1.DiffFilesResponse]) error {
 	ctx := stream.Context()
-	session, from, err := f.Sessions.Point(ctx, organisation(ctx), req.GetSession(), req.GetFromSnapshot())
+	session, from, err := f.point(ctx, req.GetSession(), req.GetFromSnapshot())
 	if err != nil {
 		return err
 	}
-	_, to, err := f.Sessions.Point(ctx, organisation(ctx), session.GetId(), req.GetToSnapshot())
+	_, to, err := f.point(ctx, session.GetId(), req.GetToSnapshot())
 	if err != nil {
 		return err
 	}
 	send := func(changes []*coppicev1.FileChange) error {
-		return stream.Send(&coppicev1.DiffFilesResponse{FromSnapshotId: from.GetSnapshot().GetId(), ToSnapshotId: to.GetSnapshot().GetId(), Changes: changes})
+		return stream.Send(&coppicev1.DiffFilesResponse{FromSnapshotId: from.ID, ToSnapshotId: to.ID, Changes: changes})
 	}
 	if err := send(nil); err != nil {
 		return err

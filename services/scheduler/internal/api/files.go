@@ -21,21 +21,21 @@ type files struct {
 }
 
 func (f files) StatFile(ctx context.Context, req *coppicev1.StatFileRequest) (*coppicev1.StatFileResponse, error) {
-	g, location, err := f.source(ctx, req, 0)
-	if err != nil {
-		return nil, err
-	}
-	reply, err := ask(ctx, g, guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: location, FollowLink: req.GetFollowLink(), Attributes: req.GetAttributes()})
+	var reply *guestv1.StatFileResponse
+	_, err := f.readFiles(ctx, req, 0, func(g *guest, location *coppicev1.Location) (err error) {
+		reply, err = ask(ctx, g, guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: location, FollowLink: req.GetFollowLink(), Attributes: req.GetAttributes()})
+		return err
+	})
 	return &coppicev1.StatFileResponse{File: reply.GetFile()}, err
 }
 
 func (f files) ListDirectory(ctx context.Context, req *coppicev1.ListDirectoryRequest) (*coppicev1.ListDirectoryResponse, error) {
-	g, location, err := f.source(ctx, req, 0)
-	if err != nil {
-		return nil, err
-	}
-	reply, err := ask(ctx, g, guestv1.WorkServiceClient.ListDirectory,
-		&guestv1.ListDirectoryRequest{Location: location, PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken(), Attributes: req.GetAttributes()})
+	var reply *guestv1.ListDirectoryResponse
+	_, err := f.readFiles(ctx, req, 0, func(g *guest, location *coppicev1.Location) (err error) {
+		reply, err = ask(ctx, g, guestv1.WorkServiceClient.ListDirectory,
+			&guestv1.ListDirectoryRequest{Location: location, PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken(), Attributes: req.GetAttributes()})
+		return err
+	})
 	return &coppicev1.ListDirectoryResponse{Files: reply.GetFiles(), NextPageToken: reply.GetNextPageToken()}, err
 }
 
@@ -77,17 +77,17 @@ func (f files) RemoveFile(ctx context.Context, req *coppicev1.RemoveFileRequest)
 
 func (f files) ReadFile(req *coppicev1.ReadFileRequest, stream grpc.ServerStreamingServer[coppicev1.ReadFileResponse]) error {
 	ctx, id := stream.Context(), ids.Transfer.For(req.GetRequestId())
-	g, location, err := f.source(ctx, req, req.GetEpoch())
+	g, err := f.readFiles(ctx, req, req.GetEpoch(), func(g *guest, location *coppicev1.Location) error {
+		open := &guestv1.OpenDownloadRequest{Id: id, Location: location, Archive: req.GetArchive(), Exact: req.GetExact(), Offset: req.GetOffset()}
+		_, err := ask(ctx, g, guestv1.WorkServiceClient.OpenDownload, open)
+		return err
+	})
 	if err != nil {
 		return err
 	}
 	var snapshotID string
 	if g.viewer != nil {
-		snapshotID = g.viewer.snapshot.GetSnapshotId()
-	}
-	open := &guestv1.OpenDownloadRequest{Id: id, Location: location, Archive: req.GetArchive(), Exact: req.GetExact(), Offset: req.GetOffset()}
-	if _, err := ask(ctx, g, guestv1.WorkServiceClient.OpenDownload, open); err != nil {
-		return err
+		snapshotID = g.viewer.id
 	}
 	read := &guestv1.ReadOutputRequest{Id: id, Cursor: &coppicev1.Cursor{StdoutOffset: req.GetOffset()}}
 	err = g.read(ctx, read, func(output *coppicev1.Output) error {

@@ -69,7 +69,7 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 
 		began := time.Now()
 		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
-			return call(rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration()), workClient(conn))
+			return call(toSandbox(ctx, session), workClient(conn))
 		})
 		if err == nil {
 			g.reached = session

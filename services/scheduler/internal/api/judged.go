@@ -32,11 +32,16 @@ func (b *Backend) beforeCommand(ctx context.Context, session, requestID, command
 	return b.Sessions.BeforeCommand(ctx, organisation(ctx), session, requestID, command, forced)
 }
 
-// awake is Manager.Awake, unless the session is known to run.
+// awake is Manager.Awake, unless the session is known to run or the caller can only read it.
 func (g *guest) awake(ctx context.Context) (*store.Session, error) {
 	known := cmp.Or(g.reached, judged(ctx).Swap(nil))
 	if g.reached = nil; known != nil && g.Sessions.Runs(known) {
 		return known, nil
+	}
+	if session, err := g.readOnlySession(ctx, g.session); err != nil {
+		return nil, err
+	} else if session != nil {
+		return g.running(ctx, session.GetId())
 	}
 	return g.Sessions.Awake(ctx, organisation(ctx), g.session, !g.passive)
 }

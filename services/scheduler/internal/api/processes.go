@@ -7,6 +7,8 @@ import (
 
 	"al.essio.dev/pkg/shellescape"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/ids"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
@@ -53,7 +55,11 @@ func (p processes) beforeStart(ctx context.Context, req commandRequest) error {
 }
 
 func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {
-	read := &guestv1.ReadOutputRequest{Id: req.GetProcessId(), Cursor: req.GetCursor()}
+	readOnly, err := p.readOnlySession(stream.Context(), req.GetSession())
+	if err != nil {
+		return err
+	}
+	read := &guestv1.ReadOutputRequest{Id: req.GetProcessId(), Cursor: req.GetCursor(), Observe: readOnly != nil}
 	return p.follow(stream.Context(), req.GetSession(), req.GetWait(), read, func(output *coppicev1.Output) error {
 		return stream.Send(&coppicev1.AttachProcessResponse{Output: output})
 	})
@@ -92,6 +98,10 @@ func (p processes) WriteInput(ctx context.Context, req *coppicev1.WriteInputRequ
 }
 
 func (p processes) SignalProcess(ctx context.Context, req *coppicev1.SignalProcessRequest) (*coppicev1.SignalProcessResponse, error) {
+	// The edge hangs up the console's shells whose own key has ended.
+	if caller(ctx).GetRole() == coppicev1.Role_ROLE_PLATFORM && req.GetSignal() != uint32(syscall.SIGHUP) {
+		return nil, status.Error(codes.PermissionDenied, "the platform's key may send only SIGHUP")
+	}
 	_, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.SignalProcess,
 		&guestv1.SignalProcessRequest{CallId: ids.Call.For(req.GetRequestId()), Id: req.GetProcessId(), Signal: cmp.Or(req.GetSignal(), uint32(syscall.SIGKILL))})
 	return &coppicev1.SignalProcessResponse{}, err

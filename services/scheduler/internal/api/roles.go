@@ -35,6 +35,8 @@ const (
 	loginCodes
 	// unpaced methods carry a stream on or mend a mistake, and so pass the rate limit.
 	unpaced
+	// lingering methods are unary, but can wait for long. They end with their key, as streams do.
+	lingering
 )
 
 // may refuses a method by the key alone, so the refusal tells nothing of what was asked for.

@@ -1,0 +1,15 @@
+package stream
+
+import (
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Observe returns a reader that the writer never waits for. It gets a gap if it falls
+// behind. It holds no place in the output, and so must not be closed.
+func (o *Output) Observe(at Offsets) (*Reader, error) {
+	if end := o.Written(); at[Stdout] > end[Stdout] || at[Stderr] > end[Stderr] {
+		return nil, status.Error(codes.OutOfRange, "the offset is past what has been written so far: read from an earlier one")
+	}
+	return &Reader{output: o, at: at}, nil
+}
