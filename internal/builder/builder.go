@@ -27,8 +27,9 @@ const (
 	// CachePrefix begins the names of the templates that hold steps.
 	CachePrefix = "build-cache/"
 	cacheTime   = 7 * 24 * time.Hour
-	// buildTime is when the sessions of a build that was killed go.
+	// buildTime is the longest that a build's sessions last.
 	buildTime = 6 * time.Hour
+	closeTime = 10 * time.Second
 	// keyLabel says of a template what it was built from.
 	keyLabel = "coppice.build-key"
 )
@@ -47,15 +48,41 @@ type Builder struct {
 	// Registry says how images are pulled.
 	Registry []remote.Option
 
-	sessions []string
+	sessions []session
 }
 
-// Close deletes the build's sessions. Those that it cannot have a deadline.
-func (b *Builder) Close() {
-	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+type session struct {
+	id string
+	// release stops keeping it alive.
+	release context.CancelFunc
+}
+
+// createSession makes an ephemeral session and keeps it alive until Close. So it goes even
+// if the builder is killed.
+func (b *Builder) createSession(ctx context.Context, request *coppicev1.CreateSessionRequest) (string, error) {
+	request.Ephemeral = true
+	created, err := b.Client.Sessions.CreateSession(ctx, request)
+	if err != nil {
+		return "", err
+	}
+	id := created.GetSession().GetId()
+	ctx, release := context.WithCancel(ctx)
+	// If this fails, the session is deleted, and the step that needs it says so.
+	go func() { _ = b.Client.KeepAlive(ctx, id) }()
+	b.sessions = append(b.sessions, session{id, release})
+	return id, nil
+}
+
+// Close deletes the build's sessions. It uses the API key of ctx, which may have ended.
+func (b *Builder) Close(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTime)
 	defer cancel()
-	for _, id := range b.sessions {
-		_, _ = b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: id})
+	for _, s := range b.sessions {
+		s.release()
+		_, err := b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: s.id})
+		if err != nil && status.Code(err) != codes.NotFound {
+			b.say("Could not delete the build's session %s, so Coppice will do that shortly: %s", s.id, status.Convert(err).Message())
+		}
 	}
 }
 
@@ -82,7 +109,7 @@ func (b *Builder) cached(ctx context.Context, name string) (*coppicev1.Template,
 // Finish makes the template out of a stage. Its files are read out and put on a new disk,
 // which no guest's kernel has written, so that it runs on every driver.
 func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, error) {
-	defaults := &coppicev1.TemplateDefaults{Env: s.Env, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
+	defaults := &coppicev1.TemplateDefaults{Env: s.Env, BuildEnv: s.BuildEnv, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
 	if b.NoStart {
 		defaults.StartArgs, defaults.ReadyArgs = nil, nil
 	}

@@ -127,5 +127,5 @@ func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
 
 // FromLayers begins a stage with layers, which id stands for. With none, it is empty.
 func (b *Builder) FromLayers(id string, layers ...client.Layer) *Stage {
-	return &Stage{b: b, key: keyOf(id, b.Spec.GetSize()), Env: map[string]string{}, layers: append([]client.Layer{}, layers...)}
+	return &Stage{b: b, key: keyOf(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, layers: append([]client.Layer{}, layers...)}
 }

@@ -45,7 +45,7 @@ func unsupported(command instructions.Command) string {
 
 func (s *dockerStage) variables() variables {
 	all := maps.Clone(s.args)
-	maps.Copy(all, s.Env)
+	maps.Copy(all, s.StepEnv())
 	return all
 }
 
@@ -92,6 +92,7 @@ func (s *dockerStage) configure(command instructions.Command) {
 	case *instructions.EnvCommand:
 		for _, pair := range c.Env {
 			s.Env[pair.Key] = pair.Value
+			delete(s.BuildEnv, pair.Key)
 		}
 	case *instructions.UserCommand:
 		s.User = c.User

@@ -23,7 +23,8 @@ const root = "0:0"
 
 // Stage is a filesystem in the making, with the defaults that it will have.
 type Stage struct {
-	Env                  map[string]string
+	// BuildEnv goes over Env for steps, the start command and the ready check alone.
+	Env, BuildEnv        map[string]string
 	User, Workdir        string
 	StartArgs, ReadyArgs []string
 	// Entrypoint and Cmd are the image's, which start nothing by themselves.
@@ -44,24 +45,32 @@ type Stage struct {
 
 // FromTemplate begins a stage with a template.
 func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error) {
-	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name})
+	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name, IncludeBuildEnv: true})
 	if err != nil {
 		return nil, err
 	}
 	digest, d := found.GetTemplate().GetDigest(), found.GetTemplate().GetDefaults()
 	s := &Stage{
 		b: b, key: keyOf(digest, b.Spec.GetSize()), template: digest,
-		Env: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
+		Env: map[string]string{}, BuildEnv: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
 	}
 	maps.Copy(s.Env, d.GetEnv())
+	maps.Copy(s.BuildEnv, d.GetBuildEnv())
 	return s, nil
 }
 
 // Branch begins another stage where this one is.
 func (s *Stage) Branch() *Stage {
 	branch := *s
-	branch.Env, branch.session = maps.Clone(s.Env), ""
+	branch.Env, branch.BuildEnv, branch.session = maps.Clone(s.Env), maps.Clone(s.BuildEnv), ""
 	return &branch
+}
+
+// StepEnv returns the variables that the stage's steps get.
+func (s *Stage) StepEnv() map[string]string {
+	env := maps.Clone(s.Env)
+	maps.Copy(env, s.BuildEnv)
+	return env
 }
 
 func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
@@ -72,7 +81,7 @@ func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
 }
 
 // start gives the stage a session.
-func (s *Stage) start(ctx context.Context) error {
+func (s *Stage) start(ctx context.Context) (err error) {
 	if s.session != "" {
 		return nil
 	}
@@ -86,15 +95,11 @@ func (s *Stage) start(ctx context.Context) error {
 		}
 	}
 	never := durationpb.New(0)
-	created, err := s.b.Client.Sessions.CreateSession(ctx, &coppicev1.CreateSessionRequest{
+	s.session, err = s.b.createSession(ctx, &coppicev1.CreateSessionRequest{
 		Template: s.template, Bare: true, Size: s.b.Spec.GetSize(), Egress: s.b.Spec.GetEgress(),
 		Labels: map[string]string{"coppice.build": s.b.Spec.GetName()}, DeleteTime: timestamppb.New(time.Now().Add(buildTime)),
 		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
 	})
-	if err == nil {
-		s.session = created.GetSession().GetId()
-		s.b.sessions = append(s.b.sessions, s.session)
-	}
 	return err
 }
 
@@ -130,7 +135,7 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 func (s *Stage) Run(ctx context.Context, args []string, more map[string]string) error {
 	command := &coppicev1.Command{Args: args, User: cmp.Or(s.User, root), Cwd: cmp.Or(s.Workdir, "/"), Env: map[string]string{}}
 	maps.Copy(command.Env, more)
-	maps.Copy(command.Env, s.Env)
+	maps.Copy(command.Env, s.StepEnv())
 	return s.step(ctx, func() error {
 		result, err := s.b.Client.Run(ctx, s.session, command, client.Streams{Stdout: s.b.Log, Stderr: s.b.Log})
 		switch exit := result.Exit; {

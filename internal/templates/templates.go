@@ -42,6 +42,18 @@ func CheckName(name string) error {
 	return nil
 }
 
+// StartEnv returns the build-only variables that a start command or a ready check gets: those
+// that its session does not set itself.
+func StartEnv(buildEnv, sessionEnv map[string]string) map[string]string {
+	env := map[string]string{}
+	for name, value := range buildEnv {
+		if _, set := sessionEnv[name]; !set {
+			env[name] = value
+		}
+	}
+	return env
+}
+
 // Override returns defaults, with what over sets in their place.
 func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDefaults {
 	merged := &coppicev1.TemplateDefaults{
@@ -50,6 +62,8 @@ func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDef
 	}
 	maps.Copy(merged.Env, defaults.GetEnv())
 	maps.Copy(merged.Env, over.GetEnv())
+	merged.BuildEnv = StartEnv(defaults.GetBuildEnv(), over.GetEnv())
+	maps.Copy(merged.BuildEnv, over.GetBuildEnv())
 	// The check of one start command says nothing of another.
 	if len(over.GetStartArgs()) > 0 {
 		merged.StartArgs, merged.ReadyArgs = over.GetStartArgs(), nil

@@ -94,7 +94,7 @@ func (b build) run(ctx context.Context, c *client.Client) (*coppicev1.Template, 
 		return b.fromSession(ctx, c)
 	}
 	work := &builder.Builder{Client: c, Spec: b.spec, Log: os.Stderr, NoCache: b.noCache, NoStart: b.noStart, Registry: []remote.Option{remote.WithAuthFromKeychain(authn.DefaultKeychain)}}
-	defer work.Close()
+	defer work.Close(ctx)
 	stage, err := b.stage(ctx, work)
 	if err != nil {
 		return nil, err

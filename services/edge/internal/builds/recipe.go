@@ -72,7 +72,7 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 		Name: b.names[0], Size: b.size, Egress: b.egress,
 		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(portCheck.ReplaceAllString(recipe.Ready, "(: </dev/tcp/127.0.0.1/$1$2) || (: </dev/tcp/::1/$1$2)")), ReadyTimeout: durationpb.New(readyTimeout)},
 	}}
-	defer work.Close()
+	defer work.Close(ctx)
 	stage, err := b.begin(ctx, work, recipe)
 	if err != nil {
 		return "base", err
@@ -148,8 +148,10 @@ func (b *Build) follow(ctx context.Context, stage *builder.Stage, step Step) err
 	case "USER":
 		stage.User = args[0]
 	case "ENV", "ARG":
+		// The SDKs send a Dockerfile's ENV and ARG as they do set_envs, which is for the build alone.
 		for i := 0; i < len(step.Args); i += 2 {
-			stage.Env[args[i]] = os.Expand(args[i+1], func(name string) string { return cmp.Or(stage.Env[name], "$"+name) })
+			known := stage.StepEnv()
+			stage.BuildEnv[args[i]] = os.Expand(args[i+1], func(name string) string { return cmp.Or(known[name], "$"+name) })
 		}
 	default:
 		return fmt.Errorf("a step of the type %q is not supported", step.Type)

@@ -2,10 +2,13 @@ package control
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"log/slog"
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/google/uuid"
 	"google.golang.org/grpc/codes"
@@ -68,7 +71,11 @@ func (s *server) snapshot(r *http.Request, one *sandbox.Sandbox, body snapshotRe
 	spec := &coppicev1.TemplateSpec{Name: sandbox.TemplateName(cmp.Or(body.Name, id)), Labels: map[string]string{sourceLabel: one.GetId()}, Cold: !unlessFalse(body.Memory)}
 	made, err := s.api.Templates.CreateTemplate(r.Context(), &coppicev1.CreateTemplateRequest{Spec: spec, Session: one.GetId(), Snapshot: id})
 	// The template has a copy. If the original stays, it goes with its sandbox.
-	_, _ = s.api.Snapshots.DeleteSnapshot(r.Context(), &coppicev1.DeleteSnapshotRequest{Session: one.GetId(), Snapshot: id})
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), time.Minute)
+	defer cancel()
+	if _, err := s.api.Snapshots.DeleteSnapshot(ctx, &coppicev1.DeleteSnapshotRequest{Session: one.GetId(), Snapshot: id}); err != nil {
+		slog.WarnContext(ctx, "could not delete the snapshot that a template was made from", "session", one.GetId(), "snapshot", id, "error", err)
+	}
 	if err != nil {
 		return answer{}, err
 	}

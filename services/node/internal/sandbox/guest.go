@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/telemetry"
+	"github.com/coppice/coppice/internal/templates"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -35,13 +36,15 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	env := map[string]string{}
 	maps.Copy(env, req.GetTemplate().GetEnv())
 	maps.Copy(env, req.GetEnv())
+	startEnv := templates.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
+	maps.Copy(startEnv, req.GetPlaceholders())
 	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
 		SessionId:      req.GetRef().GetSessionId(),
 		Env:            env,
 		User:           req.GetTemplate().GetUser(),
 		Workdir:        req.GetTemplate().GetWorkdir(),
 		GrownDiskBytes: s.grownDisk,
-		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: req.GetPlaceholders()},
+		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: startEnv},
 		Continues:      req.GetContinues(),
 	})
 	if err != nil {

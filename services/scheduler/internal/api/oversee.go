@@ -167,7 +167,7 @@ func (b *Backend) deedsOf(ctx context.Context, panel policy.Panel, req proto.Mes
 			deeds = deed.OfTemplate(req.GetSpec().GetDefaults())
 		case *coppicev1.CreateSessionRequest:
 			// Of a template that is not there, the create has more to say.
-			template, err := b.Sessions.Template(ctx, organisation(ctx), req.GetTemplate())
+			template, err := b.Sessions.TemplateWithBuildEnv(ctx, organisation(ctx), req.GetTemplate())
 			if err != nil && status.Code(err) != codes.NotFound {
 				return nil, err
 			} else if !req.GetBare() {

@@ -13,8 +13,8 @@ import (
 
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/templates"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -24,19 +24,39 @@ const (
 	maxReadyInterval    = 500 * time.Millisecond
 	// lastWords is how much of a command's output an error quotes.
 	lastWords = 1000
+	// readyCheckPrefix begins the process id of each run of a ready check.
+	readyCheckPrefix = "ready-"
 )
+
+// completeCreate returns a new session once it is ready, or else undoes its create.
+func (b *Backend) completeCreate(ctx context.Context, session *store.Session) (ready *store.Session, _ error) {
+	b.Sessions.KeepAlive(ctx, session)
+	err := b.awaitReady(ctx, session)
+	if err == nil {
+		ready, err = b.Sessions.MarkReady(ctx, session)
+	}
+	switch code := status.Code(err); {
+	case err == nil || ctx.Err() != nil || code == codes.Unavailable:
+		// A caller who was cut off may repeat the request before the lease expires.
+	case code == codes.NotFound:
+		err = status.Errorf(codes.Aborted, "session %s was deleted before it was ready", session.GetId())
+	default:
+		b.Sessions.UndoCreate(session, err)
+	}
+	return ready, err
+}
 
 // awaitReady waits until a session that has booted passes its template's check.
 func (b *Backend) awaitReady(ctx context.Context, session *store.Session) error {
 	template, g := session.Record.GetTemplate(), b.guest(session.GetId(), 0)
 	limit := cmp.Or(template.GetReadyTimeout().AsDuration(), defaultReadyTimeout)
 	for began := time.Now(); ; {
-		if err := g.checkStart(ctx, template); err != nil || len(template.GetReadyArgs()) == 0 {
+		if err := g.checkStart(ctx, session); err != nil || len(template.GetReadyArgs()) == 0 {
 			return err
 		}
 		check := &coppicev1.Command{Args: template.GetReadyArgs(), Timeout: durationpb.New(max(limit-time.Since(began), time.Second))}
-		g.command = check
-		said, exit, err := g.tail(ctx, &guestv1.ReadOutputRequest{Id: ids.Process.New(), Start: check})
+		check.Env, g.command = templates.StartEnv(template.GetBuildEnv(), session.GetEnv()), check
+		said, exit, err := g.tail(ctx, &guestv1.ReadOutputRequest{Id: readyCheckPrefix + ids.Process.New(), Start: check})
 		if err != nil || exit.GetCode() == 0 {
 			return rpc.Wrap(err, "the template's ready check")
 		}
@@ -51,18 +71,28 @@ func (b *Backend) awaitReady(ctx context.Context, session *store.Session) error 
 
 // checkStart says how the start command has failed, if it has. How it ends counts only
 // while there is a ready check to wait for.
-func (g *guest) checkStart(ctx context.Context, template *nodev1.Template) error {
-	args := template.GetStartArgs()
-	if len(args) == 0 {
+func (g *guest) checkStart(ctx context.Context, session *store.Session) error {
+	template := session.Record.GetTemplate()
+	command := &coppicev1.Command{Args: template.GetStartArgs(), Env: templates.StartEnv(template.GetBuildEnv(), session.GetEnv())}
+	if len(command.GetArgs()) == 0 {
 		return nil
 	}
 	// The guest has started it. If it could not, starting it again gives the reason.
-	started, err := ask(ctx, g, guestv1.WorkServiceClient.StartProcess, &guestv1.StartProcessRequest{Id: ids.StartProcess, Command: &coppicev1.Command{Args: args}})
+	started, err := ask(ctx, g, guestv1.WorkServiceClient.StartProcess, &guestv1.StartProcessRequest{Id: ids.StartProcess, Command: command})
 	if code := started.GetProcess().GetExit().GetCode(); code != 0 && len(template.GetReadyArgs()) > 0 {
 		said, _, _ := g.tail(ctx, &guestv1.ReadOutputRequest{Id: ids.StartProcess})
 		return status.Errorf(codes.FailedPrecondition, "the template's start command has ended with code %d%s", code, said)
 	}
 	return rpc.Wrap(err, "the template's start command")
+}
+
+// hideBuildEnv takes the variables out of the record of a start command or a ready check,
+// since they include the template's build-only ones.
+func hideBuildEnv(process *coppicev1.Process) *coppicev1.Process {
+	if id := process.GetId(); process.GetCommand() != nil && (id == ids.StartProcess || strings.HasPrefix(id, readyCheckPrefix)) {
+		process.Command.Env = nil
+	}
+	return process
 }
 
 // tail reads a command to its end, and words its last output as the end of a sentence.

@@ -29,15 +29,12 @@ func (s sessions) CreateSession(ctx context.Context, req *coppicev1.CreateSessio
 	if err != nil {
 		return nil, err
 	}
-	// One that started from memory was ready then, and one with a snapshot is in use.
-	if created.Record.GetCheckpoint() == nil && (!created.Before || created.GetHeadSnapshotId() == "") {
-		err = s.awaitReady(ctx, created.Session)
+	if created.Record.GetLease().GetAwaitingReady() {
+		if created, err = s.completeCreate(ctx, created); err != nil {
+			return nil, err
+		}
 	}
-	// A caller who was cut off may repeat the request.
-	if err != nil && !created.Before && ctx.Err() == nil && status.Code(err) != codes.Unavailable {
-		s.Sessions.Discard(created.Session)
-	}
-	return &coppicev1.CreateSessionResponse{Session: created.Session.Session}, err
+	return &coppicev1.CreateSessionResponse{Session: created.Session}, nil
 }
 
 func (s sessions) GetSession(ctx context.Context, req *coppicev1.GetSessionRequest) (*coppicev1.GetSessionResponse, error) {

@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"io"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
@@ -72,15 +70,15 @@ func (t templateService) finish(ctx context.Context, keeper *store.Session, spec
 // warmUp boots a template, and gives its keeper a full snapshot of it once it is ready.
 func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec *coppicev1.TemplateSpec) error {
 	org, never := organisation(ctx), durationpb.New(0)
-	created, err := t.Sessions.CreateFrom(ctx, keeper, &coppicev1.CreateSessionRequest{
-		Template: spec.GetName(), Egress: spec.GetEgress(), DeleteTime: timestamppb.New(time.Now().Add(lifecycle.FillTime)),
+	session, err := t.Sessions.CreateFrom(ctx, keeper, &coppicev1.CreateSessionRequest{
+		Template: spec.GetName(), Egress: spec.GetEgress(), Ephemeral: true,
 		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
 		IdlePolicy:       &coppicev1.IdlePolicy{PauseAfter: never, SuspendAfter: never},
 	})
 	if err != nil {
 		return err
 	}
-	session := created.Session
+	t.Sessions.KeepAlive(ctx, session)
 	defer t.Sessions.Discard(session)
 	if err := t.awaitReady(ctx, session); err != nil {
 		return err
@@ -101,7 +99,15 @@ func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec
 }
 
 func (t templateService) GetTemplate(ctx context.Context, req *coppicev1.GetTemplateRequest) (*coppicev1.GetTemplateResponse, error) {
-	template, err := t.Sessions.Template(ctx, organisation(ctx), req.GetTemplate())
+	describe := t.Sessions.Template
+	if req.GetIncludeBuildEnv() {
+		// Whoever may build from the template could print the values in a step.
+		if err := credentialOf(ctx).may(coppicev1.TemplateService_ImportTemplate_FullMethodName); err != nil {
+			return nil, rpc.Wrap(err, "only a key that may build templates can read their build-only variables")
+		}
+		describe = t.Sessions.TemplateWithBuildEnv
+	}
+	template, err := describe(ctx, organisation(ctx), req.GetTemplate())
 	return &coppicev1.GetTemplateResponse{Template: template}, err
 }
 

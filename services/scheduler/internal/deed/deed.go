@@ -78,9 +78,12 @@ func Of(req proto.Message) (Deed, error) {
 
 // OfTemplate describes the commands that a template runs when it starts.
 func OfTemplate(defaults *coppicev1.TemplateDefaults) (deeds []Deed) {
+	env := map[string]string{}
+	maps.Copy(env, defaults.GetEnv())
+	maps.Copy(env, defaults.GetBuildEnv())
 	for _, args := range [][]string{defaults.GetStartArgs(), defaults.GetReadyArgs()} {
 		if len(args) > 0 {
-			deeds = append(deeds, command(&coppicev1.Command{Args: args, User: defaults.GetUser(), Cwd: defaults.GetWorkdir(), Env: defaults.GetEnv()}, "template"))
+			deeds = append(deeds, command(&coppicev1.Command{Args: args, User: defaults.GetUser(), Cwd: defaults.GetWorkdir(), Env: env}, "template"))
 		}
 	}
 	return deeds
@@ -205,7 +208,7 @@ func withoutValues(value any) any {
 	case map[string]any:
 		shown := map[string]any{}
 		for key, item := range value {
-			if named, ok := item.(map[string]any); ok && (key == "env" || key == "annotations") {
+			if named, ok := item.(map[string]any); ok && (key == "env" || key == "build_env" || key == "annotations") {
 				shown[key] = slices.Sorted(maps.Keys(named))
 			} else if _, parts := item.([]any); key != "value" || !parts {
 				shown[key] = withoutValues(item)

@@ -29,29 +29,23 @@ const (
 	maxEnvEntry = 128*units.KiB - 1
 )
 
-// Created is a session that a request has made.
-type Created struct {
-	*store.Session
-	// Before says that the request is a repeat, so that the session may be in use.
-	Before bool
-}
-
 // Create starts a session from a template.
-func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (Created, error) {
+func (m *Manager) Create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
 	return m.create(ctx, org, req, func() (*nodev1.Template, *store.Session, error) { return m.findTemplate(ctx, org, req.GetTemplate()) })
 }
 
 // CreateFrom is Create from a template that has no name yet.
-func (m *Manager) CreateFrom(ctx context.Context, keeper *store.Session, req *coppicev1.CreateSessionRequest) (Created, error) {
+func (m *Manager) CreateFrom(ctx context.Context, keeper *store.Session, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
 	return m.create(ctx, keeper.GetOrganisation(), req, func() (*nodev1.Template, *store.Session, error) { return keeper.Record.GetTemplate(), keeper, nil })
 }
 
-func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (Created, error) {
+func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (*store.Session, error) {
 	if err := checkEnv(req.GetEnv()); err != nil {
-		return Created{}, err
+		return nil, err
 	}
 	var planned *store.Session
-	receipt, err := m.perform(ctx, newRequest(org, req), func(p *plan) error {
+	whole := newRequest(org, req)
+	receipt, err := m.perform(ctx, whole, func(p *plan) error {
 		err := checkName(req.GetName(), ids.Session, func() error {
 			_, err := m.store.Session(ctx, org, req.GetName())
 			return err
@@ -77,19 +71,19 @@ func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateS
 		if err != nil {
 			return err
 		}
+		session.Record.Lease = newLease(session, start, req.GetEphemeral(), whole.receiptID)
 		planned, p.receipt.SessionIds = session, []string{session.GetId()}
 		p.begin(session, &recordv1.Operation{Kind: opCreate, Start: start})
 		return nil
 	})
 	if err != nil {
-		return Created{}, err
+		return nil, err
 	}
 	id := receipt.GetSessionIds()[0]
 	if planned != nil && planned.GetId() == id {
-		return Created{Session: planned}, nil
+		return planned, nil
 	}
-	session, err := m.store.Session(ctx, org, id)
-	return Created{Session: session, Before: true}, err
+	return m.store.Session(ctx, org, id)
 }
 
 // planFirstStart gives a new session its template, size and node.
@@ -105,7 +99,7 @@ func (m *Manager) planFirstStart(ctx context.Context, session *store.Session, re
 	}
 	if keeper != nil {
 		if req.GetBare() {
-			template.StartArgs, template.ReadyArgs = nil, nil
+			template.StartArgs, template.ReadyArgs, template.BuildEnv = nil, nil, nil
 		}
 		return m.planFromKeeper(ctx, session, keeper, req.GetBare())
 	}

@@ -26,28 +26,31 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// FillTime is how long a template may take to make. What a scheduler that died has left
-// of one is deleted after it.
-const FillTime = 6 * time.Hour
+// fillTime is how long a template may take to make.
+const fillTime = 6 * time.Hour
 
 func defaultsOf(t *nodev1.Template) *coppicev1.TemplateDefaults {
 	return &coppicev1.TemplateDefaults{
 		Env: t.GetEnv(), User: t.GetUser(), Workdir: t.GetWorkdir(), StartArgs: t.GetStartArgs(), ReadyArgs: t.GetReadyArgs(), ReadyTimeout: t.GetReadyTimeout(),
+		BuildEnv: t.GetBuildEnv(),
 	}
 }
 
 // newKeeper records a keeper with no snapshot yet. Its disk is most like the node's template kin.
+// Unless it is published, it is deleted soon after ctx ends.
 func (m *Manager) newKeeper(ctx context.Context, org string, spec *coppicev1.TemplateSpec, d *coppicev1.TemplateDefaults, size *coppicev1.Size, kin string) (*store.Session, error) {
-	if err := cmp.Or(m.barred(org), templates.CheckName(spec.GetName()), checkEnv(d.GetEnv()), checkDeadline("delete", spec.GetDeleteTime())); err != nil {
+	if err := cmp.Or(m.barred(org), templates.CheckName(spec.GetName()), checkEnv(d.GetEnv()), checkEnv(d.GetBuildEnv()), checkDeadline("delete", spec.GetDeleteTime())); err != nil {
 		return nil, err
 	}
-	keeper := newSession(&coppicev1.Session{Organisation: org, State: suspended, Size: size, DeleteTime: timestamppb.New(time.Now().Add(FillTime))})
-	keeper.Record.Kept, keeper.Record.Filed = &recordv1.Kept{}, true
+	keeper := newSession(&coppicev1.Session{Organisation: org, State: suspended, Size: size, DeleteTime: timestamppb.New(time.Now().Add(fillTime))})
+	keeper.Record.Kept, keeper.Record.Filed, keeper.Record.Lease = &recordv1.Kept{}, true, &recordv1.Lease{}
 	keeper.Record.Template = &nodev1.Template{
 		Digest: kin, Env: d.GetEnv(), User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(), ReadyTimeout: d.GetReadyTimeout(),
+		BuildEnv: d.GetBuildEnv(),
 	}
 	txn := m.store.Begin(org)
 	txn.PutSession(keeper)
+	m.KeepAlive(ctx, keeper)
 	return keeper, txn.Commit(ctx)
 }
 

@@ -37,14 +37,25 @@ func (m *Manager) findTemplate(ctx context.Context, org, name string) (*nodev1.T
 	return keeper.Record.GetTemplate(), keeper, nil
 }
 
-// Template describes a template.
+// Template describes a template, without its build-only variables.
 func (m *Manager) Template(ctx context.Context, org, name string) (*coppicev1.Template, error) {
+	template, err := m.TemplateWithBuildEnv(ctx, org, name)
+	if err == nil {
+		template.Defaults.BuildEnv = nil
+	}
+	return template, err
+}
+
+// TemplateWithBuildEnv describes all of a template.
+func (m *Manager) TemplateWithBuildEnv(ctx context.Context, org, name string) (*coppicev1.Template, error) {
 	template, keeper, err := m.findTemplate(ctx, org, name)
 	switch {
 	case err != nil:
 		return nil, err
 	case keeper != nil:
-		return DescribeTemplate(keeper), nil
+		described := DescribeTemplate(keeper)
+		described.Defaults.BuildEnv = template.GetBuildEnv()
+		return described, nil
 	}
 	return &coppicev1.Template{
 		Digest: templates.DigestPrefix + template.GetDigest(), Names: []string{templates.Handle("")}, Defaults: defaultsOf(template),
@@ -54,8 +65,10 @@ func (m *Manager) Template(ctx context.Context, org, name string) (*coppicev1.Te
 
 // DescribeTemplate is what callers see of a keeper.
 func DescribeTemplate(keeper *store.Session) *coppicev1.Template {
+	defaults := defaultsOf(keeper.Record.GetTemplate())
+	defaults.BuildEnv = nil
 	return &coppicev1.Template{
-		Digest: keeper.GetTemplateDigest(), Names: keeper.TemplateNames(), Defaults: defaultsOf(keeper.Record.GetTemplate()),
+		Digest: keeper.GetTemplateDigest(), Names: keeper.TemplateNames(), Defaults: defaults,
 		Size: keeper.GetSize(), Labels: keeper.GetLabels(), Warm: keeper.Record.GetKept().GetWarmSnapshotId() != "",
 		CreateTime: keeper.GetCreateTime(), DeleteTime: keeper.GetDeleteTime(),
 	}
@@ -90,7 +103,7 @@ func (m *Manager) Publish(ctx context.Context, filled *store.Session, spec *copp
 		p.txn.ExpectKeeper(filled.GetTemplateDigest(), keeper)
 		if status.Code(err) == codes.NotFound {
 			if keeper, err = m.store.Session(ctx, org, id); err == nil {
-				keeper.DeleteTime, keeper.Record.Kept.Published = spec.GetDeleteTime(), true
+				keeper.DeleteTime, keeper.Record.Kept.Published, keeper.Record.Lease = spec.GetDeleteTime(), true, nil
 			}
 		}
 		if err != nil {

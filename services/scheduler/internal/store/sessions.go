@@ -167,6 +167,7 @@ func (t *Txn) PutSession(session *Session) {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.plan(session)
+	t.indexLease(session, session.Record.GetLease() != nil)
 	t.tally(session, session.takes())
 	t.rename(session, session.handles())
 	t.place(session, session.placement(), session.stranding())
@@ -189,6 +190,7 @@ func (t *Txn) DeleteSession(session *Session) {
 		t.MarkUnfiled(id)
 	}
 	t.unindex(session)
+	t.indexLease(session, false)
 	t.tally(session, nil)
 	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)

@@ -15,13 +15,13 @@ import (
 type gist struct {
 	storedSnapshot, names      string
 	settings, generation, disk uint64
-	suspended                  bool
+	suspended, leased          bool
 }
 
 func (s *Session) gist() gist {
 	return gist{
 		s.GetStoredSnapshotId(), strings.Join(s.TemplateNames(), " "), s.Record.GetRulesRevision(), s.GetGeneration(), s.GetSize().GetDiskBytes(),
-		s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED,
+		s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED, s.Record.GetLease() != nil,
 	}
 }
 
