@@ -78,6 +78,7 @@ func TestSystemdKeepsSessionsThroughACrashAReloadAndAShutdown(t *testing.T) {
 	systemctl, shutDown := bootSystemd(t, s)
 	systemctl("start", "coppice")
 	session, remembers := remember(t, s)
+	assert.Equal(t, "continue", systemctl("show", "--value", "--property", "OOMPolicy", "coppice"))
 
 	require.NoError(t, s.Signal(t.Context(), "supervisor", syscall.SIGKILL))
 	require.Eventually(t, func() bool {
