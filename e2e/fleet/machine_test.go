@@ -101,13 +101,15 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 		s.requireWhole()
 	}
 	u.coppice("audit", "verify", "--head", head)
+	assert.NotEmpty(t, objects(t, bucket, "owner"))
 }
 
 func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	t.Parallel()
 	const value = "kept-in-the-backup"
 	bucket, file := newBucket(t), filepath.Join(t.TempDir(), "backup")
-	old := machine(t, withRedis(map[string]any{"snapshotter.storage": bucket}, testbed.RedisCluster(t)))
+	cluster, _ := testbed.RedisCluster(t)
+	old := machine(t, withRedis(map[string]any{"snapshotter.storage": bucket}, cluster))
 	u := up(t, old)
 	u.setSecret("TOKEN", value)
 	policy := filepath.Join(t.TempDir(), "all.rego")

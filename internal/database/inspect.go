@@ -42,6 +42,9 @@ func (db *DB) Risks(ctx context.Context) (risks []string, err error) {
 			if db.sentinel && info.Item("Replication", "min_slaves_good_slaves") == "" {
 				risks = append(risks, "a Redis master that is cut off goes on taking writes, and so renewing nodes' leases: set min-replicas-to-write 1")
 			}
+			if info.Item("Cluster", "cluster_enabled") == "1" && master.ConfigGet(ctx, "cluster-require-full-coverage").Val()["cluster-require-full-coverage"] == "yes" {
+				risks = append(risks, "the whole Redis Cluster stops when one shard is down, which freezes every sandbox: set cluster-require-full-coverage no")
+			}
 			if info.Item("Memory", "maxmemory") != "0" && info.Item("Memory", "maxmemory_policy") != "noeviction" {
 				risks = append(risks, "Redis drops keys when it is full: set maxmemory-policy noeviction")
 			}

@@ -36,6 +36,15 @@ func Sleep(ctx context.Context, d time.Duration) error {
 	}
 }
 
+// Portion limits one part of a call to most, or to a third of the call's remaining time
+// if that is less, so that the call can still be answered if the part hangs.
+func Portion(ctx context.Context, most time.Duration) (context.Context, context.CancelFunc) {
+	if deadline, ok := ctx.Deadline(); ok {
+		most = min(most, time.Until(deadline)/3)
+	}
+	return context.WithTimeout(ctx, most)
+}
+
 // Wrap puts what was being done before err's message, and keeps its code and details.
 func Wrap(err error, doing string) error {
 	if err == nil {

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -65,6 +66,12 @@ func (s *RedisServer) Kill() {
 	_ = s.process.Wait()
 }
 
+// Hang stops the server, which keeps its connections open, until resume is called.
+func (s *RedisServer) Hang() (resume func()) {
+	require.NoError(s.t, s.process.Process.Signal(syscall.SIGSTOP))
+	return func() { require.NoError(s.t, s.process.Process.Signal(syscall.SIGCONT)) }
+}
+
 // Settings lead to the server.
 func (s *RedisServer) Settings() config.Redis {
 	return config.Redis{URL: "redis://" + s.Address, Mode: "standalone"}
@@ -88,17 +95,16 @@ func RedisSentinel(t testing.TB) (settings config.Redis, master *RedisServer) {
 	return config.Redis{URL: "redis://" + sentinel.Address + "?master_name=main", Mode: "sentinel"}, master
 }
 
-// RedisCluster starts a cluster of three masters.
-func RedisCluster(t testing.TB) config.Redis {
+// RedisCluster starts a cluster of three masters, with more lines of configuration.
+func RedisCluster(t testing.TB, lines ...string) (settings config.Redis, masters []*RedisServer) {
 	create := []string{"--cluster-yes", "--cluster", "create"}
-	var masters []*RedisServer
 	for range 3 {
-		master := StartRedis(t, "cluster-enabled yes", "cluster-port "+freePort(t))
+		master := StartRedis(t, append([]string{"cluster-enabled yes", "cluster-port " + freePort(t)}, lines...)...)
 		masters, create = append(masters, master), append(create, master.Address)
 	}
 	Run(t, "redis-cli", create...)
 	for _, master := range masters {
 		master.await(func() bool { return strings.Contains(master.ClusterInfo(t.Context()).Val(), "cluster_state:ok") })
 	}
-	return config.Redis{URL: "redis://" + masters[0].Address + "?addr=" + masters[1].Address, Mode: "cluster"}
+	return config.Redis{URL: "redis://" + masters[0].Address + "?addr=" + masters[1].Address, Mode: "cluster"}, masters
 }

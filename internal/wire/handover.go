@@ -6,15 +6,18 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/encoding/protodelim"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
 
 // version is the first byte of a handover, which carries the two sockets. A
-// length-prefixed ConfigureRequest follows, and the gateway answers Quiet.
+// length-prefixed ConfigureRequest follows, and the gateway answers Quiet. After that
+// the node sends only renewals of the lease.
 const version = 1
 
 // For as long as a sandbox is attached, the gateway sends one of these bytes
@@ -34,14 +37,20 @@ type Wire struct {
 	Streams net.Listener
 	// Lookups gets its DNS queries over UDP.
 	Lookups net.PacketConn
+
+	leaseEnd time.Duration
 }
 
-// Send hands the sockets over.
-func (s *Sockets) Send(conn *net.UnixConn, sandboxID string, rules *gatewayv1.Rules) error {
+// Send hands the sockets over until the uptime leaseEnd, or for zero without a limit.
+func (s *Sockets) Send(conn *net.UnixConn, sandboxID string, rules *gatewayv1.Rules, leaseEnd time.Duration) error {
 	if _, _, err := conn.WriteMsgUnix([]byte{version}, unix.UnixRights(s.streams, s.lookups), nil); err != nil {
 		return err
 	}
-	_, err := protodelim.MarshalTo(conn, &gatewayv1.ConfigureRequest{SandboxId: sandboxID, Rules: rules})
+	about := &gatewayv1.ConfigureRequest{SandboxId: sandboxID, Rules: rules}
+	if leaseEnd != 0 {
+		about.LeaseEnd = durationpb.New(leaseEnd)
+	}
+	_, err := protodelim.MarshalTo(conn, about)
 	return err
 }
 
@@ -69,7 +78,7 @@ func Receive(conn *net.UnixConn) (*Wire, error) {
 	if err := protodelim.UnmarshalFrom(bufio.NewReader(conn), &about); err != nil {
 		return nil, err
 	}
-	w := &Wire{SandboxID: about.GetSandboxId(), Rules: about.GetRules()}
+	w := &Wire{SandboxID: about.GetSandboxId(), Rules: about.GetRules(), leaseEnd: about.GetLeaseEnd().AsDuration()}
 	if w.Streams, err = net.FileListener(files[0]); err != nil {
 		return nil, err
 	}

@@ -30,7 +30,7 @@ func TestHandedOverSocketsGetAllOfAGuestsConnections(t *testing.T) {
 		require.NoError(t, err)
 		node, err := net.DialUnix("unix", nil, address)
 		require.NoError(t, err)
-		require.NoError(t, sockets.Send(node, "one", &gatewayv1.Rules{Revision: 7}))
+		require.NoError(t, sockets.Send(node, "one", &gatewayv1.Rules{Revision: 7}, 0))
 		accepted, err := gateway.AcceptUnix()
 		require.NoError(t, err)
 		got, err := wire.Receive(accepted)

@@ -132,6 +132,8 @@ type guest struct {
 	sockets *wire.Sockets
 	node    *net.UnixConn
 	rules   *gatewayv1.Rules
+	// leaseEnd is zero for a sandbox without a lease.
+	leaseEnd time.Duration
 }
 
 type rule = coppicev1.HostRule
@@ -163,7 +165,7 @@ func (g *guest) attach() {
 	node, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: g.path("wire.sock")})
 	require.NoError(g.t, err)
 	g.t.Cleanup(func() { node.Close() })
-	require.NoError(g.t, g.sockets.Send(node, g.rules.GetSubject().GetSessionId(), g.rules))
+	require.NoError(g.t, g.sockets.Send(node, g.rules.GetSubject().GetSessionId(), g.rules, g.leaseEnd))
 	_, err = node.Read(make([]byte, 1))
 	require.NoError(g.t, err)
 	g.node = node

@@ -13,6 +13,7 @@ import (
 	v11 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -132,7 +133,10 @@ type ConfigureRequest struct {
 	// The sandbox.
 	SandboxId string `protobuf:"bytes,1,opt,name=sandbox_id,json=sandboxId,proto3" json:"sandbox_id,omitempty"`
 	// Its rules.
-	Rules         *Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	// Only in a handover of sockets: the host's uptime at which the sandbox's egress ends,
+	// unless the node renews it. Unset on one machine, which has no leases.
+	LeaseEnd      *durationpb.Duration `protobuf:"bytes,3,opt,name=lease_end,json=leaseEnd,proto3" json:"lease_end,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,6 +185,13 @@ func (x *ConfigureRequest) GetRules() *Rules {
 	return nil
 }
 
+func (x *ConfigureRequest) GetLeaseEnd() *durationpb.Duration {
+	if x != nil {
+		return x.LeaseEnd
+	}
+	return nil
+}
+
 // ConfigureResponse is empty.
 type ConfigureResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -222,7 +233,7 @@ var File_coppice_gateway_v1_gateway_proto protoreflect.FileDescriptor
 
 const file_coppice_gateway_v1_gateway_proto_rawDesc = "" +
 	"\n" +
-	" coppice/gateway/v1/gateway.proto\x12\x12coppice.gateway.v1\x1a\"coppice/credentials/v1/grant.proto\x1a\x17coppice/v1/egress.proto\"\xe4\x02\n" +
+	" coppice/gateway/v1/gateway.proto\x12\x12coppice.gateway.v1\x1a\"coppice/credentials/v1/grant.proto\x1a\x17coppice/v1/egress.proto\x1a\x1egoogle/protobuf/duration.proto\"\xe4\x02\n" +
 	"\x05Rules\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x04R\brevision\x129\n" +
 	"\asubject\x18\x02 \x01(\v2\x1f.coppice.credentials.v1.SubjectR\asubject\x12\x12\n" +
@@ -233,11 +244,12 @@ const file_coppice_gateway_v1_gateway_proto_rawDesc = "" +
 	"\x0eceiling_source\x18\a \x01(\tR\rceilingSource\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"b\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9a\x01\n" +
 	"\x10ConfigureRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12/\n" +
-	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\"\x13\n" +
+	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x126\n" +
+	"\tlease_end\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\bleaseEnd\"\x13\n" +
 	"\x11ConfigureResponse2j\n" +
 	"\x0eGatewayService\x12X\n" +
 	"\tConfigure\x12$.coppice.gateway.v1.ConfigureRequest\x1a%.coppice.gateway.v1.ConfigureResponseB\xcf\x01\n" +
@@ -257,25 +269,27 @@ func file_coppice_gateway_v1_gateway_proto_rawDescGZIP() []byte {
 
 var file_coppice_gateway_v1_gateway_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_coppice_gateway_v1_gateway_proto_goTypes = []any{
-	(*Rules)(nil),             // 0: coppice.gateway.v1.Rules
-	(*ConfigureRequest)(nil),  // 1: coppice.gateway.v1.ConfigureRequest
-	(*ConfigureResponse)(nil), // 2: coppice.gateway.v1.ConfigureResponse
-	nil,                       // 3: coppice.gateway.v1.Rules.LabelsEntry
-	(*v1.Subject)(nil),        // 4: coppice.credentials.v1.Subject
-	(*v11.Egress)(nil),        // 5: coppice.v1.Egress
+	(*Rules)(nil),               // 0: coppice.gateway.v1.Rules
+	(*ConfigureRequest)(nil),    // 1: coppice.gateway.v1.ConfigureRequest
+	(*ConfigureResponse)(nil),   // 2: coppice.gateway.v1.ConfigureResponse
+	nil,                         // 3: coppice.gateway.v1.Rules.LabelsEntry
+	(*v1.Subject)(nil),          // 4: coppice.credentials.v1.Subject
+	(*v11.Egress)(nil),          // 5: coppice.v1.Egress
+	(*durationpb.Duration)(nil), // 6: google.protobuf.Duration
 }
 var file_coppice_gateway_v1_gateway_proto_depIdxs = []int32{
 	4, // 0: coppice.gateway.v1.Rules.subject:type_name -> coppice.credentials.v1.Subject
 	3, // 1: coppice.gateway.v1.Rules.labels:type_name -> coppice.gateway.v1.Rules.LabelsEntry
 	5, // 2: coppice.gateway.v1.Rules.egress:type_name -> coppice.v1.Egress
 	0, // 3: coppice.gateway.v1.ConfigureRequest.rules:type_name -> coppice.gateway.v1.Rules
-	1, // 4: coppice.gateway.v1.GatewayService.Configure:input_type -> coppice.gateway.v1.ConfigureRequest
-	2, // 5: coppice.gateway.v1.GatewayService.Configure:output_type -> coppice.gateway.v1.ConfigureResponse
-	5, // [5:6] is the sub-list for method output_type
-	4, // [4:5] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	6, // 4: coppice.gateway.v1.ConfigureRequest.lease_end:type_name -> google.protobuf.Duration
+	1, // 5: coppice.gateway.v1.GatewayService.Configure:input_type -> coppice.gateway.v1.ConfigureRequest
+	2, // 6: coppice.gateway.v1.GatewayService.Configure:output_type -> coppice.gateway.v1.ConfigureResponse
+	6, // [6:7] is the sub-list for method output_type
+	5, // [5:6] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_coppice_gateway_v1_gateway_proto_init() }

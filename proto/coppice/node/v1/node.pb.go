@@ -2752,7 +2752,7 @@ func (x *ReportRequest) GetChallenge() *timestamppb.Timestamp {
 // ReportResponse renews the lease of a node in a fleet.
 type ReportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How long its sandboxes may run, from when it sent the report.
+	// How long it may start sandboxes, and run those in `owned`, from when it sent the report.
 	Lease *durationpb.Duration `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
 	// Those of the report's sandboxes that are still its own. The others must not run.
 	Owned []*SandboxRef `protobuf:"bytes,2,rep,name=owned,proto3" json:"owned,omitempty"`
@@ -2765,8 +2765,13 @@ type ReportResponse struct {
 	Challenge *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=challenge,proto3" json:"challenge,omitempty"`
 	// The report's `handover_id`, once the node has no session, and no snapshot that storage lacks.
 	CompletedHandoverId string `protobuf:"bytes,6,opt,name=completed_handover_id,json=completedHandoverId,proto3" json:"completed_handover_id,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// Those whose records could not be read. Their sandboxes keep the lease that they had.
+	UnreachableOrganisations []string `protobuf:"bytes,7,rep,name=unreachable_organisations,json=unreachableOrganisations,proto3" json:"unreachable_organisations,omitempty"`
+	// Set instead of `lease` if the report could not be recorded. It renews only the sandboxes
+	// in `owned`, and the node and all others keep the lease that they had.
+	OwnedLease    *durationpb.Duration `protobuf:"bytes,8,opt,name=owned_lease,json=ownedLease,proto3" json:"owned_lease,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReportResponse) Reset() {
@@ -2839,6 +2844,20 @@ func (x *ReportResponse) GetCompletedHandoverId() string {
 		return x.CompletedHandoverId
 	}
 	return ""
+}
+
+func (x *ReportResponse) GetUnreachableOrganisations() []string {
+	if x != nil {
+		return x.UnreachableOrganisations
+	}
+	return nil
+}
+
+func (x *ReportResponse) GetOwnedLease() *durationpb.Duration {
+	if x != nil {
+		return x.OwnedLease
+	}
+	return nil
 }
 
 // TickRequest asks for a scheduled snapshot.
@@ -3327,14 +3346,17 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tchallenge\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xb1\x02\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xaa\x03\n" +
 	"\x0eReportResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
 	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12/\n" +
 	"\x05usual\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x05usual\x12\x1c\n" +
 	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\x128\n" +
 	"\tchallenge\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x122\n" +
-	"\x15completed_handover_id\x18\x06 \x01(\tR\x13completedHandoverId\"P\n" +
+	"\x15completed_handover_id\x18\x06 \x01(\tR\x13completedHandoverId\x12;\n" +
+	"\x19unreachable_organisations\x18\a \x03(\tR\x18unreachableOrganisations\x12:\n" +
+	"\vowned_lease\x18\b \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"ownedLease\"P\n" +
 	"\vTickRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
@@ -3528,55 +3550,56 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 61: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
 	37, // 62: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
 	58, // 63: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	2,  // 64: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 65: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	59, // 66: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	59, // 67: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	46, // 68: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	4,  // 69: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 70: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 71: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 72: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 73: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 74: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 75: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 76: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 77: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 78: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 79: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 80: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 81: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 82: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 83: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 84: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 85: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 86: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 87: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	47, // 88: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	8,  // 89: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 90: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 91: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 92: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 93: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 94: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 95: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 96: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 97: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 98: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 99: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 100: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 101: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 102: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 103: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 104: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 105: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 106: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	48, // 107: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	89, // [89:108] is the sub-list for method output_type
-	70, // [70:89] is the sub-list for method input_type
-	70, // [70:70] is the sub-list for extension type_name
-	70, // [70:70] is the sub-list for extension extendee
-	0,  // [0:70] is the sub-list for field type_name
+	59, // 64: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	2,  // 65: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 66: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	59, // 67: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	59, // 68: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	46, // 69: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	4,  // 70: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	7,  // 71: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	9,  // 72: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	11, // 73: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	13, // 74: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	15, // 75: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	17, // 76: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	19, // 77: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	21, // 78: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	23, // 79: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	25, // 80: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	27, // 81: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	29, // 82: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	31, // 83: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	33, // 84: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	38, // 85: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	40, // 86: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	42, // 87: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	44, // 88: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	47, // 89: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	8,  // 90: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	10, // 91: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	12, // 92: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	14, // 93: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	16, // 94: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	18, // 95: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	20, // 96: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	22, // 97: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	24, // 98: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	26, // 99: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	28, // 100: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	30, // 101: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	32, // 102: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	34, // 103: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	39, // 104: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	41, // 105: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	43, // 106: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	45, // 107: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	48, // 108: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	90, // [90:109] is the sub-list for method output_type
+	71, // [71:90] is the sub-list for method input_type
+	71, // [71:71] is the sub-list for extension type_name
+	71, // [71:71] is the sub-list for extension extendee
+	0,  // [0:71] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }

@@ -78,6 +78,9 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	// The node, which sees its connection close, may then listen anew.
 	defer w.Streams.Close()
 	defer w.Lookups.Close()
+	if w.Expired() {
+		return
+	}
 
 	box := newSandbox(ctx, detach, s.shared, w.Rules)
 	if old, ok := s.attached.Swap(w.SandboxID, box); ok {
@@ -93,7 +96,9 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 		}
 		_, _ = node.Write([]byte{state})
 	})
-	_, _ = io.Copy(io.Discard, node)
+	if w.Hold(node); w.Expired() {
+		slog.Warn("cutting off a sandbox whose lease has ended", "sandbox", w.SandboxID)
+	}
 }
 
 // acceptAll hands over a listener's connections until it is closed.

@@ -71,7 +71,12 @@ func (s *Sandbox) keepAttached() {
 			continue
 		}
 		warned = false
+		attached, detached := context.WithCancel(s.life)
+		if s.host.Leased {
+			go s.forwardRenewals(attached, conn)
+		}
 		s.followRequests(conn)
+		detached()
 		conn.Close()
 	}
 }
@@ -124,7 +129,7 @@ func (s *Sandbox) attach() (net.Conn, error) {
 		return nil, err
 	}
 	_ = conn.SetDeadline(time.Now().Add(gatewayTimeout))
-	if err = s.sockets.Send(conn, s.id, s.record.GetRules()); err == nil {
+	if err = s.sockets.Send(conn, s.id, s.record.GetRules(), s.leaseForGateway()); err == nil {
 		_, err = conn.Read(make([]byte, 1))
 	}
 	if err != nil {

@@ -49,6 +49,9 @@ type Sandbox struct {
 	steering sync.Mutex
 	// fenced keeps it frozen and cut off, whatever its state.
 	fenced atomic.Bool
+	// leaseEnd is the uptime until which it may run in a fleet. renewed signals a change.
+	leaseEnd atomic.Int64
+	renewed  chan struct{}
 
 	changes changes
 	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
@@ -75,7 +78,7 @@ type Sandbox struct {
 var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")
 
 func (h *Host) newSandbox(id string, r *recordv1.Sandbox) *Sandbox {
-	s := &Sandbox{host: h, id: id, record: r, releaseRuntime: func() {}}
+	s := &Sandbox{host: h, id: id, record: r, releaseRuntime: func() {}, renewed: make(chan struct{}, 1)}
 	if r.GetSandbox() == nil {
 		r.Sandbox = &nodev1.Sandbox{State: running}
 	}

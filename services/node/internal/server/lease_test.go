@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/internal/uptime"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
@@ -14,7 +15,7 @@ import (
 func TestAStartThatACutLinkHeldUpIsRefusedUnderTheNextLease(t *testing.T) {
 	s := &Server{host: &sandbox.Host{Leased: true}}
 	report := func(lease time.Duration) *nodev1.StartSandboxRequest {
-		sent := uptime()
+		sent := uptime.Now()
 		s.lease.renew(sent, nil, &nodev1.ReportResponse{Lease: durationpb.New(lease)})
 		return &nodev1.StartSandboxRequest{NodeUptime: durationpb.New(sent)}
 	}

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/sizes"
+	"github.com/coppice/coppice/internal/uptime"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/pool"
@@ -74,7 +75,7 @@ func (s *Server) Report(ctx context.Context, fleet nodev1.FleetServiceClient) {
 }
 
 func (s *Server) reportOnce(ctx context.Context, fleet nodev1.FleetServiceClient, timeout time.Duration) (*nodev1.ReportResponse, error) {
-	request, sandboxes, sent := s.describe(), s.roster.all(), uptime()
+	request, sandboxes, sent := s.describe(), s.roster.all(), uptime.Now()
 	request.Status.Uptime = durationpb.New(sent)
 	for _, one := range sandboxes {
 		request.Sandboxes = append(request.Sandboxes, one.Status())

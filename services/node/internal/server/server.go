@@ -114,6 +114,7 @@ func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*s
 	}
 	// A fetch can outlast a partition, in which the session was started elsewhere.
 	if err = s.checkLease(asked); err == nil {
+		s.lease.grant(started)
 		err = started.Bind(ctx, req)
 	}
 	if err != nil {

@@ -3,11 +3,10 @@ package approvals
 import (
 	"context"
 	"errors"
-	"log/slog"
 	"sync"
 	"time"
 
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 )
 
 const (
@@ -20,18 +19,7 @@ const (
 func (d *Desk) Run(ctx context.Context) {
 	var loops sync.WaitGroup
 	repeat := func(doing string, every time.Duration, pass func(ctx context.Context, org string) error) {
-		loops.Go(func() {
-			for ctx.Err() == nil {
-				orgs, err := d.store.Organisations(ctx)
-				for _, org := range orgs {
-					err = errors.Join(err, pass(ctx, org))
-				}
-				if err != nil && ctx.Err() == nil {
-					slog.Warn("could not "+doing, "error", err)
-				}
-				_ = rpc.Sleep(ctx, every)
-			}
-		})
+		loops.Go(func() { perorg.Loop{Doing: doing, Every: every, List: d.store.Organisations, Pass: pass}.Run(ctx) })
 	}
 	repeat("expire approvals", time.Second, d.expire)
 	repeat("post approvals", time.Second, d.postDue)

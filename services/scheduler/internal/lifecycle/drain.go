@@ -45,8 +45,13 @@ func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*
 	if err := m.evacuate(ctx, node, req.GetSuspend(), tally); err != nil {
 		return nil, err
 	}
-	err := cmp.Or(m.requireNoneStranded(ctx, node), m.storeLocalOn(ctx, node, tally))
+	err := m.storeTheRest(ctx, node, tally)
 	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load()}, err
+}
+
+// storeTheRest stores what an evacuated node still has, and fails if that is not all its work.
+func (m *Manager) storeTheRest(ctx context.Context, node string, tally *drainTally) error {
+	return cmp.Or(m.requireNoneStranded(ctx, node), m.storeLocalOn(ctx, node, tally))
 }
 
 // requireNoneStranded refuses to let a node go that has the only disk of a failed session.
@@ -74,7 +79,7 @@ func (m *Manager) seeOff(node, handover string) (completed string) {
 		if err := m.evacuate(ctx, node, true, tally); err != nil || handover == "" {
 			return err
 		}
-		if err := m.storeLocalOn(ctx, node, tally); err != nil {
+		if err := m.storeTheRest(ctx, node, tally); err != nil {
 			return err
 		}
 		m.handovers.Store(node, handover)
@@ -128,11 +133,13 @@ func each(sessions []*store.Session, node string, do func(*store.Session) error)
 func (m *Manager) evacuate(ctx context.Context, node string, orSuspend bool, tally *drainTally) error {
 	for began := time.Now(); ; {
 		noticed := time.Since(began) > drainNotice
-		sessions, err := m.tenants(ctx, node)
-		if err != nil || (len(sessions) == 0 && noticed) {
-			return err
+		// The sessions that were found are moved even if some organisations are unreachable.
+		sessions, listErr := m.tenants(ctx, node)
+		if len(sessions) == 0 && noticed {
+			return listErr
 		}
-		if err := each(sessions, node, func(session *store.Session) error { return m.moveAway(ctx, node, session, orSuspend, tally) }); err != nil {
+		moveErr := each(sessions, node, func(session *store.Session) error { return m.moveAway(ctx, node, session, orSuspend, tally) })
+		if err := cmp.Or(moveErr, listErr); err != nil {
 			return err
 		}
 		if err := rpc.Sleep(ctx, reconcileEvery/4); err != nil {
@@ -146,12 +153,15 @@ func (m *Manager) evacuate(ctx context.Context, node string, orSuspend bool, tal
 
 // tenants lists the sessions that have a sandbox on a node, or may be about to.
 func (m *Manager) tenants(ctx context.Context, node string) (tenants []*store.Session, _ error) {
+	var mu sync.Mutex
 	err := m.eachOrganisation(func(ctx context.Context, org string) error {
 		// An operation takes its session from one of these lists to the other and back.
 		before, beforeErr := m.store.Pending(ctx, org)
 		placed, placedErr := m.store.PlacedOn(ctx, org, node)
 		after, afterErr := m.store.Pending(ctx, org)
 		sessions, err := m.store.Sessions(ctx, org, slices.Concat(before, placed, after))
+		mu.Lock()
+		defer mu.Unlock()
 		for _, session := range sessions {
 			if Owns(node, session) {
 				tenants = append(tenants, session)

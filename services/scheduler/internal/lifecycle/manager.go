@@ -13,6 +13,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
@@ -50,6 +51,8 @@ type Manager struct {
 	// lags holds a lag for each node.
 	lags  sync.Map
 	reads singleflight.Group
+	// organisations holds their names, as last listed for a report.
+	organisations atomic.Value
 }
 
 // Peers is the other services on the scheduler's host.

@@ -8,6 +8,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 )
 
 // OwnKey reads how an organisation's own key stands.
@@ -45,47 +46,41 @@ func (m *Manager) unlessBarred(pass func(context.Context, string) error) func(co
 
 // LearnRevocations must come before the first call is served.
 func (m *Manager) LearnRevocations(ctx context.Context) error {
-	return m.eachOwnKey(ctx, func(ownkey.Record) {})
+	orgs, err := m.store.OwnKeys().Organisations(ctx)
+	return cmp.Or(err, perorg.Each(orgs, func(org string) error {
+		_, err := m.OwnKey(ctx, org)
+		return err
+	}))
 }
 
-func (m *Manager) eachOwnKey(ctx context.Context, do func(ownkey.Record)) error {
-	orgs, failure := m.store.OwnKeys().Organisations(ctx)
-	for _, org := range orgs {
-		if r, err := m.OwnKey(ctx, org); err != nil {
-			failure = err
-		} else {
-			do(r)
+// followOwnKey does what the state of an organisation's key calls for.
+func (m *Manager) followOwnKey(ctx context.Context, org string) error {
+	r, err := m.OwnKey(ctx, org)
+	if err != nil {
+		return err
+	}
+	chore := func(name string, do func(context.Context, string) error) {
+		m.chore(name+" of "+org, stepsTimeout, func(ctx context.Context) error {
+			err := do(ctx, org)
+			if err != nil {
+				_ = rpc.Sleep(ctx, failedKeyChoreWait)
+			}
+			return err
+		})
+	}
+	switch {
+	case r.Forgotten():
+		chore("clear the nodes", m.clear)
+	case r.Revoked():
+		chore("pause the sessions", m.halt)
+		chore("store the work", m.save)
+	default:
+		chore("bring back the sessions", m.revive)
+		if r.GetRewrapping() {
+			chore("rewrap the keys", m.Rewrap)
 		}
 	}
-	return failure
-}
-
-// followOwnKeys does what each key's state calls for. All is done in chores, so that no
-// organisation waits for another.
-func (m *Manager) followOwnKeys(ctx context.Context) error {
-	return m.eachOwnKey(ctx, func(r ownkey.Record) {
-		chore := func(name string, do func(context.Context, string) error) {
-			m.chore(name+" of "+r.Organisation, stepsTimeout, func(ctx context.Context) error {
-				err := do(ctx, r.Organisation)
-				if err != nil {
-					_ = rpc.Sleep(ctx, failedKeyChoreWait)
-				}
-				return err
-			})
-		}
-		switch {
-		case r.Forgotten():
-			chore("clear the nodes", m.clear)
-		case r.Revoked():
-			chore("pause the sessions", m.halt)
-			chore("store the work", m.save)
-		default:
-			chore("bring back the sessions", m.revive)
-			if r.GetRewrapping() {
-				chore("rewrap the keys", m.Rewrap)
-			}
-		}
-	})
+	return nil
 }
 
 // Rewrap finishes the change of an organisation's own key, if one is under way.

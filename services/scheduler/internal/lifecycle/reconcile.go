@@ -10,6 +10,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -23,18 +24,23 @@ const (
 // does: their writes are compare-and-set, so only one of them wins each.
 func (m *Manager) Reconcile(ctx context.Context) {
 	var loops sync.WaitGroup
-	for name, pass := range map[string]func(context.Context) error{
-		"renew the lease":    m.renewLease,
-		"take steps over":    m.eachOrganisation(m.takeOver),
-		"remove snapshots":   m.eachOrganisation(m.collectGarbage),
-		"check on the nodes": m.checkNodes,
-		"keep deadlines":     m.eachOrganisation(m.ringAlarms),
-		"tidy history":       m.eachOrganisation(m.unlessBarred(m.tidyDue)),
-		"store new work":     m.eachOrganisation(m.unlessBarred(m.uploadDue)),
-		"file dossiers":      m.eachOrganisation(m.unlessBarred(m.fileAll)),
-		"follow own keys":    m.followOwnKeys,
-		"make room":          m.eachOrganisation(m.unlessBarred(m.squeezer())),
+	for name, pass := range map[string]func(context.Context, string) error{
+		"take steps over":  m.takeOver,
+		"remove snapshots": m.collectGarbage,
+		"keep deadlines":   m.ringAlarms,
+		"tidy history":     m.unlessBarred(m.tidyDue),
+		"store new work":   m.unlessBarred(m.uploadDue),
+		"file dossiers":    m.unlessBarred(m.fileAll),
+		"make room":        m.unlessBarred(m.squeezer()),
 	} {
+		loops.Go(func() {
+			perorg.Loop{Doing: name, Every: reconcileEvery, List: m.store.Organisations, Pass: pass}.Run(ctx)
+		})
+	}
+	loops.Go(func() {
+		perorg.Loop{Doing: "follow own keys", Every: reconcileEvery, List: m.store.OwnKeys().Organisations, Pass: m.followOwnKey}.Run(ctx)
+	})
+	for name, pass := range map[string]func(context.Context) error{"renew the lease": m.renewLease, "check on the nodes": m.checkNodes} {
 		loops.Go(func() {
 			for ctx.Err() == nil {
 				if err := pass(ctx); err != nil && ctx.Err() == nil {
@@ -47,13 +53,11 @@ func (m *Manager) Reconcile(ctx context.Context) {
 	loops.Wait()
 }
 
+// eachOrganisation may call pass concurrently.
 func (m *Manager) eachOrganisation(pass func(ctx context.Context, org string) error) func(context.Context) error {
 	return func(ctx context.Context) error {
 		orgs, err := m.store.Organisations(ctx)
-		for _, org := range orgs {
-			err = cmp.Or(err, pass(ctx, org))
-		}
-		return err
+		return cmp.Or(err, perorg.Each(orgs, func(org string) error { return pass(ctx, org) }))
 	}
 }
 

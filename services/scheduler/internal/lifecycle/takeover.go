@@ -16,10 +16,14 @@ import (
 func (m *Manager) checkNodes(ctx context.Context) error {
 	lost, err := m.fleet.Refresh(ctx)
 	for _, node := range lost {
-		err = errors.Join(err, m.eachOrganisation(func(ctx context.Context, org string) error { return m.strand(ctx, org, node) })(ctx))
-		if m.fleet.Remote() {
-			err = errors.Join(err, m.forgetIfDeleted(ctx, node))
-		}
+		// An unreachable organisation must not delay the next Refresh, or another node's sessions.
+		m.chore("take the sessions of node "+node+" over", stepsTimeout, func(ctx context.Context) error {
+			err := m.eachOrganisation(func(ctx context.Context, org string) error { return m.strand(ctx, org, node) })(ctx)
+			if err != nil || !m.fleet.Remote() {
+				return err
+			}
+			return m.forgetIfDeleted(ctx, node)
+		})
 	}
 	return err
 }
@@ -31,7 +35,7 @@ func (m *Manager) strand(ctx context.Context, org, node string) error {
 	}
 	sessions, err := m.store.Sessions(ctx, org, placed)
 	for _, session := range sessions {
-		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node {
+		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node && !m.fleet.Alive(node) {
 			session.Record.Stranded = true
 			err = errors.Join(err, m.fail(ctx, session, "node "+node+" stopped reporting"))
 		}
@@ -67,6 +71,10 @@ func (r *run) claim(ctx context.Context) error {
 		}
 		if !r.fleet.Outwaited(session.GetNode()) {
 			return mayStillHave(session)
+		}
+		// The same holds for a report that could be written only in this organisation's shard.
+		if leased, err := r.store.HasNodeLease(ctx, session.GetOrganisation(), session.GetNode()); leased || err != nil {
+			return cmp.Or(err, mayStillHave(session))
 		}
 	}
 	for {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -35,15 +36,20 @@ func (m *Manager) squeezer() func(ctx context.Context, org string) error {
 		pressure      nodev1.Pressure
 	}
 	// Pressure can last for days, and a history that has not grown need not be read each second.
-	var seen map[look]bool
-	var since time.Time
+	type looks struct {
+		seen  map[look]bool
+		since time.Time
+	}
+	var byOrganisation sync.Map
 	return func(ctx context.Context, org string) error {
 		short := m.fleet.ShortOfSpace()
 		if len(short) == 0 {
 			return nil
 		}
-		if time.Since(since) > minTidyEvery {
-			seen, since = map[look]bool{}, time.Now()
+		found, _ := byOrganisation.LoadOrStore(org, &looks{})
+		own := found.(*looks)
+		if time.Since(own.since) > minTidyEvery {
+			own.seen, own.since = map[look]bool{}, time.Now()
 		}
 		sessions, err := m.due(ctx, org, store.Never)
 		for id, session := range sessions {
@@ -51,8 +57,8 @@ func (m *Manager) squeezer() func(ctx context.Context, org string) error {
 			for _, node := range session.Record.GetNodes() {
 				now.pressure = max(now.pressure, short[node].GetPressure())
 			}
-			if idle(session) && now.pressure != nodev1.Pressure_PRESSURE_UNSPECIFIED && !seen[now] {
-				seen[now], err = true, errors.Join(err, m.tidy(ctx, session, time.Now()))
+			if idle(session) && now.pressure != nodev1.Pressure_PRESSURE_UNSPECIFIED && !own.seen[now] {
+				own.seen[now], err = true, errors.Join(err, m.tidy(ctx, session, time.Now()))
 			}
 		}
 		return err

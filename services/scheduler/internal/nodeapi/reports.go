@@ -40,6 +40,11 @@ type remoteReports struct{ reports }
 
 func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
 	reported, id := req.GetStatus(), mtls.Caller(ctx).Node
+	if confirmed, err := r.checkReporter(ctx, mtls.Caller(ctx)); err != nil {
+		return nil, err
+	} else if !confirmed {
+		req.Templates = nil
+	}
 	if err := allow(ctx, reported.GetNode().GetId() == id, nil, "another's id: set node.id to its own"); err != nil {
 		return nil, err
 	}

@@ -5,6 +5,7 @@ package nodeapi
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -54,6 +55,8 @@ type Backend struct {
 
 	// storageID names the storage of the scheduler's own host, once that is known.
 	storageID atomic.Pointer[string]
+	// reporters maps a node's id to an admitted.
+	reporters sync.Map
 }
 
 // Local returns the server for the node of one machine.
@@ -95,11 +98,10 @@ func (b *Backend) admit(ctx context.Context, method string) error {
 	if !slices.Contains(callers[method], caller.Role) {
 		return status.Errorf(codes.PermissionDenied, "%s is not for a caller with the role %q", method, caller.Role)
 	}
-	member, err := b.Store.Member(ctx, caller.Node)
-	if err == nil && (member == nil || member.GetEnrolment() != caller.Enrolment) {
-		return status.Errorf(codes.PermissionDenied, "node %s was removed from the fleet, or another has taken its id: join again with a token", caller.Node)
+	if method == nodev1.FleetService_Report_FullMethodName {
+		return nil // It calls checkReporter.
 	}
-	return err
+	return b.checkEnrolment(ctx, caller)
 }
 
 // allow turns a check's answer into a refusal.

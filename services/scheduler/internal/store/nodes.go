@@ -52,6 +52,20 @@ func (s *Store) SetDraining(ctx context.Context, node string, draining bool) err
 	return database.Try(ctx, func() error { return change(ctx, drainingKey, node).Err() })
 }
 
+// PutNodeLease notes, among an organisation's own keys, that a node may run its sandboxes
+// for so long. It stands in for PutNode while the shard with the nodes' reports is unreachable.
+func (s *Store) PutNodeLease(ctx context.Context, org, node string, length time.Duration) error {
+	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.OrgKey(org, "node-lease", node), "", length).Err() })
+}
+
+// HasNodeLease reports whether what PutNodeLease wrote still holds.
+func (s *Store) HasNodeLease(ctx context.Context, org, node string) (bool, error) {
+	count, err := database.Get(ctx, func() (int64, error) {
+		return s.db.Redis.Exists(ctx, database.OrgKey(org, "node-lease", node)).Result()
+	})
+	return count > 0, err
+}
+
 // HasHosted reports whether a node was ever given a session of an organisation's.
 func (s *Store) HasHosted(ctx context.Context, org, node string) (bool, error) {
 	return database.Get(ctx, func() (bool, error) { return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "hosts"), node).Result() })

@@ -8,11 +8,13 @@ package usage
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -27,25 +29,25 @@ type Book struct {
 }
 
 // Count takes in a node's readings.
-func (b Book) Count(ctx context.Context, node string, readings []*nodev1.Reading) (failures error) {
+func (b Book) Count(ctx context.Context, node string, readings []*nodev1.Reading) error {
 	byOrganisation := map[string][]*nodev1.Reading{}
 	for _, reading := range readings {
 		org := reading.GetRef().GetOrganisation()
 		byOrganisation[org] = append(byOrganisation[org], reading)
 	}
-	for org, own := range byOrganisation {
+	return perorg.Each(slices.Collect(maps.Keys(byOrganisation)), func(org string) (failures error) {
 		hosted, err := b.Store.HasHosted(ctx, org, node)
-		if failures = errors.Join(failures, err); !hosted {
-			continue
+		if !hosted {
+			return err
 		}
-		for batch := range slices.Chunk(own, perWrite) {
+		for batch := range slices.Chunk(byOrganisation[org], perWrite) {
 			for err = store.ErrConflict; errors.Is(err, store.ErrConflict); {
 				err = b.count(ctx, org, node, batch, time.Now())
 			}
 			failures = errors.Join(failures, err)
 		}
-	}
-	return failures
+		return failures
+	})
 }
 
 func (b Book) count(ctx context.Context, org, node string, readings []*nodev1.Reading, now time.Time) error {

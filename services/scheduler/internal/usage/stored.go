@@ -1,12 +1,15 @@
 package usage
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/coppice/coppice/internal/rpc"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 )
 
 // noted is what was last written for an organisation.
@@ -17,7 +20,7 @@ type noted struct {
 
 // WatchStorage copies the snapshotter's census into the account, until ctx ends.
 func (b Book) WatchStorage(ctx context.Context, snapshotter snapshotterv1.SnapshotterServiceClient, interval time.Duration) {
-	written := map[string]noted{}
+	written := &sync.Map{} // From organisation to noted.
 	for rpc.Sleep(ctx, interval) == nil {
 		// A snapshotter that is away is complained of elsewhere.
 		census, _ := snapshotter.GetCensus(ctx, &snapshotterv1.GetCensusRequest{})
@@ -30,17 +33,17 @@ func (b Book) WatchStorage(ctx context.Context, snapshotter snapshotterv1.Snapsh
 	}
 }
 
-func (b Book) noteStored(ctx context.Context, census *snapshotterv1.GetCensusResponse, written map[string]noted) error {
+func (b Book) noteStored(ctx context.Context, census *snapshotterv1.GetCensusResponse, written *sync.Map) error {
 	orgs, err := b.Store.Organisations(ctx)
-	for _, org := range orgs {
+	return cmp.Or(err, perorg.Each(orgs, func(org string) error {
 		now := noted{census.GetBytes()[org], time.Now().Truncate(time.Hour).Unix()}
-		if written[org] == now {
-			continue
+		if last, _ := written.Load(org); last == now {
+			return nil
 		}
-		if err := b.Store.SetStored(ctx, org, now.bytes, census.GetTime().AsTime()); err != nil {
-			return err
+		err := b.Store.SetStored(ctx, org, now.bytes, census.GetTime().AsTime())
+		if err == nil {
+			written.Store(org, now)
 		}
-		written[org] = now
-	}
-	return err
+		return err
+	}))
 }
