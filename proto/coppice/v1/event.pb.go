@@ -59,6 +59,8 @@ const (
 	EventType_EVENT_TYPE_RECOVERED EventType = 14
 	// The session was moved to another node, with its memory.
 	EventType_EVENT_TYPE_MOVED EventType = 15
+	// A command's processes were killed because the session ran out of memory.
+	EventType_EVENT_TYPE_OUT_OF_MEMORY EventType = 16
 )
 
 // Enum value maps for EventType.
@@ -80,6 +82,7 @@ var (
 		13: "EVENT_TYPE_UPDATED",
 		14: "EVENT_TYPE_RECOVERED",
 		15: "EVENT_TYPE_MOVED",
+		16: "EVENT_TYPE_OUT_OF_MEMORY",
 	}
 	EventType_value = map[string]int32{
 		"EVENT_TYPE_UNSPECIFIED":      0,
@@ -98,6 +101,7 @@ var (
 		"EVENT_TYPE_UPDATED":          13,
 		"EVENT_TYPE_RECOVERED":        14,
 		"EVENT_TYPE_MOVED":            15,
+		"EVENT_TYPE_OUT_OF_MEMORY":    16,
 	}
 )
 
@@ -390,7 +394,7 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x05after\x18\x02 \x01(\tR\x05after\x12\x16\n" +
 	"\x06follow\x18\x03 \x01(\bR\x06follow\">\n" +
 	"\x13WatchEventsResponse\x12'\n" +
-	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\xb2\x03\n" +
+	"\x05event\x18\x01 \x01(\v2\x11.coppice.v1.EventR\x05event*\xd0\x03\n" +
 	"\tEventType\x12\x1a\n" +
 	"\x16EVENT_TYPE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12EVENT_TYPE_CREATED\x10\x01\x12\x15\n" +
@@ -408,7 +412,8 @@ const file_coppice_v1_event_proto_rawDesc = "" +
 	"\x12EVENT_TYPE_DELETED\x10\f\x12\x16\n" +
 	"\x12EVENT_TYPE_UPDATED\x10\r\x12\x18\n" +
 	"\x14EVENT_TYPE_RECOVERED\x10\x0e\x12\x14\n" +
-	"\x10EVENT_TYPE_MOVED\x10\x0f2`\n" +
+	"\x10EVENT_TYPE_MOVED\x10\x0f\x12\x1c\n" +
+	"\x18EVENT_TYPE_OUT_OF_MEMORY\x10\x102`\n" +
 	"\fEventService\x12P\n" +
 	"\vWatchEvents\x12\x1e.coppice.v1.WatchEventsRequest\x1a\x1f.coppice.v1.WatchEventsResponse0\x01B\x9c\x01\n" +
 	"\x0ecom.coppice.v1B\n" +

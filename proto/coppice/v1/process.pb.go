@@ -102,8 +102,8 @@ type Command struct {
 	// Run on a terminal of this size. Input is then open, and all output is
 	// standard output.
 	Terminal *TerminalSize `protobuf:"bytes,6,opt,name=terminal,proto3" json:"terminal,omitempty"`
-	// Kill the whole process tree after this much time, not counting the time
-	// that the session sleeps. The default is no limit.
+	// Kill the whole process tree if the command has not exited after this much time,
+	// not counting the time that the session sleeps. The default is no limit.
 	Timeout       *durationpb.Duration `protobuf:"bytes,7,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -678,7 +678,8 @@ type Output_Gap struct {
 }
 
 type Output_Exit struct {
-	// The process ended, and all its output has been sent.
+	// The process ended, and all its output has been sent, with what its descendants
+	// wrote in the next half second. Attach again to read what they write later.
 	Exit *Exit `protobuf:"bytes,6,opt,name=exit,proto3,oneof"`
 }
 

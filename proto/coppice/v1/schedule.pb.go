@@ -35,6 +35,17 @@ const (
 	AwakeReason_AWAKE_REASON_CLIENT AwakeReason = 2
 	// A network request of its own is in flight.
 	AwakeReason_AWAKE_REASON_REQUEST AwakeReason = 3
+	// Its processes are writing to the disk.
+	AwakeReason_AWAKE_REASON_DISK AwakeReason = 4
+	// Its processes are writing output, or sending data over TCP. Like the reasons that
+	// follow, this holds back only a default idle time.
+	AwakeReason_AWAKE_REASON_TRAFFIC AwakeReason = 5
+	// A process is waiting for a timer.
+	AwakeReason_AWAKE_REASON_TIMER AwakeReason = 6
+	// A process that is not a server is waiting with a TCP connection open.
+	AwakeReason_AWAKE_REASON_CONNECTION AwakeReason = 7
+	// A process is running, or what it waits for cannot be found out.
+	AwakeReason_AWAKE_REASON_PROCESS AwakeReason = 8
 )
 
 // Enum value maps for AwakeReason.
@@ -44,12 +55,22 @@ var (
 		1: "AWAKE_REASON_CPU",
 		2: "AWAKE_REASON_CLIENT",
 		3: "AWAKE_REASON_REQUEST",
+		4: "AWAKE_REASON_DISK",
+		5: "AWAKE_REASON_TRAFFIC",
+		6: "AWAKE_REASON_TIMER",
+		7: "AWAKE_REASON_CONNECTION",
+		8: "AWAKE_REASON_PROCESS",
 	}
 	AwakeReason_value = map[string]int32{
 		"AWAKE_REASON_UNSPECIFIED": 0,
 		"AWAKE_REASON_CPU":         1,
 		"AWAKE_REASON_CLIENT":      2,
 		"AWAKE_REASON_REQUEST":     3,
+		"AWAKE_REASON_DISK":        4,
+		"AWAKE_REASON_TRAFFIC":     5,
+		"AWAKE_REASON_TIMER":       6,
+		"AWAKE_REASON_CONNECTION":  7,
+		"AWAKE_REASON_PROCESS":     8,
 	}
 )
 
@@ -159,14 +180,19 @@ func (x *SnapshotSchedule) GetUploadInterval() *durationpb.Duration {
 
 // IdlePolicy is when a session that does nothing goes to sleep. Both times count
 // from its last activity, and are from a second to a year, or zero for never. In a
-// request, an unset field picks the default.
+// request, an unset field picks the default. A default time waits for processes that
+// would go on by themselves, such as one that sleeps. A chosen time freezes them.
 type IdlePolicy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When it is paused.
 	PauseAfter *durationpb.Duration `protobuf:"bytes,1,opt,name=pause_after,json=pauseAfter,proto3" json:"pause_after,omitempty"`
 	// When it is suspended. For a session that a caller paused, this counts from
 	// the pause.
-	SuspendAfter  *durationpb.Duration `protobuf:"bytes,2,opt,name=suspend_after,json=suspendAfter,proto3" json:"suspend_after,omitempty"`
+	SuspendAfter *durationpb.Duration `protobuf:"bytes,2,opt,name=suspend_after,json=suspendAfter,proto3" json:"suspend_after,omitempty"`
+	// A caller chose `pause_after`. Ignored in a request.
+	PauseChosen bool `protobuf:"varint,3,opt,name=pause_chosen,json=pauseChosen,proto3" json:"pause_chosen,omitempty"`
+	// A caller chose `suspend_after`. Ignored in a request.
+	SuspendChosen bool `protobuf:"varint,4,opt,name=suspend_chosen,json=suspendChosen,proto3" json:"suspend_chosen,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -215,6 +241,20 @@ func (x *IdlePolicy) GetSuspendAfter() *durationpb.Duration {
 	return nil
 }
 
+func (x *IdlePolicy) GetPauseChosen() bool {
+	if x != nil {
+		return x.PauseChosen
+	}
+	return false
+}
+
+func (x *IdlePolicy) GetSuspendChosen() bool {
+	if x != nil {
+		return x.SuspendChosen
+	}
+	return false
+}
+
 // Activity is what a session's node sees of it just now.
 type Activity struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -228,9 +268,11 @@ type Activity struct {
 	// the pause budget asks for that.
 	FullInterval *durationpb.Duration `protobuf:"bytes,4,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
 	// How many processors it has kept busy lately.
-	Cpus          float64 `protobuf:"fixed64,5,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Cpus float64 `protobuf:"fixed64,5,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	// For the reasons TIMER, CONNECTION and PROCESS, one such process, for people.
+	WaitingProcess string `protobuf:"bytes,6,opt,name=waiting_process,json=waitingProcess,proto3" json:"waiting_process,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Activity) Reset() {
@@ -298,6 +340,13 @@ func (x *Activity) GetCpus() float64 {
 	return 0
 }
 
+func (x *Activity) GetWaitingProcess() string {
+	if x != nil {
+		return x.WaitingProcess
+	}
+	return ""
+}
+
 var File_coppice_v1_schedule_proto protoreflect.FileDescriptor
 
 const file_coppice_v1_schedule_proto_rawDesc = "" +
@@ -309,24 +358,32 @@ const file_coppice_v1_schedule_proto_rawDesc = "" +
 	"\rfull_interval\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\ffullInterval\x12&\n" +
 	"\fpause_budget\x18\x03 \x01(\x01H\x00R\vpauseBudget\x88\x01\x01\x12L\n" +
 	"\x0fupload_interval\x18\x04 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\x0euploadIntervalB\x0f\n" +
-	"\r_pause_budget\"\x9c\x01\n" +
+	"\r_pause_budget\"\xe6\x01\n" +
 	"\n" +
 	"IdlePolicy\x12D\n" +
 	"\vpause_after\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\n" +
 	"pauseAfter\x12H\n" +
-	"\rsuspend_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\fsuspendAfter\"\x8c\x02\n" +
+	"\rsuspend_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationB\b\xbaH\x05\xaa\x01\x022\x00R\fsuspendAfter\x12!\n" +
+	"\fpause_chosen\x18\x03 \x01(\bR\vpauseChosen\x12%\n" +
+	"\x0esuspend_chosen\x18\x04 \x01(\bR\rsuspendChosen\"\xb5\x02\n" +
 	"\bActivity\x12<\n" +
 	"\rawake_reasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\fawakeReasons\x124\n" +
 	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x128\n" +
 	"\n" +
 	"last_pause\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tlastPause\x12>\n" +
 	"\rfull_interval\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\ffullInterval\x12\x12\n" +
-	"\x04cpus\x18\x05 \x01(\x01R\x04cpus*t\n" +
+	"\x04cpus\x18\x05 \x01(\x01R\x04cpus\x12'\n" +
+	"\x0fwaiting_process\x18\x06 \x01(\tR\x0ewaitingProcess*\xf4\x01\n" +
 	"\vAwakeReason\x12\x1c\n" +
 	"\x18AWAKE_REASON_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10AWAKE_REASON_CPU\x10\x01\x12\x17\n" +
 	"\x13AWAKE_REASON_CLIENT\x10\x02\x12\x18\n" +
-	"\x14AWAKE_REASON_REQUEST\x10\x03B\x9f\x01\n" +
+	"\x14AWAKE_REASON_REQUEST\x10\x03\x12\x15\n" +
+	"\x11AWAKE_REASON_DISK\x10\x04\x12\x18\n" +
+	"\x14AWAKE_REASON_TRAFFIC\x10\x05\x12\x16\n" +
+	"\x12AWAKE_REASON_TIMER\x10\x06\x12\x1b\n" +
+	"\x17AWAKE_REASON_CONNECTION\x10\a\x12\x18\n" +
+	"\x14AWAKE_REASON_PROCESS\x10\bB\x9f\x01\n" +
 	"\x0ecom.coppice.v1B\rScheduleProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
 	"Coppice\\V1\xe2\x02\x16Coppice\\V1\\GPBMetadata\xea\x02\vCoppice::V1b\x06proto3"

@@ -20,6 +20,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -500,7 +501,9 @@ func (*FlushRequest) Descriptor() ([]byte, []int) {
 type FlushResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The daemon was the only process when the flush began.
-	Alone         bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
+	Alone bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
+	// Changes whenever a command writes output or a TCP segment is sent.
+	Traffic       uint64 `protobuf:"varint,2,opt,name=traffic,proto3" json:"traffic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -542,6 +545,281 @@ func (x *FlushResponse) GetAlone() bool {
 	return false
 }
 
+func (x *FlushResponse) GetTraffic() uint64 {
+	if x != nil {
+		return x.Traffic
+	}
+	return 0
+}
+
+// FindPendingWorkRequest is empty.
+type FindPendingWorkRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindPendingWorkRequest) Reset() {
+	*x = FindPendingWorkRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindPendingWorkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindPendingWorkRequest) ProtoMessage() {}
+
+func (x *FindPendingWorkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindPendingWorkRequest.ProtoReflect.Descriptor instead.
+func (*FindPendingWorkRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+}
+
+// FindPendingWorkResponse describes the first such process, if there is one.
+type FindPendingWorkResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// TIMER, CONNECTION or PROCESS. Unspecified if no work is pending.
+	Reason v1.AwakeReason `protobuf:"varint,1,opt,name=reason,proto3,enum=coppice.v1.AwakeReason" json:"reason,omitempty"`
+	// The process, for people.
+	Process string `protobuf:"bytes,2,opt,name=process,proto3" json:"process,omitempty"`
+	// If no work is pending, the longest timeout in a server's event loop, at most a minute.
+	// Only its effects tell whether it is the server's upkeep or a job.
+	ServerTimeout *durationpb.Duration `protobuf:"bytes,3,opt,name=server_timeout,json=serverTimeout,proto3" json:"server_timeout,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindPendingWorkResponse) Reset() {
+	*x = FindPendingWorkResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindPendingWorkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindPendingWorkResponse) ProtoMessage() {}
+
+func (x *FindPendingWorkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindPendingWorkResponse.ProtoReflect.Descriptor instead.
+func (*FindPendingWorkResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *FindPendingWorkResponse) GetReason() v1.AwakeReason {
+	if x != nil {
+		return x.Reason
+	}
+	return v1.AwakeReason(0)
+}
+
+func (x *FindPendingWorkResponse) GetProcess() string {
+	if x != nil {
+		return x.Process
+	}
+	return ""
+}
+
+func (x *FindPendingWorkResponse) GetServerTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.ServerTimeout
+	}
+	return nil
+}
+
+// WaitOutOfMemoryRequest says which kills are known.
+type WaitOutOfMemoryRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The daemon may forget the kills up to the one with this number.
+	After         uint64 `protobuf:"varint,1,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WaitOutOfMemoryRequest) Reset() {
+	*x = WaitOutOfMemoryRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WaitOutOfMemoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WaitOutOfMemoryRequest) ProtoMessage() {}
+
+func (x *WaitOutOfMemoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WaitOutOfMemoryRequest.ProtoReflect.Descriptor instead.
+func (*WaitOutOfMemoryRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *WaitOutOfMemoryRequest) GetAfter() uint64 {
+	if x != nil {
+		return x.After
+	}
+	return 0
+}
+
+// WaitOutOfMemoryResponse holds a kill.
+type WaitOutOfMemoryResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The oldest kill that the daemon has not forgotten.
+	Kill          *OutOfMemoryKill `protobuf:"bytes,1,opt,name=kill,proto3" json:"kill,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WaitOutOfMemoryResponse) Reset() {
+	*x = WaitOutOfMemoryResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WaitOutOfMemoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WaitOutOfMemoryResponse) ProtoMessage() {}
+
+func (x *WaitOutOfMemoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WaitOutOfMemoryResponse.ProtoReflect.Descriptor instead.
+func (*WaitOutOfMemoryResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *WaitOutOfMemoryResponse) GetKill() *OutOfMemoryKill {
+	if x != nil {
+		return x.Kill
+	}
+	return nil
+}
+
+// OutOfMemoryKill is the end of a command's processes for lack of memory.
+type OutOfMemoryKill struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Counts the kills since the boot, from 1.
+	Number uint64 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
+	// The command's id.
+	ProcessId string `protobuf:"bytes,2,opt,name=process_id,json=processId,proto3" json:"process_id,omitempty"`
+	// The start of its arguments.
+	CommandLine string `protobuf:"bytes,3,opt,name=command_line,json=commandLine,proto3" json:"command_line,omitempty"`
+	// The command was started in the background or had already exited, so no caller was
+	// waiting for an exit that names the cause.
+	Background    bool `protobuf:"varint,4,opt,name=background,proto3" json:"background,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OutOfMemoryKill) Reset() {
+	*x = OutOfMemoryKill{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OutOfMemoryKill) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OutOfMemoryKill) ProtoMessage() {}
+
+func (x *OutOfMemoryKill) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OutOfMemoryKill.ProtoReflect.Descriptor instead.
+func (*OutOfMemoryKill) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *OutOfMemoryKill) GetNumber() uint64 {
+	if x != nil {
+		return x.Number
+	}
+	return 0
+}
+
+func (x *OutOfMemoryKill) GetProcessId() string {
+	if x != nil {
+		return x.ProcessId
+	}
+	return ""
+}
+
+func (x *OutOfMemoryKill) GetCommandLine() string {
+	if x != nil {
+		return x.CommandLine
+	}
+	return ""
+}
+
+func (x *OutOfMemoryKill) GetBackground() bool {
+	if x != nil {
+		return x.Background
+	}
+	return false
+}
+
 // StartProcessRequest describes a command.
 type StartProcessRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -555,7 +833,7 @@ type StartProcessRequest struct {
 
 func (x *StartProcessRequest) Reset() {
 	*x = StartProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -567,7 +845,7 @@ func (x *StartProcessRequest) String() string {
 func (*StartProcessRequest) ProtoMessage() {}
 
 func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[9]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -580,7 +858,7 @@ func (x *StartProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessRequest.ProtoReflect.Descriptor instead.
 func (*StartProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{9}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *StartProcessRequest) GetId() string {
@@ -608,7 +886,7 @@ type StartProcessResponse struct {
 
 func (x *StartProcessResponse) Reset() {
 	*x = StartProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -620,7 +898,7 @@ func (x *StartProcessResponse) String() string {
 func (*StartProcessResponse) ProtoMessage() {}
 
 func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[10]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -633,7 +911,7 @@ func (x *StartProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartProcessResponse.ProtoReflect.Descriptor instead.
 func (*StartProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{10}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StartProcessResponse) GetProcess() *v1.Process {
@@ -654,7 +932,7 @@ type GetProcessRequest struct {
 
 func (x *GetProcessRequest) Reset() {
 	*x = GetProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -666,7 +944,7 @@ func (x *GetProcessRequest) String() string {
 func (*GetProcessRequest) ProtoMessage() {}
 
 func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[11]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -679,7 +957,7 @@ func (x *GetProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessRequest.ProtoReflect.Descriptor instead.
 func (*GetProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{11}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetProcessRequest) GetId() string {
@@ -700,7 +978,7 @@ type GetProcessResponse struct {
 
 func (x *GetProcessResponse) Reset() {
 	*x = GetProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -712,7 +990,7 @@ func (x *GetProcessResponse) String() string {
 func (*GetProcessResponse) ProtoMessage() {}
 
 func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[12]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -725,7 +1003,7 @@ func (x *GetProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProcessResponse.ProtoReflect.Descriptor instead.
 func (*GetProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{12}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetProcessResponse) GetProcess() *v1.Process {
@@ -750,7 +1028,7 @@ type ListProcessesRequest struct {
 
 func (x *ListProcessesRequest) Reset() {
 	*x = ListProcessesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -762,7 +1040,7 @@ func (x *ListProcessesRequest) String() string {
 func (*ListProcessesRequest) ProtoMessage() {}
 
 func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[13]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -775,7 +1053,7 @@ func (x *ListProcessesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesRequest.ProtoReflect.Descriptor instead.
 func (*ListProcessesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{13}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListProcessesRequest) GetPageSize() uint32 {
@@ -812,7 +1090,7 @@ type ListProcessesResponse struct {
 
 func (x *ListProcessesResponse) Reset() {
 	*x = ListProcessesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -824,7 +1102,7 @@ func (x *ListProcessesResponse) String() string {
 func (*ListProcessesResponse) ProtoMessage() {}
 
 func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[14]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -837,7 +1115,7 @@ func (x *ListProcessesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProcessesResponse.ProtoReflect.Descriptor instead.
 func (*ListProcessesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{14}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListProcessesResponse) GetProcesses() []*v1.Process {
@@ -869,7 +1147,7 @@ type SignalProcessRequest struct {
 
 func (x *SignalProcessRequest) Reset() {
 	*x = SignalProcessRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -881,7 +1159,7 @@ func (x *SignalProcessRequest) String() string {
 func (*SignalProcessRequest) ProtoMessage() {}
 
 func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[15]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -894,7 +1172,7 @@ func (x *SignalProcessRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessRequest.ProtoReflect.Descriptor instead.
 func (*SignalProcessRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{15}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *SignalProcessRequest) GetCallId() string {
@@ -927,7 +1205,7 @@ type SignalProcessResponse struct {
 
 func (x *SignalProcessResponse) Reset() {
 	*x = SignalProcessResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -939,7 +1217,7 @@ func (x *SignalProcessResponse) String() string {
 func (*SignalProcessResponse) ProtoMessage() {}
 
 func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[16]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -952,7 +1230,7 @@ func (x *SignalProcessResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalProcessResponse.ProtoReflect.Descriptor instead.
 func (*SignalProcessResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{16}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
 }
 
 // ResizeTerminalRequest gives a terminal's new size.
@@ -968,7 +1246,7 @@ type ResizeTerminalRequest struct {
 
 func (x *ResizeTerminalRequest) Reset() {
 	*x = ResizeTerminalRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -980,7 +1258,7 @@ func (x *ResizeTerminalRequest) String() string {
 func (*ResizeTerminalRequest) ProtoMessage() {}
 
 func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[17]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -993,7 +1271,7 @@ func (x *ResizeTerminalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalRequest.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{17}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ResizeTerminalRequest) GetId() string {
@@ -1019,7 +1297,7 @@ type ResizeTerminalResponse struct {
 
 func (x *ResizeTerminalResponse) Reset() {
 	*x = ResizeTerminalResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1309,7 @@ func (x *ResizeTerminalResponse) String() string {
 func (*ResizeTerminalResponse) ProtoMessage() {}
 
 func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[18]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1322,7 @@ func (x *ResizeTerminalResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeTerminalResponse.ProtoReflect.Descriptor instead.
 func (*ResizeTerminalResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{18}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
 }
 
 // OpenDownloadRequest names what to read.
@@ -1066,7 +1344,7 @@ type OpenDownloadRequest struct {
 
 func (x *OpenDownloadRequest) Reset() {
 	*x = OpenDownloadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1078,7 +1356,7 @@ func (x *OpenDownloadRequest) String() string {
 func (*OpenDownloadRequest) ProtoMessage() {}
 
 func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[19]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1091,7 +1369,7 @@ func (x *OpenDownloadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadRequest.ProtoReflect.Descriptor instead.
 func (*OpenDownloadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{19}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *OpenDownloadRequest) GetId() string {
@@ -1138,7 +1416,7 @@ type OpenDownloadResponse struct {
 
 func (x *OpenDownloadResponse) Reset() {
 	*x = OpenDownloadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1428,7 @@ func (x *OpenDownloadResponse) String() string {
 func (*OpenDownloadResponse) ProtoMessage() {}
 
 func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[20]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1441,7 @@ func (x *OpenDownloadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenDownloadResponse.ProtoReflect.Descriptor instead.
 func (*OpenDownloadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{20}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
 }
 
 // OpenUploadRequest names what to write.
@@ -1187,7 +1465,7 @@ type OpenUploadRequest struct {
 
 func (x *OpenUploadRequest) Reset() {
 	*x = OpenUploadRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1199,7 +1477,7 @@ func (x *OpenUploadRequest) String() string {
 func (*OpenUploadRequest) ProtoMessage() {}
 
 func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[21]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1212,7 +1490,7 @@ func (x *OpenUploadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadRequest.ProtoReflect.Descriptor instead.
 func (*OpenUploadRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *OpenUploadRequest) GetId() string {
@@ -1266,7 +1544,7 @@ type OpenUploadResponse struct {
 
 func (x *OpenUploadResponse) Reset() {
 	*x = OpenUploadResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1278,7 +1556,7 @@ func (x *OpenUploadResponse) String() string {
 func (*OpenUploadResponse) ProtoMessage() {}
 
 func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[22]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1291,7 +1569,7 @@ func (x *OpenUploadResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenUploadResponse.ProtoReflect.Descriptor instead.
 func (*OpenUploadResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{22}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
 }
 
 // OpenWatchRequest names a directory.
@@ -1309,7 +1587,7 @@ type OpenWatchRequest struct {
 
 func (x *OpenWatchRequest) Reset() {
 	*x = OpenWatchRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1321,7 +1599,7 @@ func (x *OpenWatchRequest) String() string {
 func (*OpenWatchRequest) ProtoMessage() {}
 
 func (x *OpenWatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[23]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1334,7 +1612,7 @@ func (x *OpenWatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenWatchRequest.ProtoReflect.Descriptor instead.
 func (*OpenWatchRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{23}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *OpenWatchRequest) GetId() string {
@@ -1367,7 +1645,7 @@ type OpenWatchResponse struct {
 
 func (x *OpenWatchResponse) Reset() {
 	*x = OpenWatchResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1379,7 +1657,7 @@ func (x *OpenWatchResponse) String() string {
 func (*OpenWatchResponse) ProtoMessage() {}
 
 func (x *OpenWatchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[24]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1392,7 +1670,7 @@ func (x *OpenWatchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenWatchResponse.ProtoReflect.Descriptor instead.
 func (*OpenWatchResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{24}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
 // OpenConnectionRequest names a port.
@@ -1408,7 +1686,7 @@ type OpenConnectionRequest struct {
 
 func (x *OpenConnectionRequest) Reset() {
 	*x = OpenConnectionRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1420,7 +1698,7 @@ func (x *OpenConnectionRequest) String() string {
 func (*OpenConnectionRequest) ProtoMessage() {}
 
 func (x *OpenConnectionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[25]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1433,7 +1711,7 @@ func (x *OpenConnectionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenConnectionRequest.ProtoReflect.Descriptor instead.
 func (*OpenConnectionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{25}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *OpenConnectionRequest) GetId() string {
@@ -1459,7 +1737,7 @@ type OpenConnectionResponse struct {
 
 func (x *OpenConnectionResponse) Reset() {
 	*x = OpenConnectionResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1471,7 +1749,7 @@ func (x *OpenConnectionResponse) String() string {
 func (*OpenConnectionResponse) ProtoMessage() {}
 
 func (x *OpenConnectionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[26]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1484,7 +1762,7 @@ func (x *OpenConnectionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenConnectionResponse.ProtoReflect.Descriptor instead.
 func (*OpenConnectionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{26}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
 }
 
 // ReadOutputRequest names a stream and where to read from.
@@ -1504,7 +1782,7 @@ type ReadOutputRequest struct {
 
 func (x *ReadOutputRequest) Reset() {
 	*x = ReadOutputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1516,7 +1794,7 @@ func (x *ReadOutputRequest) String() string {
 func (*ReadOutputRequest) ProtoMessage() {}
 
 func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[27]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1529,7 +1807,7 @@ func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{27}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ReadOutputRequest) GetId() string {
@@ -1571,7 +1849,7 @@ type ReadOutputResponse struct {
 
 func (x *ReadOutputResponse) Reset() {
 	*x = ReadOutputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1583,7 +1861,7 @@ func (x *ReadOutputResponse) String() string {
 func (*ReadOutputResponse) ProtoMessage() {}
 
 func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[28]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1596,7 +1874,7 @@ func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
 func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{28}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ReadOutputResponse) GetOutput() *v1.Output {
@@ -1626,7 +1904,7 @@ type WriteInputRequest struct {
 
 func (x *WriteInputRequest) Reset() {
 	*x = WriteInputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1638,7 +1916,7 @@ func (x *WriteInputRequest) String() string {
 func (*WriteInputRequest) ProtoMessage() {}
 
 func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[29]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1651,7 +1929,7 @@ func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputRequest.ProtoReflect.Descriptor instead.
 func (*WriteInputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *WriteInputRequest) GetId() string {
@@ -1700,7 +1978,7 @@ type WriteInputResponse struct {
 
 func (x *WriteInputResponse) Reset() {
 	*x = WriteInputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1712,7 +1990,7 @@ func (x *WriteInputResponse) String() string {
 func (*WriteInputResponse) ProtoMessage() {}
 
 func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1725,7 +2003,7 @@ func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputResponse.ProtoReflect.Descriptor instead.
 func (*WriteInputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *WriteInputResponse) GetOffset() uint64 {
@@ -1746,7 +2024,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1758,7 +2036,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1771,7 +2049,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *CloseTransferRequest) GetId() string {
@@ -1790,7 +2068,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +2080,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +2093,7 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 // GetUsageRequest is empty.
@@ -1827,7 +2105,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1839,7 +2117,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1852,7 +2130,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
 }
 
 // GetUsageResponse is what is in use.
@@ -1870,7 +2148,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1882,7 +2160,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1895,7 +2173,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *GetUsageResponse) GetMemoryBytes() uint64 {
@@ -1934,7 +2212,7 @@ type StatFileRequest struct {
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1946,7 +2224,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1959,7 +2237,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *StatFileRequest) GetLocation() *v1.Location {
@@ -1994,7 +2272,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2006,7 +2284,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2019,7 +2297,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *StatFileResponse) GetFile() *v1.FileInfo {
@@ -2046,7 +2324,7 @@ type ListDirectoryRequest struct {
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2058,7 +2336,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2071,7 +2349,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ListDirectoryRequest) GetLocation() *v1.Location {
@@ -2115,7 +2393,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2127,7 +2405,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2140,7 +2418,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListDirectoryResponse) GetFiles() []*v1.FileInfo {
@@ -2170,7 +2448,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2182,7 +2460,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2195,7 +2473,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -2225,7 +2503,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2237,7 +2515,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2250,7 +2528,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -2282,7 +2560,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2294,7 +2572,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2307,7 +2585,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -2342,7 +2620,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2354,7 +2632,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2367,7 +2645,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -2392,7 +2670,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2404,7 +2682,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2417,7 +2695,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -2450,7 +2728,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2462,7 +2740,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2475,7 +2753,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
 }
 
 // WalkFilesRequest names a tree.
@@ -2491,7 +2769,7 @@ type WalkFilesRequest struct {
 
 func (x *WalkFilesRequest) Reset() {
 	*x = WalkFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2503,7 +2781,7 @@ func (x *WalkFilesRequest) String() string {
 func (*WalkFilesRequest) ProtoMessage() {}
 
 func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2516,7 +2794,7 @@ func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesRequest.ProtoReflect.Descriptor instead.
 func (*WalkFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *WalkFilesRequest) GetLocation() *v1.Location {
@@ -2544,7 +2822,7 @@ type WalkFilesResponse struct {
 
 func (x *WalkFilesResponse) Reset() {
 	*x = WalkFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2556,7 +2834,7 @@ func (x *WalkFilesResponse) String() string {
 func (*WalkFilesResponse) ProtoMessage() {}
 
 func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2569,7 +2847,7 @@ func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesResponse.ProtoReflect.Descriptor instead.
 func (*WalkFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *WalkFilesResponse) GetFiles() []*WalkedFile {
@@ -2600,7 +2878,7 @@ type WalkedFile struct {
 
 func (x *WalkedFile) Reset() {
 	*x = WalkedFile{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2612,7 +2890,7 @@ func (x *WalkedFile) String() string {
 func (*WalkedFile) ProtoMessage() {}
 
 func (x *WalkedFile) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2625,7 +2903,7 @@ func (x *WalkedFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkedFile.ProtoReflect.Descriptor instead.
 func (*WalkedFile) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *WalkedFile) GetFile() *v1.FileInfo {
@@ -2681,7 +2959,7 @@ type DigestFilesRequest struct {
 
 func (x *DigestFilesRequest) Reset() {
 	*x = DigestFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2693,7 +2971,7 @@ func (x *DigestFilesRequest) String() string {
 func (*DigestFilesRequest) ProtoMessage() {}
 
 func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2706,7 +2984,7 @@ func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesRequest.ProtoReflect.Descriptor instead.
 func (*DigestFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *DigestFilesRequest) GetPaths() [][]byte {
@@ -2727,7 +3005,7 @@ type DigestFilesResponse struct {
 
 func (x *DigestFilesResponse) Reset() {
 	*x = DigestFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2739,7 +3017,7 @@ func (x *DigestFilesResponse) String() string {
 func (*DigestFilesResponse) ProtoMessage() {}
 
 func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2752,7 +3030,7 @@ func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesResponse.ProtoReflect.Descriptor instead.
 func (*DigestFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *DigestFilesResponse) GetDigests() [][]byte {
@@ -2766,7 +3044,7 @@ var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf6\x03\n" +
+	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x19coppice/v1/schedule.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf6\x03\n" +
 	"\vBindRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
@@ -2799,9 +3077,27 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x0fSetClockRequest\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\x12\n" +
 	"\x10SetClockResponse\"\x0e\n" +
-	"\fFlushRequest\"%\n" +
+	"\fFlushRequest\"?\n" +
 	"\rFlushResponse\x12\x14\n" +
-	"\x05alone\x18\x01 \x01(\bR\x05alone\"T\n" +
+	"\x05alone\x18\x01 \x01(\bR\x05alone\x12\x18\n" +
+	"\atraffic\x18\x02 \x01(\x04R\atraffic\"\x18\n" +
+	"\x16FindPendingWorkRequest\"\xa6\x01\n" +
+	"\x17FindPendingWorkResponse\x12/\n" +
+	"\x06reason\x18\x01 \x01(\x0e2\x17.coppice.v1.AwakeReasonR\x06reason\x12\x18\n" +
+	"\aprocess\x18\x02 \x01(\tR\aprocess\x12@\n" +
+	"\x0eserver_timeout\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\rserverTimeout\".\n" +
+	"\x16WaitOutOfMemoryRequest\x12\x14\n" +
+	"\x05after\x18\x01 \x01(\x04R\x05after\"P\n" +
+	"\x17WaitOutOfMemoryResponse\x125\n" +
+	"\x04kill\x18\x01 \x01(\v2!.coppice.guest.v1.OutOfMemoryKillR\x04kill\"\x8b\x01\n" +
+	"\x0fOutOfMemoryKill\x12\x16\n" +
+	"\x06number\x18\x01 \x01(\x04R\x06number\x12\x1d\n" +
+	"\n" +
+	"process_id\x18\x02 \x01(\tR\tprocessId\x12!\n" +
+	"\fcommand_line\x18\x03 \x01(\tR\vcommandLine\x12\x1e\n" +
+	"\n" +
+	"background\x18\x04 \x01(\bR\n" +
+	"background\"T\n" +
 	"\x13StartProcessRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
 	"\acommand\x18\x02 \x01(\v2\x13.coppice.v1.CommandR\acommand\"E\n" +
@@ -2939,12 +3235,14 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x12DigestFilesRequest\x12\x14\n" +
 	"\x05paths\x18\x01 \x03(\fR\x05paths\"/\n" +
 	"\x13DigestFilesResponse\x12\x18\n" +
-	"\adigests\x18\x01 \x03(\fR\adigests2\xbb\x02\n" +
+	"\adigests\x18\x01 \x03(\fR\adigests2\x8b\x04\n" +
 	"\x0eControlService\x12E\n" +
 	"\x04Bind\x12\x1d.coppice.guest.v1.BindRequest\x1a\x1e.coppice.guest.v1.BindResponse\x12E\n" +
 	"\x04Warm\x12\x1d.coppice.guest.v1.WarmRequest\x1a\x1e.coppice.guest.v1.WarmResponse\x12Q\n" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
-	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse2\xc1\x0e\n" +
+	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse\x12f\n" +
+	"\x0fFindPendingWork\x12(.coppice.guest.v1.FindPendingWorkRequest\x1a).coppice.guest.v1.FindPendingWorkResponse\x12f\n" +
+	"\x0fWaitOutOfMemory\x12(.coppice.guest.v1.WaitOutOfMemoryRequest\x1a).coppice.guest.v1.WaitOutOfMemoryResponse2\xc1\x0e\n" +
 	"\vWorkService\x12]\n" +
 	"\fStartProcess\x12%.coppice.guest.v1.StartProcessRequest\x1a&.coppice.guest.v1.StartProcessResponse\x12W\n" +
 	"\n" +
@@ -2986,153 +3284,167 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 52)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 57)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
-	(*BindRequest)(nil),            // 0: coppice.guest.v1.BindRequest
-	(*BindResponse)(nil),           // 1: coppice.guest.v1.BindResponse
-	(*Connection)(nil),             // 2: coppice.guest.v1.Connection
-	(*WarmRequest)(nil),            // 3: coppice.guest.v1.WarmRequest
-	(*WarmResponse)(nil),           // 4: coppice.guest.v1.WarmResponse
-	(*SetClockRequest)(nil),        // 5: coppice.guest.v1.SetClockRequest
-	(*SetClockResponse)(nil),       // 6: coppice.guest.v1.SetClockResponse
-	(*FlushRequest)(nil),           // 7: coppice.guest.v1.FlushRequest
-	(*FlushResponse)(nil),          // 8: coppice.guest.v1.FlushResponse
-	(*StartProcessRequest)(nil),    // 9: coppice.guest.v1.StartProcessRequest
-	(*StartProcessResponse)(nil),   // 10: coppice.guest.v1.StartProcessResponse
-	(*GetProcessRequest)(nil),      // 11: coppice.guest.v1.GetProcessRequest
-	(*GetProcessResponse)(nil),     // 12: coppice.guest.v1.GetProcessResponse
-	(*ListProcessesRequest)(nil),   // 13: coppice.guest.v1.ListProcessesRequest
-	(*ListProcessesResponse)(nil),  // 14: coppice.guest.v1.ListProcessesResponse
-	(*SignalProcessRequest)(nil),   // 15: coppice.guest.v1.SignalProcessRequest
-	(*SignalProcessResponse)(nil),  // 16: coppice.guest.v1.SignalProcessResponse
-	(*ResizeTerminalRequest)(nil),  // 17: coppice.guest.v1.ResizeTerminalRequest
-	(*ResizeTerminalResponse)(nil), // 18: coppice.guest.v1.ResizeTerminalResponse
-	(*OpenDownloadRequest)(nil),    // 19: coppice.guest.v1.OpenDownloadRequest
-	(*OpenDownloadResponse)(nil),   // 20: coppice.guest.v1.OpenDownloadResponse
-	(*OpenUploadRequest)(nil),      // 21: coppice.guest.v1.OpenUploadRequest
-	(*OpenUploadResponse)(nil),     // 22: coppice.guest.v1.OpenUploadResponse
-	(*OpenWatchRequest)(nil),       // 23: coppice.guest.v1.OpenWatchRequest
-	(*OpenWatchResponse)(nil),      // 24: coppice.guest.v1.OpenWatchResponse
-	(*OpenConnectionRequest)(nil),  // 25: coppice.guest.v1.OpenConnectionRequest
-	(*OpenConnectionResponse)(nil), // 26: coppice.guest.v1.OpenConnectionResponse
-	(*ReadOutputRequest)(nil),      // 27: coppice.guest.v1.ReadOutputRequest
-	(*ReadOutputResponse)(nil),     // 28: coppice.guest.v1.ReadOutputResponse
-	(*WriteInputRequest)(nil),      // 29: coppice.guest.v1.WriteInputRequest
-	(*WriteInputResponse)(nil),     // 30: coppice.guest.v1.WriteInputResponse
-	(*CloseTransferRequest)(nil),   // 31: coppice.guest.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),  // 32: coppice.guest.v1.CloseTransferResponse
-	(*GetUsageRequest)(nil),        // 33: coppice.guest.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),       // 34: coppice.guest.v1.GetUsageResponse
-	(*StatFileRequest)(nil),        // 35: coppice.guest.v1.StatFileRequest
-	(*StatFileResponse)(nil),       // 36: coppice.guest.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),   // 37: coppice.guest.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),  // 38: coppice.guest.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),   // 39: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),  // 40: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),        // 41: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),       // 42: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),      // 43: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 44: coppice.guest.v1.RemoveFileResponse
-	(*WalkFilesRequest)(nil),       // 45: coppice.guest.v1.WalkFilesRequest
-	(*WalkFilesResponse)(nil),      // 46: coppice.guest.v1.WalkFilesResponse
-	(*WalkedFile)(nil),             // 47: coppice.guest.v1.WalkedFile
-	(*DigestFilesRequest)(nil),     // 48: coppice.guest.v1.DigestFilesRequest
-	(*DigestFilesResponse)(nil),    // 49: coppice.guest.v1.DigestFilesResponse
-	nil,                            // 50: coppice.guest.v1.BindRequest.EnvEntry
-	nil,                            // 51: coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	(*timestamppb.Timestamp)(nil),  // 52: google.protobuf.Timestamp
-	(*v1.Command)(nil),             // 53: coppice.v1.Command
-	(*v1.Process)(nil),             // 54: coppice.v1.Process
-	(*v1.TerminalSize)(nil),        // 55: coppice.v1.TerminalSize
-	(*v1.Location)(nil),            // 56: coppice.v1.Location
-	(*v1.Cursor)(nil),              // 57: coppice.v1.Cursor
-	(*v1.Output)(nil),              // 58: coppice.v1.Output
-	(*v1.FileInfo)(nil),            // 59: coppice.v1.FileInfo
+	(*BindRequest)(nil),             // 0: coppice.guest.v1.BindRequest
+	(*BindResponse)(nil),            // 1: coppice.guest.v1.BindResponse
+	(*Connection)(nil),              // 2: coppice.guest.v1.Connection
+	(*WarmRequest)(nil),             // 3: coppice.guest.v1.WarmRequest
+	(*WarmResponse)(nil),            // 4: coppice.guest.v1.WarmResponse
+	(*SetClockRequest)(nil),         // 5: coppice.guest.v1.SetClockRequest
+	(*SetClockResponse)(nil),        // 6: coppice.guest.v1.SetClockResponse
+	(*FlushRequest)(nil),            // 7: coppice.guest.v1.FlushRequest
+	(*FlushResponse)(nil),           // 8: coppice.guest.v1.FlushResponse
+	(*FindPendingWorkRequest)(nil),  // 9: coppice.guest.v1.FindPendingWorkRequest
+	(*FindPendingWorkResponse)(nil), // 10: coppice.guest.v1.FindPendingWorkResponse
+	(*WaitOutOfMemoryRequest)(nil),  // 11: coppice.guest.v1.WaitOutOfMemoryRequest
+	(*WaitOutOfMemoryResponse)(nil), // 12: coppice.guest.v1.WaitOutOfMemoryResponse
+	(*OutOfMemoryKill)(nil),         // 13: coppice.guest.v1.OutOfMemoryKill
+	(*StartProcessRequest)(nil),     // 14: coppice.guest.v1.StartProcessRequest
+	(*StartProcessResponse)(nil),    // 15: coppice.guest.v1.StartProcessResponse
+	(*GetProcessRequest)(nil),       // 16: coppice.guest.v1.GetProcessRequest
+	(*GetProcessResponse)(nil),      // 17: coppice.guest.v1.GetProcessResponse
+	(*ListProcessesRequest)(nil),    // 18: coppice.guest.v1.ListProcessesRequest
+	(*ListProcessesResponse)(nil),   // 19: coppice.guest.v1.ListProcessesResponse
+	(*SignalProcessRequest)(nil),    // 20: coppice.guest.v1.SignalProcessRequest
+	(*SignalProcessResponse)(nil),   // 21: coppice.guest.v1.SignalProcessResponse
+	(*ResizeTerminalRequest)(nil),   // 22: coppice.guest.v1.ResizeTerminalRequest
+	(*ResizeTerminalResponse)(nil),  // 23: coppice.guest.v1.ResizeTerminalResponse
+	(*OpenDownloadRequest)(nil),     // 24: coppice.guest.v1.OpenDownloadRequest
+	(*OpenDownloadResponse)(nil),    // 25: coppice.guest.v1.OpenDownloadResponse
+	(*OpenUploadRequest)(nil),       // 26: coppice.guest.v1.OpenUploadRequest
+	(*OpenUploadResponse)(nil),      // 27: coppice.guest.v1.OpenUploadResponse
+	(*OpenWatchRequest)(nil),        // 28: coppice.guest.v1.OpenWatchRequest
+	(*OpenWatchResponse)(nil),       // 29: coppice.guest.v1.OpenWatchResponse
+	(*OpenConnectionRequest)(nil),   // 30: coppice.guest.v1.OpenConnectionRequest
+	(*OpenConnectionResponse)(nil),  // 31: coppice.guest.v1.OpenConnectionResponse
+	(*ReadOutputRequest)(nil),       // 32: coppice.guest.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),      // 33: coppice.guest.v1.ReadOutputResponse
+	(*WriteInputRequest)(nil),       // 34: coppice.guest.v1.WriteInputRequest
+	(*WriteInputResponse)(nil),      // 35: coppice.guest.v1.WriteInputResponse
+	(*CloseTransferRequest)(nil),    // 36: coppice.guest.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),   // 37: coppice.guest.v1.CloseTransferResponse
+	(*GetUsageRequest)(nil),         // 38: coppice.guest.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),        // 39: coppice.guest.v1.GetUsageResponse
+	(*StatFileRequest)(nil),         // 40: coppice.guest.v1.StatFileRequest
+	(*StatFileResponse)(nil),        // 41: coppice.guest.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),    // 42: coppice.guest.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),   // 43: coppice.guest.v1.ListDirectoryResponse
+	(*MakeDirectoryRequest)(nil),    // 44: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),   // 45: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),         // 46: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),        // 47: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),       // 48: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),      // 49: coppice.guest.v1.RemoveFileResponse
+	(*WalkFilesRequest)(nil),        // 50: coppice.guest.v1.WalkFilesRequest
+	(*WalkFilesResponse)(nil),       // 51: coppice.guest.v1.WalkFilesResponse
+	(*WalkedFile)(nil),              // 52: coppice.guest.v1.WalkedFile
+	(*DigestFilesRequest)(nil),      // 53: coppice.guest.v1.DigestFilesRequest
+	(*DigestFilesResponse)(nil),     // 54: coppice.guest.v1.DigestFilesResponse
+	nil,                             // 55: coppice.guest.v1.BindRequest.EnvEntry
+	nil,                             // 56: coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),   // 57: google.protobuf.Timestamp
+	(*v1.Command)(nil),              // 58: coppice.v1.Command
+	(v1.AwakeReason)(0),             // 59: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),     // 60: google.protobuf.Duration
+	(*v1.Process)(nil),              // 61: coppice.v1.Process
+	(*v1.TerminalSize)(nil),         // 62: coppice.v1.TerminalSize
+	(*v1.Location)(nil),             // 63: coppice.v1.Location
+	(*v1.Cursor)(nil),               // 64: coppice.v1.Cursor
+	(*v1.Output)(nil),               // 65: coppice.v1.Output
+	(*v1.FileInfo)(nil),             // 66: coppice.v1.FileInfo
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	52, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	50, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	53, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
+	57, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	55, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	58, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
 	2,  // 3: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
-	52, // 4: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	53, // 5: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	54, // 6: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	54, // 7: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	54, // 8: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	55, // 9: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	56, // 10: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	56, // 11: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	51, // 12: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	56, // 13: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
-	57, // 14: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	53, // 15: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	58, // 16: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	56, // 17: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	59, // 18: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	56, // 19: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	59, // 20: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	56, // 21: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	59, // 22: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	56, // 23: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	59, // 24: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	56, // 25: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	56, // 26: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
-	47, // 27: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
-	59, // 28: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
-	52, // 29: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
-	0,  // 30: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	3,  // 31: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
-	5,  // 32: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	7,  // 33: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	9,  // 34: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	11, // 35: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	13, // 36: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	15, // 37: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	17, // 38: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	19, // 39: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	21, // 40: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	23, // 41: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
-	25, // 42: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
-	27, // 43: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	29, // 44: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	31, // 45: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	33, // 46: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
-	35, // 47: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	37, // 48: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	39, // 49: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	41, // 50: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	43, // 51: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	45, // 52: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
-	48, // 53: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
-	1,  // 54: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	4,  // 55: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	6,  // 56: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	8,  // 57: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	10, // 58: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	12, // 59: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	14, // 60: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	16, // 61: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	18, // 62: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	20, // 63: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	22, // 64: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	24, // 65: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
-	26, // 66: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
-	28, // 67: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	30, // 68: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	32, // 69: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	34, // 70: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
-	36, // 71: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	38, // 72: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	40, // 73: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	42, // 74: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	44, // 75: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	46, // 76: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
-	49, // 77: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
-	54, // [54:78] is the sub-list for method output_type
-	30, // [30:54] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	57, // 4: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	59, // 5: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
+	60, // 6: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
+	13, // 7: coppice.guest.v1.WaitOutOfMemoryResponse.kill:type_name -> coppice.guest.v1.OutOfMemoryKill
+	58, // 8: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	61, // 9: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	61, // 10: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	61, // 11: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	62, // 12: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	63, // 13: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	63, // 14: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	56, // 15: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	63, // 16: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
+	64, // 17: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	58, // 18: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	65, // 19: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	63, // 20: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	66, // 21: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 22: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	66, // 23: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	63, // 24: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	66, // 25: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 26: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	66, // 27: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 28: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	63, // 29: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	52, // 30: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	66, // 31: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	57, // 32: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 33: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
+	3,  // 34: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	5,  // 35: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	7,  // 36: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	9,  // 37: coppice.guest.v1.ControlService.FindPendingWork:input_type -> coppice.guest.v1.FindPendingWorkRequest
+	11, // 38: coppice.guest.v1.ControlService.WaitOutOfMemory:input_type -> coppice.guest.v1.WaitOutOfMemoryRequest
+	14, // 39: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	16, // 40: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	18, // 41: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	20, // 42: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	22, // 43: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	24, // 44: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	26, // 45: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	28, // 46: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
+	30, // 47: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
+	32, // 48: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	34, // 49: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	36, // 50: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	38, // 51: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
+	40, // 52: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	42, // 53: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	44, // 54: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	46, // 55: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	48, // 56: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	50, // 57: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	53, // 58: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 59: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 60: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 61: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 62: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 63: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
+	12, // 64: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
+	15, // 65: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	17, // 66: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	19, // 67: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	21, // 68: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	23, // 69: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	25, // 70: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	27, // 71: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	29, // 72: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
+	31, // 73: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
+	33, // 74: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	35, // 75: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	37, // 76: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	39, // 77: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
+	41, // 78: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	43, // 79: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	45, // 80: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	47, // 81: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	49, // 82: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	51, // 83: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	54, // 84: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	59, // [59:85] is the sub-list for method output_type
+	33, // [33:59] is the sub-list for method input_type
+	33, // [33:33] is the sub-list for extension type_name
+	33, // [33:33] is the sub-list for extension extendee
+	0,  // [0:33] is the sub-list for field type_name
 }
 
 func init() { file_coppice_guest_v1_guest_proto_init() }
@@ -3140,15 +3452,15 @@ func file_coppice_guest_v1_guest_proto_init() {
 	if File_coppice_guest_v1_guest_proto != nil {
 		return
 	}
-	file_coppice_guest_v1_guest_proto_msgTypes[21].OneofWrappers = []any{}
-	file_coppice_guest_v1_guest_proto_msgTypes[29].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[26].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[34].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   52,
+			NumMessages:   57,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -29,10 +29,12 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	ControlService_Bind_FullMethodName     = "/coppice.guest.v1.ControlService/Bind"
-	ControlService_Warm_FullMethodName     = "/coppice.guest.v1.ControlService/Warm"
-	ControlService_SetClock_FullMethodName = "/coppice.guest.v1.ControlService/SetClock"
-	ControlService_Flush_FullMethodName    = "/coppice.guest.v1.ControlService/Flush"
+	ControlService_Bind_FullMethodName            = "/coppice.guest.v1.ControlService/Bind"
+	ControlService_Warm_FullMethodName            = "/coppice.guest.v1.ControlService/Warm"
+	ControlService_SetClock_FullMethodName        = "/coppice.guest.v1.ControlService/SetClock"
+	ControlService_Flush_FullMethodName           = "/coppice.guest.v1.ControlService/Flush"
+	ControlService_FindPendingWork_FullMethodName = "/coppice.guest.v1.ControlService/FindPendingWork"
+	ControlService_WaitOutOfMemory_FullMethodName = "/coppice.guest.v1.ControlService/WaitOutOfMemory"
 )
 
 // ControlServiceClient is the client API for ControlService service.
@@ -52,6 +54,10 @@ type ControlServiceClient interface {
 	SetClock(ctx context.Context, in *SetClockRequest, opts ...grpc.CallOption) (*SetClockResponse, error)
 	// Flush writes the guest's dirty file data to its disk.
 	Flush(ctx context.Context, in *FlushRequest, opts ...grpc.CallOption) (*FlushResponse, error)
+	// FindPendingWork looks for a process that would go on by itself, such as one that sleeps.
+	FindPendingWork(ctx context.Context, in *FindPendingWorkRequest, opts ...grpc.CallOption) (*FindPendingWorkResponse, error)
+	// WaitOutOfMemory returns the next kill of a command for lack of memory, waiting for it if need be.
+	WaitOutOfMemory(ctx context.Context, in *WaitOutOfMemoryRequest, opts ...grpc.CallOption) (*WaitOutOfMemoryResponse, error)
 }
 
 type controlServiceClient struct {
@@ -102,6 +108,26 @@ func (c *controlServiceClient) Flush(ctx context.Context, in *FlushRequest, opts
 	return out, nil
 }
 
+func (c *controlServiceClient) FindPendingWork(ctx context.Context, in *FindPendingWorkRequest, opts ...grpc.CallOption) (*FindPendingWorkResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindPendingWorkResponse)
+	err := c.cc.Invoke(ctx, ControlService_FindPendingWork_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlServiceClient) WaitOutOfMemory(ctx context.Context, in *WaitOutOfMemoryRequest, opts ...grpc.CallOption) (*WaitOutOfMemoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WaitOutOfMemoryResponse)
+	err := c.cc.Invoke(ctx, ControlService_WaitOutOfMemory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ControlServiceServer is the server API for ControlService service.
 // All implementations must embed UnimplementedControlServiceServer
 // for forward compatibility.
@@ -119,6 +145,10 @@ type ControlServiceServer interface {
 	SetClock(context.Context, *SetClockRequest) (*SetClockResponse, error)
 	// Flush writes the guest's dirty file data to its disk.
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
+	// FindPendingWork looks for a process that would go on by itself, such as one that sleeps.
+	FindPendingWork(context.Context, *FindPendingWorkRequest) (*FindPendingWorkResponse, error)
+	// WaitOutOfMemory returns the next kill of a command for lack of memory, waiting for it if need be.
+	WaitOutOfMemory(context.Context, *WaitOutOfMemoryRequest) (*WaitOutOfMemoryResponse, error)
 	mustEmbedUnimplementedControlServiceServer()
 }
 
@@ -140,6 +170,12 @@ func (UnimplementedControlServiceServer) SetClock(context.Context, *SetClockRequ
 }
 func (UnimplementedControlServiceServer) Flush(context.Context, *FlushRequest) (*FlushResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Flush not implemented")
+}
+func (UnimplementedControlServiceServer) FindPendingWork(context.Context, *FindPendingWorkRequest) (*FindPendingWorkResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindPendingWork not implemented")
+}
+func (UnimplementedControlServiceServer) WaitOutOfMemory(context.Context, *WaitOutOfMemoryRequest) (*WaitOutOfMemoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WaitOutOfMemory not implemented")
 }
 func (UnimplementedControlServiceServer) mustEmbedUnimplementedControlServiceServer() {}
 func (UnimplementedControlServiceServer) testEmbeddedByValue()                        {}
@@ -234,6 +270,42 @@ func _ControlService_Flush_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ControlService_FindPendingWork_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindPendingWorkRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).FindPendingWork(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_FindPendingWork_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).FindPendingWork(ctx, req.(*FindPendingWorkRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _ControlService_WaitOutOfMemory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WaitOutOfMemoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServiceServer).WaitOutOfMemory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ControlService_WaitOutOfMemory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServiceServer).WaitOutOfMemory(ctx, req.(*WaitOutOfMemoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // ControlService_ServiceDesc is the grpc.ServiceDesc for ControlService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -256,6 +328,14 @@ var ControlService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Flush",
 			Handler:    _ControlService_Flush_Handler,
+		},
+		{
+			MethodName: "FindPendingWork",
+			Handler:    _ControlService_FindPendingWork_Handler,
+		},
+		{
+			MethodName: "WaitOutOfMemory",
+			Handler:    _ControlService_WaitOutOfMemory_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},

@@ -9,7 +9,8 @@
 package nodev1
 
 import (
-	v11 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	v12 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	v11 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
@@ -220,9 +221,13 @@ type Sandbox struct {
 	// When it ended, if the node saw that.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
 	// It is paused or has ended, and a snapshot has been taken of it since.
-	Saved         bool `protobuf:"varint,21,opt,name=saved,proto3" json:"saved,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Saved bool `protobuf:"varint,21,opt,name=saved,proto3" json:"saved,omitempty"`
+	// Set while it runs. Never stored.
+	PendingWork *PendingWork `protobuf:"bytes,30,opt,name=pending_work,json=pendingWork,proto3" json:"pending_work,omitempty"`
+	// Its last few out-of-memory kills, oldest first.
+	OutOfMemoryKills []*v11.OutOfMemoryKill `protobuf:"bytes,31,rep,name=out_of_memory_kills,json=outOfMemoryKills,proto3" json:"out_of_memory_kills,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
@@ -311,6 +316,84 @@ func (x *Sandbox) GetSaved() bool {
 	return false
 }
 
+func (x *Sandbox) GetPendingWork() *PendingWork {
+	if x != nil {
+		return x.PendingWork
+	}
+	return nil
+}
+
+func (x *Sandbox) GetOutOfMemoryKills() []*v11.OutOfMemoryKill {
+	if x != nil {
+		return x.OutOfMemoryKills
+	}
+	return nil
+}
+
+// PendingWork is what keeps a sandbox from a default idle time, beyond its activity.
+type PendingWork struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if none was found.
+	Reasons []v1.AwakeReason `protobuf:"varint,1,rep,packed,name=reasons,proto3,enum=coppice.v1.AwakeReason" json:"reasons,omitempty"`
+	// How long it has been idle, with no pending work found.
+	IdleFor *durationpb.Duration `protobuf:"bytes,2,opt,name=idle_for,json=idleFor,proto3" json:"idle_for,omitempty"`
+	// A process that has pending work, for people.
+	Process       string `protobuf:"bytes,3,opt,name=process,proto3" json:"process,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PendingWork) Reset() {
+	*x = PendingWork{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PendingWork) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PendingWork) ProtoMessage() {}
+
+func (x *PendingWork) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PendingWork.ProtoReflect.Descriptor instead.
+func (*PendingWork) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PendingWork) GetReasons() []v1.AwakeReason {
+	if x != nil {
+		return x.Reasons
+	}
+	return nil
+}
+
+func (x *PendingWork) GetIdleFor() *durationpb.Duration {
+	if x != nil {
+		return x.IdleFor
+	}
+	return nil
+}
+
+func (x *PendingWork) GetProcess() string {
+	if x != nil {
+		return x.Process
+	}
+	return ""
+}
+
 // Template is a disk image with the defaults of its commands.
 type Template struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -339,7 +422,7 @@ type Template struct {
 
 func (x *Template) Reset() {
 	*x = Template{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[2]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -351,7 +434,7 @@ func (x *Template) String() string {
 func (*Template) ProtoMessage() {}
 
 func (x *Template) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[2]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -364,7 +447,7 @@ func (x *Template) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Template.ProtoReflect.Descriptor instead.
 func (*Template) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{2}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Template) GetDigest() string {
@@ -445,7 +528,7 @@ type SnapshotRef struct {
 
 func (x *SnapshotRef) Reset() {
 	*x = SnapshotRef{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[3]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -457,7 +540,7 @@ func (x *SnapshotRef) String() string {
 func (*SnapshotRef) ProtoMessage() {}
 
 func (x *SnapshotRef) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[3]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -470,7 +553,7 @@ func (x *SnapshotRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotRef.ProtoReflect.Descriptor instead.
 func (*SnapshotRef) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{3}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SnapshotRef) GetOrganisation() string {
@@ -528,7 +611,7 @@ type SnapshotInfo struct {
 
 func (x *SnapshotInfo) Reset() {
 	*x = SnapshotInfo{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[4]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -540,7 +623,7 @@ func (x *SnapshotInfo) String() string {
 func (*SnapshotInfo) ProtoMessage() {}
 
 func (x *SnapshotInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[4]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -553,7 +636,7 @@ func (x *SnapshotInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SnapshotInfo.ProtoReflect.Descriptor instead.
 func (*SnapshotInfo) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{4}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *SnapshotInfo) GetVersion() uint32 {
@@ -657,7 +740,7 @@ type StartSandboxRequest struct {
 	// Boot from the snapshot's disk even if it has memory.
 	DiskOnly bool `protobuf:"varint,6,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	// What it may reach.
-	Rules *v11.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *v12.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
 	// When it is to be snapshotted.
 	Schedule *v1.SnapshotSchedule `protobuf:"bytes,8,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	// The session goes on where the snapshot left off, in the same epoch.
@@ -672,7 +755,7 @@ type StartSandboxRequest struct {
 
 func (x *StartSandboxRequest) Reset() {
 	*x = StartSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[5]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -684,7 +767,7 @@ func (x *StartSandboxRequest) String() string {
 func (*StartSandboxRequest) ProtoMessage() {}
 
 func (x *StartSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[5]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -697,7 +780,7 @@ func (x *StartSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartSandboxRequest.ProtoReflect.Descriptor instead.
 func (*StartSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{5}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StartSandboxRequest) GetRef() *SandboxRef {
@@ -742,7 +825,7 @@ func (x *StartSandboxRequest) GetDiskOnly() bool {
 	return false
 }
 
-func (x *StartSandboxRequest) GetRules() *v11.Rules {
+func (x *StartSandboxRequest) GetRules() *v12.Rules {
 	if x != nil {
 		return x.Rules
 	}
@@ -788,7 +871,7 @@ type StartSandboxResponse struct {
 
 func (x *StartSandboxResponse) Reset() {
 	*x = StartSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[6]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -800,7 +883,7 @@ func (x *StartSandboxResponse) String() string {
 func (*StartSandboxResponse) ProtoMessage() {}
 
 func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[6]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -813,7 +896,7 @@ func (x *StartSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartSandboxResponse.ProtoReflect.Descriptor instead.
 func (*StartSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{6}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *StartSandboxResponse) GetRuntimeDigest() string {
@@ -834,7 +917,7 @@ type GetSandboxRequest struct {
 
 func (x *GetSandboxRequest) Reset() {
 	*x = GetSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[7]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -846,7 +929,7 @@ func (x *GetSandboxRequest) String() string {
 func (*GetSandboxRequest) ProtoMessage() {}
 
 func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[7]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -859,7 +942,7 @@ func (x *GetSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxRequest.ProtoReflect.Descriptor instead.
 func (*GetSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{7}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetSandboxRequest) GetRef() *SandboxRef {
@@ -886,7 +969,7 @@ type GetSandboxResponse struct {
 
 func (x *GetSandboxResponse) Reset() {
 	*x = GetSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[8]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -898,7 +981,7 @@ func (x *GetSandboxResponse) String() string {
 func (*GetSandboxResponse) ProtoMessage() {}
 
 func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[8]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -911,7 +994,7 @@ func (x *GetSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSandboxResponse.ProtoReflect.Descriptor instead.
 func (*GetSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{8}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetSandboxResponse) GetSandbox() *Sandbox {
@@ -951,7 +1034,7 @@ type ListSandboxesRequest struct {
 
 func (x *ListSandboxesRequest) Reset() {
 	*x = ListSandboxesRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -963,7 +1046,7 @@ func (x *ListSandboxesRequest) String() string {
 func (*ListSandboxesRequest) ProtoMessage() {}
 
 func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[9]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -976,7 +1059,7 @@ func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
 func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{9}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
 }
 
 // ListSandboxesResponse holds a node's sandboxes.
@@ -992,7 +1075,7 @@ type ListSandboxesResponse struct {
 
 func (x *ListSandboxesResponse) Reset() {
 	*x = ListSandboxesResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1087,7 @@ func (x *ListSandboxesResponse) String() string {
 func (*ListSandboxesResponse) ProtoMessage() {}
 
 func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1100,7 @@ func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
 func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
@@ -1045,7 +1128,7 @@ type GetChangesRequest struct {
 
 func (x *GetChangesRequest) Reset() {
 	*x = GetChangesRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1140,7 @@ func (x *GetChangesRequest) String() string {
 func (*GetChangesRequest) ProtoMessage() {}
 
 func (x *GetChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1153,7 @@ func (x *GetChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetChangesRequest.ProtoReflect.Descriptor instead.
 func (*GetChangesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetChangesRequest) GetRef() *SandboxRef {
@@ -1096,7 +1179,7 @@ type GetChangesResponse struct {
 
 func (x *GetChangesResponse) Reset() {
 	*x = GetChangesResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1108,7 +1191,7 @@ func (x *GetChangesResponse) String() string {
 func (*GetChangesResponse) ProtoMessage() {}
 
 func (x *GetChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1121,7 +1204,7 @@ func (x *GetChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetChangesResponse.ProtoReflect.Descriptor instead.
 func (*GetChangesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetChangesResponse) GetDiskId() string {
@@ -1145,13 +1228,123 @@ func (x *GetChangesResponse) GetStateChanged() bool {
 	return false
 }
 
+// CheckActivityRequest names a sandbox.
+type CheckActivityRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Also examine its processes.
+	PendingWork bool `protobuf:"varint,2,opt,name=pending_work,json=pendingWork,proto3" json:"pending_work,omitempty"`
+	// The answer decides whether it sleeps, so an earlier check will not do.
+	BeforeSleep   bool `protobuf:"varint,3,opt,name=before_sleep,json=beforeSleep,proto3" json:"before_sleep,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckActivityRequest) Reset() {
+	*x = CheckActivityRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckActivityRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckActivityRequest) ProtoMessage() {}
+
+func (x *CheckActivityRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckActivityRequest.ProtoReflect.Descriptor instead.
+func (*CheckActivityRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *CheckActivityRequest) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *CheckActivityRequest) GetPendingWork() bool {
+	if x != nil {
+		return x.PendingWork
+	}
+	return false
+}
+
+func (x *CheckActivityRequest) GetBeforeSleep() bool {
+	if x != nil {
+		return x.BeforeSleep
+	}
+	return false
+}
+
+// CheckActivityResponse holds a sandbox.
+type CheckActivityResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Sandbox       *Sandbox `protobuf:"bytes,1,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckActivityResponse) Reset() {
+	*x = CheckActivityResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckActivityResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckActivityResponse) ProtoMessage() {}
+
+func (x *CheckActivityResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckActivityResponse.ProtoReflect.Descriptor instead.
+func (*CheckActivityResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *CheckActivityResponse) GetSandbox() *Sandbox {
+	if x != nil {
+		return x.Sandbox
+	}
+	return nil
+}
+
 // ConfigureSandboxRequest carries a sandbox's rules.
 type ConfigureSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The sandbox.
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Its rules.
-	Rules *v11.Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
+	Rules *v12.Rules `protobuf:"bytes,2,opt,name=rules,proto3" json:"rules,omitempty"`
 	// When it is to be snapshotted.
 	Schedule      *v1.SnapshotSchedule `protobuf:"bytes,3,opt,name=schedule,proto3" json:"schedule,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1160,7 +1353,7 @@ type ConfigureSandboxRequest struct {
 
 func (x *ConfigureSandboxRequest) Reset() {
 	*x = ConfigureSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1172,7 +1365,7 @@ func (x *ConfigureSandboxRequest) String() string {
 func (*ConfigureSandboxRequest) ProtoMessage() {}
 
 func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1185,7 +1378,7 @@ func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ConfigureSandboxRequest) GetRef() *SandboxRef {
@@ -1195,7 +1388,7 @@ func (x *ConfigureSandboxRequest) GetRef() *SandboxRef {
 	return nil
 }
 
-func (x *ConfigureSandboxRequest) GetRules() *v11.Rules {
+func (x *ConfigureSandboxRequest) GetRules() *v12.Rules {
 	if x != nil {
 		return x.Rules
 	}
@@ -1218,7 +1411,7 @@ type ConfigureSandboxResponse struct {
 
 func (x *ConfigureSandboxResponse) Reset() {
 	*x = ConfigureSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1230,7 +1423,7 @@ func (x *ConfigureSandboxResponse) String() string {
 func (*ConfigureSandboxResponse) ProtoMessage() {}
 
 func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1243,7 +1436,7 @@ func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 // PauseSandboxRequest names a sandbox.
@@ -1262,7 +1455,7 @@ type PauseSandboxRequest struct {
 
 func (x *PauseSandboxRequest) Reset() {
 	*x = PauseSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1467,7 @@ func (x *PauseSandboxRequest) String() string {
 func (*PauseSandboxRequest) ProtoMessage() {}
 
 func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1480,7 @@ func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
 func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PauseSandboxRequest) GetRef() *SandboxRef {
@@ -1320,7 +1513,7 @@ type PauseSandboxResponse struct {
 
 func (x *PauseSandboxResponse) Reset() {
 	*x = PauseSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1525,7 @@ func (x *PauseSandboxResponse) String() string {
 func (*PauseSandboxResponse) ProtoMessage() {}
 
 func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1538,7 @@ func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxResponse.ProtoReflect.Descriptor instead.
 func (*PauseSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 // ResumeSandboxRequest names a sandbox.
@@ -1361,7 +1554,7 @@ type ResumeSandboxRequest struct {
 
 func (x *ResumeSandboxRequest) Reset() {
 	*x = ResumeSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1373,7 +1566,7 @@ func (x *ResumeSandboxRequest) String() string {
 func (*ResumeSandboxRequest) ProtoMessage() {}
 
 func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1386,7 +1579,7 @@ func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ResumeSandboxRequest) GetRef() *SandboxRef {
@@ -1412,7 +1605,7 @@ type ResumeSandboxResponse struct {
 
 func (x *ResumeSandboxResponse) Reset() {
 	*x = ResumeSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1617,7 @@ func (x *ResumeSandboxResponse) String() string {
 func (*ResumeSandboxResponse) ProtoMessage() {}
 
 func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1630,7 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 // DestroySandboxRequest names a sandbox.
@@ -1451,7 +1644,7 @@ type DestroySandboxRequest struct {
 
 func (x *DestroySandboxRequest) Reset() {
 	*x = DestroySandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1463,7 +1656,7 @@ func (x *DestroySandboxRequest) String() string {
 func (*DestroySandboxRequest) ProtoMessage() {}
 
 func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1476,7 +1669,7 @@ func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxRequest.ProtoReflect.Descriptor instead.
 func (*DestroySandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DestroySandboxRequest) GetRef() *SandboxRef {
@@ -1495,7 +1688,7 @@ type DestroySandboxResponse struct {
 
 func (x *DestroySandboxResponse) Reset() {
 	*x = DestroySandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1507,7 +1700,7 @@ func (x *DestroySandboxResponse) String() string {
 func (*DestroySandboxResponse) ProtoMessage() {}
 
 func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1520,7 +1713,7 @@ func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxResponse.ProtoReflect.Descriptor instead.
 func (*DestroySandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 // TakeSnapshotRequest describes a snapshot.
@@ -1544,7 +1737,7 @@ type TakeSnapshotRequest struct {
 
 func (x *TakeSnapshotRequest) Reset() {
 	*x = TakeSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1556,7 +1749,7 @@ func (x *TakeSnapshotRequest) String() string {
 func (*TakeSnapshotRequest) ProtoMessage() {}
 
 func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1569,7 +1762,7 @@ func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TakeSnapshotRequest) GetRef() *SandboxRef {
@@ -1627,7 +1820,7 @@ type TakeSnapshotResponse struct {
 
 func (x *TakeSnapshotResponse) Reset() {
 	*x = TakeSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1639,7 +1832,7 @@ func (x *TakeSnapshotResponse) String() string {
 func (*TakeSnapshotResponse) ProtoMessage() {}
 
 func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1652,7 +1845,7 @@ func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -1684,7 +1877,7 @@ type StoreSnapshotRequest struct {
 
 func (x *StoreSnapshotRequest) Reset() {
 	*x = StoreSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1696,7 +1889,7 @@ func (x *StoreSnapshotRequest) String() string {
 func (*StoreSnapshotRequest) ProtoMessage() {}
 
 func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1709,7 +1902,7 @@ func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *StoreSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -1742,7 +1935,7 @@ type StoreSnapshotResponse struct {
 
 func (x *StoreSnapshotResponse) Reset() {
 	*x = StoreSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1754,7 +1947,7 @@ func (x *StoreSnapshotResponse) String() string {
 func (*StoreSnapshotResponse) ProtoMessage() {}
 
 func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1767,7 +1960,7 @@ func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
 }
 
 // CopySnapshotRequest names a snapshot and its copy.
@@ -1787,7 +1980,7 @@ type CopySnapshotRequest struct {
 
 func (x *CopySnapshotRequest) Reset() {
 	*x = CopySnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1799,7 +1992,7 @@ func (x *CopySnapshotRequest) String() string {
 func (*CopySnapshotRequest) ProtoMessage() {}
 
 func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1812,7 +2005,7 @@ func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
 func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *CopySnapshotRequest) GetFrom() *SnapshotRef {
@@ -1854,7 +2047,7 @@ type CopySnapshotResponse struct {
 
 func (x *CopySnapshotResponse) Reset() {
 	*x = CopySnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1866,7 +2059,7 @@ func (x *CopySnapshotResponse) String() string {
 func (*CopySnapshotResponse) ProtoMessage() {}
 
 func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1879,7 +2072,7 @@ func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
 func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *CopySnapshotResponse) GetInfo() *SnapshotInfo {
@@ -1908,7 +2101,7 @@ type ImportSnapshotRequest struct {
 
 func (x *ImportSnapshotRequest) Reset() {
 	*x = ImportSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1920,7 +2113,7 @@ func (x *ImportSnapshotRequest) String() string {
 func (*ImportSnapshotRequest) ProtoMessage() {}
 
 func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1933,7 +2126,7 @@ func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ImportSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -1982,7 +2175,7 @@ type ImportSnapshotResponse struct {
 
 func (x *ImportSnapshotResponse) Reset() {
 	*x = ImportSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1994,7 +2187,7 @@ func (x *ImportSnapshotResponse) String() string {
 func (*ImportSnapshotResponse) ProtoMessage() {}
 
 func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2007,7 +2200,7 @@ func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *ImportSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -2028,7 +2221,7 @@ type DeleteSnapshotsRequest struct {
 
 func (x *DeleteSnapshotsRequest) Reset() {
 	*x = DeleteSnapshotsRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2040,7 +2233,7 @@ func (x *DeleteSnapshotsRequest) String() string {
 func (*DeleteSnapshotsRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2053,7 +2246,7 @@ func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DeleteSnapshotsRequest) GetSnapshot() *SnapshotRef {
@@ -2072,7 +2265,7 @@ type DeleteSnapshotsResponse struct {
 
 func (x *DeleteSnapshotsResponse) Reset() {
 	*x = DeleteSnapshotsResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2084,7 +2277,7 @@ func (x *DeleteSnapshotsResponse) String() string {
 func (*DeleteSnapshotsResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2097,7 +2290,7 @@ func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
 }
 
 // PurgeRequest names an organisation.
@@ -2113,7 +2306,7 @@ type PurgeRequest struct {
 
 func (x *PurgeRequest) Reset() {
 	*x = PurgeRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2125,7 +2318,7 @@ func (x *PurgeRequest) String() string {
 func (*PurgeRequest) ProtoMessage() {}
 
 func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2138,7 +2331,7 @@ func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeRequest.ProtoReflect.Descriptor instead.
 func (*PurgeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *PurgeRequest) GetOrganisation() string {
@@ -2164,7 +2357,7 @@ type PurgeResponse struct {
 
 func (x *PurgeResponse) Reset() {
 	*x = PurgeResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2176,7 +2369,7 @@ func (x *PurgeResponse) String() string {
 func (*PurgeResponse) ProtoMessage() {}
 
 func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2189,7 +2382,7 @@ func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeResponse.ProtoReflect.Descriptor instead.
 func (*PurgeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 // NodeStatus is what placement needs to know of a node.
@@ -2227,7 +2420,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2239,7 +2432,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2252,7 +2445,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -2363,7 +2556,7 @@ type Runtimes struct {
 
 func (x *Runtimes) Reset() {
 	*x = Runtimes{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2375,7 +2568,7 @@ func (x *Runtimes) String() string {
 func (*Runtimes) ProtoMessage() {}
 
 func (x *Runtimes) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2388,7 +2581,7 @@ func (x *Runtimes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtimes.ProtoReflect.Descriptor instead.
 func (*Runtimes) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Runtimes) GetTrusted() []string {
@@ -2434,7 +2627,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2446,7 +2639,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2459,7 +2652,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *WarmPool) GetTemplateDigest() string {
@@ -2492,7 +2685,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2504,7 +2697,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2517,7 +2710,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
 }
 
 // GetStatusResponse describes the node.
@@ -2535,7 +2728,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2547,7 +2740,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2560,7 +2753,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *GetStatusResponse) GetStatus() *NodeStatus {
@@ -2597,7 +2790,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2609,7 +2802,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2622,7 +2815,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *LeaveRequest) GetCancel() bool {
@@ -2648,7 +2841,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2660,7 +2853,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2673,7 +2866,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
 }
 
 // ReportRequest is a node's report.
@@ -2693,7 +2886,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2705,7 +2898,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2718,7 +2911,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -2776,7 +2969,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2788,7 +2981,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2801,7 +2994,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ReportResponse) GetLease() *durationpb.Duration {
@@ -2873,7 +3066,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2885,7 +3078,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2898,7 +3091,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -2926,7 +3119,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2938,7 +3131,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2951,7 +3144,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -2980,7 +3173,7 @@ type Reading struct {
 
 func (x *Reading) Reset() {
 	*x = Reading{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2992,7 +3185,7 @@ func (x *Reading) String() string {
 func (*Reading) ProtoMessage() {}
 
 func (x *Reading) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3005,7 +3198,7 @@ func (x *Reading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reading.ProtoReflect.Descriptor instead.
 func (*Reading) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *Reading) GetRef() *SandboxRef {
@@ -3056,7 +3249,7 @@ type ReportUsageRequest struct {
 
 func (x *ReportUsageRequest) Reset() {
 	*x = ReportUsageRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3068,7 +3261,7 @@ func (x *ReportUsageRequest) String() string {
 func (*ReportUsageRequest) ProtoMessage() {}
 
 func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3081,7 +3274,7 @@ func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageRequest.ProtoReflect.Descriptor instead.
 func (*ReportUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ReportUsageRequest) GetNode() string {
@@ -3107,7 +3300,7 @@ type ReportUsageResponse struct {
 
 func (x *ReportUsageResponse) Reset() {
 	*x = ReportUsageResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3119,7 +3312,7 @@ func (x *ReportUsageResponse) String() string {
 func (*ReportUsageResponse) ProtoMessage() {}
 
 func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3132,14 +3325,14 @@ func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageResponse.ProtoReflect.Descriptor instead.
 func (*ReportUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
 
 const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a coppice/gateway/v1/gateway.proto\x1a\x15coppice/v1/node.proto\x1a\x19coppice/v1/schedule.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
+	"\x1acoppice/node/v1/node.proto\x12\x0fcoppice.node.v1\x1a coppice/gateway/v1/gateway.proto\x1a\x1ccoppice/guest/v1/guest.proto\x1a\x15coppice/v1/node.proto\x1a\x19coppice/v1/schedule.proto\x1a\x18coppice/v1/session.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"o\n" +
 	"\n" +
 	"SandboxRef\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1d\n" +
@@ -3147,7 +3340,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\xe5\x02\n" +
+	"generation\"\xf8\x03\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x16\n" +
@@ -3156,7 +3349,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bschedule\x18\x05 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\x120\n" +
 	"\bactivity\x18\x06 \x01(\v2\x14.coppice.v1.ActivityR\bactivity\x125\n" +
 	"\bend_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12\x14\n" +
-	"\x05saved\x18\x15 \x01(\bR\x05saved\"\xfc\x03\n" +
+	"\x05saved\x18\x15 \x01(\bR\x05saved\x12?\n" +
+	"\fpending_work\x18\x1e \x01(\v2\x1c.coppice.node.v1.PendingWorkR\vpendingWork\x12P\n" +
+	"\x13out_of_memory_kills\x18\x1f \x03(\v2!.coppice.guest.v1.OutOfMemoryKillR\x10outOfMemoryKills\"\x90\x01\n" +
+	"\vPendingWork\x121\n" +
+	"\areasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\areasons\x124\n" +
+	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x12\x18\n" +
+	"\aprocess\x18\x03 \x01(\tR\aprocess\"\xfc\x03\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -3240,7 +3439,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x12GetChangesResponse\x12\x17\n" +
 	"\adisk_id\x18\x01 \x01(\tR\x06diskId\x12!\n" +
 	"\fdisk_changed\x18\x02 \x01(\bR\vdiskChanged\x12#\n" +
-	"\rstate_changed\x18\x03 \x01(\bR\fstateChanged\"\xb3\x01\n" +
+	"\rstate_changed\x18\x03 \x01(\bR\fstateChanged\"\x8b\x01\n" +
+	"\x14CheckActivityRequest\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12!\n" +
+	"\fpending_work\x18\x02 \x01(\bR\vpendingWork\x12!\n" +
+	"\fbefore_sleep\x18\x03 \x01(\bR\vbeforeSleep\"K\n" +
+	"\x15CheckActivityResponse\x122\n" +
+	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"\xb3\x01\n" +
 	"\x17ConfigureSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12/\n" +
 	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x128\n" +
@@ -3380,14 +3585,15 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bPressure\x12\x18\n" +
 	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
-	"\x11PRESSURE_CRITICAL\x10\x022\xcd\v\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\xad\f\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
 	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12^\n" +
 	"\rListSandboxes\x12%.coppice.node.v1.ListSandboxesRequest\x1a&.coppice.node.v1.ListSandboxesResponse\x12U\n" +
 	"\n" +
-	"GetChanges\x12\".coppice.node.v1.GetChangesRequest\x1a#.coppice.node.v1.GetChangesResponse\x12g\n" +
+	"GetChanges\x12\".coppice.node.v1.GetChangesRequest\x1a#.coppice.node.v1.GetChangesResponse\x12^\n" +
+	"\rCheckActivity\x12%.coppice.node.v1.CheckActivityRequest\x1a&.coppice.node.v1.CheckActivityResponse\x12g\n" +
 	"\x10ConfigureSandbox\x12(.coppice.node.v1.ConfigureSandboxRequest\x1a).coppice.node.v1.ConfigureSandboxResponse\x12[\n" +
 	"\fPauseSandbox\x12$.coppice.node.v1.PauseSandboxRequest\x1a%.coppice.node.v1.PauseSandboxResponse\x12^\n" +
 	"\rResumeSandbox\x12%.coppice.node.v1.ResumeSandboxRequest\x1a&.coppice.node.v1.ResumeSandboxResponse\x12a\n" +
@@ -3419,187 +3625,200 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 54)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 57)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
 	(*SandboxRef)(nil),               // 2: coppice.node.v1.SandboxRef
 	(*Sandbox)(nil),                  // 3: coppice.node.v1.Sandbox
-	(*Template)(nil),                 // 4: coppice.node.v1.Template
-	(*SnapshotRef)(nil),              // 5: coppice.node.v1.SnapshotRef
-	(*SnapshotInfo)(nil),             // 6: coppice.node.v1.SnapshotInfo
-	(*StartSandboxRequest)(nil),      // 7: coppice.node.v1.StartSandboxRequest
-	(*StartSandboxResponse)(nil),     // 8: coppice.node.v1.StartSandboxResponse
-	(*GetSandboxRequest)(nil),        // 9: coppice.node.v1.GetSandboxRequest
-	(*GetSandboxResponse)(nil),       // 10: coppice.node.v1.GetSandboxResponse
-	(*ListSandboxesRequest)(nil),     // 11: coppice.node.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),    // 12: coppice.node.v1.ListSandboxesResponse
-	(*GetChangesRequest)(nil),        // 13: coppice.node.v1.GetChangesRequest
-	(*GetChangesResponse)(nil),       // 14: coppice.node.v1.GetChangesResponse
-	(*ConfigureSandboxRequest)(nil),  // 15: coppice.node.v1.ConfigureSandboxRequest
-	(*ConfigureSandboxResponse)(nil), // 16: coppice.node.v1.ConfigureSandboxResponse
-	(*PauseSandboxRequest)(nil),      // 17: coppice.node.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),     // 18: coppice.node.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),     // 19: coppice.node.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),    // 20: coppice.node.v1.ResumeSandboxResponse
-	(*DestroySandboxRequest)(nil),    // 21: coppice.node.v1.DestroySandboxRequest
-	(*DestroySandboxResponse)(nil),   // 22: coppice.node.v1.DestroySandboxResponse
-	(*TakeSnapshotRequest)(nil),      // 23: coppice.node.v1.TakeSnapshotRequest
-	(*TakeSnapshotResponse)(nil),     // 24: coppice.node.v1.TakeSnapshotResponse
-	(*StoreSnapshotRequest)(nil),     // 25: coppice.node.v1.StoreSnapshotRequest
-	(*StoreSnapshotResponse)(nil),    // 26: coppice.node.v1.StoreSnapshotResponse
-	(*CopySnapshotRequest)(nil),      // 27: coppice.node.v1.CopySnapshotRequest
-	(*CopySnapshotResponse)(nil),     // 28: coppice.node.v1.CopySnapshotResponse
-	(*ImportSnapshotRequest)(nil),    // 29: coppice.node.v1.ImportSnapshotRequest
-	(*ImportSnapshotResponse)(nil),   // 30: coppice.node.v1.ImportSnapshotResponse
-	(*DeleteSnapshotsRequest)(nil),   // 31: coppice.node.v1.DeleteSnapshotsRequest
-	(*DeleteSnapshotsResponse)(nil),  // 32: coppice.node.v1.DeleteSnapshotsResponse
-	(*PurgeRequest)(nil),             // 33: coppice.node.v1.PurgeRequest
-	(*PurgeResponse)(nil),            // 34: coppice.node.v1.PurgeResponse
-	(*NodeStatus)(nil),               // 35: coppice.node.v1.NodeStatus
-	(*Runtimes)(nil),                 // 36: coppice.node.v1.Runtimes
-	(*WarmPool)(nil),                 // 37: coppice.node.v1.WarmPool
-	(*GetStatusRequest)(nil),         // 38: coppice.node.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 39: coppice.node.v1.GetStatusResponse
-	(*LeaveRequest)(nil),             // 40: coppice.node.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 41: coppice.node.v1.LeaveResponse
-	(*ReportRequest)(nil),            // 42: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 43: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 44: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 45: coppice.node.v1.TickResponse
-	(*Reading)(nil),                  // 46: coppice.node.v1.Reading
-	(*ReportUsageRequest)(nil),       // 47: coppice.node.v1.ReportUsageRequest
-	(*ReportUsageResponse)(nil),      // 48: coppice.node.v1.ReportUsageResponse
-	nil,                              // 49: coppice.node.v1.Template.EnvEntry
-	nil,                              // 50: coppice.node.v1.Template.BuildEnvEntry
-	nil,                              // 51: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 52: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 53: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 54: coppice.node.v1.GetSandboxResponse.EnvEntry
-	nil,                              // 55: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 56: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 57: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 58: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 59: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 60: coppice.v1.Size
-	(*v11.Rules)(nil),                // 61: coppice.gateway.v1.Rules
-	(*v1.Node)(nil),                  // 62: coppice.v1.Node
+	(*PendingWork)(nil),              // 4: coppice.node.v1.PendingWork
+	(*Template)(nil),                 // 5: coppice.node.v1.Template
+	(*SnapshotRef)(nil),              // 6: coppice.node.v1.SnapshotRef
+	(*SnapshotInfo)(nil),             // 7: coppice.node.v1.SnapshotInfo
+	(*StartSandboxRequest)(nil),      // 8: coppice.node.v1.StartSandboxRequest
+	(*StartSandboxResponse)(nil),     // 9: coppice.node.v1.StartSandboxResponse
+	(*GetSandboxRequest)(nil),        // 10: coppice.node.v1.GetSandboxRequest
+	(*GetSandboxResponse)(nil),       // 11: coppice.node.v1.GetSandboxResponse
+	(*ListSandboxesRequest)(nil),     // 12: coppice.node.v1.ListSandboxesRequest
+	(*ListSandboxesResponse)(nil),    // 13: coppice.node.v1.ListSandboxesResponse
+	(*GetChangesRequest)(nil),        // 14: coppice.node.v1.GetChangesRequest
+	(*GetChangesResponse)(nil),       // 15: coppice.node.v1.GetChangesResponse
+	(*CheckActivityRequest)(nil),     // 16: coppice.node.v1.CheckActivityRequest
+	(*CheckActivityResponse)(nil),    // 17: coppice.node.v1.CheckActivityResponse
+	(*ConfigureSandboxRequest)(nil),  // 18: coppice.node.v1.ConfigureSandboxRequest
+	(*ConfigureSandboxResponse)(nil), // 19: coppice.node.v1.ConfigureSandboxResponse
+	(*PauseSandboxRequest)(nil),      // 20: coppice.node.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),     // 21: coppice.node.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),     // 22: coppice.node.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),    // 23: coppice.node.v1.ResumeSandboxResponse
+	(*DestroySandboxRequest)(nil),    // 24: coppice.node.v1.DestroySandboxRequest
+	(*DestroySandboxResponse)(nil),   // 25: coppice.node.v1.DestroySandboxResponse
+	(*TakeSnapshotRequest)(nil),      // 26: coppice.node.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),     // 27: coppice.node.v1.TakeSnapshotResponse
+	(*StoreSnapshotRequest)(nil),     // 28: coppice.node.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil),    // 29: coppice.node.v1.StoreSnapshotResponse
+	(*CopySnapshotRequest)(nil),      // 30: coppice.node.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),     // 31: coppice.node.v1.CopySnapshotResponse
+	(*ImportSnapshotRequest)(nil),    // 32: coppice.node.v1.ImportSnapshotRequest
+	(*ImportSnapshotResponse)(nil),   // 33: coppice.node.v1.ImportSnapshotResponse
+	(*DeleteSnapshotsRequest)(nil),   // 34: coppice.node.v1.DeleteSnapshotsRequest
+	(*DeleteSnapshotsResponse)(nil),  // 35: coppice.node.v1.DeleteSnapshotsResponse
+	(*PurgeRequest)(nil),             // 36: coppice.node.v1.PurgeRequest
+	(*PurgeResponse)(nil),            // 37: coppice.node.v1.PurgeResponse
+	(*NodeStatus)(nil),               // 38: coppice.node.v1.NodeStatus
+	(*Runtimes)(nil),                 // 39: coppice.node.v1.Runtimes
+	(*WarmPool)(nil),                 // 40: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 41: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 42: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 43: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 44: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 45: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 46: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 47: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 48: coppice.node.v1.TickResponse
+	(*Reading)(nil),                  // 49: coppice.node.v1.Reading
+	(*ReportUsageRequest)(nil),       // 50: coppice.node.v1.ReportUsageRequest
+	(*ReportUsageResponse)(nil),      // 51: coppice.node.v1.ReportUsageResponse
+	nil,                              // 52: coppice.node.v1.Template.EnvEntry
+	nil,                              // 53: coppice.node.v1.Template.BuildEnvEntry
+	nil,                              // 54: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 55: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 56: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 57: coppice.node.v1.GetSandboxResponse.EnvEntry
+	nil,                              // 58: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 59: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 60: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 61: google.protobuf.Timestamp
+	(*v11.OutOfMemoryKill)(nil),      // 62: coppice.guest.v1.OutOfMemoryKill
+	(v1.AwakeReason)(0),              // 63: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),      // 64: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 65: coppice.v1.Size
+	(*v12.Rules)(nil),                // 66: coppice.gateway.v1.Rules
+	(*v1.Node)(nil),                  // 67: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	56, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	57, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	58, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	49, // 5: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	58, // 6: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	59, // 7: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	50, // 8: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
-	51, // 9: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	60, // 10: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	58, // 11: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	59, // 12: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	2,  // 13: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	4,  // 14: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	60, // 15: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	52, // 16: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	5,  // 17: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	61, // 18: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	56, // 19: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	53, // 20: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	59, // 21: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	2,  // 22: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 23: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	60, // 24: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
-	4,  // 25: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
-	54, // 26: coppice.node.v1.GetSandboxResponse.env:type_name -> coppice.node.v1.GetSandboxResponse.EnvEntry
-	3,  // 27: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 28: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 29: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	61, // 30: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	56, // 31: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 32: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	59, // 33: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 34: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 35: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 36: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	6,  // 37: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 38: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 39: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 40: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	5,  // 41: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 42: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 43: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	60, // 44: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	4,  // 45: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	6,  // 46: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	5,  // 47: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	62, // 48: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 49: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	37, // 50: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	59, // 51: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	36, // 52: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	59, // 53: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	60, // 54: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	35, // 55: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	35, // 56: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 57: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	55, // 58: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	58, // 59: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	59, // 60: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 61: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	37, // 62: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	58, // 63: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	59, // 64: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	2,  // 65: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 66: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	59, // 67: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	59, // 68: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	46, // 69: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	4,  // 70: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	7,  // 71: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	9,  // 72: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	11, // 73: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	13, // 74: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	15, // 75: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	17, // 76: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	19, // 77: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	21, // 78: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	23, // 79: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	25, // 80: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	27, // 81: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	29, // 82: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	31, // 83: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	33, // 84: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	38, // 85: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	40, // 86: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	42, // 87: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	44, // 88: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	47, // 89: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	8,  // 90: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	10, // 91: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	12, // 92: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	14, // 93: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	16, // 94: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	18, // 95: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	20, // 96: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	22, // 97: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	24, // 98: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	26, // 99: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	28, // 100: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	30, // 101: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	32, // 102: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	34, // 103: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	39, // 104: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	41, // 105: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	43, // 106: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	45, // 107: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	48, // 108: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	90, // [90:109] is the sub-list for method output_type
-	71, // [71:90] is the sub-list for method input_type
-	71, // [71:71] is the sub-list for extension type_name
-	71, // [71:71] is the sub-list for extension extendee
-	0,  // [0:71] is the sub-list for field type_name
+	59, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	60, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	61, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	4,  // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
+	62, // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
+	63, // 7: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
+	64, // 8: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
+	52, // 9: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	61, // 10: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	64, // 11: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	53, // 12: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	54, // 13: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	65, // 14: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	61, // 15: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	64, // 16: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,  // 17: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	5,  // 18: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	65, // 19: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	55, // 20: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	6,  // 21: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	66, // 22: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	59, // 23: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	56, // 24: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	64, // 25: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	2,  // 26: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 27: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	65, // 28: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	5,  // 29: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
+	57, // 30: coppice.node.v1.GetSandboxResponse.env:type_name -> coppice.node.v1.GetSandboxResponse.EnvEntry
+	3,  // 31: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 32: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 33: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 34: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	2,  // 35: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	66, // 36: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	59, // 37: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 38: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	64, // 39: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 40: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 41: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 42: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,  // 43: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 44: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 45: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 46: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 47: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	7,  // 48: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 49: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	65, // 50: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	5,  // 51: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	7,  // 52: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 53: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	67, // 54: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 55: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	40, // 56: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	64, // 57: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	39, // 58: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	64, // 59: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	65, // 60: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	38, // 61: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	38, // 62: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 63: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	58, // 64: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	61, // 65: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	64, // 66: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 67: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	40, // 68: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	61, // 69: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	64, // 70: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	2,  // 71: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 72: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	64, // 73: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	64, // 74: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	49, // 75: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,  // 76: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,  // 77: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10, // 78: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12, // 79: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	14, // 80: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	16, // 81: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	18, // 82: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	20, // 83: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	22, // 84: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	24, // 85: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	26, // 86: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	28, // 87: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	30, // 88: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	32, // 89: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	34, // 90: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	36, // 91: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	41, // 92: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	43, // 93: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	45, // 94: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	47, // 95: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	50, // 96: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,  // 97: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11, // 98: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13, // 99: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	15, // 100: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	17, // 101: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	19, // 102: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	21, // 103: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	23, // 104: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	25, // 105: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	27, // 106: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	29, // 107: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	31, // 108: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	33, // 109: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	35, // 110: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	37, // 111: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	42, // 112: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	44, // 113: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	46, // 114: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	48, // 115: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	51, // 116: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	97, // [97:117] is the sub-list for method output_type
+	77, // [77:97] is the sub-list for method input_type
+	77, // [77:77] is the sub-list for extension type_name
+	77, // [77:77] is the sub-list for extension extendee
+	0,  // [0:77] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3613,7 +3832,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   54,
+			NumMessages:   57,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -25,6 +25,7 @@ const (
 	SandboxService_GetSandbox_FullMethodName       = "/coppice.node.v1.SandboxService/GetSandbox"
 	SandboxService_ListSandboxes_FullMethodName    = "/coppice.node.v1.SandboxService/ListSandboxes"
 	SandboxService_GetChanges_FullMethodName       = "/coppice.node.v1.SandboxService/GetChanges"
+	SandboxService_CheckActivity_FullMethodName    = "/coppice.node.v1.SandboxService/CheckActivity"
 	SandboxService_ConfigureSandbox_FullMethodName = "/coppice.node.v1.SandboxService/ConfigureSandbox"
 	SandboxService_PauseSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/PauseSandbox"
 	SandboxService_ResumeSandbox_FullMethodName    = "/coppice.node.v1.SandboxService/ResumeSandbox"
@@ -60,6 +61,9 @@ type SandboxServiceClient interface {
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
 	// hold anything new. In doubt, it would.
 	GetChanges(ctx context.Context, in *GetChangesRequest, opts ...grpc.CallOption) (*GetChangesResponse, error)
+	// CheckActivity is GetSandbox, after it has checked a sandbox that seems idle for disk
+	// writes and for pending work.
+	CheckActivity(ctx context.Context, in *CheckActivityRequest, opts ...grpc.CallOption) (*CheckActivityResponse, error)
 	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
 	// the rules is ignored, and its schedule with it.
 	ConfigureSandbox(ctx context.Context, in *ConfigureSandboxRequest, opts ...grpc.CallOption) (*ConfigureSandboxResponse, error)
@@ -136,6 +140,16 @@ func (c *sandboxServiceClient) GetChanges(ctx context.Context, in *GetChangesReq
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetChangesResponse)
 	err := c.cc.Invoke(ctx, SandboxService_GetChanges_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *sandboxServiceClient) CheckActivity(ctx context.Context, in *CheckActivityRequest, opts ...grpc.CallOption) (*CheckActivityResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckActivityResponse)
+	err := c.cc.Invoke(ctx, SandboxService_CheckActivity_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -286,6 +300,9 @@ type SandboxServiceServer interface {
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
 	// hold anything new. In doubt, it would.
 	GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error)
+	// CheckActivity is GetSandbox, after it has checked a sandbox that seems idle for disk
+	// writes and for pending work.
+	CheckActivity(context.Context, *CheckActivityRequest) (*CheckActivityResponse, error)
 	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
 	// the rules is ignored, and its schedule with it.
 	ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error)
@@ -339,6 +356,9 @@ func (UnimplementedSandboxServiceServer) ListSandboxes(context.Context, *ListSan
 }
 func (UnimplementedSandboxServiceServer) GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetChanges not implemented")
+}
+func (UnimplementedSandboxServiceServer) CheckActivity(context.Context, *CheckActivityRequest) (*CheckActivityResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckActivity not implemented")
 }
 func (UnimplementedSandboxServiceServer) ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ConfigureSandbox not implemented")
@@ -465,6 +485,24 @@ func _SandboxService_GetChanges_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SandboxServiceServer).GetChanges(ctx, req.(*GetChangesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _SandboxService_CheckActivity_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckActivityRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(SandboxServiceServer).CheckActivity(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: SandboxService_CheckActivity_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(SandboxServiceServer).CheckActivity(ctx, req.(*CheckActivityRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -696,6 +734,10 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetChanges",
 			Handler:    _SandboxService_GetChanges_Handler,
+		},
+		{
+			MethodName: "CheckActivity",
+			Handler:    _SandboxService_CheckActivity_Handler,
 		},
 		{
 			MethodName: "ConfigureSandbox",

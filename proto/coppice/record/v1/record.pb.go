@@ -185,9 +185,13 @@ type Session struct {
 	// while the session does, and goes back with it, so it measures lost work.
 	ClockLag *durationpb.Duration `protobuf:"bytes,29,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
 	// The loss that was reported last, so that a repeat of that call learns of it too.
-	ReportedLoss  *ReportedLoss `protobuf:"bytes,30,opt,name=reported_loss,json=reportedLoss,proto3" json:"reported_loss,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ReportedLoss *ReportedLoss `protobuf:"bytes,30,opt,name=reported_loss,json=reportedLoss,proto3" json:"reported_loss,omitempty"`
+	// The generation of the sandbox whose out-of-memory kill last became an event.
+	OutOfMemoryGeneration uint64 `protobuf:"varint,50,opt,name=out_of_memory_generation,json=outOfMemoryGeneration,proto3" json:"out_of_memory_generation,omitempty"`
+	// The number of that kill.
+	OutOfMemoryNumber uint64 `protobuf:"varint,51,opt,name=out_of_memory_number,json=outOfMemoryNumber,proto3" json:"out_of_memory_number,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -435,6 +439,20 @@ func (x *Session) GetReportedLoss() *ReportedLoss {
 		return x.ReportedLoss
 	}
 	return nil
+}
+
+func (x *Session) GetOutOfMemoryGeneration() uint64 {
+	if x != nil {
+		return x.OutOfMemoryGeneration
+	}
+	return 0
+}
+
+func (x *Session) GetOutOfMemoryNumber() uint64 {
+	if x != nil {
+		return x.OutOfMemoryNumber
+	}
+	return 0
 }
 
 // Lease ties a session to the calls that renew it, so that a caller or a scheduler that
@@ -2084,7 +2102,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x85\v\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\v\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -2123,7 +2141,9 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x05lease\x18( \x01(\v2\x18.coppice.record.v1.LeaseR\x05lease\x127\n" +
 	"\tstop_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\bstopTime\x126\n" +
 	"\tclock_lag\x18\x1d \x01(\v2\x19.google.protobuf.DurationR\bclockLag\x12D\n" +
-	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\"k\n" +
+	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\x127\n" +
+	"\x18out_of_memory_generation\x182 \x01(\x04R\x15outOfMemoryGeneration\x12/\n" +
+	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"k\n" +
 	"\x05Lease\x12\x1c\n" +
 	"\tephemeral\x18\x01 \x01(\bR\tephemeral\x12%\n" +
 	"\x0eawaiting_ready\x18\x02 \x01(\bR\rawaitingReady\x12\x1d\n" +
