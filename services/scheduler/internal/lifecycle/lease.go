@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -95,10 +96,11 @@ type leaseAge struct {
 
 // sessionLeaseExpirer returns the reconciler's pass that deletes the sessions whose leases have expired.
 func (m *Manager) sessionLeaseExpirer() func(ctx context.Context, org string) error {
-	agesByOrg := map[string]map[string]leaseAge{}
+	var agesByOrg sync.Map // Organisations are passed over concurrently.
 	return func(ctx context.Context, org string) error {
-		before, ages := agesByOrg[org], map[string]leaseAge{}
-		agesByOrg[org] = ages
+		ages := map[string]leaseAge{}
+		last, _ := agesByOrg.Swap(org, ages)
+		before, _ := last.(map[string]leaseAge)
 		renewals, err := m.store.SessionLeases(ctx, org)
 		if err != nil || len(renewals) == 0 {
 			return err

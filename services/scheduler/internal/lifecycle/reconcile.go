@@ -27,6 +27,7 @@ func (m *Manager) Reconcile(ctx context.Context) {
 	for name, pass := range map[string]func(context.Context, string) error{
 		"take steps over":  m.takeOver,
 		"remove snapshots": m.collectGarbage,
+		"expire leases":    m.sessionLeaseExpirer(),
 		"keep deadlines":   m.ringAlarms,
 		"tidy history":     m.unlessBarred(m.tidyDue),
 		"store new work":   m.unlessBarred(m.uploadDue),
