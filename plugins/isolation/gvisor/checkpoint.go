@@ -81,6 +81,10 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if !paused {
 		return status.Error(codes.FailedPrecondition, "pause the sandbox before its checkpoint")
 	}
+	sentry, err := s.sentry()
+	if err != nil {
+		return err
+	}
 	if err := s.checkRoomForDeletedFiles(); err != nil {
 		return err
 	}
@@ -102,7 +106,11 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	// The sentry adds a pause of its own and ends only that one.
 	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true")
 	saved := isolation.Step(ctx, "runsc checkpoint")
-	output, err := cmd.CombinedOutput()
+	var output []byte
+	err = descriptorTable{sentry}.withReserve(func() (err error) {
+		output, err = cmd.CombinedOutput()
+		return err
+	})
 	if saved(); err != nil {
 		return checkpointFailure(err, excerpt(output))
 	}

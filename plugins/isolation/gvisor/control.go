@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -8,8 +9,12 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"syscall"
 	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
@@ -17,19 +22,82 @@ import (
 // control is a connection to a sentry's control socket, which speaks JSON. A call
 // on it saves starting a runsc process. Only calls whose arguments are trivial
 // are made this way, since the others change between releases.
-type control struct {
-	*net.UnixConn
-	stopWatching func() bool
-}
+type control struct{ *net.UnixConn }
 
 const (
 	// maxReply bounds what is read from the sentry.
 	maxReply = 64 << 10
 	// runtimeRunning is the sentry's number for a container that has started.
 	runtimeRunning = 2
+	// acceptTimeout is how long a sentry may take to answer a new connection.
+	acceptTimeout = 20 * time.Second
 )
 
-func (s sandbox) dial(ctx context.Context) (*control, error) {
+// controls keeps a connection open to each sentry. Accepting a new one takes a
+// descriptor, which a running guest could take first.
+type controls struct{ idle sync.Map }
+
+// use makes calls on a sandbox's connection. The caller holds the sandbox's lock.
+func (c *controls) use(ctx context.Context, s sandbox, calls func(*control) error) error {
+	conn, err := c.take(ctx, s)
+	if err != nil {
+		return err
+	}
+	stop := context.AfterFunc(ctx, conn.interrupt)
+	err = calls(conn)
+	if stop() && err == nil {
+		c.idle.Store(s.id, conn)
+	} else {
+		// A reply may still be on its way.
+		_ = conn.Close()
+	}
+	return err
+}
+
+func (c *controls) take(ctx context.Context, s sandbox) (conn *control, err error) {
+	if kept, ok := c.idle.LoadAndDelete(s.id); ok {
+		return kept.(*control), nil
+	}
+	sentry, err := s.sentry()
+	if err != nil {
+		return nil, err
+	}
+	err = descriptorTable{sentry}.withReserve(func() error {
+		conn, err = s.connect(ctx)
+		return err
+	})
+	return conn, err
+}
+
+func (c *controls) close(s sandbox) {
+	if kept, ok := c.idle.LoadAndDelete(s.id); ok {
+		_ = kept.(*control).Close()
+	}
+}
+
+// connect returns a connection that the sentry has answered on. By then it has also
+// taken up any request that a killed plugin left queued.
+func (s sandbox) connect(ctx context.Context) (*control, error) {
+	conn, err := s.dial()
+	if err != nil {
+		return nil, err
+	}
+	waiting, cancel := context.WithTimeout(ctx, acceptTimeout)
+	defer cancel()
+	stop := context.AfterFunc(waiting, conn.interrupt)
+	_, err = conn.started(s.id)
+	if !stop() {
+		err = cmp.Or(ctx.Err(), status.Errorf(codes.FailedPrecondition,
+			"gVisor has not answered for %v, so the session's memory cannot be paused or saved: a disk snapshot still works", acceptTimeout))
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (s sandbox) dial() (*control, error) {
 	dir, err := os.Open(s.dir)
 	if err != nil {
 		return nil, err
@@ -44,13 +112,10 @@ func (s sandbox) dial(ctx context.Context) (*control, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reach the sandbox's control socket: %w", err)
 	}
-	return &control{conn, context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })}, nil
+	return &control{conn}, nil
 }
 
-func (c *control) close() {
-	c.stopWatching()
-	_ = c.Close()
-}
+func (c *control) interrupt() { _ = c.SetDeadline(time.Now()) }
 
 func (c *control) readReply(result any) error {
 	reply := struct {

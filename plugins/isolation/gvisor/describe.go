@@ -15,6 +15,8 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 	described := &isolationv1.DescribeResponse{
 		Health:       isolationv1.Health_HEALTH_UNSUPPORTED,
 		Capabilities: &isolationv1.Capabilities{NetworkDevice: isolationv1.NetworkDevice_NETWORK_DEVICE_VETH, MountsDisk: true},
+		// A guest keeps the limit on open files that it booted with.
+		BootDigest: fmt.Sprintf("files-%d", d.hostFiles),
 	}
 	installed, err := d.runsc.find("")
 	if err == nil {

@@ -21,6 +21,8 @@ type driver struct {
 	runsc     *runsc
 	guests    *guestStore
 	consoles  consoles
+	controls  controls
+	hostFiles hostFiles
 	sandboxes string
 }
 
@@ -37,6 +39,9 @@ func (d *driver) Configure(_ context.Context, setup isolation.Setup) error {
 	}
 	state, err := filepath.Abs(setup.StateDir)
 	if err != nil {
+		return err
+	}
+	if d.hostFiles, err = raiseHostFiles(); err != nil {
 		return err
 	}
 	d.runsc = &runsc{settings: chosen, known: map[string]*installation{}}
@@ -68,6 +73,10 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err != nil {
 		return nil, err
 	}
+	// The node waits on every sandbox for as long as it runs.
+	watching, stop := context.WithCancel(ctx)
+	defer stop()
+	go s.watchDescriptors(watching, descriptorTable{sentry})
 	if err := sentry.Wait(ctx); err != nil {
 		return nil, err
 	}
@@ -76,13 +85,13 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {
 	return &isolationv1.PauseResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
-		return s.setPaused(ctx, true)
+		return d.controls.use(ctx, s, func(conn *control) error { return s.setPaused(conn, true) })
 	})
 }
 
 func (d *driver) Resume(ctx context.Context, req *isolationv1.ResumeRequest) (*isolationv1.ResumeResponse, error) {
 	return &isolationv1.ResumeResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
-		return s.setPaused(ctx, false)
+		return d.controls.use(ctx, s, func(conn *control) error { return s.setPaused(conn, false) })
 	})
 }
 
@@ -120,6 +129,7 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 		return nil, err
 	}
 	d.consoles.close(s)
+	d.controls.close(s)
 	return &isolationv1.DestroyResponse{}, os.RemoveAll(s.dir)
 }
 

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -55,19 +54,9 @@ func (s sandbox) paused() (bool, error) {
 	return int64(binary.NativeEndian.Uint64(content)) == resumeOffset, nil
 }
 
-func (s sandbox) setPaused(ctx context.Context, want bool) error {
-	conn, err := s.dial(ctx)
-	if err != nil {
-		return err
-	}
-	defer conn.close()
+func (s sandbox) setPaused(conn *control, want bool) error {
 	paused, err := s.paused()
-	if err != nil {
-		return err
-	}
-	if paused == want {
-		// A killed plugin's request may still be queued: get in line behind it.
-		_, err := conn.started(s.id)
+	if err != nil || paused == want {
 		return err
 	}
 	offset, request := resumeOffset, resumeRequest

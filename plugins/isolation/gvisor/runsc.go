@@ -39,6 +39,8 @@ var sandboxFlags = []string{
 	"--restore-spec-validation=ignore",
 	// The default engine holds five copies of each deleted file that it saves.
 	"--state-engine=wire",
+	// The sentry ends without waiting for the driver to close its connection.
+	"--control-rpc-stop-timeout=0",
 	// This bounds the panic log.
 	"--traceback=single",
 }

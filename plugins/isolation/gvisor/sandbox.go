@@ -44,6 +44,15 @@ func (d *driver) sandbox(id string) (sandbox, error) {
 
 func (s sandbox) path(name string) string { return filepath.Join(s.dir, name) }
 
+// sentry returns the process that runsc's pid file names, or outlive.ErrEnded.
+func (s sandbox) sentry() (outlive.Process, error) {
+	var pid int
+	if _, err := outlive.Load(s.path(pidFile), &pid); err != nil {
+		return outlive.Process{}, err
+	}
+	return outlive.Find(pid)
+}
+
 // lock is held for each change to a sandbox. A runsc command inherits it, so if
 // the plugin is killed, the repeated call waits for that command to finish.
 type lock struct{ file *os.File }

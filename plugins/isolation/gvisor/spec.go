@@ -2,6 +2,7 @@ package main
 
 import (
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -26,7 +27,8 @@ var capabilities = strings.Fields(`
 	CAP_SYS_NICE CAP_SYS_PACCT CAP_SYS_PTRACE CAP_SYS_RAWIO CAP_SYS_RESOURCE
 	CAP_SYS_TIME CAP_SYS_TTY_CONFIG CAP_WAKE_ALARM`)
 
-func (s sandbox) spec(req *isolationv1.StartRequest) *specs.Spec {
+func (s sandbox) spec(req *isolationv1.StartRequest, host hostFiles) *specs.Spec {
+	softFiles, hardFiles := host.guestLimit(req.GetResources().GetMemoryBytes())
 	channelDir, socket := filepath.Split(req.GetChannelPath())
 	return &specs.Spec{
 		Version:  specs.Version,
@@ -37,6 +39,7 @@ func (s sandbox) spec(req *isolationv1.StartRequest) *specs.Spec {
 			// Without HOME, runsc would look it up in the image.
 			Env:          []string{"HOME=/root"},
 			Cwd:          "/",
+			Rlimits:      []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: softFiles, Hard: hardFiles}},
 			Capabilities: &specs.LinuxCapabilities{Bounding: capabilities, Effective: capabilities, Permitted: capabilities},
 		},
 		Mounts: []specs.Mount{
@@ -52,12 +55,16 @@ func (s sandbox) spec(req *isolationv1.StartRequest) *specs.Spec {
 			// skips a mount whose type it does not know.
 			{Destination: "/tmp", Type: "on-disk"},
 		},
-		Linux: &specs.Linux{Namespaces: []specs.LinuxNamespace{
-			{Type: specs.PIDNamespace},
-			{Type: specs.IPCNamespace},
-			{Type: specs.UTSNamespace},
-			{Type: specs.MountNamespace},
-			{Type: specs.NetworkNamespace, Path: req.GetNetwork().GetNamespacePath()},
-		}},
+		Linux: &specs.Linux{
+			Namespaces: []specs.LinuxNamespace{
+				{Type: specs.PIDNamespace},
+				{Type: specs.IPCNamespace},
+				{Type: specs.UTSNamespace},
+				{Type: specs.MountNamespace},
+				{Type: specs.NetworkNamespace, Path: req.GetNetwork().GetNamespacePath()},
+			},
+			// Root is refused a limit that it could not reach.
+			Sysctl: map[string]string{"fs.nr_open": strconv.FormatUint(hardFiles, 10)},
+		},
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -44,7 +45,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 			return nil, err
 		}
 	}
-	sentry, err := s.findSentry(ctx)
+	sentry, err := d.findSentry(ctx, s)
 	if err != nil {
 		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox ended as it started (%v): %s", err, d.consoles.lastWords(s))
 	}
@@ -82,7 +83,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
 		outlive.Save(s.path(runtimeFile), req.GetRuntimeDir()),
 		outlive.Save(s.path(shapeFile), shape),
-		outlive.Save(s.path(specFile), s.spec(req)),
+		outlive.Save(s.path(specFile), s.spec(req, d.hostFiles)),
 		s.writePauseFile(),
 		d.guests.link(guest, s.path(guestFile)),
 	)
@@ -101,7 +102,12 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	if err := s.launch(cmd, req, d.runsc.settings.EmulateCPUID); err != nil {
 		return err
 	}
-	if err := cmd.Wait(); err != nil {
+	starting, started := context.WithCancel(ctx)
+	var reserving sync.WaitGroup
+	reserving.Go(func() { s.reserveAtBirth(starting) })
+	err = cmd.Wait()
+	started()
+	if reserving.Wait(); err != nil {
 		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.lastWords(s))
 	}
 	return nil
@@ -122,23 +128,16 @@ func (s sandbox) reset(ctx context.Context) error {
 }
 
 // findSentry trusts the pid file only because the sentry answers afterwards.
-func (s sandbox) findSentry(ctx context.Context) (outlive.Process, error) {
-	var pid int
-	if _, err := outlive.Load(s.path(pidFile), &pid); err != nil {
-		return outlive.Process{}, err
-	}
-	sentry, err := outlive.Find(pid)
+func (d *driver) findSentry(ctx context.Context, s sandbox) (outlive.Process, error) {
+	sentry, err := s.sentry()
 	if err != nil {
 		return sentry, err
 	}
-	conn, err := s.dial(ctx)
-	if err != nil {
-		return sentry, err
-	}
-	defer conn.close()
-	started, err := conn.started(s.id)
-	if err == nil && !started {
-		err = errors.New("its daemon is not running")
-	}
-	return sentry, err
+	return sentry, d.controls.use(ctx, s, func(conn *control) error {
+		started, err := conn.started(s.id)
+		if err == nil && !started {
+			err = errors.New("its daemon is not running")
+		}
+		return err
+	})
 }
