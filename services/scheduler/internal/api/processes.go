@@ -71,7 +71,7 @@ func (p processes) follow(ctx context.Context, session string, wait bool, read *
 	begun := false
 	return g.read(ctx, read, func(output *coppicev1.Output) error {
 		// Each read of the guest begins with the process, which the caller gets once.
-		if output.GetProcess() != nil && begun {
+		if hideBuildEnv(output.GetProcess()) != nil && begun {
 			return nil
 		}
 		// From here on, waking the session would undo somebody's pause or suspend.
@@ -82,12 +82,15 @@ func (p processes) follow(ctx context.Context, session string, wait bool, read *
 
 func (p processes) GetProcess(ctx context.Context, req *coppicev1.GetProcessRequest) (*coppicev1.GetProcessResponse, error) {
 	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.GetProcess, &guestv1.GetProcessRequest{Id: req.GetProcessId()})
-	return &coppicev1.GetProcessResponse{Process: reply.GetProcess()}, err
+	return &coppicev1.GetProcessResponse{Process: hideBuildEnv(reply.GetProcess())}, err
 }
 
 func (p processes) ListProcesses(ctx context.Context, req *coppicev1.ListProcessesRequest) (*coppicev1.ListProcessesResponse, error) {
 	reply, err := ask(ctx, p.guest(req.GetSession(), 0), guestv1.WorkServiceClient.ListProcesses,
 		&guestv1.ListProcessesRequest{PageSize: uint32(pageSize(req)), PageToken: req.GetPageToken(), IncludeEnded: req.GetIncludeEnded()})
+	for _, process := range reply.GetProcesses() {
+		hideBuildEnv(process)
+	}
 	return &coppicev1.ListProcessesResponse{Processes: reply.GetProcesses(), NextPageToken: reply.GetNextPageToken()}, err
 }
 
