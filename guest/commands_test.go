@@ -126,6 +126,29 @@ func testTrees(t *testing.T, s *sandbox) {
 	s.until("groups are removed", func() bool { return s.sh("ls -d /sys/fs/cgroup/commands/*/ | wc -l") == "1" })
 }
 
+func testLateOutput(t *testing.T, s *sandbox) {
+	// The tee has more left to write than a pipe holds when the shell exits.
+	assert.Len(t, strings.Fields(s.sh("exec > >(tee log) 2>&1; seq 200000")), 200000)
+
+	for _, terminal := range []*coppicev1.TerminalSize{nil, {}} {
+		command := shell("rm -f go; (until [ -e go ]; do sleep .01; done; echo late; sleep 1000) & echo early")
+		command.Terminal = terminal
+		id := s.spawn(command)
+		words := func() string { return strings.Join(strings.Fields(string(s.wait(id).stdout)), " ") }
+		assert.Equal(t, "early", words())
+		s.sh("touch go")
+		s.until("the late output is readable", func() bool { return words() == "early late" })
+		s.signal(id, 9)
+	}
+
+	flood := newID()
+	r, err := s.read(&guestv1.ReadOutputRequest{Id: flood, Start: shell("yes &")})
+	require.NoError(t, err)
+	assert.Zero(t, r.exit.GetCode())
+	assert.Zero(t, s.wait(flood).exit.GetCode(), "a later reader ends too")
+	s.signal(flood, 9)
+}
+
 func testOutput(t *testing.T, s *sandbox) {
 	const size = 20 << 20
 	id := s.spawn(shell(fmt.Sprintf("head -c %d /dev/zero", size)))

@@ -212,9 +212,9 @@ func TestInGVisor(t *testing.T) {
 	h := newHost(t)
 	for name, test := range map[string]func(*testing.T, *sandbox){
 		"Identity": testIdentity, "BadCommands": testBadCommands, "Input": testInput, "Terminal": testTerminal,
-		"Trees": testTrees, "Output": testOutput, "Checkpoint": testCheckpoint, "FrozenTimeout": testFrozenTimeout,
+		"Trees": testTrees, "Output": testOutput, "LateOutput": testLateOutput, "Checkpoint": testCheckpoint, "FrozenTimeout": testFrozenTimeout,
 		"ForkBomb": testForkBomb, "OutOfMemory": testOutOfMemory, "FullDisk": testFullDisk,
-		"Files": testFiles, "Transfers": testTransfers, "Archives": testArchives,
+		"Files": testFiles, "Transfers": testTransfers, "Archives": testArchives, "PendingWork": testPendingWork,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

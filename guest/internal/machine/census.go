@@ -4,6 +4,8 @@ import (
 	"bufio"
 	"encoding/binary"
 	"encoding/hex"
+	"errors"
+	"iter"
 	"net/netip"
 	"os"
 	"slices"
@@ -16,16 +18,25 @@ import (
 
 // Alone reports whether the daemon is the only process. In doubt, it is not.
 func Alone() bool {
+	pids, err := Processes()
+	return len(pids) == 0 && err == nil
+}
+
+// Processes lists the processes other than the daemon and the kernel's own.
+func Processes() (pids []int, _ error) {
 	entries, err := os.ReadDir("/proc")
 	found := false
 	for _, entry := range entries {
 		if pid, _ := strconv.Atoi(entry.Name()); pid == 1 {
 			found = true
 		} else if pid > 1 && !isKernelThread(entry.Name()) {
-			return false
+			pids = append(pids, pid)
 		}
 	}
-	return found && err == nil
+	if err == nil && !found {
+		err = errors.New("/proc is not mounted")
+	}
+	return pids, err
 }
 
 func isKernelThread(pid string) bool {
@@ -43,31 +54,74 @@ func isKernelThread(pid string) bool {
 // openStates are ESTABLISHED, FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT, as /proc numbers them.
 var openStates = []string{"01", "04", "05", "08"}
 
+// tcpTables has both, since an IPv6 socket can have an IPv4 connection.
+var tcpTables = []string{"/proc/net/tcp", "/proc/net/tcp6"}
+
 // Connections lists the open TCP connections that leave the sandbox.
-func Connections() []*guestv1.Connection {
-	// An IPv6 socket can have an IPv4 connection.
-	return connectionsIn("/proc/net/tcp", "/proc/net/tcp6")
-}
+func Connections() []*guestv1.Connection { return connectionsIn(tcpTables...) }
 
 func connectionsIn(tables ...string) (found []*guestv1.Connection) {
-	for _, table := range tables {
-		file, err := os.Open(table)
-		if err != nil {
+	for fields := range rows(tables...) {
+		if len(found) == guestnet.MaxConnections {
+			break
+		}
+		if len(fields) < 4 || !slices.Contains(openStates, fields[3]) {
 			continue
 		}
-		for lines := bufio.NewScanner(file); len(found) < guestnet.MaxConnections && lines.Scan(); {
-			fields := strings.Fields(lines.Text())
-			if len(fields) < 4 || !slices.Contains(openStates, fields[3]) {
-				continue
-			}
-			local, remote := parseEndpoint(fields[1]), parseEndpoint(fields[2])
-			if local.Addr() == guestnet.Guest.Addr() && remote.Addr() != local.Addr() {
-				found = append(found, &guestv1.Connection{LocalPort: uint32(local.Port()), Remote: remote.String()})
-			}
+		local, remote := parseEndpoint(fields[1]), parseEndpoint(fields[2])
+		if local.Addr() == guestnet.Guest.Addr() && remote.Addr() != local.Addr() {
+			found = append(found, &guestv1.Connection{LocalPort: uint32(local.Port()), Remote: remote.String()})
 		}
-		file.Close()
 	}
 	return found
+}
+
+// Sockets returns the TCP sockets that listen and those that are connected, under
+// the names that /proc/PID/fd has for them.
+func Sockets() (listening, connected map[string]bool) {
+	const stateField, inodeField = 3, 9
+	listening, connected = map[string]bool{}, map[string]bool{}
+	byState := map[string]map[string]bool{"0A": listening, "01": connected}
+	for fields := range rows(tcpTables...) {
+		if len(fields) > inodeField && byState[fields[stateField]] != nil {
+			byState[fields[stateField]]["socket:["+fields[inodeField]+"]"] = true
+		}
+	}
+	return listening, connected
+}
+
+// SegmentsSent counts the TCP segments that have been sent, over loopback too.
+func SegmentsSent() uint64 {
+	column := -1
+	for fields := range rows("/proc/net/snmp") {
+		switch {
+		case len(fields) == 0 || fields[0] != "Tcp:":
+		case column < 0:
+			column = slices.Index(fields, "OutSegs")
+		case column < len(fields):
+			count, _ := strconv.ParseUint(fields[column], 10, 64)
+			return count
+		}
+	}
+	return 0
+}
+
+// rows yields the fields of each line of the tables that can be read.
+func rows(tables ...string) iter.Seq[[]string] {
+	return func(yield func([]string) bool) {
+		for _, table := range tables {
+			file, err := os.Open(table)
+			if err != nil {
+				continue
+			}
+			defer file.Close()
+			for lines := bufio.NewScanner(file); lines.Scan(); {
+				if !yield(strings.Fields(lines.Text())) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // parseEndpoint reads ADDRESS:PORT in hexadecimal, where each word of the address

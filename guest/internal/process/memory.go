@@ -80,6 +80,7 @@ func (t *Table) killLargest(evenIfSmall bool) {
 	if largest == nil || most < smallCommand && !evenIfSmall {
 		return
 	}
+	t.kills.add(largest)
 	largest.kill(coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY)
 	// Looking again too soon would blame the next command for the same memory.
 	for start := time.Now(); time.Since(start) < killWait && !largest.group.Empty(); {

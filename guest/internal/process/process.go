@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -20,7 +21,7 @@ import (
 )
 
 // drainWait is how long the news of an exit waits for the last output, so that
-// the offsets beside it are final unless a reader has stalled.
+// the offsets beside it cover all that the main process wrote, unless a reader has stalled.
 const drainWait = 100 * time.Millisecond
 
 // Process is a command: a main process, and the tree of all that it started.
@@ -36,6 +37,12 @@ type Process struct {
 	stdio   *stdio
 	timeout *awake.Timer
 	drained chan struct{}
+	// lingering counts the outputs that still wait for what descendants write.
+	lingering sync.WaitGroup
+	// followed says that a caller started it in order to wait for its exit.
+	followed bool
+	// outOfMemory is set once a kill for lack of memory has been recorded.
+	outOfMemory atomic.Bool
 
 	mu        sync.Mutex
 	command   *coppicev1.Command
@@ -78,20 +85,21 @@ func (p *Process) kill(reason coppicev1.ExitReason) {
 	_ = p.group.Signal(unix.SIGKILL)
 }
 
-// follow copies the process's output, and starts its timeout.
-func (p *Process) follow() {
-	var pumps sync.WaitGroup
+// follow copies the process's output, adding its bytes to total, and starts its timeout.
+func (p *Process) follow(total *atomic.Uint64) {
+	var draining sync.WaitGroup
 	for lane, file := range p.stdio.outputs {
-		pumps.Add(1)
+		draining.Add(1)
+		p.lingering.Add(1)
 		go func() {
-			pump(file, p.Output.Writer(stream.Lane(lane)), pumps.Done)
+			pump{from: file, to: p.Output.Writer(stream.Lane(lane)), total: total}.run(draining.Done, p.lingering.Done)
 			if file != p.stdio.terminal { // closing that would hang up on the tree
 				_ = file.Close()
 			}
 		}()
 	}
 	go func() {
-		pumps.Wait()
+		draining.Wait()
 		close(p.drained)
 	}()
 	if limit := p.command.GetTimeout().AsDuration(); limit > 0 {
@@ -101,6 +109,8 @@ func (p *Process) follow() {
 
 // finish records the end of the main process, and returns once its output is in.
 func (p *Process) finish(wait unix.WaitStatus) {
+	// What the command leaves running, such as a server, has no time limit.
+	p.timeout.Stop()
 	exit := &coppicev1.Exit{Code: int32(wait.ExitStatus()), Reason: coppicev1.ExitReason_EXIT_REASON_EXITED, Time: timestamppb.Now()}
 	if wait.Signaled() {
 		exit.Signal = int32(wait.Signal())
@@ -122,8 +132,8 @@ func (p *Process) finish(wait unix.WaitStatus) {
 	}
 	p.exit = exit
 	p.mu.Unlock()
-	<-p.drained
-	p.Output.End(nil)
+	p.lingering.Wait()
+	p.Output.ReleaseReaders()
 }
 
 // release frees what the tree needed, and reports false if some of it still runs.
@@ -131,7 +141,6 @@ func (p *Process) release() bool {
 	if !p.group.Remove() {
 		return false
 	}
-	p.timeout.Stop()
 	_ = p.stdio.terminal.Close()
 	return true
 }

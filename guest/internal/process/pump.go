@@ -5,45 +5,92 @@ import (
 	"io"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// maxLeftOver is the most that a pipe holds, and so the most that a process can
-// leave unread when it ends.
-const maxLeftOver = 1 << 20
+const (
+	// maxLeftOver is the most that a pipe holds, and so the most that a process can
+	// leave unread when it ends.
+	maxLeftOver = 1 << 20
+	// lingerTime is how long the end of a command's output waits for descendants that
+	// hold it open, such as the tee in `exec > >(tee log)`.
+	lingerTime = 500 * time.Millisecond
+	// lingerStep is the most of lingerTime that a pause of the sandbox can use up.
+	lingerStep = 100 * time.Millisecond
+)
 
 // chunks are borrowed for each read, so a quiet command holds none.
 var chunks = sync.Pool{New: func() any { return new([pipeSize]byte) }}
 
-// pump copies file to w until its read deadline says that the main process has
-// ended, then what is left in it, and calls drained. What descendants write
-// later is thrown away, so that they neither block nor get SIGPIPE.
-func pump(file *os.File, w io.Writer, drained func()) {
+// pump copies one of a command's outputs.
+type pump struct {
+	from *os.File
+	to   io.Writer
+	// total counts the bytes of all pumps.
+	total *atomic.Uint64
+}
+
+// run copies until no process has the file open. A read deadline tells it that the
+// main process has ended. It calls drained once it has copied all that that process
+// wrote, and lingered once descendants have had their time too.
+func (p pump) run(drained, lingered func()) {
 	var err error
 	for err == nil {
-		_, err = copyChunk(w, file, true)
+		_, _, err = p.copyChunk(true)
 	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = file.SetReadDeadline(time.Time{})
-		for left, n := maxLeftOver, 1; left > 0 && n > 0 && err == nil; left -= n {
-			n, err = copyChunk(w, file, false)
-		}
+		err = p.drain()
 	}
-	drained()
-	for err == nil || errors.Is(err, os.ErrDeadlineExceeded) && file.SetReadDeadline(time.Time{}) == nil {
-		_, err = copyChunk(io.Discard, file, true)
+	if drained(); err == nil {
+		err = p.linger()
+	}
+	lingered()
+	for err == nil || errors.Is(err, os.ErrDeadlineExceeded) && p.from.SetReadDeadline(time.Time{}) == nil {
+		_, _, err = p.copyChunk(true)
 	}
 }
 
-// copyChunk copies one read's worth. Unless it is to wait, that may be nothing.
-func copyChunk(w io.Writer, file *os.File, wait bool) (n int, err error) {
-	raw, err := file.SyscallConn()
+// drain copies what the file holds now.
+func (p pump) drain() error {
+	err := p.from.SetReadDeadline(time.Time{})
+	for left, n := maxLeftOver, 1; left > 0 && n > 0 && err == nil; left -= n {
+		n, _, err = p.copyChunk(false)
+	}
+	return err
+}
+
+// linger copies for lingerTime, or until the last descendant closes the file. Time spent
+// waiting for a slow reader does not count, so once lingerTime has passed on the clock,
+// a limit in bytes stops a descendant that writes without end.
+func (p pump) linger() error {
+	left, began := maxLeftOver, time.Now()
+	for patience := lingerTime; patience > 0 && left > 0; {
+		if err := p.from.SetReadDeadline(time.Now().Add(min(patience, lingerStep))); err != nil {
+			return err
+		}
+		n, waited, err := p.copyChunk(true)
+		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err
+		}
+		if patience -= min(waited, lingerStep); time.Since(began) > lingerTime {
+			left -= n
+		}
+	}
+	return nil
+}
+
+// copyChunk copies one read's worth, and says how long the read took. Unless it is to
+// wait, that may be nothing.
+func (p pump) copyChunk(wait bool) (n int, waited time.Duration, err error) {
+	raw, err := p.from.SyscallConn()
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	var chunk *[pipeSize]byte
+	began := time.Now()
 	interrupted := raw.Read(func(fd uintptr) bool {
 		chunk = chunks.Get().(*[pipeSize]byte)
 		if n, err = unix.Read(int(fd), chunk[:]); n > 0 {
@@ -52,15 +99,19 @@ func copyChunk(w io.Writer, file *os.File, wait bool) (n int, err error) {
 		chunks.Put(chunk)
 		return !wait || !errors.Is(err, unix.EAGAIN)
 	})
+	waited = time.Since(began)
 	switch {
 	case interrupted != nil:
-		return 0, interrupted
+		return 0, waited, interrupted
 	case n > 0:
 		defer chunks.Put(chunk)
-		return w.Write(chunk[:n])
+		p.total.Add(uint64(n))
+		// If the command has been forgotten, reading on spares the writer a SIGPIPE.
+		_, _ = p.to.Write(chunk[:n])
+		return n, waited, nil
 	case errors.Is(err, unix.EAGAIN):
-		return 0, nil
+		return 0, waited, nil
 	default:
-		return 0, io.EOF // which a terminal reports as EIO
+		return 0, waited, io.EOF // which a terminal reports as EIO
 	}
 }

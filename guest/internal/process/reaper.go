@@ -26,6 +26,9 @@ func (t *Table) startReaper() {
 				if pid <= 0 {
 					break
 				}
+				if wait.Stopped() {
+					continue // The daemon is tracing it, to see what it waits for.
+				}
 				if p := t.takeMain(pid); p != nil {
 					go t.finish(p, wait)
 				} else if !sweepDue.Swap(true) {
@@ -66,6 +69,9 @@ func (t *Table) sweep() {
 }
 
 func (t *Table) release(p *Process) {
+	if t.kernelKills && p.group.KilledForMemory() {
+		t.kills.add(p)
+	}
 	if p.release() {
 		t.mu.Lock()
 		defer t.mu.Unlock()

@@ -37,6 +37,10 @@ type Table struct {
 	null        *os.File
 	memoryLimit atomic.Uint64
 	started     chan struct{} // wakes the memory watch
+	written     atomic.Uint64
+	// kernelKills says that the kernel has an out-of-memory killer of its own.
+	kernelKills bool
+	kills       killLog
 
 	// starting makes one start at a time, and keeps the reaper from looking for a
 	// process before it is in mains.
@@ -64,11 +68,11 @@ func NewTable(streams *stream.Pool, groups *cgroup.Commands) (*Table, error) {
 		return nil, err
 	}
 	t := &Table{
-		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1),
+		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1), kernelKills: kernelKillsForMemory(),
 		mains: map[int]*Process{}, byID: map[string]*Process{}, live: map[*Process]bool{},
 	}
 	t.startReaper()
-	if !kernelKillsForMemory() {
+	if !t.kernelKills {
 		go t.watchMemory()
 	}
 	return t, nil
@@ -79,6 +83,9 @@ func (t *Table) Limit(memoryBytes uint64, processes uint32) error {
 	t.memoryLimit.Store(memoryBytes)
 	return t.groups.LimitProcesses(processes)
 }
+
+// Written returns how many bytes of output all commands have written.
+func (t *Table) Written() uint64 { return t.written.Load() }
 
 // Start starts a command, unless id has been started. If followed, its output
 // is held for a reader from the first byte.
@@ -101,10 +108,10 @@ func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, 
 	if p, err = t.spawn(id, l); err != nil {
 		return nil, err
 	}
-	if followed {
+	if p.followed = followed; followed {
 		p.Output.Await()
 	}
-	p.follow()
+	p.follow(&t.written)
 	t.mains[p.pid] = p
 	t.add(p)
 	select {

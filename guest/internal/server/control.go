@@ -7,9 +7,11 @@ import (
 	"maps"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/guest/internal/fault"
 	"github.com/coppice/coppice/guest/internal/machine"
+	"github.com/coppice/coppice/guest/internal/pending"
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/trust"
 	"github.com/coppice/coppice/internal/ids"
@@ -94,8 +96,19 @@ func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (
 }
 
 // Flush writes dirty file data to the disk.
-func (*Server) Flush(context.Context, *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
+func (s *Server) Flush(context.Context, *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
 	alone := machine.Alone()
 	unix.Sync()
-	return &guestv1.FlushResponse{Alone: alone}, nil
+	return &guestv1.FlushResponse{Alone: alone, Traffic: s.processes.Written() + machine.SegmentsSent()}, nil
+}
+
+// FindPendingWork looks for a process that would go on by itself.
+func (*Server) FindPendingWork(ctx context.Context, _ *guestv1.FindPendingWorkRequest) (*guestv1.FindPendingWorkResponse, error) {
+	return pending.Find(ctx), nil
+}
+
+// WaitOutOfMemory waits until a command is killed for lack of memory.
+func (s *Server) WaitOutOfMemory(ctx context.Context, request *guestv1.WaitOutOfMemoryRequest) (*guestv1.WaitOutOfMemoryResponse, error) {
+	kill, err := s.processes.NextOutOfMemoryKill(ctx, request.GetAfter())
+	return &guestv1.WaitOutOfMemoryResponse{Kill: kill}, status.FromContextError(err).Err()
 }

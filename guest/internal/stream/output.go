@@ -21,13 +21,14 @@ type Offsets [2]uint64
 // Output holds the newest bytes that were written. While it has readers, the
 // writer waits for the slowest; without any it never waits.
 type Output struct {
-	pool    *Pool
-	changed sync.Cond
-	element *list.Element // in pool.outputs
-	lanes   [2]ring
-	readers []*Reader // attached or awaited, oldest first
-	patient bool      // readers are awaited without a time limit
-	end     error     // what readers get after the last byte
+	pool     *Pool
+	changed  sync.Cond
+	element  *list.Element // in pool.outputs
+	lanes    [2]ring
+	readers  []*Reader // attached or awaited, oldest first
+	patient  bool      // readers are awaited without a time limit
+	end      error     // what readers get after the last byte
+	released bool      // readers no longer wait for more
 }
 
 // NewOutput returns an empty output.
@@ -113,6 +114,15 @@ func (o *Output) End(err error) {
 	if o.end == nil {
 		o.end = err
 	}
+	o.changed.Broadcast()
+}
+
+// ReleaseReaders gives each reader, present or future, io.EOF after the bytes that have
+// been written by its next step. Unlike End, it lets writers go on.
+func (o *Output) ReleaseReaders() {
+	o.pool.mu.Lock()
+	defer o.pool.mu.Unlock()
+	o.released = true
 	o.changed.Broadcast()
 }
 

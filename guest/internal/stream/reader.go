@@ -1,7 +1,9 @@
 package stream
 
 import (
+	"cmp"
 	"context"
+	"io"
 	"slices"
 
 	"google.golang.org/grpc/codes"
@@ -19,6 +21,9 @@ type Reader struct {
 	at     Offsets
 	turn   Lane // the lane to try first, so that neither starves
 	buffer []byte
+
+	// last is where the reader's output ends. It is nil while the reader waits for more.
+	last *Offsets
 
 	finished bool // it was given the end
 	// awaited marks a place that is held for a caller who was cut off.
@@ -69,13 +74,16 @@ func (r *Reader) Next(ctx context.Context) (Step, error) {
 	o.pool.mu.Lock()
 	defer o.pool.mu.Unlock()
 	for ctx.Err() == nil {
+		if o.released && r.last == nil {
+			r.last = &Offsets{o.lanes[Stdout].end, o.lanes[Stderr].end}
+		}
 		if step, ok := r.step(); ok {
 			o.changed.Broadcast()
 			return step, nil
 		}
-		if o.end != nil {
+		if o.end != nil || r.last != nil {
 			r.finished = true
-			return Step{}, o.end
+			return Step{}, cmp.Or(o.end, io.EOF)
 		}
 		o.changed.Wait()
 	}
@@ -93,11 +101,15 @@ func (r *Reader) step() (Step, bool) {
 	}
 	for _, lane := range []Lane{r.turn, 1 - r.turn} {
 		first, second := r.output.lanes[lane].from(r.at[lane])
-		if len(first) == 0 {
+		size := min(len(first)+len(second), maxStep)
+		if r.last != nil {
+			size = min(size, int(r.last[lane]-min(r.last[lane], r.at[lane])))
+		}
+		if size == 0 {
 			continue
 		}
-		r.buffer = append(r.buffer[:0], first[:min(len(first), maxStep)]...)
-		r.buffer = append(r.buffer, second[:min(len(second), maxStep-len(r.buffer))]...)
+		r.buffer = append(r.buffer[:0], first[:min(len(first), size)]...)
+		r.buffer = append(r.buffer, second[:size-len(r.buffer)]...)
 		r.at[lane] += uint64(len(r.buffer))
 		r.turn = 1 - lane
 		return Step{Lane: lane, Data: r.buffer, Next: r.at}, true

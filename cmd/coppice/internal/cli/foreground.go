@@ -81,7 +81,7 @@ func (f *foreground) follow(ctx context.Context, stream func(context.Context, cl
 	if isUnreachable(err) {
 		return fmt.Errorf("%w\nthe process may still be running: see `coppice attach %s %s`", err, f.session, f.process.GetId())
 	}
-	if !remote && !f.watching {
+	if !remote && !f.watching && !f.hasExited(ctx) {
 		// Its input or output broke here, and nobody is left to end it.
 		if err := f.signal(ctx, syscall.SIGKILL); err != nil {
 			warn("%v", err)
@@ -91,6 +91,14 @@ func (f *foreground) follow(ctx context.Context, stream func(context.Context, cl
 		return signaled(syscall.SIGPIPE)
 	}
 	return err
+}
+
+// hasExited reports whether only the command's descendants are left, such as a server that it started.
+func (f *foreground) hasExited(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, signalLimit)
+	defer cancel()
+	response, _ := f.client.Processes.GetProcess(ctx, &coppicev1.GetProcessRequest{Session: f.session, ProcessId: f.process.GetId()})
+	return response.GetProcess().GetExit() != nil
 }
 
 // relay serves the process until it ends. The stream has a goroutine of its own,

@@ -16,9 +16,14 @@ import (
 )
 
 var awakeReasons = map[coppicev1.AwakeReason]string{
-	coppicev1.AwakeReason_AWAKE_REASON_CPU:     "CPU work",
-	coppicev1.AwakeReason_AWAKE_REASON_CLIENT:  "an attached client",
-	coppicev1.AwakeReason_AWAKE_REASON_REQUEST: "a network request in flight",
+	coppicev1.AwakeReason_AWAKE_REASON_CPU:        "CPU work",
+	coppicev1.AwakeReason_AWAKE_REASON_CLIENT:     "an attached client",
+	coppicev1.AwakeReason_AWAKE_REASON_REQUEST:    "a network request in flight",
+	coppicev1.AwakeReason_AWAKE_REASON_DISK:       "disk writes",
+	coppicev1.AwakeReason_AWAKE_REASON_TRAFFIC:    "output or TCP traffic",
+	coppicev1.AwakeReason_AWAKE_REASON_TIMER:      "a timer",
+	coppicev1.AwakeReason_AWAKE_REASON_CONNECTION: "an open connection",
+	coppicev1.AwakeReason_AWAKE_REASON_PROCESS:    "a process that may be working",
 }
 
 func inspectCommand() *cobra.Command {
@@ -60,8 +65,8 @@ func sessionRows(s *coppicev1.Session) [][]string {
 		{"pause budget", fmt.Sprintf("%.4g%%", 100*s.GetSnapshotSchedule().GetPauseBudget())},
 		{"snapshot problem", s.GetSnapshotProblem()},
 		{"undo", map[bool]string{true: "on", false: "off"}[s.GetUndo()]},
-		{"idle pause", describeInterval("after", s.GetIdlePolicy().GetPauseAfter())},
-		{"idle suspend", describeInterval("after", s.GetIdlePolicy().GetSuspendAfter())},
+		{"idle pause", describeIdleTime(s.GetIdlePolicy().GetPauseAfter(), s.GetIdlePolicy().GetPauseChosen())},
+		{"idle suspend", describeIdleTime(s.GetIdlePolicy().GetSuspendAfter(), s.GetIdlePolicy().GetSuspendChosen())},
 		{"suspend at", describeDeadline(s.GetSuspendTime())},
 		{"delete at", describeDeadline(s.GetDeleteTime())},
 		{"node", s.GetNode()},
@@ -86,10 +91,20 @@ func describeActivity(activity *coppicev1.Activity) string {
 	for _, reason := range activity.GetAwakeReasons() {
 		reasons = append(reasons, cmp.Or(awakeReasons[reason], word(reason)))
 	}
+	if process := activity.GetWaitingProcess(); process != "" && len(reasons) > 0 {
+		reasons[len(reasons)-1] += " (" + process + ")"
+	}
 	if len(reasons) > 0 {
 		return "kept awake by " + strings.Join(reasons, " and ")
 	}
 	return "idle for " + formatSpan(activity.GetIdleFor().AsDuration().Truncate(time.Second))
+}
+
+func describeIdleTime(after *durationpb.Duration, chosen bool) string {
+	if chosen || after.AsDuration() == 0 {
+		return describeInterval("after", after)
+	}
+	return describeInterval("after", after) + " (default: waits for pending work)"
 }
 
 func describeInterval(preposition string, interval *durationpb.Duration) string {

@@ -41,7 +41,8 @@ func attachCommand() *cobra.Command {
 	command := &cobra.Command{
 		Use: "attach ID PROCESS", Short: "Show a process's output from the start, and wait for its end", Args: arguments(2, 2),
 		Long: "Show a process's output from the start, and exit as it does, or with 125 if Coppice failed.\n" +
-			"Interrupting this leaves the process running.",
+			"Interrupting this leaves the process running. Of a command that has exited, it also\n" +
+			"shows what the processes that it left behind have written since.",
 		Annotations: map[string]string{relaysExit: ""},
 		RunE: connected(func(ctx context.Context, c *client.Client, args []string) error {
 			return newForeground(c, args[0]).attach(ctx, args[1], input)

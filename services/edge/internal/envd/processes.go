@@ -30,7 +30,7 @@ func sizeOf(terminal *envdv1.Terminal) *coppicev1.TerminalSize {
 	return &coppicev1.TerminalSize{Columns: terminal.GetSize().GetCols(), Rows: terminal.GetSize().GetRows()}
 }
 
-// start runs a command. The call's deadline ends it, and its caller's going away does not.
+// start runs a command. The call's deadline ends it if it still runs, and its caller's going away does not.
 func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest, out *steps) error {
 	wanted := request.GetProcess()
 	command := &coppicev1.Command{
@@ -85,6 +85,9 @@ func relay(out *steps, follow func(client.Streams) (client.Result, error)) error
 	end := &envdv1.End{ExitCode: result.Exit.GetCode(), Exited: true, Status: fmt.Sprint("exit status ", result.Exit.GetCode())}
 	if signal := result.Exit.GetSignal(); signal != 0 {
 		end = &envdv1.End{ExitCode: -1, Status: "signal: " + syscall.Signal(signal).String()}
+	}
+	if result.Exit.GetReason() == coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY {
+		end.Status += ": the sandbox ran out of memory"
 	}
 	if end.GetExitCode() != 0 {
 		end.Error = &end.Status

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -19,6 +20,10 @@ type activity struct {
 	requesting bool
 	// stirred is when a call, a request or a sleep last ended.
 	stirred time.Time
+
+	// disk is when the guest was last found to have written.
+	disk    change
+	pending pendingWork
 
 	stillness stillness
 	lastPause time.Duration
@@ -135,7 +140,11 @@ func (a *activity) idleFor() time.Duration {
 	if a.calls > 0 || a.requesting {
 		return 0
 	}
-	return max(0, min(a.cpu.judged.Sub(a.stirred), a.cpu.judged.Sub(a.cpu.worked)))
+	return max(0, a.cpu.judged.Sub(a.lastActive()))
+}
+
+func (a *activity) lastActive() time.Time {
+	return slices.MaxFunc([]time.Time{a.stirred, a.cpu.worked, a.disk.seen}, time.Time.Compare)
 }
 
 func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Activity {
@@ -148,6 +157,9 @@ func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Act
 	}
 	if a.requesting {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_REQUEST)
+	}
+	if a.disk.recent() {
+		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_DISK)
 	}
 	if a.lastPause > 0 {
 		now.LastPause = durationpb.New(a.lastPause)

@@ -107,6 +107,7 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 		s.Fence()
 	}
 	go s.keepAttached()
+	go s.watchMemory()
 	// The node may have died halfway through a pause, or in a snapshot's.
 	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {
 		s.tolerate("thaw it", s.thaw(s.life))

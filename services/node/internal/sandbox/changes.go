@@ -113,6 +113,7 @@ func (s *Sandbox) flushDisk(life context.Context, keepOrder bool) (id string, or
 	if onlyDaemon := c.settling && !s.memoryChanged(); mark == 0 || (mark != c.mark && !onlyDaemon) {
 		c.diskID = rand.Text()
 	}
+	s.note(func(a *activity) { a.disk.sample(mark != c.mark, a) })
 	c.mark, c.settling = mark, false
 	return c.diskID, flushed.GetOrdered(), nil
 }

@@ -60,6 +60,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	go s.resetConnections(bound.GetConnections())
 	// Nobody waits for this: the guest's first connections wait in the sockets.
 	go s.keepAttached()
+	go s.watchMemory()
 	return s.explain(s.save())
 }
 
@@ -124,7 +125,10 @@ func (s *Sandbox) flush() {
 	if whileRunning.Err() == nil {
 		s.tolerate("flush the guest", err)
 	}
-	s.note(func(a *activity) { a.flushed(flushed.GetAlone() && calls == a.callsEnded) })
+	s.note(func(a *activity) {
+		a.flushed(flushed.GetAlone() && calls == a.callsEnded)
+		a.noteTraffic(flushed.GetTraffic())
+	})
 }
 
 // control makes one of the node's own calls to the guest, within the time limit.

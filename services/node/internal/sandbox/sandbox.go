@@ -53,6 +53,10 @@ type Sandbox struct {
 	leaseEnd atomic.Int64
 	renewed  chan struct{}
 
+	// checking is held, before busy, while its activity is checked, and guards checked.
+	checking sync.Mutex
+	checked  time.Time
+
 	changes changes
 	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
 	grownDisk uint64
@@ -98,7 +102,7 @@ func (s *Sandbox) Status() *nodev1.Sandbox {
 	defer s.mu.Unlock()
 	found := proto.CloneOf(s.record.GetSandbox())
 	if found.GetState() == running {
-		found.Activity = s.activity.describe(found.GetSchedule())
+		found.Activity, found.PendingWork = s.activity.describe(found.GetSchedule()), s.activity.describePending()
 	} else if found.GetState() == paused {
 		found.Activity = &coppicev1.Activity{FullInterval: s.activity.fullInterval(found.GetSchedule())}
 	}

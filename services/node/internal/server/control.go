@@ -24,6 +24,16 @@ func (s *Server) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest) (*
 	return list, nil
 }
 
+// CheckActivity implements nodev1.SandboxServiceServer.
+func (s *Server) CheckActivity(_ context.Context, req *nodev1.CheckActivityRequest) (*nodev1.CheckActivityResponse, error) {
+	found, err := s.roster.find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	found.CheckActivity(req)
+	return &nodev1.CheckActivityResponse{Sandbox: found.Status()}, nil
+}
+
 // ConfigureSandbox implements nodev1.SandboxServiceServer.
 func (s *Server) ConfigureSandbox(_ context.Context, req *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
 	found, err := s.roster.find(req.GetRef())

@@ -111,7 +111,10 @@ function summarise(session, used, caller, refresh) {
 /** @param {Session} session */
 function activity(session) {
   /** @type {Record<string, string>} */
-  const reasons = { cpu: "computing", client: "a client is attached", request: "a request is in flight" };
+  const reasons = {
+    cpu: "computing", client: "a client is attached", request: "a request is in flight", disk: "writing to its disk",
+    traffic: "sending output or data", timer: "waiting for a timer", connection: "waiting on a connection", process: "a process may be working",
+  };
   if (!session.activity) return h("span", { class: "muted" }, stateOf(session) === "running" ? "Not known" : "None");
   const awake = session.activity.awakeReasons.map((reason) => word(reason, "AWAKE_REASON")).map((reason) => reasons[reason] ?? reason);
   return capital(awake.join(", ")) || `Idle for ${span(parseFloat(session.activity.idleFor ?? "0"))}`;

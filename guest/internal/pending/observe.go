@@ -1,0 +1,129 @@
+package pending
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/internal/rpc"
+)
+
+const (
+	// An idle server wakes now and then, so a thread that runs is looked at again.
+	attempts   = 40
+	retryDelay = 5 * time.Millisecond
+	// stopTimeout is how long a traced thread may take to stop.
+	stopTimeout = time.Second
+)
+
+// observe returns what a thread waits for.
+func observe(ctx context.Context, pid, tid int) wait {
+	dir := fmt.Sprintf("/proc/%d/task/%d", pid, tid)
+	for range attempts {
+		switch state, _, _ := strings.Cut(readStatus(dir)["State"], " "); state {
+		case "":
+			return wait{}
+		case "T", "Z":
+			return wait{kind: other}
+		case "S":
+			if c, ok := blockedIn(dir, tid); ok {
+				return classify(c, func(address uint64, unit time.Duration) time.Duration { return readTime(tid, address, unit) })
+			}
+		}
+		if rpc.Sleep(ctx, retryDelay) != nil {
+			break
+		}
+	}
+	return wait{}
+}
+
+// blockedIn asks Linux for a thread's system call. gVisor has no such file, so there
+// the thread is stopped for an instant, as it is for every full snapshot.
+func blockedIn(dir string, tid int) (c call, ok bool) {
+	text, err := os.ReadFile(dir + "/syscall")
+	if errors.Is(err, fs.ErrNotExist) {
+		return trace(tid)
+	}
+	a := &c.args
+	_, err = fmt.Sscan(string(text), &c.number, &a[0], &a[1], &a[2], &a[3], &a[4], &a[5])
+	return c, err == nil
+}
+
+// tracing keeps two calls from getting in each other's way: a thread has one tracer.
+var tracing sync.Mutex
+
+// interruptions are what a blocked call returns to the kernel when it is interrupted:
+// EINTR, ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
+var interruptions = []int64{-4, -512, -513, -514, -516}
+
+// trace reads a thread's system call from its registers.
+func trace(tid int) (c call, ok bool) {
+	tracing.Lock()
+	defer tracing.Unlock()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		// A tracer is one thread. If that stays locked it ends with this goroutine, which
+		// is the only way to let go of a tracee that has not stopped.
+		runtime.LockOSThread()
+		if unix.PtraceSeize(tid) != nil {
+			runtime.UnlockOSThread()
+			return
+		}
+		stop, stopped := interrupt(tid)
+		if !stopped {
+			return
+		}
+		var r unix.PtraceRegs
+		ok = unix.PtraceGetRegs(tid, &r) == nil && slices.Contains(interruptions, int64(r.Rax))
+		c = call{number: r.Orig_rax, args: [6]uint64{r.Rdi, r.Rsi, r.Rdx, r.R10, r.R8, r.R9}}
+		// If a signal came first and stopped the thread, it must still be delivered.
+		var signal uintptr
+		if stop.Code>>8 != unix.PTRACE_EVENT_STOP {
+			signal, ok = uintptr(stop.Signo), false
+		}
+		if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(tid), 0, signal, 0, 0); errno == 0 {
+			runtime.UnlockOSThread()
+		}
+	}()
+	<-done
+	return c, ok
+}
+
+// interrupt stops a tracee, and returns why it stopped. It polls, since the daemon's
+// reaper takes all that wait4 has to report.
+func interrupt(tid int) (stop unix.Siginfo, stopped bool) {
+	const step = time.Millisecond
+	if unix.PtraceInterrupt(tid) != nil {
+		return stop, false
+	}
+	for range stopTimeout / step {
+		if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_GETSIGINFO, uintptr(tid), 0, uintptr(unsafe.Pointer(&stop)), 0, 0); errno == 0 {
+			return stop, true
+		}
+		time.Sleep(step)
+	}
+	return stop, false
+}
+
+// readTime reads seconds and a fraction from a thread's memory. What cannot be read is long.
+func readTime(tid int, address uint64, unit time.Duration) time.Duration {
+	var fields [2]uint64
+	local := unix.Iovec{Base: (*byte)(unsafe.Pointer(&fields)), Len: uint64(unsafe.Sizeof(fields))}
+	_, err := unix.ProcessVMReadv(tid, []unix.Iovec{local}, []unix.RemoteIovec{{Base: uintptr(address), Len: int(local.Len)}}, 0)
+	if err != nil || fields[0] > math.MaxInt32 {
+		return math.MaxInt64
+	}
+	return time.Duration(fields[0])*time.Second + time.Duration(fields[1])*unit
+}

@@ -1,0 +1,107 @@
+// Package pending finds processes that use no processor now, but would go on by
+// themselves: those that an idle pause must not freeze. It judges each thread by the
+// system call that it is blocked in. docs/time-machine.md states the rule for users.
+package pending
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+const (
+	none       = coppicev1.AwakeReason_AWAKE_REASON_UNSPECIFIED
+	timer      = coppicev1.AwakeReason_AWAKE_REASON_TIMER
+	connection = coppicev1.AwakeReason_AWAKE_REASON_CONNECTION
+	running    = coppicev1.AwakeReason_AWAKE_REASON_PROCESS
+
+	// maxHousekeeping is the longest timeout that a server's event loop sets for its own
+	// upkeep. Redis's is 0.1 s, Node's 30 s and PostgreSQL's 60 s.
+	maxHousekeeping = time.Minute
+)
+
+// Find names a process that has work pending, if there is one. In doubt, there is.
+func Find(ctx context.Context) *guestv1.FindPendingWorkResponse {
+	// Work can pass between processes while they are examined one by one, as from a
+	// sleep to its shell. So two passes must find the same processes, all waiting.
+	first, found := examineAll(ctx)
+	if found.GetReason() != none {
+		return found
+	}
+	second, found := examineAll(ctx)
+	if found.GetReason() == none && !slices.Equal(first, second) {
+		found.Reason = running
+	}
+	return found
+}
+
+// examineAll stops at the first process that has work pending.
+func examineAll(ctx context.Context) (pids []int, _ *guestv1.FindPendingWorkResponse) {
+	processes, err := listProcesses()
+	if err != nil {
+		return nil, &guestv1.FindPendingWorkResponse{Reason: running}
+	}
+	pids = slices.Sorted(maps.Keys(processes))
+	var longest time.Duration
+	for _, pid := range pids {
+		p := processes[pid]
+		reason, timeout := p.examine(ctx, p.isWorker(processes))
+		if reason != none {
+			return pids, &guestv1.FindPendingWorkResponse{Reason: reason, Process: fmt.Sprintf("%+q, pid %d", p.name, pid)}
+		}
+		longest = max(longest, timeout)
+	}
+	return pids, &guestv1.FindPendingWorkResponse{ServerTimeout: durationpb.New(longest)}
+}
+
+// examine returns why the process would go on by itself, or else for a server, the
+// longest timeout that its event loops have.
+func (p *process) examine(ctx context.Context, worker bool) (reason coppicev1.AwakeReason, timeout time.Duration) {
+	threads, err := p.threads()
+	if err != nil {
+		return running, 0
+	}
+	forInput := false
+	for _, tid := range threads {
+		w := observe(ctx, p.pid, tid)
+		if reason := p.judge(w, worker); reason != none {
+			return reason, 0
+		}
+		if forInput = forInput || w.kind == input; p.listens && w.kind == events {
+			timeout = max(timeout, w.timeout)
+		}
+	}
+	switch {
+	case p.listens || worker:
+		return none, timeout
+	case p.hasTimerFile:
+		return timer, 0
+	case p.connected && !forInput:
+		return connection, 0
+	}
+	return none, 0
+}
+
+// judge says why a thread of the process would go on by itself, if it would.
+func (p *process) judge(w wait, worker bool) coppicev1.AwakeReason {
+	switch {
+	case w.kind == unknown:
+		return running
+	case w.kind == signals && p.catchesAlarm:
+		return timer // No kernel says whether the alarm is set.
+	case !w.timed:
+		return none
+	case w.kind == events && (worker || p.listens && w.timeout <= maxHousekeeping):
+		return none
+	case w.kind == runtimeLock && (worker || p.listens):
+		return none
+	}
+	return timer
+}
