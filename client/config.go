@@ -42,8 +42,9 @@ type Config struct {
 	// EdgeURL is the scheme and domain of sessions' ports, for PortURL.
 	EdgeURL string
 	// RetryFor is how long an outage may last before a call gives up. Zero means
-	// a minute, and a negative value turns repeats off. A server that has never
-	// been reached gets two seconds at most.
+	// a minute, or an hour for a call whose session `coppice down` has suspended. A
+	// negative value turns repeats off. A server that has never been reached gets two
+	// seconds at most.
 	RetryFor time.Duration
 }
 

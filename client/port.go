@@ -91,6 +91,12 @@ func (c *Conn) receive(w io.Writer) error {
 			if err != nil {
 				return err
 			}
+			if wait := response.GetWaiting(); wait != nil {
+				if err := waitForSession(ctx, wait); err != nil {
+					return err
+				}
+				continue
+			}
 			if _, err := w.Write(response.GetData()); err != nil {
 				return callerError{err}
 			}

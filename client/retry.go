@@ -17,6 +17,12 @@ import (
 const (
 	defaultRetryFor   = time.Minute
 	unreachedRetryFor = 2 * time.Second
+	// shutdownRetryFor is the default after `coppice down`, since an upgrade or a reboot takes a while.
+	shutdownRetryFor = time.Hour
+
+	// firstOutageNotice keeps the restart of a service from being reported.
+	firstOutageNotice = 5 * time.Second
+	outageNoticeEvery = 10 * time.Second
 
 	firstDelay = 20 * time.Millisecond
 	maxDelay   = 500 * time.Millisecond
@@ -26,11 +32,11 @@ const (
 // has lasted too long. An attempt calls progressed to say that the outage
 // before it is over.
 func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) error {
-	var outageStart time.Time
+	var current outage
 	delay := firstDelay
 	for {
 		attemptCtx, cancel := context.WithCancel(ctx)
-		err := attempt(attemptCtx, func() { outageStart, delay = time.Time{}, firstDelay })
+		err := attempt(attemptCtx, func() { current, delay = outage{}, firstDelay })
 		cancel()
 		if own, ok := err.(callerError); ok { //nolint:errorlint // attempts return it unwrapped
 			return own.error
@@ -38,12 +44,11 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 		if status.Code(err) != codes.Unavailable {
 			return err
 		}
-		if outageStart.IsZero() {
-			outageStart = time.Now()
-		}
-		if err := c.giveUp(err, time.Since(outageStart)); err != nil {
+		current.note(err)
+		if err := c.giveUp(err, current); err != nil {
 			return err
 		}
+		current.report(ctx)
 		select {
 		case <-time.After(delay):
 			delay = min(2*delay, maxDelay)
@@ -53,18 +58,45 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 	}
 }
 
+// outage is a run of attempts that have ended in UNAVAILABLE.
+type outage struct {
+	start, nextNotice time.Time
+	// shutdown says that the server has announced it.
+	shutdown bool
+}
+
+func (o *outage) note(err error) {
+	now := time.Now()
+	if o.start.IsZero() {
+		o.start, o.nextNotice = now, now.Add(firstOutageNotice)
+	}
+	if !o.shutdown && isShutdown(err) {
+		o.shutdown, o.nextNotice = true, now
+	}
+}
+
+func (o *outage) report(ctx context.Context) {
+	if now := time.Now(); !now.Before(o.nextNotice) {
+		o.nextNotice = now.Add(outageNoticeEvery)
+		notifyWait(ctx, Wait{Shutdown: o.shutdown})
+	}
+}
+
 // callerError marks the failure of a caller's reader or writer, which is never
 // repeated, even if it is itself a gRPC status.
 type callerError struct{ error }
 
 // giveUp returns the error to end a call with, or nil while there is hope.
-func (c *Client) giveUp(err error, outage time.Duration) error {
-	limit := cmp.Or(c.config.RetryFor, defaultRetryFor)
+func (c *Client) giveUp(err error, current outage) error {
+	limit, lasted := cmp.Or(c.config.RetryFor, defaultRetryFor), time.Since(current.start)
+	if current.shutdown {
+		limit = cmp.Or(c.config.RetryFor, shutdownRetryFor)
+	}
 	switch {
-	case !c.reached.Load() && outage >= min(limit, unreachedRetryFor):
+	case !c.reached.Load() && lasted >= min(limit, unreachedRetryFor):
 		return status.Errorf(codes.Unavailable, "cannot reach Coppice at %s: start it with `sudo coppice up`, or check %s and %s (%s)",
 			c.config.Addr, envAddr, envCAFile, status.Convert(err).Message())
-	case outage >= limit:
+	case lasted >= limit:
 		return err
 	}
 	return nil

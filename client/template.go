@@ -4,9 +4,13 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
+
+// maxImportRestarts ends an import that always gets some way and then fails.
+const maxImportRestarts = 5
 
 // Layer writes one layer of an image, as a tar archive that is not compressed. It is
 // called again after an outage.
@@ -14,7 +18,15 @@ type Layer func(context.Context, io.Writer) error
 
 // ImportTemplate makes a template from an image's layers, lowest first.
 func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, layers ...Layer) (template *coppicev1.Template, _ error) {
-	err := c.repeat(ctx, func(ctx context.Context, _ func()) error {
+	restarts := 0
+	err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		// An import can take longer than an outage may, so the next outage is counted anew.
+		defer func(began time.Time) {
+			if time.Since(began) > settledAfter && restarts < maxImportRestarts {
+				restarts++
+				progressed()
+			}
+		}(time.Now())
 		stream, err := c.Templates.ImportTemplate(ctx)
 		if err != nil {
 			return err

@@ -62,12 +62,32 @@ func Locate(path, user string) *coppicev1.Location {
 	return location
 }
 
+// transfer repeats the attempts of an upload or a download. If the caller gives it up, it
+// is closed in the background: the server would keep it open to be resumed.
+func (c *Client) transfer(ctx context.Context, session, requestID string, attempt func(ctx context.Context, progressed func()) error) error {
+	var callerFailed bool
+	err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		err := attempt(ctx, progressed)
+		_, callerFailed = errors.AsType[callerError](err)
+		return err
+	})
+	if callerFailed || err != nil && ctx.Err() != nil {
+		go func() {
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), defaultRetryFor)
+			defer cancel()
+			// If this fails, the transfer closes by itself in five minutes.
+			_, _ = c.Files.CloseTransfer(ctx, &coppicev1.CloseTransferRequest{Session: session, TransferRequestId: requestID})
+		}()
+	}
+	return err
+}
+
 // Download writes a session's file to w, carrying on across outages. After an
 // error, w may hold a part of the file.
 func (c *Client) Download(ctx context.Context, session, path string, w io.Writer, options TransferOptions) error {
 	requestID := rand.Text()
 	var offset, epoch uint64
-	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	return c.transfer(ctx, session, requestID, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
 			RequestId: requestID, Session: session, Location: options.Locate(path),
 			Archive: options.Archive, Exact: options.Exact, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
@@ -101,7 +121,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, options TransferOptions) error {
 	u := upload{source: r, options: options}
 	requestID := rand.Text()
-	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	return c.transfer(ctx, session, requestID, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.WriteFile(ctx)
 		if err != nil {
 			return err

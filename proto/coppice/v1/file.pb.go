@@ -1502,6 +1502,98 @@ func (x *WriteFileResponse) GetEpoch() uint64 {
 	return 0
 }
 
+// CloseTransferRequest names a transfer.
+type CloseTransferRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The `request_id` of the ReadFile or WriteFile call.
+	TransferRequestId string `protobuf:"bytes,2,opt,name=transfer_request_id,json=transferRequestId,proto3" json:"transfer_request_id,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *CloseTransferRequest) Reset() {
+	*x = CloseTransferRequest{}
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseTransferRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseTransferRequest) ProtoMessage() {}
+
+func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
+func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *CloseTransferRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *CloseTransferRequest) GetTransferRequestId() string {
+	if x != nil {
+		return x.TransferRequestId
+	}
+	return ""
+}
+
+// CloseTransferResponse is empty.
+type CloseTransferResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseTransferResponse) Reset() {
+	*x = CloseTransferResponse{}
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseTransferResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseTransferResponse) ProtoMessage() {}
+
+func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
+func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+}
+
 // WatchDirectoryRequest names a directory.
 type WatchDirectoryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1523,7 +1615,7 @@ type WatchDirectoryRequest struct {
 
 func (x *WatchDirectoryRequest) Reset() {
 	*x = WatchDirectoryRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1535,7 +1627,7 @@ func (x *WatchDirectoryRequest) String() string {
 func (*WatchDirectoryRequest) ProtoMessage() {}
 
 func (x *WatchDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1548,7 +1640,7 @@ func (x *WatchDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*WatchDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WatchDirectoryRequest) GetRequestId() string {
@@ -1608,7 +1700,7 @@ type WatchDirectoryResponse struct {
 
 func (x *WatchDirectoryResponse) Reset() {
 	*x = WatchDirectoryResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1620,7 +1712,7 @@ func (x *WatchDirectoryResponse) String() string {
 func (*WatchDirectoryResponse) ProtoMessage() {}
 
 func (x *WatchDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1633,7 +1725,7 @@ func (x *WatchDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*WatchDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WatchDirectoryResponse) GetEvent() *FileEvent {
@@ -1670,7 +1762,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1682,7 +1774,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1695,7 +1787,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *FileEvent) GetName() string {
@@ -1734,7 +1826,7 @@ type DiffFilesRequest struct {
 
 func (x *DiffFilesRequest) Reset() {
 	*x = DiffFilesRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[20]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1746,7 +1838,7 @@ func (x *DiffFilesRequest) String() string {
 func (*DiffFilesRequest) ProtoMessage() {}
 
 func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[20]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1759,7 +1851,7 @@ func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesRequest.ProtoReflect.Descriptor instead.
 func (*DiffFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DiffFilesRequest) GetSession() string {
@@ -1813,7 +1905,7 @@ type DiffFilesResponse struct {
 
 func (x *DiffFilesResponse) Reset() {
 	*x = DiffFilesResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[21]
+	mi := &file_coppice_v1_file_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1825,7 +1917,7 @@ func (x *DiffFilesResponse) String() string {
 func (*DiffFilesResponse) ProtoMessage() {}
 
 func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[21]
+	mi := &file_coppice_v1_file_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1838,7 +1930,7 @@ func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesResponse.ProtoReflect.Descriptor instead.
 func (*DiffFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DiffFilesResponse) GetFromSnapshotId() string {
@@ -1881,7 +1973,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_coppice_v1_file_proto_msgTypes[22]
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1893,7 +1985,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[22]
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1906,7 +1998,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *FileChange) GetPath() string {
@@ -2063,7 +2155,11 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x05_mode\"A\n" +
 	"\x11WriteFileResponse\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\xe8\x01\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"u\n" +
+	"\x14CloseTransferRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12;\n" +
+	"\x13transfer_request_id\x18\x02 \x01(\tB\v\xbaH\b\xc8\x01\x01r\x03\x18\x80\x01R\x11transferRequestId\"\x17\n" +
+	"\x15CloseTransferResponse\"\xe8\x01\n" +
 	"\x15WatchDirectoryRequest\x12'\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
@@ -2120,7 +2216,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x1eCONTENT_COMPARISON_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17CONTENT_COMPARISON_SAME\x10\x01\x12 \n" +
 	"\x1cCONTENT_COMPARISON_DIFFERENT\x10\x02\x12\x1e\n" +
-	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xd2\x05\n" +
+	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xa8\x06\n" +
 	"\vFileService\x12E\n" +
 	"\bStatFile\x12\x1b.coppice.v1.StatFileRequest\x1a\x1c.coppice.v1.StatFileResponse\x12T\n" +
 	"\rListDirectory\x12 .coppice.v1.ListDirectoryRequest\x1a!.coppice.v1.ListDirectoryResponse\x12T\n" +
@@ -2129,7 +2225,8 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"RemoveFile\x12\x1d.coppice.v1.RemoveFileRequest\x1a\x1e.coppice.v1.RemoveFileResponse\x12G\n" +
 	"\bReadFile\x12\x1b.coppice.v1.ReadFileRequest\x1a\x1c.coppice.v1.ReadFileResponse0\x01\x12L\n" +
-	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12Y\n" +
+	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12T\n" +
+	"\rCloseTransfer\x12 .coppice.v1.CloseTransferRequest\x1a!.coppice.v1.CloseTransferResponse\x12Y\n" +
 	"\x0eWatchDirectory\x12!.coppice.v1.WatchDirectoryRequest\x1a\".coppice.v1.WatchDirectoryResponse0\x01\x12J\n" +
 	"\tDiffFiles\x12\x1c.coppice.v1.DiffFilesRequest\x1a\x1d.coppice.v1.DiffFilesResponse0\x01B\x9b\x01\n" +
 	"\x0ecom.coppice.v1B\tFileProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
@@ -2149,7 +2246,7 @@ func file_coppice_v1_file_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_coppice_v1_file_proto_goTypes = []any{
 	(FileType)(0),                  // 0: coppice.v1.FileType
 	(FileEventType)(0),             // 1: coppice.v1.FileEventType
@@ -2172,20 +2269,22 @@ var file_coppice_v1_file_proto_goTypes = []any{
 	(*WriteFileRequest)(nil),       // 18: coppice.v1.WriteFileRequest
 	(*WriteFileHeader)(nil),        // 19: coppice.v1.WriteFileHeader
 	(*WriteFileResponse)(nil),      // 20: coppice.v1.WriteFileResponse
-	(*WatchDirectoryRequest)(nil),  // 21: coppice.v1.WatchDirectoryRequest
-	(*WatchDirectoryResponse)(nil), // 22: coppice.v1.WatchDirectoryResponse
-	(*FileEvent)(nil),              // 23: coppice.v1.FileEvent
-	(*DiffFilesRequest)(nil),       // 24: coppice.v1.DiffFilesRequest
-	(*DiffFilesResponse)(nil),      // 25: coppice.v1.DiffFilesResponse
-	(*FileChange)(nil),             // 26: coppice.v1.FileChange
-	nil,                            // 27: coppice.v1.FileInfo.AttributesEntry
-	nil,                            // 28: coppice.v1.WriteFileHeader.AttributesEntry
-	(*timestamppb.Timestamp)(nil),  // 29: google.protobuf.Timestamp
+	(*CloseTransferRequest)(nil),   // 21: coppice.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),  // 22: coppice.v1.CloseTransferResponse
+	(*WatchDirectoryRequest)(nil),  // 23: coppice.v1.WatchDirectoryRequest
+	(*WatchDirectoryResponse)(nil), // 24: coppice.v1.WatchDirectoryResponse
+	(*FileEvent)(nil),              // 25: coppice.v1.FileEvent
+	(*DiffFilesRequest)(nil),       // 26: coppice.v1.DiffFilesRequest
+	(*DiffFilesResponse)(nil),      // 27: coppice.v1.DiffFilesResponse
+	(*FileChange)(nil),             // 28: coppice.v1.FileChange
+	nil,                            // 29: coppice.v1.FileInfo.AttributesEntry
+	nil,                            // 30: coppice.v1.WriteFileHeader.AttributesEntry
+	(*timestamppb.Timestamp)(nil),  // 31: google.protobuf.Timestamp
 }
 var file_coppice_v1_file_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.FileInfo.type:type_name -> coppice.v1.FileType
-	29, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	27, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
+	31, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	29, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
 	4,  // 3: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
 	5,  // 4: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
 	4,  // 5: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
@@ -2198,12 +2297,12 @@ var file_coppice_v1_file_proto_depIdxs = []int32{
 	4,  // 12: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
 	19, // 13: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
 	4,  // 14: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
-	28, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
+	30, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
 	4,  // 16: coppice.v1.WatchDirectoryRequest.location:type_name -> coppice.v1.Location
-	23, // 17: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
+	25, // 17: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
 	1,  // 18: coppice.v1.FileEvent.type:type_name -> coppice.v1.FileEventType
 	4,  // 19: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
-	26, // 20: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
+	28, // 20: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
 	2,  // 21: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
 	5,  // 22: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
 	5,  // 23: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
@@ -2215,19 +2314,21 @@ var file_coppice_v1_file_proto_depIdxs = []int32{
 	14, // 29: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
 	16, // 30: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
 	18, // 31: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	21, // 32: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
-	24, // 33: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
-	7,  // 34: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
-	9,  // 35: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
-	11, // 36: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
-	13, // 37: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
-	15, // 38: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	17, // 39: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	20, // 40: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	22, // 41: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
-	25, // 42: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
-	34, // [34:43] is the sub-list for method output_type
-	25, // [25:34] is the sub-list for method input_type
+	21, // 32: coppice.v1.FileService.CloseTransfer:input_type -> coppice.v1.CloseTransferRequest
+	23, // 33: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
+	26, // 34: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
+	7,  // 35: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
+	9,  // 36: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
+	11, // 37: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
+	13, // 38: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
+	15, // 39: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	17, // 40: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	20, // 41: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	22, // 42: coppice.v1.FileService.CloseTransfer:output_type -> coppice.v1.CloseTransferResponse
+	24, // 43: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
+	27, // 44: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
+	35, // [35:45] is the sub-list for method output_type
+	25, // [25:35] is the sub-list for method input_type
 	25, // [25:25] is the sub-list for extension type_name
 	25, // [25:25] is the sub-list for extension extendee
 	0,  // [0:25] is the sub-list for field type_name
@@ -2245,7 +2346,7 @@ func file_coppice_v1_file_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_file_proto_rawDesc), len(file_coppice_v1_file_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

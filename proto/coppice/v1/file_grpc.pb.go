@@ -26,6 +26,7 @@ const (
 	FileService_RemoveFile_FullMethodName     = "/coppice.v1.FileService/RemoveFile"
 	FileService_ReadFile_FullMethodName       = "/coppice.v1.FileService/ReadFile"
 	FileService_WriteFile_FullMethodName      = "/coppice.v1.FileService/WriteFile"
+	FileService_CloseTransfer_FullMethodName  = "/coppice.v1.FileService/CloseTransfer"
 	FileService_WatchDirectory_FullMethodName = "/coppice.v1.FileService/WatchDirectory"
 	FileService_DiffFiles_FullMethodName      = "/coppice.v1.FileService/DiffFiles"
 )
@@ -60,6 +61,9 @@ type FileServiceClient interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// CloseTransfer frees a read or a write that was cut off and will not be resumed.
+	// Otherwise it holds its place and its buffer for five minutes. It wakes nothing.
+	CloseTransfer(ctx context.Context, in *CloseTransferRequest, opts ...grpc.CallOption) (*CloseTransferResponse, error)
 	// WatchDirectory streams the changes in a directory. The first response has no
 	// event, and says that the watch has begun. It keeps a running session awake, waits
 	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
@@ -161,6 +165,16 @@ func (c *fileServiceClient) WriteFile(ctx context.Context, opts ...grpc.CallOpti
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileClient = grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse]
 
+func (c *fileServiceClient) CloseTransfer(ctx context.Context, in *CloseTransferRequest, opts ...grpc.CallOption) (*CloseTransferResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CloseTransferResponse)
+	err := c.cc.Invoke(ctx, FileService_CloseTransfer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fileServiceClient) WatchDirectory(ctx context.Context, in *WatchDirectoryRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDirectoryResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[2], FileService_WatchDirectory_FullMethodName, cOpts...)
@@ -229,6 +243,9 @@ type FileServiceServer interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// CloseTransfer frees a read or a write that was cut off and will not be resumed.
+	// Otherwise it holds its place and its buffer for five minutes. It wakes nothing.
+	CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error)
 	// WatchDirectory streams the changes in a directory. The first response has no
 	// event, and says that the watch has begun. It keeps a running session awake, waits
 	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
@@ -268,6 +285,9 @@ func (UnimplementedFileServiceServer) ReadFile(*ReadFileRequest, grpc.ServerStre
 }
 func (UnimplementedFileServiceServer) WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedFileServiceServer) CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CloseTransfer not implemented")
 }
 func (UnimplementedFileServiceServer) WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchDirectory not implemented")
@@ -404,6 +424,24 @@ func _FileService_WriteFile_Handler(srv interface{}, stream grpc.ServerStream) e
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileServer = grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]
 
+func _FileService_CloseTransfer_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CloseTransferRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).CloseTransfer(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_CloseTransfer_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).CloseTransfer(ctx, req.(*CloseTransferRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FileService_WatchDirectory_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(WatchDirectoryRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -452,6 +490,10 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveFile",
 			Handler:    _FileService_RemoveFile_Handler,
+		},
+		{
+			MethodName: "CloseTransfer",
+			Handler:    _FileService_CloseTransfer_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

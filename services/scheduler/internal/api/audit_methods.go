@@ -51,6 +51,7 @@ var (
 		coppicev1.ProcessService_WriteInput_FullMethodName:     types,
 		coppicev1.ProcessService_ResizeTerminal_FullMethodName: types,
 
+		coppicev1.FileService_CloseTransfer_FullMethodName:       readsOnly,
 		coppicev1.SessionService_KeepSessionAlive_FullMethodName: readsOnly,
 
 		// The opening of a connection stands for all that passes over it.

@@ -145,6 +145,16 @@ func (g *guest) upload(id string, req *coppicev1.WriteFileRequest, stream grpc.B
 	}
 }
 
+func (f files) CloseTransfer(ctx context.Context, req *coppicev1.CloseTransferRequest) (*coppicev1.CloseTransferResponse, error) {
+	session, err := f.Store.Session(ctx, organisation(ctx), req.GetSession())
+	if err == nil && session.GetState() == coppicev1.SessionState_SESSION_STATE_RUNNING {
+		g := f.guest(session.GetId(), 0)
+		g.passive = true
+		_, err = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: ids.Transfer.For(req.GetTransferRequestId())})
+	}
+	return &coppicev1.CloseTransferResponse{}, err
+}
+
 // endTransfer frees a transfer that ended with err, unless its caller may resume it.
 func (g *guest) endTransfer(ctx context.Context, id, requestID string, err error) error {
 	if cutOff := ctx.Err() != nil || status.Code(err) == codes.Unavailable; !cutOff || requestID == "" {

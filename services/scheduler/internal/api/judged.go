@@ -38,6 +38,7 @@ func (g *guest) awake(ctx context.Context) (*store.Session, error) {
 	if g.reached = nil; known != nil && g.Sessions.Runs(known) {
 		return known, nil
 	}
+	defer g.reportWait(ctx)()
 	if session, err := g.readOnlySession(ctx, g.session); err != nil {
 		return nil, err
 	} else if session != nil {

@@ -37,7 +37,10 @@ func (p ports) ReadConnection(req *coppicev1.ReadConnectionRequest, stream grpc.
 	g := p.carrier(req.GetConnection())
 	g.passive = true
 	read := &guestv1.ReadOutputRequest{Id: req.GetConnection().GetId(), Cursor: &coppicev1.Cursor{StdoutOffset: req.GetOffset()}}
-	return g.read(stream.Context(), read, func(output *coppicev1.Output) error {
+	ctx := withWaitNotices(stream.Context(), func(waiting *coppicev1.SessionWait) error {
+		return stream.Send(&coppicev1.ReadConnectionResponse{Waiting: waiting})
+	})
+	return g.read(ctx, read, func(output *coppicev1.Output) error {
 		if output.GetStdout() == nil {
 			return status.Error(codes.DataLoss, "the sandbox no longer holds this part of the connection: connect again")
 		}

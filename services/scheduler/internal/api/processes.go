@@ -36,8 +36,8 @@ func (p processes) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.Serv
 		return err
 	}
 	read := &guestv1.ReadOutputRequest{Id: ids.Process.For(req.GetRequestId()), Start: req.GetCommand()}
-	return p.follow(stream.Context(), req.GetSession(), false, read, func(output *coppicev1.Output) error {
-		return stream.Send(&coppicev1.RunProcessResponse{Output: output})
+	return p.follow(stream.Context(), req.GetSession(), false, read, func(output *coppicev1.Output, waiting *coppicev1.SessionWait) error {
+		return stream.Send(&coppicev1.RunProcessResponse{Output: output, Waiting: waiting})
 	})
 }
 
@@ -60,14 +60,17 @@ func (p processes) AttachProcess(req *coppicev1.AttachProcessRequest, stream grp
 		return err
 	}
 	read := &guestv1.ReadOutputRequest{Id: req.GetProcessId(), Cursor: req.GetCursor(), Observe: readOnly != nil}
-	return p.follow(stream.Context(), req.GetSession(), req.GetWait(), read, func(output *coppicev1.Output) error {
-		return stream.Send(&coppicev1.AttachProcessResponse{Output: output})
+	return p.follow(stream.Context(), req.GetSession(), req.GetWait(), read, func(output *coppicev1.Output, waiting *coppicev1.SessionWait) error {
+		return stream.Send(&coppicev1.AttachProcessResponse{Output: output, Waiting: waiting})
 	})
 }
 
-func (p processes) follow(ctx context.Context, session string, wait bool, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
+func (p processes) follow(ctx context.Context, session string, wait bool, read *guestv1.ReadOutputRequest, send func(*coppicev1.Output, *coppicev1.SessionWait) error) error {
 	g := p.guest(session, read.GetCursor().GetEpoch())
 	g.command, g.passive = read.GetStart(), wait
+	ctx = withWaitNotices(ctx, func(waiting *coppicev1.SessionWait) error {
+		return send(&coppicev1.Output{Cursor: read.GetCursor()}, waiting)
+	})
 	begun := false
 	return g.read(ctx, read, func(output *coppicev1.Output) error {
 		// Each read of the guest begins with the process, which the caller gets once.
@@ -76,7 +79,7 @@ func (p processes) follow(ctx context.Context, session string, wait bool, read *
 		}
 		// From here on, waking the session would undo somebody's pause or suspend.
 		g.passive, begun = true, true
-		return send(output)
+		return send(output, nil)
 	})
 }
 
