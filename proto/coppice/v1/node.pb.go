@@ -592,8 +592,10 @@ type DrainNodeResponse struct {
 	Suspended uint32 `protobuf:"varint,2,opt,name=suspended,proto3" json:"suspended,omitempty"`
 	// How many snapshots of their history it stored.
 	StoredSnapshots uint32 `protobuf:"varint,3,opt,name=stored_snapshots,json=storedSnapshots,proto3" json:"stored_snapshots,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The sessions whose memory could not be saved. They kept their files and lost their processes.
+	DiskOnlySessionIds []string `protobuf:"bytes,4,rep,name=disk_only_session_ids,json=diskOnlySessionIds,proto3" json:"disk_only_session_ids,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *DrainNodeResponse) Reset() {
@@ -645,6 +647,13 @@ func (x *DrainNodeResponse) GetStoredSnapshots() uint32 {
 		return x.StoredSnapshots
 	}
 	return 0
+}
+
+func (x *DrainNodeResponse) GetDiskOnlySessionIds() []string {
+	if x != nil {
+		return x.DiskOnlySessionIds
+	}
+	return nil
 }
 
 // UndrainNodeRequest names a node.
@@ -873,11 +882,12 @@ const file_coppice_v1_node_proto_rawDesc = "" +
 	"\x18RevokeJoinTokensResponse\"H\n" +
 	"\x10DrainNodeRequest\x12\x1a\n" +
 	"\x04node\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04node\x12\x18\n" +
-	"\asuspend\x18\x02 \x01(\bR\asuspend\"r\n" +
+	"\asuspend\x18\x02 \x01(\bR\asuspend\"\xa5\x01\n" +
 	"\x11DrainNodeResponse\x12\x14\n" +
 	"\x05moved\x18\x01 \x01(\rR\x05moved\x12\x1c\n" +
 	"\tsuspended\x18\x02 \x01(\rR\tsuspended\x12)\n" +
-	"\x10stored_snapshots\x18\x03 \x01(\rR\x0fstoredSnapshots\"0\n" +
+	"\x10stored_snapshots\x18\x03 \x01(\rR\x0fstoredSnapshots\x121\n" +
+	"\x15disk_only_session_ids\x18\x04 \x03(\tR\x12diskOnlySessionIds\"0\n" +
 	"\x12UndrainNodeRequest\x12\x1a\n" +
 	"\x04node\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\x04node\"\x15\n" +
 	"\x13UndrainNodeResponse\"E\n" +

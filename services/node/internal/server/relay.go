@@ -64,7 +64,7 @@ func (s *Server) addressee(ctx context.Context, method string) (viewer.Sandbox, 
 	}
 	found, err := s.roster.findNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
 	if err != nil {
-		return nil, status.Error(codes.Unavailable, status.Convert(err).Message())
+		return nil, rpc.NotDelivered(status.Convert(err).Message())
 	}
 	return found, nil
 }

@@ -41,6 +41,8 @@ type guest struct {
 	attempts int
 	// reached is the session as of the last call, if that worked.
 	reached *store.Session
+	// toldOfLoss says that the response carries the session's loss already.
+	toldOfLoss bool
 	// viewer, if set, answers in place of the session's own guest.
 	viewer *viewer
 }
@@ -60,6 +62,10 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		if err != nil {
 			return err
 		}
+		if err := g.reportLoss(ctx, session); err != nil {
+			return err
+		}
+		earlierEpoch := g.epoch
 		if g.epoch != 0 && g.epoch != session.GetEpoch() {
 			return status.Errorf(codes.Aborted, "session %s was rolled back or recovered (%s), so this stream has ended: attach or start anew",
 				session.GetId(), cmp.Or(session.GetStateReason(), fmt.Sprintf("its epoch is %d, not %d", session.GetEpoch(), g.epoch)))
@@ -74,6 +80,10 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		if err == nil {
 			g.reached = session
 			return nil
+		}
+		if rpc.IsNotDelivered(err) {
+			// A sandbox that has crashed unnoticed must not cost a call that it never saw.
+			g.epoch = earlierEpoch
 		}
 		// Time counts only while attempts fail one after another, with no step in
 		// progress to explain it.

@@ -137,30 +137,70 @@ func (m *Manager) recoverSession(ctx context.Context, entry *snapshotterv1.ListE
 	if err := record.Unmarshal(entry.GetData(), dossier); err != nil || len(dossier.GetSnapshots()) == 0 {
 		return err
 	}
+	session, err := m.restoreDossier(ctx, dossier)
+	if err == nil && !session.IsKeeper() {
+		result.Recovered++
+	}
+	return err
+}
+
+// readDossier is nil if storage has none of the session.
+func (m *Manager) readDossier(ctx context.Context, org, id string) (*recordv1.Dossier, error) {
+	entry, err := m.peers.Ledger.GetEntry(ctx, &snapshotterv1.GetEntryRequest{Session: ledgerRef(org, id)}, grpc.MaxCallRecvMsgSize(rpc.MaxLedgerEntry))
+	if len(entry.GetData()) == 0 {
+		return nil, err
+	}
+	dossier := &recordv1.Dossier{}
+	return dossier, record.Unmarshal(entry.GetData(), dossier)
+}
+
+// restoreDossier writes a session that the database lacks, as a suspended one.
+func (m *Manager) restoreDossier(ctx context.Context, dossier *recordv1.Dossier) (*store.Session, error) {
 	session := store.NewSession(dossier.GetSession())
 	history, err := m.stillStored(ctx, session, dossier.GetSnapshots())
 	if err != nil {
-		return err
+		return nil, err
 	}
-	if _, err := m.store.Session(ctx, org, session.GetName()); err == nil {
+	if _, err := m.store.Session(ctx, session.GetOrganisation(), session.GetName()); err == nil {
 		session.Name = ""
 	}
 	putToRest(session, history)
-	txn := m.store.Begin(org)
+	txn := m.store.Begin(session.GetOrganisation())
 	for _, snapshot := range history {
 		txn.PutSnapshot(snapshot)
 	}
 	if session.IsKeeper() {
 		m.yieldNames(ctx, txn, session)
-		txn.PutSession(session)
-		return txn.Commit(ctx)
+	} else {
+		addEvent(txn, session, &coppicev1.Event{
+			Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason(),
+			FilesLost: session.GetUnreportedLoss().GetFilesLost(),
+		})
 	}
 	txn.PutSession(session)
-	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason()})
-	if err = txn.Commit(ctx); err == nil {
-		result.Recovered++
+	return session, txn.Commit(ctx)
+}
+
+// redoLostSuspend reports whether a session's sandbox is gone because of a suspend that
+// Redis has lost and storage has not. If so, it records that suspend again.
+func (m *Manager) redoLostSuspend(ctx context.Context, session *store.Session) (bool, error) {
+	dossier, err := m.readDossier(ctx, session.GetOrganisation(), session.GetId())
+	filed := dossier.GetSession().GetSession()
+	head := indexByID(dossier.GetSnapshots())[filed.GetHeadSnapshotId()]
+	if err != nil || head == nil || filed.GetState() != suspended || filed.GetGeneration() < session.GetGeneration() {
+		return false, err
 	}
-	return err
+	const reason = "Redis had lost its suspend, which was read from storage"
+	r := session.Record
+	r.Stranded, r.Recovery, r.Checkpoint, r.LastGeneration = false, nil, nil, max(r.GetLastGeneration(), filed.GetGeneration())
+	session.Generation, session.Epoch, session.UnreportedLoss = filed.GetGeneration(), filed.GetEpoch(), filed.GetUnreportedLoss()
+	session.HeadSnapshotId, session.StoredSnapshotId = filed.GetHeadSnapshotId(), filed.GetHeadSnapshotId()
+	enter(session, suspended, reason, 0)
+	txn := m.store.Begin(session.GetOrganisation())
+	txn.PutSnapshot(head)
+	txn.PutSession(session)
+	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SUSPENDED, SnapshotId: filed.GetHeadSnapshotId(), Message: reason})
+	return true, txn.Commit(ctx)
 }
 
 // stillStored leaves out the snapshots that were removed after the dossier was filed.
@@ -191,6 +231,7 @@ func putToRest(session *store.Session, history retention.History) {
 	id, reason := from.GetSnapshot().GetId(), "it was recovered from storage"
 	if session.GetState() != suspended || session.GetHeadSnapshotId() != id {
 		session.Epoch, reason = session.GetEpoch()+1, reason+", and lacks any work since "+describeTime(from)
+		addLoss(session, &coppicev1.Loss{FilesLost: true, Message: "the session's record was lost, and it was recovered from " + describeTime(from) + ". Any work since then is lost"})
 	}
 	session.State, session.StateReason, session.HeadSnapshotId, session.StoredSnapshotId = suspended, reason, id, id
 	r := session.Record

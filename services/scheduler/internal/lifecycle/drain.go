@@ -31,7 +31,13 @@ const (
 	namedFailures = 5
 )
 
-type drainTally struct{ moved, suspended, stored atomic.Uint32 }
+type drainTally struct {
+	moved, suspended, stored atomic.Uint32
+
+	mu sync.Mutex
+	// diskOnly holds the sessions that left without their memory.
+	diskOnly []string
+}
 
 // Drain leaves a node with nothing that storage or another node does not have.
 func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
@@ -46,7 +52,7 @@ func (m *Manager) Drain(ctx context.Context, req *coppicev1.DrainNodeRequest) (*
 		return nil, err
 	}
 	err := m.storeTheRest(ctx, node, tally)
-	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load()}, err
+	return &coppicev1.DrainNodeResponse{Moved: tally.moved.Load(), Suspended: tally.suspended.Load(), StoredSnapshots: tally.stored.Load(), DiskOnlySessionIds: tally.diskOnly}, err
 }
 
 // storeTheRest stores what an evacuated node still has, and fails if that is not all its work.
@@ -186,6 +192,11 @@ func (m *Manager) moveAway(ctx context.Context, node string, session *store.Sess
 		})
 		if receipt.GetSnapshotId() != "" {
 			count.Add(1)
+			if taken, _ := m.snapshotIfAny(ctx, session, receipt.GetSnapshotId()); taken != nil && !retention.Full(taken) {
+				tally.mu.Lock()
+				tally.diskOnly = append(tally.diskOnly, session.GetId())
+				tally.mu.Unlock()
+			}
 		}
 		if _, gone := m.store.Session(ctx, session.GetOrganisation(), session.GetId()); status.Code(gone) == codes.NotFound {
 			return nil
@@ -194,13 +205,15 @@ func (m *Manager) moveAway(ctx context.Context, node string, session *store.Sess
 	}
 	err := leave(&tally.moved, m.planMoveAway)
 	if err != nil && orSuspend {
-		return leave(&tally.suspended, func(p *plan, session *store.Session) error { return m.planMove(ctx, p, session, opSuspend, false) })
+		return leave(&tally.suspended, func(p *plan, session *store.Session) error {
+			return m.planSuspend(ctx, p, session, &coppicev1.SuspendSessionRequest{DiskFallback: true})
+		})
 	}
 	return err
 }
 
 func (m *Manager) planMoveAway(p *plan, session *store.Session) (err error) {
-	op := &recordv1.Operation{Kind: opMove, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_MOVE)}
+	op := &recordv1.Operation{Kind: opMove, DiskFallback: true, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_MOVE)}
 	from := &recordv1.Snapshot{Snapshot: op.GetTake(), Node: session.GetNode(), Info: m.fleet.WouldSave(session.Session), UndoSnapshotId: session.Record.GetUndoSnapshotId()}
 	if op.Start, err = m.planStart(session, session.GetSize(), from, false, session.GetNode()); err != nil {
 		return err

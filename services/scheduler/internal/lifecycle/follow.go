@@ -17,21 +17,24 @@ import (
 // follow brings a session's record in line with its sandbox. The report may be
 // older than the record, so the node is asked again.
 func (m *Manager) follow(ctx context.Context, session *store.Session) error {
-	var sandbox *nodev1.Sandbox
-	err := m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
-		reply, err := nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: session.Sandbox()}, grpc.WaitForReady(true))
-		sandbox = reply.GetSandbox()
-		return err
-	})
+	found, err := m.askNode(ctx, session.GetNode(), session.Sandbox())
+	sandbox := found.GetSandbox()
 	switch {
 	case status.Code(err) == codes.NotFound:
+		if redone, err := m.redoLostSuspend(ctx, session); redone || err != nil {
+			return err
+		}
 		session.Record.Stranded, session.Record.Recovery = false, nil
 		return m.fail(ctx, session, "node "+session.GetNode()+" no longer has the sandbox")
 	case err != nil || stateOf(sandbox) == session.GetState():
 		return err
 	case sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED:
-		m.salvage(session, sandbox.GetReason())
+		m.salvage(session, sandbox)
 		return nil
+	}
+	if session.Record.GetStranded() && stateOf(sandbox) == running {
+		// It may have run for all the time that its node was silent.
+		session.Record.StopTime = nil
 	}
 	session.Record.Stranded, session.Record.Recovery = false, nil
 	enter(session, stateOf(sandbox), sandbox.GetReason(), 0)
@@ -46,12 +49,26 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 	return m.pushRules(ctx, session)
 }
 
+// askNode reads a sandbox as it is now.
+func (m *Manager) askNode(ctx context.Context, node string, ref *nodev1.SandboxRef) (found *nodev1.GetSandboxResponse, _ error) {
+	err := m.fleet.Once(node, func(conn *grpc.ClientConn) (err error) {
+		found, err = nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: ref}, grpc.WaitForReady(true))
+		return err
+	})
+	return found, err
+}
+
 // salvage fails a session whose sandbox has ended, and keeps its disk as a
 // snapshot. Until that works the session is stranded, so the disk is not reaped.
-func (m *Manager) salvage(session *store.Session, reason string) {
+func (m *Manager) salvage(session *store.Session, ended *nodev1.Sandbox) {
 	p := m.newPlan(session.GetOrganisation())
-	session.State, session.StateReason, session.Record.Stranded, session.Record.Recovery = failed, reason, true, nil
-	p.begin(session, &recordv1.Operation{Kind: opSalvage, Reason: reason, Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)})
+	op := &recordv1.Operation{
+		Kind: opSalvage, Reason: ended.GetReason(), Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH),
+		EndUnseen: ended.GetEndTime() == nil && session.Record.GetStopTime() == nil,
+	}
+	stopClock(session, ended.GetEndTime())
+	session.State, session.StateReason, session.Record.Stranded, session.Record.Recovery = failed, ended.GetReason(), true, nil
+	p.begin(session, op)
 	m.inBackground(p)
 }
 
@@ -61,13 +78,17 @@ func (m *Manager) fail(ctx context.Context, session *store.Session, reason strin
 	if err != nil && status.Code(err) != codes.FailedPrecondition {
 		return err
 	}
+	endUnseen := session.Record.GetStopTime() == nil
+	if node, _ := m.fleet.Get(session.GetNode()); session.Record.GetStranded() {
+		stopClock(session, node.GetReportTime())
+	}
 	byHand := "a restore goes back to " + describeTime(snapshot) + ", and loses the work since"
 	const mayReturn = ", and the session goes on if it returns"
 	switch stranded := session.Record.GetStranded(); {
 	case !stranded && snapshot == nil:
 		enter(session, failed, reason+"; no snapshot is within reach", 0)
 	case !stranded:
-		crashed(session, reason, byHand)
+		crashed(session, reason, byHand, endUnseen)
 	case snapshot == nil:
 		enter(session, failed, reason+mayReturn+"; no snapshot is within reach", 0)
 	case m.fleet.Remote():

@@ -123,14 +123,14 @@ func (m *Manager) suspendRevoked(ctx context.Context, session *store.Session) er
 			if !session.Record.GetDozing() {
 				p.txn.MarkHalted(session.GetId(), session.GetState())
 			}
-			p.begin(session, &recordv1.Operation{Kind: opSuspend, Reason: revokedReason, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)})
+			p.begin(session, &recordv1.Operation{Kind: opSuspend, Reason: revokedReason, DiskFallback: true, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)})
 		}
 		return nil
 	})
 	if code := status.Code(err); code != codes.ResourceExhausted && code != codes.FailedPrecondition {
 		return err
 	}
-	// If its memory cannot be saved, its files may be.
+	// If there is no room for its memory, or it has just crashed, its files may still be saved.
 	_, _, diskErr := m.change(ctx, request{org: org}, session.GetId(), func(p *plan, session *store.Session) error {
 		if !hasSandbox(session.GetState()) {
 			return nil

@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -8,12 +9,11 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -21,17 +21,16 @@ const (
 	// A session that crashes more often than maxCrashes in crashWindow is in a loop.
 	maxCrashes  = 3
 	crashWindow = 10 * time.Minute
-	// Of a recovery's attempts, the first few are from the checkpoint, and the others
-	// from the disk.
+	// A recovery's first few attempts may be from a checkpoint, and the others are from the disk.
 	checkpointAttempts, maxAttempts = 2, 5
-	// maxRewind is the most work that is given up unasked to get processes back, unless
-	// the session's own schedule leaves longer gaps.
+	// maxRewind is the most work that a recovery gives up in order to get processes back or
+	// to avoid a damaged disk, unless the session's own schedule leaves longer gaps.
 	maxRewind = 30 * time.Minute
 )
 
 // crashed decides whether a failed session comes back by itself. byHand says what
 // its owner can do otherwise.
-func crashed(session *store.Session, reason, byHand string) {
+func crashed(session *store.Session, reason, byHand string, endUnseen bool) {
 	r, now := session.Record, timestamppb.Now()
 	r.CrashTimes = append(slices.DeleteFunc(r.CrashTimes, func(at *timestamppb.Timestamp) bool { return time.Since(at.AsTime()) > crashWindow }), now)
 	if len(r.GetCrashTimes()) > maxCrashes {
@@ -40,6 +39,7 @@ func crashed(session *store.Session, reason, byHand string) {
 	}
 	enter(session, failed, reason+"; it is coming back by itself", 0)
 	r.Recovery = newRecovery(session, reason)
+	r.Recovery.EndUnseen = endUnseen
 }
 
 func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
@@ -83,48 +83,74 @@ func recoveryFailed(session *store.Session, failure string) (known bool) {
 	return false
 }
 
-// recoveryPoint picks what a session comes back from, and says how far back that is.
-func (m *Manager) recoveryPoint(ctx context.Context, session *store.Session) (from *recordv1.Snapshot, rewound time.Duration, diskOnly bool, err error) {
-	recovery, checkpoint := session.Record.GetRecovery(), session.Record.GetCheckpoint()
-	crashTime, early := recovery.GetCrashTime().AsTime(), recovery.GetAttempts() <= checkpointAttempts
+// recoveryPoint picks what a session comes back from.
+func (m *Manager) recoveryPoint(ctx context.Context, session *store.Session) (from *recordv1.Snapshot, diskOnly bool, err error) {
+	early := session.Record.GetRecovery().GetAttempts() <= checkpointAttempts
 	newest, err := m.lastResort(ctx, session)
-	// With the node's disk gone, storage's newest snapshot is all that there is.
-	if err == nil && (session.Record.GetStranded() || newest.GetSnapshot().GetId() != session.GetHeadSnapshotId()) {
-		return newest, crashTime.Sub(retention.Time(newest)), !early && !session.Record.GetStranded(), nil
+	switch {
+	case err != nil:
+		return nil, false, err
+	case session.Record.GetStranded():
+		// Storage's newest snapshot is all that there is.
+		return newest, false, nil
+	case !early || newest.GetSnapshot().GetId() != session.GetHeadSnapshotId():
+		return newest, !early, nil
 	}
-	rewound = crashTime.Sub(checkpoint.GetTime().AsTime())
-	if checkpoint != nil && early && rewound <= max(maxRewind, 2*session.GetSnapshotSchedule().GetFullInterval().AsDuration()) {
-		from, err := m.store.SnapshotOf(ctx, checkpoint.GetSnapshot())
-		if status.Code(err) != codes.NotFound && (err != nil || m.withinReach(from)) {
-			return from, rewound, false, err
+	if newest.GetInfo().GetDiskDamaged() {
+		if before, err := m.snapshotWithinReach(ctx, parentOf(session, newest)); err != nil {
+			return nil, false, err
+		} else if before != nil && mayRewindTo(session, before) {
+			newest = before
 		}
 	}
-	return newest, crashTime.Sub(retention.Time(newest)), true, err
+	checkpoint, err := m.snapshotWithinReach(ctx, session.Record.GetCheckpoint().GetSnapshot())
+	if checkpoint != nil && (sameDisk(checkpoint, newest.GetInfo().GetDiskId()) ||
+		(session.GetOnCrash() == coppicev1.CrashPolicy_CRASH_POLICY_CHECKPOINT && mayRewindTo(session, checkpoint))) {
+		return checkpoint, false, nil
+	}
+	return newest, false, err
+}
+
+func mayRewindTo(session *store.Session, snapshot *recordv1.Snapshot) bool {
+	return sessionClock(session, timestamppb.Now()).Sub(snapshotClock(snapshot)) <= max(maxRewind, 2*session.GetSnapshotSchedule().GetFullInterval().AsDuration())
+}
+
+// parentOf is the snapshot before one of the session's, or else the one that the session began as.
+func parentOf(session *store.Session, snapshot *recordv1.Snapshot) *nodev1.SnapshotRef {
+	if id := snapshot.GetSnapshot().GetParentSnapshotId(); id != "" {
+		return session.SnapshotRef(id)
+	}
+	return originOf(session)
+}
+
+// snapshotWithinReach is nil for a nil ref, and for a snapshot that is gone or out of reach.
+func (m *Manager) snapshotWithinReach(ctx context.Context, ref *nodev1.SnapshotRef) (*recordv1.Snapshot, error) {
+	if ref == nil {
+		return nil, nil
+	}
+	snapshot, err := m.store.SnapshotOf(ctx, ref)
+	if status.Code(err) == codes.NotFound || (err == nil && !m.withinReach(snapshot)) {
+		return nil, nil
+	}
+	return snapshot, err
 }
 
 func (m *Manager) planRecovery(ctx context.Context, session *store.Session) (*recordv1.Operation, error) {
 	recovery := session.Record.GetRecovery()
-	from, rewound, diskOnly, err := m.recoveryPoint(ctx, session)
+	from, diskOnly, err := m.recoveryPoint(ctx, session)
 	if err != nil {
 		return nil, err
 	}
-	op := &recordv1.Operation{Kind: opRecover, Rewound: durationpb.New(max(rewound, 0))}
-	op.Reason = fmt.Sprintf("%s, and came back from %s, which lacks the last %s", recovery.GetReason(), describeTime(from), op.GetRewound().AsDuration().Round(time.Second/10))
-	if head := session.GetHeadSnapshotId(); from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH && diskOnly {
-		op.Reason = recovery.GetReason() + ", and came back with its disk as it was then"
-	} else if head != "" && head != from.GetSnapshot().GetId() {
-		op.Reason += "; its newest files are in snapshot " + head
-		if session.Record.GetStranded() {
-			op.Reason += ", which only that node has"
-		}
-	}
-	op.Start, err = m.planStart(session, session.GetSize(), from, diskOnly)
+	start, err := m.planStart(session, session.GetSize(), from, diskOnly)
 	if status.Code(err) == codes.FailedPrecondition && recovery.GetAttempts() > checkpointAttempts {
 		// No node that is left can run its memory.
-		op.Start, err = m.planStart(session, session.GetSize(), from, true)
+		start, err = m.planStart(session, session.GetSize(), from, true)
 	}
-	if err == nil {
-		op.Start.Paused = recovery.GetPaused()
+	if err != nil {
+		return nil, err
 	}
-	return op, err
+	start.Paused = recovery.GetPaused()
+	loss, err := m.lossOnStart(ctx, session, from, start.GetDiskOnly(), recovery.GetReason())
+	reason := cmp.Or(loss.GetMessage(), recovery.GetReason()+", and the session came back from "+describeTime(from)+" with nothing lost")
+	return &recordv1.Operation{Kind: opRecover, Start: start, Reason: reason, Loss: loss, Rewound: loss.GetRewound()}, err
 }

@@ -238,7 +238,7 @@ func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandb
 	if session != nil && !idle(session) {
 		return
 	}
-	expected := session != nil && session.GetNode() == a.node && (hasSandbox(session.GetState()) || session.Record.GetStranded())
+	expected := session != nil && expects(a.node, session)
 	agrees := !expected
 	var activity *coppicev1.Activity
 	for _, sandbox := range sandboxes {
@@ -248,9 +248,12 @@ func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandb
 				a.repairs, activity = append(a.repairs, func(ctx context.Context) error { return a.pushRules(ctx, session) }), nil
 			}
 		} else {
-			// A generation that the record has given up never comes back.
-			go a.retire(a.life, a.node, sandbox.GetRef())
+			a.reclaim(a.node, sandbox.GetRef())
 		}
+	}
+	if session != nil && slices.ContainsFunc(sandboxes, func(sandbox *nodev1.Sandbox) bool { return isForgotten(session, sandbox.GetRef()) }) {
+		// The record is behind, and is about to be put right.
+		return
 	}
 	if !agrees {
 		a.repairs = append(a.repairs, func(ctx context.Context) error { return a.follow(ctx, session) })

@@ -20,12 +20,15 @@ func (r *run) finish(ctx context.Context) error {
 	session, txn := r.session, r.store.Begin(r.session.GetOrganisation())
 	oldNode, old := session.GetNode(), session.Sandbox()
 	hadSandbox := hasSandbox(r.op.GetFrom()) || session.Record.GetStranded()
-	event := &coppicev1.Event{Type: r.event, Rewound: r.op.GetRewound()}
+	event := &coppicev1.Event{Type: r.event, Rewound: r.op.GetRewound(), FilesLost: r.op.GetLoss().GetFilesLost()}
 
+	if r.taken != nil {
+		stampClock(r.taken, session)
+	}
 	session.Record.Operation, session.Record.Stranded = nil, false
 	r.arrive()
 	if r.op.GetKind() != opSnapshot {
-		event.Message = session.GetStateReason()
+		event.Message = cmp.Or(r.op.GetLoss().GetMessage(), session.GetStateReason())
 	}
 	if r.taken != nil {
 		if err := r.noteLeaving(ctx, txn); err != nil {
@@ -33,6 +36,9 @@ func (r *run) finish(ctx context.Context) error {
 		}
 		event.SnapshotId = r.taken.GetSnapshot().GetId()
 		r.keepTaken(txn)
+	}
+	if err := r.recordLoss(ctx, txn); err != nil {
+		return err
 	}
 	if start := r.op.GetStart(); start != nil {
 		if err := r.noteDetour(ctx, txn); err != nil {
@@ -69,7 +75,7 @@ func (r *run) finish(ctx context.Context) error {
 func (r *run) arrive() {
 	session := r.session
 	if r.op.GetKind() == opSalvage {
-		crashed(session, r.op.GetReason(), "restore the session to boot from its disk as it was then")
+		crashed(session, r.op.GetReason(), "restore the session to boot from its disk as it was then", r.op.GetEndUnseen())
 		return
 	}
 	if r.op.GetKind() == opMove {
@@ -122,7 +128,7 @@ func (r *run) keepTaken(txn *store.Txn) {
 		session.StoredSnapshotId = snapshot.GetId()
 	}
 	if retention.Full(r.taken) {
-		session.Record.Checkpoint = &recordv1.Checkpoint{Snapshot: session.SnapshotRef(snapshot.GetId()), Time: snapshot.GetCreateTime()}
+		session.Record.Checkpoint = &recordv1.Checkpoint{Snapshot: session.SnapshotRef(snapshot.GetId())}
 	}
 	switch snapshot.GetCause() {
 	case coppicev1.SnapshotCause_SNAPSHOT_CAUSE_COMMAND:
@@ -183,7 +189,12 @@ func (r *run) started() (message string) {
 		session.Record.CrashTimes = nil
 	}
 	if start.GetSnapshot() != nil && !start.GetDiskOnly() {
-		session.Record.Checkpoint = &recordv1.Checkpoint{Snapshot: start.GetSnapshot(), Time: timestamppb.Now()}
+		session.Record.Checkpoint = &recordv1.Checkpoint{Snapshot: start.GetSnapshot()}
+	}
+	if start.GetClock() != nil {
+		setClock(session, start.GetClock().AsTime())
+	} else if r.taken != nil {
+		setClock(session, snapshotClock(r.taken))
 	}
 	// A fork's history begins after its parent's snapshot.
 	session.HeadSnapshotId, session.Record.UndoSnapshotId = "", ""
@@ -200,7 +211,7 @@ func (r *run) started() (message string) {
 	if !r.continues() {
 		session.Epoch++
 	}
-	if start.GetDiskOnly() {
+	if start.GetDiskOnly() && r.op.GetLoss() == nil {
 		message = "booted from the disk, so no process survived"
 	}
 	return message

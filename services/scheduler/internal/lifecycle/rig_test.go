@@ -145,6 +145,10 @@ func (noLedger) PutEntry(context.Context, *snapshotterv1.PutEntryRequest, ...grp
 	return &snapshotterv1.PutEntryResponse{}, nil
 }
 
+func (noLedger) GetEntry(context.Context, *snapshotterv1.GetEntryRequest, ...grpc.CallOption) (*snapshotterv1.GetEntryResponse, error) {
+	return &snapshotterv1.GetEntryResponse{}, nil
+}
+
 func (noLedger) DeleteEntry(context.Context, *snapshotterv1.DeleteEntryRequest, ...grpc.CallOption) (*snapshotterv1.DeleteEntryResponse, error) {
 	return &snapshotterv1.DeleteEntryResponse{}, nil
 }

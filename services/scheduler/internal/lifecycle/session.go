@@ -26,7 +26,18 @@ func (m *Manager) Resume(ctx context.Context, org string, req *coppicev1.ResumeS
 
 // Suspend stores a session and gives up its sandbox.
 func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.SuspendSessionRequest) (*coppicev1.Session, error) {
-	return public(m.move(ctx, newRequest(org, req), req.GetSession(), opSuspend, false))
+	session, _, err := m.change(ctx, newRequest(org, req), req.GetSession(), func(p *plan, session *store.Session) error {
+		return m.planSuspend(ctx, p, session, req)
+	})
+	return public(session, err)
+}
+
+func (m *Manager) planSuspend(ctx context.Context, p *plan, session *store.Session, req *coppicev1.SuspendSessionRequest) error {
+	err := m.planMove(ctx, p, session, opSuspend, req.GetDiskOnly())
+	if op := session.Record.GetOperation(); op != nil {
+		op.DiskFallback = req.GetDiskFallback()
+	}
+	return err
 }
 
 // Restore runs a suspended or failed session again.
@@ -43,10 +54,11 @@ func (m *Manager) move(ctx context.Context, req request, idOrName string, kind r
 }
 
 func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session, kind recordv1.OperationKind, diskOnly bool) error {
-	if diskOnly && hasSandbox(session.GetState()) {
+	if kind == opRestore && diskOnly && hasSandbox(session.GetState()) {
 		return status.Errorf(codes.FailedPrecondition, "session %s has a sandbox, so there is nothing to boot: suspend it first", session.GetId())
 	}
 	if session.GetState() == machine[kind].to {
+		p.confirmSleep(session)
 		return nil
 	}
 	if err := machine[kind].allows(session); err != nil {
@@ -57,7 +69,7 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 	}
 	op := &recordv1.Operation{Kind: kind}
 	if kind == opSuspend {
-		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
+		op.Take = p.planTake(session, !diskOnly, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
 	}
 	if kind == opRestore {
 		from, err := m.lastResort(ctx, session)
@@ -67,9 +79,32 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 		if op.Start, err = m.planStart(session, session.GetSize(), from, diskOnly); err != nil {
 			return err
 		}
+		if session.GetState() == failed {
+			if op.Loss, err = m.lossOnStart(ctx, session, from, op.GetStart().GetDiskOnly(), "the sandbox had failed"); err != nil {
+				return err
+			}
+		}
 	}
 	p.begin(session, op)
 	return nil
+}
+
+// confirmSleep makes a caller's own a pause or a suspend that Coppice had made unasked.
+// The session then stays asleep under open streams, and a pause outlasts a crash.
+func (p *plan) confirmSleep(session *store.Session) {
+	r, event := session.Record, &coppicev1.Event{}
+	switch {
+	case session.GetState() == paused && !r.GetPausedByCaller():
+		enter(session, paused, "", 0)
+		r.PausedByCaller, event.Type = true, coppicev1.EventType_EVENT_TYPE_PAUSED
+	case session.GetState() == suspended && r.GetDozing():
+		session.StateReason, event.Type = "", coppicev1.EventType_EVENT_TYPE_SUSPENDED
+	default:
+		return
+	}
+	r.Dozing = false
+	p.txn.PutSession(session)
+	addEvent(p.txn, session, event)
 }
 
 // latest returns the newest snapshot of the session's history that can be reached.

@@ -29,6 +29,7 @@ func settle(session *coppicev1.Session, defaults config.Scheduler) error {
 	idle := cmp.Or(proto.CloneOf(session.GetIdlePolicy()), &coppicev1.IdlePolicy{})
 	session.SnapshotSchedule, session.IdlePolicy = schedule, idle
 
+	session.OnCrash = cmp.Or(session.GetOnCrash(), coppicev1.CrashPolicy_CRASH_POLICY_DISK)
 	schedule.DiskInterval = cmp.Or(schedule.GetDiskInterval(), durationpb.New(defaults.DefaultSnapshots.DiskInterval))
 	schedule.FullInterval = cmp.Or(schedule.GetFullInterval(), durationpb.New(defaults.DefaultSnapshots.FullInterval))
 	schedule.UploadInterval = cmp.Or(schedule.GetUploadInterval(), durationpb.New(defaults.DefaultSnapshots.UploadInterval))

@@ -53,7 +53,7 @@ func (m *Manager) suspendUnasked(session *store.Session) {
 func (m *Manager) putToSleep(session *store.Session, op *recordv1.Operation) {
 	p := m.newPlan(session.GetOrganisation())
 	if op.GetKind() == opSuspend {
-		op.Take = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND)
+		op.Take, op.DiskFallback = p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SUSPEND), true
 	}
 	p.begin(session, op)
 	m.inBackground(p)
@@ -69,14 +69,14 @@ func passed(planned *timestamppb.Timestamp) bool { return !store.At(planned).Aft
 func enter(session *store.Session, next state, reason string, idleFor time.Duration) {
 	r := session.Record
 	session.State, session.StateReason, r.SleepRetryTime = next, reason, nil
+	if next == running {
+		setClock(session, sessionClock(session, timestamppb.Now()))
+	} else {
+		stopClock(session, nil)
+	}
 	if next == paused {
 		r.ActiveTime = timestamppb.New(time.Now().Add(-idleFor))
 		return
-	}
-	if checkpoint, since := r.GetCheckpoint(), r.GetActiveTime(); checkpoint != nil && since != nil {
-		// A checkpoint does not fall behind while the session stands still.
-		behind := max(since.AsTime().Sub(checkpoint.GetTime().AsTime()), 0)
-		checkpoint.Time = timestamppb.New(time.Now().Add(-behind))
 	}
 	r.ActiveTime, r.Dozing = nil, r.GetDozing() && next == suspended
 	r.PausedByCaller = r.GetPausedByCaller() && next == failed

@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -29,6 +30,9 @@ func (m *Manager) planStart(session *store.Session, size *coppicev1.Size, from *
 		start.Snapshot = session.SnapshotRef(snapshot.GetId())
 		start.Snapshot.SessionId = snapshot.GetSessionId()
 		start.DiskOnly = diskOnly || snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+		if snapshot.GetCreateTime() != nil {
+			start.Clock = timestamppb.New(snapshotClock(from))
+		}
 	}
 	// Memory fits only the machine that it was saved on.
 	if was := from.GetInfo().GetSize(); was != nil && !start.GetDiskOnly() {

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -30,6 +31,10 @@ func (r *run) pause(ctx context.Context) error {
 		if status.Code(err) == codes.NotFound && r.op.GetTake() != nil {
 			return nil
 		}
+		// A runtime that cannot even be frozen still has a disk to fall back to.
+		if status.Code(err) == codes.FailedPrecondition && r.op.GetDiskFallback() {
+			return nil
+		}
 		return err
 	})
 }
@@ -55,23 +60,40 @@ func (r *run) take(ctx context.Context) error {
 			Ref: r.session.Sandbox(), SnapshotId: snapshot.GetId(),
 			Full:      snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
 			Scheduled: snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE,
+			// Memory that cannot be saved must not bar the way back. The files still are.
+			DiskFallback: r.op.GetDiskFallback() || r.op.GetKind() == opRollback,
 		}
 		reply, err := node.TakeSnapshot(ctx, request)
-		if r.op.GetKind() == opRollback {
-			// Memory that cannot be saved must not bar the way back. The files still are.
-			if code := status.Code(err); code == codes.FailedPrecondition || code == codes.ResourceExhausted {
-				request.Full = false
-				reply, err = node.TakeSnapshot(ctx, request)
-			}
-			if len(reply.GetInfo().GetCompatibility()) == 0 && err == nil {
-				snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
-			}
+		if code := status.Code(err); r.op.GetKind() == opRollback && (code == codes.FailedPrecondition || code == codes.ResourceExhausted) {
+			// Nor must a full disk, or a crash just now.
+			request.Full = false
+			reply, err = node.TakeSnapshot(ctx, request)
+		}
+		if err == nil && len(reply.GetInfo().GetCompatibility()) == 0 && snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL {
+			snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+			r.fellBack(reply.GetMemoryProblem())
 		}
 		snapshot.CreateTime, snapshot.Pause, snapshot.Durability = reply.GetInfo().GetTime(), reply.GetInfo().GetPause(), coppicev1.Durability_DURABILITY_LOCAL
 		snapshot.RuntimeDigest = reply.GetInfo().GetRuntimeDigest()
 		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
 		return err
 	})
+}
+
+// fellBack has a suspend or a move go on without the memory that it was to save.
+func (r *run) fellBack(problem string) {
+	if !r.op.GetDiskFallback() {
+		return
+	}
+	done := "suspended"
+	if r.op.GetStart() != nil {
+		done, r.op.Start.DiskOnly = "moved to another node", true
+	}
+	if problem != "" {
+		problem = fmt.Sprintf(" (%.500s)", problem)
+	}
+	r.op.Loss = &coppicev1.Loss{Message: fmt.Sprintf("the session was %s with its disk alone, because its memory could not be saved%s. Its files were kept, and its processes were lost%s",
+		done, problem, offerCheckpoint(r.session))}
 }
 
 // upload stores the snapshot that was taken.

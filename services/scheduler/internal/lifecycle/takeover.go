@@ -6,6 +6,9 @@ import (
 	"errors"
 	"log/slog"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -85,26 +88,52 @@ func (r *run) claim(ctx context.Context) error {
 		if answer.GetRival() == nil {
 			return rpc.Wrap(err, "claim the session in storage")
 		}
-		if err := r.outbid(ctx, answer.GetRival()); err != nil {
+		if adopted, err := r.outbid(ctx, answer.GetRival()); adopted || err != nil {
 			return err
 		}
 	}
 }
 
-// outbid ends the sandbox of a claim that the database does not know of, having lost it
-// or given the operation to another scheduler, and takes the next generation.
-func (r *run) outbid(ctx context.Context, rival *snapshotterv1.Claim) error {
-	session, org := r.session, r.session.GetOrganisation()
+// outbid deals with a claim that the database does not know of, having lost it or given
+// the operation to another scheduler. A restore goes on in that claim's sandbox, which may
+// have newer work. Otherwise the sandbox is ended, and the start takes the next generation.
+func (r *run) outbid(ctx context.Context, rival *snapshotterv1.Claim) (adopted bool, _ error) {
+	session, start, org := r.session, r.op.GetStart(), r.session.GetOrganisation()
 	// This fails if it is the rival who has the operation now.
 	if err := r.commit(ctx, r.store.Begin(org)); err != nil {
-		return err
+		return false, err
 	}
 	slog.Warn("a generation was claimed before", "session", session.GetId(), "generation", rival.GetGeneration(), "node", rival.GetNode())
-	ref := &nodev1.SandboxRef{Organisation: org, SessionId: session.GetId(), Generation: rival.GetGeneration()}
-	if err := r.destroy(ctx, rival.GetNode(), ref); err != nil && r.fleet.Alive(rival.GetNode()) {
+	node, ref := rival.GetNode(), &nodev1.SandboxRef{Organisation: org, SessionId: session.GetId(), Generation: rival.GetGeneration()}
+	err := r.fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
+		_, err := client.GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: ref})
 		return err
+	})
+	switch kind := r.op.GetKind(); {
+	case err == nil && (kind == opRestore || kind == opRecover):
+		described, _ := r.fleet.Get(node)
+		noteNode(session, node)
+		// The node answers a start of a sandbox that it has with that sandbox.
+		start.Node, start.Isolation, start.Generation = node, described.GetIsolation(), ref.GetGeneration()
+		session.Record.LastGeneration = max(session.Record.GetLastGeneration(), ref.GetGeneration())
+		return true, r.commit(ctx, r.store.Begin(org))
+	case err == nil:
+		snapshot, err := r.endAndSnapshot(ctx, node, ref)
+		if err != nil {
+			return false, err
+		}
+		txn := r.store.Begin(org)
+		keepAside(txn, session, snapshot)
+		if err := r.commit(ctx, txn); err != nil {
+			return false, err
+		}
+	case status.Code(err) != codes.NotFound && r.fleet.Alive(node):
+		return false, err
 	}
-	session.Record.LastGeneration = max(session.Record.GetLastGeneration(), rival.GetGeneration()) + 1
-	r.op.Start.Generation = session.Record.GetLastGeneration()
-	return r.commit(ctx, r.store.Begin(org))
+	if err := r.destroy(ctx, node, ref); err != nil && r.fleet.Alive(node) {
+		return false, err
+	}
+	session.Record.LastGeneration = max(session.Record.GetLastGeneration(), ref.GetGeneration()) + 1
+	start.Generation = session.Record.GetLastGeneration()
+	return false, r.commit(ctx, r.store.Begin(org))
 }

@@ -97,7 +97,7 @@ func (m *Manager) applyUpdate(ctx context.Context, txn *store.Txn, session *stor
 }
 
 // updatable holds the fields that Session and UpdateSessionRequest share.
-var updatable = []string{"labels", "annotations", "egress", "ingress", "snapshot_schedule", "undo", "idle_policy", "suspend_time", "delete_time", "size"}
+var updatable = []string{"labels", "annotations", "egress", "ingress", "snapshot_schedule", "undo", "on_crash", "idle_policy", "suspend_time", "delete_time", "size"}
 
 // copyField sets or clears the field at a dotted path, if there is one.
 func copyField(to, from protoreflect.Message, path string) {

@@ -124,13 +124,13 @@ func Requested(s *recordv1.Snapshot) bool {
 
 func leftover(s *recordv1.Snapshot) bool {
 	cause := s.GetSnapshot().GetCause()
-	return s.GetDetour() != nil || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK
+	return s.GetDetour() != nil || s.GetCrashTime() != nil || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH || cause == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK
 }
 
 // left is when a snapshot stopped being how its session was, which for one that
 // slept is long after it was taken.
 func left(s *recordv1.Snapshot) time.Time {
-	return slices.MaxFunc([]time.Time{Time(s), s.GetLeaveTime().AsTime(), s.GetDetour().GetTime().AsTime()}, time.Time.Compare)
+	return slices.MaxFunc([]time.Time{Time(s), s.GetLeaveTime().AsTime(), s.GetDetour().GetTime().AsTime(), s.GetCrashTime().AsTime()}, time.Time.Compare)
 }
 
 // Full reports whether a snapshot has memory.

@@ -70,3 +70,18 @@ func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove fun
 		}
 	}
 }
+
+// WasDeleted reports whether a session that has no record was deleted, rather than lost
+// with a part of the database. For a node that was away, its garbage remembers that.
+func (s *Store) WasDeleted(ctx context.Context, org, node, sessionID string) (bool, error) {
+	if mark, err := s.db.Field(ctx, database.OrgKey(org, "deleted", sessionID), "deleted"); mark != "" || err != nil {
+		return mark != "", err
+	}
+	member, err := record.Marshal(&recordv1.Garbage{Node: node, Snapshot: &nodev1.SnapshotRef{Organisation: org, SessionId: sessionID}})
+	if err != nil {
+		return false, err
+	}
+	return database.Get(ctx, func() (bool, error) {
+		return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "garbage", node), member).Result()
+	})
+}

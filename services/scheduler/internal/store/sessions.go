@@ -141,6 +141,7 @@ func (s *Store) ExpectedOn(ctx context.Context, org, node string) ([]string, err
 func (t *Txn) PutSession(session *Session) {
 	id := session.GetId()
 	session.UpdateTime = timestamppb.Now()
+	session.Recovering = session.Record.GetRecovery() != nil || session.Record.GetOperation().GetKind() == recordv1.OperationKind_OPERATION_KIND_SALVAGE
 	// By the clock, so that it goes on growing after Redis has lost some writes.
 	session.Record.Serial = max(session.Record.GetSerial()+1, uint64(time.Now().UnixMicro()))
 	session.Record.Filed = session.Record.GetFiled() || session.GetStoredSnapshotId() != ""

@@ -70,6 +70,16 @@ func (s Server) PutEntry(ctx context.Context, req *snapshotterv1.PutEntryRequest
 	})
 }
 
+// GetEntry implements LedgerService.
+func (s Server) GetEntry(ctx context.Context, req *snapshotterv1.GetEntryRequest) (*snapshotterv1.GetEntryResponse, error) {
+	owner, err := ownerOf(req.GetSession())
+	if err != nil {
+		return nil, err
+	}
+	entry, err := s.read(ctx, owner.Session(req.GetSession().GetSessionId()), seal.Keys{})
+	return &snapshotterv1.GetEntryResponse{Data: entry.GetData()}, err
+}
+
 // DeleteEntry implements LedgerService.
 func (s Server) DeleteEntry(ctx context.Context, req *snapshotterv1.DeleteEntryRequest) (*snapshotterv1.DeleteEntryResponse, error) {
 	owner, err := ownerOf(req.GetSession())
