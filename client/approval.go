@@ -4,7 +4,7 @@ import (
 	"context"
 	"iter"
 
-	"google.golang.org/grpc/stats"
+	"google.golang.org/grpc/metadata"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -20,20 +20,11 @@ func OnHeld(ctx context.Context, notify func(approvalID string)) context.Context
 	return context.WithValue(ctx, onHeldKey{}, notify)
 }
 
-// holdListener sees a header as it comes, which the caller of a unary method cannot.
-type holdListener struct{}
-
-func (holdListener) HandleRPC(ctx context.Context, event stats.RPCStats) {
-	if header, ok := event.(*stats.InHeader); ok {
-		if notify, ok := ctx.Value(onHeldKey{}).(func(string)); ok && len(header.Header[approvalHeader]) > 0 {
-			notify(header.Header[approvalHeader][0])
-		}
+func noticeHold(ctx context.Context, header metadata.MD) {
+	if notify, ok := ctx.Value(onHeldKey{}).(func(string)); ok && len(header[approvalHeader]) > 0 {
+		notify(header[approvalHeader][0])
 	}
 }
-
-func (holdListener) TagRPC(ctx context.Context, _ *stats.RPCTagInfo) context.Context   { return ctx }
-func (holdListener) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Context { return ctx }
-func (holdListener) HandleConn(context.Context, stats.ConnStats)                       {}
 
 // WatchApprovals yields a session's approvals, or for "" all, as they become pending and
 // as they cease to be. After an outage, those that are pending come again.

@@ -96,7 +96,7 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		grpc.WithTransportCredentials(transport),
 		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
 		grpc.WithUnaryInterceptor(c.repeatUnary),
-		grpc.WithStatsHandler(holdListener{}),
+		grpc.WithStatsHandler(metadataListener{}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
 		grpc.WithWriteBufferSize(writeBuffer),

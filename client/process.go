@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync/atomic"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -41,6 +42,9 @@ type Result struct {
 	Cursor *coppicev1.Cursor
 	// Exit is how the process ended, or nil if its end was not reached.
 	Exit *coppicev1.Exit
+	// Loss is set if this was the first call since the session lost its processes, or
+	// some of their work, as in a crash.
+	Loss *coppicev1.Loss
 }
 
 // GapError says that a process was followed to its end, but that some of its
@@ -103,7 +107,8 @@ type follower struct {
 }
 
 func (f *follower) follow(ctx context.Context) (Result, error) {
-	ctx, cancel := context.WithCancel(ctx)
+	var loss atomic.Pointer[coppicev1.Loss]
+	ctx, cancel := context.WithCancel(OnLoss(ctx, loss.Store))
 	defer cancel()
 	inputFailed := make(chan error, 1)
 	startInput := func(process *coppicev1.Process, epoch uint64) {
@@ -145,6 +150,7 @@ func (f *follower) follow(ctx context.Context) (Result, error) {
 	case f.lost != GapError{}:
 		err = errors.Join(err, &f.lost)
 	}
+	f.result.Loss = loss.Load()
 	return f.result, err
 }
 

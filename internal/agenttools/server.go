@@ -3,13 +3,14 @@ package agenttools
 
 import (
 	"context"
-	"errors"
 	"net/http"
+	"sync/atomic"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 const instructions = `Coppice gives you Linux computers, called sessions, that keep their files and processes between calls.
@@ -53,10 +54,15 @@ func add[Input any](t tools, name string, do func(context.Context, Input) (strin
 			}
 			ctx = client.WithAPIKey(ctx, t.keyOf(header))
 		}
-		text, err := do(ctx, input)
+		var loss atomic.Pointer[coppicev1.Loss]
+		text, err := do(client.OnLoss(ctx, loss.Store), input)
+		result := &mcp.CallToolResult{Content: []mcp.Content{&mcp.TextContent{Text: text}}}
 		if err != nil {
-			return nil, nil, errors.New(status.Convert(err).Message())
+			result = &mcp.CallToolResult{IsError: true, Content: []mcp.Content{&mcp.TextContent{Text: status.Convert(err).Message()}}}
 		}
-		return &mcp.CallToolResult{Content: []mcp.Content{&mcp.TextContent{Text: text}}}, nil, nil
+		if lost := loss.Load(); lost != nil {
+			result.Content = append(result.Content, &mcp.TextContent{Text: "[Before this call, " + lost.GetMessage() + ".]"})
+		}
+		return result, nil, nil
 	})
 }

@@ -42,7 +42,7 @@ func connected(do action) func(*cobra.Command, []string) error {
 		}
 		defer c.Close()
 		reason, _ := command.Flags().GetString("reason")
-		return do(announceHolds(client.WithReason(command.Context(), reason), c), c, args)
+		return do(announceHolds(announceLosses(client.WithReason(command.Context(), reason)), c), c, args)
 	}
 }
 

@@ -43,10 +43,13 @@ func resumeCommand() *cobra.Command {
 }
 
 func suspendCommand() *cobra.Command {
-	return stepCommand("suspend ID", "Move a session to storage, memory and all",
+	var diskOnly bool
+	command := stepCommand("suspend ID", "Move a session to storage, memory and all",
 		func(ctx context.Context, c *client.Client, session string) (sessionResponse, error) {
-			return call(ctx, "suspending "+session, c.Sessions.SuspendSession, &coppicev1.SuspendSessionRequest{Session: session})
+			return call(ctx, "suspending "+session, c.Sessions.SuspendSession, &coppicev1.SuspendSessionRequest{Session: session, DiskOnly: diskOnly})
 		})
+	command.Flags().BoolVar(&diskOnly, "disk-only", false, "keep the files and end the processes, so that the session boots when it is next used")
+	return command
 }
 
 func restoreCommand() *cobra.Command {

@@ -68,6 +68,9 @@ func nodeDrainCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			for _, id := range done.GetDiskOnlySessionIds() {
+				warn("the memory of session %s could not be saved, so it kept its files and lost its processes: `coppice events %[1]s` says why", id)
+			}
 			return out.showLine(done, fmt.Sprintf("moved %d sessions, suspended %d, and stored %d snapshots", done.GetMoved(), done.GetSuspended(), done.GetStoredSnapshots()))
 		}),
 	})

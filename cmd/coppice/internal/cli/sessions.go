@@ -25,6 +25,7 @@ func addCreateFlags(command *cobra.Command) *coppicev1.CreateSessionRequest {
 	flags.Var((*portsFlag)(&request.Ingress.PublicPorts), "public-port", "let anybody reach this port through the edge (repeatable)")
 	request.SnapshotSchedule, request.IdlePolicy = &coppicev1.SnapshotSchedule{}, &coppicev1.IdlePolicy{}
 	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
+	addCrashFlag(flags, &request.OnCrash)
 	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
 	flags.StringVar(&request.Project, "project", "", "the project that it belongs to, and whose secrets it gets")
 	flags.StringVar(&request.User, "for-user", "", "the user that it belongs to, and whose secrets it gets")

@@ -34,6 +34,7 @@ var settingPaths = map[string]string{
 	"upload-every": "snapshot_schedule.upload_interval",
 	"pause-budget": "snapshot_schedule.pause_budget",
 	"undo":         "undo",
+	"on-crash":     "on_crash",
 	"idle-pause":   "idle_policy.pause_after",
 	"idle-suspend": "idle_policy.suspend_after",
 	"suspend-at":   "suspend_time",
@@ -65,6 +66,7 @@ func updateCommand() *cobra.Command {
 	flags.Var(&e.public, "public-port", "let anybody reach this port through the edge (repeatable)")
 	flags.Var(&e.private, "private-port", "take that back (repeatable)")
 	addScheduleFlags(flags, request.GetSnapshotSchedule(), &request.Undo)
+	addCrashFlag(flags, &request.OnCrash)
 	addSleepFlags(flags, request.GetIdlePolicy(), &request.SuspendTime, &request.DeleteTime)
 	flags.Var((*sizeFlag)(&request.Size.DiskBytes), "disk", "grow the disk to this size")
 	flags.Uint32Var(&request.Size.Cpus, "cpus", 0, "processors (needs --restart)")

@@ -54,13 +54,18 @@ func announce(a *coppicev1.Approval) {
 	if _, before := announced.LoadOrStore(a.GetId(), true); before {
 		return
 	}
-	// A terminal may show a spinner, or be a process's and in raw mode.
+	interject(fmt.Sprintf("waiting for approval to %s (rule: %s); an approver can run `coppice approvals approve %s` until %s",
+		deedOf(a), a.GetDecision().GetRule(), a.GetId(), formatTime(a.GetExpireTime())))
+}
+
+// interject is warn for the middle of a call, when the terminal may show a spinner, or be
+// a process's and in raw mode.
+func interject(text string) {
 	begin, end := "", "\n"
 	if term.IsTerminal(int(os.Stderr.Fd())) {
 		begin, end = clearLine, "\r\n"
 	}
-	fmt.Fprint(os.Stderr, begin+escape(fmt.Sprintf("coppice: waiting for approval to %s (rule: %s); an approver can run `coppice approvals approve %s` until %s",
-		deedOf(a), a.GetDecision().GetRule(), a.GetId(), formatTime(a.GetExpireTime())), "")+end)
+	fmt.Fprint(os.Stderr, begin+"coppice: "+escape(text, "")+end)
 }
 
 func deedOf(a *coppicev1.Approval) string {

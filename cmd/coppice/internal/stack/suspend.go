@@ -78,11 +78,14 @@ func suspendEach(ctx context.Context, api *client.Client, ids []string, say func
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, suspendTime)
 			defer cancel()
-			_, err := api.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{Session: id})
+			suspended, err := api.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{DiskFallback: true, Session: id})
 			mu.Lock()
 			defer mu.Unlock()
 			if results[id] = nil; err == nil {
 				say("Suspended %s (%d of %d)", id, len(results), len(ids))
+				if loss := suspended.GetSession().GetUnreportedLoss(); loss != nil {
+					say("  %q", loss.GetMessage())
+				}
 			} else {
 				results[id] = errors.New(status.Convert(err).Message())
 				say("Could not suspend %s: %v", id, results[id])

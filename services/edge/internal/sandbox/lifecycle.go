@@ -75,7 +75,7 @@ func (all *Sandboxes) Adopt(ctx context.Context, session *coppicev1.Session, sec
 
 // Paused reports whether the sandbox is asleep, on its way there, or has failed and needs a restore.
 func (s *Sandbox) Paused() bool {
-	return slices.Contains([]coppicev1.SessionState{
+	return !s.GetRecovering() && slices.Contains([]coppicev1.SessionState{
 		coppicev1.SessionState_SESSION_STATE_PAUSING, coppicev1.SessionState_SESSION_STATE_PAUSED,
 		coppicev1.SessionState_SESSION_STATE_SUSPENDING, coppicev1.SessionState_SESSION_STATE_SUSPENDED,
 		coppicev1.SessionState_SESSION_STATE_FAILED,
@@ -119,9 +119,7 @@ func (s *Sandbox) SetTimeout(ctx context.Context, seconds int64) error {
 }
 
 func (s *Sandbox) setDeadline(ctx context.Context, seconds int64) error {
-	// A deadline must still be ahead when it arrives.
-	const soonest = time.Second
-	request, end := &coppicev1.UpdateSessionRequest{}, timestamppb.New(time.Now().Add(max(time.Duration(seconds)*time.Second, soonest)))
+	request, end := &coppicev1.UpdateSessionRequest{}, stillAhead(timestamppb.New(time.Now().Add(time.Duration(seconds)*time.Second)))
 	if request.DeleteTime = end; s.Settings.AutoPause {
 		request.SuspendTime, request.DeleteTime = end, nil
 	}
@@ -136,19 +134,43 @@ func (s *Sandbox) sleepSoon(ctx context.Context) error {
 // Pause stores the sandbox, which then has no timeout.
 func (s *Sandbox) Pause(ctx context.Context, withMemory bool) error {
 	return s.inTurn(ctx, func(ctx context.Context) error {
-		if s.Paused() {
+		if s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED {
 			return status.Errorf(codes.FailedPrecondition, "sandbox %s is already paused", s.GetId())
 		}
+		before := &coppicev1.UpdateSessionRequest{SuspendTime: s.GetSuspendTime(), DeleteTime: s.GetDeleteTime()}
+		forgetBefore := s.Settings.Forget
 		s.Settings.Forget = new(!withMemory)
-		if err := s.sleepSoon(ctx); err != nil {
-			return err
+		err := s.sleepSoon(ctx)
+		if err == nil {
+			_, err = s.all.Client.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{Session: s.GetId(), DiskOnly: !withMemory})
 		}
-		if _, err := s.all.Client.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{Session: s.GetId()}); err != nil {
-			return err
+		if err != nil {
+			s.Settings.Forget, before.SuspendTime, before.DeleteTime = forgetBefore, stillAhead(before.GetSuspendTime()), stillAhead(before.GetDeleteTime())
+			return pauseFailure(err, s.update(ctx, before, "annotations", "suspend_time", "delete_time"))
 		}
 		// Another edge may have set a timeout meanwhile.
-		return s.update(ctx, &coppicev1.UpdateSessionRequest{}, "suspend_time", "delete_time")
+		return pauseFailure(s.update(ctx, &coppicev1.UpdateSessionRequest{}, "suspend_time", "delete_time"), nil)
 	})
+}
+
+// pauseFailure keeps a failure from becoming a 409, which the SDKs take for "already paused".
+func pauseFailure(err, timeoutErr error) error {
+	if code := status.Code(err); code != codes.FailedPrecondition && code != codes.Aborted && code != codes.AlreadyExists && code != codes.Internal {
+		return err
+	}
+	message := strings.ReplaceAll(status.Convert(err).Message(), "--disk-only", `mode="filesystem"`)
+	if timeoutErr != nil {
+		message += "; its timeout could not be put back either, so it pauses in an hour: " + status.Convert(timeoutErr).Message()
+	}
+	return status.Error(codes.Internal, message)
+}
+
+// stillAhead delays a deadline that is too near, since one must be ahead when it arrives.
+func stillAhead(deadline *timestamppb.Timestamp) *timestamppb.Timestamp {
+	if soonest := time.Now().Add(time.Second); deadline != nil && deadline.AsTime().Before(soonest) {
+		return timestamppb.New(soonest)
+	}
+	return deadline
 }
 
 // Connect wakes the sandbox if need be, and sees to it that it has so many seconds left.
