@@ -45,10 +45,11 @@ func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*
 	}
 	space, err := host.Volume.Space()
 	s := &Server{
-		host: host, pool: warm, images: source, viewers: viewer.New(viewer.BootOn(host, source)),
+		host: host, pool: warm, images: source,
 		roster:     roster{sessions: map[string]*tenant{}},
 		memorySize: system.Totalram * uint64(system.Unit),
 	}
+	s.viewers = viewer.New(viewer.BootOn(host, source, s.roster.find))
 	s.diskSize.Store(space.Size)
 	for _, one := range adopted {
 		s.roster.adopt(one)

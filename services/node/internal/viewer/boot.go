@@ -4,8 +4,11 @@ import (
 	"context"
 
 	"github.com/docker/go-units"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/ids"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/images"
@@ -18,26 +21,48 @@ const memoryBytes = 256 * units.MiB
 // BootOn boots viewers on a host. They are never bound: so the gateway never hears
 // of them, the guest daemon leaves their files as they are, and they have no record,
 // without which the node reaps them when it next starts.
-func BootOn(host *sandbox.Host, source *images.Images) Boot {
-	return func(ctx context.Context, snapshot *nodev1.SnapshotRef, templateDigest string) (booted Sandbox, err error) {
+func BootOn(host *sandbox.Host, source *images.Images, find func(*nodev1.SandboxRef) (*sandbox.Sandbox, error)) Boot {
+	return func(ctx context.Context, snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) (booted Sandbox, err error) {
+		launch := func(image volume.Image, info *nodev1.SnapshotInfo) error {
+			if err := compat.Check(info, host.Driver.Host, true); err != nil {
+				return err
+			}
+			booted, err = host.Launch(ctx, sandbox.Spec{
+				Size:           &coppicev1.Size{Cpus: 1, MemoryBytes: memoryBytes, DiskBytes: info.GetSize().GetDiskBytes()},
+				TemplateDigest: req.GetTemplateDigest(),
+				From:           image,
+				GuestKernel:    info.GetGuestKernel(),
+			})
+			return err
+		}
+		if ids.DiskCopy.Is(snapshot.GetSnapshotId()) {
+			if req.GetCopyOf() == nil || snapshot != req.GetSnapshots()[len(req.GetSnapshots())-1] {
+				return nil, status.Error(codes.Aborted, "the session's files have changed, and the copy that was being read is gone: read them again")
+			}
+			live, err := find(req.GetCopyOf())
+			if err == nil {
+				err = withCopy(ctx, host.Volume, live, launch)
+			}
+			return booted, err
+		}
 		// One that is on the node takes next to no space, and may be what helps to free some.
 		if !host.Volume.Snapshot(snapshot.GetSessionId(), snapshot.GetSnapshotId()).Exists() {
 			if err := host.Volume.Admit(); err != nil {
 				return nil, err
 			}
 		}
-		err = source.UseSnapshot(ctx, snapshot, templateDigest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
-			if err := compat.Check(info, host.Driver.Host, true); err != nil {
-				return err
-			}
-			booted, err = host.Launch(ctx, sandbox.Spec{
-				Size:           &coppicev1.Size{Cpus: 1, MemoryBytes: memoryBytes, DiskBytes: info.GetSize().GetDiskBytes()},
-				TemplateDigest: templateDigest,
-				From:           image,
-				GuestKernel:    info.GetGuestKernel(),
-			})
-			return err
-		})
+		err = source.UseSnapshot(ctx, snapshot, req.GetTemplateDigest(), launch)
 		return booted, err
 	}
+}
+
+// withCopy lends use a copy of a sandbox's disk.
+func withCopy(ctx context.Context, on *volume.Volume, live *sandbox.Sandbox, use func(volume.Image, *nodev1.SnapshotInfo) error) error {
+	return on.Scratch(func(copied volume.Image) error {
+		info, err := live.CopyDisk(ctx, copied)
+		if err != nil {
+			return err
+		}
+		return use(copied, info)
+	})
 }

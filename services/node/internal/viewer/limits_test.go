@@ -31,13 +31,13 @@ func (c counted) Discard() { c.live.Add(-1) }
 func TestTheLimitsOfViewers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var live atomic.Int32
-		viewers := New(func(context.Context, *nodev1.SnapshotRef, string) (Sandbox, error) {
+		viewers := New(func(context.Context, *nodev1.SnapshotRef, *nodev1.HoldViewersRequest) (Sandbox, error) {
 			live.Add(1)
 			return counted{live: &live}, nil
 		})
 		ctx, release := context.WithCancel(t.Context())
 		hold := func(organisation string, snapshot int) error {
-			return viewers.Hold(ctx, []*nodev1.SnapshotRef{{Organisation: organisation, SnapshotId: fmt.Sprint(snapshot)}}, "")
+			return viewers.Hold(ctx, &nodev1.HoldViewersRequest{Snapshots: []*nodev1.SnapshotRef{{Organisation: organisation, SnapshotId: fmt.Sprint(snapshot)}}})
 		}
 		requireRefused := func(organisation string) {
 			began := time.Now()

@@ -35,11 +35,12 @@ type Service struct {
 func (s Service) HoldViewers(req *nodev1.HoldViewersRequest, stream grpc.ServerStreamingServer[nodev1.HoldViewersResponse]) error {
 	ctx, snapshots := stream.Context(), req.GetSnapshots()
 	if len(snapshots) < 1 || len(snapshots) > 2 || slices.ContainsFunc(snapshots, func(one *nodev1.SnapshotRef) bool {
-		return one.GetOrganisation() != snapshots[0].GetOrganisation() || !ids.Session.Is(one.GetSessionId()) || !ids.Snapshot.Is(one.GetSnapshotId())
+		return one.GetOrganisation() != snapshots[0].GetOrganisation() || !ids.Session.Is(one.GetSessionId()) ||
+			!ids.Snapshot.Is(one.GetSnapshotId()) && !ids.DiskCopy.Is(one.GetSnapshotId())
 	}) {
 		return status.Error(codes.InvalidArgument, "name one or two snapshots of one organisation, by their ids")
 	}
-	if err := s.Viewers.Hold(ctx, snapshots, req.GetTemplateDigest()); err != nil {
+	if err := s.Viewers.Hold(ctx, req); err != nil {
 		return err
 	}
 	if err := stream.Send(&nodev1.HoldViewersResponse{}); err != nil {

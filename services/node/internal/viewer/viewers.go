@@ -32,8 +32,8 @@ type Sandbox interface {
 	Discard()
 }
 
-// Boot starts a sandbox on a copy of a snapshot's disk.
-type Boot func(ctx context.Context, snapshot *nodev1.SnapshotRef, templateDigest string) (Sandbox, error)
+// Boot starts a sandbox on a copy of the disk of one of a request's snapshots.
+type Boot func(ctx context.Context, snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) (Sandbox, error)
 
 // Viewers is the viewers of a node.
 type Viewers struct {
@@ -71,10 +71,10 @@ func New(boot Boot) *Viewers {
 // Hold returns once each of the snapshots, which are one organisation's, has a
 // viewer. They are held until ctx ends. All are claimed in one step, so that calls
 // which need two cannot wait for one another.
-func (vs *Viewers) Hold(ctx context.Context, snapshots []*nodev1.SnapshotRef, templateDigest string) error {
+func (vs *Viewers) Hold(ctx context.Context, req *nodev1.HoldViewersRequest) error {
 	giveUp := time.After(queueTime)
-	held, released := vs.claim(snapshots, templateDigest)
-	for ; held == nil; held, released = vs.claim(snapshots, templateDigest) {
+	held, released := vs.claim(req)
+	for ; held == nil; held, released = vs.claim(req) {
 		select {
 		case <-released:
 		case <-giveUp:
@@ -134,7 +134,7 @@ func (vs *Viewers) find(organisation, snapshotID string) *viewer {
 }
 
 // claim holds a viewer of each snapshot, or none if there is no room.
-func (vs *Viewers) claim(snapshots []*nodev1.SnapshotRef, templateDigest string) (held []*viewer, released <-chan struct{}) {
+func (vs *Viewers) claim(req *nodev1.HoldViewersRequest) (held []*viewer, released <-chan struct{}) {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
 	for _, v := range slices.Clone(vs.all) {
@@ -142,13 +142,13 @@ func (vs *Viewers) claim(snapshots []*nodev1.SnapshotRef, templateDigest string)
 			vs.drop(v)
 		}
 	}
-	if !vs.hasRoomFor(snapshots) {
+	if !vs.hasRoomFor(req.GetSnapshots()) {
 		return nil, vs.released
 	}
-	for _, snapshot := range snapshots {
+	for _, snapshot := range req.GetSnapshots() {
 		v := vs.find(snapshot.GetOrganisation(), snapshot.GetSnapshotId())
 		if v == nil {
-			v = vs.start(snapshot, templateDigest)
+			v = vs.start(snapshot, req)
 		}
 		v.holders, v.idle = v.holders+1, nil
 		held = append(held, v)
@@ -179,7 +179,7 @@ func (vs *Viewers) hasRoomFor(snapshots []*nodev1.SnapshotRef) bool {
 }
 
 // start adds a viewer, whose sandbox lives until it is dropped.
-func (vs *Viewers) start(snapshot *nodev1.SnapshotRef, templateDigest string) *viewer {
+func (vs *Viewers) start(snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) *viewer {
 	life, end := context.WithCancel(context.Background())
 	v := &viewer{organisation: snapshot.GetOrganisation(), snapshotID: snapshot.GetSnapshotId(), end: end, booted: make(chan struct{}), gone: make(chan struct{})}
 	vs.all = append(vs.all, v)
@@ -187,7 +187,7 @@ func (vs *Viewers) start(snapshot *nodev1.SnapshotRef, templateDigest string) *v
 		defer close(v.gone)
 		vs.places <- struct{}{}
 		defer func() { <-vs.places }()
-		v.sandbox, v.err = vs.boot(life, snapshot, templateDigest)
+		v.sandbox, v.err = vs.boot(life, snapshot, req)
 		close(v.booted)
 		if v.err == nil {
 			<-life.Done()
