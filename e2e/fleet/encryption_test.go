@@ -3,6 +3,7 @@
 package fleet
 
 import (
+	"os"
 	"path/filepath"
 	"syscall"
 	"testing"
@@ -85,14 +86,16 @@ func TestABackupFromBeforeARotationOpensTheBucket(t *testing.T) {
 	u := up(t, old)
 	u.setSecret("TOKEN", value)
 	transit := bringKey(u)
-	u.coppice("backup", "create", file)
+	passphrase := filepath.Join(t.TempDir(), "passphrase")
+	require.NoError(t, os.WriteFile(passphrase, []byte("a passphrase for one test\n"), 0o600))
+	u.coppice("backup", "create", file, "--passphrase-file", passphrase)
 	s := u.create("--secret", "TOKEN")
 	require.NoError(t, s.suspend())
 	transit("/rotate", nil)
 	u.coppice("encryption", "rotate")
 	require.NoError(t, old.Signal(u.ctx, "supervisor", syscall.SIGKILL))
 
-	require.NoError(t, empty.UpBy("backup", "restore", file))
+	require.NoError(t, empty.UpBy("backup", "restore", file, "--passphrase-file", passphrase))
 	s.user = newUser(t, empty, empty.Client)
 	s.requireWhole()
 	s.requireSends(value)

@@ -11,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	"filippo.io/age"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -59,7 +60,7 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 	master.Kill()
 	require.NoError(t, asleep.suspend())
 	head := u.coppice("audit", "verify")
-	u.coppice("backup", "create", filepath.Join(t.TempDir(), "backup")) // That archives the audit log.
+	u.coppice("backup", "create", "--no-encryption", filepath.Join(t.TempDir(), "backup")) // That archives the audit log.
 
 	proxy, err := store.NewProxy("127.0.0.1")
 	require.NoError(t, err)
@@ -116,7 +117,11 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	require.NoError(t, os.WriteFile(policy, []byte("package all\ndecision := {\"verdict\": \"allow\"}\n"), 0o600))
 	u.coppice("policy", "set", "all", policy)
 	head := u.coppice("audit", "verify")
-	u.coppice("backup", "create", file)
+	key, err := age.GenerateX25519Identity()
+	require.NoError(t, err)
+	identity := filepath.Join(t.TempDir(), "identity")
+	require.NoError(t, os.WriteFile(identity, []byte(key.String()), 0o600))
+	u.coppice("backup", "create", file, "--recipient", key.Recipient().String())
 
 	asleep, awake, deleted := u.create("--name", "asleep", "--secret", "TOKEN", "--policy", "all"), u.create(), u.create()
 	asleep.requireSends(value)
@@ -129,12 +134,13 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	assert.Contains(t, u.coppice("storage", "recover"), "recovered 0 sessions; 2 were there")
 
 	empty := machine(t, withRedis(map[string]any{"snapshotter.storage": bucket}, old.Config.Redis))
-	assert.ErrorContains(t, empty.UpBy("backup", "restore", file), "restore into an empty one")
+	assert.ErrorContains(t, empty.UpBy("backup", "restore", file), "pass --identity")
+	assert.ErrorContains(t, empty.UpBy("backup", "restore", file, "--identity", identity), "restore into an empty one")
 	assert.ErrorContains(t, empty.UpBy("backup", "restore", policy), "not a whole backup")
 	// Nothing more of it reaches the bucket.
 	require.NoError(t, old.Signal(u.ctx, "supervisor", syscall.SIGKILL))
 	withRedis(empty.Settings, testbed.StartRedis(t, "appendfsync everysec", "maxmemory 1gb", "maxmemory-policy allkeys-lru").Settings())
-	require.NoError(t, empty.UpBy("backup", "restore", file))
+	require.NoError(t, empty.UpBy("backup", "restore", file, "--identity", identity))
 
 	u = newUser(t, empty, empty.Client)
 	asleep.user, awake.user = u, u

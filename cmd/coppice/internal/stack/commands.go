@@ -63,24 +63,6 @@ func doctorCommand() *cobra.Command {
 	return cmd
 }
 
-func backupCommand() *cobra.Command {
-	create := &cobra.Command{
-		Use: "create FILE", Short: "Save organisations, keys, policies, secrets and the local vault", Args: cobra.ExactArgs(1),
-		Long: "Save what storage does not hold: organisations, keys, policies, secrets and the local vault.\n" +
-			"The file, or with - standard output, opens every session and secret: keep it as you keep those.",
-	}
-	restore := &cobra.Command{
-		Use: "restore FILE", Short: "Start a stack from a backup, with every session that its storage has", Args: cobra.ExactArgs(1),
-		Long: "Start a stack in an empty data directory from a backup, or with - from standard input, and bring back\n" +
-			"every session that its storage has. It takes the flags of `up`. Run again, it does what is left.",
-	}
-	var flags options
-	flags.register(restore)
-	return parentCommand("backup", "Save and restore what storage does not hold",
-		stackCommand(create, func(ctx context.Context, s *stack) error { return s.createBackup(ctx, create.Flags().Arg(0)) }),
-		stackCommand(restore, func(ctx context.Context, s *stack) error { return s.restoreBackup(ctx, restore.Flags().Arg(0), flags) }))
-}
-
 func superviseCommand() *cobra.Command {
 	return stackCommand(&cobra.Command{Use: "supervise", Short: "Run the services for `coppice up`", Hidden: true},
 		func(ctx context.Context, s *stack) error { return s.supervise(ctx) })

@@ -11,6 +11,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"filippo.io/age"
+
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/backup"
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/host"
 	"github.com/coppice/coppice/internal/config"
@@ -23,7 +25,7 @@ import (
 func (s *stack) restoringMark() string { return s.data("restoring") }
 func (s *stack) restoredKeys() string  { return s.data("restored-keys") }
 
-func (s *stack) restoreBackup(ctx context.Context, path string, flags options) error {
+func (s *stack) restoreBackup(ctx context.Context, path string, decryption backup.Decryption, flags options) error {
 	if _, err := host.Root(); err != nil {
 		return err
 	}
@@ -32,7 +34,7 @@ func (s *stack) restoreBackup(ctx context.Context, path string, flags options) e
 		return err
 	}
 	if !exists(s.restoringMark()) || !exists(s.data("stack.json")) {
-		saved, err := readBackup(path)
+		saved, _, err := readBackup(ctx, path, decryption)
 		if err != nil {
 			return err
 		}
@@ -67,16 +69,15 @@ func (s *stack) restoreBackup(ctx context.Context, path string, flags options) e
 	return os.Remove(s.restoringMark())
 }
 
-func readBackup(path string) (*backupv1.Backup, error) {
-	if path == "-" {
-		return backup.Read(os.Stdin)
+func readBackup(ctx context.Context, path string, decryption backup.Decryption) (_ *backupv1.Backup, encrypted bool, err error) {
+	file := os.Stdin
+	if path != "-" {
+		if file, err = os.Open(path); err != nil {
+			return nil, false, err
+		}
+		defer file.Close()
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return backup.Read(file)
+	return backup.Open(file, func(passphrase bool) ([]age.Identity, error) { return decryption.Identities(ctx, passphrase) })
 }
 
 // checkEmpty refuses to restore over anything.
@@ -147,7 +148,7 @@ func (s *stack) unpack(saved *backupv1.Backup, conf config.Config) error {
 
 // loadRestoredKeys gives Redis the keys of a backup, if one waits, before any service reads it.
 func (s *stack) loadRestoredKeys(ctx context.Context, conf config.Config) error {
-	saved, err := readBackup(s.restoredKeys())
+	saved, _, err := readBackup(ctx, s.restoredKeys(), backup.Decryption{})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {

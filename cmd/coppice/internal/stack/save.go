@@ -28,7 +28,7 @@ const backupAttempts = 10
 // savedFiles are those of the data directory that a backup holds.
 var savedFiles = []string{"stack.json", "ca.pem", "ca.key"}
 
-func (s *stack) createBackup(ctx context.Context, path string) error {
+func (s *stack) createBackup(ctx context.Context, path string, encryption backup.Encryption) error {
 	if _, err := host.Root(); err != nil {
 		return err
 	}
@@ -38,6 +38,10 @@ func (s *stack) createBackup(ctx context.Context, path string) error {
 	}
 	if conf.Credentials.PreviousVault.Name != "" {
 		return errors.New("the vault is being changed: run `coppice vault migrate` and remove credentials.previous_vault first")
+	}
+	recipients, err := encryption.Recipients(ctx)
+	if err != nil {
+		return err
 	}
 	db, err := database.Open(conf.Redis)
 	if err != nil {
@@ -56,7 +60,12 @@ func (s *stack) createBackup(ctx context.Context, path string) error {
 	}
 
 	var file bytes.Buffer
-	if err := backup.Write(&file, saved); err != nil {
+	if len(recipients) == 0 {
+		err = backup.Write(&file, saved)
+	} else {
+		err = backup.Encrypt(&file, saved, recipients...)
+	}
+	if err != nil {
 		return err
 	}
 	if path == "-" {
@@ -84,7 +93,7 @@ func (s *stack) makeKeysNow(ctx context.Context, db *database.DB) error {
 			_, err = credentialsv1.NewKeyServiceClient(conn).WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: org, Key: []byte{0}})
 		}
 		if code := status.Code(err); code == codes.FailedPrecondition || code == codes.Aborted {
-			err = nil // It is there: disabled, or the organisation's own.
+			err = nil // It is there: disabled, or the organisation's own. Or the organisation is deleted.
 		}
 	}
 	if err == nil {

@@ -19,7 +19,7 @@ import (
 var lasting = regexp.MustCompile(`^coppice:(` +
 	`layout|organisations|api-keys|templates|authority|fleet-authority|credential-organisations|encrypting-organisations|audit-key|audit-organisations|` +
 	`\{[^}]+\}:(organisation|projects|users|key-ids|quotas|usage:.+)|` +
-	`\{[^}]+\}:(policies|policy-names|approval-settings|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|notes:.+))$`)
+	`\{[^}]+\}:(policies|policy-names|approval-settings|credential-key|encryption|secrets|secret-index|secret-revision|secret-chores|loose-values|unsaved-tokens|notes:.+))$`)
 
 // batch is even, since a hash's and a sorted set's arguments come in pairs.
 const batch = 1000
