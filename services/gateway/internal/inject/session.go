@@ -123,16 +123,23 @@ func (s *Session) await(ctx context.Context, ready func(*view) bool) *view {
 
 func (s *Session) watch(names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names}
+	stopFallback := func() {}
+	defer func() { stopFallback() }()
 	for pause := minRetry; ; pause = min(2*pause, maxRetry) {
 		stream, err := s.client.WatchGrants(s.ctx, request, grpc.WaitForReady(true))
 		for err == nil {
 			var answer *credentialsv1.WatchGrantsResponse
 			if answer, err = stream.Recv(); err == nil {
 				pause = minRetry
+				stopFallback()
 				s.accept(answer.GetGrants())
 			}
 		}
-		s.lose()
+		if s.lose() {
+			fallback, stop := context.WithCancel(s.ctx)
+			stopFallback = stop
+			go s.watchRevocations(fallback, names)
+		}
 		select {
 		case <-s.ctx.Done():
 			return
@@ -160,16 +167,17 @@ func (s *Session) accept(granted []*credentialsv1.Grant) {
 	s.announce()
 }
 
-// lose notes that changes are no longer heard of.
-func (s *Session) lose() {
+// lose notes that changes are no longer heard of, and reports whether they were until now.
+func (s *Session) lose() (wasLive bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.view.live {
+	if wasLive = s.view.live; wasLive {
 		s.replace(&view{grants: s.view.grants, known: true})
 	}
 	if s.ctx.Err() != nil && s.expiry != nil {
 		s.expiry.Stop()
 	}
+	return wasLive
 }
 
 func (s *Session) replace(next *view) {
