@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
@@ -50,8 +51,18 @@ func (s *Store) move(ctx context.Context, e entry) (moved bool, err error) {
 			return err
 		}
 		// A copy that was given up on could still land, over newer tokens.
-		moved, err = s.vaults.Move(context.WithoutCancel(ctx), vaultName(e.org, e.GetValueId()))
-		return err
+		ctx := context.WithoutCancel(ctx)
+		moved, err = s.vaults.Move(ctx, vaultName(e.org, e.GetValueId()))
+		if err != nil || moved || e.GetSecret().GetKind() != coppicev1.SecretKind_SECRET_KIND_OAUTH {
+			return err
+		}
+		// A vault that was used before may still hold tokens that have been refreshed since.
+		value, inVault, err := s.newest(ctx, e.org, e.GetValueId())
+		if err != nil || inVault {
+			return err
+		}
+		moved = true
+		return s.putValue(ctx, e.org, e.GetValueId(), value)
 	})
 	if status.Code(err) == codes.NotFound {
 		return false, status.Errorf(codes.FailedPrecondition, "no configured vault has the secret %q of %s: check credentials.previous_vault, or set or remove the secret", e.address, e.org)

@@ -41,20 +41,21 @@ func (s *Store) putValue(ctx context.Context, org, valueID string, value *creden
 	return s.vaults.Put(ctx, name, value)
 }
 
-func (s *Store) getValue(ctx context.Context, org, valueID string, value *credentialsv1.SecretValue) error {
-	name := vaultName(org, valueID)
-	if err := s.vaults.Get(ctx, name, value); err != nil || value.GetSealed() == nil {
-		return err
+// unseal decrypts a value that was kept under a name, unless it is not encrypted.
+func (s *Store) unseal(ctx context.Context, org, name string, kept *credentialsv1.SecretValue) (*credentialsv1.SecretValue, error) {
+	if kept.GetSealed() == nil {
+		return kept, nil
 	}
 	box, err := s.box(ctx, org)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	plain, err := box.Open(nil, nil, value.GetSealed(), []byte(name))
+	plain, err := box.Open(nil, nil, kept.GetSealed(), []byte(name))
 	if err != nil {
-		return status.Error(codes.DataLoss, "a secret's value is damaged: set it again")
+		return nil, status.Error(codes.DataLoss, "a secret's value is damaged: set it again")
 	}
-	return record.Unmarshal(plain, value)
+	value := &credentialsv1.SecretValue{}
+	return value, record.Unmarshal(plain, value)
 }
 
 // Seal encrypts the values from before an organisation had its own key.
@@ -79,10 +80,14 @@ func (s *Store) seal(ctx context.Context, org, address string) error {
 		return err
 	}
 	return s.holding(ctx, org, found.GetValueId(), func() error {
-		value := &credentialsv1.SecretValue{}
-		if err := s.vaults.Get(ctx, vaultName(org, found.GetValueId()), value); status.Code(err) == codes.NotFound {
+		kept := &credentialsv1.SecretValue{}
+		if err := s.vaults.Get(ctx, vaultName(org, found.GetValueId()), kept); status.Code(err) == codes.NotFound {
 			return nil
-		} else if err != nil || value.GetSealed() != nil {
+		} else if err != nil || kept.GetSealed() != nil {
+			return err
+		}
+		value, _, err := s.newest(ctx, org, found.GetValueId())
+		if err != nil {
 			return err
 		}
 		id, err := s.stage(ctx, org, value)

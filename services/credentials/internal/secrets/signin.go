@@ -93,11 +93,11 @@ func (s *Store) exchange(ctx context.Context, org, valueID, code string) (*crede
 	if state, err := s.looseState(ctx, org, valueID); state != pending {
 		return nil, cmp.Or(err, errSignInOver)
 	}
-	value := &credentialsv1.SecretValue{}
-	if err := s.getValue(ctx, org, valueID, value); err != nil || value.GetOauth().GetVerifier() == "" {
+	value, _, err := s.newest(ctx, org, valueID)
+	if err != nil || value.GetOauth().GetVerifier() == "" {
 		return value, err
 	}
-	value, err := s.providers.Exchange(ctx, value.GetOauth(), code)
+	value, err = s.providers.Exchange(ctx, value.GetOauth(), code)
 	if err != nil {
 		return nil, err
 	}

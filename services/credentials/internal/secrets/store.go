@@ -8,6 +8,7 @@
 //	secret-receipt:ID  a request that was answered, or a sign-in under way
 //	loose-values       hash: the values that no record names, to `pending` or `doomed`
 //	secret-chores      sorted set, by when due: `discard/VALUE` and `refresh/ADDRESS`
+//	unsaved-tokens     hash: VALUE to the sealed OAuth tokens that the vault has yet to take
 //	secret-lease:VALUE held by whoever rewrites a value
 //	secret-uses:ID     list of the times of a secret's last uses
 package secrets
@@ -41,6 +42,7 @@ const (
 	receiptKey  = "secret-receipt"
 	looseKey    = "loose-values"
 	choresKey   = "secret-chores"
+	unsavedKey  = "unsaved-tokens"
 	leaseKey    = "secret-lease"
 	usesKey     = "secret-uses"
 )

@@ -48,6 +48,7 @@ func forget(txn *database.Txn, valueID, state string) {
 
 func doom(txn *database.Txn, valueID string) {
 	txn.Do("HSET", txn.Key(looseKey), valueID, doomed)
+	txn.Do("HDEL", txn.Key(unsavedKey), valueID)
 	schedule(txn, discardChore+valueID, time.Now())
 }
 
@@ -100,8 +101,7 @@ func (s *Store) value(ctx context.Context, e entry) ([]byte, error) {
 	}
 	select {
 	case result := <-s.reading.DoChan(fmt.Sprint(edition), func() (any, error) {
-		kept := &credentialsv1.SecretValue{}
-		err := s.getValue(context.WithoutCancel(ctx), e.org, e.GetValueId(), kept)
+		kept, _, err := s.newest(context.WithoutCancel(ctx), e.org, e.GetValueId())
 		if err == nil {
 			s.cache.Add(edition, kept.GetValue())
 		}

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"path/filepath"
 	"reflect"
 	"time"
@@ -153,6 +154,31 @@ func (p *Pair) Move(ctx context.Context, name string) (moved bool, err error) {
 		return false, errors.Join(status.Errorf(codes.DataLoss, "the vault %s did not keep %s as it was given", p.Present.Name, name), err)
 	}
 	return true, err
+}
+
+// DeleteKey destroys a wrapping key in both vaults. One that cannot do so keeps the key, by
+// then with nothing left to unwrap.
+func (p *Pair) DeleteKey(ctx context.Context, name string) error {
+	ctx, cancel := context.WithTimeout(ctx, Timeout)
+	defer cancel()
+	for _, v := range p.All() {
+		_, err := v.DeleteKey(ctx, &vaultv1.DeleteKeyRequest{KeyName: name})
+		if code := status.Code(err); code == codes.Unimplemented || code == codes.PermissionDenied {
+			slog.Warn("delete this unused key from the vault by hand", "vault", v.Name, "key", name, "error", err)
+		} else if err != nil {
+			return v.explain(err)
+		}
+	}
+	return nil
+}
+
+// Get reads a record from this vault alone.
+func (v Vault) Get(ctx context.Context, name string, r record.Record) error {
+	data, err := v.get(ctx, name)
+	if err != nil {
+		return err
+	}
+	return record.Unmarshal(data, r)
 }
 
 func (v Vault) get(ctx context.Context, name string) ([]byte, error) {
