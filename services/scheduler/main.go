@@ -28,6 +28,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
+	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
@@ -111,6 +112,7 @@ func run(ctx context.Context, settings config.Config) error {
 	desk := approvals.New(db, records, peers.Grants, dialer)
 	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Badge: badge}
 	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
+	forUsers.Eraser = erasure.Eraser{Store: db, Sessions: sessions, Keys: peers.Keys, Storage: peers.Storage}
 	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer, Usage: account}
 
 	public, options, err := listen(settings.Scheduler)
@@ -139,6 +141,7 @@ func run(ctx context.Context, settings config.Config) error {
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { account.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
 	group.Go(func() error { desk.Run(ctx); return nil })
+	group.Go(func() error { forUsers.Eraser.Run(ctx); return nil })
 	group.Go(func() error { sessions.Reconcile(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, forUsers.Public(options...), public) })
 	return group.Wait()

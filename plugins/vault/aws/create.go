@@ -7,6 +7,11 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/kms"
 	"github.com/aws/aws-sdk-go-v2/service/kms/types"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/plugins/vault"
+	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
 // shortestDeletionWait is the fewest days after which KMS will delete a key.
@@ -25,7 +30,7 @@ func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetad
 	// A caller who gives up must not leave a key without its name.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
-	created, err := v.kms.CreateKey(ctx, &kms.CreateKeyInput{Description: aws.String("Wraps Coppice's data keys as " + alias)})
+	created, err := v.kms.CreateKey(ctx, &kms.CreateKeyInput{Description: aws.String(descriptionOf(alias))})
 	if err != nil {
 		return nil, err
 	}
@@ -52,6 +57,40 @@ func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetad
 	}
 	return key, err
 }
+
+// DeleteKey schedules the key's deletion, which disables it at once. The alias goes last, so
+// that a repeat still finds the key.
+func (v *awsVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest) (*vaultv1.DeleteKeyResponse, error) {
+	// This refuses an ARN or an alias, which name keys that Coppice has not made.
+	if err := vault.CheckKeyName(req.GetKeyName()); err != nil {
+		return nil, err
+	}
+	alias, err := v.keyID(req.GetKeyName())
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	described, err := v.kms.DescribeKey(ctx, &kms.DescribeKeyInput{KeyId: &alias})
+	// An operator may have pointed the alias at a key that serves others too.
+	if err == nil && described.KeyMetadata != nil && aws.ToString(described.KeyMetadata.Description) == descriptionOf(alias) &&
+		described.KeyMetadata.KeyState != types.KeyStatePendingDeletion {
+		_, err = v.kms.ScheduleKeyDeletion(ctx, &kms.ScheduleKeyDeletionInput{KeyId: described.KeyMetadata.KeyId, PendingWindowInDays: aws.Int32(shortestDeletionWait)})
+	}
+	if err == nil {
+		_, err = v.kms.DeleteAlias(ctx, &kms.DeleteAliasInput{AliasName: &alias})
+	}
+	switch code := errorCode(err); {
+	case err == nil || code == keyNotFound:
+		return &vaultv1.DeleteKeyResponse{}, nil
+	case code == accessDenied:
+		return nil, status.Errorf(codes.PermissionDenied, "Coppice may not delete the key %s: %s", alias, describe(err))
+	default:
+		return nil, failure(err)
+	}
+}
+
+func descriptionOf(alias string) string { return "Wraps Coppice's data keys as " + alias }
 
 // discard deletes a key that has wrapped nothing.
 func (v *awsVault) discard(ctx context.Context, id *string) {

@@ -32,7 +32,8 @@ type object = map[string]any
 const policy = `
 path "secret/data/%[1]s/*"     { capabilities = ["create", "update", "read"] }
 path "secret/metadata/%[1]s/*" { capabilities = ["list", "delete"] }
-path "%[1]s/keys/+"    { capabilities = ["create", "update", "read"] }
+path "%[1]s/keys/+"    { capabilities = ["create", "update", "read", "delete"] }
+path "%[1]s/keys/+/config" { capabilities = ["update"] }
 path "%[1]s/encrypt/+" { capabilities = ["update"] }
 path "%[1]s/decrypt/+" { capabilities = ["update"] }
 `

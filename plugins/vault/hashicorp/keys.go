@@ -121,6 +121,32 @@ func (v *hashicorpVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRe
 	return &vaultv1.UnwrapKeyResponse{Plaintext: decrypted.Data.Plaintext}, nil
 }
 
+func (v *hashicorpVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest) (*vaultv1.DeleteKeyResponse, error) {
+	// This refuses the path of a key on another mount, which Coppice has not made.
+	if err := vault.CheckKeyName(req.GetKeyName()); err != nil {
+		return nil, err
+	}
+	key, err := v.transitKey(req.GetKeyName())
+	if err != nil {
+		return nil, err
+	}
+	if err = v.call(ctx, request{method: http.MethodGet, path: key.path("keys")}, nil); absent(err) {
+		return &vaultv1.DeleteKeyResponse{}, nil
+	}
+	if err == nil {
+		err = v.call(ctx, request{method: http.MethodPost, path: key.path("keys") + "/config", body: map[string]bool{"deletion_allowed": true}}, nil)
+	}
+	if err == nil {
+		err = v.call(ctx, request{method: http.MethodDelete, path: key.path("keys")}, nil)
+	}
+	if refused, ok := errors.AsType[*refusal](err); ok && refused.validToken {
+		return nil, status.Errorf(codes.PermissionDenied, "the token's policy does not let it delete %s", key.path("keys"))
+	} else if err != nil {
+		return nil, v.unavailable(ctx, err)
+	}
+	return &vaultv1.DeleteKeyResponse{}, nil
+}
+
 // boundTo returns the body of a Transit request. The binding is a stored format.
 func boundTo(pairs map[string]string, field, text string) map[string]any {
 	values := url.Values{}

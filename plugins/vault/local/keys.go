@@ -48,6 +48,16 @@ func (v *fileVault) UnwrapKey(_ context.Context, req *vaultv1.UnwrapKeyRequest) 
 	return &vaultv1.UnwrapKeyResponse{Plaintext: plaintext}, nil
 }
 
+func (v *fileVault) DeleteKey(_ context.Context, req *vaultv1.DeleteKeyRequest) (*vaultv1.DeleteKeyResponse, error) {
+	if err := vault.CheckKeyName(req.GetKeyName()); err != nil {
+		return nil, err
+	}
+	if err := os.Remove(v.path(filepath.Join(keysDir, req.GetKeyName()))); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, v.failure(err)
+	}
+	return &vaultv1.DeleteKeyResponse{}, v.failure(syncDir(v.path(keysDir)))
+}
+
 func (v *fileVault) key(name string, create bool) ([]byte, error) {
 	if err := vault.CheckKeyName(name); err != nil {
 		return nil, err

@@ -49,6 +49,7 @@ func Run(t *testing.T, plugin Plugin) {
 		"a data key is bound to key and context":  binding,
 		"a key is made once, and only on request": creation,
 		"a revocation is told from an outage":     revocation,
+		"a deleted key unwraps nothing":           deletion,
 		"writers at once all succeed":             racingWriters,
 		"like names are kept apart":               likeNames,
 		"all outlives the plugin":                 restart,
@@ -246,6 +247,19 @@ func creation(c *client) {
 	}
 	_, err = c.wrap("key", false)
 	require.NoError(c.t, err)
+}
+
+func deletion(c *client) {
+	wrapped, other := c.mustWrap("key"), c.mustWrap("key-2")
+	for range 2 {
+		_, err := c.DeleteKey(c.ctx, &vaultv1.DeleteKeyRequest{KeyName: "key"})
+		if status.Code(err) == codes.Unimplemented {
+			c.t.Skip("the plugin does not delete keys, which is optional")
+		}
+		require.NoError(c.t, err)
+	}
+	require.Error(c.t, c.unwrap("key", wrapped, purpose))
+	require.NoError(c.t, c.unwrap("key-2", other, purpose))
 }
 
 func revocation(c *client) {

@@ -107,6 +107,19 @@ func (r *Ring) Organisations(ctx context.Context) ([]string, error) {
 	return r.db.Members(ctx, organisationsKey)
 }
 
+// Erase destroys the vault's key of a deleted organisation. No copy of its data keys can be
+// unwrapped after that.
+func (r *Ring) Erase(ctx context.Context, org string) error {
+	owner, err := ownerName(org)
+	if err != nil {
+		return err
+	}
+	if err := database.Try(ctx, func() error { return r.db.Redis.SRem(ctx, organisationsKey, org).Err() }); err != nil {
+		return err
+	}
+	return r.wrapper.vaults.DeleteKey(ctx, owner)
+}
+
 // Migrate has an organisation's key wrapped by the present vault, or by its own key.
 func (r *Ring) Migrate(ctx context.Context, org string, tally *vaults.Tally) error {
 	kept := &credentialsv1.DataKeyRecord{}

@@ -2,6 +2,7 @@ package ownkeys
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -247,6 +248,24 @@ func (k *Keeper) Drop(ctx context.Context, org string) error {
 		})
 		if err == nil {
 			k.sweep(ctx, before)
+		}
+		return err
+	})
+}
+
+// Erase refuses a deleted organisation every key from now on, and deletes any credentials that
+// Drop has left in the vault.
+func (k *Keeper) Erase(ctx context.Context, org string) error {
+	return k.Exclusively(ctx, org, func(ownkey.Record) error {
+		if err := k.Update(ctx, org, func(r ownkey.Record, _ *database.Txn) error {
+			r.Erased = true
+			return nil
+		}); err != nil {
+			return err
+		}
+		names, err := k.vaults.List(ctx, credentialsName(org, ""))
+		for _, name := range names {
+			err = cmp.Or(err, k.vaults.Delete(ctx, name))
 		}
 		return err
 	})

@@ -50,10 +50,14 @@ func New(settings config.Credentials, db *database.DB, pair *vaults.Pair, servic
 	return &Keeper{Book: ownkey.Book{DB: db}, settings: settings, vaults: pair, services: services, audit: log}
 }
 
-// Usable returns an organisation's record, unless its key has been forgotten.
+// Usable returns an organisation's record, unless it is deleted or its key has been forgotten.
 func (k *Keeper) Usable(ctx context.Context, org string) (ownkey.Record, error) {
 	r, err := k.Read(ctx, org)
-	if err == nil && r.Forgotten() {
+	switch {
+	case err != nil:
+	case r.GetErased():
+		err = status.Errorf(codes.FailedPrecondition, "the organisation %s has been deleted", org)
+	case r.Forgotten():
 		err = r.Refusal()
 	}
 	return r, err

@@ -76,6 +76,20 @@ func (d dataKeys) DropOwnKey(ctx context.Context, req *credentialsv1.DropOwnKeyR
 	return &credentialsv1.DropOwnKeyResponse{}, d.own.Drop(ctx, req.GetOrganisation())
 }
 
+func (d dataKeys) EraseOrganisation(ctx context.Context, req *credentialsv1.EraseOrganisationRequest) (*credentialsv1.EraseOrganisationResponse, error) {
+	org := req.GetOrganisation()
+	if err := keys.CheckOrganisation(org); err != nil {
+		return nil, err
+	}
+	defer d.forget(org)
+	for _, erase := range []func(context.Context, string) error{d.own.Erase, d.secrets.Erase, d.ring.Erase} {
+		if err := erase(ctx, org); err != nil {
+			return nil, err
+		}
+	}
+	return &credentialsv1.EraseOrganisationResponse{}, nil
+}
+
 // forget drops what a revoked key had opened.
 func (b *backend) forget(org string) {
 	b.ring.Forget(org)

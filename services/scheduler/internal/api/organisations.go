@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/rpc"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -130,7 +131,10 @@ func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.De
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.DeleteOrganisationResponse{}, cmp.Or(o.revokeAll(ctx, name, func(*coppicev1.Key) bool { return true }), o.Sessions.DropOwnKey(ctx, name))
+	if err := o.Eraser.Erase(ctx, name); err != nil {
+		return nil, rpc.Wrap(err, "the organisation is deleted, and Coppice will keep trying to erase its data")
+	}
+	return &coppicev1.DeleteOrganisationResponse{}, nil
 }
 
 func (b *Backend) checkEmpty(ctx context.Context, org, project string) error {

@@ -14,6 +14,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
+	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -31,6 +32,8 @@ type Backend struct {
 	Credentials *grpc.ClientConn
 	// Snapshotter does the operator's work on the bucket.
 	Snapshotter *grpc.ClientConn
+	// Eraser removes the data of deleted organisations.
+	Eraser erasure.Eraser
 	// Trail writes to the audit log.
 	Trail *trail.Recorder
 	// RevocationTime is the credentials service's setting.

@@ -7,8 +7,10 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/rpc"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -83,7 +85,8 @@ func (t team) ListProjects(ctx context.Context, req *coppicev1.ListProjectsReque
 
 func (t team) DeleteProject(ctx context.Context, req *coppicev1.DeleteProjectRequest) (*coppicev1.DeleteProjectResponse, error) {
 	org, name := organisation(ctx), req.GetName()
-	return &coppicev1.DeleteProjectResponse{}, t.remove(ctx, req, func(key *coppicev1.Key) bool { return key.GetProject() == name }, func(txn *store.Txn) error {
+	scope := &coppicev1.Scope{Within: &coppicev1.Scope_Project{Project: name}}
+	return &coppicev1.DeleteProjectResponse{}, t.remove(ctx, req, scope, func(key *coppicev1.Key) bool { return key.GetProject() == name }, func(txn *store.Txn) error {
 		txn.DeleteProject(name)
 		_, err := t.project(ctx, org, name)
 		return cmp.Or(err, t.checkEmpty(ctx, org, name))
@@ -113,26 +116,57 @@ func (t team) ListUsers(ctx context.Context, req *coppicev1.ListUsersRequest) (*
 }
 
 func (t team) DeleteUser(ctx context.Context, req *coppicev1.DeleteUserRequest) (*coppicev1.DeleteUserResponse, error) {
-	return &coppicev1.DeleteUserResponse{}, t.remove(ctx, req, func(key *coppicev1.Key) bool { return key.GetUser() == req.GetName() }, func(txn *store.Txn) error {
+	scope := &coppicev1.Scope{Within: &coppicev1.Scope_User{User: req.GetName()}}
+	return &coppicev1.DeleteUserResponse{}, t.remove(ctx, req, scope, func(key *coppicev1.Key) bool { return key.GetUser() == req.GetName() }, func(txn *store.Txn) error {
 		txn.DeleteUser(req.GetName())
 		_, err := t.user(ctx, organisation(ctx), req.GetName())
 		return err
 	})
 }
 
-// remove deletes what has keys. They are revoked before, so that a step which is cut off
-// leaves none behind, and after, for one that was made meanwhile.
-func (t team) remove(ctx context.Context, req lifecycle.Request, holds func(*coppicev1.Key) bool, plan func(*store.Txn) error) error {
+// remove deletes a project or a user, with its keys and secrets. Those go before, so that a step
+// which is cut off leaves none for a namesake to inherit, and after, for any that was made meanwhile.
+func (t team) remove(ctx context.Context, req lifecycle.Request, scope *coppicev1.Scope, holds func(*coppicev1.Key) bool, plan func(*store.Txn) error) error {
 	org, planned := organisation(ctx), false
+	strip := func() error {
+		if err := t.revokeAll(ctx, org, holds); err != nil {
+			return err
+		}
+		return t.deleteSecrets(ctx, scope)
+	}
 	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		if err := cmp.Or(plan(txn), t.keepAnOperator(ctx, org, holds)); err != nil {
 			return err
 		}
 		planned = true
-		return t.revokeAll(ctx, org, holds)
+		return strip()
 	})
 	if err != nil || !planned {
 		return err
 	}
-	return t.revokeAll(ctx, org, holds)
+	return strip()
+}
+
+// deleteSecrets deletes every secret of a scope, in the caller's name.
+func (t team) deleteSecrets(ctx context.Context, scope *coppicev1.Scope) error {
+	secrets := coppicev1.NewSecretServiceClient(t.Credentials)
+	ctx = rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx))
+	for list := (&coppicev1.ListSecretsRequest{PageSize: maxPageSize}); ; {
+		page, err := secrets.ListSecrets(ctx, list)
+		if err != nil {
+			return rpc.Wrap(err, "delete its secrets")
+		}
+		for _, secret := range page.GetSecrets() {
+			if !proto.Equal(secret.GetScope(), scope) {
+				continue
+			}
+			_, err := secrets.DeleteSecret(ctx, &coppicev1.DeleteSecretRequest{Name: secret.GetName(), Scope: scope})
+			if err != nil && status.Code(err) != codes.NotFound {
+				return rpc.Wrap(err, "delete its secrets")
+			}
+		}
+		if list.PageToken = page.GetNextPageToken(); list.GetPageToken() == "" {
+			return nil
+		}
+	}
 }

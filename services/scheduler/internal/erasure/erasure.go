@@ -1,0 +1,92 @@
+// Package erasure removes what a deleted organisation has in Redis, the vault and the bucket.
+//
+// The organisation's record says that it is deleted before anything is removed, and every step
+// can be repeated. So any scheduler finishes an erasure that another has left half done.
+package erasure
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/rpc"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+const (
+	checkEvery = 5 * time.Second
+	// secondPassAfter outlasts any write that was under way at the deletion, and the five
+	// minutes by which a vault's lists may lag.
+	secondPassAfter = 10 * time.Minute
+	passTimeout     = 10 * time.Minute
+)
+
+// Eraser erases deleted organisations.
+type Eraser struct {
+	Store    *store.Store
+	Sessions *lifecycle.Manager
+	Keys     credentialsv1.KeyServiceClient
+	Storage  snapshotterv1.SnapshotterServiceClient
+}
+
+// Run erases whatever is due, until ctx ends.
+func (e Eraser) Run(ctx context.Context) {
+	for rpc.Sleep(ctx, checkEvery) == nil {
+		orgs, _ := e.Store.Organisations(ctx) // The next turn tries again.
+		for _, org := range orgs {
+			if err := e.Erase(ctx, org); err != nil && ctx.Err() == nil {
+				slog.Warn("could not erase a deleted organisation", "organisation", org, "error", err)
+			}
+		}
+	}
+}
+
+// Erase does the next pass over an organisation, if it is deleted and one is due.
+func (e Eraser) Erase(ctx context.Context, org string) error {
+	ctx, cancel := context.WithTimeout(ctx, passTimeout)
+	defer cancel()
+	old, err := e.Store.Organisation(ctx, org)
+	if err != nil || !due(old) {
+		return err
+	}
+	if err := e.pass(ctx, org); err != nil {
+		return err
+	}
+	r := proto.CloneOf(old)
+	r.Erased, r.EraseTime = old.GetEraseTime() != nil, cmp.Or(old.GetEraseTime(), timestamppb.Now())
+	txn := e.Store.Begin(org)
+	txn.PutOrganisation(old, r)
+	if err := txn.Commit(ctx); !errors.Is(err, store.ErrConflict) {
+		return err
+	}
+	return nil // Another scheduler has done the same pass.
+}
+
+func due(r *recordv1.Organisation) bool {
+	return r.GetDeleted() && !r.GetErased() && time.Since(r.GetEraseTime().AsTime()) > secondPassAfter
+}
+
+// pass goes on after a failure, so that an outage of the bucket leaves no secret in the vault.
+func (e Eraser) pass(ctx context.Context, org string) error {
+	keys := e.Store.RemoveKeys(ctx, org)
+	vault := e.Sessions.DropOwnKey(ctx, org)
+	if vault == nil {
+		_, vault = e.Keys.EraseOrganisation(ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
+	}
+	var records error
+	if keys == nil && vault == nil {
+		// Until now, the records were needed to find the API keys and the secrets' values.
+		records = e.Store.EraseRecords(ctx, org)
+	}
+	_, bucket := e.Storage.EraseOrganisation(ctx, &snapshotterv1.EraseOrganisationRequest{Organisation: org})
+	return cmp.Or(keys, vault, records, bucket)
+}

@@ -1,0 +1,49 @@
+package store
+
+import (
+	"context"
+	"regexp"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/coppice/coppice/internal/database"
+)
+
+// outlastsOrganisation matches the keys that stay when their organisation is erased:
+//   - its record and its encryption record, which say that it is deleted;
+//   - its audit log, and the usage for its last bill;
+//   - the lists of what nodes and storage have yet to remove, which empty by themselves;
+//   - the marks that make a repeated request safe, and a lease, which expire.
+var outlastsOrganisation = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encryption|audit-.+|usage.*|meter:.+|garbage:.*|unfiled|receipt:.+|txn:.+|encryption-lease)$`)
+
+const keysPerScan = 1000
+
+// RemoveKeys forgets all of an organisation's API keys. Their tokens end with them.
+func (s *Store) RemoveKeys(ctx context.Context, org string) error {
+	keys, err := s.Keys(ctx, org)
+	for _, r := range keys {
+		if err == nil {
+			_, err = s.RemoveKey(ctx, r)
+		}
+	}
+	return err
+}
+
+// EraseRecords deletes what every service keeps in Redis for a deleted organisation. It goes by
+// what must stay, so that a kind of record that is added later is not left behind.
+func (s *Store) EraseRecords(ctx context.Context, org string) error {
+	return database.Try(ctx, func() error {
+		return s.db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
+			scan := master.Scan(ctx, 0, database.OrgKey(org, "*"), keysPerScan).Iterator()
+			for key := range scan.Vals(ctx) {
+				if outlastsOrganisation.MatchString(key) {
+					continue
+				}
+				if err := s.db.Redis.Unlink(ctx, key).Err(); err != nil {
+					return err
+				}
+			}
+			return scan.Err()
+		})
+	})
+}
