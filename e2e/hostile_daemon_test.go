@@ -34,6 +34,18 @@ func withHostileDaemons(t *testing.T) *rig {
 	}})
 }
 
+func TestASessionWithAnOlderDaemonSleepsOnlyWithoutProcesses(t *testing.T) {
+	t.Parallel()
+	r := withHostileDaemons(t)
+	r.reconfigure("scheduler.default_idle.pause_after", stack.Scaled(3*time.Second))
+	empty, working := r.create(), r.create()
+	working.start(bash("sleep 330"))
+	for _, s := range []session{empty, working} {
+		s.must(s.Files.StatFile(s.ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: "/hostile/outdated"}}))
+	}
+	r.requireNoSleep(empty, map[session]string{working: "a process that may be working"})
+}
+
 func TestPromise11AReplacedDaemon(t *testing.T) {
 	r := withHostileDaemons(t)
 	neighbour := r.create()

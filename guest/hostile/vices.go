@@ -39,7 +39,17 @@ var vices = map[string]*vice{
 		answer: func(ctx context.Context, _ any) (any, error) { return nil, stall(ctx) },
 		stream: func(call grpc.ServerStream) error { return stall(call.Context()) },
 	},
-	"babble": {begin: babble},
+	"babble":   {begin: babble},
+	"outdated": {answer: lackNewCalls},
+}
+
+// lackNewCalls is the daemon in the memory of a session that an earlier release suspended.
+func lackNewCalls(_ context.Context, request any) (any, error) {
+	switch request.(type) {
+	case *guestv1.FindPendingWorkRequest, *guestv1.WaitOutOfMemoryRequest:
+		return nil, status.Error(codes.Unimplemented, "unknown method")
+	}
+	return nil, nil
 }
 
 func stall(ctx context.Context) error {

@@ -38,6 +38,13 @@ try:
     raise AssertionError("no exception")
 except CommandExitException as error:
     assert error.exit_code == 4
+try:
+    box.commands.run("python3 -c 'held = [bytes([1]) * 2**20 for _ in range(100_000)]'")
+    raise AssertionError("no exception")
+except CommandExitException as error:
+    assert "ran out of memory" in error.error, error
+assert box.commands.run("sleep 1001 & exec > >(tee log); echo started", timeout=3).stdout == "started\n"
+assert box.commands.run("sleep 3.5; pgrep -cfx 'sleep 1001'").stdout == "1\n"
 box.files.write("/app/file", "")
 assert box.commands.run("stat -c %U /app /app/file").stdout == "user\nuser\n"
 assert box.commands.run("whoami", user="root").stdout == "root\n"

@@ -72,9 +72,14 @@ func (g Group) Signal(signal unix.Signal) error {
 	if signal == unix.SIGKILL {
 		return ignoreRemoved(g.write("cgroup.kill", "1"))
 	}
+	return g.SignalSome(signal, func(int) bool { return true })
+}
+
+// SignalSome signals the processes in the group that are chosen.
+func (g Group) SignalSome(signal unix.Signal, chosen func(pid int) bool) error {
 	pids, err := g.read("cgroup.procs")
 	for field := range strings.FieldsSeq(pids) {
-		if pid, _ := strconv.Atoi(field); pid > 1 {
+		if pid, _ := strconv.Atoi(field); pid > 1 && chosen(pid) {
 			_ = unix.Kill(pid, signal) // it may just have ended
 		}
 	}

@@ -61,8 +61,15 @@ func (p *Process) Describe() *coppicev1.Process {
 	}
 }
 
-// Signal signals whatever is left of the tree.
+// Signal signals whatever is left of the tree. On a terminal, SIGHUP is a hang-up, which
+// spares the daemons that have left the terminal's session.
 func (p *Process) Signal(signal unix.Signal) error {
+	if signal == unix.SIGHUP && p.stdio.terminal != nil {
+		return fault.Cannot(p.group.SignalSome(signal, func(pid int) bool {
+			session, _ := unix.Getsid(pid)
+			return session == p.pid
+		}), "hang up on process %q", p.id)
+	}
 	return fault.Cannot(p.group.Signal(signal), "signal process %q", p.id)
 }
 

@@ -56,7 +56,7 @@ func (m *Manager) create(ctx context.Context, org string, req *coppicev1.CreateS
 		session := newSession(&coppicev1.Session{
 			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templates.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
 			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(), Ingress: req.GetIngress(), Annotations: req.GetAnnotations(),
-			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), OnCrash: req.GetOnCrash(), IdlePolicy: req.GetIdlePolicy(),
+			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), OnCrash: req.GetOnCrash(), IdlePolicy: requestedIdlePolicy(req.GetIdlePolicy()),
 			SuspendTime: req.GetSuspendTime(), DeleteTime: req.GetDeleteTime(),
 		})
 		err = cmp.Or(settle(session.Session, m.defaults), checkDeadline("suspend", req.GetSuspendTime()), checkDeadline("delete", req.GetDeleteTime()))

@@ -240,12 +240,13 @@ func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandb
 	}
 	expected := session != nil && expects(a.node, session)
 	agrees := !expected
-	var activity *coppicev1.Activity
+	// current is the session's sandbox, unless its rules have to be put right first.
+	var current *nodev1.Sandbox
 	for _, sandbox := range sandboxes {
 		if expected && sandbox.GetRef().GetGeneration() == session.GetGeneration() {
-			agrees, activity = stateOf(sandbox) == session.GetState(), sandbox.GetActivity()
+			agrees, current = stateOf(sandbox) == session.GetState(), sandbox
 			if agrees && sandbox.GetRulesRevision() < session.Record.GetRulesRevision()+policies {
-				a.repairs, activity = append(a.repairs, func(ctx context.Context) error { return a.pushRules(ctx, session) }), nil
+				a.repairs, current = append(a.repairs, func(ctx context.Context) error { return a.pushRules(ctx, session) }), nil
 			}
 		} else {
 			a.reclaim(a.node, sandbox.GetRef())
@@ -255,10 +256,14 @@ func (a *audit) compareSession(session *store.Session, sandboxes []*nodev1.Sandb
 		// The record is behind, and is about to be put right.
 		return
 	}
-	if !agrees {
+	switch {
+	case !agrees:
 		a.repairs = append(a.repairs, func(ctx context.Context) error { return a.follow(ctx, session) })
-	} else if activity != nil && session.GetState() == running {
-		a.doze(session, activity.GetIdleFor().AsDuration())
+	case current == nil:
+	case len(newKills(session, current)) > 0:
+		a.repairs = append(a.repairs, func(ctx context.Context) error { return a.recordKills(ctx, session, current) })
+	case session.GetState() == running:
+		a.doze(session, current)
 	}
 }
 

@@ -174,6 +174,8 @@ type fakeNode struct {
 	disks map[string]string
 	// idleFor is how long every sandbox has been idle.
 	idleFor time.Duration
+	// checkedIdleFor is what a check says of that. A call can come between it and a pause.
+	checkedIdleFor time.Duration
 	// clock, if set, is the time of snapshots.
 	clock time.Time
 	// after runs when a call has had its effect, and its error is the call's.
@@ -259,6 +261,10 @@ func (n *fakeNode) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotReque
 		info.Compatibility = compatibility
 	}
 	return &nodev1.TakeSnapshotResponse{Info: info}, nil
+}
+
+func (n *fakeNode) CheckActivity(context.Context, *nodev1.CheckActivityRequest) (*nodev1.CheckActivityResponse, error) {
+	return &nodev1.CheckActivityResponse{Sandbox: idleSandbox(n.checkedIdleFor, n.checkedIdleFor)}, nil
 }
 
 func (n *fakeNode) GetChanges(context.Context, *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {

@@ -6,39 +6,18 @@ import (
 	"fmt"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-const (
-	// sleepRetry is how long after a failed try a session is left awake.
-	sleepRetry = time.Minute
-	// activityTimeout keeps a node that hangs from holding up a read.
-	activityTimeout = time.Second
-)
-
-// doze puts a running session to sleep if it has been idle for long enough. Its
-// node has the last word, since a command may have arrived after the report.
-func (m *Manager) doze(session *store.Session, idleFor time.Duration) {
-	if time.Now().Before(session.Record.GetSleepRetryTime().AsTime()) {
-		return
-	}
-	kind, after := opSuspend, session.GetIdlePolicy().GetSuspendAfter()
-	if after.AsDuration() == 0 || idleFor < after.AsDuration() {
-		kind, after = opPause, session.GetIdlePolicy().GetPauseAfter()
-	}
-	if after.AsDuration() > 0 && idleFor >= after.AsDuration() {
-		m.putToSleep(session, &recordv1.Operation{Kind: kind, IfIdleFor: after, Reason: idleReason(after)})
-	}
-}
+// sleepRetry is how long after a failed try a session is left awake.
+const sleepRetry = time.Minute
 
 // suspendUnasked suspends a session whose time for that has come.
 func (m *Manager) suspendUnasked(session *store.Session) {
@@ -120,20 +99,4 @@ func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*
 // held reports whether the session's node has paused it on its own account.
 func held(session *store.Session) bool {
 	return session.GetState() == paused && session.GetStateReason() != "" && !session.Record.GetDozing() && !session.Record.GetPausedByCaller()
-}
-
-// Activity asks a running session's node what it is doing. It is nil if that does
-// not say.
-func (m *Manager) Activity(ctx context.Context, session *store.Session) (activity *coppicev1.Activity) {
-	if session.GetState() != running {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, activityTimeout)
-	defer cancel()
-	_ = m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
-		reply, err := nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: session.Sandbox()})
-		activity = reply.GetSandbox().GetActivity()
-		return err
-	})
-	return activity
 }

@@ -77,6 +77,8 @@ func (m *Manager) applyUpdate(ctx context.Context, txn *store.Txn, session *stor
 		}
 		switch setting {
 		case "size":
+		case "idle_policy":
+			session.IdlePolicy = updateIdlePolicy(session.GetIdlePolicy(), req.GetIdlePolicy(), path)
 		case "labels":
 			txn.Relabel(session, req.GetLabels())
 		default:

@@ -1,0 +1,65 @@
+package e2e
+
+import (
+	"bufio"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/e2e/stack"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
+)
+
+func TestPromise7ATimeoutEndsWhenItsCommandExits(t *testing.T) {
+	s := shared(t).create()
+	timeout := stack.Scaled(3 * time.Second).String()
+	s.cli("exec", "--timeout", timeout, s.id, "--", "sh", "-c", "setsid sleep 1001 >/dev/null 2>&1 & sleep 1002 &")
+
+	// By the time that a later timeout of the same length has passed, the first would have.
+	code, _, _ := outcome(t, s.Command(s.ctx, "exec", "--timeout", timeout, s.id, "--", "sleep", "1000"))
+	assert.Equal(t, 124, code)
+	assert.Equal(t, "2", s.sh("pgrep -cf '^sleep 100[12]$' || true"))
+}
+
+func TestPromise7OutputOfDescendantsIsKept(t *testing.T) {
+	s := shared(t).create()
+	assert.Equal(t, "ok", s.cli("exec", s.id, "--", "bash", "-c", "exec > >(sleep 0.05; tee log) 2>&1; echo ok"))
+
+	var output strings.Builder
+	result, err := s.Run(s.ctx, s.id, bash("(until [ -e go ]; do sleep .01; done; echo late; sleep 1000) & echo early"), client.Streams{Stdout: &output})
+	require.NoError(t, err)
+	assert.Equal(t, "early\n", output.String())
+	s.suspend()
+	s.sh("touch go")
+	s.eventually(func(c *assert.CollectT) {
+		assert.Equal(c, "early\nlate", s.cli("attach", s.id, result.Process.GetId()))
+	})
+}
+
+func TestPromise7AClosedPipeSparesWhatAnExitedCommandStarted(t *testing.T) {
+	s := shared(t).create()
+	const script = "(while kill -0 $$ 2>/dev/null; do sleep .01; done; sleep .15; exec yes) &"
+	cmd := s.Command(s.ctx, "exec", s.id, "--", "bash", "-c", script)
+	output, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+	_, _ = bufio.NewReader(output).ReadString('\n') // On a slow machine, exec ends first.
+	require.NoError(t, output.Close())
+	_ = cmd.Wait()
+	s.awaitScript("pkill -x yes")
+}
+
+func TestPromise7AHangUpSparesDaemons(t *testing.T) {
+	s := shared(t).create()
+	shell := bash("setsid sleep 1001 & sleep 1002; true")
+	shell.Terminal = &v1.TerminalSize{}
+	process := s.start(shell)
+	s.awaitScript(`test "$(pgrep -cx sleep)" = 2`)
+	s.must(s.Processes.SignalProcess(s.ctx, &v1.SignalProcessRequest{Session: s.id, ProcessId: process, Signal: uint32(syscall.SIGHUP)}))
+	s.awaitScript(`test "$(pgrep -ax sleep | cut -d' ' -f3)" = 1001`)
+}
