@@ -96,10 +96,14 @@ func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (
 }
 
 // Flush writes dirty file data to the disk.
-func (s *Server) Flush(context.Context, *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
+func (s *Server) Flush(ctx context.Context, req *guestv1.FlushRequest) (*guestv1.FlushResponse, error) {
 	alone := machine.Alone()
 	unix.Sync()
-	return &guestv1.FlushResponse{Alone: alone, Traffic: s.processes.Written() + machine.SegmentsSent()}, nil
+	flushed := &guestv1.FlushResponse{Alone: alone, Traffic: s.processes.Written() + machine.SegmentsSent()}
+	if req.GetForCheckpoint() {
+		flushed.CheckpointObstacle = s.saveable.Obstacle(ctx)
+	}
+	return flushed, nil
 }
 
 // FindPendingWork looks for a process that would go on by itself.

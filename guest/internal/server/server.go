@@ -14,6 +14,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/port"
 	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/saveable"
 	"github.com/coppice/coppice/guest/internal/stream"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
@@ -38,6 +39,7 @@ type Server struct {
 	transfers   files.Transfers
 	connections port.Connections
 	lister      files.Lister
+	saveable    saveable.Checker
 	answers     *lru.Cache[string, any]
 
 	binding sync.Mutex

@@ -460,9 +460,11 @@ func (*SetClockResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{6}
 }
 
-// FlushRequest is empty.
+// FlushRequest says what the flush is for.
 type FlushRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox's memory may be saved before it runs again.
+	ForCheckpoint bool `protobuf:"varint,1,opt,name=for_checkpoint,json=forCheckpoint,proto3" json:"for_checkpoint,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -497,15 +499,25 @@ func (*FlushRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{7}
 }
 
+func (x *FlushRequest) GetForCheckpoint() bool {
+	if x != nil {
+		return x.ForCheckpoint
+	}
+	return false
+}
+
 // FlushResponse says whether more can change unasked.
 type FlushResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The daemon was the only process when the flush began.
 	Alone bool `protobuf:"varint,1,opt,name=alone,proto3" json:"alone,omitempty"`
 	// Changes whenever a command writes output or a TCP segment is sent.
-	Traffic       uint64 `protobuf:"varint,2,opt,name=traffic,proto3" json:"traffic,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Traffic uint64 `protobuf:"varint,2,opt,name=traffic,proto3" json:"traffic,omitempty"`
+	// With `for_checkpoint`, why a checkpoint would fail, harm the sandbox or not restore
+	// as it was saved. Empty if the daemon knows of no reason.
+	CheckpointObstacle string `protobuf:"bytes,3,opt,name=checkpoint_obstacle,json=checkpointObstacle,proto3" json:"checkpoint_obstacle,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *FlushResponse) Reset() {
@@ -550,6 +562,13 @@ func (x *FlushResponse) GetTraffic() uint64 {
 		return x.Traffic
 	}
 	return 0
+}
+
+func (x *FlushResponse) GetCheckpointObstacle() string {
+	if x != nil {
+		return x.CheckpointObstacle
+	}
+	return ""
 }
 
 // FindPendingWorkRequest is empty.
@@ -3076,11 +3095,13 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\fWarmResponse\"A\n" +
 	"\x0fSetClockRequest\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\x12\n" +
-	"\x10SetClockResponse\"\x0e\n" +
-	"\fFlushRequest\"?\n" +
+	"\x10SetClockResponse\"5\n" +
+	"\fFlushRequest\x12%\n" +
+	"\x0efor_checkpoint\x18\x01 \x01(\bR\rforCheckpoint\"p\n" +
 	"\rFlushResponse\x12\x14\n" +
 	"\x05alone\x18\x01 \x01(\bR\x05alone\x12\x18\n" +
-	"\atraffic\x18\x02 \x01(\x04R\atraffic\"\x18\n" +
+	"\atraffic\x18\x02 \x01(\x04R\atraffic\x12/\n" +
+	"\x13checkpoint_obstacle\x18\x03 \x01(\tR\x12checkpointObstacle\"\x18\n" +
 	"\x16FindPendingWorkRequest\"\xa6\x01\n" +
 	"\x17FindPendingWorkResponse\x12/\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x17.coppice.v1.AwakeReasonR\x06reason\x12\x18\n" +

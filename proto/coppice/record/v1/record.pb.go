@@ -1889,9 +1889,11 @@ type Sandbox struct {
 	// The session's template, for a scheduler whose database has lost the session.
 	Template *v11.Template `protobuf:"bytes,16,opt,name=template,proto3" json:"template,omitempty"`
 	// The session's environment, for the same purpose.
-	Env           map[string]string `protobuf:"bytes,17,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Env map[string]string `protobuf:"bytes,17,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// While it is paused, why its guest said that its memory cannot be saved.
+	CheckpointObstacle string `protobuf:"bytes,18,opt,name=checkpoint_obstacle,json=checkpointObstacle,proto3" json:"checkpoint_obstacle,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
@@ -2041,6 +2043,13 @@ func (x *Sandbox) GetEnv() map[string]string {
 		return x.Env
 	}
 	return nil
+}
+
+func (x *Sandbox) GetCheckpointObstacle() string {
+	if x != nil {
+		return x.CheckpointObstacle
+	}
+	return ""
 }
 
 // Meter is how far a sandbox's usage has been counted.
@@ -2261,7 +2270,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xee\x06\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x9f\a\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -2281,7 +2290,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\aboot_id\x18\x0e \x01(\tR\x06bootId\x12!\n" +
 	"\fdisk_damaged\x18\x0f \x01(\bR\vdiskDamaged\x125\n" +
 	"\btemplate\x18\x10 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x125\n" +
-	"\x03env\x18\x11 \x03(\v2#.coppice.record.v1.Sandbox.EnvEntryR\x03env\x1a@\n" +
+	"\x03env\x18\x11 \x03(\v2#.coppice.record.v1.Sandbox.EnvEntryR\x03env\x12/\n" +
+	"\x13checkpoint_obstacle\x18\x12 \x01(\tR\x12checkpointObstacle\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +

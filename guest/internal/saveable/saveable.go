@@ -1,0 +1,164 @@
+// Package saveable prepares a gVisor sandbox for a checkpoint. gVisor saves some
+// states without complaint and restores them wrongly, and only the guest can see them.
+package saveable
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/guest/internal/machine"
+)
+
+// maxSiblings is how many entries of a directory are searched for a file's other name.
+const maxSiblings = 10_000
+
+// Checker finds what would spoil a checkpoint. The zero value is ready to use.
+type Checker struct {
+	mu sync.Mutex
+	// links holds another name open for each inode that is written through a deleted one.
+	links map[uint64]int
+}
+
+// Obstacle says why a checkpoint taken now would not keep the sandbox as it is, or
+// returns "". Linux in a virtual machine has no such states.
+func (c *Checker) Obstacle(ctx context.Context) string {
+	var (
+		filesystem unix.Statfs_t
+		root       unix.Stat_t
+	)
+	// gVisor presents the host's files as a 9P filesystem.
+	if unix.Statfs("/", &filesystem) != nil || filesystem.Type != unix.V9FS_MAGIC || unix.Stat("/", &root) != nil {
+		return ""
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, fd := range c.links {
+		_ = unix.Close(fd)
+	}
+	c.links = map[uint64]int{}
+
+	network, _ := os.Readlink("/proc/self/ns/net")
+	pids, _ := machine.Processes()
+	for _, pid := range pids {
+		if obstacle := c.check(ctx, process(pid), root.Dev, network); obstacle != "" {
+			name, _ := os.ReadFile(process(pid).path("comm"))
+			return fmt.Sprintf("gVisor cannot save %s: end process %d (%q), which has it open", obstacle, pid, strings.TrimSpace(string(name)))
+		}
+	}
+	return ""
+}
+
+// process is a process id. The process may end at any time, so errors are ignored.
+type process int
+
+func (p process) path(names ...string) string {
+	return fmt.Sprintf("/proc/%d/%s", p, path.Join(names...))
+}
+
+func (c *Checker) check(ctx context.Context, p process, disk uint64, mainNetwork string) string {
+	network, err := os.Readlink(p.path("ns", "net"))
+	ownNetwork := err == nil && network != mainNetwork
+	for _, fd := range names(p.path("fd"), -1) {
+		if ctx.Err() != nil {
+			break
+		}
+		target, _ := os.Readlink(p.path("fd", fd))
+		if name, deleted := strings.CutSuffix(target, " (deleted)"); deleted {
+			if obstacle := c.checkDeleted(p, fd, name, disk); obstacle != "" {
+				return obstacle
+			}
+		}
+		// A save freezes such a socket for good, and a restore may never return.
+		if ownNetwork && strings.HasPrefix(target, "socket:") && p.isIPSocket(fd) {
+			return "a TCP or UDP socket in a network namespace of its own"
+		}
+	}
+	return ""
+}
+
+func (c *Checker) checkDeleted(p process, fd, name string, disk uint64) string {
+	var file unix.Statx_t
+	// Without the flag, this would wait for a FUSE server.
+	err := unix.Statx(unix.AT_FDCWD, p.path("fd", fd), unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &file)
+	if err != nil || unix.Mkdev(file.Dev_major, file.Dev_minor) != disk {
+		return ""
+	}
+	switch file.Mode & unix.S_IFMT {
+	case unix.S_IFDIR:
+		return ""
+	case unix.S_IFREG:
+		if file.Nlink == 0 || !p.writes(fd) || c.holdLink(path.Dir(name), disk, file.Ino) {
+			return ""
+		}
+		return fmt.Sprintf("the deleted file %.200q, which is open for writing and has a hard link in another directory", name)
+	case unix.S_IFIFO:
+		return fmt.Sprintf("the deleted named pipe %.200q (one in /dev/shm can be saved)", name)
+	default:
+		return fmt.Sprintf("the deleted socket, symbolic link or device %.200q", name)
+	}
+}
+
+// holdLink opens a name in dir for an inode. gVisor restores a deleted file as a copy,
+// whose writes its other names would not see, unless one of those names is open too.
+func (c *Checker) holdLink(dir string, disk, inode uint64) bool {
+	if _, held := c.links[inode]; held {
+		return true
+	}
+	for _, name := range names(dir, maxSiblings) {
+		fd, err := unix.Open(path.Join(dir, name), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		if err != nil {
+			continue
+		}
+		var file unix.Stat_t
+		if unix.Fstat(fd, &file) == nil && file.Dev == disk && file.Ino == inode {
+			c.links[inode] = fd
+			return true
+		}
+		_ = unix.Close(fd)
+	}
+	return false
+}
+
+func (p process) writes(fd string) bool {
+	info, _ := os.ReadFile(p.path("fdinfo", fd))
+	_, rest, _ := strings.Cut(string(info), "flags:")
+	var flags int
+	_, _ = fmt.Sscanf(rest, "%o", &flags)
+	return flags&unix.O_ACCMODE != unix.O_RDONLY
+}
+
+func (p process) isIPSocket(fd string) bool {
+	number, _ := strconv.Atoi(fd)
+	pidfd, err := unix.PidfdOpen(int(p), 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(pidfd)
+	socket, err := unix.PidfdGetfd(pidfd, number, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(socket)
+	domain, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_DOMAIN)
+	return slices.Contains([]int{unix.AF_INET, unix.AF_INET6}, domain)
+}
+
+// names returns up to limit names in a directory, or all if limit is negative.
+func names(dir string, limit int) []string {
+	// O_DIRECTORY keeps a named pipe in its place from blocking the open.
+	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	found, _ := file.Readdirnames(limit)
+	return found
+}
