@@ -61,7 +61,7 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err := firecracker.Wait(ctx); err != nil {
 		return nil, err
 	}
-	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s.id)}, nil
+	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s.id), DiskMark: mark(s.disk().Path)}, nil
 }
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {

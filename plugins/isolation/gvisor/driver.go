@@ -77,10 +77,19 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	watching, stop := context.WithCancel(ctx)
 	defer stop()
 	go s.watchDescriptors(watching, descriptorTable{sentry})
+	// An unmount writes to the disk, so the last mark has to be read before it.
+	mount, _ := s.mountAgain() // Without it, the mark stays unknown.
+	defer mount.Close()
 	if err := sentry.Wait(ctx); err != nil {
 		return nil, err
 	}
-	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s)}, nil
+	ended := &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s)}
+	if mount != nil {
+		if mark, err := s.flushDisk(false); err == nil {
+			ended.DiskMark = mark
+		}
+	}
+	return ended, nil
 }
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {

@@ -40,6 +40,16 @@ func (s sandbox) flushDisk(keepOrder bool) (uint64, error) {
 	return diskMark(loop), os.NewSyscallError("flush the disk", err)
 }
 
+// mountAgain returns a second mount of the sandbox's filesystem, which outlasts the sandbox.
+func (s sandbox) mountAgain() (*os.File, error) {
+	loop, err := s.openLoop()
+	if err != nil {
+		return nil, err
+	}
+	defer loop.Close()
+	return mountExt4(loop)
+}
+
 // setBarriers has the filesystem sync its image at each commit, or stop doing so.
 func (s sandbox) setBarriers(loop, mount *os.File, on bool) error {
 	marker := s.path(barriersFile)

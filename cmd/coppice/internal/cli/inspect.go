@@ -65,6 +65,7 @@ func sessionRows(s *coppicev1.Session) [][]string {
 		{"pause budget", fmt.Sprintf("%.4g%%", 100*s.GetSnapshotSchedule().GetPauseBudget())},
 		{"snapshot problem", s.GetSnapshotProblem()},
 		{"undo", map[bool]string{true: "on", false: "off"}[s.GetUndo()]},
+		{"on crash", cmp.Or(word(s.GetOnCrash()), word(coppicev1.CrashPolicy_CRASH_POLICY_DISK))},
 		{"idle pause", describeIdleTime(s.GetIdlePolicy().GetPauseAfter(), s.GetIdlePolicy().GetPauseChosen())},
 		{"idle suspend", describeIdleTime(s.GetIdlePolicy().GetSuspendAfter(), s.GetIdlePolicy().GetSuspendChosen())},
 		{"suspend at", describeDeadline(s.GetSuspendTime())},

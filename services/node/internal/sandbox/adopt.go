@@ -87,7 +87,7 @@ func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
 func (s *Sandbox) adopt(ctx context.Context) error {
 	wanted := s.Status()
 	if wanted.GetState() == ended {
-		s.end(wanted.GetReason())
+		s.Stop(wanted.GetReason())
 		return nil
 	}
 	found, err := s.host.Driver.Inspect(ctx, &isolationv1.InspectRequest{Handle: s.record.GetHandle()})
@@ -95,7 +95,7 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 		return err
 	}
 	if found.GetState() == isolationv1.State_STATE_ENDED {
-		s.end(s.crashReason("it ended while the node service was down"))
+		s.end(s.unseenEnding())
 		return nil
 	}
 	if err := s.listen(); err != nil {
@@ -120,8 +120,12 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 // StopAll ends every sandbox on the node. Sessions' disks stay, to be salvaged.
 func (h *Host) StopAll(records Records) error {
 	for id, r := range records {
-		if s := h.newSandbox(id, r); r.GetSandbox().GetState() != ended {
-			s.end("the node was shut down while the sandbox ran")
+		switch s := h.newSandbox(id, r); {
+		case r.GetSandbox().GetState() == ended:
+		case s.hostWasReset():
+			s.end(s.unseenEnding())
+		default:
+			s.Stop("the node was shut down while the sandbox ran")
 		}
 	}
 	return errors.Join(h.reapAllBut(records), h.Cgroups.Remove())

@@ -63,6 +63,9 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 		return nil, s.explain(err)
 	}
 	s.noteSaved(saved{image: target, diskID: info.GetDiskId(), pausedSince: state == paused}, full)
+	if state != running {
+		s.noteAllSaved()
+	}
 	if full {
 		s.noteFullSnapshot(info.GetPause().AsDuration())
 	}
@@ -70,10 +73,10 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 }
 
 func (s *Sandbox) captureDisk(life context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
-	take := s.files().SnapshotDisk
 	if state == ended {
-		return take(staged)
+		return s.captureEnded(staged, info)
 	}
+	take := s.files().SnapshotDisk
 	var ordered bool
 	if info.DiskId, ordered, err = s.flushDisk(life, state == running); err != nil {
 		return err
@@ -115,14 +118,14 @@ func (s *Sandbox) captureFull(life context.Context, staged volume.Image, info *n
 		}()
 	}
 	if err := s.freeze(life); err != nil {
-		return err
+		return asMemoryError(err, true)
 	}
 	// A checkpoint ends the guest's connection, but the host's end may not notice.
 	s.channel.Drop()
 	request := &isolationv1.CheckpointRequest{Handle: s.record.GetHandle(), CheckpointDir: staged.Memory()}
 	if _, err := s.host.Driver.Checkpoint(life, request); err != nil {
 		s.endIfBroken(err)
-		return err
+		return asMemoryError(err, false)
 	}
 	if info.DiskId, _, err = s.flushDisk(life, false); err != nil {
 		return err

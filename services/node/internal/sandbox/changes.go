@@ -43,6 +43,14 @@ func (s *Sandbox) noteSaved(snapshot saved, full bool) {
 	}
 }
 
+// noteAllSaved records that a snapshot holds the disk of a sandbox that has not run since.
+func (s *Sandbox) noteAllSaved() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.record.Sandbox.Saved = true
+	s.tolerate("record its snapshot", s.save())
+}
+
 // Forget is told that a snapshot, or all of a session's, no longer holds anything.
 func (s *Sandbox) Forget(deleted volume.Image) {
 	s.mu.Lock()
@@ -122,6 +130,6 @@ func (s *Sandbox) flushDisk(life context.Context, keepOrder bool) (id string, or
 // ended, its disk can be.
 func (s *Sandbox) endIfBroken(err error) {
 	if status.Code(err) == codes.DataLoss {
-		go s.end("the sandbox was stopped because its filesystem failed, as happens when the node's data disk refuses a write")
+		go s.end(ending{reason: "the sandbox was stopped because its filesystem failed, as happens when the node's data disk refuses a write", diskDamaged: true})
 	}
 }

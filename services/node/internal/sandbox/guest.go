@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/templates"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
@@ -53,7 +54,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.record.Sandbox.Ref = req.GetRef()
+	s.record.Sandbox.Ref, s.record.Template, s.record.Env = req.GetRef(), req.GetTemplate(), req.GetEnv()
 	s.startMeter()
 	s.setRules(req.GetRules(), req.GetSchedule())
 	s.activity.bind(bound.GetAlone())
@@ -170,9 +171,9 @@ func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.Cl
 		s.activity.beginCall()
 	}
 	s.mu.Unlock()
-	notRunning := status.Error(codes.Unavailable, "the sandbox is not running")
+	const notRunning, notConnected = "the sandbox is not running", "the sandbox's guest daemon is not connected"
 	if !admitted {
-		return notRunning
+		return rpc.NotDelivered(notRunning)
 	}
 	if counts {
 		defer s.note((*activity).endCall)
@@ -182,14 +183,14 @@ func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.Cl
 	defer context.AfterFunc(calls, cancel)()
 
 	conn, err := s.channel.Conn(ctx)
-	if err == nil {
-		err = call(ctx, conn)
+	if err != nil {
+		return rpc.NotDelivered(notConnected)
 	}
-	switch {
+	switch err = call(ctx, conn); {
 	case err != nil && calls.Err() != nil:
-		return notRunning
+		return status.Error(codes.Unavailable, notRunning)
 	case channel.CutOff(err):
-		return status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
+		return status.Error(codes.Unavailable, notConnected)
 	default:
 		return channel.Disarm(err)
 	}

@@ -88,6 +88,7 @@ func (h *Host) Launch(ctx context.Context, spec Spec) (*Sandbox, error) {
 		GuestKernel:    spec.GuestKernel || h.Driver.GetGuestKernel(),
 		RuntimeDigest:  spec.Runtime,
 		Compatibility:  spec.Compatibility,
+		BootId:         bootID(),
 	})
 	s.releaseRuntime = release
 	if err := s.launch(ctx, spec); err != nil {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 	"os"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -15,10 +14,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/record"
-	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/wire"
-	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -115,6 +112,15 @@ func (s *Sandbox) Size() *coppicev1.Size { return s.record.GetSize() }
 // RuntimeDigest names the build that runs it, if that is kept.
 func (s *Sandbox) RuntimeDigest() string { return s.record.GetRuntimeDigest() }
 
+// Describe is Status, with what a session can be rebuilt from if its record is lost.
+func (s *Sandbox) Describe() *nodev1.GetSandboxResponse {
+	found := &nodev1.GetSandboxResponse{Sandbox: s.Status(), Size: s.Size()}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	found.Template, found.Env = s.record.GetTemplate(), s.record.GetEnv()
+	return found
+}
+
 // MemoryBytes is the memory that the guest was promised.
 func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
 
@@ -153,7 +159,7 @@ func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason 
 	if state != running {
 		s.endCalls()
 	} else {
-		s.lastFull.pausedSince = false
+		s.lastFull.pausedSince, s.record.Sandbox.Saved = false, false
 		s.admitCalls()
 	}
 	return s.save()
@@ -181,52 +187,6 @@ func (s *Sandbox) save() error {
 		return err
 	}
 	return os.Rename(path+".new", path)
-}
-
-// watch waits for the sandbox to end by itself.
-func (s *Sandbox) watch() {
-	for {
-		result, err := s.host.Driver.Wait(s.life, &isolationv1.WaitRequest{Handle: s.record.GetHandle()})
-		if err == nil {
-			s.end(s.crashReason(result.GetDetail()))
-		}
-		if rpc.Sleep(s.life, time.Second) != nil {
-			return
-		}
-	}
-}
-
-func (s *Sandbox) crashReason(detail string) string {
-	if s.host.Cgroups.Group(s.id).OutOfMemory() {
-		return "the sandbox ran out of memory and crashed"
-	}
-	if detail = strings.Join(strings.Fields(detail), " "); detail != "" {
-		return "the sandbox crashed (" + detail + ")"
-	}
-	return "the sandbox crashed"
-}
-
-// end frees all that the sandbox has but its disk, which can still be salvaged.
-func (s *Sandbox) end(reason string) {
-	s.endLife(status.Error(codes.FailedPrecondition, reason))
-	s.busy.Lock()
-	defer s.busy.Unlock()
-	s.steering.Lock()
-	defer s.steering.Unlock()
-	if s.destroyed() {
-		return
-	}
-	s.stopMeter()
-	s.disconnect()
-	s.tolerate("clean up after its end", s.host.stop(s.id))
-	s.releaseRuntime()
-
-	s.tolerate("record its end", s.setState(ended, s.record.GetStep(), reason))
-	s.host.Notify()
-}
-
-func (s *Sandbox) destroyed() bool {
-	return status.Code(context.Cause(s.life)) == codes.Aborted
 }
 
 // Destroy removes the sandbox and its disk.

@@ -12,7 +12,7 @@ func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*
 	if err != nil {
 		return nil, err
 	}
-	return &nodev1.GetSandboxResponse{Sandbox: found.Status()}, nil
+	return found.Describe(), nil
 }
 
 // ListSandboxes implements nodev1.SandboxServiceServer.

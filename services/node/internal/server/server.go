@@ -203,6 +203,13 @@ func (s *Server) TakeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotReque
 			return nil, err
 		}
 	}
+	if req.GetEnd() {
+		found.Stop("the session went on in another sandbox")
+	}
+	if req.GetFull() && req.GetDiskFallback() {
+		info, problem, err := found.CaptureWhatItCan(ctx, target)
+		return &nodev1.TakeSnapshotResponse{Info: info, MemoryProblem: problem}, err
+	}
 	info, err := found.Capture(ctx, target, req.GetFull())
 	return &nodev1.TakeSnapshotResponse{Info: info}, err
 }
@@ -214,8 +221,15 @@ func (s *Server) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 
 // DeleteSnapshots implements nodev1.SandboxServiceServer.
 func (s *Server) DeleteSnapshots(ctx context.Context, req *nodev1.DeleteSnapshotsRequest) (*nodev1.DeleteSnapshotsResponse, error) {
+	deleted := req.GetSnapshot()
 	for _, one := range s.roster.all() {
-		one.Forget(s.host.Volume.Snapshot(req.GetSnapshot().GetSessionId(), req.GetSnapshot().GetSnapshotId()))
+		one.Forget(s.host.Volume.Snapshot(deleted.GetSessionId(), deleted.GetSnapshotId()))
+		// Once this call has been answered, no scheduler remembers that the session was deleted.
+		if ref := one.Status().GetRef(); deleted.GetSnapshotId() == "" && ref.GetSessionId() == deleted.GetSessionId() {
+			if _, err := s.DestroySandbox(ctx, &nodev1.DestroySandboxRequest{Ref: ref}); err != nil {
+				return nil, err
+			}
+		}
 	}
-	return &nodev1.DeleteSnapshotsResponse{}, s.images.DeleteSnapshots(ctx, req.GetSnapshot())
+	return &nodev1.DeleteSnapshotsResponse{}, s.images.DeleteSnapshots(ctx, deleted)
 }

@@ -93,7 +93,7 @@ func (g *guest) reportLoss(ctx context.Context, session *store.Session) error {
 }
 
 func filesLost(loss *coppicev1.Loss) error {
-	s, err := status.New(codes.DataLoss, "work was lost: "+loss.GetMessage()+". This call was not carried out, and the next one will be").
+	s, err := status.New(codes.DataLoss, "work was lost: "+loss.GetMessage()+". Only this call fails for that: repeat it to go on").
 		WithDetails(&errdetails.ErrorInfo{Reason: "FILES_LOST", Domain: "coppice"}, loss)
 	return cmp.Or(err, s.Err())
 }

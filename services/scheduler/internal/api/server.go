@@ -57,7 +57,7 @@ func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
 	b.tenants, b.refusals, b.owners = newRecent[tenant](staleAfter), newRecent[error](staleAfter), newRecent[string](ownerKept)
 	b.samples = newRecent[struct{}](sampleEvery)
 	server := rpc.NewServer(append(options,
-		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, b.overseeUnary, announceUnary),
+		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, b.overseeUnary, announceUnary, showLossUnary),
 		grpc.ChainStreamInterceptor(b.identifyStream, b.auditStream, b.admitStream, b.overseeStream, announceStream),
 		// A client that has vanished would hold back the command that it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),

@@ -43,3 +43,8 @@ func setClock(session *store.Session, to time.Time) {
 		session.Record.StopTime = nil
 	}
 }
+
+// holdsLastState reports whether a session that has stopped did not run after a snapshot.
+func holdsLastState(snapshot *recordv1.Snapshot, session *store.Session) bool {
+	return snapshot != nil && snapshotClock(snapshot).Equal(sessionClock(session, timestamppb.Now()))
+}

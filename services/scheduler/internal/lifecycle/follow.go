@@ -29,8 +29,7 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 	case err != nil || stateOf(sandbox) == session.GetState():
 		return err
 	case sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED:
-		m.salvage(session, sandbox)
-		return nil
+		return m.salvage(ctx, session, sandbox)
 	}
 	if session.Record.GetStranded() && stateOf(sandbox) == running {
 		// It may have run for all the time that its node was silent.
@@ -60,16 +59,22 @@ func (m *Manager) askNode(ctx context.Context, node string, ref *nodev1.SandboxR
 
 // salvage fails a session whose sandbox has ended, and keeps its disk as a
 // snapshot. Until that works the session is stranded, so the disk is not reaped.
-func (m *Manager) salvage(session *store.Session, ended *nodev1.Sandbox) {
-	p := m.newPlan(session.GetOrganisation())
-	op := &recordv1.Operation{
-		Kind: opSalvage, Reason: ended.GetReason(), Take: p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH),
-		EndUnseen: ended.GetEndTime() == nil && session.Record.GetStopTime() == nil,
+func (m *Manager) salvage(ctx context.Context, session *store.Session, ended *nodev1.Sandbox) error {
+	head, err := m.snapshotIfAny(ctx, session, session.GetHeadSnapshotId())
+	if err != nil {
+		return err
 	}
+	p := m.newPlan(session.GetOrganisation())
+	op := &recordv1.Operation{Kind: opSalvage, Reason: ended.GetReason(), EndUnseen: ended.GetEndTime() == nil && session.Record.GetStopTime() == nil}
 	stopClock(session, ended.GetEndTime())
+	// A session that has been paused since its last snapshot has nothing more on its disk.
+	if !ended.GetSaved() || !holdsLastState(head, session) {
+		op.Take = p.planTake(session, false, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH)
+	}
 	session.State, session.StateReason, session.Record.Stranded, session.Record.Recovery = failed, ended.GetReason(), true, nil
 	p.begin(session, op)
 	m.inBackground(p)
+	return nil
 }
 
 // fail marks a session whose sandbox is out of reach, and says what is left of it.

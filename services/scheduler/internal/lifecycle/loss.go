@@ -54,11 +54,10 @@ func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from 
 	if err != nil {
 		return nil, err
 	}
-	end := sessionClock(session, timestamppb.Now())
-	headIsFinal := head != nil && snapshotClock(head).Equal(end) && !head.GetInfo().GetDiskDamaged()
 	isHead := from.GetSnapshot().GetId() == session.GetHeadSnapshotId()
-	rewound := max(end.Sub(snapshotClock(from)), 0)
-	loss := &coppicev1.Loss{Rewound: durationpb.New(rewound), FilesLost: !headIsFinal || (!isHead && !sameDisk(from, head.GetInfo().GetDiskId()))}
+	hasLastFiles := holdsLastState(from, session) || (holdsLastState(head, session) && sameDisk(from, head.GetInfo().GetDiskId()))
+	rewound := max(sessionClock(session, timestamppb.Now()).Sub(snapshotClock(from)), 0)
+	loss := &coppicev1.Loss{Rewound: durationpb.New(rewound), FilesLost: !hasLastFiles || from.GetInfo().GetDiskDamaged()}
 	amount := "the last " + rewound.Round(time.Second/10).String()
 	if session.Record.GetRecovery().GetEndUnseen() {
 		amount = "at most " + amount
@@ -71,11 +70,11 @@ func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from 
 		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes have lost %s of their work", cause, describeTime(from), amount)
 	case !loss.GetFilesLost():
 		loss.Rewound, loss.Message = nil, cause+", and the session came back with its disk as it was then. Its processes were lost"
-		if head.GetInfo().GetGuestKernel() && head.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH {
+		if from.GetInfo().GetGuestKernel() && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH {
 			loss.Message += ", with any writes that they had not synced"
 		}
 		loss.Message += offerCheckpoint(session)
-	case isHead && head.GetInfo().GetDiskDamaged():
+	case from.GetInfo().GetDiskDamaged():
 		loss.Message = cause + ", and the session came back with its disk as it was then. Its processes were lost, and recent files may be missing or damaged" + offerCheckpoint(session)
 	default:
 		if rolledBack, err := m.isLeftBehind(ctx, session, from); err != nil {

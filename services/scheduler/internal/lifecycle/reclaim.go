@@ -72,8 +72,7 @@ func (m *Manager) adopt(ctx context.Context, session *store.Session, node string
 	// The start may have been claimed in storage, and a claim is removed with the dossier.
 	r.Filed = r.GetFiled() || m.fleet.Remote()
 	if sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED {
-		m.salvage(session, sandbox)
-		return nil
+		return m.salvage(ctx, session, sandbox)
 	}
 	enter(session, stateOf(sandbox), reason, 0)
 	r.PausedByCaller = session.GetState() == paused
