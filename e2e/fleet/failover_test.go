@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"net/http"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -53,9 +54,19 @@ func redisLosesASuspend(t *testing.T, w *world, u user) {
 	snapshot := s.get().GetStoredSnapshotId()
 
 	require.Len(t, underWay, 1)
-	require.NoError(t, w.redis.RestoreReplace(u.ctx, s.key(), 0, <-underWay).Err())
-	require.NoError(t, w.redis.SAdd(u.ctx, keyPrefix+"pending", s.id).Err())
-	assert.Equal(t, snapshot, s.await(func(now *v1.Session) bool { return now.GetState() == suspended }).GetStoredSnapshotId())
+	before := <-underWay
+	loseTheEnd := func() {
+		require.NoError(t, w.redis.RestoreReplace(u.ctx, s.key(), 0, before).Err())
+		require.NoError(t, w.redis.SAdd(u.ctx, keyPrefix+"pending", s.id).Err())
+		assert.Equal(t, snapshot, s.await(func(now *v1.Session) bool { return now.GetState() == suspended }).GetStoredSnapshotId())
+	}
+	loseTheEnd()
+
+	t.Log("the same when only storage has the snapshot")
+	for _, n := range w.nodes {
+		require.NoError(t, os.RemoveAll(n.Volume("snapshots", s.id)))
+	}
+	loseTheEnd()
 	s.requireWhole()
 }
 

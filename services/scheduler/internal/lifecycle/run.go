@@ -17,6 +17,7 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 )
 
 // stepsTimeout frees a session from a plugin that hangs. It allows for moving
@@ -80,10 +81,34 @@ func (r *run) forward(ctx context.Context) error {
 	defer cancel()
 	for _, step := range r.steps {
 		if err := r.observeStep(ctx, step); err != nil {
-			return err
+			if step.name == startStep.name || !r.takenBefore(ctx, err) {
+				return err
+			}
+			if r.op.GetStart() != nil {
+				return r.observeStep(ctx, startStep)
+			}
+			break
 		}
 	}
 	return nil
+}
+
+// takenBefore finds the snapshot of a suspend or move in storage, when the node has lost it
+// or is lost. The operation was then finished once, and Redis has lost that write. To undo it
+// would delete the snapshot.
+func (r *run) takenBefore(ctx context.Context, failure error) bool {
+	if kind := r.op.GetKind(); (kind != opSuspend && kind != opMove) || (status.Code(failure) != codes.NotFound && r.fleet.Alive(r.session.GetNode())) {
+		return false
+	}
+	dossier, _ := r.readDossier(ctx, r.session.GetOrganisation(), r.session.GetId()) // Without it, the step's failure stands.
+	taken := indexByID(dossier.GetSnapshots())[r.op.GetTake().GetId()]
+	if taken == nil {
+		return false
+	}
+	if r.taken = taken; !retention.Full(taken) {
+		r.fellBack("")
+	}
+	return true
 }
 
 // commit writes the session with txn. If that fails, the reconciler carries on.

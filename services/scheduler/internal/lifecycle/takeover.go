@@ -21,7 +21,12 @@ func (m *Manager) checkNodes(ctx context.Context) error {
 	for _, node := range lost {
 		// An unreachable organisation must not delay the next Refresh, or another node's sessions.
 		m.chore("take the sessions of node "+node+" over", stepsTimeout, func(ctx context.Context) error {
-			err := m.eachOrganisation(func(ctx context.Context, org string) error { return m.strand(ctx, org, node) })(ctx)
+			err := m.eachOrganisation(func(ctx context.Context, org string) error {
+				if m.fleet.Alive(node) {
+					return nil // It has come back meanwhile.
+				}
+				return m.strand(ctx, org, node)
+			})(ctx)
 			if err != nil || !m.fleet.Remote() {
 				return err
 			}
@@ -37,8 +42,16 @@ func (m *Manager) strand(ctx context.Context, org, node string) error {
 		return err
 	}
 	sessions, err := m.store.Sessions(ctx, org, placed)
+	var storageErr error
 	for _, session := range sessions {
-		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node && !m.fleet.Alive(node) {
+		if idle(session) && hasSandbox(session.GetState()) && session.GetNode() == node {
+			// Redis may have lost a suspend. Storage that does not answer is asked only once.
+			if storageErr == nil && m.fleet.Remote() {
+				var redone bool
+				if redone, storageErr = m.redoLostSuspend(ctx, session); redone {
+					continue
+				}
+			}
 			session.Record.Stranded = true
 			err = errors.Join(err, m.fail(ctx, session, "node "+node+" stopped reporting"))
 		}
