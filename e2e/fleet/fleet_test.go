@@ -35,6 +35,7 @@ func TestAFleet(t *testing.T) {
 	w.run(t, "ASessionThatRedisLosesInMidStepStaysInStorage", redisLosesASession)
 	w.run(t, "APartitionAndItsHealingLeaveOneLiveSandbox", partition)
 	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
+	w.run(t, "AForkIsStoredWhenItsParentIsDeleted", orphanedFork)
 	w.run(t, "CertificatesRenewByThemselves", renewal)
 	w.run(t, "DeletedSessionsLeaveNoSnapshotAnywhere", func(t *testing.T, w *world, _ user) {
 		eventually(t, func(c *assert.CollectT) {

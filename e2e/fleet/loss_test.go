@@ -59,20 +59,29 @@ func partition(t *testing.T, w *world, u user) {
 func deadNode(t *testing.T, w *world, u user) {
 	const value = "a-value-for-the-fleet"
 	u.setSecret("TOKEN", value)
-	var asleep, resting, doomed session
-	w.on(u, "a", func() { asleep, resting, doomed = u.create("--secret", "TOKEN"), u.create(), u.create() })
+	var asleep, resting, doomed, forgotten session
+	w.on(u, "a", func() {
+		asleep, resting, doomed, forgotten = u.create("--secret", "TOKEN"), u.create(), u.create(), u.create()
+	})
 	address := asleep.sh("getent hosts " + siteName + " | cut -d' ' -f1")
 	require.NoError(t, asleep.suspend())
 	resting.awaitUpload()
 	u.coppice("pause", resting.id)
+	beforeSuspend := w.redis.Dump(u.ctx, forgotten.key()).Val()
+	require.NoError(t, forgotten.suspend())
 
 	a := w.nodes["a"]
 	heal := a.partition(t)
+	// Redis loses a whole suspend along with the node.
+	require.NoError(t, w.redis.RestoreReplace(u.ctx, forgotten.key(), 0, beforeSuspend).Err())
+	require.NoError(t, w.redis.SAdd(u.ctx, keyPrefix+"placed:a", forgotten.id).Err())
 	var death errgroup.Group
 	death.Go(func() error { return errors.Join(a.Down("--force"), os.RemoveAll(a.DataDir)) })
 	resting.awaitElsewhere(paused, "a")
 	require.NoError(t, death.Wait())
 	resting.requireWhole()
+	forgotten.await(func(now *v1.Session) bool { return now.GetState() == suspended })
+	forgotten.requireWhole()
 	assert.Contains(t, u.refused("exec", doomed.id, "--", "true"), "no snapshot is within reach")
 
 	sent := asleep.sh(fmt.Sprintf(`curl -sS --resolve %s:443:%s -H "Authorization: Bearer $TOKEN" https://%[1]s`, siteName, address))
@@ -84,4 +93,13 @@ func deadNode(t *testing.T, w *world, u user) {
 	heal()
 	require.NoError(t, a.Up())
 	doomed.await(func(now *v1.Session) bool { return strings.Contains(now.GetStateReason(), "no longer has the sandbox") })
+}
+
+func orphanedFork(t *testing.T, w *world, u user) {
+	parent := u.create()
+	point := u.coppice("snapshot", "--full", "--wait-stored", parent.id)
+	fork := session{u, u.coppice("fork", parent.id, "--at", point), parent.token}
+	u.remove(parent.id)
+	stored := fork.await(func(now *v1.Session) bool { return now.GetStoredSnapshotId() != "" }).GetStoredSnapshotId()
+	assert.NotEmpty(t, objects(t, w.storage, "images/org-default/sessions/"+fork.id+"/"+stored))
 }

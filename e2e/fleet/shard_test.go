@@ -37,7 +37,7 @@ func newSmallWorld(t *testing.T, redis config.Redis) (*world, user) {
 
 // Each master hangs in turn, so the fleet's own keys are also unreachable at some time.
 func TestAHungRedisShardCostsOnlyItsOwnOrganisationsTheirLease(t *testing.T) {
-	cluster, masters := testbed.RedisCluster(t, "cluster-require-full-coverage no")
+	cluster, masters := testbed.RedisCluster(t, "cluster-require-full-coverage no", "cluster-node-timeout 5000")
 	w, operator := newSmallWorld(t, cluster)
 
 	// The node runs one session for each master, whose other organisations have none.
@@ -65,6 +65,12 @@ func TestAHungRedisShardCostsOnlyItsOwnOrganisationsTheirLease(t *testing.T) {
 		assert.Equal(t, unreachable, w.pulses.Heard(sessions[shard].id), "a sandbox whose record cannot be read runs past its lease")
 		assert.Equal(t, frozen+1, w.nodes["a"].freezes(), "master %d", shard)
 		resume()
+		// The others count it as failed for a while, and a cluster needs most of its masters.
+		eventually(t, func(c *assert.CollectT) {
+			for _, master := range masters {
+				assert.NotContains(c, master.ClusterNodes(operator.ctx).Val(), "fail")
+			}
+		})
 	}
 	for _, s := range sessions {
 		w.awaitPulses(s)

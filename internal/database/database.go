@@ -12,6 +12,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -33,7 +34,8 @@ type DB struct {
 	Redis   redis.UniversalClient
 	watches watches
 	// sentinel says that a master can be replaced without knowing it.
-	sentinel bool
+	sentinel     bool
+	controlPlane atomic.Pointer[controlPlane]
 }
 
 // Open returns the database. It connects on first use.

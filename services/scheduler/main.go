@@ -57,6 +57,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := db.CheckLayout(ctx); err != nil {
 		return err
 	}
+	// The id says whether the database was empty, so it comes before the first organisation.
+	if _, err := db.ControlPlane(ctx); err != nil {
+		return err
+	}
 	if err := bootstrap(ctx, db, settings.Scheduler); err != nil {
 		return err
 	}
@@ -68,7 +72,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen)
+	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.AsControlPlane(db.ControlPlane))
 	if err != nil {
 		return err
 	}
@@ -136,8 +140,8 @@ func run(ctx context.Context, settings config.Config) error {
 			return fmt.Errorf("fleet.listen: %w", err)
 		}
 		group.Go(func() error { return rpc.Serve(ctx, forNodes.Remote(badge), remote) })
-		group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
 	}
+	group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { account.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
 	group.Go(func() error { desk.Run(ctx); return nil })

@@ -27,6 +27,7 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
 	"github.com/coppice/coppice/services/snapshotter/internal/ledger"
 	"github.com/coppice/coppice/services/snapshotter/internal/migration"
+	"github.com/coppice/coppice/services/snapshotter/internal/ownership"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 	"github.com/coppice/coppice/services/snapshotter/internal/server"
 	"github.com/coppice/coppice/services/snapshotter/internal/tick"
@@ -90,7 +91,9 @@ func run(ctx context.Context, settings config.Config) error {
 		go tick.Run(ctx, nodev1.NewSandboxServiceClient(node), nodev1.NewFleetServiceClient(plane.Scheduler))
 	}
 
-	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxLedgerEntry))
+	owner := ownership.Server{Buckets: buckets, Keyring: keyring}
+	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxLedgerEntry), grpc.ChainUnaryInterceptor(owner.Intercept))
+	snapshotterv1.RegisterOwnershipServiceServer(grpcServer, owner)
 	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(own, buckets, images, keyring, collector))
 	snapshotterv1.RegisterLedgerServiceServer(grpcServer, entries)
 	snapshotterv1.RegisterArchiveServiceServer(grpcServer, archive.Server{Buckets: buckets})

@@ -36,7 +36,8 @@ type StorageServiceClient interface {
 	// storage.
 	MigrateStorage(ctx context.Context, in *MigrateStorageRequest, opts ...grpc.CallOption) (*MigrateStorageResponse, error)
 	// RecoverSessions brings back, suspended, the sessions that storage has and the
-	// database lacks.
+	// database lacks. If another control plane owns the storage, this one first takes it
+	// over, or fails with FAILED_PRECONDITION if the other is running.
 	RecoverSessions(ctx context.Context, in *RecoverSessionsRequest, opts ...grpc.CallOption) (*RecoverSessionsResponse, error)
 }
 
@@ -81,7 +82,8 @@ type StorageServiceServer interface {
 	// storage.
 	MigrateStorage(context.Context, *MigrateStorageRequest) (*MigrateStorageResponse, error)
 	// RecoverSessions brings back, suspended, the sessions that storage has and the
-	// database lacks.
+	// database lacks. If another control plane owns the storage, this one first takes it
+	// over, or fails with FAILED_PRECONDITION if the other is running.
 	RecoverSessions(context.Context, *RecoverSessionsRequest) (*RecoverSessionsResponse, error)
 	mustEmbedUnimplementedStorageServiceServer()
 }

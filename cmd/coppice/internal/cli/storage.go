@@ -40,6 +40,8 @@ func storageRecoverCommand() *cobra.Command {
 	var out output
 	return out.addFlags(&cobra.Command{
 		Use: "recover", Short: "Bring back the sessions that storage has and Redis has lost", Args: arguments(0, 0),
+		Long: "Bring back, suspended, the sessions that storage has and Redis has lost. If the storage belongs to\n" +
+			"another control plane, take it over and lock that one out. That is refused while the other is running.",
 		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
 			result, err := call(ctx, "recovering sessions", c.Storage.RecoverSessions, &coppicev1.RecoverSessionsRequest{})
 			if err != nil {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/config"
@@ -16,9 +17,19 @@ import (
 // storageTime outlasts the snapshotter's retries, so that it gets to say what failed.
 const storageTime = 30 * time.Second
 
-// checkStorage asks a running stack's snapshotter to read its bucket.
+// checkStorage asks a running stack's snapshotter to read its bucket, and whether that is the stack's own.
 func (s *stack) checkStorage(ctx context.Context, conf config.Config) (string, error) {
-	conn, err := rpc.Dial(s.address(snapshotter))
+	var options []grpc.DialOption
+	// A restore goes on to take the storage over.
+	if !conf.Fleet.Joined() && !exists(s.restoringMark()) {
+		db, err := database.Open(conf.Redis)
+		if err != nil {
+			return "", err
+		}
+		defer db.Close()
+		options = append(options, rpc.AsControlPlane(db.ControlPlane))
+	}
+	conn, err := rpc.Dial(s.address(snapshotter), options...)
 	if err != nil {
 		return "", err
 	}

@@ -78,7 +78,7 @@ func (s *stack) awaitNode(ctx context.Context, since time.Time, readyTime time.D
 			return nil, err
 		}
 		// Waiting mends no setting.
-		if found.GetProblem() == rpc.WrongStorage {
+		if problem := found.GetProblem(); problem == rpc.WrongStorage || problem == rpc.ForeignStorage {
 			return nil, lack
 		}
 		if time.Since(began) > readyTime {

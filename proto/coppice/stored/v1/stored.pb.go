@@ -917,6 +917,61 @@ func (x *Identity) GetId() string {
 	return ""
 }
 
+// Ownership is the clear part of `owner`.
+type Ownership struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The id of the only control plane that may change the bucket.
+	ControlPlane string `protobuf:"bytes,1,opt,name=control_plane,json=controlPlane,proto3" json:"control_plane,omitempty"`
+	// Random, and set while another asks for the bucket. The owner refuses by removing it.
+	Challenge     string `protobuf:"bytes,2,opt,name=challenge,proto3" json:"challenge,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ownership) Reset() {
+	*x = Ownership{}
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ownership) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ownership) ProtoMessage() {}
+
+func (x *Ownership) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ownership.ProtoReflect.Descriptor instead.
+func (*Ownership) Descriptor() ([]byte, []int) {
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *Ownership) GetControlPlane() string {
+	if x != nil {
+		return x.ControlPlane
+	}
+	return ""
+}
+
+func (x *Ownership) GetChallenge() string {
+	if x != nil {
+		return x.Challenge
+	}
+	return ""
+}
+
 // AuditSegment is the clear part of `audit/OWNER/NUMBER`.
 type AuditSegment struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -928,7 +983,7 @@ type AuditSegment struct {
 
 func (x *AuditSegment) Reset() {
 	*x = AuditSegment{}
-	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -940,7 +995,7 @@ func (x *AuditSegment) String() string {
 func (*AuditSegment) ProtoMessage() {}
 
 func (x *AuditSegment) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_stored_v1_stored_proto_msgTypes[15]
+	mi := &file_coppice_stored_v1_stored_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -953,7 +1008,7 @@ func (x *AuditSegment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditSegment.ProtoReflect.Descriptor instead.
 func (*AuditSegment) Descriptor() ([]byte, []int) {
-	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{15}
+	return file_coppice_stored_v1_stored_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *AuditSegment) GetData() []byte {
@@ -1026,7 +1081,10 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
 	"\bclaimant\x18\x03 \x01(\tR\bclaimant\"\x1a\n" +
 	"\bIdentity\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\"\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"N\n" +
+	"\tOwnership\x12#\n" +
+	"\rcontrol_plane\x18\x01 \x01(\tR\fcontrolPlane\x12\x1c\n" +
+	"\tchallenge\x18\x02 \x01(\tR\tchallenge\"\"\n" +
 	"\fAuditSegment\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04dataB\xc7\x01\n" +
 	"\x15com.coppice.stored.v1B\vStoredProtoP\x01Z;github.com/coppice/coppice/proto/coppice/stored/v1;storedv1\xa2\x02\x03CSX\xaa\x02\x11Coppice.Stored.V1\xca\x02\x11Coppice\\Stored\\V1\xe2\x02\x1dCoppice\\Stored\\V1\\GPBMetadata\xea\x02\x13Coppice::Stored::V1b\x06proto3"
@@ -1043,7 +1101,7 @@ func file_coppice_stored_v1_stored_proto_rawDescGZIP() []byte {
 	return file_coppice_stored_v1_stored_proto_rawDescData
 }
 
-var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_coppice_stored_v1_stored_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_coppice_stored_v1_stored_proto_goTypes = []any{
 	(*Envelope)(nil),     // 0: coppice.stored.v1.Envelope
 	(*DataKey)(nil),      // 1: coppice.stored.v1.DataKey
@@ -1060,7 +1118,8 @@ var file_coppice_stored_v1_stored_proto_goTypes = []any{
 	(*Entry)(nil),        // 12: coppice.stored.v1.Entry
 	(*Claim)(nil),        // 13: coppice.stored.v1.Claim
 	(*Identity)(nil),     // 14: coppice.stored.v1.Identity
-	(*AuditSegment)(nil), // 15: coppice.stored.v1.AuditSegment
+	(*Ownership)(nil),    // 15: coppice.stored.v1.Ownership
+	(*AuditSegment)(nil), // 16: coppice.stored.v1.AuditSegment
 }
 var file_coppice_stored_v1_stored_proto_depIdxs = []int32{
 	5, // 0: coppice.stored.v1.Manifest.files:type_name -> coppice.stored.v1.File
@@ -1083,7 +1142,7 @@ func file_coppice_stored_v1_stored_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_stored_v1_stored_proto_rawDesc), len(file_coppice_stored_v1_stored_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -134,7 +134,7 @@ func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) e
 		return err
 	}
 	mayUpload := i.inUse(doomed)
-	_, err := i.Snapshotter.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
+	_, err := i.Snapshotter.Delete(rpc.WithControlPlane(ctx, rpc.ControlPlane(ctx)), &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
 	// Until then a fetch could still begin.
 	if err == nil && (mayUpload || i.inUse(doomed) || doomed.Exists()) {
 		return stillInUse(ref.GetSessionId())

@@ -27,5 +27,10 @@ func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorage
 }
 
 func (s storage) RecoverSessions(ctx context.Context, _ *coppicev1.RecoverSessionsRequest) (*coppicev1.RecoverSessionsResponse, error) {
+	if _, err := snapshotterv1.NewOwnershipServiceClient(s.Snapshotter).TakeOver(ctx, &snapshotterv1.TakeOverRequest{}); err != nil {
+		return nil, err
+	}
+	// The sessions can start as soon as this returns, before the next check of the storage.
+	defer s.Fleet.SetLockedOut(false)
 	return s.Sessions.RecoverSessions(ctx)
 }

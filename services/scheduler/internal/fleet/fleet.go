@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -32,7 +33,8 @@ type Fleet struct {
 	// timeout is how long a node may be silent before it counts as lost.
 	timeout time.Duration
 	// dial is nil on one machine.
-	dial Dialer
+	dial      Dialer
+	lockedOut atomic.Bool
 
 	mu       sync.Mutex
 	nodes    map[string]*node
@@ -70,6 +72,13 @@ func New(db *store.Store, timeout time.Duration, dial Dialer) *Fleet {
 
 // Remote reports whether the nodes are on other hosts, and so hold leases.
 func (f *Fleet) Remote() bool { return f.dial != nil }
+
+// SetLockedOut notes whether another control plane owns the storage. While one does,
+// no sandbox is placed.
+func (f *Fleet) SetLockedOut(lockedOut bool) { f.lockedOut.Store(lockedOut) }
+
+// LockedOut reports what SetLockedOut was last told.
+func (f *Fleet) LockedOut() bool { return f.lockedOut.Load() }
 
 // Alive reports whether a node is known and not lost.
 func (f *Fleet) Alive(id string) bool {

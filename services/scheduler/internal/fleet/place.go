@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/compat"
+	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/sizes"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -47,6 +48,9 @@ func Full(why string) error {
 
 // Place picks a node. Reports lag, so whether it has room is for the node to say.
 func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
+	if f.LockedOut() {
+		return nil, status.Error(codes.FailedPrecondition, rpc.ForeignStorage)
+	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	candidates, err := f.candidates(need)

@@ -131,12 +131,22 @@ func (m *Manager) collectGarbage(ctx context.Context, org string) error {
 }
 
 func (m *Manager) removeSnapshots(ctx context.Context, node string, ref *nodev1.SnapshotRef) error {
+	if deleted := ref.GetSnapshotId() == ""; deleted && m.fleet.Remote() {
+		if err := m.uploadOrphans(ctx, ref.GetOrganisation(), ref.GetSessionId()); err != nil {
+			return err
+		}
+	}
 	if node == store.InStorage {
 		_, err := m.peers.Storage.Delete(ctx, &snapshotterv1.DeleteRequest{Ref: imageRef(ref)})
 		return err
 	}
+	// The node removes them from storage too, which only the storage's owner may ask for.
+	id, err := m.store.ControlPlane(ctx)
+	if err != nil {
+		return err
+	}
 	return m.fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
-		_, err := client.DeleteSnapshots(ctx, &nodev1.DeleteSnapshotsRequest{Snapshot: ref})
+		_, err := client.DeleteSnapshots(rpc.WithControlPlane(ctx, id), &nodev1.DeleteSnapshotsRequest{Snapshot: ref})
 		return err
 	})
 }

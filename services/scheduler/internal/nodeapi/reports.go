@@ -2,9 +2,7 @@ package nodeapi
 
 import (
 	"context"
-	"log/slog"
 	"net"
-	"time"
 
 	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -12,11 +10,7 @@ import (
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
-
-// describeEvery allows for a snapshotter that is restarted with other settings.
-const describeEvery = 10 * time.Second
 
 type reports struct {
 	nodev1.UnimplementedFleetServiceServer
@@ -63,8 +57,16 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 			reported.Node.Problem = "the control host's storage does not work: see its scheduler's log"
 		}
 	}
+	lockedOut := r.Fleet.LockedOut()
+	if lockedOut {
+		reported.Node.Problem = rpc.ForeignStorage
+	}
 	answer, err := r.reports.Report(ctx, req)
 	if err == nil {
+		if lockedOut {
+			// The storage's new owner may be running the same sessions.
+			answer.Owned = nil
+		}
 		described, _ := r.Fleet.Get(id)
 		answer.Complaint = described.GetProblem()
 	}
@@ -81,16 +83,4 @@ func (r remoteReports) Tick(ctx context.Context, req *nodev1.TickRequest) (*node
 func (r remoteReports) ReportUsage(ctx context.Context, req *nodev1.ReportUsageRequest) (*nodev1.ReportUsageResponse, error) {
 	req.Node = mtls.Caller(ctx).Node
 	return r.reports.ReportUsage(ctx, req)
-}
-
-// WatchStorage learns which storage the nodes must have, until ctx ends.
-func (b *Backend) WatchStorage(ctx context.Context, snapshotter snapshotterv1.SnapshotterServiceClient) {
-	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; {
-		described, err := snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
-		if wait = describeEvery; err == nil {
-			b.storageID.Store(&described.StorageId)
-		} else if wait = time.Second; ctx.Err() == nil {
-			slog.Warn("could not use the storage", "error", err)
-		}
-	}
 }

@@ -27,6 +27,9 @@ func (s *Store) Close() error { return s.db.Close() }
 // CheckLayout refuses the database of a newer Coppice.
 func (s *Store) CheckLayout(ctx context.Context) error { return s.db.CheckLayout(ctx) }
 
+// ControlPlane returns the id of all the services that share the database.
+func (s *Store) ControlPlane(ctx context.Context) (string, error) { return s.db.ControlPlane(ctx) }
+
 // Risks says how Redis is set to lose data.
 func (s *Store) Risks(ctx context.Context) ([]string, error) { return s.db.Risks(ctx) }
 

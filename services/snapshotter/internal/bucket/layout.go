@@ -18,6 +18,7 @@ const (
 	Audit      = "audit/"
 	Collection = "collection"
 	Identity   = "identity"
+	Ownership  = "owner"
 	Successor  = "successor"
 	Incomplete = "incomplete"
 

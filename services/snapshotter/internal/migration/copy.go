@@ -21,7 +21,7 @@ import (
 const copiesAtOnce = 3
 
 // parts is in an order that leaves no manifest in the present bucket without its packs.
-var parts = []string{bucket.Keys, bucket.Packs, bucket.Images, bucket.Sessions, bucket.Claims, bucket.Audit}
+var parts = []string{bucket.Ownership, bucket.Keys, bucket.Packs, bucket.Images, bucket.Sessions, bucket.Claims, bucket.Audit}
 
 // Tally counts the previous bucket's objects.
 type Tally struct {
