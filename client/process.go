@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -160,14 +161,14 @@ func (f *follower) open(ctx context.Context) (func() (*coppicev1.Output, error),
 		stream, err := f.client.Processes.RunProcess(ctx, f.start)
 		return func() (*coppicev1.Output, error) {
 			response, err := stream.Recv()
-			return response.GetOutput(), err
+			return response.GetOutput(), cmp.Or(err, waitForSession(ctx, response.GetWaiting()))
 		}, err
 	}
 	stream, err := f.client.Processes.AttachProcess(ctx,
 		&coppicev1.AttachProcessRequest{Session: f.session, ProcessId: f.processID, Cursor: f.result.Cursor, Wait: f.result.Process != nil})
 	return func() (*coppicev1.Output, error) {
 		response, err := stream.Recv()
-		return response.GetOutput(), err
+		return response.GetOutput(), cmp.Or(err, waitForSession(ctx, response.GetWaiting()))
 	}, err
 }
 

@@ -6,11 +6,18 @@ import (
 	"io"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// maxImportRestarts ends an import that always gets some way and then fails.
-const maxImportRestarts = 5
+const (
+	// maxImportRestarts ends an import that always gets some way and then fails.
+	maxImportRestarts = 5
+	// leftoverTime is how long what an interrupted import has made may still count against a quota.
+	leftoverTime = 20 * time.Second
+)
 
 // Layer writes one layer of an image, as a tar archive that is not compressed. It is
 // called again after an outage.
@@ -18,39 +25,49 @@ type Layer func(context.Context, io.Writer) error
 
 // ImportTemplate makes a template from an image's layers, lowest first.
 func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, layers ...Layer) (template *coppicev1.Template, _ error) {
-	restarts := 0
-	err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	var restarts int
+	var interrupted time.Time
+	err := c.repeat(ctx, func(ctx context.Context, progressed func()) (err error) {
+		began := time.Now()
+		template, err = c.importOnce(ctx, spec, layers)
 		// An import can take longer than an outage may, so the next outage is counted anew.
-		defer func(began time.Time) {
-			if time.Since(began) > settledAfter && restarts < maxImportRestarts {
-				restarts++
-				progressed()
-			}
-		}(time.Now())
-		stream, err := c.Templates.ImportTemplate(ctx)
-		if err != nil {
-			return err
+		if time.Since(began) > settledAfter && restarts < maxImportRestarts {
+			restarts++
+			progressed()
 		}
-		w := &layerWriter{stream: stream}
-		w.failed = stream.Send(&coppicev1.ImportTemplateRequest{Spec: spec})
-		for _, layer := range layers {
-			if w.failed != nil {
-				break
-			}
-			if err := layer(ctx, w); err != nil && w.failed == nil {
-				return callerError{err}
-			}
-			w.flush(true)
+		switch code := status.Code(err); {
+		case code == codes.Unavailable:
+			interrupted = time.Now()
+		case code == codes.ResourceExhausted && began.Sub(interrupted) < leftoverTime:
+			return status.Error(codes.Unavailable, status.Convert(err).Message())
 		}
-		// After io.EOF it is CloseAndRecv that gives the reason.
-		if w.failed != nil && !errors.Is(w.failed, io.EOF) {
-			return w.failed
-		}
-		response, err := stream.CloseAndRecv()
-		template = response.GetTemplate()
 		return err
 	})
 	return template, err
+}
+
+func (c *Client) importOnce(ctx context.Context, spec *coppicev1.TemplateSpec, layers []Layer) (*coppicev1.Template, error) {
+	stream, err := c.Templates.ImportTemplate(ctx)
+	if err != nil {
+		return nil, err
+	}
+	w := &layerWriter{stream: stream}
+	w.failed = stream.Send(&coppicev1.ImportTemplateRequest{Spec: spec})
+	for _, layer := range layers {
+		if w.failed != nil {
+			break
+		}
+		if err := layer(ctx, w); err != nil && w.failed == nil {
+			return nil, callerError{err}
+		}
+		w.flush(true)
+	}
+	// After io.EOF it is CloseAndRecv that gives the reason.
+	if w.failed != nil && !errors.Is(w.failed, io.EOF) {
+		return nil, w.failed
+	}
+	response, err := stream.CloseAndRecv()
+	return response.GetTemplate(), err
 }
 
 type layerWriter struct {

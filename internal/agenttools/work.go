@@ -24,6 +24,8 @@ const (
 	// maxSaved is how much of a longer output is kept in a file.
 	maxSaved       = 8 << 20
 	defaultTimeout = 120
+	// pauseLimit is how long a command waits for a session that somebody has paused, which stops its timeout too.
+	pauseLimit = 10 * time.Second
 )
 
 type runInput struct {
@@ -47,7 +49,7 @@ func (t tools) run(ctx context.Context, in runInput) (string, error) {
 	}
 	command.Timeout = durationpb.New(time.Duration(cmp.Or(in.Timeout, defaultTimeout)) * time.Second)
 	var output capture
-	result, err := t.RunWithUndo(ctx, in.Session, command, client.Streams{Stdout: &output, Stderr: &output})
+	result, err := t.RunWithUndo(client.WithSleepLimit(ctx, pauseLimit), in.Session, command, client.Streams{Stdout: &output, Stderr: &output})
 	if err != nil {
 		return "", err
 	}

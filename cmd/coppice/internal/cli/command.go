@@ -42,7 +42,8 @@ func connected(do action) func(*cobra.Command, []string) error {
 		}
 		defer c.Close()
 		reason, _ := command.Flags().GetString("reason")
-		return do(announceHolds(announceLosses(client.WithReason(command.Context(), reason)), c), c, args)
+		ctx := announceWaits(announceLosses(client.WithReason(command.Context(), reason)))
+		return do(announceHolds(ctx, c), c, args)
 	}
 }
 

@@ -24,6 +24,21 @@ var (
 	wasHeld atomic.Bool
 )
 
+// announceWaits has the user told when a call made with the context waits for a sleeping
+// session or through an outage. The same notice is repeated once a minute.
+func announceWaits(ctx context.Context) context.Context {
+	var mu sync.Mutex
+	told := map[string]time.Time{}
+	return client.OnWait(ctx, func(wait client.Wait) {
+		mu.Lock()
+		defer mu.Unlock()
+		if text := wait.String(); time.Since(told[text]) >= time.Minute {
+			told[text] = time.Now()
+			interject(text)
+		}
+	})
+}
+
 // announceHolds has the user told when a call made with the context waits for approval.
 func announceHolds(ctx context.Context, c *client.Client) context.Context {
 	return client.OnHeld(ctx, func(id string) {
@@ -43,7 +58,8 @@ func announceRequests(ctx context.Context, c *client.Client, session string) {
 	case <-ctx.Done():
 		return
 	}
-	for approval := range c.WatchApprovals(ctx, session) {
+	// The command's own stream reports outages.
+	for approval := range c.WatchApprovals(client.OnWait(ctx, func(client.Wait) {}), session) {
 		if approval.GetState() == coppicev1.ApprovalState_APPROVAL_STATE_PENDING && approval.GetRequester() == nil {
 			announce(approval)
 		}

@@ -78,7 +78,7 @@ func suspendEach(ctx context.Context, api *client.Client, ids []string, say func
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, suspendTime)
 			defer cancel()
-			suspended, err := api.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{DiskFallback: true, Session: id})
+			suspended, err := api.Sessions.SuspendSession(ctx, &coppicev1.SuspendSessionRequest{DiskFallback: true, ForShutdown: true, Session: id})
 			mu.Lock()
 			defer mu.Unlock()
 			if results[id] = nil; err == nil {

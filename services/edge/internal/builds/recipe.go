@@ -16,6 +16,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/builder"
 	"github.com/coppice/coppice/internal/templates"
@@ -72,6 +73,7 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 		Name: b.names[0], Size: b.size, Egress: b.egress,
 		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(portCheck.ReplaceAllString(recipe.Ready, "(: </dev/tcp/127.0.0.1/$1$2) || (: </dev/tcp/::1/$1$2)")), ReadyTimeout: durationpb.New(readyTimeout)},
 	}}
+	ctx = client.OnWait(ctx, func(wait client.Wait) { fmt.Fprintln(b, wait) })
 	defer work.Close(ctx)
 	stage, err := b.begin(ctx, work, recipe)
 	if err != nil {

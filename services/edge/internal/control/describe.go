@@ -112,7 +112,7 @@ func (s *server) metrics(r *http.Request, one *sandbox.Sandbox, _ nothing) (answ
 	now, samples := time.Now().UTC(), []map[string]any{}
 	start, _ := strconv.ParseInt(r.URL.Query().Get("start"), 10, 64)
 	end, noEnd := strconv.ParseInt(r.URL.Query().Get("end"), 10, 64)
-	if one.Paused() || now.Unix()+slack < start || (noEnd == nil && now.Unix()-slack > end) {
+	if one.Paused() || one.GetSuspendedForShutdown() || now.Unix()+slack < start || (noEnd == nil && now.Unix()-slack > end) {
 		return ok(samples), nil
 	}
 	used, err := s.api.Sessions.GetSessionUsage(r.Context(), &coppicev1.GetSessionUsageRequest{Session: one.GetId()})

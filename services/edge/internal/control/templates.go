@@ -62,6 +62,11 @@ func (s *server) snapshot(r *http.Request, one *sandbox.Sandbox, body snapshotRe
 	if err := cmp.Or(requireRunning(one), templates.CheckName(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
 		return answer{}, err
 	}
+	if one.GetSuspendedForShutdown() {
+		if _, err := s.api.Sessions.RestoreSession(r.Context(), &coppicev1.RestoreSessionRequest{Session: one.GetId()}); err != nil {
+			return answer{}, err
+		}
+	}
 	kind := map[bool]coppicev1.SnapshotKind{true: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL, false: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK}[unlessFalse(body.Memory)]
 	taken, err := s.api.Snapshots.CreateSnapshot(r.Context(), &coppicev1.CreateSnapshotRequest{Session: one.GetId(), Kind: kind})
 	if err != nil {

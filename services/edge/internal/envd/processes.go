@@ -19,7 +19,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-const inputChunk = 1 << 20
+const (
+	inputChunk = 1 << 20
+	// pauseLimit is how long a command's stream waits for a paused sandbox. An error is the
+	// only way to tell an SDK of the wait.
+	pauseLimit = time.Minute
+)
 
 type steps = sender[envdv1.OutputResponse]
 
@@ -43,7 +48,7 @@ func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest
 		command.Timeout = durationpb.New(time.Until(deadline) + 250*time.Millisecond)
 	}
 	return relay(out, func(streams client.Streams) (client.Result, error) {
-		return s.api.Run(ctx, c.GetId(), command, streams)
+		return s.api.Run(client.WithSleepLimit(ctx, pauseLimit), c.GetId(), command, streams)
 	})
 }
 
@@ -55,7 +60,7 @@ func (s *Server) attach(ctx context.Context, c call, request *envdv1.ProcessRequ
 	}
 	from := &coppicev1.Cursor{StdoutOffset: process.GetStdoutOffset(), StderrOffset: process.GetStderrOffset()}
 	return relay(out, func(streams client.Streams) (client.Result, error) {
-		return s.api.Attach(ctx, c.GetId(), process.GetId(), from, streams)
+		return s.api.Attach(client.WithSleepLimit(ctx, pauseLimit), c.GetId(), process.GetId(), from, streams)
 	})
 }
 

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"log/slog"
 	"slices"
 	"strings"
 	"time"
@@ -70,11 +71,21 @@ func (all *Sandboxes) Adopt(ctx context.Context, session *coppicev1.Session, sec
 		s.noteKey(ctx)
 		err = s.setDeadline(context.WithoutCancel(ctx), seconds)
 	}
+	if err != nil {
+		// Nobody will be told its id.
+		if _, err := all.Client.Sessions.DeleteSession(context.WithoutCancel(ctx), &coppicev1.DeleteSessionRequest{Session: session.GetId()}); err != nil {
+			slog.WarnContext(ctx, "could not delete a sandbox whose create has failed; it goes at its deadline", "session", session.GetId(), "error", err)
+		}
+	}
 	return s, err
 }
 
 // Paused reports whether the sandbox is asleep, on its way there, or has failed and needs a restore.
+// One that `coppice down` has suspended is not paused, since its next use wakes it.
 func (s *Sandbox) Paused() bool {
+	if pausesAt := s.GetSuspendTime(); s.GetSuspendedForShutdown() && (pausesAt == nil || pausesAt.AsTime().After(time.Now())) {
+		return false
+	}
 	return !s.GetRecovering() && slices.Contains([]coppicev1.SessionState{
 		coppicev1.SessionState_SESSION_STATE_PAUSING, coppicev1.SessionState_SESSION_STATE_PAUSED,
 		coppicev1.SessionState_SESSION_STATE_SUSPENDING, coppicev1.SessionState_SESSION_STATE_SUSPENDED,
@@ -134,7 +145,7 @@ func (s *Sandbox) sleepSoon(ctx context.Context) error {
 // Pause stores the sandbox, which then has no timeout.
 func (s *Sandbox) Pause(ctx context.Context, withMemory bool) error {
 	return s.inTurn(ctx, func(ctx context.Context) error {
-		if s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED {
+		if s.GetState() == coppicev1.SessionState_SESSION_STATE_SUSPENDED && s.Paused() {
 			return status.Errorf(codes.FailedPrecondition, "sandbox %s is already paused", s.GetId())
 		}
 		before := &coppicev1.UpdateSessionRequest{SuspendTime: s.GetSuspendTime(), DeleteTime: s.GetDeleteTime()}

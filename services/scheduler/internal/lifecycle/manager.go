@@ -49,8 +49,9 @@ type Manager struct {
 	// revoked holds the organisations whose own key was revoked when last read.
 	revoked sync.Map
 	// lags holds a lag for each node.
-	lags  sync.Map
-	reads singleflight.Group
+	lags      sync.Map
+	reads     singleflight.Group
+	shutdowns shutdowns
 	// organisations holds their names, as last listed for a report.
 	organisations atomic.Value
 }

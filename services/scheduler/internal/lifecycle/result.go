@@ -97,6 +97,9 @@ func (r *run) arrive() {
 		to = paused
 	}
 	enter(session, to, r.op.GetReason(), r.op.GetIfIdleFor().AsDuration())
+	if r.op.GetForShutdown() && !passed(session.GetSuspendTime()) {
+		session.SuspendedForShutdown, session.Record.Dozing = true, true
+	}
 	if passed(session.GetSuspendTime()) && (r.to == suspended || r.op.GetFrom() == suspended) {
 		session.SuspendTime = nil
 	}

@@ -26,6 +26,9 @@ func (m *Manager) Resume(ctx context.Context, org string, req *coppicev1.ResumeS
 
 // Suspend stores a session and gives up its sandbox.
 func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.SuspendSessionRequest) (*coppicev1.Session, error) {
+	if req.GetForShutdown() {
+		defer m.shutdowns.begin(org)()
+	}
 	session, _, err := m.change(ctx, newRequest(org, req), req.GetSession(), func(p *plan, session *store.Session) error {
 		return m.planSuspend(ctx, p, session, req)
 	})
@@ -33,9 +36,14 @@ func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.Suspen
 }
 
 func (m *Manager) planSuspend(ctx context.Context, p *plan, session *store.Session, req *coppicev1.SuspendSessionRequest) error {
+	if req.GetForShutdown() && session.GetState() == suspended {
+		return nil
+	}
 	err := m.planMove(ctx, p, session, opSuspend, req.GetDiskOnly())
 	if op := session.Record.GetOperation(); op != nil {
 		op.DiskFallback = req.GetDiskFallback()
+		// A session that a caller has paused sleeps on after the restart.
+		op.ForShutdown = req.GetForShutdown() && !session.Record.GetPausedByCaller()
 	}
 	return err
 }
@@ -102,7 +110,7 @@ func (p *plan) confirmSleep(session *store.Session) {
 	default:
 		return
 	}
-	r.Dozing = false
+	r.Dozing, session.SuspendedForShutdown = false, false
 	p.txn.PutSession(session)
 	addEvent(p.txn, session, event)
 }

@@ -47,7 +47,7 @@ func passed(planned *timestamppb.Timestamp) bool { return !store.At(planned).Aft
 // enter puts a session in a state, and keeps the account of its sleep.
 func enter(session *store.Session, next state, reason string, idleFor time.Duration) {
 	r := session.Record
-	session.State, session.StateReason, r.SleepRetryTime = next, reason, nil
+	session.State, session.StateReason, session.SuspendedForShutdown, r.SleepRetryTime = next, reason, false, nil
 	if next == running {
 		setClock(session, sessionClock(session, timestamppb.Now()))
 	} else {
@@ -85,6 +85,9 @@ func (m *Manager) Awake(ctx context.Context, org, idOrName string, wake bool) (*
 		}
 		idOrName = session.GetId()
 		_, _, err = m.change(ctx, request{org: org}, idOrName, func(p *plan, session *store.Session) error {
+			if err := m.shutdowns.checkWake(session); err != nil {
+				return err
+			}
 			if kind, sleeps := map[state]recordv1.OperationKind{paused: opResume, suspended: opRestore}[session.GetState()]; sleeps {
 				return m.planMove(ctx, p, session, kind, false)
 			}
