@@ -153,17 +153,28 @@ func (sh *shell) Read(buffer []byte) (int, error) {
 }
 
 func (sh *shell) Write(data []byte) (int, error) {
+	// While the page takes no output, the stream is not read, and its end would go unnoticed.
+	ctx, end := context.WithCancelCause(sh.ctx)
+	defer end(nil)
+	defer time.AfterFunc(checkEvery, func() { end(sh.awaitEndOfKey(ctx)) }).Stop()
+	select {
+	case sh.unshown <- struct{}{}:
+		return len(data), sh.conn.Write(ctx, websocket.MessageBinary, data)
+	case <-ctx.Done():
+		return 0, context.Cause(ctx)
+	}
+}
+
+// awaitEndOfKey returns once the shell's key or ctx has ended.
+func (sh *shell) awaitEndOfKey(ctx context.Context) error {
 	for {
+		if _, err := sh.api.Keys.GetCaller(ctx, &coppicev1.GetCallerRequest{}); status.Code(err) == codes.Unauthenticated {
+			return err
+		}
 		select {
-		case sh.unshown <- struct{}{}:
-			return len(data), sh.conn.Write(sh.ctx, websocket.MessageBinary, data)
-		case <-sh.ctx.Done():
-			return 0, sh.ctx.Err()
 		case <-time.After(checkEvery):
-			// A page that stops drawing keeps the end of the stream from being read.
-			if _, err := sh.api.Keys.GetCaller(sh.ctx, &coppicev1.GetCallerRequest{}); status.Code(err) == codes.Unauthenticated {
-				return 0, err
-			}
+		case <-ctx.Done():
+			return ctx.Err()
 		}
 	}
 }

@@ -35,9 +35,11 @@ export function filesTab(view) {
   // The page's own word for the state may be two seconds old, and a wrong guess would wake the session.
   show(element, loading());
   call("SessionService/GetSession", { session: id }, { signal: view.signal }).then(({ session }) => {
-    const wake = button("Wake it", () => open("").then(view.refresh));
+    const wake = mayWork(view.caller) && button("Wake it", () => open("").then(view.refresh));
     if (chosen) return open(chosen, [h("span", {}, "These are the files of a snapshot."), h("a", { href: sessionLink(id, "files", { path }) }, "See the present ones")]);
     if (stateOf(session) === "running") return open("");
+    // A key that only reads gets the disk as it is, and wakes nothing.
+    if (!wake && stateOf(session) !== "failed") return open("", h("span", {}, `The session is ${stateOf(session)}, so these are the files on its disk.`));
     if (session.headSnapshotId) return open(session.headSnapshotId, [h("span", {}, `The session is ${stateOf(session)}, so these are the files of its last snapshot.`), wake]);
     return show(element, empty(`The session is ${stateOf(session)}`, wake));
   }, (error) => show(element, problem(error)));
