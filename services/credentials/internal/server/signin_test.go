@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/testbed"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -112,6 +113,47 @@ func TestARefreshTokenOutlivesFaults(t *testing.T) {
 	require.NoError(t, err)
 	s.stop()
 	d.start().watch(subject, "TOKEN").awaitToken(p.Issued() + 1)
+}
+
+func TestARefreshTokenOutlivesAStopWhileTheVaultRefusesIt(t *testing.T) {
+	d, p, client := withProvider(t)
+	s := d.start()
+	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	require.NoError(t, err)
+	d.vault.readOnly.Store(true)
+	require.Eventually(t, func() bool { return d.vault.refusals.Load() > 0 }, patience, 10*time.Millisecond)
+	s.stop()
+	d.requireNotInRedis("unsaved-tokens", "access-token", "refresh-token", p.ClientSecret)
+
+	d.vault.readOnly.Store(false)
+	s = d.start()
+	s.watch(subject, "TOKEN").awaitToken(p.Issued() + 1)
+	s.stop()
+	require.Zero(t, d.db.Redis.Exists(d.ctx, database.OrgKey(org, "unsaved-tokens")).Val())
+}
+
+func TestMovingBackToAnOldVaultKeepsTheNewestTokens(t *testing.T) {
+	d, p, client := withProvider(t)
+	s := d.start()
+	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	require.NoError(t, err)
+	s.stop()
+	first, second := d.vault, newVault(t)
+	for _, move := range [][2]*faultyVault{{first, second}, {second, first}} {
+		// With no refresh meanwhile, it is the migration that must bring the tokens.
+		p.Away.Store(true)
+		d.vault = move[1]
+		s = d.start(move[0])
+		_, err = s.MigrateVault(d.ctx, &coppicev1.MigrateVaultRequest{})
+		require.NoError(t, err)
+		s.stop()
+
+		p.Away.Store(false)
+		s = d.start()
+		issued := p.Issued()
+		require.Eventually(t, func() bool { return p.Issued() > issued }, patience, 10*time.Millisecond)
+		s.stop()
+	}
 }
 
 func TestSigningInGoesOnlyWhereItMay(t *testing.T) {

@@ -31,8 +31,10 @@ var (
 type rig struct {
 	credentialsv1.GrantServiceClient
 	*Session
-	t        testing.TB
-	answers  chan *credentialsv1.WatchGrantsResponse // Nil breaks the stream.
+	t       testing.TB
+	answers chan *credentialsv1.WatchGrantsResponse // Nil breaks the stream.
+	// listed answers the watch that asks for no values.
+	listed   chan *credentialsv1.WatchGrantsResponse
 	changes  chan struct{}
 	notes    *sync.Map
 	uses     int
@@ -43,6 +45,7 @@ type rig struct {
 // newRig makes a session of the lineage "root". Its id goes before its ancestors'.
 func newRig(t testing.TB, notes *sync.Map, line ...string) *rig {
 	r := &rig{t: t, answers: make(chan *credentialsv1.WatchGrantsResponse), changes: make(chan struct{}, 9), notes: notes}
+	r.listed = make(chan *credentialsv1.WatchGrantsResponse)
 	subject := &credentialsv1.Subject{LineageId: "root", SessionId: line[0], Ancestors: line[1:]}
 	r.Session = New(r, subject, []string{"TOKEN"}, func() { r.changes <- struct{}{} })
 	t.Cleanup(r.Close)
@@ -126,7 +129,10 @@ func (w watch) Recv() (*credentialsv1.WatchGrantsResponse, error) {
 	return nil, status.Error(codes.Unavailable, "gone")
 }
 
-func (r *rig) WatchGrants(ctx context.Context, _ *credentialsv1.WatchGrantsRequest, _ ...grpc.CallOption) (grpc.ServerStreamingClient[credentialsv1.WatchGrantsResponse], error) {
+func (r *rig) WatchGrants(ctx context.Context, req *credentialsv1.WatchGrantsRequest, _ ...grpc.CallOption) (grpc.ServerStreamingClient[credentialsv1.WatchGrantsResponse], error) {
+	if req.GetWithoutValues() {
+		return watch{ctx: ctx, answers: r.listed}, nil
+	}
 	return watch{ctx: ctx, answers: r.answers}, nil
 }
 

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -55,6 +56,20 @@ func TestWhileTheServiceIsAway(t *testing.T) {
 	assert.Equal(t, "Bearer "+value, r.prepared(bearer("https://api.test/")).Header.Get("Authorization"))
 	r.Close()
 	assert.Equal(t, 503, r.refused(bearer("https://api.test/")).Status)
+}
+
+func TestARevocationIsHeardWhileValuesCannotBeRead(t *testing.T) {
+	r := granted(t, secret(value, inBearer))
+	exchange, err := r.Prepare(bearer("https://api.test/"))
+	require.NoError(t, err)
+	r.answers <- nil
+	r.listed <- &credentialsv1.WatchGrantsResponse{Grants: []*credentialsv1.Grant{secret("", inBearer)}}
+	assert.Nil(t, exchange.Lapsed(t.Context(), r.Session))
+
+	r.listed <- &credentialsv1.WatchGrantsResponse{}
+	<-r.changes
+	assert.Equal(t, "secret-revoked", exchange.Lapsed(t.Context(), r.Session).Rule)
+	assert.Empty(t, r.Bindings(t.Context()))
 }
 
 func TestRotationAndRevocation(t *testing.T) {
