@@ -8,17 +8,16 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -40,14 +39,7 @@ type Eraser struct {
 
 // Run erases whatever is due, until ctx ends.
 func (e Eraser) Run(ctx context.Context) {
-	for rpc.Sleep(ctx, checkEvery) == nil {
-		orgs, _ := e.Store.Organisations(ctx) // The next turn tries again.
-		for _, org := range orgs {
-			if err := e.Erase(ctx, org); err != nil && ctx.Err() == nil {
-				slog.Warn("could not erase a deleted organisation", "organisation", org, "error", err)
-			}
-		}
-	}
+	perorg.Loop{Doing: "erase a deleted organisation", Every: checkEvery, List: e.Store.Organisations, Pass: e.Erase}.Run(ctx)
 }
 
 // Erase does the next pass over an organisation, if it is deleted and one is due.

@@ -62,18 +62,19 @@ func (s *Store) OrganisationOf(ctx context.Context, sessionID string) (string, e
 	if err != nil {
 		return "", err
 	}
-	replies, err := database.Get(ctx, func() ([]redis.Cmder, error) {
-		return s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+	return database.Get(ctx, func() (string, error) {
+		replies, err := s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for _, org := range orgs {
 				pipe.Exists(ctx, database.OrgKey(org, "session", sessionID))
 			}
 			return nil
 		})
+		// Once it is found, it does not matter if other organisations' shards are unreachable.
+		if i := slices.IndexFunc(replies, func(reply redis.Cmder) bool { return reply.(*redis.IntCmd).Val() > 0 }); i >= 0 {
+			return orgs[i], nil
+		}
+		return "", err
 	})
-	if i := slices.IndexFunc(replies, func(reply redis.Cmder) bool { return reply.(*redis.IntCmd).Val() > 0 }); i >= 0 {
-		return orgs[i], err
-	}
-	return "", err
 }
 
 // Projects reads an organisation's projects, by name.

@@ -38,17 +38,16 @@ var (
 	errForeign = status.Error(codes.FailedPrecondition, rpc.ForeignStorage)
 	errRunning = status.Error(codes.FailedPrecondition, "the control plane that owns the storage is still running: stop it first, or use a copy of the bucket")
 
-	// guarded lists the calls that change the bucket, and Describe, by which schedulers check.
-	guarded = []string{
-		snapshotterv1.SnapshotterService_Describe_FullMethodName,
-		snapshotterv1.SnapshotterService_Store_FullMethodName,
-		snapshotterv1.SnapshotterService_Delete_FullMethodName,
-		snapshotterv1.SnapshotterService_RewrapKeys_FullMethodName,
-		snapshotterv1.SnapshotterService_Migrate_FullMethodName,
-		snapshotterv1.LedgerService_PutEntry_FullMethodName,
-		snapshotterv1.LedgerService_DeleteEntry_FullMethodName,
-		snapshotterv1.LedgerService_ClaimGeneration_FullMethodName,
-		snapshotterv1.ArchiveService_PutSegment_FullMethodName,
+	// unguarded lists the calls that any control plane may make. Describe is left out, since
+	// schedulers check their ownership by it.
+	unguarded = []string{
+		snapshotterv1.OwnershipService_TakeOver_FullMethodName,
+		snapshotterv1.SnapshotterService_Has_FullMethodName,
+		snapshotterv1.SnapshotterService_Abandon_FullMethodName,
+		snapshotterv1.SnapshotterService_GetCensus_FullMethodName,
+		snapshotterv1.LedgerService_GetEntry_FullMethodName,
+		snapshotterv1.ArchiveService_GetSegment_FullMethodName,
+		snapshotterv1.ArchiveService_FindLastSegment_FullMethodName,
 	}
 )
 
@@ -59,9 +58,9 @@ type Server struct {
 	Keyring *seal.Keyring
 }
 
-// Intercept refuses the guarded calls of a control plane that does not own the bucket.
+// Intercept keeps a control plane from changing a bucket that it does not own.
 func (s Server) Intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if id := rpc.ControlPlane(ctx); id != "" && slices.Contains(guarded, info.FullMethod) {
+	if id := rpc.ControlPlane(ctx); id != "" && !slices.Contains(unguarded, info.FullMethod) {
 		if err := s.check(ctx, id); err != nil {
 			return nil, err
 		}
