@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	cryptorand "crypto/rand"
 	"errors"
@@ -80,7 +81,7 @@ func (c *campaign) attempt(e history.Entry, call func(context.Context, *history.
 	}
 	e.Outcome, e.Error = history.Undone, err.Error()
 	switch code := status.Code(err); {
-	case ctx.Err() != nil || code == codes.Unavailable || code == codes.DataLoss:
+	case ctx.Err() != nil || code == codes.Unavailable || (code == codes.DataLoss && client.FilesLost(err) == nil):
 		e.Outcome = history.Unsure
 		c.t.Errorf("session %s: %v", e.Session, e)
 	case code == codes.NotFound && e.Kind != history.Swap:
@@ -137,9 +138,9 @@ func (c *campaign) share(s *subject) {
 }
 
 // swapScript keeps the token in memory, in a file that is not synced, and before noise in
-// one that is. It prints the last token, and whether memory had it. A swap that came along
-// in a snapshot's memory goes first, even if it had not come to the lock. If it had not even
-// started, and is overtaken, it does nothing.
+// one that is. It says that it has started, and then prints the last token, and whether memory
+// had it. A swap that came along in a snapshot's memory goes first, even if it had not come to
+// the lock. If it had not even started, and is overtaken, it does nothing.
 const swapScript = `
 for other in /proc/[0-9]*; do
 	while ((${other#/proc/} < $$)) && mapfile -d '' args <$other/cmdline && [ "${args[3]}" = swap ]; do sleep 0.1; done
@@ -147,6 +148,7 @@ done 2>/dev/null
 exec 9>>/dev/shm/lock && flock 9 && echo >writable || exit
 read -r newest 2>/dev/null </dev/shm/newest
 ((${newest:-0} <= $2)) && echo $2 >/dev/shm/newest || exit
+echo started
 old= remembered=false
 if [ -e sum ]; then
 	read -r old <sum/token && sha256sum --quiet --check sum/sum || { echo "torn $old"; exit; }
@@ -166,9 +168,10 @@ var refusedWrite = regexp.MustCompile(`Read-only file system|Input/output error|
 func (c *campaign) trySwap(s *subject) (e history.Entry, epoch uint64, err error) {
 	e, err = c.attempt(history.Entry{Session: s.id, Kind: history.Swap, Wrote: cryptorand.Text()[:8]}, func(ctx context.Context, e *history.Entry) error {
 		defer c.keepAwake(ctx, s)()
-		var output, errorOutput strings.Builder
+		output, errorOutput := startWatcher{started: &e.Started}, strings.Builder{}
+		ctx, note := c.hearingOfLosses(ctx, s)
 		result, err := c.Run(ctx, s.id, &v1.Command{Args: []string{"bash", "-c", swapScript, "swap", e.Wrote, fmt.Sprint(e.Begin.UnixNano())}}, client.Streams{Stdout: &output, Stderr: &errorOutput})
-		if err != nil {
+		if note(err); err != nil {
 			return err
 		}
 		// A volume that others fill may refuse a write. The node then ends the sandbox.
@@ -176,16 +179,40 @@ func (c *campaign) trySwap(s *subject) (e history.Entry, epoch uint64, err error
 			c.count("commands that failed on a full disk")
 			return errors.New(errorOutput.String())
 		}
-		memory, token, _ := strings.Cut(strings.TrimSpace(output.String()), " ")
+		memory, token, _ := strings.Cut(strings.TrimSpace(strings.TrimPrefix(output.String(), "started")), " ")
 		if !assert.Contains(c.t, []string{"true", "false"}, memory, "session %s: %v\n%s%s", s.id, result.Exit, &output, &errorOutput) {
 			return errors.New("the swap failed")
 		}
 		if e.Found, epoch = (&history.Content{Token: token, Remembered: memory == "true"}), result.Cursor.GetEpoch(); !e.Found.Remembered {
-			_, _ = c.Start(ctx, s.id, bash(pulseScript)) // if this fails, the session goes unheard until its next boot
+			_, err := c.Start(ctx, s.id, bash(pulseScript))
+			note(err) // After a failure, the session goes unheard until its next boot.
 		}
 		return nil
 	})
 	return e, epoch, err
+}
+
+// startWatcher is a swap's output, the first of which says that it has started.
+type startWatcher struct {
+	strings.Builder
+	started *time.Time
+}
+
+func (w *startWatcher) Write(p []byte) (int, error) {
+	*w.started = cmp.Or(*w.started, time.Now())
+	return w.Builder.Write(p)
+}
+
+// hearingOfLosses logs it when a call made with the context is told that files went back.
+// The call's error must be passed to note.
+func (c *campaign) hearingOfLosses(ctx context.Context, s *subject) (_ context.Context, note func(error)) {
+	began := time.Now()
+	hear := func(loss *v1.Loss) {
+		if loss.GetFilesLost() {
+			c.log.Add(history.Entry{Session: s.id, Kind: history.Told, Begin: began, End: time.Now(), Outcome: history.Done})
+		}
+	}
+	return client.OnLoss(ctx, hear), func(err error) { hear(client.FilesLost(err)) }
 }
 
 // keepAwake undoes the pauses and suspends of other clients, for which a command would wait.
@@ -194,7 +221,9 @@ func (c *campaign) keepAwake(ctx context.Context, s *subject) (stop func()) {
 	var waking sync.WaitGroup
 	waking.Go(func() {
 		for rpc.Sleep(needed, 2*time.Second) == nil {
-			_, _ = c.Files.StatFile(ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: "/"}})
+			ctx, note := c.hearingOfLosses(ctx, s)
+			_, err := c.Files.StatFile(ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: "/"}})
+			note(err)
 		}
 	})
 	return func() {

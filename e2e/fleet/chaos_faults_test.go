@@ -93,7 +93,11 @@ func killOneOf(parts ...string) func(*campaign, string, *rand.Rand) {
 func (c *campaign) killSandbox(id string, random *rand.Rand) {
 	all, _ := c.nodes[id].Sandboxes()
 	if all = slices.DeleteFunc(all, func(one stack.Sandbox) bool { return len(one.PIDs) == 0 }); len(all) > 0 {
-		for _, pid := range oneOf(random, all).PIDs {
+		victim := oneOf(random, all)
+		c.mu.Lock()
+		c.killedOn[victim.SessionID] = id
+		c.mu.Unlock()
+		for _, pid := range victim.PIDs {
 			_ = syscall.Kill(pid, syscall.SIGKILL)
 		}
 	} else {
@@ -109,6 +113,7 @@ func (c *campaign) restartRedis(_ string, random *rand.Rand) {
 
 // cutLink outlasts the node's lease about half of the time.
 func (c *campaign) cutLink(id string, random *rand.Rand) {
+	defer c.endanger(id)()
 	defer c.nodes[id].partition(c.t)()
 	time.Sleep(upTo(random, stack.Scaled(2*nodeTimeout)))
 }
@@ -135,6 +140,7 @@ func spoilStorage(share float64, ways ...minio.Fault) func(*campaign, string, *r
 // fillDisk leaves less than the floor at which writers are paused.
 func (c *campaign) fillDisk(id string, random *rand.Rand) {
 	const left = 400 * units.MiB
+	defer c.endanger(id)()
 	filler, err := os.Create(c.nodes[id].Volume("filler"))
 	require.NoError(c.t, err)
 	defer func() { assert.NoError(c.t, errors.Join(filler.Close(), os.Remove(filler.Name()))) }()
@@ -166,6 +172,7 @@ func (c *campaign) drainNode(id string, _ *rand.Rand) {
 
 // loseDisk replaces a node by an empty host.
 func (c *campaign) loseDisk(id string, _ *rand.Rand) {
+	defer c.endanger(id)()
 	n := c.nodes[id]
 	heal := n.partition(c.t)
 	// So that nothing appears between the look and the loss.

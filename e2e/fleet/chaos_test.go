@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -49,6 +50,10 @@ type campaign struct {
 	ids      []string
 	// wiped holds the ids of the sessions and snapshots that were on a disk when it was lost.
 	wiped map[string]bool
+	// endangered says until when each node's disk was full, lost or out of reach.
+	endangered map[string]time.Time
+	// killedOn has the node on which each session's sandbox was last killed.
+	killedOn map[string]string
 	// tally counts faults, and what they cost.
 	tally map[string]int
 	// lastEvent is the cursor of the newest event in the log.
@@ -58,7 +63,7 @@ type campaign struct {
 
 func chaos(t *testing.T, w *world, _ user) {
 	c := &campaign{world: w, user: newUser(t, w.controls[0], w.connect(t, answerTime)), wiped: map[string]bool{}, tally: map[string]int{}}
-	c.ctx = t.Context()
+	c.ctx, c.endangered, c.killedOn = t.Context(), map[string]time.Time{}, map[string]string{}
 	t.Cleanup(c.saveLogs)
 	goroutines, programs := c.goroutines(t), c.programs(t)
 	go c.watchEvents()
@@ -82,6 +87,39 @@ func chaos(t *testing.T, w *world, _ user) {
 	c.awaitReady(c.user)
 }
 
+// checkLossHadACause lets a recovery take files back only if the session's node was lost, or
+// if something had happened to that node's disk or link. A killed sandbox is not enough.
+func (c *campaign) checkLossHadACause(event *v1.Event) {
+	c.count(map[bool]string{true: "recoveries: lost files", false: "recoveries: kept all files"}[event.GetFilesLost()])
+	if !event.GetFilesLost() || nodeLost.MatchString(event.GetMessage()) {
+		return
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	// A refused write is noticed at the next tick, and a cut link costs a recovery its first attempts.
+	since := event.GetTime().AsTime().Add(-stack.Scaled(time.Minute))
+	endangered := func(node string) bool { return c.endangered[node].After(since) }
+	node, killed := c.killedOn[event.GetSessionId()]
+	if strings.HasPrefix(event.GetMessage(), "the sandbox crashed") && killed {
+		assert.True(c.t, endangered(node), "session %s lost files while its disk survived: %s", event.GetSessionId(), event.GetMessage())
+	} else {
+		assert.True(c.t, slices.ContainsFunc(nodeIDs, endangered), "session %s lost files for no reason: %s", event.GetSessionId(), event.GetMessage())
+	}
+}
+
+var nodeLost = regexp.MustCompile(`^node \w+ (stopped reporting|no longer has the sandbox)`)
+
+// endanger notes that a node's disk is at risk, or out of reach, until the result is called.
+func (c *campaign) endanger(node string) (over func()) {
+	until := func(end time.Time) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.endangered[node] = end
+	}
+	until(time.Now().Add(time.Hour))
+	return func() { until(time.Now()) }
+}
+
 // watchEvents enters what happens to sessions unasked.
 func (c *campaign) watchEvents() {
 	for event, err := range c.WatchEvents(c.ctx, &v1.WatchEventsRequest{Follow: true}) {
@@ -94,7 +132,12 @@ func (c *campaign) watchEvents() {
 		}
 		switch event.GetType() {
 		case v1.EventType_EVENT_TYPE_RECOVERED:
-			entry.Kind = history.Recovered
+			entry.Kind, entry.FilesLost = history.Recovered, event.GetFilesLost()
+			c.checkLossHadACause(event)
+		case v1.EventType_EVENT_TYPE_RESTORED:
+			if event.GetFilesLost() {
+				entry.Kind = history.Rewound
+			}
 		case v1.EventType_EVENT_TYPE_FAILED, v1.EventType_EVENT_TYPE_PAUSED, v1.EventType_EVENT_TYPE_RESUMED:
 			if event.GetMessage() != "" {
 				entry.Kind = history.Became
@@ -105,7 +148,7 @@ func (c *campaign) watchEvents() {
 			c.log.Add(entry)
 		}
 		c.mu.Lock()
-		if c.lastEvent = event.GetCursor(); entry.Kind == history.Recovered {
+		if c.lastEvent = event.GetCursor(); entry.FilesLost {
 			c.rewound = append(c.rewound, event.GetRewound().AsDuration())
 		}
 		c.mu.Unlock()
@@ -189,7 +232,9 @@ func (c *campaign) auditSession(s *subject) {
 // awaitPulse shows that a second sandbox of the session would have been heard.
 func (c *campaign) awaitPulse(s *subject) error {
 	before := c.pulses.Heard(s.id)
-	if _, err := c.Start(c.ctx, s.id, bash(pulseScript)); err != nil {
+	ctx, note := c.hearingOfLosses(c.ctx, s)
+	if _, err := c.Start(ctx, s.id, bash(pulseScript)); err != nil {
+		note(err)
 		return err
 	}
 	return stack.Eventually(c.ctx, settleTime/3, func() error {
@@ -218,7 +263,7 @@ func (c *campaign) count(what string) {
 func (c *campaign) report() {
 	done := map[history.Kind]bool{}
 	for _, e := range c.log.Entries() {
-		if e.Kind != history.Became && e.Kind != history.Recovered {
+		if !slices.Contains([]history.Kind{history.Became, history.Recovered, history.Rewound, history.Told}, e.Kind) {
 			c.count("calls")
 			c.count("calls: " + string(e.Outcome))
 		}
@@ -239,7 +284,7 @@ func (c *campaign) report() {
 		lines = append(lines, fmt.Sprintf("%6d %s", c.tally[what], what))
 	}
 	if slices.Sort(c.rewound); len(c.rewound) > 0 {
-		lines = append(lines, fmt.Sprintf("%6d recoveries, which went back %s at the median and %s at most",
+		lines = append(lines, fmt.Sprintf("%6d recoveries lost files, and went back %s at the median and %s at most",
 			len(c.rewound), c.rewound[len(c.rewound)/2].Round(time.Second), slices.Max(c.rewound).Round(time.Second)))
 	}
 	c.t.Log(strings.Join(lines, "\n"))

@@ -2,6 +2,7 @@
 package history
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -37,14 +38,19 @@ const (
 	// Became is a change of state alone.
 	Became    Kind = "became"
 	Recovered Kind = "recovered"
+	// Rewound says that a restore which is under way took files back.
+	Rewound Kind = "rewound"
 )
+
+// Told is a call's report that files went back.
+const Told Kind = "told"
 
 // What holds once a call is done.
 const (
-	// written follows a swap.
+	// started follows the start of a swap, and written its end.
+	started Kind = "started"
 	written Kind = "written"
-	// secured follows a full snapshot that was reported stored. One of the disk bars no
-	// recovery: a crash goes back to the last that has the processes.
+	// secured follows a full snapshot that was reported stored.
 	secured Kind = "secured"
 )
 
@@ -94,6 +100,10 @@ type Entry struct {
 	Full, Stored bool
 	// Wrote is the token that a swap put in.
 	Wrote string
+	// Started is when a swap's caller learnt that it had started in the guest, if it did.
+	Started time.Time
+	// FilesLost says that a recovery has admitted to taking files back.
+	FilesLost bool
 	// Found is what a swap took out, or what a new session began with, if that is known.
 	Found *Content
 	Error string
@@ -107,6 +117,12 @@ func (e Entry) String() string {
 	text := fmt.Sprint(e.Begin.Format(clock), " ", e.End.Format(clock), " ", e.Kind, " ", e.Outcome, " ", e.State, " ", e.Snapshot, " ", e.Wrote)
 	if e.Kind == Snapshot {
 		text += fmt.Sprintf(" full=%t stored=%t", e.Full, e.Stored)
+	}
+	if !e.Started.IsZero() {
+		text += " started=" + e.Started.Format(clock)
+	}
+	if e.FilesLost {
+		text += " files-lost"
 	}
 	if e.Found != nil {
 		text += fmt.Sprintf(" found=%v", *e.Found)
@@ -159,22 +175,34 @@ func Check(entries []Entry) (faults error) {
 }
 
 func operations(entries []Entry) (all []porcupine.Operation) {
+	add := func(e Entry, from, to time.Time) {
+		all = append(all, porcupine.Operation{Input: e, Call: from.UnixNano(), Return: to.UnixNano()})
+	}
+	follow := func(e Entry, kind Kind, after time.Time) {
+		e.Kind, e.Outcome, e.disturbed = kind, Done, e.disturbed && kind == secured
+		add(e, after.Add(1), after.Add(1))
+	}
 	for _, e := range entries {
-		e.disturbed = slices.ContainsFunc(entries, func(other Entry) bool {
-			return other.Kind == Swap && !other.Begin.After(e.End) && !other.End.Before(e.Begin)
-		})
-		all = append(all, porcupine.Operation{Input: e, Call: e.Begin.UnixNano(), Return: e.End.UnixNano()})
+		overlaps := func(kind Kind) bool {
+			return slices.ContainsFunc(entries, func(other Entry) bool {
+				return other.Kind == kind && !other.Begin.After(e.End) && !other.End.Before(e.Begin)
+			})
+		}
+		e.disturbed, e.FilesLost = overlaps(Swap), e.FilesLost || (e.Kind == Restore && overlaps(Rewound))
+		if e.Kind == Swap {
+			start := cmp.Or(e.Started, e.End)
+			add(e, e.Begin, start)
+			follow(e, started, start)
+		} else {
+			add(e, e.Begin, e.End)
+		}
 		switch {
 		case e.Outcome != Done:
-			continue
 		case e.Kind == Swap:
-			e.Kind, e.disturbed = written, false
+			follow(e, written, e.End)
 		case e.Kind == Snapshot && e.Full && e.Stored:
-			e.Kind = secured
-		default:
-			continue
+			follow(e, secured, e.End)
 		}
-		all = append(all, porcupine.Operation{Input: e, Call: e.End.UnixNano() + 1, Return: e.End.UnixNano() + 1})
 	}
 	return all
 }

@@ -26,6 +26,7 @@ func inTurn(entries ...Entry) []Entry {
 
 var (
 	crash, recovery = Entry{Kind: Became, State: Failed}, Entry{Kind: Recovered, State: Running}
+	takeover, told  = Entry{Kind: Recovered, State: Running, FilesLost: true}, Entry{Kind: Told}
 	local, stored   = Entry{Kind: Snapshot, Snapshot: "s", Full: true}, Entry{Kind: Snapshot, Snapshot: "s", Full: true, Stored: true}
 	rollback        = Entry{Kind: Rollback, Snapshot: "s"}
 )
@@ -34,7 +35,9 @@ func TestWhatThePromisesAllowPasses(t *testing.T) {
 	for name, entries := range map[string][]Entry{
 		"a command wakes a session":          {{Kind: Suspend}, swap("a", "b"), {Kind: Get, State: Running}},
 		"a rollback":                         {local, swap("a", "b"), rollback, swap("a", "c")},
-		"a recovery loses what is not safe":  {swap("a", "b"), local, crash, recovery, swap("a", "c")},
+		"a takeover loses what is not safe":  {swap("a", "b"), local, crash, takeover, told, swap("a", "c")},
+		"a recovery boots the disk":          {local, swap("a", "b"), crash, recovery, {Kind: Swap, Wrote: "c", Found: &Content{Token: "b"}}},
+		"a recovery resumes a checkpoint":    {swap("a", "b"), local, crash, recovery, swap("b", "c")},
 		"an unsure write took effect":        {{Kind: Swap, Wrote: "b", Outcome: Unsure}, swap("b", "c")},
 		"an unsure write did not":            {{Kind: Swap, Wrote: "b", Outcome: Unsure}, swap("a", "c")},
 		"a snapshot that was deleted is not": {local, {Kind: Forget, Snapshot: "s"}, {Kind: Fork, Snapshot: "s", Outcome: Missing}},
@@ -47,9 +50,12 @@ func TestEachBrokenPromiseIsFound(t *testing.T) {
 	for name, entries := range map[string][]Entry{
 		"a write is lost in silence":          {swap("a", "b"), swap("a", "c")},
 		"a suspend loses memory":              {{Kind: Suspend}, {Kind: Swap, Wrote: "b", Found: &Content{Token: "a"}}},
-		"a recovery passes a suspend":         {swap("a", "b"), {Kind: Suspend}, {Kind: Restore}, crash, recovery, swap("a", "c")},
-		"a recovery passes a stored snapshot": {swap("a", "b"), stored, crash, recovery, swap("a", "c")},
-		"or does so once another is deleted":  {swap("a", "b"), {Kind: Suspend}, swap("b", "c"), local, {Kind: Forget, Snapshot: "s"}, crash, recovery, swap("a", "d")},
+		"a recovery passes a suspend":         {swap("a", "b"), {Kind: Suspend}, {Kind: Restore}, crash, takeover, told, swap("a", "c")},
+		"a recovery passes a stored snapshot": {swap("a", "b"), stored, crash, takeover, told, swap("a", "c")},
+		"or does so once another is deleted":  {swap("a", "b"), {Kind: Suspend}, swap("b", "c"), local, {Kind: Forget, Snapshot: "s"}, crash, takeover, told, swap("a", "d")},
+		"a crash takes files back":            {local, swap("a", "b"), crash, recovery, swap("a", "c")},
+		"a restore after a crash does":        {local, swap("a", "b"), crash, {Kind: Restore}, swap("a", "c")},
+		"nobody is told of lost files":        {local, swap("a", "b"), crash, takeover, swap("a", "c")},
 		"a recovery follows no failure":       {swap("a", "b"), recovery, swap("a", "c")},
 		"a snapshot differs":                  {local, swap("a", "b"), {Kind: Fork, Snapshot: "s", Found: &Content{"b", true}}},
 		"a snapshot is lost":                  {stored, {Kind: Fork, Snapshot: "s", Outcome: Missing}},
@@ -80,25 +86,50 @@ func TestADiskSnapshotMayLackOnlyASwapThatIsUnderWay(t *testing.T) {
 
 func TestASwapThatARecoveryBringsBackMayNotHaveReachedTheDisk(t *testing.T) {
 	diskHas := func(token string) error {
-		return Check(inTurn(swap("a", "b"), stored, swap("b", "c"), crash, recovery,
-			Entry{Kind: Swap, Wrote: "d", Outcome: Unsure}, crash, recovery, Entry{Kind: Fork, Found: &Content{"d", true}},
+		return Check(inTurn(swap("a", "b"), stored, swap("b", "c"), crash, takeover, told,
+			Entry{Kind: Swap, Wrote: "d", Outcome: Unsure}, crash, takeover, told, Entry{Kind: Fork, Found: &Content{"d", true}},
 			Entry{Kind: Snapshot, Snapshot: "disk"}, Entry{Kind: Fork, Snapshot: "disk", Found: &Content{Token: token}}))
 	}
 	assert.NoError(t, diskHas("b"))
 	assert.Error(t, diskHas("a"), "that is from before the stored snapshot")
 }
 
-func TestOnlyASwapInMidFlightMayDifferBetweenForks(t *testing.T) {
-	forks := func(during bool) error {
-		entries := inTurn(swap("a", "b"), Entry{Kind: Snapshot, Snapshot: "s", Full: true},
-			Entry{Kind: Fork, Snapshot: "s", Found: &Content{"a", true}}, Entry{Kind: Fork, Snapshot: "s", Found: &Content{"b", true}})
-		if snapshot := len(entries) - 3; during {
-			entries[snapshot-1].End = entries[snapshot].End
-		}
-		return Check(entries)
+// caught is a full snapshot that falls within a swap, before or after that has started.
+func caught(afterStart bool, later ...Entry) []Entry {
+	entries := inTurn(append([]Entry{swap("a", "b"), local}, later...)...)
+	swap, snapshot := &entries[2], entries[3]
+	if swap.Started, swap.End = swap.End, snapshot.End; !afterStart {
+		swap.Started = snapshot.End
 	}
-	assert.NoError(t, forks(true))
-	assert.Error(t, forks(false))
+	return entries
+}
+
+func forkFinds(snapshot, token string) Entry {
+	return Entry{Kind: Fork, Snapshot: snapshot, Found: &Content{token, true}}
+}
+
+func TestOnlyASwapThatHadNotStartedMayBeMissingFromACopy(t *testing.T) {
+	for name, later := range map[string][]Entry{
+		"forks":      {forkFinds("s", "a"), forkFinds("s", "b")},
+		"a rollback": {rollback, swap("a", "c")},
+	} {
+		assert.NoError(t, Check(caught(false, later...)), name)
+		assert.Error(t, Check(caught(true, later...)), name)
+	}
+}
+
+func TestTheFirstLookAtACopySettlesWhatItHolds(t *testing.T) {
+	again := Entry{Kind: Snapshot, Snapshot: "again", Full: true}
+	assert.NoError(t, Check(caught(false, rollback, forkFinds("", "b"), again, forkFinds("again", "b"))))
+	assert.Error(t, Check(caught(false, rollback, forkFinds("", "b"), again, forkFinds("again", "a"))))
+}
+
+func TestASwapWithNoAnswerDoesNotExcuseAStaleRestoreLater(t *testing.T) {
+	restoreFinds := func(token string) error {
+		return Check(inTurn(Entry{Kind: Swap, Wrote: "b", Outcome: Unsure}, forkFinds("", "b"), local, rollback, swap(token, "c")))
+	}
+	assert.NoError(t, restoreFinds("b"))
+	assert.Error(t, restoreFinds("a"))
 }
 
 func TestManyUnsureWritesCanBeFollowed(t *testing.T) {
@@ -106,7 +137,7 @@ func TestManyUnsureWritesCanBeFollowed(t *testing.T) {
 	for i := range 60 {
 		entries = append(entries, Entry{Kind: Swap, Wrote: strconv.Itoa(i), Outcome: Unsure})
 	}
-	assert.NoError(t, Check(inTurn(append(entries, crash, recovery, swap("30", "b"))...)))
+	assert.NoError(t, Check(inTurn(append(entries, crash, takeover, told, swap("30", "b"))...)))
 }
 
 func TestPulsesThatAlternateAreTwoSandboxes(t *testing.T) {

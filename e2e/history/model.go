@@ -19,6 +19,8 @@ type session struct {
 	// line counts the times that it has gone back.
 	line   int
 	points map[string]point
+	// untold says that files have gone back, and no caller has heard of it yet.
+	untold bool
 }
 
 // holding is content that a swap may still be writing. A copy with the memory finishes that
@@ -27,19 +29,26 @@ type holding struct {
 	Content
 	// before is the tokens that it may be replacing, between spaces.
 	before string
-	// instead is what is left if the swap had only just been asked for. That one races its
-	// caller's loss in each copy, and may come to nothing.
+	// instead is what is left if the swap has been asked for and has not started. In a copy
+	// from that instant, the start races the loss of its caller, and may come to nothing.
 	instead Content
 }
 
 func settled(content Content) holding { return holding{content, content.Token, content} }
 
-// inMemory returns what a copy with the memory may come to hold.
+// certain is the holding once its swap is known to have started.
+func (h holding) certain() holding {
+	h.instead = h.Content
+	return h
+}
+
+// inMemory returns what a copy with the memory may come to hold. Each is one outcome of
+// the race, so the first look at the copy rules the other out for good.
 func (h holding) inMemory() []holding {
 	if h.instead == h.Content {
 		return []holding{h}
 	}
-	return []holding{h, settled(h.instead)}
+	return []holding{h.certain(), settled(h.instead)}
 }
 
 func (h holding) mayBe(found *Content) bool { return h.matches(found) || h.instead.matches(found) }
@@ -105,7 +114,17 @@ func (s session) apply(e Entry) []session {
 	case Get:
 		return s.when(s.state != absent && s.seenAs(e.State))
 	case Swap:
-		return s.having(holding{Content{e.Wrote, true}, s.now.Token, s.now.Content}).when(s.is(Running) && s.now.matches(e.Found))
+		return s.having(holding{Content{e.Wrote, true}, s.now.Token, s.now.Content}).when(s.is(Running) && !s.untold && s.now.matches(e.Found))
+	case started:
+		if s.now.Token == e.Wrote {
+			s.now = s.now.certain()
+		}
+		return []session{s}
+	case Told:
+		s.untold = false
+		return []session{s}
+	case Rewound:
+		return []session{s}
 	case written:
 		if s.now.Token == e.Wrote {
 			s.now = settled(s.now.Content)
@@ -120,7 +139,7 @@ func (s session) apply(e Entry) []session {
 		return s.in(Suspended).when(s.is(Running, Paused, Suspended))
 	case Restore:
 		if s.is(Failed) {
-			return s.in(Running).rewound()
+			return s.in(Running).recovered(e)
 		}
 		return s.in(Running).when(s.is(Running, Suspended))
 	case Snapshot:
@@ -137,7 +156,7 @@ func (s session) apply(e Entry) []session {
 		return s.withPoints(func(points map[string]point) { delete(points, e.Snapshot) }).when(known)
 	case Rollback:
 		// Until the next upload, storage may have only what came before.
-		s.safe, s.line = point{}, s.line+1
+		s.safe, s.line, s.untold = point{}, s.line+1, false
 		var all []session
 		for _, held := range target.inMemory() {
 			all = append(all, s.in(Running).having(held).when(known)...)
@@ -150,7 +169,7 @@ func (s session) apply(e Entry) []session {
 	case Became:
 		return s.in(e.State).when(s.state != absent)
 	case Recovered:
-		return slices.DeleteFunc(s.in(e.State).rewound(), func(back session) bool {
+		return slices.DeleteFunc(s.in(e.State).recovered(e), func(back session) bool {
 			return !s.is(Failed) || (known && back.now.Token != target.Token && back.now.Token != target.instead.Token)
 		})
 	}
@@ -180,7 +199,20 @@ func (s session) mayForkAs(e Entry) bool {
 	}
 }
 
-// rewound returns all that a failed session may come back as.
+// recovered returns all that a failed session may come back as. Unless the recovery has
+// said that files were lost, it has those of the last swap.
+func (s session) recovered(e Entry) (all []session) {
+	if e.FilesLost {
+		s.untold = true
+		return s.rewound()
+	}
+	for _, s.now = range append(s.now.onDisk(), s.now.inMemory()...) {
+		all = append(all, s)
+	}
+	return all
+}
+
+// rewound returns all that a failed session may hold once its disk is lost.
 func (s session) rewound() (all []session) {
 	s.line++
 	var choices []holding
