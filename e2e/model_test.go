@@ -50,7 +50,7 @@ type subject struct {
 	session
 	computer
 	points []*point
-	// checkpoint is what a crash goes back to.
+	// checkpoint is what a crash goes back to, if the disk has not changed since.
 	checkpoint *point
 	asleep     bool
 	crashes    int
@@ -243,12 +243,11 @@ func (m *model) crash(s *subject) {
 	}
 	s.crashes++
 	event := s.crashAndReturn()
-	if s.checkpoint == nil {
-		// Nobody knows what the last command had done to the disk by then.
-		s.computer, s.undo = s.booted(), append(slices.Clip(s.undo), s.files)
+	if s.checkpoint == nil || s.checkpoint.id != event.GetSnapshotId() {
+		s.computer, s.checkpoint = s.booted(), nil
 		return
 	}
-	require.Equal(m.t, s.checkpoint.id, event.GetSnapshotId())
+	require.True(m.t, maps.Equal(s.files, s.checkpoint.files), "the crash took files back")
 	if s.startFrom(s.checkpoint); s.checkpoint.of != s {
 		s.undo, s.undoCut = nil, false
 	}

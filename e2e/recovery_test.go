@@ -1,7 +1,11 @@
 package e2e
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -27,6 +31,19 @@ func (s session) crashAndReturn() (recovered *v1.Event) {
 	return events[len(events)-1]
 }
 
+// awaitCrash kills the sandbox, and returns once its processes have ended.
+func (s session) awaitCrash() {
+	s.t.Helper()
+	pids := s.awaitSandboxes(1)[0].PIDs
+	s.crash()
+	s.eventually(func(c *assert.CollectT) {
+		for _, pid := range pids {
+			open, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
+			assert.Empty(c, open)
+		}
+	})
+}
+
 // crashForGood kills the sandbox until it is no longer started again.
 func (s session) crashForGood() {
 	s.t.Helper()
@@ -42,9 +59,52 @@ func (r *rig) createWithoutFullTicks() session {
 	return r.createWith(&v1.CreateSessionRequest{SnapshotSchedule: &v1.SnapshotSchedule{FullInterval: durationpb.New(0)}})
 }
 
-func TestACrashedSessionComesBackFromItsNewestCheckpoint(t *testing.T) {
+// tell runs a command of the CLI, and returns its exit code and both outputs.
+func (r *rig) tell(args ...string) (code int, stdout, stderr string) {
+	r.t.Helper()
+	return outcome(r.t, r.Command(r.ctx, args...))
+}
+
+func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 	s := shared(t).createWithoutFullTicks()
-	s.snapshot(full)
+	token := s.mark()
+	checkpoint := s.snapshot(full)
+	s.sh("git init -q work && cd work && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m kept; sync")
+
+	// The command follows the kill at once, as a user's would.
+	s.awaitCrash()
+	code, stdout, stderr := s.tell("exec", s.id, "--", "sh", "-c", "! pgrep python3 && git -C work log --format=%s")
+	assert.Equal(t, []any{0, "kept\n"}, []any{code, stdout}, stderr)
+	assert.Regexp(t, "^coppice: the sandbox crashed.*processes were lost.*rollback "+s.id+" "+checkpoint+".*\n$", stderr)
+	_, _, stderr = s.tell("exec", s.id, "--", "true")
+	assert.Empty(t, stderr, "only the first call is told")
+	s.awaitSandboxes(1)
+
+	s.rollback(checkpoint)
+	s.requireMark(token)
+}
+
+func TestACrashResumesTheCheckpointIfTheDiskIsUnchanged(t *testing.T) {
+	s := shared(t).createWithoutFullTicks()
+	token := s.mark()
+	checkpoint := s.snapshot(full)
+	s.sh("cat mark; ls -lR /usr/share/doc")
+
+	event := s.crashAndReturn()
+	assert.Equal(t, checkpoint, event.GetSnapshotId(), event.GetMessage())
+	assert.False(t, event.GetFilesLost())
+	_, _, stderr := s.tell("snapshot", s.id)
+	assert.Contains(t, stderr, "its processes have lost the last")
+	result, err := s.Run(s.ctx, s.id, bash("true"), client.Streams{})
+	require.NoError(t, err)
+	assert.Equal(t, event.GetMessage(), result.Loss.GetMessage(), "a call that manages the session leaves it for the next command")
+	s.requireMark(token)
+}
+
+func TestOnCrashCheckpointTakesFilesBackAndFailsOneCall(t *testing.T) {
+	s := shared(t).createBy("--full-every", "never", "--on-crash", "checkpoint")
+	assert.Regexp(t, "on crash +checkpoint", s.cli("inspect", s.id))
+	assert.Equal(t, v1.CrashPolicy_CRASH_POLICY_CHECKPOINT, s.fork(1)[0].get().GetOnCrash())
 	token, began := s.mark(), time.Now()
 	checkpoint := s.snapshot(full)
 	s.sh("echo later >file")
@@ -53,12 +113,14 @@ func TestACrashedSessionComesBackFromItsNewestCheckpoint(t *testing.T) {
 
 	event := s.crashAndReturn()
 	assert.Equal(t, checkpoint, event.GetSnapshotId())
+	assert.True(t, event.GetFilesLost())
 	assert.Positive(t, event.GetRewound().AsDuration())
 	assert.Less(t, event.GetRewound().AsDuration(), time.Since(began))
-	assert.Regexp(t, "(?i)sandbox.*(ended|crashed|killed).*lacks the last", event.GetMessage())
+	_, err := s.Run(s.ctx, s.id, bash("touch ran"), client.Streams{})
+	refused(t, err, codes.DataLoss, "sandbox.*(ended|crashed|killed).*lacks the last")
+	assert.True(t, client.FilesLost(err).GetFilesLost())
 	s.requireMark(token)
-	s.sh("test ! -e file")
-	s.awaitSandboxes(1)
+	s.sh("test ! -e file && test ! -e ran")
 
 	kept := s.snapshots()
 	wreck := kept[slices.IndexFunc(kept, func(one *v1.Snapshot) bool { return one.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_CRASH })].GetId()
@@ -67,22 +129,69 @@ func TestACrashedSessionComesBackFromItsNewestCheckpoint(t *testing.T) {
 		s.rollback(snapshot)
 		assert.Equal(t, want, s.sh("cat file"))
 	}
+
+	s.cli("update", s.id, "--on-crash", "disk")
+	s.snapshot(full)
+	s.sh("echo kept >file")
+	s.crashAndReturn()
+	assert.Equal(t, "kept", s.sh("cat file"))
 }
 
-func TestWithoutACheckpointACrashedSessionBootsItsDisk(t *testing.T) {
+func TestEveryKindOfFirstCallFailsOnceAfterFilesWentBack(t *testing.T) {
+	local := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(local, "sent"), []byte("text"), 0o600))
+	for name, args := range map[string]func(id string) []string{
+		"upload":   func(id string) []string { return []string{"cp", filepath.Join(local, "sent"), id + ":sent"} },
+		"download": func(id string) []string { return []string{"cp", id + ":/etc/hostname", filepath.Join(local, "got")} },
+		"shell":    func(id string) []string { return []string{"shell", id} },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := shared(t).createBy("--full-every", "never", "--on-crash", "checkpoint")
+			s.snapshot(full)
+			s.sh("touch lost")
+			s.crashAndReturn()
+			code, _, stderr := s.tell(args(s.id)...)
+			assert.NotZero(t, code)
+			assert.Equal(t, 1, strings.Count(stderr, "Files that were written in that time are lost"), stderr)
+			code, _, stderr = s.tell(args(s.id)...)
+			assert.Equal(t, []any{0, ""}, []any{code, stderr})
+		})
+	}
+}
+
+func TestACrashWhileIdlePausedSaysHowMuchWasLost(t *testing.T) {
+	const idle = 3 * time.Second
 	s := shared(t).createWithoutFullTicks()
-	token := s.mark()
-	s.sh("sync")
-	assert.Contains(t, s.crashAndReturn().GetMessage(), "no process survived")
-	assert.Equal(t, token, s.sh("! pgrep python3 && cat mark"))
+	token, before := s.mark(), time.Now()
+	s.snapshot(full)
+	s.sh("true")
+	s.cli("update", s.id, "--idle-pause", idle.String())
+	s.awaitState(paused)
+	ran := time.Since(before)
+	time.Sleep(2 * time.Second)
+
+	rewound := s.crashAndReturn().GetRewound().AsDuration()
+	assert.GreaterOrEqual(t, rewound, idle, "it ran on while it was idle")
+	assert.Less(t, rewound, ran, "it did not run while it was paused")
+	s.requireMark(token)
 }
 
-func TestAForkThatCrashesComesBackFromWhereItWasForked(t *testing.T) {
+func TestAPauseOfAnIdlePausedSessionOutlastsACrash(t *testing.T) {
+	s := shared(t).createBy("--idle-pause", "1s")
+	s.awaitState(paused)
+	s.pause()
+	s.cli("update", s.id, "--idle-pause", "never")
+	s.crashAndReturn()
+	assert.Equal(t, paused, s.get().GetState())
+}
+
+func TestACrashedForkKeepsItsOwnFiles(t *testing.T) {
 	parent := shared(t).createWithoutFullTicks()
 	token := parent.mark()
 	child := parent.fork(1)[0]
-	child.crashAndReturn()
-	child.requireMark(token)
+	child.sh("echo own >file")
+	assert.Contains(t, child.crashAndReturn().GetMessage(), "processes were lost")
+	assert.Equal(t, token+"own", child.sh("! pgrep python3 && cat mark file"))
 }
 
 func TestACrashLoopStopsWithTheReason(t *testing.T) {

@@ -73,6 +73,9 @@ func TestSessionsComeBackAfterAPowerCut(t *testing.T) {
 	require.Empty(t, lost, "the cut has lost nothing, and so shows nothing")
 
 	require.NoError(t, s.Up())
+	// Nothing can tell whether it had written anything after its last snapshot.
+	_, err = s.Coppice(t.Context(), "exec", running, "--", "true")
+	require.ErrorContains(t, err, "work was lost")
 	remembersRunning()
 	remembersSuspended()
 	assert.Equal(t, "kept", must(t, s, "exec", running, "--", "cat", "note"))

@@ -43,6 +43,7 @@ func (r *rig) failStarts(id string, count uint32) *store.Session {
 func TestACheckpointThatDoesNotRunGivesWayToTheDisk(t *testing.T) {
 	r := newRig(t)
 	id := r.create(&coppicev1.CreateSessionRequest{})
+	r.node.alter(func() { r.node.disk = "unchanged" })
 	r.tick(id, true)
 	session := r.failStarts(id, checkpointAttempts)
 	assert.Contains(t, session.GetStateReason(), "its disk as it was then")
@@ -93,7 +94,7 @@ func TestRecoveryIsGivenUpWithTheReason(t *testing.T) {
 
 func TestHoursOfWorkAreNotGivenUpForAnOldCheckpoint(t *testing.T) {
 	r := newRig(t)
-	id := r.create(&coppicev1.CreateSessionRequest{})
+	id := r.create(&coppicev1.CreateSessionRequest{OnCrash: coppicev1.CrashPolicy_CRASH_POLICY_CHECKPOINT})
 	r.node.alter(func() { r.node.clock = time.Now().Add(-2 * time.Hour) })
 	r.tick(id, true)
 	r.node.alter(func() { r.node.clock = time.Time{} })
