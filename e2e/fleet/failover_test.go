@@ -3,13 +3,17 @@ package fleet
 import (
 	"net/http"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/internal/testbed/minio"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -30,20 +34,89 @@ func (w *world) inUpload(s session, do func()) {
 	})
 }
 
+// lagReplica copies the organisation's records. The result puts that copy in their place,
+// as a failover to a replica that was behind does.
+func (w *world) lagReplica(u user) (failOver func()) {
+	records := func() []string {
+		return slices.DeleteFunc(w.redis.Keys(u.ctx, keyPrefix+"*").Val(), func(key string) bool { return strings.Contains(key, "audit") })
+	}
+	dumps, lives := map[string]*redis.StringCmd{}, map[string]*redis.DurationCmd{}
+	_, _ = w.redis.TxPipelined(u.ctx, func(pipe redis.Pipeliner) error { // A key may have expired since.
+		for _, key := range records() {
+			dumps[key], lives[key] = pipe.Dump(u.ctx, key), pipe.PTTL(u.ctx, key)
+		}
+		return nil
+	})
+	return func() {
+		_, err := w.redis.TxPipelined(u.ctx, func(pipe redis.Pipeliner) error {
+			pipe.Del(u.ctx, records()...)
+			for key, dump := range dumps {
+				if dump.Err() == nil {
+					pipe.RestoreReplace(u.ctx, key, max(lives[key].Val(), 0), dump.Val())
+				}
+			}
+			return nil
+		})
+		require.NoError(u.t, err)
+	}
+}
+
+// requireInHistory waits until one of the session's snapshots has a file.
+func (s session) requireInHistory(path string) {
+	s.t.Helper()
+	eventually(s.t, func(c *assert.CollectT) {
+		all, err := client.Collect(s.ListSnapshots(s.ctx, &v1.ListSnapshotsRequest{Session: s.id}))
+		require.NoError(c, err)
+		assert.True(c, slices.ContainsFunc(all, func(one *v1.Snapshot) bool {
+			_, err := s.host.Coppice(s.ctx, "cp", s.id+"@"+one.GetId()+":"+path, filepath.Join(s.t.TempDir(), "copy"))
+			return err == nil
+		}))
+	})
+}
+
 func redisLosesWrites(t *testing.T, w *world, u user) {
 	s := u.create()
-	require.NoError(t, s.suspend())
-	old, err := w.redis.Dump(u.ctx, s.key()).Result()
-	require.NoError(t, err)
-	require.NoError(t, s.restore())
-	lost := s.get().GetGeneration()
+	first := u.coppice("snapshot", "--full", "--wait-stored", s.id)
+	loseARestore := func(file string) (generation uint64) {
+		require.NoError(t, s.suspend())
+		failOver := w.lagReplica(u)
+		s.sh("touch " + file)
+		generation = s.get().GetGeneration()
+		failOver()
+		return generation
+	}
 
-	// As after a failover to a replica that was behind.
-	require.NoError(t, w.redis.RestoreReplace(u.ctx, s.key(), 0, old).Err())
-	require.NoError(t, s.restore())
-	assert.Greater(t, s.get().GetGeneration(), lost)
-	assert.Len(t, w.live(s.id), 1)
+	t.Log("the node's next report brings the sandbox back")
+	lost := loseARestore("one")
+	s.await(func(now *v1.Session) bool { return now.GetState() == running && now.GetGeneration() == lost })
+	s.sh("test -e one")
+
+	t.Log("so does a command that comes first")
+	lost = loseARestore("two")
+	s.sh("test -e two")
+	assert.Equal(t, lost, s.get().GetGeneration())
 	s.requireWhole()
+
+	t.Log("a rollback keeps its disk, and takes a new generation")
+	lost = loseARestore("three")
+	u.coppice("rollback", s.id, first)
+	assert.Greater(t, s.get().GetGeneration(), lost)
+	s.requireInHistory("three")
+	eventually(t, func(c *assert.CollectT) { assert.Len(c, w.live(s.id), 1) })
+	s.requireWhole()
+}
+
+func redisLosesACreate(t *testing.T, w *world, u user) {
+	failOver := w.lagReplica(u)
+	s := u.create("--env", "KEPT=yes")
+	failOver()
+	s.await(func(now *v1.Session) bool { return now.GetState() == running })
+	result, err := u.Run(u.ctx, s.id, bash("true"), client.Streams{})
+	require.NoError(t, err)
+	assert.Contains(t, result.Loss.GetMessage(), "has lost its name")
+	require.NoError(t, s.suspend())
+	s.requireWhole()
+	assert.Equal(t, "user yes", s.sh("echo $(whoami) $KEPT"))
 }
 
 func redisLosesASuspend(t *testing.T, w *world, u user) {
@@ -76,9 +149,12 @@ func redisLosesASession(t *testing.T, w *world, u user) {
 	require.NoError(t, s.restore())
 	// A real loss would take this mark along with the record.
 	eventually(t, func(c *assert.CollectT) { assert.False(c, w.redis.HExists(u.ctx, keyPrefix+"unfiled", s.id).Val()) })
+	s.sh("touch later")
 	w.inUpload(s, func() { w.redis.Del(u.ctx, s.key()) })
-	require.ErrorContains(t, s.suspend(), "Redis has lost session")
+	// Whether this fails depends on whether the node's next report comes before its end.
+	_ = s.suspend()
 
-	u.coppice("storage", "recover")
+	s.await(func(now *v1.Session) bool { return now.GetState() == paused })
 	s.requireWhole()
+	s.sh("test -e later")
 }

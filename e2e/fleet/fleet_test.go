@@ -27,12 +27,14 @@ func TestAFleet(t *testing.T) {
 	w := newWorld(t)
 	w.run(t, "ForksSpillUntilTheFleetIsFull", forksSpill)
 	w.run(t, "ADrainMovesSessionsUnderTheirCommands", drain)
+	w.run(t, "ADrainMovesTheDiskIfMemoryCannotBeSaved", drainFallsBack)
 	w.run(t, "EachServiceGetsOnlyWhatItsNodeNeeds", leastPrivilege)
 	w.run(t, "JoiningTakesAGoodTokenAFreeIDAndTheSameStorage", joining)
 	w.run(t, "RestartsOfTheControlPlaneFreezeNothing", controlPlaneRestarts)
-	w.run(t, "AGenerationThatRedisHasLostIsNotHandedOutAgain", redisLosesWrites)
+	w.run(t, "ASandboxThatRedisHasLostKeepsItsWork", redisLosesWrites)
+	w.run(t, "ASessionWhoseCreateRedisHasLostComesBack", redisLosesACreate)
 	w.run(t, "ASuspendWhoseEndRedisHasLostIsFinishedAgain", redisLosesASuspend)
-	w.run(t, "ASessionThatRedisLosesInMidStepStaysInStorage", redisLosesASession)
+	w.run(t, "ASessionThatRedisLosesInMidStepComesBackFromStorage", redisLosesASession)
 	w.run(t, "APartitionAndItsHealingLeaveOneLiveSandbox", partition)
 	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
 	w.run(t, "AForkIsStoredWhenItsParentIsDeleted", orphanedFork)
@@ -139,6 +141,18 @@ func drain(t *testing.T, w *world, u user) {
 	assert.Equal(t, running, busy.get().GetState())
 	busy.requireWhole()
 	require.NoError(t, leaving.Up())
+}
+
+func drainFallsBack(t *testing.T, w *world, u user) {
+	s := u.create()
+	s.sh("mkfifo p; exec 3<>p; rm p; sleep 999 &")
+	from := s.get().GetNode()
+	drained, err := u.Nodes.DrainNode(u.ctx, &v1.DrainNodeRequest{Node: from})
+	require.NoError(t, err)
+	assert.Equal(t, []string{s.id}, drained.GetDiskOnlySessionIds())
+	assert.NotContains(t, w.live(s.id), from)
+	assert.Regexp(t, "moved.*disk alone.*processes were lost", s.get().GetUnreportedLoss().GetMessage())
+	assert.Equal(t, s.token, s.sh("! pgrep python3 && cat mark"))
 }
 
 func controlPlaneRestarts(t *testing.T, w *world, u user) {

@@ -6,11 +6,13 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -38,9 +40,22 @@ func partition(t *testing.T, w *world, u user) {
 	eventually(t, func(c *assert.CollectT) { assert.NotZero(c, a.beats[1].Load()) })
 	before := unstored.get()
 
+	stored.coppice("update", stored.id, "--disk-every", "never", "--upload-every", "never")
+	// The loss is counted up to the node's last report, and those are two seconds apart.
+	time.Sleep(3 * time.Second)
+	stored.sh("touch unstored")
+
 	heal := a.partition(t)
+	cut := time.Now()
 	back := stored.awaitElsewhere(running, "a")
 	assert.Contains(t, back.GetStateReason(), "node a stopped reporting")
+	_, err = u.Run(u.ctx, stored.id, bash("true"), client.Streams{})
+	rewound := client.FilesLost(err).GetRewound().AsDuration()
+	assert.Positive(t, rewound, "the first command fails, and says how much was lost: %v", err)
+	uploaded, err := u.Snapshots.GetSnapshot(u.ctx, &v1.GetSnapshotRequest{Session: stored.id, Snapshot: back.GetStoredSnapshotId()})
+	require.NoError(t, err)
+	assert.LessOrEqual(t, rewound, cut.Sub(uploaded.GetSnapshot().GetCreateTime().AsTime()), "the wait for the node is no lost work")
+	stored.sh("test ! -e unstored")
 	stored.requireWhole()
 	successor := w.nodes[back.GetNode()]
 	eventually(t, func(c *assert.CollectT) { assert.NotZero(c, successor.beats[0].Load()) })
@@ -53,6 +68,7 @@ func partition(t *testing.T, w *world, u user) {
 	unstored.requireWhole()
 	unstored.sh(`sleep 1; awk 'last && $1 - last >= 3 { stood = 1 } { last = $1 } END { exit !stood }' beats`)
 	eventually(t, func(c *assert.CollectT) { assert.Equal(c, []string{successor.id}, w.live(stored.id)) })
+	stored.requireInHistory("unstored")
 	assert.Less(t, a.beats[1].Load(), successor.beats[0].Load(), "both were heard from at once")
 }
 
@@ -79,6 +95,7 @@ func deadNode(t *testing.T, w *world, u user) {
 	death.Go(func() error { return errors.Join(a.Down("--force"), os.RemoveAll(a.DataDir)) })
 	resting.awaitElsewhere(paused, "a")
 	require.NoError(t, death.Wait())
+	assert.Contains(t, u.refused("exec", resting.id, "--", "true"), "work was lost", "it ran between its upload and its pause")
 	resting.requireWhole()
 	forgotten.await(func(now *v1.Session) bool { return now.GetState() == suspended })
 	forgotten.requireWhole()

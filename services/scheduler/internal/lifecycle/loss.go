@@ -47,6 +47,14 @@ func (m *Manager) TakeLoss(ctx context.Context, session *store.Session, requestI
 	return loss, err
 }
 
+// lossIfFailed is lossOnStart for a start that a caller has asked for.
+func (m *Manager) lossIfFailed(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*coppicev1.Loss, error) {
+	if session.GetState() != failed {
+		return nil, nil
+	}
+	return m.lossOnStart(ctx, session, from, diskOnly, "the sandbox had failed")
+}
+
 // lossOnStart describes what a failed session loses by a start from a snapshot. It is nil
 // if that is nothing. cause is a sentence that says why the session failed.
 func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool, cause string) (*coppicev1.Loss, error) {

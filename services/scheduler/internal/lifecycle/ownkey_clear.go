@@ -174,5 +174,6 @@ func fallBack(session *store.Session, from *recordv1.Snapshot) *coppicev1.Event 
 	}
 	session.Epoch++
 	enter(session, suspended, unstored+", so it lacks any work since "+describeTime(from), 0)
-	return &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SUSPENDED, SnapshotId: stored, Message: session.GetStateReason()}
+	addLoss(session, &coppicev1.Loss{Message: session.GetStateReason(), FilesLost: true})
+	return &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SUSPENDED, FilesLost: true, SnapshotId: stored, Message: session.GetStateReason()}
 }

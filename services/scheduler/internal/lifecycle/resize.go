@@ -58,6 +58,9 @@ func (m *Manager) planResize(ctx context.Context, p *plan, session *store.Sessio
 		if from, err = m.latest(ctx, session); err != nil {
 			return err
 		}
+		if op.Loss, err = m.lossIfFailed(ctx, session, from, true); err != nil {
+			return err
+		}
 	default:
 		// The disk grows when the session next starts.
 		session.Size = size

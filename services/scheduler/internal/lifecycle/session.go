@@ -87,10 +87,8 @@ func (m *Manager) planMove(ctx context.Context, p *plan, session *store.Session,
 		if op.Start, err = m.planStart(session, session.GetSize(), from, diskOnly); err != nil {
 			return err
 		}
-		if session.GetState() == failed {
-			if op.Loss, err = m.lossOnStart(ctx, session, from, op.GetStart().GetDiskOnly(), "the sandbox had failed"); err != nil {
-				return err
-			}
+		if op.Loss, err = m.lossIfFailed(ctx, session, from, op.GetStart().GetDiskOnly()); err != nil {
+			return err
 		}
 	}
 	p.begin(session, op)
