@@ -4,6 +4,7 @@ package saveable
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"os"
 	"path"
@@ -30,14 +31,18 @@ type Checker struct {
 // Obstacle says why a checkpoint taken now would not keep the sandbox as it is, or
 // returns "". Linux in a virtual machine has no such states.
 func (c *Checker) Obstacle(ctx context.Context) string {
-	var (
-		filesystem unix.Statfs_t
-		root       unix.Stat_t
-	)
-	// gVisor presents the host's files as a 9P filesystem.
-	if unix.Statfs("/", &filesystem) != nil || filesystem.Type != unix.V9FS_MAGIC || unix.Stat("/", &root) != nil {
+	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
 		return ""
 	}
+	defer unix.Close(root)
+	// gVisor presents the host's files as a 9P filesystem.
+	var filesystem unix.Statfs_t
+	if unix.Fstatfs(root, &filesystem) != nil || filesystem.Type != unix.V9FS_MAGIC {
+		return ""
+	}
+	_, disk := process(os.Getpid()).describe(strconv.Itoa(root))
+
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, fd := range c.links {
@@ -48,7 +53,7 @@ func (c *Checker) Obstacle(ctx context.Context) string {
 	network, _ := os.Readlink("/proc/self/ns/net")
 	pids, _ := machine.Processes()
 	for _, pid := range pids {
-		if obstacle := c.check(ctx, process(pid), root.Dev, network); obstacle != "" {
+		if obstacle := c.check(ctx, process(pid), disk, network); obstacle != "" {
 			name, _ := os.ReadFile(process(pid).path("comm"))
 			return fmt.Sprintf("gVisor cannot save %s: end process %d (%q), which has it open", obstacle, pid, strings.TrimSpace(string(name)))
 		}
@@ -63,7 +68,7 @@ func (p process) path(names ...string) string {
 	return fmt.Sprintf("/proc/%d/%s", p, path.Join(names...))
 }
 
-func (c *Checker) check(ctx context.Context, p process, disk uint64, mainNetwork string) string {
+func (c *Checker) check(ctx context.Context, p process, disk int, mainNetwork string) string {
 	network, err := os.Readlink(p.path("ns", "net"))
 	ownNetwork := err == nil && network != mainNetwork
 	for _, fd := range names(p.path("fd"), -1) {
@@ -84,18 +89,17 @@ func (c *Checker) check(ctx context.Context, p process, disk uint64, mainNetwork
 	return ""
 }
 
-func (c *Checker) checkDeleted(p process, fd, name string, disk uint64) string {
-	var file unix.Statx_t
-	// Without the flag, this would wait for a FUSE server.
-	err := unix.Statx(unix.AT_FDCWD, p.path("fd", fd), unix.AT_STATX_DONT_SYNC, unix.STATX_BASIC_STATS, &file)
-	if err != nil || unix.Mkdev(file.Dev_major, file.Dev_minor) != disk {
+func (c *Checker) checkDeleted(p process, fd, name string, disk int) string {
+	var file unix.Stat_t
+	flags, mount := p.describe(fd)
+	if mount != disk || unix.Stat(p.path("fd", fd), &file) != nil {
 		return ""
 	}
 	switch file.Mode & unix.S_IFMT {
 	case unix.S_IFDIR:
 		return ""
 	case unix.S_IFREG:
-		if file.Nlink == 0 || !p.writes(fd) || c.holdLink(path.Dir(name), disk, file.Ino) {
+		if flags&unix.O_ACCMODE == unix.O_RDONLY || !p.stillLinked(fd) || c.holdLink(path.Dir(name), file.Dev, file.Ino) {
 			return ""
 		}
 		return fmt.Sprintf("the deleted file %.200q, which is open for writing and has a hard link in another directory", name)
@@ -108,7 +112,7 @@ func (c *Checker) checkDeleted(p process, fd, name string, disk uint64) string {
 
 // holdLink opens a name in dir for an inode. gVisor restores a deleted file as a copy,
 // whose writes its other names would not see, unless one of those names is open too.
-func (c *Checker) holdLink(dir string, disk, inode uint64) bool {
+func (c *Checker) holdLink(dir string, device, inode uint64) bool {
 	if _, held := c.links[inode]; held {
 		return true
 	}
@@ -118,7 +122,7 @@ func (c *Checker) holdLink(dir string, disk, inode uint64) bool {
 			continue
 		}
 		var file unix.Stat_t
-		if unix.Fstat(fd, &file) == nil && file.Dev == disk && file.Ino == inode {
+		if unix.Fstat(fd, &file) == nil && file.Dev == device && file.Ino == inode {
 			c.links[inode] = fd
 			return true
 		}
@@ -127,12 +131,23 @@ func (c *Checker) holdLink(dir string, disk, inode uint64) bool {
 	return false
 }
 
-func (p process) writes(fd string) bool {
+// describe returns the flags that a descriptor was opened with, and the id of its mount.
+func (p process) describe(fd string) (flags, mount int) {
 	info, _ := os.ReadFile(p.path("fdinfo", fd))
 	_, rest, _ := strings.Cut(string(info), "flags:")
-	var flags int
-	_, _ = fmt.Sscanf(rest, "%o", &flags)
-	return flags&unix.O_ACCMODE != unix.O_RDONLY
+	_, _ = fmt.Sscanf(rest, "%o\nmnt_id: %d", &flags, &mount)
+	return flags, mount
+}
+
+// stillLinked reports whether a deleted file has another name. gVisor gives a link count
+// of 1 either way, but only a file that has a name can be given one more.
+func (p process) stillLinked(fd string) bool {
+	probe := "/.coppice-" + rand.Text()
+	if unix.Linkat(unix.AT_FDCWD, p.path("fd", fd), unix.AT_FDCWD, probe, unix.AT_SYMLINK_FOLLOW) != nil {
+		return false
+	}
+	_ = unix.Unlink(probe)
+	return true
 }
 
 func (p process) isIPSocket(fd string) bool {

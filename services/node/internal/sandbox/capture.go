@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -47,7 +48,11 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 		}
 	}
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
-		s.flush()
+		if !full {
+			s.flush()
+		} else if obstacle := s.flushForCheckpoint(); obstacle != "" {
+			return asMemoryError(status.Error(codes.FailedPrecondition, obstacle), false)
+		}
 		info.Time = timestamppb.Now()
 		if err := capture(s.lifeFor(caller), staged, info, state); err != nil {
 			return err

@@ -111,16 +111,18 @@ func (s *Sandbox) setClock(ctx context.Context) error {
 
 // flush asks a running guest to write out its caches. One that will not only gets a
 // disk as after a power cut: it cannot hold up its own suspend or snapshot.
-func (s *Sandbox) flush() {
+func (s *Sandbox) flush() { s.flushWith(&guestv1.FlushRequest{}) }
+
+// flushWith is flush, and returns the guest's answer if there is one.
+func (s *Sandbox) flushWith(req *guestv1.FlushRequest) (flushed *guestv1.FlushResponse) {
 	s.mu.Lock()
 	whileRunning, calls := s.calls, s.activity.callsEnded
 	s.mu.Unlock()
 	if whileRunning.Err() != nil {
-		return
+		return nil
 	}
-	var flushed *guestv1.FlushResponse
 	err := s.control(whileRunning, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
-		flushed, err = guest.Flush(ctx, &guestv1.FlushRequest{})
+		flushed, err = guest.Flush(ctx, req)
 		return err
 	})
 	if whileRunning.Err() == nil {
@@ -130,6 +132,7 @@ func (s *Sandbox) flush() {
 		a.flushed(flushed.GetAlone() && calls == a.callsEnded)
 		a.noteTraffic(flushed.GetTraffic())
 	})
+	return flushed
 }
 
 // control makes one of the node's own calls to the guest, within the time limit.

@@ -3,13 +3,20 @@ package sandbox
 import (
 	"context"
 	"log/slog"
+	"fmt"
+	"strings"
 	"time"
+	"unicode"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
+
+// maxObstacle is how many characters are kept of a guest's reason not to be saved.
+const maxObstacle = 512
 
 // Pause flushes and freezes the sandbox, unless a later step has been heard of.
 func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(s.life, step, 0) }
@@ -19,7 +26,7 @@ func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(s.life, step, 
 // it paused.
 func (s *Sandbox) PauseIfIdle(caller context.Context, step uint64, idleFor time.Duration) error {
 	return s.change(step, func() error {
-		s.flush()
+		obstacle := s.flushForCheckpoint()
 		if s.heldByFence() {
 			return errFenced
 		}
@@ -27,19 +34,34 @@ func (s *Sandbox) PauseIfIdle(caller context.Context, step uint64, idleFor time.
 		defer s.steering.Unlock()
 		// Recorded first: a node that dies here must not thaw the sandbox when
 		// it adopts it, as a suspend may be counting on the pause.
-		if err := s.recordPause(step, idleFor); err != nil {
+		if err := s.recordPause(step, idleFor, obstacle); err != nil {
 			return err
 		}
 		return s.freeze(s.lifeFor(caller))
 	})
 }
 
-func (s *Sandbox) recordPause(step uint64, idleFor time.Duration) error {
+// flushForCheckpoint is flush, and returns the guest's reason why its memory cannot be
+// saved, if it has one. For a paused guest, that is the reason it gave at its pause.
+func (s *Sandbox) flushForCheckpoint() string {
+	flushed := s.flushWith(&guestv1.FlushRequest{ForCheckpoint: true})
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.record.GetSandbox().GetState() == paused {
+		return s.record.GetCheckpointObstacle()
+	}
+	// The text ends up in errors and events, and the guest may be hostile.
+	printable := strings.Join(strings.FieldsFunc(flushed.GetCheckpointObstacle(), unicode.IsControl), " ")
+	return fmt.Sprintf("%.*s", maxObstacle, printable)
+}
+
+func (s *Sandbox) recordPause(step uint64, idleFor time.Duration, obstacle string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < idleFor {
 		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", idleFor)
 	}
+	s.record.CheckpointObstacle = obstacle
 	return s.setStateLocked(paused, step, "")
 }
 
@@ -106,6 +128,9 @@ func (s *Sandbox) thaw(life context.Context) error {
 		return err
 	}
 	s.note((*activity).thaw)
+	s.mu.Lock()
+	s.record.CheckpointObstacle = ""
+	s.mu.Unlock()
 	// Only a guest with a kernel of its own has a clock of its own.
 	if s.host.Driver.GetGuestKernel() {
 		s.tolerate("set the clock", s.setClock(life))
