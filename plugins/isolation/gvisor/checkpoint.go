@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -85,7 +86,9 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if err != nil {
 		return err
 	}
-	if err := s.checkRoomForDeletedFiles(); err != nil {
+	table := descriptorTable{sentry}
+	deleted, err := d.checkDeletedFiles(ctx, s, table)
+	if err != nil {
 		return err
 	}
 	var runtimeDir string
@@ -104,10 +107,11 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	}
 
 	// The sentry adds a pause of its own and ends only that one.
-	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true")
+	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running",
+		"--compression=none", "--exclude-committed-zero-pages=true", "--state-engine="+deleted.stateEngine())
 	saved := isolation.Step(ctx, "runsc checkpoint")
 	var output []byte
-	err = descriptorTable{sentry}.withReserve(func() (err error) {
+	err = table.withReserve(func() (err error) {
 		output, err = cmd.CombinedOutput()
 		return err
 	})
@@ -128,14 +132,19 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	return err
 }
 
+// unsaveableFile matches the sentry's complaints about a deleted file that is neither
+// a regular file nor a directory. The path is quoted, and lacks its first slash.
+var unsaveableFile = regexp.MustCompile(`gofer\.dentry\("((?:[^"\\]|\\.)*)"\)\.(?:beforeSave|prepareSaveDead)`)
+
 // checkpointFailure explains the failures that a user can do something about.
 func checkpointFailure(err error, output string) error {
 	cause, _, _ := strings.Cut(output, "\ngoroutine ")
-	switch {
+	switch file := unsaveableFile.FindStringSubmatch(cause); {
+	case file != nil:
+		return status.Errorf(codes.FailedPrecondition,
+			`gVisor cannot save the deleted named pipe, socket, symbolic link or device "/%s": end the process that has it open`, file[1])
 	case strings.Contains(cause, "no space left on device"):
 		return status.Errorf(codes.ResourceExhausted, "the data disk has no room for the checkpoint: %s", cause)
-	case strings.Contains(cause, "deleted=true, synthetic=true"):
-		return status.Errorf(codes.FailedPrecondition, "gVisor cannot save a named pipe that is deleted but still open, so end the process that holds it: %s", cause)
 	default:
 		return status.Errorf(codes.Internal, "runsc checkpoint: %v: %s", err, cause)
 	}

@@ -141,3 +141,11 @@ func (c *control) started(id string) (bool, error) {
 	err := c.readReply(&state)
 	return state == runtimeRunning, err
 }
+
+// dropCachedFiles has the sentry close the files of the root that nothing in the guest uses.
+func (c *control) dropCachedFiles(id string) error {
+	if _, err := fmt.Fprintf(c, `{"method":"containerManager.DrainDentryCache","arg":{"ContainerID":%q,"Path":"/"}}`, id); err != nil {
+		return err
+	}
+	return c.readReply(nil)
+}

@@ -1,8 +1,8 @@
 package main
 
 import (
+	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,12 +16,57 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// checkRoomForDeletedFiles refuses a checkpoint that would kill the sandbox. The
-// sentry saves a file that is deleted but still open by reading it into memory.
-func (s sandbox) checkRoomForDeletedFiles() error {
-	size, err := s.deletedBytes()
-	if err != nil || size == 0 {
-		return err
+const (
+	// maxDeletedName leaves room for the suffix that a restore adds if the name is taken.
+	maxDeletedName = unix.NAME_MAX - len(".tmp-gvisor-restore-0123456789abcdef")
+	// fewDeletedBytes is so little that five copies of it do not matter.
+	fewDeletedBytes = 4 << 20
+)
+
+// deletedFiles sums up the files that are deleted but still open. The sentry saves
+// each by reading it into memory, and restores it by writing it to the disk again.
+type deletedFiles struct {
+	bytes int64
+	// growth is how much more of the disk they take after a restore, which fills holes.
+	growth, diskFree int64
+	// longName is the path of one whose name is over maxDeletedName.
+	longName string
+}
+
+// stateEngine picks how the sentry encodes its state. The graph engine needs a third
+// of the memory for each socket or open file, but holds five copies of a deleted file.
+func (f deletedFiles) stateEngine() string {
+	if f.bytes > fewDeletedBytes {
+		return "wire"
+	}
+	return "graph"
+}
+
+// checkDeletedFiles refuses a checkpoint that would kill the sandbox, or not restore.
+func (d *driver) checkDeletedFiles(ctx context.Context, s sandbox, table descriptorTable) (deletedFiles, error) {
+	check := func() (deletedFiles, error) {
+		files, err := s.findDeletedFiles(table)
+		if err != nil {
+			return files, err
+		}
+		return files, s.admitDeletedFiles(files)
+	}
+	files, err := check()
+	// A file that was linked and then unlinked, as git's are, shows as deleted for as
+	// long as the sentry caches its new name.
+	if err != nil && d.controls.use(ctx, s, func(conn *control) error { return conn.dropCachedFiles(s.id) }) == nil {
+		return check()
+	}
+	return files, err
+}
+
+func (s sandbox) admitDeletedFiles(files deletedFiles) error {
+	if files.longName != "" {
+		return status.Errorf(codes.FailedPrecondition,
+			"gVisor cannot save the deleted file %.400q, whose name is over %d bytes: end the process that has it open", files.longName, maxDeletedName)
+	}
+	if files.bytes == 0 {
+		return nil
 	}
 	var cgroups []string
 	if _, err := outlive.Load(s.path(cgroupsFile), &cgroups); err != nil {
@@ -29,44 +74,61 @@ func (s sandbox) checkRoomForDeletedFiles() error {
 	}
 	for _, dir := range cgroups {
 		// Half of the room is left for the rest of the checkpoint.
-		if room, limited := freeMemory(dir); limited && size > room/2 {
+		if room, limited := freeMemory(dir); limited && files.bytes > room/2 {
 			return status.Errorf(codes.ResourceExhausted,
 				"processes hold %d MiB of deleted files open, and there is memory to save only %d MiB: end those processes, or free some memory",
-				size>>20, max(room, 0)/2>>20)
+				files.bytes>>20, max(room, 0)/2>>20)
 		}
+	}
+	if files.growth > files.diskFree {
+		return status.Errorf(codes.ResourceExhausted,
+			"processes hold deleted files open that need %d KiB more of the session's disk to be restored, and %d KiB is free: end those processes, or remove some files",
+			files.growth>>10, files.diskFree>>10)
 	}
 	return nil
 }
 
-func (s sandbox) deletedBytes() (int64, error) {
+func (s sandbox) findDeletedFiles(table descriptorTable) (files deletedFiles, _ error) {
 	loop, err := s.openLoop()
 	if err != nil {
-		return 0, err
+		return files, err
 	}
 	defer loop.Close()
 	var disk unix.Stat_t
-	var pid int
-	_, err = outlive.Load(s.path(pidFile), &pid)
-	if err := errors.Join(err, unix.Fstat(int(loop.Fd()), &disk)); err != nil {
-		return 0, err
+	if err := unix.Fstat(int(loop.Fd()), &disk); err != nil {
+		return files, os.NewSyscallError("fstat", err)
 	}
-	dir := fmt.Sprintf("/proc/%d/fd", pid)
-	descriptors, err := os.ReadDir(dir)
+	descriptors, err := os.ReadDir(table.dir())
 	if errors.Is(err, fs.ErrNotExist) {
-		return 0, outlive.ErrEnded
+		return files, outlive.ErrEnded
 	}
-	var total int64
 	counted := map[uint64]bool{}
 	for _, descriptor := range descriptors {
-		path := filepath.Join(dir, descriptor.Name())
+		link := filepath.Join(table.dir(), descriptor.Name())
+		target, _ := os.Readlink(link)
+		path, deleted := strings.CutSuffix(target, " (deleted)")
 		var file unix.Stat_t
-		if target, _ := os.Readlink(path); strings.HasSuffix(target, " (deleted)") &&
-			unix.Stat(path, &file) == nil && file.Dev == disk.Rdev && !counted[file.Ino] {
-			counted[file.Ino] = true
-			total += file.Size
+		if !deleted || unix.Stat(link, &file) != nil || file.Dev != disk.Rdev || counted[file.Ino] {
+			continue
 		}
+		counted[file.Ino] = true
+		files.bytes += file.Size
+		if len(filepath.Base(path)) > maxDeletedName {
+			files.longName = path
+		}
+		// A file with no name left gives its blocks back first.
+		if file.Nlink == 0 {
+			files.growth += max(0, file.Size-file.Blocks*512)
+		} else {
+			files.growth += file.Size
+		}
+		var filesystem unix.Statfs_t
+		if err := unix.Statfs(link, &filesystem); err != nil {
+			return files, os.NewSyscallError("statfs", err)
+		}
+		files.diskFree = int64(filesystem.Bavail) * filesystem.Bsize
 	}
-	return total, err
+	return files, err
 }
 
 // freeMemory is a control group's limit less what cannot be reclaimed. It knows

@@ -37,8 +37,6 @@ var sandboxFlags = []string{
 	"--allow-connected-on-save",
 	// The shape is checked instead, so that a later driver can change the spec.
 	"--restore-spec-validation=ignore",
-	// The default engine holds five copies of each deleted file that it saves.
-	"--state-engine=wire",
 	// The sentry ends without waiting for the driver to close its connection.
 	"--control-rpc-stop-timeout=0",
 	// This bounds the panic log.

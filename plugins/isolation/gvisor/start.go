@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,6 +17,10 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
+
+// startTimeout bounds runsc. It never returns from restoring a TCP connection in a
+// network namespace that the guest made, if the guest daemon did not notice that.
+const startTimeout = 5 * time.Minute
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
 	s, err := d.sandbox(req.GetSandboxId())
@@ -91,7 +96,9 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		return err
 	}
 
-	cmd := installed.command(ctx, s, held, slices.Concat(
+	starting, started := context.WithTimeout(ctx, startTimeout)
+	defer started()
+	cmd := installed.command(starting, s, held, slices.Concat(
 		// The gofer needs no network, and a namespace of its own takes time to make.
 		[]string{"--gofer-network-namespace=" + req.GetNetwork().GetNamespacePath(), "--panic-log=" + s.path(panicFile)},
 		verb,
@@ -102,12 +109,15 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	if err := s.launch(cmd, req, d.runsc.settings.EmulateCPUID); err != nil {
 		return err
 	}
-	starting, started := context.WithCancel(ctx)
 	var reserving sync.WaitGroup
 	reserving.Go(func() { s.reserveAtBirth(starting) })
 	err = cmd.Wait()
 	started()
-	if reserving.Wait(); err != nil {
+	reserving.Wait()
+	if err != nil && ctx.Err() == nil && errors.Is(starting.Err(), context.DeadlineExceeded) {
+		return status.Errorf(codes.FailedPrecondition, "runsc %s did not finish in %v: if it is the memory that does not restore, use --disk-only", verb[0], startTimeout)
+	}
+	if err != nil {
 		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.lastWords(s))
 	}
 	return nil
