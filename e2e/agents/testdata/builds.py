@@ -22,7 +22,7 @@ Template.assign_tags("by-sdk:v1", "default")
 assert sorted(tag.tag for tag in Template.get_tags("by-sdk")) == ["default", "v1"]
 
 box = Sandbox.create("by-sdk")
-assert box.commands.run("wget -qO- http://127.0.0.1:$PORT/").stdout == "built"
+assert box.commands.run("wget -qO- http://127.0.0.1:8080/").stdout == "built"
 box.kill()
 
 server = Template().from_base_image().set_start_cmd("sleep 1; python3 -m http.server 8000", wait_for_port(8000))
