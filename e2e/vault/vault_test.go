@@ -73,7 +73,7 @@ func TestMigratingLosesNothing(t *testing.T) {
 	r.coppice("create", "--name", "runner", "--secret", "TOKEN")
 
 	t.Log("the migration is killed halfway")
-	// A kill between a provider's answer and the vault would lose a token.
+	// A kill while a provider's answer is on its way would lose a token.
 	provider.Away.Store(true)
 	require.NoError(t, stack.Eventually(r.ctx, time.Minute, func() error {
 		if list := r.coppice("secret", "ls"); !strings.Contains(list, "status 503") {
@@ -136,7 +136,7 @@ func TestMigratingLosesNothing(t *testing.T) {
 
 // start brings up a stack that reaches the provider, and api.test, which answers
 // with a digest of the bearer token that it got.
-func start(t *testing.T, provider *testbed.OAuthProvider) *rig {
+func start(t *testing.T, provider *testbed.OAuthProvider, others ...*site.Site) *rig {
 	api, err := site.Serve("api.test", t.TempDir(), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprint(w, digest(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")))
 	}))
@@ -146,7 +146,9 @@ func start(t *testing.T, provider *testbed.OAuthProvider) *rig {
 		Flags:    []string{"--egress-resolve", provider.Resolve, "--egress-ca", provider.CAFile},
 		Settings: map[string]any{"node.pool_size": 0},
 	}
-	api.Connect(&options)
+	for _, host := range append(others, api) {
+		host.Connect(&options)
+	}
 	s, err := stack.Start(options)
 	require.NoError(t, err)
 	ctx, cancel := context.WithTimeout(context.Background(), stack.Scaled(testTime))

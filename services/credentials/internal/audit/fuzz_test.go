@@ -54,7 +54,7 @@ func FuzzSegment(f *testing.F) {
 	f.Fuzz(func(t *testing.T, entries []byte, at uint, tail []byte) {
 		bucket := &oneSegment{}
 		l := &Log{keeper: &keeper{}, bucket: bucket}
-		l.keeper.known.Store(&keys.Key{1})
+		l.keeper.known.Store(&namedKey{key: keys.Key{1}})
 		written := block{segment: 1, first: 5, entries: bytes.Split(append(entries, 'x'), []byte(","))}
 		require.NoError(t, l.put(t.Context(), "a", written))
 		opens := func(org string, number uint64) bool {

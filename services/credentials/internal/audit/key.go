@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -16,6 +17,7 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	"github.com/coppice/coppice/services/credentials/internal/keyring"
 	"github.com/coppice/coppice/services/credentials/internal/keys"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
@@ -33,24 +35,54 @@ type keeper struct {
 	db     *database.DB
 	vaults *vaults.Pair
 	// known lets the log go on while the vault is away.
-	known atomic.Pointer[keys.Key]
+	known atomic.Pointer[namedKey]
+}
+
+type namedKey struct {
+	name string
+	key  keys.Key
+}
+
+// Nothing can be revoked without its record. So that revoking works after a restart while the
+// vault is away, the kernel's keyring has a copy of the key until shortly after the service stops.
+const keyringLifetime, keyringRenewal = 10 * time.Minute, time.Minute
+
+func keyringName(name string) string { return "coppice-" + name }
+
+func (k *keeper) copyToKeyring() {
+	if known := k.known.Load(); known != nil {
+		// Where the keyring is barred, a restart waits for the vault.
+		_ = keyring.Put(keyringName(known.name), known.key, keyringLifetime)
+	}
+}
+
+// KeepKeyForRestart renews the keyring's copy of the log's key, until ctx ends.
+func (l *Log) KeepKeyForRestart(ctx context.Context) {
+	for rpc.Sleep(ctx, keyringRenewal) == nil {
+		l.keeper.copyToKeyring()
+	}
 }
 
 func (k *keeper) root(ctx context.Context) (keys.Key, error) {
-	if key := k.known.Load(); key != nil {
-		return *key, nil
+	if known := k.known.Load(); known != nil {
+		return known.key, nil
 	}
 	name, err := k.choose(ctx)
 	value := &credentialsv1.ChainKeyValue{}
 	if err == nil {
 		err = k.vaults.Get(ctx, name, value)
 	}
+	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
+		if value.Key = keyring.Get(keyringName(name), sha256.Size); value.GetKey() != nil {
+			err = nil
+		}
+	}
 	if err != nil {
 		return nil, explain(err)
 	}
-	key := keys.Key(value.GetKey())
-	k.known.Store(&key)
-	return key, nil
+	k.known.Store(&namedKey{name, value.GetKey()})
+	k.copyToKeyring()
+	return value.GetKey(), nil
 }
 
 func explain(err error) error {

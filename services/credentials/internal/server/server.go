@@ -75,6 +75,7 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 	group.Go(func() error { b.secrets.Run(ctx); return nil })
 	group.Go(func() error { own.Run(ctx, b.forget); return nil })
 	group.Go(func() error { b.audit.Run(ctx); return nil })
+	group.Go(func() error { b.audit.KeepKeyForRestart(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, server, listener) })
 	return group.Wait()
 }
