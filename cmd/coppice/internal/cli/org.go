@@ -90,7 +90,7 @@ func orgUpdateCommand() *cobra.Command {
 }
 
 func orgRmCommand() *cobra.Command {
-	return removeCommand("rm NAME...", "Delete organisations that have no sessions or templates", func(ctx context.Context, c *client.Client, name string) error {
+	return removeCommand("rm NAME...", "Erase organisations that have no sessions or templates", func(ctx context.Context, c *client.Client, name string) error {
 		_, err := c.Organisations.DeleteOrganisation(ctx, &coppicev1.DeleteOrganisationRequest{Name: name})
 		return err
 	})

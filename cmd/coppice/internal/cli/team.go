@@ -11,7 +11,7 @@ import (
 
 func projectCommand() *cobra.Command {
 	return parentCommand("project", "Manage the projects that keys can be limited to", projectSetCommand(), projectLsCommand(),
-		removeCommand("rm NAME...", "Delete projects that have no sessions, and revoke their keys", func(ctx context.Context, c *client.Client, name string) error {
+		removeCommand("rm NAME...", "Delete projects that have no sessions, with their keys and secrets", func(ctx context.Context, c *client.Client, name string) error {
 			_, err := c.Team.DeleteProject(ctx, &coppicev1.DeleteProjectRequest{Name: name})
 			return err
 		}))
@@ -54,7 +54,7 @@ func projectLsCommand() *cobra.Command {
 
 func userCommand() *cobra.Command {
 	return parentCommand("user", "Manage the people that keys belong to", userAddCommand(), userLsCommand(),
-		removeCommand("rm NAME...", "Remove users, and revoke their keys", func(ctx context.Context, c *client.Client, name string) error {
+		removeCommand("rm NAME...", "Remove users, with their keys and secrets", func(ctx context.Context, c *client.Client, name string) error {
 			_, err := c.Team.DeleteUser(ctx, &coppicev1.DeleteUserRequest{Name: name})
 			return err
 		}))
