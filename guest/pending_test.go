@@ -53,6 +53,7 @@ func testPendingWork(t *testing.T, s *sandbox) {
 		{"python3 -m http.server; true", false, noWork},
 		{python("s = listen(); os.fork() or (s.close(), serve(os.pipe()[0], 300)); serve(s, 0.1)"), false, noWork},
 		{python("p = select.poll(); p.register(os.pipe()[0]); p.poll()"), false, noWork},
+		{python(`os.openpty(); s = socket.socket(socket.AF_UNIX); s.bind("tmux"); s.listen(); serve(s, 3600)`), false, noWork},
 		{"exec bash -i", true, noWork},
 		{"exec python3 -S", true, noWork},
 	} {

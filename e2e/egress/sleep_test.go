@@ -56,6 +56,23 @@ func TestARequestInFlightKeepsASessionAwake(t *testing.T) {
 	assert.Equal(t, "at last exit 0", s.sh("cat outcome"))
 }
 
+func TestAServerThatIsConnectedToTheOutsideStaysAwake(t *testing.T) {
+	r := shared(t)
+	h := r.site(http.NotFoundHandler())
+	s := r.create("--allow", h.name)
+	_, err := s.Start(s.ctx, s.id, bash(fmt.Sprintf(`exec python3 -c '
+import http.client, socket, urllib.parse
+server = socket.create_server(("127.0.0.1", 8000))
+kept = http.client.HTTPSConnection(urllib.parse.urlsplit("%s").netloc)
+kept.request("GET", "/")
+kept.getresponse().read()
+open("answered", "w").write("yes")
+server.accept()'`, h.url("/"))))
+	require.NoError(t, err)
+	s.await("cat answered", "yes")
+	r.eventually(func(c *assert.CollectT) { assert.Contains(c, r.coppice("inspect", s.id), "an open connection") })
+}
+
 func TestConnectionsThatAForkOrRestoreBreaksAreReset(t *testing.T) {
 	r := shared(t)
 	h, asked, _ := r.slowSite()

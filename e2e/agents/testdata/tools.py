@@ -44,10 +44,30 @@ async def use(transport):
             await call("delete", session=session)
 
 
+async def leave_processes(transport):
+    async with transport as streams, ClientSession(*streams[:2]) as client:
+        await client.initialize()
+
+        async def call(tool, **arguments):
+            return "\n".join(part.text for part in (await client.call_tool(tool, arguments)).content)
+
+        box = await call("create")
+        started = await call("run", session=box, command="sleep 1001 & exec > >(tee log); echo started", timeout_seconds=3)
+        assert started == "exit code 0\nstarted\n", started
+        assert await call("run", session=box, command="sleep 3.5; pgrep -cfx 'sleep 1001'") == "exit code 0\n1\n"
+
+        await call("run", session=box, command="python3 -c 'held = [bytes([1]) * 2**20 for _ in range(100_000)]'", background=True)
+        async with asyncio.timeout(120):
+            while "ran out of memory" not in await call("read", session=box, path="log"):
+                await asyncio.sleep(0.2)
+        await call("delete", session=box)
+
+
 async def main():
     await use(stdio_client(StdioServerParameters(command="coppice", args=["mcp"], env=dict(os.environ))))
     async with httpx2.AsyncClient(headers={"Authorization": "Bearer " + os.environ["COPPICE_API_KEY"]}, timeout=120) as http:
         await use(streamable_http_client(EDGE + "/mcp", http_client=http))
+        await leave_processes(streamable_http_client(EDGE + "/mcp", http_client=http))
     async with httpx2.AsyncClient() as keyless:
         assert (await keyless.post(EDGE + "/mcp", json={})).status_code == 401
     print("passed")

@@ -69,25 +69,52 @@ func connectionsIn(tables ...string) (found []*guestv1.Connection) {
 			continue
 		}
 		local, remote := parseEndpoint(fields[1]), parseEndpoint(fields[2])
-		if local.Addr() == guestnet.Guest.Addr() && remote.Addr() != local.Addr() {
+		if leaves(local, remote) {
 			found = append(found, &guestv1.Connection{LocalPort: uint32(local.Port()), Remote: remote.String()})
 		}
 	}
 	return found
 }
 
-// Sockets returns the TCP sockets that listen and those that are connected, under
-// the names that /proc/PID/fd has for them.
-func Sockets() (listening, connected map[string]bool) {
-	const stateField, inodeField = 3, 9
-	listening, connected = map[string]bool{}, map[string]bool{}
-	byState := map[string]map[string]bool{"0A": listening, "01": connected}
+// SocketKind is what a socket is used for.
+type SocketKind int
+
+// The kinds of socket. Any other, and any other file, is zero.
+const (
+	TCPListener SocketKind = iota + 1
+	UnixListener
+	// LocalConnection is a TCP connection with both ends in the sandbox.
+	LocalConnection
+	OutboundConnection
+)
+
+// Sockets returns the kinds of the open sockets, under the names that /proc/PID/fd has for them.
+func Sockets() map[string]SocketKind {
+	const established, listening, acceptsConnections = "01", "0A", "00010000"
+	kinds := map[string]SocketKind{}
+	name := func(inode string) string { return "socket:[" + inode + "]" }
 	for fields := range rows(tcpTables...) {
-		if len(fields) > inodeField && byState[fields[stateField]] != nil {
-			byState[fields[stateField]]["socket:["+fields[inodeField]+"]"] = true
+		switch {
+		case len(fields) < 10:
+		case fields[3] == listening:
+			kinds[name(fields[9])] = TCPListener
+		case fields[3] == established && leaves(parseEndpoint(fields[1]), parseEndpoint(fields[2])):
+			kinds[name(fields[9])] = OutboundConnection
+		case fields[3] == established:
+			kinds[name(fields[9])] = LocalConnection
 		}
 	}
-	return listening, connected
+	for fields := range rows("/proc/net/unix") {
+		if len(fields) >= 7 && fields[3] == acceptsConnections {
+			kinds[name(fields[6])] = UnixListener
+		}
+	}
+	return kinds
+}
+
+// leaves reports whether a connection leaves the sandbox.
+func leaves(local, remote netip.AddrPort) bool {
+	return local.Addr() == guestnet.Guest.Addr() && remote.Addr() != local.Addr()
 }
 
 // SegmentsSent counts the TCP segments that have been sent, over loopback too.

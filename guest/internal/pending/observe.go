@@ -21,7 +21,7 @@ import (
 
 const (
 	// An idle server wakes now and then, so a thread that runs is looked at again.
-	attempts   = 40
+	attempts   = 100
 	retryDelay = 5 * time.Millisecond
 	// stopTimeout is how long a traced thread may take to stop.
 	stopTimeout = time.Second

@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/guest/internal/machine"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -52,7 +53,7 @@ func examineAll(ctx context.Context) (pids []int, _ *guestv1.FindPendingWorkResp
 	var longest time.Duration
 	for _, pid := range pids {
 		p := processes[pid]
-		reason, timeout := p.examine(ctx, p.isWorker(processes))
+		reason, timeout := p.examine(ctx, p.isHelper(processes))
 		if reason != none {
 			return pids, &guestv1.FindPendingWorkResponse{Reason: reason, Process: fmt.Sprintf("%+q, pid %d", p.name, pid)}
 		}
@@ -63,7 +64,7 @@ func examineAll(ctx context.Context) (pids []int, _ *guestv1.FindPendingWorkResp
 
 // examine returns why the process would go on by itself, or else for a server, the
 // longest timeout that its event loops have.
-func (p *process) examine(ctx context.Context, worker bool) (reason coppicev1.AwakeReason, timeout time.Duration) {
+func (p *process) examine(ctx context.Context, helper bool) (reason coppicev1.AwakeReason, timeout time.Duration) {
 	threads, err := p.threads()
 	if err != nil {
 		return running, 0
@@ -71,26 +72,28 @@ func (p *process) examine(ctx context.Context, worker bool) (reason coppicev1.Aw
 	forInput := false
 	for _, tid := range threads {
 		w := observe(ctx, p.pid, tid)
-		if reason := p.judge(w, worker); reason != none {
+		if reason := p.judge(w, helper); reason != none {
 			return reason, 0
 		}
-		if forInput = forInput || w.kind == input; p.listens && w.kind == events {
+		if forInput = forInput || w.kind == input; p.isServer() && w.kind == events {
 			timeout = max(timeout, w.timeout)
 		}
 	}
 	switch {
-	case p.listens || worker:
+	case p.sockets[machine.OutboundConnection] && !forInput:
+		return connection, 0 // What comes over it would not wake the session.
+	case p.isServer() || helper:
 		return none, timeout
 	case p.hasTimerFile:
 		return timer, 0
-	case p.connected && !forInput:
+	case p.sockets[machine.LocalConnection] && !forInput:
 		return connection, 0
 	}
 	return none, 0
 }
 
 // judge says why a thread of the process would go on by itself, if it would.
-func (p *process) judge(w wait, worker bool) coppicev1.AwakeReason {
+func (p *process) judge(w wait, helper bool) coppicev1.AwakeReason {
 	switch {
 	case w.kind == unknown:
 		return running
@@ -98,9 +101,9 @@ func (p *process) judge(w wait, worker bool) coppicev1.AwakeReason {
 		return timer // No kernel says whether the alarm is set.
 	case !w.timed:
 		return none
-	case w.kind == events && (worker || p.listens && w.timeout <= maxHousekeeping):
+	case w.kind == events && (helper || p.isServer() && w.timeout <= maxHousekeeping):
 		return none
-	case w.kind == runtimeLock && (worker || p.listens):
+	case w.kind == runtimeLock && (helper || p.isServer()):
 		return none
 	}
 	return timer

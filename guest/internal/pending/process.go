@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"path"
 	"strconv"
 	"strings"
 
@@ -19,9 +20,9 @@ type process struct {
 	// auxv holds random addresses that a fork keeps and an exec replaces.
 	auxv         []byte
 	catchesAlarm bool
-	// listens and connected are about its TCP sockets.
-	listens, connected bool
-	hasTimerFile       bool
+	// sockets holds the kinds that it has open.
+	sockets                    map[machine.SocketKind]bool
+	hasTimerFile, ownsTerminal bool
 }
 
 // listProcesses returns all processes but the daemon, by id.
@@ -30,13 +31,13 @@ func listProcesses() (map[int]*process, error) {
 	if err != nil {
 		return nil, err
 	}
-	listening, connected := machine.Sockets()
+	sockets := machine.Sockets()
 	all := map[int]*process{}
 	for _, pid := range pids {
 		// One that has ended meanwhile has no threads either, which examine notices.
 		dir := fmt.Sprint("/proc/", pid)
 		status := readStatus(dir)
-		p := &process{pid: pid, name: status["Name"]}
+		p := &process{pid: pid, name: status["Name"], sockets: map[machine.SocketKind]bool{}}
 		p.parent, _ = strconv.Atoi(status["PPid"])
 		p.auxv, _ = os.ReadFile(dir + "/auxv")
 		caught, _ := strconv.ParseUint(status["SigCgt"], 16, 64)
@@ -44,19 +45,24 @@ func listProcesses() (map[int]*process, error) {
 		files, _ := os.ReadDir(dir + "/fd")
 		for _, file := range files {
 			target, _ := os.Readlink(dir + "/fd/" + file.Name())
-			p.listens, p.connected = p.listens || listening[target], p.connected || connected[target]
+			p.sockets[sockets[target]] = true
 			p.hasTimerFile = p.hasTimerFile || target == "anon_inode:[timerfd]"
+			p.ownsTerminal = p.ownsTerminal || path.Base(target) == "ptmx"
 		}
 		all[pid] = p
 	}
 	return all, nil
 }
 
-// isWorker reports whether a server forked p to run the server's own code, as
-// PostgreSQL does for its checkpointer.
-func (p *process) isWorker(all map[int]*process) bool {
+func (p *process) isServer() bool { return p.sockets[machine.TCPListener] }
+
+// isHelper reports whether p only serves others, so that its event loop's timeouts are
+// upkeep however long they are. It is a terminal multiplexer such as tmux, or a server
+// has forked it to run the server's own code, as PostgreSQL does for its checkpointer.
+func (p *process) isHelper(all map[int]*process) bool {
 	parent := all[p.parent]
-	return !p.listens && parent != nil && parent.listens && len(p.auxv) > 0 && bytes.Equal(p.auxv, parent.auxv)
+	forked := parent != nil && parent.isServer() && len(p.auxv) > 0 && bytes.Equal(p.auxv, parent.auxv)
+	return !p.isServer() && (forked || p.sockets[machine.UnixListener] && p.ownsTerminal)
 }
 
 func (p *process) threads() (tids []int, _ error) {

@@ -42,7 +42,8 @@ const (
 	AwakeReason_AWAKE_REASON_TRAFFIC AwakeReason = 5
 	// A process is waiting for a timer.
 	AwakeReason_AWAKE_REASON_TIMER AwakeReason = 6
-	// A process that is not a server is waiting with a TCP connection open.
+	// A process is waiting with a TCP connection open: to the outside, or unless it is
+	// a server, within the session.
 	AwakeReason_AWAKE_REASON_CONNECTION AwakeReason = 7
 	// A process is running, or what it waits for cannot be found out.
 	AwakeReason_AWAKE_REASON_PROCESS AwakeReason = 8
