@@ -30,13 +30,13 @@ import (
 // aDmin (M), the Operator, a developer's session Token, and a developer of a Project.
 var expected = map[string]string{
 	"VDAMOTP": `GetCaller RevokeKey GetSession GetSessionUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
-		StatFile ListDirectory ReadFile WatchDirectory DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
+		StatFile ListDirectory ReadFile WatchDirectory CloseTransfer DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
 	"AMO":    `Approve Deny`,
 	"VDAMO":  `GetOrganisation ListOrganisations ListUsage GetEncryption`,
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
-	"DMOP": `CreateSession ForkSession UpdateSession DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
+	"DMOP": `CreateSession ForkSession UpdateSession KeepSessionAlive DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
 	"DMO":  `ImportTemplate CreateTemplate TagTemplate DeleteTemplate`,
 	"MO": `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog
 		SetCeiling DeleteCeiling GetApprovalSettings SetApprovalTimeout SetWebhook DeleteWebhook SetEncryptionKey RotateEncryptionKey UnsetEncryptionKey`,
@@ -91,6 +91,7 @@ func requestFor(method protoreflect.MethodDescriptor, names map[string]string) p
 		"command": `{"args": ["true"]}`, "connection": `{"session_id": "$SESSION", "id": "con00000000000000000", "epoch": 1}`,
 		"header": `{"session": "$SESSION", "location": {"path": "absent"}}`, "spec": `{"name": "$NAME"}`, "organisation": `"$ORG"`,
 		"time": `"2020-01-01T00:00:00Z"`, "size": `{"rows": 1, "columns": 1}`, "approval_id": `"$APPROVAL"`, "from_snapshot": `"kept"`,
+		"transfer_request_id": `"absent"`,
 	}
 	if method.Name() == "MarkCommand" {
 		values["command"] = `"true"`

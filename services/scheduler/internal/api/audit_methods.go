@@ -51,8 +51,7 @@ var (
 		coppicev1.ProcessService_WriteInput_FullMethodName:     types,
 		coppicev1.ProcessService_ResizeTerminal_FullMethodName: types,
 
-		coppicev1.FileService_CloseTransfer_FullMethodName:       readsOnly,
-		coppicev1.SessionService_KeepSessionAlive_FullMethodName: readsOnly,
+		coppicev1.FileService_CloseTransfer_FullMethodName: readsOnly,
 
 		// The opening of a connection stands for all that passes over it.
 		coppicev1.PortService_OpenConnection_FullMethodName:  {action: coppicev1.AuditAction_AUDIT_ACTION_OPEN_PORT},

@@ -115,6 +115,14 @@ func TestTheLimitsOfEvents(t *testing.T) {
 	// Redis trims a stream by a hundred entries at a time.
 	assert.InDelta(t, 100_050, b.db.Redis.XLen(b.ctx, database.OrgKey(FirstOrganisation, "events")).Val(), 50)
 	assert.InDelta(t, 1050, b.db.Redis.XLen(b.ctx, database.OrgKey(FirstOrganisation, "events", id)).Val(), 50)
+
+	oldest, err := b.Store.Events(b.ctx, FirstOrganisation, id, "")
+	require.NoError(t, err)
+	_, err = b.Store.Events(b.ctx, FirstOrganisation, id, oldest[0].GetCursor())
+	require.NoError(t, err)
+	b.fill(300, func(txn *store.Txn, _ int) { txn.AddEvent(session, &v1.Event{SessionId: id}) })
+	_, err = b.Store.Events(b.ctx, FirstOrganisation, id, oldest[0].GetCursor())
+	assert.ErrorContains(t, err, "no longer kept")
 }
 
 func TestTheLimitsOfUsage(t *testing.T) {

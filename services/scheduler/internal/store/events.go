@@ -31,6 +31,15 @@ func (t *Txn) AddEvent(session *Session, event *coppicev1.Event) {
 	t.db.Do("XADD", t.db.Key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
 }
 
+// checkEventsKept refuses to go on with a stream's oldest event if older ones have been dropped.
+func (s *Store) checkEventsKept(ctx context.Context, stream, next string) error {
+	info, err := database.Get(ctx, func() (*redis.XInfoStream, error) { return s.db.Redis.XInfoStream(ctx, stream).Result() })
+	if err == nil && info.EntriesAdded > info.Length && info.FirstEntry.ID == next {
+		return status.Error(codes.OutOfRange, "events after that cursor are no longer kept: watch again without it, from the oldest that is")
+	}
+	return err
+}
+
 // Events returns the next few events after a cursor: those of one session, or
 // with an empty id those of all.
 func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*coppicev1.Event, error) {
@@ -49,6 +58,12 @@ func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*co
 		messages, err = s.db.Redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
 		return err
 	})
+	// A stream that has been trimmed holds more than a batch.
+	if after != "" && len(messages) == eventBatch {
+		if err := s.checkEventsKept(ctx, stream, messages[0].ID); err != nil {
+			return nil, err
+		}
+	}
 	var events []*coppicev1.Event
 	for _, message := range messages {
 		data, _ := message.Values["record"].(string)
