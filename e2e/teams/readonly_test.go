@@ -121,6 +121,48 @@ func TestAViewersTrafficWakesNoE2BSandbox(t *testing.T) {
 	assert.Equal(t, v1.SessionState_SESSION_STATE_RUNNING, tm.admin.state(s.SandboxID))
 }
 
+func TestEveryOpenCallEndsWithItsKey(t *testing.T) {
+	t.Parallel()
+	tm := newTeam(t)
+	key, session := tm.key(&v1.CreateKeyRequest{}), tm.admin.coppice("create")
+	reader := tm.admin.coppice("exec", "-d", session, "--", "python3", "-m", "http.server", "8000")
+	var port *client.Conn
+	tm.eventually(func(c *assert.CollectT) {
+		var err error
+		port, err = key.Dial(tm.ctx, session, 8000)
+		require.NoError(c, err)
+	})
+	defer port.Close()
+	upload, err := key.Files.WriteFile(tm.ctx)
+	require.NoError(t, err)
+	require.NoError(t, upload.Send(&v1.WriteFileRequest{Header: &v1.WriteFileHeader{Session: session, Location: client.Locate("part", "")}, Data: []byte("x")}))
+	require.NoError(t, errorOf(upload.Recv()))
+	events, err := key.Events.WatchEvents(tm.ctx, &v1.WatchEventsRequest{Session: session, Follow: true})
+	require.NoError(t, err)
+	require.NoError(t, errorOf(events.Recv()))
+	output, err := key.Processes.AttachProcess(tm.ctx, &v1.AttachProcessRequest{Session: session, ProcessId: reader})
+	require.NoError(t, err)
+	require.NoError(t, errorOf(output.Recv()))
+	tm.admin.coppice("pause", session)
+	written := make(chan error, 1)
+	port.Wait = true
+	go func() { written <- errorOf(port.Write([]byte("GET /"))) }()
+
+	tm.admin.coppice("key", "revoke", key.secret)
+	for name, next := range map[string]func() error{
+		"an upload": func() error { return errorOf(upload.Recv()) },
+		"events":    func() error { return errorOf(events.Recv()) },
+		"output":    func() error { return errorOf(output.Recv()) },
+		"a port":    func() error { return errorOf(port.Read(make([]byte, 1))) },
+		"a write":   func() error { return <-written },
+	} {
+		for err = nil; err == nil; {
+			err = next()
+		}
+		assert.ErrorContains(t, err, "was revoked", name)
+	}
+}
+
 // openShell does what the console's page does, and returns once the shell has written something.
 func (m member) openShell(session string) *websocket.Conn {
 	conn, response, err := websocket.Dial(m.ctx, "ws://"+theStack.Config.Edge.Listen+"/api/terminal", &websocket.DialOptions{Host: "console.localhost"}) //nolint:bodyclose // The library does.

@@ -137,7 +137,7 @@ func (g *guest) upload(id string, req *coppicev1.WriteFileRequest, stream grpc.B
 		if err := stream.Send(&coppicev1.WriteFileResponse{Offset: reply.GetOffset(), Epoch: g.epoch}); err != nil || req.GetLast() {
 			return err
 		}
-		if req, err = stream.Recv(); errors.Is(err, io.EOF) {
+		if req, err = nextChunk(stream); errors.Is(err, io.EOF) {
 			return status.Error(codes.InvalidArgument, "the stream ended before a request with `last`, so the transfer was dropped")
 		} else if err != nil {
 			return err
@@ -153,6 +153,23 @@ func (f files) CloseTransfer(ctx context.Context, req *coppicev1.CloseTransferRe
 		_, err = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: ids.Transfer.For(req.GetTransferRequestId())})
 	}
 	return &coppicev1.CloseTransferResponse{}, err
+}
+
+// nextChunk is Recv, but returns once the call's key has ended, however long its caller is silent.
+func nextChunk(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) (*coppicev1.WriteFileRequest, error) {
+	var req *coppicev1.WriteFileRequest
+	received := make(chan error, 1)
+	go func() {
+		var err error
+		req, err = stream.Recv()
+		received <- err
+	}()
+	select {
+	case err := <-received:
+		return req, err
+	case <-stream.Context().Done():
+		return nil, status.FromContextError(stream.Context().Err()).Err()
+	}
 }
 
 // endTransfer frees a transfer that ended with err, unless its caller may resume it.
