@@ -147,6 +147,7 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	assert.ElementsMatch(t, []string{asleep.id, awake.id}, strings.Fields(u.coppice("ls", "-q")))
 	assert.Contains(t, awake.get().GetStateReason(), "lacks any work since")
 	assert.Contains(t, u.coppice("snapshots", "asleep"), first)
+	assert.Contains(t, u.refused("exec", awake.id, "--", "true"), "work was lost")
 	awake.requireWhole()
 	asleep.requireWhole()
 	asleep.requireSends(value)
