@@ -43,15 +43,13 @@ func (s session) checkAwkward(states ...string) {
 
 func TestAwkwardStatesAreRestored(t *testing.T) {
 	s := shared(t).create()
-	// The driver saves a large deleted file by other means, so that comes second.
-	for _, states := range [][]string{{
-		"deleted_files", "deleted_program_and_directory", "deleted_hard_link", "deleted_pipe_in_memory",
+	states := []string{
+		"deleted_files", "large_deleted_file", "deleted_program_and_directory", "deleted_hard_link", "deleted_pipe_in_memory",
 		"deleted_socket_with_a_descriptor_in_flight", "lock_and_watch", "network_namespace",
-	}, {"large_deleted_file"}} {
-		s.holdAwkward(states...)
-		s.fork(1)[0].checkAwkward(states...)
-		s.checkAwkward(states...)
 	}
+	s.holdAwkward(states...)
+	s.fork(1)[0].checkAwkward(states...)
+	s.checkAwkward(states...)
 }
 
 // A driver may refuse these, but must then say why and leave the session as it was.

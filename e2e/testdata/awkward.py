@@ -39,7 +39,7 @@ def deleted_files():
 
 
 def large_deleted_file():
-    content = os.urandom(8 << 20)
+    content = os.urandom(60 << 20)
     fd = create("a", content)
     os.unlink("a")
     yield

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -20,11 +21,18 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-const checkpointVersion = 1
+const (
+	checkpointVersion = 1
+	// stateFile holds all of the sentry's state but the guest's pages.
+	stateFile  = "checkpoint.img"
+	largeState = 8 << 20
+	// releaseTime is how long the sentry may take to return what a large save used.
+	releaseTime = 15 * time.Second
+)
 
 // imageFiles are what runsc writes. A checkpoint also holds the sandbox's shape
 // and its guest daemon, which a restore opens again.
-var imageFiles = []string{"checkpoint.img", "pages.img", "pages_meta.img"}
+var imageFiles = []string{stateFile, "pages.img", "pages_meta.img"}
 
 // shape is what a sandbox must have in common with the checkpoint that it restores.
 type shape struct {
@@ -87,8 +95,7 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 		return err
 	}
 	table := descriptorTable{sentry}
-	deleted, err := d.checkDeletedFiles(ctx, s, table)
-	if err != nil {
+	if err := d.checkDeletedFiles(ctx, s, table); err != nil {
 		return err
 	}
 	var runtimeDir string
@@ -107,8 +114,9 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	}
 
 	// The sentry adds a pause of its own and ends only that one.
-	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running",
-		"--compression=none", "--exclude-committed-zero-pages=true", "--state-engine="+deleted.stateEngine())
+	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true",
+		// The other engine takes 17 times the size of a deleted file, and three times as much for a socket.
+		"--state-engine=graph")
 	saved := isolation.Step(ctx, "runsc checkpoint")
 	var output []byte
 	err = table.withReserve(func() (err error) {
@@ -117,6 +125,9 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	})
 	if saved(); err != nil {
 		return checkpointFailure(err, excerpt(output))
+	}
+	if state, err := os.Stat(filepath.Join(dir, stateFile)); err == nil && state.Size() > largeState {
+		d.releaseMemory(ctx, s)
 	}
 	if _, err := s.flushDisk(false); err != nil {
 		return err
@@ -130,6 +141,15 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 		err = errors.Join(err, os.Chmod(filepath.Join(dir, name), 0o640))
 	}
 	return err
+}
+
+// releaseMemory has the sentry return what a save took, which is several times the
+// state's size and would otherwise stay in use for minutes. It records by when.
+func (d *driver) releaseMemory(ctx context.Context, s sandbox) {
+	// The checkpoint is good whether or not this works.
+	if d.controls.use(ctx, s, (*control).collectGarbage) == nil {
+		_ = outlive.Save(s.path(releaseFile), time.Now().Add(releaseTime))
+	}
 }
 
 // unsaveableFile matches the sentry's complaints about a deleted file that is neither

@@ -149,3 +149,17 @@ func (c *control) dropCachedFiles(id string) error {
 	}
 	return c.readReply(nil)
 }
+
+// collectGarbage has the sentry start returning the memory that it no longer uses.
+func (c *control) collectGarbage() error {
+	// Pooled buffers survive one collection.
+	for range 2 {
+		if _, err := io.WriteString(c, `{"method":"Usage.Reduce","arg":{}}`); err != nil {
+			return err
+		}
+		if err := c.readReply(nil); err != nil {
+			return err
+		}
+	}
+	return nil
+}

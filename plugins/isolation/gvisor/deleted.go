@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
@@ -19,8 +20,9 @@ import (
 const (
 	// maxDeletedName leaves room for the suffix that a restore adds if the name is taken.
 	maxDeletedName = unix.NAME_MAX - len(".tmp-gvisor-restore-0123456789abcdef")
-	// fewDeletedBytes is so little that five copies of it do not matter.
-	fewDeletedBytes = 4 << 20
+	// savingFactor is how many times its size a deleted file takes in memory while it is
+	// saved, with a margin for the rest of the checkpoint.
+	savingFactor = 7
 )
 
 // deletedFiles sums up the files that are deleted but still open. The sentry saves
@@ -33,34 +35,33 @@ type deletedFiles struct {
 	longName string
 }
 
-// stateEngine picks how the sentry encodes its state. The graph engine needs a third
-// of the memory for each socket or open file, but holds five copies of a deleted file.
-func (f deletedFiles) stateEngine() string {
-	if f.bytes > fewDeletedBytes {
-		return "wire"
-	}
-	return "graph"
-}
-
 // checkDeletedFiles refuses a checkpoint that would kill the sandbox, or not restore.
-func (d *driver) checkDeletedFiles(ctx context.Context, s sandbox, table descriptorTable) (deletedFiles, error) {
-	check := func() (deletedFiles, error) {
-		files, err := s.findDeletedFiles(table)
-		if err != nil {
-			return files, err
-		}
-		return files, s.admitDeletedFiles(files)
+func (d *driver) checkDeletedFiles(ctx context.Context, s sandbox, table descriptorTable) error {
+	if s.admitDeletedFiles(table) == nil {
+		return nil
 	}
-	files, err := check()
 	// A file that was linked and then unlinked, as git's are, shows as deleted for as
 	// long as the sentry caches its new name.
-	if err != nil && d.controls.use(ctx, s, func(conn *control) error { return conn.dropCachedFiles(s.id) }) == nil {
-		return check()
+	_ = d.controls.use(ctx, s, func(conn *control) error { return conn.dropCachedFiles(s.id) })
+	// The memory that the last checkpoint took may be about to come back.
+	var released time.Time
+	if _, err := outlive.Load(s.path(releaseFile), &released); err != nil {
+		return err
 	}
-	return files, err
+	return outlive.Until(ctx, func() (bool, error) {
+		err := s.admitDeletedFiles(table)
+		if status.Code(err) == codes.ResourceExhausted && time.Now().Before(released) {
+			return false, nil
+		}
+		return true, err
+	})
 }
 
-func (s sandbox) admitDeletedFiles(files deletedFiles) error {
+func (s sandbox) admitDeletedFiles(table descriptorTable) error {
+	files, err := s.findDeletedFiles(table)
+	if err != nil {
+		return err
+	}
 	if files.longName != "" {
 		return status.Errorf(codes.FailedPrecondition,
 			"gVisor cannot save the deleted file %.400q, whose name is over %d bytes: end the process that has it open", files.longName, maxDeletedName)
@@ -73,11 +74,10 @@ func (s sandbox) admitDeletedFiles(files deletedFiles) error {
 		return err
 	}
 	for _, dir := range cgroups {
-		// Half of the room is left for the rest of the checkpoint.
-		if room, limited := freeMemory(dir); limited && files.bytes > room/2 {
+		if room, limited := freeMemory(dir); limited && files.bytes > room/savingFactor {
 			return status.Errorf(codes.ResourceExhausted,
 				"processes hold %d MiB of deleted files open, and there is memory to save only %d MiB: end those processes, or free some memory",
-				files.bytes>>20, max(room, 0)/2>>20)
+				files.bytes>>20, max(room, 0)/savingFactor>>20)
 		}
 	}
 	if files.growth > files.diskFree {

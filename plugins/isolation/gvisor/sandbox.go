@@ -19,6 +19,7 @@ const (
 	loopFile     = "loop.json"
 	markFile     = "mark.json"
 	barriersFile = "barriers.json"
+	releaseFile  = "release.json"
 	runtimeFile  = "runtime.json"
 	shapeFile    = "shape.json"
 	specFile     = "config.json"

@@ -2,8 +2,8 @@ package sandbox
 
 import (
 	"context"
-	"log/slog"
 	"fmt"
+	"log/slog"
 	"strings"
 	"time"
 	"unicode"
