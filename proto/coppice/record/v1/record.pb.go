@@ -773,7 +773,7 @@ type Recovery struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Why the sandbox ended.
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
-	// When that was noticed.
+	// Not used.
 	CrashTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
 	// Nobody saw the sandbox end, so it may have stopped before Session.stop_time.
 	EndUnseen bool `protobuf:"varint,6,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
@@ -885,7 +885,7 @@ type Operation struct {
 	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
 	// It goes ahead only if the sandbox has been idle for this long.
 	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
-	// For a recovery, how much of the session's running time it loses.
+	// Not used.
 	Rewound *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	// What it loses that no caller asked to lose, if anything.
 	Loss *v1.Loss `protobuf:"bytes,13,opt,name=loss,proto3" json:"loss,omitempty"`

@@ -43,7 +43,7 @@ func crashed(session *store.Session, reason, byHand string, endUnseen bool) {
 }
 
 func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
-	return &recordv1.Recovery{Reason: reason, CrashTime: timestamppb.Now(), AttemptTime: timestamppb.Now(), Paused: session.Record.GetPausedByCaller()}
+	return &recordv1.Recovery{Reason: reason, AttemptTime: timestamppb.Now(), Paused: session.Record.GetPausedByCaller()}
 }
 
 // attemptRecovery makes the next attempt at bringing a crashed session back.
@@ -152,5 +152,5 @@ func (m *Manager) planRecovery(ctx context.Context, session *store.Session) (*re
 	start.Paused = recovery.GetPaused()
 	loss, err := m.lossOnStart(ctx, session, from, start.GetDiskOnly(), recovery.GetReason())
 	reason := cmp.Or(loss.GetMessage(), recovery.GetReason()+", and the session came back from "+describeTime(from)+" with nothing lost")
-	return &recordv1.Operation{Kind: opRecover, Start: start, Reason: reason, Loss: loss, Rewound: loss.GetRewound()}, err
+	return &recordv1.Operation{Kind: opRecover, Start: start, Reason: reason, Loss: loss}, err
 }

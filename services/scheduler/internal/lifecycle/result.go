@@ -20,7 +20,7 @@ func (r *run) finish(ctx context.Context) error {
 	session, txn := r.session, r.store.Begin(r.session.GetOrganisation())
 	oldNode, old := session.GetNode(), session.Sandbox()
 	hadSandbox := hasSandbox(r.op.GetFrom()) || session.Record.GetStranded()
-	event := &coppicev1.Event{Type: r.event, Rewound: r.op.GetRewound(), FilesLost: r.op.GetLoss().GetFilesLost()}
+	event := &coppicev1.Event{Type: r.event, Rewound: r.op.GetLoss().GetRewound(), FilesLost: r.op.GetLoss().GetFilesLost()}
 
 	if r.taken != nil {
 		stampClock(r.taken, session)
