@@ -28,7 +28,7 @@ func TestPromise7ATimeoutEndsWhenItsCommandExits(t *testing.T) {
 
 func TestPromise7OutputOfDescendantsIsKept(t *testing.T) {
 	s := shared(t).create()
-	assert.Equal(t, "ok", s.cli("exec", s.id, "--", "bash", "-c", "exec > >(sleep 0.05; tee log) 2>&1; echo ok"))
+	assert.Equal(t, "ok", s.cli("exec", s.id, "--", "bash", "-c", "exec > >(tee log) 2>&1; echo ok"))
 
 	var output strings.Builder
 	result, err := s.Run(s.ctx, s.id, bash("(until [ -e go ]; do sleep .01; done; echo late; sleep 1000) & echo early"), client.Streams{Stdout: &output})

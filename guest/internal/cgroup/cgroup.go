@@ -86,6 +86,18 @@ func (g Group) SignalSome(signal unix.Signal, chosen func(pid int) bool) error {
 	return ignoreRemoved(err)
 }
 
+// Busy reports whether a process in the group is running or waiting for the disk.
+func (g Group) Busy() bool {
+	pids, _ := g.read("cgroup.procs")
+	for pid := range strings.FieldsSeq(pids) {
+		status, _ := os.ReadFile("/proc/" + pid + "/status")
+		if text := string(status); strings.Contains(text, "\nState:\tR") || strings.Contains(text, "\nState:\tD") {
+			return true
+		}
+	}
+	return false
+}
+
 // Memory returns the bytes that are charged to the group.
 func (g Group) Memory() uint64 {
 	text, _ := g.read("memory.current")

@@ -99,7 +99,7 @@ func (p *Process) follow(total *atomic.Uint64) {
 		draining.Add(1)
 		p.lingering.Add(1)
 		go func() {
-			pump{from: file, to: p.Output.Writer(stream.Lane(lane)), total: total}.run(draining.Done, p.lingering.Done)
+			pump{from: file, to: p.Output.Writer(stream.Lane(lane)), total: total, busy: p.group.Busy}.run(draining.Done, p.lingering.Done)
 			if file != p.stdio.terminal { // closing that would hang up on the tree
 				_ = file.Close()
 			}

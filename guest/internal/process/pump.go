@@ -20,6 +20,8 @@ const (
 	lingerTime = 500 * time.Millisecond
 	// lingerStep is the most of lingerTime that a pause of the sandbox can use up.
 	lingerStep = 100 * time.Millisecond
+	// extraSteps are for descendants that are still starting by then, on a busy machine.
+	extraSteps = 10
 )
 
 // chunks are borrowed for each read, so a quiet command holds none.
@@ -31,6 +33,8 @@ type pump struct {
 	to   io.Writer
 	// total counts the bytes of all pumps.
 	total *atomic.Uint64
+	// busy reports whether a descendant is running, as opposed to waiting.
+	busy func() bool
 }
 
 // run copies until no process has the file open. A read deadline tells it that the
@@ -66,7 +70,7 @@ func (p pump) drain() error {
 // waiting for a slow reader does not count, so once lingerTime has passed on the clock,
 // a limit in bytes stops a descendant that writes without end.
 func (p pump) linger() error {
-	left, began := maxLeftOver, time.Now()
+	left, extra, began := maxLeftOver, extraSteps, time.Now()
 	for patience := lingerTime; patience > 0 && left > 0; {
 		if err := p.from.SetReadDeadline(time.Now().Add(min(patience, lingerStep))); err != nil {
 			return err
@@ -77,6 +81,11 @@ func (p pump) linger() error {
 		}
 		if patience -= min(waited, lingerStep); time.Since(began) > lingerTime {
 			left -= n
+		}
+		if n > 0 {
+			extra = 0
+		} else if patience <= 0 && extra > 0 && p.busy() {
+			patience, extra = lingerStep, extra-1
 		}
 	}
 	return nil
