@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -42,6 +44,10 @@ func (m Machine) Up() error {
 	}
 	if err := raiseNetwork(m.Address, m.Gateway); err != nil {
 		return fmt.Errorf("cannot set up the network: %w", err)
+	}
+	// The kernel's total for all processes is below maxOpenFiles, so one could take it all.
+	if err := os.WriteFile("/proc/sys/fs/file-max", []byte(strconv.Itoa(math.MaxInt64)), 0); err != nil {
+		return err
 	}
 	return os.NewSyscallError("setrlimit", syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}))
 }

@@ -63,6 +63,7 @@ func TestGuestBoots(t *testing.T) {
 		"echo shared >/dev/shm/a; cat /dev/fd/3 3</dev/shm/a": "^shared$",
 		"sudo -n id -u":                                       "^0$",
 		"unshare --user true && ulimit -Hn":                   "^1048576$",
+		"cat /proc/sys/fs/file-max":                           "^9223372036854775807$",
 	} {
 		output, _ := run(&coppicev1.Command{Args: []string{"sh", "-ec", script}, User: "user"})
 		assert.Regexp(t, want, output, script)
