@@ -64,7 +64,7 @@ func parse[T any](path string, parser func(io.Reader) ([]T, error)) ([]T, error)
 		return nil, fault.Cannot(err, "read %s", path)
 	}
 	if err != nil {
-		return nil, nil //nolint:nilerr // Root must still be able to repair the session.
+		return nil, nil // Root must still be able to repair the session.
 	}
 	defer syscall.Close(fd)
 	entries, _ := parser(io.LimitReader(descriptor(fd), maxDatabase))
