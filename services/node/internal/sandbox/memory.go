@@ -59,8 +59,8 @@ func (s *Sandbox) recordKill(told *guestv1.OutOfMemoryKill) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	kills := s.record.GetSandbox().GetOutOfMemoryKills()
-	s.record.Sandbox.OutOfMemoryKills = append(kills[max(0, len(kills)+1-maxKills):], kill)
+	kills := append(s.record.GetSandbox().GetOutOfMemoryKills(), kill)
+	s.record.Sandbox.OutOfMemoryKills = kills[max(0, len(kills)-maxKills):]
 	s.tolerate("record an out-of-memory kill", s.save())
 	s.host.Notify()
 }
