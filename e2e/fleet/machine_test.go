@@ -117,7 +117,7 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	require.NoError(t, os.WriteFile(policy, []byte("package all\ndecision := {\"verdict\": \"allow\"}\n"), 0o600))
 	u.coppice("policy", "set", "all", policy)
 	head := u.coppice("audit", "verify")
-	key, err := age.GenerateX25519Identity()
+	key, err := age.GenerateHybridIdentity()
 	require.NoError(t, err)
 	identity := filepath.Join(t.TempDir(), "identity")
 	require.NoError(t, os.WriteFile(identity, []byte(key.String()), 0o600))

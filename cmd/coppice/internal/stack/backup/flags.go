@@ -117,9 +117,9 @@ func parseRecipient(key string) (recipient age.Recipient, err error) {
 	case strings.HasPrefix(key, "age1pq1"):
 		recipient, err = age.ParseHybridRecipient(key)
 	case strings.HasPrefix(key, "age1"):
-		recipient, err = age.ParseX25519Recipient(key)
+		recipient, err = age.ParseX25519Recipient(key) //nolint:staticcheck // Not post-quantum, but it is the key that most operators have.
 	default:
-		recipient, err = agessh.ParseRecipient(key)
+		recipient, err = agessh.ParseRecipient(key) //nolint:staticcheck // The same.
 	}
 	if err != nil {
 		return nil, errors.New("not a public key: give one that begins with age1, ssh-ed25519 or ssh-rsa")
