@@ -56,7 +56,7 @@ func (c *Client) Dial(ctx context.Context, session string, port uint16) (*Conn, 
 		return nil, err
 	}
 	ctx = context.WithoutCancel(ctx)
-	life, end := context.WithCancel(ctx)
+	life, end := context.WithCancel(shareShutdown(ctx))
 	near, far := net.Pipe()
 	conn := &Conn{Conn: near, client: c, name: opened.GetConnection(), life: life}
 	conn.writeDeadline.Store(&time.Time{})

@@ -109,7 +109,7 @@ type follower struct {
 
 func (f *follower) follow(ctx context.Context) (Result, error) {
 	var loss atomic.Pointer[coppicev1.Loss]
-	ctx, cancel := context.WithCancel(OnLoss(ctx, loss.Store))
+	ctx, cancel := context.WithCancel(OnLoss(shareShutdown(ctx), loss.Store))
 	defer cancel()
 	inputFailed := make(chan error, 1)
 	startInput := func(process *coppicev1.Process, epoch uint64) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -33,10 +34,16 @@ const (
 // before it is over.
 func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) error {
 	var current outage
+	announced := shutdownFlag(ctx)
 	delay := firstDelay
 	for {
 		attemptCtx, cancel := context.WithCancel(ctx)
-		err := attempt(attemptCtx, func() { current, delay = outage{}, firstDelay })
+		err := attempt(attemptCtx, func() {
+			if current.shutdown {
+				announced.Store(false)
+			}
+			current, delay = outage{}, firstDelay
+		})
 		cancel()
 		if own, ok := err.(callerError); ok { //nolint:errorlint // attempts return it unwrapped
 			return own.error
@@ -44,7 +51,10 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 		if status.Code(err) != codes.Unavailable {
 			return err
 		}
-		current.note(err)
+		if isShutdown(err) {
+			announced.Store(true)
+		}
+		current.note(announced.Load())
 		if err := c.giveUp(err, current); err != nil {
 			return err
 		}
@@ -58,6 +68,21 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 	}
 }
 
+type shutdownKey struct{}
+
+// shareShutdown has the calls made with the context know of a shutdown that any of them was
+// told of. So input that is sent while Coppice is down waits as long as the output does.
+func shareShutdown(ctx context.Context) context.Context {
+	return context.WithValue(ctx, shutdownKey{}, new(atomic.Bool))
+}
+
+func shutdownFlag(ctx context.Context) *atomic.Bool {
+	if shared, ok := ctx.Value(shutdownKey{}).(*atomic.Bool); ok {
+		return shared
+	}
+	return new(atomic.Bool)
+}
+
 // outage is a run of attempts that have ended in UNAVAILABLE.
 type outage struct {
 	start, nextNotice time.Time
@@ -65,12 +90,12 @@ type outage struct {
 	shutdown bool
 }
 
-func (o *outage) note(err error) {
+func (o *outage) note(shutdown bool) {
 	now := time.Now()
 	if o.start.IsZero() {
 		o.start, o.nextNotice = now, now.Add(firstOutageNotice)
 	}
-	if !o.shutdown && isShutdown(err) {
+	if shutdown && !o.shutdown {
 		o.shutdown, o.nextNotice = true, now
 	}
 }

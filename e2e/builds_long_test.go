@@ -21,6 +21,9 @@ func TestABuildSurvivesARestartAtEveryStep(t *testing.T) {
 		t.Run(part, func(t *testing.T) {
 			r := exclusive(t)
 			name, before := r.templateName(), len(r.sessions(nil))
+			// The build needs all of this quota, so it cannot spare any for what a restart leaves.
+			r.cli("org", "update", "default", "--max-sessions", fmt.Sprint(before+2))
+			t.Cleanup(func() { r.cli("org", "update", "default", "--max-sessions", "0") })
 			builder := r.startCLI("template", "build", name, "--dockerfile", r.dockerfile(fmt.Sprintf(`FROM template://base
 RUN echo step $((6*7)); sleep 2; echo %s >>/home/user/built
 COPY Dockerfile /tmp/
