@@ -140,6 +140,7 @@ func redisLosesASuspend(t *testing.T, w *world, u user) {
 		require.NoError(t, os.RemoveAll(n.Volume("snapshots", s.id)))
 	}
 	loseTheEnd()
+	assert.NotContains(t, u.coppice("events", s.id), "could not suspend", "undoing the suspend deletes its snapshot")
 	s.requireWhole()
 }
 

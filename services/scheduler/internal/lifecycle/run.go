@@ -16,8 +16,8 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 // stepsTimeout frees a session from a plugin that hangs. It allows for moving
