@@ -1,15 +1,18 @@
 package e2e
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
@@ -186,4 +189,31 @@ func TestTheNodeKeepsOneCopyOfASessionsStoredSnapshots(t *testing.T) {
 	assert.DirExists(t, s.Volume("snapshots", s.id, newer))
 	s.rollback(older)
 	s.requireMark(token)
+}
+
+// These are more streams than the guest has full-sized buffers for.
+func TestManyBusyStreamsLoseNothingToSnapshots(t *testing.T) {
+	const streams, size = 14, 24 << 20
+	s := shared(t).create()
+	want := s.sh(fmt.Sprintf("head -c %d /dev/urandom >data; sha256sum <data", size))
+	var reading errgroup.Group
+	var begun sync.WaitGroup
+	for range streams {
+		begun.Add(1)
+		reading.Go(func() error {
+			digest, begin := sha256.New(), sync.OnceFunc(begun.Done)
+			defer begin()
+			// Each holds its buffer until all have one.
+			_, err := s.Run(s.ctx, s.id, bash("head -c 7M data; until [ -e go ]; do sleep 0.1; done; tail -c +7340033 data"),
+				client.Streams{Stdout: digest, OnProcess: func(*v1.Process) { begin() }})
+			assert.Equal(t, want, fmt.Sprintf("%x  -", digest.Sum(nil)))
+			return err
+		})
+	}
+	begun.Wait()
+	s.sh("touch go")
+	for range 3 {
+		s.snapshot(full)
+	}
+	require.NoError(t, reading.Wait())
 }

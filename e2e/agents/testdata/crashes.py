@@ -21,9 +21,9 @@ def crash(session):
         time.sleep(0.02)
 
 
-def failure(call):
+def failure(call, *args):
     try:
-        call()
+        call(*args)
     except SandboxException as error:
         return str(error)
     raise AssertionError("the call did not fail")
@@ -42,11 +42,12 @@ box.files.write("kept", "text")
 crash(box.sandbox_id)
 assert box.commands.run("cat kept").stdout == "text"
 
-for first_call in (lambda: box.commands.run("true"), lambda: box.files.exists("lost"), lambda: box.files.write("a", "b")):
+first_calls = (lambda box: box.commands.run("true"), lambda box: box.files.exists("lost"), lambda box: box.files.write("a", "b"))
+for first_call in first_calls:
     box.kill()
     box = Sandbox.create()
     rewind(box.sandbox_id)
-    assert "Files that were written in that time are lost" in failure(first_call)
+    assert "Files that were written in that time are lost" in failure(first_call, box)
     assert not box.files.exists("lost")
 
 box.commands.run("echo kept >file; mkfifo p; exec 3<>p; rm p; sleep 999 >/dev/null 2>&1 &")

@@ -28,6 +28,7 @@ type Output struct {
 	readers  []*Reader // attached or awaited, oldest first
 	patient  bool      // readers are awaited without a time limit
 	end      error     // what readers get after the last byte
+	inFlight int       // readers that have just finished, and whose last bytes may not have arrived
 	released bool      // readers no longer wait for more
 }
 
@@ -42,7 +43,7 @@ func (p *Pool) NewLosslessOutput(offset uint64) *Output {
 	o := p.NewOutput()
 	o.patient = true
 	o.lanes[Stdout] = ring{start: offset, end: offset}
-	o.readers = []*Reader{{output: o, at: Offsets{Stdout: offset}, awaited: true}}
+	o.readers = []*Reader{{output: o, at: Offsets{Stdout: offset}, confirmed: Offsets{Stdout: offset}, awaited: true}}
 	return o
 }
 
@@ -74,11 +75,15 @@ func (w laneWriter) Write(p []byte) (int, error) {
 		w.pool.grow(w.Output, r, len(p)-written)
 		n := min(len(p)-written, w.room(w.lane))
 		if n == 0 {
+			if !r.starved && len(r.data) < w.pool.limits.Buffer {
+				r.starved = true
+				w.changed.Broadcast()
+			}
 			w.changed.Wait()
 			continue
 		}
 		r.write(p[written : written+n])
-		written += n
+		written, r.starved = written+n, false
 		w.pool.touch(w.Output)
 		w.changed.Broadcast()
 	}
@@ -91,8 +96,12 @@ func (o *Output) room(lane Lane) int {
 	behind := uint64(len(r.data)) * 5 / 6
 	needed := r.end
 	for _, reader := range o.readers {
-		at := reader.at[lane]
-		needed = min(needed, max(r.start, at-min(at, behind)))
+		kept := reader.at[lane] - min(reader.at[lane], behind)
+		if len(r.data) < o.pool.limits.Buffer {
+			// More may be in flight than a small buffer holds behind its reader.
+			kept = reader.confirmed[lane]
+		}
+		needed = min(needed, max(r.start, kept))
 	}
 	return len(r.data) - int(r.end-needed)
 }

@@ -33,6 +33,9 @@ type Limits struct {
 // windows of the three hops to a client.
 var DefaultLimits = Limits{Buffer: 6 << 20, Reserve: 16 << 10, Total: 48 << 20, Input: 32 << 20, Grace: 30 * time.Second}
 
+// tailTime is how long the last bytes of an output may take to reach the node.
+const tailTime = 2 * time.Second
+
 // rememberedAppends is how many appends can be repeated.
 const rememberedAppends = 4096
 
@@ -84,11 +87,25 @@ func (p *Pool) reclaim(n int, spared *Output) {
 		for e := p.outputs.Front(); e != nil && p.used+n > p.limits.Total; {
 			o := e.Value.(*Output)
 			e = e.Next()
-			if o != spared && len(o.readers) == 0 {
+			if o != spared && len(o.readers) == 0 && o.inFlight == 0 {
 				p.shrink(o, keep)
 			}
 		}
 	}
+}
+
+// keepTail spares an output whose reader has just finished, since a snapshot could still
+// cut its last bytes off. That takes a timer, which is only worth it if memory may run short.
+func (p *Pool) keepTail(o *Output) {
+	if p.used <= p.limits.Total/2 {
+		return
+	}
+	o.inFlight++
+	p.AfterAbsence(tailTime, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		o.inFlight--
+	})
 }
 
 func (p *Pool) shrink(o *Output, size int) {

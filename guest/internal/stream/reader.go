@@ -19,8 +19,10 @@ const maxStep = 256 << 10
 type Reader struct {
 	output *Output
 	at     Offsets
-	turn   Lane // the lane to try first, so that neither starves
-	buffer []byte
+	// confirmed is where it attached, so its caller has everything before that.
+	confirmed Offsets
+	turn      Lane // the lane to try first, so that neither starves
+	buffer    []byte
 
 	// last is where the reader's output ends. It is nil while the reader waits for more.
 	last *Offsets
@@ -53,7 +55,7 @@ func (o *Output) Attach(at Offsets) (*Reader, error) {
 			return nil, status.Errorf(codes.OutOfRange, "offset %d is past the %d bytes written so far: read from an earlier one", offset, end)
 		}
 	}
-	r := &Reader{output: o, at: at}
+	r := &Reader{output: o, at: at, confirmed: at}
 	if i := slices.IndexFunc(o.readers, func(old *Reader) bool { return old.awaited }); i >= 0 {
 		o.readers[i].remove()
 	} else {
@@ -85,9 +87,25 @@ func (r *Reader) Next(ctx context.Context) (Step, error) {
 			r.finished = true
 			return Step{}, cmp.Or(o.end, io.EOF)
 		}
+		if r.holdsUpWriter() {
+			return Step{}, errConfirm
+		}
 		o.changed.Wait()
 	}
 	return Step{}, status.FromContextError(ctx.Err()).Err()
+}
+
+// errConfirm ends a call so that its caller attaches again, which confirms what it has received.
+var errConfirm = status.Error(codes.Unavailable, "the session's output buffers are full: read on from the last offset")
+
+// holdsUpWriter reports whether the writer waits for this reader's caller to confirm bytes.
+func (r *Reader) holdsUpWriter() bool {
+	for lane, at := range r.at {
+		if r.output.lanes[lane].starved && r.confirmed[lane] < at && slices.Contains(r.output.readers, r) {
+			return true
+		}
+	}
+	return false
 }
 
 func (r *Reader) step() (Step, bool) {
@@ -131,6 +149,7 @@ func (r *Reader) Close() {
 		r.remove()
 	} else if r.finished {
 		r.remove()
+		o.pool.keepTail(o)
 	} else {
 		r.await()
 	}

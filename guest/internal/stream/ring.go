@@ -4,6 +4,8 @@ package stream
 type ring struct {
 	data       []byte
 	start, end uint64
+	// starved says that the writer waits because the pool has no memory to let it grow.
+	starved bool
 }
 
 // write appends p, which must fit in data, over the oldest bytes.
