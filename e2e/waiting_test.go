@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -26,7 +27,7 @@ func (r *rig) downAndUp(between func()) {
 	require.NoError(r.t, r.Down())
 	flags := r.Flags
 	defer func() {
-		r.Flags = append(flags[:len(flags):len(flags)], "--listen", access.Addr)
+		r.Flags = slices.Concat(flags, []string{"--listen", access.Addr})
 		require.NoError(r.t, r.Up())
 		r.Flags = flags
 	}()
