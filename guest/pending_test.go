@@ -48,6 +48,8 @@ func testPendingWork(t *testing.T, s *sandbox) {
 		{python("threading.Timer(330, print).start(); serve(listen(), 0.5)"), false, timerWork},
 		{python("threading.Thread(target=time.sleep, args=[330]).start(); serve(listen(), 0.5)"), false, timerWork},
 		{python("serve(listen(), 330)"), false, timerWork},
+		{python("serve(listen(), 20)"), false, timerWork},
+		{python("signal.signal(signal.SIGALRM, print); signal.alarm(330); os.read(os.pipe()[0], 1)"), false, timerWork},
 		{python(`s = listen(); os.spawnlp(os.P_WAIT, "bash", "bash", "-c", "exec 3</dev/tcp/127.0.0.1/8000; read -u 3")`), false, coppicev1.AwakeReason_AWAKE_REASON_CONNECTION},
 		{"sleep infinity; true", false, noWork},
 		{"python3 -m http.server; true", false, noWork},

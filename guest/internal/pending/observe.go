@@ -53,7 +53,7 @@ func observe(ctx context.Context, pid, tid int) wait {
 func blockedIn(dir string, tid int) (c call, ok bool) {
 	text, err := os.ReadFile(dir + "/syscall")
 	if errors.Is(err, fs.ErrNotExist) {
-		return trace(tid)
+		return trace(tid, func() {})
 	}
 	a := &c.args
 	_, err = fmt.Sscan(string(text), &c.number, &a[0], &a[1], &a[2], &a[3], &a[4], &a[5])
@@ -67,13 +67,15 @@ var tracing sync.Mutex
 // EINTR, ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
 var interruptions = []int64{-4, -512, -513, -514, -516}
 
-// trace reads a thread's system call from its registers.
-func trace(tid int) (c call, ok bool) {
+// trace reads a thread's system call from its registers. A thread that was waiting to open
+// a named pipe stays stopped until hold returns, which may be after trace has.
+func trace(tid int, hold func()) (c call, ok bool) {
 	tracing.Lock()
 	defer tracing.Unlock()
 	done := make(chan struct{})
 	go func() {
-		defer close(done)
+		finish := sync.OnceFunc(func() { close(done) })
+		defer finish()
 		// A tracer is one thread. If that stays locked it ends with this goroutine, which
 		// is the only way to let go of a tracee that has not stopped.
 		runtime.LockOSThread()
@@ -93,6 +95,10 @@ func trace(tid int) (c call, ok bool) {
 		if stop.Code>>8 != unix.PTRACE_EVENT_STOP {
 			signal, ok = uintptr(stop.Signo), false
 		}
+		if ok && repeatOpen(tid, r) {
+			finish()
+			hold()
+		}
 		if _, _, errno := unix.Syscall6(unix.SYS_PTRACE, unix.PTRACE_DETACH, uintptr(tid), 0, signal, 0, 0); errno == 0 {
 			runtime.UnlockOSThread()
 		}
@@ -104,7 +110,7 @@ func trace(tid int) (c call, ok bool) {
 // interrupt stops a tracee, and returns why it stopped. It polls, since the daemon's
 // reaper takes all that wait4 has to report.
 func interrupt(tid int) (stop unix.Siginfo, stopped bool) {
-	const step = time.Millisecond
+	const step = 200 * time.Microsecond
 	if unix.PtraceInterrupt(tid) != nil {
 		return stop, false
 	}

@@ -23,10 +23,13 @@ const (
 	connection = coppicev1.AwakeReason_AWAKE_REASON_CONNECTION
 	running    = coppicev1.AwakeReason_AWAKE_REASON_PROCESS
 
-	// maxHousekeeping is the longest timeout that a server's event loop sets for its own
-	// upkeep. Redis's is 0.1 s, Node's 30 s and PostgreSQL's 60 s.
-	maxHousekeeping = time.Minute
+	// maxHousekeeping is the longest timeout that most servers' event loops set for their own
+	// upkeep. Redis's is 0.1 s, and that of Python's http.server 0.5 s.
+	maxHousekeeping = time.Second
 )
+
+// slowHousekeeping has the programs whose upkeep is known to take a longer timeout.
+var slowHousekeeping = map[string]time.Duration{"node": 30 * time.Second, "nodejs": 30 * time.Second, "postgres": time.Minute}
 
 // Find names a process that has work pending, if there is one. In doubt, there is.
 func Find(ctx context.Context) *guestv1.FindPendingWorkResponse {
@@ -97,11 +100,11 @@ func (p *process) judge(w wait, helper bool) coppicev1.AwakeReason {
 	switch {
 	case w.kind == unknown:
 		return running
-	case w.kind == signals && p.catchesAlarm:
+	case (w.kind == signals || w.kind == reading && !p.isServer() && !helper) && p.catchesAlarm:
 		return timer // No kernel says whether the alarm is set.
 	case !w.timed:
 		return none
-	case w.kind == events && (helper || p.isServer() && w.timeout <= maxHousekeeping):
+	case w.kind == events && (helper || p.isServer() && w.timeout <= max(maxHousekeeping, slowHousekeeping[p.program])):
 		return none
 	case w.kind == runtimeLock && (helper || p.isServer()):
 		return none

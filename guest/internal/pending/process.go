@@ -16,7 +16,8 @@ import (
 // process is what /proc says of a process.
 type process struct {
 	pid, parent int
-	name        string
+	// name is the one that it shows, and program that of its executable.
+	name, program string
 	// auxv holds random addresses that a fork keeps and an exec replaces.
 	auxv         []byte
 	catchesAlarm bool
@@ -39,6 +40,8 @@ func listProcesses() (map[int]*process, error) {
 		status := readStatus(dir)
 		p := &process{pid: pid, name: status["Name"], sockets: map[machine.SocketKind]bool{}}
 		p.parent, _ = strconv.Atoi(status["PPid"])
+		executable, _ := os.Readlink(dir + "/exe")
+		p.program = path.Base(executable)
 		p.auxv, _ = os.ReadFile(dir + "/auxv")
 		caught, _ := strconv.ParseUint(status["SigCgt"], 16, 64)
 		p.catchesAlarm = caught&(1<<(unix.SIGALRM-1)) != 0

@@ -21,8 +21,10 @@ type kind int
 const (
 	// unknown is a thread that runs, or that cannot be examined.
 	unknown kind = iota
-	// other is a sleep, or a wait for a child, a lock or one file.
+	// other is a sleep, or a wait for a child, a lock or a connection.
 	other
+	// reading is a wait for data from one file other than standard input.
+	reading
 	// input is a wait for standard input alone.
 	input
 	// events is a wait for any of several files, as in an event loop.
@@ -84,8 +86,10 @@ func classify(c call, readTime func(address uint64, unit time.Duration) time.Dur
 		if int32(a[0]) == 0 {
 			return wait{kind: input}
 		}
-		return wait{kind: other}
-	case unix.SYS_WAIT4, unix.SYS_WAITID, unix.SYS_ACCEPT, unix.SYS_ACCEPT4, unix.SYS_RECVFROM, unix.SYS_RECVMSG,
+		return wait{kind: reading}
+	case unix.SYS_RECVFROM, unix.SYS_RECVMSG:
+		return wait{kind: reading}
+	case unix.SYS_WAIT4, unix.SYS_WAITID, unix.SYS_ACCEPT, unix.SYS_ACCEPT4,
 		unix.SYS_FLOCK, unix.SYS_FCNTL, unix.SYS_OPEN, unix.SYS_OPENAT, unix.SYS_SEMOP, unix.SYS_MSGRCV:
 		return wait{kind: other}
 	}

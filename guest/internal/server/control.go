@@ -102,6 +102,7 @@ func (s *Server) Flush(ctx context.Context, req *guestv1.FlushRequest) (*guestv1
 	flushed := &guestv1.FlushResponse{Alone: alone, Traffic: s.processes.Written() + machine.SegmentsSent()}
 	if req.GetForCheckpoint() {
 		flushed.CheckpointObstacle = s.saveable.Obstacle(ctx)
+		pending.ProtectPipeOpens()
 	}
 	return flushed, nil
 }

@@ -17,13 +17,13 @@ import (
 func addScheduleFlags(flags *pflag.FlagSet, schedule *coppicev1.SnapshotSchedule, undo *bool) {
 	flags.Func("disk-every", "the `span` between disk snapshots, such as 10s, or never", setInterval(&schedule.DiskInterval))
 	flags.Func("full-every", "the `span` between full snapshots, such as 1m, or never", setInterval(&schedule.FullInterval))
-	flags.Func("upload-every", "the `span` for which work may be on its node alone, such as 5m, or never; unlike the default, this freezes timers", setInterval(&schedule.UploadInterval))
+	flags.Func("upload-every", "the `span` for which work may be on its node alone, such as 5m, or never", setInterval(&schedule.UploadInterval))
 	flags.Func("pause-budget", "the `share` of its time that full snapshots may pause the session, such as 2%", setShare(&schedule.PauseBudget))
 	flags.BoolVar(undo, "undo", false, "snapshot the disk before each command, so that it can be undone")
 }
 
 func addSleepFlags(flags *pflag.FlagSet, idle *coppicev1.IdlePolicy, suspendTime, deleteTime **timestamppb.Timestamp) {
-	flags.Func("idle-pause", "pause after this `span` of idleness, such as 5m, or never", setInterval(&idle.PauseAfter))
+	flags.Func("idle-pause", "pause after this `span` of idleness, such as 5m, or never; unlike the default, this freezes timers", setInterval(&idle.PauseAfter))
 	flags.Func("idle-suspend", "suspend after this `span` of idleness, such as 2d, or never; unlike the default, this freezes timers", setInterval(&idle.SuspendAfter))
 	flags.Func("suspend-at", "suspend at this `time`, such as 'in 2h' or 18:00, or never", setDeadline(suspendTime))
 	flags.Func("delete-at", "delete at this `time`, such as 'in 7d' or 2030-01-31, or never", setDeadline(deleteTime))
