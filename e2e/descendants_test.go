@@ -63,3 +63,27 @@ func TestPromise7AHangUpSparesDaemons(t *testing.T) {
 	s.must(s.Processes.SignalProcess(s.ctx, &v1.SignalProcessRequest{Session: s.id, ProcessId: process, Signal: uint32(syscall.SIGHUP)}))
 	s.awaitScript(`test "$(pgrep -ax sleep | cut -d' ' -f3)" = 1001`)
 }
+
+func TestPromise7ASlowFilterFinishesAndAServerThatWritesOnIsNamed(t *testing.T) {
+	s := shared(t).create()
+	code, stdout, stderr := s.tell("exec", s.id, "--", "bash", "-c", `exec > >(while read -r line; do sleep .1; echo "$line"; done); seq 20`)
+	assert.Equal(t, []any{0, 20, ""}, []any{code, len(strings.Fields(stdout)), stderr})
+
+	_, _, stderr = s.tell("exec", s.id, "--", "bash", "-c", "yes &")
+	assert.Regexp(t, "still writing.*coppice attach", stderr)
+}
+
+func TestPromise7AProcessThatWaitsToOpenANamedPipeOutlastsPauses(t *testing.T) {
+	s := shared(t).create()
+	s.sh("mkfifo pipe; cat pipe >got 2>&1 &")
+	s.awaitScript(`grep -q 'State:.S' /proc/$(pgrep -x cat)/status`)
+	s.cli("inspect", s.id)
+	s.awaitScript(`grep -q 'State:.S' /proc/$(pgrep -x cat)/status`)
+	s.snapshot(full)
+	s.snapshot(full)
+	s.pause()
+	s.resume()
+	s.suspend()
+	s.sh("pgrep -x cat && echo sent >pipe")
+	s.awaitScript("grep -x sent got")
+}

@@ -61,6 +61,9 @@ func (t tools) run(ctx context.Context, in runInput) (string, error) {
 		verdict = "killed, since the session ran out of memory"
 	default:
 	}
+	if result.Exit.GetOutputContinues() {
+		verdict += " [processes that it started are still writing, and that is not shown: send their output to a file]"
+	}
 	if output.total <= shown {
 		return verdict + "\n" + text(output.head), nil
 	}

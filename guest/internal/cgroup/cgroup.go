@@ -86,11 +86,20 @@ func (g Group) SignalSome(signal unix.Signal, chosen func(pid int) bool) error {
 	return ignoreRemoved(err)
 }
 
+// Processes lists those in the group.
+func (g Group) Processes() (pids []int) {
+	list, _ := g.read("cgroup.procs")
+	for field := range strings.FieldsSeq(list) {
+		pid, _ := strconv.Atoi(field)
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
 // Busy reports whether a process in the group is running or waiting for the disk.
 func (g Group) Busy() bool {
-	pids, _ := g.read("cgroup.procs")
-	for pid := range strings.FieldsSeq(pids) {
-		status, _ := os.ReadFile("/proc/" + pid + "/status")
+	for _, pid := range g.Processes() {
+		status, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
 		if text := string(status); strings.Contains(text, "\nState:\tR") || strings.Contains(text, "\nState:\tD") {
 			return true
 		}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/guest/internal/awake"
@@ -39,6 +40,8 @@ type Process struct {
 	drained chan struct{}
 	// lingering counts the outputs that still wait for what descendants write.
 	lingering sync.WaitGroup
+	// cutShort says that descendants were still writing when that wait ended.
+	cutShort atomic.Bool
 	// followed says that a caller started it in order to wait for its exit.
 	followed bool
 	// outOfMemory is set once a kill for lack of memory has been recorded.
@@ -99,7 +102,9 @@ func (p *Process) follow(total *atomic.Uint64) {
 		draining.Add(1)
 		p.lingering.Add(1)
 		go func() {
-			pump{from: file, to: p.Output.Writer(stream.Lane(lane)), total: total, busy: p.group.Busy}.run(draining.Done, p.lingering.Done)
+			pump{
+				from: file, to: p.Output.Writer(stream.Lane(lane)), total: total, busy: p.group.Busy, filtering: p.hasFilter, cutShort: &p.cutShort,
+			}.run(draining.Done, p.lingering.Done)
 			if file != p.stdio.terminal { // closing that would hang up on the tree
 				_ = file.Close()
 			}
@@ -140,6 +145,14 @@ func (p *Process) finish(wait unix.WaitStatus) {
 	p.exit = exit
 	p.mu.Unlock()
 	p.lingering.Wait()
+	if p.cutShort.Load() {
+		// Callers may be reading the exit that they were given.
+		exit = proto.CloneOf(exit)
+		exit.OutputContinues = true
+		p.mu.Lock()
+		p.exit = exit
+		p.mu.Unlock()
+	}
 	p.Output.ReleaseReaders()
 }
 

@@ -22,6 +22,8 @@ const (
 	lingerStep = 100 * time.Millisecond
 	// extraSteps are for descendants that are still starting by then, on a busy machine.
 	extraSteps = 10
+	// maxFilterTime bounds the further wait for a filter that keeps writing or working.
+	maxFilterTime = time.Minute
 )
 
 // chunks are borrowed for each read, so a quiet command holds none.
@@ -35,6 +37,10 @@ type pump struct {
 	total *atomic.Uint64
 	// busy reports whether a descendant is running, as opposed to waiting.
 	busy func() bool
+	// filtering reports whether a descendant is still passing the command's own output on.
+	filtering func() bool
+	// cutShort is set if descendants were still writing when their time was up.
+	cutShort *atomic.Bool
 }
 
 // run copies until no process has the file open. A read deadline tells it that the
@@ -66,29 +72,43 @@ func (p pump) drain() error {
 	return err
 }
 
-// linger copies for lingerTime, or until the last descendant closes the file. Time spent
-// waiting for a slow reader does not count, so once lingerTime has passed on the clock,
-// a limit in bytes stops a descendant that writes without end.
+// linger copies what descendants write, until the last closes the file or their time is up.
 func (p pump) linger() error {
+	for began := time.Now(); ; {
+		quiet, err := p.lingerOnce()
+		if err != nil {
+			return err
+		}
+		if time.Since(began) > maxFilterTime || !p.filtering() || quiet >= lingerTime && !p.busy() {
+			p.cutShort.CompareAndSwap(false, quiet < lingerTime/2)
+			return nil
+		}
+	}
+}
+
+// lingerOnce copies for lingerTime, and says for how much of that nothing has come at the
+// end. Time spent waiting for a slow reader does not count, so once lingerTime has passed
+// on the clock, a limit in bytes stops a descendant that writes without end.
+func (p pump) lingerOnce() (quiet time.Duration, _ error) {
 	left, extra, began := maxLeftOver, extraSteps, time.Now()
 	for patience := lingerTime; patience > 0 && left > 0; {
 		if err := p.from.SetReadDeadline(time.Now().Add(min(patience, lingerStep))); err != nil {
-			return err
+			return 0, err
 		}
 		n, waited, err := p.copyChunk(true)
 		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
-			return err
+			return 0, err
 		}
-		if patience -= min(waited, lingerStep); time.Since(began) > lingerTime {
+		if patience, quiet = patience-min(waited, lingerStep), quiet+min(waited, lingerStep); time.Since(began) > lingerTime {
 			left -= n
 		}
 		if n > 0 {
-			extra = 0
+			extra, quiet = 0, 0
 		} else if patience <= 0 && extra > 0 && p.busy() {
 			patience, extra = lingerStep, extra-1
 		}
 	}
-	return nil
+	return quiet, nil
 }
 
 // copyChunk copies one read's worth, and says how long the read took. Unless it is to

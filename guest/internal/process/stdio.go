@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"strconv"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,11 +19,13 @@ const pipeSize = 256 << 10
 
 // stdio is both ends of a command's standard files.
 type stdio struct {
-	child    [3]int
-	opened   []int      // the child's ends, to close once it has them
-	input    *os.File   // nil if the command takes none
-	outputs  []*os.File // by lane
-	terminal *os.File   // if set, it is the input and the one output
+	child  [3]int
+	opened []int    // the child's ends, to close once it has them
+	input  *os.File // nil if the command takes none
+	// inputName is what /proc calls the input's pipe, if it is one.
+	inputName string
+	outputs   []*os.File // by lane
+	terminal  *os.File   // if set, it is the input and the one output
 }
 
 func openStdio(l *launch, null *os.File) (*stdio, error) {
@@ -58,6 +61,7 @@ func (s *stdio) openPipes(stdin bool, null *os.File, user account.User) error {
 		_, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK)
 		if file := os.NewFile(uintptr(ours), "pipe"); i == 0 {
 			s.input = file
+			s.inputName, _ = os.Readlink("/proc/self/fd/" + strconv.Itoa(theirs))
 		} else {
 			s.outputs = append(s.outputs, file)
 		}

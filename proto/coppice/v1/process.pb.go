@@ -362,9 +362,11 @@ type Exit struct {
 	// What ended it.
 	Reason ExitReason `protobuf:"varint,3,opt,name=reason,proto3,enum=coppice.v1.ExitReason" json:"reason,omitempty"`
 	// When it ended.
-	Time          *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Time *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
+	// Processes that it started were still writing when its output ended. Attach to read on.
+	OutputContinues bool `protobuf:"varint,5,opt,name=output_continues,json=outputContinues,proto3" json:"output_continues,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Exit) Reset() {
@@ -423,6 +425,13 @@ func (x *Exit) GetTime() *timestamppb.Timestamp {
 		return x.Time
 	}
 	return nil
+}
+
+func (x *Exit) GetOutputContinues() bool {
+	if x != nil {
+		return x.OutputContinues
+	}
+	return false
 }
 
 // Cursor is a place in a process's output.
@@ -1675,12 +1684,13 @@ const file_coppice_v1_process_proto_rawDesc = "" +
 	"\x04exit\x18\x05 \x01(\v2\x10.coppice.v1.ExitR\x04exit\x12!\n" +
 	"\finput_offset\x18\x06 \x01(\x04R\vinputOffset\x12#\n" +
 	"\rstdout_offset\x18\a \x01(\x04R\fstdoutOffset\x12#\n" +
-	"\rstderr_offset\x18\b \x01(\x04R\fstderrOffset\"\x92\x01\n" +
+	"\rstderr_offset\x18\b \x01(\x04R\fstderrOffset\"\xbd\x01\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12\x16\n" +
 	"\x06signal\x18\x02 \x01(\x05R\x06signal\x12.\n" +
 	"\x06reason\x18\x03 \x01(\x0e2\x16.coppice.v1.ExitReasonR\x06reason\x12.\n" +
-	"\x04time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"h\n" +
+	"\x04time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12)\n" +
+	"\x10output_continues\x18\x05 \x01(\bR\x0foutputContinues\"h\n" +
 	"\x06Cursor\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12#\n" +
 	"\rstdout_offset\x18\x02 \x01(\x04R\fstdoutOffset\x12#\n" +

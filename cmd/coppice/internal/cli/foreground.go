@@ -199,6 +199,9 @@ func (f *foreground) signal(ctx context.Context, sig syscall.Signal) error {
 // exited turns the process's end into this program's.
 func (f *foreground) exited(exit *coppicev1.Exit) error {
 	code := exit.GetCode()
+	if exit.GetOutputContinues() && !f.watching {
+		warn("processes that the command started are still writing: while the session lasts, `coppice attach %s %s` shows all of the output", f.session, f.process.GetId())
+	}
 	switch exit.GetReason() {
 	case coppicev1.ExitReason_EXIT_REASON_TIMED_OUT:
 		warn("the command was killed at its timeout")
