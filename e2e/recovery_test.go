@@ -1,10 +1,10 @@
 package e2e
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -29,19 +29,6 @@ func (s session) crashAndReturn() (recovered *v1.Event) {
 	require.NoError(s.t, err)
 	require.Equal(s.t, v1.EventType_EVENT_TYPE_RECOVERED.String(), events[len(events)-1].GetType().String())
 	return events[len(events)-1]
-}
-
-// awaitCrash kills the sandbox, and returns once its processes have ended.
-func (s session) awaitCrash() {
-	s.t.Helper()
-	pids := s.awaitSandboxes(1)[0].PIDs
-	s.crash()
-	s.eventually(func(c *assert.CollectT) {
-		for _, pid := range pids {
-			open, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fd", pid))
-			assert.Empty(c, open)
-		}
-	})
 }
 
 // crashForGood kills the sandbox until it is no longer started again.
@@ -72,7 +59,7 @@ func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 	s.sh("git init -q work && cd work && git -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m kept; sync")
 
 	// The command follows the kill at once, as a user's would.
-	s.awaitCrash()
+	s.crash()
 	code, stdout, stderr := s.tell("exec", s.id, "--", "sh", "-c", "! pgrep python3 && git -C work log --format=%s")
 	assert.Equal(t, []any{0, "kept\n"}, []any{code, stdout}, stderr)
 	assert.Regexp(t, "^coppice: the sandbox crashed.*processes were lost.*rollback "+s.id+" "+checkpoint+".*\n$", stderr)
@@ -82,6 +69,17 @@ func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 
 	s.rollback(checkpoint)
 	s.requireMark(token)
+}
+
+func TestACommandThatFollowsAKillAtOnceRunsInTheNextSandbox(t *testing.T) {
+	r := shared(t)
+	for _, undo := range []bool{false, true} {
+		s := r.createWith(&v1.CreateSessionRequest{Undo: undo})
+		for crashes := 1; crashes <= 3; crashes++ {
+			s.crash()
+			assert.Equal(t, strconv.Itoa(crashes), s.sh("echo >>ran; wc -l <ran"))
+		}
+	}
 }
 
 func TestACrashResumesTheCheckpointIfTheDiskIsUnchanged(t *testing.T) {

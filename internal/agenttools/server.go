@@ -4,6 +4,7 @@ package agenttools
 import (
 	"context"
 	"net/http"
+	"strings"
 	"sync/atomic"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -58,7 +59,7 @@ func add[Input any](t tools, name string, do func(context.Context, Input) (strin
 		text, err := do(client.OnLoss(ctx, loss.Store), input)
 		result := &mcp.CallToolResult{Content: []mcp.Content{&mcp.TextContent{Text: text}}}
 		if err != nil {
-			result = &mcp.CallToolResult{IsError: true, Content: []mcp.Content{&mcp.TextContent{Text: status.Convert(err).Message()}}}
+			result = &mcp.CallToolResult{IsError: true, Content: []mcp.Content{&mcp.TextContent{Text: strings.ReplaceAll(status.Convert(err).Message(), "--disk-only", "disk_only")}}}
 		}
 		if lost := loss.Load(); lost != nil {
 			result.Content = append(result.Content, &mcp.TextContent{Text: "[Before this call, " + lost.GetMessage() + ".]"})

@@ -57,24 +57,33 @@ type undoInput struct {
 }
 
 func (t tools) undo(ctx context.Context, in undoInput) (string, error) {
-	const redo = "To have it all again, call undo with the snapshot "
 	if in.Snapshot != "" {
 		back, err := t.Sessions.RollbackSession(ctx, &coppicev1.RollbackSessionRequest{Session: in.Session, Point: &coppicev1.RollbackSessionRequest_Snapshot{Snapshot: in.Snapshot}})
-		return "Went back to " + in.Snapshot + ". " + redo + back.GetUndoSnapshotId(), err
+		return "Went back to " + in.Snapshot + ". " + t.describeRedo(ctx, in.Session, back.GetUndoSnapshotId()), err
 	}
 	back, err := t.Sessions.UndoCommand(ctx, &coppicev1.UndoCommandRequest{Session: in.Session})
 	command := strings.TrimPrefix(back.GetSnapshot().GetBeforeCommand(), shellescape.QuoteCommand([]string{"/bin/sh", "-c", inShell})+" ")
-	return fmt.Sprintf("Took back: %s\nNo process has survived. %s%s", command, redo, back.GetRedoSnapshotId()), err
+	return fmt.Sprintf("Took back: %s\nNo process has survived. %s", command, t.describeRedo(ctx, in.Session, back.GetRedoSnapshotId())), err
+}
+
+// describeRedo says how to get back what an undo has left behind, whose memory may not have been saved.
+func (t tools) describeRedo(ctx context.Context, session, snapshot string) string {
+	found, _ := t.Snapshots.GetSnapshot(ctx, &coppicev1.GetSnapshotRequest{Session: session, Snapshot: snapshot})
+	if found.GetSnapshot().GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK {
+		return "To have its files again, without its processes, call undo with the snapshot " + snapshot
+	}
+	return "To have it all again, call undo with the snapshot " + snapshot
 }
 
 type forkInput struct {
 	target
 	Count    uint32 `json:"count,omitempty" jsonschema:"how many copies, 1 by default"`
 	Snapshot string `json:"snapshot,omitempty" jsonschema:"the id or name of a snapshot to copy in place of the present state"`
+	DiskOnly bool   `json:"disk_only,omitempty" jsonschema:"copy the files and not the processes"`
 }
 
 func (t tools) fork(ctx context.Context, in forkInput) (string, error) {
-	request := &coppicev1.ForkSessionRequest{Session: in.Session, Count: in.Count}
+	request := &coppicev1.ForkSessionRequest{Session: in.Session, Count: in.Count, DiskOnly: in.DiskOnly}
 	if in.Snapshot != "" {
 		request.Point = &coppicev1.ForkSessionRequest_Snapshot{Snapshot: in.Snapshot}
 	}

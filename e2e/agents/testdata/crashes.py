@@ -39,7 +39,9 @@ def rewind(session):
 box = Sandbox.create()
 coppice("snapshot", "--full", box.sandbox_id)
 box.files.write("kept", "text")
+running = box.commands.run("sleep 1000", background=True)
 crash(box.sandbox_id)
+assert "processes were lost" in failure(running.wait)
 assert box.commands.run("cat kept").stdout == "text"
 
 first_calls = (lambda box: box.commands.run("true"), lambda box: box.files.exists("lost"), lambda box: box.files.write("a", "b"))

@@ -183,12 +183,18 @@ func (s *sender[Response]) end() (begun bool) {
 	return s.timer != nil
 }
 
+// isGone tells a sandbox that was killed from one that has come back from a crash or a rollback.
+func (s *Server) isGone(ctx context.Context, c call) bool {
+	_, err := s.sandboxes.Find(ctx, c.GetId())
+	return err != nil
+}
+
 func stream[Request, Response any](s *Server, procedure string, do func(context.Context, call, *Request, *sender[Response]) error) {
 	handler := connect.NewServerStreamHandlerSimple(procedure, func(ctx context.Context, request *Request, out *connect.ServerStream[Response]) error {
 		c := callOf(ctx)
 		sending := &sender[Response]{stream: out, every: c.keepalive}
 		err := do(ctx, c, request, sending)
-		if code := status.Code(err); sending.end() && (code == codes.NotFound || code == codes.Aborted) {
+		if code := status.Code(err); sending.end() && (code == codes.NotFound || (code == codes.Aborted && s.isGone(ctx, c))) {
 			// It is by a broken connection that the SDKs know of a sandbox that has died.
 			panic(http.ErrAbortHandler)
 		}

@@ -164,6 +164,13 @@ func Disarm(err error) error {
 
 // Conn returns the guest's connection, waiting for it to dial.
 func (c *Channel) Conn(ctx context.Context) (*grpc.ClientConn, error) {
+	conn, _, err := c.ConnForCall(ctx)
+	return conn, err
+}
+
+// ConnForCall is Conn for one call. If that is cut off, unread reports whether the guest
+// never got it.
+func (c *Channel) ConnForCall(ctx context.Context) (_ *grpc.ClientConn, unread func() bool, _ error) {
 	ctx, cancel := context.WithTimeout(ctx, c.patience)
 	defer cancel()
 	for {
@@ -171,12 +178,12 @@ func (c *Channel) Conn(ctx context.Context) (*grpc.ClientConn, error) {
 		current, arrived := c.current, c.arrived
 		c.mu.Unlock()
 		if current != nil {
-			return current.client, nil
+			return current.client, current.mark(), nil
 		}
 		select {
 		case <-arrived:
 		case <-ctx.Done():
-			return nil, status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
+			return nil, nil, status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
 		}
 	}
 }

@@ -185,11 +185,13 @@ func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.Cl
 	defer cancel()
 	defer context.AfterFunc(calls, cancel)()
 
-	conn, err := s.channel.Conn(ctx)
+	conn, unread, err := s.channel.ConnForCall(ctx)
 	if err != nil {
 		return rpc.NotDelivered(notConnected)
 	}
 	switch err = call(ctx, conn); {
+	case channel.CutOff(err) && unread():
+		return rpc.NotDelivered(notConnected)
 	case err != nil && calls.Err() != nil:
 		return status.Error(codes.Unavailable, notRunning)
 	case channel.CutOff(err):

@@ -3,6 +3,7 @@ package lifecycle
 import (
 	"context"
 	"strings"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -26,7 +27,7 @@ func (m *Manager) BeforeCommand(ctx context.Context, org, idOrName, requestID, c
 	// A repeated call starts nothing, so it must not leave a second point.
 	req := newRequest(org, &coppicev1.MarkCommandRequest{RequestId: requestID, Session: session.GetId(), Command: command}).part("before " + session.GetId())
 	for asleep := true; asleep && err == nil; {
-		if _, err := m.Awake(ctx, org, session.GetId(), true); err != nil {
+		if session, err = m.Awake(ctx, org, session.GetId(), true); err != nil {
 			return err
 		}
 		asleep = false
@@ -36,11 +37,22 @@ func (m *Manager) BeforeCommand(ctx context.Context, org, idOrName, requestID, c
 			}
 			return m.planUndoPoint(ctx, p, session, command)
 		})
-		if asleep {
+		if asleep = asleep || (status.Code(err) == codes.FailedPrecondition && m.hasJustCrashed(ctx, session)); asleep {
 			err = nil
 		}
 	}
 	return rpc.Wrap(err, "nothing was done, as it could not have been undone")
+}
+
+// hasJustCrashed gives a session's node the time to report a crash, and says whether it did.
+func (m *Manager) hasJustCrashed(ctx context.Context, session *store.Session) bool {
+	const reportTime = 10 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, reportTime)
+	defer cancel()
+	_, err := m.await(ctx, session.GetOrganisation(), session.GetId(), func(now *store.Session) bool {
+		return now.GetState() == failed || now.GetGeneration() != session.GetGeneration()
+	})
+	return err == nil
 }
 
 func (m *Manager) planUndoPoint(ctx context.Context, p *plan, session *store.Session, command string) error {
