@@ -2,11 +2,15 @@ package e2e
 
 import (
 	"bufio"
+	"errors"
+	"io"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/creack/pty"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -86,4 +90,41 @@ func TestPromise7AProcessThatWaitsToOpenANamedPipeOutlastsPauses(t *testing.T) {
 	s.suspend()
 	s.sh("pgrep -x cat && echo sent >pipe")
 	s.awaitScript("grep -x sent got")
+}
+
+func TestPromise7LosingItsCallerSparesACommandsDaemons(t *testing.T) {
+	// A shell has its background jobs ignore SIGINT, and a real daemon does not.
+	const daemon = "setsid env --default-signal sleep 1001 >/dev/null 2>&1 & until pgrep -f '^sleep 1001' >/dev/null; do sleep .01; done; "
+	for name, leave := range map[string]func(*exec.Cmd, io.Closer) error{
+		"a closed pipe": func(_ *exec.Cmd, output io.Closer) error { return output.Close() },
+		"Ctrl-C":        func(cmd *exec.Cmd, _ io.Closer) error { return cmd.Process.Signal(syscall.SIGINT) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := shared(t).create()
+			cmd := s.Command(s.ctx, "exec", s.id, "--", "bash", "-c", daemon+"while echo more; do sleep .05; done")
+			output, err := cmd.StdoutPipe()
+			require.NoError(t, err)
+			require.NoError(t, cmd.Start())
+			_, err = bufio.NewReader(output).ReadString('\n')
+			require.NoError(t, errors.Join(err, leave(cmd, output)))
+			assert.Error(t, cmd.Wait())
+			s.awaitScript("! pgrep -f 'while ech[o] more'")
+			s.sh("pgrep -f '^sleep 1001'")
+		})
+	}
+}
+
+func TestPromise7ClosingAShellsTerminalSparesItsDaemons(t *testing.T) {
+	s := shared(t).create()
+	cmd := s.Command(s.ctx, "shell", s.id)
+	terminal, err := pty.Start(cmd)
+	require.NoError(t, err)
+	go func() { _, _ = io.Copy(io.Discard, terminal) }()
+	_, err = terminal.WriteString("nohup sleep 1001 & setsid sleep 1002; sleep 1003 & disown; sleep 1004\n")
+	require.NoError(t, err)
+	s.awaitScript(`test "$(pgrep -cx sleep)" = 4`)
+	require.NoError(t, errors.Join(terminal.Close(), cmd.Process.Signal(syscall.SIGHUP)))
+	_ = cmd.Wait() // Its code depends on whether the signal or the closed terminal came first.
+	s.awaitScript(`! pgrep -f '^sleep 1004'`)
+	assert.Equal(t, "3", s.sh("pgrep -cx sleep"))
 }

@@ -64,16 +64,23 @@ func (p *Process) Describe() *coppicev1.Process {
 	}
 }
 
-// Signal signals whatever is left of the tree. On a terminal, SIGHUP is a hang-up, which
-// spares the daemons that have left the terminal's session.
+// Signal signals whatever is left of the tree. The signals that a terminal sends spare the
+// daemons that have left the command's session, as they do on any machine. A hang-up goes
+// only to the main process's group, and a shell passes it on to the jobs that it still owns.
 func (p *Process) Signal(signal unix.Signal) error {
-	if signal == unix.SIGHUP && p.stdio.terminal != nil {
-		return fault.Cannot(p.group.SignalSome(signal, func(pid int) bool {
-			session, _ := unix.Getsid(pid)
-			return session == p.pid
-		}), "hang up on process %q", p.id)
+	var leaderOf func(pid int) (int, error)
+	switch {
+	case signal == unix.SIGHUP && p.stdio.terminal != nil:
+		leaderOf = unix.Getpgid
+	case signal == unix.SIGHUP || signal == unix.SIGINT || signal == unix.SIGQUIT:
+		leaderOf = unix.Getsid
+	default:
+		return fault.Cannot(p.group.Signal(signal), "signal process %q", p.id)
 	}
-	return fault.Cannot(p.group.Signal(signal), "signal process %q", p.id)
+	return fault.Cannot(p.group.SignalSome(signal, func(pid int) bool {
+		leader, _ := leaderOf(pid)
+		return leader == p.pid
+	}), "signal process %q", p.id)
 }
 
 // Resize changes the size of the process's terminal.

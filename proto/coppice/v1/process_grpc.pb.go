@@ -55,7 +55,8 @@ type ProcessServiceClient interface {
 	// WriteInput appends to a process's standard input. It waits while the
 	// process is not reading.
 	WriteInput(ctx context.Context, in *WriteInputRequest, opts ...grpc.CallOption) (*WriteInputResponse, error)
-	// SignalProcess signals a process and everything that it started.
+	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and
+	// SIGHUP spare the daemons that have left its session, as with setsid.
 	SignalProcess(ctx context.Context, in *SignalProcessRequest, opts ...grpc.CallOption) (*SignalProcessResponse, error)
 	// ResizeTerminal changes the size of a process's terminal.
 	ResizeTerminal(ctx context.Context, in *ResizeTerminalRequest, opts ...grpc.CallOption) (*ResizeTerminalResponse, error)
@@ -193,7 +194,8 @@ type ProcessServiceServer interface {
 	// WriteInput appends to a process's standard input. It waits while the
 	// process is not reading.
 	WriteInput(context.Context, *WriteInputRequest) (*WriteInputResponse, error)
-	// SignalProcess signals a process and everything that it started.
+	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and
+	// SIGHUP spare the daemons that have left its session, as with setsid.
 	SignalProcess(context.Context, *SignalProcessRequest) (*SignalProcessResponse, error)
 	// ResizeTerminal changes the size of a process's terminal.
 	ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error)

@@ -82,8 +82,8 @@ func (f *foreground) follow(ctx context.Context, stream func(context.Context, cl
 		return fmt.Errorf("%w\nthe process may still be running: see `coppice attach %s %s`", err, f.session, f.process.GetId())
 	}
 	if !remote && !f.watching && !f.hasExited(ctx) {
-		// Its input or output broke here, and nobody is left to end it.
-		if err := f.signal(ctx, syscall.SIGKILL); err != nil {
+		// Its input or output broke here, and nobody is left to end it. A kill would take its daemons too.
+		if err := f.signal(ctx, syscall.SIGHUP); err != nil {
 			warn("%v", err)
 		}
 	}
