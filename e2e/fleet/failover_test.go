@@ -97,6 +97,14 @@ func redisLosesWrites(t *testing.T, w *world, u user) {
 	assert.Equal(t, lost, s.get().GetGeneration())
 	s.requireWhole()
 
+	t.Log("a whole run, up to its suspend, is read from storage")
+	require.NoError(t, s.suspend())
+	failOver := w.lagReplica(u)
+	s.sh("touch run")
+	require.NoError(t, s.suspend())
+	failOver()
+	s.sh("test -e run")
+
 	t.Log("a rollback keeps its disk, and takes a new generation")
 	lost = loseARestore("three")
 	u.coppice("rollback", s.id, first)
@@ -108,12 +116,16 @@ func redisLosesWrites(t *testing.T, w *world, u user) {
 
 func redisLosesACreate(t *testing.T, w *world, u user) {
 	failOver := w.lagReplica(u)
-	s := u.create("--env", "KEPT=yes")
+	s := u.create("--env", "KEPT=yes", "--name", "forgotten", "--policy", "@read-only", "--allow", siteName)
+	u.coppice("pause", s.id)
+	u.coppice("resume", s.id)
 	failOver()
 	s.await(func(now *v1.Session) bool { return now.GetState() == running })
 	result, err := u.Run(u.ctx, s.id, bash("true"), client.Streams{})
 	require.NoError(t, err)
-	assert.Contains(t, result.Loss.GetMessage(), "has lost its name")
+	assert.Contains(t, result.Loss.GetMessage(), "has lost its snapshots")
+	assert.Equal(t, []string{"forgotten", "@read-only"}, []string{s.get().GetName(), s.get().GetEgress().GetPolicy()})
+	assert.Empty(t, s.get().GetEgress().GetAllow(), "a node's word grants nothing")
 	require.NoError(t, s.suspend())
 	s.requireWhole()
 	assert.Equal(t, "user yes", s.sh("echo $(whoami) $KEPT"))

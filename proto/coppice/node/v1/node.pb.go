@@ -748,7 +748,9 @@ type StartSandboxRequest struct {
 	// More variables for the template's start command.
 	Placeholders map[string]string `protobuf:"bytes,10,rep,name=placeholders,proto3" json:"placeholders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The uptime in the node's last report. A node that has lost its lease since then refuses.
-	NodeUptime    *durationpb.Duration `protobuf:"bytes,11,opt,name=node_uptime,json=nodeUptime,proto3" json:"node_uptime,omitempty"`
+	NodeUptime *durationpb.Duration `protobuf:"bytes,11,opt,name=node_uptime,json=nodeUptime,proto3" json:"node_uptime,omitempty"`
+	// The session, which the node keeps in case Redis loses it.
+	Session       *v1.Session `protobuf:"bytes,12,opt,name=session,proto3" json:"session,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -860,6 +862,13 @@ func (x *StartSandboxRequest) GetNodeUptime() *durationpb.Duration {
 	return nil
 }
 
+func (x *StartSandboxRequest) GetSession() *v1.Session {
+	if x != nil {
+		return x.Session
+	}
+	return nil
+}
+
 // StartSandboxResponse describes the sandbox.
 type StartSandboxResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -961,8 +970,8 @@ type GetSandboxResponse struct {
 	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
 	// The template that it was started with.
 	Template *Template `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
-	// The environment that it was started with.
-	Env           map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The session as it was at the start.
+	Session       *v1.Session `protobuf:"bytes,4,opt,name=session,proto3" json:"session,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1018,9 +1027,9 @@ func (x *GetSandboxResponse) GetTemplate() *Template {
 	return nil
 }
 
-func (x *GetSandboxResponse) GetEnv() map[string]string {
+func (x *GetSandboxResponse) GetSession() *v1.Session {
 	if x != nil {
-		return x.Env
+		return x.Session
 	}
 	return nil
 }
@@ -3397,7 +3406,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\fdisk_damaged\x18\f \x01(\bR\vdiskDamaged\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xd3\x05\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x06\n" +
 	"\x13StartSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x125\n" +
 	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12$\n" +
@@ -3411,7 +3420,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\fplaceholders\x18\n" +
 	" \x03(\v26.coppice.node.v1.StartSandboxRequest.PlaceholdersEntryR\fplaceholders\x12:\n" +
 	"\vnode_uptime\x18\v \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"nodeUptime\x1a6\n" +
+	"nodeUptime\x12-\n" +
+	"\asession\x18\f \x01(\v2\x13.coppice.v1.SessionR\asession\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a?\n" +
@@ -3421,15 +3431,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x14StartSandboxResponse\x12%\n" +
 	"\x0eruntime_digest\x18\x01 \x01(\tR\rruntimeDigest\"B\n" +
 	"\x11GetSandboxRequest\x12-\n" +
-	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x9d\x02\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\xd4\x01\n" +
 	"\x12GetSandboxResponse\x122\n" +
 	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x125\n" +
-	"\btemplate\x18\x03 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12>\n" +
-	"\x03env\x18\x04 \x03(\v2,.coppice.node.v1.GetSandboxResponse.EnvEntryR\x03env\x1a6\n" +
-	"\bEnvEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
+	"\btemplate\x18\x03 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12-\n" +
+	"\asession\x18\x04 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x16\n" +
 	"\x14ListSandboxesRequest\"k\n" +
 	"\x15ListSandboxesResponse\x126\n" +
 	"\tsandboxes\x18\x01 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12\x1a\n" +
@@ -3625,7 +3632,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 57)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 56)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3684,141 +3691,142 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	nil,                              // 54: coppice.node.v1.SnapshotInfo.CompatibilityEntry
 	nil,                              // 55: coppice.node.v1.StartSandboxRequest.EnvEntry
 	nil,                              // 56: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 57: coppice.node.v1.GetSandboxResponse.EnvEntry
-	nil,                              // 58: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 59: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 60: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 61: google.protobuf.Timestamp
-	(*v11.OutOfMemoryKill)(nil),      // 62: coppice.guest.v1.OutOfMemoryKill
-	(v1.AwakeReason)(0),              // 63: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),      // 64: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 65: coppice.v1.Size
-	(*v12.Rules)(nil),                // 66: coppice.gateway.v1.Rules
+	nil,                              // 57: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 58: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 59: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 60: google.protobuf.Timestamp
+	(*v11.OutOfMemoryKill)(nil),      // 61: coppice.guest.v1.OutOfMemoryKill
+	(v1.AwakeReason)(0),              // 62: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),      // 63: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 64: coppice.v1.Size
+	(*v12.Rules)(nil),                // 65: coppice.gateway.v1.Rules
+	(*v1.Session)(nil),               // 66: coppice.v1.Session
 	(*v1.Node)(nil),                  // 67: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	59, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	60, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	61, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	58, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	59, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	60, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
 	4,  // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
-	62, // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
-	63, // 7: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
-	64, // 8: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
+	61, // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
+	62, // 7: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
+	63, // 8: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
 	52, // 9: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	61, // 10: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	64, // 11: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	60, // 10: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	63, // 11: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
 	53, // 12: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
 	54, // 13: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	65, // 14: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	61, // 15: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	64, // 16: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	64, // 14: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	60, // 15: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	63, // 16: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,  // 17: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	5,  // 18: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	65, // 19: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	64, // 19: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
 	55, // 20: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	6,  // 21: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	66, // 22: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	59, // 23: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	65, // 22: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	58, // 23: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	56, // 24: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	64, // 25: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	2,  // 26: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 27: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	65, // 28: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
-	5,  // 29: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
-	57, // 30: coppice.node.v1.GetSandboxResponse.env:type_name -> coppice.node.v1.GetSandboxResponse.EnvEntry
-	3,  // 31: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 32: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 33: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 34: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	2,  // 35: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	66, // 36: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	59, // 37: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 38: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	64, // 39: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 40: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 41: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 42: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,  // 43: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 44: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 45: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 46: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 47: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	7,  // 48: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 49: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	65, // 50: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	5,  // 51: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	7,  // 52: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 53: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	67, // 54: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 55: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	40, // 56: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	64, // 57: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	39, // 58: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	64, // 59: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	65, // 60: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	38, // 61: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	38, // 62: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 63: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	58, // 64: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	61, // 65: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	64, // 66: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 67: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	40, // 68: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	61, // 69: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	64, // 70: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	2,  // 71: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 72: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	64, // 73: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	64, // 74: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	49, // 75: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	5,  // 76: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	8,  // 77: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	10, // 78: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	12, // 79: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	14, // 80: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	16, // 81: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
-	18, // 82: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	20, // 83: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	22, // 84: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	24, // 85: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	26, // 86: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	28, // 87: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	30, // 88: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	32, // 89: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	34, // 90: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	36, // 91: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	41, // 92: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	43, // 93: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	45, // 94: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	47, // 95: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	50, // 96: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	9,  // 97: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	11, // 98: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	13, // 99: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	15, // 100: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	17, // 101: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
-	19, // 102: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	21, // 103: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	23, // 104: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	25, // 105: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	27, // 106: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	29, // 107: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	31, // 108: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	33, // 109: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	35, // 110: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	37, // 111: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	42, // 112: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	44, // 113: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	46, // 114: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	48, // 115: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	51, // 116: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	97, // [97:117] is the sub-list for method output_type
-	77, // [77:97] is the sub-list for method input_type
-	77, // [77:77] is the sub-list for extension type_name
-	77, // [77:77] is the sub-list for extension extendee
-	0,  // [0:77] is the sub-list for field type_name
+	63, // 25: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	66, // 26: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
+	2,  // 27: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 28: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	64, // 29: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	5,  // 30: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
+	66, // 31: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
+	3,  // 32: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,  // 33: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 34: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,  // 35: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	2,  // 36: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	65, // 37: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	58, // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,  // 39: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	63, // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,  // 41: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 42: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 43: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,  // 44: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 45: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 46: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 47: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 48: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	7,  // 49: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 50: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	64, // 51: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	5,  // 52: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	7,  // 53: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,  // 54: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	67, // 55: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,  // 56: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	40, // 57: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	63, // 58: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	39, // 59: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	63, // 60: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	64, // 61: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	38, // 62: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	38, // 63: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,  // 64: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	57, // 65: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	60, // 66: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	63, // 67: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,  // 68: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	40, // 69: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	60, // 70: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	63, // 71: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	2,  // 72: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,  // 73: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	63, // 74: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	63, // 75: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	49, // 76: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,  // 77: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,  // 78: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10, // 79: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12, // 80: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	14, // 81: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	16, // 82: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	18, // 83: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	20, // 84: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	22, // 85: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	24, // 86: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	26, // 87: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	28, // 88: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	30, // 89: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	32, // 90: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	34, // 91: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	36, // 92: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	41, // 93: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	43, // 94: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	45, // 95: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	47, // 96: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	50, // 97: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,  // 98: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11, // 99: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13, // 100: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	15, // 101: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	17, // 102: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	19, // 103: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	21, // 104: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	23, // 105: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	25, // 106: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	27, // 107: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	29, // 108: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	31, // 109: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	33, // 110: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	35, // 111: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	37, // 112: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	42, // 113: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	44, // 114: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	46, // 115: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	48, // 116: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	51, // 117: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	98, // [98:118] is the sub-list for method output_type
+	78, // [78:98] is the sub-list for method input_type
+	78, // [78:78] is the sub-list for extension type_name
+	78, // [78:78] is the sub-list for extension extendee
+	0,  // [0:78] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3832,7 +3840,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   57,
+			NumMessages:   56,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

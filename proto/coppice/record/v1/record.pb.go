@@ -130,7 +130,7 @@ type Session struct {
 	Template *v11.Template `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
 	// The step in progress, if any.
 	Operation *Operation `protobuf:"bytes,4,opt,name=operation,proto3" json:"operation,omitempty"`
-	// Counts operations and their undoings.
+	// Grows with each operation and each undoing.
 	Step uint64 `protobuf:"varint,5,opt,name=step,proto3" json:"step,omitempty"`
 	// The highest generation handed out, whether or not it came to run.
 	LastGeneration uint64 `protobuf:"varint,6,opt,name=last_generation,json=lastGeneration,proto3" json:"last_generation,omitempty"`
@@ -1888,8 +1888,8 @@ type Sandbox struct {
 	DiskDamaged bool `protobuf:"varint,15,opt,name=disk_damaged,json=diskDamaged,proto3" json:"disk_damaged,omitempty"`
 	// The session's template, for a scheduler whose database has lost the session.
 	Template *v11.Template `protobuf:"bytes,16,opt,name=template,proto3" json:"template,omitempty"`
-	// The session's environment, for the same purpose.
-	Env map[string]string `protobuf:"bytes,17,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The session as it was at the start, for the same purpose.
+	Session *v1.Session `protobuf:"bytes,17,opt,name=session,proto3" json:"session,omitempty"`
 	// While it is paused, why its guest said that its memory cannot be saved.
 	CheckpointObstacle string `protobuf:"bytes,18,opt,name=checkpoint_obstacle,json=checkpointObstacle,proto3" json:"checkpoint_obstacle,omitempty"`
 	unknownFields      protoimpl.UnknownFields
@@ -2038,9 +2038,9 @@ func (x *Sandbox) GetTemplate() *v11.Template {
 	return nil
 }
 
-func (x *Sandbox) GetEnv() map[string]string {
+func (x *Sandbox) GetSession() *v1.Session {
 	if x != nil {
-		return x.Env
+		return x.Session
 	}
 	return nil
 }
@@ -2270,7 +2270,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"expireTime\"[\n" +
 	"\bTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x125\n" +
-	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\x9f\a\n" +
+	"\btemplate\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\"\xdf\x06\n" +
 	"\aSandbox\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
 	"\asandbox\x18\x02 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12\x16\n" +
@@ -2289,13 +2289,10 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\bbind_cpu\x18\r \x01(\v2\x19.google.protobuf.DurationR\abindCpu\x12\x17\n" +
 	"\aboot_id\x18\x0e \x01(\tR\x06bootId\x12!\n" +
 	"\fdisk_damaged\x18\x0f \x01(\bR\vdiskDamaged\x125\n" +
-	"\btemplate\x18\x10 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x125\n" +
-	"\x03env\x18\x11 \x03(\v2#.coppice.record.v1.Sandbox.EnvEntryR\x03env\x12/\n" +
+	"\btemplate\x18\x10 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12-\n" +
+	"\asession\x18\x11 \x01(\v2\x13.coppice.v1.SessionR\asession\x12/\n" +
 	"\x13checkpoint_obstacle\x18\x12 \x01(\tR\x12checkpointObstacle\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a6\n" +
-	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"U\n" +
 	"\x05Meter\x12\x18\n" +
@@ -2330,7 +2327,7 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_coppice_record_v1_record_proto_goTypes = []any{
 	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
 	(*Session)(nil),               // 1: coppice.record.v1.Session
@@ -2355,86 +2352,85 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*Sandbox)(nil),               // 20: coppice.record.v1.Sandbox
 	(*Meter)(nil),                 // 21: coppice.record.v1.Meter
 	nil,                           // 22: coppice.record.v1.Sandbox.CompatibilityEntry
-	nil,                           // 23: coppice.record.v1.Sandbox.EnvEntry
-	(*v1.Session)(nil),            // 24: coppice.v1.Session
-	(*v11.Template)(nil),          // 25: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 27: coppice.node.v1.SnapshotRef
-	(*durationpb.Duration)(nil),   // 28: google.protobuf.Duration
-	(*v1.Loss)(nil),               // 29: coppice.v1.Loss
-	(v1.SessionState)(0),          // 30: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 31: coppice.v1.Snapshot
-	(*v1.Size)(nil),               // 32: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 33: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 34: coppice.v1.Event
-	(*v1.Policy)(nil),             // 35: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 36: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 37: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 38: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 39: coppice.gateway.v1.Rules
-	(*v11.Reading)(nil),           // 40: coppice.node.v1.Reading
+	(*v1.Session)(nil),            // 23: coppice.v1.Session
+	(*v11.Template)(nil),          // 24: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 26: coppice.node.v1.SnapshotRef
+	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
+	(*v1.Loss)(nil),               // 28: coppice.v1.Loss
+	(v1.SessionState)(0),          // 29: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 30: coppice.v1.Snapshot
+	(*v1.Size)(nil),               // 31: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 32: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 33: coppice.v1.Event
+	(*v1.Policy)(nil),             // 34: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 35: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 36: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 37: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 38: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 39: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	24, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	25, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	23, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	24, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
 	8,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
 	6,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
 	7,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	26, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	26, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	26, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	26, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	26, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	27, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	25, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	25, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	25, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	25, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
+	25, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	26, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
 	4,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	26, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	25, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
 	2,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
-	26, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
-	28, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
+	25, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
+	27, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
 	3,  // 16: coppice.record.v1.Session.reported_loss:type_name -> coppice.record.v1.ReportedLoss
-	29, // 17: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
+	28, // 17: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
 	1,  // 18: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
 	10, // 19: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	27, // 20: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	26, // 21: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	26, // 22: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	26, // 23: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	26, // 20: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	25, // 21: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	25, // 22: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	25, // 23: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
 	0,  // 24: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	30, // 25: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	31, // 26: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	29, // 25: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	30, // 26: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
 	9,  // 27: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	28, // 28: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	28, // 29: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	29, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
-	27, // 31: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	32, // 32: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	26, // 33: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
-	31, // 34: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	33, // 35: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	26, // 36: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	27, // 28: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	27, // 29: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	28, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
+	26, // 31: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	31, // 32: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	25, // 33: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
+	30, // 34: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	32, // 35: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	25, // 36: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
 	11, // 37: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	26, // 38: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	28, // 39: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
-	26, // 40: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
-	26, // 41: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	31, // 42: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	34, // 43: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	35, // 44: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	27, // 45: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	36, // 46: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	26, // 47: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	26, // 48: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	25, // 49: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	37, // 50: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	38, // 51: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	32, // 52: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	39, // 53: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	25, // 38: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	27, // 39: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
+	25, // 40: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
+	25, // 41: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	30, // 42: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	33, // 43: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	34, // 44: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	26, // 45: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	35, // 46: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	25, // 47: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	25, // 48: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	24, // 49: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	36, // 50: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	37, // 51: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	31, // 52: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	38, // 53: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
 	22, // 54: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	28, // 55: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	28, // 56: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	25, // 57: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
-	23, // 58: coppice.record.v1.Sandbox.env:type_name -> coppice.record.v1.Sandbox.EnvEntry
-	40, // 59: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	27, // 55: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	27, // 56: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	24, // 57: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
+	23, // 58: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
+	39, // 59: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
 	60, // [60:60] is the sub-list for method output_type
 	60, // [60:60] is the sub-list for method input_type
 	60, // [60:60] is the sub-list for extension type_name
@@ -2453,7 +2449,7 @@ func file_coppice_record_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -54,7 +54,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.record.Sandbox.Ref, s.record.Template, s.record.Env = req.GetRef(), req.GetTemplate(), req.GetEnv()
+	s.record.Sandbox.Ref, s.record.Template, s.record.Session = req.GetRef(), req.GetTemplate(), req.GetSession()
 	s.startMeter()
 	s.setRules(req.GetRules(), req.GetSchedule())
 	s.activity.bind(bound.GetAlone())

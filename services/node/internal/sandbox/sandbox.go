@@ -117,7 +117,7 @@ func (s *Sandbox) Describe() *nodev1.GetSandboxResponse {
 	found := &nodev1.GetSandboxResponse{Sandbox: s.Status(), Size: s.Size()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	found.Template, found.Env = s.record.GetTemplate(), s.record.GetEnv()
+	found.Template, found.Session = s.record.GetTemplate(), s.record.GetSession()
 	return found
 }
 

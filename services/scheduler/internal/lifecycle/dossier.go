@@ -29,6 +29,7 @@ const (
 	// filePatience covers a restart of the snapshotter.
 	filePatience = 10 * time.Second
 	maxProblems  = 100
+	catchUpTime  = 2 * time.Second
 )
 
 func ledgerRef(org, sessionID string) *snapshotterv1.SessionRef {
@@ -130,6 +131,7 @@ func (m *Manager) recoverSession(ctx context.Context, entry *snapshotterv1.ListE
 	if there, err := m.store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
 		if err == nil && !there.IsKeeper() {
 			result.Present++
+			return m.catchUp(ctx, there)
 		}
 		return err
 	}
@@ -181,13 +183,14 @@ func (m *Manager) restoreDossier(ctx context.Context, dossier *recordv1.Dossier)
 	return session, txn.Commit(ctx)
 }
 
-// redoLostSuspend reports whether a session's sandbox is gone because of a suspend that
-// Redis has lost and storage has not. If so, it records that suspend again.
+// redoLostSuspend reports whether storage has a suspend of the session that Redis has lost.
+// If so, it records that suspend again.
 func (m *Manager) redoLostSuspend(ctx context.Context, session *store.Session) (bool, error) {
 	dossier, err := m.readDossier(ctx, session.GetOrganisation(), session.GetId())
 	filed := dossier.GetSession().GetSession()
 	head := indexByID(dossier.GetSnapshots())[filed.GetHeadSnapshotId()]
-	if err != nil || head == nil || filed.GetState() != suspended || filed.GetGeneration() < session.GetGeneration() {
+	known := filed.GetGeneration() < session.GetGeneration() || (filed.GetGeneration() == session.GetGeneration() && session.GetState() == suspended)
+	if err != nil || head == nil || filed.GetState() != suspended || known {
 		return false, err
 	}
 	const reason = "Redis had lost its suspend, which was read from storage"
@@ -197,10 +200,32 @@ func (m *Manager) redoLostSuspend(ctx context.Context, session *store.Session) (
 	session.HeadSnapshotId, session.StoredSnapshotId = filed.GetHeadSnapshotId(), filed.GetHeadSnapshotId()
 	enter(session, suspended, reason, 0)
 	txn := m.store.Begin(session.GetOrganisation())
-	txn.PutSnapshot(head)
+	for _, snapshot := range dossier.GetSnapshots() {
+		// One that is older and that Redis lacks may have been deleted.
+		if snapshot == head || retention.Time(snapshot).After(session.GetUpdateTime().AsTime()) {
+			noteNode(session, snapshot.GetNode())
+			txn.PutSnapshot(snapshot)
+		}
+	}
+	tidySoon(session)
 	txn.PutSession(session)
 	addEvent(txn, session, &coppicev1.Event{Type: coppicev1.EventType_EVENT_TYPE_SUSPENDED, SnapshotId: filed.GetHeadSnapshotId(), Message: reason})
 	return true, txn.Commit(ctx)
+}
+
+// catchUp brings a suspended session's record up to date if Redis has lost a whole run of
+// it. An outage of storage must not keep it from the snapshot that its node has.
+func (m *Manager) catchUp(ctx context.Context, session *store.Session) error {
+	if session.GetState() != suspended || !idle(session) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, catchUpTime)
+	defer cancel()
+	redone, err := m.redoLostSuspend(ctx, session)
+	if redone && err != nil {
+		return status.Errorf(codes.Unavailable, "the session's record is being read from storage: repeat the request (%s)", status.Convert(err).Message())
+	}
+	return nil
 }
 
 // stillStored leaves out the snapshots that were removed after the dossier was filed.

@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/singleflight"
 	"google.golang.org/grpc/codes"
@@ -247,7 +248,8 @@ func (p *plan) begin(session *store.Session, op *recordv1.Operation) {
 		session.State = during
 	}
 	session.Record.Operation = op
-	session.Record.Step++
+	// By the clock, so that no node takes it for a stale one after Redis has lost some writes.
+	session.Record.Step = max(session.Record.GetStep()+1, uint64(time.Now().UnixMicro()))
 	p.begun = append(p.begun, session)
 }
 

@@ -109,13 +109,21 @@ func (m *Manager) reclaimWithoutRecord(ctx context.Context, node string, ref *no
 	return m.adopt(ctx, session, node, found, "Redis had lost the session's record, so it was read from storage, and the session goes on in its sandbox with all its work")
 }
 
-// adoptAsNew makes a session of what its node knows. That grants it no host, secret or port.
+// adoptAsNew makes a session of what its node has kept. The session keeps its owner and its
+// policy. It gets no host, secret or port on a node's word, nor a deadline that may have been moved.
 func (m *Manager) adoptAsNew(ctx context.Context, node string, found *nodev1.GetSandboxResponse) error {
 	const reason = "Redis had lost the session's record. The session goes on in its sandbox with all its work, " +
-		"but has lost its name, labels, snapshots, egress rules and other settings: set them again with `coppice update`"
-	ref := found.GetSandbox().GetRef()
-	session := newSession(&coppicev1.Session{Organisation: ref.GetOrganisation(), Env: found.GetEnv(), SnapshotSchedule: found.GetSandbox().GetSchedule()})
+		"but has lost its snapshots, deadlines, allowed hosts, secrets and public ports: set those again with `coppice update`"
+	ref, was := found.GetSandbox().GetRef(), found.GetSession()
+	session := newSession(&coppicev1.Session{
+		Organisation: ref.GetOrganisation(), Project: was.GetProject(), User: was.GetUser(), Egress: &coppicev1.Egress{Policy: was.GetEgress().GetPolicy()},
+		Template: was.GetTemplate(), TemplateDigest: was.GetTemplateDigest(), Env: was.GetEnv(), Labels: was.GetLabels(), Annotations: was.GetAnnotations(),
+		SnapshotSchedule: found.GetSandbox().GetSchedule(), Undo: was.GetUndo(), OnCrash: was.GetOnCrash(), IdlePolicy: was.GetIdlePolicy(),
+	})
 	session.Id, session.Record.Template = ref.GetSessionId(), found.GetTemplate()
+	if _, err := m.store.Session(ctx, ref.GetOrganisation(), was.GetName()); status.Code(err) == codes.NotFound {
+		session.Name = was.GetName()
+	}
 	if err := settle(session.Session, m.defaults); err != nil {
 		return err
 	}

@@ -115,6 +115,9 @@ func (p *plan) confirmSleep(session *store.Session) {
 
 // latest returns the newest snapshot of the session's history that can be reached.
 func (m *Manager) latest(ctx context.Context, session *store.Session) (*recordv1.Snapshot, error) {
+	if err := m.catchUp(ctx, session); err != nil {
+		return nil, err
+	}
 	for _, id := range []string{session.GetHeadSnapshotId(), session.GetStoredSnapshotId()} {
 		if id == "" {
 			continue

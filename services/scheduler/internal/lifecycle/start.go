@@ -122,6 +122,7 @@ func (r *run) startOnNode(ctx context.Context) error {
 				Ref:          startedRef(r.session, start),
 				Template:     r.session.Record.GetTemplate(),
 				Size:         start.GetSize(),
+				Session:      r.session.Session,
 				Env:          r.session.GetEnv(),
 				Snapshot:     start.GetSnapshot(),
 				DiskOnly:     start.GetDiskOnly(),
