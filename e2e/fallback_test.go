@@ -64,12 +64,18 @@ func unaskedSuspendsFallBack(t *testing.T, r *rig) {
 }
 
 func downFallsBack(t *testing.T, r *rig) {
-	s := r.createUnsaveable()
+	s, working, idle := r.createUnsaveable(), r.create(), r.create()
+	working.start(bash("while sleep 1; do date >>log; done"))
+	idle.mark()
 	code, _, stderr := s.tell("down", "--data-dir", s.DataDir)
 	require.NoError(t, s.Up())
 	assert.Zero(t, code, stderr)
 	assert.Contains(t, stderr, "its processes were lost")
 	s.requireBootedWithFiles()
+
+	t.Log("a job goes on after up, and a server that only listens sleeps on")
+	working.awaitState(running)
+	assert.Equal(t, suspended, idle.get().GetState())
 }
 
 func forcedDownKeepsTheDisk(t *testing.T, r *rig) {

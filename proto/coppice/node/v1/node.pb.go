@@ -1245,7 +1245,9 @@ type CheckActivityRequest struct {
 	// Also examine its processes.
 	PendingWork bool `protobuf:"varint,2,opt,name=pending_work,json=pendingWork,proto3" json:"pending_work,omitempty"`
 	// The answer decides whether it sleeps, so an earlier check will not do.
-	BeforeSleep   bool `protobuf:"varint,3,opt,name=before_sleep,json=beforeSleep,proto3" json:"before_sleep,omitempty"`
+	BeforeSleep bool `protobuf:"varint,3,opt,name=before_sleep,json=beforeSleep,proto3" json:"before_sleep,omitempty"`
+	// Check even a sandbox that is plainly not idle.
+	EvenIfBusy    bool `protobuf:"varint,4,opt,name=even_if_busy,json=evenIfBusy,proto3" json:"even_if_busy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1297,6 +1299,13 @@ func (x *CheckActivityRequest) GetPendingWork() bool {
 func (x *CheckActivityRequest) GetBeforeSleep() bool {
 	if x != nil {
 		return x.BeforeSleep
+	}
+	return false
+}
+
+func (x *CheckActivityRequest) GetEvenIfBusy() bool {
+	if x != nil {
+		return x.EvenIfBusy
 	}
 	return false
 }
@@ -3446,11 +3455,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x12GetChangesResponse\x12\x17\n" +
 	"\adisk_id\x18\x01 \x01(\tR\x06diskId\x12!\n" +
 	"\fdisk_changed\x18\x02 \x01(\bR\vdiskChanged\x12#\n" +
-	"\rstate_changed\x18\x03 \x01(\bR\fstateChanged\"\x8b\x01\n" +
+	"\rstate_changed\x18\x03 \x01(\bR\fstateChanged\"\xad\x01\n" +
 	"\x14CheckActivityRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12!\n" +
 	"\fpending_work\x18\x02 \x01(\bR\vpendingWork\x12!\n" +
-	"\fbefore_sleep\x18\x03 \x01(\bR\vbeforeSleep\"K\n" +
+	"\fbefore_sleep\x18\x03 \x01(\bR\vbeforeSleep\x12 \n" +
+	"\feven_if_busy\x18\x04 \x01(\bR\n" +
+	"evenIfBusy\"K\n" +
 	"\x15CheckActivityResponse\x122\n" +
 	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\"\xb3\x01\n" +
 	"\x17ConfigureSandboxRequest\x12-\n" +

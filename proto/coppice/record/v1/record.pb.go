@@ -186,6 +186,8 @@ type Session struct {
 	ClockLag *durationpb.Duration `protobuf:"bytes,29,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
 	// The loss that was reported last, so that a repeat of that call learns of it too.
 	ReportedLoss *ReportedLoss `protobuf:"bytes,30,opt,name=reported_loss,json=reportedLoss,proto3" json:"reported_loss,omitempty"`
+	// Set if it was at work when Coppice was taken down. A scheduler that starts after this wakes it.
+	WakeTime *timestamppb.Timestamp `protobuf:"bytes,31,opt,name=wake_time,json=wakeTime,proto3" json:"wake_time,omitempty"`
 	// The generation of the sandbox whose out-of-memory kill last became an event.
 	OutOfMemoryGeneration uint64 `protobuf:"varint,50,opt,name=out_of_memory_generation,json=outOfMemoryGeneration,proto3" json:"out_of_memory_generation,omitempty"`
 	// The number of that kill.
@@ -437,6 +439,13 @@ func (x *Session) GetClockLag() *durationpb.Duration {
 func (x *Session) GetReportedLoss() *ReportedLoss {
 	if x != nil {
 		return x.ReportedLoss
+	}
+	return nil
+}
+
+func (x *Session) GetWakeTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.WakeTime
 	}
 	return nil
 }
@@ -894,9 +903,11 @@ type Operation struct {
 	// For a salvage, what Recovery.end_unseen becomes.
 	EndUnseen bool `protobuf:"varint,15,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
 	// For a suspend, Coppice is about to be taken down.
-	ForShutdown   bool `protobuf:"varint,20,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ForShutdown bool `protobuf:"varint,20,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
+	// For such a suspend, the session has work under way, and is to run again after the restart.
+	WakeAfterRestart bool `protobuf:"varint,21,opt,name=wake_after_restart,json=wakeAfterRestart,proto3" json:"wake_after_restart,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Operation) Reset() {
@@ -1037,6 +1048,13 @@ func (x *Operation) GetEndUnseen() bool {
 func (x *Operation) GetForShutdown() bool {
 	if x != nil {
 		return x.ForShutdown
+	}
+	return false
+}
+
+func (x *Operation) GetWakeAfterRestart() bool {
+	if x != nil {
+		return x.WakeAfterRestart
 	}
 	return false
 }
@@ -2111,7 +2129,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\v\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\f\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -2151,6 +2169,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\tstop_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\bstopTime\x126\n" +
 	"\tclock_lag\x18\x1d \x01(\v2\x19.google.protobuf.DurationR\bclockLag\x12D\n" +
 	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\x127\n" +
+	"\twake_time\x18\x1f \x01(\v2\x1a.google.protobuf.TimestampR\bwakeTime\x127\n" +
 	"\x18out_of_memory_generation\x182 \x01(\x04R\x15outOfMemoryGeneration\x12/\n" +
 	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"k\n" +
 	"\x05Lease\x12\x1c\n" +
@@ -2183,7 +2202,7 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"end_unseen\x18\x06 \x01(\bR\tendUnseen\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
 	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\x12\x16\n" +
-	"\x06paused\x18\x05 \x01(\bR\x06paused\"\xe0\x04\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06paused\"\x8e\x05\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -2203,7 +2222,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\rdisk_fallback\x18\x0e \x01(\bR\fdiskFallback\x12\x1d\n" +
 	"\n" +
 	"end_unseen\x18\x0f \x01(\bR\tendUnseen\x12!\n" +
-	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\"\xe9\x02\n" +
+	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\x12,\n" +
+	"\x12wake_after_restart\x18\x15 \x01(\bR\x10wakeAfterRestart\"\xe9\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -2388,54 +2408,55 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	25, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
 	27, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
 	3,  // 16: coppice.record.v1.Session.reported_loss:type_name -> coppice.record.v1.ReportedLoss
-	28, // 17: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
-	1,  // 18: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	10, // 19: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	26, // 20: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	25, // 21: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	25, // 22: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	25, // 23: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 24: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	29, // 25: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	30, // 26: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	9,  // 27: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	27, // 28: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	27, // 29: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	28, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
-	26, // 31: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 32: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	25, // 33: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
-	30, // 34: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	32, // 35: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	25, // 36: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	11, // 37: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	25, // 38: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	27, // 39: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
-	25, // 40: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
-	25, // 41: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	30, // 42: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	33, // 43: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	34, // 44: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	26, // 45: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	35, // 46: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	25, // 47: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	25, // 48: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	24, // 49: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	36, // 50: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	37, // 51: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	31, // 52: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	38, // 53: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	22, // 54: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	27, // 55: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	27, // 56: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	24, // 57: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
-	23, // 58: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
-	39, // 59: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
-	60, // [60:60] is the sub-list for method output_type
-	60, // [60:60] is the sub-list for method input_type
-	60, // [60:60] is the sub-list for extension type_name
-	60, // [60:60] is the sub-list for extension extendee
-	0,  // [0:60] is the sub-list for field type_name
+	25, // 17: coppice.record.v1.Session.wake_time:type_name -> google.protobuf.Timestamp
+	28, // 18: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
+	1,  // 19: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
+	10, // 20: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
+	26, // 21: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	25, // 22: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
+	25, // 23: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
+	25, // 24: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	0,  // 25: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	29, // 26: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	30, // 27: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	9,  // 28: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	27, // 29: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	27, // 30: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
+	28, // 31: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
+	26, // 32: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	31, // 33: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	25, // 34: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
+	30, // 35: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	32, // 36: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	25, // 37: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	11, // 38: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	25, // 39: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	27, // 40: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
+	25, // 41: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
+	25, // 42: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	30, // 43: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	33, // 44: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	34, // 45: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	26, // 46: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	35, // 47: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	25, // 48: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	25, // 49: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	24, // 50: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	36, // 51: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	37, // 52: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	31, // 53: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	38, // 54: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	22, // 55: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	27, // 56: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	27, // 57: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	24, // 58: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
+	23, // 59: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
+	39, // 60: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	61, // [61:61] is the sub-list for method output_type
+	61, // [61:61] is the sub-list for method input_type
+	61, // [61:61] is the sub-list for extension type_name
+	61, // [61:61] is the sub-list for extension extendee
+	0,  // [0:61] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }

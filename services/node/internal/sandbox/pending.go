@@ -68,7 +68,7 @@ func (s *Sandbox) CheckActivity(req *nodev1.CheckActivityRequest) {
 		return
 	}
 	defer s.checking.Unlock()
-	if !req.GetBeforeSleep() && time.Since(s.checked) < checkInterval || !s.seemsIdle() {
+	if !req.GetBeforeSleep() && time.Since(s.checked) < checkInterval || !req.GetEvenIfBusy() && !s.seemsIdle() {
 		return
 	}
 	defer func() { s.checked = time.Now() }()

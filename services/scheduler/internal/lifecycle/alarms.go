@@ -9,7 +9,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// ringAlarms begins the deletes, recoveries and suspends whose time has come.
+// ringAlarms begins the deletes, recoveries, wakes and suspends whose time has come.
 func (m *Manager) ringAlarms(ctx context.Context, org string) error {
 	sessions, err := m.due(ctx, org, time.Now())
 	for _, session := range sessions {
@@ -35,6 +35,8 @@ func (m *Manager) ring(ctx context.Context, session *store.Session) error {
 	case !idle(session):
 	case passed(session.Record.GetRecovery().GetAttemptTime()) && m.barred(session.GetOrganisation()) == nil:
 		return m.attemptRecovery(ctx, session)
+	case store.At(session.Record.GetWakeTime()).Before(m.startTime):
+		m.wakeAfterRestart(ctx, session)
 	case session.SuspendDue().Before(time.Now()):
 		m.suspendUnasked(session)
 	}

@@ -261,6 +261,6 @@ func putToRest(session *store.Session, history retention.History) {
 	session.State, session.StateReason, session.HeadSnapshotId, session.StoredSnapshotId = suspended, reason, id, id
 	r := session.Record
 	r.Operation, r.Recovery, r.Checkpoint, r.ActiveTime, r.UploadTime, r.Nodes = nil, nil, nil, nil, nil, nil
-	r.Stranded, r.UndoSnapshotId = false, from.GetUndoSnapshotId()
+	r.Stranded, r.WakeTime, r.UndoSnapshotId = false, nil, from.GetUndoSnapshotId()
 	tidySoon(session)
 }

@@ -34,11 +34,12 @@ import (
 
 // Manager runs operations on sessions. Any number may share a store.
 type Manager struct {
-	store    *store.Store
-	fleet    *fleet.Fleet
-	peers    Peers
-	defaults config.Scheduler
-	id       string
+	store     *store.Store
+	fleet     *fleet.Fleet
+	peers     Peers
+	defaults  config.Scheduler
+	id        string
+	startTime time.Time
 	// life is the scheduler's. Operations run on it, not on their callers'.
 	life context.Context
 	// runs holds the ids of the runs that this scheduler is carrying out.
@@ -68,7 +69,7 @@ type Peers struct {
 
 // New returns a manager that works until life ends.
 func New(life context.Context, db *store.Store, nodes *fleet.Fleet, peers Peers, defaults config.Scheduler) *Manager {
-	return &Manager{store: db, fleet: nodes, peers: peers, defaults: defaults, id: ids.Scheduler.New(), life: life}
+	return &Manager{store: db, fleet: nodes, peers: peers, defaults: defaults, id: ids.Scheduler.New(), startTime: time.Now(), life: life}
 }
 
 // request is one call of the API, as far as repeating it goes.

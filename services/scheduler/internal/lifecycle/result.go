@@ -99,6 +99,9 @@ func (r *run) arrive() {
 	enter(session, to, r.op.GetReason(), r.op.GetIfIdleFor().AsDuration())
 	if r.op.GetForShutdown() && !passed(session.GetSuspendTime()) {
 		session.SuspendedForShutdown, session.Record.Dozing = true, true
+		if r.op.GetWakeAfterRestart() && r.op.GetLoss() == nil {
+			session.Record.WakeTime = timestamppb.Now()
+		}
 	}
 	if passed(session.GetSuspendTime()) && (r.to == suspended || r.op.GetFrom() == suspended) {
 		session.SuspendTime = nil

@@ -44,6 +44,7 @@ func (m *Manager) planSuspend(ctx context.Context, p *plan, session *store.Sessi
 		op.DiskFallback = req.GetDiskFallback()
 		// A session that a caller has paused sleeps on after the restart.
 		op.ForShutdown = req.GetForShutdown() && !session.Record.GetPausedByCaller()
+		op.WakeAfterRestart = op.GetForShutdown() && op.GetFrom() == running && m.hasPendingWork(ctx, session)
 	}
 	return err
 }
@@ -108,7 +109,7 @@ func (p *plan) confirmSleep(session *store.Session) {
 	default:
 		return
 	}
-	r.Dozing, session.SuspendedForShutdown = false, false
+	r.Dozing, r.WakeTime, session.SuspendedForShutdown = false, nil, false
 	p.txn.PutSession(session)
 	addEvent(p.txn, session, event)
 }

@@ -47,7 +47,7 @@ func passed(planned *timestamppb.Timestamp) bool { return !store.At(planned).Aft
 // enter puts a session in a state, and keeps the account of its sleep.
 func enter(session *store.Session, next state, reason string, idleFor time.Duration) {
 	r := session.Record
-	session.State, session.StateReason, session.SuspendedForShutdown, r.SleepRetryTime = next, reason, false, nil
+	session.State, session.StateReason, session.SuspendedForShutdown, r.SleepRetryTime, r.WakeTime = next, reason, false, nil, nil
 	if next == running {
 		setClock(session, sessionClock(session, timestamppb.Now()))
 	} else {

@@ -52,6 +52,7 @@ func (t *Txn) plan(session *Session) {
 		session.SuspendDue(),
 		At(session.GetDeleteTime()),
 		At(session.Record.GetRecovery().GetAttemptTime()),
+		At(session.Record.GetWakeTime()),
 		At(session.Record.GetTidyTime()),
 		At(session.Record.GetUploadTime()),
 	}, time.Time.Compare)
