@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"os"
 	"path/filepath"
 	"slices"
@@ -92,7 +93,7 @@ func TestACrashResumesTheCheckpointIfTheDiskIsUnchanged(t *testing.T) {
 	assert.Equal(t, checkpoint, event.GetSnapshotId(), event.GetMessage())
 	assert.False(t, event.GetFilesLost())
 	_, _, stderr := s.tell("snapshot", s.id)
-	assert.Contains(t, stderr, "its processes have lost the last")
+	assert.Contains(t, stderr, "its processes and /dev/shm have lost the last")
 	result, err := s.Run(s.ctx, s.id, bash("true"), client.Streams{})
 	require.NoError(t, err)
 	assert.Equal(t, event.GetMessage(), result.Loss.GetMessage(), "a call that manages the session leaves it for the next command")
@@ -190,6 +191,18 @@ func TestACrashedForkKeepsItsOwnFiles(t *testing.T) {
 	child.sh("echo own >file")
 	assert.Contains(t, child.crashAndReturn().GetMessage(), "processes were lost")
 	assert.Equal(t, token+"own", child.sh("! pgrep python3 && cat mark file"))
+}
+
+func TestAfterACrashTheStartCommandRunsAgainAndIsAwaited(t *testing.T) {
+	r, name := shared(t), "server-"+strings.ToLower(rand.Text())
+	dockerfile := filepath.Join(t.TempDir(), "Dockerfile")
+	require.NoError(t, os.WriteFile(dockerfile, []byte("FROM template://base\n"), 0o600))
+	r.cli("template", "build", name, "--dockerfile", dockerfile, "--start", "sleep 2; touch /dev/shm/up; exec sleep infinity", "--ready", "test -e /dev/shm/up")
+	t.Cleanup(func() { r.cli("template", "rm", name) })
+	s := r.createBy("--template", name)
+	s.sh("echo kept >file")
+	s.crash()
+	assert.Equal(t, "kept", s.sh("cat /dev/shm/up file"))
 }
 
 func TestACrashLoopStopsWithTheReason(t *testing.T) {

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+	"unicode"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/status"
@@ -84,7 +86,8 @@ func suspendEach(ctx context.Context, api *client.Client, ids []string, say func
 			if results[id] = nil; err == nil {
 				say("Suspended %s (%d of %d)", id, len(results), len(ids))
 				if loss := suspended.GetSession().GetUnreportedLoss(); loss != nil {
-					say("  %q", loss.GetMessage())
+					// A guest has had a part in the text.
+					say("  %s", strings.Join(strings.FieldsFunc(loss.GetMessage(), unicode.IsControl), " "))
 				}
 			} else {
 				results[id] = errors.New(status.Convert(err).Message())

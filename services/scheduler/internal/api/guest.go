@@ -67,8 +67,8 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		}
 		earlierEpoch := g.epoch
 		if g.epoch != 0 && g.epoch != session.GetEpoch() {
-			return status.Errorf(codes.Aborted, "session %s was rolled back or recovered (%s), so this stream has ended: attach or start anew",
-				session.GetId(), cmp.Or(session.GetStateReason(), fmt.Sprintf("its epoch is %d, not %d", session.GetEpoch(), g.epoch)))
+			return status.Errorf(codes.Aborted, "session %s was rolled back or restarted (%s), so what this call was following is gone: start it again",
+				session.GetId(), cmp.Or(session.GetUnreportedLoss().GetMessage(), session.GetStateReason(), fmt.Sprintf("its epoch is %d, not %d", session.GetEpoch(), g.epoch)))
 		}
 		g.session, g.epoch = session.GetId(), session.GetEpoch()
 		addPlaceholders(g.command, session)

@@ -82,6 +82,11 @@ func (g *guest) reportLoss(ctx context.Context, session *store.Session) error {
 		if loss, err = g.Sessions.TakeLoss(ctx, session, requestID); err != nil {
 			return err
 		}
+		if loss != nil && session.Record.GetCheckpoint() == nil && len(session.Record.GetTemplate().GetReadyArgs()) > 0 {
+			// The session has booted unasked, and its caller counts on the template's server.
+			// A check that fails must not keep the files out of reach.
+			_ = g.awaitReady(ctx, session)
+		}
 		if loss.GetFilesLost() {
 			return filesLost(loss)
 		}

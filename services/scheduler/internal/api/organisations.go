@@ -140,7 +140,7 @@ func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.De
 func (b *Backend) checkEmpty(ctx context.Context, org, project string) error {
 	used, err := b.Store.Used(ctx, org, project)
 	if used.GetSessions()+used.GetTemplates() > 0 {
-		return status.Errorf(codes.FailedPrecondition, "%s still has %d sessions and %d templates: delete them first", cmp.Or(project, org), used.GetSessions(), used.GetTemplates())
+		return status.Errorf(codes.FailedPrecondition, "%s still has %d sessions and %d templates: delete them first, and allow a deleted template ten minutes to go", cmp.Or(project, org), used.GetSessions(), used.GetTemplates())
 	}
 	return err
 }

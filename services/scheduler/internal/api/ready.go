@@ -49,6 +49,8 @@ func (b *Backend) completeCreate(ctx context.Context, session *store.Session) (r
 // awaitReady waits until a session that has booted passes its template's check.
 func (b *Backend) awaitReady(ctx context.Context, session *store.Session) error {
 	template, g := session.Record.GetTemplate(), b.guest(session.GetId(), 0)
+	g.toldOfLoss = true // The check's commands are not the caller's.
+	var failure string
 	limit := cmp.Or(template.GetReadyTimeout().AsDuration(), defaultReadyTimeout)
 	for began := time.Now(); ; {
 		if err := g.checkStart(ctx, session); err != nil || len(template.GetReadyArgs()) == 0 {
@@ -60,8 +62,12 @@ func (b *Backend) awaitReady(ctx context.Context, session *store.Session) error 
 		if err != nil || exit.GetCode() == 0 {
 			return rpc.Wrap(err, "the template's ready check")
 		}
+		// The last try is often cut off by the limit, and an earlier one then says more.
+		if exit.GetReason() != coppicev1.ExitReason_EXIT_REASON_TIMED_OUT {
+			failure = fmt.Sprintf("it ends with code %d%s", exit.GetCode(), said)
+		}
 		if time.Since(began) > limit {
-			return status.Errorf(codes.FailedPrecondition, "the template's ready check has not passed in %s: it ends with code %d%s", limit, exit.GetCode(), said)
+			return status.Errorf(codes.FailedPrecondition, "the template's ready check has not passed in %s: %s", limit, cmp.Or(failure, "it does not end"+said))
 		}
 		if err := rpc.Sleep(ctx, min(10*time.Millisecond+time.Since(began)/10, maxReadyInterval)); err != nil {
 			return err

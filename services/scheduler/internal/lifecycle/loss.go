@@ -75,7 +75,7 @@ func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from 
 	case !loss.GetFilesLost() && !diskOnly && rewound == 0:
 		return nil, nil
 	case !loss.GetFilesLost() && !diskOnly:
-		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes have lost %s of their work", cause, describeTime(from), amount)
+		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes and /dev/shm have lost %s of their work", cause, describeTime(from), amount)
 	case !loss.GetFilesLost():
 		loss.Rewound, loss.Message = nil, cause+", and the session came back with its disk as it was then. Its processes were lost"
 		if from.GetInfo().GetGuestKernel() && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH {
