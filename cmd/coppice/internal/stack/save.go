@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"google.golang.org/grpc/codes"
@@ -71,12 +72,23 @@ func (s *stack) createBackup(ctx context.Context, path string, encryption backup
 	if path == "-" {
 		_, err = s.stdout.Write(file.Bytes())
 	} else {
-		err = writeFile(path, file.Bytes(), owner{mode: 0o600})
+		err = writeBackup(path, file.Bytes())
 	}
 	if err == nil && conf.Snapshotter.Storage.Name == "local" {
 		s.say("The sessions are not in the backup but in the local storage, which needs a copy of its own.")
 	}
 	return err
+}
+
+// writeBackup replaces a file in one step, and never replaces a link, a pipe or a device.
+func writeBackup(path string, data []byte) error {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return os.WriteFile(path, data, 0o600)
+	}
+	if target, err := filepath.EvalSymlinks(path); err == nil {
+		path = target
+	}
+	return writeFile(path, data, owner{mode: 0o600})
 }
 
 // makeKeysNow has the vault make the keys that it otherwise would on first use, which
