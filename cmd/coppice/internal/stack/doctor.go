@@ -72,7 +72,7 @@ func (s *stack) doctor(ctx context.Context, flags options, asJSON bool) error {
 		result.Warnings = append(result.Warnings, risks...)
 	}
 	if s.running() {
-		detail, err := s.checkStorage(ctx, conf)
+		detail, err := s.checkRunningStorage(ctx)
 		result.add("storage", detail, err)
 	}
 	if s.runs(conf, node) {
@@ -115,6 +115,18 @@ func (s *stack) show(result diagnosis) error {
 		fmt.Fprintf(table, "\n%s\n", result.Boundary)
 	}
 	return table.Flush()
+}
+
+// checkRunningStorage goes by the settings that the stack was started with, whatever doctor was given.
+func (s *stack) checkRunningStorage(ctx context.Context) (string, error) {
+	conf, err := s.effective()
+	if err != nil {
+		return "", err
+	}
+	if exists(s.restoringMark()) {
+		return "", errors.New("a restore from a backup has not finished, so the storage may still be another control plane's: run it again")
+	}
+	return s.checkStorage(ctx, conf)
 }
 
 func (s *stack) checkNode(ctx context.Context) (string, error) {
