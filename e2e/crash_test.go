@@ -12,7 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/ids"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -174,10 +173,12 @@ func TestPromise6SandboxesOutliveTheServices(t *testing.T) {
 	r.requireNoOrphans()
 }
 
-func TestPromise6ASandboxOfNoSessionIsReaped(t *testing.T) {
+func TestPromise6ASandboxOfADeletedSessionIsReaped(t *testing.T) {
 	r := exclusive(t)
-	orphan, start := session{r, ids.Session.New()}, startRequest(r.create().get())
-	start.Ref.SessionId = orphan.id
+	orphan := r.create()
+	start := startRequest(orphan.get())
+	orphan.remove()
+	start.Ref.Generation++
 	node, _ := r.node()
 	orphan.must(node.StartSandbox(r.ctx, start))
 	orphan.awaitSandboxes(0)

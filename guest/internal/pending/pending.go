@@ -100,7 +100,7 @@ func (p *process) judge(w wait, helper bool) coppicev1.AwakeReason {
 	switch {
 	case w.kind == unknown:
 		return running
-	case (w.kind == signals || w.kind == reading && !p.isServer() && !helper) && p.catchesAlarm:
+	case (w.kind == signals || w.kind == reading && !p.isServer() && !helper && !p.isTerminal(w.file)) && p.catchesAlarm:
 		return timer // No kernel says whether the alarm is set.
 	case !w.timed:
 		return none

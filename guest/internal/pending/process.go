@@ -59,6 +59,11 @@ func listProcesses() (map[int]*process, error) {
 
 func (p *process) isServer() bool { return p.sockets[machine.TCPListener] }
 
+func (p *process) isTerminal(file int) bool {
+	target, _ := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", p.pid, file))
+	return target == "/dev/tty" || strings.HasPrefix(target, "/dev/pts/")
+}
+
 // isHelper reports whether p only serves others, so that its event loop's timeouts are
 // upkeep however long they are. It is a terminal multiplexer such as tmux, or a server
 // has forked it to run the server's own code, as PostgreSQL does for its checkpointer.

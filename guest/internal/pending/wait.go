@@ -14,6 +14,8 @@ type wait struct {
 	timed bool
 	// timeout is the most that a timed wait for events has left.
 	timeout time.Duration
+	// file is the descriptor that it is reading.
+	file int
 }
 
 type kind int
@@ -86,9 +88,9 @@ func classify(c call, readTime func(address uint64, unit time.Duration) time.Dur
 		if int32(a[0]) == 0 {
 			return wait{kind: input}
 		}
-		return wait{kind: reading}
+		return wait{kind: reading, file: int(int32(a[0]))}
 	case unix.SYS_RECVFROM, unix.SYS_RECVMSG:
-		return wait{kind: reading}
+		return wait{kind: reading, file: int(int32(a[0]))}
 	case unix.SYS_WAIT4, unix.SYS_WAITID, unix.SYS_ACCEPT, unix.SYS_ACCEPT4,
 		unix.SYS_FLOCK, unix.SYS_FCNTL, unix.SYS_OPEN, unix.SYS_OPENAT, unix.SYS_SEMOP, unix.SYS_MSGRCV:
 		return wait{kind: other}
