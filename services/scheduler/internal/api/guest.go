@@ -74,14 +74,16 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		addPlaceholders(g.command, session)
 
 		began := time.Now()
-		err = g.Fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
-			return call(toSandbox(ctx, session), workClient(conn))
+		var conn guestConn
+		err = g.Fleet.Once(session.GetNode(), func(node *grpc.ClientConn) error {
+			conn.node = node
+			return call(toSandbox(ctx, session), guestv1.NewWorkServiceClient(&conn))
 		})
 		if err == nil {
 			g.reached = session
 			return nil
 		}
-		if rpc.IsNotDelivered(err) {
+		if !conn.sent.Load() || rpc.IsNotDelivered(err) {
 			// A sandbox that has crashed unnoticed must not cost a call that it never saw.
 			g.epoch = earlierEpoch
 		}

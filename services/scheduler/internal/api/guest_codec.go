@@ -4,38 +4,42 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/encoding"
 	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
-
-	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
 // maxEntries is several times what any answer of a guest's lists. Two million empty
 // entries fit in one message, and would decode to hundreds of megabytes.
 const maxEntries = 16_384
 
-// workClient calls a guest by way of a connection to its node.
-func workClient(node *grpc.ClientConn) guestv1.WorkServiceClient {
-	return guestv1.NewWorkServiceClient(guestConn{node, grpc.ForceCodecV2(guestCodec{encoding.GetCodecV2(protocodec.Name)})})
-}
+var withGuestCodec = grpc.ForceCodecV2(guestCodec{encoding.GetCodecV2(protocodec.Name)})
 
-// guestConn adds an option to every call.
+// guestConn calls a guest by way of a connection to its node.
 type guestConn struct {
-	node   *grpc.ClientConn
-	option grpc.CallOption
+	node *grpc.ClientConn
+	// sent says that a call has left this process.
+	sent atomic.Bool
 }
 
-func (c guestConn) Invoke(ctx context.Context, method string, req, reply any, options ...grpc.CallOption) error {
-	return c.node.Invoke(ctx, method, req, reply, append(slices.Clip(options), c.option)...)
+func (c *guestConn) Invoke(ctx context.Context, method string, req, reply any, options ...grpc.CallOption) error {
+	var node peer.Peer
+	err := c.node.Invoke(ctx, method, req, reply, append(slices.Clip(options), withGuestCodec, grpc.Peer(&node))...)
+	// gRPC names the peer only if it opened a stream to it.
+	c.sent.CompareAndSwap(false, node.Addr != nil)
+	return err
 }
 
-func (c guestConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
-	return c.node.NewStream(ctx, desc, method, append(slices.Clip(options), c.option)...)
+func (c *guestConn) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, options ...grpc.CallOption) (grpc.ClientStream, error) {
+	stream, err := c.node.NewStream(ctx, desc, method, append(slices.Clip(options), withGuestCodec)...)
+	c.sent.CompareAndSwap(false, err == nil)
+	return stream, err
 }
 
 // guestCodec counts an answer's entries before it decodes them.
