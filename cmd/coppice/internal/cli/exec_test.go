@@ -83,7 +83,7 @@ func TestThirdSignalKills(t *testing.T) {
 	assert.Equal(t, 137, wait(command))
 }
 
-func TestClosedPipeKillsTheCommand(t *testing.T) {
+func TestClosedPipeHangsUpOnTheCommand(t *testing.T) {
 	f := newFake(t)
 	r, w, err := os.Pipe()
 	require.NoError(t, err)
@@ -93,7 +93,7 @@ func TestClosedPipeKillsTheCommand(t *testing.T) {
 	command.Stdout = w
 	require.NoError(t, command.Start())
 	assert.Equal(t, 141, wait(command))
-	assert.EqualValues(t, 9, await[*coppicev1.SignalProcessRequest](f).GetSignal())
+	assert.EqualValues(t, syscall.SIGHUP, await[*coppicev1.SignalProcessRequest](f).GetSignal())
 }
 
 func TestTerminalIsRawAndResizedThenRestored(t *testing.T) {
