@@ -135,17 +135,20 @@ func TestPromise5ACreateThatIsAbandonedBeforeItIsReadyIsUndone(t *testing.T) {
 		}()
 		return r.own(r.awaitLabelled(template, label).id), done
 	}
-	// These two are older than the one that is abandoned, so their leases would expire first.
+	// These three are older than the one that is abandoned, so their leases would expire first.
 	ready, readyDone := create(r.ctx, "ready")
 	ready.sh("touch /tmp/pass")
 	require.NoError(t, <-readyDone)
 	slow, slowDone := create(r.ctx, "slow")
 
 	ctx, abandon := context.WithCancel(r.ctx)
+	used, _ := create(ctx, "used")
+	used.sh("echo work >file")
 	abandoned, _ := create(ctx, "abandoned")
 	abandon()
 	abandoned.awaitDeleted()
 	ready.sh("true")
+	used.sh("sleep 3; grep work file")
 	slow.sh("touch /tmp/pass")
 	require.NoError(t, <-slowDone)
 

@@ -474,7 +474,9 @@ type Lease struct {
 	// The session has yet to pass its template's ready check.
 	AwaitingReady bool `protobuf:"varint,2,opt,name=awaiting_ready,json=awaitingReady,proto3" json:"awaiting_ready,omitempty"`
 	// The receipt of the create, which is withdrawn if the session never becomes ready.
-	ReceiptId     string `protobuf:"bytes,3,opt,name=receipt_id,json=receiptId,proto3" json:"receipt_id,omitempty"`
+	ReceiptId string `protobuf:"bytes,3,opt,name=receipt_id,json=receiptId,proto3" json:"receipt_id,omitempty"`
+	// Somebody has worked in the session before it was ready, so the lease does not expire.
+	Used          bool `protobuf:"varint,4,opt,name=used,proto3" json:"used,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -528,6 +530,13 @@ func (x *Lease) GetReceiptId() string {
 		return x.ReceiptId
 	}
 	return ""
+}
+
+func (x *Lease) GetUsed() bool {
+	if x != nil {
+		return x.Used
+	}
+	return false
 }
 
 // ReportedLoss is a loss, and the call that reported it.
@@ -2171,12 +2180,13 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\x127\n" +
 	"\twake_time\x18\x1f \x01(\v2\x1a.google.protobuf.TimestampR\bwakeTime\x127\n" +
 	"\x18out_of_memory_generation\x182 \x01(\x04R\x15outOfMemoryGeneration\x12/\n" +
-	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"k\n" +
+	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"\x7f\n" +
 	"\x05Lease\x12\x1c\n" +
 	"\tephemeral\x18\x01 \x01(\bR\tephemeral\x12%\n" +
 	"\x0eawaiting_ready\x18\x02 \x01(\bR\rawaitingReady\x12\x1d\n" +
 	"\n" +
-	"receipt_id\x18\x03 \x01(\tR\treceiptId\"S\n" +
+	"receipt_id\x18\x03 \x01(\tR\treceiptId\x12\x12\n" +
+	"\x04used\x18\x04 \x01(\bR\x04used\"S\n" +
 	"\fReportedLoss\x12$\n" +
 	"\x04loss\x18\x01 \x01(\v2\x10.coppice.v1.LossR\x04loss\x12\x1d\n" +
 	"\n" +

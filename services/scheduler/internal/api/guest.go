@@ -65,6 +65,11 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 		if err := g.reportLoss(ctx, session); err != nil {
 			return err
 		}
+		if session.Record.GetLease() != nil && g.isCallersWork(ctx) && !onlyReads(ctx, session) {
+			if err := g.Sessions.MarkUsed(ctx, session); err != nil {
+				return err
+			}
+		}
 		earlierEpoch := g.epoch
 		if g.epoch != 0 && g.epoch != session.GetEpoch() {
 			return status.Errorf(codes.Aborted, "session %s was rolled back or restarted (%s), so what this call was following is gone: start it again",
@@ -100,6 +105,13 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 			return err
 		}
 	}
+}
+
+// isCallersWork reports whether this is a caller's command or file call. A stream that is
+// only being carried on is not one, since it may have no reader.
+func (g *guest) isCallersWork(ctx context.Context) bool {
+	method, _ := grpc.Method(ctx)
+	return !g.passive && belongsTo(method, coppicev1.ProcessService_ServiceDesc, coppicev1.FileService_ServiceDesc)
 }
 
 // addPlaceholders sets a variable for each of the session's secrets, unless the

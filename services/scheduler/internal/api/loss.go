@@ -64,9 +64,7 @@ func (g *guest) reportLoss(ctx context.Context, session *store.Session) error {
 	if loss == nil && earlier == nil {
 		return nil
 	}
-	// A stream that is only being carried on may have no reader who would act on it.
-	method, _ := grpc.Method(ctx)
-	if g.passive || g.toldOfLoss || !belongsTo(method, coppicev1.ProcessService_ServiceDesc, coppicev1.FileService_ServiceDesc) {
+	if g.toldOfLoss || !g.isCallersWork(ctx) {
 		return nil
 	}
 	var requestID string

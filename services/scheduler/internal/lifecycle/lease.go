@@ -64,6 +64,20 @@ func (m *Manager) MarkReady(ctx context.Context, session *store.Session) (*store
 	})
 }
 
+// MarkUsed keeps a session that is not ready yet from expiring, because it now holds somebody's work.
+func (m *Manager) MarkUsed(ctx context.Context, session *store.Session) error {
+	if lease := session.Record.GetLease(); !lease.GetAwaitingReady() || lease.GetEphemeral() || lease.GetUsed() {
+		return nil
+	}
+	_, err := m.edit(ctx, session.GetOrganisation(), session.GetId(), func(_ *store.Txn, session *store.Session) error {
+		if lease := session.Record.GetLease(); lease != nil {
+			lease.Used = true
+		}
+		return nil
+	})
+	return err
+}
+
 // UndoCreate deletes a session that has failed its ready check, unless it has passed
 // the check of a repeat of the request meanwhile.
 func (m *Manager) UndoCreate(session *store.Session, cause error) {
@@ -113,7 +127,7 @@ func (m *Manager) sessionLeaseExpirer() func(ctx context.Context, org string) er
 				age.passes = before[id].passes + 1
 			}
 			ages[id] = age
-			if lease := session.Record.GetLease(); lease != nil && age.passes >= sessionLeasePasses {
+			if lease := session.Record.GetLease(); lease != nil && !lease.GetUsed() && age.passes >= sessionLeasePasses {
 				reason := "it was ephemeral, and nobody kept it alive"
 				if lease.GetAwaitingReady() {
 					reason = "its create was abandoned before the ready check had passed"
