@@ -18,6 +18,8 @@ const (
 	// lingerTime is how long the end of a command's output waits for descendants that
 	// hold it open, such as the tee in `exec > >(tee log)`.
 	lingerTime = 500 * time.Millisecond
+	// quietTime is how long descendants must write nothing to count as done.
+	quietTime = lingerTime / 2
 	// lingerStep is the most of lingerTime that a pause of the sandbox can use up.
 	lingerStep = 100 * time.Millisecond
 	// extraSteps are for descendants that are still starting by then, on a busy machine.
@@ -80,7 +82,7 @@ func (p pump) linger() error {
 			return err
 		}
 		if time.Since(began) > maxFilterTime || !p.filtering() || quiet >= lingerTime && !p.busy() {
-			p.cutShort.CompareAndSwap(false, quiet < lingerTime/2)
+			p.cutShort.CompareAndSwap(false, quiet < quietTime)
 			return nil
 		}
 	}
@@ -90,7 +92,7 @@ func (p pump) linger() error {
 // end. Time spent waiting for a slow reader does not count, so once lingerTime has passed
 // on the clock, a limit in bytes stops a descendant that writes without end.
 func (p pump) lingerOnce() (quiet time.Duration, _ error) {
-	left, extra, began := maxLeftOver, extraSteps, time.Now()
+	left, extra, began, written := maxLeftOver, extraSteps, time.Now(), false
 	for patience := lingerTime; patience > 0 && left > 0; {
 		if err := p.from.SetReadDeadline(time.Now().Add(min(patience, lingerStep))); err != nil {
 			return 0, err
@@ -103,7 +105,11 @@ func (p pump) lingerOnce() (quiet time.Duration, _ error) {
 			left -= n
 		}
 		if n > 0 {
-			extra, quiet = 0, 0
+			if !written {
+				// Only what follows shows whether a late first write was also the last.
+				patience = max(patience, quietTime)
+			}
+			written, extra, quiet = true, 0, 0
 		} else if patience <= 0 && extra > 0 && p.busy() {
 			patience, extra = lingerStep, extra-1
 		}
