@@ -133,6 +133,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	group.Go(func() error { warm.Run(ctx); return nil })
 	group.Go(func() error { api.GuardSpace(ctx); return nil })
 	group.Go(func() error { api.ReclaimSpace(ctx); return nil })
+	group.Go(func() error { host.Volume.SweepStaging(ctx); return nil })
 	group.Go(func() error { source.Evict(ctx); return nil })
 	group.Go(func() error { api.Report(ctx, nodev1.NewFleetServiceClient(plane.Scheduler)); return nil })
 	group.Go(func() error {

@@ -73,19 +73,6 @@ func (v *Volume) build(fill func(staged Image) (target Image, err error)) error 
 	})
 }
 
-// Scratch lends use an empty staging directory.
-func (v *Volume) Scratch(use func(Image) error) error {
-	dir, err := os.MkdirTemp(v.path("staging"), "")
-	if err != nil {
-		return v.Explain(err)
-	}
-	defer removeTree(dir) //nolint:errcheck // What stays goes when the node next starts.
-	if err := os.Chmod(dir, 0o770); err != nil {
-		return err
-	}
-	return v.Explain(use(Image(dir)))
-}
-
 // Commit syncs a directory, and renames it to target.
 func Commit(staged, target string) error {
 	// Concurrent syncs share one write of btrfs's log.

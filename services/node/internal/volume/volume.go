@@ -26,6 +26,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/containerd/btrfs/v2"
 	"golang.org/x/sys/unix"
@@ -44,6 +45,8 @@ type Volume struct {
 	backing string
 	// allocation is the directory in sysfs that accounts for its data.
 	allocation string
+	// lent has the names of the staging directories that are in use.
+	lent sync.Map
 }
 
 // Open prepares the volume at root, and discards what was not whole.
@@ -62,12 +65,8 @@ func Open(root string, minFree uint64) (*Volume, error) {
 	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
-	// The directory itself stays, since a full volume might not let it be made again.
-	leftOver, _ := names(v.path("staging"))
-	for _, name := range leftOver {
-		if err := removeTree(v.path("staging", name)); err != nil {
-			return nil, err
-		}
+	if err := v.sweepStaging(); err != nil {
+		return nil, err
 	}
 	for name, mode := range map[string]fs.FileMode{
 		"templates": 0o750, "snapshots": 0o750, "staging": 0o750, "runtimes": 0o750,
