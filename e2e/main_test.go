@@ -5,8 +5,11 @@ package e2e
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"os"
+	"runtime"
+	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -47,6 +50,8 @@ func (l *lazyStack) get(t *testing.T) *stack.Stack {
 }
 
 func TestMain(m *testing.M) {
+	// Most tests spend their time waiting. The command line can still say otherwise.
+	_ = flag.Set("test.parallel", strconv.Itoa(max(4, runtime.GOMAXPROCS(0)))) // It fails only for a flag that does not exist.
 	code := m.Run()
 	for _, l := range []*lazyStack{&sharedStack, &exclusiveStack} {
 		if l.stack == nil {
