@@ -89,6 +89,7 @@ func TestANodeThatWasAwayIsClearedOnItsReturn(t *testing.T) {
 
 	o.enable()
 	o.awaitSession(stored.id, v1.SessionState_SESSION_STATE_RUNNING)
+	require.Contains(t, o.developer.fails("exec", stored.id, "--", "true"), "work was lost")
 	require.Equal(t, "at work", o.read(stored.id))
 	require.Contains(t, o.developer.coppice("ps", stored.id), stored.process)
 }
