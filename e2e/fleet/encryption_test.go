@@ -61,6 +61,12 @@ func TestARevocationReachesEveryNode(t *testing.T) {
 		}
 	}
 
+	cutOff := map[string]bool{}
+	for _, s := range sessions {
+		s.sh("touch late")
+		// Placing one session drains the other nodes, which may have moved the earlier ones.
+		cutOff[s.id] = s.await(func(*v1.Session) bool { return true }).GetNode() == "c"
+	}
 	heal := w.nodes["c"].partition(t)
 	transit("/rotate", nil)
 	transit("/config", map[string]any{"min_decryption_version": 2})
@@ -72,6 +78,11 @@ func TestARevocationReachesEveryNode(t *testing.T) {
 	transit("/config", map[string]any{"min_decryption_version": 1})
 	for _, s := range sessions {
 		s.await(func(s *v1.Session) bool { return s.GetState() == v1.SessionState_SESSION_STATE_RUNNING })
+		if cutOff[s.id] {
+			assert.Contains(t, u.refused("exec", s.id, "--", "true"), "work was lost")
+		} else {
+			s.sh("test -e late")
+		}
 		s.requireWhole()
 	}
 }
