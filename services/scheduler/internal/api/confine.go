@@ -74,7 +74,7 @@ func (b *Backend) reach(ctx context.Context, idOrName string, toWork bool) (stri
 	case err != nil:
 		return "", err
 	case !visible(c, session.Session):
-		err = store.NoSession(idOrName)
+		err = store.SessionNotFound(idOrName)
 	case toWork && isOthers(c, session.GetUser()):
 		err = status.Errorf(codes.PermissionDenied, "session %s belongs to the user %q, and this key to %q: it can only be read", session.GetId(), session.GetUser(), c.GetUser())
 	}
@@ -97,7 +97,7 @@ func (b *Backend) enterOrganisationOf(ctx context.Context, id string) (err error
 			org, err = b.Store.OrganisationOf(ctx, id)
 		}
 		if err == nil && org == "" {
-			err = store.NoSession(id)
+			err = store.SessionNotFound(id)
 		}
 		return org, err
 	})

@@ -80,7 +80,7 @@ func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkS
 
 		began := time.Now()
 		var conn guestConn
-		err = g.Fleet.Once(session.GetNode(), func(node *grpc.ClientConn) error {
+		err = g.Fleet.CallOnce(session.GetNode(), func(node *grpc.ClientConn) error {
 			conn.node = node
 			return call(toSandbox(ctx, session), guestv1.NewWorkServiceClient(&conn))
 		})

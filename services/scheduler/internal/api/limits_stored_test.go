@@ -68,7 +68,7 @@ func (b books) requireRoomForOne(says string, add func(name string) error) {
 func TestTheLimitOfOrganisations(t *testing.T) {
 	b := newBooks(t)
 	for i := range 998 {
-		require.NoError(t, b.Store.Enrol(b.ctx, fmt.Sprint(i)))
+		require.NoError(t, b.Store.RegisterOrganisation(b.ctx, fmt.Sprint(i)))
 	}
 	b.requireRoomForOne("1000 organisations", func(name string) error {
 		_, err := organisations{Backend: b.Backend}.CreateOrganisation(b.ctx, &v1.CreateOrganisationRequest{Name: name})

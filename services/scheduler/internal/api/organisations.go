@@ -61,7 +61,7 @@ func (o organisations) CreateOrganisation(ctx context.Context, req *coppicev1.Cr
 		txn.PutOrganisation(nil, &recordv1.Organisation{
 			Organisation: &coppicev1.Organisation{Name: name, Quota: req.GetQuota(), Rates: req.GetRates(), CreateTime: timestamppb.Now()},
 		})
-		return o.Store.Enrol(ctx, name)
+		return o.Store.RegisterOrganisation(ctx, name)
 	})
 	if err != nil {
 		return nil, err

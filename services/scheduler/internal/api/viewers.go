@@ -53,7 +53,7 @@ func (b *Backend) holdViewers(ctx context.Context, session *store.Session, disks
 	}
 	for node, req := range byNode {
 		err := b.Sessions.WithKey(ctx, session.GetOrganisation(), node, func() error {
-			return b.Fleet.Once(node, func(conn *grpc.ClientConn) error {
+			return b.Fleet.CallOnce(node, func(conn *grpc.ClientConn) error {
 				hold, err := nodev1.NewViewServiceClient(conn).HoldViewers(ctx, req)
 				if err == nil {
 					_, err = hold.Recv()
@@ -74,13 +74,13 @@ func (b *Backend) placeViewer(session *store.Session, disk lifecycle.Disk) (*vie
 		name := ids.DiskCopy.For(session.GetId() + disk.ID)
 		return &viewer{fleet: b.Fleet, node: session.GetNode(), id: disk.ID, snapshot: session.SnapshotRef(name)}, nil
 	}
-	node, err := b.Fleet.Place(fleet.Need{Snapshot: disk.Snapshot, DiskOnly: true, Home: disk.Snapshot.GetNode()})
+	node, err := b.Fleet.Place(fleet.Requirements{Snapshot: disk.Snapshot, DiskOnly: true, Home: disk.Snapshot.GetNode()})
 	return &viewer{fleet: b.Fleet, node: node.GetId(), id: disk.ID, snapshot: session.SnapshotRef(disk.ID)}, err
 }
 
 // do makes one attempt at a call. A viewer is not waited for: the caller's repeat gets a new one.
 func (v *viewer) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
-	return v.fleet.Once(v.node, func(conn *grpc.ClientConn) error {
+	return v.fleet.CallOnce(v.node, func(conn *grpc.ClientConn) error {
 		return call(rpc.ToViewer(ctx, v.snapshot.GetOrganisation(), v.snapshot.GetSnapshotId()), guestv1.NewWorkServiceClient(&guestConn{node: conn}))
 	})
 }

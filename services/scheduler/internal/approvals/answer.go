@@ -54,7 +54,7 @@ func (c *change) checkApprover(ctx context.Context, a *store.Approval, by *coppi
 		} else if err != nil {
 			return err
 		}
-		c.txn.Require(session)
+		c.txn.RequireUnchanged(session)
 		drivers = append(drivers, session.Record.GetDrivers()...)
 	}
 	if slices.Contains(drivers, Driver(by)) {

@@ -147,4 +147,4 @@ func party(c *coppicev1.Caller) *coppicev1.Party {
 	return &coppicev1.Party{KeyId: c.GetKeyId(), KeyName: c.GetKeyName(), User: c.GetUser()}
 }
 
-func overdue(a *store.Approval) bool { return time.Now().After(store.At(a.GetExpireTime())) }
+func overdue(a *store.Approval) bool { return time.Now().After(store.TimeOrNever(a.GetExpireTime())) }

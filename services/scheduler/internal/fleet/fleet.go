@@ -27,7 +27,7 @@ import (
 // Dialer connects to a node on another host.
 type Dialer func(node, address string) (*grpc.ClientConn, error)
 
-// Fleet is the nodes.
+// Fleet tracks the nodes and holds the connections to them. It is safe for concurrent use.
 type Fleet struct {
 	store *store.Store
 	// timeout is how long a node may be silent before it counts as lost.
@@ -39,45 +39,46 @@ type Fleet struct {
 	mu       sync.Mutex
 	nodes    map[string]*node
 	draining []string
-	// refreshed is when the reading of that began.
-	refreshed time.Time
-	// Silence counts from when the control plane was last back, since until then
-	// a node had nobody to report to.
-	listeningSince time.Time
-	// These are when the database last took a write, and any node was last heard of.
-	wrote, heard time.Time
+	// refreshStart is when the Refresh that read draining began.
+	refreshStart time.Time
+	// availableSince is when the control plane's last outage ended. A node's silence counts only
+	// from then, because it had nobody to report to before.
+	availableSince time.Time
+	// lastWrite is when the database last accepted a write, and lastReport when any node last
+	// reported.
+	lastWrite, lastReport time.Time
 }
 
 type node struct {
 	status *nodev1.NodeStatus
-	// heard is when this scheduler first saw that report, by its own clock.
-	heard time.Time
-	// reserved and starts are what has been placed on the node since.
+	// lastReport is when this scheduler first saw status, by its own clock.
+	lastReport time.Time
+	// reserved and starts count what has been placed on the node since that report.
 	reserved *coppicev1.Size
 	starts   uint32
 
 	conn    *grpc.ClientConn
 	address string
-	// alive ends when the node is lost, and with it the calls to it.
-	alive context.Context
-	lose  context.CancelFunc
+	// alive is cancelled when the node is lost, which closes conn and ends the calls on it.
+	alive    context.Context
+	markLost context.CancelFunc
 }
 
-// New returns a fleet that knows no node until Refresh or Heard. Without dial it is
-// the one node on this host.
+// New returns a fleet that knows no node until Refresh or RecordReport. If dial is nil, the only
+// node is the one on this host.
 func New(db *store.Store, timeout time.Duration, dial Dialer) *Fleet {
 	now := time.Now()
-	return &Fleet{store: db, timeout: timeout, dial: dial, nodes: map[string]*node{}, listeningSince: now, wrote: now}
+	return &Fleet{store: db, timeout: timeout, dial: dial, nodes: map[string]*node{}, availableSince: now, lastWrite: now}
 }
 
 // Remote reports whether the nodes are on other hosts, and so hold leases.
 func (f *Fleet) Remote() bool { return f.dial != nil }
 
-// SetLockedOut notes whether another control plane owns the storage. While one does,
-// no sandbox is placed.
+// SetLockedOut records whether another control plane owns the storage. While one does, no sandbox
+// is placed.
 func (f *Fleet) SetLockedOut(lockedOut bool) { f.lockedOut.Store(lockedOut) }
 
-// LockedOut reports what SetLockedOut was last told.
+// LockedOut reports whether another control plane owns the storage.
 func (f *Fleet) LockedOut() bool { return f.lockedOut.Load() }
 
 // Alive reports whether a node is known and not lost.
@@ -89,7 +90,8 @@ func (f *Fleet) Alive(id string) bool {
 
 func (n *node) isAlive() bool { return n != nil && n.alive.Err() == nil }
 
-// Uptime is that of a node's last report, by which the node tells a call that came late.
+// Uptime returns the uptime in a node's last report. Calls carry it, so that the node can detect
+// one that was delayed.
 func (f *Fleet) Uptime(id string) *durationpb.Duration {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -99,20 +101,21 @@ func (f *Fleet) Uptime(id string) *durationpb.Duration {
 	return nil
 }
 
-// Holds reports whether the node that took a snapshot can still give it.
-func (f *Fleet) Holds(snapshot *recordv1.Snapshot) bool {
+// HasSnapshot reports whether the node that took a snapshot is alive and still has the same
+// volume.
+func (f *Fleet) HasSnapshot(snapshot *recordv1.Snapshot) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.holds(snapshot)
+	return f.hasSnapshot(snapshot)
 }
 
-func (f *Fleet) holds(snapshot *recordv1.Snapshot) bool {
+func (f *Fleet) hasSnapshot(snapshot *recordv1.Snapshot) bool {
 	n, volume := f.nodes[snapshot.GetNode()], snapshot.GetInfo().GetVolumeId()
 	return n.isAlive() && (volume == "" || volume == n.status.GetVolumeId())
 }
 
-// WouldSave describes a full snapshot that a session's node has yet to take of it.
-func (f *Fleet) WouldSave(session *coppicev1.Session) *nodev1.SnapshotInfo {
+// ExpectedSnapshotInfo describes the full snapshot that a session's node would take of it now.
+func (f *Fleet) ExpectedSnapshotInfo(session *coppicev1.Session) *nodev1.SnapshotInfo {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if n := f.nodes[session.GetNode()]; n != nil {
@@ -124,8 +127,8 @@ func (f *Fleet) WouldSave(session *coppicev1.Session) *nodev1.SnapshotInfo {
 	return nil
 }
 
-// ShortOfSpace returns the reports of the living nodes that need history thinned, by id.
-func (f *Fleet) ShortOfSpace() map[string]*nodev1.NodeStatus {
+// UnderDiskPressure returns, by id, the reports of the live nodes that are short of disk space.
+func (f *Fleet) UnderDiskPressure() map[string]*nodev1.NodeStatus {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	short := map[string]*nodev1.NodeStatus{}
@@ -137,8 +140,8 @@ func (f *Fleet) ShortOfSpace() map[string]*nodev1.NodeStatus {
 	return short
 }
 
-// Living lists the ids of the nodes that are not lost.
-func (f *Fleet) Living() (ids []string) {
+// LiveNodes lists the ids of the nodes that are not lost.
+func (f *Fleet) LiveNodes() (ids []string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for id, n := range f.nodes {
@@ -149,7 +152,7 @@ func (f *Fleet) Living() (ids []string) {
 	return ids
 }
 
-// List describes the nodes, by id.
+// List describes the nodes, sorted by id.
 func (f *Fleet) List() []*coppicev1.Node {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -171,16 +174,16 @@ func (f *Fleet) Get(id string) (*coppicev1.Node, error) {
 }
 
 func (f *Fleet) describe(n *node) *coppicev1.Node {
-	described := proto.CloneOf(n.status.GetNode())
-	if absence := f.absence(n); absence != "" {
-		described.Problem = absence
+	info := proto.CloneOf(n.status.GetNode())
+	if reason := f.unreachableReason(n); reason != "" {
+		info.Problem = reason
 	}
-	described.Ready, described.Draining = described.GetProblem() == "", f.isDraining(n)
-	return described
+	info.Ready, info.Draining = info.GetProblem() == "", f.isDraining(n)
+	return info
 }
 
-// absence says why a call to the node would probably not be answered.
-func (f *Fleet) absence(n *node) string {
+// unreachableReason says why a call to the node would probably go unanswered, if it would.
+func (f *Fleet) unreachableReason(n *node) string {
 	switch {
 	case n.silent():
 		return "it has not reported lately"
@@ -195,7 +198,7 @@ func (f *Fleet) isDraining(n *node) bool {
 	return n.status.GetLeaving() || slices.Contains(f.draining, n.status.GetNode().GetId())
 }
 
-// SetDraining keeps new sandboxes off a node, or ends that. Other schedulers follow
+// SetDraining sets or clears the mark that keeps new sandboxes off a node. Other schedulers see it
 // at their next Refresh.
 func (f *Fleet) SetDraining(ctx context.Context, id string, draining bool) error {
 	if _, err := f.Refresh(ctx); err != nil {
@@ -211,8 +214,8 @@ func (f *Fleet) SetDraining(ctx context.Context, id string, draining bool) error
 	return err
 }
 
-// Once makes one attempt at a call to a node. The node's loss ends it.
-func (f *Fleet) Once(id string, call func(*grpc.ClientConn) error) error {
+// CallOnce makes one attempt at a call to a node. The call fails if the node is lost meanwhile.
+func (f *Fleet) CallOnce(id string, call func(*grpc.ClientConn) error) error {
 	f.mu.Lock()
 	n := f.nodes[id]
 	f.mu.Unlock()
@@ -224,12 +227,11 @@ func (f *Fleet) Once(id string, call func(*grpc.ClientConn) error) error {
 	return status.Errorf(codes.Unavailable, "node %s has stopped reporting", id)
 }
 
-// Call makes a call to a node, and repeats it for as long as the node may only be
-// restarting.
+// Call makes a call to a node, and retries it for as long as the node may just be restarting.
 func (f *Fleet) Call(ctx context.Context, id string, call func(nodev1.SandboxServiceClient) error) error {
 	var last error
 	_ = rpc.Retry(ctx, f.timeout, func() error {
-		last = f.Once(id, func(conn *grpc.ClientConn) error { return call(nodev1.NewSandboxServiceClient(conn)) })
+		last = f.CallOnce(id, func(conn *grpc.ClientConn) error { return call(nodev1.NewSandboxServiceClient(conn)) })
 		if !f.Alive(id) {
 			return nil
 		}

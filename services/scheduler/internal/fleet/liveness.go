@@ -15,28 +15,29 @@ import (
 )
 
 const (
-	// lateAfter is when a node that reports every two seconds is in doubt.
-	lateAfter = 10 * time.Second
-	// outage is a gap, in writes or in the reports of all nodes, that means that the
-	// control plane was away.
-	outage = 5 * time.Second
+	// reportOverdue is how old a node's last report may be before the node gets no new sandboxes.
+	// Nodes report every two seconds.
+	reportOverdue = 10 * time.Second
+	// outageGap is the gap in database writes, or in the reports of all nodes, that counts as an
+	// outage of the control plane.
+	outageGap = 5 * time.Second
 )
 
-// Lease is how long a node's sandboxes may run after a report. The rest of the
-// timeout is the node's to freeze them in.
+// Lease is how long a node's sandboxes may run after a report. The rest of the timeout gives the
+// node time to freeze them.
 func (f *Fleet) Lease() time.Duration { return f.timeout * 3 / 4 }
 
-// Doubts reports whether a report may be a late one of a node that is lost, since it
-// carries no recent challenge.
-func (f *Fleet) Doubts(id string, challenge time.Time) bool {
+// NeedsChallenge reports whether a report comes from a lost node and lacks a recent challenge.
+// Such a report may have been delayed in the network, so it does not prove that the node is back.
+func (f *Fleet) NeedsChallenge(id string, challenge time.Time) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	n := f.nodes[id]
-	return n != nil && !n.isAlive() && time.Since(challenge).Abs() > lateAfter
+	return n != nil && !n.isAlive() && time.Since(challenge).Abs() > reportOverdue
 }
 
-// Heard takes in a report that has come to this scheduler.
-func (f *Fleet) Heard(ctx context.Context, report *nodev1.NodeStatus) error {
+// RecordReport stores a report that this scheduler has received.
+func (f *Fleet) RecordReport(ctx context.Context, report *nodev1.NodeStatus) error {
 	report.Node.ReportTime, report.Timeout = timestamppb.Now(), durationpb.New(f.timeout)
 	if err := f.store.PutNode(ctx, report); err != nil {
 		return err
@@ -46,23 +47,23 @@ func (f *Fleet) Heard(ctx context.Context, report *nodev1.NodeStatus) error {
 	return f.update(report)
 }
 
-// Listening is told every second or so that the database takes writes, as it must for
-// a node to be heard.
-func (f *Fleet) Listening() {
+// NoteDatabaseWrite records that the database accepts writes, without which no node can report.
+// Call it about once a second.
+func (f *Fleet) NoteDatabaseWrite() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.noteSign(&f.wrote)
+	f.noteActivity(&f.lastWrite)
 }
 
-func (f *Fleet) noteSign(last *time.Time) {
-	if time.Since(*last) > outage {
-		f.listeningSince = time.Now()
+func (f *Fleet) noteActivity(last *time.Time) {
+	if time.Since(*last) > outageGap {
+		f.availableSince = time.Now()
 	}
 	*last = time.Now()
 }
 
-// Refresh takes in the reports that went to any scheduler, and returns the ids of
-// the nodes that are lost.
+// Refresh reads the reports that any scheduler has received, and returns the ids of the lost
+// nodes.
 func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
 	began := time.Now()
 	draining, err := f.store.Draining(ctx)
@@ -76,14 +77,14 @@ func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	// A refresh that began earlier may end later.
-	if began.After(f.refreshed) {
-		f.draining, f.refreshed = draining, began
+	if began.After(f.refreshStart) {
+		f.draining, f.refreshStart = draining, began
 	}
 	deleted := maps.Clone(f.nodes)
 	for _, report := range reports {
 		id := report.GetNode().GetId()
-		// Schedulers' clocks differ, so any other report is a newer one.
-		if n := f.nodes[id]; n == nil || (n.heard.Before(began) && !report.GetNode().GetReportTime().AsTime().Equal(n.reported())) {
+		// Schedulers' clocks differ, so a report with any other time counts as newer.
+		if n := f.nodes[id]; n == nil || (n.lastReport.Before(began) && !report.GetNode().GetReportTime().AsTime().Equal(n.reported())) {
 			if err := f.update(report); err != nil {
 				return nil, err
 			}
@@ -91,48 +92,48 @@ func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
 		delete(deleted, id)
 	}
 	for id, n := range f.nodes {
-		if deleted[id] != nil && n.heard.Before(began) {
-			n.lose()
+		if deleted[id] != nil && n.lastReport.Before(began) {
+			n.markLost()
 			delete(f.nodes, id)
-		} else if timeout := max(f.timeout, n.status.GetTimeout().AsDuration()); began.Sub(n.heard) > timeout && f.listenedFor(timeout) {
-			n.lose()
+		} else if timeout := max(f.timeout, n.status.GetTimeout().AsDuration()); began.Sub(n.lastReport) > timeout && f.availableFor(timeout) {
+			n.markLost()
 			lost = append(lost, id)
 		}
 	}
 	return lost, nil
 }
 
-func (f *Fleet) listenedFor(d time.Duration) bool {
-	return time.Since(f.wrote) <= outage && time.Since(f.listeningSince) > d
+func (f *Fleet) availableFor(d time.Duration) bool {
+	return time.Since(f.lastWrite) <= outageGap && time.Since(f.availableSince) > d
 }
 
-// Outwaited reports whether a node's lease has surely lapsed, and it has had as long
-// to be heard since the control plane was last away.
-func (f *Fleet) Outwaited(id string) bool {
+// LeaseExpired reports whether a node's lease has certainly expired, and the node has had a full
+// timeout in which to report since the control plane's last outage.
+func (f *Fleet) LeaseExpired(id string) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return !f.nodes[id].isAlive() && f.listenedFor(f.timeout)
+	return !f.nodes[id].isAlive() && f.availableFor(f.timeout)
 }
 
 func (f *Fleet) update(report *nodev1.NodeStatus) error {
 	id := report.GetNode().GetId()
 	n := f.nodes[id]
-	// Each scheduler may hear a node from another of its addresses, so one that works is kept.
+	// A node may report a different address to each scheduler, so a working connection is kept.
 	if !n.isAlive() || (n.address != report.GetAddress() && n.conn.GetState() != connectivity.Ready) {
 		conn, err := f.connect(id, report.GetAddress())
 		if err != nil {
 			return err
 		}
 		if n != nil {
-			n.lose()
+			n.markLost()
 		}
 		n = &node{conn: conn, address: report.GetAddress()}
-		n.alive, n.lose = context.WithCancel(context.Background())
+		n.alive, n.markLost = context.WithCancel(context.Background())
 		context.AfterFunc(n.alive, func() { conn.Close() })
 		f.nodes[id] = n
 	}
-	n.status, n.heard, n.reserved, n.starts = report, time.Now(), nil, 0
-	f.noteSign(&f.heard)
+	n.status, n.lastReport, n.reserved, n.starts = report, time.Now(), nil, 0
+	f.noteActivity(&f.lastReport)
 	return nil
 }
 
@@ -142,7 +143,7 @@ func (f *Fleet) connect(id, address string) (*grpc.ClientConn, error) {
 	}
 	conn, err := f.dial(id, address)
 	if err == nil {
-		// So that a node which cannot be reached is known to be, before it is needed.
+		// Connecting now reveals an unreachable node before a sandbox is placed on it.
 		conn.Connect()
 	}
 	return conn, err
@@ -150,4 +151,4 @@ func (f *Fleet) connect(id, address string) (*grpc.ClientConn, error) {
 
 func (n *node) reported() time.Time { return n.status.GetNode().GetReportTime().AsTime() }
 
-func (n *node) silent() bool { return !n.isAlive() || time.Since(n.reported()) > lateAfter }
+func (n *node) silent() bool { return !n.isAlive() || time.Since(n.reported()) > reportOverdue }

@@ -24,30 +24,33 @@ import (
 // retryAfter is long enough for nodes to have reported what has been freed.
 const retryAfter = 5 * time.Second
 
-// Need is what a sandbox asks of a node.
-type Need struct {
+// Requirements is what a sandbox needs from a node.
+type Requirements struct {
 	Size           *coppicev1.Size
 	TemplateDigest string
-	// Snapshot is what it starts from, if not the template.
+	// Snapshot is what the sandbox starts from. If it is nil, the sandbox starts from the template.
 	Snapshot *recordv1.Snapshot
 	DiskOnly bool
-	// InstalledOnly refuses memory that another runtime build than the node's own has saved.
+	// InstalledOnly refuses memory that was saved by a runtime build other than the node's installed
+	// one.
 	InstalledOnly bool
-	// Home is chosen whenever it can be, even if it takes no new sessions.
+	// Home is the preferred node. It is chosen if possible, even if it takes no new sessions.
 	Home string
-	// Avoid names nodes that will not do. The next must be known to have room.
+	// Avoid lists nodes that must not be chosen. If it is set, the chosen node must have room
+	// according to its report.
 	Avoid []string
 }
 
-// Full is the refusal of a fleet without room, with a hint when to ask again.
-func Full(why string) error {
-	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", why, retryAfter)
-	hinted, _ := refusal.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(retryAfter)}) // It is no success, and encodes.
+// NoCapacity is the error of a fleet without room. It includes a hint when to retry.
+func NoCapacity(reason string) error {
+	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", reason, retryAfter)
+	hinted, _ := refusal.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(retryAfter)}) // This fails only for the code OK.
 	return hinted.Err()
 }
 
-// Place picks a node. Reports lag, so whether it has room is for the node to say.
-func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
+// Place picks a node. Reports lag, so the node itself makes the final decision on whether it has
+// room.
+func (f *Fleet) Place(need Requirements) (*coppicev1.Node, error) {
 	if f.LockedOut() {
 		return nil, status.Error(codes.FailedPrecondition, rpc.ForeignStorage)
 	}
@@ -57,22 +60,23 @@ func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	// One pass, since a fleet has a thousand nodes. The first one's refusal is the answer if none fits.
+	// A fleet can have a thousand nodes, so this does not sort them. If none fits, the error is that
+	// of the best-ranked one.
 	var best, first rank
 	for _, n := range candidates {
 		this := n.rank(need)
 		if this.before(first) {
 			first = this
 		}
-		if this.before(best) && f.fits(n, need) == nil {
+		if this.before(best) && f.checkFit(n, need) == nil {
 			best = this
 		}
 	}
 	if best.node == nil {
-		return nil, f.fits(first.node, need)
+		return nil, f.checkFit(first.node, need)
 	}
 	if len(need.Avoid) > 0 && !best.hasRoom(need.Size) {
-		return nil, Full("no other node has room")
+		return nil, NoCapacity("no other node has room")
 	}
 	if best.reserved = sizes.Sum(best.reserved, need.Size); need.Snapshot == nil {
 		best.starts++
@@ -80,66 +84,66 @@ func (f *Fleet) Place(need Need) (*coppicev1.Node, error) {
 	return best.status.GetNode(), nil
 }
 
-func (f *Fleet) candidates(need Need) ([]*node, error) {
+func (f *Fleet) candidates(need Requirements) ([]*node, error) {
 	var candidates []*node
-	var why string
+	var reason string
 	for id, n := range f.nodes {
 		problem := n.status.GetNode().GetProblem()
 		switch {
 		case !n.isAlive():
 		case slices.Contains(need.Avoid, id):
-			why = max(why, "no other node takes sandboxes")
+			reason = max(reason, "no other node takes sandboxes")
 		case id == need.Home:
 			candidates = append(candidates, n)
 		case f.isDraining(n):
-			why = max(why, "no node takes sandboxes: node "+id+" is draining")
-		case f.Remote() && f.absence(n) != "":
+			reason = max(reason, "no node takes sandboxes: node "+id+" is draining")
+		case f.Remote() && f.unreachableReason(n) != "":
 		case f.Remote() && problem != "":
-			why = max(why, "no node takes sandboxes: node "+id+": "+problem)
+			reason = max(reason, "no node takes sandboxes: node "+id+": "+problem)
 		default:
-			// The one node of one machine is waited for, and speaks for itself.
+			// On one machine, calls wait for the only node, which gives its own errors.
 			candidates = append(candidates, n)
 		}
 	}
 	switch {
 	case len(candidates) > 0:
 		return candidates, nil
-	case why != "":
-		return nil, Full(why)
+	case reason != "":
+		return nil, NoCapacity(reason)
 	case f.Remote() && len(f.nodes) == 0:
-		return nil, Full("no node has joined the fleet")
+		return nil, NoCapacity("no node has joined the fleet")
 	default:
 		return nil, status.Error(codes.Unavailable, "no node is reporting: start one, or see its log")
 	}
 }
 
-// rank is how well a node suits a need. The zero value comes last.
+// rank says how well a node suits a sandbox. The zero value comes last.
 type rank struct {
 	*node
-	// drawbacks has the weightiest first.
-	drawbacks [5]int
+	// penalties are in order of importance.
+	penalties [5]int
 	load      float64
 }
 
-func (n *node) rank(need Need) rank {
-	described := n.status.GetNode()
+func (n *node) rank(need Requirements) rank {
+	details := n.status.GetNode()
 	return rank{n, [...]int{
-		lacks(described.GetId() == need.Home),
-		lacks(n.hasRoom(need.Size)),
-		lacks(need.Snapshot == nil && slices.ContainsFunc(n.status.GetPools(), func(pool *nodev1.WarmPool) bool {
+		penaltyUnless(details.GetId() == need.Home),
+		penaltyUnless(n.hasRoom(need.Size)),
+		penaltyUnless(need.Snapshot == nil && slices.ContainsFunc(n.status.GetPools(), func(pool *nodev1.WarmPool) bool {
 			return pool.GetCount() > n.starts && pool.GetTemplateDigest() == need.TemplateDigest && sizes.Equal(pool.GetSize(), need.Size)
 		})),
-		lacks(described.GetId() == need.Snapshot.GetNode()),
-		lacks(slices.Contains(described.GetTemplateDigests(), need.TemplateDigest)),
+		penaltyUnless(details.GetId() == need.Snapshot.GetNode()),
+		penaltyUnless(slices.Contains(details.GetTemplateDigests(), need.TemplateDigest)),
 	}, n.load()}
 }
 
 func (r rank) before(other rank) bool {
-	return other.node == nil || cmp.Or(slices.Compare(r.drawbacks[:], other.drawbacks[:]), cmp.Compare(r.load, other.load),
+	return other.node == nil || cmp.Or(slices.Compare(r.penalties[:], other.penalties[:]), cmp.Compare(r.load, other.load),
 		cmp.Compare(r.status.GetNode().GetId(), other.status.GetNode().GetId())) < 0
 }
 
-func lacks(has bool) int {
+func penaltyUnless(has bool) int {
 	if has {
 		return 0
 	}
@@ -154,28 +158,28 @@ func (n *node) load() float64 {
 	return float64(n.status.GetNode().GetPromised().GetMemoryBytes()+n.reserved.GetMemoryBytes()) / float64(n.status.GetNode().GetLimit().GetMemoryBytes())
 }
 
-// fits says why a node could not run the sandbox even if it were empty.
-func (f *Fleet) fits(n *node, need Need) error {
-	described := n.status.GetNode()
-	if size, most := need.Size, described.GetCapacity(); sizes.Excess(size, most) != "" {
+// checkFit fails if a node could not run the sandbox even if it were empty.
+func (f *Fleet) checkFit(n *node, need Requirements) error {
+	details := n.status.GetNode()
+	if size, capacity := need.Size, details.GetCapacity(); sizes.Excess(size, capacity) != "" {
 		return status.Errorf(codes.ResourceExhausted,
 			"no node can run %d CPUs, %s of memory and %s of disk: ask for at most %d CPUs, %s and %s",
 			size.GetCpus(), bytes(size.GetMemoryBytes()), bytes(size.GetDiskBytes()),
-			most.GetCpus(), bytes(most.GetMemoryBytes()), bytes(most.GetDiskBytes()))
+			capacity.GetCpus(), bytes(capacity.GetMemoryBytes()), bytes(capacity.GetDiskBytes()))
 	}
 	if need.Snapshot == nil {
 		return nil
 	}
-	if !retention.Stored(need.Snapshot) && !f.holds(need.Snapshot) {
+	if !retention.Stored(need.Snapshot) && !f.hasSnapshot(need.Snapshot) {
 		return status.Errorf(codes.FailedPrecondition, "snapshot %s is only on node %s, which is not reporting or has lost its disk: bring it back, or use a stored snapshot",
 			need.Snapshot.GetSnapshot().GetId(), need.Snapshot.GetNode())
 	}
 	info := need.Snapshot.GetInfo()
-	if digest := info.GetRuntimeDigest(); need.InstalledOnly && !need.DiskOnly && digest != "" && digest != described.GetRuntimeDigest() {
-		return status.Errorf(codes.FailedPrecondition, "the runtime build %s is not the one that node %s has installed", digest, described.GetId())
+	if digest := info.GetRuntimeDigest(); need.InstalledOnly && !need.DiskOnly && digest != "" && digest != details.GetRuntimeDigest() {
+		return status.Errorf(codes.FailedPrecondition, "the runtime build %s is not the one that node %s has installed", digest, details.GetId())
 	}
-	return compat.Check(info, compat.Host{Key: described.GetCompatibility(), MountsDisk: n.status.GetMountsDisk(), Runtimes: n.status.GetRuntimes()}, need.DiskOnly)
+	return compat.Check(info, compat.Host{Key: details.GetCompatibility(), MountsDisk: n.status.GetMountsDisk(), Runtimes: n.status.GetRuntimes()}, need.DiskOnly)
 }
 
-// bytes rounds down, so that a limit can be asked for as it is written.
+// bytes rounds down, so that a caller can ask for exactly the limit that an error shows.
 func bytes(count uint64) string { return fmt.Sprintf("%dMiB", count/units.MiB) }

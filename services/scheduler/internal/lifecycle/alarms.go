@@ -19,7 +19,7 @@ func (m *Manager) ringAlarms(ctx context.Context, org string) error {
 }
 
 func (m *Manager) due(ctx context.Context, org string, before time.Time) (map[string]*store.Session, error) {
-	due, err := m.store.Due(ctx, org, before)
+	due, err := m.store.DueSessionIDs(ctx, org, before)
 	if err != nil {
 		return nil, err
 	}
@@ -35,7 +35,7 @@ func (m *Manager) ring(ctx context.Context, session *store.Session) error {
 	case !idle(session):
 	case passed(session.Record.GetRecovery().GetAttemptTime()) && m.barred(session.GetOrganisation()) == nil:
 		return m.attemptRecovery(ctx, session)
-	case store.At(session.Record.GetWakeTime()).Before(m.startTime):
+	case store.TimeOrNever(session.Record.GetWakeTime()).Before(m.startTime):
 		m.wakeAfterRestart(ctx, session)
 	case session.SuspendDue().Before(time.Now()):
 		m.suspendUnasked(session)

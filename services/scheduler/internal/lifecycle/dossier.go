@@ -42,7 +42,7 @@ func imageRef(ref *nodev1.SnapshotRef) *snapshotterv1.ImageRef {
 
 // fileAll brings the dossiers in storage up to date.
 func (m *Manager) fileAll(ctx context.Context, org string) error {
-	unfiled, err := m.store.Unfiled(ctx, org)
+	unfiled, err := m.store.StaleBucketRecords(ctx, org)
 	var group errgroup.Group
 	group.SetLimit(ledgerCallsAtOnce)
 	for _, id := range unfiled {
@@ -62,7 +62,7 @@ func (m *Manager) fileNow(ctx context.Context, session *store.Session) error {
 }
 
 func (m *Manager) file(ctx context.Context, org, id string) error {
-	return m.store.File(ctx, org, id, func() error {
+	return m.store.SyncBucketRecord(ctx, org, id, func() error {
 		session, err := m.store.Session(ctx, org, id)
 		if status.Code(err) == codes.NotFound {
 			_, err = m.peers.Ledger.DeleteEntry(ctx, &snapshotterv1.DeleteEntryRequest{Session: ledgerRef(org, id)})

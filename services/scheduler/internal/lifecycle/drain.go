@@ -214,7 +214,7 @@ func (m *Manager) moveAway(ctx context.Context, node string, session *store.Sess
 
 func (m *Manager) planMoveAway(p *plan, session *store.Session) (err error) {
 	op := &recordv1.Operation{Kind: opMove, DiskFallback: true, Take: p.planTake(session, true, coppicev1.SnapshotCause_SNAPSHOT_CAUSE_MOVE)}
-	from := &recordv1.Snapshot{Snapshot: op.GetTake(), Node: session.GetNode(), Info: m.fleet.WouldSave(session.Session), UndoSnapshotId: session.Record.GetUndoSnapshotId()}
+	from := &recordv1.Snapshot{Snapshot: op.GetTake(), Node: session.GetNode(), Info: m.fleet.ExpectedSnapshotInfo(session.Session), UndoSnapshotId: session.Record.GetUndoSnapshotId()}
 	if op.Start, err = m.planStart(session, session.GetSize(), from, false, session.GetNode()); err != nil {
 		return err
 	}
@@ -226,7 +226,7 @@ func (m *Manager) planMoveAway(p *plan, session *store.Session) (err error) {
 func (m *Manager) storeAllOn(ctx context.Context, node string, session *store.Session, tally *drainTally) error {
 	history, err := m.store.History(ctx, session)
 	for _, snapshot := range slices.Backward(history) {
-		if snapshot.GetNode() != node || retention.Stored(snapshot) || !m.fleet.Holds(snapshot) {
+		if snapshot.GetNode() != node || retention.Stored(snapshot) || !m.fleet.HasSnapshot(snapshot) {
 			continue
 		}
 		if _, err := m.storeSnapshot(ctx, session, snapshot, true); err == nil {

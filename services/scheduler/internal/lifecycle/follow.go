@@ -50,7 +50,7 @@ func (m *Manager) follow(ctx context.Context, session *store.Session) error {
 
 // askNode reads a sandbox as it is now.
 func (m *Manager) askNode(ctx context.Context, node string, ref *nodev1.SandboxRef) (found *nodev1.GetSandboxResponse, _ error) {
-	err := m.fleet.Once(node, func(conn *grpc.ClientConn) (err error) {
+	err := m.fleet.CallOnce(node, func(conn *grpc.ClientConn) (err error) {
 		found, err = nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: ref}, grpc.WaitForReady(true))
 		return err
 	})

@@ -71,7 +71,7 @@ func firstSleepIsDefault(policy *coppicev1.IdlePolicy) bool {
 
 func (m *Manager) checkActivity(ctx context.Context, session *store.Session, beforeSleep bool) (sandbox *nodev1.Sandbox, err error) {
 	request := &nodev1.CheckActivityRequest{Ref: session.Sandbox(), PendingWork: hasDefaultTime(session.GetIdlePolicy()), BeforeSleep: beforeSleep}
-	err = m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
+	err = m.fleet.CallOnce(session.GetNode(), func(conn *grpc.ClientConn) error {
 		reply, err := nodev1.NewSandboxServiceClient(conn).CheckActivity(ctx, request)
 		sandbox = reply.GetSandbox()
 		return err
@@ -96,7 +96,7 @@ func (m *Manager) Activity(ctx context.Context, session *store.Session) *coppice
 	if sandbox == nil {
 		ctx, cancel := context.WithTimeout(ctx, activityTimeout)
 		defer cancel()
-		_ = m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
+		_ = m.fleet.CallOnce(session.GetNode(), func(conn *grpc.ClientConn) error {
 			reply, err := nodev1.NewSandboxServiceClient(conn).GetSandbox(ctx, &nodev1.GetSandboxRequest{Ref: session.Sandbox()})
 			sandbox = reply.GetSandbox()
 			return err

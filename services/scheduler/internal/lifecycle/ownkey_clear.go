@@ -91,7 +91,7 @@ func (m *Manager) purge(ctx context.Context, org, node string, sessions []string
 	for first := true; first || len(sessions) > 0; first = false {
 		batch := sessions[:min(len(sessions), sessionsPerRead)]
 		sessions = sessions[len(batch):]
-		if err := m.fleet.Once(node, func(conn *grpc.ClientConn) error {
+		if err := m.fleet.CallOnce(node, func(conn *grpc.ClientConn) error {
 			ctx, cancel := context.WithTimeout(ctx, purgeTimeout)
 			defer cancel()
 			_, err := nodev1.NewSandboxServiceClient(conn).Purge(ctx, &nodev1.PurgeRequest{Organisation: org, SessionIds: batch})

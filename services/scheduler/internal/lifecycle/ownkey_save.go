@@ -153,7 +153,7 @@ func (m *Manager) storeHistory(ctx context.Context, session *store.Session) erro
 			return cmp.Or(ctx.Err(), failure)
 		case !m.fleet.Alive(snapshot.GetNode()):
 			failure = fmt.Errorf("node %s, which is away, has snapshots of session %s", snapshot.GetNode(), session.GetId())
-		case m.fleet.Holds(snapshot):
+		case m.fleet.HasSnapshot(snapshot):
 			if _, err := m.storeSnapshot(ctx, session, snapshot, false); err != nil && status.Code(err) != codes.NotFound {
 				return err
 			}

@@ -73,7 +73,7 @@ func (m *Manager) takeOver(ctx context.Context, org string) error {
 		op := session.Record.GetOperation()
 		_, attended := m.runs.Load(op.GetRunId())
 		if op != nil && op.GetOwner() != m.id {
-			if attended, err = m.store.HasLease(ctx, op.GetOwner()); err != nil {
+			if attended, err = m.store.HasSchedulerLease(ctx, op.GetOwner()); err != nil {
 				return err
 			}
 		}
@@ -112,16 +112,16 @@ func (m *Manager) chore(name string, limit time.Duration, do func(context.Contex
 }
 
 func (m *Manager) renewLease(ctx context.Context) error {
-	err := m.store.RenewLease(ctx, m.id, leaseLength)
+	err := m.store.RenewSchedulerLease(ctx, m.id, leaseLength)
 	if err == nil {
-		m.fleet.Listening()
+		m.fleet.NoteDatabaseWrite()
 	}
 	return err
 }
 
 // collectGarbage has nodes and storage remove the snapshots that no record names any more.
 func (m *Manager) collectGarbage(ctx context.Context, org string) error {
-	holders, err := m.store.WithGarbage(ctx, org, append(m.fleet.Living(), store.InStorage))
+	holders, err := m.store.NodesWithGarbage(ctx, org, append(m.fleet.LiveNodes(), store.InStorage))
 	for _, node := range holders {
 		m.chore("remove snapshots of "+org+" from "+cmp.Or(node, "the storage"), stepsTimeout, func(ctx context.Context) error {
 			return m.store.CollectGarbage(ctx, org, node, func(ref *nodev1.SnapshotRef) error { return m.removeSnapshots(ctx, node, ref) })

@@ -48,7 +48,7 @@ func newRecovery(session *store.Session, reason string) *recordv1.Recovery {
 
 // attemptRecovery makes the next attempt at bringing a crashed session back.
 func (m *Manager) attemptRecovery(ctx context.Context, session *store.Session) error {
-	if session.Record.GetStranded() && !m.fleet.Outwaited(session.GetNode()) {
+	if session.Record.GetStranded() && !m.fleet.LeaseExpired(session.GetNode()) {
 		return nil
 	}
 	recovery := session.Record.GetRecovery()

@@ -90,7 +90,7 @@ func (m *Manager) recordReport(ctx context.Context, report *nodev1.ReportRequest
 			return err
 		}
 	}
-	err := m.fleet.Heard(ctx, report.GetStatus())
+	err := m.fleet.RecordReport(ctx, report.GetStatus())
 	_ = offers.Wait() // A template's shard must not cost the lease, and the next report offers it again.
 	return err
 }

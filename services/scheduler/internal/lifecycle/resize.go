@@ -65,7 +65,7 @@ func (m *Manager) planResize(ctx context.Context, p *plan, session *store.Sessio
 		// The disk grows when the session next starts.
 		session.Size = size
 		p.txn.PutSession(session)
-		_, err := m.fleet.Place(fleet.Need{Size: size})
+		_, err := m.fleet.Place(fleet.Requirements{Size: size})
 		return err
 	}
 	if op.Start, err = m.planStart(session, size, from, restart); err != nil {

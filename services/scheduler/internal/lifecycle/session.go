@@ -152,7 +152,7 @@ func originOf(session *store.Session) *nodev1.SnapshotRef {
 }
 
 func (m *Manager) withinReach(snapshot *recordv1.Snapshot) bool {
-	return retention.Stored(snapshot) || m.fleet.Holds(snapshot)
+	return retention.Stored(snapshot) || m.fleet.HasSnapshot(snapshot)
 }
 
 // Rollback takes a session back to one of its snapshots.
@@ -229,6 +229,6 @@ func discard(txn *store.Txn, session *store.Session) {
 	}
 	if session.Record.GetFiled() {
 		txn.AddGarbage(store.InStorage, session.SnapshotRef(""))
-		txn.MarkUnfiled(session.GetId())
+		txn.MarkBucketRecordStale(session.GetId())
 	}
 }

@@ -61,7 +61,7 @@ func (m *Manager) hasPendingWork(ctx context.Context, session *store.Session) (p
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	request := &nodev1.CheckActivityRequest{Ref: session.Sandbox(), PendingWork: true, BeforeSleep: true, EvenIfBusy: true}
-	err := m.fleet.Once(session.GetNode(), func(conn *grpc.ClientConn) error {
+	err := m.fleet.CallOnce(session.GetNode(), func(conn *grpc.ClientConn) error {
 		reply, err := nodev1.NewSandboxServiceClient(conn).CheckActivity(ctx, request)
 		pending = reply.GetSandbox().GetPendingWork().GetProcess() != "" ||
 			slices.Contains(reply.GetSandbox().GetPendingWork().GetReasons(), coppicev1.AwakeReason_AWAKE_REASON_PROCESS)

@@ -55,7 +55,7 @@ func mayStillHave(session *store.Session) error {
 
 // place gives a start a node and a generation.
 func (m *Manager) place(session *store.Session, start *recordv1.Start, from *recordv1.Snapshot) error {
-	need := fleet.Need{
+	need := fleet.Requirements{
 		Size: start.GetSize(), TemplateDigest: session.Record.GetTemplate().GetDigest(),
 		Snapshot: from, DiskOnly: start.GetDiskOnly(), Avoid: start.GetRefusedBy(),
 		// A template's memory must not keep new sessions on an old build.
@@ -95,8 +95,8 @@ func (r *run) start(ctx context.Context) error {
 		}
 		refusal := r.startOnNode(ctx)
 		if code := status.Code(refusal); code == codes.ResourceExhausted {
-			refusal = fleet.Full(status.Convert(refusal).Message())
-		} else if code != codes.Unavailable || !r.fleet.Outwaited(start.GetNode()) {
+			refusal = fleet.NoCapacity(status.Convert(refusal).Message())
+		} else if code != codes.Unavailable || !r.fleet.LeaseExpired(start.GetNode()) {
 			return refusal
 		}
 		from, err := r.origin(ctx)

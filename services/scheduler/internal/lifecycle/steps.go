@@ -132,5 +132,5 @@ func (m *Manager) WithKey(ctx context.Context, org, node string, do func() error
 	if !m.fleet.Remote() {
 		return do()
 	}
-	return m.store.LendKey(ctx, org, node, stepsTimeout, do)
+	return m.store.WithKeyAccess(ctx, org, node, stepsTimeout, do)
 }

@@ -85,7 +85,7 @@ func (r *run) claim(ctx context.Context) error {
 		if _, err := r.fleet.Refresh(ctx); err != nil {
 			return err
 		}
-		if !r.fleet.Outwaited(session.GetNode()) {
+		if !r.fleet.LeaseExpired(session.GetNode()) {
 			return mayStillHave(session)
 		}
 		// The same holds for a report that could be written only in this organisation's shard.

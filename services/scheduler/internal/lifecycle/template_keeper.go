@@ -69,7 +69,7 @@ func (m *Manager) ImportDisk(ctx context.Context, org string, spec *coppicev1.Te
 		return nil, err
 	}
 	base, noBase := m.store.Template(ctx, templates.Base)
-	node, err := m.fleet.Place(fleet.Need{Size: size})
+	node, err := m.fleet.Place(fleet.Requirements{Size: size})
 	if err := cmp.Or(err, noBase); err != nil {
 		return nil, err
 	}
@@ -79,7 +79,7 @@ func (m *Manager) ImportDisk(ctx context.Context, org string, spec *coppicev1.Te
 	}
 	content := sha256.New()
 	filled, err := m.keep(ctx, keeper, node.GetId(), nil, func(ref *nodev1.SnapshotRef) (info *nodev1.SnapshotInfo, err error) {
-		err = m.fleet.Once(node.GetId(), func(conn *grpc.ClientConn) error {
+		err = m.fleet.CallOnce(node.GetId(), func(conn *grpc.ClientConn) error {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			stream, err := nodev1.NewSandboxServiceClient(conn).ImportSnapshot(ctx)
@@ -160,8 +160,8 @@ func (m *Manager) seal(ctx context.Context, keeper, filled *store.Session, spec 
 // KeepCopy gives a keeper a copy of another session's snapshot.
 func (m *Manager) KeepCopy(ctx context.Context, keeper, source *store.Session, from *recordv1.Snapshot, diskOnly bool) (*store.Session, error) {
 	org, node, original := keeper.GetOrganisation(), from.GetNode(), source.SnapshotRef(from.GetSnapshot().GetId())
-	if !m.fleet.Holds(from) {
-		other, err := m.fleet.Place(fleet.Need{Size: keeper.GetSize(), Snapshot: from, DiskOnly: true})
+	if !m.fleet.HasSnapshot(from) {
+		other, err := m.fleet.Place(fleet.Requirements{Size: keeper.GetSize(), Snapshot: from, DiskOnly: true})
 		if err != nil {
 			return nil, err
 		}

@@ -109,7 +109,7 @@ func (m *Manager) Publish(ctx context.Context, filled *store.Session, spec *copp
 		if err != nil {
 			return err
 		}
-		if store.At(spec.GetDeleteTime()).After(store.At(keeper.GetDeleteTime())) {
+		if store.TimeOrNever(spec.GetDeleteTime()).After(store.TimeOrNever(keeper.GetDeleteTime())) {
 			keeper.DeleteTime = spec.GetDeleteTime()
 		}
 		keeper.Labels, id = spec.GetLabels(), keeper.GetId()

@@ -42,7 +42,7 @@ func (m *Manager) squeezer() func(ctx context.Context, org string) error {
 	}
 	var byOrganisation sync.Map
 	return func(ctx context.Context, org string) error {
-		short := m.fleet.ShortOfSpace()
+		short := m.fleet.UnderDiskPressure()
 		if len(short) == 0 {
 			return nil
 		}
@@ -73,7 +73,7 @@ func (m *Manager) tidy(ctx context.Context, session *store.Session, now time.Tim
 		return err
 	}
 	expired, err := m.expired(ctx, session, history, now)
-	itsTurn := !store.At(session.Record.GetTidyTime()).After(now)
+	itsTurn := !store.TimeOrNever(session.Record.GetTidyTime()).After(now)
 	if err != nil || (len(expired) == 0 && !itsTurn) {
 		return err
 	}
@@ -96,7 +96,7 @@ func (m *Manager) tidy(ctx context.Context, session *store.Session, now time.Tim
 
 // expired is what retention would let go of, less what is still needed.
 func (m *Manager) expired(ctx context.Context, session *store.Session, history retention.History, now time.Time) (retention.History, error) {
-	short, undo := m.fleet.ShortOfSpace(), session.Record.GetUndoSnapshotId()
+	short, undo := m.fleet.UnderDiskPressure(), session.Record.GetUndoSnapshotId()
 	needed := []string{
 		session.GetHeadSnapshotId(), session.GetStoredSnapshotId(),
 		// The last command may have changed nothing, and an undo then takes back the one before.
@@ -146,7 +146,7 @@ func nextTidy(session *store.Session, history retention.History, now time.Time) 
 
 // tidySoon notes that a session's history has grown.
 func tidySoon(session *store.Session) {
-	if soon := time.Now().Add(minTidyEvery); store.At(session.Record.GetTidyTime()).After(soon) {
+	if soon := time.Now().Add(minTidyEvery); store.TimeOrNever(session.Record.GetTidyTime()).After(soon) {
 		session.Record.TidyTime = timestamppb.New(soon)
 	}
 }

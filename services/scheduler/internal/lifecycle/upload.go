@@ -24,7 +24,7 @@ func uploadSoon(session *store.Session) {
 		return
 	}
 	session.Record.UnstoredTime = cmp.Or(session.Record.GetUnstoredTime(), timestamppb.Now())
-	if soon := time.Now().Add(interval); store.At(session.Record.GetUploadTime()).After(soon) {
+	if soon := time.Now().Add(interval); store.TimeOrNever(session.Record.GetUploadTime()).After(soon) {
 		session.Record.UploadTime = timestamppb.New(soon)
 	}
 }
@@ -34,7 +34,7 @@ func noteStored(session *store.Session, snapshot *coppicev1.Snapshot) {
 	session.StoredSnapshotId = snapshot.GetId()
 	if since := session.Record.GetUnstoredTime(); session.GetHeadSnapshotId() == snapshot.GetId() {
 		session.Record.UnstoredTime = nil
-	} else if store.At(since).Before(snapshot.GetCreateTime().AsTime()) {
+	} else if store.TimeOrNever(since).Before(snapshot.GetCreateTime().AsTime()) {
 		session.Record.UnstoredTime = snapshot.GetCreateTime()
 	}
 }
@@ -83,8 +83,8 @@ func (m *Manager) storeInBackground(what string, session *store.Session, snapsho
 	m.chore("store "+what+" of "+session.GetId(), stepsTimeout, func(ctx context.Context) (failures error) {
 		for _, snapshot := range snapshots {
 			// On a full disk a second copy would come before the first could go.
-			node := m.fleet.ShortOfSpace()[snapshot.GetNode()]
-			if !m.fleet.Holds(snapshot) || (node.GetStoresLocally() && node.GetPressure() == nodev1.Pressure_PRESSURE_CRITICAL) {
+			node := m.fleet.UnderDiskPressure()[snapshot.GetNode()]
+			if !m.fleet.HasSnapshot(snapshot) || (node.GetStoresLocally() && node.GetPressure() == nodev1.Pressure_PRESSURE_CRITICAL) {
 				continue
 			}
 			if _, err := m.storeSnapshot(ctx, session, snapshot, true); err != nil && status.Code(err) != codes.NotFound {

@@ -11,11 +11,11 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-// enrolmentWait is how long a known node's report waits for the record of its enrolment.
-const enrolmentWait = time.Second
+// enrolmentTimeout is how long a known node's report waits for the record of its enrolment.
+const enrolmentTimeout = time.Second
 
-// admitted is a node's last report that was let in.
-type admitted struct {
+// acceptedReport describes the last report of a node that passed the enrolment check.
+type acceptedReport struct {
 	enrolment string
 	time      time.Time
 }
@@ -29,22 +29,23 @@ func (b *Backend) checkEnrolment(ctx context.Context, caller mtls.Identity) erro
 	return err
 }
 
-// checkReporter is checkEnrolment for a report. While the Redis shard with the enrolments is
-// unreachable, a node that has reported without a break may go on, so that it keeps its lease.
-func (b *Backend) checkReporter(ctx context.Context, caller mtls.Identity) (confirmed bool, _ error) {
-	found, _ := b.reporters.Load(caller.Node)
-	last, _ := found.(admitted)
+// checkReportEnrolment is checkEnrolment for a report. While the Redis shard with the enrolments
+// is unreachable, it accepts a node that has been reporting without a break, so that the node
+// keeps its lease.
+func (b *Backend) checkReportEnrolment(ctx context.Context, caller mtls.Identity) (confirmed bool, _ error) {
+	found, _ := b.acceptedReports.Load(caller.Node)
+	last, _ := found.(acceptedReport)
 	known := last.enrolment == caller.Enrolment && time.Since(last.time) < b.Fleet.Lease()
 	if known {
 		var cancel context.CancelFunc
-		ctx, cancel = rpc.Portion(ctx, enrolmentWait)
+		ctx, cancel = rpc.Portion(ctx, enrolmentTimeout)
 		defer cancel()
 	}
 	err := b.checkEnrolment(ctx, caller)
 	if code := status.Code(err); err != nil && (!known || (code != codes.Unavailable && code != codes.DeadlineExceeded)) {
-		b.reporters.CompareAndDelete(caller.Node, last)
+		b.acceptedReports.CompareAndDelete(caller.Node, last)
 		return false, err
 	}
-	b.reporters.Store(caller.Node, admitted{caller.Enrolment, time.Now()})
+	b.acceptedReports.Store(caller.Node, acceptedReport{caller.Enrolment, time.Now()})
 	return err == nil, nil
 }

@@ -17,12 +17,12 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// recheckEvery is how long a watch may outlast its session's stay on the node. It gets
-// no new value in that time.
-const recheckEvery = 10 * time.Second
+// recheckInterval is how long a watch may stay open after its session has left the node. The watch
+// receives no new value in that time.
+const recheckInterval = 10 * time.Second
 
-// grants passes on a gateway's calls for the sessions on its node. It takes who a
-// session is, and what it was granted, from the records and not from the gateway.
+// grants forwards a gateway's calls to the credentials service, for the sessions on the gateway's
+// node. A session's identity and grants come from its record, never from the gateway.
 type grants struct {
 	credentialsv1.UnimplementedGrantServiceServer
 	*Backend
@@ -30,7 +30,7 @@ type grants struct {
 }
 
 func (g grants) session(ctx context.Context, claimed *credentialsv1.Subject) (*store.Session, error) {
-	return g.placedHere(ctx, claimed.GetOrganisation(), claimed.GetSessionId())
+	return g.sessionOnCallersNode(ctx, claimed.GetOrganisation(), claimed.GetSessionId())
 }
 
 func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.ServerStreamingServer[credentialsv1.WatchGrantsResponse]) error {
@@ -38,7 +38,7 @@ func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.S
 	defer end(nil)
 	claimed := req.GetSubject()
 	check := func() (*store.Session, error) {
-		if err := g.admit(ctx, credentialsv1.GrantService_WatchGrants_FullMethodName); err != nil {
+		if err := g.authorize(ctx, credentialsv1.GrantService_WatchGrants_FullMethodName); err != nil {
 			return nil, err
 		}
 		return g.session(ctx, claimed)
@@ -48,7 +48,7 @@ func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.S
 		return err
 	}
 	go func() {
-		for rpc.Sleep(ctx, recheckEvery) == nil {
+		for rpc.Sleep(ctx, recheckInterval) == nil {
 			if _, err := check(); status.Code(err) == codes.PermissionDenied {
 				end(err)
 			}
@@ -57,32 +57,33 @@ func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.S
 	req.Subject = lifecycle.Subject(session)
 	watch, err := g.service.WatchGrants(ctx, req)
 	for err == nil {
-		var news *credentialsv1.WatchGrantsResponse
-		if news, err = watch.Recv(); err != nil {
+		var update *credentialsv1.WatchGrantsResponse
+		if update, err = watch.Recv(); err != nil {
 			break
 		}
 		if session, err = check(); err != nil {
 			break
 		}
-		news.Grants = slices.DeleteFunc(news.Grants, func(grant *credentialsv1.Grant) bool {
+		update.Grants = slices.DeleteFunc(update.Grants, func(grant *credentialsv1.Grant) bool {
 			return !slices.Contains(session.GetEgress().GetSecrets(), grant.GetSecret().GetName())
 		})
-		err = stream.Send(news)
+		err = stream.Send(update)
 	}
 	return cmp.Or(context.Cause(ctx), err)
 }
 
 func (g grants) GetAuthority(ctx context.Context, req *credentialsv1.GetAuthorityRequest) (*credentialsv1.GetAuthorityResponse, error) {
-	if err := allow(ctx, !req.GetWithKey() || mtls.Caller(ctx).Role == mtls.Gateway, nil, "the gateway's key"); err != nil {
+	if err := requireAccess(ctx, !req.GetWithKey() || mtls.Caller(ctx).Role == mtls.Gateway, nil, "the gateway's key"); err != nil {
 		return nil, err
 	}
 	return g.service.GetAuthority(ctx, req)
 }
 
-// checkHosted is for calls that give nothing away, and may come after a session has left.
+// checkHosted is the weaker check for calls that reveal nothing, and that may arrive after a
+// session has left the node.
 func (g grants) checkHosted(ctx context.Context, org string) error {
 	hosted, err := g.Store.HasHosted(ctx, org, mtls.Caller(ctx).Node)
-	return allow(ctx, hosted, err, "the organisation "+org)
+	return requireAccess(ctx, hosted, err, "the organisation "+org)
 }
 
 func (g grants) UseSecret(ctx context.Context, req *credentialsv1.UseSecretRequest) (*credentialsv1.UseSecretResponse, error) {

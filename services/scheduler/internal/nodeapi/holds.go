@@ -14,14 +14,14 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// maxAsk is above any question that a gateway puts together.
-const maxAsk = 128 << 10
+// maxHoldRequestBytes is larger than any request that a gateway builds.
+const maxHoldRequestBytes = 128 << 10
 
-// holds has gateways' requests wait for approval.
+// holds makes the requests that gateways hold wait for approval.
 type holds struct {
 	gatewayv1.UnimplementedHoldServiceServer
 	desk *approvals.Desk
-	// find returns a session that the gateway may ask for.
+	// find returns a session if the gateway may ask about it.
 	find func(ctx context.Context, org, id string) (*store.Session, error)
 }
 
@@ -33,8 +33,8 @@ func (b *Backend) LocalHolds() *grpc.Server {
 }
 
 func (h holds) Hold(ctx context.Context, req *gatewayv1.HoldRequest) (*gatewayv1.HoldResponse, error) {
-	if req.GetAsk().GetClaim() == "" || proto.Size(req) > maxAsk {
-		return nil, status.Errorf(codes.InvalidArgument, "a question needs a claim, and has at most %d bytes", maxAsk)
+	if req.GetAsk().GetClaim() == "" || proto.Size(req) > maxHoldRequestBytes {
+		return nil, status.Errorf(codes.InvalidArgument, "an approval request must have a claim, and be at most %d bytes long", maxHoldRequestBytes)
 	}
 	session, err := h.find(ctx, req.GetOrganisation(), req.GetSessionId())
 	if err != nil {

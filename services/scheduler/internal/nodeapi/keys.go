@@ -7,7 +7,7 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
-// keys passes on the calls for the keys of the organisations that a node works for.
+// keys forwards calls for data keys to the credentials service, if the node has access to the key.
 type keys struct {
 	credentialsv1.UnimplementedKeyServiceServer
 	*Backend
@@ -16,10 +16,10 @@ type keys struct {
 
 func (k keys) check(ctx context.Context, org string) error {
 	if org == "" {
-		return nil // The operator's key is for templates, which every node runs.
+		return nil // The operator's key protects the shared templates, which every node runs.
 	}
-	needed, err := k.Store.NeedsKey(ctx, org, mtls.Caller(ctx).Node)
-	return allow(ctx, needed, err, "the key of "+org)
+	needed, err := k.Store.HasKeyAccess(ctx, org, mtls.Caller(ctx).Node)
+	return requireAccess(ctx, needed, err, "the key of "+org)
 }
 
 func (k keys) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest) (*credentialsv1.WrapKeyResponse, error) {

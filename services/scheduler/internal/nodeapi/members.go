@@ -18,16 +18,16 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
-// startTime is how long an id is held for a node that has joined and not yet reported.
-const startTime = 10 * time.Minute
+// idReservation is how long an id is reserved for a node that has joined but not yet reported.
+const idReservation = 10 * time.Minute
 
-// Issuer has the credentials service certify keys.
+// Issuer gets certificates from the credentials service.
 type Issuer struct {
 	Service  credentialsv1.CertificateServiceClient
 	Lifetime time.Duration
 }
 
-// For returns what certifies an identity's keys.
+// For returns a function that issues certificates for an identity.
 func (i Issuer) For(identity mtls.Identity) mtls.Issuer {
 	return func(ctx context.Context, publicKey []byte) ([]byte, error) {
 		issued, err := i.Service.IssueCertificate(ctx, &credentialsv1.IssueCertificateRequest{
@@ -43,12 +43,12 @@ type members struct {
 }
 
 func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.JoinResponse, error) {
-	if good, err := m.Store.HasJoinToken(ctx, req.GetToken()); err != nil {
+	if valid, err := m.Store.HasJoinToken(ctx, req.GetToken()); err != nil {
 		return nil, err
-	} else if !good {
+	} else if !valid {
 		return nil, status.Error(codes.Unauthenticated, "the token has expired or was revoked: `coppice node token` prints a new one")
 	}
-	// Certificates show it to anybody, and so hold only its digest.
+	// Anybody can read a certificate, so it holds only the digest of the enrolment.
 	enrolment := fmt.Sprintf("%x", sha256.Sum256([]byte(req.GetEnrolment())))
 	if err := m.checkID(ctx, req.GetNode(), enrolment); err != nil {
 		return nil, err
@@ -61,8 +61,8 @@ func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.Joi
 		}
 		joined.Chains[string(role)] = chain
 	}
-	_, noBase := m.Store.Template(ctx, "base")
-	joined.HasBase = noBase == nil
+	_, baseErr := m.Store.Template(ctx, "base")
+	joined.HasBase = baseErr == nil
 	slog.Info("a node joins", "node", req.GetNode())
 	return joined, m.Store.PutMember(ctx, req.GetNode(), &recordv1.Member{Enrolment: enrolment, JoinTime: timestamppb.Now()})
 }
@@ -79,8 +79,8 @@ func (m members) checkID(ctx context.Context, node, enrolment string) error {
 	if _, err := m.Fleet.Refresh(ctx); err != nil {
 		return err
 	}
-	_, unheard := m.Fleet.Get(node)
-	if m.Fleet.Alive(node) || (unheard != nil && time.Since(member.GetJoinTime().AsTime()) < startTime) {
+	_, notReported := m.Fleet.Get(node)
+	if m.Fleet.Alive(node) || (notReported != nil && time.Since(member.GetJoinTime().AsTime()) < idReservation) {
 		return status.Errorf(codes.AlreadyExists, "the fleet has a node %s: set another node.id, or if this host replaces it, run `coppice node rm %[1]s` or wait until it counts as lost", node)
 	}
 	return nil

@@ -34,15 +34,15 @@ type remoteReports struct{ reports }
 
 func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
 	reported, id := req.GetStatus(), mtls.Caller(ctx).Node
-	if confirmed, err := r.checkReporter(ctx, mtls.Caller(ctx)); err != nil {
+	if confirmed, err := r.checkReportEnrolment(ctx, mtls.Caller(ctx)); err != nil {
 		return nil, err
 	} else if !confirmed {
 		req.Templates = nil
 	}
-	if err := allow(ctx, reported.GetNode().GetId() == id, nil, "another's id: set node.id to its own"); err != nil {
+	if err := requireAccess(ctx, reported.GetNode().GetId() == id, nil, "another node's id: set node.id to the id that it joined with"); err != nil {
 		return nil, err
 	}
-	if r.Fleet.Doubts(id, req.GetChallenge().AsTime()) {
+	if r.Fleet.NeedsChallenge(id, req.GetChallenge().AsTime()) {
 		return &nodev1.ReportResponse{Challenge: timestamppb.Now()}, nil
 	}
 	if host, port, _ := net.SplitHostPort(reported.GetAddress()); host == "" || net.ParseIP(host).IsUnspecified() {
@@ -50,7 +50,7 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 		host, _, _ = net.SplitHostPort(from.Addr.String())
 		reported.Address = net.JoinHostPort(host, port)
 	}
-	// What it suspended could be restored nowhere else.
+	// If the node uses other storage, no other node could restore the sessions that it suspends.
 	if own := r.storageID.Load(); reported.GetStorageId() != "" && (own == nil || *own != reported.GetStorageId()) {
 		reported.Node.Problem, req.Templates = rpc.WrongStorage, nil
 		if own == nil {
@@ -74,7 +74,7 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 }
 
 func (r remoteReports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
-	if _, err := r.placedHere(ctx, req.GetRef().GetOrganisation(), req.GetRef().GetSessionId()); err != nil {
+	if _, err := r.sessionOnCallersNode(ctx, req.GetRef().GetOrganisation(), req.GetRef().GetSessionId()); err != nil {
 		return nil, err
 	}
 	return r.reports.Tick(ctx, req)

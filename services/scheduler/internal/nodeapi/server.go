@@ -1,5 +1,6 @@
-// Package nodeapi is what the services of a node's host may ask of the control plane.
-// In a fleet each is known by its certificate, and gets only what its node needs.
+// Package nodeapi serves the calls that the services on a node's host make to the control plane.
+// In a fleet, each service is identified by its certificate, and may access only what its node
+// needs.
 package nodeapi
 
 import (
@@ -26,8 +27,8 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
 
-// callers says which roles may make each call. Any other call is refused.
-var callers = map[string][]mtls.Role{
+// allowedRoles says which roles may make each call. Any other call is refused.
+var allowedRoles = map[string][]mtls.Role{
 	nodev1.MemberService_Renew_FullMethodName:              mtls.NodeRoles,
 	nodev1.FleetService_Report_FullMethodName:              {mtls.Node},
 	gatewayv1.HoldService_Hold_FullMethodName:              {mtls.Gateway},
@@ -43,7 +44,7 @@ var callers = map[string][]mtls.Role{
 	credentialsv1.GrantService_GetNote_FullMethodName:      {mtls.Gateway},
 }
 
-// Backend is what the calls are served from.
+// Backend holds what the handlers depend on.
 type Backend struct {
 	Store       *store.Store
 	Fleet       *fleet.Fleet
@@ -53,10 +54,10 @@ type Backend struct {
 	Issuer      Issuer
 	Usage       usage.Book
 
-	// storageID names the storage of the scheduler's own host, once that is known.
+	// storageID identifies the storage that this scheduler's host uses, once that is known.
 	storageID atomic.Pointer[string]
-	// reporters maps a node's id to an admitted.
-	reporters sync.Map
+	// acceptedReports maps a node's id to its last acceptedReport.
+	acceptedReports sync.Map
 }
 
 // Local returns the server for the node of one machine.
@@ -71,49 +72,49 @@ func (b *Backend) Remote(badge *mtls.Badge) *grpc.Server {
 	server := rpc.NewServer(badge.ServeAnybody(),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-			if err := b.admit(ctx, info.FullMethod); err != nil {
+			if err := b.authorize(ctx, info.FullMethod); err != nil {
 				return nil, err
 			}
 			return handler(ctx, req)
 		}),
 		grpc.StreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-			if err := b.admit(stream.Context(), info.FullMethod); err != nil {
+			if err := b.authorize(stream.Context(), info.FullMethod); err != nil {
 				return err
 			}
 			return handler(service, stream)
 		}))
 	nodev1.RegisterMemberServiceServer(server, members{Backend: b})
 	nodev1.RegisterFleetServiceServer(server, remoteReports{reports{Backend: b}})
-	gatewayv1.RegisterHoldServiceServer(server, holds{desk: b.Approvals, find: b.placedHere})
+	gatewayv1.RegisterHoldServiceServer(server, holds{desk: b.Approvals, find: b.sessionOnCallersNode})
 	credentialsv1.RegisterGrantServiceServer(server, grants{Backend: b, service: credentialsv1.NewGrantServiceClient(b.Credentials)})
 	credentialsv1.RegisterKeyServiceServer(server, keys{Backend: b, service: credentialsv1.NewKeyServiceClient(b.Credentials)})
 	return server
 }
 
-func (b *Backend) admit(ctx context.Context, method string) error {
+func (b *Backend) authorize(ctx context.Context, method string) error {
 	if method == nodev1.MemberService_Join_FullMethodName {
 		return nil
 	}
 	caller := mtls.Caller(ctx)
-	if !slices.Contains(callers[method], caller.Role) {
-		return status.Errorf(codes.PermissionDenied, "%s is not for a caller with the role %q", method, caller.Role)
+	if !slices.Contains(allowedRoles[method], caller.Role) {
+		return status.Errorf(codes.PermissionDenied, "%s may not be called with the role %q", method, caller.Role)
 	}
 	if method == nodev1.FleetService_Report_FullMethodName {
-		return nil // It calls checkReporter.
+		return nil // Report checks the enrolment itself, more leniently.
 	}
 	return b.checkEnrolment(ctx, caller)
 }
 
-// allow turns a check's answer into a refusal.
-func allow(ctx context.Context, allowed bool, err error, what string) error {
+// requireAccess returns err, or PermissionDenied if access is not allowed.
+func requireAccess(ctx context.Context, allowed bool, err error, what string) error {
 	if err == nil && !allowed {
-		return status.Errorf(codes.PermissionDenied, "node %s has no need of %.200s", mtls.Caller(ctx).Node, what)
+		return status.Errorf(codes.PermissionDenied, "node %s may not use %.200s", mtls.Caller(ctx).Node, what)
 	}
 	return err
 }
 
-// placedHere returns a session if the caller's node runs it.
-func (b *Backend) placedHere(ctx context.Context, org, id string) (*store.Session, error) {
+// sessionOnCallersNode returns a session if the caller's node may run it.
+func (b *Backend) sessionOnCallersNode(ctx context.Context, org, id string) (*store.Session, error) {
 	found, err := b.Store.Sessions(ctx, org, []string{id})
-	return found[id], allow(ctx, found[id] != nil && lifecycle.Owns(mtls.Caller(ctx).Node, found[id]), err, "session "+id)
+	return found[id], requireAccess(ctx, found[id] != nil && lifecycle.Owns(mtls.Caller(ctx).Node, found[id]), err, "session "+id)
 }

@@ -12,14 +12,14 @@ import (
 )
 
 const (
-	// describeEvery must be well within the ten seconds that a takeover of the storage waits
-	// for its owner to answer.
-	describeEvery = 3 * time.Second
+	// describeInterval must be well below the ten seconds for which a takeover of the storage waits
+	// for the current owner to answer.
+	describeInterval = 3 * time.Second
 	// describeRetry is short, since a snapshotter that has just started may refuse this control plane.
 	describeRetry = 500 * time.Millisecond
 )
 
-// WatchStorage learns which storage the nodes must have, and whether this control plane
+// WatchStorage keeps track of which storage the nodes must use, and of whether this control plane
 // still owns it, until ctx ends.
 func (b *Backend) WatchStorage(ctx context.Context, snapshotter snapshotterv1.SnapshotterServiceClient) {
 	var logged string
@@ -27,7 +27,7 @@ func (b *Backend) WatchStorage(ctx context.Context, snapshotter snapshotterv1.Sn
 		described, err := snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
 		problem := status.Convert(err).Message()
 		if wait = describeRetry; err == nil {
-			wait = describeEvery
+			wait = describeInterval
 			b.storageID.Store(&described.StorageId)
 			b.Fleet.SetLockedOut(false)
 		} else if problem == rpc.ForeignStorage {

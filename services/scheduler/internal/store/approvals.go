@@ -225,7 +225,7 @@ func (t *Txn) Withdraw(a *Approval) {
 	}
 }
 
-// Require has the transaction fail if a session has changed since it was read.
-func (t *Txn) Require(session *Session) {
+// RequireUnchanged makes the commit conflict if a session has changed since it was read.
+func (t *Txn) RequireUnchanged(session *Session) {
 	t.db.Guard(t.db.Key("session", session.GetId()), "revision", session.revision)
 }

@@ -14,7 +14,8 @@ const haltedKey = "halted"
 // OwnKeys is the records of organisations' own keys.
 func (s *Store) OwnKeys() ownkey.Book { return ownkey.Book{DB: s.db} }
 
-// MarkHalted notes the state in which a revocation has found a session, unless one is noted.
+// MarkHalted records the state that a session was in when a key revocation stopped it. An earlier
+// record is kept.
 func (t *Txn) MarkHalted(sessionID string, state coppicev1.SessionState) {
 	t.db.Do("HSETNX", t.db.Key(haltedKey), sessionID, int(state))
 }
@@ -22,7 +23,7 @@ func (t *Txn) MarkHalted(sessionID string, state coppicev1.SessionState) {
 // UnmarkHalted reverses MarkHalted.
 func (t *Txn) UnmarkHalted(sessionID string) { t.db.Do("HDEL", t.db.Key(haltedKey), sessionID) }
 
-// Halted returns the states that sessions are to come back in after a revocation, by id.
+// Halted returns, by session id, the states to restore when a revocation ends.
 func (s *Store) Halted(ctx context.Context, org string) (map[string]coppicev1.SessionState, error) {
 	fields, err := database.Get(ctx, func() (map[string]string, error) {
 		return s.db.Redis.HGetAll(ctx, database.OrgKey(org, haltedKey)).Result()

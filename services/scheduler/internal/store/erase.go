@@ -9,16 +9,16 @@ import (
 	"github.com/coppice/coppice/internal/database"
 )
 
-// outlastsOrganisation matches the keys that stay when their organisation is erased:
+// keptAfterErasure matches the keys that stay when their organisation is erased:
 //   - its record and its encryption record, which say that it is deleted;
 //   - its audit log, and the usage for its last bill;
 //   - the lists of what nodes and storage have yet to remove, which empty by themselves;
-//   - the marks that make a repeated request safe, and a lease, which expire.
-var outlastsOrganisation = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encryption|audit-.+|usage.*|meter:.+|garbage:.*|unfiled|receipt:.+|txn:.+|encryption-lease)$`)
+//   - the markers that make a repeated request safe, and a lock, all of which expire.
+var keptAfterErasure = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encryption|audit-.+|usage.*|meter:.+|garbage:.*|unfiled|receipt:.+|txn:.+|encryption-lease)$`)
 
 const keysPerScan = 1000
 
-// RemoveKeys forgets all of an organisation's API keys. Their tokens end with them.
+// RemoveKeys deletes all of an organisation's API keys, which also invalidates their tokens.
 func (s *Store) RemoveKeys(ctx context.Context, org string) error {
 	keys, err := s.Keys(ctx, org)
 	for _, r := range keys {
@@ -29,14 +29,14 @@ func (s *Store) RemoveKeys(ctx context.Context, org string) error {
 	return err
 }
 
-// EraseRecords deletes what every service keeps in Redis for a deleted organisation. It goes by
-// what must stay, so that a kind of record that is added later is not left behind.
+// EraseRecords deletes what every service keeps in Redis for a deleted organisation. It deletes
+// all but a list of exceptions, so that a kind of record that is added later is not left behind.
 func (s *Store) EraseRecords(ctx context.Context, org string) error {
 	return database.Try(ctx, func() error {
 		return s.db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
 			scan := master.Scan(ctx, 0, database.OrgKey(org, "*"), keysPerScan).Iterator()
 			for key := range scan.Vals(ctx) {
-				if outlastsOrganisation.MatchString(key) {
+				if keptAfterErasure.MatchString(key) {
 					continue
 				}
 				if err := s.db.Redis.Unlink(ctx, key).Err(); err != nil {

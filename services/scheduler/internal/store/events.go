@@ -31,7 +31,8 @@ func (t *Txn) AddEvent(session *Session, event *coppicev1.Event) {
 	t.db.Do("XADD", t.db.Key("events", event.GetSessionId()), "MAXLEN", "~", eventsPerSession, "*", "record", data)
 }
 
-// checkEventsKept refuses to go on with a stream's oldest event if older ones have been dropped.
+// checkEventsKept fails if next is the oldest event of a stream that has been trimmed, because the
+// caller would then silently miss events.
 func (s *Store) checkEventsKept(ctx context.Context, stream, next string) error {
 	info, err := database.Get(ctx, func() (*redis.XInfoStream, error) { return s.db.Redis.XInfoStream(ctx, stream).Result() })
 	if err == nil && info.EntriesAdded > info.Length && info.FirstEntry.ID == next {
@@ -40,8 +41,8 @@ func (s *Store) checkEventsKept(ctx context.Context, stream, next string) error 
 	return err
 }
 
-// Events returns the next few events after a cursor: those of one session, or
-// with an empty id those of all.
+// Events returns a batch of the events after a cursor. With an empty id it returns those of all
+// the organisation's sessions.
 func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*coppicev1.Event, error) {
 	stream, start := database.OrgKey(org, "events"), "-"
 	if sessionID != "" {
@@ -58,7 +59,7 @@ func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*co
 		messages, err = s.db.Redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
 		return err
 	})
-	// A stream that has been trimmed holds more than a batch.
+	// A trimmed stream always holds more than a batch, so a shorter result needs no check.
 	if after != "" && len(messages) == eventBatch {
 		if err := s.checkEventsKept(ctx, stream, messages[0].ID); err != nil {
 			return nil, err

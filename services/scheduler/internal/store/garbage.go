@@ -13,24 +13,24 @@ import (
 )
 
 const (
-	// InStorage stands for storage where garbage names a node.
+	// InStorage takes the place of a node's id for garbage that is in object storage.
 	InStorage = ""
 
-	// garbageKept is how long a node that is away has to come back for its list.
-	garbageKept  = 90 * 24 * time.Hour
+	// garbageTTL is how long the garbage list of an absent node is kept.
+	garbageTTL   = 90 * 24 * time.Hour
 	garbageBatch = 64
 )
 
-// AddGarbage notes that a node has snapshots to remove.
+// AddGarbage records that a node has snapshots to remove.
 func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
 	t.db.Do("SADD", t.db.Key("garbage", node), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
 	if node != InStorage {
-		t.db.Do("EXPIRE", t.db.Key("garbage", node), int(garbageKept.Seconds()))
+		t.db.Do("EXPIRE", t.db.Key("garbage", node), int(garbageTTL.Seconds()))
 	}
 }
 
-// WithGarbage returns those of some nodes that have snapshots to remove.
-func (s *Store) WithGarbage(ctx context.Context, org string, nodes []string) (holders []string, _ error) {
+// NodesWithGarbage returns those of the given nodes that have snapshots to remove.
+func (s *Store) NodesWithGarbage(ctx context.Context, org string, nodes []string) (holders []string, _ error) {
 	replies, err := database.Get(ctx, func() ([]redis.Cmder, error) {
 		return s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for _, node := range nodes {
@@ -47,8 +47,9 @@ func (s *Store) WithGarbage(ctx context.Context, org string, nodes []string) (ho
 	return holders, err
 }
 
-// CollectGarbage offers a node's garbage to remove, and forgets what that has
-// removed. It ends at a failure, and begins anywhere the next time.
+// CollectGarbage calls remove for each entry of a node's garbage list, and deletes the entry if
+// that succeeds. It stops at the first failure. The order is random, so that one bad entry cannot
+// block the rest.
 func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove func(*nodev1.SnapshotRef) error) error {
 	key := database.OrgKey(org, "garbage", node)
 	for {
@@ -71,8 +72,8 @@ func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove fun
 	}
 }
 
-// WasDeleted reports whether a session that has no record was deleted, rather than lost
-// with a part of the database. For a node that was away, its garbage remembers that.
+// WasDeleted reports whether a session without a record was deleted, as opposed to lost by Redis.
+// If a node was away for longer than the tombstone lasts, its garbage list still has the answer.
 func (s *Store) WasDeleted(ctx context.Context, org, node, sessionID string) (bool, error) {
 	if mark, err := s.db.Field(ctx, database.OrgKey(org, "deleted", sessionID), "deleted"); mark != "" || err != nil {
 		return mark != "", err

@@ -23,7 +23,7 @@ import (
 const (
 	// maxScanned bounds the work of one page of a filtered list.
 	maxScanned = 2000
-	// maxPageBytes keeps a page within gRPC's default limit on a message.
+	// maxPageBytes keeps a page within gRPC's default limit on the size of a message.
 	maxPageBytes = 3 << 20
 )
 
@@ -34,7 +34,8 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		name := slices.Min(slices.Collect(maps.Keys(labels)))
 		index = labelIndex(org, name, labels[name])
 	}
-	// A page's token is a place in the index, and must not tell of another project's sessions.
+	// A page token is a position in the index, so a shared index would reveal another project's
+	// sessions.
 	if project := query.GetProject(); project != "" {
 		index = projectIndex(org, project)
 	} else if parent := query.GetParentSessionId(); parent != "" {
@@ -51,7 +52,7 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 	return page, token, err
 }
 
-// page reads on in an index of sessions from a token, and returns the next.
+// page reads the sessions of an index that come after a token, and returns the next token.
 func (s *Store) page(ctx context.Context, org, index, token string, size int, wanted func(*Session) bool) (page []*Session, _ string, _ error) {
 	for scanned, bytes := 0, 0; scanned < maxScanned; {
 		batch := max(size+1, 100)
@@ -99,7 +100,7 @@ func hasLabels(session *Session, labels map[string]string) bool {
 	return true
 }
 
-// HasForks reports whether a session that was forked from a snapshot still exists.
+// HasForks reports whether any session that was forked from a snapshot still exists.
 func (s *Store) HasForks(ctx context.Context, org, snapshotID string) (bool, error) {
 	count, err := database.Get(ctx, func() (int64, error) {
 		return s.db.Redis.Exists(ctx, database.OrgKey(org, "forks", snapshotID)).Result()
@@ -107,7 +108,7 @@ func (s *Store) HasForks(ctx context.Context, org, snapshotID string) (bool, err
 	return count > 0, err
 }
 
-// Relabel gives a stored session other labels. PutSession must follow.
+// Relabel replaces a stored session's labels. PutSession must follow.
 func (t *Txn) Relabel(session *Session, labels map[string]string) {
 	t.unindex(session)
 	session.Labels = labels

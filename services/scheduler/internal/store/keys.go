@@ -13,25 +13,27 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
-// keyPlace is where a key's record is. A token has a hash of its own, which expires with it.
-func keyPlace(id string) (key, field string) {
+// keyLocation says where a key's record is stored. A token has its own hash, so that Redis can
+// expire it.
+func keyLocation(id string) (key, field string) {
 	if ids.Token.Is(id) {
 		return database.GlobalKey("token", id), "record"
 	}
 	return database.GlobalKey("api-keys"), id
 }
 
-// Key reads a key or a token, which is nil if there is none.
+// Key reads an API key or a token, and returns nil if there is none.
 func (s *Store) Key(ctx context.Context, id string) (*recordv1.Key, error) {
 	r := &recordv1.Key{}
-	key, field := keyPlace(id)
+	key, field := keyLocation(id)
 	if found, err := s.read(ctx, key, field, r); !found || err != nil {
 		return nil, err
 	}
 	return r, nil
 }
 
-// AddKey writes a key unless it is there, revoked or not. r becomes what is stored.
+// AddKey writes a key unless it exists, even if revoked. In both cases r becomes the stored
+// record.
 func (s *Store) AddKey(ctx context.Context, r *recordv1.Key) error {
 	id := r.GetKey().GetId()
 	if org := r.GetKey().GetOrganisation(); org != "" {
@@ -48,7 +50,7 @@ func (s *Store) AddToken(ctx context.Context, r *recordv1.Key) error {
 	if err != nil {
 		return err
 	}
-	key, field := keyPlace(r.GetKey().GetId())
+	key, field := keyLocation(r.GetKey().GetId())
 	return database.Try(ctx, func() error {
 		_, err := s.db.Redis.TxPipelined(ctx, func(pipe redis.Pipeliner) error {
 			pipe.HSet(ctx, key, field, data)
@@ -59,7 +61,7 @@ func (s *Store) AddToken(ctx context.Context, r *recordv1.Key) error {
 	})
 }
 
-// RevokeKey marks a key as revoked, unless it is. A token is removed.
+// RevokeKey marks a key as revoked, unless it already is. A token is deleted instead.
 func (s *Store) RevokeKey(ctx context.Context, r *recordv1.Key) error {
 	if r.GetKey().GetRevokeTime() != nil {
 		return nil
@@ -72,9 +74,9 @@ func (s *Store) RevokeKey(ctx context.Context, r *recordv1.Key) error {
 	return s.write(ctx, database.GlobalKey("api-keys"), r.GetKey().GetId(), r)
 }
 
-// RemoveKey forgets a key or a token. Of those who race to, at most one is told that it did.
+// RemoveKey deletes a key or a token. If several callers race, at most one gets true.
 func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
-	key, field := keyPlace(r.GetKey().GetId())
+	key, field := keyLocation(r.GetKey().GetId())
 	count, err := database.Get(ctx, func() (int64, error) { return s.db.Redis.HDel(ctx, key, field).Result() })
 	if err != nil {
 		return false, err
@@ -84,7 +86,7 @@ func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
 	})
 }
 
-// Keys reads an organisation's keys, by id.
+// Keys reads an organisation's keys, sorted by id.
 func (s *Store) Keys(ctx context.Context, org string) (keys []*recordv1.Key, _ error) {
 	list, err := s.db.Members(ctx, database.OrgKey(org, "key-ids"))
 	if len(list) == 0 {

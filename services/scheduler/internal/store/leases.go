@@ -12,7 +12,7 @@ import (
 // The last renewal of a session's lease is kept apart from its record, so that a renewal
 // neither waits for an operation nor conflicts with one.
 
-// RenewSessionLease notes that a call still keeps the session alive. It does nothing for a
+// RenewSessionLease records that a call is still keeping the session alive. It does nothing for a
 // session that has no lease.
 func (s *Store) RenewSessionLease(ctx context.Context, org, id string) error {
 	return database.Try(ctx, func() error {
@@ -32,11 +32,11 @@ func (s *Store) SessionLeases(ctx context.Context, org string) (map[string]float
 	return renewals, err
 }
 
-// indexLease lists the session among those with a lease, or takes it off that list.
+// indexLease adds the session to the index of leased sessions, or removes it.
 func (t *Txn) indexLease(session *Session, leased bool) {
 	if leased {
 		t.db.Do("ZADD", t.db.Key("leased"), "NX", 0, session.GetId())
-	} else if session.was.leased {
+	} else if session.storedSummary.leased {
 		t.db.Do("ZREM", t.db.Key("leased"), session.GetId())
 	}
 }

@@ -25,7 +25,7 @@ func (s *Store) Member(ctx context.Context, node string) (*recordv1.Member, erro
 	return member, nil
 }
 
-// PutMember enrols a node, in place of any other with its id.
+// PutMember enrols a node, and replaces any earlier enrolment with its id.
 func (s *Store) PutMember(ctx context.Context, node string, member *recordv1.Member) error {
 	return s.write(ctx, membersKey, node, member)
 }
@@ -35,7 +35,7 @@ func (s *Store) DeleteMember(ctx context.Context, node string) error {
 	return database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, membersKey, node).Err() })
 }
 
-// PutJoinToken makes a token good until it expires, and forgets those that have.
+// PutJoinToken stores a token that is valid until it expires, and deletes the expired ones.
 func (s *Store) PutJoinToken(ctx context.Context, token string, r *recordv1.JoinToken) error {
 	all, err := database.Get(ctx, func() (map[string]string, error) { return s.db.Redis.HGetAll(ctx, tokensKey).Result() })
 	if err != nil {
@@ -43,23 +43,23 @@ func (s *Store) PutJoinToken(ctx context.Context, token string, r *recordv1.Join
 	}
 	for digest, data := range all {
 		if old := new(recordv1.JoinToken); record.Unmarshal([]byte(data), old) == nil && old.GetExpireTime().AsTime().Before(time.Now()) {
-			s.db.Redis.HDel(ctx, tokensKey, digest) // or else the next time
+			s.db.Redis.HDel(ctx, tokensKey, digest) // If this fails, the next call tries again.
 		}
 	}
 	return s.write(ctx, tokensKey, tokenDigest(token), r)
 }
 
-// HasJoinToken reports whether a token is good.
+// HasJoinToken reports whether a token is valid.
 func (s *Store) HasJoinToken(ctx context.Context, token string) (bool, error) {
 	r := &recordv1.JoinToken{}
 	_, err := s.read(ctx, tokensKey, tokenDigest(token), r)
 	return r.GetExpireTime().AsTime().After(time.Now()), err
 }
 
-// DeleteJoinTokens ends every token.
+// DeleteJoinTokens revokes all tokens.
 func (s *Store) DeleteJoinTokens(ctx context.Context) error {
 	return database.Try(ctx, func() error { return s.db.Redis.Del(ctx, tokensKey).Err() })
 }
 
-// Tokens are long and random, so a plain hash protects them.
+// Tokens are long and random, so an unsalted hash is enough to protect them.
 func tokenDigest(token string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(token))) }

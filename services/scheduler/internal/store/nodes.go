@@ -30,7 +30,7 @@ func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
 	return nodes, err
 }
 
-// DeleteNode forgets a node's report, and that it was draining.
+// DeleteNode removes a node's report and its draining mark.
 func (s *Store) DeleteNode(ctx context.Context, node string) error {
 	if err := database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, nodesKey, node).Err() }); err != nil {
 		return err
@@ -38,12 +38,12 @@ func (s *Store) DeleteNode(ctx context.Context, node string) error {
 	return s.SetDraining(ctx, node, false)
 }
 
-// Draining lists the nodes that the operator keeps new sandboxes off.
+// Draining lists the nodes that take no new sandboxes, at the operator's request.
 func (s *Store) Draining(ctx context.Context) ([]string, error) {
 	return s.db.Members(ctx, drainingKey)
 }
 
-// SetDraining adds a node to those, or takes it off.
+// SetDraining sets or clears a node's draining mark.
 func (s *Store) SetDraining(ctx context.Context, node string, draining bool) error {
 	change := s.db.Redis.SRem
 	if draining {
@@ -52,13 +52,14 @@ func (s *Store) SetDraining(ctx context.Context, node string, draining bool) err
 	return database.Try(ctx, func() error { return change(ctx, drainingKey, node).Err() })
 }
 
-// PutNodeLease notes, among an organisation's own keys, that a node may run its sandboxes
-// for so long. It stands in for PutNode while the shard with the nodes' reports is unreachable.
+// PutNodeLease records, in an organisation's own shard, that a node may run the organisation's
+// sandboxes for a length of time. It replaces PutNode while the shard with the reports is
+// unreachable.
 func (s *Store) PutNodeLease(ctx context.Context, org, node string, length time.Duration) error {
 	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.OrgKey(org, "node-lease", node), "", length).Err() })
 }
 
-// HasNodeLease reports whether what PutNodeLease wrote still holds.
+// HasNodeLease reports whether the lease that PutNodeLease wrote is still valid.
 func (s *Store) HasNodeLease(ctx context.Context, org, node string) (bool, error) {
 	count, err := database.Get(ctx, func() (int64, error) {
 		return s.db.Redis.Exists(ctx, database.OrgKey(org, "node-lease", node)).Result()
@@ -66,27 +67,28 @@ func (s *Store) HasNodeLease(ctx context.Context, org, node string) (bool, error
 	return count > 0, err
 }
 
-// HasHosted reports whether a node was ever given a session of an organisation's.
+// HasHosted reports whether a node was ever given one of an organisation's sessions.
 func (s *Store) HasHosted(ctx context.Context, org, node string) (bool, error) {
 	return database.Get(ctx, func() (bool, error) { return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "hosts"), node).Result() })
 }
 
-// LendKey lets a node have an organisation's key while do runs, and for at most
-// that long if this scheduler dies.
-func (s *Store) LendKey(ctx context.Context, org, node string, atMost time.Duration, do func() error) error {
-	loan, txn := rand.Text(), s.Begin(org)
-	loans := txn.db.Key("key-loans", node)
-	txn.db.Do("SADD", loans, loan)
-	txn.db.Do("EXPIRE", loans, int(atMost.Seconds()))
+// WithKeyAccess lets a node use an organisation's data key while do runs. If this scheduler dies,
+// the access ends after ttl.
+func (s *Store) WithKeyAccess(ctx context.Context, org, node string, ttl time.Duration, do func() error) error {
+	grant, txn := rand.Text(), s.Begin(org)
+	grants := txn.db.Key("key-loans", node)
+	txn.db.Do("SADD", grants, grant)
+	txn.db.Do("EXPIRE", grants, int(ttl.Seconds()))
 	if err := txn.Commit(ctx); err != nil {
 		return err
 	}
-	defer func() { s.db.Redis.SRem(context.WithoutCancel(ctx), loans, loan) }()
+	defer func() { s.db.Redis.SRem(context.WithoutCancel(ctx), grants, grant) }()
 	return do()
 }
 
-// NeedsKey reports whether a node runs a session of an organisation's, or was lent its key.
-func (s *Store) NeedsKey(ctx context.Context, org, node string) (bool, error) {
+// HasKeyAccess reports whether a node may use an organisation's data key: it runs one of the
+// organisation's sessions, or WithKeyAccess is in progress.
+func (s *Store) HasKeyAccess(ctx context.Context, org, node string) (bool, error) {
 	count, err := database.Get(ctx, func() (int64, error) {
 		return s.db.Redis.Exists(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "key-loans", node)).Result()
 	})

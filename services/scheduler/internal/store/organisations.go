@@ -14,22 +14,23 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Organisations lists the names of the organisations. Those that were deleted are among
-// them, since their snapshots may yet have to be removed.
+// Organisations lists the names of all organisations. It includes deleted ones, whose snapshots
+// may still have to be removed.
 func (s *Store) Organisations(ctx context.Context) ([]string, error) {
 	orgs, err := s.db.Members(ctx, database.GlobalKey("organisations"))
 	slices.Sort(orgs)
 	return orgs, err
 }
 
-// Enrol puts a name among Organisations. It must come before the organisation's record.
-func (s *Store) Enrol(ctx context.Context, org string) error {
+// RegisterOrganisation adds a name to Organisations. Call it before the organisation's record is
+// written.
+func (s *Store) RegisterOrganisation(ctx context.Context, org string) error {
 	return database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() })
 }
 
-// EnsureOrganisation makes an organisation without limits, unless it is there.
+// EnsureOrganisation creates an organisation without quotas, unless it exists.
 func (s *Store) EnsureOrganisation(ctx context.Context, org string) error {
-	if err := s.Enrol(ctx, org); err != nil {
+	if err := s.RegisterOrganisation(ctx, org); err != nil {
 		return err
 	}
 	r := &recordv1.Organisation{Organisation: &coppicev1.Organisation{Name: org, CreateTime: timestamppb.Now()}}
@@ -45,7 +46,7 @@ func (s *Store) Organisation(ctx context.Context, org string) (*recordv1.Organis
 	return r, nil
 }
 
-// PutOrganisation writes r in place of old, which is nil for a new organisation.
+// PutOrganisation replaces the record old, which is nil for a new organisation, with r.
 func (t *Txn) PutOrganisation(old, r *recordv1.Organisation) {
 	var was []byte
 	if old != nil {
@@ -53,10 +54,10 @@ func (t *Txn) PutOrganisation(old, r *recordv1.Organisation) {
 	}
 	t.db.Guard(t.db.Key("organisation"), "record", string(was))
 	t.db.Do("HSET", t.db.Key("organisation"), "record", t.db.Encode(r))
-	t.limit("", r.GetOrganisation().GetQuota())
+	t.setQuota("", r.GetOrganisation().GetQuota())
 }
 
-// OrganisationOf finds whose a session is, which is empty if it is nobody's.
+// OrganisationOf returns the organisation that has a session, or nothing if none has.
 func (s *Store) OrganisationOf(ctx context.Context, sessionID string) (string, error) {
 	orgs, err := s.Organisations(ctx)
 	if err != nil {
@@ -69,7 +70,8 @@ func (s *Store) OrganisationOf(ctx context.Context, sessionID string) (string, e
 			}
 			return nil
 		})
-		// Once it is found, it does not matter if other organisations' shards are unreachable.
+		// If the session was found, it does not matter that other organisations' shards are
+		// unreachable.
 		if i := slices.IndexFunc(replies, func(reply redis.Cmder) bool { return reply.(*redis.IntCmd).Val() > 0 }); i >= 0 {
 			return orgs[i], nil
 		}
@@ -77,7 +79,7 @@ func (s *Store) OrganisationOf(ctx context.Context, sessionID string) (string, e
 	})
 }
 
-// Projects reads an organisation's projects, by name.
+// Projects reads an organisation's projects, sorted by name.
 func (s *Store) Projects(ctx context.Context, org string) ([]*coppicev1.Project, error) {
 	return readAll(ctx, s, database.OrgKey(org, "projects"), func(data []byte) (*coppicev1.Project, error) {
 		r := &recordv1.Project{}
@@ -89,17 +91,17 @@ func (s *Store) Projects(ctx context.Context, org string) ([]*coppicev1.Project,
 // PutProject writes a project.
 func (t *Txn) PutProject(project *coppicev1.Project) {
 	t.db.Do("HSET", t.db.Key("projects"), project.GetName(), t.db.Encode(&recordv1.Project{Project: project}))
-	t.limit(project.GetName(), project.GetQuota())
+	t.setQuota(project.GetName(), project.GetQuota())
 }
 
-// DeleteProject removes a project that has no sessions, or else has the commit conflict.
+// DeleteProject removes a project. The commit conflicts if the project has sessions or templates.
 func (t *Txn) DeleteProject(name string) {
 	t.requireEmpty(name)
 	t.db.Do("HDEL", t.db.Key("projects"), name)
-	t.limit(name, nil)
+	t.setQuota(name, nil)
 }
 
-// Users reads an organisation's users, by name.
+// Users reads an organisation's users, sorted by name.
 func (s *Store) Users(ctx context.Context, org string) ([]*coppicev1.User, error) {
 	return readAll(ctx, s, database.OrgKey(org, "users"), func(data []byte) (*coppicev1.User, error) {
 		r := &recordv1.User{}
@@ -116,7 +118,7 @@ func (t *Txn) PutUser(user *coppicev1.User) {
 // DeleteUser removes a user.
 func (t *Txn) DeleteUser(name string) { t.db.Do("HDEL", t.db.Key("users"), name) }
 
-// readAll decodes a hash's values, in the order of their fields.
+// readAll decodes all values of a hash, sorted by field.
 func readAll[Item any](ctx context.Context, s *Store, key string, decode func([]byte) (Item, error)) (items []Item, _ error) {
 	fields, err := database.Get(ctx, func() (map[string]string, error) { return s.db.Redis.HGetAll(ctx, key).Result() })
 	for _, name := range slices.Sorted(maps.Keys(fields)) {

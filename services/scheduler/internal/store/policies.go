@@ -19,10 +19,11 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// These fields are in the hash of an organisation's policies, so that one read gets all
-// that decides for a session. No name has a space.
+// These fields are in the same hash as an organisation's policies, so that one read returns
+// everything that applies to a session. They cannot collide with a policy, whose name has no
+// space.
 const (
-	// revisionField counts the changes to them all.
+	// revisionField counts the changes to any of the policies.
 	revisionField = "policies revision"
 	ceilingField  = "the ceiling"
 )
@@ -37,31 +38,33 @@ func (s *Store) Policy(ctx context.Context, org, name string) (*coppicev1.Policy
 	return found, err
 }
 
-// PolicyAndRevision reads a policy, which is nil if there is none, and how often
-// any of the organisation's policies has changed.
+// PolicyAndRevision reads a policy, which is nil if there is none, and the number of changes to
+// any of the organisation's policies.
 func (s *Store) PolicyAndRevision(ctx context.Context, org, name string) (*coppicev1.Policy, uint64, error) {
 	found, err := s.policies(ctx, org, revisionField, name)
 	return found.Own, found.Revision, err
 }
 
-// Policies are those that decide for a session. Either may be nil.
+// Policies are a session's own policy and its organisation's ceiling. Either may be nil.
 type Policies struct {
 	Own, Ceiling *coppicev1.Policy
 	Revision     uint64
 }
 
-// PoliciesOver reads a session's policy and its organisation's.
+// PoliciesOver reads the policies that apply to a session.
 func (s *Store) PoliciesOver(ctx context.Context, session *coppicev1.Session) (Policies, error) {
 	return s.policies(ctx, session.GetOrganisation(), revisionField, session.GetEgress().GetPolicy(), ceilingField)
 }
 
-// Ceiling reads an organisation's own policy, which is nil if it has none.
+// Ceiling reads the policy that applies to all of an organisation's sessions, or nil if there is
+// none.
 func (s *Store) Ceiling(ctx context.Context, org string) (*coppicev1.Policy, error) {
 	found, err := s.PoliciesOver(ctx, &coppicev1.Session{Organisation: org})
 	return found.Ceiling, err
 }
 
-// policies takes the fields of the revision, of a named policy and, if wanted, of the ceiling.
+// policies reads these fields, in order: the revision, a policy's name and, optionally, the
+// ceiling.
 func (s *Store) policies(ctx context.Context, org string, fields ...string) (Policies, error) {
 	values, err := database.Get(ctx, func() ([]any, error) {
 		return s.db.Redis.HMGet(ctx, database.OrgKey(org, "policies"), fields...).Result()
@@ -108,7 +111,7 @@ func (t *Txn) DeletePolicy(name string) {
 	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
 }
 
-// PutCeiling writes the organisation's own policy, or for nil removes it.
+// PutCeiling writes the organisation's ceiling, or removes it if ceiling is nil.
 func (t *Txn) PutCeiling(ceiling *coppicev1.Policy) {
 	if ceiling == nil {
 		t.db.Do("HDEL", t.db.Key("policies"), ceilingField)

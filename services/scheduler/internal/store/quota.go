@@ -18,62 +18,65 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// What sessions take is counted in the same write that changes them, in the hash "used",
-// and held against the hash "quotas". Both have a field for each resource and project.
+// The transaction that changes a session also updates the counters in the hash "used", and checks
+// them against the hash "quotas". Both have a field for each resource and project.
 
 var resources = (&coppicev1.Resources{}).ProtoReflect().Descriptor().Fields()
 
-// counter is a resource's field. The organisation as a whole has no project.
-func counter(resource protoreflect.FieldDescriptor, project string) string {
+// counterField names a resource's field. An empty project means the whole organisation.
+func counterField(resource protoreflect.FieldDescriptor, project string) string {
 	return fmt.Sprint(resource.Name(), " ", project)
 }
 
-// takes is what a session counts as. During a step that is the more of before and after.
-func (s *Session) takes() *coppicev1.Resources {
+// resourcesUsed returns what a session counts as. During an operation, that is the larger of its
+// sizes before and after.
+func (s *Session) resourcesUsed() *coppicev1.Resources {
 	if s.IsKeeper() {
 		return &coppicev1.Resources{Templates: 1}
 	}
 	now, next := s.GetSize(), s.Record.GetOperation().GetStart().GetSize()
-	taken := &coppicev1.Resources{Sessions: 1, DiskBytes: max(now.GetDiskBytes(), next.GetDiskBytes())}
+	used := &coppicev1.Resources{Sessions: 1, DiskBytes: max(now.GetDiskBytes(), next.GetDiskBytes())}
 	if state := s.GetState(); state != coppicev1.SessionState_SESSION_STATE_SUSPENDED && state != coppicev1.SessionState_SESSION_STATE_FAILED {
-		taken.AwakeSessions, taken.Cpus, taken.MemoryBytes = 1, uint64(max(now.GetCpus(), next.GetCpus())), max(now.GetMemoryBytes(), next.GetMemoryBytes())
+		used.AwakeSessions, used.Cpus, used.MemoryBytes = 1, uint64(max(now.GetCpus(), next.GetCpus())), max(now.GetMemoryBytes(), next.GetMemoryBytes())
 	}
-	return taken
+	return used
 }
 
-// asksForMore tells a caller's step from one that only brings back what was there.
-func (s *Session) asksForMore() bool {
+// subjectToQuota reports whether a quota may refuse this write. A recovery is never refused,
+// because it only brings back what was there.
+func (s *Session) subjectToQuota() bool {
 	if op := s.Record.GetOperation(); op != nil {
 		return op.GetKind() != recordv1.OperationKind_OPERATION_KIND_RECOVER
 	}
 	return s.IsKeeper() && !s.Record.GetFiled()
 }
 
-// tally is a change in what one session takes.
-type tally struct {
+// quotaChange is a change in the resources that one session uses.
+type quotaChange struct {
 	project       string
 	before, after *coppicev1.Resources
 	limited       bool
 }
 
-func (t *Txn) tally(session *Session, after *coppicev1.Resources) {
-	t.tallies[session.GetId()] = tally{session.GetProject(), session.took, after, session.asksForMore()}
+func (t *Txn) noteQuotaChange(session *Session, after *coppicev1.Resources) {
+	t.quotaChanges[session.GetId()] = quotaChange{session.GetProject(), session.storedResources, after, session.subjectToQuota()}
 }
 
-// count adds the tallies to the transaction, once.
-func (t *Txn) count() {
+// applyQuotaChanges adds the counter updates and quota checks to the transaction. It forgets the
+// changes, so that a repeated Commit does not add them twice.
+func (t *Txn) applyQuotaChanges() {
 	changes, limited := map[string]int64{}, false
-	for _, one := range t.tallies {
-		limited = limited || one.limited
+	for _, session := range t.quotaChanges {
+		limited = limited || session.limited
 		for i := range resources.Len() {
 			resource := resources.Get(i)
-			change := int64(one.after.ProtoReflect().Get(resource).Uint() - one.before.ProtoReflect().Get(resource).Uint())
-			if changes[counter(resource, "")] += change; one.project != "" {
-				changes[counter(resource, one.project)] += change
+			change := int64(session.after.ProtoReflect().Get(resource).Uint() - session.before.ProtoReflect().Get(resource).Uint())
+			if changes[counterField(resource, "")] += change; session.project != "" {
+				changes[counterField(resource, session.project)] += change
 			}
 		}
 	}
-	clear(t.tallies)
+	clear(t.quotaChanges)
 	for _, field := range slices.Sorted(maps.Keys(changes)) {
 		if changes[field] > 0 && limited {
 			t.db.Cap(t.db.Key("used"), t.db.Key("quotas"), field, changes[field])
@@ -84,30 +87,30 @@ func (t *Txn) count() {
 	}
 }
 
-func (t *Txn) limit(project string, quota *coppicev1.Resources) {
+func (t *Txn) setQuota(project string, quota *coppicev1.Resources) {
 	for i := range resources.Len() {
-		if field, most := counter(resources.Get(i), project), quota.ProtoReflect().Get(resources.Get(i)).Uint(); most > 0 {
-			t.db.Do("HSET", t.db.Key("quotas"), field, most)
+		if field, limit := counterField(resources.Get(i), project), quota.ProtoReflect().Get(resources.Get(i)).Uint(); limit > 0 {
+			t.db.Do("HSET", t.db.Key("quotas"), field, limit)
 		} else {
 			t.db.Do("HDEL", t.db.Key("quotas"), field)
 		}
 	}
 }
 
-// RequireEmpty has the commit conflict if the organisation has a session or a template.
+// RequireEmpty makes the commit conflict if the organisation has a session or a template.
 func (t *Txn) RequireEmpty() { t.requireEmpty("") }
 
 func (t *Txn) requireEmpty(project string) {
 	for _, name := range []protoreflect.Name{"sessions", "templates"} {
-		t.db.Guard(t.db.Key("used"), counter(resources.ByName(name), project), "")
+		t.db.Guard(t.db.Key("used"), counterField(resources.ByName(name), project), "")
 	}
 }
 
-// Used reads what a project takes, or with none the organisation.
+// Used reads the resources that a project uses. An empty project means the whole organisation.
 func (s *Store) Used(ctx context.Context, org, project string) (*coppicev1.Resources, error) {
 	fields, used := make([]string, resources.Len()), &coppicev1.Resources{}
 	for i := range fields {
-		fields[i] = counter(resources.Get(i), project)
+		fields[i] = counterField(resources.Get(i), project)
 	}
 	values, err := s.db.Fields(ctx, database.OrgKey(org, "used"), fields...)
 	for i, text := range values {
@@ -117,19 +120,19 @@ func (s *Store) Used(ctx context.Context, org, project string) (*coppicev1.Resou
 	return used, err
 }
 
-func overQuota(over database.OverCap) error {
+func quotaError(over database.OverCap) error {
 	name, project, _ := strings.Cut(over.Field, " ")
-	whose, who := "the organisation's", "the operator"
+	owner, administrator := "the organisation's", "the operator"
 	if project != "" {
-		whose, who = fmt.Sprintf("the project %s's", project), "an admin"
+		owner, administrator = fmt.Sprintf("the project %s's", project), "an admin"
 	}
-	most, advice := fmt.Sprint(over.Cap), "delete some"
+	limit, advice := fmt.Sprint(over.Cap), "delete some"
 	name, inBytes := strings.CutSuffix(name, "_bytes")
 	if inBytes {
-		most = units.BytesSize(float64(over.Cap))
+		limit = units.BytesSize(float64(over.Cap))
 	}
 	if slices.Contains([]string{"awake_sessions", "cpus", "memory"}, name) {
 		advice = "suspend a session"
 	}
-	return status.Errorf(codes.ResourceExhausted, "this would pass %s quota of %s, which is %s: %s, or have %s raise it", whose, strings.ReplaceAll(name, "_", " "), most, advice, who)
+	return status.Errorf(codes.ResourceExhausted, "this would exceed %s quota of %s, which is %s: %s, or have %s raise it", owner, strings.ReplaceAll(name, "_", " "), limit, advice, administrator)
 }

@@ -8,8 +8,8 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
-// receiptsKept is how long a request can be repeated.
-const receiptsKept = 24 * time.Hour
+// receiptTTL is how long a repeated request is recognised.
+const receiptTTL = 24 * time.Hour
 
 // Receipt reads a request's receipt, which is nil if there is none.
 func (s *Store) Receipt(ctx context.Context, org, id string) (*recordv1.Receipt, error) {
@@ -20,14 +20,14 @@ func (s *Store) Receipt(ctx context.Context, org, id string) (*recordv1.Receipt,
 	return receipt, nil
 }
 
-// PutReceipt writes the receipt of a request that must have none yet.
+// PutReceipt writes a request's receipt. The commit conflicts if the request already has one.
 func (t *Txn) PutReceipt(id string, receipt *recordv1.Receipt) {
 	t.db.Guard(t.db.Key("receipt", id), "record", "")
 	t.db.Do("HSET", t.db.Key("receipt", id), "record", t.db.Encode(receipt))
-	t.db.Do("EXPIRE", t.db.Key("receipt", id), int(receiptsKept.Seconds()))
+	t.db.Do("EXPIRE", t.db.Key("receipt", id), int(receiptTTL.Seconds()))
 }
 
-// DeleteReceipt withdraws a receipt, so that its request counts as new again.
+// DeleteReceipt removes a receipt, so that a repeat of its request runs again.
 func (t *Txn) DeleteReceipt(id string) {
 	t.db.Do("DEL", t.db.Key("receipt", id))
 }

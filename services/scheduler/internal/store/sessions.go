@@ -17,17 +17,18 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Session is a session's record as it was read. Writing it back fails with
-// ErrConflict if another has written it since.
+// Session is a session's record as it was read. Writing it back fails with ErrConflict if somebody
+// else has written it in the meantime.
 type Session struct {
 	*coppicev1.Session
 	Record *recordv1.Session
 
+	// The other fields describe the record as it is stored, so that a write can update its indexes.
 	revision             string
 	placedOn, strandedOn string
-	was                  gist
+	storedSummary        recordSummary
 	knownAs              []string
-	took                 *coppicev1.Resources
+	storedResources      *coppicev1.Resources
 }
 
 // NewSession wraps a record that is not stored yet.
@@ -35,31 +36,31 @@ func NewSession(r *recordv1.Session) *Session {
 	return &Session{Session: r.GetSession(), Record: r}
 }
 
-func (s *Session) storedAs(revision string) {
-	s.revision, s.placedOn, s.strandedOn, s.was, s.knownAs = revision, s.placement(), s.stranding(), s.gist(), s.handles()
-	s.took = s.takes()
+func (s *Session) markStored(revision string) {
+	s.revision, s.placedOn, s.strandedOn, s.storedSummary, s.knownAs = revision, s.placedNode(), s.strandedNode(), s.summary(), s.handles()
+	s.storedResources = s.resourcesUsed()
 }
 
-// Sandbox names the session's present or last sandbox.
+// Sandbox identifies the session's current or last sandbox.
 func (s *Session) Sandbox() *nodev1.SandboxRef {
 	return &nodev1.SandboxRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), Generation: s.GetGeneration()}
 }
 
-// SnapshotRef names one of the session's snapshots.
+// SnapshotRef identifies one of the session's snapshots.
 func (s *Session) SnapshotRef(id string) *nodev1.SnapshotRef {
 	return &nodev1.SnapshotRef{Organisation: s.GetOrganisation(), SessionId: s.GetId(), SnapshotId: id}
 }
 
-// placement is the node that the session counts on having its sandbox, if any.
-func (s *Session) placement() string {
+// placedNode returns the node of a running or paused session, and otherwise nothing.
+func (s *Session) placedNode() string {
 	if s.GetState() == coppicev1.SessionState_SESSION_STATE_RUNNING || s.GetState() == coppicev1.SessionState_SESSION_STATE_PAUSED {
 		return s.GetNode()
 	}
 	return ""
 }
 
-// stranding is the node that may still have the sandbox of a session that has failed, if any.
-func (s *Session) stranding() string {
+// strandedNode returns the node that may still have a failed session's sandbox, if any.
+func (s *Session) strandedNode() string {
 	if s.Record.GetStranded() {
 		return s.GetNode()
 	}
@@ -80,17 +81,17 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 		return nil, err
 	}
 	if found[id] == nil {
-		return nil, NoSession(idOrName)
+		return nil, SessionNotFound(idOrName)
 	}
 	return observed(ctx, found[id]), nil
 }
 
-// NoSession is the answer for one that is absent, and so for one that a caller may not see.
-func NoSession(idOrName string) error {
+// SessionNotFound is the error for a session that does not exist, or that the caller may not see.
+func SessionNotFound(idOrName string) error {
 	return status.Errorf(codes.NotFound, "there is no session %.80q: list the sessions to see their ids and names", idOrName)
 }
 
-// Sessions reads those of the sessions that exist, by id.
+// Sessions reads sessions by id. The result leaves out those that do not exist.
 func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[string]*Session, error) {
 	replies := map[string]*redis.MapStringStringCmd{}
 	err := database.Try(ctx, func() error {
@@ -115,7 +116,7 @@ func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[st
 			return nil, err
 		}
 		found[id] = NewSession(r)
-		found[id].storedAs(reply.Val()["revision"])
+		found[id].markStored(reply.Val()["revision"])
 	}
 	return found, nil
 }
@@ -125,28 +126,29 @@ func (s *Store) Pending(ctx context.Context, org string) ([]string, error) {
 	return s.db.Members(ctx, database.OrgKey(org, "pending"))
 }
 
-// PlacedOn lists the sessions that run or are paused on a node.
+// PlacedOn lists the sessions that are running or paused on a node.
 func (s *Store) PlacedOn(ctx context.Context, org, node string) ([]string, error) {
 	return s.db.Members(ctx, database.OrgKey(org, "placed", node))
 }
 
-// ExpectedOn lists those, and the sessions that are stranded there.
+// ExpectedOn lists the sessions that are running, paused or stranded on a node.
 func (s *Store) ExpectedOn(ctx context.Context, org, node string) ([]string, error) {
 	return database.Get(ctx, func() ([]string, error) {
 		return s.db.Redis.SUnion(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "stranded", node)).Result()
 	})
 }
 
-// PutSession writes a session. A new one's name must be free.
+// PutSession writes a session and updates its indexes and quota counters. The commit conflicts if
+// the session has changed since it was read, or if it is new and its name is taken.
 func (t *Txn) PutSession(session *Session) {
 	id := session.GetId()
 	session.UpdateTime = timestamppb.Now()
 	session.Recovering = session.Record.GetRecovery() != nil || session.Record.GetOperation().GetKind() == recordv1.OperationKind_OPERATION_KIND_SALVAGE
-	// By the clock, so that it goes on growing after Redis has lost some writes.
+	// The serial follows the clock, so that it keeps growing after Redis has lost some writes.
 	session.Record.Serial = max(session.Record.GetSerial()+1, uint64(time.Now().UnixMicro()))
 	session.Record.Filed = session.Record.GetFiled() || session.GetStoredSnapshotId() != ""
-	if session.Record.GetFiled() && session.gist() != session.was {
-		t.MarkUnfiled(id)
+	if session.Record.GetFiled() && session.summary() != session.storedSummary {
+		t.MarkBucketRecordStale(id)
 	}
 	if start := session.Record.GetOperation().GetStart(); start != nil {
 		t.db.Do("SADD", t.db.Key("hosts"), start.GetNode())
@@ -167,17 +169,17 @@ func (t *Txn) PutSession(session *Session) {
 	} else {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
-	t.plan(session)
+	t.indexDueTime(session)
 	t.indexLease(session, session.Record.GetLease() != nil)
-	t.tally(session, session.takes())
+	t.noteQuotaChange(session, session.resourcesUsed())
 	t.rename(session, session.handles())
-	t.place(session, session.placement(), session.stranding())
+	t.indexPlacement(session, session.placedNode(), session.strandedNode())
 }
 
-// deletionsKept is how long a deleted session's events stay, and the fact that it was deleted.
-const deletionsKept = 24 * time.Hour
+// tombstoneTTL is how long a deleted session's events and tombstone are kept.
+const tombstoneTTL = 24 * time.Hour
 
-// DeleteSession removes a session and its snapshots' records.
+// DeleteSession removes a session and the records of its snapshots, and leaves a tombstone.
 func (t *Txn) DeleteSession(session *Session) {
 	id := session.GetId()
 	t.db.Guard(t.db.Key("session", id), "revision", session.revision)
@@ -188,24 +190,24 @@ func (t *Txn) DeleteSession(session *Session) {
 		t.db.Do("HDEL", t.db.Key("names"), session.GetName())
 	}
 	if session.Record.GetFiled() {
-		t.MarkUnfiled(id)
+		t.MarkBucketRecordStale(id)
 	}
 	t.unindex(session)
 	t.indexLease(session, false)
-	t.tally(session, nil)
+	t.noteQuotaChange(session, nil)
 	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
-	t.db.Do("EXPIRE", t.db.Key("events", id), int(deletionsKept.Seconds()))
+	t.db.Do("EXPIRE", t.db.Key("events", id), int(tombstoneTTL.Seconds()))
 	t.db.Do("HSET", t.db.Key("deleted", id), "deleted", "1")
-	t.db.Do("EXPIRE", t.db.Key("deleted", id), int(deletionsKept.Seconds()))
-	t.place(session, "", "")
+	t.db.Do("EXPIRE", t.db.Key("deleted", id), int(tombstoneTTL.Seconds()))
+	t.indexPlacement(session, "", "")
 }
 
-// RequireDeleted makes it a conflict that a session is gone without having been deleted lately.
+// RequireDeleted makes the commit conflict unless the session has a tombstone.
 func (t *Txn) RequireDeleted(id string) { t.db.Guard(t.db.Key("deleted", id), "deleted", "1") }
 
-func (t *Txn) place(session *Session, placed, stranded string) {
+func (t *Txn) indexPlacement(session *Session, placed, stranded string) {
 	move := func(list, from, to string) {
 		if from != to && from != "" {
 			t.db.Do("SREM", t.db.Key(list, from), session.GetId())

@@ -36,7 +36,7 @@ func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string)
 	return snapshot, nil
 }
 
-// SnapshotOf finds a snapshot of any session.
+// SnapshotOf finds a snapshot by reference, without reading its session.
 func (s *Store) SnapshotOf(ctx context.Context, ref *nodev1.SnapshotRef) (*recordv1.Snapshot, error) {
 	return s.Snapshot(ctx, &Session{Session: &coppicev1.Session{Organisation: ref.GetOrganisation(), Id: ref.GetSessionId()}}, ref.GetSnapshotId())
 }
@@ -47,7 +47,7 @@ func (s *Store) History(ctx context.Context, session *Session) (retention.Histor
 	return history, err
 }
 
-// CountSnapshots says how many snapshots a session has.
+// CountSnapshots returns the number of a session's snapshots.
 func (s *Store) CountSnapshots(ctx context.Context, session *Session) (int64, error) {
 	return database.Get(ctx, func() (int64, error) {
 		return s.db.Redis.HLen(ctx, database.OrgKey(session.GetOrganisation(), "snapshots", session.GetId())).Result()
@@ -78,8 +78,8 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 	return page, token, err
 }
 
-// PutSnapshot writes a snapshot. The transaction must write its session too,
-// whose revision guards all its snapshots.
+// PutSnapshot writes a snapshot's record. The transaction must write the session too, because the
+// session's revision guards all its snapshots.
 func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
 	t.db.Do("HSET", t.db.Key("snapshots", session), snapshot.GetId(), t.db.Encode(r))
@@ -88,11 +88,11 @@ func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 		t.db.Do("HSET", t.db.Key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
 	}
 	if retention.Stored(r) {
-		t.MarkUnfiled(session)
+		t.MarkBucketRecordStale(session)
 	}
 }
 
-// DeleteSnapshot removes a snapshot's record, under the same rule as PutSnapshot.
+// DeleteSnapshot removes a snapshot's record. The transaction must write the session too.
 func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
 	t.db.Do("HDEL", t.db.Key("snapshots", session), snapshot.GetId())
@@ -101,6 +101,6 @@ func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 		t.db.Do("HDEL", t.db.Key("snapshot-names", session), snapshot.GetName())
 	}
 	if retention.Stored(r) {
-		t.MarkUnfiled(session)
+		t.MarkBucketRecordStale(session)
 	}
 }

@@ -1,4 +1,6 @@
-// Package store keeps the control plane's records in Redis.
+// Package store keeps the control plane's records in Redis. Reads are methods of Store. Writes to
+// one organisation's records are collected in a Txn, which applies them atomically and only if the
+// records that it guards have not changed since they were read.
 package store
 
 import (
@@ -9,13 +11,13 @@ import (
 	"github.com/coppice/coppice/internal/record"
 )
 
-// Store is the database.
+// Store reads and writes the records. It is safe for concurrent use.
 type Store struct {
 	db      *database.DB
-	reports reports
+	reports reportBatcher
 }
 
-// Open returns a store on a Redis.
+// Open returns a store. It connects to Redis on first use.
 func Open(settings config.Redis) (*Store, error) {
 	db, err := database.Open(settings)
 	return &Store{db: db}, err
@@ -24,25 +26,25 @@ func Open(settings config.Redis) (*Store, error) {
 // Close ends the connections to Redis.
 func (s *Store) Close() error { return s.db.Close() }
 
-// CheckLayout refuses the database of a newer Coppice.
+// CheckLayout refuses a database that a newer Coppice has written.
 func (s *Store) CheckLayout(ctx context.Context) error { return s.db.CheckLayout(ctx) }
 
-// ControlPlane returns the id of all the services that share the database.
+// ControlPlane returns the id that all services using this database share.
 func (s *Store) ControlPlane(ctx context.Context) (string, error) { return s.db.ControlPlane(ctx) }
 
-// Risks says how Redis is set to lose data.
+// Risks lists the settings of Redis that could make it lose data.
 func (s *Store) Risks(ctx context.Context) ([]string, error) { return s.db.Risks(ctx) }
 
-// Listen passes on the notices that Until waits for, until ctx ends.
+// Listen receives the change notices that Until waits for, until ctx ends.
 func (s *Store) Listen(ctx context.Context) { s.db.Listen(ctx, database.OrgKey("*", "changes")) }
 
-// Until calls check now, and again whenever the session may have changed, until
-// it is done or fails. An empty id stands for any session.
+// Until calls check now, and again whenever the session may have changed, until check is done or
+// fails. With an empty id it watches all the organisation's sessions.
 func (s *Store) Until(ctx context.Context, org, sessionID string, check func() (done bool, err error)) error {
 	return s.db.Until(ctx, database.OrgKey(org, "changes"), sessionID, check)
 }
 
-// read decodes a hash's field into r, and reports whether it was there.
+// read decodes a hash field into r, and reports whether the field exists.
 func (s *Store) read(ctx context.Context, key, name string, r record.Record) (bool, error) {
 	data, err := s.db.Read(ctx, key, name, r)
 	return data != "", err

@@ -13,14 +13,14 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
-// reportsEvery spaces the writes of nodes' reports. Redis answers nobody while it syncs a
-// write, and a large fleet would have it syncing all the time.
-const reportsEvery = 100 * time.Millisecond
+// reportWriteInterval is the least time between two writes of nodes' reports. Redis answers nobody
+// while it syncs a write, and a large fleet would keep it syncing all the time.
+const reportWriteInterval = 100 * time.Millisecond
 
-type reports struct {
-	mu      sync.Mutex
-	waiting *reportBatch
-	wrote   time.Time
+type reportBatcher struct {
+	mu        sync.Mutex
+	waiting   *reportBatch
+	lastWrite time.Time
 }
 
 type reportBatch struct {
@@ -29,7 +29,7 @@ type reportBatch struct {
 	err     error
 }
 
-// PutNode records a node's report, with any others that come meanwhile.
+// PutNode writes a node's report, in one batch with the others that arrive at about the same time.
 func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
 	data, err := record.Marshal(&recordv1.Node{Status: node})
 	if err != nil {
@@ -38,7 +38,7 @@ func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
 	s.reports.mu.Lock()
 	if s.reports.waiting == nil {
 		s.reports.waiting = &reportBatch{byNode: map[string]any{}, written: make(chan struct{})}
-		time.AfterFunc(time.Until(s.reports.wrote.Add(reportsEvery)), func() { s.writeReports(context.WithoutCancel(ctx)) })
+		time.AfterFunc(time.Until(s.reports.lastWrite.Add(reportWriteInterval)), func() { s.writeReports(context.WithoutCancel(ctx)) })
 	}
 	batch := s.reports.waiting
 	batch.byNode[node.GetNode().GetId()] = data
@@ -55,7 +55,7 @@ func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
 func (s *Store) writeReports(ctx context.Context) {
 	s.reports.mu.Lock()
 	batch := s.reports.waiting
-	s.reports.waiting, s.reports.wrote = nil, time.Now()
+	s.reports.waiting, s.reports.lastWrite = nil, time.Now()
 	s.reports.mu.Unlock()
 
 	defer close(batch.written)

@@ -12,14 +12,15 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
-// This file holds the records that belong to no one organisation.
+// This file has the operator's templates and the schedulers' leases, which belong to no
+// organisation.
 
 // Template finds one of the operator's templates by name.
 func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, error) {
 	r := &recordv1.Template{}
 	found, err := s.read(ctx, database.GlobalKey("templates"), name, r)
 	if err == nil && !found {
-		err = status.Errorf(codes.NotFound, "no node has brought the template %q yet", name)
+		err = status.Errorf(codes.NotFound, "no node has reported the template %q yet", name)
 	}
 	return r.GetTemplate(), err
 }
@@ -36,13 +37,13 @@ func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.
 	return s.write(ctx, database.GlobalKey("templates"), name, &recordv1.Template{Template: offered})
 }
 
-// RenewLease says that a scheduler is alive, for that long.
-func (s *Store) RenewLease(ctx context.Context, scheduler string, length time.Duration) error {
+// RenewSchedulerLease marks a scheduler as alive for a length of time.
+func (s *Store) RenewSchedulerLease(ctx context.Context, scheduler string, length time.Duration) error {
 	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), "", length).Err() })
 }
 
-// HasLease reports whether a scheduler is alive.
-func (s *Store) HasLease(ctx context.Context, scheduler string) (alive bool, err error) {
+// HasSchedulerLease reports whether a scheduler is alive.
+func (s *Store) HasSchedulerLease(ctx context.Context, scheduler string) (alive bool, err error) {
 	err = database.Try(ctx, func() error {
 		count, err := s.db.Redis.Exists(ctx, database.GlobalKey("scheduler", scheduler)).Result()
 		alive = count > 0
