@@ -1,13 +1,9 @@
 package egress
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/pem"
 	"fmt"
 	"io"
 	"log"
@@ -26,6 +22,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/certs"
 )
 
 const (
@@ -78,26 +75,24 @@ func newInternet() (*internet, error) {
 
 // certify makes one self-signed certificate for all hosts.
 func (n *internet) certify() error {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return err
-	}
-	template := &x509.Certificate{
+	pair, err := certs.SelfSign(&x509.Certificate{
 		Subject: pkix.Name{CommonName: domain}, DNSNames: []string{"*." + domain}, IsCA: true, BasicConstraintsValid: true,
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
-	}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	})
 	if err != nil {
 		return err
 	}
-	n.certificate = tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}
+	if n.certificate, err = pair.TLS(); err != nil {
+		return err
+	}
 	file, err := os.CreateTemp("", "coppice-hosts-*.pem")
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	n.caFile = file.Name()
-	return pem.Encode(file, &pem.Block{Type: "CERTIFICATE", Bytes: der})
+	_, err = file.Write(pair.Cert)
+	return err
 }
 
 // options are those of a stack that can reach nothing else.

@@ -3,13 +3,9 @@
 package site
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/pem"
 	"errors"
 	"io"
 	"log"
@@ -20,6 +16,7 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/certs"
 )
 
 // Site is a running server.
@@ -60,20 +57,17 @@ func ServeAt(ip, name, dir string, handler http.Handler) (*Site, error) {
 }
 
 func (s *Site) certify() (tls.Certificate, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return tls.Certificate{}, err
-	}
-	template := &x509.Certificate{
+	pair, err := certs.SelfSign(&x509.Certificate{
 		Subject: pkix.Name{CommonName: s.Name}, DNSNames: []string{s.Name}, IsCA: true, BasicConstraintsValid: true,
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
-	}
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	})
 	if err != nil {
 		return tls.Certificate{}, err
 	}
-	err = os.WriteFile(s.CAFile, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), 0o644)
-	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, err
+	if err := os.WriteFile(s.CAFile, pair.Cert, 0o644); err != nil {
+		return tls.Certificate{}, err
+	}
+	return pair.TLS()
 }
 
 // Connect makes the site all that a stack's gateway can reach by name, from its next Up.

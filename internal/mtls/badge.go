@@ -2,12 +2,8 @@ package mtls
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -19,6 +15,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/rpc"
 )
 
@@ -120,11 +117,10 @@ func parse(text []byte) (*tls.Certificate, *x509.Certificate, error) {
 
 // newKey returns a private key in PEM, and its public key in PKIX form.
 func newKey() (private, public []byte, err error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, private, err := certs.NewKey()
 	if err != nil {
 		return nil, nil, err
 	}
-	private, privateErr := x509.MarshalPKCS8PrivateKey(key)
-	public, publicErr := x509.MarshalPKIXPublicKey(key.Public())
-	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}), public, errors.Join(privateErr, publicErr)
+	public, err = x509.MarshalPKIXPublicKey(key.Public())
+	return private, public, err
 }

@@ -1,12 +1,8 @@
 package main
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"io"
 	"log"
@@ -22,6 +18,7 @@ import (
 	"github.com/miekg/dns"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/testbed"
 )
@@ -101,17 +98,17 @@ func (w *world) resolve(out dns.ResponseWriter, query *dns.Msg) {
 }
 
 func (w *world) certificate() tls.Certificate {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	require.NoError(w.t, err)
 	template := &x509.Certificate{
 		DNSNames: []string{"api.test", "other.test"}, IPAddresses: []net.IP{net.ParseIP("203.0.113.10")},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(time.Hour),
 	}
 	template.Subject.CommonName = "world"
-	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	pair, err := certs.SelfSign(template)
 	require.NoError(w.t, err)
-	w.write("world.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})))
-	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}
+	w.write("world.pem", string(pair.Cert))
+	certificate, err := pair.TLS()
+	require.NoError(w.t, err)
+	return certificate
 }
 
 // drip serves /drip: a first event, and a second once the channel is closed.

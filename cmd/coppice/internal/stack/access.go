@@ -2,8 +2,8 @@ package stack
 
 import (
 	"cmp"
-	"crypto/tls"
 	"crypto/x509"
+	"crypto/x509/pkix"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,8 +12,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
-	"github.com/coppice/coppice/cmd/coppice/internal/stack/certs"
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/textfile"
 )
@@ -114,7 +115,7 @@ func (s *stack) certificate(files config.TLS, host string, others ...string) (pa
 		hosts = append(hosts, ip)
 	}
 	slices.Sort(hosts)
-	pair, err = certs.Issue(authority, slices.Compact(hosts))
+	pair, err = issueAPICertificate(authority, slices.Compact(hosts))
 	return pair, authority.Cert, err
 }
 
@@ -125,13 +126,38 @@ func (s *stack) authority() (certs.Pair, error) {
 	if !errors.Is(err, fs.ErrNotExist) {
 		return pair, err
 	}
-	if pair, err = certs.NewAuthority(); err != nil {
+	if pair, err = newAuthority(); err != nil {
 		return pair, err
 	}
 	if err := writeFile(keyFile, pair.Key, owner{mode: 0o600}); err != nil {
 		return pair, err
 	}
 	return pair, writeFile(certFile, pair.Cert, owner{mode: 0o644})
+}
+
+func newAuthority() (certs.Pair, error) {
+	return certs.SelfSign(withValidity(&x509.Certificate{
+		Subject:               pkix.Name{CommonName: "Coppice CA"},
+		KeyUsage:              x509.KeyUsageCertSign,
+		IsCA:                  true,
+		BasicConstraintsValid: true,
+		MaxPathLenZero:        true,
+	}))
+}
+
+func issueAPICertificate(ca certs.Pair, hosts []string) (certs.Pair, error) {
+	authority, err := certs.ParseAuthority(ca)
+	if err != nil {
+		return certs.Pair{}, err
+	}
+	return authority.Issue(withValidity(certs.ServerTemplate(pkix.Name{CommonName: "Coppice API"}, hosts...)))
+}
+
+// withValidity starts a day early, for clients whose clocks are behind. It ends after ten
+// years, because nothing renews these certificates while the stack runs.
+func withValidity(template *x509.Certificate) *x509.Certificate {
+	template.NotBefore, template.NotAfter = time.Now().Add(-24*time.Hour), time.Now().AddDate(10, 0, 0)
+	return template
 }
 
 func readPair(certFile, keyFile string) (pair certs.Pair, err error) {
@@ -144,7 +170,7 @@ func readPair(certFile, keyFile string) (pair certs.Pair, err error) {
 // certifiedName returns host if the certificate is good for it, and else a name
 // that it is good for.
 func certifiedName(pair certs.Pair, host string) (string, error) {
-	parsed, err := tls.X509KeyPair(pair.Cert, pair.Key)
+	parsed, err := pair.TLS()
 	if err != nil {
 		return "", err
 	}

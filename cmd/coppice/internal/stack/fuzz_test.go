@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/cmd/coppice/internal/stack/backup"
-	"github.com/coppice/coppice/cmd/coppice/internal/stack/certs"
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/textfile/textfiletest"
 	backupv1 "github.com/coppice/coppice/proto/coppice/backup/v1"
@@ -74,7 +74,7 @@ func FuzzBackup(f *testing.F) {
 }
 
 func TestCertificatesSavedOnWindowsAreTheCleanOnes(t *testing.T) {
-	clean, err := certs.NewAuthority()
+	clean, err := newAuthority()
 	require.NoError(t, err)
 	path, both := filepath.Join(t.TempDir(), "both.pem"), string(clean.Cert)+string(clean.Key)
 	for how, saved := range textfiletest.OnWindows(both) {

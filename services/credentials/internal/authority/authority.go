@@ -4,18 +4,16 @@ package authority
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/pem"
 	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/database"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
@@ -128,25 +126,13 @@ func (k Keeper) propose(ctx context.Context) (string, *credentialsv1.AuthorityVa
 
 // generate makes an authority. The label tells deployments apart in a trust store.
 func generate(label string) (*credentialsv1.AuthorityValue, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
-	template := &x509.Certificate{
+	pair, err := certs.SelfSign(&x509.Certificate{
 		Subject:               pkix.Name{Organization: []string{"Coppice"}, CommonName: label},
 		NotBefore:             time.Now().Add(-slack),
 		NotAfter:              time.Now().AddDate(years, 0, 0),
 		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 		BasicConstraintsValid: true,
 		IsCA:                  true,
-	}
-	certificate, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	if err != nil {
-		return nil, err
-	}
-	private, err := x509.MarshalPKCS8PrivateKey(key)
-	return &credentialsv1.AuthorityValue{
-		CertificatePem: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate}),
-		KeyPem:         pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
-	}, err
+	})
+	return &credentialsv1.AuthorityValue{CertificatePem: pair.Cert, KeyPem: pair.Key}, err
 }

@@ -2,15 +2,13 @@ package server
 
 import (
 	"context"
-	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/certs"
 	"github.com/coppice/coppice/internal/mtls"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
@@ -30,16 +28,15 @@ func (c certificates) IssueCertificate(ctx context.Context, req *credentialsv1.I
 	if err != nil {
 		return nil, err
 	}
-	issuer, err := tls.X509KeyPair(authority.GetCertificatePem(), authority.GetKeyPem())
+	issuer, err := certs.ParseAuthority(certs.Pair{Cert: authority.GetCertificatePem(), Key: authority.GetKeyPem()})
 	if err != nil {
 		return nil, err
 	}
 	template := mtls.Identity{Role: mtls.Role(req.GetRole()), Node: req.GetNode(), Enrolment: req.GetEnrolment()}.Template()
 	template.NotBefore, template.NotAfter = time.Now().Add(-mtls.Backdating), time.Now().Add(req.GetLifetime().AsDuration())
-	signed, err := x509.CreateCertificate(rand.Reader, template, issuer.Leaf, key, issuer.PrivateKey)
+	signed, err := issuer.Sign(template, key)
 	if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "certify the %s's key: %v", req.GetRole(), err)
 	}
-	chain := append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: signed}), authority.GetCertificatePem()...)
-	return &credentialsv1.IssueCertificateResponse{Chain: chain}, nil
+	return &credentialsv1.IssueCertificateResponse{Chain: append(signed, authority.GetCertificatePem()...)}, nil
 }

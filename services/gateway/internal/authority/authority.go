@@ -3,20 +3,16 @@ package authority
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
 	"crypto/x509/pkix"
 	"fmt"
-	"net"
 	"sync/atomic"
 	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"google.golang.org/grpc"
 
+	"github.com/coppice/coppice/internal/certs"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
@@ -33,7 +29,7 @@ const (
 // Authority signs with the deployment's key, which it fetches on first use.
 type Authority struct {
 	client credentialsv1.GrantServiceClient
-	root   atomic.Pointer[tls.Certificate]
+	root   atomic.Pointer[certs.Authority]
 	leaves *lru.Cache[string, *tls.Certificate]
 }
 
@@ -60,7 +56,7 @@ func (a *Authority) Certificate(ctx context.Context, host string) (*tls.Certific
 	return leaf, nil
 }
 
-func (a *Authority) fetchRoot(ctx context.Context) (*tls.Certificate, error) {
+func (a *Authority) fetchRoot(ctx context.Context) (*certs.Authority, error) {
 	if root := a.root.Load(); root != nil {
 		return root, nil
 	}
@@ -70,40 +66,23 @@ func (a *Authority) fetchRoot(ctx context.Context) (*tls.Certificate, error) {
 	if err != nil {
 		return nil, err
 	}
-	root, err := tls.X509KeyPair(answer.GetCertificatePem(), answer.GetKeyPem())
+	root, err := certs.ParseAuthority(certs.Pair{Cert: answer.GetCertificatePem(), Key: answer.GetKeyPem()})
 	if err != nil {
 		return nil, err
 	}
-	a.root.Store(&root)
-	return &root, nil
+	a.root.Store(root)
+	return root, nil
 }
 
-func sign(root *tls.Certificate, host string) (*tls.Certificate, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
+func sign(root *certs.Authority, host string) (*tls.Certificate, error) {
+	// The host is not the common name, which has room for only 64 bytes.
+	template := certs.ServerTemplate(pkix.Name{Organization: []string{"Coppice gateway"}}, host)
 	now := time.Now()
-	template := &x509.Certificate{
-		// The host is not the common name, which has room for only 64 bytes.
-		Subject:   pkix.Name{Organization: []string{"Coppice gateway"}},
-		NotBefore: now.Add(-day), NotAfter: now.Add(lifetime),
-		KeyUsage:              x509.KeyUsageDigitalSignature,
-		ExtKeyUsage:           []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
-		BasicConstraintsValid: true,
-	}
-	if address := net.ParseIP(host); address != nil {
-		template.IPAddresses = []net.IP{address}
-	} else {
-		template.DNSNames = []string{host}
-	}
-	der, err := x509.CreateCertificate(rand.Reader, template, root.Leaf, key.Public(), root.PrivateKey)
+	template.NotBefore, template.NotAfter, template.BasicConstraintsValid = now.Add(-day), now.Add(lifetime), true
+	pair, err := root.Issue(template)
 	if err != nil {
 		return nil, err
 	}
-	leaf, err := x509.ParseCertificate(der)
-	if err != nil {
-		return nil, err
-	}
-	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}, nil
+	leaf, err := pair.TLS()
+	return &leaf, err
 }
