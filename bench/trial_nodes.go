@@ -101,14 +101,14 @@ var simulatedBase = &nodev1.Template{Digest: fmt.Sprintf("%064x", 1), CreateTime
 func (n *simulatedNode) join(ctx context.Context, control, token, dir string, running *sync.WaitGroup) error {
 	joined, err := mtls.Join(ctx, []string{control}, token, mtls.Identity{Node: n.id, Enrolment: rand.Text()})
 	path := filepath.Join(dir, n.id)
-	if err := errors.Join(err, os.WriteFile(path, joined.Badges[mtls.Node], 0o600)); err != nil {
+	if err := errors.Join(err, os.WriteFile(path, joined.Certificates[mtls.Node], 0o600)); err != nil {
 		return err
 	}
-	badge, err := mtls.Load(path)
+	certificate, err := mtls.Load(path)
 	if err != nil {
 		return err
 	}
-	conn, err := badge.Dial(mtls.Identity{Role: mtls.Scheduler}, control)
+	conn, err := certificate.Dial(mtls.Identity{Role: mtls.Scheduler}, control)
 	if err != nil {
 		return err
 	}
@@ -116,7 +116,7 @@ func (n *simulatedNode) join(ctx context.Context, control, token, dir string, ru
 	if err != nil {
 		return err
 	}
-	server := rpc.NewServer(badge.ServeOnly(mtls.Scheduler))
+	server := rpc.NewServer(certificate.ServeOnly(mtls.Scheduler))
 	nodev1.RegisterSandboxServiceServer(server, n)
 	guestv1.RegisterWorkServiceServer(server, n)
 	running.Go(func() { _ = rpc.Serve(ctx, server, listener) })

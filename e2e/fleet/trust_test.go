@@ -20,15 +20,15 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func badgeOf(t require.TestingT, host *stack.Stack, role mtls.Role) *mtls.Badge {
-	badge, err := mtls.Load(filepath.Join(host.DataDir, "state", string(role), "identity.pem"))
+func certificateOf(t require.TestingT, host *stack.Stack, role mtls.Role) *mtls.Certificate {
+	certificate, err := mtls.Load(filepath.Join(host.DataDir, "state", string(role), "identity.pem"))
 	require.NoError(t, err)
-	return badge
+	return certificate
 }
 
 // as connects to the schedulers as one of a node's services.
 func as(t *testing.T, host *stack.Stack, role mtls.Role) *grpc.ClientConn {
-	conn, err := badgeOf(t, host, role).Dial(mtls.Identity{Role: mtls.Scheduler}, host.Config.Fleet.Join...)
+	conn, err := certificateOf(t, host, role).Dial(mtls.Identity{Role: mtls.Scheduler}, host.Config.Fleet.Join...)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
@@ -75,14 +75,14 @@ func leastPrivilege(t *testing.T, w *world, u user) {
 		assert.Equal(t, codes.PermissionDenied, code, what)
 	}
 
-	list := func(badge *mtls.Badge) codes.Code {
-		conn, err := badge.Dial(mtls.Identity{Role: mtls.Node, Node: home.id}, home.ip+":7422")
+	list := func(certificate *mtls.Certificate) codes.Code {
+		conn, err := certificate.Dial(mtls.Identity{Role: mtls.Node, Node: home.id}, home.ip+":7422")
 		require.NoError(t, err)
 		defer conn.Close()
 		return codeOf(nodev1.NewSandboxServiceClient(conn).ListSandboxes(u.ctx, &nodev1.ListSandboxesRequest{}))
 	}
-	assert.Equal(t, codes.OK, list(badgeOf(t, w.controls[0], mtls.Scheduler)))
-	assert.Equal(t, codes.Unavailable, list(badgeOf(t, stranger.Stack, mtls.Node)), "one node has called another")
+	assert.Equal(t, codes.OK, list(certificateOf(t, w.controls[0], mtls.Scheduler)))
+	assert.Equal(t, codes.Unavailable, list(certificateOf(t, stranger.Stack, mtls.Node)), "one node has called another")
 
 	require.NoError(t, s.suspend())
 	assert.Equal(t, codes.PermissionDenied, codeOf(secrets(as(t, home.Stack, mtls.Gateway))))
@@ -123,7 +123,7 @@ func renewal(t *testing.T, w *world, u user) {
 	until := w.began.Add(certificateLifetime + time.Second)
 	eventually(t, func(c *assert.CollectT) {
 		for role, host := range holders {
-			assert.True(c, badgeOf(c, host, role).Expiry().After(until), role)
+			assert.True(c, certificateOf(c, host, role).Expiry().After(until), role)
 		}
 	})
 	u.create().requireWhole()

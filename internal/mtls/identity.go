@@ -1,5 +1,5 @@
-// Package mtls is how the services of a fleet know one another across hosts: by
-// certificates of the fleet's own authority, which name a role and a node.
+// Package mtls authenticates the services of a fleet to one another with mutual TLS. The
+// fleet's own authority issues the certificates, and each names a role and a node.
 package mtls
 
 import (
@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/peer"
 )
 
-// Role is which service a certificate is for.
+// Role is the kind of service that a certificate is issued to.
 type Role string
 
 // The roles.
@@ -23,20 +23,20 @@ const (
 	Snapshotter Role = "snapshotter"
 )
 
-// NodeRoles are those of a node's host.
+// NodeRoles are the services that run on a node's host.
 var NodeRoles = []Role{Node, Gateway, Snapshotter}
 
-// NodePattern is what a node's id must be in a fleet, where it is part of a host name.
+// NodePattern matches the valid node ids in a fleet, where the id is part of a host name.
 var NodePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$`)
 
-// Identity is whom a certificate names.
+// Identity is the subject of a certificate.
 type Identity struct {
 	Role Role
 	// Node and Enrolment are empty for a scheduler.
 	Node, Enrolment string
 }
 
-// ServerName is what a caller verifies. It is never looked up.
+// ServerName returns the TLS server name that callers verify. It is never resolved in DNS.
 func (i Identity) ServerName() string {
 	if i.Node == "" {
 		return string(i.Role) + ".coppice.internal"
@@ -44,7 +44,7 @@ func (i Identity) ServerName() string {
 	return i.Node + "." + string(i.Role) + ".coppice.internal"
 }
 
-// Template is a certificate for the identity, but for its dates.
+// Template returns the certificate template for the identity. The issuer sets the validity.
 func (i Identity) Template() *x509.Certificate {
 	return &x509.Certificate{
 		Subject:     pkix.Name{OrganizationalUnit: []string{string(i.Role)}, CommonName: i.Node, SerialNumber: i.Enrolment},
@@ -62,7 +62,8 @@ func identityIn(certificate *x509.Certificate) Identity {
 	return Identity{Role: Role(subject.OrganizationalUnit[0]), Node: subject.CommonName, Enrolment: subject.SerialNumber}
 }
 
-// Caller is who made an incoming call. It is zero without a verified certificate.
+// Caller returns who made an incoming call, or the zero Identity if the caller showed no
+// verified certificate.
 func Caller(ctx context.Context) Identity {
 	if from, ok := peer.FromContext(ctx); ok {
 		if secure, ok := from.AuthInfo.(credentials.TLSInfo); ok && len(secure.State.VerifiedChains) > 0 {

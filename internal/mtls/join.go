@@ -16,14 +16,15 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// joinPatience covers a restart of the scheduler.
-const joinPatience = 5 * time.Second
+// joinRetryTime is long enough for a scheduler to restart.
+const joinRetryTime = 5 * time.Second
 
-// A token names the authority, so that a node sends it to no stranger.
+// A join token contains the authority's fingerprint, so that a node can verify the
+// scheduler before it sends the token.
 var tokenPattern = regexp.MustCompile(`^cpj_([0-9a-f]{64})_[A-Z2-7]{26,}$`)
 
-// NewToken makes a token for joining the badge's fleet.
-func (b *Badge) NewToken() string { return "cpj_" + fingerprint(b.authority) + "_" + rand.Text() }
+// NewToken returns a token for joining the fleet that issued the certificate.
+func (c *Certificate) NewToken() string { return "cpj_" + fingerprint(c.authority) + "_" + rand.Text() }
 
 func fingerprint(authority *x509.Certificate) string {
 	return fmt.Sprintf("%x", sha256.Sum256(authority.Raw))
@@ -31,8 +32,8 @@ func fingerprint(authority *x509.Certificate) string {
 
 // Enrolment is what a node gets for its token.
 type Enrolment struct {
-	// Badges holds the content of each role's identity file.
-	Badges map[Role][]byte
+	// Certificates holds the content of each role's identity file.
+	Certificates map[Role][]byte
 	// HasBase says that the fleet has a template "base".
 	HasBase bool
 }
@@ -50,24 +51,24 @@ func Join(ctx context.Context, addresses []string, token string, node Identity) 
 	defer conn.Close()
 
 	request := &nodev1.JoinRequest{Token: token, Node: node.Node, Enrolment: node.Enrolment, PublicKeys: map[string][]byte{}}
-	badges := map[Role][]byte{}
+	certificates := map[Role][]byte{}
 	for _, role := range NodeRoles {
-		if badges[role], request.PublicKeys[string(role)], err = newKey(); err != nil {
+		if certificates[role], request.PublicKeys[string(role)], err = newKey(); err != nil {
 			return Enrolment{}, err
 		}
 	}
 	var joined *nodev1.JoinResponse
-	err = rpc.Retry(ctx, joinPatience, func() (err error) {
+	err = rpc.Retry(ctx, joinRetryTime, func() (err error) {
 		joined, err = nodev1.NewMemberServiceClient(conn).Join(ctx, request)
 		return err
 	})
-	for role, private := range badges {
-		badges[role] = slices.Concat(joined.GetChains()[string(role)], private)
+	for role, private := range certificates {
+		certificates[role] = slices.Concat(joined.GetChains()[string(role)], private)
 	}
-	return Enrolment{Badges: badges, HasBase: joined.GetHasBase()}, err
+	return Enrolment{Certificates: certificates, HasBase: joined.GetHasBase()}, err
 }
 
-// pinnedTo trusts the authority that a server sends, if it has that fingerprint.
+// pinnedTo accepts a server only if its authority has the wanted fingerprint.
 func pinnedTo(wanted string) *tls.Config {
 	return &tls.Config{
 		MinVersion:         tls.VersionTLS13,

@@ -15,16 +15,17 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// ServeAnybody is the TLS of a server that asks Caller who each caller is.
-func (b *Badge) ServeAnybody() grpc.ServerOption {
-	settings := b.settings()
+// ServeAnybody accepts callers with or without a certificate. The server must authorise
+// each call itself, with Caller.
+func (c *Certificate) ServeAnybody() grpc.ServerOption {
+	settings := c.settings()
 	settings.ClientAuth = tls.VerifyClientCertIfGiven
 	return grpc.Creds(credentials.NewTLS(settings))
 }
 
-// ServeOnly is the TLS of a server that lets one role connect.
-func (b *Badge) ServeOnly(role Role) grpc.ServerOption {
-	settings := b.settings()
+// ServeOnly accepts only callers whose certificate has the given role.
+func (c *Certificate) ServeOnly(role Role) grpc.ServerOption {
+	settings := c.settings()
 	settings.ClientAuth = tls.RequireAndVerifyClientCert
 	settings.VerifyConnection = func(state tls.ConnectionState) error {
 		if caller := identityIn(state.PeerCertificates[0]); caller.Role != role {
@@ -36,22 +37,22 @@ func (b *Badge) ServeOnly(role Role) grpc.ServerOption {
 }
 
 // Dial returns a connection to a service that may be at any of several addresses.
-func (b *Badge) Dial(callee Identity, addresses ...string) (*grpc.ClientConn, error) {
-	return dial(b.settings(), callee, addresses)
+func (c *Certificate) Dial(callee Identity, addresses ...string) (*grpc.ClientConn, error) {
+	return dial(c.settings(), callee, addresses)
 }
 
-func (b *Badge) settings() *tls.Config {
+func (c *Certificate) settings() *tls.Config {
 	roots := x509.NewCertPool()
-	roots.AddCert(b.authority)
+	roots.AddCert(c.authority)
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, RootCAs: roots, ClientCAs: roots,
-		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return b.current.Load(), nil },
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return b.current.Load(), nil },
+		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return c.current.Load(), nil },
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return c.current.Load(), nil },
 	}
 }
 
-// dial takes the addresses in turn, so that one that has gone silent fails only
-// some calls until that is noticed.
+// dial balances calls round-robin, so that an address that stops answering fails only some
+// of the calls until gRPC notices.
 func dial(settings *tls.Config, callee Identity, addresses []string) (*grpc.ClientConn, error) {
 	return rpc.Dial(discovery.Scheme+":///"+callee.ServerName(),
 		grpc.WithResolvers(discovery.Resolver{Entries: addresses, FollowFiles: callee.Role == Scheduler}),
@@ -62,12 +63,12 @@ func dial(settings *tls.Config, callee Identity, addresses []string) (*grpc.Clie
 // ControlPlane is a service's connections to the scheduler and the credentials service.
 type ControlPlane struct {
 	Scheduler, Credentials *grpc.ClientConn
-	// Badge is nil where those are on the same host.
-	Badge *Badge
+	// Certificate is nil on one machine, where the connections are Unix sockets.
+	Certificate *Certificate
 }
 
-// Connect returns the connections. In a fleet both lead to the schedulers, which
-// pass on the calls that they allow, and the badge is renewed until ctx ends.
+// Connect opens the connections. In a fleet both lead to the schedulers, which forward the
+// calls that they allow, and the certificate is renewed until ctx ends.
 func Connect(ctx context.Context, settings config.Config) (plane ControlPlane, err error) {
 	if !settings.Fleet.Joined() {
 		if plane.Scheduler, err = rpc.Dial(settings.Scheduler.FleetListen); err == nil {
@@ -75,14 +76,14 @@ func Connect(ctx context.Context, settings config.Config) (plane ControlPlane, e
 		}
 		return plane, err
 	}
-	if plane.Badge, err = Load(settings.Fleet.IdentityFile); err != nil {
+	if plane.Certificate, err = Load(settings.Fleet.IdentityFile); err != nil {
 		return plane, err
 	}
-	if plane.Scheduler, err = plane.Badge.Dial(Identity{Role: Scheduler}, settings.Fleet.Join...); err != nil {
+	if plane.Scheduler, err = plane.Certificate.Dial(Identity{Role: Scheduler}, settings.Fleet.Join...); err != nil {
 		return plane, err
 	}
 	plane.Credentials = plane.Scheduler
-	go plane.Badge.KeepFresh(ctx, func(ctx context.Context, publicKey []byte) ([]byte, error) {
+	go plane.Certificate.KeepFresh(ctx, func(ctx context.Context, publicKey []byte) ([]byte, error) {
 		renewed, err := nodev1.NewMemberServiceClient(plane.Scheduler).Renew(ctx, &nodev1.RenewRequest{PublicKey: publicKey}, grpc.WaitForReady(true))
 		return renewed.GetChain(), err
 	})

@@ -124,7 +124,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 			return fmt.Errorf("fleet.node_listen: %w", err)
 		}
 		facts = server.Facts{Address: cmp.Or(settings.Fleet.NodeAddress, remote.Addr().String()), StorageProblem: "its storage has not answered yet"}
-		group.Go(func() error { return rpc.Serve(ctx, api.GRPC(plane.Badge.ServeOnly(mtls.Scheduler)), remote) })
+		group.Go(func() error { return rpc.Serve(ctx, api.GRPC(plane.Certificate.ServeOnly(mtls.Scheduler)), remote) })
 		group.Go(func() error { api.GuardLease(ctx); return nil })
 	}
 	api.Learn(func(known *server.Facts) { *known = facts })

@@ -37,8 +37,8 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
 
-// badgePatience covers a start of the credentials service.
-const badgePatience = 3 * time.Second
+// certificateRetryTime covers a start of the credentials service.
+const certificateRetryTime = 3 * time.Second
 
 func main() {
 	daemon.CollectLessOften()
@@ -79,14 +79,14 @@ func run(ctx context.Context, settings config.Config) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	issuer := nodeapi.Issuer{Service: credentialsv1.NewCertificateServiceClient(secrets), Lifetime: settings.Fleet.CertificateLifetime}
-	var badge *mtls.Badge
+	var certificate *mtls.Certificate
 	var dial fleet.Dialer
 	if settings.Fleet.Listen != "" {
-		if badge, err = ownBadge(ctx, settings.Fleet.IdentityFile, issuer); err != nil {
+		if certificate, err = ownCertificate(ctx, settings.Fleet.IdentityFile, issuer); err != nil {
 			return err
 		}
 		dial = func(node, address string) (*grpc.ClientConn, error) {
-			return badge.Dial(mtls.Identity{Role: mtls.Node, Node: node}, address)
+			return certificate.Dial(mtls.Identity{Role: mtls.Node, Node: node}, address)
 		}
 	}
 	nodes := fleet.New(db, settings.Scheduler.NodeTimeout, dial)
@@ -114,7 +114,7 @@ func run(ctx context.Context, settings config.Config) error {
 	telemetry.OnScrape(sessions.Describe)
 	telemetry.OnScrape(account.Describe)
 	desk := approvals.New(db, records, peers.Grants, dialer)
-	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Badge: badge}
+	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Certificate: certificate}
 	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
 	forUsers.Eraser = erasure.Eraser{Store: db, Sessions: sessions, Keys: peers.Keys, Storage: peers.Storage}
 	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer, Usage: account}
@@ -123,7 +123,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	if badge == nil {
+	if certificate == nil {
 		local, err := rpc.Listen(settings.Scheduler.FleetListen)
 		if err != nil {
 			return fmt.Errorf("scheduler.fleet_listen: %w", err)
@@ -139,7 +139,7 @@ func run(ctx context.Context, settings config.Config) error {
 		if err != nil {
 			return fmt.Errorf("fleet.listen: %w", err)
 		}
-		group.Go(func() error { return rpc.Serve(ctx, forNodes.Remote(badge), remote) })
+		group.Go(func() error { return rpc.Serve(ctx, forNodes.Remote(certificate), remote) })
 	}
 	group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
 	group.Go(func() error { db.Listen(ctx); return nil })
@@ -151,21 +151,21 @@ func run(ctx context.Context, settings config.Config) error {
 	return group.Wait()
 }
 
-// ownBadge gets the scheduler's certificate, and renews it until ctx ends. The last one
+// ownCertificate gets the scheduler's certificate, and renews it until ctx ends. The last one
 // serves while the vault is away.
-func ownBadge(ctx context.Context, path string, issuer nodeapi.Issuer) (badge *mtls.Badge, err error) {
+func ownCertificate(ctx context.Context, path string, issuer nodeapi.Issuer) (certificate *mtls.Certificate, err error) {
 	issue := issuer.For(mtls.Identity{Role: mtls.Scheduler})
-	err = rpc.Retry(ctx, badgePatience, func() (err error) {
-		badge, err = mtls.Obtain(ctx, path, issue)
+	err = rpc.Retry(ctx, certificateRetryTime, func() (err error) {
+		certificate, err = mtls.Obtain(ctx, path, issue)
 		return err
 	})
 	if err != nil {
-		if badge, _ = mtls.Load(path); badge == nil || badge.Expiry().Before(time.Now()) {
+		if certificate, _ = mtls.Load(path); certificate == nil || certificate.Expiry().Before(time.Now()) {
 			return nil, rpc.Wrap(err, "get a certificate for the fleet")
 		}
 	}
-	go badge.KeepFresh(ctx, issue)
-	return badge, nil
+	go certificate.KeepFresh(ctx, issue)
+	return certificate, nil
 }
 
 // bootstrap makes the first organisation, and the keys that the settings name.

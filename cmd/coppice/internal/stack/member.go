@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// badgeFile is in the state directory of each service that speaks to other hosts.
-	badgeFile = "identity.pem"
-	joinTime  = time.Minute
+	// certificateFile is in the state directory of each service that speaks to other hosts.
+	certificateFile = "identity.pem"
+	joinTime        = time.Minute
 	// leaveNotice is how long a scheduler may go on placing sandboxes on a node that leaves.
 	leaveNotice = 3 * time.Second
 )
@@ -34,7 +34,7 @@ type member struct {
 	OffersBase bool `json:"offers_base"`
 }
 
-func (s *stack) hasJoined() bool { return exists(s.data("state", node.name, badgeFile)) }
+func (s *stack) hasJoined() bool { return exists(s.data("state", node.name, certificateFile)) }
 
 // offersBase reports whether the stack needs a base image of its own.
 func (s *stack) offersBase(conf config.Config) bool {
@@ -115,8 +115,8 @@ func (s *stack) enrol(ctx context.Context, conf config.Config, token string) (st
 		return "", fmt.Errorf("this node has joined as %s, and its id cannot change: leave the id out, or pick another --data-dir", ids.Member.Node)
 	}
 
-	badge, _ := mtls.Load(s.data("state", node.name, badgeFile))
-	certified := badge != nil && badge.Expiry().After(time.Now())
+	certificate, _ := mtls.Load(s.data("state", node.name, certificateFile))
+	certified := certificate != nil && certificate.Expiry().After(time.Now())
 	if token = strings.TrimSpace(cmp.Or(token, os.Getenv("COPPICE_JOIN_TOKEN"))); token == "" && !certified {
 		return "", errors.New("the node has no certificate that is still good: pass --token with what `coppice node token` prints on a control host")
 	} else if token == "" {
@@ -144,7 +144,7 @@ func (s *stack) joinFleet(ctx context.Context, conf config.Config, ids identity,
 			err = makeDir(s.data("state", v.name), owner{ids.user(v), ids.group(v), 0o700})
 		}
 		if err == nil {
-			err = writeFile(s.data("state", v.name, badgeFile), joined.Badges[mtls.Role(v.name)], owner{ids.user(v), ids.group(v), 0o600})
+			err = writeFile(s.data("state", v.name, certificateFile), joined.Certificates[mtls.Role(v.name)], owner{ids.user(v), ids.group(v), 0o600})
 		}
 	}
 	return err

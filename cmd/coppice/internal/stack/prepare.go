@@ -210,7 +210,7 @@ func (s *stack) writeConfigs(whole config.Config, ids identity) error {
 			continue
 		}
 		conf := whole
-		conf.Fleet.IdentityFile = filepath.Join(s.stateDir(v), badgeFile)
+		conf.Fleet.IdentityFile = filepath.Join(s.stateDir(v), certificateFile)
 		if v != scheduler && v != credentials {
 			conf.Redis.URL = ""
 		}

@@ -26,11 +26,11 @@ func (n nodes) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*c
 }
 
 func (n nodes) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTokenRequest) (*coppicev1.CreateJoinTokenResponse, error) {
-	if n.Badge == nil {
+	if n.Certificate == nil {
 		return nil, status.Error(codes.FailedPrecondition, "this stack is one machine, which no node can join: start it with `coppice up --fleet HOST:PORT`")
 	}
 	made := &coppicev1.CreateJoinTokenResponse{
-		Token: n.Badge.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultTokenTTL))),
+		Token: n.Certificate.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultTokenTTL))),
 	}
 	return made, n.Store.PutJoinToken(ctx, made.GetToken(), &recordv1.JoinToken{ExpireTime: made.GetExpireTime()})
 }

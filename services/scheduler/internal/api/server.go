@@ -40,8 +40,8 @@ type Backend struct {
 	RevocationTime time.Duration
 	// AuditCommandLines records commands' arguments too.
 	AuditCommandLines bool
-	// Badge is nil on one machine.
-	Badge *mtls.Badge
+	// Certificate is nil on one machine.
+	Certificate *mtls.Certificate
 
 	tenants recent[tenant]
 	// refusals says why a key with open streams has ended, if it has.

@@ -68,8 +68,8 @@ func (b *Backend) Local() *grpc.Server {
 }
 
 // Remote returns the server for a fleet's nodes.
-func (b *Backend) Remote(badge *mtls.Badge) *grpc.Server {
-	server := rpc.NewServer(badge.ServeAnybody(),
+func (b *Backend) Remote(certificate *mtls.Certificate) *grpc.Server {
+	server := rpc.NewServer(certificate.ServeAnybody(),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 			if err := b.authorize(ctx, info.FullMethod); err != nil {

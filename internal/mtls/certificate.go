@@ -20,26 +20,28 @@ import (
 )
 
 const (
-	// Backdating allows for hosts whose clocks are behind.
+	// Backdating is how long before its issue a certificate becomes valid, for hosts whose
+	// clocks are behind.
 	Backdating = time.Hour
 
 	renewTimeout = 30 * time.Second
-	// A timer may not count the time that its host sleeps.
+	// The wait between checks is capped, because a timer may stop while the host is asleep.
 	minRenewWait, maxRenewWait = time.Second, time.Minute
 )
 
-// Issuer certifies a public key, and returns the certificate and the authority's in PEM.
+// Issuer signs a public key. It returns the new certificate followed by the authority's, in PEM.
 type Issuer func(ctx context.Context, publicKey []byte) (chain []byte, err error)
 
-// Badge is a service's key and certificate, kept in one file with the authority's.
-type Badge struct {
+// Certificate is a service's certificate and private key. They are stored in one file,
+// together with the authority's certificate.
+type Certificate struct {
 	path      string
 	authority *x509.Certificate
 	current   atomic.Pointer[tls.Certificate]
 }
 
-// Load reads a badge.
-func Load(path string) (*Badge, error) {
+// Load reads a file that Obtain or Join produced.
+func Load(path string) (*Certificate, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("fleet.identity_file: %w", err)
@@ -48,13 +50,13 @@ func Load(path string) (*Badge, error) {
 	if err != nil {
 		return nil, fmt.Errorf("fleet.identity_file: %s: %w", path, err)
 	}
-	b := &Badge{path: path, authority: authority}
-	b.current.Store(pair)
-	return b, nil
+	c := &Certificate{path: path, authority: authority}
+	c.current.Store(pair)
+	return c, nil
 }
 
-// Obtain has a new key certified, and writes the badge to path.
-func Obtain(ctx context.Context, path string, issue Issuer) (*Badge, error) {
+// Obtain generates a key, has issue sign it, and writes the result to path.
+func Obtain(ctx context.Context, path string, issue Issuer) (*Certificate, error) {
 	private, public, err := newKey()
 	if err != nil {
 		return nil, err
@@ -73,33 +75,33 @@ func Obtain(ctx context.Context, path string, issue Issuer) (*Badge, error) {
 	return Load(path)
 }
 
-// Identity is whom the badge names.
-func (b *Badge) Identity() Identity { return identityIn(b.current.Load().Leaf) }
+// Identity returns the service that the certificate was issued to.
+func (c *Certificate) Identity() Identity { return identityIn(c.current.Load().Leaf) }
 
-// Expiry is when the badge ends, unless it is renewed.
-func (b *Badge) Expiry() time.Time { return b.current.Load().Leaf.NotAfter }
+// Expiry returns when the certificate expires, unless it is renewed first.
+func (c *Certificate) Expiry() time.Time { return c.current.Load().Leaf.NotAfter }
 
-// KeepFresh renews the badge until ctx ends. It does so early, after a tenth of its
-// life, so that a host can be off for the rest.
-func (b *Badge) KeepFresh(ctx context.Context, issue Issuer) {
+// KeepFresh renews the certificate until ctx ends. It renews after a tenth of the lifetime,
+// so that a host can be switched off for the other nine tenths and still come back.
+func (c *Certificate) KeepFresh(ctx context.Context, issue Issuer) {
 	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; {
-		leaf := b.current.Load().Leaf
+		leaf := c.current.Load().Leaf
 		issued := leaf.NotBefore.Add(Backdating)
 		period := leaf.NotAfter.Sub(issued) / 10
 		if time.Since(issued) >= period {
-			b.renew(ctx, issue)
+			c.renew(ctx, issue)
 		}
 		wait = min(max(period/10, minRenewWait), maxRenewWait)
 	}
 }
 
-func (b *Badge) renew(ctx context.Context, issue Issuer) {
+func (c *Certificate) renew(ctx context.Context, issue Issuer) {
 	call, cancel := context.WithTimeout(ctx, renewTimeout)
 	defer cancel()
-	if next, err := Obtain(call, b.path, issue); err == nil {
-		b.current.Store(next.current.Load())
+	if next, err := Obtain(call, c.path, issue); err == nil {
+		c.current.Store(next.current.Load())
 	} else if ctx.Err() == nil {
-		slog.Warn("could not renew the certificate yet", "expires", b.Expiry(), "error", err)
+		slog.Warn("could not renew the certificate yet", "expires", c.Expiry(), "error", err)
 	}
 }
 
@@ -109,7 +111,7 @@ func parse(text []byte) (*tls.Certificate, *x509.Certificate, error) {
 		return nil, nil, err
 	}
 	if len(pair.Certificate) != 2 {
-		return nil, nil, errors.New("it must hold a certificate, its authority's and its key")
+		return nil, nil, errors.New("the file must hold a certificate, its authority's certificate and a private key")
 	}
 	authority, err := x509.ParseCertificate(pair.Certificate[1])
 	return &pair, authority, err
