@@ -9,7 +9,7 @@ import (
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/coppice/coppice/internal/agenttools"
+	"github.com/coppice/coppice/client/agenttools"
 	"github.com/coppice/coppice/services/edge/internal/builds"
 	"github.com/coppice/coppice/services/edge/internal/console"
 	"github.com/coppice/coppice/services/edge/internal/control"

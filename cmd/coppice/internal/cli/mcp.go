@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/internal/agenttools"
+	"github.com/coppice/coppice/client/agenttools"
 )
 
 func mcpCommand(version string) *cobra.Command {

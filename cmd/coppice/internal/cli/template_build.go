@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/client/builder"
 	"github.com/coppice/coppice/internal/baseimage"
-	"github.com/coppice/coppice/internal/builder"
 	"github.com/coppice/coppice/internal/templates"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )

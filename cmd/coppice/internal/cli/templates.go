@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/internal/builder"
+	"github.com/coppice/coppice/client/builder"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 

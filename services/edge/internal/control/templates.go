@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/internal/builder"
+	"github.com/coppice/coppice/client/builder"
 	"github.com/coppice/coppice/internal/templates"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
