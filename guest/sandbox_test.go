@@ -49,7 +49,7 @@ func newHost(t testing.TB) *host {
 	var err error
 	h.cgroups, err = cgroup.Open("coppice-test-" + newID())
 	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, h.cgroups.Remove()) })
+	t.Cleanup(func() { assert.NoError(t, h.cgroups.RemoveTree()) })
 	plugin, err := pluginhost.Start(pluginhost.Spec{
 		Contract: isolation.Contract, Path: testbed.Bin(t, "coppice-isolation-gvisor"), StateDir: filepath.Join(h.volume, "state"),
 	})
@@ -80,9 +80,9 @@ func (h *host) start(t testing.TB, image, checkpoint string) *sandbox {
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	t.Cleanup(cancel)
 	s := &sandbox{host: h, t: t, ctx: ctx, id: newID(), disk: h.clone(t, image)}
-	group, err := h.cgroups.Create(s.id, cgroup.Limits{CPUs: 2, MemoryBytes: guestMemory + 256<<20, Processes: 4*guestProcesses + 512})
+	cgroupDirs, err := h.cgroups.Create(s.id, cgroup.Limits{CPUs: 2, MemoryBytes: guestMemory + 256<<20, Processes: 4*guestProcesses + 512})
 	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, group.Remove()) })
+	t.Cleanup(func() { assert.NoError(t, h.cgroups.Remove(s.id)) })
 	slot := testbed.Dir(t)
 	network, err := netslot.Create(slot, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
 	require.NoError(t, err)
@@ -104,7 +104,7 @@ func (h *host) start(t testing.TB, image, checkpoint string) *sandbox {
 
 	started, err := h.driver.Start(ctx, &isolationv1.StartRequest{
 		SandboxId: s.id, DiskPath: s.disk, Resources: &isolationv1.Resources{Cpus: 2, MemoryBytes: guestMemory}, Network: network,
-		CgroupDirs: group.Dirs(), GuestPath: testbed.Bin(t, "coppice-guest"), ChannelPath: socket, CheckpointDir: checkpoint,
+		CgroupDirs: cgroupDirs, GuestPath: testbed.Bin(t, "coppice-guest"), ChannelPath: socket, CheckpointDir: checkpoint,
 	})
 	require.NoError(t, err)
 	s.handle = started.GetHandle()

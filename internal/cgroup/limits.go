@@ -2,14 +2,22 @@ package cgroup
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/containerd/cgroups/v3/cgroup1"
+	"github.com/containerd/cgroups/v3/cgroup2"
+	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// cpuPeriod is the kernel's default accounting period, in microseconds.
-const cpuPeriod = 100_000
+const (
+	// cpuPeriod is the kernel's default accounting period, in microseconds.
+	cpuPeriod = 100_000
+	// v1Self is the path that makes a cgroup1 controller work on its root directory. The library
+	// appends the controller's name to the root, but a hierarchy can be mounted under any name.
+	v1Self = ".."
+)
 
 // Limits is what the processes of a group may use together. They get no swap.
 type Limits struct {
@@ -19,54 +27,41 @@ type Limits struct {
 	Processes uint32
 }
 
-type setting struct {
-	controller string
-	file       string
-	value      any
-	// optional is a file that kernels without swap accounting lack.
-	optional bool
-}
-
-func (l Limits) settings(unified bool) []setting {
-	quota := uint64(l.CPUs) * cpuPeriod
-	if unified {
-		return []setting{
-			{controller: "cpu", file: "cpu.max", value: fmt.Sprint(quota, cpuPeriod)},
-			{controller: "memory", file: "memory.max", value: l.MemoryBytes},
-			{controller: "memory", file: "memory.swap.max", value: 0, optional: true},
-			{controller: "pids", file: "pids.max", value: l.Processes},
+// setLimits applies the limits that belong to the hierarchy's controllers.
+func (h hierarchy) setLimits(l Limits) error {
+	var resources, noSwapLimit specs.LinuxResources
+	if h.has("cpu") {
+		resources.CPU = &specs.LinuxCPU{Quota: new(int64(l.CPUs) * cpuPeriod), Period: new(uint64(cpuPeriod))}
+	}
+	if h.has("pids") {
+		resources.Pids = &specs.LinuxPids{Limit: new(int64(l.Processes))}
+	}
+	if h.has("memory") {
+		resources.Memory = &specs.LinuxMemory{Limit: new(int64(l.MemoryBytes)), Swappiness: new(uint64(0))}
+		// Swap limits memory and swap together. Kernels without swap accounting lack its file.
+		if h.hasFile("memory.swap.max") || h.hasFile("memory.memsw.limit_in_bytes") {
+			resources.Memory.Swap = resources.Memory.Limit
+			noSwapLimit.Memory = &specs.LinuxMemory{Swap: new(int64(-1))}
 		}
 	}
-	return []setting{
-		{controller: "cpu", file: "cpu.cfs_quota_us", value: quota},
-		// The limit on memory and swap together may never be below that on memory.
-		{controller: "memory", file: "memory.memsw.limit_in_bytes", value: -1, optional: true},
-		{controller: "memory", file: "memory.limit_in_bytes", value: l.MemoryBytes},
-		{controller: "memory", file: "memory.memsw.limit_in_bytes", value: l.MemoryBytes, optional: true},
-		{controller: "memory", file: "memory.swappiness", value: 0},
-		{controller: "pids", file: "pids.max", value: l.Processes},
+	if h.unified {
+		return h.v2().Update(cgroup2.ToResources(&resources))
 	}
+	return errors.Join(
+		// Lift the limit on memory and swap first, because it may never be below the limit on memory.
+		cgroup1.NewMemory(h.dir).Update(v1Self, &noSwapLimit),
+		cgroup1.NewCpu(h.dir).Update(v1Self, &resources),
+		cgroup1.NewMemory(h.dir).Update(v1Self, &resources),
+		cgroup1.NewPids(h.dir).Update(v1Self, &resources),
+	)
 }
 
-func (l Limits) apply(h hierarchy, dir string) error {
-	for _, s := range l.settings(h.unified) {
-		if !h.has(s.controller) {
-			continue
-		}
-		err := write(dir, s.file, fmt.Sprint(s.value))
-		if err != nil && (!s.optional || !errors.Is(err, fs.ErrNotExist)) {
-			return fmt.Errorf("set a limit of %v: %w", s.value, err)
-		}
-	}
-	return nil
+func (h hierarchy) hasFile(name string) bool {
+	_, err := os.Stat(filepath.Join(h.dir, name))
+	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// write does not create the file, as the kernel would call a missing one forbidden.
-func write(dir, name, value string) error {
-	file, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY|os.O_TRUNC, 0)
-	if err != nil {
-		return err
-	}
-	_, err = file.WriteString(value)
-	return errors.Join(err, file.Close())
+func (h hierarchy) v2() *cgroup2.Manager {
+	manager, _ := cgroup2.Load("/", cgroup2.WithMountpoint(h.dir)) // It fails only for a malformed path.
+	return manager
 }

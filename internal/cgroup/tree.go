@@ -1,5 +1,8 @@
 // Package cgroup confines sandboxes with control groups, on hosts with version 1,
-// version 2 or both. All its state is the kernel's, so it survives a restart.
+// version 2 or both. All its state is in the kernel, so it survives a restart.
+//
+// containerd/cgroups sets the limits and reads the memory counters. It manages either
+// version but not both at once, so this package finds the hierarchies and removes groups.
 package cgroup
 
 import (
@@ -19,19 +22,19 @@ const mountRoot = "/sys/fs/cgroup"
 // controllers are the ones that Limits needs.
 var controllers = []string{"cpu", "memory", "pids"}
 
-// hierarchy is a tree's directory in one mounted hierarchy.
+// hierarchy is the directory of a tree or a group in one mounted hierarchy.
 type hierarchy struct {
 	dir     string
 	unified bool
-	// cpuacct is the controller that counts processor time in version 1.
+	// cpuacct is true if the hierarchy has the version 1 controller that counts CPU time.
 	cpuacct bool
-	// controllers are those of the needed ones that this hierarchy has.
+	// controllers lists the required controllers that this hierarchy has.
 	controllers []string
 }
 
-// Tree is a parent group directly under the root of each hierarchy. That includes
-// those with no controller: systemd ends a service by its group there, and
-// sandboxes must not be in it.
+// Tree is a parent group directly under the root of each hierarchy. That includes hierarchies
+// without controllers, because systemd stops a service by killing its group in one of those,
+// and sandboxes must outlive the service.
 type Tree struct {
 	hierarchies []hierarchy
 }
@@ -68,8 +71,8 @@ func open(name string, mounts []*mountinfo.Info) (*Tree, error) {
 		}
 		found.cpuacct = slices.Contains(offered, "cpuacct")
 		// Sandboxes keep whatever processors the operator has pinned the node to.
-		pins := slices.Contains(offered, "cpuset")
-		if found.unified || (mount.FSType == "cgroup" && !pins) {
+		isCpuset := slices.Contains(offered, "cpuset")
+		if found.unified || (mount.FSType == "cgroup" && !isCpuset) {
 			tree.hierarchies = append(tree.hierarchies, found)
 			missing = slices.DeleteFunc(missing, found.has)
 		}
@@ -79,7 +82,7 @@ func open(name string, mounts []*mountinfo.Info) (*Tree, error) {
 	}
 	for _, h := range tree.hierarchies {
 		if err := h.prepare(); err != nil {
-			return nil, fmt.Errorf("make the control group %s, which takes root and a writable %s: %w", name, mountRoot, err)
+			return nil, fmt.Errorf("make the control group %s, which needs root and a writable %s: %w", name, mountRoot, err)
 		}
 	}
 	return tree, nil
@@ -97,48 +100,14 @@ func (h hierarchy) prepare() error {
 		return nil
 	}
 	for _, dir := range []string{filepath.Dir(h.dir), h.dir} {
-		if err := write(dir, "cgroup.subtree_control", "+"+strings.Join(h.controllers, " +")); err != nil {
+		if err := os.WriteFile(filepath.Join(dir, "cgroup.subtree_control"), []byte("+"+strings.Join(h.controllers, " +")), 0); err != nil {
 			return fmt.Errorf("%w (in a container, first move every process out of the root group)", err)
 		}
 	}
 	return nil
 }
 
-// Create makes a group, or sets the limits of one that exists.
-func (t *Tree) Create(id string, limits Limits) (*Group, error) {
-	if err := checkName(id); err != nil {
-		return nil, err
-	}
-	if limits.CPUs == 0 || limits.MemoryBytes == 0 || limits.Processes == 0 {
-		return nil, fmt.Errorf("control group %s: every limit must be above zero, but they are %+v", id, limits)
-	}
-	for _, h := range t.hierarchies {
-		dir := filepath.Join(h.dir, id)
-		if err := os.MkdirAll(dir, 0o755); err != nil {
-			return nil, err
-		}
-		if err := limits.apply(h, dir); err != nil {
-			return nil, err
-		}
-	}
-	return t.Group(id), nil
-}
-
-// Group returns the group with that id, which need not exist.
-func (t *Tree) Group(id string) *Group {
-	group := &Group{}
-	if checkName(id) != nil {
-		// No such group can exist, and its path might be that of another.
-		return group
-	}
-	for _, h := range t.hierarchies {
-		h.dir = filepath.Join(h.dir, id)
-		group.hierarchies = append(group.hierarchies, h)
-	}
-	return group
-}
-
-// List returns the sorted ids of the tree's groups, half-made ones too.
+// List returns the sorted ids of the tree's groups, including partly created ones.
 func (t *Tree) List() ([]string, error) {
 	var ids []string
 	for _, h := range t.hierarchies {
@@ -156,8 +125,8 @@ func (t *Tree) List() ([]string, error) {
 	return slices.Compact(ids), nil
 }
 
-// Remove removes a tree that has no groups. It can be repeated.
-func (t *Tree) Remove() error {
+// RemoveTree removes a tree that has no groups. It can be repeated.
+func (t *Tree) RemoveTree() error {
 	ids, err := t.List()
 	if err != nil {
 		return err

@@ -25,12 +25,19 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/btrfs"
+	"github.com/coppice/coppice/services/node/internal/channel"
+	"github.com/coppice/coppice/services/node/internal/diskpressure"
 	"github.com/coppice/coppice/services/node/internal/driver"
+	"github.com/coppice/coppice/services/node/internal/heartbeat"
 	"github.com/coppice/coppice/services/node/internal/images"
+	"github.com/coppice/coppice/services/node/internal/network"
 	"github.com/coppice/coppice/services/node/internal/pool"
+	"github.com/coppice/coppice/services/node/internal/registry"
 	"github.com/coppice/coppice/services/node/internal/runtimes"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/server"
+	"github.com/coppice/coppice/services/node/internal/viewer"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
@@ -47,7 +54,11 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	syscall.Umask(0o027)
 
-	vol, err := volume.Open(settings.Node.VolumeDir, uint64(settings.Node.MinFreeDisk))
+	filesystem, err := btrfs.Open(settings.Node.VolumeDir)
+	if err != nil {
+		return err
+	}
+	vol, err := volume.Open(settings.Node.VolumeDir, filesystem, uint64(settings.Node.MinFreeDisk))
 	if err != nil {
 		return err
 	}
@@ -55,7 +66,10 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	host := &sandbox.Host{Config: settings.Node, Volume: vol, Leased: settings.Fleet.Joined(), Changed: make(chan struct{}, 1)}
+	host := &sandbox.Host{Config: settings.Node, Volume: vol, InFleet: settings.Fleet.Joined(), ReportRequests: make(chan struct{}, 1)}
+	host.ListenForGuest = func(path string) (sandbox.GuestChannel, error) {
+		return channel.Listen(path, settings.Node.GuestTimeout)
+	}
 	if err := os.MkdirAll(settings.Node.RunDir, 0o700); err != nil {
 		return fmt.Errorf("node.run_dir: %w", err)
 	}
@@ -63,14 +77,17 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer host.Driver.Close()
-	if host.Cgroups, err = cgroup.Open(settings.Node.Cgroup); err != nil {
+	cgroups, err := cgroup.Open(settings.Node.Cgroup)
+	if err != nil {
 		return err
 	}
+	slots := &network.Slots{RunDir: settings.Node.RunDir, Device: host.Driver.GetNetworkDevice(), GatewaySocket: settings.Gateway.WireListen}
+	host.Cgroups, host.Network = cgroups, slots
 	if *reap {
-		return host.StopAll(records)
+		return errors.Join(host.StopAll(records), cgroups.RemoveTree())
 	}
 	if host.Runtimes, err = runtimes.Open(vol.RuntimesDir(), host.Driver.Runtime, settings.Node.Runtimes); err != nil {
-		return vol.Explain(err)
+		return vol.ExplainFullDisk(err)
 	}
 	host.Driver.Host.Runtimes = host.Runtimes.Policy
 
@@ -82,8 +99,8 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	host.Gateway, host.WireAddress = gatewayv1.NewGatewayServiceClient(gateway), settings.Gateway.WireListen
-	host.Authority = authority(credentialsv1.NewGrantServiceClient(plane.Credentials))
+	slots.Gateway = gatewayv1.NewGatewayServiceClient(gateway)
+	host.CACertificate = cachedCACertificate(credentialsv1.NewGrantServiceClient(plane.Credentials))
 
 	adopted, err := host.Adopt(ctx, records)
 	if err != nil {
@@ -93,23 +110,36 @@ func run(ctx context.Context, settings config.Config) error {
 	return serve(ctx, settings, plane, host, adopted)
 }
 
+// serve assembles the node's parts, and runs its API and background loops until ctx ends.
 func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane, host *sandbox.Host, adopted []*sandbox.Sandbox) error {
 	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen)
 	if err != nil {
 		return err
 	}
-	source := &images.Images{NodeID: settings.Node.ID, Volume: host.Volume, Runtimes: host.Runtimes, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
+	imageStore := &images.Images{NodeID: settings.Node.ID, Volume: host.Volume, Runtimes: host.Runtimes, Snapshotter: snapshotterv1.NewSnapshotterServiceClient(snapshotter)}
 	templates, err := importTemplates(host.Volume, settings.Node)
 	if err != nil {
 		return err
 	}
-	warm, err := pool.New(host, source)
+	warmPool, err := pool.New(host, imageStore)
 	if err != nil {
 		return err
 	}
-	api, err := server.New(host, warm, source, adopted)
+	capacity, err := registry.MeasureCapacity(host.Volume)
 	if err != nil {
 		return err
+	}
+	sandboxes := registry.New(host, capacity, adopted)
+	var lease *heartbeat.Lease
+	if host.InFleet {
+		lease = &heartbeat.Lease{}
+	}
+	reporter := &heartbeat.Reporter{
+		Fleet: nodev1.NewFleetServiceClient(plane.Scheduler), Host: host, Registry: sandboxes, Pool: warmPool, Images: imageStore, Lease: lease,
+	}
+	api := &server.Server{
+		Host: host, Registry: sandboxes, Pool: warmPool, Images: imageStore, Reporter: reporter, Lease: lease,
+		Viewers: viewer.New(viewer.BootOn(host, imageStore, sandboxes.Find)),
 	}
 	listener, err := rpc.Listen(settings.Node.Listen)
 	if err != nil {
@@ -117,29 +147,27 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	facts := server.Facts{Address: settings.Node.Listen, StoresLocally: settings.Snapshotter.Storage.Name == "local", Templates: templates}
-	if settings.Fleet.Joined() {
+	background := func(loop func()) { group.Go(func() error { loop(); return nil }) }
+	info := heartbeat.NodeInfo{Address: settings.Node.Listen, StoresLocally: settings.Snapshotter.Storage.Name == "local", Templates: templates}
+	if host.InFleet {
 		remote, err := net.Listen("tcp", settings.Fleet.NodeListen)
 		if err != nil {
 			return fmt.Errorf("fleet.node_listen: %w", err)
 		}
-		facts = server.Facts{Address: cmp.Or(settings.Fleet.NodeAddress, remote.Addr().String()), StorageProblem: "its storage has not answered yet"}
+		info = heartbeat.NodeInfo{Address: cmp.Or(settings.Fleet.NodeAddress, remote.Addr().String()), StorageProblem: "its storage has not answered yet"}
 		group.Go(func() error { return rpc.Serve(ctx, api.GRPC(plane.Certificate.ServeOnly(mtls.Scheduler)), remote) })
-		group.Go(func() error { api.GuardLease(ctx); return nil })
+		background(func() { lease.FenceExpired(ctx, sandboxes.All) })
 	}
-	api.Learn(func(known *server.Facts) { *known = facts })
-	telemetry.OnScrape(api.Describe)
+	reporter.UpdateInfo(func(current *heartbeat.NodeInfo) { *current = info })
+	telemetry.OnScrape(reporter.CollectMetrics)
 	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(), listener) })
-	group.Go(func() error { warm.Run(ctx); return nil })
-	group.Go(func() error { api.GuardSpace(ctx); return nil })
-	group.Go(func() error { api.ReclaimSpace(ctx); return nil })
-	group.Go(func() error { host.Volume.SweepStaging(ctx); return nil })
-	group.Go(func() error { source.Evict(ctx); return nil })
-	group.Go(func() error { api.Report(ctx, nodev1.NewFleetServiceClient(plane.Scheduler)); return nil })
-	group.Go(func() error {
-		api.ReportUsage(ctx, nodev1.NewFleetServiceClient(plane.Scheduler), settings.Usage.Interval)
-		return nil
-	})
-	group.Go(func() error { watchStorage(ctx, api, source, templates, host.Leased); return nil })
+	background(func() { warmPool.Run(ctx) })
+	background(func() { diskpressure.PauseWriters(ctx, host.Volume, sandboxes.All) })
+	background(func() { diskpressure.Reclaim(ctx, host.Volume) })
+	background(func() { host.Volume.SweepStaging(ctx) })
+	background(func() { imageStore.Evict(ctx) })
+	background(func() { reporter.Run(ctx) })
+	background(func() { reporter.ReportUsage(ctx, settings.Usage.Interval) })
+	background(func() { watchStorage(ctx, reporter, imageStore, templates, host.InFleet) })
 	return group.Wait()
 }

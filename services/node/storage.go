@@ -15,15 +15,15 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/heartbeat"
 	"github.com/coppice/coppice/services/node/internal/images"
-	"github.com/coppice/coppice/services/node/internal/server"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
 const (
 	storageRetry = 2 * time.Second
-	// The snapshotter can be restarted with other settings.
-	describeEvery = 30 * time.Second
+	// The storage is checked again periodically, because the snapshotter may restart with other settings.
+	storageCheckInterval = 30 * time.Second
 )
 
 // importTemplates returns the templates that the node offers, by name.
@@ -42,33 +42,34 @@ func importTemplates(vol *volume.Volume, settings config.Node) (map[string]*node
 	return map[string]*nodev1.Template{"base": base}, nil
 }
 
-// watchStorage stores the node's runtime and templates, so that the first suspend does not
-// wait for that. In a fleet they are offered only then, since other nodes will fetch
-// them, and the node goes on saying which storage it has.
-func watchStorage(ctx context.Context, api *server.Server, source *images.Images, templates map[string]*nodev1.Template, inFleet bool) {
+// watchStorage uploads the node's runtime build and templates, so that the first suspend does
+// not have to. A fleet node offers its templates only after that, because other nodes will
+// fetch them. It also keeps checking which storage its snapshotter uses.
+func watchStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore *images.Images, templates map[string]*nodev1.Template, inFleet bool) {
 	var known string
-	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = describeEvery {
-		if known = awaitStorage(ctx, api, source, templates, known, inFleet); !inFleet {
+	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = storageCheckInterval {
+		if known = awaitStorage(ctx, reporter, imageStore, templates, known, inFleet); !inFleet {
 			return
 		}
 	}
 }
 
-// awaitStorage returns the storage's id once it has the templates, as that of known has.
-func awaitStorage(ctx context.Context, api *server.Server, source *images.Images, templates map[string]*nodev1.Template, known string, inFleet bool) string {
-	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = min(2*wait+storageRetry, describeEvery) {
-		described, err := source.Snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
+// awaitStorage waits until the storage has the runtime build and the templates, and returns the
+// storage's id. The storage with the id known already has them.
+func awaitStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore *images.Images, templates map[string]*nodev1.Template, known string, inFleet bool) string {
+	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = min(2*wait+storageRetry, storageCheckInterval) {
+		described, err := imageStore.Snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
 		if err == nil && described.GetStorageId() != known {
-			err = source.StoreRuntime(ctx)
+			err = imageStore.StoreRuntime(ctx)
 		}
 		for _, template := range templates {
 			if err == nil && described.GetStorageId() != known {
-				err = source.StoreTemplate(ctx, template.GetDigest())
+				err = imageStore.StoreTemplate(ctx, template.GetDigest())
 			}
 		}
 		if err == nil {
-			api.Learn(func(f *server.Facts) {
-				f.StorageID, f.StorageProblem, f.Templates = described.GetStorageId(), "", templates
+			reporter.UpdateInfo(func(info *heartbeat.NodeInfo) {
+				info.StorageID, info.StorageProblem, info.Templates = described.GetStorageId(), "", templates
 			})
 			return described.GetStorageId()
 		}
@@ -76,8 +77,8 @@ func awaitStorage(ctx context.Context, api *server.Server, source *images.Images
 			slog.Warn("could not use the storage", "error", err)
 		}
 		if inFleet && known == "" {
-			api.Learn(func(f *server.Facts) {
-				f.StorageProblem = "its storage does not work: " + status.Convert(err).Message()
+			reporter.UpdateInfo(func(info *heartbeat.NodeInfo) {
+				info.StorageProblem = "its storage does not work: " + status.Convert(err).Message()
 			})
 		}
 	}

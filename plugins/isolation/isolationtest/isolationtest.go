@@ -82,7 +82,7 @@ func newSuite(t *testing.T, config Config) *suite {
 	var err error
 	s.cgroups, err = cgroup.Open("coppice-test-" + newID())
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, s.cgroups.Remove()) })
+	t.Cleanup(func() { require.NoError(t, s.cgroups.RemoveTree()) })
 	return s
 }
 

@@ -37,8 +37,8 @@ type sandbox struct {
 // prepare makes all that the node supplies, with a clone of image as the disk.
 func (h *host) prepare(image string) *sandbox {
 	t, id := h.t, newID()
-	group, err := h.cgroups.Create(id, hostLimits)
-	t.Cleanup(func() { assert.NoError(t, h.cgroups.Group(id).Remove()) })
+	cgroupDirs, err := h.cgroups.Create(id, hostLimits)
+	t.Cleanup(func() { assert.NoError(t, h.cgroups.Remove(id)) })
 	require.NoError(t, err)
 	s := &sandbox{host: h, slot: testbed.Dir(t)}
 	network, err := netslot.Create(s.slot, h.described.GetCapabilities().GetNetworkDevice())
@@ -50,7 +50,7 @@ func (h *host) prepare(image string) *sandbox {
 		DiskPath:    h.clone(image),
 		Resources:   &isolationv1.Resources{Cpus: guestCPUs, MemoryBytes: guestMemory},
 		Network:     network,
-		CgroupDirs:  group.Dirs(),
+		CgroupDirs:  cgroupDirs,
 		GuestPath:   h.config.Guest,
 		ChannelPath: filepath.Join(testbed.Dir(t), "guest.sock"),
 	}

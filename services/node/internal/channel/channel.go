@@ -21,31 +21,31 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-// What a hostile guest may cost.
+// These limit the resources that a hostile guest can consume.
 const (
 	maxDialsPerSecond = 50
 	maxHeaderBytes    = 32 << 10
-	// maxDecoded is the largest answer that the node reads itself. Decoded, one of
-	// empty entries takes forty times its size.
+	// maxDecoded is the largest response that the node decodes itself. A message full of empty
+	// entries takes forty times its encoded size in memory.
 	maxDecoded = 256 << 10
-	// MaxRelayed is the largest answer that is passed on as bytes.
+	// MaxRelayed is the largest response that the node relays without decoding.
 	MaxRelayed = 4 << 20
 )
 
 // Channel holds the guest's newest connection.
 type Channel struct {
-	listener net.Listener
-	patience time.Duration
+	listener       net.Listener
+	connectTimeout time.Duration
 
 	mu      sync.Mutex
-	current *link
-	// arrived is closed when current is next set.
-	arrived chan struct{}
-	closed  bool
+	current *guestConn
+	// connected is closed when current is next set.
+	connected chan struct{}
+	closed    bool
 }
 
-// Listen waits for a guest at path. A call waits up to patience for it to dial.
-func Listen(path string, patience time.Duration) (*Channel, error) {
+// Listen waits for a guest at path. A call waits up to connectTimeout for the guest to connect.
+func Listen(path string, connectTimeout time.Duration) (*Channel, error) {
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -53,11 +53,11 @@ func Listen(path string, patience time.Duration) (*Channel, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Its directory guards the socket, so that a driver can let another user in.
+	// The directory's permissions control access, so that a driver can grant it to another user.
 	if err := os.Chmod(path, 0o666); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
-	c := &Channel{listener: listener, patience: patience, arrived: make(chan struct{})}
+	c := &Channel{listener: listener, connectTimeout: connectTimeout, connected: make(chan struct{})}
 	go c.accept()
 	return c, nil
 }
@@ -70,53 +70,53 @@ func (c *Channel) accept() {
 			return
 		}
 		if err == nil {
-			c.adopt(conn)
+			c.use(conn)
 		}
 	}
 }
 
-func (c *Channel) adopt(conn net.Conn) {
+func (c *Channel) use(conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
-	l := &link{Conn: conn, ended: c.forget}
+	g := &guestConn{Conn: conn, onClose: c.forget}
 	var err error
-	l.client, err = rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(l.dial),
+	g.client, err = rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(g.dial),
 		grpc.WithMaxHeaderListSize(maxHeaderBytes), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxDecoded)),
-		// A frozen guest answers no ping.
+		// Disable keepalive, because a frozen guest cannot answer pings.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: math.MaxInt64}))
 	if err != nil {
 		conn.Close()
 		return
 	}
-	l.client.Connect()
-	c.replace(l)
+	g.client.Connect()
+	c.replace(g)
 	if c.closed {
 		c.replace(nil)
 	}
 }
 
 // replace ends the current connection and puts next in its place.
-func (c *Channel) replace(next *link) {
+func (c *Channel) replace(next *guestConn) {
 	if c.current != nil {
-		c.current.cut()
+		c.current.abort()
 	}
 	c.current = next
 	if next != nil {
-		close(c.arrived)
-		c.arrived = make(chan struct{})
+		close(c.connected)
+		c.connected = make(chan struct{})
 	}
 }
 
-func (c *Channel) forget(l *link) {
+func (c *Channel) forget(g *guestConn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.current == l {
+	if c.current == g {
 		c.replace(nil)
 	}
 }
 
-// Drop ends the current connection, so that calls wait for the guest's next.
+// Drop closes the current connection, so that calls wait for the guest to reconnect.
 func (c *Channel) Drop() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -132,29 +132,16 @@ func (c *Channel) Close() {
 	c.replace(nil)
 }
 
-// Call makes a call that can be repeated, again if the connection ends under it.
-func (c *Channel) Call(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
-	for {
-		conn, err := c.Conn(ctx)
-		if err != nil {
-			return err
-		}
-		if err = call(ctx, conn); !CutOff(err) || rpc.Sleep(ctx, time.Millisecond) != nil {
-			return err
-		}
-	}
-}
-
-// CutOff reports whether err may come of the end of a connection.
-func CutOff(err error) bool {
+// IsDisconnect reports whether a closed connection may have caused err.
+func IsDisconnect(err error) bool {
 	code := status.Code(err)
 	return code == codes.Unavailable || code == codes.Canceled
 }
 
-// Disarm returns an error of a guest's, less what would pass for Coppice's own word. A
-// call that is refused for its key or is told when to come back is only sampled in the
-// audit log, and clients act on both.
-func Disarm(err error) error {
+// SanitizeError removes the parts of a guest's error that could impersonate Coppice: the code
+// Unauthenticated, and details such as RetryInfo. Clients act on both, and the audit log
+// records only a sample of the calls that fail with them.
+func SanitizeError(err error) error {
 	code := status.Code(err)
 	if code >= codes.Unauthenticated {
 		code = codes.Unknown
@@ -162,26 +149,20 @@ func Disarm(err error) error {
 	return status.Error(code, status.Convert(err).Message())
 }
 
-// Conn returns the guest's connection, waiting for it to dial.
-func (c *Channel) Conn(ctx context.Context) (*grpc.ClientConn, error) {
-	conn, _, err := c.ConnForCall(ctx)
-	return conn, err
-}
-
-// ConnForCall is Conn for one call. If that is cut off, unread reports whether the guest
-// never got it.
-func (c *Channel) ConnForCall(ctx context.Context) (_ *grpc.ClientConn, unread func() bool, _ error) {
-	ctx, cancel := context.WithTimeout(ctx, c.patience)
+// Conn waits for the guest to connect, and returns the connection for one call. If that call
+// is disconnected, undelivered reports whether the guest never received it.
+func (c *Channel) Conn(ctx context.Context) (_ grpc.ClientConnInterface, undelivered func() bool, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, c.connectTimeout)
 	defer cancel()
 	for {
 		c.mu.Lock()
-		current, arrived := c.current, c.arrived
+		current, connected := c.current, c.connected
 		c.mu.Unlock()
 		if current != nil {
-			return current.client, current.mark(), nil
+			return current.client, current.beginCall(), nil
 		}
 		select {
-		case <-arrived:
+		case <-connected:
 		case <-ctx.Done():
 			return nil, nil, status.Error(codes.Unavailable, "the sandbox's guest daemon is not connected")
 		}

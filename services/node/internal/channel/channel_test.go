@@ -20,7 +20,7 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-func TestAGuestThatDoesNotReadKeepsNoConnection(t *testing.T) {
+func TestDropClosesConnectionOfGuestThatDoesNotRead(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "s")
 	c, err := Listen(path, time.Minute)
 	require.NoError(t, err)
@@ -29,9 +29,9 @@ func TestAGuestThatDoesNotReadKeepsNoConnection(t *testing.T) {
 	require.NoError(t, err)
 	defer guest.Close()
 
-	// The answers to these frames of HTTP/2 fill the socket, and then the host stops reading.
+	// The replies to these HTTP/2 frames fill the socket, and then the host stops reading.
 	const settings, ping = "\x00\x00\x00\x04\x00\x00\x00\x00\x00", "\x00\x00\x08\x06\x00\x00\x00\x00\x0012345678"
-	_, err = c.Conn(t.Context())
+	_, _, err = c.Conn(t.Context())
 	require.NoError(t, err)
 	require.NoError(t, guest.SetWriteDeadline(time.Now().Add(200*time.Millisecond)))
 	_, err = guest.Write([]byte(settings + strings.Repeat(ping, 1_000_000)))
@@ -43,17 +43,17 @@ func TestAGuestThatDoesNotReadKeepsNoConnection(t *testing.T) {
 	assert.ErrorIs(t, err, syscall.EPIPE)
 }
 
-func TestAGuestsErrorDoesNotPassForCoppices(t *testing.T) {
+func TestSanitizeErrorRemovesCodesAndDetails(t *testing.T) {
 	for given, want := range map[codes.Code]codes.Code{codes.NotFound: codes.NotFound, codes.Unauthenticated: codes.Unknown, 99: codes.Unknown} {
 		forged, err := status.New(given, "why").WithDetails(&errdetails.RetryInfo{})
 		require.NoError(t, err)
-		assert.Equal(t, status.Error(want, "why").Error(), Disarm(forged.Err()).Error())
-		assert.Empty(t, status.Convert(Disarm(forged.Err())).Details())
+		assert.Equal(t, status.Error(want, "why").Error(), SanitizeError(forged.Err()).Error())
+		assert.Empty(t, status.Convert(SanitizeError(forged.Err())).Details())
 	}
-	assert.NoError(t, Disarm(nil))
+	assert.NoError(t, SanitizeError(nil))
 }
 
-func TestTheLargestTrueAnswerIsDecoded(t *testing.T) {
+func TestLargestValidResponseFitsDecodeLimit(t *testing.T) {
 	longest := []*guestv1.Connection{{LocalPort: 65535, Remote: "255.255.255.255:65535"}}
 	assert.Less(t, proto.Size(&guestv1.BindResponse{Connections: slices.Repeat(longest, guestnet.MaxConnections)}), maxDecoded)
 }

@@ -23,17 +23,17 @@ type Driver struct {
 	isolationv1.IsolationServiceClient
 	*isolationv1.Capabilities
 	Name string
-	// Reason says why it was chosen.
+	// Reason says why the driver was chosen.
 	Reason string
 	Host   compat.Host
-	// BootDigest changes with what the driver gives a sandbox to boot.
+	// BootDigest changes when the driver's boot files, such as its kernel, change.
 	BootDigest string
-	// Runtime is its installed build, if it names one.
+	// Runtime is the installed runtime build, if the driver names one.
 	Runtime *isolationv1.Runtime
 	Close   func()
 }
 
-// Choose starts the configured driver, or for auto the strongest that works.
+// Choose starts the configured driver, or for "auto" the strongest driver that works.
 // inUse is the driver of the sandboxes that the node already has, if any.
 func Choose(ctx context.Context, settings config.Config, vol *volume.Volume, inUse string) (*Driver, error) {
 	wanted := settings.Node.Isolation
@@ -50,16 +50,16 @@ func Choose(ctx context.Context, settings config.Config, vol *volume.Volume, inU
 }
 
 func strongest(ctx context.Context, settings config.Config, vol *volume.Volume) (*Driver, error) {
-	var passedOver []string
+	var rejected []string
 	for _, name := range config.AutoDrivers {
 		driver, err := start(ctx, settings, vol, name)
 		if err == nil {
-			driver.Reason = strings.Join(append([]string{driver.Reason}, passedOver...), "; ")
+			driver.Reason = strings.Join(append([]string{driver.Reason}, rejected...), "; ")
 			return driver, nil
 		}
-		passedOver = append(passedOver, err.Error())
+		rejected = append(rejected, err.Error())
 	}
-	return nil, errors.New("no isolation driver works on this host: " + strings.Join(passedOver, "; "))
+	return nil, errors.New("no isolation driver works on this host: " + strings.Join(rejected, "; "))
 }
 
 func start(ctx context.Context, settings config.Config, vol *volume.Volume, name string) (*Driver, error) {
@@ -72,19 +72,19 @@ func start(ctx context.Context, settings config.Config, vol *volume.Volume, name
 		return nil, err
 	}
 	client := isolationv1.NewIsolationServiceClient(plugin)
-	about, err := client.Describe(ctx, &isolationv1.DescribeRequest{})
-	if about.GetHealth() != isolationv1.Health_HEALTH_HEALTHY {
+	description, err := client.Describe(ctx, &isolationv1.DescribeRequest{})
+	if description.GetHealth() != isolationv1.Health_HEALTH_HEALTHY {
 		plugin.Close()
-		return nil, fmt.Errorf("%s cannot be used: %s%s", name, about.GetReason(), status.Convert(err).Message())
+		return nil, fmt.Errorf("%s cannot be used: %s%s", name, description.GetReason(), status.Convert(err).Message())
 	}
 	return &Driver{
 		IsolationServiceClient: client,
-		Capabilities:           about.GetCapabilities(),
+		Capabilities:           description.GetCapabilities(),
 		Name:                   name,
-		Reason:                 about.GetReason(),
-		Host:                   compat.Host{Key: about.GetCompatibility(), MountsDisk: about.GetCapabilities().GetMountsDisk()},
-		BootDigest:             about.GetBootDigest(),
-		Runtime:                about.GetRuntime(),
+		Reason:                 description.GetReason(),
+		Host:                   compat.Host{Key: description.GetCompatibility(), MountsDisk: description.GetCapabilities().GetMountsDisk()},
+		BootDigest:             description.GetBootDigest(),
+		Runtime:                description.GetRuntime(),
 		Close:                  plugin.Close,
 	}, nil
 }

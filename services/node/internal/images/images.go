@@ -1,5 +1,5 @@
 // Package images moves templates and snapshots between the node's volume and
-// object storage, by way of the snapshotter.
+// object storage, through the snapshotter.
 package images
 
 import (
@@ -22,14 +22,14 @@ import (
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// patience covers a restart of the snapshotter, or of what it depends on.
-const patience = 10 * time.Second
+// retryTimeout is long enough for a restart of the snapshotter or of a service that it needs.
+const retryTimeout = 10 * time.Second
 
-// Images is the node's view of templates and snapshots, wherever they are.
+// Images gives access to templates and snapshots, whether they are local or in object storage.
 type Images struct {
 	NodeID      string
 	Volume      *volume.Volume
-	Runtimes    *runtimes.Shelf
+	Runtimes    *runtimes.Store
 	Snapshotter snapshotterv1.SnapshotterServiceClient
 
 	// TemplateFetches counts the templates that were downloaded.
@@ -40,8 +40,8 @@ type Images struct {
 	runtimeStored atomic.Bool
 
 	mu sync.Mutex
-	// users counts, by image, those who need it to stay on the node.
-	users map[volume.Image]int
+	// pins counts the callers that need each image to stay on the node.
+	pins map[volume.Image]int
 }
 
 // Template returns a template's image, fetching it if the node lacks it.
@@ -52,12 +52,13 @@ func (i *Images) Template(ctx context.Context, digest string) (volume.Image, err
 	return i.Volume.Template(digest), i.fetch(ctx, i.template(digest), nil, func() { i.TemplateFetches.Add(1) })
 }
 
-// UseSnapshot lends use a snapshot's image and description, fetching it if the node lacks it.
+// UseSnapshot calls use with a snapshot's image and description, fetching the snapshot if
+// the node lacks it. The snapshot is not evicted during the call.
 func (i *Images) UseSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string, use func(volume.Image, *nodev1.SnapshotInfo) error) error {
 	image := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
-	defer i.keep(image)()
+	defer i.pin(image)()
 	if image.Exists() {
-		_ = i.Volume.TouchCopy(ref.GetSessionId(), ref.GetSnapshotId()) // It need not be one.
+		_ = i.Volume.TouchCached(ref.GetSessionId(), ref.GetSnapshotId()) // It may not be stored yet.
 	} else if err := i.fetchSnapshot(ctx, ref, templateDigest); err != nil {
 		return rpc.Wrap(err, "fetch snapshot "+ref.GetSnapshotId())
 	}
@@ -68,16 +69,16 @@ func (i *Images) UseSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templ
 	return use(image, info)
 }
 
-// fetchSnapshot gets the template first, so that each of its sessions does not bring a
-// copy of it along.
+// fetchSnapshot fetches the template first, so that its sessions share the template's blocks
+// and do not each download them.
 func (i *Images) fetchSnapshot(ctx context.Context, ref *nodev1.SnapshotRef, templateDigest string) error {
 	if _, err := i.Template(ctx, templateDigest); err != nil && status.Code(err) != codes.NotFound && status.Code(err) != codes.DataLoss {
 		return err
 	}
-	return i.fetch(ctx, i.snapshot(ref), append(append(i.neighbours(ref), i.template(templateDigest)), i.runtime()...), func() { i.markCopy(ref) })
+	return i.fetch(ctx, i.snapshot(ref), append(append(i.latestCachedSibling(ref), i.template(templateDigest)), i.runtime()...), func() { i.markCached(ref) })
 }
 
-// StoreTemplate uploads a template, whose content snapshots then need not send.
+// StoreTemplate uploads a template, so that snapshots do not need to upload its content.
 func (i *Images) StoreTemplate(ctx context.Context, digest string) error {
 	return i.store(ctx, &snapshotterv1.StoreRequest{Image: i.template(digest)})
 }
@@ -86,9 +87,9 @@ func (i *Images) StoreTemplate(ctx context.Context, digest string) error {
 func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotRequest) error {
 	ref := req.GetSnapshot()
 	image := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
-	defer i.keep(image)()
+	defer i.pin(image)()
 	if !image.Exists() {
-		// An earlier call, whose answer was lost, may have let it be dropped.
+		// An earlier call whose response was lost may have stored it, and it may have been evicted since.
 		if stored, err := i.Snapshotter.Has(ctx, &snapshotterv1.HasRequest{Ref: i.snapshot(ref).GetRef()}); err != nil || stored.GetStored() {
 			return err
 		}
@@ -98,7 +99,7 @@ func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 	if err != nil {
 		return err
 	}
-	local := i.neighbours(ref)
+	local := i.latestCachedSibling(ref)
 	for _, relative := range req.GetRelatives() {
 		local = append(local, i.snapshot(relative))
 	}
@@ -121,31 +122,31 @@ func (i *Images) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotReq
 		return status.Errorf(codes.NotFound, "snapshot %s was removed while it was being stored", ref.GetSnapshotId())
 	}
 	if err == nil {
-		i.markCopy(ref)
+		i.markCached(ref)
 	}
 	return err
 }
 
-// DeleteSnapshots removes one snapshot, or all of a session's, here and in storage. It
-// asks to be repeated if a transfer is under way, which may land after it.
+// DeleteSnapshots removes one snapshot, or all of a session's, locally and in storage. It
+// fails with Aborted if a transfer is in progress, because that could bring a snapshot back.
 func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) error {
-	doomed := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
-	if err := i.Volume.Remove(doomed); err != nil {
+	target := i.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId())
+	if err := i.Volume.Remove(target); err != nil {
 		return err
 	}
-	mayUpload := i.inUse(doomed)
+	mayUpload := i.inUse(target)
 	_, err := i.Snapshotter.Delete(rpc.WithControlPlane(ctx, rpc.ControlPlane(ctx)), &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
-	// Until then a fetch could still begin.
-	if err == nil && (mayUpload || i.inUse(doomed) || doomed.Exists()) {
+	// Check again, because a fetch could have begun until the delete in storage finished.
+	if err == nil && (mayUpload || i.inUse(target) || target.Exists()) {
 		return stillInUse(ref.GetSessionId())
 	}
 	return err
 }
 
-// Purge removes sessions' snapshots from the node alone.
+// Purge removes sessions' snapshots from the node, but not from storage.
 func (i *Images) Purge(ctx context.Context, sessionIDs []string) (err error) {
 	for _, id := range sessionIDs {
-		// A call that was given up on may be from before the key came back.
+		// Stop if the caller has given up: the organisation's key may have been restored since.
 		if ctx.Err() != nil {
 			return status.FromContextError(ctx.Err()).Err()
 		}
@@ -179,19 +180,19 @@ func (i *Images) snapshot(ref *nodev1.SnapshotRef) *snapshotterv1.LocalImage {
 }
 
 func (i *Images) store(ctx context.Context, req *snapshotterv1.StoreRequest) error {
-	// A caller who waits must not wait on a background upload of the same image.
+	// The key includes the priority, so that a waiting caller never joins a slow background upload.
 	return i.transfer(ctx, fmt.Sprint("store ", req.GetImage().GetDir(), req.GetBackground()), func(ctx context.Context) error {
-		defer i.keep(volume.Image(req.GetImage().GetDir()))()
+		defer i.pin(volume.Image(req.GetImage().GetDir()))()
 		_, err := i.Snapshotter.Store(ctx, req)
 		return err
 	})
 }
 
-// fetch calls arrived once the image is there, even if its caller has given up.
-func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives []*snapshotterv1.LocalImage, arrived func()) error {
+// fetch downloads an image and then calls onFetched, even if its caller has given up.
+func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, relatives []*snapshotterv1.LocalImage, onFetched func()) error {
 	target := volume.Image(image.GetDir())
 	return i.transfer(ctx, "fetch "+image.GetDir(), func(ctx context.Context) error {
-		defer i.keep(target)()
+		defer i.pin(target)()
 		if target.Exists() {
 			return nil
 		}
@@ -201,19 +202,19 @@ func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, rel
 			return err
 		})
 		if err == nil {
-			arrived()
+			onFetched()
 		}
 		return err
 	})
 }
 
-// transfer runs move to its end, even if the callers that share it give up.
+// transfer runs move to completion, even if the callers that share it give up.
 func (i *Images) transfer(ctx context.Context, key string, move func(context.Context) error) error {
 	done := i.transfers.DoChan(key, func() (any, error) {
 		ctx := context.WithoutCancel(ctx)
-		err := rpc.Retry(ctx, patience, func() error { return move(ctx) })
+		err := rpc.Retry(ctx, retryTimeout, func() error { return move(ctx) })
 		if status.Code(err) == codes.Unavailable {
-			// To the scheduler Unavailable would mean this node.
+			// The scheduler would take Unavailable to mean that this node is unreachable.
 			err = status.Errorf(codes.Aborted, "storage cannot be reached, so try again later: %s", status.Convert(err).Message())
 		}
 		return nil, err

@@ -10,21 +10,20 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/testbed"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
-	"github.com/coppice/coppice/services/node/internal/volume"
+	"github.com/coppice/coppice/services/node/internal/fake"
 )
 
-// slowStorage holds each fetch between began and mayEnd.
+// slowStorage closes began when a fetch starts, and blocks the fetch until proceed is closed.
 type slowStorage struct {
 	snapshotterv1.SnapshotterServiceClient
-	began, mayEnd chan struct{}
+	began, proceed chan struct{}
 }
 
 func (s slowStorage) Fetch(context.Context, *snapshotterv1.FetchRequest, ...grpc.CallOption) (*snapshotterv1.FetchResponse, error) {
 	close(s.began)
-	<-s.mayEnd
+	<-s.proceed
 	return &snapshotterv1.FetchResponse{}, nil
 }
 
@@ -32,10 +31,9 @@ func (slowStorage) Delete(context.Context, *snapshotterv1.DeleteRequest, ...grpc
 	return &snapshotterv1.DeleteResponse{}, nil
 }
 
-func TestADeleteThatMeetsAFetchAsksToBeRepeated(t *testing.T) {
-	v, err := volume.Open(testbed.Btrfs(t, "256M"), 0)
-	require.NoError(t, err)
-	storage := slowStorage{began: make(chan struct{}), mayEnd: make(chan struct{})}
+func TestDeleteDuringFetchIsAborted(t *testing.T) {
+	v := fake.NewMachine(t).NewHost().Volume
+	storage := slowStorage{began: make(chan struct{}), proceed: make(chan struct{})}
 	images := &Images{Volume: v, Snapshotter: storage}
 	one, all := &nodev1.SnapshotRef{SessionId: "s", SnapshotId: "one"}, &nodev1.SnapshotRef{SessionId: "s"}
 
@@ -43,12 +41,12 @@ func TestADeleteThatMeetsAFetchAsksToBeRepeated(t *testing.T) {
 	go func() { fetched <- images.fetch(t.Context(), images.snapshot(one), nil, func() {}) }()
 	<-storage.began
 	early := images.DeleteSnapshots(t.Context(), all)
-	close(storage.mayEnd)
+	close(storage.proceed)
 	require.NoError(t, <-fetched)
 	require.Equal(t, codes.Aborted, status.Code(early))
 	require.DirExists(t, string(v.Snapshot("s", "one")))
 
 	require.NoError(t, images.DeleteSnapshots(t.Context(), all))
-	_, err = os.Stat(string(v.Snapshot("s", "")))
+	_, err := os.Stat(string(v.Snapshot("s", "")))
 	require.ErrorIs(t, err, os.ErrNotExist)
 }

@@ -8,11 +8,11 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
 
-var notInAName = regexp.MustCompile(`[^A-Za-z0-9-]`)
+var invalidNameChars = regexp.MustCompile(`[^A-Za-z0-9-]`)
 
-// StoreRuntime uploads the installed runtime build in place of the node's last, so that
-// snapshots share its chunks and need not send it. None depends on that image: a chunk
-// stays for as long as any image has it.
+// StoreRuntime uploads the installed runtime build in place of the node's previous one, so
+// that snapshots share its chunks and do not upload it again. Deleting the previous image
+// breaks no snapshot, because a chunk is kept for as long as any image refers to it.
 func (i *Images) StoreRuntime(ctx context.Context) error {
 	for _, image := range i.runtime() {
 		err := i.transfer(ctx, "store the runtime", func(ctx context.Context) error {
@@ -40,7 +40,7 @@ func (i *Images) runtime() []*snapshotterv1.LocalImage {
 		return nil
 	}
 	return []*snapshotterv1.LocalImage{{
-		Ref: &snapshotterv1.ImageRef{Name: path.Join("runtimes", notInAName.ReplaceAllString(i.NodeID, "-"), digest)},
+		Ref: &snapshotterv1.ImageRef{Name: path.Join("runtimes", invalidNameChars.ReplaceAllString(i.NodeID, "-"), digest)},
 		Dir: string(i.Runtimes.Image(digest)),
 	}}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// What passes to be unpacked is within the limit, and has no device and no attribute for the node.
+// The filter's output must be within the limit, and have no devices and no attributes that affect the node.
 func FuzzFilter(f *testing.F) {
 	f.Add(byte(tar.TypeReg), "a/b", "", xattrPrefix+"user.a", uint16(10))
 	f.Add(byte(tar.TypeReg), "a", "", xattrPrefix+"trusted.overlay.opaque", uint16(60000))
@@ -25,10 +25,10 @@ func FuzzFilter(f *testing.F) {
 		w := tar.NewWriter(&layer)
 		for range 2 {
 			if w.WriteHeader(&tar.Header{Typeflag: kind, Name: name, Linkname: link, Size: int64(size), PAXRecords: map[string]string{record: "x"}}) == nil {
-				_, _ = w.Write(make([]byte, size)) // Only a file takes it.
+				_, _ = w.Write(make([]byte, size)) // This fails unless the entry is a regular file.
 			}
 		}
-		tree := &Tree{limit: 64 << 10, admit: func() error { return nil }}
+		tree := &Tree{limit: 64 << 10, checkSpace: func() error { return nil }}
 		if w.Close() != nil || tree.filter(&passed, &layer) != nil {
 			return
 		}

@@ -24,33 +24,33 @@ import (
 
 const (
 	maxLayers = 256
-	// entryBytes is what an entry counts for beside its content, as ext4 gives it a block.
+	// entryBytes is the overhead counted for each entry, because ext4 gives it a block.
 	entryBytes = 4 * units.KiB
-	// admitEvery is how much is written between looks at the node's free space.
-	admitEvery = 64 * units.MiB
+	// spaceCheckBytes is how much is written between checks of the node's free space.
+	spaceCheckBytes = 64 * units.MiB
 
 	xattrPrefix = "SCHILY.xattr."
 )
 
-// Tree is the layers that have been applied.
+// Tree is a directory to which layers are applied.
 type Tree struct {
 	Root string
 
-	admit        func() error
-	layers       int
-	bytes, limit uint64
-	admitted     uint64
-	// last is the name of the last entry, whose parents are there.
+	checkSpace     func() error
+	layers         int
+	bytes, limit   uint64
+	uncheckedBytes uint64
+	// last is the name of the last entry, whose parent directories exist.
 	last string
 }
 
-// NewTree makes a tree under dir for a disk of a size, with what every sandbox needs.
-// Since layers replace and remove files, together they may hold twice that size.
-func NewTree(dir, workdir string, diskBytes uint64, admit func() error) (*Tree, error) {
-	// Nobody but root must reach the image's set-user-id programs.
+// NewTree makes a tree under dir for a disk of a size, with the directories that every sandbox
+// needs. Layers replace and remove files, so together they may hold twice that size.
+func NewTree(dir, workdir string, diskBytes uint64, checkSpace func() error) (*Tree, error) {
+	// Only root may reach the image's set-user-id programs.
 	private := filepath.Join(dir, "private")
-	t := &Tree{Root: filepath.Join(private, "root"), admit: admit, limit: 2 * diskBytes}
-	err := errors.Join(admit(), os.Mkdir(private, 0o700))
+	t := &Tree{Root: filepath.Join(private, "root"), checkSpace: checkSpace, limit: 2 * diskBytes}
+	err := errors.Join(checkSpace(), os.Mkdir(private, 0o700))
 	for name, mode := range map[string]fs.FileMode{"/dev": 0o755, "/etc": 0o755, "/proc": 0o555, "/sys": 0o555, "/tmp": fs.ModeSticky | 0o777} {
 		err = cmp.Or(err, t.makeDirectory(name, mode))
 	}
@@ -62,7 +62,7 @@ func NewTree(dir, workdir string, diskBytes uint64, admit func() error) (*Tree, 
 	return t, err
 }
 
-// makeDirectory does not leave modes to the umask.
+// makeDirectory creates a directory and its parents, ignoring the umask.
 func (t *Tree) makeDirectory(name string, mode fs.FileMode) error {
 	if name != "/" {
 		if _, absent := os.Stat(filepath.Join(t.Root, path.Dir(name))); absent != nil {
@@ -75,8 +75,8 @@ func (t *Tree) makeDirectory(name string, mode fs.FileMode) error {
 	return errors.Join(os.Mkdir(name, mode), os.Chown(name, 0, 0), os.Chmod(name, mode))
 }
 
-// Apply unpacks a tar archive over the tree. It does so on a thread whose root the tree
-// is, so that no name or link leads out of it.
+// Apply unpacks a tar archive over the tree. It does so on a thread that is chrooted to the
+// tree, so that no name or link can lead outside it.
 func (t *Tree) Apply(layer io.Reader) error {
 	if t.layers++; t.layers > maxLayers {
 		return status.Errorf(codes.InvalidArgument, "the image has more than %d layers", maxLayers)
@@ -100,14 +100,14 @@ func (t *Tree) Apply(layer io.Reader) error {
 	return status.Errorf(codes.InvalidArgument, "layer %d of the image cannot be unpacked: %.500v", t.layers, err)
 }
 
-// filter passes on what a disk may have, within the limits.
+// filter copies a layer without its devices and unsafe attributes, and enforces the size limit.
 func (t *Tree) filter(to io.Writer, layer io.Reader) error {
 	in, out := tar.NewReader(layer), tar.NewWriter(to)
 	for {
 		header, err := in.Next()
 		if errors.Is(err, io.EOF) {
 			// Some programs pad an archive's end.
-			if padding, err := io.CopyN(io.Discard, layer, admitEvery); !errors.Is(err, io.EOF) {
+			if padding, err := io.CopyN(io.Discard, layer, spaceCheckBytes); !errors.Is(err, io.EOF) {
 				return cmp.Or(err, status.Errorf(codes.InvalidArgument, "layer %d has over %d bytes after its end", t.layers, padding))
 			}
 			return out.Close()
@@ -115,12 +115,12 @@ func (t *Tree) filter(to io.Writer, layer io.Reader) error {
 		if err != nil {
 			return err
 		}
-		// Each link to one of AUFS's own files would be unpacked as a copy of it.
+		// Each link to an AUFS metadata file would be unpacked as a full copy, bypassing the limit.
 		if header.Size < 0 || len(header.Name) > syscall.PathMax || strings.Contains(header.Name+header.Linkname, archive.WhiteoutLinkDir) {
 			return fmt.Errorf("%.200q has a negative size, too long a name, or is a link of AUFS", header.Name)
 		}
 		overhead := t.overhead(header)
-		if t.bytes, t.admitted = t.bytes+overhead+uint64(header.Size), t.admitted+overhead; t.bytes > t.limit {
+		if t.bytes, t.uncheckedBytes = t.bytes+overhead+uint64(header.Size), t.uncheckedBytes+overhead; t.bytes > t.limit {
 			return status.Errorf(codes.InvalidArgument, "the image's layers hold over %s, twice its disk: ask for a larger disk", units.BytesSize(float64(t.limit)))
 		}
 		switch header.Typeflag {
@@ -140,7 +140,7 @@ func (t *Tree) filter(to io.Writer, layer io.Reader) error {
 	}
 }
 
-// overhead is what an entry takes beside its content, with the parents that it may imply.
+// overhead is the space that an entry takes apart from its content, including implied parents.
 func (t *Tree) overhead(header *tar.Header) uint64 {
 	name, size := path.Clean("/"+header.Name), uint64(entryBytes)
 	for dir := path.Dir(name); dir != "/" && !strings.HasPrefix(t.last+"/", dir+"/"); dir = path.Dir(dir) {
@@ -155,12 +155,12 @@ func (t *Tree) overhead(header *tar.Header) uint64 {
 
 func (t *Tree) copy(to io.Writer, from io.Reader) error {
 	for {
-		n, err := io.CopyN(to, from, admitEvery)
-		if t.admitted += uint64(n); t.admitted >= admitEvery {
-			if err := t.admit(); err != nil {
+		n, err := io.CopyN(to, from, spaceCheckBytes)
+		if t.uncheckedBytes += uint64(n); t.uncheckedBytes >= spaceCheckBytes {
+			if err := t.checkSpace(); err != nil {
 				return err
 			}
-			t.admitted = 0
+			t.uncheckedBytes = 0
 		}
 		if errors.Is(err, io.EOF) {
 			return nil
@@ -170,8 +170,8 @@ func (t *Tree) copy(to io.Writer, from io.Reader) error {
 	}
 }
 
-// keptAttribute leaves out the extended attributes that would speak to the node's own
-// filesystem or security modules.
+// keptAttribute rejects the extended attributes that the node's own filesystem or security
+// modules would act on.
 func keptAttribute(key string) bool {
 	name, ok := strings.CutPrefix(key, xattrPrefix)
 	return ok && (strings.HasPrefix(name, "user.") || strings.HasPrefix(name, "system.posix_acl_") || name == "security.capability")

@@ -18,18 +18,18 @@ import (
 const (
 	// maxBases is how many booted templates are kept, unless more are in use.
 	maxBases = 16
-	// inUseFor is how long after its last use a base may still be being read.
+	// inUseFor is how long after its last use a launch may still be reading a base.
 	inUseFor = 10 * time.Minute
 )
 
-// Shape is what sandboxes must share in order to stand in for each other.
+// Shape is a template and a size. Unbound sandboxes of the same shape are interchangeable.
 type Shape struct {
 	TemplateDigest         string
 	CPUs                   uint32
 	MemoryBytes, DiskBytes uint64
 }
 
-// ShapeOf is the shape of a template at a size.
+// ShapeOf returns the shape of a template at a size.
 func ShapeOf(templateDigest string, size *coppicev1.Size) Shape {
 	return Shape{templateDigest, size.GetCpus(), size.GetMemoryBytes(), size.GetDiskBytes()}
 }
@@ -43,8 +43,8 @@ func (s Shape) spec(from volume.Image) sandbox.Spec {
 	return sandbox.Spec{Size: s.Size(), TemplateDigest: s.TemplateDigest, From: from}
 }
 
-// launch restores a sandbox from the shape's base: the full snapshot of its
-// template just booted, taken the first time that the shape is asked for.
+// launch restores a sandbox from the shape's base, which is a full snapshot of the freshly
+// booted template. The first launch of a shape builds its base.
 func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
 	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.host.Runtimes.Installed, p.host.Driver.BootDigest, p.guestDigest)))[:32]
 	base := p.host.Volume.Base(key)
@@ -68,8 +68,8 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 	if err != nil {
 		return err
 	}
-	return p.host.Volume.Scratch(func(sized volume.Image) error {
-		if err := template.CloneDisk(sized); err != nil {
+	return p.host.Volume.WithStagingDir(func(sized volume.Image) error {
+		if err := p.host.Volume.CloneDisk(template, sized); err != nil {
 			return err
 		}
 		if err := sized.Resize(ctx, shape.DiskBytes); err != nil {
@@ -80,10 +80,10 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 			return err
 		}
 		defer booted.Discard()
-		if err := booted.Rehearse(ctx); err != nil {
+		if err := booted.WarmUp(ctx); err != nil {
 			return err
 		}
-		if err := booted.Pause(0); err != nil {
+		if err := booted.Pause(ctx, 0, 0); err != nil {
 			return err
 		}
 		_, err = booted.Capture(ctx, base, true)
@@ -104,7 +104,7 @@ func (p *Pool) dropOldBases() {
 	}
 }
 
-// evictBases removes the bases that were used longest ago.
+// evictBases removes the least recently used bases.
 func (p *Pool) evictBases() {
 	keys, err := p.host.Volume.Bases()
 	used := map[string]time.Time{}

@@ -9,15 +9,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppice/coppice/internal/testbed"
-	"github.com/coppice/coppice/services/node/internal/sandbox"
-	"github.com/coppice/coppice/services/node/internal/volume"
+	"github.com/coppice/coppice/services/node/internal/fake"
 )
 
 func TestTheLimitOfBootedTemplates(t *testing.T) {
-	v, err := volume.Open(testbed.Btrfs(t, "256M"), 0)
-	require.NoError(t, err)
-	p, made := &Pool{host: &sandbox.Host{Volume: v}}, 0
+	host := fake.NewMachine(t).NewHost()
+	v, p, made := host.Volume, &Pool{host: host}, 0
 	keptAfter := func(count int, unused time.Duration) int {
 		for range count {
 			made++

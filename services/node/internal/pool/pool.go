@@ -1,4 +1,4 @@
-// Package pool keeps sandboxes running ahead of the creates that will want them.
+// Package pool starts sandboxes in advance, so that a create does not wait for a launch.
 package pool
 
 import (
@@ -29,15 +29,15 @@ const (
 	retryDelay  = time.Second
 )
 
-// Pool hands out sandboxes that are nobody's yet. None is ever taken back.
+// Pool hands out sandboxes that are not bound to a session yet. It never reuses a sandbox.
 type Pool struct {
 	host        *sandbox.Host
 	images      *images.Images
 	guestDigest [sha256.Size]byte
 	building    singleflight.Group
 	wake        chan struct{}
-	// missed counts the creates that are waiting for a launch.
-	missed atomic.Int32
+	// waitingCreates counts the creates that are waiting for a launch.
+	waitingCreates atomic.Int32
 
 	mu     sync.Mutex
 	demand demand
@@ -45,7 +45,7 @@ type Pool struct {
 	stats  Stats
 }
 
-// Stats is how the pool is doing.
+// Stats holds the pool's size and counters.
 type Stats struct {
 	Warm         map[Shape]int
 	Hits, Misses uint64
@@ -54,40 +54,40 @@ type Stats struct {
 }
 
 // New returns an empty pool, which Run fills.
-func New(host *sandbox.Host, source *images.Images) (*Pool, error) {
+func New(host *sandbox.Host, imageStore *images.Images) (*Pool, error) {
 	guest, err := os.ReadFile(host.Config.GuestPath)
 	if err != nil {
 		return nil, fmt.Errorf("node.guest_path: %w", err)
 	}
 	return &Pool{
-		host: host, images: source, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1),
+		host: host, images: imageStore, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1),
 		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[Shape][]*sandbox.Sandbox{},
 	}, nil
 }
 
-// Expect names the shape that is kept warm whatever the demand.
-func (p *Pool) Expect(shape Shape) {
+// SetDefaultShape sets the shape that is kept warm regardless of demand.
+func (p *Pool) SetDefaultShape(shape Shape) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.demand.usual != shape {
-		p.demand.usual = shape
-		p.adjust()
+	if p.demand.defaultShape != shape {
+		p.demand.defaultShape = shape
+		p.requestRefill()
 	}
 }
 
 // Take returns a warm sandbox of that shape, or else launches one.
 func (p *Pool) Take(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	defer p.adjust()
+	defer p.requestRefill()
 	if taken := p.takeWarm(shape); taken != nil {
 		return taken, nil
 	}
-	p.missed.Add(1)
-	defer p.missed.Add(-1)
+	p.waitingCreates.Add(1)
+	defer p.waitingCreates.Add(-1)
 	launched, err := p.launch(ctx, shape)
 	if err == nil {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.demand.note(shape, true)
+		p.demand.recordCreate(shape, true)
 	}
 	return launched, err
 }
@@ -101,13 +101,13 @@ func (p *Pool) takeWarm(shape Shape) *sandbox.Sandbox {
 		return nil
 	}
 	p.stats.Hits++
-	p.demand.note(shape, false)
+	p.demand.recordCreate(shape, false)
 	taken := p.warm[shape][0]
 	p.warm[shape] = slices.Delete(p.warm[shape], 0, 1)
 	return taken
 }
 
-// Stats says how the pool is doing.
+// Stats returns the pool's current size and counters.
 func (p *Pool) Stats() Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -119,17 +119,17 @@ func (p *Pool) Stats() Stats {
 	return p.stats
 }
 
-// dropUnwanted discards the sandboxes that have ended, and those that demand no longer calls for.
+// dropUnwanted discards the sandboxes that have ended, and those in excess of demand.
 func (p *Pool) dropUnwanted() {
 	for shape, waiting := range p.warm {
 		kept := 0
 		p.warm[shape] = slices.DeleteFunc(waiting, func(s *sandbox.Sandbox) bool {
-			if s.Status().GetState() != nodev1.SandboxState_SANDBOX_STATE_ENDED && kept < p.demand.wanted(shape) {
+			if s.State() != nodev1.SandboxState_SANDBOX_STATE_ENDED && kept < p.demand.wanted(shape) {
 				kept++
 				return false
 			}
 			go s.Discard()
-			p.adjust()
+			p.requestRefill()
 			return true
 		})
 		if kept == 0 {
@@ -138,22 +138,22 @@ func (p *Pool) dropUnwanted() {
 	}
 }
 
-func (p *Pool) adjust() {
+func (p *Pool) requestRefill() {
 	select {
 	case p.wake <- struct{}{}:
 	default:
 	}
 }
 
-// Run keeps the pool as full as demand calls for until ctx ends, and then empties it.
+// Run refills the pool to match demand until ctx ends, and then empties it.
 func (p *Pool) Run(ctx context.Context) {
 	defer p.empty()
 	p.dropOldBases()
 	periods := time.NewTicker(demandPeriod)
 	defer periods.Stop()
 	for ctx.Err() == nil {
-		// While creates have every processor busy, a refill would only hold them up.
-		if shape, short := p.lacking(periods.C); !short || int(p.missed.Load()) >= runtime.NumCPU() {
+		// While creates keep every CPU busy, a refill would only slow them down.
+		if shape, short := p.mostNeeded(periods.C); !short || int(p.waitingCreates.Load()) >= runtime.NumCPU() {
 			select {
 			case <-p.wake:
 				_ = rpc.Sleep(ctx, refillDelay)
@@ -167,8 +167,8 @@ func (p *Pool) Run(ctx context.Context) {
 	}
 }
 
-// lacking returns the shape that the pool is shortest of.
-func (p *Pool) lacking(periods <-chan time.Time) (shape Shape, short bool) {
+// mostNeeded returns, among the shapes below their target, the one with the fewest sandboxes.
+func (p *Pool) mostNeeded(periods <-chan time.Time) (shape Shape, short bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	select {
@@ -190,7 +190,7 @@ func (p *Pool) lacking(periods <-chan time.Time) (shape Shape, short bool) {
 
 func (p *Pool) add(ctx context.Context, shape Shape) error {
 	fresh, err := p.prepare(ctx, shape)
-	defer p.host.Notify()
+	defer p.host.RequestReport()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.stats.Problem = status.Convert(err).Message()
@@ -201,14 +201,14 @@ func (p *Pool) add(ctx context.Context, shape Shape) error {
 }
 
 func (p *Pool) prepare(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	if err := p.host.Volume.Admit(); err != nil {
+	if err := p.host.Volume.CheckFreeSpace(); err != nil {
 		return nil, err
 	}
 	fresh, err := p.launch(ctx, shape)
 	if err != nil {
 		return nil, err
 	}
-	if err := fresh.Rehearse(ctx); err != nil {
+	if err := fresh.WarmUp(ctx); err != nil {
 		fresh.Discard()
 		return nil, err
 	}

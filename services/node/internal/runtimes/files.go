@@ -21,32 +21,32 @@ import (
 const maxFiles, maxBytes = 64, 2 * units.GiB
 
 var (
-	validName      = regexp.MustCompile(`^(\w[\w.-]{0,63}/)?\w[\w.-]{0,63}$`)
-	errNotTheBuild = errors.New("its files are not the ones that its digest names")
+	validName         = regexp.MustCompile(`^(\w[\w.-]{0,63}/)?\w[\w.-]{0,63}$`)
+	errDigestMismatch = errors.New("its files do not match its digest")
 )
 
-// files is where a build can be read.
-type files struct {
+// buildFiles lists and opens the files of a build.
+type buildFiles struct {
 	names []string
 	open  func(name string) (*os.File, error)
 }
 
-func installedFiles(paths map[string]string) files {
-	return files{slices.Collect(maps.Keys(paths)), func(name string) (*os.File, error) { return os.Open(paths[name]) }}
+func installedFiles(paths map[string]string) buildFiles {
+	return buildFiles{slices.Collect(maps.Keys(paths)), func(name string) (*os.File, error) { return os.Open(paths[name]) }}
 }
 
-// flat is a file's name in an image, which is only one directory deep.
-func flat(name string) string { return url.PathEscape(name) }
+// flatName is a file's name in an image, which is only one directory deep.
+func flatName(name string) string { return url.PathEscape(name) }
 
 // each visits the files in the order of their names, within the limits of a build.
-func (f files) each(visit func(name string, content io.Reader) error) error {
+func (f buildFiles) each(visit func(name string, content io.Reader) error) error {
 	if len(f.names) > maxFiles {
-		return fmt.Errorf("%w: there are more than %d", errNotTheBuild, maxFiles)
+		return fmt.Errorf("%w: there are more than %d files", errDigestMismatch, maxFiles)
 	}
 	left := int64(maxBytes)
 	for _, name := range slices.Sorted(slices.Values(f.names)) {
 		if !validName.MatchString(name) {
-			return fmt.Errorf("%w: %.140q is no name for one", errNotTheBuild, name)
+			return fmt.Errorf("%w: %.140q is not a valid file name", errDigestMismatch, name)
 		}
 		file, err := f.open(name)
 		if err != nil {
@@ -58,7 +58,7 @@ func (f files) each(visit func(name string, content io.Reader) error) error {
 			return err
 		}
 		if left -= info.Size(); left < 0 || !info.Mode().IsRegular() {
-			return fmt.Errorf("%w: %s is not a regular file, or they have more than %s", errNotTheBuild, name, units.BytesSize(maxBytes))
+			return fmt.Errorf("%w: %s is not a regular file, or the files total more than %s", errDigestMismatch, name, units.BytesSize(maxBytes))
 		}
 		if err := visit(name, io.LimitReader(file, info.Size())); err != nil {
 			return err
@@ -68,7 +68,7 @@ func (f files) each(visit func(name string, content io.Reader) error) error {
 }
 
 // digest is the SHA-256 of what sha256sum prints for the files, so an operator can check it.
-func (f files) digest() (string, error) {
+func (f buildFiles) digest() (string, error) {
 	list := sha256.New()
 	err := f.each(func(name string, content io.Reader) error {
 		hash := sha256.New()
@@ -79,9 +79,9 @@ func (f files) digest() (string, error) {
 	return fmt.Sprintf("%x", list.Sum(nil)), err
 }
 
-// addFrom adds the build that a snapshot holds. Storage and the snapshotter have had
-// their hands on those files.
-func (s *Shelf) addFrom(digest string, snapshot volume.Image) error {
+// addFrom adds the build that a snapshot holds. Those files are not trusted, because object
+// storage and the snapshotter could have changed them.
+func (s *Store) addFrom(digest string, snapshot volume.Image) error {
 	root, err := os.OpenRoot(string(snapshot))
 	if err != nil {
 		return err
@@ -97,36 +97,36 @@ func (s *Shelf) addFrom(digest string, snapshot volume.Image) error {
 	defer dir.Close()
 	names, err := dir.Readdirnames(maxFiles + 1)
 	if err != nil {
-		return errors.Join(errNotTheBuild, err)
+		return errors.Join(errDigestMismatch, err)
 	}
 	for i := range names {
-		names[i], _ = url.PathUnescape(names[i]) // A bad one is left empty, which is no name.
+		names[i], _ = url.PathUnescape(names[i]) // A malformed name becomes empty, and each refuses it.
 	}
-	return s.add(digest, files{names, func(name string) (*os.File, error) { return open(flat(name)) }})
+	return s.add(digest, buildFiles{names, func(name string) (*os.File, error) { return open(flatName(name)) }})
 }
 
-// add copies a build in, unless it is there. What is verified is the copy, which nobody
-// else can change.
-func (s *Shelf) add(digest string, from files) error {
+// add copies a build into the store, unless it is already there. It verifies the copy and not
+// the source, because only root can change the copy.
+func (s *Store) add(digest string, from buildFiles) error {
 	if s.Image(digest).Exists() {
 		return nil
 	}
-	draft, err := os.MkdirTemp(s.dir, "draft")
+	staged, err := os.MkdirTemp(s.dir, "draft")
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(draft)
-	image := volume.Image(filepath.Join(draft, imageDir))
+	defer os.RemoveAll(staged)
+	image := volume.Image(filepath.Join(staged, imageDir))
 	if err := os.MkdirAll(image.Runtime(), 0o750); err != nil {
 		return err
 	}
 	copies := map[string]string{}
 	err = from.each(func(name string, content io.Reader) error {
-		copies[name] = filepath.Join(draft, programsDir, name)
+		copies[name] = filepath.Join(staged, programsDir, name)
 		if err := writeProgram(copies[name], content); err != nil {
 			return err
 		}
-		return os.Link(copies[name], filepath.Join(image.Runtime(), flat(name)))
+		return os.Link(copies[name], filepath.Join(image.Runtime(), flatName(name)))
 	})
 	if err != nil {
 		return err
@@ -134,15 +134,15 @@ func (s *Shelf) add(digest string, from files) error {
 	if found, err := installedFiles(copies).digest(); err != nil {
 		return err
 	} else if found != digest {
-		return errNotTheBuild
+		return errDigestMismatch
 	}
-	if err := os.Chmod(draft, 0o750); err != nil {
+	if err := os.Chmod(staged, 0o750); err != nil {
 		return err
 	}
-	return volume.Commit(draft, filepath.Join(s.dir, digest))
+	return volume.Commit(staged, filepath.Join(s.dir, digest))
 }
 
-// writeProgram shares the blocks of content that is on the same volume.
+// writeProgram writes an executable file. io.Copy makes a reflink if content is on the same volume.
 func writeProgram(path string, content io.Reader) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return err

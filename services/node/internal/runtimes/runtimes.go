@@ -1,7 +1,6 @@
-// Package runtimes keeps the builds of gVisor or Firecracker that sandboxes run on, so
-// that installing another disturbs none. A full snapshot holds a reflink of its build,
-// which so lasts as long as the snapshot and goes wherever that does. This directory has
-// only what may be run now:
+// Package runtimes keeps the builds of gVisor or Firecracker that sandboxes run on, so that
+// installing a new build does not affect existing sandboxes. A full snapshot holds a reflink of
+// its own build, so this directory needs only the builds that are installed or running:
 //
 //	DIGEST/programs/   a build's files, as the driver names them
 //	DIGEST/image/      links to them, laid out as in a snapshot
@@ -34,28 +33,27 @@ import (
 
 const programsDir, imageDir, installedSuffix = "programs", "image", ".installed"
 
-// Shelf is a node's builds. The empty digest stands for none: that of a driver which
-// names no files, or of a sandbox from before they were kept.
-type Shelf struct {
+// Store holds a node's runtime builds. A driver that names no files has the empty digest.
+type Store struct {
 	// Installed is the digest of the build that new sandboxes get.
 	Installed string
-	// Policy says which builds the node will run. It is nil if it keeps none.
+	// Policy says which builds the node will run. It is nil if the driver names no files.
 	Policy *nodev1.Runtimes
 
 	dir string
 
 	mu sync.Mutex
-	// users counts the sandboxes of each other build.
-	users map[string]int
+	// refCounts counts the sandboxes on each build other than the installed one.
+	refCounts map[string]int
 }
 
 // Open keeps a copy of the installed build in dir.
-func Open(dir string, installed *isolationv1.Runtime, settings config.Runtimes) (*Shelf, error) {
-	s := &Shelf{dir: dir, users: map[string]int{}}
+func Open(dir string, installed *isolationv1.Runtime, settings config.Runtimes) (*Store, error) {
+	s := &Store{dir: dir, refCounts: map[string]int{}}
 	if len(installed.GetFiles()) == 0 {
 		return s, nil
 	}
-	if err := s.keepInstalled(installed.GetFiles(), settings.Banned); err != nil {
+	if err := s.addInstalled(installed.GetFiles(), settings.Banned); err != nil {
 		return nil, fmt.Errorf("keep the installed runtime build: %w", err)
 	}
 	entries, err := os.ReadDir(dir)
@@ -70,7 +68,7 @@ func Open(dir string, installed *isolationv1.Runtime, settings config.Runtimes) 
 	return s, err
 }
 
-func (s *Shelf) keepInstalled(paths map[string]string, banned []string) (err error) {
+func (s *Store) addInstalled(paths map[string]string, banned []string) (err error) {
 	var mount unix.Statfs_t
 	if unix.Statfs(s.dir, &mount) == nil && mount.Flags&unix.ST_NOEXEC != 0 {
 		return errors.New("node.volume_dir is mounted with noexec, and sandboxes run from a copy there")
@@ -80,13 +78,13 @@ func (s *Shelf) keepInstalled(paths map[string]string, banned []string) (err err
 		return err
 	}
 	if slices.Contains(banned, s.Installed) {
-		return fmt.Errorf("it is %s, which node.runtimes.banned names: install another", s.Installed)
+		return fmt.Errorf("it is %s, which is listed in node.runtimes.banned: install another", s.Installed)
 	}
 	if err := s.add(s.Installed, files); err != nil {
 		return err
 	}
 	mark := filepath.Join(s.dir, s.Installed+installedSuffix)
-	// On a full disk the node must still start.
+	// Do not rewrite the marker, so that the node can start on a full disk.
 	if _, err := os.Stat(mark); err == nil {
 		return nil
 	}
@@ -94,21 +92,21 @@ func (s *Shelf) keepInstalled(paths map[string]string, banned []string) (err err
 }
 
 // Programs is the directory to run a build from.
-func (s *Shelf) Programs(digest string) string {
+func (s *Store) Programs(digest string) string {
 	if digest == "" {
 		return ""
 	}
 	return filepath.Join(s.dir, digest, programsDir)
 }
 
-// Image holds a build and nothing else.
-func (s *Shelf) Image(digest string) volume.Image {
+// Image returns an image that holds only a build.
+func (s *Store) Image(digest string) volume.Image {
 	return volume.Image(filepath.Join(s.dir, digest, imageDir))
 }
 
-// Use readies a build for a new sandbox, until release is called. One that the node
-// lacks is taken from the snapshot.
-func (s *Shelf) Use(digest string, snapshot volume.Image) (release func(), err error) {
+// Acquire makes a build available for a new sandbox, until release is called. If the node
+// does not have the build, it is copied from the snapshot.
+func (s *Store) Acquire(digest string, snapshot volume.Image) (release func(), err error) {
 	if digest == s.Installed {
 		return func() {}, nil
 	}
@@ -117,34 +115,34 @@ func (s *Shelf) Use(digest string, snapshot volume.Image) (release func(), err e
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.users[digest] == 0 {
+	if s.refCounts[digest] == 0 {
 		err = s.addFrom(digest, snapshot)
 	}
-	if errors.Is(err, errNotTheBuild) || errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, errDigestMismatch) || errors.Is(err, fs.ErrNotExist) {
 		err = status.Errorf(codes.DataLoss, "the snapshot's runtime build is damaged, and was not run (%v): boot from its disk alone with --disk-only", err)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return s.hold(digest), nil
+	return s.retainLocked(digest), nil
 }
 
-// Hold keeps the build of a sandbox that runs already, until release is called.
-func (s *Shelf) Hold(digest string) (release func()) {
-	if digest == "" || digest == s.Installed {
+// Retain keeps the build of an adopted sandbox, until release is called.
+func (s *Store) Retain(digest string) (release func()) {
+	if digest == s.Installed {
 		return func() {}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.hold(digest)
+	return s.retainLocked(digest)
 }
 
-func (s *Shelf) hold(digest string) (release func()) {
-	s.users[digest]++
+func (s *Store) retainLocked(digest string) (release func()) {
+	s.refCounts[digest]++
 	return sync.OnceFunc(func() {
 		s.mu.Lock()
-		if s.users[digest]--; s.users[digest] == 0 {
-			delete(s.users, digest)
+		if s.refCounts[digest]--; s.refCounts[digest] == 0 {
+			delete(s.refCounts, digest)
 		}
 		s.mu.Unlock()
 		s.Prune()
@@ -152,13 +150,13 @@ func (s *Shelf) hold(digest string) (release func()) {
 }
 
 // Prune removes the builds that are neither installed nor in use.
-func (s *Shelf) Prune() {
+func (s *Store) Prune() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	entries, err := os.ReadDir(s.dir)
 	for _, entry := range entries {
-		if name := entry.Name(); entry.IsDir() && name != s.Installed && s.users[name] == 0 {
-			// By way of another name, so that no part is ever taken for the whole.
+		if name := entry.Name(); entry.IsDir() && name != s.Installed && s.refCounts[name] == 0 {
+			// Rename first, so that a partly removed build is never mistaken for a complete one.
 			trash := filepath.Join(s.dir, name+".old")
 			err = errors.Join(err, os.Rename(filepath.Join(s.dir, name), trash), os.RemoveAll(trash))
 		}

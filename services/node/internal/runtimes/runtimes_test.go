@@ -23,29 +23,29 @@ func installed(t *testing.T, content string) *isolationv1.Runtime {
 	return &isolationv1.Runtime{Files: map[string]string{"run": path, "bin/sidecar": path}}
 }
 
-func open(t *testing.T, dir, content string, settings config.Runtimes) *Shelf {
+func open(t *testing.T, dir, content string, settings config.Runtimes) *Store {
 	s, err := Open(dir, installed(t, content), settings)
 	require.NoError(t, err)
 	s.Prune()
 	return s
 }
 
-func snapshotOn(t *testing.T, s *Shelf) volume.Image {
+func snapshotOn(t *testing.T, s *Store) volume.Image {
 	dir := t.TempDir()
 	require.NoError(t, os.CopyFS(dir, os.DirFS(string(s.Image(s.Installed)))))
 	return volume.Image(dir)
 }
 
-func TestAnOldBuildIsThereWhileASandboxUsesIt(t *testing.T) {
+func TestOldBuildIsKeptWhileInUse(t *testing.T) {
 	dir := t.TempDir()
 	before := open(t, dir, "old", config.Runtimes{})
 	old, snapshot := before.Installed, snapshotOn(t, before)
 	s := open(t, dir, "new", config.Runtimes{})
 	require.NoDirExists(t, s.Programs(old))
 
-	first, err := s.Use(old, snapshot)
+	first, err := s.Acquire(old, snapshot)
 	require.NoError(t, err)
-	second := s.Hold(old)
+	second := s.Retain(old)
 	first()
 	first()
 	content, err := os.ReadFile(filepath.Join(s.Programs(old), "bin", "sidecar"))
@@ -56,7 +56,7 @@ func TestAnOldBuildIsThereWhileASandboxUsesIt(t *testing.T) {
 	assert.DirExists(t, s.Programs(s.Installed))
 }
 
-func TestOnlyTheHostSaysWhichBuildsRun(t *testing.T) {
+func TestNodeSettingsDecideWhichBuildsRun(t *testing.T) {
 	elsewhere := open(t, t.TempDir(), "foreign", config.Runtimes{})
 	foreign, snapshot := []string{elsewhere.Installed}, snapshotOn(t, elsewhere)
 	for _, c := range []struct {
@@ -68,10 +68,10 @@ func TestOnlyTheHostSaysWhichBuildsRun(t *testing.T) {
 		{config.Runtimes{TrustAll: true}, codes.OK},
 		{config.Runtimes{Trusted: foreign, TrustAll: true, Banned: foreign}, codes.FailedPrecondition},
 	} {
-		_, err := open(t, t.TempDir(), "own", c.settings).Use(foreign[0], snapshot)
+		_, err := open(t, t.TempDir(), "own", c.settings).Acquire(foreign[0], snapshot)
 		assert.Equal(t, c.want, status.Code(err), "%+v: %v", c.settings, err)
 	}
-	_, err := open(t, t.TempDir(), "own", config.Runtimes{TrustAll: true}).Use("../"+foreign[0], snapshot)
+	_, err := open(t, t.TempDir(), "own", config.Runtimes{TrustAll: true}).Acquire("../"+foreign[0], snapshot)
 	assert.ErrorContains(t, err, "not a digest")
 	_, err = Open(t.TempDir(), installed(t, "foreign"), config.Runtimes{Banned: foreign})
 	assert.ErrorContains(t, err, "install another")
@@ -100,7 +100,7 @@ func TestADamagedBuildIsRefused(t *testing.T) {
 		dir, snapshot := t.TempDir(), snapshotOn(t, elsewhere)
 		s := open(t, dir, "own", config.Runtimes{TrustAll: true})
 		require.NoError(t, damage(snapshot.Runtime()))
-		_, err := s.Use(elsewhere.Installed, snapshot)
+		_, err := s.Acquire(elsewhere.Installed, snapshot)
 		assert.Equal(t, codes.DataLoss, status.Code(err), "%s: %v", name, err)
 		left, _ := filepath.Glob(filepath.Join(dir, "*"))
 		assert.Len(t, left, 2, name)

@@ -9,42 +9,41 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// activity is what a sandbox has been doing. Sandbox.mu guards it.
+// activity tracks what a sandbox has been doing, to decide whether it is idle and whether
+// its memory has changed. Sandbox.mu guards it.
 type activity struct {
 	cpu    cpuMeter
 	frozen bool
 	// calls counts the relayed calls in flight.
 	calls      int
 	callsEnded uint64
-	// requesting says that the gateway has a request of the guest's in flight.
-	requesting bool
-	// stirred is when a call, a request or a sleep last ended.
-	stirred time.Time
+	// requestInFlight is true while the gateway is serving a request from the guest.
+	requestInFlight bool
+	// idleSince is when the last call, request or pause ended.
+	idleSince time.Time
 
-	// disk is when the guest was last found to have written.
-	disk    change
-	pending pendingWork
+	diskWrites changeTracker
+	pending    pendingWork
 
-	stillness stillness
-	lastPause time.Duration
+	quiescence quiescence
+	lastPause  time.Duration
 }
 
-// stillness is since when a guest is known to have had no process and no call.
-// Only a call can end that, since nothing is there to start anything.
-type stillness int
+// quiescence says since when a guest is known to have had no process and no call. Only a
+// call can end a quiet period, because there is no process that could start anything.
+type quiescence int
 
 const (
-	notStill stillness = iota
-	stillSinceFlush
-	stillSinceFreeze
-	stillSinceSnapshot
+	notQuiet quiescence = iota
+	quietSinceFlush
+	quietSinceFreeze
+	quietSinceSnapshot
 )
 
-// note changes the sandbox's activity.
-func (s *Sandbox) note(change func(*activity)) {
+func (s *Sandbox) updateActivity(update func(*activity)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	change(&s.activity)
+	update(&s.activity)
 }
 
 // memoryChanged reports whether the guest may have done anything since its last
@@ -52,113 +51,111 @@ func (s *Sandbox) note(change func(*activity)) {
 func (s *Sandbox) memoryChanged() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.activity.stillness != stillSinceSnapshot
+	return s.activity.quiescence != quietSinceSnapshot
 }
 
-// rest tells apart the spans in which the guest is known to be still, and is zero outside them.
-func (s *Sandbox) rest() uint64 {
+// quietPeriod returns a number that identifies the guest's current quiet period, or zero if
+// the guest is not known to be quiet.
+func (s *Sandbox) quietPeriod() uint64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.activity.stillness == notStill {
+	if s.activity.quiescence == notQuiet {
 		return 0
 	}
 	return s.activity.callsEnded + 1
 }
 
-// noteFullSnapshot is told of each full snapshot, and of how long it paused a
-// sandbox that ran.
-func (s *Sandbox) noteFullSnapshot(pause time.Duration) {
-	s.note(func(a *activity) {
-		if a.stillness == stillSinceFreeze {
-			a.stillness = stillSinceSnapshot
-		}
-		if pause > 0 {
-			a.lastPause = pause
-		}
-	})
-}
-
-func (a *activity) bind(alone bool) {
-	if a.stir(); alone {
-		a.stillness = stillSinceSnapshot
+// fullSnapshotTaken records a full snapshot. pause is zero if the sandbox was already paused.
+func (a *activity) fullSnapshotTaken(pause time.Duration) {
+	if a.quiescence == quietSinceFreeze {
+		a.quiescence = quietSinceSnapshot
+	}
+	if pause > 0 {
+		a.lastPause = pause
 	}
 }
 
-// flushed is told whether the guest had no process, with no call having ended since.
-func (a *activity) flushed(alone bool) {
-	if alone && a.calls == 0 {
-		a.stillness = max(a.stillness, stillSinceFlush)
+func (a *activity) bind(noProcesses bool) {
+	if a.resetIdle(); noProcesses {
+		a.quiescence = quietSinceSnapshot
+	}
+}
+
+// flushed records a flush. noProcesses is true if the guest had no process and no call has
+// ended since the flush began.
+func (a *activity) flushed(noProcesses bool) {
+	if noProcesses && a.calls == 0 {
+		a.quiescence = max(a.quiescence, quietSinceFlush)
 	} else {
-		a.stillness = notStill
+		a.quiescence = notQuiet
 	}
 }
 
 func (a *activity) freeze() {
-	if a.stillness == stillSinceFlush {
-		a.stillness = stillSinceFreeze
+	if a.quiescence == quietSinceFlush {
+		a.quiescence = quietSinceFreeze
 	}
 	if !a.frozen {
 		a.frozen = true
-		a.cpu.excuse()
+		a.cpu.beginExclusion()
 	}
 }
 
 func (a *activity) thaw() {
 	if a.frozen {
 		a.frozen = false
-		a.cpu.resume()
+		a.cpu.endExclusion()
 	}
 }
 
 func (a *activity) beginCall() {
 	a.calls++
-	a.stillness = notStill
+	a.quiescence = notQuiet
 }
 
 func (a *activity) endCall() {
 	a.calls--
 	a.callsEnded++
-	a.stir()
+	a.resetIdle()
 }
 
-func (a *activity) setRequesting(requesting bool) {
-	if a.requesting && !requesting {
-		a.stir()
+func (a *activity) setRequestInFlight(requestInFlight bool) {
+	if a.requestInFlight && !requestInFlight {
+		a.resetIdle()
 	}
-	a.requesting = requesting
+	a.requestInFlight = requestInFlight
 }
 
-// stir starts the idle time anew.
-func (a *activity) stir() {
-	a.stirred = time.Now()
+func (a *activity) resetIdle() {
+	a.idleSince = time.Now()
 	a.cpu.expectWork()
 }
 
 // idleFor is how long the sandbox is known to have been idle.
 func (a *activity) idleFor() time.Duration {
 	a.cpu.sample()
-	if a.calls > 0 || a.requesting {
+	if a.calls > 0 || a.requestInFlight {
 		return 0
 	}
-	return max(0, a.cpu.judged.Sub(a.lastActive()))
+	return max(0, a.cpu.evaluatedAt.Sub(a.lastActive()))
 }
 
 func (a *activity) lastActive() time.Time {
-	return slices.MaxFunc([]time.Time{a.stirred, a.cpu.worked, a.disk.seen}, time.Time.Compare)
+	return slices.MaxFunc([]time.Time{a.idleSince, a.cpu.lastBusy, a.diskWrites.lastChange}, time.Time.Compare)
 }
 
 func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Activity {
 	now := &coppicev1.Activity{IdleFor: durationpb.New(a.idleFor())}
-	if now.Cpus = a.cpu.cpus; a.cpu.working {
+	if now.Cpus = a.cpu.cpus; a.cpu.busy {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_CPU)
 	}
 	if a.calls > 0 {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_CLIENT)
 	}
-	if a.requesting {
+	if a.requestInFlight {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_REQUEST)
 	}
-	if a.disk.recent() {
+	if a.diskWrites.recent() {
 		now.AwakeReasons = append(now.AwakeReasons, coppicev1.AwakeReason_AWAKE_REASON_DISK)
 	}
 	if a.lastPause > 0 {
@@ -168,7 +165,8 @@ func (a *activity) describe(schedule *coppicev1.SnapshotSchedule) *coppicev1.Act
 	return now
 }
 
-// fullInterval is the schedule's, stretched to fit the pause budget.
+// fullInterval is the schedule's interval between full snapshots, lengthened if necessary to
+// keep their pauses within the pause budget.
 func (a *activity) fullInterval(schedule *coppicev1.SnapshotSchedule) *durationpb.Duration {
 	interval := schedule.GetFullInterval().AsDuration()
 	if budget := schedule.GetPauseBudget(); interval > 0 && budget > 0 {

@@ -17,11 +17,11 @@ import (
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// Records is what an earlier run of the node left of sessions' sandboxes, by id.
+// Records maps sandbox ids to the records that an earlier run of the node service wrote.
 type Records map[string]*recordv1.Sandbox
 
-// ReadRecords finds the sandboxes on a volume that were given to sessions. One whose
-// record is damaged is left out, and so will be reaped; its disk is set aside.
+// ReadRecords reads the records of the bound sandboxes on a volume. A sandbox with a damaged
+// record is left out, so Adopt will remove it, but its disk is quarantined first.
 func ReadRecords(vol *volume.Volume) (Records, error) {
 	list, err := vol.Sandboxes()
 	if err != nil {
@@ -38,43 +38,43 @@ func ReadRecords(vol *volume.Volume) (Records, error) {
 		if err == nil {
 			err = record.Unmarshal(data, r)
 		}
-		switch whole := r.GetSandbox().GetRef() != nil && r.GetHandle().GetSandboxId() == id && r.GetSize() != nil; {
-		case whole && err == nil:
+		switch complete := r.GetSandbox().GetRef() != nil && r.GetHandle().GetSandboxId() == id && r.GetSize() != nil; {
+		case complete && err == nil:
 			records[id] = r
-		case whole && r.GetVersion() > record.Version:
-			// It is this program that is wrong, and must not end them all.
+		case complete && r.GetVersion() > record.Version:
+			// A newer Coppice wrote the record. Refuse to start, or every sandbox would be removed.
 			return nil, fmt.Errorf("sandbox %s: %w", id, err)
 		default:
-			kept, moveErr := vol.SetAside(id)
-			slog.Error("a sandbox's record cannot be read, so it is ended and its session goes back to its last snapshot",
-				"sandbox", id, "error", errors.Join(cmp.Or(err, errors.New("the record is not whole")), moveErr), "disk", kept.Disk())
+			quarantined, moveErr := vol.Quarantine(id)
+			slog.Error("a sandbox's record cannot be read, so the sandbox is ended and its session goes back to its last snapshot",
+				"sandbox", id, "error", errors.Join(cmp.Or(err, errors.New("the record is incomplete")), moveErr), "disk", quarantined.Disk())
 		}
 	}
 	return records, nil
 }
 
-// Driver is the driver of the sandboxes that may still run, or empty if none do.
+// Driver names the driver of the sandboxes that may still be running. It is empty if there are none.
 func (r Records) Driver() string {
-	for _, one := range r {
-		if one.GetSandbox().GetState() != ended {
-			return one.GetDriver()
+	for _, entry := range r {
+		if entry.GetSandbox().GetState() != ended {
+			return entry.GetDriver()
 		}
 	}
 	return ""
 }
 
-// Adopt takes up the recorded sandboxes again, and reaps all others.
+// Adopt takes control of the recorded sandboxes again, and removes all others.
 func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
-	if err := h.reapAllBut(records); err != nil {
+	if err := h.removeOrphans(records); err != nil {
 		return nil, err
 	}
 	var adopted []*Sandbox
 	for id, r := range records {
 		s := h.newSandbox(id, r)
-		s.releaseRuntime = h.Runtimes.Hold(s.RuntimeDigest())
+		s.releaseRuntime = h.Runtimes.Retain(s.RuntimeDigest())
 		adopted = append(adopted, s)
 	}
-	// Only now, since the end of one prunes the builds that nobody holds.
+	// Retain every build before adopting any sandbox, because ending one prunes the unused builds.
 	h.Runtimes.Prune()
 	for _, s := range adopted {
 		if err := s.adopt(ctx); err != nil {
@@ -85,9 +85,9 @@ func (h *Host) Adopt(ctx context.Context, records Records) ([]*Sandbox, error) {
 }
 
 func (s *Sandbox) adopt(ctx context.Context) error {
-	wanted := s.Status()
-	if wanted.GetState() == ended {
-		s.Stop(wanted.GetReason())
+	recorded := s.Status()
+	if recorded.GetState() == ended {
+		s.Stop(recorded.GetReason())
 		return nil
 	}
 	found, err := s.host.Driver.Inspect(ctx, &isolationv1.InspectRequest{Handle: s.record.GetHandle()})
@@ -95,43 +95,45 @@ func (s *Sandbox) adopt(ctx context.Context) error {
 		return err
 	}
 	if found.GetState() == isolationv1.State_STATE_ENDED {
-		s.end(s.unseenEnding())
+		s.end(s.unobservedExit())
 		return nil
 	}
-	if err := s.listen(); err != nil {
+	if err := s.listenForGuest(); err != nil {
 		return err
 	}
-	go s.watch()
-	if s.host.Leased {
-		// Its lease ended with the last run of the node.
+	go s.watchForCrash()
+	if s.host.InFleet {
+		// The lease was lost when the node service stopped.
 		s.Fence()
 	}
 	go s.keepAttached()
-	go s.watchMemory()
-	// The node may have died halfway through a pause, or in a snapshot's.
-	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && wanted.GetState() == running {
-		s.tolerate("thaw it", s.thaw(s.life))
-	} else if !frozen && wanted.GetState() == paused {
-		s.tolerate("freeze it", s.freeze(s.life))
+	go s.watchOOMKills()
+	s.freezeMu.Lock()
+	defer s.freezeMu.Unlock()
+	// The service may have died halfway through a pause, a resume or a full snapshot.
+	if frozen := found.GetState() == isolationv1.State_STATE_PAUSED; frozen && recorded.GetState() == running {
+		s.warnOnError("thaw an adopted sandbox", s.thaw(s.lifetime))
+	} else if !frozen && recorded.GetState() == paused {
+		s.warnOnError("freeze an adopted sandbox", s.freeze(s.lifetime))
 	}
 	return nil
 }
 
-// StopAll ends every sandbox on the node. Sessions' disks stay, to be salvaged.
+// StopAll ends every sandbox on the node. It keeps the disks of sessions, to be salvaged later.
 func (h *Host) StopAll(records Records) error {
 	for id, r := range records {
 		switch s := h.newSandbox(id, r); {
 		case r.GetSandbox().GetState() == ended:
-		case s.hostWasReset():
-			s.end(s.unseenEnding())
+		case s.hostRebooted():
+			s.end(s.unobservedExit())
 		default:
 			s.Stop("the node was shut down while the sandbox ran")
 		}
 	}
-	return errors.Join(h.reapAllBut(records), h.Cgroups.Remove())
+	return h.removeOrphans(records)
 }
 
-func (h *Host) reapAllBut(keep Records) error {
+func (h *Host) removeOrphans(keep Records) error {
 	found, err := h.Volume.Sandboxes()
 	if err != nil {
 		return err
@@ -154,7 +156,7 @@ func (h *Host) reapAllBut(keep Records) error {
 			continue
 		}
 		if err := h.remove(id); err != nil {
-			slog.Warn("could not reap a sandbox", "sandbox", id, "error", err)
+			slog.Warn("could not remove an orphaned sandbox", "sandbox", id, "error", err)
 		}
 	}
 	return nil

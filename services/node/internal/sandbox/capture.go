@@ -3,6 +3,8 @@ package sandbox
 import (
 	"context"
 	"crypto/rand"
+	"errors"
+	"log/slog"
 	"os"
 	"time"
 
@@ -12,30 +14,29 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/telemetry"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// Capture writes the sandbox's disk, and if full its memory, as the image
-// target, unless that exists. The sandbox stays running or paused.
+// Capture writes a snapshot to target, unless target exists. It saves the disk, and also
+// the memory if full is set. The sandbox stays running or paused. If it has ended, only
+// its disk can be captured.
 func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool) (*nodev1.SnapshotInfo, error) {
-	s.busy.Lock()
-	defer s.busy.Unlock()
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
 	if target.Exists() {
 		return target.Info()
 	}
-	state := s.Status().GetState()
-	if s.heldByFence() {
-		return nil, errFenced
-	}
-	if salvage := state == ended && !full; s.life.Err() != nil && !salvage {
-		return nil, context.Cause(s.life)
+	state := s.State()
+	if salvage := state == ended && !full; s.lifetime.Err() != nil && !salvage {
+		return nil, context.Cause(s.lifetime)
 	}
 
 	info := &nodev1.SnapshotInfo{
 		GuestKernel:    s.record.GetGuestKernel(),
-		Size:           s.record.GetSize(),
+		Size:           s.Size(),
 		TemplateDigest: s.record.GetTemplateDigest(),
 		VolumeId:       s.host.Volume.ID,
 	}
@@ -43,22 +44,23 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 	if full {
 		info.Compatibility, capture = s.record.GetCompatibility(), s.captureFull
 		info.RuntimeDigest, info.Processor = s.RuntimeDigest(), s.host.Driver.Runtime.GetProcessor()
-		if len(info.GetCompatibility()) == 0 {
-			info.Compatibility = s.host.Driver.Host.Key
-		}
 	}
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
 		if !full {
-			s.flush()
+			s.flushGuest(&guestv1.FlushRequest{})
 		} else if obstacle := s.flushForCheckpoint(); obstacle != "" {
 			return asMemoryError(status.Error(codes.FailedPrecondition, obstacle), false)
 		}
+		// A fence prevents or interrupts the flush, so the snapshot could lack acknowledged writes.
+		if s.blockedByFence() {
+			return errFenced
+		}
 		info.Time = timestamppb.Now()
-		if err := capture(s.lifeFor(caller), staged, info, state); err != nil {
+		if err := capture(s.operationContext(caller), staged, info, state); err != nil {
 			return err
 		}
 		if digest := info.GetRuntimeDigest(); digest != "" {
-			if err := s.host.Runtimes.Image(digest).CloneRuntime(staged); err != nil {
+			if err := s.host.Volume.CloneRuntime(s.host.Runtimes.Image(digest), staged); err != nil {
 				return err
 			}
 		}
@@ -67,73 +69,154 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 	if err != nil {
 		return nil, s.explain(err)
 	}
-	s.noteSaved(saved{image: target, diskID: info.GetDiskId(), pausedSince: state == paused}, full)
+	s.markSnapshot(snapshotMark{image: target, diskID: info.GetDiskId(), stillPaused: state == paused}, full)
 	if state != running {
-		s.noteAllSaved()
+		s.recordSaved()
 	}
 	if full {
-		s.noteFullSnapshot(info.GetPause().AsDuration())
+		s.updateActivity(func(a *activity) { a.fullSnapshotTaken(info.GetPause().AsDuration()) })
 	}
 	return info, nil
 }
 
-func (s *Sandbox) captureDisk(life context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
-	if state == ended {
-		return s.captureEnded(staged, info)
+// CopyDisk copies the sandbox's current disk to target. Unlike Capture, it does not count as
+// a snapshot, so Changes still reports everything written since the last snapshot.
+func (s *Sandbox) CopyDisk(caller context.Context, target volume.Image) (*nodev1.SnapshotInfo, error) {
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
+	if s.lifetime.Err() != nil {
+		return nil, context.Cause(s.lifetime)
 	}
-	take := s.files().SnapshotDisk
+	s.flushGuest(&guestv1.FlushRequest{})
+	if s.blockedByFence() {
+		return nil, errFenced
+	}
+	info := &nodev1.SnapshotInfo{GuestKernel: s.record.GetGuestKernel(), Size: s.Size()}
+	return info, s.explain(s.captureDisk(s.operationContext(caller), target, info, s.State()))
+}
+
+// captureDisk snapshots the disk without pausing the guest.
+func (s *Sandbox) captureDisk(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+	if state == ended {
+		return s.salvageDisk(staged, info)
+	}
+	take := s.host.Volume.SnapshotDisk
 	var ordered bool
-	if info.DiskId, ordered, err = s.flushDisk(life, state == running); err != nil {
+	if info.DiskId, ordered, err = s.flushDisk(ctx, state == running); err != nil {
 		return err
 	}
 	if state != running {
-		return take(staged)
+		return take(s.image(), staged)
 	}
 	if !ordered {
-		take = s.files().CloneDisk
+		take = s.host.Volume.CloneDisk
 	}
-	err = take(staged)
-	// A write since the flush may be in it or not, and then it is like no other.
-	if after, _, _ := s.flushDisk(life, false); after != info.GetDiskId() {
+	err = take(s.image(), staged)
+	// The snapshot may or may not hold a write made since the flush, so it matches no other disk.
+	if after, _, _ := s.flushDisk(ctx, false); after != info.GetDiskId() {
 		info.DiskId = rand.Text()
 	}
 	return err
 }
 
-// captureFull takes memory and disk in one pause. Syncing them comes after it.
-func (s *Sandbox) captureFull(life context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+// captureFull saves memory and disk in one pause. The files are synced after the pause.
+func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
 	if err := os.Mkdir(staged.Memory(), 0o750); err != nil {
 		return err
 	}
 	if state == running {
-		// What is written now does not lengthen the pause.
-		if _, _, err := s.flushDisk(life, false); err != nil {
+		// Flushing before the pause leaves less to flush during it.
+		if _, _, err := s.flushDisk(ctx, false); err != nil {
 			return err
 		}
 	}
-	s.steering.Lock()
-	defer s.steering.Unlock()
-	if s.Status().GetState() == running {
+	s.freezeMu.Lock()
+	defer s.freezeMu.Unlock()
+	if s.State() == running {
 		began := time.Now()
 		defer func() {
-			if thawErr := s.thaw(life); thawErr != nil {
-				s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), "it could not be resumed after a snapshot: "+status.Convert(thawErr).Message()))
+			if thawErr := s.thaw(ctx); thawErr != nil {
+				reason := "it could not be resumed after a snapshot: " + status.Convert(thawErr).Message()
+				s.warnOnError("record the sandbox's pause", s.setState(paused, s.record.GetStep(), reason))
 			}
 			info.Pause = durationpb.New(time.Since(began))
 		}()
 	}
-	if err := s.freeze(life); err != nil {
+	if err := s.freeze(ctx); err != nil {
 		return asMemoryError(err, true)
 	}
 	// A checkpoint ends the guest's connection, but the host's end may not notice.
 	s.channel.Drop()
 	request := &isolationv1.CheckpointRequest{Handle: s.record.GetHandle(), CheckpointDir: staged.Memory()}
-	if _, err := s.host.Driver.Checkpoint(life, request); err != nil {
-		s.endIfBroken(err)
+	if _, err := s.host.Driver.Checkpoint(ctx, request); err != nil {
+		s.endOnDataLoss(err)
 		return asMemoryError(err, false)
 	}
-	if info.DiskId, _, err = s.flushDisk(life, false); err != nil {
+	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil {
 		return err
 	}
-	return telemetry.Step(life, "snapshot the disk", func() error { return s.files().SnapshotDisk(staged) })
+	return telemetry.Step(ctx, "snapshot the disk", func() error { return s.host.Volume.SnapshotDisk(s.image(), staged) })
+}
+
+// salvageDisk snapshots the disk of a sandbox that has ended, and records whether it is damaged.
+func (s *Sandbox) salvageDisk(staged volume.Image, info *nodev1.SnapshotInfo) error {
+	// The cleanup at the sandbox's end may have failed and left the disk mounted.
+	if err := s.host.release(s.id); err != nil {
+		return err
+	}
+	info.DiskDamaged = s.record.GetDiskDamaged()
+	if !s.host.Driver.GetGuestKernel() {
+		// The host has unmounted the filesystem, so it is unclean only if something failed.
+		clean, err := s.image().CleanlyUnmounted()
+		if err != nil {
+			return err
+		}
+		info.DiskDamaged = info.GetDiskDamaged() || !clean
+	}
+	if !info.GetDiskDamaged() {
+		info.DiskId = s.disk.id
+	}
+	return s.host.Volume.SnapshotDisk(s.image(), staged)
+}
+
+// CaptureWithFallback takes a full snapshot, or a disk snapshot if the memory cannot be
+// saved. In that case it also returns the reason.
+func (s *Sandbox) CaptureWithFallback(caller context.Context, target volume.Image) (_ *nodev1.SnapshotInfo, reason string, _ error) {
+	var failure memoryError
+	// Try twice, so that a transient failure does not cost the session its processes.
+	for range 2 {
+		if info, err := s.Capture(caller, target, true); !errors.As(err, &failure) {
+			return info, "", err
+		}
+	}
+	reason = failure.cause.Message()
+	slog.Warn("taking a sandbox's disk without its memory", "sandbox", s.id, "error", reason)
+	if failure.freezeFailed {
+		// Otherwise the guest could keep writing after the snapshot.
+		s.Stop("the sandbox was stopped because it could not be frozen: " + reason)
+	}
+	info, err := s.Capture(caller, target, false)
+	return info, reason, err
+}
+
+// memoryError means that a sandbox's memory could not be saved, but its disk still can be.
+type memoryError struct {
+	cause        *status.Status
+	freezeFailed bool
+}
+
+// asMemoryError wraps a driver's error, unless it concerns the disk or only this one call.
+func asMemoryError(err error, freezeFailed bool) error {
+	switch status.Code(err) {
+	case codes.FailedPrecondition, codes.ResourceExhausted, codes.Internal, codes.Unknown:
+		return memoryError{status.Convert(err), freezeFailed}
+	default:
+		return err
+	}
+}
+
+func (e memoryError) Error() string { return e.GRPCStatus().Message() }
+
+func (e memoryError) GRPCStatus() *status.Status {
+	return status.New(e.cause.Code(), e.cause.Message()+"; a suspend or a fork with --disk-only keeps the files without the processes")
 }

@@ -1,135 +1,123 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/coppice/coppice/internal/filename"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// changes is what a sandbox knows of its disk's files.
-// Sandbox.busy guards it. The zero value, as after an adoption, is like no snapshot.
-type changes struct {
-	// diskID names the disk's files for as long as the driver reports mark.
-	diskID string
-	mark   uint64
-	// settling says that the guest began with no process of a session's. What its
-	// daemon writes as it boots and is bound, such as the host name, is no change.
-	settling bool
-	// restingAt, if not zero, is the activity's rest at the last flush.
-	restingAt uint64
+// diskVersion identifies the contents of a sandbox's disk. The zero value, which an adopted
+// sandbox has, matches no snapshot.
+type diskVersion struct {
+	// id stays the same for as long as the driver reports the same mark.
+	id   string
+	mark uint64
+	// justBooted is true until the first flush of a guest that started without session
+	// processes. What its daemon writes while booting, such as the host name, is not a change.
+	justBooted bool
+	// quietPeriod is the value of Sandbox.quietPeriod at the last flush.
+	quietPeriod uint64
 }
 
-// saved is a snapshot, and the id of the disk in it.
-type saved struct {
+func initialDiskVersion(spec Spec, mark uint64) diskVersion {
+	return diskVersion{id: cmp.Or(spec.DiskID, rand.Text()), mark: mark, justBooted: !spec.WithMemory || spec.DiskID == ""}
+}
+
+// snapshotMark identifies a snapshot and the version of the disk in it.
+type snapshotMark struct {
 	image  volume.Image
 	diskID string
-	// pausedSince says that the sandbox has not run since it was taken.
-	pausedSince bool
+	// stillPaused is true if the sandbox has not run since the snapshot was taken.
+	stillPaused bool
 }
 
-// noteSaved is told of what the sandbox started from, and of each snapshot.
-func (s *Sandbox) noteSaved(snapshot saved, full bool) {
+// markSnapshot remembers a new snapshot, or the image that the sandbox started from.
+func (s *Sandbox) markSnapshot(snapshot snapshotMark, full bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.last = snapshot; full {
-		s.lastFull = snapshot
+	if s.lastSnapshot = snapshot; full {
+		s.lastFullSnapshot = snapshot
 	}
 }
 
-// noteAllSaved records that a snapshot holds the disk of a sandbox that has not run since.
-func (s *Sandbox) noteAllSaved() {
+// recordSaved records that a snapshot holds the disk of a sandbox that has not run since.
+func (s *Sandbox) recordSaved() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.record.Sandbox.Saved = true
-	s.tolerate("record its snapshot", s.save())
+	s.warnOnError("record the sandbox's snapshot", s.saveLocked())
 }
 
-// Forget is told that a snapshot, or all of a session's, no longer holds anything.
-func (s *Sandbox) Forget(deleted volume.Image) {
+// ForgetSnapshots stops Changes from comparing with a deleted snapshot. deleted is the
+// directory of one snapshot, or of all the snapshots of a session.
+func (s *Sandbox) ForgetSnapshots(deleted volume.Image) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, snapshot := range []*saved{&s.last, &s.lastFull} {
+	for _, snapshot := range []*snapshotMark{&s.lastSnapshot, &s.lastFullSnapshot} {
 		if filename.Within(string(snapshot.image), string(deleted)) {
-			*snapshot = saved{}
+			*snapshot = snapshotMark{}
 		}
 	}
 }
 
-func startingFrom(spec Spec, mark uint64) changes {
-	id := spec.DiskID
-	if id == "" {
-		id = rand.Text()
-	}
-	return changes{diskID: id, mark: mark, settling: !spec.WithMemory || spec.DiskID == ""}
-}
-
-// Changes says whether a snapshot would hold anything new.
+// Changes reports whether a new snapshot would differ from the last one.
 func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
-	s.busy.Lock()
-	defer s.busy.Unlock()
-	if s.life.Err() != nil {
-		return nil, context.Cause(s.life)
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
+	if s.lifetime.Err() != nil {
+		return nil, context.Cause(s.lifetime)
 	}
-	if s.savedWhole() {
-		return &nodev1.GetChangesResponse{DiskId: s.changes.diskID}, nil
+	if s.pausedSinceFullSnapshot() {
+		return &nodev1.GetChangesResponse{DiskId: s.disk.id}, nil
 	}
-	// A guest that has had no process and no call since is left asleep.
-	if rest := s.rest(); rest == 0 || rest != s.changes.restingAt {
-		s.flush()
-		rest = s.rest()
-		if _, _, err := s.flushDisk(s.life, false); err != nil {
+	// Do not wake a guest that has had no process and no call since the last flush.
+	if period := s.quietPeriod(); period == 0 || period != s.disk.quietPeriod {
+		s.flushGuest(&guestv1.FlushRequest{})
+		period = s.quietPeriod()
+		if _, _, err := s.flushDisk(s.lifetime, false); err != nil {
 			return nil, s.explain(err)
 		}
-		s.changes.restingAt = rest
+		s.disk.quietPeriod = period
 	}
-	id, memoryChanged := s.changes.diskID, s.memoryChanged()
+	id, memoryChanged := s.disk.id, s.memoryChanged()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.last.diskID, StateChanged: id != s.lastFull.diskID || memoryChanged}, nil
+	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.lastSnapshot.diskID, StateChanged: id != s.lastFullSnapshot.diskID || memoryChanged}, nil
 }
 
-func (s *Sandbox) savedWhole() bool {
+func (s *Sandbox) pausedSinceFullSnapshot() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.lastFull.pausedSince
+	return s.lastFullSnapshot.stillPaused
 }
 
-// Settle makes a sandbox that was just bound keep the id of the disk that it booted
-// from, whatever call comes first.
-func (s *Sandbox) Settle() {
-	if s.changes.settling {
+// FlushBootWrites flushes what the guest daemon wrote while it booted and was bound, so that
+// the disk keeps the id of the snapshot it came from. Call it before the sandbox takes calls.
+func (s *Sandbox) FlushBootWrites() {
+	if s.disk.justBooted {
 		_, err := s.Changes()
-		s.tolerate("flush its disk", err)
+		s.warnOnError("flush the sandbox's disk", err)
 	}
 }
 
-// flushDisk pushes the host's caches into the disk image, and returns its id.
-func (s *Sandbox) flushDisk(life context.Context, keepOrder bool) (id string, ordered bool, err error) {
-	flushed, err := s.host.Driver.FlushDisk(life, &isolationv1.FlushDiskRequest{Handle: s.record.GetHandle(), KeepOrder: keepOrder})
+// flushDisk writes the host's caches to the disk image, and returns the disk's id.
+func (s *Sandbox) flushDisk(ctx context.Context, keepOrder bool) (id string, ordered bool, err error) {
+	flushed, err := s.host.Driver.FlushDisk(ctx, &isolationv1.FlushDiskRequest{Handle: s.record.GetHandle(), KeepOrder: keepOrder})
 	if err != nil {
-		s.endIfBroken(err)
+		s.endOnDataLoss(err)
 		return "", false, err
 	}
-	c, mark := &s.changes, flushed.GetDiskMark()
-	if onlyDaemon := c.settling && !s.memoryChanged(); mark == 0 || (mark != c.mark && !onlyDaemon) {
-		c.diskID = rand.Text()
+	disk, mark := &s.disk, flushed.GetDiskMark()
+	if onlyDaemonWrote := disk.justBooted && !s.memoryChanged(); mark == 0 || (mark != disk.mark && !onlyDaemonWrote) {
+		disk.id = rand.Text()
 	}
-	s.note(func(a *activity) { a.disk.sample(mark != c.mark, a) })
-	c.mark, c.settling = mark, false
-	return c.diskID, flushed.GetOrdered(), nil
-}
-
-// endIfBroken ends a sandbox that could never be snapshotted again. Once it has
-// ended, its disk can be.
-func (s *Sandbox) endIfBroken(err error) {
-	if status.Code(err) == codes.DataLoss {
-		go s.end(ending{reason: "the sandbox was stopped because its filesystem failed, as happens when the node's data disk refuses a write", diskDamaged: true})
-	}
+	s.updateActivity(func(a *activity) { a.diskWrites.sample(mark != disk.mark, a) })
+	disk.mark, disk.justBooted = mark, false
+	return disk.id, flushed.GetOrdered(), nil
 }

@@ -3,52 +3,51 @@ package sandbox
 import "time"
 
 const (
-	// idleShare of one processor is what a guest may use and still be idle.
+	// idleShare is the share of one CPU that a guest may use and still count as idle.
 	idleShare = 0.05
-	// burst is how much more it may use now and then, to poll for instance.
+	// burst is how much extra CPU time an idle guest may use occasionally, for example to poll.
 	burst = 500 * time.Millisecond
-	// minSpan is the shortest time that is judged.
-	minSpan = 500 * time.Millisecond
+	// minWindow is the shortest period that is evaluated.
+	minWindow = 500 * time.Millisecond
 )
 
-// cpuMeter tells work from a guest's idle noise, as a leaky bucket: processor time
-// pours in, idleShare leaks out, and what overflows is work. It is sampled when
-// somebody asks. The node's own calls and snapshots are left out, with the time
-// that they take.
+// cpuMeter distinguishes real work from the background noise of an idle guest. It is a leaky
+// bucket: CPU time flows in, idleShare leaks out, and an overflow means work. It samples on
+// demand, and excludes the periods of the node's own calls and snapshots.
 type cpuMeter struct {
 	read func() (time.Duration, error)
-	// total is what read said at readAt.
+	// total is the value that read returned at readAt.
 	total  time.Duration
 	readAt time.Time
-	// excuses counts the node's own doings in progress.
-	excuses int
-	// used and span have yet to be judged.
-	used, span time.Duration
-	level      time.Duration
+	// exclusions counts the excluded periods in progress.
+	exclusions int
+	// used is the CPU time in the window that has not been evaluated yet.
+	used, window time.Duration
+	level        time.Duration
 
-	// cpus is how many were busy in the span that was last judged.
+	// cpus and busy are the results of the last evaluation.
 	cpus float64
-	// working is the verdict, as of judged. It was last true at worked.
-	working        bool
-	judged, worked time.Time
+	busy bool
+
+	evaluatedAt, lastBusy time.Time
 }
 
-// excuse leaves out what happens until resume.
-func (m *cpuMeter) excuse() {
+// beginExclusion ignores CPU time until the matching endExclusion.
+func (m *cpuMeter) beginExclusion() {
 	m.collect()
-	m.excuses++
+	m.exclusions++
 }
 
-func (m *cpuMeter) resume() {
+func (m *cpuMeter) endExclusion() {
 	m.collect()
-	m.excuses--
+	m.exclusions--
 }
 
 // expectWork fills the bucket, so that work which follows a call counts from its start.
 func (m *cpuMeter) expectWork() { m.level = burst }
 
 func (m *cpuMeter) sample() {
-	if m.span+time.Since(m.readAt) >= minSpan {
+	if m.window+time.Since(m.readAt) >= minWindow {
 		m.collect()
 	}
 }
@@ -56,22 +55,22 @@ func (m *cpuMeter) sample() {
 func (m *cpuMeter) collect() {
 	now := time.Now()
 	total, err := m.read()
-	span := now.Sub(m.readAt)
+	elapsed := now.Sub(m.readAt)
 	if err != nil {
-		// What cannot be measured is not put to sleep.
-		m.working, m.judged, m.worked = true, now, now
+		// A sandbox that cannot be measured counts as busy, so it is never paused as idle.
+		m.busy, m.evaluatedAt, m.lastBusy = true, now, now
 		return
 	}
-	if m.excuses == 0 && !m.readAt.IsZero() {
-		m.used, m.span = m.used+total-m.total, m.span+span
+	if m.exclusions == 0 && !m.readAt.IsZero() {
+		m.used, m.window = m.used+total-m.total, m.window+elapsed
 	}
-	if m.total, m.readAt = total, now; m.span < minSpan {
+	if m.total, m.readAt = total, now; m.window < minWindow {
 		return
 	}
-	level := m.level + m.used - time.Duration(idleShare*float64(m.span))
-	m.cpus = float64(m.used) / float64(m.span)
-	m.level, m.used, m.span = min(max(level, 0), burst), 0, 0
-	if m.working, m.judged = level > burst, now; m.working {
-		m.worked = now
+	level := m.level + m.used - time.Duration(idleShare*float64(m.window))
+	m.cpus = float64(m.used) / float64(m.window)
+	m.level, m.used, m.window = min(max(level, 0), burst), 0, 0
+	if m.busy, m.evaluatedAt = level > burst, now; m.busy {
+		m.lastBusy = now
 	}
 }

@@ -1,166 +1,152 @@
 package sandbox
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"log/slog"
-	"net"
-	"net/netip"
-	"strings"
 	"time"
 
-	"github.com/coppice/coppice/internal/guestnet"
-	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/wire"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-const (
-	gatewayTimeout = 5 * time.Second
-	reattachDelay  = 200 * time.Millisecond
-)
+const reattachDelay = 200 * time.Millisecond
 
-// Configure changes the sandbox's rules and schedule, unless it has newer rules.
+// Configure replaces the sandbox's egress rules and snapshot schedule, unless it already has
+// that revision of the rules or a newer one.
 func (s *Sandbox) Configure(rules *gatewayv1.Rules, schedule *coppicev1.SnapshotSchedule) error {
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
+	s.egressMu.Lock()
+	defer s.egressMu.Unlock()
 	s.mu.Lock()
 	if rules.GetRevision() > s.record.GetRules().GetRevision() {
-		s.setRules(rules, schedule)
+		s.setRulesLocked(rules, schedule)
 	}
-	rules, err := s.record.GetRules(), s.save()
+	rules, err := s.record.GetRules(), s.saveLocked()
 	s.mu.Unlock()
 
-	if s.attachment != nil {
-		ctx, cancel := context.WithTimeout(s.life, gatewayTimeout)
-		defer cancel()
-		if _, err := s.host.Gateway.Configure(ctx, &gatewayv1.ConfigureRequest{SandboxId: s.id, Rules: rules}); err != nil {
-			// The old rules must not go on. The next attachment brings the new.
-			s.attachment.Close()
-		}
+	if s.attachment != nil && s.attachment.Configure(s.lifetime, rules) != nil {
+		// The old rules must not stay in force. The next attachment carries the new ones.
+		s.attachment.Close()
 	}
 	return s.explain(err)
 }
 
-func (s *Sandbox) setRules(rules *gatewayv1.Rules, schedule *coppicev1.SnapshotSchedule) {
+func (s *Sandbox) setRulesLocked(rules *gatewayv1.Rules, schedule *coppicev1.SnapshotSchedule) {
 	s.record.Rules, s.record.Sandbox.RulesRevision, s.record.Sandbox.Schedule = rules, rules.GetRevision(), schedule
 }
 
-func (s *Sandbox) openWire() (err error) {
-	s.sockets, err = wire.Open(netslot.GatewayNamespace(s.host.runDir(s.id)))
+func (s *Sandbox) openListeners() (err error) {
+	s.listeners, err = s.host.Network.Listen(s.id)
 	return err
 }
 
-// keepAttached hands the sandbox's sockets to the gateway, and again whenever that
-// restarts, for as long as the sandbox lives.
+// keepAttached attaches the sandbox to the gateway, and reattaches it whenever the gateway
+// restarts, until the sandbox ends.
 func (s *Sandbox) keepAttached() {
-	for warned := false; s.life.Err() == nil; _ = rpc.Sleep(s.life, reattachDelay) {
+	for warned := false; s.lifetime.Err() == nil; _ = rpc.Sleep(s.lifetime, reattachDelay) {
 		if s.fenced.Load() {
 			continue
 		}
-		conn, err := s.attach()
+		attachment, err := s.attach()
 		if err != nil {
-			if !warned && s.life.Err() == nil {
-				slog.Warn("a sandbox has no egress until the gateway takes it", "sandbox", s.id, "error", err)
+			if !warned && s.lifetime.Err() == nil {
+				slog.Warn("a sandbox has no egress until it is attached to the gateway", "sandbox", s.id, "error", err)
 			}
 			warned = true
 			continue
 		}
 		warned = false
-		attached, detached := context.WithCancel(s.life)
-		if s.host.Leased {
-			go s.forwardRenewals(attached, conn)
+		whileAttached, detached := context.WithCancel(s.lifetime)
+		if s.host.InFleet {
+			go s.forwardLease(whileAttached, attachment)
 		}
-		s.followRequests(conn)
+		s.trackRequests(attachment)
 		detached()
-		conn.Close()
+		attachment.Close()
 	}
 }
 
-// followRequests hears when the guest has requests in flight, until the attachment ends.
-func (s *Sandbox) followRequests(attachment net.Conn) {
-	defer s.note(func(a *activity) { a.setRequesting(false) })
-	for states := bufio.NewReaderSize(attachment, 0); ; {
-		state, err := states.ReadByte()
-		if err != nil {
-			return
-		}
-		s.note(func(a *activity) { a.setRequesting(state == wire.Busy) })
-	}
-}
-
-// resetConnections ends the connections that the guest's memory has from another sandbox.
-func (s *Sandbox) resetConnections(listed []*guestv1.Connection) {
-	var connections []wire.Connection
-	for _, one := range listed[:min(len(listed), guestnet.MaxConnections)] {
-		if remote, err := netip.ParseAddrPort(one.GetRemote()); err == nil && remote.Addr().Is4() {
-			connections = append(connections, wire.Connection{GuestPort: uint16(one.GetLocalPort()), Remote: remote})
-		}
-	}
-	if len(connections) == 0 {
-		return
-	}
-	if err := wire.ResetOrphans(s.life, netslot.GatewayNamespace(s.host.runDir(s.id)), connections); s.life.Err() == nil {
-		s.tolerate("reset its broken connections", err)
-	}
-}
-
-func (s *Sandbox) attach() (net.Conn, error) {
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
+func (s *Sandbox) attach() (_ Attachment, err error) {
+	s.egressMu.Lock()
+	defer s.egressMu.Unlock()
 	s.attachment = nil
-	if err := s.life.Err(); err != nil {
+	if err := s.lifetime.Err(); err != nil {
 		return nil, err
 	}
 	if s.fenced.Load() {
-		return nil, errors.New("the sandbox is frozen")
+		return nil, errors.New("the sandbox is fenced")
 	}
-	if s.sockets == nil {
-		if err := s.openWire(); err != nil {
+	// An adopted sandbox has no listeners yet.
+	if s.listeners == nil {
+		if err := s.openListeners(); err != nil {
 			return nil, err
 		}
 	}
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: strings.TrimPrefix(s.host.WireAddress, "unix:")})
-	if err != nil {
-		return nil, err
-	}
-	_ = conn.SetDeadline(time.Now().Add(gatewayTimeout))
-	if err = s.sockets.Send(conn, s.id, s.record.GetRules(), s.leaseForGateway()); err == nil {
-		_, err = conn.Read(make([]byte, 1))
-	}
-	if err != nil {
-		conn.Close()
-		return nil, err
-	}
-	s.attachment = conn
-	return conn, conn.SetDeadline(time.Time{})
+	s.attachment, err = s.listeners.Attach(s.record.GetRules(), s.gatewayLeaseEnd())
+	return s.attachment, err
 }
 
-// detach has the gateway close the sandbox's connections.
+// gatewayLeaseEnd is zero, which means no limit, only outside a fleet.
+func (s *Sandbox) gatewayLeaseEnd() time.Duration {
+	if !s.host.InFleet {
+		return 0
+	}
+	return max(time.Duration(s.leaseEnd.Load()), 1)
+}
+
+// forwardLease passes each lease renewal to the gateway, until ctx or the attachment ends.
+func (s *Sandbox) forwardLease(ctx context.Context, attachment Attachment) {
+	for attachment.RenewLease(s.gatewayLeaseEnd()) == nil {
+		select {
+		case <-s.leaseRenewed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// trackRequests records whether the guest has requests in flight, until the attachment ends.
+func (s *Sandbox) trackRequests(attachment Attachment) {
+	defer s.updateActivity(func(a *activity) { a.setRequestInFlight(false) })
+	for {
+		inFlight, err := attachment.NextState()
+		if err != nil {
+			return
+		}
+		s.updateActivity(func(a *activity) { a.setRequestInFlight(inFlight) })
+	}
+}
+
+// resetConnections resets the connections that a restored guest opened in an earlier sandbox.
+func (s *Sandbox) resetConnections(connections []*guestv1.Connection) {
+	if err := s.host.Network.ResetConnections(s.lifetime, s.id, connections); s.lifetime.Err() == nil {
+		s.warnOnError("reset the guest's stale connections", err)
+	}
+}
+
+// detach makes the gateway close the sandbox's connections.
 func (s *Sandbox) detach() {
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
+	s.egressMu.Lock()
+	defer s.egressMu.Unlock()
 	if s.attachment != nil {
 		s.attachment.Close()
 	}
 }
 
-// disconnect ends the sandbox's channel and egress, once its life has ended.
+// disconnect closes the guest channel and the egress of a sandbox whose lifetime has ended.
 func (s *Sandbox) disconnect() {
 	if s.channel != nil {
 		s.channel.Close()
 	}
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
+	s.egressMu.Lock()
+	defer s.egressMu.Unlock()
 	if s.attachment != nil {
 		s.attachment.Close()
 	}
-	if s.sockets != nil {
-		s.sockets.Close()
+	if s.listeners != nil {
+		s.listeners.Close()
 	}
-	s.attachment, s.sockets = nil, nil
+	s.attachment, s.listeners = nil, nil
 }

@@ -1,13 +1,10 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
-	"log/slog"
-	"maps"
 	"strings"
 	"syscall"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -15,91 +12,93 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/telemetry"
-	"github.com/coppice/coppice/internal/templates"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/channel"
 )
 
-const (
-	entropyBytes = 64
-	// guestProtocol is the newest that this node can drive. A new call or field needs no new version.
-	guestProtocol = 1
-)
+// GuestCall makes one call on the connection to a guest daemon.
+type GuestCall func(context.Context, grpc.ClientConnInterface) error
 
-// Bind gives the sandbox to a session. From here on it outlives the node.
-func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) error {
-	s.busy.Lock()
-	defer s.busy.Unlock()
+// Relay makes a client's call to the guest. It fails with Unavailable if the sandbox is
+// not running, or stops running during the call.
+func (s *Sandbox) Relay(ctx context.Context, call GuestCall) error {
+	return s.relay(ctx, call, true)
+}
 
-	env := map[string]string{}
-	maps.Copy(env, req.GetTemplate().GetEnv())
-	maps.Copy(env, req.GetEnv())
-	startEnv := templates.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
-	maps.Copy(startEnv, req.GetPlaceholders())
-	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
-		SessionId:      req.GetRef().GetSessionId(),
-		Env:            env,
-		User:           req.GetTemplate().GetUser(),
-		Workdir:        req.GetTemplate().GetWorkdir(),
-		GrownDiskBytes: s.grownDisk,
-		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: startEnv},
-		Continues:      req.GetContinues(),
-	})
-	if err != nil {
-		return err
-	}
+// Observe is Relay for a call that does not count as activity, and so does not keep the
+// sandbox awake.
+func (s *Sandbox) Observe(ctx context.Context, call GuestCall) error {
+	return s.relay(ctx, call, false)
+}
 
+func (s *Sandbox) relay(ctx context.Context, call GuestCall, isActivity bool) error {
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.record.Sandbox.Ref, s.record.Template, s.record.Session = req.GetRef(), req.GetTemplate(), req.GetSession()
-	s.startMeter()
-	s.setRules(req.GetRules(), req.GetSchedule())
-	s.activity.bind(bound.GetAlone())
-	go s.resetConnections(bound.GetConnections())
-	// Nobody waits for this: the guest's first connections wait in the sockets.
-	go s.keepAttached()
-	go s.watchMemory()
-	return s.explain(s.save())
+	whileRunning, accepted := s.whileRunning, s.whileRunning.Err() == nil
+	if accepted && isActivity {
+		s.activity.beginCall()
+	}
+	s.mu.Unlock()
+	const notRunning, notConnected = "the sandbox is not running", "the sandbox's guest daemon is not connected"
+	if !accepted {
+		return rpc.NotDelivered(notRunning)
+	}
+	if isActivity {
+		defer s.updateActivity((*activity).endCall)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(whileRunning, cancel)()
+
+	conn, undelivered, err := s.channel.Conn(ctx)
+	if err != nil {
+		return rpc.NotDelivered(notConnected)
+	}
+	switch err = call(ctx, conn); {
+	case channel.IsDisconnect(err) && undelivered():
+		return rpc.NotDelivered(notConnected)
+	case err != nil && whileRunning.Err() != nil:
+		return status.Error(codes.Unavailable, notRunning)
+	case channel.IsDisconnect(err):
+		return status.Error(codes.Unavailable, notConnected)
+	default:
+		return channel.SanitizeError(err)
+	}
 }
 
-// Rehearse binds the guest to nobody and has it run a command. Both are several
-// times slower the first time, and no caller waits for them now.
-func (s *Sandbox) Rehearse(ctx context.Context) error {
-	if _, err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
-		return err
+// controlCall makes one idempotent call to a guest daemon's control service.
+type controlCall func(context.Context, guestv1.ControlServiceClient) error
+
+// control makes one of the node's own calls to the guest, within the guest timeout.
+func (s *Sandbox) control(ctx context.Context, call controlCall) error {
+	ctx, cancel := context.WithTimeout(ctx, s.host.Config.GuestTimeout)
+	defer cancel()
+	defer context.AfterFunc(s.lifetime, cancel)()
+	s.updateActivity(func(a *activity) { a.cpu.beginExclusion() })
+	defer s.updateActivity(func(a *activity) { a.cpu.endExclusion() })
+
+	err := s.callAcrossReconnects(ctx, call)
+	if err != nil && ctx.Err() != nil {
+		err = status.Errorf(codes.DeadlineExceeded, "the guest daemon did not answer within %s", s.host.Config.GuestTimeout)
+	} else if err != nil {
+		// Replace the guest's status code and its ENOSPC text. Either would make the
+		// guest's failure look like the node's.
+		message := strings.ReplaceAll(strings.ToLower(status.Convert(err).Message()), syscall.ENOSPC.Error(), "its disk is full")
+		err = status.Errorf(codes.FailedPrecondition, "the guest daemon failed: %.500s", message)
 	}
-	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
-		_, err := guest.Warm(ctx, &guestv1.WarmRequest{})
-		return err
-	})
+	return s.explain(err)
 }
 
-func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (bound *guestv1.BindResponse, err error) {
-	if req.AuthorityPem, err = s.host.Authority(ctx); err != nil {
-		return nil, err
+// callAcrossReconnects repeats a call for as long as a disconnect interrupts it.
+func (s *Sandbox) callAcrossReconnects(ctx context.Context, call controlCall) error {
+	for {
+		conn, _, err := s.channel.Conn(ctx)
+		if err != nil {
+			return err
+		}
+		if err = call(ctx, guestv1.NewControlServiceClient(conn)); !channel.IsDisconnect(err) || rpc.Sleep(ctx, time.Millisecond) != nil {
+			return err
+		}
 	}
-	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.MemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
-	rand.Read(req.Entropy)
-	_, span := telemetry.Continue(ctx, "bind")
-	defer func() { span.End(err) }()
-	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
-		req.Time = timestamppb.Now()
-		bound, err = guest.Bind(ctx, req)
-		return err
-	})
-	return bound, cmp.Or(err, checkProtocol(bound))
-}
-
-// checkProtocol refuses the daemon that a newer Coppice's memory has brought.
-func checkProtocol(bound *guestv1.BindResponse) error {
-	if version := bound.GetProtocolVersion(); version > guestProtocol {
-		return status.Errorf(codes.FailedPrecondition,
-			"the session's guest daemon speaks protocol %d, and this node speaks %d: upgrade the node, or boot from the disk alone with --disk-only", version, guestProtocol)
-	}
-	return nil
 }
 
 func (s *Sandbox) setClock(ctx context.Context) error {
@@ -109,14 +108,12 @@ func (s *Sandbox) setClock(ctx context.Context) error {
 	})
 }
 
-// flush asks a running guest to write out its caches. One that will not only gets a
-// disk as after a power cut: it cannot hold up its own suspend or snapshot.
-func (s *Sandbox) flush() { s.flushWith(&guestv1.FlushRequest{}) }
-
-// flushWith is flush, and returns the guest's answer if there is one.
-func (s *Sandbox) flushWith(req *guestv1.FlushRequest) (flushed *guestv1.FlushResponse) {
+// flushGuest asks a running guest to write out its caches, and returns its answer, if any.
+// A failure is only logged, so that a guest cannot block its own suspend or snapshot. Its
+// disk is then saved as a power cut would leave it.
+func (s *Sandbox) flushGuest(req *guestv1.FlushRequest) (flushed *guestv1.FlushResponse) {
 	s.mu.Lock()
-	whileRunning, calls := s.calls, s.activity.callsEnded
+	whileRunning, callsEnded := s.whileRunning, s.activity.callsEnded
 	s.mu.Unlock()
 	if whileRunning.Err() != nil {
 		return nil
@@ -126,83 +123,11 @@ func (s *Sandbox) flushWith(req *guestv1.FlushRequest) (flushed *guestv1.FlushRe
 		return err
 	})
 	if whileRunning.Err() == nil {
-		s.tolerate("flush the guest", err)
+		s.warnOnError("flush the guest", err)
 	}
-	s.note(func(a *activity) {
-		a.flushed(flushed.GetAlone() && calls == a.callsEnded)
-		a.noteTraffic(flushed.GetTraffic())
+	s.updateActivity(func(a *activity) {
+		a.flushed(flushed.GetAlone() && callsEnded == a.callsEnded)
+		a.recordTraffic(flushed.GetTraffic())
 	})
 	return flushed
-}
-
-// control makes one of the node's own calls to the guest, within the time limit.
-func (s *Sandbox) control(ctx context.Context, call func(context.Context, guestv1.ControlServiceClient) error) error {
-	ctx, cancel := context.WithTimeout(ctx, s.host.Config.GuestTimeout)
-	defer cancel()
-	defer context.AfterFunc(s.life, cancel)()
-	s.note(func(a *activity) { a.cpu.excuse() })
-	defer s.note(func(a *activity) { a.cpu.resume() })
-
-	err := s.channel.Call(ctx, func(ctx context.Context, conn *grpc.ClientConn) error {
-		return call(ctx, guestv1.NewControlServiceClient(conn))
-	})
-	if err != nil && ctx.Err() != nil {
-		err = status.Errorf(codes.DeadlineExceeded, "the guest daemon did not answer within %s", s.host.Config.GuestTimeout)
-	} else if err != nil {
-		// By its code, or by the words for a full disk, the guest's failure would be taken for the node's.
-		said := strings.ReplaceAll(strings.ToLower(status.Convert(err).Message()), syscall.ENOSPC.Error(), "its disk is full")
-		err = status.Errorf(codes.FailedPrecondition, "the guest daemon failed: %.500s", said)
-	}
-	return s.explain(err)
-}
-
-// Relay runs a caller's call on the guest's connection. It ends with Unavailable
-// if the sandbox is not running, or stops running meanwhile.
-func (s *Sandbox) Relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
-	return s.relay(ctx, call, true)
-}
-
-// Glance is Relay for a call that only measures, and so is no activity.
-func (s *Sandbox) Glance(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error {
-	return s.relay(ctx, call, false)
-}
-
-func (s *Sandbox) relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error, counts bool) error {
-	s.mu.Lock()
-	calls, admitted := s.calls, s.calls.Err() == nil
-	if admitted && counts {
-		s.activity.beginCall()
-	}
-	s.mu.Unlock()
-	const notRunning, notConnected = "the sandbox is not running", "the sandbox's guest daemon is not connected"
-	if !admitted {
-		return rpc.NotDelivered(notRunning)
-	}
-	if counts {
-		defer s.note((*activity).endCall)
-	}
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(calls, cancel)()
-
-	conn, unread, err := s.channel.ConnForCall(ctx)
-	if err != nil {
-		return rpc.NotDelivered(notConnected)
-	}
-	switch err = call(ctx, conn); {
-	case channel.CutOff(err) && unread():
-		return rpc.NotDelivered(notConnected)
-	case err != nil && calls.Err() != nil:
-		return status.Error(codes.Unavailable, notRunning)
-	case channel.CutOff(err):
-		return status.Error(codes.Unavailable, notConnected)
-	default:
-		return channel.Disarm(err)
-	}
-}
-
-func (s *Sandbox) tolerate(doing string, err error) {
-	if err != nil {
-		slog.Warn("could not "+doing, "sandbox", s.id, "error", err)
-	}
 }

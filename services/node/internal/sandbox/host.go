@@ -1,220 +1,105 @@
-// Package sandbox puts a sandbox together from a disk, a network slot, a control
-// group and a guest channel, and has the isolation driver run it.
+// Package sandbox manages the life of one sandbox. It assembles a sandbox from a disk, a
+// network slot, a control group and a guest channel, has the isolation driver run it, and
+// pauses, captures, fences and destroys it.
+//
+// The package reaches the kernel only through the interfaces in this file, the driver's
+// gRPC client and volume.Filesystem. Package fake implements them all for tests.
 package sandbox
 
 import (
 	"context"
-	"errors"
-	"log/slog"
-	"os"
-	"path/filepath"
+	"time"
 
-	"github.com/docker/go-units"
-	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/internal/cgroup"
 	"github.com/coppice/coppice/internal/config"
-	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/netslot"
-	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/telemetry"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/node/internal/channel"
 	"github.com/coppice/coppice/services/node/internal/driver"
 	"github.com/coppice/coppice/services/node/internal/runtimes"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
-// Host is what all the sandboxes of a node share.
+// Host holds what all the sandboxes of a node share.
 type Host struct {
 	Config   config.Node
 	Volume   *volume.Volume
 	Driver   *driver.Driver
-	Runtimes *runtimes.Shelf
-	Cgroups  *cgroup.Tree
-	Gateway  gatewayv1.GatewayServiceClient
-	// WireAddress is where the gateway takes sandboxes' sockets.
-	WireAddress string
-	// Authority returns the certificate that guests must trust.
-	Authority func(context.Context) ([]byte, error)
-	// Leased says that the node is one of a fleet, and runs sandboxes only under a lease.
-	Leased bool
-	// Changed is signalled by Notify.
-	Changed chan struct{}
-	// LastReadings is added to as sandboxes end.
-	LastReadings LastReadings
+	Runtimes *runtimes.Store
+	Cgroups  Cgroups
+	Network  Network
+	// ListenForGuest opens the channel that a guest daemon connects to at a socket path.
+	ListenForGuest func(path string) (GuestChannel, error)
+	// CACertificate returns the gateway's CA certificate, which guests must trust.
+	CACertificate func(context.Context) ([]byte, error)
+	// InFleet is true if the node belongs to a fleet, where sandboxes run only under a lease.
+	InFleet bool
+	// ReportRequests receives a value from RequestReport. It needs a buffer of one.
+	ReportRequests chan struct{}
+	// FinalReadings collects the usage of sandboxes as they end.
+	FinalReadings ReadingQueue
 }
 
-// Notify asks for the node's next report to be sent at once.
-func (h *Host) Notify() {
+// RequestReport asks for the node's next report to be sent at once.
+func (h *Host) RequestReport() {
 	select {
-	case h.Changed <- struct{}{}:
+	case h.ReportRequests <- struct{}{}:
 	default:
 	}
 }
 
-// Spec describes a sandbox to launch.
-type Spec struct {
-	Size           *coppicev1.Size
-	TemplateDigest string
-	// From gives the disk, and if WithMemory is set the memory too.
-	From       volume.Image
-	WithMemory bool
-	// GuestKernel says that a guest's kernel has written that disk.
-	GuestKernel bool
-	// DiskID is the id of that disk, if it is a snapshot's.
-	DiskID string
-	// Runtime and Compatibility are what that memory was saved under, if not the installed build.
-	Runtime       string
-	Compatibility map[string]string
+// Cgroups manages one control group for each sandbox id. cgroup.Tree implements it.
+type Cgroups interface {
+	// Create makes a group and returns its directory in each hierarchy.
+	Create(id string, limits cgroup.Limits) (dirs []string, err error)
+	CPUTime(id string) (time.Duration, error)
+	// DirtyBytes is how much the group has written that is still only in the page cache.
+	DirtyBytes(id string) uint64
+	// OutOfMemory reports whether the kernel's OOM killer has killed a process of the group.
+	OutOfMemory(id string) bool
+	// Remove kills the group's processes and removes it. A missing group is not an error.
+	Remove(id string) error
+	List() ([]string, error)
 }
 
-// Launch starts a sandbox that is nobody's yet, and waits for its guest daemon.
-func (h *Host) Launch(ctx context.Context, spec Spec) (*Sandbox, error) {
-	if spec.Runtime == "" {
-		spec.Runtime, spec.Compatibility = h.Runtimes.Installed, h.Driver.Host.Key
-	}
-	release, err := h.Runtimes.Use(spec.Runtime, spec.From)
-	if err != nil {
-		return nil, h.Volume.Explain(err)
-	}
-	s := h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{
-		Driver:         h.Driver.Name,
-		Size:           spec.Size,
-		TemplateDigest: spec.TemplateDigest,
-		GuestKernel:    spec.GuestKernel || h.Driver.GetGuestKernel(),
-		RuntimeDigest:  spec.Runtime,
-		Compatibility:  spec.Compatibility,
-		BootId:         bootID(),
-	})
-	s.releaseRuntime = release
-	if err := s.launch(ctx, spec); err != nil {
-		s.Discard()
-		return nil, h.Volume.Explain(rpc.Wrap(err, "start a sandbox"))
-	}
-	return s, nil
+// Network manages one network slot for each sandbox id. Package network implements it.
+type Network interface {
+	Create(id string) (*isolationv1.Network, error)
+	// Listen opens the sockets that receive all of the slot's traffic.
+	Listen(id string) (Listeners, error)
+	// ResetConnections resets those of a guest's TCP connections that have no peer in the slot.
+	ResetConnections(ctx context.Context, id string, connections []*guestv1.Connection) error
+	// Remove frees a slot. A missing slot is not an error.
+	Remove(id string) error
 }
 
-func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
-	h := s.host
-	if err := s.listen(); err != nil {
-		return err
-	}
-	request := &isolationv1.StartRequest{
-		SandboxId:   s.id,
-		DiskPath:    s.files().Disk(),
-		Resources:   &isolationv1.Resources{Cpus: spec.Size.GetCpus(), MemoryBytes: spec.Size.GetMemoryBytes()},
-		GuestPath:   h.Config.GuestPath,
-		ChannelPath: h.channelPath(s.id),
-		RuntimeDir:  h.Runtimes.Programs(spec.Runtime),
-	}
-	if spec.WithMemory {
-		request.CheckpointDir = spec.From.Memory()
-	}
-
-	var parts errgroup.Group
-	part := func(name string, do func() error) { parts.Go(func() error { return telemetry.Step(ctx, name, do) }) }
-	part("disk", func() (err error) {
-		request.DiskGrown, err = s.makeDisk(ctx, spec.From)
-		return err
-	})
-	part("network", func() (err error) {
-		request.Network, err = netslot.Create(h.runDir(s.id), h.Driver.GetNetworkDevice())
-		return err
-	})
-	part("control group", func() error {
-		group, err := h.Cgroups.Create(s.id, h.limits(spec.Size))
-		if err == nil {
-			request.CgroupDirs = group.Dirs()
-		}
-		return err
-	})
-	if err := parts.Wait(); err != nil {
-		return err
-	}
-
-	parts.Go(s.openWire)
-	parts.Go(func() error {
-		started, err := h.Driver.Start(ctx, request)
-		s.record.Handle, s.changes = started.GetHandle(), startingFrom(spec, started.GetDiskMark())
-		s.noteSaved(saved{image: spec.From, diskID: s.changes.diskID}, true)
-		return err
-	})
-	if err := parts.Wait(); err != nil {
-		return err
-	}
-	go s.watch()
-	return telemetry.Step(ctx, "guest connects", func() error { return s.setClock(ctx) })
+// Listeners are the sockets that receive a sandbox's traffic. Connections queue in them
+// until the gateway is attached.
+type Listeners interface {
+	// Attach passes the sockets to the gateway, which serves them until the uptime
+	// leaseEnd. Zero means no limit.
+	Attach(rules *gatewayv1.Rules, leaseEnd time.Duration) (Attachment, error)
+	Close()
 }
 
-// makeDisk clones a disk, and reports whether it had to grow to the sandbox's size.
-func (s *Sandbox) makeDisk(ctx context.Context, from volume.Image) (grown bool, err error) {
-	if err := s.host.Volume.CreateSandbox(s.id, from); err != nil {
-		return false, err
-	}
-	size := s.record.GetSize().GetDiskBytes()
-	if grown, err = s.files().Enlarge(size); !grown || err != nil {
-		return false, err
-	}
-	if s.record.GetGuestKernel() {
-		// Only the guest may touch its filesystem.
-		s.grownDisk = size
-		return true, nil
-	}
-	return true, s.files().Resize(ctx, size)
+// Attachment is the gateway's service of one sandbox. Closing it cuts the sandbox's egress.
+type Attachment interface {
+	Configure(ctx context.Context, rules *gatewayv1.Rules) error
+	RenewLease(leaseEnd time.Duration) error
+	// NextState waits until the guest's first request begins or its last one ends. It
+	// returns an error once the attachment has ended.
+	NextState() (requestInFlight bool, err error)
+	Close() error
 }
 
-func (s *Sandbox) files() volume.Image { return s.host.Volume.Sandbox(s.id) }
-
-// limits leaves headroom over what the guest is told, so that the guest daemon
-// ends a greedy command before the host's kernel ends the whole sandbox.
-func (h *Host) limits(size *coppicev1.Size) cgroup.Limits {
-	return cgroup.Limits{
-		CPUs:        size.GetCpus(),
-		MemoryBytes: size.GetMemoryBytes() + max(256*units.MiB, size.GetMemoryBytes()/4),
-		Processes:   4*h.Config.MaxProcesses + 512,
-	}
-}
-
-func (h *Host) runDir(id string) string { return filepath.Join(h.Config.RunDir, id) }
-
-func (h *Host) channelPath(id string) string {
-	return filepath.Join(h.runDir(id), "channel", "guest.sock")
-}
-
-func (s *Sandbox) listen() (err error) {
-	path := s.host.channelPath(s.id)
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	s.channel, err = channel.Listen(path, s.host.Config.GuestTimeout)
-	return err
-}
-
-// stop frees all that a sandbox has but its disk. It tries every part.
-func (h *Host) stop(id string) error {
-	_, err := h.Driver.Destroy(context.Background(), &isolationv1.DestroyRequest{SandboxId: id})
-	err = errors.Join(err, h.Cgroups.Group(id).Remove(), netslot.Remove(h.runDir(id)))
-	if err != nil {
-		return err
-	}
-	return os.RemoveAll(h.runDir(id))
-}
-
-func (h *Host) remove(id string) error {
-	if err := h.stop(id); err != nil {
-		return err
-	}
-	return h.Volume.RemoveSandbox(id)
-}
-
-// Discard destroys a sandbox that nobody waits for. What cannot be freed now is
-// reaped when the node next starts.
-func (s *Sandbox) Discard() {
-	if err := s.Destroy(); err != nil {
-		slog.Warn("could not remove a sandbox", "sandbox", s.id, "error", err)
-	}
+// GuestChannel is the connection to a guest daemon. channel.Channel implements it.
+type GuestChannel interface {
+	// Conn waits for the guest to connect, and returns the connection for one call. If
+	// that call is disconnected, undelivered reports whether the guest never received it.
+	Conn(ctx context.Context) (conn grpc.ClientConnInterface, undelivered func() bool, err error)
+	// Drop closes the current connection, so that calls wait for the guest to reconnect.
+	Drop()
+	Close()
 }

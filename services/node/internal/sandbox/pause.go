@@ -15,36 +15,35 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// maxObstacle is how many characters are kept of a guest's reason not to be saved.
-const maxObstacle = 512
+// maxObstacleLength limits the characters kept of a guest's reason why its memory cannot be saved.
+const maxObstacleLength = 512
 
-// Pause flushes and freezes the sandbox, unless a later step has been heard of.
-func (s *Sandbox) Pause(step uint64) error { return s.PauseIfIdle(s.life, step, 0) }
-
-// PauseIfIdle is Pause, but lets a sandbox run on that has been idle for less
-// than idleFor. A call that arrives meanwhile either keeps it running, or finds
-// it paused.
-func (s *Sandbox) PauseIfIdle(caller context.Context, step uint64, idleFor time.Duration) error {
-	return s.change(step, func() error {
+// Pause flushes and freezes the sandbox. It refuses a step that is older than the last one.
+//
+// A running sandbox that has been idle for less than minIdle keeps running, and Pause fails
+// with Canceled. A call that arrives during the pause either cancels it or finds the
+// sandbox paused.
+func (s *Sandbox) Pause(caller context.Context, step uint64, minIdle time.Duration) error {
+	return s.runStep(step, func() error {
 		obstacle := s.flushForCheckpoint()
-		if s.heldByFence() {
+		if s.blockedByFence() {
 			return errFenced
 		}
-		s.steering.Lock()
-		defer s.steering.Unlock()
-		// Recorded first: a node that dies here must not thaw the sandbox when
-		// it adopts it, as a suspend may be counting on the pause.
-		if err := s.recordPause(step, idleFor, obstacle); err != nil {
+		s.freezeMu.Lock()
+		defer s.freezeMu.Unlock()
+		// Record the pause before freezing. If the service dies in between, it must not thaw
+		// the sandbox when it adopts it, because a suspend may depend on the pause.
+		if err := s.recordPause(step, minIdle, obstacle); err != nil {
 			return err
 		}
-		return s.freeze(s.lifeFor(caller))
+		return s.freeze(s.operationContext(caller))
 	})
 }
 
-// flushForCheckpoint is flush, and returns the guest's reason why its memory cannot be
-// saved, if it has one. For a paused guest, that is the reason it gave at its pause.
-func (s *Sandbox) flushForCheckpoint() string {
-	flushed := s.flushWith(&guestv1.FlushRequest{ForCheckpoint: true})
+// flushForCheckpoint flushes the guest, and returns its reason, if any, why its memory cannot
+// be saved. For a paused guest, that is the reason it gave when it was paused.
+func (s *Sandbox) flushForCheckpoint() (obstacle string) {
+	flushed := s.flushGuest(&guestv1.FlushRequest{ForCheckpoint: true})
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.record.GetSandbox().GetState() == paused {
@@ -52,88 +51,90 @@ func (s *Sandbox) flushForCheckpoint() string {
 	}
 	// The text ends up in errors and events, and the guest may be hostile.
 	printable := strings.Join(strings.FieldsFunc(flushed.GetCheckpointObstacle(), unicode.IsControl), " ")
-	return fmt.Sprintf("%.*s", maxObstacle, printable)
+	return fmt.Sprintf("%.*s", maxObstacleLength, printable)
 }
 
-func (s *Sandbox) recordPause(step uint64, idleFor time.Duration, obstacle string) error {
+func (s *Sandbox) recordPause(step uint64, minIdle time.Duration, obstacle string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < idleFor {
-		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", idleFor)
+	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < minIdle {
+		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", minIdle)
 	}
 	s.record.CheckpointObstacle = obstacle
 	return s.setStateLocked(paused, step, "")
 }
 
-// Hold freezes a running sandbox on the node's own account, and reports whether it
-// did. It neither flushes the guest nor waits for a sandbox that is being changed.
-func (s *Sandbox) Hold(reason string) bool {
-	if !s.steering.TryLock() {
+// ForcePause pauses a running sandbox on the node's own initiative, and reports whether it
+// did. It does not flush the guest, and gives up if the guest is being frozen or thawed.
+func (s *Sandbox) ForcePause(reason string) bool {
+	if !s.freezeMu.TryLock() {
 		return false
 	}
-	defer s.steering.Unlock()
-	if s.Status().GetState() != running {
+	defer s.freezeMu.Unlock()
+	if s.State() != running {
 		return false
 	}
-	if s.freeze(s.life) != nil {
-		s.note((*activity).thaw)
+	if s.freeze(s.lifetime) != nil {
+		s.updateActivity((*activity).thaw)
 		return false
 	}
-	s.tolerate("record its pause", s.setState(paused, s.record.GetStep(), reason))
+	s.warnOnError("record the sandbox's pause", s.setState(paused, s.record.GetStep(), reason))
 	slog.Warn("paused a sandbox", "sandbox", s.id, "reason", reason)
-	s.host.Notify()
+	s.host.RequestReport()
 	return true
 }
 
-// Resume thaws the sandbox, unless a later step has been heard of.
+// Resume thaws the sandbox. It refuses a step that is older than the last one.
 func (s *Sandbox) Resume(caller context.Context, step uint64) error {
-	return s.change(step, func() error {
-		s.steering.Lock()
-		defer s.steering.Unlock()
-		if err := s.thaw(s.lifeFor(caller)); err != nil {
+	return s.runStep(step, func() error {
+		s.freezeMu.Lock()
+		defer s.freezeMu.Unlock()
+		if err := s.thaw(s.operationContext(caller)); err != nil {
 			return err
 		}
-		// It runs, even if a full disk keeps that from its record.
-		s.tolerate("record its resume", s.setState(running, step, ""))
+		// The guest is running now, even if a full disk prevents recording that.
+		s.warnOnError("record the sandbox's resume", s.setState(running, step, ""))
 		return nil
 	})
 }
 
-func (s *Sandbox) change(step uint64, do func() error) error {
-	s.busy.Lock()
-	defer s.busy.Unlock()
+// runStep runs a pause or a resume, unless the step is stale or the sandbox has ended.
+func (s *Sandbox) runStep(step uint64, do func() error) error {
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
 	s.mu.Lock()
 	current := s.record.GetStep()
 	s.mu.Unlock()
 	if step < current {
 		return status.Errorf(codes.Aborted, "step %d is stale: the sandbox is at step %d", step, current)
 	}
-	if s.life.Err() != nil {
-		return context.Cause(s.life)
+	if s.lifetime.Err() != nil {
+		return context.Cause(s.lifetime)
 	}
 	return s.explain(do())
 }
 
-func (s *Sandbox) freeze(life context.Context) error {
-	s.note((*activity).freeze)
-	_, err := s.host.Driver.Pause(life, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
+func (s *Sandbox) freeze(ctx context.Context) error {
+	s.updateActivity((*activity).freeze)
+	_, err := s.host.Driver.Pause(ctx, &isolationv1.PauseRequest{Handle: s.record.GetHandle()})
 	return err
 }
 
-func (s *Sandbox) thaw(life context.Context) error {
+// thaw leaves a fenced sandbox frozen. Unfence thaws it later.
+func (s *Sandbox) thaw(ctx context.Context) error {
 	if s.fenced.Load() {
 		return nil
 	}
-	if _, err := s.host.Driver.Resume(life, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
+	if _, err := s.host.Driver.Resume(ctx, &isolationv1.ResumeRequest{Handle: s.record.GetHandle()}); err != nil {
 		return err
 	}
-	s.note((*activity).thaw)
 	s.mu.Lock()
+	s.activity.thaw()
 	s.record.CheckpointObstacle = ""
 	s.mu.Unlock()
-	// Only a guest with a kernel of its own has a clock of its own.
+	// Only a guest with its own kernel has its own clock, which stopped during the pause.
 	if s.host.Driver.GetGuestKernel() {
-		s.tolerate("set the clock", s.setClock(life))
+		s.warnOnError("set the guest's clock", s.setClock(ctx))
 	}
 	return nil
 }

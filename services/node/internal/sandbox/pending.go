@@ -16,42 +16,45 @@ import (
 const (
 	noReason    = coppicev1.AwakeReason_AWAKE_REASON_UNSPECIFIED
 	timerReason = coppicev1.AwakeReason_AWAKE_REASON_TIMER
-	// unclearReason stands for a guest that cannot or will not say what it waits for.
-	unclearReason = coppicev1.AwakeReason_AWAKE_REASON_PROCESS
+	// unknownReason is reported for a guest that does not say what it is waiting for.
+	unknownReason = coppicev1.AwakeReason_AWAKE_REASON_PROCESS
 
-	// checkInterval is how long a check serves callers who only look.
+	// checkInterval is how long the result of a check is reused, except before an idle pause.
 	checkInterval = time.Second
-	// recentChange is how long a change is named as a reason. It outlasts a default tick.
+	// recentChange is how long a change is reported as a reason to stay awake. It is longer
+	// than the default interval between ticks.
 	recentChange = 15 * time.Second
-	// A server's timeout of up to minServerTimeout has expired within any idle time.
+	// A server's timeout of up to minServerTimeout expires within even the shortest idle time.
 	minServerTimeout, maxServerTimeout = time.Second, time.Minute
 )
 
-// change is when something that the node samples was last found changed.
-type change struct {
-	seen time.Time
-	// byItself says that no call can have caused it.
-	byItself bool
-	// callsEnded is that of the activity, at the last sample.
+// changeTracker records when a sampled value last changed.
+type changeTracker struct {
+	lastChange time.Time
+	// spontaneous is true if no call can have caused the change.
+	spontaneous bool
+	// callsEnded is activity.callsEnded at the last sample.
 	callsEnded uint64
 }
 
-// sample is told whether the thing has changed. With no process left, it does not matter.
-func (c *change) sample(changed bool, a *activity) {
-	if changed && a.stillness == notStill {
-		c.seen, c.byItself = time.Now(), a.calls == 0 && a.callsEnded == c.callsEnded
+// sample records whether the value has changed. A change in a quiet guest is ignored.
+func (c *changeTracker) sample(changed bool, a *activity) {
+	if changed && a.quiescence == notQuiet {
+		c.lastChange, c.spontaneous = time.Now(), a.calls == 0 && a.callsEnded == c.callsEnded
 	}
 	c.callsEnded = a.callsEnded
 }
 
-func (c *change) recent() bool { return c.byItself && time.Since(c.seen) < recentChange }
+func (c *changeTracker) recent() bool {
+	return c.spontaneous && time.Since(c.lastChange) < recentChange
+}
 
-// pendingWork is what the node knows of work that uses no processor and no disk.
+// pendingWork tracks work that uses neither CPU nor disk, such as a timer or a connection.
 type pendingWork struct {
-	traffic      change
+	traffic      changeTracker
 	trafficCount uint64
 
-	// reason and process are what the last check found, and foundAt is when one last found any.
+	// reason and process are the result of the last check. foundAt is when a check last found work.
 	reason  coppicev1.AwakeReason
 	process string
 	foundAt time.Time
@@ -59,35 +62,35 @@ type pendingWork struct {
 	watchFrom, watchUntil time.Time
 }
 
-// CheckActivity brings up to date what Status says of disk writes, and if asked, of
-// pending work. Neither can be known without disturbing the guest.
+// CheckActivity refreshes what Status reports about disk writes and, if requested, about
+// pending work. Status cannot find those out itself, because that disturbs the guest.
 func (s *Sandbox) CheckActivity(req *nodev1.CheckActivityRequest) {
 	if req.GetBeforeSleep() {
-		s.checking.Lock()
-	} else if !s.checking.TryLock() {
+		s.checkMu.Lock()
+	} else if !s.checkMu.TryLock() {
 		return
 	}
-	defer s.checking.Unlock()
-	if !req.GetBeforeSleep() && time.Since(s.checked) < checkInterval || !req.GetEvenIfBusy() && !s.seemsIdle() {
+	defer s.checkMu.Unlock()
+	if !req.GetBeforeSleep() && time.Since(s.lastCheck) < checkInterval || !req.GetEvenIfBusy() && !s.seemsIdle() {
 		return
 	}
-	defer func() { s.checked = time.Now() }()
+	defer func() { s.lastCheck = time.Now() }()
 
 	if _, err := s.Changes(); err != nil {
-		s.tolerate("check it for disk writes", err)
+		s.warnOnError("check the sandbox for disk writes", err)
 	}
 	if req.GetPendingWork() {
 		found := s.findPendingWork()
-		s.note(func(a *activity) { a.notePending(found, req.GetBeforeSleep()) })
+		s.updateActivity(func(a *activity) { a.recordPending(found, req.GetBeforeSleep()) })
 	}
 }
 
-// seemsIdle reports whether the sandbox runs with nothing obvious to keep it awake.
+// seemsIdle reports whether the sandbox is running with no call, request or CPU load.
 func (s *Sandbox) seemsIdle() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	a := &s.activity
-	if s.calls.Err() == nil && a.calls == 0 && !a.requesting && !a.cpu.working {
+	if s.whileRunning.Err() == nil && a.calls == 0 && !a.requestInFlight && !a.cpu.busy {
 		return true
 	}
 	a.pending.reason, a.pending.process = noReason, ""
@@ -95,36 +98,36 @@ func (s *Sandbox) seemsIdle() bool {
 }
 
 func (s *Sandbox) findPendingWork() (found *guestv1.FindPendingWorkResponse) {
-	if s.rest() != 0 {
-		return nil // It has no process, which an older daemon can say too.
+	if s.quietPeriod() != 0 {
+		return nil // It has no process. This also works for the last release's daemon, which lacks the call.
 	}
 	s.mu.Lock()
-	whileRunning := s.calls
+	whileRunning := s.whileRunning
 	s.mu.Unlock()
 	err := s.control(whileRunning, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
 		found, err = guest.FindPendingWork(ctx, &guestv1.FindPendingWorkRequest{})
 		return err
 	})
-	known := []coppicev1.AwakeReason{noReason, timerReason, coppicev1.AwakeReason_AWAKE_REASON_CONNECTION, unclearReason}
+	known := []coppicev1.AwakeReason{noReason, timerReason, coppicev1.AwakeReason_AWAKE_REASON_CONNECTION, unknownReason}
 	if err != nil || !slices.Contains(known, found.GetReason()) {
-		return &guestv1.FindPendingWorkResponse{Reason: unclearReason}
+		return &guestv1.FindPendingWorkResponse{Reason: unknownReason}
 	}
 	return found
 }
 
-func (a *activity) noteTraffic(count uint64) {
+func (a *activity) recordTraffic(count uint64) {
 	a.pending.traffic.sample(count != a.pending.trafficCount, a)
 	a.pending.trafficCount = count
 }
 
-func (a *activity) notePending(found *guestv1.FindPendingWorkResponse, beforeSleep bool) {
+func (a *activity) recordPending(found *guestv1.FindPendingWorkResponse, beforeSleep bool) {
 	p, now := &a.pending, time.Now()
 	if p.reason, p.process = found.GetReason(), fmt.Sprintf("%.100s", found.GetProcess()); p.reason != noReason {
 		p.foundAt = now
 		return
 	}
-	// A server's timeout may be a job's. Once in each idle period, the sandbox stays
-	// awake until it has expired, and the next check sees what came of it.
+	// A server that waits with a timeout may be waiting to run a job. Once in each idle period,
+	// keep the sandbox awake until the timeout expires, so that the next check sees any job.
 	timeout := min(found.GetServerTimeout().AsDuration(), maxServerTimeout)
 	if watched := p.watchFrom.After(a.lastWork()); beforeSleep && timeout > minServerTimeout && !watched {
 		p.watchFrom, p.watchUntil = now, now.Add(timeout+minServerTimeout)
@@ -133,7 +136,7 @@ func (a *activity) notePending(found *guestv1.FindPendingWorkResponse, beforeSle
 
 // lastWork is when the sandbox was last seen to have work of any kind.
 func (a *activity) lastWork() time.Time {
-	return slices.MaxFunc([]time.Time{a.lastActive(), a.pending.traffic.seen, a.pending.foundAt}, time.Time.Compare)
+	return slices.MaxFunc([]time.Time{a.lastActive(), a.pending.traffic.lastChange, a.pending.foundAt}, time.Time.Compare)
 }
 
 func (a *activity) describePending() *nodev1.PendingWork {

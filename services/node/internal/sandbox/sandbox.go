@@ -2,24 +2,21 @@ package sandbox
 
 import (
 	"context"
-	"net"
+	"log/slog"
 	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/telemetry"
-	"github.com/coppice/coppice/internal/wire"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/node/internal/channel"
+	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
 const (
@@ -29,123 +26,148 @@ const (
 )
 
 // Sandbox is one run of a guest. Its methods may be called concurrently.
+//
+// Its locks are taken in the order of their fields: checkMu, opMu, freezeMu, egressMu, mu.
 type Sandbox struct {
 	host    *Host
 	id      string
-	channel *channel.Channel
-	// life ends when the sandbox does, and cuts short what is being done to it.
-	life    context.Context
-	endLife context.CancelCauseFunc
-	// releaseRuntime lets its build go, once nothing of it runs.
+	channel GuestChannel
+	// lifetime is cancelled when the sandbox ends, which interrupts the operation in progress.
+	lifetime    context.Context
+	endLifetime context.CancelCauseFunc
+	// releaseRuntime allows the sandbox's runtime build to be removed.
 	releaseRuntime func()
+	// grownDiskBytes, if not zero, is the size to which the guest must grow its filesystem.
+	grownDiskBytes uint64
 
-	// busy is held while the sandbox is being changed.
-	busy sync.Mutex
-	// steering is held, after busy, while its state changes or a snapshot has it
-	// frozen. Hold needs no more, and so can stop a writer whose flush never ends.
-	steering sync.Mutex
-	// fenced keeps it frozen and cut off, whatever its state.
+	// fenced keeps the sandbox frozen and disconnected, whatever its recorded state.
 	fenced atomic.Bool
-	// leaseEnd is the uptime until which it may run in a fleet. renewed signals a change.
-	leaseEnd atomic.Int64
-	renewed  chan struct{}
+	// leaseEnd is the uptime until which the sandbox may run in a fleet.
+	leaseEnd     atomic.Int64
+	leaseRenewed chan struct{}
 
-	// checking is held, before busy, while its activity is checked, and guards checked.
-	checking sync.Mutex
-	checked  time.Time
+	// checkMu serialises CheckActivity.
+	checkMu   sync.Mutex
+	lastCheck time.Time
 
-	changes changes
-	// grownDisk is the size that the guest has yet to grow its filesystem to, if any.
-	grownDisk uint64
+	// opMu serialises the operations: bind, pause, resume, capture and end.
+	opMu sync.Mutex
+	disk diskVersion
 
-	// attaching guards the sandbox's sockets and their connection to the gateway,
-	// and is held while its rules change.
-	attaching  sync.Mutex
-	sockets    *wire.Sockets
-	attachment net.Conn
+	// freezeMu is held while the guest is frozen or thawed, and throughout the pause of a
+	// full snapshot. ForcePause and fencing need only this lock, so they can freeze a
+	// guest while an operation waits for it to flush.
+	freezeMu sync.Mutex
 
+	// egressMu is held while the gateway is attached, detached or given new rules.
+	egressMu   sync.Mutex
+	listeners  Listeners
+	attachment Attachment
+
+	// mu guards the fields below. The record's size, handle and runtime do not change after
+	// the launch, and may be read without it.
 	mu     sync.Mutex
 	record *recordv1.Sandbox
-	// calls ends when the sandbox stops running, and with it the calls to its guest.
-	calls    context.Context
-	endCalls context.CancelFunc
-	activity activity
-	// meterStopped says that its last reading has been taken.
-	meterStopped bool
-	// last and lastFull are the snapshots that a tick would add to.
-	last, lastFull saved
+	// whileRunning is cancelled when the sandbox stops running, which ends calls to its guest.
+	whileRunning context.Context
+	stopRunning  context.CancelFunc
+	activity     activity
+	// destroyed is set before the sandbox's files are removed.
+	destroyed         bool
+	finalReadingTaken bool
+	// lastSnapshot and lastFullSnapshot are what Changes compares the sandbox with.
+	lastSnapshot, lastFullSnapshot snapshotMark
 }
 
-var errDestroyed = status.Error(codes.Aborted, "the sandbox was destroyed")
-
 func (h *Host) newSandbox(id string, r *recordv1.Sandbox) *Sandbox {
-	s := &Sandbox{host: h, id: id, record: r, releaseRuntime: func() {}, renewed: make(chan struct{}, 1)}
+	s := &Sandbox{host: h, id: id, record: r, releaseRuntime: func() {}, leaseRenewed: make(chan struct{}, 1)}
 	if r.GetSandbox() == nil {
 		r.Sandbox = &nodev1.Sandbox{State: running}
 	}
-	s.life, s.endLife = context.WithCancelCause(context.Background())
-	s.calls, s.endCalls = context.WithCancel(s.life)
+	s.lifetime, s.endLifetime = context.WithCancelCause(context.Background())
+	s.whileRunning, s.stopRunning = context.WithCancel(s.lifetime)
 	if r.GetSandbox().GetState() != running {
-		s.endCalls()
+		s.stopRunning()
 	}
-	s.activity.cpu.read = func() (time.Duration, error) { return h.Cgroups.Group(id).CPUTime() }
-	s.activity.stir()
+	s.activity.cpu.read = func() (time.Duration, error) { return h.Cgroups.CPUTime(id) }
+	s.activity.resetIdle()
 	return s
 }
 
-// Status says whose the sandbox is, what state it is in, and what it is doing.
+// Ref names the sandbox's session and generation. It is nil until Bind.
+func (s *Sandbox) Ref() *nodev1.SandboxRef {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record.GetSandbox().GetRef()
+}
+
+// State is the sandbox's recorded state. Fencing does not change it.
+func (s *Sandbox) State() nodev1.SandboxState {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record.GetSandbox().GetState()
+}
+
+// Status describes the sandbox as it is reported to the scheduler, with its current activity.
 func (s *Sandbox) Status() *nodev1.Sandbox {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	found := proto.CloneOf(s.record.GetSandbox())
-	if found.GetState() == running {
-		found.Activity, found.PendingWork = s.activity.describe(found.GetSchedule()), s.activity.describePending()
-	} else if found.GetState() == paused {
-		found.Activity = &coppicev1.Activity{FullInterval: s.activity.fullInterval(found.GetSchedule())}
+	current := proto.CloneOf(s.record.GetSandbox())
+	if current.GetState() == running {
+		current.Activity, current.PendingWork = s.activity.describe(current.GetSchedule()), s.activity.describePending()
+	} else if current.GetState() == paused {
+		current.Activity = &coppicev1.Activity{FullInterval: s.activity.fullInterval(current.GetSchedule())}
 	}
-	return found
+	return current
 }
 
-// Size is what the guest was promised.
-func (s *Sandbox) Size() *coppicev1.Size { return s.record.GetSize() }
-
-// RuntimeDigest names the build that runs it, if that is kept.
-func (s *Sandbox) RuntimeDigest() string { return s.record.GetRuntimeDigest() }
-
-// Describe is Status, with what a session can be rebuilt from if its record is lost.
+// Describe returns Status, plus what a scheduler needs to rebuild a lost session record.
 func (s *Sandbox) Describe() *nodev1.GetSandboxResponse {
-	found := &nodev1.GetSandboxResponse{Sandbox: s.Status(), Size: s.Size()}
+	description := &nodev1.GetSandboxResponse{Sandbox: s.Status(), Size: s.Size()}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	found.Template, found.Session = s.record.GetTemplate(), s.record.GetSession()
-	return found
+	description.Template, description.Session = s.record.GetTemplate(), s.record.GetSession()
+	return description
 }
 
-// MemoryBytes is the memory that the guest was promised.
-func (s *Sandbox) MemoryBytes() uint64 { return s.record.GetSize().GetMemoryBytes() }
+// Size is the CPU, memory and disk allocated to the guest.
+func (s *Sandbox) Size() *coppicev1.Size { return s.record.GetSize() }
 
-// DiskUsage is how much of its sparse disk the guest has filled, and when it last wrote.
-func (s *Sandbox) DiskUsage() (bytes uint64, written time.Time) {
+// RuntimeDigest names the runtime build that runs the sandbox. It is empty if the driver has none.
+func (s *Sandbox) RuntimeDigest() string { return s.record.GetRuntimeDigest() }
+
+// DiskUsage returns how much of its sparse disk the guest has filled, and when it last wrote.
+func (s *Sandbox) DiskUsage() (bytes uint64, modified time.Time) {
 	const blockSize = 512
 	var stat syscall.Stat_t
-	_ = syscall.Stat(s.files().Disk(), &stat)
+	_ = syscall.Stat(s.image().Disk(), &stat)
 	return uint64(stat.Blocks) * blockSize, time.Unix(stat.Mtim.Unix())
 }
 
-// UnwrittenBytes is how much of the guest's writes the host has yet to put on its disk.
-func (s *Sandbox) UnwrittenBytes() uint64 { return s.host.Cgroups.Group(s.id).DirtyBytes() }
+// DirtyBytes is how much the guest has written that is still only in the host's page cache.
+func (s *Sandbox) DirtyBytes() uint64 { return s.host.Cgroups.DirtyBytes(s.id) }
 
-// lifeFor is the sandbox's life, in the trace of a caller who may go away.
-func (s *Sandbox) lifeFor(caller context.Context) context.Context {
-	return telemetry.Carry(s.life, caller)
+func (s *Sandbox) image() volume.Image { return s.host.Volume.Sandbox(s.id) }
+
+// operationContext lasts as long as the sandbox, even if the caller disconnects, and
+// carries the caller's trace.
+func (s *Sandbox) operationContext(caller context.Context) context.Context {
+	return telemetry.Carry(s.lifetime, caller)
 }
 
-// explain puts the sandbox's end, if it has ended, in place of what came of it.
+// explain replaces an error with its likely cause: the sandbox's end or a full disk.
 func (s *Sandbox) explain(err error) error {
-	if err != nil && s.life.Err() != nil {
-		return context.Cause(s.life)
+	if err != nil && s.lifetime.Err() != nil {
+		return context.Cause(s.lifetime)
 	}
-	return s.host.Volume.Explain(err)
+	return s.host.Volume.ExplainFullDisk(err)
+}
+
+// warnOnError logs a failure that does not fail the current operation.
+func (s *Sandbox) warnOnError(action string, err error) {
+	if err != nil {
+		slog.Warn("could not "+action, "sandbox", s.id, "error", err)
+	}
 }
 
 func (s *Sandbox) setState(state nodev1.SandboxState, step uint64, reason string) error {
@@ -154,27 +176,32 @@ func (s *Sandbox) setState(state nodev1.SandboxState, step uint64, reason string
 	return s.setStateLocked(state, step, reason)
 }
 
+// setStateLocked needs freezeMu as well as mu.
 func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason string) error {
 	s.record.Sandbox.State, s.record.Sandbox.Reason, s.record.Step = state, reason, step
 	if state != running {
-		s.endCalls()
+		s.stopRunning()
 	} else {
-		s.lastFull.pausedSince, s.record.Sandbox.Saved = false, false
-		s.admitCalls()
+		s.lastFullSnapshot.stillPaused, s.record.Sandbox.Saved = false, false
+		s.acceptCallsLocked()
 	}
-	return s.save()
+	return s.saveLocked()
 }
 
-func (s *Sandbox) admitCalls() {
-	if s.calls.Err() != nil && !s.fenced.Load() {
-		s.calls, s.endCalls = context.WithCancel(s.life)
-		s.activity.stir()
+// acceptCallsLocked lets calls reach the guest again, unless the sandbox is fenced.
+func (s *Sandbox) acceptCallsLocked() {
+	if s.whileRunning.Err() != nil && !s.fenced.Load() {
+		s.whileRunning, s.stopRunning = context.WithCancel(s.lifetime)
+		s.activity.resetIdle()
 	}
 }
 
-// save writes the record of a sandbox that is somebody's. It is not synced: it
-// has only to outlast the node's process, as a power cut ends the sandbox too.
-func (s *Sandbox) save() error {
+// saveLocked writes the record of a bound sandbox. It does not sync the file: the record
+// only has to survive a restart of the service, because a power cut ends the sandbox too.
+func (s *Sandbox) saveLocked() error {
+	if s.destroyed {
+		return errDestroyed
+	}
 	if s.record.GetSandbox().GetRef() == nil {
 		return nil
 	}
@@ -187,17 +214,4 @@ func (s *Sandbox) save() error {
 		return err
 	}
 	return os.Rename(path+".new", path)
-}
-
-// Destroy removes the sandbox and its disk.
-func (s *Sandbox) Destroy() error {
-	s.endLife(errDestroyed)
-	s.busy.Lock()
-	defer s.busy.Unlock()
-	s.steering.Lock()
-	defer s.steering.Unlock()
-	s.stopMeter()
-	s.disconnect()
-	defer s.releaseRuntime()
-	return s.host.remove(s.id)
 }

@@ -23,28 +23,28 @@ import (
 
 var workMethods = "/" + guestv1.WorkService_ServiceDesc.ServiceName + "/"
 
-// relay passes a call of the guest's WorkService on, and its answers back. They
-// stay bytes here, so the root service parses nothing of what a guest answers.
+// relay forwards a WorkService call to a guest, and the responses back. It does not decode
+// the messages, so this service, which runs as root, parses nothing that the guest sends.
 func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(caller)
-	found, err := s.addressee(caller.Context(), method)
+	target, err := s.relayTarget(caller.Context(), method)
 	if err != nil {
 		return err
 	}
-	run := found.Relay
-	if own, ok := found.(*sandbox.Sandbox); ok && (method == guestv1.WorkService_GetUsage_FullMethodName || rpc.FromObserver(caller.Context())) {
-		run = own.Glance
+	run := target.Relay
+	if sb, ok := target.(*sandbox.Sandbox); ok && (method == guestv1.WorkService_GetUsage_FullMethodName || rpc.FromObserver(caller.Context())) {
+		run = sb.Observe
 	}
-	return run(caller.Context(), func(ctx context.Context, conn *grpc.ClientConn) error {
+	return run(caller.Context(), func(ctx context.Context, conn grpc.ClientConnInterface) error {
 		// Every method of the service takes one request.
 		guest, err := conn.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method,
 			grpc.ForceCodecV2(relayCodec{}), grpc.MaxCallRecvMsgSize(channel.MaxRelayed))
 		if err != nil {
 			return err
 		}
-		err = pass(caller, guest)
+		err = forward(caller, guest)
 		for err == nil {
-			err = pass(guest, caller)
+			err = forward(guest, caller)
 		}
 		if errors.Is(err, io.EOF) {
 			return nil
@@ -53,23 +53,23 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	})
 }
 
-// addressee finds the session's sandbox, or the viewer, that a call is for.
-func (s *Server) addressee(ctx context.Context, method string) (viewer.Sandbox, error) {
-	if organisation, snapshotID, ok := rpc.Viewed(ctx); ok && viewer.Answers(method) {
-		return s.viewers.Find(organisation, snapshotID)
+// relayTarget finds the sandbox or the viewer that a call's metadata names.
+func (s *Server) relayTarget(ctx context.Context, method string) (viewer.Sandbox, error) {
+	if organisation, snapshotID, ok := rpc.Viewed(ctx); ok && viewer.AllowsMethod(method) {
+		return s.Viewers.Find(organisation, snapshotID)
 	}
 	sessionID, generation, ok := rpc.Addressee(ctx)
 	if !ok || !strings.HasPrefix(method, workMethods) {
 		return nil, status.Errorf(codes.Unimplemented, "unknown method %s", method)
 	}
-	found, err := s.roster.findNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
+	target, err := s.Registry.FindNewest(&nodev1.SandboxRef{SessionId: sessionID, Generation: generation})
 	if err != nil {
 		return nil, rpc.NotDelivered(status.Convert(err).Message())
 	}
-	return found, nil
+	return target, nil
 }
 
-func pass(from interface{ RecvMsg(any) error }, to interface{ SendMsg(any) error }) error {
+func forward(from interface{ RecvMsg(any) error }, to interface{ SendMsg(any) error }) error {
 	var message frame
 	if err := from.RecvMsg(&message); err != nil {
 		return err
@@ -77,10 +77,10 @@ func pass(from interface{ RecvMsg(any) error }, to interface{ SendMsg(any) error
 	return to.SendMsg(&message)
 }
 
-// frame is a message that is not decoded.
+// frame is an encoded message.
 type frame struct{ data mem.BufferSlice }
 
-// relayCodec moves frames without copying them, and is protobuf for the rest.
+// relayCodec passes frames through without copying them, and uses protobuf for other messages.
 type relayCodec struct{}
 
 func (relayCodec) Name() string { return protocodec.Name }

@@ -1,22 +1,23 @@
-// Package server is the node's API, and its reports to the scheduler.
+// Package server implements the node's gRPC API, and relays clients' calls to guests.
 package server
 
 import (
 	"context"
-	"math"
-	"runtime"
-	"sync/atomic"
+	"errors"
+	"time"
 
-	"golang.org/x/sys/unix"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/compat"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/heartbeat"
 	"github.com/coppice/coppice/services/node/internal/images"
 	"github.com/coppice/coppice/services/node/internal/pool"
+	"github.com/coppice/coppice/services/node/internal/registry"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/viewer"
 	"github.com/coppice/coppice/services/node/internal/volume"
@@ -25,117 +26,68 @@ import (
 // Server implements nodev1.SandboxServiceServer.
 type Server struct {
 	nodev1.UnimplementedSandboxServiceServer
-	host       *sandbox.Host
-	pool       *pool.Pool
-	images     *images.Images
-	viewers    *viewer.Viewers
-	roster     roster
-	memorySize uint64
-	// diskSize is the volume's at the last report, since it can grow.
-	diskSize atomic.Uint64
-	lease    lease
-	standing standing
-}
-
-// New returns a server that starts out with the adopted sandboxes.
-func New(host *sandbox.Host, warm *pool.Pool, source *images.Images, adopted []*sandbox.Sandbox) (*Server, error) {
-	var system unix.Sysinfo_t
-	if err := unix.Sysinfo(&system); err != nil {
-		return nil, err
-	}
-	space, err := host.Volume.Space()
-	s := &Server{
-		host: host, pool: warm, images: source,
-		roster:     roster{sessions: map[string]*tenant{}},
-		memorySize: system.Totalram * uint64(system.Unit),
-	}
-	s.viewers = viewer.New(viewer.BootOn(host, source, s.roster.find))
-	s.diskSize.Store(space.Size)
-	for _, one := range adopted {
-		s.roster.adopt(one)
-	}
-	return s, err
-}
-
-func (s *Server) capacity() *coppicev1.Size {
-	return &coppicev1.Size{Cpus: uint32(runtime.NumCPU()), MemoryBytes: s.memorySize, DiskBytes: s.diskSize.Load()}
-}
-
-// limit is capacity with overcommit.
-func (s *Server) limit() *coppicev1.Size {
-	has, over := s.capacity(), s.host.Config
-	return &coppicev1.Size{
-		Cpus:        uint32(min(float64(has.GetCpus())*over.CPUOvercommit, math.MaxInt32)),
-		MemoryBytes: uint64(min(float64(has.GetMemoryBytes())*over.MemoryOvercommit, math.MaxInt64)),
-		DiskBytes:   uint64(min(float64(has.GetDiskBytes())*over.DiskOvercommit, math.MaxInt64)),
-	}
+	Host     *sandbox.Host
+	Registry *registry.Registry
+	Pool     *pool.Pool
+	Images   *images.Images
+	Viewers  *viewer.Viewers
+	Reporter *heartbeat.Reporter
+	// Lease is nil outside a fleet.
+	Lease *heartbeat.Lease
 }
 
 // GRPC returns a gRPC server with the node's API and the relay to its guests.
 func (s *Server) GRPC(options ...grpc.ServerOption) *grpc.Server {
 	server := rpc.NewServer(append(options, grpc.ForceServerCodecV2(relayCodec{}), grpc.UnknownServiceHandler(s.relay))...)
 	nodev1.RegisterSandboxServiceServer(server, s)
-	nodev1.RegisterViewServiceServer(server, viewer.Service{Viewers: s.viewers})
+	nodev1.RegisterViewServiceServer(server, viewer.Service{Viewers: s.Viewers})
 	return server
 }
 
 // StartSandbox implements nodev1.SandboxServiceServer.
 func (s *Server) StartSandbox(ctx context.Context, req *nodev1.StartSandboxRequest) (*nodev1.StartSandboxResponse, error) {
-	ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	wanted := &berth{ref: req.GetRef(), size: req.GetSize(), cancel: cancel, settled: make(chan struct{})}
-	b, err := s.roster.claim(req.GetRef(), wanted, s.limit())
+	sb, err := s.Registry.Start(ctx, req.GetRef(), req.GetSize(), func(ctx context.Context) (*sandbox.Sandbox, error) {
+		return s.start(ctx, req)
+	})
 	if err != nil {
 		return nil, err
 	}
-	if b == wanted {
-		if b.sandbox, b.err = s.start(ctx, req); b.err != nil {
-			s.roster.vacate(req.GetRef())
-		}
-		close(b.settled)
-	}
-	<-b.settled
-	if b.err != nil {
-		return nil, b.err
-	}
-	return &nodev1.StartSandboxResponse{RuntimeDigest: b.sandbox.RuntimeDigest()}, nil
+	return &nodev1.StartSandboxResponse{RuntimeDigest: sb.RuntimeDigest()}, nil
 }
 
 func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*sandbox.Sandbox, error) {
-	asked := askedAt(req)
-	if err := s.checkLease(asked); err != nil {
+	requested := heartbeat.RequestTime(req)
+	if s.Lease != nil {
+		if err := s.Lease.CheckHeldSince(requested); err != nil {
+			return nil, err
+		}
+	}
+	if err := s.Host.Volume.CheckFreeSpace(); err != nil {
 		return nil, err
 	}
-	if err := s.host.Volume.Admit(); err != nil {
-		return nil, err
-	}
-	started, err := s.launch(ctx, req)
+	sb, err := s.launch(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	// A fetch can outlast a partition, in which the session was started elsewhere.
-	if err = s.checkLease(asked); err == nil {
-		s.lease.grant(started)
-		err = started.Bind(ctx, req)
-	}
-	if err != nil {
-		started.Discard()
+	if err := s.bind(ctx, sb, req, requested); err != nil {
+		sb.Discard()
 		return nil, err
 	}
-	// A create is in a hurry, and has no snapshot to be compared with.
+	// A create skips this to save time. It has no snapshot to be compared with.
 	if req.GetSnapshot() != nil {
-		started.Settle()
+		sb.FlushBootWrites()
 	}
-	return started, nil
+	return sb, nil
 }
 
-func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (launched *sandbox.Sandbox, err error) {
+// launch takes a sandbox from the warm pool, or starts one from the request's snapshot.
+func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (sb *sandbox.Sandbox, err error) {
 	digest := req.GetTemplate().GetDigest()
 	if req.GetSnapshot() == nil {
-		return s.pool.Take(ctx, pool.ShapeOf(digest, req.GetSize()))
+		return s.Pool.Take(ctx, pool.ShapeOf(digest, req.GetSize()))
 	}
-	err = s.images.UseSnapshot(ctx, req.GetSnapshot(), digest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
-		if err := compat.Check(info, s.host.Driver.Host, req.GetDiskOnly()); err != nil {
+	err = s.Images.UseSnapshot(ctx, req.GetSnapshot(), digest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
+		if err := compat.Check(info, s.Host.Driver.Host, req.GetDiskOnly()); err != nil {
 			return err
 		}
 		size := proto.CloneOf(req.GetSize())
@@ -151,85 +103,162 @@ func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (l
 		if spec.WithMemory {
 			spec.Runtime, spec.Compatibility = info.GetRuntimeDigest(), info.GetCompatibility()
 		}
-		launched, err = s.host.Launch(ctx, spec)
+		sb, err = s.Host.Launch(ctx, spec)
 		return err
 	})
-	return launched, err
+	return sb, err
 }
 
-// DestroySandbox implements nodev1.SandboxServiceServer.
-func (s *Server) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxRequest) (*nodev1.DestroySandboxResponse, error) {
-	if b := s.roster.retire(req.GetRef()); b != nil {
-		b.cancel()
-		<-b.settled
-		if b.sandbox != nil {
-			if err := b.sandbox.Destroy(); err != nil {
-				return nil, err
-			}
+func (s *Server) bind(ctx context.Context, sb *sandbox.Sandbox, req *nodev1.StartSandboxRequest, requested time.Duration) error {
+	if s.Lease != nil {
+		// Check again. During a slow launch, a partition may have moved the session to another node.
+		if err := s.Lease.CheckHeldSince(requested); err != nil {
+			return err
 		}
-		s.roster.vacate(req.GetRef())
-		if s.host.Leased {
-			// Placement may be passing the node over for being full.
-			s.host.Notify()
-		}
+		s.Lease.Grant(sb)
 	}
-	return &nodev1.DestroySandboxResponse{}, nil
+	return sb.Bind(ctx, req)
 }
 
-// GetChanges implements nodev1.SandboxServiceServer.
-func (s *Server) GetChanges(_ context.Context, req *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {
-	found, err := s.roster.find(req.GetRef())
+// PauseSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) PauseSandbox(ctx context.Context, req *nodev1.PauseSandboxRequest) (*nodev1.PauseSandboxResponse, error) {
+	sb, err := s.Registry.Find(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	return found.Changes()
+	return &nodev1.PauseSandboxResponse{}, sb.Pause(ctx, req.GetStep(), req.GetIfIdleFor().AsDuration())
+}
+
+// ResumeSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) ResumeSandbox(ctx context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
+	return &nodev1.ResumeSandboxResponse{}, s.Registry.Resume(ctx, req.GetRef(), req.GetStep())
 }
 
 // TakeSnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) TakeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
-	target := s.host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
+	target := s.Host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
 	if target.Exists() {
 		info, err := target.Info()
 		return &nodev1.TakeSnapshotResponse{Info: info}, err
 	}
-	found, err := s.roster.find(req.GetRef())
+	sb, err := s.Registry.Find(req.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	// The reserve is there for suspends and salvages, which take stopped sandboxes. A
-	// disk snapshot takes next to no space, and lets an older one that holds much go.
-	if req.GetFull() && (req.GetScheduled() || found.Status().GetState() == nodev1.SandboxState_SANDBOX_STATE_RUNNING) {
-		if err := s.host.Volume.Admit(); err != nil {
+	// Suspends and salvages capture stopped sandboxes, and may use the volume's reserve. So may
+	// a disk snapshot: it takes almost no space, and lets a larger, older one be deleted.
+	if req.GetFull() && (req.GetScheduled() || sb.State() == nodev1.SandboxState_SANDBOX_STATE_RUNNING) {
+		if err := s.Host.Volume.CheckFreeSpace(); err != nil {
 			return nil, err
 		}
 	}
 	if req.GetEnd() {
-		found.Stop("the session went on in another sandbox")
+		sb.Stop("the session went on in another sandbox")
 	}
 	if req.GetFull() && req.GetDiskFallback() {
-		info, problem, err := found.CaptureWhatItCan(ctx, target)
-		return &nodev1.TakeSnapshotResponse{Info: info, MemoryProblem: problem}, err
+		info, reason, err := sb.CaptureWithFallback(ctx, target)
+		return &nodev1.TakeSnapshotResponse{Info: info, MemoryProblem: reason}, err
 	}
-	info, err := found.Capture(ctx, target, req.GetFull())
+	info, err := sb.Capture(ctx, target, req.GetFull())
 	return &nodev1.TakeSnapshotResponse{Info: info}, err
 }
 
 // StoreSnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) StoreSnapshot(ctx context.Context, req *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {
-	return &nodev1.StoreSnapshotResponse{}, s.images.StoreSnapshot(context.WithoutCancel(ctx), req)
+	return &nodev1.StoreSnapshotResponse{}, s.Images.StoreSnapshot(context.WithoutCancel(ctx), req)
+}
+
+// DestroySandbox implements nodev1.SandboxServiceServer.
+func (s *Server) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxRequest) (*nodev1.DestroySandboxResponse, error) {
+	return &nodev1.DestroySandboxResponse{}, s.Registry.Destroy(req.GetRef())
 }
 
 // DeleteSnapshots implements nodev1.SandboxServiceServer.
 func (s *Server) DeleteSnapshots(ctx context.Context, req *nodev1.DeleteSnapshotsRequest) (*nodev1.DeleteSnapshotsResponse, error) {
 	deleted := req.GetSnapshot()
-	for _, one := range s.roster.all() {
-		one.Forget(s.host.Volume.Snapshot(deleted.GetSessionId(), deleted.GetSnapshotId()))
-		// Once this call has been answered, no scheduler remembers that the session was deleted.
-		if ref := one.Status().GetRef(); deleted.GetSnapshotId() == "" && ref.GetSessionId() == deleted.GetSessionId() {
-			if _, err := s.DestroySandbox(ctx, &nodev1.DestroySandboxRequest{Ref: ref}); err != nil {
+	for _, sb := range s.Registry.All() {
+		sb.ForgetSnapshots(s.Host.Volume.Snapshot(deleted.GetSessionId(), deleted.GetSnapshotId()))
+		// After this call the schedulers forget that the session was deleted, and would adopt its sandbox.
+		if ref := sb.Ref(); deleted.GetSnapshotId() == "" && ref.GetSessionId() == deleted.GetSessionId() {
+			if err := s.Registry.Destroy(ref); err != nil {
 				return nil, err
 			}
 		}
 	}
-	return &nodev1.DeleteSnapshotsResponse{}, s.images.DeleteSnapshots(ctx, deleted)
+	return &nodev1.DeleteSnapshotsResponse{}, s.Images.DeleteSnapshots(ctx, deleted)
+}
+
+// Purge implements nodev1.SandboxServiceServer. It removes all it can, even if a part fails.
+func (s *Server) Purge(ctx context.Context, req *nodev1.PurgeRequest) (*nodev1.PurgeResponse, error) {
+	org := req.GetOrganisation()
+	var group errgroup.Group
+	group.Go(func() error {
+		_, err := s.Images.Snapshotter.Abandon(ctx, &snapshotterv1.AbandonRequest{Organisation: org})
+		return err
+	})
+	group.Go(func() error { return s.Viewers.StopAll(ctx, org) })
+	var sandboxes errgroup.Group
+	for _, ref := range s.Registry.RefsOf(org) {
+		sandboxes.Go(func() error { return s.Registry.Destroy(ref) })
+	}
+	// Remove the snapshots last, because a sandbox may be writing one until it has ended.
+	err := errors.Join(sandboxes.Wait(), s.Images.Purge(ctx, req.GetSessionIds()))
+	return &nodev1.PurgeResponse{}, errors.Join(err, group.Wait())
+}
+
+// ConfigureSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) ConfigureSandbox(_ context.Context, req *nodev1.ConfigureSandboxRequest) (*nodev1.ConfigureSandboxResponse, error) {
+	sb, err := s.Registry.Find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &nodev1.ConfigureSandboxResponse{}, sb.Configure(req.GetRules(), req.GetSchedule())
+}
+
+// GetSandbox implements nodev1.SandboxServiceServer.
+func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*nodev1.GetSandboxResponse, error) {
+	sb, err := s.Registry.Find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return sb.Describe(), nil
+}
+
+// ListSandboxes implements nodev1.SandboxServiceServer.
+func (s *Server) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest) (*nodev1.ListSandboxesResponse, error) {
+	list := &nodev1.ListSandboxesResponse{Starting: s.Registry.Starting()}
+	for _, sb := range s.Registry.All() {
+		list.Sandboxes = append(list.Sandboxes, sb.Status())
+	}
+	return list, nil
+}
+
+// GetChanges implements nodev1.SandboxServiceServer.
+func (s *Server) GetChanges(_ context.Context, req *nodev1.GetChangesRequest) (*nodev1.GetChangesResponse, error) {
+	sb, err := s.Registry.Find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return sb.Changes()
+}
+
+// CheckActivity implements nodev1.SandboxServiceServer.
+func (s *Server) CheckActivity(_ context.Context, req *nodev1.CheckActivityRequest) (*nodev1.CheckActivityResponse, error) {
+	sb, err := s.Registry.Find(req.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	sb.CheckActivity(req)
+	return &nodev1.CheckActivityResponse{Sandbox: sb.Status()}, nil
+}
+
+// GetStatus implements nodev1.SandboxServiceServer.
+func (s *Server) GetStatus(context.Context, *nodev1.GetStatusRequest) (*nodev1.GetStatusResponse, error) {
+	return s.Reporter.Status(), nil
+}
+
+// Leave implements nodev1.SandboxServiceServer.
+func (s *Server) Leave(_ context.Context, req *nodev1.LeaveRequest) (*nodev1.LeaveResponse, error) {
+	s.Reporter.Leave(req)
+	return &nodev1.LeaveResponse{}, nil
 }

@@ -17,26 +17,26 @@ import (
 
 // CopySnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) CopySnapshot(ctx context.Context, req *nodev1.CopySnapshotRequest) (*nodev1.CopySnapshotResponse, error) {
-	if err := s.host.Volume.Admit(); err != nil {
+	if err := s.Host.Volume.CheckFreeSpace(); err != nil {
 		return nil, err
 	}
 	response := &nodev1.CopySnapshotResponse{}
-	err := s.images.UseSnapshot(ctx, req.GetFrom(), req.GetTemplateDigest(), func(from volume.Image, info *nodev1.SnapshotInfo) error {
-		if response.Info, info.VolumeId = info, s.host.Volume.ID; req.GetDiskOnly() {
+	err := s.Images.UseSnapshot(ctx, req.GetFrom(), req.GetTemplateDigest(), func(from volume.Image, info *nodev1.SnapshotInfo) error {
+		if response.Info, info.VolumeId = info, s.Host.Volume.ID; req.GetDiskOnly() {
 			info.Compatibility, info.RuntimeDigest = nil, ""
 		}
-		return s.host.Volume.Build(s.host.Volume.Snapshot(req.GetTo().GetSessionId(), req.GetTo().GetSnapshotId()), func(staged volume.Image) error {
+		return s.Host.Volume.Build(s.Host.Volume.Snapshot(req.GetTo().GetSessionId(), req.GetTo().GetSnapshotId()), func(staged volume.Image) error {
 			if len(info.GetCompatibility()) > 0 {
-				if err := from.CloneMemory(staged); err != nil {
+				if err := s.Host.Volume.CloneMemory(from, staged); err != nil {
 					return err
 				}
 			}
 			if info.GetRuntimeDigest() != "" {
-				if err := from.CloneRuntime(staged); err != nil {
+				if err := s.Host.Volume.CloneRuntime(from, staged); err != nil {
 					return err
 				}
 			}
-			return errors.Join(from.CloneDisk(staged), staged.WriteInfo(info))
+			return errors.Join(s.Host.Volume.CloneDisk(from, staged), staged.WriteInfo(info))
 		})
 	})
 	return response, err
@@ -49,9 +49,9 @@ func (s *Server) ImportSnapshot(stream grpc.ClientStreamingServer[nodev1.ImportS
 		return err
 	}
 	size, ref := header.GetSize(), header.GetSnapshot()
-	info := &nodev1.SnapshotInfo{Size: size, TemplateDigest: header.GetTemplate().GetDigest(), Time: timestamppb.Now(), VolumeId: s.host.Volume.ID}
-	err = s.host.Volume.Scratch(func(scratch volume.Image) error {
-		tree, err := layers.NewTree(string(scratch), header.GetTemplate().GetWorkdir(), size.GetDiskBytes(), s.host.Volume.Admit)
+	info := &nodev1.SnapshotInfo{Size: size, TemplateDigest: header.GetTemplate().GetDigest(), Time: timestamppb.Now(), VolumeId: s.Host.Volume.ID}
+	err = s.Host.Volume.WithStagingDir(func(dir volume.Image) error {
+		tree, err := layers.NewTree(string(dir), header.GetTemplate().GetWorkdir(), size.GetDiskBytes(), s.Host.Volume.CheckFreeSpace)
 		if err != nil {
 			return err
 		}
@@ -61,13 +61,13 @@ func (s *Server) ImportSnapshot(stream grpc.ClientStreamingServer[nodev1.ImportS
 				break
 			}
 			if err == nil {
-				err = tree.Apply(&layer{stream: stream, part: first})
+				err = tree.Apply(&layerReader{stream: stream, part: first})
 			}
 			if err != nil {
 				return err
 			}
 		}
-		return s.host.Volume.Build(s.host.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId()), func(staged volume.Image) error {
+		return s.Host.Volume.Build(s.Host.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId()), func(staged volume.Image) error {
 			if err := staged.Format(stream.Context(), tree.Root, size.GetDiskBytes()); err != nil {
 				return err
 			}
@@ -80,13 +80,13 @@ func (s *Server) ImportSnapshot(stream grpc.ClientStreamingServer[nodev1.ImportS
 	return stream.SendAndClose(&nodev1.ImportSnapshotResponse{Info: info})
 }
 
-// layer reads requests up to the end of a layer.
-type layer struct {
+// layerReader reads the data of one layer from an ImportSnapshot stream.
+type layerReader struct {
 	stream grpc.ClientStreamingServer[nodev1.ImportSnapshotRequest, nodev1.ImportSnapshotResponse]
 	part   *nodev1.ImportSnapshotRequest
 }
 
-func (l *layer) Read(p []byte) (int, error) {
+func (l *layerReader) Read(p []byte) (int, error) {
 	for len(l.part.GetData()) == 0 {
 		if l.part.GetEndOfLayer() {
 			return 0, io.EOF

@@ -18,10 +18,10 @@ import (
 
 const memoryBytes = 256 * units.MiB
 
-// BootOn boots viewers on a host. They are never bound: so the gateway never hears
-// of them, the guest daemon leaves their files as they are, and they have no record,
-// without which the node reaps them when it next starts.
-func BootOn(host *sandbox.Host, source *images.Images, find func(*nodev1.SandboxRef) (*sandbox.Sandbox, error)) Boot {
+// BootOn returns a Boot function for a host. Viewers are never bound to a session. As a result
+// they have no egress, the guest daemon does not modify their files, and they have no record,
+// so the node service removes them when it restarts.
+func BootOn(host *sandbox.Host, imageStore *images.Images, find func(*nodev1.SandboxRef) (*sandbox.Sandbox, error)) Boot {
 	return func(ctx context.Context, snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) (booted Sandbox, err error) {
 		launch := func(image volume.Image, info *nodev1.SnapshotInfo) error {
 			if err := compat.Check(info, host.Driver.Host, true); err != nil {
@@ -45,20 +45,20 @@ func BootOn(host *sandbox.Host, source *images.Images, find func(*nodev1.Sandbox
 			}
 			return booted, err
 		}
-		// One that is on the node takes next to no space, and may be what helps to free some.
+		// Viewing a local snapshot takes almost no space, and may help the user to free some.
 		if !host.Volume.Snapshot(snapshot.GetSessionId(), snapshot.GetSnapshotId()).Exists() {
-			if err := host.Volume.Admit(); err != nil {
+			if err := host.Volume.CheckFreeSpace(); err != nil {
 				return nil, err
 			}
 		}
-		err = source.UseSnapshot(ctx, snapshot, req.GetTemplateDigest(), launch)
+		err = imageStore.UseSnapshot(ctx, snapshot, req.GetTemplateDigest(), launch)
 		return booted, err
 	}
 }
 
-// withCopy lends use a copy of a sandbox's disk.
-func withCopy(ctx context.Context, on *volume.Volume, live *sandbox.Sandbox, use func(volume.Image, *nodev1.SnapshotInfo) error) error {
-	return on.Scratch(func(copied volume.Image) error {
+// withCopy calls use with a temporary copy of a sandbox's disk.
+func withCopy(ctx context.Context, vol *volume.Volume, live *sandbox.Sandbox, use func(volume.Image, *nodev1.SnapshotInfo) error) error {
+	return vol.WithStagingDir(func(copied volume.Image) error {
 		info, err := live.CopyDisk(ctx, copied)
 		if err != nil {
 			return err

@@ -16,24 +16,24 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// counted is a sandbox that only says how many there are.
-type counted struct {
+// countedSandbox is a fake that counts the live sandboxes.
+type countedSandbox struct {
 	Sandbox
 	live *atomic.Int32
 }
 
-func (counted) Status() *nodev1.Sandbox {
-	return &nodev1.Sandbox{State: nodev1.SandboxState_SANDBOX_STATE_RUNNING}
+func (countedSandbox) State() nodev1.SandboxState {
+	return nodev1.SandboxState_SANDBOX_STATE_RUNNING
 }
 
-func (c counted) Discard() { c.live.Add(-1) }
+func (c countedSandbox) Discard() { c.live.Add(-1) }
 
 func TestTheLimitsOfViewers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var live atomic.Int32
 		viewers := New(func(context.Context, *nodev1.SnapshotRef, *nodev1.HoldViewersRequest) (Sandbox, error) {
 			live.Add(1)
-			return counted{live: &live}, nil
+			return countedSandbox{live: &live}, nil
 		})
 		ctx, release := context.WithCancel(t.Context())
 		hold := func(organisation string, snapshot int) error {

@@ -22,8 +22,8 @@ var readingMethods = []string{
 	guestv1.WorkService_DigestFiles_FullMethodName,
 }
 
-// Answers reports whether a method of the guest may be called on a viewer.
-func Answers(method string) bool { return slices.Contains(readingMethods, method) }
+// AllowsMethod reports whether a method of the guest may be called on a viewer.
+func AllowsMethod(method string) bool { return slices.Contains(readingMethods, method) }
 
 // Service implements nodev1.ViewServiceServer.
 type Service struct {

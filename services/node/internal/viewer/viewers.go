@@ -1,5 +1,5 @@
-// Package viewer keeps the sandboxes in which snapshots' files are read, so that
-// the host never walks a tree that a guest wrote.
+// Package viewer runs the temporary sandboxes in which the files of snapshots are read, so that
+// the host never walks a directory tree that a guest wrote.
 package viewer
 
 import (
@@ -8,43 +8,43 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
 
 const (
 	maxViewers = 16
 	// maxHeld is how many one organisation may hold, which leaves room for others.
 	maxHeld = maxViewers / 2
-	// idleTime is how long a viewer that nobody holds waits for the next call.
-	idleTime = 30 * time.Second
-	// queueTime is how long a call waits for room.
-	queueTime = time.Minute
+	// idleTimeout is how long an unused viewer is kept for the next call.
+	idleTimeout = 30 * time.Second
+	// queueTimeout is how long a call waits for a free slot.
+	queueTimeout = time.Minute
 )
 
 // Sandbox is what a viewer runs in.
 type Sandbox interface {
-	Status() *nodev1.Sandbox
-	Relay(ctx context.Context, call func(context.Context, *grpc.ClientConn) error) error
+	State() nodev1.SandboxState
+	Relay(ctx context.Context, call sandbox.GuestCall) error
 	Discard()
 }
 
 // Boot starts a sandbox on a copy of the disk of one of a request's snapshots.
 type Boot func(ctx context.Context, snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) (Sandbox, error)
 
-// Viewers is the viewers of a node.
+// Viewers manages a node's viewers.
 type Viewers struct {
 	boot Boot
-	// places has a token for each sandbox, from before its boot to after its end.
-	places chan struct{}
+	// slots has a token for each sandbox, from before its boot to after its end.
+	slots chan struct{}
 
 	mu sync.Mutex
-	// all has those that were let go longest ago first.
+	// all is ordered by last release, oldest first.
 	all []*viewer
-	// released is closed when a viewer is next let go.
+	// released is closed when a viewer is next released.
 	released chan struct{}
 }
 
@@ -53,31 +53,31 @@ type viewer struct {
 
 	holders int
 	idle    *time.Timer
-	end     context.CancelFunc
+	stop    context.CancelFunc
 
 	// booted is closed once sandbox or err is set.
 	booted  chan struct{}
 	sandbox Sandbox
 	err     error
-	// gone is closed once it has no sandbox any more.
-	gone chan struct{}
+	// stopped is closed once the sandbox has been destroyed.
+	stopped chan struct{}
 }
 
 // New returns an empty set of viewers.
 func New(boot Boot) *Viewers {
-	return &Viewers{boot: boot, places: make(chan struct{}, maxViewers), released: make(chan struct{})}
+	return &Viewers{boot: boot, slots: make(chan struct{}, maxViewers), released: make(chan struct{})}
 }
 
-// Hold returns once each of the snapshots, which are one organisation's, has a
-// viewer. They are held until ctx ends. All are claimed in one step, so that calls
-// which need two cannot wait for one another.
+// Hold returns once each of the request's snapshots has a viewer, and keeps the viewers until
+// ctx ends. The snapshots must belong to one organisation. All the viewers are claimed in one
+// step, so that calls which need two cannot deadlock.
 func (vs *Viewers) Hold(ctx context.Context, req *nodev1.HoldViewersRequest) error {
-	giveUp := time.After(queueTime)
-	held, released := vs.claim(req)
-	for ; held == nil; held, released = vs.claim(req) {
+	timeout := time.After(queueTimeout)
+	held, released := vs.tryHold(req)
+	for ; held == nil; held, released = vs.tryHold(req) {
 		select {
 		case <-released:
-		case <-giveUp:
+		case <-timeout:
 			return status.Errorf(codes.ResourceExhausted,
 				"a node reads at most %d snapshots at once, and %d for one organisation: try again when other diffs and copies have ended", maxViewers, maxHeld)
 		case <-ctx.Done():
@@ -102,23 +102,23 @@ func (vs *Viewers) Hold(ctx context.Context, req *nodev1.HoldViewersRequest) err
 func (vs *Viewers) Find(organisation, snapshotID string) (Sandbox, error) {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
-	if v := vs.find(organisation, snapshotID); v != nil && v.holders > 0 && v.settled() && v.err == nil {
+	if v := vs.find(organisation, snapshotID); v != nil && v.holders > 0 && v.bootFinished() && v.err == nil {
 		return v.sandbox, nil
 	}
 	return nil, status.Errorf(codes.Unavailable, "the node holds no viewer of snapshot %s", snapshotID)
 }
 
-// End ends an organisation's viewers, held or not, and returns once they are gone.
-func (vs *Viewers) End(ctx context.Context, organisation string) error {
+// StopAll stops an organisation's viewers, held or not, and waits until they are destroyed.
+func (vs *Viewers) StopAll(ctx context.Context, organisation string) error {
 	vs.mu.Lock()
-	ended := slices.DeleteFunc(slices.Clone(vs.all), func(v *viewer) bool { return v.organisation != organisation })
-	for _, v := range ended {
+	stopping := slices.DeleteFunc(slices.Clone(vs.all), func(v *viewer) bool { return v.organisation != organisation })
+	for _, v := range stopping {
 		vs.drop(v)
 	}
 	vs.mu.Unlock()
-	for _, v := range ended {
+	for _, v := range stopping {
 		select {
-		case <-v.gone:
+		case <-v.stopped:
 		case <-ctx.Done():
 			return status.FromContextError(ctx.Err()).Err()
 		}
@@ -133,8 +133,8 @@ func (vs *Viewers) find(organisation, snapshotID string) *viewer {
 	return nil
 }
 
-// claim holds a viewer of each snapshot, or none if there is no room.
-func (vs *Viewers) claim(req *nodev1.HoldViewersRequest) (held []*viewer, released <-chan struct{}) {
+// tryHold holds a viewer of each snapshot, or none if there is no room.
+func (vs *Viewers) tryHold(req *nodev1.HoldViewersRequest) (held []*viewer, released <-chan struct{}) {
 	vs.mu.Lock()
 	defer vs.mu.Unlock()
 	for _, v := range slices.Clone(vs.all) {
@@ -180,13 +180,13 @@ func (vs *Viewers) hasRoomFor(snapshots []*nodev1.SnapshotRef) bool {
 
 // start adds a viewer, whose sandbox lives until it is dropped.
 func (vs *Viewers) start(snapshot *nodev1.SnapshotRef, req *nodev1.HoldViewersRequest) *viewer {
-	life, end := context.WithCancel(context.Background())
-	v := &viewer{organisation: snapshot.GetOrganisation(), snapshotID: snapshot.GetSnapshotId(), end: end, booted: make(chan struct{}), gone: make(chan struct{})}
+	life, stop := context.WithCancel(context.Background())
+	v := &viewer{organisation: snapshot.GetOrganisation(), snapshotID: snapshot.GetSnapshotId(), stop: stop, booted: make(chan struct{}), stopped: make(chan struct{})}
 	vs.all = append(vs.all, v)
 	go func() {
-		defer close(v.gone)
-		vs.places <- struct{}{}
-		defer func() { <-vs.places }()
+		defer close(v.stopped)
+		vs.slots <- struct{}{}
+		defer func() { <-vs.slots }()
 		v.sandbox, v.err = vs.boot(life, snapshot, req)
 		close(v.booted)
 		if v.err == nil {
@@ -213,10 +213,10 @@ func (vs *Viewers) release(held []*viewer) {
 
 func (vs *Viewers) dropWhenIdle(v *viewer) {
 	var idle *time.Timer
-	idle = time.AfterFunc(idleTime, func() {
+	idle = time.AfterFunc(idleTimeout, func() {
 		vs.mu.Lock()
 		defer vs.mu.Unlock()
-		if v.idle == idle { // or else it has been held since
+		if v.idle == idle { // Otherwise the viewer has been held again since.
 			vs.drop(v)
 		}
 	})
@@ -225,10 +225,10 @@ func (vs *Viewers) dropWhenIdle(v *viewer) {
 
 func (vs *Viewers) drop(v *viewer) {
 	vs.all = slices.DeleteFunc(vs.all, func(other *viewer) bool { return other == v })
-	v.end()
+	v.stop()
 }
 
-func (v *viewer) settled() bool {
+func (v *viewer) bootFinished() bool {
 	select {
 	case <-v.booted:
 		return true
@@ -238,5 +238,5 @@ func (v *viewer) settled() bool {
 }
 
 func (v *viewer) broken() bool {
-	return v.settled() && (v.err != nil || v.sandbox.Status().GetState() != nodev1.SandboxState_SANDBOX_STATE_RUNNING)
+	return v.bootFinished() && (v.err != nil || v.sandbox.State() != nodev1.SandboxState_SANDBOX_STATE_RUNNING)
 }

@@ -12,10 +12,10 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// The disk has a directory to itself, so that this can be a subvolume.
+// The disk file is alone in its directory, so that the directory can be a subvolume.
 const diskDir, diskFile = "disk", "disk.ext4"
 
-// RuntimeDir is the name of an image's Runtime.
+// RuntimeDir is the name of the directory that Image.Runtime returns.
 const RuntimeDir = "runtime"
 
 // Image is the directory of a template, a base or a snapshot.
@@ -27,12 +27,12 @@ func (i Image) Disk() string { return filepath.Join(string(i), diskDir, diskFile
 // Memory is the directory of the driver's checkpoint, in an image that has one.
 func (i Image) Memory() string { return filepath.Join(string(i), "memory") }
 
-// Runtime is the directory of the runtime build that saved its memory.
+// Runtime is the directory of the runtime build that saved the image's memory.
 func (i Image) Runtime() string { return filepath.Join(string(i), RuntimeDir) }
 
 func (i Image) infoPath() string { return filepath.Join(string(i), "snapshot.pb") }
 
-// Exists reports whether the image is there, and so whole.
+// Exists reports whether the image exists. An image that exists is complete.
 func (i Image) Exists() bool {
 	_, err := os.Stat(string(i))
 	return err == nil
@@ -48,7 +48,7 @@ func (i Image) Info() (*nodev1.SnapshotInfo, error) {
 	return info, record.Unmarshal(data, info)
 }
 
-// WriteInfo describes a staged snapshot.
+// WriteInfo writes the description of a staged snapshot.
 func (i Image) WriteInfo(info *nodev1.SnapshotInfo) error {
 	data, err := record.Marshal(info)
 	if err != nil {
@@ -57,14 +57,14 @@ func (i Image) WriteInfo(info *nodev1.SnapshotInfo) error {
 	return os.WriteFile(i.infoPath(), data, 0o640)
 }
 
-// Build has fill write an image in a staging directory, which the node's group
-// may write too, and then makes it appear as target, whole and synced.
+// Build calls fill to write an image in a staging directory, then syncs the directory and
+// renames it to target. The node's group may write to the staging directory.
 func (v *Volume) Build(target Image, fill func(staged Image) error) error {
 	return v.build(func(staged Image) (Image, error) { return target, fill(staged) })
 }
 
 func (v *Volume) build(fill func(staged Image) (target Image, err error)) error {
-	return v.Scratch(func(staged Image) error {
+	return v.WithStagingDir(func(staged Image) error {
 		target, err := fill(staged)
 		if err != nil || target.Exists() {
 			return err
@@ -93,9 +93,9 @@ func Commit(staged, target string) error {
 	return Sync(filepath.Dir(target))
 }
 
-// Remove makes an image vanish at once, if it is there, and frees its space.
+// Remove removes an image atomically, if it exists, and frees its space.
 func (v *Volume) Remove(image Image) error {
-	return v.Scratch(func(trash Image) error {
+	return v.WithStagingDir(func(trash Image) error {
 		if err := os.Rename(string(image), filepath.Join(string(trash), "image")); !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
@@ -103,7 +103,7 @@ func (v *Volume) Remove(image Image) error {
 	})
 }
 
-// Sync makes a file or a directory last.
+// Sync calls fsync on a file or a directory.
 func Sync(path string) error {
 	file, err := os.Open(path)
 	if err != nil {

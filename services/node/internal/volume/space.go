@@ -1,124 +1,62 @@
 package volume
 
 import (
-	"cmp"
-	"os"
-	"path/filepath"
-	"strconv"
 	"strings"
+	"syscall"
 
 	"github.com/docker/go-units"
-	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 )
 
 const (
-	makeRoom = "delete sessions or snapshots, or give the node's data disk more space"
-	// nothingLeft is the free space at which any write may fail.
-	nothingLeft = 16 * units.MiB
+	fullDiskAdvice = "delete sessions or snapshots, or give the node's data disk more space"
+	// exhaustedBelow is the free space below which any write may fail.
+	exhaustedBelow = 16 * units.MiB
 )
 
-// Space is how full a volume is, in bytes.
+// Space describes how full a volume is, in bytes.
 type Space struct {
-	Size, Used uint64
-	// Free is no more than the filesystem under a sparse loop file has.
-	Free    uint64
-	reserve uint64
+	Size, Used, Free uint64
+	// Reserve is the free space below which the node refuses new work.
+	Reserve uint64
 }
 
-// Below reports whether less is free than the reserve and a share of all that the
-// volume can hold.
+// Below reports whether the free space is less than the reserve plus a share of the usable space.
 func (s Space) Below(share float64) bool {
-	return s.Free < s.reserve+uint64(share*float64(s.Used+s.Free))
+	return s.Free < s.Reserve+uint64(share*float64(s.Used+s.Free))
 }
 
-// Space says how full the volume is.
+// Space measures how full the volume is.
 func (v *Volume) Space() (Space, error) {
-	var stat unix.Statfs_t
-	if err := unix.Statfs(v.root, &stat); err != nil {
-		return Space{}, err
-	}
-	block := uint64(stat.Bsize)
-	space := Space{Size: stat.Blocks * block, Used: (stat.Blocks - stat.Bfree) * block, Free: stat.Bavail * block, reserve: v.minFree}
-	if v.backing != "" && unix.Statfs(v.backing, &stat) == nil {
-		space.Free = min(space.Free, stat.Bavail*uint64(stat.Bsize))
-	}
-	space.Free -= min(space.Free, v.pending())
-	return space, nil
+	size, used, free, err := v.fs.Usage()
+	return Space{Size: size, Used: used, Free: free, Reserve: v.reserve}, err
 }
 
-// Reclaim has btrfs free the space of deleted snapshots now, and not within the minute.
-func (v *Volume) Reclaim() error {
-	const ioctlSync = 0x9408 // BTRFS_IOC_SYNC, which unlike syncfs wakes the cleaner.
-	root, err := os.Open(v.root)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	return os.NewSyscallError("sync the volume", unix.IoctlSetInt(int(root.Fd()), ioctlSync, 0))
-}
+// Reclaim frees the space of deleted snapshots now. Otherwise that takes up to a minute.
+func (v *Volume) Reclaim() error { return v.fs.Reclaim() }
 
-// Admit refuses new work on a volume that is nearly full, so that what is left
-// goes to the sandboxes that run.
-func (v *Volume) Admit() error {
+// CheckFreeSpace fails if the free space is below the reserve. Callers use it to refuse new
+// work, which leaves the remaining space to the running sandboxes.
+func (v *Volume) CheckFreeSpace() error {
 	space, err := v.Space()
 	if err == nil && space.Below(0) {
 		return status.Errorf(codes.ResourceExhausted, "the node's data disk is full (%s free, and it keeps %s in reserve): %s",
-			units.BytesSize(float64(space.Free)), units.BytesSize(float64(v.minFree)), makeRoom)
+			units.BytesSize(float64(space.Free)), units.BytesSize(float64(v.reserve)), fullDiskAdvice)
 	}
 	return err
 }
 
-// Explain names a full disk as the cause of err, where it is. From a driver or a
-// tool, the cause arrives as text, if at all.
-func (v *Volume) Explain(err error) error {
+// ExplainFullDisk replaces err with a clear error if a full disk caused it. Drivers and
+// external programs report ENOSPC only as text, or not at all.
+func (v *Volume) ExplainFullDisk(err error) error {
 	if err == nil {
 		return nil
 	}
 	space, spaceErr := v.Space()
-	unexplained := status.Code(err) == codes.Unknown && spaceErr == nil && space.Free < nothingLeft
-	if unexplained || strings.Contains(strings.ToLower(err.Error()), unix.ENOSPC.Error()) {
-		return status.Error(codes.ResourceExhausted, "the node's data disk is full: "+makeRoom)
+	probablyFull := status.Code(err) == codes.Unknown && spaceErr == nil && space.Free < exhaustedBelow
+	if probablyFull || strings.Contains(strings.ToLower(err.Error()), syscall.ENOSPC.Error()) {
+		return status.Error(codes.ResourceExhausted, "the node's data disk is full: "+fullDiskAdvice)
 	}
 	return err
-}
-
-// pending is the space that btrfs has promised to writes that are still in memory.
-// statfs counts it as free, and it can be gigabytes.
-func (v *Volume) pending() (total uint64) {
-	for _, name := range []string{"bytes_may_use", "bytes_reserved"} {
-		text, _ := os.ReadFile(filepath.Join(v.allocation, name))
-		count, _ := strconv.ParseUint(strings.TrimSpace(string(text)), 10, 64)
-		total += count
-	}
-	return total
-}
-
-// inspectDevice finds what the kernel tells of the device under the volume.
-func (v *Volume) inspectDevice() error {
-	root, err := filepath.EvalSymlinks(v.root)
-	if err != nil {
-		return err
-	}
-	mounts, err := mountinfo.GetMounts(mountinfo.ParentsFilter(root + "/"))
-	if err != nil {
-		return err
-	}
-	var nearest mountinfo.Info
-	for _, mount := range mounts {
-		if mount.FSType == "btrfs" && len(mount.Mountpoint) >= len(nearest.Mountpoint) {
-			nearest = *mount
-		}
-	}
-	resolved, _ := filepath.EvalSymlinks(nearest.Source)
-	device := filepath.Base(cmp.Or(resolved, nearest.Source))
-	if found, _ := filepath.Glob(filepath.Join("/sys/fs/btrfs/*/devices", device)); len(found) > 0 {
-		v.allocation = filepath.Join(found[0], "..", "..", "allocation", "data")
-	}
-	if file, err := os.ReadFile(filepath.Join("/sys/block", device, "loop", "backing_file")); err == nil {
-		v.backing = filepath.Dir(strings.TrimSuffix(string(file), "\n"))
-	}
-	return nil
 }

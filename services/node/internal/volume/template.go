@@ -13,8 +13,8 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// Import copies an ext4 image in as a template, and returns the digest of its
-// content and of defaults. An unchanged file is not read again.
+// Import copies an ext4 image to the volume as a template, and returns the digest of its
+// content and of defaults. It does not read an unchanged file again.
 func (v *Volume) Import(path string, defaults []byte) (string, error) {
 	source, err := os.Open(path)
 	if err != nil {
@@ -25,8 +25,8 @@ func (v *Volume) Import(path string, defaults []byte) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	memo := v.path("templates", fmt.Sprintf(".imported-%x", sha256.Sum256(fmt.Append(nil, stat.Size(), stat.ModTime().UnixNano(), defaults))))
-	if digest, err := os.Readlink(memo); err == nil && v.Template(digest).Exists() {
+	digestLink := v.path("templates", fmt.Sprintf(".imported-%x", sha256.Sum256(fmt.Append(nil, stat.Size(), stat.ModTime().UnixNano(), defaults))))
+	if digest, err := os.Readlink(digestLink); err == nil && v.Template(digest).Exists() {
 		return digest, nil
 	}
 
@@ -41,7 +41,7 @@ func (v *Volume) Import(path string, defaults []byte) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return digest, renameio.Symlink(digest, memo)
+	return digest, renameio.Symlink(digest, digestLink)
 }
 
 // copySparse copies source to an image's disk with holes for its zeros, and writes the

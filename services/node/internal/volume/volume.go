@@ -4,17 +4,17 @@
 //	bases/KEY/                   a template, booted at one size
 //	snapshots/SESSION/SNAPSHOT/  a snapshot
 //	sandboxes/ID/                a sandbox's record and its live disk
-//	copies/SESSION.SNAPSHOT      an empty file for each snapshot that storage has too
+//	copies/SESSION.SNAPSHOT      an empty file for each snapshot that is also in object storage
 //	runtimes/                    the builds of gVisor or Firecracker that are in use
 //	drivers/NAME/                an isolation driver's state
 //	lost/ID/                     a sandbox whose record was damaged, for the operator to remove
 //	id                           a link whose target names the volume
-//	layout                       a link whose target is the version of all this
-//	staging/                     images that are not whole yet
+//	layout                       a link whose target is the version of this layout
+//	staging/                     images that are still being written
 //
 // The first three are images: directories that never change, and that appear by
-// a rename once they are synced. The node's group may read them. Their disk/ is a
-// subvolume if it was taken of a sandbox's, which always is one.
+// a rename once they are synced. The node's group may read them. A sandbox's disk/ is
+// always a subvolume, and so is the disk/ of an image that is a btrfs snapshot of it.
 package volume
 
 import (
@@ -27,42 +27,27 @@ import (
 	"slices"
 	"strings"
 	"sync"
-
-	"github.com/containerd/btrfs/v2"
-	"golang.org/x/sys/unix"
 )
 
 const layout = "1"
 
-// Volume is a directory on btrfs.
+// Volume is the directory that holds a node's templates, snapshots and live disks.
 type Volume struct {
-	// ID is random, and tells a volume that was made anew from the one before.
+	// ID is random. It changes if the volume is recreated, and so has lost its snapshots.
 	ID string
 
 	root    string
-	minFree uint64
-	// backing is the directory of the loop file that holds the volume, if any.
-	backing string
-	// allocation is the directory in sysfs that accounts for its data.
-	allocation string
-	// lent has the names of the staging directories that are in use.
-	lent sync.Map
+	fs      Filesystem
+	reserve uint64
+	// stagingInUse has the names of the staging directories that are in use.
+	stagingInUse sync.Map
 }
 
-// Open prepares the volume at root, and discards what was not whole.
-func Open(root string, minFree uint64) (*Volume, error) {
-	var stat unix.Statfs_t
-	if err := unix.Statfs(root, &stat); err != nil {
-		return nil, fmt.Errorf("node.volume_dir %q: %w", root, err)
-	}
-	if stat.Type != unix.BTRFS_SUPER_MAGIC {
-		return nil, fmt.Errorf("node.volume_dir %q is not on btrfs", root)
-	}
-	v := &Volume{root: root, minFree: minFree}
+// Open prepares the volume at root, and removes incomplete images. reserve is the free space
+// below which CheckFreeSpace fails.
+func Open(root string, filesystem Filesystem, reserve uint64) (*Volume, error) {
+	v := &Volume{root: root, fs: filesystem, reserve: reserve}
 	if err := v.checkLayout(); err != nil {
-		return nil, err
-	}
-	if err := v.inspectDevice(); err != nil {
 		return nil, err
 	}
 	if err := v.sweepStaging(); err != nil {
@@ -76,10 +61,10 @@ func Open(root string, minFree uint64) (*Volume, error) {
 			return nil, err
 		}
 	}
-	return v, v.identify()
+	return v, v.loadID()
 }
 
-// checkLayout comes first, since a node removes what it does not understand.
+// checkLayout must run first, because the node removes files that it does not recognise.
 func (v *Volume) checkLayout() error {
 	found, err := os.Readlink(v.path("layout"))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -91,11 +76,11 @@ func (v *Volume) checkLayout() error {
 	return err
 }
 
-func (v *Volume) identify() (err error) {
+func (v *Volume) loadID() (err error) {
 	if v.ID, err = os.Readlink(v.path("id")); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	// The sync of the first snapshot that names it makes it last.
+	// The link becomes durable when the first snapshot that refers to it is synced.
 	v.ID = rand.Text()
 	return os.Symlink(v.ID, v.path("id"))
 }
@@ -119,7 +104,7 @@ func (v *Volume) Base(key string) Image { return Image(v.path("bases", key)) }
 // Bases lists the keys of the booted templates.
 func (v *Volume) Bases() ([]string, error) { return names(v.path("bases")) }
 
-// Snapshot is a snapshot's image. Without an id it stands for all the session's.
+// Snapshot is a snapshot's image. With an empty id it is the directory of all the session's snapshots.
 func (v *Volume) Snapshot(sessionID, id string) Image {
 	return Image(v.path("snapshots", sessionID, id))
 }
@@ -129,7 +114,7 @@ func (v *Volume) SnapshotsOf(sessionID string) ([]string, error) {
 	return names(v.path("snapshots", sessionID))
 }
 
-// RuntimesDir is for package runtimes.
+// RuntimesDir is the directory that package runtimes manages.
 func (v *Volume) RuntimesDir() string { return v.path("runtimes") }
 
 // DriverDir is an isolation driver's state directory.
@@ -138,10 +123,10 @@ func (v *Volume) DriverDir(name string) string { return v.path("drivers", name) 
 // Sandboxes lists the ids of the sandboxes that have a directory.
 func (v *Volume) Sandboxes() ([]string, error) { return names(v.path("sandboxes")) }
 
-// Sandbox has a sandbox's live disk where an image has its own.
+// Sandbox is a sandbox's directory, which holds its live disk in the same layout as an image.
 func (v *Volume) Sandbox(id string) Image { return Image(v.path("sandboxes", id)) }
 
-// SandboxRecord is the file that says whose a sandbox is.
+// SandboxRecord is the path of a sandbox's record.
 func (v *Volume) SandboxRecord(id string) string { return v.path("sandboxes", id, "sandbox.pb") }
 
 // CreateSandbox makes a sandbox's directory, with a clone of from's disk.
@@ -149,20 +134,20 @@ func (v *Volume) CreateSandbox(id string, from Image) error {
 	if err := os.Mkdir(v.path("sandboxes", id), 0o700); err != nil {
 		return err
 	}
-	if err := btrfs.SubvolCreate(v.path("sandboxes", id, diskDir)); err != nil {
+	if err := v.fs.CreateSubvolume(v.path("sandboxes", id, diskDir)); err != nil {
 		return err
 	}
-	return from.CloneDisk(v.Sandbox(id))
+	return v.CloneDisk(from, v.Sandbox(id))
 }
 
-// RemoveSandbox removes a sandbox's directory, if it is there. The record goes
-// first, so that none is ever adopted without its disk.
+// RemoveSandbox removes a sandbox's directory, if it exists. It removes the record first,
+// so that a sandbox is never adopted without its disk.
 func (v *Volume) RemoveSandbox(id string) error {
-	return errors.Join(os.RemoveAll(v.SandboxRecord(id)), removeTree(v.path("sandboxes", id)))
+	return errors.Join(os.RemoveAll(v.SandboxRecord(id)), v.removeTree(v.path("sandboxes", id)))
 }
 
-// SetAside moves a sandbox's directory to where nothing removes it.
-func (v *Volume) SetAside(id string) (Image, error) {
+// Quarantine moves a sandbox's directory to lost/, where only the operator removes it.
+func (v *Volume) Quarantine(id string) (Image, error) {
 	return Image(v.path("lost", id)), os.Rename(v.path("sandboxes", id), v.path("lost", id))
 }
 

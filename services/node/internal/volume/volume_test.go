@@ -5,17 +5,15 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/coppice/coppice/internal/testbed"
 )
 
-func TestAVolumeOfANewerLayoutIsLeftAlone(t *testing.T) {
-	v, err := Open(testbed.Btrfs(t, "256M"), 0)
+func TestOpenRefusesNewerLayoutAndChangesNothing(t *testing.T) {
+	v, err := Open(t.TempDir(), nil, 0)
 	require.NoError(t, err)
 	require.NoError(t, os.Mkdir(v.path("staging", "theirs"), 0o700))
 	require.NoError(t, os.Remove(v.path("layout")))
 	require.NoError(t, os.Symlink("2", v.path("layout")))
-	_, err = Open(v.root, 0)
+	_, err = Open(v.root, nil, 0)
 	require.ErrorContains(t, err, `has layout "2", and this Coppice reads 1`)
 	require.DirExists(t, v.path("staging", "theirs"))
 }

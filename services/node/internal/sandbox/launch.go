@@ -1,0 +1,245 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"maps"
+	"os"
+	"path/filepath"
+
+	"github.com/docker/go-units"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/internal/cgroup"
+	"github.com/coppice/coppice/internal/ids"
+	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/telemetry"
+	"github.com/coppice/coppice/internal/templates"
+	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/node/internal/volume"
+)
+
+const (
+	entropyBytes = 64
+	// guestProtocol is the newest version of the guest protocol that this node supports.
+	// Adding a call or a field does not need a new version.
+	guestProtocol = 1
+)
+
+// Spec describes a sandbox to launch.
+type Spec struct {
+	Size           *coppicev1.Size
+	TemplateDigest string
+	// From supplies the disk, and also the memory if WithMemory is set.
+	From       volume.Image
+	WithMemory bool
+	// GuestKernel is true if a guest's kernel has written the disk.
+	GuestKernel bool
+	// DiskID is the disk's id, if From is a snapshot.
+	DiskID string
+	// Runtime and Compatibility describe the build that saved the memory. If Runtime is
+	// empty, the sandbox runs on the installed build.
+	Runtime       string
+	Compatibility map[string]string
+}
+
+// Launch starts a sandbox that belongs to no session yet, and waits for its guest daemon.
+func (h *Host) Launch(ctx context.Context, spec Spec) (*Sandbox, error) {
+	if spec.Runtime == "" {
+		spec.Runtime, spec.Compatibility = h.Runtimes.Installed, h.Driver.Host.Key
+	}
+	release, err := h.Runtimes.Acquire(spec.Runtime, spec.From)
+	if err != nil {
+		return nil, h.Volume.ExplainFullDisk(err)
+	}
+	s := h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{
+		Driver:         h.Driver.Name,
+		Size:           spec.Size,
+		TemplateDigest: spec.TemplateDigest,
+		GuestKernel:    spec.GuestKernel || h.Driver.GetGuestKernel(),
+		RuntimeDigest:  spec.Runtime,
+		Compatibility:  spec.Compatibility,
+		BootId:         bootID(),
+	})
+	s.releaseRuntime = release
+	if err := s.launch(ctx, spec); err != nil {
+		s.Discard()
+		return nil, h.Volume.ExplainFullDisk(rpc.Wrap(err, "start a sandbox"))
+	}
+	return s, nil
+}
+
+func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
+	h := s.host
+	if err := s.listenForGuest(); err != nil {
+		return err
+	}
+	request := &isolationv1.StartRequest{
+		SandboxId:   s.id,
+		DiskPath:    s.image().Disk(),
+		Resources:   &isolationv1.Resources{Cpus: spec.Size.GetCpus(), MemoryBytes: spec.Size.GetMemoryBytes()},
+		GuestPath:   h.Config.GuestPath,
+		ChannelPath: h.channelPath(s.id),
+		RuntimeDir:  h.Runtimes.Programs(spec.Runtime),
+	}
+	if spec.WithMemory {
+		request.CheckpointDir = spec.From.Memory()
+	}
+
+	var steps errgroup.Group
+	step := func(name string, do func() error) { steps.Go(func() error { return telemetry.Step(ctx, name, do) }) }
+	step("disk", func() (err error) {
+		request.DiskGrown, err = s.createDisk(ctx, spec.From)
+		return err
+	})
+	step("network", func() (err error) {
+		request.Network, err = h.Network.Create(s.id)
+		return err
+	})
+	step("control group", func() (err error) {
+		request.CgroupDirs, err = h.Cgroups.Create(s.id, h.limits(spec.Size))
+		return err
+	})
+	if err := steps.Wait(); err != nil {
+		return err
+	}
+
+	steps.Go(s.openListeners)
+	steps.Go(func() error {
+		started, err := h.Driver.Start(ctx, request)
+		s.record.Handle, s.disk = started.GetHandle(), initialDiskVersion(spec, started.GetDiskMark())
+		s.markSnapshot(snapshotMark{image: spec.From, diskID: s.disk.id}, true)
+		return err
+	})
+	if err := steps.Wait(); err != nil {
+		return err
+	}
+	go s.watchForCrash()
+	return telemetry.Step(ctx, "guest connects", func() error { return s.setClock(ctx) })
+}
+
+// createDisk clones a disk, and reports whether it had to grow to the sandbox's size.
+func (s *Sandbox) createDisk(ctx context.Context, from volume.Image) (grown bool, err error) {
+	if err := s.host.Volume.CreateSandbox(s.id, from); err != nil {
+		return false, err
+	}
+	size := s.Size().GetDiskBytes()
+	if grown, err = s.image().Enlarge(size); !grown || err != nil {
+		return false, err
+	}
+	if s.record.GetGuestKernel() {
+		// The host must not parse a filesystem that a guest's kernel wrote, so the guest grows it.
+		s.grownDiskBytes = size
+		return true, nil
+	}
+	return true, s.image().Resize(ctx, size)
+}
+
+// limits leaves headroom above the guest's own limits, so that the guest daemon kills a
+// command that uses too much before the host's kernel kills the whole sandbox.
+func (h *Host) limits(size *coppicev1.Size) cgroup.Limits {
+	return cgroup.Limits{
+		CPUs:        size.GetCpus(),
+		MemoryBytes: size.GetMemoryBytes() + max(256*units.MiB, size.GetMemoryBytes()/4),
+		Processes:   4*h.Config.MaxProcesses + 512,
+	}
+}
+
+func (h *Host) runDir(id string) string { return filepath.Join(h.Config.RunDir, id) }
+
+func (h *Host) channelPath(id string) string {
+	return filepath.Join(h.runDir(id), "channel", "guest.sock")
+}
+
+func (s *Sandbox) listenForGuest() error {
+	path := s.host.channelPath(s.id)
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	channel, err := s.host.ListenForGuest(path)
+	if err == nil {
+		s.channel = channel
+	}
+	return err
+}
+
+// Bind assigns the sandbox to a session. From then on it survives a restart of the node service.
+func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) error {
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
+
+	env := map[string]string{}
+	maps.Copy(env, req.GetTemplate().GetEnv())
+	maps.Copy(env, req.GetEnv())
+	startEnv := templates.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
+	maps.Copy(startEnv, req.GetPlaceholders())
+	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
+		SessionId:      req.GetRef().GetSessionId(),
+		Env:            env,
+		User:           req.GetTemplate().GetUser(),
+		Workdir:        req.GetTemplate().GetWorkdir(),
+		GrownDiskBytes: s.grownDiskBytes,
+		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: startEnv},
+		Continues:      req.GetContinues(),
+	})
+	if err != nil {
+		return err
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.record.Sandbox.Ref, s.record.Template, s.record.Session = req.GetRef(), req.GetTemplate(), req.GetSession()
+	s.startMeteringLocked()
+	s.setRulesLocked(req.GetRules(), req.GetSchedule())
+	s.activity.bind(bound.GetAlone())
+	go s.resetConnections(bound.GetConnections())
+	// The caller does not wait for the gateway: the guest's first connections queue in the listeners.
+	go s.keepAttached()
+	go s.watchOOMKills()
+	return s.explain(s.saveLocked())
+}
+
+// WarmUp binds the guest to a dummy session and has it run a command. Both are several
+// times slower the first time, so this is done before a caller waits for them.
+func (s *Sandbox) WarmUp(ctx context.Context) error {
+	if _, err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
+		return err
+	}
+	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
+		_, err := guest.Warm(ctx, &guestv1.WarmRequest{})
+		return err
+	})
+}
+
+func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (bound *guestv1.BindResponse, err error) {
+	if req.AuthorityPem, err = s.host.CACertificate(ctx); err != nil {
+		return nil, err
+	}
+	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.Size().GetMemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
+	rand.Read(req.Entropy)
+	_, span := telemetry.Continue(ctx, "bind")
+	defer func() { span.End(err) }()
+	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
+		req.Time = timestamppb.Now()
+		bound, err = guest.Bind(ctx, req)
+		return err
+	})
+	return bound, cmp.Or(err, checkProtocol(bound))
+}
+
+// checkProtocol refuses a guest daemon that was restored from a newer Coppice's snapshot.
+func checkProtocol(bound *guestv1.BindResponse) error {
+	if version := bound.GetProtocolVersion(); version > guestProtocol {
+		return status.Errorf(codes.FailedPrecondition,
+			"the session's guest daemon speaks protocol %d, and this node speaks %d: upgrade the node, or boot from the disk alone with --disk-only", version, guestProtocol)
+	}
+	return nil
+}
