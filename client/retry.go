@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/retry"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -32,40 +33,41 @@ const (
 // repeat calls attempt until it ends in anything but UNAVAILABLE, or an outage
 // has lasted too long. An attempt calls progressed to say that the outage
 // before it is over.
-func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) error {
+func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) (err error) {
 	var current outage
 	announced := shutdownFlag(ctx)
-	delay := firstDelay
-	for {
+	ended := retry.Do(ctx, retry.Backoff{First: firstDelay, Max: maxDelay, Multiplier: 2}, func(resetDelay func()) bool {
 		attemptCtx, cancel := context.WithCancel(ctx)
-		err := attempt(attemptCtx, func() {
+		err = attempt(attemptCtx, func() {
 			if current.shutdown {
 				announced.Store(false)
 			}
-			current, delay = outage{}, firstDelay
+			current = outage{}
+			resetDelay()
 		})
 		cancel()
 		if own, ok := err.(callerError); ok { //nolint:errorlint // attempts return it unwrapped
-			return own.error
+			err = own.error
+			return false
 		}
 		if status.Code(err) != codes.Unavailable {
-			return err
+			return false
 		}
 		if isShutdown(err) {
 			announced.Store(true)
 		}
 		current.note(announced.Load())
-		if err := c.giveUp(err, current); err != nil {
-			return err
+		if final := c.giveUp(err, current); final != nil {
+			err = final
+			return false
 		}
 		current.report(ctx)
-		select {
-		case <-time.After(delay):
-			delay = min(2*delay, maxDelay)
-		case <-ctx.Done():
-			return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v after: %s", ctx.Err(), status.Convert(err).Message())
-		}
+		return true
+	})
+	if ended != nil {
+		return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v after: %s", ctx.Err(), status.Convert(err).Message())
 	}
+	return err
 }
 
 type shutdownKey struct{}
