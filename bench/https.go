@@ -17,7 +17,7 @@ import (
 
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/sandboxnet"
 )
 
 const (
@@ -133,7 +133,7 @@ func (b *bench) onWire(id, host, program string) (*route, error) {
 	}
 	var placeholder, address string
 	_, err = fmt.Sscan(known, &placeholder, &address)
-	namespace := netslot.GatewayNamespace(filepath.Join(b.Config.Node.RunDir, sandboxes[0].ID))
+	namespace := sandboxnet.GatewayNamespace(filepath.Join(b.Config.Node.RunDir, sandboxes[0].ID))
 	return b.onHost("gateway", address+":443", caFile, placeholder, "nsenter", "--net="+namespace, program), err
 }
 

@@ -43,5 +43,5 @@ func (c *Client) Diff(ctx context.Context, request *coppicev1.DiffFilesRequest, 
 
 // PathOf is the exact path of a change, which need not be UTF-8.
 func PathOf(change *coppicev1.FileChange) string {
-	return filename.Of(cmp.Or(change.GetAfter(), change.GetBefore()))
+	return filename.FromMessage(cmp.Or(change.GetAfter(), change.GetBefore()))
 }

@@ -58,7 +58,7 @@ func (o TransferOptions) Locate(path string) *coppicev1.Location {
 // Locate names a path, which need not be UTF-8, as a user sees it.
 func Locate(path, user string) *coppicev1.Location {
 	location := &coppicev1.Location{User: user}
-	location.Path, location.RawPath = filename.Split(path)
+	location.Path, location.RawPath = filename.ToFields(path)
 	return location
 }
 

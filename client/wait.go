@@ -40,7 +40,7 @@ func (w Wait) String() string {
 }
 
 func describeSleep(wait *coppicev1.SessionWait) string {
-	text := fmt.Sprintf("session %s is %s", wait.GetSessionId(), enum.Word(wait.GetState()))
+	text := fmt.Sprintf("session %s is %s", wait.GetSessionId(), enum.Name(wait.GetState()))
 	if reason := wait.GetStateReason(); reason != "" {
 		text += " (" + reason + ")"
 	}

@@ -161,7 +161,7 @@ func TestPromise4AStaleGenerationIsRefused(t *testing.T) {
 	refused(t, errorOf(node.ResumeSandbox(s.ctx, &nodev1.ResumeSandboxRequest{Ref: stale})), codes.Aborted, "stale")
 	refused(t, errorOf(node.PauseSandbox(s.ctx, &nodev1.PauseSandboxRequest{Ref: stale})), codes.NotFound, "generation")
 	list := func(generation uint64) error {
-		return errorOf(guest.ListProcesses(rpc.ToSandbox(s.ctx, s.id, generation), &guestv1.ListProcessesRequest{}))
+		return errorOf(guest.ListProcesses(rpc.WithSandbox(s.ctx, s.id, generation), &guestv1.ListProcessesRequest{}))
 	}
 	refused(t, list(old.GetGeneration()), codes.Unavailable, "stale")
 	require.NoError(t, list(s.get().GetGeneration()))

@@ -17,9 +17,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/cgroup"
-	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/pluginhost"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/testbed"
 	"github.com/coppice/coppice/plugins/isolation"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
@@ -84,9 +84,9 @@ func (h *host) start(t testing.TB, image, checkpoint string) *sandbox {
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, h.cgroups.Remove(s.id)) })
 	slot := testbed.Dir(t)
-	network, err := netslot.Create(slot, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
+	network, err := sandboxnet.CreateSlot(slot, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
 	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, netslot.Remove(slot)) })
+	t.Cleanup(func() { assert.NoError(t, sandboxnet.RemoveSlot(slot)) })
 
 	socket := filepath.Join(testbed.Dir(t), "guest.sock")
 	listener, err := net.Listen("unix", socket)

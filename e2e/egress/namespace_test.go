@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/sandboxnet"
 )
 
 // These addresses exist only in the test's own namespace, which has no route out.
@@ -51,7 +51,7 @@ func TestAddressesAndLimits(t *testing.T) {
 	pid := island(t)
 	var web net.Listener
 	var datagrams net.PacketConn
-	require.NoError(t, netslot.Enter("/proc/"+pid+"/ns/net", func() (err error) {
+	require.NoError(t, sandboxnet.InNamespace("/proc/"+pid+"/ns/net", func() (err error) {
 		if web, err = net.Listen("tcp4", ":80"); err == nil {
 			datagrams, err = net.ListenPacket("udp4", listed+":443")
 		}

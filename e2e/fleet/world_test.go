@@ -28,7 +28,7 @@ import (
 	"github.com/coppice/coppice/e2e/history"
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
-	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/testbed"
 	"github.com/coppice/coppice/internal/testbed/minio"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -156,7 +156,7 @@ func (w *world) newNode(t *testing.T, id string, number int, flags ...string) *n
 			"node.memory_overcommit": nodeMemory / float64(system.Totalram*uint64(system.Unit)),
 		},
 	}
-	require.NoError(t, netslot.Enter("/proc/"+pid+"/ns/net", func() error {
+	require.NoError(t, sandboxnet.InNamespace("/proc/"+pid+"/ns/net", func() error {
 		local, err := site.Serve(siteName, t.TempDir(), n)
 		if err != nil {
 			return err

@@ -51,7 +51,7 @@ func TestARotatedTokenOutlivesAKill(t *testing.T) {
 	r.restrictVault(0o500)
 	r.awaitIssued(provider, provider.Issued()+1)
 	// No further token is spent, so the kill cannot fall between a request and its answer.
-	provider.Away.Store(true)
+	provider.Unavailable.Store(true)
 	r.eventually(func() error {
 		if !strings.Contains(r.Logs(100), "OAuth tokens wait") {
 			return errors.New("the vault has refused no token")
@@ -61,7 +61,7 @@ func TestARotatedTokenOutlivesAKill(t *testing.T) {
 	time.Sleep(stack.Scaled(time.Second))
 	require.NoError(t, r.Signal(r.ctx, "credentials", syscall.SIGKILL))
 	r.restrictVault(0o700)
-	provider.Away.Store(false)
+	provider.Unavailable.Store(false)
 	r.awaitIssued(provider, provider.Issued()+2)
 }
 

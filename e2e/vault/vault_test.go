@@ -74,7 +74,7 @@ func TestMigratingLosesNothing(t *testing.T) {
 
 	t.Log("the migration is killed halfway")
 	// A kill while a provider's answer is on its way would lose a token.
-	provider.Away.Store(true)
+	provider.Unavailable.Store(true)
 	require.NoError(t, stack.Eventually(r.ctx, time.Minute, func() error {
 		if list := r.coppice("secret", "ls"); !strings.Contains(list, "status 503") {
 			return fmt.Errorf("no refresh has failed:\n%s", list)
@@ -89,7 +89,7 @@ func TestMigratingLosesNothing(t *testing.T) {
 	require.Error(t, first.Wait())
 	require.NoError(t, r.Signal(r.ctx, "credentials", syscall.SIGKILL))
 	stalled.over.Store(true)
-	provider.Away.Store(false)
+	provider.Unavailable.Store(false)
 
 	var result struct{ Secrets, Keys struct{ Total, Moved int } }
 	require.NoError(t, json.Unmarshal([]byte(r.coppice("vault", "migrate", "--json")), &result))

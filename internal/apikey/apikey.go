@@ -1,4 +1,4 @@
-// Package apikey makes the secrets of API keys and tokens, and tells their ids.
+// Package apikey generates the secrets of API keys and tokens, and derives their ids.
 package apikey
 
 import (
@@ -13,33 +13,34 @@ import (
 	"github.com/coppice/coppice/internal/textfile"
 )
 
-// OnBehalfOf is the metadata by which the platform's key works in the name of the key
-// with an id, with no more rights than a session token of that key has.
-const OnBehalfOf = "coppice-on-behalf-of"
+// OnBehalfOfHeader is the gRPC metadata with which the platform's key acts for another key, given
+// by id. The call has no more rights than a session token of that key.
+const OnBehalfOfHeader = "coppice-on-behalf-of"
 
 const (
 	keyPrefix   = "cpk_"
 	tokenPrefix = "cpt_"
-	// e2bPrefix stands in for keyPrefix, since older SDKs of E2B's take no other.
+	// e2bPrefix replaces keyPrefix for E2B's older SDKs, which accept no other prefix.
 	e2bPrefix = "e2b_"
-	// minLength is for keys from files, which only a plain hash protects.
+	// minLength applies to keys read from files. Only a plain hash protects a key, so it must be
+	// long.
 	minLength = 32
 )
 
-// New returns a key's secret.
+// New returns a random secret for a key.
 func New() string { return Derive(rand.Text(), rand.Text()) }
 
-// NewToken returns a token's secret.
+// NewToken returns a random secret for a token.
 func NewToken() string { return tokenPrefix + New()[len(keyPrefix):] }
 
-// Derive returns a key's secret that follows from another and a salt.
+// Derive returns a key's secret computed from another secret and a salt.
 func Derive(secret, salt string) string {
 	mac := hmac.New(sha256.New, []byte(secret))
 	mac.Write([]byte(salt))
 	return fmt.Sprintf("%s%.20x", keyPrefix, mac.Sum(nil))
 }
 
-// ID is the id of the key or token with a secret, which it does not give away.
+// ID returns the id of a secret's key or token. The id does not reveal the secret.
 func ID(secret string) string {
 	if strings.HasPrefix(secret, tokenPrefix) {
 		return ids.Token.For(secret)
@@ -47,7 +48,7 @@ func ID(secret string) string {
 	return ids.Key.For(secret)
 }
 
-// ForE2B is a key's secret as E2B's SDKs are given it.
+// ForE2B returns a key's secret in the form that E2B's SDKs expect.
 func ForE2B(secret string) string { return swapPrefix(secret, keyPrefix, e2bPrefix) }
 
 // FromE2B reverses ForE2B, and leaves any other secret as it is.
@@ -60,7 +61,8 @@ func swapPrefix(secret, from, to string) string {
 	return secret
 }
 
-// The match runs to the end of the word, since a second secret's prefix begins with hex digits.
+// The match runs to the end of the word. Otherwise it could stop inside the prefix of an adjacent
+// secret, which starts with hex digits, and leave that secret visible.
 var secretPattern = regexp.MustCompile("(" + keyPrefix + "|" + tokenPrefix + "|" + e2bPrefix + `)[0-9a-f]{8}\w*`)
 
 // Mask hides the secrets of keys and tokens in a text.

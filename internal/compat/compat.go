@@ -14,15 +14,15 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// Host is what matters of a node's isolation driver.
+// Host describes a node's isolation driver.
 type Host struct {
 	Key        map[string]string
 	MountsDisk bool
-	// Runtimes is nil if it runs only the installed build.
+	// Runtimes is nil if the node runs only its installed runtime build.
 	Runtimes *nodev1.Runtimes
 }
 
-// Check says why a snapshot cannot be restored on host, or with diskOnly booted.
+// Check returns an error if a snapshot cannot be restored on host or, with diskOnly, booted there.
 func Check(snapshot *nodev1.SnapshotInfo, host Host, diskOnly bool) error {
 	if snapshot.GetGuestKernel() && host.MountsDisk {
 		return status.Errorf(codes.FailedPrecondition,
@@ -36,7 +36,7 @@ func Check(snapshot *nodev1.SnapshotInfo, host Host, diskOnly bool) error {
 	if snapshot.GetRuntimeDigest() == "" || host.Runtimes == nil {
 		return compare(saved, host.Key)
 	}
-	return cmp.Or(compare(saved, host.keyUnder(snapshot)), CheckRuntime(snapshot.GetRuntimeDigest(), host.Runtimes))
+	return cmp.Or(compare(saved, host.keyWithRuntimeOf(snapshot)), CheckRuntime(snapshot.GetRuntimeDigest(), host.Runtimes))
 }
 
 func compare(saved, key map[string]string) error {

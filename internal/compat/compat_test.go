@@ -9,7 +9,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-func TestMemoryFitsOnlyItsOwnKey(t *testing.T) {
+func TestMemoryRestoresOnlyWithTheSameKey(t *testing.T) {
 	snapshot := &nodev1.SnapshotInfo{Compatibility: map[string]string{"driver": "gvisor", "build": "a"}}
 	require.NoError(t, Check(snapshot, Host{Key: map[string]string{"driver": "gvisor", "build": "a"}}, false))
 
@@ -26,7 +26,7 @@ func TestDiskOfAGuestKernelIsNeverMounted(t *testing.T) {
 	require.NoError(t, Check(snapshot, Host{}, true))
 }
 
-func TestMemoryThatBringsItsBuildNeedsTheSameHostAndTrust(t *testing.T) {
+func TestSnapshotWithItsOwnRuntimeNeedsSameHostAndTrust(t *testing.T) {
 	digest := strings.Repeat("a", 64)
 	snapshot := &nodev1.SnapshotInfo{RuntimeDigest: digest, Processor: "p", Compatibility: map[string]string{"driver": "gvisor", "build": "a", "cpu": "x"}}
 	on := func(driver, build, cpu, processor string, trusted ...string) error {

@@ -21,7 +21,7 @@ var (
 	checksum      = regexp.MustCompile(`^([[:xdigit:]]{64})?$`)
 )
 
-// problems names each setting whose value no service could use.
+// problems returns a message for each invalid setting.
 func (c *Config) problems() (problems []string) {
 	need := func(ok bool, problem string) {
 		if !ok {
@@ -47,7 +47,7 @@ func (c *Config) problems() (problems []string) {
 		need(host != "" && port != "", fmt.Sprintf("%q in fleet.join or --join must be HOST:PORT", address))
 	}
 	need(c.Scheduler.NodeTimeout > 0, "scheduler.node_timeout must be above zero")
-	// A lease must outlast a few reports, and leave the time to freeze.
+	// A node's lease must span several reports and leave time to freeze its sandboxes.
 	need(c.Fleet.Listen == "" || c.Scheduler.NodeTimeout >= 10*time.Second, "scheduler.node_timeout must be at least 10s in a fleet")
 	need(size.CPUs > 0 && size.Memory > 0 && size.Disk > 0, "scheduler.default_size needs cpus, memory and disk above zero")
 	need(size.Memory%units.MiB == 0 && size.Disk%units.MiB == 0, "scheduler.default_size needs memory and disk in whole MiB")
@@ -68,7 +68,7 @@ func (c *Config) problems() (problems []string) {
 	need(c.Credentials.AuditRecords >= 100, "credentials.audit_records must be at least 100")
 	need(c.Credentials.AuditArchiveAfter >= 100*time.Millisecond, "credentials.audit_archive_after must be at least 100ms")
 	need(c.Credentials.KeyCheckInterval >= 100*time.Millisecond, "credentials.key_check_interval must be at least 100ms")
-	need(c.Credentials.RevocationTime >= c.Credentials.KeyCheckInterval+2*ClearingTime, "credentials.revocation_time must be at least 10s longer than credentials.key_check_interval")
+	need(c.Credentials.RevocationTime >= c.Credentials.KeyCheckInterval+2*RevocationCleanupTime, "credentials.revocation_time must be at least 10s longer than credentials.key_check_interval")
 	for setting, address := range map[string]string{
 		"scheduler.listen": c.Scheduler.Listen, "edge.listen": c.Edge.Listen, "fleet.listen": c.Fleet.Listen,
 		"fleet.node_listen": c.Fleet.NodeListen, "fleet.node_address": c.Fleet.NodeAddress, "gateway.resolver": c.Gateway.Resolver,

@@ -16,9 +16,10 @@ type Config struct {
 	LogLevel string `yaml:"log_level"`
 	// LogFormat is text or json.
 	LogFormat string `yaml:"log_format"`
-	// Plugins says how some of them are run, by KIND-NAME.
+	// Plugins holds launch options for plugins, by KIND-NAME.
 	Plugins map[string]Launch `yaml:"plugins"`
-	// PluginDir holds plugins, named coppice-KIND-NAME. Those that it lacks are beside the programs.
+	// PluginDir holds plugins, named coppice-KIND-NAME. A plugin that is not there is looked for
+	// next to the running program.
 	PluginDir   string      `yaml:"plugin_dir"`
 	Redis       Redis       `yaml:"redis"`
 	Fleet       Fleet       `yaml:"fleet"`
@@ -35,12 +36,12 @@ type Config struct {
 
 // Metrics configures what Prometheus scrapes.
 type Metrics struct {
-	// Listen is where a service answers GET /metrics, to anybody. Under `coppice up` it
-	// is one address for all of the host's. Empty is nowhere.
+	// Listen is where a service serves GET /metrics, without authentication. Under `coppice up`,
+	// one address serves all of the host's services. Empty turns metrics off.
 	Listen string `yaml:"listen"`
 }
 
-// Usage configures the account of what organisations use.
+// Usage configures usage metering.
 type Usage struct {
 	// Interval is how often running sandboxes and stored bytes are counted.
 	Interval time.Duration `yaml:"interval"`
@@ -50,7 +51,7 @@ type Usage struct {
 type Tracing struct {
 	// Endpoint is the URL of a receiver of OTLP over HTTP. Empty turns tracing off.
 	Endpoint string `yaml:"endpoint"`
-	// Headers are sent to it with each request.
+	// Headers are sent to the receiver with each request.
 	Headers map[string]string `yaml:"headers"`
 	// SampleRatio is the share of requests that are traced.
 	SampleRatio float64 `yaml:"sample_ratio"`
@@ -64,24 +65,24 @@ type Redis struct {
 	Mode string `yaml:"mode"`
 }
 
-// Fleet makes a host one of several, which speak mutual TLS.
+// Fleet configures a deployment of several hosts, which talk over mutual TLS.
 type Fleet struct {
 	// Listen is where a control host's scheduler serves nodes.
 	Listen string `yaml:"listen"`
-	// Join is those addresses, as a node's host reaches them.
+	// Join lists the control hosts' Listen addresses, as seen from a node.
 	Join []string `yaml:"join"`
-	// NodeListen is where a node serves schedulers. Without a host, they call the
-	// one that it reports from.
+	// NodeListen is where a node serves schedulers. If it has no host part, schedulers use the
+	// address that the node's reports come from.
 	NodeListen string `yaml:"node_listen"`
-	// NodeAddress is where schedulers reach that, if elsewhere.
+	// NodeAddress is the address that schedulers dial, if it differs from NodeListen.
 	NodeAddress string `yaml:"node_address"`
 	// IdentityFile holds a service's key and certificate, and is rewritten at each renewal.
 	IdentityFile string `yaml:"identity_file"`
-	// CertificateLifetime is how long the certificates that a scheduler hands out last.
+	// CertificateLifetime is the validity of the certificates that a scheduler issues.
 	CertificateLifetime time.Duration `yaml:"certificate_lifetime"`
 }
 
-// Joined reports whether the host's control plane is on others.
+// Joined reports whether this host is a node of a control plane that runs on other hosts.
 func (f Fleet) Joined() bool { return len(f.Join) > 0 }
 
 // Scheduler configures the control plane.
@@ -99,26 +100,26 @@ type Scheduler struct {
 	PlatformKeyFile string `yaml:"platform_key_file"`
 	// NodeTimeout is how long a node may be silent before it counts as lost.
 	NodeTimeout time.Duration `yaml:"node_timeout"`
-	// DefaultSize fills in what a create leaves out, and is the warm pool's size.
+	// DefaultSize applies when a create gives no size. The warm pool's sandboxes have this size.
 	DefaultSize Size `yaml:"default_size"`
-	// DefaultSnapshots and DefaultIdle fill in what a create leaves out.
+	// DefaultSnapshots and DefaultIdle apply when a create does not set them.
 	DefaultSnapshots Snapshots `yaml:"default_snapshots"`
 	DefaultIdle      Idle      `yaml:"default_idle"`
-	// AuditCommandLines puts commands' arguments into the audit log, with any secret in them.
+	// AuditCommandLines writes commands' arguments to the audit log, including any secrets in them.
 	AuditCommandLines bool `yaml:"audit_command_lines"`
 }
 
-// Snapshots is when a running session is snapshotted. A zero interval is never.
+// Snapshots schedules a running session's automatic snapshots. A zero interval turns that kind off.
 type Snapshots struct {
 	DiskInterval time.Duration `yaml:"disk_interval"`
 	FullInterval time.Duration `yaml:"full_interval"`
-	// UploadInterval is how long its work may be on its node alone.
+	// UploadInterval is how long a session's changes may exist only on its node.
 	UploadInterval time.Duration `yaml:"upload_interval"`
 	// PauseBudget is the share of its time that full snapshots may pause a session.
 	PauseBudget float64 `yaml:"pause_budget"`
 }
 
-// Idle is how long after its last activity a session sleeps. Zero is never.
+// Idle sets how long after its last activity a session is paused or suspended. Zero means never.
 type Idle struct {
 	PauseAfter   time.Duration `yaml:"pause_after"`
 	SuspendAfter time.Duration `yaml:"suspend_after"`
@@ -162,32 +163,34 @@ type Node struct {
 	Runtimes Runtimes            `yaml:"runtimes"`
 	// PoolSize is how many sandboxes of the default size wait for a create.
 	PoolSize int `yaml:"pool_size"`
-	// PoolGrowth is how many times that many may wait while there is demand for them.
+	// PoolGrowth is the factor by which the pool may exceed PoolSize under demand.
 	PoolGrowth int `yaml:"pool_growth"`
 	// MaxProcesses limits the processes and threads of one sandbox.
 	MaxProcesses uint32 `yaml:"max_processes"`
-	// These are how many times what the host has its sandboxes may be given.
+	// The overcommit ratios limit what sandboxes may be allocated, as multiples of the host's
+	// capacity.
 	CPUOvercommit    float64 `yaml:"cpu_overcommit"`
 	MemoryOvercommit float64 `yaml:"memory_overcommit"`
 	DiskOvercommit   float64 `yaml:"disk_overcommit"`
-	// MinFreeDisk is the free space below which new sandboxes and full snapshots
-	// are refused, so that those that run can still write.
+	// MinFreeDisk is the free space below which new sandboxes and full snapshots are refused, so
+	// that running sandboxes can still write.
 	MinFreeDisk Bytes `yaml:"min_free_disk"`
 	// GuestTimeout is how long a guest daemon may take to connect or answer.
 	GuestTimeout time.Duration `yaml:"guest_timeout"`
 }
 
-// AutoDrivers are those that the isolation "auto" tries, the strongest first.
+// AutoDrivers are the drivers that the isolation "auto" tries, strongest first.
 var AutoDrivers = []string{"firecracker", "gvisor"}
 
-// Runtimes says which builds of gVisor or Firecracker a node runs, by digest. It needs no
-// telling of those that it ever had installed.
+// Runtimes says which builds of gVisor or Firecracker a node runs, by digest. Builds that were ever
+// installed on the node are trusted without being listed.
 type Runtimes struct {
-	// Trusted may be run, as root, when a snapshot brings them.
+	// Trusted builds may be run, as root, when a snapshot contains them.
 	Trusted []string `yaml:"trusted"`
-	// TrustAll lets any node of the fleet have this one run a program as root.
+	// TrustAll trusts every build, so any node in the fleet can make this one run a program as
+	// root.
 	TrustAll bool `yaml:"trust_all"`
-	// Banned start no sandbox, whatever else is set.
+	// Banned builds never start a sandbox, even if trusted.
 	Banned []string `yaml:"banned"`
 }
 
@@ -196,27 +199,29 @@ type Snapshotter struct {
 	Listen   string `yaml:"listen"`
 	StateDir string `yaml:"state_dir"`
 	Storage  Plugin `yaml:"storage"`
-	// PreviousStorage is read for what `coppice storage migrate` has yet to move.
+	// PreviousStorage serves the objects that `coppice storage migrate` has not moved yet.
 	PreviousStorage Plugin `yaml:"previous_storage"`
 }
 
-// ClearingTime is the end of Credentials.RevocationTime that is left for clearing the nodes.
-const ClearingTime = 5 * time.Second
+// RevocationCleanupTime is the last part of Credentials.RevocationTime, reserved for removing an
+// organisation's data from the nodes.
+const RevocationCleanupTime = 5 * time.Second
 
 // Credentials configures the service that holds secrets and keys.
 type Credentials struct {
 	Listen   string `yaml:"listen"`
 	StateDir string `yaml:"state_dir"`
 	Vault    Plugin `yaml:"vault"`
-	// PreviousVault is read for what `coppice vault migrate` has yet to move.
+	// PreviousVault serves the entries that `coppice vault migrate` has not moved yet.
 	PreviousVault Plugin `yaml:"previous_vault"`
-	// KeyCheckInterval is how often each organisation's own key is tried.
+	// KeyCheckInterval is how often each customer-managed key is checked for revocation.
 	KeyCheckInterval time.Duration `yaml:"key_check_interval"`
-	// RevocationTime is how long after the revocation of an own key the nodes are clear.
+	// RevocationTime is the time from the revocation of a customer-managed key until the nodes hold
+	// none of the organisation's data.
 	RevocationTime time.Duration `yaml:"revocation_time"`
-	// AuditRecords is the most of an organisation's records that wait in Redis for the storage.
+	// AuditRecords limits how many of an organisation's audit records wait in Redis to be archived.
 	AuditRecords uint32 `yaml:"audit_records"`
-	// AuditArchiveAfter is how long a record waits there for others to go with it.
+	// AuditArchiveAfter is how long records are batched in Redis before they are archived.
 	AuditArchiveAfter time.Duration `yaml:"audit_archive_after"`
 }
 
@@ -246,19 +251,19 @@ type Gateway struct {
 type Edge struct {
 	Listen string `yaml:"listen"`
 	TLS    TLS    `yaml:"tls"`
-	// BehindTLS says that callers come by way of a proxy that has TLS.
+	// BehindTLS says that a proxy in front of the edge terminates TLS.
 	BehindTLS bool `yaml:"behind_tls"`
-	// Domain is what follows PORT-ID in a port's host name, with the edge's port unless
-	// that is the scheme's own.
+	// Domain follows PORT-ID in a port's host name. It includes the edge's port unless that is the
+	// scheme's default.
 	Domain   string `yaml:"domain"`
 	StateDir string `yaml:"state_dir"`
-	// APIAddress, APIKeyFile and APICAFile are how it reaches the public API.
+	// APIAddress, APIKeyFile and APICAFile configure the edge's client of the public API.
 	APIAddress string `yaml:"api_address"`
 	APIKeyFile string `yaml:"api_key_file"`
 	APICAFile  string `yaml:"api_ca_file"`
 }
 
-// Scheme is that of the edge's URLs.
+// Scheme returns the scheme of the edge's URLs.
 func (e Edge) Scheme() string {
 	if e.TLS.CertFile != "" || e.BehindTLS {
 		return "https"
@@ -272,21 +277,21 @@ type Plugin struct {
 	Settings Settings `yaml:"settings"`
 }
 
-// Launch is how a plugin is run.
+// Launch holds the options for starting a plugin.
 type Launch struct {
-	// SHA256, if set, is what its program must hash to at every start.
+	// SHA256, if set, is the checksum that the plugin's binary must have at every start.
 	SHA256 string `yaml:"sha256"`
-	// Env is its environment, beside PATH and TMPDIR.
+	// Env is the plugin's environment, in addition to PATH and TMPDIR.
 	Env map[string]string `yaml:"env"`
 }
 
-// Settings are a plugin's own, and are checked by it.
+// Settings are specific to a plugin, which validates them.
 type Settings map[string]any
 
-// Default returns the values that hold where a file is silent.
+// Default returns the default settings.
 func Default() Config {
-	// Coppice's binaries are installed side by side. If the kernel cannot say
-	// where, the errors about missing plugins name the path that was tried.
+	// Coppice's binaries are installed in one directory. If it cannot be found, the error about a
+	// missing plugin names the path that was tried.
 	self, _ := os.Executable()
 	bin := filepath.Dir(self)
 	return Config{

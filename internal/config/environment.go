@@ -11,15 +11,15 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// envPrefix begins a variable that is a setting. Two underscores stand for a dot, since
-// names have single ones, and so do the variables of clients.
+// envPrefix starts an environment variable that overrides a setting. Two underscores stand for a
+// dot, because single ones occur in the names of settings and in the clients' variables.
 const envPrefix = "COPPICE__"
 
 var errNoSetting = errors.New("there is no such setting")
 
 func (c *Config) override(environment []string, given origins) error {
 	var problems []error
-	// By name, so that a section comes before its parts.
+	// Sort by name, so that a whole section is set before its individual settings.
 	name := func(variable string) string { return variable[:strings.IndexByte(variable+"=", '=')] }
 	for _, variable := range slices.SortedFunc(slices.Values(environment), func(a, b string) int { return strings.Compare(name(a), name(b)) }) {
 		rest, ok := strings.CutPrefix(variable, envPrefix)
@@ -28,7 +28,7 @@ func (c *Config) override(environment []string, given origins) error {
 		}
 		key, text, _ := strings.Cut(rest, "=")
 		path := strings.Split(strings.ToLower(key), "__")
-		// A file of variables that was saved on Windows leaves a carriage return on each.
+		// An environment file saved on Windows leaves a carriage return on each value.
 		if err := set(reflect.ValueOf(c).Elem(), path, strings.TrimRight(text, "\r\n")); err != nil {
 			problems = append(problems, fmt.Errorf("%s: %w", name(variable), err))
 		}
@@ -39,20 +39,22 @@ func (c *Config) override(environment []string, given origins) error {
 	return errors.Join(problems...)
 }
 
-// set gives a value's part the text: a string as it is, and all else as YAML.
+// set assigns text to the field of value at path. A string takes the text as it is; for other types
+// it is parsed as YAML.
 func set(value reflect.Value, path []string, text string) error {
 	switch kind := value.Kind(); {
 	case len(path) == 0 && kind == reflect.String:
 		value.SetString(text)
 		return nil
 	case len(path) == 0 && kind == reflect.Interface && !strings.HasPrefix(text, "[") && !strings.HasPrefix(text, `"`):
-		// A plugin's setting may be a password, in which YAML would find comments and keys.
+		// A plugin's setting may be a password, which must not be parsed for YAML's comments and
+		// keys.
 		return (&yaml.Node{Kind: yaml.ScalarNode, Value: text}).Decode(value.Addr().Interface())
 	case len(path) == 0:
 		decoder := yaml.NewDecoder(bytes.NewReader([]byte("---\n" + text)))
 		decoder.KnownFields(true)
 		if decoder.Decode(value.Addr().Interface()) != nil {
-			// The library's own words would quote the value.
+			// The library's error would quote the value, which may be a secret.
 			return fmt.Errorf("the value is not %s", describe(value.Type().String()))
 		}
 		return nil

@@ -10,18 +10,18 @@ import (
 	"github.com/coppice/coppice/internal/textfile/textfiletest"
 )
 
-func written(t *testing.T, c Config) string {
+func toYAML(t *testing.T, c Config) string {
 	text, err := yaml.Marshal(c)
 	require.NoError(t, err)
 	return string(text)
 }
 
-// requireHandedOn checks that the services can read settings as `coppice up` writes them.
-func requireHandedOn(t *testing.T, c Config) {
-	again, err := load(t, written(t, c))
+// requireRoundTrip checks that the services can read settings as `coppice up` writes them.
+func requireRoundTrip(t *testing.T, c Config) {
+	again, err := load(t, toYAML(t, c))
 	require.NoError(t, err)
 	c.Node.Drivers, c.Snapshotter, c.Credentials = again.Node.Drivers, again.Snapshotter, again.Credentials // A plugin's 1.0 comes back as 1.
-	require.Equal(t, written(t, c), written(t, again))
+	require.Equal(t, toYAML(t, c), toYAML(t, again))
 }
 
 func FuzzFile(f *testing.F) {
@@ -34,11 +34,11 @@ func FuzzFile(f *testing.F) {
 		if err != nil {
 			return
 		}
-		requireHandedOn(t, c)
+		requireRoundTrip(t, c)
 		for how, saved := range textfiletest.OnWindows(text) {
 			same, err := load(t, string(saved))
 			require.NoError(t, err, how)
-			require.Equal(t, written(t, c), written(t, same), how)
+			require.Equal(t, toYAML(t, c), toYAML(t, same), how)
 		}
 	})
 }
@@ -64,8 +64,8 @@ func FuzzEnvironment(f *testing.F) {
 		if c, err := read(value); err == nil && c.Check() == nil {
 			same, err := read(value + "\r")
 			require.NoError(t, err)
-			require.Equal(t, written(t, c), written(t, same))
-			requireHandedOn(t, c)
+			require.Equal(t, toYAML(t, c), toYAML(t, same))
+			requireRoundTrip(t, c)
 		}
 	})
 }

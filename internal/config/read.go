@@ -13,11 +13,11 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// origins says where each setting that was given comes from, by its dotted name.
+// origins maps a setting's dotted name to the file and line, or the variable, that set it.
 type origins map[string]string
 
-// Read returns the defaults, under the file at path if that is not empty, under the
-// environment, and checks the result.
+// Read returns validated settings. The environment overrides the file at path, which overrides the
+// defaults. An empty path means no file.
 func Read(path string) (Config, error) {
 	c, given := Default(), origins{}
 	if path != "" {
@@ -31,7 +31,7 @@ func Read(path string) (Config, error) {
 	return c, given.locate(c.problems())
 }
 
-// Load reads the file at path over what c holds, and checks the result.
+// Load applies the file at path to c, and validates the result.
 func (c *Config) Load(path string) error {
 	given := origins{}
 	if err := c.decode(path, given); err != nil {
@@ -40,7 +40,7 @@ func (c *Config) Load(path string) error {
 	return given.locate(c.problems())
 }
 
-// Check refuses values that no service could use.
+// Check returns an error if any setting is invalid.
 func (c *Config) Check() error { return origins{}.locate(c.problems()) }
 
 var (
@@ -48,7 +48,7 @@ var (
 	wrongType    = regexp.MustCompile(`cannot unmarshal .* into (.+)`)
 )
 
-// reword says in the reference page's terms what the library says in Go's.
+// reword rewrites a YAML error in terms of settings instead of Go types.
 func reword(err error) string {
 	text := unknownField.ReplaceAllString(strings.TrimPrefix(err.Error(), "yaml: unmarshal errors:\n  "), "there is no setting $1 here")
 	return wrongType.ReplaceAllStringFunc(text, func(found string) string {
@@ -89,20 +89,21 @@ func (c *Config) decode(path string, given origins) error {
 		return fmt.Errorf("%s: line %d: a second document would be ignored: remove the ---", path, more.Line)
 	}
 	if yaml.Unmarshal(text, &tree) == nil && len(tree.Content) > 0 {
-		given.note(path, "", tree.Content[0])
+		given.record(path, "", tree.Content[0])
 	}
 	return nil
 }
 
-func (o origins) note(path, prefix string, section *yaml.Node) {
+func (o origins) record(path, prefix string, section *yaml.Node) {
 	for i := 0; section.Kind == yaml.MappingNode && i < len(section.Content); i += 2 {
 		key := section.Content[i]
 		o[prefix+key.Value] = fmt.Sprintf("%s: line %d", path, key.Line)
-		o.note(path, prefix+key.Value+".", section.Content[i+1])
+		o.record(path, prefix+key.Value+".", section.Content[i+1])
 	}
 }
 
-// locate puts before each problem the origin of the first given setting that it names.
+// locate joins problems into an error, and prefixes each with the origin of the first setting that
+// it mentions.
 func (o origins) locate(problems []string) error {
 	var all []error
 	for _, problem := range problems {

@@ -44,7 +44,7 @@ func TestBadFileIsRefusedWithItsCause(t *testing.T) {
 	}
 }
 
-func TestTheEnvironmentGoesOverTheFile(t *testing.T) {
+func TestEnvironmentOverridesFile(t *testing.T) {
 	for name, value := range map[string]string{
 		"NODE__POOL_SIZE": "7\r", "SCHEDULER__LISTEN": "[::1]:1", "FLEET__JOIN": `["a:1", "b:2"]`, "SCHEDULER__TLS__KEY_FILE": "key # 1",
 		"SNAPSHOTTER__STORAGE": "{name: s3, settings: {region: here}}", "SNAPSHOTTER__STORAGE__SETTINGS__SECRET": "a: b # c",
@@ -61,7 +61,7 @@ func TestTheEnvironmentGoesOverTheFile(t *testing.T) {
 	require.Equal(t, want, c)
 }
 
-func TestABadVariableIsNamed(t *testing.T) {
+func TestErrorNamesInvalidVariable(t *testing.T) {
 	for variable, want := range map[string]string{
 		"NODE__POOL_SISE=1": "there is no such setting", "NODE__POOL_SIZE__X=1": "there is no such setting", "NODE__POOL_SIZE=-1": "node.pool_size must not be negative",
 		"NODE__GUEST_TIMEOUT=soon": "the value is not a time", "FLEET__JOIN=a:1": "the value is not a list",

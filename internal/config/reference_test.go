@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// names lists the settings under a prefix. NAME stands for a key of the operator's choice.
+// names lists the settings under a prefix. NAME stands for a map key that the operator chooses.
 func names(prefix string, kind reflect.Type) (all []string) {
 	switch {
 	case kind.Kind() == reflect.Struct:

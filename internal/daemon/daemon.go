@@ -1,5 +1,5 @@
-// Package daemon is what every service's main does: read the configuration, set
-// up logs, metrics and traces, and run until told to stop.
+// Package daemon is the common main function of the services. It reads the configuration, sets up
+// logs, metrics and traces, and runs until it gets a signal.
 package daemon
 
 import (
@@ -20,7 +20,7 @@ func Main(name string, run func(context.Context, config.Config) error) {
 	path := flag.String("config", "/etc/coppice/config.yaml", "the configuration `file`, or nothing for the environment alone")
 	flag.Parse()
 
-	// Until the configuration says otherwise.
+	// This logger is used until the configuration has been read.
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)).With("service", name))
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)

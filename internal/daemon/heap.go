@@ -1,8 +1,8 @@
 package daemon
 
-// slack is never touched, and so takes no memory, but the collector counts it.
-var slack []byte //nolint:unused // It only has to be there.
+// ballast is never written, so it uses no physical memory, but the garbage collector counts it.
+var ballast []byte //nolint:unused // It only has to be there.
 
-// CollectLessOften is for a service that relays streams. With a heap of a few MiB it
-// would collect after every few messages.
-func CollectLessOften() { slack = make([]byte, 32<<20) }
+// AllocateHeapBallast makes garbage collection less frequent. A service that relays streams with a
+// heap of a few MiB would otherwise collect after every few messages.
+func AllocateHeapBallast() { ballast = make([]byte, 32<<20) }

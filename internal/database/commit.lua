@@ -1,12 +1,13 @@
--- Runs commands if every guard and cap holds. KEYS[1] marks this transaction as done, so
--- that one repeated after a lost reply succeeds without running again. Then come one key
+-- Runs commands if every guard and cap holds. KEYS[1] marks this transaction as applied, so
+-- that a retry after a lost reply succeeds without running again. It is followed by one key
 -- for each guard, two for each cap, and one for each command.
 --
--- ARGV: the number of guards; for each a hash field and the value that it must have, empty
--- for none. The number of caps; for each a hash field and what is to be added to it. Then
--- for each command its name, the number of its arguments after the key, and those.
+-- ARGV has three parts:
+--   the number of guards, then each guard's hash field and required value ('' for absent);
+--   the number of caps, then each cap's hash field and the amount to be added;
+--   each command's name, the number of its arguments after the key, and those arguments.
 --
--- It returns nothing if it was applied, 'conflict', or the field and value of a cap.
+-- It returns an empty list on success, 'conflict', or the field and value of the exceeded cap.
 if redis.call('EXISTS', KEYS[1]) == 1 then
   return {}
 end

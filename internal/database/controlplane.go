@@ -11,26 +11,26 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-// rereadAfter is how long an id is used before Redis, which may have been emptied, is asked
-// again, and also how long that answer is waited for.
-const rereadAfter = time.Second
+// idCacheTime is how long the id is cached before it is read again, in case Redis was emptied. It
+// is also the timeout of that read.
+const idCacheTime = time.Second
 
 type controlPlane struct {
 	id   string
 	read time.Time
 }
 
-// ControlPlane returns the random id of all the services that share this database, and
-// creates it on first use. Backups leave it out, so a restored one is another control plane.
-// While Redis is unreachable it returns the last id that it read.
+// ControlPlane returns the random id shared by all services that use this database, and creates it
+// on first use. Backups omit the id, so a restored database is a different control plane. While
+// Redis is unreachable, it returns the cached id.
 func (db *DB) ControlPlane(ctx context.Context) (string, error) {
 	last := db.controlPlane.Load()
 	if last != nil {
-		if time.Since(last.read) < rereadAfter || !db.controlPlane.CompareAndSwap(last, &controlPlane{last.id, time.Now()}) {
+		if time.Since(last.read) < idCacheTime || !db.controlPlane.CompareAndSwap(last, &controlPlane{last.id, time.Now()}) {
 			return last.id, nil
 		}
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, rereadAfter)
+		ctx, cancel = context.WithTimeout(ctx, idCacheTime)
 		defer cancel()
 	}
 	id, err := Get(ctx, func() (string, error) { return db.ensureControlPlane(ctx) })
@@ -52,7 +52,7 @@ func (db *DB) ensureControlPlane(ctx context.Context) (string, error) {
 	if used, err := db.Redis.Exists(ctx, GlobalKey("organisations")).Result(); err != nil {
 		return "", err
 	} else if used == 0 {
-		id = rpc.NewControlPlane + id
+		id = rpc.FreshControlPlanePrefix + id
 	}
 	if err := db.Redis.SetNX(ctx, key, id, 0).Err(); err != nil {
 		return "", err

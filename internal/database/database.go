@@ -1,8 +1,7 @@
-// Package database is Redis as the services use it: with retries, transactions
-// and notices of change.
+// Package database wraps Redis with retries, transactions and change notifications.
 //
-// All the keys of an organisation share a hash tag, so one script can change any
-// of them together, on Redis Cluster too. No caller's text is part of a key.
+// All the keys of an organisation share a hash tag, so one script can change them atomically, on
+// Redis Cluster too. Keys never contain text supplied by a caller.
 package database
 
 import (
@@ -22,29 +21,29 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/record"
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 )
 
-// patience covers a restart of Redis.
-const patience = 10 * time.Second
+// retryFor is long enough for Redis to restart.
+const retryFor = 10 * time.Second
 
-// DB is the database.
+// DB is a connection pool to Redis.
 type DB struct {
-	// Redis is for commands inside Try.
+	// Redis is the raw client. Use it inside Retry or Get.
 	Redis   redis.UniversalClient
 	watches watches
-	// sentinel says that a master can be replaced without knowing it.
+	// sentinel is set in Sentinel mode, where a master can be replaced without noticing.
 	sentinel     bool
 	controlPlane atomic.Pointer[controlPlane]
 }
 
 // Open returns the database. It connects on first use.
 func Open(settings config.Redis) (*DB, error) {
-	// It would log each failed dial, of which Try reports the last.
+	// The library would log every failed dial. Retry reports the last one.
 	logging.Disable()
 	client, err := newClient(settings)
 	if parse, ok := errors.AsType[*url.Error](err); ok {
-		// It would quote the password.
+		// The outer error quotes the URL, including its password.
 		err = parse.Err
 	}
 	if err != nil {
@@ -53,7 +52,7 @@ func Open(settings config.Redis) (*DB, error) {
 	return &DB{Redis: client, sentinel: settings.Mode == "sentinel"}, nil
 }
 
-// newClient turns the library's retries off, since Try retries for longer.
+// newClient turns the library's retries off, since Retry replaces them.
 func newClient(settings config.Redis) (redis.UniversalClient, error) {
 	switch settings.Mode {
 	case "sentinel":
@@ -72,7 +71,7 @@ func newClient(settings config.Redis) (redis.UniversalClient, error) {
 			return nil, err
 		}
 		options.ContextTimeoutEnabled, options.MaxRetries = true, -1
-		// A master that has died redirects nobody to its successor.
+		// A dead master sends no redirect to its replacement, so poll the cluster's layout.
 		options.ClusterStateReloadInterval = time.Second
 		return redis.NewClusterClient(options), nil
 	default:
@@ -88,54 +87,54 @@ func newClient(settings config.Redis) (redis.UniversalClient, error) {
 // Close ends the connections to Redis.
 func (db *DB) Close() error { return db.Redis.Close() }
 
-// GlobalKey is a key of the whole deployment.
+// GlobalKey returns a key that belongs to no organisation.
 func GlobalKey(parts ...string) string { return "coppice:" + strings.Join(parts, ":") }
 
-// OrgKey is a key of an organisation.
+// OrgKey returns a key that belongs to an organisation.
 func OrgKey(org string, parts ...string) string {
 	return "coppice:{" + org + "}:" + strings.Join(parts, ":")
 }
 
-// Try runs commands that can be repeated, until Redis is there to answer them.
-// An absent key is not an error.
-func Try(ctx context.Context, commands func() error) error {
-	return rpc.Retry(ctx, patience, func() error {
+// Retry runs idempotent commands, and repeats them while Redis is unavailable. A missing key is not
+// an error.
+func Retry(ctx context.Context, commands func() error) error {
+	return retry.WhileUnavailable(ctx, retryFor, func() error {
 		err := commands()
-		var refusal redis.Error
+		var rejection redis.Error
 		switch {
 		case err == nil || errors.Is(err, redis.Nil):
 			return nil
 		case ctx.Err() != nil:
 			return status.FromContextError(ctx.Err()).Err()
-		case errors.As(err, &refusal) && !passing(err):
-			return status.Errorf(codes.Internal, "the database refused: %v", err)
+		case errors.As(err, &rejection) && !isTransient(err):
+			return status.Errorf(codes.Internal, "the database refused the command: %v", err)
 		default:
 			return status.Errorf(codes.Unavailable, "the database cannot be reached: %v", err)
 		}
 	})
 }
 
-// passing reports whether a refusal comes of a restart, a failover or a resharding.
-func passing(err error) bool {
+// isTransient reports whether Redis refused a command because of a restart, failover or resharding.
+func isTransient(err error) bool {
 	return slices.ContainsFunc([]string{"LOADING", "READONLY", "MASTERDOWN", "NOREPLICAS", "CLUSTERDOWN", "TRYAGAIN", "MOVED", "ASK"},
 		func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) })
 }
 
-// Get is Try for one command with a result.
+// Get is Retry for one command with a result.
 func Get[T any](ctx context.Context, command func() (T, error)) (result T, err error) {
-	err = Try(ctx, func() (err error) {
+	err = Retry(ctx, func() (err error) {
 		result, err = command()
 		return err
 	})
 	return result, err
 }
 
-// Field reads a hash's field, which is empty if it is absent.
+// Field reads a hash field. It returns "" if the field does not exist.
 func (db *DB) Field(ctx context.Context, key, name string) (string, error) {
 	return Get(ctx, func() (string, error) { return db.Redis.HGet(ctx, key, name).Result() })
 }
 
-// Fields is Field for several, in their order.
+// Fields is like Field for several fields, and returns their values in order.
 func (db *DB) Fields(ctx context.Context, key string, names ...string) ([]string, error) {
 	if len(names) == 0 {
 		return nil, nil
@@ -148,8 +147,8 @@ func (db *DB) Fields(ctx context.Context, key string, names ...string) ([]string
 	return fields, err
 }
 
-// Read decodes a hash's field into r. It returns the field too, which is empty
-// if it is absent, for Txn.Guard.
+// Read decodes a hash field into r. It also returns the raw value for Txn.Guard, which is "" if the
+// field does not exist.
 func (db *DB) Read(ctx context.Context, key, name string, r record.Record) (string, error) {
 	data, err := db.Field(ctx, key, name)
 	if err != nil || data == "" {
@@ -158,14 +157,14 @@ func (db *DB) Read(ctx context.Context, key, name string, r record.Record) (stri
 	return data, record.Unmarshal([]byte(data), r)
 }
 
-// Claim writes r into a hash's field unless another writer was first, in which
-// case r becomes what they wrote.
-func (db *DB) Claim(ctx context.Context, key, name string, r record.Record) error {
+// GetOrCreate stores r in a hash field unless the field exists, and then sets r to the stored
+// value.
+func (db *DB) GetOrCreate(ctx context.Context, key, name string, r record.Record) error {
 	data, err := record.Marshal(r)
 	if err != nil {
 		return err
 	}
-	if err := Try(ctx, func() error { return db.Redis.HSetNX(ctx, key, name, data).Err() }); err != nil {
+	if err := Retry(ctx, func() error { return db.Redis.HSetNX(ctx, key, name, data).Err() }); err != nil {
 		return err
 	}
 	_, err = db.Read(ctx, key, name, r)

@@ -8,15 +8,16 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-// layout is the version of the keys' names and types, and of every value that is not a
-// record. A new key needs no new version; a change of meaning does.
+// layout is the version of the keys' names and types, and of all values that are not versioned
+// records. Adding a key needs no new version; changing a key's meaning does.
 const layout = "1"
 
-// CheckLayout marks a new database with this build's layout, and refuses one with another.
+// CheckLayout writes this build's layout version to a new database, and returns an error if the
+// database has a different one.
 func (db *DB) CheckLayout(ctx context.Context) error {
 	key := GlobalKey("layout")
 	found, err := Get(ctx, func() (string, error) {
-		// A Redis that is full takes no write.
+		// Read first, because a full Redis refuses every write.
 		if found, err := db.Redis.Get(ctx, key).Result(); !errors.Is(err, redis.Nil) {
 			return found, err
 		}

@@ -8,10 +8,10 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// lookAgainAfter bounds the wait when a notice was lost, as Redis may lose them.
-const lookAgainAfter = 500 * time.Millisecond
+// recheckEvery bounds the wait when Redis drops a notification.
+const recheckEvery = 500 * time.Millisecond
 
-// topic is one notice on a channel, or with an empty subject all of them.
+// topic selects one message on a channel, or all of them if subject is empty.
 type topic struct{ channel, subject string }
 
 type watches struct {
@@ -19,8 +19,8 @@ type watches struct {
 	waiting map[topic]map[chan struct{}]bool
 }
 
-// Listen passes on to Until what is published on the channels that match a
-// pattern, until ctx ends.
+// Listen subscribes to the channels that match pattern, and wakes callers of WaitUntil. It returns
+// when ctx ends.
 func (db *DB) Listen(ctx context.Context, pattern string) {
 	subscription := db.Redis.PSubscribe(ctx, pattern)
 	context.AfterFunc(ctx, func() { subscription.Close() })
@@ -30,9 +30,9 @@ func (db *DB) Listen(ctx context.Context, pattern string) {
 	}
 }
 
-// Until calls check now, and again whenever subject may have been published on
-// channel, until it is done or fails. An empty subject stands for any.
-func (db *DB) Until(ctx context.Context, channel, subject string, check func() (done bool, err error)) error {
+// WaitUntil calls check now, and again whenever subject may have been published on channel, until
+// check reports done or fails. An empty subject matches any message.
+func (db *DB) WaitUntil(ctx context.Context, channel, subject string, check func() (done bool, err error)) error {
 	changed, stop := db.watches.add(topic{channel, subject})
 	defer stop()
 	for {
@@ -41,7 +41,7 @@ func (db *DB) Until(ctx context.Context, channel, subject string, check func() (
 		}
 		select {
 		case <-changed:
-		case <-time.After(lookAgainAfter):
+		case <-time.After(recheckEvery):
 		case <-ctx.Done():
 			return status.FromContextError(ctx.Err()).Err()
 		}

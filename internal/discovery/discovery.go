@@ -18,28 +18,28 @@ import (
 )
 
 const (
-	// Scheme begins the target of a connection that has a Resolver.
+	// Scheme is the scheme of gRPC targets that use Resolver.
 	Scheme = "coppice"
 
 	rereadEvery = time.Second
 	maxFileSize = 64 << 10
 )
 
-// File returns the path of an entry that is file:PATH, with an absolute path.
+// File returns the path in an entry of the form file:PATH, where PATH is absolute.
 func File(entry string) (path string, is bool) {
 	path, is = strings.CutPrefix(entry, "file:")
 	return path, is && filepath.IsAbs(path)
 }
 
-// Resolver is for grpc.WithResolvers.
+// Resolver is a gRPC name resolver, for use with grpc.WithResolvers.
 type Resolver struct {
 	// Entries are HOST:PORT.
 	Entries []string
-	// FollowFiles lets an entry be file:PATH, for a file of addresses with white space
-	// between. It is not for an address that another host has sent.
+	// FollowFiles allows entries of the form file:PATH, where the file lists addresses separated by
+	// white space. Never set it for entries received from another host.
 	FollowFiles bool
-	// VerifyHosts has each server's certificate checked for its own address, and not
-	// for the connection's target.
+	// VerifyHosts checks each server's certificate against that server's address, instead of the
+	// connection's target.
 	VerifyHosts bool
 }
 
@@ -49,21 +49,21 @@ func (Resolver) Scheme() string { return Scheme }
 // Build implements resolver.Builder.
 func (r Resolver) Build(_ resolver.Target, conn resolver.ClientConn, _ resolver.BuildOptions) (resolver.Resolver, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	go r.follow(ctx, conn)
-	return follower{stop}, nil
+	go r.watch(ctx, conn)
+	return watcher{stop}, nil
 }
 
-// follow keeps to the last addresses while a file is missing or empty, so that an outage
-// of the orchestrator is not one of Coppice.
-func (r Resolver) follow(ctx context.Context, conn resolver.ClientConn) {
+// watch sends gRPC the addresses as they change. It keeps the last ones while a file is missing or
+// empty, so that Coppice survives an outage of the orchestrator.
+func (r Resolver) watch(ctx context.Context, conn resolver.ClientConn) {
 	for last := ""; ; {
-		state, changeable, err := r.read()
+		state, hasFile, err := r.read()
 		if now := fmt.Sprint(state.Addresses); err == nil && now != last {
 			last, _ = now, conn.UpdateState(state)
 		} else if err != nil && last == "" {
 			conn.ReportError(err)
 		}
-		if !changeable {
+		if !hasFile {
 			return
 		}
 		select {
@@ -74,11 +74,11 @@ func (r Resolver) follow(ctx context.Context, conn resolver.ClientConn) {
 	}
 }
 
-func (r Resolver) read() (state resolver.State, changeable bool, err error) {
+func (r Resolver) read() (state resolver.State, hasFile bool, err error) {
 	for _, entry := range r.Entries {
 		addresses := []string{entry}
 		if path, is := File(entry); is && r.FollowFiles {
-			changeable = true
+			hasFile = true
 			addresses, err = readFile(path)
 		}
 		for _, address := range addresses {
@@ -92,7 +92,7 @@ func (r Resolver) read() (state resolver.State, changeable bool, err error) {
 	if len(state.Addresses) > 0 {
 		err = nil
 	}
-	return state, changeable, err
+	return state, hasFile, err
 }
 
 func readFile(path string) ([]string, error) {
@@ -112,7 +112,7 @@ func readFile(path string) ([]string, error) {
 		return nil, fmt.Errorf("%s names no scheduler", path)
 	}
 	for i, address := range addresses {
-		// The word is not quoted, since the wrong file may hold a secret.
+		// Do not quote the word: if the path is wrong, the file may hold a secret.
 		if host, port, _ := net.SplitHostPort(address); host == "" || port == "" {
 			return nil, fmt.Errorf("word %d of %s is not HOST:PORT", i+1, path)
 		}
@@ -120,7 +120,7 @@ func readFile(path string) ([]string, error) {
 	return addresses, nil
 }
 
-type follower struct{ stop context.CancelFunc }
+type watcher struct{ stop context.CancelFunc }
 
-func (follower) ResolveNow(resolver.ResolveNowOptions) {}
-func (f follower) Close()                              { f.stop() }
+func (watcher) ResolveNow(resolver.ResolveNowOptions) {}
+func (f watcher) Close()                              { f.stop() }

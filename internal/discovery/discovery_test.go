@@ -49,15 +49,15 @@ func TestAConnectionFollowsItsFile(t *testing.T) {
 	assert.Never(t, func() bool { return strings.Contains(reached(), "rpc error") }, rereadEvery*3/2, 100*time.Millisecond)
 }
 
-func TestABadFileIsNamed(t *testing.T) {
+func TestInvalidFileErrors(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "schedulers")
-	for text, complaint := range map[string]string{
+	for text, want := range map[string]string{
 		" \n":                               "names no scheduler",
 		"a:1 secret":                        "word 2 of",
 		strings.Repeat("a:1 ", maxFileSize): "over 65536 bytes",
 	} {
 		require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
 		_, err := readFile(path)
-		assert.ErrorContains(t, err, complaint)
+		assert.ErrorContains(t, err, want)
 	}
 }

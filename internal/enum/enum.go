@@ -1,4 +1,4 @@
-// Package enum words the values of the API's enums as people and policies see them.
+// Package enum formats the API's enum values as users and policies see them.
 package enum
 
 import (
@@ -8,12 +8,12 @@ import (
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
 
-// Word is a value's name in lower case, without its enum's prefix. One that is not known,
-// as from a newer peer, is its number.
-func Word(value protoreflect.Enum) string { return WordOf(value.Descriptor(), value.Number()) }
+// Name returns a value's name in lower case, without the enum's prefix. For an unknown value, such
+// as one from a newer peer, it returns the number.
+func Name(value protoreflect.Enum) string { return NameOf(value.Descriptor(), value.Number()) }
 
-// WordOf is Word for a value that was found by reflection.
-func WordOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
+// NameOf is like Name for a value obtained by reflection.
+func NameOf(enum protoreflect.EnumDescriptor, number protoreflect.EnumNumber) string {
 	value := enum.Values().ByNumber(number)
 	if value == nil {
 		return fmt.Sprint(number)

@@ -1,5 +1,4 @@
-// Package filename carries and orders the names of files, which are bytes and
-// need not be text.
+// Package filename encodes and compares file names, which are bytes and need not be valid UTF-8.
 package filename
 
 import (
@@ -8,17 +7,17 @@ import (
 	"unicode/utf8"
 )
 
-// Split gives a name the two fields that the API has for it: text, and its bytes
-// only if they are not UTF-8.
-func Split(name string) (text string, raw []byte) {
+// ToFields converts a name to the API's two fields: text, and raw bytes that are set only if the
+// name is not valid UTF-8.
+func ToFields(name string) (text string, raw []byte) {
 	if utf8.ValidString(name) {
 		return name, nil
 	}
 	return strings.ToValidUTF8(name, "\uFFFD"), []byte(name)
 }
 
-// Of returns the exact name that a message carries.
-func Of(message interface {
+// FromMessage returns the exact name in a message's path and raw_path fields.
+func FromMessage(message interface {
 	GetPath() string
 	GetRawPath() []byte
 },
@@ -26,8 +25,7 @@ func Of(message interface {
 	return cmp.Or(string(message.GetRawPath()), message.GetPath())
 }
 
-// Compare orders clean paths as a walk in sorted order meets them, in which
-// "a/b" comes before "a.b".
+// Compare orders clean paths as a sorted directory walk visits them, so "a/b" comes before "a.b".
 func Compare(a, b string) int {
 	for i := range min(len(a), len(b)) {
 		switch {

@@ -1,6 +1,8 @@
-// Package guestnet fixes the addresses on a sandbox's wire. Every guest has the
-// same ones, so that a snapshot fits any network slot. Suspended sessions hold
-// them in memory: they can never change.
+// Package guestnet defines the addresses on a sandbox's network link. Every guest has the same
+// ones, so a snapshot can be restored in any network slot. They can never change, because suspended
+// sessions hold them in memory.
+//
+// It is separate from sandboxnet so that the guest daemon links none of the host's network code.
 package guestnet
 
 import "net/netip"
@@ -19,6 +21,6 @@ const (
 	GatewayMAC = "02:c0:99:1c:e0:01"
 )
 
-// MaxConnections is how many of a restored guest's broken connections are reset.
-// Any others are when they next send.
+// MaxConnections limits how many of a restored guest's stale connections are reset at once. The
+// rest are reset when they next send.
 const MaxConnections = 4096

@@ -1,5 +1,5 @@
-// Package ids makes ids: 20 lower-case letters and digits, of which the first
-// three tell the kind. They fit in a DNS label, a Redis key and a file name.
+// Package ids generates ids: 20 lower-case letters and digits, of which the first three give the
+// kind. An id is valid in a DNS label, a Redis key and a file name.
 package ids
 
 import (
@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// Kind is what an id names.
+// Kind is the prefix that says what an id identifies.
 type Kind string
 
 // The kinds of id.
@@ -43,7 +43,8 @@ func (k Kind) New() string {
 	return k.For(rand.Text())
 }
 
-// For returns the id that a request id stands for, or a random one for none.
+// For derives an id from a request id, so that a retry gets the same id. If requestID is empty, the
+// id is random.
 func (k Kind) For(requestID string) string {
 	if requestID == "" {
 		return k.New()

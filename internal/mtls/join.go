@@ -12,7 +12,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
@@ -58,7 +58,7 @@ func Join(ctx context.Context, addresses []string, token string, node Identity) 
 		}
 	}
 	var joined *nodev1.JoinResponse
-	err = rpc.Retry(ctx, joinRetryTime, func() (err error) {
+	err = retry.WhileUnavailable(ctx, joinRetryTime, func() (err error) {
 		joined, err = nodev1.NewMemberServiceClient(conn).Join(ctx, request)
 		return err
 	})

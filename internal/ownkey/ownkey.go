@@ -38,7 +38,7 @@ func (b Book) Organisations(ctx context.Context) ([]string, error) {
 
 // Enter must come before an organisation's first Update.
 func (b Book) Enter(ctx context.Context, org string) error {
-	return database.Try(ctx, func() error { return b.DB.Redis.SAdd(ctx, organisationsKey, org).Err() })
+	return database.Retry(ctx, func() error { return b.DB.Redis.SAdd(ctx, organisationsKey, org).Err() })
 }
 
 // Read returns an organisation's record.
@@ -71,7 +71,7 @@ func (b Book) Update(ctx context.Context, org string, change func(Record, *datab
 // Exclusively keeps apart the changes of a key, the clearing of nodes and the end of a
 // revocation. A revocation's start does not wait for it.
 func (b Book) Exclusively(ctx context.Context, org string, do func(Record) error) error {
-	return b.DB.Exclusively(ctx, database.OrgKey(org, "encryption-lease"), func() error {
+	return b.DB.WithLock(ctx, database.OrgKey(org, "encryption-lease"), func() error {
 		r, err := b.Read(ctx, org)
 		if err != nil {
 			return err

@@ -1,4 +1,4 @@
-// Package placeholder names the worthless tokens that guests get for secrets.
+// Package placeholder derives the dummy tokens that guests get in place of secrets.
 package placeholder
 
 import (
@@ -9,9 +9,9 @@ import (
 // Prefix begins every placeholder.
 const Prefix = "coppice_"
 
-// For is the placeholder of a secret in a line of forks. It is no secret itself:
-// authority comes from the grants of the session that sends it. Suspended sessions
-// hold it in memory, so it can never change.
+// For returns the placeholder of a secret, which is the same for a session and its forks. A
+// placeholder is not secret: access depends on the grants of the session that sends it. The
+// derivation can never change, because suspended sessions hold placeholders in memory.
 func For(lineageID, name string) string {
 	sum := sha256.Sum256([]byte(lineageID + "/" + name))
 	return fmt.Sprintf("%s%x", Prefix, sum[:16])

@@ -1,4 +1,4 @@
-// Package pluginhost runs a plugin, and starts it again when it has died.
+// Package pluginhost runs a plugin, and restarts it if it dies.
 package pluginhost
 
 import (
@@ -27,21 +27,21 @@ import (
 
 const (
 	configureTimeout = time.Minute
-	// exitNotice is how long go-plugin may take to notice a death.
-	exitNotice = 250 * time.Millisecond
-	// maxAttempts stops a call that itself kills the plugin.
+	// exitDetectionTime is how long go-plugin may take to notice that a plugin has exited.
+	exitDetectionTime = 250 * time.Millisecond
+	// maxAttempts limits the retries of a call that itself crashes the plugin.
 	maxAttempts = 3
 )
 
-// These observe a plugin, which is named as KIND-NAME. They are set once, as a service starts.
+// These hooks add telemetry for a plugin, named as KIND-NAME. They are set once, when a service
+// starts.
 var (
 	ClientOptions = func(string) []grpc.DialOption { return nil }
 	Output        = func(string) io.Writer { return os.Stderr }
 )
 
-// Plugin is a gRPC connection to a plugin. Every call of every contract can be
-// repeated, so a unary call that a death cuts off is made again. A stream that
-// is cut off fails with Unavailable.
+// Plugin is a gRPC connection to a plugin. All calls in the plugin contracts are idempotent, so a
+// unary call is retried if the plugin dies during it. A stream fails with Unavailable instead.
 type Plugin struct {
 	spec Spec
 
@@ -76,7 +76,7 @@ func (p *Plugin) Invoke(ctx context.Context, method string, request, reply any, 
 			return err
 		}
 		err = running.conn.Invoke(ctx, method, request, reply, options...)
-		if attempt == maxAttempts || !running.cutOff(ctx, err) {
+		if attempt == maxAttempts || !running.diedDuring(ctx, err) {
 			return err
 		}
 	}
@@ -123,12 +123,12 @@ func (p *Plugin) running() (*process, error) {
 	return p.current, nil
 }
 
-// cutOff reports whether err came of the process's death.
-func (p *process) cutOff(ctx context.Context, err error) bool {
+// diedDuring reports whether a call failed with err because the process died.
+func (p *process) diedDuring(ctx context.Context, err error) bool {
 	if code := status.Code(err); ctx.Err() != nil || (code != codes.Unavailable && code != codes.Canceled) {
 		return false
 	}
-	for deadline := time.Now().Add(exitNotice); !p.client.Exited() && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(exitDetectionTime); !p.client.Exited() && time.Now().Before(deadline); {
 		time.Sleep(5 * time.Millisecond)
 	}
 	return p.client.Exited()
@@ -141,11 +141,11 @@ func launch(spec Spec) (*process, error) {
 	}
 	cmd := exec.Command(spec.Path)
 	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + os.TempDir()}, spec.Env...)
-	// go-plugin would let the plugin outlive a host that crashes.
+	// Without this, the plugin would outlive a host process that crashes.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	name := strings.TrimPrefix(filepath.Base(spec.Path), "coppice-")
 	client := plugin.NewClient(&plugin.ClientConfig{
-		SecureConfig:     spec.pin(),
+		SecureConfig:     spec.secureConfig(),
 		Cmd:              cmd,
 		SkipHostEnv:      true,
 		HandshakeConfig:  spec.Contract.Handshake(),
@@ -158,9 +158,9 @@ func launch(spec Spec) (*process, error) {
 	})
 
 	var conn *grpc.ClientConn
-	onLastingThread(func() { conn, err = connect(client, spec.Contract) })
+	onPermanentThread(func() { conn, err = connect(client, spec.Contract) })
 	if errors.Is(err, plugin.ErrChecksumsDoNotMatch) {
-		err = errors.New("its SHA-256 is not the one that the setting plugins pins, so it was not run")
+		err = errors.New("it was not run, because its SHA-256 differs from the one in the setting plugins")
 	}
 	if err == nil {
 		ctx, cancel := context.WithTimeout(context.Background(), configureTimeout)

@@ -21,29 +21,29 @@ import (
 
 var contract = plugins.Contract{Kind: "storage", Version: 1}
 
-// witness is a plugin that writes down its environment.
-type witness struct{}
+// envRecorder is a plugin that writes its environment to a file.
+type envRecorder struct{}
 
-func (witness) Configure(_ context.Context, setup plugins.Setup) error {
+func (envRecorder) Configure(_ context.Context, setup plugins.Setup) error {
 	return os.WriteFile(filepath.Join(setup.StateDir, "env"), []byte(strings.Join(os.Environ(), "\n")), 0o600)
 }
 
 func TestMain(m *testing.M) {
-	if version, err := strconv.Atoi(os.Getenv("SPEAKS")); err == nil {
-		plugins.Contract{Kind: contract.Kind, Version: version}.Serve(witness{}, func(*grpc.Server) {})
+	if version, err := strconv.Atoi(os.Getenv("CONTRACT_VERSION")); err == nil {
+		plugins.Contract{Kind: contract.Kind, Version: version}.Serve(envRecorder{}, func(*grpc.Server) {})
 		return
 	}
 	m.Run()
 }
 
-// install puts the witness in a folder, pinned, speaking a version.
+// install installs envRecorder with a pinned checksum, serving the given contract version.
 func install(t *testing.T, version string) Spec {
 	script := fmt.Appendf(nil, "#!/bin/sh\nexec '%s'\n", os.Args[0])
 	conf := config.Config{PluginDir: t.TempDir(), Plugins: map[string]config.Launch{
-		"storage-witness": {SHA256: fmt.Sprintf("%X", sha256.Sum256(script)), Env: map[string]string{"SPEAKS": version}},
+		"storage-recorder": {SHA256: fmt.Sprintf("%X", sha256.Sum256(script)), Env: map[string]string{"CONTRACT_VERSION": version}},
 	}}
-	require.NoError(t, os.WriteFile(filepath.Join(conf.PluginDir, "coppice-storage-witness"), script, 0o700))
-	return Find(conf, contract, config.Plugin{Name: "witness"}, t.TempDir())
+	require.NoError(t, os.WriteFile(filepath.Join(conf.PluginDir, "coppice-storage-recorder"), script, 0o700))
+	return Find(conf, contract, config.Plugin{Name: "recorder"}, t.TempDir())
 }
 
 func TestAPluginGetsOnlyTheEnvironmentThatItIsGiven(t *testing.T) {
@@ -54,11 +54,11 @@ func TestAPluginGetsOnlyTheEnvironmentThatItIsGiven(t *testing.T) {
 	defer running.Close()
 	env, err := os.ReadFile(filepath.Join(spec.StateDir, "env"))
 	require.NoError(t, err)
-	require.Contains(t, string(env), "SPEAKS=1")
+	require.Contains(t, string(env), "CONTRACT_VERSION=1")
 	require.NotRegexp(t, "AWS_|HOME=", string(env))
 }
 
-func TestAPinHoldsAtEveryStart(t *testing.T) {
+func TestChecksumIsVerifiedAtEveryStart(t *testing.T) {
 	spec := install(t, "1")
 	running, err := Start(spec)
 	require.NoError(t, err)

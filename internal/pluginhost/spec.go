@@ -18,16 +18,16 @@ import (
 type Spec struct {
 	Contract plugins.Contract
 	Path     string
-	// SHA256, if set, is what the program must hash to.
+	// SHA256, if set, is the checksum that the binary must have.
 	SHA256   string
 	Settings map[string]any
-	// StateDir is made if it is missing.
+	// StateDir is created if it is missing.
 	StateDir string
-	// Env is all of the environment that it gets, beside PATH and TMPDIR.
+	// Env is the plugin's whole environment, apart from PATH and TMPDIR.
 	Env []string
 }
 
-// Find returns how to run the plugin of that kind and name, as the operator has set it.
+// Find returns the Spec of the chosen plugin, according to the configuration.
 func Find(conf config.Config, contract plugins.Contract, choice config.Plugin, stateDir string) Spec {
 	key := contract.Kind + "-" + choice.Name
 	spec := Spec{Contract: contract, Path: Path(conf.PluginDir, contract, choice.Name), SHA256: conf.Plugins[key].SHA256, Settings: choice.Settings, StateDir: stateDir}
@@ -40,7 +40,7 @@ func Find(conf config.Config, contract plugins.Contract, choice config.Plugin, s
 	return spec
 }
 
-// Path is where the plugin of that kind and name is: in dir, or else beside the programs.
+// Path returns the path of a plugin's binary: in dir, or else next to the running program.
 func Path(dir string, contract plugins.Contract, name string) string {
 	file := "coppice-" + contract.Kind + "-" + name
 	for _, dir := range []string{dir, config.Default().PluginDir} {
@@ -56,11 +56,11 @@ func AWSEnv() []string {
 	return slices.DeleteFunc(os.Environ(), func(variable string) bool { return !strings.HasPrefix(variable, "AWS_") })
 }
 
-// pin is for one start, since go-plugin never resets its hash.
-func (s Spec) pin() *plugin.SecureConfig {
+// secureConfig must be called for each start, because go-plugin never resets the hash.
+func (s Spec) secureConfig() *plugin.SecureConfig {
 	if s.SHA256 == "" {
 		return nil
 	}
-	sum, _ := hex.DecodeString(s.SHA256) // One that is not hexadecimal matches nothing.
+	sum, _ := hex.DecodeString(s.SHA256) // An invalid checksum matches no binary.
 	return &plugin.SecureConfig{Checksum: sum, Hash: sha256.New()}
 }

@@ -5,7 +5,7 @@ import (
 	"sync"
 )
 
-var lastingThread = sync.OnceValue(func() chan<- func() {
+var permanentThread = sync.OnceValue(func() chan<- func() {
 	jobs := make(chan func())
 	go func() {
 		runtime.LockOSThread()
@@ -16,12 +16,11 @@ var lastingThread = sync.OnceValue(func() chan<- func() {
 	return jobs
 })
 
-// onLastingThread runs job on a thread that never exits. The parent-death signal
-// fires when the thread that forked ends, and the node ends threads that have
-// entered a namespace.
-func onLastingThread(job func()) {
+// onPermanentThread runs job on a thread that never exits. The parent-death signal fires when the
+// forking thread exits, and the node ends threads that have entered a namespace.
+func onPermanentThread(job func()) {
 	done := make(chan struct{})
-	lastingThread() <- func() {
+	permanentThread() <- func() {
 		defer close(done)
 		job()
 	}

@@ -8,9 +8,9 @@ import (
 	"github.com/open-policy-agent/opa/v1/ast"
 )
 
-// functions are all that a policy may call. None reads the network, a file or the
-// clock, so the same input always has the same answer and may be cached. Those
-// that make much out of little, such as numbers.range, are left out too.
+// functions are the only built-ins that a policy may call. None reads the network, files or the
+// clock, so results are deterministic and can be cached. Functions that can produce huge outputs,
+// such as numbers.range, are excluded too.
 var functions = strings.Fields(`
 	assign eq equal neq gt gte lt lte internal.member_2 internal.member_3 internal.template_string
 	plus minus mul div rem abs ceil floor round and or intersection union

@@ -37,11 +37,11 @@ var (
 	})
 )
 
-// Builtin returns the policy that allows what a session's rules name.
+// Builtin returns the default policy, which allows the hosts in a session's rules.
 func Builtin() *Policy { return builtin() }
 
-// Compile turns one Rego module, which defines `decision` or its like, into a policy. Its
-// errors are INVALID_ARGUMENT, and name the lines at fault.
+// Compile compiles a Rego module that defines `decision` or another decision rule. Errors are
+// INVALID_ARGUMENT, and include line numbers.
 func Compile(ctx context.Context, source string) (*Policy, error) {
 	if len(source) > maxSource {
 		return nil, status.Errorf(codes.InvalidArgument, "the policy has %d bytes, and the limit is %d", len(source), maxSource)
@@ -87,7 +87,7 @@ func prepare(ctx context.Context, path ast.Ref, rule string, options ...func(*re
 		rego.Query(path.Append(ast.StringTerm(rule)).String()),
 		rego.Module("builtin.rego", builtinSource),
 		rego.Capabilities(capabilities()),
-		// Otherwise a rule that denies would vanish when a function in it fails.
+		// Otherwise a deny rule would be skipped silently when a function in it fails.
 		rego.StrictBuiltinErrors(true),
 	)...).PrepareForEval(ctx)
 }

@@ -16,7 +16,7 @@ import (
 
 const maxHeaderRuleBytes = 64 << 10
 
-// IsReservedHeader reports whether a header routes or frames a request, or is not passed on.
+// IsReservedHeader reports whether a header controls routing or framing, or is hop-by-hop.
 func IsReservedHeader(name string) bool {
 	return slices.Contains([]string{
 		"accept-encoding", "connection", "content-encoding", "content-length", "expect", "host", "keep-alive",
@@ -24,8 +24,7 @@ func IsReservedHeader(name string) bool {
 	}, strings.ToLower(name))
 }
 
-// CheckHeaders returns an INVALID_ARGUMENT error for the first header rule that could not
-// do what it says.
+// CheckHeaders returns an INVALID_ARGUMENT error for the first invalid header rule.
 func CheckHeaders(egress *coppicev1.Egress) error {
 	if proto.Size(&coppicev1.Egress{Headers: egress.GetHeaders()}) > maxHeaderRuleBytes {
 		return status.Error(codes.InvalidArgument, "the header rules are over 64 KiB")
@@ -41,19 +40,19 @@ func CheckHeaders(egress *coppicev1.Egress) error {
 func checkHeader(rule *coppicev1.HeaderRule, secrets []string) error {
 	name, wild := strings.CutPrefix(rule.GetHost(), "*.")
 	switch {
-	case !IsName(name) || (wild && !strings.Contains(Canonical(name), ".")):
+	case !IsDNSName(name) || (wild && !strings.Contains(CanonicalHost(name), ".")):
 		return errors.New("the host must be a name, or *.example.com for those under it")
 	case !httpguts.ValidHeaderFieldName(rule.GetName()):
 		return errors.New("a header is given by its name alone, such as Authorization")
 	case IsReservedHeader(rule.GetName()):
-		return fmt.Errorf("%s is the gateway's to set", rule.GetName())
+		return fmt.Errorf("%s is reserved for the gateway", rule.GetName())
 	}
 	for _, part := range rule.GetValue() {
 		if !httpguts.ValidHeaderFieldValue(part.GetText()) {
 			return fmt.Errorf("the value of %s has a line break or a control character", rule.GetName())
 		}
 		if secret := part.GetSecret(); secret != "" && !slices.Contains(secrets, secret) {
-			return fmt.Errorf("the secret %.80q is not among the session's", secret)
+			return fmt.Errorf("the secret %.80q is not among the session's secrets", secret)
 		}
 	}
 	return nil

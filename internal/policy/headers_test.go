@@ -16,7 +16,7 @@ func TestHeaderRulesAreChecked(t *testing.T) {
 	}
 	assert.NoError(t, check("*.example.com", "Authorization", "Bearer ", "TOKEN"))
 	assert.ErrorContains(t, check("*.com", "X", "", "TOKEN"), "must be a name")
-	assert.ErrorContains(t, check("example.com", "HOST", "", "TOKEN"), "the gateway's to set")
+	assert.ErrorContains(t, check("example.com", "HOST", "", "TOKEN"), "reserved for the gateway")
 	assert.ErrorContains(t, check("example.com", "X", "a\r\nY: b", "TOKEN"), "line break")
 	assert.ErrorContains(t, check("example.com", "X", "", "OTHER"), "not among the session's")
 }

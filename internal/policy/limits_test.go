@@ -14,7 +14,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func TestTheLimitsOfAPolicy(t *testing.T) {
+func TestPolicySizeLimits(t *testing.T) {
 	source := "package p\ndecision := {\"verdict\": \"allow\", \"rule\": input.text, \"reason\": input.text}\n"
 	source += strings.Repeat("#", 256*units.KiB-len(source))
 	_, err := policy.Compile(t.Context(), source+"#")
@@ -29,7 +29,7 @@ func TestTheLimitsOfAPolicy(t *testing.T) {
 	}
 }
 
-func TestTheLimitOfHeaderRules(t *testing.T) {
+func TestHeaderRulesSizeLimit(t *testing.T) {
 	part := &coppicev1.HeaderPart_Text{Text: strings.Repeat("x", 64*units.KiB)}
 	egress := &coppicev1.Egress{Headers: []*coppicev1.HeaderRule{{Host: "api.test", Name: "X", Value: []*coppicev1.HeaderPart{{Part: part}}}}}
 	part.Text = part.Text[proto.Size(egress)-64*units.KiB:]

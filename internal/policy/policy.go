@@ -1,5 +1,5 @@
-// Package policy compiles and evaluates the Rego that decides what a session may
-// do. docs/policy.md describes its input and result, which are frozen.
+// Package policy compiles and evaluates the Rego that decides what a session may do. Its input and
+// result are a stable interface, described in docs/policy.md.
 package policy
 
 import (
@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// ErrorRule is the rule of a denial that came of a failure, not of an answer.
+	// ErrorRule is the rule name of a denial caused by an evaluation error.
 	ErrorRule = "error"
 
 	timeLimit = time.Second
@@ -24,8 +24,8 @@ const (
 	maxText = 1024
 )
 
-// These actions are each decided by a rule of their own, so that a policy is asked
-// only about those that its author had in mind. All others go to networkRule.
+// Each of these actions has a rule of its own, so a policy decides only the kinds of action that
+// its author wrote rules for. All other actions use networkRule.
 const (
 	Command   = "command"
 	File      = "file"
@@ -45,12 +45,12 @@ func ruleFor(action any) string {
 
 // Policy is compiled Rego. It is safe for concurrent use.
 type Policy struct {
-	// queries holds the rules that it defines, by name.
+	// queries holds the decision rules that the policy defines, by name.
 	queries map[string]rego.PreparedEvalQuery
 }
 
-// Judges reports whether the policy, which may be nil, has a rule for an action.
-func (p *Policy) Judges(action any) bool {
+// HasRuleFor reports whether the policy, which may be nil, has a rule for an action.
+func (p *Policy) HasRuleFor(action any) bool {
 	if p == nil {
 		return false
 	}
@@ -85,7 +85,7 @@ func (p *Policy) Decide(ctx context.Context, input map[string]any) *coppicev1.De
 	return readDecision(results[0].Expressions[0].Value)
 }
 
-// readDecision ignores keys that it does not know, so that results can grow.
+// readDecision ignores unknown keys, so that later versions can add some.
 func readDecision(result any) *coppicev1.Decision {
 	fields, _ := result.(map[string]any)
 	rule, _ := fields["rule"].(string)
@@ -93,7 +93,7 @@ func readDecision(result any) *coppicev1.Decision {
 	if rule == "" {
 		rule = "policy"
 	}
-	decision := &coppicev1.Decision{Rule: clip(rule), Reason: clip(reason), Uninspected: fields["uninspected"] == true}
+	decision := &coppicev1.Decision{Rule: truncate(rule), Reason: truncate(reason), Uninspected: fields["uninspected"] == true}
 	switch fields["verdict"] {
 	case "allow":
 		decision.Verdict = coppicev1.Verdict_VERDICT_ALLOW
@@ -112,27 +112,27 @@ func readDecision(result any) *coppicev1.Decision {
 
 // Deny returns a denial.
 func Deny(rule, reason string) *coppicev1.Decision {
-	return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_DENY, Rule: clip(rule), Reason: clip(reason)}
+	return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_DENY, Rule: truncate(rule), Reason: truncate(reason)}
 }
 
-// Allows reports whether a decision lets its subject go ahead.
+// Allows reports whether a decision allows the action.
 func Allows(decision *coppicev1.Decision) bool {
 	return decision.GetVerdict() == coppicev1.Verdict_VERDICT_ALLOW
 }
 
-// Asks reports whether a decision leaves its subject to a person.
+// Asks reports whether a decision requires a person's approval.
 func Asks(decision *coppicev1.Decision) bool {
 	return decision.GetVerdict() == coppicev1.Verdict_VERDICT_ASK
 }
 
-// Denies reports whether a decision is neither.
+// Denies reports whether a decision neither allows nor asks.
 func Denies(decision *coppicev1.Decision) bool { return !Allows(decision) && !Asks(decision) }
 
-// Stricter reports whether a lets less happen than b.
+// Stricter reports whether a is stricter than b.
 func Stricter(a, b *coppicev1.Decision) bool {
 	return Denies(a) && !Denies(b) || Asks(a) && Allows(b)
 }
 
-func clip(text string) string {
+func truncate(text string) string {
 	return strings.Clone(strings.ToValidUTF8(text[:min(len(text), maxText)], ""))
 }

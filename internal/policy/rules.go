@@ -16,23 +16,24 @@ import (
 const maxNameLength = 253
 
 var (
-	// A name does not end in a number, which some resolvers would take for an address.
+	// The last label must not start with a digit, or some resolvers would parse the name as an
+	// address.
 	namePattern   = regexp.MustCompile(`^([A-Za-z0-9_-]{1,63}\.)*[A-Za-z_][A-Za-z0-9_-]{0,62}$`)
 	methodPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z-]{0,31}$`)
 )
 
-// Canonical is a host as policies see it: in lower case, with no final dot.
-func Canonical(host string) string {
+// CanonicalHost returns a host as policies see it: in lower case, with no final dot.
+func CanonicalHost(host string) string {
 	return strings.ToLower(strings.TrimSuffix(host, "."))
 }
 
-// IsName reports whether host is a DNS name in ASCII, and not an address.
-func IsName(host string) bool {
+// IsDNSName reports whether host is a DNS name in ASCII, and not an address.
+func IsDNSName(host string) bool {
 	host = strings.TrimSuffix(host, ".")
 	return len(host) <= maxNameLength && namePattern.MatchString(host)
 }
 
-// Ports are those that a rule names.
+// Ports returns the ports that a rule lists, or the default ones.
 func Ports(rule *coppicev1.HostRule) []uint32 {
 	if len(rule.GetPorts()) == 0 && !rule.GetOtherPorts() {
 		return []uint32{80, 443}
@@ -40,8 +41,7 @@ func Ports(rule *coppicev1.HostRule) []uint32 {
 	return rule.GetPorts()
 }
 
-// CheckRules returns an INVALID_ARGUMENT error for the first rule that could not
-// do what it says.
+// CheckRules returns an INVALID_ARGUMENT error for the first invalid rule.
 func CheckRules(rules []*coppicev1.HostRule) error {
 	type endpoint struct {
 		host string
@@ -53,7 +53,7 @@ func CheckRules(rules []*coppicev1.HostRule) error {
 			return status.Errorf(codes.InvalidArgument, "cannot allow %q: %v", rule.GetHost(), err)
 		}
 		for _, port := range Ports(rule) {
-			at := endpoint{Canonical(rule.GetHost()), port}
+			at := endpoint{CanonicalHost(rule.GetHost()), port}
 			if was, seen := opaque[at]; seen && was != rule.GetOpaque() {
 				return status.Errorf(codes.InvalidArgument, "port %d of %s is allowed both opaque and inspected; keep one of the two rules", port, at.host)
 			}
@@ -68,7 +68,7 @@ func checkRule(rule *coppicev1.HostRule) error {
 		return errors.New("the methods in an opaque connection cannot be seen; leave out one or the other")
 	}
 	if rule.GetOtherPorts() && len(rule.GetPorts()) > 0 {
-		return errors.New("a rule for all other ports names none")
+		return errors.New("a rule for all other ports cannot also list ports")
 	}
 	for _, method := range rule.GetMethods() {
 		if !methodPattern.MatchString(method) {
@@ -84,9 +84,9 @@ func checkRule(rule *coppicev1.HostRule) error {
 }
 
 func checkHost(host string) error {
-	network, isNetwork := Network(host)
+	network, isNetwork := ParseNetwork(host)
 	switch {
-	case host == "*" || IsName(strings.TrimPrefix(host, "*.")):
+	case host == "*" || IsDNSName(strings.TrimPrefix(host, "*.")):
 		return nil
 	case isNetwork && !network.Addr().Is4():
 		return errors.New("sandboxes have no IPv6; allow the host by name")
@@ -102,8 +102,8 @@ func checkHost(host string) error {
 	return errors.New("a host is a name in ASCII (xn-- for other scripts), *.NAME, *, an IPv4 address or a CIDR")
 }
 
-// Network reads a rule's host as an address or a CIDR, if it is one.
-func Network(host string) (netip.Prefix, bool) {
+// ParseNetwork parses a rule's host as an IP address or a CIDR, and reports whether it is one.
+func ParseNetwork(host string) (netip.Prefix, bool) {
 	if address, err := netip.ParseAddr(host); err == nil {
 		return netip.PrefixFrom(address, address.BitLen()), true
 	}

@@ -18,7 +18,7 @@ type Record interface {
 	GetVersion() uint32
 }
 
-// Marshal stamps r with the version and encodes it.
+// Marshal sets r's version and encodes it.
 func Marshal(r Record) ([]byte, error) {
 	message := r.ProtoReflect()
 	message.Set(message.Descriptor().Fields().ByName("version"), protoreflect.ValueOfUint32(Version))

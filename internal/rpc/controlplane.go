@@ -10,14 +10,14 @@ import (
 const (
 	controlPlaneKey = "coppice-control-plane"
 
-	// NewControlPlane begins the id of a control plane that started with an empty Redis, and
-	// so cannot have written a bucket that has sessions but names no owner.
-	NewControlPlane = "new-"
+	// FreshControlPlanePrefix starts the id of a control plane that began with an empty Redis. Such
+	// a control plane cannot have written a bucket that has sessions but no recorded owner.
+	FreshControlPlanePrefix = "new-"
 )
 
-// AsControlPlane marks the unary calls on a connection to the snapshotter with the caller's
-// control plane. The snapshotter lets only the bucket's owner change it.
-func AsControlPlane(id func(context.Context) (string, error)) grpc.DialOption {
+// SendControlPlane adds the caller's control plane id to every unary call on a connection to the
+// snapshotter, which lets only the bucket's owner change the bucket.
+func SendControlPlane(id func(context.Context) (string, error)) grpc.DialOption {
 	return grpc.WithChainUnaryInterceptor(func(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 		own, err := id(ctx)
 		if err != nil {
@@ -27,13 +27,14 @@ func AsControlPlane(id func(context.Context) (string, error)) grpc.DialOption {
 	})
 }
 
-// WithControlPlane marks the calls made with the result, as AsControlPlane does.
+// WithControlPlane adds a control plane id to outgoing calls.
 func WithControlPlane(ctx context.Context, id string) context.Context {
 	return metadata.AppendToOutgoingContext(ctx, controlPlaneKey, id)
 }
 
-// ControlPlane is the id that an incoming call was marked with. A node's own calls have none.
-func ControlPlane(ctx context.Context) string {
+// IncomingControlPlane returns the id sent with WithControlPlane. It is empty for a node's own
+// calls.
+func IncomingControlPlane(ctx context.Context) string {
 	if values := metadata.ValueFromIncomingContext(ctx, controlPlaneKey); len(values) > 0 {
 		return values[0]
 	}

@@ -21,34 +21,34 @@ import (
 )
 
 const (
-	// streamWindow is fixed because a guest keeps only so much output behind its
-	// reader: all that is in flight must fit, or a reconnect would lose some.
+	// streamWindow is fixed because a guest retains only a limited amount of output that it has
+	// already sent. Everything in flight must fit in that, or a reconnect would lose data.
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
 
-	// writeBuffer lets a whole step of a stream leave in one system call. Connections share them.
+	// writeBuffer is large enough to write a stream's largest message in one system call.
+	// Connections share these buffers.
 	writeBuffer = 256 << 10
 
-	// A service that hangs is given up on like one that died: calls to it fail once
-	// it has left a ping unanswered.
+	// Calls to a hung service fail once it has left a ping unanswered.
 	pingEvery, pingTimeout = 10 * time.Second, 20 * time.Second
 
 	// drainTime is how long calls in progress get when a service stops.
 	drainTime = time.Second
 )
 
-// MaxLedgerEntry is the size of a message that fits any session with its snapshots' records.
+// MaxLedgerEntry is a message size limit that fits any session with its snapshots' records.
 const MaxLedgerEntry = 32 << 20
 
-// These observe every server, and every connection to another service. They are set once,
-// as a service starts.
+// These options add telemetry to every server, and to every connection to another service. They are
+// set once, when a service starts.
 var (
 	ServerOptions []grpc.ServerOption
 	ClientOptions []grpc.DialOption
 )
 
-// gRPC's own pool gives every message over 32 KiB a buffer of 1 MiB, and clears all of it.
+// gRPC's default pool gives every message over 32 KiB a 1 MiB buffer, and zeroes all of it.
 func init() {
 	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(256, 4<<10, 16<<10, 32<<10, 65<<10, 129<<10, 257<<10, 513<<10, 1<<20))
 }
@@ -63,13 +63,13 @@ func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	)...)
 }
 
-// Dial returns a connection to another service. It connects on first use, and
-// comes back quickly after that service restarts.
+// Dial returns a connection to another service. It connects on first use, and reconnects quickly
+// after that service restarts.
 func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
 	return DialGuest(address, slices.Concat(ClientOptions, options)...)
 }
 
-// DialGuest is Dial for a peer that must learn nothing of traces.
+// DialGuest is like Dial, but sends no trace context to the peer.
 func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
 	return grpc.NewClient(address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -86,8 +86,8 @@ func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, er
 	}, options...)...)
 }
 
-// Listen opens a service's private address, for callers on its own host. It is a
-// Unix socket, whose directory decides who may connect.
+// Listen opens a service's private Unix socket, for callers on the same host. The permissions of
+// its directory decide who may connect.
 func Listen(address string) (net.Listener, error) {
 	path, ok := strings.CutPrefix(address, "unix:")
 	if !ok {
@@ -106,15 +106,15 @@ func Listen(address string) (net.Listener, error) {
 	return listener, nil
 }
 
-// ListenAnywhere is Listen for an address that may also be HOST:PORT.
-func ListenAnywhere(address string) (net.Listener, error) {
+// ListenTCPOrUnix is like Listen, but also accepts HOST:PORT.
+func ListenTCPOrUnix(address string) (net.Listener, error) {
 	if strings.HasPrefix(address, "unix:") {
 		return Listen(address)
 	}
 	return net.Listen("tcp", address)
 }
 
-// Serve runs server until ctx ends. Streams are then cut, for callers to resume.
+// Serve runs server until ctx ends. Open streams are then closed, and callers resume them.
 func Serve(ctx context.Context, server *grpc.Server, listener net.Listener) error {
 	stop := context.AfterFunc(ctx, func() {
 		cut := time.AfterFunc(drainTime, server.Stop)

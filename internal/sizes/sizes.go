@@ -1,21 +1,21 @@
-// Package sizes does sums on sandboxes' sizes.
+// Package sizes adds and compares sandbox sizes.
 package sizes
 
 import coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 
-// Sum is a and b together.
+// Sum returns a + b.
 func Sum(a, b *coppicev1.Size) *coppicev1.Size {
 	return &coppicev1.Size{Cpus: a.GetCpus() + b.GetCpus(), MemoryBytes: a.GetMemoryBytes() + b.GetMemoryBytes(), DiskBytes: a.GetDiskBytes() + b.GetDiskBytes()}
 }
 
-// Max is the least size that both fit in.
+// Max returns the smallest size that both a and b fit in.
 func Max(a, b *coppicev1.Size) *coppicev1.Size {
 	return &coppicev1.Size{
 		Cpus: max(a.GetCpus(), b.GetCpus()), MemoryBytes: max(a.GetMemoryBytes(), b.GetMemoryBytes()), DiskBytes: max(a.GetDiskBytes(), b.GetDiskBytes()),
 	}
 }
 
-// Excess names a part of size that is over limit, and is empty if it fits.
+// Excess names a resource in which size exceeds limit, or returns "" if size fits.
 func Excess(size, limit *coppicev1.Size) string {
 	switch {
 	case size.GetMemoryBytes() > limit.GetMemoryBytes():
@@ -29,10 +29,10 @@ func Excess(size, limit *coppicev1.Size) string {
 	}
 }
 
-// Equal reports whether a and b are one size.
+// Equal reports whether a and b are the same size.
 func Equal(a, b *coppicev1.Size) bool { return Fit(a, b) && Fit(b, a) }
 
-// Fit reports whether sizes together are within a limit. It allocates nothing.
+// Fit reports whether the sum of sizes is within limit. It does not allocate.
 func Fit(limit *coppicev1.Size, sizes ...*coppicev1.Size) bool {
 	var total coppicev1.Size
 	for _, size := range sizes {

@@ -8,17 +8,17 @@ import (
 	"go.opentelemetry.io/otel/trace"
 )
 
-// BeginRequest is Begin for an HTTP request, within its caller's trace if it names one.
-func BeginRequest(r *http.Request) (*http.Request, *Span) {
+// StartHTTPSpan starts the server span of an HTTP request, in the caller's trace if there is one.
+func StartHTTPSpan(r *http.Request) (*http.Request, *Span) {
 	if tracing == nil {
 		return r, nil
 	}
-	ctx, span := begin(join(r.Context(), r.Header.Get(parentHeader)), "HTTP", trace.SpanKindServer)
+	ctx, span := startSpan(extractParent(r.Context(), r.Header.Get(parentHeader)), "HTTP", trace.SpanKindServer)
 	return r.WithContext(ctx), span
 }
 
-// EndRequest ends such a span, whose route is known only now.
-func (s *Span) EndRequest(route string, status int) {
+// EndHTTP ends a span from StartHTTPSpan, and names it after the route that matched.
+func (s *Span) EndHTTP(route string, status int) {
 	if s == nil {
 		return
 	}

@@ -11,13 +11,13 @@ import (
 	pluginv1 "github.com/coppice/coppice/proto/coppice/plugin/v1"
 )
 
-func TestTheLimitOfAPluginsSteps(t *testing.T) {
+func TestPluginStepLimit(t *testing.T) {
 	for _, steps := range []int{16, 17} {
 		recorder := record(t, 1)
-		told, err := proto.Marshal(&pluginv1.Timeline{Steps: slices.Repeat([]*pluginv1.Step{{Name: "step"}}, steps)})
+		encoded, err := proto.Marshal(&pluginv1.Timeline{Steps: slices.Repeat([]*pluginv1.Step{{Name: "step"}}, steps)})
 		require.NoError(t, err)
-		ctx, _ := Begin(t.Context(), "work")
-		tracing.replay(ctx, "plugin", "call", string(told))
+		ctx, _ := StartSpan(t.Context(), "work")
+		tracing.recordTimeline(ctx, "plugin", "call", string(encoded))
 		assert.Len(t, recorder.Ended(), 1+16)
 	}
 }

@@ -25,7 +25,7 @@ func setLog(output io.Writer, service string, settings config.Config) error {
 	return nil
 }
 
-// tracedHandler names the trace of a record's context.
+// tracedHandler adds the trace and span ids from the context to each log record.
 type tracedHandler struct{ slog.Handler }
 
 func (h tracedHandler) Handle(ctx context.Context, record slog.Record) error {
@@ -44,7 +44,7 @@ func (h tracedHandler) WithGroup(name string) slog.Handler {
 	return tracedHandler{h.Handler.WithGroup(name)}
 }
 
-// pluginLog makes a record of each line that a plugin writes.
+// pluginLog returns a writer that logs each line of a plugin's output.
 func pluginLog(plugin string) io.Writer { return lineLog{slog.With("plugin", plugin)} }
 
 type lineLog struct{ *slog.Logger }

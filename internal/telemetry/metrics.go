@@ -20,7 +20,8 @@ const (
 	scrapeTime = 30 * time.Second
 )
 
-// latencies are in seconds: from a command in a running sandbox to a large upload.
+// latencies are histogram buckets in seconds, from a command in a running sandbox to a large
+// upload.
 var latencies = []float64{.001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300}
 
 // NewCounter registers the counter coppice_NAME.
@@ -28,15 +29,15 @@ func NewCounter(name, help string, labels ...string) *prometheus.CounterVec {
 	return promauto.NewCounterVec(prometheus.CounterOpts{Namespace: namespace, Name: name, Help: help}, labels)
 }
 
-// NewLatency registers the histogram coppice_NAME, of seconds.
+// NewLatency registers the histogram coppice_NAME, in seconds.
 func NewLatency(name, help string, labels ...string) *prometheus.HistogramVec {
 	return promauto.NewHistogramVec(prometheus.HistogramOpts{Namespace: namespace, Name: name, Help: help, Buckets: latencies}, labels)
 }
 
-// Scrape takes the values that are read when Prometheus asks.
+// Scrape collects the metrics that are computed when Prometheus scrapes.
 type Scrape chan<- prometheus.Metric
 
-// OnScrape has read called for each scrape.
+// OnScrape registers read to be called for each scrape.
 func OnScrape(read func(Scrape)) { prometheus.MustRegister(scraper(read)) }
 
 type scraper func(Scrape)
@@ -44,28 +45,28 @@ type scraper func(Scrape)
 func (scraper) Describe(chan<- *prometheus.Desc)           {}
 func (s scraper) Collect(metrics chan<- prometheus.Metric) { s(metrics) }
 
-// Put gives a value of coppice_NAME, which is a counter if that ends in _total. The
-// labels are names and values in turn.
+// Put reports a value of coppice_NAME: a counter if the name ends in _total, and otherwise a gauge.
+// labels alternates names and values.
 func (s Scrape) Put(name, help string, value float64, labels ...string) {
-	kind, named := prometheus.GaugeValue, prometheus.Labels{}
+	kind, labelValues := prometheus.GaugeValue, prometheus.Labels{}
 	if strings.HasSuffix(name, "_total") {
 		kind = prometheus.CounterValue
 	}
 	for ; len(labels) > 0; labels = labels[2:] {
-		named[labels[0]] = strings.ToValidUTF8(labels[1], "?")
+		labelValues[labels[0]] = strings.ToValidUTF8(labels[1], "?")
 	}
-	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(namespace+"_"+name, help, nil, named), kind, value)
+	s <- prometheus.MustNewConstMetric(prometheus.NewDesc(namespace+"_"+name, help, nil, labelValues), kind, value)
 }
 
-// OneIf is a truth as a metric's value.
-func OneIf(truth bool) float64 {
-	if truth {
+// BoolValue returns 1 for true and 0 for false.
+func BoolValue(b bool) float64 {
+	if b {
 		return 1
 	}
 	return 0
 }
 
-// EnumLabel is a value's name after the prefix, in lower case.
+// EnumLabel returns an enum value's name in lower case, without prefix.
 func EnumLabel(value protoreflect.Enum, prefix string) string {
 	known := value.Descriptor().Values().ByNumber(value.Number())
 	if known == nil {
@@ -74,8 +75,8 @@ func EnumLabel(value protoreflect.Enum, prefix string) string {
 	return strings.ToLower(strings.TrimPrefix(string(known.Name()), prefix))
 }
 
-// serveMetrics labels every series with the service, so that they look the same
-// whether a host's services are one target or several.
+// serveMetrics adds a service label to every series, so that series look the same whether a host's
+// services are one scrape target or several.
 func serveMetrics(listener net.Listener, service string) error {
 	labelled := prometheus.GathererFunc(func() ([]*model.MetricFamily, error) {
 		families, err := prometheus.DefaultGatherer.Gather()

@@ -20,36 +20,36 @@ var (
 	pluginCallTimes = NewLatency("plugin_call_duration_seconds", "How long calls to plugins took.", "plugin", "method")
 )
 
-// pluginOptions observes the calls to a plugin, which is named as KIND-NAME.
+// pluginOptions adds metrics and traces to the calls to a plugin, named as KIND-NAME.
 func pluginOptions(plugin string) []grpc.DialOption {
-	return observer(func(ctx context.Context, fullMethod string) (context.Context, []grpc.CallOption) {
+	return clientHook(func(ctx context.Context, fullMethod string) (context.Context, []grpc.CallOption) {
 		if !strings.HasPrefix(fullMethod, "/coppice.") {
-			return ctx, nil // It is go-plugin's own.
+			return ctx, nil // Skip go-plugin's internal calls.
 		}
 		var trailer metadata.MD
 		method, began := fullMethod[strings.LastIndex(fullMethod, "/")+1:], time.Now()
-		ctx, span := call(ctx, fullMethod)
+		ctx, span := startClientSpan(ctx, fullMethod)
 		return ctx, []grpc.CallOption{grpc.Trailer(&trailer), grpc.OnFinish(func(err error) {
 			pluginCalls.WithLabelValues(plugin, method, codeLabel(err)).Inc()
 			pluginCallTimes.WithLabelValues(plugin, method).Observe(time.Since(began).Seconds())
-			if told := trailer[plugins.TimelineKey]; span != nil && len(told) > 0 {
-				tracing.replay(ctx, plugin, fullMethod[1:], told[0])
+			if encoded := trailer[plugins.TimelineKey]; span != nil && len(encoded) > 0 {
+				tracing.recordTimeline(ctx, plugin, fullMethod[1:], encoded[0])
 			}
 			span.End(err)
 		})}
 	}).options()
 }
 
-// replay makes spans, in a plugin's name, of what it says that it did in a call. So a
-// plugin needs no exporter, and no way to the receiver.
-func (t *tracers) replay(ctx context.Context, plugin, method, told string) {
+// recordTimeline turns the timeline that a plugin returned into spans under the plugin's name.
+// Plugins therefore need no exporter and no access to the trace receiver.
+func (t *tracers) recordTimeline(ctx context.Context, plugin, method, encoded string) {
 	var timeline pluginv1.Timeline
-	if proto.Unmarshal([]byte(told), &timeline) != nil {
+	if proto.Unmarshal([]byte(encoded), &timeline) != nil {
 		return
 	}
 	tracer, ok := t.plugins.Load(plugin)
 	if !ok {
-		tracer, _ = t.plugins.LoadOrStore(plugin, t.named("coppice-"+plugin))
+		tracer, _ = t.plugins.LoadOrStore(plugin, t.tracerFor("coppice-"+plugin))
 	}
 	record := func(ctx context.Context, name string, kind trace.SpanKind, step *pluginv1.Step) context.Context {
 		ctx, span := tracer.(trace.Tracer).Start(ctx, name, trace.WithSpanKind(kind), trace.WithTimestamp(step.GetStartTime().AsTime()))

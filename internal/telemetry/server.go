@@ -17,15 +17,15 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// unknown is the label in place of what a caller has made up.
+// unknown is the label for a value that a peer made up, which would otherwise create a new series.
 const unknown = "unknown"
 
 var (
 	calls     = NewCounter("calls_total", "Calls that the service has answered.", "method", "code")
 	callTimes = NewLatency("call_duration_seconds", "How long calls took, and streams lasted.", "method")
 
-	// pieces are the public methods that each carry a piece of a stream.
-	pieces = map[string]bool{
+	// untracedMethods are the public methods that are called once for each chunk of a stream.
+	untracedMethods = map[string]bool{
 		coppicev1.ProcessService_WriteInput_FullMethodName:     true,
 		coppicev1.ProcessService_ResizeTerminal_FullMethodName: true,
 		coppicev1.PortService_ReadConnection_FullMethodName:    true,
@@ -36,36 +36,36 @@ var (
 func serverOptions() []grpc.ServerOption {
 	return []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-			err = serve(ctx, info.FullMethod, func(ctx context.Context) error {
+			err = observeCall(ctx, info.FullMethod, func(ctx context.Context) error {
 				reply, err = handler(ctx, req)
 				return err
 			})
 			return reply, err
 		}),
 		grpc.ChainStreamInterceptor(func(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-			return serve(stream.Context(), info.FullMethod, func(ctx context.Context) error { return handler(service, streamIn{stream, ctx}) })
+			return observeCall(stream.Context(), info.FullMethod, func(ctx context.Context) error { return handler(service, streamWithContext{stream, ctx}) })
 		}),
 	}
 }
 
-type streamIn struct {
+type streamWithContext struct {
 	grpc.ServerStream
 	ctx context.Context
 }
 
-func (s streamIn) Context() context.Context { return s.ctx }
+func (s streamWithContext) Context() context.Context { return s.ctx }
 
-// serve observes a call. Only one of the public API begins a trace, which leaves out
-// reports, ticks and health checks.
-func serve(ctx context.Context, fullMethod string, handle func(context.Context) error) error {
+// observeCall records metrics and a span for an incoming call. Only public API calls start a new
+// trace, so reports, ticks and health checks are not traced.
+func observeCall(ctx context.Context, fullMethod string, handle func(context.Context) error) error {
 	var span *Span
 	method, began := methodLabel(fullMethod), time.Now()
-	if tracing != nil && !pieces[fullMethod] {
+	if tracing != nil && !untracedMethods[fullMethod] {
 		if parents := metadata.ValueFromIncomingContext(ctx, parentHeader); len(parents) > 0 {
-			ctx = join(ctx, parents[0])
+			ctx = extractParent(ctx, parents[0])
 		}
 		if inTrace(ctx) || strings.HasPrefix(method, "coppice.v1.") {
-			ctx, span = begin(ctx, method, trace.SpanKindServer, "rpc.system", "grpc")
+			ctx, span = startSpan(ctx, method, trace.SpanKindServer, "rpc.system", "grpc")
 		}
 	}
 	err := handle(ctx)
@@ -79,7 +79,7 @@ func serve(ctx context.Context, fullMethod string, handle func(context.Context) 
 	return err
 }
 
-// methodLabel is SERVICE/METHOD, if there is such a one.
+// methodLabel returns SERVICE/METHOD, or unknown if there is no such method.
 func methodLabel(fullMethod string) string {
 	method := strings.TrimPrefix(fullMethod, "/")
 	found, _ := protoregistry.GlobalFiles.FindDescriptorByName(protoreflect.FullName(strings.Replace(method, "/", ".", 1)))
@@ -89,7 +89,8 @@ func methodLabel(fullMethod string) string {
 	return method
 }
 
-// codeLabel names one of gRPC's codes. A guest may answer with any number.
+// codeLabel returns the name of err's gRPC code. A guest may answer with any number, so undefined
+// codes count as Unknown.
 func codeLabel(err error) string {
 	answer, ok := status.FromError(err)
 	if !ok {

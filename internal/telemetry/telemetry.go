@@ -1,7 +1,6 @@
-// Package telemetry is how a service is observed: logs, Prometheus' metrics and
-// OpenTelemetry's traces. No label and no span holds a user's or a guest's text.
-//
-// The guest and the command line must not import it: it would slow their start.
+// Package telemetry sets up a service's logs, Prometheus metrics and OpenTelemetry traces. Labels
+// and spans never contain text from a user or a guest. The guest daemon and the CLI must not import
+// this package, which would slow their start.
 package telemetry
 
 import (
@@ -14,14 +13,13 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-var on bool
+var enabled bool
 
-// On reports whether metrics or traces have anywhere to go. What is done for each
-// request asks first.
-func On() bool { return on }
+// Enabled reports whether metrics or traces are configured. Check it before doing per-request work.
+func Enabled() bool { return enabled }
 
-// Start observes the service as its settings ask, from now until stop. It comes before
-// any server or connection is made.
+// Start sets up telemetry according to settings. Call it before creating any server or connection,
+// and call stop on exit to flush spans.
 func Start(service string, settings config.Config) (stop func(), err error) {
 	if err := setLog(os.Stderr, service, settings); err != nil {
 		return nil, err
@@ -29,7 +27,7 @@ func Start(service string, settings config.Config) (stop func(), err error) {
 	if settings.LogFormat == "json" {
 		pluginhost.Output = pluginLog
 	}
-	if on = settings.Metrics.Listen != "" || settings.Tracing.Endpoint != ""; !on {
+	if enabled = settings.Metrics.Listen != "" || settings.Tracing.Endpoint != ""; !enabled {
 		return func() {}, nil
 	}
 	if settings.Tracing.Endpoint != "" {
@@ -40,7 +38,7 @@ func Start(service string, settings config.Config) (stop func(), err error) {
 	}
 	rpc.ServerOptions, pluginhost.ClientOptions = serverOptions(), pluginOptions
 	if settings.Metrics.Listen != "" {
-		listener, err := rpc.ListenAnywhere(settings.Metrics.Listen)
+		listener, err := rpc.ListenTCPOrUnix(settings.Metrics.Listen)
 		if err != nil {
 			return nil, fmt.Errorf("metrics.listen: %w", err)
 		}

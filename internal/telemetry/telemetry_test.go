@@ -25,56 +25,56 @@ func record(t *testing.T, ratio float64) *tracetest.SpanRecorder {
 	return recorder
 }
 
-// outsider is a plugin, or a guest, that knows nothing of traces.
-type outsider struct {
+// untracedPeer is a plugin or guest without tracing support.
+type untracedPeer struct {
 	pluginv1.UnimplementedPluginServiceServer
-	told chan metadata.MD
+	received chan metadata.MD
 }
 
-func (o outsider) Configure(ctx context.Context, _ *pluginv1.ConfigureRequest) (*pluginv1.ConfigureResponse, error) {
-	told, _ := metadata.FromIncomingContext(ctx)
-	o.told <- told
+func (o untracedPeer) Configure(ctx context.Context, _ *pluginv1.ConfigureRequest) (*pluginv1.ConfigureResponse, error) {
+	received, _ := metadata.FromIncomingContext(ctx)
+	o.received <- received
 	return &pluginv1.ConfigureResponse{}, nil
 }
 
-// callOutsider makes a call within a trace, and returns the metadata that arrived.
-func callOutsider(t *testing.T, dial func(string, ...grpc.DialOption) (*grpc.ClientConn, error), options ...grpc.DialOption) metadata.MD {
-	listener, err := rpc.ListenAnywhere("127.0.0.1:0")
+// callUntracedPeer makes a call within a trace, and returns the metadata that the peer received.
+func callUntracedPeer(t *testing.T, dial func(string, ...grpc.DialOption) (*grpc.ClientConn, error), options ...grpc.DialOption) metadata.MD {
+	listener, err := rpc.ListenTCPOrUnix("127.0.0.1:0")
 	require.NoError(t, err)
-	server, peer := grpc.NewServer(), outsider{told: make(chan metadata.MD, 1)}
+	server, peer := grpc.NewServer(), untracedPeer{received: make(chan metadata.MD, 1)}
 	pluginv1.RegisterPluginServiceServer(server, peer)
 	go func() { _ = server.Serve(listener) }()
 	defer server.Stop()
 	conn, err := dial(listener.Addr().String(), options...)
 	require.NoError(t, err)
 	defer conn.Close()
-	ctx, _ := Begin(t.Context(), "work")
+	ctx, _ := StartSpan(t.Context(), "work")
 	_, err = pluginv1.NewPluginServiceClient(conn).Configure(ctx, &pluginv1.ConfigureRequest{})
 	require.NoError(t, err)
-	return <-peer.told
+	return <-peer.received
 }
 
 func TestAPluginWithoutTracingIsTimedByItsHost(t *testing.T) {
 	recorder := record(t, 1)
-	assert.Contains(t, callOutsider(t, rpc.DialGuest, pluginOptions("storage-other")...), parentHeader)
+	assert.Contains(t, callUntracedPeer(t, rpc.DialGuest, pluginOptions("storage-other")...), parentHeader)
 	require.Len(t, recorder.Ended(), 1)
 	assert.Equal(t, "coppice.plugin.v1.PluginService/Configure", recorder.Ended()[0].Name())
 }
 
-func TestAGuestIsToldNothing(t *testing.T) {
+func TestGuestGetsNoTraceContext(t *testing.T) {
 	record(t, 1)
 	rpc.ClientOptions = clientOptions()
-	assert.Contains(t, callOutsider(t, rpc.Dial), parentHeader)
-	assert.NotContains(t, callOutsider(t, rpc.DialGuest), parentHeader)
+	assert.Contains(t, callUntracedPeer(t, rpc.Dial), parentHeader)
+	assert.NotContains(t, callUntracedPeer(t, rpc.DialGuest), parentHeader)
 }
 
-func TestManyCallsMakeFewSpans(t *testing.T) {
+func TestChildSpansAreCapped(t *testing.T) {
 	recorder := record(t, 1)
-	ctx, work := Begin(t.Context(), "work")
+	ctx, work := StartSpan(t.Context(), "work")
 	for range maxCalls + 5 {
-		out, span := call(Carry(context.Background(), ctx), coppicev1.SessionService_GetSession_FullMethodName)
+		out, span := startClientSpan(WithSpanOf(context.Background(), ctx), coppicev1.SessionService_GetSession_FullMethodName)
 		sent, _ := metadata.FromOutgoingContext(out)
-		require.NoError(t, serve(metadata.NewIncomingContext(t.Context(), sent), coppicev1.SessionService_GetSession_FullMethodName, func(context.Context) error { return nil }))
+		require.NoError(t, observeCall(metadata.NewIncomingContext(t.Context(), sent), coppicev1.SessionService_GetSession_FullMethodName, func(context.Context) error { return nil }))
 		span.End(nil)
 	}
 	work.End(nil)
@@ -82,25 +82,25 @@ func TestManyCallsMakeFewSpans(t *testing.T) {
 	assert.Contains(t, recorder.Ended()[2*maxCalls].Attributes(), attribute.Int64("coppice.calls_not_traced", 5))
 }
 
-func TestACallerCannotRaiseTheShareThatIsTraced(t *testing.T) {
+func TestCallerCannotRaiseSampleRatio(t *testing.T) {
 	for ratio, spans := range map[float64]int{0: 0, 1: 1} {
 		recorder := record(t, ratio)
 		ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs(parentHeader, "00-c0000000000000000000000000000001-00000000000000aa-01"))
-		require.NoError(t, serve(ctx, coppicev1.SessionService_GetSession_FullMethodName, func(context.Context) error { return nil }))
+		require.NoError(t, observeCall(ctx, coppicev1.SessionService_GetSession_FullMethodName, func(context.Context) error { return nil }))
 		assert.Len(t, recorder.Ended(), spans)
 	}
 }
 
-func TestLabelsAreNotMadeUpByPeers(t *testing.T) {
+func TestPeersCannotCreateLabelValues(t *testing.T) {
 	assert.Equal(t, unknown, methodLabel("/coppice.v1.SessionService/Invented"))
 	assert.Equal(t, "Unknown", codeLabel(status.Error(codes.Code(4711), "from a guest")))
 }
 
-func TestNothingIsSpentWhileTracingIsOff(t *testing.T) {
+func TestNoAllocationsWhileTracingIsOff(t *testing.T) {
 	ctx := t.Context()
 	assert.Zero(t, testing.AllocsPerRun(10, func() {
-		ctx, span := Begin(Carry(ctx, ctx), "work", "name", "value")
-		_, step := Continue(ctx, "step")
+		ctx, span := StartSpan(WithSpanOf(ctx, ctx), "work", "name", "value")
+		_, step := StartChildSpan(ctx, "step")
 		step.End(nil)
 		span.End(nil)
 	}))

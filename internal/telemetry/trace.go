@@ -25,17 +25,19 @@ import (
 
 const (
 	tracesPath = "/v1/traces"
-	// parentHeader is W3C's. Its other headers would carry a caller's text, and are not read.
+	// parentHeader is the W3C trace header. The other W3C headers can carry a caller's text, so
+	// they are ignored.
 	parentHeader = "traceparent"
-	// maxCalls is how many of a span's calls are spans too. A large upload makes thousands.
+	// maxCalls limits how many of a span's outgoing calls get child spans. A large upload makes
+	// thousands.
 	maxCalls   = 32
 	exportTime = time.Second
 )
 
-// tracing is nil while that is off.
+// tracing is nil while tracing is off.
 var tracing *tracers
 
-// tracers sends the spans of a service, and of its plugins.
+// tracers holds the tracers of a service and of its plugins.
 type tracers struct {
 	own       trace.Tracer
 	processor sdktrace.SpanProcessor
@@ -55,22 +57,23 @@ func newTracing(service string, settings config.Tracing) (*tracers, error) {
 	if err != nil {
 		return nil, err
 	}
-	seldom := rate.Sometimes{Interval: time.Minute}
+	logLimit := rate.Sometimes{Interval: time.Minute}
 	otel.SetErrorHandler(otel.ErrorHandlerFunc(func(err error) {
-		seldom.Do(func() { slog.Warn("could not send spans", "error", err) })
+		logLimit.Do(func() { slog.Warn("could not send spans", "error", err) })
 	}))
 	return newTracers(service, sdktrace.NewBatchSpanProcessor(exporter, sdktrace.WithBatchTimeout(exportTime)), settings.SampleRatio), nil
 }
 
 func newTracers(service string, processor sdktrace.SpanProcessor, ratio float64) *tracers {
-	// The trace's id decides, so services agree, and a caller's flag does not raise the share.
-	share := sdktrace.TraceIDRatioBased(ratio)
-	t := &tracers{processor: processor, sampler: sdktrace.ParentBased(share, sdktrace.WithRemoteParentSampled(share))}
-	t.own = t.named("coppice-" + service)
+	// Sampling depends only on the trace id, so all services agree and a caller's flag cannot raise
+	// the ratio.
+	sampler := sdktrace.TraceIDRatioBased(ratio)
+	t := &tracers{processor: processor, sampler: sdktrace.ParentBased(sampler, sdktrace.WithRemoteParentSampled(sampler))}
+	t.own = t.tracerFor("coppice-" + service)
 	return t
 }
 
-func (t *tracers) named(program string) trace.Tracer {
+func (t *tracers) tracerFor(program string) trace.Tracer {
 	host, _ := os.Hostname()
 	return sdktrace.NewTracerProvider(
 		sdktrace.WithSpanProcessor(t.processor), sdktrace.WithSampler(t.sampler),
@@ -78,7 +81,7 @@ func (t *tracers) named(program string) trace.Tracer {
 	).Tracer("github.com/coppice/coppice")
 }
 
-// flush sends what waits, unless the receiver keeps the service from stopping.
+// flush sends the buffered spans, with a timeout so that the receiver cannot delay shutdown.
 func (t *tracers) flush() {
 	if t != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), exportTime)
@@ -87,7 +90,7 @@ func (t *tracers) flush() {
 	}
 }
 
-// Span is a timed part of a trace. A nil one is not traced.
+// Span is a timed part of a trace. A nil Span is valid and records nothing.
 type Span struct {
 	span  trace.Span
 	calls atomic.Int64
@@ -95,24 +98,24 @@ type Span struct {
 
 type spanKey struct{}
 
-// Begin starts a span, and a trace if ctx has none. The attributes are names and values in turn.
-func Begin(ctx context.Context, name string, attributes ...string) (context.Context, *Span) {
-	return begin(ctx, name, trace.SpanKindInternal, attributes...)
+// StartSpan starts a span, and a new trace if ctx has none. attributes alternates names and values.
+func StartSpan(ctx context.Context, name string, attributes ...string) (context.Context, *Span) {
+	return startSpan(ctx, name, trace.SpanKindInternal, attributes...)
 }
 
-// Continue is Begin only within a trace.
-func Continue(ctx context.Context, name string, attributes ...string) (context.Context, *Span) {
+// StartChildSpan is like StartSpan, but does nothing unless ctx is already in a trace.
+func StartChildSpan(ctx context.Context, name string, attributes ...string) (context.Context, *Span) {
 	if !inTrace(ctx) {
 		return ctx, nil
 	}
-	return Begin(ctx, name, attributes...)
+	return StartSpan(ctx, name, attributes...)
 }
 
 func inTrace(ctx context.Context) bool {
 	return tracing != nil && trace.SpanContextFromContext(ctx).IsValid()
 }
 
-func begin(ctx context.Context, name string, kind trace.SpanKind, attributes ...string) (context.Context, *Span) {
+func startSpan(ctx context.Context, name string, kind trace.SpanKind, attributes ...string) (context.Context, *Span) {
 	if tracing == nil {
 		return ctx, nil
 	}
@@ -120,11 +123,11 @@ func begin(ctx context.Context, name string, kind trace.SpanKind, attributes ...
 	for ; len(attributes) > 0; attributes = attributes[2:] {
 		span.SetAttributes(attribute.String(attributes[0], attributes[1]))
 	}
-	begun := &Span{span: span}
-	return context.WithValue(ctx, spanKey{}, begun), begun
+	started := &Span{span: span}
+	return context.WithValue(ctx, spanKey{}, started), started
 }
 
-// End ends the span. Of an error it keeps only the code, since the message may quote anything.
+// End ends the span. It records only the code of an error, since the message may contain anything.
 func (s *Span) End(err error) {
 	if s == nil {
 		return
@@ -132,35 +135,35 @@ func (s *Span) End(err error) {
 	if err != nil {
 		s.span.SetStatus(otelcodes.Error, codeLabel(err))
 	}
-	if hidden := s.calls.Load() - maxCalls; hidden > 0 {
-		s.span.SetAttributes(attribute.Int64("coppice.calls_not_traced", hidden))
+	if untraced := s.calls.Load() - maxCalls; untraced > 0 {
+		s.span.SetAttributes(attribute.Int64("coppice.calls_not_traced", untraced))
 	}
 	s.span.End()
 }
 
-// Carry returns life within the trace of caller, for work that must outlast its caller.
-func Carry(life, caller context.Context) context.Context {
+// WithSpanOf returns ctx with caller's span, for work that outlives the caller's context.
+func WithSpanOf(ctx, caller context.Context) context.Context {
 	span, ok := caller.Value(spanKey{}).(*Span)
 	if !ok {
-		return life
+		return ctx
 	}
-	return context.WithValue(trace.ContextWithSpan(life, span.span), spanKey{}, span)
+	return context.WithValue(trace.ContextWithSpan(ctx, span.span), spanKey{}, span)
 }
 
-// join puts ctx in the trace that a caller has named, if it has.
-func join(ctx context.Context, parent string) context.Context {
+// extractParent adds the trace in a traceparent header to ctx, if the header is valid.
+func extractParent(ctx context.Context, parent string) context.Context {
 	return propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier{parentHeader: parent})
 }
 
-func parentOf(ctx context.Context) string {
+func traceparent(ctx context.Context) string {
 	carrier := propagation.MapCarrier{}
 	propagation.TraceContext{}.Inject(ctx, carrier)
 	return carrier[parentHeader]
 }
 
-// Step runs do as a span of the trace that ctx is in, if any.
+// Step runs do in a child span, if ctx is in a trace.
 func Step(ctx context.Context, name string, do func() error) error {
-	_, span := Continue(ctx, name)
+	_, span := StartChildSpan(ctx, name)
 	err := do()
 	span.End(err)
 	return err

@@ -19,16 +19,16 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// OAuthProvider is a strict OAuth 2 provider on loopback. It signs in whoever
-// asks, demands PKCE, and revokes everything if a refresh token is used twice.
-// Its access tokens are access-token-1, access-token-2 and so on.
+// OAuthProvider is a strict OAuth 2 provider on loopback. It signs in any user, requires PKCE, and
+// revokes the grant if a refresh token is used twice. Its access tokens are access-token-1,
+// access-token-2 and so on.
 type OAuthProvider struct {
 	*httptest.Server
 	// AuthURL is for Client. TokenURL needs Resolve and CAFile in the gateway's settings.
 	AuthURL, TokenURL, Resolve, CAFile string
 	ClientID, ClientSecret             string
-	// Away makes the token endpoint fail, and spend nothing.
-	Away atomic.Bool
+	// Unavailable makes the token endpoint fail without consuming codes or refresh tokens.
+	Unavailable atomic.Bool
 
 	mu           sync.Mutex
 	codes        map[string]url.Values
@@ -61,7 +61,7 @@ func (p *OAuthProvider) Issued() int {
 	return p.issued
 }
 
-// Revoke ends the sign-in.
+// Revoke invalidates the refresh token.
 func (p *OAuthProvider) Revoke() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -71,47 +71,47 @@ func (p *OAuthProvider) Revoke() {
 func (p *OAuthProvider) authorize(w http.ResponseWriter, r *http.Request) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	code, asked := rand.Text(), r.URL.Query()
-	p.codes[code] = asked
-	http.Redirect(w, r, asked.Get("redirect_uri")+"?"+url.Values{"code": {code}, "state": {asked.Get("state")}}.Encode(), http.StatusFound)
+	code, query := rand.Text(), r.URL.Query()
+	p.codes[code] = query
+	http.Redirect(w, r, query.Get("redirect_uri")+"?"+url.Values{"code": {code}, "state": {query.Get("state")}}.Encode(), http.StatusFound)
 }
 
 func (p *OAuthProvider) token(w http.ResponseWriter, r *http.Request) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	answer := func(status int, body map[string]any) {
+	respond := func(status int, body map[string]any) {
 		w.Header().Set("Content-Type", "application/json")
 		w.WriteHeader(status)
 		_ = json.NewEncoder(w).Encode(body)
 	}
-	if p.Away.Load() {
-		answer(http.StatusServiceUnavailable, nil)
+	if p.Unavailable.Load() {
+		respond(http.StatusServiceUnavailable, nil)
 		return
 	}
 	id, secret, _ := r.BasicAuth()
 	if id+r.FormValue("client_id") != p.ClientID || secret+r.FormValue("client_secret") != p.ClientSecret {
-		answer(http.StatusUnauthorized, map[string]any{"error": "invalid_client", "error_description": r.Form.Encode()})
+		respond(http.StatusUnauthorized, map[string]any{"error": "invalid_client", "error_description": r.Form.Encode()})
 		return
 	}
-	if !p.grants(r) {
-		answer(http.StatusBadRequest, map[string]any{"error": "invalid_grant", "error_description": r.Form.Encode()})
+	if !p.validGrant(r) {
+		respond(http.StatusBadRequest, map[string]any{"error": "invalid_grant", "error_description": r.Form.Encode()})
 		return
 	}
 	p.issued++
 	p.refreshToken = "refresh-token-" + rand.Text()
-	answer(http.StatusOK, map[string]any{
+	respond(http.StatusOK, map[string]any{
 		"access_token": fmt.Sprint("access-token-", p.issued), "token_type": "Bearer", "expires_in": 2, "refresh_token": p.refreshToken,
 	})
 }
 
-func (p *OAuthProvider) grants(r *http.Request) bool {
+func (p *OAuthProvider) validGrant(r *http.Request) bool {
 	if r.FormValue("grant_type") == "refresh_token" {
 		expected := p.refreshToken
 		p.refreshToken = ""
 		return expected != "" && r.FormValue("refresh_token") == expected
 	}
-	asked, digest := p.codes[r.FormValue("code")], sha256.Sum256([]byte(r.FormValue("code_verifier")))
+	query, digest := p.codes[r.FormValue("code")], sha256.Sum256([]byte(r.FormValue("code_verifier")))
 	delete(p.codes, r.FormValue("code"))
-	return asked.Get("code_challenge_method") == "S256" && asked.Get("code_challenge") == base64.RawURLEncoding.EncodeToString(digest[:]) &&
-		asked.Get("redirect_uri") == r.FormValue("redirect_uri")
+	return query.Get("code_challenge_method") == "S256" && query.Get("code_challenge") == base64.RawURLEncoding.EncodeToString(digest[:]) &&
+		query.Get("redirect_uri") == r.FormValue("redirect_uri")
 }

@@ -34,7 +34,7 @@ func freePort(t testing.TB) string {
 	return fmt.Sprint(listener.Addr().(*net.TCPAddr).Port)
 }
 
-// StartRedis starts a server with more lines of configuration, until the test ends.
+// StartRedis runs a server until the test ends. lines are added to its configuration.
 func StartRedis(t testing.TB, lines ...string) *RedisServer {
 	return startRedis(t, append([]string{"appendonly yes", "appendfsync always", `save ""`}, lines...))
 }
@@ -53,7 +53,7 @@ func startRedis(t testing.TB, lines []string, flags ...string) *RedisServer {
 	return s
 }
 
-// Start starts a server that was killed again, with its data.
+// Start restarts a killed server with its data.
 func (s *RedisServer) Start() {
 	s.process = exec.Command("redis-server", s.args...)
 	require.NoError(s.t, s.process.Start())
@@ -72,7 +72,7 @@ func (s *RedisServer) Hang() (resume func()) {
 	return func() { require.NoError(s.t, s.process.Process.Signal(syscall.SIGCONT)) }
 }
 
-// Settings lead to the server.
+// Settings returns the settings that connect to the server.
 func (s *RedisServer) Settings() config.Redis {
 	return config.Redis{URL: "redis://" + s.Address, Mode: "standalone"}
 }
@@ -95,7 +95,7 @@ func RedisSentinel(t testing.TB) (settings config.Redis, master *RedisServer) {
 	return config.Redis{URL: "redis://" + sentinel.Address + "?master_name=main", Mode: "sentinel"}, master
 }
 
-// RedisCluster starts a cluster of three masters, with more lines of configuration.
+// RedisCluster starts a cluster of three masters. lines are added to their configuration.
 func RedisCluster(t testing.TB, lines ...string) (settings config.Redis, masters []*RedisServer) {
 	create := []string{"--cluster-yes", "--cluster", "create"}
 	for range 3 {

@@ -1,5 +1,5 @@
-// Package testbed gives tests the real things that they run against. A test
-// whose prerequisite is missing fails; `make test` provides them all.
+// Package testbed provides the real programs, servers and filesystems that tests run against. A
+// test fails if one is missing; `make test` installs them all.
 package testbed
 
 import (

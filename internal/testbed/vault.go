@@ -26,15 +26,14 @@ func Vault(t testing.TB) map[string]any {
 	}
 	url := serveOnLoopback(t, command, func(url string) bool {
 		// The development server mounts KV last, and then has to upgrade it.
-		return answers(http.MethodGet, url+"/v1/secret/config", token, "")
+		return requestSucceeds(http.MethodGet, url+"/v1/secret/config", token, "")
 	})
-	require.True(t, answers(http.MethodPost, url+"/v1/sys/mounts/transit", token, `{"type": "transit"}`), "mount Transit")
+	require.True(t, requestSucceeds(http.MethodPost, url+"/v1/sys/mounts/transit", token, `{"type": "transit"}`), "mount Transit")
 	return map[string]any{"address": url, "token": token}
 }
 
-// Moto starts moto, which stands in for AWS, and returns settings for the vault
-// plugin "aws". They keep the SDK from real endpoints, from the instance
-// metadata service and from the user's own files.
+// Moto starts moto, a mock of AWS, and returns settings for the vault plugin "aws". They stop the
+// SDK from using real endpoints, the instance metadata service or the user's AWS files.
 func Moto(t testing.TB) map[string]any {
 	t.Helper()
 	command := func(address string) *exec.Cmd {
@@ -42,7 +41,7 @@ func Moto(t testing.TB) map[string]any {
 		return exec.Command(installedTool(t, "python/moto/bin/python"), "-m", "moto.server", "--host", host, "--port", port)
 	}
 	url := serveOnLoopback(t, command, func(url string) bool {
-		return answers(http.MethodGet, url+"/moto-api/data.json", "", "")
+		return requestSucceeds(http.MethodGet, url+"/moto-api/data.json", "", "")
 	})
 	return map[string]any{
 		"endpoint":          url,
@@ -111,7 +110,7 @@ func serveOnLoopback(t testing.TB, command func(address string) *exec.Cmd, ready
 	return ""
 }
 
-func answers(method, url, vaultToken, body string) bool {
+func requestSucceeds(method, url, vaultToken, body string) bool {
 	request, err := http.NewRequest(method, url, strings.NewReader(body))
 	if err != nil {
 		return false

@@ -1,4 +1,4 @@
-// Package textfile reads the text that people save, as it would be had they saved it on Linux.
+// Package textfile reads user-edited text files, whatever their encoding and line endings.
 package textfile
 
 import (
@@ -9,14 +9,14 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// Decode drops a byte order mark, turns what that marks as UTF-16 into UTF-8, and ends
-// lines with LF. All other bytes stay as they are.
+// Decode removes a byte order mark, converts UTF-16 with such a mark to UTF-8, and converts CRLF to
+// LF. All other bytes are unchanged.
 func Decode(saved []byte) []byte {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // It replaces what it cannot decode.
 	return bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n"))
 }
 
-// Read returns a file, decoded.
+// Read reads and decodes a file.
 func Read(path string) ([]byte, error) {
 	saved, err := os.ReadFile(path)
 	return Decode(saved), err

@@ -1,4 +1,4 @@
-// Package upstream reaches the hosts that policies have allowed.
+// Package upstream connects to the hosts that policies allow, and refuses non-public addresses.
 package upstream
 
 import (
@@ -20,13 +20,13 @@ import (
 )
 
 const (
-	// GuardRule is the rule of a denial that came of ErrGuarded.
+	// GuardRule is the rule name of a denial caused by ErrAddressBlocked.
 	GuardRule = "address-guard"
 
 	dialTimeout = 30 * time.Second
 )
 
-// Dialer resolves names and connects to them, past the address guard.
+// Dialer resolves names and connects to them, subject to the address guard.
 type Dialer struct {
 	// Roots are the authorities that upstream hosts are verified against.
 	Roots *x509.CertPool
@@ -35,11 +35,11 @@ type Dialer struct {
 	fixed   map[string]netip.AddrPort // By NAME:PORT.
 }
 
-// NewDialer checks the operator's settings.
+// NewDialer validates settings and returns a Dialer for them.
 func NewDialer(settings config.Gateway) (*Dialer, error) {
 	var g guard
 	for _, text := range settings.AllowNetworks {
-		network, ok := policy.Network(text)
+		network, ok := policy.ParseNetwork(text)
 		if !ok {
 			return nil, fmt.Errorf("gateway.allow_networks: %q is not a CIDR such as 10.1.0.0/16", text)
 		}
@@ -54,10 +54,10 @@ func NewDialer(settings config.Gateway) (*Dialer, error) {
 		name, portText, _ := strings.Cut(from, ":")
 		port, portErr := strconv.ParseUint(portText, 10, 16)
 		address, addressErr := netip.ParseAddrPort(to)
-		if !policy.IsName(name) || portErr != nil || addressErr != nil {
+		if !policy.IsDNSName(name) || portErr != nil || addressErr != nil {
 			return nil, fmt.Errorf("gateway.resolve: %q is not NAME:PORT=IP:PORT", entry)
 		}
-		d.fixed[fmt.Sprint(policy.Canonical(name), ":", port)] = address
+		d.fixed[fmt.Sprint(policy.CanonicalHost(name), ":", port)] = address
 	}
 	if settings.Resolver != "" {
 		if _, err := netip.ParseAddrPort(settings.Resolver); err != nil {
@@ -74,7 +74,7 @@ func NewDialer(settings config.Gateway) (*Dialer, error) {
 
 func loadRoots(paths []string) (*x509.CertPool, error) {
 	if len(paths) == 0 {
-		return nil, nil // The system's, which are read on first use.
+		return nil, nil // Use the system's roots, which are loaded on first use.
 	}
 	roots, err := x509.SystemCertPool()
 	if err != nil {
@@ -97,8 +97,8 @@ func (d *Dialer) Dial(ctx context.Context, hostPort string) (*net.TCPConn, error
 	dialer := &d.guarded
 	if address, ok := d.fixed[hostPort]; ok {
 		dialer, hostPort = &net.Dialer{Timeout: dialTimeout}, address.String()
-	} else if host, port, _ := strings.Cut(hostPort, ":"); policy.IsName(host) {
-		// The dot keeps this machine's search domains from making it another name.
+	} else if host, port, _ := strings.Cut(hostPort, ":"); policy.IsDNSName(host) {
+		// The final dot stops the resolver from appending this machine's search domains.
 		hostPort = host + ".:" + port
 	}
 	conn, err := dialer.DialContext(ctx, "tcp", hostPort)
@@ -108,27 +108,27 @@ func (d *Dialer) Dial(ctx context.Context, hostPort string) (*net.TCPConn, error
 	return conn.(*net.TCPConn), nil
 }
 
-// DialContext is Dial for an http.Transport, which passes a host as its URL spells it.
+// DialContext is Dial for an http.Transport, which does not canonicalise the host.
 func (d *Dialer) DialContext(ctx context.Context, _, hostPort string) (net.Conn, error) {
 	host, port, err := net.SplitHostPort(hostPort)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := d.Dial(ctx, net.JoinHostPort(policy.Canonical(host), port))
+	conn, err := d.Dial(ctx, net.JoinHostPort(policy.CanonicalHost(host), port))
 	if err != nil {
 		return nil, err
 	}
 	return conn, nil
 }
 
-// Explain says why a host could not be reached. It never quotes the error, whose
-// text may hold a URL or a response, and so a secret.
-func Explain(err error) string {
+// DescribeError says why a host could not be reached. It never quotes err, which may contain a URL
+// or a response, and therefore a secret.
+func DescribeError(err error) string {
 	var timeout net.Error
 	var lookup *net.DNSError
 	switch {
-	case errors.Is(err, ErrGuarded):
-		return ErrGuarded.Error()
+	case errors.Is(err, ErrAddressBlocked):
+		return ErrAddressBlocked.Error()
 	case errors.As(err, &lookup) && lookup.IsNotFound:
 		return "there is no such host"
 	case lookup != nil:

@@ -9,11 +9,11 @@ import (
 	"time"
 )
 
-// ErrGuarded is a dial that was refused for its address.
-var ErrGuarded = errors.New("its address is not a public one, and the operator has not listed it in gateway.allow_networks or gateway.resolve")
+// ErrAddressBlocked means that the address guard refused a dial.
+var ErrAddressBlocked = errors.New("its address is not a public one, and the operator has not listed it in gateway.allow_networks or gateway.resolve")
 
-// ownAddressesAge is how long the list of this host's addresses is trusted.
-const ownAddressesAge = time.Second
+// ownAddressesTTL is how long the list of this host's addresses is cached.
+const ownAddressesTTL = time.Second
 
 var (
 	notPublic = []netip.Prefix{
@@ -42,15 +42,15 @@ func permitted(address netip.Addr, listed []netip.Prefix, own []netip.Addr) bool
 	if nat64.Contains(address) {
 		address = netip.AddrFrom4([4]byte(address.AsSlice()[12:]))
 	}
-	holds := func(network netip.Prefix) bool { return network.Contains(address) }
-	if slices.ContainsFunc(listed, holds) {
+	contains := func(network netip.Prefix) bool { return network.Contains(address) }
+	if slices.ContainsFunc(listed, contains) {
 		return true
 	}
-	return (address.Is4() || holds(globalIPv6)) && !slices.ContainsFunc(notPublic, holds) && !slices.Contains(own, address)
+	return (address.Is4() || contains(globalIPv6)) && !slices.ContainsFunc(notPublic, contains) && !slices.Contains(own, address)
 }
 
-// guard checks each address just before it is dialled, when no DNS answer can
-// change it any more.
+// guard checks each address just before it is dialled, after DNS resolution, which defeats DNS
+// rebinding.
 type guard struct {
 	listed []netip.Prefix
 
@@ -69,7 +69,7 @@ func (g *guard) check(hostPort string) error {
 		return err
 	}
 	if !permitted(target.Addr(), g.listed, own) {
-		return ErrGuarded
+		return ErrAddressBlocked
 	}
 	return nil
 }
@@ -77,7 +77,7 @@ func (g *guard) check(hostPort string) error {
 func (g *guard) ownAddresses() ([]netip.Addr, error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if time.Since(g.readAt) < ownAddressesAge {
+	if time.Since(g.readAt) < ownAddressesTTL {
 		return g.own, nil
 	}
 	assigned, err := net.InterfaceAddrs()

@@ -10,19 +10,18 @@ import (
 
 const (
 	unreserved = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._~"
-	// reserved are those that a path may hold as they are, and that may mean
-	// something else when escaped.
+	// reserved characters may appear unescaped in a path, and may mean something else when escaped.
 	reserved = "/!$&'()*+,;=:@[]"
 )
 
-// NormalisePath gives an escaped path its one spelling: escapes only where they
-// matter and in upper case, and no empty or dot segments. It refuses a path that
-// some servers would resolve further.
+// NormalisePath returns the canonical form of an escaped path: only necessary escapes, in upper
+// case, and no empty or dot segments. It refuses a path in which some servers would still find a
+// "..".
 func NormalisePath(raw string) (string, error) {
 	if !strings.HasPrefix(raw, "/") {
 		return "", errors.New("the path must begin with a slash")
 	}
-	var spelt strings.Builder
+	var normalised strings.Builder
 	for i := 0; i < len(raw); i++ {
 		char, escaped := raw[i], raw[i] == '%'
 		if escaped {
@@ -36,12 +35,12 @@ func NormalisePath(raw string) (string, error) {
 		case char == 0:
 			return "", errors.New("the path holds a zero byte")
 		case strings.IndexByte(unreserved, char) >= 0, !escaped && strings.IndexByte(reserved, char) >= 0:
-			spelt.WriteByte(char)
+			normalised.WriteByte(char)
 		default:
-			fmt.Fprintf(&spelt, "%%%02X", char)
+			fmt.Fprintf(&normalised, "%%%02X", char)
 		}
 	}
-	whole := spelt.String()
+	whole := normalised.String()
 	clean := path.Clean(whole)
 	if last := whole[strings.LastIndexByte(whole, '/'):]; clean != "/" && (last == "/" || last == "/." || last == "/..") {
 		clean += "/"

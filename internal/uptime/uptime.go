@@ -1,5 +1,5 @@
-// Package uptime is the clock of leases. All the processes of a host share it, nobody can
-// set it, and unlike Go's monotonic clock it counts the time that the host has slept.
+// Package uptime is the clock for leases. All processes on a host share it, it cannot be set, and
+// unlike Go's monotonic clock it keeps counting while the host is suspended.
 package uptime
 
 import (
@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Now is how long ago the host booted.
+// Now returns the time since the host booted.
 func Now() time.Duration {
 	var now unix.Timespec
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &now) // Linux has had it since 2.6.39.

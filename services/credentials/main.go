@@ -48,7 +48,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer pair.Close()
-	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.AsControlPlane(db.ControlPlane))
+	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.SendControlPlane(db.ControlPlane))
 	if err != nil {
 		return err
 	}

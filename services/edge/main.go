@@ -28,7 +28,7 @@ const (
 )
 
 func main() {
-	daemon.CollectLessOften()
+	daemon.AllocateHeapBallast()
 	daemon.Main("edge", run)
 }
 

@@ -19,7 +19,7 @@ var (
 // observed counts requests by the pattern that they matched, and traces those of the
 // edge's own APIs. What goes to a sandbox is passed on as it came.
 func observed(next http.Handler) http.Handler {
-	if !telemetry.On() {
+	if !telemetry.Enabled() {
 		return next
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -34,7 +34,7 @@ func observed(next http.Handler) http.Handler {
 			route = r.URL.Path
 			fallthrough
 		default:
-			r, span = telemetry.BeginRequest(r)
+			r, span = telemetry.StartHTTPSpan(r)
 		}
 		served := httpsnoop.Metrics{Code: http.StatusOK}
 		// A stream that is cut off ends in a panic.
@@ -42,7 +42,7 @@ func observed(next http.Handler) http.Handler {
 			route = cmp.Or(route, r.Pattern, "other")
 			requests.WithLabelValues(route, fmt.Sprintf("%dxx", served.Code/100)).Inc()
 			requestTimes.WithLabelValues(route).Observe(served.Duration.Seconds())
-			span.EndRequest(route, served.Code)
+			span.EndHTTP(route, served.Code)
 		}()
 		served.CaptureMetrics(w, func(w http.ResponseWriter) { next.ServeHTTP(w, r) })
 	})

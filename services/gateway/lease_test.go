@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/uptime"
-	"github.com/coppice/coppice/internal/wire"
 )
 
 func TestEgressEndsWithALeaseThatTheNodeDoesNotRenew(t *testing.T) {
@@ -27,7 +27,7 @@ func TestEgressEndsWithALeaseThatTheNodeDoesNotRenew(t *testing.T) {
 	began := uptime.Now()
 	g.leaseEnd = began + first
 	g.attach()
-	require.NoError(t, wire.Renew(g.node, began+second))
+	require.NoError(t, sandboxnet.RenewLease(g.node, began+second))
 
 	conn := g.connect("api.test:80")
 	_, err := io.WriteString(conn, "GET /leased HTTP/1.1\r\nHost: api.test\r\n\r\n")

@@ -22,10 +22,9 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"github.com/coppice/coppice/internal/guestnet"
-	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/testbed"
-	"github.com/coppice/coppice/internal/wire"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
@@ -72,7 +71,7 @@ func (s *stack) start(service string) (*exec.Cmd, *grpc.ClientConn) {
 	defer log.Close()
 	process := exec.Command(testbed.Bin(s.t, "coppice-"+service), "--config", s.path("config.yaml"))
 	process.Env, process.Stderr = []string{"TMPDIR=" + s.dir}, log
-	require.NoError(s.t, netslot.Enter(s.namespace, process.Start))
+	require.NoError(s.t, sandboxnet.InNamespace(s.namespace, process.Start))
 	s.t.Cleanup(func() { kill(process) })
 
 	conn, err := rpc.Dial("unix:" + s.path(service+".sock"))
@@ -95,7 +94,7 @@ func (s *stack) logs() string {
 	return string(text)
 }
 
-func (s *stack) asUser() context.Context { return rpc.OnBehalfOf(s.t.Context(), organisation) }
+func (s *stack) asUser() context.Context { return rpc.WithOrganisation(s.t.Context(), organisation) }
 
 func (s *stack) setToken(bindings ...*coppicev1.Binding) {
 	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).SetSecret(s.asUser(), &coppicev1.SetSecretRequest{
@@ -129,7 +128,7 @@ func (s *stack) awaitRecords(wanted ...string) string {
 type guest struct {
 	*stack
 	inside  string
-	sockets *wire.Sockets
+	sockets *sandboxnet.Sockets
 	node    *net.UnixConn
 	rules   *gatewayv1.Rules
 	// leaseEnd is zero for a sandbox without a lease.
@@ -143,7 +142,7 @@ func allow(rules ...*rule) *coppicev1.Egress { return &coppicev1.Egress{Allow: r
 func (s *stack) newGuest(egress *coppicev1.Egress) *guest {
 	id := "ses" + strings.ToLower(rand.Text()[:17])
 	network, end := newSlot(s.t, filepath.Join(s.dir, id))
-	sockets, err := wire.Open(end)
+	sockets, err := sandboxnet.OpenSockets(end)
 	require.NoError(s.t, err)
 	s.t.Cleanup(sockets.Close)
 	g := &guest{stack: s, inside: network.GetNamespacePath(), sockets: sockets, rules: &gatewayv1.Rules{
@@ -155,10 +154,10 @@ func (s *stack) newGuest(egress *coppicev1.Egress) *guest {
 }
 
 func newSlot(t testing.TB, dir string) (network *isolationv1.Network, end string) {
-	network, err := netslot.Create(dir, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
+	network, err := sandboxnet.CreateSlot(dir, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, netslot.Remove(dir)) })
-	return network, netslot.GatewayNamespace(dir)
+	t.Cleanup(func() { require.NoError(t, sandboxnet.RemoveSlot(dir)) })
+	return network, sandboxnet.GatewayNamespace(dir)
 }
 
 func (g *guest) attach() {
@@ -199,7 +198,7 @@ func (g *guest) sh(script string) string {
 func (g *guest) curl(arguments string) string { return g.sh("curl -sS -w '%{http_code}' " + arguments) }
 
 func (g *guest) dialAddress(ctx context.Context, network, address string) (conn net.Conn, err error) {
-	err = netslot.Enter(g.inside, func() error {
+	err = sandboxnet.InNamespace(g.inside, func() error {
 		conn, err = new(net.Dialer).DialContext(ctx, network, address)
 		return err
 	})

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/internal/certs"
-	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/testbed"
 )
 
@@ -54,7 +54,7 @@ func newWorld(t testing.TB) *world {
 	t.Cleanup(func() { server.Close() })
 
 	var packets net.PacketConn
-	require.NoError(t, netslot.Enter(w.namespace, func() (err error) {
+	require.NoError(t, sandboxnet.InNamespace(w.namespace, func() (err error) {
 		packets, err = net.ListenPacket("udp4", "127.0.0.1:53")
 		return err
 	}))
@@ -70,7 +70,7 @@ func (w *world) write(name, text string) {
 }
 
 func (w *world) listen(address string) (listener net.Listener) {
-	require.NoError(w.t, netslot.Enter(w.namespace, func() (err error) {
+	require.NoError(w.t, sandboxnet.InNamespace(w.namespace, func() (err error) {
 		listener, err = net.Listen("tcp4", address)
 		return err
 	}))

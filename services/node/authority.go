@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
@@ -23,7 +23,7 @@ func cachedCACertificate(credentials credentialsv1.GrantServiceClient) func(cont
 		if cached.Load() != nil {
 			return cached.Load().GetCertificatePem(), nil
 		}
-		err := rpc.Retry(ctx, caRetryTimeout, func() error {
+		err := retry.WhileUnavailable(ctx, caRetryTimeout, func() error {
 			reply, err := credentials.GetAuthority(ctx, &credentialsv1.GetAuthorityRequest{})
 			if err == nil {
 				cached.Store(reply)

@@ -44,7 +44,7 @@ import (
 var reap = flag.Bool("reap", false, "end every sandbox of this node, keeping sessions' disks, and exit")
 
 func main() {
-	daemon.CollectLessOften()
+	daemon.AllocateHeapBallast()
 	daemon.Main("node", run)
 }
 

@@ -20,6 +20,7 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/mtls"
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
@@ -41,7 +42,7 @@ import (
 const certificateRetryTime = 3 * time.Second
 
 func main() {
-	daemon.CollectLessOften()
+	daemon.AllocateHeapBallast()
 	daemon.Main("scheduler", run)
 }
 
@@ -64,7 +65,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := bootstrap(ctx, db, settings.Scheduler); err != nil {
 		return err
 	}
-	risks, _ := db.Risks(ctx) // A Redis that will not say is used all the same.
+	risks, _ := db.DurabilityWarnings(ctx) // A Redis that will not say is used all the same.
 	for _, risk := range risks {
 		slog.Warn(risk)
 	}
@@ -72,7 +73,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.AsControlPlane(db.ControlPlane))
+	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.SendControlPlane(db.ControlPlane))
 	if err != nil {
 		return err
 	}
@@ -155,7 +156,7 @@ func run(ctx context.Context, settings config.Config) error {
 // serves while the vault is away.
 func ownCertificate(ctx context.Context, path string, issuer nodeapi.Issuer) (certificate *mtls.Certificate, err error) {
 	issue := issuer.For(mtls.Identity{Role: mtls.Scheduler})
-	err = rpc.Retry(ctx, certificateRetryTime, func() (err error) {
+	err = retry.WhileUnavailable(ctx, certificateRetryTime, func() (err error) {
 		certificate, err = mtls.Obtain(ctx, path, issue)
 		return err
 	})

@@ -37,7 +37,7 @@ func Locate(location *coppicev1.Location, defaultUser string) (Place, error) {
 		return Place{}, err
 	}
 	user.Privileged = location.GetPrivileged()
-	return Place{user: user, accounts: accounts}.at(filename.Of(location))
+	return Place{user: user, accounts: accounts}.at(filename.FromMessage(location))
 }
 
 func (p Place) at(name string) (Place, error) {
@@ -149,7 +149,7 @@ func (p Place) description(name string, info fs.FileInfo) *coppicev1.FileInfo {
 		Type: coppicev1.FileType_FILE_TYPE_OTHER, Size: uint64(info.Size()), Mode: raw.Mode & 0o7777,
 		Owner: text(p.accounts.UserName(raw.Uid)), Group: text(p.accounts.GroupName(raw.Gid)), ModifyTime: timestamppb.New(info.ModTime()),
 	}
-	file.Path, file.RawPath = filename.Split(name)
+	file.Path, file.RawPath = filename.ToFields(name)
 	if p.WithAttributes {
 		file.Attributes = attributesOf(name)
 	}

@@ -73,8 +73,8 @@ func Start() (*Server, error) {
 	}
 }
 
-// NewBucket makes a bucket, and returns the settings of the storage plugin "s3" for it.
-// They keep the SDK from the instance metadata service and from the user's own files.
+// NewBucket creates a bucket, and returns settings for the storage plugin "s3". They stop the SDK
+// from using the instance metadata service or the user's AWS files.
 func (s *Server) NewBucket() (map[string]any, error) {
 	name := strings.ToLower(rand.Text())
 	_, err := s.Client.CreateBucket(context.Background(), &s3.CreateBucketInput{Bucket: &name})

@@ -14,16 +14,17 @@ import (
 	"sync/atomic"
 )
 
-// Fault is what a proxy does to a request.
+// Fault is a failure that a Proxy injects into a request.
 type Fault string
 
-// The faults. A transfer's content is the request's for a PUT, and else the answer's.
+// The faults. Truncate and Corrupt change the request body of a PUT, and otherwise the response
+// body.
 const (
 	None     Fault = ""
 	Fail     Fault = "fail"
 	Truncate Fault = "truncate"
 	Corrupt  Fault = "corrupt"
-	// LoseAnswer lets the request take effect.
+	// LoseAnswer forwards the request but drops the response.
 	LoseAnswer Fault = "lose-answer"
 )
 
@@ -31,11 +32,11 @@ const (
 type Request struct {
 	// From is the caller's IP address, and Key is empty for a list or a batch of deletes.
 	From, Method, Key string
-	// Bytes is the size of the transfer's content, once it is over.
+	// Bytes is the size of the transferred body, once the transfer is over.
 	Bytes int64
 }
 
-// Proxy stands before a server, keeps a log, and spoils the requests that a test picks.
+// Proxy sits in front of a server, logs requests, and injects faults into those that a test picks.
 type Proxy struct {
 	URL string
 
@@ -65,7 +66,7 @@ func (s *Server) NewProxy(ip string) (*Proxy, error) {
 // Close stops the proxy.
 func (p *Proxy) Close() error { return p.server.Close() }
 
-// Hook has each request wait for pick to say what happens to it. Nil ends that.
+// Hook sets the function that picks each request's fault. It may block the request. Nil removes it.
 func (p *Proxy) Hook(pick func(Request) Fault) { p.hook.Store(&pick) }
 
 // Drain returns the requests since it was last called.
@@ -89,14 +90,14 @@ func (p *Proxy) RoundTrip(r *http.Request) (*http.Response, error) {
 		return nil, errors.ErrUnsupported
 	}
 	if r.Method == http.MethodPut && r.Body != nil {
-		r.Body = spoil(r.Body, fault)
+		r.Body = injectFault(r.Body, fault)
 	}
 	answer, err := http.DefaultTransport.RoundTrip(r)
 	if err != nil {
 		return nil, err
 	}
 	if r.Method != http.MethodPut {
-		seen.Bytes, answer.Body = answer.ContentLength, spoil(answer.Body, fault)
+		seen.Bytes, answer.Body = answer.ContentLength, injectFault(answer.Body, fault)
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -106,7 +107,7 @@ func (p *Proxy) RoundTrip(r *http.Request) (*http.Response, error) {
 	return answer, nil
 }
 
-func spoil(body io.ReadCloser, fault Fault) io.ReadCloser {
+func injectFault(body io.ReadCloser, fault Fault) io.ReadCloser {
 	if fault != Truncate && fault != Corrupt {
 		return body
 	}

@@ -1,4 +1,4 @@
-// Package textfiletest saves text as Windows's tools do.
+// Package textfiletest encodes text the way Windows tools do.
 package textfiletest
 
 import (
@@ -8,7 +8,8 @@ import (
 	"unicode/utf8"
 )
 
-// OnWindows returns a clean text's bytes by how they were saved, and none for a text that is not clean.
+// OnWindows returns text in each Windows encoding, by name. It returns nil if text is not valid
+// UTF-8, or already has a carriage return or a byte order mark.
 func OnWindows(text string) map[string][]byte {
 	if !utf8.ValidString(text) || strings.ContainsAny(text, "\r\ufeff") {
 		return nil

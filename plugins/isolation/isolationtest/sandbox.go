@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppice/coppice/internal/cgroup"
-	"github.com/coppice/coppice/internal/netslot"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/testbed"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
@@ -41,9 +41,9 @@ func (h *host) prepare(image string) *sandbox {
 	t.Cleanup(func() { assert.NoError(t, h.cgroups.Remove(id)) })
 	require.NoError(t, err)
 	s := &sandbox{host: h, slot: testbed.Dir(t)}
-	network, err := netslot.Create(s.slot, h.described.GetCapabilities().GetNetworkDevice())
+	network, err := sandboxnet.CreateSlot(s.slot, h.described.GetCapabilities().GetNetworkDevice())
 	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, netslot.Remove(s.slot)) })
+	t.Cleanup(func() { assert.NoError(t, sandboxnet.RemoveSlot(s.slot)) })
 
 	s.request = &isolationv1.StartRequest{
 		SandboxId:   id,

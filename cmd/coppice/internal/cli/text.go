@@ -62,7 +62,7 @@ func printTable(rows [][]string) error {
 	return cmp.Or(table.Flush(), out.Flush())
 }
 
-// word is enum.Word, but shows an unspecified value as nothing.
+// word is enum.Name, but shows an unspecified value as nothing.
 func word(value protoreflect.Enum) string {
 	return enumWord(value.Descriptor(), value.Number())
 }
@@ -71,7 +71,7 @@ func enumWord(kind protoreflect.EnumDescriptor, number protoreflect.EnumNumber) 
 	if number == 0 {
 		return ""
 	}
-	return enum.WordOf(kind, number)
+	return enum.NameOf(kind, number)
 }
 
 func formatSize(bytes uint64) string {

@@ -27,7 +27,7 @@ func (s *stack) checkStorage(ctx context.Context, conf config.Config) (string, e
 			return "", err
 		}
 		defer db.Close()
-		options = append(options, rpc.AsControlPlane(db.ControlPlane))
+		options = append(options, rpc.SendControlPlane(db.ControlPlane))
 	}
 	conn, err := rpc.Dial(s.address(snapshotter), options...)
 	if err != nil {
@@ -52,7 +52,7 @@ func (s *stack) redisRisks(ctx context.Context, conf config.Config) ([]string, e
 		return nil, err
 	}
 	defer db.Close()
-	risks, err := db.Risks(ctx)
+	risks, err := db.DurabilityWarnings(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("%s: check redis.url and redis.mode", status.Convert(err).Message())
 	}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/mtls"
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
@@ -170,7 +171,7 @@ func (s *stack) leave(ctx context.Context, storeHistory bool) (err error) {
 	began := time.Now()
 	for left, moved := uint32(0), began; ; {
 		var now *nodev1.GetStatusResponse
-		if err := rpc.Retry(ctx, outageTime, func() (err error) {
+		if err := retry.WhileUnavailable(ctx, outageTime, func() (err error) {
 			// Asked each time, since the node may restart.
 			if _, err = own.Leave(ctx, &nodev1.LeaveRequest{StoreHistory: storeHistory}); err == nil {
 				now, err = own.GetStatus(ctx, &nodev1.GetStatusRequest{})

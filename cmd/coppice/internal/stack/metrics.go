@@ -31,7 +31,7 @@ func (s *stack) metricsSocket(v *service) string { return s.runtime("sock", v.na
 
 // serveMetrics answers scrapes until it is closed.
 func (s *stack) serveMetrics(conf config.Config) (io.Closer, error) {
-	listener, err := rpc.ListenAnywhere(conf.Metrics.Listen)
+	listener, err := rpc.ListenTCPOrUnix(conf.Metrics.Listen)
 	if err != nil {
 		return nil, fmt.Errorf("metrics.listen: %w", err)
 	}

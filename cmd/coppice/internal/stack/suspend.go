@@ -43,7 +43,7 @@ func suspendAll(ctx context.Context, api *client.Client, say func(string, ...any
 			switch id, state := session.GetId(), session.GetState(); {
 			case state != coppicev1.SessionState_SESSION_STATE_RUNNING && state != coppicev1.SessionState_SESSION_STATE_PAUSED:
 				passing++
-				stuck[id] = fmt.Errorf("it is still %s", enum.Word(state))
+				stuck[id] = fmt.Errorf("it is still %s", enum.Name(state))
 			case attempts[id] < suspendAttempts:
 				attempts[id]++
 				due = append(due, id)

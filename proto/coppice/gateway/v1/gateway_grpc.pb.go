@@ -29,7 +29,7 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
 // GatewayService is told whose traffic comes in on which sockets. The sockets
-// themselves pass over a Unix socket of their own, as internal/wire describes.
+// themselves pass over a Unix socket of their own, as internal/sandboxnet describes.
 type GatewayServiceClient interface {
 	// Configure changes an attached sandbox's rules. They hold when it returns, and
 	// connections that they deny are closed. An older revision is ignored.
@@ -59,7 +59,7 @@ func (c *gatewayServiceClient) Configure(ctx context.Context, in *ConfigureReque
 // for forward compatibility.
 //
 // GatewayService is told whose traffic comes in on which sockets. The sockets
-// themselves pass over a Unix socket of their own, as internal/wire describes.
+// themselves pass over a Unix socket of their own, as internal/sandboxnet describes.
 type GatewayServiceServer interface {
 	// Configure changes an attached sandbox's rules. They hold when it returns, and
 	// connections that they deny are closed. An older revision is ignored.

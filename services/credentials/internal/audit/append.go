@@ -159,7 +159,7 @@ func (l *Log) stage(ctx context.Context, org string, txn *database.Txn, n need, 
 	}
 	s, err := l.state(ctx, org)
 	if listed := &l.local(org).listed; err == nil && !listed.Load() {
-		err = database.Try(ctx, func() error { return l.db.Redis.SAdd(ctx, organisationsKey, org).Err() })
+		err = database.Retry(ctx, func() error { return l.db.Redis.SAdd(ctx, organisationsKey, org).Err() })
 		listed.Store(err == nil)
 	}
 	if err != nil {

@@ -107,7 +107,7 @@ func (l *Log) state(ctx context.Context, org string) (state, error) {
 	for {
 		var values *redis.SliceCmd
 		var fields *redis.IntCmd
-		if err := database.Try(ctx, func() error {
+		if err := database.Retry(ctx, func() error {
 			_, err := l.db.Redis.TxPipelined(ctx, func(pipe redis.Pipeliner) error {
 				values, fields = pipe.HMGet(ctx, logKey(org), headField, markField), pipe.HLen(ctx, logKey(org))
 				return nil

@@ -113,7 +113,7 @@ func (k *keeper) choose(ctx context.Context) (string, error) {
 	}
 	proposed := slices.Min(names)
 	chosen.Id = strings.TrimPrefix(proposed, keyFolder)
-	if err := k.db.Claim(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
+	if err := k.db.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
 		return proposed, err
 	}
 	return keyFolder + chosen.GetId(), k.vaults.Delete(ctx, proposed)

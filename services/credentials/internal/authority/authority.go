@@ -97,7 +97,7 @@ func (k Keeper) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, err
 		return nil, err
 	}
 	chosen.Name, chosen.CertificatePem = name, value.GetCertificatePem()
-	if err := k.DB.Claim(ctx, k.key(), recordField, chosen); err != nil || chosen.GetName() == name {
+	if err := k.DB.GetOrCreate(ctx, k.key(), recordField, chosen); err != nil || chosen.GetName() == name {
 		return chosen, err
 	}
 	return chosen, k.Vaults.Delete(ctx, name)

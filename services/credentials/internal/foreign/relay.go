@@ -59,7 +59,7 @@ func (r *relay) serve(ctx context.Context, dialer *upstream.Dialer, plugin net.C
 	}
 	server, err := dialer.Dial(ctx, strings.ToLower(strings.TrimSpace(string(line))))
 	if err != nil {
-		r.undialled.Store(upstream.Explain(err))
+		r.undialled.Store(upstream.DescribeError(err))
 		return
 	}
 	r.undialled.Store("")

@@ -61,7 +61,7 @@ func (s *Services) checkAddress(text string) (string, error) {
 func (s *Services) listed(host, port string) bool {
 	if address, err := netip.ParseAddr(host); err == nil {
 		return slices.ContainsFunc(s.settings.Gateway.AllowNetworks, func(text string) bool {
-			network, _ := policy.Network(text)
+			network, _ := policy.ParseNetwork(text)
 			return network.Contains(address)
 		})
 	}

@@ -95,11 +95,11 @@ func (r *Ring) create(ctx context.Context, org string) (*credentialsv1.DataKeyRe
 	if err != nil {
 		return nil, err
 	}
-	if err := database.Try(ctx, func() error { return r.db.Redis.SAdd(ctx, organisationsKey, org).Err() }); err != nil {
+	if err := database.Retry(ctx, func() error { return r.db.Redis.SAdd(ctx, organisationsKey, org).Err() }); err != nil {
 		return nil, err
 	}
 	kept := &credentialsv1.DataKeyRecord{WrappedKey: wrapped.GetWrappedKey()}
-	return kept, r.db.Claim(ctx, ringKey(org), recordField, kept)
+	return kept, r.db.GetOrCreate(ctx, ringKey(org), recordField, kept)
 }
 
 // Organisations lists those that have asked for their key.
@@ -114,7 +114,7 @@ func (r *Ring) Erase(ctx context.Context, org string) error {
 	if err != nil {
 		return err
 	}
-	if err := database.Try(ctx, func() error { return r.db.Redis.SRem(ctx, organisationsKey, org).Err() }); err != nil {
+	if err := database.Retry(ctx, func() error { return r.db.Redis.SRem(ctx, organisationsKey, org).Err() }); err != nil {
 		return err
 	}
 	return r.wrapper.vaults.DeleteKey(ctx, owner)

@@ -137,7 +137,7 @@ func explain(err error) error {
 		return status.Errorf(codes.FailedPrecondition, "the provider refused with %s: check the token URL and the client's id and secret", answer)
 	}
 	if errors.As(err, new(*url.Error)) {
-		return status.Error(codes.FailedPrecondition, "the token URL's host cannot be reached: "+upstream.Explain(err))
+		return status.Error(codes.FailedPrecondition, "the token URL's host cannot be reached: "+upstream.DescribeError(err))
 	}
 	return status.Error(codes.FailedPrecondition, "the provider's answer holds no token: check the token URL")
 }

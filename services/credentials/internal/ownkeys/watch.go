@@ -104,7 +104,7 @@ func (k *Keeper) conclude(ctx context.Context, r ownkey.Record, txn *database.Tx
 		// Only a key that works ends a revocation.
 	case failure.Revoked:
 		// It may have been revoked just after the check before this one.
-		end := began.Add(k.settings.RevocationTime - interval - config.ClearingTime)
+		end := began.Add(k.settings.RevocationTime - interval - config.RevocationCleanupTime)
 		r.Problem, r.Revocation = failure.Why, &credentialsv1.Revocation{ForgetTime: timestamppb.New(end)}
 	case time.Since(r.GetCheckTime().AsTime()) > interval*3/2:
 		// One failure is no outage, nor is one that other credentials services do not have.

@@ -121,7 +121,7 @@ func (s *Store) Delete(ctx context.Context, org string, req *coppicev1.DeleteSec
 
 // commit applies a change of a secret together with the record of who made it.
 func (s *Store) commit(ctx context.Context, org string, txn *database.Txn, action coppicev1.AuditAction, secret *coppicev1.Secret) error {
-	r, scope := rpc.Origin(ctx), secret.GetScope()
+	r, scope := rpc.IncomingOrigin(ctx), secret.GetScope()
 	r.Action, r.Outcome, r.Secrets = action, coppicev1.AuditOutcome_AUDIT_OUTCOME_SUCCEEDED, []string{secret.GetName()}
 	r.Scope, r.SessionId, r.Project = scope, scope.GetSession(), scope.GetProject()
 	return s.audit.Commit(ctx, org, txn, r)

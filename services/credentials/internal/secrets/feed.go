@@ -21,7 +21,7 @@ func startFeed(db *database.DB, key string) *feed {
 	f.changed.Store(new(make(chan struct{})))
 	go func() {
 		var seen *string
-		_ = db.Until(ctx, key, "", func() (bool, error) {
+		_ = db.WaitUntil(ctx, key, "", func() (bool, error) {
 			counter, err := database.Get(ctx, func() (string, error) { return db.Redis.Get(ctx, key).Result() })
 			// After a failure, followers look for themselves, and so fail too.
 			if err != nil || seen == nil || counter != *seen {

@@ -27,7 +27,7 @@ func FuzzBinding(f *testing.F) {
 			return
 		}
 		name := strings.TrimPrefix(kept.GetBindings()[0].GetHost(), "*.")
-		require.True(t, policy.IsName(name) && name == policy.Canonical(name), name)
+		require.True(t, policy.IsDNSName(name) && name == policy.CanonicalHost(name), name)
 		again, err := normalise(kept)
 		require.NoError(t, err)
 		require.True(t, proto.Equal(kept, again), "%v is not %v", kept, again)

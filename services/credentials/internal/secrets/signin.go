@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -101,5 +102,5 @@ func (s *Store) exchange(ctx context.Context, org, valueID, code string) (*crede
 	if err != nil {
 		return nil, err
 	}
-	return value, rpc.Retry(ctx, time.Minute, func() error { return s.putValue(ctx, org, valueID, value) })
+	return value, retry.WhileUnavailable(ctx, time.Minute, func() error { return s.putValue(ctx, org, valueID, value) })
 }

@@ -58,7 +58,7 @@ func (s *Store) looseState(ctx context.Context, org, valueID string) (string, er
 
 // holding runs do as the only one who may rewrite, copy or delete a value.
 func (s *Store) holding(ctx context.Context, org, valueID string, do func() error) error {
-	return s.db.Exclusively(ctx, database.OrgKey(org, leaseKey, valueID), do)
+	return s.db.WithLock(ctx, database.OrgKey(org, leaseKey, valueID), do)
 }
 
 // discard deletes a value from the vault, unless a record has taken it after all.

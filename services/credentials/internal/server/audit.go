@@ -17,7 +17,7 @@ func (p public) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRe
 	if err != nil {
 		return nil, err
 	}
-	return p.audit.List(ctx, org, rpc.Origin(ctx).GetCaller(), req, pageSize(req))
+	return p.audit.List(ctx, org, rpc.IncomingOrigin(ctx).GetCaller(), req, pageSize(req))
 }
 
 func (p public) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {

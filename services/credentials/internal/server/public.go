@@ -24,7 +24,7 @@ type public struct {
 }
 
 func organisation(ctx context.Context) (string, error) {
-	org, err := rpc.Organisation(ctx)
+	org, err := rpc.IncomingOrganisation(ctx)
 	return org, cmp.Or(err, keys.CheckOrganisation(org))
 }
 

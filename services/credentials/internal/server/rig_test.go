@@ -48,7 +48,7 @@ type deployment struct {
 func newDeployment(t *testing.T) *deployment {
 	t.Parallel()
 	admin := &coppicev1.AuditRecord{Caller: &coppicev1.Caller{KeyId: "the key", Role: coppicev1.Role_ROLE_ADMIN}}
-	ctx, cancel := context.WithTimeout(rpc.WithOrigin(rpc.OnBehalfOf(t.Context(), org), admin), 2*patience)
+	ctx, cancel := context.WithTimeout(rpc.WithOrigin(rpc.WithOrganisation(t.Context(), org), admin), 2*patience)
 	t.Cleanup(cancel)
 	d := &deployment{T: t, ctx: ctx, redis: testbed.Redis(t), settings: config.Default(), vault: newVault(t)}
 	d.db = d.open()

@@ -193,7 +193,7 @@ func TestBadSecretsAreRefused(t *testing.T) {
 		require.NotContains(t, err.Error(), "hunter2")
 	}
 	s.eventuallyHolds(s.vault, 0)
-	_, err := s.ListSecrets(rpc.OnBehalfOf(t.Context(), "a}b"), &coppicev1.ListSecretsRequest{})
+	_, err := s.ListSecrets(rpc.WithOrganisation(t.Context(), "a}b"), &coppicev1.ListSecretsRequest{})
 	requireCode(t, codes.InvalidArgument, err)
 	_, err = s.ListSecrets(t.Context(), &coppicev1.ListSecretsRequest{})
 	requireCode(t, codes.Unauthenticated, err)

@@ -60,7 +60,7 @@ func TestSeveralServicesSpendEachRefreshTokenOnce(t *testing.T) {
 	first, second, third := d.start(), d.start(), d.start()
 	finish := first.visit(p, client)
 	require.Empty(t, first.watch(subject, "TOKEN").next())
-	_, err := second.FinishSignIn(rpc.OnBehalfOf(t.Context(), "rival"), finish)
+	_, err := second.FinishSignIn(rpc.WithOrganisation(t.Context(), "rival"), finish)
 	requireCode(t, codes.NotFound, err)
 	for range 2 {
 		done, err := second.FinishSignIn(d.ctx, finish)
@@ -141,14 +141,14 @@ func TestMovingBackToAnOldVaultKeepsTheNewestTokens(t *testing.T) {
 	first, second := d.vault, newVault(t)
 	for _, move := range [][2]*faultyVault{{first, second}, {second, first}} {
 		// With no refresh meanwhile, it is the migration that must bring the tokens.
-		p.Away.Store(true)
+		p.Unavailable.Store(true)
 		d.vault = move[1]
 		s = d.start(move[0])
 		_, err = s.MigrateVault(d.ctx, &coppicev1.MigrateVaultRequest{})
 		require.NoError(t, err)
 		s.stop()
 
-		p.Away.Store(false)
+		p.Unavailable.Store(false)
 		s = d.start()
 		issued := p.Issued()
 		require.Eventually(t, func() bool { return p.Issued() > issued }, patience, 10*time.Millisecond)

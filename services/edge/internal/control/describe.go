@@ -132,7 +132,7 @@ func (s *server) logs(r *http.Request, one *sandbox.Sandbox, _ nothing) (answer,
 			return answer{}, err
 		}
 		if at := event.GetTime().AsTime(); at.UnixMilli() >= start {
-			what := enum.Word(event.GetType())
+			what := enum.Name(event.GetType())
 			line, _ := json.Marshal(map[string]string{"level": "info", "logger": "coppice", "message": strings.TrimSpace(what + " " + event.GetMessage())})
 			lines = append(lines, map[string]any{"timestamp": at, "line": string(line)})
 		}

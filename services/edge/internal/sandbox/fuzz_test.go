@@ -36,7 +36,7 @@ func FuzzReachable(f *testing.F) {
 			return
 		}
 		covers := func(host string) bool {
-			network, _ := policy.Network(host)
+			network, _ := policy.ParseNetwork(host)
 			return network.Contains(address)
 		}
 		require.Equal(t, covers(allow) || !covers(deny), slices.ContainsFunc(hosts, covers))

@@ -102,14 +102,14 @@ func (n Network) reachable(internet bool) ([]string, error) {
 		hosts = append(hosts, "*")
 	}
 	for _, text := range n.DenyOut {
-		denied, ok := policy.Network(text)
+		denied, ok := policy.ParseNetwork(text)
 		if !ok {
 			return nil, status.Errorf(codes.InvalidArgument, "denyOut takes addresses and CIDRs, not %.300q", text)
 		}
 		addresses.RemovePrefix(denied.Masked())
 	}
 	for _, text := range n.AllowOut {
-		switch allowed, ok := policy.Network(text); {
+		switch allowed, ok := policy.ParseNetwork(text); {
 		case !ok:
 			hosts = append(hosts, text)
 		case allowed == everywhere:

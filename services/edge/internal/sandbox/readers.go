@@ -12,7 +12,7 @@ import (
 func (s *Sandbox) ReceiveFrom(own, caller context.Context) error {
 	if s.Settings != nil && s.Settings.AutoResume && s.Paused() && KeyID(caller) != "" {
 		who, err := s.all.Client.Keys.GetCaller(caller, &coppicev1.GetCallerRequest{})
-		if err != nil || !apikey.MayWork(who.GetCaller(), s.GetUser()) {
+		if err != nil || !apikey.CanModifySession(who.GetCaller(), s.GetUser()) {
 			return err
 		}
 	}

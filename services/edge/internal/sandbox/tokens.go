@@ -36,7 +36,7 @@ func WithKey(ctx context.Context, key string) context.Context {
 // OnBehalfOf has them work in the name of the key that was given a token. So its role holds
 // for them, they are recorded as its own, and they end with it.
 func OnBehalfOf(ctx context.Context, keyID string) context.Context {
-	return metadata.AppendToOutgoingContext(context.WithValue(ctx, keyIDKey{}, keyID), apikey.OnBehalfOf, keyID)
+	return metadata.AppendToOutgoingContext(context.WithValue(ctx, keyIDKey{}, keyID), apikey.OnBehalfOfHeader, keyID)
 }
 
 // KeyID says whose key a context's calls are made for. It is empty for the edge's own.

@@ -17,7 +17,7 @@ func init() {
 }
 
 func count(record *coppicev1.AuditRecord) {
-	if decision := record.GetDecision(); decision != nil && telemetry.On() {
+	if decision := record.GetDecision(); decision != nil && telemetry.Enabled() {
 		decisions.WithLabelValues(telemetry.EnumLabel(record.GetAction(), "AUDIT_ACTION_"), telemetry.EnumLabel(decision.GetVerdict(), "VERDICT_")).Inc()
 	}
 }

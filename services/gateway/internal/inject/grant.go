@@ -56,7 +56,7 @@ type target struct {
 }
 
 func targetOf(req *http.Request) target {
-	t := target{host: policy.Canonical(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
+	t := target{host: policy.CanonicalHost(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
 	t.sentPath = cmp.Or(req.URL.EscapedPath(), "/")
 	t.methods = []string{req.Method}
 	for _, name := range MethodOverrides {
@@ -97,6 +97,6 @@ func hasMethod(methods []string, method string) bool {
 }
 
 func hostMatches(pattern, host string) bool {
-	pattern = policy.Canonical(pattern)
+	pattern = policy.CanonicalHost(pattern)
 	return host == pattern || strings.HasPrefix(pattern, "*.") && strings.HasSuffix(host, pattern[1:])
 }

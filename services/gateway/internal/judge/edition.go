@@ -26,7 +26,7 @@ type edition struct {
 	rules     *gatewayv1.Rules
 	secrets   *inject.Session
 	hosts     func() hosts
-	panel     func() (policy.Panel, error)
+	panel     func() (policy.Evaluator, error)
 	decisions *lru.Cache[Question, *coppicev1.Decision]
 }
 
@@ -35,11 +35,11 @@ func newEdition(ctx context.Context, rules *gatewayv1.Rules, secrets *inject.Ses
 	return &edition{
 		rules: rules, secrets: secrets, decisions: decisions,
 		hosts: sync.OnceValue(func() hosts { return newHosts(rules.GetEgress().GetAllow(), secrets.Bindings(ctx)) }),
-		panel: sync.OnceValues(func() (policy.Panel, error) {
+		panel: sync.OnceValues(func() (policy.Evaluator, error) {
 			if name := rules.GetEgress().GetPolicy(); name != "" && rules.GetPolicySource() == "" {
-				return policy.Panel{}, fmt.Errorf("this session's policy, %s, has been deleted", name)
+				return policy.Evaluator{}, fmt.Errorf("this session's policy, %s, has been deleted", name)
 			}
-			return policy.NewPanel(ctx, rules.GetPolicySource(), rules.GetCeilingSource())
+			return policy.NewEvaluator(ctx, rules.GetPolicySource(), rules.GetCeilingSource())
 		}),
 	}
 }

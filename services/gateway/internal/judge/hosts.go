@@ -40,8 +40,8 @@ func newHosts(allow []*coppicev1.HostRule, bindings []*coppicev1.Binding) hosts 
 }
 
 func (h hosts) add(r rule) {
-	key := policy.Canonical(r.GetHost())
-	if network, ok := policy.Network(key); ok {
+	key := policy.CanonicalHost(r.GetHost())
+	if network, ok := policy.ParseNetwork(key); ok {
 		key = network.Masked().String()
 	}
 	h[key] = append(h[key], r)
@@ -93,7 +93,7 @@ func (h hosts) input(host string, asked uint16) []any {
 				methods = append(methods, strings.ToUpper(method))
 			}
 			rules = append(rules, map[string]any{
-				"source": r.source, "host": policy.Canonical(r.GetHost()), "ports": ports, "methods": methods, "opaque": r.GetOpaque(),
+				"source": r.source, "host": policy.CanonicalHost(r.GetHost()), "ports": ports, "methods": methods, "opaque": r.GetOpaque(),
 			})
 		}
 	}

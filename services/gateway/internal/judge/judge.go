@@ -11,7 +11,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/policy"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
@@ -56,7 +56,7 @@ type Flow struct {
 func (f *Flow) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
 	record := f.Question.Record(decision)
 	if f.Call != nil {
-		record.Action, record.Tool = coppicev1.AuditAction_AUDIT_ACTION_TOOL_CALL, held.Line(f.Call.Tool)
+		record.Action, record.Tool = coppicev1.AuditAction_AUDIT_ACTION_TOOL_CALL, approval.OneLine(f.Call.Tool)
 	}
 	return record
 }
@@ -107,7 +107,7 @@ func (j *Judge) HasPolicy() bool {
 // JudgesTools reports whether a policy must see the session's tool calls.
 func (j *Judge) JudgesTools() bool {
 	panel, _ := j.current.Load().panel() // If that fails, all is denied.
-	return panel.Judges(policy.Tool)
+	return panel.HasRuleFor(policy.Tool)
 }
 
 // Decide answers a question. The answer is shared, and must not be changed.

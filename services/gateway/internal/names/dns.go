@@ -78,7 +78,7 @@ func (s *Server) Answer(ctx context.Context, packet []byte) []byte {
 		reply.Rcode = dns.RcodeNotImplemented
 	case len(query.Question) != 1:
 		reply.Rcode = dns.RcodeFormatError
-	case !policy.IsName(query.Question[0].Name):
+	case !policy.IsDNSName(query.Question[0].Name):
 		reply.Rcode = dns.RcodeNameError
 	case query.Question[0].Qtype == dns.TypeA && query.Question[0].Qclass == dns.ClassINET:
 		reply.Answer, reply.Rcode = s.lookUp(ctx, query.Question[0].Name)
@@ -91,7 +91,7 @@ func (s *Server) Answer(ctx context.Context, packet []byte) []byte {
 }
 
 func (s *Server) lookUp(ctx context.Context, asked string) ([]dns.RR, int) {
-	name := policy.Canonical(asked)
+	name := policy.CanonicalHost(asked)
 	address, lasting, err := s.Book.Address(ctx, name, s.Allowed(ctx, name))
 	if err != nil {
 		return nil, dns.RcodeServerFailure

@@ -17,8 +17,8 @@ import (
 
 	"github.com/coppice/coppice/internal/guestnet"
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/upstream"
-	"github.com/coppice/coppice/internal/wire"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/flight"
@@ -98,7 +98,7 @@ func (s *sandbox) accept(conn net.Conn) {
 func (s *sandbox) serve(conn *limit.Conn, refusal *inject.Refusal) {
 	defer conn.Close()
 	ctx := conn.Context()
-	destination, err := wire.Destination(conn)
+	destination, err := sandboxnet.Destination(conn)
 	if err != nil {
 		return
 	}
@@ -165,14 +165,14 @@ func (s *sandbox) pass(conn *limit.Conn, q judge.Question) {
 	defer stream.End()
 	host, err := s.dialer.Dial(conn.Context(), net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))))
 	if err != nil {
-		if errors.Is(err, upstream.ErrGuarded) {
-			s.recordDenial(q, upstream.GuardRule, q.Host+" cannot be reached: "+upstream.Explain(err))
+		if errors.Is(err, upstream.ErrAddressBlocked) {
+			s.recordDenial(q, upstream.GuardRule, q.Host+" cannot be reached: "+upstream.DescribeError(err))
 		}
 		conn.Abort()
 		return
 	}
 	relay.Both(conn.Context(), stream, conn, relay.CheckServerName(conn, func(name string) error {
-		if name == "" || !policy.IsName(q.Host) || policy.Canonical(name) == q.Host {
+		if name == "" || !policy.IsDNSName(q.Host) || policy.CanonicalHost(name) == q.Host {
 			return nil
 		}
 		err := fmt.Errorf("the connection is to %s, but the TLS server name is another", q.Host)

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/upstream"
-	"github.com/coppice/coppice/internal/wire"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
@@ -68,7 +68,7 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	ctx, detach := context.WithCancel(ctx)
 	defer detach()
 	context.AfterFunc(ctx, func() { _ = node.Close() })
-	w, err := wire.Receive(node)
+	w, err := sandboxnet.Receive(node)
 	if err != nil {
 		if !errors.Is(err, io.EOF) {
 			slog.Warn("cannot attach a sandbox", "error", err)
@@ -90,13 +90,13 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	go box.dns.ServePackets(ctx, w.Lookups)
 	go acceptAll(w.Streams, box.accept)
 	go box.flights.Report(ctx, func(busy bool) {
-		state := wire.Quiet
+		state := sandboxnet.Idle
 		if busy {
-			state = wire.Busy
+			state = sandboxnet.Busy
 		}
 		_, _ = node.Write([]byte{state})
 	})
-	if w.Hold(node); w.Expired() {
+	if w.FollowLease(node); w.Expired() {
 		slog.Warn("cutting off a sandbox whose lease has ended", "sandbox", w.SandboxID)
 	}
 }

@@ -40,7 +40,7 @@ func Denial(refusal *inject.Refusal) *coppicev1.Decision {
 
 // Explain is a refusal as the agent reads it.
 func Explain(refusal *inject.Refusal) string {
-	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", policy.Name(Denial(refusal)), refusal.Reason)
+	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", policy.RuleName(Denial(refusal)), refusal.Reason)
 }
 
 func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
@@ -61,7 +61,7 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 		w.Header().Set("Connection", "close")
 	}
 	if refusal = refusalFor(err, q); refusal == nil {
-		http.Error(w, fmt.Sprintf("The Coppice gateway got no answer from %s:%d: %s", q.Host, q.Port, upstream.Explain(err)), http.StatusBadGateway)
+		http.Error(w, fmt.Sprintf("The Coppice gateway got no answer from %s:%d: %s", q.Host, q.Port, upstream.DescribeError(err)), http.StatusBadGateway)
 		return
 	}
 	p.record(in, q, Denial(refusal), nil, v.approvalID)
@@ -84,8 +84,8 @@ func refusalFor(err error, q judge.Question) (refusal *inject.Refusal) {
 	switch {
 	case errors.As(err, &refusal):
 		return refusal
-	case errors.Is(err, upstream.ErrGuarded):
-		return Forbidden(policy.Deny(upstream.GuardRule, q.Host+" cannot be reached: "+upstream.Explain(err)))
+	case errors.Is(err, upstream.ErrAddressBlocked):
+		return Forbidden(policy.Deny(upstream.GuardRule, q.Host+" cannot be reached: "+upstream.DescribeError(err)))
 	case errors.Is(err, errTooManyDials):
 		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: "this session has too many connections to hosts; try again shortly"}
 	}

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/rpc"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
@@ -63,15 +63,15 @@ func (v *vetting) requestScope() string {
 
 // hold returns a person's allowance, or else a refusal.
 func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.Decision, error) {
-	ask := held.New(rand.Text())
+	ask := approval.NewRequest(rand.Text())
 	for _, reason := range reasons {
-		ask.Because(reason.decision, reason.scope)
+		ask.AddDecision(reason.decision, reason.scope)
 	}
 	// What is approved for the session need not fit in memory, nor ever end.
 	answer, err := v.await(ctx, ask)
-	if err == nil && answer.GetRule() == held.UnaskedRule {
+	if err == nil && answer.GetRule() == approval.NotCoveredRule {
 		if !v.waiting.Take() {
-			return nil, &inject.Refusal{Status: http.StatusTooManyRequests, Rule: held.LimitRule, Reason: fmt.Sprintf("%d of this session's requests already wait for approval", maxWaiting)}
+			return nil, &inject.Refusal{Status: http.StatusTooManyRequests, Rule: approval.LimitRule, Reason: fmt.Sprintf("%d of this session's requests already wait for approval", maxWaiting)}
 		}
 		defer v.waiting.Release()
 		if err := v.describe(ask); err != nil {
@@ -90,9 +90,9 @@ func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.D
 	}
 	refusal := Forbidden(answer)
 	switch answer.GetRule() {
-	case held.ExpiredRule:
+	case approval.ExpiredRule:
 		refusal.Status = http.StatusRequestTimeout
-	case held.LimitRule:
+	case approval.LimitRule:
 		refusal.Status = http.StatusTooManyRequests
 	}
 	return nil, refusal
@@ -109,7 +109,7 @@ func (v *vetting) giveUp(id string) {
 	}
 }
 
-func (v *vetting) await(ctx context.Context, ask *held.Ask) (*coppicev1.Decision, error) {
+func (v *vetting) await(ctx context.Context, ask *approval.Request) (*coppicev1.Decision, error) {
 	subject := v.judge.Subject()
 	request := &gatewayv1.HoldRequest{Organisation: subject.GetOrganisation(), SessionId: subject.GetSessionId(), Ask: ask.Ask}
 	for reached := time.Now(); ; {
@@ -134,7 +134,7 @@ func (v *vetting) await(ctx context.Context, ask *held.Ask) (*coppicev1.Decision
 }
 
 // describe reads the whole request, and says what it is.
-func (v *vetting) describe(ask *held.Ask) error {
+func (v *vetting) describe(ask *approval.Request) error {
 	if err := v.buffer(); err != nil {
 		return err
 	}
@@ -149,12 +149,12 @@ func (v *vetting) describe(ask *held.Ask) error {
 		var names []string
 		for _, call := range v.tools.Calls {
 			names = append(names, call.Tool)
-			ask.Show("arguments of "+call.Tool, indented(call.Arguments))
+			ask.AddDetail("arguments of "+call.Tool, indented(call.Arguments))
 		}
 		kind, summary = coppicev1.HeldKind_HELD_KIND_TOOL, fmt.Sprintf("call %s at %s", strings.Join(names, ", "), v.address())
 		content = sha256.Sum256([]byte(v.tools.Identity()))
 	}
-	ask.Sum(kind, summary)
+	ask.SetSummary(kind, summary)
 
 	header := v.in.Header.Clone()
 	dropHopHeaders(header)
@@ -163,13 +163,13 @@ func (v *vetting) describe(ask *held.Ask) error {
 		names = append(names, http.CanonicalHeaderKey(rule.GetName()))
 	}
 	slices.Sort(names)
-	ask.Show("request", v.q.Method+" "+v.address())
-	ask.Show("query names", strings.Join(queryNames(v.in.URL.RawQuery), ", "))
-	ask.Show("header names", strings.Join(slices.Compact(names), ", "))
+	ask.AddDetail("request", v.q.Method+" "+v.address())
+	ask.AddDetail("query names", strings.Join(queryNames(v.in.URL.RawQuery), ", "))
+	ask.AddDetail("header names", strings.Join(slices.Compact(names), ", "))
 	if text, err := v.plain(); err == nil && utf8.Valid(text) {
-		ask.Show("body", string(text))
+		ask.AddDetail("body", string(text))
 	} else if len(*v.whole) > 0 {
-		ask.Show("body", fmt.Sprintf("(%d bytes that are not text)", len(*v.whole)))
+		ask.AddDetail("body", fmt.Sprintf("(%d bytes that are not text)", len(*v.whole)))
 	}
 
 	for _, name := range changingHeaders {
@@ -177,7 +177,7 @@ func (v *vetting) describe(ask *held.Ask) error {
 	}
 	header.Del("Sec-Websocket-Key")
 	rules, err := proto.MarshalOptions{Deterministic: true}.Marshal(&coppicev1.Egress{Headers: v.headers})
-	ask.Identify(summary, v.q.Method, v.in.URL.RawQuery, fmt.Sprintf("%q %q", header, v.in.Trailer), string(rules), string(content[:]))
+	ask.SetDigest(summary, v.q.Method, v.in.URL.RawQuery, fmt.Sprintf("%q %q", header, v.in.Trailer), string(rules), string(content[:]))
 	return err
 }
 

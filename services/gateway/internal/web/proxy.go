@@ -97,8 +97,8 @@ func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *aut
 			// A name that will be refused gets its certificate too, or the agent could
 			// not read why.
 			host := hello.Conn.(*Conn).Host
-			if policy.IsName(hello.ServerName) {
-				host = policy.Canonical(hello.ServerName)
+			if policy.IsDNSName(hello.ServerName) {
+				host = policy.CanonicalHost(hello.ServerName)
 			}
 			certificate, err := signer.Certificate(hello.Context(), host)
 			if err != nil && hello.Context().Err() == nil {

@@ -63,9 +63,9 @@ func disagreement(conn *Conn, in *http.Request) *inject.Refusal {
 	named := url.URL{Host: in.Host}
 	var other string
 	switch port := named.Port(); {
-	case in.TLS != nil && in.TLS.ServerName != "" && policy.Canonical(in.TLS.ServerName) != conn.Host:
+	case in.TLS != nil && in.TLS.ServerName != "" && policy.CanonicalHost(in.TLS.ServerName) != conn.Host:
 		other = "TLS server name"
-	case in.Host != "" && policy.Canonical(named.Hostname()) != conn.Host, port != "" && port != strconv.Itoa(int(conn.Port)):
+	case in.Host != "" && policy.CanonicalHost(named.Hostname()) != conn.Host, port != "" && port != strconv.Itoa(int(conn.Port)):
 		other = "Host header"
 	default:
 		return nil

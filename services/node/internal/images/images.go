@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -135,7 +136,7 @@ func (i *Images) DeleteSnapshots(ctx context.Context, ref *nodev1.SnapshotRef) e
 		return err
 	}
 	mayUpload := i.inUse(target)
-	_, err := i.Snapshotter.Delete(rpc.WithControlPlane(ctx, rpc.ControlPlane(ctx)), &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
+	_, err := i.Snapshotter.Delete(rpc.WithControlPlane(ctx, rpc.IncomingControlPlane(ctx)), &snapshotterv1.DeleteRequest{Ref: i.snapshot(ref).GetRef()})
 	// Check again, because a fetch could have begun until the delete in storage finished.
 	if err == nil && (mayUpload || i.inUse(target) || target.Exists()) {
 		return stillInUse(ref.GetSessionId())
@@ -212,7 +213,7 @@ func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, rel
 func (i *Images) transfer(ctx context.Context, key string, move func(context.Context) error) error {
 	done := i.transfers.DoChan(key, func() (any, error) {
 		ctx := context.WithoutCancel(ctx)
-		err := rpc.Retry(ctx, retryTimeout, func() error { return move(ctx) })
+		err := retry.WhileUnavailable(ctx, retryTimeout, func() error { return move(ctx) })
 		if status.Code(err) == codes.Unavailable {
 			// The scheduler would take Unavailable to mean that this node is unreachable.
 			err = status.Errorf(codes.Aborted, "storage cannot be reached, so try again later: %s", status.Convert(err).Message())

@@ -12,8 +12,7 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/internal/guestnet"
-	"github.com/coppice/coppice/internal/netslot"
-	"github.com/coppice/coppice/internal/wire"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
@@ -37,15 +36,15 @@ func (s *Slots) dir(id string) string { return filepath.Join(s.RunDir, id) }
 
 // Create implements sandbox.Network.
 func (s *Slots) Create(id string) (*isolationv1.Network, error) {
-	return netslot.Create(s.dir(id), s.Device)
+	return sandboxnet.CreateSlot(s.dir(id), s.Device)
 }
 
 // Remove implements sandbox.Network.
-func (s *Slots) Remove(id string) error { return netslot.Remove(s.dir(id)) }
+func (s *Slots) Remove(id string) error { return sandboxnet.RemoveSlot(s.dir(id)) }
 
 // Listen implements sandbox.Network.
 func (s *Slots) Listen(id string) (sandbox.Listeners, error) {
-	sockets, err := wire.Open(netslot.GatewayNamespace(s.dir(id)))
+	sockets, err := sandboxnet.OpenSockets(sandboxnet.GatewayNamespace(s.dir(id)))
 	if err != nil {
 		return nil, err
 	}
@@ -54,20 +53,20 @@ func (s *Slots) Listen(id string) (sandbox.Listeners, error) {
 
 // ResetConnections implements sandbox.Network. The list comes from the guest, so it is not trusted.
 func (s *Slots) ResetConnections(ctx context.Context, id string, reported []*guestv1.Connection) error {
-	var connections []wire.Connection
+	var connections []sandboxnet.Connection
 	for _, c := range reported[:min(len(reported), guestnet.MaxConnections)] {
 		if remote, err := netip.ParseAddrPort(c.GetRemote()); err == nil && remote.Addr().Is4() {
-			connections = append(connections, wire.Connection{GuestPort: uint16(c.GetLocalPort()), Remote: remote})
+			connections = append(connections, sandboxnet.Connection{GuestPort: uint16(c.GetLocalPort()), Remote: remote})
 		}
 	}
 	if len(connections) == 0 {
 		return nil
 	}
-	return wire.ResetOrphans(ctx, netslot.GatewayNamespace(s.dir(id)), connections)
+	return sandboxnet.ResetStaleConnections(ctx, sandboxnet.GatewayNamespace(s.dir(id)), connections)
 }
 
 type listeners struct {
-	*wire.Sockets
+	*sandboxnet.Sockets
 	slots *Slots
 	id    string
 }
@@ -106,9 +105,11 @@ func (a *attachment) Configure(ctx context.Context, rules *gatewayv1.Rules) erro
 	return err
 }
 
-func (a *attachment) RenewLease(leaseEnd time.Duration) error { return wire.Renew(a.Conn, leaseEnd) }
+func (a *attachment) RenewLease(leaseEnd time.Duration) error {
+	return sandboxnet.RenewLease(a.Conn, leaseEnd)
+}
 
 func (a *attachment) NextState() (requestInFlight bool, err error) {
 	state, err := a.states.ReadByte()
-	return state == wire.Busy, err
+	return state == sandboxnet.Busy, err
 }

@@ -225,7 +225,7 @@ func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (boun
 	}
 	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.Size().GetMemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
 	rand.Read(req.Entropy)
-	_, span := telemetry.Continue(ctx, "bind")
+	_, span := telemetry.StartChildSpan(ctx, "bind")
 	defer func() { span.End(err) }()
 	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
 		req.Time = timestamppb.Now()

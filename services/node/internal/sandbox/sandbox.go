@@ -152,7 +152,7 @@ func (s *Sandbox) image() volume.Image { return s.host.Volume.Sandbox(s.id) }
 // operationContext lasts as long as the sandbox, even if the caller disconnects, and
 // carries the caller's trace.
 func (s *Sandbox) operationContext(caller context.Context) context.Context {
-	return telemetry.Carry(s.lifetime, caller)
+	return telemetry.WithSpanOf(s.lifetime, caller)
 }
 
 // explain replaces an error with its likely cause: the sandbox's end or a full disk.

@@ -137,7 +137,7 @@ func (n *node) destroy(ref *nodev1.SandboxRef) error {
 
 // write makes a call through the relay that replaces the guest's text.
 func (n *node) write(ref *nodev1.SandboxRef, text string) error {
-	return fake.WriteCall(text)(rpc.ToSandbox(n.t.Context(), ref.GetSessionId(), ref.GetGeneration()), n.conn)
+	return fake.WriteCall(text)(rpc.WithSandbox(n.t.Context(), ref.GetSessionId(), ref.GetGeneration()), n.conn)
 }
 
 func requireCode(t *testing.T, want codes.Code, err error) {

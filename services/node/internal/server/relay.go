@@ -32,7 +32,7 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 		return err
 	}
 	run := target.Relay
-	if sb, ok := target.(*sandbox.Sandbox); ok && (method == guestv1.WorkService_GetUsage_FullMethodName || rpc.FromObserver(caller.Context())) {
+	if sb, ok := target.(*sandbox.Sandbox); ok && (method == guestv1.WorkService_GetUsage_FullMethodName || rpc.IsObserver(caller.Context())) {
 		run = sb.Observe
 	}
 	return run(caller.Context(), func(ctx context.Context, conn grpc.ClientConnInterface) error {
@@ -55,10 +55,10 @@ func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 
 // relayTarget finds the sandbox or the viewer that a call's metadata names.
 func (s *Server) relayTarget(ctx context.Context, method string) (viewer.Sandbox, error) {
-	if organisation, snapshotID, ok := rpc.Viewed(ctx); ok && viewer.AllowsMethod(method) {
+	if organisation, snapshotID, ok := rpc.IncomingSnapshot(ctx); ok && viewer.AllowsMethod(method) {
 		return s.Viewers.Find(organisation, snapshotID)
 	}
-	sessionID, generation, ok := rpc.Addressee(ctx)
+	sessionID, generation, ok := rpc.IncomingSandbox(ctx)
 	if !ok || !strings.HasPrefix(method, workMethods) {
 		return nil, status.Errorf(codes.Unimplemented, "unknown method %s", method)
 	}

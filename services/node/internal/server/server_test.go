@@ -118,7 +118,7 @@ func TestPurgeDestroysOnlyOneOrganisationsSandboxes(t *testing.T) {
 func TestRelayForwardsOnlyWorkCalls(t *testing.T) {
 	n := newNode(t)
 	require.NoError(t, n.start(ref("a", 1)))
-	ctx := rpc.ToSandbox(t.Context(), "a", 1)
+	ctx := rpc.WithSandbox(t.Context(), "a", 1)
 	made, err := guestv1.NewWorkServiceClient(n.conn).MakeDirectory(ctx, &guestv1.MakeDirectoryRequest{CallId: "text"})
 	require.NoError(t, err)
 	assert.True(t, made.GetCreated())

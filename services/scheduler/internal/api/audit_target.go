@@ -142,7 +142,7 @@ func valueText(field protoreflect.FieldDescriptor, value protoreflect.Value) str
 		case []byte:
 			words = append(words, string(v))
 		case protoreflect.EnumNumber:
-			words = append(words, enum.WordOf(field.Enum(), v))
+			words = append(words, enum.NameOf(field.Enum(), v))
 		default:
 			words = append(words, element.String())
 		}

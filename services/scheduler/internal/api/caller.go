@@ -67,7 +67,7 @@ func (b *Backend) authenticate(ctx context.Context) (*credential, error) {
 	if subtle.ConstantTimeCompare(c.record.GetDigest(), digest[:]) == 0 {
 		return nil, errUnknownKey
 	}
-	if lender := metadata.ValueFromIncomingContext(ctx, apikey.OnBehalfOf); len(lender) > 0 && c.record.GetKey().GetRole() == coppicev1.Role_ROLE_PLATFORM {
+	if lender := metadata.ValueFromIncomingContext(ctx, apikey.OnBehalfOfHeader); len(lender) > 0 && c.record.GetKey().GetRole() == coppicev1.Role_ROLE_PLATFORM {
 		if c.record, err = b.Store.Key(ctx, lender[0]); err != nil {
 			return nil, err
 		}

@@ -39,7 +39,7 @@ func (b *Backend) sees(ctx context.Context, sessionID string) (bool, error) {
 
 // isOthers reports whether work in a session would use another user's secrets.
 func isOthers(c *coppicev1.Caller, user string) bool {
-	return c.GetRole() == coppicev1.Role_ROLE_DEVELOPER && !apikey.MayWork(c, user)
+	return c.GetRole() == coppicev1.Role_ROLE_DEVELOPER && !apikey.CanModifySession(c, user)
 }
 
 // confine keeps a request to the sessions that its caller may reach.

@@ -26,7 +26,7 @@ type credentials struct {
 func passOn[Response any](ctx context.Context, b *Backend, req any) (*Response, error) {
 	method, _ := grpc.Method(ctx)
 	response := new(Response)
-	return response, b.Credentials.Invoke(rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx)), method, req, response)
+	return response, b.Credentials.Invoke(rpc.WithOrigin(rpc.WithOrganisation(ctx, organisation(ctx)), origin(ctx)), method, req, response)
 }
 
 // sessionID takes an id as it is, since a session's secrets and records outlast it.

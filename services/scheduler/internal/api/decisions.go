@@ -26,7 +26,7 @@ func init() {
 // noteDecision counts a decision about a request, and puts it in the call's audit record.
 func noteDecision(ctx context.Context, req proto.Message, decision *coppicev1.Decision, approvalID string) {
 	trail.Note(ctx, &coppicev1.AuditRecord{Decision: decision, ApprovalId: approvalID})
-	if telemetry.On() {
+	if telemetry.Enabled() {
 		decisions.WithLabelValues(deed.Action(req), telemetry.EnumLabel(decision.GetVerdict(), "VERDICT_")).Inc()
 	}
 }

@@ -13,8 +13,8 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/enum"
-	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -70,7 +70,7 @@ func (b *Backend) oversee(ctx context.Context, req proto.Message) error {
 		if status.Code(err) == codes.NotFound && action == policy.Lifecycle && b.Sessions.IsRepeat(ctx, organisation(ctx), req) {
 			return nil
 		}
-		var ask *held.Ask
+		var ask *approval.Request
 		if err == nil && !typing {
 			ask, err = b.judge(ctx, session.Session, req, answered == nil)
 		}
@@ -110,7 +110,7 @@ func (b *Backend) subjectOf(ctx context.Context, req proto.Message) (*store.Sess
 }
 
 // judge returns an error for a request that is denied, and a question for one that needs approval.
-func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req proto.Message, first bool) (*held.Ask, error) {
+func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req proto.Message, first bool) (*approval.Request, error) {
 	kept, err := b.Store.PoliciesOver(ctx, session)
 	// Lifecycle calls go on, so that the session can be given another or be deleted.
 	if name := session.GetEgress().GetPolicy(); err == nil && name != "" && kept.Own == nil && deed.Action(req) != policy.Lifecycle {
@@ -119,7 +119,7 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 	if err != nil || kept.Own == nil && kept.Ceiling == nil {
 		return nil, err
 	}
-	panel, err := policy.NewPanel(ctx, kept.Own.GetSource(), kept.Ceiling.GetSource())
+	panel, err := policy.NewEvaluator(ctx, kept.Own.GetSource(), kept.Ceiling.GetSource())
 	if err != nil {
 		return nil, refusal(ctx, req, policy.Deny(policy.ErrorRule, status.Convert(err).Message()))
 	}
@@ -128,11 +128,11 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 		return nil, err
 	}
 	// A repeat of the call is the same attempt, for as long as the guest would know it for one.
-	ask := held.New(fmt.Sprint(ids.Call.For(requestID(req)), "/", session.GetEpoch()))
+	ask := approval.NewRequest(fmt.Sprint(ids.Call.For(requestID(req)), "/", session.GetEpoch()))
 	c, identity := caller(ctx), []string{string(proto.MessageName(req)), session.GetId()}
 	for _, d := range deeds {
 		d.Input["session"] = policy.SessionInput(session)
-		d.Input["caller"] = map[string]any{"key_id": c.GetKeyId(), "key_name": c.GetKeyName(), "user": c.GetUser(), "role": enum.Word(c.GetRole()), "token": c.GetSessionId() != ""}
+		d.Input["caller"] = map[string]any{"key_id": c.GetKeyId(), "key_name": c.GetKeyName(), "user": c.GetUser(), "role": enum.Name(c.GetRole()), "token": c.GetSessionId() != ""}
 		decision := panel.Decide(ctx, d.Input)
 		if d.Unplaced() && !policy.Denies(decision) {
 			decision = policy.Deny("well-formed", "a policy judges paths, so one that leaves the home directory must be absolute")
@@ -141,7 +141,7 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 		case policy.Denies(decision):
 			return nil, refusal(ctx, req, decision)
 		case policy.Asks(decision):
-			ask.Because(decision, d.Scope, d.Exact)
+			ask.AddDecision(decision, d.Scope, d.Exact)
 		case first:
 			noteDecision(ctx, req, decision, "")
 		}
@@ -149,17 +149,17 @@ func (b *Backend) judge(ctx context.Context, session *coppicev1.Session, req pro
 	if ask.GetDecision() == nil {
 		return nil, nil
 	}
-	ask.Sum(deeds[0].Kind, deeds[0].Summary)
+	ask.SetSummary(deeds[0].Kind, deeds[0].Summary)
 	for _, d := range deeds {
 		d.Show(ask)
 	}
-	ask.Identify(append(identity, deed.Identity(req))...)
+	ask.SetDigest(append(identity, deed.Identity(req))...)
 	return ask, nil
 }
 
 // deedsOf lists what a request would do, unless the policies have no rule for any of it.
-func (b *Backend) deedsOf(ctx context.Context, panel policy.Panel, req proto.Message) (deeds []deed.Deed, _ error) {
-	if panel.Judges(policy.Command) {
+func (b *Backend) deedsOf(ctx context.Context, panel policy.Evaluator, req proto.Message) (deeds []deed.Deed, _ error) {
+	if panel.HasRuleFor(policy.Command) {
 		switch req := req.(type) {
 		case interface {
 			GetSpec() *coppicev1.TemplateSpec
@@ -175,7 +175,7 @@ func (b *Backend) deedsOf(ctx context.Context, panel policy.Panel, req proto.Mes
 			}
 		}
 	}
-	if len(deeds) == 0 && !panel.Judges(deed.Action(req)) {
+	if len(deeds) == 0 && !panel.HasRuleFor(deed.Action(req)) {
 		return nil, nil
 	}
 	first, err := deed.Of(req)
@@ -192,7 +192,7 @@ func requestID(req proto.Message) string {
 	return ""
 }
 
-func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, req proto.Message, ask *held.Ask) error {
+func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, req proto.Message, ask *approval.Request) error {
 	decision, id, err := b.Approvals.Hold(ctx, approvals.Request{Ask: ask.Ask, Session: session, Caller: caller(ctx), Waiting: func(id string) {
 		noteDecision(ctx, req, ask.GetDecision(), id)
 		_ = grpc.SendHeader(ctx, metadata.Pairs(approvalHeader, id)) // A call has one header, for its first wait.
@@ -208,15 +208,15 @@ func (b *Backend) hold(ctx context.Context, session *coppicev1.Session, req prot
 
 func refusal(ctx context.Context, req proto.Message, denial *coppicev1.Decision) error {
 	noteDecision(ctx, req, denial, "")
-	return explained(codes.PermissionDenied, "POLICY_DENIED", fmt.Sprintf("denied by policy (rule: %s): %s", policy.Name(denial), denial.GetReason()),
+	return explained(codes.PermissionDenied, "POLICY_DENIED", fmt.Sprintf("denied by policy (rule: %s): %s", policy.RuleName(denial), denial.GetReason()),
 		map[string]string{"rule": denial.GetRule()})
 }
 
 func unapproved(denial *coppicev1.Decision, id string) error {
 	switch about := map[string]string{"approval": id}; denial.GetRule() {
-	case held.DeniedRule:
+	case approval.DeniedRule:
 		return explained(codes.PermissionDenied, "APPROVAL_DENIED", denial.GetReason(), about)
-	case held.ExpiredRule:
+	case approval.ExpiredRule:
 		return explained(codes.DeadlineExceeded, "APPROVAL_EXPIRED", denial.GetReason(), about)
 	}
 	return status.Error(codes.ResourceExhausted, denial.GetReason())

@@ -53,7 +53,7 @@ func (p policies) TestPolicy(ctx context.Context, req *coppicev1.TestPolicyReque
 	if err != nil {
 		return nil, err
 	}
-	decide := tried.DecideAsOwn
+	decide := tried.DecideAsSession
 	if req.GetCeiling() {
 		decide = tried.DecideAsCeiling
 	}

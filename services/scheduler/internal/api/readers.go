@@ -18,13 +18,13 @@ import (
 
 // onlyReads reports whether the caller can only read a session.
 func onlyReads(ctx context.Context, session *store.Session) bool {
-	return caller(ctx) != nil && !apikey.MayWork(caller(ctx), session.GetUser())
+	return caller(ctx) != nil && !apikey.CanModifySession(caller(ctx), session.GetUser())
 }
 
 // readOnlySession returns the session if the caller can only read it, and otherwise nil.
 func (b *Backend) readOnlySession(ctx context.Context, idOrName string) (*store.Session, error) {
 	// Most callers may work in any user's session, and so are spared the lookup.
-	if c := caller(ctx); c == nil || apikey.MayWork(c, "") && (c.GetRole() != coppicev1.Role_ROLE_DEVELOPER || c.GetUser() == "") {
+	if c := caller(ctx); c == nil || apikey.CanModifySession(c, "") && (c.GetRole() != coppicev1.Role_ROLE_DEVELOPER || c.GetUser() == "") {
 		return nil, nil
 	}
 	session, err := b.Store.Session(ctx, organisation(ctx), idOrName)
@@ -41,7 +41,7 @@ func (e asleepError) Error() string { return e.GRPCStatus().Message() }
 
 func (e asleepError) GRPCStatus() *status.Status {
 	return status.Newf(codes.FailedPrecondition, "session %s is %s, and a key that can only read it does not wake it: its files and snapshots can still be read",
-		e.session.GetId(), enum.Word(e.session.GetState()))
+		e.session.GetId(), enum.Name(e.session.GetState()))
 }
 
 // running is awake for a caller who can only read the session.
@@ -56,7 +56,7 @@ func (g *guest) running(ctx context.Context, id string) (*store.Session, error) 
 // toSandbox addresses calls to a session's guest, in the caller's name.
 func toSandbox(ctx context.Context, session *store.Session) context.Context {
 	if onlyReads(ctx, session) {
-		ctx = rpc.AsObserver(ctx)
+		ctx = rpc.WithObserver(ctx)
 	}
-	return rpc.ToSandbox(ctx, session.GetId(), session.GetGeneration())
+	return rpc.WithSandbox(ctx, session.GetId(), session.GetGeneration())
 }

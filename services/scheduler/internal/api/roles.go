@@ -55,7 +55,7 @@ func (c *credential) may(method string) error {
 	case r&firstOrganisation != 0 && who.GetOrganisation() != FirstOrganisation:
 		return refuse("that is the operator's, whose organisation is " + FirstOrganisation)
 	case r&viewers&(1<<who.GetRole()) == 0:
-		return refuse("its role is " + enum.Word(who.GetRole()) + ", and that takes " + r.leastRole())
+		return refuse("its role is " + enum.Name(who.GetRole()) + ", and that takes " + r.leastRole())
 	case r&tokens == 0 && (who.GetSessionId() != "" || c.lent):
 		return refuse("it is a token for work in one session")
 	case r&wholeOrganisation != 0 && who.GetProject() != "":
@@ -67,7 +67,7 @@ func (c *credential) may(method string) error {
 func (r rule) leastRole() string {
 	for role := coppicev1.Role_ROLE_VIEWER; role <= coppicev1.Role_ROLE_ADMIN; role++ {
 		if r&(1<<role) != 0 {
-			return "the role " + enum.Word(role)
+			return "the role " + enum.Name(role)
 		}
 	}
 	return "a role that nobody has"

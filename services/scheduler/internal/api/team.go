@@ -150,7 +150,7 @@ func (t team) remove(ctx context.Context, req lifecycle.Request, scope *coppicev
 // deleteSecrets deletes every secret of a scope, in the caller's name.
 func (t team) deleteSecrets(ctx context.Context, scope *coppicev1.Scope) error {
 	secrets := coppicev1.NewSecretServiceClient(t.Credentials)
-	ctx = rpc.WithOrigin(rpc.OnBehalfOf(ctx, organisation(ctx)), origin(ctx))
+	ctx = rpc.WithOrigin(rpc.WithOrganisation(ctx, organisation(ctx)), origin(ctx))
 	for list := (&coppicev1.ListSecretsRequest{PageSize: maxPageSize}); ; {
 		page, err := secrets.ListSecrets(ctx, list)
 		if err != nil {

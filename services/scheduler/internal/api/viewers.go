@@ -81,7 +81,7 @@ func (b *Backend) placeViewer(session *store.Session, disk lifecycle.Disk) (*vie
 // do makes one attempt at a call. A viewer is not waited for: the caller's repeat gets a new one.
 func (v *viewer) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
 	return v.fleet.CallOnce(v.node, func(conn *grpc.ClientConn) error {
-		return call(rpc.ToViewer(ctx, v.snapshot.GetOrganisation(), v.snapshot.GetSnapshotId()), guestv1.NewWorkServiceClient(&guestConn{node: conn}))
+		return call(rpc.WithSnapshot(ctx, v.snapshot.GetOrganisation(), v.snapshot.GetSnapshotId()), guestv1.NewWorkServiceClient(&guestConn{node: conn}))
 	})
 }
 

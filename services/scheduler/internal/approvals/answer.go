@@ -130,5 +130,5 @@ func settled(a *store.Approval) error {
 	if a.Open() && overdue(a) {
 		state = expired
 	}
-	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), enum.Word(state))
+	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), enum.Name(state))
 }

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/enum"
-	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
@@ -45,7 +45,7 @@ var entered = telemetry.NewCounter("approvals_total", "Approvals that have enter
 // A series that began at one would hide that first denial from rate().
 func init() {
 	for _, state := range []coppicev1.ApprovalState{pending, approved, denied, expired} {
-		entered.WithLabelValues(enum.Word(state))
+		entered.WithLabelValues(enum.Name(state))
 	}
 }
 
@@ -97,7 +97,7 @@ func (c *change) enter(ctx context.Context, a *store.Approval, state coppicev1.A
 	if err := c.txn.Commit(context.WithoutCancel(ctx)); err != nil {
 		return err
 	}
-	entered.WithLabelValues(enum.Word(state)).Inc()
+	entered.WithLabelValues(enum.Name(state)).Inc()
 	target := a.GetRequest().GetSummary()
 	if a.GetRequest().GetKind() == coppicev1.HeldKind_HELD_KIND_COMMAND {
 		target = "run a command" // The call's own record has as much of it as the log may keep.
@@ -121,15 +121,15 @@ func decisionOf(a *store.Approval) *coppicev1.Decision {
 	case a.Approved() && a.GetForSession():
 		return standing(a.GetId())
 	case a.Approved():
-		return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: held.ApprovedRule, Reason: "approval " + a.GetId() + " was given once"}
+		return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: approval.ApprovedRule, Reason: "approval " + a.GetId() + " was given once"}
 	case a.GetState() == denied:
-		return policy.Deny(held.DeniedRule, "a person has denied approval "+a.GetId()+because)
+		return policy.Deny(approval.DeniedRule, "a person has denied approval "+a.GetId()+because)
 	}
-	return policy.Deny(held.ExpiredRule, "approval "+a.GetId()+" has expired"+because)
+	return policy.Deny(approval.ExpiredRule, "approval "+a.GetId()+" has expired"+because)
 }
 
 func standing(id string) *coppicev1.Decision {
-	return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: held.ApprovedRule, Reason: "approval " + id + " was given for the session"}
+	return &coppicev1.Decision{Verdict: coppicev1.Verdict_VERDICT_ALLOW, Rule: approval.ApprovedRule, Reason: "approval " + id + " was given for the session"}
 }
 
 // Driver is the key that is behind a caller: itself, or the one that made its session token.

@@ -8,7 +8,7 @@ import (
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/policy"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
@@ -46,7 +46,7 @@ func (d *Desk) Hold(ctx context.Context, req Request) (_ *coppicev1.Decision, ap
 	case id != "":
 		return standing(id), id, nil
 	case len(req.GetDigest()) == 0:
-		return policy.Deny(held.UnaskedRule, "nothing has been approved for the session that allows this"), "", nil
+		return policy.Deny(approval.NotCoveredRule, "nothing has been approved for the session that allows this"), "", nil
 	}
 	// So no answer serves another session, a fork included, or another key.
 	w := &waiter{Request: req, digest: fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s/%s/%x", req.Session.GetId(), Driver(req.Caller), req.GetDigest())))}
@@ -108,7 +108,7 @@ func (w *waiter) open(ctx context.Context, c *change) error {
 		}
 	}
 	if own >= maxPendingBySession || all >= maxPending {
-		w.answer = policy.Deny(held.LimitRule, fmt.Sprintf("this needs approval, but %d of a session's requests may wait for that, and %d of an organisation's; try again when some are answered", maxPendingBySession, maxPending))
+		w.answer = policy.Deny(approval.LimitRule, fmt.Sprintf("this needs approval, but %d of a session's requests may wait for that, and %d of an organisation's; try again when some are answered", maxPendingBySession, maxPending))
 		return nil
 	}
 	settings, err := c.Settings(ctx, c.org)

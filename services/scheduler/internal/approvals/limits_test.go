@@ -14,8 +14,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/config"
-	"github.com/coppice/coppice/internal/held"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/testbed"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
@@ -56,7 +56,7 @@ func TestTheLimitsOfPendingApprovals(t *testing.T) {
 	for i := 1; i < 256; i++ {
 		require.Nil(t, ask(i/16).answer)
 		if i == 15 {
-			require.Equal(t, held.LimitRule, ask(0).answer.GetRule())
+			require.Equal(t, approval.LimitRule, ask(0).answer.GetRule())
 		}
 	}
 	assert.Contains(t, ask(16).answer.GetReason(), "256 of an organisation's")

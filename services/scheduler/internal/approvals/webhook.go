@@ -58,7 +58,7 @@ func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
 		return err
 	}
 	body, err := json.Marshal(map[string]any{
-		"type": "approval." + enum.Word(a.GetState()), "timestamp": time.Now().UTC(), "organisation": c.org, "data": json.RawMessage(data),
+		"type": "approval." + enum.Name(a.GetState()), "timestamp": time.Now().UTC(), "organisation": c.org, "data": json.RawMessage(data),
 	})
 	c.txn.PutPost(&store.Post{ID: "msg_" + rand.Text(), Post: &recordv1.Post{Body: body, CreateTime: timestamppb.Now()}}, time.Now())
 	return err
@@ -144,7 +144,7 @@ func (d *Desk) send(ctx context.Context, org string, kept *store.ApprovalSetting
 	}
 	response, err := d.web.RoundTrip(request)
 	if err != nil {
-		return upstream.Explain(err)
+		return upstream.DescribeError(err)
 	}
 	defer response.Body.Close()
 	if response.StatusCode/100 != 2 {

@@ -18,7 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/coppice/coppice/internal/held"
+	"github.com/coppice/coppice/internal/approval"
 	"github.com/coppice/coppice/internal/policy"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -33,7 +33,7 @@ type Deed struct {
 	// Exact is what else must be the same for such an approval to hold.
 	Exact string
 	// Show adds its details to a question.
-	Show func(*held.Ask)
+	Show func(*approval.Request)
 }
 
 // Action returns the kind of thing that a request does, if policies judge it.
@@ -98,13 +98,13 @@ func command(c *coppicev1.Command, origin string) Deed {
 		},
 		Kind: coppicev1.HeldKind_HELD_KIND_COMMAND, Summary: "run " + line, Scope: "the command " + line,
 		Exact: fmt.Sprintf("%q %q %q %t", c.GetUser(), c.GetCwd(), c.GetEnv(), interactive),
-		Show: func(ask *held.Ask) {
-			ask.Show(map[string]string{"call": "command", "template": "template's command"}[origin], line)
-			ask.Show("user", c.GetUser())
-			ask.Show("directory", c.GetCwd())
-			ask.Show("variables", strings.Join(slices.Sorted(maps.Keys(c.GetEnv())), ", "))
+		Show: func(ask *approval.Request) {
+			ask.AddDetail(map[string]string{"call": "command", "template": "template's command"}[origin], line)
+			ask.AddDetail("user", c.GetUser())
+			ask.AddDetail("directory", c.GetCwd())
+			ask.AddDetail("variables", strings.Join(slices.Sorted(maps.Keys(c.GetEnv())), ", "))
 			if interactive {
-				ask.Show("input", "open: whatever is sent to it later is not asked about")
+				ask.AddDetail("input", "open: whatever is sent to it later is not asked about")
 			}
 		},
 	}
@@ -141,12 +141,12 @@ func file(operation string, at *coppicev1.Location, destination string, recursiv
 	return Deed{
 		Input: input, Kind: coppicev1.HeldKind_HELD_KIND_FILE, Summary: summary, Scope: "calls that " + summary,
 		Exact: fmt.Sprintf("%q %q %t", at.GetRawPath(), at.GetUser(), at.GetPrivileged()),
-		Show: func(ask *held.Ask) {
-			ask.Show("path", name)
-			ask.Show("destination", destination)
-			ask.Show("user", at.GetUser())
+		Show: func(ask *approval.Request) {
+			ask.AddDetail("path", name)
+			ask.AddDetail("destination", destination)
+			ask.AddDetail("user", at.GetUser())
 			if at.GetPrivileged() {
-				ask.Show("rights", "root's")
+				ask.AddDetail("rights", "root's")
 			}
 		},
 	}
@@ -156,15 +156,15 @@ func write(req *coppicev1.WriteFileRequest) Deed {
 	header := req.GetHeader()
 	d := file("write", header.GetLocation(), "", header.GetArchive())
 	show := d.Show
-	d.Show = func(ask *held.Ask) {
+	d.Show = func(ask *approval.Request) {
 		if show(ask); header.Mode != nil {
-			ask.Show("mode", fmt.Sprintf("%04o", header.GetMode()))
+			ask.AddDetail("mode", fmt.Sprintf("%04o", header.GetMode()))
 		}
 		size := fmt.Sprintf("%d bytes", req.GetOffset()+uint64(len(req.GetData())))
 		if !req.GetLast() {
 			size += ", and more that has not been sent yet"
 		}
-		ask.Show("size", size)
+		ask.AddDetail("size", size)
 	}
 	return d
 }
@@ -188,9 +188,9 @@ func lifecycle(req proto.Message) (Deed, error) {
 	return Deed{
 		Input: map[string]any{"action": policy.Lifecycle, "operation": operation, "request": fields},
 		Kind:  coppicev1.HeldKind_HELD_KIND_LIFECYCLE, Summary: words, Scope: "calls that " + words + ", with any settings",
-		Show: func(ask *held.Ask) {
+		Show: func(ask *approval.Request) {
 			if text, _ := json.MarshalIndent(withoutValues(fields), "", "  "); len(fields) > 0 {
-				ask.Show("settings", string(text))
+				ask.AddDetail("settings", string(text))
 			}
 		},
 	}, nil

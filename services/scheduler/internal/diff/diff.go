@@ -63,7 +63,7 @@ func pairs(a, b iter.Seq2[*guestv1.WalkedFile, error]) iter.Seq2[[2]*guestv1.Wal
 		y, errB, _ := nextB()
 		for errA == nil && errB == nil && (x != nil || y != nil) {
 			var pair [2]*guestv1.WalkedFile
-			order := filename.Compare(filename.Of(x.GetFile()), filename.Of(y.GetFile()))
+			order := filename.Compare(filename.FromMessage(x.GetFile()), filename.FromMessage(y.GetFile()))
 			takeA, takeB := y == nil || (x != nil && order <= 0), x == nil || (y != nil && order >= 0)
 			if takeA {
 				pair[0] = x
@@ -159,7 +159,7 @@ func (p *page) digests(ctx context.Context) (digests [2][][]byte, err error) {
 	var paths [][]byte
 	for _, e := range p.entries {
 		if e.unread {
-			paths = append(paths, []byte(filename.Of(e.GetAfter())))
+			paths = append(paths, []byte(filename.FromMessage(e.GetAfter())))
 		}
 	}
 	if len(paths) == 0 {

@@ -17,7 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -230,7 +230,7 @@ func (f *Fleet) CallOnce(id string, call func(*grpc.ClientConn) error) error {
 // Call makes a call to a node, and retries it for as long as the node may just be restarting.
 func (f *Fleet) Call(ctx context.Context, id string, call func(nodev1.SandboxServiceClient) error) error {
 	var last error
-	_ = rpc.Retry(ctx, f.timeout, func() error {
+	_ = retry.WhileUnavailable(ctx, f.timeout, func() error {
 		last = f.CallOnce(id, func(conn *grpc.ClientConn) error { return call(nodev1.NewSandboxServiceClient(conn)) })
 		if !f.Alive(id) {
 			return nil

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -53,7 +54,7 @@ func (m *Manager) fileAll(ctx context.Context, org string) error {
 
 // fileNow comes before a caller is told that a snapshot is stored.
 func (m *Manager) fileNow(ctx context.Context, session *store.Session) error {
-	err := rpc.Retry(ctx, filePatience, func() error { return m.file(ctx, session.GetOrganisation(), session.GetId()) })
+	err := retry.WhileUnavailable(ctx, filePatience, func() error { return m.file(ctx, session.GetOrganisation(), session.GetId()) })
 	if err != nil {
 		// Not Unavailable: a repeat would be told that all is done.
 		return status.Errorf(codes.Aborted, "the snapshot is stored, but the session's record is only in Redis until storage answers: %s", status.Convert(err).Message())

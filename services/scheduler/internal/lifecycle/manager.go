@@ -142,7 +142,7 @@ func (m *Manager) perform(ctx context.Context, req request, decide func(*plan) e
 		}
 
 		done := make(chan error, 1)
-		go func() { done <- m.carryOut(telemetry.Carry(m.life, ctx), p) }()
+		go func() { done <- m.carryOut(telemetry.WithSpanOf(m.life, ctx), p) }()
 		select {
 		case err := <-done:
 			if !errors.Is(err, store.ErrConflict) {

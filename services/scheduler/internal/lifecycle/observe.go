@@ -47,9 +47,9 @@ func (r *run) name() string {
 // observe is execute, timed and traced. An operation that no caller has asked for begins
 // a trace, unless it is a tick.
 func (r *run) observe(ctx context.Context) error {
-	name, began, begin := r.name(), time.Now(), telemetry.Begin
+	name, began, begin := r.name(), time.Now(), telemetry.StartSpan
 	if name == tick {
-		begin = telemetry.Continue
+		begin = telemetry.StartChildSpan
 	}
 	ctx, span := begin(ctx, name, "coppice.organisation", r.session.GetOrganisation(), "coppice.session", r.session.GetId())
 	err := r.execute(ctx)
@@ -69,7 +69,7 @@ func (r *run) observe(ctx context.Context) error {
 }
 
 func (r *run) observeStep(ctx context.Context, s step) error {
-	ctx, span := telemetry.Continue(ctx, "step "+s.name)
+	ctx, span := telemetry.StartChildSpan(ctx, "step "+s.name)
 	began := time.Now()
 	err := s.do(r, ctx)
 	if err == nil {
@@ -104,8 +104,8 @@ func (m *Manager) Describe(scrape telemetry.Scrape) {
 	const lagKept = time.Minute
 	for _, node := range m.fleet.List() {
 		id := node.GetId()
-		scrape.Put("node_ready", "Whether the node can start sandboxes.", telemetry.OneIf(node.GetReady()), "node", id)
-		scrape.Put("node_draining", "Whether the node is being drained.", telemetry.OneIf(node.GetDraining()), "node", id)
+		scrape.Put("node_ready", "Whether the node can start sandboxes.", telemetry.BoolValue(node.GetReady()), "node", id)
+		scrape.Put("node_draining", "Whether the node is being drained.", telemetry.BoolValue(node.GetDraining()), "node", id)
 		if found, ok := m.lags.Load(id); ok && time.Since(found.(lag).reported) < lagKept {
 			scrape.Put("snapshot_lag_seconds", "The longest that a session's work has been on the node alone.", found.(lag).unstored.Seconds(), "node", id)
 			scrape.Put("snapshot_overdue_seconds", "The most by which that is past a session's upload interval.", found.(lag).overdue.Seconds(), "node", id)

@@ -55,7 +55,7 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 	}
 	m.lags.Store(node, all.lag)
 	if len(all.repairs) > 0 {
-		waiting, cancel := rpc.Portion(ctx, mendWait)
+		waiting, cancel := rpc.WithStepTimeout(ctx, mendWait)
 		defer cancel()
 		select {
 		case <-m.chore("follow the report of node "+node, mendLimit, all.mend):
@@ -78,7 +78,7 @@ func (m *Manager) Report(ctx context.Context, report *nodev1.ReportRequest) (*no
 
 // recordReport writes a node's templates and its status.
 func (m *Manager) recordReport(ctx context.Context, report *nodev1.ReportRequest) error {
-	ctx, cancel := rpc.Portion(ctx, recordWait)
+	ctx, cancel := rpc.WithStepTimeout(ctx, recordWait)
 	defer cancel()
 	var offers errgroup.Group
 	for name, template := range report.GetTemplates() {
@@ -98,7 +98,7 @@ func (m *Manager) recordReport(ctx context.Context, report *nodev1.ReportRequest
 // readForReport makes one read serve the reports that were written together. If Redis is
 // slow, it returns no template, and the organisations as they were last listed.
 func (m *Manager) readForReport(ctx context.Context) (base *nodev1.Template, orgs []string) {
-	ctx, cancel := rpc.Portion(ctx, listWait)
+	ctx, cancel := rpc.WithStepTimeout(ctx, listWait)
 	defer cancel()
 	template := m.reads.DoChan("base", func() (any, error) { return m.store.Template(m.life, templates.Base) })
 	listed := m.reads.DoChan("organisations", func() (any, error) {
@@ -164,7 +164,7 @@ func auditEach[T any](ctx context.Context, orgs []string, sandboxes map[string][
 			wait = listWait
 		}
 		checks.Go(func() {
-			ctx, cancel := rpc.Portion(ctx, wait)
+			ctx, cancel := rpc.WithStepTimeout(ctx, wait)
 			defer cancel()
 			if result, err := check(ctx, org); err == nil {
 				mu.Lock()

@@ -38,7 +38,7 @@ func (b *Backend) checkReportEnrolment(ctx context.Context, caller mtls.Identity
 	known := last.enrolment == caller.Enrolment && time.Since(last.time) < b.Fleet.Lease()
 	if known {
 		var cancel context.CancelFunc
-		ctx, cancel = rpc.Portion(ctx, enrolmentTimeout)
+		ctx, cancel = rpc.WithStepTimeout(ctx, enrolmentTimeout)
 		defer cancel()
 	}
 	err := b.checkEnrolment(ctx, caller)

@@ -32,7 +32,7 @@ func (s *Store) RemoveKeys(ctx context.Context, org string) error {
 // EraseRecords deletes what every service keeps in Redis for a deleted organisation. It deletes
 // all but a list of exceptions, so that a kind of record that is added later is not left behind.
 func (s *Store) EraseRecords(ctx context.Context, org string) error {
-	return database.Try(ctx, func() error {
+	return database.Retry(ctx, func() error {
 		return s.db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error {
 			scan := master.Scan(ctx, 0, database.OrgKey(org, "*"), keysPerScan).Iterator()
 			for key := range scan.Vals(ctx) {

@@ -55,7 +55,7 @@ func (s *Store) Events(ctx context.Context, org, sessionID, after string) ([]*co
 		start = "(" + after
 	}
 	var messages []redis.XMessage
-	err := database.Try(ctx, func() (err error) {
+	err := database.Retry(ctx, func() (err error) {
 		messages, err = s.db.Redis.XRangeN(ctx, stream, start, "+", eventBatch).Result()
 		return err
 	})

@@ -65,7 +65,7 @@ func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove fun
 			if err := remove(garbage.GetSnapshot()); err != nil {
 				return err
 			}
-			if err := database.Try(ctx, func() error { return s.db.Redis.SRem(ctx, key, member).Err() }); err != nil {
+			if err := database.Retry(ctx, func() error { return s.db.Redis.SRem(ctx, key, member).Err() }); err != nil {
 				return err
 			}
 		}

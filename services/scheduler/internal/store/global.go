@@ -39,12 +39,12 @@ func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.
 
 // RenewSchedulerLease marks a scheduler as alive for a length of time.
 func (s *Store) RenewSchedulerLease(ctx context.Context, scheduler string, length time.Duration) error {
-	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), "", length).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), "", length).Err() })
 }
 
 // HasSchedulerLease reports whether a scheduler is alive.
 func (s *Store) HasSchedulerLease(ctx context.Context, scheduler string) (alive bool, err error) {
-	err = database.Try(ctx, func() error {
+	err = database.Retry(ctx, func() error {
 		count, err := s.db.Redis.Exists(ctx, database.GlobalKey("scheduler", scheduler)).Result()
 		alive = count > 0
 		return err

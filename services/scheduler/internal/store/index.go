@@ -169,7 +169,7 @@ func (s *Store) before(ctx context.Context, index, member string, count int) (li
 		}
 		newest = "(" + member
 	}
-	err = database.Try(ctx, func() error {
+	err = database.Retry(ctx, func() error {
 		list, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
 			Key: index, Start: newest, Stop: "-", ByLex: true, Rev: true, Count: int64(count),
 		}).Result()

@@ -37,11 +37,11 @@ func (s *Store) Key(ctx context.Context, id string) (*recordv1.Key, error) {
 func (s *Store) AddKey(ctx context.Context, r *recordv1.Key) error {
 	id := r.GetKey().GetId()
 	if org := r.GetKey().GetOrganisation(); org != "" {
-		if err := database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.OrgKey(org, "key-ids"), id).Err() }); err != nil {
+		if err := database.Retry(ctx, func() error { return s.db.Redis.SAdd(ctx, database.OrgKey(org, "key-ids"), id).Err() }); err != nil {
 			return err
 		}
 	}
-	return s.db.Claim(ctx, database.GlobalKey("api-keys"), id, r)
+	return s.db.GetOrCreate(ctx, database.GlobalKey("api-keys"), id, r)
 }
 
 // AddToken writes a token.
@@ -51,7 +51,7 @@ func (s *Store) AddToken(ctx context.Context, r *recordv1.Key) error {
 		return err
 	}
 	key, field := keyLocation(r.GetKey().GetId())
-	return database.Try(ctx, func() error {
+	return database.Retry(ctx, func() error {
 		_, err := s.db.Redis.TxPipelined(ctx, func(pipe redis.Pipeliner) error {
 			pipe.HSet(ctx, key, field, data)
 			pipe.PExpireAt(ctx, key, r.GetKey().GetExpireTime().AsTime())
@@ -81,7 +81,7 @@ func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	return count > 0, database.Try(ctx, func() error {
+	return count > 0, database.Retry(ctx, func() error {
 		return s.db.Redis.SRem(ctx, database.OrgKey(r.GetKey().GetOrganisation(), "key-ids"), r.GetKey().GetId()).Err()
 	})
 }

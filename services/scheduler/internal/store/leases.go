@@ -15,7 +15,7 @@ import (
 // RenewSessionLease records that a call is still keeping the session alive. It does nothing for a
 // session that has no lease.
 func (s *Store) RenewSessionLease(ctx context.Context, org, id string) error {
-	return database.Try(ctx, func() error {
+	return database.Retry(ctx, func() error {
 		return s.db.Redis.ZAddXX(ctx, database.OrgKey(org, "leased"), redis.Z{Member: id, Score: float64(time.Now().UnixMilli())}).Err()
 	})
 }

@@ -32,7 +32,7 @@ func (s *Store) PutMember(ctx context.Context, node string, member *recordv1.Mem
 
 // DeleteMember ends a node's enrolment.
 func (s *Store) DeleteMember(ctx context.Context, node string) error {
-	return database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, membersKey, node).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.HDel(ctx, membersKey, node).Err() })
 }
 
 // PutJoinToken stores a token that is valid until it expires, and deletes the expired ones.
@@ -58,7 +58,7 @@ func (s *Store) HasJoinToken(ctx context.Context, token string) (bool, error) {
 
 // DeleteJoinTokens revokes all tokens.
 func (s *Store) DeleteJoinTokens(ctx context.Context) error {
-	return database.Try(ctx, func() error { return s.db.Redis.Del(ctx, tokensKey).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.Del(ctx, tokensKey).Err() })
 }
 
 // Tokens are long and random, so an unsalted hash is enough to protect them.

@@ -59,5 +59,5 @@ func (s *Store) writeReports(ctx context.Context) {
 	s.reports.mu.Unlock()
 
 	defer close(batch.written)
-	batch.err = database.Try(ctx, func() error { return s.db.Redis.HSet(ctx, nodesKey, batch.byNode).Err() })
+	batch.err = database.Retry(ctx, func() error { return s.db.Redis.HSet(ctx, nodesKey, batch.byNode).Err() })
 }

@@ -32,7 +32,7 @@ func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
 
 // DeleteNode removes a node's report and its draining mark.
 func (s *Store) DeleteNode(ctx context.Context, node string) error {
-	if err := database.Try(ctx, func() error { return s.db.Redis.HDel(ctx, nodesKey, node).Err() }); err != nil {
+	if err := database.Retry(ctx, func() error { return s.db.Redis.HDel(ctx, nodesKey, node).Err() }); err != nil {
 		return err
 	}
 	return s.SetDraining(ctx, node, false)
@@ -49,14 +49,14 @@ func (s *Store) SetDraining(ctx context.Context, node string, draining bool) err
 	if draining {
 		change = s.db.Redis.SAdd
 	}
-	return database.Try(ctx, func() error { return change(ctx, drainingKey, node).Err() })
+	return database.Retry(ctx, func() error { return change(ctx, drainingKey, node).Err() })
 }
 
 // PutNodeLease records, in an organisation's own shard, that a node may run the organisation's
 // sandboxes for a length of time. It replaces PutNode while the shard with the reports is
 // unreachable.
 func (s *Store) PutNodeLease(ctx context.Context, org, node string, length time.Duration) error {
-	return database.Try(ctx, func() error { return s.db.Redis.Set(ctx, database.OrgKey(org, "node-lease", node), "", length).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.Set(ctx, database.OrgKey(org, "node-lease", node), "", length).Err() })
 }
 
 // HasNodeLease reports whether the lease that PutNodeLease wrote is still valid.

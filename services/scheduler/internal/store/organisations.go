@@ -25,7 +25,7 @@ func (s *Store) Organisations(ctx context.Context) ([]string, error) {
 // RegisterOrganisation adds a name to Organisations. Call it before the organisation's record is
 // written.
 func (s *Store) RegisterOrganisation(ctx context.Context, org string) error {
-	return database.Try(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() })
 }
 
 // EnsureOrganisation creates an organisation without quotas, unless it exists.
@@ -34,7 +34,7 @@ func (s *Store) EnsureOrganisation(ctx context.Context, org string) error {
 		return err
 	}
 	r := &recordv1.Organisation{Organisation: &coppicev1.Organisation{Name: org, CreateTime: timestamppb.Now()}}
-	return s.db.Claim(ctx, database.OrgKey(org, "organisation"), "record", r)
+	return s.db.GetOrCreate(ctx, database.OrgKey(org, "organisation"), "record", r)
 }
 
 // Organisation reads an organisation's record, which is nil if it never had one.

@@ -88,7 +88,7 @@ func (s *Store) policies(ctx context.Context, org string, fields ...string) (Pol
 
 // PolicyNames returns up to count names that sort after a given one.
 func (s *Store) PolicyNames(ctx context.Context, org, after string, count int) (names []string, err error) {
-	err = database.Try(ctx, func() error {
+	err = database.Retry(ctx, func() error {
 		names, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
 			Key: database.OrgKey(org, "policy-names"), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(count),
 		}).Result()

@@ -120,7 +120,7 @@ func (s *Store) Used(ctx context.Context, org, project string) (*coppicev1.Resou
 	return used, err
 }
 
-func quotaError(over database.OverCap) error {
+func quotaError(over database.CapExceededError) error {
 	name, project, _ := strings.Cut(over.Field, " ")
 	owner, administrator := "the organisation's", "the operator"
 	if project != "" {

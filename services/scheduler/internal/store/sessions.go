@@ -94,7 +94,7 @@ func SessionNotFound(idOrName string) error {
 // Sessions reads sessions by id. The result leaves out those that do not exist.
 func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[string]*Session, error) {
 	replies := map[string]*redis.MapStringStringCmd{}
-	err := database.Try(ctx, func() error {
+	err := database.Retry(ctx, func() error {
 		_, err := s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for _, id := range list {
 				replies[id] = pipe.HGetAll(ctx, database.OrgKey(org, "session", id))

@@ -32,8 +32,10 @@ func (s *Store) CheckLayout(ctx context.Context) error { return s.db.CheckLayout
 // ControlPlane returns the id that all services using this database share.
 func (s *Store) ControlPlane(ctx context.Context) (string, error) { return s.db.ControlPlane(ctx) }
 
-// Risks lists the settings of Redis that could make it lose data.
-func (s *Store) Risks(ctx context.Context) ([]string, error) { return s.db.Risks(ctx) }
+// DurabilityWarnings lists the settings of Redis that could make it lose data.
+func (s *Store) DurabilityWarnings(ctx context.Context) ([]string, error) {
+	return s.db.DurabilityWarnings(ctx)
+}
 
 // Listen receives the change notices that Until waits for, until ctx ends.
 func (s *Store) Listen(ctx context.Context) { s.db.Listen(ctx, database.OrgKey("*", "changes")) }
@@ -41,7 +43,7 @@ func (s *Store) Listen(ctx context.Context) { s.db.Listen(ctx, database.OrgKey("
 // Until calls check now, and again whenever the session may have changed, until check is done or
 // fails. With an empty id it watches all the organisation's sessions.
 func (s *Store) Until(ctx context.Context, org, sessionID string, check func() (done bool, err error)) error {
-	return s.db.Until(ctx, database.OrgKey(org, "changes"), sessionID, check)
+	return s.db.WaitUntil(ctx, database.OrgKey(org, "changes"), sessionID, check)
 }
 
 // read decodes a hash field into r, and reports whether the field exists.
@@ -56,5 +58,5 @@ func (s *Store) write(ctx context.Context, key, name string, r record.Record) er
 	if err != nil {
 		return err
 	}
-	return database.Try(ctx, func() error { return s.db.Redis.HSet(ctx, key, name, data).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.HSet(ctx, key, name, data).Err() })
 }

@@ -32,7 +32,7 @@ func (s *Store) Begin(org string) *Txn {
 func (t *Txn) Commit(ctx context.Context) error {
 	t.applyQuotaChanges()
 	if err := t.db.Commit(ctx); err != nil {
-		if over, ok := errors.AsType[database.OverCap](err); ok {
+		if over, ok := errors.AsType[database.CapExceededError](err); ok {
 			return quotaError(over)
 		}
 		return err

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/auditqueue"
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -50,7 +51,7 @@ func (r *Recorder) Keep(ctx context.Context, organisation string, record *coppic
 	record.Time, record.Administrative = cmp.Or(record.GetTime(), timestamppb.Now()), true
 	auditqueue.Bound(record)
 	request := &credentialsv1.KeepRecordRequest{Id: rand.Text(), Organisation: organisation, Record: record}
-	return rpc.Wrap(rpc.Retry(ctx, patience, func() error {
+	return rpc.Wrap(retry.WhileUnavailable(ctx, patience, func() error {
 		_, err := r.service.KeepRecord(ctx, request)
 		return err
 	}), "write to the audit log")

@@ -25,7 +25,7 @@ func (b Book) Describe(scrape telemetry.Scrape) {
 	for _, org := range orgs {
 		group.Go(func() error { return b.describe(ctx, scrape, org) })
 	}
-	scrape.Put("database_up", "Whether Redis answered the scheduler.", telemetry.OneIf(group.Wait() == nil && err == nil))
+	scrape.Put("database_up", "Whether Redis answered the scheduler.", telemetry.BoolValue(group.Wait() == nil && err == nil))
 }
 
 func (b Book) describe(ctx context.Context, scrape telemetry.Scrape, org string) error {

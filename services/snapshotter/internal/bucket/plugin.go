@@ -9,10 +9,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/plugins/storage"
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
-	"github.com/coppice/coppice/services/snapshotter/internal/retry"
 )
 
 var (
@@ -106,7 +106,7 @@ func (p plugin) Delete(ctx context.Context, keys ...string) error {
 }
 
 func call(ctx context.Context, key string, request func(context.Context) error) error {
-	err := retry.Do(ctx, request)
+	err := retry.Transient(ctx, request)
 	switch status.Code(err) {
 	case codes.NotFound:
 		return fmt.Errorf("%s: %w", key, ErrAbsent)

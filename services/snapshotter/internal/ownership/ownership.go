@@ -60,7 +60,7 @@ type Server struct {
 
 // Intercept keeps a control plane from changing a bucket that it does not own.
 func (s Server) Intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	if id := rpc.ControlPlane(ctx); id != "" && !slices.Contains(unguarded, info.FullMethod) {
+	if id := rpc.IncomingControlPlane(ctx); id != "" && !slices.Contains(unguarded, info.FullMethod) {
 		if err := s.check(ctx, id); err != nil {
 			return nil, err
 		}
@@ -95,7 +95,7 @@ func (s Server) check(ctx context.Context, id string) error {
 
 // mayClaim keeps a new installation out of a bucket that an earlier release has used.
 func (s Server) mayClaim(ctx context.Context, id string) error {
-	if !strings.HasPrefix(id, rpc.NewControlPlane) {
+	if !strings.HasPrefix(id, rpc.FreshControlPlanePrefix) {
 		return nil
 	}
 	for _, prefix := range []string{bucket.Sessions, bucket.Audit} {
@@ -111,7 +111,7 @@ func (s Server) mayClaim(ctx context.Context, id string) error {
 
 // TakeOver implements OwnershipService.
 func (s Server) TakeOver(ctx context.Context, _ *snapshotterv1.TakeOverRequest) (*snapshotterv1.TakeOverResponse, error) {
-	id := rpc.ControlPlane(ctx)
+	id := rpc.IncomingControlPlane(ctx)
 	if id == "" {
 		return nil, status.Error(codes.InvalidArgument, "the call names no control plane")
 	}

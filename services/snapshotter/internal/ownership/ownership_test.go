@@ -31,7 +31,7 @@ func TestABucketOfAnEarlierReleaseGoesToItsOwnControlPlane(t *testing.T) {
 	s := newServer(t)
 	_, err := s.Buckets.Present.Put(t.Context(), bucket.OwnerOf("acme").Session("one"), nil)
 	require.NoError(t, err)
-	assert.ErrorIs(t, s.check(t.Context(), rpc.NewControlPlane+"installation"), errForeign)
+	assert.ErrorIs(t, s.check(t.Context(), rpc.FreshControlPlanePrefix+"installation"), errForeign)
 	assert.NoError(t, s.check(t.Context(), "upgraded"))
 	assert.ErrorIs(t, s.check(t.Context(), "restored"), errForeign)
 }

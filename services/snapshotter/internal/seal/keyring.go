@@ -7,10 +7,10 @@ import (
 
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/retry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
-	"github.com/coppice/coppice/services/snapshotter/internal/retry"
 )
 
 // Keyring finds data keys, which the bucket holds wrapped. It remembers none, so
@@ -95,7 +95,7 @@ func (r *Keyring) load(ctx context.Context, owner bucket.Owner) (*Key, error) {
 }
 
 func ask(ctx context.Context, owner bucket.Owner, call func(context.Context) error) error {
-	err := retry.Do(ctx, call)
+	err := retry.Transient(ctx, call)
 	if answer, ok := status.FromError(err); ok && err != nil {
 		return status.Errorf(answer.Code(), "ask the credentials service for the key of %s: %s", owner, answer.Message())
 	}

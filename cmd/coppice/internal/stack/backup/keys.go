@@ -108,7 +108,7 @@ func Organisations(ctx context.Context, db *database.DB) ([]string, error) {
 // Load writes keys. It can be repeated.
 func Load(ctx context.Context, db *database.DB, keys []*backupv1.Key) error {
 	for _, key := range keys {
-		err := database.Try(ctx, func() error {
+		err := database.Retry(ctx, func() error {
 			_, err := db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 				for arguments := range slices.Chunk(key.GetArguments(), batch) {
 					command := []any{writers[key.GetType()], key.GetName()}

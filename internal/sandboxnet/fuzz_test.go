@@ -1,4 +1,4 @@
-package wire_test
+package sandboxnet_test
 
 import (
 	"bytes"
@@ -11,11 +11,11 @@ import (
 	"google.golang.org/protobuf/encoding/protodelim"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/wire"
+	"github.com/coppice/coppice/internal/sandboxnet"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
 
-// A handover is taken whole or not at all, and leaves no socket open either way.
+// Receive accepts a handover completely or not at all, and leaks no socket either way.
 func FuzzReceive(f *testing.F) {
 	valid := bytes.NewBuffer([]byte{1})
 	_, err := protodelim.MarshalTo(valid, &gatewayv1.ConfigureRequest{SandboxId: "one", Rules: &gatewayv1.Rules{Revision: 7}})
@@ -32,7 +32,7 @@ func FuzzReceive(f *testing.F) {
 		}
 		link, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 		require.NoError(t, err)
-		// The far end of this pair sees when every copy of the near one is closed.
+		// The other end of this pair reads EOF once every copy of the passed end is closed.
 		passed, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_NONBLOCK, 0)
 		require.NoError(t, err)
 		defer unix.Close(passed[1])
@@ -46,7 +46,7 @@ func FuzzReceive(f *testing.F) {
 
 		var want gatewayv1.ConfigureRequest
 		whole := sent[0] == 1 && protodelim.UnmarshalFrom(bytes.NewReader(sent[1:]), &want) == nil
-		if got, err := wire.Receive(conn.(*net.UnixConn)); err == nil {
+		if got, err := sandboxnet.Receive(conn.(*net.UnixConn)); err == nil {
 			require.True(t, whole && count >= 2)
 			require.Equal(t, want.GetSandboxId(), got.SandboxID)
 			require.True(t, proto.Equal(want.GetRules(), got.Rules))

@@ -10,8 +10,8 @@ import (
 
 const notDelivered = "NOT_DELIVERED"
 
-// NotDelivered is a node's Unavailable for a call that certainly has not reached the guest.
-// Such a call can be made in the session's next sandbox without running twice.
+// NotDelivered returns the Unavailable error with which a node says that a call definitely did not
+// reach the guest. The call can be retried in the session's next sandbox without running twice.
 func NotDelivered(message string) error {
 	s, _ := status.New(codes.Unavailable, message).WithDetails(&errdetails.ErrorInfo{Reason: notDelivered, Domain: "coppice"}) // It fails only for OK.
 	return s.Err()
@@ -24,3 +24,9 @@ func IsNotDelivered(err error) bool {
 		return info.GetReason() == notDelivered
 	})
 }
+
+// WrongStorage is the problem reported for a node whose snapshots other nodes cannot read.
+const WrongStorage = "its storage is not the fleet's: give it the control host's snapshotter.storage"
+
+// ForeignStorage is the error message for a control plane that does not own its bucket.
+const ForeignStorage = "the storage belongs to another control plane: give this one its own snapshotter.storage, or stop the other and run `coppice storage recover` to take it over"

@@ -1,4 +1,4 @@
-package held
+package approval
 
 import (
 	"strings"
@@ -10,14 +10,14 @@ import (
 	"github.com/coppice/coppice/internal/placeholder"
 )
 
-func FuzzShow(f *testing.F) {
+func FuzzAddDetail(f *testing.F) {
 	f.Add("curl -H 'Authorization: Bearer ", "' https://ann:pw@a.test\n\xff")
 	f.Add(strings.Repeat("\u00e9", maxLine/2-10), "--token x")
 	secret := placeholder.For("lineage", "TOKEN")
 	f.Fuzz(func(t *testing.T, before, after string) {
-		ask := New("claim")
-		ask.Show("body", before+secret+after)
-		line, detail := Line(before+secret+after), ask.Request.GetDetails()[0].GetText()
+		ask := NewRequest("claim")
+		ask.AddDetail("body", before+secret+after)
+		line, detail := OneLine(before+secret+after), ask.Request.GetDetails()[0].GetText()
 		require.NotContains(t, line, "\n")
 		require.LessOrEqual(t, len(line), 2*maxLine+len("..."))
 		require.LessOrEqual(t, len(detail), maxDetail)

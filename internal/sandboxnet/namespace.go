@@ -1,4 +1,4 @@
-package netslot
+package sandboxnet
 
 import (
 	"errors"
@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inNewNamespace makes a network namespace, pins it at path and runs configure in it.
+// inNewNamespace creates a network namespace, bind-mounts it at path and runs configure in it.
 func inNewNamespace(path string, configure func() error) error {
 	pin, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
@@ -20,9 +20,9 @@ func inNewNamespace(path string, configure func() error) error {
 	if err := pin.Close(); err != nil {
 		return err
 	}
-	return onBorrowedThread(func() error {
+	return onLockedThread(func() error {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-			return fmt.Errorf("make a network namespace, which takes root: %w", err)
+			return fmt.Errorf("create a network namespace (requires root): %w", err)
 		}
 		if err := unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, ""); err != nil {
 			return fmt.Errorf("pin a network namespace at %s: %w", path, err)
@@ -34,9 +34,10 @@ func inNewNamespace(path string, configure func() error) error {
 	})
 }
 
-// Enter runs job in the namespace at path. The sockets that it makes stay there.
-func Enter(path string, job func() error) error {
-	return onBorrowedThread(func() error {
+// InNamespace runs job in the network namespace at path. Sockets that job opens stay in that
+// namespace.
+func InNamespace(path string, job func() error) error {
+	return onLockedThread(func() error {
 		namespace, err := netns.GetFromPath(path)
 		if err != nil {
 			return err
@@ -48,28 +49,28 @@ func Enter(path string, job func() error) error {
 	})
 }
 
-// onBorrowedThread runs a job that changes its thread's network namespace. The
-// thread is put back, or if that fails, ends with its goroutine.
-func onBorrowedThread(job func() error) error {
+// onLockedThread runs a job that changes its thread's network namespace, and then restores the
+// namespace. If that fails, the thread stays locked and exits with its goroutine.
+func onLockedThread(job func() error) error {
 	result := make(chan error)
 	go func() {
 		runtime.LockOSThread()
-		home, err := netns.Get()
+		original, err := netns.Get()
 		if err != nil {
 			result <- err
 			return
 		}
 		err = job()
-		returnErr := netns.Set(home)
+		returnErr := netns.Set(original)
 		if returnErr == nil {
 			runtime.UnlockOSThread()
 		}
-		result <- errors.Join(err, returnErr, home.Close())
+		result <- errors.Join(err, returnErr, original.Close())
 	}()
 	return <-result
 }
 
-// disableIPv6 holds for devices that are made later too.
+// disableIPv6 also applies to devices that are created later.
 func disableIPv6() error {
 	err := os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -83,7 +84,7 @@ func unpin(path string) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	// EINVAL is a file that nothing is mounted on.
+	// EINVAL means that nothing is mounted on the file.
 	if err != nil && !errors.Is(err, unix.EINVAL) {
 		return fmt.Errorf("unpin the network namespace at %s: %w", path, err)
 	}

@@ -1,4 +1,4 @@
-package held
+package approval
 
 import (
 	"strings"
@@ -25,10 +25,10 @@ func TestMaskHidesCredentialsButNoCode(t *testing.T) {
 	}
 }
 
-func TestWhatIsLeftOffIsCounted(t *testing.T) {
-	ask, long := New("claim"), strings.Repeat("é", maxDetail)
+func TestOmittedBytesAreCounted(t *testing.T) {
+	ask, long := NewRequest("claim"), strings.Repeat("é", maxDetail)
 	for range 3 {
-		ask.Show("body", long)
+		ask.AddDetail("body", long)
 	}
 	for i, shown := range []int{maxDetail, maxDetail, 0} {
 		detail := ask.GetRequest().GetDetails()[i]

@@ -1,4 +1,4 @@
-package netslot
+package sandboxnet
 
 import (
 	"net"
@@ -19,14 +19,14 @@ import (
 
 func create(t *testing.T, device isolationv1.NetworkDevice) (string, *isolationv1.Network) {
 	dir := t.TempDir()
-	network, err := Create(dir, device)
+	network, err := CreateSlot(dir, device)
 	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, Remove(dir)) })
+	t.Cleanup(func() { require.NoError(t, RemoveSlot(dir)) })
 	return dir, network
 }
 
 func in(path string, job func() error) error {
-	return onBorrowedThread(func() error {
+	return onLockedThread(func() error {
 		namespace, err := netns.GetFromPath(path)
 		if err != nil {
 			return err
@@ -87,8 +87,8 @@ func TestDevices(t *testing.T) {
 	}
 }
 
-func TestNoThreadStaysBehind(t *testing.T) {
-	home, err := os.Readlink("/proc/self/ns/net")
+func TestNoThreadStaysInNamespace(t *testing.T) {
+	original, err := os.Readlink("/proc/self/ns/net")
 	require.NoError(t, err)
 	create(t, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
 	threads, err := filepath.Glob("/proc/self/task/*/ns/net")
@@ -96,23 +96,23 @@ func TestNoThreadStaysBehind(t *testing.T) {
 	for _, thread := range threads {
 		namespace, err := os.Readlink(thread)
 		require.NoError(t, err)
-		assert.Equal(t, home, namespace)
+		assert.Equal(t, original, namespace)
 	}
 }
 
-func TestNothingIsLeft(t *testing.T) {
+func TestFailedOrPartialSlotIsRemoved(t *testing.T) {
 	dir, _ := create(t, isolationv1.NetworkDevice_NETWORK_DEVICE_VETH)
 	empty := func() {
 		entries, err := os.ReadDir(dir)
 		require.NoError(t, err)
 		assert.Empty(t, entries)
 	}
-	_, err := Create(dir, isolationv1.NetworkDevice_NETWORK_DEVICE_UNSPECIFIED)
+	_, err := CreateSlot(dir, isolationv1.NetworkDevice_NETWORK_DEVICE_UNSPECIFIED)
 	require.ErrorContains(t, err, "only veth and tap")
 	empty()
 
 	require.NoError(t, os.WriteFile(GatewayNamespace(dir), nil, 0o600))
-	require.NoError(t, Remove(dir), "a half-made slot")
+	require.NoError(t, RemoveSlot(dir), "a half-made slot")
 	empty()
-	require.NoError(t, Remove(filepath.Join(dir, "missing")))
+	require.NoError(t, RemoveSlot(filepath.Join(dir, "missing")))
 }

@@ -1,4 +1,4 @@
-package wire
+package sandboxnet
 
 import (
 	"context"
@@ -11,36 +11,35 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/internal/guestnet"
-	"github.com/coppice/coppice/internal/netslot"
 	"github.com/coppice/coppice/internal/rpc"
 )
 
 const (
-	// Probes can be lost, and a guest answers one in half a second on a connection.
+	// Probes can be lost, and a guest answers at most one per connection every half second.
 	probeRounds, roundGap = 3, time.Second
-	// A batch fits in the queues on the way.
+	// A batch is small enough for the queues between the socket and the guest.
 	probeBatch, batchGap = 64, 5 * time.Millisecond
 )
 
-// Connection is a TCP connection that a guest believes it has.
+// Connection is a TCP connection that a guest considers open.
 type Connection struct {
 	GuestPort uint16
 	// Remote is an IPv4 address and port.
 	Remote netip.AddrPort
 }
 
-// ResetOrphans has the guest on a wire find out which of its connections have no
-// other end there. Each is sent a SYN, which it answers with an ACK (RFC 5961,
-// section 4), and the kernel answers a stray ACK with the reset that the guest will
-// accept. A connection that is whole takes no harm.
-func ResetOrphans(ctx context.Context, namespacePath string, connections []Connection) error {
+// ResetStaleConnections makes a guest close the connections that have no peer in the gateway
+// namespace. It sends each a SYN, which the guest answers with an ACK (RFC 5961, section 4). The
+// host's kernel answers an unexpected ACK with a reset that the guest accepts. Live connections are
+// not affected.
+func ResetStaleConnections(ctx context.Context, namespacePath string, connections []Connection) error {
 	var raw int
-	err := netslot.Enter(namespacePath, func() (err error) {
+	err := InNamespace(namespacePath, func() (err error) {
 		raw, err = unix.Socket(unix.AF_INET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.IPPROTO_RAW)
 		return err
 	})
 	if err != nil {
-		return fmt.Errorf("open a raw socket on a sandbox's wire: %w", err)
+		return fmt.Errorf("open a raw socket in a sandbox's gateway namespace: %w", err)
 	}
 	defer unix.Close(raw)
 
@@ -53,7 +52,7 @@ func ResetOrphans(ctx context.Context, namespacePath string, connections []Conne
 			}
 			gap = batchGap
 			for _, c := range batch {
-				// What a full queue refuses is as good as lost.
+				// A full queue drops the packet, and the next round sends it again.
 				_ = unix.Sendto(raw, c.syn(), 0, guest)
 			}
 		}
@@ -61,8 +60,8 @@ func ResetOrphans(ctx context.Context, namespacePath string, connections []Conne
 	return nil
 }
 
-// syn is an IPv4 packet that opens the connection from its remote end. The kernel
-// fills in the length and checksum of the IP header.
+// syn returns an IPv4 SYN packet from the connection's remote end. The kernel fills in the length
+// and checksum of the IP header.
 func (c Connection) syn() []byte {
 	const (
 		headerSize = 20 // Of both IP and TCP, without options.

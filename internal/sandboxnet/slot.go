@@ -1,11 +1,15 @@
-// Package netslot makes a sandbox's wire: a dead end in a network namespace of
-// its own, the gateway's. That namespace has no route out and takes every IPv4
-// address as local, so a guest's connection reaches a listener there or is
-// refused at once.
+// Package sandboxnet sets up a sandbox's network on the host, and passes its traffic to the
+// gateway.
 //
-// A slot's namespaces are pinned by bind mounts in its directory, so they outlive
-// the process that made them.
-package netslot
+// Each sandbox has a network slot: a link that ends in a namespace of its own, the gateway
+// namespace. That namespace has no route out and treats every IPv4 address as local, so a guest's
+// connection either reaches a listener there or is refused at once. A slot's namespaces are
+// bind-mounted in its directory, so they outlive the process that created them.
+//
+// The node opens sockets in the gateway namespace and passes them to the gateway over a Unix
+// connection. The socket therefore identifies the sandbox, and the gateway needs no privileges. The
+// sandbox is attached for as long as that connection stays open.
+package sandboxnet
 
 import (
 	"errors"
@@ -28,20 +32,20 @@ const (
 	gatewayDevice = "wire0"
 )
 
-var everywhere = netip.MustParsePrefix("0.0.0.0/0")
+var allAddresses = netip.MustParsePrefix("0.0.0.0/0")
 
-// GatewayNamespace is the path of the namespace in which a slot's wire ends.
+// GatewayNamespace returns the path of the gateway namespace of the slot in dir.
 func GatewayNamespace(dir string) string { return filepath.Join(dir, "gateway.netns") }
 
 func guestNamespace(dir string) string { return filepath.Join(dir, "guest.netns") }
 
-// Create makes a slot in dir, and dir if it is missing. It replaces any slot that
-// is there, and leaves none if it fails.
-func Create(dir string, device isolationv1.NetworkDevice) (*isolationv1.Network, error) {
+// CreateSlot creates a slot in dir, and dir itself if necessary. It replaces any slot that is
+// there, and leaves none if it fails.
+func CreateSlot(dir string, device isolationv1.NetworkDevice) (*isolationv1.Network, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	if err := Remove(dir); err != nil {
+	if err := RemoveSlot(dir); err != nil {
 		return nil, err
 	}
 	network := &isolationv1.Network{
@@ -61,13 +65,13 @@ func Create(dir string, device isolationv1.NetworkDevice) (*isolationv1.Network,
 		err = fmt.Errorf("the driver asks for %v, but only veth and tap devices exist", device)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("make a network slot: %w", err), Remove(dir))
+		return nil, errors.Join(fmt.Errorf("create a network slot: %w", err), RemoveSlot(dir))
 	}
 	return network, nil
 }
 
-// Remove frees the slot in dir, even a half-made or missing one. It leaves dir.
-func Remove(dir string) error {
+// RemoveSlot removes the slot in dir, even if it is incomplete or missing. It keeps dir.
+func RemoveSlot(dir string) error {
 	return errors.Join(unpin(guestNamespace(dir)), unpin(GatewayNamespace(dir)))
 }
 
@@ -78,7 +82,7 @@ func createVeth(dir string) error {
 			return err
 		}
 		defer guest.Close()
-		// The peer is born in its namespace, as moving a device there is slow.
+		// CreateSlot the peer directly in its namespace, because moving a device is slow.
 		err = createGateway(dir, func() error {
 			pair := netlink.NewVeth(netlink.NewLinkAttrs())
 			pair.Name, pair.PeerName, pair.PeerNamespace = gatewayDevice, guestDevice, netlink.NsFd(guest)
@@ -87,7 +91,7 @@ func createVeth(dir string) error {
 		if err != nil {
 			return err
 		}
-		if err := raise(guestDevice, guestnet.GuestMAC, guestnet.Guest); err != nil {
+		if err := bringUp(guestDevice, guestnet.GuestMAC, guestnet.Guest); err != nil {
 			return err
 		}
 		return netlink.RouteAdd(&netlink.Route{Gw: guestnet.Gateway.Addr().AsSlice()})
@@ -105,13 +109,14 @@ func createGateway(dir string, addDevice func() error) error {
 		if err := addDevice(); err != nil {
 			return fmt.Errorf("add the network device: %w", err)
 		}
-		if err := raise(gatewayDevice, guestnet.GatewayMAC, guestnet.Gateway); err != nil {
+		if err := bringUp(gatewayDevice, guestnet.GatewayMAC, guestnet.Gateway); err != nil {
 			return err
 		}
-		// In the main table the wire's own, narrower route still wins for the guest.
+		// In the main table, the link's own, more specific route still wins for the guest's
+		// address.
 		return netlink.RouteAdd(&netlink.Route{
 			Type: unix.RTN_LOCAL, Table: unix.RT_TABLE_MAIN, Scope: netlink.SCOPE_HOST,
-			Dst: ipNet(everywhere), LinkIndex: loopbackIndex,
+			Dst: ipNet(allAddresses), LinkIndex: loopbackIndex,
 		})
 	})
 }
@@ -119,8 +124,8 @@ func createGateway(dir string, addDevice func() error) error {
 // loopbackIndex is the same in every namespace.
 const loopbackIndex = 1
 
-// raise brings up loopback and one end of the wire, in this thread's namespace.
-func raise(device, mac string, address netip.Prefix) error {
+// bringUp configures loopback and one end of the link, in this thread's namespace.
+func bringUp(device, mac string, address netip.Prefix) error {
 	hardware, err := net.ParseMAC(mac)
 	if err != nil {
 		return err

@@ -13,9 +13,9 @@ import (
 )
 
 func decide(t *testing.T, own, ceiling, fields string) *coppicev1.Decision {
-	panel, err := policy.NewPanel(t.Context(), own, ceiling)
+	evaluator, err := policy.NewEvaluator(t.Context(), own, ceiling)
 	require.NoError(t, err)
-	return panel.Decide(t.Context(), input(t, fields))
+	return evaluator.Decide(t.Context(), input(t, fields))
 }
 
 func verdict(decision *coppicev1.Decision) string {
@@ -36,7 +36,7 @@ func TestTheStricterAnswerWins(t *testing.T) {
 	}
 }
 
-func TestAPolicyIsAskedOnlyWhatItHasARuleFor(t *testing.T) {
+func TestPolicyDecidesOnlyActionsItHasRulesFor(t *testing.T) {
 	const egress, files = "package p\ndefault decision := {\"verdict\": \"deny\"}", "package p\nfile_decision := {\"verdict\": \"allow\"} if input.path == \"/a\""
 	for _, action := range []string{"command", "file", "lifecycle", "tool"} {
 		assert.Equal(t, "allow", verdict(decide(t, egress, egress, `"action": "`+action+`"`)), action)
@@ -46,7 +46,7 @@ func TestAPolicyIsAskedOnlyWhatItHasARuleFor(t *testing.T) {
 	assert.Equal(t, "deny", verdict(decide(t, files, files, `"action": "lookup", "host": "api.test", "rules": []`)))
 }
 
-func TestNothingPassesUnseen(t *testing.T) {
+func TestUninspectableTrafficIsDenied(t *testing.T) {
 	const (
 		opaque    = `"action": "connect", "host": "db.test", "port": 5432, "opaque": true`
 		webSocket = `"action": "request", "host": "api.test", "port": 443, "method": "GET", "websocket": true`

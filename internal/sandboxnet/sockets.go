@@ -1,8 +1,4 @@
-// Package wire gets a sandbox's traffic from the node to the gateway. The node
-// opens sockets in the namespace where the sandbox's wire ends, and passes them
-// over a Unix connection. So the socket is the sandbox's identity, and the gateway
-// needs no privilege. A sandbox is attached for as long as that connection lasts.
-package wire
+package sandboxnet
 
 import (
 	"errors"
@@ -15,39 +11,39 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppice/coppice/internal/guestnet"
-	"github.com/coppice/coppice/internal/netslot"
 )
 
 const (
-	// streamsPort is arbitrary: connections to every port are steered to it.
+	// streamsPort is arbitrary: connections to every port are redirected to it.
 	streamsPort = 1
 	lookupsPort = 53
 	backlog     = 1024
 )
 
-// Sockets is the node's hold on a sandbox's sockets. While the gateway is away,
-// what the guest sends waits in them.
+// Sockets is the node's copy of a sandbox's sockets. While the gateway is down, the guest's traffic
+// queues in them.
 type Sockets struct {
 	streams, lookups int
 }
 
-// Open listens in a network slot's gateway namespace. It fails while the sockets
-// of an earlier Open are still held.
-func Open(namespacePath string) (*Sockets, error) {
+// OpenSockets listens in a slot's gateway namespace. It fails while the sockets of an earlier call
+// are still open.
+func OpenSockets(namespacePath string) (*Sockets, error) {
 	s := &Sockets{streams: -1, lookups: -1}
-	err := netslot.Enter(namespacePath, func() error {
-		return errors.Join(s.listen(), steerStreams(),
-			// Every address is local here, so a ping would seem to get through.
+	err := InNamespace(namespacePath, func() error {
+		return errors.Join(s.listen(), redirectTCP(),
+			// Every address is local here, so without this a ping to any host would seem to
+			// succeed.
 			os.WriteFile("/proc/sys/net/ipv4/icmp_echo_ignore_all", []byte("1"), 0))
 	})
 	if err != nil {
 		s.Close()
-		return nil, fmt.Errorf("listen on a sandbox's wire: %w", err)
+		return nil, fmt.Errorf("listen in a sandbox's gateway namespace: %w", err)
 	}
 	return s, nil
 }
 
-// Close lets go of the sockets.
+// Close closes the sockets.
 func (s *Sockets) Close() {
 	_, _ = unix.Close(s.streams), unix.Close(s.lookups)
 }
@@ -69,9 +65,9 @@ func (s *Sockets) listen() (err error) {
 	)
 }
 
-// steerStreams sends all TCP to the listener. Unlike NAT, tproxy keeps no state
-// that a guest could exhaust, and leaves the destination as it was.
-func steerStreams() error {
+// redirectTCP sends all TCP to the listener. Unlike NAT, tproxy keeps no state that a guest could
+// exhaust, and preserves the destination address.
+func redirectTCP() error {
 	rules, err := nftables.New()
 	if err != nil {
 		return err
@@ -89,7 +85,7 @@ func steerStreams() error {
 		&expr.TProxy{Family: byte(nftables.TableFamilyIPv4), TableFamily: byte(nftables.TableFamilyIPv4), RegPort: 1},
 	}})
 	if err := rules.Flush(); err != nil {
-		return fmt.Errorf("add the tproxy rule, which takes the kernel's nft_tproxy: %w", err)
+		return fmt.Errorf("add the tproxy rule (requires the kernel module nft_tproxy): %w", err)
 	}
 	return nil
 }
