@@ -30,13 +30,13 @@ type Approval struct {
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// The part that the public API shows.
 	Approval *v1.Approval `protobuf:"bytes,2,opt,name=approval,proto3" json:"approval,omitempty"`
-	// Finds it for the request and its retry, in one session.
+	// Identifies the request within its session, so that a retry finds this approval.
 	Digest string `protobuf:"bytes,3,opt,name=digest,proto3" json:"digest,omitempty"`
-	// What an approval for the session allows.
+	// What it allows, if it was approved for the whole session.
 	Scopes [][]byte `protobuf:"bytes,4,rep,name=scopes,proto3" json:"scopes,omitempty"`
-	// The attempt that the answer has reached.
+	// The attempt of the request that has received the answer.
 	Claim string `protobuf:"bytes,5,opt,name=claim,proto3" json:"claim,omitempty"`
-	// The key that is behind the request, which is a session token's parent.
+	// The API key that made the request. For a session token, that is the token's parent key.
 	Driver string `protobuf:"bytes,6,opt,name=driver,proto3" json:"driver,omitempty"`
 	// The request id of the call that last answered it.
 	AnswerId      string `protobuf:"bytes,7,opt,name=answer_id,json=answerId,proto3" json:"answer_id,omitempty"`
@@ -123,8 +123,8 @@ func (x *Approval) GetAnswerId() string {
 	return ""
 }
 
-// Inbox lists an organisation's approvals that can still expire. Every change to
-// an approval writes it, and so they take turns.
+// Inbox lists an organisation's approvals that can still expire. Every change to an approval also
+// writes the inbox, which serialises those changes.
 type Inbox struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
@@ -188,7 +188,7 @@ func (x *Inbox) GetEntries() []*InboxEntry {
 	return nil
 }
 
-// InboxEntry is an approval that is pending, or approved once and not yet used.
+// InboxEntry is an approval that is pending, or that was approved for one use and is still unused.
 type InboxEntry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its id.
@@ -325,14 +325,14 @@ func (x *ApprovalSettings) GetSecretNote() string {
 	return ""
 }
 
-// Post is a message that a webhook has yet to take.
+// Post is a message that has yet to be delivered to a webhook.
 type Post struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// The JSON.
 	Body []byte `protobuf:"bytes,2,opt,name=body,proto3" json:"body,omitempty"`
-	// How many attempts have been begun.
+	// How many delivery attempts have been started.
 	Attempts uint32 `protobuf:"varint,3,opt,name=attempts,proto3" json:"attempts,omitempty"`
 	// When it was queued.
 	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`

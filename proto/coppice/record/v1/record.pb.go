@@ -731,10 +731,10 @@ func (x *Dossier) GetSnapshots() []*Snapshot {
 	return nil
 }
 
-// Checkpoint is what a crashed session comes back from.
+// Checkpoint is the full snapshot that a crashed session is restored from.
 type Checkpoint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The snapshot. It may be the parent's.
+	// The snapshot. It may belong to the session's parent.
 	Snapshot *v11.SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Not used.
 	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
@@ -1204,19 +1204,19 @@ type Snapshot struct {
 	Snapshot *v1.Snapshot `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The node that took it.
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
-	// Where it can run.
+	// What a node needs in order to run it.
 	Info *v11.SnapshotInfo `protobuf:"bytes,4,opt,name=info,proto3" json:"info,omitempty"`
-	// What Session.undo_snapshot_id was before it. That snapshot may be gone.
+	// The value of Session.undo_snapshot_id before it. That snapshot may have been deleted.
 	UndoSnapshotId string `protobuf:"bytes,5,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
 	// When it was last forked from or read.
 	UseTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
-	// Set if the session went on from another snapshot than this one.
+	// Set if the session continued from a different snapshot than this one.
 	Detour *Detour `protobuf:"bytes,7,opt,name=detour,proto3" json:"detour,omitempty"`
-	// When the next snapshot was taken, if that was a while later.
+	// When the next snapshot was taken, if that was much later. Its age counts from then.
 	LeaveTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=leave_time,json=leaveTime,proto3" json:"leave_time,omitempty"`
-	// How far its session's running clock was behind its time.
+	// How far its session's running clock was behind the wall clock when it was taken.
 	ClockLag *durationpb.Duration `protobuf:"bytes,9,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
-	// When a crash ended the processes of which it is the last snapshot, if one did.
+	// Set if this is the last snapshot of processes that then crashed: the time of the crash.
 	CrashTime     *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1322,12 +1322,13 @@ func (x *Snapshot) GetCrashTime() *timestamppb.Timestamp {
 	return nil
 }
 
-// Detour is a rollback or a recovery, seen from the snapshot that it left behind.
+// Detour describes a rollback or a recovery that left a snapshot off the session's current line of
+// history.
 type Detour struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When it happened.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
-	// The snapshot that the session went on from. It may be gone.
+	// The snapshot that the session continued from. It may have been deleted.
 	SnapshotId    string `protobuf:"bytes,2,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1377,7 +1378,7 @@ func (x *Detour) GetSnapshotId() string {
 	return ""
 }
 
-// Receipt remembers a request, so that a repeat gets the same answer.
+// Receipt records the result of a request, so that a repeat gets the same answer.
 type Receipt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
@@ -1388,11 +1389,11 @@ type Receipt struct {
 	SessionIds []string `protobuf:"bytes,3,rep,name=session_ids,json=sessionIds,proto3" json:"session_ids,omitempty"`
 	// The snapshot that it took, or that a fork started from.
 	SnapshotId string `protobuf:"bytes,4,opt,name=snapshot_id,json=snapshotId,proto3" json:"snapshot_id,omitempty"`
-	// It booted a disk.
+	// It booted from a disk snapshot, so the session's processes were restarted.
 	ProcessesRestarted bool `protobuf:"varint,5,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
 	// The snapshot that it started children from, or that an undo went back to.
 	StartedFrom *v1.Snapshot `protobuf:"bytes,6,opt,name=started_from,json=startedFrom,proto3" json:"started_from,omitempty"`
-	// With its caller's secret, this gives that of the key that it made.
+	// The secret of the key that it created is derived from this and its caller's secret.
 	Salt          string `protobuf:"bytes,7,opt,name=salt,proto3" json:"salt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1587,7 +1588,7 @@ func (x *Policy) GetPolicy() *v1.Policy {
 	return nil
 }
 
-// Garbage is snapshots that a node, or storage, has yet to remove.
+// Garbage names snapshots that a node, or object storage, has yet to remove.
 type Garbage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
@@ -1711,7 +1712,7 @@ type Member struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// Only certificates that name this are the node's.
+	// A certificate identifies the node only if it contains this value.
 	Enrolment string `protobuf:"bytes,2,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
 	// When it joined.
 	JoinTime      *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=join_time,json=joinTime,proto3" json:"join_time,omitempty"`
@@ -1775,7 +1776,7 @@ type JoinToken struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// When it ends.
+	// When it expires.
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1830,7 +1831,7 @@ type Template struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// What the name stands for.
+	// The template that the name points to.
 	Template      *v11.Template `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1880,12 +1881,13 @@ func (x *Template) GetTemplate() *v11.Template {
 	return nil
 }
 
-// Sandbox is what a node keeps beside a session's disk, to adopt its sandbox.
+// Sandbox is the record that a node keeps next to a session's disk, so that it can adopt the
+// sandbox after a restart.
 type Sandbox struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// Whose it is, and the state that it should be in.
+	// Its session, and the state that it should be in.
 	Sandbox *v11.Sandbox `protobuf:"bytes,2,opt,name=sandbox,proto3" json:"sandbox,omitempty"`
 	// The isolation driver's name.
 	Driver string `protobuf:"bytes,3,opt,name=driver,proto3" json:"driver,omitempty"`
@@ -1895,19 +1897,19 @@ type Sandbox struct {
 	Step uint64 `protobuf:"varint,5,opt,name=step,proto3" json:"step,omitempty"`
 	// Its size.
 	Size *v1.Size `protobuf:"bytes,6,opt,name=size,proto3" json:"size,omitempty"`
-	// The template that its disk began as.
+	// The template that its disk was created from.
 	TemplateDigest string `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// A guest's kernel has written its disk.
 	GuestKernel bool `protobuf:"varint,8,opt,name=guest_kernel,json=guestKernel,proto3" json:"guest_kernel,omitempty"`
-	// What it may reach.
+	// Its egress rules.
 	Rules *v13.Rules `protobuf:"bytes,9,opt,name=rules,proto3" json:"rules,omitempty"`
-	// The kept runtime build that runs it, if any.
+	// The runtime build that runs it, if the node keeps builds.
 	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	// The compatibility key that it runs under. Empty is the installed build's.
+	// The compatibility key that it runs under. Empty means that of the installed build.
 	Compatibility map[string]string `protobuf:"bytes,11,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The host's monotonic clock when it was given to its session.
 	BindUptime *durationpb.Duration `protobuf:"bytes,12,opt,name=bind_uptime,json=bindUptime,proto3" json:"bind_uptime,omitempty"`
-	// The processor time that it had taken by then.
+	// The processor time that it had used by then.
 	BindCpu *durationpb.Duration `protobuf:"bytes,13,opt,name=bind_cpu,json=bindCpu,proto3" json:"bind_cpu,omitempty"`
 	// The host kernel's boot id when it was started.
 	BootId string `protobuf:"bytes,14,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
@@ -1917,7 +1919,7 @@ type Sandbox struct {
 	Template *v11.Template `protobuf:"bytes,16,opt,name=template,proto3" json:"template,omitempty"`
 	// The session as it was at the start, for the same purpose.
 	Session *v1.Session `protobuf:"bytes,17,opt,name=session,proto3" json:"session,omitempty"`
-	// While it is paused, why its guest said that its memory cannot be saved.
+	// While it is paused: the reason that its guest gave why its memory cannot be saved.
 	CheckpointObstacle string `protobuf:"bytes,18,opt,name=checkpoint_obstacle,json=checkpointObstacle,proto3" json:"checkpoint_obstacle,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
@@ -2079,12 +2081,12 @@ func (x *Sandbox) GetCheckpointObstacle() string {
 	return ""
 }
 
-// Meter is how far a sandbox's usage has been counted.
+// Meter records how much of a sandbox's usage has been counted.
 type Meter struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// The newest reading.
+	// The newest reading that has been counted.
 	Counted       *v11.Reading `protobuf:"bytes,2,opt,name=counted,proto3" json:"counted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -32,7 +32,7 @@ type Key struct {
 	Key *v1.Key `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
 	// The SHA-256 of its secret, which is long and random.
 	Digest []byte `protobuf:"bytes,4,opt,name=digest,proto3" json:"digest,omitempty"`
-	// It can only be redeemed for a login.
+	// It is a one-time code, which can only be exchanged for a login.
 	Code bool `protobuf:"varint,5,opt,name=code,proto3" json:"code,omitempty"`
 	// It comes from a scheduler's settings, so its revocation is kept for ever.
 	Configured    bool `protobuf:"varint,6,opt,name=configured,proto3" json:"configured,omitempty"`
@@ -110,9 +110,9 @@ type Organisation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// The organisation, without what it uses.
+	// The organisation, without its resource usage.
 	Organisation *v1.Organisation `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Only its name is still taken.
+	// It was deleted. Its name cannot be used again.
 	Deleted bool `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
 	// When the data of a deleted organisation was first erased.
 	EraseTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=erase_time,json=eraseTime,proto3" json:"erase_time,omitempty"`
@@ -192,7 +192,7 @@ type Project struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// The project, without what it uses.
+	// The project, without its resource usage.
 	Project       *v1.Project `protobuf:"bytes,2,opt,name=project,proto3" json:"project,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
