@@ -31,9 +31,14 @@ for _ = 1, caps do
 end
 
 redis.call('SET', KEYS[1], '', 'EX', 600)
+local skip = false
 while key <= #KEYS do
   local last = arg + 1 + tonumber(ARGV[arg + 1])
-  if ARGV[arg] ~= 'count' then
+  if skip then
+    skip = false
+  elseif ARGV[arg] == 'skip-if-exists' then
+    skip = redis.call('EXISTS', KEYS[key]) == 1
+  elseif ARGV[arg] ~= 'count' then
     redis.call(ARGV[arg], KEYS[key], unpack(ARGV, arg + 2, last))
   elseif redis.call('HINCRBY', KEYS[key], ARGV[arg + 2], ARGV[last]) == 0 then
     redis.call('HDEL', KEYS[key], ARGV[arg + 2])

@@ -36,6 +36,7 @@ type Txn struct {
 
 	guardKeys, capKeys, commandKeys []string
 	guardArgs, capArgs, commandArgs []any
+	afterCommit                     []func()
 	err                             error
 }
 
@@ -55,6 +56,9 @@ func (t *Txn) Commit(ctx context.Context) error {
 	rejection, err := Get(ctx, func() ([]string, error) { return commitScript.Run(ctx, t.db.Redis, keys, args...).StringSlice() })
 	switch len(rejection) {
 	case 0:
+		for _, do := range t.afterCommit {
+			do()
+		}
 		return err
 	case 1:
 		return ErrConflict
@@ -63,6 +67,12 @@ func (t *Txn) Commit(ctx context.Context) error {
 		return CapExceededError{Field: rejection[0], Cap: limit}
 	}
 }
+
+// AfterCommit has Commit call do if the transaction was, or may have been, applied.
+func (t *Txn) AfterCommit(do func()) { t.afterCommit = append(t.afterCommit, do) }
+
+// Organisation returns the name of the transaction's organisation.
+func (t *Txn) Organisation() string { return t.org }
 
 // Key returns a key of the transaction's organisation.
 func (t *Txn) Key(parts ...string) string { return OrgKey(t.org, parts...) }
@@ -84,6 +94,12 @@ func (t *Txn) Count(key, field string, delta int64) { t.Do("count", key, field, 
 // Do adds a command.
 func (t *Txn) Do(command, key string, args ...any) {
 	t.commandKeys, t.commandArgs = append(t.commandKeys, key), append(append(t.commandArgs, command, len(args)), args...)
+}
+
+// DoUnlessExists adds a command that is skipped if the key other exists at that point.
+func (t *Txn) DoUnlessExists(other, command, key string, args ...any) {
+	t.Do("skip-if-exists", other)
+	t.Do(command, key, args...)
 }
 
 // Encode marshals r for use as a command's argument. Commit reports any error.
