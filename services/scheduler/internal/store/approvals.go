@@ -14,6 +14,7 @@ import (
 	"github.com/coppice/coppice/internal/record"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 const (
@@ -102,12 +103,12 @@ func (s *Store) ApprovalFor(ctx context.Context, org, digest string) (string, er
 
 // ListApprovals returns a page of approvals, newest first, and the token of the next.
 func (s *Store) ListApprovals(ctx context.Context, org string, query *coppicev1.ListApprovalsRequest, size int, wanted func(*coppicev1.Approval) bool) (page []*coppicev1.Approval, next string, _ error) {
-	members, err := s.before(ctx, database.OrgKey(org, "approval-order"), query.GetPageToken(), maxScanned)
+	members, err := timeindex.Before(ctx, s.db, database.OrgKey(org, "approval-order"), query.GetPageToken(), timeindex.MaxScanned)
 	if err != nil {
 		return nil, "", err
 	}
-	if len(members) == maxScanned {
-		next = members[maxScanned-1]
+	if len(members) == timeindex.MaxScanned {
+		next = members[timeindex.MaxScanned-1]
 	}
 	// That is what an inbox asks for, again and again, so the rest is not even read.
 	if query.GetState() == coppicev1.ApprovalState_APPROVAL_STATE_PENDING {
@@ -115,13 +116,13 @@ func (s *Store) ListApprovals(ctx context.Context, org string, query *coppicev1.
 		if err != nil {
 			return nil, "", err
 		}
-		members = slices.DeleteFunc(members, func(member string) bool { return inbox.index(indexedID(member)) < 0 })
+		members = slices.DeleteFunc(members, func(member string) bool { return inbox.index(timeindex.ID(member)) < 0 })
 	}
 	bytes, last := 0, ""
 	for batch := range slices.Chunk(members, approvalBatch) {
 		list := make([]string, len(batch))
 		for i, member := range batch {
-			list[i] = indexedID(member)
+			list[i] = timeindex.ID(member)
 		}
 		found, err := s.approvals(ctx, org, list)
 		if err != nil {
@@ -129,7 +130,7 @@ func (s *Store) ListApprovals(ctx context.Context, org string, query *coppicev1.
 		}
 		for i, id := range list {
 			if a := found[id]; a != nil && wanted(a.Approval) {
-				if bytes += proto.Size(a.Approval); len(page) == size || bytes > maxPageBytes {
+				if bytes += proto.Size(a.Approval); len(page) == size || bytes > timeindex.MaxPageBytes {
 					return page, last, nil
 				}
 				page, last = append(page, a.Approval), batch[i]
@@ -145,8 +146,8 @@ func (s *Store) OldApprovals(ctx context.Context, org string, before time.Time, 
 		return s.db.Redis.ZRange(ctx, database.OrgKey(org, "approval-order"), 0, -1).Result()
 	})
 	for i, member := range members {
-		if i < len(members)-newest || member < indexMember(before, "") {
-			old = append(old, indexedID(member))
+		if i < len(members)-newest || member < timeindex.Member(before, "") {
+			old = append(old, timeindex.ID(member))
 		}
 	}
 	return old, err
@@ -190,7 +191,7 @@ func (t *Txn) PutApproval(inbox *Inbox, a *Approval) {
 	switch i := inbox.index(a.GetId()); {
 	case i < 0 && a.Open():
 		inbox.Entries = append(inbox.Entries, entry)
-		t.db.Do("ZADD", t.db.Key("approval-order"), 0, indexMember(a.GetCreateTime().AsTime(), a.GetId()))
+		t.db.Do("ZADD", t.db.Key("approval-order"), 0, timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
 		t.db.Do("HSET", t.db.Key("approval-digests"), a.Record.GetDigest(), a.GetId())
 	case a.Open():
 		inbox.Entries[i] = entry
@@ -204,7 +205,7 @@ func (t *Txn) PutApproval(inbox *Inbox, a *Approval) {
 // DeleteApproval removes one that is not open, and its digest if that still finds it.
 func (t *Txn) DeleteApproval(inbox *Inbox, a *Approval, withDigest bool) {
 	t.db.Do("HDEL", t.db.Key("approvals"), a.GetId())
-	t.db.Do("ZREM", t.db.Key("approval-order"), indexMember(a.GetCreateTime().AsTime(), a.GetId()))
+	t.db.Do("ZREM", t.db.Key("approval-order"), timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
 	if withDigest {
 		t.db.Do("HDEL", t.db.Key("approval-digests"), a.Record.GetDigest())
 	}

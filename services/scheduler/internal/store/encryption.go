@@ -7,6 +7,7 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ownkey"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 const haltedKey = "halted"
@@ -44,7 +45,7 @@ func (s *Store) AllSessions(ctx context.Context, org string) (list []string, _ e
 			return nil, err
 		}
 		for _, member := range members {
-			list = append(list, indexedID(member))
+			list = append(list, timeindex.ID(member))
 		}
 	}
 	return list, nil

@@ -14,7 +14,7 @@ import (
 //   - its audit log, and the usage for its last bill;
 //   - the lists of what nodes and storage have yet to remove, which empty by themselves;
 //   - the markers that make a repeated request safe, and a lock, all of which expire.
-var keptAfterErasure = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encryption|audit-.+|usage.*|meter:.+|garbage:.*|unfiled|receipt:.+|txn:.+|encryption-lease)$`)
+var keptAfterErasure = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encryption|audit-.+|usage.*|meter:.+|garbage:.*|nodes:garbage|unfiled|receipt:.+|txn:.+|encryption-lease)$`)
 
 const keysPerScan = 1000
 

@@ -13,11 +13,12 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/testbed"
+	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 // A caller's cursor or page token is refused as such, or else is one that Redis can use.
 func FuzzCursorAndPageToken(f *testing.F) {
-	member := indexMember(time.Unix(1, 0), "ses1")
+	member := timeindex.Member(time.Unix(1, 0), "ses1")
 	for _, text := range []string{"", "1700000000000-0", "999999999999999999-999999999999999999", "+", member, member + "z"} {
 		f.Add(text)
 	}
@@ -29,7 +30,7 @@ func FuzzCursorAndPageToken(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		_, err := s.Events(t.Context(), "org", "", text)
 		require.Contains(t, []codes.Code{codes.OK, codes.InvalidArgument}, status.Code(err), "%v", err)
-		if older, err := s.before(t.Context(), "index", text, 1); status.Code(err) != codes.InvalidArgument {
+		if older, err := timeindex.Before(t.Context(), s.db, "index", text, 1); status.Code(err) != codes.InvalidArgument {
 			require.NoError(t, err)
 			require.Equal(t, text == "" || member < text, len(older) == 1)
 		}

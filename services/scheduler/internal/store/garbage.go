@@ -2,9 +2,8 @@ package store
 
 import (
 	"context"
+	"slices"
 	"time"
-
-	"github.com/redis/go-redis/v9"
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
@@ -23,39 +22,33 @@ const (
 
 // AddGarbage records that a node has snapshots to remove.
 func (t *Txn) AddGarbage(node string, snapshots *nodev1.SnapshotRef) {
-	t.db.Do("SADD", t.db.Key("garbage", node), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
+	t.db.Do("SADD", t.db.Key(garbageList, node), t.db.Encode(&recordv1.Garbage{Node: node, Snapshot: snapshots}))
+	t.listNode(garbageList, node)
 	if node != InStorage {
-		t.db.Do("EXPIRE", t.db.Key("garbage", node), int(garbageTTL.Seconds()))
+		t.db.Do("EXPIRE", t.db.Key(garbageList, node), int(garbageTTL.Seconds()))
 	}
 }
 
 // NodesWithGarbage returns those of the given nodes that have snapshots to remove.
-func (s *Store) NodesWithGarbage(ctx context.Context, org string, nodes []string) (holders []string, _ error) {
-	replies, err := database.Get(ctx, func() ([]redis.Cmder, error) {
-		return s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
-			for _, node := range nodes {
-				pipe.Exists(ctx, database.OrgKey(org, "garbage", node))
-			}
-			return nil
-		})
-	})
-	for i, reply := range replies {
-		if reply.(*redis.IntCmd).Val() > 0 {
-			holders = append(holders, nodes[i])
-		}
-	}
-	return holders, err
+func (s *Store) NodesWithGarbage(ctx context.Context, org string, nodes []string) ([]string, error) {
+	listed, err := s.db.Members(ctx, nodesWith(org, garbageList))
+	return slices.DeleteFunc(listed, func(node string) bool { return !slices.Contains(nodes, node) }), err
 }
 
 // CollectGarbage calls remove for each entry of a node's garbage list, and deletes the entry if
 // that succeeds. It stops at the first failure. The order is random, so that one bad entry cannot
 // block the rest.
 func (s *Store) CollectGarbage(ctx context.Context, org, node string, remove func(*nodev1.SnapshotRef) error) error {
-	key := database.OrgKey(org, "garbage", node)
+	key := database.OrgKey(org, garbageList, node)
 	for {
 		members, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.SRandMemberN(ctx, key, garbageBatch).Result() })
-		if len(members) == 0 {
+		if err != nil {
 			return err
+		}
+		if len(members) == 0 {
+			txn := s.Begin(org)
+			txn.unlistNodeIfEmpty(garbageList, node)
+			return txn.Commit(ctx)
 		}
 		for _, member := range members {
 			garbage := &recordv1.Garbage{}
@@ -83,6 +76,6 @@ func (s *Store) WasDeleted(ctx context.Context, org, node, sessionID string) (bo
 		return false, err
 	}
 	return database.Get(ctx, func() (bool, error) {
-		return s.db.Redis.SIsMember(ctx, database.OrgKey(org, "garbage", node), member).Result()
+		return s.db.Redis.SIsMember(ctx, database.OrgKey(org, garbageList, node), member).Result()
 	})
 }

@@ -6,11 +6,8 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"maps"
-	"regexp"
 	"slices"
-	"time"
 
-	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
@@ -18,13 +15,7 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ids"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-)
-
-const (
-	// maxScanned bounds the work of one page of a filtered list.
-	maxScanned = 2000
-	// maxPageBytes keeps a page within gRPC's default limit on the size of a message.
-	maxPageBytes = 3 << 20
+	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 // ListSessions returns a page of sessions, and the token of the next.
@@ -54,15 +45,15 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 
 // page reads the sessions of an index that come after a token, and returns the next token.
 func (s *Store) page(ctx context.Context, org, index, token string, size int, wanted func(*Session) bool) (page []*Session, _ string, _ error) {
-	for scanned, bytes := 0, 0; scanned < maxScanned; {
+	for scanned, bytes := 0, 0; scanned < timeindex.MaxScanned; {
 		batch := max(size+1, 100)
-		members, err := s.before(ctx, index, token, batch)
+		members, err := timeindex.Before(ctx, s.db, index, token, batch)
 		if err != nil {
 			return nil, "", err
 		}
 		list := make([]string, len(members))
 		for i, member := range members {
-			list[i] = indexedID(member)
+			list[i] = timeindex.ID(member)
 		}
 		found, err := s.Sessions(ctx, org, list)
 		if err != nil {
@@ -70,7 +61,7 @@ func (s *Store) page(ctx context.Context, org, index, token string, size int, wa
 		}
 		for i, id := range list {
 			if session := found[id]; session != nil && wanted(session) {
-				if bytes += proto.Size(session.Record); len(page) == size || bytes > maxPageBytes {
+				if bytes += proto.Size(session.Record); len(page) == size || bytes > timeindex.MaxPageBytes {
 					return page, token, nil
 				}
 				page = append(page, session)
@@ -117,13 +108,13 @@ func (t *Txn) Relabel(session *Session, labels map[string]string) {
 
 func (t *Txn) index(session *Session) {
 	for _, index := range t.indexes(session) {
-		t.db.Do("ZADD", index, 0, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+		t.db.Do("ZADD", index, 0, timeindex.Member(session.GetCreateTime().AsTime(), session.GetId()))
 	}
 }
 
 func (t *Txn) unindex(session *Session) {
 	for _, index := range t.indexes(session) {
-		t.db.Do("ZREM", index, indexMember(session.GetCreateTime().AsTime(), session.GetId()))
+		t.db.Do("ZREM", index, timeindex.Member(session.GetCreateTime().AsTime(), session.GetId()))
 	}
 }
 
@@ -151,31 +142,3 @@ func projectIndex(org, project string) string {
 func labelIndex(org, name, value string) string {
 	return database.OrgKey(org, "label", fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q=%q", name, value))))
 }
-
-// An index is a sorted set whose members order by time and end in an id.
-func indexMember(at time.Time, id string) string {
-	return fmt.Sprintf("%016x%s", at.UnixMicro(), id)
-}
-
-func indexedID(member string) string { return member[16:] }
-
-// before returns up to count of an index's members, newest first, from just
-// before a member or else from the end.
-func (s *Store) before(ctx context.Context, index, member string, count int) (list []string, err error) {
-	newest := "+"
-	if member != "" {
-		if !memberPattern.MatchString(member) {
-			return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
-		}
-		newest = "(" + member
-	}
-	err = database.Retry(ctx, func() error {
-		list, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
-			Key: index, Start: newest, Stop: "-", ByLex: true, Rev: true, Count: int64(count),
-		}).Result()
-		return err
-	})
-	return list, err
-}
-
-var memberPattern = regexp.MustCompile(`^[0-9a-f]{16}[0-9a-z]+$`)

@@ -90,7 +90,7 @@ func (s *Store) WithKeyAccess(ctx context.Context, org, node string, ttl time.Du
 // organisation's sessions, or WithKeyAccess is in progress.
 func (s *Store) HasKeyAccess(ctx context.Context, org, node string) (bool, error) {
 	count, err := database.Get(ctx, func() (int64, error) {
-		return s.db.Redis.Exists(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "key-loans", node)).Result()
+		return s.db.Redis.Exists(ctx, database.OrgKey(org, placedList, node), database.OrgKey(org, "key-loans", node)).Result()
 	})
 	return count > 0, err
 }

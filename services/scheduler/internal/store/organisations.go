@@ -14,18 +14,25 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
+var organisationsKey = database.GlobalKey("organisations")
+
 // Organisations lists the names of all organisations. It includes deleted ones, whose snapshots
 // may still have to be removed.
 func (s *Store) Organisations(ctx context.Context) ([]string, error) {
-	orgs, err := s.db.Members(ctx, database.GlobalKey("organisations"))
+	orgs, err := s.db.Members(ctx, organisationsKey)
 	slices.Sort(orgs)
 	return orgs, err
+}
+
+// CountOrganisations returns the length of Organisations.
+func (s *Store) CountOrganisations(ctx context.Context) (int64, error) {
+	return database.Get(ctx, func() (int64, error) { return s.db.Redis.SCard(ctx, organisationsKey).Result() })
 }
 
 // RegisterOrganisation adds a name to Organisations. Call it before the organisation's record is
 // written.
 func (s *Store) RegisterOrganisation(ctx context.Context, org string) error {
-	return database.Retry(ctx, func() error { return s.db.Redis.SAdd(ctx, database.GlobalKey("organisations"), org).Err() })
+	return database.Retry(ctx, func() error { return s.db.Redis.SAdd(ctx, organisationsKey, org).Err() })
 }
 
 // EnsureOrganisation creates an organisation without quotas, unless it exists.

@@ -128,13 +128,13 @@ func (s *Store) Pending(ctx context.Context, org string) ([]string, error) {
 
 // PlacedOn lists the sessions that are running or paused on a node.
 func (s *Store) PlacedOn(ctx context.Context, org, node string) ([]string, error) {
-	return s.db.Members(ctx, database.OrgKey(org, "placed", node))
+	return s.db.Members(ctx, database.OrgKey(org, placedList, node))
 }
 
 // ExpectedOn lists the sessions that are running, paused or stranded on a node.
 func (s *Store) ExpectedOn(ctx context.Context, org, node string) ([]string, error) {
 	return database.Get(ctx, func() ([]string, error) {
-		return s.db.Redis.SUnion(ctx, database.OrgKey(org, "placed", node), database.OrgKey(org, "stranded", node)).Result()
+		return s.db.Redis.SUnion(ctx, database.OrgKey(org, placedList, node), database.OrgKey(org, strandedList, node)).Result()
 	})
 }
 
@@ -173,7 +173,9 @@ func (t *Txn) PutSession(session *Session) {
 	t.indexLease(session, session.Record.GetLease() != nil)
 	t.noteQuotaChange(session, session.resourcesUsed())
 	t.rename(session, session.handles())
-	t.indexPlacement(session, session.placedNode(), session.strandedNode())
+	t.moveBetweenNodes(placedList, id, session.placedOn, session.placedNode())
+	t.moveBetweenNodes(strandedList, id, session.strandedOn, session.strandedNode())
+	t.db.Do("PUBLISH", t.db.Key("changes"), id)
 }
 
 // tombstoneTTL is how long a deleted session's events and tombstone are kept.
@@ -201,22 +203,10 @@ func (t *Txn) DeleteSession(session *Session) {
 	t.db.Do("EXPIRE", t.db.Key("events", id), int(tombstoneTTL.Seconds()))
 	t.db.Do("HSET", t.db.Key("deleted", id), "deleted", "1")
 	t.db.Do("EXPIRE", t.db.Key("deleted", id), int(tombstoneTTL.Seconds()))
-	t.indexPlacement(session, "", "")
+	t.moveBetweenNodes(placedList, id, session.placedOn, "")
+	t.moveBetweenNodes(strandedList, id, session.strandedOn, "")
+	t.db.Do("PUBLISH", t.db.Key("changes"), id)
 }
 
 // RequireDeleted makes the commit conflict unless the session has a tombstone.
 func (t *Txn) RequireDeleted(id string) { t.db.Guard(t.db.Key("deleted", id), "deleted", "1") }
-
-func (t *Txn) indexPlacement(session *Session, placed, stranded string) {
-	move := func(list, from, to string) {
-		if from != to && from != "" {
-			t.db.Do("SREM", t.db.Key(list, from), session.GetId())
-		}
-		if from != to && to != "" {
-			t.db.Do("SADD", t.db.Key(list, to), session.GetId())
-		}
-	}
-	move("placed", session.placedOn, placed)
-	move("stranded", session.strandedOn, stranded)
-	t.db.Do("PUBLISH", t.db.Key("changes"), session.GetId())
-}

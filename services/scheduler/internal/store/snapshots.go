@@ -14,6 +14,7 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 // Snapshot finds one of a session's snapshots by id or name.
@@ -57,7 +58,7 @@ func (s *Store) CountSnapshots(ctx context.Context, session *Session) (int64, er
 // ListSnapshots returns a page of a session's snapshots, and the token of the next.
 func (s *Store) ListSnapshots(ctx context.Context, session *Session, token string, size int) ([]*recordv1.Snapshot, string, error) {
 	org := session.GetOrganisation()
-	members, err := s.before(ctx, database.OrgKey(org, "snapshot-order", session.GetId()), token, size+1)
+	members, err := timeindex.Before(ctx, s.db, database.OrgKey(org, "snapshot-order", session.GetId()), token, size+1)
 	if err != nil || len(members) == 0 {
 		return nil, "", err
 	}
@@ -65,7 +66,7 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 		members, token = members[:size], members[size-1]
 	}
 	for i, member := range members {
-		members[i] = indexedID(member)
+		members[i] = timeindex.ID(member)
 	}
 	values, err := s.db.Fields(ctx, database.OrgKey(org, "snapshots", session.GetId()), members...)
 	var page []*recordv1.Snapshot
@@ -83,7 +84,7 @@ func (s *Store) ListSnapshots(ctx context.Context, session *Session, token strin
 func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
 	t.db.Do("HSET", t.db.Key("snapshots", session), snapshot.GetId(), t.db.Encode(r))
-	t.db.Do("ZADD", t.db.Key("snapshot-order", session), 0, indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	t.db.Do("ZADD", t.db.Key("snapshot-order", session), 0, timeindex.Member(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
 	if snapshot.GetName() != "" {
 		t.db.Do("HSET", t.db.Key("snapshot-names", session), snapshot.GetName(), snapshot.GetId())
 	}
@@ -96,7 +97,7 @@ func (t *Txn) PutSnapshot(r *recordv1.Snapshot) {
 func (t *Txn) DeleteSnapshot(r *recordv1.Snapshot) {
 	snapshot, session := r.GetSnapshot(), r.GetSnapshot().GetSessionId()
 	t.db.Do("HDEL", t.db.Key("snapshots", session), snapshot.GetId())
-	t.db.Do("ZREM", t.db.Key("snapshot-order", session), indexMember(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
+	t.db.Do("ZREM", t.db.Key("snapshot-order", session), timeindex.Member(snapshot.GetCreateTime().AsTime(), snapshot.GetId()))
 	if snapshot.GetName() != "" {
 		t.db.Do("HDEL", t.db.Key("snapshot-names", session), snapshot.GetName())
 	}

@@ -5,14 +5,20 @@ package store
 
 import (
 	"context"
+	"sync"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/workqueue"
 )
 
 // Store reads and writes the records. It is safe for concurrent use.
 type Store struct {
+	// Queues says which organisations have background work, while Listen runs.
+	Queues Queues
+
+	watcher *workqueue.Watcher
 	db      *database.DB
 	reports reportBatcher
 }
@@ -20,8 +26,18 @@ type Store struct {
 // Open returns a store. It connects to Redis on first use.
 func Open(settings config.Redis) (*Store, error) {
 	db, err := database.Open(settings)
-	return &Store{db: db}, err
+	if err != nil {
+		return nil, err
+	}
+	watcher := workqueue.NewWatcher(db, "work", organisationsKey)
+	return &Store{Queues: newQueues(watcher), watcher: watcher, db: db}, nil
 }
+
+// Database returns the connection, for packages that keep records of their own.
+func (s *Store) Database() *database.DB { return s.db }
+
+// Watcher returns the watcher that every Txn notifies, for packages with queues of their own.
+func (s *Store) Watcher() *workqueue.Watcher { return s.watcher }
 
 // Close ends the connections to Redis.
 func (s *Store) Close() error { return s.db.Close() }
@@ -37,8 +53,14 @@ func (s *Store) DurabilityWarnings(ctx context.Context) ([]string, error) {
 	return s.db.DurabilityWarnings(ctx)
 }
 
-// Listen receives the change notices that Until waits for, until ctx ends.
-func (s *Store) Listen(ctx context.Context) { s.db.Listen(ctx, database.OrgKey("*", "changes")) }
+// Listen receives change notices and keeps the queues up to date, until ctx ends.
+func (s *Store) Listen(ctx context.Context) {
+	var loops sync.WaitGroup
+	loops.Go(func() { s.watcher.Run(ctx) })
+	loops.Go(func() { s.indexNodesUntilDone(ctx) })
+	s.db.Listen(ctx, database.OrgKey("*", "changes"))
+	loops.Wait()
+}
 
 // Until calls check now, and again whenever the session may have changed, until check is done or
 // fails. With an empty id it watches all the organisation's sessions.

@@ -13,8 +13,9 @@ var ErrConflict = database.ErrConflict
 
 // Txn is a set of changes to one organisation's records, which are applied together or not at all.
 type Txn struct {
-	db  *database.Txn
-	org string
+	store *Store
+	db    *database.Txn
+	org   string
 	// id also becomes the revision of each session that the transaction writes.
 	id           string
 	written      []*Session
@@ -24,8 +25,13 @@ type Txn struct {
 // Begin starts a transaction.
 func (s *Store) Begin(org string) *Txn {
 	id := rand.Text()
-	return &Txn{db: s.db.Begin(org, id), org: org, id: id, quotaChanges: map[string]quotaChange{}}
+	txn := s.db.Begin(org, id)
+	s.watcher.Notify(txn)
+	return &Txn{store: s, db: txn, org: org, id: id, quotaChanges: map[string]quotaChange{}}
 }
+
+// Database returns the underlying transaction, for packages that keep records of their own.
+func (t *Txn) Database() *database.Txn { return t.db }
 
 // Commit applies the transaction, or returns ErrConflict or a quota error. After any other error
 // it may or may not have been applied, and committing it again is safe.
