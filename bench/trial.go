@@ -23,6 +23,7 @@ var trials = []trial{
 	{"idle", idleSessions},
 	{"crowd", amongManySessions},
 	{"nodes", amongManyNodes},
+	{"organisations", idleOrganisations},
 
 	{"disk-large", single(diskOfManyFiles, 1.5)},
 	{"disk-aged", single(diskAfterManySnapshots("update"), 2)},

@@ -67,10 +67,16 @@ func (b *bench) checkRunning(want int) error {
 
 // processes lists those of the sandboxes, the services and their plugins.
 func (b *bench) processes() (pids []int, _ error) {
+	pids, servicesErr := b.serviceProcesses()
 	sandboxes, err := b.Sandboxes()
 	for _, one := range sandboxes {
 		pids = append(pids, one.PIDs...)
 	}
+	return pids, errors.Join(servicesErr, err)
+}
+
+// serviceProcesses lists those of Redis, the services and their plugins.
+func (b *bench) serviceProcesses() (pids []int, err error) {
 	for _, part := range []string{"supervisor", "redis", "scheduler", "node", "snapshotter", "credentials", "gateway", "edge", "isolation", "storage", "vault"} {
 		pid, failure := b.PID(b.ctx, part)
 		pids, err = append(pids, pid), errors.Join(err, failure)
