@@ -130,7 +130,7 @@ lifecycle_decision := {"verdict": "ask"} if { input.operation == "create" } else
 	assert.NotContains(t, protojson.Format(approval), "private")
 	request := &v1.ApproveRequest{Id: approval.GetId()}
 	for _, driver := range []member{creator, forker, runner, writer, lender, requester} {
-		refused(t, errorOf(driver.Approvals.Approve(tm.ctx, request)), codes.PermissionDenied, "drives its session")
+		refused(t, errorOf(driver.Approvals.Approve(tm.ctx, request)), codes.PermissionDenied, "has worked in its session")
 	}
 	tm.admin.coppice("project", "add", "other")
 	for _, outsider := range []member{stranger.approver, tm.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_APPROVER, Project: "other"})} {

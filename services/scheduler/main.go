@@ -29,17 +29,18 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
+	"github.com/coppice/coppice/services/scheduler/internal/audit"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
 
-// certificateRetryTime covers a start of the credentials service.
-const certificateRetryTime = 3 * time.Second
+// certificateTimeout is long enough for the credentials service to start.
+const certificateTimeout = 3 * time.Second
 
 func main() {
 	daemon.AllocateHeapBallast()
@@ -58,18 +59,19 @@ func run(ctx context.Context, settings config.Config) error {
 	if err := db.CheckLayout(ctx); err != nil {
 		return err
 	}
-	// The id says whether the database was empty, so it comes before the first organisation.
+	// The control plane's id records whether the database was empty, so it must be created before
+	// the first organisation.
 	if _, err := db.ControlPlane(ctx); err != nil {
 		return err
 	}
 	if err := bootstrap(ctx, db, settings.Scheduler); err != nil {
 		return err
 	}
-	risks, _ := db.DurabilityWarnings(ctx) // A Redis that will not say is used all the same.
+	risks, _ := db.DurabilityWarnings(ctx) // Some hosted Redis servers do not reveal their settings.
 	for _, risk := range risks {
 		slog.Warn(risk)
 	}
-	secrets, err := rpc.Dial(settings.Credentials.Listen)
+	credentialsConn, err := rpc.Dial(settings.Credentials.Listen)
 	if err != nil {
 		return err
 	}
@@ -79,7 +81,7 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 
 	group, ctx := errgroup.WithContext(ctx)
-	issuer := nodeapi.Issuer{Service: credentialsv1.NewCertificateServiceClient(secrets), Lifetime: settings.Fleet.CertificateLifetime}
+	issuer := nodeapi.Issuer{Service: credentialsv1.NewCertificateServiceClient(credentialsConn), Lifetime: settings.Fleet.CertificateLifetime}
 	var certificate *mtls.Certificate
 	var dial fleet.Dialer
 	if settings.Fleet.Listen != "" {
@@ -94,12 +96,11 @@ func run(ctx context.Context, settings config.Config) error {
 	if _, err := nodes.Refresh(ctx); err != nil {
 		return err
 	}
-	records := trail.New(credentialsv1.NewTrailServiceClient(secrets))
-	defer records.Close()
+	auditLog := audit.NewRecorder(credentialsv1.NewTrailServiceClient(credentialsConn))
+	defer auditLog.Close()
 	peers := lifecycle.Peers{
-		Trail:   records,
-		Grants:  credentialsv1.NewGrantServiceClient(secrets),
-		Keys:    credentialsv1.NewKeyServiceClient(secrets),
+		Grants:  credentialsv1.NewGrantServiceClient(credentialsConn),
+		Keys:    credentialsv1.NewKeyServiceClient(credentialsConn),
 		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
 		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
 	}
@@ -111,14 +112,14 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	account := usage.Book{Store: db, Absence: settings.Scheduler.NodeTimeout + 2*settings.Usage.Interval}
+	tracker := usage.Tracker{Store: db, MaxGap: settings.Scheduler.NodeTimeout + 2*settings.Usage.Interval}
 	telemetry.OnScrape(sessions.Describe)
-	telemetry.OnScrape(account.Describe)
-	desk := approvals.New(db, records, peers.Grants, dialer)
-	forUsers := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: secrets, Snapshotter: snapshotter, Sessions: sessions, Approvals: desk, Trail: records, Certificate: certificate}
-	forUsers.AuditCommandLines = settings.Scheduler.AuditCommandLines
-	forUsers.Eraser = erasure.Eraser{Store: db, Sessions: sessions, Keys: peers.Keys, Storage: peers.Storage}
-	forNodes := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: secrets, Sessions: sessions, Approvals: desk, Issuer: issuer, Usage: account}
+	telemetry.OnScrape(tracker.Describe)
+	approvalService := approvals.New(db, auditLog, peers.Grants, dialer)
+	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Sessions: sessions, Approvals: approvalService, AuditLog: auditLog, Certificate: certificate}
+	publicAPI.AuditCommandLines = settings.Scheduler.AuditCommandLines
+	publicAPI.Eraser = erasure.Eraser{Store: db, Sessions: sessions, Keys: peers.Keys, Storage: peers.Storage}
+	nodeAPI := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Sessions: sessions, Approvals: approvalService, Issuer: issuer, Usage: tracker}
 
 	public, options, err := listen(settings.Scheduler)
 	if err != nil {
@@ -129,34 +130,34 @@ func run(ctx context.Context, settings config.Config) error {
 		if err != nil {
 			return fmt.Errorf("scheduler.fleet_listen: %w", err)
 		}
-		group.Go(func() error { return rpc.Serve(ctx, forNodes.Local(), local) })
-		holds, err := rpc.Listen(settings.Scheduler.ApprovalListen)
+		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.Local(), local) })
+		approvalListener, err := rpc.Listen(settings.Scheduler.ApprovalListen)
 		if err != nil {
 			return fmt.Errorf("scheduler.approval_listen: %w", err)
 		}
-		group.Go(func() error { return rpc.Serve(ctx, forNodes.LocalHolds(), holds) })
+		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.LocalHolds(), approvalListener) })
 	} else {
 		remote, err := net.Listen("tcp", settings.Fleet.Listen)
 		if err != nil {
 			return fmt.Errorf("fleet.listen: %w", err)
 		}
-		group.Go(func() error { return rpc.Serve(ctx, forNodes.Remote(certificate), remote) })
+		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.Remote(certificate), remote) })
 	}
-	group.Go(func() error { forNodes.WatchStorage(ctx, peers.Storage); return nil })
+	group.Go(func() error { nodeAPI.WatchStorage(ctx, peers.Storage); return nil })
 	group.Go(func() error { db.Listen(ctx); return nil })
-	group.Go(func() error { account.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
-	group.Go(func() error { desk.Run(ctx); return nil })
-	group.Go(func() error { forUsers.Eraser.Run(ctx); return nil })
+	group.Go(func() error { tracker.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
+	group.Go(func() error { approvalService.Run(ctx); return nil })
+	group.Go(func() error { publicAPI.Eraser.Run(ctx); return nil })
 	group.Go(func() error { sessions.Reconcile(ctx); return nil })
-	group.Go(func() error { return rpc.Serve(ctx, forUsers.Public(options...), public) })
+	group.Go(func() error { return rpc.Serve(ctx, api.NewServer(publicAPI, options...), public) })
 	return group.Wait()
 }
 
-// ownCertificate gets the scheduler's certificate, and renews it until ctx ends. The last one
-// serves while the vault is away.
+// ownCertificate gets the scheduler's certificate, and renews it until ctx ends. While the vault is
+// unreachable, it uses the previous certificate.
 func ownCertificate(ctx context.Context, path string, issuer nodeapi.Issuer) (certificate *mtls.Certificate, err error) {
 	issue := issuer.For(mtls.Identity{Role: mtls.Scheduler})
-	err = retry.WhileUnavailable(ctx, certificateRetryTime, func() (err error) {
+	err = retry.WhileUnavailable(ctx, certificateTimeout, func() (err error) {
 		certificate, err = mtls.Obtain(ctx, path, issue)
 		return err
 	})
@@ -169,7 +170,8 @@ func ownCertificate(ctx context.Context, path string, issuer nodeapi.Issuer) (ce
 	return certificate, nil
 }
 
-// bootstrap makes the first organisation, and the keys that the settings name.
+// bootstrap creates the operator's organisation and the keys that the settings name. A key that
+// was revoked stays revoked.
 func bootstrap(ctx context.Context, db *store.Store, settings config.Scheduler) error {
 	configure := func(setting, path string, key *coppicev1.Key) error {
 		if path == "" {
@@ -179,17 +181,19 @@ func bootstrap(ctx context.Context, db *store.Store, settings config.Scheduler) 
 		if err != nil {
 			return fmt.Errorf("scheduler.%s: %w", setting, err)
 		}
-		return api.Configure(ctx, db, secret, key)
+		record := auth.NewKeyRecord(secret, key)
+		record.Configured = true
+		return db.AddKey(ctx, record)
 	}
-	if err := db.EnsureOrganisation(ctx, api.FirstOrganisation); err != nil {
+	if err := db.EnsureOrganisation(ctx, auth.OperatorOrganisation); err != nil {
 		return err
 	}
 	return cmp.Or(
-		configure("bootstrap_key_file", settings.BootstrapKeyFile, &coppicev1.Key{Name: "bootstrap", Organisation: api.FirstOrganisation, Role: coppicev1.Role_ROLE_ADMIN}),
+		configure("bootstrap_key_file", settings.BootstrapKeyFile, &coppicev1.Key{Name: "bootstrap", Organisation: auth.OperatorOrganisation, Role: coppicev1.Role_ROLE_ADMIN}),
 		configure("platform_key_file", settings.PlatformKeyFile, &coppicev1.Key{Name: "platform", Role: coppicev1.Role_ROLE_PLATFORM}))
 }
 
-// listen opens the public address, which off loopback must have TLS.
+// listen opens the public address. Any address but loopback needs TLS.
 func listen(settings config.Scheduler) (net.Listener, []grpc.ServerOption, error) {
 	address, err := net.ResolveTCPAddr("tcp", settings.Listen)
 	if err != nil {
@@ -203,7 +207,7 @@ func listen(settings config.Scheduler) (net.Listener, []grpc.ServerOption, error
 		}
 		options = append(options, grpc.Creds(secure))
 	} else if !address.IP.IsLoopback() {
-		return nil, nil, errors.New("scheduler.listen is not a loopback address, so API keys would travel in clear: set scheduler.tls")
+		return nil, nil, errors.New("scheduler.listen is not a loopback address, so API keys would be sent unencrypted: set scheduler.tls")
 	}
 	listener, err := net.ListenTCP("tcp", address)
 	return listener, options, err

@@ -8,8 +8,8 @@ import (
 	"google.golang.org/grpc"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 type approvalService struct {
@@ -17,26 +17,25 @@ type approvalService struct {
 	*Backend
 }
 
-func seesApproval(ctx context.Context, a *coppicev1.Approval) bool {
-	return visible(caller(ctx), &coppicev1.Session{Id: a.GetSessionId(), Project: a.GetProject()})
+func canSeeApproval(ctx context.Context, a *coppicev1.Approval) bool {
+	return auth.CanSee(caller(ctx), a.GetSessionId(), a.GetProject())
 }
 
 func (s approvalService) find(ctx context.Context, id string) (*coppicev1.Approval, error) {
 	a, err := s.Store.Approval(ctx, organisation(ctx), id)
-	if a == nil || !seesApproval(ctx, a.Approval) {
+	if a == nil || !canSeeApproval(ctx, a.Approval) {
 		return nil, cmp.Or(err, store.NoApproval(id))
 	}
-	trail.Note(ctx, &coppicev1.AuditRecord{ApprovalId: id, SessionId: a.GetSessionId(), Project: a.GetProject()})
 	return a.Approval, nil
 }
 
 func (s approvalService) ListApprovals(ctx context.Context, req *coppicev1.ListApprovalsRequest) (*coppicev1.ListApprovalsResponse, error) {
-	session, err := s.sessionID(ctx, req.GetSession())
+	session, err := requestedSessionID(ctx, req.GetSession())
 	if err != nil {
 		return nil, err
 	}
 	page, next, err := s.Store.ListApprovals(ctx, organisation(ctx), req, pageSize(req), func(a *coppicev1.Approval) bool {
-		return seesApproval(ctx, a) && cmp.Or(session, a.GetSessionId()) == a.GetSessionId() && cmp.Or(req.GetState(), a.GetState()) == a.GetState()
+		return canSeeApproval(ctx, a) && cmp.Or(session, a.GetSessionId()) == a.GetSessionId() && cmp.Or(req.GetState(), a.GetState()) == a.GetState()
 	})
 	return &coppicev1.ListApprovalsResponse{Approvals: page, NextPageToken: next}, err
 }
@@ -48,11 +47,11 @@ func (s approvalService) GetApproval(ctx context.Context, req *coppicev1.GetAppr
 
 func (s approvalService) WatchApprovals(req *coppicev1.WatchApprovalsRequest, stream grpc.ServerStreamingServer[coppicev1.WatchApprovalsResponse]) error {
 	ctx := stream.Context()
-	session, err := s.sessionID(ctx, req.GetSession())
+	session, err := requestedSessionID(ctx, req.GetSession())
 	if err != nil {
 		return err
 	}
-	// This tells the caller that it is through, however long nothing is pending.
+	// The headers tell the caller that the stream is open, even if nothing is pending.
 	if err := stream.SendHeader(nil); err != nil {
 		return err
 	}
@@ -69,7 +68,7 @@ func (s approvalService) WatchApprovals(req *coppicev1.WatchApprovalsRequest, st
 				continue
 			}
 			a, err := s.Store.Approval(ctx, organisation(ctx), id)
-			if a != nil && seesApproval(ctx, a.Approval) {
+			if a != nil && canSeeApproval(ctx, a.Approval) {
 				err = stream.Send(&coppicev1.WatchApprovalsResponse{Approval: a.Approval})
 			}
 			if err != nil {

@@ -12,10 +12,10 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// createLead allows for a gateway whose clock is behind.
-const createLead = 10 * time.Minute
+// clockSkew allows for a gateway whose clock is behind.
+const clockSkew = 10 * time.Minute
 
-func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
+func (c credentialsProxy) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
 	if req.GetSession() == "" {
 		req.Session = caller(ctx).GetSessionId()
 	}
@@ -27,15 +27,15 @@ func (c credentials) ListAuditRecords(ctx context.Context, req *coppicev1.ListAu
 		}
 		if err == nil {
 			req.Session = session.GetId()
-			// What is older than the session need not be read.
-			if born := session.GetCreateTime().AsTime().Add(-createLead); born.After(req.GetStartTime().AsTime()) {
-				req.StartTime = timestamppb.New(born)
+			// Records from before the session was created need not be read.
+			if earliest := session.GetCreateTime().AsTime().Add(-clockSkew); earliest.After(req.GetStartTime().AsTime()) {
+				req.StartTime = timestamppb.New(earliest)
 			}
 		}
 	}
-	return passOn[coppicev1.ListAuditRecordsResponse](ctx, c.Backend, req)
+	return forward[coppicev1.ListAuditRecordsResponse](ctx, c.Backend, req)
 }
 
-func (c credentials) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
-	return passOn[coppicev1.VerifyAuditLogResponse](ctx, c.Backend, req)
+func (c credentialsProxy) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
+	return forward[coppicev1.VerifyAuditLogResponse](ctx, c.Backend, req)
 }

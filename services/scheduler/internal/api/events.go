@@ -9,21 +9,22 @@ import (
 
 	"github.com/coppice/coppice/internal/ids"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 )
 
-type events struct {
+type eventService struct {
 	coppicev1.UnimplementedEventServiceServer
 	*Backend
 }
 
-func (e events) WatchEvents(req *coppicev1.WatchEventsRequest, stream grpc.ServerStreamingServer[coppicev1.WatchEventsResponse]) error {
+func (e eventService) WatchEvents(req *coppicev1.WatchEventsRequest, stream grpc.ServerStreamingServer[coppicev1.WatchEventsResponse]) error {
 	ctx := stream.Context()
 	org, id, after := organisation(ctx), cmp.Or(req.GetSession(), caller(ctx).GetSessionId()), req.GetAfter()
 	if id != "" {
 		session, err := e.Store.Session(ctx, org, id)
 		if status.Code(err) == codes.NotFound && ids.Session.Is(id) {
 			// A deleted session's events are kept for a while.
-			if kept, _ := e.Store.Events(ctx, org, id, ""); len(kept) > 0 {
+			if events, _ := e.Store.Events(ctx, org, id, ""); len(events) > 0 {
 				err = nil
 			}
 		} else if err == nil {
@@ -40,7 +41,7 @@ func (e events) WatchEvents(req *coppicev1.WatchEventsRequest, stream grpc.Serve
 				return !req.GetFollow(), err
 			}
 			for _, event := range batch {
-				if after = event.GetCursor(); !visible(caller(ctx), &coppicev1.Session{Id: event.GetSessionId(), Project: event.GetProject()}) {
+				if after = event.GetCursor(); !auth.CanSee(caller(ctx), event.GetSessionId(), event.GetProject()) {
 					continue
 				}
 				if err := stream.Send(&coppicev1.WatchEventsResponse{Event: event}); err != nil {

@@ -10,7 +10,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// From any token, the pages hold the items after it once each.
+// Paging from any token returns each later item exactly once.
 func FuzzPages(f *testing.F) {
 	f.Add("c a d b e", uint32(2), "")
 	f.Add("c a d b e", uint32(0), "bb")

@@ -1,185 +1,141 @@
 package api
 
 import (
-	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
-	"maps"
-	"time"
+	"syscall"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/rpc"
-	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/guestproxy"
 )
 
-// patience is how long a running session's guest may be out of reach.
-const patience = 2 * time.Minute
+// This file has the services that guestproxy implements: processes, files and ports.
 
-// minAttempts keeps a call that was long in waiting from giving up when it is cut off.
-const minAttempts = 8
+func guestCall(ctx context.Context) guestproxy.Call {
+	return guestproxy.Call{Caller: caller(ctx), Session: requestedSession(ctx)}
+}
 
-// guest is a caller's line to one session's guest daemon. It follows the session
-// from sandbox to sandbox, for as long as its history goes on unbroken.
-type guest struct {
+type processService struct {
+	coppicev1.UnimplementedProcessServiceServer
 	*Backend
-	session string
-	// epoch is that of the first contact, unless the caller named one.
-	epoch uint64
-	// passive waits for a sleeping session instead of waking it.
-	passive bool
-	// command is one that the calls may start.
-	command *coppicev1.Command
-	// attempts counts those that were cut off with nothing to show.
-	attempts int
-	// reached is the session as of the last call, if that worked.
-	reached *store.Session
-	// toldOfLoss says that the response carries the session's loss already.
-	toldOfLoss bool
-	// viewer, if set, answers in place of the session's own guest.
-	viewer *viewer
 }
 
-func (b *Backend) guest(session string, epoch uint64) *guest {
-	return &guest{Backend: b, session: session, epoch: epoch}
+func (s processService) StartProcess(ctx context.Context, req *coppicev1.StartProcessRequest) (*coppicev1.StartProcessResponse, error) {
+	return s.guests.StartProcess(ctx, guestCall(ctx), req)
 }
 
-// do makes a call that can be repeated, again whenever it is cut off.
-func (g *guest) do(ctx context.Context, call func(context.Context, guestv1.WorkServiceClient) error) error {
-	if g.viewer != nil {
-		return g.viewer.do(ctx, call)
+func (s processService) RunProcess(req *coppicev1.RunProcessRequest, stream grpc.ServerStreamingServer[coppicev1.RunProcessResponse]) error {
+	return s.guests.RunProcess(guestCall(stream.Context()), req, stream)
+}
+
+func (s processService) AttachProcess(req *coppicev1.AttachProcessRequest, stream grpc.ServerStreamingServer[coppicev1.AttachProcessResponse]) error {
+	return s.guests.AttachProcess(guestCall(stream.Context()), req, stream)
+}
+
+func (s processService) GetProcess(ctx context.Context, req *coppicev1.GetProcessRequest) (*coppicev1.GetProcessResponse, error) {
+	return s.guests.GetProcess(ctx, guestCall(ctx), req)
+}
+
+func (s processService) ListProcesses(ctx context.Context, req *coppicev1.ListProcessesRequest) (*coppicev1.ListProcessesResponse, error) {
+	req.PageSize = uint32(pageSize(req))
+	return s.guests.ListProcesses(ctx, guestCall(ctx), req)
+}
+
+func (s processService) WriteInput(ctx context.Context, req *coppicev1.WriteInputRequest) (*coppicev1.WriteInputResponse, error) {
+	return s.guests.WriteInput(ctx, guestCall(ctx), req)
+}
+
+func (s processService) SignalProcess(ctx context.Context, req *coppicev1.SignalProcessRequest) (*coppicev1.SignalProcessResponse, error) {
+	// The edge uses the platform key to hang up console shells whose own key is no longer valid.
+	if caller(ctx).GetRole() == coppicev1.Role_ROLE_PLATFORM && req.GetSignal() != uint32(syscall.SIGHUP) {
+		return nil, status.Error(codes.PermissionDenied, "the platform key may send only SIGHUP")
 	}
-	var spent time.Duration
-	for g.attempts = 0; ; g.attempts++ {
-		session, err := g.awake(ctx)
-		if err != nil {
-			return err
-		}
-		if err := g.reportLoss(ctx, session); err != nil {
-			return err
-		}
-		if session.Record.GetLease() != nil && g.isCallersWork(ctx) && !onlyReads(ctx, session) {
-			if err := g.Sessions.MarkUsed(ctx, session); err != nil {
-				return err
-			}
-		}
-		earlierEpoch := g.epoch
-		if g.epoch != 0 && g.epoch != session.GetEpoch() {
-			return status.Errorf(codes.Aborted, "session %s was rolled back or restarted (%s), so what this call was following is gone: start it again",
-				session.GetId(), cmp.Or(session.GetUnreportedLoss().GetMessage(), session.GetStateReason(), fmt.Sprintf("its epoch is %d, not %d", session.GetEpoch(), g.epoch)))
-		}
-		g.session, g.epoch = session.GetId(), session.GetEpoch()
-		addPlaceholders(g.command, session)
-
-		began := time.Now()
-		var conn guestConn
-		err = g.Fleet.CallOnce(session.GetNode(), func(node *grpc.ClientConn) error {
-			conn.node = node
-			return call(toSandbox(ctx, session), guestv1.NewWorkServiceClient(&conn))
-		})
-		if err == nil {
-			g.reached = session
-			return nil
-		}
-		if !conn.sent.Load() || rpc.IsNotDelivered(err) {
-			// A sandbox that has crashed unnoticed must not cost a call that it never saw.
-			g.epoch = earlierEpoch
-		}
-		// Time counts only while attempts fail one after another, with no step in
-		// progress to explain it.
-		delay := time.Millisecond << min(g.attempts, 8)
-		if spent += time.Since(began) + delay; g.attempts == 0 || session.Record.GetOperation() != nil {
-			spent = 0
-		}
-		if status.Code(err) != codes.Unavailable || (spent > patience && g.attempts >= minAttempts) {
-			return err
-		}
-		if err := rpc.Sleep(ctx, delay); err != nil {
-			return err
-		}
-	}
+	return s.guests.SignalProcess(ctx, guestCall(ctx), req)
 }
 
-// isCallersWork reports whether this is a caller's command or file call. A stream that is
-// only being carried on is not one, since it may have no reader.
-func (g *guest) isCallersWork(ctx context.Context) bool {
-	method, _ := grpc.Method(ctx)
-	return !g.passive && belongsTo(method, coppicev1.ProcessService_ServiceDesc, coppicev1.FileService_ServiceDesc)
+func (s processService) ResizeTerminal(ctx context.Context, req *coppicev1.ResizeTerminalRequest) (*coppicev1.ResizeTerminalResponse, error) {
+	return s.guests.ResizeTerminal(ctx, guestCall(ctx), req)
 }
 
-// addPlaceholders sets a variable for each of the session's secrets, unless the
-// command sets it. Done at each start, it follows the grants as they change.
-func addPlaceholders(command *coppicev1.Command, session *store.Session) {
-	if command == nil {
-		return
-	}
-	env := lifecycle.Placeholders(session)
-	maps.Copy(env, command.GetEnv())
-	command.Env = env
+type fileService struct {
+	coppicev1.UnimplementedFileServiceServer
+	*Backend
 }
 
-// ask is do for a call with one answer.
-func ask[Request, Reply any](ctx context.Context, g *guest,
-	method func(guestv1.WorkServiceClient, context.Context, Request, ...grpc.CallOption) (Reply, error), req Request,
-) (reply Reply, err error) {
-	err = g.do(ctx, func(ctx context.Context, work guestv1.WorkServiceClient) error {
-		reply, err = method(work, ctx, req)
+func (s fileService) StatFile(ctx context.Context, req *coppicev1.StatFileRequest) (*coppicev1.StatFileResponse, error) {
+	return s.guests.StatFile(ctx, guestCall(ctx), req)
+}
+
+func (s fileService) ListDirectory(ctx context.Context, req *coppicev1.ListDirectoryRequest) (*coppicev1.ListDirectoryResponse, error) {
+	req.PageSize = uint32(pageSize(req))
+	return s.guests.ListDirectory(ctx, guestCall(ctx), req)
+}
+
+func (s fileService) MakeDirectory(ctx context.Context, req *coppicev1.MakeDirectoryRequest) (*coppicev1.MakeDirectoryResponse, error) {
+	return s.guests.MakeDirectory(ctx, guestCall(ctx), req)
+}
+
+func (s fileService) MoveFile(ctx context.Context, req *coppicev1.MoveFileRequest) (*coppicev1.MoveFileResponse, error) {
+	return s.guests.MoveFile(ctx, guestCall(ctx), req)
+}
+
+func (s fileService) RemoveFile(ctx context.Context, req *coppicev1.RemoveFileRequest) (*coppicev1.RemoveFileResponse, error) {
+	return s.guests.RemoveFile(ctx, guestCall(ctx), req)
+}
+
+func (s fileService) ReadFile(req *coppicev1.ReadFileRequest, stream grpc.ServerStreamingServer[coppicev1.ReadFileResponse]) error {
+	return s.guests.ReadFile(guestCall(stream.Context()), req, stream)
+}
+
+func (s fileService) WatchDirectory(req *coppicev1.WatchDirectoryRequest, stream grpc.ServerStreamingServer[coppicev1.WatchDirectoryResponse]) error {
+	return s.guests.WatchDirectory(guestCall(stream.Context()), req, stream)
+}
+
+func (s fileService) DiffFiles(req *coppicev1.DiffFilesRequest, stream grpc.ServerStreamingServer[coppicev1.DiffFilesResponse]) error {
+	return s.guests.DiffFiles(guestCall(stream.Context()), req, stream)
+}
+
+func (s fileService) WriteFile(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) error {
+	first, err := stream.Recv()
+	if err != nil && !errors.Is(err, io.EOF) {
 		return err
-	})
-	return reply, err
+	}
+	if first.GetHeader() == nil {
+		return status.Error(codes.InvalidArgument, "the first request of the stream needs a header")
+	}
+	return s.guests.WriteFile(guestCall(stream.Context()), first, stream)
 }
 
-// read passes a stream's output to send, and reads on from where it got to
-// whenever it is cut off.
-func (g *guest) read(ctx context.Context, req *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
-	return g.do(ctx, func(ctx context.Context, work guestv1.WorkServiceClient) error {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		stream, err := work.ReadOutput(ctx, req)
-		for err == nil {
-			var reply *guestv1.ReadOutputResponse
-			if reply, err = stream.Recv(); err != nil {
-				break
-			}
-			output := reply.GetOutput()
-			if !follows(req.GetCursor(), output) {
-				return status.Error(codes.DataLoss, "the sandbox's guest daemon sent output that does not follow on from the last")
-			}
-			output.Cursor.Epoch = g.epoch
-			req.Cursor, req.Start, g.attempts = output.GetCursor(), nil, 0
-			if err = send(output); err == nil && output.GetExit() != nil {
-				return nil
-			}
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		return err
-	})
+func (s fileService) CloseTransfer(ctx context.Context, req *coppicev1.CloseTransferRequest) (*coppicev1.CloseTransferResponse, error) {
+	if _, err := requireSession(ctx, req.GetSession()); err != nil {
+		return nil, err
+	}
+	return &coppicev1.CloseTransferResponse{}, s.guests.CloseTransfer(ctx, guestCall(ctx), req)
 }
 
-// closeTimeout bounds the wait to close a transfer, which else closes by itself.
-const closeTimeout = 2 * time.Second
-
-// closeTransfer frees a transfer or a connection, if the guest can be reached.
-func (g *guest) closeTransfer(ctx context.Context, id string) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
-	defer cancel()
-	g.passive = true
-	_, _ = ask(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: id})
+type portService struct {
+	coppicev1.UnimplementedPortServiceServer
+	*Backend
 }
 
-// follows reports whether a step of output begins where the last one ended.
-func follows(last *coppicev1.Cursor, output *coppicev1.Output) bool {
-	next, gap := output.GetCursor(), output.GetGap()
-	return next != nil &&
-		next.GetStdoutOffset() == last.GetStdoutOffset()+uint64(len(output.GetStdout()))+gap.GetStdoutBytes() &&
-		next.GetStderrOffset() == last.GetStderrOffset()+uint64(len(output.GetStderr()))+gap.GetStderrBytes()
+func (s portService) OpenConnection(ctx context.Context, req *coppicev1.OpenConnectionRequest) (*coppicev1.OpenConnectionResponse, error) {
+	return s.guests.OpenConnection(ctx, guestCall(ctx), req)
+}
+
+func (s portService) ReadConnection(req *coppicev1.ReadConnectionRequest, stream grpc.ServerStreamingServer[coppicev1.ReadConnectionResponse]) error {
+	return s.guests.ReadConnection(guestCall(stream.Context()), req, stream)
+}
+
+func (s portService) WriteConnection(ctx context.Context, req *coppicev1.WriteConnectionRequest) (*coppicev1.WriteConnectionResponse, error) {
+	return s.guests.WriteConnection(ctx, guestCall(ctx), req)
+}
+
+func (s portService) CloseConnection(ctx context.Context, req *coppicev1.CloseConnectionRequest) (*coppicev1.CloseConnectionResponse, error) {
+	s.guests.CloseConnection(ctx, guestCall(ctx), req)
+	return &coppicev1.CloseConnectionResponse{}, nil
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
 	"slices"
 	"time"
 
@@ -15,39 +14,26 @@ import (
 	"github.com/coppice/coppice/internal/apikey"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 const (
 	maxKeys = 10_000
-	// endedKeysKept is how long a key is listed after its end.
-	endedKeysKept = 30 * 24 * time.Hour
+	// inactiveKeyRetention is how long a key is still listed after it expired or was revoked.
+	inactiveKeyRetention = 30 * 24 * time.Hour
 )
 
-type keys struct {
+type keyService struct {
 	coppicev1.UnimplementedKeyServiceServer
 	*Backend
 }
 
-// keyRecord completes a key that has a secret.
-func keyRecord(secret string, key *coppicev1.Key) *recordv1.Key {
-	digest := sha256.Sum256([]byte(secret))
-	key.Id, key.CreateTime = apikey.ID(secret), timestamppb.Now()
-	return &recordv1.Key{Key: key, Digest: digest[:]}
+func (k keyService) GetCaller(ctx context.Context, _ *coppicev1.GetCallerRequest) (*coppicev1.GetCallerResponse, error) {
+	return &coppicev1.GetCallerResponse{Caller: caller(ctx), ExpireTime: principal(ctx).Record.GetKey().GetExpireTime()}, nil
 }
 
-// Configure makes a key from the settings valid, unless it was revoked.
-func Configure(ctx context.Context, db *store.Store, secret string, key *coppicev1.Key) error {
-	r := keyRecord(secret, key)
-	r.Configured = true
-	return db.AddKey(ctx, r)
-}
-
-func (k keys) GetCaller(ctx context.Context, _ *coppicev1.GetCallerRequest) (*coppicev1.GetCallerResponse, error) {
-	return &coppicev1.GetCallerResponse{Caller: caller(ctx), ExpireTime: credentialOf(ctx).record.GetKey().GetExpireTime()}, nil
-}
-
-func (k keys) CreateKey(ctx context.Context, req *coppicev1.CreateKeyRequest) (*coppicev1.CreateKeyResponse, error) {
+func (k keyService) CreateKey(ctx context.Context, req *coppicev1.CreateKeyRequest) (*coppicev1.CreateKeyResponse, error) {
 	org, err := k.organisationNamed(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
@@ -58,32 +44,32 @@ func (k keys) CreateKey(ctx context.Context, req *coppicev1.CreateKeyRequest) (*
 	if req.GetTtl() != nil {
 		key.ExpireTime = timestamppb.New(time.Now().Add(req.GetTtl().AsDuration()))
 	}
-	if err := k.checkHolder(ctx, key); err != nil {
+	if err := k.checkKeyOwner(ctx, key); err != nil {
 		return nil, err
 	}
 	receipt, err := k.Sessions.Once(ctx, organisation(ctx), req, func(_ *store.Txn, receipt *recordv1.Receipt) error {
 		receipt.Salt = rand.Text()
-		return k.makeRoom(ctx, org.GetName())
+		return k.makeRoomForKey(ctx, org.GetName())
 	})
 	if err != nil {
 		return nil, err
 	}
-	// So a repeat gets the same secret, which the database alone does not give away.
-	secret := apikey.Derive(credentialOf(ctx).secret, receipt.GetSalt())
-	r := keyRecord(secret, key)
+	// Deriving the secret gives a retry the same one, and the stored salt alone does not reveal it.
+	secret := apikey.Derive(principal(ctx).Secret, receipt.GetSalt())
+	r := auth.NewKeyRecord(secret, key)
 	if err := k.Store.AddKey(ctx, r); err != nil {
 		return nil, err
 	}
-	// Its user or project may have been deleted, with their keys, just now.
-	if err := k.checkHolder(ctx, key); status.Code(err) == codes.NotFound {
+	// The user or project may have been deleted meanwhile, and that deletion would have missed this key.
+	if err := k.checkKeyOwner(ctx, key); status.Code(err) == codes.NotFound {
 		return nil, cmp.Or(k.Store.RevokeKey(ctx, r), err)
 	}
 	return &coppicev1.CreateKeyResponse{Key: r.GetKey(), Secret: secret}, nil
 }
 
-func (k keys) checkHolder(ctx context.Context, key *coppicev1.Key) (err error) {
+func (k keyService) checkKeyOwner(ctx context.Context, key *coppicev1.Key) (err error) {
 	if key.GetProject() != "" && key.GetRole() == coppicev1.Role_ROLE_ADMIN {
-		return status.Error(codes.InvalidArgument, "an admin's key is for the whole organisation: leave out the project, or pick another role")
+		return status.Error(codes.InvalidArgument, "an admin key covers the whole organisation: leave out the project, or pick another role")
 	}
 	if key.GetProject() != "" {
 		_, err = k.project(ctx, key.GetOrganisation(), key.GetProject())
@@ -94,24 +80,24 @@ func (k keys) checkHolder(ctx context.Context, key *coppicev1.Key) (err error) {
 	return err
 }
 
-// makeRoom forgets the keys that ended long ago, and refuses if too many are left.
-func (k keys) makeRoom(ctx context.Context, org string) error {
+// makeRoomForKey removes old inactive keys, and fails if the organisation still has too many keys.
+func (k keyService) makeRoomForKey(ctx context.Context, org string) error {
 	all, err := k.Store.Keys(ctx, org)
 	left := len(all)
 	for _, r := range all {
 		end := cmp.Or(r.GetKey().GetRevokeTime(), r.GetKey().GetExpireTime())
-		if hasEnded(r.GetKey()) && !r.GetConfigured() && (left >= maxKeys || time.Since(end.AsTime()) > endedKeysKept) && err == nil {
+		if !auth.IsActive(r.GetKey()) && !r.GetConfigured() && (left >= maxKeys || time.Since(end.AsTime()) > inactiveKeyRetention) && err == nil {
 			_, err = k.Store.RemoveKey(ctx, r)
 			left--
 		}
 	}
 	if err == nil && left >= maxKeys {
-		return status.Errorf(codes.ResourceExhausted, "the organisation has %d keys, which is the most: revoke some, or use session tokens", maxKeys)
+		return status.Errorf(codes.ResourceExhausted, "the organisation has %d keys, which is the limit: revoke some, or use session tokens", maxKeys)
 	}
 	return err
 }
 
-func (k keys) ListKeys(ctx context.Context, req *coppicev1.ListKeysRequest) (*coppicev1.ListKeysResponse, error) {
+func (k keyService) ListKeys(ctx context.Context, req *coppicev1.ListKeysRequest) (*coppicev1.ListKeysResponse, error) {
 	org, err := k.organisationNamed(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
@@ -125,7 +111,7 @@ func (k keys) ListKeys(ctx context.Context, req *coppicev1.ListKeysRequest) (*co
 	return response, err
 }
 
-func (k keys) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyRequest) (*coppicev1.RevokeKeyResponse, error) {
+func (k keyService) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyRequest) (*coppicev1.RevokeKeyResponse, error) {
 	org, err := k.organisationNamed(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
@@ -136,8 +122,8 @@ func (k keys) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyRequest) (*
 	}
 	c, key := caller(ctx), r.GetKey()
 	switch isOwn := key.GetId() == c.GetKeyId() || key.GetParentKeyId() == c.GetKeyId(); {
-	case !isOwn && c.GetRole() != coppicev1.Role_ROLE_ADMIN, credentialOf(ctx).lent:
-		return nil, status.Error(codes.PermissionDenied, "only an admin may revoke another's key")
+	case !isOwn && c.GetRole() != coppicev1.Role_ROLE_ADMIN, principal(ctx).Delegated:
+		return nil, status.Error(codes.PermissionDenied, "only an admin may revoke another caller's key")
 	case key.GetOrganisation() != org.GetName():
 		return nil, status.Error(codes.NotFound, "there is no key with that id: list the keys to see their ids")
 	}
@@ -147,26 +133,26 @@ func (k keys) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyRequest) (*
 	return &coppicev1.RevokeKeyResponse{Key: key}, k.Store.RevokeKey(ctx, r)
 }
 
-// keepAnOperator refuses to end the last of the operator's keys that do not expire.
-func (b *Backend) keepAnOperator(ctx context.Context, org string, ends func(*coppicev1.Key) bool) error {
-	if org != FirstOrganisation {
+// keepAnOperator refuses to revoke the operator's last admin key that does not expire.
+func (b *Backend) keepAnOperator(ctx context.Context, org string, matches func(*coppicev1.Key) bool) error {
+	if org != auth.OperatorOrganisation {
 		return nil
 	}
 	all, err := b.Store.Keys(ctx, org)
 	if err != nil || slices.ContainsFunc(all, func(r *recordv1.Key) bool {
 		key := r.GetKey()
-		return key.GetRole() == coppicev1.Role_ROLE_ADMIN && key.GetExpireTime() == nil && !hasEnded(key) && !ends(key)
+		return key.GetRole() == coppicev1.Role_ROLE_ADMIN && key.GetExpireTime() == nil && auth.IsActive(key) && !matches(key)
 	}) {
 		return err
 	}
-	return status.Error(codes.FailedPrecondition, "that would leave the operator with no admin's key that lasts: make another first")
+	return status.Error(codes.FailedPrecondition, "that would leave the operator with no admin's key that never expires: create another first")
 }
 
-// revokeAll ends those of an organisation's keys that ends picks.
-func (b *Backend) revokeAll(ctx context.Context, org string, ends func(*coppicev1.Key) bool) error {
+// revokeAll revokes an organisation's keys that match.
+func (b *Backend) revokeAll(ctx context.Context, org string, matches func(*coppicev1.Key) bool) error {
 	all, err := b.Store.Keys(ctx, org)
 	for _, r := range all {
-		if ends(r.GetKey()) && err == nil {
+		if matches(r.GetKey()) && err == nil {
 			err = b.Store.RevokeKey(ctx, r)
 		}
 	}

@@ -1,7 +1,6 @@
 package api
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"slices"
@@ -12,9 +11,7 @@ import (
 	"buf.build/go/protovalidate"
 	"github.com/docker/go-units"
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -24,13 +21,12 @@ import (
 
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/templates"
-	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 func letters(n int) string { return strings.Repeat("a", n) }
 
-// characters take two bytes each.
+// characters returns n characters of two bytes each.
 func characters(n int) string { return strings.Repeat("é", n) }
 
 func times[Item any](n int, item Item) []Item { return slices.Repeat([]Item{item}, n) }
@@ -47,17 +43,17 @@ func pairs(n int) map[string]string {
 
 type requestLimit struct {
 	field string
-	most  int
+	limit int
 	with  func(n int) proto.Message
 }
 
-// mapLimits are those of labels or annotations, in each request that sets them.
-func mapLimits(field string, count, value int, fill func(int) string, holders ...func(map[string]string) proto.Message) (limits []requestLimit) {
-	for _, holding := range holders {
+// mapLimits returns the limits on labels or annotations, for each request that sets them.
+func mapLimits(field string, count, value int, fill func(int) string, builders ...func(map[string]string) proto.Message) (limits []requestLimit) {
+	for _, build := range builders {
 		limits = append(limits,
-			requestLimit{field, count, func(n int) proto.Message { return holding(pairs(n)) }},
-			requestLimit{field, 128, func(n int) proto.Message { return holding(map[string]string{characters(n): ""}) }},
-			requestLimit{field, value, func(n int) proto.Message { return holding(map[string]string{"k": fill(n)}) }})
+			requestLimit{field, count, func(n int) proto.Message { return build(pairs(n)) }},
+			requestLimit{field, 128, func(n int) proto.Message { return build(map[string]string{characters(n): ""}) }},
+			requestLimit{field, value, func(n int) proto.Message { return build(map[string]string{"k": fill(n)}) }})
 	}
 	return limits
 }
@@ -131,9 +127,9 @@ func TestTheLimitsOfRequests(t *testing.T) {
 			{"ttl", 365 * day, func(n int) proto.Message { return &v1.CreateJoinTokenRequest{Ttl: seconds(n)} }},
 		},
 	) {
-		name := fmt.Sprintf("%T: %s of %d", c.with(1), c.field, c.most)
-		assert.NoError(t, validate(c.with(c.most)), name)
-		err := validate(c.with(c.most + 1))
+		name := fmt.Sprintf("%T: %s of %d", c.with(1), c.field, c.limit)
+		assert.NoError(t, validate(c.with(c.limit)), name)
+		err := validate(c.with(c.limit + 1))
 		assert.Equal(t, codes.InvalidArgument, status.Code(err), name)
 		assert.ErrorContains(t, err, c.field, name)
 	}
@@ -182,17 +178,4 @@ func TestTheLimitOfAPage(t *testing.T) {
 		assert.Len(t, page, given)
 		assert.NotEmpty(t, next)
 	}
-}
-
-func TestTheLimitOfAGuestsEntries(t *testing.T) {
-	var reply guestv1.ListDirectoryResponse
-	decode := func(entries int) error {
-		one, err := proto.Marshal(&guestv1.ListDirectoryResponse{Files: []*v1.FileInfo{{}}})
-		require.NoError(t, err)
-		return guestCodec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(bytes.Repeat(one, entries))}, &reply)
-	}
-	assert.ErrorContains(t, decode(16_385), "over 16384 entries")
-	assert.Empty(t, reply.GetFiles())
-	require.NoError(t, decode(16_384))
-	assert.Len(t, reply.GetFiles(), 16_384)
 }

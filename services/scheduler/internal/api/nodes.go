@@ -13,40 +13,40 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-const defaultTokenTTL = time.Hour
+const defaultJoinTokenTTL = time.Hour
 
-type nodes struct {
+type nodeService struct {
 	coppicev1.UnimplementedNodeServiceServer
 	*Backend
 }
 
-func (n nodes) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*coppicev1.ListNodesResponse, error) {
+func (n nodeService) ListNodes(_ context.Context, req *coppicev1.ListNodesRequest) (*coppicev1.ListNodesResponse, error) {
 	page, next := pageOf(req, n.Fleet.List(), (*coppicev1.Node).GetId)
 	return &coppicev1.ListNodesResponse{Nodes: page, NextPageToken: next}, nil
 }
 
-func (n nodes) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTokenRequest) (*coppicev1.CreateJoinTokenResponse, error) {
+func (n nodeService) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJoinTokenRequest) (*coppicev1.CreateJoinTokenResponse, error) {
 	if n.Certificate == nil {
 		return nil, status.Error(codes.FailedPrecondition, "this stack is one machine, which no node can join: start it with `coppice up --fleet HOST:PORT`")
 	}
-	made := &coppicev1.CreateJoinTokenResponse{
-		Token: n.Certificate.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultTokenTTL))),
+	response := &coppicev1.CreateJoinTokenResponse{
+		Token: n.Certificate.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultJoinTokenTTL))),
 	}
-	return made, n.Store.PutJoinToken(ctx, made.GetToken(), &recordv1.JoinToken{ExpireTime: made.GetExpireTime()})
+	return response, n.Store.PutJoinToken(ctx, response.GetToken(), &recordv1.JoinToken{ExpireTime: response.GetExpireTime()})
 }
 
-func (n nodes) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJoinTokensRequest) (*coppicev1.RevokeJoinTokensResponse, error) {
+func (n nodeService) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJoinTokensRequest) (*coppicev1.RevokeJoinTokensResponse, error) {
 	return &coppicev1.RevokeJoinTokensResponse{}, n.Store.DeleteJoinTokens(ctx)
 }
 
-func (n nodes) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
+func (n nodeService) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
 	return n.Sessions.Drain(ctx, req)
 }
 
-func (n nodes) UndrainNode(ctx context.Context, req *coppicev1.UndrainNodeRequest) (*coppicev1.UndrainNodeResponse, error) {
+func (n nodeService) UndrainNode(ctx context.Context, req *coppicev1.UndrainNodeRequest) (*coppicev1.UndrainNodeResponse, error) {
 	return &coppicev1.UndrainNodeResponse{}, n.Fleet.SetDraining(ctx, req.GetNode(), false)
 }
 
-func (n nodes) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeRequest) (*coppicev1.DeleteNodeResponse, error) {
+func (n nodeService) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeRequest) (*coppicev1.DeleteNodeResponse, error) {
 	return &coppicev1.DeleteNodeResponse{}, n.Sessions.DeleteNode(ctx, req)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -20,19 +21,19 @@ import (
 // maxOrganisations is low because the reconciler visits each every second.
 const maxOrganisations = 1000
 
-type organisations struct {
+type organisationService struct {
 	coppicev1.UnimplementedOrganisationServiceServer
 	*Backend
 }
 
-// organisationNamed reads the caller's organisation, or for the operator any.
+// organisationNamed reads an organisation, by default the caller's. Only the operator can read others.
 func (b *Backend) organisationNamed(ctx context.Context, name string) (*coppicev1.Organisation, error) {
 	r, err := b.organisationRecord(ctx, cmp.Or(name, organisation(ctx)))
 	return r.GetOrganisation(), err
 }
 
 func (b *Backend) organisationRecord(ctx context.Context, name string) (r *recordv1.Organisation, err error) {
-	if name == organisation(ctx) || isOperator(caller(ctx)) {
+	if name == organisation(ctx) || auth.IsOperator(caller(ctx)) {
 		r, err = b.Store.Organisation(ctx, name)
 	}
 	if err == nil && (r == nil || r.GetDeleted()) {
@@ -41,7 +42,7 @@ func (b *Backend) organisationRecord(ctx context.Context, name string) (r *recor
 	return r, err
 }
 
-func (o organisations) describe(ctx context.Context, name string) (*coppicev1.Organisation, error) {
+func (o organisationService) describe(ctx context.Context, name string) (*coppicev1.Organisation, error) {
 	org, err := o.organisationNamed(ctx, name)
 	if err == nil {
 		org.Used, err = o.Store.Used(ctx, org.GetName(), "")
@@ -49,14 +50,14 @@ func (o organisations) describe(ctx context.Context, name string) (*coppicev1.Or
 	return org, err
 }
 
-func (o organisations) CreateOrganisation(ctx context.Context, req *coppicev1.CreateOrganisationRequest) (*coppicev1.CreateOrganisationResponse, error) {
+func (o organisationService) CreateOrganisation(ctx context.Context, req *coppicev1.CreateOrganisationRequest) (*coppicev1.CreateOrganisationResponse, error) {
 	name := req.GetName()
 	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		if old, err := o.Store.Organisation(ctx, name); old != nil || err != nil {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is or was an organisation %q: choose another name", name))
 		}
 		if all, err := o.Store.Organisations(ctx); len(all) >= maxOrganisations || err != nil {
-			return cmp.Or(err, status.Errorf(codes.ResourceExhausted, "there have been %d organisations, which is the most: use projects", maxOrganisations))
+			return cmp.Or(err, status.Errorf(codes.ResourceExhausted, "there have been %d organisations, which is the limit: use projects", maxOrganisations))
 		}
 		txn.PutOrganisation(nil, &recordv1.Organisation{
 			Organisation: &coppicev1.Organisation{Name: name, Quota: req.GetQuota(), Rates: req.GetRates(), CreateTime: timestamppb.Now()},
@@ -70,14 +71,14 @@ func (o organisations) CreateOrganisation(ctx context.Context, req *coppicev1.Cr
 	return &coppicev1.CreateOrganisationResponse{Organisation: org}, err
 }
 
-func (o organisations) GetOrganisation(ctx context.Context, req *coppicev1.GetOrganisationRequest) (*coppicev1.GetOrganisationResponse, error) {
+func (o organisationService) GetOrganisation(ctx context.Context, req *coppicev1.GetOrganisationRequest) (*coppicev1.GetOrganisationResponse, error) {
 	org, err := o.describe(ctx, req.GetName())
 	return &coppicev1.GetOrganisationResponse{Organisation: org}, err
 }
 
-func (o organisations) ListOrganisations(ctx context.Context, req *coppicev1.ListOrganisationsRequest) (*coppicev1.ListOrganisationsResponse, error) {
+func (o organisationService) ListOrganisations(ctx context.Context, req *coppicev1.ListOrganisationsRequest) (*coppicev1.ListOrganisationsResponse, error) {
 	names, err := o.Store.Organisations(ctx)
-	names = slices.DeleteFunc(names, func(name string) bool { return name != organisation(ctx) && !isOperator(caller(ctx)) })
+	names = slices.DeleteFunc(names, func(name string) bool { return name != organisation(ctx) && !auth.IsOperator(caller(ctx)) })
 	response := &coppicev1.ListOrganisationsResponse{}
 	names, response.NextPageToken = pageOf(req, names, func(name string) string { return name })
 	for _, name := range names {
@@ -90,8 +91,8 @@ func (o organisations) ListOrganisations(ctx context.Context, req *coppicev1.Lis
 	return response, err
 }
 
-// change rewrites an organisation's record.
-func (o organisations) change(ctx context.Context, req lifecycle.Request, name string, edit func(*store.Txn, *recordv1.Organisation) error) error {
+// update edits an organisation's record, once for each request id.
+func (o organisationService) update(ctx context.Context, req lifecycle.Request, name string, edit func(*store.Txn, *recordv1.Organisation) error) error {
 	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		old, err := o.organisationRecord(ctx, name)
 		if err != nil {
@@ -105,8 +106,8 @@ func (o organisations) change(ctx context.Context, req lifecycle.Request, name s
 	return err
 }
 
-func (o organisations) UpdateOrganisation(ctx context.Context, req *coppicev1.UpdateOrganisationRequest) (*coppicev1.UpdateOrganisationResponse, error) {
-	err := o.change(ctx, req, req.GetName(), func(_ *store.Txn, r *recordv1.Organisation) error {
+func (o organisationService) UpdateOrganisation(ctx context.Context, req *coppicev1.UpdateOrganisationRequest) (*coppicev1.UpdateOrganisationResponse, error) {
+	err := o.update(ctx, req, req.GetName(), func(_ *store.Txn, r *recordv1.Organisation) error {
 		org := r.GetOrganisation()
 		org.Quota, org.Rates = cmp.Or(req.GetQuota(), org.GetQuota()), cmp.Or(req.GetRates(), org.GetRates())
 		return nil
@@ -118,12 +119,12 @@ func (o organisations) UpdateOrganisation(ctx context.Context, req *coppicev1.Up
 	return &coppicev1.UpdateOrganisationResponse{Organisation: org}, err
 }
 
-func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.DeleteOrganisationRequest) (*coppicev1.DeleteOrganisationResponse, error) {
+func (o organisationService) DeleteOrganisation(ctx context.Context, req *coppicev1.DeleteOrganisationRequest) (*coppicev1.DeleteOrganisationResponse, error) {
 	name := req.GetName()
-	if name == FirstOrganisation {
+	if name == auth.OperatorOrganisation {
 		return nil, status.Error(codes.FailedPrecondition, "the operator's own organisation cannot be deleted")
 	}
-	err := o.change(ctx, req, name, func(txn *store.Txn, r *recordv1.Organisation) error {
+	err := o.update(ctx, req, name, func(txn *store.Txn, r *recordv1.Organisation) error {
 		r.Deleted = true
 		txn.RequireEmpty()
 		return o.checkEmpty(ctx, name, "")
@@ -140,7 +141,7 @@ func (o organisations) DeleteOrganisation(ctx context.Context, req *coppicev1.De
 func (b *Backend) checkEmpty(ctx context.Context, org, project string) error {
 	used, err := b.Store.Used(ctx, org, project)
 	if used.GetSessions()+used.GetTemplates() > 0 {
-		return status.Errorf(codes.FailedPrecondition, "%s still has %d sessions and %d templates: delete them first, and allow a deleted template ten minutes to go", cmp.Or(project, org), used.GetSessions(), used.GetTemplates())
+		return status.Errorf(codes.FailedPrecondition, "%s still has %d sessions and %d templates: delete them first, and wait ten minutes after deleting a template", cmp.Or(project, org), used.GetSessions(), used.GetTemplates())
 	}
 	return err
 }

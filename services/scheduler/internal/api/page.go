@@ -19,7 +19,7 @@ func pageSize(req interface{ GetPageSize() uint32 }) int {
 	return int(min(cmp.Or(req.GetPageSize(), defaultPageSize), maxPageSize))
 }
 
-// pageOf cuts a page from items that are in the order of their keys.
+// pageOf returns one page of items, which must be sorted by key, and the next page's token.
 func pageOf[Item any](req pageRequest, items []Item, key func(Item) string) (page []Item, next string) {
 	items = slices.DeleteFunc(items, func(item Item) bool { return key(item) <= req.GetPageToken() })
 	if size := pageSize(req); len(items) > size {

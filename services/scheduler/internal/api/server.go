@@ -1,7 +1,11 @@
-// Package api serves the public API.
+// Package api serves the public gRPC API.
+//
+// Every call passes through the interceptor, which applies packages auth, admission and audit.
+// Its handler then hands it to the package that does the work.
 package api
 
 import (
+	"context"
 	"time"
 
 	"google.golang.org/grpc"
@@ -13,74 +17,86 @@ import (
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/admission"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
+	"github.com/coppice/coppice/services/scheduler/internal/audit"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/guestproxy"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
-// Backend is what the API is served from.
+// Backend holds what the handlers need.
 type Backend struct {
 	Store    *store.Store
 	Fleet    *fleet.Fleet
 	Sessions *lifecycle.Manager
-	// Approvals holds the calls that policies ask about.
-	Approvals *approvals.Desk
+	// Approvals keeps the requests that wait for approval.
+	Approvals *approvals.Service
 	// Credentials serves the calls about secrets.
 	Credentials *grpc.ClientConn
-	// Snapshotter does the operator's work on the bucket.
+	// Snapshotter serves the operator's calls about storage.
 	Snapshotter *grpc.ClientConn
 	// Eraser removes the data of deleted organisations.
-	Eraser erasure.Eraser
-	// Trail writes to the audit log.
-	Trail *trail.Recorder
-	// RevocationTime is the credentials service's setting.
+	Eraser   erasure.Eraser
+	AuditLog audit.Log
+	// RevocationTime is the setting credentials.revocation_time, which GetEncryption reports.
 	RevocationTime time.Duration
-	// AuditCommandLines records commands' arguments too.
+	// AuditCommandLines adds commands' arguments to their audit records.
 	AuditCommandLines bool
 	// Certificate is nil on one machine.
 	Certificate *mtls.Certificate
 
-	tenants recent[tenant]
-	// refusals says why a key with open streams has ended, if it has.
-	refusals recent[error]
-	// owners has sessions' organisations.
-	owners recent[string]
-	// samples has the frequent calls that were recorded lately.
-	samples recent[struct{}]
+	auth   *auth.Checker
+	guests *guestproxy.Proxy
 }
 
-// Public returns a server of the public API.
-func (b *Backend) Public(options ...grpc.ServerOption) *grpc.Server {
-	b.tenants, b.refusals, b.owners = newRecent[tenant](staleAfter), newRecent[error](staleAfter), newRecent[string](ownerKept)
-	b.samples = newRecent[struct{}](sampleEvery)
+// NewServer returns a server of the public API.
+func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
+	b.auth = auth.NewChecker(b.Store)
+	b.guests = &guestproxy.Proxy{Store: b.Store, Fleet: b.Fleet, Sessions: b.Sessions}
+	intercept := &interceptor{
+		store:   b.Store,
+		auth:    b.auth,
+		auditor: audit.NewAuditor(b.AuditLog, b.Store, b.AuditCommandLines),
+		admission: &admission.Controller{
+			Store:         b.Store,
+			AwaitApproval: b.Approvals.Await,
+			CheckKey:      b.auth.CheckKeyID,
+			IsRepeat:      b.Sessions.IsRepeat,
+			RecordActor: func(ctx context.Context, session *store.Session, keyID string) error {
+				return b.Sessions.Drive(lifecycle.WithDriver(ctx, keyID), session)
+			},
+			Template: b.Sessions.TemplateWithBuildEnv,
+		},
+	}
 	server := rpc.NewServer(append(options,
-		grpc.ChainUnaryInterceptor(b.identifyUnary, b.auditUnary, b.admitUnary, b.overseeUnary, announceUnary, showLossUnary),
-		grpc.ChainStreamInterceptor(b.identifyStream, b.auditStream, b.admitStream, b.overseeStream, announceStream),
-		// A client that has vanished would hold back the command that it reads.
+		grpc.ChainUnaryInterceptor(intercept.unary),
+		grpc.ChainStreamInterceptor(intercept.stream),
+		// Pings find a client that has vanished, which would block the command whose output it reads.
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 	)...)
-	coppicev1.RegisterSessionServiceServer(server, sessions{Backend: b})
-	coppicev1.RegisterSnapshotServiceServer(server, snapshots{Backend: b})
-	coppicev1.RegisterProcessServiceServer(server, processes{Backend: b})
-	coppicev1.RegisterFileServiceServer(server, files{Backend: b})
-	coppicev1.RegisterPortServiceServer(server, ports{Backend: b})
+	coppicev1.RegisterSessionServiceServer(server, sessionService{Backend: b})
+	coppicev1.RegisterSnapshotServiceServer(server, snapshotService{Backend: b})
+	coppicev1.RegisterProcessServiceServer(server, processService{Backend: b})
+	coppicev1.RegisterFileServiceServer(server, fileService{Backend: b})
+	coppicev1.RegisterPortServiceServer(server, portService{Backend: b})
 	coppicev1.RegisterTemplateServiceServer(server, templateService{Backend: b})
-	coppicev1.RegisterPolicyServiceServer(server, policies{Backend: b})
+	coppicev1.RegisterPolicyServiceServer(server, policyService{Backend: b})
 	coppicev1.RegisterApprovalServiceServer(server, approvalService{Backend: b})
-	coppicev1.RegisterEventServiceServer(server, events{Backend: b})
-	coppicev1.RegisterNodeServiceServer(server, nodes{Backend: b})
-	coppicev1.RegisterSecretServiceServer(server, credentials{Backend: b})
-	coppicev1.RegisterAuditServiceServer(server, credentials{Backend: b})
-	coppicev1.RegisterVaultServiceServer(server, credentials{Backend: b})
-	coppicev1.RegisterEncryptionServiceServer(server, encryption{Backend: b})
-	coppicev1.RegisterStorageServiceServer(server, storage{Backend: b})
-	coppicev1.RegisterOrganisationServiceServer(server, organisations{Backend: b})
+	coppicev1.RegisterEventServiceServer(server, eventService{Backend: b})
+	coppicev1.RegisterNodeServiceServer(server, nodeService{Backend: b})
+	coppicev1.RegisterSecretServiceServer(server, credentialsProxy{Backend: b})
+	coppicev1.RegisterAuditServiceServer(server, credentialsProxy{Backend: b})
+	coppicev1.RegisterVaultServiceServer(server, credentialsProxy{Backend: b})
+	coppicev1.RegisterEncryptionServiceServer(server, encryptionService{Backend: b})
+	coppicev1.RegisterStorageServiceServer(server, storageService{Backend: b})
+	coppicev1.RegisterOrganisationServiceServer(server, organisationService{Backend: b})
 	coppicev1.RegisterUsageServiceServer(server, usageService{Backend: b})
-	coppicev1.RegisterTeamServiceServer(server, team{Backend: b})
-	coppicev1.RegisterKeyServiceServer(server, keys{Backend: b})
+	coppicev1.RegisterTeamServiceServer(server, teamService{Backend: b})
+	coppicev1.RegisterKeyServiceServer(server, keyService{Backend: b})
 	checks := health.NewServer()
 	for name := range server.GetServiceInfo() {
 		checks.SetServingStatus(name, grpc_health_v1.HealthCheckResponse_SERVING)

@@ -6,18 +6,18 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-type snapshots struct {
+type snapshotService struct {
 	coppicev1.UnimplementedSnapshotServiceServer
 	*Backend
 }
 
-func (s snapshots) CreateSnapshot(ctx context.Context, req *coppicev1.CreateSnapshotRequest) (*coppicev1.CreateSnapshotResponse, error) {
+func (s snapshotService) CreateSnapshot(ctx context.Context, req *coppicev1.CreateSnapshotRequest) (*coppicev1.CreateSnapshotResponse, error) {
 	snapshot, err := s.Sessions.Snapshot(ctx, organisation(ctx), req)
 	return &coppicev1.CreateSnapshotResponse{Snapshot: snapshot}, err
 }
 
-func (s snapshots) GetSnapshot(ctx context.Context, req *coppicev1.GetSnapshotRequest) (*coppicev1.GetSnapshotResponse, error) {
-	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
+func (s snapshotService) GetSnapshot(ctx context.Context, req *coppicev1.GetSnapshotRequest) (*coppicev1.GetSnapshotResponse, error) {
+	session, err := requireSession(ctx, req.GetSession())
 	if err != nil {
 		return nil, err
 	}
@@ -25,17 +25,17 @@ func (s snapshots) GetSnapshot(ctx context.Context, req *coppicev1.GetSnapshotRe
 	return &coppicev1.GetSnapshotResponse{Snapshot: snapshot.GetSnapshot()}, err
 }
 
-func (s snapshots) FindSnapshot(ctx context.Context, req *coppicev1.FindSnapshotRequest) (*coppicev1.FindSnapshotResponse, error) {
+func (s snapshotService) FindSnapshot(ctx context.Context, req *coppicev1.FindSnapshotRequest) (*coppicev1.FindSnapshotResponse, error) {
 	snapshot, err := s.Sessions.Find(ctx, organisation(ctx), req)
 	return &coppicev1.FindSnapshotResponse{Snapshot: snapshot}, err
 }
 
-func (s snapshots) MarkCommand(ctx context.Context, req *coppicev1.MarkCommandRequest) (*coppicev1.MarkCommandResponse, error) {
+func (s snapshotService) MarkCommand(ctx context.Context, req *coppicev1.MarkCommandRequest) (*coppicev1.MarkCommandResponse, error) {
 	return &coppicev1.MarkCommandResponse{}, s.Sessions.BeforeCommand(ctx, organisation(ctx), req.GetSession(), req.GetRequestId(), req.GetCommand(), true)
 }
 
-func (s snapshots) ListSnapshots(ctx context.Context, req *coppicev1.ListSnapshotsRequest) (*coppicev1.ListSnapshotsResponse, error) {
-	session, err := s.Store.Session(ctx, organisation(ctx), req.GetSession())
+func (s snapshotService) ListSnapshots(ctx context.Context, req *coppicev1.ListSnapshotsRequest) (*coppicev1.ListSnapshotsResponse, error) {
+	session, err := requireSession(ctx, req.GetSession())
 	if err != nil {
 		return nil, err
 	}
@@ -47,6 +47,6 @@ func (s snapshots) ListSnapshots(ctx context.Context, req *coppicev1.ListSnapsho
 	return response, err
 }
 
-func (s snapshots) DeleteSnapshot(ctx context.Context, req *coppicev1.DeleteSnapshotRequest) (*coppicev1.DeleteSnapshotResponse, error) {
+func (s snapshotService) DeleteSnapshot(ctx context.Context, req *coppicev1.DeleteSnapshotRequest) (*coppicev1.DeleteSnapshotResponse, error) {
 	return &coppicev1.DeleteSnapshotResponse{}, s.Sessions.DeleteSnapshot(ctx, organisation(ctx), req)
 }

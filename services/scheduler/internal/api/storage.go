@@ -11,12 +11,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-type storage struct {
+type storageService struct {
 	coppicev1.UnimplementedStorageServiceServer
 	*Backend
 }
 
-func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorageRequest) (*coppicev1.MigrateStorageResponse, error) {
+func (s storageService) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorageRequest) (*coppicev1.MigrateStorageResponse, error) {
 	for _, node := range s.Fleet.List() {
 		if node.GetProblem() == rpc.WrongStorage {
 			return nil, status.Errorf(codes.FailedPrecondition, "node %s still writes to other storage: restart it with the new settings first", node.GetId())
@@ -26,11 +26,11 @@ func (s storage) MigrateStorage(ctx context.Context, _ *coppicev1.MigrateStorage
 	return done.GetResult(), err
 }
 
-func (s storage) RecoverSessions(ctx context.Context, _ *coppicev1.RecoverSessionsRequest) (*coppicev1.RecoverSessionsResponse, error) {
+func (s storageService) RecoverSessions(ctx context.Context, _ *coppicev1.RecoverSessionsRequest) (*coppicev1.RecoverSessionsResponse, error) {
 	if _, err := snapshotterv1.NewOwnershipServiceClient(s.Snapshotter).TakeOver(ctx, &snapshotterv1.TakeOverRequest{}); err != nil {
 		return nil, err
 	}
-	// The sessions can start as soon as this returns, before the next check of the storage.
+	// Let the sessions start as soon as this returns, without waiting for the next storage check.
 	defer s.Fleet.SetLockedOut(false)
 	return s.Sessions.RecoverSessions(ctx)
 }

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/rpc"
-	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -70,7 +70,7 @@ func (t templateService) finish(ctx context.Context, keeper *store.Session, spec
 // warmUp boots a template, and gives its keeper a full snapshot of it once it is ready.
 func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec *coppicev1.TemplateSpec) error {
 	org, never := organisation(ctx), durationpb.New(0)
-	session, err := t.Sessions.CreateFrom(ctx, keeper, &coppicev1.CreateSessionRequest{
+	session, err := t.Sessions.CreateFrom(lifecycle.WithDriver(ctx, approvals.ActorKeyID(caller(ctx))), keeper, &coppicev1.CreateSessionRequest{
 		Template: spec.GetName(), Egress: spec.GetEgress(), Ephemeral: true,
 		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
 		IdlePolicy:       &coppicev1.IdlePolicy{PauseAfter: never, SuspendAfter: never},
@@ -80,12 +80,12 @@ func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec
 	}
 	t.Sessions.KeepAlive(ctx, session)
 	defer t.Sessions.Discard(session)
-	if err := t.awaitReady(ctx, session); err != nil {
+	if err := t.guests.AwaitReady(ctx, caller(ctx), session); err != nil {
 		return err
 	}
 	// Every command would fail for a user that the disk lacks.
-	if _, err := ask(ctx, t.guest(session.GetId(), 0), guestv1.WorkServiceClient.StatFile, &guestv1.StatFileRequest{Location: &coppicev1.Location{Path: "/"}}); err != nil {
-		return rpc.Wrap(err, "the template's user")
+	if err := t.guests.CheckDefaultUser(ctx, caller(ctx), session.GetId()); err != nil {
+		return err
 	}
 	taken, err := t.Sessions.Snapshot(ctx, org, &coppicev1.CreateSnapshotRequest{Session: session.GetId(), Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL})
 	if err != nil {
@@ -102,7 +102,7 @@ func (t templateService) GetTemplate(ctx context.Context, req *coppicev1.GetTemp
 	describe := t.Sessions.Template
 	if req.GetIncludeBuildEnv() {
 		// Whoever may build from the template could print the values in a step.
-		if err := credentialOf(ctx).may(coppicev1.TemplateService_ImportTemplate_FullMethodName); err != nil {
+		if err := principal(ctx).CheckMethod(coppicev1.TemplateService_ImportTemplate_FullMethodName); err != nil {
 			return nil, rpc.Wrap(err, "only a key that may build templates can read their build-only variables")
 		}
 		describe = t.Sessions.TemplateWithBuildEnv

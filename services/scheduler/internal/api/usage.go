@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -20,8 +21,8 @@ type usageService struct {
 func (u usageService) ListUsage(ctx context.Context, req *coppicev1.ListUsageRequest) (*coppicev1.ListUsageResponse, error) {
 	org := cmp.Or(req.GetOrganisation(), organisation(ctx))
 	if _, refusal := u.organisationRecord(ctx, org); refusal != nil {
-		// The last bill comes after the deletion.
-		if r, _ := u.Store.Organisation(ctx, org); !r.GetDeleted() || !isOperator(caller(ctx)) {
+		// The operator needs a deleted organisation's usage for its last bill.
+		if r, _ := u.Store.Organisation(ctx, org); !r.GetDeleted() || !auth.IsOperator(caller(ctx)) {
 			return nil, refusal
 		}
 	}
@@ -30,16 +31,16 @@ func (u usageService) ListUsage(ctx context.Context, req *coppicev1.ListUsageReq
 		calendar = store.Hours
 	}
 	start, end := req.GetStartTime().AsTime(), time.Now()
-	if asked := req.GetEndTime().AsTime(); req.GetEndTime() != nil && asked.Before(start) {
+	if requested := req.GetEndTime().AsTime(); req.GetEndTime() != nil && requested.Before(start) {
 		return nil, status.Error(codes.InvalidArgument, "the end is before the start")
-	} else if req.GetEndTime() != nil && asked.Before(end) {
-		end = asked
+	} else if req.GetEndTime() != nil && requested.Before(end) {
+		end = requested
 	}
 	if oldest := time.Now().Add(-calendar.Kept); start.Before(oldest) {
 		start = oldest
 	}
 	if _, err := time.Parse(time.RFC3339, req.GetPageToken()); err != nil && req.GetPageToken() != "" {
-		return nil, status.Error(codes.InvalidArgument, "the page token is not one that a list returned")
+		return nil, status.Error(codes.InvalidArgument, "the page token is not valid: use one from a previous response")
 	}
 	all, err := u.Store.Usage(ctx, org, calendar, start, end)
 	response := &coppicev1.ListUsageResponse{}

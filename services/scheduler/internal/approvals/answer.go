@@ -22,10 +22,10 @@ type answerRequest interface {
 }
 
 // Approve allows a pending request.
-func (d *Desk) Approve(ctx context.Context, by *coppicev1.Caller, req *coppicev1.ApproveRequest) (*coppicev1.Approval, error) {
-	a, err := d.answer(ctx, by, req, approved, func(c *change, a *store.Approval) error {
-		if !a.Pending() || overdue(a) {
-			return settled(a)
+func (s *Service) Approve(ctx context.Context, by *coppicev1.Caller, req *coppicev1.ApproveRequest) (*coppicev1.Approval, error) {
+	a, err := s.answer(ctx, by, req, approved, func(c *change, a *store.Approval) error {
+		if !a.Pending() || isOverdue(a) {
+			return alreadyAnsweredError(a)
 		}
 		if err := c.checkApprover(ctx, a, by); err != nil {
 			return err
@@ -39,14 +39,14 @@ func (d *Desk) Approve(ctx context.Context, by *coppicev1.Caller, req *coppicev1
 		return nil
 	})
 	if err == nil && a.GetForSession() {
-		err = d.approveCovered(ctx, by, a)
+		err = s.approveCovered(ctx, by, a)
 	}
 	return a, err
 }
 
-// checkApprover keeps an agent's key from answering for it.
+// checkApprover stops an agent from approving its own requests with its own key.
 func (c *change) checkApprover(ctx context.Context, a *store.Approval, by *coppicev1.Caller) error {
-	drivers := []string{a.Record.GetDriver()}
+	actors := []string{a.Record.GetDriver()}
 	if a.GetSessionId() != "" {
 		session, err := c.store.Session(ctx, c.org, a.GetSessionId())
 		if status.Code(err) == codes.NotFound {
@@ -55,18 +55,18 @@ func (c *change) checkApprover(ctx context.Context, a *store.Approval, by *coppi
 			return err
 		}
 		c.txn.RequireUnchanged(session)
-		drivers = append(drivers, session.Record.GetDrivers()...)
+		actors = append(actors, session.Record.GetDrivers()...)
 	}
-	if slices.Contains(drivers, Driver(by)) {
-		return status.Errorf(codes.PermissionDenied, "this key made the request or drives its session, so it cannot approve %s: use another key, with the role approver", a.GetId())
+	if slices.Contains(actors, ActorKeyID(by)) {
+		return status.Errorf(codes.PermissionDenied, "this key made the request or has worked in its session, so it cannot approve %s: use another key, with the role approver", a.GetId())
 	}
 	return nil
 }
 
-// approveCovered lets go what was already waiting, and is now allowed for the session.
-func (d *Desk) approveCovered(ctx context.Context, by *coppicev1.Caller, cover *coppicev1.Approval) error {
+// approveCovered approves the pending requests that a new approval for the session covers.
+func (s *Service) approveCovered(ctx context.Context, by *coppicev1.Caller, cover *coppicev1.Approval) error {
 	org := by.GetOrganisation()
-	inbox, err := d.store.Inbox(ctx, org)
+	inbox, err := s.store.Inbox(ctx, org)
 	if err != nil {
 		return err
 	}
@@ -74,39 +74,39 @@ func (d *Desk) approveCovered(ctx context.Context, by *coppicev1.Caller, cover *
 		if !entry.GetPending() || entry.GetSessionId() != cover.GetSessionId() {
 			continue
 		}
-		a, err := d.store.Approval(ctx, org, entry.GetId())
+		a, err := s.store.Approval(ctx, org, entry.GetId())
 		if err != nil {
 			return err
 		} else if a == nil {
 			continue
 		}
-		if id, err := d.store.Standing(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
+		if id, err := s.store.Standing(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
 			return err
 		} else if id != "" {
-			// It may have been answered meanwhile, and else it stays in the inbox.
-			_, _ = d.Approve(ctx, by, &coppicev1.ApproveRequest{Id: a.GetId(), Reason: "covered by " + cover.GetId()})
+			// If this fails, the request was answered meanwhile, or simply stays pending.
+			_, _ = s.Approve(ctx, by, &coppicev1.ApproveRequest{Id: a.GetId(), Reason: "covered by " + cover.GetId()})
 		}
 	}
 	return nil
 }
 
-// Deny refuses a pending request, or withdraws an approval that could still let one go.
-func (d *Desk) Deny(ctx context.Context, by *coppicev1.Caller, req *coppicev1.DenyRequest) (*coppicev1.Approval, error) {
-	return d.answer(ctx, by, req, denied, func(c *change, a *store.Approval) error {
+// Deny refuses a pending request, or withdraws an approval that could still allow a request.
+func (s *Service) Deny(ctx context.Context, by *coppicev1.Caller, req *coppicev1.DenyRequest) (*coppicev1.Approval, error) {
+	return s.answer(ctx, by, req, denied, func(c *change, a *store.Approval) error {
 		switch {
 		case a.Approved() && a.GetForSession():
 			c.txn.Withdraw(a)
 			a.Record.Claim = ""
-		case !a.Open() || overdue(a):
-			return settled(a)
+		case !a.Open() || isOverdue(a):
+			return alreadyAnsweredError(a)
 		}
 		return nil
 	})
 }
 
-func (d *Desk) answer(ctx context.Context, by *coppicev1.Caller, req answerRequest, state coppicev1.ApprovalState, check func(*change, *store.Approval) error) (result *coppicev1.Approval, _ error) {
-	err := d.attempt(ctx, by.GetOrganisation(), func(c *change) error {
-		a, err := d.store.Approval(ctx, c.org, req.GetId())
+func (s *Service) answer(ctx context.Context, by *coppicev1.Caller, req answerRequest, state coppicev1.ApprovalState, check func(*change, *store.Approval) error) (result *coppicev1.Approval, _ error) {
+	err := s.transact(ctx, by.GetOrganisation(), func(c *change) error {
+		a, err := s.store.Approval(ctx, c.org, req.GetId())
 		if a == nil {
 			return cmp.Or(err, store.NoApproval(req.GetId()))
 		}
@@ -117,17 +117,17 @@ func (d *Desk) answer(ctx context.Context, by *coppicev1.Caller, req answerReque
 			return err
 		}
 		a.Decider, a.DecideTime, a.Reason, a.Record.AnswerId = party(by), timestamppb.Now(), req.GetReason(), req.GetRequestId()
-		if a.ExpireTime = timestamppb.New(time.Now().Add(retryWithin)); state == approved && a.GetForSession() {
+		if a.ExpireTime = timestamppb.New(time.Now().Add(unusedAnswerTTL)); state == approved && a.GetForSession() {
 			a.ExpireTime = nil
 		}
-		return c.enter(ctx, a, state, by)
+		return c.commitState(ctx, a, state, by)
 	})
 	return result, err
 }
 
-func settled(a *store.Approval) error {
+func alreadyAnsweredError(a *store.Approval) error {
 	state := a.GetState()
-	if a.Open() && overdue(a) {
+	if a.Open() && isOverdue(a) {
 		state = expired
 	}
 	return status.Errorf(codes.FailedPrecondition, "approval %s is already %s", a.GetId(), enum.Name(state))

@@ -11,7 +11,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/approval"
@@ -21,36 +20,36 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 const org = "acme"
 
-type noLog struct {
+type discardLog struct {
 	credentialsv1.TrailServiceClient
 }
 
-func (noLog) AddRecords(context.Context, *credentialsv1.AddRecordsRequest, ...grpc.CallOption) (*credentialsv1.AddRecordsResponse, error) {
+func (discardLog) AddRecords(context.Context, *credentialsv1.AddRecordsRequest, ...grpc.CallOption) (*credentialsv1.AddRecordsResponse, error) {
 	return &credentialsv1.AddRecordsResponse{}, nil
 }
 
-func newDesk(t *testing.T) *Desk {
+func newService(t *testing.T) *Service {
 	db, err := store.Open(config.Redis{URL: testbed.Redis(t)})
 	require.NoError(t, err)
-	records := trail.New(noLog{})
+	records := audit.NewRecorder(discardLog{})
 	t.Cleanup(records.Close)
-	return &Desk{store: db, trail: records}
+	return &Service{store: db, audit: records}
 }
 
 func TestTheLimitsOfPendingApprovals(t *testing.T) {
-	d := newDesk(t)
+	s := newService(t)
 	ask := func(session int) *waiter {
 		w := &waiter{Request: Request{Session: &coppicev1.Session{Id: fmt.Sprint(session)}}, digest: rand.Text()}
-		require.NoError(t, d.attempt(t.Context(), org, func(c *change) error { return w.step(t.Context(), c) }))
+		require.NoError(t, s.transact(t.Context(), org, func(c *change) error { return w.poll(t.Context(), c) }))
 		return w
 	}
-	first, err := d.store.Approval(t.Context(), org, ask(0).id)
+	first, err := s.store.Approval(t.Context(), org, ask(0).id)
 	require.NoError(t, err)
 	assert.WithinDuration(t, first.GetCreateTime().AsTime().Add(time.Hour), first.GetExpireTime().AsTime(), time.Minute)
 	for i := 1; i < 256; i++ {
@@ -63,18 +62,18 @@ func TestTheLimitsOfPendingApprovals(t *testing.T) {
 }
 
 func TestTheLimitsOfSettledApprovals(t *testing.T) {
-	d := newDesk(t)
+	s := newService(t)
 	settle := func(age time.Duration) string {
-		shown := &coppicev1.Approval{Id: ids.Approval.New(), CreateTime: timestamppb.New(time.Now().Add(-age))}
-		a := &store.Approval{Approval: shown, Record: &recordv1.Approval{Approval: shown}}
+		public := &coppicev1.Approval{Id: ids.Approval.New(), CreateTime: timestamppb.New(time.Now().Add(-age))}
+		a := &store.Approval{Approval: public, Record: &recordv1.Approval{Approval: public}}
 		for _, state := range []coppicev1.ApprovalState{pending, expired} {
-			require.NoError(t, d.attempt(t.Context(), org, func(c *change) error { return c.enter(t.Context(), a, state, nil) }))
+			require.NoError(t, s.transact(t.Context(), org, func(c *change) error { return c.commitState(t.Context(), a, state, nil) }))
 		}
 		return a.GetId()
 	}
 	kept := func(id string) bool {
-		require.NoError(t, d.prune(t.Context(), org))
-		found, err := d.store.Approval(t.Context(), org, id)
+		require.NoError(t, s.prune(t.Context(), org))
+		found, err := s.store.Approval(t.Context(), org, id)
 		require.NoError(t, err)
 		return found != nil
 	}

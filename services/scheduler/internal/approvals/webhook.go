@@ -30,24 +30,24 @@ import (
 
 const (
 	postTimeout = 15 * time.Second
-	// postsAtOnce is how many of an organisation's posts are under way.
-	postsAtOnce = 16
-	// staleAfter bounds the queue of a webhook that cannot keep up.
-	staleAfter = time.Hour
+	// maxConcurrentPosts is for each organisation.
+	maxConcurrentPosts = 16
+	// maxPostAge bounds the queue of a webhook that cannot keep up: older posts are dropped.
+	maxPostAge = time.Hour
 )
 
-// retryDelays follow each attempt but the last.
+// retryDelays has the wait before each retry.
 var retryDelays = []time.Duration{time.Second, 10 * time.Second, time.Minute, 5 * time.Minute, 20 * time.Minute}
 
-// transport uses no proxy and follows no redirect, so each address passes the guard.
-func transport(dialer *upstream.Dialer) *http.Transport {
+// transport uses no proxy and follows no redirect, so the dialer checks every address.
+func newTransport(dialer *upstream.Dialer) *http.Transport {
 	return &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: dialer.Roots}, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10,
 		DialContext: dialer.DialContext,
 	}
 }
 
-// queuePost has the webhook, if there is one, told of the approval as the change leaves it.
+// queuePost queues the approval's new state for the webhook, if there is one.
 func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
 	settings, err := c.Settings(ctx, c.org)
 	if settings.GetWebhook() == nil {
@@ -64,25 +64,26 @@ func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
 	return err
 }
 
-// postDue sends an organisation's posts in the background, so that a slow webhook delays no other.
-func (d *Desk) postDue(ctx context.Context, org string) error {
-	if _, busy := d.posting.LoadOrStore(org, true); busy {
+// postDue sends an organisation's posts in the background, so that a slow webhook does not delay
+// other organisations.
+func (s *Service) postDue(ctx context.Context, org string) error {
+	if _, busy := s.delivering.LoadOrStore(org, true); busy {
 		return nil
 	}
-	posts, err := d.store.DuePosts(ctx, org, postsAtOnce)
+	posts, err := s.store.DuePosts(ctx, org, maxConcurrentPosts)
 	go func() {
-		defer d.posting.Delete(org)
+		defer s.delivering.Delete(org)
 		for len(posts) > 0 {
 			var round errgroup.Group
 			for _, post := range posts {
-				round.Go(func() error { return d.deliver(ctx, org, post) })
+				round.Go(func() error { return s.deliver(ctx, org, post) })
 			}
 			err := round.Wait()
 			if posts = nil; err == nil {
-				posts, err = d.store.DuePosts(ctx, org, postsAtOnce)
+				posts, err = s.store.DuePosts(ctx, org, maxConcurrentPosts)
 			}
 			if err != nil && ctx.Err() == nil {
-				slog.Warn("could not post approvals", "organisation", org, "error", err)
+				slog.Warn("could not send approvals to the webhook", "organisation", org, "error", err)
 			}
 		}
 	}()
@@ -90,32 +91,32 @@ func (d *Desk) postDue(ctx context.Context, org string) error {
 }
 
 // deliver makes a post's next attempt, unless another scheduler is making it.
-func (d *Desk) deliver(ctx context.Context, org string, post *store.Post) error {
+func (s *Service) deliver(ctx context.Context, org string, post *store.Post) error {
 	post.Attempts++
-	claim := d.store.Begin(org)
+	claim := s.store.Begin(org)
 	claim.PutPost(post, time.Now().Add(2*postTimeout))
 	if err := claim.Commit(ctx); errors.Is(err, store.ErrConflict) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	kept, err := d.store.ApprovalSettings(ctx, org)
+	stored, err := s.store.ApprovalSettings(ctx, org)
 	if err != nil {
 		return err
 	}
 	var problem string
-	if kept.GetSettings().GetWebhook() != nil && time.Since(post.GetCreateTime().AsTime()) < staleAfter {
-		problem = d.send(ctx, org, kept, post)
-		err = d.edit(ctx, org, func(now *store.ApprovalSettings) bool {
+	if stored.GetSettings().GetWebhook() != nil && time.Since(post.GetCreateTime().AsTime()) < maxPostAge {
+		problem = s.send(ctx, org, stored, post)
+		err = s.editSettings(ctx, org, func(now *store.ApprovalSettings) bool {
 			webhook := now.GetSettings().GetWebhook()
-			if webhook == nil || now.GetSecretNote() != kept.GetSecretNote() || webhook.GetProblem() == problem {
+			if webhook == nil || now.GetSecretNote() != stored.GetSecretNote() || webhook.GetProblem() == problem {
 				return false
 			}
 			webhook.Problem = problem
 			return true
 		})
 	}
-	outcome := d.store.Begin(org)
+	outcome := s.store.Begin(org)
 	if attempts := int(post.GetAttempts()); problem == "" || attempts > len(retryDelays) {
 		outcome.DeletePost(post.ID)
 	} else {
@@ -124,15 +125,15 @@ func (d *Desk) deliver(ctx context.Context, org string, post *store.Post) error 
 	return cmp.Or(outcome.Commit(ctx), err)
 }
 
-// send returns why the webhook has not taken a post, in words that quote no URL.
-func (d *Desk) send(ctx context.Context, org string, kept *store.ApprovalSettings, post *store.Post) (problem string) {
+// send returns "" on success, or else what went wrong. The text omits the URL, which may be secret.
+func (s *Service) send(ctx context.Context, org string, stored *store.ApprovalSettings, post *store.Post) (problem string) {
 	ctx, cancel := context.WithTimeout(ctx, postTimeout)
 	defer cancel()
-	secret, err := d.secret(ctx, org, kept)
+	secret, err := s.secret(ctx, org, stored)
 	if err != nil {
 		return status.Convert(err).Message()
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, kept.GetSettings().GetWebhook().GetUrl(), bytes.NewReader(post.GetBody()))
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, stored.GetSettings().GetWebhook().GetUrl(), bytes.NewReader(post.GetBody()))
 	if err != nil {
 		return "its URL is not valid"
 	}
@@ -142,7 +143,7 @@ func (d *Desk) send(ctx context.Context, org string, kept *store.ApprovalSetting
 		"Content-Type": {"application/json"}, "User-Agent": {"coppice"},
 		"Webhook-Id": {post.ID}, "Webhook-Timestamp": {now}, "Webhook-Signature": {"v1," + base64.StdEncoding.EncodeToString(signature.Sum(nil))},
 	}
-	response, err := d.web.RoundTrip(request)
+	response, err := s.transport.RoundTrip(request)
 	if err != nil {
 		return upstream.DescribeError(err)
 	}

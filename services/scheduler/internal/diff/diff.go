@@ -1,4 +1,4 @@
-// Package diff compares the files of two snapshots, as their viewers walk them.
+// Package diff compares the files of two snapshots, streaming both file lists in path order.
 package diff
 
 import (
@@ -19,16 +19,16 @@ import (
 )
 
 const (
-	// maxCompared is the largest file that is read to see whether it has changed.
-	maxCompared = 256 * units.MiB
-	// A page ends once its changes take pageBytes, or its unread files pageReading.
-	pageBytes   = 256 * units.KiB
-	pageReading = 256 * units.MiB
+	// maxComparedSize is the size of the largest file whose content is compared.
+	maxComparedSize = 256 * units.MiB
+	// A page is sent once its changes take pageBytes, or its files to hash add up to pageHashBytes.
+	pageBytes     = 256 * units.KiB
+	pageHashBytes = 256 * units.MiB
 )
 
 // Tree is the files of one snapshot.
 type Tree interface {
-	// Walk yields files in the order of filename.Compare. An error is the last thing.
+	// Walk yields files in the order of filename.Compare. It stops after an error.
 	Walk(context.Context) iter.Seq2[*guestv1.WalkedFile, error]
 	// Digest hashes regular files.
 	Digest(ctx context.Context, paths [][]byte) ([][]byte, error)
@@ -43,7 +43,7 @@ func Compare(ctx context.Context, from, to Tree, send func([]*coppicev1.FileChan
 			return found, err
 		}
 		found = true
-		if p.add(pair[0], pair[1]); p.size >= pageBytes || p.reading >= pageReading {
+		if p.add(pair[0], pair[1]); p.size >= pageBytes || p.hashBytes >= pageHashBytes {
 			if err := p.flush(ctx); err != nil {
 				return found, err
 			}
@@ -52,7 +52,7 @@ func Compare(ctx context.Context, from, to Tree, send func([]*coppicev1.FileChan
 	return found, p.flush(ctx)
 }
 
-// pairs yields each path's file in both walks, or nil in the one that lacks it.
+// pairs merges two walks by path. A file that is missing from one walk is nil in its pair.
 func pairs(a, b iter.Seq2[*guestv1.WalkedFile, error]) iter.Seq2[[2]*guestv1.WalkedFile, error] {
 	return func(yield func([2]*guestv1.WalkedFile, error) bool) {
 		nextA, stopA := iter.Pull2(a)
@@ -83,48 +83,50 @@ func pairs(a, b iter.Seq2[*guestv1.WalkedFile, error]) iter.Seq2[[2]*guestv1.Wal
 	}
 }
 
-// page is the changes that have yet to be sent.
+// page collects the changes that have not been sent yet.
 type page struct {
 	trees [2]Tree
 	send  func([]*coppicev1.FileChange) error
 
-	entries []entry
-	size    int
-	reading uint64
+	entries   []entry
+	size      int
+	hashBytes uint64
 }
 
 type entry struct {
 	*coppicev1.FileChange
-	// relabelled says that mode or owner differ, and unread that only the bytes can tell the rest.
-	relabelled, unread bool
+	// metadataChanged means that the mode or the owner differs.
+	metadataChanged bool
+	// needsHash means that only hashing can tell whether the content differs.
+	needsHash bool
 }
 
 func (p *page) add(before, after *guestv1.WalkedFile) {
-	was, is := before.GetFile(), after.GetFile()
-	e := entry{FileChange: &coppicev1.FileChange{Path: cmp.Or(is, was).GetPath(), Before: was, After: is, Kind: coppicev1.FileChangeKind_FILE_CHANGE_KIND_CHANGED}}
-	e.relabelled = was.GetMode() != is.GetMode() || before.GetUid() != after.GetUid() || before.GetGid() != after.GetGid()
-	regular := is.GetType() == coppicev1.FileType_FILE_TYPE_FILE
+	oldFile, newFile := before.GetFile(), after.GetFile()
+	e := entry{FileChange: &coppicev1.FileChange{Path: cmp.Or(newFile, oldFile).GetPath(), Before: oldFile, After: newFile, Kind: coppicev1.FileChangeKind_FILE_CHANGE_KIND_CHANGED}}
+	e.metadataChanged = oldFile.GetMode() != newFile.GetMode() || before.GetUid() != after.GetUid() || before.GetGid() != after.GetGid()
+	regular := newFile.GetType() == coppicev1.FileType_FILE_TYPE_FILE
 	switch {
 	case before == nil:
 		e.Kind = coppicev1.FileChangeKind_FILE_CHANGE_KIND_ADDED
 	case after == nil:
 		e.Kind = coppicev1.FileChangeKind_FILE_CHANGE_KIND_REMOVED
-	case was.GetType() != is.GetType(), !bytes.Equal(before.GetContent(), after.GetContent()), regular && was.GetSize() != is.GetSize():
+	case oldFile.GetType() != newFile.GetType(), !bytes.Equal(before.GetContent(), after.GetContent()), regular && oldFile.GetSize() != newFile.GetSize():
 		e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_DIFFERENT
-	case !regular || is.GetSize() == 0 || untouched(before, after):
-		if e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_SAME; !e.relabelled {
+	case !regular || newFile.GetSize() == 0 || isUnmodified(before, after):
+		if e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_SAME; !e.metadataChanged {
 			return
 		}
-	case is.GetSize() > maxCompared:
+	case newFile.GetSize() > maxComparedSize:
 		e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_UNKNOWN
 	default:
-		e.unread = true
-		p.reading += is.GetSize()
+		e.needsHash = true
+		p.hashBytes += newFile.GetSize()
 	}
 	p.entries, p.size = append(p.entries, e), p.size+proto.Size(e.FileChange)
 }
 
-func untouched(before, after *guestv1.WalkedFile) bool {
+func isUnmodified(before, after *guestv1.WalkedFile) bool {
 	return before.GetInode() == after.GetInode() && proto.Equal(before.GetChangeTime(), after.GetChangeTime()) &&
 		proto.Equal(before.GetFile().GetModifyTime(), after.GetFile().GetModifyTime())
 }
@@ -135,30 +137,30 @@ func (p *page) flush(ctx context.Context) error {
 		return err
 	}
 	var changes []*coppicev1.FileChange
-	read := 0
+	hashed := 0
 	for _, e := range p.entries {
-		if e.unread {
+		if e.needsHash {
 			e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_DIFFERENT
-			if bytes.Equal(digests[0][read], digests[1][read]) {
+			if bytes.Equal(digests[0][hashed], digests[1][hashed]) {
 				e.Content = coppicev1.ContentComparison_CONTENT_COMPARISON_SAME
 			}
-			read++
+			hashed++
 		}
-		if e.relabelled || e.GetContent() != coppicev1.ContentComparison_CONTENT_COMPARISON_SAME {
+		if e.metadataChanged || e.GetContent() != coppicev1.ContentComparison_CONTENT_COMPARISON_SAME {
 			changes = append(changes, e.FileChange)
 		}
 	}
-	if p.entries, p.size, p.reading = nil, 0, 0; len(changes) == 0 {
+	if p.entries, p.size, p.hashBytes = nil, 0, 0; len(changes) == 0 {
 		return nil
 	}
 	return p.send(changes)
 }
 
-// digests hashes the unread files in both trees.
+// digests hashes, in both trees, the files that need it.
 func (p *page) digests(ctx context.Context) (digests [2][][]byte, err error) {
 	var paths [][]byte
 	for _, e := range p.entries {
-		if e.unread {
+		if e.needsHash {
 			paths = append(paths, []byte(filename.FromMessage(e.GetAfter())))
 		}
 	}

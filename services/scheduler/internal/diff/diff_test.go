@@ -17,7 +17,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// fakeTree has files that were all touched, so only their bytes tell.
+// fakeTree gives its files another inode than the other tree, so their content must be compared.
 type fakeTree struct {
 	files   map[string]string
 	inode   uint64
@@ -60,7 +60,7 @@ func TestChangesAreFoundAcrossManyPages(t *testing.T) {
 	from, to := fakeTree{files: map[string]string{}, inode: 1}, fakeTree{files: map[string]string{}, inode: 2}
 	want := map[string]coppicev1.FileChangeKind{}
 	for i := range 20_000 {
-		// As plain strings, these would sort in another order than a walk's.
+		// As plain strings, these would sort differently from a walk.
 		path := fmt.Sprintf("/%d%c%d", i%7, "/.-"[i%3], i)
 		from.files[path], to.files[path] = "old", "old"
 		switch i % 5 {
@@ -79,7 +79,7 @@ func TestChangesAreFoundAcrossManyPages(t *testing.T) {
 	assert.Equal(t, want, found)
 }
 
-func TestAWalkThatBreaksOffIsNoRemoval(t *testing.T) {
+func TestAFailedWalkReportsNoRemovals(t *testing.T) {
 	broken := errors.New("broken")
 	found, err := changes(t, fakeTree{files: map[string]string{"/a": "", "/b": ""}}, fakeTree{files: map[string]string{"/a": ""}, failure: broken})
 	require.ErrorIs(t, err, broken)

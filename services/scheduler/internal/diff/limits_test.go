@@ -11,7 +11,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func TestTheLimitOfAFileThatIsRead(t *testing.T) {
+func TestTheLimitOfAComparedFilesSize(t *testing.T) {
 	same := fakeTree{files: map[string]string{"/a": "same"}}
 	for size, want := range map[uint64][]coppicev1.ContentComparison{
 		256 * units.MiB: nil, 256*units.MiB + 1: {coppicev1.ContentComparison_CONTENT_COMPARISON_UNKNOWN},

@@ -1,7 +1,7 @@
 // Package erasure removes what a deleted organisation has in Redis, the vault and the bucket.
 //
-// The organisation's record says that it is deleted before anything is removed, and every step
-// can be repeated. So any scheduler finishes an erasure that another has left half done.
+// The organisation is marked as deleted before anything is removed, and every step is
+// idempotent. So any scheduler can finish an erasure that another has left half done.
 package erasure
 
 import (
@@ -23,8 +23,8 @@ import (
 
 const (
 	checkEvery = 5 * time.Second
-	// secondPassAfter outlasts any write that was under way at the deletion, and the five
-	// minutes by which a vault's lists may lag.
+	// secondPassAfter is longer than any write that was in progress at the deletion, and than
+	// the five minutes by which a vault's listings may lag.
 	secondPassAfter = 10 * time.Minute
 	passTimeout     = 10 * time.Minute
 )
@@ -42,7 +42,7 @@ func (e Eraser) Run(ctx context.Context) {
 	perorg.Loop{Doing: "erase a deleted organisation", Every: checkEvery, List: e.Store.Organisations, Pass: e.Erase}.Run(ctx)
 }
 
-// Erase does the next pass over an organisation, if it is deleted and one is due.
+// Erase makes the first or second pass over a deleted organisation, if one is due.
 func (e Eraser) Erase(ctx context.Context, org string) error {
 	ctx, cancel := context.WithTimeout(ctx, passTimeout)
 	defer cancel()
@@ -67,7 +67,7 @@ func due(r *recordv1.Organisation) bool {
 	return r.GetDeleted() && !r.GetErased() && time.Since(r.GetEraseTime().AsTime()) > secondPassAfter
 }
 
-// pass goes on after a failure, so that an outage of the bucket leaves no secret in the vault.
+// pass continues after a failure, so that an outage of one store leaves nothing in the others.
 func (e Eraser) pass(ctx context.Context, org string) error {
 	keys := e.Store.RemoveKeys(ctx, org)
 	vault := e.Sessions.DropOwnKey(ctx, org)
@@ -76,7 +76,7 @@ func (e Eraser) pass(ctx context.Context, org string) error {
 	}
 	var records error
 	if keys == nil && vault == nil {
-		// Until now, the records were needed to find the API keys and the secrets' values.
+		// The records go last, since they are needed to find the API keys and the secrets' values.
 		records = e.Store.EraseRecords(ctx, org)
 	}
 	_, bucket := e.Storage.EraseOrganisation(ctx, &snapshotterv1.EraseOrganisationRequest{Organisation: org})

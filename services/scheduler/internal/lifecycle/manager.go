@@ -29,7 +29,6 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
-	"github.com/coppice/coppice/services/scheduler/internal/trail"
 )
 
 // Manager runs operations on sessions. Any number may share a store.
@@ -64,7 +63,6 @@ type Peers struct {
 	Keys    credentialsv1.KeyServiceClient
 	Storage snapshotterv1.SnapshotterServiceClient
 	Ledger  snapshotterv1.LedgerServiceClient
-	Trail   *trail.Recorder
 }
 
 // New returns a manager that works until life ends.

@@ -42,7 +42,9 @@ func idleReason(after *durationpb.Duration) string {
 	return fmt.Sprintf("it was idle for %s, and wakes when it is used", after.AsDuration())
 }
 
-func passed(planned *timestamppb.Timestamp) bool { return !store.TimeOrNever(planned).After(time.Now()) }
+func passed(planned *timestamppb.Timestamp) bool {
+	return !store.TimeOrNever(planned).After(time.Now())
+}
 
 // enter puts a session in a state, and keeps the account of its sleep.
 func enter(session *store.Session, next state, reason string, idleFor time.Duration) {

@@ -20,7 +20,7 @@ const maxHoldRequestBytes = 128 << 10
 // holds makes the requests that gateways hold wait for approval.
 type holds struct {
 	gatewayv1.UnimplementedHoldServiceServer
-	desk *approvals.Desk
+	approvals *approvals.Service
 	// find returns a session if the gateway may ask about it.
 	find func(ctx context.Context, org, id string) (*store.Session, error)
 }
@@ -28,7 +28,7 @@ type holds struct {
 // LocalHolds returns the server for the gateway of one machine.
 func (b *Backend) LocalHolds() *grpc.Server {
 	server := rpc.NewServer()
-	gatewayv1.RegisterHoldServiceServer(server, holds{desk: b.Approvals, find: b.Store.Session})
+	gatewayv1.RegisterHoldServiceServer(server, holds{approvals: b.Approvals, find: b.Store.Session})
 	return server
 }
 
@@ -40,6 +40,6 @@ func (h holds) Hold(ctx context.Context, req *gatewayv1.HoldRequest) (*gatewayv1
 	if err != nil {
 		return nil, err
 	}
-	decision, id, err := h.desk.Hold(ctx, approvals.Request{Ask: req.GetAsk(), Session: session.Session})
+	decision, id, err := h.approvals.Await(ctx, approvals.Request{Ask: req.GetAsk(), Session: session.Session})
 	return &gatewayv1.HoldResponse{Decision: decision, ApprovalId: id}, err
 }

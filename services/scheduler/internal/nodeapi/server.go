@@ -49,10 +49,10 @@ type Backend struct {
 	Store       *store.Store
 	Fleet       *fleet.Fleet
 	Sessions    *lifecycle.Manager
-	Approvals   *approvals.Desk
+	Approvals   *approvals.Service
 	Credentials *grpc.ClientConn
 	Issuer      Issuer
-	Usage       usage.Book
+	Usage       usage.Tracker
 
 	// storageID identifies the storage that this scheduler's host uses, once that is known.
 	storageID atomic.Pointer[string]
@@ -85,7 +85,7 @@ func (b *Backend) Remote(certificate *mtls.Certificate) *grpc.Server {
 		}))
 	nodev1.RegisterMemberServiceServer(server, members{Backend: b})
 	nodev1.RegisterFleetServiceServer(server, remoteReports{reports{Backend: b}})
-	gatewayv1.RegisterHoldServiceServer(server, holds{desk: b.Approvals, find: b.sessionOnCallersNode})
+	gatewayv1.RegisterHoldServiceServer(server, holds{approvals: b.Approvals, find: b.sessionOnCallersNode})
 	credentialsv1.RegisterGrantServiceServer(server, grants{Backend: b, service: credentialsv1.NewGrantServiceClient(b.Credentials)})
 	credentialsv1.RegisterKeyServiceServer(server, keys{Backend: b, service: credentialsv1.NewKeyServiceClient(b.Credentials)})
 	return server

@@ -13,16 +13,16 @@ import (
 )
 
 const (
-	// patience is how long organisations are taken one at a time, which leaves Redis'
-	// connections to the API. Those that are left then start together.
-	patience = 500 * time.Millisecond
-	// listTime is how long a round waits for the list of organisations.
-	listTime = 2 * time.Second
+	// sequentialTime is how long organisations are handled one at a time, which keeps Redis
+	// connections free for the API. After that, the remaining ones run concurrently.
+	sequentialTime = 500 * time.Millisecond
+	// listTimeout is how long a round waits for the list of organisations.
+	listTimeout = 2 * time.Second
 )
 
 // start calls do for each organisation, and may return before the calls do.
 func start(orgs []string, do func(i int, org string)) *sync.WaitGroup {
-	late, cancel := context.WithTimeout(context.Background(), patience)
+	late, cancel := context.WithTimeout(context.Background(), sequentialTime)
 	defer cancel()
 	var calls sync.WaitGroup
 	for i, org := range orgs {
@@ -48,12 +48,12 @@ func Each(orgs []string, do func(org string) error) error {
 
 // Loop is a background job.
 type Loop struct {
-	// Doing completes "could not" in the log.
+	// Doing describes the job in the log, after the words "could not".
 	Doing string
 	Every time.Duration
-	// List names the organisations. While it fails, its last answer is used.
+	// List names the organisations. If it fails, its previous result is used.
 	List func(context.Context) ([]string, error)
-	// Pass is called concurrently for different organisations, but never for the same.
+	// Pass is called concurrently for different organisations, but never for the same one.
 	Pass func(ctx context.Context, org string) error
 }
 
@@ -64,7 +64,7 @@ func (l Loop) Run(ctx context.Context) {
 	var busy sync.Map
 	// An outage fails every organisation, so only one failure is logged at a time.
 	failures := make(chan error, 1)
-	note := func(err error) {
+	report := func(err error) {
 		if err != nil && ctx.Err() == nil {
 			select {
 			case failures <- err:
@@ -73,17 +73,17 @@ func (l Loop) Run(ctx context.Context) {
 		}
 	}
 	for ctx.Err() == nil {
-		listing, cancel := context.WithTimeout(ctx, listTime)
+		listing, cancel := context.WithTimeout(ctx, listTimeout)
 		if listed, err := l.List(listing); err == nil {
 			orgs = listed
 		} else {
-			note(rpc.Wrap(err, "list the organisations"))
+			report(rpc.Wrap(err, "list the organisations"))
 		}
 		cancel()
 		start(orgs, func(_ int, org string) {
 			if _, taken := busy.LoadOrStore(org, true); !taken {
 				defer busy.Delete(org)
-				note(rpc.Wrap(l.Pass(ctx, org), "organisation "+org))
+				report(rpc.Wrap(l.Pass(ctx, org), "organisation "+org))
 			}
 		})
 		select {

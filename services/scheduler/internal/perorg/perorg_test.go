@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func manyAndHealthy() (orgs []string) {
+func manyUnreachableAndOneHealthy() (orgs []string) {
 	for i := range 300 {
 		orgs = append(orgs, fmt.Sprint("unreachable-", i))
 	}
@@ -30,7 +30,7 @@ func TestALoopServesAHealthyOrganisationHoweverManyHang(t *testing.T) {
 				if lists.Add(1) > 1 {
 					return nil, errors.New("the list is unreachable too")
 				}
-				return manyAndHealthy(), nil
+				return manyUnreachableAndOneHealthy(), nil
 			},
 			Pass: func(ctx context.Context, org string) error {
 				if org == "healthy" {
@@ -50,15 +50,15 @@ func TestALoopServesAHealthyOrganisationHoweverManyHang(t *testing.T) {
 func TestEachWaitsForSlowOrganisationsTogether(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		began := time.Now()
-		err := Each(manyAndHealthy(), func(org string) error {
+		err := Each(manyUnreachableAndOneHealthy(), func(org string) error {
 			if org == "healthy" {
-				assert.Equal(t, patience, time.Since(began))
+				assert.Equal(t, sequentialTime, time.Since(began))
 				return nil
 			}
 			time.Sleep(10 * time.Second)
 			return errors.New(org)
 		})
 		assert.EqualError(t, err, "unreachable-0")
-		assert.Equal(t, patience+10*time.Second, time.Since(began))
+		assert.Equal(t, sequentialTime+10*time.Second, time.Since(began))
 	})
 }

@@ -83,7 +83,7 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 	if found[id] == nil {
 		return nil, SessionNotFound(idOrName)
 	}
-	return observed(ctx, found[id]), nil
+	return found[id], nil
 }
 
 // SessionNotFound is the error for a session that does not exist, or that the caller may not see.

@@ -1,8 +1,8 @@
-// Package usage keeps the account of what each organisation uses.
+// Package usage measures each organisation's use of processor time, memory and storage.
 //
-// A node reports each sandbox's totals since it was given to its session. What is new in
-// a reading is added in the write that notes the reading, so one that is repeated, late or
-// taken by two schedulers counts once, and one that is lost is made up for by the next.
+// A node reports cumulative totals for each sandbox. One transaction stores a reading and adds
+// its increase to the usage. So a reading that is repeated, late or handled by two schedulers
+// counts once, and the next reading makes up for a lost one.
 package usage
 
 import (
@@ -18,31 +18,32 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// perWrite keeps Redis from being held up by one node's report.
-const perWrite = 256
+// readingsPerWrite keeps a large report from blocking Redis.
+const readingsPerWrite = 256
 
-// Book is the account. Any number may share a store.
-type Book struct {
+// Tracker adds up usage. Any number may share a store.
+type Tracker struct {
 	Store *store.Store
-	// Absence is a gap in a sandbox's readings in which its node may have been lost.
-	Absence time.Duration
+	// MaxGap is the longest gap between a sandbox's readings during which its node cannot have
+	// been declared lost.
+	MaxGap time.Duration
 }
 
-// Count takes in a node's readings.
-func (b Book) Count(ctx context.Context, node string, readings []*nodev1.Reading) error {
+// Count adds a node's readings to the usage.
+func (tr Tracker) Count(ctx context.Context, node string, readings []*nodev1.Reading) error {
 	byOrganisation := map[string][]*nodev1.Reading{}
 	for _, reading := range readings {
 		org := reading.GetRef().GetOrganisation()
 		byOrganisation[org] = append(byOrganisation[org], reading)
 	}
 	return perorg.Each(slices.Collect(maps.Keys(byOrganisation)), func(org string) (failures error) {
-		hosted, err := b.Store.HasHosted(ctx, org, node)
+		hosted, err := tr.Store.HasHosted(ctx, org, node)
 		if !hosted {
 			return err
 		}
-		for batch := range slices.Chunk(byOrganisation[org], perWrite) {
+		for batch := range slices.Chunk(byOrganisation[org], readingsPerWrite) {
 			for err = store.ErrConflict; errors.Is(err, store.ErrConflict); {
-				err = b.count(ctx, org, node, batch, time.Now())
+				err = tr.count(ctx, org, node, batch, time.Now())
 			}
 			failures = errors.Join(failures, err)
 		}
@@ -50,12 +51,12 @@ func (b Book) Count(ctx context.Context, node string, readings []*nodev1.Reading
 	})
 }
 
-func (b Book) count(ctx context.Context, org, node string, readings []*nodev1.Reading, now time.Time) error {
-	meters, err := b.Store.Meters(ctx, org, node, readings)
+func (tr Tracker) count(ctx context.Context, org, node string, readings []*nodev1.Reading, now time.Time) error {
+	meters, err := tr.Store.Meters(ctx, org, node, readings)
 	if err != nil {
 		return err
 	}
-	txn, added, seen := b.Store.Begin(org), hours{}, map[string]bool{}
+	txn, added, seen := tr.Store.Begin(org), hourlyUsage{}, map[string]bool{}
 	for i, reading := range readings {
 		counted := meters[i].Counted
 		held := reading.GetHeld().AsDuration() - counted.GetHeld().AsDuration()
@@ -64,10 +65,11 @@ func (b Book) count(ctx context.Context, org, node string, readings []*nodev1.Re
 		}
 		seen[meters[i].Key] = true
 		txn.Advance(meters[i], reading)
-		// A node that was lost has kept frozen what has since run elsewhere.
-		if held > b.Absence {
+		// A lost node may have kept a frozen sandbox while its session ran elsewhere. That
+		// time is not charged.
+		if held > tr.MaxGap {
 			id := reading.GetRef().GetSessionId()
-			found, err := b.Store.Sessions(ctx, org, []string{id})
+			found, err := tr.Store.Sessions(ctx, org, []string{id})
 			if err != nil {
 				return err
 			}
@@ -86,11 +88,11 @@ func (b Book) count(ctx context.Context, org, node string, readings []*nodev1.Re
 
 type amount struct{ cpuSeconds, memoryByteSeconds float64 }
 
-// hours is usage by the Unix time at which its hour began.
-type hours map[int64]amount
+// hourlyUsage is keyed by the Unix time at which each hour starts.
+type hourlyUsage map[int64]amount
 
-// spread shares out evenly what was used in the span before end.
-func (h hours) spread(end time.Time, span time.Duration, used amount) {
+// spread distributes usage evenly over the span that ends at end.
+func (h hourlyUsage) spread(end time.Time, span time.Duration, used amount) {
 	span = min(span, store.Hours.Kept)
 	for at := end.Add(-span); at.Before(end); {
 		hour := at.Truncate(time.Hour)

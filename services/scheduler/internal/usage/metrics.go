@@ -10,38 +10,38 @@ import (
 )
 
 const (
-	// readTime leaves a scrape the time to give the other metrics.
-	readTime = 3 * time.Second
-	readers  = 8
+	// readTimeout leaves a scrape enough time for the other metrics.
+	readTimeout     = 3 * time.Second
+	concurrentReads = 8
 )
 
-// Describe gives each organisation's totals, which are the same from every scheduler.
-func (b Book) Describe(scrape telemetry.Scrape) {
-	ctx, cancel := context.WithTimeout(context.Background(), readTime)
+// Describe adds each organisation's totals to a scrape. Every scheduler reports the same values.
+func (tr Tracker) Describe(scrape telemetry.Scrape) {
+	ctx, cancel := context.WithTimeout(context.Background(), readTimeout)
 	defer cancel()
-	orgs, err := b.Store.Organisations(ctx)
+	orgs, err := tr.Store.Organisations(ctx)
 	var group errgroup.Group
-	group.SetLimit(readers)
+	group.SetLimit(concurrentReads)
 	for _, org := range orgs {
-		group.Go(func() error { return b.describe(ctx, scrape, org) })
+		group.Go(func() error { return tr.describe(ctx, scrape, org) })
 	}
 	scrape.Put("database_up", "Whether Redis answered the scheduler.", telemetry.BoolValue(group.Wait() == nil && err == nil))
 }
 
-func (b Book) describe(ctx context.Context, scrape telemetry.Scrape, org string) error {
-	total, err := b.Store.TotalUsage(ctx, org)
+func (tr Tracker) describe(ctx context.Context, scrape telemetry.Scrape, org string) error {
+	total, err := tr.Store.TotalUsage(ctx, org)
 	if err != nil {
 		return err
 	}
-	used, err := b.Store.Used(ctx, org, "")
+	used, err := tr.Store.Used(ctx, org, "")
 	if err != nil {
 		return err
 	}
 	put := func(name, help string, value float64) { scrape.Put(name, help, value, "organisation", org) }
-	put("usage_cpu_seconds_total", "The processor time that the organisation's sandboxes have taken.", total.GetCpuSeconds())
-	put("usage_memory_byte_seconds_total", "The memory that they were given, times how long they had it.", total.GetMemoryByteSeconds())
-	put("usage_stored_bytes", "What its snapshots and templates take in storage.", float64(total.GetStoredBytes()))
-	put("sessions", "Its sessions, in any state.", float64(used.GetSessions()))
-	put("awake_sessions", "Those that are not suspended or failed.", float64(used.GetAwakeSessions()))
+	put("usage_cpu_seconds_total", "Processor time used by the organisation's sandboxes.", total.GetCpuSeconds())
+	put("usage_memory_byte_seconds_total", "Memory allocated to the organisation's sandboxes, multiplied by time.", total.GetMemoryByteSeconds())
+	put("usage_stored_bytes", "Storage used by the organisation's snapshots and templates.", float64(total.GetStoredBytes()))
+	put("sessions", "The organisation's sessions, in any state.", float64(used.GetSessions()))
+	put("awake_sessions", "The organisation's sessions that are not suspended or failed.", float64(used.GetAwakeSessions()))
 	return nil
 }

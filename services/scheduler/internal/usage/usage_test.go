@@ -18,8 +18,8 @@ import (
 
 const org, node, memory = "acme", "one", 1000
 
-// newBook has the session "running" on the node.
-func newBook(t *testing.T) (Book, *testbed.RedisServer) {
+// newTracker returns a tracker whose store has a session with the id "running" on the node.
+func newTracker(t *testing.T) (Tracker, *testbed.RedisServer) {
 	redis := testbed.StartRedis(t, "appendonly no")
 	db, err := store.Open(redis.Settings())
 	require.NoError(t, err)
@@ -30,10 +30,10 @@ func newBook(t *testing.T) (Book, *testbed.RedisServer) {
 		Operation: &recordv1.Operation{Start: &recordv1.Start{Node: node, Generation: 2}},
 	}))
 	require.NoError(t, txn.Commit(t.Context()))
-	return Book{Store: db, Absence: time.Minute}, redis
+	return Tracker{Store: db, MaxGap: time.Minute}, redis
 }
 
-// reading is of a sandbox that keeps half a processor busy.
+// reading returns a reading for a sandbox that keeps half a processor busy.
 func reading(session string, held time.Duration) *nodev1.Reading {
 	return &nodev1.Reading{
 		Ref: &nodev1.SandboxRef{Organisation: org, SessionId: session, Generation: 1},
@@ -41,32 +41,32 @@ func reading(session string, held time.Duration) *nodev1.Reading {
 	}
 }
 
-func assertCounted(t *testing.T, b Book, seconds float64) {
+func assertCounted(t *testing.T, tr Tracker, seconds float64) {
 	t.Helper()
-	total, err := b.Store.TotalUsage(t.Context(), org)
+	total, err := tr.Store.TotalUsage(t.Context(), org)
 	require.NoError(t, err)
 	assert.InDelta(t, seconds/2, total.GetCpuSeconds(), 1e-6)
 	assert.InDelta(t, seconds*memory, total.GetMemoryByteSeconds(), 1e-3)
 }
 
-func TestAReadingCountsOnceHoweverItComes(t *testing.T) {
-	b, redis := newBook(t)
+func TestRepeatedAndLateReadingsCountOnce(t *testing.T) {
+	tr, redis := newTracker(t)
 	var racers sync.WaitGroup
 	for i := range 24 {
 		racers.Go(func() {
 			one := reading("gone", time.Duration(i%6+1)*time.Second)
-			assert.NoError(t, b.Count(t.Context(), node, []*nodev1.Reading{one, one}))
+			assert.NoError(t, tr.Count(t.Context(), node, []*nodev1.Reading{one, one}))
 		})
 	}
 	racers.Wait()
-	assertCounted(t, b, 6)
+	assertCounted(t, tr, 6)
 
 	last := reading("gone", 10*time.Second)
 	last.Last = true
 	for _, one := range []*nodev1.Reading{last, last, reading("gone", 8*time.Second)} {
-		require.NoError(t, b.Count(t.Context(), node, []*nodev1.Reading{one}))
+		require.NoError(t, tr.Count(t.Context(), node, []*nodev1.Reading{one}))
 	}
-	assertCounted(t, b, 10)
+	assertCounted(t, tr, 10)
 
 	keys := append(redis.Keys(t.Context(), "*:meter:*").Val(), redis.Keys(t.Context(), "*:usage:1:2*").Val()...)
 	assert.GreaterOrEqual(t, len(keys), 3)
@@ -75,21 +75,21 @@ func TestAReadingCountsOnceHoweverItComes(t *testing.T) {
 	}
 }
 
-func TestANodeCountsOnlyWhatWasItsOwn(t *testing.T) {
-	b, _ := newBook(t)
-	require.NoError(t, b.Count(t.Context(), "stranger", []*nodev1.Reading{reading("running", time.Second)}))
-	assertCounted(t, b, 0)
-	require.NoError(t, b.Count(t.Context(), node, []*nodev1.Reading{reading("running", time.Hour), reading("recovered-elsewhere", time.Hour)}))
-	assertCounted(t, b, time.Hour.Seconds())
+func TestOnlyANodesOwnSandboxesAreCounted(t *testing.T) {
+	tr, _ := newTracker(t)
+	require.NoError(t, tr.Count(t.Context(), "stranger", []*nodev1.Reading{reading("running", time.Second)}))
+	assertCounted(t, tr, 0)
+	require.NoError(t, tr.Count(t.Context(), node, []*nodev1.Reading{reading("running", time.Hour), reading("recovered-elsewhere", time.Hour)}))
+	assertCounted(t, tr, time.Hour.Seconds())
 }
 
-func TestAnOutageIsSharedAmongItsHoursAndDays(t *testing.T) {
-	b, _ := newBook(t)
+func TestALongGapIsSpreadOverItsHoursAndDays(t *testing.T) {
+	tr, _ := newTracker(t)
 	midnight := time.Date(2030, 2, 1, 0, 0, 0, 0, time.UTC)
 	now := midnight.Add(15 * time.Minute)
-	require.NoError(t, b.count(t.Context(), org, node, []*nodev1.Reading{reading("running", 105*time.Minute)}, now))
+	require.NoError(t, tr.count(t.Context(), org, node, []*nodev1.Reading{reading("running", 105*time.Minute)}, now))
 	minutes := func(calendar store.Calendar, start time.Time) (list []int) {
-		periods, err := b.Store.Usage(t.Context(), org, calendar, start, now)
+		periods, err := tr.Store.Usage(t.Context(), org, calendar, start, now)
 		require.NoError(t, err)
 		for _, one := range periods {
 			list = append(list, int(one.GetMemoryByteSeconds()/memory/60+0.5))
@@ -101,11 +101,11 @@ func TestAnOutageIsSharedAmongItsHoursAndDays(t *testing.T) {
 	assert.Equal(t, []int{90, 15}, minutes(store.Days, midnight.AddDate(0, 0, -3)))
 }
 
-func TestTheNewestCensusStands(t *testing.T) {
-	b, _ := newBook(t)
-	require.NoError(t, b.Store.SetStored(t.Context(), org, 7, time.Now()))
-	require.NoError(t, b.Store.SetStored(t.Context(), org, 9, time.Now().Add(-time.Minute)))
-	total, err := b.Store.TotalUsage(t.Context(), org)
+func TestAnOlderStorageCountIsIgnored(t *testing.T) {
+	tr, _ := newTracker(t)
+	require.NoError(t, tr.Store.SetStored(t.Context(), org, 7, time.Now()))
+	require.NoError(t, tr.Store.SetStored(t.Context(), org, 9, time.Now().Add(-time.Minute)))
+	total, err := tr.Store.TotalUsage(t.Context(), org)
 	require.NoError(t, err)
 	assert.EqualValues(t, 7, total.GetStoredBytes())
 }
