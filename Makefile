@@ -37,6 +37,13 @@ generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 validate-proto := .tools/proto/buf/validate/validate.proto
 proto-baseline := proto/released.binpb.gz
+stored-baseline := proto/stored.binpb.gz
+# The packages and messages that are stored. buf adds the messages that they contain.
+stored-types := coppice.record.v1 coppice.stored.v1 coppice.backup.v1 coppice.node.v1.SnapshotInfo \
+	$(addprefix coppice.credentials.v1.,SecretRecord SecretValue SecretReceipt AuthorityRecord AuthorityValue DataKeyRecord \
+	EncryptionRecord KeyCredentials NoteRecord ChainKeyRecord ChainKeyValue ChainEntry ChainHead ArchiveMark Segment)
+# buf matches messages by name, so one that is renamed or removed must fail the check, not escape it.
+stored-rules := {"version": "v2", "breaking": {"use": ["WIRE", "PACKAGE_MESSAGE_NO_DELETE", "PACKAGE_ENUM_NO_DELETE"]}}
 console := services/edge/internal/console
 npm := .tools/npm/console/node_modules
 # The other Python files are fixtures of tests.
@@ -45,7 +52,7 @@ python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/ba
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall dist clean
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall dist clean
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
@@ -78,16 +85,23 @@ proto: proto-deps
 	.tools/buf generate
 
 # At a release. From then on, lint refuses what would break the contracts as they are now.
-proto-baseline: proto-deps
+proto-baseline: stored-baseline
 	.tools/buf build proto --exclude-source-info --output $(proto-baseline)
 	@$(call hand-back,$(proto-baseline))
 
-lint: proto-deps lint-deps packages
+stored-baseline: proto-deps
+	.tools/buf build proto $(addprefix --type ,$(stored-types)) --exclude-source-info --output $(stored-baseline)
+	@$(call hand-back,$(stored-baseline))
+
+proto-breaking: proto-deps
+	.tools/buf breaking proto --against $(proto-baseline)
+	.tools/buf build proto --output - | .tools/buf breaking - --against $(stored-baseline) --config '$(stored-rules)'
+
+lint: proto-breaking lint-deps packages
 	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	cd examples/storage-plugin && CGO_ENABLED=0 ../../.tools/golangci-lint run
 	.tools/buf lint
-	.tools/buf breaking proto --against $(proto-baseline)
 	.tools/buf format --diff --exit-code proto
 	scripts/check-generated
 	grep -rIlZE '^#!.*\b(ba)?sh$$' --exclude-dir={.git,.tools,bin,dist} --exclude='*.md' --exclude='*.go' . | xargs -0 shellcheck
