@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"time"
 
@@ -76,6 +77,8 @@ func StackConfig(dataDir string) (Config, error) {
 	path := filepath.Join(dataDir, "client.env")
 	text, err := textfile.Read(path)
 	switch {
+	case errors.Is(err, fs.ErrNotExist) && runtime.GOOS != "linux":
+		return Config{}, fmt.Errorf("the address of Coppice is not known: set %s and %s", envAddr, envAPIKey)
 	case errors.Is(err, fs.ErrNotExist):
 		return Config{}, fmt.Errorf("no stack in %s: start one with `sudo coppice up`, or set %s, or %s and %s",
 			dataDir, envDataDir, envAddr, envAPIKey)

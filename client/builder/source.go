@@ -11,12 +11,14 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 
 	"github.com/moby/patternmatcher"
 	"github.com/moby/patternmatcher/ignorefile"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/archive"
 	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -121,12 +123,12 @@ func (c *Context) Match(_ context.Context, pattern string) (names []string, _ er
 
 // Pack implements Source. All that it writes is root's.
 func (c *Context) Pack(_ context.Context, w io.Writer, top string) error {
-	archive := tar.NewWriter(w)
-	err := c.walk(top, archive, archive.WriteHeader)
+	out := tar.NewWriter(w)
+	err := c.walk(top, out, out.WriteHeader)
 	if err != nil {
 		return err
 	}
-	return archive.Close()
+	return out.Close()
 }
 
 // Key implements Source. Times do not count.
@@ -169,14 +171,14 @@ func (c *Context) walk(top string, content io.Writer, begin func(*tar.Header) er
 			return err
 		}
 		target, _ := c.root.Readlink(name) // Only a link's is used.
-		described, err := tar.FileInfoHeader(info, target)
+		described, err := tar.FileInfoHeader(info, filepath.ToSlash(target))
 		if err != nil {
 			return err
 		}
 		if top != "." {
 			name = "." + strings.TrimPrefix(name, top)
 		}
-		header := &tar.Header{Name: path.Clean(name), Typeflag: described.Typeflag, Mode: described.Mode, Size: described.Size, Linkname: described.Linkname, ModTime: described.ModTime}
+		header := &tar.Header{Name: path.Clean(name), Typeflag: described.Typeflag, Mode: archive.UnixMode(info), Size: described.Size, Linkname: described.Linkname, ModTime: described.ModTime}
 		if err := begin(header); err != nil || header.Typeflag != tar.TypeReg {
 			return err
 		}

@@ -3,8 +3,8 @@
 // leaves out devices, pipes and sockets. An exact archive also keeps owners, set-id
 // bits and extended attributes.
 //
-// All work is done on the calling goroutine, so a caller may hold a thread with
-// another user's rights.
+// All work is done on the calling goroutine, so a caller can run it on a locked thread
+// that has another user's rights.
 package archive
 
 import (
@@ -16,11 +16,12 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"runtime"
 	"syscall"
 )
 
 // Pack writes dir to w, with names relative to dir. An unchanged directory
-// gives the same bytes again.
+// always gives the same bytes.
 func Pack(w io.Writer, dir string) error {
 	info, err := os.Stat(dir)
 	if err != nil {
@@ -32,19 +33,22 @@ func Pack(w io.Writer, dir string) error {
 	return pack(w, packer{dir: dir}, info)
 }
 
-// PackExact writes an exact archive of a directory or a file, which is named "." in it.
-// Of other mounts, it holds only the directories that they are on.
-func PackExact(w io.Writer, name string) error {
-	name, err := filepath.EvalSymlinks(name)
-	if err != nil {
-		return err
+// UnixMode returns a local file's mode bits, as chmod takes them. Windows has none, so there
+// every file becomes executable, for scripts to run, and writable only by its owner.
+func UnixMode(info fs.FileInfo) int64 {
+	mode := int64(info.Mode().Perm())
+	if runtime.GOOS == "windows" {
+		return mode&0o755 | 0o111
 	}
-	info, err := os.Stat(name)
-	if err != nil {
-		return err
+	for flag, bit := range specialBits {
+		if info.Mode()&flag != 0 {
+			mode |= bit
+		}
 	}
-	return pack(w, packer{dir: name, exact: info.Sys().(*syscall.Stat_t)}, info)
+	return mode
 }
+
+var specialBits = map[fs.FileMode]int64{fs.ModeSetuid: 0o4000, fs.ModeSetgid: 0o2000, fs.ModeSticky: 0o1000}
 
 func pack(w io.Writer, p packer, info fs.FileInfo) error {
 	p.tar, p.linked, p.buffer = tar.NewWriter(w), map[inode]string{}, make([]byte, bufferSize)
@@ -63,30 +67,27 @@ type packer struct {
 	dir    string
 	linked map[inode]string // the first name of each file that has several
 	buffer []byte
-	// exact describes the top of an exact archive.
-	exact *syscall.Stat_t
+	// annotate is set for an exact archive. It completes a header, or reports that the file
+	// is on another mount.
+	annotate func(header *tar.Header, source string, info fs.FileInfo) (otherMount bool, err error)
 }
 
-func (p *packer) add(name string, info fs.FileInfo) error {
-	stat := info.Sys().(*syscall.Stat_t)
-	header := &tar.Header{Name: name, Mode: int64(stat.Mode & 0o7777), ModTime: info.ModTime(), Format: tar.FormatPAX}
+func (p *packer) add(name string, info fs.FileInfo) (err error) {
+	header := &tar.Header{Name: name, Mode: UnixMode(info), ModTime: info.ModTime(), Format: tar.FormatPAX}
 	source := p.dir
 	if name != "." {
-		source += string(filepath.Separator) + name
+		source += string(filepath.Separator) + filepath.FromSlash(name)
 	}
-	foreign := p.exact != nil && stat.Dev != p.exact.Dev
-	if foreign && !info.IsDir() {
-		return nil
-	}
-	if p.exact != nil && !foreign {
-		if err := describeExactly(header, source, stat); err != nil {
+	var otherMount bool
+	if p.annotate != nil {
+		if otherMount, err = p.annotate(header, source, info); err != nil || otherMount && !info.IsDir() {
 			return err
 		}
 	}
 	switch info.Mode().Type() {
 	case fs.ModeDir:
 		header.Typeflag, header.Name = tar.TypeDir, name+"/"
-		if err := p.tar.WriteHeader(header); err != nil || foreign {
+		if err := p.tar.WriteHeader(header); err != nil || otherMount {
 			return err
 		}
 		return p.addChildren(name, source)
@@ -95,11 +96,10 @@ func (p *packer) add(name string, info fs.FileInfo) error {
 		if err != nil {
 			return err
 		}
-		header.Typeflag, header.Linkname = tar.TypeSymlink, target
+		header.Typeflag, header.Linkname = tar.TypeSymlink, filepath.ToSlash(target)
 		return p.tar.WriteHeader(header)
 	case 0:
-		if stat.Nlink > 1 {
-			id := inode{uint64(stat.Dev), stat.Ino} //nolint:unconvert // Dev's type differs between systems.
+		if id, shared := hardLinked(info); shared {
 			if first, ok := p.linked[id]; ok {
 				header.Typeflag, header.Linkname = tar.TypeLink, first
 				return p.tar.WriteHeader(header)
@@ -134,8 +134,7 @@ func (p *packer) addChildren(name, source string) error {
 }
 
 func (p *packer) addFile(header *tar.Header, source string) error {
-	// The flags guard against the file having been swapped for a pipe or a link.
-	file, err := os.OpenFile(source, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOFOLLOW, 0)
+	file, err := os.OpenFile(source, regularFileFlags, 0)
 	if err != nil {
 		return err
 	}

@@ -13,15 +13,13 @@ import (
 	"strings"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
 	// maxName is Linux's PATH_MAX.
 	maxName = 4096
-	// maxDirectoryBytes bounds what is remembered of directories until the end:
-	// enough for about half a million.
+	// maxDirectoryBytes limits the memory for the directories whose modes are set at the end.
+	// It is enough for about half a million.
 	maxDirectoryBytes = 64 << 20
 	directoryOverhead = 64
 )
@@ -30,17 +28,16 @@ const (
 // directory.
 var ErrInvalid = errors.New("not an acceptable tar archive")
 
-// Unpack reads an archive into dir, which it makes if need be. The archive may
-// be hostile: nothing outside dir is touched, nor the mode of a dir that was
-// there, and set-user-id and set-group-id bits are dropped. Files and links that
-// are in the way are replaced, directories never. After an error, the entries
-// before the failed one stay.
-func Unpack(r io.Reader, dir string) error { return unpack(r, dir, false) }
+// Unpack extracts an archive into dir, which it creates if necessary. The archive may be
+// hostile, so Unpack touches nothing outside dir, keeps the mode of an existing dir, and drops
+// set-user-id and set-group-id bits. It replaces files and links that are in the way, but
+// never directories. After an error, the entries before the failed one remain.
+func Unpack(r io.Reader, dir string) error { return unpack(r, dir, nil) }
 
-// UnpackExact is Unpack for a sandbox's root, who may give away and lend rights.
-func UnpackExact(r io.Reader, dir string) error { return unpack(r, dir, true) }
+// ownershipFunc applies what only an exact archive records of an entry.
+type ownershipFunc func(root *os.Root, name string, header *tar.Header) error
 
-func unpack(r io.Reader, dir string, exact bool) error {
+func unpack(r io.Reader, dir string, exact ownershipFunc) error {
 	_, err := os.Stat(dir)
 	fresh := errors.Is(err, fs.ErrNotExist)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
@@ -97,8 +94,8 @@ type directory struct {
 
 type unpacker struct {
 	root   *os.Root
-	fresh  bool // Unpack made the root
-	exact  bool
+	fresh  bool          // Unpack created the root
+	exact  ownershipFunc // nil unless the archive is exact
 	tar    *tar.Reader
 	buffer []byte
 
@@ -113,6 +110,9 @@ func (u *unpacker) add(header *tar.Header) error {
 	if len(header.Name) > maxName || len(header.Linkname) > maxName {
 		return fmt.Errorf("%w: a name is longer than %d bytes", ErrInvalid, maxName)
 	}
+	if err := checkNames(header); err != nil {
+		return err
+	}
 	if !filepath.IsLocal(header.Name) {
 		return fmt.Errorf("%w: %q leads outside the directory", ErrInvalid, header.Name)
 	}
@@ -121,22 +121,22 @@ func (u *unpacker) add(header *tar.Header) error {
 		return nil
 	}
 	err := u.write(name, header)
-	if err == nil && u.exact && header.Typeflag != tar.TypeLink {
-		err = u.own(name, header)
+	if err == nil && u.exact != nil && header.Typeflag != tar.TypeLink {
+		err = u.exact(u.root, name, header)
 	}
 	return err
 }
 
 func (u *unpacker) write(name string, header *tar.Header) error {
 	mode := header.FileInfo().Mode() & (fs.ModePerm | fs.ModeSticky)
-	if u.exact {
+	if u.exact != nil {
 		mode = header.FileInfo().Mode()
 	}
 	switch header.Typeflag {
 	case tar.TypeDir:
 		return u.addDirectory(directory{strings.Clone(name), mode, header.ModTime})
 	case tar.TypeSymlink:
-		if err := u.create(name, func() error { return u.root.Symlink(header.Linkname, name) }); err != nil {
+		if err := u.create(name, func() error { return u.root.Symlink(filepath.FromSlash(header.Linkname), name) }); err != nil {
 			return err
 		}
 		return u.setTime(name, header.ModTime)
@@ -151,8 +151,8 @@ func (u *unpacker) write(name string, header *tar.Header) error {
 	}
 }
 
-// create runs attempt, and again after making name's parents or removing what is
-// in its way. So nothing is ever written through a link that was there.
+// create runs attempt. If that fails, it creates name's parents or removes the file in its
+// way, and tries once more. An existing link is thus replaced, and never written through.
 func (u *unpacker) create(name string, attempt func() error) error {
 	err := attempt()
 	switch {
@@ -184,7 +184,7 @@ func (u *unpacker) addFile(name string, mode fs.FileMode, modified time.Time) er
 	// The wrapper hides File.ReadFrom, which would allocate a buffer for each file.
 	_, err = io.CopyBuffer(struct{ io.Writer }{file}, u.tar, u.buffer)
 	if err := errors.Join(err, file.Chmod(mode), file.Close()); err != nil {
-		_ = u.root.Remove(name) // half a file must not pass for a whole one
+		_ = u.root.Remove(name) // Leave no partial file that could be taken for a complete one.
 		return err
 	}
 	return u.setTime(name, modified)
@@ -199,19 +199,19 @@ func (u *unpacker) addDirectory(dir directory) error {
 			return err
 		}
 	} else if info.Mode()&0o200 == 0 {
-		// A read-only directory from an earlier copy. If it is not ours, the write will say so.
+		// A read-only directory from an earlier copy. If the chmod fails, so will the write, with a better error.
 		_ = u.root.Chmod(dir.name, info.Mode()|0o700)
 	}
 	u.directories = append(u.directories, dir)
 	return nil
 }
 
-// finishDirectories comes last, children first, because filling a directory
-// changes its time and needs the right to write.
+// finishDirectories sets the directories' modes and times, children first. It runs last,
+// because adding to a directory changes its time and needs write permission.
 func (u *unpacker) finishDirectories() error {
 	for _, dir := range slices.Backward(u.directories) {
 		if info, err := u.root.Lstat(dir.name); err != nil || !info.IsDir() {
-			continue // a link that was there stands in for it
+			continue // An existing link to a directory was used in its place.
 		}
 		err := u.setTime(dir.name, dir.modified)
 		if err == nil {
@@ -221,23 +221,6 @@ func (u *unpacker) finishDirectories() error {
 		if err != nil && !errors.Is(err, syscall.EPERM) {
 			return classify(err)
 		}
-	}
-	return nil
-}
-
-// setTime does not follow a final link, which os.Root.Chtimes would.
-func (u *unpacker) setTime(name string, modified time.Time) error {
-	parent, err := u.root.Open(path.Dir(name))
-	if err != nil {
-		return err
-	}
-	defer parent.Close()
-	at, err := unix.TimeToTimespec(modified)
-	if err == nil {
-		err = unix.UtimesNanoAt(int(parent.Fd()), path.Base(name), []unix.Timespec{at, at}, unix.AT_SYMLINK_NOFOLLOW)
-	}
-	if err != nil {
-		return &fs.PathError{Op: "set time of", Path: name, Err: err}
 	}
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 
@@ -46,6 +47,9 @@ func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (V
 	variant, ok := variants[name]
 	if !ok {
 		return variant, "", fmt.Errorf("say what to build %q from, with --image, --dockerfile or --session: there are recipes only for %s", name, strings.Join(Variants(), " and "))
+	}
+	if runtime.GOOS != "linux" {
+		return variant, "", fmt.Errorf("the template %s is built from Debian's packages, which needs Linux: run this command on a Coppice host", name)
 	}
 	files, _ := fs.Glob(programs, variant.program+"/*")
 	sum := sha256.New()
