@@ -9,13 +9,13 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// approvalHeader is where a call that is held names its approval.
+// approvalHeader is the response header that names the approval a call is waiting for.
 const approvalHeader = "coppice-approval"
 
 type onHeldKey struct{}
 
-// OnHeld has notify told the id of the approval that a call made with the context waits
-// for. It is called from the connection's reader, and so must not block or make calls.
+// OnHeld returns a context whose calls pass notify the id of any approval that they wait for.
+// notify runs on the connection's reader, so it must not block or make calls.
 func OnHeld(ctx context.Context, notify func(approvalID string)) context.Context {
 	return context.WithValue(ctx, onHeldKey{}, notify)
 }
@@ -26,8 +26,8 @@ func noticeHold(ctx context.Context, header metadata.MD) {
 	}
 }
 
-// WatchApprovals yields a session's approvals, or for "" all, as they become pending and
-// as they cease to be. After an outage, those that are pending come again.
+// WatchApprovals yields each approval of a session, or of all sessions for "", when it becomes
+// pending and when it stops being pending. After an outage, it yields the pending ones again.
 func (c *Client) WatchApprovals(ctx context.Context, session string) iter.Seq2[*coppicev1.Approval, error] {
 	return func(yield func(*coppicev1.Approval, error) bool) {
 		err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {

@@ -28,8 +28,8 @@ import (
 )
 
 const (
-	// streamWindow is fixed because a guest keeps only so much output behind its
-	// reader: all that is in flight must fit, or a reconnect would lose some.
+	// streamWindow is fixed, because a guest keeps only a limited amount of output that it has
+	// already sent. Everything in flight must fit in that, or a reconnect would lose output.
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
@@ -43,9 +43,9 @@ const (
 
 // Client talks to one Coppice deployment. It is safe for concurrent use.
 //
-// Unary calls on the service clients get a request id if they have none, and
-// are repeated after UNAVAILABLE. Their streams are plain gRPC streams; the
-// methods of Client resume theirs.
+// Unary calls on the service clients get a request id if they have none, and are
+// retried after UNAVAILABLE. Streams on the service clients are plain gRPC streams.
+// The methods of Client resume their streams after an outage.
 type Client struct {
 	Sessions   coppicev1.SessionServiceClient
 	Snapshots  coppicev1.SnapshotServiceClient
@@ -73,8 +73,8 @@ type Client struct {
 	reached atomic.Bool
 }
 
-// New returns a client, which connects on first use. The options are for what observes
-// its calls, such as chained interceptors.
+// New returns a client, which connects on first use. Use the options to observe
+// its calls, for example with chained interceptors.
 func New(config Config, options ...grpc.DialOption) (*Client, error) {
 	schedulers, loopback, err := resolve(config.Addr)
 	if err != nil {
@@ -101,7 +101,7 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		grpc.WithStaticConnWindowSize(connWindow),
 		grpc.WithWriteBufferSize(writeBuffer),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
-		// Go's own dialer probes a silent connection within seconds, gRPC's in hours.
+		// Go's dialer sends TCP keepalives after seconds. gRPC's default waits for hours.
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "tcp", addr)
 		}),
@@ -193,12 +193,12 @@ type bearer struct {
 
 type apiKey struct{}
 
-// WithAPIKey has the calls made with a context carry another key than the client's, as
-// those of a proxy do. An empty one is no key at all.
+// WithAPIKey returns a context whose calls use key instead of the client's, as a proxy
+// needs. An empty key does not fall back to the client's.
 func WithAPIKey(ctx context.Context, key string) context.Context {
 	return context.WithValue(ctx, apiKey{}, strings.Map(func(r rune) rune {
 		if r <= ' ' || r > '~' {
-			return '?' // gRPC would refuse the call, in words of its own.
+			return '?' // Otherwise gRPC would refuse the call, and not the server with a clear error.
 		}
 		return r
 	}, key))
@@ -212,5 +212,5 @@ func (b bearer) GetRequestMetadata(ctx context.Context, _ ...string) (map[string
 	return map[string]string{"authorization": "Bearer " + b.key}, nil
 }
 
-// RequireTransportSecurity is false because transportFor has seen to it.
+// RequireTransportSecurity is false, because transportFor already requires TLS off loopback.
 func (bearer) RequireTransportSecurity() bool { return false }

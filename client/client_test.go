@@ -90,7 +90,7 @@ func TestCAFileTurnsOnTLS(t *testing.T) {
 	assert.ErrorContains(t, err, "handshake")
 }
 
-func TestRepeatsKeepTheRequestID(t *testing.T) {
+func TestRetriesKeepTheRequestID(t *testing.T) {
 	f := new(fake)
 	c := f.client(t)
 	request := &coppicev1.CreateSessionRequest{}
@@ -105,7 +105,7 @@ func TestRepeatsKeepTheRequestID(t *testing.T) {
 	assert.Empty(t, request.GetRequestId())
 }
 
-func TestAppendIsNotRepeated(t *testing.T) {
+func TestAppendIsNotRetried(t *testing.T) {
 	_, err := new(fake).client(t).Processes.WriteInput(t.Context(), &coppicev1.WriteInputRequest{Data: []byte("x")})
 	assert.Equal(t, codes.Unavailable, status.Code(err))
 }

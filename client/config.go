@@ -44,7 +44,7 @@ type Config struct {
 	EdgeURL string
 	// RetryFor is how long an outage may last before a call gives up. Zero means
 	// a minute, or an hour for a call whose session `coppice down` has suspended. A
-	// negative value turns repeats off. A server that has never been reached gets two
+	// negative value turns retries off. A server that has never been reached gets two
 	// seconds at most.
 	RetryFor time.Duration
 }
@@ -68,7 +68,7 @@ func FromEnvironment() (*Client, error) {
 	return New(stack)
 }
 
-// getenv drops the carriage return that a file of variables from Windows leaves on each.
+// getenv drops the trailing carriage return that an env file saved on Windows leaves.
 func getenv(name string) string { return strings.TrimRight(os.Getenv(name), "\r\n") }
 
 // StackConfig reads the client.env that `coppice up` wrote in dataDir. A relative
@@ -86,7 +86,7 @@ func StackConfig(dataDir string) (Config, error) {
 		return Config{}, fmt.Errorf("%w: run as the user who started the stack, or set %s and %s", err, envAddr, envAPIKey)
 	}
 	values, err := godotenv.UnmarshalBytes(text)
-	// The parser's error is left out because it quotes the file, key and all.
+	// The parser's error is left out because it quotes the file, including the key.
 	if err != nil || values[envAddr] == "" {
 		return Config{}, fmt.Errorf("%s must be NAME=value lines with %s: `sudo coppice up` writes it again", path, envAddr)
 	}

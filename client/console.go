@@ -26,7 +26,7 @@ func (c *Client) ConsoleLink(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// A browser sends no fragment, so no proxy logs the code.
+	// Browsers do not send the fragment, so no proxy can log the code.
 	link.Fragment = "/sign-in?code=" + login.GetCode()
 	return link.String(), nil
 }

@@ -12,8 +12,8 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Diff gives each page of the changes between two points to use, carrying on
-// across outages.
+// Diff calls use with each page of the changes between two points. It resumes after
+// an outage.
 func (c *Client) Diff(ctx context.Context, request *coppicev1.DiffFilesRequest, use func(*coppicev1.DiffFilesResponse) error) error {
 	request = proto.CloneOf(request)
 	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {

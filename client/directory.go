@@ -7,8 +7,8 @@ import (
 	"github.com/coppice/coppice/internal/archive"
 )
 
-// UploadDirectory copies what the local directory dir holds into the session's
-// directory path, which is made if need be. Progress counts an archive's bytes.
+// UploadDirectory copies the contents of the local directory dir into the session's
+// directory path, which is created if necessary. Progress counts an archive's bytes.
 func (c *Client) UploadDirectory(ctx context.Context, session, path, dir string, options TransferOptions) error {
 	options.Archive = true
 	r, w := io.Pipe()
@@ -17,7 +17,7 @@ func (c *Client) UploadDirectory(ctx context.Context, session, path, dir string,
 	return c.Upload(ctx, session, path, r, options)
 }
 
-// DownloadDirectory copies what the session's directory path holds into the
+// DownloadDirectory copies the contents of the session's directory path into the
 // local directory dir. Nothing can land outside dir. After an error, some of the
 // files may have arrived.
 func (c *Client) DownloadDirectory(ctx context.Context, session, path, dir string, options TransferOptions) error {

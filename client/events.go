@@ -10,7 +10,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// settledAfter is how long a silent stream must stay open to count as working.
+// settledAfter is how long a stream without messages must stay open for an outage to count as over.
 const settledAfter = 5 * time.Second
 
 // WatchEvents yields each event once, oldest first, across outages. With

@@ -10,14 +10,14 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// lossHeader is where a response carries what its session has lost.
+// lossHeader is the response metadata that describes what a session has lost.
 const lossHeader = "coppice-loss-bin"
 
 type onLossKey struct{}
 
-// OnLoss has notify told when a call made with the context finds that its session has lost
-// work, as in a crash, and goes on all the same. It is called from the connection's reader,
-// and so must not block or make calls. A function from an earlier OnLoss is told too.
+// OnLoss returns a context whose calls call notify when they find that their session has lost
+// work, as in a crash, but can still proceed. notify runs on the connection's reader, so it
+// must not block or make calls. The function of an earlier OnLoss is called too.
 func OnLoss(ctx context.Context, notify func(*coppicev1.Loss)) context.Context {
 	earlier, _ := ctx.Value(onLossKey{}).(func(*coppicev1.Loss))
 	return context.WithValue(ctx, onLossKey{}, func(loss *coppicev1.Loss) {
@@ -36,8 +36,8 @@ func noticeLoss(ctx context.Context, received metadata.MD) {
 	}
 }
 
-// FilesLost returns the loss if err is that of the one call which fails because its
-// session's files went back. That call did nothing, and can be made again.
+// FilesLost returns the loss if err reports that the session's files were reverted, and
+// otherwise nil. Only the first call after such a loss fails. It did nothing, and can be retried.
 func FilesLost(err error) *coppicev1.Loss {
 	for _, detail := range status.Convert(err).Details() {
 		if loss, ok := detail.(*coppicev1.Loss); ok {

@@ -6,7 +6,8 @@ import (
 	"google.golang.org/grpc/stats"
 )
 
-// metadataListener sees a response's metadata as it comes, which the caller of a unary method cannot.
+// metadataListener sees response metadata as soon as it arrives. The caller of a unary method
+// would see it only after the call has finished.
 type metadataListener struct{}
 
 func (metadataListener) HandleRPC(ctx context.Context, event stats.RPCStats) {

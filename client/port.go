@@ -16,27 +16,28 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Conn is a TCP connection to a server in a session. It carries on across outages
-// and while the session sleeps, and keeps a running session awake until it is closed.
+// Conn is a TCP connection to a server in a session. It survives outages and
+// the session's sleep, and keeps a running session awake until it is closed.
 type Conn struct {
-	// Conn is the pipe that the server's bytes come out of.
+	// Conn is the pipe from which the server's bytes are read.
 	net.Conn
-	// Wait has writes wait for a session that somebody has paused or suspended, in place of
-	// waking it. Set it before the first.
+	// Wait makes writes wait for a session that somebody has paused or suspended, instead of
+	// waking it. Set it before the first write.
 	Wait bool
 
-	client *Client
-	name   *coppicev1.Connection
-	life   context.Context
-	close  func() error
-	// ended is why the server's bytes ended. It is set before the pipe closes.
-	ended error
+	client   *Client
+	name     *coppicev1.Connection
+	lifetime context.Context
+	close    func() error
+	// readErr is why the server's stream ended. It is set before the pipe closes.
+	readErr error
 
 	writeDeadline atomic.Pointer[time.Time]
 	writing       sync.Mutex
 	written       uint64
-	// broken is the failure of a write, of which any part may have arrived.
-	broken error
+	// writeErr is the error of a failed write. It is final, because any part of that write may
+	// have arrived.
+	writeErr error
 }
 
 // PortURL is where the edge serves a port of the session with that id.
@@ -56,12 +57,12 @@ func (c *Client) Dial(ctx context.Context, session string, port uint16) (*Conn, 
 		return nil, err
 	}
 	ctx = context.WithoutCancel(ctx)
-	life, end := context.WithCancel(shareShutdown(ctx))
-	near, far := net.Pipe()
-	conn := &Conn{Conn: near, client: c, name: opened.GetConnection(), life: life}
+	lifetime, end := context.WithCancel(shareShutdown(ctx))
+	reader, writer := net.Pipe()
+	conn := &Conn{Conn: reader, client: c, name: opened.GetConnection(), lifetime: lifetime}
 	conn.writeDeadline.Store(&time.Time{})
 	conn.close = sync.OnceValue(func() error {
-		_ = near.Close() // never fails
+		_ = reader.Close() // never fails
 		end()
 		ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 		defer cancel()
@@ -69,20 +70,20 @@ func (c *Client) Dial(ctx context.Context, session string, port uint16) (*Conn, 
 		return err
 	})
 	go func() {
-		defer far.Close()
-		conn.ended = conn.receive(far)
+		defer writer.Close()
+		conn.readErr = conn.receive(writer)
 	}()
 	return conn, nil
 }
 
 func (c *Conn) receive(w io.Writer) error {
 	var offset uint64
-	return c.client.repeat(c.life, func(ctx context.Context, progressed func()) error {
+	return c.client.repeat(c.lifetime, func(ctx context.Context, progressed func()) error {
 		stream, err := c.client.Ports.ReadConnection(ctx, &coppicev1.ReadConnectionRequest{Connection: c.name, Offset: offset})
 		if err != nil {
 			return err
 		}
-		// A connection may be silent for long, so it is the header that ends an outage.
+		// A connection may carry no data for a long time, so the header alone ends an outage.
 		if header, _ := stream.Header(); header != nil {
 			progressed()
 		}
@@ -105,19 +106,20 @@ func (c *Conn) receive(w io.Writer) error {
 	})
 }
 
-// Read returns io.EOF only if the server closed the connection in order.
+// Read returns io.EOF only if the server closed the connection cleanly.
 func (c *Conn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	switch {
 	case errors.Is(err, io.EOF):
-		err = c.ended
+		err = c.readErr
 	case errors.Is(err, io.ErrClosedPipe):
 		err = net.ErrClosed
 	}
 	return n, err
 }
 
-// Write returns once the session has the bytes. After one write has failed, all do.
+// Write returns once the session has the bytes. After one write has failed, every
+// later one fails too.
 func (c *Conn) Write(p []byte) (n int, err error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
@@ -130,7 +132,7 @@ func (c *Conn) Write(p []byte) (n int, err error) {
 	return n, nil
 }
 
-// CloseWrite tells the server that no more will come.
+// CloseWrite tells the server that no more data will be sent.
 func (c *Conn) CloseWrite() error {
 	c.writing.Lock()
 	defer c.writing.Unlock()
@@ -138,25 +140,25 @@ func (c *Conn) CloseWrite() error {
 }
 
 func (c *Conn) send(data []byte, last bool) error {
-	if c.broken != nil {
-		return c.broken
+	if c.writeErr != nil {
+		return c.writeErr
 	}
-	ctx, deadline := c.life, *c.writeDeadline.Load()
+	ctx, deadline := c.lifetime, *c.writeDeadline.Load()
 	if !deadline.IsZero() {
 		var cancel func()
 		ctx, cancel = context.WithDeadline(ctx, deadline)
 		defer cancel()
 	}
-	_, c.broken = c.client.Ports.WriteConnection(ctx, &coppicev1.WriteConnectionRequest{Connection: c.name, Offset: c.written, Data: data, Close: last, Wait: c.Wait})
+	_, c.writeErr = c.client.Ports.WriteConnection(ctx, &coppicev1.WriteConnectionRequest{Connection: c.name, Offset: c.written, Data: data, Close: last, Wait: c.Wait})
 	switch {
-	case c.broken == nil:
+	case c.writeErr == nil:
 		c.written += uint64(len(data))
-	case c.life.Err() != nil:
-		c.broken = net.ErrClosed
+	case c.lifetime.Err() != nil:
+		c.writeErr = net.ErrClosed
 	case ctx.Err() != nil:
-		c.broken = os.ErrDeadlineExceeded
+		c.writeErr = os.ErrDeadlineExceeded
 	}
-	return c.broken
+	return c.writeErr
 }
 
 // Close closes both directions.

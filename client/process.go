@@ -22,15 +22,15 @@ const inputChunk = 256 << 10
 // Streams connects a process to the caller. Every field is optional.
 type Streams struct {
 	// Stdin is sent to the process, whose input is closed at its end. A process
-	// takes input from one caller at a time. A Read that is under way when the
-	// process ends is left to finish by itself.
+	// takes input from one caller at a time. A Read that is in progress when the
+	// process ends is not interrupted.
 	Stdin io.Reader
 	// Stdout and Stderr get the output, with no byte repeated. They are never
 	// written to at the same time. Nil discards.
 	Stdout, Stderr io.Writer
 	// OnProcess is called once, before any output.
 	OnProcess func(*coppicev1.Process)
-	// OnGap is called where output was lost. Without it, the call carries on to
+	// OnGap is called where output was lost. Without it, the call continues to
 	// the end and then returns a *GapError.
 	OnGap func(*coppicev1.Gap)
 }
@@ -95,7 +95,7 @@ func (c *Client) Attach(ctx context.Context, session, processID string, from *co
 	return f.follow(ctx)
 }
 
-// follower carries one process's output over as many streams as it takes.
+// follower reads one process's output, and opens a new stream whenever one breaks.
 type follower struct {
 	client  *Client
 	session string
@@ -155,7 +155,7 @@ func (f *follower) follow(ctx context.Context) (Result, error) {
 	return f.result, err
 }
 
-// open starts the stream that carries on from where the last one broke.
+// open starts the stream that continues from where the last one broke.
 func (f *follower) open(ctx context.Context) (func() (*coppicev1.Output, error), error) {
 	if f.start != nil {
 		stream, err := f.client.Processes.RunProcess(ctx, f.start)
@@ -179,7 +179,7 @@ func (f *follower) found(process *coppicev1.Process) {
 	}
 }
 
-// deliver hands one step to the caller, and moves the cursor past what was taken.
+// deliver passes one message to the caller, and advances the cursor past what was written.
 func (f *follower) deliver(output *coppicev1.Output) (err error) {
 	cursor := output.GetCursor()
 	var unwritten uint64
@@ -233,8 +233,8 @@ func (f *follower) sendInput(ctx context.Context, process *coppicev1.Process, ep
 			Offset: proto.Uint64(offset), Data: buffer[:n], Close: ended,
 		})
 		if code := status.Code(err); code == codes.FailedPrecondition || code == codes.NotFound {
-			// As with a pipe, a process need not read all its input. If more than
-			// that is wrong, the output stream says so.
+			// As with a pipe, a process need not read all its input. Any other
+			// problem shows up on the output stream.
 			return nil
 		} else if err != nil {
 			return err

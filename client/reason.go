@@ -6,7 +6,7 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// WithReason has the calls made with a context tell the audit log why they are made.
+// WithReason returns a context whose calls record reason in the audit log.
 func WithReason(ctx context.Context, reason string) context.Context {
 	if reason == "" {
 		return ctx

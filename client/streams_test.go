@@ -52,7 +52,7 @@ func TestGapsAreReported(t *testing.T) {
 	assert.EqualValues(t, 200, lost)
 }
 
-// shortWriter fails, with an error that looks worth repeating, once it is full.
+// shortWriter fails, with an error that looks retryable, once it is full.
 type shortWriter struct {
 	data []byte
 	room int
@@ -66,7 +66,7 @@ func (w *shortWriter) Write(data []byte) (int, error) {
 	return n, nil
 }
 
-func TestAttachCarriesOnFromAFailedWriter(t *testing.T) {
+func TestAttachResumesAfterAWriterFails(t *testing.T) {
 	f := &fake{stdout: noise(3000)}
 	c := f.client(t)
 	w := &shortWriter{room: 1500}

@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// maxImportRestarts ends an import that always gets some way and then fails.
+	// maxImportRestarts limits the retries of an import that keeps failing part way through.
 	maxImportRestarts = 5
-	// leftoverTime is how long what an interrupted import has made may still count against a quota.
+	// leftoverTime is how long the remains of an interrupted import may count against a quota.
 	leftoverTime = 20 * time.Second
 )
 
@@ -30,7 +30,7 @@ func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpe
 	err := c.repeat(ctx, func(ctx context.Context, progressed func()) (err error) {
 		began := time.Now()
 		template, err = c.importOnce(ctx, spec, layers)
-		// An import can take longer than an outage may, so the next outage is counted anew.
+		// An import can take longer than the retry limit, so one that made progress resets it.
 		if time.Since(began) > settledAfter && restarts < maxImportRestarts {
 			restarts++
 			progressed()
@@ -62,7 +62,7 @@ func (c *Client) importOnce(ctx context.Context, spec *coppicev1.TemplateSpec, l
 		}
 		w.flush(true)
 	}
-	// After io.EOF it is CloseAndRecv that gives the reason.
+	// If Send returned io.EOF, CloseAndRecv returns the real error.
 	if w.failed != nil && !errors.Is(w.failed, io.EOF) {
 		return nil, w.failed
 	}

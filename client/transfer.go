@@ -24,14 +24,14 @@ const (
 type TransferOptions struct {
 	// User is whose rights apply in the sandbox. The default is the template's.
 	User string
-	// Privileged passes over files' permissions. What is made is still the user's.
+	// Privileged ignores file permissions. New files are still owned by User.
 	Privileged bool
 	// Mode is an uploaded file's permission bits, as chmod takes them. Nil keeps
 	// those of the file that is replaced, or else is 0644.
 	Mode *uint32
 	// Archive says that the path is a directory and the bytes are a tar archive.
 	Archive bool
-	// Exact has an archive keep owners, set-id bits and extended attributes.
+	// Exact makes an archive keep owners, set-id bits and extended attributes.
 	Exact bool
 	// Attributes are an uploaded file's extended attributes under "user.".
 	Attributes map[string]string
@@ -62,8 +62,8 @@ func Locate(path, user string) *coppicev1.Location {
 	return location
 }
 
-// transfer repeats the attempts of an upload or a download. If the caller gives it up, it
-// is closed in the background: the server would keep it open to be resumed.
+// transfer retries an upload or a download. If the caller abandons it, transfer closes it in
+// the background, because the server would otherwise keep it open to be resumed.
 func (c *Client) transfer(ctx context.Context, session, requestID string, attempt func(ctx context.Context, progressed func()) error) error {
 	var callerFailed bool
 	err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
@@ -82,7 +82,7 @@ func (c *Client) transfer(ctx context.Context, session, requestID string, attemp
 	return err
 }
 
-// Download writes a session's file to w, carrying on across outages. After an
+// Download writes a session's file to w, and resumes after an outage. After an
 // error, w may hold a part of the file.
 func (c *Client) Download(ctx context.Context, session, path string, w io.Writer, options TransferOptions) error {
 	requestID := rand.Text()
@@ -116,8 +116,8 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 	})
 }
 
-// Upload writes all of r to a session's file, making its parents and carrying
-// on across outages. The file appears whole or not at all.
+// Upload writes all of r to a session's file, and creates its parent directories. It
+// resumes after an outage. The file is replaced atomically.
 func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, options TransferOptions) error {
 	u := upload{source: r, options: options}
 	requestID := rand.Text()
@@ -149,7 +149,7 @@ type upload struct {
 func (u *upload) readChunk() error {
 	chunk := bytes.NewBuffer(u.spare[:0])
 	if u.spare = nil; len(u.pending) > 0 {
-		// Only a small file is worth a buffer that grows.
+		// This is not a small file, so allocate the whole chunk at once.
 		chunk.Grow(uploadChunk + bytes.MinRead)
 	}
 	_, err := chunk.ReadFrom(io.LimitReader(u.source, uploadChunk))
@@ -171,7 +171,7 @@ func (u *upload) send(stream coppicev1.FileService_WriteFileClient, progressed f
 			chunk := u.pending[sent]
 			sent++
 			err := stream.Send(&coppicev1.WriteFileRequest{Header: header, Offset: next, Data: chunk, Last: u.ended && sent == len(u.pending)})
-			// After io.EOF it is Recv that gives the reason.
+			// If Send returned io.EOF, Recv returns the real error.
 			if broken = errors.Is(err, io.EOF); err != nil && !broken {
 				return err
 			}

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestOnlyLoopbackIsInClear(t *testing.T) {
+func TestOnlyLoopbackGoesWithoutTLS(t *testing.T) {
 	for addr, want := range map[string]string{
 		"127.0.0.1:1": "local", "[::1]:1": "local", "localhost:1": "local",
 		"192.0.2.1:1": "tls", "0.0.0.0:1": "tls", "127.0.0.1:1, 192.0.2.1:1": "tls", "127.0.0.1.example:1": "tls",

@@ -52,13 +52,13 @@ type (
 	sleepLimitKey struct{}
 )
 
-// OnWait has notify told when a call made with the context waits for a sleeping session or
-// through an outage, and again every ten seconds. Calls may notify at the same time.
+// OnWait returns a context whose calls call notify when they wait for a sleeping session or
+// through an outage, and again every ten seconds. notify may be called concurrently.
 func OnWait(ctx context.Context, notify func(Wait)) context.Context {
 	return context.WithValue(ctx, onWaitKey{}, notify)
 }
 
-// WithSleepLimit has the streams opened with the context fail with FAILED_PRECONDITION once
+// WithSleepLimit returns a context whose streams fail with FAILED_PRECONDITION once
 // they have waited that long for a session that somebody has paused or suspended. It is for
 // callers who cannot pass a Wait on to their user. The limit is checked every ten seconds.
 func WithSleepLimit(ctx context.Context, limit time.Duration) context.Context {

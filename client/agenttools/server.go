@@ -1,4 +1,6 @@
 // Package agenttools offers sessions to an agent as tools of the Model Context Protocol.
+//
+// This package serves Coppice's own programs, and its Go API may change in any release.
 package agenttools
 
 import (

@@ -66,7 +66,7 @@ func (t tools) undo(ctx context.Context, in undoInput) (string, error) {
 	return fmt.Sprintf("Took back: %s\nNo process has survived. %s", command, t.describeRedo(ctx, in.Session, back.GetRedoSnapshotId())), err
 }
 
-// describeRedo says how to get back what an undo has left behind, whose memory may not have been saved.
+// describeRedo says how to return to the state before an undo. Its snapshot may lack the memory.
 func (t tools) describeRedo(ctx context.Context, session, snapshot string) string {
 	found, _ := t.Snapshots.GetSnapshot(ctx, &coppicev1.GetSnapshotRequest{Session: session, Snapshot: snapshot})
 	if found.GetSnapshot().GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK {

@@ -19,12 +19,13 @@ import (
 )
 
 const (
-	// shown is how much of a file or an output one answer holds.
-	shown = 16 << 10
+	// maxShown is how much of a file or an output one result contains.
+	maxShown = 16 << 10
 	// maxSaved is how much of a longer output is kept in a file.
 	maxSaved       = 8 << 20
 	defaultTimeout = 120
-	// pauseLimit is how long a command waits for a session that somebody has paused, which stops its timeout too.
+	// pauseLimit is how long a command waits for a session that somebody has paused. The
+	// command's own timeout does not run during a pause.
 	pauseLimit = 10 * time.Second
 )
 
@@ -36,7 +37,7 @@ type runInput struct {
 	Background bool   `json:"background,omitempty" jsonschema:"return at once and leave it running, with its output in a file"`
 }
 
-// inShell prefers bash, in which agents write, to the shell that every image has.
+// inShell runs a command with bash, which agents expect, or with sh if the image has no bash.
 const inShell = `exec "$(command -v bash || echo sh)" -c "$0" 2>&1`
 
 func (t tools) run(ctx context.Context, in runInput) (string, error) {
@@ -53,31 +54,31 @@ func (t tools) run(ctx context.Context, in runInput) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	verdict := fmt.Sprint("exit code ", result.Exit.GetCode())
+	outcome := fmt.Sprint("exit code ", result.Exit.GetCode())
 	switch result.Exit.GetReason() {
 	case coppicev1.ExitReason_EXIT_REASON_TIMED_OUT:
-		verdict = "killed at its timeout: give it a longer one, or run it in the background"
+		outcome = "killed at its timeout: give it a longer one, or run it in the background"
 	case coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY:
-		verdict = "killed, since the session ran out of memory"
+		outcome = "killed, since the session ran out of memory"
 	default:
 	}
 	if result.Exit.GetOutputContinues() {
-		verdict += " [processes that it started are still writing, and that is not shown: send their output to a file]"
+		outcome += " [processes that it started are still writing, and that is not shown: send their output to a file]"
 	}
-	if output.total <= shown {
-		return verdict + "\n" + text(output.head), nil
+	if output.total <= maxShown {
+		return outcome + "\n" + text(output.head), nil
 	}
-	// On the disk, it would be the change that the next undo takes back. In memory, the next
-	// long output replaces it.
+	// The file is in memory, because on the disk it would be the change that the next undo
+	// reverts. Each long output replaces the previous one.
 	const file = "/dev/shm/coppice-output.log"
 	rest := fmt.Sprintf("Until the next long output, its first %d bytes are in %s: use read with an offset, or grep that file", len(output.head), file)
 	if t.Upload(ctx, in.Session, file, bytes.NewReader(output.head), client.TransferOptions{}) != nil {
 		rest = "Run it again with its output sent to a file, and read that"
 	}
-	return fmt.Sprintf("%s\n%s\n[The output has %d bytes, and its middle is left out. %s.]\n%s", verdict, text(output.head[:shown/2]), output.total, rest, text(output.tail)), nil
+	return fmt.Sprintf("%s\n%s\n[The output has %d bytes, and its middle is left out. %s.]\n%s", outcome, text(output.head[:maxShown/2]), output.total, rest, text(output.tail)), nil
 }
 
-// capture keeps both ends of an output.
+// capture keeps the beginning and the end of an output.
 type capture struct {
 	head, tail []byte
 	total      int
@@ -85,7 +86,7 @@ type capture struct {
 
 func (c *capture) Write(p []byte) (int, error) {
 	c.head, c.tail, c.total = append(c.head, p[:min(len(p), maxSaved-len(c.head))]...), append(c.tail, p...), c.total+len(p)
-	c.tail = c.tail[max(0, len(c.tail)-shown/2):]
+	c.tail = c.tail[max(0, len(c.tail)-maxShown/2):]
 	return len(p), nil
 }
 
@@ -103,7 +104,7 @@ func (t tools) read(ctx context.Context, in readInput) (string, error) {
 	// With no request id, the transfer is freed as soon as its caller has gone.
 	stream, err := t.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{Session: in.Session, Location: client.Locate(in.Path, ""), Offset: in.Offset})
 	var content []byte
-	for err == nil && len(content) <= shown {
+	for err == nil && len(content) <= maxShown {
 		var response *coppicev1.ReadFileResponse
 		response, err = stream.Recv()
 		content = append(content, response.GetData()...)
@@ -113,8 +114,8 @@ func (t tools) read(ctx context.Context, in readInput) (string, error) {
 	} else if err != nil {
 		return "", err
 	}
-	end := shown
-	if line := bytes.LastIndexByte(content[:shown], '\n'); line > shown/2 {
+	end := maxShown
+	if line := bytes.LastIndexByte(content[:maxShown], '\n'); line > maxShown/2 {
 		end = line + 1
 	}
 	for back := 1; back < utf8.UTFMax && !utf8.RuneStart(content[end]); back++ {
@@ -124,7 +125,7 @@ func (t tools) read(ctx context.Context, in readInput) (string, error) {
 	return fmt.Sprintf("%s\n[The file goes on: call read with the offset %d.]", part, in.Offset+uint64(end)), err
 }
 
-// readable refuses what would be spoilt if it were written back.
+// readable refuses content that is not text, because an agent would corrupt it by writing it back.
 func readable(content []byte) (string, error) {
 	if !utf8.Valid(content) || bytes.IndexByte(content, 0) >= 0 {
 		return "", errors.New("this is not text in UTF-8: look at it with run, through iconv, file or od")

@@ -1,6 +1,8 @@
 // Package builder makes templates out of images and Dockerfiles, as a client of the
-// public API. Each step runs in a session, and its result is kept as a template that
-// expires, under a name that stands for all that led to it.
+// public API. Each step runs in a session. Its result is cached as a template that expires,
+// named by a hash of the step and of every step before it.
+//
+// This package serves Coppice's own programs, and its API may change in any release.
 package builder
 
 import (
@@ -24,13 +26,13 @@ import (
 )
 
 const (
-	// CachePrefix begins the names of the templates that hold steps.
-	CachePrefix = "build-cache/"
-	cacheTime   = 7 * 24 * time.Hour
-	// buildTime is the longest that a build's sessions last.
-	buildTime = 6 * time.Hour
-	closeTime = 10 * time.Second
-	// keyLabel says of a template what it was built from.
+	// CachePrefix begins the name of each template that caches a step.
+	CachePrefix   = "build-cache/"
+	cacheLifetime = 7 * 24 * time.Hour
+	// buildTimeout is the longest that a build's sessions last.
+	buildTimeout = 6 * time.Hour
+	closeTimeout = 10 * time.Second
+	// keyLabel is the label that holds the hash of a template's inputs.
 	keyLabel = "coppice.build-key"
 )
 
@@ -39,9 +41,9 @@ type Builder struct {
 	Client *client.Client
 	// Spec describes the result. Its size and egress are those of the steps too.
 	Spec *coppicev1.TemplateSpec
-	// Log gets each step, and what it writes.
+	// Log receives each step and its output.
 	Log io.Writer
-	// NoCache runs the steps from here on, even if their results are kept.
+	// NoCache runs the steps from here on, even if their results are cached.
 	NoCache bool
 	// NoStart leaves out the stage's own start command and ready check.
 	NoStart bool
@@ -57,8 +59,8 @@ type session struct {
 	release context.CancelFunc
 }
 
-// createSession makes an ephemeral session and keeps it alive until Close. So it goes even
-// if the builder is killed.
+// createSession makes an ephemeral session and keeps it alive until Close. If the builder is
+// killed, the scheduler deletes the session.
 func (b *Builder) createSession(ctx context.Context, request *coppicev1.CreateSessionRequest) (string, error) {
 	request.Ephemeral = true
 	created, err := b.Client.Sessions.CreateSession(ctx, request)
@@ -67,7 +69,7 @@ func (b *Builder) createSession(ctx context.Context, request *coppicev1.CreateSe
 	}
 	id := created.GetSession().GetId()
 	ctx, release := context.WithCancel(ctx)
-	// If this fails, the session is deleted, and the step that needs it says so.
+	// If this fails, the session is deleted, and the next step reports that.
 	go func() { _ = b.Client.KeepAlive(ctx, id) }()
 	b.sessions = append(b.sessions, session{id, release})
 	return id, nil
@@ -75,39 +77,40 @@ func (b *Builder) createSession(ctx context.Context, request *coppicev1.CreateSe
 
 // Close deletes the build's sessions. It uses the API key of ctx, which may have ended.
 func (b *Builder) Close(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTime)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
 	defer cancel()
 	for _, s := range b.sessions {
 		s.release()
 		_, err := b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: s.id})
 		if err != nil && status.Code(err) != codes.NotFound {
-			b.say("Could not delete the build's session %s, so Coppice will do that shortly: %s", s.id, status.Convert(err).Message())
+			b.logf("Could not delete the build's session %s, so Coppice will do that shortly: %s", s.id, status.Convert(err).Message())
 		}
 	}
 }
 
-func (b *Builder) say(format string, args ...any) { fmt.Fprintf(b.Log, format+"\n", args...) }
+func (b *Builder) logf(format string, args ...any) { fmt.Fprintf(b.Log, format+"\n", args...) }
 
-// keyOf stands for values, which are plain data.
-func keyOf(values ...any) string {
+// cacheKey hashes values, which must be encodable as JSON.
+func cacheKey(values ...any) string {
 	encoded, _ := json.Marshal(values)
 	return fmt.Sprintf("%x", sha256.Sum256(encoded))
 }
 
-// cached finds a template that will outlast the build, unless the cache is off.
+// cached returns the named template, or nil if it is missing, would expire during the build,
+// or the cache is off.
 func (b *Builder) cached(ctx context.Context, name string) (*coppicev1.Template, error) {
 	if b.NoCache {
 		return nil, nil
 	}
 	found, err := b.Client.Templates.GetTemplate(ctx, &coppicev1.GetTemplateRequest{Template: name})
-	if end := found.GetTemplate().GetDeleteTime(); status.Code(err) == codes.NotFound || (end != nil && time.Until(end.AsTime()) < buildTime) {
+	if end := found.GetTemplate().GetDeleteTime(); status.Code(err) == codes.NotFound || (end != nil && time.Until(end.AsTime()) < buildTimeout) {
 		return nil, nil
 	}
 	return found.GetTemplate(), err
 }
 
-// Finish makes the template out of a stage. Its files are read out and put on a new disk,
-// which no guest's kernel has written, so that it runs on every driver.
+// Finish makes the template out of a stage. It copies the files to a new disk that no guest
+// kernel has written, so that the template runs on every isolation driver.
 func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, error) {
 	defaults := &coppicev1.TemplateDefaults{Env: s.Env, BuildEnv: s.BuildEnv, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
 	if b.NoStart {
@@ -116,7 +119,7 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 	defaults = templates.Override(defaults, b.Spec.GetDefaults())
 	size := cmp.Or(proto.CloneOf(b.Spec.GetSize()), &coppicev1.Size{})
 	size.MemoryBytes = cmp.Or(size.GetMemoryBytes(), s.memoryBytes)
-	key := keyOf(s.key, defaults, size, b.Spec.GetCold(), b.Spec.GetLabels(), b.Spec.GetEgress())
+	key := cacheKey(s.key, defaults, size, b.Spec.GetCold(), b.Spec.GetLabels(), b.Spec.GetEgress())
 	if old, err := b.cached(ctx, b.Spec.GetName()); err != nil || (old.GetLabels()[keyLabel] == key && !s.changed) {
 		return old, err
 	}
@@ -132,6 +135,6 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 		}
 		layers = []client.Layer{func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") }}
 	}
-	b.say("Making the template")
+	b.logf("Making the template")
 	return b.Client.ImportTemplate(ctx, spec, layers...)
 }

@@ -23,10 +23,11 @@ import (
 )
 
 const (
-	// maxAccounts bounds /etc/passwd and /etc/group, which a step has written.
+	// maxAccounts limits how much of /etc/passwd and /etc/group is read, because a step may have
+	// written anything there.
 	maxAccounts = 4 << 20
-	// sniffed is enough of a file to decompress its first tar header from, even with bzip2.
-	sniffed = 1 << 20
+	// sniffSize is enough of a file to decompress its first tar header from, even with bzip2.
+	sniffSize = 1 << 20
 )
 
 // Copy describes a copy as Dockerfile's COPY does.
@@ -39,7 +40,7 @@ type Copy struct {
 	Extract bool
 }
 
-// Copy copies files into the stage. Of a directory, it copies what is in it.
+// Copy copies files into the stage. For a directory, it copies the contents.
 func (s *Stage) Copy(ctx context.Context, from Source, c Copy) error {
 	mode, err := strconv.ParseInt("0"+c.Mode, 8, 13)
 	if err != nil {
@@ -125,10 +126,10 @@ func (c copier) copy(ctx context.Context, source *tar.Reader, name string) error
 		return fmt.Errorf("read %q: %w", name, err)
 	}
 	if top.Typeflag == tar.TypeDir {
-		return c.pass(ctx, c.destination, top, source, source)
+		return c.upload(ctx, c.destination, top, source, source)
 	}
-	content := bufio.NewReaderSize(source, sniffed)
-	if head, _ := content.Peek(sniffed); c.extract && isArchive(head) {
+	content := bufio.NewReaderSize(source, sniffSize)
+	if head, _ := content.Peek(sniffSize); c.extract && isArchive(head) {
 		plain, err := compression.DecompressStream(content)
 		if err != nil {
 			return err
@@ -139,14 +140,14 @@ func (c copier) copy(ctx context.Context, source *tar.Reader, name string) error
 		if err != nil {
 			return err
 		}
-		return c.pass(ctx, c.destination, first, inner, inner)
+		return c.upload(ctx, c.destination, first, inner, inner)
 	}
 	dir, base := c.destination, path.Base(name)
 	if !c.into {
 		dir, base = path.Split(dir)
 	}
 	top.Name = base
-	return c.pass(ctx, dir, top, content, source)
+	return c.upload(ctx, dir, top, content, source)
 }
 
 func isArchive(head []byte) bool {
@@ -159,8 +160,8 @@ func isArchive(head []byte) bool {
 	return err == nil
 }
 
-// pass unpacks an entry with its content, and the rest of its archive, into a directory.
-func (c copier) pass(ctx context.Context, dir string, header *tar.Header, content io.Reader, rest *tar.Reader) error {
+// upload unpacks an entry and its content, and then the rest of its archive, into a directory.
+func (c copier) upload(ctx context.Context, dir string, header *tar.Header, content io.Reader, rest *tar.Reader) error {
 	if err := c.stage.makeDirectory(ctx, dir, c.uid, c.gid); err != nil {
 		return err
 	}
@@ -182,7 +183,7 @@ func (c copier) pass(ctx context.Context, dir string, header *tar.Header, conten
 	})
 }
 
-// lookUp resolves USER[:GROUP] in the stage. A bare number is its own group too.
+// lookUp resolves USER[:GROUP] in the stage. A bare number is both the user and the group.
 func (s *Stage) lookUp(ctx context.Context, owner string) (uid, gid int, _ error) {
 	if number, err := strconv.Atoi("0" + owner); err == nil {
 		return number, number, nil

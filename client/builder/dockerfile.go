@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// TemplateScheme has FROM name a template in place of an image.
+	// TemplateScheme is the prefix with which FROM names a template instead of an image.
 	TemplateScheme = "template://"
 	maxDockerfile  = 1 << 20
 	// dockerPath is what an image without a PATH is built with.
@@ -37,7 +37,7 @@ type Dockerfile struct {
 	Target string
 }
 
-// FromDockerfile runs the stages that the target needs, and returns that.
+// FromDockerfile runs the stages that the target needs, and returns the target.
 func (b *Builder) FromDockerfile(ctx context.Context, file Dockerfile) (*Stage, error) {
 	d := &dockerBuild{Builder: b, Dockerfile: file, global: variables{
 		"TARGETPLATFORM": platform.String(), "TARGETOS": platform.OS, "TARGETARCH": platform.Architecture,
@@ -68,7 +68,7 @@ type dockerBuild struct {
 	built  []*dockerStage
 }
 
-// variables is what words are expanded with.
+// variables are the values that are substituted into an instruction's words.
 type variables map[string]string
 
 func (v variables) Get(name string) (string, bool) {
@@ -87,8 +87,8 @@ type lineError struct {
 func (e lineError) Error() string { return fmt.Sprintf("Dockerfile line %d: %v", e.line, e.error) }
 func (e lineError) Unwrap() error { return e.error }
 
-// at keeps the line of an error from another stage.
-func at(location []parser.Range, err error) error {
+// withLine adds a line number to an error, unless it has one from another stage.
+func withLine(location []parser.Range, err error) error {
 	if _, located := errors.AsType[lineError](err); err == nil || located || len(location) == 0 {
 		return err
 	}
@@ -110,7 +110,7 @@ func (d *dockerBuild) parse() error {
 		d.stages, globals, err = instructions.Parse(tree.AST, linter.New(&linter.Config{SkipAll: true}))
 	}
 	if located, ok := errors.AsType[*parser.LocationError](err); ok && len(located.Locations) > 0 {
-		return at(located.Locations[0], err)
+		return withLine(located.Locations[0], err)
 	} else if err != nil {
 		return fmt.Errorf("read the Dockerfile: %w", err)
 	}
@@ -119,12 +119,12 @@ func (d *dockerBuild) parse() error {
 	}
 	d.built = make([]*dockerStage, len(d.stages))
 	for _, arg := range globals {
-		err = errors.Join(err, at(arg.Location(), d.declare(&arg, d.global, d.global)))
+		err = errors.Join(err, withLine(arg.Location(), d.declare(&arg, d.global, d.global)))
 	}
 	for _, stage := range d.stages {
 		for _, command := range stage.Commands {
 			if what := unsupported(command); what != "" {
-				err = errors.Join(err, at(command.Location(), fmt.Errorf("%s is not supported", what)))
+				err = errors.Join(err, withLine(command.Location(), fmt.Errorf("%s is not supported", what)))
 			}
 		}
 	}
@@ -150,12 +150,12 @@ func (d *dockerBuild) declare(command *instructions.ArgCommand, into, known vari
 	return nil
 }
 
-// find returns the stage with a name among the first few, or -1.
+// find returns the number of the named stage among those before the given one, or -1.
 func (d *dockerBuild) find(name string, before int) int {
 	return slices.IndexFunc(d.stages[:before], func(s instructions.Stage) bool { return strings.EqualFold(s.Name, name) })
 }
 
-// source is what FROM or --from names, in the stage with that number.
+// source resolves a name in a FROM or --from of the stage numbered within.
 func (d *dockerBuild) source(ctx context.Context, name string, within int) (*dockerStage, error) {
 	earlier := d.find(name, within)
 	if number, err := strconv.Atoi(name); err == nil && number < within {
@@ -190,22 +190,22 @@ func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, erro
 		err = fmt.Errorf("the platform %s is not supported: sandboxes are %s", wanted, platform)
 	}
 	if err != nil {
-		return nil, at(stage.Location, err)
+		return nil, withLine(stage.Location, err)
 	}
 	base, err := d.source(ctx, name, number)
 	if err != nil {
-		return nil, at(stage.Location, err)
+		return nil, withLine(stage.Location, err)
 	}
-	d.say("%s", stage.SourceCode)
+	d.logf("%s", stage.SourceCode)
 	s := &dockerStage{Stage: base.Branch(), build: d, number: number, shell: base.shell, args: variables{}}
 	maps.Copy(s.args, base.args)
 	if _, ok := s.Env["PATH"]; !ok {
 		s.Env["PATH"] = dockerPath
 	}
 	for _, command := range stage.Commands {
-		d.say("%s", command)
+		d.logf("%s", command)
 		if err := s.do(ctx, command); err != nil {
-			return nil, at(command.Location(), err)
+			return nil, withLine(command.Location(), err)
 		}
 	}
 	d.built[number] = s

@@ -33,7 +33,7 @@ func dryRun(t *testing.T, text []byte) (plan []string, _ error) {
 				plan = append(plan, fmt.Sprint(c))
 			default:
 				if err := s.do(t.Context(), command); err != nil {
-					return nil, at(command.Location(), err)
+					return nil, withLine(command.Location(), err)
 				}
 			}
 		}

@@ -46,7 +46,7 @@ func (b *Builder) FromFile(path string) (*Stage, error) {
 	} else if index, layoutErr := layout.ImageIndexFromPath(path); layoutErr != nil {
 		err = layoutErr
 	} else {
-		image, err = pick(index, maxIndexDepth)
+		image, err = selectImage(index, maxIndexDepth)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout: %w", path, err)
@@ -69,8 +69,8 @@ func openCompressed(path string) (io.ReadCloser, error) {
 	}{plain, file}, nil
 }
 
-// pick finds the one image of an index that a sandbox can run.
-func pick(index v1.ImageIndex, depth int) (v1.Image, error) {
+// selectImage finds the one image of an index that a sandbox can run.
+func selectImage(index v1.ImageIndex, depth int) (v1.Image, error) {
 	manifest, err := index.IndexManifest()
 	if err != nil {
 		return nil, err
@@ -86,7 +86,7 @@ func pick(index v1.ImageIndex, depth int) (v1.Image, error) {
 			return index.Image(entry.Digest)
 		}
 		if inner, err := index.ImageIndex(entry.Digest); len(fitting) == 1 && depth > 0 && err == nil {
-			return pick(inner, depth-1)
+			return selectImage(inner, depth-1)
 		}
 	}
 	return nil, fmt.Errorf("it has %d entries for %s", len(fitting), platform)
@@ -110,7 +110,7 @@ func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
 	}
 	for i, layer := range layers {
 		s.layers = append(s.layers, func(_ context.Context, w io.Writer) error {
-			b.say("Reading layer %d of %d", i+1, len(layers))
+			b.logf("Reading layer %d of %d", i+1, len(layers))
 			plain, err := layer.Uncompressed()
 			if err == nil {
 				defer plain.Close()
@@ -125,7 +125,8 @@ func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
 	return s, nil
 }
 
-// FromLayers begins a stage with layers, which id stands for. With none, it is empty.
+// FromLayers begins a stage with layers, or an empty one without any. id identifies them in
+// the cache.
 func (b *Builder) FromLayers(id string, layers ...client.Layer) *Stage {
-	return &Stage{b: b, key: keyOf(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, layers: append([]client.Layer{}, layers...)}
+	return &Stage{b: b, key: cacheKey(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, layers: append([]client.Layer{}, layers...)}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 )
 
-// dockerStage is a stage with what only a Dockerfile knows of it.
+// dockerStage is a Stage with the state that only a Dockerfile build needs.
 type dockerStage struct {
 	*Stage
 	build  *dockerBuild
@@ -21,7 +21,7 @@ type dockerStage struct {
 	hasCmd bool
 }
 
-// unsupported names what of an instruction cannot be done, if anything.
+// unsupported names the unsupported feature that an instruction uses, or returns "".
 func unsupported(command instructions.Command) string {
 	switch c := command.(type) {
 	case *instructions.OnbuildCommand:
@@ -86,7 +86,7 @@ func (s *dockerStage) do(ctx context.Context, command instructions.Command) erro
 	}
 }
 
-// configure follows an instruction that changes no file.
+// configure applies an instruction that changes no file.
 func (s *dockerStage) configure(command instructions.Command) {
 	switch c := command.(type) {
 	case *instructions.EnvCommand:
@@ -112,11 +112,11 @@ func (s *dockerStage) configure(command instructions.Command) {
 			s.ReadyArgs = slices.Concat(s.shell, s.ReadyArgs)
 		}
 		if len(s.ReadyArgs) > 0 && len(s.StartArgs) == 0 {
-			// What it checks is what the image runs.
+			// A health check tests the image's own command, so that must be started.
 			s.StartArgs = slices.Concat(s.Entrypoint, s.Cmd)
 		}
 	default:
-		s.b.say("  (this means nothing to a sandbox)")
+		s.b.logf("  (this means nothing to a sandbox)")
 	}
 }
 

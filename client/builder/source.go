@@ -25,11 +25,11 @@ import (
 
 // Source is where files are copied from.
 type Source interface {
-	// Match lists what a pattern names.
+	// Match lists the files that match a pattern.
 	Match(ctx context.Context, pattern string) ([]string, error)
 	// Pack writes a file or a directory as a tar archive, in which it is named ".".
 	Pack(ctx context.Context, w io.Writer, name string) error
-	// Key stands for all that patterns name.
+	// Key returns a cache key that changes whenever a file that matches the patterns does.
 	Key(ctx context.Context, patterns []string) (string, error)
 }
 
@@ -57,7 +57,8 @@ func (s *Stage) Pack(ctx context.Context, w io.Writer, name string) error {
 	return s.b.Client.Download(ctx, s.session, name, w, client.TransferOptions{User: root, Archive: true, Exact: true})
 }
 
-// Key implements Source. A stage's template tells apart two runs of the same steps.
+// Key implements Source. It uses the template's digest, which differs between two runs of
+// the same steps.
 func (s *Stage) Key(context.Context, []string) (string, error) {
 	if s.layers != nil {
 		return s.key, nil
@@ -65,13 +66,13 @@ func (s *Stage) Key(context.Context, []string) (string, error) {
 	return s.template, nil
 }
 
-// Context is a directory to copy from. No link leads out of it.
+// Context is a directory to copy from. Links that lead out of it are not followed.
 type Context struct {
 	root    *os.Root
 	ignored *patternmatcher.PatternMatcher
 }
 
-// OpenContext opens a directory, less what its .dockerignore names.
+// OpenContext opens a directory, without the files that its .dockerignore excludes.
 func OpenContext(dir string) (*Context, error) {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -93,7 +94,7 @@ func parseIgnored(text []byte) (*patternmatcher.PatternMatcher, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The library finds some faults only when it matches, and then ignores nothing.
+	// The library detects some invalid patterns only while matching, and would then exclude nothing.
 	for _, pattern := range patterns {
 		if _, err := patternmatcher.MatchesOrParentMatches("any", []string{strings.TrimLeft(pattern, "! \t")}); err != nil {
 			return nil, fmt.Errorf("the pattern %q: %w; folders are separated by /", pattern, err)
@@ -121,7 +122,7 @@ func (c *Context) Match(_ context.Context, pattern string) (names []string, _ er
 	return names, err
 }
 
-// Pack implements Source. All that it writes is root's.
+// Pack implements Source. Every entry is owned by root.
 func (c *Context) Pack(_ context.Context, w io.Writer, top string) error {
 	out := tar.NewWriter(w)
 	err := c.walk(top, out, out.WriteHeader)
@@ -131,7 +132,7 @@ func (c *Context) Pack(_ context.Context, w io.Writer, top string) error {
 	return out.Close()
 }
 
-// Key implements Source. Times do not count.
+// Key implements Source. Modification times do not affect it.
 func (c *Context) Key(ctx context.Context, patterns []string) (string, error) {
 	sum := sha256.New()
 	for _, pattern := range patterns {
@@ -149,11 +150,11 @@ func (c *Context) Key(ctx context.Context, patterns []string) (string, error) {
 	return fmt.Sprintf("%x", sum.Sum(nil)), nil
 }
 
-// walk gives begin each entry's header, and then writes its content.
+// walk calls begin with each entry's header, and then writes the entry's content.
 func (c *Context) walk(top string, content io.Writer, begin func(*tar.Header) error) error {
 	link, _ := c.root.Lstat(top)
 	return fs.WalkDir(c.root.FS(), top, func(name string, entry fs.DirEntry, err error) error {
-		// A link that is named, and leads nowhere in the context, is copied as a link.
+		// A link that is named directly, and has no target inside the context, is copied as a link.
 		if entry == nil && link != nil {
 			entry, err = fs.FileInfoToDirEntry(link), nil
 		}

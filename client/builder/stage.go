@@ -18,12 +18,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// root needs no /etc/passwd.
+// root is numeric, so that it works in an image without /etc/passwd.
 const root = "0:0"
 
-// Stage is a filesystem in the making, with the defaults that it will have.
+// Stage is a filesystem that is being built, with the defaults of the future template.
 type Stage struct {
-	// BuildEnv goes over Env for steps, the start command and the ready check alone.
+	// BuildEnv overrides Env, but only for steps, the start command and the ready check.
 	Env, BuildEnv        map[string]string
 	User, Workdir        string
 	StartArgs, ReadyArgs []string
@@ -31,15 +31,16 @@ type Stage struct {
 	Entrypoint, Cmd []string
 
 	b *Builder
-	// memoryBytes is what it needs, if the build does not say.
+	// memoryBytes is the template's memory size unless the build sets one.
 	memoryBytes uint64
-	// key stands for the files. They are in the session, or else in the template, or else in the layers.
+	// key is the cache key of the files. They are in the session, or else in the template, or else in the layers.
 	key      string
 	session  string
 	template string
 	// layers is nil once a step has been made on them.
 	layers []client.Layer
-	// changed says that a step was run, and so may have given other files under the same key.
+	// changed is set once a step has run, because it may have produced different files under
+	// the same key.
 	changed bool
 }
 
@@ -51,7 +52,7 @@ func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error)
 	}
 	digest, d := found.GetTemplate().GetDigest(), found.GetTemplate().GetDefaults()
 	s := &Stage{
-		b: b, key: keyOf(digest, b.Spec.GetSize()), template: digest,
+		b: b, key: cacheKey(digest, b.Spec.GetSize()), template: digest,
 		Env: map[string]string{}, BuildEnv: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
 	}
 	maps.Copy(s.Env, d.GetEnv())
@@ -59,7 +60,7 @@ func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error)
 	return s, nil
 }
 
-// Branch begins another stage where this one is.
+// Branch begins a new stage from this one's current state.
 func (s *Stage) Branch() *Stage {
 	branch := *s
 	branch.Env, branch.BuildEnv, branch.session = maps.Clone(s.Env), maps.Clone(s.BuildEnv), ""
@@ -76,7 +77,7 @@ func (s *Stage) StepEnv() map[string]string {
 func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
 	return &coppicev1.TemplateSpec{
 		Name: CachePrefix + key, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true,
-		DeleteTime: timestamppb.New(time.Now().Add(cacheTime)),
+		DeleteTime: timestamppb.New(time.Now().Add(cacheLifetime)),
 	}
 }
 
@@ -97,21 +98,21 @@ func (s *Stage) start(ctx context.Context) (err error) {
 	never := durationpb.New(0)
 	s.session, err = s.b.createSession(ctx, &coppicev1.CreateSessionRequest{
 		Template: s.template, Bare: true, Size: s.b.Spec.GetSize(), Egress: s.b.Spec.GetEgress(),
-		Labels: map[string]string{"coppice.build": s.b.Spec.GetName()}, DeleteTime: timestamppb.New(time.Now().Add(buildTime)),
+		Labels: map[string]string{"coppice.build": s.b.Spec.GetName()}, DeleteTime: timestamppb.New(time.Now().Add(buildTimeout)),
 		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
 	})
 	return err
 }
 
-// step has change work in the stage's session, unless its result is cached. What it does
-// depends on nothing but the files and inputs.
+// step runs change in the stage's session, unless its result is cached. The result must depend
+// only on the stage's files and on inputs.
 func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) error {
-	key := keyOf(s.key, inputs)
+	key := cacheKey(s.key, inputs)
 	if !s.changed {
 		if kept, err := s.b.cached(ctx, CachePrefix+key); err != nil {
 			return err
 		} else if kept != nil {
-			s.b.say("  (cached)")
+			s.b.logf("  (cached)")
 			s.key, s.session, s.template, s.layers = key, "", kept.GetDigest(), nil
 			return nil
 		}
@@ -131,7 +132,7 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 	return err
 }
 
-// Run runs a command that must succeed, with more variables under the stage's own.
+// Run runs a command that must succeed, with more variables. The stage's own take precedence.
 func (s *Stage) Run(ctx context.Context, args []string, more map[string]string) error {
 	command := &coppicev1.Command{Args: args, User: cmp.Or(s.User, root), Cwd: cmp.Or(s.Workdir, "/"), Env: map[string]string{}}
 	maps.Copy(command.Env, more)
@@ -162,7 +163,7 @@ func (s *Stage) ChangeDirectory(ctx context.Context, dir string) error {
 	}, "workdir", s.Workdir, s.User)
 }
 
-// makeDirectory makes what is missing of a path, for an owner.
+// makeDirectory creates a directory and its missing parents, with the given owner.
 func (s *Stage) makeDirectory(ctx context.Context, dir string, uid, gid int) error {
 	dir = path.Clean(dir)
 	if there, err := s.isDirectory(ctx, dir); there || err != nil {
@@ -183,7 +184,7 @@ func (s *Stage) absolute(name string) string {
 	return path.Join("/", s.Workdir, name)
 }
 
-// unpack puts what write writes into a directory of the stage.
+// unpack extracts the archive that write produces into a directory of the stage.
 func (s *Stage) unpack(ctx context.Context, dir string, write func(*tar.Writer) error) error {
 	return pipe(func(w io.Writer) error {
 		archive := tar.NewWriter(w)
@@ -196,7 +197,7 @@ func (s *Stage) unpack(ctx context.Context, dir string, write func(*tar.Writer) 
 	})
 }
 
-// pipe runs both ends, and returns the reader's error, which is the writer's if that came first.
+// pipe connects write to read, and returns read's error. If write fails first, read sees that error.
 func pipe(write func(io.Writer) error, read func(io.Reader) error) error {
 	r, w := io.Pipe()
 	done := make(chan struct{})

@@ -61,7 +61,7 @@ func TestNothingOutsideIsTouched(t *testing.T) {
 	require.Equal(t, before, list(t, outside))
 }
 
-func TestNoPrivilegeIsGiven(t *testing.T) {
+func TestSetIDBitsAndDevicesAreDropped(t *testing.T) {
 	dir := testbed.Dir(t)
 	require.NoError(t, archive.Unpack(build(t,
 		&tar.Header{Typeflag: tar.TypeDir, Name: "./", Mode: 0o777},

@@ -15,7 +15,7 @@ import (
 	"github.com/coppice/coppice/internal/archive"
 )
 
-// describe lists all that is in dir, but for what is in skip.
+// describe lists everything in dir, except the tree at skip.
 func describe(t *testing.T, dir, skip string) (listing []string) {
 	require.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
 		require.NoError(t, err)
@@ -38,7 +38,7 @@ func describe(t *testing.T, dir, skip string) (listing []string) {
 }
 
 // The input has a line for each entry: its type as tar writes it, its name, and its link or
-// content. Even a fault stays within the test's directory, at which absolute names begin.
+// content. Absolute names begin at the test's directory, so that even a bug stays inside it.
 func FuzzUnpack(f *testing.F) {
 	f.Add("5 dir\n0 dir/file content\n1 hard dir/file\n2 soft dir\n0 soft/other text\n3 device")
 	f.Add("2 link /a/b/c\n0 link/victim changed")
