@@ -1,37 +1,38 @@
-// Package cli holds the commands that use Coppice through its public API.
+// Package cli assembles the `coppice` command. Each folder below it holds the commands of one
+// noun, and internal/ holds what they share. Every folder but host works only through the public
+// API, and builds for Linux, macOS and Windows.
 package cli
 
 import (
 	"errors"
-	"fmt"
-	"os"
-	"regexp"
-	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/approval"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/audit"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/encryption"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/file"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/host"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/command"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/output"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/terminal"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/key"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/node"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/policy"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/port"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/process"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/secret"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/session"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/snapshot"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/storage"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/team"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/template"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/usage"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/vault"
 )
 
-const (
-	exitFailed   = 1
-	exitTimedOut = 124
-	// exitCoppiceFailed takes the place of exitFailed where the exit code is
-	// otherwise that of the user's command.
-	exitCoppiceFailed = 125
-	// exitSignaled plus a signal's number is how a shell reports that signal.
-	exitSignaled = 128
-
-	// relaysExit is the annotation of commands that exit as a process does.
-	relaysExit = "relays-exit"
-)
-
-// exitCode ends the program with nothing more to say.
-type exitCode int
-
-func (c exitCode) Error() string { return fmt.Sprint("exit code ", int(c)) }
-
-func rootCommand(version string, stackCommands []*cobra.Command) *cobra.Command {
+func rootCommand(version string) *cobra.Command {
 	cobra.EnableCommandSorting = false
 	root := &cobra.Command{
 		Use:   "coppice",
@@ -44,46 +45,38 @@ func rootCommand(version string, stackCommands []*cobra.Command) *cobra.Command 
 		SilenceUsage:  true,
 	}
 	root.SetVersionTemplate("{{.Version}}\n")
-	root.SetFlagErrorFunc(usageError)
+	root.SetFlagErrorFunc(command.UsageError)
 	root.PersistentFlags().String("reason", "", "why you are doing this, as `text` for the audit log")
 	group := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
-		for _, command := range commands {
-			command.GroupID = title
+		for _, cmd := range commands {
+			cmd.GroupID = title
 		}
 		root.AddCommand(commands...)
 	}
-	group("Sessions", createCommand(), lsCommand(), inspectCommand(), updateCommand(), eventsCommand(), rmCommand(),
-		pauseCommand(), resumeCommand(), suspendCommand(), restoreCommand())
-	group("Processes, files and ports", execCommand(), runCommand(), shellCommand(), psCommand(), attachCommand(), killCommand(), cpCommand(),
-		portForwardCommand())
-	group("History", snapshotCommand(), snapshotsCommand(), rollbackCommand(), undoCommand(), forkCommand(), diffCommand(), treeCommand())
-	group("Templates and agents", templateCommand(), mcpCommand(version))
-	group("Egress and secrets", policyCommand(), approvalsCommand(), secretCommand(), encryptionCommand(), presetCommand(), auditCommand())
-	group("Teams", orgCommand(), projectCommand(), userCommand(), keyCommand(), whoamiCommand(), usageCommand(), consoleCommand())
-	group("Stack", append(stackCommands, nodeCommand(), storageCommand(), vaultCommand(), versionCommand(version))...)
+	group("Sessions", session.Commands()...)
+	group("Processes, files and ports", append(process.Commands(), file.Command(), port.Command())...)
+	group("History", snapshot.Commands()...)
+	group("Templates and agents", template.Command(), mcpCommand(version))
+	group("Egress and secrets", policy.Command(), approval.Command(), secret.Command(), encryption.Command(), secret.PresetCommand(), audit.Command())
+	group("Teams", append(team.Commands(), key.Command(), key.WhoamiCommand(), usage.Command(), consoleCommand())...)
+	group("Stack", append(host.Commands(), node.Command(), storage.Command(), vault.Command(), versionCommand(version))...)
 	return root
 }
 
-// Main runs the command line, with the commands that manage a stack added to
-// it, and returns the exit code.
-func Main(version string, stackCommands []*cobra.Command) int {
-	command, err := rootCommand(version, stackCommands).ExecuteC()
+// Main runs the command line, and returns the exit code.
+func Main(version string) int {
+	defer terminal.EnableEscapes()()
+	cmd, err := rootCommand(version).ExecuteC()
 	if err == nil {
 		return 0
 	}
-	if code, ok := errors.AsType[exitCode](err); ok {
+	if code, ok := errors.AsType[command.ExitCode](err); ok {
 		return int(code)
 	}
-	warn("%v", err)
-	if _, ok := command.Annotations[relaysExit]; ok {
-		return exitCoppiceFailed
+	output.Warn("%v", err)
+	if _, ok := cmd.Annotations[command.RelaysExit]; ok {
+		return int(command.ExitCoppiceFailed)
 	}
-	return exitFailed
-}
-
-// warn tells the user something on standard error. Any part may be a guest's.
-func warn(format string, args ...any) {
-	text := regexp.MustCompile(`(rpc error: code = \w+|connection error:) desc = `).ReplaceAllString(fmt.Sprintf(format, args...), "")
-	fmt.Fprintln(os.Stderr, "coppice:", escape(strings.TrimSpace(text), "\n\t"))
+	return int(command.ExitFailed)
 }

@@ -27,7 +27,7 @@ func TestCreate(t *testing.T) {
 
 // The first backquoted part of a flag's usage is shown as the name of its value.
 func TestHelpNamesEachFlagsValueInOneWord(t *testing.T) {
-	for commands := []*cobra.Command{rootCommand("", nil)}; len(commands) > 0; commands = slices.Concat(commands[1:], commands[0].Commands()) {
+	for commands := []*cobra.Command{rootCommand("")}; len(commands) > 0; commands = slices.Concat(commands[1:], commands[0].Commands()) {
 		commands[0].Flags().VisitAll(func(flag *pflag.Flag) {
 			value, _ := pflag.UnquoteUsage(flag)
 			assert.NotContains(t, value, " ", "%s --%s", commands[0].CommandPath(), flag.Name)
@@ -89,7 +89,7 @@ func TestRemoveCarriesOnAndSaysWhatFailed(t *testing.T) {
 	assert.Equal(t, "s1", await[*coppicev1.DeleteSessionRequest](f).GetSession())
 }
 
-func TestGuestTextCannotSteerTheTerminal(t *testing.T) {
+func TestGuestTextCannotControlTheTerminal(t *testing.T) {
 	f := newFake(t)
 	for _, line := range []string{"ps s1", "ps -q s1", "ps --json s1"} {
 		stdout := f.run(line).stdout

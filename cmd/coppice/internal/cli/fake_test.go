@@ -26,17 +26,17 @@ const (
 	hostile = "\x1b[2J\u009b\r"
 )
 
-// TestMain lets the test binary stand in for the command line, so that tests
-// meet real signals, pipes and exit codes.
+// TestMain lets the test binary act as the command line, so that the tests use real signals,
+// pipes and exit codes.
 func TestMain(m *testing.M) {
 	if os.Getenv(asCLI) != "" {
-		os.Exit(Main("1.2.3", nil))
+		os.Exit(Main("1.2.3"))
 	}
 	os.Exit(m.Run())
 }
 
-// fake is a server that keeps every session's files in home, and plays the
-// process that a command's first word names.
+// fake is a server that keeps every session's files in home. The first word of a command selects
+// how its process behaves.
 type fake struct {
 	coppicev1.UnimplementedSessionServiceServer
 	coppicev1.UnimplementedProcessServiceServer
@@ -86,9 +86,9 @@ func await[Request proto.Message](f *fake) Request {
 func (f *fake) command(line string) *exec.Cmd {
 	self, err := os.Executable()
 	require.NoError(f.t, err)
-	command := exec.CommandContext(f.t.Context(), self, strings.Fields(line)...)
-	command.Env, command.Dir = []string{asCLI + "=1", "COPPICE_ADDR=" + f.addr, "COPPICE_API_KEY=key", "GORACE=atexit_sleep_ms=0"}, f.cwd
-	return command
+	cmd := exec.CommandContext(f.t.Context(), self, strings.Fields(line)...)
+	cmd.Env, cmd.Dir = []string{asCLI + "=1", "COPPICE_ADDR=" + f.addr, "COPPICE_API_KEY=key", "GORACE=atexit_sleep_ms=0"}, f.cwd
+	return cmd
 }
 
 type outcome struct {
@@ -98,28 +98,28 @@ type outcome struct {
 
 func (f *fake) run(line string) outcome {
 	var stdout, stderr bytes.Buffer
-	command := f.command(line)
-	command.Stdin, command.Stdout, command.Stderr = strings.NewReader("input"), &stdout, &stderr
-	require.NoError(f.t, command.Start())
-	return outcome{wait(command), stdout.String(), stderr.String()}
+	cmd := f.command(line)
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader("input"), &stdout, &stderr
+	require.NoError(f.t, cmd.Start())
+	return outcome{wait(cmd), stdout.String(), stderr.String()}
 }
 
-func wait(command *exec.Cmd) int {
-	_ = command.Wait()
-	return command.ProcessState.ExitCode()
+func wait(cmd *exec.Cmd) int {
+	_ = cmd.Wait()
+	return cmd.ProcessState.ExitCode()
 }
 
-var session = &coppicev1.Session{Id: "s1", State: coppicev1.SessionState_SESSION_STATE_ROLLING_BACK, Size: &coppicev1.Size{MemoryBytes: 1 << 33}}
+var fakeSession = &coppicev1.Session{Id: "s1", State: coppicev1.SessionState_SESSION_STATE_ROLLING_BACK, Size: &coppicev1.Size{MemoryBytes: 1 << 33}}
 
 func (f *fake) CreateSession(_ context.Context, r *coppicev1.CreateSessionRequest) (*coppicev1.CreateSessionResponse, error) {
 	if r.GetName() == "slow" {
 		<-f.mayProceed
 	}
-	return &coppicev1.CreateSessionResponse{Session: session}, nil
+	return &coppicev1.CreateSessionResponse{Session: fakeSession}, nil
 }
 
 func (f *fake) ListSessions(context.Context, *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
-	return &coppicev1.ListSessionsResponse{Sessions: []*coppicev1.Session{session}}, nil
+	return &coppicev1.ListSessionsResponse{Sessions: []*coppicev1.Session{fakeSession}}, nil
 }
 
 func (f *fake) DeleteSession(_ context.Context, r *coppicev1.DeleteSessionRequest) (*coppicev1.DeleteSessionResponse, error) {
@@ -130,7 +130,7 @@ func (f *fake) DeleteSession(_ context.Context, r *coppicev1.DeleteSessionReques
 }
 
 func (f *fake) RollbackSession(context.Context, *coppicev1.RollbackSessionRequest) (*coppicev1.RollbackSessionResponse, error) {
-	return &coppicev1.RollbackSessionResponse{Session: session, UndoSnapshotId: "u1", ProcessesRestarted: true}, nil
+	return &coppicev1.RollbackSessionResponse{Session: fakeSession, UndoSnapshotId: "u1", ProcessesRestarted: true}, nil
 }
 
 func (f *fake) ListProcesses(context.Context, *coppicev1.ListProcessesRequest) (*coppicev1.ListProcessesResponse, error) {
@@ -214,7 +214,7 @@ func (f *fake) ReadFile(r *coppicev1.ReadFileRequest, stream coppicev1.FileServi
 	return stream.Context().Err()
 }
 
-// WriteFile takes only what fits one request.
+// WriteFile supports only uploads that fit in one request.
 func (f *fake) WriteFile(stream coppicev1.FileService_WriteFileServer) error {
 	r, err := stream.Recv()
 	if err != nil {

@@ -8,12 +8,13 @@ import (
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/client/agenttools"
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/command"
 )
 
 func mcpCommand(version string) *cobra.Command {
 	return &cobra.Command{
-		Use: "mcp", Short: "Offer sessions to an agent, as an MCP server on standard input and output", Args: arguments(0, 0),
-		RunE: connected(func(ctx context.Context, c *client.Client, _ []string) error {
+		Use: "mcp", Short: "Offer sessions to an agent, as an MCP server on standard input and output", Args: command.Args(0, 0),
+		RunE: command.Connected(func(ctx context.Context, c *client.Client, _ []string) error {
 			return agenttools.NewServer(c, version, nil).Run(ctx, &mcp.StdioTransport{})
 		}),
 	}

@@ -14,15 +14,16 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/input"
 	"github.com/coppice/coppice/internal/textfile/textfiletest"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 // setSecret returns what `secret set T` sent. The fake does not implement the call.
 func setSecret(f *fake, flags, stdin string) *coppicev1.SetSecretRequest {
-	command := f.command("secret set T " + flags)
-	command.Stdin = strings.NewReader(stdin)
-	output, _ := command.CombinedOutput()
+	cmd := f.command("secret set T " + flags)
+	cmd.Stdin = strings.NewReader(stdin)
+	output, _ := cmd.CombinedOutput()
 	require.Contains(f.t, string(output), "not implemented")
 	return await[*coppicev1.SetSecretRequest](f)
 }
@@ -73,15 +74,15 @@ func TestBadSecretUsageSendsNothing(t *testing.T) {
 	assert.Empty(t, f.requests)
 }
 
-func TestAValueSavedOnWindowsIsTheCleanOne(t *testing.T) {
-	f, longest := newFake(t), "\u00e9\n"+strings.Repeat("x", maxValue-3)
+func TestASecretSavedOnWindowsIsRead(t *testing.T) {
+	f, longest := newFake(t), "\u00e9\n"+strings.Repeat("x", input.MaxSecret-3)
 	for how, saved := range textfiletest.OnWindows(longest + "\n") {
 		assert.Equal(t, longest, string(setSecret(f, "--host a.test --query key", string(saved)).GetValue()), how)
 	}
 	for how, saved := range textfiletest.OnWindows(longest + "x") {
-		command := f.command("secret set T --host a.test --query key")
-		command.Stdin = bytes.NewReader(saved)
-		output, _ := command.CombinedOutput()
+		cmd := f.command("secret set T --host a.test --query key")
+		cmd.Stdin = bytes.NewReader(saved)
+		output, _ := cmd.CombinedOutput()
 		assert.Contains(t, string(output), "has at most", how)
 	}
 }
@@ -89,8 +90,8 @@ func TestAValueSavedOnWindowsIsTheCleanOne(t *testing.T) {
 func TestATypedSecretIsNotEchoed(t *testing.T) {
 	f := newFake(t)
 	for _, typed := range []string{"hunter2-hunter2\n", "hunter2\x03"} {
-		command := f.command("secret set T --host a.test")
-		terminal, err := pty.Start(command)
+		cmd := f.command("secret set T --host a.test")
+		terminal, err := pty.Start(cmd)
 		require.NoError(t, err)
 		defer terminal.Close()
 		echoes := func() bool {
@@ -101,7 +102,7 @@ func TestATypedSecretIsNotEchoed(t *testing.T) {
 		_, err = terminal.WriteString(typed)
 		require.NoError(t, err)
 		shown, _ := io.ReadAll(terminal) // it ends with an error when the command does
-		wait(command)
+		wait(cmd)
 		assert.Contains(t, string(shown), "Value of T")
 		assert.NotContains(t, string(shown), "hunter2")
 		assert.True(t, echoes())

@@ -12,112 +12,116 @@ import (
 	"github.com/google/renameio/v2"
 
 	"github.com/coppice/coppice/internal/apikey"
-	"github.com/coppice/coppice/internal/config"
 )
 
 const (
-	// formatVersion is that of stack.json, and of the data directory's layout.
+	// formatVersion is the version of stack.json and of the data directory's layout.
 	formatVersion = 1
 
-	// Each stack draws a block of user and group ids from a range that neither
-	// distributions, systemd nor container runtimes hand out. No account is made.
+	// Each stack picks a random block of user and group ids from a range that distributions,
+	// systemd and container runtimes do not use. No accounts are created.
 	lowestID = 0x7000_0000
 	idRange  = 0x0ff0_0000
 	idBlock  = 64
 )
 
-// identity is what a stack draws once and keeps, in stack.json.
-type identity struct {
+// MaxFirstID keeps a whole block of ids within a signed 32-bit number, as container engines
+// require.
+const MaxFirstID = 1<<31 - idBlock
+
+// Identity is the content of stack.json: the ids and keys that a stack generates once.
+type Identity struct {
 	Version int    `json:"version"`
 	FirstID int    `json:"first_id"`
 	APIKey  string `json:"api_key"`
-	// PlatformKey is that of the edge and of these commands, which an admin cannot revoke.
+	// PlatformKey is used by the edge and the host commands. An admin cannot revoke it.
 	PlatformKey string `json:"platform_key"`
 	// Member is set on a host that has joined a fleet, or tried to.
-	Member *member `json:"member,omitempty"`
+	Member *Member `json:"member,omitempty"`
 }
 
-func (i identity) user(v *service) int {
-	if v == node {
+// Member records a node's enrolment in a fleet.
+type Member struct {
+	Node      string `json:"node"`
+	Enrolment string `json:"enrolment"`
+	// OffersBase is set if the fleet had no base template when the node joined, so that this
+	// node builds it.
+	OffersBase bool `json:"offers_base"`
+}
+
+// User is the id of the user that the service runs as.
+func (i Identity) User(v *Service) int {
+	if v == Node {
 		return 0
 	}
 	return i.FirstID + int(v.number)
 }
 
-func (i identity) group(v *service) int {
-	if v == node {
+// Group is the id of the service's primary group.
+func (i Identity) Group(v *Service) int {
+	if v == Node {
 		// The snapshotter reads the files that the node makes.
-		v = snapshotter
+		v = Snapshotter
 	}
 	return i.FirstID + int(v.number)
 }
 
-// callers is the group of the services that may reach v's socket.
-func (i identity) callers(v *service) int { return i.FirstID + idBlock/2 + int(v.number) }
+// SocketGroup is the id of the group whose members may connect to the service's socket.
+func (i Identity) SocketGroup(v *Service) int { return i.FirstID + idBlock/2 + int(v.number) }
 
-func (s *stack) readIdentity() (identity, error) {
-	text, err := os.ReadFile(s.data("stack.json"))
-	if err != nil {
-		return identity{}, err
-	}
-	return parseIdentity(text, s.data("stack.json"))
+// OwnedBy is the ownership of a file that belongs to the service.
+func (i Identity) OwnedBy(v *Service, mode os.FileMode) Owner {
+	return Owner{User: i.User(v), Group: i.Group(v), Mode: mode}
 }
 
-func parseIdentity(text []byte, source string) (ids identity, _ error) {
+// ReadableBy is the ownership of a file that root writes and only the service can read.
+func (i Identity) ReadableBy(v *Service) Owner { return Owner{Group: i.Group(v), Mode: 0o640} }
+
+// ReadIdentity reads stack.json.
+func (s *Stack) ReadIdentity() (Identity, error) {
+	text, err := os.ReadFile(s.DataPath("stack.json"))
+	if err != nil {
+		return Identity{}, err
+	}
+	return ParseIdentity(text, s.DataPath("stack.json"))
+}
+
+// ParseIdentity parses the content of a stack.json. source names it in errors.
+func ParseIdentity(text []byte, source string) (ids Identity, _ error) {
 	err := json.Unmarshal(text, &ids)
 	if ids.Version > formatVersion {
 		return ids, fmt.Errorf("%s has format %d, and this Coppice reads up to %d: upgrade Coppice", source, ids.Version, formatVersion)
 	}
-	if err != nil || ids.FirstID <= 0 || ids.FirstID > maxFirstID || ids.APIKey == "" || ids.PlatformKey == "" {
-		return ids, fmt.Errorf("%s is damaged: put it back from a backup", source)
+	if err != nil || ids.FirstID <= 0 || ids.FirstID > MaxFirstID || ids.APIKey == "" || ids.PlatformKey == "" {
+		return ids, fmt.Errorf("%s is damaged: restore it from a backup", source)
 	}
 	return ids, nil
 }
 
-func (s *stack) ensureIdentity() (identity, error) {
-	ids, err := s.readIdentity()
+// EnsureIdentity reads stack.json, or creates it for a new stack. A firstID of zero picks a
+// random one.
+func (s *Stack) EnsureIdentity(firstID int) (Identity, error) {
+	ids, err := s.ReadIdentity()
 	if !errors.Is(err, fs.ErrNotExist) {
 		return ids, err
 	}
-	if exists(s.data("state", snapshotter.name)) {
-		return ids, fmt.Errorf("%s is missing, and says who owns the rest: put it back from a backup", s.data("stack.json"))
+	if Exists(s.DataPath("state", Snapshotter.Name)) {
+		return ids, fmt.Errorf("%s is missing, and it records which users own the other files: restore it from a backup", s.DataPath("stack.json"))
 	}
-	ids = identity{
+	ids = Identity{
 		Version:     formatVersion,
-		FirstID:     cmp.Or(s.firstID, lowestID+idBlock*mathrand.IntN(idRange/idBlock)),
+		FirstID:     cmp.Or(firstID, lowestID+idBlock*mathrand.IntN(idRange/idBlock)),
 		APIKey:      apikey.New(),
 		PlatformKey: apikey.New(),
 	}
-	return ids, s.writeIdentity(ids)
+	return ids, s.WriteIdentity(ids)
 }
 
-// adoptKeys takes the keys that the settings name in place of those drawn, so that
-// control hosts can have the same.
-func (s *stack) adoptKeys(ids *identity, conf config.Scheduler) (err error) {
-	drawn := *ids
-	if conf.BootstrapKeyFile != "" {
-		if ids.APIKey, err = apikey.Read(conf.BootstrapKeyFile); err != nil {
-			return fmt.Errorf("scheduler.bootstrap_key_file: %w", err)
-		}
-	}
-	if conf.PlatformKeyFile != "" {
-		if ids.PlatformKey, err = apikey.Read(conf.PlatformKeyFile); err != nil {
-			return fmt.Errorf("scheduler.platform_key_file: %w", err)
-		}
-	}
-	if ids.APIKey == ids.PlatformKey {
-		return errors.New("scheduler.bootstrap_key_file and platform_key_file must hold different keys")
-	}
-	if *ids == drawn {
-		return nil
-	}
-	return s.writeIdentity(*ids)
-}
-
-func (s *stack) writeIdentity(ids identity) error {
+// WriteIdentity replaces stack.json.
+func (s *Stack) WriteIdentity(ids Identity) error {
 	text, err := json.Marshal(ids)
 	if err != nil {
 		return err
 	}
-	return renameio.WriteFile(s.data("stack.json"), text, 0o600)
+	return renameio.WriteFile(s.DataPath("stack.json"), text, 0o600)
 }

@@ -1,132 +1,103 @@
 package stack
 
 import (
-	"bufio"
-	"context"
 	"net"
-	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
-	"time"
 
-	"github.com/coppice/coppice/cmd/coppice/internal/stack/supervisor"
 	"github.com/coppice/coppice/internal/config"
-	"github.com/coppice/coppice/internal/pluginhost"
 )
 
-// service is one process of a stack.
-type service struct {
-	name string
-	// number picks the service's user and its socket's group. It owns files, so it
-	// never changes.
+// CertificateFile is the name of a service's fleet certificate in its state directory.
+const CertificateFile = "identity.pem"
+
+// Service is one of the processes of a stack.
+type Service struct {
+	Name string
+	// number determines the service's user id and its socket's group id. It must never change,
+	// because stored files are owned by those ids.
 	number uint32
 }
 
+// The services.
 var (
-	redis       = &service{name: "redis", number: 0}
-	credentials = &service{name: "credentials", number: 1}
-	snapshotter = &service{name: "snapshotter", number: 2}
-	scheduler   = &service{name: "scheduler", number: 3}
-	gateway     = &service{name: "gateway", number: 5}
-	edge        = &service{name: "edge", number: 6}
-	node        = &service{name: "node", number: 4}
+	Redis       = &Service{Name: "redis", number: 0}
+	Credentials = &Service{Name: "credentials", number: 1}
+	Snapshotter = &Service{Name: "snapshotter", number: 2}
+	Scheduler   = &Service{Name: "scheduler", number: 3}
+	Gateway     = &Service{Name: "gateway", number: 5}
+	Edge        = &Service{Name: "edge", number: 6}
+	Node        = &Service{Name: "node", number: 4}
 
-	// calls names whose sockets each service may reach. The node is root, and reaches all.
-	calls = map[*service][]*service{
-		credentials: {redis, snapshotter},
-		snapshotter: {credentials, scheduler, node},
-		scheduler:   {redis, credentials, snapshotter, node},
-		gateway:     {credentials},
+	// calls lists the services whose sockets each service may connect to. The node runs as root,
+	// and can connect to all of them.
+	calls = map[*Service][]*Service{
+		Credentials: {Redis, Snapshotter},
+		Snapshotter: {Credentials, Scheduler, Node},
+		Scheduler:   {Redis, Credentials, Snapshotter, Node},
+		Gateway:     {Credentials},
 	}
 
-	// services is in the order of starting. A new one also needs its addresses in wire.
-	services = []*service{redis, credentials, snapshotter, gateway, edge, scheduler, node}
+	// Services is in start order. A new service also needs its addresses set in hostsetup.
+	Services = []*Service{Redis, Credentials, Snapshotter, Gateway, Edge, Scheduler, Node}
 )
 
-// servicesOf lists the services that a stack with these settings runs.
-func (s *stack) servicesOf(conf config.Config) []*service {
-	return slices.DeleteFunc(slices.Clone(services), func(v *service) bool { return !s.runs(conf, v) })
+// MayCall reports whether the service's user is allowed to connect to other's socket.
+func (v *Service) MayCall(other *Service) bool { return slices.Contains(calls[v], other) }
+
+// Program is the file name of the service's program.
+func (v *Service) Program() string { return "coppice-" + v.Name }
+
+// ServicesFor lists the services that the stack runs with these settings.
+func (s *Stack) ServicesFor(conf config.Config) []*Service {
+	return slices.DeleteFunc(slices.Clone(Services), func(v *Service) bool { return !s.Runs(conf, v) })
 }
 
-func (s *stack) runs(conf config.Config, v *service) bool {
+// Runs reports whether the stack runs a service with these settings.
+func (s *Stack) Runs(conf config.Config, v *Service) bool {
 	switch v {
-	case node, gateway:
+	case Node, Gateway:
 		return conf.Fleet.Listen == ""
-	case scheduler, credentials, edge:
+	case Scheduler, Credentials, Edge:
 		return !conf.Fleet.Joined()
-	case redis:
-		return !conf.Fleet.Joined() && (conf.Redis.URL == "" || conf.Redis.URL == s.ownRedis())
+	case Redis:
+		return !conf.Fleet.Joined() && (conf.Redis.URL == "" || conf.Redis.URL == s.OwnRedisURL())
 	default:
 		return true
 	}
 }
 
-func (s *stack) ownRedis() string { return "unix://" + s.socket(redis) }
+// OwnRedisURL is the URL of the Redis that the stack runs unless it is given another.
+func (s *Stack) OwnRedisURL() string { return "unix://" + s.Socket(Redis) }
 
-func (v *service) executable() string { return "coppice-" + v.name }
+// Socket is the path of the service's Unix socket.
+func (s *Stack) Socket(v *Service) string { return s.RuntimePath("sock", v.Name, "rpc.sock") }
 
-func (s *stack) socket(v *service) string  { return s.runtime("sock", v.name, "rpc.sock") }
-func (s *stack) address(v *service) string { return "unix:" + s.socket(v) }
+// Address is that socket as a gRPC address.
+func (s *Stack) Address(v *Service) string { return "unix:" + s.Socket(v) }
 
-// stateDir is the service's own, and lasts.
-func (s *stack) stateDir(v *service) string { return s.runtime("state", v.name) }
-
-// private is a file that only the service can read.
-func (s *stack) private(v *service, name string) string { return s.runtime("private", v.name, name) }
-
-// installed is where one of Coppice's programs is.
-func (s *stack) installed(name string) string { return filepath.Join(filepath.Dir(s.self), name) }
-
-func (s *stack) program(v *service, ids identity, conf config.Config) supervisor.Program {
-	program := supervisor.Program{
-		Name:    v.name,
-		Args:    []string{s.runtime("bin", v.executable()), "--config", s.private(v, "config.yaml")},
-		Env:     []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=" + s.private(v, "tmp")},
-		User:    &syscall.Credential{Uid: uint32(ids.user(v)), Gid: uint32(ids.group(v))},
-		Serving: func() bool { return answers("unix", s.socket(v), "", "") },
-	}
-	for _, callee := range calls[v] {
-		program.User.Groups = append(program.User.Groups, uint32(ids.callers(callee)))
-	}
-	switch v {
-	case redis:
-		program.Args = []string{
-			"redis-server", "--port", "0", "--unixsocket", s.socket(v), "--unixsocketperm", "666", "--dir", s.stateDir(v),
-			"--appendonly", "yes", "--appendfsync", "always", "--save", "", "--maxmemory-policy", "noeviction",
-		}
-		// Redis listens, and refuses commands, while it loads its data.
-		program.Serving = func() bool { return answers("unix", s.socket(v), "PING\r\n", "+PONG\r\n") }
-	case credentials:
-		program.Prepare = func(ctx context.Context) error { return s.loadRestoredKeys(ctx, conf) }
-	case snapshotter:
-		program.Env = append(program.Env, pluginhost.AWSEnv()...)
-	case scheduler:
-		if conf.Fleet.Listen != "" {
-			// It has no socket then, and nothing starts after it.
-			program.Serving = func() bool { return true }
-		}
-	case edge:
-		program.Serving = func() bool { return answers("tcp", conf.Edge.Listen, "", "") }
-	case node:
-		program.Args[0] = s.installed(v.executable())
-	}
-	return program
+// MetricsSocket is where a supervised service serves its metrics, for the supervisor to merge.
+func (s *Stack) MetricsSocket(v *Service) string {
+	return s.RuntimePath("sock", v.Name, "metrics.sock")
 }
 
-// answers reports whether a socket takes a connection and, given a question,
-// replies with that line.
-func answers(network, socket, question, answer string) bool {
-	conn, err := net.DialTimeout(network, socket, time.Second)
-	if err != nil {
-		return false
+// StateDir is the service's persistent directory.
+func (s *Stack) StateDir(v *Service) string { return s.RuntimePath("state", v.Name) }
+
+// PrivatePath returns a path in a directory that only the service can read.
+func (s *Stack) PrivatePath(v *Service, name string) string {
+	return s.RuntimePath("private", v.Name, name)
+}
+
+// InstalledPath returns the path of one of Coppice's programs.
+func (s *Stack) InstalledPath(name string) string {
+	return filepath.Join(filepath.Dir(s.Executable), name)
+}
+
+// LocalAddress returns the address at which this host can connect to one of its own listeners.
+func LocalAddress(address string) string {
+	if host, port, _ := net.SplitHostPort(address); host == "" || net.ParseIP(host).IsUnspecified() {
+		return net.JoinHostPort("127.0.0.1", port)
 	}
-	defer conn.Close()
-	if question == "" {
-		return true
-	}
-	_ = conn.SetDeadline(time.Now().Add(time.Second))
-	_, _ = conn.Write([]byte(question))
-	line, _ := bufio.NewReader(conn).ReadString('\n')
-	return line == answer
+	return address
 }

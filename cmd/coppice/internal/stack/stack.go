@@ -1,3 +1,8 @@
+// Package stack describes the Coppice installation in one data directory: where its files and
+// sockets are, which services it has and which users they run as. It starts nothing. The
+// packages that set a stack up, run it and back it up all build on this one.
+//
+// docs/one-machine.md describes the files.
 package stack
 
 import (
@@ -19,23 +24,22 @@ import (
 // runtimeRoot holds every stack's runtime directory.
 const runtimeRoot = "/run/coppice"
 
-// stack is the services of one data directory.
-type stack struct {
-	// dataDir holds all that lasts. It may be long, or closed to other users.
-	dataDir string
-	// runtimeDir shows the services what they need under short, open paths. It is
-	// there from up until down.
-	runtimeDir string
-	// self is this program, with the others beside it.
-	self string
-	// firstID and apiAddress are set only by the flags of `service prepare`.
-	firstID    int
-	apiAddress string
-
-	stdout, stderr io.Writer
+// Stack is the set of services that run from one data directory.
+type Stack struct {
+	// DataDir holds everything that must survive a reboot. Its path may be long, or closed to
+	// other users.
+	DataDir string
+	// RuntimeDir gives the services short paths that their users can reach. It exists from
+	// `up` until `down`.
+	RuntimeDir string
+	// Executable is this program. Coppice's other programs are in the same directory.
+	Executable string
+	// Log receives progress messages.
+	Log io.Writer
 }
 
-func open(dataDir string, stdout, stderr io.Writer) (*stack, error) {
+// Open returns the stack in dataDir, which need not exist yet.
+func Open(dataDir string, log io.Writer) (*Stack, error) {
 	if dataDir == "" {
 		return nil, errors.New("--data-dir must not be empty")
 	}
@@ -56,10 +60,10 @@ func open(dataDir string, stdout, stderr io.Writer) (*stack, error) {
 	}
 	sum := sha256.Sum256([]byte(dataDir))
 	runtimeDir := filepath.Join(root, fmt.Sprintf("%x", sum[:5]))
-	return &stack{dataDir: dataDir, runtimeDir: runtimeDir, self: self, stdout: stdout, stderr: stderr}, nil
+	return &Stack{DataDir: dataDir, RuntimeDir: runtimeDir, Executable: self, Log: log}, nil
 }
 
-// realPath gives a path one spelling, whether or not it exists yet.
+// realPath makes a path absolute and resolves its links, whether or not it exists yet.
 func realPath(path string) (string, error) {
 	path, err := filepath.Abs(path)
 	if err != nil {
@@ -73,41 +77,49 @@ func realPath(path string) (string, error) {
 	return resolved, err
 }
 
-func (s *stack) data(path ...string) string {
-	return filepath.Join(s.dataDir, filepath.Join(path...))
+// DataPath returns a path in the data directory.
+func (s *Stack) DataPath(path ...string) string {
+	return filepath.Join(s.DataDir, filepath.Join(path...))
 }
 
-func (s *stack) runtime(path ...string) string {
-	return filepath.Join(s.runtimeDir, filepath.Join(path...))
+// RuntimePath returns a path in the runtime directory.
+func (s *Stack) RuntimePath(path ...string) string {
+	return filepath.Join(s.RuntimeDir, filepath.Join(path...))
 }
 
-func (s *stack) volume() volume.Volume {
-	return volume.Volume{DataDir: s.dataDir, Mountpoint: s.runtime("volume")}
+// Volume returns the btrfs volume of the stack's node.
+func (s *Stack) Volume() volume.Volume {
+	return volume.Volume{DataDir: s.DataDir, Mountpoint: s.RuntimePath("volume")}
 }
 
-// startedMark is there from just before the node first starts until its sandboxes
+// StartedMarker is a file that exists from just before the node first starts until its sandboxes
 // have been destroyed.
-func (s *stack) startedMark() string { return s.runtime("started") }
+func (s *Stack) StartedMarker() string { return s.RuntimePath("started") }
 
-// mayHaveSandboxes tells a stack whose supervisor died from what a reboot left.
-func (s *stack) mayHaveSandboxes() bool {
-	return exists(s.startedMark()) && mounts.At(s.volume().Mountpoint)
+// RestoreMarker is a file that exists until a restore from a backup has finished.
+func (s *Stack) RestoreMarker() string { return s.DataPath("restoring") }
+
+// MayHaveSandboxes reports whether sandboxes may be running, as they are after the supervisor
+// has died. It is false for what a reboot leaves behind, because the volume is then not mounted.
+func (s *Stack) MayHaveSandboxes() bool {
+	return Exists(s.StartedMarker()) && mounts.At(s.Volume().Mountpoint)
 }
 
-// effective is the configuration of the last `up`.
-func (s *stack) effective() (config.Config, error) {
+// Config returns the configuration that the stack was last prepared with.
+func (s *Stack) Config() (config.Config, error) {
 	conf := config.Default()
-	err := conf.Load(s.data("run", "config.yaml"))
+	err := conf.Load(s.DataPath("run", "config.yaml"))
 	return conf, err
 }
 
-// connect calls with the platform's key, which reaches every organisation's sessions.
-func (s *stack) connect(retryFor time.Duration) (*client.Client, error) {
-	access, err := client.StackConfig(s.dataDir)
+// Connect returns an API client with the platform key, which has access to every organisation's
+// sessions.
+func (s *Stack) Connect(retryFor time.Duration) (*client.Client, error) {
+	access, err := client.StackConfig(s.DataDir)
 	if err != nil {
 		return nil, err
 	}
-	ids, err := s.readIdentity()
+	ids, err := s.ReadIdentity()
 	if err != nil {
 		return nil, err
 	}
@@ -115,12 +127,15 @@ func (s *stack) connect(retryFor time.Duration) (*client.Client, error) {
 	return client.New(access)
 }
 
-// say reports progress.
-func (s *stack) say(format string, args ...any) {
-	fmt.Fprintf(s.stderr, format+"\n", args...)
+// Logf prints a line of progress.
+func (s *Stack) Logf(format string, args ...any) {
+	fmt.Fprintf(s.Log, format+"\n", args...)
 }
 
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
+// RequireRoot fails unless this process runs as root.
+func RequireRoot() error {
+	if os.Geteuid() != 0 {
+		return errors.New("this needs root, to mount disks and make namespaces and control groups: run it with sudo")
+	}
+	return nil
 }

@@ -22,7 +22,7 @@ func At(path string) bool {
 	return mounted
 }
 
-// Bind shows a file or directory at target, which is made if it is missing.
+// Bind bind-mounts a file or directory on target, which it creates if necessary.
 func Bind(source, target string) error {
 	info, err := os.Stat(source)
 	if err != nil {
@@ -73,6 +73,6 @@ func unmount(path string) error {
 			return err
 		}
 	}
-	// Whoever has a shell open in there keeps the filesystem until they leave.
+	// Detach it lazily. A process that still uses the filesystem keeps it until it exits.
 	return unix.Unmount(path, unix.UMOUNT_NOFOLLOW|unix.MNT_DETACH)
 }

@@ -38,8 +38,8 @@ func (v Volume) dir() string  { return filepath.Join(v.DataDir, "volume") }
 // Exists reports whether the volume has been made.
 func (v Volume) Exists() bool { return exists(v.file()) || exists(v.dir()) }
 
-// Mount makes the volume if need be, and mounts it unless it is mounted. A volume
-// in a file grows to size. A new one of size zero gets most of the free space.
+// Mount creates the volume if necessary, and mounts it unless it is mounted. A volume in a
+// file grows to size. If size is zero, a new one gets 80% of the free space.
 func (v Volume) Mount(size int64) error {
 	var host unix.Statfs_t
 	if err := unix.Statfs(v.DataDir, &host); err != nil {
@@ -54,7 +54,7 @@ func (v Volume) Mount(size int64) error {
 			return fmt.Errorf("%s was made on btrfs and is no longer on it: move the data directory back", v.dir())
 		}
 		if size == 0 {
-			// Were the host to fill up first, btrfs would see I/O errors and turn read-only.
+			// If the host's disk filled up first, btrfs would see I/O errors and turn read-only.
 			size = int64(host.Bavail) * host.Bsize / 10 * 8
 		}
 		if err := v.format(size); err != nil {
@@ -72,9 +72,9 @@ func (v Volume) Mount(size int64) error {
 	return v.grow(size)
 }
 
-// makeRoomForMetadata moves it from the 8 MiB that mkfs gives it to a chunk of full size. btrfs
-// drops a spare chunk that is still empty, so data could take all the rest, and files
-// could then not be made even after the data was deleted.
+// makeRoomForMetadata moves the metadata from the 8 MiB chunk that mkfs allocates to a chunk of
+// full size. btrfs frees a spare chunk while it is empty, so without this, data could take all
+// the remaining space, and creating files would fail even after that data was deleted.
 func (v Volume) makeRoomForMetadata() error {
 	return run("btrfs", "balance", "start", "-m", v.Mountpoint)
 }
@@ -132,7 +132,7 @@ func (v Volume) Grow(size int64) error {
 	return v.grow(size)
 }
 
-// grow also finishes one that was cut off.
+// grow also completes an earlier resize that was interrupted.
 func (v Volume) grow(size int64) error {
 	info, err := os.Stat(v.file())
 	if err != nil || size < info.Size() {
