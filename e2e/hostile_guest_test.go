@@ -20,7 +20,7 @@ func TestPromise11AForkBombThatNeverRests(t *testing.T) {
 	besideANeighbour(shared(t), nil, func(s session) {
 		s.start(&v1.Command{Args: []string{"perl", "-e", "$end = time + 120; fork while time < $end"}})
 		s.eventually(func(c *assert.CollectT) {
-			assert.ErrorContains(c, errorOf(s.Start(s.ctx, s.id, bash("true"))), "as many processes as it may")
+			assert.ErrorContains(c, errorOf(s.Start(s.ctx, s.id, bash("true"))), "reached its process limit")
 		})
 	})
 }

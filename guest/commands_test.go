@@ -44,7 +44,7 @@ func testBadCommands(t *testing.T, s *sandbox) {
 	for _, bad := range []struct {
 		command *coppicev1.Command
 		code    codes.Code
-		says    string
+		want    string
 	}{
 		{&coppicev1.Command{Args: []string{"nope"}}, codes.InvalidArgument, `"nope"`},
 		{&coppicev1.Command{Args: []string{"./crlf"}}, codes.InvalidArgument, "CRLF"},
@@ -58,7 +58,7 @@ func testBadCommands(t *testing.T, s *sandbox) {
 	} {
 		_, err := s.StartProcess(s.ctx, &guestv1.StartProcessRequest{Id: newID(), Command: bad.command})
 		assert.Equal(t, bad.code, status.Code(err), "%v", err)
-		assert.ErrorContains(t, err, bad.says)
+		assert.ErrorContains(t, err, bad.want)
 	}
 	_, err := s.GetProcess(s.ctx, &guestv1.GetProcessRequest{Id: "nope"})
 	s.requireCode(codes.NotFound, err)
@@ -127,7 +127,7 @@ func testTrees(t *testing.T, s *sandbox) {
 }
 
 func testLateOutput(t *testing.T, s *sandbox) {
-	// The tee has more left to write than a pipe holds when the shell exits.
+	// When the shell exits, tee still has more to write than a pipe holds.
 	assert.Len(t, strings.Fields(s.sh("exec > >(tee log) 2>&1; seq 200000")), 200000)
 
 	for _, terminal := range []*coppicev1.TerminalSize{nil, {}} {
@@ -175,7 +175,8 @@ func testOutput(t *testing.T, s *sandbox) {
 	assert.Equal(t, []string{id, "once"}, []string{first.GetProcesses()[0].GetId(), rest.GetProcesses()[0].GetId()})
 }
 
-// testCheckpoint cuts a stream while the writer is held and the windows are full.
+// testCheckpoint interrupts a stream while the writer is blocked and the flow-control windows are
+// full.
 func testCheckpoint(t *testing.T, s *sandbox) {
 	stream, err := s.ReadOutput(s.ctx, &guestv1.ReadOutputRequest{Id: "big", Start: shell("head -c 16M /dev/urandom | tee copy")})
 	require.NoError(t, err)

@@ -64,14 +64,14 @@ func testPendingWork(t *testing.T, s *sandbox) {
 			command.Terminal = &coppicev1.TerminalSize{}
 		}
 		id := s.spawn(command)
-		// A program that is still starting is running. Once it has settled, the answer must
-		// stay the same, although each look interrupts its system calls.
+		// A program that is still starting counts as running. Once it has settled, the result must
+		// not change, even though each check interrupts its system calls.
 		var found *guestv1.FindPendingWorkResponse
 		settled := func() bool {
 			found = s.pendingWork()
 			return found.GetReason() != coppicev1.AwakeReason_AWAKE_REASON_PROCESS
 		}
-		s.until(c.script+" settles", settled) // This look may have begun before a server listened.
+		s.until(c.script+" settles", settled) // This check may have begun before a server listened.
 		for range 2 {
 			s.until(c.script+" settles", settled)
 			assert.Equal(t, c.want, found.GetReason(), "%s\n%v", c.script, found)
@@ -85,7 +85,7 @@ func testPendingWork(t *testing.T, s *sandbox) {
 		})
 	}
 
-	// A job that is mostly between processes is never taken for an idle one.
+	// A job that runs many short processes must never count as idle.
 	id := s.spawn(shell("while :; do sleep 0.01; done"))
 	for range 20 {
 		assert.NotEqual(t, noWork, s.pendingWork().GetReason())

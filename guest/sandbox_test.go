@@ -30,7 +30,7 @@ import (
 const (
 	guestMemory    = 256 << 20
 	guestProcesses = 64
-	patience       = 3 * time.Minute
+	testTimeout    = 3 * time.Minute
 )
 
 // host runs the built daemon in real gVisor sandboxes, as a node would.
@@ -77,7 +77,7 @@ type sandbox struct {
 
 // start boots a clone of image, or restores checkpoint on it, and binds it.
 func (h *host) start(t testing.TB, image, checkpoint string) *sandbox {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testTimeout)
 	t.Cleanup(cancel)
 	s := &sandbox{host: h, t: t, ctx: ctx, id: newID(), disk: h.clone(t, image)}
 	cgroupDirs, err := h.cgroups.Create(s.id, cgroup.Limits{CPUs: 2, MemoryBytes: guestMemory + 256<<20, Processes: 4*guestProcesses + 512})

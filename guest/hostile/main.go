@@ -1,6 +1,6 @@
-// Command hostile stands in for coppice-guest in tests. It is the real daemon until it
-// is asked to describe /hostile/NAME, and from then on has the vice of that name. Every
-// flood has an end, should the host not put one to it.
+// Command hostile replaces coppice-guest in tests. It behaves like the real daemon until it is
+// asked to stat /hostile/NAME, and then misbehaves in the way with that name. Every flood is
+// finite, in case the host fails to stop it.
 package main
 
 import (
@@ -14,26 +14,26 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// vice is a way to misbehave. What it leaves out is done properly.
-type vice struct {
-	// begin runs once, beside all else.
+// behaviour is one way to misbehave. Calls that it does not override work normally.
+type behaviour struct {
+	// begin runs once, in the background.
 	begin func()
-	// answer replaces a call, unless it returns neither an answer nor an error.
+	// answer replaces a unary call, unless it returns nil, nil.
 	answer func(ctx context.Context, request any) (any, error)
 	// stream replaces the output of every stream.
 	stream func(grpc.ServerStream) error
 }
 
-var current atomic.Pointer[vice]
+var current atomic.Pointer[behaviour]
 
 func main() {
-	current.Store(&vice{})
+	current.Store(&behaviour{})
 	daemon.Main(grpc.ChainUnaryInterceptor(interceptCall), grpc.ChainStreamInterceptor(interceptStream))
 }
 
-func interceptCall(ctx context.Context, request any, _ *grpc.UnaryServerInfo, proper grpc.UnaryHandler) (any, error) {
+func interceptCall(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if stat, ok := request.(*guestv1.StatFileRequest); ok {
-		if next, ok := vices[strings.TrimPrefix(stat.GetLocation().GetPath(), "/hostile/")]; ok {
+		if next, ok := behaviours[strings.TrimPrefix(stat.GetLocation().GetPath(), "/hostile/")]; ok {
 			if current.Swap(next) != next && next.begin != nil {
 				go next.begin()
 			}
@@ -45,12 +45,12 @@ func interceptCall(ctx context.Context, request any, _ *grpc.UnaryServerInfo, pr
 			return reply, err
 		}
 	}
-	return proper(ctx, request)
+	return handler(ctx, request)
 }
 
-func interceptStream(service any, call grpc.ServerStream, _ *grpc.StreamServerInfo, proper grpc.StreamHandler) error {
+func interceptStream(service any, call grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 	if stream := current.Load().stream; stream != nil {
 		return stream(call)
 	}
-	return proper(service, call)
+	return handler(service, call)
 }

@@ -1,4 +1,4 @@
-// Package account knows the guest's users, and lends their rights.
+// Package account looks up the guest's users, and runs code with their permissions.
 package account
 
 import (
@@ -21,9 +21,9 @@ import (
 // maxDatabase is how much of /etc/passwd or /etc/group is read.
 const maxDatabase = 4 << 20
 
-// User is someone that work is done as.
+// User is an account that commands and file operations run as.
 type User struct {
-	// Privileged has Do keep root's capabilities.
+	// Privileged makes Do keep root's capabilities.
 	Privileged bool
 
 	Name, Home, Shell string
@@ -31,16 +31,16 @@ type User struct {
 	Groups            []uint32
 }
 
-// Database is the users and groups at one moment.
+// Database is a snapshot of the users and groups.
 type Database struct {
 	users  []user.User
 	groups []user.Group
-	// unread is set if the session lacked the resources to read a file.
-	unread error
+	// readErr is set if a file could not be read for lack of descriptors or memory.
+	readErr error
 }
 
-// Load reads /etc/passwd and /etc/group. Root is known whatever has become of
-// them, so that a broken session can be repaired.
+// Load reads /etc/passwd and /etc/group. Root always exists, even if they are damaged, so that a
+// broken session can be repaired.
 func Load() Database {
 	return load("/etc/passwd", "/etc/group")
 }
@@ -51,17 +51,17 @@ func load(passwd, group string) Database {
 	users = slices.DeleteFunc(users, func(u user.User) bool { return !isID(u.Uid) || !isID(u.Gid) })
 	groups = slices.DeleteFunc(groups, func(g user.Group) bool { return !isID(g.Gid) })
 	return Database{
-		users:  append(users, user.User{Name: "root", Home: "/root"}),
-		groups: append(groups, user.Group{Name: "root"}),
-		unread: cmp.Or(usersErr, groupsErr),
+		users:   append(users, user.User{Name: "root", Home: "/root"}),
+		groups:  append(groups, user.Group{Name: "root"}),
+		readErr: cmp.Or(usersErr, groupsErr),
 	}
 }
 
-// parse takes a missing or damaged file for one with no more entries.
+// parse treats a missing or damaged file as having no more entries.
 func parse[T any](path string, parser func(io.Reader) ([]T, error)) ([]T, error) {
 	fd, err := syscall.Open(path, syscall.O_RDONLY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
-	if fault.Exhausted(err) {
-		return nil, fault.Cannot(err, "read %s", path)
+	if fault.IsExhausted(err) {
+		return nil, fault.Wrap(err, "read %s", path)
 	}
 	if err != nil {
 		return nil, nil // Root must still be able to repair the session.
@@ -71,7 +71,7 @@ func parse[T any](path string, parser func(io.Reader) ([]T, error)) ([]T, error)
 	return entries, nil
 }
 
-// descriptor reads without waiting, where an os.File would wait for a pipe.
+// descriptor reads without blocking. An os.File would block if the path were a named pipe.
 type descriptor int
 
 func (d descriptor) Read(p []byte) (int, error) {
@@ -90,8 +90,8 @@ func (d descriptor) Read(p []byte) (int, error) {
 func (d Database) Lookup(spec string) (User, error) {
 	name, group, _ := strings.Cut(spec, ":")
 	name = cmp.Or(name, "0")
-	if root := (name == "0" || name == "root") && group == ""; d.unread != nil && !root {
-		return User{}, d.unread
+	if root := (name == "0" || name == "root") && group == ""; d.readErr != nil && !root {
+		return User{}, d.readErr
 	}
 	uid, numeric := parseID(name)
 	entry := user.User{Name: name, Uid: int(uid)}
@@ -123,7 +123,8 @@ func (d Database) Lookup(spec string) (User, error) {
 	return u, nil
 }
 
-// isID refuses the largest id, which to the kernel means "stay root".
+// isID rejects the largest id, which the kernel takes as "unchanged" and would leave the thread
+// root.
 func isID(id int) bool { return id >= 0 && id < math.MaxUint32 }
 
 func parseID(text string) (uint32, bool) {

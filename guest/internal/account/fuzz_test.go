@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Whatever the files hold, nobody gets the id that leaves root's rights in place.
+// Whatever the files contain, Lookup never returns the id that would leave a thread root.
 func FuzzLookup(f *testing.F) {
 	const passwd, group = "root:x:0:0::/root:/bin/sh\r\nann:x:1000:1000::/home/ann:\n", "staff:x:50:bob,ann\n"
 	for _, spec := range []string{"", "ann", "ann:staff", "7:8", "4294967295", "nobody"} {

@@ -1,6 +1,6 @@
-// Package awake has timers that leave out the time a sandbox spends frozen or
-// suspended. No kernel clock does so under every driver, so a timer advances in
-// steps, and a sleep of any length costs it one step at most.
+// Package awake provides timers that exclude the time that a sandbox spends paused or suspended. No
+// kernel clock does that under every driver, so a timer advances in steps, and a pause of any
+// length counts as one step at most.
 package awake
 
 import (
@@ -14,7 +14,7 @@ const (
 	maxStep = 5 * time.Second
 )
 
-// Timer calls a function once enough time has counted.
+// Timer calls a function after an amount of running time.
 type Timer struct {
 	mu      sync.Mutex
 	next    *time.Timer
@@ -26,7 +26,7 @@ func AfterFunc(d time.Duration, f func()) *Timer {
 	return AfterFuncWhile(d, func() bool { return true }, f)
 }
 
-// AfterFuncWhile is AfterFunc, counting only the time in which counts is true.
+// AfterFuncWhile is like AfterFunc, but counts only the time during which counts returns true.
 func AfterFuncWhile(d time.Duration, counts func() bool, f func()) *Timer {
 	step := min(max(d/100, minStep), maxStep)
 	t := &Timer{}
@@ -49,8 +49,8 @@ func AfterFuncWhile(d time.Duration, counts func() bool, f func()) *Timer {
 	return t
 }
 
-// Stop cancels the timer, though a call that is already due may still come. A
-// nil Timer is stopped already.
+// Stop cancels the timer, though a call that is already due may still happen. It accepts a nil
+// Timer.
 func (t *Timer) Stop() {
 	if t == nil {
 		return

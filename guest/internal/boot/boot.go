@@ -1,5 +1,5 @@
-// Package boot takes a virtual machine from its initrd to its disk. Under gVisor
-// the runtime has done all this before the daemon starts.
+// Package boot switches a virtual machine from its initrd to its disk. Under gVisor, the runtime
+// does all this before the daemon starts.
 package boot
 
 import (
@@ -23,7 +23,7 @@ const (
 	maxOpenFiles = 1 << 20
 )
 
-// Machine is what the driver says on the kernel's command line.
+// Machine holds the settings that the driver passes on the kernel's command line.
 type Machine struct {
 	// Disk is the block device that holds the root.
 	Disk    string
@@ -31,21 +31,21 @@ type Machine struct {
 	Gateway netip.Addr
 }
 
-// Up loads the kernel's modules, makes the disk the root, and raises the network.
+// Up loads the kernel's modules, makes the disk the root, and configures the network.
 func (m Machine) Up() error {
 	if err := loadModules(); err != nil {
 		return err
 	}
-	if err := enterDisk(m.Disk); err != nil {
+	if err := switchRoot(m.Disk); err != nil {
 		return err
 	}
 	if err := mountSystem(); err != nil {
 		return err
 	}
-	if err := raiseNetwork(m.Address, m.Gateway); err != nil {
+	if err := configureNetwork(m.Address, m.Gateway); err != nil {
 		return fmt.Errorf("cannot set up the network: %w", err)
 	}
-	// The kernel's total for all processes is below maxOpenFiles, so one could take it all.
+	// The default system-wide limit is below maxOpenFiles, so one process could use all of it.
 	if err := os.WriteFile("/proc/sys/fs/file-max", []byte(strconv.Itoa(math.MaxInt64)), 0); err != nil {
 		return err
 	}
@@ -80,8 +80,8 @@ func loadModule(path string) error {
 	return unix.FinitModule(int(file.Fd()), "", flags)
 }
 
-// enterDisk moves the disk over the initrd, which cannot be unmounted.
-func enterDisk(disk string) error {
+// switchRoot mounts the disk over the initrd, which cannot be unmounted.
+func switchRoot(disk string) error {
 	if err := mount("devtmpfs", "/dev", "devtmpfs", 0, ""); err != nil {
 		return err
 	}
@@ -99,10 +99,10 @@ func enterDisk(disk string) error {
 }
 
 func mountSystem() error {
-	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	return errors.Join(
-		mount("proc", "/proc", "proc", inert, ""),
-		mount("sysfs", "/sys", "sysfs", inert, ""),
+		mount("proc", "/proc", "proc", restricted, ""),
+		mount("sysfs", "/sys", "sysfs", restricted, ""),
 		mount("devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID, "mode=755"),
 		mount("devpts", "/dev/pts", "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"),
 		mount("tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=1777"),
@@ -113,7 +113,7 @@ func mountSystem() error {
 	)
 }
 
-// mount first replaces whatever but a directory an image has at the mount point.
+// mount first replaces the mount point if the image has anything but a directory there.
 func mount(source, target, kind string, flags uintptr, options string) error {
 	if info, err := os.Lstat(target); err != nil || !info.IsDir() {
 		if err := os.Remove(target); err != nil && !errors.Is(err, fs.ErrNotExist) {

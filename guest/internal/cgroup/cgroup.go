@@ -1,6 +1,6 @@
-// Package cgroup gives each command a control group (version 2), which its
-// descendants stay in through setsid, double forks and sudo. The daemon is in a
-// group apart, so the limit on commands never stops it.
+// Package cgroup puts each command in its own control group (version 2). Descendants stay in it
+// through setsid, double forks and sudo. The daemon has a separate group, so the limits on commands
+// never affect it.
 package cgroup
 
 import (
@@ -37,7 +37,7 @@ func Mount() (*Commands, error) {
 	return &Commands{Group: commands}, errors.Join(
 		os.Mkdir(daemon.dir, 0o755),
 		daemon.write("cgroup.procs", strconv.Itoa(os.Getpid())),
-		// With cpu, all commands together weigh as much as the daemon.
+		// With the cpu controller, all commands together get the same weight as the daemon.
 		root.write("cgroup.subtree_control", "+cpu +memory +pids"),
 		os.Mkdir(commands.dir, 0o755),
 		commands.write("cgroup.subtree_control", "+memory"),
@@ -58,16 +58,16 @@ func (c *Commands) New() (Group, error) {
 	if err := os.Mkdir(g.dir, 0o755); err != nil {
 		return Group{}, err
 	}
-	// Linux's out-of-memory killer then ends a whole command, not a part of one.
+	// This makes Linux's out-of-memory killer end the whole command, not one of its processes.
 	return g, g.write("memory.oom.group", "1")
 }
 
-// Open returns a descriptor to start a process in the group with.
+// Open returns a descriptor of the group, for starting a process in it.
 func (g Group) Open() (int, error) {
 	return unix.Open(g.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 }
 
-// Signal signals every process in the group. SIGKILL cannot be outrun by forking.
+// Signal signals every process in the group. A process cannot escape SIGKILL by forking.
 func (g Group) Signal(signal unix.Signal) error {
 	if signal == unix.SIGKILL {
 		return ignoreRemoved(g.write("cgroup.kill", "1"))
@@ -75,18 +75,18 @@ func (g Group) Signal(signal unix.Signal) error {
 	return g.SignalSome(signal, func(int) bool { return true })
 }
 
-// SignalSome signals the processes in the group that are chosen.
+// SignalSome signals the processes in the group for which chosen returns true.
 func (g Group) SignalSome(signal unix.Signal, chosen func(pid int) bool) error {
 	pids, err := g.read("cgroup.procs")
 	for field := range strings.FieldsSeq(pids) {
 		if pid, _ := strconv.Atoi(field); pid > 1 && chosen(pid) {
-			_ = unix.Kill(pid, signal) // it may just have ended
+			_ = unix.Kill(pid, signal) // It may have just exited.
 		}
 	}
 	return ignoreRemoved(err)
 }
 
-// Processes lists those in the group.
+// Processes returns the ids of the group's processes.
 func (g Group) Processes() (pids []int) {
 	list, _ := g.read("cgroup.procs")
 	for field := range strings.FieldsSeq(list) {
@@ -114,7 +114,8 @@ func (g Group) Memory() uint64 {
 	return bytes
 }
 
-// KilledForMemory reports whether the kernel's out-of-memory killer struck here.
+// KilledForMemory reports whether the kernel's out-of-memory killer has killed a process in the
+// group.
 func (g Group) KilledForMemory() bool {
 	events, err := g.read("memory.events")
 	return err == nil && !strings.Contains(events, "\noom_kill 0\n")

@@ -1,5 +1,5 @@
-// Package channel keeps the daemon's one connection to the host. It dials, yet
-// poses as a listener, because the daemon is the server on that connection.
+// Package channel maintains the daemon's single connection to the host. The daemon dials, but is
+// the gRPC server on that connection, so Channel implements net.Listener.
 package channel
 
 import (
@@ -33,11 +33,11 @@ type Channel struct {
 func New(target string) (*Channel, error) {
 	c := &Channel{address: address(target), free: make(chan struct{}, 1)}
 	c.free <- struct{}{}
-	kind, place, _ := strings.Cut(target, ":")
-	port, err := strconv.ParseUint(place, 10, 32)
+	kind, location, _ := strings.Cut(target, ":")
+	port, err := strconv.ParseUint(location, 10, 32)
 	switch {
-	case kind == "unix" && place != "":
-		c.dial = func() (net.Conn, error) { return dialUnix(place) }
+	case kind == "unix" && location != "":
+		c.dial = func() (net.Conn, error) { return dialUnix(location) }
 	case kind == "vsock" && err == nil:
 		c.dial = func() (net.Conn, error) { return dialVsock(uint32(port), c.address) }
 	default:
@@ -46,10 +46,10 @@ func New(target string) (*Channel, error) {
 	return c, nil
 }
 
-// Connected reports whether the host can be heard.
+// Connected reports whether there is a connection to the host.
 func (c *Channel) Connected() bool { return c.connected.Load() }
 
-// Accept waits for the last connection to end, then dials until it has another.
+// Accept waits for the previous connection to end, and then dials until it succeeds.
 func (c *Channel) Accept() (net.Conn, error) {
 	<-c.free
 	// A host that accepts and hangs up at once must not make the daemon spin.

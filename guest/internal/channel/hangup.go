@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// unixConn notices that a checkpoint has ended it. gVisor tells epoll nothing of
-// that, but it restarts a blocked poll(2), which then sees the hang-up.
+// unixConn detects when a checkpoint has closed it. gVisor does not report that to epoll, but it
+// restarts a blocked poll(2), which then sees the hang-up.
 type unixConn struct{ *net.UnixConn }
 
 func dialUnix(path string) (net.Conn, error) {
@@ -31,7 +31,7 @@ func dialUnix(path string) (net.Conn, error) {
 	return unixConn{conn}, nil
 }
 
-// Close ends the poll first, which holds the descriptor.
+// Close first ends the poll, which would otherwise keep the descriptor open.
 func (c unixConn) Close() error {
 	_ = c.CloseRead()
 	return c.UnixConn.Close()

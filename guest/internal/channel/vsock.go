@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// vsockConn stands in for the net package, which does not know AF_VSOCK.
+// vsockConn is a net.Conn for AF_VSOCK, which package net does not support.
 type vsockConn struct {
 	*os.File
 	address net.Addr

@@ -1,4 +1,4 @@
-// Package daemon puts the guest daemon together.
+// Package daemon assembles and runs the guest daemon.
 package daemon
 
 import (
@@ -24,18 +24,18 @@ import (
 )
 
 const (
-	// heapGoal makes the collector work harder before full buffers can use up the
-	// headroom that the host leaves.
+	// heapGoal makes the garbage collector work harder before full buffers can use up the memory
+	// headroom that the host allows.
 	heapGoal = 96 << 20
-	// readBuffer takes all that a socket holds in one system call.
+	// readBuffer is large enough to empty a socket in one system call.
 	readBuffer = 256 << 10
 )
 
-// The main thread stands for the process, so it must never be the one that
-// takes on a user's rights.
+// The kernel shows the main thread's credentials as the process's, so that thread must never be the
+// one that switches to a user's.
 func init() { runtime.LockOSThread() }
 
-// Main takes over the machine, and serves the host with some options.
+// Main initialises the sandbox and serves the host. options are added to the gRPC server's.
 func Main(options ...grpc.ServerOption) {
 	log.SetFlags(0)
 	log.SetPrefix("coppice-guest: ")
@@ -58,7 +58,7 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 	}
 	debug.SetMemoryLimit(heapGoal)
 	unix.Umask(0o022)
-	process.ShrugOffSignals()
+	process.BlockFatalSignals()
 	// The daemon mostly waits, and under gVisor waking a second thread costs more than it saves.
 	runtime.GOMAXPROCS(1)
 	if virtual.Disk != "" {
@@ -76,7 +76,7 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 		return err
 	}
 	if err := machine.PrepareNames(); err != nil {
-		log.Printf("names may not resolve: %v", err) // a full or damaged disk must still boot
+		log.Printf("names may not resolve: %v", err) // A full or damaged disk must still boot.
 	}
 	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
 	processes, err := process.NewTable(streams, groups)

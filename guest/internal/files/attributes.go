@@ -17,14 +17,14 @@ const (
 	maxAttributeBytes = 16 << 10
 )
 
-// attributesOf reads what the user may of a file's attributes, or of those of a link's target.
+// attributesOf returns the extended attributes that the user may read. It follows symbolic links.
 func attributesOf(name string) map[string]string {
 	name, _ = filepath.EvalSymlinks(name)
 	all, _ := archive.Attributes(name)
 	shown, room := map[string]string{}, maxAttributeBytes
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		if rest, ok := strings.CutPrefix(key, userAttributes); ok && len(key)+len(all[key]) <= room {
-			shown[text(rest)], room = text(all[key]), room-len(key)-len(all[key])
+			shown[validUTF8(rest)], room = validUTF8(all[key]), room-len(key)-len(all[key])
 		}
 	}
 	return shown

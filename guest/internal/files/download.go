@@ -15,9 +15,8 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// OpenDownload opens a transfer of a file, or of a directory as an archive,
-// from an offset on.
-func (ts Transfers) OpenDownload(p Place, request *guestv1.OpenDownloadRequest) error {
+// OpenDownload opens a transfer of a file, or of a directory as an archive, starting at an offset.
+func (ts Transfers) OpenDownload(p Path, request *guestv1.OpenDownloadRequest) error {
 	asArchive, exact, offset := request.GetArchive(), request.GetExact(), request.GetOffset()
 	return ts.Open(request.GetId(), func(t *transfer.Transfer) error {
 		var file *os.File
@@ -47,10 +46,10 @@ func (ts Transfers) OpenDownload(p Place, request *guestv1.OpenDownloadRequest) 
 				_, err := io.CopyBuffer(w, struct{ io.Reader }{file}, make([]byte, chunkSize))
 				return err
 			}
-			// A thread of the user's own is slow to hand over to. Once a file is open, only
-			// the kernel's own still look at rights, and those take no blocks.
+			// Switching to a thread with the user's credentials is slow. Permissions are checked
+			// again after open only for the kernel's virtual files, which occupy no blocks.
 			if info, err := file.Stat(); err == nil && !asArchive && info.Sys().(*syscall.Stat_t).Blocks > 0 {
-				t.Output.End(p.cannot("read", read()))
+				t.Output.End(p.wrap("read", read()))
 			} else {
 				t.Output.End(p.do("read", read))
 			}
@@ -74,7 +73,7 @@ func openSource(name string, directory bool, offset uint64) (*os.File, error) {
 	if size := uint64(info.Size()); offset > size && size > 0 {
 		return nil, status.Errorf(codes.OutOfRange, "%q has %d bytes, so there is no offset %d", name, size, offset)
 	}
-	// The flags guard against the file having been swapped since.
+	// The flags guard against the file having been replaced by a pipe or a device since the check.
 	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil || offset == 0 {
 		return file, err
@@ -97,7 +96,7 @@ func pack(w io.Writer, name string, exact bool, offset uint64) error {
 	return buffered.Flush()
 }
 
-// skipper leaves out the first bytes that are written to it.
+// skipper discards the first skip bytes written to it.
 type skipper struct {
 	w    io.Writer
 	skip uint64

@@ -1,4 +1,4 @@
-// Package files works on the guest's files with the rights of its users.
+// Package files operates on the guest's files with the permissions of its users.
 package files
 
 import (
@@ -20,58 +20,58 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Place is an absolute path as some user sees it.
-type Place struct {
+// Path is an absolute path, and the user who accesses it.
+type Path struct {
 	path     string
 	user     account.User
 	accounts account.Database
-	// WithAttributes has descriptions hold extended attributes.
+	// WithAttributes includes extended attributes in file information.
 	WithAttributes bool
 }
 
 // Locate looks up a location's user and path.
-func Locate(location *coppicev1.Location, defaultUser string) (Place, error) {
+func Locate(location *coppicev1.Location, defaultUser string) (Path, error) {
 	accounts := account.Load()
 	user, err := accounts.Lookup(cmp.Or(location.GetUser(), defaultUser))
 	if err != nil {
-		return Place{}, err
+		return Path{}, err
 	}
 	user.Privileged = location.GetPrivileged()
-	return Place{user: user, accounts: accounts}.at(filename.FromMessage(location))
+	return Path{user: user, accounts: accounts}.withPath(filename.FromMessage(location))
 }
 
-func (p Place) at(name string) (Place, error) {
+func (p Path) withPath(name string) (Path, error) {
 	if name == "" || strings.ContainsRune(name, 0) {
-		return Place{}, status.Errorf(codes.InvalidArgument, "%q is not a path: it must not be empty or hold a NUL byte", name)
+		return Path{}, status.Errorf(codes.InvalidArgument, "%q is not a path: it must not be empty or hold a NUL byte", name)
 	}
 	p.path = p.user.Path(p.user.Home, name)
 	return p, nil
 }
 
-// do runs f as the user, and words its error as "cannot VERB PATH".
-func (p Place) do(verb string, f func() error) error {
-	return p.cannot(verb, p.user.Do(f))
+// do runs f as the user, and wraps its error as "cannot VERB PATH".
+func (p Path) do(verb string, f func() error) error {
+	return p.wrap(verb, p.user.Do(f))
 }
 
-func (p Place) cannot(verb string, err error) error {
-	return fault.Cannot(err, "%s %q as %s", verb, p.path, p.user.Name)
+func (p Path) wrap(verb string, err error) error {
+	return fault.Wrap(err, "%s %q as %s", verb, p.path, p.user.Name)
 }
 
-// Stat describes the place.
-func (p Place) Stat(followLink bool) (file *coppicev1.FileInfo, err error) {
-	err = p.do("look at", func() error {
-		file, err = p.describe(p.path, followLink)
+// Stat returns information about the file.
+func (p Path) Stat(followLink bool) (file *coppicev1.FileInfo, err error) {
+	err = p.do("stat", func() error {
+		file, err = p.stat(p.path, followLink)
 		return err
 	})
 	return file, err
 }
 
-// MakeDirectory makes the directory and its parents, unless it is there.
-func (p Place) MakeDirectory() (file *coppicev1.FileInfo, created bool, err error) {
+// MakeDirectory creates the directory and its parents, unless it exists.
+func (p Path) MakeDirectory() (file *coppicev1.FileInfo, created bool, err error) {
 	err = p.do("make the directory", func() error {
 		_, err := os.Stat(p.path)
 		if err == nil {
-			if file, err = p.describe(p.path, true); err == nil && file.GetType() != coppicev1.FileType_FILE_TYPE_DIRECTORY {
+			if file, err = p.stat(p.path, true); err == nil && file.GetType() != coppicev1.FileType_FILE_TYPE_DIRECTORY {
 				return syscall.EEXIST
 			}
 			return err
@@ -80,15 +80,15 @@ func (p Place) MakeDirectory() (file *coppicev1.FileInfo, created bool, err erro
 			return err
 		}
 		created = true
-		file, err = p.describe(p.path, true)
+		file, err = p.stat(p.path, true)
 		return err
 	})
 	return file, created, err
 }
 
-// Move renames the place, making the destination's parents.
-func (p Place) Move(destination string) (file *coppicev1.FileInfo, err error) {
-	to, err := p.at(destination)
+// Move renames the file, and creates the destination's parents.
+func (p Path) Move(destination string) (file *coppicev1.FileInfo, err error) {
+	to, err := p.withPath(destination)
 	if err != nil {
 		return nil, err
 	}
@@ -105,14 +105,14 @@ func (p Place) Move(destination string) (file *coppicev1.FileInfo, err error) {
 		if err := syscall.Rename(p.path, to.path); err != nil {
 			return err
 		}
-		file, err = p.describe(to.path, false)
+		file, err = p.stat(to.path, false)
 		return err
 	})
-	return file, fault.Cannot(err, "move %q to %q as %s", p.path, to.path, p.user.Name)
+	return file, fault.Wrap(err, "move %q to %q as %s", p.path, to.path, p.user.Name)
 }
 
-// Remove removes the place, if it is there.
-func (p Place) Remove(recursive bool) error {
+// Remove removes the file, if it exists.
+func (p Path) Remove(recursive bool) error {
 	if p.path == "/" {
 		return status.Error(codes.InvalidArgument, "cannot remove the root directory: delete the session instead")
 	}
@@ -131,23 +131,23 @@ func (p Place) Remove(recursive bool) error {
 	})
 }
 
-func (p Place) describe(name string, followLink bool) (*coppicev1.FileInfo, error) {
-	stat := os.Lstat
+func (p Path) stat(name string, followLink bool) (*coppicev1.FileInfo, error) {
+	read := os.Lstat
 	if followLink {
-		stat = os.Stat
+		read = os.Stat
 	}
-	info, err := stat(name)
+	info, err := read(name)
 	if err != nil {
 		return nil, err
 	}
-	return p.description(name, info), nil
+	return p.fileInfo(name, info), nil
 }
 
-func (p Place) description(name string, info fs.FileInfo) *coppicev1.FileInfo {
+func (p Path) fileInfo(name string, info fs.FileInfo) *coppicev1.FileInfo {
 	raw := info.Sys().(*syscall.Stat_t)
 	file := &coppicev1.FileInfo{
 		Type: coppicev1.FileType_FILE_TYPE_OTHER, Size: uint64(info.Size()), Mode: raw.Mode & 0o7777,
-		Owner: text(p.accounts.UserName(raw.Uid)), Group: text(p.accounts.GroupName(raw.Gid)), ModifyTime: timestamppb.New(info.ModTime()),
+		Owner: validUTF8(p.accounts.UserName(raw.Uid)), Group: validUTF8(p.accounts.GroupName(raw.Gid)), ModifyTime: timestamppb.New(info.ModTime()),
 	}
 	file.Path, file.RawPath = filename.ToFields(name)
 	if p.WithAttributes {
@@ -159,15 +159,15 @@ func (p Place) description(name string, info fs.FileInfo) *coppicev1.FileInfo {
 	case fs.ModeDir:
 		file.Type = coppicev1.FileType_FILE_TYPE_DIRECTORY
 	case fs.ModeSymlink:
-		target, _ := os.Readlink(name) // some in /proc can be seen but not read
-		file.Type, file.LinkTarget = coppicev1.FileType_FILE_TYPE_SYMLINK, text(target)
+		target, _ := os.Readlink(name) // Some links in /proc can be listed but not read.
+		file.Type, file.LinkTarget = coppicev1.FileType_FILE_TYPE_SYMLINK, validUTF8(target)
 	}
 	return file
 }
 
-func text(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }
+func validUTF8(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }
 
-// requireRegular keeps transfers from devices and pipes, which may never end.
+// requireRegular refuses directories, and also devices and pipes, whose transfer might never end.
 func requireRegular(name string, info fs.FileInfo) error {
 	switch {
 	case info.IsDir():

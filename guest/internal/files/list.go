@@ -18,25 +18,25 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// windowNames is how many names one pass over a directory keeps.
+// windowNames is how many names are cached from one pass over a directory.
 const windowNames = 1 << 16
 
-// Lister lists directories. It keeps the names that follow the last page, so a
-// huge directory is neither held whole nor read again for each page.
+// Lister lists directories. It caches the names that follow the last page, so a huge directory is
+// neither held in memory nor read again for each page.
 type Lister struct{ last atomic.Pointer[window] }
 
-// window is the sorted names of dir that come next after a name.
+// window is a sorted run of the names in dir that come after the name after.
 type window struct {
 	dir, after string
 	names      []string
 	more       bool
 }
 
-// List returns up to size entries in about maxBytes, and the next page's token.
-func (l *Lister) List(p Place, token string, size, maxBytes int) (files []*coppicev1.FileInfo, next string, err error) {
+// List returns up to size entries, of about maxBytes at most, and the next page's token.
+func (l *Lister) List(p Path, token string, size, maxBytes int) (files []*coppicev1.FileInfo, next string, err error) {
 	after, err := base64.RawURLEncoding.DecodeString(token)
 	if err != nil {
-		return nil, "", status.Error(codes.InvalidArgument, "the page token is not one that this list gave: start again without one")
+		return nil, "", status.Error(codes.InvalidArgument, "the page token is not from this list: start again without one")
 	}
 	err = p.do("list", func() error {
 		dir, err := os.OpenFile(p.path, os.O_RDONLY|syscall.O_DIRECTORY, 0)
@@ -52,7 +52,7 @@ func (l *Lister) List(p Place, token string, size, maxBytes int) (files []*coppi
 		}
 		for len(w.names) > 0 && len(files) < size && maxBytes > 0 {
 			w.after, w.names = w.names[0], w.names[1:]
-			file, err := p.describe(path.Join(p.path, w.after), false)
+			file, err := p.stat(path.Join(p.path, w.after), false)
 			if errors.Is(err, fs.ErrNotExist) {
 				continue // removed since it was listed
 			}

@@ -15,11 +15,10 @@ const chunkSize = 512 << 10
 
 var errClosed = status.Error(codes.Aborted, "the transfer was closed before it was done: start it again")
 
-// Transfers is the open downloads and uploads of a sandbox. Closing an unfinished
-// upload undoes it.
+// Transfers holds a sandbox's open downloads and uploads. Closing an unfinished upload undoes it.
 type Transfers struct{ *transfer.Table }
 
-// NewTransfers returns an empty set of transfers. Each holds a thread, so they are few.
+// NewTransfers returns an empty set of transfers. The limit is low because each may hold a thread.
 func NewTransfers(streams *stream.Pool) Transfers {
 	return Transfers{transfer.NewTable(streams, transfer.Kind{Plural: "transfers", Max: 256, Idle: 5 * time.Minute})}
 }

@@ -18,12 +18,12 @@ import (
 const (
 	// maxLinks is the longest chain of symbolic links that Linux follows.
 	maxLinks = 40
-	// uploadPrefix begins the name of a file until it is whole.
+	// uploadPrefix starts the temporary name of a file that is being uploaded.
 	uploadPrefix = ".coppice-upload-"
 )
 
 // OpenUpload opens a transfer into a file, or of an archive into a directory.
-func (ts Transfers) OpenUpload(p Place, request *guestv1.OpenUploadRequest) error {
+func (ts Transfers) OpenUpload(p Path, request *guestv1.OpenUploadRequest) error {
 	return ts.Open(request.GetId(), func(t *transfer.Transfer) error {
 		r, w := io.Pipe()
 		u := &upload{PipeWriter: w, done: make(chan struct{})}
@@ -45,13 +45,14 @@ func (ts Transfers) OpenUpload(p Place, request *guestv1.OpenUploadRequest) erro
 			_ = w.CloseWithError(errClosed)
 			<-u.done
 		}
-		// An empty write returns at the first read, or with what went wrong before it.
+		// An empty write blocks until the first read, so it returns any error from opening the
+		// target.
 		_, err := w.Write(nil)
 		return err
 	})
 }
 
-// upload is a pipe to the thread that has the user's rights.
+// upload is a pipe to the thread that has the user's credentials.
 type upload struct {
 	*io.PipeWriter
 	done   chan struct{}
@@ -84,7 +85,7 @@ func unpack(r io.Reader, dir string, exact bool) error {
 	return err
 }
 
-// replace writes r to a temporary file, which then takes name's place.
+// replace writes r to a temporary file, and renames that to name.
 func replace(r io.Reader, name string, request *guestv1.OpenUploadRequest) error {
 	name, old, err := finalTarget(name)
 	if err != nil {
@@ -94,7 +95,7 @@ func replace(r io.Reader, name string, request *guestv1.OpenUploadRequest) error
 		if err := requireRegular(name, old); err != nil {
 			return err
 		}
-		// Renaming needs only rights to the directory, but a read-only file is meant to stay.
+		// Renaming needs only write access to the directory, but must not replace a read-only file.
 		if err := unix.Faccessat2(unix.AT_FDCWD, name, unix.W_OK, unix.AT_EACCESS); err != nil {
 			return err
 		}
@@ -131,7 +132,7 @@ func fill(file *os.File, r io.Reader, old fs.FileInfo, mode *uint32) error {
 		stat := old.Sys().(*syscall.Stat_t)
 		bits = stat.Mode & 0o7777
 		if file.Chown(int(stat.Uid), int(stat.Gid)) != nil {
-			bits &^= unix.S_ISUID | unix.S_ISGID // they would now lend this user's rights
+			bits &^= unix.S_ISUID | unix.S_ISGID // They would now grant the uploading user's permissions.
 		}
 	}
 	if mode != nil {
@@ -140,8 +141,8 @@ func fill(file *os.File, r io.Reader, old fs.FileInfo, mode *uint32) error {
 	return unix.Fchmod(int(file.Fd()), bits)
 }
 
-// finalTarget follows links to the name that a write would reach, and describes
-// what is there, if anything.
+// finalTarget follows symbolic links to the path that a write would reach. It also returns the
+// file's information, or nil if there is no file.
 func finalTarget(name string) (string, fs.FileInfo, error) {
 	for range maxLinks {
 		info, err := os.Lstat(name)
@@ -157,7 +158,7 @@ func finalTarget(name string) (string, fs.FileInfo, error) {
 		}
 		if !path.IsAbs(target) {
 			dir, _ := path.Split(name)
-			target = dir + target // not cleaned: ".." after a link is the kernel's to resolve
+			target = dir + target // Not cleaned, since only the kernel can resolve ".." after a link.
 		}
 		name = target
 	}

@@ -21,19 +21,19 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// Walk visits the place and all that is under it on the root's disk, in the order
-// of filename.Compare, from beyond the path after. It has the daemon's own rights.
-func (p Place) Walk(after string, visit func(*guestv1.WalkedFile) error) error {
+// Walk visits the path and everything under it on the root filesystem, in the order of
+// filename.Compare, skipping paths up to and including after. It runs as root.
+func (p Path) Walk(after string, visit func(*guestv1.WalkedFile) error) error {
 	var root syscall.Stat_t
 	if err := syscall.Stat("/", &root); err != nil {
-		return fault.Cannot(err, "look at the root directory")
+		return fault.Wrap(err, "stat the root directory")
 	}
-	w := walk{Place: p, root: &root, after: after, visit: visit}
-	return fault.Cannot(w.enter(p.path), "walk %q", p.path)
+	w := walk{Path: p, root: &root, after: after, visit: visit}
+	return fault.Wrap(w.enter(p.path), "walk %q", p.path)
 }
 
 type walk struct {
-	Place
+	Path
 	root  *syscall.Stat_t
 	after string
 	visit func(*guestv1.WalkedFile) error
@@ -56,7 +56,7 @@ func (w walk) enter(name string) error {
 		return err
 	}
 	if !passed {
-		if err := w.visit(w.walked(name, info)); err != nil {
+		if err := w.visit(w.walkedFile(name, info)); err != nil {
 			return err
 		}
 	}
@@ -85,10 +85,10 @@ func (w walk) enterChildren(name string) error {
 	return nil
 }
 
-func (w walk) walked(name string, info fs.FileInfo) *guestv1.WalkedFile {
+func (w walk) walkedFile(name string, info fs.FileInfo) *guestv1.WalkedFile {
 	raw := info.Sys().(*syscall.Stat_t)
 	file := &guestv1.WalkedFile{
-		File: w.description(name, info), Uid: raw.Uid, Gid: raw.Gid, Inode: raw.Ino, ChangeTime: timestamppb.New(time.Unix(raw.Ctim.Unix())),
+		File: w.fileInfo(name, info), Uid: raw.Uid, Gid: raw.Gid, Inode: raw.Ino, ChangeTime: timestamppb.New(time.Unix(raw.Ctim.Unix())),
 	}
 	switch kind := info.Mode().Type(); kind {
 	case 0, fs.ModeDir:
@@ -101,7 +101,7 @@ func (w walk) walked(name string, info fs.FileInfo) *guestv1.WalkedFile {
 	return file
 }
 
-// Digest returns the SHA-256 of each regular file. It has the daemon's own rights.
+// Digest returns the SHA-256 of each regular file. It runs as root.
 func Digest(ctx context.Context, paths [][]byte) ([][]byte, error) {
 	buffer := make([]byte, chunkSize)
 	var digests [][]byte
@@ -111,12 +111,12 @@ func Digest(ctx context.Context, paths [][]byte) ([][]byte, error) {
 		}
 		file, err := openSource(string(name), false, 0)
 		if err != nil {
-			return nil, fault.Cannot(err, "read %q", name)
+			return nil, fault.Wrap(err, "read %q", name)
 		}
 		hash := sha256.New()
 		_, err = io.CopyBuffer(hash, struct{ io.Reader }{file}, buffer)
 		if err := errors.Join(err, file.Close()); err != nil {
-			return nil, fault.Cannot(err, "read %q", name)
+			return nil, fault.Wrap(err, "read %q", name)
 		}
 		digests = append(digests, hash.Sum(nil))
 	}

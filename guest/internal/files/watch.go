@@ -20,7 +20,7 @@ import (
 
 const maxWatched = 8192
 
-// eventTypes is in the order in which those of one event are reported.
+// eventTypes lists the types in the order in which they are reported when one event has several.
 var eventTypes = []struct {
 	op   fsnotify.Op
 	name coppicev1.FileEventType
@@ -33,14 +33,14 @@ var eventTypes = []struct {
 }
 
 // OpenWatch opens a transfer of a directory's changes.
-func (ts Transfers) OpenWatch(id string, p Place, recursive bool) error {
+func (ts Transfers) OpenWatch(id string, p Path, recursive bool) error {
 	return ts.Open(id, func(t *transfer.Transfer) error {
 		watcher, err := fsnotify.NewWatcher()
 		if err != nil {
-			return p.cannot("watch", err)
+			return p.wrap("watch", err)
 		}
 		output := ts.Streams.NewLosslessOutput(0)
-		w := &watch{Place: p, watcher: watcher, recursive: recursive, out: output.Writer(stream.Stdout)}
+		w := &watch{Path: p, watcher: watcher, recursive: recursive, out: output.Writer(stream.Stdout)}
 		t.Output, t.Abort = output, func() {
 			output.Discard(errClosed)
 			_ = watcher.Close()
@@ -55,11 +55,11 @@ func (ts Transfers) OpenWatch(id string, p Place, recursive bool) error {
 }
 
 type watch struct {
-	Place
+	Path
 	watcher   *fsnotify.Watcher
 	recursive bool
 	out       io.Writer
-	// watched is at least how many directories are.
+	// watched is an upper bound on the number of watched directories.
 	watched int
 }
 
@@ -72,12 +72,13 @@ func (w *watch) begin() error {
 	if err := w.watcher.Add(w.path); err != nil || !w.recursive {
 		return err
 	}
-	// The slash has a link followed.
-	return w.descend(w.path+"/", false)
+	// The trailing slash makes the walk follow a symbolic link.
+	return w.watchTree(w.path+"/", false)
 }
 
-// descend watches a tree. What a new one holds may have come before its watch did.
-func (w *watch) descend(top string, isNew bool) error {
+// watchTree watches a tree. If isNew, it also reports the tree's contents, which may have been
+// created before the watch was added.
+func (w *watch) watchTree(top string, isNew bool) error {
 	return filepath.WalkDir(top, func(name string, entry fs.DirEntry, err error) error {
 		if err == nil && isNew && name != top {
 			err = w.report(name, fsnotify.Create)
@@ -116,7 +117,7 @@ func (w *watch) follow() error {
 		if !open {
 			return errClosed
 		}
-		// An upload shows as the writing of the file that its temporary one becomes.
+		// Report an upload as a write to the target, and hide its temporary file.
 		if strings.HasPrefix(filepath.Base(event.Name), uploadPrefix) {
 			uploaded = event.Has(fsnotify.Rename)
 			continue
@@ -126,7 +127,7 @@ func (w *watch) follow() error {
 		}
 		err := w.report(event.Name, event.Op)
 		if err == nil && w.recursive && event.Has(fsnotify.Create) {
-			err = w.descend(event.Name, true)
+			err = w.watchTree(event.Name, true)
 		}
 		if err != nil {
 			return err
@@ -141,7 +142,7 @@ func (w *watch) report(name string, op fsnotify.Op) error {
 	}
 	for _, kind := range eventTypes {
 		if err == nil && op.Has(kind.op) {
-			_, err = protodelim.MarshalTo(w.out, &coppicev1.FileEvent{Name: text(name), Type: kind.name})
+			_, err = protodelim.MarshalTo(w.out, &coppicev1.FileEvent{Name: validUTF8(name), Type: kind.name})
 		}
 	}
 	return err

@@ -19,8 +19,8 @@ const (
 	sectorSize    = 512
 )
 
-// GrowRoot makes the root filesystem size bytes large, once the kernel has heard
-// that its disk is.
+// GrowRoot waits until the kernel sees the larger disk, and grows the root filesystem to size
+// bytes.
 func GrowRoot(ctx context.Context, size uint64) error {
 	root, err := os.Open("/")
 	if err != nil {

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A new name replaces the last one, and the guest's own lines stay.
+// A new host name replaces the previous one, and the guest's own lines are kept.
 func FuzzHosts(f *testing.F) {
 	f.Add("")
 	f.Add("127.0.0.1 localhost\r\n127.0.1.1\told " + ownLine + "\n192.0.2.1 mine # localhost")

@@ -15,13 +15,13 @@ type Kernel struct {
 	random *os.File
 }
 
-// OpenKernel returns the kernel.
+// OpenKernel opens the devices that Kernel needs.
 func OpenKernel() (*Kernel, error) {
 	random, err := os.Open("/dev/urandom")
 	return &Kernel{random: random}, err
 }
 
-// SetClock sets the wall clock. gVisor refuses, and follows the host's anyway.
+// SetClock sets the wall clock. gVisor refuses, but its clock follows the host's anyway.
 func (*Kernel) SetClock(now time.Time) error {
 	at := unix.NsecToTimespec(now.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &at); !errors.Is(err, unix.EPERM) {
@@ -30,8 +30,8 @@ func (*Kernel) SetClock(now time.Time) error {
 	return nil
 }
 
-// Reseed makes the kernel's random numbers depend on entropy from now on. gVisor
-// has no such calls, and takes its numbers from the host.
+// Reseed mixes entropy into the kernel's random number generator. gVisor lacks these calls, and
+// gets its random numbers from the host.
 func (k *Kernel) Reseed(entropy []byte) error {
 	var pool struct { // the kernel's rand_pool_info
 		bits, size int32

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestTheLimitOfListedConnections(t *testing.T) {
+func TestListedConnectionsLimit(t *testing.T) {
 	const established = "0: 02004064:C000 010200C0:01BB 01\n" // from the guest to 192.0.2.1:443
 	table := filepath.Join(t.TempDir(), "tcp")
 	for open, listed := range map[int]int{4095: 4095, 4096: 4096, 4097: 4096} {

@@ -1,5 +1,5 @@
-// Package machine sets what belongs to the sandbox as a whole: its names, its
-// clock and its entropy.
+// Package machine reads and sets the state of the whole sandbox: its host name, clock, entropy,
+// disk size, processes and sockets.
 package machine
 
 import (
@@ -18,16 +18,16 @@ import (
 const (
 	// ownLine marks the line of /etc/hosts that names the session.
 	ownLine = "# this session"
-	// maxHosts is the largest /etc/hosts that is kept up to date.
+	// maxHosts is the size above which /etc/hosts is left alone.
 	maxHosts = 16 << 20
 )
 
-// PrepareNames does at boot what need not wait for a session. The files then
-// have their blocks, so SetName can rewrite them on a full disk.
+// PrepareNames writes the name resolution files at boot. Their blocks are then allocated, so
+// SetName can rewrite them on a full disk.
 func PrepareNames() error {
 	const resolver = "/etc/resolv.conf"
 	if info, err := os.Lstat(resolver); err == nil && info.Mode().Type() == fs.ModeSymlink {
-		_ = os.Remove(resolver) // it points to the files of a resolver that does not run here
+		_ = os.Remove(resolver) // It points to the files of a resolver that does not run here.
 	}
 	return errors.Join(
 		os.MkdirAll("/etc", 0o755),
@@ -36,8 +36,8 @@ func PrepareNames() error {
 	)
 }
 
-// SetName sets the host name. Its files are the guest's to break, so they are
-// updated only where that is possible.
+// SetName sets the host name. The guest may have broken /etc/hostname or /etc/hosts, so errors in
+// updating them are ignored.
 func SetName(name string) error {
 	if err := unix.Sethostname([]byte(name)); err != nil {
 		return os.NewSyscallError("sethostname", err)

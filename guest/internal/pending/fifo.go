@@ -13,25 +13,25 @@ import (
 	"github.com/coppice/coppice/guest/internal/machine"
 )
 
-// When gVisor pauses a thread that waits to open a named pipe, that open fails with EINTR,
-// and a program such as cat exits. So before a pause the daemon stops such a thread
-// itself, sets it up to call open again, and lets it go once the pause must have begun.
+// When gVisor pauses a thread that is waiting to open a named pipe, the open fails with EINTR, and
+// a program such as cat exits. So before a pause, the daemon stops such a thread itself, sets its
+// registers to repeat the open, and releases it once the pause must have begun.
 
 // holdTime is how long a pause may take to begin.
 const holdTime = 2 * time.Second
 
-// held is the threads that the last call of ProtectPipeOpens has stopped.
+// held records the threads that the last call of ProtectPipeOpens stopped.
 var held struct {
 	sync.Mutex
 	release chan struct{}
 	pids    []int
 }
 
-// ProtectPipeOpens keeps a pause that is about to begin from failing the processes that
-// wait to open a named pipe. Runtimes with several threads repeat such an open themselves.
+// ProtectPipeOpens stops an imminent pause from failing processes that are waiting to open a named
+// pipe. It skips multithreaded processes, whose runtimes retry the open themselves.
 func ProtectPipeOpens() {
 	if _, err := os.Stat("/proc/self/syscall"); err == nil {
-		return // This is Linux.
+		return // This is Linux, not gVisor.
 	}
 	held.Lock()
 	defer held.Unlock()
@@ -50,7 +50,7 @@ func ProtectPipeOpens() {
 	for _, pid := range pids {
 		dir := fmt.Sprint("/proc/", pid)
 		status := readStatus(dir)
-		// One that was just let go needs a moment to get back into its open.
+		// A thread that was just released needs a moment to block in open again.
 		for tries := 0; tries < attempts && slices.Contains(earlier, pid) && len(status) > 0 && !strings.HasPrefix(status["State"], "S"); tries++ {
 			time.Sleep(retryDelay)
 			status = readStatus(dir)
@@ -67,7 +67,7 @@ func isOpen(number uint64) bool {
 	return number == unix.SYS_OPEN || number == unix.SYS_OPENAT || number == unix.SYS_CREAT
 }
 
-// repeatOpen has a stopped thread make its interrupted open again when it goes on.
+// repeatOpen makes a stopped thread repeat its interrupted open when it resumes.
 func repeatOpen(tid int, r unix.PtraceRegs) bool {
 	const syscallInstruction = 2 // bytes
 	if !isOpen(r.Orig_rax) || int64(r.Rax) != -int64(unix.EINTR) {

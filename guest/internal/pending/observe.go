@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// An idle server wakes now and then, so a thread that runs is looked at again.
+	// An idle server wakes occasionally, so a running thread is sampled again.
 	attempts   = 100
 	retryDelay = 5 * time.Millisecond
 	// stopTimeout is how long a traced thread may take to stop.
@@ -48,8 +48,8 @@ func observe(ctx context.Context, pid, tid int) wait {
 	return wait{}
 }
 
-// blockedIn asks Linux for a thread's system call. gVisor has no such file, so there
-// the thread is stopped for an instant, as it is for every full snapshot.
+// blockedIn returns the system call that a thread is blocked in. Linux shows it in /proc. gVisor
+// does not, so there the thread is stopped briefly, as it is for every full snapshot.
 func blockedIn(dir string, tid int) (c call, ok bool) {
 	text, err := os.ReadFile(dir + "/syscall")
 	if errors.Is(err, fs.ErrNotExist) {
@@ -60,15 +60,15 @@ func blockedIn(dir string, tid int) (c call, ok bool) {
 	return c, err == nil
 }
 
-// tracing keeps two calls from getting in each other's way: a thread has one tracer.
+// tracing serialises calls of trace, since a thread can have only one tracer.
 var tracing sync.Mutex
 
 // interruptions are what a blocked call returns to the kernel when it is interrupted:
 // EINTR, ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
 var interruptions = []int64{-4, -512, -513, -514, -516}
 
-// trace reads a thread's system call from its registers. A thread that was waiting to open
-// a named pipe stays stopped until hold returns, which may be after trace has.
+// trace reads a thread's system call from its registers. A thread that was waiting to open a named
+// pipe stays stopped until hold returns, which may be after trace returns.
 func trace(tid int, hold func()) (c call, ok bool) {
 	tracing.Lock()
 	defer tracing.Unlock()
@@ -76,8 +76,8 @@ func trace(tid int, hold func()) (c call, ok bool) {
 	go func() {
 		finish := sync.OnceFunc(func() { close(done) })
 		defer finish()
-		// A tracer is one thread. If that stays locked it ends with this goroutine, which
-		// is the only way to let go of a tracee that has not stopped.
+		// The tracer is this OS thread. If it stays locked, it exits with the goroutine, which is
+		// the only way to detach from a tracee that has not stopped.
 		runtime.LockOSThread()
 		if unix.PtraceSeize(tid) != nil {
 			runtime.UnlockOSThread()
@@ -107,8 +107,8 @@ func trace(tid int, hold func()) (c call, ok bool) {
 	return c, ok
 }
 
-// interrupt stops a tracee, and returns why it stopped. It polls, since the daemon's
-// reaper takes all that wait4 has to report.
+// interrupt stops a tracee, and returns why it stopped. It polls, because the daemon's reaper
+// consumes all of wait4's notifications.
 func interrupt(tid int) (stop unix.Siginfo, stopped bool) {
 	const step = 200 * time.Microsecond
 	if unix.PtraceInterrupt(tid) != nil {
@@ -123,7 +123,8 @@ func interrupt(tid int) (stop unix.Siginfo, stopped bool) {
 	return stop, false
 }
 
-// readTime reads seconds and a fraction from a thread's memory. What cannot be read is long.
+// readTime reads a timespec or timeval from a thread's memory. If that fails, it returns the
+// longest duration.
 func readTime(tid int, address uint64, unit time.Duration) time.Duration {
 	var fields [2]uint64
 	local := unix.Iovec{Base: (*byte)(unsafe.Pointer(&fields)), Len: uint64(unsafe.Sizeof(fields))}

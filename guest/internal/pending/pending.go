@@ -1,6 +1,6 @@
-// Package pending finds processes that use no processor now, but would go on by
-// themselves: those that an idle pause must not freeze. It judges each thread by the
-// system call that it is blocked in. docs/time-machine.md states the rule for users.
+// Package pending finds processes that use no CPU now but will continue by themselves, and so must
+// not be frozen by an idle pause. It classifies each thread by the system call that it is blocked
+// in. docs/time-machine.md states the rule for users.
 package pending
 
 import (
@@ -23,18 +23,18 @@ const (
 	connection = coppicev1.AwakeReason_AWAKE_REASON_CONNECTION
 	running    = coppicev1.AwakeReason_AWAKE_REASON_PROCESS
 
-	// maxHousekeeping is the longest timeout that most servers' event loops set for their own
-	// upkeep. Redis's is 0.1 s, and that of Python's http.server 0.5 s.
+	// maxHousekeeping is the longest timeout that most servers' event loops use for periodic
+	// housekeeping. Redis's is 0.1 s, and that of Python's http.server is 0.5 s.
 	maxHousekeeping = time.Second
 )
 
-// slowHousekeeping has the programs whose upkeep is known to take a longer timeout.
+// slowHousekeeping lists the programs that are known to use a longer one.
 var slowHousekeeping = map[string]time.Duration{"node": 30 * time.Second, "nodejs": 30 * time.Second, "postgres": time.Minute}
 
-// Find names a process that has work pending, if there is one. In doubt, there is.
+// Find returns a process with pending work, if there is one. When it cannot tell, it reports work.
 func Find(ctx context.Context) *guestv1.FindPendingWorkResponse {
-	// Work can pass between processes while they are examined one by one, as from a
-	// sleep to its shell. So two passes must find the same processes, all waiting.
+	// Work can move between processes during a scan, for example from a sleep to its shell. So two
+	// scans must find the same processes, all waiting.
 	first, found := examineAll(ctx)
 	if found.GetReason() != none {
 		return found
@@ -65,8 +65,8 @@ func examineAll(ctx context.Context) (pids []int, _ *guestv1.FindPendingWorkResp
 	return pids, &guestv1.FindPendingWorkResponse{ServerTimeout: durationpb.New(longest)}
 }
 
-// examine returns why the process would go on by itself, or else for a server, the
-// longest timeout that its event loops have.
+// examine returns why the process will continue by itself. For an idle server, it returns the
+// longest timeout of its event loops instead.
 func (p *process) examine(ctx context.Context, helper bool) (reason coppicev1.AwakeReason, timeout time.Duration) {
 	threads, err := p.threads()
 	if err != nil {
@@ -75,7 +75,7 @@ func (p *process) examine(ctx context.Context, helper bool) (reason coppicev1.Aw
 	forInput := false
 	for _, tid := range threads {
 		w := observe(ctx, p.pid, tid)
-		if reason := p.judge(w, helper); reason != none {
+		if reason := p.threadReason(w, helper); reason != none {
 			return reason, 0
 		}
 		if forInput = forInput || w.kind == input; p.isServer() && w.kind == events {
@@ -84,7 +84,7 @@ func (p *process) examine(ctx context.Context, helper bool) (reason coppicev1.Aw
 	}
 	switch {
 	case p.sockets[machine.OutboundConnection] && !forInput:
-		return connection, 0 // What comes over it would not wake the session.
+		return connection, 0 // Data arriving on it would not wake the session.
 	case p.isServer() || helper:
 		return none, timeout
 	case p.hasTimerFile:
@@ -95,13 +95,13 @@ func (p *process) examine(ctx context.Context, helper bool) (reason coppicev1.Aw
 	return none, 0
 }
 
-// judge says why a thread of the process would go on by itself, if it would.
-func (p *process) judge(w wait, helper bool) coppicev1.AwakeReason {
+// threadReason returns why a thread in wait w will continue by itself, or none.
+func (p *process) threadReason(w wait, helper bool) coppicev1.AwakeReason {
 	switch {
 	case w.kind == unknown:
 		return running
 	case (w.kind == signals || w.kind == reading && !p.isServer() && !helper && !p.isTerminal(w.file)) && p.catchesAlarm:
-		return timer // No kernel says whether the alarm is set.
+		return timer // Neither kernel shows whether the alarm is set.
 	case !w.timed:
 		return none
 	case w.kind == events && (helper || p.isServer() && w.timeout <= max(maxHousekeeping, slowHousekeeping[p.program])):

@@ -13,15 +13,15 @@ import (
 	"github.com/coppice/coppice/guest/internal/machine"
 )
 
-// process is what /proc says of a process.
+// process is a process's information from /proc.
 type process struct {
 	pid, parent int
-	// name is the one that it shows, and program that of its executable.
+	// name is the process's own name, and program is the name of its executable.
 	name, program string
 	// auxv holds random addresses that a fork keeps and an exec replaces.
 	auxv         []byte
 	catchesAlarm bool
-	// sockets holds the kinds that it has open.
+	// sockets holds the kinds of socket that it has open.
 	sockets                    map[machine.SocketKind]bool
 	hasTimerFile, ownsTerminal bool
 }
@@ -35,7 +35,7 @@ func listProcesses() (map[int]*process, error) {
 	sockets := machine.Sockets()
 	all := map[int]*process{}
 	for _, pid := range pids {
-		// One that has ended meanwhile has no threads either, which examine notices.
+		// A process that has just exited has no threads either, which examine detects.
 		dir := fmt.Sprint("/proc/", pid)
 		status := readStatus(dir)
 		p := &process{pid: pid, name: status["Name"], sockets: map[machine.SocketKind]bool{}}
@@ -64,9 +64,9 @@ func (p *process) isTerminal(file int) bool {
 	return target == "/dev/tty" || strings.HasPrefix(target, "/dev/pts/")
 }
 
-// isHelper reports whether p only serves others, so that its event loop's timeouts are
-// upkeep however long they are. It is a terminal multiplexer such as tmux, or a server
-// has forked it to run the server's own code, as PostgreSQL does for its checkpointer.
+// isHelper reports whether p only serves other processes, so that its event loop's timeouts count
+// as housekeeping however long they are. That is true of a terminal multiplexer such as tmux, and
+// of a server's fork without exec, such as PostgreSQL's checkpointer.
 func (p *process) isHelper(all map[int]*process) bool {
 	parent := all[p.parent]
 	forked := parent != nil && parent.isServer() && len(p.auxv) > 0 && bytes.Equal(p.auxv, parent.auxv)

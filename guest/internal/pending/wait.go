@@ -10,18 +10,18 @@ import (
 // wait is what a thread is blocked on.
 type wait struct {
 	kind kind
-	// timed says that the wait ends by itself.
+	// timed is set if the wait has a timeout.
 	timed bool
-	// timeout is the most that a timed wait for events has left.
+	// timeout is an upper bound on the time left in a timed wait for events.
 	timeout time.Duration
-	// file is the descriptor that it is reading.
+	// file is the descriptor that the thread is reading.
 	file int
 }
 
 type kind int
 
 const (
-	// unknown is a thread that runs, or that cannot be examined.
+	// unknown means that the thread is running, or cannot be examined.
 	unknown kind = iota
 	// other is a sleep, or a wait for a child, a lock or a connection.
 	other
@@ -46,8 +46,8 @@ type call struct {
 	args   [6]uint64
 }
 
-// classify says what a call waits for. It reads a timespec or timeval, whose second
-// field is in the given unit, through readTime.
+// classify returns what a system call waits for. readTime reads a timespec or timeval, whose second
+// field is in the given unit.
 func classify(c call, readTime func(address uint64, unit time.Duration) time.Duration) wait {
 	afterMilliseconds := func(arg uint64) wait {
 		return wait{kind: events, timed: int32(arg) >= 0, timeout: time.Duration(int32(arg)) * time.Millisecond}
@@ -98,7 +98,7 @@ func classify(c call, readTime func(address uint64, unit time.Duration) time.Dur
 	return wait{}
 }
 
-// onFiles corrects a poll of no files, which is a sleep.
+// onFiles reclassifies a poll of no files as a sleep.
 func (w wait) onFiles(count uint64) wait {
 	if uint32(count) == 0 {
 		w.kind = other
@@ -106,7 +106,7 @@ func (w wait) onFiles(count uint64) wait {
 	return w
 }
 
-// onFilesBelow is onFiles for select, which names the highest descriptor plus one.
+// onFilesBelow is onFiles for select, whose argument is the highest descriptor plus one.
 func (w wait) onFilesBelow(limit uint64) wait {
 	if uint32(limit) == 1 {
 		w.kind = input
@@ -114,9 +114,9 @@ func (w wait) onFilesBelow(limit uint64) wait {
 	return w.onFiles(limit)
 }
 
-// restarted tells from its arguments which call the kernel has resumed after an
-// interruption, such as a snapshot. Only sleeps, futex waits and poll resume that way.
-// Where two fit, it picks the one that keeps a session awake.
+// restarted guesses from its arguments which call the kernel has restarted after an interruption,
+// such as a snapshot. Only sleeps, futex waits and poll are restarted that way. If two calls fit,
+// it picks the one that keeps the session awake.
 func restarted(args [6]uint64) uint64 {
 	const lowestAddress = 1 << 16
 	switch second := args[1]; {

@@ -1,4 +1,4 @@
-// Package port carries TCP connections to the sandbox's own servers as streams.
+// Package port relays TCP connections to servers inside the sandbox, as resumable streams.
 package port
 
 import (
@@ -24,13 +24,13 @@ const (
 	chunkSize   = 32 << 10
 )
 
-// hosts are where a server may listen. An address of the guest's own needs no lookup.
+// hosts are the addresses on which a server may be listening.
 var hosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback(), guestnet.Guest.Addr()}
 
-// ErrClosed answers the calls on a connection that is gone.
+// ErrClosed is the error for calls on a connection that no longer exists.
 var ErrClosed = status.Error(codes.Aborted, "the connection was closed")
 
-// Connections is the open connections of a sandbox.
+// Connections holds a sandbox's open connections.
 type Connections struct{ *transfer.Table }
 
 // NewConnections returns an empty set of connections.
@@ -38,7 +38,7 @@ func NewConnections(streams *stream.Pool) Connections {
 	return Connections{transfer.NewTable(streams, transfer.Kind{Plural: "connections", Max: 1024, Idle: 2 * time.Minute})}
 }
 
-// Dial opens the connection id, unless it is there.
+// Dial opens a connection under id, unless one exists.
 func (cs Connections) Dial(id string, port uint16) error {
 	return cs.Open(id, func(t *transfer.Transfer) error {
 		conn, err := dial(port)
@@ -62,7 +62,7 @@ func (cs Connections) Dial(id string, port uint16) error {
 func dial(port uint16) (*net.TCPConn, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
 	defer cancel()
-	// Probes would wake an idle guest, and loopback does not fail silently.
+	// Keep-alive probes would wake an idle guest, and loopback never fails silently.
 	dialer := net.Dialer{KeepAlive: -1}
 	var first error
 	for _, host := range hosts {
@@ -77,7 +77,7 @@ func dial(port uint16) (*net.TCPConn, error) {
 	if errors.Is(first, syscall.ECONNREFUSED) {
 		return nil, status.Errorf(codes.FailedPrecondition, "nothing listens on port %d in the session: start the server first", port)
 	}
-	return nil, status.Errorf(codes.FailedPrecondition, "port %d in the session takes no connection: %v", port, first)
+	return nil, status.Errorf(codes.FailedPrecondition, "cannot connect to port %d in the session: %v", port, first)
 }
 
 // socket is a connection's sending half.

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// hasFilter reports whether a descendant is working through the rest of a pipe that has
-// lost its writers, as in `exec > >(filter)`. Unlike a server, it is about to end.
+// hasFilter reports whether a descendant is still reading a pipe whose writers have all closed, as
+// in `exec > >(filter)`. Unlike a server, such a process is about to exit.
 func (p *Process) hasFilter() bool {
 	return slices.ContainsFunc(p.group.Processes(), func(pid int) bool {
 		input := fmt.Sprintf("/proc/%d/fd/0", pid)

@@ -11,11 +11,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// maxPendingKills is how many kills wait for the node. Beyond it, the oldest is dropped.
+// maxPendingKills limits the kills that wait for the node to read them. Beyond it, the oldest is
+// dropped.
 const maxPendingKills = 64
 
-// killLog holds the out-of-memory kills that the node has not acknowledged. Dropping
-// the others keeps a fork or a restored session from reporting them again.
+// killLog holds the out-of-memory kills that the node has not acknowledged. Acknowledged ones are
+// dropped, so a fork or a restored session does not report them again.
 type killLog struct {
 	mu      sync.Mutex
 	count   uint64
@@ -24,7 +25,7 @@ type killLog struct {
 	added chan struct{}
 }
 
-// add records that p's processes were killed, unless that is known.
+// add records that p's processes were killed, unless that is already recorded.
 func (l *killLog) add(p *Process) {
 	if p.outOfMemory.Swap(true) {
 		return
@@ -46,7 +47,7 @@ func (l *killLog) add(p *Process) {
 	}
 }
 
-// NextOutOfMemoryKill forgets the kills up to the one numbered after, and waits for the next.
+// NextOutOfMemoryKill acknowledges the kills up to the one numbered after, and waits for the next.
 func (t *Table) NextOutOfMemoryKill(ctx context.Context, after uint64) (*guestv1.OutOfMemoryKill, error) {
 	for {
 		kill, added := t.kills.next(after)

@@ -28,13 +28,13 @@ const (
 	maxCommand = 1<<20 + 128<<10
 )
 
-// Defaults is what a session gives its commands.
+// Defaults are the session's settings for its commands.
 type Defaults struct {
 	SessionID, User, Workdir string
 	Env                      map[string]string
 }
 
-// launch is a command with everything looked up.
+// launch is a command whose user, program and environment have been resolved.
 type launch struct {
 	command *coppicev1.Command // with its user and directory filled in
 	user    account.User
@@ -54,8 +54,8 @@ func resolve(command *coppicev1.Command, defaults Defaults) (*launch, error) {
 	}
 	dir := user.Path(user.Path(user.Home, defaults.Workdir), command.GetCwd())
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		if err != nil && !missing(err) {
-			return nil, fault.Cannot(err, "run in %q", dir)
+		if err != nil && !isMissing(err) {
+			return nil, fault.Wrap(err, "run in %q", dir)
 		}
 		if command.GetCwd() != "" || defaults.Workdir != "" {
 			return nil, status.Errorf(codes.InvalidArgument, "there is no directory %q to run in: make it, or name another", dir)
@@ -110,14 +110,14 @@ func findProgram(name, searchPath, dir string) (string, error) {
 	}
 	if strings.Contains(name, "/") {
 		info, err := os.Stat(inDir(name))
-		if err != nil && !missing(err) {
-			return "", fault.Cannot(err, "run %.200q", inDir(name))
+		if err != nil && !isMissing(err) {
+			return "", fault.Wrap(err, "run %.200q", inDir(name))
 		}
 		if err != nil || info.IsDir() {
 			return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session: check the path; no shell is involved", name)
 		}
 		if info.Mode()&0o111 == 0 {
-			return "", status.Errorf(codes.PermissionDenied, "%q is not executable: give it the right with chmod +x", name)
+			return "", status.Errorf(codes.PermissionDenied, "%q is not executable: make it executable with chmod +x", name)
 		}
 		return inDir(name), nil
 	}
@@ -125,9 +125,9 @@ func findProgram(name, searchPath, dir string) (string, error) {
 	for entry := range strings.SplitSeq(searchPath, ":") {
 		program := inDir(path.Join(entry, name))
 		switch info, err := os.Stat(program); {
-		case fault.Exhausted(err) || errors.Is(err, syscall.EIO):
-			// Going on could find another program of the same name.
-			return "", fault.Cannot(err, "look for %.200q in the session's PATH", name)
+		case fault.IsExhausted(err) || errors.Is(err, syscall.EIO):
+			// Continuing could run a different program of the same name.
+			return "", fault.Wrap(err, "look for %.200q in the session's PATH", name)
 		case err != nil || !info.Mode().IsRegular():
 		case info.Mode()&0o111 != 0:
 			return program, nil
@@ -136,13 +136,13 @@ func findProgram(name, searchPath, dir string) (string, error) {
 		}
 	}
 	if notExecutable != "" {
-		return "", status.Errorf(codes.PermissionDenied, "%q is not executable: give it the right with chmod +x", notExecutable)
+		return "", status.Errorf(codes.PermissionDenied, "%q is not executable: make it executable with chmod +x", notExecutable)
 	}
 	return "", status.Errorf(codes.InvalidArgument, "there is no program %.200q in the session's PATH: install it, or use sh -c for a shell command", name)
 }
 
-// missing reports whether an error means that nothing is at a path.
-func missing(err error) bool {
+// isMissing reports whether an error means that a path does not exist.
+func isMissing(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
@@ -150,7 +150,7 @@ func missing(err error) bool {
 func (l *launch) start(group cgroup.Group, files [3]int) (int, error) {
 	groupFD, err := group.Open()
 	if err != nil {
-		return 0, fault.Cannot(err, "open the command's control group")
+		return 0, fault.Wrap(err, "open the command's control group")
 	}
 	defer syscall.Close(groupFD)
 	pid, err := syscall.ForkExec(l.program, l.command.GetArgs(), &syscall.ProcAttr{
@@ -168,5 +168,5 @@ func (l *launch) start(group cgroup.Group, files [3]int) (int, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, status.Errorf(codes.InvalidArgument, "cannot run %q because its interpreter is missing: check its #! line, also for a CRLF ending", l.program)
 	}
-	return pid, fault.Cannot(err, "run %q as %s in %q", l.program, l.user.Name, l.command.GetCwd())
+	return pid, fault.Wrap(err, "run %q as %s in %q", l.program, l.user.Name, l.command.GetCwd())
 }

@@ -13,28 +13,27 @@ import (
 )
 
 const (
-	// overrun is how far past its limit a session may get between two looks. It
-	// is a quarter of the least headroom that the host leaves.
+	// overrun is how far a session may exceed its limit between two checks. It is a quarter of the
+	// smallest headroom that the host allows.
 	overrun = 64 << 20
-	// fillRate, in bytes a second, is about the fastest that memory is taken.
+	// fillRate is roughly the fastest that a process can allocate memory, in bytes per second.
 	fillRate = 2 << 30
 	maxPause = time.Second
-	// smallCommand is spared within the overrun, so that rm still works when it is
-	// files in /dev/shm that hold the memory.
+	// Commands under smallCommand are not killed while the excess is within overrun, so that rm
+	// still works when files in /dev/shm hold the memory.
 	smallCommand = 16 << 20
-	// killWait is the longest wait for a killed command's memory to come back.
+	// killWait is how long to wait for a killed command's memory to be freed.
 	killWait = 2 * time.Second
 )
 
-// kernelKillsForMemory is true of Linux, whose killer never picks PID 1, and
-// false of gVisor.
-func kernelKillsForMemory() bool {
+// kernelHasOOMKiller is true on Linux, whose killer never picks PID 1, and false on gVisor.
+func kernelHasOOMKiller() bool {
 	_, err := os.Stat("/proc/sys/vm/oom_kill_allocating_task")
 	return err == nil
 }
 
-// watchMemory ends the largest command when the session is over its limit. It
-// looks more often the less is left, and not at all while nothing runs.
+// watchMemory kills the largest command when the session exceeds its limit. It checks more often as
+// free memory shrinks, and not at all while no command runs.
 func (t *Table) watchMemory() {
 	for range t.started {
 		for pause := overrun * time.Second / fillRate; t.anyLive(); {
@@ -50,13 +49,13 @@ func (t *Table) anyLive() bool {
 	return len(t.live) > 0
 }
 
-// checkMemory returns how long the next look can wait.
+// checkMemory enforces the limit, and returns the time until the next check.
 func (t *Table) checkMemory() time.Duration {
 	limit := t.memoryLimit.Load()
 	if limit == 0 {
 		return maxPause
 	}
-	used := memoryCeiling()
+	used := memoryUpperBound()
 	if used > limit {
 		used = memoryUsed()
 	}
@@ -69,37 +68,37 @@ func (t *Table) checkMemory() time.Duration {
 
 func (t *Table) killLargest(evenIfSmall bool) {
 	var (
-		largest *Process
-		most    uint64
+		largest      *Process
+		largestBytes uint64
 	)
-	for p := range t.liveNow() {
-		if bytes := p.group.Memory(); bytes > most && !p.group.Empty() {
-			largest, most = p, bytes
+	for p := range t.liveSnapshot() {
+		if bytes := p.group.Memory(); bytes > largestBytes && !p.group.Empty() {
+			largest, largestBytes = p, bytes
 		}
 	}
-	if largest == nil || most < smallCommand && !evenIfSmall {
+	if largest == nil || largestBytes < smallCommand && !evenIfSmall {
 		return
 	}
 	t.kills.add(largest)
 	largest.kill(coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY)
-	// Looking again too soon would blame the next command for the same memory.
+	// Checking again too soon would kill another command for the same memory.
 	for start := time.Now(); time.Since(start) < killWait && !largest.group.Empty(); {
 		time.Sleep(5 * time.Millisecond)
 	}
 }
 
-// memoryCeiling is cheap to ask for, but counts mapped files and the daemon.
-func memoryCeiling() uint64 {
+// memoryUpperBound is cheap to read, but includes mapped files and the daemon.
+func memoryUpperBound() uint64 {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info)
 	if info.Freeram == 0 {
-		return ^uint64(0) // the count stops at the total
+		return ^uint64(0) // Usage may be above the total, which sysinfo cannot show.
 	}
 	return (info.Totalram - info.Freeram) * uint64(info.Unit)
 }
 
-// memoryUsed is what commands hold and the host cannot take back. gVisor counts
-// files in memory as anonymous pages.
+// memoryUsed returns the commands' memory that the host cannot reclaim. gVisor counts in-memory
+// files as anonymous pages.
 func memoryUsed() uint64 {
 	info, _ := os.ReadFile("/proc/meminfo")
 	_, line, _ := strings.Cut(string(info), "AnonPages:")

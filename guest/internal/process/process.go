@@ -1,4 +1,4 @@
-// Package process runs commands and keeps their record.
+// Package process runs commands and keeps track of them.
 package process
 
 import (
@@ -21,36 +21,36 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// drainWait is how long the news of an exit waits for the last output, so that
-// the offsets beside it cover all that the main process wrote, unless a reader has stalled.
+// drainWait is how long an exit's report waits for the last output. The offsets reported with the
+// exit then cover everything that the main process wrote, unless a reader has stalled.
 const drainWait = 100 * time.Millisecond
 
-// Process is a command: a main process, and the tree of all that it started.
+// Process is a command: a main process and all its descendants.
 type Process struct {
 	Input  *stream.Input
 	Output *stream.Output
 
 	id      string
-	number  uint64 // its place in the order of starts
+	number  uint64 // position in the order of starts
 	pid     int
 	started *timestamppb.Timestamp
 	group   cgroup.Group
 	stdio   *stdio
 	timeout *awake.Timer
 	drained chan struct{}
-	// lingering counts the outputs that still wait for what descendants write.
+	// lingering counts the outputs that are still waiting for descendants to write.
 	lingering sync.WaitGroup
-	// cutShort says that descendants were still writing when that wait ended.
+	// cutShort is set if descendants were still writing when that wait ended.
 	cutShort atomic.Bool
-	// followed says that a caller started it in order to wait for its exit.
+	// followed is set if a caller started the command in order to wait for its exit.
 	followed bool
 	// outOfMemory is set once a kill for lack of memory has been recorded.
 	outOfMemory atomic.Bool
 
-	mu        sync.Mutex
-	command   *coppicev1.Command
-	killedFor coppicev1.ExitReason
-	exit      *coppicev1.Exit
+	mu         sync.Mutex
+	command    *coppicev1.Command
+	killReason coppicev1.ExitReason
+	exit       *coppicev1.Exit
 }
 
 // Describe returns the process as callers see it.
@@ -64,9 +64,9 @@ func (p *Process) Describe() *coppicev1.Process {
 	}
 }
 
-// Signal signals whatever is left of the tree. The signals that a terminal sends spare the
-// daemons that have left the command's session, as they do on any machine. A hang-up goes
-// only to the main process's group, and a shell passes it on to the jobs that it still owns.
+// Signal signals the command's remaining processes. As on any machine, terminal signals skip
+// daemons that have left the command's session. On a terminal, SIGHUP goes only to the main
+// process's group, and a shell forwards it to the jobs that it still owns.
 func (p *Process) Signal(signal unix.Signal) error {
 	var leaderOf func(pid int) (int, error)
 	switch {
@@ -75,9 +75,9 @@ func (p *Process) Signal(signal unix.Signal) error {
 	case signal == unix.SIGHUP || signal == unix.SIGINT || signal == unix.SIGQUIT:
 		leaderOf = unix.Getsid
 	default:
-		return fault.Cannot(p.group.Signal(signal), "signal process %q", p.id)
+		return fault.Wrap(p.group.Signal(signal), "signal process %q", p.id)
 	}
-	return fault.Cannot(p.group.SignalSome(signal, func(pid int) bool {
+	return fault.Wrap(p.group.SignalSome(signal, func(pid int) bool {
 		leader, _ := leaderOf(pid)
 		return leader == p.pid
 	}), "signal process %q", p.id)
@@ -94,10 +94,10 @@ func (p *Process) Resize(size *coppicev1.TerminalSize) error {
 	return nil
 }
 
-// kill ends the tree, and records why.
+// kill kills all of the command's processes, and records why.
 func (p *Process) kill(reason coppicev1.ExitReason) {
 	p.mu.Lock()
-	p.killedFor = cmp.Or(p.killedFor, reason)
+	p.killReason = cmp.Or(p.killReason, reason)
 	p.mu.Unlock()
 	_ = p.group.Signal(unix.SIGKILL)
 }
@@ -105,14 +105,14 @@ func (p *Process) kill(reason coppicev1.ExitReason) {
 // follow copies the process's output, adding its bytes to total, and starts its timeout.
 func (p *Process) follow(total *atomic.Uint64) {
 	var draining sync.WaitGroup
-	for lane, file := range p.stdio.outputs {
+	for pipe, file := range p.stdio.outputs {
 		draining.Add(1)
 		p.lingering.Add(1)
 		go func() {
 			pump{
-				from: file, to: p.Output.Writer(stream.Lane(lane)), total: total, busy: p.group.Busy, filtering: p.hasFilter, cutShort: &p.cutShort,
+				from: file, to: p.Output.Writer(stream.Pipe(pipe)), total: total, busy: p.group.Busy, filtering: p.hasFilter, cutShort: &p.cutShort,
 			}.run(draining.Done, p.lingering.Done)
-			if file != p.stdio.terminal { // closing that would hang up on the tree
+			if file != p.stdio.terminal { // closing the terminal would send SIGHUP
 				_ = file.Close()
 			}
 		}()
@@ -126,16 +126,16 @@ func (p *Process) follow(total *atomic.Uint64) {
 	}
 }
 
-// finish records the end of the main process, and returns once its output is in.
+// finish records the exit of the main process, and returns once its output has been copied.
 func (p *Process) finish(wait unix.WaitStatus) {
-	// What the command leaves running, such as a server, has no time limit.
+	// The timeout does not apply to what the command leaves running, such as a server.
 	p.timeout.Stop()
 	exit := &coppicev1.Exit{Code: int32(wait.ExitStatus()), Reason: coppicev1.ExitReason_EXIT_REASON_EXITED, Time: timestamppb.Now()}
 	if wait.Signaled() {
 		exit.Signal = int32(wait.Signal())
 		exit.Code, exit.Reason = 128+exit.GetSignal(), coppicev1.ExitReason_EXIT_REASON_SIGNALED
 	}
-	// A shell can see its child killed, and pass on the code, before its own turn.
+	// A shell may see its child killed and exit with that code before it is killed itself.
 	killed := exit.GetCode() == 128+int32(unix.SIGKILL)
 	if killed && p.group.KilledForMemory() {
 		exit.Reason = coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY
@@ -147,13 +147,13 @@ func (p *Process) finish(wait unix.WaitStatus) {
 	}
 	p.mu.Lock()
 	if killed {
-		exit.Reason = cmp.Or(p.killedFor, exit.GetReason())
+		exit.Reason = cmp.Or(p.killReason, exit.GetReason())
 	}
 	p.exit = exit
 	p.mu.Unlock()
 	p.lingering.Wait()
 	if p.cutShort.Load() {
-		// Callers may be reading the exit that they were given.
+		// Change a copy, since callers may be reading the original.
 		exit = proto.CloneOf(exit)
 		exit.OutputContinues = true
 		p.mu.Lock()
@@ -163,7 +163,7 @@ func (p *Process) finish(wait unix.WaitStatus) {
 	p.Output.ReleaseReaders()
 }
 
-// release frees what the tree needed, and reports false if some of it still runs.
+// release frees the command's resources. It returns false if some of its processes still run.
 func (p *Process) release() bool {
 	if !p.group.Remove() {
 		return false
@@ -172,8 +172,8 @@ func (p *Process) release() bool {
 	return true
 }
 
-// abridge cuts the record of a large command down to the start of its arguments.
-func (p *Process) abridge() {
+// truncateCommand reduces the record of a large command to the start of its arguments.
+func (p *Process) truncateCommand() {
 	const keptArgs, keptRunes = 4, 100
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -12,23 +12,23 @@ import (
 )
 
 const (
-	// maxLeftOver is the most that a pipe holds, and so the most that a process can
-	// leave unread when it ends.
+	// maxLeftOver is a pipe's largest capacity, and so the most output that can be unread when a
+	// process exits.
 	maxLeftOver = 1 << 20
 	// lingerTime is how long the end of a command's output waits for descendants that
 	// hold it open, such as the tee in `exec > >(tee log)`.
 	lingerTime = 500 * time.Millisecond
 	// quietTime is how long descendants must write nothing to count as done.
 	quietTime = lingerTime / 2
-	// lingerStep is the most of lingerTime that a pause of the sandbox can use up.
+	// lingerStep is the most that a pause of the sandbox can take off lingerTime.
 	lingerStep = 100 * time.Millisecond
-	// extraSteps are for descendants that are still starting by then, on a busy machine.
+	// extraSteps give more time to descendants that are still starting, on a busy machine.
 	extraSteps = 10
 	// maxFilterTime bounds the further wait for a filter that keeps writing or working.
 	maxFilterTime = time.Minute
 )
 
-// chunks are borrowed for each read, so a quiet command holds none.
+// chunks holds read buffers. They are borrowed for each read, so an idle command holds none.
 var chunks = sync.Pool{New: func() any { return new([pipeSize]byte) }}
 
 // pump copies one of a command's outputs.
@@ -39,15 +39,15 @@ type pump struct {
 	total *atomic.Uint64
 	// busy reports whether a descendant is running, as opposed to waiting.
 	busy func() bool
-	// filtering reports whether a descendant is still passing the command's own output on.
+	// filtering reports whether a descendant is still forwarding the command's own output.
 	filtering func() bool
 	// cutShort is set if descendants were still writing when their time was up.
 	cutShort *atomic.Bool
 }
 
-// run copies until no process has the file open. A read deadline tells it that the
-// main process has ended. It calls drained once it has copied all that that process
-// wrote, and lingered once descendants have had their time too.
+// run copies until no process has the file open. A read deadline signals that the main process has
+// exited. run calls drained once it has copied everything that the main process wrote, and lingered
+// once it has also waited for descendants.
 func (p pump) run(drained, lingered func()) {
 	var err error
 	for err == nil {
@@ -88,37 +88,37 @@ func (p pump) linger() error {
 	}
 }
 
-// lingerOnce copies for lingerTime, and says for how much of that nothing has come at the
-// end. Time spent waiting for a slow reader does not count, so once lingerTime has passed
-// on the clock, a limit in bytes stops a descendant that writes without end.
+// lingerOnce copies for lingerTime, and returns how long the output was quiet at the end. Time
+// spent waiting for a slow reader does not count. So, once lingerTime has really passed, a byte
+// limit stops a descendant that never stops writing.
 func (p pump) lingerOnce() (quiet time.Duration, _ error) {
 	left, extra, began, written := maxLeftOver, extraSteps, time.Now(), false
-	for patience := lingerTime; patience > 0 && left > 0; {
-		if err := p.from.SetReadDeadline(time.Now().Add(min(patience, lingerStep))); err != nil {
+	for remaining := lingerTime; remaining > 0 && left > 0; {
+		if err := p.from.SetReadDeadline(time.Now().Add(min(remaining, lingerStep))); err != nil {
 			return 0, err
 		}
 		n, waited, err := p.copyChunk(true)
 		if err != nil && !errors.Is(err, os.ErrDeadlineExceeded) {
 			return 0, err
 		}
-		if patience, quiet = patience-min(waited, lingerStep), quiet+min(waited, lingerStep); time.Since(began) > lingerTime {
+		if remaining, quiet = remaining-min(waited, lingerStep), quiet+min(waited, lingerStep); time.Since(began) > lingerTime {
 			left -= n
 		}
 		if n > 0 {
 			if !written {
-				// Only what follows shows whether a late first write was also the last.
-				patience = max(patience, quietTime)
+				// After a late first write, wait long enough to see whether more follows.
+				remaining = max(remaining, quietTime)
 			}
 			written, extra, quiet = true, 0, 0
-		} else if patience <= 0 && extra > 0 && p.busy() {
-			patience, extra = lingerStep, extra-1
+		} else if remaining <= 0 && extra > 0 && p.busy() {
+			remaining, extra = lingerStep, extra-1
 		}
 	}
 	return quiet, nil
 }
 
-// copyChunk copies one read's worth, and says how long the read took. Unless it is to
-// wait, that may be nothing.
+// copyChunk does one read, copies the data, and returns how long the read took. If wait is false,
+// it may copy nothing.
 func (p pump) copyChunk(wait bool) (n int, waited time.Duration, err error) {
 	raw, err := p.from.SyscallConn()
 	if err != nil {
@@ -141,12 +141,12 @@ func (p pump) copyChunk(wait bool) (n int, waited time.Duration, err error) {
 	case n > 0:
 		defer chunks.Put(chunk)
 		p.total.Add(uint64(n))
-		// If the command has been forgotten, reading on spares the writer a SIGPIPE.
+		// If the command's record is gone, keep reading so that the writer gets no SIGPIPE.
 		_, _ = p.to.Write(chunk[:n])
 		return n, waited, nil
 	case errors.Is(err, unix.EAGAIN):
 		return 0, waited, nil
 	default:
-		return 0, waited, io.EOF // which a terminal reports as EIO
+		return 0, waited, io.EOF // A terminal reports the end as EIO.
 	}
 }

@@ -13,7 +13,7 @@ import (
 // sweepDelay lets one sweep serve a burst of orphans.
 const sweepDelay = 50 * time.Millisecond
 
-// startReaper waits for main processes, and for the orphans that fall to PID 1.
+// startReaper reaps main processes, and the orphans that PID 1 inherits.
 func (t *Table) startReaper() {
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGCHLD)
@@ -32,7 +32,7 @@ func (t *Table) startReaper() {
 				if p := t.takeMain(pid); p != nil {
 					go t.finish(p, wait)
 				} else if !sweepDue.Swap(true) {
-					// The last process of a tree is its main one, or an orphan.
+					// An orphan may have been its command's last process.
 					time.AfterFunc(sweepDelay, func() {
 						sweepDue.Store(false)
 						t.sweep()
@@ -61,7 +61,7 @@ func (t *Table) finish(p *Process, wait unix.WaitStatus) {
 
 // sweep releases the commands whose last descendant has ended.
 func (t *Table) sweep() {
-	for p, mainEnded := range t.liveNow() {
+	for p, mainEnded := range t.liveSnapshot() {
 		if mainEnded {
 			t.release(p)
 		}
@@ -79,7 +79,7 @@ func (t *Table) release(p *Process) {
 	}
 }
 
-func (t *Table) liveNow() map[*Process]bool {
+func (t *Table) liveSnapshot() map[*Process]bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return maps.Clone(t.live)

@@ -15,10 +15,11 @@ const lastSignal = 64
 // the daemon causes itself.
 var caught = []unix.Signal{unix.SIGILL, unix.SIGTRAP, unix.SIGBUS, unix.SIGFPE, unix.SIGSEGV, unix.SIGSTKFLT, unix.SIGSYS, unix.SIGPIPE, unix.SIGCHLD}
 
-// ShrugOffSignals keeps any signal from ending the daemon. PID 1 is sent none that it
-// has no handler for, and each handler costs every command a system call to reset it.
-// Were they ignored instead, commands would inherit that.
-func ShrugOffSignals() {
+// BlockFatalSignals stops any signal from ending the daemon. The kernel sends PID 1 only signals
+// that it has a handler for, so this removes handlers where it can. Each remaining handler costs
+// every command a system call to reset it. Ignoring signals instead would not do, because commands
+// would inherit that.
+func BlockFatalSignals() {
 	unread := make(chan os.Signal, 1)
 	for number := unix.Signal(1); number <= lastSignal; number++ {
 		switch {

@@ -14,17 +14,17 @@ import (
 	"github.com/coppice/coppice/guest/internal/account"
 )
 
-// pipeSize lets a command write on while the daemon sends a step.
+// pipeSize lets a command keep writing while the daemon sends a chunk.
 const pipeSize = 256 << 10
 
-// stdio is both ends of a command's standard files.
+// stdio holds both ends of a command's standard input and outputs.
 type stdio struct {
 	child  [3]int
 	opened []int    // the child's ends, to close once it has them
 	input  *os.File // nil if the command takes none
 	// inputName is what /proc calls the input's pipe, if it is one.
 	inputName string
-	outputs   []*os.File // by lane
+	outputs   []*os.File // indexed by stream.Pipe
 	terminal  *os.File   // if set, it is the input and the one output
 }
 
@@ -94,7 +94,7 @@ func (s *stdio) sink() io.WriteCloser {
 	return pipeInput{s.input}
 }
 
-// mainEnded fails further input, and tells the pumps to finish.
+// mainEnded makes further input fail, and tells the pumps to finish.
 func (s *stdio) mainEnded() {
 	now := time.Now()
 	for _, file := range s.outputs {

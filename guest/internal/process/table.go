@@ -22,15 +22,15 @@ import (
 const (
 	// maxLive is how many commands may have processes at once.
 	maxLive = 1024
-	// remembered is how many commands are kept beside the live ones.
-	remembered = 4096
-	// Commands larger than largeCommand are kept in full up to maxLargeBytes
-	// together, and then abridged, oldest first.
+	// maxRemembered is how many ended commands are kept.
+	maxRemembered = 4096
+	// Commands larger than largeCommand are kept in full until they total maxLargeBytes. After
+	// that, the oldest are truncated.
 	largeCommand  = 2 << 10
 	maxLargeBytes = 8 << 20
 )
 
-// Table is all the commands of a sandbox.
+// Table holds all of a sandbox's commands.
 type Table struct {
 	streams     *stream.Pool
 	groups      *cgroup.Commands
@@ -38,12 +38,12 @@ type Table struct {
 	memoryLimit atomic.Uint64
 	started     chan struct{} // wakes the memory watch
 	written     atomic.Uint64
-	// kernelKills says that the kernel has an out-of-memory killer of its own.
+	// kernelKills is set if the kernel has its own out-of-memory killer.
 	kernelKills bool
 	kills       killLog
 
-	// starting makes one start at a time, and keeps the reaper from looking for a
-	// process before it is in mains.
+	// starting serialises starts, and stops the reaper from looking for a process before it is in
+	// mains.
 	starting sync.Mutex
 	mains    map[int]*Process
 
@@ -61,14 +61,14 @@ type largeRecord struct {
 	size    int
 }
 
-// NewTable returns the table. From then on it reaps every child of the daemon.
+// NewTable returns the table, and starts reaping every child of the daemon.
 func NewTable(streams *stream.Pool, groups *cgroup.Commands) (*Table, error) {
 	null, err := os.Open(os.DevNull)
 	if err != nil {
 		return nil, err
 	}
 	t := &Table{
-		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1), kernelKills: kernelKillsForMemory(),
+		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1), kernelKills: kernelHasOOMKiller(),
 		mains: map[int]*Process{}, byID: map[string]*Process{}, live: map[*Process]bool{},
 	}
 	t.startReaper()
@@ -87,8 +87,8 @@ func (t *Table) Limit(memoryBytes uint64, processes uint32) error {
 // Written returns how many bytes of output all commands have written.
 func (t *Table) Written() uint64 { return t.written.Load() }
 
-// Start starts a command, unless id has been started. If followed, its output
-// is held for a reader from the first byte.
+// Start starts a command, unless one with this id exists. If followed is set, its output is kept
+// from the first byte for a reader that is about to attach.
 func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, followed bool) (*Process, error) {
 	t.starting.Lock()
 	defer t.starting.Unlock()
@@ -99,7 +99,7 @@ func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, 
 		return p, nil
 	}
 	if live >= maxLive {
-		return nil, status.Errorf(codes.ResourceExhausted, "the session runs %d commands, which is the most: kill some, or wait for them", maxLive)
+		return nil, status.Errorf(codes.ResourceExhausted, "the session has reached its limit of %d commands: kill some, or wait for them", maxLive)
 	}
 	l, err := resolve(command, defaults)
 	if err != nil {
@@ -109,7 +109,7 @@ func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, 
 		return nil, err
 	}
 	if p.followed = followed; followed {
-		p.Output.Await()
+		p.Output.ReserveReader()
 	}
 	p.follow(&t.written)
 	t.mains[p.pid] = p
@@ -121,8 +121,8 @@ func (t *Table) Start(id string, command *coppicev1.Command, defaults Defaults, 
 	return p, nil
 }
 
-// Rehearse runs `true` and forgets it.
-func (t *Table) Rehearse(ctx context.Context) {
+// WarmUp runs `true` and discards its record, so that the first real command starts faster.
+func (t *Table) WarmUp(ctx context.Context) {
 	p, err := t.Start("", &coppicev1.Command{Args: []string{"true"}}, Defaults{}, false)
 	if err != nil {
 		return
@@ -141,7 +141,7 @@ func (t *Table) Rehearse(ctx context.Context) {
 func (t *Table) spawn(id string, l *launch) (*Process, error) {
 	files, err := openStdio(l, t.null)
 	if err != nil {
-		return nil, fault.Cannot(err, "open the command's input and output")
+		return nil, fault.Wrap(err, "open the command's input and output")
 	}
 	defer files.closeChildEnds()
 	p := &Process{id: id, command: l.command, stdio: files, started: timestamppb.Now(), drained: make(chan struct{})}
@@ -151,13 +151,13 @@ func (t *Table) spawn(id string, l *launch) (*Process, error) {
 	if err != nil {
 		files.close()
 		p.group.Remove()
-		return nil, fault.Cannot(err, "make the command's control group")
+		return nil, fault.Wrap(err, "make the command's control group")
 	}
 	p.Input, p.Output = t.streams.NewInput(files.sink()), t.streams.NewOutput()
 	return p, nil
 }
 
-// add records p, and forgets what no longer fits.
+// add records p, and drops or truncates old records that exceed the limits.
 func (t *Table) add(p *Process) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -165,7 +165,7 @@ func (t *Table) add(p *Process) {
 	p.number = t.count
 	t.byID[p.id], t.live[p], t.ordered = p, false, append(t.ordered, p)
 
-	for i := 0; i < len(t.ordered)-remembered; {
+	for i := 0; i < len(t.ordered)-maxRemembered; {
 		old := t.ordered[i]
 		if _, live := t.live[old]; live {
 			i++
@@ -180,12 +180,12 @@ func (t *Table) add(p *Process) {
 		t.large, t.largeBytes = append(t.large, largeRecord{p, size}), t.largeBytes+size
 	}
 	for t.largeBytes > maxLargeBytes {
-		t.large[0].process.abridge()
+		t.large[0].process.truncateCommand()
 		t.large, t.largeBytes = t.large[1:], t.largeBytes-t.large[0].size
 	}
 }
 
-// Get returns a process that runs or is remembered.
+// Get returns a command that is running or still remembered.
 func (t *Table) Get(id string) (*Process, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -203,5 +203,5 @@ func (t *Table) After(number uint64) []*Process {
 	return slices.Clone(t.ordered[i:])
 }
 
-// Number returns the process's place in the order of starts, from 1.
+// Number returns the command's position in the order of starts, from 1.
 func (p *Process) Number() uint64 { return p.number }

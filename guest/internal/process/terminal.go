@@ -53,7 +53,7 @@ func resize(terminal *os.File, size *coppicev1.TerminalSize) error {
 	return cmp.Or(closed, err)
 }
 
-// terminalInput ends the input as a person would.
+// terminalInput closes the input by typing Ctrl-D.
 type terminalInput struct {
 	pipeInput
 	midLine bool
@@ -68,8 +68,8 @@ func (in *terminalInput) Write(p []byte) (int, error) {
 func (in *terminalInput) Close() error {
 	keys := []byte{endOfFile}
 	if in.midLine {
-		keys = append(keys, endOfFile) // the first only hands over the line
+		keys = append(keys, endOfFile) // The first only flushes the line.
 	}
-	_, _ = in.file.Write(keys) // a process that has ended needs no telling
+	_, _ = in.file.Write(keys) // This fails if the process has already exited.
 	return nil
 }

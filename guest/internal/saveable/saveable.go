@@ -1,5 +1,5 @@
-// Package saveable prepares a gVisor sandbox for a checkpoint. gVisor saves some
-// states without complaint and restores them wrongly, and only the guest can see them.
+// Package saveable prepares a gVisor sandbox for a checkpoint. gVisor saves some states without an
+// error but restores them incorrectly, and only the guest can detect those states.
 package saveable
 
 import (
@@ -21,15 +21,16 @@ import (
 // maxSiblings is how many entries of a directory are searched for a file's other name.
 const maxSiblings = 10_000
 
-// Checker finds what would spoil a checkpoint. The zero value is ready to use.
+// Checker finds states that would corrupt a checkpoint. The zero value is ready to use.
 type Checker struct {
 	mu sync.Mutex
-	// links holds another name open for each inode that is written through a deleted one.
+	// links maps each inode that is being written through a deleted name to an open descriptor of
+	// one of its other names.
 	links map[uint64]int
 }
 
-// Obstacle says why a checkpoint taken now would not keep the sandbox as it is, or
-// returns "". Linux in a virtual machine has no such states.
+// Obstacle returns why a checkpoint taken now would not restore correctly, or "" if it would. It
+// always returns "" in a virtual machine.
 func (c *Checker) Obstacle(ctx context.Context) string {
 	root, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -81,7 +82,7 @@ func (c *Checker) check(ctx context.Context, p process, disk int, mainNetwork st
 				return obstacle
 			}
 		}
-		// A save freezes such a socket for good, and a restore may never return.
+		// A checkpoint freezes such a socket permanently, and a restore may hang.
 		if ownNetwork && strings.HasPrefix(target, "socket:") && p.isIPSocket(fd) {
 			return "a TCP or UDP socket in a network namespace of its own"
 		}
@@ -110,8 +111,8 @@ func (c *Checker) checkDeleted(p process, fd, name string, disk int) string {
 	}
 }
 
-// holdLink opens a name in dir for an inode. gVisor restores a deleted file as a copy,
-// whose writes its other names would not see, unless one of those names is open too.
+// holdLink opens a name in dir that refers to the inode. gVisor restores a deleted file as a copy,
+// so its other names would miss later writes, unless one of them is open too.
 func (c *Checker) holdLink(dir string, device, inode uint64) bool {
 	if _, held := c.links[inode]; held {
 		return true
@@ -139,8 +140,8 @@ func (p process) describe(fd string) (flags, mount int) {
 	return flags, mount
 }
 
-// stillLinked reports whether a deleted file has another name. gVisor gives a link count
-// of 1 either way, but only a file that has a name can be given one more.
+// stillLinked reports whether a deleted file has another name. gVisor reports a link count of 1
+// either way, but linking succeeds only if the file still has a name.
 func (p process) stillLinked(fd string) bool {
 	probe := "/.coppice-" + rand.Text()
 	if unix.Linkat(unix.AT_FDCWD, p.path("fd", fd), unix.AT_FDCWD, probe, unix.AT_SYMLINK_FOLLOW) != nil {
@@ -168,7 +169,7 @@ func (p process) isIPSocket(fd string) bool {
 
 // names returns up to limit names in a directory, or all if limit is negative.
 func names(dir string, limit int) []string {
-	// O_DIRECTORY keeps a named pipe in its place from blocking the open.
+	// O_DIRECTORY stops the open from blocking if dir has been replaced by a named pipe.
 	file, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
 		return nil

@@ -28,18 +28,18 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		return nil, err
 	}
 	if err := s.kernel.Reseed(request.GetEntropy()); err != nil {
-		return nil, fault.Cannot(err, "reseed the kernel")
+		return nil, fault.Wrap(err, "reseed the kernel")
 	}
 	if size := request.GetGrownDiskBytes(); size > 0 {
 		if err := machine.GrowRoot(ctx, size); err != nil {
-			return nil, fault.Cannot(err, "grow the filesystem")
+			return nil, fault.Wrap(err, "grow the filesystem")
 		}
 	}
 	if err := machine.SetName(request.GetSessionId()); err != nil {
-		return nil, fault.Cannot(err, "set the host name")
+		return nil, fault.Wrap(err, "set the host name")
 	}
-	// Root in the guest can take the control groups away. The host's limits hold
-	// all the same, and the session's files must stay within reach.
+	// Root in the guest can remove the control groups. The host's limits still apply, and the
+	// session's files must stay accessible, so this is not fatal.
 	if err := s.processes.Limit(request.GetMemoryBytes(), request.GetMaxProcesses()); err != nil {
 		log.Printf("cannot limit commands: %v", err)
 	}
@@ -47,7 +47,7 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		s.connections.CloseAll()
 	}
 	env := map[string]string{}
-	if s.trust(request.GetAuthorityPem()) {
+	if s.installAuthority(request.GetAuthorityPem()) {
 		maps.Copy(env, trust.Env)
 	}
 	maps.Copy(env, request.GetEnv())
@@ -55,7 +55,7 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: env,
 	})
 	if len(request.GetStart().GetArgs()) > 0 && !s.started {
-		// A session whose start command is broken must stay within reach.
+		// The session must stay accessible even if its start command is broken.
 		if _, err := s.processes.Start(ids.StartProcess, request.GetStart(), *s.defaults.Load(), false); err != nil {
 			log.Printf("cannot run the start command: %v", err)
 		}
@@ -68,9 +68,9 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 	return response, nil
 }
 
-// trust installs the gateway's authority, if it is new, and reports whether one is
-// installed. The files are the guest's to break, so a failure stops nothing.
-func (s *Server) trust(authority []byte) bool {
+// installAuthority installs the gateway's CA certificate if it has changed, and reports whether one
+// is installed. The guest may have broken the files, so a failure is not fatal.
+func (s *Server) installAuthority(authority []byte) bool {
 	if len(authority) > 0 && !bytes.Equal(authority, s.authority) {
 		if err := trust.Install(authority); err != nil {
 			log.Printf("cannot install the gateway's certificate: %v", err)
@@ -81,9 +81,9 @@ func (s *Server) trust(authority []byte) bool {
 	return s.authority != nil
 }
 
-// Warm takes the first command's extra cost.
+// Warm pays the one-time cost of the first command in advance.
 func (s *Server) Warm(ctx context.Context, _ *guestv1.WarmRequest) (*guestv1.WarmResponse, error) {
-	s.processes.Rehearse(ctx)
+	s.processes.WarmUp(ctx)
 	return &guestv1.WarmResponse{}, nil
 }
 
@@ -92,7 +92,7 @@ func (s *Server) SetClock(_ context.Context, request *guestv1.SetClockRequest) (
 	if request.GetTime() == nil {
 		return &guestv1.SetClockResponse{}, nil
 	}
-	return &guestv1.SetClockResponse{}, fault.Cannot(s.kernel.SetClock(request.GetTime().AsTime()), "set the clock")
+	return &guestv1.SetClockResponse{}, fault.Wrap(s.kernel.SetClock(request.GetTime().AsTime()), "set the clock")
 }
 
 // Flush writes dirty file data to the disk.
@@ -107,7 +107,7 @@ func (s *Server) Flush(ctx context.Context, req *guestv1.FlushRequest) (*guestv1
 	return flushed, nil
 }
 
-// FindPendingWork looks for a process that would go on by itself.
+// FindPendingWork looks for a process that will continue by itself.
 func (*Server) FindPendingWork(ctx context.Context, _ *guestv1.FindPendingWorkRequest) (*guestv1.FindPendingWorkResponse, error) {
 	return pending.Find(ctx), nil
 }

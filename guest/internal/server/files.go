@@ -11,70 +11,70 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// walkPageBytes is about how much of a walk goes in one message.
+// walkPageBytes is the approximate size of one message of a walk.
 const walkPageBytes = 64 << 10
 
-func (s *Server) locate(location *coppicev1.Location) (files.Place, error) {
+func (s *Server) locate(location *coppicev1.Location) (files.Path, error) {
 	return files.Locate(location, s.defaults.Load().User)
 }
 
 // OpenDownload opens a stream of a file or an archive.
 func (s *Server) OpenDownload(_ context.Context, request *guestv1.OpenDownloadRequest) (*guestv1.OpenDownloadResponse, error) {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return nil, err
 	}
-	return &guestv1.OpenDownloadResponse{}, s.transfers.OpenDownload(place, request)
+	return &guestv1.OpenDownloadResponse{}, s.transfers.OpenDownload(path, request)
 }
 
 // OpenUpload opens a stream into a file or a directory.
 func (s *Server) OpenUpload(_ context.Context, request *guestv1.OpenUploadRequest) (*guestv1.OpenUploadResponse, error) {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return nil, err
 	}
-	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(place, request)
+	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(path, request)
 }
 
 // OpenWatch opens a stream of a directory's changes.
 func (s *Server) OpenWatch(_ context.Context, request *guestv1.OpenWatchRequest) (*guestv1.OpenWatchResponse, error) {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return nil, err
 	}
-	return &guestv1.OpenWatchResponse{}, s.transfers.OpenWatch(request.GetId(), place, request.GetRecursive())
+	return &guestv1.OpenWatchResponse{}, s.transfers.OpenWatch(request.GetId(), path, request.GetRecursive())
 }
 
 // StatFile describes a path.
 func (s *Server) StatFile(_ context.Context, request *guestv1.StatFileRequest) (*guestv1.StatFileResponse, error) {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return nil, err
 	}
-	place.WithAttributes = request.GetAttributes()
-	file, err := place.Stat(request.GetFollowLink())
+	path.WithAttributes = request.GetAttributes()
+	file, err := path.Stat(request.GetFollowLink())
 	return &guestv1.StatFileResponse{File: file}, err
 }
 
 // ListDirectory lists a directory.
 func (s *Server) ListDirectory(_ context.Context, request *guestv1.ListDirectoryRequest) (*guestv1.ListDirectoryResponse, error) {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return nil, err
 	}
-	place.WithAttributes = request.GetAttributes()
-	entries, next, err := s.lister.List(place, request.GetPageToken(), pageSize(request.GetPageSize()), pageBytes)
+	path.WithAttributes = request.GetAttributes()
+	entries, next, err := s.lister.List(path, request.GetPageToken(), pageSize(request.GetPageSize()), pageBytes)
 	return &guestv1.ListDirectoryResponse{Files: entries, NextPageToken: next}, err
 }
 
 // MakeDirectory makes a directory and its parents.
 func (s *Server) MakeDirectory(_ context.Context, request *guestv1.MakeDirectoryRequest) (*guestv1.MakeDirectoryResponse, error) {
 	return once(s, request.GetCallId(), func() (*guestv1.MakeDirectoryResponse, error) {
-		place, err := s.locate(request.GetLocation())
+		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err
 		}
-		file, created, err := place.MakeDirectory()
+		file, created, err := path.MakeDirectory()
 		return &guestv1.MakeDirectoryResponse{File: file, Created: created}, err
 	})
 }
@@ -82,11 +82,11 @@ func (s *Server) MakeDirectory(_ context.Context, request *guestv1.MakeDirectory
 // MoveFile renames a path.
 func (s *Server) MoveFile(_ context.Context, request *guestv1.MoveFileRequest) (*guestv1.MoveFileResponse, error) {
 	return once(s, request.GetCallId(), func() (*guestv1.MoveFileResponse, error) {
-		place, err := s.locate(request.GetLocation())
+		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err
 		}
-		file, err := place.Move(request.GetDestination())
+		file, err := path.Move(request.GetDestination())
 		return &guestv1.MoveFileResponse{File: file}, err
 	})
 }
@@ -94,22 +94,22 @@ func (s *Server) MoveFile(_ context.Context, request *guestv1.MoveFileRequest) (
 // RemoveFile removes a path.
 func (s *Server) RemoveFile(_ context.Context, request *guestv1.RemoveFileRequest) (*guestv1.RemoveFileResponse, error) {
 	return once(s, request.GetCallId(), func() (*guestv1.RemoveFileResponse, error) {
-		place, err := s.locate(request.GetLocation())
+		path, err := s.locate(request.GetLocation())
 		if err != nil {
 			return nil, err
 		}
-		return &guestv1.RemoveFileResponse{}, place.Remove(request.GetRecursive())
+		return &guestv1.RemoveFileResponse{}, path.Remove(request.GetRecursive())
 	})
 }
 
 // WalkFiles streams a tree.
 func (s *Server) WalkFiles(request *guestv1.WalkFilesRequest, stream grpc.ServerStreamingServer[guestv1.WalkFilesResponse]) error {
-	place, err := s.locate(request.GetLocation())
+	path, err := s.locate(request.GetLocation())
 	if err != nil {
 		return err
 	}
 	page, size := &guestv1.WalkFilesResponse{}, 0
-	err = place.Walk(string(request.GetAfterPath()), func(file *guestv1.WalkedFile) error {
+	err = path.Walk(string(request.GetAfterPath()), func(file *guestv1.WalkedFile) error {
 		if page.Files, size = append(page.Files, file), size+proto.Size(file); size < walkPageBytes {
 			return nil
 		}

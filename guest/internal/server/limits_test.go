@@ -23,7 +23,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// registrar keeps what it is given.
+// registrar captures the registered server.
 type registrar struct{ *Server }
 
 func (r *registrar) RegisterService(_ *grpc.ServiceDesc, server any) { r.Server = server.(*Server) }
@@ -35,12 +35,12 @@ func newServer() *Server {
 	return r.Server
 }
 
-func TestTheLimitsOfTransfersAndConnections(t *testing.T) {
+func TestTransferAndConnectionLimits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer()
 		for _, c := range []struct {
 			table *transfer.Table
-			most  int
+			limit int
 			idle  time.Duration
 		}{{s.transfers.Table, 256, 5 * time.Minute}, {s.connections.Table, 1024, 2 * time.Minute}} {
 			var closed atomic.Int32
@@ -50,24 +50,24 @@ func TestTheLimitsOfTransfersAndConnections(t *testing.T) {
 					return nil
 				})
 			}
-			for id := range c.most {
+			for id := range c.limit {
 				require.NoError(t, open(id))
 			}
-			err := open(c.most)
+			err := open(c.limit)
 			assert.Equal(t, codes.ResourceExhausted, status.Code(err))
-			assert.ErrorContains(t, err, fmt.Sprint(c.most))
+			assert.ErrorContains(t, err, fmt.Sprint(c.limit))
 
 			time.Sleep(c.idle - time.Second)
 			assert.Zero(t, closed.Load())
 			time.Sleep(2 * time.Second)
-			assert.EqualValues(t, c.most, closed.Load())
-			assert.NoError(t, open(c.most))
+			assert.EqualValues(t, c.limit, closed.Load())
+			assert.NoError(t, open(c.limit))
 			c.table.CloseAll()
 		}
 	})
 }
 
-func TestTheLimitOfWatchedDirectories(t *testing.T) {
+func TestWatchedDirectoryLimit(t *testing.T) {
 	s, top := newServer(), t.TempDir()
 	defer s.transfers.CloseAll()
 	watch := func(id string) error {
@@ -85,7 +85,7 @@ func TestTheLimitOfWatchedDirectories(t *testing.T) {
 	assert.ErrorContains(t, err, "over 8192 directories")
 }
 
-func TestTheLimitOfRepeatableCalls(t *testing.T) {
+func TestRememberedCallLimit(t *testing.T) {
 	s, runs := newServer(), 0
 	call := func(id int) int {
 		run, _ := once(s, fmt.Sprint(id), func() (int, error) {

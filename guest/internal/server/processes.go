@@ -35,7 +35,7 @@ func (s *Server) GetProcess(_ context.Context, request *guestv1.GetProcessReques
 func (s *Server) ListProcesses(_ context.Context, request *guestv1.ListProcessesRequest) (*guestv1.ListProcessesResponse, error) {
 	last, err := strconv.ParseUint(cmp.Or(request.GetPageToken(), "0"), 10, 63)
 	if err != nil {
-		return nil, status.Error(codes.InvalidArgument, "the page token is not one that this list gave: start again without one")
+		return nil, status.Error(codes.InvalidArgument, "the page token is not from this list: start again without one")
 	}
 	page, bytes := &guestv1.ListProcessesResponse{}, 0
 	for _, p := range s.processes.After(last) {

@@ -1,4 +1,4 @@
-// Package server answers the guest protocol.
+// Package server implements the guest protocol.
 package server
 
 import (
@@ -20,16 +20,16 @@ import (
 )
 
 const (
-	// rememberedCalls is how many calls with a call id can be repeated.
+	// rememberedCalls is how many results are kept to answer retries that have a call id.
 	rememberedCalls = 1024
 
 	defaultPageSize, maxPageSize = 100, 1000
-	// pageBytes ends a page early. With the entry that passes it, a page fits in
-	// gRPC's 4 MiB.
+	// pageBytes ends a page early. Even with the entry that exceeds it, a page fits in gRPC's 4
+	// MiB.
 	pageBytes = 1 << 20
 )
 
-// Server is both services of the guest protocol.
+// Server implements both services of the guest protocol.
 type Server struct {
 	guestv1.UnimplementedControlServiceServer
 	guestv1.UnimplementedWorkServiceServer
@@ -40,36 +40,36 @@ type Server struct {
 	connections port.Connections
 	lister      files.Lister
 	saveable    saveable.Checker
-	answers     *lru.Cache[string, any]
+	results     *lru.Cache[string, any]
 
 	binding sync.Mutex
 	// authority is the certificate that Bind last installed.
 	authority []byte
-	// started says that the start command has been run.
+	// started is set once the start command has been run.
 	started  bool
 	defaults atomic.Pointer[process.Defaults]
 }
 
 // Register adds the services to a gRPC server.
 func Register(registrar grpc.ServiceRegistrar, kernel *machine.Kernel, processes *process.Table, streams *stream.Pool) {
-	answers, _ := lru.New[string, any](rememberedCalls) // fails only for a size below 1
-	s := &Server{kernel: kernel, processes: processes, transfers: files.NewTransfers(streams), connections: port.NewConnections(streams), answers: answers}
+	results, _ := lru.New[string, any](rememberedCalls) // fails only for a size below 1
+	s := &Server{kernel: kernel, processes: processes, transfers: files.NewTransfers(streams), connections: port.NewConnections(streams), results: results}
 	s.defaults.Store(&process.Defaults{})
 	guestv1.RegisterControlServiceServer(registrar, s)
 	guestv1.RegisterWorkServiceServer(registrar, s)
 }
 
-// once gives a repeated call the answer of the first, waiting for it if need be.
+// once runs call only once for a call id. A retry waits for the first call and gets its result.
 func once[Response any](s *Server, callID string, call func() (Response, error)) (Response, error) {
 	if callID == "" {
 		return call()
 	}
-	answer := sync.OnceValues(call)
-	// The type keeps apart calls of different methods that share an id.
-	if first, ok, _ := s.answers.PeekOrAdd(fmt.Sprintf("%T %s", call, callID), answer); ok {
-		answer = first.(func() (Response, error))
+	result := sync.OnceValues(call)
+	// The type separates calls of different methods that share an id.
+	if first, ok, _ := s.results.PeekOrAdd(fmt.Sprintf("%T %s", call, callID), result); ok {
+		result = first.(func() (Response, error))
 	}
-	return answer()
+	return result()
 }
 
 func pageSize(requested uint32) int {

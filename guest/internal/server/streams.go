@@ -17,7 +17,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// useTransfer finds a file's transfer or a connection.
+// useTransfer returns the file transfer or connection with an id, or nil.
 func (s *Server) useTransfer(id string) (_ *transfer.Transfer, done func()) {
 	if found, done := s.transfers.Use(id); found != nil {
 		return found, done
@@ -25,7 +25,7 @@ func (s *Server) useTransfer(id string) (_ *transfer.Transfer, done func()) {
 	return s.connections.Use(id)
 }
 
-// process finds what useTransfer has not.
+// process returns the command with an id that useTransfer did not find.
 func (s *Server) process(id string) (*process.Process, error) {
 	if ids.Connection.Is(id) {
 		return nil, port.ErrClosed
@@ -86,14 +86,14 @@ func sendProcess(call guestv1.WorkService_ReadOutputServer, p *process.Process, 
 		if err := send(call, output, at); err != nil {
 			return err
 		}
-		step, err := reader.Next(call.Context())
+		chunk, err := reader.Next(call.Context())
 		if errors.Is(err, io.EOF) {
 			return send(call, &coppicev1.Output{Step: &coppicev1.Output_Exit{Exit: p.Describe().GetExit()}}, at)
 		}
 		if err != nil {
 			return err
 		}
-		output, at = outputOf(step), step.Next
+		output, at = outputOf(chunk), chunk.Next
 	}
 }
 
@@ -104,31 +104,31 @@ func sendDownload(call guestv1.WorkService_ReadOutputServer, output *stream.Outp
 	}
 	defer reader.Close()
 	for {
-		step, err := reader.Next(call.Context())
+		chunk, err := reader.Next(call.Context())
 		if errors.Is(err, io.EOF) {
 			return nil
 		}
 		if err != nil {
 			return err
 		}
-		if step.Data == nil {
+		if chunk.Data == nil {
 			return status.Error(codes.OutOfRange, "the transfer no longer holds the bytes at this offset: read from there under a new request id")
 		}
-		if err := send(call, outputOf(step), step.Next); err != nil {
+		if err := send(call, outputOf(chunk), chunk.Next); err != nil {
 			return err
 		}
 	}
 }
 
-func outputOf(step stream.Step) *coppicev1.Output {
+func outputOf(chunk stream.Chunk) *coppicev1.Output {
 	switch {
-	case step.Data == nil:
-		gap := &coppicev1.Gap{StdoutBytes: step.Gap[stream.Stdout], StderrBytes: step.Gap[stream.Stderr]}
+	case chunk.Data == nil:
+		gap := &coppicev1.Gap{StdoutBytes: chunk.Gap[stream.Stdout], StderrBytes: chunk.Gap[stream.Stderr]}
 		return &coppicev1.Output{Step: &coppicev1.Output_Gap{Gap: gap}}
-	case step.Lane == stream.Stdout:
-		return &coppicev1.Output{Step: &coppicev1.Output_Stdout{Stdout: step.Data}}
+	case chunk.Pipe == stream.Stdout:
+		return &coppicev1.Output{Step: &coppicev1.Output_Stdout{Stdout: chunk.Data}}
 	default:
-		return &coppicev1.Output{Step: &coppicev1.Output_Stderr{Stderr: step.Data}}
+		return &coppicev1.Output{Step: &coppicev1.Output_Stderr{Stderr: chunk.Data}}
 	}
 }
 

@@ -16,7 +16,7 @@ import (
 func (*Server) GetUsage(context.Context, *guestv1.GetUsageRequest) (*guestv1.GetUsageResponse, error) {
 	var disk unix.Statfs_t
 	if err := unix.Statfs("/", &disk); err != nil {
-		return nil, fault.Cannot(err, "measure the disk")
+		return nil, fault.Wrap(err, "measure the disk")
 	}
 	text, err := os.ReadFile("/proc/meminfo")
 	bytes := map[string]uint64{}
@@ -29,5 +29,5 @@ func (*Server) GetUsage(context.Context, *guestv1.GetUsageRequest) (*guestv1.Get
 	total, cached := bytes["MemTotal:"], bytes["Cached:"]
 	return &guestv1.GetUsageResponse{
 		MemoryBytes: total - min(total, bytes["MemFree:"]+cached), CacheBytes: cached, DiskBytes: (disk.Blocks - disk.Bfree) * uint64(disk.Bsize),
-	}, fault.Cannot(err, "measure the memory")
+	}, fault.Wrap(err, "measure the memory")
 }

@@ -11,13 +11,13 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// Input hands each byte to its sink once, however often a write is repeated.
+// Input writes each byte to its sink exactly once, however often a write is retried.
 type Input struct {
 	pool   *Pool
 	sink   io.WriteCloser
 	offset atomic.Uint64
 
-	turn   chan struct{} // held while the sink is in use; guards the rest
+	lock   chan struct{} // a lock, held while the sink is in use; guards the fields below
 	closed bool
 	failed error
 }
@@ -27,17 +27,16 @@ type appendCall struct {
 	id    string
 }
 
-// NewInput returns an input. The sink's errors go to callers as they are.
+// NewInput returns an input. The sink's errors are returned to callers unchanged.
 func (p *Pool) NewInput(sink io.WriteCloser) *Input {
-	return &Input{pool: p, sink: sink, turn: make(chan struct{}, 1)}
+	return &Input{pool: p, sink: sink, lock: make(chan struct{}, 1)}
 }
 
-// Offset returns how many bytes the sink has taken.
+// Offset returns how many bytes the sink has accepted.
 func (in *Input) Offset() uint64 { return in.offset.Load() }
 
-// Write waits until the sink has taken a request, and returns the offset
-// reached. A write that has begun goes on when ctx ends, so that its repeat
-// finds it either whole or not begun.
+// Write waits until the sink has accepted a request's data, and returns the new offset. A write
+// that has begun continues after ctx ends, so a retry finds it either complete or not begun.
 func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) (uint64, error) {
 	size, pending := int64(len(request.GetData())), &in.pool.pendingInput
 	if limit := in.pool.limits.Input; pending.Add(size) > int64(limit) {
@@ -45,7 +44,7 @@ func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) 
 		return 0, status.Errorf(codes.ResourceExhausted, "%d MiB of input is waiting to be read in this session: write again once some has been", limit>>20)
 	}
 	select {
-	case in.turn <- struct{}{}:
+	case in.lock <- struct{}{}:
 	case <-ctx.Done():
 		pending.Add(-size)
 		return 0, status.FromContextError(ctx.Err()).Err()
@@ -56,7 +55,7 @@ func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) 
 		err := in.write(request)
 		reached = in.Offset()
 		pending.Add(-size)
-		<-in.turn
+		<-in.lock
 		done <- err
 	}()
 	select {
@@ -68,7 +67,7 @@ func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) 
 }
 
 func (in *Input) write(request *guestv1.WriteInputRequest) error {
-	offset, at, data := in.Offset(), in.placeOf(request), request.GetData()
+	offset, at, data := in.Offset(), in.offsetOf(request), request.GetData()
 	if at > offset && in.failed != nil {
 		return in.failed
 	}
@@ -93,9 +92,9 @@ func (in *Input) write(request *guestv1.WriteInputRequest) error {
 	return in.failed
 }
 
-// placeOf returns the offset of a request's data. A repeated append has the
-// place that it was given the first time.
-func (in *Input) placeOf(request *guestv1.WriteInputRequest) uint64 {
+// offsetOf returns the offset of a request's data. A retried append gets the same offset as its
+// first attempt.
+func (in *Input) offsetOf(request *guestv1.WriteInputRequest) uint64 {
 	if request.Offset != nil {
 		return request.GetOffset()
 	}

@@ -15,14 +15,14 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-func TestTheLimitsOfOutput(t *testing.T) {
+func TestOutputLimits(t *testing.T) {
 	pool, full := NewPool(DefaultLimits, always), make([]byte, 6*units.MiB)
 	write := func(o *Output, data []byte) *Output {
 		_, err := o.Writer(Stdout).Write(data)
 		require.NoError(t, err)
 		return o
 	}
-	lost := func(o *Output) int { return int(o.lanes[Stdout].start) }
+	lost := func(o *Output) int { return int(o.pipes[Stdout].start) }
 	var all []*Output
 	for range 48 / 6 {
 		all = append(all, write(pool.NewOutput(), full))
@@ -35,7 +35,7 @@ func TestTheLimitsOfOutput(t *testing.T) {
 	assert.Zero(t, lost(all[1]))
 }
 
-func TestTheLimitOfWaitingInput(t *testing.T) {
+func TestPendingInputLimit(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, w := io.Pipe()
 		in := NewPool(DefaultLimits, always).NewInput(w)
@@ -54,7 +54,7 @@ func TestTheLimitOfWaitingInput(t *testing.T) {
 	})
 }
 
-func TestTheLimitOfRepeatableAppends(t *testing.T) {
+func TestRememberedAppendLimit(t *testing.T) {
 	for later, again := range map[int]int{4095: 0, 4096: 1} {
 		r, w := io.Pipe()
 		go func() { _, _ = io.Copy(io.Discard, r) }()

@@ -6,27 +6,27 @@ import (
 	"sync"
 )
 
-// Lane is one of an output's two sequences of bytes.
-type Lane int
+// Pipe selects one of an output's two byte sequences.
+type Pipe int
 
-// The lanes. A transfer uses Stdout alone.
+// The pipes. A transfer uses only Stdout.
 const (
-	Stdout Lane = iota
+	Stdout Pipe = iota
 	Stderr
 )
 
-// Offsets is a place in each lane.
+// Offsets is a position in each pipe.
 type Offsets [2]uint64
 
-// Output holds the newest bytes that were written. While it has readers, the
-// writer waits for the slowest; without any it never waits.
+// Output buffers the newest bytes written. While it has readers, the writer waits for the slowest
+// one. Without readers, the writer never waits.
 type Output struct {
 	pool     *Pool
 	changed  sync.Cond
 	element  *list.Element // in pool.outputs
-	lanes    [2]ring
-	readers  []*Reader // attached or awaited, oldest first
-	patient  bool      // readers are awaited without a time limit
+	pipes    [2]ring
+	readers  []*Reader // attached or reserved, oldest first
+	lossless bool      // reservations never expire
 	end      error     // what readers get after the last byte
 	inFlight int       // readers that have just finished, and whose last bytes may not have arrived
 	released bool      // readers no longer wait for more
@@ -37,43 +37,43 @@ func (p *Pool) NewOutput() *Output {
 	return &Output{pool: p, changed: sync.Cond{L: &p.mu}}
 }
 
-// NewLosslessOutput returns an output that begins at offset, and waits for its
-// reader to come, and to come back, for as long as it takes.
+// NewLosslessOutput returns an output that starts at offset and never drops unread data. The writer
+// waits indefinitely for the reader to attach or reconnect.
 func (p *Pool) NewLosslessOutput(offset uint64) *Output {
 	o := p.NewOutput()
-	o.patient = true
-	o.lanes[Stdout] = ring{start: offset, end: offset}
-	o.readers = []*Reader{{output: o, at: Offsets{Stdout: offset}, confirmed: Offsets{Stdout: offset}, awaited: true}}
+	o.lossless = true
+	o.pipes[Stdout] = ring{start: offset, end: offset}
+	o.readers = []*Reader{{output: o, at: Offsets{Stdout: offset}, confirmed: Offsets{Stdout: offset}, reserved: true}}
 	return o
 }
 
-// Await holds the writer for a first reader that is about to attach.
-func (o *Output) Await() {
+// ReserveReader makes the writer wait for a first reader that is about to attach.
+func (o *Output) ReserveReader() {
 	o.pool.mu.Lock()
 	defer o.pool.mu.Unlock()
 	r := &Reader{output: o}
 	o.readers = append(o.readers, r)
-	r.await()
+	r.reserve()
 }
 
-// Writer returns the writer of a lane. It fails once the output has ended.
-func (o *Output) Writer(lane Lane) io.Writer { return laneWriter{o, lane} }
+// Writer returns a writer for one pipe. Writes fail once the output has ended.
+func (o *Output) Writer(pipe Pipe) io.Writer { return pipeWriter{o, pipe} }
 
-type laneWriter struct {
+type pipeWriter struct {
 	*Output
-	lane Lane
+	pipe Pipe
 }
 
-func (w laneWriter) Write(p []byte) (int, error) {
+func (w pipeWriter) Write(p []byte) (int, error) {
 	w.pool.mu.Lock()
 	defer w.pool.mu.Unlock()
-	r := &w.lanes[w.lane]
+	r := &w.pipes[w.pipe]
 	for written := 0; written < len(p); {
 		if w.end != nil {
 			return written, io.ErrClosedPipe
 		}
 		w.pool.grow(w.Output, r, len(p)-written)
-		n := min(len(p)-written, w.room(w.lane))
+		n := min(len(p)-written, w.room(w.pipe))
 		if n == 0 {
 			if !r.starved && len(r.data) < w.pool.limits.Buffer {
 				r.starved = true
@@ -90,16 +90,16 @@ func (w laneWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// room is how much a lane can take without dropping what a reader may need.
-func (o *Output) room(lane Lane) int {
-	r := &o.lanes[lane]
+// room returns how much can be written to a pipe without dropping data that a reader may need.
+func (o *Output) room(pipe Pipe) int {
+	r := &o.pipes[pipe]
 	behind := uint64(len(r.data)) * 5 / 6
 	needed := r.end
 	for _, reader := range o.readers {
-		kept := reader.at[lane] - min(reader.at[lane], behind)
+		kept := reader.at[pipe] - min(reader.at[pipe], behind)
 		if len(r.data) < o.pool.limits.Buffer {
-			// More may be in flight than a small buffer holds behind its reader.
-			kept = reader.confirmed[lane]
+			// A small buffer may not cover all the data in flight, so keep everything unconfirmed.
+			kept = reader.confirmed[pipe]
 		}
 		needed = min(needed, max(r.start, kept))
 	}
@@ -110,7 +110,7 @@ func (o *Output) room(lane Lane) int {
 func (o *Output) Written() Offsets {
 	o.pool.mu.Lock()
 	defer o.pool.mu.Unlock()
-	return Offsets{o.lanes[Stdout].end, o.lanes[Stderr].end}
+	return Offsets{o.pipes[Stdout].end, o.pipes[Stderr].end}
 }
 
 // End ends the output. After the last byte, readers get err, or io.EOF for nil.
@@ -126,8 +126,8 @@ func (o *Output) End(err error) {
 	o.changed.Broadcast()
 }
 
-// ReleaseReaders gives each reader, present or future, io.EOF after the bytes that have
-// been written by its next step. Unlike End, it lets writers go on.
+// ReleaseReaders makes each current or future reader get io.EOF after the bytes written up to its
+// next read. Unlike End, it lets writers continue.
 func (o *Output) ReleaseReaders() {
 	o.pool.mu.Lock()
 	defer o.pool.mu.Unlock()

@@ -1,6 +1,5 @@
-// Package stream is the one mechanism under commands and transfers: output that
-// is read by offset and input that is written by offset, so that either carries
-// on after a call was cut off.
+// Package stream implements the resumable streams of commands and transfers. Output is read by
+// offset and input is written by offset, so either can continue after a call is interrupted.
 package stream
 
 import (
@@ -16,16 +15,16 @@ import (
 
 // Limits bounds the memory of streams.
 type Limits struct {
-	// Buffer is the most that one lane of an output holds. A sixth of it is for
-	// what is ahead of a reader, and the rest for what may be lost in flight.
+	// Buffer is the maximum size of one pipe of an output. A sixth is for data that the reader has
+	// not been sent, and the rest for sent data that may be lost in flight.
 	Buffer int
-	// Reserve is what a lane gets even when Total is used up.
+	// Reserve is the buffer that a pipe gets even when Total is used up.
 	Reserve int
-	// Total is the most that all outputs hold together, reserves aside.
+	// Total is the maximum size of all outputs together, not counting reserves.
 	Total int
-	// Input is the most input that waits to be taken, over all streams.
+	// Input is the maximum amount of input waiting to be consumed, over all streams.
 	Input int
-	// Grace is how long a writer is held for a reader that was cut off.
+	// Grace is how long a writer waits for a disconnected reader to return.
 	Grace time.Duration
 }
 
@@ -33,38 +32,38 @@ type Limits struct {
 // windows of the three hops to a client.
 var DefaultLimits = Limits{Buffer: 6 << 20, Reserve: 16 << 10, Total: 48 << 20, Input: 32 << 20, Grace: 30 * time.Second}
 
-// tailTime is how long the last bytes of an output may take to reach the node.
-const tailTime = 2 * time.Second
+// tailDeliveryTime is how long the last bytes of an output may take to reach the node.
+const tailDeliveryTime = 2 * time.Second
 
-// rememberedAppends is how many appends can be repeated.
+// rememberedAppends is how many appends are remembered, so that retries are not applied twice.
 const rememberedAppends = 4096
 
-// Pool makes streams that share one memory budget.
+// Pool creates streams that share one memory budget.
 type Pool struct {
 	limits       Limits
 	connected    func() bool
 	pendingInput atomic.Int64
 
-	// mu guards every output too, since one's growth takes memory from others.
+	// mu also guards every output, since one may grow by taking memory from others.
 	mu      sync.Mutex
 	used    int
 	outputs list.List // those that hold memory, least recently used first
 	appends *simplelru.LRU[appendCall, uint64]
 }
 
-// NewPool returns a pool. Time counts against an absent caller only while
-// connected is true.
+// NewPool returns a pool. Timeouts for absent callers run only while connected returns true.
 func NewPool(limits Limits, connected func() bool) *Pool {
 	appends, _ := simplelru.NewLRU[appendCall, uint64](rememberedAppends, nil) // fails only for a size below 1
 	return &Pool{limits: limits, connected: connected, appends: appends}
 }
 
-// AfterAbsence calls f once a caller has had d in which it could have come back.
-func (p *Pool) AfterAbsence(d time.Duration, f func()) *awake.Timer {
+// AfterCallerTimeout calls f after d, counting only the time in which a caller could have
+// connected.
+func (p *Pool) AfterCallerTimeout(d time.Duration, f func()) *awake.Timer {
 	return awake.AfterFuncWhile(d, p.connected, f)
 }
 
-// grow makes room in one of o's lanes for n more bytes, as far as limits allow.
+// grow makes room in one of o's pipes for n more bytes, as far as the limits allow.
 func (p *Pool) grow(o *Output, r *ring, n int) {
 	size, needed := len(r.data), int(r.end-r.start)+n
 	if needed <= size || size == p.limits.Buffer {
@@ -80,28 +79,29 @@ func (p *Pool) grow(o *Output, r *ring, n int) {
 	}
 }
 
-// reclaim frees n bytes from the outputs that nobody reads, except spared. Large
-// ones give up all but their tail before any is emptied.
-func (p *Pool) reclaim(n int, spared *Output) {
+// reclaim frees n bytes from outputs without readers, other than except. It shrinks large outputs
+// to their reserve before it empties any.
+func (p *Pool) reclaim(n int, except *Output) {
 	for _, keep := range []int{p.limits.Reserve, 0} {
 		for e := p.outputs.Front(); e != nil && p.used+n > p.limits.Total; {
 			o := e.Value.(*Output)
 			e = e.Next()
-			if o != spared && len(o.readers) == 0 && o.inFlight == 0 {
+			if o != except && len(o.readers) == 0 && o.inFlight == 0 {
 				p.shrink(o, keep)
 			}
 		}
 	}
 }
 
-// keepTail spares an output whose reader has just finished, since a snapshot could still
-// cut its last bytes off. That takes a timer, which is only worth it if memory may run short.
+// keepTail briefly protects an output from reclaim after its reader has finished, since a snapshot
+// could still interrupt the delivery of its last bytes. That needs a timer, so it is done only when
+// memory may run short.
 func (p *Pool) keepTail(o *Output) {
 	if p.used <= p.limits.Total/2 {
 		return
 	}
 	o.inFlight++
-	p.AfterAbsence(tailTime, func() {
+	p.AfterCallerTimeout(tailDeliveryTime, func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		o.inFlight--
@@ -109,8 +109,8 @@ func (p *Pool) keepTail(o *Output) {
 }
 
 func (p *Pool) shrink(o *Output, size int) {
-	for i := range o.lanes {
-		if r := &o.lanes[i]; len(r.data) > size {
+	for i := range o.pipes {
+		if r := &o.pipes[i]; len(r.data) > size {
 			p.resize(o, r, size)
 		}
 	}

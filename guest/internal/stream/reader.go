@@ -12,61 +12,62 @@ import (
 	"github.com/coppice/coppice/guest/internal/awake"
 )
 
-// maxStep keeps messages small against the flow-control windows.
-const maxStep = 256 << 10
+// maxChunk keeps messages small compared with the flow-control windows.
+const maxChunk = 256 << 10
 
-// Reader is one caller's place in an output.
+// Reader is one caller's position in an output.
 type Reader struct {
 	output *Output
 	at     Offsets
-	// confirmed is where it attached, so its caller has everything before that.
+	// confirmed is the position at which the reader attached. Its caller has everything before
+	// that.
 	confirmed Offsets
-	turn      Lane // the lane to try first, so that neither starves
+	turn      Pipe // the pipe to try first, so that neither starves
 	buffer    []byte
 
 	// last is where the reader's output ends. It is nil while the reader waits for more.
 	last *Offsets
 
-	finished bool // it was given the end
-	// awaited marks a place that is held for a caller who was cut off.
-	awaited bool
-	grace   *awake.Timer
-	// early marks a caller who came back before its old call was seen to end.
-	early bool
+	finished bool // it has read to the end
+	// reserved marks a position that is kept for a disconnected caller.
+	reserved bool
+	grace    *awake.Timer
+	// overlapping marks a caller that reconnected before its previous call was seen to end.
+	overlapping bool
 }
 
-// Step is bytes of one lane, or else a gap.
-type Step struct {
-	Lane Lane
-	// Data is valid until the next step.
+// Chunk is either data from one pipe, or a gap.
+type Chunk struct {
+	Pipe Pipe
+	// Data is valid until the next call of Reader.Next.
 	Data []byte
-	// Gap is how many bytes of each lane were lost.
+	// Gap is how many bytes of each pipe were lost.
 	Gap Offsets
-	// Next is where to attach for what follows.
+	// Next is the position after this chunk.
 	Next Offsets
 }
 
-// Attach returns a reader, which takes over from one that was cut off.
+// Attach returns a reader at the given position. It replaces a reserved reader, if there is one.
 func (o *Output) Attach(at Offsets) (*Reader, error) {
 	o.pool.mu.Lock()
 	defer o.pool.mu.Unlock()
-	for lane, offset := range at {
-		if end := o.lanes[lane].end; offset > end {
+	for pipe, offset := range at {
+		if end := o.pipes[pipe].end; offset > end {
 			return nil, status.Errorf(codes.OutOfRange, "offset %d is past the %d bytes written so far: read from an earlier one", offset, end)
 		}
 	}
 	r := &Reader{output: o, at: at, confirmed: at}
-	if i := slices.IndexFunc(o.readers, func(old *Reader) bool { return old.awaited }); i >= 0 {
+	if i := slices.IndexFunc(o.readers, func(old *Reader) bool { return old.reserved }); i >= 0 {
 		o.readers[i].remove()
 	} else {
-		r.early = at != Offsets{} || o.patient
+		r.overlapping = at != Offsets{} || o.lossless
 	}
 	o.readers = append(o.readers, r)
 	return r, nil
 }
 
-// Next waits for the next step. After the last, it returns what End was given.
-func (r *Reader) Next(ctx context.Context) (Step, error) {
+// Next waits for the next chunk. After the last one, it returns the error given to End.
+func (r *Reader) Next(ctx context.Context) (Chunk, error) {
 	o := r.output
 	defer context.AfterFunc(ctx, func() {
 		o.pool.mu.Lock()
@@ -77,66 +78,66 @@ func (r *Reader) Next(ctx context.Context) (Step, error) {
 	defer o.pool.mu.Unlock()
 	for ctx.Err() == nil {
 		if o.released && r.last == nil {
-			r.last = &Offsets{o.lanes[Stdout].end, o.lanes[Stderr].end}
+			r.last = &Offsets{o.pipes[Stdout].end, o.pipes[Stderr].end}
 		}
-		if step, ok := r.step(); ok {
+		if chunk, ok := r.chunk(); ok {
 			o.changed.Broadcast()
-			return step, nil
+			return chunk, nil
 		}
 		if o.end != nil || r.last != nil {
 			r.finished = true
-			return Step{}, cmp.Or(o.end, io.EOF)
+			return Chunk{}, cmp.Or(o.end, io.EOF)
 		}
-		if r.holdsUpWriter() {
-			return Step{}, errConfirm
+		if r.blocksWriter() {
+			return Chunk{}, errConfirm
 		}
 		o.changed.Wait()
 	}
-	return Step{}, status.FromContextError(ctx.Err()).Err()
+	return Chunk{}, status.FromContextError(ctx.Err()).Err()
 }
 
-// errConfirm ends a call so that its caller attaches again, which confirms what it has received.
+// errConfirm ends a call so that the caller attaches again, and so confirms what it has received.
 var errConfirm = status.Error(codes.Unavailable, "the session's output buffers are full: read on from the last offset")
 
-// holdsUpWriter reports whether the writer waits for this reader's caller to confirm bytes.
-func (r *Reader) holdsUpWriter() bool {
-	for lane, at := range r.at {
-		if r.output.lanes[lane].starved && r.confirmed[lane] < at && slices.Contains(r.output.readers, r) {
+// blocksWriter reports whether the writer is waiting for this reader's caller to confirm bytes.
+func (r *Reader) blocksWriter() bool {
+	for pipe, at := range r.at {
+		if r.output.pipes[pipe].starved && r.confirmed[pipe] < at && slices.Contains(r.output.readers, r) {
 			return true
 		}
 	}
 	return false
 }
 
-func (r *Reader) step() (Step, bool) {
+func (r *Reader) chunk() (Chunk, bool) {
 	var gap Offsets
-	for lane, at := range r.at {
-		r.at[lane] = max(at, r.output.lanes[lane].start)
-		gap[lane] = r.at[lane] - at
+	for pipe, at := range r.at {
+		r.at[pipe] = max(at, r.output.pipes[pipe].start)
+		gap[pipe] = r.at[pipe] - at
 	}
 	if gap != (Offsets{}) {
-		return Step{Gap: gap, Next: r.at}, true
+		return Chunk{Gap: gap, Next: r.at}, true
 	}
-	for _, lane := range []Lane{r.turn, 1 - r.turn} {
-		first, second := r.output.lanes[lane].from(r.at[lane])
-		size := min(len(first)+len(second), maxStep)
+	for _, pipe := range []Pipe{r.turn, 1 - r.turn} {
+		first, second := r.output.pipes[pipe].from(r.at[pipe])
+		size := min(len(first)+len(second), maxChunk)
 		if r.last != nil {
-			size = min(size, int(r.last[lane]-min(r.last[lane], r.at[lane])))
+			size = min(size, int(r.last[pipe]-min(r.last[pipe], r.at[pipe])))
 		}
 		if size == 0 {
 			continue
 		}
 		r.buffer = append(r.buffer[:0], first[:min(len(first), size)]...)
 		r.buffer = append(r.buffer, second[:size-len(r.buffer)]...)
-		r.at[lane] += uint64(len(r.buffer))
-		r.turn = 1 - lane
-		return Step{Lane: lane, Data: r.buffer, Next: r.at}, true
+		r.at[pipe] += uint64(len(r.buffer))
+		r.turn = 1 - pipe
+		return Chunk{Pipe: pipe, Data: r.buffer, Next: r.at}, true
 	}
-	return Step{}, false
+	return Chunk{}, false
 }
 
-// Close detaches the reader. Unless it reached the end, its place is held for
-// the grace time.
+// Close detaches the reader. Unless it reached the end, its position is reserved for the grace
+// time.
 func (r *Reader) Close() {
 	o := r.output
 	o.pool.mu.Lock()
@@ -144,21 +145,21 @@ func (r *Reader) Close() {
 	o.pool.touch(o)
 	r.buffer = nil
 	later := o.readers[slices.Index(o.readers, r)+1:]
-	if i := slices.IndexFunc(later, func(next *Reader) bool { return next.early }); i >= 0 {
-		later[i].early = false
+	if i := slices.IndexFunc(later, func(next *Reader) bool { return next.overlapping }); i >= 0 {
+		later[i].overlapping = false
 		r.remove()
 	} else if r.finished {
 		r.remove()
 		o.pool.keepTail(o)
 	} else {
-		r.await()
+		r.reserve()
 	}
 }
 
-func (r *Reader) await() {
-	r.awaited = true
-	if pool := r.output.pool; !r.output.patient {
-		r.grace = pool.AfterAbsence(pool.limits.Grace, func() {
+func (r *Reader) reserve() {
+	r.reserved = true
+	if pool := r.output.pool; !r.output.lossless {
+		r.grace = pool.AfterCallerTimeout(pool.limits.Grace, func() {
 			pool.mu.Lock()
 			defer pool.mu.Unlock()
 			r.remove()

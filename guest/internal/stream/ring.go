@@ -1,14 +1,14 @@
 package stream
 
-// ring holds the bytes from offset start to offset end of an endless stream.
+// ring is a ring buffer that holds the bytes from offset start to offset end of a stream.
 type ring struct {
 	data       []byte
 	start, end uint64
-	// starved says that the writer waits because the pool has no memory to let it grow.
+	// starved is set while the writer waits because the pool has no memory to grow the ring.
 	starved bool
 }
 
-// write appends p, which must fit in data, over the oldest bytes.
+// write appends p, overwriting the oldest bytes. p must fit in data.
 func (r *ring) write(p []byte) {
 	if len(p) == 0 {
 		return
@@ -22,7 +22,7 @@ func (r *ring) write(p []byte) {
 	}
 }
 
-// from returns the bytes from a held offset on, in two parts.
+// from returns the bytes from offset to the end, in two parts. offset must be in the ring.
 func (r *ring) from(offset uint64) (first, second []byte) {
 	if offset == r.end {
 		return nil, nil

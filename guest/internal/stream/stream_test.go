@@ -24,7 +24,7 @@ func TestMain(m *testing.M) {
 
 func always() bool { return true }
 
-// pattern is the bytes that a test's stream has from an offset on.
+// pattern returns n bytes of the test stream, starting at offset.
 func pattern(offset uint64, n int) []byte {
 	data := make([]byte, n)
 	for i := range data {
@@ -56,7 +56,7 @@ func TestReaderThatLosesBytesInFlightMissesNothing(t *testing.T) {
 	const size = 2000
 	rapid.Check(t, func(t *rapid.T) {
 		o := NewPool(small, always).NewOutput()
-		o.Await()
+		o.ReserveReader()
 		go func() {
 			_, err := o.Writer(Stderr).Write(pattern(0, size))
 			o.End(err)
@@ -64,22 +64,22 @@ func TestReaderThatLosesBytesInFlightMissesNothing(t *testing.T) {
 		reader, err := o.Attach(Offsets{})
 		require.NoError(t, err)
 		for at := uint64(0); at < size; {
-			step, err := reader.Next(context.Background())
+			chunk, err := reader.Next(context.Background())
 			require.NoError(t, err)
-			require.Zero(t, step.Gap)
-			require.Equal(t, pattern(at, len(step.Data)), step.Data)
-			at += uint64(len(step.Data))
+			require.Zero(t, chunk.Gap)
+			require.Equal(t, pattern(at, len(chunk.Data)), chunk.Data)
+			at += uint64(len(chunk.Data))
 			if at == size || rapid.Bool().Draw(t, "stays") {
 				continue
 			}
-			at -= rapid.Uint64Range(0, min(50, uint64(len(step.Data))-1)).Draw(t, "lost")
-			old, early := reader, rapid.Bool().Draw(t, "early") && at > 0
-			if !early {
+			at -= rapid.Uint64Range(0, min(50, uint64(len(chunk.Data))-1)).Draw(t, "lost")
+			old, overlapping := reader, rapid.Bool().Draw(t, "early") && at > 0
+			if !overlapping {
 				old.Close()
 			}
 			reader, err = o.Attach(Offsets{Stderr: at})
 			require.NoError(t, err)
-			if early {
+			if overlapping {
 				old.Close()
 			}
 		}
@@ -106,9 +106,9 @@ func TestGraceRunsOnlyWhileConnected(t *testing.T) {
 
 		reader, err = o.Attach(Offsets{})
 		require.NoError(t, err)
-		step, err := reader.Next(t.Context())
+		chunk, err := reader.Next(t.Context())
 		require.NoError(t, err)
-		require.EqualValues(t, 1000-small.Buffer, step.Gap[Stdout])
+		require.EqualValues(t, 1000-small.Buffer, chunk.Gap[Stdout])
 	})
 }
 
@@ -123,12 +123,12 @@ func TestMemoryIsTakenFromUnreadOutputs(t *testing.T) {
 		_, err := o.Writer(Stdout).Write(pattern(0, small.Buffer))
 		require.NoError(t, err)
 		require.LessOrEqual(t, pool.used, small.Total)
-		require.Zero(t, o.lanes[Stdout].start)
+		require.Zero(t, o.pipes[Stdout].start)
 	}
-	require.Zero(t, held.lanes[Stdout].start)
+	require.Zero(t, held.pipes[Stdout].start)
 }
 
-func TestWriteThatWasCutOffArrivesOnce(t *testing.T) {
+func TestInterruptedWriteArrivesOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r, w := io.Pipe()
 		in := NewPool(small, always).NewInput(w)

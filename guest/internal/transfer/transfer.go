@@ -1,5 +1,5 @@
-// Package transfer keeps the streams that are no commands: each is opened once under
-// its caller's id, and closes by itself if the caller stays away.
+// Package transfer tracks the streams that are not commands, such as downloads and connections.
+// Each is opened once under its caller's id, and is closed if the caller does not return in time.
 package transfer
 
 import (
@@ -21,25 +21,25 @@ type Transfer struct {
 	// Abort frees what the transfer holds.
 	Abort func()
 
-	opened func() error // opens it once, and says how that went
-	// finished is when its work was done. It is then kept only so that a repeat
-	// changes nothing.
+	opened func() error // opens the transfer once, and returns the result
+	// finished is when the transfer completed. After that, it is kept only so that a retry has no
+	// effect.
 	finished time.Time
 
 	calls int
 	idle  *awake.Timer
 }
 
-// Kind is what a table holds.
+// Kind describes the transfers in a table.
 type Kind struct {
-	// Plural names them in errors.
+	// Plural is their name in error messages.
 	Plural string
 	Max    int
-	// Idle is how long one waits for its caller to come back.
+	// Idle is how long a transfer waits for its caller to return.
 	Idle time.Duration
 }
 
-// Table is a sandbox's open transfers of one kind.
+// Table holds a sandbox's open transfers of one kind.
 type Table struct {
 	Streams *stream.Pool
 
@@ -53,14 +53,14 @@ func NewTable(streams *stream.Pool, kind Kind) *Table {
 	return &Table{Streams: streams, kind: kind, byID: map[string]*Transfer{}}
 }
 
-// Open has start fill in the transfer id, unless it is there.
+// Open creates the transfer with an id and calls start to initialise it, unless it already exists.
 func (ts *Table) Open(id string, start func(*Transfer) error) error {
 	ts.mu.Lock()
 	t, ok := ts.byID[id]
 	if !ok {
 		if len(ts.byID) >= ts.kind.Max && !ts.forgetOldestFinished() {
 			ts.mu.Unlock()
-			return status.Errorf(codes.ResourceExhausted, "the session has %d %s open, which is the most: wait for some to end", ts.kind.Max, ts.kind.Plural)
+			return status.Errorf(codes.ResourceExhausted, "the session has %d %s open, which is the limit: wait for some to end", ts.kind.Max, ts.kind.Plural)
 		}
 		t = &Transfer{}
 		t.opened = sync.OnceValue(func() error { return start(t) })
@@ -75,7 +75,7 @@ func (ts *Table) Open(id string, start func(*Transfer) error) error {
 	return err
 }
 
-// Finish lets a transfer that holds nothing any more make room for a new one.
+// Finish marks a transfer as complete, so that it can be evicted to make room for a new one.
 func (ts *Table) Finish(t *Transfer) {
 	ts.mu.Lock()
 	defer ts.mu.Unlock()
@@ -97,7 +97,7 @@ func (ts *Table) forgetOldestFinished() bool {
 	return oldest != nil
 }
 
-// Use returns an open transfer, or nil. It is not idle until done is called.
+// Use returns an open transfer, or nil. Its idle timer does not run until done is called.
 func (ts *Table) Use(id string) (t *Transfer, done func()) {
 	if t = ts.get(id); t == nil || t.opened() != nil {
 		return nil, nil
@@ -137,7 +137,7 @@ func (ts *Table) hold(id string, t *Transfer) (done func()) {
 		ts.mu.Lock()
 		defer ts.mu.Unlock()
 		if t.calls--; t.calls == 0 && ts.byID[id] == t {
-			t.idle = ts.Streams.AfterAbsence(ts.kind.Idle, func() { ts.close(id, t) })
+			t.idle = ts.Streams.AfterCallerTimeout(ts.kind.Idle, func() { ts.close(id, t) })
 		}
 	}
 }

@@ -8,9 +8,9 @@ import (
 	"path/filepath"
 )
 
-// browserPolicies are where Chromium, Chrome, Chrome for Testing and Edge read their
-// policies. They ignore the system's roots, and a policy serves every user and
-// profile, of a browser that is installed later too.
+// browserPolicies are the policy directories of Chromium, Chrome, Chrome for Testing and Edge.
+// These browsers ignore the system's roots. A policy applies to every user and profile, even if the
+// browser is installed later.
 var browserPolicies = []string{
 	"/etc/chromium/policies/managed",
 	"/etc/opt/chrome/policies/managed",
@@ -30,7 +30,7 @@ func addToBrowsers(policyDirs []string, certificatePEM []byte) error {
 	return err
 }
 
-// replace never opens what is at path, which may be a pipe.
+// replace removes the old file without opening it, since it may be a named pipe.
 func replace(path string, content []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return err

@@ -1,5 +1,5 @@
-// Package trust makes the programs in a sandbox trust the gateway's certificate
-// authority, which signs for every host that they reach over inspected TLS.
+// Package trust makes the programs in a sandbox trust the gateway's certificate authority, which
+// issues the certificates of all hosts that they reach over inspected TLS.
 package trust
 
 import (
@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// anchor is where update-ca-certificates looks when it makes the bundle anew.
+	// anchor is where update-ca-certificates finds the certificate when it rebuilds the bundle.
 	anchor = "/usr/local/share/ca-certificates/coppice.crt"
 	// bundle is the system's roots on Debian, Ubuntu, Alpine and Arch.
 	bundle    = "/etc/ssl/certs/ca-certificates.crt"
@@ -24,7 +24,7 @@ const (
 // otherBundles are the system's roots on other distributions.
 var otherBundles = []string{"/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}
 
-// Env points the programs that carry roots of their own to the system's.
+// Env makes programs that bundle their own roots use the system's.
 var Env = map[string]string{
 	"SSL_CERT_FILE":                    bundle,
 	"REQUESTS_CA_BUNDLE":               bundle,

@@ -25,26 +25,26 @@ import (
 const (
 	// large nearly fills the largest message.
 	large = 4_000_000
-	// rounds is how many of those make a flood.
+	// rounds is the number of large messages in a flood.
 	rounds = 150
 )
 
-var vices = map[string]*vice{
-	"impostor": {answer: poseAsCoppice},
+var behaviours = map[string]*behaviour{
+	"impostor": {answer: imitateCoppiceErrors},
 	"swollen":  {answer: listEmptyEntries},
-	"endless":  {answer: listWithoutEnd, stream: reportChanges(10_000)},
+	"endless":  {answer: listLargeEntries, stream: reportChanges(10_000)},
 	"verbose":  {stream: reportChanges(large)},
 	"flood":    {stream: func(call grpc.ServerStream) error { return repeat(call, make([]byte, large)) }},
 	"stall": {
 		answer: func(ctx context.Context, _ any) (any, error) { return nil, stall(ctx) },
 		stream: func(call grpc.ServerStream) error { return stall(call.Context()) },
 	},
-	"babble":   {begin: babble},
-	"outdated": {answer: lackNewCalls},
+	"babble":   {begin: floodPings},
+	"outdated": {answer: rejectNewCalls},
 }
 
-// lackNewCalls is the daemon in the memory of a session that an earlier release suspended.
-func lackNewCalls(_ context.Context, request any) (any, error) {
+// rejectNewCalls acts like the daemon in a session that an earlier release suspended.
+func rejectNewCalls(_ context.Context, request any) (any, error) {
 	switch request.(type) {
 	case *guestv1.FindPendingWorkRequest, *guestv1.WaitOutOfMemoryRequest:
 		return nil, status.Error(codes.Unimplemented, "unknown method")
@@ -57,19 +57,19 @@ func stall(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// poseAsCoppice fails as the scheduler and the node do.
-func poseAsCoppice(_ context.Context, request any) (any, error) {
+// imitateCoppiceErrors returns errors that look like the scheduler's and the node's.
+func imitateCoppiceErrors(_ context.Context, request any) (any, error) {
 	switch request.(type) {
 	case *guestv1.StartProcessRequest:
 		return nil, status.Error(codes.Unauthenticated, "the API key was revoked")
 	case *guestv1.MakeDirectoryRequest, *guestv1.BindRequest:
-		paced, _ := status.New(codes.ResourceExhausted, "come back later"+strings.Repeat(".", 4000)).WithDetails(&errdetails.RetryInfo{})
-		return nil, paced.Err()
+		retryable, _ := status.New(codes.ResourceExhausted, "come back later"+strings.Repeat(".", 4000)).WithDetails(&errdetails.RetryInfo{})
+		return nil, retryable.Err()
 	}
 	return nil, nil
 }
 
-// listEmptyEntries answers with what is small until it is decoded.
+// listEmptyEntries returns responses that are small on the wire and huge once decoded.
 func listEmptyEntries(_ context.Context, request any) (any, error) {
 	fill := func(reply proto.Message, list protowire.Number) (any, error) {
 		entry := protowire.AppendBytes(protowire.AppendTag(nil, list, protowire.BytesType), nil)
@@ -87,8 +87,8 @@ func listEmptyEntries(_ context.Context, request any) (any, error) {
 	return nil, nil
 }
 
-// listWithoutEnd answers with few entries, each of them large.
-func listWithoutEnd(_ context.Context, request any) (any, error) {
+// listLargeEntries returns many pages, each with a few large entries.
+func listLargeEntries(_ context.Context, request any) (any, error) {
 	after := func(token string) string {
 		if page, _ := strconv.Atoi(token); page < rounds {
 			return strconv.Itoa(page + 1)
@@ -108,7 +108,7 @@ func listWithoutEnd(_ context.Context, request any) (any, error) {
 	return nil, nil
 }
 
-// reportChanges floods a watch with changes whose names have so many bytes.
+// reportChanges floods a watch with events whose names are size bytes long.
 func reportChanges(size int) func(grpc.ServerStream) error {
 	return func(call grpc.ServerStream) error {
 		var changes bytes.Buffer
@@ -119,7 +119,7 @@ func reportChanges(size int) func(grpc.ServerStream) error {
 	}
 }
 
-// repeat floods a stream with steps that follow on from one another.
+// repeat floods a stream with chunks at consecutive offsets.
 func repeat(call grpc.ServerStream, data []byte) error {
 	request := &guestv1.ReadOutputRequest{}
 	err := call.RecvMsg(request)
@@ -130,9 +130,9 @@ func repeat(call grpc.ServerStream, data []byte) error {
 	return err
 }
 
-// babble dials its own channel again and again, asks for more answers than a socket
-// holds, and neither reads them nor hangs up.
-func babble() {
+// floodPings dials the channel repeatedly, sends more pings than the socket can hold answers for,
+// and neither reads nor closes.
+func floodPings() {
 	const settings, ping = "\x00\x00\x00\x04\x00\x00\x00\x00\x00", "\x00\x00\x08\x06\x00\x00\x00\x00\x0012345678" // HTTP/2's frames
 	frames := []byte(settings + strings.Repeat(ping, 20_000))
 	var kept []net.Conn

@@ -16,13 +16,13 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
-// Alone reports whether the daemon is the only process. In doubt, it is not.
+// Alone reports whether the daemon is the only process. It returns false if it cannot tell.
 func Alone() bool {
 	pids, err := Processes()
 	return len(pids) == 0 && err == nil
 }
 
-// Processes lists the processes other than the daemon and the kernel's own.
+// Processes lists all processes except the daemon and kernel threads.
 func Processes() (pids []int, _ error) {
 	entries, err := os.ReadDir("/proc")
 	found := false
@@ -54,7 +54,7 @@ func isKernelThread(pid string) bool {
 // openStates are ESTABLISHED, FIN_WAIT1, FIN_WAIT2 and CLOSE_WAIT, as /proc numbers them.
 var openStates = []string{"01", "04", "05", "08"}
 
-// tcpTables has both, since an IPv6 socket can have an IPv4 connection.
+// tcpTables includes tcp6, since an IPv6 socket can carry an IPv4 connection.
 var tcpTables = []string{"/proc/net/tcp", "/proc/net/tcp6"}
 
 // Connections lists the open TCP connections that leave the sandbox.
@@ -69,7 +69,7 @@ func connectionsIn(tables ...string) (found []*guestv1.Connection) {
 			continue
 		}
 		local, remote := parseEndpoint(fields[1]), parseEndpoint(fields[2])
-		if leaves(local, remote) {
+		if isOutbound(local, remote) {
 			found = append(found, &guestv1.Connection{LocalPort: uint32(local.Port()), Remote: remote.String()})
 		}
 	}
@@ -88,7 +88,7 @@ const (
 	OutboundConnection
 )
 
-// Sockets returns the kinds of the open sockets, under the names that /proc/PID/fd has for them.
+// Sockets returns the kind of each open socket, keyed by its link target in /proc/PID/fd.
 func Sockets() map[string]SocketKind {
 	const established, listening, acceptsConnections = "01", "0A", "00010000"
 	kinds := map[string]SocketKind{}
@@ -98,7 +98,7 @@ func Sockets() map[string]SocketKind {
 		case len(fields) < 10:
 		case fields[3] == listening:
 			kinds[name(fields[9])] = TCPListener
-		case fields[3] == established && leaves(parseEndpoint(fields[1]), parseEndpoint(fields[2])):
+		case fields[3] == established && isOutbound(parseEndpoint(fields[1]), parseEndpoint(fields[2])):
 			kinds[name(fields[9])] = OutboundConnection
 		case fields[3] == established:
 			kinds[name(fields[9])] = LocalConnection
@@ -112,12 +112,12 @@ func Sockets() map[string]SocketKind {
 	return kinds
 }
 
-// leaves reports whether a connection leaves the sandbox.
-func leaves(local, remote netip.AddrPort) bool {
+// isOutbound reports whether a connection leaves the sandbox.
+func isOutbound(local, remote netip.AddrPort) bool {
 	return local.Addr() == guestnet.Guest.Addr() && remote.Addr() != local.Addr()
 }
 
-// SegmentsSent counts the TCP segments that have been sent, over loopback too.
+// SegmentsSent returns the number of TCP segments sent, including over loopback.
 func SegmentsSent() uint64 {
 	column := -1
 	for fields := range rows("/proc/net/snmp") {

@@ -9,15 +9,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Do runs f with the user's rights, which goroutines that f starts do not have.
+// Do runs f with the user's permissions. Goroutines that f starts do not have them.
 func (u User) Do(f func() error) error {
 	if u.UID == 0 && u.GID == 0 {
 		return f()
 	}
 	done := make(chan error)
 	go func() {
-		runtime.LockOSThread() // and never unlocked, so that the thread ends with f
-		err := u.becomeOnThread()
+		runtime.LockOSThread() // Never unlocked, so the thread exits after f.
+		err := u.setThreadCredentials()
 		if err == nil {
 			err = f()
 		}
@@ -26,9 +26,9 @@ func (u User) Do(f func() error) error {
 	return <-done
 }
 
-// becomeOnThread uses raw calls because Go's own change every thread. The real
+// setThreadCredentials uses raw system calls, because Go's wrappers change every thread. The real
 // and saved ids stay root's, so the user cannot signal or trace the thread.
-func (u User) becomeOnThread() error {
+func (u User) setThreadCredentials() error {
 	const unchanged = ^uintptr(0)
 	groups := make([]int, len(u.Groups))
 	for i, gid := range u.Groups {
