@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A port and a session are named by a host's first label, all of it, and by nothing after it.
+// The port and session come from the whole first label of the host name, and from nothing after it.
 func FuzzPortHost(f *testing.F) {
 	const id = "ses0123456789abcdefg"
 	for _, host := range []string{"8080-" + id + ".localhost:7423", "a.80-" + id + ".test", "80-" + id + "x.test", "80-" + id} {

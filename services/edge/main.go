@@ -1,5 +1,5 @@
-// Command coppice-edge serves HTTP: sessions' ports, E2B's API, MCP and the console. It is
-// a client of the public API, and no more.
+// Command coppice-edge serves HTTP: sessions' ports, E2B's API, MCP and the console. It is only a
+// client of the public API.
 package main
 
 import (
@@ -48,7 +48,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer api.Close()
-	// A caller names the registry, so it is reached as a sandbox's hosts are.
+	// Callers choose the registry, so it gets the same address guard as a sandbox's egress.
 	registries, err := upstream.NewDialer(settings.Gateway)
 	if err != nil {
 		return err
@@ -59,7 +59,7 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	sandboxes := &sandbox.Sandboxes{Client: api, Domain: conf.Domain, Secret: []byte(key)}
 	server := &http.Server{
-		Addr: conf.Listen, Handler: observed(newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir), consoleURL)),
+		Addr: conf.Listen, Handler: withTelemetry(newRouter(sandboxes, builds.New(ctx, api, registries, conf.StateDir), consoleURL)),
 		ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeader,
 		ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
 	}

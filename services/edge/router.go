@@ -19,7 +19,7 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
-// portHost is the start of a port's host name.
+// portHost matches the start of a port's host name.
 var portHost = regexp.MustCompile(`^(\d{1,5})-([0-9a-z]{20})\.`)
 
 // router serves everything on one port.
@@ -33,7 +33,7 @@ type router struct {
 
 func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds, consoleURL *url.URL) http.Handler {
 	tools := agenttools.NewServer(sandboxes.Client, "edge", control.KeyOf)
-	// Each call carries a key, which no page can borrow as it can an address.
+	// DNS rebinding is no threat here, since each call needs a key.
 	options := &mcp.StreamableHTTPOptions{Stateless: true, DisableLocalhostProtection: true}
 	return router{
 		domain: sandboxes.Domain, control: control.New(sandboxes, templates), envd: envd.New(sandboxes), ingress: ingress.New(sandboxes),
@@ -43,7 +43,8 @@ func newRouter(sandboxes *sandbox.Sandboxes, templates *builds.Builds, consoleUR
 }
 
 func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	// No header, and no signed URL, gets a sandbox's bytes onto the console's host.
+	// The console's host comes first, so that no header or signed URL can serve a sandbox's content
+	// from it.
 	if strings.EqualFold((&url.URL{Host: r.Host}).Hostname(), e.consoleURL.Hostname()) {
 		e.console.ServeHTTP(w, r)
 		return
@@ -54,7 +55,7 @@ func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		portText, id = named[1], named[2]
 	}
 	port, err := strconv.ParseUint(portText, 10, 16)
-	// What a session's own server allows other origins is up to that server.
+	// A session's own server decides its own CORS policy.
 	if own := named == nil || port == envd.Port || port == ingress.InterpreterPort; own && allowOrigins(w, r) {
 		return
 	}
@@ -78,8 +79,8 @@ func (e router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// allowOrigins lets any page call, since no cookie gives it rights. It reports whether it
-// has answered a preflight request.
+// allowOrigins allows requests from any origin, which is safe because no cookie grants access. It
+// reports whether it has answered a preflight request.
 func allowOrigins(w http.ResponseWriter, r *http.Request) bool {
 	w.Header().Set("Access-Control-Allow-Origin", "*")
 	w.Header().Set("Access-Control-Expose-Headers", "*")

@@ -16,9 +16,9 @@ var (
 	requestTimes = telemetry.NewLatency("http_request_duration_seconds", "How long requests took, and streams lasted.", "route")
 )
 
-// observed counts requests by the pattern that they matched, and traces those of the
-// edge's own APIs. What goes to a sandbox is passed on as it came.
-func observed(next http.Handler) http.Handler {
+// withTelemetry counts requests by route, and traces those for the edge's own APIs. Requests for a
+// sandbox are passed on unchanged.
+func withTelemetry(next http.Handler) http.Handler {
 	if !telemetry.Enabled() {
 		return next
 	}
@@ -37,7 +37,7 @@ func observed(next http.Handler) http.Handler {
 			r, span = telemetry.StartHTTPSpan(r)
 		}
 		served := httpsnoop.Metrics{Code: http.StatusOK}
-		// A stream that is cut off ends in a panic.
+		// Deferred, because an aborted stream ends in a panic.
 		defer func() {
 			route = cmp.Or(route, r.Pattern, "other")
 			requests.WithLabelValues(route, fmt.Sprintf("%dxx", served.Code/100)).Inc()

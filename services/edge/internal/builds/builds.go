@@ -1,5 +1,5 @@
-// Package builds runs the template builds that E2B's SDKs ask for. A build lives in the
-// edge's memory, so its caller must keep to one edge.
+// Package builds runs template builds for E2B's SDKs. A build's state is in the edge's memory, so
+// all requests about it must reach the same edge.
 package builds
 
 import (
@@ -20,18 +20,19 @@ import (
 )
 
 const (
-	// maxTime is how long after it was asked for a build is ended, and keptFor how long it is then known.
+	// maxTime is a build's timeout, counted from its start. keptFor is how long its status stays
+	// available after it ends.
 	maxTime, keptFor = 2 * time.Hour, 10 * time.Minute
-	maxKnown         = 256
+	maxBuilds        = 256
 	maxRunning       = 4
 	maxLog           = 4 << 20
 	maxLine          = 4 << 10
-	linesAtOnce      = 1000
+	linesPerPage     = 1000
 )
 
-// Builds is those that the edge knows.
+// Builds holds the edge's current and recent builds.
 type Builds struct {
-	life               context.Context
+	lifetime           context.Context
 	api                *client.Client
 	registry           http.RoundTripper
 	dir                string
@@ -41,9 +42,9 @@ type Builds struct {
 	byID map[string]*Build
 }
 
-// New returns no builds. Their files go to dir.
-func New(life context.Context, api *client.Client, registries *upstream.Dialer, dir string) *Builds {
-	b := &Builds{life: life, api: api, dir: dir, running: make(chan struct{}, maxRunning), uploading: make(chan struct{}, maxRunning), byID: map[string]*Build{}, registry: &http.Transport{
+// New returns an empty set of builds, which keeps uploaded files in dir.
+func New(lifetime context.Context, api *client.Client, registries *upstream.Dialer, dir string) *Builds {
+	b := &Builds{lifetime: lifetime, api: api, dir: dir, running: make(chan struct{}, maxRunning), uploading: make(chan struct{}, maxRunning), byID: map[string]*Build{}, registry: &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: registries.Roots}, IdleConnTimeout: time.Minute, ResponseHeaderTimeout: time.Minute,
 		DialContext: registries.DialContext,
 	}}
@@ -51,7 +52,7 @@ func New(life context.Context, api *client.Client, registries *upstream.Dialer, 
 	return b
 }
 
-// Build is one of them.
+// Build is one template build.
 type Build struct {
 	all    *Builds
 	owner  string
@@ -59,7 +60,7 @@ type Build struct {
 	size   *coppicev1.Size
 	egress *coppicev1.Egress
 	start  sync.Once
-	forget *time.Timer
+	expiry *time.Timer
 
 	mu       sync.Mutex
 	progress Progress
@@ -67,7 +68,7 @@ type Build struct {
 	logged   int
 }
 
-// Progress is how far a build has come, in E2B's words.
+// Progress is a build's status, in E2B's format.
 type Progress struct {
 	TemplateID string   `json:"templateID"`
 	BuildID    string   `json:"buildID"`
@@ -91,15 +92,15 @@ type Reason struct {
 	Step string `json:"step"`
 }
 
-// Add returns the id of a new build, which waits for its recipe.
+// Add registers a new build, which waits for its recipe, and returns its id.
 func (b *Builds) Add(owner string, names []string, size *coppicev1.Size, egress *coppicev1.Egress) (string, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.byID) >= maxKnown {
-		return "", status.Errorf(codes.ResourceExhausted, "the edge knows %d builds, which is the most: wait for some to end", maxKnown)
+	if len(b.byID) >= maxBuilds {
+		return "", status.Errorf(codes.ResourceExhausted, "the edge has reached its limit of %d builds: wait for some to end", maxBuilds)
 	}
 	id := uuid.NewString()
-	b.byID[id] = &Build{all: b, owner: owner, names: names, size: size, egress: egress, progress: Progress{Status: "waiting"}, forget: time.AfterFunc(maxTime+keptFor, func() {
+	b.byID[id] = &Build{all: b, owner: owner, names: names, size: size, egress: egress, progress: Progress{Status: "waiting"}, expiry: time.AfterFunc(maxTime+keptFor, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.byID, id)
@@ -117,17 +118,18 @@ func (b *Builds) Find(owner, id string) (*Build, error) {
 	return nil, status.Error(codes.NotFound, "the build is not known: it ended long ago, or the edge was restarted")
 }
 
-// Start runs the build once, with the values of ctx.
+// Start runs the build in the background, at most once. It uses ctx's values but not its
+// cancellation.
 func (b *Build) Start(ctx context.Context, recipe Recipe) {
 	go b.start.Do(func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), maxTime)
 		defer cancel()
-		defer context.AfterFunc(b.all.life, cancel)()
+		defer context.AfterFunc(b.all.lifetime, cancel)()
 		b.all.running <- struct{}{}
 		b.setStatus("building", nil)
 		step, err := b.run(ctx, recipe)
 		<-b.all.running
-		if b.forget.Reset(keptFor); err != nil {
+		if b.expiry.Reset(keptFor); err != nil {
 			b.setStatus("error", &Reason{Message: status.Convert(err).Message(), Step: step})
 		} else {
 			b.setStatus("ready", nil)
@@ -135,13 +137,13 @@ func (b *Build) Start(ctx context.Context, recipe Recipe) {
 	})
 }
 
-func (b *Build) setStatus(word string, reason *Reason) {
+func (b *Build) setStatus(state string, reason *Reason) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.partial) > 0 {
 		b.addLine(b.partial)
 	}
-	b.progress.Status, b.progress.Reason, b.partial = word, reason, nil
+	b.progress.Status, b.progress.Reason, b.partial = state, reason, nil
 }
 
 // Write adds to the log.
@@ -168,15 +170,16 @@ func (b *Build) addLine(line []byte) {
 	b.progress.Entries = append(b.progress.Entries, Entry{Timestamp: time.Now().UTC(), Level: "info", Message: string(line)})
 }
 
-// Progress holds the log's lines from an offset on.
+// Progress returns the build's status, with the log lines from offset on.
 func (b *Build) Progress(offset int) Progress {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	progress := b.progress
 	rest := progress.Entries[min(offset, len(progress.Entries)):]
-	progress.Logs, progress.Entries = []string{}, append([]Entry{}, rest[:min(len(rest), linesAtOnce)]...)
-	// An SDK may stop reading once the build has ended.
-	if len(rest) > linesAtOnce {
+	progress.Logs, progress.Entries = []string{}, append([]Entry{}, rest[:min(len(rest), linesPerPage)]...)
+	// Report the build as running until the log has been read, since an SDK stops polling when it
+	// ends.
+	if len(rest) > linesPerPage {
 		progress.Status, progress.Reason = "building", nil
 	}
 	return progress

@@ -23,26 +23,27 @@ import (
 )
 
 const (
-	// maxFiles bounds the archive of one COPY, compressed and not.
-	maxFiles = 4 * units.GiB
-	// maxKept is where uploads are refused. Those under way, of which there are few, come on top.
-	maxKept      = 16 * units.GiB
-	filesKeptFor = 24 * time.Hour
+	// maxArchiveBytes limits the archive of one COPY, both compressed and uncompressed.
+	maxArchiveBytes = 4 * units.GiB
+	// maxStoredBytes is the total size at which new uploads are refused. The few that are in
+	// progress may exceed it.
+	maxStoredBytes = 16 * units.GiB
+	filesKeptFor   = 24 * time.Hour
 )
 
 var errTooLarge = status.Error(codes.InvalidArgument, "the files of one COPY are over 4 GiB")
 
-// FilesName is the name under which an owner's archive with a hash is kept.
+// FilesName returns the file name for an owner's archive with the given hash.
 func FilesName(owner, hash string) string {
 	return fmt.Sprintf("%x", sha256.Sum256([]byte(owner+" "+hash)))
 }
 
-// HasFiles reports whether an archive is there, and keeps it for longer.
+// HasFiles reports whether an archive exists, and postpones its removal.
 func (b *Builds) HasFiles(name string) bool {
 	return os.Chtimes(filepath.Join(b.dir, name), time.Time{}, time.Now()) == nil
 }
 
-// PutFiles keeps an archive.
+// PutFiles stores an archive.
 func (b *Builds) PutFiles(ctx context.Context, name string, content io.Reader) error {
 	select {
 	case b.uploading <- struct{}{}:
@@ -57,23 +58,23 @@ func (b *Builds) PutFiles(ctx context.Context, name string, content io.Reader) e
 			kept += info.Size()
 		}
 	}
-	if kept > maxKept {
-		return status.Error(codes.ResourceExhausted, "the edge holds 16 GiB of builds' files, which is the most: each is kept for a day")
+	if kept > maxStoredBytes {
+		return status.Error(codes.ResourceExhausted, "the edge holds 16 GiB of builds' files, which is the limit: each is kept for a day")
 	}
 	file, err := renameio.NewPendingFile(filepath.Join(b.dir, name), renameio.WithTempDir(b.dir))
 	if err != nil {
 		return err
 	}
 	defer file.Cleanup() //nolint:errcheck // What stays is swept.
-	if n, err := io.Copy(file, io.LimitReader(content, maxFiles+1)); err != nil {
+	if n, err := io.Copy(file, io.LimitReader(content, maxArchiveBytes+1)); err != nil {
 		return err
-	} else if n > maxFiles {
+	} else if n > maxArchiveBytes {
 		return errTooLarge
 	}
 	return file.CloseAtomicallyReplace()
 }
 
-// read lends use an archive, decompressed.
+// read calls use with a decompressed archive.
 func (b *Builds) read(name string, use func(io.Reader) error) error {
 	file, err := os.Open(filepath.Join(b.dir, name))
 	if err != nil {
@@ -88,23 +89,24 @@ func (b *Builds) read(name string, use func(io.Reader) error) error {
 	return use(plain)
 }
 
-// checkSize goes by the headers, since a sparse file is larger than its bytes in an archive.
+// checkSize adds up the sizes in the headers, since a sparse file is larger than its data in the
+// archive.
 func checkSize(r io.Reader) error {
 	const entryBytes = 4 * units.KiB
-	for entries, room := tar.NewReader(r), int64(maxFiles); ; {
+	for entries, room := tar.NewReader(r), int64(maxArchiveBytes); ; {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
 		}
-		if room -= min(max(header.Size, 0), maxFiles) + entryBytes; room < 0 {
+		if room -= min(max(header.Size, 0), maxArchiveBytes) + entryBytes; room < 0 {
 			return errTooLarge
 		}
 	}
 }
 
-// unpack lends use a directory with an archive's files.
+// unpack calls use with a temporary directory that holds an archive's files.
 func (b *Builds) unpack(name string, use func(dir string) error) error {
 	if err := b.read(name, checkSize); err != nil {
 		return err
@@ -120,9 +122,9 @@ func (b *Builds) unpack(name string, use func(dir string) error) error {
 	return use(dir)
 }
 
-// sweep removes the files that no build has wanted lately.
+// sweep periodically removes the files that no build has used recently.
 func (b *Builds) sweep() {
-	for wait := time.Duration(0); rpc.Sleep(b.life, wait) == nil; wait = time.Hour {
+	for wait := time.Duration(0); rpc.Sleep(b.lifetime, wait) == nil; wait = time.Hour {
 		entries, _ := os.ReadDir(b.dir)
 		for _, entry := range entries {
 			if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > filesKeptFor {

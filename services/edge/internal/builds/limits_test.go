@@ -16,23 +16,23 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// unread yields whatever its reader's buffer holds, which is quick.
-type unread struct{}
+// junkReader leaves the caller's buffer unchanged, which is faster than filling it.
+type junkReader struct{}
 
-func (unread) Read(p []byte) (int, error) { return len(p), nil }
+func (junkReader) Read(p []byte) (int, error) { return len(p), nil }
 
-func TestTheLimitOfOneCopy(t *testing.T) {
+func TestCopySizeLimit(t *testing.T) {
 	check := func(size int64) error {
 		var header bytes.Buffer
 		require.NoError(t, tar.NewWriter(&header).WriteHeader(&tar.Header{Name: "file", Size: size}))
-		return checkSize(io.MultiReader(&header, io.LimitReader(unread{}, size)))
+		return checkSize(io.MultiReader(&header, io.LimitReader(junkReader{}, size)))
 	}
-	// An entry counts for a block.
+	// Each entry counts as one extra block.
 	assert.NoError(t, check(4*units.GiB-4*units.KiB))
 	assert.ErrorContains(t, check(4*units.GiB-4*units.KiB+1), "over 4 GiB")
 }
 
-func TestTheLimitOfAllFiles(t *testing.T) {
+func TestStoredFilesLimit(t *testing.T) {
 	b := &Builds{dir: t.TempDir(), uploading: make(chan struct{}, 1)}
 	sparse := filepath.Join(b.dir, "sparse")
 	require.NoError(t, os.WriteFile(sparse, nil, 0o600))
@@ -41,7 +41,7 @@ func TestTheLimitOfAllFiles(t *testing.T) {
 	assert.ErrorContains(t, b.PutFiles(t.Context(), "more", strings.NewReader("x")), "16 GiB")
 }
 
-func TestTheLimitOfALog(t *testing.T) {
+func TestLogSizeLimit(t *testing.T) {
 	// With its overhead, a line counts for 1 KiB.
 	b, line := &Build{}, strings.Repeat("x", units.KiB-64)
 	last := func(lines int) string {

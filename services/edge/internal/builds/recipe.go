@@ -25,18 +25,19 @@ import (
 )
 
 const (
-	// theirBase is the image that the SDKs build on by default.
-	theirBase    = "e2bdev/base"
+	// e2bBaseImage is the image that the SDKs build on by default.
+	e2bBaseImage = "e2bdev/base"
 	readyTimeout = 10 * time.Minute
-	// addUser gives an image the account that programs written for E2B count on.
+	// addUser creates the account that programs written for E2B expect.
 	addUser = `id user >/dev/null 2>&1 || useradd --create-home --shell /bin/bash user 2>/dev/null || adduser -D user
 mkdir -p /etc/sudoers.d && echo 'user ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/user`
 )
 
-// portCheck is how the SDKs wait for a port. Few images have `ss`, so bash connects instead.
+// portCheck matches the SDKs' commands that wait for a port. Few images have `ss`, so these are
+// replaced by a connection from bash.
 var portCheck = regexp.MustCompile(`\[ -n "\$\(ss -Htuln sport = :(\d+)\)" \]|ss -tuln \| grep :(\d+)`)
 
-// Recipe is what an SDK says to build.
+// Recipe is an SDK's description of a template.
 type Recipe struct {
 	FromImage    string `json:"fromImage"`
 	FromTemplate string `json:"fromTemplate"`
@@ -67,7 +68,7 @@ func bash(script string) []string {
 	return []string{"/bin/bash", "-c", script}
 }
 
-// run returns the step that it has failed in.
+// run builds the template. On failure, it returns the name of the step that failed.
 func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 	work := &builder.Builder{Client: b.all.api, Log: b, NoCache: recipe.Force, Spec: &coppicev1.TemplateSpec{
 		Name: b.names[0], Size: b.size, Egress: b.egress,
@@ -75,14 +76,14 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 	}}
 	ctx = client.OnWait(ctx, func(wait client.Wait) { fmt.Fprintln(b, wait) })
 	defer work.Close(ctx)
-	stage, err := b.begin(ctx, work, recipe)
+	stage, err := b.baseStage(ctx, work, recipe)
 	if err != nil {
 		return "base", err
 	}
 	for i, step := range recipe.Steps {
 		work.NoCache = work.NoCache || step.Force
 		fmt.Fprintln(b, step.Type, strings.Join(step.Args, " "))
-		if err := b.follow(ctx, stage, step); err != nil {
+		if err := b.runStep(ctx, stage, step); err != nil {
 			return strconv.Itoa(i + 1), err
 		}
 	}
@@ -95,8 +96,8 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 	return "finalize", err
 }
 
-func (b *Build) begin(ctx context.Context, work *builder.Builder, recipe Recipe) (*builder.Stage, error) {
-	if image := strings.TrimSuffix(recipe.FromImage, ":latest"); image == "" || image == theirBase {
+func (b *Build) baseStage(ctx context.Context, work *builder.Builder, recipe Recipe) (*builder.Stage, error) {
+	if image := strings.TrimSuffix(recipe.FromImage, ":latest"); image == "" || image == e2bBaseImage {
 		return work.FromTemplate(ctx, sandbox.TemplateName(cmp.Or(recipe.FromTemplate, templates.Base)))
 	}
 	login := authn.Anonymous
@@ -120,8 +121,8 @@ func (b *Build) begin(ctx context.Context, work *builder.Builder, recipe Recipe)
 	return stage, err
 }
 
-func (b *Build) follow(ctx context.Context, stage *builder.Stage, step Step) error {
-	// Arguments that are left out are empty.
+func (b *Build) runStep(ctx context.Context, stage *builder.Stage, step Step) error {
+	// Pad the arguments, so that missing ones are empty.
 	args := append(slices.Clone(step.Args), "", "", "", "")
 	switch step.Type {
 	case "RUN":
@@ -150,7 +151,8 @@ func (b *Build) follow(ctx context.Context, stage *builder.Stage, step Step) err
 	case "USER":
 		stage.User = args[0]
 	case "ENV", "ARG":
-		// The SDKs send a Dockerfile's ENV and ARG as they do set_envs, which is for the build alone.
+		// The SDKs send a Dockerfile's ENV and ARG the same way as set_envs, which applies only
+		// during the build.
 		for i := 0; i < len(step.Args); i += 2 {
 			known := stage.StepEnv()
 			stage.BuildEnv[args[i]] = os.Expand(args[i+1], func(name string) string { return cmp.Or(known[name], "$"+name) })

@@ -22,7 +22,8 @@ const (
 	maxRequest                       = 256 << 10
 )
 
-// call makes any call of the public API that takes one request. Each response is a line of JSON.
+// call forwards a unary or server-streaming call to the public API. Each response is one line of
+// JSON.
 func (s server) call(w http.ResponseWriter, r *http.Request) error {
 	method, err := findMethod(r.PathValue("service"), r.PathValue("method"))
 	if err != nil {
@@ -49,7 +50,7 @@ func (s server) call(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	// If the request cannot be sent, it is RecvMsg that gives the reason.
+	// If sending fails, RecvMsg returns the reason.
 	_ = stream.SendMsg(request)
 	for begun := false; ; begun = true {
 		if err = stream.RecvMsg(response); err == nil {

@@ -1,6 +1,6 @@
-// Package console serves the web console: its files, and the public API as a page can
-// call it. Every call carries the signed-in person's key. The edge's own only hangs up
-// the shells of keys that have ended.
+// Package console serves the web console: its static files, and the public API in a form that a
+// page can call. Every call uses the signed-in user's key. The edge's own key is used only to close
+// the shells of keys that are no longer valid.
 package console
 
 import (
@@ -20,7 +20,7 @@ import (
 const (
 	pagePolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; frame-src 'self'; " +
 		"worker-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
-	// The terminal parses a guest's bytes and needs inline styles, so it has a frame with no
+	// The terminal parses a guest's output and needs inline styles, so it runs in a frame with no
 	// origin, no network and no key.
 	framePolicy = "sandbox allow-scripts; default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; " +
 		"worker-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'self'"
@@ -47,7 +47,8 @@ func New(api *client.Client) http.Handler {
 		header.Set("X-Content-Type-Options", "nosniff")
 		header.Set("Referrer-Policy", "no-referrer")
 		header.Set("Cache-Control", "no-store")
-		// Sessions' pages are of the same site, which by default shares windows and processes.
+		// Sessions' pages are on the same site, so by default they could share windows and
+		// processes with the console.
 		header.Set("Cross-Origin-Opener-Policy", "same-origin")
 		header.Set("Cross-Origin-Resource-Policy", "same-origin")
 		header.Set("Origin-Agent-Cluster", "?1")
@@ -69,7 +70,7 @@ func assets() http.Handler {
 		}
 		if strings.HasPrefix(r.URL.Path, "/terminal/") || strings.HasPrefix(r.URL.Path, "/third_party/") {
 			w.Header().Set("Content-Security-Policy", framePolicy)
-			// To a frame with no origin, its own files are another origin's.
+			// For a frame with no origin, even its own files are cross-origin.
 			w.Header().Set("Cross-Origin-Resource-Policy", "cross-origin")
 			w.Header().Set("Access-Control-Allow-Origin", "*")
 		}
@@ -77,8 +78,8 @@ func assets() http.Handler {
 	})
 }
 
-// asCaller has do's calls carry the request's key. An error is do's to return only
-// while it has written nothing.
+// asCaller makes do's API calls use the request's key. do may return an error only if it has not
+// written a response.
 func asCaller(do func(http.ResponseWriter, *http.Request) error) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		key := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
@@ -88,7 +89,7 @@ func asCaller(do func(http.ResponseWriter, *http.Request) error) http.Handler {
 	})
 }
 
-// failure is an error as the page gets it.
+// failure is the JSON form of an error.
 type failure struct {
 	Error problem `json:"error"`
 }

@@ -13,13 +13,13 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/reply"
 )
 
-// maxPatched is the largest file whose text is compared.
+// maxPatched is the size of the largest file whose text is compared.
 const maxPatched = 1 << 20
 
 // download sends a file, or a directory as a tar archive.
 func (s server) download(w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
-	// A guest's file must not run as a page of the console's.
+	// A guest's file must not run as a page in the console's origin.
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", "attachment")
 	begun := false
@@ -27,7 +27,7 @@ func (s server) download(w http.ResponseWriter, r *http.Request) error {
 		Snapshot: query.Get("snapshot"), Archive: query.Has("archive"), OnProgress: func(uint64) { begun = true },
 	})
 	if err != nil && begun {
-		panic(http.ErrAbortHandler) // A part must not pass for the whole.
+		panic(http.ErrAbortHandler) // A partial file must not look complete.
 	}
 	return err
 }
@@ -37,7 +37,8 @@ func (s server) upload(_ http.ResponseWriter, r *http.Request) error {
 	return s.api.Upload(r.Context(), query.Get("session"), query.Get("path"), r.Body, client.TransferOptions{})
 }
 
-// patch compares a file in two snapshots. Where it is no file, the snapshot is left out.
+// patch compares a file in two snapshots. The page omits a snapshot in which the path is not a
+// file.
 func (s server) patch(w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
 	var texts [2]cappedBuffer
@@ -45,7 +46,7 @@ func (s server) patch(w http.ResponseWriter, r *http.Request) error {
 		if snapshot == "" {
 			continue
 		}
-		// A diff sees all files, whatever their permissions.
+		// Read as root, since a diff shows all files whatever their permissions.
 		if err := s.api.Download(r.Context(), query.Get("session"), query.Get("path"), &texts[i], client.TransferOptions{Snapshot: snapshot, User: "0"}); err != nil {
 			return err
 		}
@@ -58,7 +59,7 @@ func (s server) patch(w http.ResponseWriter, r *http.Request) error {
 	return nil
 }
 
-// cappedBuffer does not take a sandbox's word for a file's size.
+// cappedBuffer enforces maxPatched itself, since a sandbox may lie about a file's size.
 type cappedBuffer struct{ bytes.Buffer }
 
 func (b *cappedBuffer) Write(data []byte) (int, error) {

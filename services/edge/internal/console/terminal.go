@@ -22,20 +22,20 @@ import (
 const (
 	loginShell = `command -v bash >/dev/null && exec bash -l; exec sh -l`
 
-	// controlTime bounds the wait for a page's first message, a resize and a hang-up.
+	// controlTime is the timeout for a page's first message, a resize and a hang-up.
 	controlTime = 10 * time.Second
-	// checkEvery is how often a shell's key is checked while its page draws nothing.
+	// checkEvery is how often a shell's key is checked while the page is not reading output.
 	checkEvery = time.Second
 	// hangUpFor is how long a hang-up waits for a sleeping session to wake.
 	hangUpFor = 24 * time.Hour
-	// maxTyped is how many messages, of 32 KiB at most, may wait for the shell to read them.
-	maxTyped = 256
-	// maxUnshown is how many messages of output the page may have yet to draw.
-	maxUnshown = 16
+	// maxInputQueue is how many messages, of 32 KiB at most, may wait for the shell to read them.
+	maxInputQueue = 256
+	// maxUnacknowledged is how many output messages may be waiting for the page to draw them.
+	maxUnacknowledged = 16
 )
 
-// control is a text message from the page. The first has the key, since a browser sets no
-// header on a WebSocket. Binary messages are input one way, and output the other.
+// control is a text message from the page. The first one carries the key, since a browser cannot
+// set headers on a WebSocket. Binary messages carry input and output.
 type control struct {
 	Key     string                  `json:"key"`
 	Session string                  `json:"session"`
@@ -44,42 +44,43 @@ type control struct {
 	Shown bool `json:"shown"`
 }
 
-// shell joins a WebSocket to a process.
+// shell connects a WebSocket to a process.
 type shell struct {
 	server
 	ctx     context.Context
 	conn    *websocket.Conn
 	session string
 
-	typed   chan []byte
-	unread  []byte
-	unshown chan struct{}
-	// size holds the newest that the terminal has not been given.
+	input          chan []byte
+	unread         []byte
+	unacknowledged chan struct{}
+	// size holds the newest size that has not been applied to the terminal.
 	size chan *coppicev1.TerminalSize
 }
 
-// terminal runs a shell for as long as the page stays, and tells it how that ended.
+// terminal runs a shell for as long as the page stays connected, and tells the page how it ended.
 func (s server) terminal(w http.ResponseWriter, r *http.Request) {
-	// This refuses the pages of other origins.
+	// Accept refuses pages from other origins.
 	conn, err := websocket.Accept(w, r, nil)
 	if err != nil {
 		return
 	}
 	defer conn.Close(websocket.StatusNormalClosure, "")
 	var hello control
-	greeting, cancel := context.WithTimeout(r.Context(), controlTime)
+	helloCtx, cancel := context.WithTimeout(r.Context(), controlTime)
 	defer cancel()
-	if wsjson.Read(greeting, conn, &hello) != nil {
+	if wsjson.Read(helloCtx, conn, &hello) != nil {
 		return
 	}
 	ctx, end := context.WithCancelCause(client.WithAPIKey(r.Context(), hello.Key))
 	defer end(nil)
 	sh := &shell{
 		server: s, ctx: ctx, conn: conn,
-		typed: make(chan []byte, maxTyped), unshown: make(chan struct{}, maxUnshown), size: make(chan *coppicev1.TerminalSize, 1),
+		input: make(chan []byte, maxInputQueue), unacknowledged: make(chan struct{}, maxUnacknowledged), size: make(chan *coppicev1.TerminalSize, 1),
 	}
 	go func() { end(sh.listen(r.Context())) }()
-	// The platform's key, which may have to hang up, knows sessions only by their ids.
+	// Resolve a name to an id, since the platform's key, which may have to hang up, can only use
+	// ids.
 	found, err := s.api.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: hello.Session})
 	if err != nil {
 		_ = wsjson.Write(r.Context(), conn, failureOf(err))
@@ -103,7 +104,8 @@ func (s server) terminal(w http.ResponseWriter, r *http.Request) {
 	_ = wsjson.Write(r.Context(), conn, failureOf(cmp.Or(context.Cause(ctx), err)))
 }
 
-// listen takes the page's messages. It waits for nothing else, so it sees the page go.
+// listen reads the page's messages. It blocks on nothing else, so it notices when the page
+// disconnects.
 func (sh *shell) listen(ctx context.Context) error {
 	for {
 		kind, data, err := sh.conn.Read(ctx)
@@ -112,7 +114,7 @@ func (sh *shell) listen(ctx context.Context) error {
 		}
 		if kind == websocket.MessageBinary {
 			select {
-			case sh.typed <- data:
+			case sh.input <- data:
 				continue
 			default:
 				return errors.New("the shell has left too much input unread")
@@ -123,7 +125,7 @@ func (sh *shell) listen(ctx context.Context) error {
 			return err
 		}
 		if message.Shown {
-			dropOne(sh.unshown)
+			dropOne(sh.unacknowledged)
 		}
 		if message.Size != nil {
 			dropOne(sh.size)
@@ -142,7 +144,7 @@ func dropOne[T any](queue chan T) {
 func (sh *shell) Read(buffer []byte) (int, error) {
 	if len(sh.unread) == 0 {
 		select {
-		case sh.unread = <-sh.typed:
+		case sh.unread = <-sh.input:
 		case <-sh.ctx.Done():
 			return 0, sh.ctx.Err()
 		}
@@ -153,20 +155,21 @@ func (sh *shell) Read(buffer []byte) (int, error) {
 }
 
 func (sh *shell) Write(data []byte) (int, error) {
-	// While the page takes no output, the stream is not read, and its end would go unnoticed.
+	// While the page reads no output, the stream is not read either, so a revoked key would go
+	// unnoticed.
 	ctx, end := context.WithCancelCause(sh.ctx)
 	defer end(nil)
-	defer time.AfterFunc(checkEvery, func() { end(sh.awaitEndOfKey(ctx)) }).Stop()
+	defer time.AfterFunc(checkEvery, func() { end(sh.waitForInvalidKey(ctx)) }).Stop()
 	select {
-	case sh.unshown <- struct{}{}:
+	case sh.unacknowledged <- struct{}{}:
 		return len(data), sh.conn.Write(ctx, websocket.MessageBinary, data)
 	case <-ctx.Done():
 		return 0, context.Cause(ctx)
 	}
 }
 
-// awaitEndOfKey returns once the shell's key or ctx has ended.
-func (sh *shell) awaitEndOfKey(ctx context.Context) error {
+// waitForInvalidKey returns when the shell's key stops being valid or ctx ends.
+func (sh *shell) waitForInvalidKey(ctx context.Context) error {
 	for {
 		if _, err := sh.api.Keys.GetCaller(ctx, &coppicev1.GetCallerRequest{}); status.Code(err) == codes.Unauthenticated {
 			return err
@@ -193,9 +196,9 @@ func (sh *shell) resize(process *coppicev1.Process) {
 	}
 }
 
-// hangUp ends the shell as soon as its session runs. If the person's key can no longer do that,
-// as after signing out, the edge's own key in own does.
-func (sh *shell) hangUp(own context.Context, process *coppicev1.Process) {
+// hangUp sends the shell SIGHUP as soon as its session is running. If the user's key is no longer
+// valid, as after signing out, it uses the edge's own key from edgeCtx.
+func (sh *shell) hangUp(edgeCtx context.Context, process *coppicev1.Process) {
 	request := &coppicev1.SignalProcessRequest{Session: sh.session, ProcessId: process.GetId(), Signal: uint32(syscall.SIGHUP)}
 	signal := func(ctx context.Context) error {
 		_, err := sh.api.Processes.SignalProcess(ctx, request)
@@ -204,7 +207,7 @@ func (sh *shell) hangUp(own context.Context, process *coppicev1.Process) {
 	for began, wait := time.Now(), checkEvery; time.Since(began) < hangUpFor; wait = min(2*wait, controlTime) {
 		err := sh.ifRunning(context.WithoutCancel(sh.ctx), signal)
 		if status.Code(err) == codes.Unauthenticated {
-			err = sh.ifRunning(own, signal)
+			err = sh.ifRunning(edgeCtx, signal)
 		}
 		if err == nil || status.Code(err) == codes.NotFound {
 			return
@@ -213,15 +216,15 @@ func (sh *shell) hangUp(own context.Context, process *coppicev1.Process) {
 	}
 }
 
-// ifRunning is for what is not worth waking a session for.
+// ifRunning calls do only if the session is running, so that it is not woken.
 func (sh *shell) ifRunning(ctx context.Context, do func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, controlTime)
 	defer cancel()
 	found, err := sh.api.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: sh.session})
 	if err != nil || found.GetSession().GetState() != coppicev1.SessionState_SESSION_STATE_RUNNING {
-		return cmp.Or(err, errAsleep)
+		return cmp.Or(err, errNotRunning)
 	}
 	return do(ctx)
 }
 
-var errAsleep = errors.New("the session is not running")
+var errNotRunning = errors.New("the session is not running")

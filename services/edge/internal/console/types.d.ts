@@ -86,19 +86,19 @@ interface Responses {
   "NodeService/UndrainNode": object;
 }
 
-/** What can be drawn. Text is always text. */
+/** Anything that can be rendered. A string is never parsed as HTML. */
 type Child = Node | string | false | null | undefined | Child[];
 
-/** What a page is given. Its signal ends when the page is left. */
+/** A page's arguments. Its signal is aborted when the page is left. */
 interface View { caller: Caller; query: URLSearchParams; signal: AbortSignal }
 
-/** What a session's tab is given. */
+/** The arguments of a session's tab. */
 interface SessionView extends View { session: () => Session; refresh: () => Promise<void> }
 
 /** One of a family of forks, with its snapshots. */
 interface Relative { session: Session; snapshots: Snapshot[] }
 
-/** A mark in the picture of a family. */
+/** A point in the graph of a session and its forks. */
 interface Point {
   id: string;
   kind: "start" | "snapshot" | "ticks" | "now";
@@ -106,11 +106,11 @@ interface Point {
   /** Its snapshot, or the ticks that it stands for. */
   snapshots: Snapshot[];
   parent?: Point;
-  /** The first carries its row on, if it is of the same session. */
+  /** The first continues this row, if it belongs to the same session. */
   children: Point[];
   row: number;
   column: number;
 }
 
-/** What the terminal's frame tells its page. */
+/** A message from the terminal's frame to its page. */
 type FrameMessage = { size?: { columns: number; rows: number }; typed?: Uint8Array<ArrayBuffer>; shown?: true; leave?: true };

@@ -40,18 +40,18 @@ func New(sandboxes *sandbox.Sandboxes, templates *builds.Builds) http.Handler {
 	for _, version := range []string{"", "/v2"} {
 		route(routes, "POST "+version+"/sandboxes", s.create)
 		route(routes, "GET "+version+"/sandboxes", s.list)
-		route(routes, "POST "+version+"/sandboxes/{id}/connect", on(s, s.connect))
+		route(routes, "POST "+version+"/sandboxes/{id}/connect", withSandbox(s, s.connect))
 		route(routes, "GET "+version+"/templates", s.listTemplates)
 	}
-	route(routes, "GET /sandboxes/{id}", on(s, s.describe))
-	route(routes, "DELETE /sandboxes/{id}", on(s, s.kill))
-	route(routes, "POST /sandboxes/{id}/timeout", on(s, s.setTimeout))
-	route(routes, "POST /sandboxes/{id}/pause", on(s, s.pause))
-	route(routes, "POST /sandboxes/{id}/fork", on(s, s.fork))
-	route(routes, "PUT /sandboxes/{id}/network", on(s, s.setNetwork))
-	route(routes, "GET /sandboxes/{id}/metrics", on(s, s.metrics))
-	route(routes, "GET /sandboxes/{id}/logs", on(s, s.logs))
-	route(routes, "POST /sandboxes/{id}/snapshots", on(s, s.snapshot))
+	route(routes, "GET /sandboxes/{id}", withSandbox(s, s.describe))
+	route(routes, "DELETE /sandboxes/{id}", withSandbox(s, s.kill))
+	route(routes, "POST /sandboxes/{id}/timeout", withSandbox(s, s.setTimeout))
+	route(routes, "POST /sandboxes/{id}/pause", withSandbox(s, s.pause))
+	route(routes, "POST /sandboxes/{id}/fork", withSandbox(s, s.fork))
+	route(routes, "PUT /sandboxes/{id}/network", withSandbox(s, s.setNetwork))
+	route(routes, "GET /sandboxes/{id}/metrics", withSandbox(s, s.metrics))
+	route(routes, "GET /sandboxes/{id}/logs", withSandbox(s, s.logs))
+	route(routes, "POST /sandboxes/{id}/snapshots", withSandbox(s, s.snapshot))
 	route(routes, "GET /snapshots", s.listSnapshots)
 
 	route(routes, "DELETE /templates/{id}", s.deleteTemplate)
@@ -84,7 +84,7 @@ func New(sandboxes *sandbox.Sandboxes, templates *builds.Builds) http.Handler {
 
 var errNoVolumes = status.Error(codes.Unimplemented, "Coppice has no volumes: keep the files in the sandbox, which can be paused for as long as you like")
 
-// KeyOf is the API key that a request carries.
+// KeyOf returns the API key in a request's headers.
 func KeyOf(header http.Header) string {
 	scheme, bearer, _ := strings.Cut(header.Get("Authorization"), " ")
 	if !strings.EqualFold(scheme, "Bearer") {
@@ -93,7 +93,8 @@ func KeyOf(header http.Header) string {
 	return apikey.FromE2B(strings.TrimSpace(cmp.Or(header.Get("X-Api-Key"), bearer)))
 }
 
-// Authenticated lets through the requests with a good key, which their contexts then carry.
+// Authenticated passes on only the requests that have a valid key, and adds the key to their
+// contexts.
 func Authenticated(api *client.Client, next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r = r.WithContext(sandbox.WithKey(r.Context(), KeyOf(r.Header)))
@@ -105,28 +106,28 @@ func Authenticated(api *client.Client, next http.Handler) http.Handler {
 	})
 }
 
-// checkKey is for what would not call the API, or not first.
+// checkKey validates the request's key, for handlers that do not begin with a call to the API.
 func checkKey(r *http.Request, api *client.Client) error {
 	_, err := api.Keys.GetCaller(r.Context(), &coppicev1.GetCallerRequest{})
 	return err
 }
 
-// answer is a status and a body, which may be nil.
-type answer struct {
+// response is an HTTP status and a body, which may be nil.
+type response struct {
 	status   int
 	body     any
 	nextPage string
 }
 
-func ok(body any) answer      { return answer{status: http.StatusOK, body: body} }
-func created(body any) answer { return answer{status: http.StatusCreated, body: body} }
+func ok(body any) response      { return response{status: http.StatusOK, body: body} }
+func created(body any) response { return response{status: http.StatusCreated, body: body} }
 
-var done = answer{status: http.StatusNoContent}
+var noContent = response{status: http.StatusNoContent}
 
-// nothing is the body of a request that has none.
-type nothing struct{}
+// noBody is the body type of a request that has none.
+type noBody struct{}
 
-func route[Body any](routes *http.ServeMux, pattern string, do func(*http.Request, Body) (answer, error)) {
+func route[Body any](routes *http.ServeMux, pattern string, do func(*http.Request, Body) (response, error)) {
 	routes.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		var body Body
 		if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxRequest)).Decode(&body); err != nil && !errors.Is(err, io.EOF) {
@@ -150,24 +151,24 @@ func route[Body any](routes *http.ServeMux, pattern string, do func(*http.Reques
 	})
 }
 
-// on finds the sandbox that a route names.
-func on[Body any](s *server, do func(*http.Request, *sandbox.Sandbox, Body) (answer, error)) func(*http.Request, Body) (answer, error) {
-	return func(r *http.Request, body Body) (answer, error) {
+// withSandbox looks up the sandbox in the request's path, and passes it to do.
+func withSandbox[Body any](s *server, do func(*http.Request, *sandbox.Sandbox, Body) (response, error)) func(*http.Request, Body) (response, error) {
+	return func(r *http.Request, body Body) (response, error) {
 		found, err := s.sandboxes.Find(r.Context(), r.PathValue("id"))
 		if err != nil {
-			return answer{}, err
+			return response{}, err
 		}
 		return do(r, found, body)
 	}
 }
 
-// page answers with the items that a request asks for, in the order of their keys.
-func page[Item any](r *http.Request, items []Item, ascending bool, key func(Item) string) (answer, error) {
+// page returns the requested page of items, sorted by key.
+func page[Item any](r *http.Request, items []Item, ascending bool, key func(Item) string) (response, error) {
 	query, direction := r.URL.Query(), map[bool]int{true: 1, false: -1}[ascending]
 	limit, limitErr := strconv.Atoi(cmp.Or(query.Get("limit"), strconv.Itoa(maxPage)))
 	after, err := base64.RawURLEncoding.DecodeString(query.Get("nextToken"))
 	if limitErr != nil || limit < 1 || err != nil {
-		return answer{}, status.Error(codes.InvalidArgument, "limit is a number from 1, and nextToken what the page before has returned")
+		return response{}, status.Error(codes.InvalidArgument, "limit must be at least 1, and nextToken must come from the previous page")
 	}
 	items = slices.DeleteFunc(append([]Item{}, items...), func(item Item) bool {
 		return len(after) > 0 && direction*strings.Compare(key(item), string(after)) <= 0
@@ -176,5 +177,5 @@ func page[Item any](r *http.Request, items []Item, ascending bool, key func(Item
 	if limit = min(limit, maxPage); len(items) <= limit {
 		return ok(items), nil
 	}
-	return answer{http.StatusOK, items[:limit], base64.RawURLEncoding.EncodeToString([]byte(key(items[limit-1])))}, nil
+	return response{http.StatusOK, items[:limit], base64.RawURLEncoding.EncodeToString([]byte(key(items[limit-1])))}, nil
 }

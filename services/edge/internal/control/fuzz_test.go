@@ -22,7 +22,7 @@ func FuzzMetadata(f *testing.F) {
 	})
 }
 
-// From any token that is taken, the pages hold the rest of the items once each, in order.
+// Starting from any accepted token, the pages hold each remaining item once, in order.
 func FuzzPages(f *testing.F) {
 	f.Add("c a d b e", "2", "", true)
 	f.Add("c a d b e", "", "Yw", false)

@@ -17,7 +17,7 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
-// lifetime is what most requests have.
+// lifetime holds the fields that most requests share.
 type lifetime struct {
 	Timeout *int64 `json:"timeout"`
 	Memory  *bool  `json:"memory"`
@@ -28,7 +28,7 @@ func (l lifetime) seconds() (int64, error) {
 	return seconds, sandbox.CheckTimeout(seconds)
 }
 
-func unlessFalse(flag *bool) bool { return flag == nil || *flag }
+func trueByDefault(flag *bool) bool { return flag == nil || *flag }
 
 type createRequest struct {
 	lifetime
@@ -50,7 +50,7 @@ type createRequest struct {
 	} `json:"iam"`
 }
 
-// access is how an SDK reaches a sandbox.
+// access holds what an SDK needs to reach a sandbox.
 type access struct {
 	SandboxID    string `json:"sandboxID"`
 	TemplateID   string `json:"templateID"`
@@ -61,75 +61,75 @@ type access struct {
 	TrafficToken string `json:"trafficAccessToken,omitempty"`
 }
 
-func (s *server) accessTo(r *http.Request, one *sandbox.Sandbox) access {
+func (s *server) accessTo(r *http.Request, sb *sandbox.Sandbox) access {
 	token := func(purpose sandbox.Purpose) string {
-		return s.sandboxes.Token(purpose, one.GetId(), sandbox.KeyID(r.Context()))
+		return s.sandboxes.Token(purpose, sb.GetId(), sandbox.KeyID(r.Context()))
 	}
 	return access{
-		SandboxID: one.GetId(), TemplateID: one.Settings.Template, ClientID: "coppice", EnvdVersion: sandbox.EnvdVersion,
+		SandboxID: sb.GetId(), TemplateID: sb.Settings.Template, ClientID: "coppice", EnvdVersion: sandbox.EnvdVersion,
 		Domain: s.sandboxes.Domain, AccessToken: token(sandbox.Access), TrafficToken: token(sandbox.Traffic),
 	}
 }
 
-func (s *server) create(r *http.Request, body createRequest) (answer, error) {
+func (s *server) create(r *http.Request, body createRequest) (response, error) {
 	seconds, err := body.seconds()
 	switch {
 	case err != nil:
-		return answer{}, err
+		return response{}, err
 	case len(body.VolumeMounts) > 0:
-		return answer{}, errNoVolumes
+		return response{}, errNoVolumes
 	case len(body.IAM.Tokens) > 0:
-		return answer{}, status.Error(codes.Unimplemented, "Coppice has no identity tokens: use a secret")
-	case body.AutoResume.Enabled && !unlessFalse(body.AutoPauseMemory):
-		return answer{}, status.Error(codes.InvalidArgument, "autoResume needs a pause that keeps the memory")
+		return response{}, status.Error(codes.Unimplemented, "Coppice has no identity tokens: use a secret")
+	case body.AutoResume.Enabled && !trueByDefault(body.AutoPauseMemory):
+		return response{}, status.Error(codes.InvalidArgument, "autoResume needs a pause that keeps the memory")
 	}
-	one, err := s.sandboxes.Create(r.Context(), &coppicev1.CreateSessionRequest{
+	sb, err := s.sandboxes.Create(r.Context(), &coppicev1.CreateSessionRequest{
 		Labels: body.Metadata, Env: body.EnvVars, Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
 	}, sandbox.Settings{
 		Template: cmp.Or(body.TemplateID, templates.Base), Timeout: seconds, Internet: body.Internet, Network: body.Network,
-		AutoPause: body.AutoPause, AutoResume: body.AutoResume.Enabled, ForgetAtTimeout: !unlessFalse(body.AutoPauseMemory),
+		AutoPause: body.AutoPause, AutoResume: body.AutoResume.Enabled, DiskOnlyAtTimeout: !trueByDefault(body.AutoPauseMemory),
 	})
 	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), `template "code-interpreter-v1"`) {
 		err = status.Error(codes.NotFound, "the code interpreter has not been built: run `sudo coppice template build code-interpreter-v1`")
 	}
 	if err != nil {
-		return answer{}, err
+		return response{}, err
 	}
-	return created(s.accessTo(r, one)), nil
+	return created(s.accessTo(r, sb)), nil
 }
 
-func (s *server) connect(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
-	result := ok(s.accessTo(r, one))
-	if one.Paused() {
+func (s *server) connect(r *http.Request, sb *sandbox.Sandbox, body lifetime) (response, error) {
+	result := ok(s.accessTo(r, sb))
+	if sb.Paused() {
 		result.status = http.StatusCreated
 	}
 	seconds, err := body.seconds()
 	if err == nil {
-		err = one.Connect(r.Context(), seconds, unlessFalse(body.Memory))
+		err = sb.Connect(r.Context(), seconds, trueByDefault(body.Memory))
 	}
 	return result, err
 }
 
-func (s *server) kill(r *http.Request, one *sandbox.Sandbox, _ nothing) (answer, error) {
-	_, err := s.api.Sessions.DeleteSession(r.Context(), &coppicev1.DeleteSessionRequest{Session: one.GetId()})
-	return done, err
+func (s *server) kill(r *http.Request, sb *sandbox.Sandbox, _ noBody) (response, error) {
+	_, err := s.api.Sessions.DeleteSession(r.Context(), &coppicev1.DeleteSessionRequest{Session: sb.GetId()})
+	return noContent, err
 }
 
-func (*server) setTimeout(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
+func (*server) setTimeout(r *http.Request, sb *sandbox.Sandbox, body lifetime) (response, error) {
 	seconds, err := body.seconds()
 	if err == nil {
-		err = one.SetTimeout(r.Context(), seconds)
+		err = sb.SetTimeout(r.Context(), seconds)
 	}
-	return done, err
+	return noContent, err
 }
 
-func (*server) pause(r *http.Request, one *sandbox.Sandbox, body lifetime) (answer, error) {
-	return done, one.Pause(r.Context(), unlessFalse(body.Memory))
+func (*server) pause(r *http.Request, sb *sandbox.Sandbox, body lifetime) (response, error) {
+	return noContent, sb.Pause(r.Context(), trueByDefault(body.Memory))
 }
 
-func requireRunning(one *sandbox.Sandbox) error {
-	if one.Paused() {
-		return status.Errorf(codes.FailedPrecondition, "sandbox %s is paused: connect to it first", one.GetId())
+func requireRunning(sb *sandbox.Sandbox) error {
+	if sb.Paused() {
+		return status.Errorf(codes.FailedPrecondition, "sandbox %s is paused: connect to it first", sb.GetId())
 	}
 	return nil
 }
@@ -144,21 +144,21 @@ type forkResult struct {
 	Error   *reply.Problem `json:"error,omitempty"`
 }
 
-func (s *server) fork(r *http.Request, one *sandbox.Sandbox, body forkRequest) (answer, error) {
+func (s *server) fork(r *http.Request, sb *sandbox.Sandbox, body forkRequest) (response, error) {
 	seconds, err := body.seconds()
-	if err := cmp.Or(err, requireRunning(one)); err != nil {
-		return answer{}, err
+	if err := cmp.Or(err, requireRunning(sb)); err != nil {
+		return response{}, err
 	}
 	count := *cmp.Or(body.Count, new(uint32(1)))
 	if count == 0 {
-		return answer{}, status.Error(codes.InvalidArgument, "count is at least 1")
+		return response{}, status.Error(codes.InvalidArgument, "count is at least 1")
 	}
-	// Children that nobody has heard of must get their timeouts too.
+	// The forks must get their timeouts even if the caller has disconnected.
 	ctx := context.WithoutCancel(r.Context())
-	forked, err := s.api.Sessions.ForkSession(ctx, &coppicev1.ForkSessionRequest{Session: one.GetId(), Count: count, DeleteTime: sandbox.UnlessAdopted()})
+	forked, err := s.api.Sessions.ForkSession(ctx, &coppicev1.ForkSessionRequest{Session: sb.GetId(), Count: count, DeleteTime: sandbox.ProvisionalDeadline()})
 	var results []forkResult
 	for _, session := range forked.GetSessions() {
-		if child, err := s.sandboxes.Adopt(ctx, session, seconds); err != nil {
+		if child, err := s.sandboxes.StartTimeout(ctx, session, seconds); err != nil {
 			results = append(results, forkResult{Error: new(reply.Of(err))})
 		} else {
 			results = append(results, forkResult{Sandbox: new(s.accessTo(r, child))})
@@ -172,6 +172,6 @@ type networkRequest struct {
 	Internet *bool `json:"allow_internet_access"`
 }
 
-func (*server) setNetwork(r *http.Request, one *sandbox.Sandbox, body networkRequest) (answer, error) {
-	return done, one.SetNetwork(r.Context(), body.Network, body.Internet)
+func (*server) setNetwork(r *http.Request, sb *sandbox.Sandbox, body networkRequest) (response, error) {
+	return noContent, sb.SetNetwork(r.Context(), body.Network, body.Internet)
 }

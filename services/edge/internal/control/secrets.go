@@ -15,7 +15,7 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
-// The labels of one of E2B's secrets, which is an unbound one of the organisation.
+// An E2B secret is stored as an unbound secret of the organisation, with these labels.
 const (
 	nameLabel, versionLabel, createdLabel = "e2b.name", "e2b.version", "e2b.created"
 	metadataLabel                         = "e2b.metadata."
@@ -72,7 +72,7 @@ func (s *server) findSecret(r *http.Request, idOrName string) (secretInfo, error
 	return secretInfo{}, cmp.Or(err, status.Errorf(codes.NotFound, "there is no secret %.200q", idOrName))
 }
 
-// putSecret writes the version after info's.
+// putSecret writes the next version of a secret.
 func (s *server) putSecret(r *http.Request, info secretInfo, body secretRequest) (secretInfo, error) {
 	labels := map[string]string{nameLabel: info.Name, versionLabel: strconv.Itoa(info.Version + 1), createdLabel: info.CreatedAt}
 	if body.Metadata != nil {
@@ -87,18 +87,18 @@ func (s *server) putSecret(r *http.Request, info secretInfo, body secretRequest)
 	return secretOf(set.GetSecret()), err
 }
 
-func (s *server) createSecret(r *http.Request, body secretRequest) (answer, error) {
+func (s *server) createSecret(r *http.Request, body secretRequest) (response, error) {
 	if !secretName.MatchString(body.Name) {
-		return answer{}, status.Error(codes.InvalidArgument, "a secret's name is up to 128 letters, digits, dots, hyphens and underscores")
+		return response{}, status.Error(codes.InvalidArgument, "a secret's name is up to 128 letters, digits, dots, hyphens and underscores")
 	}
 	if _, err := s.findSecret(r, body.Name); status.Code(err) != codes.NotFound {
-		return answer{}, cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is a secret %q already: update it", body.Name))
+		return response{}, cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is a secret %q already: update it", body.Name))
 	}
 	info, err := s.putSecret(r, secretInfo{Name: strings.ToLower(body.Name), CreatedAt: time.Now().UTC().Format(time.RFC3339)}, body)
 	return created(info), err
 }
 
-func (s *server) updateSecret(r *http.Request, body secretRequest) (answer, error) {
+func (s *server) updateSecret(r *http.Request, body secretRequest) (response, error) {
 	info, err := s.findSecret(r, r.PathValue("id"))
 	if err == nil {
 		info, err = s.putSecret(r, info, body)
@@ -106,23 +106,23 @@ func (s *server) updateSecret(r *http.Request, body secretRequest) (answer, erro
 	return ok(info), err
 }
 
-func (s *server) getSecret(r *http.Request, _ nothing) (answer, error) {
+func (s *server) getSecret(r *http.Request, _ noBody) (response, error) {
 	info, err := s.findSecret(r, r.PathValue("id"))
 	return ok(info), err
 }
 
-func (s *server) listSecrets(r *http.Request, _ nothing) (answer, error) {
+func (s *server) listSecrets(r *http.Request, _ noBody) (response, error) {
 	all, err := s.secrets(r)
 	if err != nil {
-		return answer{}, err
+		return response{}, err
 	}
 	return page(r, all, true, func(info secretInfo) string { return info.Name })
 }
 
-func (s *server) deleteSecret(r *http.Request, _ nothing) (answer, error) {
+func (s *server) deleteSecret(r *http.Request, _ noBody) (response, error) {
 	info, err := s.findSecret(r, r.PathValue("id"))
 	if err == nil {
 		_, err = s.api.Secrets.DeleteSecret(r.Context(), &coppicev1.DeleteSecretRequest{Name: info.ID})
 	}
-	return done, err
+	return noContent, err
 }

@@ -21,11 +21,11 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
-// sourceLabel marks a template that is a snapshot, with its sandbox's id.
+// sourceLabel marks a template that is an E2B snapshot. Its value is the sandbox's id.
 const sourceLabel = "e2b.snapshot-of"
 
-// split is a template's name and tag in E2B's words.
-func split(fullName string) (name, tag string) {
+// splitName returns a template's name and tag as E2B spells them.
+func splitName(fullName string) (name, tag string) {
 	if name, tag, _ = strings.Cut(fullName, ":"); tag == templates.DefaultTag {
 		tag = sandbox.DefaultTag
 	}
@@ -45,7 +45,7 @@ type snapshotInfo struct {
 func snapshotOf(t *coppicev1.Template) snapshotInfo {
 	info := snapshotInfo{order: fmt.Sprintf("%016x%s", t.GetCreateTime().AsTime().UnixMicro(), t.GetDigest())}
 	for _, fullName := range t.GetNames() {
-		name, tag := split(fullName)
+		name, tag := splitName(fullName)
 		info.Names = append(info.Names, name+":"+tag)
 	}
 	info.SnapshotID = info.Names[0]
@@ -57,32 +57,32 @@ type snapshotRequest struct {
 	Memory *bool  `json:"memory"`
 }
 
-// snapshot makes a template, which outlasts the sandbox.
-func (s *server) snapshot(r *http.Request, one *sandbox.Sandbox, body snapshotRequest) (answer, error) {
-	if err := cmp.Or(requireRunning(one), templates.CheckName(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
-		return answer{}, err
+// snapshot creates a template, since an E2B snapshot outlives its sandbox.
+func (s *server) snapshot(r *http.Request, sb *sandbox.Sandbox, body snapshotRequest) (response, error) {
+	if err := cmp.Or(requireRunning(sb), templates.CheckName(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
+		return response{}, err
 	}
-	if one.GetSuspendedForShutdown() {
-		if _, err := s.api.Sessions.RestoreSession(r.Context(), &coppicev1.RestoreSessionRequest{Session: one.GetId()}); err != nil {
-			return answer{}, err
+	if sb.GetSuspendedForShutdown() {
+		if _, err := s.api.Sessions.RestoreSession(r.Context(), &coppicev1.RestoreSessionRequest{Session: sb.GetId()}); err != nil {
+			return response{}, err
 		}
 	}
-	kind := map[bool]coppicev1.SnapshotKind{true: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL, false: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK}[unlessFalse(body.Memory)]
-	taken, err := s.api.Snapshots.CreateSnapshot(r.Context(), &coppicev1.CreateSnapshotRequest{Session: one.GetId(), Kind: kind})
+	kind := map[bool]coppicev1.SnapshotKind{true: coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL, false: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK}[trueByDefault(body.Memory)]
+	taken, err := s.api.Snapshots.CreateSnapshot(r.Context(), &coppicev1.CreateSnapshotRequest{Session: sb.GetId(), Kind: kind})
 	if err != nil {
-		return answer{}, err
+		return response{}, err
 	}
 	id := taken.GetSnapshot().GetId()
-	spec := &coppicev1.TemplateSpec{Name: sandbox.TemplateName(cmp.Or(body.Name, id)), Labels: map[string]string{sourceLabel: one.GetId()}, Cold: !unlessFalse(body.Memory)}
-	made, err := s.api.Templates.CreateTemplate(r.Context(), &coppicev1.CreateTemplateRequest{Spec: spec, Session: one.GetId(), Snapshot: id})
-	// The template has a copy. If the original stays, it goes with its sandbox.
+	spec := &coppicev1.TemplateSpec{Name: sandbox.TemplateName(cmp.Or(body.Name, id)), Labels: map[string]string{sourceLabel: sb.GetId()}, Cold: !trueByDefault(body.Memory)}
+	made, err := s.api.Templates.CreateTemplate(r.Context(), &coppicev1.CreateTemplateRequest{Spec: spec, Session: sb.GetId(), Snapshot: id})
+	// The template has its own copy. If this fails, the snapshot is deleted with its sandbox.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), time.Minute)
 	defer cancel()
-	if _, err := s.api.Snapshots.DeleteSnapshot(ctx, &coppicev1.DeleteSnapshotRequest{Session: one.GetId(), Snapshot: id}); err != nil {
-		slog.WarnContext(ctx, "could not delete the snapshot that a template was made from", "session", one.GetId(), "snapshot", id, "error", err)
+	if _, err := s.api.Snapshots.DeleteSnapshot(ctx, &coppicev1.DeleteSnapshotRequest{Session: sb.GetId(), Snapshot: id}); err != nil {
+		slog.WarnContext(ctx, "could not delete the snapshot that a template was made from", "session", sb.GetId(), "snapshot", id, "error", err)
 	}
 	if err != nil {
-		return answer{}, err
+		return response{}, err
 	}
 	return created(snapshotOf(made.GetTemplate())), nil
 }
@@ -92,10 +92,10 @@ func (s *server) templates(r *http.Request) ([]*coppicev1.Template, error) {
 	return slices.DeleteFunc(all, func(t *coppicev1.Template) bool { return strings.HasPrefix(t.GetNames()[0], builder.CachePrefix) }), err
 }
 
-func (s *server) listSnapshots(r *http.Request, _ nothing) (answer, error) {
+func (s *server) listSnapshots(r *http.Request, _ noBody) (response, error) {
 	all, err := s.templates(r)
 	if err != nil {
-		return answer{}, err
+		return response{}, err
 	}
 	var found []snapshotInfo
 	name, from := r.URL.Query().Get("name"), r.URL.Query().Get("sandboxID")
@@ -108,19 +108,19 @@ func (s *server) listSnapshots(r *http.Request, _ nothing) (answer, error) {
 	return page(r, found, false, func(info snapshotInfo) string { return info.order })
 }
 
-func (s *server) listTemplates(r *http.Request, _ nothing) (answer, error) {
+func (s *server) listTemplates(r *http.Request, _ noBody) (response, error) {
 	all, err := s.templates(r)
 	listed, seen := []map[string]any{}, map[string]bool{}
 	for _, t := range all {
 		for _, fullName := range t.GetNames() {
-			name, _ := split(fullName)
+			name, _ := splitName(fullName)
 			if seen[name] || t.GetLabels()[sourceLabel] != "" {
 				continue
 			}
-			has, at := sizeOf(t.GetSize()), t.GetCreateTime().AsTime()
+			resources, at := sizeOf(t.GetSize()), t.GetCreateTime().AsTime()
 			seen[name], listed = true, append(listed, map[string]any{
 				"templateID": name, "buildID": buildID(t), "aliases": []string{name}, "names": []string{name}, "public": false, "buildStatus": "ready",
-				"cpuCount": has.CPUCount, "memoryMB": has.MemoryMB, "diskSizeMB": has.DiskSizeMB, "envdVersion": sandbox.EnvdVersion,
+				"cpuCount": resources.CPUCount, "memoryMB": resources.MemoryMB, "diskSizeMB": resources.DiskSizeMB, "envdVersion": sandbox.EnvdVersion,
 				"createdAt": at, "updatedAt": at, "createdBy": nil, "lastSpawnedAt": nil, "spawnCount": 0, "buildCount": 1,
 			})
 		}
@@ -128,23 +128,23 @@ func (s *server) listTemplates(r *http.Request, _ nothing) (answer, error) {
 	return ok(listed), err
 }
 
-func (s *server) deleteTemplate(r *http.Request, _ nothing) (answer, error) {
+func (s *server) deleteTemplate(r *http.Request, _ noBody) (response, error) {
 	name := strings.ToLower(r.PathValue("id"))
 	if strings.Contains(name, ":") {
 		name = sandbox.TemplateName(r.PathValue("id"))
 	}
 	_, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: name})
-	return done, err
+	return noContent, err
 }
 
-// tagsOf describes each tag of a name, of which there must be one.
+// tagsOf describes each tag of a template name. It fails if there are none.
 func (s *server) tagsOf(r *http.Request, wanted string) ([]map[string]any, error) {
 	all, err := s.templates(r)
-	wanted, _ = split(sandbox.TemplateName(wanted))
+	wanted, _ = splitName(sandbox.TemplateName(wanted))
 	var tags []map[string]any
 	for _, t := range all {
 		for _, fullName := range t.GetNames() {
-			if name, tag := split(fullName); name == wanted {
+			if name, tag := splitName(fullName); name == wanted {
 				tags = append(tags, map[string]any{"tag": tag, "buildID": buildID(t), "createdAt": t.GetCreateTime().AsTime()})
 			}
 		}
@@ -155,7 +155,7 @@ func (s *server) tagsOf(r *http.Request, wanted string) ([]map[string]any, error
 	return tags, err
 }
 
-func (s *server) aliasOrTags(r *http.Request, _ nothing) (answer, error) {
+func (s *server) aliasOrTags(r *http.Request, _ noBody) (response, error) {
 	switch id, part := r.PathValue("id"), r.PathValue("part"); {
 	case id == "aliases":
 		_, err := s.tagsOf(r, part)
@@ -164,7 +164,7 @@ func (s *server) aliasOrTags(r *http.Request, _ nothing) (answer, error) {
 		tags, err := s.tagsOf(r, id)
 		return ok(tags), err
 	default:
-		return answer{}, status.Errorf(codes.Unimplemented, "Coppice does not have GET %s of E2B's API", r.URL.EscapedPath())
+		return response{}, status.Errorf(codes.Unimplemented, "Coppice does not have GET %s of E2B's API", r.URL.EscapedPath())
 	}
 }
 
@@ -174,27 +174,27 @@ type tagRequest struct {
 	Tags   []string `json:"tags"`
 }
 
-// tagged is a name with a tag, which may be given as NAME:TAG.
-func tagged(name, tag string) string {
+// withTag joins a name and a tag. The tag may be given as NAME:TAG.
+func withTag(name, tag string) string {
 	name, _, _ = strings.Cut(name, ":")
 	return sandbox.TemplateName(name + ":" + strings.TrimPrefix(tag, name+":"))
 }
 
-func (s *server) tag(r *http.Request, body tagRequest) (answer, error) {
+func (s *server) tag(r *http.Request, body tagRequest) (response, error) {
 	found, err := s.api.Templates.GetTemplate(r.Context(), &coppicev1.GetTemplateRequest{Template: sandbox.TemplateName(body.Target)})
 	for _, tag := range body.Tags {
 		if err == nil {
-			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: tagged(body.Target, tag)})
+			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: withTag(body.Target, tag)})
 		}
 	}
 	return created(map[string]any{"buildID": buildID(found.GetTemplate()), "tags": body.Tags}), err
 }
 
-func (s *server) untag(r *http.Request, body tagRequest) (answer, error) {
+func (s *server) untag(r *http.Request, body tagRequest) (response, error) {
 	for _, tag := range body.Tags {
-		if _, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: tagged(body.Name, tag)}); err != nil {
-			return answer{}, err
+		if _, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: withTag(body.Name, tag)}); err != nil {
+			return response{}, err
 		}
 	}
-	return done, nil
+	return noContent, nil
 }

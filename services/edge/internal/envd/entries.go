@@ -27,15 +27,18 @@ var kinds = map[coppicev1.FileType]struct {
 	coppicev1.FileType_FILE_TYPE_SYMLINK:   {envdv1.FileType_FILE_TYPE_SYMLINK, fs.ModeSymlink},
 }
 
-// rights are those of E2B's daemon, which is root and gives what it makes to the user.
-func (c call) rights() client.TransferOptions {
+// fileOptions gives the permissions of E2B's daemon, which runs as root but makes the user the
+// owner of new files.
+func (c call) fileOptions() client.TransferOptions {
 	return client.TransferOptions{User: c.user, Privileged: true}
 }
 
-// locate takes an empty path for the user's home.
-func (c call) locate(name string) *coppicev1.Location { return c.rights().Locate(cmp.Or(name, "~")) }
+// locate treats an empty path as the user's home.
+func (c call) locate(name string) *coppicev1.Location {
+	return c.fileOptions().Locate(cmp.Or(name, "~"))
+}
 
-func (s *Server) look(ctx context.Context, c call, name string, followLink bool) (*coppicev1.FileInfo, error) {
+func (s *Server) statFile(ctx context.Context, c call, name string, followLink bool) (*coppicev1.FileInfo, error) {
 	found, err := s.api.Files.StatFile(ctx, &coppicev1.StatFileRequest{Session: c.GetId(), Location: c.locate(name), FollowLink: followLink, Attributes: true})
 	return found.GetFile(), err
 }
@@ -56,15 +59,15 @@ func (s *Server) entryOf(ctx context.Context, c call, file *coppicev1.FileInfo) 
 			target = path.Join(path.Dir(file.GetPath()), target)
 		}
 		entry.IsSymlink, entry.SymlinkTarget = true, &target
-		if leadsTo, err := s.look(ctx, c, file.GetPath(), true); err == nil {
-			entry.Type, entry.Mode = kinds[leadsTo.GetType()].name, leadsTo.GetMode()&uint32(fs.ModePerm)
+		if resolved, err := s.statFile(ctx, c, file.GetPath(), true); err == nil {
+			entry.Type, entry.Mode = kinds[resolved.GetType()].name, resolved.GetMode()&uint32(fs.ModePerm)
 		}
 	}
 	return entry
 }
 
 func (s *Server) stat(ctx context.Context, c call, request *envdv1.PathRequest) (*envdv1.EntryResponse, error) {
-	file, err := s.look(ctx, c, request.GetPath(), false)
+	file, err := s.statFile(ctx, c, request.GetPath(), false)
 	if err != nil {
 		return nil, err
 	}
@@ -73,26 +76,27 @@ func (s *Server) stat(ctx context.Context, c call, request *envdv1.PathRequest) 
 
 func (s *Server) listDirectory(ctx context.Context, c call, request *envdv1.ListDirRequest) (*envdv1.ListDirResponse, error) {
 	response := &envdv1.ListDirResponse{}
-	return response, s.descend(ctx, c, request.GetPath(), request.GetDepth(), &tally{limit: listing}, response)
+	return response, s.listTree(ctx, c, request.GetPath(), request.GetDepth(), &counter{limit: listingLimit}, response)
 }
 
-func (s *Server) descend(ctx context.Context, c call, dir string, depth uint32, held *tally, into *envdv1.ListDirResponse) error {
-	// A directory is read whole first, or each level would keep a page that is not yet counted.
+func (s *Server) listTree(ctx context.Context, c call, dir string, depth uint32, total *counter, into *envdv1.ListDirResponse) error {
+	// Read the whole directory first. Otherwise each level of recursion would hold a page that has
+	// not been counted.
 	var files []*coppicev1.FileInfo
 	for file, err := range s.api.ListDirectory(ctx, &coppicev1.ListDirectoryRequest{Session: c.GetId(), Location: c.locate(dir), PageSize: 1000, Attributes: true}) {
 		if err != nil {
 			return err
 		}
-		if !held.add(file, len(file.GetAttributes())) {
-			return status.Errorf(codes.ResourceExhausted, "the listing has over %s: ask for less depth", listing)
+		if !total.add(file, len(file.GetAttributes())) {
+			return status.Errorf(codes.ResourceExhausted, "the listing has over %s: ask for less depth", listingLimit)
 		}
 		files = append(files, file)
 	}
 	for _, file := range files {
 		into.Entries = append(into.Entries, s.entryOf(ctx, c, file))
 		if depth > 1 && file.GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY {
-			// One that has gone is listed as empty.
-			if err := s.descend(ctx, c, file.GetPath(), depth-1, held, into); err != nil && status.Code(err) != codes.NotFound {
+			// A directory that has been removed meanwhile is listed as empty.
+			if err := s.listTree(ctx, c, file.GetPath(), depth-1, total, into); err != nil && status.Code(err) != codes.NotFound {
 				return err
 			}
 		}
@@ -121,8 +125,8 @@ func (s *Server) move(ctx context.Context, c call, request *envdv1.MoveRequest) 
 	return s.stat(ctx, c, &envdv1.PathRequest{Path: moved.GetFile().GetPath()})
 }
 
-// remove does not take an empty path for the home.
+// remove, unlike the other calls, does not treat an empty path as the user's home.
 func (s *Server) remove(ctx context.Context, c call, request *envdv1.PathRequest) (*envdv1.Empty, error) {
-	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: c.rights().Locate(request.GetPath()), Recursive: true})
+	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: c.fileOptions().Locate(request.GetPath()), Recursive: true})
 	return &envdv1.Empty{}, err
 }

@@ -1,4 +1,4 @@
-// Package envd stands in for the daemon that E2B's SDKs expect in a sandbox.
+// Package envd emulates the daemon that E2B's SDKs expect in a sandbox.
 package envd
 
 import (
@@ -20,23 +20,23 @@ import (
 )
 
 const (
-	// Port is the daemon's.
+	// Port is the port on which the SDKs expect the daemon.
 	Port = 49983
 
 	maxMessage       = 32 << 20
 	defaultKeepalive = 50 * time.Second
 )
 
-// Server serves every sandbox's daemon.
+// Server emulates the daemon for every sandbox.
 type Server struct {
 	sandboxes *sandbox.Sandboxes
 	api       *client.Client
 	routes    *http.ServeMux
-	known     known
+	tokens    tokenCache
 	watchers  watchers
 }
 
-// call is whose a request is.
+// call is the sandbox and user of a request.
 type call struct {
 	*sandbox.Sandbox
 	user      string
@@ -75,27 +75,27 @@ func New(sandboxes *sandbox.Sandboxes) *Server {
 	return s
 }
 
-// Serve answers a request for a sandbox. A signed URL need not name it.
+// Serve answers a request for a sandbox. id may be empty for a signed URL.
 func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
-	held, err := s.admit(r, id)
+	owner, err := s.authenticate(r, id)
 	if err != nil {
 		reply.Error(w, err)
 		return
 	}
-	// The edge's own key wakes it, once the token's has been found good.
-	id, own := held.sandboxID, r.Context()
-	if held.keyID != "" {
-		r = r.WithContext(sandbox.OnBehalfOf(own, held.keyID))
+	// The sandbox is woken with the edge's own key, after the token's key has been validated.
+	id, edgeCtx := owner.sandboxID, r.Context()
+	if owner.keyID != "" {
+		r = r.WithContext(sandbox.OnBehalfOf(edgeCtx, owner.keyID))
 	}
 	found, err := s.sandboxes.Find(r.Context(), id)
 	switch code := status.Code(err); {
 	case code == codes.Unauthenticated || code == codes.ResourceExhausted:
 		reply.Error(w, err)
 		return
-	case err == nil && held.keyID == "" && found.Paused():
-		err = sandbox.ErrAsleep
+	case err == nil && owner.keyID == "" && found.Paused():
+		err = sandbox.ErrPaused
 	case err == nil:
-		err = found.ReceiveFrom(own, r.Context())
+		err = found.WakeForCaller(edgeCtx, r.Context())
 	}
 	if err != nil {
 		reply.Unreachable(w, id, status.Convert(err).Message())
@@ -111,27 +111,27 @@ func (s *Server) Serve(w http.ResponseWriter, r *http.Request, id string) {
 	s.routes.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, c)))
 }
 
-// holding is a token's sandbox, and the key that was given it.
-type holding struct{ sandboxID, keyID string }
+// tokenOwner is the sandbox that a token is for, and the key that it was issued to.
+type tokenOwner struct{ sandboxID, keyID string }
 
-func (s *Server) admit(r *http.Request, id string) (holding, error) {
-	held := holding{id, s.sandboxes.Holder(sandbox.Access, id, r.Header.Get("X-Access-Token"))}
+func (s *Server) authenticate(r *http.Request, id string) (tokenOwner, error) {
+	owner := tokenOwner{id, s.sandboxes.TokenKeyID(sandbox.Access, id, r.Header.Get("X-Access-Token"))}
 	switch {
-	case held.keyID != "" || r.URL.Path == "/health":
-		return held, nil
+	case owner.keyID != "" || r.URL.Path == "/health":
+		return owner, nil
 	case r.URL.Path == "/files":
-		return s.signedFor(r, id)
+		return s.verifySignature(r, id)
 	default:
-		return held, status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
+		return owner, status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
 	}
 }
 
-// isUnknownUser tells the guest's refusal of a user from its others.
+// isUnknownUser reports whether the guest refused a call because the user does not exist.
 func isUnknownUser(err error) bool {
 	return status.Code(err) == codes.InvalidArgument && strings.Contains(status.Convert(err).Message(), "no user")
 }
 
-// toConnect keeps an error's code, since Connect has gRPC's.
+// toConnect converts a gRPC status to a Connect error. Both use the same codes.
 func toConnect(ctx context.Context, err error) error {
 	code := connect.Code(status.Code(err))
 	switch {
@@ -152,7 +152,7 @@ func unary[Request, Response any](s *Server, procedure string, do func(context.C
 	}, connect.WithReadMaxBytes(maxMessage)))
 }
 
-// sender writes to a stream, and breaks its silences once it has begun.
+// sender writes to a stream. After the first message, it sends keepalives while the stream is idle.
 type sender[Response any] struct {
 	stream *connect.ServerStream[Response]
 	mu     sync.Mutex
@@ -183,7 +183,8 @@ func (s *sender[Response]) end() (begun bool) {
 	return s.timer != nil
 }
 
-// isGone tells a sandbox that was killed from one that has come back from a crash or a rollback.
+// isGone distinguishes a sandbox that was killed from one that has come back from a crash or a
+// rollback.
 func (s *Server) isGone(ctx context.Context, c call) bool {
 	_, err := s.sandboxes.Find(ctx, c.GetId())
 	return err != nil
@@ -195,13 +196,13 @@ func stream[Request, Response any](s *Server, procedure string, do func(context.
 		sending := &sender[Response]{stream: out, every: c.keepalive}
 		err := do(ctx, c, request, sending)
 		if code := status.Code(err); sending.end() && (code == codes.NotFound || (code == codes.Aborted && s.isGone(ctx, c))) {
-			// It is by a broken connection that the SDKs know of a sandbox that has died.
+			// The SDKs recognise a dead sandbox by a broken connection.
 			panic(http.ErrAbortHandler)
 		}
 		return toConnect(ctx, err)
 	}, connect.WithReadMaxBytes(maxMessage))
 	s.routes.Handle(procedure, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		// Output is sent as it comes, in pieces that are not worth compressing.
+		// Output is sent as it comes, in chunks too small to be worth compressing.
 		r.Header.Del("Connect-Accept-Encoding")
 		handler.ServeHTTP(w, r)
 	}))

@@ -13,7 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A signed URL is good for reading the path that was signed, as that user, and until that time.
+// A signed URL is valid only for reading the signed path, as the signed user, until the signed
+// time.
 func FuzzSignedURL(f *testing.F) {
 	const expiry = "99999999999"
 	signed := func(expiry string) string {
@@ -24,8 +25,8 @@ func FuzzSignedURL(f *testing.F) {
 	f.Add(signed(expiry), true)
 	f.Add(signed("1"), false)
 	f.Add("path=/b&"+signed(expiry), false)
-	// With a list that is newer than any request, the server asks for no other.
-	s := &Server{known: known{tokens: map[holding]string{{"one", "key"}: "token"}, listed: time.Now().AddDate(1, 0, 0)}}
+	// The cache is newer than any request, so the server never refreshes it.
+	s := &Server{tokens: tokenCache{tokens: map[tokenOwner]string{{"one", "key"}: "token"}, listed: time.Now().AddDate(1, 0, 0)}}
 	want, err := url.ParseQuery(signed(expiry))
 	require.NoError(f, err)
 
@@ -38,8 +39,8 @@ func FuzzSignedURL(f *testing.F) {
 		for name := range want {
 			good = good && r.URL.Query().Get(name) == want.Get(name)
 		}
-		held, err := s.signedFor(r, "")
+		owner, err := s.verifySignature(r, "")
 		require.Equal(t, good, err == nil, "%v", err)
-		require.Equal(t, good, held == holding{"one", "key"})
+		require.Equal(t, good, owner == tokenOwner{"one", "key"})
 	})
 }

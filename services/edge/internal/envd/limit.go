@@ -6,29 +6,30 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// limit bounds what the edge gathers for one answer. A guest's lists need have no end,
-// and each of their entries may take megabytes.
+// limit bounds what the edge collects for one response. A guest's list may be endless, and each
+// entry may take megabytes.
 type limit struct{ entries, bytes int }
 
 var (
-	listing = limit{entries: 100_000, bytes: 32 << 20}
-	// unpolled is for a watch's changes.
-	unpolled = limit{entries: 10_000, bytes: 4 << 20}
+	listingLimit = limit{entries: 100_000, bytes: 32 << 20}
+	// unpolledLimit applies to the changes that a watch holds between polls.
+	unpolledLimit = limit{entries: 10_000, bytes: 4 << 20}
 )
 
 func (l limit) String() string { return fmt.Sprintf("%d entries or %d MiB", l.entries, l.bytes>>20) }
 
-// partBytes is about what an argument or an attribute takes in memory, beyond its encoding.
+// partBytes is the approximate memory overhead of one argument or attribute.
 const partBytes = 32
 
-// tally counts towards a limit.
-type tally struct {
+// counter counts entries and bytes against a limit.
+type counter struct {
 	limit          limit
 	entries, bytes int
 }
 
-// add counts an entry with so many parts, and reports whether it is within the limit.
-func (t *tally) add(entry proto.Message, parts int) bool {
+// add counts an entry with the given number of arguments or attributes, and reports whether the
+// total is within the limit.
+func (t *counter) add(entry proto.Message, parts int) bool {
 	t.entries, t.bytes = t.entries+1, t.bytes+proto.Size(entry)+parts*partBytes
 	return t.entries <= t.limit.entries && t.bytes <= t.limit.bytes
 }

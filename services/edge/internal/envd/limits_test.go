@@ -13,36 +13,36 @@ import (
 	envdv1 "github.com/coppice/coppice/proto/coppice/envd/v1"
 )
 
-func TestTheLimitsOfListingsAndChanges(t *testing.T) {
+func TestListingAndChangeLimits(t *testing.T) {
 	mebibyte := &envdv1.Change{Name: strings.Repeat("x", units.MiB-4)}
 	require.Equal(t, units.MiB, proto.Size(mebibyte))
 	for _, c := range []struct {
-		limit       limit
-		entry       *envdv1.Change
-		parts, most int
+		limit          limit
+		entry          *envdv1.Change
+		parts, allowed int
 	}{
-		{listing, &envdv1.Change{}, 0, 100_000},
-		{listing, mebibyte, 0, 32},
-		{listing, &envdv1.Change{}, units.MiB / partBytes, 32},
-		{unpolled, &envdv1.Change{}, 0, 10_000},
-		{unpolled, mebibyte, 0, 4},
+		{listingLimit, &envdv1.Change{}, 0, 100_000},
+		{listingLimit, mebibyte, 0, 32},
+		{listingLimit, &envdv1.Change{}, units.MiB / partBytes, 32},
+		{unpolledLimit, &envdv1.Change{}, 0, 10_000},
+		{unpolledLimit, mebibyte, 0, 4},
 	} {
-		held := tally{limit: c.limit}
-		for range c.most {
-			require.True(t, held.add(c.entry, c.parts))
+		total := counter{limit: c.limit}
+		for range c.allowed {
+			require.True(t, total.add(c.entry, c.parts))
 		}
-		assert.False(t, held.add(c.entry, c.parts))
+		assert.False(t, total.add(c.entry, c.parts))
 	}
 }
 
-func TestTheLimitOfPolledWatches(t *testing.T) {
+func TestPolledWatchLimit(t *testing.T) {
 	all := watchers{byID: map[string]*watcher{}}
-	admit := func(session string) error {
-		return all.admit(fmt.Sprint(len(all.byID)), &watcher{session: session, stop: func() {}})
+	register := func(session string) error {
+		return all.register(fmt.Sprint(len(all.byID)), &watcher{session: session, stop: func() {}})
 	}
 	for range 256 {
-		require.NoError(t, admit("busy"))
+		require.NoError(t, register("busy"))
 	}
-	assert.ErrorContains(t, admit("busy"), "256 watches")
-	assert.NoError(t, admit("other"))
+	assert.ErrorContains(t, register("busy"), "256 watches")
+	assert.NoError(t, register("other"))
 }

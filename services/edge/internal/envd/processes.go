@@ -21,12 +21,12 @@ import (
 
 const (
 	inputChunk = 1 << 20
-	// pauseLimit is how long a command's stream waits for a paused sandbox. An error is the
-	// only way to tell an SDK of the wait.
+	// pauseLimit is how long a command's stream waits for a paused sandbox. After that it fails,
+	// which is the only way to tell an SDK about the pause.
 	pauseLimit = time.Minute
 )
 
-type steps = sender[envdv1.OutputResponse]
+type outputSender = sender[envdv1.OutputResponse]
 
 func sizeOf(terminal *envdv1.Terminal) *coppicev1.TerminalSize {
 	if terminal == nil {
@@ -35,16 +35,17 @@ func sizeOf(terminal *envdv1.Terminal) *coppicev1.TerminalSize {
 	return &coppicev1.TerminalSize{Columns: terminal.GetSize().GetCols(), Rows: terminal.GetSize().GetRows()}
 }
 
-// start runs a command. The call's deadline ends it if it still runs, and its caller's going away does not.
-func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest, out *steps) error {
+// start runs a command. The command is killed at the call's deadline, but not when the caller
+// disconnects.
+func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest, out *outputSender) error {
 	wanted := request.GetProcess()
 	command := &coppicev1.Command{
-		Args: append([]string{wanted.GetCmd()}, wanted.GetArgs()...), User: c.user, Cwd: wanted.GetCwd(), Env: c.OwnEnv(),
+		Args: append([]string{wanted.GetCmd()}, wanted.GetArgs()...), User: c.user, Cwd: wanted.GetCwd(), Env: c.E2BEnv(),
 		Stdin: request.Stdin == nil || request.GetStdin(), Terminal: sizeOf(request.GetPty()),
 	}
 	maps.Copy(command.Env, wanted.GetEnvs())
 	if deadline, ok := ctx.Deadline(); ok {
-		// The caller is to hear of the deadline, not of the kill.
+		// The caller should see the deadline expire, not the kill.
 		command.Timeout = durationpb.New(time.Until(deadline) + 250*time.Millisecond)
 	}
 	return relay(out, func(streams client.Streams) (client.Result, error) {
@@ -52,8 +53,8 @@ func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest
 	})
 }
 
-// attach follows a command from now on.
-func (s *Server) attach(ctx context.Context, c call, request *envdv1.ProcessRequest, out *steps) error {
+// attach streams a command's output from its current position.
+func (s *Server) attach(ctx context.Context, c call, request *envdv1.ProcessRequest, out *outputSender) error {
 	process, err := s.find(ctx, c, request.GetProcess())
 	if err != nil {
 		return err
@@ -68,13 +69,13 @@ type writerFunc func([]byte) error
 
 func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }
 
-func relay(out *steps, follow func(client.Streams) (client.Result, error)) error {
+func relay(out *outputSender, follow func(client.Streams) (client.Result, error)) error {
 	keepalive, onTerminal := &envdv1.OutputResponse{Event: &envdv1.Step{Keepalive: &envdv1.Empty{}}}, false
 	send := func(step *envdv1.Step) error { return out.send(&envdv1.OutputResponse{Event: step}, keepalive) }
 	result, err := follow(client.Streams{
 		OnProcess: func(process *coppicev1.Process) {
 			onTerminal = process.GetCommand().GetTerminal() != nil
-			_ = send(&envdv1.Step{Start: &envdv1.Selector{Pid: process.GetPid()}}) // The next will fail too.
+			_ = send(&envdv1.Step{Start: &envdv1.Selector{Pid: process.GetPid()}}) // If this fails, so will the next send.
 		},
 		Stdout: writerFunc(func(data []byte) error {
 			if onTerminal {
@@ -100,15 +101,15 @@ func relay(out *steps, follow func(client.Streams) (client.Result, error)) error
 	return send(&envdv1.Step{End: end})
 }
 
-// running leaves out the template's start command, which no SDK has started.
+// running lists the running commands, except the template's start command, which no SDK started.
 func (s *Server) running(ctx context.Context, c call) (all []*coppicev1.Process, _ error) {
-	held := tally{limit: listing}
+	total := counter{limit: listingLimit}
 	for process, err := range s.api.ListProcesses(ctx, &coppicev1.ListProcessesRequest{Session: c.GetId()}) {
 		if err != nil {
 			return nil, err
 		}
-		if !held.add(process, len(process.GetCommand().GetArgs())+len(process.GetCommand().GetEnv())) {
-			return nil, status.Errorf(codes.ResourceExhausted, "the sandbox's list of commands has over %s", listing)
+		if !total.add(process, len(process.GetCommand().GetArgs())+len(process.GetCommand().GetEnv())) {
+			return nil, status.Errorf(codes.ResourceExhausted, "the sandbox's list of commands has over %s", listingLimit)
 		}
 		if process.GetId() != ids.StartProcess && process.GetExit() == nil {
 			all = append(all, process)
@@ -129,7 +130,7 @@ func (s *Server) find(ctx context.Context, c call, selector *envdv1.Selector) (*
 
 func (s *Server) list(ctx context.Context, c call, _ *envdv1.Empty) (*envdv1.ListResponse, error) {
 	all, err := s.running(ctx, c)
-	response, own := &envdv1.ListResponse{}, c.OwnEnv()
+	response, own := &envdv1.ListResponse{}, c.E2BEnv()
 	for _, process := range all {
 		command := process.GetCommand()
 		maps.DeleteFunc(command.GetEnv(), func(name, _ string) bool { return own[name] != "" })

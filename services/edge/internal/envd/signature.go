@@ -17,29 +17,29 @@ import (
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
-// These bound the work that requests with no key can cause.
+// These limit the work that unauthenticated requests can cause.
 const (
 	listEvery = 250 * time.Millisecond
 	maxSigned = 4096
 )
 
-// known is the sandboxes' tokens, for the signed URLs that name no sandbox.
-type known struct {
+// tokenCache holds all sandboxes' tokens, to verify signed URLs that name no sandbox.
+type tokenCache struct {
 	mu     sync.Mutex
-	tokens map[holding]string
+	tokens map[tokenOwner]string
 	listed time.Time
 }
 
-// tokensSince returns the tokens as they were at some time after one.
-func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[holding]string, error) {
-	k := &s.known
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if !k.listed.Before(since) {
-		return k.tokens, nil
+// tokensSince returns all tokens, and refreshes the cache if it is older than since.
+func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[tokenOwner]string, error) {
+	cache := &s.tokens
+	cache.mu.Lock()
+	defer cache.mu.Unlock()
+	if !cache.listed.Before(since) {
+		return cache.tokens, nil
 	}
-	time.Sleep(listEvery - time.Since(k.listed))
-	began, tokens := time.Now(), map[holding]string{}
+	time.Sleep(listEvery - time.Since(cache.listed))
+	began, tokens := time.Now(), map[tokenOwner]string{}
 	for session, err := range s.api.ListSessions(ctx, &coppicev1.ListSessionsRequest{PageSize: 1000}) {
 		if err != nil {
 			return nil, err
@@ -48,25 +48,25 @@ func (s *Server) tokensSince(ctx context.Context, since time.Time) (map[holding]
 			s.addTokens(tokens, one)
 		}
 	}
-	k.tokens, k.listed = tokens, began
+	cache.tokens, cache.listed = tokens, began
 	return tokens, nil
 }
 
-func (s *Server) addTokens(tokens map[holding]string, one *sandbox.Sandbox) {
+func (s *Server) addTokens(tokens map[tokenOwner]string, one *sandbox.Sandbox) {
 	if one.Settings == nil {
 		return
 	}
 	for _, keyID := range one.Settings.Keys {
-		tokens[holding{one.GetId(), keyID}] = s.sandboxes.Token(sandbox.Access, one.GetId(), keyID)
+		tokens[tokenOwner{one.GetId(), keyID}] = s.sandboxes.Token(sandbox.Access, one.GetId(), keyID)
 	}
 }
 
-// tokensOf is tokensSince for one sandbox, or without an id for all.
-func (s *Server) tokensOf(ctx context.Context, id string, since time.Time) (map[holding]string, error) {
+// tokensOf returns one sandbox's tokens, or if id is empty, those of all sandboxes.
+func (s *Server) tokensOf(ctx context.Context, id string, since time.Time) (map[tokenOwner]string, error) {
 	if id == "" {
 		return s.tokensSince(ctx, since)
 	}
-	tokens := map[holding]string{}
+	tokens := map[tokenOwner]string{}
 	one, err := s.sandboxes.Find(ctx, id)
 	if err == nil {
 		s.addTokens(tokens, one)
@@ -76,8 +76,9 @@ func (s *Server) tokensOf(ctx context.Context, id string, since time.Time) (map[
 	return tokens, nil
 }
 
-// signedFor returns whose token has signed a request's URL. If id is set, it must be that sandbox's.
-func (s *Server) signedFor(r *http.Request, id string) (holding, error) {
+// verifySignature returns the owner of the token that signed a request's URL. If id is set, the
+// token must be that sandbox's.
+func (s *Server) verifySignature(r *http.Request, id string) (tokenOwner, error) {
 	query, operation, arrived := r.URL.Query(), "write", time.Now()
 	if r.Method != http.MethodPost {
 		operation = "read"
@@ -89,29 +90,29 @@ func (s *Server) signedFor(r *http.Request, id string) (holding, error) {
 			fields = append(fields, expiry)
 		}
 		sum := sha256.Sum256([]byte(strings.Join(fields, ":")))
-		return sandbox.Same(query.Get("signature"), "v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
+		return sandbox.EqualTokens(query.Get("signature"), "v1_"+base64.RawStdEncoding.EncodeToString(sum[:]))
 	}
 	if !query.Has("signature") {
-		return holding{}, status.Error(codes.Unauthenticated, "missing signature query parameter")
+		return tokenOwner{}, status.Error(codes.Unauthenticated, "missing signature query parameter")
 	}
 	if len(query.Get("path")+query.Get("username")+expiry) > maxSigned {
-		return holding{}, status.Error(codes.InvalidArgument, "the path is too long")
+		return tokenOwner{}, status.Error(codes.InvalidArgument, "the path is too long")
 	}
-	// First among those that were there before, and then among all.
+	// Try the cached tokens first, and then fresh ones.
 	for _, since := range []time.Time{{}, arrived} {
 		tokens, err := s.tokensOf(r.Context(), id, since)
 		if err != nil {
-			return holding{}, err
+			return tokenOwner{}, err
 		}
-		for held, token := range tokens {
+		for owner, token := range tokens {
 			if !signs(token) {
 				continue
 			}
 			if seconds, err := strconv.ParseInt(expiry, 10, 64); expiry != "" && (err != nil || seconds < arrived.Unix()) {
-				return holding{}, status.Error(codes.Unauthenticated, "signature is already expired")
+				return tokenOwner{}, status.Error(codes.Unauthenticated, "signature is already expired")
 			}
-			return held, nil
+			return owner, nil
 		}
 	}
-	return holding{}, status.Error(codes.Unauthenticated, "invalid signature")
+	return tokenOwner{}, status.Error(codes.Unauthenticated, "invalid signature")
 }

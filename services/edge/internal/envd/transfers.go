@@ -19,10 +19,10 @@ import (
 
 const metadataHeader = "X-Metadata-"
 
-// unescapeName undoes what browsers and the SDKs do to a part's file name.
+// unescapeName undoes the escaping that browsers and the SDKs apply to a form part's file name.
 var unescapeName = strings.NewReplacer("%22", `"`, "%0D", "\r", "%0A", "\n")
 
-func refuse(w http.ResponseWriter, err error) {
+func replyError(w http.ResponseWriter, err error) {
 	problem := reply.Of(err)
 	switch {
 	case isUnknownUser(err):
@@ -35,7 +35,7 @@ func refuse(w http.ResponseWriter, err error) {
 
 func (s *Server) download(w http.ResponseWriter, r *http.Request) {
 	c, name, begun := callOf(r.Context()), r.URL.Query().Get("path"), false
-	// A guest's file must not run as a page of the edge's.
+	// A guest's file must not run as a page in the edge's origin.
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	err := s.api.Download(r.Context(), c.GetId(), name, writerFunc(func(data []byte) error {
@@ -45,16 +45,16 @@ func (s *Server) download(w http.ResponseWriter, r *http.Request) {
 		begun = true
 		_, err := w.Write(data)
 		return err
-	}), c.rights())
+	}), c.fileOptions())
 	if err != nil && begun {
-		panic(http.ErrAbortHandler) // A part must not pass for the whole.
+		panic(http.ErrAbortHandler) // A partial file must not look complete.
 	} else if err != nil {
-		refuse(w, err)
+		replyError(w, err)
 	}
 }
 
-// written describes an uploaded file.
-type written struct {
+// uploadedFile describes an uploaded file.
+type uploadedFile struct {
 	Name     string            `json:"name"`
 	Path     string            `json:"path"`
 	Type     string            `json:"type"`
@@ -62,8 +62,8 @@ type written struct {
 }
 
 func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
-	c, files := callOf(r.Context()), []written{}
-	options, metadata := c.rights(), map[string]string{}
+	c, files := callOf(r.Context()), []uploadedFile{}
+	options, metadata := c.fileOptions(), map[string]string{}
 	options.Attributes = map[string]string{}
 	for header := range r.Header {
 		if key, ok := strings.CutPrefix(header, metadataHeader); ok {
@@ -76,19 +76,19 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 			return err
 		}
 		if !path.IsAbs(name) {
-			file, err := s.look(r.Context(), c, name, false)
+			file, err := s.statFile(r.Context(), c, name, false)
 			if name = file.GetPath(); err != nil {
 				return err
 			}
 		}
-		files = append(files, written{Name: path.Base(name), Path: path.Clean(name), Type: "file", Metadata: metadata})
+		files = append(files, uploadedFile{Name: path.Base(name), Path: path.Clean(name), Type: "file", Metadata: metadata})
 		return nil
 	})
-	if _, known := status.FromError(err); !known {
+	if _, isStatus := status.FromError(err); !isStatus {
 		err = status.Errorf(codes.InvalidArgument, "the upload cannot be read: %v", err)
 	}
 	if err != nil {
-		refuse(w, err)
+		replyError(w, err)
 		return
 	}
 	reply.JSON(w, http.StatusOK, files)

@@ -15,9 +15,10 @@ import (
 )
 
 const (
-	// A watch that is polled ends after so long without a poll.
+	// unpolledFor is how long a polled watch survives without a poll.
 	unpolledFor = time.Hour
-	// maxWatchers is for one sandbox. Its guest has the same limit, but may not keep to it.
+	// maxWatchers is per sandbox. The guest has the same limit, but cannot be trusted to enforce
+	// it.
 	maxWatchers = 256
 )
 
@@ -46,23 +47,23 @@ func (s *Server) watch(ctx context.Context, c call, request *envdv1.WatchRequest
 	})
 }
 
-// watchers is the watches that are polled.
+// watchers holds the watches that SDKs poll.
 type watchers struct {
 	mu   sync.Mutex
 	byID map[string]*watcher
 }
 
 type watcher struct {
-	session string
-	expiry  *time.Timer
-	stop    func()
-	changes []*envdv1.Change
-	held    tally
-	ended   error
+	session  string
+	expiry   *time.Timer
+	stop     func()
+	changes  []*envdv1.Change
+	buffered counter
+	ended    error
 }
 
-// admit lets a watch that has begun be found. The caller holds mu.
-func (all *watchers) admit(id string, w *watcher) error {
+// register adds a watch that has started. The caller must hold mu.
+func (all *watchers) register(id string, w *watcher) error {
 	count := 0
 	for _, other := range all.byID {
 		if other.session == w.session {
@@ -70,38 +71,38 @@ func (all *watchers) admit(id string, w *watcher) error {
 		}
 	}
 	if count >= maxWatchers {
-		return status.Errorf(codes.ResourceExhausted, "the sandbox has %d watches, which is the most: stop some", maxWatchers)
+		return status.Errorf(codes.ResourceExhausted, "the sandbox has %d watches, which is the limit: stop some", maxWatchers)
 	}
 	all.byID[id], w.expiry = w, time.AfterFunc(unpolledFor, w.stop)
 	return nil
 }
 
-// keep holds a change for the next poll.
-func (w *watcher) keep(change *envdv1.Change) error {
-	if !w.held.add(change, len(change.GetEntry().GetMetadata())) {
-		return status.Errorf(codes.ResourceExhausted, "the watch has ended, since over %s were not fetched", unpolled)
+// buffer keeps a change for the next poll.
+func (w *watcher) buffer(change *envdv1.Change) error {
+	if !w.buffered.add(change, len(change.GetEntry().GetMetadata())) {
+		return status.Errorf(codes.ResourceExhausted, "the watch has ended, since over %s were not fetched", unpolledLimit)
 	}
 	w.changes = append(w.changes, change)
 	return nil
 }
 
 func (s *Server) createWatcher(ctx context.Context, c call, request *envdv1.WatchRequest) (*envdv1.Watcher, error) {
-	life, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	watchCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	id, all, begun := rand.Text(), &s.watchers, make(chan error, 2)
-	w := &watcher{session: c.GetId(), held: tally{limit: unpolled}, stop: func() {
+	w := &watcher{session: c.GetId(), buffered: counter{limit: unpolledLimit}, stop: func() {
 		cancel()
 		all.mu.Lock()
 		defer all.mu.Unlock()
 		delete(all.byID, id)
 	}}
 	go func() {
-		err := s.follow(life, c, request, func(change *envdv1.Change) error {
+		err := s.follow(watchCtx, c, request, func(change *envdv1.Change) error {
 			all.mu.Lock()
 			defer all.mu.Unlock()
 			if change != nil {
-				return w.keep(change)
+				return w.buffer(change)
 			}
-			err := all.admit(id, w)
+			err := all.register(id, w)
 			begun <- err
 			return err
 		})
@@ -132,7 +133,7 @@ func (s *Server) pollWatcher(_ context.Context, c call, request *envdv1.Watcher)
 	defer s.watchers.mu.Unlock()
 	w.expiry.Reset(unpolledFor)
 	response := &envdv1.ChangesResponse{Events: w.changes}
-	if w.changes, w.held = nil, (tally{limit: unpolled}); len(response.GetEvents()) == 0 {
+	if w.changes, w.buffered = nil, (counter{limit: unpolledLimit}); len(response.GetEvents()) == 0 {
 		err = w.ended
 	}
 	return response, err

@@ -1,4 +1,4 @@
-// Package ingress passes HTTP requests to sessions' ports.
+// Package ingress proxies HTTP requests to sessions' ports.
 package ingress
 
 import (
@@ -27,7 +27,7 @@ import (
 )
 
 const (
-	// InterpreterPort is where the template code-interpreter-v1 runs whatever it is sent.
+	// InterpreterPort is where the template code-interpreter-v1 runs any code that it is sent.
 	InterpreterPort = 49999
 	maxCell         = 16 << 20
 
@@ -42,7 +42,7 @@ const (
 	writeBuffer = 256 << 10
 )
 
-// waitKey marks the requests for E2B's sandboxes, which only Receive may wake.
+// waitKey marks requests for E2B sandboxes. Dialling must not wake those; only WakeForCaller may.
 type waitKey struct{}
 
 // Proxy serves every session's ports.
@@ -65,31 +65,31 @@ func New(sandboxes *sandbox.Sandboxes) *Proxy {
 			conn.Wait = ctx.Value(waitKey{}) != nil
 			return conn, nil
 		},
-		// It is the session's id that says who answers.
+		// The connection goes to the session by id, so its certificate proves nothing more.
 		TLSClientConfig: &tls.Config{InsecureSkipVerify: true},
 		IdleConnTimeout: idleTime, MaxIdleConnsPerHost: maxIdle, MaxResponseHeaderBytes: maxHeader, WriteBufferSize: writeBuffer, DisableCompression: true,
 	}}
 }
 
-// Serve passes a request to a port, if that is public or the request has a key.
+// Serve proxies a request to a port, if the port is public or the request has a key or a token.
 func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, id string, port uint16) {
-	s, ctx, err := p.admit(r, id, port)
+	s, ctx, err := p.authorise(r, id, port)
 	if err == nil {
-		// That is for the edge's own key to do.
-		err = s.ReceiveFrom(r.Context(), ctx)
+		// The sandbox is woken with the edge's own key.
+		err = s.WakeForCaller(r.Context(), ctx)
 		r = r.WithContext(ctx)
 	}
 	if err == nil && isInterpreter(s, port) {
 		err = prepareCell(w, r, s)
 	}
 	if err != nil {
-		refuse(w, id, err)
+		replyError(w, id, err)
 		return
 	}
 	if s.Settings != nil {
 		r = r.WithContext(context.WithValue(r.Context(), waitKey{}, true))
 	}
-	// So that an answer can begin before its request has ended.
+	// Let the response begin before the request has ended.
 	_ = http.NewResponseController(w).EnableFullDuplex()
 	(&httputil.ReverseProxy{
 		Transport: p.transport, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.Default().Handler(), slog.LevelDebug),
@@ -98,7 +98,7 @@ func (p *Proxy) Serve(w http.ResponseWriter, r *http.Request, id string, port ui
 			if status.Code(err) == codes.FailedPrecondition {
 				reply.Unreachable(w, id, "The sandbox is running but port is not open: "+status.Convert(err).Message())
 			} else {
-				refuse(w, id, err)
+				replyError(w, id, err)
 			}
 		},
 	}).ServeHTTP(w, r)
@@ -108,8 +108,8 @@ func isInterpreter(s *sandbox.Sandbox, port uint16) bool {
 	return s.Settings != nil && port == InterpreterPort
 }
 
-// admit finds a request's session, and returns a context with the key that is to reach its port.
-func (p *Proxy) admit(r *http.Request, id string, port uint16) (*sandbox.Sandbox, context.Context, error) {
+// authorise finds a request's session, and returns a context with the key to use for its port.
+func (p *Proxy) authorise(r *http.Request, id string, port uint16) (*sandbox.Sandbox, context.Context, error) {
 	ctx := r.Context()
 	if key := r.Header.Get(keyHeader); key != "" {
 		ctx = sandbox.WithKey(ctx, key)
@@ -123,27 +123,27 @@ func (p *Proxy) admit(r *http.Request, id string, port uint16) (*sandbox.Sandbox
 	public := s.GetIngress().GetAllPortsPublic() || slices.Contains(s.GetIngress().GetPublicPorts(), uint32(port))
 	header, purpose := trafficHeader, sandbox.Traffic
 	if isInterpreter(s, port) {
-		// It is never public. The SDKs send the stronger token only with code to run.
+		// The interpreter is never public. The SDKs send the access token only with code to run.
 		if public = false; !strings.HasPrefix(r.RequestURI, "/contexts") {
 			header, purpose = accessHeader, sandbox.Access
 		}
 	}
-	switch keyID := p.sandboxes.Holder(purpose, id, r.Header.Get(header)); {
+	switch keyID := p.sandboxes.TokenKeyID(purpose, id, r.Header.Get(header)); {
 	case public:
 	case keyID != "":
 		ctx = sandbox.OnBehalfOf(ctx, keyID)
 		s, err = p.sandboxes.Session(ctx, id)
 	case s.Settings == nil:
-		// A stranger does not learn that the session is there.
+		// Do not reveal to an unauthenticated caller that the session exists.
 		err = status.Error(codes.NotFound, sandbox.NotFound)
 	default:
-		// E2B's programs go by this status.
+		// Programs written for E2B expect this status.
 		err = status.Errorf(codes.PermissionDenied, "port %d is private: send its token, or an API key in the header %s", port, keyHeader)
 	}
 	return s, ctx, err
 }
 
-func refuse(w http.ResponseWriter, id string, err error) {
+func replyError(w http.ResponseWriter, id string, err error) {
 	switch status.Code(err) {
 	case codes.Unauthenticated, codes.PermissionDenied, codes.InvalidArgument, codes.ResourceExhausted:
 		reply.Error(w, err)
@@ -156,7 +156,7 @@ func refuse(w http.ResponseWriter, id string, err error) {
 
 func rewrite(request *httputil.ProxyRequest, s *sandbox.Sandbox, port uint16) {
 	out := request.Out
-	// A connection is one key's, so the pool is told whose.
+	// The key's id is part of the host, so that pooled connections are never shared between keys.
 	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(s.GetId(), ".", sandbox.KeyID(out.Context()), ":", port), request.In.URL.RawQuery
 	request.SetXForwarded()
 	out.Header.Del(keyHeader)
@@ -175,7 +175,8 @@ func rewrite(request *httputil.ProxyRequest, s *sandbox.Sandbox, port uint16) {
 	}
 }
 
-// prepareCell gives the interpreter, which was started with its template, the session's variables.
+// prepareCell adds the session's variables to a request for the interpreter, which lacks them
+// because it was started with the template.
 func prepareCell(w http.ResponseWriter, r *http.Request, s *sandbox.Sandbox) error {
 	var cell map[string]any
 	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, maxCell)).Decode(&cell); errors.Is(err, io.EOF) {
@@ -184,7 +185,7 @@ func prepareCell(w http.ResponseWriter, r *http.Request, s *sandbox.Sandbox) err
 	} else if err != nil || cell == nil {
 		return status.Error(codes.InvalidArgument, "the code interpreter takes a JSON object of up to 16 MiB")
 	}
-	if env := s.OwnEnv(); r.RequestURI == "/execute" {
+	if env := s.E2BEnv(); r.RequestURI == "/execute" {
 		maps.Copy(env, s.GetEnv())
 		cell["session_env"] = env
 	}

@@ -1,4 +1,4 @@
-// Package reply answers in JSON, with errors as E2B's SDKs read them.
+// Package reply writes JSON responses, with errors in the format of E2B's API.
 package reply
 
 import (
@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// The SDKs repeat a request after 502 and 503, so only what has had no effect may get one.
+// The SDKs retry after 502 and 503, so only requests that had no effect may get those.
 var statuses = map[codes.Code]int{
 	codes.InvalidArgument:    http.StatusBadRequest,
 	codes.OutOfRange:         http.StatusBadRequest,
@@ -30,7 +30,7 @@ type Problem struct {
 	SandboxID string `json:"sandboxId,omitempty"`
 }
 
-// Of describes an error of the public API.
+// Of converts an error of the public API to a Problem.
 func Of(err error) Problem {
 	problem := Problem{Code: http.StatusInternalServerError, Message: status.Convert(err).Message()}
 	if code, ok := statuses[status.Code(err)]; ok {
@@ -39,25 +39,25 @@ func Of(err error) Problem {
 	return problem
 }
 
-// JSON answers with a value.
+// JSON writes value as the response.
 func JSON(w http.ResponseWriter, code int, value any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(code)
 	_ = json.NewEncoder(w).Encode(value)
 }
 
-// Status answers with an error.
+// Status writes an error with an HTTP status and a message.
 func Status(w http.ResponseWriter, code int, message string) {
 	JSON(w, code, Problem{Code: code, Message: message})
 }
 
-// Error answers with an error of the public API.
+// Error writes an error of the public API.
 func Error(w http.ResponseWriter, err error) {
 	problem := Of(err)
 	JSON(w, problem.Code, problem)
 }
 
-// Unreachable says that a sandbox or its port is not there.
+// Unreachable writes the error for a sandbox or port that cannot be reached.
 func Unreachable(w http.ResponseWriter, id, message string) {
 	JSON(w, http.StatusBadGateway, Problem{Code: http.StatusBadGateway, Message: message, SandboxID: id})
 }

@@ -12,15 +12,15 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// A token is good for the sandbox and the purpose that it was made for, and no other text is.
+// A token is valid only for its own sandbox and purpose, and no other text is valid.
 func FuzzToken(f *testing.F) {
 	all := &Sandboxes{Secret: []byte("secret")}
 	token := all.Token(Access, "one", "key")
 	f.Add("one", token)
 	f.Add("one key", "-"+strings.TrimPrefix(token, "key-"))
 	f.Fuzz(func(t *testing.T, sandboxID, given string) {
-		require.Empty(t, all.Holder(Traffic, sandboxID, given))
-		require.Equal(t, sandboxID == "one" && given == token, all.Holder(Access, sandboxID, given) != "")
+		require.Empty(t, all.TokenKeyID(Traffic, sandboxID, given))
+		require.Equal(t, sandboxID == "one" && given == token, all.TokenKeyID(Access, sandboxID, given) != "")
 	})
 }
 
@@ -43,7 +43,7 @@ func FuzzReachable(f *testing.F) {
 	})
 }
 
-// A header's value keeps all its text, with a granted secret in place of each reference.
+// A header's value keeps all its text, and each reference becomes a granted secret.
 func FuzzHeader(f *testing.F) {
 	for _, value := range []string{"Bearer ${e2b.secrets.a}", "${e2b.secrets.a}${e2b.secrets.A}-${x}", "${e2b.other}", ""} {
 		f.Add(value)

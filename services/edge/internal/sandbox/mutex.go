@@ -2,29 +2,29 @@ package sandbox
 
 import "sync"
 
-// turns is a lock for each sandbox that is being changed.
-type turns struct {
+// keyedMutex is a lock for each sandbox id.
+type keyedMutex struct {
 	mu   sync.Mutex
 	held map[string]chan struct{}
 }
 
-func (t *turns) take(id string) (release func()) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for t.held[id] != nil {
-		free := t.held[id]
-		t.mu.Unlock()
+func (k *keyedMutex) lock(id string) (release func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	for k.held[id] != nil {
+		free := k.held[id]
+		k.mu.Unlock()
 		<-free
-		t.mu.Lock()
+		k.mu.Lock()
 	}
-	if t.held == nil {
-		t.held = map[string]chan struct{}{}
+	if k.held == nil {
+		k.held = map[string]chan struct{}{}
 	}
-	t.held[id] = make(chan struct{})
+	k.held[id] = make(chan struct{})
 	return func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		close(t.held[id])
-		delete(t.held, id)
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		close(k.held[id])
+		delete(k.held, id)
 	}
 }

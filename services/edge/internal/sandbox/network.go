@@ -19,12 +19,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Policy names the organisation's policy, if it has one, that decides for these sandboxes.
+// Policy is the name of the organisation's policy that applies to E2B sandboxes, if it exists.
 const Policy = "e2b"
 
 var (
-	everywhere = netip.MustParsePrefix("0.0.0.0/0")
-	// reference is a secret in a header's value, or anything else that E2B would fill in.
+	allAddresses = netip.MustParsePrefix("0.0.0.0/0")
+	// reference matches a placeholder in a header's value that E2B would fill in, such as a secret.
 	reference = regexp.MustCompile(`\$\{e2b\.([^}]*)\}`)
 )
 
@@ -38,7 +38,7 @@ type Network struct {
 	MaskRequestHost    string   `json:"maskRequestHost,omitempty"`
 	HTTPSPorts         []uint16 `json:"httpsPorts,omitempty"`
 
-	// These are refused.
+	// These are not supported, and are decoded only to be refused.
 	EgressProxy map[string]json.RawMessage `json:"egressProxy,omitempty"`
 	DNSServers  []string                   `json:"dnsServers,omitempty"`
 }
@@ -52,12 +52,13 @@ type Transform struct {
 
 func (n Network) isPublic() bool { return n.AllowPublicTraffic == nil || *n.AllowPublicTraffic }
 
-// SecretName is Coppice's name for one of E2B's secrets, whose own need not suit a variable.
+// SecretName returns Coppice's name for an E2B secret, whose own name may not be a valid variable
+// name.
 func SecretName(name string) string {
 	return fmt.Sprintf("E2B_SECRET_%.12X", sha256.Sum256([]byte(strings.ToLower(name))))
 }
 
-// Egress is what a sandbox with some settings may reach.
+// Egress converts a sandbox's settings to egress rules.
 func (all *Sandboxes) Egress(ctx context.Context, settings Settings) (*coppicev1.Egress, error) {
 	network, egress := settings.Network, &coppicev1.Egress{ResetDenied: true}
 	if len(network.EgressProxy) > 0 || len(network.DNSServers) > 0 {
@@ -67,7 +68,7 @@ func (all *Sandboxes) Egress(ctx context.Context, settings Settings) (*coppicev1
 	if err != nil {
 		return nil, err
 	}
-	// The web is inspected, so that policies see each request and headers can be set.
+	// HTTP and HTTPS are inspected, so that policies see each request and headers can be set.
 	for _, host := range hosts {
 		egress.Allow = append(egress.Allow, &coppicev1.HostRule{Host: host}, &coppicev1.HostRule{Host: host, OtherPorts: true, Opaque: true})
 	}
@@ -90,13 +91,14 @@ func (all *Sandboxes) Egress(ctx context.Context, settings Settings) (*coppicev1
 	return egress, nil
 }
 
-// reachable lists hosts as rules have them. A rule for a name does not look at the address
-// that it resolves to, so once any address is denied, only the names that are listed pass.
+// reachable returns the allowed hosts, in the syntax of rules. A rule for a name ignores the
+// address that it resolves to, so once any address is denied, only explicitly listed names are
+// allowed.
 func (n Network) reachable(internet bool) ([]string, error) {
 	var addresses netipx.IPSetBuilder
 	var hosts []string
 	if internet {
-		addresses.AddPrefix(everywhere)
+		addresses.AddPrefix(allAddresses)
 	}
 	if internet && len(n.DenyOut) == 0 {
 		hosts = append(hosts, "*")
@@ -112,7 +114,7 @@ func (n Network) reachable(internet bool) ([]string, error) {
 		switch allowed, ok := policy.ParseNetwork(text); {
 		case !ok:
 			hosts = append(hosts, text)
-		case allowed == everywhere:
+		case allowed == allAddresses:
 			hosts = append(hosts, "*")
 			fallthrough
 		case allowed.Addr().Is4():
@@ -126,13 +128,13 @@ func (n Network) reachable(internet bool) ([]string, error) {
 	return hosts, err
 }
 
-// explain names a secret that is missing as its caller knows it. NotFound would be taken to
-// mean the sandbox.
-func (n Network) explain(err error) error {
+// translateMissingSecret rewrites the error for a missing secret to use its E2B name. It also
+// changes the code, since the SDKs take NotFound to mean the sandbox.
+func (n Network) translateMissingSecret(err error) error {
 	if status.Code(err) != codes.NotFound {
 		return err
 	}
-	rules, _ := json.Marshal(n.Rules) // They are plain data.
+	rules, _ := json.Marshal(n.Rules) // Plain data always encodes.
 	for _, found := range reference.FindAllStringSubmatch(string(rules), -1) {
 		if name := strings.TrimPrefix(found[1], "secrets."); strings.Contains(err.Error(), SecretName(name)) {
 			return status.Errorf(codes.InvalidArgument, "there is no secret %q: create it first", name)

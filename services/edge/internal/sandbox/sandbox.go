@@ -1,5 +1,5 @@
-// Package sandbox is a session as E2B's API has it. What the session has no field for is
-// in an annotation, so the edge keeps nothing of it.
+// Package sandbox presents a session as an E2B sandbox. Settings that a session has no field for
+// are kept in an annotation, so the edge stores nothing itself.
 package sandbox
 
 import (
@@ -15,29 +15,31 @@ import (
 )
 
 const (
-	// EnvdVersion is the lowest with which the SDKs use all that the edge has.
+	// EnvdVersion is the lowest version with which the SDKs use every feature that the edge
+	// supports.
 	EnvdVersion = "0.6.4"
-	// NotFound is the text by which they know that a sandbox is gone.
+	// NotFound is the message by which the SDKs recognise that a sandbox no longer exists.
 	NotFound = "The sandbox was not found"
 
 	annotation      = "e2b"
 	settingsVersion = 1
 )
 
-// Sandboxes reaches sessions with the key in a call's context, or else the edge's own.
+// Sandboxes accesses sessions with the key in a call's context, or else with the edge's own.
 type Sandboxes struct {
 	Client *client.Client
 	Domain string
-	// Secret is what tokens are derived from. They are stored nowhere, and a fork has its own.
+	// Secret is the key from which tokens are derived. Tokens are not stored, and a fork has its
+	// own.
 	Secret []byte
 
-	turns turns
+	locks keyedMutex
 }
 
-// Sandbox is a session.
+// Sandbox is a session, with its E2B settings.
 type Sandbox struct {
 	*coppicev1.Session
-	// Settings is nil unless it was made through E2B's API.
+	// Settings is nil unless the session was created through E2B's API.
 	Settings *Settings
 	all      *Sandboxes
 }
@@ -45,24 +47,26 @@ type Sandbox struct {
 // Settings is the annotation. It is a stored format.
 type Settings struct {
 	Version int `json:"version"`
-	// Template is the name that it was made with.
+	// Template is the name of the template as the caller gave it.
 	Template string `json:"template"`
-	// Timeout is the first, in seconds.
+	// Timeout is the initial timeout, in seconds.
 	Timeout    int64 `json:"timeout"`
 	AutoPause  bool  `json:"auto_pause,omitempty"`
 	AutoResume bool  `json:"auto_resume,omitempty"`
-	// ForgetAtTimeout has the memory of an automatic pause left aside, and Forget that of the present one.
-	ForgetAtTimeout bool    `json:"forget_at_timeout,omitempty"`
-	Forget          *bool   `json:"forget,omitempty"`
-	Internet        *bool   `json:"internet,omitempty"`
-	Network         Network `json:"network"`
-	// Keys has the ids of the last keys that were given its tokens, which may sign URLs.
+	// DiskOnlyAtTimeout discards the memory when resuming from an automatic pause. DiskOnly
+	// overrides it for the current pause.
+	DiskOnlyAtTimeout bool    `json:"forget_at_timeout,omitempty"`
+	DiskOnly          *bool   `json:"forget,omitempty"`
+	Internet          *bool   `json:"internet,omitempty"`
+	Network           Network `json:"network"`
+	// Keys holds the ids of the most recent keys that were issued tokens. Those tokens may sign
+	// URLs.
 	Keys []string `json:"keys,omitempty"`
 }
 
 func (s Settings) annotations(others map[string]string) map[string]string {
 	s.Version = settingsVersion
-	text, _ := json.Marshal(s) // It is plain data.
+	text, _ := json.Marshal(s) // Plain data always encodes.
 	all := map[string]string{annotation: string(text)}
 	for key, value := range others {
 		if key != annotation {
@@ -72,7 +76,7 @@ func (s Settings) annotations(others map[string]string) map[string]string {
 	return all
 }
 
-// Of reads a session's annotation.
+// Of wraps a session, and decodes its annotation.
 func (all *Sandboxes) Of(session *coppicev1.Session) (*Sandbox, error) {
 	s := &Sandbox{Session: session, all: all}
 	if text, ok := session.GetAnnotations()[annotation]; ok {
@@ -86,7 +90,7 @@ func (all *Sandboxes) Of(session *coppicev1.Session) (*Sandbox, error) {
 // Session finds any session by its id.
 func (all *Sandboxes) Session(ctx context.Context, id string) (*Sandbox, error) {
 	if !ids.Session.Is(id) {
-		// The key is checked all the same.
+		// Make the call anyway, so that the key is checked.
 		id = ids.Session.New()
 	}
 	found, err := all.Client.Sessions.GetSession(ctx, &coppicev1.GetSessionRequest{Session: id})
@@ -98,7 +102,8 @@ func (all *Sandboxes) Session(ctx context.Context, id string) (*Sandbox, error) 
 	return all.Of(found.GetSession())
 }
 
-// Find finds one that was made through E2B's API. Its timeouts would delete any other.
+// Find is like Session, but finds only sessions created through E2B's API. E2B's timeouts would
+// delete other sessions.
 func (all *Sandboxes) Find(ctx context.Context, id string) (*Sandbox, error) {
 	s, err := all.Session(ctx, id)
 	if err == nil && s.Settings == nil {
@@ -107,7 +112,7 @@ func (all *Sandboxes) Find(ctx context.Context, id string) (*Sandbox, error) {
 	return s, err
 }
 
-// OwnEnv is what E2B sets for every command.
-func (s *Sandbox) OwnEnv() map[string]string {
+// E2BEnv returns the variables that E2B sets for every command.
+func (s *Sandbox) E2BEnv() map[string]string {
 	return map[string]string{"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": s.GetId(), "E2B_TEMPLATE_ID": s.Settings.Template}
 }

@@ -28,18 +28,19 @@ const (
 
 type keyIDKey struct{}
 
-// WithKey has the calls made with a context carry a caller's key.
+// WithKey makes the calls made with a context use a caller's key.
 func WithKey(ctx context.Context, key string) context.Context {
 	return client.WithAPIKey(context.WithValue(ctx, keyIDKey{}, apikey.ID(key)), key)
 }
 
-// OnBehalfOf has them work in the name of the key that was given a token. So its role holds
-// for them, they are recorded as its own, and they end with it.
+// OnBehalfOf makes the calls made with a context act for the key that a token was issued to. That
+// key's role applies, the calls are audited as its own, and they end when it is revoked.
 func OnBehalfOf(ctx context.Context, keyID string) context.Context {
 	return metadata.AppendToOutgoingContext(context.WithValue(ctx, keyIDKey{}, keyID), apikey.OnBehalfOfHeader, keyID)
 }
 
-// KeyID says whose key a context's calls are made for. It is empty for the edge's own.
+// KeyID returns the id of the key that a context's calls act for. It is empty for the edge's own
+// key.
 func KeyID(ctx context.Context) string {
 	id, _ := ctx.Value(keyIDKey{}).(string)
 	return id
@@ -52,24 +53,25 @@ func (all *Sandboxes) Sign(purpose, subject string) string {
 	return fmt.Sprintf("%x", mac.Sum(nil))
 }
 
-// Token is the one that a key is given for a sandbox.
+// Token returns the token that a key is issued for a sandbox.
 func (all *Sandboxes) Token(purpose Purpose, sandboxID, keyID string) string {
 	return keyID + "-" + all.Sign(string(purpose), sandboxID+" "+keyID)
 }
 
-// Holder is the id of the key that was given a token. It is empty for one that is not the sandbox's.
-func (all *Sandboxes) Holder(purpose Purpose, sandboxID, token string) string {
-	if keyID, _, _ := strings.Cut(token, "-"); Same(token, all.Token(purpose, sandboxID, keyID)) {
+// TokenKeyID returns the id of the key that a token was issued to, or "" if the token is not valid
+// for the sandbox.
+func (all *Sandboxes) TokenKeyID(purpose Purpose, sandboxID, token string) string {
+	if keyID, _, _ := strings.Cut(token, "-"); EqualTokens(token, all.Token(purpose, sandboxID, keyID)) {
 		return keyID
 	}
 	return ""
 }
 
-// Same compares a token in constant time.
-func Same(given, wanted string) bool { return hmac.Equal([]byte(given), []byte(wanted)) }
+// EqualTokens compares tokens in constant time.
+func EqualTokens(given, wanted string) bool { return hmac.Equal([]byte(given), []byte(wanted)) }
 
-// noteKey adds a caller's key to the sandbox's, and reports whether it is new there.
-func (s *Sandbox) noteKey(ctx context.Context) bool {
+// addKey adds the caller's key to Settings.Keys, and reports whether it was missing.
+func (s *Sandbox) addKey(ctx context.Context) bool {
 	id := KeyID(ctx)
 	if id == "" || slices.Contains(s.Settings.Keys, id) {
 		return false

@@ -1,4 +1,4 @@
-// What surrounds every page: the navigation, and who is signed in.
+// The layout around every page: the navigation and the signed-in user.
 
 import { call, key } from "./lib/api.js";
 import { h, update } from "./lib/dom.js";
@@ -53,7 +53,7 @@ export function frame(caller, signal) {
     draw();
   });
   addEventListener("decided", recount, { signal });
-  // A tab that is out of sight still shows its title.
+  // A background tab still shows its title.
   const timer = setInterval(() => document.hidden && recount(), hiddenSeconds * 1000);
   signal.addEventListener("abort", () => clearInterval(timer));
 

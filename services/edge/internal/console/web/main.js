@@ -38,7 +38,7 @@ async function start(notice) {
   const code = takeCode();
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   try {
-    // Without `as`, a key that has ended would have this start anew, and lose the code.
+    // Without `as`, an expired key would restart this and lose the code.
     const known = key.get() ? await call("KeyService/GetCaller", {}, { as: key.get() }).catch(unlessEnded) : undefined;
     if (code && !known) return await redeem(code).then(() => start(), (error) => show(app, signInPage(start, error)));
     if (signal.aborted) return;

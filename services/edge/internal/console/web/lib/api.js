@@ -1,14 +1,14 @@
 // Calls the public API through the edge.
 
 // The key is in this origin's storage and not in a cookie, which sessions' pages could
-// overwrite or have sent.
+// overwrite or make the browser send.
 const stored = "coppice.key";
 
 export const key = {
   get: () => localStorage.getItem(stored) ?? "",
   /** @param {string} secret */
   set: (secret) => localStorage.setItem(stored, secret),
-  /** Tells this tab as the browser tells the others. */
+  /** Notifies this tab, since the browser notifies only the others. */
   forget() {
     localStorage.removeItem(stored);
     dispatchEvent(new StorageEvent("storage", { key: stored }));
@@ -80,7 +80,7 @@ export async function* pages(method, request, options) {
 
 /** @type {<Item, Result>(items: Item[], each: (item: Item) => Promise<Result>) => Promise<Result[]>} */
 export async function fewAtATime(items, each) {
-  // A browser has six connections to a host, and a click must find one free.
+  // A browser opens at most six connections to a host, so keep some free for clicks.
   const results = [];
   for (let at = 0; at < items.length; at += 3) results.push(...(await Promise.all(items.slice(at, at + 3).map(each))));
   return results;

@@ -3,7 +3,7 @@ import { problem, toast } from "./widgets.js";
 import { messageOf } from "./format.js";
 
 /**
- * Asks before something is done. The dialog stays open until that has worked.
+ * Asks the user to confirm an action. The dialog stays open until the action succeeds.
  * @param {{title: string, body: Child, verb: string, danger?: boolean}} question
  * @param {(field: (name: string) => string) => Promise<unknown>} act
  */

@@ -5,7 +5,7 @@
 const handlers = /** @type {const} */ (["onclick", "onchange", "oninput", "onsubmit", "onkeydown", "onclose"]);
 
 /**
- * Spells out the characters with which a guest could hide or reorder text.
+ * Escapes the characters that a guest could use to hide or reorder text.
  * @param {string} text
  */
 function visible(text) {
@@ -45,8 +45,8 @@ export const svg = (tag, attributes, ...children) => fill(document.createElement
 export const show = (parent, ...children) => parent.replaceChildren(...nodesOf(children));
 
 /**
- * Is show for what is drawn again and again: it keeps the elements that are still there,
- * and with them focus and selection. An element is known by its data-key, or else its place.
+ * Like show, for content that is redrawn often. It keeps the elements that are still there,
+ * and with them focus and selection. Elements are matched by data-key, or else by position.
  * @param {Element} parent
  * @param {Child[]} children
  */

@@ -1,4 +1,4 @@
-// Puts the API's values into words.
+// Formats the API's values for display.
 
 /** @type {(value: string, prefix: string) => string} */
 export const word = (value, prefix) => value.replace(`${prefix}_`, "").replaceAll("_", " ").toLowerCase();

@@ -1,12 +1,12 @@
-// Keeps what is shown current. It asks again and again, since a stream for each tab
+// Keeps the page up to date. It polls, since a stream for each tab
 // would soon take all of a browser's connections to the edge.
 
 import { h, update } from "./dom.js";
 import { button, loading, problem } from "./widgets.js";
 
 /**
- * Calls read now, and after each pause while the tab is in sight. The function that is
- * returned has it called at once. Only the newest call's signal is alive.
+ * Calls read now, and after each pause while the tab is visible. The returned function
+ * calls it at once. Each call aborts the previous call's signal.
  * @param {AbortSignal} life
  * @param {number} seconds
  * @param {(signal: AbortSignal) => Promise<void>} read
@@ -29,7 +29,7 @@ export function poll(life, seconds, read, failed) {
   return refresh;
 }
 
-/** A filtered page may be empty. After this many, it is for the reader to go on. */
+/** A filtered page may be empty. After this many, the user must ask for more. */
 const maxPagesRead = 20;
 
 /**

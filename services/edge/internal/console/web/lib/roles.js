@@ -1,4 +1,4 @@
-// What to offer a caller. It is the API that decides.
+// Which actions to offer a user. The API enforces the permissions.
 
 /** @param {Caller} caller */
 export const mayWork = (caller) => ["ROLE_DEVELOPER", "ROLE_ADMIN"].includes(caller.role);

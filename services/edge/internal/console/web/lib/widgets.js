@@ -86,7 +86,7 @@ export function toast(text, tone = "good") {
 const working = new WeakSet();
 
 /**
- * A button that does one thing at a time, and says if that fails.
+ * A button that ignores clicks while its action runs, and shows any error.
  * @type {(label: string, act: (clicks: number) => unknown, style?: string) => HTMLButtonElement}
  */
 export function button(label, act, style) {
@@ -94,7 +94,7 @@ export function button(label, act, style) {
   async function onclick({ currentTarget: pressed, detail }) {
     if (working.has(pressed)) return;
     working.add(pressed);
-    // Unlike an attribute, an animation outlasts the button's being drawn again.
+    // Unlike an attribute, an animation survives a redraw of the button.
     const pulse = pressed.animate({ opacity: [1, 0.4] }, { duration: 600, direction: "alternate", iterations: Infinity });
     try {
       await act(detail);

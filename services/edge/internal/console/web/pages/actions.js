@@ -1,4 +1,4 @@
-// What can be done to a session.
+// The actions on a session.
 
 import { call } from "../lib/api.js";
 import { ask, field } from "../lib/dialog.js";
@@ -7,7 +7,7 @@ import { count, moment, stateOf, titleOf } from "../lib/format.js";
 import { sessionLink } from "../lib/paths.js";
 import { button, toast } from "../lib/widgets.js";
 
-/** Has the timeline read again. */
+/** Makes the timeline reload. */
 const historyChanged = () => dispatchEvent(new Event("history"));
 
 /** @param {Snapshot} snapshot */

@@ -15,7 +15,7 @@ export function approvalsPage({ caller, query, signal }) {
   const list = pagedList({
     signal, seconds: 2,
     async read(pageToken, signal) {
-      // All that waits is on one page, or a new request would push the oldest off its top.
+      // All pending requests are on one page, or a new request would push the oldest off its top.
       const request = { pageToken, pageSize: state === "pending" ? 1000 : 25, state: `APPROVAL_STATE_${state.toUpperCase()}` };
       const { approvals, nextPageToken } = await call("ApprovalService/ListApprovals", request, { signal });
       return [approvals, nextPageToken];

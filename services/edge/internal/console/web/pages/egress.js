@@ -40,7 +40,7 @@ export function egressLog(signal, session) {
 function readTitles(titles, records, signal) {
   const unknown = [...new Set(records.map(({ sessionId }) => sessionId))].filter((id) => !titles.has(id));
   return fewAtATime(unknown, async (id) => {
-    // A record may be of no session, or of one that has been deleted.
+    // A record may have no session, or one that has been deleted.
     const found = id ? await call("SessionService/GetSession", { session: id }, { signal }).catch(() => signal.throwIfAborted()) : undefined;
     titles.set(id, found ? titleOf(found.session) : id);
   });

@@ -32,7 +32,7 @@ export function filesTab(view) {
     }
   }
 
-  // The page's own word for the state may be two seconds old, and a wrong guess would wake the session.
+  // The page's copy of the state may be two seconds old, and a stale one would wake the session.
   show(element, loading());
   call("SessionService/GetSession", { session: id }, { signal: view.signal }).then(({ session }) => {
     const wake = mayWork(view.caller) && button("Wake it", () => open("").then(view.refresh));

@@ -12,7 +12,7 @@ export async function redeem(code) {
 }
 
 /**
- * Any page can open a link, so one never changes who is signed in unasked.
+ * Any page can open a link, so a link never changes the signed-in user without confirmation.
  * @type {(caller: Caller, code: string, done: () => void) => void}
  */
 export function offerLink(caller, code, done) {

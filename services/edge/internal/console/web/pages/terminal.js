@@ -24,7 +24,7 @@ export function terminalTab({ session, signal }) {
     connect(session().id, screen, AbortSignal.any([signal, shell.signal]), (text) => show(status, text), () => restart.focus());
   }
 
-  // It takes a press, since any page can open this address.
+  // Require a click, since any page can open this address.
   show(element, empty("A shell in this session", "It wakes the session, and keeps it awake until you leave this session's page.", h("br"), button("Open a shell", open, "primary")));
   return element;
 }

@@ -3,7 +3,7 @@ import { bytes, count, stateOf } from "../lib/format.js";
 import { meter } from "../lib/widgets.js";
 
 /**
- * Is undefined for a session that sleeps, or is slow to answer.
+ * Returns undefined for a session that sleeps, or is slow to answer.
  * @type {(session: Session, signal: AbortSignal) => Promise<Usage | undefined>}
  */
 export async function readUsage(session, signal) {

@@ -14,7 +14,7 @@ const terminal = new Terminal({
   scrollback: 5000,
   minimumContrastRatio: 4.5,
   theme: { background: "#0f1512", foreground: "#dfe7e2", cursor: "#5fd39a" },
-  // A guest's links lead nowhere.
+  // Links in a guest's output are disabled.
   linkHandler: { activate() {} },
 });
 const fit = new FitAddon();

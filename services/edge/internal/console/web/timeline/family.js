@@ -40,7 +40,7 @@ export async function readFamily(id, signal) {
     if (session) found.set(session.id, session);
     next = session?.parentSessionId ?? "";
   }
-  // Iterating a map takes in what is added meanwhile.
+  // Iterating a map also visits entries that are added meanwhile.
   for (const parentSessionId of found.keys()) {
     if (found.size >= maxRelatives) break;
     for await (const { sessions } of pages("SessionService/ListSessions", { parentSessionId }, { signal })) {

@@ -41,7 +41,7 @@ function link(family) {
     if (kind === "start") {
       point.parent = points.get(session.parentSnapshotId) ?? points.get(session.parentSessionId);
     } else {
-      // Whatever has lost its parent hangs off the start of its session.
+      // A point whose parent is gone is attached to the start of its session.
       const parent = points.get(snapshots[0]?.parentSnapshotId ?? session.headSnapshotId);
       point.parent = parent?.session === session ? parent : points.get(session.id);
     }

@@ -44,7 +44,7 @@ function lineTo(point) {
 export function picture(rows, { current, selected, choose }) {
   const points = rows.flat();
   const width = (rows.reduce((most, row) => Math.max(most, row.at(-1)?.column ?? 0), 0) + 1) * columnWidth;
-  /** The way by which the page's session came to be as it is. */
+  /** The path of history that leads to the current state of the page's session. */
   const ancestry = new Set();
   for (let point = points.find(({ id }) => id === `${current}-now`); point; point = point.parent) ancestry.add(point);
   const leftBehind = rows.map((row) => row.at(-1)?.kind !== "now");

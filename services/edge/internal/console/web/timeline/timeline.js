@@ -1,4 +1,4 @@
-// The picture of a session's history and forks, and what can be done with a point of it.
+// The graph of a session's history and forks, and the actions on a point in it.
 
 import { h, show, update } from "../lib/dom.js";
 import { count, moment, stateOf, titleOf } from "../lib/format.js";
@@ -38,7 +38,7 @@ export function timelineTab({ caller, session, signal, refresh: refreshSession }
 
   /** @param {Point} point */
   function choose(point) {
-    // A chosen tick stays in sight as newer ones come.
+    // The selected tick stays visible as newer ones arrive.
     for (const { id } of point.snapshots) unfolded.add(id);
     selected = point.snapshots.at(-1)?.id ?? point.id;
     comparing.abort();
