@@ -1,5 +1,5 @@
-// Package plugins is what the three plugin contracts share. A plugin's author
-// uses the package of its kind instead: isolation, storage or vault.
+// Package plugins holds what the three plugin contracts share. A plugin's author uses the package
+// for its kind instead: isolation, storage or vault.
 package plugins
 
 import (
@@ -22,15 +22,15 @@ type Contract struct {
 	Version int
 }
 
-// Setup is what a plugin is told each time that it starts.
+// Setup is the configuration that a plugin gets at each start.
 type Setup struct {
-	// StateDir is the plugin's own, and is kept across restarts.
+	// StateDir is the plugin's private directory, which is kept across restarts.
 	StateDir string
 	// SettingsJSON is the operator's settings for the plugin.
 	SettingsJSON []byte
 }
 
-// Decode reads the settings into a struct, and refuses any that it lacks.
+// Decode decodes the settings into a struct, and refuses unknown ones.
 func (s Setup) Decode(settings any) error {
 	decoder := json.NewDecoder(bytes.NewReader(s.SettingsJSON))
 	decoder.DisallowUnknownFields()
@@ -46,13 +46,13 @@ type Configurable interface {
 	Configure(ctx context.Context, setup Setup) error
 }
 
-// Handshake tells a host and a plugin of different kinds apart.
+// Handshake returns the handshake that stops a host from running a plugin of another kind.
 func (c Contract) Handshake() plugin.HandshakeConfig {
 	return plugin.HandshakeConfig{MagicCookieKey: "COPPICE_PLUGIN", MagicCookieValue: c.Kind}
 }
 
-// ClientSet is what a host gives go-plugin. It dispenses a *grpc.ClientConn
-// under the contract's kind.
+// ClientSet returns the host's plugin set for go-plugin. It dispenses a *grpc.ClientConn under the
+// contract's kind.
 func (c Contract) ClientSet() map[int]plugin.PluginSet {
 	return c.set(nil)
 }
@@ -84,7 +84,7 @@ func newServer(options []grpc.ServerOption) *grpc.Server {
 		grpc.ChainUnaryInterceptor(timeUnary), grpc.ChainStreamInterceptor(timeStream))...)
 }
 
-// DialOptions are what a host gives go-plugin to connect with.
+// DialOptions returns the options with which a host connects to a plugin.
 func DialOptions() []grpc.DialOption {
 	return []grpc.DialOption{
 		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// TimelineKey is the trailer in which a plugin answers a traced call with its
-	// pluginv1.Timeline. The host makes the spans.
+	// TimelineKey is the trailer in which a plugin returns the pluginv1.Timeline of a traced call.
+	// The host turns it into spans.
 	TimelineKey = "coppice-timeline-bin"
 	// MaxSteps is how many steps of one call are kept.
 	MaxSteps = 16
@@ -27,8 +27,8 @@ type timeline struct {
 	steps []*pluginv1.Step
 }
 
-// Step shows a part of a call in the host's trace, from now until end. Its name must be
-// a constant.
+// Step records a part of a call in the host's trace, from now until end is called. name must be a
+// constant.
 func Step(ctx context.Context, name string) (end func()) {
 	t, traced := ctx.Value(timelineKey{}).(*timeline)
 	if !traced {
@@ -44,8 +44,8 @@ func Step(ctx context.Context, name string) (end func()) {
 	}
 }
 
-// keepTimeline returns the context of a call, and what must end it.
-func keepTimeline(ctx context.Context) (context.Context, func()) {
+// startTimeline starts recording a call if it is traced. The returned function sends the timeline.
+func startTimeline(ctx context.Context) (context.Context, func()) {
 	if len(metadata.ValueFromIncomingContext(ctx, "traceparent")) == 0 {
 		return ctx, func() {}
 	}
@@ -53,20 +53,20 @@ func keepTimeline(ctx context.Context) (context.Context, func()) {
 	return context.WithValue(ctx, timelineKey{}, t), func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		if told, err := proto.Marshal(&pluginv1.Timeline{Call: &pluginv1.Step{StartTime: start, EndTime: timestamppb.Now()}, Steps: t.steps}); err == nil {
-			_ = grpc.SetTrailer(ctx, metadata.Pairs(TimelineKey, string(told)))
+		if encoded, err := proto.Marshal(&pluginv1.Timeline{Call: &pluginv1.Step{StartTime: start, EndTime: timestamppb.Now()}, Steps: t.steps}); err == nil {
+			_ = grpc.SetTrailer(ctx, metadata.Pairs(TimelineKey, string(encoded)))
 		}
 	}
 }
 
 func timeUnary(ctx context.Context, req any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-	ctx, end := keepTimeline(ctx)
+	ctx, end := startTimeline(ctx)
 	defer end()
 	return handler(ctx, req)
 }
 
 func timeStream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	ctx, end := keepTimeline(stream.Context())
+	ctx, end := startTimeline(stream.Context())
 	defer end()
 	return handler(service, timedStream{stream, ctx})
 }

@@ -13,7 +13,7 @@ import (
 
 var validID = regexp.MustCompile(`^[a-z0-9]{20}$`)
 
-// CheckSandboxID returns the contract's error for an id that it does not allow.
+// CheckSandboxID returns the contract's error if id is not a valid sandbox id.
 func CheckSandboxID(id string) error {
 	if !validID.MatchString(id) {
 		return status.Errorf(codes.InvalidArgument, "the sandbox id %.40q is not 20 lower-case letters and digits", id)
@@ -21,7 +21,7 @@ func CheckSandboxID(id string) error {
 	return nil
 }
 
-// CheckStart returns the contract's error for a request that lacks what every driver needs.
+// CheckStart returns the contract's error if a request lacks a field that every driver needs.
 func CheckStart(req *isolationv1.StartRequest) error {
 	if req.GetResources().GetCpus() == 0 || req.GetResources().GetMemoryBytes() == 0 {
 		return status.Error(codes.InvalidArgument, "a sandbox needs at least one processor and some memory")

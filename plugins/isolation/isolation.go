@@ -14,10 +14,10 @@ import (
 // Contract names this kind of plugin and its version.
 var Contract = plugins.Contract{Kind: "isolation", Version: 1}
 
-// Setup is what a driver is told each time that it starts.
+// Setup is the configuration that a driver gets at each start.
 type Setup = plugins.Setup
 
-// Step shows a part of a call in the host's trace, from now until end.
+// Step records a part of a call in the host's trace, from now until end is called.
 func Step(ctx context.Context, name string) (end func()) { return plugins.Step(ctx, name) }
 
 // Driver is an isolation driver.

@@ -18,7 +18,7 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// Client calls a plugin, and adds whole-object forms of its streams.
+// Client is a client of a storage plugin, with helpers that read and write whole objects.
 type Client struct {
 	storagev1.StorageServiceClient
 }
@@ -28,7 +28,7 @@ func NewClient(conn grpc.ClientConnInterface) Client {
 	return Client{storagev1.NewStorageServiceClient(conn)}
 }
 
-// Write puts data as the header says, and returns the new version.
+// Write stores data under the header's key and condition, and returns the new version.
 func (c Client) Write(ctx context.Context, header *storagev1.PutHeader, data []byte) (string, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -43,7 +43,7 @@ func (c Client) Write(ctx context.Context, header *storagev1.PutHeader, data []b
 		}
 		err = stream.Send(&storagev1.PutRequest{Data: piece})
 	}
-	// At io.EOF the plugin has answered early, and its answer says why.
+	// io.EOF means that the plugin has answered early. CloseAndRecv returns its reason.
 	if err != nil && !errors.Is(err, io.EOF) {
 		return "", err
 	}
@@ -55,7 +55,7 @@ func (c Client) Write(ctx context.Context, header *storagev1.PutHeader, data []b
 func (c Client) Read(ctx context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, *storagev1.Object, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	into, before := &appending{CodecV2: encoding.GetCodecV2(proto.Name), buffer: buffer}, len(buffer)
+	into, before := &appendCodec{CodecV2: encoding.GetCodecV2(proto.Name), buffer: buffer}, len(buffer)
 	stream, err := c.Get(ctx, request, grpc.ForceCodecV2(into))
 	if err != nil {
 		return nil, nil, err
@@ -81,14 +81,14 @@ func (c Client) Read(ctx context.Context, request *storagev1.GetRequest, buffer 
 	return into.buffer, object, nil
 }
 
-// appending reads a GetResponse that has only data straight into a buffer. Protobuf
-// would allocate for it, and copy it twice more.
-type appending struct {
+// appendCodec decodes a GetResponse that has only data straight into a buffer. Protobuf would
+// allocate for the data, and copy it twice more.
+type appendCodec struct {
 	encoding.CodecV2
 	buffer []byte
 }
 
-func (a *appending) Unmarshal(message mem.BufferSlice, v any) error {
+func (a *appendCodec) Unmarshal(message mem.BufferSlice, v any) error {
 	const dataTag = 2<<3 | byte(protowire.BytesType)
 	r := message.Reader()
 	defer r.Close()
@@ -103,7 +103,7 @@ func (a *appending) Unmarshal(message mem.BufferSlice, v any) error {
 	return err
 }
 
-// RangeLength is how many bytes a request gets of an object of that size.
+// RangeLength returns how many bytes a request reads from an object of the given size.
 func RangeLength(request *storagev1.GetRequest, size uint64) uint64 {
 	rest := size - min(request.GetOffset(), size)
 	if request.GetLength() == 0 {

@@ -16,7 +16,7 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// A key is a path in one spelling, which neither leaves its directory nor names a hidden file.
+// A valid key is a clean path that neither leaves its directory nor names a hidden file.
 func FuzzKey(f *testing.F) {
 	for _, key := range []string{"packs/org-a/B.pack", "a/../b", ".lock", "a//b", "a\n"} {
 		f.Add(key)
@@ -29,8 +29,8 @@ func FuzzKey(f *testing.F) {
 	})
 }
 
-// The short cut reads what protobuf would.
-func FuzzAppending(f *testing.F) {
+// appendCodec decodes the same as protobuf does.
+func FuzzAppendCodec(f *testing.F) {
 	for _, response := range []*storagev1.GetResponse{{}, {Data: []byte("data")}, {Data: []byte("data"), Object: &storagev1.Object{Key: "a"}}} {
 		encoded, err := proto.Marshal(response)
 		require.NoError(f, err)
@@ -42,7 +42,7 @@ func FuzzAppending(f *testing.F) {
 			message = append(message, mem.SliceBuffer(piece))
 		}
 		var got, want storagev1.GetResponse
-		into := &appending{CodecV2: encoding.GetCodecV2("proto"), buffer: []byte("before")}
+		into := &appendCodec{CodecV2: encoding.GetCodecV2("proto"), buffer: []byte("before")}
 		if err := into.Unmarshal(message, &got); proto.Unmarshal(encoded, &want) != nil {
 			require.Error(t, err)
 		} else {

@@ -17,7 +17,7 @@ func BeginPut(stream storagev1.StorageService_PutServer) (*storagev1.PutRequest,
 		return nil, err
 	}
 	if header := first.GetHeader(); header.GetSize() > MaxObjectSize {
-		return nil, status.Errorf(codes.InvalidArgument, "%.100s is larger than an object may be, 4 GiB", header.GetKey())
+		return nil, status.Errorf(codes.InvalidArgument, "%.100s is over the size limit for an object, 4 GiB", header.GetKey())
 	}
 	return first, CheckKey(first.GetHeader().GetKey())
 }
@@ -39,7 +39,7 @@ func Receive(into io.Writer, first *storagev1.PutRequest, stream storagev1.Stora
 		}
 	}
 	if size != header.GetSize() {
-		return status.Errorf(codes.InvalidArgument, "%s was announced as %d bytes, but %d came", header.GetKey(), header.GetSize(), size)
+		return status.Errorf(codes.InvalidArgument, "%s was announced as %d bytes, but %d were sent", header.GetKey(), header.GetSize(), size)
 	}
 	return nil
 }

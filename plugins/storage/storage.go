@@ -27,10 +27,10 @@ const (
 // Contract names this kind of plugin and its version.
 var Contract = plugins.Contract{Kind: "storage", Version: 1}
 
-// Setup is what a plugin is told each time that it starts.
+// Setup is the configuration that a plugin gets at each start.
 type Setup = plugins.Setup
 
-// Step shows a part of a call in the host's trace, from now until end.
+// Step records a part of a call in the host's trace, from now until end is called.
 func Step(ctx context.Context, name string) (end func()) { return plugins.Step(ctx, name) }
 
 // Store is a storage plugin.
@@ -48,7 +48,7 @@ func Serve(store Store) {
 
 var keyPattern = regexp.MustCompile(`^[\w-][\w.-]{0,199}(/[\w-][\w.-]{0,199})*$`)
 
-// CheckKey returns the contract's error for a key that it does not allow.
+// CheckKey returns the contract's error if key is not a valid key.
 func CheckKey(key string) error {
 	if len(key) > MaxKeyLength || !keyPattern.MatchString(key) {
 		return status.Errorf(codes.InvalidArgument,

@@ -18,7 +18,7 @@ func Because(cause vaultv1.Cause, err error) error {
 	return detailed.Err()
 }
 
-// CauseOf reverses Because.
+// CauseOf returns the cause that Because added to err.
 func CauseOf(err error) vaultv1.Cause {
 	for _, detail := range status.Convert(err).Details() {
 		if failure, ok := detail.(*vaultv1.Failure); ok {
@@ -28,7 +28,7 @@ func CauseOf(err error) vaultv1.Cause {
 	return vaultv1.Cause_CAUSE_UNSPECIFIED
 }
 
-// TransportCause is the cause of an HTTP client's error, as far as the contract has one.
+// TransportCause returns the contract's cause for an HTTP client's error, if there is one.
 func TransportCause(err error) vaultv1.Cause {
 	if errors.As(err, new(*tls.CertificateVerificationError)) {
 		return vaultv1.Cause_CAUSE_CERTIFICATE

@@ -13,17 +13,17 @@ import (
 )
 
 const (
-	// maxForeignReply is far more than any answer about a key.
+	// maxForeignReply is much larger than any response about a key.
 	maxForeignReply = 1 << 20
 	foreignTimeout  = 30 * time.Second
 )
 
-// Foreign is the setting `foreign`, which the host gives a plugin whose server an
-// organisation has named. The plugin must then use only Client, and take nothing from
-// files or the environment.
+// Foreign is the setting `foreign`. The host sets it when the plugin's server was chosen by an
+// organisation and not by the operator. The plugin must then connect only through Client, and read
+// nothing from files or the environment.
 type Foreign struct {
-	// Socket is the Unix socket through which the host dials for the plugin. It takes
-	// HOST:PORT on a line, and answers with one byte once it is connected.
+	// Socket is the Unix socket of the host's proxy. The plugin sends HOST:PORT on a line, and gets
+	// one byte back once it is connected.
 	Socket string `json:"socket"`
 	// CAPEM holds certificates to trust.
 	CAPEM string `json:"ca_pem"`
@@ -31,7 +31,7 @@ type Foreign struct {
 	SystemRoots bool `json:"system_roots"`
 }
 
-// Client returns an HTTP client that bounds answers, and leaves redirects to its caller.
+// Client returns an HTTP client that limits the size of responses, and does not follow redirects.
 func (f *Foreign) Client() (*http.Client, error) {
 	roots := x509.NewCertPool()
 	if f.SystemRoots {
@@ -43,7 +43,7 @@ func (f *Foreign) Client() (*http.Client, error) {
 	roots.AppendCertsFromPEM([]byte(f.CAPEM))
 	return &http.Client{
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		Transport: bounded{&http.Transport{
+		Transport: limitedTransport{&http.Transport{
 			DialContext: f.dial, TLSClientConfig: &tls.Config{RootCAs: roots}, TLSHandshakeTimeout: foreignTimeout,
 			MaxResponseHeaderBytes: maxForeignReply, DisableKeepAlives: true,
 		}},
@@ -64,9 +64,9 @@ func (f *Foreign) dial(ctx context.Context, _, hostPort string) (net.Conn, error
 	return conn, nil
 }
 
-type bounded struct{ http.RoundTripper }
+type limitedTransport struct{ http.RoundTripper }
 
-func (b bounded) RoundTrip(request *http.Request) (*http.Response, error) {
+func (b limitedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := b.RoundTripper.RoundTrip(request)
 	if err == nil {
 		response.Body = http.MaxBytesReader(nil, response.Body, maxForeignReply)

@@ -25,10 +25,10 @@ const (
 // Contract names this kind of plugin and its version.
 var Contract = plugins.Contract{Kind: "vault", Version: 1}
 
-// Setup is what a plugin is told each time that it starts.
+// Setup is the configuration that a plugin gets at each start.
 type Setup = plugins.Setup
 
-// Step shows a part of a call in the host's trace, from now until end.
+// Step records a part of a call in the host's trace, from now until end is called.
 func Step(ctx context.Context, name string) (end func()) { return plugins.Step(ctx, name) }
 
 // Vault is a vault plugin.
@@ -49,7 +49,7 @@ var (
 	keyName    = regexp.MustCompile(`^[\w-]+$`)
 )
 
-// CheckSecretName returns the contract's error for a name that it does not allow.
+// CheckSecretName returns the contract's error if name is not a valid secret name.
 func CheckSecretName(name string) error {
 	if len(name) > MaxNameLength || !secretName.MatchString(name) {
 		return status.Errorf(codes.InvalidArgument,
@@ -58,7 +58,7 @@ func CheckSecretName(name string) error {
 	return nil
 }
 
-// CheckKeyName returns the contract's error for a name that not every vault takes.
+// CheckKeyName returns the contract's error if name is not a key name that every vault accepts.
 func CheckKeyName(name string) error {
 	if len(name) > MaxNameLength || !keyName.MatchString(name) {
 		return status.Errorf(codes.InvalidArgument, "%.100q is not a key's name: use up to %d letters, digits, '-' and '_'", name, MaxNameLength)

@@ -19,15 +19,15 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// baseArgs end Firecracker when the guest reboots or panics, skip the search for
-// hardware that it lacks, and keep one write from dirtying a huge page. As under
-// gVisor, memory runs out when it is used, not when it is asked for.
+// baseArgs make Firecracker exit when the guest reboots or panics, skip probing for hardware that
+// it lacks, and stop one write from dirtying a whole huge page. They also allow overcommit, so
+// that, as under gVisor, memory runs out when it is used and not when it is allocated.
 const baseArgs = "console=ttyS0 quiet reboot=k panic=-1 pci=off i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce " +
 	"transparent_hugepage=madvise sysctl.vm.overcommit_memory=1"
 
 var neededModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport", "virtio_balloon", "ext4"}
 
-// kernel is what guests boot.
+// kernel is the guest kernel, with its modules and arguments.
 type kernel struct {
 	path    string
 	modules []string
@@ -35,7 +35,7 @@ type kernel struct {
 }
 
 func (d *driver) findKernel() (kernel, error) {
-	k := kernel{path: cmp.Or(d.settings.Kernel, besidePlugin("guest-kernel/vmlinux")), args: d.kernelArgs()}
+	k := kernel{path: cmp.Or(d.settings.Kernel, pluginDirPath("guest-kernel/vmlinux")), args: d.kernelArgs()}
 	info, err := os.Stat(k.path)
 	if err != nil {
 		return k, fmt.Errorf("there is no guest kernel (%w): run `make firecracker`, or name one in the setting `kernel`", err)
@@ -45,14 +45,14 @@ func (d *driver) findKernel() (kernel, error) {
 	}
 	image, err := elf.Open(k.path)
 	if err != nil {
-		return k, fmt.Errorf("the setting `kernel` needs an uncompressed vmlinux, and %s is none: %w", k.path, err)
+		return k, fmt.Errorf("the setting `kernel` needs an uncompressed vmlinux, and %s is not one: %w", k.path, err)
 	}
 	defer image.Close()
 
-	// The operator's own kernel may have everything built in.
+	// A kernel that the operator supplies may have every module built in.
 	dir := d.settings.KernelModules
 	if dir == "" && d.settings.Kernel == "" {
-		dir = besidePlugin("guest-kernel/modules")
+		dir = pluginDirPath("guest-kernel/modules")
 	}
 	if dir == "" && len(d.settings.ExtraModules) == 0 {
 		return k, nil
@@ -72,7 +72,7 @@ func (k kernel) digest() (string, error) {
 
 func (d *driver) kernelArgs() string { return baseArgs + " " + d.settings.KernelArgs }
 
-// commandLine is the kernel's, and after the dashes the guest daemon's.
+// commandLine returns the kernel's command line. The part after "--" goes to the guest daemon.
 func (d *driver) commandLine(network *isolationv1.Network) (string, error) {
 	address, addressErr := netip.ParsePrefix(network.GetGuestAddress())
 	gateway, gatewayErr := netip.ParseAddr(network.GetGatewayAddress())
@@ -82,8 +82,8 @@ func (d *driver) commandLine(network *isolationv1.Network) (string, error) {
 	return fmt.Sprintf("%s -- --channel=vsock:%s --disk=/dev/vda --address=%s --gateway=%s", d.kernelArgs(), channelPort, address, gateway), nil
 }
 
-// supplyBoot returns what a jail must be able to read in order to boot.
-func (d *driver) supplyBoot(s sandbox, req *isolationv1.StartRequest) (map[string]string, error) {
+// bootFiles creates the initrd, and returns the files that a jail must be able to read to boot.
+func (d *driver) bootFiles(s sandbox, req *isolationv1.StartRequest) (map[string]string, error) {
 	k, err := d.findKernel()
 	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())

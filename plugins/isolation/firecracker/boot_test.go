@@ -28,7 +28,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// bootTime is far more than a boot takes, so that only a hang runs into it.
+// bootTime is much longer than a boot takes, so that only a hang exceeds it.
 const bootTime = 5 * time.Minute
 
 // The driver's kernel, initrd and command line boot under plain QEMU, which needs
@@ -81,14 +81,14 @@ func TestGuestBoots(t *testing.T) {
 func bootUnderQEMU(t *testing.T) (context.Context, *grpc.ClientConn) {
 	d, err := newDriver(t, kernelSettings(t))
 	require.NoError(t, err)
-	// The daemon's connection comes back to the relay.
+	// The daemon's vsock connection is looped back to the relay.
 	d.settings.ExtraModules = []string{"vsock_loopback"}
-	// On a busy host the kernel could not measure this machine's clock.
+	// On a busy host, the kernel's calibration of its clock would fail.
 	d.settings.KernelArgs = "rdinit=/relay tsc_early_khz=2000000"
 	s := sandbox{dir: testbed.Dir(t)}
-	supplied, err := d.supplyBoot(s, &isolationv1.StartRequest{GuestPath: testbed.Bin(t, "coppice-guest")})
+	files, err := d.bootFiles(s, &isolationv1.StartRequest{GuestPath: testbed.Bin(t, "coppice-guest")})
 	require.NoError(t, err)
-	appendRelay(t, supplied[jailInitrd])
+	appendRelay(t, files[jailInitrd])
 	args, err := d.commandLine(&isolationv1.Network{GuestAddress: guestnet.Guest.String(), GatewayAddress: guestnet.Gateway.Addr().String()})
 	require.NoError(t, err)
 	listener, err := net.Listen("unix", s.path("channel"))
@@ -101,7 +101,7 @@ func bootUnderQEMU(t *testing.T) (context.Context, *grpc.ClientConn) {
 		-netdev hubport,id=nowhere,hubid=0 -device virtio-net-device,netdev=nowhere
 		-chardev socket,id=channel,path=%s -device virtio-serial-device -device virtserialport,chardev=channel,nr=1`,
 		testbed.BaseImage(t), s.path("channel"))),
-		"-kernel", supplied[jailKernel], "-initrd", supplied[jailInitrd], "-append", args)...)
+		"-kernel", files[jailKernel], "-initrd", files[jailInitrd], "-append", args)...)
 	var console bytes.Buffer
 	qemu.Stdout, qemu.Stderr = &console, &console
 	require.NoError(t, qemu.Start(), "`make test` installs QEMU")

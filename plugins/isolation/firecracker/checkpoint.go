@@ -16,8 +16,8 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
 )
 
-// checkpoint has Firecracker bring the sandbox's own two files up to date, and
-// reflinks them. So no Firecracker can ever write a file that others map.
+// checkpoint makes Firecracker update the sandbox's private memory and state files, and reflinks
+// them into dir. That way, no Firecracker ever writes a file that others have mapped.
 func (s sandbox) checkpoint(ctx context.Context, machine *vmm.Client, dir string) error {
 	if !filepath.IsAbs(dir) {
 		return status.Errorf(codes.InvalidArgument, "checkpoint_dir needs an absolute path, not %q", dir)
@@ -30,7 +30,7 @@ func (s sandbox) checkpoint(ctx context.Context, machine *vmm.Client, dir string
 		return status.Error(codes.FailedPrecondition, "pause the sandbox before its checkpoint")
 	}
 	err = s.updateFiles(ctx, machine)
-	for _, name := range []string{memoryFile, stateFile, shapeFile} {
+	for _, name := range []string{memoryFile, stateFile, infoFile} {
 		if err == nil {
 			err = reflink(s.path(name), filepath.Join(dir, name))
 		}
@@ -42,10 +42,11 @@ func (s sandbox) checkpoint(ctx context.Context, machine *vmm.Client, dir string
 	return err
 }
 
-// updateFiles writes only the dirty pages. A save forgets which those were, so
-// after one that was not seen to succeed, the next writes them all.
+// updateFiles writes only the dirty pages. A save clears the dirty bits, so after a save that may
+// have failed, the next one writes all pages.
 func (s sandbox) updateFiles(ctx context.Context, machine *vmm.Client) error {
-	// After a boot the file starts as the guest's memory did: empty.
+	// After a restore, start from the restored memory. After a boot, the file starts empty, as the
+	// guest's memory did.
 	if _, err := os.Stat(s.path(baseFile)); !errors.Is(err, fs.ErrNotExist) {
 		if err := reflink(s.path(baseFile), s.path(memoryFile)); err != nil {
 			return err
@@ -65,7 +66,7 @@ func (s sandbox) updateFiles(ctx context.Context, machine *vmm.Client) error {
 	return errors.Join(os.Remove(s.path(staleFile)), dropCache(s.path(memoryFile)))
 }
 
-// reflink keeps the target's inode, if it has one.
+// reflink clones source into target. An existing target keeps its inode.
 func reflink(source, target string) error {
 	from, err := os.Open(source)
 	if err != nil {

@@ -19,7 +19,7 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// The guest's memory has a byte for each page.
+// The fake guest's memory has one byte for each page.
 func TestCheckpointsWriteDirtyPagesUnlessOneWasLost(t *testing.T) {
 	ctx, volume, server := t.Context(), testbed.Btrfs(t, "1G"), vmmtest.New(t)
 	newDir := func() string {
@@ -31,12 +31,12 @@ func TestCheckpointsWriteDirtyPagesUnlessOneWasLost(t *testing.T) {
 	memory, dirty := []byte("abcd"), map[int64]bool{}
 	require.NoError(t, errors.Join(
 		os.WriteFile(filepath.Join(restored, memoryFile), memory, 0o640), os.WriteFile(filepath.Join(restored, stateFile), nil, 0o640),
-		os.WriteFile(s.path(memoryFile), nil, 0o600), os.WriteFile(s.path(stateFile), []byte("state"), 0o600), outlive.Save(s.path(shapeFile), shape{}),
+		os.WriteFile(s.path(memoryFile), nil, 0o600), os.WriteFile(s.path(stateFile), []byte("state"), 0o600), outlive.Save(s.path(infoFile), checkpointInfo{}),
 	))
-	_, err := supplyRestore(s, &isolationv1.StartRequest{CheckpointDir: restored})
+	_, err := restoreFiles(s, &isolationv1.StartRequest{CheckpointDir: restored})
 	require.NoError(t, err)
 	require.NoError(t, server.Load(ctx, vmm.Snapshot{}, "tap0"))
-	// Firecracker has the file mounted, so it must stay the same one.
+	// The file is bind-mounted in the jail, so its inode must not change.
 	mounted, err := os.OpenFile(s.path(memoryFile), os.O_WRONLY, 0)
 	require.NoError(t, err)
 	defer mounted.Close()
@@ -81,14 +81,14 @@ func TestCheckpointsWriteDirtyPagesUnlessOneWasLost(t *testing.T) {
 	assert.Equal(t, codes.FailedPrecondition, status.Code(changeAndSave(0, newDir())))
 }
 
-func TestACheckpointFitsOnlyItsOwnKindOfHost(t *testing.T) {
+func TestCheckpointRequiresMatchingHost(t *testing.T) {
 	s, size := sandbox{dir: t.TempDir()}, &isolationv1.Resources{Cpus: 1, MemoryBytes: 1 << 30}
-	on := func(cpu string) shape {
-		return newShape(&installation{compatibility: map[string]string{"cpu": cpu}}, size)
+	on := func(cpu string) checkpointInfo {
+		return newCheckpointInfo(&installation{compatibility: map[string]string{"cpu": cpu}}, size)
 	}
-	require.NoError(t, outlive.Save(s.path(shapeFile), on("first")))
-	require.NoError(t, on("first").admit(s.dir))
-	err := on("second").admit(s.dir)
+	require.NoError(t, outlive.Save(s.path(infoFile), on("first")))
+	require.NoError(t, on("first").checkMatches(s.dir))
+	err := on("second").checkMatches(s.dir)
 	assert.Equal(t, codes.FailedPrecondition, status.Code(err))
 	assert.Regexp(t, "cpu:first.*cpu:second", err)
 }

@@ -12,13 +12,13 @@ import (
 
 const (
 	consoleSize = 64 << 10
-	// maxExcerpt is the contract's limit on why a sandbox ended.
+	// maxExcerpt is the contract's limit on the message that says why a sandbox ended.
 	maxExcerpt = 1 << 10
 )
 
-// consoles holds each guest's serial output and its Firecracker's log. A console
-// is memory of a sealed size, so a guest can neither fill the host with it nor
-// block on it. It only explains failures, and a restarted plugin does without.
+// consoles holds each guest's serial output and its Firecracker's log. A console is a memfd of
+// fixed size, so a guest can neither fill the host with it nor block on it. Consoles are only used
+// to explain failures, and are lost when the plugin restarts.
 type consoles struct{ files sync.Map }
 
 func (c *consoles) open(id string) (*os.File, error) {
@@ -40,8 +40,8 @@ func (c *consoles) close(id string) {
 	}
 }
 
-// lastWords is the end of a console, without the dump that follows a panic.
-func (c *consoles) lastWords(id string) string {
+// exitMessage returns the end of a console, without the dump that follows a kernel panic.
+func (c *consoles) exitMessage(id string) string {
 	file, ok := c.files.Load(id)
 	if !ok {
 		return ""

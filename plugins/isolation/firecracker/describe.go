@@ -11,8 +11,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// oldestMinor is the first release whose snapshots of dirty pages are right for
-// every size of memory.
+// oldestMinor is the first release whose diff snapshots are correct for every memory size.
 const oldestMinor = 15
 
 func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (*isolationv1.DescribeResponse, error) {
@@ -20,13 +19,13 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 		Capabilities: &isolationv1.Capabilities{NetworkDevice: isolationv1.NetworkDevice_NETWORK_DEVICE_TAP, GuestKernel: true},
 	}
 	var err error
-	if described.Health, err = d.examine(ctx, described); err != nil {
+	if described.Health, err = d.checkHealth(ctx, described); err != nil {
 		described.Reason = err.Error()
 	}
 	return described, nil
 }
 
-func (d *driver) examine(ctx context.Context, described *isolationv1.DescribeResponse) (isolationv1.Health, error) {
+func (d *driver) checkHealth(ctx context.Context, described *isolationv1.DescribeResponse) (isolationv1.Health, error) {
 	const unsupported, broken = isolationv1.Health_HEALTH_UNSUPPORTED, isolationv1.Health_HEALTH_BROKEN
 	installed, err := d.findInstallation("")
 	if err != nil {
@@ -37,7 +36,7 @@ func (d *driver) examine(ctx context.Context, described *isolationv1.DescribeRes
 	if err != nil {
 		return broken, err
 	}
-	// A checkpoint holds the guest's kernel in its memory.
+	// The runtime excludes the guest's kernel, which a checkpoint holds in its memory.
 	described.Runtime = &isolationv1.Runtime{Files: map[string]string{firecrackerName: installed.firecracker, jailerName: installed.jailer}, Version: version}
 	k, err := d.findKernel()
 	if err != nil {
@@ -76,7 +75,7 @@ func (i *installation) version(ctx context.Context) (string, error) {
 		_, err = fmt.Sscanf(string(printed), "Firecracker v%d.%d.%d", &major, &minor, &patch)
 	}
 	if err != nil {
-		return "", fmt.Errorf("%s does not tell its version (%w): check the setting `firecracker`", i.firecracker, err)
+		return "", fmt.Errorf("%s does not report its version (%w): check the setting `firecracker`", i.firecracker, err)
 	}
 	version := fmt.Sprintf("v%d.%d.%d", major, minor, patch)
 	if major != 1 || minor < oldestMinor {

@@ -8,13 +8,13 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// longAgo, in nanoseconds since 1970, is in 1988.
-const longAgo = 1 << 59
+// maxMarkTime is a time in 1988, in nanoseconds since 1970.
+const maxMarkTime = 1 << 59
 
-// disk is what the driver remembers of a sandbox's disk image.
+// disk is the driver's record of a sandbox's disk image.
 type disk struct {
 	Path string `json:"path"`
-	// FirstMark is from before the guest ran.
+	// FirstMark is the disk's mark before the guest ran.
 	FirstMark uint64 `json:"first_mark"`
 }
 
@@ -23,17 +23,17 @@ func (s sandbox) disk() (saved disk) {
 	return saved
 }
 
-// mark returns a number that changes when the file is written, or zero. It is the
-// file's time, set back to a random instant long ago: two writes can get the same
-// time from the clock, but no write gets that one.
-func mark(path string) uint64 {
+// diskMark returns a number that changes when the file is written, or zero on failure. The number
+// is the file's modification time, which diskMark resets to a random time before maxMarkTime. Two
+// writes can get the same time from the clock, but no write gets that one.
+func diskMark(path string) uint64 {
 	info, err := os.Stat(path)
 	if err != nil {
 		return 0
 	}
 	written := info.ModTime().UnixNano()
-	if written >= longAgo {
-		written = rand.Int64N(longAgo)
+	if written >= maxMarkTime {
+		written = rand.Int64N(maxMarkTime)
 		if os.Chtimes(path, time.Time{}, time.Unix(0, written)) != nil {
 			return 0
 		}

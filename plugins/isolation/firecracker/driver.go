@@ -41,7 +41,7 @@ func (d *driver) Inspect(ctx context.Context, req *isolationv1.InspectRequest) (
 		return nil, err
 	}
 	state, err := clientOf(firecracker).State(ctx)
-	switch err = explain(ctx, firecracker, err); {
+	switch err = translateError(ctx, firecracker, err); {
 	case errors.Is(err, outlive.ErrEnded):
 		return &isolationv1.InspectResponse{State: isolationv1.State_STATE_ENDED}, nil
 	case err != nil:
@@ -61,35 +61,35 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err := firecracker.Wait(ctx); err != nil {
 		return nil, err
 	}
-	return &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s.id), DiskMark: mark(s.disk().Path)}, nil
+	return &isolationv1.WaitResponse{Detail: d.consoles.exitMessage(s.id), DiskMark: diskMark(s.disk().Path)}, nil
 }
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {
-	return &isolationv1.PauseResponse{}, d.change(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
+	return &isolationv1.PauseResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
 		return machine.Pause(ctx)
 	})
 }
 
 func (d *driver) Resume(ctx context.Context, req *isolationv1.ResumeRequest) (*isolationv1.ResumeResponse, error) {
-	return &isolationv1.ResumeResponse{}, d.change(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
+	return &isolationv1.ResumeResponse{}, d.withLock(ctx, req.GetHandle(), func(_ sandbox, machine *vmm.Client) error {
 		return machine.Run(ctx)
 	})
 }
 
 func (d *driver) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRequest) (*isolationv1.CheckpointResponse, error) {
-	return &isolationv1.CheckpointResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, machine *vmm.Client) error {
+	return &isolationv1.CheckpointResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, machine *vmm.Client) error {
 		return s.checkpoint(ctx, machine, req.GetCheckpointDir())
 	})
 }
 
-// FlushDisk has nothing to push: Firecracker writes to the image before it tells
-// the guest that a write is done. It syncs the image at every barrier.
+// FlushDisk has nothing to flush: Firecracker writes to the image before it acknowledges a guest's
+// write, and syncs the image at every barrier.
 func (d *driver) FlushDisk(_ context.Context, req *isolationv1.FlushDiskRequest) (*isolationv1.FlushDiskResponse, error) {
 	s, firecracker, err := d.adopt(req.GetHandle())
 	if err != nil {
 		return nil, err
 	}
-	return &isolationv1.FlushDiskResponse{DiskMark: mark(s.disk().Path), Ordered: true}, firecracker.Check()
+	return &isolationv1.FlushDiskResponse{DiskMark: diskMark(s.disk().Path), Ordered: true}, firecracker.Check()
 }
 
 func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (*isolationv1.DestroyResponse, error) {
@@ -97,7 +97,7 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	if err != nil {
 		return nil, err
 	}
-	// Killing comes first, as it ends whatever a holder of the lock is waiting for.
+	// Kill first, which ends whatever a holder of the lock is waiting for.
 	if err := s.kill(ctx); err != nil {
 		return nil, err
 	}
@@ -114,8 +114,8 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	return &isolationv1.DestroyResponse{}, os.RemoveAll(s.dir)
 }
 
-// change runs a step on a live sandbox, under its lock.
-func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, *vmm.Client) error) error {
+// withLock runs a step on a live sandbox, under its lock.
+func (d *driver) withLock(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, *vmm.Client) error) error {
 	s, firecracker, err := d.adopt(handle)
 	if err != nil {
 		return err
@@ -125,11 +125,11 @@ func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step fu
 		defer lock.Close()
 		err = step(s, clientOf(firecracker))
 	}
-	return explain(ctx, firecracker, err)
+	return translateError(ctx, firecracker, err)
 }
 
-// explain puts the end of the call or of the sandbox in place of what came of it.
-func explain(ctx context.Context, firecracker outlive.Process, err error) error {
+// translateError replaces err with its cause, if the call was cancelled or the sandbox has ended.
+func translateError(ctx context.Context, firecracker outlive.Process, err error) error {
 	switch {
 	case err == nil:
 		return nil

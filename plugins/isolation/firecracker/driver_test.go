@@ -54,7 +54,7 @@ func TestHealthSaysWhatToDo(t *testing.T) {
 	}{
 		{"firecracker", "/missing", isolationv1.Health_HEALTH_UNSUPPORTED, "setting `firecracker`"},
 		{"jailer", "/missing", isolationv1.Health_HEALTH_UNSUPPORTED, "setting `jailer`"},
-		{"firecracker", "/bin/true", isolationv1.Health_HEALTH_BROKEN, "does not tell its version"},
+		{"firecracker", "/bin/true", isolationv1.Health_HEALTH_BROKEN, "does not report its version"},
 		{"firecracker", version("1.14.0"), isolationv1.Health_HEALTH_BROKEN, "needs v1.15"},
 		{"kernel", "/missing", isolationv1.Health_HEALTH_BROKEN, "setting `kernel`"},
 		{"kernel", file("MZ", 0o644), isolationv1.Health_HEALTH_BROKEN, "uncompressed vmlinux"},
@@ -82,5 +82,5 @@ func TestConsoleIsBoundedAndEndsAtAPanic(t *testing.T) {
 	require.NoError(t, err)
 	_, err = console.Write(bytes.Repeat([]byte("dump\n"), consoleSize))
 	require.Error(t, err)
-	assert.Equal(t, "the cause\nKernel panic - not syncing", all.lastWords("a"))
+	assert.Equal(t, "the cause\nKernel panic - not syncing", all.exitMessage("a"))
 }

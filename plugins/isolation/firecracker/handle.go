@@ -5,7 +5,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// handleVersion covers the handle's state, a sandbox's directory and its jail.
+// handleVersion is the format version of the handle's state, a sandbox's directory and its jail.
 const handleVersion = 1
 
 // adopt returns a handle's sandbox and its Firecracker, which may have ended.

@@ -16,7 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The programs' names in a build that the node keeps.
+// The programs' file names in a runtime directory.
 const firecrackerName, jailerName = "firecracker", "jailer"
 
 // installation is a build of Firecracker.
@@ -26,7 +26,7 @@ type installation struct {
 	compatibility       map[string]string
 }
 
-// findInstallation returns the build that the node keeps in dir, or for "" the installed one.
+// findInstallation returns the build in dir, or the installed one if dir is empty.
 func (d *driver) findInstallation(dir string) (*installation, error) {
 	firecracker, jailer := d.settings.Firecracker, d.settings.Jailer
 	if dir != "" {
@@ -63,8 +63,8 @@ func locate(name, setting string) (string, error) {
 	wanted := setting
 	if wanted == "" {
 		wanted = name
-		if _, err := os.Stat(besidePlugin(name)); err == nil {
-			wanted = besidePlugin(name)
+		if _, err := os.Stat(pluginDirPath(name)); err == nil {
+			wanted = pluginDirPath(name)
 		}
 	}
 	path, err := exec.LookPath(wanted)
@@ -77,15 +77,15 @@ func locate(name, setting string) (string, error) {
 	return filepath.EvalSymlinks(path)
 }
 
-// besidePlugin is a path in the plugin's directory. If the kernel cannot say where
-// that is, the error about a missing file names the path that was tried.
-func besidePlugin(name string) string {
+// pluginDirPath returns a path in the plugin's directory. If that directory cannot be found, the
+// error about the missing file names the path that was tried.
+func pluginDirPath(name string) string {
 	self, _ := os.Executable()
 	return filepath.Join(filepath.Dir(self), name)
 }
 
-// describeCPU names the model, and digests its features, since a hypervisor may
-// hide some. Firecracker itself would load a snapshot from any other.
+// describeCPU returns the CPU's model and a digest of its features, since a hypervisor may hide
+// some. Firecracker itself does not check that a snapshot matches the CPU.
 var describeCPU = sync.OnceValues(func() (string, error) {
 	listed, err := os.ReadFile("/proc/cpuinfo")
 	first, _, _ := strings.Cut(string(listed), "\n\n")
@@ -98,7 +98,8 @@ var describeCPU = sync.OnceValues(func() (string, error) {
 	return fmt.Sprintf("%s-%s-%s-%s-%x", runtime.GOARCH, fields["vendor_id"], fields["cpu family"], fields["model"], features[:8]), err
 })
 
-// kernelSeries is such as "6.12". What KVM saves changes between series.
+// kernelSeries returns the host kernel's series, such as "6.12". KVM's saved state differs between
+// series.
 func kernelSeries() string {
 	var name unix.Utsname
 	_ = unix.Uname(&name) // It fails only for a bad pointer.

@@ -20,8 +20,8 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// The programs are scripts, and the machine is the stand-in's.
-func TestACheckpointRestoresOnTheKeptBuildAlone(t *testing.T) {
+// The programs are shell scripts, and the VM is vmmtest's fake.
+func TestCheckpointRestoresOnlyOnItsOwnBuild(t *testing.T) {
 	ctx, volume, installed := t.Context(), testbed.Btrfs(t, "1G"), t.TempDir()
 	install := func(version string) {
 		require.NoError(t, errors.Join(
@@ -48,7 +48,7 @@ func TestACheckpointRestoresOnTheKeptBuildAlone(t *testing.T) {
 	size := &isolationv1.Resources{Cpus: 1, MemoryBytes: 1 << 20}
 	require.NoError(t, errors.Join(
 		os.Mkdir(saved, 0o700), os.WriteFile(s.path(memoryFile), nil, 0o600), os.WriteFile(s.path(stateFile), nil, 0o600),
-		outlive.Save(s.path(shapeFile), newShape(old, size)), server.Load(ctx, vmm.Snapshot{}, "tap0")))
+		outlive.Save(s.path(infoFile), newCheckpointInfo(old, size)), server.Load(ctx, vmm.Snapshot{}, "tap0")))
 	require.NoError(t, s.checkpoint(ctx, server.Client, saved))
 
 	restore := func(runtimeDir string) error {
@@ -57,7 +57,7 @@ func TestACheckpointRestoresOnTheKeptBuildAlone(t *testing.T) {
 		defer d.consoles.close(s.id)
 		_, err := d.prepare(ctx, s, &isolationv1.StartRequest{DiskPath: filepath.Join(volume, stateFile), Resources: size, CheckpointDir: saved, RuntimeDir: runtimeDir})
 		require.Error(t, err)
-		return d.withLastWords(s, err)
+		return d.withExitMessage(s, err)
 	}
 	assert.Equal(t, codes.FailedPrecondition, status.Code(restore("")))
 	assert.ErrorContains(t, restore(kept), "jailer 1.15.1 runs "+filepath.Join(kept, "firecracker"))

@@ -17,8 +17,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// The paths in a jail. Snapshots and running sandboxes hold them, so they can
-// never change.
+// The paths in a jail. Snapshots and running sandboxes refer to them, so they can never change.
 const (
 	jailAPI            = "/api.sock"
 	jailKernel         = "/kernel"
@@ -33,20 +32,20 @@ const (
 	channelPort        = "52"
 )
 
-// jailRoom is what a jail holds besides the jailer's copy of Firecracker.
-const jailRoom = 1 << 20
+// jailExtraBytes is the space in a jail in addition to the jailer's copy of Firecracker.
+const jailExtraBytes = 1 << 20
 
-// jail is all that one Firecracker can reach. Its root is a small tmpfs in a mount
-// namespace of its own, so nothing is left of it when the process ends.
+// jail describes everything that one Firecracker can access. Its root is a small tmpfs in a private
+// mount namespace, so it disappears when the process exits.
 type jail struct {
 	sandbox
 	installed *installation
 	firstUID  int
 	cgroups   []string
-	// network is nil for a machine with no wire.
+	// network is nil for a VM without a network.
 	network *isolationv1.Network
-	// readable and writable map paths in the jail to the host's. Anybody must be
-	// able to read the first; the second become the jail's user's.
+	// readable and writable map paths in the jail to paths on the host. Readable files must be
+	// world-readable. Writable ones are given to the jail's user.
 	readable, writable map[string]string
 	// maxFileSize bounds the writable files.
 	maxFileSize int64
@@ -55,7 +54,7 @@ type jail struct {
 	console *os.File
 }
 
-// launch returns Firecracker's process, which is no child of this one.
+// launch starts Firecracker and returns its process, which is not a child of this one.
 func (j jail) launch(ctx context.Context) (firecracker outlive.Process, err error) {
 	done := make(chan struct{})
 	go func() {
@@ -76,10 +75,10 @@ func (j jail) launchFromThisThread(ctx context.Context) (outlive.Process, error)
 	// This is where the jailer looks for the root.
 	name := filepath.Base(j.installed.firecracker)
 	rootDir := filepath.Join(j.dir, "jail", name, j.id, "root")
-	if err := j.furnish(rootDir, uid); err != nil {
+	if err := j.buildRoot(rootDir, uid); err != nil {
 		return outlive.Process{}, err
 	}
-	// Once the jailer has moved into the root, no path leads there.
+	// Open the root now: after the jailer's pivot_root, no path leads to it.
 	root, err := os.OpenRoot(rootDir)
 	if err != nil {
 		return outlive.Process{}, err
@@ -110,8 +109,8 @@ func (j jail) launchFromThisThread(ctx context.Context) (outlive.Process, error)
 	return outlive.Find(pid)
 }
 
-// furnish makes the jail's root, in a new mount namespace for this thread.
-func (j jail) furnish(root string, uid int) error {
+// buildRoot creates the jail's root, in a new mount namespace for this thread.
+func (j jail) buildRoot(root string, uid int) error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return os.NewSyscallError("unshare", err)
 	}
@@ -121,7 +120,7 @@ func (j jail) furnish(root string, uid int) error {
 	if err := os.MkdirAll(root, 0o700); err != nil {
 		return err
 	}
-	limits := fmt.Sprintf("mode=700,nr_inodes=64,size=%d", j.installed.firecrackerSize+jailRoom)
+	limits := fmt.Sprintf("mode=700,nr_inodes=64,size=%d", j.installed.firecrackerSize+jailExtraBytes)
 	if err := unix.Mount("jail", root, "tmpfs", unix.MS_NOSUID, limits); err != nil {
 		return os.NewSyscallError("mount the jail", err)
 	}
@@ -135,7 +134,7 @@ func (j jail) furnish(root string, uid int) error {
 	if j.channel == "" {
 		return err
 	}
-	// The directory is mounted, so that a socket that is made anew is found.
+	// Mount the directory and not the socket, so that a recreated socket is found.
 	dir, socket := filepath.Split(j.channel)
 	return errors.Join(err,
 		os.Chown(dir, uid, -1),

@@ -8,7 +8,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-func TestTheLimitOfProcessors(t *testing.T) {
+func TestProcessorLimit(t *testing.T) {
 	check := func(cpus uint32) error {
 		return checkStart(&isolationv1.StartRequest{
 			Resources: &isolationv1.Resources{Cpus: cpus, MemoryBytes: 1 << 30}, CgroupDirs: []string{"/group"},

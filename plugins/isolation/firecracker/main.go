@@ -9,7 +9,7 @@ import (
 	"github.com/coppice/coppice/plugins/isolation"
 )
 
-// A launch uses up a thread. That must not be the main one, which cannot end.
+// Each launch ends the thread that it ran on. The main thread cannot end, so keep launches off it.
 func init() { runtime.LockOSThread() }
 
 func main() { isolation.Serve(&driver{}) }

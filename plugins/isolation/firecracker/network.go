@@ -11,13 +11,13 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// namespaceMask is the part of a namespace's inode number that the kernel hands
-// out, lowest first.
+// namespaceMask selects the part of a namespace's inode number that the kernel allocates, lowest
+// first.
 const namespaceMask = 0x0fff_ffff
 
-// enterNetwork moves this thread into a slot's namespace, or a new one for nil,
-// and returns the user to run there. That is numbered after the namespace, so no
-// two machines on a host share one, whichever node started them.
+// enterNetwork moves this thread into a slot's namespace, or a new one if network is nil, and
+// returns the uid to run as. The uid is derived from the namespace's inode, so no two VMs on a host
+// share one, whichever node started them.
 func enterNetwork(network *isolationv1.Network, firstUID int) (int, error) {
 	if err := enterNamespace(network); err != nil {
 		return 0, fmt.Errorf("enter the network namespace: %w", err)
@@ -30,7 +30,7 @@ func enterNetwork(network *isolationv1.Network, firstUID int) (int, error) {
 	if network == nil {
 		return uid, nil
 	}
-	if err := giveTap(network.GetDevice(), uid); err != nil {
+	if err := chownTap(network.GetDevice(), uid); err != nil {
 		return 0, fmt.Errorf("take over the tap device %q: %w", network.GetDevice(), err)
 	}
 	return uid, nil
@@ -48,13 +48,14 @@ func enterNamespace(network *isolationv1.Network) error {
 	return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET)
 }
 
-func giveTap(name string, uid int) error {
+func chownTap(name string, uid int) error {
 	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return err
 	}
 	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
-	// A child that another launch forked meanwhile would keep the tap busy.
+	// A child that another launch forked meanwhile would inherit the descriptor and keep the tap
+	// busy.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	tun, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)

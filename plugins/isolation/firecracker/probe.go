@@ -16,12 +16,12 @@ import (
 const (
 	probeID     = "probe"
 	probeMemory = 256 << 20
-	// bootedWords is what a kernel without a disk says once it has done all else.
-	bootedWords = "Unable to mount root fs"
+	// bootedMessage is what a kernel without a disk prints once it has otherwise booted.
+	bootedMessage = "Unable to mount root fs"
 )
 
-// probeOnce remembers a success until the host restarts or anything is replaced.
-// So a busy host cannot keep a restarted node from its sandboxes.
+// probeOnce caches a successful probe until the host reboots or a file is replaced. Otherwise, a
+// probe that timed out on a busy host would stop a restarted node from adopting its sandboxes.
 func (d *driver) probeOnce(ctx context.Context, installed *installation, k kernel, bootDigest string) error {
 	d.probing.Lock()
 	defer d.probing.Unlock()
@@ -33,18 +33,18 @@ func (d *driver) probeOnce(ctx context.Context, installed *installation, k kerne
 	if err != nil {
 		return err
 	}
-	path, proof := filepath.Join(d.stateDir, "probed"), fmt.Sprintln(self.BootID, installed.compatibility, jailer, bootDigest)
-	if known, _ := os.ReadFile(path); string(known) == proof {
+	path, fingerprint := filepath.Join(d.stateDir, "probed"), fmt.Sprintln(self.BootID, installed.compatibility, jailer, bootDigest)
+	if known, _ := os.ReadFile(path); string(known) == fingerprint {
 		return nil
 	}
 	if err := d.probe(ctx, installed, k); err != nil {
 		return err
 	}
-	return os.WriteFile(path, []byte(proof), 0o600)
+	return os.WriteFile(path, []byte(fingerprint), 0o600)
 }
 
-// probe boots the kernel in a jail. That /dev/kvm opens proves nothing: some
-// kinds create a machine and then cannot run it.
+// probe boots the kernel in a jail. Opening /dev/kvm is not enough: some hosts can create a VM but
+// cannot run it.
 func (d *driver) probe(ctx context.Context, installed *installation, k kernel) error {
 	s := sandbox{id: probeID, dir: filepath.Join(d.stateDir, probeID)}
 	defer os.RemoveAll(s.dir)
@@ -54,33 +54,33 @@ func (d *driver) probe(ctx context.Context, installed *installation, k kernel) e
 	}
 	defer d.consoles.close(s.id)
 
-	// The launch is not cut short, since it would leave a process that nobody knows.
+	// The launch is not cancellable, since that could leak a process.
 	firecracker, err := jail{
 		sandbox: s, installed: installed, firstUID: d.settings.FirstUID, console: console,
 		readable: map[string]string{jailKernel: k.path},
 	}.launch(context.WithoutCancel(ctx))
 	if err != nil {
-		return d.withLastWords(s, err)
+		return d.withExitMessage(s, err)
 	}
 	limited, cancel := context.WithTimeout(ctx, d.settings.ProbeTimeout.Duration)
 	defer cancel()
-	err = errors.Join(bootBare(limited, firecracker, k), firecracker.Kill(context.WithoutCancel(ctx)))
-	words := d.consoles.lastWords(s.id)
+	err = errors.Join(bootWithoutDisk(limited, firecracker, k), firecracker.Kill(context.WithoutCancel(ctx)))
+	message := d.consoles.exitMessage(s.id)
 	switch {
-	case strings.Contains(words, bootedWords):
+	case strings.Contains(message, bootedMessage):
 		return nil
 	case limited.Err() != nil:
-		return d.withLastWords(s, fmt.Errorf("it took more than probe_timeout, which is %s", d.settings.ProbeTimeout))
-	case words != "":
-		return errors.New(firstLine(words))
+		return d.withExitMessage(s, fmt.Errorf("it took more than probe_timeout, which is %s", d.settings.ProbeTimeout))
+	case message != "":
+		return errors.New(firstLine(message))
 	case err != nil:
 		return err
 	default:
-		return errors.New("it ended without a word")
+		return errors.New("it exited without any output")
 	}
 }
 
-func bootBare(ctx context.Context, firecracker outlive.Process, k kernel) error {
+func bootWithoutDisk(ctx context.Context, firecracker outlive.Process, k kernel) error {
 	if err := awaitAPI(ctx, firecracker); err != nil {
 		return err
 	}

@@ -18,22 +18,22 @@ import (
 
 const checkpointVersion = 1
 
-// shape is what a sandbox must have in common with the checkpoint that it restores.
-type shape struct {
+// checkpointInfo holds what a sandbox must have in common with the checkpoint that it restores.
+type checkpointInfo struct {
 	Version       int               `json:"version"`
 	Compatibility map[string]string `json:"compatibility"`
 	CPUs          uint32            `json:"cpus"`
 	MemoryBytes   uint64            `json:"memory_bytes"`
 }
 
-func newShape(installed *installation, size *isolationv1.Resources) shape {
-	return shape{Version: checkpointVersion, Compatibility: installed.compatibility, CPUs: size.GetCpus(), MemoryBytes: size.GetMemoryBytes()}
+func newCheckpointInfo(installed *installation, size *isolationv1.Resources) checkpointInfo {
+	return checkpointInfo{Version: checkpointVersion, Compatibility: installed.compatibility, CPUs: size.GetCpus(), MemoryBytes: size.GetMemoryBytes()}
 }
 
-// admit refuses a checkpoint that does not fit.
-func (want shape) admit(dir string) error {
-	var saved shape
-	content, err := os.ReadFile(filepath.Join(dir, shapeFile))
+// checkMatches returns an error if the checkpoint in dir is not compatible.
+func (want checkpointInfo) checkMatches(dir string) error {
+	var saved checkpointInfo
+	content, err := os.ReadFile(filepath.Join(dir, infoFile))
 	if err == nil {
 		err = json.Unmarshal(content, &saved)
 	}
@@ -53,10 +53,10 @@ func (want shape) admit(dir string) error {
 	return status.Errorf(codes.FailedPrecondition, "the checkpoint does not fit: %s", reason)
 }
 
-// supplyRestore returns what a jail must be able to read in order to restore.
-// Forks map one and the same file, and so share its pages. Each is another user,
-// so it is made readable to all; on the host its directory still guards it.
-func supplyRestore(s sandbox, req *isolationv1.StartRequest) (map[string]string, error) {
+// restoreFiles returns the files that a jail must be able to read to restore. Forks map the same
+// memory file, and so share its pages. Each runs as a different user, so the files are made
+// world-readable. On the host, their directory still protects them.
+func restoreFiles(s sandbox, req *isolationv1.StartRequest) (map[string]string, error) {
 	state, memory := filepath.Join(req.GetCheckpointDir(), stateFile), filepath.Join(req.GetCheckpointDir(), memoryFile)
 	return map[string]string{jailRestoredState: state, jailRestoredMemory: memory},
 		errors.Join(os.Chmod(state, 0o644), os.Chmod(memory, 0o644), os.Link(memory, s.path(baseFile)))

@@ -18,11 +18,11 @@ const (
 	// processFile is written before the guest first runs.
 	processFile = "process.json"
 	initrdFile  = "initrd"
-	// baseFile is the memory that was restored, until the first checkpoint.
+	// baseFile is the memory that was restored. It exists until the first checkpoint.
 	baseFile = "base"
-	// staleFile says that memoryFile may lack pages that are no longer marked dirty.
+	// staleFile marks that memoryFile may lack pages that are no longer marked dirty.
 	staleFile  = "stale"
-	shapeFile  = "shape.json"
+	infoFile   = "shape.json"
 	stateFile  = "state"
 	memoryFile = "memory"
 )
@@ -41,13 +41,13 @@ func (d *driver) sandbox(id string) (sandbox, error) {
 
 func (s sandbox) path(name string) string { return filepath.Join(s.dir, name) }
 
-// lock is held for each change, since a call may overlap one that was given up on.
+// lock must be held for each change, since a call may overlap one that its caller has abandoned.
 func (s sandbox) lock(ctx context.Context) (*flock.Flock, error) {
 	lock := flock.New(s.path(lockFile))
 	return lock, outlive.Until(ctx, lock.TryLock)
 }
 
-// kill returns when the sandbox has no process.
+// kill kills the sandbox's processes, and waits until they are gone.
 func (s sandbox) kill(ctx context.Context) error {
 	var cgroups []string
 	if found, err := outlive.Load(s.path(cgroupsFile), &cgroups); !found || err != nil {

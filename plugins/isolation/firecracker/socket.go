@@ -15,13 +15,13 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// clientOf calls the Firecracker that p is.
+// clientOf returns an API client for the Firecracker process p.
 func clientOf(p outlive.Process) *vmm.Client {
 	return vmm.New(func(ctx context.Context) (net.Conn, error) { return dial(ctx, p) })
 }
 
-// dial reaches into the jail, which only Firecracker has mounted. It follows no
-// link there, as a guest that took Firecracker over could point one at the host.
+// dial connects to the API socket inside the jail, which only Firecracker has mounted. It follows
+// no symbolic link, since a guest that has compromised Firecracker could point one at the host.
 func dial(ctx context.Context, p outlive.Process) (net.Conn, error) {
 	root := fmt.Sprintf("/proc/%d/root", p.PID)
 	socket, err := os.OpenFile(root+jailAPI, unix.O_PATH|unix.O_NOFOLLOW, 0)
@@ -30,7 +30,7 @@ func dial(ctx context.Context, p outlive.Process) (net.Conn, error) {
 	} else if _, err := os.Stat(root); errors.Is(err, fs.ErrNotExist) {
 		return nil, outlive.ErrEnded // It may still be freeing its memory.
 	}
-	// Checked afterwards, so that the id was Firecracker's at the time.
+	// Check the process after opening, to be sure that the pid was still Firecracker's.
 	if err := errors.Join(p.Check(), err); err != nil {
 		return nil, err
 	}
@@ -40,7 +40,7 @@ func dial(ctx context.Context, p outlive.Process) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d", socket.Fd()))
 }
 
-// awaitAPI returns when a new Firecracker takes calls.
+// awaitAPI waits until a new Firecracker accepts calls.
 func awaitAPI(ctx context.Context, p outlive.Process) error {
 	return outlive.Until(ctx, func() (bool, error) {
 		conn, err := dial(ctx, p)

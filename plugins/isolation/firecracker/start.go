@@ -23,7 +23,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if err := checkStart(req); err != nil {
 		return nil, err
 	}
-	// The caller may have given up, and its Destroy may have come first.
+	// The caller may have given up, and its Destroy may have arrived first.
 	if err := ctx.Err(); err != nil {
 		return nil, status.FromContextError(err).Err()
 	}
@@ -41,15 +41,15 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 		if ctx.Err() != nil {
 			return nil, status.FromContextError(ctx.Err()).Err()
 		}
-		return nil, d.withLastWords(s, err)
+		return nil, d.withExitMessage(s, err)
 	}
 	handle, err := outlive.NewHandle(s.id, handleVersion, firecracker)
 	return &isolationv1.StartResponse{Handle: handle, DiskMark: s.disk().FirstMark}, err
 }
 
-func (d *driver) withLastWords(s sandbox, err error) error {
-	if words := d.consoles.lastWords(s.id); words != "" {
-		return status.Errorf(status.Code(err), "%s: %s", status.Convert(err).Message(), words)
+func (d *driver) withExitMessage(s sandbox, err error) error {
+	if message := d.consoles.exitMessage(s.id); message != "" {
+		return status.Errorf(status.Code(err), "%s: %s", status.Convert(err).Message(), message)
 	}
 	return err
 }
@@ -61,8 +61,8 @@ func checkStart(req *isolationv1.StartRequest) error {
 	return isolation.CheckStart(req)
 }
 
-// start records the process before the guest runs. From then on the disk may have
-// changed, so a repeated call takes over that attempt or fails.
+// start records the process before the guest runs. After that the disk may have changed, so a retry
+// must take over that attempt or fail.
 func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (outlive.Process, error) {
 	var firecracker outlive.Process
 	found, err := outlive.Load(s.path(processFile), &firecracker)
@@ -75,16 +75,16 @@ func (d *driver) start(ctx context.Context, s sandbox, req *isolationv1.StartReq
 		return firecracker, err
 	}
 	if err := clientOf(firecracker).Run(ctx); err != nil {
-		return firecracker, explain(ctx, firecracker, err)
+		return firecracker, translateError(ctx, firecracker, err)
 	}
 	if req.GetCheckpointDir() != "" {
 		return firecracker, nil
 	}
-	// The initrd has been read. Removing it would free nothing while it is mounted.
+	// Free the initrd, which has been read. Removing it would free nothing while it is mounted.
 	return firecracker, os.Truncate(s.path(initrdFile), 0)
 }
 
-// prepare launches a Firecracker whose guest has only to be run.
+// prepare launches and configures a Firecracker, but does not start its guest.
 func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartRequest) (outlive.Process, error) {
 	installed, err := d.findInstallation(req.GetRuntimeDir())
 	if err != nil {
@@ -103,22 +103,22 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 		writable:    map[string]string{jailDisk: req.GetDiskPath(), jailState: s.path(stateFile), jailMemory: s.path(memoryFile)},
 		maxFileSize: max(image.Size(), int64(req.GetResources().GetMemoryBytes())),
 	}
-	shape := newShape(installed, req.GetResources())
-	supply, setUp := d.supplyBoot, d.setUpBoot
+	info := newCheckpointInfo(installed, req.GetResources())
+	inputFiles, setUp := d.bootFiles, d.setUpBoot
 	if dir := req.GetCheckpointDir(); dir != "" {
-		if err := shape.admit(dir); err != nil {
+		if err := info.checkMatches(dir); err != nil {
 			return outlive.Process{}, err
 		}
-		supply, setUp = supplyRestore, setUpRestore
+		inputFiles, setUp = restoreFiles, setUpRestore
 	}
-	if j.readable, err = supply(s, req); err != nil {
+	if j.readable, err = inputFiles(s, req); err != nil {
 		return outlive.Process{}, err
 	}
 	j.console, err = d.consoles.open(s.id)
 	err = errors.Join(err,
 		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
-		outlive.Save(s.path(shapeFile), shape),
-		outlive.Save(s.path(diskFile), disk{Path: req.GetDiskPath(), FirstMark: mark(req.GetDiskPath())}),
+		outlive.Save(s.path(infoFile), info),
+		outlive.Save(s.path(diskFile), disk{Path: req.GetDiskPath(), FirstMark: diskMark(req.GetDiskPath())}),
 		os.WriteFile(s.path(stateFile), nil, 0o600),
 		os.WriteFile(s.path(memoryFile), nil, 0o600),
 	)
@@ -136,7 +136,7 @@ func (d *driver) prepare(ctx context.Context, s sandbox, req *isolationv1.StartR
 	return firecracker, setUp(ctx, clientOf(firecracker), req)
 }
 
-// reset clears away an attempt that was cut off before the guest ran.
+// reset cleans up an attempt that was interrupted before the guest ran.
 func (s sandbox) reset(ctx context.Context) error {
 	if err := s.kill(ctx); err != nil {
 		return err

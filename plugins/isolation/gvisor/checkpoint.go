@@ -26,16 +26,16 @@ const (
 	// stateFile holds all of the sentry's state but the guest's pages.
 	stateFile  = "checkpoint.img"
 	largeState = 8 << 20
-	// releaseTime is how long the sentry may take to return what a large save used.
+	// releaseTime is how long the sentry may take to free the memory that a large save used.
 	releaseTime = 15 * time.Second
 )
 
-// imageFiles are what runsc writes. A checkpoint also holds the sandbox's shape
-// and its guest daemon, which a restore opens again.
+// imageFiles are the files that runsc writes. A checkpoint also holds its checkpointInfo, and the
+// guest daemon's binary, which a restore opens again.
 var imageFiles = []string{stateFile, "pages.img", "pages_meta.img"}
 
-// shape is what a sandbox must have in common with the checkpoint that it restores.
-type shape struct {
+// checkpointInfo holds what a sandbox must have in common with the checkpoint that it restores.
+type checkpointInfo struct {
 	Version       int               `json:"version"`
 	Compatibility map[string]string `json:"compatibility"`
 	CPUs          uint32            `json:"cpus"`
@@ -44,8 +44,8 @@ type shape struct {
 	Socket string `json:"socket"`
 }
 
-func newShape(installed *installation, req *isolationv1.StartRequest) shape {
-	return shape{
+func newCheckpointInfo(installed *installation, req *isolationv1.StartRequest) checkpointInfo {
+	return checkpointInfo{
 		Version:       checkpointVersion,
 		Compatibility: installed.compatibility,
 		CPUs:          req.GetResources().GetCpus(),
@@ -54,10 +54,10 @@ func newShape(installed *installation, req *isolationv1.StartRequest) shape {
 	}
 }
 
-// admit refuses a checkpoint that does not fit.
-func (want shape) admit(dir string) error {
-	var saved shape
-	content, err := os.ReadFile(filepath.Join(dir, shapeFile))
+// checkMatches returns an error if the checkpoint in dir is not compatible.
+func (want checkpointInfo) checkMatches(dir string) error {
+	var saved checkpointInfo
+	content, err := os.ReadFile(filepath.Join(dir, infoFile))
 	if err == nil {
 		err = json.Unmarshal(content, &saved)
 	}
@@ -106,16 +106,17 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if err != nil {
 		return err
 	}
-	// A call that was cut off has left files, which the sentry may still be writing.
-	for _, name := range append([]string{shapeFile, guestFile}, imageFiles...) {
+	// An interrupted call may have left files, which the sentry may still be writing.
+	for _, name := range append([]string{infoFile, guestFile}, imageFiles...) {
 		if err := os.Remove(filepath.Join(dir, name)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}
 	}
 
-	// The sentry adds a pause of its own and ends only that one.
+	// The sentry adds a pause of its own and undoes only that one, so the sandbox stays paused.
 	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true",
-		// The other engine takes 17 times the size of a deleted file, and three times as much for a socket.
+		// The other engine needs 17 times a deleted file's size in memory, and three times as much
+		// for a socket.
 		"--state-engine=graph")
 	saved := isolation.Step(ctx, "runsc checkpoint")
 	var output []byte
@@ -132,19 +133,19 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	if _, err := s.flushDisk(false); err != nil {
 		return err
 	}
-	shape, err := os.ReadFile(s.path(shapeFile))
+	info, err := os.ReadFile(s.path(infoFile))
 	err = errors.Join(err,
 		os.Link(s.path(guestFile), filepath.Join(dir, guestFile)),
-		os.WriteFile(filepath.Join(dir, shapeFile), shape, 0o640),
+		os.WriteFile(filepath.Join(dir, infoFile), info, 0o640),
 	)
-	for _, name := range append([]string{shapeFile}, imageFiles...) {
+	for _, name := range append([]string{infoFile}, imageFiles...) {
 		err = errors.Join(err, os.Chmod(filepath.Join(dir, name), 0o640))
 	}
 	return err
 }
 
-// releaseMemory has the sentry return what a save took, which is several times the
-// state's size and would otherwise stay in use for minutes. It records by when.
+// releaseMemory makes the sentry free the memory that a save used, which is several times the
+// state's size and would otherwise stay in use for minutes. It records when that should be done.
 func (d *driver) releaseMemory(ctx context.Context, s sandbox) {
 	// The checkpoint is good whether or not this works.
 	if d.controls.use(ctx, s, (*control).collectGarbage) == nil {
@@ -152,8 +153,8 @@ func (d *driver) releaseMemory(ctx context.Context, s sandbox) {
 	}
 }
 
-// unsaveableFile matches the sentry's complaints about a deleted file that is neither
-// a regular file nor a directory. The path is quoted, and lacks its first slash.
+// unsaveableFile matches the sentry's errors about a deleted file that is neither a regular file
+// nor a directory. The path is quoted, and lacks its first slash.
 var unsaveableFile = regexp.MustCompile(`gofer\.dentry\("((?:[^"\\]|\\.)*)"\)\.(?:beforeSave|prepareSaveDead)`)
 
 // checkpointFailure explains the failures that a user can do something about.

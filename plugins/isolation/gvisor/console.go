@@ -13,13 +13,13 @@ import (
 
 const (
 	consoleSize = 64 << 10
-	// maxExcerpt is the contract's limit on why a sandbox ended.
+	// maxExcerpt is the contract's limit on the message that says why a sandbox ended.
 	maxExcerpt = 1 << 10
 )
 
-// consoles holds what runsc and each guest daemon print. A console is memory of a
-// sealed size, so a guest can neither fill the host with it nor block on it. It
-// serves only to explain a failure, and a restarted plugin does without.
+// consoles holds the output of runsc and of each guest daemon. A console is a memfd of fixed size,
+// so a guest can neither fill the host with it nor block on it. Consoles are only used to explain
+// failures, and are lost when the plugin restarts.
 type consoles struct{ files sync.Map }
 
 func (c *consoles) open(s sandbox) (*os.File, error) {
@@ -41,8 +41,8 @@ func (c *consoles) close(s sandbox) {
 	}
 }
 
-// lastWords is the start of the sentry's panic, or else the end of the console.
-func (c *consoles) lastWords(s sandbox) string {
+// exitMessage returns the start of the sentry's panic, or else the end of the console.
+func (c *consoles) exitMessage(s sandbox) string {
 	if log, err := os.Open(s.path(panicFile)); err == nil {
 		defer log.Close()
 		if text, _ := io.ReadAll(io.LimitReader(log, maxExcerpt)); len(text) > 0 {
@@ -59,7 +59,7 @@ func (c *consoles) lastWords(s sandbox) string {
 	return excerpt(text[max(0, len(text)-maxExcerpt):])
 }
 
-// excerpt is the start of some output, as text that a message can carry.
+// excerpt returns the start of some output as valid UTF-8.
 func excerpt(output []byte) string {
 	return strings.TrimSpace(strings.ToValidUTF8(string(output[:min(len(output), maxExcerpt)]), ""))
 }

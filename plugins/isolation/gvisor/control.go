@@ -19,9 +19,9 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// control is a connection to a sentry's control socket, which speaks JSON. A call
-// on it saves starting a runsc process. Only calls whose arguments are trivial
-// are made this way, since the others change between releases.
+// control is a connection to a sentry's JSON control socket. Calling it directly avoids starting a
+// runsc process. Only calls with trivial arguments are made this way, since the others change
+// between releases.
 type control struct{ *net.UnixConn }
 
 const (
@@ -33,11 +33,11 @@ const (
 	acceptTimeout = 20 * time.Second
 )
 
-// controls keeps a connection open to each sentry. Accepting a new one takes a
-// descriptor, which a running guest could take first.
+// controls keeps a connection open to each sentry. Accepting a new one needs a descriptor, and a
+// running guest could use them all up.
 type controls struct{ idle sync.Map }
 
-// use makes calls on a sandbox's connection. The caller holds the sandbox's lock.
+// use runs calls on a sandbox's connection. The caller must hold the sandbox's lock.
 func (c *controls) use(ctx context.Context, s sandbox, calls func(*control) error) error {
 	conn, err := c.take(ctx, s)
 	if err != nil {
@@ -75,8 +75,8 @@ func (c *controls) close(s sandbox) {
 	}
 }
 
-// connect returns a connection that the sentry has answered on. By then it has also
-// taken up any request that a killed plugin left queued.
+// connect returns a connection on which the sentry has answered once. By then it has also processed
+// any request that a killed plugin left queued.
 func (s sandbox) connect(ctx context.Context) (*control, error) {
 	conn, err := s.dial()
 	if err != nil {
@@ -142,7 +142,7 @@ func (c *control) started(id string) (bool, error) {
 	return state == runtimeRunning, err
 }
 
-// dropCachedFiles has the sentry close the files of the root that nothing in the guest uses.
+// dropCachedFiles makes the sentry close the root filesystem's files that the guest is not using.
 func (c *control) dropCachedFiles(id string) error {
 	if _, err := fmt.Fprintf(c, `{"method":"containerManager.DrainDentryCache","arg":{"ContainerID":%q,"Path":"/"}}`, id); err != nil {
 		return err
@@ -150,7 +150,7 @@ func (c *control) dropCachedFiles(id string) error {
 	return c.readReply(nil)
 }
 
-// collectGarbage has the sentry start returning the memory that it no longer uses.
+// collectGarbage makes the sentry start returning unused memory to the host.
 func (c *control) collectGarbage() error {
 	// Pooled buffers survive one collection.
 	for range 2 {

@@ -7,9 +7,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// keepCPUIDNative has this thread's descendants told that the host cannot trap CPUID, as
-// many cannot. gVisor then lets the instruction run. Trapped, it takes ten times as long,
-// and the C library runs it about a hundred times as each program starts.
+// keepCPUIDNative installs a seccomp filter that tells this thread's descendants that the host
+// cannot trap CPUID, as is true of many hosts. gVisor then lets the instruction run natively. A
+// trapped CPUID takes ten times as long, and the C library runs it about a hundred times whenever a
+// program starts.
 func keepCPUIDNative() error {
 	const (
 		archPrctl, setCPUID = 158, 0x1012

@@ -20,36 +20,36 @@ import (
 const (
 	// maxDeletedName leaves room for the suffix that a restore adds if the name is taken.
 	maxDeletedName = unix.NAME_MAX - len(".tmp-gvisor-restore-0123456789abcdef")
-	// savingFactor is how many times its size a deleted file takes in memory while it is
-	// saved, with a margin for the rest of the checkpoint.
-	savingFactor = 7
+	// saveMemoryFactor is the memory needed to save a deleted file, as a multiple of its size. It
+	// includes a margin for the rest of the checkpoint.
+	saveMemoryFactor = 7
 )
 
-// deletedFiles sums up the files that are deleted but still open. The sentry saves
-// each by reading it into memory, and restores it by writing it to the disk again.
+// deletedFiles summarises the files that are deleted but still open. The sentry saves each by
+// reading it into memory, and restores it by writing it to the disk again.
 type deletedFiles struct {
 	bytes int64
-	// growth is how much more of the disk they take after a restore, which fills holes.
+	// growth is how much more disk space they need after a restore, which fills their holes.
 	growth, diskFree int64
-	// longName is the path of one whose name is over maxDeletedName.
+	// longName is the path of a file whose name is longer than maxDeletedName.
 	longName string
 }
 
-// checkDeletedFiles refuses a checkpoint that would kill the sandbox, or not restore.
+// checkDeletedFiles refuses a checkpoint that would kill the sandbox, or could not be restored.
 func (d *driver) checkDeletedFiles(ctx context.Context, s sandbox, table descriptorTable) error {
-	if s.admitDeletedFiles(table) == nil {
+	if s.checkDeletedFilesFit(table) == nil {
 		return nil
 	}
 	// A file that was linked and then unlinked, as git's are, shows as deleted for as
 	// long as the sentry caches its new name.
 	_ = d.controls.use(ctx, s, func(conn *control) error { return conn.dropCachedFiles(s.id) })
-	// The memory that the last checkpoint took may be about to come back.
+	// The memory that the last checkpoint used may be about to be freed.
 	var released time.Time
 	if _, err := outlive.Load(s.path(releaseFile), &released); err != nil {
 		return err
 	}
 	return outlive.Until(ctx, func() (bool, error) {
-		err := s.admitDeletedFiles(table)
+		err := s.checkDeletedFilesFit(table)
 		if status.Code(err) == codes.ResourceExhausted && time.Now().Before(released) {
 			return false, nil
 		}
@@ -57,7 +57,7 @@ func (d *driver) checkDeletedFiles(ctx context.Context, s sandbox, table descrip
 	})
 }
 
-func (s sandbox) admitDeletedFiles(table descriptorTable) error {
+func (s sandbox) checkDeletedFilesFit(table descriptorTable) error {
 	files, err := s.findDeletedFiles(table)
 	if err != nil {
 		return err
@@ -74,10 +74,10 @@ func (s sandbox) admitDeletedFiles(table descriptorTable) error {
 		return err
 	}
 	for _, dir := range cgroups {
-		if room, limited := freeMemory(dir); limited && files.bytes > room/savingFactor {
+		if room, limited := freeMemory(dir); limited && files.bytes > room/saveMemoryFactor {
 			return status.Errorf(codes.ResourceExhausted,
 				"processes hold %d MiB of deleted files open, and there is memory to save only %d MiB: end those processes, or free some memory",
-				files.bytes>>20, max(room, 0)/savingFactor>>20)
+				files.bytes>>20, max(room, 0)/saveMemoryFactor>>20)
 		}
 	}
 	if files.growth > files.diskFree {
@@ -116,7 +116,7 @@ func (s sandbox) findDeletedFiles(table descriptorTable) (files deletedFiles, _ 
 		if len(filepath.Base(path)) > maxDeletedName {
 			files.longName = path
 		}
-		// A file with no name left gives its blocks back first.
+		// A file without other links frees its blocks before it is rewritten.
 		if file.Nlink == 0 {
 			files.growth += max(0, file.Size-file.Blocks*512)
 		} else {
@@ -131,8 +131,7 @@ func (s sandbox) findDeletedFiles(table descriptorTable) (files deletedFiles, _ 
 	return files, err
 }
 
-// freeMemory is a control group's limit less what cannot be reclaimed. It knows
-// the names of both versions.
+// freeMemory returns a control group's limit minus its unreclaimable memory, for version 1 or 2.
 func freeMemory(dir string) (room int64, limited bool) {
 	for _, name := range []string{"memory.max", "memory.limit_in_bytes"} {
 		text, _ := os.ReadFile(filepath.Join(dir, name))

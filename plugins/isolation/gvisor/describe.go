@@ -51,7 +51,7 @@ func checkHost() error {
 
 // probe runs `true` in a sandbox, until that has worked once.
 func probe(ctx context.Context, installed *installation) error {
-	if installed.proven.Load() {
+	if installed.probed.Load() {
 		return nil
 	}
 	dir, err := os.MkdirTemp("", "coppice-probe")
@@ -66,6 +66,6 @@ func probe(ctx context.Context, installed *installation) error {
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("a trial sandbox failed, so check the setting `platform` and the node's privileges: %w: %s", err, excerpt(output))
 	}
-	installed.proven.Store(true)
+	installed.probed.Store(true)
 	return nil
 }

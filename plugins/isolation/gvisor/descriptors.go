@@ -13,24 +13,23 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// The sentry holds two host descriptors for each file that the guest has open, and
-// one or two for each that is mapped, watched or cached. It has no limit on their
-// total, and its control socket stops accepting for good the first time that it
-// finds none free. So the driver keeps the sentry's soft limit below its hard one,
-// and hands out the difference itself.
+// The sentry holds two host descriptors for each file that the guest has open, and one or two for
+// each that is mapped, watched or cached. It does not limit their total, and its control socket
+// stops accepting permanently the first time that none is free. So the driver keeps the sentry's
+// soft limit below its hard limit, and raises it only when needed.
 const (
 	// maxHostFiles is Linux's default for fs.nr_open.
 	maxHostFiles = 1 << 20
 	// maxGuestFiles bounds a process's soft limit on any host.
 	maxGuestFiles = 1 << 16
-	// memoryPerFile bounds it by the session's memory, since the sentry's record of
-	// each open file comes out of the headroom that the host leaves.
+	// memoryPerFile also limits it by the session's memory, since the sentry's record of each open
+	// file uses the headroom that the host allows.
 	memoryPerFile = 128 << 10
-	// minFilesForMemory is what the least headroom has room for.
+	// minFilesForMemory is the number of files that fits in the smallest headroom.
 	minFilesForMemory = 8192
 
 	descriptorCheckInterval = 200 * time.Millisecond
-	// nearlyFull is too few free descriptors to start a command with.
+	// nearlyFull is a number of free descriptors too small to start a command.
 	nearlyFull = 32
 )
 
@@ -58,15 +57,15 @@ func (h hostFiles) guestLimit(memoryBytes uint64) (soft, hard uint64) {
 	return soft, soft + soft/2
 }
 
-// usualLimit is the sentry's soft limit while the guest is not short of descriptors.
-func (h hostFiles) usualLimit() uint64 { return uint64(h - h/8) }
+// normalLimit is the sentry's soft limit while the guest is not short of descriptors.
+func (h hostFiles) normalLimit() uint64 { return uint64(h - h/8) }
 
-// softLimit offers the guest half of what is left each time, so that a command can
-// still start after others have taken all that they could. The last 64th is only
-// for the driver's calls.
+// softLimit gives the guest half of the remaining descriptors each time, so that a command can
+// still start after others have used all that they could. The last 64th is reserved for the
+// driver's calls.
 func (h hostFiles) softLimit(open uint64) uint64 {
-	most := uint64(h - h/64)
-	return max(h.usualLimit(), (min(open, most)+most)/2)
+	ceiling := uint64(h - h/64)
+	return max(h.normalLimit(), (min(open, ceiling)+ceiling)/2)
 }
 
 // descriptorTable is the table of a sentry's host descriptors. Its limit is changed
@@ -93,13 +92,14 @@ func (t descriptorTable) setLimit(choose func(hostFiles) uint64) error {
 	return os.NewSyscallError("set the sandbox's limit on descriptors", err)
 }
 
-// count returns how many descriptors are open. It may say 0 for less than half the limit.
+// count returns how many descriptors are open. It may return 0 if that is under half the limit.
 func (t descriptorTable) count(hard hostFiles) uint64 {
 	// Since Linux 6.2 the directory's size is the count.
 	if info, err := os.Stat(t.dir()); err == nil && info.Size() > 0 {
 		return uint64(info.Size())
 	}
-	// Listing is slow. The kernel gives out the lowest free number.
+	// Listing is slow, so first check a high number: the kernel always allocates the lowest free
+	// one.
 	if _, err := os.Lstat(fmt.Sprintf("%s/%d", t.dir(), hard/2)); err != nil {
 		return 0
 	}
@@ -107,7 +107,7 @@ func (t descriptorTable) count(hard hostFiles) uint64 {
 	return uint64(len(entries))
 }
 
-// rebalance sets the soft limit to suit what is open now.
+// rebalance adjusts the soft limit to the number of open descriptors.
 func (t descriptorTable) rebalance() error {
 	return t.setLimit(func(hard hostFiles) uint64 { return hard.softLimit(t.count(hard)) })
 }
@@ -123,9 +123,8 @@ func (t descriptorTable) withReserve(step func() error) error {
 	return err
 }
 
-// watchDescriptors rebalances until ctx ends. It leaves the limit alone while the
-// guest is still opening files, so that what is doing so fails before it has taken
-// the reserve too.
+// watchDescriptors rebalances until ctx ends. It does not raise the limit while the guest is still
+// opening files, so that a runaway process fails before it uses up the reserve too.
 func (s sandbox) watchDescriptors(ctx context.Context, table descriptorTable) {
 	var before uint64
 	for {
@@ -151,9 +150,9 @@ func (s sandbox) watchDescriptors(ctx context.Context, table descriptorTable) {
 	}
 }
 
-// reserveAtBirth holds back the driver's share as soon as runsc has made the sentry.
-// A restored guest runs before runsc returns, and could otherwise take it.
-func (s sandbox) reserveAtBirth(ctx context.Context) {
+// reserveAtStartup sets aside the driver's descriptors as soon as runsc has started the sentry. A
+// restored guest runs before runsc returns, and could otherwise use them.
+func (s sandbox) reserveAtStartup(ctx context.Context) {
 	_ = outlive.Until(ctx, func() (bool, error) {
 		sentry, err := s.sentry()
 		if err == nil {

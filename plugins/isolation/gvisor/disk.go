@@ -15,9 +15,9 @@ import (
 )
 
 var ext4Options = []string{
-	// A barrier would fsync the whole image, and durability is the snapshots' job.
-	// Setting the loop device to `write through` does the same, but stays with
-	// the device and would endanger its next user.
+	// A barrier would fsync the whole image, and snapshots provide durability instead. Setting the
+	// loop device to `write through` has the same effect, but persists and would endanger the
+	// device's next user.
 	"nobarrier",
 	// Zeroing inode tables would fill the holes of a sparse image.
 	"noinit_itable",
@@ -34,7 +34,7 @@ const (
 // loopName marks a loop device as this sandbox's, since numbers are reused.
 func (s sandbox) loopName() string { return "coppice-" + s.id }
 
-// attachDisk returns a loop device that frees itself once it is closed and unmounted.
+// attachDisk returns a loop device that detaches itself once it is closed and unmounted.
 func (s sandbox) attachDisk(path string) (*os.File, error) {
 	image, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -47,8 +47,8 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 	}
 	defer devices.Close()
 
-	// Direct I/O would save caching data twice. But on older kernels, a page that
-	// changes while it is written that way gets a wrong checksum from btrfs.
+	// Direct I/O would avoid caching data twice. But on older kernels, btrfs computes a wrong
+	// checksum for a page that changes during a direct write.
 	config := unix.LoopConfig{Fd: uint32(image.Fd()), Info: unix.LoopInfo64{Flags: unix.LO_FLAGS_AUTOCLEAR}}
 	copy(config.Info.File_name[:], s.loopName())
 	for range loopAttempts {
@@ -100,8 +100,8 @@ func (s sandbox) openLoop() (*os.File, error) {
 	return nil, err
 }
 
-// mountExt4 returns a mount that is attached nowhere, and ends when it is closed.
-// If the device is mounted already, it is a second view of the same filesystem.
+// mountExt4 returns a detached mount, which lasts until it is closed. If the device is already
+// mounted, it is a second mount of the same filesystem.
 func mountExt4(loop *os.File) (*os.File, error) {
 	config, err := unix.Fsopen("ext4", unix.FSOPEN_CLOEXEC)
 	if err != nil {
@@ -125,7 +125,7 @@ func mountExt4(loop *os.File) (*os.File, error) {
 	return os.NewFile(uintptr(mount), loop.Name()), nil
 }
 
-// awaitDiskRelease waits for the unmount that follows the last process's end.
+// awaitDiskRelease waits for the unmount that follows the last process's exit.
 func (s sandbox) awaitDiskRelease(ctx context.Context) error {
 	return outlive.Until(ctx, func() (bool, error) {
 		loop, err := s.openLoop()

@@ -73,17 +73,17 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 	if err != nil {
 		return nil, err
 	}
-	// The node waits on every sandbox for as long as it runs.
+	// The node calls Wait on every running sandbox, so this is the place to watch descriptors.
 	watching, stop := context.WithCancel(ctx)
 	defer stop()
 	go s.watchDescriptors(watching, descriptorTable{sentry})
-	// An unmount writes to the disk, so the last mark has to be read before it.
-	mount, _ := s.mountAgain() // Without it, the mark stays unknown.
+	// An unmount writes to the disk, so keep it mounted until the last mark has been read.
+	mount, _ := s.extraMount() // Without it, the mark stays unknown.
 	defer mount.Close()
 	if err := sentry.Wait(ctx); err != nil {
 		return nil, err
 	}
-	ended := &isolationv1.WaitResponse{Detail: d.consoles.lastWords(s)}
+	ended := &isolationv1.WaitResponse{Detail: d.consoles.exitMessage(s)}
 	if mount != nil {
 		if mark, err := s.flushDisk(false); err == nil {
 			ended.DiskMark = mark
@@ -93,19 +93,19 @@ func (d *driver) Wait(ctx context.Context, req *isolationv1.WaitRequest) (*isola
 }
 
 func (d *driver) Pause(ctx context.Context, req *isolationv1.PauseRequest) (*isolationv1.PauseResponse, error) {
-	return &isolationv1.PauseResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
+	return &isolationv1.PauseResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
 		return d.controls.use(ctx, s, func(conn *control) error { return s.setPaused(conn, true) })
 	})
 }
 
 func (d *driver) Resume(ctx context.Context, req *isolationv1.ResumeRequest) (*isolationv1.ResumeResponse, error) {
-	return &isolationv1.ResumeResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
+	return &isolationv1.ResumeResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, _ lock) error {
 		return d.controls.use(ctx, s, func(conn *control) error { return s.setPaused(conn, false) })
 	})
 }
 
 func (d *driver) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRequest) (*isolationv1.CheckpointResponse, error) {
-	return &isolationv1.CheckpointResponse{}, d.change(ctx, req.GetHandle(), func(s sandbox, held lock) error {
+	return &isolationv1.CheckpointResponse{}, d.withLock(ctx, req.GetHandle(), func(s sandbox, held lock) error {
 		return d.checkpoint(ctx, s, held, req.GetCheckpointDir())
 	})
 }
@@ -124,7 +124,7 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	if err != nil {
 		return nil, err
 	}
-	// Killing comes first, as it ends whatever a holder of the lock is waiting for.
+	// Kill first, which ends whatever a holder of the lock is waiting for.
 	if err := s.kill(ctx); err != nil {
 		return nil, err
 	}
@@ -142,8 +142,8 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	return &isolationv1.DestroyResponse{}, os.RemoveAll(s.dir)
 }
 
-// change runs a step on a live sandbox, under its lock.
-func (d *driver) change(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, lock) error) error {
+// withLock runs a step on a live sandbox, under its lock.
+func (d *driver) withLock(ctx context.Context, handle *isolationv1.Handle, step func(sandbox, lock) error) error {
 	s, err := d.running(handle)
 	if err != nil {
 		return err

@@ -15,7 +15,7 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 )
 
-// flushDisk pushes the filesystem's caches into the image, and returns the disk's mark.
+// flushDisk writes the filesystem's caches to the image, and returns the disk's mark.
 func (s sandbox) flushDisk(keepOrder bool) (uint64, error) {
 	loop, err := s.openLoop()
 	if err != nil {
@@ -40,8 +40,8 @@ func (s sandbox) flushDisk(keepOrder bool) (uint64, error) {
 	return diskMark(loop), os.NewSyscallError("flush the disk", err)
 }
 
-// mountAgain returns a second mount of the sandbox's filesystem, which outlasts the sandbox.
-func (s sandbox) mountAgain() (*os.File, error) {
+// extraMount returns a second mount of the sandbox's filesystem, which outlives the sandbox.
+func (s sandbox) extraMount() (*os.File, error) {
 	loop, err := s.openLoop()
 	if err != nil {
 		return nil, err
@@ -50,7 +50,7 @@ func (s sandbox) mountAgain() (*os.File, error) {
 	return mountExt4(loop)
 }
 
-// setBarriers has the filesystem sync its image at each commit, or stop doing so.
+// setBarriers turns on or off the syncing of the image at each journal commit.
 func (s sandbox) setBarriers(loop, mount *os.File, on bool) error {
 	marker := s.path(barriersFile)
 	if !on {
@@ -62,7 +62,7 @@ func (s sandbox) setBarriers(loop, mount *os.File, on bool) error {
 		}
 		return os.Remove(marker)
 	}
-	// The kernel would log every remount. Errors have a limit of their own.
+	// Stop the kernel from logging every remount. Errors have a separate rate limit.
 	_ = os.WriteFile(filepath.Join("/sys/fs/ext4", filepath.Base(loop.Name()), "msg_ratelimit_interval_ms"), []byte(strconv.Itoa(math.MaxInt32)), 0)
 	if err := outlive.Save(marker, on); err != nil {
 		return err
@@ -82,8 +82,9 @@ func remount(mount *os.File, option string) error {
 	return os.NewSyscallError("remount", unix.FsconfigReconfigure(config))
 }
 
-// diskMark counts the sectors written to a loop device, from 1. Unlike the image's
-// times, that leaves out the discards which follow a deletion at their leisure.
+// diskMark returns the number of sectors written to a loop device, plus one, or zero if that is
+// unknown. Unlike the image's modification time, it ignores the delayed discards that follow a
+// deletion.
 func diskMark(loop *os.File) uint64 {
 	const sectorsWritten = 6
 	dir := filepath.Join("/sys/block", filepath.Base(loop.Name()))

@@ -12,7 +12,7 @@ import (
 	"github.com/google/renameio/v2"
 )
 
-// maxDigests bounds the memory of which files have been read.
+// maxDigests limits the cache of files' digests.
 const maxDigests = 4096
 
 // guestStore keeps each build of the guest daemon once, by digest. Sandboxes and
@@ -62,15 +62,15 @@ func (g *guestStore) digest(path string) (string, error) {
 }
 
 func (g *guestStore) add(source, stored string) error {
-	draft, err := renameio.NewPendingFile(stored, renameio.WithTempDir(g.dir), renameio.WithStaticPermissions(0o555))
+	temp, err := renameio.NewPendingFile(stored, renameio.WithTempDir(g.dir), renameio.WithStaticPermissions(0o555))
 	if err != nil {
 		return err
 	}
-	defer func() { _ = draft.Cleanup() }()
-	if err := copyFile(draft.File, source); err != nil {
+	defer func() { _ = temp.Cleanup() }()
+	if err := copyFile(temp.File, source); err != nil {
 		return err
 	}
-	return draft.CloseAtomicallyReplace()
+	return temp.CloseAtomicallyReplace()
 }
 
 // prune removes the builds that nothing links to.

@@ -5,7 +5,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// handleVersion covers the handle's state and the files of a sandbox's directory.
+// handleVersion is the format version of the handle's state and of a sandbox's directory.
 const handleVersion = 1
 
 // adopt returns a handle's sandbox and its sentry, which is gVisor's kernel.

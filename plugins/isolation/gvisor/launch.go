@@ -15,9 +15,9 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// launch starts runsc in the sandbox's control groups, and in a mount namespace
-// that alone has the disk mounted. So the host has no mount that could leak: the
-// kernel unmounts the disk when the sandbox's last process ends.
+// launch starts runsc in the sandbox's control groups, and in a new mount namespace that has the
+// only mount of the disk. So no mount can leak on the host: the kernel unmounts the disk when the
+// sandbox's last process exits.
 func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPUID bool) error {
 	result := make(chan error)
 	go func() {
@@ -42,7 +42,7 @@ func (s sandbox) launchFromThisThread(cmd *exec.Cmd, req *isolationv1.StartReque
 	if err := s.mountRoot(req.GetDiskPath()); err != nil {
 		return err
 	}
-	if err := s.showMemory(req.GetResources().GetMemoryBytes()); err != nil {
+	if err := s.overrideMemTotal(req.GetResources().GetMemoryBytes()); err != nil {
 		return err
 	}
 	return outlive.StartInGroups(cmd, req.GetCgroupDirs())
@@ -71,16 +71,16 @@ func (s sandbox) mountRoot(image string) error {
 			return err
 		}
 	}
-	// ext4 writes down its mount point when a file is first opened, which must not
-	// pass for the guest's doing. On a full disk it will.
+	// ext4 records its mount point when a file is first opened. Trigger that now, so that it does
+	// not count as a write by the guest. On a full disk this fails, and the write does count.
 	if file, err := unix.Open(root, unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0); err == nil {
 		_ = unix.Close(file)
 	}
 	mark, err := s.flushDisk(false)
-	return errors.Join(err, coverDev(root), outlive.Save(s.path(markFile), mark))
+	return errors.Join(err, hideDev(root), outlive.Save(s.path(markFile), mark))
 }
 
-// forceDirectory replaces whatever else a guest has left at a mount point.
+// forceDirectory makes a mount point a directory, replacing anything else that a guest left there.
 func forceDirectory(path string) error {
 	info, err := os.Lstat(path)
 	if err == nil && info.IsDir() {
@@ -92,9 +92,9 @@ func forceDirectory(path string) error {
 	return os.Mkdir(path, 0o755)
 }
 
-// coverDev hides the image's /dev. runsc makes bind mounts on the host as well as
-// in the sandbox, and so it walks no path there that a guest has made.
-func coverDev(root string) error {
+// hideDev mounts a tmpfs over the image's /dev. runsc makes its bind mounts on the host as well as
+// in the sandbox, and must not follow paths there that a guest has created.
+func hideDev(root string) error {
 	dev := filepath.Join(root, "dev")
 	const flags = unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
 	if err := unix.Mount("tmpfs", dev, "tmpfs", flags, "mode=755"); err != nil {
@@ -102,15 +102,16 @@ func coverDev(root string) error {
 	}
 	return errors.Join(
 		os.MkdirAll(filepath.Join(root, channelMount), 0o755),
-		// An open file would bar the seal, for as long as another launch's child had inherited it.
+		// Use mknod, not open: if another launch's child inherited the descriptor, the read-only
+		// remount would fail.
 		os.NewSyscallError("mknod", unix.Mknod(filepath.Join(root, guestMount), unix.S_IFREG|0o644, 0)),
 		os.NewSyscallError("seal /dev", unix.Mount("", dev, "", flags|unix.MS_REMOUNT|unix.MS_RDONLY, "")),
 	)
 }
 
-// showMemory sets the guest's total memory. runsc has no flag for it, and takes
-// either the host's or the control group's, which includes headroom.
-func (s sandbox) showMemory(bytes uint64) error {
+// overrideMemTotal sets the guest's total memory. runsc has no flag for that, and would use either
+// the host's or the control group's, which includes headroom.
+func (s sandbox) overrideMemTotal(bytes uint64) error {
 	if err := os.WriteFile(s.path(meminfoFile), fmt.Appendf(nil, "MemTotal: %d kB\n", bytes>>10), 0o444); err != nil {
 		return err
 	}

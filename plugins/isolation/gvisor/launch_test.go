@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func TestDevIsCoveredWhileOtherLaunchesStartProcesses(t *testing.T) {
+func TestDevIsHiddenWhileOtherLaunchesStartProcesses(t *testing.T) {
 	root := t.TempDir()
 	require.NoError(t, os.Mkdir(filepath.Join(root, "dev"), 0o755))
 	var launches errgroup.Group
@@ -24,7 +24,7 @@ func TestDevIsCoveredWhileOtherLaunchesStartProcesses(t *testing.T) {
 				err = unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "")
 			}
 			for i := 0; i < 100 && err == nil; i++ {
-				if err = coverDev(root); err == nil {
+				if err = hideDev(root); err == nil {
 					err = exec.Command("true").Run()
 				}
 			}

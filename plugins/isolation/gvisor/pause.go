@@ -10,13 +10,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The sentry counts pauses, cannot be asked for the count, and crashes at one
-// resume too many. So sending a request and recording it must be one step that
-// killing the plugin cannot split.
-//
-// sendfile(2) is such a step. The pause file holds a cursor and then both
-// requests. The cursor is mapped, and the kernel itself advances it past what it
-// has sent: a sandbox is paused when the cursor stands between the two.
+// The sentry counts pauses, does not report the count, and crashes on one resume too many. So
+// sending a request and recording it must be atomic, even if the plugin is killed. sendfile(2)
+// provides that. The pause file holds a cursor followed by both requests. The cursor is
+// memory-mapped and passed to sendfile as its offset, so the kernel advances it past whatever it
+// sends. A sandbox is paused when the cursor is between the two requests.
 const (
 	pauseRequest  = `{"method":"containerManager.Pause","arg":null}`
 	resumeRequest = `{"method":"containerManager.Resume","arg":null}`
@@ -29,8 +27,8 @@ const (
 // noCopyOnWrite is Linux's FS_NOCOW_FL.
 const noCopyOnWrite = 0x00800000
 
-// writePauseFile gives the file a block of its own that is overwritten in place,
-// so that a sandbox can still be resumed when the disk is full.
+// writePauseFile preallocates the file without copy-on-write, so that a sandbox can still be
+// resumed when the disk is full.
 func (s sandbox) writePauseFile() error {
 	file, err := os.OpenFile(s.path(pauseFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
 	if err != nil {
@@ -84,7 +82,7 @@ func (s sandbox) sendAndRecord(conn *control, offset int64, length int) error {
 		return err
 	}
 	defer func() { _ = unix.Munmap(mapped) }()
-	// The page is made writable now, as a dying process is refused a page fault.
+	// Fault the page in as writable now, since the kernel refuses page faults for a dying process.
 	if _, err := file.ReadAt(mapped, 0); err != nil {
 		return err
 	}

@@ -32,10 +32,10 @@ var sandboxFlags = []string{
 	"--allow-suid",
 	// As on Linux, nothing in the guest can kill its PID 1.
 	"--signal-unkillable-policy=linux",
-	// Otherwise a restore ends connections to the gateway as if in good order, and a
-	// part passes for the whole. The node has them reset.
+	// Otherwise a restore closes connections to the gateway cleanly, and a truncated response looks
+	// complete. The node resets them instead.
 	"--allow-connected-on-save",
-	// The shape is checked instead, so that a later driver can change the spec.
+	// checkpointInfo is checked instead, so that a later driver can change the spec.
 	"--restore-spec-validation=ignore",
 	// The sentry ends without waiting for the driver to close its connection.
 	"--control-rpc-stop-timeout=0",
@@ -50,7 +50,7 @@ const runscName, sidecarDir = "runsc", "gvisor-bin"
 type runsc struct {
 	settings settings
 
-	examining singleflight.Group
+	computing singleflight.Group
 
 	mu    sync.Mutex
 	known map[string]*installation
@@ -61,7 +61,7 @@ type installation struct {
 	platform      string
 	files         [2]fileVersion
 	compatibility map[string]string
-	proven        atomic.Bool
+	probed        atomic.Bool
 }
 
 func (r *runsc) locate() (string, error) {
@@ -86,7 +86,7 @@ func (r *runsc) locate() (string, error) {
 	return filepath.EvalSymlinks(path)
 }
 
-// find returns the build that the node keeps in dir, or for "" the installed one.
+// find returns the build in dir, or the installed one if dir is empty.
 func (r *runsc) find(dir string) (_ *installation, err error) {
 	path := filepath.Join(dir, runscName)
 	if dir == "" {
@@ -106,9 +106,9 @@ func (r *runsc) find(dir string) (_ *installation, err error) {
 	if known != nil && known.files == found.files {
 		return known, nil
 	}
-	// This is slow, and must not hold up the sandboxes of another build.
-	examined, err, _ := r.examining.Do(path, func() (any, error) {
-		if err := found.examine(); err != nil {
+	// This is slow, and must not block sandboxes that use another build.
+	computed, err, _ := r.computing.Do(path, func() (any, error) {
+		if err := found.computeCompatibility(); err != nil {
 			return nil, err
 		}
 		r.mu.Lock()
@@ -119,20 +119,20 @@ func (r *runsc) find(dir string) (_ *installation, err error) {
 	if err != nil {
 		return nil, err
 	}
-	return examined.(*installation), nil
+	return computed.(*installation), nil
 }
 
-// programs are the two that a checkpoint's format depends on.
+// programs returns the two binaries that a checkpoint's format depends on.
 func (i *installation) programs() []string {
 	return []string{i.path, filepath.Join(filepath.Dir(i.path), sidecarDir, "gvisor_sentry")}
 }
 
-func (i *installation) examine() error {
+func (i *installation) computeCompatibility() error {
 	build, err := digestFiles(i.programs()...)
 	if err != nil {
 		return err
 	}
-	// These are what a restore checks. /proc/cpuinfo changes with the kernel.
+	// These are the features that a restore checks. Those in /proc/cpuinfo vary with the kernel.
 	listed, err := exec.Command(i.path, "cpu-features").Output()
 	if err != nil {
 		return fmt.Errorf("%s cpu-features: %w", i.path, err)
@@ -149,13 +149,13 @@ func (i *installation) examine() error {
 	return nil
 }
 
-// command prepares runsc to act on a sandbox. If the plugin dies it runs on to
-// its end, holding the lock.
+// command prepares a runsc command for a sandbox. If the plugin dies, the command runs to
+// completion and keeps holding the lock.
 func (i *installation) command(ctx context.Context, s sandbox, held lock, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, i.path, slices.Concat(sandboxFlags, []string{"--platform=" + i.platform}, args, []string{s.id})...)
 	cmd.Dir = s.dir
 	cmd.Env = []string{}
-	// The lock goes no further: runsc gives its children their own descriptor 3.
+	// runsc's children do not inherit the lock, since it gives them a different descriptor 3.
 	cmd.ExtraFiles = []*os.File{held.file}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	return cmd

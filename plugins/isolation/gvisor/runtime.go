@@ -32,8 +32,8 @@ func (i *installation) describe(ctx context.Context) (*isolationv1.Runtime, erro
 	return described, err
 }
 
-// processor names the model, or is empty if the kernel does not. A later runsc may know
-// more of its features, and so find another `cpu` on the same host.
+// processor returns the CPU's model, or "" if the kernel does not report it. A later runsc may
+// detect more features, and so compute a different `cpu` key on the same host.
 func processor() string {
 	listed, _ := os.ReadFile("/proc/cpuinfo")
 	first, _, _ := strings.Cut(string(listed), "\n\n")

@@ -21,7 +21,7 @@ const (
 	barriersFile = "barriers.json"
 	releaseFile  = "release.json"
 	runtimeFile  = "runtime.json"
-	shapeFile    = "shape.json"
+	infoFile     = "shape.json"
 	specFile     = "config.json"
 	pidFile      = "pid"
 	pauseFile    = "pause"
@@ -81,7 +81,7 @@ func (l lock) release() {
 	_ = l.file.Close()
 }
 
-// stop returns when the sandbox has no process and has let go of its disk.
+// stop kills the sandbox's processes, and waits until its disk is released.
 func (s sandbox) stop(ctx context.Context) error {
 	if err := s.kill(ctx); err != nil {
 		return err
@@ -89,7 +89,7 @@ func (s sandbox) stop(ctx context.Context) error {
 	return s.awaitDiskRelease(ctx)
 }
 
-// kill returns when the sandbox has no process.
+// kill kills the sandbox's processes, and waits until they are gone.
 func (s sandbox) kill(ctx context.Context) error {
 	var cgroups []string
 	if found, err := outlive.Load(s.path(cgroupsFile), &cgroups); !found || err != nil {

@@ -10,13 +10,13 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// Checkpoints hold these paths, so they can never change.
+// Checkpoints refer to these paths, so they can never change.
 const (
 	guestMount   = "/dev/.coppice/guest"
 	channelMount = "/dev/.coppice/channel"
 )
 
-// capabilities is all of them. They count only in gVisor's kernel.
+// capabilities lists every capability. They apply only inside gVisor's kernel.
 var capabilities = strings.Fields(`
 	CAP_AUDIT_CONTROL CAP_AUDIT_READ CAP_AUDIT_WRITE CAP_BLOCK_SUSPEND CAP_BPF
 	CAP_CHECKPOINT_RESTORE CAP_CHOWN CAP_DAC_OVERRIDE CAP_DAC_READ_SEARCH CAP_FOWNER
@@ -49,7 +49,7 @@ func (s sandbox) spec(req *isolationv1.StartRequest, host hostFiles) *specs.Spec
 			{Destination: "/dev/pts", Type: "devpts"},
 			{Destination: "/dev/shm", Type: "tmpfs", Options: []string{"mode=1777", "nosuid", "nodev"}},
 			{Destination: guestMount, Type: "bind", Source: s.path(guestFile), Options: []string{"ro"}},
-			// The directory, so that a socket that is made anew is found.
+			// Mount the directory and not the socket, so that a recreated socket is found.
 			{Destination: channelMount, Type: "bind", Source: channelDir, Options: []string{"ro"}},
 			// runsc puts a tmpfs over an empty /tmp unless a mount names it, and
 			// skips a mount whose type it does not know.
@@ -63,7 +63,7 @@ func (s sandbox) spec(req *isolationv1.StartRequest, host hostFiles) *specs.Spec
 				{Type: specs.MountNamespace},
 				{Type: specs.NetworkNamespace, Path: req.GetNetwork().GetNamespacePath()},
 			},
-			// Root is refused a limit that it could not reach.
+			// This stops root from raising its limit beyond what the host can supply.
 			Sysctl: map[string]string{"fs.nr_open": strconv.FormatUint(hardFiles, 10)},
 		},
 	}

@@ -18,8 +18,8 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// startTimeout bounds runsc. It never returns from restoring a TCP connection in a
-// network namespace that the guest made, if the guest daemon did not notice that.
+// startTimeout limits runsc, which hangs when restoring a TCP connection in a network namespace
+// that the guest created. The guest daemon normally refuses such a checkpoint.
 const startTimeout = 5 * time.Minute
 
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
@@ -30,7 +30,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	if err := isolation.CheckStart(req); err != nil {
 		return nil, err
 	}
-	// The caller may have given up, and its Destroy may have come first.
+	// The caller may have given up, and its Destroy may have arrived first.
 	if err := ctx.Err(); err != nil {
 		return nil, status.FromContextError(err).Err()
 	}
@@ -43,8 +43,8 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	}
 	defer held.release()
 
-	// runsc writes the pid file before the guest runs. From then on the disk may
-	// have changed, so a repeated call takes over that attempt or fails.
+	// runsc writes the pid file before the guest runs. After that the disk may have changed, so a
+	// retry must take over that attempt or fail.
 	if _, err := os.Stat(s.path(pidFile)); err != nil {
 		if err := d.boot(ctx, s, held, req); err != nil {
 			return nil, err
@@ -52,7 +52,7 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	}
 	sentry, err := d.findSentry(ctx, s)
 	if err != nil {
-		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox ended as it started (%v): %s", err, d.consoles.lastWords(s))
+		return nil, status.Errorf(codes.FailedPrecondition, "the sandbox ended as it started (%v): %s", err, d.consoles.exitMessage(s))
 	}
 	started := &isolationv1.StartResponse{}
 	if _, err := outlive.Load(s.path(markFile), &started.DiskMark); err != nil {
@@ -68,10 +68,10 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	if err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
-	shape := newShape(installed, req)
+	info := newCheckpointInfo(installed, req)
 	guest, verb := req.GetGuestPath(), []string{"run"}
 	if dir := req.GetCheckpointDir(); dir != "" {
-		if err := shape.admit(dir); err != nil {
+		if err := info.checkMatches(dir); err != nil {
 			return err
 		}
 		// The sentry holds the pages file open, and loads it while the guest runs.
@@ -87,7 +87,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 	err = errors.Join(
 		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
 		outlive.Save(s.path(runtimeFile), req.GetRuntimeDir()),
-		outlive.Save(s.path(shapeFile), shape),
+		outlive.Save(s.path(infoFile), info),
 		outlive.Save(s.path(specFile), s.spec(req, d.hostFiles)),
 		s.writePauseFile(),
 		d.guests.link(guest, s.path(guestFile)),
@@ -110,7 +110,7 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		return err
 	}
 	var reserving sync.WaitGroup
-	reserving.Go(func() { s.reserveAtBirth(starting) })
+	reserving.Go(func() { s.reserveAtStartup(starting) })
 	err = cmd.Wait()
 	started()
 	reserving.Wait()
@@ -118,12 +118,12 @@ func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv
 		return status.Errorf(codes.FailedPrecondition, "runsc %s did not finish in %v: if it is the memory that does not restore, use --disk-only", verb[0], startTimeout)
 	}
 	if err != nil {
-		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.lastWords(s))
+		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.exitMessage(s))
 	}
 	return nil
 }
 
-// reset clears away an attempt that was cut off before the guest ran.
+// reset cleans up an attempt that was interrupted before the guest ran.
 func (s sandbox) reset(ctx context.Context) error {
 	if err := s.stop(ctx); err != nil {
 		return err
@@ -137,7 +137,7 @@ func (s sandbox) reset(ctx context.Context) error {
 	return err
 }
 
-// findSentry trusts the pid file only because the sentry answers afterwards.
+// findSentry returns the process in the pid file, after checking that the sentry answers.
 func (d *driver) findSentry(ctx context.Context, s sandbox) (outlive.Process, error) {
 	sentry, err := s.sentry()
 	if err != nil {

@@ -57,8 +57,8 @@ func (s *sandbox) listen() {
 	s.t.Cleanup(s.channel.close)
 }
 
-// keepNewest ends each connection when the next arrives, as the host's end may not
-// notice that a checkpoint has ended it.
+// keepNewest closes each connection when the next arrives, since the host's end may not notice that
+// a checkpoint has ended it.
 func keepNewest(listener net.Listener, arrivals chan net.Conn) {
 	defer close(arrivals)
 	var last net.Conn
@@ -79,7 +79,7 @@ func keepNewest(listener net.Listener, arrivals chan net.Conn) {
 	}
 }
 
-// call repeats a call that was cut off, as the guest protocol allows.
+// call retries an interrupted call, as the guest protocol allows.
 func (s *sandbox) call(attempt func() error) {
 	s.t.Helper()
 	var err error
@@ -88,12 +88,12 @@ func (s *sandbox) call(attempt func() error) {
 		return status.Code(err) != codes.Unavailable
 	})
 	if err != nil {
-		s.t.Fatalf("call the guest daemon: %v\n%s", err, s.lastWords())
+		s.t.Fatalf("call the guest daemon: %v\n%s", err, s.exitMessage())
 	}
 }
 
-// lastWords says why the sandbox has ended, if it has.
-func (s *sandbox) lastWords() string {
+// exitMessage returns why the sandbox has ended, if it has.
+func (s *sandbox) exitMessage() string {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	waited, _ := s.driver.Wait(ctx, &isolationv1.WaitRequest{Handle: s.handle})

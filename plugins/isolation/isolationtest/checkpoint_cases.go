@@ -1,7 +1,7 @@
 package isolationtest
 
 import (
-	_ "embed" // For keeper.py.
+	_ "embed" // For token_holder.py.
 	"fmt"
 	"os"
 	"path/filepath"
@@ -17,30 +17,30 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-//go:embed keeper.py
-var keeper string
+//go:embed token_holder.py
+var tokenHolder string
 
-// startKeeper returns the keeper's token, having asked it once.
-func (s *sandbox) startKeeper() string {
-	s.spawn("python3", "-c", keeper)
-	s.sh("until test -e /root/keeper.ready; do sleep 0.02; done")
-	token, count, _ := strings.Cut(s.askKeeper(), " ")
+// startTokenHolder starts token_holder.py, queries it once, and returns its token.
+func (s *sandbox) startTokenHolder() string {
+	s.spawn("python3", "-c", tokenHolder)
+	s.sh("until test -e /root/token_holder.ready; do sleep 0.02; done")
+	token, count, _ := strings.Cut(s.askTokenHolder(), " ")
 	require.Equal(s.t, "1", count)
 	return token
 }
 
-func (s *sandbox) askKeeper() string {
+func (s *sandbox) askTokenHolder() string {
 	s.t.Helper()
-	return s.sh(`python3 -ISc 'import _socket as s; c = s.socket(s.AF_UNIX); c.connect("/root/keeper.sock"); print(c.recv(9999).decode())'`)
+	return s.sh(`python3 -ISc 'import _socket as s; c = s.socket(s.AF_UNIX); c.connect("/root/token_holder.sock"); print(c.recv(9999).decode())'`)
 }
 
 func testCheckpointAndRestore(h *host) {
 	parent := h.boot()
-	token := parent.startKeeper()
+	token := parent.startTokenHolder()
 	parent.sh("echo before >/tmp/note")
 	taken := parent.snapshot()
 	parent.sh("echo after >/tmp/note")
-	require.Equal(h.t, token+" 2", parent.askKeeper())
+	require.Equal(h.t, token+" 2", parent.askTokenHolder())
 
 	files, err := os.ReadDir(taken.checkpoint)
 	require.NoError(h.t, err)
@@ -56,16 +56,16 @@ func testCheckpointAndRestore(h *host) {
 	children[2].bind()
 	for i, child := range children {
 		child.requireState(isolationv1.State_STATE_RUNNING)
-		assert.Equal(h.t, token+" 2", child.askKeeper())
+		assert.Equal(h.t, token+" 2", child.askTokenHolder())
 		assert.Equal(h.t, "before", child.sh(fmt.Sprintf("cat /tmp/note; echo %d >/tmp/note", i)))
 	}
 	assert.Equal(h.t, "after", parent.sh("cat /tmp/note"))
 	parent.destroy()
 
 	grandchild := h.prepareRestore(children[2].snapshot()).start()
-	assert.Equal(h.t, token+" 3", grandchild.askKeeper())
+	assert.Equal(h.t, token+" 3", grandchild.askTokenHolder())
 	assert.Equal(h.t, "2", grandchild.sh("cat /tmp/note"))
-	grandchild.requireWire()
+	grandchild.requireNetwork()
 }
 
 // The checkpoint is copied as the snapshotter would, to a host that has never
@@ -74,7 +74,7 @@ func testRestoreElsewhere(h *host) {
 	original := h.prepare(h.image)
 	original.request.GuestPath = filepath.Join(h.newDir(), "guest")
 	testbed.Run(h.t, "cp", h.config.Guest, original.request.GetGuestPath())
-	token := original.start().startKeeper()
+	token := original.start().startTokenHolder()
 	require.NoError(h.t, os.Remove(original.request.GetGuestPath()))
 	taken := original.snapshot()
 	original.destroy()
@@ -92,12 +92,12 @@ func testRestoreElsewhere(h *host) {
 
 	restored := other.prepareRestore(moved)
 	restored.request.GuestPath = "/bin/false"
-	assert.Equal(h.t, token+" 2", restored.start().askKeeper())
+	assert.Equal(h.t, token+" 2", restored.start().askTokenHolder())
 }
 
 func testFailedCheckpoint(h *host) {
 	s := h.boot()
-	token := s.startKeeper()
+	token := s.startTokenHolder()
 	h.requireCode(codes.FailedPrecondition, s.checkpoint(h.newDir()))
 
 	full := testbed.Dir(h.t)
@@ -107,13 +107,12 @@ func testFailedCheckpoint(h *host) {
 	require.Error(h.t, s.checkpoint(full))
 	s.requireState(isolationv1.State_STATE_PAUSED)
 	require.NoError(h.t, s.resume())
-	assert.Equal(h.t, token+" 2", s.askKeeper())
-	assert.Equal(h.t, token+" 3", h.prepareRestore(s.snapshot()).start().askKeeper())
+	assert.Equal(h.t, token+" 2", s.askTokenHolder())
+	assert.Equal(h.t, token+" 3", h.prepareRestore(s.snapshot()).start().askTokenHolder())
 }
 
-// A driver may be unable to save some things, but must then leave the sandbox as
-// it was.
-func testAwkwardFiles(h *host) {
+// A driver may be unable to save some open files, but must then leave the sandbox unchanged.
+func testUnusualOpenFiles(h *host) {
 	s := h.boot()
 	for _, script := range []string{
 		"mkdir gone; cd gone; rmdir ../gone",

@@ -13,7 +13,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-func testChannelMadeAnew(h *host) {
+func testChannelRecreated(h *host) {
 	s := h.boot()
 	s.channel.close()
 	s.listen()
@@ -32,7 +32,7 @@ func testChannelMadeAnew(h *host) {
 
 func testAdoption(h *host) {
 	s := h.boot()
-	token := s.startKeeper()
+	token := s.startTokenHolder()
 	h.killPlugin()
 	s.requireState(isolationv1.State_STATE_RUNNING)
 	require.NoError(h.t, s.flushDisk())
@@ -40,19 +40,20 @@ func testAdoption(h *host) {
 	h.killPlugin()
 	s.requireFrozen()
 	taken := s.snapshot()
-	assert.Equal(h.t, token+" 2", s.askKeeper())
-	assert.Equal(h.t, token+" 2", h.prepareRestore(taken).start().askKeeper())
+	assert.Equal(h.t, token+" 2", s.askTokenHolder())
+	assert.Equal(h.t, token+" 2", h.prepareRestore(taken).start().askTokenHolder())
 	h.killPlugin()
 }
 
-// The plugin's host repeats a call that a death cuts off.
+// The plugin's host retries a call that is interrupted by the plugin's death.
 func testKilledInMidCall(h *host) {
 	for _, percent := range []time.Duration{15, 50, 85} {
-		// cutOff times one call, and kills the plugin that far into another.
-		cutOff := func(rehearsal, call func() error) {
+		// killDuring times a reference call, and kills the plugin that percentage of the way into
+		// another.
+		killDuring := func(reference, call func() error) {
 			h.t.Helper()
 			began := time.Now()
-			require.NoError(h.t, rehearsal())
+			require.NoError(h.t, reference())
 			pid, killed := h.plugin.PID(), make(chan error)
 			time.AfterFunc(time.Since(began)*percent/100, func() { killed <- syscall.Kill(pid, syscall.SIGKILL) })
 			err := call()
@@ -60,28 +61,28 @@ func testKilledInMidCall(h *host) {
 			require.NoError(h.t, err)
 			h.eventually("the plugin ends", func() bool { return syscall.Kill(pid, 0) != nil })
 		}
-		h.killInEachCall(cutOff)
+		h.killInEachCall(killDuring)
 	}
 }
 
-func (h *host) killInEachCall(cutOff func(rehearsal, call func() error)) {
+func (h *host) killInEachCall(killDuring func(reference, call func() error)) {
 	twin, s := h.prepare(h.image), h.prepare(h.image)
-	cutOff(twin.tryStart, s.tryStart)
+	killDuring(twin.tryStart, s.tryStart)
 	twin.bind()
 	s.bind()
 	s.sh("echo kept >/dev/shm/note")
-	cutOff(twin.pause, s.pause)
+	killDuring(twin.pause, s.pause)
 	taken := snapshot{checkpoint: h.newDir()}
-	cutOff(func() error { return twin.checkpoint(h.newDir()) }, func() error { return s.checkpoint(taken.checkpoint) })
+	killDuring(func() error { return twin.checkpoint(h.newDir()) }, func() error { return s.checkpoint(taken.checkpoint) })
 	taken.disk = h.clone(s.request.GetDiskPath())
-	cutOff(twin.resume, s.resume)
+	killDuring(twin.resume, s.resume)
 	s.sh("true")
 
 	twin, restored := h.prepareRestore(taken), h.prepareRestore(taken)
-	cutOff(twin.tryStart, restored.tryStart)
+	killDuring(twin.tryStart, restored.tryStart)
 	restored.bind()
 	assert.Equal(h.t, "kept", restored.sh("cat /dev/shm/note"))
-	cutOff(twin.tryDestroy, restored.tryDestroy)
+	killDuring(twin.tryDestroy, restored.tryDestroy)
 	restored.destroy()
 }
 
@@ -114,13 +115,13 @@ func testCrash(h *host) {
 }
 
 func testFailedStart(h *host) {
-	for name, spoil := range map[string]func(*isolationv1.StartRequest){
+	for name, breakRequest := range map[string]func(*isolationv1.StartRequest){
 		"no disk":    func(r *isolationv1.StartRequest) { require.NoError(h.t, os.Remove(r.GetDiskPath())) },
 		"no daemon":  func(r *isolationv1.StartRequest) { r.GuestPath += "-missing" },
 		"no network": func(r *isolationv1.StartRequest) { r.Network.NamespacePath += "-missing" },
 	} {
 		s := h.prepare(h.image)
-		spoil(s.request)
+		breakRequest(s.request)
 		require.Error(h.t, s.tryStart(), name)
 		s.destroy()
 	}
@@ -131,9 +132,9 @@ func testFailedStart(h *host) {
 	}
 
 	// A caller gives up at some point of a Start.
-	for _, patience := range []time.Duration{10 * time.Millisecond, 30 * time.Millisecond, 90 * time.Millisecond} {
+	for _, timeout := range []time.Duration{10 * time.Millisecond, 30 * time.Millisecond, 90 * time.Millisecond} {
 		s := h.prepare(h.image)
-		ctx, cancel := context.WithTimeout(h.ctx, h.scaled(patience))
+		ctx, cancel := context.WithTimeout(h.ctx, h.scaled(timeout))
 		_, _ = h.driver.Start(ctx, s.request)
 		cancel()
 		s.destroy()

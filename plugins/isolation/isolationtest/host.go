@@ -20,7 +20,7 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// host is one case's node.
+// host plays the node for one test case.
 type host struct {
 	*suite
 	t      *testing.T

@@ -1,6 +1,5 @@
-// Package isolationtest checks that an isolation driver keeps its contract. It
-// plays the node, over a real plugin connection and with real sandboxes, so it
-// needs root and btrfs.
+// Package isolationtest is the conformance suite for isolation drivers. It acts as the node, with a
+// real plugin connection and real sandboxes, so it needs root and btrfs.
 package isolationtest
 
 import (
@@ -32,7 +31,7 @@ type Config struct {
 	TimeoutScale float64
 }
 
-// caseTimeout is far more than a case takes, so that only a hang runs into it.
+// caseTimeout is much longer than a case takes, so that only a hang exceeds it.
 const caseTimeout = 3 * time.Minute
 
 var cases = []struct {
@@ -41,17 +40,17 @@ var cases = []struct {
 }{
 	{"Describe", testDescribe},
 	{"Boot", testBoot},
-	{"OddImage", testOddImage},
+	{"SymlinkedMountPoints", testSymlinkedMountPoints},
 	{"PauseAndResume", testPauseAndResume},
 	{"FlushDisk", testFlushDisk},
 	{"DiskMark", testDiskMark},
 	{"CheckpointAndRestore", testCheckpointAndRestore},
 	{"IdleCheckpoint", testIdleCheckpoint},
 	{"RestoreElsewhere", testRestoreElsewhere},
-	{"KeptRuntime", testKeptRuntime},
+	{"CopiedRuntime", testCopiedRuntime},
 	{"FailedCheckpoint", testFailedCheckpoint},
-	{"AwkwardFiles", testAwkwardFiles},
-	{"ChannelMadeAnew", testChannelMadeAnew},
+	{"UnusualOpenFiles", testUnusualOpenFiles},
+	{"ChannelRecreated", testChannelRecreated},
 	{"Adoption", testAdoption},
 	{"KilledInMidCall", testKilledInMidCall},
 	{"Crash", testCrash},

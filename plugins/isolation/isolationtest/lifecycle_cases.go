@@ -38,7 +38,7 @@ func testBoot(h *host) {
 	s.requireState(isolationv1.State_STATE_RUNNING)
 	s.sh("test -c /dev/null -a -c /dev/urandom -a -k /dev/shm -a -e /dev/pts/ptmx -a -d /sys/devices -a -d /proc/1; echo marker >/root/marker")
 	assert.Equal(h.t, "1000\n0", s.run(&coppicev1.Command{Args: []string{"sh", "-ec", "id -u; sudo -n id -u"}, User: "user"}))
-	s.requireWire()
+	s.requireNetwork()
 
 	var cpus, memoryKiB int
 	_, err := fmt.Sscanf(s.sh("nproc; grep MemTotal /proc/meminfo"), "%d\nMemTotal: %d", &cpus, &memoryKiB)
@@ -54,9 +54,9 @@ func testBoot(h *host) {
 	s.requireState(isolationv1.State_STATE_ENDED)
 }
 
-// requireWire checks that a connection reaches the gateway's namespace, which
-// refuses it. With no wire it would be unreachable or would time out.
-func (s *sandbox) requireWire() {
+// requireNetwork checks that a connection reaches the gateway's namespace, which refuses it.
+// Without a working link, it would be unreachable or would time out.
+func (s *sandbox) requireNetwork() {
 	s.t.Helper()
 	assert.Equal(s.t, "ECONNREFUSED", s.sh(fmt.Sprintf(
 		`python3 -ISc 'import _socket, errno; print(errno.errorcode[_socket.socket().connect_ex(("%s", 443))])'`,
@@ -92,7 +92,7 @@ func (s *sandbox) requireApartFromPlugin() {
 }
 
 // The mount points of this image are links to a directory that the host has too.
-func testOddImage(h *host) {
+func testSymlinkedMountPoints(h *host) {
 	outside := testbed.Dir(h.t)
 	s := h.prepare(h.image)
 	debugfs := func(request string) { testbed.Run(h.t, "debugfs", "-w", "-R", request, s.request.GetDiskPath()) }

@@ -11,8 +11,8 @@ import (
 	"github.com/coppice/coppice/internal/testbed"
 )
 
-// keepRuntime copies the installed build, as a node does.
-func (h *host) keepRuntime() string {
+// copyRuntime copies the installed build, as a node does.
+func (h *host) copyRuntime() string {
 	dir := h.newDir()
 	for name, path := range h.described.GetRuntime().GetFiles() {
 		require.Regexp(h.t, `^(\w[\w.-]{0,63}/)?\w[\w.-]{0,63}$`, name)
@@ -22,8 +22,9 @@ func (h *host) keepRuntime() string {
 	return dir
 }
 
-// A driver need not name its files. If it does, they are all that it takes, wherever they lie.
-func testKeptRuntime(h *host) {
+// A driver need not list its runtime's files. If it does, a copy of them in any directory must
+// work.
+func testCopiedRuntime(h *host) {
 	if len(h.described.GetRuntime().GetFiles()) == 0 {
 		return
 	}
@@ -32,14 +33,14 @@ func testKeptRuntime(h *host) {
 	h.requireCode(codes.FailedPrecondition, without.tryStart())
 
 	original := h.prepare(h.image)
-	original.request.RuntimeDir = h.keepRuntime()
-	token := original.start().startKeeper()
+	original.request.RuntimeDir = h.copyRuntime()
+	token := original.start().startTokenHolder()
 	h.killPlugin()
 	taken := original.snapshot()
 	original.destroy()
 	require.NoError(h.t, os.RemoveAll(original.request.GetRuntimeDir()))
 
 	restored := h.prepareRestore(taken)
-	restored.request.RuntimeDir = h.keepRuntime()
-	assert.Equal(h.t, token+" 2", restored.start().askKeeper())
+	restored.request.RuntimeDir = h.copyRuntime()
+	assert.Equal(h.t, token+" 2", restored.start().askTokenHolder())
 }

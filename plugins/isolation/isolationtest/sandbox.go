@@ -34,7 +34,7 @@ type sandbox struct {
 	channel *channel
 }
 
-// prepare makes all that the node supplies, with a clone of image as the disk.
+// prepare creates everything that the node supplies, with a clone of image as the disk.
 func (h *host) prepare(image string) *sandbox {
 	t, id := h.t, newID()
 	cgroupDirs, err := h.cgroups.Create(id, hostLimits)

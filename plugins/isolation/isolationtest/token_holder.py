@@ -81,8 +81,8 @@ places = {
     "TCP listener": lambda: in_flight(*connect(tcp))(),
 }
 
-server = socket.create_server("/root/keeper.sock", family=socket.AF_UNIX)
-open("/root/keeper.ready", "w").close()
+server = socket.create_server("/root/token_holder.sock", family=socket.AF_UNIX)
+open("/root/token_holder.ready", "w").close()
 for count in range(1, 1000):
     with server.accept()[0] as asker:
         try:

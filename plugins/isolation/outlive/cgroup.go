@@ -14,9 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// StartInGroups has a command born in control groups, since moving a process there waits
-// for an RCU grace period. Under version 1 the calling thread joins them for good, so it
-// must be locked, and end afterwards. The command must have a SysProcAttr.
+// StartInGroups starts a command directly in control groups, since moving a process into one waits
+// for an RCU grace period. Under version 1, the calling thread joins them permanently, so it must
+// be locked and must exit afterwards. The command must have a SysProcAttr.
 func StartInGroups(cmd *exec.Cmd, dirs []string) error {
 	for _, dir := range dirs {
 		group, err := os.Open(dir)
@@ -42,8 +42,8 @@ func StartInGroups(cmd *exec.Cmd, dirs []string) error {
 	return cmd.Start()
 }
 
-// KillGroup finds processes by their control group, the one list that is complete
-// at every instant of a launch. It returns when there are none.
+// KillGroup kills a control group's processes, and waits until there are none. The group is the
+// only list of them that is complete at every point of a launch.
 func KillGroup(ctx context.Context, cgroupDir string) error {
 	return Until(ctx, func() (bool, error) {
 		members, err := os.ReadFile(filepath.Join(cgroupDir, "cgroup.procs"))

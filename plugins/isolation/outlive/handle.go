@@ -9,8 +9,8 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// NewHandle returns the handle of a sandbox that lives as long as the process does. The
-// version is the driver's own, and covers whatever else it keeps of a sandbox.
+// NewHandle returns the handle of a sandbox that lives as long as process p. version is the
+// driver's own, and also covers any other state that it keeps for a sandbox.
 func NewHandle(sandboxID string, version uint32, p Process) (*isolationv1.Handle, error) {
 	state, err := json.Marshal(p)
 	return &isolationv1.Handle{SandboxId: sandboxID, Version: version, State: state}, err

@@ -20,14 +20,14 @@ import (
 // ErrEnded is the contract's answer to a call on a sandbox that has ended.
 var ErrEnded = status.Error(codes.FailedPrecondition, "the sandbox has ended")
 
-// Process names a process for good, which its id alone does not.
+// Process identifies a process permanently, unlike a pid, which can be reused.
 type Process struct {
 	PID       int    `json:"pid"`
 	StartTime string `json:"start_time"`
 	BootID    string `json:"boot_id"`
 }
 
-// Find names the process that has an id now, or returns ErrEnded.
+// Find returns the process that currently has a pid, or ErrEnded.
 func Find(pid int) (Process, error) {
 	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	if err != nil {
@@ -48,7 +48,7 @@ func Find(pid int) (Process, error) {
 // open returns a pidfd, or ErrEnded, also for a zombie.
 func (p Process) open() (*os.File, error) {
 	fd, err := unix.PidfdOpen(p.PID, 0)
-	// The last two are what kernels say when the id has gone to a thread.
+	// Kernels return the last two when the pid has been reused for a thread.
 	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
 		return nil, ErrEnded
 	}
@@ -78,7 +78,7 @@ func exited(pidfd uintptr) bool {
 	}
 }
 
-// Wait returns when the process has ended. It holds no thread meanwhile.
+// Wait waits for the process to end, without blocking a thread.
 func (p Process) Wait(ctx context.Context) error {
 	pidfd, err := p.open()
 	if errors.Is(err, ErrEnded) {
@@ -108,7 +108,7 @@ func (p Process) Check() error {
 	return pidfd.Close()
 }
 
-// Kill returns when the process has ended.
+// Kill kills the process, and waits for it to end.
 func (p Process) Kill(ctx context.Context) error {
 	pidfd, err := p.open()
 	if errors.Is(err, ErrEnded) {
@@ -122,7 +122,8 @@ func (p Process) Kill(ctx context.Context) error {
 	return p.Wait(ctx)
 }
 
-// Until polls for what the kernel gives no notice of.
+// Until polls done until it returns true or an error, for changes that the kernel does not
+// announce.
 func Until(ctx context.Context, done func() (bool, error)) error {
 	for delay := time.Millisecond; ; delay = min(delay+delay/4, 50*time.Millisecond) {
 		if ok, err := done(); ok || err != nil {

@@ -7,22 +7,22 @@ import (
 	"os"
 )
 
-// Save writes a file whole or not at all. It does not sync, since no sandbox
-// outlives its host.
+// Save writes value to a JSON file atomically. It does not sync, since no sandbox outlives its
+// host.
 func Save(path string, value any) error {
 	content, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	draft := path + ".new"
-	if err := os.WriteFile(draft, content, 0o600); err != nil {
+	temp := path + ".new"
+	if err := os.WriteFile(temp, content, 0o600); err != nil {
 		return err
 	}
-	return os.Rename(draft, path)
+	return os.Rename(temp, path)
 }
 
-// Load reports whether the file was there. A host that lost power may have left
-// it empty, which counts as missing.
+// Load reads a JSON file into value, and reports whether it exists. An empty file, as left by a
+// power cut, counts as missing.
 func Load(path string, value any) (bool, error) {
 	content, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) || (err == nil && len(content) == 0) {

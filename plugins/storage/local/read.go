@@ -23,16 +23,16 @@ func (s *store) Get(req *storagev1.GetRequest, stream storagev1.StorageService_G
 		return err
 	}
 	file, err := os.Open(s.path(req.GetKey()))
-	if absent(err) {
+	if isNotExist(err) {
 		return notFound(req.GetKey())
 	}
 	if err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
 	defer file.Close()
 	info, err := file.Stat()
 	if err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
 	if info.IsDir() {
 		return notFound(req.GetKey())
@@ -46,7 +46,7 @@ func (s *store) Get(req *storagev1.GetRequest, stream storagev1.StorageService_G
 	for rest > 0 {
 		data := make([]byte, min(rest, storage.PieceSize))
 		if _, err := file.ReadAt(data, int64(offset)); err != nil {
-			return s.failure(err)
+			return s.toStatus(err)
 		}
 		if err := stream.Send(&storagev1.GetResponse{Data: data}); err != nil {
 			return err
@@ -61,12 +61,12 @@ func (s *store) Stat(_ context.Context, req *storagev1.StatRequest) (*storagev1.
 		return nil, err
 	}
 	object, err := s.stat(req.GetKey())
-	return &storagev1.StatResponse{Object: object}, s.failure(err)
+	return &storagev1.StatResponse{Object: object}, s.toStatus(err)
 }
 
 func (s *store) stat(key string) (*storagev1.Object, error) {
 	info, err := os.Stat(s.path(key))
-	if absent(err) || (err == nil && info.IsDir()) {
+	if isNotExist(err) || (err == nil && info.IsDir()) {
 		return nil, notFound(key)
 	}
 	if err != nil {
@@ -82,7 +82,7 @@ func (s *store) List(_ context.Context, req *storagev1.ListRequest) (*storagev1.
 	}
 	objects, err := s.walk("", req, size+1, nil)
 	if err != nil {
-		return nil, s.failure(err)
+		return nil, s.toStatus(err)
 	}
 	if len(objects) <= size {
 		return &storagev1.ListResponse{Objects: objects}, nil
@@ -94,7 +94,7 @@ func (s *store) List(_ context.Context, req *storagev1.ListRequest) (*storagev1.
 // until there are limit. The page token is the last key already listed.
 func (s *store) walk(dir string, req *storagev1.ListRequest, limit int, objects []*storagev1.Object) ([]*storagev1.Object, error) {
 	entries, err := os.ReadDir(s.path(dir))
-	if err != nil && (dir == "" || !absent(err)) {
+	if err != nil && (dir == "" || !isNotExist(err)) {
 		return nil, err
 	}
 	for _, key := range wantedKeys(dir, entries, req) {
@@ -114,7 +114,8 @@ func (s *store) walk(dir string, req *storagev1.ListRequest, limit int, objects 
 	return objects, nil
 }
 
-// wantedKeys ends directories with a slash, which sorts them as their keys sort.
+// wantedKeys returns the matching keys in a directory, sorted. Subdirectories end in a slash, so
+// that they sort as the keys in them do.
 func wantedKeys(dir string, entries []fs.DirEntry, req *storagev1.ListRequest) []string {
 	prefix, after := req.GetPrefix(), req.GetPageToken()
 	var keys []string

@@ -18,7 +18,7 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// No key begins with a dot, so these are no object's.
+// No key starts with a dot, so these names cannot clash with objects.
 const (
 	lockName     = ".lock"
 	incomingName = ".incoming"
@@ -41,9 +41,9 @@ func (s *store) Configure(_ context.Context, setup storage.Setup) error {
 	}
 	s.dir = filepath.Clean(settings.Dir)
 	if err := makeDirs(s.path(incomingName)); err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
-	return s.failure(s.locked(s.sweepIncoming))
+	return s.toStatus(s.locked(s.sweepIncoming))
 }
 
 func (s *store) path(key string) string {
@@ -60,8 +60,8 @@ func (s *store) locked(change func() error) error {
 	return change()
 }
 
-// failure gives a filesystem's error the contract's code.
-func (s *store) failure(err error) error {
+// toStatus converts a filesystem error to the contract's error.
+func (s *store) toStatus(err error) error {
 	if _, ok := status.FromError(err); ok {
 		return err
 	}
@@ -71,7 +71,7 @@ func (s *store) failure(err error) error {
 	return status.Errorf(codes.Internal, "local storage: %v", err)
 }
 
-func absent(err error) bool {
+func isNotExist(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 

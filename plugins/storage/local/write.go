@@ -23,20 +23,20 @@ func (s *store) Put(stream storagev1.StorageService_PutServer) error {
 	header := first.GetHeader()
 	file, err := s.createIncoming()
 	if err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
 	defer file.Close()
 	defer os.Remove(file.Name())
 
 	if err := receive(file, first, stream); err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
 	info, err := file.Stat()
 	if err == nil {
 		err = s.locked(func() error { return s.publish(file.Name(), header) })
 	}
 	if err != nil {
-		return s.failure(err)
+		return s.toStatus(err)
 	}
 	return stream.SendAndClose(&storagev1.PutResponse{Version: describe(header.GetKey(), info).GetVersion()})
 }
@@ -111,14 +111,14 @@ func (s *store) Delete(_ context.Context, req *storagev1.DeleteRequest) (*storag
 			return nil, err
 		}
 	}
-	return &storagev1.DeleteResponse{}, s.failure(s.locked(func() error { return s.remove(req.GetKeys()) }))
+	return &storagev1.DeleteResponse{}, s.toStatus(s.locked(func() error { return s.remove(req.GetKeys()) }))
 }
 
 func (s *store) remove(keys []string) error {
 	changed := map[string]bool{}
 	for _, key := range keys {
 		err := syscall.Unlink(s.path(key))
-		if absent(err) || errors.Is(err, syscall.EISDIR) {
+		if isNotExist(err) || errors.Is(err, syscall.EISDIR) {
 			continue
 		}
 		if err != nil {

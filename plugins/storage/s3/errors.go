@@ -10,28 +10,28 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// answer is the HTTP status and S3's code in an error, as far as it has them.
-func answer(err error) (httpStatus int, code string) {
+// errorDetails returns the HTTP status and the S3 error code in an error, where it has them.
+func errorDetails(err error) (httpStatus int, code string) {
 	if response, ok := errors.AsType[*awshttp.ResponseError](err); ok {
 		httpStatus = response.HTTPStatusCode()
 	}
-	if refusal, ok := errors.AsType[smithy.APIError](err); ok {
-		code = refusal.ErrorCode()
+	if apiErr, ok := errors.AsType[smithy.APIError](err); ok {
+		code = apiErr.ErrorCode()
 	}
 	return httpStatus, code
 }
 
-// failure gives the SDK's error the contract's code. Only an absent object may be
-// NotFound, and only a lost race FailedPrecondition: callers act on both.
-func (s *store) failure(err error, key string) error {
+// toStatus converts an SDK error to the contract's error. NotFound must mean only a missing object,
+// and FailedPrecondition only a failed condition, since callers act on both.
+func (s *store) toStatus(err error, key string) error {
 	if _, ok := status.FromError(err); ok {
 		return err
 	}
-	switch httpStatus, code := answer(err); {
+	switch httpStatus, code := errorDetails(err); {
 	case code == "NoSuchKey":
 		return status.Errorf(codes.NotFound, "there is no object %s", key)
 	case httpStatus == http.StatusPreconditionFailed:
-		return status.Errorf(codes.FailedPrecondition, "%s is not as the write's condition wants it", key)
+		return status.Errorf(codes.FailedPrecondition, "%s does not meet the write's condition", key)
 	case code == "NoSuchBucket":
 		return status.Errorf(codes.InvalidArgument, "there is no bucket %q: create it, or check the storage's settings", s.Bucket)
 	case httpStatus == http.StatusInsufficientStorage, code == "QuotaExceeded", code == "XMinioAdminBucketQuotaExceeded":

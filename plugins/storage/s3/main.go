@@ -8,7 +8,7 @@ import (
 	"github.com/coppice/coppice/plugins/storage"
 )
 
-// memoryLimit has each upload's buffer collected before the next but one is made.
+// memoryLimit makes the garbage collector free finished uploads' buffers promptly.
 const memoryLimit = spoolMemory + 32<<20
 
 func main() {

@@ -27,7 +27,7 @@ func describe(key string, size *int64, etag *string, modified *time.Time) *stora
 func (s *store) Get(req *storagev1.GetRequest, stream storagev1.StorageService_GetServer) error {
 	object, body, err := s.open(stream.Context(), req)
 	if err != nil {
-		return s.failure(err, req.GetKey())
+		return s.toStatus(err, req.GetKey())
 	}
 	defer body.Close()
 	if err := stream.Send(&storagev1.GetResponse{Object: object}); err != nil {
@@ -37,7 +37,7 @@ func (s *store) Get(req *storagev1.GetRequest, stream storagev1.StorageService_G
 	for piece := make([]byte, min(rest, storage.PieceSize)); rest > 0; rest -= uint64(len(piece)) {
 		piece = piece[:min(rest, storage.PieceSize)]
 		if _, err := io.ReadFull(body, piece); err != nil {
-			return s.failure(err, req.GetKey())
+			return s.toStatus(err, req.GetKey())
 		}
 		if err := stream.Send(&storagev1.GetResponse{Data: piece}); err != nil {
 			return err
@@ -47,11 +47,11 @@ func (s *store) Get(req *storagev1.GetRequest, stream storagev1.StorageService_G
 }
 
 func (s *store) open(ctx context.Context, req *storagev1.GetRequest) (*storagev1.Object, io.ReadCloser, error) {
-	key, err := s.locate(req.GetKey())
+	key, err := s.objectKey(req.GetKey())
 	if err != nil {
 		return nil, nil, err
 	}
-	// No object is larger, and so the sum cannot overflow.
+	// No object is this large, and the limit stops the sum from overflowing.
 	first, length := min(req.GetOffset(), math.MaxInt64/2), min(req.GetLength(), math.MaxInt64/2)
 	input := &s3.GetObjectInput{Bucket: &s.Bucket, Key: key}
 	if length > 0 {
@@ -60,7 +60,7 @@ func (s *store) open(ctx context.Context, req *storagev1.GetRequest) (*storagev1
 		input.Range = new(fmt.Sprintf("bytes=%d-", first))
 	}
 	got, err := s.client.GetObject(ctx, input)
-	if httpStatus, _ := answer(err); httpStatus == http.StatusRequestedRangeNotSatisfiable {
+	if httpStatus, _ := errorDetails(err); httpStatus == http.StatusRequestedRangeNotSatisfiable {
 		object, err := s.stat(ctx, req.GetKey())
 		if err == nil && storage.RangeLength(req, object.GetSize()) > 0 {
 			err = status.Errorf(codes.Unavailable, "%s was replaced while it was being read", req.GetKey())
@@ -84,17 +84,17 @@ func (s *store) open(ctx context.Context, req *storagev1.GetRequest) (*storagev1
 
 func (s *store) Stat(ctx context.Context, req *storagev1.StatRequest) (*storagev1.StatResponse, error) {
 	object, err := s.stat(ctx, req.GetKey())
-	return &storagev1.StatResponse{Object: object}, s.failure(err, req.GetKey())
+	return &storagev1.StatResponse{Object: object}, s.toStatus(err, req.GetKey())
 }
 
 func (s *store) stat(ctx context.Context, name string) (*storagev1.Object, error) {
-	key, err := s.locate(name)
+	key, err := s.objectKey(name)
 	if err != nil {
 		return nil, err
 	}
 	head, err := s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &s.Bucket, Key: key})
-	// The answer to a HEAD has no body to say whether it is the bucket that is missing.
-	if httpStatus, _ := answer(err); httpStatus == http.StatusNotFound {
+	// A HEAD response has no body, so a missing bucket looks like a missing object.
+	if httpStatus, _ := errorDetails(err); httpStatus == http.StatusNotFound {
 		return nil, status.Errorf(codes.NotFound, "there is no object %s", name)
 	}
 	if err != nil {
@@ -104,7 +104,7 @@ func (s *store) stat(ctx context.Context, name string) (*storagev1.Object, error
 }
 
 func (s *store) List(ctx context.Context, req *storagev1.ListRequest) (*storagev1.ListResponse, error) {
-	// No key begins so, and some stores would refuse the question.
+	// No key has such a prefix, and some stores would refuse the request.
 	if prefix := req.GetPrefix(); prefix != "" && storage.CheckKey(strings.TrimSuffix(prefix, "/")) != nil {
 		return &storagev1.ListResponse{}, nil //nolint:nilerr // The list is empty.
 	}
@@ -117,9 +117,9 @@ func (s *store) List(ctx context.Context, req *storagev1.ListRequest) (*storagev
 	}
 	page, err := s.client.ListObjectsV2(ctx, input)
 	if err != nil {
-		return nil, s.failure(err, req.GetPrefix())
+		return nil, s.toStatus(err, req.GetPrefix())
 	}
-	// Garbage is collected by what a list lacks, so one that was cut short must fail.
+	// Garbage collection deletes whatever a list omits, so an incomplete list must fail.
 	if page.IsTruncated == nil || int(aws.ToInt32(page.KeyCount)) > len(page.Contents) || (*page.IsTruncated && aws.ToString(page.NextContinuationToken) == "") {
 		return nil, status.Errorf(codes.Unavailable, "the bucket %q sent only part of a list", s.Bucket)
 	}

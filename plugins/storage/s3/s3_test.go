@@ -58,7 +58,7 @@ func TestOnMinIO(t *testing.T) {
 		assert.Equal(t, codes.PermissionDenied, status.Code(err), err)
 	})
 
-	t.Run("AMissingBucketIsNoMissingObject", func(t *testing.T) {
+	t.Run("MissingBucketIsNotAMissingObject", func(t *testing.T) {
 		settings := bucket(t)
 		settings["bucket"] = "never-made"
 		_, err := get(t, start(t, settings))
@@ -66,7 +66,7 @@ func TestOnMinIO(t *testing.T) {
 		assert.ErrorContains(t, err, "never-made")
 	})
 
-	t.Run("AnObjectLargerThanMemoryAllowsComesBack", func(t *testing.T) {
+	t.Run("ObjectLargerThanSpoolMemory", func(t *testing.T) {
 		client, data := start(t, bucket(t)), bytes.Repeat([]byte("0123456"), spoolMemory/6)
 		require.NoError(t, put(t, client, data))
 		got, err := get(t, client)
@@ -76,7 +76,7 @@ func TestOnMinIO(t *testing.T) {
 
 	t.Run("AStoreThatIgnoresConditionsIsRefused", func(t *testing.T) {
 		target, _ := url.Parse(server.URL)
-		careless := httptest.NewServer(&httputil.ReverseProxy{
+		ignoresConditions := httptest.NewServer(&httputil.ReverseProxy{
 			Rewrite: func(r *httputil.ProxyRequest) { r.Out.URL.Scheme, r.Out.URL.Host = target.Scheme, target.Host },
 			ModifyResponse: func(r *http.Response) error {
 				if r.StatusCode == http.StatusPreconditionFailed {
@@ -86,13 +86,13 @@ func TestOnMinIO(t *testing.T) {
 				return nil
 			},
 		})
-		defer careless.Close()
+		defer ignoresConditions.Close()
 		settings := bucket(t)
-		settings["endpoint"] = careless.URL
+		settings["endpoint"] = ignoresConditions.URL
 		assert.ErrorContains(t, put(t, start(t, settings), nil), "does not honour")
 	})
 
-	t.Run("AnUploadThatIsSpoiltOnItsWayIsNotKept", func(t *testing.T) {
+	t.Run("CorruptedUploadIsNotStored", func(t *testing.T) {
 		proxy, err := server.NewProxy("127.0.0.1")
 		require.NoError(t, err)
 		defer proxy.Close()

@@ -16,9 +16,8 @@ import (
 )
 
 const (
-	// Uploads up to smallUpload never wait for memory, so that a lease is not held up
-	// by packs. Those over spoolMemory together wait their turn, and one over it alone
-	// goes to a file.
+	// Uploads up to smallUpload never wait for memory, so that packs cannot delay a lease. Larger
+	// ones share spoolMemory and wait for it. An upload larger than spoolMemory goes to a file.
 	smallUpload = 1 << 20
 	spoolMemory = 33 << 20
 )

@@ -29,9 +29,9 @@ const (
 	// maxPrefixLength leaves room for any key in S3's 1,024 bytes.
 	maxPrefixLength = 120
 	maxConnections  = 256
-	// answerTimeout gives up on a store that has the whole request and says nothing.
-	answerTimeout = time.Minute
-	maxBackoff    = time.Second
+	// responseTimeout is how long to wait for response headers after sending a whole request.
+	responseTimeout = time.Minute
+	maxBackoff      = time.Second
 )
 
 type settings struct {
@@ -46,7 +46,7 @@ type settings struct {
 	SessionToken    string `json:"session_token"`
 	Profile         string `json:"profile"`
 	Connections     int    `json:"connections"`
-	// Env is for the SDK, over the AWS_ variables that the plugin inherits.
+	// Env sets variables for the SDK, and overrides the AWS_ variables that the plugin inherits.
 	Env map[string]string `json:"env"`
 }
 
@@ -55,7 +55,7 @@ type store struct {
 	settings
 	client   *s3.Client
 	spoolDir string
-	// memory bounds the bytes of the uploads that are held in it.
+	// memory limits the total size of the uploads that are buffered in memory.
 	memory *semaphore.Weighted
 	// conditional is set once the store has been seen to honour conditions.
 	conditional atomic.Bool
@@ -101,7 +101,7 @@ func (s *store) options() []func(*config.LoadOptions) error {
 		config.WithRequestChecksumCalculation(aws.RequestChecksumCalculationWhenRequired),
 		config.WithResponseChecksumValidation(aws.ResponseChecksumValidationWhenRequired),
 		config.WithHTTPClient(awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
-			t.MaxConnsPerHost, t.MaxIdleConnsPerHost, t.ResponseHeaderTimeout = s.Connections, s.Connections, answerTimeout
+			t.MaxConnsPerHost, t.MaxIdleConnsPerHost, t.ResponseHeaderTimeout = s.Connections, s.Connections, responseTimeout
 		})),
 		config.WithRetryer(func() aws.Retryer {
 			return retry.NewStandard(func(o *retry.StandardOptions) {
@@ -145,7 +145,7 @@ func invalidSettings(format string, args ...any) error {
 	return status.Errorf(codes.InvalidArgument, "settings: "+format, args...)
 }
 
-// locate checks a key, and returns it as the bucket has it.
-func (s *store) locate(key string) (*string, error) {
+// objectKey validates a key, and returns it with the bucket's prefix.
+func (s *store) objectKey(key string) (*string, error) {
 	return aws.String(s.Prefix + key), storage.CheckKey(key)
 }

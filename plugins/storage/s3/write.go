@@ -18,7 +18,7 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// Put is one request, as S3 allows up to 5 GB.
+// Put uses a single request, since S3 allows up to 5 GB in one.
 func (s *store) Put(stream storagev1.StorageService_PutServer) error {
 	ctx := stream.Context()
 	first, err := storage.BeginPut(stream)
@@ -30,12 +30,12 @@ func (s *store) Put(stream storagev1.StorageService_PutServer) error {
 	if header.GetIfAbsent() {
 		input.IfNoneMatch = new("*")
 	} else if wanted, ok := header.GetCondition().(*storagev1.PutHeader_IfVersion); ok {
-		// An empty header would be no condition.
+		// Always quote it, since an empty header would mean no condition.
 		input.IfMatch = new(`"` + strings.Trim(wanted.IfVersion, `"`) + `"`)
 	}
 	if input.IfNoneMatch != nil || input.IfMatch != nil {
 		if err := s.checkConditions(ctx); err != nil {
-			return s.failure(err, header.GetKey())
+			return s.toStatus(err, header.GetKey())
 		}
 	}
 
@@ -47,23 +47,23 @@ func (s *store) Put(stream storagev1.StorageService_PutServer) error {
 	input.Body = content.body
 	var written *s3.PutObjectOutput
 	if input.IfMatch != nil {
-		// Some releases of MinIO take If-Match to be met by an absent object.
+		// Some releases of MinIO treat If-Match as satisfied when the object is missing.
 		_, err = s.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: input.Bucket, Key: input.Key})
 	}
 	if err == nil {
-		written, err = s.client.PutObject(ctx, input, signing(content.digest))
+		written, err = s.client.PutObject(ctx, input, withPayloadHash(content.digest))
 	}
-	if _, code := answer(err); code == "NoSuchKey" || code == "NotFound" {
+	if _, code := errorDetails(err); code == "NoSuchKey" || code == "NotFound" {
 		return status.Errorf(codes.FailedPrecondition, "%s is not there to be replaced", header.GetKey())
 	}
 	if err != nil {
-		return s.failure(err, header.GetKey())
+		return s.toStatus(err, header.GetKey())
 	}
 	return stream.SendAndClose(&storagev1.PutResponse{Version: aws.ToString(written.ETag)})
 }
 
-// signing has the store check the content's SHA-256, which over TLS the SDK would leave out.
-func signing(digest string) func(*s3.Options) {
+// withPayloadHash makes the store verify the content's SHA-256, which the SDK omits over TLS.
+func withPayloadHash(digest string) func(*s3.Options) {
 	set := func(ctx context.Context, in middleware.InitializeInput, next middleware.InitializeHandler) (middleware.InitializeOutput, middleware.Metadata, error) {
 		return next.HandleInitialize(v4.SetPayloadHash(ctx, digest), in)
 	}
@@ -72,12 +72,12 @@ func signing(digest string) func(*s3.Options) {
 	})
 }
 
-// checkConditions refuses a store that ignores them, which would let two writers win.
+// checkConditions refuses a store that ignores conditional writes, which would let two writers win.
 func (s *store) checkConditions(ctx context.Context) error {
 	if s.conditional.Load() {
 		return nil
 	}
-	// No key of the contract's begins with a dot.
+	// No valid key starts with a dot, so this cannot clash with an object.
 	probe := s3.PutObjectInput{Bucket: &s.Bucket, Key: new(s.Prefix + ".probe-" + rand.Text())}
 	if _, err := s.client.PutObject(ctx, &probe); err != nil {
 		return err
@@ -86,9 +86,9 @@ func (s *store) checkConditions(ctx context.Context) error {
 
 	ifAbsent, ifOther := probe, probe
 	ifAbsent.IfNoneMatch, ifOther.IfMatch = new("*"), new(`"00000000000000000000000000000000"`)
-	for _, doomed := range []*s3.PutObjectInput{&ifAbsent, &ifOther} {
-		_, err := s.client.PutObject(ctx, doomed)
-		switch httpStatus, _ := answer(err); {
+	for _, mustFail := range []*s3.PutObjectInput{&ifAbsent, &ifOther} {
+		_, err := s.client.PutObject(ctx, mustFail)
+		switch httpStatus, _ := errorDetails(err); {
 		case err == nil, httpStatus == http.StatusNotImplemented:
 			return status.Errorf(codes.Unimplemented, "the bucket %q does not honour If-None-Match and If-Match on writes: use a store that does", s.Bucket)
 		case httpStatus != http.StatusPreconditionFailed:
@@ -105,7 +105,7 @@ func (s *store) Delete(ctx context.Context, req *storagev1.DeleteRequest) (*stor
 	}
 	batch := &types.Delete{Quiet: new(true)}
 	for _, name := range req.GetKeys() {
-		key, err := s.locate(name)
+		key, err := s.objectKey(name)
 		if err != nil {
 			return nil, err
 		}
@@ -116,7 +116,7 @@ func (s *store) Delete(ctx context.Context, req *storagev1.DeleteRequest) (*stor
 	}
 	result, err := s.client.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: &s.Bucket, Delete: batch})
 	if err != nil {
-		return nil, s.failure(err, req.GetKeys()[0])
+		return nil, s.toStatus(err, req.GetKeys()[0])
 	}
 	for _, left := range result.Errors {
 		if code := aws.ToString(left.Code); code != "NoSuchKey" {

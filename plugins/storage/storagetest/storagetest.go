@@ -21,11 +21,11 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// Plugin is what to check.
+// Plugin describes the plugin to test.
 type Plugin struct {
 	// Path is the binary.
 	Path string
-	// Settings makes an empty bucket, and returns the settings that lead to it.
+	// Settings creates an empty bucket, and returns the plugin's settings for it.
 	Settings func(t *testing.T) map[string]any
 }
 
@@ -240,7 +240,7 @@ func readDuringWrite(b *bucket) {
 	for first := true; len(got) < len(old); first = false {
 		piece, err := stream.Recv()
 		if !first && status.Code(err) == codes.Unavailable {
-			return // A store may give up on a version that is gone.
+			return // A store may abort the read of a version that has been replaced.
 		}
 		require.NoError(b.t, err)
 		if got = append(got, piece.GetData()...); first {

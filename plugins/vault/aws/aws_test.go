@@ -31,7 +31,7 @@ import (
 
 type object = map[string]any
 
-// tenant is one case's share of the server: all under one prefix.
+// tenant is one test case's part of the shared server: everything under one prefix.
 type tenant struct {
 	t        *testing.T
 	prefix   string
@@ -115,7 +115,7 @@ func (n *tenant) unwrap(key string, ciphertext []byte) error {
 	return err
 }
 
-func (n *tenant) fails(err error, code codes.Code, text string) {
+func (n *tenant) requireError(err error, code codes.Code, text string) {
 	n.t.Helper()
 	require.Equal(n.t, code, status.Code(err), "%v", err)
 	require.ErrorContains(n.t, err, text)
@@ -123,9 +123,9 @@ func (n *tenant) fails(err error, code codes.Code, text string) {
 	require.NotContains(n.t, err.Error(), "aHVudGVyMg")
 }
 
-// refuse answers the next calls of an operation with an error that moto never
-// gives, and that repeats the request. It returns how many are still to come.
-func (n *tenant) refuse(operation, code string, times int32) *atomic.Int32 {
+// injectError fails the next calls of an operation with an error that moto never returns, and whose
+// message echoes the request. It returns a counter of the remaining failures.
+func (n *tenant) injectError(operation, code string, times int32) *atomic.Int32 {
 	var left atomic.Int32
 	left.Store(times)
 	n.relay.SetFault(func(w http.ResponseWriter, r *http.Request) bool {
@@ -159,14 +159,14 @@ func TestAgainstMoto(t *testing.T) {
 		})
 	})
 	for name, check := range map[string]func(*tenant){
-		"a customer's key is named by its ARN":        customerKey,
-		"an alias may move within the account":        movedAlias,
-		"only a key's own errors are a revocation":    keyErrors,
-		"the loser of a race discards its key":        lostRace,
-		"a new key or value may be slow to show":      slowToShow,
-		"a secret is edited and deleted by hand":      foreignEdits,
-		"a profile signs in, and its faults are mute": profile,
-		"bad settings are refused":                    badSettings,
+		"a customer's key is named by its ARN":            customerKey,
+		"an alias may move within the account":            movedAlias,
+		"only a key's own errors are a revocation":        keyErrors,
+		"the loser of a race discards its key":            lostRace,
+		"a new key or value may be slow to appear":        eventualConsistency,
+		"a secret is edited and deleted by hand":          manualEdits,
+		"a profile signs in, and its errors leak nothing": profile,
+		"bad settings are refused":                        badSettings,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -177,17 +177,17 @@ func TestAgainstMoto(t *testing.T) {
 
 func customerKey(n *tenant) {
 	n.start(nil)
-	abroad := func(options *kms.Options) { options.Region = "eu-west-1" }
-	key := n.newKey(&kms.CreateKeyInput{}, abroad)
+	otherRegion := func(options *kms.Options) { options.Region = "eu-west-1" }
+	key := n.newKey(&kms.CreateKeyInput{}, otherRegion)
 	ciphertext := n.mustWrap(*key, false)
 	require.NoError(n.t, n.unwrap(*key, ciphertext))
-	n.ok(n.kms.ScheduleKeyDeletion(n.t.Context(), &kms.ScheduleKeyDeletionInput{KeyId: aws.String(path.Base(*key)), PendingWindowInDays: aws.Int32(7)}, abroad))
-	n.fails(n.unwrap(*key, ciphertext), codes.FailedPrecondition, "PendingDeletion")
+	n.ok(n.kms.ScheduleKeyDeletion(n.t.Context(), &kms.ScheduleKeyDeletionInput{KeyId: aws.String(path.Base(*key)), PendingWindowInDays: aws.Int32(7)}, otherRegion))
+	n.requireError(n.unwrap(*key, ciphertext), codes.FailedPrecondition, "PendingDeletion")
 
 	_, err := n.wrap(*n.newKey(&kms.CreateKeyInput{KeySpec: types.KeySpecHmac256, KeyUsage: types.KeyUsageTypeGenerateVerifyMac}), false)
-	n.fails(err, codes.InvalidArgument, "symmetric")
+	n.requireError(err, codes.InvalidArgument, "symmetric")
 	_, err = n.wrap("alias/not-ours-to-make", true)
-	n.fails(err, codes.FailedPrecondition, "has no key")
+	n.requireError(err, codes.FailedPrecondition, "has no key")
 }
 
 func movedAlias(n *tenant) {
@@ -200,12 +200,12 @@ func movedAlias(n *tenant) {
 	forged.KeyARN = strings.Replace(forged.KeyARN, *first.AWSAccountId, "999999999999", 1)
 	encoded, err := forged.encode()
 	require.NoError(n.t, err)
-	n.fails(n.unwrap("key", encoded), codes.DataLoss, "not wrapped under")
+	n.requireError(n.unwrap("key", encoded), codes.DataLoss, "not wrapped under")
 
 	n.ok(n.kms.DisableKey(n.t.Context(), &kms.DisableKeyInput{KeyId: first.KeyId}))
-	n.fails(n.unwrap("key", ciphertext), codes.FailedPrecondition, *first.Arn)
+	n.requireError(n.unwrap("key", ciphertext), codes.FailedPrecondition, *first.Arn)
 	n.start(object{"region": "eu-west-1"})
-	n.fails(n.unwrap("key", ciphertext), codes.Unavailable, "set it back")
+	n.requireError(n.unwrap("key", ciphertext), codes.Unavailable, "set it back")
 }
 
 func keyErrors(n *tenant) {
@@ -225,17 +225,17 @@ func keyErrors(n *tenant) {
 		if name == keyDisabled {
 			mention = "is disabled"
 		}
-		n.refuse("Decrypt", name, 100)
-		n.fails(n.unwrap("key", ciphertext), code, mention)
-		n.refuse("Encrypt", name, 100)
+		n.injectError("Decrypt", name, 100)
+		n.requireError(n.unwrap("key", ciphertext), code, mention)
+		n.injectError("Encrypt", name, 100)
 		_, err := n.wrap("key", false)
-		n.fails(err, code, mention)
+		n.requireError(err, code, mention)
 	}
-	n.refuse("CreateKey", accessDenied, 1)
+	n.injectError("CreateKey", accessDenied, 1)
 	_, err := n.wrap("new", true)
-	n.fails(err, codes.Unavailable, "CreateKey")
-	n.refuse("PutSecretValue", limitExceeded, 100)
-	n.fails(n.put(), codes.ResourceExhausted, limitExceeded)
+	n.requireError(err, codes.Unavailable, "CreateKey")
+	n.injectError("PutSecretValue", limitExceeded, 100)
+	n.requireError(n.put(), codes.ResourceExhausted, limitExceeded)
 }
 
 func lostRace(n *tenant) {
@@ -261,27 +261,27 @@ func lostRace(n *tenant) {
 	require.Equal(n.t, []types.KeyState{types.KeyStatePendingDeletion}, states)
 }
 
-func slowToShow(n *tenant) {
+func eventualConsistency(n *tenant) {
 	n.start(nil)
-	n.refuse("CreateAlias", keyNotFound, 2)
+	n.injectError("CreateAlias", keyNotFound, 2)
 	ciphertext := n.mustWrap("key", true)
-	n.refuse("DescribeKey", keyNotFound, 2)
-	n.fails(n.unwrap("key", ciphertext), codes.Unavailable, "yet")
+	n.injectError("DescribeKey", keyNotFound, 2)
+	n.requireError(n.unwrap("key", ciphertext), codes.Unavailable, "yet")
 	aged, _ := decodeWrapped(ciphertext)
 	aged.KeyCreated = time.Now().Add(-time.Hour).Unix()
 	encoded, err := aged.encode()
 	require.NoError(n.t, err)
-	n.fails(n.unwrap("key", encoded), codes.FailedPrecondition, "has no key")
+	n.requireError(n.unwrap("key", encoded), codes.FailedPrecondition, "has no key")
 
 	// The name of a secret that was just purged is still taken.
-	n.refuse("CreateSecret", invalidRequest, 2)
+	n.injectError("CreateSecret", invalidRequest, 2)
 	require.NoError(n.t, n.put())
-	left := n.refuse("GetSecretValue", secretNotFound, 1)
+	left := n.injectError("GetSecretValue", secretNotFound, 1)
 	require.NoError(n.t, n.put())
 	require.LessOrEqual(n.t, left.Load(), int32(0), "the write was not read back")
 }
 
-func foreignEdits(n *tenant) {
+func manualEdits(n *tenant) {
 	key := n.newKey(&kms.CreateKeyInput{})
 	n.start(object{"secrets_kms_key": *key})
 	id := aws.String(n.prefix + "/s")
@@ -297,9 +297,9 @@ func foreignEdits(n *tenant) {
 
 	n.ok(n.secrets.DeleteSecret(n.t.Context(), &secretsmanager.DeleteSecretInput{SecretId: id}))
 	_, err = n.get()
-	n.fails(err, codes.NotFound, "no secret")
+	n.requireError(err, codes.NotFound, "no secret")
 	// AWS refuses to write to a secret that is marked for deletion. Moto does not.
-	n.refuse("PutSecretValue", invalidRequest, 1)
+	n.injectError("PutSecretValue", invalidRequest, 1)
 	require.NoError(n.t, n.put())
 	value, err = n.get()
 	require.NoError(n.t, err)
@@ -328,8 +328,8 @@ credential_process = echo hunter2
 	ciphertext := n.mustWrap("key", true)
 	require.Regexp(n.t, `FROMPROFILE/\d+/eu-west-1/`, fmt.Sprint(signature.Load()))
 	n.start(object{"profile": "broken", "region": "eu-west-1"})
-	n.fails(n.unwrap("key", ciphertext), codes.Unavailable, "no credentials")
-	n.fails(n.tryStart(object{"profile": "missing"}), codes.InvalidArgument, "missing")
+	n.requireError(n.unwrap("key", ciphertext), codes.Unavailable, "no credentials")
+	n.requireError(n.tryStart(object{"profile": "missing"}), codes.InvalidArgument, "missing")
 }
 
 func badSettings(n *tenant) {
@@ -342,6 +342,6 @@ func badSettings(n *tenant) {
 		"begin with":    {"prefix": "aws"},
 		"unknown field": {"bucket": "b"},
 	} {
-		n.fails(n.tryStart(changes), codes.InvalidArgument, text)
+		n.requireError(n.tryStart(changes), codes.InvalidArgument, text)
 	}
 }

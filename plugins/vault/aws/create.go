@@ -17,8 +17,8 @@ import (
 // shortestDeletionWait is the fewest days after which KMS will delete a key.
 const shortestDeletionWait = 7
 
-// createKey makes a key and names it. Of several plugins that do so at once, the
-// first to set the alias wins, and all use its key.
+// createKey creates a key and its alias. If several plugins do so at once, the first to set the
+// alias wins, and all use its key.
 func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetadata, error) {
 	v.creating.Lock()
 	defer v.creating.Unlock()
@@ -27,7 +27,7 @@ func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetad
 		return key, err
 	}
 
-	// A caller who gives up must not leave a key without its name.
+	// Finish even if the caller gives up, so that no key is left without an alias.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), callTimeout)
 	defer cancel()
 	created, err := v.kms.CreateKey(ctx, &kms.CreateKeyInput{Description: aws.String(descriptionOf(alias))})
@@ -35,20 +35,20 @@ func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetad
 		return nil, err
 	}
 	ours := created.KeyMetadata.KeyId
-	until(ctx, func() bool {
+	pollUntil(ctx, func() bool {
 		_, err = v.kms.CreateAlias(ctx, &kms.CreateAliasInput{AliasName: &alias, TargetKeyId: ours})
 		return errorCode(err) != keyNotFound
 	})
 	if code := errorCode(err); err != nil && code != aliasExists {
-		// After any other error the alias may have been set all the same.
+		// After any other error, the alias may have been set anyway.
 		if code == accessDenied || code == limitExceeded {
 			v.discard(ctx, ours)
 		}
 		return nil, err
 	}
 
-	// An alias that exists may be ours too, if the SDK repeated the request.
-	until(ctx, func() bool {
+	// The existing alias may be our own, if the SDK retried the request.
+	pollUntil(ctx, func() bool {
 		key, err = v.usableKey(ctx, alias)
 		return errorCode(err) != keyNotFound
 	})
@@ -58,10 +58,10 @@ func (v *awsVault) createKey(ctx context.Context, alias string) (*types.KeyMetad
 	return key, err
 }
 
-// DeleteKey schedules the key's deletion, which disables it at once. The alias goes last, so
-// that a repeat still finds the key.
+// DeleteKey schedules the key's deletion, which disables it at once. The alias is deleted last, so
+// that a retry still finds the key.
 func (v *awsVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest) (*vaultv1.DeleteKeyResponse, error) {
-	// This refuses an ARN or an alias, which name keys that Coppice has not made.
+	// This refuses ARNs and aliases, which name keys that Coppice did not create.
 	if err := vault.CheckKeyName(req.GetKeyName()); err != nil {
 		return nil, err
 	}
@@ -72,7 +72,8 @@ func (v *awsVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest)
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	described, err := v.kms.DescribeKey(ctx, &kms.DescribeKeyInput{KeyId: &alias})
-	// An operator may have pointed the alias at a key that serves others too.
+	// An operator may have pointed the alias at a key that others use too, so check the
+	// description.
 	if err == nil && described.KeyMetadata != nil && aws.ToString(described.KeyMetadata.Description) == descriptionOf(alias) &&
 		described.KeyMetadata.KeyState != types.KeyStatePendingDeletion {
 		_, err = v.kms.ScheduleKeyDeletion(ctx, &kms.ScheduleKeyDeletionInput{KeyId: described.KeyMetadata.KeyId, PendingWindowInDays: aws.Int32(shortestDeletionWait)})
@@ -86,13 +87,13 @@ func (v *awsVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest)
 	case code == accessDenied:
 		return nil, status.Errorf(codes.PermissionDenied, "Coppice may not delete the key %s: %s", alias, describe(err))
 	default:
-		return nil, failure(err)
+		return nil, toStatus(err)
 	}
 }
 
 func descriptionOf(alias string) string { return "Wraps Coppice's data keys as " + alias }
 
-// discard deletes a key that has wrapped nothing.
+// discard deletes a key that was never used.
 func (v *awsVault) discard(ctx context.Context, id *string) {
 	_, err := v.kms.ScheduleKeyDeletion(ctx, &kms.ScheduleKeyDeletionInput{KeyId: id, PendingWindowInDays: aws.Int32(shortestDeletionWait)})
 	if err != nil {

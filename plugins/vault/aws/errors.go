@@ -24,7 +24,7 @@ const (
 	longestWait = 2 * time.Second
 )
 
-// The codes of the errors that call for more than UNAVAILABLE.
+// The codes of the AWS errors that need handling other than UNAVAILABLE.
 const (
 	accessDenied      = "AccessDeniedException"
 	limitExceeded     = "LimitExceededException"
@@ -39,57 +39,57 @@ const (
 	incorrectKey      = "IncorrectKeyException"
 )
 
-// badLogins are the codes for credentials that are unknown, wrong or expired.
-var badLogins = []string{"UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "ExpiredTokenException"}
+// badCredentialsCodes are the codes for credentials that are unknown, wrong or expired.
+var badCredentialsCodes = []string{"UnrecognizedClientException", "InvalidClientTokenId", "InvalidSignatureException", "ExpiredTokenException"}
 
 func errorCode(err error) string {
-	if answered, ok := errors.AsType[smithy.APIError](err); ok {
-		return answered.ErrorCode()
+	if apiErr, ok := errors.AsType[smithy.APIError](err); ok {
+		return apiErr.ErrorCode()
 	}
 	return ""
 }
 
-// login hides the errors of a source of credentials. They may quote what it
-// printed, and its "access denied" must not be taken for a key's.
-type login struct{ source aws.CredentialsProvider }
+// redactingProvider hides the errors of a credentials provider. They may quote its output, and its
+// "access denied" must not be mistaken for a key's.
+type redactingProvider struct{ source aws.CredentialsProvider }
 
-type loginError struct{ cause string }
+type credentialsError struct{ cause string }
 
-func (e loginError) Error() string {
+func (e credentialsError) Error() string {
 	return "no credentials (" + e.cause + "): check access_key_id, profile, env or the instance's role"
 }
 
-func (l login) Retrieve(ctx context.Context) (aws.Credentials, error) {
+func (l redactingProvider) Retrieve(ctx context.Context) (aws.Credentials, error) {
 	credentials, err := l.source.Retrieve(ctx)
 	if err != nil {
-		return credentials, loginError{cause: describe(err)}
+		return credentials, credentialsError{cause: describe(err)}
 	}
 	return credentials, nil
 }
 
-// describe leaves out most of AWS's messages: a bad signature's repeats the
-// session token, and a validation error's may repeat a value.
+// describe omits most of AWS's messages: the one for a bad signature contains the session token,
+// and a validation error may contain a value.
 func describe(err error) string {
-	if failed, ok := errors.AsType[loginError](err); ok {
+	if failed, ok := errors.AsType[credentialsError](err); ok {
 		return failed.Error()
 	}
-	if answered, ok := errors.AsType[smithy.APIError](err); ok {
-		if answered.ErrorCode() == accessDenied {
-			return fmt.Sprintf("%s %.500q", accessDenied, answered.ErrorMessage())
+	if apiErr, ok := errors.AsType[smithy.APIError](err); ok {
+		if apiErr.ErrorCode() == accessDenied {
+			return fmt.Sprintf("%s %.500q", accessDenied, apiErr.ErrorMessage())
 		}
-		return fmt.Sprintf("%.80q", answered.ErrorCode())
+		return fmt.Sprintf("%.80q", apiErr.ErrorCode())
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		return "timed out"
 	}
-	if unreached, ok := errors.AsType[*url.Error](err); ok {
-		return unreached.Error()
+	if urlErr, ok := errors.AsType[*url.Error](err); ok {
+		return urlErr.Error()
 	}
 	return "no usable answer"
 }
 
-// failure is the contract's error for all that says nothing of a key or secret.
-func failure(err error) error {
+// toStatus converts an error that is not about a particular key or secret to the contract's error.
+func toStatus(err error) error {
 	if _, ok := status.FromError(err); ok {
 		return err
 	}
@@ -101,14 +101,14 @@ func failure(err error) error {
 		what += " " + operation.Service() + " " + operation.Operation()
 	}
 	cause := vault.TransportCause(err)
-	if slices.Contains(badLogins, errorCode(err)) {
+	if slices.Contains(badCredentialsCodes, errorCode(err)) {
 		cause = vaultv1.Cause_CAUSE_LOGIN
 	}
 	return vault.Because(cause, status.Errorf(code, "%s: %s", what, describe(err)))
 }
 
-// until repeats a step, for as long as ctx lasts, while AWS catches up with a change.
-func until(ctx context.Context, done func() bool) {
+// pollUntil calls done until it returns true or ctx ends, to wait out AWS's eventual consistency.
+func pollUntil(ctx context.Context, done func() bool) {
 	for wait := firstWait; !done(); wait = min(2*wait, longestWait) {
 		select {
 		case <-ctx.Done():

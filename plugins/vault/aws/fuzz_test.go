@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// The input gets its checksum here, so that what lies behind that is reached.
+// The test adds a valid checksum, so that the fuzzer reaches the decoding behind it.
 func FuzzWrapped(f *testing.F) {
 	f.Add([]byte("\x01"+`{"key_name": "a", "key_arn": "b", "key_created": 1, "blob": "AQID"}`), uint(3))
 	f.Add([]byte("\x02newer"), uint(0))

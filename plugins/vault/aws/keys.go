@@ -16,8 +16,8 @@ import (
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
-// propagationTime is how long after its making a key that KMS cannot find is not
-// yet taken for gone.
+// propagationTime is how long after a key's creation "not found" is treated as a delay in KMS, and
+// not as a deletion.
 const propagationTime = 5 * time.Minute
 
 // nativeKeyName matches a key's ARN, an alias and an alias's ARN.
@@ -52,11 +52,11 @@ func (v *awsVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyRequest) (*v
 	key, err := v.usableKey(ctx, id)
 	if errorCode(err) == keyNotFound && req.GetCreateKey() && id != req.GetKeyName() {
 		if key, err = v.createKey(ctx, id); err != nil {
-			return nil, failure(err)
+			return nil, toStatus(err)
 		}
 	}
 	if err != nil {
-		return nil, keyFailure(id, time.Time{}, err)
+		return nil, keyError(id, time.Time{}, err)
 	}
 	created := aws.ToTime(key.CreationDate)
 	encrypted, err := v.kms.Encrypt(ctx, &kms.EncryptInput{
@@ -65,7 +65,7 @@ func (v *awsVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyRequest) (*v
 		EncryptionContext: encryptionContext(req.GetKeyName(), req.GetContext()),
 	}, inRegionOf(*key.Arn))
 	if err != nil {
-		return nil, keyFailure(id, created, err)
+		return nil, keyError(id, created, err)
 	}
 	ciphertext, err := wrapped{KeyName: req.GetKeyName(), KeyARN: *key.Arn, KeyCreated: created.Unix(), Blob: encrypted.CiphertextBlob}.encode()
 	return &vaultv1.WrapKeyResponse{Ciphertext: ciphertext}, err
@@ -88,24 +88,24 @@ func (v *awsVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRequest)
 	if sealed.KeyName == req.GetKeyName() {
 		created = time.Unix(sealed.KeyCreated, 0)
 	}
-	then, _ := arn.Parse(sealed.KeyARN)
-	if !arn.IsARN(id) && sealed.KeyName == req.GetKeyName() && then.Region != v.Region {
-		return nil, status.Errorf(codes.Unavailable, "the key %s is in the region %.40q, but the plugin's region is %q: set it back", id, then.Region, v.Region)
+	oldARN, _ := arn.Parse(sealed.KeyARN)
+	if !arn.IsARN(id) && sealed.KeyName == req.GetKeyName() && oldARN.Region != v.Region {
+		return nil, status.Errorf(codes.Unavailable, "the key %s is in the region %.40q, but the plugin's region is %q: set it back", id, oldARN.Region, v.Region)
 	}
 	key, err := v.usableKey(ctx, id)
 	if err != nil {
-		return nil, keyFailure(id, created, err)
+		return nil, keyError(id, created, err)
 	}
 
-	// An alias may have moved on to a newer key of the same account. A key of any
-	// other could be a forger's, who would then choose the data key.
-	now, _ := arn.Parse(*key.Arn)
-	if now.Resource = then.Resource; sealed.KeyName != req.GetKeyName() || now != then {
+	// An alias may have moved to a newer key in the same account. A key in any other account could
+	// belong to an attacker, who could then choose the data key.
+	newARN, _ := arn.Parse(*key.Arn)
+	if newARN.Resource = oldARN.Resource; sealed.KeyName != req.GetKeyName() || newARN != oldARN {
 		return nil, damaged(id)
 	}
 	if sealed.KeyARN != *key.Arn {
 		if _, err := v.usableKey(ctx, sealed.KeyARN); err != nil {
-			return nil, keyFailure(sealed.KeyARN, created, err)
+			return nil, keyError(sealed.KeyARN, created, err)
 		}
 	}
 	decrypted, err := v.kms.Decrypt(ctx, &kms.DecryptInput{
@@ -114,13 +114,13 @@ func (v *awsVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRequest)
 		EncryptionContext: encryptionContext(req.GetKeyName(), req.GetContext()),
 	}, inRegionOf(sealed.KeyARN))
 	if err != nil {
-		return nil, keyFailure(id, created, err)
+		return nil, keyError(id, created, err)
 	}
 	return &vaultv1.UnwrapKeyResponse{Plaintext: decrypted.Plaintext}, nil
 }
 
-// usableKey asks for the key's state. Encrypt and Decrypt have one error both for
-// a key that awaits deletion and for a custom key store that is out of reach.
+// usableKey checks the key's state. Encrypt and Decrypt return the same error for a key that is
+// pending deletion and for an unreachable custom key store.
 func (v *awsVault) usableKey(ctx context.Context, id string) (*types.KeyMetadata, error) {
 	described, err := v.kms.DescribeKey(ctx, &kms.DescribeKeyInput{KeyId: &id}, inRegionOf(id))
 	if err != nil {
@@ -143,9 +143,9 @@ func (v *awsVault) usableKey(ctx context.Context, id string) (*types.KeyMetadata
 	return key, nil
 }
 
-// keyFailure calls a key revoked only on the word of KMS. That denies access only
-// to a caller whom it knows: a bad or expired login has other codes.
-func keyFailure(id string, created time.Time, err error) error {
+// keyError reports a key as revoked only if KMS says so. KMS returns "access denied" only to an
+// authenticated caller: bad or expired credentials have other codes.
+func keyError(id string, created time.Time, err error) error {
 	switch errorCode(err) {
 	case keyNotFound:
 		if time.Since(created).Abs() < propagationTime {
@@ -159,7 +159,7 @@ func keyFailure(id string, created time.Time, err error) error {
 	case invalidCiphertext, incorrectKey:
 		return damaged(id)
 	}
-	return failure(err)
+	return toStatus(err)
 }
 
 func revoked(cause vaultv1.Cause, format string, args ...any) error {

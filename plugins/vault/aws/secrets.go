@@ -18,9 +18,9 @@ import (
 const (
 	// maxListed is the most that Secrets Manager lists at once.
 	maxListed = 100
-	// settleTime is how long a write waits to be read back. It may never be, if
-	// another follows it.
-	settleTime = 2 * time.Second
+	// consistencyTimeout is how long a write waits until it can be read back. That may never
+	// happen, if another write follows.
+	consistencyTimeout = 2 * time.Second
 )
 
 func (v *awsVault) secretID(name string) *string {
@@ -39,12 +39,12 @@ func (v *awsVault) PutSecret(ctx context.Context, req *vaultv1.PutSecretRequest)
 	id := v.secretID(req.GetName())
 	var version string
 	var err error
-	until(ctx, func() bool {
+	pollUntil(ctx, func() bool {
 		version, err = v.write(ctx, id, req.GetValue())
 		if errorCode(err) != invalidRequest {
 			return errorCode(err) != secretExists
 		}
-		// A deleted secret holds its name until it is purged, in the background.
+		// A deleted secret keeps its name until AWS purges it in the background.
 		arn, deleted := v.deleted(ctx, id)
 		if arn != nil {
 			_ = v.purge(ctx, arn)
@@ -52,9 +52,9 @@ func (v *awsVault) PutSecret(ctx context.Context, req *vaultv1.PutSecretRequest)
 		return !deleted
 	})
 	if err != nil {
-		return nil, failure(err)
+		return nil, toStatus(err)
 	}
-	v.settle(ctx, req.GetName(), version)
+	v.waitForVersion(ctx, req.GetName(), version)
 	return &vaultv1.PutSecretResponse{Version: version}, nil
 }
 
@@ -77,8 +77,8 @@ func (v *awsVault) write(ctx context.Context, id *string, value []byte) (version
 	return aws.ToString(created.VersionId), nil
 }
 
-// deleted reports whether a secret is gone or marked for deletion, which has no
-// error code of its own. The ARN is that of a marked one.
+// deleted reports whether a secret is gone or marked for deletion, which has no error code of its
+// own. It returns the ARN only for a marked secret.
 func (v *awsVault) deleted(ctx context.Context, id *string) (arn *string, deleted bool) {
 	described, err := v.secrets.DescribeSecret(ctx, &secretsmanager.DescribeSecretInput{SecretId: id})
 	if err != nil || described.DeletedDate == nil {
@@ -92,12 +92,12 @@ func (v *awsVault) purge(ctx context.Context, id *string) error {
 	return err
 }
 
-// settle waits until a read shows that version, or no secret if it is empty,
+// waitForVersion waits until a read shows that version, or no secret if it is empty,
 // since Secrets Manager is only eventually consistent.
-func (v *awsVault) settle(ctx context.Context, name, version string) {
-	ctx, cancel := context.WithTimeout(ctx, settleTime)
+func (v *awsVault) waitForVersion(ctx context.Context, name, version string) {
+	ctx, cancel := context.WithTimeout(ctx, consistencyTimeout)
 	defer cancel()
-	until(ctx, func() bool {
+	pollUntil(ctx, func() bool {
 		got, err := v.GetSecret(ctx, &vaultv1.GetSecretRequest{Name: name})
 		return got.GetVersion() == version || status.Code(err) == codes.Unavailable
 	})
@@ -119,7 +119,7 @@ func (v *awsVault) GetSecret(ctx context.Context, req *vaultv1.GetSecretRequest)
 		return nil, status.Errorf(codes.NotFound, "there is no secret %s", req.GetName())
 	}
 	if err != nil {
-		return nil, failure(err)
+		return nil, toStatus(err)
 	}
 	value := got.SecretBinary
 	if got.SecretString != nil {
@@ -139,9 +139,9 @@ func (v *awsVault) DeleteSecret(ctx context.Context, req *vaultv1.DeleteSecretRe
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	if err := v.purge(ctx, v.secretID(req.GetName())); err != nil && errorCode(err) != secretNotFound {
-		return nil, failure(err)
+		return nil, toStatus(err)
 	}
-	v.settle(ctx, req.GetName(), "")
+	v.waitForVersion(ctx, req.GetName(), "")
 	return &vaultv1.DeleteSecretResponse{}, nil
 }
 
@@ -168,7 +168,7 @@ func (v *awsVault) ListSecrets(ctx context.Context, req *vaultv1.ListSecretsRequ
 		return nil, status.Error(codes.InvalidArgument, "the page token is not valid: list again from the start")
 	}
 	if err != nil {
-		return nil, failure(err)
+		return nil, toStatus(err)
 	}
 	for _, secret := range listed.SecretList {
 		name, ours := strings.CutPrefix(aws.ToString(secret.Name), v.Prefix+"/")

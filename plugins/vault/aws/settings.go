@@ -45,7 +45,8 @@ type awsVault struct {
 	settings
 	secrets *secretsmanager.Client
 	kms     *kms.Client
-	// creating keeps callers that want the same new key from paying for one each.
+	// creating stops concurrent callers that want the same new key from each creating, and paying
+	// for, one.
 	creating sync.Mutex
 }
 
@@ -84,12 +85,13 @@ func (v *awsVault) Configure(ctx context.Context, setup vault.Setup) error {
 	if v.Region = conf.Region; v.Region == "" {
 		return invalidSettings("set region, such as us-east-1")
 	}
-	conf.Credentials = login{conf.Credentials}
+	conf.Credentials = redactingProvider{conf.Credentials}
 	v.secrets, v.kms = secretsmanager.NewFromConfig(conf), kms.NewFromConfig(conf)
 	return nil
 }
 
-// configureForeign loads no configuration, so that the SDK cannot find the host's own.
+// configureForeign loads no default configuration, so that the SDK cannot use the host's
+// credentials.
 func (v *awsVault) configureForeign() error {
 	client, err := v.Foreign.Client()
 	if err != nil {
@@ -97,7 +99,7 @@ func (v *awsVault) configureForeign() error {
 	}
 	conf := aws.Config{
 		Region: v.Region, HTTPClient: client, Retryer: newRetryer,
-		Credentials: login{credentials.NewStaticCredentialsProvider(v.AccessKeyID, v.SecretAccessKey, v.SessionToken)},
+		Credentials: redactingProvider{credentials.NewStaticCredentialsProvider(v.AccessKeyID, v.SecretAccessKey, v.SessionToken)},
 	}
 	if v.Endpoint != "" {
 		conf.BaseEndpoint = &v.Endpoint

@@ -11,8 +11,8 @@ import (
 
 const wrappedFormat = 1
 
-// wrapped is a wrapped data key. It is stored as the format's byte, this JSON,
-// and the SHA-256 of both, by which damage is told from a key that is gone.
+// wrapped is a wrapped data key. It is stored as a format byte, this JSON, and the SHA-256 of both.
+// The checksum distinguishes corruption from a key that is gone.
 type wrapped struct {
 	// KeyName is as the caller gave it.
 	KeyName string `json:"key_name"`
@@ -30,7 +30,7 @@ func (w wrapped) encode() ([]byte, error) {
 	return append(content, sum[:]...), err
 }
 
-// decodeWrapped returns the format that it found, which for damage is zero.
+// decodeWrapped also returns the format version, which is zero if the data is corrupt.
 func decodeWrapped(encoded []byte) (w wrapped, format byte) {
 	if len(encoded) <= sha256.Size {
 		return w, 0

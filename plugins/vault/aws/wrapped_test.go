@@ -9,7 +9,7 @@ import (
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
-func TestANewerWrappedKeyIsNotTakenForADamagedOne(t *testing.T) {
+func TestNewerWrappedKeyIsNotReportedAsDamaged(t *testing.T) {
 	content := []byte("\x02anything")
 	sum := sha256.Sum256(content)
 	_, err := new(awsVault).UnwrapKey(t.Context(), &vaultv1.UnwrapKeyRequest{KeyName: "key", Ciphertext: append(content, sum[:]...)})

@@ -29,40 +29,42 @@ const (
 type request struct {
 	method, path string
 	body         any
-	// secret is the part of the body that no error may repeat.
+	// secret is the part of the body that must not appear in an error.
 	secret string
 }
 
 var lookUpSelf = request{method: http.MethodGet, path: "auth/token/lookup-self"}
 
-// refusal is an error that a server answered with.
-type refusal struct {
+// responseError is an error response from a server.
+type responseError struct {
 	status int
 	// fromVault is false for the error page of a proxy.
 	fromVault bool
 	message   string
-	// validToken is set on a 403 that came of a policy and not of the login.
+	// validToken is set on a 403 that was caused by a policy, and not by an invalid token.
 	validToken bool
 }
 
-func (r *refusal) Error() string {
+func (r *responseError) Error() string {
 	if !r.fromVault {
 		return fmt.Sprintf("HTTP %d, from something other than Vault", r.status)
 	}
 	return fmt.Sprintf("HTTP %d %.300q", r.status, r.message)
 }
 
-func (r *refusal) says(phrases ...string) bool {
+func (r *responseError) contains(phrases ...string) bool {
 	return slices.ContainsFunc(phrases, func(phrase string) bool { return strings.Contains(r.message, phrase) })
 }
 
-// absent tells an engine's "no such entry" from the 404 of a missing mount, which has a message.
-func absent(err error) bool {
-	refused, ok := errors.AsType[*refusal](err)
-	return ok && refused.fromVault && refused.status == http.StatusNotFound && refused.message == ""
+// isNotFound distinguishes an engine's "no such entry" from the 404 of a missing mount, which has a
+// message.
+func isNotFound(err error) bool {
+	respErr, ok := errors.AsType[*responseError](err)
+	return ok && respErr.fromVault && respErr.status == http.StatusNotFound && respErr.message == ""
 }
 
-// call decodes the answer, if it has a body, into reply. Its errors are safe to show.
+// call sends a request, and decodes the response's body, if any, into reply. Its errors contain no
+// secrets.
 func (v *hashicorpVault) call(ctx context.Context, req request, reply any) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
@@ -71,9 +73,10 @@ func (v *hashicorpVault) call(ctx context.Context, req request, reply any) error
 		return err
 	}
 	err = v.send(ctx, token, req, reply)
-	if refused, ok := errors.AsType[*refusal](err); ok && refused.status == http.StatusForbidden && refused.says("permission denied") {
-		// Not every server words a dead token differently from a denied path.
-		refused.validToken = v.send(ctx, token, lookUpSelf, nil) == nil
+	if respErr, ok := errors.AsType[*responseError](err); ok && respErr.status == http.StatusForbidden && respErr.contains("permission denied") {
+		// Some servers use the same message for an expired token and a denied path, so test the
+		// token.
+		respErr.validToken = v.send(ctx, token, lookUpSelf, nil) == nil
 	}
 	return err
 }
@@ -95,8 +98,8 @@ func (v *hashicorpVault) send(ctx context.Context, token string, req request, re
 	if response != nil {
 		defer response.Body.Close()
 	}
-	if answered, ok := errors.AsType[*api.ResponseError](err); ok {
-		return newRefusal(answered, response.Body, token, req.secret)
+	if apiErr, ok := errors.AsType[*api.ResponseError](err); ok {
+		return newResponseError(apiErr, response.Body, token, req.secret)
 	}
 	if err != nil || reply == nil || response.StatusCode == http.StatusNoContent {
 		return err
@@ -107,14 +110,14 @@ func (v *hashicorpVault) send(ctx context.Context, token string, req request, re
 	return nil
 }
 
-func newRefusal(answered *api.ResponseError, body io.Reader, hidden ...string) *refusal {
+func newResponseError(apiErr *api.ResponseError, body io.Reader, hidden ...string) *responseError {
 	// The 404 of a soft-deleted secret has a request id instead of errors.
 	var envelope struct {
 		Errors    []string `json:"errors"`
 		RequestID string   `json:"request_id"`
 	}
 	if json.NewDecoder(body).Decode(&envelope) != nil || (envelope.Errors == nil && envelope.RequestID == "") {
-		return &refusal{status: answered.StatusCode}
+		return &responseError{status: apiErr.StatusCode}
 	}
 	message := strings.Join(envelope.Errors, "; ")
 	for _, text := range hidden {
@@ -122,24 +125,25 @@ func newRefusal(answered *api.ResponseError, body io.Reader, hidden ...string) *
 			message = strings.ReplaceAll(message, text, "[hidden]")
 		}
 	}
-	return &refusal{status: answered.StatusCode, fromVault: true, message: strings.Join(strings.Fields(message), " ")}
+	return &responseError{status: apiErr.StatusCode, fromVault: true, message: strings.Join(strings.Fields(message), " ")}
 }
 
-// unavailable is the contract's error for all that says nothing of a key or secret.
+// unavailable converts an error that is not about a particular key or secret to the contract's
+// error.
 func (v *hashicorpVault) unavailable(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return status.FromContextError(ctx.Err()).Err()
 	}
 	advice, cause := "", vault.TransportCause(err)
-	if refused, ok := errors.AsType[*refusal](err); ok {
+	if respErr, ok := errors.AsType[*responseError](err); ok {
 		switch {
-		case refused.validToken:
+		case respErr.validToken:
 			advice = ": give the token's policy access to " + v.KVMount + "/ and " + v.TransitMount + "/"
-		case refused.status == http.StatusForbidden:
+		case respErr.status == http.StatusForbidden:
 			advice, cause = ": the token may have expired or been revoked, so give the plugin a new one", vaultv1.Cause_CAUSE_LOGIN
-		case refused.status == http.StatusServiceUnavailable && refused.says("sealed"):
+		case respErr.status == http.StatusServiceUnavailable && respErr.contains("sealed"):
 			cause = vaultv1.Cause_CAUSE_SEALED
-		case refused.status == http.StatusNotFound:
+		case respErr.status == http.StatusNotFound:
 			advice = ": check address, namespace, kv_mount and transit_mount"
 		}
 	}

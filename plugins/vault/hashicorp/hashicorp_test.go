@@ -38,8 +38,8 @@ path "%[1]s/encrypt/+" { capabilities = ["update"] }
 path "%[1]s/decrypt/+" { capabilities = ["update"] }
 `
 
-// tenant is one case's share of the server: a prefix, a Transit mount and a
-// policy, all of one name.
+// tenant is one test case's part of the shared server: a prefix, a Transit mount and a policy, all
+// with one name.
 type tenant struct {
 	t        *testing.T
 	name     string
@@ -113,7 +113,7 @@ func (n *tenant) wrap(key string, create bool) ([]byte, error) {
 	return response.GetCiphertext(), err
 }
 
-// wrapped returns a way to unwrap a data key that it wraps now.
+// wrapped wraps a data key, and returns a function that unwraps it.
 func (n *tenant) wrapped(key string, create bool) (unwrap func() error) {
 	ciphertext, err := n.wrap(key, create)
 	require.NoError(n.t, err)
@@ -126,7 +126,7 @@ func (n *tenant) wrapped(key string, create bool) (unwrap func() error) {
 	}
 }
 
-func (n *tenant) fails(err error, code codes.Code, text string) {
+func (n *tenant) requireError(err error, code codes.Code, text string) {
 	n.t.Helper()
 	require.Equal(n.t, code, status.Code(err), "%v", err)
 	require.ErrorContains(n.t, err, text)
@@ -152,7 +152,7 @@ func TestAgainstVault(t *testing.T) {
 		"a dead token is an outage until replaced":     tokenFile,
 		"a token is renewed":                           renewal,
 		"a wrong mount is not an absent secret":        wrongMounts,
-		"a soft-deleted or foreign secret is noticed":  foreignEdits,
+		"a soft-deleted or foreign secret is noticed":  manualEdits,
 		"a proxy's errors are outages, and say little": proxyErrors,
 		"the CA file and namespace are used":           transport,
 		"bad settings are refused":                     badSettings,
@@ -169,9 +169,9 @@ func TestAgainstVault(t *testing.T) {
 		n.start(nil)
 		unwrap := n.wrapped("key", true)
 		require.NoError(t, n.root.Sys().Seal())
-		n.fails(unwrap(), codes.Unavailable, "sealed")
+		n.requireError(unwrap(), codes.Unavailable, "sealed")
 		n.start(nil)
-		n.fails(n.get(), codes.Unavailable, "sealed")
+		n.requireError(n.get(), codes.Unavailable, "sealed")
 	})
 }
 
@@ -179,13 +179,13 @@ func keyLifecycle(n *tenant) {
 	// The root token could make a key just by encrypting.
 	n.start(object{"token": n.root.Token()})
 	_, err := n.wrap("key", false)
-	n.fails(err, codes.FailedPrecondition, "does not exist")
+	n.requireError(err, codes.FailedPrecondition, "does not exist")
 
 	key, unwrap := n.name+"/keys/key", n.wrapped("key", true)
 	n.write(key+"/rotate", nil)
 	require.NoError(n.t, unwrap())
 	n.write(key+"/config", object{"min_decryption_version": 2})
-	n.fails(unwrap(), codes.FailedPrecondition, "min_decryption_version")
+	n.requireError(unwrap(), codes.FailedPrecondition, "min_decryption_version")
 	n.write(key+"/config", object{"min_decryption_version": 1, "deletion_allowed": true})
 	require.NoError(n.t, unwrap())
 
@@ -194,11 +194,11 @@ func keyLifecycle(n *tenant) {
 		http.Error(w, `{"errors": ["refusing to use soft-deleted key"]}`, http.StatusBadRequest)
 		return true
 	})
-	n.fails(unwrap(), codes.FailedPrecondition, "soft-deleted")
+	n.requireError(unwrap(), codes.FailedPrecondition, "soft-deleted")
 	n.relay.SetFault(nil)
 
 	n.delete(key)
-	n.fails(unwrap(), codes.FailedPrecondition, "does not exist")
+	n.requireError(unwrap(), codes.FailedPrecondition, "does not exist")
 }
 
 func customerKey(n *tenant) {
@@ -211,11 +211,11 @@ func customerKey(n *tenant) {
 	unwrap := n.wrapped(mount+"/keys/own.key", false)
 	require.NoError(n.t, unwrap())
 	_, err := n.wrap(mount+"/keys/signing", false)
-	n.fails(err, codes.InvalidArgument, "aes256-gcm96")
+	n.requireError(err, codes.InvalidArgument, "aes256-gcm96")
 	_, err = n.wrap(mount+"/../keys/own.key", false)
-	n.fails(err, codes.InvalidArgument, "not a key's name")
+	n.requireError(err, codes.InvalidArgument, "not a key's name")
 	n.setPolicy("")
-	n.fails(unwrap(), codes.FailedPrecondition, "denied")
+	n.requireError(unwrap(), codes.FailedPrecondition, "denied")
 }
 
 func tokenFile(n *tenant) {
@@ -224,9 +224,9 @@ func tokenFile(n *tenant) {
 	n.start(object{"token": "", "token_file": file})
 	unwrap := n.wrapped("key", true)
 	n.write("auth/token/revoke", object{"token": token})
-	n.fails(unwrap(), codes.Unavailable, "expired or been revoked")
+	n.requireError(unwrap(), codes.Unavailable, "expired or been revoked")
 	require.NoError(n.t, os.WriteFile(file, []byte(token+"\n"+token), 0o600))
-	n.fails(unwrap(), codes.Unavailable, "one Vault token")
+	n.requireError(unwrap(), codes.Unavailable, "one Vault token")
 	require.NoError(n.t, os.WriteFile(file, []byte(n.newToken("1h")), 0o600))
 	require.NoError(n.t, unwrap())
 }
@@ -260,28 +260,28 @@ func wrongMounts(n *tenant) {
 	_, listErr := n.plugin.ListSecrets(n.t.Context(), &vaultv1.ListSecretsRequest{})
 	_, wrapErr := n.wrap("key", true)
 	for _, err := range []error{n.put(), n.get(), deleteErr, listErr, wrapErr, unwrap()} {
-		n.fails(err, codes.Unavailable, "kv_mount and transit_mount")
+		n.requireError(err, codes.Unavailable, "kv_mount and transit_mount")
 	}
 
 	old := n.name + "-kv1"
 	n.write("sys/mounts/"+old, object{"type": "kv"})
 	n.start(object{"token": n.root.Token(), "kv_mount": old})
-	n.fails(n.put(), codes.Unavailable, "not KV version 2")
+	n.requireError(n.put(), codes.Unavailable, "not KV version 2")
 	left, err := n.root.Logical().List(old)
 	require.NoError(n.t, err)
 	require.Nil(n.t, left)
 }
 
-func foreignEdits(n *tenant) {
+func manualEdits(n *tenant) {
 	n.start(nil)
 	path := "secret/data/" + n.name + "/s"
 	require.NoError(n.t, n.put())
 	n.delete(path)
-	n.fails(n.get(), codes.NotFound, "no secret")
+	n.requireError(n.get(), codes.NotFound, "no secret")
 	n.write(path, object{"data": object{"password": "hunter2"}})
-	n.fails(n.get(), codes.DataLoss, "set the secret again")
+	n.requireError(n.get(), codes.DataLoss, "set the secret again")
 	n.write(path, object{"data": object{"format": "2"}})
-	n.fails(n.get(), codes.Unimplemented, "upgrade Coppice")
+	n.requireError(n.get(), codes.Unimplemented, "upgrade Coppice")
 	require.NoError(n.t, n.put())
 	require.NoError(n.t, n.get())
 }
@@ -302,7 +302,7 @@ func proxyErrors(n *tenant) {
 				return true
 			})
 			for _, err := range []error{n.put(), n.get(), unwrap()} {
-				n.fails(err, codes.Unavailable, "Vault at")
+				n.requireError(err, codes.Unavailable, "Vault at")
 			}
 		}
 	}
@@ -317,9 +317,9 @@ func transport(n *tenant) {
 	certificate := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})
 	require.NoError(n.t, os.WriteFile(file, textfiletest.OnWindows(string(certificate))["UTF-8 with a mark"], 0o600))
 	n.start(object{"address": server.URL, "renew_token": false})
-	n.fails(n.get(), codes.Unavailable, "unknown authority")
+	n.requireError(n.get(), codes.Unavailable, "unknown authority")
 	n.start(object{"address": server.URL, "ca_file": file, "namespace": "team/a"})
-	n.fails(n.get(), codes.Unavailable, "namespace team/a")
+	n.requireError(n.get(), codes.Unavailable, "namespace team/a")
 }
 
 func badSettings(n *tenant) {
@@ -332,6 +332,6 @@ func badSettings(n *tenant) {
 		"ca_file must":    {"ca_file": os.DevNull},
 		"unknown field":   {"mount": "kv"},
 	} {
-		n.fails(n.tryStart(changes), codes.InvalidArgument, text)
+		n.requireError(n.tryStart(changes), codes.InvalidArgument, text)
 	}
 }

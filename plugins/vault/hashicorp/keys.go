@@ -20,8 +20,8 @@ import (
 var (
 	// keyPath matches MOUNT/keys/NAME, a key on a Transit mount of its own.
 	keyPath = regexp.MustCompile(`^(.+)/keys/(\w(?:[\w.-]*\w)?)$`)
-	// bindingTypes are the key types that take associated data.
-	bindingTypes = []string{"aes256-gcm96", "aes128-gcm96", "chacha20-poly1305", "xchacha20-poly1305"}
+	// aeadKeyTypes are the key types that take associated data.
+	aeadKeyTypes = []string{"aes256-gcm96", "aes128-gcm96", "chacha20-poly1305", "xchacha20-poly1305"}
 )
 
 type transitKey struct{ mount, name string }
@@ -36,7 +36,8 @@ func (v *hashicorpVault) transitKey(name string) (transitKey, error) {
 		return transitKey{}, err
 	}
 	if strings.Trim(name, "-") != name {
-		// Transit takes no hyphen at either end. No name of the contract has a dot.
+		// Transit allows no hyphen at either end. The contract's names have no dots, so this cannot
+		// clash.
 		name = "_." + name + "._"
 	}
 	return transitKey{mount: v.TransitMount, name: name}, nil
@@ -51,12 +52,13 @@ func (v *hashicorpVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyReques
 		return nil, err
 	}
 	if v.Foreign != nil {
-		// A token that cannot do this would have a revocation taken for its own end.
+		// If the token cannot look itself up, a revoked key would later be mistaken for an expired
+		// token.
 		if err := v.call(ctx, lookUpSelf, nil); err != nil {
 			return nil, v.unavailable(ctx, err)
 		}
 	}
-	if err := v.prepare(ctx, key, req.GetCreateKey()); err != nil {
+	if err := v.ensureKey(ctx, key, req.GetCreateKey()); err != nil {
 		return nil, err
 	}
 	plaintext := base64.StdEncoding.EncodeToString(req.GetPlaintext())
@@ -67,32 +69,33 @@ func (v *hashicorpVault) WrapKey(ctx context.Context, req *vaultv1.WrapKeyReques
 	err = v.call(ctx, request{
 		method: http.MethodPost,
 		path:   key.path("encrypt"),
-		body:   boundTo(req.GetContext(), "plaintext", plaintext),
+		body:   transitBody(req.GetContext(), "plaintext", plaintext),
 		secret: plaintext,
 	}, &encrypted)
 	if err == nil && (encrypted.Data.Ciphertext == "" || strings.Contains(strings.Join(encrypted.Warnings, " "), "associated_data")) {
 		err = errors.New("the server cannot encrypt with associated data: upgrade it")
 	}
 	if err != nil {
-		return nil, v.keyFailure(ctx, key, err)
+		return nil, v.keyError(ctx, key, err)
 	}
 	return &vaultv1.WrapKeyResponse{Ciphertext: []byte(encrypted.Data.Ciphertext)}, nil
 }
 
-// prepare looks the key up, since encrypting makes a missing one wherever the token may.
-func (v *hashicorpVault) prepare(ctx context.Context, key transitKey, create bool) error {
+// ensureKey checks that the key exists, since Transit's encrypt creates a missing key if the token
+// is allowed to.
+func (v *hashicorpVault) ensureKey(ctx context.Context, key transitKey, create bool) error {
 	var read struct{ Data struct{ Type string } }
 	err := v.call(ctx, request{method: http.MethodGet, path: key.path("keys")}, &read)
 	switch {
-	case absent(err) && create:
-		// This leaves alone a key that another caller has just made.
-		if err := v.call(ctx, request{method: http.MethodPost, path: key.path("keys"), body: map[string]string{"type": bindingTypes[0]}}, nil); err != nil {
+	case isNotFound(err) && create:
+		// This has no effect if another caller has just created the key.
+		if err := v.call(ctx, request{method: http.MethodPost, path: key.path("keys"), body: map[string]string{"type": aeadKeyTypes[0]}}, nil); err != nil {
 			return v.unavailable(ctx, err)
 		}
 	case err != nil:
-		return v.keyFailure(ctx, key, err)
-	case !slices.Contains(bindingTypes, read.Data.Type):
-		return status.Errorf(codes.InvalidArgument, "%s is not a Transit key of a type that can wrap data keys: use one of %s", key.path("keys"), strings.Join(bindingTypes, ", "))
+		return v.keyError(ctx, key, err)
+	case !slices.Contains(aeadKeyTypes, read.Data.Type):
+		return status.Errorf(codes.InvalidArgument, "%s is not a Transit key of a type that can wrap data keys: use one of %s", key.path("keys"), strings.Join(aeadKeyTypes, ", "))
 	}
 	return nil
 }
@@ -110,19 +113,19 @@ func (v *hashicorpVault) UnwrapKey(ctx context.Context, req *vaultv1.UnwrapKeyRe
 	err = v.call(ctx, request{
 		method: http.MethodPost,
 		path:   key.path("decrypt"),
-		body:   boundTo(req.GetContext(), "ciphertext", string(req.GetCiphertext())),
+		body:   transitBody(req.GetContext(), "ciphertext", string(req.GetCiphertext())),
 	}, &decrypted)
 	if err == nil && len(decrypted.Data.Plaintext) == 0 {
 		err = errors.New("the answer has no plaintext: check transit_mount")
 	}
 	if err != nil {
-		return nil, v.keyFailure(ctx, key, err)
+		return nil, v.keyError(ctx, key, err)
 	}
 	return &vaultv1.UnwrapKeyResponse{Plaintext: decrypted.Data.Plaintext}, nil
 }
 
 func (v *hashicorpVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRequest) (*vaultv1.DeleteKeyResponse, error) {
-	// This refuses the path of a key on another mount, which Coppice has not made.
+	// This refuses the path of a key on another mount, which Coppice did not create.
 	if err := vault.CheckKeyName(req.GetKeyName()); err != nil {
 		return nil, err
 	}
@@ -130,7 +133,7 @@ func (v *hashicorpVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRe
 	if err != nil {
 		return nil, err
 	}
-	if err = v.call(ctx, request{method: http.MethodGet, path: key.path("keys")}, nil); absent(err) {
+	if err = v.call(ctx, request{method: http.MethodGet, path: key.path("keys")}, nil); isNotFound(err) {
 		return &vaultv1.DeleteKeyResponse{}, nil
 	}
 	if err == nil {
@@ -139,7 +142,7 @@ func (v *hashicorpVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRe
 	if err == nil {
 		err = v.call(ctx, request{method: http.MethodDelete, path: key.path("keys")}, nil)
 	}
-	if refused, ok := errors.AsType[*refusal](err); ok && refused.validToken {
+	if respErr, ok := errors.AsType[*responseError](err); ok && respErr.validToken {
 		return nil, status.Errorf(codes.PermissionDenied, "the token's policy does not let it delete %s", key.path("keys"))
 	} else if err != nil {
 		return nil, v.unavailable(ctx, err)
@@ -147,8 +150,8 @@ func (v *hashicorpVault) DeleteKey(ctx context.Context, req *vaultv1.DeleteKeyRe
 	return &vaultv1.DeleteKeyResponse{}, nil
 }
 
-// boundTo returns the body of a Transit request. The binding is a stored format.
-func boundTo(pairs map[string]string, field, text string) map[string]any {
+// transitBody returns the body of a Transit request. The associated data is a stored format.
+func transitBody(pairs map[string]string, field, text string) map[string]any {
 	values := url.Values{}
 	for name, value := range pairs {
 		values.Set(name, value)
@@ -158,24 +161,24 @@ func boundTo(pairs map[string]string, field, text string) map[string]any {
 	return map[string]any{field: text, "associated_data": binding, "context": binding}
 }
 
-// keyFailure calls a key revoked only on Vault's own word. Transit's errors have
-// no codes, so one that is worded in an unknown way counts as an outage.
-func (v *hashicorpVault) keyFailure(ctx context.Context, key transitKey, err error) error {
-	refused, ok := errors.AsType[*refusal](err)
+// keyError reports a key as revoked only if Vault says so. Transit's errors have no codes, so an
+// unknown message counts as an outage.
+func (v *hashicorpVault) keyError(ctx context.Context, key transitKey, err error) error {
+	respErr, ok := errors.AsType[*responseError](err)
 	switch {
 	case !ok:
-	case refused.validToken:
+	case respErr.validToken:
 		return revoked(key, vaultv1.Cause_CAUSE_DENIED, "is denied to Coppice's token: allow it again in the token's policy")
-	case absent(err):
+	case isNotFound(err):
 		return revoked(key, vaultv1.Cause_CAUSE_ABSENT, "does not exist: create it, or restore it from a backup")
-	case refused.status != http.StatusBadRequest:
-	case refused.says("encryption key not found"):
+	case respErr.status != http.StatusBadRequest:
+	case respErr.contains("encryption key not found"):
 		return revoked(key, vaultv1.Cause_CAUSE_ABSENT, "does not exist: restore it from a backup")
-	case refused.says("soft-deleted"):
+	case respErr.contains("soft-deleted"):
 		return revoked(key, vaultv1.Cause_CAUSE_DISABLED, "is soft-deleted: restore it")
-	case refused.says("too old"):
+	case respErr.contains("too old"):
 		return revoked(key, vaultv1.Cause_CAUSE_RETIRED, "no longer allows the version that wrapped this data key: lower its min_decryption_version")
-	case refused.says("invalid ciphertext", "missing ciphertext", "message authentication failed"):
+	case respErr.contains("invalid ciphertext", "missing ciphertext", "message authentication failed"):
 		return damaged(key)
 	}
 	return v.unavailable(ctx, err)

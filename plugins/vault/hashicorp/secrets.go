@@ -30,7 +30,7 @@ type kvVersion struct {
 	Created string `json:"created_time"`
 }
 
-// String has the time too, since numbers start again after a deletion.
+// String includes the time, since version numbers restart after a deletion.
 func (k kvVersion) String() string {
 	return fmt.Sprintf("%d@%s", k.Number, k.Created)
 }
@@ -55,7 +55,7 @@ func (v *hashicorpVault) PutSecret(ctx context.Context, req *vaultv1.PutSecretRe
 		secret: encoded,
 	}, &written)
 	if err == nil && written.Data.Number == 0 {
-		// KV version 1 takes the write, but nothing else would find or delete it.
+		// KV version 1 accepts the write, but nothing else would find or delete it.
 		_ = v.call(ctx, request{method: http.MethodDelete, path: v.kvPath("data", req.GetName())}, nil)
 		err = fmt.Errorf("%s/ is not KV version 2: set kv_mount to a mount that is", v.KVMount)
 	}
@@ -76,7 +76,7 @@ func (v *hashicorpVault) GetSecret(ctx context.Context, req *vaultv1.GetSecretRe
 		}
 	}
 	err := v.call(ctx, request{method: http.MethodGet, path: v.kvPath("data", req.GetName())}, &read)
-	if absent(err) {
+	if isNotFound(err) {
 		return nil, status.Errorf(codes.NotFound, "there is no secret %s", req.GetName())
 	}
 	if err != nil {
@@ -109,17 +109,17 @@ func (v *hashicorpVault) ListSecrets(ctx context.Context, req *vaultv1.ListSecre
 		size = vault.MaxPageSize
 	}
 	page := &vaultv1.ListSecretsResponse{}
-	if err := v.fill(ctx, req, "", size, page); err != nil {
+	if err := v.listFolder(ctx, req, "", size, page); err != nil {
 		return nil, v.unavailable(ctx, err)
 	}
 	return page, nil
 }
 
-// fill adds a folder's names to page in byte order, so that a page's token can be
+// listFolder adds a folder's names to page in byte order, so that a page's token can be
 // its first name. KV lists one whole folder at a time, and ends subfolders with "/".
-func (v *hashicorpVault) fill(ctx context.Context, req *vaultv1.ListSecretsRequest, folder string, size int, page *vaultv1.ListSecretsResponse) error {
+func (v *hashicorpVault) listFolder(ctx context.Context, req *vaultv1.ListSecretsRequest, folder string, size int, page *vaultv1.ListSecretsResponse) error {
 	var listed struct{ Data struct{ Keys []string } }
-	if err := v.call(ctx, request{method: methodList, path: v.kvPath("metadata", folder)}, &listed); err != nil && !absent(err) {
+	if err := v.call(ctx, request{method: methodList, path: v.kvPath("metadata", folder)}, &listed); err != nil && !isNotFound(err) {
 		return err
 	}
 	prefix, from := req.GetPrefix(), req.GetPageToken()
@@ -134,7 +134,7 @@ func (v *hashicorpVault) fill(ctx context.Context, req *vaultv1.ListSecretsReque
 			page.NextPageToken = name
 			return nil
 		case isFolder:
-			if err := v.fill(ctx, req, name, size, page); err != nil || page.GetNextPageToken() != "" {
+			if err := v.listFolder(ctx, req, name, size, page); err != nil || page.GetNextPageToken() != "" {
 				return err
 			}
 		default:

@@ -92,7 +92,7 @@ func (s *settings) check() error {
 	return nil
 }
 
-// trust has config verify the server against the certificates in a file, if one is named.
+// trust makes config verify the server against the certificates in caFile, if that is set.
 func trust(config *api.Config, caFile string) error {
 	if caFile == "" {
 		return nil
@@ -101,11 +101,12 @@ func trust(config *api.Config, caFile string) error {
 	if err != nil {
 		return err
 	}
-	// Without a byte, the library would fall back on the system's certificates.
+	// The newline stops the library from falling back to the system's certificates for an empty
+	// file.
 	return config.ConfigureTLS(&api.TLSConfig{CACertBytes: append(decodeText(saved), '\n')})
 }
 
-// decodeText turns what a byte order mark begins, as on Windows, into plain UTF-8.
+// decodeText converts text with a byte order mark, as Windows writes it, to plain UTF-8.
 func decodeText(saved []byte) []byte {
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), saved) // It replaces what it cannot decode.
 	return text

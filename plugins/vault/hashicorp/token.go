@@ -63,7 +63,7 @@ func (v *hashicorpVault) keepTokenAlive() {
 func (v *hashicorpVault) renewToken() (time.Duration, error) {
 	var renewed struct{ Auth api.SecretAuth }
 	err := v.call(context.Background(), request{method: http.MethodPost, path: "auth/token/renew-self"}, &renewed)
-	if refused, ok := errors.AsType[*refusal](err); ok && refused.status == http.StatusBadRequest {
+	if respErr, ok := errors.AsType[*responseError](err); ok && respErr.status == http.StatusBadRequest {
 		return maxRenewalWait, nil // Root and batch tokens cannot be renewed.
 	}
 	if err != nil {

@@ -49,10 +49,10 @@ func (v *fileVault) Configure(_ context.Context, setup vault.Setup) error {
 	v.dir = settings.Dir
 	for _, dir := range []string{secretsDir, keysDir} {
 		if err := os.MkdirAll(v.path(dir), 0o700); err != nil {
-			return v.failure(err)
+			return v.toStatus(err)
 		}
 	}
-	return v.failure(v.locked(v.loadMaster))
+	return v.toStatus(v.locked(v.loadMaster))
 }
 
 func (v *fileVault) loadMaster() error {
@@ -71,7 +71,7 @@ func (v *fileVault) loadMaster() error {
 	if err != nil {
 		return err
 	}
-	// Its version is the whole directory's.
+	// The master key's format version applies to the whole directory.
 	if last := len(header) - 1; len(content) > last && string(content[:last]) == header[:last] && content[last] > header[last] {
 		return status.Errorf(codes.Unimplemented, "%s has format %d, and this plugin reads %d: upgrade Coppice", path, content[last], header[last])
 	}
@@ -104,7 +104,7 @@ func (v *fileVault) path(name string) string {
 	return filepath.Join(v.dir, name)
 }
 
-// locked runs create while no other process or call makes a key.
+// locked runs create while no other process or call is creating a key.
 func (v *fileVault) locked(create func() error) error {
 	lock := flock.New(v.path("lock"))
 	if err := lock.Lock(); err != nil {
@@ -114,7 +114,7 @@ func (v *fileVault) locked(create func() error) error {
 	return create()
 }
 
-// write binds the content to its name, so that files cannot be swapped.
+// write encrypts content with its name as associated data, so that files cannot be swapped.
 func (v *fileVault) write(name string, content []byte) error {
 	sealed, err := seal(v.master, content, []byte(name))
 	if err != nil {
@@ -126,7 +126,7 @@ func (v *fileVault) write(name string, content []byte) error {
 func (v *fileVault) read(name string) ([]byte, error) {
 	sealed, err := os.ReadFile(v.path(name))
 	if errors.Is(err, fs.ErrNotExist) {
-		// A directory that was unmounted is an outage, not a vault of revoked keys.
+		// An unmounted directory is an outage. It must not look as if every key were revoked.
 		if _, err := os.Stat(v.path(masterFile)); err != nil {
 			return nil, status.Errorf(codes.Unavailable, "the local vault is out of reach: %v", err)
 		}
@@ -141,8 +141,8 @@ func (v *fileVault) read(name string) ([]byte, error) {
 	return content, nil
 }
 
-// failure gives a filesystem's error the contract's code.
-func (v *fileVault) failure(err error) error {
+// toStatus converts a filesystem error to the contract's error.
+func (v *fileVault) toStatus(err error) error {
 	if _, ok := status.FromError(err); ok {
 		return err
 	}
@@ -183,15 +183,15 @@ func newAEAD(key []byte) (cipher.AEAD, error) {
 	return cipher.NewGCMWithRandomNonce(block)
 }
 
-func seal(key, plaintext, bound []byte) ([]byte, error) {
+func seal(key, plaintext, associatedData []byte) ([]byte, error) {
 	aead, err := newAEAD(key)
 	if err != nil {
 		return nil, err
 	}
-	return aead.Seal([]byte(header), nil, plaintext, bound), nil
+	return aead.Seal([]byte(header), nil, plaintext, associatedData), nil
 }
 
-func open(key, sealed, bound []byte) ([]byte, error) {
+func open(key, sealed, associatedData []byte) ([]byte, error) {
 	aead, err := newAEAD(key)
 	if err != nil {
 		return nil, err
@@ -200,5 +200,5 @@ func open(key, sealed, bound []byte) ([]byte, error) {
 	if !ok {
 		return nil, errors.New("unknown format")
 	}
-	return aead.Open(nil, nil, ciphertext, bound)
+	return aead.Open(nil, nil, ciphertext, associatedData)
 }

@@ -30,16 +30,16 @@ func (v *fileVault) WrapKey(_ context.Context, req *vaultv1.WrapKeyRequest) (*va
 		return err
 	})
 	if err != nil {
-		return nil, v.failure(err)
+		return nil, v.toStatus(err)
 	}
 	ciphertext, err := seal(key, req.GetPlaintext(), encodeContext(req.GetContext()))
-	return &vaultv1.WrapKeyResponse{Ciphertext: ciphertext}, v.failure(err)
+	return &vaultv1.WrapKeyResponse{Ciphertext: ciphertext}, v.toStatus(err)
 }
 
 func (v *fileVault) UnwrapKey(_ context.Context, req *vaultv1.UnwrapKeyRequest) (*vaultv1.UnwrapKeyResponse, error) {
 	key, err := v.key(req.GetKeyName(), false)
 	if err != nil {
-		return nil, v.failure(err)
+		return nil, v.toStatus(err)
 	}
 	plaintext, err := open(key, req.GetCiphertext(), encodeContext(req.GetContext()))
 	if err != nil {
@@ -53,9 +53,9 @@ func (v *fileVault) DeleteKey(_ context.Context, req *vaultv1.DeleteKeyRequest) 
 		return nil, err
 	}
 	if err := os.Remove(v.path(filepath.Join(keysDir, req.GetKeyName()))); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, v.failure(err)
+		return nil, v.toStatus(err)
 	}
-	return &vaultv1.DeleteKeyResponse{}, v.failure(syncDir(v.path(keysDir)))
+	return &vaultv1.DeleteKeyResponse{}, v.toStatus(syncDir(v.path(keysDir)))
 }
 
 func (v *fileVault) key(name string, create bool) ([]byte, error) {
@@ -80,7 +80,7 @@ func (v *fileVault) key(name string, create bool) ([]byte, error) {
 	return key, v.write(file, key)
 }
 
-// encodeContext gives each context bytes of its own. It is a stored format.
+// encodeContext encodes a context unambiguously. It is a stored format.
 func encodeContext(pairs map[string]string) []byte {
 	var encoded []byte
 	for _, name := range slices.Sorted(maps.Keys(pairs)) {

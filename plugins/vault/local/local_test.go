@@ -72,7 +72,7 @@ func TestAnExposedOrLostMasterKeyStopsTheStart(t *testing.T) {
 	require.NoFileExists(t, v.path(masterFile))
 }
 
-func TestANewerVaultIsNotTakenForADamagedOne(t *testing.T) {
+func TestNewerVaultIsNotReportedAsDamaged(t *testing.T) {
 	v, setup := filled(t)
 	require.NoError(t, os.WriteFile(v.path(masterFile), []byte("cpvault\x02..."), 0o600))
 	require.ErrorContains(t, (&fileVault{}).Configure(t.Context(), setup), "has format 2, and this plugin reads 1")

@@ -35,7 +35,7 @@ func (v *fileVault) PutSecret(_ context.Context, req *vaultv1.PutSecretRequest) 
 	}
 	version := rand.Text()
 	err = v.write(file, append([]byte(version+"\n"), req.GetValue()...))
-	return &vaultv1.PutSecretResponse{Version: version}, v.failure(err)
+	return &vaultv1.PutSecretResponse{Version: version}, v.toStatus(err)
 }
 
 func (v *fileVault) GetSecret(_ context.Context, req *vaultv1.GetSecretRequest) (*vaultv1.GetSecretResponse, error) {
@@ -48,7 +48,7 @@ func (v *fileVault) GetSecret(_ context.Context, req *vaultv1.GetSecretRequest) 
 		return nil, status.Errorf(codes.NotFound, "there is no secret %s", req.GetName())
 	}
 	version, value, _ := bytes.Cut(content, []byte("\n"))
-	return &vaultv1.GetSecretResponse{Value: value, Version: string(version)}, v.failure(err)
+	return &vaultv1.GetSecretResponse{Value: value, Version: string(version)}, v.toStatus(err)
 }
 
 func (v *fileVault) DeleteSecret(_ context.Context, req *vaultv1.DeleteSecretRequest) (*vaultv1.DeleteSecretResponse, error) {
@@ -57,15 +57,15 @@ func (v *fileVault) DeleteSecret(_ context.Context, req *vaultv1.DeleteSecretReq
 		return nil, err
 	}
 	if err := os.Remove(v.path(file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, v.failure(err)
+		return nil, v.toStatus(err)
 	}
-	return &vaultv1.DeleteSecretResponse{}, v.failure(syncDir(v.path(secretsDir)))
+	return &vaultv1.DeleteSecretResponse{}, v.toStatus(syncDir(v.path(secretsDir)))
 }
 
 func (v *fileVault) ListSecrets(_ context.Context, req *vaultv1.ListSecretsRequest) (*vaultv1.ListSecretsResponse, error) {
 	entries, err := os.ReadDir(v.path(secretsDir))
 	if err != nil {
-		return nil, v.failure(err)
+		return nil, v.toStatus(err)
 	}
 	size := int(req.GetPageSize())
 	if size == 0 || size > vault.MaxPageSize {

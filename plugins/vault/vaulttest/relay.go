@@ -11,15 +11,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Relay stands between one plugin and a vault's HTTP server, so that cases can
-// share the server and still have faults of their own.
+// Relay is a proxy between one plugin and a vault's HTTP server, so that test cases can share the
+// server and still inject their own faults.
 type Relay struct {
 	// URL is for the plugin's settings.
 	URL   string
 	fault atomic.Pointer[Fault]
 }
 
-// Fault may answer a request in the server's place, and reports whether it did.
+// Fault may answer a request instead of the server, and reports whether it did.
 type Fault func(http.ResponseWriter, *http.Request) bool
 
 // NewRelay relays to the server at that URL until the test ends.
@@ -42,7 +42,7 @@ func (r *Relay) SetFault(fault Fault) {
 	r.fault.Store(&fault)
 }
 
-// SetReachable serves as Vault.SetReachable. An outage drops every connection.
+// SetReachable implements Vault.SetReachable. During an outage, every connection is dropped.
 func (r *Relay) SetReachable(reachable bool) {
 	if reachable {
 		r.SetFault(nil)

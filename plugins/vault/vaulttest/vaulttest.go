@@ -23,7 +23,7 @@ import (
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
-// Plugin is what to check.
+// Plugin describes the plugin to test.
 type Plugin struct {
 	// Path is the binary.
 	Path string
@@ -31,9 +31,9 @@ type Plugin struct {
 	NewVault func(t *testing.T) Vault
 }
 
-// Vault is a vault that a test may disturb.
+// Vault is a vault in which a test can inject faults.
 type Vault struct {
-	// Settings lead the plugin to it.
+	// Settings are the plugin's settings for this vault.
 	Settings map[string]any
 	// SetKeyEnabled revokes a key, or undoes that, as the key's owner would.
 	SetKeyEnabled func(name string, enabled bool)
@@ -48,11 +48,11 @@ func Run(t *testing.T, plugin Plugin) {
 		"lists are paged and by prefix":           listing,
 		"a data key is bound to key and context":  binding,
 		"a key is made once, and only on request": creation,
-		"a revocation is told from an outage":     revocation,
+		"a revocation differs from an outage":     revocation,
 		"a deleted key unwraps nothing":           deletion,
-		"writers at once all succeed":             racingWriters,
-		"like names are kept apart":               likeNames,
-		"all outlives the plugin":                 restart,
+		"concurrent writers all succeed":          racingWriters,
+		"similar names are kept apart":            similarNames,
+		"data survives a restart":                 restart,
 		"bad input is refused":                    badInput,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -67,7 +67,7 @@ func Run(t *testing.T, plugin Plugin) {
 	}
 }
 
-// Start runs a plugin until the test ends, for checks of the plugin's own.
+// Start runs a plugin until the test ends, for the plugin's own tests.
 func Start(t *testing.T, path string, settings map[string]any) (vaultv1.VaultServiceClient, error) {
 	plugin, err := start(t, path, settings)
 	return vaultv1.NewVaultServiceClient(plugin), err
@@ -169,7 +169,7 @@ func racingWriters(c *client) {
 	require.Equal(c.t, []byte{byte(slices.Index(versions, got.GetVersion()))}, got.GetValue())
 }
 
-func likeNames(c *client) {
+func similarNames(c *client) {
 	names := []string{"a", "A", "-a", "a-", "_a_", "a-AbCdEf"}
 	for _, name := range names {
 		c.put(name, []byte(name))

@@ -13,7 +13,7 @@ import (
 	"github.com/cavaliergopher/cpio"
 )
 
-// Write writes the archive to path. modules are files, as Modules lists them.
+// Write writes the archive to path. modules are file paths, as Modules returns them.
 func Write(path, init string, modules []string) (err error) {
 	file, err := os.Create(path)
 	if err != nil {

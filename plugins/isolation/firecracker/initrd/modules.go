@@ -20,7 +20,7 @@ func Modules(dir string, names ...string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A line lists a module and all that it needs, each before what it needs itself.
+	// Each line lists a module and all its dependencies, in reverse load order.
 	needs := map[string][]string{}
 	for line := range strings.Lines(string(dependencies)) {
 		if files := strings.Fields(strings.Replace(line, ":", " ", 1)); len(files) > 0 {

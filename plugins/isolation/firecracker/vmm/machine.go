@@ -10,11 +10,11 @@ import (
 // MaxCPUs is Firecracker's limit.
 const MaxCPUs = 32
 
-// Snapshots hold these, so they can never change.
+// Snapshots contain these ids, so they can never change.
 const (
-	diskID   = "root"
-	wireID   = "eth0"
-	guestCID = 3
+	diskID      = "root"
+	interfaceID = "eth0"
+	guestCID    = 3
 )
 
 // Machine is a virtual machine without devices.
@@ -26,7 +26,7 @@ type Machine struct {
 	BootArgs    string
 }
 
-// Devices is what a sandbox's machine has.
+// Devices are the devices of a sandbox's VM.
 type Devices struct {
 	Disk string
 	Tap  string
@@ -53,15 +53,15 @@ func (c *Client) Configure(ctx context.Context, m Machine) error {
 // the host.
 func (c *Client) Attach(ctx context.Context, d Devices) error {
 	_, err := c.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(diskID).WithBody(&models.Drive{
-		// The initrd mounts the root. The default cache would ignore the guest's fsync.
+		// The initrd mounts the root. The default cache type would ignore the guest's fsync.
 		DriveID: new(diskID), PathOnHost: &d.Disk, IsRootDevice: new(false), IsReadOnly: new(false),
 		CacheType: new(models.DriveCacheTypeWriteback),
 	}))
 	if err != nil {
 		return err
 	}
-	_, err = c.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(wireID).
-		WithBody(&models.NetworkInterface{IfaceID: new(wireID), HostDevName: &d.Tap, GuestMac: d.MAC}))
+	_, err = c.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(interfaceID).
+		WithBody(&models.NetworkInterface{IfaceID: new(interfaceID), HostDevName: &d.Tap, GuestMac: d.MAC}))
 	if err != nil {
 		return err
 	}
@@ -76,14 +76,14 @@ func (c *Client) Attach(ctx context.Context, d Devices) error {
 // Snapshot names a snapshot's two files.
 type Snapshot struct{ State, Memory string }
 
-// Load replaces Configure and Attach with a snapshot, and leaves the machine
-// paused. The memory file is mapped privately, so it must not change afterwards.
+// Load restores a snapshot instead of Configure and Attach, and leaves the machine paused. The
+// memory file is mapped privately, so it must not change afterwards.
 func (c *Client) Load(ctx context.Context, from Snapshot, tap string) error {
 	return c.put(ctx, "/snapshot/load", map[string]any{
 		"snapshot_path":     from.State,
 		"mem_backend":       map[string]string{"backend_type": "File", "backend_path": from.Memory},
 		"track_dirty_pages": true,
-		"network_overrides": []map[string]string{{"iface_id": wireID, "host_dev_name": tap}},
+		"network_overrides": []map[string]string{{"iface_id": interfaceID, "host_dev_name": tap}},
 	})
 }
 

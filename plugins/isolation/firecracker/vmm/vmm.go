@@ -1,7 +1,6 @@
-// Package vmm makes the calls to one Firecracker process.
-//
-// It uses the SDK's generated client. The SDK's Machine would tie a VM's life to
-// this process, and its Client gives up on a call after half a second.
+// Package vmm is a client for one Firecracker process's API. It uses the SDK's generated client,
+// because the SDK's Machine would tie a VM's life to this process, and its Client times out after
+// half a second.
 package vmm
 
 import (
@@ -20,7 +19,7 @@ import (
 	"github.com/go-openapi/strfmt"
 )
 
-// maxReply bounds what is read from a Firecracker that its guest has taken over.
+// maxReply limits what is read from a Firecracker, which its guest may have compromised.
 const maxReply = 64 << 10
 
 // State is a virtual machine's state, as Firecracker spells it.
@@ -71,12 +70,12 @@ func (c *Client) State(ctx context.Context) (State, error) {
 		return "", err
 	}
 	if reply.Payload.State == nil {
-		return "", errors.New("no state is in Firecracker's reply")
+		return "", errors.New("the reply from Firecracker has no state")
 	}
 	return State(*reply.Payload.State), nil
 }
 
-// Run boots or thaws the machine, unless it runs.
+// Run boots or resumes the machine, unless it is running.
 func (c *Client) Run(ctx context.Context) error {
 	state, err := c.State(ctx)
 	switch {
@@ -90,7 +89,7 @@ func (c *Client) Run(ctx context.Context) error {
 	return err
 }
 
-// Pause freezes the machine, unless it is frozen.
+// Pause pauses the machine, unless it is paused.
 func (c *Client) Pause(ctx context.Context) error {
 	if state, err := c.State(ctx); err != nil || state == Paused {
 		return err

@@ -1,6 +1,6 @@
-// Command relay stands in for the host's end of vsock, which QEMU offers only with
-// help from the host's kernel. It boots before the guest daemon, leaves a child
-// that joins the daemon's connection to a serial port, and becomes the daemon.
+// Command relay replaces the host's end of vsock, which QEMU supports only with a host kernel
+// module. It runs as init, forks a child that relays the daemon's connection to a serial port, and
+// then execs the daemon.
 package main
 
 import (
@@ -31,7 +31,7 @@ func main() {
 		ports, _ := filepath.Glob("/devices/vport*p1")
 		return os.OpenFile(strings.Join(ports, ""), os.O_RDWR, 0)
 	})
-	// While this is loaded, connections to the host do not come back over loopback.
+	// While this module is loaded, connections to the host are not looped back.
 	eventually(func() (any, error) { return nil, unix.DeleteModule("vmw_vsock_virtio_transport", 0) })
 	listener := eventually(func() (int, error) { return unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM, 0) })
 	must(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: port}))

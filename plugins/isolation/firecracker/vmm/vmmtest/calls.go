@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// calls has the fields that are neither deprecated nor beyond the driver's needs.
-// A name that ends in "!" is required.
+// calls lists the fields of each call, except deprecated ones and those that the driver does not
+// need. A name that ends in "!" is required.
 var calls = map[string]rule{
 	"PUT /machine-config": object(fields{
 		"vcpu_count!": integer(1, 32), "mem_size_mib!": integer(1, math.MaxInt32), "smt": is[bool], "track_dirty_pages": is[bool],

@@ -1,6 +1,5 @@
-// Package vmmtest stands in for Firecracker's API. It refuses what the API
-// description of v1.15 does: unknown and missing fields, values of the wrong
-// kind, and calls out of order.
+// Package vmmtest is a fake of Firecracker's API. It refuses what the API description of v1.15
+// forbids: unknown and missing fields, values of the wrong type, and calls out of order.
 package vmmtest
 
 import (
@@ -19,9 +18,9 @@ import (
 	"github.com/coppice/coppice/plugins/isolation/firecracker/vmm"
 )
 
-// Server is one Firecracker.
+// Server is one fake Firecracker.
 type Server struct {
-	// Client calls it.
+	// Client is connected to the server.
 	*vmm.Client
 	// OnSave, if set, does the work of a snapshot of the kind Full or Diff.
 	OnSave func(kind string) error
@@ -42,7 +41,7 @@ func New(t *testing.T) *Server {
 	return s
 }
 
-// Body is what the last accepted call of a kind, such as "PUT /vsock", sent.
+// Body returns the body of the last accepted call of a kind, such as "PUT /vsock".
 func (s *Server) Body(call string) map[string]any {
 	s.mu.Lock()
 	defer s.mu.Unlock()
