@@ -112,7 +112,7 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	tracker := usage.Tracker{Store: db, MaxGap: settings.Scheduler.NodeTimeout + 2*settings.Usage.Interval}
+	tracker := usage.NewTracker(db, settings.Scheduler.NodeTimeout+2*settings.Usage.Interval)
 	telemetry.OnScrape(sessions.Describe)
 	telemetry.OnScrape(tracker.Describe)
 	approvalService := approvals.New(db, auditLog, peers.Grants, dialer)

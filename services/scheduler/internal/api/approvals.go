@@ -9,7 +9,7 @@ import (
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 type approvalService struct {
@@ -17,14 +17,16 @@ type approvalService struct {
 	*Backend
 }
 
+func (b *Backend) approvalStore() approvalstore.Store { return approvalstore.Store{Store: b.Store} }
+
 func canSeeApproval(ctx context.Context, a *coppicev1.Approval) bool {
 	return auth.CanSee(caller(ctx), a.GetSessionId(), a.GetProject())
 }
 
 func (s approvalService) find(ctx context.Context, id string) (*coppicev1.Approval, error) {
-	a, err := s.Store.Approval(ctx, organisation(ctx), id)
+	a, err := s.approvalStore().Approval(ctx, organisation(ctx), id)
 	if a == nil || !canSeeApproval(ctx, a.Approval) {
-		return nil, cmp.Or(err, store.NoApproval(id))
+		return nil, cmp.Or(err, approvalstore.NotFound(id))
 	}
 	return a.Approval, nil
 }
@@ -34,7 +36,7 @@ func (s approvalService) ListApprovals(ctx context.Context, req *coppicev1.ListA
 	if err != nil {
 		return nil, err
 	}
-	page, next, err := s.Store.ListApprovals(ctx, organisation(ctx), req, pageSize(req), func(a *coppicev1.Approval) bool {
+	page, next, err := s.approvalStore().ListApprovals(ctx, organisation(ctx), req, pageSize(req), func(a *coppicev1.Approval) bool {
 		return canSeeApproval(ctx, a) && cmp.Or(session, a.GetSessionId()) == a.GetSessionId() && cmp.Or(req.GetState(), a.GetState()) == a.GetState()
 	})
 	return &coppicev1.ListApprovalsResponse{Approvals: page, NextPageToken: next}, err
@@ -56,7 +58,7 @@ func (s approvalService) WatchApprovals(req *coppicev1.WatchApprovalsRequest, st
 		return err
 	}
 	var before []string
-	return s.Store.UntilApprovals(ctx, organisation(ctx), func(inbox *store.Inbox) (bool, error) {
+	return s.approvalStore().UntilApprovals(ctx, organisation(ctx), func(inbox *approvalstore.Inbox) (bool, error) {
 		var now []string
 		for _, entry := range inbox.GetEntries() {
 			if entry.GetPending() && cmp.Or(session, entry.GetSessionId()) == entry.GetSessionId() {
@@ -67,7 +69,7 @@ func (s approvalService) WatchApprovals(req *coppicev1.WatchApprovalsRequest, st
 			if slices.Contains(before, id) && slices.Contains(now, id) {
 				continue
 			}
-			a, err := s.Store.Approval(ctx, organisation(ctx), id)
+			a, err := s.approvalStore().Approval(ctx, organisation(ctx), id)
 			if a != nil && canSeeApproval(ctx, a.Approval) {
 				err = stream.Send(&coppicev1.WatchApprovalsResponse{Approval: a.Approval})
 			}

@@ -60,7 +60,7 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 	intercept := &interceptor{
 		store:   b.Store,
 		auth:    b.auth,
-		auditor: audit.NewAuditor(b.AuditLog, b.Store, b.AuditCommandLines),
+		auditor: audit.NewAuditor(b.AuditLog, b.approvalStore(), b.AuditCommandLines),
 		admission: &admission.Controller{
 			Store:         b.Store,
 			AwaitApproval: b.Approvals.Await,

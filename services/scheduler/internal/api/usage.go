@@ -10,7 +10,7 @@ import (
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/usagestore"
 )
 
 type usageService struct {
@@ -26,9 +26,9 @@ func (u usageService) ListUsage(ctx context.Context, req *coppicev1.ListUsageReq
 			return nil, refusal
 		}
 	}
-	calendar := store.Days
+	calendar := usagestore.Days
 	if req.GetPeriod() == coppicev1.UsagePeriod_USAGE_PERIOD_HOUR {
-		calendar = store.Hours
+		calendar = usagestore.Hours
 	}
 	start, end := req.GetStartTime().AsTime(), time.Now()
 	if requested := req.GetEndTime().AsTime(); req.GetEndTime() != nil && requested.Before(start) {
@@ -42,7 +42,7 @@ func (u usageService) ListUsage(ctx context.Context, req *coppicev1.ListUsageReq
 	if _, err := time.Parse(time.RFC3339, req.GetPageToken()); err != nil && req.GetPageToken() != "" {
 		return nil, status.Error(codes.InvalidArgument, "the page token is not valid: use one from a previous response")
 	}
-	all, err := u.Store.Usage(ctx, org, calendar, start, end)
+	all, err := usagestore.Store{Store: u.Store}.Usage(ctx, org, calendar, start, end)
 	response := &coppicev1.ListUsageResponse{}
 	response.Usage, response.NextPageToken = pageOf(req, all, func(one *coppicev1.Usage) string { return one.GetStartTime().AsTime().Format(time.RFC3339) })
 	return response, err

@@ -12,7 +12,7 @@ import (
 
 	"github.com/coppice/coppice/internal/enum"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 type answerRequest interface {
@@ -23,7 +23,7 @@ type answerRequest interface {
 
 // Approve allows a pending request.
 func (s *Service) Approve(ctx context.Context, by *coppicev1.Caller, req *coppicev1.ApproveRequest) (*coppicev1.Approval, error) {
-	a, err := s.answer(ctx, by, req, approved, func(c *change, a *store.Approval) error {
+	a, err := s.answer(ctx, by, req, approved, func(c *change, a *approvalstore.Approval) error {
 		if !a.Pending() || isOverdue(a) {
 			return alreadyAnsweredError(a)
 		}
@@ -35,7 +35,7 @@ func (s *Service) Approve(ctx context.Context, by *coppicev1.Caller, req *coppic
 		} else if a.GetSessionId() == "" {
 			return status.Error(codes.FailedPrecondition, "the request has no session yet, so it can only be approved once")
 		}
-		c.txn.Stand(a)
+		c.txn.ApproveForSession(a)
 		return nil
 	})
 	if err == nil && a.GetForSession() {
@@ -45,7 +45,7 @@ func (s *Service) Approve(ctx context.Context, by *coppicev1.Caller, req *coppic
 }
 
 // checkApprover stops an agent from approving its own requests with its own key.
-func (c *change) checkApprover(ctx context.Context, a *store.Approval, by *coppicev1.Caller) error {
+func (c *change) checkApprover(ctx context.Context, a *approvalstore.Approval, by *coppicev1.Caller) error {
 	actors := []string{a.Record.GetDriver()}
 	if a.GetSessionId() != "" {
 		session, err := c.store.Session(ctx, c.org, a.GetSessionId())
@@ -80,7 +80,7 @@ func (s *Service) approveCovered(ctx context.Context, by *coppicev1.Caller, cove
 		} else if a == nil {
 			continue
 		}
-		if id, err := s.store.Standing(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
+		if id, err := s.store.SessionApproval(ctx, org, a.GetSessionId(), a.Record.GetScopes()); err != nil {
 			return err
 		} else if id != "" {
 			// If this fails, the request was answered meanwhile, or simply stays pending.
@@ -92,10 +92,10 @@ func (s *Service) approveCovered(ctx context.Context, by *coppicev1.Caller, cove
 
 // Deny refuses a pending request, or withdraws an approval that could still allow a request.
 func (s *Service) Deny(ctx context.Context, by *coppicev1.Caller, req *coppicev1.DenyRequest) (*coppicev1.Approval, error) {
-	return s.answer(ctx, by, req, denied, func(c *change, a *store.Approval) error {
+	return s.answer(ctx, by, req, denied, func(c *change, a *approvalstore.Approval) error {
 		switch {
 		case a.Approved() && a.GetForSession():
-			c.txn.Withdraw(a)
+			c.txn.RevokeForSession(a)
 			a.Record.Claim = ""
 		case !a.Open() || isOverdue(a):
 			return alreadyAnsweredError(a)
@@ -104,11 +104,11 @@ func (s *Service) Deny(ctx context.Context, by *coppicev1.Caller, req *coppicev1
 	})
 }
 
-func (s *Service) answer(ctx context.Context, by *coppicev1.Caller, req answerRequest, state coppicev1.ApprovalState, check func(*change, *store.Approval) error) (result *coppicev1.Approval, _ error) {
+func (s *Service) answer(ctx context.Context, by *coppicev1.Caller, req answerRequest, state coppicev1.ApprovalState, check func(*change, *approvalstore.Approval) error) (result *coppicev1.Approval, _ error) {
 	err := s.transact(ctx, by.GetOrganisation(), func(c *change) error {
 		a, err := s.store.Approval(ctx, c.org, req.GetId())
 		if a == nil {
-			return cmp.Or(err, store.NoApproval(req.GetId()))
+			return cmp.Or(err, approvalstore.NotFound(req.GetId()))
 		}
 		if result = a.Approval; a.GetState() == state && req.GetRequestId() != "" && req.GetRequestId() == a.Record.GetAnswerId() {
 			return nil
@@ -125,7 +125,7 @@ func (s *Service) answer(ctx context.Context, by *coppicev1.Caller, req answerRe
 	return result, err
 }
 
-func alreadyAnsweredError(a *store.Approval) error {
+func alreadyAnsweredError(a *approvalstore.Approval) error {
 	state := a.GetState()
 	if a.Open() && isOverdue(a) {
 		state = expired

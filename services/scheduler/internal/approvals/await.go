@@ -14,7 +14,7 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 // Request is one attempt at an action that needs approval.
@@ -40,7 +40,7 @@ type waiter struct {
 // Await waits for the answer to a request, and returns it with its approval's id.
 func (s *Service) Await(ctx context.Context, req Request) (_ *coppicev1.Decision, approvalID string, _ error) {
 	org := req.Session.GetOrganisation()
-	switch id, err := s.store.Standing(ctx, org, req.Session.GetId(), req.GetScopes()); {
+	switch id, err := s.store.SessionApproval(ctx, org, req.Session.GetId(), req.GetScopes()); {
 	case err != nil:
 		return nil, "", err
 	case id != "":
@@ -51,7 +51,7 @@ func (s *Service) Await(ctx context.Context, req Request) (_ *coppicev1.Decision
 	// The digest includes the session and the key, so no other session or key can use the answer.
 	w := &waiter{Request: req, digest: fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%s/%s/%x", req.Session.GetId(), ActorKeyID(req.Caller), req.GetDigest())))}
 	var announced string
-	err := s.store.UntilApprovals(ctx, org, func(*store.Inbox) (bool, error) {
+	err := s.store.UntilApprovals(ctx, org, func(*approvalstore.Inbox) (bool, error) {
 		err := s.transact(ctx, org, func(c *change) error { return w.poll(ctx, c) })
 		if err == nil && w.answer == nil && w.id != announced && w.OnWait != nil {
 			announced = w.id
@@ -124,7 +124,7 @@ func (w *waiter) createApproval(ctx context.Context, c *change) error {
 		Request: w.GetRequest(), Decision: w.GetDecision(), Requester: party(w.Caller),
 		CreateTime: timestamppb.Now(), ExpireTime: timestamppb.New(time.Now().Add(settings.GetTimeout().AsDuration())),
 	}
-	a := &store.Approval{Approval: public, Record: &recordv1.Approval{Approval: public, Digest: w.digest, Scopes: w.GetScopes(), Driver: ActorKeyID(w.Caller)}}
+	a := &approvalstore.Approval{Approval: public, Record: &recordv1.Approval{Approval: public, Digest: w.digest, Scopes: w.GetScopes(), Driver: ActorKeyID(w.Caller)}}
 	if err := c.commitState(ctx, a, pending, w.Caller); err != nil {
 		return err
 	}

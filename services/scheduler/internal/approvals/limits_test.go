@@ -22,6 +22,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 const org = "acme"
@@ -39,7 +40,7 @@ func newService(t *testing.T) *Service {
 	require.NoError(t, err)
 	records := audit.NewRecorder(discardLog{})
 	t.Cleanup(records.Close)
-	return &Service{store: db, audit: records}
+	return &Service{store: approvalstore.Store{Store: db}, audit: records}
 }
 
 func TestTheLimitsOfPendingApprovals(t *testing.T) {
@@ -65,7 +66,7 @@ func TestTheLimitsOfSettledApprovals(t *testing.T) {
 	s := newService(t)
 	settle := func(age time.Duration) string {
 		public := &coppicev1.Approval{Id: ids.Approval.New(), CreateTime: timestamppb.New(time.Now().Add(-age))}
-		a := &store.Approval{Approval: public, Record: &recordv1.Approval{Approval: public}}
+		a := &approvalstore.Approval{Approval: public, Record: &recordv1.Approval{Approval: public}}
 		for _, state := range []coppicev1.ApprovalState{pending, expired} {
 			require.NoError(t, s.transact(t.Context(), org, func(c *change) error { return c.commitState(t.Context(), a, state, nil) }))
 		}

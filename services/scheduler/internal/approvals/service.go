@@ -20,6 +20,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 const (
@@ -51,26 +52,28 @@ func init() {
 
 // Service manages approvals. Any number may share a store.
 type Service struct {
-	store *store.Store
+	store approvalstore.Store
 	audit *audit.Recorder
 	// notes stores the webhooks' signing secrets.
 	notes     credentialsv1.GrantServiceClient
 	transport *http.Transport
 	// delivering holds the organisations whose webhook messages are being sent.
 	delivering sync.Map
+	// secretRenewals holds when each organisation's webhook secret was last renewed.
+	secretRenewals sync.Map
 }
 
 // New returns a Service that connects to webhooks through dialer.
 func New(db *store.Store, auditLog *audit.Recorder, notes credentialsv1.GrantServiceClient, dialer *upstream.Dialer) *Service {
-	return &Service{store: db, audit: auditLog, notes: notes, transport: newTransport(dialer)}
+	return &Service{store: approvalstore.Store{Store: db}, audit: auditLog, notes: notes, transport: newTransport(dialer)}
 }
 
 // change is one transaction on an organisation's approvals.
 type change struct {
 	*Service
 	org   string
-	inbox *store.Inbox
-	txn   *store.Txn
+	inbox *approvalstore.Inbox
+	txn   approvalstore.Txn
 }
 
 // transact runs do in a new change, and repeats it after a conflict.
@@ -87,7 +90,7 @@ func (s *Service) transact(ctx context.Context, org string, do func(*change) err
 }
 
 // commitState writes an approval in a new state, and notifies the webhook and the audit log.
-func (c *change) commitState(ctx context.Context, a *store.Approval, state coppicev1.ApprovalState, by *coppicev1.Caller) error {
+func (c *change) commitState(ctx context.Context, a *approvalstore.Approval, state coppicev1.ApprovalState, by *coppicev1.Caller) error {
 	a.State = state
 	c.txn.PutApproval(c.inbox, a)
 	if err := c.queuePost(ctx, a); err != nil {
@@ -110,7 +113,7 @@ func (c *change) commitState(ctx context.Context, a *store.Approval, state coppi
 }
 
 // decisionOf turns an approval's state into the decision that the requester sees.
-func decisionOf(a *store.Approval) *coppicev1.Decision {
+func decisionOf(a *approvalstore.Approval) *coppicev1.Decision {
 	because := ""
 	if a.GetReason() != "" {
 		because = ": " + a.GetReason()
@@ -148,4 +151,6 @@ func party(c *coppicev1.Caller) *coppicev1.Party {
 	return &coppicev1.Party{KeyId: c.GetKeyId(), KeyName: c.GetKeyName(), User: c.GetUser()}
 }
 
-func isOverdue(a *store.Approval) bool { return time.Now().After(store.TimeOrNever(a.GetExpireTime())) }
+func isOverdue(a *approvalstore.Approval) bool {
+	return time.Now().After(store.TimeOrNever(a.GetExpireTime()))
+}

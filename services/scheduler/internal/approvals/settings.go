@@ -7,6 +7,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"net/url"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -19,9 +20,13 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
-const secretBytes = 32
+const (
+	secretBytes           = 32
+	secretRenewalInterval = 24 * time.Hour
+)
 
 // Settings reads an organisation's settings, with defaults filled in.
 func (s *Service) Settings(ctx context.Context, org string) (*coppicev1.ApprovalSettings, error) {
@@ -32,7 +37,7 @@ func (s *Service) Settings(ctx context.Context, org string) (*coppicev1.Approval
 }
 
 // editSettings applies change to the settings, and writes them if it returns true.
-func (s *Service) editSettings(ctx context.Context, org string, change func(*store.ApprovalSettings) bool) error {
+func (s *Service) editSettings(ctx context.Context, org string, change func(*approvalstore.Settings) bool) error {
 	for {
 		stored, err := s.store.ApprovalSettings(ctx, org)
 		if err != nil || !change(stored) {
@@ -48,7 +53,7 @@ func (s *Service) editSettings(ctx context.Context, org string, change func(*sto
 
 // SetTimeout sets how long new requests wait for an answer.
 func (s *Service) SetTimeout(ctx context.Context, org string, timeout *durationpb.Duration) error {
-	return s.editSettings(ctx, org, func(stored *store.ApprovalSettings) bool {
+	return s.editSettings(ctx, org, func(stored *approvalstore.Settings) bool {
 		stored.Settings.Timeout = timeout
 		return true
 	})
@@ -67,7 +72,7 @@ func (s *Service) SetWebhook(ctx context.Context, org string, req *coppicev1.Set
 		return nil, rpc.Wrap(err, "store the webhook's secret")
 	}
 	webhook := &coppicev1.Webhook{Url: req.GetUrl(), UpdateTime: timestamppb.Now()}
-	err = s.editSettings(ctx, org, func(stored *store.ApprovalSettings) bool {
+	err = s.editSettings(ctx, org, func(stored *approvalstore.Settings) bool {
 		stored.Settings.Webhook, stored.SecretNote = webhook, note
 		return true
 	})
@@ -76,7 +81,7 @@ func (s *Service) SetWebhook(ctx context.Context, org string, req *coppicev1.Set
 
 // DeleteWebhook removes the webhook. Queued messages are then dropped.
 func (s *Service) DeleteWebhook(ctx context.Context, org string) error {
-	return s.editSettings(ctx, org, func(stored *store.ApprovalSettings) bool {
+	return s.editSettings(ctx, org, func(stored *approvalstore.Settings) bool {
 		stored.Settings.Webhook, stored.SecretNote = nil, ""
 		return true
 	})
@@ -87,16 +92,22 @@ func secretsOwner(org string) *credentialsv1.Subject {
 	return &credentialsv1.Subject{Organisation: org, LineageId: "webhook"}
 }
 
-func (s *Service) secret(ctx context.Context, org string, stored *store.ApprovalSettings) ([]byte, error) {
+func (s *Service) secret(ctx context.Context, org string, stored *approvalstore.Settings) ([]byte, error) {
 	note, err := s.notes.GetNote(ctx, &credentialsv1.GetNoteRequest{Subject: secretsOwner(org), Key: stored.GetSecretNote()}, grpc.WaitForReady(true))
 	return note.GetValue(), rpc.Wrap(err, "read the webhook's secret")
 }
 
 // renewSecret reads the secret, because a note expires after a year without a read.
 func (s *Service) renewSecret(ctx context.Context, org string) error {
+	if last, ok := s.secretRenewals.Load(org); ok && time.Since(last.(time.Time)) < secretRenewalInterval {
+		return nil
+	}
 	stored, err := s.store.ApprovalSettings(ctx, org)
 	if err == nil && stored.GetSettings().GetWebhook() != nil {
 		_, err = s.secret(ctx, org, stored)
+	}
+	if err == nil {
+		s.secretRenewals.Store(org, time.Now())
 	}
 	return err
 }

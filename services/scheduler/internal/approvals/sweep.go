@@ -18,13 +18,16 @@ const (
 // Run does the background work until ctx ends.
 func (s *Service) Run(ctx context.Context) {
 	var loops sync.WaitGroup
-	repeat := func(doing string, every time.Duration, pass func(ctx context.Context, org string) error) {
-		loops.Go(func() { perorg.Loop{Doing: doing, Every: every, List: s.store.Organisations, Pass: pass}.Run(ctx) })
+	queues := s.store.NewQueues(retention, maxRetained)
+	for _, loop := range []perorg.Loop{
+		{Doing: "expire approvals", Every: time.Second, List: queues.Open.Due, Pass: s.expire},
+		{Doing: "send approvals to webhooks", Every: time.Second, List: queues.Messages.Due, Pass: s.postDue},
+		// An old approval stays for as long as its session does, so it must not keep its organisation due.
+		{Doing: "remove old approvals", Every: time.Minute, List: queues.Old.Take, Pass: s.prune},
+		{Doing: "renew the webhooks' secrets", Every: time.Minute, List: queues.Webhooks.Take, Pass: s.renewSecret},
+	} {
+		loops.Go(func() { loop.Run(ctx) })
 	}
-	repeat("expire approvals", time.Second, s.expire)
-	repeat("send approvals to webhooks", time.Second, s.postDue)
-	repeat("remove old approvals", time.Minute, s.prune)
-	repeat("renew the webhooks' secrets", 24*time.Hour, s.renewSecret)
 	loops.Wait()
 }
 

@@ -26,6 +26,7 @@ import (
 	"github.com/coppice/coppice/internal/upstream"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 const (
@@ -48,7 +49,7 @@ func newTransport(dialer *upstream.Dialer) *http.Transport {
 }
 
 // queuePost queues the approval's new state for the webhook, if there is one.
-func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
+func (c *change) queuePost(ctx context.Context, a *approvalstore.Approval) error {
 	settings, err := c.Settings(ctx, c.org)
 	if settings.GetWebhook() == nil {
 		return err
@@ -60,7 +61,7 @@ func (c *change) queuePost(ctx context.Context, a *store.Approval) error {
 	body, err := json.Marshal(map[string]any{
 		"type": "approval." + enum.Name(a.GetState()), "timestamp": time.Now().UTC(), "organisation": c.org, "data": json.RawMessage(data),
 	})
-	c.txn.PutPost(&store.Post{ID: "msg_" + rand.Text(), Post: &recordv1.Post{Body: body, CreateTime: timestamppb.Now()}}, time.Now())
+	c.txn.PutMessage(&approvalstore.Message{ID: "msg_" + rand.Text(), Post: &recordv1.Post{Body: body, CreateTime: timestamppb.Now()}}, time.Now())
 	return err
 }
 
@@ -70,7 +71,7 @@ func (s *Service) postDue(ctx context.Context, org string) error {
 	if _, busy := s.delivering.LoadOrStore(org, true); busy {
 		return nil
 	}
-	posts, err := s.store.DuePosts(ctx, org, maxConcurrentPosts)
+	posts, err := s.store.DueMessages(ctx, org, maxConcurrentPosts)
 	go func() {
 		defer s.delivering.Delete(org)
 		for len(posts) > 0 {
@@ -80,7 +81,7 @@ func (s *Service) postDue(ctx context.Context, org string) error {
 			}
 			err := round.Wait()
 			if posts = nil; err == nil {
-				posts, err = s.store.DuePosts(ctx, org, maxConcurrentPosts)
+				posts, err = s.store.DueMessages(ctx, org, maxConcurrentPosts)
 			}
 			if err != nil && ctx.Err() == nil {
 				slog.Warn("could not send approvals to the webhook", "organisation", org, "error", err)
@@ -91,10 +92,10 @@ func (s *Service) postDue(ctx context.Context, org string) error {
 }
 
 // deliver makes a post's next attempt, unless another scheduler is making it.
-func (s *Service) deliver(ctx context.Context, org string, post *store.Post) error {
+func (s *Service) deliver(ctx context.Context, org string, post *approvalstore.Message) error {
 	post.Attempts++
 	claim := s.store.Begin(org)
-	claim.PutPost(post, time.Now().Add(2*postTimeout))
+	claim.PutMessage(post, time.Now().Add(2*postTimeout))
 	if err := claim.Commit(ctx); errors.Is(err, store.ErrConflict) {
 		return nil
 	} else if err != nil {
@@ -107,7 +108,7 @@ func (s *Service) deliver(ctx context.Context, org string, post *store.Post) err
 	var problem string
 	if stored.GetSettings().GetWebhook() != nil && time.Since(post.GetCreateTime().AsTime()) < maxPostAge {
 		problem = s.send(ctx, org, stored, post)
-		err = s.editSettings(ctx, org, func(now *store.ApprovalSettings) bool {
+		err = s.editSettings(ctx, org, func(now *approvalstore.Settings) bool {
 			webhook := now.GetSettings().GetWebhook()
 			if webhook == nil || now.GetSecretNote() != stored.GetSecretNote() || webhook.GetProblem() == problem {
 				return false
@@ -118,15 +119,15 @@ func (s *Service) deliver(ctx context.Context, org string, post *store.Post) err
 	}
 	outcome := s.store.Begin(org)
 	if attempts := int(post.GetAttempts()); problem == "" || attempts > len(retryDelays) {
-		outcome.DeletePost(post.ID)
+		outcome.DeleteMessage(post.ID)
 	} else {
-		outcome.DelayPost(post.ID, time.Now().Add(retryDelays[attempts-1]))
+		outcome.DelayMessage(post.ID, time.Now().Add(retryDelays[attempts-1]))
 	}
 	return cmp.Or(outcome.Commit(ctx), err)
 }
 
 // send returns "" on success, or else what went wrong. The text omits the URL, which may be secret.
-func (s *Service) send(ctx context.Context, org string, stored *store.ApprovalSettings, post *store.Post) (problem string) {
+func (s *Service) send(ctx context.Context, org string, stored *approvalstore.Settings, post *approvalstore.Message) (problem string) {
 	ctx, cancel := context.WithTimeout(ctx, postTimeout)
 	defer cancel()
 	secret, err := s.secret(ctx, org, stored)

@@ -25,6 +25,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 const (
@@ -40,10 +41,10 @@ type Log interface {
 	Write(ctx context.Context, organisation string, record *coppicev1.AuditRecord) error
 }
 
-// Store is the part of store.Store that is read to find the session that a call was about.
+// Store is the part of approvalstore.Store that is read to find the session that a call was about.
 type Store interface {
 	Session(ctx context.Context, org, idOrName string) (*store.Session, error)
-	Approval(ctx context.Context, org, id string) (*store.Approval, error)
+	Approval(ctx context.Context, org, id string) (*approvalstore.Approval, error)
 }
 
 // Auditor records calls of the public API.

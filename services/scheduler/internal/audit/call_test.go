@@ -19,6 +19,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
 )
 
 var (
@@ -37,8 +38,8 @@ func (fakeStore) Session(_ context.Context, _, idOrName string) (*store.Session,
 	return box, nil
 }
 
-func (fakeStore) Approval(_ context.Context, _, id string) (*store.Approval, error) {
-	return &store.Approval{Approval: &v1.Approval{Id: id, SessionId: box.GetId(), Project: box.GetProject()}}, nil
+func (fakeStore) Approval(_ context.Context, _, id string) (*approvalstore.Approval, error) {
+	return &approvalstore.Approval{Approval: &v1.Approval{Id: id, SessionId: box.GetId(), Project: box.GetProject()}}, nil
 }
 
 type fakeLog struct {

@@ -39,7 +39,7 @@ type Eraser struct {
 
 // Run erases whatever is due, until ctx ends.
 func (e Eraser) Run(ctx context.Context) {
-	perorg.Loop{Doing: "erase a deleted organisation", Every: checkEvery, List: e.Store.Organisations, Pass: e.Erase}.Run(ctx)
+	perorg.Loop{Doing: "erase a deleted organisation", Every: checkEvery, List: e.Store.Queues.Erasures.Due, Pass: e.Erase}.Run(ctx)
 }
 
 // Erase makes the first or second pass over a deleted organisation, if one is due.

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/docker/go-units"
+	"github.com/redis/go-redis/v9"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -108,16 +109,30 @@ func (t *Txn) requireEmpty(project string) {
 
 // Used reads the resources that a project uses. An empty project means the whole organisation.
 func (s *Store) Used(ctx context.Context, org, project string) (*coppicev1.Resources, error) {
-	fields, used := make([]string, resources.Len()), &coppicev1.Resources{}
+	return database.Get(ctx, func() (*coppicev1.Resources, error) {
+		pipe := s.db.Redis.Pipeline()
+		used := ReadUsed(ctx, pipe, org, project)
+		_, err := pipe.Exec(ctx)
+		return used(), err
+	})
+}
+
+// ReadUsed is Used as part of a pipeline. Call the result once the pipeline has run.
+func ReadUsed(ctx context.Context, pipe redis.Pipeliner, org, project string) func() *coppicev1.Resources {
+	fields := make([]string, resources.Len())
 	for i := range fields {
 		fields[i] = counterField(resources.Get(i), project)
 	}
-	values, err := s.db.Fields(ctx, database.OrgKey(org, "used"), fields...)
-	for i, text := range values {
-		count, _ := strconv.ParseUint(text, 10, 64)
-		used.ProtoReflect().Set(resources.Get(i), protoreflect.ValueOfUint64(count))
+	values := pipe.HMGet(ctx, database.OrgKey(org, "used"), fields...)
+	return func() *coppicev1.Resources {
+		used := &coppicev1.Resources{}
+		for i, value := range values.Val() {
+			text, _ := value.(string)
+			count, _ := strconv.ParseUint(text, 10, 64)
+			used.ProtoReflect().Set(resources.Get(i), protoreflect.ValueOfUint64(count))
+		}
+		return used
 	}
-	return used, err
 }
 
 func quotaError(over database.CapExceededError) error {

@@ -210,3 +210,8 @@ func (t *Txn) DeleteSession(session *Session) {
 
 // RequireDeleted makes the commit conflict unless the session has a tombstone.
 func (t *Txn) RequireDeleted(id string) { t.db.Guard(t.db.Key("deleted", id), "deleted", "1") }
+
+// RequireUnchanged makes the commit conflict if a session has changed since it was read.
+func (t *Txn) RequireUnchanged(session *Session) {
+	t.db.Guard(t.db.Key("session", session.GetId()), "revision", session.revision)
+}

@@ -7,6 +7,8 @@ import (
 	"context"
 	"sync"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
@@ -41,6 +43,13 @@ func (s *Store) Watcher() *workqueue.Watcher { return s.watcher }
 
 // Close ends the connections to Redis.
 func (s *Store) Close() error { return s.db.Close() }
+
+// Ping fails unless every shard of Redis answers.
+func (s *Store) Ping(ctx context.Context) error {
+	return database.Retry(ctx, func() error {
+		return s.db.EachMaster(ctx, func(ctx context.Context, master *redis.Client) error { return master.Ping(ctx).Err() })
+	})
+}
 
 // CheckLayout refuses a database that a newer Coppice has written.
 func (s *Store) CheckLayout(ctx context.Context) error { return s.db.CheckLayout(ctx) }

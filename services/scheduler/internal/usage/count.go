@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/usagestore"
 )
 
 // readingsPerWrite keeps a large report from blocking Redis.
@@ -23,10 +24,17 @@ const readingsPerWrite = 256
 
 // Tracker adds up usage. Any number may share a store.
 type Tracker struct {
-	Store *store.Store
-	// MaxGap is the longest gap between a sandbox's readings during which its node cannot have
+	store  usagestore.Store
+	totals *usagestore.Totals
+	// maxGap is the longest gap between a sandbox's readings during which its node cannot have
 	// been declared lost.
-	MaxGap time.Duration
+	maxGap time.Duration
+}
+
+// NewTracker returns a tracker. Its metrics and stored bytes need the store to be listening.
+func NewTracker(db *store.Store, maxGap time.Duration) Tracker {
+	records := usagestore.Store{Store: db}
+	return Tracker{store: records, totals: records.NewTotals(), maxGap: maxGap}
 }
 
 // Count adds a node's readings to the usage.
@@ -37,7 +45,7 @@ func (tr Tracker) Count(ctx context.Context, node string, readings []*nodev1.Rea
 		byOrganisation[org] = append(byOrganisation[org], reading)
 	}
 	return perorg.Each(slices.Collect(maps.Keys(byOrganisation)), func(org string) (failures error) {
-		hosted, err := tr.Store.HasHosted(ctx, org, node)
+		hosted, err := tr.store.HasHosted(ctx, org, node)
 		if !hosted {
 			return err
 		}
@@ -52,11 +60,11 @@ func (tr Tracker) Count(ctx context.Context, node string, readings []*nodev1.Rea
 }
 
 func (tr Tracker) count(ctx context.Context, org, node string, readings []*nodev1.Reading, now time.Time) error {
-	meters, err := tr.Store.Meters(ctx, org, node, readings)
+	meters, err := tr.store.Meters(ctx, org, node, readings)
 	if err != nil {
 		return err
 	}
-	txn, added, seen := tr.Store.Begin(org), hourlyUsage{}, map[string]bool{}
+	txn, added, seen := tr.store.Begin(org), hourlyUsage{}, map[string]bool{}
 	for i, reading := range readings {
 		counted := meters[i].Counted
 		held := reading.GetHeld().AsDuration() - counted.GetHeld().AsDuration()
@@ -64,12 +72,12 @@ func (tr Tracker) count(ctx context.Context, org, node string, readings []*nodev
 			continue
 		}
 		seen[meters[i].Key] = true
-		txn.Advance(meters[i], reading)
+		txn.AdvanceMeter(meters[i], reading)
 		// A lost node may have kept a frozen sandbox while its session ran elsewhere. That
 		// time is not charged.
-		if held > tr.MaxGap {
+		if held > tr.maxGap {
 			id := reading.GetRef().GetSessionId()
-			found, err := tr.Store.Sessions(ctx, org, []string{id})
+			found, err := tr.store.Sessions(ctx, org, []string{id})
 			if err != nil {
 				return err
 			}
@@ -93,7 +101,7 @@ type hourlyUsage map[int64]amount
 
 // spread distributes usage evenly over the span that ends at end.
 func (h hourlyUsage) spread(end time.Time, span time.Duration, used amount) {
-	span = min(span, store.Hours.Kept)
+	span = min(span, usagestore.Hours.Kept)
 	for at := end.Add(-span); at.Before(end); {
 		hour := at.Truncate(time.Hour)
 		part := min(hour.Add(time.Hour).Sub(at), end.Sub(at))

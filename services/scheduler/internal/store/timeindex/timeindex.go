@@ -8,6 +8,7 @@ import (
 	"context"
 	"fmt"
 	"regexp"
+	"strconv"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -31,6 +32,12 @@ func Member(at time.Time, id string) string { return fmt.Sprintf("%016x%s", at.U
 
 // ID returns the record's id in a member.
 func ID(member string) string { return member[16:] }
+
+// Time returns the time in a member.
+func Time(member string) time.Time {
+	micros, _ := strconv.ParseInt(member[:16], 16, 64)
+	return time.UnixMicro(micros)
+}
 
 // Before returns up to count members that are older than a page token, newest first. An empty
 // token starts from the newest.

@@ -1,4 +1,4 @@
-package store
+package approvalstore
 
 import (
 	"context"
@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	// approvalsChanged is a notice that no session's id is.
+	// approvalsChanged is the subject of change notices about approvals. No session has this id.
 	approvalsChanged = "approvals"
 	approvalBatch    = 32
 )
@@ -29,7 +29,7 @@ type Approval struct {
 	Record *recordv1.Approval
 }
 
-// Pending reports whether it waits for a person.
+// Pending reports whether it is waiting for a person's answer.
 func (a *Approval) Pending() bool {
 	return a.GetState() == coppicev1.ApprovalState_APPROVAL_STATE_PENDING
 }
@@ -39,26 +39,28 @@ func (a *Approval) Approved() bool {
 	return a.GetState() == coppicev1.ApprovalState_APPROVAL_STATE_APPROVED
 }
 
-// Open reports whether it has yet to let its request go, and still may.
+// Open reports whether it may still let its request through: it is pending, or approved for one
+// use and unused.
 func (a *Approval) Open() bool {
 	return a.Pending() || a.Approved() && !a.GetForSession() && a.GetUseTime() == nil
 }
 
-// Inbox is an organisation's open approvals, as they were read.
+// Inbox lists an organisation's open approvals, as they were when it was read.
 type Inbox struct {
 	*recordv1.Inbox
 	stored string
 }
 
-// Inbox must be read before the approvals that a transaction is to change.
-func (s *Store) Inbox(ctx context.Context, org string) (inbox *Inbox, err error) {
+// Inbox reads the inbox. Read it before the approvals that a transaction will change, because it
+// is what guards them.
+func (s Store) Inbox(ctx context.Context, org string) (inbox *Inbox, err error) {
 	inbox = &Inbox{Inbox: &recordv1.Inbox{}}
-	inbox.stored, err = s.db.Read(ctx, database.OrgKey(org, "approval-inbox"), "record", inbox.Inbox)
+	inbox.stored, err = s.Database().Read(ctx, database.OrgKey(org, "approval-inbox"), "record", inbox.Inbox)
 	return inbox, err
 }
 
 // UntilApprovals calls check now, and again whenever the inbox has changed, until it is done or fails.
-func (s *Store) UntilApprovals(ctx context.Context, org string, check func(*Inbox) (done bool, err error)) error {
+func (s Store) UntilApprovals(ctx context.Context, org string, check func(*Inbox) (done bool, err error)) error {
 	var last *Inbox
 	return s.Until(ctx, org, approvalsChanged, func() (bool, error) {
 		inbox, err := s.Inbox(ctx, org)
@@ -70,19 +72,19 @@ func (s *Store) UntilApprovals(ctx context.Context, org string, check func(*Inbo
 	})
 }
 
-// NoApproval is the error for an approval that is not there, or not the caller's to see.
-func NoApproval(id string) error {
+// NotFound is the error for an approval that does not exist, or that the caller may not see.
+func NotFound(id string) error {
 	return status.Errorf(codes.NotFound, "there is no approval %.80q: list the approvals to see their ids", id)
 }
 
 // Approval reads an approval, which is nil if there is none.
-func (s *Store) Approval(ctx context.Context, org, id string) (*Approval, error) {
+func (s Store) Approval(ctx context.Context, org, id string) (*Approval, error) {
 	found, err := s.approvals(ctx, org, []string{id})
 	return found[id], err
 }
 
-func (s *Store) approvals(ctx context.Context, org string, list []string) (map[string]*Approval, error) {
-	values, err := s.db.Fields(ctx, database.OrgKey(org, "approvals"), list...)
+func (s Store) approvals(ctx context.Context, org string, list []string) (map[string]*Approval, error) {
+	values, err := s.Database().Fields(ctx, database.OrgKey(org, "approvals"), list...)
 	found := map[string]*Approval{}
 	for i, data := range values {
 		if data != "" {
@@ -97,20 +99,20 @@ func (s *Store) approvals(ctx context.Context, org string, list []string) (map[s
 }
 
 // ApprovalFor returns the id of the newest approval with a digest, if there is one.
-func (s *Store) ApprovalFor(ctx context.Context, org, digest string) (string, error) {
-	return s.db.Field(ctx, database.OrgKey(org, "approval-digests"), digest)
+func (s Store) ApprovalFor(ctx context.Context, org, digest string) (string, error) {
+	return s.Database().Field(ctx, database.OrgKey(org, "approval-digests"), digest)
 }
 
 // ListApprovals returns a page of approvals, newest first, and the token of the next.
-func (s *Store) ListApprovals(ctx context.Context, org string, query *coppicev1.ListApprovalsRequest, size int, wanted func(*coppicev1.Approval) bool) (page []*coppicev1.Approval, next string, _ error) {
-	members, err := timeindex.Before(ctx, s.db, database.OrgKey(org, "approval-order"), query.GetPageToken(), timeindex.MaxScanned)
+func (s Store) ListApprovals(ctx context.Context, org string, query *coppicev1.ListApprovalsRequest, size int, wanted func(*coppicev1.Approval) bool) (page []*coppicev1.Approval, next string, _ error) {
+	members, err := timeindex.Before(ctx, s.Database(), database.OrgKey(org, "approval-order"), query.GetPageToken(), timeindex.MaxScanned)
 	if err != nil {
 		return nil, "", err
 	}
 	if len(members) == timeindex.MaxScanned {
 		next = members[timeindex.MaxScanned-1]
 	}
-	// That is what an inbox asks for, again and again, so the rest is not even read.
+	// Clients poll for pending approvals, so the other records are not even read.
 	if query.GetState() == coppicev1.ApprovalState_APPROVAL_STATE_PENDING {
 		inbox, err := s.Inbox(ctx, org)
 		if err != nil {
@@ -140,10 +142,11 @@ func (s *Store) ListApprovals(ctx context.Context, org string, query *coppicev1.
 	return page, next, nil
 }
 
-// OldApprovals lists those from before a time, and those that so many others are newer than.
-func (s *Store) OldApprovals(ctx context.Context, org string, before time.Time, newest int) (old []string, _ error) {
+// OldApprovals lists the approvals that were created before a time, or that are not among the
+// newest.
+func (s Store) OldApprovals(ctx context.Context, org string, before time.Time, newest int) (old []string, _ error) {
 	members, err := database.Get(ctx, func() ([]string, error) {
-		return s.db.Redis.ZRange(ctx, database.OrgKey(org, "approval-order"), 0, -1).Result()
+		return s.Database().Redis.ZRange(ctx, database.OrgKey(org, "approval-order"), 0, -1).Result()
 	})
 	for i, member := range members {
 		if i < len(members)-newest || member < timeindex.Member(before, "") {
@@ -153,12 +156,13 @@ func (s *Store) OldApprovals(ctx context.Context, org string, before time.Time, 
 	return old, err
 }
 
-// Standing returns an approval for the session that allows some scopes, if each has one.
-func (s *Store) Standing(ctx context.Context, org, sessionID string, scopes [][]byte) (id string, _ error) {
+// SessionApproval returns the id of an approval for the whole session, if such approvals cover all
+// the scopes.
+func (s Store) SessionApproval(ctx context.Context, org, sessionID string, scopes [][]byte) (id string, _ error) {
 	if sessionID == "" || len(scopes) == 0 {
 		return "", nil
 	}
-	values, err := s.db.Fields(ctx, database.OrgKey(org, "approved", sessionID), scopeFields(scopes)...)
+	values, err := s.Database().Fields(ctx, database.OrgKey(org, "approved", sessionID), scopeFields(scopes)...)
 	for _, id = range values {
 		if id == "" {
 			break
@@ -178,55 +182,52 @@ func (i *Inbox) index(id string) int {
 	return slices.IndexFunc(i.Entries, func(entry *recordv1.InboxEntry) bool { return entry.GetId() == id })
 }
 
-func (t *Txn) putInbox(inbox *Inbox) {
+func (t Txn) putInbox(inbox *Inbox) {
 	inbox.Serial++
-	t.db.Guard(t.db.Key("approval-inbox"), "record", inbox.stored)
-	t.db.Do("HSET", t.db.Key("approval-inbox"), "record", t.db.Encode(inbox.Inbox))
-	t.db.Do("PUBLISH", t.db.Key("changes"), approvalsChanged)
+	t.Database().Guard(t.Database().Key("approval-inbox"), "record", inbox.stored)
+	t.Database().Do("HSET", t.Database().Key("approval-inbox"), "record", t.Database().Encode(inbox.Inbox))
+	t.Database().Do("PUBLISH", t.Database().Key("changes"), approvalsChanged)
 }
 
-// PutApproval writes an approval, unless any has changed since the inbox was read.
-func (t *Txn) PutApproval(inbox *Inbox, a *Approval) {
+// PutApproval writes an approval. The commit conflicts if any approval has changed since the inbox
+// was read.
+func (t Txn) PutApproval(inbox *Inbox, a *Approval) {
 	entry := &recordv1.InboxEntry{Id: a.GetId(), SessionId: a.GetSessionId(), ExpireTime: a.GetExpireTime(), Pending: a.Pending()}
 	switch i := inbox.index(a.GetId()); {
 	case i < 0 && a.Open():
 		inbox.Entries = append(inbox.Entries, entry)
-		t.db.Do("ZADD", t.db.Key("approval-order"), 0, timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
-		t.db.Do("HSET", t.db.Key("approval-digests"), a.Record.GetDigest(), a.GetId())
+		t.Database().Do("ZADD", t.Database().Key("approval-order"), 0, timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
+		t.Database().Do("HSET", t.Database().Key("approval-digests"), a.Record.GetDigest(), a.GetId())
 	case a.Open():
 		inbox.Entries[i] = entry
 	case i >= 0:
 		inbox.Entries = slices.Delete(inbox.Entries, i, i+1)
 	}
-	t.db.Do("HSET", t.db.Key("approvals"), a.GetId(), t.db.Encode(a.Record))
+	t.Database().Do("HSET", t.Database().Key("approvals"), a.GetId(), t.Database().Encode(a.Record))
 	t.putInbox(inbox)
 }
 
-// DeleteApproval removes one that is not open, and its digest if that still finds it.
-func (t *Txn) DeleteApproval(inbox *Inbox, a *Approval, withDigest bool) {
-	t.db.Do("HDEL", t.db.Key("approvals"), a.GetId())
-	t.db.Do("ZREM", t.db.Key("approval-order"), timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
+// DeleteApproval removes an approval that is not open. Set withDigest if ApprovalFor still returns
+// it.
+func (t Txn) DeleteApproval(inbox *Inbox, a *Approval, withDigest bool) {
+	t.Database().Do("HDEL", t.Database().Key("approvals"), a.GetId())
+	t.Database().Do("ZREM", t.Database().Key("approval-order"), timeindex.Member(a.GetCreateTime().AsTime(), a.GetId()))
 	if withDigest {
-		t.db.Do("HDEL", t.db.Key("approval-digests"), a.Record.GetDigest())
+		t.Database().Do("HDEL", t.Database().Key("approval-digests"), a.Record.GetDigest())
 	}
 	t.putInbox(inbox)
 }
 
-// Stand has an approval's scopes allowed for as long as the session lasts.
-func (t *Txn) Stand(a *Approval) {
+// ApproveForSession allows an approval's scopes for the rest of its session's life.
+func (t Txn) ApproveForSession(a *Approval) {
 	for _, field := range scopeFields(a.Record.GetScopes()) {
-		t.db.Do("HSET", t.db.Key("approved", a.GetSessionId()), field, a.GetId())
+		t.Database().Do("HSET", t.Database().Key("approved", a.GetSessionId()), field, a.GetId())
 	}
 }
 
-// Withdraw undoes that.
-func (t *Txn) Withdraw(a *Approval) {
+// RevokeForSession undoes ApproveForSession.
+func (t Txn) RevokeForSession(a *Approval) {
 	for _, field := range scopeFields(a.Record.GetScopes()) {
-		t.db.Do("HDEL", t.db.Key("approved", a.GetSessionId()), field)
+		t.Database().Do("HDEL", t.Database().Key("approved", a.GetSessionId()), field)
 	}
-}
-
-// RequireUnchanged makes the commit conflict if a session has changed since it was read.
-func (t *Txn) RequireUnchanged(session *Session) {
-	t.db.Guard(t.db.Key("session", session.GetId()), "revision", session.revision)
 }

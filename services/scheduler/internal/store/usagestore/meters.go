@@ -1,4 +1,4 @@
-package store
+package usagestore
 
 import (
 	"context"
@@ -14,27 +14,27 @@ import (
 )
 
 const (
-	// meterKept is how long a node may be away, and come back with a sandbox.
-	meterKept = 90 * day
-	// lastReadingKept is twice as long as a node tries to deliver one.
-	lastReadingKept = 2 * time.Hour
+	// meterTTL is how long a node may be away and still come back with a sandbox.
+	meterTTL = 90 * day
+	// finishedMeterTTL is twice as long as a node tries to deliver a sandbox's last reading.
+	finishedMeterTTL = 2 * time.Hour
 )
 
-// Meter is how far a sandbox's usage has been counted.
+// Meter records how much of a sandbox's usage has been counted.
 type Meter struct {
-	// Key tells one sandbox's from another's.
+	// Key identifies the sandbox's meter.
 	Key string
-	// Counted is nil before its first reading.
+	// Counted is the newest reading that was counted, or nil before the first.
 	Counted *nodev1.Reading
 
 	data string
 }
 
 // Meters reads the meter of each of a node's readings.
-func (s *Store) Meters(ctx context.Context, org, node string, readings []*nodev1.Reading) ([]Meter, error) {
+func (s Store) Meters(ctx context.Context, org, node string, readings []*nodev1.Reading) ([]Meter, error) {
 	meters := make([]Meter, len(readings))
 	replies, err := database.Get(ctx, func() ([]redis.Cmder, error) {
-		return s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+		return s.Database().Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for i, reading := range readings {
 				meters[i].Key = database.OrgKey(org, "meter", node, reading.GetRef().GetSessionId(), fmt.Sprint(reading.GetRef().GetGeneration()))
 				pipe.HGetAll(ctx, meters[i].Key)
@@ -52,13 +52,14 @@ func (s *Store) Meters(ctx context.Context, org, node string, readings []*nodev1
 	return meters, err
 }
 
-// Advance moves a meter on. The commit conflicts if another has done so.
-func (t *Txn) Advance(meter Meter, to *nodev1.Reading) {
-	kept := meterKept
+// AdvanceMeter records a reading as counted. The commit conflicts if the meter has changed since
+// it was read.
+func (t Txn) AdvanceMeter(meter Meter, to *nodev1.Reading) {
+	ttl := meterTTL
 	if to.GetLast() {
-		kept = lastReadingKept
+		ttl = finishedMeterTTL
 	}
-	t.db.Guard(meter.Key, "record", meter.data)
-	t.db.Do("HSET", meter.Key, "record", t.db.Encode(&recordv1.Meter{Counted: to}))
-	t.db.Do("EXPIRE", meter.Key, int(kept.Seconds()))
+	t.Database().Guard(meter.Key, "record", meter.data)
+	t.Database().Do("HSET", meter.Key, "record", t.Database().Encode(&recordv1.Meter{Counted: to}))
+	t.Database().Do("EXPIRE", meter.Key, int(ttl.Seconds()))
 }
