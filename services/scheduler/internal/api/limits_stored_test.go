@@ -68,10 +68,10 @@ func (b fixture) requireRoomForOne(message string, add func(name string) error) 
 
 func TestTheLimitOfOrganisations(t *testing.T) {
 	b := newFixture(t)
-	for i := range 998 {
+	for i := range 9998 {
 		require.NoError(t, b.Store.RegisterOrganisation(b.ctx, fmt.Sprint(i)))
 	}
-	b.requireRoomForOne("1000 organisations", func(name string) error {
+	b.requireRoomForOne("10000 organisations", func(name string) error {
 		_, err := organisationService{Backend: b.Backend}.CreateOrganisation(b.ctx, &v1.CreateOrganisationRequest{Name: name})
 		return err
 	})

@@ -18,8 +18,9 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// maxOrganisations is low because the reconciler visits each every second.
-const maxOrganisations = 1000
+// maxOrganisations bounds the work that still reads all of them: a scheduler's start, a drain, and
+// the platform key's search for a session.
+const maxOrganisations = 10_000
 
 type organisationService struct {
 	coppicev1.UnimplementedOrganisationServiceServer
@@ -56,7 +57,7 @@ func (o organisationService) CreateOrganisation(ctx context.Context, req *coppic
 		if old, err := o.Store.Organisation(ctx, name); old != nil || err != nil {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is or was an organisation %q: choose another name", name))
 		}
-		if all, err := o.Store.Organisations(ctx); len(all) >= maxOrganisations || err != nil {
+		if count, err := o.Store.CountOrganisations(ctx); count >= maxOrganisations || err != nil {
 			return cmp.Or(err, status.Errorf(codes.ResourceExhausted, "there have been %d organisations, which is the limit: use projects", maxOrganisations))
 		}
 		txn.PutOrganisation(nil, &recordv1.Organisation{
