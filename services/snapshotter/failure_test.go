@@ -19,9 +19,9 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
 
-func TestDamageIsRefusedAndPoisonsNothing(t *testing.T) {
+func TestDamagedObjectsAreRefusedAndNotReused(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
-	harms := map[string]func(content, other []byte) []byte{
+	damages := map[string]func(content, other []byte) []byte{
 		"flipped":   func(content, _ []byte) []byte { content[len(content)/2] ^= 1; return content },
 		"truncated": func(content, _ []byte) []byte { return content[:len(content)-1] },
 		"emptied":   func(_, _ []byte) []byte { return []byte{} },
@@ -34,8 +34,8 @@ func TestDamageIsRefusedAndPoisonsNothing(t *testing.T) {
 	s.store(s.imageOf("other", "image", random(0, mib)))
 	images, paths, originals := map[string]*local{}, map[string]string{}, map[string][]byte{}
 	for kind, pattern := range kinds {
-		for harm, apply := range harms {
-			name := kind + "-" + harm
+		for damage, apply := range damages {
+			name := kind + "-" + damage
 			images[name] = s.imageOf(name, "image", random(1, mib))
 			s.store(images[name])
 			paths[name] = s.objects(fmt.Sprintf(pattern, name))[0]
@@ -80,7 +80,7 @@ func TestDamageIsRefusedAndPoisonsNothing(t *testing.T) {
 	}
 }
 
-func TestALostPackIsNotReliedOn(t *testing.T) {
+func TestLostPackIsNotReused(t *testing.T) {
 	s := newStack(t, testbed.Btrfs(t, "1G"))
 	for name, lose := range map[string]func(string) error{
 		"removed": os.Remove, "truncated": func(path string) error { return os.Truncate(path, mib) },
@@ -107,7 +107,7 @@ func (s *stack) whileStoring(image *local, disturb func()) error {
 	return <-done
 }
 
-func TestAStoreOutlivesThePlugin(t *testing.T) {
+func TestStoreSurvivesPluginCrash(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
 	image := s.imageOf("acme", "image", random(1, 128*mib))
 	require.NoError(t, s.whileStoring(image, func() {
@@ -139,7 +139,7 @@ func TestAKilledStoreIsWholeOrAbsentAndCanBeRepeated(t *testing.T) {
 	s.fetch(image)
 }
 
-func TestKeysAreAwaitedAndCanBeRevoked(t *testing.T) {
+func TestStoreWaitsForKeysAndRevocationStopsFetches(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
 	kill(s.credentials)
 	var stores errgroup.Group
@@ -186,7 +186,7 @@ func TestAFullDiskIsReportedAndRecovers(t *testing.T) {
 	require.ErrorContains(t, err, "is full")
 }
 
-func TestDeletingGivesTheSpaceBack(t *testing.T) {
+func TestDeleteFreesSpace(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
 	s.store(s.imageOf("", "templates/t", random(1, mib)))
 	s.store(s.imageOf("acme", "sessions/a/1", random(2, mib)))

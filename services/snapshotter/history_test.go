@@ -25,15 +25,16 @@ func (s *stack) packBytes() (total int64) {
 	return total
 }
 
-// Each image changes nearly all of the last, but for a little that then stays for good.
+// Each image replaces nearly all of the previous one, except for a small part that all later
+// images keep.
 func TestThinnedHistoryDoesNotKeepPacksForAFewChunks(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
-	const images, lasting, passing = 12, 32 * page, 2 * mib
+	const images, permanent, temporary = 12, 32 * page, 2 * mib
 	var kept []byte
 	var last []*local
 	for i := range uint64(images) {
-		kept = append(kept, random(2*i, lasting)...)
-		image := s.imageOf("acme", fmt.Sprint("image-", i), slices.Concat(kept, random(2*i+1, passing)))
+		kept = append(kept, random(2*i, permanent)...)
+		image := s.imageOf("acme", fmt.Sprint("image-", i), slices.Concat(kept, random(2*i+1, temporary)))
 		_, err := s.Store(t.Context(), &snapshotterv1.StoreRequest{Image: image, Relatives: last, Background: true})
 		require.NoError(t, err)
 		last = []*local{image}
@@ -41,7 +42,7 @@ func TestThinnedHistoryDoesNotKeepPacksForAFewChunks(t *testing.T) {
 	for i := range images - 1 {
 		s.remove("acme", fmt.Sprint("image-", i))
 	}
-	const needed = images*lasting + passing
+	const needed = images*permanent + temporary
 	require.Eventually(t, func() bool { return s.packBytes() < 3*needed }, time.Minute, 20*time.Millisecond)
 	s.fetch(last[0])
 }

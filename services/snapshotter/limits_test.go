@@ -15,7 +15,7 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
 
-func TestTheLimitOfASessionsRecord(t *testing.T) {
+func TestSessionRecordSizeLimit(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
 	conn, err := rpc.Dial(fmt.Sprintf("unix:%s/%d.sock", s.dir, s.hosts))
 	require.NoError(t, err)

@@ -34,8 +34,8 @@ import (
 )
 
 func main() {
-	// The heap is mostly a few large buffers. They are quick to collect, and Go would
-	// leave room for as many again.
+	// The heap is mostly a few large buffers, which are cheap to collect. The default setting
+	// would double the memory use.
 	debug.SetGCPercent(25)
 	daemon.Main("snapshotter", run)
 }
@@ -45,12 +45,12 @@ func run(ctx context.Context, settings config.Config) error {
 	if !filepath.IsAbs(own.StateDir) || (settings.Credentials.Listen == "" && !settings.Fleet.Joined()) {
 		return errors.New("the snapshotter needs snapshotter.state_dir, an absolute path, and credentials.listen or fleet.join")
 	}
-	present, err := startPlugin(settings, own.Storage)
+	current, err := startPlugin(settings, own.Storage)
 	if err != nil {
 		return err
 	}
-	defer present.Close()
-	buckets := &migration.Buckets{Present: bucket.New(present)}
+	defer current.Close()
+	buckets := &migration.Buckets{Current: bucket.New(current)}
 	if own.PreviousStorage.Name != "" {
 		previous, err := startPlugin(settings, own.PreviousStorage)
 		if err != nil {
@@ -67,7 +67,7 @@ func run(ctx context.Context, settings config.Config) error {
 	objects := buckets.InUse()
 	keyring := seal.NewKeyring(objects, credentialsv1.NewKeyServiceClient(plane.Credentials))
 	collector := garbage.NewCollector(objects)
-	images, err := image.NewRepository(&bucket.Bucket{Backend: collector.Census}, keyring)
+	images, err := image.NewRepository(&bucket.Bucket{Backend: collector.Usage}, keyring)
 	if err != nil {
 		return err
 	}
@@ -76,7 +76,7 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	entries := ledger.Server{Objects: objects, Keyring: keyring}
-	// While the storage changes, other hosts may see only a part of what is in use.
+	// During a migration, other hosts may see only some of the packs that are in use.
 	if buckets.Previous == nil {
 		go collector.Run(ctx)
 	}

@@ -18,7 +18,7 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
 
-func TestAnImageComesBackOnAnotherHost(t *testing.T) {
+func TestImageRoundTripsToAnotherHost(t *testing.T) {
 	s := newStack(t, testbed.Btrfs(t, "1G"))
 	image := s.imageOf("acme", "sessions/a/1", random(1, 20*mib))
 	s.write(image, "disk.ext4", 5<<30, make([]byte, 8*mib))
@@ -78,7 +78,7 @@ func TestSharedBlocksAreNeitherReadNorDownloaded(t *testing.T) {
 	s.fetch(next, template, s.image("acme", "never-stored"))
 }
 
-func TestChunksCrossOnlyFromTheOperator(t *testing.T) {
+func TestOnlyOperatorChunksAreSharedAcrossOwners(t *testing.T) {
 	s := newStack(t, testbed.Dir(t))
 	public, private := random(1, 2*mib), random(2, 2*mib)
 	s.store(s.imageOf("", "templates/t", public))
@@ -145,7 +145,7 @@ func (s *stack) apply(image *local, e edit) {
 	require.NoError(s.t, err)
 }
 
-func TestAnyLineageComesBack(t *testing.T) {
+func TestRandomSnapshotChainsRoundTrip(t *testing.T) {
 	for _, option := range []string{"compress=no", "compress-force=zstd", "nodatacow"} {
 		t.Run(option, func(t *testing.T) {
 			volume := testbed.Btrfs(t, "2G")

@@ -1,4 +1,5 @@
-// Package bucket is the storage plugin with retries, and the keys of what is in it.
+// Package bucket wraps the storage plugin with retries, and defines the keys of all stored
+// objects.
 package bucket
 
 import (
@@ -14,19 +15,19 @@ import (
 	storagev1 "github.com/coppice/coppice/proto/coppice/storage/v1"
 )
 
-// These carry no gRPC code, since what they mean to a caller depends on the object.
+// These errors have no gRPC code, because their meaning for a caller depends on the object.
 var (
 	ErrAbsent = errors.New("no such object")
-	// ErrConflict may also follow a write of one's own whose answer was lost.
+	// ErrConflict may also come from the retry of a write that succeeded but whose reply was lost.
 	ErrConflict = errors.New("the object was changed by another writer")
 )
 
 // Object describes what a key holds.
 type Object = storagev1.Object
 
-// Backend is somewhere to keep objects.
+// Backend is an object store.
 type Backend interface {
-	// Swap is Put if the key holds that version, or for "" nothing.
+	// Swap is Put on condition that the object has that version, or for "" that it does not exist.
 	Swap(ctx context.Context, key, version string, data []byte) (string, error)
 	// Put writes an object and returns its version.
 	Put(ctx context.Context, key string, data []byte) (string, error)
@@ -34,13 +35,14 @@ type Backend interface {
 	Read(ctx context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, string, error)
 	// Version returns an object's version.
 	Version(ctx context.Context, key string) (string, error)
-	// List yields in order the objects whose keys begin with prefix, and ends at an error.
+	// List yields the objects whose keys begin with prefix, in order, and stops at the first
+	// error.
 	List(ctx context.Context, prefix string) iter.Seq2[*Object, error]
 	// Delete removes objects, if they are there.
 	Delete(ctx context.Context, keys ...string) error
 }
 
-// Bucket is object storage. It counts the bytes that pass.
+// Bucket is a Backend that counts the bytes transferred.
 type Bucket struct {
 	Backend
 	Uploaded, Downloaded atomic.Uint64
@@ -71,15 +73,15 @@ func (b *Bucket) Swap(ctx context.Context, key, version string, data []byte) (st
 // maxWholeSize bounds what Get reads. It fits the manifest of 20 TiB of data.
 const maxWholeSize = 64 << 20
 
-// Get reads an object and its version. One too large to be ours is cut short.
+// Get reads an object and its version. It truncates an object that is larger than any that Coppice
+// writes.
 func (b *Bucket) Get(ctx context.Context, key string) ([]byte, string, error) {
 	data, version, err := b.Read(ctx, &storagev1.GetRequest{Key: key, Length: maxWholeSize}, nil)
 	b.Downloaded.Add(uint64(len(data)))
 	return data, version, err
 }
 
-// GetRange reads length bytes, or fewer where the object ends. It uses the room of a
-// buffer, which may be nil.
+// GetRange reads length bytes, or fewer if the object ends. It reuses buffer, which may be nil.
 func (b *Bucket) GetRange(ctx context.Context, key string, offset, length uint32, buffer []byte) ([]byte, error) {
 	data, _, err := b.Read(ctx, &storagev1.GetRequest{Key: key, Offset: uint64(offset), Length: uint64(length)}, slices.Grow(buffer[:0], int(length)))
 	b.Downloaded.Add(uint64(len(data)))

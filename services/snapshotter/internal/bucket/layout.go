@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// Where things are in the bucket. This is a stored format.
+// These are the keys and key prefixes in the bucket. They are part of the stored format.
 const (
 	Keys       = "keys/"
 	Images     = "images/"
@@ -25,7 +25,8 @@ const (
 	ManifestSuffix = ".manifest"
 )
 
-// Owner is whose key encrypts an object, as a word of the object's key.
+// Owner is the organisation, or the operator, whose data key encrypts an object. It is one part of
+// the object's key.
 type Owner string
 
 // Operator owns the templates that all organisations may use.
@@ -35,10 +36,10 @@ const organisationPrefix = "org-"
 
 var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
 
-// IsOrganisation reports whether a name can stand in a key.
+// IsOrganisation reports whether an organisation's name is safe to use in a key.
 func IsOrganisation(name string) bool { return organisationPattern.MatchString(name) }
 
-// OwnerOf returns an organisation's word, or for "" the operator's.
+// OwnerOf returns the Owner for an organisation, or Operator for "".
 func OwnerOf(organisation string) Owner {
 	if organisation == "" {
 		return Operator
@@ -87,7 +88,7 @@ func OwnerIn(key string) Owner {
 	return Pack(rest).Owner()
 }
 
-// Pack names a pack and the objects beside it, as OWNER/ID.
+// Pack is the name, OWNER/ID, that a pack shares with its index and its damage marker.
 type Pack string
 
 // PackIn returns the pack that an object under Packs belongs to.
@@ -108,5 +109,5 @@ func (p Pack) Data() string { return Packs + string(p) + ".pack" }
 // Index is the key of the pack's index.
 func (p Pack) Index() string { return Packs + string(p) + ".index" }
 
-// Damaged is the key of the mark that keeps uploads from relying on the pack.
+// Damaged is the key of the marker that stops uploads from reusing the pack.
 func (p Pack) Damaged() string { return Packs + string(p) + ".damaged" }

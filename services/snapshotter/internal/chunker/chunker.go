@@ -1,5 +1,5 @@
-// Package chunker cuts data at page boundaries that its content picks, so that
-// pages which move as a run are still cut into the same chunks.
+// Package chunker does content-defined chunking at page boundaries, so that a run of pages is
+// still cut into the same chunks after it has moved.
 package chunker
 
 import (
@@ -8,7 +8,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 )
 
-// A change to these breaks no stored image, but new ones stop sharing with old.
+// Changing these breaks no stored image, but new images stop sharing chunks with old ones.
 const (
 	// PageSize is the unit of memory images and of ext4.
 	PageSize = 4096
@@ -28,9 +28,9 @@ type Chunk struct {
 	Data   []byte
 }
 
-// Cut appends the chunks of data, which begins at offset, and says how many bytes
-// it has dealt with. Unless data is final, the rest is to be given again with what
-// follows it. Pages of zeros are left out, so they are cut just as holes are.
+// Cut appends the chunks of data, which begins at offset, and returns how many bytes it consumed.
+// Unless final is set, pass the remainder again with the data that follows. Zero pages are
+// skipped, so they give the same chunks as holes.
 func Cut(chunks []Chunk, data []byte, offset int64, final bool) ([]Chunk, int) {
 	start := 0
 	emit := func(end, next int) {

@@ -15,7 +15,8 @@ type Span struct {
 	Start, End int64
 }
 
-// NextData returns the first span from offset on that is no hole, or an empty one.
+// NextData returns the first span of data at or after offset, or an empty span if only holes
+// follow.
 func NextData(file *os.File, offset int64) (Span, error) {
 	start, err := file.Seek(offset, unix.SEEK_DATA)
 	if errors.Is(err, unix.ENXIO) {
@@ -28,21 +29,21 @@ func NextData(file *os.File, offset int64) (Span, error) {
 	return Span{start, end}, err
 }
 
-// Shared returns the spans within a span where two files are the very same blocks
-// of one btrfs filesystem. It leaves out whatever it cannot be sure of. The files
-// must not be changing; being open, they keep their blocks even if deleted.
+// Shared returns the parts of within where two files use the same blocks of one btrfs filesystem.
+// It omits any part that it cannot be sure of. The files must not be changing. They may be
+// deleted, since open files keep their blocks.
 func Shared(a, b *os.File, within Span) []Span {
 	if id := filesystem(a); id == [16]byte{} || id != filesystem(b) {
 		return nil
 	}
-	// A first look spares flushing a new file that shares nothing.
+	// Check without syncing first, to avoid flushing a new file that shares nothing.
 	if len(sharedExtents(a, within, 0)) == 0 {
 		return nil
 	}
 	// Until it is flushed, a range that was overwritten shows its old extent.
 	inA := sharedExtents(a, within, fiemapSync)
 	inB := sharedExtents(b, within, fiemapSync)
-	// Had a's blocks been moved meanwhile, b might have been given their addresses.
+	// If a's blocks were moved meanwhile, b may now use their old addresses.
 	if !slices.Equal(inA, sharedExtents(a, within, 0)) {
 		return nil
 	}
@@ -120,8 +121,8 @@ func sharedExtents(file *os.File, within Span, flags uint32) []mapping {
 	return found
 }
 
-// filesystem is zero unless the file is on btrfs, where device numbers would not
-// do: each subvolume has its own.
+// filesystem returns the id of the file's btrfs filesystem, or zero on any other. Device numbers
+// would not work, because each subvolume has its own.
 func filesystem(file *os.File) [16]byte {
 	info := new(btrfsFSInfo)
 	if !ioctl(file, ioctlBtrfsFSInfo, unsafe.Pointer(info)) {

@@ -22,33 +22,36 @@ import (
 )
 
 const (
-	// settle lets a burst of deletes share one collection.
-	settle = 500 * time.Millisecond
-	// period finds what a host that died has left.
-	period     = time.Hour
-	retryAfter = time.Minute
-	// restFactor keeps a large bucket from being scanned without a pause.
-	restFactor, maxRest = 4, 10 * time.Minute
-	// maxCondemned keeps small the object that every upload reads.
+	// debounce lets a burst of deletes share one collection.
+	debounce = 500 * time.Millisecond
+	// collectEvery is the interval of the periodic collection, which finds what a crashed host has
+	// left.
+	collectEvery = time.Hour
+	retryAfter   = time.Minute
+	// After a collection, the collector pauses for pauseFactor times as long as it took, so that a
+	// large bucket is not scanned continuously.
+	pauseFactor, maxPause = 4, 10 * time.Minute
+	// maxCondemned bounds the size of the state object, which every upload reads.
 	maxCondemned  = 20_000
 	manifestReads = 8
 )
 
 // Collector collects a bucket's garbage.
 type Collector struct {
-	// Census must see what is uploaded.
-	Census *Census
+	// Usage must be the backend of all uploads, so that it counts them.
+	Usage *Usage
 
 	objects *bucket.Bucket
 	wake    chan struct{}
-	// waited is the time spent waiting for uploads, in nanoseconds. It earns no rest.
+	// waited is the time spent waiting for uploads, in nanoseconds. It does not lengthen the
+	// pause.
 	waited atomic.Int64
 }
 
 // NewCollector returns a collector that does nothing until it is run.
 func NewCollector(objects *bucket.Bucket) *Collector {
-	census := &Census{Backend: objects.Backend, written: map[string]written{}}
-	return &Collector{Census: census, objects: objects, wake: make(chan struct{}, 1)}
+	usage := &Usage{Backend: objects.Backend, written: map[string]writtenObject{}}
+	return &Collector{Usage: usage, objects: objects, wake: make(chan struct{}, 1)}
 }
 
 // Wake asks for a collection soon.
@@ -61,44 +64,45 @@ func (c *Collector) Wake() {
 
 // Run collects at once, when woken and from time to time, until ctx ends.
 func (c *Collector) Run(ctx context.Context) {
-	for rest := settle; sleep(ctx, rest) == nil; {
-		start, next := time.Now(), period
+	for pause := debounce; sleep(ctx, pause) == nil; {
+		start, next := time.Now(), collectEvery
 		if err := c.Collect(ctx); err != nil && ctx.Err() == nil {
 			slog.Warn("could not collect garbage", "error", err)
 			next = retryAfter
 		}
 		worked := time.Since(start) - time.Duration(c.waited.Swap(0))
-		rested := time.Now().Add(min(restFactor*worked, maxRest))
+		pauseEnd := time.Now().Add(min(pauseFactor*worked, maxPause))
 		select {
 		case <-c.wake:
 		case <-time.After(next):
 		case <-ctx.Done():
 		}
-		rest = max(settle, time.Until(rested))
+		pause = max(debounce, time.Until(pauseEnd))
 	}
 }
 
-// Collect finishes any collection under way, whoever began it, and does its own.
+// Collect finishes the collection in progress, even if another host began it, and then runs a new
+// one.
 func (c *Collector) Collect(ctx context.Context) error {
 	for again := true; ; {
-		state, version, err := readCollection(ctx, c.objects)
-		// Asked after the state is read: an upload to the successor that begins later
-		// reads that state too.
+		state, version, err := readState(ctx, c.objects)
+		// Check for a migration after reading the state. An upload to the new bucket that begins
+		// later then sees that state too.
 		if _, err := c.objects.Version(ctx, bucket.Successor); err == nil {
-			slog.Warn("collecting no garbage while the storage is being changed")
+			slog.Warn("skipping garbage collection during a storage migration")
 			return nil
 		} else if !errors.Is(err, bucket.ErrAbsent) {
 			return err
 		}
 		switch {
 		case seal.IsDamaged(err):
-			slog.Warn("starting garbage collection afresh", "error", err)
-			err = c.advance(ctx, version, nil, false)
+			slog.Warn("the garbage collector's state is damaged, so it starts over", "error", err)
+			err = c.writeState(ctx, version, nil, false)
 		case err != nil:
 		case state.GetDoomed():
 			err = c.sweep(ctx, state, version)
 		case len(state.GetPacks()) > 0:
-			err = c.judge(ctx, state, version)
+			err = c.confirm(ctx, state, version)
 		case again:
 			again, err = c.condemn(ctx, version)
 		default:
@@ -110,8 +114,8 @@ func (c *Collector) Collect(ctx context.Context) error {
 	}
 }
 
-// condemn keeps new uploads off the packs that look unneeded, and reports whether
-// it has to be done again.
+// condemn marks the packs that look unneeded, so that new uploads do not reuse them. It reports
+// whether another round is needed.
 func (c *Collector) condemn(ctx context.Context, version string) (bool, error) {
 	began, packs, sizes := time.Now(), map[string]bool{}, map[string]uint64{}
 	for object, err := range c.objects.List(ctx, bucket.Packs) {
@@ -124,20 +128,21 @@ func (c *Collector) condemn(ctx context.Context, version string) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	if c.Census.settle(began, sizes, unneeded); len(unneeded) == 0 {
+	if c.Usage.setListing(began, sizes, unneeded); len(unneeded) == 0 {
 		return false, nil
 	}
-	err = c.advance(ctx, version, unneeded[:min(len(unneeded), maxCondemned)], false)
+	err = c.writeState(ctx, version, unneeded[:min(len(unneeded), maxCondemned)], false)
 	return err != nil || len(unneeded) > maxCondemned, err
 }
 
-// judge dooms the condemned packs that earlier uploads turn out not to need.
-func (c *Collector) judge(ctx context.Context, state *storedv1.Collection, version string) error {
+// confirm marks for deletion the condemned packs that are still unneeded once the earlier uploads
+// have finished.
+func (c *Collector) confirm(ctx context.Context, state *storedv1.Collection, version string) error {
 	unneeded, err := c.unneeded(ctx, state.GetPacks())
 	if err != nil {
 		return err
 	}
-	return c.advance(ctx, version, unneeded, true)
+	return c.writeState(ctx, version, unneeded, true)
 }
 
 func (c *Collector) sweep(ctx context.Context, state *storedv1.Collection, version string) error {
@@ -150,19 +155,18 @@ func (c *Collector) sweep(ctx context.Context, state *storedv1.Collection, versi
 		return err
 	}
 	slog.Debug("collected garbage", "packs", len(state.GetPacks()))
-	return c.advance(ctx, version, nil, false)
+	return c.writeState(ctx, version, nil, false)
 }
 
-// unneeded returns those of packs that no manifest names, once the uploads that
-// are under way have ended.
+// unneeded waits for the running uploads, and then returns those of packs that no manifest lists.
 func (c *Collector) unneeded(ctx context.Context, packs []string) ([]string, error) {
 	began := time.Now()
-	err := outwaitLeases(ctx, c.objects)
+	err := waitForLeases(ctx, c.objects)
 	if c.waited.Add(int64(time.Since(began))); err != nil || len(packs) == 0 {
 		return nil, err
 	}
 	var mu sync.Mutex
-	needed, spared := map[string]bool{}, map[bucket.Owner]bool{}
+	needed, skippedOwners := map[string]bool{}, map[bucket.Owner]bool{}
 	group, reading := errgroup.WithContext(ctx)
 	group.SetLimit(manifestReads)
 	for object, err := range c.objects.List(reading, bucket.Images) {
@@ -180,9 +184,10 @@ func (c *Collector) unneeded(ctx context.Context, packs []string) ([]string, err
 				needed[pack] = true
 			}
 			if seal.IsDamaged(err) {
-				// It may be restored from a backup, and could name any of these.
-				slog.Warn("keeping the garbage of a damaged image's owner until the image is deleted", "error", err)
-				spared[bucket.OwnerIn(object.GetKey())], spared[bucket.Operator] = true, true
+				// The manifest may be restored from a backup, and could need any pack of these
+				// owners.
+				slog.Warn("a manifest is damaged, so its owner's garbage is kept until that image is deleted", "error", err)
+				skippedOwners[bucket.OwnerIn(object.GetKey())], skippedOwners[bucket.Operator] = true, true
 				return nil
 			}
 			return err
@@ -191,7 +196,7 @@ func (c *Collector) unneeded(ctx context.Context, packs []string) ([]string, err
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	return slices.DeleteFunc(packs, func(pack string) bool { return needed[pack] || spared[bucket.Pack(pack).Owner()] }), nil
+	return slices.DeleteFunc(packs, func(pack string) bool { return needed[pack] || skippedOwners[bucket.Pack(pack).Owner()] }), nil
 }
 
 func (c *Collector) readPackList(ctx context.Context, key string) ([]string, error) {
@@ -206,7 +211,7 @@ func (c *Collector) readPackList(ctx context.Context, key string) ([]string, err
 	return list.GetPacks(), err
 }
 
-func (c *Collector) advance(ctx context.Context, version string, packs []string, doomed bool) error {
+func (c *Collector) writeState(ctx context.Context, version string, packs []string, doomed bool) error {
 	object, err := seal.Encode(bucket.Collection, &storedv1.Collection{Nonce: rand.Text(), Packs: packs, Doomed: doomed})
 	if err == nil {
 		_, err = c.objects.Swap(ctx, bucket.Collection, version, object)
@@ -214,7 +219,7 @@ func (c *Collector) advance(ctx context.Context, version string, packs []string,
 	return err
 }
 
-func readCollection(ctx context.Context, objects *bucket.Bucket) (*storedv1.Collection, string, error) {
+func readState(ctx context.Context, objects *bucket.Bucket) (*storedv1.Collection, string, error) {
 	state := &storedv1.Collection{}
 	object, version, err := seal.Get(ctx, objects, bucket.Collection)
 	if errors.Is(err, bucket.ErrAbsent) {

@@ -17,9 +17,9 @@ import (
 
 const (
 	renewEvery = 20 * time.Second
-	// leaseTerm is when a collector takes an upload for dead. If it is wrong, or its
-	// clock is, that upload fails: nothing stored is lost.
-	leaseTerm = 2 * time.Minute
+	// leaseTTL is how long after its last renewal a collector deletes a lease. If the upload is
+	// still alive, or the clocks differ, that upload fails, but nothing stored is lost.
+	leaseTTL = 2 * time.Minute
 	// releaseTimeout is short, since a lease left behind only delays collection.
 	releaseTimeout = 5 * time.Second
 )
@@ -32,11 +32,11 @@ type Lease struct {
 	stopped chan struct{}
 
 	condemned map[bucket.Pack]bool
-	// blind is set when it cannot be known which packs are condemned.
-	blind bool
+	// allCondemned is set if the collector's state is damaged, so that any pack may be condemned.
+	allCondemned bool
 }
 
-// TakeLease must come before an upload lists packs. The lease must be released.
+// TakeLease must be called before an upload lists packs. The caller must release the lease.
 func TakeLease(ctx context.Context, objects *bucket.Bucket, manifest string) (*Lease, error) {
 	renewing, stop := context.WithCancel(ctx)
 	lease := &Lease{
@@ -48,7 +48,7 @@ func TakeLease(ctx context.Context, objects *bucket.Bucket, manifest string) (*L
 	if err == nil {
 		_, err = objects.Put(ctx, lease.key, object)
 	}
-	go lease.keep(renewing, record)
+	go lease.keepRenewed(renewing, record)
 	if err == nil {
 		err = lease.readCondemned(ctx)
 	}
@@ -60,9 +60,9 @@ func TakeLease(ctx context.Context, objects *bucket.Bucket, manifest string) (*L
 }
 
 func (l *Lease) readCondemned(ctx context.Context) error {
-	state, _, err := readCollection(ctx, l.objects)
+	state, _, err := readState(ctx, l.objects)
 	if seal.IsDamaged(err) {
-		l.blind = true
+		l.allCondemned = true
 		return nil
 	}
 	for _, pack := range state.GetPacks() {
@@ -71,12 +71,12 @@ func (l *Lease) readCondemned(ctx context.Context) error {
 	return err
 }
 
-// Condemned reports whether the upload must do without a pack.
+// Condemned reports whether the upload must not reuse a pack.
 func (l *Lease) Condemned(pack bucket.Pack) bool {
-	return l.blind || l.condemned[pack]
+	return l.allCondemned || l.condemned[pack]
 }
 
-func (l *Lease) keep(ctx context.Context, record *storedv1.Lease) {
+func (l *Lease) keepRenewed(ctx context.Context, record *storedv1.Lease) {
 	defer close(l.stopped)
 	for sleep(ctx, renewEvery) == nil {
 		record.Renewals++
@@ -86,7 +86,7 @@ func (l *Lease) keep(ctx context.Context, record *storedv1.Lease) {
 	}
 }
 
-// renew is conditional, so that a lease which a collector has broken stays broken.
+// renew writes conditionally, so that it cannot recreate a lease that a collector has deleted.
 func (l *Lease) renew(ctx context.Context, record *storedv1.Lease) error {
 	object, err := seal.Encode(l.key, record)
 	if err != nil {
@@ -99,12 +99,12 @@ func (l *Lease) renew(ctx context.Context, record *storedv1.Lease) error {
 	return err
 }
 
-// Check fails if the lease was broken. If it passes once the manifest has landed,
-// every collector will see that manifest before it deletes anything.
+// Check fails if a collector has deleted the lease. If it succeeds after the manifest was written,
+// every collector sees that manifest before it deletes anything.
 func (l *Lease) Check(ctx context.Context) error {
 	_, err := l.objects.Version(ctx, l.key)
 	if errors.Is(err, bucket.ErrAbsent) {
-		return status.Errorf(codes.Unavailable, "the upload stalled for over %v, or the hosts' clocks differ by that much: try again", leaseTerm)
+		return status.Errorf(codes.Unavailable, "the upload stalled for over %v, or the hosts' clocks differ by that much: try again", leaseTTL)
 	}
 	return err
 }
@@ -116,27 +116,27 @@ func (l *Lease) Release() {
 	ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 	defer cancel()
 	if err := l.objects.Delete(ctx, l.key); err != nil {
-		slog.Warn("could not release a lease, which will lapse", "key", l.key, "error", err)
+		slog.Warn("could not release a lease, which will expire", "key", l.key, "error", err)
 	}
 }
 
-// outwaitLeases returns once every lease that exists now is released or broken.
-func outwaitLeases(ctx context.Context, objects *bucket.Bucket) error {
+// waitForLeases returns once every lease that exists now has been released or has expired.
+func waitForLeases(ctx context.Context, objects *bucket.Bucket) error {
 	var awaited map[string]bool
 	for delay := 50 * time.Millisecond; ; delay = min(2*delay, 2*time.Second) {
 		live := map[string]bool{}
-		var lapsed []string
+		var expired []string
 		for lease, err := range objects.List(ctx, bucket.Leases) {
 			switch {
 			case err != nil:
 				return err
-			case time.Since(lease.GetModifyTime().AsTime()) > leaseTerm:
-				lapsed = append(lapsed, lease.GetKey())
+			case time.Since(lease.GetModifyTime().AsTime()) > leaseTTL:
+				expired = append(expired, lease.GetKey())
 			case awaited == nil || awaited[lease.GetKey()]:
 				live[lease.GetKey()] = true
 			}
 		}
-		if err := objects.Delete(ctx, lapsed...); err != nil || len(live) == 0 {
+		if err := objects.Delete(ctx, expired...); err != nil || len(live) == 0 {
 			return err
 		}
 		awaited = live

@@ -18,13 +18,13 @@ const (
 	maxEntries  = 1024
 	maxFileSize = 16 << 40
 
-	// The node's group reads what is fetched.
+	// The node's group must be able to read fetched files.
 	fileMode = 0o640
 	dirMode  = 0o750
 )
 
-// scan lists an image's directories and files into m, without their content.
-func scan(root *os.Root, m *manifest) error {
+// scanDir lists an image's directories and files in m, without their content.
+func scanDir(root *os.Root, m *manifest) error {
 	return fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || name == "." {
 			return err
@@ -39,13 +39,13 @@ func scan(root *os.Root, m *manifest) error {
 		case err != nil:
 			return err
 		case len(m.Directories)+len(m.Files) == maxEntries:
-			return refuse("an image has at most 1,024 files and directories")
+			return refuse("an image may have at most 1,024 files and directories")
 		case info.IsDir() && !strings.Contains(name, "/"):
 			m.Directories = append(m.Directories, name)
 		case !info.Mode().IsRegular():
-			return refuse("an image holds only regular files, at most one directory deep")
+			return refuse("an image may hold only regular files, at most one directory deep")
 		case info.Size() > maxFileSize:
-			return refuse("a file has at most 16 TiB")
+			return refuse("a file may have at most 16 TiB")
 		default:
 			m.Files = append(m.Files, &storedv1.File{Path: name, Size: uint64(info.Size())})
 		}
@@ -53,9 +53,9 @@ func scan(root *os.Root, m *manifest) error {
 	})
 }
 
-// prepare makes m's directories. It clears away what an earlier fetch of the same
-// files left, and refuses a directory that holds anything else.
-func prepare(root *os.Root, m *manifest) error {
+// prepareDir creates m's directories. It removes what an earlier fetch of the same files left, and
+// refuses a directory that holds anything else.
+func prepareDir(root *os.Root, m *manifest) error {
 	var leftovers []string
 	if err := fs.WalkDir(root.FS(), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || name == "." || (entry.IsDir() && slices.Contains(m.GetDirectories(), name)) {
@@ -78,7 +78,7 @@ func prepare(root *os.Root, m *manifest) error {
 		if err := root.Mkdir(name, dirMode); err != nil && !errors.Is(err, fs.ErrExist) {
 			return err
 		}
-		// The umask may have taken the group's rights. An inherited setgid bit stays.
+		// The umask may have removed the group's permissions. An inherited setgid bit is kept.
 		info, err := root.Stat(name)
 		if err == nil && info.Mode().Perm() != dirMode {
 			err = root.Chmod(name, dirMode|info.Mode()&fs.ModeSetgid)

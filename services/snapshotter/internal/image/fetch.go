@@ -21,7 +21,7 @@ import (
 // rangeReads is how many ranges one fetch downloads at a time.
 const rangeReads = 4
 
-// download is one Fetch.
+// download is the state of one Fetch.
 type download struct {
 	*transfer
 	manifest *manifest
@@ -29,7 +29,7 @@ type download struct {
 	files    []*os.File
 }
 
-// Fetch downloads an image, and says how many bytes that took.
+// Fetch downloads an image, and returns the number of bytes downloaded.
 func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local) (uint64, error) {
 	for {
 		d := &download{transfer: r.newTransfer()}
@@ -44,8 +44,8 @@ func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local) 
 		if err = d.run(ctx, image, relatives); !seal.IsDamaged(err) {
 			return d.objects.Downloaded.Load(), err
 		}
-		// A fetch takes no lease: if the manifest has since been deleted or replaced,
-		// its packs may have been collected, and nothing is lost.
+		// A fetch holds no lease. If the manifest was deleted or replaced meanwhile, its packs may
+		// have been collected. That is not damage, so the fetch starts again.
 		if now, statErr := r.objects.Version(ctx, m.key); now == version || (statErr != nil && !errors.Is(statErr, bucket.ErrAbsent)) {
 			return 0, cmp.Or(statErr, err)
 		}
@@ -62,7 +62,7 @@ func (d *download) run(ctx context.Context, image Local, relatives []Local) erro
 	if err := d.openRelatives(ctx, image, relatives); err != nil {
 		return err
 	}
-	if err := prepare(root, d.manifest); err != nil {
+	if err := prepareDir(root, d.manifest); err != nil {
 		return err
 	}
 
@@ -107,7 +107,7 @@ func (d *download) fetchFile(ctx context.Context, root *os.Root, stored *storedv
 			return err
 		}
 		for _, relative := range d.relatives {
-			if pieces, err = d.borrow(ctx, file, pieces, relative.manifest, relative.files[stored.GetPath()]); err != nil {
+			if pieces, err = d.copyFromRelative(ctx, file, pieces, relative.manifest, relative.files[stored.GetPath()]); err != nil {
 				return err
 			}
 		}
@@ -135,8 +135,8 @@ func (d *download) startDownloads(ctx context.Context, file *os.File, pieces []p
 			err := d.reader.Read(ctx, chunks, func(id seal.ID, data []byte) error {
 				return d.write(file, places[id], data)
 			})
-			// Begin writing out now, so that the final sync, which reports any
-			// failure, has little left to do.
+			// Start writeback now, so that the final sync has little left to do. That sync reports
+			// any failure.
 			first, last := places[chunks[0].ID][0], places[chunks[len(chunks)-1].ID][0]
 			if err == nil && last.end() > first.offset {
 				_ = unix.SyncFileRange(int(file.Fd()), first.offset, last.end()-first.offset, unix.SYNC_FILE_RANGE_WRITE)
@@ -159,29 +159,29 @@ func (d *download) write(file *os.File, places []piece, data []byte) error {
 	return nil
 }
 
-// borrow takes what it can of a segment's pieces from a relative's file, and
-// returns the rest.
-func (d *download) borrow(ctx context.Context, file *os.File, pieces []piece, m *manifest, theirs relativeFile) ([]piece, error) {
+// copyFromRelative copies the pieces that a relative's local file also has, and returns the
+// others.
+func (d *download) copyFromRelative(ctx context.Context, file *os.File, pieces []piece, m *manifest, theirs relativeFile) ([]piece, error) {
 	if len(pieces) == 0 {
 		return nil, nil
 	}
 	offsets, inPlace := map[seal.ID]int64{}, map[piece]bool{}
-	// Packed pages shift, so the segments on either side may have some.
+	// gVisor packs its memory pages, so a chunk may have moved to a neighbouring segment.
 	number := uint32(pieces[0].offset / segmentSize)
 	for _, near := range []uint32{number - 1, number + 1, number} {
 		segment := theirs.segment(near)
 		if segment == nil {
 			continue
 		}
-		offered, err := d.pieces(ctx, m, segment)
-		if err := unlessLost(err); err != nil {
+		available, err := d.pieces(ctx, m, segment)
+		if err := ignoreMissingOrDamaged(err); err != nil {
 			return nil, err
 		}
-		for _, p := range offered {
+		for _, p := range available {
 			offsets[p.ID], inPlace[p] = p.offset, true
 		}
 	}
-	// A chunk that is in its old place is taken from there, to share the same blocks.
+	// Prefer the same offset in the relative, so that the two files share blocks.
 	source := func(p piece) (int64, bool) {
 		if inPlace[p] {
 			return p.offset, true
@@ -199,7 +199,8 @@ func (d *download) borrow(ctx context.Context, file *os.File, pieces []piece, m 
 				break
 			}
 		}
-		// What cannot be copied is downloaded, which reports a fault on our side.
+		// If the copy fails, download instead. The download reports any problem with the target
+		// file.
 		if !ok || copyRange(file, to, theirs.local, from, pieces[n-1].end()-to) != nil {
 			rest = append(rest, pieces[:n]...)
 		}

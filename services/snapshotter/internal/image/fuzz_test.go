@@ -15,7 +15,7 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-// A recipe's pieces are in order and within its segment, and are written as they were read.
+// A recipe's pieces are sorted, lie within its segment, and survive a round trip.
 func FuzzRecipe(f *testing.F) {
 	for _, last := range []int64{3 * pageSize, segmentSize} {
 		encoded, err := encodeRecipe([]piece{{offset: pageSize, size: pageSize}, {offset: last, size: 10}}, 0)
@@ -48,7 +48,7 @@ func FuzzRecipe(f *testing.F) {
 	})
 }
 
-// A manifest that passes names no file outside the image, and no pack that it lacks.
+// A valid manifest names no file outside the image, and no pack outside its list.
 func FuzzManifest(f *testing.F) {
 	for _, path := range []string{"disk/disk.ext4", "../a"} {
 		segment := &storedv1.Segment{Recipe: make([]byte, seal.IDSize), Packs: []uint32{1, 0}}
@@ -58,10 +58,10 @@ func FuzzManifest(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, encoded []byte) {
 		m := &manifest{packs: []bucket.Pack{"operator/A", "org-a/B"}}
-		if proto.Unmarshal(encoded, &m.Manifest) != nil || !m.wellFormed() {
+		if proto.Unmarshal(encoded, &m.Manifest) != nil || !m.isValid() {
 			return
 		}
-		require.NotContains(t, m.usesOf(bucket.Operator), m.packs[1])
+		require.NotContains(t, m.packUses(bucket.Operator), m.packs[1])
 		for _, file := range m.GetFiles() {
 			require.True(t, filepath.IsLocal(file.GetPath()), file.GetPath())
 			for _, segment := range file.GetSegments() {

@@ -18,7 +18,7 @@ func TestTheLimitOfAnImagesEntries(t *testing.T) {
 	for i := range 1024 {
 		require.NoError(t, root.WriteFile(fmt.Sprint(i), nil, 0o600))
 	}
-	assert.NoError(t, scan(root, &manifest{}))
+	assert.NoError(t, scanDir(root, &manifest{}))
 	require.NoError(t, root.Mkdir("more", 0o700))
-	assert.ErrorContains(t, scan(root, &manifest{}), "at most 1,024")
+	assert.ErrorContains(t, scanDir(root, &manifest{}), "at most 1,024")
 }

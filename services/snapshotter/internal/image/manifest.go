@@ -17,14 +17,14 @@ const (
 	segmentPages = segmentSize / pageSize
 )
 
-// manifest is both parts of a stored manifest.
+// manifest is a stored manifest: its encrypted part and its clear list of packs.
 type manifest struct {
 	storedv1.Manifest
 	key   string
 	packs []bucket.Pack
 }
 
-// readManifest also returns the version of a manifest that is damaged.
+// readManifest returns the object's version even if the manifest is damaged.
 func (t *transfer) readManifest(ctx context.Context, ref Ref) (*manifest, string, error) {
 	object, version, err := seal.Get(ctx, t.objects, ref.key())
 	if err != nil {
@@ -41,20 +41,20 @@ func (t *transfer) readManifest(ctx context.Context, ref Ref) (*manifest, string
 	for _, name := range list.GetPacks() {
 		pack := bucket.Pack(name)
 		if pack.Owner() != ref.Owner && pack.Owner() != bucket.Operator {
-			return nil, version, seal.Damaged(m.key, "names another organisation's pack")
+			return nil, version, seal.Damaged(m.key, "refers to another organisation's pack")
 		}
 		if err := t.loadKey(ctx, pack.Owner()); err != nil {
 			return nil, version, err
 		}
 		m.packs = append(m.packs, pack)
 	}
-	if !m.wellFormed() {
+	if !m.isValid() {
 		return nil, version, seal.Damaged(m.key, "cannot be parsed")
 	}
 	return m, version, nil
 }
 
-func (m *manifest) wellFormed() bool {
+func (m *manifest) isValid() bool {
 	for _, file := range m.GetFiles() {
 		if !fs.ValidPath(file.GetPath()) {
 			return false
@@ -90,8 +90,8 @@ func (m *manifest) packsOf(segment *storedv1.Segment) []bucket.Pack {
 	return packs
 }
 
-// usesOf says how often the image uses each of an owner's packs.
-func (m *manifest) usesOf(owner bucket.Owner) map[bucket.Pack]uint32 {
+// packUses counts how often the image uses each of an owner's packs.
+func (m *manifest) packUses(owner bucket.Owner) map[bucket.Pack]uint32 {
 	uses := map[bucket.Pack]uint32{}
 	for i, pack := range m.packs {
 		if pack.Owner() == owner && i < len(m.GetPackUses()) {

@@ -12,7 +12,7 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-// piece is a chunk at its place in a file.
+// piece is a chunk with its position in a file. A recipe is the list of a segment's pieces.
 type piece struct {
 	pack.Ref
 	offset, size int64
@@ -28,7 +28,7 @@ func idsOf(pieces []piece) []seal.ID {
 	return ids
 }
 
-// encodeRecipe takes pieces in order, of the segment that begins at start.
+// encodeRecipe encodes the sorted pieces of the segment that begins at start.
 func encodeRecipe(pieces []piece, start int64) ([]byte, error) {
 	var recipe storedv1.Recipe
 	for _, p := range pieces {
@@ -89,7 +89,7 @@ func (t *transfer) locateAll(ctx context.Context, m *manifest, ids []seal.ID, pa
 	}
 	for _, id := range ids {
 		if _, ok := found[id]; !ok {
-			return nil, seal.Damaged(m.key, "needs a chunk that its packs lack")
+			return nil, seal.Damaged(m.key, "needs a chunk that is in none of its packs")
 		}
 	}
 	return found, nil

@@ -14,8 +14,9 @@ import (
 // maxRelatives is how many usable relatives a transfer looks at, nearest first.
 const maxRelatives = 8
 
-// relative is a stored image whose files are also on this host. They are held
-// open, so that deleting the directory meanwhile does no harm.
+// relative is a similar stored image, such as an earlier snapshot or the template, whose files are
+// also on this host. They are held open, so that deleting the directory during the transfer does
+// no harm.
 type relative struct {
 	manifest *manifest
 	files    map[string]relativeFile
@@ -26,7 +27,8 @@ type relativeFile struct {
 	local *os.File
 }
 
-// openRelatives passes over those that are not stored, gone, or not the owner's to use.
+// openRelatives skips candidates that are not stored, are no longer on this host, or belong to
+// another organisation.
 func (t *transfer) openRelatives(ctx context.Context, image Local, candidates []Local) error {
 	for i, candidate := range candidates {
 		usable := candidate.Owner == image.Owner || candidate.Owner == bucket.Operator
@@ -42,7 +44,7 @@ func (t *transfer) openRelatives(ctx context.Context, image Local, candidates []
 			t.relatives = append(t.relatives, openRelative(root, m))
 		}
 		root.Close()
-		if err := unlessLost(err); err != nil {
+		if err := ignoreMissingOrDamaged(err); err != nil {
 			return err
 		}
 	}

@@ -36,18 +36,18 @@ type Local struct {
 type Repository struct {
 	objects *bucket.Bucket
 	keyring *seal.Keyring
-	shelf   *pack.Shelf
+	shared  *pack.Shared
 	recipes *lru.Cache[seal.ID, []byte]
 }
 
 // NewRepository returns the repository in a bucket.
 func NewRepository(objects *bucket.Bucket, keyring *seal.Keyring) (*Repository, error) {
-	shelf, err := pack.NewShelf()
+	shared, err := pack.NewShared()
 	if err != nil {
 		return nil, err
 	}
 	recipes, err := lru.New[seal.ID, []byte](cachedRecipes)
-	return &Repository{objects: objects, keyring: keyring, shelf: shelf, recipes: recipes}, err
+	return &Repository{objects: objects, keyring: keyring, shared: shared, recipes: recipes}, err
 }
 
 // Has reports whether an image is stored.
@@ -59,8 +59,8 @@ func (r *Repository) Has(ctx context.Context, ref Ref) (bool, error) {
 	return err == nil, err
 }
 
-// Delete removes the image of that name, and those whose names begin with its
-// words, and reports whether there were any. Their packs are left to the collector.
+// Delete removes the named image and all images under that name, as in NAME/..., and reports
+// whether there were any. The garbage collector removes their packs later.
 func (r *Repository) Delete(ctx context.Context, ref Ref) (bool, error) {
 	var keys []string
 	name := ref.Owner.Images() + ref.Name
@@ -75,7 +75,7 @@ func (r *Repository) Delete(ctx context.Context, ref Ref) (bool, error) {
 	return len(keys) > 0, r.objects.Delete(ctx, keys...)
 }
 
-// transfer is what one Store or Fetch works with.
+// transfer is the state that a Store and a Fetch have in common.
 type transfer struct {
 	repository *Repository
 	objects    *bucket.Bucket
@@ -86,7 +86,7 @@ type transfer struct {
 
 func (r *Repository) newTransfer() *transfer {
 	t := &transfer{repository: r, objects: r.objects.Metered(), keys: seal.Keys{}}
-	t.reader = r.shelf.NewReader(t.objects, t.keys)
+	t.reader = r.shared.NewReader(t.objects, t.keys)
 	return t
 }
 
@@ -102,9 +102,10 @@ func (t *transfer) loadKey(ctx context.Context, owner bucket.Owner) error {
 	return err
 }
 
-// offerTemplates lets the transfer use the operator's chunks, if there are any.
-func (t *transfer) offerTemplates(ctx context.Context) error {
-	return unlessLost(t.loadKey(ctx, bucket.Operator))
+// loadOperatorKey lets the transfer reuse the chunks of the operator's templates, if there are
+// any.
+func (t *transfer) loadOperatorKey(ctx context.Context) error {
+	return ignoreMissingOrDamaged(t.loadKey(ctx, bucket.Operator))
 }
 
 func (t *transfer) close() {
@@ -113,8 +114,8 @@ func (t *transfer) close() {
 	}
 }
 
-// unlessLost is for objects that a transfer can do without.
-func unlessLost(err error) error {
+// ignoreMissingOrDamaged filters the error from reading an object that a transfer can do without.
+func ignoreMissingOrDamaged(err error) error {
 	if seal.IsDamaged(err) || errors.Is(err, bucket.ErrAbsent) {
 		return nil
 	}

@@ -15,18 +15,18 @@ import (
 // windowSize is how much of a file is read before it is hashed.
 const windowSize = 2 << 20
 
-// draft is a segment being stored.
-type draft struct {
+// pendingSegment is a segment that is being uploaded.
+type pendingSegment struct {
 	extent.Span
 	file *os.File
-	// unread marks the pages that are neither holes nor among the pieces.
+	// unread marks the pages that hold data and are not yet in pieces.
 	unread [segmentPages]bool
 	pieces []piece
 }
 
-// touched returns the marks of the pages that a span reaches into.
-func (d *draft) touched(marks *[segmentPages]bool, start, end int64) []bool {
-	return marks[(max(start, d.Start)-d.Start)/pageSize : (min(end, d.End)-d.Start+pageSize-1)/pageSize]
+// pagesIn returns the marks of the pages that overlap a byte range.
+func (seg *pendingSegment) pagesIn(marks *[segmentPages]bool, start, end int64) []bool {
+	return marks[(max(start, seg.Start)-seg.Start)/pageSize : (min(end, seg.End)-seg.Start+pageSize-1)/pageSize]
 }
 
 func mark(pages []bool, value bool) {
@@ -35,7 +35,7 @@ func mark(pages []bool, value bool) {
 	}
 }
 
-func (u *upload) sendFile(ctx context.Context, root *os.Root, stored *storedv1.File) error {
+func (u *upload) uploadFile(ctx context.Context, root *os.Root, stored *storedv1.File) error {
 	file, err := root.Open(stored.GetPath())
 	if err != nil {
 		return err
@@ -46,60 +46,62 @@ func (u *upload) sendFile(ctx context.Context, root *os.Root, stored *storedv1.F
 	data, err := extent.NextData(file, 0)
 	for err == nil && data.Start < min(data.End, size) {
 		start := data.Start / segmentSize * segmentSize
-		d := &draft{Span: extent.Span{Start: start, End: min(start+segmentSize, size)}, file: file}
-		if data, err = d.markData(data); err == nil {
-			err = u.sendSegment(ctx, stored, d)
+		seg := &pendingSegment{Span: extent.Span{Start: start, End: min(start+segmentSize, size)}, file: file}
+		if data, err = seg.markData(data); err == nil {
+			err = u.uploadSegment(ctx, stored, seg)
 		}
 	}
 	return err
 }
 
-// markData begins at the segment's first data, and returns the first after it.
-func (d *draft) markData(data extent.Span) (_ extent.Span, err error) {
-	for err == nil && data.Start < min(data.End, d.End) {
-		mark(d.touched(&d.unread, data.Start, data.End), true)
-		if data.End > d.End {
-			return extent.Span{Start: d.End, End: data.End}, nil
+// markData marks the segment's data as unread. It takes the first span of data in the segment, and
+// returns the first one after the segment.
+func (seg *pendingSegment) markData(data extent.Span) (_ extent.Span, err error) {
+	for err == nil && data.Start < min(data.End, seg.End) {
+		mark(seg.pagesIn(&seg.unread, data.Start, data.End), true)
+		if data.End > seg.End {
+			return extent.Span{Start: seg.End, End: data.End}, nil
 		}
-		data, err = extent.NextData(d.file, data.End)
+		data, err = extent.NextData(seg.file, data.End)
 	}
 	return data, err
 }
 
-func (u *upload) sendSegment(ctx context.Context, stored *storedv1.File, d *draft) error {
+func (u *upload) uploadSegment(ctx context.Context, stored *storedv1.File, seg *pendingSegment) error {
 	for _, relative := range u.relatives {
-		if err := unlessLost(u.inherit(ctx, d, relative.manifest, relative.files[stored.GetPath()])); err != nil {
+		if err := ignoreMissingOrDamaged(u.reuseSharedChunks(ctx, seg, relative.manifest, relative.files[stored.GetPath()])); err != nil {
 			return err
 		}
 	}
-	if err := u.readRest(d); err != nil || len(d.pieces) == 0 {
+	if err := u.uploadUnreadPages(seg); err != nil || len(seg.pieces) == 0 {
 		return err
 	}
-	slices.SortFunc(d.pieces, func(a, b piece) int { return cmp.Compare(a.offset, b.offset) })
-	return u.addSegment(stored, d.Start, d.pieces)
+	slices.SortFunc(seg.pieces, func(a, b piece) int { return cmp.Compare(a.offset, b.offset) })
+	return u.addSegment(stored, seg.Start, seg.pieces)
 }
 
-// inherit takes over, unread, a relative's chunks whose blocks the file shares.
-func (u *upload) inherit(ctx context.Context, d *draft, m *manifest, theirs relativeFile) error {
-	segment := theirs.segment(uint32(d.Start / segmentSize))
-	if segment == nil || !slices.Contains(d.unread[:], true) {
+// reuseSharedChunks reuses a relative's chunks, without reading them, where both files share the
+// same blocks.
+func (u *upload) reuseSharedChunks(ctx context.Context, seg *pendingSegment, m *manifest, theirs relativeFile) error {
+	segment := theirs.segment(uint32(seg.Start / segmentSize))
+	if segment == nil || !slices.Contains(seg.unread[:], true) {
 		return nil
 	}
-	// This also brings the chunks into the catalog, for what moved or was rewritten.
-	packs, err := u.stock.Sound(ctx, m.packsOf(segment))
+	// This also caches the indexes, so that chunks which moved or were rewritten are found.
+	packs, err := u.inventory.Intact(ctx, m.packsOf(segment))
 	if err != nil {
 		return err
 	}
-	// A block that either file ends in may mean different bytes to each.
-	both := extent.Span{Start: d.Start, End: min(d.End, int64(theirs.GetSize())) / pageSize * pageSize}
-	spans := extent.Shared(d.file, theirs.local, both)
+	// The partial last block of either file may hold different bytes for each, so it is left out.
+	both := extent.Span{Start: seg.Start, End: min(seg.End, int64(theirs.GetSize())) / pageSize * pageSize}
+	spans := extent.Shared(seg.file, theirs.local, both)
 	if len(spans) == 0 {
 		return nil
 	}
 	var shared [segmentPages]bool
 	for _, span := range spans {
 		start, end := (span.Start+pageSize-1)/pageSize*pageSize, span.End/pageSize*pageSize
-		mark(d.touched(&shared, start, max(start, end)), true)
+		mark(seg.pagesIn(&shared, start, max(start, end)), true)
 	}
 	pieces, err := u.pieces(ctx, m, segment)
 	if err != nil {
@@ -111,69 +113,69 @@ func (u *upload) inherit(ctx context.Context, d *draft, m *manifest, theirs rela
 	}
 
 	for _, p := range pieces {
-		if p.offset >= d.End {
+		if p.offset >= seg.End {
 			break
 		}
-		same, unread := d.touched(&shared, p.offset, p.end()), d.touched(&d.unread, p.offset, p.end())
+		same, unread := seg.pagesIn(&shared, p.offset, p.end()), seg.pagesIn(&seg.unread, p.offset, p.end())
 		if location, ok := found[p.ID]; ok && p.end() <= both.End && !slices.Contains(same, false) && !slices.Contains(unread, false) {
 			p.Pack = location.Pack
-			d.pieces = append(d.pieces, p)
+			seg.pieces = append(seg.pieces, p)
 			mark(unread, false)
 		}
 		mark(same, false)
 	}
-	// What is shared and in none of the relative's chunks is zeros.
+	// Shared pages that are in none of the relative's chunks hold only zeros.
 	for page, zero := range shared {
-		d.unread[page] = d.unread[page] && !zero
+		seg.unread[page] = seg.unread[page] && !zero
 	}
 	return nil
 }
 
-// readRest reads, cuts and stores the unread pages.
-func (u *upload) readRest(d *draft) error {
+// uploadUnreadPages reads the unread pages, cuts them into chunks and uploads those.
+func (u *upload) uploadUnreadPages(seg *pendingSegment) error {
 	var chunks []chunker.Chunk
 	free := u.window
 	for page := 0; page < segmentPages; {
-		if !d.unread[page] {
+		if !seg.unread[page] {
 			page++
 			continue
 		}
 		last := page
-		for last < segmentPages && d.unread[last] && (last-page)*pageSize < len(free) {
+		for last < segmentPages && seg.unread[last] && (last-page)*pageSize < len(free) {
 			last++
 		}
-		start := d.Start + int64(page)*pageSize
-		data := free[:min(d.Start+int64(last)*pageSize, d.End)-start]
+		start := seg.Start + int64(page)*pageSize
+		data := free[:min(seg.Start+int64(last)*pageSize, seg.End)-start]
 		var used int
 		var err error
-		u.pace(1, func(int) {
-			if _, err = d.file.ReadAt(data, start); err == nil {
-				chunks, used = chunker.Cut(chunks, data, start, last == segmentPages || !d.unread[last])
+		u.run(1, func(int) {
+			if _, err = seg.file.ReadAt(data, start); err == nil {
+				chunks, used = chunker.Cut(chunks, data, start, last == segmentPages || !seg.unread[last])
 			}
 		})
 		if err != nil {
-			return fmt.Errorf("read %s: %w", d.file.Name(), err)
+			return fmt.Errorf("read %s: %w", seg.file.Name(), err)
 		}
 		pages := (used + pageSize - 1) / pageSize
 		page, free = page+pages, free[pages*pageSize:]
 		if len(free) < chunker.MaxSize {
-			if err := u.addChunks(d, chunks); err != nil {
+			if err := u.addChunks(seg, chunks); err != nil {
 				return err
 			}
 			chunks, free = chunks[:0], u.window
 		}
 	}
-	return u.addChunks(d, chunks)
+	return u.addChunks(seg, chunks)
 }
 
-func (u *upload) addChunks(d *draft, chunks []chunker.Chunk) error {
+func (u *upload) addChunks(seg *pendingSegment, chunks []chunker.Chunk) error {
 	contents := make([][]byte, len(chunks))
 	for i, chunk := range chunks {
 		contents[i] = chunk.Data
 	}
 	refs, err := u.writer.Add(contents)
 	for i, ref := range refs {
-		d.pieces = append(d.pieces, piece{ref, chunks[i].Offset, int64(len(chunks[i].Data))})
+		seg.pieces = append(seg.pieces, piece{ref, chunks[i].Offset, int64(len(chunks[i].Data))})
 	}
 	return err
 }

@@ -12,33 +12,33 @@ import (
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
-	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/pack"
+	"github.com/coppice/coppice/services/snapshotter/internal/workers"
 )
 
-// upload is one Store.
+// upload is the state of one Store.
 type upload struct {
 	*transfer
-	stock    *pack.Stock
-	writer   *pack.Writer
-	manifest *manifest
+	inventory *pack.Inventory
+	writer    *pack.Writer
+	manifest  *manifest
 	// positions is where each pack is in the manifest's list.
 	positions map[bucket.Pack]uint32
 	window    []byte
-	pace      pace.Pace
-	// background uploads have the time to leave sparse packs behind.
+	run       workers.Runner
+	// background uploads have time to store chunks again that are in sparse packs.
 	background bool
 }
 
-// Store uploads an image, and says how many bytes that took. One that is stored
-// already is left as it is, unless it is known to be damaged.
+// Store uploads an image, and returns the number of bytes uploaded. An image that is already
+// stored is left alone, unless it is known to be damaged.
 func (r *Repository) Store(ctx context.Context, image Local, relatives []Local) (uint64, error) {
-	return (&upload{transfer: r.newTransfer(), pace: pace.Foreground}).store(ctx, image, relatives)
+	return (&upload{transfer: r.newTransfer(), run: workers.Foreground}).store(ctx, image, relatives)
 }
 
-// StoreInBackground is Store for when nobody waits.
+// StoreInBackground is Store at low priority.
 func (r *Repository) StoreInBackground(ctx context.Context, image Local, relatives []Local) (uint64, error) {
-	return (&upload{transfer: r.newTransfer(), pace: pace.Background, background: true}).store(ctx, image, relatives)
+	return (&upload{transfer: r.newTransfer(), run: workers.Background, background: true}).store(ctx, image, relatives)
 }
 
 func (u *upload) store(ctx context.Context, image Local, relatives []Local) (uint64, error) {
@@ -49,7 +49,7 @@ func (u *upload) store(ctx context.Context, image Local, relatives []Local) (uin
 		return 0, err
 	}
 	u.keys[image.Owner] = key
-	if err := u.offerTemplates(ctx); err != nil {
+	if err := u.loadOperatorKey(ctx); err != nil {
 		return 0, err
 	}
 
@@ -59,67 +59,67 @@ func (u *upload) store(ctx context.Context, image Local, relatives []Local) (uin
 		return 0, err
 	}
 	defer lease.Release()
-	// The manifest is read first, so that the stock has the packs of one that is there.
+	// Read the manifest first, so that the inventory includes the packs of an existing one.
 	existing, version, err := u.readManifest(ctx, image.Ref)
-	if err := unlessLost(err); err != nil {
+	if err := ignoreMissingOrDamaged(err); err != nil {
 		return 0, err
 	}
-	if u.stock, err = u.reader.TakeStock(ctx, lease.Condemned); err != nil {
+	if u.inventory, err = u.reader.NewInventory(ctx, lease.Condemned); err != nil {
 		return 0, err
 	}
-	if whole, err := u.isWhole(ctx, existing); err != nil {
+	if intact, err := u.isIntact(ctx, existing); err != nil {
 		return 0, err
-	} else if whole {
+	} else if intact {
 		return 0, lease.Check(ctx)
 	}
 
-	if err := u.sendChunks(ctx, image, relatives); err != nil {
+	if err := u.uploadChunks(ctx, image, relatives); err != nil {
 		return 0, err
 	}
-	if err := u.sendManifest(ctx, image, version, lease); err != nil {
+	if err := u.uploadManifest(ctx, image, version, lease); err != nil {
 		return 0, err
 	}
 	return u.objects.Uploaded.Load(), lease.Check(ctx)
 }
 
-func (u *upload) isWhole(ctx context.Context, m *manifest) (bool, error) {
+func (u *upload) isIntact(ctx context.Context, m *manifest) (bool, error) {
 	if m == nil {
 		return false, nil
 	}
-	sound, err := u.stock.Sound(ctx, m.packs)
-	return len(sound) == len(m.packs), err
+	intact, err := u.inventory.Intact(ctx, m.packs)
+	return len(intact) == len(m.packs), err
 }
 
-func (u *upload) sendChunks(ctx context.Context, image Local, relatives []Local) error {
+func (u *upload) uploadChunks(ctx context.Context, image Local, relatives []Local) error {
 	root, err := os.OpenRoot(image.Dir)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	if err := scan(root, u.manifest); err != nil {
+	if err := scanDir(root, u.manifest); err != nil {
 		return err
 	}
 	if err := u.openRelatives(ctx, image, relatives); err != nil {
 		return err
 	}
 	if u.background && len(u.relatives) > 0 {
-		if err := u.stock.PassOverSparse(ctx, u.relatives[0].manifest.usesOf(image.Owner)); err != nil {
+		if err := u.inventory.ExcludeSparse(ctx, u.relatives[0].manifest.packUses(image.Owner)); err != nil {
 			return err
 		}
 	}
-	if u.writer, err = u.stock.NewWriter(ctx, image.Owner, u.pace); err != nil {
+	if u.writer, err = u.inventory.NewWriter(ctx, image.Owner, u.run); err != nil {
 		return err
 	}
 	defer u.writer.Close()
 	u.window = make([]byte, windowSize)
 	for _, file := range u.manifest.GetFiles() {
-		if err := u.sendFile(ctx, root, file); err != nil {
+		if err := u.uploadFile(ctx, root, file); err != nil {
 			return err
 		}
 	}
 	// A directory that was being deleted would have been scanned only in part.
 	var after manifest
-	if err := scan(root, &after); err != nil {
+	if err := scanDir(root, &after); err != nil {
 		return err
 	}
 	if !slices.EqualFunc(after.GetFiles(), u.manifest.GetFiles(), func(a, b *storedv1.File) bool {
@@ -130,8 +130,8 @@ func (u *upload) sendChunks(ctx context.Context, image Local, relatives []Local)
 	return u.writer.Flush()
 }
 
-// sendManifest replaces that version, or for "" nothing.
-func (u *upload) sendManifest(ctx context.Context, image Local, version string, lease *garbage.Lease) error {
+// uploadManifest replaces the manifest with that version, or creates it if version is empty.
+func (u *upload) uploadManifest(ctx context.Context, image Local, version string, lease *garbage.Lease) error {
 	object, err := u.manifest.encode(u.keys[image.Owner])
 	if err != nil {
 		return err
@@ -142,20 +142,20 @@ func (u *upload) sendManifest(ctx context.Context, image Local, version string, 
 	if _, err = u.objects.Swap(ctx, image.key(), version, object); !errors.Is(err, bucket.ErrConflict) {
 		return err
 	}
-	// Another Store of the same image was quicker, or this one's answer was lost.
-	// The first manifest stands if it can be relied on, and else ours replaces it.
+	// Either another Store of the same image was faster, or the reply to our own write was lost.
+	// Keep that manifest if it is intact, and otherwise replace it.
 	winner, version, err := u.readManifest(ctx, image.Ref)
-	if err := unlessLost(err); err != nil {
+	if err := ignoreMissingOrDamaged(err); err != nil {
 		return err
 	}
-	if u.stock, err = u.reader.TakeStock(ctx, lease.Condemned); err != nil {
+	if u.inventory, err = u.reader.NewInventory(ctx, lease.Condemned); err != nil {
 		return err
 	}
-	if whole, err := u.isWhole(ctx, winner); whole || err != nil {
+	if intact, err := u.isIntact(ctx, winner); intact || err != nil {
 		return err
 	}
 	if _, err = u.objects.Swap(ctx, image.key(), version, object); errors.Is(err, bucket.ErrConflict) {
-		return status.Errorf(codes.Unavailable, "others are writing %s at the same time: try again", image.key())
+		return status.Errorf(codes.Unavailable, "another upload is writing %s: try again", image.key())
 	}
 	return err
 }

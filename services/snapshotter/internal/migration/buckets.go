@@ -1,5 +1,5 @@
-// Package migration moves what one bucket holds to another while both are in use.
-// docs/storage.md gives the procedure.
+// Package migration copies one bucket to another while both are in use. docs/storage.md gives the
+// procedure.
 package migration
 
 import (
@@ -20,25 +20,25 @@ import (
 
 // Buckets is the configured storage.
 type Buckets struct {
-	Present *bucket.Bucket
-	// Previous is nil unless the storage is being changed.
+	Current *bucket.Bucket
+	// Previous is nil except during a migration.
 	Previous *bucket.Bucket
 
 	checked atomic.Bool
 }
 
-// InUse is the bucket for all other packages.
+// InUse returns the bucket that other packages use. During a migration it combines both.
 func (b *Buckets) InUse() *bucket.Bucket {
 	if b.Previous == nil {
-		return b.Present
+		return b.Current
 	}
 	return &bucket.Bucket{Backend: overlay{b}}
 }
 
-// ID names the present bucket, alike for all that share it.
-func (b *Buckets) ID(ctx context.Context) (string, error) { return identify(ctx, b.Present) }
+// ID returns the id of the current bucket, which is the same on every host that uses it.
+func (b *Buckets) ID(ctx context.Context) (string, error) { return bucketID(ctx, b.Current) }
 
-func identify(ctx context.Context, objects *bucket.Bucket) (string, error) {
+func bucketID(ctx context.Context, objects *bucket.Bucket) (string, error) {
 	for {
 		var identity storedv1.Identity
 		object, _, err := seal.Get(ctx, objects, bucket.Identity)
@@ -57,15 +57,16 @@ func identify(ctx context.Context, objects *bucket.Bucket) (string, error) {
 	}
 }
 
-// Check refuses settings under which writing would lose data, and must precede any write.
+// Check returns an error for settings under which a write would lose data. Call it before any
+// write.
 func (b *Buckets) Check(ctx context.Context) (err error) {
 	if b.checked.Load() {
 		return nil
 	}
 	if b.Previous != nil {
-		err = b.markMoving(ctx)
+		err = b.markMigrating(ctx)
 	} else if incomplete, statErr := b.incomplete(ctx); incomplete {
-		err = status.Error(codes.InvalidArgument, "the storage is being changed, and lacks some of the old one: name that in snapshotter.previous_storage again, and run `coppice storage migrate`")
+		err = status.Error(codes.InvalidArgument, "a storage migration is unfinished: set snapshotter.previous_storage to the old storage again, and run `coppice storage migrate`")
 	} else {
 		err = statErr
 	}
@@ -74,37 +75,37 @@ func (b *Buckets) Check(ctx context.Context) (err error) {
 }
 
 func (b *Buckets) incomplete(ctx context.Context) (bool, error) {
-	_, err := b.Present.Version(ctx, bucket.Incomplete)
+	_, err := b.Current.Version(ctx, bucket.Incomplete)
 	if errors.Is(err, bucket.ErrAbsent) {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// markMoving marks both buckets, once. That stops the collectors of hosts that know only
-// the previous one, and would not see which of its packs the present one needs.
-func (b *Buckets) markMoving(ctx context.Context) error {
-	present, err := b.ID(ctx)
+// markMigrating writes a marker to both buckets, once. It stops garbage collection on hosts that
+// know only the previous bucket, since they cannot see which packs the current one needs.
+func (b *Buckets) markMigrating(ctx context.Context) error {
+	current, err := b.ID(ctx)
 	if err != nil {
 		return err
 	}
-	mark, err := seal.Encode(bucket.Successor, &storedv1.Identity{Id: present})
+	mark, err := seal.Encode(bucket.Successor, &storedv1.Identity{Id: current})
 	if err != nil {
 		return err
 	}
 	if old, _, err := b.Previous.Get(ctx, bucket.Successor); bytes.Equal(old, mark) || (err != nil && !errors.Is(err, bucket.ErrAbsent)) {
 		return err
 	}
-	if previous, err := identify(ctx, b.Previous); err != nil {
+	if previous, err := bucketID(ctx, b.Previous); err != nil {
 		return err
-	} else if previous == present {
-		return status.Error(codes.InvalidArgument, "snapshotter.previous_storage and snapshotter.storage are one bucket, or copies of one: remove the first setting")
+	} else if previous == current {
+		return status.Error(codes.InvalidArgument, "snapshotter.previous_storage and snapshotter.storage are the same bucket, or copies of it: remove snapshotter.previous_storage")
 	}
-	// Its keys would hide those that the previous bucket's content is encrypted under.
-	for _, err := range b.Present.List(ctx, bucket.Keys) {
+	// Data keys in the new bucket would hide those that the previous bucket is encrypted with.
+	for _, err := range b.Current.List(ctx, bucket.Keys) {
 		return cmp.Or(err, status.Error(codes.InvalidArgument, "snapshotter.storage has been used before, so nothing can be moved into it: name an empty bucket, prefix or directory"))
 	}
-	if _, err := b.Present.Put(ctx, bucket.Incomplete, nil); err != nil {
+	if _, err := b.Current.Put(ctx, bucket.Incomplete, nil); err != nil {
 		return err
 	}
 	_, err = b.Previous.Put(ctx, bucket.Successor, mark)

@@ -17,20 +17,21 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 )
 
-// copiesAtOnce, at up to a pack each, leaves the memory to suspends.
+// copiesAtOnce is small because each copy holds a whole pack in memory.
 const copiesAtOnce = 3
 
-// parts is in an order that leaves no manifest in the present bucket without its packs.
-var parts = []string{bucket.Ownership, bucket.Keys, bucket.Packs, bucket.Images, bucket.Sessions, bucket.Claims, bucket.Audit}
+// copyOrder copies packs before manifests, so that the current bucket never has a manifest without
+// its packs.
+var copyOrder = []string{bucket.Ownership, bucket.Keys, bucket.Packs, bucket.Images, bucket.Sessions, bucket.Claims, bucket.Audit}
 
-// Tally counts the previous bucket's objects.
-type Tally struct {
+// Progress counts the previous bucket's objects, and those that were copied.
+type Progress struct {
 	Total, Moved atomic.Uint32
 	MovedBytes   atomic.Uint64
 }
 
-// Migrate copies what the present bucket lacks.
-func (b *Buckets) Migrate(ctx context.Context, tally *Tally) error {
+// Migrate copies the objects that the current bucket lacks.
+func (b *Buckets) Migrate(ctx context.Context, progress *Progress) error {
 	if err := b.Check(ctx); err != nil {
 		return err
 	}
@@ -38,17 +39,17 @@ func (b *Buckets) Migrate(ctx context.Context, tally *Tally) error {
 	if err != nil {
 		return err
 	}
-	for _, part := range parts {
+	for _, prefix := range copyOrder {
 		copies, ctx := errgroup.WithContext(ctx)
 		copies.SetLimit(copiesAtOnce)
-		for found, err := range b.both(ctx, part) {
+		for found, err := range b.listBoth(ctx, prefix) {
 			if err != nil {
 				copies.Go(func() error { return err })
 			} else if found.previous != nil {
-				tally.Total.Add(1)
-				// A run that was cut off may have left a pack that it had not read back.
-				if found.present == nil || (part == bucket.Packs && incomplete) {
-					copies.Go(func() error { return b.copy(ctx, found, tally) })
+				progress.Total.Add(1)
+				// An interrupted run may have left a pack that it had not verified.
+				if found.current == nil || (prefix == bucket.Packs && incomplete) {
+					copies.Go(func() error { return b.copy(ctx, found, progress) })
 				}
 			}
 		}
@@ -56,17 +57,17 @@ func (b *Buckets) Migrate(ctx context.Context, tally *Tally) error {
 			return err
 		}
 	}
-	return b.Present.Delete(ctx, bucket.Incomplete)
+	return b.Current.Delete(ctx, bucket.Incomplete)
 }
 
-func (b *Buckets) copy(ctx context.Context, found pair, tally *Tally) error {
+func (b *Buckets) copy(ctx context.Context, found pair, progress *Progress) error {
 	key := found.previous.GetKey()
 	data, _, err := b.Previous.Read(ctx, &storagev1.GetRequest{Key: key}, make([]byte, 0, found.previous.GetSize()))
-	if err == nil && found.present.GetSize() == uint64(len(data)) && found.present != nil && matches(ctx, b.Present, key, data) == nil {
+	if err == nil && found.current.GetSize() == uint64(len(data)) && found.current != nil && verify(ctx, b.Current, key, data) == nil {
 		return nil
 	}
 	if err == nil {
-		err = matches(ctx, b.Previous, key, data)
+		err = verify(ctx, b.Previous, key, data)
 	}
 	if errors.Is(err, bucket.ErrAbsent) {
 		return nil
@@ -74,31 +75,32 @@ func (b *Buckets) copy(ctx context.Context, found pair, tally *Tally) error {
 		return err
 	}
 
-	// What is there counts as copied, so a copy is seen through to its check.
+	// An object that exists counts as copied, so a cancellation must not come between the write
+	// and its verification.
 	ctx = context.WithoutCancel(ctx)
-	version, err := b.Present.Swap(ctx, key, found.present.GetVersion(), data)
+	version, err := b.Current.Swap(ctx, key, found.current.GetVersion(), data)
 	if errors.Is(err, bucket.ErrConflict) && !strings.HasPrefix(key, bucket.Packs) {
-		return nil // Only packs never change, so this may well be newer.
+		return nil // Objects other than packs can change, so the existing one may be newer.
 	} else if err != nil && !errors.Is(err, bucket.ErrConflict) {
 		return err
 	}
-	if err := matches(ctx, b.Present, key, data); err != nil && !errors.Is(err, bucket.ErrAbsent) {
-		if now, statErr := b.Present.Version(ctx, key); statErr != nil {
+	if err := verify(ctx, b.Current, key, data); err != nil && !errors.Is(err, bucket.ErrAbsent) {
+		if now, statErr := b.Current.Version(ctx, key); statErr != nil {
 			return statErr
 		} else if version == "" || now == version {
-			return cmp.Or(b.Present.Delete(ctx, key), err)
+			return cmp.Or(b.Current.Delete(ctx, key), err)
 		}
 	}
 	if _, err := b.Previous.Version(ctx, key); errors.Is(err, bucket.ErrAbsent) {
-		return b.Present.Delete(ctx, key) // It was deleted meanwhile.
+		return b.Current.Delete(ctx, key) // It was deleted meanwhile.
 	}
-	tally.Moved.Add(1)
-	tally.MovedBytes.Add(uint64(len(data)))
+	progress.Moved.Add(1)
+	progress.MovedBytes.Add(uint64(len(data)))
 	return nil
 }
 
-// matches reads an object again, a part at a time.
-func matches(ctx context.Context, objects *bucket.Bucket, key string, data []byte) error {
+// verify reads an object again, in parts, and compares it with data.
+func verify(ctx context.Context, objects *bucket.Bucket, key string, data []byte) error {
 	const partSize = 4 << 20
 	var offset uint32
 	for wanted := range slices.Chunk(data, partSize) {
@@ -107,7 +109,7 @@ func matches(ctx context.Context, objects *bucket.Bucket, key string, data []byt
 			return err
 		}
 		if offset += partSize; !bytes.Equal(got, wanted) {
-			return status.Errorf(codes.DataLoss, "%s did not read back the same, and was not moved: run the migration again", key)
+			return status.Errorf(codes.DataLoss, "%s differed when it was read back, so it was not copied: run the migration again", key)
 		}
 	}
 	return nil

@@ -26,7 +26,7 @@ func newBucket(t *testing.T, objects ...string) *bucket.Bucket {
 	return b
 }
 
-// contents alternates keys and what they hold.
+// contents returns keys and their values, alternating.
 func contents(t *testing.T, b *bucket.Bucket, prefix string) (all []string) {
 	for object, err := range b.List(t.Context(), prefix) {
 		require.NoError(t, err)
@@ -39,7 +39,7 @@ func contents(t *testing.T, b *bucket.Bucket, prefix string) (all []string) {
 }
 
 func TestTwoBucketsAreUsedAsOne(t *testing.T) {
-	b := &Buckets{Previous: newBucket(t, "keys/a", "old", "keys/c", "old", "keys/d", "old"), Present: newBucket(t)}
+	b := &Buckets{Previous: newBucket(t, "keys/a", "old", "keys/c", "old", "keys/d", "old"), Current: newBucket(t)}
 	both, ctx := b.InUse(), t.Context()
 	for _, key := range []string{"keys/b", "keys/c"} {
 		_, err := both.Put(ctx, key, []byte("new"))
@@ -59,51 +59,51 @@ func TestTwoBucketsAreUsedAsOne(t *testing.T) {
 
 	want := []string{"keys/a", "first", "keys/b", "new", "keys/d", "old"}
 	assert.Equal(t, want, contents(t, both, "keys/"))
-	var tally Tally
-	require.NoError(t, b.Migrate(ctx, &tally))
-	assert.Equal(t, want, contents(t, b.Present, "keys/"))
-	assert.EqualValues(t, 1, tally.Moved.Load())
+	var progress Progress
+	require.NoError(t, b.Migrate(ctx, &progress))
+	assert.Equal(t, want, contents(t, b.Current, "keys/"))
+	assert.EqualValues(t, 1, progress.Moved.Load())
 }
 
-// meddler has its way with what is swapped in.
-type meddler struct {
+// tamperingBackend changes the data of each Swap.
+type tamperingBackend struct {
 	bucket.Backend
-	meddle func([]byte) []byte
+	tamper func([]byte) []byte
 }
 
-func (m meddler) Swap(ctx context.Context, key, version string, data []byte) (string, error) {
+func (m tamperingBackend) Swap(ctx context.Context, key, version string, data []byte) (string, error) {
 	if key != bucket.Identity {
-		data = m.meddle(data)
+		data = m.tamper(data)
 	}
 	return m.Backend.Swap(ctx, key, version, data)
 }
 
 func TestACopyThatDiffersIsRemovedAndMadeAgain(t *testing.T) {
-	present := newBucket(t)
-	b := &Buckets{Previous: newBucket(t, "packs/o/p.pack", "right"), Present: &bucket.Bucket{Backend: meddler{present, func([]byte) []byte { return []byte("wrong") }}}}
-	require.ErrorContains(t, b.Migrate(t.Context(), &Tally{}), "did not read back")
-	assert.Empty(t, contents(t, present, bucket.Packs))
+	current := newBucket(t)
+	b := &Buckets{Previous: newBucket(t, "packs/o/p.pack", "right"), Current: &bucket.Bucket{Backend: tamperingBackend{current, func([]byte) []byte { return []byte("wrong") }}}}
+	require.ErrorContains(t, b.Migrate(t.Context(), &Progress{}), "differed when it was read back")
+	assert.Empty(t, contents(t, current, bucket.Packs))
 
-	// As a run leaves it that is cut off before it has read back.
-	_, err := present.Put(t.Context(), "packs/o/p.pack", []byte("wrong"))
+	// This is what a run leaves if it is interrupted before it verifies the copy.
+	_, err := current.Put(t.Context(), "packs/o/p.pack", []byte("wrong"))
 	require.NoError(t, err)
-	b.Present = present
-	require.NoError(t, b.Migrate(t.Context(), &Tally{}))
-	assert.Equal(t, []string{"packs/o/p.pack", "right"}, contents(t, present, bucket.Packs))
+	b.Current = current
+	require.NoError(t, b.Migrate(t.Context(), &Progress{}))
+	assert.Equal(t, []string{"packs/o/p.pack", "right"}, contents(t, current, bucket.Packs))
 }
 
-func TestWhatIsDeletedWhileItIsCopiedStaysDeleted(t *testing.T) {
+func TestObjectDeletedDuringItsCopyStaysDeleted(t *testing.T) {
 	b := &Buckets{Previous: newBucket(t, "images/o/i.manifest", "x")}
-	b.Present = &bucket.Bucket{Backend: meddler{newBucket(t), func(data []byte) []byte {
+	b.Current = &bucket.Bucket{Backend: tamperingBackend{newBucket(t), func(data []byte) []byte {
 		assert.NoError(t, b.InUse().Delete(t.Context(), "images/o/i.manifest"))
 		return data
 	}}}
-	require.NoError(t, b.Migrate(t.Context(), &Tally{}))
+	require.NoError(t, b.Migrate(t.Context(), &Progress{}))
 	assert.Empty(t, contents(t, b.InUse(), bucket.Images))
 }
 
 func TestAHostThatKnowsOnlyThePreviousBucketCollectsNothing(t *testing.T) {
-	b := &Buckets{Previous: newBucket(t, "packs/o/p.pack", "x"), Present: newBucket(t)}
+	b := &Buckets{Previous: newBucket(t, "packs/o/p.pack", "x"), Current: newBucket(t)}
 	_, err := b.InUse().Put(t.Context(), "leases/l", nil)
 	require.NoError(t, err)
 	require.NoError(t, garbage.NewCollector(b.Previous).Collect(t.Context()))
@@ -112,12 +112,12 @@ func TestAHostThatKnowsOnlyThePreviousBucketCollectsNothing(t *testing.T) {
 
 func TestSettingsThatWouldLoseDataAreRefused(t *testing.T) {
 	old, fresh, ctx := newBucket(t, "keys/a", "old"), newBucket(t), t.Context()
-	assert.ErrorContains(t, (&Buckets{Previous: old, Present: old}).Check(ctx), "one bucket")
-	assert.ErrorContains(t, (&Buckets{Previous: old, Present: newBucket(t, "keys/a", "other")}).Check(ctx), "used before")
+	assert.ErrorContains(t, (&Buckets{Previous: old, Current: old}).Check(ctx), "the same bucket")
+	assert.ErrorContains(t, (&Buckets{Previous: old, Current: newBucket(t, "keys/a", "other")}).Check(ctx), "used before")
 
-	require.NoError(t, (&Buckets{Previous: old, Present: fresh}).Check(ctx))
-	assert.ErrorContains(t, (&Buckets{Present: fresh}).Check(ctx), "lacks some of the old one")
-	require.NoError(t, (&Buckets{Previous: old, Present: fresh}).Migrate(ctx, &Tally{}))
-	require.NoError(t, (&Buckets{Previous: old, Present: fresh}).Check(ctx))
-	assert.NoError(t, (&Buckets{Present: fresh}).Check(ctx))
+	require.NoError(t, (&Buckets{Previous: old, Current: fresh}).Check(ctx))
+	assert.ErrorContains(t, (&Buckets{Current: fresh}).Check(ctx), "migration is unfinished")
+	require.NoError(t, (&Buckets{Previous: old, Current: fresh}).Migrate(ctx, &Progress{}))
+	require.NoError(t, (&Buckets{Previous: old, Current: fresh}).Check(ctx))
+	assert.NoError(t, (&Buckets{Current: fresh}).Check(ctx))
 }

@@ -11,25 +11,25 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 )
 
-// inPrevious begins the version of an object that only the previous bucket has.
-const inPrevious = "previous:"
+// previousVersionPrefix marks the version of an object that only the previous bucket has.
+const previousVersionPrefix = "previous:"
 
-// overlay is two buckets as one. It writes to the present one, whose objects hide
-// those of the previous.
+// overlay combines two buckets. It writes to the current one, whose objects hide those of the
+// previous one.
 type overlay struct{ *Buckets }
 
 func (o overlay) Put(ctx context.Context, key string, data []byte) (string, error) {
 	if err := o.Check(ctx); err != nil {
 		return "", err
 	}
-	return o.Present.Put(ctx, key, data)
+	return o.Current.Put(ctx, key, data)
 }
 
 func (o overlay) Swap(ctx context.Context, key, version string, data []byte) (string, error) {
 	if err := o.Check(ctx); err != nil {
 		return "", err
 	}
-	if old, ok := strings.CutPrefix(version, inPrevious); ok || version == "" {
+	if old, ok := strings.CutPrefix(version, previousVersionPrefix); ok || version == "" {
 		found, err := o.Previous.Version(ctx, key)
 		if err != nil && !errors.Is(err, bucket.ErrAbsent) {
 			return "", err
@@ -39,44 +39,45 @@ func (o overlay) Swap(ctx context.Context, key, version string, data []byte) (st
 		}
 		version = ""
 	}
-	return o.Present.Swap(ctx, key, version, data)
+	return o.Current.Swap(ctx, key, version, data)
 }
 
 func (o overlay) Read(ctx context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, string, error) {
-	data, version, err := o.Present.Read(ctx, request, buffer)
+	data, version, err := o.Current.Read(ctx, request, buffer)
 	if errors.Is(err, bucket.ErrAbsent) {
 		if data, version, err = o.Previous.Read(ctx, request, buffer); err == nil {
-			version = inPrevious + version
+			version = previousVersionPrefix + version
 		}
 	}
 	return data, version, err
 }
 
 func (o overlay) Version(ctx context.Context, key string) (string, error) {
-	version, err := o.Present.Version(ctx, key)
+	version, err := o.Current.Version(ctx, key)
 	if errors.Is(err, bucket.ErrAbsent) {
 		if version, err = o.Previous.Version(ctx, key); err == nil {
-			version = inPrevious + version
+			version = previousVersionPrefix + version
 		}
 	}
 	return version, err
 }
 
-// Delete takes the previous bucket first, which is how a copy under way learns of it.
+// Delete deletes from the previous bucket first, because a running copy checks there whether its
+// object still exists.
 func (o overlay) Delete(ctx context.Context, keys ...string) error {
 	if err := o.Previous.Delete(ctx, keys...); err != nil {
 		return err
 	}
-	return o.Present.Delete(ctx, keys...)
+	return o.Current.Delete(ctx, keys...)
 }
 
 func (o overlay) List(ctx context.Context, prefix string) iter.Seq2[*bucket.Object, error] {
 	return func(yield func(*bucket.Object, error) bool) {
-		for found, err := range o.both(ctx, prefix) {
-			if found.present == nil && err == nil {
-				found.present, found.previous.Version = found.previous, inPrevious+found.previous.GetVersion()
+		for found, err := range o.listBoth(ctx, prefix) {
+			if found.current == nil && err == nil {
+				found.current, found.previous.Version = found.previous, previousVersionPrefix+found.previous.GetVersion()
 			}
-			if !yield(found.present, err) {
+			if !yield(found.current, err) {
 				return
 			}
 		}
@@ -84,21 +85,21 @@ func (o overlay) List(ctx context.Context, prefix string) iter.Seq2[*bucket.Obje
 }
 
 // pair is what each bucket has under one key.
-type pair struct{ present, previous *bucket.Object }
+type pair struct{ current, previous *bucket.Object }
 
-// both merges the buckets' lists, and ends at an error.
-func (b *Buckets) both(ctx context.Context, prefix string) iter.Seq2[pair, error] {
+// listBoth merges the listings of both buckets, and stops at the first error.
+func (b *Buckets) listBoth(ctx context.Context, prefix string) iter.Seq2[pair, error] {
 	return func(yield func(pair, error) bool) {
-		nextPresent, stopPresent := iter.Pull2(b.Present.List(ctx, prefix))
-		defer stopPresent()
+		nextCurrent, stopCurrent := iter.Pull2(b.Current.List(ctx, prefix))
+		defer stopCurrent()
 		nextPrevious, stopPrevious := iter.Pull2(b.Previous.List(ctx, prefix))
 		defer stopPrevious()
 
 		var head pair
 		for {
 			var err error
-			if head.present == nil {
-				head.present, err, _ = nextPresent()
+			if head.current == nil {
+				head.current, err, _ = nextCurrent()
 			}
 			if head.previous == nil && err == nil {
 				head.previous, err, _ = nextPrevious()
@@ -108,13 +109,13 @@ func (b *Buckets) both(ctx context.Context, prefix string) iter.Seq2[pair, error
 				return
 			}
 			var first pair
-			switch order := strings.Compare(head.present.GetKey(), head.previous.GetKey()); {
+			switch order := strings.Compare(head.current.GetKey(), head.previous.GetKey()); {
 			case head == pair{}:
 				return
-			case head.present == nil, head.previous != nil && order > 0:
+			case head.current == nil, head.previous != nil && order > 0:
 				first.previous, head.previous = head.previous, nil
 			case head.previous == nil, order < 0:
-				first.present, head.present = head.present, nil
+				first.current, head.current = head.current, nil
 			default:
 				first, head = head, pair{}
 			}

@@ -1,9 +1,9 @@
-// Package ownership lets one control plane at a time change a bucket. Two would each delete
-// the snapshots that the other still needs.
+// Package ownership lets only one control plane change a bucket. Two would each delete the
+// snapshots that the other still needs.
 //
-// The bucket names its owner, and every change that a control plane asks for is checked
-// against that. A takeover first writes a challenge there, which any check by the owner
-// removes. So it succeeds only once the owner has been silent for a while.
+// The bucket records its owner, and every change that a control plane asks for is checked against
+// that record. A takeover first writes a challenge to the record, and any check by the owner
+// removes the challenge. A takeover therefore succeeds only if the owner stays silent for a while.
 package ownership
 
 import (
@@ -35,11 +35,11 @@ const (
 )
 
 var (
-	errForeign = status.Error(codes.FailedPrecondition, rpc.ForeignStorage)
-	errRunning = status.Error(codes.FailedPrecondition, "the control plane that owns the storage is still running: stop it first, or use a copy of the bucket")
+	errNotOwner     = status.Error(codes.FailedPrecondition, rpc.ForeignStorage)
+	errOwnerRunning = status.Error(codes.FailedPrecondition, "the control plane that owns the storage is still running: stop it first, or use a copy of the bucket")
 
-	// unguarded lists the calls that any control plane may make. Describe is left out, since
-	// schedulers check their ownership by it.
+	// unguarded lists the calls that any control plane may make. Describe is not among them,
+	// because schedulers call it to check their ownership.
 	unguarded = []string{
 		snapshotterv1.OwnershipService_TakeOver_FullMethodName,
 		snapshotterv1.SnapshotterService_Has_FullMethodName,
@@ -61,15 +61,16 @@ type Server struct {
 // Intercept keeps a control plane from changing a bucket that it does not own.
 func (s Server) Intercept(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 	if id := rpc.IncomingControlPlane(ctx); id != "" && !slices.Contains(unguarded, info.FullMethod) {
-		if err := s.check(ctx, id); err != nil {
+		if err := s.checkOwner(ctx, id); err != nil {
 			return nil, err
 		}
 	}
 	return handler(ctx, req)
 }
 
-// check also gives a bucket without an owner to the caller, and answers a challenge.
-func (s Server) check(ctx context.Context, id string) error {
+// checkOwner fails unless id owns the bucket. It makes id the owner of a bucket that has none, and
+// removes a challenge to the owner.
+func (s Server) checkOwner(ctx context.Context, id string) error {
 	for {
 		owner, version, err := s.read(ctx)
 		switch {
@@ -78,11 +79,11 @@ func (s Server) check(ctx context.Context, id string) error {
 		case version == "":
 			err = s.mayClaim(ctx, id)
 		case owner.GetControlPlane() != id:
-			return errForeign
+			return errNotOwner
 		case owner.GetChallenge() == "":
 			return nil
 		default:
-			slog.Warn("another control plane has asked for the storage, and is refused")
+			slog.Warn("refused another control plane's request to take over the storage")
 		}
 		if err == nil {
 			err = s.write(ctx, version, &storedv1.Ownership{ControlPlane: id})
@@ -93,7 +94,8 @@ func (s Server) check(ctx context.Context, id string) error {
 	}
 }
 
-// mayClaim keeps a new installation out of a bucket that an earlier release has used.
+// mayClaim stops a new installation from claiming a bucket that an earlier release used without
+// recording an owner.
 func (s Server) mayClaim(ctx context.Context, id string) error {
 	if !strings.HasPrefix(id, rpc.FreshControlPlanePrefix) {
 		return nil
@@ -103,7 +105,7 @@ func (s Server) mayClaim(ctx context.Context, id string) error {
 			if _, version, _ := s.read(ctx); version != "" {
 				return bucket.ErrConflict // It was claimed, and then used, since the first read.
 			}
-			return cmp.Or(err, errForeign)
+			return cmp.Or(err, errNotOwner)
 		}
 	}
 	return nil
@@ -113,7 +115,7 @@ func (s Server) mayClaim(ctx context.Context, id string) error {
 func (s Server) TakeOver(ctx context.Context, _ *snapshotterv1.TakeOverRequest) (*snapshotterv1.TakeOverResponse, error) {
 	id := rpc.IncomingControlPlane(ctx)
 	if id == "" {
-		return nil, status.Error(codes.InvalidArgument, "the call names no control plane")
+		return nil, status.Error(codes.InvalidArgument, "the call has no control plane id")
 	}
 	for {
 		if err := s.takeOver(ctx, id); !errors.Is(err, bucket.ErrConflict) {
@@ -143,7 +145,7 @@ func (s Server) takeOver(ctx context.Context, id string) error {
 			if now, version, err = s.read(ctx); err != nil || now.GetControlPlane() == id {
 				return err
 			} else if now.GetChallenge() != owner.GetChallenge() {
-				return errRunning
+				return errOwnerRunning
 			}
 		}
 	}
@@ -161,10 +163,10 @@ func (s Server) checkVault(ctx context.Context) error {
 	} else if err == nil {
 		_, err = s.Keyring.Load(ctx, bucket.Operator)
 	}
-	return rpc.Wrap(err, "the storage is not taken over, since this control plane's vault does not open it")
+	return rpc.Wrap(err, "cannot take over the storage, because this control plane's vault cannot decrypt it")
 }
 
-// read returns no version if the bucket has no owner.
+// read returns an empty version if the bucket has no owner.
 func (s Server) read(ctx context.Context) (*storedv1.Ownership, string, error) {
 	owner := &storedv1.Ownership{}
 	object, version, err := seal.Get(ctx, s.Buckets.InUse(), bucket.Ownership)

@@ -23,50 +23,50 @@ func newBucket(t *testing.T) *bucket.Bucket {
 }
 
 func newServer(t *testing.T) Server {
-	return Server{Buckets: &migration.Buckets{Present: newBucket(t)}}
+	return Server{Buckets: &migration.Buckets{Current: newBucket(t)}}
 }
 
 func TestABucketOfAnEarlierReleaseGoesToItsOwnControlPlane(t *testing.T) {
 	t.Parallel()
 	s := newServer(t)
-	_, err := s.Buckets.Present.Put(t.Context(), bucket.OwnerOf("acme").Session("one"), nil)
+	_, err := s.Buckets.Current.Put(t.Context(), bucket.OwnerOf("acme").Session("one"), nil)
 	require.NoError(t, err)
-	assert.ErrorIs(t, s.check(t.Context(), rpc.FreshControlPlanePrefix+"installation"), errForeign)
-	assert.NoError(t, s.check(t.Context(), "upgraded"))
-	assert.ErrorIs(t, s.check(t.Context(), "restored"), errForeign)
+	assert.ErrorIs(t, s.checkOwner(t.Context(), rpc.FreshControlPlanePrefix+"installation"), errNotOwner)
+	assert.NoError(t, s.checkOwner(t.Context(), "upgraded"))
+	assert.ErrorIs(t, s.checkOwner(t.Context(), "restored"), errNotOwner)
 }
 
 func TestAnOwnerThatAnswersKeepsTheBucket(t *testing.T) {
 	t.Parallel()
 	s := newServer(t)
-	require.NoError(t, s.check(t.Context(), "first"))
+	require.NoError(t, s.checkOwner(t.Context(), "first"))
 	result := make(chan error, 1)
 	go func() { result <- s.takeOver(t.Context(), "second") }()
-	require.Eventually(t, func() bool { return assert.NoError(t, s.check(t.Context(), "first")) && len(result) > 0 }, time.Minute, 50*time.Millisecond)
-	assert.ErrorIs(t, <-result, errRunning)
-	assert.ErrorIs(t, s.check(t.Context(), "second"), errForeign)
+	require.Eventually(t, func() bool { return assert.NoError(t, s.checkOwner(t.Context(), "first")) && len(result) > 0 }, time.Minute, 50*time.Millisecond)
+	assert.ErrorIs(t, <-result, errOwnerRunning)
+	assert.ErrorIs(t, s.checkOwner(t.Context(), "second"), errNotOwner)
 }
 
 func TestADamagedRecordIsReplacedByATakeover(t *testing.T) {
 	t.Parallel()
 	s := newServer(t)
-	_, err := s.Buckets.Present.Put(t.Context(), bucket.Ownership, []byte("damaged"))
+	_, err := s.Buckets.Current.Put(t.Context(), bucket.Ownership, []byte("damaged"))
 	require.NoError(t, err)
-	assert.Error(t, s.check(t.Context(), "first"))
+	assert.Error(t, s.checkOwner(t.Context(), "first"))
 	require.NoError(t, s.takeOver(t.Context(), "first"))
-	assert.NoError(t, s.check(t.Context(), "first"))
+	assert.NoError(t, s.checkOwner(t.Context(), "first"))
 }
 
 func TestTheOwnerMovesWithTheStorage(t *testing.T) {
 	t.Parallel()
 	old := newServer(t)
-	require.NoError(t, old.check(t.Context(), "first"))
+	require.NoError(t, old.checkOwner(t.Context(), "first"))
 	moving := newServer(t)
-	moving.Buckets.Previous = old.Buckets.Present
-	assert.ErrorIs(t, moving.check(t.Context(), "second"), errForeign)
-	require.NoError(t, moving.Buckets.Migrate(t.Context(), &migration.Tally{}))
+	moving.Buckets.Previous = old.Buckets.Current
+	assert.ErrorIs(t, moving.checkOwner(t.Context(), "second"), errNotOwner)
+	require.NoError(t, moving.Buckets.Migrate(t.Context(), &migration.Progress{}))
 
-	moved := Server{Buckets: &migration.Buckets{Present: moving.Buckets.Present}}
-	assert.ErrorIs(t, moved.check(t.Context(), "second"), errForeign)
-	assert.NoError(t, moved.check(t.Context(), "first"))
+	moved := Server{Buckets: &migration.Buckets{Current: moving.Buckets.Current}}
+	assert.ErrorIs(t, moved.checkOwner(t.Context(), "second"), errNotOwner)
+	assert.NoError(t, moved.checkOwner(t.Context(), "first"))
 }

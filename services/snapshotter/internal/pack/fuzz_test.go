@@ -15,32 +15,32 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-// memory is a bucket that is quick enough to fuzz with.
-type memory struct {
+// memoryBackend is a bucket that is fast enough for fuzzing.
+type memoryBackend struct {
 	bucket.Backend
 	objects map[string][]byte
 }
 
-func (m memory) Put(context.Context, string, []byte) (string, error) { return "1", nil }
+func (m memoryBackend) Put(context.Context, string, []byte) (string, error) { return "1", nil }
 
-func (m memory) Read(_ context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, string, error) {
+func (m memoryBackend) Read(_ context.Context, request *storagev1.GetRequest, buffer []byte) ([]byte, string, error) {
 	data := m.objects[request.GetKey()]
 	data = data[min(request.GetOffset(), uint64(len(data))):]
 	return append(buffer, data[:min(request.GetLength(), uint64(len(data)))]...), "1", nil
 }
 
-// The index is sealed here, as any node could. A chunk is then read as it was written or is
-// damaged, and no read is larger than a pack.
+// Any node can write a validly encrypted index. Whatever it says, a chunk is either read as it was
+// written or reported as damaged, and no read is larger than a pack.
 func FuzzPack(f *testing.F) {
 	const name = bucket.Pack("operator/A")
 	key := seal.NewKey([seal.KeySize]byte{1})
-	shelf, err := NewShelf()
+	shared, err := NewShared()
 	require.NoError(f, err)
 	data, index := []byte(header), &storedv1.Index{}
 	var ids []seal.ID
 	for _, chunk := range []string{"one", "two", "three"} {
 		id, start := key.ID(sha256.Sum256([]byte(chunk))), len(data)
-		data = key.PackBox(name.Data()).Seal(data, uint32(start), shelf.encoder.EncodeAll([]byte(chunk), nil), id[:])
+		data = key.PackCipher(name.Data()).Seal(data, uint32(start), shared.encoder.EncodeAll([]byte(chunk), nil), id[:])
 		ids, index.Ids, index.Lengths = append(ids, id), append(index.Ids, id[:]...), append(index.Lengths, uint32(len(data)-start))
 	}
 	for _, lengths := range [][]uint32{index.GetLengths(), {1, 0, 1}, {1<<32 - 4, 8, 1}} {
@@ -56,8 +56,8 @@ func FuzzPack(f *testing.F) {
 		}
 		sealed, err := key.Encode(name.Index(), nil, &given)
 		require.NoError(t, err)
-		shelf.catalog.forget(name)
-		reader := shelf.NewReader(&bucket.Bucket{Backend: memory{objects: map[string][]byte{name.Index(): sealed, name.Data(): pack}}}, seal.Keys{bucket.Operator: key})
+		shared.indexCache.remove(name)
+		reader := shared.NewReader(&bucket.Bucket{Backend: memoryBackend{objects: map[string][]byte{name.Index(): sealed, name.Data(): pack}}}, seal.Keys{bucket.Operator: key})
 
 		read := 0
 		found, err := reader.Locate(t.Context(), ids, []bucket.Pack{name})

@@ -1,4 +1,5 @@
-// Package pack keeps chunks, compressed and encrypted, many to an object.
+// Package pack reads and writes packs: objects that each hold many compressed and encrypted
+// chunks.
 package pack
 
 import (
@@ -8,58 +9,59 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
-	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
+	"github.com/coppice/coppice/services/snapshotter/internal/workers"
 )
 
 const (
 	// header begins a pack. Its last byte is the format's version.
 	header = "coppack\x01"
-	// maxSize weighs the number of requests against memory.
+	// maxSize trades the number of requests against memory.
 	maxSize = 16 << 20
 	// maxChunks keeps the index of tiny chunks small.
 	maxChunks = 4096
 	// maxChunkSize fits the longest recipe.
 	maxChunkSize = 1 << 20
 
-	// Packs being filled or sent, and ranges being read, by all calls together.
+	// These limit, across all transfers, the packs being filled or uploaded and the ranges being
+	// read.
 	buffers   = 4
 	downloads = 4
 )
 
-// Shelf is what the calls of one process share: buffers, codecs and known indexes.
-type Shelf struct {
-	catalog   *catalog
-	encoder   *zstd.Encoder
-	decoder   *zstd.Decoder
-	buffers   chan []byte
-	downloads *semaphore.Weighted
+// Shared holds what all transfers of one process share: buffers, codecs and cached indexes.
+type Shared struct {
+	indexCache *indexCache
+	encoder    *zstd.Encoder
+	decoder    *zstd.Decoder
+	buffers    chan []byte
+	downloads  *semaphore.Weighted
 }
 
-// NewShelf returns a shelf that knows no pack yet.
-func NewShelf() (*Shelf, error) {
-	workers := min(runtime.GOMAXPROCS(0), pace.MaxWorkers)
+// NewShared returns a Shared with an empty cache.
+func NewShared() (*Shared, error) {
+	concurrency := min(runtime.GOMAXPROCS(0), workers.Max)
 	encoder, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false),
-		zstd.WithEncoderConcurrency(workers), zstd.WithWindowSize(128<<10))
+		zstd.WithEncoderConcurrency(concurrency), zstd.WithWindowSize(128<<10))
 	if err != nil {
 		return nil, err
 	}
-	decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(workers), zstd.WithDecoderMaxMemory(maxChunkSize))
+	decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(concurrency), zstd.WithDecoderMaxMemory(maxChunkSize))
 	if err != nil {
 		return nil, err
 	}
-	catalog, err := newCatalog()
+	indexCache, err := newIndexCache()
 	if err != nil {
 		return nil, err
 	}
-	shelf := &Shelf{
-		catalog: catalog, encoder: encoder, decoder: decoder,
+	shared := &Shared{
+		indexCache: indexCache, encoder: encoder, decoder: decoder,
 		buffers: make(chan []byte, buffers), downloads: semaphore.NewWeighted(downloads),
 	}
 	for range buffers {
-		shelf.buffers <- nil
+		shared.buffers <- nil
 	}
-	return shelf, nil
+	return shared, nil
 }
 
 // Ref says which pack holds a chunk.
@@ -77,7 +79,7 @@ type Location struct {
 // index lists the chunks of a pack, in order.
 type index struct {
 	pack bucket.Pack
-	// version is that of the index's object, and empty until it has landed.
+	// version is that of the index's object, and is empty until that has been uploaded.
 	version string
 	ids     []seal.ID
 	lengths []uint32
@@ -85,7 +87,7 @@ type index struct {
 	packSize uint64
 }
 
-// SplitIDs reads ids that lie end to end, and reports whether there are count.
+// SplitIDs splits concatenated ids, and reports whether there are exactly count.
 func SplitIDs(joined []byte, count int) ([]seal.ID, bool) {
 	if len(joined) != count*seal.IDSize {
 		return nil, false

@@ -17,7 +17,7 @@ import (
 
 const (
 	maxRange = 8 << 20
-	// maxGap is how many unwanted bytes cost less than another request.
+	// maxGap is the most unwanted bytes that a range includes to save another request.
 	maxGap = 256 << 10
 	// indexReads is how many indexes one call downloads at a time.
 	indexReads = 8
@@ -25,20 +25,20 @@ const (
 
 var rangeBuffers = sync.Pool{New: func() any { return new([maxRange]byte) }}
 
-// Reader reads packs for one call.
+// Reader reads packs for one transfer.
 type Reader struct {
-	shelf   *Shelf
+	shared  *Shared
 	objects *bucket.Bucket
 	keys    seal.Keys
 }
 
-// NewReader returns a reader of the packs of the keys' owners.
-func (s *Shelf) NewReader(objects *bucket.Bucket, keys seal.Keys) *Reader {
-	return &Reader{shelf: s, objects: objects, keys: keys}
+// NewReader returns a reader for the packs whose owners are in keys.
+func (s *Shared) NewReader(objects *bucket.Bucket, keys seal.Keys) *Reader {
+	return &Reader{shared: s, objects: objects, keys: keys}
 }
 
-// Locate finds chunks in packs. Those that no sound index lists are left out, and
-// the error is then that of a damaged index, if there was one.
+// Locate finds chunks in packs. It omits a chunk that no intact index lists, and then also returns
+// the error of a damaged index, if there was one.
 func (r *Reader) Locate(ctx context.Context, ids []seal.ID, packs []bucket.Pack) (map[seal.ID]Location, error) {
 	wanted := make(map[seal.ID]bool, len(ids))
 	for _, id := range ids {
@@ -60,13 +60,14 @@ func (r *Reader) Locate(ctx context.Context, ids []seal.ID, packs []bucket.Pack)
 	return found, err
 }
 
-// eachIndex goes on past damaged indexes, and returns the error of the last.
+// eachIndex visits the indexes of packs. It skips damaged ones, and returns the error of the last
+// of those.
 func (r *Reader) eachIndex(ctx context.Context, packs []bucket.Pack, visit func(*index)) (damage error) {
 	for batch := range slices.Chunk(packs, indexReads) {
 		indexes, errs := make([]*index, len(batch)), make([]error, len(batch))
 		var group errgroup.Group
 		for i, pack := range batch {
-			if indexes[i] = r.shelf.catalog.index(pack); indexes[i] != nil {
+			if indexes[i] = r.shared.indexCache.index(pack); indexes[i] != nil {
 				continue
 			}
 			group.Go(func() error {
@@ -111,9 +112,9 @@ func (r *Reader) readIndex(ctx context.Context, pack bucket.Pack) (*index, error
 		x.packSize += uint64(length)
 	}
 	if x.packSize > maxSize {
-		return nil, seal.Damaged(pack.Index(), "lists more than a pack holds")
+		return nil, seal.Damaged(pack.Index(), "lists more data than fits in a pack")
 	}
-	r.shelf.catalog.add(x)
+	r.shared.indexCache.add(x)
 	return x, nil
 }
 
@@ -140,13 +141,13 @@ func Ranges(chunks map[seal.ID]Location) [][]Location {
 
 func (l Location) end() uint32 { return l.offset + l.length }
 
-// Read downloads one of Ranges, and gives use each chunk once it is verified. The
-// data is valid until use returns.
+// Read downloads one of the groups that Ranges returned, and calls use with each verified chunk.
+// The data is valid until use returns.
 func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, []byte) error) error {
-	if err := r.shelf.downloads.Acquire(ctx, 1); err != nil {
+	if err := r.shared.downloads.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer r.shelf.downloads.Release(1)
+	defer r.shared.downloads.Release(1)
 
 	for range seal.MaxReads {
 		if err := r.read(ctx, chunks, use); !errors.Is(err, errCorrupt) {
@@ -156,7 +157,7 @@ func (r *Reader) Read(ctx context.Context, chunks []Location, use func(seal.ID, 
 	return r.markDamaged(ctx, chunks[0].Pack)
 }
 
-var errCorrupt = errors.New("is cut short or fails its checksum")
+var errCorrupt = errors.New("is truncated or fails its checksum")
 
 func (r *Reader) read(ctx context.Context, chunks []Location, use func(seal.ID, []byte) error) error {
 	pack, start, end := chunks[0].Pack, chunks[0].offset, chunks[len(chunks)-1].end()
@@ -172,13 +173,13 @@ func (r *Reader) read(ctx context.Context, chunks []Location, use func(seal.ID, 
 	if len(data) != int(end-start) {
 		return errCorrupt
 	}
-	box := r.keys[pack.Owner()].PackBox(pack.Data())
+	cipher := r.keys[pack.Owner()].PackCipher(pack.Data())
 	var content []byte
 	for _, chunk := range chunks {
 		sealed := data[chunk.offset-start : chunk.end()-start]
-		compressed, err := box.Open(sealed[:0], chunk.offset, sealed, chunk.ID[:])
+		compressed, err := cipher.Open(sealed[:0], chunk.offset, sealed, chunk.ID[:])
 		if err == nil {
-			content, err = r.shelf.decoder.DecodeAll(compressed, content[:0])
+			content, err = r.shared.decoder.DecodeAll(compressed, content[:0])
 		}
 		if err != nil {
 			return errCorrupt
@@ -190,9 +191,10 @@ func (r *Reader) read(ctx context.Context, chunks []Location, use func(seal.ID, 
 	return nil
 }
 
-// markDamaged tells later uploads, which never read a pack, not to rely on this one.
+// markDamaged stops later uploads from reusing the pack's chunks. Uploads never read a pack, so
+// they would not notice the damage.
 func (r *Reader) markDamaged(ctx context.Context, pack bucket.Pack) error {
-	// Another range's failure may have ended the call already.
+	// The failure of another range may have cancelled ctx already.
 	if _, err := r.objects.Put(context.WithoutCancel(ctx), pack.Damaged(), nil); err != nil {
 		slog.Warn("could not mark a damaged pack", "pack", pack, "error", err)
 	}

@@ -9,16 +9,16 @@ import (
 
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
-	"github.com/coppice/coppice/services/snapshotter/internal/pace"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
+	"github.com/coppice/coppice/services/snapshotter/internal/workers"
 )
 
-// Writer stores the chunks that its stock lacks, in the order given, so that they
-// are read back in few ranges. It is for one goroutine.
+// Writer stores the chunks that are not in its inventory. It keeps their order, so that a fetch
+// needs few range requests. It is not safe for concurrent use.
 type Writer struct {
-	stock *Stock
-	owner bucket.Owner
-	pace  pace.Pace
+	inventory *Inventory
+	owner     bucket.Owner
+	run       workers.Runner
 	// ctx ends at the first failed upload.
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -30,22 +30,22 @@ type Writer struct {
 
 type openPack struct {
 	index
-	box  seal.Box
-	data []byte
-	has  map[seal.ID]bool
+	cipher seal.Cipher
+	data   []byte
+	has    map[seal.ID]bool
 }
 
 // NewWriter returns a writer of an owner's packs, which must be closed.
-func (s *Stock) NewWriter(ctx context.Context, owner bucket.Owner, pace pace.Pace) (*Writer, error) {
-	if err := s.recall(ctx); err != nil {
+func (s *Inventory) NewWriter(ctx context.Context, owner bucket.Owner, run workers.Runner) (*Writer, error) {
+	if err := s.preloadIndexes(ctx); err != nil {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	uploads, ctx := errgroup.WithContext(ctx)
-	return &Writer{stock: s, owner: owner, pace: pace, ctx: ctx, cancel: cancel, uploads: uploads, written: map[bucket.Pack]bool{}}, nil
+	return &Writer{inventory: s, owner: owner, run: run, ctx: ctx, cancel: cancel, uploads: uploads, written: map[bucket.Pack]bool{}}, nil
 }
 
-// Add says where each chunk will be once Flush has returned.
+// Add queues chunks for upload, and returns where each will be once Flush has returned.
 func (w *Writer) Add(chunks [][]byte) ([]Ref, error) {
 	if w.ctx.Err() != nil {
 		return nil, context.Cause(w.ctx)
@@ -53,8 +53,8 @@ func (w *Writer) Add(chunks [][]byte) ([]Ref, error) {
 	refs, compressed := w.prepare(chunks)
 	for i := range refs {
 		if refs[i].Pack == "" {
-			// It may have come earlier among these chunks.
-			refs[i].Pack = w.holder(refs[i].ID)
+			// The same chunk may have occurred earlier in this call.
+			refs[i].Pack = w.findChunk(refs[i].ID)
 		}
 		if refs[i].Pack == "" {
 			if err := w.append(refs[i].ID, compressed[i]); err != nil {
@@ -66,7 +66,7 @@ func (w *Writer) Add(chunks [][]byte) ([]Ref, error) {
 	return refs, nil
 }
 
-// prepare names chunks, and compresses the new ones.
+// prepare computes the chunks' ids, and compresses the new chunks.
 func (w *Writer) prepare(chunks [][]byte) ([]Ref, [][]byte) {
 	// frameRoom covers zstd's headers. If it did not, append would allocate.
 	const frameRoom = 32
@@ -81,32 +81,32 @@ func (w *Writer) prepare(chunks [][]byte) ([]Ref, [][]byte) {
 		compressed[i], room = w.scratch[start:start:room], start
 	}
 
-	w.pace(len(chunks), func(i int) {
-		if refs[i] = w.name(chunks[i]); refs[i].Pack == "" {
-			compressed[i] = w.stock.shelf.encoder.EncodeAll(chunks[i], compressed[i])
+	w.run(len(chunks), func(i int) {
+		if refs[i] = w.identify(chunks[i]); refs[i].Pack == "" {
+			compressed[i] = w.inventory.shared.encoder.EncodeAll(chunks[i], compressed[i])
 		}
 	})
 	return refs, compressed
 }
 
-// name leaves the pack empty for a chunk that has to be stored.
-func (w *Writer) name(chunk []byte) Ref {
+// identify returns a chunk's id and pack. The pack is empty if the chunk is not stored yet.
+func (w *Writer) identify(chunk []byte) Ref {
 	digest := sha256.Sum256(chunk)
-	if operator := w.stock.keys[bucket.Operator]; operator != nil && w.owner != bucket.Operator {
+	if operator := w.inventory.keys[bucket.Operator]; operator != nil && w.owner != bucket.Operator {
 		id := operator.ID(digest)
-		if pack := w.holder(id); pack != "" {
+		if pack := w.findChunk(id); pack != "" {
 			return Ref{id, pack}
 		}
 	}
-	id := w.stock.keys[w.owner].ID(digest)
-	return Ref{id, w.holder(id)}
+	id := w.inventory.keys[w.owner].ID(digest)
+	return Ref{id, w.findChunk(id)}
 }
 
-func (w *Writer) holder(id seal.ID) bucket.Pack {
+func (w *Writer) findChunk(id seal.ID) bucket.Pack {
 	if w.open != nil && w.open.has[id] {
 		return w.open.pack
 	}
-	if x := w.stock.shelf.catalog.holder(id); x != nil && (w.written[x.pack] || w.stock.holds(x)) {
+	if x := w.inventory.shared.indexCache.findChunk(id); x != nil && (w.written[x.pack] || w.inventory.isIntact(x)) {
 		return x.pack
 	}
 	return ""
@@ -115,28 +115,28 @@ func (w *Writer) holder(id seal.ID) bucket.Pack {
 func (w *Writer) append(id seal.ID, compressed []byte) error {
 	length := len(compressed) + seal.Overhead
 	if w.open != nil && (len(w.open.data)+length > maxSize || len(w.open.ids) == maxChunks) {
-		w.send()
+		w.uploadPack()
 	}
 	if w.open == nil {
-		if err := w.begin(); err != nil {
+		if err := w.startPack(); err != nil {
 			return err
 		}
 	}
 	p := w.open
-	p.data = p.box.Seal(p.data, uint32(len(p.data)), compressed, id[:])
+	p.data = p.cipher.Seal(p.data, uint32(len(p.data)), compressed, id[:])
 	p.ids, p.lengths, p.has[id] = append(p.ids, id), append(p.lengths, uint32(length)), true
 	return nil
 }
 
-func (w *Writer) begin() error {
+func (w *Writer) startPack() error {
 	select {
-	case buffer := <-w.stock.shelf.buffers:
+	case buffer := <-w.inventory.shared.buffers:
 		if buffer == nil {
 			buffer = make([]byte, 0, maxSize)
 		}
 		pack := w.owner.NewPack()
 		w.open = &openPack{
-			index: index{pack: pack}, box: w.stock.keys[w.owner].PackBox(pack.Data()),
+			index: index{pack: pack}, cipher: w.inventory.keys[w.owner].PackCipher(pack.Data()),
 			data: append(buffer[:0], header...), has: map[seal.ID]bool{},
 		}
 		return nil
@@ -145,54 +145,54 @@ func (w *Writer) begin() error {
 	}
 }
 
-func (w *Writer) send() {
-	shelf, x, data := w.stock.shelf, w.open.index, w.open.data
+func (w *Writer) uploadPack() {
+	shared, x, data := w.inventory.shared, w.open.index, w.open.data
 	x.packSize = uint64(len(data))
 	w.open, w.written[x.pack] = nil, true
-	shelf.catalog.add(&x)
+	shared.indexCache.add(&x)
 	w.uploads.Go(func() error {
-		_, err := w.stock.objects.Put(w.ctx, x.pack.Data(), data)
-		shelf.buffers <- data
+		_, err := w.inventory.objects.Put(w.ctx, x.pack.Data(), data)
+		shared.buffers <- data
 		if err == nil {
-			err = w.sendIndex(x)
+			err = w.uploadIndex(x)
 		}
 		if err != nil {
-			shelf.catalog.forget(x.pack)
+			shared.indexCache.remove(x.pack)
 		}
 		return err
 	})
 }
 
-func (w *Writer) sendIndex(x index) error {
+func (w *Writer) uploadIndex(x index) error {
 	stored := &storedv1.Index{Lengths: x.lengths}
 	for _, id := range x.ids {
 		stored.Ids = append(stored.Ids, id[:]...)
 	}
-	object, err := w.stock.keys[w.owner].Encode(x.pack.Index(), nil, stored)
+	object, err := w.inventory.keys[w.owner].Encode(x.pack.Index(), nil, stored)
 	if err != nil {
 		return err
 	}
-	if x.version, err = w.stock.objects.Put(w.ctx, x.pack.Index(), object); err != nil {
+	if x.version, err = w.inventory.objects.Put(w.ctx, x.pack.Index(), object); err != nil {
 		return err
 	}
-	w.stock.shelf.catalog.add(&x)
+	w.inventory.shared.indexCache.add(&x)
 	return nil
 }
 
 // Flush returns once every chunk is durable. Nothing can be added after it.
 func (w *Writer) Flush() error {
 	if w.open != nil {
-		w.send()
+		w.uploadPack()
 	}
 	return w.uploads.Wait()
 }
 
-// Close abandons what has not been flushed.
+// Close discards what has not been flushed.
 func (w *Writer) Close() {
 	w.cancel()
 	_ = w.uploads.Wait() // Add or Flush has reported it, or the caller has given up.
 	if w.open != nil {
-		w.stock.shelf.buffers <- w.open.data
+		w.inventory.shared.buffers <- w.open.data
 		w.open = nil
 	}
 }

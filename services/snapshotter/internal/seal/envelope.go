@@ -14,8 +14,8 @@ import (
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 )
 
-// An object is magic, version, an Envelope and a checksum. Every later version
-// keeps all but the Envelope, so that damage is told from a newer format.
+// An object consists of the magic string, a version, an Envelope and a checksum. Later versions
+// may change only the Envelope, so that a reader can tell damage from a newer format.
 const (
 	magic    = "coppice"
 	version  = 1
@@ -32,7 +32,7 @@ func IsDamaged(err error) bool {
 	return status.Code(err) == codes.DataLoss
 }
 
-// Encode returns the object to put at key, for a message that is no secret.
+// Encode returns the object to store at key, for a message that needs no encryption.
 func Encode(key string, public proto.Message) ([]byte, error) {
 	body, err := proto.Marshal(public)
 	if err != nil {
@@ -59,8 +59,8 @@ func (k *Key) Encode(key string, public, secret proto.Message) ([]byte, error) {
 	}
 	salt := make([]byte, saltSize)
 	rand.Read(salt)
-	box := k.box(salt, key)
-	return frame(key, &storedv1.Envelope{Clear: body, Salt: salt, Sealed: box.Seal(nil, 0, plaintext, body)})
+	sealed := k.cipherFor(salt, key).Seal(nil, 0, plaintext, body)
+	return frame(key, &storedv1.Envelope{Clear: body, Salt: salt, Sealed: sealed})
 }
 
 // Decode checks the object that was at key, and reads both parts. public may be nil.
@@ -69,7 +69,7 @@ func (k *Key) Decode(key string, object []byte, public, secret proto.Message) er
 	if err != nil {
 		return err
 	}
-	plaintext, err := k.box(envelope.GetSalt(), key).Open(nil, 0, envelope.GetSealed(), envelope.GetClear())
+	plaintext, err := k.cipherFor(envelope.GetSalt(), key).Open(nil, 0, envelope.GetSealed(), envelope.GetClear())
 	if err != nil || proto.Unmarshal(plaintext, secret) != nil {
 		return Damaged(key, "was altered, or written under another data key")
 	}
@@ -82,11 +82,11 @@ func frame(key string, envelope *storedv1.Envelope) ([]byte, error) {
 }
 
 func unframe(key string, object []byte, public proto.Message) (*storedv1.Envelope, error) {
-	if !isWhole(key, object) {
+	if !checksumMatches(key, object) {
 		return nil, Damaged(key, "fails its checksum")
 	}
 	if found := object[len(magic)]; found != version {
-		return nil, status.Errorf(codes.FailedPrecondition, "the stored object %s has format %d, and this Coppice reads %d: upgrade it", key, found, version)
+		return nil, status.Errorf(codes.FailedPrecondition, "the stored object %s has format %d, and this Coppice reads %d: upgrade Coppice", key, found, version)
 	}
 	var envelope storedv1.Envelope
 	err := proto.Unmarshal(object[len(magic)+1:len(object)-sha256.Size], &envelope)
@@ -99,12 +99,12 @@ func unframe(key string, object []byte, public proto.Message) (*storedv1.Envelop
 	return &envelope, nil
 }
 
-func isWhole(key string, object []byte) bool {
+func checksumMatches(key string, object []byte) bool {
 	end := len(object) - sha256.Size
 	return end > len(magic) && bytes.Equal(object[end:], checksum(key, object[:end]))
 }
 
-// checksum covers the key, so an object in another's place fails it.
+// checksum includes the key, so an object that was moved to another key fails it.
 func checksum(key string, content []byte) []byte {
 	sum := sha256.Sum256(slices.Concat([]byte(key), []byte{0}, content))
 	return sum[:]

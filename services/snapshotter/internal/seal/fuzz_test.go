@@ -13,7 +13,8 @@ import (
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 )
 
-// Whoever can write to the bucket can mend a checksum, and still cannot change what is read.
+// Anyone who can write to the bucket can recompute a checksum, but still cannot change what is
+// read.
 func FuzzEnvelope(f *testing.F) {
 	const name = "sessions/org-a/b"
 	key := NewKey([KeySize]byte{1})
@@ -26,7 +27,7 @@ func FuzzEnvelope(f *testing.F) {
 		var head storedv1.EntryHead
 		var entry storedv1.Entry
 		object := slices.Concat(content, checksum(name, content))
-		require.True(t, IsDamaged(Decode(name+"x", object, &head)), "it is in another's place")
+		require.True(t, IsDamaged(Decode(name+"x", object, &head)), "the object is at another key")
 		require.True(t, IsDamaged(Decode(name, object[1:], &head)))
 		if err := key.Decode(name, object, &head, &entry); err != nil {
 			require.Contains(t, []codes.Code{codes.DataLoss, codes.FailedPrecondition}, status.Code(err))

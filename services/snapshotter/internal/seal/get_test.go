@@ -13,27 +13,27 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 )
 
-// noisy spoils so many reads of its one object.
-type noisy struct {
+// corruptingBackend corrupts the first badReads reads of its only object.
+type corruptingBackend struct {
 	bucket.Backend
-	object []byte
-	spoils int
+	object   []byte
+	badReads int
 }
 
-func (n *noisy) Read(context.Context, *storagev1.GetRequest, []byte) ([]byte, string, error) {
+func (n *corruptingBackend) Read(context.Context, *storagev1.GetRequest, []byte) ([]byte, string, error) {
 	data := bytes.Clone(n.object)
-	if n.spoils--; n.spoils >= 0 {
+	if n.badReads--; n.badReads >= 0 {
 		data[len(data)/2]++
 	}
 	return data, "1", nil
 }
 
-func TestAnObjectThatIsSpoiltOnItsWayIsReadAgain(t *testing.T) {
+func TestObjectCorruptedInTransitIsReadAgain(t *testing.T) {
 	object, err := Encode("claim", &storedv1.Claim{Generation: 7})
 	require.NoError(t, err)
-	for spoils, damaged := range map[int]bool{MaxReads - 1: false, MaxReads: true} {
-		got, _, err := Get(t.Context(), &bucket.Bucket{Backend: &noisy{object: object, spoils: spoils}}, "claim")
+	for badReads, damaged := range map[int]bool{MaxReads - 1: false, MaxReads: true} {
+		got, _, err := Get(t.Context(), &bucket.Bucket{Backend: &corruptingBackend{object: object, badReads: badReads}}, "claim")
 		require.NoError(t, err)
-		assert.Equal(t, damaged, IsDamaged(Decode("claim", got, &storedv1.Claim{})), spoils)
+		assert.Equal(t, damaged, IsDamaged(Decode("claim", got, &storedv1.Claim{})), badReads)
 	}
 }

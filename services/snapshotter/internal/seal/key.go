@@ -21,34 +21,35 @@ const (
 // ID names a chunk by its content, for one owner.
 type ID [IDSize]byte
 
-// Key is an owner's data key. Only keys derived from it touch data.
+// Key is an owner's data key. Data is only ever encrypted with keys derived from it.
 type Key struct {
 	secret [KeySize]byte
-	naming []byte
+	idKey  []byte
 }
 
 // NewKey returns the key with that secret.
 func NewKey(secret [KeySize]byte) *Key {
 	key := &Key{secret: secret}
-	key.naming = key.derive(nil, "coppice chunk id")
+	key.idKey = key.derive(nil, "coppice chunk id")
 	return key
 }
 
-// ID names the chunk with that SHA-256. Keying the digest, not the content, lets
-// one pass over a chunk name it for an organisation and for the operator.
+// ID returns the id of the chunk with that SHA-256. The HMAC covers the digest and not the
+// content, so one pass over a chunk gives both its organisation's id and the operator's.
 func (k *Key) ID(digest [sha256.Size]byte) ID {
-	mac := hmac.New(sha256.New, k.naming)
+	mac := hmac.New(sha256.New, k.idKey)
 	mac.Write(digest[:])
 	return ID(mac.Sum(nil))
 }
 
-// PackBox encrypts the chunks of the pack at key, which is written only once.
-func (k *Key) PackBox(key string) Box {
-	return k.box(nil, key)
+// PackCipher returns the cipher for the chunks of the pack at key. It needs no salt, because a
+// pack is written only once.
+func (k *Key) PackCipher(key string) Cipher {
+	return k.cipherFor(nil, key)
 }
 
-func (k *Key) box(salt []byte, key string) Box {
-	return Box{must(cipher.NewGCM(must(aes.NewCipher(k.derive(salt, "coppice object "+key)))))}
+func (k *Key) cipherFor(salt []byte, key string) Cipher {
+	return Cipher{must(cipher.NewGCM(must(aes.NewCipher(k.derive(salt, "coppice object "+key)))))}
 }
 
 func (k *Key) derive(salt []byte, purpose string) []byte {
@@ -63,19 +64,20 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// Box is AES-256-GCM under the key of one object. A position in it is the nonce.
-type Box struct {
+// Cipher is AES-256-GCM under the key of one object. The nonce is a position in that object.
+type Cipher struct {
 	aead cipher.AEAD
 }
 
-// Seal appends plaintext to dst, encrypted and tied to bound.
-func (b Box) Seal(dst []byte, position uint32, plaintext, bound []byte) []byte {
-	return b.aead.Seal(dst, nonce(position), plaintext, bound)
+// Seal encrypts plaintext, authenticates it together with additionalData, and appends the result
+// to dst.
+func (b Cipher) Seal(dst []byte, position uint32, plaintext, additionalData []byte) []byte {
+	return b.aead.Seal(dst, nonce(position), plaintext, additionalData)
 }
 
 // Open reverses Seal.
-func (b Box) Open(dst []byte, position uint32, ciphertext, bound []byte) ([]byte, error) {
-	return b.aead.Open(dst, nonce(position), ciphertext, bound)
+func (b Cipher) Open(dst []byte, position uint32, ciphertext, additionalData []byte) ([]byte, error) {
+	return b.aead.Open(dst, nonce(position), ciphertext, additionalData)
 }
 
 func nonce(position uint32) []byte {

@@ -10,13 +10,14 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 )
 
-var errAbandoned = status.Error(codes.FailedPrecondition, "the organisation's encryption key is revoked")
+var errKeyRevoked = status.Error(codes.FailedPrecondition, "the organisation's encryption key is revoked")
 
-// underWay maps each transfer's context.CancelCauseFunc to its organisation.
-type underWay struct{ sync.Map }
+// activeTransfers maps each transfer's context.CancelCauseFunc to its organisation.
+type activeTransfers struct{ sync.Map }
 
-// begin returns a context that Abandon ends, and what to call after the transfer.
-func (u *underWay) begin(ctx context.Context, org string) (context.Context, func()) {
+// add registers a transfer. It returns the transfer's context, and a function to call when it
+// ends.
+func (u *activeTransfers) add(ctx context.Context, org string) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	u.Store(&cancel, org)
 	return ctx, func() {
@@ -27,9 +28,9 @@ func (u *underWay) begin(ctx context.Context, org string) (context.Context, func
 
 // Abandon implements SnapshotterService.
 func (s *Server) Abandon(_ context.Context, req *snapshotterv1.AbandonRequest) (*snapshotterv1.AbandonResponse, error) {
-	for cancel, org := range s.underWay.Range {
+	for cancel, org := range s.activeTransfers.Range {
 		if org == req.GetOrganisation() {
-			(*cancel.(*context.CancelCauseFunc))(errAbandoned)
+			(*cancel.(*context.CancelCauseFunc))(errKeyRevoked)
 		}
 	}
 	return &snapshotterv1.AbandonResponse{}, nil

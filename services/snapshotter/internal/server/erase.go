@@ -16,7 +16,7 @@ import (
 func (s *Server) EraseOrganisation(ctx context.Context, req *snapshotterv1.EraseOrganisationRequest) (*snapshotterv1.EraseOrganisationResponse, error) {
 	org := req.GetOrganisation()
 	if org == "" {
-		return nil, status.Error(codes.InvalidArgument, "name the organisation to erase")
+		return nil, status.Error(codes.InvalidArgument, "the request has no organisation")
 	}
 	if err := cmp.Or(checkOrganisation(org), s.buckets.Check(ctx)); err != nil {
 		return nil, err

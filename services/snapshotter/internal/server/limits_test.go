@@ -16,7 +16,7 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
 )
 
-func TestTheLimitsOfTransfersAtOnce(t *testing.T) {
+func TestConcurrentTransferLimits(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := New(config.Snapshotter{}, nil, nil, nil, nil)
 		req := &snapshotterv1.FetchRequest{Image: &snapshotterv1.LocalImage{Ref: &snapshotterv1.ImageRef{Name: "a"}, Dir: "/a"}}

@@ -26,7 +26,7 @@ import (
 )
 
 const (
-	// Calls beyond these wait their turn, which bounds memory.
+	// Calls beyond these limits wait, which bounds memory.
 	maxStores           = 3
 	maxBackgroundStores = 1
 	maxFetches          = 4
@@ -45,10 +45,10 @@ type Server struct {
 	buckets                           *migration.Buckets
 	settings                          config.Snapshotter
 	stores, backgroundStores, fetches *semaphore.Weighted
-	underWay                          underWay
+	activeTransfers                   activeTransfers
 }
 
-// New returns a server that wakes collector whenever it may have left garbage.
+// New returns a server. It wakes collector after any call that may have left garbage.
 func New(settings config.Snapshotter, buckets *migration.Buckets, images *image.Repository, keyring *seal.Keyring, collector *garbage.Collector) *Server {
 	return &Server{
 		settings: settings, buckets: buckets, images: images, keyring: keyring, collector: collector,
@@ -126,7 +126,7 @@ func (s *Server) Describe(ctx context.Context, _ *snapshotterv1.DescribeRequest)
 
 // GetCensus implements SnapshotterService.
 func (s *Server) GetCensus(context.Context, *snapshotterv1.GetCensusRequest) (*snapshotterv1.GetCensusResponse, error) {
-	bytes, taken := s.collector.Census.Bytes()
+	bytes, taken := s.collector.Usage.Bytes()
 	census := &snapshotterv1.GetCensusResponse{Bytes: map[string]uint64{}}
 	for owner, count := range bytes {
 		census.Bytes[owner.Organisation()] = count
@@ -139,15 +139,15 @@ func (s *Server) GetCensus(context.Context, *snapshotterv1.GetCensusRequest) (*s
 
 // Migrate implements SnapshotterService.
 func (s *Server) Migrate(ctx context.Context, _ *snapshotterv1.MigrateRequest) (*snapshotterv1.MigrateResponse, error) {
-	var tally migration.Tally
+	var progress migration.Progress
 	if s.buckets.Previous != nil {
-		if err := s.buckets.Migrate(ctx, &tally); err != nil {
+		if err := s.buckets.Migrate(ctx, &progress); err != nil {
 			return nil, err
 		}
 	}
 	return &snapshotterv1.MigrateResponse{Result: &coppicev1.MigrateStorageResponse{
 		Storage: s.settings.Storage.Name, PreviousStorage: s.settings.PreviousStorage.Name,
-		Objects: &coppicev1.MigrationCount{Total: tally.Total.Load(), Moved: tally.Moved.Load()}, MovedBytes: tally.MovedBytes.Load(),
+		Objects: &coppicev1.MigrationCount{Total: progress.Total.Load(), Moved: progress.Moved.Load()}, MovedBytes: progress.MovedBytes.Load(),
 	}}, nil
 }
 
@@ -169,17 +169,17 @@ func (s *Server) transfer(ctx context.Context, req transferRequest, slots *semap
 			return 0, err
 		}
 	}
-	ctx, done := s.underWay.begin(ctx, local.Owner.Organisation())
+	ctx, done := s.activeTransfers.add(ctx, local.Owner.Organisation())
 	defer done()
 	var moved uint64
 	if err = slots.Acquire(ctx, 1); err == nil {
 		defer slots.Release(1)
 		moved, err = move(ctx, local, relatives)
 	}
-	if err != nil && errors.Is(context.Cause(ctx), errAbandoned) {
-		err = errAbandoned
+	if err != nil && errors.Is(context.Cause(ctx), errKeyRevoked) {
+		err = errKeyRevoked
 	}
-	return moved, explain(ctx, err, local.Dir)
+	return moved, toStatus(ctx, err, local.Dir)
 }
 
 func parseLocal(local *snapshotterv1.LocalImage) (image.Local, error) {
@@ -192,7 +192,7 @@ func parseLocal(local *snapshotterv1.LocalImage) (image.Local, error) {
 
 func checkOrganisation(org string) error {
 	if org != "" && !bucket.IsOrganisation(org) {
-		return status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", org)
+		return status.Errorf(codes.InvalidArgument, "%.140q is not a valid organisation name: use up to 128 letters, digits, '-' and '_'", org)
 	}
 	return nil
 }
@@ -203,13 +203,13 @@ func parseRef(ref *snapshotterv1.ImageRef) (image.Ref, error) {
 	}
 	if len(ref.GetName()) > maxNameLength || !namePattern.MatchString(ref.GetName()) {
 		return image.Ref{}, status.Errorf(codes.InvalidArgument,
-			"%.140q is not an image's name: use up to %d bytes of slash-separated words, each of up to 128 letters, digits and '-'", ref.GetName(), maxNameLength)
+			"%.140q is not a valid image name: use up to %d bytes of slash-separated parts, each of up to 128 letters, digits and '-'", ref.GetName(), maxNameLength)
 	}
 	return image.Ref{Owner: bucket.OwnerOf(ref.GetOrganisation()), Name: ref.GetName()}, nil
 }
 
-// explain gives a code to the errors of the local filesystem.
-func explain(ctx context.Context, err error, dir string) error {
+// toStatus converts an error of the local filesystem to a gRPC status.
+func toStatus(ctx context.Context, err error, dir string) error {
 	if _, ok := status.FromError(err); ok {
 		return err
 	}

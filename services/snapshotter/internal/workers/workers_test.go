@@ -1,4 +1,4 @@
-package pace
+package workers
 
 import (
 	"testing"
@@ -8,13 +8,13 @@ import (
 )
 
 func TestOnlyBackgroundStepsHaveLowPriority(t *testing.T) {
-	priorities := func(pace Pace) []int {
+	priorities := func(run Runner) []int {
 		found := make([]int, 3)
-		pace(len(found), func(i int) { found[i], _ = unix.Getpriority(unix.PRIO_PROCESS, unix.Gettid()) })
+		run(len(found), func(i int) { found[i], _ = unix.Getpriority(unix.PRIO_PROCESS, unix.Gettid()) })
 		return found
 	}
 	usual := priorities(Foreground)
-	// The system call returns 20 less the niceness.
+	// The system call returns 20 minus the niceness.
 	assert.Equal(t, []int{20 - niceness, 20 - niceness, 20 - niceness}, priorities(Background))
 	assert.Equal(t, usual, priorities(Foreground))
 }

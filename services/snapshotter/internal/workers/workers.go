@@ -1,5 +1,6 @@
-// Package pace makes the work that nobody waits for give way to the rest.
-package pace
+// Package workers runs CPU-heavy steps: on several cores if a caller is waiting, and otherwise at
+// low priority.
+package workers
 
 import (
 	"log/slog"
@@ -11,34 +12,34 @@ import (
 )
 
 const (
-	// MaxWorkers bounds the memory that a host with many cores spends on zstd.
-	MaxWorkers = 8
-	// niceness is about a tenth of a normal thread's share. With less, Go's garbage
+	// Max bounds the memory that a host with many cores spends on zstd.
+	Max = 8
+	// niceness gives about a tenth of a normal thread's CPU share. With less, Go's garbage
 	// collector would keep all threads waiting for this one on a busy host.
 	niceness = 10
 )
 
-// Pace calls step with 0 to count-1, in any order, and returns when all have ended.
-type Pace func(count int, step func(int))
+// Runner calls step with 0 to count-1, in any order, and returns when all calls have returned.
+type Runner func(count int, step func(int))
 
 // Foreground runs steps on several cores.
 func Foreground(count int, step func(int)) {
 	var next atomic.Int64
-	var workers sync.WaitGroup
-	for range min(runtime.GOMAXPROCS(0), MaxWorkers, count) {
-		workers.Go(func() {
+	var running sync.WaitGroup
+	for range min(runtime.GOMAXPROCS(0), Max, count) {
+		running.Go(func() {
 			for i := next.Add(1) - 1; i < int64(count); i = next.Add(1) - 1 {
 				step(int(i))
 			}
 		})
 	}
-	workers.Wait()
+	running.Wait()
 }
 
-// Background runs steps on the process's one thread of low priority.
+// Background runs steps on the process's one low-priority thread.
 func Background(count int, step func(int)) {
 	done := make(chan struct{})
-	lowThread() <- func() {
+	lowPriorityThread() <- func() {
 		defer close(done)
 		for i := range count {
 			step(i)
@@ -47,9 +48,9 @@ func Background(count int, step func(int)) {
 	<-done
 }
 
-// lowThread lasts as long as the process: without privilege its priority cannot be
+// lowPriorityThread lasts as long as the process: without privilege its priority cannot be
 // raised again.
-var lowThread = sync.OnceValue(func() chan<- func() {
+var lowPriorityThread = sync.OnceValue(func() chan<- func() {
 	jobs := make(chan func())
 	go func() {
 		runtime.LockOSThread()

@@ -11,23 +11,23 @@ import (
 )
 
 const (
-	// catalogChunks is about 14 GiB of data, in about 40 MiB of memory.
-	catalogChunks = 440_000
-	// indexCost is what an index takes beside its chunks, counted in chunks.
+	// maxCachedChunks is about 14 GiB of data, in about 40 MiB of memory.
+	maxCachedChunks = 440_000
+	// indexCost is the memory overhead of an index, counted in chunks.
 	indexCost = 4
 )
 
-// catalog remembers the indexes used last. It is only a cache: forgetting costs a
-// download, or a chunk stored twice, and it never vouches that a pack still exists.
-type catalog struct {
+// indexCache holds the most recently used pack indexes. A miss costs a download, or a chunk that
+// is stored twice. A hit does not prove that the pack still exists.
+type indexCache struct {
 	mu      sync.Mutex
 	indexes *simplelru.LRU[bucket.Pack, *index]
 	chunks  map[seal.ID]*index
 	cost    int
 }
 
-func newCatalog() (*catalog, error) {
-	c := &catalog{chunks: map[seal.ID]*index{}}
+func newIndexCache() (*indexCache, error) {
+	c := &indexCache{chunks: map[seal.ID]*index{}}
 	var err error
 	c.indexes, err = simplelru.NewLRU(math.MaxInt, func(_ bucket.Pack, x *index) {
 		c.cost -= len(x.ids) + indexCost
@@ -40,11 +40,11 @@ func newCatalog() (*catalog, error) {
 	return c, err
 }
 
-func (c *catalog) add(x *index) {
+func (c *indexCache) add(x *index) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.indexes.Remove(x.pack)
-	for c.cost += len(x.ids) + indexCost; c.cost > catalogChunks && c.indexes.Len() > 0; {
+	for c.cost += len(x.ids) + indexCost; c.cost > maxCachedChunks && c.indexes.Len() > 0; {
 		c.indexes.RemoveOldest()
 	}
 	c.indexes.Add(x.pack, x)
@@ -53,22 +53,22 @@ func (c *catalog) add(x *index) {
 	}
 }
 
-func (c *catalog) forget(pack bucket.Pack) {
+func (c *indexCache) remove(pack bucket.Pack) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.indexes.Remove(pack)
 }
 
-// index returns nil for a pack that it does not know.
-func (c *catalog) index(pack bucket.Pack) *index {
+// index returns a pack's index, or nil if it is not cached.
+func (c *indexCache) index(pack bucket.Pack) *index {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	x, _ := c.indexes.Get(pack)
 	return x
 }
 
-// holder returns nil for a chunk that it does not know.
-func (c *catalog) holder(id seal.ID) *index {
+// findChunk returns a cached index that lists the chunk, or nil.
+func (c *indexCache) findChunk(id seal.ID) *index {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.chunks[id]
