@@ -226,8 +226,12 @@ type Sandbox struct {
 	PendingWork *PendingWork `protobuf:"bytes,30,opt,name=pending_work,json=pendingWork,proto3" json:"pending_work,omitempty"`
 	// Its last few out-of-memory kills, oldest first.
 	OutOfMemoryKills []*v11.OutOfMemoryKill `protobuf:"bytes,31,rep,name=out_of_memory_kills,json=outOfMemoryKills,proto3" json:"out_of_memory_kills,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Its ticks that no scheduler has acknowledged, oldest first. Only GetSandbox sets this.
+	UnreportedTicks []*Tick `protobuf:"bytes,32,rep,name=unreported_ticks,json=unreportedTicks,proto3" json:"unreported_ticks,omitempty"`
+	// Set if only ticks make `saved` true: the id of the first. A scheduler may not have recorded it.
+	SavedByTickId string `protobuf:"bytes,33,opt,name=saved_by_tick_id,json=savedByTickId,proto3" json:"saved_by_tick_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Sandbox) Reset() {
@@ -328,6 +332,20 @@ func (x *Sandbox) GetOutOfMemoryKills() []*v11.OutOfMemoryKill {
 		return x.OutOfMemoryKills
 	}
 	return nil
+}
+
+func (x *Sandbox) GetUnreportedTicks() []*Tick {
+	if x != nil {
+		return x.UnreportedTicks
+	}
+	return nil
+}
+
+func (x *Sandbox) GetSavedByTickId() string {
+	if x != nil {
+		return x.SavedByTickId
+	}
+	return ""
 }
 
 // PendingWork is what keeps a sandbox from a default idle time, beyond its activity.
@@ -604,9 +622,11 @@ type SnapshotInfo struct {
 	Processor string `protobuf:"bytes,11,opt,name=processor,proto3" json:"processor,omitempty"`
 	// It is the disk of a sandbox whose host lost power, or whose filesystem failed. Writes
 	// are missing from it in no particular order, so it may be inconsistent.
-	DiskDamaged   bool `protobuf:"varint,12,opt,name=disk_damaged,json=diskDamaged,proto3" json:"disk_damaged,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	DiskDamaged bool `protobuf:"varint,12,opt,name=disk_damaged,json=diskDamaged,proto3" json:"disk_damaged,omitempty"`
+	// The sandbox was paused when the snapshot began.
+	OfPausedSandbox bool `protobuf:"varint,13,opt,name=of_paused_sandbox,json=ofPausedSandbox,proto3" json:"of_paused_sandbox,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *SnapshotInfo) Reset() {
@@ -719,6 +739,13 @@ func (x *SnapshotInfo) GetProcessor() string {
 func (x *SnapshotInfo) GetDiskDamaged() bool {
 	if x != nil {
 		return x.DiskDamaged
+	}
+	return false
+}
+
+func (x *SnapshotInfo) GetOfPausedSandbox() bool {
+	if x != nil {
+		return x.OfPausedSandbox
 	}
 	return false
 }
@@ -1614,9 +1641,12 @@ func (x *ResumeSandboxRequest) GetStep() uint64 {
 	return 0
 }
 
-// ResumeSandboxResponse is empty.
+// ResumeSandboxResponse holds what must be recorded before the resume.
 type ResumeSandboxResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox's ticks that no scheduler has acknowledged, up to the last that was taken while
+	// it was paused, oldest first.
+	EarlierTicks  []*Tick `protobuf:"bytes,1,rep,name=earlier_ticks,json=earlierTicks,proto3" json:"earlier_ticks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1649,6 +1679,13 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ResumeSandboxResponse) GetEarlierTicks() []*Tick {
+	if x != nil {
+		return x.EarlierTicks
+	}
+	return nil
 }
 
 // DestroySandboxRequest names a sandbox.
@@ -1832,6 +1869,8 @@ type TakeSnapshotResponse struct {
 	Info *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
 	// Why the memory could not be saved, if this call fell back to the disk.
 	MemoryProblem string `protobuf:"bytes,2,opt,name=memory_problem,json=memoryProblem,proto3" json:"memory_problem,omitempty"`
+	// The sandbox's ticks from before this snapshot that no scheduler has acknowledged, oldest first.
+	EarlierTicks  []*Tick `protobuf:"bytes,3,rep,name=earlier_ticks,json=earlierTicks,proto3" json:"earlier_ticks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1878,6 +1917,13 @@ func (x *TakeSnapshotResponse) GetMemoryProblem() string {
 		return x.MemoryProblem
 	}
 	return ""
+}
+
+func (x *TakeSnapshotResponse) GetEarlierTicks() []*Tick {
+	if x != nil {
+		return x.EarlierTicks
+	}
+	return nil
 }
 
 // StoreSnapshotRequest names a snapshot.
@@ -3172,6 +3218,253 @@ func (x *TickResponse) GetTaken() bool {
 	return false
 }
 
+// Tick is an automatic snapshot of a sandbox, or a failed attempt at one.
+type Tick struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Grows with each tick of the sandbox. The snapshot's id is derived from it.
+	Sequence uint64 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// It captured memory too, or was meant to.
+	Full bool `protobuf:"varint,2,opt,name=full,proto3" json:"full,omitempty"`
+	// Describes the snapshot. Unset if the tick failed.
+	Info *SnapshotInfo `protobuf:"bytes,3,opt,name=info,proto3" json:"info,omitempty"`
+	// Why it failed, if it did.
+	Failure string `protobuf:"bytes,4,opt,name=failure,proto3" json:"failure,omitempty"`
+	// How long it took. Zero if that is not known.
+	Duration      *durationpb.Duration `protobuf:"bytes,5,opt,name=duration,proto3" json:"duration,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tick) Reset() {
+	*x = Tick{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tick) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tick) ProtoMessage() {}
+
+func (x *Tick) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tick.ProtoReflect.Descriptor instead.
+func (*Tick) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *Tick) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *Tick) GetFull() bool {
+	if x != nil {
+		return x.Full
+	}
+	return false
+}
+
+func (x *Tick) GetInfo() *SnapshotInfo {
+	if x != nil {
+		return x.Info
+	}
+	return nil
+}
+
+func (x *Tick) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+func (x *Tick) GetDuration() *durationpb.Duration {
+	if x != nil {
+		return x.Duration
+	}
+	return nil
+}
+
+// SandboxTicks is all the ticks of a sandbox that no scheduler has acknowledged.
+type SandboxTicks struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sandbox.
+	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Oldest first.
+	Ticks         []*Tick `protobuf:"bytes,2,rep,name=ticks,proto3" json:"ticks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SandboxTicks) Reset() {
+	*x = SandboxTicks{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SandboxTicks) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SandboxTicks) ProtoMessage() {}
+
+func (x *SandboxTicks) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SandboxTicks.ProtoReflect.Descriptor instead.
+func (*SandboxTicks) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *SandboxTicks) GetRef() *SandboxRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *SandboxTicks) GetTicks() []*Tick {
+	if x != nil {
+		return x.Ticks
+	}
+	return nil
+}
+
+// ReportTicksRequest is a batch of ticks.
+type ReportTicksRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The node's id.
+	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Some or all of its sandboxes that have ticks to report.
+	Sandboxes     []*SandboxTicks `protobuf:"bytes,2,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportTicksRequest) Reset() {
+	*x = ReportTicksRequest{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportTicksRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportTicksRequest) ProtoMessage() {}
+
+func (x *ReportTicksRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportTicksRequest.ProtoReflect.Descriptor instead.
+func (*ReportTicksRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
+}
+
+func (x *ReportTicksRequest) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *ReportTicksRequest) GetSandboxes() []*SandboxTicks {
+	if x != nil {
+		return x.Sandboxes
+	}
+	return nil
+}
+
+// ReportTicksResponse acknowledges ticks by their snapshots' ids. The node reports the others again.
+type ReportTicksResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// These are in their sessions' histories, or have been.
+	RecordedIds []string `protobuf:"bytes,1,rep,name=recorded_ids,json=recordedIds,proto3" json:"recorded_ids,omitempty"`
+	// These never will be, so the node removes their snapshots.
+	RejectedIds   []string `protobuf:"bytes,2,rep,name=rejected_ids,json=rejectedIds,proto3" json:"rejected_ids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportTicksResponse) Reset() {
+	*x = ReportTicksResponse{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportTicksResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportTicksResponse) ProtoMessage() {}
+
+func (x *ReportTicksResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportTicksResponse.ProtoReflect.Descriptor instead.
+func (*ReportTicksResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{50}
+}
+
+func (x *ReportTicksResponse) GetRecordedIds() []string {
+	if x != nil {
+		return x.RecordedIds
+	}
+	return nil
+}
+
+func (x *ReportTicksResponse) GetRejectedIds() []string {
+	if x != nil {
+		return x.RejectedIds
+	}
+	return nil
+}
+
 // Reading is what a sandbox has used since it was given to its session.
 type Reading struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3191,7 +3484,7 @@ type Reading struct {
 
 func (x *Reading) Reset() {
 	*x = Reading{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3203,7 +3496,7 @@ func (x *Reading) String() string {
 func (*Reading) ProtoMessage() {}
 
 func (x *Reading) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3216,7 +3509,7 @@ func (x *Reading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reading.ProtoReflect.Descriptor instead.
 func (*Reading) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *Reading) GetRef() *SandboxRef {
@@ -3267,7 +3560,7 @@ type ReportUsageRequest struct {
 
 func (x *ReportUsageRequest) Reset() {
 	*x = ReportUsageRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3279,7 +3572,7 @@ func (x *ReportUsageRequest) String() string {
 func (*ReportUsageRequest) ProtoMessage() {}
 
 func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3292,7 +3585,7 @@ func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageRequest.ProtoReflect.Descriptor instead.
 func (*ReportUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *ReportUsageRequest) GetNode() string {
@@ -3318,7 +3611,7 @@ type ReportUsageResponse struct {
 
 func (x *ReportUsageResponse) Reset() {
 	*x = ReportUsageResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3330,7 +3623,7 @@ func (x *ReportUsageResponse) String() string {
 func (*ReportUsageResponse) ProtoMessage() {}
 
 func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3343,7 +3636,7 @@ func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageResponse.ProtoReflect.Descriptor instead.
 func (*ReportUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{53}
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
@@ -3358,7 +3651,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x03 \x01(\x04R\n" +
-	"generation\"\xf8\x03\n" +
+	"generation\"\xe3\x04\n" +
 	"\aSandbox\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x123\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1d.coppice.node.v1.SandboxStateR\x05state\x12\x16\n" +
@@ -3369,7 +3662,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bend_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\aendTime\x12\x14\n" +
 	"\x05saved\x18\x15 \x01(\bR\x05saved\x12?\n" +
 	"\fpending_work\x18\x1e \x01(\v2\x1c.coppice.node.v1.PendingWorkR\vpendingWork\x12P\n" +
-	"\x13out_of_memory_kills\x18\x1f \x03(\v2!.coppice.guest.v1.OutOfMemoryKillR\x10outOfMemoryKills\"\x90\x01\n" +
+	"\x13out_of_memory_kills\x18\x1f \x03(\v2!.coppice.guest.v1.OutOfMemoryKillR\x10outOfMemoryKills\x12@\n" +
+	"\x10unreported_ticks\x18  \x03(\v2\x15.coppice.node.v1.TickR\x0funreportedTicks\x12'\n" +
+	"\x10saved_by_tick_id\x18! \x01(\tR\rsavedByTickId\"\x90\x01\n" +
 	"\vPendingWork\x121\n" +
 	"\areasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\areasons\x124\n" +
 	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x12\x18\n" +
@@ -3398,7 +3693,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"session_id\x18\x02 \x01(\tR\tsessionId\x12\x1f\n" +
 	"\vsnapshot_id\x18\x03 \x01(\tR\n" +
-	"snapshotId\"\xb3\x04\n" +
+	"snapshotId\"\xdf\x04\n" +
 	"\fSnapshotInfo\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12V\n" +
 	"\rcompatibility\x18\x02 \x03(\v20.coppice.node.v1.SnapshotInfo.CompatibilityEntryR\rcompatibility\x12!\n" +
@@ -3412,7 +3707,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0eruntime_digest\x18\n" +
 	" \x01(\tR\rruntimeDigest\x12\x1c\n" +
 	"\tprocessor\x18\v \x01(\tR\tprocessor\x12!\n" +
-	"\fdisk_damaged\x18\f \x01(\bR\vdiskDamaged\x1a@\n" +
+	"\fdisk_damaged\x18\f \x01(\bR\vdiskDamaged\x12*\n" +
+	"\x11of_paused_sandbox\x18\r \x01(\bR\x0fofPausedSandbox\x1a@\n" +
 	"\x12CompatibilityEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x82\x06\n" +
@@ -3476,8 +3772,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x14PauseSandboxResponse\"Y\n" +
 	"\x14ResumeSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
-	"\x04step\x18\x02 \x01(\x04R\x04step\"\x17\n" +
-	"\x15ResumeSandboxResponse\"F\n" +
+	"\x04step\x18\x02 \x01(\x04R\x04step\"S\n" +
+	"\x15ResumeSandboxResponse\x12:\n" +
+	"\rearlier_ticks\x18\x01 \x03(\v2\x15.coppice.node.v1.TickR\fearlierTicks\"F\n" +
 	"\x15DestroySandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x18\n" +
 	"\x16DestroySandboxResponse\"\xce\x01\n" +
@@ -3488,10 +3785,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x04full\x18\x03 \x01(\bR\x04full\x12\x1c\n" +
 	"\tscheduled\x18\x04 \x01(\bR\tscheduled\x12#\n" +
 	"\rdisk_fallback\x18\x05 \x01(\bR\fdiskFallback\x12\x10\n" +
-	"\x03end\x18\x06 \x01(\bR\x03end\"p\n" +
+	"\x03end\x18\x06 \x01(\bR\x03end\"\xac\x01\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
 	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12%\n" +
-	"\x0ememory_problem\x18\x02 \x01(\tR\rmemoryProblem\"\xac\x01\n" +
+	"\x0ememory_problem\x18\x02 \x01(\tR\rmemoryProblem\x12:\n" +
+	"\rearlier_ticks\x18\x03 \x03(\v2\x15.coppice.node.v1.TickR\fearlierTicks\"\xac\x01\n" +
 	"\x14StoreSnapshotRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12:\n" +
 	"\trelatives\x18\x02 \x03(\v2\x1c.coppice.node.v1.SnapshotRefR\trelatives\x12\x1e\n" +
@@ -3584,7 +3882,22 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
 	"\fTickResponse\x12\x14\n" +
-	"\x05taken\x18\x01 \x01(\bR\x05taken\"\xcb\x01\n" +
+	"\x05taken\x18\x01 \x01(\bR\x05taken\"\xba\x01\n" +
+	"\x04Tick\x12\x1a\n" +
+	"\bsequence\x18\x01 \x01(\x04R\bsequence\x12\x12\n" +
+	"\x04full\x18\x02 \x01(\bR\x04full\x121\n" +
+	"\x04info\x18\x03 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12\x18\n" +
+	"\afailure\x18\x04 \x01(\tR\afailure\x125\n" +
+	"\bduration\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\bduration\"j\n" +
+	"\fSandboxTicks\x12-\n" +
+	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12+\n" +
+	"\x05ticks\x18\x02 \x03(\v2\x15.coppice.node.v1.TickR\x05ticks\"e\n" +
+	"\x12ReportTicksRequest\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12;\n" +
+	"\tsandboxes\x18\x02 \x03(\v2\x1d.coppice.node.v1.SandboxTicksR\tsandboxes\"[\n" +
+	"\x13ReportTicksResponse\x12!\n" +
+	"\frecorded_ids\x18\x01 \x03(\tR\vrecordedIds\x12!\n" +
+	"\frejected_ids\x18\x02 \x03(\tR\vrejectedIds\"\xcb\x01\n" +
 	"\aReading\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12+\n" +
 	"\x03cpu\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x03cpu\x12-\n" +
@@ -3623,10 +3936,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0fDeleteSnapshots\x12'.coppice.node.v1.DeleteSnapshotsRequest\x1a(.coppice.node.v1.DeleteSnapshotsResponse\x12F\n" +
 	"\x05Purge\x12\x1d.coppice.node.v1.PurgeRequest\x1a\x1e.coppice.node.v1.PurgeResponse\x12R\n" +
 	"\tGetStatus\x12!.coppice.node.v1.GetStatusRequest\x1a\".coppice.node.v1.GetStatusResponse\x12F\n" +
-	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\xf8\x01\n" +
+	"\x05Leave\x12\x1d.coppice.node.v1.LeaveRequest\x1a\x1e.coppice.node.v1.LeaveResponse2\xd2\x02\n" +
 	"\fFleetService\x12I\n" +
 	"\x06Report\x12\x1e.coppice.node.v1.ReportRequest\x1a\x1f.coppice.node.v1.ReportResponse\x12C\n" +
 	"\x04Tick\x12\x1c.coppice.node.v1.TickRequest\x1a\x1d.coppice.node.v1.TickResponse\x12X\n" +
+	"\vReportTicks\x12#.coppice.node.v1.ReportTicksRequest\x1a$.coppice.node.v1.ReportTicksResponse\x12X\n" +
 	"\vReportUsage\x12#.coppice.node.v1.ReportUsageRequest\x1a$.coppice.node.v1.ReportUsageResponseB\xb7\x01\n" +
 	"\x13com.coppice.node.v1B\tNodeProtoP\x01Z7github.com/coppice/coppice/proto/coppice/node/v1;nodev1\xa2\x02\x03CNX\xaa\x02\x0fCoppice.Node.V1\xca\x02\x0fCoppice\\Node\\V1\xe2\x02\x1bCoppice\\Node\\V1\\GPBMetadata\xea\x02\x11Coppice::Node::V1b\x06proto3"
 
@@ -3643,7 +3957,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 56)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3694,150 +4008,164 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*ReportResponse)(nil),           // 46: coppice.node.v1.ReportResponse
 	(*TickRequest)(nil),              // 47: coppice.node.v1.TickRequest
 	(*TickResponse)(nil),             // 48: coppice.node.v1.TickResponse
-	(*Reading)(nil),                  // 49: coppice.node.v1.Reading
-	(*ReportUsageRequest)(nil),       // 50: coppice.node.v1.ReportUsageRequest
-	(*ReportUsageResponse)(nil),      // 51: coppice.node.v1.ReportUsageResponse
-	nil,                              // 52: coppice.node.v1.Template.EnvEntry
-	nil,                              // 53: coppice.node.v1.Template.BuildEnvEntry
-	nil,                              // 54: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 55: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 56: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 57: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 58: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 59: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 60: google.protobuf.Timestamp
-	(*v11.OutOfMemoryKill)(nil),      // 61: coppice.guest.v1.OutOfMemoryKill
-	(v1.AwakeReason)(0),              // 62: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),      // 63: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 64: coppice.v1.Size
-	(*v12.Rules)(nil),                // 65: coppice.gateway.v1.Rules
-	(*v1.Session)(nil),               // 66: coppice.v1.Session
-	(*v1.Node)(nil),                  // 67: coppice.v1.Node
+	(*Tick)(nil),                     // 49: coppice.node.v1.Tick
+	(*SandboxTicks)(nil),             // 50: coppice.node.v1.SandboxTicks
+	(*ReportTicksRequest)(nil),       // 51: coppice.node.v1.ReportTicksRequest
+	(*ReportTicksResponse)(nil),      // 52: coppice.node.v1.ReportTicksResponse
+	(*Reading)(nil),                  // 53: coppice.node.v1.Reading
+	(*ReportUsageRequest)(nil),       // 54: coppice.node.v1.ReportUsageRequest
+	(*ReportUsageResponse)(nil),      // 55: coppice.node.v1.ReportUsageResponse
+	nil,                              // 56: coppice.node.v1.Template.EnvEntry
+	nil,                              // 57: coppice.node.v1.Template.BuildEnvEntry
+	nil,                              // 58: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 59: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 60: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 61: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 62: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 63: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 64: google.protobuf.Timestamp
+	(*v11.OutOfMemoryKill)(nil),      // 65: coppice.guest.v1.OutOfMemoryKill
+	(v1.AwakeReason)(0),              // 66: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),      // 67: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 68: coppice.v1.Size
+	(*v12.Rules)(nil),                // 69: coppice.gateway.v1.Rules
+	(*v1.Session)(nil),               // 70: coppice.v1.Session
+	(*v1.Node)(nil),                  // 71: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
-	2,  // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
-	0,  // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	58, // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	59, // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	60, // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
-	4,  // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
-	61, // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
-	62, // 7: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
-	63, // 8: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
-	52, // 9: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	60, // 10: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	63, // 11: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	53, // 12: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
-	54, // 13: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	64, // 14: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	60, // 15: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	63, // 16: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
-	2,  // 17: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	5,  // 18: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	64, // 19: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	55, // 20: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
-	6,  // 21: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	65, // 22: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	58, // 23: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	56, // 24: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	63, // 25: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	66, // 26: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
-	2,  // 27: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 28: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	64, // 29: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
-	5,  // 30: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
-	66, // 31: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
-	3,  // 32: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,  // 33: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 34: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,  // 35: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	2,  // 36: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	65, // 37: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	58, // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,  // 39: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	63, // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,  // 41: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 42: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 43: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,  // 44: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 45: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 46: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 47: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 48: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	7,  // 49: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 50: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	64, // 51: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	5,  // 52: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	7,  // 53: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,  // 54: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	67, // 55: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,  // 56: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	40, // 57: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	63, // 58: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	39, // 59: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	63, // 60: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	64, // 61: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	38, // 62: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	38, // 63: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,  // 64: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	57, // 65: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	60, // 66: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	63, // 67: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,  // 68: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	40, // 69: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	60, // 70: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	63, // 71: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	2,  // 72: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,  // 73: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	63, // 74: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	63, // 75: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	49, // 76: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	5,  // 77: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	8,  // 78: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	10, // 79: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	12, // 80: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	14, // 81: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	16, // 82: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
-	18, // 83: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	20, // 84: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	22, // 85: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	24, // 86: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	26, // 87: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	28, // 88: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	30, // 89: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	32, // 90: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	34, // 91: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	36, // 92: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	41, // 93: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	43, // 94: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	45, // 95: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	47, // 96: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	50, // 97: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	9,  // 98: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	11, // 99: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	13, // 100: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	15, // 101: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	17, // 102: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
-	19, // 103: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	21, // 104: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	23, // 105: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	25, // 106: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	27, // 107: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	29, // 108: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	31, // 109: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	33, // 110: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	35, // 111: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	37, // 112: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	42, // 113: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	44, // 114: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	46, // 115: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	48, // 116: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	51, // 117: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	98, // [98:118] is the sub-list for method output_type
-	78, // [78:98] is the sub-list for method input_type
-	78, // [78:78] is the sub-list for extension type_name
-	78, // [78:78] is the sub-list for extension extendee
-	0,  // [0:78] is the sub-list for field type_name
+	2,   // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
+	0,   // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
+	62,  // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	63,  // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	64,  // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	4,   // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
+	65,  // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
+	49,  // 7: coppice.node.v1.Sandbox.unreported_ticks:type_name -> coppice.node.v1.Tick
+	66,  // 8: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
+	67,  // 9: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
+	56,  // 10: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	64,  // 11: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	67,  // 12: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	57,  // 13: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	58,  // 14: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	68,  // 15: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	64,  // 16: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	67,  // 17: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	2,   // 18: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	5,   // 19: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
+	68,  // 20: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	59,  // 21: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	6,   // 22: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	69,  // 23: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	62,  // 24: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	60,  // 25: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	67,  // 26: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	70,  // 27: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
+	2,   // 28: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,   // 29: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	68,  // 30: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	5,   // 31: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
+	70,  // 32: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
+	3,   // 33: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
+	2,   // 34: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,   // 35: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,   // 36: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	2,   // 37: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	69,  // 38: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	62,  // 39: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,   // 40: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	67,  // 41: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,   // 42: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	49,  // 43: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	2,   // 44: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,   // 45: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 46: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	49,  // 47: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	6,   // 48: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 49: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 50: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 51: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	7,   // 52: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 53: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	68,  // 54: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	5,   // 55: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	7,   // 56: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 57: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	71,  // 58: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,   // 59: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	40,  // 60: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	67,  // 61: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	39,  // 62: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	67,  // 63: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	68,  // 64: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	38,  // 65: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	38,  // 66: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,   // 67: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	61,  // 68: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	64,  // 69: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	67,  // 70: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,   // 71: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	40,  // 72: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	64,  // 73: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	67,  // 74: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	2,   // 75: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 76: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
+	67,  // 77: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
+	2,   // 78: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
+	49,  // 79: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
+	50,  // 80: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
+	2,   // 81: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	67,  // 82: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	67,  // 83: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	53,  // 84: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,   // 85: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,   // 86: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10,  // 87: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12,  // 88: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
+	14,  // 89: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	16,  // 90: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	18,  // 91: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	20,  // 92: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	22,  // 93: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	24,  // 94: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	26,  // 95: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	28,  // 96: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	30,  // 97: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	32,  // 98: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	34,  // 99: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	36,  // 100: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	41,  // 101: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	43,  // 102: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	45,  // 103: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	47,  // 104: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	51,  // 105: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
+	54,  // 106: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,   // 107: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11,  // 108: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13,  // 109: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
+	15,  // 110: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	17,  // 111: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	19,  // 112: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	21,  // 113: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	23,  // 114: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	25,  // 115: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	27,  // 116: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	29,  // 117: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	31,  // 118: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	33,  // 119: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	35,  // 120: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	37,  // 121: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	42,  // 122: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	44,  // 123: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	46,  // 124: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	48,  // 125: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	52,  // 126: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
+	55,  // 127: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	107, // [107:128] is the sub-list for method output_type
+	86,  // [86:107] is the sub-list for method input_type
+	86,  // [86:86] is the sub-list for extension type_name
+	86,  // [86:86] is the sub-list for extension extendee
+	0,   // [0:86] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -3851,7 +4179,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   56,
+			NumMessages:   60,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

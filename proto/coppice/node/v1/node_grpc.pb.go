@@ -797,6 +797,7 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 const (
 	FleetService_Report_FullMethodName      = "/coppice.node.v1.FleetService/Report"
 	FleetService_Tick_FullMethodName        = "/coppice.node.v1.FleetService/Tick"
+	FleetService_ReportTicks_FullMethodName = "/coppice.node.v1.FleetService/ReportTicks"
 	FleetService_ReportUsage_FullMethodName = "/coppice.node.v1.FleetService/ReportUsage"
 )
 
@@ -811,6 +812,9 @@ type FleetServiceClient interface {
 	Report(ctx context.Context, in *ReportRequest, opts ...grpc.CallOption) (*ReportResponse, error)
 	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
 	Tick(ctx context.Context, in *TickRequest, opts ...grpc.CallOption) (*TickResponse, error)
+	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
+	// tick is recorded once, however often it is reported.
+	ReportTicks(ctx context.Context, in *ReportTicksRequest, opts ...grpc.CallOption) (*ReportTicksResponse, error)
 	// ReportUsage says what sandboxes have used so far. A reading counts once, however
 	// often and in whatever order it comes.
 	ReportUsage(ctx context.Context, in *ReportUsageRequest, opts ...grpc.CallOption) (*ReportUsageResponse, error)
@@ -844,6 +848,16 @@ func (c *fleetServiceClient) Tick(ctx context.Context, in *TickRequest, opts ...
 	return out, nil
 }
 
+func (c *fleetServiceClient) ReportTicks(ctx context.Context, in *ReportTicksRequest, opts ...grpc.CallOption) (*ReportTicksResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReportTicksResponse)
+	err := c.cc.Invoke(ctx, FleetService_ReportTicks_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fleetServiceClient) ReportUsage(ctx context.Context, in *ReportUsageRequest, opts ...grpc.CallOption) (*ReportUsageResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ReportUsageResponse)
@@ -865,6 +879,9 @@ type FleetServiceServer interface {
 	Report(context.Context, *ReportRequest) (*ReportResponse, error)
 	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
 	Tick(context.Context, *TickRequest) (*TickResponse, error)
+	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
+	// tick is recorded once, however often it is reported.
+	ReportTicks(context.Context, *ReportTicksRequest) (*ReportTicksResponse, error)
 	// ReportUsage says what sandboxes have used so far. A reading counts once, however
 	// often and in whatever order it comes.
 	ReportUsage(context.Context, *ReportUsageRequest) (*ReportUsageResponse, error)
@@ -883,6 +900,9 @@ func (UnimplementedFleetServiceServer) Report(context.Context, *ReportRequest) (
 }
 func (UnimplementedFleetServiceServer) Tick(context.Context, *TickRequest) (*TickResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tick not implemented")
+}
+func (UnimplementedFleetServiceServer) ReportTicks(context.Context, *ReportTicksRequest) (*ReportTicksResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReportTicks not implemented")
 }
 func (UnimplementedFleetServiceServer) ReportUsage(context.Context, *ReportUsageRequest) (*ReportUsageResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ReportUsage not implemented")
@@ -944,6 +964,24 @@ func _FleetService_Tick_Handler(srv interface{}, ctx context.Context, dec func(i
 	return interceptor(ctx, in, info, handler)
 }
 
+func _FleetService_ReportTicks_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReportTicksRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FleetServiceServer).ReportTicks(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FleetService_ReportTicks_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FleetServiceServer).ReportTicks(ctx, req.(*ReportTicksRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FleetService_ReportUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ReportUsageRequest)
 	if err := dec(in); err != nil {
@@ -976,6 +1014,10 @@ var FleetService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Tick",
 			Handler:    _FleetService_Tick_Handler,
+		},
+		{
+			MethodName: "ReportTicks",
+			Handler:    _FleetService_ReportTicks_Handler,
 		},
 		{
 			MethodName: "ReportUsage",
