@@ -23,6 +23,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/usagestore"
 )
 
 // fixture calls the API's handlers as the operator, on a real Redis.
@@ -129,7 +130,7 @@ func TestTheLimitsOfEvents(t *testing.T) {
 func TestTheLimitsOfUsage(t *testing.T) {
 	b := newFixture(t)
 	ages := []int{401, 399, 36, 34}
-	b.fill(len(ages), func(txn *store.Txn, i int) { txn.AddUsage(time.Now().AddDate(0, 0, -ages[i]), float64(ages[i]), 0) })
+	b.fill(len(ages), func(txn *store.Txn, i int) { usagestore.Txn{Txn: txn}.AddUsage(time.Now().AddDate(0, 0, -ages[i]), float64(ages[i]), 0) })
 	for period, want := range map[v1.UsagePeriod][]int{v1.UsagePeriod_USAGE_PERIOD_DAY: ages[1:], v1.UsagePeriod_USAGE_PERIOD_HOUR: ages[3:]} {
 		listed, err := usageService{Backend: b.Backend}.ListUsage(b.ctx, &v1.ListUsageRequest{Period: period})
 		require.NoError(t, err)
