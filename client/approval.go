@@ -30,7 +30,7 @@ func noticeHold(ctx context.Context, header metadata.MD) {
 // pending and when it stops being pending. After an outage, it yields the pending ones again.
 func (c *Client) WatchApprovals(ctx context.Context, session string) iter.Seq2[*coppicev1.Approval, error] {
 	return func(yield func(*coppicev1.Approval, error) bool) {
-		err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		err := c.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 			stream, err := c.Approvals.WatchApprovals(ctx, &coppicev1.WatchApprovalsRequest{Session: session})
 			if err != nil {
 				return err

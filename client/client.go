@@ -95,7 +95,7 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		grpc.WithResolvers(schedulers),
 		grpc.WithTransportCredentials(transport),
 		grpc.WithPerRPCCredentials(bearer{key: config.APIKey, used: &c.reached}),
-		grpc.WithUnaryInterceptor(c.repeatUnary),
+		grpc.WithUnaryInterceptor(c.retryUnary),
 		grpc.WithStatsHandler(metadataListener{}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),

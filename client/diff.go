@@ -16,7 +16,7 @@ import (
 // an outage.
 func (c *Client) Diff(ctx context.Context, request *coppicev1.DiffFilesRequest, use func(*coppicev1.DiffFilesResponse) error) error {
 	request = proto.CloneOf(request)
-	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	return c.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.DiffFiles(ctx, request)
 		if err != nil {
 			return err

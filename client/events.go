@@ -18,7 +18,7 @@ const settledAfter = 5 * time.Second
 func (c *Client) WatchEvents(ctx context.Context, request *coppicev1.WatchEventsRequest) iter.Seq2[*coppicev1.Event, error] {
 	return func(yield func(*coppicev1.Event, error) bool) {
 		after := request.GetAfter()
-		err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+		err := c.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 			stream, err := c.Events.WatchEvents(ctx, withField(request, "after", after))
 			if err != nil {
 				return err

@@ -78,7 +78,7 @@ func (c *Client) Dial(ctx context.Context, session string, port uint16) (*Conn, 
 
 func (c *Conn) receive(w io.Writer) error {
 	var offset uint64
-	return c.client.repeat(c.lifetime, func(ctx context.Context, progressed func()) error {
+	return c.client.withRetries(c.lifetime, func(ctx context.Context, progressed func()) error {
 		stream, err := c.client.Ports.ReadConnection(ctx, &coppicev1.ReadConnectionRequest{Connection: c.name, Offset: offset})
 		if err != nil {
 			return err

@@ -120,7 +120,7 @@ func (f *follower) follow(ctx context.Context) (Result, error) {
 			}
 		}()
 	}
-	err := f.client.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	err := f.client.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 		next, err := f.open(ctx)
 		if err != nil {
 			return err

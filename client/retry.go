@@ -30,10 +30,9 @@ const (
 	maxDelay   = 500 * time.Millisecond
 )
 
-// repeat calls attempt until it ends in anything but UNAVAILABLE, or an outage
-// has lasted too long. An attempt calls progressed to say that the outage
-// before it is over.
-func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) (err error) {
+// withRetries calls attempt until it returns anything but UNAVAILABLE, or an outage has
+// lasted too long. An attempt calls progressed to report that the last outage is over.
+func (c *Client) withRetries(ctx context.Context, attempt func(ctx context.Context, progressed func()) error) (err error) {
 	var current outage
 	announced := shutdownFlag(ctx)
 	ended := retry.Do(ctx, retry.Backoff{First: firstDelay, Max: maxDelay, Multiplier: 2}, func(resetDelay func()) bool {
@@ -56,7 +55,7 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 		if isShutdown(err) {
 			announced.Store(true)
 		}
-		current.note(announced.Load())
+		current.recordFailure(announced.Load())
 		if final := c.giveUp(err, current); final != nil {
 			err = final
 			return false
@@ -72,8 +71,8 @@ func (c *Client) repeat(ctx context.Context, attempt func(ctx context.Context, p
 
 type shutdownKey struct{}
 
-// shareShutdown has the calls made with the context know of a shutdown that any of them was
-// told of. So input that is sent while Coppice is down waits as long as the output does.
+// shareShutdown returns a context whose calls all learn of a shutdown that one of them is told
+// about. Input that is sent while Coppice is down then waits as long as the output stream does.
 func shareShutdown(ctx context.Context) context.Context {
 	return context.WithValue(ctx, shutdownKey{}, new(atomic.Bool))
 }
@@ -88,11 +87,11 @@ func shutdownFlag(ctx context.Context) *atomic.Bool {
 // outage is a run of attempts that have ended in UNAVAILABLE.
 type outage struct {
 	start, nextNotice time.Time
-	// shutdown says that the server has announced it.
+	// shutdown is set if the server announced the outage as a shutdown.
 	shutdown bool
 }
 
-func (o *outage) note(shutdown bool) {
+func (o *outage) recordFailure(shutdown bool) {
 	now := time.Now()
 	if o.start.IsZero() {
 		o.start, o.nextNotice = now, now.Add(firstOutageNotice)
@@ -110,10 +109,10 @@ func (o *outage) report(ctx context.Context) {
 }
 
 // callerError marks the failure of a caller's reader or writer, which is never
-// repeated, even if it is itself a gRPC status.
+// retried, even if it is itself a gRPC status.
 type callerError struct{ error }
 
-// giveUp returns the error to end a call with, or nil while there is hope.
+// giveUp returns the error to end a call with, or nil if it should be retried.
 func (c *Client) giveUp(err error, current outage) error {
 	limit, lasted := cmp.Or(c.config.RetryFor, defaultRetryFor), time.Since(current.start)
 	if current.shutdown {
@@ -129,13 +128,13 @@ func (c *Client) giveUp(err error, current outage) error {
 	return nil
 }
 
-func (c *Client) repeatUnary(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func (c *Client) retryUnary(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if input, ok := request.(*coppicev1.WriteInputRequest); ok && input != nil && input.Offset == nil {
-		// An append that was repeated could arrive twice.
+		// An append that is retried could be applied twice.
 		return invoke(ctx, method, request, response, conn, options...)
 	}
 	request = withRequestID(request.(proto.Message))
-	return c.repeat(ctx, func(ctx context.Context, _ func()) error {
+	return c.withRetries(ctx, func(ctx context.Context, _ func()) error {
 		return invoke(ctx, method, request, response, conn, options...)
 	})
 }

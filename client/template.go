@@ -27,7 +27,7 @@ type Layer func(context.Context, io.Writer) error
 func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, layers ...Layer) (template *coppicev1.Template, _ error) {
 	var restarts int
 	var interrupted time.Time
-	err := c.repeat(ctx, func(ctx context.Context, progressed func()) (err error) {
+	err := c.withRetries(ctx, func(ctx context.Context, progressed func()) (err error) {
 		began := time.Now()
 		template, err = c.importOnce(ctx, spec, layers)
 		// An import can take longer than the retry limit, so one that made progress resets it.

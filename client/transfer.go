@@ -66,7 +66,7 @@ func Locate(path, user string) *coppicev1.Location {
 // the background, because the server would otherwise keep it open to be resumed.
 func (c *Client) transfer(ctx context.Context, session, requestID string, attempt func(ctx context.Context, progressed func()) error) error {
 	var callerFailed bool
-	err := c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	err := c.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 		err := attempt(ctx, progressed)
 		_, callerFailed = errors.AsType[callerError](err)
 		return err

@@ -11,7 +11,7 @@ import (
 // change, across restarts of the services, until ctx ends or visit fails.
 func (c *Client) WatchDirectory(ctx context.Context, session string, location *coppicev1.Location, recursive bool, visit func(*coppicev1.FileEvent) error) error {
 	request := &coppicev1.WatchDirectoryRequest{RequestId: rand.Text(), Session: session, Location: location, Recursive: recursive}
-	return c.repeat(ctx, func(ctx context.Context, progressed func()) error {
+	return c.withRetries(ctx, func(ctx context.Context, progressed func()) error {
 		stream, err := c.Files.WatchDirectory(ctx, request)
 		for err == nil {
 			var response *coppicev1.WatchDirectoryResponse
