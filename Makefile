@@ -22,6 +22,8 @@ program = bin/$(if $(filter cmd/%,$1),$(notdir $1),coppice-$(subst /,-,$(patsubs
 programs := $(foreach main,$(mains),$(call program,$(main)))
 shipped = $(programs) bin/runsc bin/gvisor-bin $(wildcard bin/firecracker bin/jailer bin/guest-kernel)
 unit := lib/systemd/system/coppice.service
+# The systems that get only the command line, as GOOS-GOARCH.
+clients := darwin-amd64 darwin-arm64 windows-amd64 windows-arm64
 
 # Only the node needs cgo. Building, linting and testing with the same settings lets
 # Go compile each dependency once.
@@ -52,7 +54,8 @@ python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/ba
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall dist clean
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall clean
+.PHONY: dist dist-host $(clients:%=dist-%)
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
 
@@ -202,10 +205,21 @@ install: $(if $(DESTDIR),,run-deps) build
 uninstall:
 	rm -rf "$(DESTDIR)$(PREFIX)/lib/coppice" "$(DESTDIR)$(PREFIX)/bin/coppice" "$(DESTDIR)$(PREFIX)/$(unit)"
 
-dist: build
+dist: dist-host $(clients:%=dist-%)
+
+dist-host: build
 	@mkdir -p dist
 	tar -czf "dist/coppice-linux-$$(go env GOARCH).tar.gz" --owner=0 --group=0 \
 		--transform 's,^\(bin/\|deploy/systemd/\)\?,coppice/,' $(shipped) deploy/systemd/coppice.service LICENSE
+	@$(call hand-back,dist)
+
+$(clients:%=dist-%): dist-%: toolchain
+	@rm -rf dist/$* && mkdir -p dist/$*/coppice
+	CGO_ENABLED=0 GOOS=$(word 1,$(subst -, ,$*)) GOARCH=$(word 2,$(subst -, ,$*)) \
+		go build -ldflags '-X main.version=$(VERSION)' -o dist/$*/coppice/ ./cmd/coppice
+	cp LICENSE dist/$*/coppice/
+	tar -czf dist/coppice-$*.tar.gz --owner=0 --group=0 --mode=a+rX -C dist/$* coppice
+	@rm -r dist/$*
 	@$(call hand-back,dist)
 
 clean:

@@ -25,7 +25,7 @@ func TestInstalledProgramsNeedNoCheckout(t *testing.T) {
 			return filepath.Join(dir, "opt", "bin", "coppice")
 		},
 		"dist": func(t *testing.T, dir string) string {
-			makeTarget(t, "dist")
+			makeTarget(t, "dist-host")
 			testbed.Run(t, "tar", "-C", dir, "-xf", filepath.Join(stack.Checkout(), "dist", "coppice-linux-"+runtime.GOARCH+".tar.gz"))
 			return filepath.Join(dir, "coppice", "coppice")
 		},
