@@ -24,7 +24,7 @@ import (
 var workMethods = "/" + guestv1.WorkService_ServiceDesc.ServiceName + "/"
 
 // relay forwards a WorkService call to a guest, and the responses back. It does not decode
-// the messages, so this service, which runs as root, parses nothing that the guest sends.
+// the messages, so this service, which runs as root, parses none of the guest's responses.
 func (s *Server) relay(_ any, caller grpc.ServerStream) error {
 	method, _ := grpc.MethodFromServerStream(caller)
 	target, err := s.relayTarget(caller.Context(), method)
