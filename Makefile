@@ -28,6 +28,7 @@ clients := darwin-amd64 darwin-arm64 windows-amd64 windows-arm64
 # Only the node needs cgo. Building, linting and testing with the same settings lets
 # Go compile each dependency once.
 node-tags := netgo,osusergo
+node-tests = $$(go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./services/node/...)
 pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | sed "s|^$$PWD|.|")
 long-files = $(shell grep -rlx --include='*_test.go' --exclude-dir=.tools '//go:build long' .)
 # The fault campaign runs alone, since it starves the guests of any test beside it.
@@ -117,14 +118,15 @@ lint: proto-breaking lint-deps packages
 
 # Setting up is half waiting for downloads, so its parts go side by side. Tests run the
 # programs in bin/, which Go's test cache knows nothing of, and the linter has vetted them.
-# RACE=1 turns the race detector on for all but the end-to-end tests.
+# The node's tests always use the race detector, and are not optimised because that compiles
+# faster. RACE=1 turns the detector on for all but the end-to-end tests.
 test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
 ifdef RACE
 	CGO_ENABLED=1 go test -count=1 -vet=off -race -p 3 -tags $(node-tags) $$(go list ./... | grep -v /e2e)
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) ./e2e/...
 else
-	CGO_ENABLED=1 go test -count=1 -vet=off -tags $(node-tags) ./services/node/...
+	CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -count=1 -vet=off -race -gcflags='all=-N -l -dwarf=false' -tags $(node-tags) $(node-tests)
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) $(pure-packages)
 endif
 	CGO_ENABLED=0 go test -count=1 -vet=off -timeout 30m -run $(chaos) ./e2e/fleet
