@@ -24,7 +24,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// ApprovalState is where an approval stands.
+// ApprovalState is the state of an approval.
 type ApprovalState int32
 
 const (
@@ -155,7 +155,7 @@ type Approval struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its id.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// Where it stands.
+	// Its state.
 	State ApprovalState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.v1.ApprovalState" json:"state,omitempty"`
 	// The session. Empty if the request would create a session or import a template.
 	SessionId string `protobuf:"bytes,3,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
@@ -163,23 +163,24 @@ type Approval struct {
 	SessionName string `protobuf:"bytes,4,opt,name=session_name,json=sessionName,proto3" json:"session_name,omitempty"`
 	// The session's project, if it has one.
 	Project string `protobuf:"bytes,5,opt,name=project,proto3" json:"project,omitempty"`
-	// What is held.
+	// The request that needs approval.
 	Request *HeldRequest `protobuf:"bytes,6,opt,name=request,proto3" json:"request,omitempty"`
-	// The rule that asks, and why.
+	// The policy rule that requires approval, and its reason.
 	Decision *Decision `protobuf:"bytes,7,opt,name=decision,proto3" json:"decision,omitempty"`
 	// Who made the call. Unset for a request from inside the sandbox.
 	Requester *Party `protobuf:"bytes,8,opt,name=requester,proto3" json:"requester,omitempty"`
-	// When it was first held.
+	// When the approval was first requested.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// When it expires, if it is pending, or approved once and not yet used.
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	// Who answered.
 	Decider *Party `protobuf:"bytes,11,opt,name=decider,proto3" json:"decider,omitempty"`
-	// When they did.
+	// When it was answered.
 	DecideTime *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=decide_time,json=decideTime,proto3" json:"decide_time,omitempty"`
-	// What they said, or why it expired.
+	// The reason given with the answer, or why it expired.
 	Reason string `protobuf:"bytes,13,opt,name=reason,proto3" json:"reason,omitempty"`
-	// It was approved for the rest of the session, and so for all in `request.scopes`.
+	// Whether it was approved for the rest of the session. It then allows everything in
+	// `request.scopes`.
 	ForSession bool `protobuf:"varint,14,opt,name=for_session,json=forSession,proto3" json:"for_session,omitempty"`
 	// When the answer reached the request or its retry. Unset until then.
 	UseTime       *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=use_time,json=useTime,proto3" json:"use_time,omitempty"`
@@ -386,8 +387,9 @@ func (x *Party) GetUser() string {
 	return ""
 }
 
-// HeldRequest shows a request to people. It has no placeholder, and no value of a
-// header, a query or the environment. All its text may be an agent's: escape it.
+// HeldRequest describes a request to approvers. It contains no secret placeholders, and no
+// values of headers, query parameters or environment variables. An agent may have written any
+// of its text, so escape it before you display it.
 type HeldRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What kind of request it is.
@@ -397,7 +399,7 @@ type HeldRequest struct {
 	// Its parts, in the order to show them: a command's user, a request's header
 	// names, a tool's arguments, a body.
 	Details []*HeldDetail `protobuf:"bytes,3,rep,name=details,proto3" json:"details,omitempty"`
-	// Each thing that an approval for the session would allow, in words.
+	// A description of each thing that an approval for the whole session would allow.
 	Scopes        []string `protobuf:"bytes,4,rep,name=scopes,proto3" json:"scopes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -468,7 +470,7 @@ type HeldDetail struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Its text, which may have several lines.
 	Text string `protobuf:"bytes,2,opt,name=text,proto3" json:"text,omitempty"`
-	// How many bytes are left off its end. Say so where the text is shown.
+	// How many bytes were cut from the end of the text. Show this wherever you show the text.
 	OmittedBytes  uint64 `protobuf:"varint,3,opt,name=omitted_bytes,json=omittedBytes,proto3" json:"omitted_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -525,7 +527,7 @@ func (x *HeldDetail) GetOmittedBytes() uint64 {
 	return 0
 }
 
-// ApprovalSettings are an organisation's.
+// ApprovalSettings are an organisation's settings for approvals.
 type ApprovalSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How long a request waits for an answer. The default is an hour.
@@ -644,12 +646,12 @@ func (x *Webhook) GetProblem() string {
 	return ""
 }
 
-// ListApprovalsRequest asks for a page of approvals. Filters left empty pass all.
+// ListApprovalsRequest asks for a page of approvals. An empty filter matches everything.
 type ListApprovalsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only this session's: an id or name.
 	Session string `protobuf:"bytes,3,opt,name=session,proto3" json:"session,omitempty"`
@@ -963,8 +965,8 @@ type ApproveRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// The approval's id.
 	Id string `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
-	// Also allow what its `request.scopes` name, for as long as the session lasts.
-	// A fork does not get that.
+	// Also allow everything in `request.scopes`, for as long as the session exists. Forks do not
+	// inherit this.
 	ForSession bool `protobuf:"varint,3,opt,name=for_session,json=forSession,proto3" json:"for_session,omitempty"`
 	// Why, for the audit log.
 	Reason        string `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
@@ -1430,7 +1432,7 @@ type SetWebhookResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The webhook.
 	Webhook *Webhook `protobuf:"bytes,1,opt,name=webhook,proto3" json:"webhook,omitempty"`
-	// What posts are signed with: `whsec_` and a key in base64.
+	// The secret that signs the posts: `whsec_` followed by a key in base64.
 	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1480,7 +1482,7 @@ func (x *SetWebhookResponse) GetSecret() string {
 	return ""
 }
 
-// DeleteWebhookRequest asks for no more posts.
+// DeleteWebhookRequest asks to remove the webhook.
 type DeleteWebhookRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.

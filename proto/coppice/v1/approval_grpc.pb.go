@@ -34,34 +34,34 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// ApprovalService is where people answer what a policy has asked.
+// ApprovalService lets people answer the requests for which a policy requires approval.
 //
-// A call of this API that is held sends the response header `coppice-approval`,
-// with the approval's id, and then waits. If it is refused, its status carries a
-// google.rpc.ErrorInfo with the reason POLICY_DENIED or APPROVAL_DENIED
-// (PERMISSION_DENIED), or APPROVAL_EXPIRED (DEADLINE_EXCEEDED).
+// A call of this API that needs approval sends the response header `coppice-approval`, with the
+// approval's id, and then waits. If it is refused, its status carries a google.rpc.ErrorInfo
+// with the reason POLICY_DENIED or APPROVAL_DENIED (PERMISSION_DENIED), or APPROVAL_EXPIRED
+// (DEADLINE_EXCEEDED).
 type ApprovalServiceClient interface {
-	// ListApprovals lists approvals, newest first. Of those that are not pending,
-	// an organisation's last 1,000 are kept for a week.
+	// ListApprovals lists approvals, newest first. Those that are no longer pending are kept for
+	// a week, up to 1,000 for each organisation.
 	ListApprovals(ctx context.Context, in *ListApprovalsRequest, opts ...grpc.CallOption) (*ListApprovalsResponse, error)
 	// GetApproval reads an approval.
 	GetApproval(ctx context.Context, in *GetApprovalRequest, opts ...grpc.CallOption) (*GetApprovalResponse, error)
-	// WatchApprovals sends those that are pending, then each new one, and each of
-	// them again once it is pending no more. After a break, begin anew.
+	// WatchApprovals sends the pending approvals, and then each new one. It sends an approval
+	// again when it stops being pending. If the stream breaks, start a new one.
 	WatchApprovals(ctx context.Context, in *WatchApprovalsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchApprovalsResponse], error)
-	// Approve lets a pending request go ahead. A key that made the request, or that
-	// drives its session, is refused.
+	// Approve lets a pending request go ahead. It refuses a key that made the request, or that
+	// has worked in the request's session.
 	Approve(ctx context.Context, in *ApproveRequest, opts ...grpc.CallOption) (*ApproveResponse, error)
-	// Deny refuses a pending request. It also withdraws an approval that is for the
-	// session, or that has not been used.
+	// Deny refuses a pending request. It also withdraws an approval that was given for the whole
+	// session, or that has not been used yet.
 	Deny(ctx context.Context, in *DenyRequest, opts ...grpc.CallOption) (*DenyResponse, error)
 	// GetApprovalSettings reads the organisation's settings.
 	GetApprovalSettings(ctx context.Context, in *GetApprovalSettingsRequest, opts ...grpc.CallOption) (*GetApprovalSettingsResponse, error)
 	// SetApprovalTimeout sets how long new requests wait for an answer.
 	SetApprovalTimeout(ctx context.Context, in *SetApprovalTimeoutRequest, opts ...grpc.CallOption) (*SetApprovalTimeoutResponse, error)
-	// SetWebhook has approvals posted to a URL, signed with a new secret.
+	// SetWebhook sets a URL to which approvals are posted, and creates a new signing secret.
 	SetWebhook(ctx context.Context, in *SetWebhookRequest, opts ...grpc.CallOption) (*SetWebhookResponse, error)
-	// DeleteWebhook stops that.
+	// DeleteWebhook removes the webhook.
 	DeleteWebhook(ctx context.Context, in *DeleteWebhookRequest, opts ...grpc.CallOption) (*DeleteWebhookResponse, error)
 }
 
@@ -176,34 +176,34 @@ func (c *approvalServiceClient) DeleteWebhook(ctx context.Context, in *DeleteWeb
 // All implementations must embed UnimplementedApprovalServiceServer
 // for forward compatibility.
 //
-// ApprovalService is where people answer what a policy has asked.
+// ApprovalService lets people answer the requests for which a policy requires approval.
 //
-// A call of this API that is held sends the response header `coppice-approval`,
-// with the approval's id, and then waits. If it is refused, its status carries a
-// google.rpc.ErrorInfo with the reason POLICY_DENIED or APPROVAL_DENIED
-// (PERMISSION_DENIED), or APPROVAL_EXPIRED (DEADLINE_EXCEEDED).
+// A call of this API that needs approval sends the response header `coppice-approval`, with the
+// approval's id, and then waits. If it is refused, its status carries a google.rpc.ErrorInfo
+// with the reason POLICY_DENIED or APPROVAL_DENIED (PERMISSION_DENIED), or APPROVAL_EXPIRED
+// (DEADLINE_EXCEEDED).
 type ApprovalServiceServer interface {
-	// ListApprovals lists approvals, newest first. Of those that are not pending,
-	// an organisation's last 1,000 are kept for a week.
+	// ListApprovals lists approvals, newest first. Those that are no longer pending are kept for
+	// a week, up to 1,000 for each organisation.
 	ListApprovals(context.Context, *ListApprovalsRequest) (*ListApprovalsResponse, error)
 	// GetApproval reads an approval.
 	GetApproval(context.Context, *GetApprovalRequest) (*GetApprovalResponse, error)
-	// WatchApprovals sends those that are pending, then each new one, and each of
-	// them again once it is pending no more. After a break, begin anew.
+	// WatchApprovals sends the pending approvals, and then each new one. It sends an approval
+	// again when it stops being pending. If the stream breaks, start a new one.
 	WatchApprovals(*WatchApprovalsRequest, grpc.ServerStreamingServer[WatchApprovalsResponse]) error
-	// Approve lets a pending request go ahead. A key that made the request, or that
-	// drives its session, is refused.
+	// Approve lets a pending request go ahead. It refuses a key that made the request, or that
+	// has worked in the request's session.
 	Approve(context.Context, *ApproveRequest) (*ApproveResponse, error)
-	// Deny refuses a pending request. It also withdraws an approval that is for the
-	// session, or that has not been used.
+	// Deny refuses a pending request. It also withdraws an approval that was given for the whole
+	// session, or that has not been used yet.
 	Deny(context.Context, *DenyRequest) (*DenyResponse, error)
 	// GetApprovalSettings reads the organisation's settings.
 	GetApprovalSettings(context.Context, *GetApprovalSettingsRequest) (*GetApprovalSettingsResponse, error)
 	// SetApprovalTimeout sets how long new requests wait for an answer.
 	SetApprovalTimeout(context.Context, *SetApprovalTimeoutRequest) (*SetApprovalTimeoutResponse, error)
-	// SetWebhook has approvals posted to a URL, signed with a new secret.
+	// SetWebhook sets a URL to which approvals are posted, and creates a new signing secret.
 	SetWebhook(context.Context, *SetWebhookRequest) (*SetWebhookResponse, error)
-	// DeleteWebhook stops that.
+	// DeleteWebhook removes the webhook.
 	DeleteWebhook(context.Context, *DeleteWebhookRequest) (*DeleteWebhookResponse, error)
 	mustEmbedUnimplementedApprovalServiceServer()
 }

@@ -27,9 +27,9 @@ const (
 type AuditOutcome int32
 
 const (
-	// The record is not of a call.
+	// The record is not about a call.
 	AuditOutcome_AUDIT_OUTCOME_UNSPECIFIED AuditOutcome = 0
-	// It was done. For a command or a download, it began.
+	// The call succeeded. For a command or a download, it started.
 	AuditOutcome_AUDIT_OUTCOME_SUCCEEDED AuditOutcome = 1
 	// It ended in an error.
 	AuditOutcome_AUDIT_OUTCOME_FAILED AuditOutcome = 2
@@ -190,7 +190,7 @@ func (AuditAction) EnumDescriptor() ([]byte, []int) {
 // values of a query. Each text is cut at 512 bytes.
 type AuditRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// When it was made.
+	// When it was recorded.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
 	// The session that it was about, if any.
 	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
@@ -206,15 +206,15 @@ type AuditRecord struct {
 	Method string `protobuf:"bytes,7,opt,name=method,proto3" json:"method,omitempty"`
 	// A request's path.
 	Path string `protobuf:"bytes,8,opt,name=path,proto3" json:"path,omitempty"`
-	// The names in a request's query.
+	// The names of a request's query parameters.
 	QueryNames []string `protobuf:"bytes,9,rep,name=query_names,json=queryNames,proto3" json:"query_names,omitempty"`
 	// The secrets that were put into the request, set or revoked.
 	Secrets []string `protobuf:"bytes,10,rep,name=secrets,proto3" json:"secrets,omitempty"`
 	// The scope of a secret that was set or revoked, unless it is the organisation.
 	Scope *Scope `protobuf:"bytes,11,opt,name=scope,proto3" json:"scope,omitempty"`
-	// Its place in the log, from 1.
+	// Its position in the log, starting at 1.
 	Sequence uint64 `protobuf:"varint,12,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	// Who made the call. Unset for what a sandbox or the platform itself did.
+	// Who made the call. Unset for an action of a sandbox, or of Coppice itself.
 	Caller *Caller `protobuf:"bytes,13,opt,name=caller,proto3" json:"caller,omitempty"`
 	// The call, such as `SessionService/CreateSession`.
 	ApiMethod string `protobuf:"bytes,14,opt,name=api_method,json=apiMethod,proto3" json:"api_method,omitempty"`
@@ -224,10 +224,10 @@ type AuditRecord struct {
 	Outcome AuditOutcome `protobuf:"varint,16,opt,name=outcome,proto3,enum=coppice.v1.AuditOutcome" json:"outcome,omitempty"`
 	// Why it failed or was refused, or why records are missing.
 	Error string `protobuf:"bytes,17,opt,name=error,proto3" json:"error,omitempty"`
-	// Why the caller said that it did this: the metadata `coppice-reason-bin`, or
+	// The reason that the caller gave, in the metadata `coppice-reason-bin`, or in
 	// `coppice-reason` if it is ASCII.
 	Reason string `protobuf:"bytes,18,opt,name=reason,proto3" json:"reason,omitempty"`
-	// The approval that it waited for, was served by, or decided.
+	// The approval that the call waited for, used or answered.
 	ApprovalId string `protobuf:"bytes,19,opt,name=approval_id,json=approvalId,proto3" json:"approval_id,omitempty"`
 	// The name of an MCP tool.
 	Tool string `protobuf:"bytes,20,opt,name=tool,proto3" json:"tool,omitempty"`
@@ -236,7 +236,7 @@ type AuditRecord struct {
 	// It is about keys, users, policies, secrets, approvals, encryption or nodes. Only
 	// admins see it.
 	Administrative bool `protobuf:"varint,22,opt,name=administrative,proto3" json:"administrative,omitempty"`
-	// The request's id, which repeats of one call share.
+	// The request's id. Retries of a call have the same one.
 	RequestId string `protobuf:"bytes,23,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// For a gap, how many records were lost. Zero if that is not known.
 	LostRecords   uint64 `protobuf:"varint,24,opt,name=lost_records,json=lostRecords,proto3" json:"lost_records,omitempty"`
@@ -442,12 +442,12 @@ func (x *AuditRecord) GetLostRecords() uint64 {
 	return 0
 }
 
-// ListAuditRecordsRequest asks for a page of records. Filters left empty pass all.
+// ListAuditRecordsRequest asks for a page of records. An empty filter matches everything.
 type ListAuditRecordsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only this session's: an id or name.
 	Session string `protobuf:"bytes,3,opt,name=session,proto3" json:"session,omitempty"`
@@ -467,7 +467,7 @@ type ListAuditRecordsRequest struct {
 	NewestFirst bool `protobuf:"varint,10,opt,name=newest_first,json=newestFirst,proto3" json:"newest_first,omitempty"`
 	// Only those of any of these actions.
 	Actions []AuditAction `protobuf:"varint,11,rep,packed,name=actions,proto3,enum=coppice.v1.AuditAction" json:"actions,omitempty"`
-	// Only the calls of the key with this id or name, and of tokens made with that id.
+	// Only the calls of the key with this id or name. An id also matches the key's tokens.
 	Key string `protobuf:"bytes,12,opt,name=key,proto3" json:"key,omitempty"`
 	// Only this user's calls.
 	User string `protobuf:"bytes,13,opt,name=user,proto3" json:"user,omitempty"`
@@ -690,7 +690,7 @@ func (x *ListAuditRecordsResponse) GetNextPageToken() string {
 // VerifyAuditLogRequest asks for a check of the caller's organisation's log.
 type VerifyAuditLogRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The `head` of an earlier check, which the log must still hold.
+	// The `head` from an earlier check. The check fails unless the log still contains it.
 	EarlierHead   string `protobuf:"bytes,1,opt,name=earlier_head,json=earlierHead,proto3" json:"earlier_head,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -736,9 +736,9 @@ func (x *VerifyAuditLogRequest) GetEarlierHead() string {
 // VerifyAuditLogResponse is what a check found.
 type VerifyAuditLogResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What is not as it was written. The check ends at 100. Empty if the log is intact.
+	// The damage that was found, up to 100 problems. Empty if the log is intact.
 	Problems []string `protobuf:"bytes,1,rep,name=problems,proto3" json:"problems,omitempty"`
-	// Stands for all the records so far. Keep it elsewhere, for the next check.
+	// A digest of all the records so far. Store it elsewhere, and pass it to the next check.
 	Head string `protobuf:"bytes,2,opt,name=head,proto3" json:"head,omitempty"`
 	// How many records were checked.
 	Records uint64 `protobuf:"varint,3,opt,name=records,proto3" json:"records,omitempty"`

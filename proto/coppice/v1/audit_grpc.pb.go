@@ -27,11 +27,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// AuditService tells who did what in an organisation, and what was decided about it.
+// AuditService reads an organisation's audit log: who did what, and what was decided.
 type AuditServiceClient interface {
 	// ListAuditRecords lists the records that the caller may see, in the log's order.
 	ListAuditRecords(ctx context.Context, in *ListAuditRecordsRequest, opts ...grpc.CallOption) (*ListAuditRecordsResponse, error)
-	// VerifyAuditLog reads the whole log, and reports what is not as it was written.
+	// VerifyAuditLog reads the whole log, and reports any record that was changed, moved,
+	// inserted or removed.
 	VerifyAuditLog(ctx context.Context, in *VerifyAuditLogRequest, opts ...grpc.CallOption) (*VerifyAuditLogResponse, error)
 }
 
@@ -67,11 +68,12 @@ func (c *auditServiceClient) VerifyAuditLog(ctx context.Context, in *VerifyAudit
 // All implementations must embed UnimplementedAuditServiceServer
 // for forward compatibility.
 //
-// AuditService tells who did what in an organisation, and what was decided about it.
+// AuditService reads an organisation's audit log: who did what, and what was decided.
 type AuditServiceServer interface {
 	// ListAuditRecords lists the records that the caller may see, in the log's order.
 	ListAuditRecords(context.Context, *ListAuditRecordsRequest) (*ListAuditRecordsResponse, error)
-	// VerifyAuditLog reads the whole log, and reports what is not as it was written.
+	// VerifyAuditLog reads the whole log, and reports any record that was changed, moved,
+	// inserted or removed.
 	VerifyAuditLog(context.Context, *VerifyAuditLogRequest) (*VerifyAuditLogResponse, error)
 	mustEmbedUnimplementedAuditServiceServer()
 }

@@ -27,16 +27,17 @@ type Role int32
 const (
 	// In a request, the default.
 	Role_ROLE_UNSPECIFIED Role = 0
-	// Read: sessions, their files and output, the log of their traffic.
+	// Can read sessions, their files and output, and the audit records of their traffic.
 	Role_ROLE_VIEWER Role = 1
-	// As a viewer, and make sessions and work in them.
+	// A viewer who can also create sessions and work in them.
 	Role_ROLE_DEVELOPER Role = 2
-	// As a viewer, and decide what a policy has held for approval.
+	// A viewer who can also answer approvals.
 	Role_ROLE_APPROVER Role = 3
-	// All of that, and manage the organisation. Those of `default` operate the deployment.
+	// Has all of those rights, and manages the organisation. The admins of the organisation
+	// `default` operate the deployment.
 	Role_ROLE_ADMIN Role = 4
-	// The deployment's own key, with which the edge serves ports and `coppice down`
-	// suspends sessions, in every organisation. No call makes one.
+	// The deployment's own key, which works in every organisation. The edge uses it to serve
+	// ports, and `coppice down` to suspend sessions. The API cannot create one.
 	Role_ROLE_PLATFORM Role = 5
 )
 
@@ -87,12 +88,12 @@ func (Role) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_caller_proto_rawDescGZIP(), []int{0}
 }
 
-// Caller is who has made a call.
+// Caller identifies who made a call.
 type Caller struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The organisation that the key belongs to.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// The key's id, which is no secret.
+	// The key's id, which is not secret.
 	KeyId string `protobuf:"bytes,2,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
 	// The key's name.
 	KeyName string `protobuf:"bytes,3,opt,name=key_name,json=keyName,proto3" json:"key_name,omitempty"`
@@ -100,11 +101,11 @@ type Caller struct {
 	User string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	// What the key may do.
 	Role Role `protobuf:"varint,5,opt,name=role,proto3,enum=coppice.v1.Role" json:"role,omitempty"`
-	// The only project whose sessions it sees, if any.
+	// The project to which the key is limited, if any.
 	Project string `protobuf:"bytes,6,opt,name=project,proto3" json:"project,omitempty"`
-	// For a session token, the only session that it sees.
+	// For a session token, the session to which it is limited.
 	SessionId string `protobuf:"bytes,7,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// For a session token or a login, the key that it was made with.
+	// For a session token or a login, the key that created it.
 	ParentKeyId   string `protobuf:"bytes,8,opt,name=parent_key_id,json=parentKeyId,proto3" json:"parent_key_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

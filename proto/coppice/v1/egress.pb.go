@@ -84,7 +84,7 @@ func (Verdict) EnumDescriptor() ([]byte, []int) {
 // Egress is what a session may reach. By default that is nothing.
 type Egress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The hosts that it may reach, beside those of its secrets.
+	// The hosts that it may reach, in addition to those that its secrets are bound to.
 	Allow []*HostRule `protobuf:"bytes,1,rep,name=allow,proto3" json:"allow,omitempty"`
 	// The secrets that it may use, by name. Each is a placeholder in the
 	// environment variable of that name.
@@ -92,10 +92,10 @@ type Egress struct {
 	// The policy that decides, by name. The default is the built-in one, which
 	// allows what `allow` and `secrets` name.
 	Policy string `protobuf:"bytes,3,opt,name=policy,proto3" json:"policy,omitempty"`
-	// Headers that the gateway sets in its requests. They allow no host.
+	// Headers that the gateway sets in its requests. A header rule does not itself allow a host.
 	Headers []*HeaderRule `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty"`
-	// Reset a connection that is denied, for programs that take any answer for the
-	// host's. By default it is told why.
+	// Reset a denied connection, for programs that would mistake the gateway's explanation for
+	// the host's answer. By default the gateway explains the denial.
 	ResetDenied   bool `protobuf:"varint,5,opt,name=reset_denied,json=resetDenied,proto3" json:"reset_denied,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -166,8 +166,8 @@ func (x *Egress) GetResetDenied() bool {
 	return false
 }
 
-// HeaderRule sets a header in every HTTPS request to a host, in place of the
-// session's own. Of several for one header, the last wins.
+// HeaderRule sets a header in every HTTPS request to a host, replacing any value that the
+// session sent. If several rules set the same header, the last wins.
 type HeaderRule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name, or `*.name` for all names under it.
@@ -305,8 +305,8 @@ type isHeaderPart_Part interface {
 }
 
 type HeaderPart_Text struct {
-	// Text. The sandbox never has it, but it is no secret: calls return it, and it
-	// is not taken out of responses.
+	// Literal text. The sandbox never sees it, but it is not treated as a secret: the API
+	// returns it, and it is not masked in responses.
 	Text string `protobuf:"bytes,1,opt,name=text,proto3,oneof"`
 }
 
@@ -329,8 +329,8 @@ type HostRule struct {
 	Ports []uint32 `protobuf:"varint,2,rep,packed,name=ports,proto3" json:"ports,omitempty"`
 	// HTTP methods. The default is all.
 	Methods []string `protobuf:"bytes,3,rep,name=methods,proto3" json:"methods,omitempty"`
-	// Pass the bytes on without looking at them, as for a database, SSH or pinned
-	// TLS. There are then no methods, and no secrets.
+	// Forward the bytes without inspecting them, as for a database, SSH or pinned TLS. Methods
+	// and secrets then do not apply.
 	Opaque bool `protobuf:"varint,4,opt,name=opaque,proto3" json:"opaque,omitempty"`
 	// In place of `ports`: every port that no other rule with this `host` names.
 	OtherPorts    bool `protobuf:"varint,5,opt,name=other_ports,json=otherPorts,proto3" json:"other_ports,omitempty"`
@@ -476,7 +476,7 @@ type Decision struct {
 	Rule string `protobuf:"bytes,2,opt,name=rule,proto3" json:"rule,omitempty"`
 	// Why, for the agent to read.
 	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
-	// It is the answer of the organisation's ceiling.
+	// Whether the decision came from the organisation's ceiling.
 	Ceiling bool `protobuf:"varint,4,opt,name=ceiling,proto3" json:"ceiling,omitempty"`
 	// The policy accepts that what follows cannot be inspected, as in an opaque
 	// connection or a WebSocket.
@@ -755,9 +755,9 @@ func (x *GetPolicyResponse) GetPolicy() *Policy {
 // ListPoliciesRequest asks for a page of policies.
 type ListPoliciesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -957,7 +957,7 @@ func (*DeletePolicyResponse) Descriptor() ([]byte, []int) {
 // TestPolicyRequest carries a policy and an input.
 type TestPolicyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The policy to try. The default is the built-in one.
+	// The policy to test. The default is the built-in one.
 	//
 	// Types that are valid to be assigned to Policy:
 	//
@@ -966,7 +966,7 @@ type TestPolicyRequest struct {
 	Policy isTestPolicyRequest_Policy `protobuf_oneof:"policy"`
 	// The policy's `input`.
 	Input *structpb.Struct `protobuf:"bytes,3,opt,name=input,proto3" json:"input,omitempty"`
-	// Try it as the organisation's ceiling. The default policy is then the one that is set.
+	// Test it as the organisation's ceiling. The default policy is then the current ceiling.
 	Ceiling       bool `protobuf:"varint,4,opt,name=ceiling,proto3" json:"ceiling,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1046,12 +1046,12 @@ type isTestPolicyRequest_Policy interface {
 }
 
 type TestPolicyRequest_Name struct {
-	// The name of one that is kept.
+	// The name of a stored policy.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3,oneof"`
 }
 
 type TestPolicyRequest_Source struct {
-	// Rego that is not kept. That takes an admin, as setting it does.
+	// Rego source. This needs an admin key, as SetPolicy does.
 	Source string `protobuf:"bytes,2,opt,name=source,proto3,oneof"`
 }
 
@@ -1105,7 +1105,7 @@ func (x *TestPolicyResponse) GetDecision() *Decision {
 	return nil
 }
 
-// SetCeilingRequest carries the organisation's own policy.
+// SetCeilingRequest carries the organisation-wide policy.
 type SetCeilingRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.
@@ -1188,7 +1188,7 @@ type isSetCeilingRequest_Policy interface {
 }
 
 type SetCeilingRequest_Name struct {
-	// The name of one to copy. Later changes to that one do not reach the ceiling.
+	// The name of a policy to copy. Later changes to that policy do not affect the ceiling.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3,oneof"`
 }
 
@@ -1330,7 +1330,7 @@ func (x *GetCeilingResponse) GetPolicy() *Policy {
 	return nil
 }
 
-// DeleteCeilingRequest asks for no ceiling.
+// DeleteCeilingRequest asks to remove the ceiling.
 type DeleteCeilingRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.

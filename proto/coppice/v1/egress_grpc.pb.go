@@ -33,10 +33,10 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// PolicyService keeps an organisation's Rego policies.
+// PolicyService manages an organisation's Rego policies.
 type PolicyServiceClient interface {
-	// SetPolicy compiles a policy and keeps it under a name. Sessions that use the
-	// name follow the new one at once.
+	// SetPolicy compiles a policy and stores it under a name. It takes effect at once for the
+	// sessions that use that name.
 	SetPolicy(ctx context.Context, in *SetPolicyRequest, opts ...grpc.CallOption) (*SetPolicyResponse, error)
 	// GetPolicy reads a policy. Those that come with Coppice have names that begin with `@`.
 	GetPolicy(ctx context.Context, in *GetPolicyRequest, opts ...grpc.CallOption) (*GetPolicyResponse, error)
@@ -46,12 +46,12 @@ type PolicyServiceClient interface {
 	DeletePolicy(ctx context.Context, in *DeletePolicyRequest, opts ...grpc.CallOption) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(ctx context.Context, in *TestPolicyRequest, opts ...grpc.CallOption) (*TestPolicyResponse, error)
-	// SetCeiling sets the organisation's own policy. It judges all that every
-	// session does, at once, beside the session's policy. The stricter answer wins.
+	// SetCeiling sets the organisation-wide policy. It takes effect at once for every session, in
+	// addition to the session's own policy. The stricter decision wins.
 	SetCeiling(ctx context.Context, in *SetCeilingRequest, opts ...grpc.CallOption) (*SetCeilingResponse, error)
-	// GetCeiling reads the organisation's own policy.
+	// GetCeiling reads the organisation-wide policy.
 	GetCeiling(ctx context.Context, in *GetCeilingRequest, opts ...grpc.CallOption) (*GetCeilingResponse, error)
-	// DeleteCeiling leaves each session to its own policy.
+	// DeleteCeiling removes the organisation-wide policy.
 	DeleteCeiling(ctx context.Context, in *DeleteCeilingRequest, opts ...grpc.CallOption) (*DeleteCeilingResponse, error)
 }
 
@@ -147,10 +147,10 @@ func (c *policyServiceClient) DeleteCeiling(ctx context.Context, in *DeleteCeili
 // All implementations must embed UnimplementedPolicyServiceServer
 // for forward compatibility.
 //
-// PolicyService keeps an organisation's Rego policies.
+// PolicyService manages an organisation's Rego policies.
 type PolicyServiceServer interface {
-	// SetPolicy compiles a policy and keeps it under a name. Sessions that use the
-	// name follow the new one at once.
+	// SetPolicy compiles a policy and stores it under a name. It takes effect at once for the
+	// sessions that use that name.
 	SetPolicy(context.Context, *SetPolicyRequest) (*SetPolicyResponse, error)
 	// GetPolicy reads a policy. Those that come with Coppice have names that begin with `@`.
 	GetPolicy(context.Context, *GetPolicyRequest) (*GetPolicyResponse, error)
@@ -160,12 +160,12 @@ type PolicyServiceServer interface {
 	DeletePolicy(context.Context, *DeletePolicyRequest) (*DeletePolicyResponse, error)
 	// TestPolicy says what a policy decides for an input.
 	TestPolicy(context.Context, *TestPolicyRequest) (*TestPolicyResponse, error)
-	// SetCeiling sets the organisation's own policy. It judges all that every
-	// session does, at once, beside the session's policy. The stricter answer wins.
+	// SetCeiling sets the organisation-wide policy. It takes effect at once for every session, in
+	// addition to the session's own policy. The stricter decision wins.
 	SetCeiling(context.Context, *SetCeilingRequest) (*SetCeilingResponse, error)
-	// GetCeiling reads the organisation's own policy.
+	// GetCeiling reads the organisation-wide policy.
 	GetCeiling(context.Context, *GetCeilingRequest) (*GetCeilingResponse, error)
-	// DeleteCeiling leaves each session to its own policy.
+	// DeleteCeiling removes the organisation-wide policy.
 	DeleteCeiling(context.Context, *DeleteCeilingRequest) (*DeleteCeilingResponse, error)
 	mustEmbedUnimplementedPolicyServiceServer()
 }

@@ -24,7 +24,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// EncryptionState is how a key stands.
+// EncryptionState is the state of an organisation's key.
 type EncryptionState int32
 
 const (
@@ -34,12 +34,13 @@ const (
 	EncryptionState_ENCRYPTION_STATE_UNSET EncryptionState = 1
 	// The key works.
 	EncryptionState_ENCRYPTION_STATE_ACTIVE EncryptionState = 2
-	// Nothing is known of the key: its service is away or sealed, or refuses the
-	// credentials. Sessions run on, and nothing is removed.
+	// The key's state is unknown: its service is unreachable or sealed, or refuses the
+	// credentials. Sessions keep running, and nothing is removed.
 	EncryptionState_ENCRYPTION_STATE_UNREACHABLE EncryptionState = 3
 	// The key service refuses the key. Sessions are being stopped and stored.
 	EncryptionState_ENCRYPTION_STATE_REVOKING EncryptionState = 4
-	// Sessions are stopped, the nodes within reach are cleared, and nothing can be read.
+	// Sessions are stopped, their data is removed from every reachable node, and nothing can be
+	// read.
 	EncryptionState_ENCRYPTION_STATE_REVOKED EncryptionState = 5
 )
 
@@ -95,9 +96,9 @@ type Encryption struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The organisation's own key. Unset if the deployment's vault is used.
 	Key *EncryptionKey `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// How the key stands.
+	// The key's state.
 	State EncryptionState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.v1.EncryptionState" json:"state,omitempty"`
-	// Why it is unreachable or revoked, in Coppice's own words.
+	// Why it is unreachable or revoked. The text does not quote the key service.
 	StateReason string `protobuf:"bytes,3,opt,name=state_reason,json=stateReason,proto3" json:"state_reason,omitempty"`
 	// When it entered that state.
 	StateTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=state_time,json=stateTime,proto3" json:"state_time,omitempty"`
@@ -105,13 +106,14 @@ type Encryption struct {
 	CheckTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=check_time,json=checkTime,proto3" json:"check_time,omitempty"`
 	// When the key was set, rotated or unset.
 	ChangeTime *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
-	// The last change is not finished, so the key from before it is still needed.
+	// The last change is not finished, so the previous key is still needed.
 	Rewrapping bool `protobuf:"varint,7,opt,name=rewrapping,proto3" json:"rewrapping,omitempty"`
 	// The longest that a revocation takes, from when it is made in the key service.
 	RevocationTime *durationpb.Duration `protobuf:"bytes,8,opt,name=revocation_time,json=revocationTime,proto3" json:"revocation_time,omitempty"`
-	// In a revocation, when the key is or was forgotten. Work not stored by then is lost.
+	// During a revocation, when Coppice discards or discarded the key. Work that is not stored by
+	// then is lost.
 	ForgetTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=forget_time,json=forgetTime,proto3" json:"forget_time,omitempty"`
-	// In a revocation, how many nodes may still have plain copies.
+	// During a revocation, how many nodes may still have unencrypted copies.
 	UnclearedNodes uint32 `protobuf:"varint,10,opt,name=uncleared_nodes,json=unclearedNodes,proto3" json:"uncleared_nodes,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -799,7 +801,7 @@ func (x *RotateEncryptionKeyResponse) GetEncryption() *Encryption {
 	return nil
 }
 
-// UnsetEncryptionKeyRequest asks to do without an own key.
+// UnsetEncryptionKeyRequest asks to stop using the organisation's own key.
 type UnsetEncryptionKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.

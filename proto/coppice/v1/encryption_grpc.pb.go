@@ -29,18 +29,18 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// EncryptionService puts an organisation's stored data under a key in its own key
-// service. A change rewraps data keys, and uploads no snapshot again. One that was cut
-// short is finished in the background, and until then no other change is taken.
-// No call returns credentials.
+// EncryptionService encrypts an organisation's stored data under a key in its own key service.
+// Changing the key rewraps the data keys, and uploads no snapshot again. An interrupted change
+// is finished in the background, and other changes are refused until then. No call returns
+// credentials.
 type EncryptionServiceClient interface {
-	// GetEncryption says which key is in use, and how it stands.
+	// GetEncryption returns the key that is in use, and its state.
 	GetEncryption(ctx context.Context, in *GetEncryptionRequest, opts ...grpc.CallOption) (*GetEncryptionResponse, error)
-	// SetEncryptionKey tries a key and moves to it. Given the key that is in use, it only
-	// replaces the credentials, and that also works while the key is revoked or unreachable.
+	// SetEncryptionKey tests a key and switches to it. If the key is already in use, the call
+	// only replaces its credentials, which works even while the key is revoked or unreachable.
 	SetEncryptionKey(ctx context.Context, in *SetEncryptionKeyRequest, opts ...grpc.CallOption) (*SetEncryptionKeyResponse, error)
-	// RotateEncryptionKey moves to the newest version of the key that is in use. Making
-	// that version is its owner's job.
+	// RotateEncryptionKey switches to the newest version of the key that is in use. The key's
+	// owner must create that version first.
 	RotateEncryptionKey(ctx context.Context, in *RotateEncryptionKeyRequest, opts ...grpc.CallOption) (*RotateEncryptionKeyResponse, error)
 	// UnsetEncryptionKey goes back to the deployment's vault. The key must still work.
 	UnsetEncryptionKey(ctx context.Context, in *UnsetEncryptionKeyRequest, opts ...grpc.CallOption) (*UnsetEncryptionKeyResponse, error)
@@ -98,18 +98,18 @@ func (c *encryptionServiceClient) UnsetEncryptionKey(ctx context.Context, in *Un
 // All implementations must embed UnimplementedEncryptionServiceServer
 // for forward compatibility.
 //
-// EncryptionService puts an organisation's stored data under a key in its own key
-// service. A change rewraps data keys, and uploads no snapshot again. One that was cut
-// short is finished in the background, and until then no other change is taken.
-// No call returns credentials.
+// EncryptionService encrypts an organisation's stored data under a key in its own key service.
+// Changing the key rewraps the data keys, and uploads no snapshot again. An interrupted change
+// is finished in the background, and other changes are refused until then. No call returns
+// credentials.
 type EncryptionServiceServer interface {
-	// GetEncryption says which key is in use, and how it stands.
+	// GetEncryption returns the key that is in use, and its state.
 	GetEncryption(context.Context, *GetEncryptionRequest) (*GetEncryptionResponse, error)
-	// SetEncryptionKey tries a key and moves to it. Given the key that is in use, it only
-	// replaces the credentials, and that also works while the key is revoked or unreachable.
+	// SetEncryptionKey tests a key and switches to it. If the key is already in use, the call
+	// only replaces its credentials, which works even while the key is revoked or unreachable.
 	SetEncryptionKey(context.Context, *SetEncryptionKeyRequest) (*SetEncryptionKeyResponse, error)
-	// RotateEncryptionKey moves to the newest version of the key that is in use. Making
-	// that version is its owner's job.
+	// RotateEncryptionKey switches to the newest version of the key that is in use. The key's
+	// owner must create that version first.
 	RotateEncryptionKey(context.Context, *RotateEncryptionKeyRequest) (*RotateEncryptionKeyResponse, error)
 	// UnsetEncryptionKey goes back to the deployment's vault. The key must still work.
 	UnsetEncryptionKey(context.Context, *UnsetEncryptionKeyRequest) (*UnsetEncryptionKeyResponse, error)

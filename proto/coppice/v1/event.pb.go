@@ -29,7 +29,7 @@ type EventType int32
 const (
 	// Never reported.
 	EventType_EVENT_TYPE_UNSPECIFIED EventType = 0
-	// The session was created or forked into being.
+	// The session was created, or forked from another.
 	EventType_EVENT_TYPE_CREATED EventType = 1
 	// The session was paused.
 	EventType_EVENT_TYPE_PAUSED EventType = 2
@@ -55,7 +55,7 @@ const (
 	EventType_EVENT_TYPE_DELETED EventType = 12
 	// The session's settings were changed.
 	EventType_EVENT_TYPE_UPDATED EventType = 13
-	// The session came back after a crash, or the loss of its node or its record.
+	// The session was recovered after a crash, or after its node or its record was lost.
 	EventType_EVENT_TYPE_RECOVERED EventType = 14
 	// The session was moved to another node, with its memory.
 	EventType_EVENT_TYPE_MOVED EventType = 15
@@ -153,7 +153,7 @@ type Event struct {
 	Rewound *durationpb.Duration `protobuf:"bytes,8,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	// The session's project, if any.
 	Project string `protobuf:"bytes,9,opt,name=project,proto3" json:"project,omitempty"`
-	// For a recovery, files went back, or may have.
+	// For a recovery, whether changes to files were lost, or may have been.
 	FilesLost     bool `protobuf:"varint,20,opt,name=files_lost,json=filesLost,proto3" json:"files_lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -259,7 +259,7 @@ func (x *Event) GetFilesLost() bool {
 	return false
 }
 
-// WatchEventsRequest picks events.
+// WatchEventsRequest selects events.
 type WatchEventsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only this session's: an id or name. The default is all.

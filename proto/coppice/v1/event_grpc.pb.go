@@ -26,9 +26,9 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// EventService tells what has happened to sessions. The newest 100,000 events
-// of an organisation and 1,000 of a session are kept. The routine taking,
-// storing and thinning of snapshots makes none.
+// EventService reports what has happened to sessions. It keeps the newest 100,000 events of an
+// organisation and 1,000 of a session. Taking, storing and pruning automatic snapshots creates
+// no events.
 type EventServiceClient interface {
 	// WatchEvents streams events, oldest first.
 	WatchEvents(ctx context.Context, in *WatchEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchEventsResponse], error)
@@ -65,9 +65,9 @@ type EventService_WatchEventsClient = grpc.ServerStreamingClient[WatchEventsResp
 // All implementations must embed UnimplementedEventServiceServer
 // for forward compatibility.
 //
-// EventService tells what has happened to sessions. The newest 100,000 events
-// of an organisation and 1,000 of a session are kept. The routine taking,
-// storing and thinning of snapshots makes none.
+// EventService reports what has happened to sessions. It keeps the newest 100,000 events of an
+// organisation and 1,000 of a session. Taking, storing and pruning automatic snapshots creates
+// no events.
 type EventServiceServer interface {
 	// WatchEvents streams events, oldest first.
 	WatchEvents(*WatchEventsRequest, grpc.ServerStreamingServer[WatchEventsResponse]) error

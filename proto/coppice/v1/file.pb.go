@@ -149,7 +149,7 @@ func (FileEventType) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_file_proto_rawDescGZIP(), []int{1}
 }
 
-// FileChangeKind is what became of a path.
+// FileChangeKind is how a path changed.
 type FileChangeKind int32
 
 const (
@@ -210,13 +210,13 @@ func (FileChangeKind) EnumDescriptor() ([]byte, []int) {
 type ContentComparison int32
 
 const (
-	// There are no two files.
+	// The file exists at only one of the points.
 	ContentComparison_CONTENT_COMPARISON_UNSPECIFIED ContentComparison = 0
 	// They are the same.
 	ContentComparison_CONTENT_COMPARISON_SAME ContentComparison = 1
 	// They differ.
 	ContentComparison_CONTENT_COMPARISON_DIFFERENT ContentComparison = 2
-	// The file was touched and kept its size, which is too large to compare.
+	// The file was modified and has the same size, but is too large to compare.
 	ContentComparison_CONTENT_COMPARISON_UNKNOWN ContentComparison = 3
 )
 
@@ -270,9 +270,9 @@ type Location struct {
 	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	// A name or uid, with an optional `:group`. The default is the template's.
 	User string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
-	// The bytes of a path that is not UTF-8. `path` is then only for show.
+	// The bytes of a path that is not UTF-8. `path` is then used only for display.
 	RawPath []byte `protobuf:"bytes,3,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
-	// Pass over files' permissions, as root would. What is made is still the user's.
+	// Ignore file permissions, as root does. New files still belong to the user.
 	Privileged    bool `protobuf:"varint,4,opt,name=privileged,proto3" json:"privileged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -353,12 +353,12 @@ type FileInfo struct {
 	Group string `protobuf:"bytes,6,opt,name=group,proto3" json:"group,omitempty"`
 	// When the content last changed.
 	ModifyTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=modify_time,json=modifyTime,proto3" json:"modify_time,omitempty"`
-	// What a symbolic link holds.
+	// A symbolic link's target.
 	LinkTarget string `protobuf:"bytes,8,opt,name=link_target,json=linkTarget,proto3" json:"link_target,omitempty"`
 	// The bytes of the path, only if they are not UTF-8.
 	RawPath []byte `protobuf:"bytes,9,opt,name=raw_path,json=rawPath,proto3" json:"raw_path,omitempty"`
-	// Up to 16 KiB of its extended attributes under `user.`, by the rest of their names.
-	// Only StatFile and ListDirectory set them, when asked.
+	// Up to 16 KiB of its extended attributes in the `user.` namespace, keyed by name without
+	// that prefix. Only StatFile and ListDirectory set them, on request.
 	Attributes    map[string]string `protobuf:"bytes,10,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -473,7 +473,7 @@ type StatFileRequest struct {
 	Location *Location `protobuf:"bytes,2,opt,name=location,proto3" json:"location,omitempty"`
 	// Describe what a final symbolic link points to.
 	FollowLink bool `protobuf:"varint,3,opt,name=follow_link,json=followLink,proto3" json:"follow_link,omitempty"`
-	// The id or name of a snapshot to read instead of the session's present files.
+	// The id or name of a snapshot to read instead of the session's current files.
 	Snapshot string `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Also read `attributes`.
 	Attributes    bool `protobuf:"varint,5,opt,name=attributes,proto3" json:"attributes,omitempty"`
@@ -599,11 +599,11 @@ type ListDirectoryRequest struct {
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	// The directory.
 	Location *Location `protobuf:"bytes,2,opt,name=location,proto3" json:"location,omitempty"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
-	// The id or name of a snapshot to read instead of the session's present files.
+	// The id or name of a snapshot to read instead of the session's current files.
 	Snapshot string `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Also read `attributes`.
 	Attributes    bool `protobuf:"varint,6,opt,name=attributes,proto3" json:"attributes,omitempty"`
@@ -1099,12 +1099,12 @@ type ReadFileRequest struct {
 	Archive bool `protobuf:"varint,4,opt,name=archive,proto3" json:"archive,omitempty"`
 	// The first byte to send.
 	Offset uint64 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
-	// The epoch that `offset` belongs to. Zero means the present one.
+	// The epoch that `offset` belongs to. Zero means the current one.
 	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	// The id or name of a snapshot to read instead of the session's present files.
+	// The id or name of a snapshot to read instead of the session's current files.
 	Snapshot string `protobuf:"bytes,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	// The archive keeps owners and extended attributes, and leaves out what other
-	// mounts hold. It may be of a file, which is named `.` in it.
+	// Keep owners and extended attributes in the archive, and leave out the contents of other
+	// mounts. The path may then be a file, which is named `.` in the archive.
 	Exact         bool `protobuf:"varint,8,opt,name=exact,proto3" json:"exact,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1264,7 +1264,7 @@ func (x *ReadFileResponse) GetSnapshotId() string {
 // WriteFileRequest carries the next bytes of a transfer.
 type WriteFileRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where the bytes go. Set in the first request of a stream alone.
+	// Where the bytes go. Set it only in a stream's first request.
 	Header *WriteFileHeader `protobuf:"bytes,1,opt,name=header,proto3" json:"header,omitempty"`
 	// Where `data` begins. Bytes that have already arrived are skipped.
 	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
@@ -1343,19 +1343,19 @@ type WriteFileHeader struct {
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// The file to write, or the directory to unpack into.
 	Location *Location `protobuf:"bytes,3,opt,name=location,proto3" json:"location,omitempty"`
-	// The bytes are a tar archive. What it holds belongs to the user, and cannot
-	// land outside the directory.
+	// The bytes are a tar archive. Its entries will belong to the user, and cannot be written
+	// outside the directory.
 	Archive bool `protobuf:"varint,4,opt,name=archive,proto3" json:"archive,omitempty"`
 	// The file's permission bits. Unset keeps those of the file that is replaced,
 	// or else is 0644.
 	Mode *uint32 `protobuf:"varint,5,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
-	// The epoch that the transfer began in. Zero means the present one.
+	// The epoch that the transfer began in. Zero means the current one.
 	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	// The archive's entries get their own owners, set-id bits and extended
-	// attributes, which takes root.
+	// Give the archive's entries the owners, set-id bits and extended attributes that it records.
+	// This needs root.
 	Exact bool `protobuf:"varint,7,opt,name=exact,proto3" json:"exact,omitempty"`
-	// The file's extended attributes under `user.`, by the rest of their names. A file
-	// that is replaced keeps none.
+	// The file's extended attributes in the `user.` namespace, keyed by name without that prefix.
+	// Those of a replaced file are not kept.
 	Attributes    map[string]string `protobuf:"bytes,8,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1607,7 +1607,7 @@ type WatchDirectoryRequest struct {
 	Recursive bool `protobuf:"varint,4,opt,name=recursive,proto3" json:"recursive,omitempty"`
 	// The `offset` of the last response, when resuming.
 	Offset uint64 `protobuf:"varint,5,opt,name=offset,proto3" json:"offset,omitempty"`
-	// The epoch that `offset` belongs to. Zero means the present one.
+	// The epoch that `offset` belongs to. Zero means the current one.
 	Epoch         uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1811,9 +1811,9 @@ type DiffFilesRequest struct {
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	// The id or name of the snapshot to compare from.
 	FromSnapshot string `protobuf:"bytes,2,opt,name=from_snapshot,json=fromSnapshot,proto3" json:"from_snapshot,omitempty"`
-	// The id or name of the snapshot to compare with. Empty means now, of which a
-	// disk snapshot is taken if there is none. A key that can only read the session
-	// gets a temporary copy instead, which is no part of the session's history.
+	// The id or name of the snapshot to compare with. Empty means the current files: a disk
+	// snapshot is taken unless one already has them. A read-only key gets a temporary copy
+	// instead, which does not enter the session's history.
 	ToSnapshot string `protobuf:"bytes,3,opt,name=to_snapshot,json=toSnapshot,proto3" json:"to_snapshot,omitempty"`
 	// Compare only this path and what is under it. A final symbolic link is not
 	// followed. NOT_FOUND if it is at neither point. Unset means the whole disk.
@@ -1959,13 +1959,13 @@ type FileChange struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The absolute path. Bytes that are not UTF-8 are replaced.
 	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
-	// What became of it.
+	// How it changed.
 	Kind FileChangeKind `protobuf:"varint,2,opt,name=kind,proto3,enum=coppice.v1.FileChangeKind" json:"kind,omitempty"`
 	// The file at the first point. Unset if it was added.
 	Before *FileInfo `protobuf:"bytes,3,opt,name=before,proto3" json:"before,omitempty"`
 	// The file at the second point. Unset if it was removed.
 	After *FileInfo `protobuf:"bytes,4,opt,name=after,proto3" json:"after,omitempty"`
-	// For a changed file, how its bytes, or what it links to, compare.
+	// For a changed file, how its content or its link's target compares.
 	Content       ContentComparison `protobuf:"varint,5,opt,name=content,proto3,enum=coppice.v1.ContentComparison" json:"content,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

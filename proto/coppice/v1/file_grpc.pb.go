@@ -35,25 +35,27 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// FileService reads and writes a session's files, with the rights of a user in
-// the sandbox. A call wakes a paused or suspended session, unless it reads
-// snapshots or its key can only read the session. Such a key reads a sleeping
-// session's disk as it is, from a temporary copy whose id responses give as a
-// snapshot's. That id is valid while the disk is unchanged or the copy is in use,
-// and for 30 seconds more; after that, calls that name it are ABORTED.
+// FileService reads and writes a session's files, with the rights of a user in the sandbox. A
+// call wakes a paused or suspended session, unless it reads a snapshot or its key has read-only
+// access to the session.
 //
-// A transfer is named by its request id. After UNAVAILABLE, repeat the request
-// within five minutes with the offset reached, and it carries on.
+// For a read-only key, a sleeping session's files come from a temporary copy of its disk.
+// Responses give the copy's id in place of a snapshot's. That id is valid while the disk is
+// unchanged or the copy is in use, and for 30 seconds more. After that, calls that name it fail
+// with ABORTED.
+//
+// A transfer is identified by its request id. To resume one after UNAVAILABLE, repeat the
+// request within five minutes with the offset that was reached.
 type FileServiceClient interface {
 	// StatFile describes a path, without following a final symbolic link.
 	StatFile(ctx context.Context, in *StatFileRequest, opts ...grpc.CallOption) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
 	ListDirectory(ctx context.Context, in *ListDirectoryRequest, opts ...grpc.CallOption) (*ListDirectoryResponse, error)
-	// MakeDirectory makes a directory and its parents, unless it is there.
+	// MakeDirectory creates a directory and its parents, unless it already exists.
 	MakeDirectory(ctx context.Context, in *MakeDirectoryRequest, opts ...grpc.CallOption) (*MakeDirectoryResponse, error)
 	// MoveFile renames a file or directory, making the destination's parents.
 	MoveFile(ctx context.Context, in *MoveFileRequest, opts ...grpc.CallOption) (*MoveFileResponse, error)
-	// RemoveFile removes a path, if it is there.
+	// RemoveFile removes a path, if it exists.
 	RemoveFile(ctx context.Context, in *RemoveFileRequest, opts ...grpc.CallOption) (*RemoveFileResponse, error)
 	// ReadFile streams a file, or a directory as a tar archive.
 	ReadFile(ctx context.Context, in *ReadFileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadFileResponse], error)
@@ -61,17 +63,18 @@ type FileServiceClient interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
-	// CloseTransfer frees a read or a write that was cut off and will not be resumed.
-	// Otherwise it holds its place and its buffer for five minutes. It wakes nothing.
+	// CloseTransfer frees an interrupted read or write that will not be resumed. Otherwise the
+	// transfer keeps its slot and its buffer for five minutes. The call does not wake the
+	// session.
 	CloseTransfer(ctx context.Context, in *CloseTransferRequest, opts ...grpc.CallOption) (*CloseTransferResponse, error)
-	// WatchDirectory streams the changes in a directory. The first response has no
-	// event, and says that the watch has begun. It keeps a running session awake, waits
-	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
-	// it is resumed as a transfer is.
+	// WatchDirectory streams the changes in a directory. The first response has no event, and
+	// confirms that the watch has started. A watch keeps a running session awake, waits for a
+	// sleeping one, and ends when its caller disconnects. If a scheduler fails, resume the watch
+	// as you would a transfer.
 	WatchDirectory(ctx context.Context, in *WatchDirectoryRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDirectoryResponse], error)
-	// DiffFiles streams the files that differ between two points of a session,
-	// sorted by name, each directory before what it holds. It sees all files,
-	// whatever the user's rights.
+	// DiffFiles streams the files that differ between two points in a session's history, sorted
+	// by name, with each directory before its contents. It sees all files, whatever the user's
+	// rights.
 	DiffFiles(ctx context.Context, in *DiffFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffFilesResponse], error)
 }
 
@@ -217,25 +220,27 @@ type FileService_DiffFilesClient = grpc.ServerStreamingClient[DiffFilesResponse]
 // All implementations must embed UnimplementedFileServiceServer
 // for forward compatibility.
 //
-// FileService reads and writes a session's files, with the rights of a user in
-// the sandbox. A call wakes a paused or suspended session, unless it reads
-// snapshots or its key can only read the session. Such a key reads a sleeping
-// session's disk as it is, from a temporary copy whose id responses give as a
-// snapshot's. That id is valid while the disk is unchanged or the copy is in use,
-// and for 30 seconds more; after that, calls that name it are ABORTED.
+// FileService reads and writes a session's files, with the rights of a user in the sandbox. A
+// call wakes a paused or suspended session, unless it reads a snapshot or its key has read-only
+// access to the session.
 //
-// A transfer is named by its request id. After UNAVAILABLE, repeat the request
-// within five minutes with the offset reached, and it carries on.
+// For a read-only key, a sleeping session's files come from a temporary copy of its disk.
+// Responses give the copy's id in place of a snapshot's. That id is valid while the disk is
+// unchanged or the copy is in use, and for 30 seconds more. After that, calls that name it fail
+// with ABORTED.
+//
+// A transfer is identified by its request id. To resume one after UNAVAILABLE, repeat the
+// request within five minutes with the offset that was reached.
 type FileServiceServer interface {
 	// StatFile describes a path, without following a final symbolic link.
 	StatFile(context.Context, *StatFileRequest) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
 	ListDirectory(context.Context, *ListDirectoryRequest) (*ListDirectoryResponse, error)
-	// MakeDirectory makes a directory and its parents, unless it is there.
+	// MakeDirectory creates a directory and its parents, unless it already exists.
 	MakeDirectory(context.Context, *MakeDirectoryRequest) (*MakeDirectoryResponse, error)
 	// MoveFile renames a file or directory, making the destination's parents.
 	MoveFile(context.Context, *MoveFileRequest) (*MoveFileResponse, error)
-	// RemoveFile removes a path, if it is there.
+	// RemoveFile removes a path, if it exists.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
 	// ReadFile streams a file, or a directory as a tar archive.
 	ReadFile(*ReadFileRequest, grpc.ServerStreamingServer[ReadFileResponse]) error
@@ -243,17 +248,18 @@ type FileServiceServer interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
-	// CloseTransfer frees a read or a write that was cut off and will not be resumed.
-	// Otherwise it holds its place and its buffer for five minutes. It wakes nothing.
+	// CloseTransfer frees an interrupted read or write that will not be resumed. Otherwise the
+	// transfer keeps its slot and its buffer for five minutes. The call does not wake the
+	// session.
 	CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error)
-	// WatchDirectory streams the changes in a directory. The first response has no
-	// event, and says that the watch has begun. It keeps a running session awake, waits
-	// for a sleeping one, and ends when its caller goes away. After a scheduler has died,
-	// it is resumed as a transfer is.
+	// WatchDirectory streams the changes in a directory. The first response has no event, and
+	// confirms that the watch has started. A watch keeps a running session awake, waits for a
+	// sleeping one, and ends when its caller disconnects. If a scheduler fails, resume the watch
+	// as you would a transfer.
 	WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error
-	// DiffFiles streams the files that differ between two points of a session,
-	// sorted by name, each directory before what it holds. It sees all files,
-	// whatever the user's rights.
+	// DiffFiles streams the files that differ between two points in a session's history, sorted
+	// by name, with each directory before its contents. It sees all files, whatever the user's
+	// rights.
 	DiffFiles(*DiffFilesRequest, grpc.ServerStreamingServer[DiffFilesResponse]) error
 	mustEmbedUnimplementedFileServiceServer()
 }

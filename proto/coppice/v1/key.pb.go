@@ -29,7 +29,7 @@ type Key struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the deployment.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// What people call it.
+	// A name for people to read.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// The organisation that it belongs to.
 	Organisation string `protobuf:"bytes,3,opt,name=organisation,proto3" json:"organisation,omitempty"`
@@ -37,15 +37,15 @@ type Key struct {
 	Role Role `protobuf:"varint,4,opt,name=role,proto3,enum=coppice.v1.Role" json:"role,omitempty"`
 	// The user that it belongs to, if any. Its sessions are then that user's.
 	User string `protobuf:"bytes,5,opt,name=user,proto3" json:"user,omitempty"`
-	// The only project whose sessions it sees, if any.
+	// The project to which it is limited, if any.
 	Project string `protobuf:"bytes,6,opt,name=project,proto3" json:"project,omitempty"`
-	// The only session that it sees, if any.
+	// The session to which it is limited, if any.
 	SessionId string `protobuf:"bytes,7,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// The key that it ends with, if any.
+	// The key that created it, if any. It is valid only while that key is.
 	ParentKeyId string `protobuf:"bytes,8,opt,name=parent_key_id,json=parentKeyId,proto3" json:"parent_key_id,omitempty"`
-	// When it was made.
+	// When it was created.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	// When it ends by itself. Unset is never.
+	// When it expires. Unset means never.
 	ExpireTime *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	// When it was revoked, if it was.
 	RevokeTime    *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=revoke_time,json=revokeTime,proto3" json:"revoke_time,omitempty"`
@@ -202,7 +202,7 @@ type GetCallerResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The caller.
 	Caller *Caller `protobuf:"bytes,1,opt,name=caller,proto3" json:"caller,omitempty"`
-	// When its key ends by itself. Unset is never.
+	// When the caller's key expires. Unset means never.
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -257,7 +257,7 @@ type CreateKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat, with the same key.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// What people call it. It need not be unique.
+	// A name for people to read. It need not be unique.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// The default is developer.
 	Role Role `protobuf:"varint,3,opt,name=role,proto3,enum=coppice.v1.Role" json:"role,omitempty"`
@@ -265,7 +265,7 @@ type CreateKeyRequest struct {
 	User string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	// One of its projects. An admin cannot be limited to one.
 	Project string `protobuf:"bytes,5,opt,name=project,proto3" json:"project,omitempty"`
-	// How long it is good for, up to ten years. Unset is for ever.
+	// How long it is valid, up to ten years. Unset means that it never expires.
 	Ttl *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// The default is the caller's. Only the operator may name another.
 	Organisation  string `protobuf:"bytes,7,opt,name=organisation,proto3" json:"organisation,omitempty"`
@@ -357,7 +357,7 @@ type CreateKeyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The key.
 	Key *Key `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// What calls carry. It cannot be read again.
+	// The secret to send with calls. It cannot be read again.
 	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -410,9 +410,9 @@ func (x *CreateKeyResponse) GetSecret() string {
 // ListKeysRequest asks for a page of keys.
 type ListKeysRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// The default is the caller's. Only the operator may name another.
 	Organisation  string `protobuf:"bytes,3,opt,name=organisation,proto3" json:"organisation,omitempty"`
@@ -474,7 +474,7 @@ func (x *ListKeysRequest) GetOrganisation() string {
 // ListKeysResponse is a page of keys.
 type ListKeysResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Tokens and logins are not among them.
+	// The keys. Session tokens and logins are not listed.
 	Keys []*Key `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
 	// Empty on the last page.
 	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
@@ -526,10 +526,10 @@ func (x *ListKeysResponse) GetNextPageToken() string {
 	return ""
 }
 
-// RevokeKeyRequest names the key to end.
+// RevokeKeyRequest names the key to revoke.
 type RevokeKeyRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its id. Ending one that has ended does nothing.
+	// Its id. Revoking a key again does nothing.
 	KeyId string `protobuf:"bytes,1,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
 	// The default is the caller's. Only the operator may name another.
 	Organisation  string `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
@@ -634,7 +634,7 @@ type CreateSessionTokenRequest struct {
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	// Viewer or developer, which is the default.
 	Role Role `protobuf:"varint,2,opt,name=role,proto3,enum=coppice.v1.Role" json:"role,omitempty"`
-	// How long it is good for: an hour by default, and a day at most.
+	// How long it is valid: an hour by default, and a day at most.
 	Ttl           *durationpb.Duration `protobuf:"bytes,3,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -696,7 +696,7 @@ type CreateSessionTokenResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The token.
 	Key *Key `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// What calls carry. It cannot be read again.
+	// The secret to send with calls. It cannot be read again.
 	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -786,9 +786,9 @@ func (*CreateLoginRequest) Descriptor() ([]byte, []int) {
 // CreateLoginResponse holds the code.
 type CreateLoginResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The key for one call of RedeemLogin.
+	// The code, which works as the API key of one RedeemLogin call.
 	Code string `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
-	// When it ends, an hour from now.
+	// When it expires, an hour from now.
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -875,12 +875,12 @@ func (*RedeemLoginRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_key_proto_rawDescGZIP(), []int{13}
 }
 
-// RedeemLoginResponse holds a key that is good for twelve hours.
+// RedeemLoginResponse holds a key that is valid for twelve hours.
 type RedeemLoginResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The key.
 	Key *Key `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
-	// What calls carry. It cannot be read again.
+	// The secret to send with calls. It cannot be read again.
 	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -32,24 +32,26 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// KeyService manages API keys, and the short-lived ones that are made from them.
-// Only a key's SHA-256 is kept.
+// KeyService manages API keys, and the short-lived tokens that are created from them. Only a
+// key's SHA-256 digest is stored.
 type KeyServiceClient interface {
-	// GetCaller says whose key the call carries.
+	// GetCaller describes the key that made the call.
 	GetCaller(ctx context.Context, in *GetCallerRequest, opts ...grpc.CallOption) (*GetCallerResponse, error)
-	// CreateKey makes a key.
+	// CreateKey creates a key.
 	CreateKey(ctx context.Context, in *CreateKeyRequest, opts ...grpc.CallOption) (*CreateKeyResponse, error)
-	// ListKeys lists keys by id, with those that have ended in the last 30 days.
+	// ListKeys lists keys by id, including those that expired or were revoked in the last 30
+	// days.
 	ListKeys(ctx context.Context, in *ListKeysRequest, opts ...grpc.CallOption) (*ListKeysResponse, error)
-	// RevokeKey ends a key and all that were made from it: calls at once, and open
-	// streams within two seconds. Any key may end itself and its own tokens.
+	// RevokeKey revokes a key and every token created from it. New calls fail at once, and open
+	// streams end within two seconds. Any key may revoke itself and its own tokens.
 	RevokeKey(ctx context.Context, in *RevokeKeyRequest, opts ...grpc.CallOption) (*RevokeKeyResponse, error)
-	// CreateSessionToken makes a key for one session. It cannot change the session's
+	// CreateSessionToken creates a key for one session. It cannot change the session's
 	// settings, fork it or delete it.
 	CreateSessionToken(ctx context.Context, in *CreateSessionTokenRequest, opts ...grpc.CallOption) (*CreateSessionTokenResponse, error)
-	// CreateLogin makes a code that signs in once, with the caller's rights.
+	// CreateLogin creates a code that signs in once, with the caller's rights.
 	CreateLogin(ctx context.Context, in *CreateLoginRequest, opts ...grpc.CallOption) (*CreateLoginResponse, error)
-	// RedeemLogin is the one call that takes such a code as its key.
+	// RedeemLogin exchanges a login code for a key. It is the only call that accepts a login code
+	// as its API key.
 	RedeemLogin(ctx context.Context, in *RedeemLoginRequest, opts ...grpc.CallOption) (*RedeemLoginResponse, error)
 }
 
@@ -135,24 +137,26 @@ func (c *keyServiceClient) RedeemLogin(ctx context.Context, in *RedeemLoginReque
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
 //
-// KeyService manages API keys, and the short-lived ones that are made from them.
-// Only a key's SHA-256 is kept.
+// KeyService manages API keys, and the short-lived tokens that are created from them. Only a
+// key's SHA-256 digest is stored.
 type KeyServiceServer interface {
-	// GetCaller says whose key the call carries.
+	// GetCaller describes the key that made the call.
 	GetCaller(context.Context, *GetCallerRequest) (*GetCallerResponse, error)
-	// CreateKey makes a key.
+	// CreateKey creates a key.
 	CreateKey(context.Context, *CreateKeyRequest) (*CreateKeyResponse, error)
-	// ListKeys lists keys by id, with those that have ended in the last 30 days.
+	// ListKeys lists keys by id, including those that expired or were revoked in the last 30
+	// days.
 	ListKeys(context.Context, *ListKeysRequest) (*ListKeysResponse, error)
-	// RevokeKey ends a key and all that were made from it: calls at once, and open
-	// streams within two seconds. Any key may end itself and its own tokens.
+	// RevokeKey revokes a key and every token created from it. New calls fail at once, and open
+	// streams end within two seconds. Any key may revoke itself and its own tokens.
 	RevokeKey(context.Context, *RevokeKeyRequest) (*RevokeKeyResponse, error)
-	// CreateSessionToken makes a key for one session. It cannot change the session's
+	// CreateSessionToken creates a key for one session. It cannot change the session's
 	// settings, fork it or delete it.
 	CreateSessionToken(context.Context, *CreateSessionTokenRequest) (*CreateSessionTokenResponse, error)
-	// CreateLogin makes a code that signs in once, with the caller's rights.
+	// CreateLogin creates a code that signs in once, with the caller's rights.
 	CreateLogin(context.Context, *CreateLoginRequest) (*CreateLoginResponse, error)
-	// RedeemLogin is the one call that takes such a code as its key.
+	// RedeemLogin exchanges a login code for a key. It is the only call that accepts a login code
+	// as its API key.
 	RedeemLogin(context.Context, *RedeemLoginRequest) (*RedeemLoginResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }

@@ -29,7 +29,7 @@ type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the deployment.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	// The node has reported lately, and can start sandboxes.
+	// The node has reported recently, and can start sandboxes.
 	Ready bool `protobuf:"varint,2,opt,name=ready,proto3" json:"ready,omitempty"`
 	// Why it is not ready.
 	Problem string `protobuf:"bytes,3,opt,name=problem,proto3" json:"problem,omitempty"`
@@ -37,7 +37,8 @@ type Node struct {
 	Isolation string `protobuf:"bytes,4,opt,name=isolation,proto3" json:"isolation,omitempty"`
 	// Why that driver was chosen.
 	IsolationReason string `protobuf:"bytes,5,opt,name=isolation_reason,json=isolationReason,proto3" json:"isolation_reason,omitempty"`
-	// What new sandboxes run under. Memory restores where all but `build` is the same.
+	// What new sandboxes run under. A memory snapshot can be restored on a node where every field
+	// but `build` is the same.
 	Compatibility map[string]string `protobuf:"bytes,6,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The largest sandbox that the node can run.
 	Capacity *Size `protobuf:"bytes,7,opt,name=capacity,proto3" json:"capacity,omitempty"`
@@ -49,13 +50,13 @@ type Node struct {
 	WarmSandboxes uint32 `protobuf:"varint,10,opt,name=warm_sandboxes,json=warmSandboxes,proto3" json:"warm_sandboxes,omitempty"`
 	// Creates that the warm pool served since the node started.
 	PoolHits uint64 `protobuf:"varint,11,opt,name=pool_hits,json=poolHits,proto3" json:"pool_hits,omitempty"`
-	// Creates that it did not.
+	// Creates that the warm pool could not serve.
 	PoolMisses uint64 `protobuf:"varint,12,opt,name=pool_misses,json=poolMisses,proto3" json:"pool_misses,omitempty"`
 	// When the node last reported.
 	ReportTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=report_time,json=reportTime,proto3" json:"report_time,omitempty"`
-	// What its sandboxes may be given in all, with overcommit.
+	// The total resources that its sandboxes may be given, including overcommit.
 	Limit *Size `protobuf:"bytes,14,opt,name=limit,proto3" json:"limit,omitempty"`
-	// What they have been given.
+	// The resources that its sandboxes have been given.
 	Promised *Size `protobuf:"bytes,15,opt,name=promised,proto3" json:"promised,omitempty"`
 	// It takes no new sandboxes.
 	Draining bool `protobuf:"varint,16,opt,name=draining,proto3" json:"draining,omitempty"`
@@ -66,7 +67,7 @@ type Node struct {
 	// The installed build of gVisor or Firecracker, which new sandboxes get: 64
 	// hexadecimal digits. Empty if the driver keeps no builds.
 	RuntimeDigest string `protobuf:"bytes,19,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	// What that build calls itself.
+	// The version that this build reports.
 	RuntimeVersion string `protobuf:"bytes,20,opt,name=runtime_version,json=runtimeVersion,proto3" json:"runtime_version,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -245,9 +246,9 @@ func (x *Node) GetRuntimeVersion() string {
 // ListNodesRequest asks for a page of nodes.
 type ListNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -355,7 +356,7 @@ func (x *ListNodesResponse) GetNextPageToken() string {
 // CreateJoinTokenRequest describes a token.
 type CreateJoinTokenRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How long it is good for, up to a year. The default is an hour.
+	// How long it is valid, up to a year. The default is an hour.
 	Ttl           *durationpb.Duration `protobuf:"bytes,1,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -403,7 +404,7 @@ type CreateJoinTokenResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The token.
 	Token string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	// When it ends.
+	// When it expires.
 	ExpireTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=expire_time,json=expireTime,proto3" json:"expire_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -532,8 +533,8 @@ type DrainNodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its id.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	// Suspend the sessions that no other node can take. Otherwise they run on, and
-	// the call fails.
+	// Suspend the sessions that no other node can take. Otherwise they keep running, and the call
+	// fails.
 	Suspend       bool `protobuf:"varint,2,opt,name=suspend,proto3" json:"suspend,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -744,8 +745,8 @@ type DeleteNodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its id.
 	Node string `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	// Refuse its certificates even if it has sessions. They come back elsewhere, as
-	// from any node that is lost.
+	// Delete the node even if it has sessions. They are recovered on other nodes, as when a node
+	// is lost.
 	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

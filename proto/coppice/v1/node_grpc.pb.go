@@ -31,21 +31,23 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// NodeService manages the hosts that run sandboxes. All but ListNodes is the
-// operator's: it needs a key of the organisation "default".
+// NodeService manages the hosts that run sandboxes. It is for the operator, so it needs a key
+// of the organisation "default". Every call but ListNodes needs an admin key.
 type NodeServiceClient interface {
 	// ListNodes lists nodes by id.
 	ListNodes(ctx context.Context, in *ListNodesRequest, opts ...grpc.CallOption) (*ListNodesResponse, error)
-	// CreateJoinToken makes a token with which any number of nodes can join.
+	// CreateJoinToken creates a token with which any number of nodes can join.
 	CreateJoinToken(ctx context.Context, in *CreateJoinTokenRequest, opts ...grpc.CallOption) (*CreateJoinTokenResponse, error)
-	// RevokeJoinTokens ends every token. Nodes that have joined stay.
+	// RevokeJoinTokens revokes every join token. Nodes that have already joined are not affected.
 	RevokeJoinTokens(ctx context.Context, in *RevokeJoinTokensRequest, opts ...grpc.CallOption) (*RevokeJoinTokensResponse, error)
-	// DrainNode stops placing sandboxes on a node, moves its sessions away with their
-	// memory, and stores the snapshots that only it has. Repeated, it does what is left.
+	// DrainNode stops placing sandboxes on a node, moves its sessions elsewhere with their
+	// memory, and uploads the snapshots that exist only there. If it is interrupted, call it
+	// again to finish.
 	DrainNode(ctx context.Context, in *DrainNodeRequest, opts ...grpc.CallOption) (*DrainNodeResponse, error)
 	// UndrainNode lets sandboxes be placed on a node again.
 	UndrainNode(ctx context.Context, in *UndrainNodeRequest, opts ...grpc.CallOption) (*UndrainNodeResponse, error)
-	// DeleteNode forgets a node that is lost or drained, and refuses its certificates.
+	// DeleteNode removes a node that is lost or drained. Its certificates are refused from then
+	// on.
 	DeleteNode(ctx context.Context, in *DeleteNodeRequest, opts ...grpc.CallOption) (*DeleteNodeResponse, error)
 }
 
@@ -121,21 +123,23 @@ func (c *nodeServiceClient) DeleteNode(ctx context.Context, in *DeleteNodeReques
 // All implementations must embed UnimplementedNodeServiceServer
 // for forward compatibility.
 //
-// NodeService manages the hosts that run sandboxes. All but ListNodes is the
-// operator's: it needs a key of the organisation "default".
+// NodeService manages the hosts that run sandboxes. It is for the operator, so it needs a key
+// of the organisation "default". Every call but ListNodes needs an admin key.
 type NodeServiceServer interface {
 	// ListNodes lists nodes by id.
 	ListNodes(context.Context, *ListNodesRequest) (*ListNodesResponse, error)
-	// CreateJoinToken makes a token with which any number of nodes can join.
+	// CreateJoinToken creates a token with which any number of nodes can join.
 	CreateJoinToken(context.Context, *CreateJoinTokenRequest) (*CreateJoinTokenResponse, error)
-	// RevokeJoinTokens ends every token. Nodes that have joined stay.
+	// RevokeJoinTokens revokes every join token. Nodes that have already joined are not affected.
 	RevokeJoinTokens(context.Context, *RevokeJoinTokensRequest) (*RevokeJoinTokensResponse, error)
-	// DrainNode stops placing sandboxes on a node, moves its sessions away with their
-	// memory, and stores the snapshots that only it has. Repeated, it does what is left.
+	// DrainNode stops placing sandboxes on a node, moves its sessions elsewhere with their
+	// memory, and uploads the snapshots that exist only there. If it is interrupted, call it
+	// again to finish.
 	DrainNode(context.Context, *DrainNodeRequest) (*DrainNodeResponse, error)
 	// UndrainNode lets sandboxes be placed on a node again.
 	UndrainNode(context.Context, *UndrainNodeRequest) (*UndrainNodeResponse, error)
-	// DeleteNode forgets a node that is lost or drained, and refuses its certificates.
+	// DeleteNode removes a node that is lost or drained. Its certificates are refused from then
+	// on.
 	DeleteNode(context.Context, *DeleteNodeRequest) (*DeleteNodeResponse, error)
 	mustEmbedUnimplementedNodeServiceServer()
 }

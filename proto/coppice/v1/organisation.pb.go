@@ -28,13 +28,13 @@ type Organisation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the deployment.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The most that it may have.
+	// Its quota.
 	Quota *Resources `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
-	// What it has.
+	// What it uses now.
 	Used *Resources `protobuf:"bytes,3,opt,name=used,proto3" json:"used,omitempty"`
-	// How often it may call.
+	// Its rate limits.
 	Rates *Rates `protobuf:"bytes,4,opt,name=rates,proto3" json:"rates,omitempty"`
-	// When it was made.
+	// When it was created.
 	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -105,17 +105,18 @@ func (x *Organisation) GetCreateTime() *timestamppb.Timestamp {
 	return nil
 }
 
-// Resources is what sessions take. In a quota, zero is no limit. A step that would pass
-// one is refused; what is there already stays, and comes back after a crash.
+// Resources counts what sessions use. In a quota, zero means no limit. An operation that would
+// exceed a quota is refused. Existing sessions are not affected, and are still recovered after
+// a crash.
 type Resources struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Sessions, in any state.
 	Sessions uint64 `protobuf:"varint,1,opt,name=sessions,proto3" json:"sessions,omitempty"`
-	// Those that are not suspended or failed.
+	// Awake sessions: those that are not suspended or failed.
 	AwakeSessions uint64 `protobuf:"varint,2,opt,name=awake_sessions,json=awakeSessions,proto3" json:"awake_sessions,omitempty"`
-	// The processors of those.
+	// The processors of awake sessions.
 	Cpus uint64 `protobuf:"varint,3,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	// The memory of those.
+	// The memory of awake sessions.
 	MemoryBytes uint64 `protobuf:"varint,4,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
 	// The sizes of all sessions' disks.
 	DiskBytes uint64 `protobuf:"varint,5,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
@@ -197,12 +198,13 @@ func (x *Resources) GetTemplates() uint64 {
 	return 0
 }
 
-// Rates is how often an organisation may call each scheduler. Zero is no limit.
+// Rates holds an organisation's rate limits. Each scheduler applies them separately. Zero means
+// no limit.
 type Rates struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Calls, other than those that carry a stream on. A second's worth may come at once.
+	// Calls a second, not counting those that continue a stream. This is also the largest burst.
 	CallsPerSecond uint32 `protobuf:"varint,1,opt,name=calls_per_second,json=callsPerSecond,proto3" json:"calls_per_second,omitempty"`
-	// Sessions made by create or fork. A minute's worth may come at once.
+	// Sessions created or forked a minute. This is also the largest burst.
 	CreatesPerMinute uint32 `protobuf:"varint,2,opt,name=creates_per_minute,json=createsPerMinute,proto3" json:"creates_per_minute,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -257,11 +259,11 @@ type Project struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the organisation.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The most that it may have, within the organisation's quota.
+	// Its quota. The organisation's quota applies as well.
 	Quota *Resources `protobuf:"bytes,2,opt,name=quota,proto3" json:"quota,omitempty"`
-	// What it has.
+	// What it uses now.
 	Used *Resources `protobuf:"bytes,3,opt,name=used,proto3" json:"used,omitempty"`
-	// When it was made.
+	// When it was created.
 	CreateTime    *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -387,9 +389,9 @@ type CreateOrganisationRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Its name.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// The most that it may have.
+	// Its quota.
 	Quota *Resources `protobuf:"bytes,3,opt,name=quota,proto3" json:"quota,omitempty"`
-	// How often it may call.
+	// Its rate limits.
 	Rates         *Rates `protobuf:"bytes,4,opt,name=rates,proto3" json:"rates,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -594,9 +596,9 @@ func (x *GetOrganisationResponse) GetOrganisation() *Organisation {
 // ListOrganisationsRequest asks for a page of organisations.
 type ListOrganisationsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -708,9 +710,9 @@ type UpdateOrganisationRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Its name.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// Unset leaves it as it is.
+	// The new quota. Unset leaves it unchanged.
 	Quota *Resources `protobuf:"bytes,3,opt,name=quota,proto3" json:"quota,omitempty"`
-	// Unset leaves them as they are. They hold within a second.
+	// The new rate limits, which take effect within a second. Unset leaves them unchanged.
 	Rates         *Rates `protobuf:"bytes,4,opt,name=rates,proto3" json:"rates,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -919,7 +921,7 @@ type SetProjectRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Its name.
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// The most that it may have.
+	// Its quota.
 	Quota         *Resources `protobuf:"bytes,3,opt,name=quota,proto3" json:"quota,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1025,9 +1027,9 @@ func (x *SetProjectResponse) GetProject() *Project {
 // ListProjectsRequest asks for a page of projects.
 type ListProjectsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1328,9 +1330,9 @@ func (x *SetUserResponse) GetUser() *User {
 // ListUsersRequest asks for a page of users.
 type ListUsersRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

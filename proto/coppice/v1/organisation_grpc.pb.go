@@ -30,19 +30,19 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// OrganisationService manages organisations, which share nothing but nodes and the
-// template `base`. Changing them is for the operator.
+// OrganisationService manages organisations. They share nothing but the nodes and the template
+// `base`. Only the operator can change them.
 type OrganisationServiceClient interface {
-	// CreateOrganisation makes one, which has no key yet.
+	// CreateOrganisation creates an organisation. It has no keys at first.
 	CreateOrganisation(ctx context.Context, in *CreateOrganisationRequest, opts ...grpc.CallOption) (*CreateOrganisationResponse, error)
-	// GetOrganisation reads one.
+	// GetOrganisation reads an organisation.
 	GetOrganisation(ctx context.Context, in *GetOrganisationRequest, opts ...grpc.CallOption) (*GetOrganisationResponse, error)
-	// ListOrganisations lists by name those that the caller sees.
+	// ListOrganisations lists the organisations that the caller can see, by name.
 	ListOrganisations(ctx context.Context, in *ListOrganisationsRequest, opts ...grpc.CallOption) (*ListOrganisationsResponse, error)
-	// UpdateOrganisation replaces its quota or its rates.
+	// UpdateOrganisation replaces an organisation's quota or rate limits.
 	UpdateOrganisation(ctx context.Context, in *UpdateOrganisationRequest, opts ...grpc.CallOption) (*UpdateOrganisationResponse, error)
-	// DeleteOrganisation erases one that has no sessions or templates. Only its audit log,
-	// its usage and its name are kept, and the name is never given out again.
+	// DeleteOrganisation erases an organisation that has no sessions or templates. Only its audit
+	// log, its usage and its name are kept. The name cannot be used again.
 	DeleteOrganisation(ctx context.Context, in *DeleteOrganisationRequest, opts ...grpc.CallOption) (*DeleteOrganisationResponse, error)
 }
 
@@ -108,19 +108,19 @@ func (c *organisationServiceClient) DeleteOrganisation(ctx context.Context, in *
 // All implementations must embed UnimplementedOrganisationServiceServer
 // for forward compatibility.
 //
-// OrganisationService manages organisations, which share nothing but nodes and the
-// template `base`. Changing them is for the operator.
+// OrganisationService manages organisations. They share nothing but the nodes and the template
+// `base`. Only the operator can change them.
 type OrganisationServiceServer interface {
-	// CreateOrganisation makes one, which has no key yet.
+	// CreateOrganisation creates an organisation. It has no keys at first.
 	CreateOrganisation(context.Context, *CreateOrganisationRequest) (*CreateOrganisationResponse, error)
-	// GetOrganisation reads one.
+	// GetOrganisation reads an organisation.
 	GetOrganisation(context.Context, *GetOrganisationRequest) (*GetOrganisationResponse, error)
-	// ListOrganisations lists by name those that the caller sees.
+	// ListOrganisations lists the organisations that the caller can see, by name.
 	ListOrganisations(context.Context, *ListOrganisationsRequest) (*ListOrganisationsResponse, error)
-	// UpdateOrganisation replaces its quota or its rates.
+	// UpdateOrganisation replaces an organisation's quota or rate limits.
 	UpdateOrganisation(context.Context, *UpdateOrganisationRequest) (*UpdateOrganisationResponse, error)
-	// DeleteOrganisation erases one that has no sessions or templates. Only its audit log,
-	// its usage and its name are kept, and the name is never given out again.
+	// DeleteOrganisation erases an organisation that has no sessions or templates. Only its audit
+	// log, its usage and its name are kept. The name cannot be used again.
 	DeleteOrganisation(context.Context, *DeleteOrganisationRequest) (*DeleteOrganisationResponse, error)
 	mustEmbedUnimplementedOrganisationServiceServer()
 }
@@ -305,17 +305,19 @@ const (
 //
 // TeamService manages the projects and users of the caller's organisation.
 type TeamServiceClient interface {
-	// SetProject makes a project, or replaces its quota.
+	// SetProject creates a project, or replaces its quota.
 	SetProject(ctx context.Context, in *SetProjectRequest, opts ...grpc.CallOption) (*SetProjectResponse, error)
-	// ListProjects lists by name those that the caller sees.
+	// ListProjects lists the projects that the caller can see, by name.
 	ListProjects(ctx context.Context, in *ListProjectsRequest, opts ...grpc.CallOption) (*ListProjectsResponse, error)
-	// DeleteProject removes one that has no sessions, revokes its keys and deletes its secrets.
+	// DeleteProject removes a project that has no sessions, revokes its keys and deletes its
+	// secrets.
 	DeleteProject(ctx context.Context, in *DeleteProjectRequest, opts ...grpc.CallOption) (*DeleteProjectResponse, error)
-	// SetUser makes a user, unless there is one of that name.
+	// SetUser creates a user, unless one with that name exists.
 	SetUser(ctx context.Context, in *SetUserRequest, opts ...grpc.CallOption) (*SetUserResponse, error)
-	// ListUsers lists them by name.
+	// ListUsers lists users by name.
 	ListUsers(ctx context.Context, in *ListUsersRequest, opts ...grpc.CallOption) (*ListUsersResponse, error)
-	// DeleteUser removes one, revokes their keys and deletes their secrets. Their sessions stay.
+	// DeleteUser removes a user, revokes their keys and deletes their secrets. Their sessions are
+	// kept.
 	DeleteUser(ctx context.Context, in *DeleteUserRequest, opts ...grpc.CallOption) (*DeleteUserResponse, error)
 }
 
@@ -393,17 +395,19 @@ func (c *teamServiceClient) DeleteUser(ctx context.Context, in *DeleteUserReques
 //
 // TeamService manages the projects and users of the caller's organisation.
 type TeamServiceServer interface {
-	// SetProject makes a project, or replaces its quota.
+	// SetProject creates a project, or replaces its quota.
 	SetProject(context.Context, *SetProjectRequest) (*SetProjectResponse, error)
-	// ListProjects lists by name those that the caller sees.
+	// ListProjects lists the projects that the caller can see, by name.
 	ListProjects(context.Context, *ListProjectsRequest) (*ListProjectsResponse, error)
-	// DeleteProject removes one that has no sessions, revokes its keys and deletes its secrets.
+	// DeleteProject removes a project that has no sessions, revokes its keys and deletes its
+	// secrets.
 	DeleteProject(context.Context, *DeleteProjectRequest) (*DeleteProjectResponse, error)
-	// SetUser makes a user, unless there is one of that name.
+	// SetUser creates a user, unless one with that name exists.
 	SetUser(context.Context, *SetUserRequest) (*SetUserResponse, error)
-	// ListUsers lists them by name.
+	// ListUsers lists users by name.
 	ListUsers(context.Context, *ListUsersRequest) (*ListUsersResponse, error)
-	// DeleteUser removes one, revokes their keys and deletes their secrets. Their sessions stay.
+	// DeleteUser removes a user, revokes their keys and deletes their secrets. Their sessions are
+	// kept.
 	DeleteUser(context.Context, *DeleteUserRequest) (*DeleteUserResponse, error)
 	mustEmbedUnimplementedTeamServiceServer()
 }

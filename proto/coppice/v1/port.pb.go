@@ -153,7 +153,7 @@ func (x *OpenConnectionRequest) GetPort() uint32 {
 // OpenConnectionResponse holds the connection.
 type OpenConnectionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What the other calls take.
+	// The connection, to pass to the other calls.
 	Connection    *Connection `protobuf:"bytes,1,opt,name=connection,proto3" json:"connection,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -316,7 +316,7 @@ type WriteConnectionRequest struct {
 	Offset uint64 `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	// Up to 1 MiB.
 	Data []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	// Send no more after `data`. The server may go on sending.
+	// Close the sending side after `data`. The server can still send.
 	Close bool `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
 	// If somebody has paused or suspended the session, wait for it and do not wake it.
 	Wait          bool `protobuf:"varint,5,opt,name=wait,proto3" json:"wait,omitempty"`

@@ -31,10 +31,10 @@ const (
 //
 // PortService makes TCP connections to the servers in a session.
 //
-// A connection outlives calls. Both its directions are addressed by offset, so it
-// carries on across snapshots, pauses, suspends, moves and restarts of any
-// service. A rollback or a crash ends it with ABORTED, and so does a reset by the
-// server. One that has had no call for two minutes of running time is closed.
+// A connection outlives calls. Data in both directions is addressed by offset, so a connection
+// survives snapshots, pauses, suspends, moves and restarts of any service. A rollback, a crash
+// or a reset by the server ends it with ABORTED. A connection is closed after two minutes of
+// running time without a call.
 type PortServiceClient interface {
 	// OpenConnection connects to a port, waking the session. FAILED_PRECONDITION
 	// means that nothing listens there.
@@ -45,7 +45,7 @@ type PortServiceClient interface {
 	// WriteConnection sends bytes to the server, waking the session. It waits while
 	// the server is not reading.
 	WriteConnection(ctx context.Context, in *WriteConnectionRequest, opts ...grpc.CallOption) (*WriteConnectionResponse, error)
-	// CloseConnection closes a connection, if it is open. It wakes nothing.
+	// CloseConnection closes a connection, if it is open. It does not wake the session.
 	CloseConnection(ctx context.Context, in *CloseConnectionRequest, opts ...grpc.CallOption) (*CloseConnectionResponse, error)
 }
 
@@ -112,10 +112,10 @@ func (c *portServiceClient) CloseConnection(ctx context.Context, in *CloseConnec
 //
 // PortService makes TCP connections to the servers in a session.
 //
-// A connection outlives calls. Both its directions are addressed by offset, so it
-// carries on across snapshots, pauses, suspends, moves and restarts of any
-// service. A rollback or a crash ends it with ABORTED, and so does a reset by the
-// server. One that has had no call for two minutes of running time is closed.
+// A connection outlives calls. Data in both directions is addressed by offset, so a connection
+// survives snapshots, pauses, suspends, moves and restarts of any service. A rollback, a crash
+// or a reset by the server ends it with ABORTED. A connection is closed after two minutes of
+// running time without a call.
 type PortServiceServer interface {
 	// OpenConnection connects to a port, waking the session. FAILED_PRECONDITION
 	// means that nothing listens there.
@@ -126,7 +126,7 @@ type PortServiceServer interface {
 	// WriteConnection sends bytes to the server, waking the session. It waits while
 	// the server is not reading.
 	WriteConnection(context.Context, *WriteConnectionRequest) (*WriteConnectionResponse, error)
-	// CloseConnection closes a connection, if it is open. It wakes nothing.
+	// CloseConnection closes a connection, if it is open. It does not wake the session.
 	CloseConnection(context.Context, *CloseConnectionRequest) (*CloseConnectionResponse, error)
 	mustEmbedUnimplementedPortServiceServer()
 }

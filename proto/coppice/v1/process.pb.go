@@ -95,7 +95,7 @@ type Command struct {
 	User string `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
 	// The working directory. The default is the template's, or the user's home.
 	Cwd string `protobuf:"bytes,3,opt,name=cwd,proto3" json:"cwd,omitempty"`
-	// Set over the template's and the session's environment.
+	// Variables that override the template's and the session's.
 	Env map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Keep standard input open for WriteInput. Otherwise it is empty.
 	Stdin bool `protobuf:"varint,5,opt,name=stdin,proto3" json:"stdin,omitempty"`
@@ -363,7 +363,7 @@ type Exit struct {
 	Reason ExitReason `protobuf:"varint,3,opt,name=reason,proto3,enum=coppice.v1.ExitReason" json:"reason,omitempty"`
 	// When it ended.
 	Time *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=time,proto3" json:"time,omitempty"`
-	// Processes that it started were still writing when its output ended. Attach to read on.
+	// Its descendants were still writing when this stream ended. Attach again to read the rest.
 	OutputContinues bool `protobuf:"varint,5,opt,name=output_continues,json=outputContinues,proto3" json:"output_continues,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -434,10 +434,10 @@ func (x *Exit) GetOutputContinues() bool {
 	return false
 }
 
-// Cursor is a place in a process's output.
+// Cursor is a position in a process's output.
 type Cursor struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The session's epoch that the offsets belong to. Zero means the present one.
+	// The session's epoch that the offsets belong to. Zero means the current one.
 	Epoch uint64 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The next byte of standard output to read.
 	StdoutOffset uint64 `protobuf:"varint,2,opt,name=stdout_offset,json=stdoutOffset,proto3" json:"stdout_offset,omitempty"`
@@ -498,7 +498,7 @@ func (x *Cursor) GetStderrOffset() uint64 {
 	return 0
 }
 
-// Gap is output that is no longer held, because nobody read it in time.
+// Gap is output that was discarded because nobody read it in time.
 type Gap struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Bytes of standard output that were skipped.
@@ -553,11 +553,10 @@ func (x *Gap) GetStderrBytes() uint64 {
 	return 0
 }
 
-// Output is one step of an output stream. The first is `process` and the last
-// is `exit`.
+// Output is one message of an output stream. The first has `process` and the last has `exit`.
 type Output struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where to attach in order to get what follows this step.
+	// The cursor from which to attach in order to get the messages after this one.
 	Cursor *Cursor `protobuf:"bytes,1,opt,name=cursor,proto3" json:"cursor,omitempty"`
 	// What happened.
 	//
@@ -687,8 +686,8 @@ type Output_Gap struct {
 }
 
 type Output_Exit struct {
-	// The process ended, and all its output has been sent, with what its descendants
-	// wrote in the next half second. Attach again to read what they write later.
+	// The process has ended. All its output has been sent, including what its descendants wrote
+	// in the following half second. Attach again to read what they write later.
 	Exit *Exit `protobuf:"bytes,6,opt,name=exit,proto3,oneof"`
 }
 
@@ -711,7 +710,7 @@ type StartProcessRequest struct {
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// What to run. A missing program is INVALID_ARGUMENT.
 	Command *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
-	// Snapshot the disk first, even if the session does not ask for that.
+	// Take an undo snapshot of the disk first, even if the session has `undo` off.
 	Undo          bool `protobuf:"varint,4,opt,name=undo,proto3" json:"undo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -830,7 +829,7 @@ type RunProcessRequest struct {
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// What to run. A missing program is INVALID_ARGUMENT.
 	Command *Command `protobuf:"bytes,3,opt,name=command,proto3" json:"command,omitempty"`
-	// Snapshot the disk first, even if the session does not ask for that.
+	// Take an undo snapshot of the disk first, even if the session has `undo` off.
 	Undo          bool `protobuf:"varint,4,opt,name=undo,proto3" json:"undo,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -894,7 +893,7 @@ func (x *RunProcessRequest) GetUndo() bool {
 	return false
 }
 
-// RunProcessResponse is one step of the output.
+// RunProcessResponse is one message of the output stream.
 type RunProcessResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step.
@@ -1022,7 +1021,7 @@ func (x *AttachProcessRequest) GetWait() bool {
 	return false
 }
 
-// AttachProcessResponse is one step of the output.
+// AttachProcessResponse is one message of the output stream.
 type AttachProcessResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The step.
@@ -1183,9 +1182,9 @@ type ListProcessesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Id or name.
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Also list the ended processes that the session remembers.
 	IncludeEnded  bool `protobuf:"varint,4,opt,name=include_ended,json=includeEnded,proto3" json:"include_ended,omitempty"`
@@ -1320,7 +1319,7 @@ type WriteInputRequest struct {
 	Data []byte `protobuf:"bytes,4,opt,name=data,proto3" json:"data,omitempty"`
 	// End the input after `data`.
 	Close bool `protobuf:"varint,5,opt,name=close,proto3" json:"close,omitempty"`
-	// The epoch that `offset` belongs to. Zero means the present one.
+	// The epoch that `offset` belongs to. Zero means the current one.
 	Epoch         uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1398,7 +1397,7 @@ func (x *WriteInputRequest) GetEpoch() uint64 {
 	return 0
 }
 
-// WriteInputResponse says how far the input has come.
+// WriteInputResponse says how much input the process has been given.
 type WriteInputResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The offset of the next byte.

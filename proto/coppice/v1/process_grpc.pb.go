@@ -33,13 +33,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// ProcessService runs commands in a session. Every call wakes a paused or
-// suspended session.
+// ProcessService runs commands in a session. Every call wakes a paused or suspended session.
 //
-// A process outlives connections. An open output stream carries on by itself
-// across snapshots, pauses, suspends and node restarts, and waits while the
-// session sleeps. After UNAVAILABLE, attach again with the last cursor. ABORTED
-// means that the session's epoch changed, so the cursor is from another history.
+// A process outlives connections. An open output stream continues across snapshots, pauses,
+// suspends and node restarts, and waits while the session sleeps. After UNAVAILABLE, attach
+// again with the last cursor. ABORTED means that the session's epoch has changed, as in a
+// rollback, so the cursor is no longer valid.
 type ProcessServiceClient interface {
 	// StartProcess starts a command and returns at once.
 	StartProcess(ctx context.Context, in *StartProcessRequest, opts ...grpc.CallOption) (*StartProcessResponse, error)
@@ -55,8 +54,8 @@ type ProcessServiceClient interface {
 	// WriteInput appends to a process's standard input. It waits while the
 	// process is not reading.
 	WriteInput(ctx context.Context, in *WriteInputRequest, opts ...grpc.CallOption) (*WriteInputResponse, error)
-	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and
-	// SIGHUP spare the daemons that have left its session, as with setsid.
+	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and SIGHUP
+	// are not sent to daemons that have left its Unix session, as with setsid.
 	SignalProcess(ctx context.Context, in *SignalProcessRequest, opts ...grpc.CallOption) (*SignalProcessResponse, error)
 	// ResizeTerminal changes the size of a process's terminal.
 	ResizeTerminal(ctx context.Context, in *ResizeTerminalRequest, opts ...grpc.CallOption) (*ResizeTerminalResponse, error)
@@ -172,13 +171,12 @@ func (c *processServiceClient) ResizeTerminal(ctx context.Context, in *ResizeTer
 // All implementations must embed UnimplementedProcessServiceServer
 // for forward compatibility.
 //
-// ProcessService runs commands in a session. Every call wakes a paused or
-// suspended session.
+// ProcessService runs commands in a session. Every call wakes a paused or suspended session.
 //
-// A process outlives connections. An open output stream carries on by itself
-// across snapshots, pauses, suspends and node restarts, and waits while the
-// session sleeps. After UNAVAILABLE, attach again with the last cursor. ABORTED
-// means that the session's epoch changed, so the cursor is from another history.
+// A process outlives connections. An open output stream continues across snapshots, pauses,
+// suspends and node restarts, and waits while the session sleeps. After UNAVAILABLE, attach
+// again with the last cursor. ABORTED means that the session's epoch has changed, as in a
+// rollback, so the cursor is no longer valid.
 type ProcessServiceServer interface {
 	// StartProcess starts a command and returns at once.
 	StartProcess(context.Context, *StartProcessRequest) (*StartProcessResponse, error)
@@ -194,8 +192,8 @@ type ProcessServiceServer interface {
 	// WriteInput appends to a process's standard input. It waits while the
 	// process is not reading.
 	WriteInput(context.Context, *WriteInputRequest) (*WriteInputResponse, error)
-	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and
-	// SIGHUP spare the daemons that have left its session, as with setsid.
+	// SignalProcess signals a process and everything that it started. SIGINT, SIGQUIT and SIGHUP
+	// are not sent to daemons that have left its Unix session, as with setsid.
 	SignalProcess(context.Context, *SignalProcessRequest) (*SignalProcessResponse, error)
 	// ResizeTerminal changes the size of a process's terminal.
 	ResizeTerminal(context.Context, *ResizeTerminalRequest) (*ResizeTerminalResponse, error)

@@ -23,7 +23,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// AwakeReason is something that is not idleness. More will be added.
+// AwakeReason is a reason why a session is not idle. More will be added.
 type AwakeReason int32
 
 const (
@@ -33,19 +33,19 @@ const (
 	AwakeReason_AWAKE_REASON_CPU AwakeReason = 1
 	// A client is attached to a command, or is in a command or file call.
 	AwakeReason_AWAKE_REASON_CLIENT AwakeReason = 2
-	// A network request of its own is in flight.
+	// One of its outgoing network requests is in flight.
 	AwakeReason_AWAKE_REASON_REQUEST AwakeReason = 3
 	// Its processes are writing to the disk.
 	AwakeReason_AWAKE_REASON_DISK AwakeReason = 4
-	// Its processes are writing output, or sending data over TCP. Like the reasons that
-	// follow, this holds back only a default idle time.
+	// Its processes are writing output, or sending data over TCP. This reason and those below it
+	// delay only a default idle time.
 	AwakeReason_AWAKE_REASON_TRAFFIC AwakeReason = 5
 	// A process is waiting for a timer.
 	AwakeReason_AWAKE_REASON_TIMER AwakeReason = 6
-	// A process is waiting with a TCP connection open: to the outside, or unless it is
-	// a server, within the session.
+	// A process is waiting with a TCP connection open. A connection within the session counts
+	// only if the process is not a server.
 	AwakeReason_AWAKE_REASON_CONNECTION AwakeReason = 7
-	// A process is running, or what it waits for cannot be found out.
+	// A process is running, or Coppice cannot tell what it is waiting for.
 	AwakeReason_AWAKE_REASON_PROCESS AwakeReason = 8
 )
 
@@ -102,20 +102,20 @@ func (AwakeReason) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_schedule_proto_rawDescGZIP(), []int{0}
 }
 
-// SnapshotSchedule is when a running session is snapshotted unasked. A tick is
-// skipped if nothing has changed. In a request, an unset field picks the default.
+// SnapshotSchedule says when Coppice snapshots a running session automatically. A snapshot is
+// skipped if nothing has changed. In a request, an unset field means the default.
 type SnapshotSchedule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Between disk snapshots: from a second to a day, or zero for none.
+	// The time between disk snapshots: from a second to a day, or zero for none.
 	DiskInterval *durationpb.Duration `protobuf:"bytes,1,opt,name=disk_interval,json=diskInterval,proto3" json:"disk_interval,omitempty"`
-	// Between full snapshots: from a second to a day, or zero for none.
+	// The time between full snapshots: from a second to a day, or zero for none.
 	FullInterval *durationpb.Duration `protobuf:"bytes,2,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
-	// The share of its time that full snapshots may keep the session paused: from
-	// 0.001 to 1. They come less often if that is what it takes.
+	// The largest fraction of time for which full snapshots may pause the session: from 0.001 to
+	// 1. They are taken less often if they would exceed it.
 	PauseBudget *float64 `protobuf:"fixed64,3,opt,name=pause_budget,json=pauseBudget,proto3,oneof" json:"pause_budget,omitempty"`
-	// How long a snapshot may be on its node alone before one at least as new is
-	// stored: from a second to a day, or zero to leave that to retention. It bounds
-	// what the loss of the node costs.
+	// How long a snapshot may exist only on its node before it, or a newer one, is uploaded. This
+	// limits the work that is lost with the node. It is from a second to a day, or zero to leave
+	// uploads to retention.
 	UploadInterval *durationpb.Duration `protobuf:"bytes,4,opt,name=upload_interval,json=uploadInterval,proto3" json:"upload_interval,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -179,10 +179,12 @@ func (x *SnapshotSchedule) GetUploadInterval() *durationpb.Duration {
 	return nil
 }
 
-// IdlePolicy is when a session that does nothing goes to sleep. Both times count
-// from its last activity, and are from a second to a year, or zero for never. In a
-// request, an unset field picks the default. A default time waits for processes that
-// would go on by themselves, such as one that sleeps. A chosen time freezes them.
+// IdlePolicy says when an idle session is paused or suspended. Both times count from its last
+// activity, and are from a second to a year, or zero for never. In a request, an unset field
+// means the default.
+//
+// With a default time, the session stays awake while a process has pending work, such as a
+// `sleep` that will end. A time that the caller chose applies even then.
 type IdlePolicy struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When it is paused.
@@ -256,7 +258,7 @@ func (x *IdlePolicy) GetSuspendChosen() bool {
 	return false
 }
 
-// Activity is what a session's node sees of it just now.
+// Activity is a session's current activity, as its node sees it.
 type Activity struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What keeps it awake. Empty if it is idle.
@@ -265,12 +267,12 @@ type Activity struct {
 	IdleFor *durationpb.Duration `protobuf:"bytes,2,opt,name=idle_for,json=idleFor,proto3" json:"idle_for,omitempty"`
 	// How long its last full snapshot paused it. Unset before the first.
 	LastPause *durationpb.Duration `protobuf:"bytes,3,opt,name=last_pause,json=lastPause,proto3" json:"last_pause,omitempty"`
-	// The time between its full snapshots. It is longer than the schedule's when
-	// the pause budget asks for that.
+	// The time between its full snapshots. It is longer than the schedule's if the pause budget
+	// requires that.
 	FullInterval *durationpb.Duration `protobuf:"bytes,4,opt,name=full_interval,json=fullInterval,proto3" json:"full_interval,omitempty"`
-	// How many processors it has kept busy lately.
+	// The number of processors that it has kept busy recently.
 	Cpus float64 `protobuf:"fixed64,5,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	// For the reasons TIMER, CONNECTION and PROCESS, one such process, for people.
+	// For the reasons TIMER, CONNECTION and PROCESS, a description of one such process.
 	WaitingProcess string `protobuf:"bytes,6,opt,name=waiting_process,json=waitingProcess,proto3" json:"waiting_process,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache

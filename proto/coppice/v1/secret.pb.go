@@ -32,7 +32,7 @@ const (
 	SecretKind_SECRET_KIND_UNSPECIFIED SecretKind = 0
 	// It is sent as it is.
 	SecretKind_SECRET_KIND_STATIC SecretKind = 1
-	// The base32 seed of one-time codes (RFC 6238). The present code is sent.
+	// The base32 seed of one-time codes (RFC 6238). The current code is sent.
 	SecretKind_SECRET_KIND_TOTP SecretKind = 2
 	// OAuth 2 tokens that the service refreshes. The access token is sent.
 	SecretKind_SECRET_KIND_OAUTH SecretKind = 3
@@ -81,14 +81,14 @@ func (SecretKind) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_secret_proto_rawDescGZIP(), []int{0}
 }
 
-// Secret is all of a secret but its value.
+// Secret describes a secret, without its value.
 type Secret struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in its scope, and the environment variable that holds its placeholder.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The sessions that it is for. The default is the whole organisation.
 	Scope *Scope `protobuf:"bytes,2,opt,name=scope,proto3" json:"scope,omitempty"`
-	// Where it may go. There must be one, unless it is `unbound`.
+	// Where it may be sent. At least one binding is required, unless it is `unbound`.
 	Bindings []*Binding `protobuf:"bytes,3,rep,name=bindings,proto3" json:"bindings,omitempty"`
 	// What its value is.
 	Kind SecretKind `protobuf:"varint,4,opt,name=kind,proto3,enum=coppice.v1.SecretKind" json:"kind,omitempty"`
@@ -100,10 +100,10 @@ type Secret struct {
 	UpdateTime *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
 	// Why its OAuth tokens could not be refreshed, if so. Ignored in a request.
 	Problem string `protobuf:"bytes,8,opt,name=problem,proto3" json:"problem,omitempty"`
-	// It has no bindings, and goes wherever a session's header rules put it. So
-	// whoever can make a session can send it to a host of their own.
+	// It has no bindings, and is sent wherever a session's header rules put it. Anyone who can
+	// create a session can therefore send it to a host of their own.
 	Unbound bool `protobuf:"varint,9,opt,name=unbound,proto3" json:"unbound,omitempty"`
-	// The caller's own marks.
+	// Labels for the caller's own use.
 	Labels        map[string]string `protobuf:"bytes,10,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -209,9 +209,8 @@ func (x *Secret) GetLabels() map[string]string {
 	return nil
 }
 
-// Scope is a set of sessions. Of several secrets with one name, a session gets
-// the nearest: its own, its ancestors', its user's, its project's, and then the
-// organisation's.
+// Scope is a set of sessions. If several secrets have the same name, a session gets the first
+// of these: its own, an ancestor's, its user's, its project's, the organisation's.
 type Scope struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unset means the organisation.
@@ -461,8 +460,8 @@ type Binding_QueryParameter struct {
 }
 
 type Binding_FormField struct {
-	// As this field of a posted form. The cookies that come of it stay outside
-	// the sandbox.
+	// As this field of a posted form. The cookies that the server sets in response are kept
+	// outside the sandbox.
 	FormField string `protobuf:"bytes,8,opt,name=form_field,json=formField,proto3,oneof"`
 }
 
@@ -474,12 +473,12 @@ func (*Binding_QueryParameter) isBinding_Position() {}
 
 func (*Binding_FormField) isBinding_Position() {}
 
-// RateLimit is so many uses in so much time.
+// RateLimit allows a number of uses in each period.
 type RateLimit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How many.
+	// The number of uses.
 	Uses uint32 `protobuf:"varint,1,opt,name=uses,proto3" json:"uses,omitempty"`
-	// In how long.
+	// The length of the period.
 	Period        *durationpb.Duration `protobuf:"bytes,2,opt,name=period,proto3" json:"period,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -642,9 +641,9 @@ func (x *SetSecretResponse) GetSecret() *Secret {
 // ListSecretsRequest asks for a page of secrets.
 type ListSecretsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -941,7 +940,7 @@ func (x *OAuthClient) GetRedirectUrl() string {
 	return ""
 }
 
-// StartSignInRequest describes the secret to be, and where it comes from.
+// StartSignInRequest describes the secret to create, and its OAuth provider.
 type StartSignInRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.
@@ -1005,7 +1004,7 @@ func (x *StartSignInRequest) GetClient() *OAuthClient {
 	return nil
 }
 
-// StartSignInResponse says where the person must go.
+// StartSignInResponse has the link that the person must open.
 type StartSignInResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The link to open.
@@ -1060,7 +1059,7 @@ func (x *StartSignInResponse) GetState() string {
 	return ""
 }
 
-// FinishSignInRequest carries what the redirect brought.
+// FinishSignInRequest carries the parameters of the provider's redirect.
 type FinishSignInRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// As StartSignIn returned it.

@@ -33,7 +33,7 @@ const (
 // SecretService keeps the secrets that the gateway puts into sessions' requests.
 // No call returns a value. A change reaches running sessions within a second.
 type SecretServiceClient interface {
-	// SetSecret makes or replaces a secret.
+	// SetSecret creates or replaces a secret.
 	SetSecret(ctx context.Context, in *SetSecretRequest, opts ...grpc.CallOption) (*SetSecretResponse, error)
 	// ListSecrets lists secrets, without their values.
 	ListSecrets(ctx context.Context, in *ListSecretsRequest, opts ...grpc.CallOption) (*ListSecretsResponse, error)
@@ -112,7 +112,7 @@ func (c *secretServiceClient) FinishSignIn(ctx context.Context, in *FinishSignIn
 // SecretService keeps the secrets that the gateway puts into sessions' requests.
 // No call returns a value. A change reaches running sessions within a second.
 type SecretServiceServer interface {
-	// SetSecret makes or replaces a secret.
+	// SetSecret creates or replaces a secret.
 	SetSecret(context.Context, *SetSecretRequest) (*SetSecretResponse, error)
 	// ListSecrets lists secrets, without their values.
 	ListSecrets(context.Context, *ListSecretsRequest) (*ListSecretsResponse, error)

@@ -35,7 +35,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// CrashPolicy is what a session comes back from when its sandbox crashes and its disk survives.
+// CrashPolicy says how a session is recovered when its sandbox crashes and its disk survives.
 type CrashPolicy int32
 
 const (
@@ -90,8 +90,8 @@ func (CrashPolicy) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_session_proto_rawDescGZIP(), []int{0}
 }
 
-// SessionState is where a session is in its life. States in -ING other than
-// RUNNING pass by themselves.
+// SessionState is the state of a session. The states that end in -ING, other than RUNNING, are
+// temporary.
 type SessionState int32
 
 const (
@@ -116,10 +116,10 @@ const (
 	SessionState_SESSION_STATE_RESTORING SessionState = 8
 	// The session is going back to a snapshot.
 	SessionState_SESSION_STATE_ROLLING_BACK SessionState = 9
-	// The sandbox crashed or its node was lost; `state_reason` says which, and
-	// whether it is coming back by itself or what a restore would bring back.
+	// The sandbox crashed or its node was lost. `state_reason` says which, and whether the
+	// session is being recovered automatically or what a restore would bring back.
 	SessionState_SESSION_STATE_FAILED SessionState = 10
-	// The session is on its way to another node.
+	// The session is being moved to another node.
 	SessionState_SESSION_STATE_MOVING SessionState = 11
 )
 
@@ -191,25 +191,25 @@ type Session struct {
 	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// The organisation that owns the session.
 	Organisation string `protobuf:"bytes,3,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Where the session is in its life.
+	// The session's state.
 	State SessionState `protobuf:"varint,4,opt,name=state,proto3,enum=coppice.v1.SessionState" json:"state,omitempty"`
-	// Why the session is in that state, where no caller asked for it.
+	// Why the session is in that state, if no caller asked for it.
 	StateReason string `protobuf:"bytes,5,opt,name=state_reason,json=stateReason,proto3" json:"state_reason,omitempty"`
 	// The template's name as given at creation.
 	Template string `protobuf:"bytes,6,opt,name=template,proto3" json:"template,omitempty"`
-	// The content digest that the name stood for.
+	// The digest of the template that had that name at the time.
 	TemplateDigest string `protobuf:"bytes,7,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// What the sandbox may use.
 	Size *Size `protobuf:"bytes,8,opt,name=size,proto3" json:"size,omitempty"`
-	// Set for every command, over the template's environment.
+	// Variables for every command. They override the template's.
 	Env map[string]string `protobuf:"bytes,9,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The caller's own marks, to filter lists by.
+	// Labels for the caller's own use. Lists can be filtered by them.
 	Labels map[string]string `protobuf:"bytes,10,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The node that runs the session, or last ran it.
 	Node string `protobuf:"bytes,11,opt,name=node,proto3" json:"node,omitempty"`
 	// The isolation driver that runs the session, or last ran it.
 	Isolation string `protobuf:"bytes,12,opt,name=isolation,proto3" json:"isolation,omitempty"`
-	// Numbers the session's sandboxes. It only grows.
+	// The number of the session's current or last sandbox. It never decreases.
 	Generation uint64 `protobuf:"varint,13,opt,name=generation,proto3" json:"generation,omitempty"`
 	// Changes whenever the session's history does not simply continue: at a
 	// rollback, and at a restore that loses work or restarts processes.
@@ -218,11 +218,11 @@ type Session struct {
 	ParentSessionId string `protobuf:"bytes,15,opt,name=parent_session_id,json=parentSessionId,proto3" json:"parent_session_id,omitempty"`
 	// The snapshot that this one was forked from, if any.
 	ParentSnapshotId string `protobuf:"bytes,16,opt,name=parent_snapshot_id,json=parentSnapshotId,proto3" json:"parent_snapshot_id,omitempty"`
-	// The snapshot that the present state descends from, if any.
+	// The snapshot that the current state descends from, if any.
 	HeadSnapshotId string `protobuf:"bytes,17,opt,name=head_snapshot_id,json=headSnapshotId,proto3" json:"head_snapshot_id,omitempty"`
 	// The newest snapshot that would survive the loss of the node, if any.
 	StoredSnapshotId string `protobuf:"bytes,18,opt,name=stored_snapshot_id,json=storedSnapshotId,proto3" json:"stored_snapshot_id,omitempty"`
-	// When the session was made.
+	// When the session was created.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
 	// When the session's record last changed.
 	UpdateTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=update_time,json=updateTime,proto3" json:"update_time,omitempty"`
@@ -230,15 +230,16 @@ type Session struct {
 	Egress *Egress `protobuf:"bytes,21,opt,name=egress,proto3" json:"egress,omitempty"`
 	// The project whose secrets it gets, if any.
 	Project string `protobuf:"bytes,22,opt,name=project,proto3" json:"project,omitempty"`
-	// The user whose secrets it gets, if any. This is no user inside the sandbox.
+	// The user whose secrets it gets, if any. This is a Coppice user, and not an account inside
+	// the sandbox.
 	User string `protobuf:"bytes,23,opt,name=user,proto3" json:"user,omitempty"`
-	// When it is snapshotted unasked.
+	// When it is snapshotted automatically.
 	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,24,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
 	// Its disk is snapshotted before each command and each call that changes files.
 	Undo bool `protobuf:"varint,25,opt,name=undo,proto3" json:"undo,omitempty"`
 	// When it goes to sleep.
 	IdlePolicy *IdlePolicy `protobuf:"bytes,26,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
-	// When it will be suspended, whatever it is doing. That clears this field.
+	// When it will be suspended, whatever it is doing. The field is cleared at that time.
 	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
 	// When it will be deleted, whatever it is doing.
 	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
@@ -246,19 +247,20 @@ type Session struct {
 	SnapshotProblem string `protobuf:"bytes,29,opt,name=snapshot_problem,json=snapshotProblem,proto3" json:"snapshot_problem,omitempty"`
 	// Set only by GetSession with `live`, while the session runs.
 	Activity *Activity `protobuf:"bytes,30,opt,name=activity,proto3" json:"activity,omitempty"`
-	// Which of its ports the edge serves to anybody.
+	// Which of its ports the edge serves without a key.
 	Ingress *Ingress `protobuf:"bytes,31,opt,name=ingress,proto3" json:"ingress,omitempty"`
-	// What programs keep with the session. Unlike labels, they filter nothing.
+	// Data that programs store with the session. Lists cannot be filtered by it.
 	Annotations map[string]string `protobuf:"bytes,32,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The build of gVisor or Firecracker that runs the session, or last ran it. Memory
-	// stays on its build, and a boot from the disk takes the node's installed one.
+	// The build of gVisor or Firecracker that runs the session, or last ran it. Memory is
+	// restored on the build that saved it, and a boot from disk uses the node's installed build.
 	RuntimeDigest string `protobuf:"bytes,33,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	// It was suspended only because Coppice was taken down. Unlike a caller's suspend,
-	// that does not make open streams wait: they wake it once Coppice is up.
+	// It was suspended only because Coppice was shut down. Open streams wake it once Coppice is
+	// up again, whereas after a caller's suspend they wait.
 	SuspendedForShutdown bool `protobuf:"varint,40,opt,name=suspended_for_shutdown,json=suspendedForShutdown,proto3" json:"suspended_for_shutdown,omitempty"`
-	// What it comes back from after a crash.
+	// How it is recovered after a crash.
 	OnCrash CrashPolicy `protobuf:"varint,34,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
-	// It has failed and is coming back by itself. Commands and file calls wait for that.
+	// It has failed, and is being recovered automatically. Commands and file calls wait for the
+	// recovery.
 	Recovering bool `protobuf:"varint,35,opt,name=recovering,proto3" json:"recovering,omitempty"`
 	// What it has lost, until a command or file call has reported that.
 	UnreportedLoss *Loss `protobuf:"bytes,36,opt,name=unreported_loss,json=unreportedLoss,proto3" json:"unreported_loss,omitempty"`
@@ -563,7 +565,7 @@ type SessionWait struct {
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// PAUSED or SUSPENDED.
 	State SessionState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.v1.SessionState" json:"state,omitempty"`
-	// Why it is in that state, where no caller asked for it.
+	// Why it is in that state, if no caller asked for it.
 	StateReason string `protobuf:"bytes,3,opt,name=state_reason,json=stateReason,proto3" json:"state_reason,omitempty"`
 	// How long the stream has waited.
 	Duration      *durationpb.Duration `protobuf:"bytes,4,opt,name=duration,proto3" json:"duration,omitempty"`
@@ -629,17 +631,18 @@ func (x *SessionWait) GetDuration() *durationpb.Duration {
 	return nil
 }
 
-// Loss is work that a session has lost without being asked to, as in a crash.
+// Loss describes work that a session has lost, as in a crash.
 //
-// Until it is reported, every call on the session carries it in the response metadata
-// `coppice-loss-bin`, as a header or else as a trailer. The first command or file call
-// reports it. If files went back, that call fails with DATA_LOSS and does nothing; its
-// details hold an ErrorInfo with the reason FILES_LOST, and this message.
+// The first command or file call after a loss reports it. Until then, every call on the session
+// carries it in the response metadata `coppice-loss-bin`, as a header or else as a trailer. If
+// files were lost, the call that reports it fails with DATA_LOSS and does nothing. Its details
+// then hold an ErrorInfo with the reason FILES_LOST, and this message.
 type Loss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What happened, what was lost and what can be brought back, for people.
 	Message string `protobuf:"bytes,1,opt,name=message,proto3" json:"message,omitempty"`
-	// Files went back, or may have. Otherwise only processes and their memory were lost.
+	// Changes to files were lost, or may have been. Otherwise only processes and their memory
+	// were lost.
 	FilesLost bool `protobuf:"varint,2,opt,name=files_lost,json=filesLost,proto3" json:"files_lost,omitempty"`
 	// How much of its running time the session went back by, if it did.
 	Rewound       *durationpb.Duration `protobuf:"bytes,3,opt,name=rewound,proto3" json:"rewound,omitempty"`
@@ -698,12 +701,13 @@ func (x *Loss) GetRewound() *durationpb.Duration {
 	return nil
 }
 
-// Ingress is who may reach a session's ports through the edge. By default that takes a key.
+// Ingress says who may reach a session's ports through the edge. By default, every port needs a
+// key.
 type Ingress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// These take none.
+	// The ports that need no key.
 	PublicPorts []uint32 `protobuf:"varint,1,rep,packed,name=public_ports,json=publicPorts,proto3" json:"public_ports,omitempty"`
-	// No port takes one.
+	// No port needs a key.
 	AllPortsPublic bool `protobuf:"varint,2,opt,name=all_ports_public,json=allPortsPublic,proto3" json:"all_ports_public,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -839,17 +843,17 @@ type CreateSessionRequest struct {
 	Project string `protobuf:"bytes,8,opt,name=project,proto3" json:"project,omitempty"`
 	// The user whose secrets it gets.
 	User string `protobuf:"bytes,9,opt,name=user,proto3" json:"user,omitempty"`
-	// When it is snapshotted unasked.
+	// When it is snapshotted automatically.
 	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,10,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
 	// Snapshot its disk before each command and each call that changes files.
 	Undo bool `protobuf:"varint,11,opt,name=undo,proto3" json:"undo,omitempty"`
 	// When it goes to sleep.
 	IdlePolicy *IdlePolicy `protobuf:"bytes,12,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
-	// When to suspend it, whatever it is doing. Unset is never.
+	// When to suspend it, whatever it is doing. Unset means never.
 	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
-	// When to delete it, whatever it is doing. Unset is never.
+	// When to delete it, whatever it is doing. Unset means never.
 	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,14,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
-	// Which of its ports the edge serves to anybody.
+	// Which of its ports the edge serves without a key.
 	Ingress *Ingress `protobuf:"bytes,15,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// Boot the template's disk, and never run its start command or ready check.
 	Bare bool `protobuf:"varint,17,opt,name=bare,proto3" json:"bare,omitempty"`
@@ -858,7 +862,7 @@ type CreateSessionRequest struct {
 	Ephemeral bool `protobuf:"varint,20,opt,name=ephemeral,proto3" json:"ephemeral,omitempty"`
 	// Up to 8, of 64 KiB each.
 	Annotations map[string]string `protobuf:"bytes,16,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// What it comes back from after a crash.
+	// How it is recovered after a crash.
 	OnCrash       CrashPolicy `protobuf:"varint,30,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1303,10 +1307,11 @@ func (x *GetSessionUsageRequest) GetSession() string {
 	return ""
 }
 
-// GetSessionUsageResponse is what a session uses now. All but the processors is its own word.
+// GetSessionUsageResponse is what a session uses now. The node measures `cpus`. The other
+// fields come from inside the sandbox, which could falsify them.
 type GetSessionUsageResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// How many processors it has kept busy lately.
+	// The number of processors that it has kept busy recently.
 	Cpus float64 `protobuf:"fixed64,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
 	// The memory that cannot be reclaimed.
 	MemoryBytes uint64 `protobuf:"varint,2,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
@@ -1379,9 +1384,9 @@ func (x *GetSessionUsageResponse) GetDiskBytes() uint64 {
 // ListSessionsRequest asks for a page of sessions.
 type ListSessionsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only sessions that have all of these labels.
 	Labels map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -1538,26 +1543,26 @@ type UpdateSessionRequest struct {
 	// What it may reach. Commands that already run keep their environment, so they
 	// lack the placeholders of new secrets.
 	Egress *Egress `protobuf:"bytes,5,opt,name=egress,proto3" json:"egress,omitempty"`
-	// When it is snapshotted unasked.
+	// When it is snapshotted automatically.
 	SnapshotSchedule *SnapshotSchedule `protobuf:"bytes,6,opt,name=snapshot_schedule,json=snapshotSchedule,proto3" json:"snapshot_schedule,omitempty"`
 	// Snapshot its disk before each command and each call that changes files.
 	Undo bool `protobuf:"varint,7,opt,name=undo,proto3" json:"undo,omitempty"`
 	// When it goes to sleep.
 	IdlePolicy *IdlePolicy `protobuf:"bytes,8,opt,name=idle_policy,json=idlePolicy,proto3" json:"idle_policy,omitempty"`
-	// When to suspend it, whatever it is doing. Unset is never.
+	// When to suspend it, whatever it is doing. Unset means never.
 	SuspendTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=suspend_time,json=suspendTime,proto3" json:"suspend_time,omitempty"`
-	// When to delete it, whatever it is doing. Unset is never.
+	// When to delete it, whatever it is doing. Unset means never.
 	DeleteTime *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
-	// What the sandbox may use; zero keeps a field as it is. A disk can only grow,
-	// which processes survive. Other processors or memory need `restart`.
+	// What the sandbox may use. Zero leaves a field unchanged. A disk can only grow, and
+	// processes survive that. Changing the processors or the memory needs `restart`.
 	Size *Size `protobuf:"bytes,11,opt,name=size,proto3" json:"size,omitempty"`
 	// Boot the session from its disk if the new size needs that.
 	Restart bool `protobuf:"varint,12,opt,name=restart,proto3" json:"restart,omitempty"`
-	// Which of its ports the edge serves to anybody. Open connections stay open.
+	// Which of its ports the edge serves without a key. Open connections stay open.
 	Ingress *Ingress `protobuf:"bytes,13,opt,name=ingress,proto3" json:"ingress,omitempty"`
 	// Up to 8, of 64 KiB each.
 	Annotations map[string]string `protobuf:"bytes,14,rep,name=annotations,proto3" json:"annotations,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// What it comes back from after a crash.
+	// How it is recovered after a crash.
 	OnCrash       CrashPolicy `protobuf:"varint,15,opt,name=on_crash,json=onCrash,proto3,enum=coppice.v1.CrashPolicy" json:"on_crash,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2054,13 +2059,13 @@ type SuspendSessionRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// Coppice is about to be taken down. Until it is up again, calls that would wake
-	// the session are UNAVAILABLE. That ends if it has not gone down 15 seconds after
-	// the organisation's last such suspend.
+	// Coppice is about to be shut down. Until it is up again, calls that would wake the session
+	// fail with UNAVAILABLE. They work again if Coppice is still up 15 seconds after the
+	// organisation's last such suspend.
 	ForShutdown bool `protobuf:"varint,10,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
-	// Store the disk alone. Processes end, and the session boots when it is restored.
+	// Store only the disk. Processes end, and the session boots when it is restored.
 	DiskOnly bool `protobuf:"varint,3,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
-	// Store the disk alone if the memory cannot be saved, instead of failing.
+	// Store only the disk if the memory cannot be saved, instead of failing.
 	DiskFallback  bool `protobuf:"varint,4,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2184,8 +2189,8 @@ type RestoreSessionRequest struct {
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
-	// Boot from the snapshot's disk and leave its memory aside. This works on
-	// nodes that the memory does not fit. Processes do not come back.
+	// Boot from the snapshot's disk and ignore its memory, so processes are not restored. This
+	// works even on nodes that are not compatible with the memory.
 	DiskOnly      bool `protobuf:"varint,3,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2301,7 +2306,7 @@ type RollbackSessionRequest struct {
 	//
 	//	*RollbackSessionRequest_Snapshot
 	Point isRollbackSessionRequest_Point `protobuf_oneof:"point"`
-	// Boot from the snapshot's disk and leave its memory aside.
+	// Boot from the snapshot's disk and ignore its memory.
 	DiskOnly      bool `protobuf:"varint,4,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2390,8 +2395,8 @@ type RollbackSessionResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The running session.
 	Session *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	// The snapshot to roll back to in order to undo this rollback. Empty if the
-	// session had nothing to leave behind.
+	// The snapshot to roll back to in order to undo this rollback. Empty if the session had no
+	// state to save.
 	UndoSnapshotId string `protobuf:"bytes,2,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
 	// The session was booted from a disk, so no process survived.
 	ProcessesRestarted bool `protobuf:"varint,3,opt,name=processes_restarted,json=processesRestarted,proto3" json:"processes_restarted,omitempty"`
@@ -2505,15 +2510,15 @@ func (x *UndoCommandRequest) GetSession() string {
 	return ""
 }
 
-// UndoCommandResponse says what was taken back.
+// UndoCommandResponse says what was undone.
 type UndoCommandResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The running session.
 	Session *Session `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	// The snapshot that it went back to. Its `before_command` was taken back, with
-	// whatever else has changed the disk since.
+	// The snapshot that the session went back to. Its `before_command` was undone, along with
+	// every other change to the disk since then.
 	Snapshot *Snapshot `protobuf:"bytes,2,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	// The snapshot to roll back to in order to have all that again.
+	// The snapshot to roll back to in order to redo those changes.
 	RedoSnapshotId string `protobuf:"bytes,3,opt,name=redo_snapshot_id,json=redoSnapshotId,proto3" json:"redo_snapshot_id,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -2585,9 +2590,9 @@ type ForkSessionRequest struct {
 	//
 	//	*ForkSessionRequest_Snapshot
 	Point isForkSessionRequest_Point `protobuf_oneof:"point"`
-	// Boot from the snapshot's disk and leave its memory aside.
+	// Boot from the snapshot's disk and ignore its memory.
 	DiskOnly bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
-	// When to delete the copies, whatever they are doing. Unset is never.
+	// When to delete the copies, whatever they are doing. Unset means never.
 	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -49,26 +49,27 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// SessionService manages sessions: the durable things that sandboxes run.
+// SessionService manages sessions. A session is durable, and the sandboxes that run it are not.
 //
-// Lifecycle calls return when their result is true, and a failed one leaves the
-// session as it was. Calls on one session wait their turn, except for delete. A
-// step that has begun is finished or undone even if the caller goes away.
+// A lifecycle call returns once it has taken full effect, and a failed one leaves the session
+// as it was. Calls on one session run one at a time, except for delete. An operation that has
+// started is finished or undone even if the caller disconnects.
 type SessionServiceClient interface {
-	// CreateSession starts a session from a template. If the session has to pass a
-	// ready check and no call waits for that any more, the create is undone.
+	// CreateSession starts a session from a template. If the template has a ready check and the
+	// caller stops waiting for it without retrying, the session is deleted.
 	CreateSession(ctx context.Context, in *CreateSessionRequest, opts ...grpc.CallOption) (*CreateSessionResponse, error)
 	// KeepSessionAlive keeps an ephemeral session from being deleted, for as long as
 	// the call is open. It sends one response once it has taken effect.
 	KeepSessionAlive(ctx context.Context, in *KeepSessionAliveRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[KeepSessionAliveResponse], error)
 	// GetSession reads a session without waking it.
 	GetSession(ctx context.Context, in *GetSessionRequest, opts ...grpc.CallOption) (*GetSessionResponse, error)
-	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
+	// GetSessionUsage returns the resources that a running session is using. It does not keep the
+	// session awake.
 	GetSessionUsage(ctx context.Context, in *GetSessionUsageRequest, opts ...grpc.CallOption) (*GetSessionUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(ctx context.Context, in *ListSessionsRequest, opts ...grpc.CallOption) (*ListSessionsResponse, error)
-	// UpdateSession changes a session's settings. They hold when it returns, and
-	// connections that are now denied are closed. Only a new size can wake it.
+	// UpdateSession changes a session's settings. They are in effect when it returns, and
+	// connections that they deny are closed. Only a change of size can wake the session.
 	UpdateSession(ctx context.Context, in *UpdateSessionRequest, opts ...grpc.CallOption) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session and its snapshots, from any state. Its
 	// forks are not affected.
@@ -82,14 +83,14 @@ type SessionServiceClient interface {
 	// RestoreSession runs a suspended or failed session again, from its newest
 	// snapshot that can be reached.
 	RestoreSession(ctx context.Context, in *RestoreSessionRequest, opts ...grpc.CallOption) (*RestoreSessionResponse, error)
-	// RollbackSession takes a session back to one of its snapshots, and leaves it
-	// running. What it leaves behind is snapshotted first.
+	// RollbackSession takes a session back to one of its snapshots, and leaves it running. The
+	// session's current state is snapshotted first.
 	RollbackSession(ctx context.Context, in *RollbackSessionRequest, opts ...grpc.CallOption) (*RollbackSessionResponse, error)
-	// UndoCommand takes back the last command that changed the disk, of those that
-	// were run with undo. It is a rollback to a disk snapshot, so no process
-	// survives. Each further call takes back one more.
+	// UndoCommand undoes the last command that ran with undo and changed the disk. It is a
+	// rollback to a disk snapshot, so no process survives. Each further call undoes one more
+	// command.
 	UndoCommand(ctx context.Context, in *UndoCommandRequest, opts ...grpc.CallOption) (*UndoCommandResponse, error)
-	// ForkSession makes new sessions from a session as it is now, or from one of
+	// ForkSession creates new sessions from a session as it is now, or from one of
 	// its snapshots. If one of them cannot start, none is kept.
 	ForkSession(ctx context.Context, in *ForkSessionRequest, opts ...grpc.CallOption) (*ForkSessionResponse, error)
 }
@@ -255,26 +256,27 @@ func (c *sessionServiceClient) ForkSession(ctx context.Context, in *ForkSessionR
 // All implementations must embed UnimplementedSessionServiceServer
 // for forward compatibility.
 //
-// SessionService manages sessions: the durable things that sandboxes run.
+// SessionService manages sessions. A session is durable, and the sandboxes that run it are not.
 //
-// Lifecycle calls return when their result is true, and a failed one leaves the
-// session as it was. Calls on one session wait their turn, except for delete. A
-// step that has begun is finished or undone even if the caller goes away.
+// A lifecycle call returns once it has taken full effect, and a failed one leaves the session
+// as it was. Calls on one session run one at a time, except for delete. An operation that has
+// started is finished or undone even if the caller disconnects.
 type SessionServiceServer interface {
-	// CreateSession starts a session from a template. If the session has to pass a
-	// ready check and no call waits for that any more, the create is undone.
+	// CreateSession starts a session from a template. If the template has a ready check and the
+	// caller stops waiting for it without retrying, the session is deleted.
 	CreateSession(context.Context, *CreateSessionRequest) (*CreateSessionResponse, error)
 	// KeepSessionAlive keeps an ephemeral session from being deleted, for as long as
 	// the call is open. It sends one response once it has taken effect.
 	KeepSessionAlive(*KeepSessionAliveRequest, grpc.ServerStreamingServer[KeepSessionAliveResponse]) error
 	// GetSession reads a session without waking it.
 	GetSession(context.Context, *GetSessionRequest) (*GetSessionResponse, error)
-	// GetSessionUsage asks a running session what it uses. That does not keep it awake.
+	// GetSessionUsage returns the resources that a running session is using. It does not keep the
+	// session awake.
 	GetSessionUsage(context.Context, *GetSessionUsageRequest) (*GetSessionUsageResponse, error)
 	// ListSessions lists sessions, newest first.
 	ListSessions(context.Context, *ListSessionsRequest) (*ListSessionsResponse, error)
-	// UpdateSession changes a session's settings. They hold when it returns, and
-	// connections that are now denied are closed. Only a new size can wake it.
+	// UpdateSession changes a session's settings. They are in effect when it returns, and
+	// connections that they deny are closed. Only a change of size can wake the session.
 	UpdateSession(context.Context, *UpdateSessionRequest) (*UpdateSessionResponse, error)
 	// DeleteSession removes a session and its snapshots, from any state. Its
 	// forks are not affected.
@@ -288,14 +290,14 @@ type SessionServiceServer interface {
 	// RestoreSession runs a suspended or failed session again, from its newest
 	// snapshot that can be reached.
 	RestoreSession(context.Context, *RestoreSessionRequest) (*RestoreSessionResponse, error)
-	// RollbackSession takes a session back to one of its snapshots, and leaves it
-	// running. What it leaves behind is snapshotted first.
+	// RollbackSession takes a session back to one of its snapshots, and leaves it running. The
+	// session's current state is snapshotted first.
 	RollbackSession(context.Context, *RollbackSessionRequest) (*RollbackSessionResponse, error)
-	// UndoCommand takes back the last command that changed the disk, of those that
-	// were run with undo. It is a rollback to a disk snapshot, so no process
-	// survives. Each further call takes back one more.
+	// UndoCommand undoes the last command that ran with undo and changed the disk. It is a
+	// rollback to a disk snapshot, so no process survives. Each further call undoes one more
+	// command.
 	UndoCommand(context.Context, *UndoCommandRequest) (*UndoCommandResponse, error)
-	// ForkSession makes new sessions from a session as it is now, or from one of
+	// ForkSession creates new sessions from a session as it is now, or from one of
 	// its snapshots. If one of them cannot start, none is kept.
 	ForkSession(context.Context, *ForkSessionRequest) (*ForkSessionResponse, error)
 	mustEmbedUnimplementedSessionServiceServer()

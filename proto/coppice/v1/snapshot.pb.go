@@ -85,7 +85,7 @@ const (
 	Durability_DURABILITY_UNSPECIFIED Durability = 0
 	// Synced on its node: it survives a power cut, but not the node's loss.
 	Durability_DURABILITY_LOCAL Durability = 1
-	// Whole in object storage.
+	// Completely uploaded to object storage.
 	Durability_DURABILITY_STORED Durability = 2
 )
 
@@ -142,7 +142,7 @@ const (
 	SnapshotCause_SNAPSHOT_CAUSE_SUSPEND SnapshotCause = 2
 	// The session was forked.
 	SnapshotCause_SNAPSHOT_CAUSE_FORK SnapshotCause = 3
-	// It is what a rollback left behind.
+	// It is the session's state from just before a rollback.
 	SnapshotCause_SNAPSHOT_CAUSE_ROLLBACK SnapshotCause = 4
 	// It is the disk of a sandbox that had crashed.
 	SnapshotCause_SNAPSHOT_CAUSE_CRASH SnapshotCause = 5
@@ -152,7 +152,7 @@ const (
 	SnapshotCause_SNAPSHOT_CAUSE_COMMAND SnapshotCause = 7
 	// The session was given another size.
 	SnapshotCause_SNAPSHOT_CAUSE_RESIZE SnapshotCause = 8
-	// The session's present files were compared with others.
+	// The session's current files were compared with others.
 	SnapshotCause_SNAPSHOT_CAUSE_DIFF SnapshotCause = 9
 	// The session was moved to another node.
 	SnapshotCause_SNAPSHOT_CAUSE_MOVE SnapshotCause = 10
@@ -215,7 +215,7 @@ func (SnapshotCause) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_v1_snapshot_proto_rawDescGZIP(), []int{2}
 }
 
-// Snapshot is a session at one instant. It is whole or absent.
+// Snapshot is a session's state at one instant. A snapshot is never partial.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique in the deployment.
@@ -234,7 +234,7 @@ type Snapshot struct {
 	ParentSnapshotId string `protobuf:"bytes,7,opt,name=parent_snapshot_id,json=parentSnapshotId,proto3" json:"parent_snapshot_id,omitempty"`
 	// When it was taken.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	// The command that began on this disk, if it was run with undo. Up to 1 KiB.
+	// The command that was about to run with undo when it was taken, if any. Up to 1 KiB.
 	BeforeCommand string `protobuf:"bytes,9,opt,name=before_command,json=beforeCommand,proto3" json:"before_command,omitempty"`
 	// How long it paused a running session.
 	Pause *durationpb.Duration `protobuf:"bytes,10,opt,name=pause,proto3" json:"pause,omitempty"`
@@ -588,7 +588,7 @@ type FindSnapshotRequest struct {
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
 	// The time.
 	Time *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
-	// Pass over snapshots without memory.
+	// Skip snapshots without memory.
 	FullOnly      bool `protobuf:"varint,3,opt,name=full_only,json=fullOnly,proto3" json:"full_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -797,9 +797,9 @@ type ListSnapshotsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Id or name.
 	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,2,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken     string `protobuf:"bytes,3,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

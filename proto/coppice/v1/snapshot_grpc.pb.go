@@ -31,21 +31,20 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// SnapshotService manages the points that a session can go back to or fork
-// from. A field named `snapshot` takes a snapshot's id, or its name within the
-// session. One that a caller asked for is kept until it is deleted; the others
-// thin out with age.
+// SnapshotService manages the points that a session can roll back to or fork from. A field
+// named `snapshot` takes a snapshot's id, or its name within the session. A snapshot that a
+// caller asked for is kept until it is deleted. The others are pruned as they get older.
 type SnapshotServiceClient interface {
 	// CreateSnapshot captures a running or paused session.
 	CreateSnapshot(ctx context.Context, in *CreateSnapshotRequest, opts ...grpc.CallOption) (*CreateSnapshotResponse, error)
 	// GetSnapshot reads a snapshot.
 	GetSnapshot(ctx context.Context, in *GetSnapshotRequest, opts ...grpc.CallOption) (*GetSnapshotResponse, error)
-	// FindSnapshot finds the kept snapshot that is nearest to how the session was at
-	// some time, and not later.
+	// FindSnapshot finds the snapshot that best matches the session's state at a given time, and
+	// is not later than that time.
 	FindSnapshot(ctx context.Context, in *FindSnapshotRequest, opts ...grpc.CallOption) (*FindSnapshotResponse, error)
-	// MarkCommand makes the disk as it is now a point for UndoCommand to go back to.
-	// It is for commands that Coppice does not start itself, such as those typed
-	// into a shell. It wakes the session.
+	// MarkCommand saves the current disk as a point for UndoCommand to go back to. It is for
+	// commands that Coppice does not start itself, such as those typed into a shell. It wakes the
+	// session.
 	MarkCommand(ctx context.Context, in *MarkCommandRequest, opts ...grpc.CallOption) (*MarkCommandResponse, error)
 	// ListSnapshots lists a session's snapshots, newest first.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
@@ -125,21 +124,20 @@ func (c *snapshotServiceClient) DeleteSnapshot(ctx context.Context, in *DeleteSn
 // All implementations must embed UnimplementedSnapshotServiceServer
 // for forward compatibility.
 //
-// SnapshotService manages the points that a session can go back to or fork
-// from. A field named `snapshot` takes a snapshot's id, or its name within the
-// session. One that a caller asked for is kept until it is deleted; the others
-// thin out with age.
+// SnapshotService manages the points that a session can roll back to or fork from. A field
+// named `snapshot` takes a snapshot's id, or its name within the session. A snapshot that a
+// caller asked for is kept until it is deleted. The others are pruned as they get older.
 type SnapshotServiceServer interface {
 	// CreateSnapshot captures a running or paused session.
 	CreateSnapshot(context.Context, *CreateSnapshotRequest) (*CreateSnapshotResponse, error)
 	// GetSnapshot reads a snapshot.
 	GetSnapshot(context.Context, *GetSnapshotRequest) (*GetSnapshotResponse, error)
-	// FindSnapshot finds the kept snapshot that is nearest to how the session was at
-	// some time, and not later.
+	// FindSnapshot finds the snapshot that best matches the session's state at a given time, and
+	// is not later than that time.
 	FindSnapshot(context.Context, *FindSnapshotRequest) (*FindSnapshotResponse, error)
-	// MarkCommand makes the disk as it is now a point for UndoCommand to go back to.
-	// It is for commands that Coppice does not start itself, such as those typed
-	// into a shell. It wakes the session.
+	// MarkCommand saves the current disk as a point for UndoCommand to go back to. It is for
+	// commands that Coppice does not start itself, such as those typed into a shell. It wakes the
+	// session.
 	MarkCommand(context.Context, *MarkCommandRequest) (*MarkCommandResponse, error)
 	// ListSnapshots lists a session's snapshots, newest first.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)

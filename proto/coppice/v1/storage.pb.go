@@ -58,16 +58,16 @@ func (*MigrateStorageRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_storage_proto_rawDescGZIP(), []int{0}
 }
 
-// MigrateStorageResponse says what the present storage now holds.
+// MigrateStorageResponse says what the current storage now holds.
 type MigrateStorageResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The present storage's plugin.
+	// The current storage's plugin.
 	Storage string `protobuf:"bytes,1,opt,name=storage,proto3" json:"storage,omitempty"`
 	// The previous storage's plugin, if one is configured.
 	PreviousStorage string `protobuf:"bytes,2,opt,name=previous_storage,json=previousStorage,proto3" json:"previous_storage,omitempty"`
 	// The previous storage's objects.
 	Objects *MigrationCount `protobuf:"bytes,3,opt,name=objects,proto3" json:"objects,omitempty"`
-	// The size of those that this call moved.
+	// The total size of the objects that this call moved.
 	MovedBytes    uint64 `protobuf:"varint,4,opt,name=moved_bytes,json=movedBytes,proto3" json:"moved_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -171,11 +171,11 @@ func (*RecoverSessionsRequest) Descriptor() ([]byte, []int) {
 // RecoverSessionsResponse counts the sessions in storage.
 type RecoverSessionsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Those that this call brought back.
+	// How many sessions this call recovered.
 	Recovered uint32 `protobuf:"varint,1,opt,name=recovered,proto3" json:"recovered,omitempty"`
-	// Those that the database had already.
+	// How many were already in the database.
 	Present uint32 `protobuf:"varint,2,opt,name=present,proto3" json:"present,omitempty"`
-	// Why others could not be brought back, for up to 100 of them.
+	// Why others could not be recovered, for up to 100 of them.
 	Problems      []string `protobuf:"bytes,3,rep,name=problems,proto3" json:"problems,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

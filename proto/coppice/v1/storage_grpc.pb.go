@@ -27,17 +27,16 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// StorageService is the operator's: it needs a key of the organisation "default".
-// Repeated, a call does what is left.
+// StorageService is for the operator: it needs a key of the organisation "default". If a call
+// is interrupted, repeat it to finish the work.
 type StorageServiceClient interface {
-	// MigrateStorage copies every object from the configuration's
-	// `snapshotter.previous_storage` to its `snapshotter.storage`, and reads each copy
-	// back. Sessions run on meanwhile. Once it has answered, nothing needs the previous
-	// storage.
+	// MigrateStorage copies every object from the configuration's `snapshotter.previous_storage`
+	// to its `snapshotter.storage`, and reads each copy back. Sessions keep running meanwhile.
+	// Once it succeeds, the previous storage is no longer needed.
 	MigrateStorage(ctx context.Context, in *MigrateStorageRequest, opts ...grpc.CallOption) (*MigrateStorageResponse, error)
-	// RecoverSessions brings back, suspended, the sessions that storage has and the
-	// database lacks. If another control plane owns the storage, this one first takes it
-	// over, or fails with FAILED_PRECONDITION if the other is running.
+	// RecoverSessions recreates the sessions that are in storage but not in the database, as
+	// suspended sessions. If another control plane owns the storage, this one first takes it
+	// over. It fails with FAILED_PRECONDITION if the other is still running.
 	RecoverSessions(ctx context.Context, in *RecoverSessionsRequest, opts ...grpc.CallOption) (*RecoverSessionsResponse, error)
 }
 
@@ -73,17 +72,16 @@ func (c *storageServiceClient) RecoverSessions(ctx context.Context, in *RecoverS
 // All implementations must embed UnimplementedStorageServiceServer
 // for forward compatibility.
 //
-// StorageService is the operator's: it needs a key of the organisation "default".
-// Repeated, a call does what is left.
+// StorageService is for the operator: it needs a key of the organisation "default". If a call
+// is interrupted, repeat it to finish the work.
 type StorageServiceServer interface {
-	// MigrateStorage copies every object from the configuration's
-	// `snapshotter.previous_storage` to its `snapshotter.storage`, and reads each copy
-	// back. Sessions run on meanwhile. Once it has answered, nothing needs the previous
-	// storage.
+	// MigrateStorage copies every object from the configuration's `snapshotter.previous_storage`
+	// to its `snapshotter.storage`, and reads each copy back. Sessions keep running meanwhile.
+	// Once it succeeds, the previous storage is no longer needed.
 	MigrateStorage(context.Context, *MigrateStorageRequest) (*MigrateStorageResponse, error)
-	// RecoverSessions brings back, suspended, the sessions that storage has and the
-	// database lacks. If another control plane owns the storage, this one first takes it
-	// over, or fails with FAILED_PRECONDITION if the other is running.
+	// RecoverSessions recreates the sessions that are in storage but not in the database, as
+	// suspended sessions. If another control plane owns the storage, this one first takes it
+	// over. It fails with FAILED_PRECONDITION if the other is still running.
 	RecoverSessions(context.Context, *RecoverSessionsRequest) (*RecoverSessionsResponse, error)
 	mustEmbedUnimplementedStorageServiceServer()
 }

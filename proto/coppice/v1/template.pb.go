@@ -31,20 +31,20 @@ type Template struct {
 	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// The names that point at it.
 	Names []string `protobuf:"bytes,2,rep,name=names,proto3" json:"names,omitempty"`
-	// What its sessions' commands get.
+	// The defaults for its sessions' commands.
 	Defaults *TemplateDefaults `protobuf:"bytes,3,opt,name=defaults,proto3" json:"defaults,omitempty"`
 	// The default size of its sessions. Their disks are never smaller.
 	Size *Size `protobuf:"bytes,4,opt,name=size,proto3" json:"size,omitempty"`
-	// The caller's own marks.
+	// Labels for the caller's own use.
 	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// It has memory too. A session with its processors and memory starts from that,
-	// on a node that it fits. Any other boots.
+	// It includes a memory snapshot. A session starts from that if it has the template's
+	// processors and memory, and runs on a compatible node. Otherwise it boots from the disk.
 	Warm bool `protobuf:"varint,6,opt,name=warm,proto3" json:"warm,omitempty"`
 	// It came with the deployment, and cannot be changed.
 	BuiltIn bool `protobuf:"varint,7,opt,name=built_in,json=builtIn,proto3" json:"built_in,omitempty"`
-	// When it was made.
+	// When it was created.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	// When it will be deleted. Unset is never.
+	// When it will be deleted. Unset means never.
 	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -157,11 +157,12 @@ type TemplateDefaults struct {
 	StartArgs []string `protobuf:"bytes,4,rep,name=start_args,json=startArgs,proto3" json:"start_args,omitempty"`
 	// A command that succeeds once a session is ready. A create that boots waits for it.
 	ReadyArgs []string `protobuf:"bytes,5,rep,name=ready_args,json=readyArgs,proto3" json:"ready_args,omitempty"`
-	// How long that may take. The default is a minute, and the most is 30.
+	// How long the ready check may take to pass. The default is a minute, and the maximum is 30
+	// minutes.
 	ReadyTimeout *durationpb.Duration `protobuf:"bytes,6,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
-	// Set, over `env`, for the start command, the ready check and the steps of builds
-	// from this template, and for no other command. It has the limits of `env`. Only
-	// GetTemplate with `include_build_env` returns it.
+	// Variables for the start command, the ready check and the steps of builds from this
+	// template, and for no other command. They override `env`, and have the same limits. Only
+	// GetTemplate with `include_build_env` returns them.
 	BuildEnv      map[string]string `protobuf:"bytes,7,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -249,11 +250,11 @@ func (x *TemplateDefaults) GetBuildEnv() map[string]string {
 // TemplateSpec describes a new template.
 type TemplateSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// `NAME` or `NAME:TAG`. NAME is up to 128 lower-case letters, digits, dots,
-	// slashes, hyphens and underscores. If it is taken, it moves.
+	// `NAME` or `NAME:TAG`. NAME is up to 128 lower-case letters, digits, dots, slashes, hyphens
+	// and underscores. If another template has the name, it moves to this one.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// From a snapshot, these are set over its session's. With a start command, or
-	// other processors or memory, only the snapshot's disk is used.
+	// For a template from a snapshot, these override the session's defaults. If there is a start
+	// command, or the processors or memory differ, only the snapshot's disk is used.
 	Defaults *TemplateDefaults `protobuf:"bytes,2,opt,name=defaults,proto3" json:"defaults,omitempty"`
 	// Zero picks the snapshot's, or else the deployment's default.
 	Size *Size `protobuf:"bytes,3,opt,name=size,proto3" json:"size,omitempty"`
@@ -264,7 +265,7 @@ type TemplateSpec struct {
 	Cold bool `protobuf:"varint,5,opt,name=cold,proto3" json:"cold,omitempty"`
 	// What it may reach during that boot.
 	Egress *Egress `protobuf:"bytes,6,opt,name=egress,proto3" json:"egress,omitempty"`
-	// When to delete it. Unset is never.
+	// When to delete it. Unset means never.
 	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -417,7 +418,7 @@ func (x *ImportTemplateRequest) GetEndOfLayer() bool {
 // ImportTemplateResponse holds the template.
 type ImportTemplateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The template. One with the same digest is used again.
+	// The template. If one with the same digest exists, it is reused.
 	Template      *Template `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -575,7 +576,7 @@ type GetTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name or a digest.
 	Template string `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
-	// Also return `defaults.build_env`. That takes a key that may build templates.
+	// Also return `defaults.build_env`. This needs a key that may build templates.
 	IncludeBuildEnv bool `protobuf:"varint,2,opt,name=include_build_env,json=includeBuildEnv,proto3" json:"include_build_env,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -674,9 +675,9 @@ func (x *GetTemplateResponse) GetTemplate() *Template {
 // ListTemplatesRequest asks for a page of templates.
 type ListTemplatesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Only templates that have all of these labels.
 	Labels        map[string]string `protobuf:"bytes,3,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -896,7 +897,8 @@ type DeleteTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Makes the call safe to repeat.
 	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
-	// `NAME:TAG` for that one, `NAME` for all its tags, or a digest for all its names.
+	// `NAME:TAG` removes that name, `NAME` removes all its tags, and a digest removes all of a
+	// template's names.
 	Template      string `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

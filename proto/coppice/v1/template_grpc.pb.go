@@ -31,23 +31,25 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// TemplateService manages what sessions start from.
+// TemplateService manages the templates from which sessions start.
 //
-// A template never changes. Its names, each `NAME:TAG`, can be pointed at another.
-// A field named `template` takes such a name, a bare `NAME` for `NAME:latest`, or
-// a digest. Sessions that were made from a template do not depend on it.
+// A template never changes, but each of its names, `NAME:TAG`, can be moved to another
+// template. A field named `template` takes such a name, a bare `NAME` for `NAME:latest`, or a
+// digest. Sessions do not depend on the template that they were created from.
 type TemplateServiceClient interface {
-	// ImportTemplate makes a template from the layers of an image. It runs on any node.
+	// ImportTemplate creates a template from the layers of an image. The template can run on any
+	// node.
 	ImportTemplate(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportTemplateRequest, ImportTemplateResponse], error)
-	// CreateTemplate makes a template from a snapshot. It runs where that would.
+	// CreateTemplate creates a template from a snapshot. The template can run on the same nodes
+	// as the snapshot.
 	CreateTemplate(ctx context.Context, in *CreateTemplateRequest, opts ...grpc.CallOption) (*CreateTemplateResponse, error)
 	// GetTemplate reads a template.
 	GetTemplate(ctx context.Context, in *GetTemplateRequest, opts ...grpc.CallOption) (*GetTemplateResponse, error)
 	// ListTemplates lists templates, newest first, and then the built-in one.
 	ListTemplates(ctx context.Context, in *ListTemplatesRequest, opts ...grpc.CallOption) (*ListTemplatesResponse, error)
-	// TagTemplate points a name at a template, and takes its `delete_time` away.
+	// TagTemplate points a name at a template, and clears the template's `delete_time`.
 	TagTemplate(ctx context.Context, in *TagTemplateRequest, opts ...grpc.CallOption) (*TagTemplateResponse, error)
-	// DeleteTemplate removes a name. A template goes with its last name.
+	// DeleteTemplate removes a name. Removing a template's last name deletes the template.
 	DeleteTemplate(ctx context.Context, in *DeleteTemplateRequest, opts ...grpc.CallOption) (*DeleteTemplateResponse, error)
 }
 
@@ -126,23 +128,25 @@ func (c *templateServiceClient) DeleteTemplate(ctx context.Context, in *DeleteTe
 // All implementations must embed UnimplementedTemplateServiceServer
 // for forward compatibility.
 //
-// TemplateService manages what sessions start from.
+// TemplateService manages the templates from which sessions start.
 //
-// A template never changes. Its names, each `NAME:TAG`, can be pointed at another.
-// A field named `template` takes such a name, a bare `NAME` for `NAME:latest`, or
-// a digest. Sessions that were made from a template do not depend on it.
+// A template never changes, but each of its names, `NAME:TAG`, can be moved to another
+// template. A field named `template` takes such a name, a bare `NAME` for `NAME:latest`, or a
+// digest. Sessions do not depend on the template that they were created from.
 type TemplateServiceServer interface {
-	// ImportTemplate makes a template from the layers of an image. It runs on any node.
+	// ImportTemplate creates a template from the layers of an image. The template can run on any
+	// node.
 	ImportTemplate(grpc.ClientStreamingServer[ImportTemplateRequest, ImportTemplateResponse]) error
-	// CreateTemplate makes a template from a snapshot. It runs where that would.
+	// CreateTemplate creates a template from a snapshot. The template can run on the same nodes
+	// as the snapshot.
 	CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error)
 	// GetTemplate reads a template.
 	GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error)
 	// ListTemplates lists templates, newest first, and then the built-in one.
 	ListTemplates(context.Context, *ListTemplatesRequest) (*ListTemplatesResponse, error)
-	// TagTemplate points a name at a template, and takes its `delete_time` away.
+	// TagTemplate points a name at a template, and clears the template's `delete_time`.
 	TagTemplate(context.Context, *TagTemplateRequest) (*TagTemplateResponse, error)
-	// DeleteTemplate removes a name. A template goes with its last name.
+	// DeleteTemplate removes a name. Removing a template's last name deletes the template.
 	DeleteTemplate(context.Context, *DeleteTemplateRequest) (*DeleteTemplateResponse, error)
 	mustEmbedUnimplementedTemplateServiceServer()
 }

@@ -23,7 +23,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// UsagePeriod is the length of a period, by UTC.
+// UsagePeriod is the length of a period. Periods are aligned to UTC.
 type UsagePeriod int32
 
 const (
@@ -79,17 +79,18 @@ func (UsagePeriod) EnumDescriptor() ([]byte, []int) {
 // Usage is what an organisation used in one period.
 type Usage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Whose.
+	// The organisation.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// When the period began.
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	// When it ends.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
-	// The processor time that its sandboxes took, as their hosts measured it.
+	// The processor time that its sandboxes used, as measured by their hosts.
 	CpuSeconds float64 `protobuf:"fixed64,4,opt,name=cpu_seconds,json=cpuSeconds,proto3" json:"cpu_seconds,omitempty"`
-	// The memory that they were given, times how long they ran or were paused.
+	// The memory allocated to its sandboxes, multiplied by the time for which they ran or were
+	// paused.
 	MemoryByteSeconds float64 `protobuf:"fixed64,5,opt,name=memory_byte_seconds,json=memoryByteSeconds,proto3" json:"memory_byte_seconds,omitempty"`
-	// What its snapshots and templates took in storage, when last measured in the period.
+	// The storage used by its snapshots and templates, at the last measurement in the period.
 	StoredBytes   uint64 `protobuf:"varint,6,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -170,15 +171,15 @@ func (x *Usage) GetStoredBytes() uint64 {
 // ListUsageRequest asks for a page of periods.
 type ListUsageRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many. The default is 100 and the most is 1,000.
+	// At most this many. The default is 100 and the maximum is 1,000.
 	PageSize uint32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
-	// The `next_page_token` of the page before.
+	// The `next_page_token` of the previous page.
 	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
 	// Empty means the caller's. The operator may name any, also one that was deleted.
 	Organisation string `protobuf:"bytes,3,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// How long each period is.
 	Period UsagePeriod `protobuf:"varint,4,opt,name=period,proto3,enum=coppice.v1.UsagePeriod" json:"period,omitempty"`
-	// From the period that holds this. Unset means the oldest that is kept.
+	// Start with the period that contains this time. Unset means the oldest period that is kept.
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	// Only periods that began before this. Unset means now.
 	EndTime       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`

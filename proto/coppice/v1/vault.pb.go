@@ -58,10 +58,10 @@ func (*MigrateVaultRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_v1_vault_proto_rawDescGZIP(), []int{0}
 }
 
-// MigrateVaultResponse says what the present vault now holds.
+// MigrateVaultResponse says what the current vault now holds.
 type MigrateVaultResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The present vault's plugin.
+	// The current vault's plugin.
 	Vault string `protobuf:"bytes,1,opt,name=vault,proto3" json:"vault,omitempty"`
 	// The previous vault's plugin, if one is configured.
 	PreviousVault string `protobuf:"bytes,2,opt,name=previous_vault,json=previousVault,proto3" json:"previous_vault,omitempty"`
@@ -134,9 +134,9 @@ func (x *MigrateVaultResponse) GetKeys() *MigrationCount {
 // MigrationCount counts things of one kind.
 type MigrationCount struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// All of them.
+	// How many there are.
 	Total uint32 `protobuf:"varint,1,opt,name=total,proto3" json:"total,omitempty"`
-	// Those that this call moved.
+	// How many this call moved.
 	Moved         uint32 `protobuf:"varint,2,opt,name=moved,proto3" json:"moved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

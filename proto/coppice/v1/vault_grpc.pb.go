@@ -26,12 +26,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// VaultService is the operator's: it needs a key of the organisation "default".
+// VaultService is for the operator: it needs a key of the organisation "default".
 type VaultServiceClient interface {
-	// MigrateVault copies secrets and the certificate authority, and rewraps data
-	// keys, from the configuration's `credentials.previous_vault` to its
-	// `credentials.vault`. Sessions run on meanwhile. Repeated, it does what is left.
-	// Once it has answered, nothing needs the previous vault.
+	// MigrateVault copies secrets and the certificate authority, and rewraps data keys, from the
+	// configuration's `credentials.previous_vault` to its `credentials.vault`. Sessions keep
+	// running meanwhile. If it is interrupted, call it again to finish. Once it succeeds, the
+	// previous vault is no longer needed.
 	MigrateVault(ctx context.Context, in *MigrateVaultRequest, opts ...grpc.CallOption) (*MigrateVaultResponse, error)
 }
 
@@ -57,12 +57,12 @@ func (c *vaultServiceClient) MigrateVault(ctx context.Context, in *MigrateVaultR
 // All implementations must embed UnimplementedVaultServiceServer
 // for forward compatibility.
 //
-// VaultService is the operator's: it needs a key of the organisation "default".
+// VaultService is for the operator: it needs a key of the organisation "default".
 type VaultServiceServer interface {
-	// MigrateVault copies secrets and the certificate authority, and rewraps data
-	// keys, from the configuration's `credentials.previous_vault` to its
-	// `credentials.vault`. Sessions run on meanwhile. Repeated, it does what is left.
-	// Once it has answered, nothing needs the previous vault.
+	// MigrateVault copies secrets and the certificate authority, and rewraps data keys, from the
+	// configuration's `credentials.previous_vault` to its `credentials.vault`. Sessions keep
+	// running meanwhile. If it is interrupted, call it again to finish. Once it succeeds, the
+	// previous vault is no longer needed.
 	MigrateVault(context.Context, *MigrateVaultRequest) (*MigrateVaultResponse, error)
 	mustEmbedUnimplementedVaultServiceServer()
 }
