@@ -28,18 +28,18 @@ func (r *rig) audit(filters ...string) (records []auditRecord) {
 func TestAuditFilters(t *testing.T) {
 	r := shared(t)
 	open, closed, bound := r.site(greeter), r.host(), r.site(greeter)
-	r.setSecret(bound.secretName(), awkwardValue(), "--host", bound.name)
+	r.setSecret(bound.secretName(), valueThatNeedsEscaping(), "--host", bound.name)
 	s, other := r.create("--allow", open.name, "--secret", bound.secretName()), r.create("--allow", open.name)
-	other.reaches(open.url("/other"))
-	s.reaches(open.url("/open"), `-H "Authorization: $`+bound.secretName()+`" `+bound.url("/bound"))
-	s.isDenied(closed.url("/closed"), "default", "is not among")
+	other.requireReaches(open.url("/other"))
+	s.requireReaches(open.url("/open"), `-H "Authorization: $`+bound.secretName()+`" `+bound.url("/bound"))
+	s.requireDenied(closed.url("/closed"), "default", "is not among")
 	r.eventually(func(c *assert.CollectT) {
 		records, err := r.Coppice(r.ctx, "audit", s.id)
 		require.NoError(c, err)
 		assert.Contains(c, records, "/closed")
 	})
 
-	// paths lists those of the records that pass some filters.
+	// paths returns the paths of the records that match the filters.
 	paths := func(filters ...string) (found []string) {
 		for _, record := range r.audit(append(filters, "--action", "request")...) {
 			found = append(found, record.Path)

@@ -23,11 +23,13 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-var buildBrowser = sync.OnceValues(func() (string, error) { return theWorld.Coppice(context.Background(), "template", "build", "browser") })
+var buildBrowser = sync.OnceValues(func() (string, error) {
+	return sharedEnvironment.Coppice(context.Background(), "template", "build", "browser")
+})
 
-// withBrowser is shared, for tests of the template that has Chromium and Node.js. Building it takes minutes.
+// withBrowser is shared, and also builds the template with Chromium and Node.js, which takes minutes.
 func withBrowser(t *testing.T) *rig {
-	require.NoError(t, startWorld())
+	require.NoError(t, startEnvironment())
 	_, err := buildBrowser()
 	require.NoError(t, err)
 	return shared(t)
@@ -80,7 +82,7 @@ func TestGRPCAndWebSocketStreamBothWays(t *testing.T) {
 	s.write("grpc.js", `
 		const words = ["one", "two", "six"], connection = require("http2").connect(process.argv[2]);
 		const call = connection.request({ ":method": "POST", ":path": "/test.Shout/Chat", "content-type": "application/grpc", te: "trailers" });
-		const head = Buffer.from([0, 0, 0, 0, 5, 10, 3]); // Of a message whose field 1 has three bytes.
+		const head = Buffer.from([0, 0, 0, 0, 5, 10, 3]); // The header of a message whose field 1 has three bytes.
 		const speak = () => words.length ? call.write(Buffer.concat([head, Buffer.from(words.shift())])) : call.end();
 		call.on("readable", () => { for (let m; m = call.read(head.length + 3); speak()) console.log(m.toString("utf8", head.length)); });
 		call.on("trailers", (trailers) => { console.log(trailers["grpc-status"], trailers["grpc-message"]); connection.close(); });
@@ -98,7 +100,7 @@ func TestGRPCAndWebSocketStreamBothWays(t *testing.T) {
 
 func TestLoginInChromium(t *testing.T) {
 	r := withBrowser(t)
-	b := r.bank()
+	b := r.loginSite()
 	s := r.create(append(b.flags(), "--template", "browser")...)
 	s.write("browser.js", browserScript)
 	r.coppice("exec", "-d", s.id, "--", "sh", "-c", "node browser.js >browser.log 2>&1")
@@ -118,8 +120,8 @@ func TestLoginInChromium(t *testing.T) {
 		`"sid=`+strings.Repeat("*", len(rand.Text()))+`"`)
 
 	snapshot := r.coppice("snapshot", "--full", s.id)
-	assert.Empty(t, r.filesWith(b.hidden(), append(r.records(), r.Volume("snapshots", s.id))...))
-	fork := r.own(r.coppice("fork", "--at", snapshot, s.id))
+	assert.Empty(t, r.filesWith(b.secretValues(), append(r.records(), r.Volume("snapshots", s.id))...))
+	fork := r.adopt(r.coppice("fork", "--at", snapshot, s.id))
 	fork.await(inPage(`fetch("/account").then(response => response.text())`), welcome)
 }
 

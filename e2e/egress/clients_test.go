@@ -13,12 +13,12 @@ import (
 	"github.com/coppice/coppice/internal/testbed"
 )
 
-// in is the session as a subtest uses it.
+// in returns a copy of the session that reports failures to a subtest.
 func (s session) in(t *testing.T) session {
-	return session{&rig{world: s.world, t: t, ctx: s.ctx}, s.id}
+	return session{&rig{environment: s.environment, t: t, ctx: s.ctx}, s.id}
 }
 
-// privateRepository is a host whose /repo.git has a commit, and wants the host's secret.
+// privateRepository is a host whose /repo.git has a commit, and requires the host's secret.
 func (r *rig) privateRepository() (h *host, repository string) {
 	password := rand.Text()
 	handler, repository := r.gitServer(password)
@@ -57,7 +57,7 @@ func TestUnmodifiedClientsWork(t *testing.T) {
 	}
 }
 
-func TestAnAgentsFirstHour(t *testing.T) {
+func TestAnAgentsTypicalWorkflow(t *testing.T) {
 	r := shared(t)
 	git, repository := r.privateRepository()
 	registry, key, words := r.registry(), rand.Text(), lockstep()

@@ -26,16 +26,16 @@ import (
 )
 
 const (
-	// domain is what the names of all hosts end in.
+	// domain is the suffix of every host's name.
 	domain = "hosts.test"
-	// maxHosts are mapped when the stack starts, since none can be added later.
+	// maxHosts is how many hosts are mapped when the stack starts. None can be added later.
 	maxHosts = 128
 )
 
-// ports are those that every host has.
+// ports are the ports that every host has.
 var ports = []int{80, 443, 5432, 8443}
 
-// internet is the hosts, their authority, and the only resolver that the gateway asks.
+// internet is a fake internet: the hosts, their certificate, and the gateway's only DNS resolver.
 type internet struct {
 	hosts       []*host
 	taken       atomic.Int32
@@ -70,11 +70,11 @@ func newInternet() (*internet, error) {
 		return nil, err
 	}
 	go func() { _ = dns.ActivateAndServe(nil, n.resolver, n) }()
-	return n, n.certify()
+	return n, n.createCertificate()
 }
 
-// certify makes one self-signed certificate for all hosts.
-func (n *internet) certify() error {
+// createCertificate makes one self-signed certificate for all hosts.
+func (n *internet) createCertificate() error {
 	pair, err := certs.SelfSign(&x509.Certificate{
 		Subject: pkix.Name{CommonName: domain}, DNSNames: []string{"*." + domain}, IsCA: true, BasicConstraintsValid: true,
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
@@ -95,7 +95,7 @@ func (n *internet) certify() error {
 	return err
 }
 
-// options are those of a stack that can reach nothing else.
+// options configures a stack that can reach only these hosts.
 func (n *internet) options() stack.Options {
 	flags := []string{"--egress-ca", n.caFile}
 	for _, h := range n.hosts {
@@ -108,7 +108,7 @@ func (n *internet) options() stack.Options {
 	}}
 }
 
-// ServeDNS notes each name. Those under loopback.test are 127.0.0.1, and no other exists.
+// ServeDNS records each query. Names under loopback.test resolve to 127.0.0.1, and no others exist.
 func (n *internet) ServeDNS(w dns.ResponseWriter, query *dns.Msg) {
 	answer, question := new(dns.Msg).SetReply(query), query.Question[0]
 	n.mu.Lock()
@@ -129,7 +129,7 @@ func (n *internet) wasLookedUp(name string) bool {
 	return slices.Contains(n.lookups, name)
 }
 
-// host takes a host that no other test has, and on which nothing is served yet.
+// host reserves a host for this test. Nothing is served on it yet.
 func (r *rig) host() *host {
 	i := int(r.internet.taken.Add(1)) - 1
 	require.Less(r.t, i, maxHosts, "raise maxHosts")

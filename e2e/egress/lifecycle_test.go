@@ -17,7 +17,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// download is a host whose one response trickles on until it is told to end.
+// download is a host that sends one response slowly, until it is told to end it.
 type download struct {
 	*host
 	end chan struct{}
@@ -60,29 +60,29 @@ func (d *download) outcome(s session) string {
 	return s.await("cat "+d.name+".end", "exit")
 }
 
-// requireWhole ends the download, and compares what was sent with what came.
-func (d *download) requireWhole(s session) {
+// requireComplete ends the download, and checks that the session received all that was sent.
+func (d *download) requireComplete(s session) {
 	s.t.Helper()
 	close(d.end)
 	require.Equal(s.t, "exit 0", d.outcome(s))
 	require.Equal(s.t, <-d.sum, s.sh("sha256sum "+d.name+" | cut -c -64"))
 }
 
-func TestTighteningEndsOnlyWhatIsNowDenied(t *testing.T) {
+func TestTighteningRulesClosesOnlyDeniedConnections(t *testing.T) {
 	r := shared(t)
-	kept, removed, readless, opaque := r.download(), r.download(), r.download(), r.download()
-	s := r.create("--allow", kept.name, "--allow", removed.name, "--allow", readless.name, "--allow", "tcp://"+opaque.name+":443")
+	kept, removed, postOnly, opaque := r.download(), r.download(), r.download(), r.download()
+	s := r.create("--allow", kept.name, "--allow", removed.name, "--allow", postOnly.name, "--allow", "tcp://"+opaque.name+":443")
 	r.coppice("cp", r.internet.caFile, s.id+":own.pem")
 	kept.start(s, "")
 	removed.start(s, "--http1.1")
-	readless.start(s, "--http2")
+	postOnly.start(s, "--http2")
 	opaque.start(s, "--cacert own.pem")
 
-	r.coppice("update", s.id, "--remove-allow", removed.name, "--remove-allow", opaque.name, "--remove-allow", readless.name, "--allow", "POST "+readless.name)
-	for _, d := range []*download{removed, readless, opaque} {
-		assert.NotContains(t, d.outcome(s), "exit 0", "a part must not pass for the whole")
+	r.coppice("update", s.id, "--remove-allow", removed.name, "--remove-allow", opaque.name, "--remove-allow", postOnly.name, "--allow", "POST "+postOnly.name)
+	for _, d := range []*download{removed, postOnly, opaque} {
+		assert.NotContains(t, d.outcome(s), "exit 0", "a truncated download must not look successful")
 	}
-	kept.requireWhole(s)
+	kept.requireComplete(s)
 }
 
 func TestADownloadSurvivesAFullSnapshotAndAFork(t *testing.T) {
@@ -92,7 +92,7 @@ func TestADownloadSurvivesAFullSnapshotAndAFork(t *testing.T) {
 	d.start(s, "")
 	r.coppice("snapshot", "--full", s.id)
 	s.fork()
-	d.requireWhole(s)
+	d.requireComplete(s)
 }
 
 func (s session) egress() string {
@@ -102,7 +102,7 @@ func (s session) egress() string {
 }
 
 // The requests use addresses that were looked up at the start, as a program's cache would.
-func TestRulesAndAddressesOutlastEveryMove(t *testing.T) {
+func TestRulesAndAddressesSurviveLifecycleOperations(t *testing.T) {
 	r := exclusive(t)
 	h, withdrawn := r.site(greeter), r.site(greeter)
 	s := r.create("--allow", "GET "+h.name, "--allow", withdrawn.name, "--policy", r.setPolicy(adminsOnly))
@@ -117,10 +117,10 @@ func TestRulesAndAddressesOutlastEveryMove(t *testing.T) {
 	after := func(move string, s session) {
 		t.Run(move, func(t *testing.T) {
 			s := s.in(t)
-			s.reaches(allowed)
-			s.isDenied("-X PUT "+allowed, "allow "+h.name, "only GET")
-			s.isDenied(allowed+"admin", "admins-only", "is closed")
-			s.isDenied(denied, "default", withdrawn.name)
+			s.requireReaches(allowed)
+			s.requireDenied("-X PUT "+allowed, "allow "+h.name, "only GET")
+			s.requireDenied(allowed+"admin", "admins-only", "is closed")
+			s.requireDenied(denied, "default", withdrawn.name)
 			assert.Equal(t, settings, s.egress())
 		})
 	}
@@ -138,7 +138,7 @@ func TestRulesAndAddressesOutlastEveryMove(t *testing.T) {
 
 func TestPromise10WithoutTheGatewayNothingLeaves(t *testing.T) {
 	r := exclusive(t)
-	w := r.witness()
+	w := r.recordingSite()
 	s := r.create("--allow", w.name)
 	address := s.sh("getent hosts " + w.name + " | cut -d ' ' -f 1")
 	cached := fmt.Sprintf("--resolve %s:443:%s %s", w.name, address, w.url("/"))

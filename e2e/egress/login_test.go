@@ -17,19 +17,19 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// bank is a login on one host, with a password and then a one-time code, which leads
-// to an application on another. Each cookie works once, and is then renewed.
-type bank struct {
+// loginSite is a login page on one host, which asks for a password and then a one-time code, and
+// an application on another. Each cookie works once, and is then renewed.
+type loginSite struct {
 	login, app     *host
 	password, seed string
 
 	mu     sync.Mutex
-	valid  map[string]string // The name of each cookie that is good.
+	valid  map[string]string // The name of each valid cookie.
 	issued []string
 }
 
-func (r *rig) bank() *bank {
-	b := &bank{password: awkwardValue(), seed: rand.Text() + "AAAAAA", valid: map[string]string{}}
+func (r *rig) loginSite() *loginSite {
+	b := &loginSite{password: valueThatNeedsEscaping(), seed: rand.Text() + "AAAAAA", valid: map[string]string{}}
 	login, app := http.NewServeMux(), http.NewServeMux()
 	b.login, b.app = r.site(login), r.site(app)
 	page := func(w http.ResponseWriter, body string) {
@@ -75,7 +75,7 @@ func (r *rig) bank() *bank {
 		if err != nil {
 			return
 		}
-		for _, char := range req.Header.Get("Cookie") { // Each is a fragment.
+		for _, char := range req.Header.Get("Cookie") { // Each character is a WebSocket fragment of its own.
 			fmt.Fprint(message, string(char))
 		}
 		_ = message.Close()
@@ -86,7 +86,7 @@ func (r *rig) bank() *bank {
 	return b
 }
 
-func (b *bank) setCookie(w http.ResponseWriter, name string) string {
+func (b *loginSite) setCookie(w http.ResponseWriter, name string) string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	value := rand.Text()
@@ -95,7 +95,7 @@ func (b *bank) setCookie(w http.ResponseWriter, name string) string {
 	return value
 }
 
-func (b *bank) hasCookie(req *http.Request, name string) bool {
+func (b *loginSite) hasCookie(req *http.Request, name string) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	cookie, err := req.Cookie(name)
@@ -106,22 +106,22 @@ func (b *bank) hasCookie(req *http.Request, name string) bool {
 	return true
 }
 
-// hidden is all that must stay out of the sandbox.
-func (b *bank) hidden() []string {
+// secretValues returns the values that must never enter the sandbox.
+func (b *loginSite) secretValues() []string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return append(append(halves(b.password), b.seed), b.issued...)
+	return append(append(unescapedParts(b.password), b.seed), b.issued...)
 }
 
-func (b *bank) flags() []string {
+func (b *loginSite) flags() []string {
 	return []string{"--secret", b.login.secretName(), "--secret", b.login.secretName() + "_CODE", "--allow", b.login.name, "--allow", b.app.name}
 }
 
 var welcome = "Welcome, " + strings.Repeat("*", len(rand.Text())) + "."
 
-func TestALoginOutlastsAllButItsGrant(t *testing.T) {
+func TestALoginLastsUntilItsSecretIsDeleted(t *testing.T) {
 	r := exclusive(t)
-	b := r.bank()
+	b := r.loginSite()
 	s := r.create(b.flags()...)
 	const curl = "curl -sSL -b jar -c jar "
 	s.sh(fmt.Sprintf(curl+"-d password=$%s %s", b.login.secretName(), b.login.url("/login")))
@@ -139,7 +139,7 @@ func TestALoginOutlastsAllButItsGrant(t *testing.T) {
 	assert.Equal(t, welcome, fork.sh(account))
 
 	jar := fork.sh("cat jar")
-	for _, value := range b.hidden() {
+	for _, value := range b.secretValues() {
 		assert.NotContains(t, jar, value)
 	}
 	stranger := r.create(b.flags()...)

@@ -22,44 +22,44 @@ import (
 )
 
 const (
-	testTime   = 5 * time.Minute
-	settleTime = time.Minute
+	testTimeout       = 5 * time.Minute
+	eventuallyTimeout = time.Minute
 )
 
-// world is the stack, and all that its sandboxes can reach.
-type world struct {
+// environment is the stack and the fake internet that its sandboxes can reach.
+type environment struct {
 	*stack.Stack
 	internet *internet
 }
 
 var (
-	theWorld   world
-	startWorld = sync.OnceValue(func() (err error) {
-		if theWorld.internet, err = newInternet(); err != nil {
+	sharedEnvironment environment
+	startEnvironment  = sync.OnceValue(func() (err error) {
+		if sharedEnvironment.internet, err = newInternet(); err != nil {
 			return err
 		}
-		theWorld.Stack, err = stack.Start(theWorld.internet.options())
+		sharedEnvironment.Stack, err = stack.Start(sharedEnvironment.internet.options())
 		return err
 	})
 )
 
 func TestMain(m *testing.M) {
 	code := m.Run()
-	if theWorld.Stack != nil {
-		if err := theWorld.Close(); err != nil {
+	if sharedEnvironment.Stack != nil {
+		if err := sharedEnvironment.Close(); err != nil {
 			fmt.Fprintln(os.Stderr, "FAIL:", err)
 			code = 1
 		}
 	}
-	if theWorld.internet != nil {
-		_ = os.Remove(theWorld.internet.caFile)
+	if sharedEnvironment.internet != nil {
+		_ = os.Remove(sharedEnvironment.internet.caFile)
 	}
 	os.Exit(code)
 }
 
-// rig is one test's use of the world. Its methods fail the test on an error.
+// rig gives one test access to the environment. Its methods fail the test on an error.
 type rig struct {
-	world
+	environment
 	t   *testing.T
 	ctx context.Context
 }
@@ -70,17 +70,17 @@ func shared(t *testing.T) *rig {
 	return exclusive(t)
 }
 
-// exclusive is for tests that break the stack, and leave it working.
+// exclusive is for tests that disrupt the stack. They must leave it working.
 func exclusive(t *testing.T) *rig {
-	require.NoError(t, startWorld())
-	ctx, cancel := context.WithTimeout(context.Background(), stack.Scaled(testTime))
+	require.NoError(t, startEnvironment())
+	ctx, cancel := context.WithTimeout(context.Background(), stack.Scaled(testTimeout))
 	t.Cleanup(cancel)
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Log(theWorld.Logs(8))
+			t.Log(sharedEnvironment.Logs(8))
 		}
 	})
-	return &rig{world: theWorld, t: t, ctx: ctx}
+	return &rig{environment: sharedEnvironment, t: t, ctx: ctx}
 }
 
 // coppice runs a command that must succeed, and returns its trimmed standard output.
@@ -115,5 +115,5 @@ func (r *rig) restart(part string) {
 
 func (r *rig) eventually(check func(*assert.CollectT)) {
 	r.t.Helper()
-	require.EventuallyWithT(r.t, check, stack.Scaled(settleTime), stack.Scaled(50*time.Millisecond))
+	require.EventuallyWithT(r.t, check, stack.Scaled(eventuallyTimeout), stack.Scaled(50*time.Millisecond))
 }

@@ -32,8 +32,8 @@ const (
 	maxBandwidth   = units.MiB
 )
 
-// island makes that namespace, and returns the process that is in it until the test ends.
-func island(t *testing.T) (pid string) {
+// isolatedNamespace creates that namespace, and returns the process that holds it until the test ends.
+func isolatedNamespace(t *testing.T) (pid string) {
 	holder := exec.Command("unshare", "--net", "sh", "-ec",
 		`ip link set lo up; for address; do ip address add "$address" dev lo; done; echo ready; exec cat`, "sh", listed, alsoListed, unlisted)
 	hold, holdErr := holder.StdinPipe()
@@ -45,10 +45,10 @@ func island(t *testing.T) (pid string) {
 	return strconv.Itoa(holder.Process.Pid)
 }
 
-// These need addresses to dial and low limits, and so a stack of their own.
+// These tests need addresses to dial and low limits, so they have their own stack.
 func TestAddressesAndLimits(t *testing.T) {
 	t.Parallel()
-	pid := island(t)
+	pid := isolatedNamespace(t)
 	var web net.Listener
 	var datagrams net.PacketConn
 	require.NoError(t, sandboxnet.InNamespace("/proc/"+pid+"/ns/net", func() (err error) {
@@ -65,18 +65,18 @@ func TestAddressesAndLimits(t *testing.T) {
 	go func() { _ = server.Serve(web) }()
 	defer server.Close()
 
-	own, err := stack.Start(stack.Options{Wrapper: []string{"nsenter", "--target", pid, "--net"}, Settings: map[string]any{
+	ownStack, err := stack.Start(stack.Options{Wrapper: []string{"nsenter", "--target", pid, "--net"}, Settings: map[string]any{
 		"node.pool_size": 0, "gateway.resolver": "127.0.0.1:53", "gateway.allow_networks": []string{listedNetwork},
 		"gateway.max_connections": maxConnections, "gateway.max_bandwidth": maxBandwidth,
 	}})
 	require.NoError(t, err)
-	defer func() { assert.NoError(t, own.Close()) }()
-	ctx, cancel := context.WithTimeout(t.Context(), stack.Scaled(testTime))
+	defer func() { assert.NoError(t, ownStack.Close()) }()
+	ctx, cancel := context.WithTimeout(t.Context(), stack.Scaled(testTimeout))
 	defer cancel()
-	// The API is in the namespace too, where only the command line is run.
+	// The API listens inside the namespace too, so the tests reach it only through the CLI.
 	coppice := func(t *testing.T, args ...string) string {
 		t.Helper()
-		output, err := own.Coppice(ctx, args...)
+		output, err := ownStack.Coppice(ctx, args...)
 		require.NoError(t, err)
 		return output
 	}

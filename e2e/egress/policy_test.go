@@ -32,7 +32,7 @@ func (r *rig) setPolicy(source string) (name string) {
 	return r.t.Name()
 }
 
-// fails runs a command that must fail, and returns both its outputs.
+// fails runs a command that must fail, and returns its combined output.
 func (r *rig) fails(stdin string, args ...string) string {
 	r.t.Helper()
 	cmd := r.Command(r.ctx, args...)
@@ -48,20 +48,20 @@ func TestAPolicyFromSetToDeleted(t *testing.T) {
 	assert.Regexp(t, `(?s)deny.*admins-only.*/admin/x is closed`, r.fails(`{"action": "request", "path": "/admin/x"}`, "policy", "test", name))
 
 	s := r.create("--allow", h.name, "--policy", name)
-	s.reaches(h.url("/"))
-	s.isDenied(h.url("/admin"), "admins-only", "/admin is closed")
-	s.isDenied(r.host().url("/"), "default", "is not among")
+	s.requireReaches(h.url("/"))
+	s.requireDenied(h.url("/admin"), "admins-only", "/admin is closed")
+	s.requireDenied(r.host().url("/"), "default", "is not among")
 	r.coppice("update", s.id, "--label", "team=admins")
-	s.reaches(h.url("/admin"))
+	s.requireReaches(h.url("/admin"))
 
-	// One that does not compile, or that wants the network, leaves the old one in force.
+	// A policy that does not compile, or that uses the network, leaves the old one in force.
 	for source, complaint := range map[string]string{
 		"package test\n\ndecision := {":              "policy.rego:3",
 		"package test\ndecision := http.send(input)": "http.send",
 	} {
 		assert.Contains(t, r.fails("", "policy", "set", name, r.regoFile(source)), complaint)
 	}
-	s.reaches(h.url("/"))
+	s.requireReaches(h.url("/"))
 
 	for _, replaced := range []struct{ rule, denial, reason string }{
 		{`decision := {"verdict": "deny", "rule": "closed", "reason": "not today"}`, "closed", "not today"},
@@ -70,26 +70,26 @@ func TestAPolicyFromSetToDeleted(t *testing.T) {
 		{`decision := true`, "error", "must be an object"},
 	} {
 		r.setPolicy("package test\n" + replaced.rule)
-		s.isDenied(h.url("/"), replaced.denial, replaced.reason)
+		s.requireDenied(h.url("/"), replaced.denial, replaced.reason)
 	}
 
 	r.setPolicy(adminsOnly)
-	s.reaches(h.url("/"))
+	s.requireReaches(h.url("/"))
 	r.coppice("policy", "rm", name)
 	_, err := r.Coppice(r.ctx, "exec", s.id, "--", "true")
 	assert.ErrorContains(t, err, "has been deleted")
 	r.coppice("update", s.id, "--policy", "")
-	s.reaches(h.url("/"))
+	s.requireReaches(h.url("/"))
 }
 
-func TestThePathThatIsJudgedIsThePathThatIsSent(t *testing.T) {
+func TestThePolicyChecksThePathThatIsSent(t *testing.T) {
 	r := shared(t)
-	w := r.witness()
+	w := r.recordingSite()
 	s := r.create("--allow", w.name, "--policy", r.setPolicy(adminsOnly))
 	for _, version := range []string{"--http1.1", "--http2"} {
 		asIs := version + " --path-as-is " + w.url("")
 		for _, path := range []string{"//admin", "/open/../admin", "/./admin", "/%61dmin", "/open/%2e%2E/admin"} {
-			s.isDenied(asIs+path, "admins-only", "/admin is closed")
+			s.requireDenied(asIs+path, "admins-only", "/admin is closed")
 		}
 		assert.Regexp(t, `(?s)rule: well-formed.* 400$`, s.sh(request(asIs+"/open/..%2fadmin")))
 		assert.Empty(t, w.take())

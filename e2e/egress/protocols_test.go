@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-// In these tests each side speaks only once it has heard the other, so a gateway
-// that buffered would hang them.
+// In these tests each side sends only after it has received from the other, so they would
+// hang if the gateway buffered.
 
 const allEvents = "data: 1\ndata: 2\ndata: 3"
 
@@ -33,12 +33,12 @@ func lockstep() http.Handler {
 			}
 		}
 	})
-	return patient(mux)
+	return readBodyFirst(mux)
 }
 
-// patient reads an upload before it answers. Otherwise an HTTP/2 stream is reset after
-// the answer, which Debian 12's curl takes for a failure.
-func patient(handler http.Handler) http.HandlerFunc {
+// readBodyFirst reads an upload before it answers. Otherwise an HTTP/2 stream is reset after
+// the answer, which Debian 12's curl treats as a failure.
+func readBodyFirst(handler http.Handler) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
 		_, _ = io.Copy(io.Discard, req.Body)
 		handler.ServeHTTP(w, req)
@@ -66,8 +66,8 @@ func TestEachVersionOfHTTPStreams(t *testing.T) {
 	}
 }
 
-// speakFirst greets each connection as a database would, and answers its input once that has ended.
-func speakFirst(listener net.Listener) {
+// serveGreetingFirst greets each connection as a database would, and answers its input once that has ended.
+func serveGreetingFirst(listener net.Listener) {
 	for {
 		conn, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -84,7 +84,7 @@ func speakFirst(listener net.Listener) {
 func TestOpaqueTCPAndTLSAreAllowedByHostAndPort(t *testing.T) {
 	r := shared(t)
 	database, pinned := r.host(), r.site(greeter)
-	go speakFirst(database.listeners[5432])
+	go serveGreetingFirst(database.listeners[5432])
 	s := r.create("--allow", "tcp://"+database.name+":5432", "--allow", "tcp://"+pinned.name+":443", "--allow", database.name+":8443")
 
 	assert.Equal(t, "ready\ngot 00ff16", s.sh(fmt.Sprintf(`python3 -c '
@@ -102,7 +102,7 @@ print(lines.read())'`, database.name)))
 	assert.Contains(t, raw(80), "port 80 of "+database.name+" is not allowed")
 	assert.Contains(t, raw(8443), "(rule: http-only)")
 
-	// The guest meets the host's own certificate, and not the gateway's.
+	// The guest sees the host's own certificate, and not the gateway's.
 	_, code := s.try("curl -sS " + pinned.url("/"))
 	assert.Equal(t, 60, code, "curl's code for a certificate that it does not trust")
 	r.coppice("cp", r.internet.caFile, s.id+":own.pem")

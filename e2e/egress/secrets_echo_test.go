@@ -29,11 +29,11 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-// halves are the parts of an awkward value that stand as they are in every escaping.
-func halves(value string) []string { return []string{value[:26], value[len(value)-26:]} }
+// unescapedParts returns the two parts of a valueThatNeedsEscaping that no escaping changes.
+func unescapedParts(value string) []string { return []string{value[:26], value[len(value)-26:]} }
 
-// echoes is a careless host, which gives its secret away in every manner.
-func echoes(value string) *http.ServeMux {
+// echoSite is a host that sends its secret back in many different ways.
+func echoSite(value string) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.HandleFunc("/request", func(w http.ResponseWriter, req *http.Request) {
 		fmt.Fprintf(w, "%s\n%s\n%s\n", req.Header.Get("X-Key"), req.Header.Get("Authorization"), req.URL.RawQuery)
@@ -92,14 +92,14 @@ func echoes(value string) *http.ServeMux {
 
 func TestAnEchoIsMaskedInEveryFraming(t *testing.T) {
 	r := shared(t)
-	value := awkwardValue()
-	h := r.site(echoes(value))
+	value := valueThatNeedsEscaping()
+	h := r.site(echoSite(value))
 	r.bind(h, value, everyPosition())
 	s := r.create("--secret", h.secretName(), "--allow", h.name)
 	stars := strings.Repeat("*", len(value))
 	curl := func(args string) string {
 		output := s.sh(fmt.Sprintf("SECRET=$%s; curl -sS %s", h.secretName(), args))
-		for _, half := range halves(value) {
+		for _, half := range unescapedParts(value) {
 			require.NotContains(t, output, half, args)
 		}
 		return output
@@ -123,7 +123,7 @@ func TestAnEchoIsMaskedInEveryFraming(t *testing.T) {
 
 func TestEventsFlowWhileTheyAreMasked(t *testing.T) {
 	r := shared(t)
-	value, seen := awkwardValue(), make(chan struct{})
+	value, seen := valueThatNeedsEscaping(), make(chan struct{})
 	mux := http.NewServeMux()
 	mux.HandleFunc("/seen", func(http.ResponseWriter, *http.Request) { seen <- struct{}{} })
 	mux.HandleFunc("/events", func(w http.ResponseWriter, req *http.Request) {
@@ -149,7 +149,7 @@ func TestEventsFlowWhileTheyAreMasked(t *testing.T) {
 
 func TestACompressedGRPCAnswerIsMasked(t *testing.T) {
 	r := shared(t)
-	value := awkwardValue()
+	value := valueThatNeedsEscaping()
 	h := r.site(grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, stream grpc.ServerStream) error {
 		if err := stream.RecvMsg(&wrapperspb.StringValue{}); err != nil {
 			return err
@@ -177,18 +177,18 @@ func TestACompressedGRPCAnswerIsMasked(t *testing.T) {
 	assert.Equal(t, base64.StdEncoding.EncodeToString([]byte(frame(0, masked))), s.sh("base64 -w0 answer"))
 }
 
-// records are the directories of the logs, Redis and the vault.
+// records returns the directories of the logs, Redis and the vault.
 func (r *rig) records() []string {
 	return []string{filepath.Join(r.DataDir, "log"), filepath.Join(r.DataDir, "state", "redis"), filepath.Join(r.DataDir, "state", "credentials")}
 }
 
-// filesWith lists the files under some paths that hold any of some texts.
+// filesWith lists the files under the paths that contain any of the texts.
 func (r *rig) filesWith(texts []string, paths ...string) string {
 	r.t.Helper()
 	for _, path := range paths {
 		require.DirExists(r.t, path)
 	}
-	// Files come and go meanwhile, which grep keeps quiet about but counts as a failure.
+	// Files disappear during the search. grep prints nothing about that, but exits with an error.
 	grep := exec.CommandContext(r.ctx, "grep", append([]string{"-rlsF", "-e", strings.Join(texts, "\n")}, paths...)...)
 	grep.Env = append(os.Environ(), "LC_ALL=C")
 	found, err := grep.CombinedOutput()
@@ -196,10 +196,10 @@ func (r *rig) filesWith(texts []string, paths ...string) string {
 	return string(found)
 }
 
-func TestNoValueIsLeftAnywhere(t *testing.T) {
+func TestNoSecretValueIsStoredOrShown(t *testing.T) {
 	r := shared(t)
-	value, queryValue := awkwardValue(), awkwardValue()[:26]
-	h := r.site(echoes(value))
+	value, queryValue := valueThatNeedsEscaping(), valueThatNeedsEscaping()[:26]
+	h := r.site(echoSite(value))
 	r.bind(h, value, everyPosition())
 	s := r.create("--secret", h.secretName(), "--disk", "3GiB")
 	placeholder := s.sh("echo $" + h.secretName())
@@ -207,7 +207,7 @@ func TestNoValueIsLeftAnywhere(t *testing.T) {
 		"%s/{request,escaped,head,file,packed/gzip,packed/odd,status,malformed,surplus}?key=$SECRET&search=%s" >answers
 		echo $SECRET >>answers; cp answers /dev/shm`, h.secretName(), h.url(""), queryValue))
 	r.coppice("snapshot", "--full", "--wait-stored", s.id)
-	forms := append(halves(value), base64.StdEncoding.EncodeToString([]byte("me:" + value))[4:36])
+	forms := append(unescapedParts(value), base64.StdEncoding.EncodeToString([]byte("me:" + value))[4:36])
 
 	var audit string
 	r.eventually(func(c *assert.CollectT) {
@@ -223,8 +223,8 @@ func TestNoValueIsLeftAnywhere(t *testing.T) {
 	}
 
 	snapshots := r.Volume("snapshots", s.id)
-	assert.GreaterOrEqual(t, strings.Count(r.filesWith([]string{placeholder}, snapshots), "\n"), 2, "the search sees into memory and disk")
+	assert.GreaterOrEqual(t, strings.Count(r.filesWith([]string{placeholder}, snapshots), "\n"), 2, "the search must cover memory and disk")
 	assert.Empty(t, r.filesWith(forms, snapshots))
-	assert.NotEmpty(t, r.filesWith([]string{h.secretName()}, r.records()...), "the search sees into Redis")
+	assert.NotEmpty(t, r.filesWith([]string{h.secretName()}, r.records()...), "the search must cover Redis")
 	assert.Empty(t, r.filesWith(append(forms, queryValue), r.records()...))
 }

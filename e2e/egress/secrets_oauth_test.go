@@ -26,7 +26,7 @@ type provider struct {
 	mu                       sync.Mutex
 	challenge, code, refresh string
 	accessTokens, issued     []string
-	seconds                  int // How long new tokens are said to last.
+	seconds                  int // The lifetime that is reported for new tokens.
 }
 
 func (p *provider) ServeHTTP(w http.ResponseWriter, req *http.Request) {
@@ -54,7 +54,7 @@ func (p *provider) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 		if p.seconds > 2 && slices.Index(p.accessTokens, token) >= 2 {
 			fmt.Fprintf(w, "refreshed twice to %s ", token)
 		} else if len(p.accessTokens) >= 2 {
-			p.seconds = 3600 // The next token need not be raced for.
+			p.seconds = 3600 // Later tokens last long enough not to expire during the test.
 		}
 	}
 }
@@ -63,7 +63,7 @@ func TestOAuthTokensAreRefreshedAndInjected(t *testing.T) {
 	r := shared(t)
 	p := &provider{clientSecret: rand.Text(), seconds: 2}
 	h := r.site(p)
-	// The person's browser is on this machine, where the hosts have no names.
+	// The person's browser is on this machine, where the hosts' names do not resolve.
 	consent := httptest.NewServer(p)
 	defer consent.Close()
 
@@ -86,7 +86,7 @@ func TestOAuthTokensAreRefreshedAndInjected(t *testing.T) {
 
 	r.create("--secret", h.secretName()).await(h.bearerScript(), "refreshed twice to "+strings.Repeat("*", len(rand.Text()))+" 200")
 	p.mu.Lock()
-	hidden := append(slices.Clone(p.issued), p.clientSecret, p.code)
+	secretValues := append(slices.Clone(p.issued), p.clientSecret, p.code)
 	p.mu.Unlock()
-	assert.Empty(t, r.filesWith(hidden, r.records()...))
+	assert.Empty(t, r.filesWith(secretValues, r.records()...))
 }

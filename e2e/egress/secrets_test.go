@@ -25,23 +25,23 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// awkwardValue has characters that every encoding must escape.
-func awkwardValue() string { return rand.Text() + ` /+&="é` + rand.Text() }
+// valueThatNeedsEscaping has characters that every encoding must escape.
+func valueThatNeedsEscaping() string { return rand.Text() + ` /+&="é` + rand.Text() }
 
-// witness is a site that keeps what it is sent, and tells the guest none of it.
-type witness struct {
+// recordingSite is a site that records the requests that it receives, and echoes nothing.
+type recordingSite struct {
 	*host
 	mu       sync.Mutex
 	requests []*http.Request
 }
 
-func (r *rig) witness() *witness {
-	w := &witness{}
+func (r *rig) recordingSite() *recordingSite {
+	w := &recordingSite{}
 	w.host = r.site(w)
 	return w
 }
 
-func (w *witness) ServeHTTP(out http.ResponseWriter, req *http.Request) {
+func (w *recordingSite) ServeHTTP(out http.ResponseWriter, req *http.Request) {
 	_ = req.ParseMultipartForm(1 << 20)
 	body, _ := io.ReadAll(req.Body)
 	kept := req.Clone(req.Context())
@@ -55,7 +55,7 @@ func (w *witness) ServeHTTP(out http.ResponseWriter, req *http.Request) {
 }
 
 // take returns the requests since the last call.
-func (w *witness) take() []*http.Request {
+func (w *recordingSite) take() []*http.Request {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	taken := w.requests
@@ -64,8 +64,8 @@ func (w *witness) take() []*http.Request {
 }
 
 // curl has a session send one request, and returns it as it arrived. $SECRET is the
-// placeholder of the witness's secret.
-func (w *witness) curl(s session, args string) *http.Request {
+// placeholder of the site's secret.
+func (w *recordingSite) curl(s session, args string) *http.Request {
 	s.t.Helper()
 	s.sh(fmt.Sprintf("SECRET=$%s; curl -sS --fail-with-body %s", w.secretName(), args))
 	requests := w.take()
@@ -74,15 +74,15 @@ func (w *witness) curl(s session, args string) *http.Request {
 }
 
 // bearer is the token that arrives when a session sends its placeholder as one.
-func (w *witness) bearer(s session) string {
+func (w *recordingSite) bearer(s session) string {
 	s.t.Helper()
 	return strings.TrimPrefix(w.curl(s, `-H "Authorization: Bearer $SECRET" `+w.url("/")).Header.Get("Authorization"), "Bearer ")
 }
 
 // awaitBearer waits for a change to reach a session.
-func (w *witness) awaitBearer(s session, want string) {
+func (w *recordingSite) awaitBearer(s session, want string) {
 	s.t.Helper()
-	require.NoError(s.t, stack.Eventually(s.ctx, settleTime, func() error {
+	require.NoError(s.t, stack.Eventually(s.ctx, eventuallyTimeout, func() error {
 		s.try(w.bearerScript())
 		if !slices.ContainsFunc(w.take(), func(req *http.Request) bool { return req.Header.Get("Authorization") == "Bearer "+want }) {
 			return fmt.Errorf("%s did not arrive", want)
@@ -118,7 +118,7 @@ func everyPosition() *v1.Secret {
 
 func TestASecretArrivesAtEveryPosition(t *testing.T) {
 	r := shared(t)
-	w, value := r.witness(), awkwardValue()
+	w, value := r.recordingSite(), valueThatNeedsEscaping()
 	r.bind(w.host, value, everyPosition())
 	s := r.create("--secret", w.secretName())
 	placeholder := s.sh("echo $" + w.secretName())
@@ -135,9 +135,9 @@ func TestASecretArrivesAtEveryPosition(t *testing.T) {
 	}
 }
 
-func TestAnywhereElseAPlaceholderStays(t *testing.T) {
+func TestAPlaceholderIsNotReplacedOutsideItsBindings(t *testing.T) {
 	r := shared(t)
-	w, other, value := r.witness(), r.witness(), rand.Text()
+	w, other, value := r.recordingSite(), r.recordingSite(), rand.Text()
 	r.bind(w.host, value, &v1.Secret{Bindings: []*v1.Binding{{Methods: []string{"GET", "POST"}, Paths: []string{"/v1/*"}}}})
 	s := r.create("--secret", w.secretName(), "--allow", w.name, "--allow", w.name+":8443", "--allow", other.name)
 	placeholder := s.sh("echo $" + w.secretName())
@@ -162,9 +162,9 @@ func TestAnywhereElseAPlaceholderStays(t *testing.T) {
 	assert.Equal(t, placeholder, redirected[0].Header.Get("Authorization"))
 }
 
-func TestAHostThatIsNotVerifiedGetsNothing(t *testing.T) {
+func TestAnUnverifiedHostGetsNoSecret(t *testing.T) {
 	r := shared(t)
-	w := &witness{host: r.host()}
+	w := &recordingSite{host: r.host()}
 	impostor := &httptest.Server{Listener: w.listeners[443], Config: &http.Server{Handler: w, ErrorLog: log.New(io.Discard, "", 0)}, TLS: &tls.Config{}}
 	impostor.StartTLS()
 	defer impostor.Close()
@@ -197,7 +197,7 @@ func TestGitClonesAndPushesWithBasicAuth(t *testing.T) {
 
 func TestRotationAndRevocationReachARunningSession(t *testing.T) {
 	r := shared(t)
-	w, first, second := r.witness(), rand.Text(), rand.Text()
+	w, first, second := r.recordingSite(), rand.Text(), rand.Text()
 	r.setSecret(w.secretName(), first, "--host", w.name)
 	s := r.create("--secret", w.secretName(), "--allow", w.name)
 	granted := r.create("--secret", w.secretName())
@@ -213,7 +213,7 @@ func TestRotationAndRevocationReachARunningSession(t *testing.T) {
 
 func TestAnExpiredSecretIsRefused(t *testing.T) {
 	r := shared(t)
-	w, value := r.witness(), rand.Text()
+	w, value := r.recordingSite(), rand.Text()
 	r.bind(w.host, value, &v1.Secret{ExpireTime: timestamppb.New(time.Now().Add(time.Hour))})
 	s := r.create("--secret", w.secretName(), "--allow", w.name)
 	assert.Equal(t, value, w.bearer(s))
@@ -226,7 +226,7 @@ func TestAnExpiredSecretIsRefused(t *testing.T) {
 
 func TestARateLimitIsSharedBySessions(t *testing.T) {
 	r := shared(t)
-	w, value := r.witness(), rand.Text()
+	w, value := r.recordingSite(), rand.Text()
 	r.bind(w.host, value, &v1.Secret{RateLimit: &v1.RateLimit{Uses: 2, Period: durationpb.New(24 * time.Hour)}})
 	one, two := r.create("--secret", w.secretName()), r.create("--secret", w.secretName())
 	assert.Equal(t, value, w.bearer(one))
@@ -238,7 +238,7 @@ func TestARateLimitIsSharedBySessions(t *testing.T) {
 
 func TestTheNearestScopeWins(t *testing.T) {
 	r := shared(t)
-	w := r.witness()
+	w := r.recordingSite()
 	r.bind(w.host, "the organisation's", &v1.Secret{})
 	s := r.create("--secret", w.secretName(), "--project", "shop", "--for-user", "ada")
 	stranger := r.create("--secret", w.secretName(), "--project", "blog", "--for-user", "bob")
@@ -251,9 +251,9 @@ func TestTheNearestScopeWins(t *testing.T) {
 	assert.Equal(t, "the organisation's", w.bearer(stranger))
 }
 
-func TestAPlaceholderWorksOnlyDownItsLineage(t *testing.T) {
+func TestAPlaceholderWorksOnlyInItsSessionAndForks(t *testing.T) {
 	r := shared(t)
-	w, value := r.witness(), rand.Text()
+	w, value := r.recordingSite(), rand.Text()
 	r.setSecret(w.secretName(), value, "--host", w.name)
 	parent := r.create("--secret", w.secretName(), "--allow", w.name)
 	placeholder := parent.sh("echo $" + w.secretName())
@@ -272,12 +272,12 @@ func TestAPlaceholderWorksOnlyDownItsLineage(t *testing.T) {
 
 func TestTheFirstRequestAfterARestoreIsInjected(t *testing.T) {
 	r := exclusive(t)
-	w, value := r.witness(), rand.Text()
+	w, value := r.recordingSite(), rand.Text()
 	r.setSecret(w.secretName(), value, "--host", w.name)
 	s := r.create("--secret", w.secretName())
 	assert.Equal(t, value, w.bearer(s))
 	r.coppice("suspend", s.id)
-	// Like another node, this one then has no snapshot, and its gateway knows nothing.
+	// This simulates another node: there is no local snapshot, and the gateway has no state.
 	require.NoError(t, os.RemoveAll(r.Volume("snapshots", s.id)))
 	r.restart("gateway")
 	r.coppice("restore", s.id)

@@ -23,10 +23,10 @@ type session struct {
 // create runs `coppice create`.
 func (r *rig) create(flags ...string) session {
 	r.t.Helper()
-	return r.own(r.coppice(append([]string{"create"}, flags...)...))
+	return r.adopt(r.coppice(append([]string{"create"}, flags...)...))
 }
 
-func (r *rig) own(id string) session {
+func (r *rig) adopt(id string) session {
 	r.t.Cleanup(func() {
 		if _, err := r.Sessions.DeleteSession(r.ctx, &v1.DeleteSessionRequest{Session: id}); status.Code(err) != codes.NotFound {
 			assert.NoError(r.t, err, "delete %s", id)
@@ -37,14 +37,14 @@ func (r *rig) own(id string) session {
 
 func (s session) fork() session {
 	s.t.Helper()
-	return s.own(s.coppice("fork", s.id))
+	return s.adopt(s.coppice("fork", s.id))
 }
 
 func bash(script string) *v1.Command {
 	return &v1.Command{Args: []string{"bash", "-e", "-o", "pipefail", "-c", script}}
 }
 
-// try runs a script to its end or first failure, and returns both its outputs, trimmed.
+// try runs a script until it ends or a command fails, and returns its combined output, trimmed.
 func (s session) try(script string) (output string, code int) {
 	s.t.Helper()
 	var both strings.Builder
@@ -61,10 +61,10 @@ func (s session) sh(script string) string {
 	return output
 }
 
-// await repeats a script until its output has some text in it, and returns the output.
+// await repeats a script until its output contains want, and returns the output.
 func (s session) await(script, want string) (output string) {
 	s.t.Helper()
-	require.NoError(s.t, stack.Eventually(s.ctx, settleTime, func() error {
+	require.NoError(s.t, stack.Eventually(s.ctx, eventuallyTimeout, func() error {
 		if output, _ = s.try(script); !strings.Contains(output, want) {
 			return fmt.Errorf("%s\nprinted %q, and not %q", script, output, want)
 		}

@@ -11,7 +11,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// slowSite answers when answer is closed, and tells asked of each request.
+// slowSite signals each request on asked, and responds once answer is closed.
 func (r *rig) slowSite() (h *host, asked, answer chan struct{}) {
 	asked, answer = make(chan struct{}, 8), make(chan struct{})
 	return r.site(http.HandlerFunc(func(w http.ResponseWriter, req *http.Request) {
@@ -24,8 +24,8 @@ func (r *rig) slowSite() (h *host, asked, answer chan struct{}) {
 	})), asked, answer
 }
 
-// askInBackground has curl wait, with no timeout and no keepalive, and note how that ends.
-func (s session) askInBackground(h *host) {
+// requestInBackground starts curl with no timeout and no keepalive, and saves how it exits.
+func (s session) requestInBackground(h *host) {
 	_, err := s.Start(s.ctx, s.id, bash("set +e; curl -sS --http1.1 --no-keepalive "+h.url("/")+" >outcome 2>&1; echo ' exit' $? >>outcome"))
 	require.NoError(s.t, err)
 }
@@ -42,7 +42,7 @@ func TestARequestInFlightKeepsASessionAwake(t *testing.T) {
 	r := shared(t)
 	h, asked, answer := r.slowSite()
 	s := r.create("--allow", h.name)
-	s.askInBackground(h)
+	s.requestInBackground(h)
 	<-asked
 	r.eventually(func(c *assert.CollectT) {
 		assert.Contains(c, r.coppice("inspect", s.id), "a network request in flight")
@@ -77,11 +77,11 @@ func TestConnectionsThatAForkOrRestoreBreaksAreReset(t *testing.T) {
 	r := shared(t)
 	h, asked, _ := r.slowSite()
 	s := r.create("--allow", h.name)
-	s.askInBackground(h)
+	s.requestInBackground(h)
 	<-asked
 
 	assert.Contains(t, s.fork().await("cat outcome", "exit"), "reset")
-	assert.Empty(t, s.sh("cat outcome"), "the parent's connection is whole")
+	assert.Empty(t, s.sh("cat outcome"), "the parent's connection must stay open")
 	r.coppice("suspend", s.id)
 	assert.Contains(t, s.await("cat outcome", "exit"), "reset")
 }

@@ -26,9 +26,10 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// expected is who may call each method, as docs/teams.md has it: Viewer, Developer, Approver,
-// aDmin (M), the Operator, a developer's session Token, and a developer of a Project.
-var expected = map[string]string{
+// expectedRoles lists who may call each method, following docs/teams.md. The letters are V for viewer,
+// D developer, A approver, M admin, O operator, T a developer's session token, and P a developer
+// who is limited to a project.
+var expectedRoles = map[string]string{
 	"VDAMOTP": `GetCaller RevokeKey GetSession GetSessionUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
 		StatFile ListDirectory ReadFile WatchDirectory CloseTransfer DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
@@ -58,15 +59,15 @@ func publicMethods() (methods []protoreflect.MethodDescriptor) {
 	return methods
 }
 
-// invoke makes any call, and returns its error or else its answers.
+// invoke calls any method, and returns its responses as JSON.
 func (m member) invoke(method protoreflect.MethodDescriptor, request proto.Message) (answers string, _ error) {
 	ctx, cancel := context.WithCancel(m.ctx)
 	defer cancel()
 	stream, err := m.Conn().NewStream(ctx, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, fmt.Sprintf("/%s/%s", method.Parent().FullName(), method.Name()))
 	require.NoError(m.t, err)
-	// A call that was refused says why when it is read.
+	// If the call is refused, RecvMsg returns the error.
 	_, _ = stream.SendMsg(request), stream.CloseSend()
-	// That one has no end, and sends its header once it is accepted.
+	// That stream never ends, but sends its headers once it is accepted.
 	if method.Name() == "WatchApprovals" {
 		if header, _ := stream.Header(); header != nil {
 			return "", nil
@@ -83,7 +84,7 @@ func (m member) invoke(method protoreflect.MethodDescriptor, request proto.Messa
 	}
 }
 
-// requestFor is a valid request, whose things have the given names.
+// requestFor builds a valid request that refers to resources with the given names.
 func requestFor(method protoreflect.MethodDescriptor, names map[string]string) proto.Message {
 	values := map[protoreflect.Name]string{
 		"session": `"$SESSION"`, "snapshot": `"kept"`, "process_id": `"prc00000000000000000"`, "location": `{"path": "absent"}`, "destination": `"other"`,
@@ -108,7 +109,7 @@ func requestFor(method protoreflect.MethodDescriptor, names map[string]string) p
 	return request
 }
 
-func isRefusalOfKey(err error) bool {
+func isMethodRefusal(err error) bool {
 	return status.Code(err) == codes.PermissionDenied && strings.Contains(err.Error(), "this key may not call")
 }
 
@@ -118,27 +119,27 @@ func TestEveryMethodWithEveryRole(t *testing.T) {
 	tm.admin.coppice("project", "add", "web")
 	callers := map[rune]member{
 		'V': tm.viewer, 'D': tm.developer, 'A': tm.approver, 'M': tm.admin, 'O': tm.operator,
-		'P': tm.key(&v1.CreateKeyRequest{Project: "web"}), 'T': tm.with(tm.developer.coppice("key", "token", tm.developer.coppice("create"))),
+		'P': tm.key(&v1.CreateKeyRequest{Project: "web"}), 'T': tm.memberWith(tm.developer.coppice("key", "token", tm.developer.coppice("create"))),
 	}
-	stranger := tm.with(apikey.New())
+	stranger := tm.memberWith(apikey.New())
 	for _, method := range publicMethods() {
 		name, allowed, listed := string(method.Name()), "", false
-		for who, names := range expected {
+		for who, names := range expectedRoles {
 			if slices.Contains(strings.Fields(names), name) {
 				allowed, listed = who, true
 			}
 		}
-		if !assert.True(t, listed, "say who may call %s", name) {
+		if !assert.True(t, listed, "add %s to the expected roles", name) {
 			continue
 		}
-		// A key is judged before its request, and no call accepts this one's id.
+		// The key is checked before the request, whose overlong id then keeps the call from running.
 		request := dynamicpb.NewMessage(method.Input())
 		if field := method.Input().Fields().ByName("request_id"); field != nil {
 			request.Set(field, protoreflect.ValueOfString(strings.Repeat("x", 200)))
 		}
 		for letter, caller := range callers {
 			_, err := caller.invoke(method, request)
-			assert.Equal(t, strings.ContainsRune(allowed, letter), !isRefusalOfKey(err), "%s by %c: %v", name, letter, err)
+			assert.Equal(t, strings.ContainsRune(allowed, letter), !isMethodRefusal(err), "%s by %c: %v", name, letter, err)
 			assert.NotContains(t, []codes.Code{codes.Unimplemented, codes.Unauthenticated, codes.Internal}, status.Code(err), "%s by %c: %v", name, letter, err)
 		}
 		_, err := stranger.invoke(method, request)
@@ -146,7 +147,7 @@ func TestEveryMethodWithEveryRole(t *testing.T) {
 	}
 }
 
-func TestEveryMethodHidesWhatIsAnothers(t *testing.T) {
+func TestEveryMethodHidesOtherTenantsResources(t *testing.T) {
 	t.Parallel()
 	ours, theirs := newTeam(t), newTeam(t)
 	owner, name := theirs.admin, "theirs-"+theirs.name
@@ -164,9 +165,9 @@ func TestEveryMethodHidesWhatIsAnothers(t *testing.T) {
 	absent := map[string]string{"session": ids.Session.New(), "name": "absent-name", "key": ids.Key.New(), "org": "absent-org"}
 	before := owner.coppice("events", session)
 
-	// compare asks for what is there, and for what is not.
+	// compare checks that an outsider gets the same answer for a resource that exists as for one that does not.
 	compare := func(who string, outsider member, sessionsOnly bool) {
-		// Those that make a thing under the same name go last, or lists would show it.
+		// Calls that create a resource with the same name go last, or lists would show it.
 		methods, makes := publicMethods(), regexp.MustCompile("^(Set|Create|Import)")
 		slices.SortStableFunc(methods, func(a, b protoreflect.MethodDescriptor) int {
 			return len(makes.FindString(string(a.Name()))) - len(makes.FindString(string(b.Name())))
@@ -183,18 +184,18 @@ func TestEveryMethodHidesWhatIsAnothers(t *testing.T) {
 				assert.NotContains(t, answers, theirs.name, "%s by %s", method.Name(), who)
 			}
 			_, other := outsider.invoke(method, requestFor(method, absent))
-			blind := func(err error, names map[string]string) string {
+			withoutNames := func(err error, names map[string]string) string {
 				return strings.NewReplacer(names["session"], "?", names["name"], "?", names["key"], "?", names["org"], "?").Replace(fmt.Sprint(err))
 			}
-			assert.Equal(t, blind(other, absent), blind(err, present), "%s by %s", method.Name(), who)
+			assert.Equal(t, withoutNames(other, absent), withoutNames(err, present), "%s by %s", method.Name(), who)
 			if namesSession {
-				assert.NotEqual(t, codes.InvalidArgument, status.Code(err), "teach requestFor %s: %v", method.Name(), err)
+				assert.NotEqual(t, codes.InvalidArgument, status.Code(err), "requestFor builds an invalid request for %s: %v", method.Name(), err)
 			}
 		}
 	}
 	compare("another organisation's admin", ours.admin, false)
 	compare("another project's developer", theirs.key(&v1.CreateKeyRequest{Project: "other"}), true)
-	compare("another session's token", theirs.with(owner.coppice("key", "token", owner.coppice("create"))), true)
+	compare("another session's token", theirs.memberWith(owner.coppice("key", "token", owner.coppice("create"))), true)
 	assert.Equal(t, before, owner.coppice("events", session))
 	assert.Contains(t, theirs.viewer.coppice("template", "ls"), name)
 	for _, byName := range []member{ours.admin, ours.operator, theirs.key(&v1.CreateKeyRequest{Project: "other"})} {

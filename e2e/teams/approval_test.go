@@ -40,15 +40,15 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	first := post(session, "one $KEY")
 	approval := tm.pending(1)[0]
 	shown := protojson.Format(approval)
-	requireHas(t, shown, "POST "+url, "one [secret]", "X-Key, X-Note", "page")
+	requireContainsAll(t, shown, "POST "+url, "one [secret]", "X-Key, X-Note", "page")
 	assert.NotRegexp(t, "private|coppice_|real value", shown)
 	assert.Empty(t, received.all())
-	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_REQUEST, "ASK ask-before-write")
+	tm.awaitAuditRecords(v1.AuditAction_AUDIT_ACTION_REQUEST, "ASK ask-before-write")
 	tm.approve(approval.GetId())
 	assert.Equal(t, taken, first())
-	refused(t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: approval.GetId()})), codes.FailedPrecondition, "already approved")
+	requireRefusal(t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: approval.GetId()})), codes.FailedPrecondition, "already approved")
 
-	// The same again is asked about again. The session sleeps before the answer comes.
+	// Repeating the request needs a new approval. The session is suspended before the answer comes.
 	giveUp := func(body string) string {
 		waiting := tm.developer.shell(session, `curl -sS -H "X-Key: $KEY" -H 'X-Note: private' -d "`+body+`" '`+url+`?page=private' & echo $! >/tmp/pid; wait`)
 		id := tm.pending(1)[0].GetId()
@@ -74,21 +74,21 @@ func TestAHeldRequestIsSentOnceAndOnlyAsApproved(t *testing.T) {
 	tm.approver.coppice("approvals", "deny", giveUp("three"), "--reason", "too late")
 	assert.Contains(t, post(session, "three")(), "too late")
 
-	// An approval for the session lets go what already waits, but nothing of a fork's.
+	// An approval for the session also allows the requests that are waiting, but not a fork's.
 	fourth, fifth := post(session, "four"), post(session, "five")
-	standing := tm.pending(2)[0].GetId()
-	tm.approver.coppice("approvals", "approve", "--session", standing)
+	sessionWide := tm.pending(2)[0].GetId()
+	tm.approver.coppice("approvals", "approve", "--session", sessionWide)
 	assert.Equal(t, []string{taken, taken, taken}, []string{fourth(), fifth(), post(session, "six")()})
 	tm.admin.coppice("approvals", "timeout", "1s")
 	inFork = post(tm.developer.coppice("fork", session), "seven")
-	tm.approver.coppice("approvals", "deny", standing)
+	tm.approver.coppice("approvals", "deny", sessionWide)
 	assert.Regexp(t, `approval-expired.*nobody answered.*\n 408`, post(session, "eight")())
 	assert.Contains(t, inFork(), "approval-expired")
 	assert.Len(t, received.all(), 5)
-	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_APPROVAL, "DENY approval-denied test too late", "DENY approval-expired nobody answered in time; to ask again, repeat the request")
+	tm.awaitAuditRecords(v1.AuditAction_AUDIT_ACTION_APPROVAL, "DENY approval-denied test too late", "DENY approval-expired nobody answered in time; to ask again, repeat the request")
 }
 
-func TestIdenticalRequestsShareNoApprovalAndFewMayWait(t *testing.T) {
+func TestIdenticalRequestsNeedSeparateApprovalsUpToALimit(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	url, received := tm.sink()
@@ -103,7 +103,7 @@ func TestIdenticalRequestsShareNoApprovalAndFewMayWait(t *testing.T) {
 	tm.pending(16)
 	assert.Contains(t, tm.developer.shell(session, "curl -sS -d more "+url)(), "approval-limit")
 
-	// A policy that now denies a request ends its wait, and a session's end that of its approvals.
+	// A waiting request ends when a policy denies it, and approvals expire when their session is deleted.
 	tm.admin.coppice("policy", "ceiling", "set", "@read-only")
 	tm.developer.shell(session, "while pgrep -x curl; do sleep 0.02; done")()
 	tm.developer.coppice("rm", session)
@@ -111,58 +111,58 @@ func TestIdenticalRequestsShareNoApprovalAndFewMayWait(t *testing.T) {
 	assert.Len(t, received.all(), 1)
 }
 
-func TestAKeyThatDrivesASessionCannotApprove(t *testing.T) {
+func TestAKeyThatWorkedInASessionCannotApprove(t *testing.T) {
 	t.Parallel()
 	tm, stranger := newTeam(t), newTeam(t)
 	admin := func() member { return tm.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_ADMIN}) }
-	creator, forker, runner, writer, lender, requester := admin(), admin(), admin(), admin(), admin(), admin()
+	creator, forker, runner, writer, tokenOwner, requester := admin(), admin(), admin(), admin(), admin(), admin()
 	session := forker.coppice("fork", creator.coppice("create"))
 	runner.shell(session, "true")()
 	require.NoError(t, writer.Upload(tm.ctx, session, "a", strings.NewReader("a"), client.TransferOptions{}))
-	tm.with(lender.coppice("key", "token", session)).shell(session, "true")()
+	tm.memberWith(tokenOwner.coppice("key", "token", session)).shell(session, "true")()
 	tm.setCeiling(`
 command_decision := {"verdict": "ask", "rule": "commands"}
 lifecycle_decision := {"verdict": "ask"} if { input.operation == "create" } else := {"verdict": "allow"}`)
 
 	command := requester.background("exec", "--env", "NAME=private", session, "--", "echo", "ran")
 	approval := tm.pending(1)[0]
-	tm.awaitSaid(command, "waiting for approval to run echo ran (rule: commands); an approver can run `coppice approvals approve "+approval.GetId())
+	tm.awaitStderr(command, "waiting for approval to run echo ran (rule: commands); an approver can run `coppice approvals approve "+approval.GetId())
 	assert.NotContains(t, protojson.Format(approval), "private")
 	request := &v1.ApproveRequest{Id: approval.GetId()}
-	for _, driver := range []member{creator, forker, runner, writer, lender, requester} {
-		refused(t, errorOf(driver.Approvals.Approve(tm.ctx, request)), codes.PermissionDenied, "has worked in its session")
+	for _, actor := range []member{creator, forker, runner, writer, tokenOwner, requester} {
+		requireRefusal(t, errorOf(actor.Approvals.Approve(tm.ctx, request)), codes.PermissionDenied, "has worked in its session")
 	}
 	tm.admin.coppice("project", "add", "other")
 	for _, outsider := range []member{stranger.approver, tm.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_APPROVER, Project: "other"})} {
-		refused(t, errorOf(outsider.Approvals.Approve(tm.ctx, request)), codes.NotFound, "there is no approval")
+		requireRefusal(t, errorOf(outsider.Approvals.Approve(tm.ctx, request)), codes.NotFound, "there is no approval")
 		assert.Empty(t, outsider.coppice("approvals", "ls", "-a", "-q"))
 	}
 	tm.admin.coppice("approvals", "approve", approval.GetId())
 	require.NoError(t, command.Wait())
 	assert.Equal(t, "ran\n", command.stdout.String())
 
-	// A create has no session yet. Its caller gives up, and the approval serves one retry.
+	// A create has no session yet. Its caller gives up, and the approval allows one retry.
 	create := []string{"create", "--env", "NAME=private", "--label", "for=review"}
 	command = tm.developer.background(create...)
 	approval = tm.pending(1)[0]
-	tm.awaitSaid(command, "waiting for approval to create")
+	tm.awaitStderr(command, "waiting for approval to create")
 	require.NoError(t, command.Process.Kill())
 	require.Error(t, command.Wait())
 	shown := tm.viewer.coppice("approvals", "show", approval.GetId())
-	requireHas(t, shown, `"for": "review"`, `"NAME"`)
+	requireContainsAll(t, shown, `"for": "review"`, `"NAME"`)
 	assert.NotContains(t, shown, "private")
 	assert.Contains(t, tm.approver.fails("approvals", "approve", "--session", approval.GetId()), "only be approved once")
 	tm.approve(approval.GetId())
 	tm.developer.coppice(create...)
 	tm.admin.coppice("approvals", "timeout", "1s")
-	refused(t, errorOf(tm.developer.Sessions.CreateSession(tm.ctx, &v1.CreateSessionRequest{
+	requireRefusal(t, errorOf(tm.developer.Sessions.CreateSession(tm.ctx, &v1.CreateSessionRequest{
 		Env: map[string]string{"NAME": "private"}, Labels: map[string]string{"for": "review"},
 	})), codes.DeadlineExceeded, "has expired")
 }
 
 func TestTheWebhookIsSignedAndRetried(t *testing.T) {
 	t.Parallel()
-	tm, events := newTeam(t), &journal{}
+	tm, events := newTeam(t), &lineLog{}
 	var key atomic.Value
 	var failed atomic.Bool
 	url := tm.serve("hook", func(w http.ResponseWriter, r *http.Request) {
@@ -190,7 +190,7 @@ func TestTheWebhookIsSignedAndRetried(t *testing.T) {
 		command := tm.developer.background("create")
 		tm.approver.coppice("approvals", "deny", tm.pending(1)[0].GetId(), "--reason", "no room")
 		require.Error(t, command.Wait())
-		assert.Contains(t, command.said(), "no room")
+		assert.Contains(t, command.stderrText(), "no room")
 	}
 	askAndDeny()
 	tm.eventually(func(c *assert.CollectT) {
@@ -209,7 +209,7 @@ func TestTheWebhookIsSignedAndRetried(t *testing.T) {
 		}
 	}
 
-	// Of the namespace's loopback, the stack lists only 127.0.0.1.
+	// The only loopback address that the stack may reach is 127.0.0.1.
 	unlisted, err := net.Listen("tcp", "127.0.0.2:0")
 	require.NoError(t, err)
 	defer unlisted.Close()
@@ -221,7 +221,7 @@ func TestTheWebhookIsSignedAndRetried(t *testing.T) {
 }
 
 // It runs alone, since it restarts services.
-func TestAHeldRequestOutlastsRestarts(t *testing.T) {
+func TestAHeldRequestSurvivesRestarts(t *testing.T) {
 	tm := newTeam(t)
 	url, received := tm.sink()
 	session := tm.developer.coppice("create", "--policy", "@ask-before-write", "--allow", toolsHost)
@@ -229,7 +229,7 @@ func TestAHeldRequestOutlastsRestarts(t *testing.T) {
 		old, err := theStack.PID(tm.ctx, part)
 		require.NoError(t, err)
 		require.NoError(t, syscall.Kill(old, syscall.SIGKILL))
-		// An answer that reaches a process as it dies is spent.
+		// Wait for the new process, since the dying one could use up the approval.
 		tm.eventually(func(c *assert.CollectT) {
 			pid, err := theStack.PID(tm.ctx, part)
 			require.NoError(c, err)

@@ -20,13 +20,13 @@ import (
 )
 
 func init() {
-	preparations = append(preparations, func(options *stack.Options) error {
+	setupHooks = append(setupHooks, func(options *stack.Options) error {
 		options.Settings["credentials.audit_archive_after"] = "2s"
 		return nil
 	})
 }
 
-// awaitAudit waits until `coppice audit` has a line for each pattern, and returns all that it said.
+// awaitAudit waits until `coppice audit` has a line for each pattern, and returns its output.
 func (tm *team) awaitAudit(m member, filters []string, patterns ...string) (shown string) {
 	tm.t.Helper()
 	tm.eventually(func(c *assert.CollectT) {
@@ -89,15 +89,15 @@ func TestAuditSaysWhoDidWhatAndWhy(t *testing.T) {
 	}
 	all := tm.awaitAudit(tm.admin, nil, slices.Concat(ofSession, others)...)
 	assert.Equal(t, 1, strings.Count(all, "SetSecret"))
-	assert.Equal(t, 1, strings.Count(all, "was revoked"), "a key that has ended must not fill the log")
+	assert.Equal(t, 1, strings.Count(all, "was revoked"), "a revoked key must not fill the log")
 	raw := tm.admin.coppice("audit", "--json") + tm.operator.coppice("audit", "--json")
 	for _, secret := range []string{hidden, app.secret, web.secret, tm.admin.secret, token.GetSecret()} {
 		assert.NotContains(t, raw, secret)
 	}
 
 	assert.NotRegexp(t, "SetSecret|RevokeKey|CreateKey", tm.awaitAudit(tm.viewer, nil, ofSession...))
-	for _, confined := range []member{web, tm.with(token.GetSecret())} {
-		for line := range strings.Lines(tm.awaitAudit(confined, nil, ofSession...)) {
+	for _, scoped := range []member{web, tm.memberWith(token.GetSecret())} {
+		for line := range strings.Lines(tm.awaitAudit(scoped, nil, ofSession...)) {
 			assert.Contains(t, line, id)
 			assert.NotContains(t, line, "CreateSessionToken")
 		}
@@ -147,7 +147,7 @@ func TestAuditVerifyFindsAMissingOrReplacedSegment(t *testing.T) {
 	assert.Regexp(t, "(?s)gap.*segment 1 of the archive is missing.*SetProject", tm.admin.coppice("audit"))
 }
 
-func TestAnAdministrativeChangeIsNotMadeUnrecorded(t *testing.T) {
+func TestAnAdministrativeChangeFailsIfItCannotBeAudited(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	db, err := database.Open(theStack.Config.Redis)
@@ -156,9 +156,9 @@ func TestAnAdministrativeChangeIsNotMadeUnrecorded(t *testing.T) {
 	log := database.OrgKey(tm.name, "audit-log")
 	require.NoError(t, db.Redis.HSet(tm.ctx, log, "head", "nonsense").Err())
 
-	refused(t, errorOf(tm.admin.Team.SetProject(tm.ctx, &v1.SetProjectRequest{Name: "web"})), codes.DataLoss, "audit log's head is damaged")
+	requireRefusal(t, errorOf(tm.admin.Team.SetProject(tm.ctx, &v1.SetProjectRequest{Name: "web"})), codes.DataLoss, "audit log's head is damaged")
 	secret := &v1.Secret{Name: "TOKEN", Bindings: []*v1.Binding{{Host: "api.test"}}}
-	refused(t, errorOf(tm.admin.Secrets.SetSecret(tm.ctx, &v1.SetSecretRequest{Secret: secret, Value: []byte("a long value")})), codes.DataLoss, "audit log")
+	requireRefusal(t, errorOf(tm.admin.Secrets.SetSecret(tm.ctx, &v1.SetSecretRequest{Secret: secret, Value: []byte("a long value")})), codes.DataLoss, "audit log")
 	assert.NotContains(t, tm.admin.coppice("project", "ls"), "web")
 	assert.NotContains(t, tm.admin.coppice("secret", "ls"), "TOKEN")
 

@@ -43,7 +43,7 @@ func TestConsoleInChromium(t *testing.T) {
 	require.Equal(t, []string{"POST <i>first</i> password=hunter2", "POST second"}, received.all())
 }
 
-func TestTheLinkOfUpStaysOutOfTheJournal(t *testing.T) {
+func TestUpKeepsTheSignInLinkOutOfTheJournal(t *testing.T) {
 	t.Parallel()
 	journal, err := os.Create(filepath.Join(t.TempDir(), "journal"))
 	require.NoError(t, err)
@@ -55,8 +55,8 @@ func TestTheLinkOfUpStaysOutOfTheJournal(t *testing.T) {
 	up := theStack.Command(t.Context(), "up", "--detach", "--data-dir", theStack.DataDir)
 	up.Stdout, up.Stderr, up.Env = journal, journal, append(up.Env, fmt.Sprintf("JOURNAL_STREAM=%d:%d", stream.Dev, stream.Ino))
 	require.NoError(t, up.Run())
-	said, err := os.ReadFile(journal.Name())
+	output, err := os.ReadFile(journal.Name())
 	require.NoError(t, err)
-	require.Contains(t, string(said), "`coppice console` prints")
-	require.NotContains(t, string(said), "code=")
+	require.Contains(t, string(output), "`coppice console` prints")
+	require.NotContains(t, string(output), "code=")
 }

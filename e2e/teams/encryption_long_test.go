@@ -14,9 +14,9 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// These stop and kill the stack's services, so they run beside no other test.
+// These tests stop and kill the stack's services, so they do not run in parallel.
 
-// freeze stops a service until the result is called.
+// freeze stops a service until thaw is called.
 func (o *keyOwner) freeze(service string) (thaw func()) {
 	pid, err := theStack.PID(o.ctx, service)
 	require.NoError(o.t, err)
@@ -32,7 +32,7 @@ func (o *keyOwner) kill(services ...string) {
 	}
 }
 
-func TestAnOwnKeyOutlastsEveryService(t *testing.T) {
+func TestAnOwnKeySurvivesTheCrashOfEveryService(t *testing.T) {
 	o := newKeyOwner(t, testbed.Vault(t))
 	w := o.startWork()
 	o.developer.coppice("snapshot", "--wait-stored", w.id)
@@ -63,13 +63,13 @@ func TestAnOwnKeyOutlastsEveryService(t *testing.T) {
 	t.Log("while the key is revoked")
 	require.NoError(t, theStack.Down())
 	require.NoError(t, theStack.Up())
-	o.admin, o.developer = o.with(o.admin.secret), o.with(o.developer.secret)
+	o.admin, o.developer = o.memberWith(o.admin.secret), o.memberWith(o.developer.secret)
 	require.Contains(t, o.developer.fails("restore", w.id), "key is revoked")
 	o.enable()
-	o.requireBack(w)
+	o.requireRestored(w)
 }
 
-func TestANodeThatWasAwayIsClearedOnItsReturn(t *testing.T) {
+func TestANodeThatMissedARevocationIsClearedWhenItReturns(t *testing.T) {
 	o := newKeyOwner(t, testbed.Vault(t))
 	o.mustSet(o.token, o.keyFlags("main")...)
 	stored, unstored := o.startWork(), o.startWork()

@@ -38,23 +38,23 @@ path "%[1]s/decrypt/+" { capabilities = ["update"] }
 `
 
 func init() {
-	preparations = append(preparations, func(options *stack.Options) error {
+	setupHooks = append(setupHooks, func(options *stack.Options) error {
 		options.Settings["credentials.key_check_interval"] = "250ms"
 		options.Settings["credentials.revocation_time"] = stack.Scaled(time.Minute).String()
 		return nil
 	})
 }
 
-// keyOwner is a team that may bring a key.
+// keyOwner is a team that has an encryption key of its own.
 type keyOwner struct {
 	*team
-	// These are of its Vault, where the mount and the policy have the team's name.
+	// These fields are for its Vault, where the mount and the policy are named after the team.
 	root  *api.Client
 	relay *vaulttest.Relay
 	token string
 }
 
-// newKeyOwner gives a new team the key `main` in a Vault, and does not set it.
+// newKeyOwner creates a team and a Vault key called `main`. Coppice does not use the key yet.
 func newKeyOwner(t *testing.T, server map[string]any) *keyOwner {
 	root, err := api.NewClient(&api.Config{Address: server["address"].(string)})
 	require.NoError(t, err)
@@ -87,7 +87,7 @@ func (o *keyOwner) revoke() {
 	o.vault("sys/policies/acl/"+o.name, map[string]any{"policy": fmt.Sprintf(transitPolicy, o.name) + deny})
 }
 
-// set runs `coppice encryption set`, and returns all that it has said.
+// set runs `coppice encryption set`, and returns its output.
 func (o *keyOwner) set(credentials string, flags ...string) (string, error) {
 	cmd := o.admin.command(append([]string{"encryption", "set"}, flags...)...)
 	cmd.Stdin = strings.NewReader(credentials + "\r\n")
@@ -112,7 +112,7 @@ func (o *keyOwner) status() *v1.Encryption {
 	return response.GetEncryption()
 }
 
-// await waits for a state, for a reason that matches a pattern.
+// await waits until the key has a state, with a reason that matches a pattern.
 func (o *keyOwner) await(state v1.EncryptionState, reason string) {
 	o.t.Helper()
 	require.EventuallyWithT(o.t, func(t *assert.CollectT) {
@@ -154,15 +154,15 @@ func (o *keyOwner) read(id string) string {
 	return o.developer.coppice("exec", id, "--", "cat", "note")
 }
 
-// requireBack waits until a session runs again without being asked to, as it was.
-func (o *keyOwner) requireBack(w work) {
+// requireRestored waits until a session is restored automatically, with its file and its process.
+func (o *keyOwner) requireRestored(w work) {
 	o.t.Helper()
 	require.EqualValues(o.t, 1, o.awaitSession(w.id, v1.SessionState_SESSION_STATE_RUNNING).GetEpoch())
 	require.Equal(o.t, "at work", o.read(w.id))
 	require.Contains(o.t, o.developer.coppice("ps", w.id), w.process)
 }
 
-// requireCleared looks at the node for whatever it has of the sessions and templates that storage has.
+// requireCleared checks that the node holds no data of the sessions, or of the stored templates.
 func (o *keyOwner) requireCleared(sessions ...string) {
 	o.t.Helper()
 	o.eventually(func(t *assert.CollectT) {
@@ -189,7 +189,7 @@ func (o *keyOwner) stored(part, pattern string) []string {
 	return paths
 }
 
-// requireRewrapped reads both data keys, and returns the root key that they are under, if any.
+// requireRewrapped reads both data keys, and returns the root key that wraps them, if any.
 func (o *keyOwner) requireRewrapped() string {
 	o.t.Helper()
 	db, err := database.Open(theStack.Config.Redis)
@@ -205,7 +205,7 @@ func (o *keyOwner) requireRewrapped() string {
 	require.NoError(o.t, err)
 	object, err := os.ReadFile(o.stored("keys", "")[0])
 	require.NoError(o.t, err)
-	// docs/storage.md gives the frame.
+	// docs/storage.md describes the format.
 	require.NoError(o.t, proto.Unmarshal(object[len("coppice")+1:len(object)-32], envelope))
 	require.NoError(o.t, proto.Unmarshal(envelope.GetClear(), inBucket))
 	for _, encoded := range [][]byte{inRedis.GetWrappedKey(), inBucket.GetWrappedKey()} {

@@ -32,7 +32,7 @@ func TestAnOwnKeyInVault(t *testing.T) {
 	server := testbed.Vault(t)
 	t.Run("before it is sealed", func(t *testing.T) {
 		for name, test := range map[string]func(*keyOwner){
-			"a revocation loses nothing": revokeAndEnable, "changes only rewrap": changeKeys, "an outage is no revocation": sufferOutages, "a bad key is not taken": offerBadKeys,
+			"a revocation loses nothing": revokeAndEnable, "a key change only rewraps": changeKeys, "an outage is not a revocation": surviveOutages, "a bad key is refused": refuseBadKeys,
 		} {
 			t.Run(name, func(t *testing.T) {
 				t.Parallel()
@@ -49,12 +49,12 @@ func TestAnOwnKeyInVault(t *testing.T) {
 func revokeAndEnable(o *keyOwner) {
 	t, bystander := o.t, newTeam(o.t)
 	other := bystander.developer.coppice("create")
-	resting := o.developer.coppice("create")
-	o.write(resting, "at rest")
-	snapshot := o.developer.coppice("snapshot", resting)
-	_, err := o.developer.Templates.CreateTemplate(o.ctx, &v1.CreateTemplateRequest{Spec: &v1.TemplateSpec{Name: "kept", Cold: true}, Session: resting, Snapshot: snapshot})
+	paused := o.developer.coppice("create")
+	o.write(paused, "at rest")
+	snapshot := o.developer.coppice("snapshot", paused)
+	_, err := o.developer.Templates.CreateTemplate(o.ctx, &v1.CreateTemplateRequest{Spec: &v1.TemplateSpec{Name: "kept", Cold: true}, Session: paused, Snapshot: snapshot})
 	require.NoError(t, err)
-	o.developer.coppice("pause", resting)
+	o.developer.coppice("pause", paused)
 	o.mustSet(o.token, append(o.keyFlags("main"), "--reason", "the contract")...)
 	w := o.startWork()
 	o.write(w.id, "earlier")
@@ -65,7 +65,7 @@ func revokeAndEnable(o *keyOwner) {
 
 	o.revoke()
 	o.await(keyRevoked, "denies")
-	o.requireCleared(w.id, resting)
+	o.requireCleared(w.id, paused)
 	require.Len(t, o.stored("images", "sessions/*"), 3, "two sessions and a template")
 	require.Contains(t, o.awaitSession(w.id, v1.SessionState_SESSION_STATE_SUSPENDED).GetStateReason(), "key was revoked")
 	for _, args := range [][]string{
@@ -75,7 +75,7 @@ func revokeAndEnable(o *keyOwner) {
 		assert.Contains(t, o.admin.fails(args...), "encryption key is revoked", args)
 	}
 	_, err = o.admin.Secrets.SetSecret(o.ctx, &v1.SetSecretRequest{Secret: &v1.Secret{Name: "TOKEN", Unbound: true}, Value: []byte("a long enough value")})
-	refused(t, err, codes.FailedPrecondition, "key is revoked")
+	requireRefusal(t, err, codes.FailedPrecondition, "key is revoked")
 	bystander.developer.coppice("suspend", other)
 	bystander.developer.coppice("exec", other, "--", "true")
 
@@ -85,9 +85,9 @@ func revokeAndEnable(o *keyOwner) {
 	require.Equal(t, keyRevoked, o.status().GetState())
 	o.enable()
 	o.await(keyActive, "^$")
-	o.requireBack(w)
-	o.awaitSession(resting, v1.SessionState_SESSION_STATE_PAUSED)
-	require.Equal(t, "at rest", o.read(resting))
+	o.requireRestored(w)
+	o.awaitSession(paused, v1.SessionState_SESSION_STATE_PAUSED)
+	require.Equal(t, "at rest", o.read(paused))
 	o.developer.coppice("rollback", w.id, local)
 	require.Equal(t, "earlier", o.read(w.id))
 	require.Equal(t, "at rest", o.read(o.developer.coppice("create", "--template", "kept")))
@@ -133,8 +133,8 @@ func changeKeys(o *keyOwner) {
 	require.NoError(t, os.WriteFile(authority, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: secure.Certificate().Raw}), 0o600))
 	o.vault(o.name+"/keys/next", nil)
 	flags := []string{"--vault", secure.URL, "--mount", o.name, "--key", "next"}
-	said, _ := o.set(o.token, flags...)
-	require.Contains(t, said, "certificate")
+	output, _ := o.set(o.token, flags...)
+	require.Contains(t, output, "certificate")
 	o.mustSet(o.token, append(flags, "--ca-file", authority)...)
 	require.NotEqual(t, second, o.requireRewrapped())
 	require.Regexp(t, `(?s)active.*/keys/next.*takes at most`, o.viewer.coppice("encryption", "show"))
@@ -145,10 +145,10 @@ func changeKeys(o *keyOwner) {
 	require.Equal(t, packs, o.stored("packs", "*"))
 	require.NoError(t, os.RemoveAll(theStack.Volume("snapshots", w.id)))
 	o.developer.coppice("restore", w.id)
-	o.requireBack(w)
+	o.requireRestored(w)
 }
 
-func sufferOutages(o *keyOwner) {
+func surviveOutages(o *keyOwner) {
 	t, w := o.t, o.startWork()
 	o.mustSet(o.token, o.keyFlags("main")...)
 	o.relay.SetFault(func(w http.ResponseWriter, _ *http.Request) bool {
@@ -168,15 +168,15 @@ func sufferOutages(o *keyOwner) {
 	o.await(keyUnreachable, "refuses the credentials")
 	powerless := o.vault("auth/token/create", map[string]any{"policies": []string{"default"}}).Auth.ClientToken
 	for _, token := range []string{"mistyped", powerless} {
-		said, _ := o.set(token)
-		require.Contains(t, said, "nothing has changed")
+		output, _ := o.set(token)
+		require.Contains(t, output, "nothing has changed")
 	}
 	o.mustSet(o.token)
 	require.Equal(t, keyActive, o.status().GetState())
-	require.EqualValues(t, 1, o.awaitSession(w.id, v1.SessionState_SESSION_STATE_RUNNING).GetGeneration(), "it never stopped")
+	require.EqualValues(t, 1, o.awaitSession(w.id, v1.SessionState_SESSION_STATE_RUNNING).GetGeneration(), "the session must not have been stopped")
 }
 
-func offerBadKeys(o *keyOwner) {
+func refuseBadKeys(o *keyOwner) {
 	t := o.t
 	// The stack may reach 127.0.0.1, and no other address of this namespace.
 	listener, err := net.Listen("tcp", "127.0.0.2:0")
@@ -196,19 +196,19 @@ func offerBadKeys(o *keyOwner) {
 		return []string{"--vault", server.URL, "--key", "main"}
 	}
 	o.vault(o.name+"/keys/signing", map[string]any{"type": "ed25519"})
-	blind := o.vault("auth/token/create", map[string]any{"policies": []string{o.name}, "no_default_policy": true}).Auth.ClientToken
+	withoutNames := o.vault("auth/token/create", map[string]any{"policies": []string{o.name}, "no_default_policy": true}).Auth.ClientToken
 	const arn, accessKey = "arn:aws:kms:eu-west-1:111122223333:alias/main", `{"AccessKeyId": "id", "SecretAccessKey": "secret"}`
 
 	for _, c := range []struct {
 		credentials string
 		flags       []string
-		said        string
+		output      string
 	}{
 		{o.token, nil, "name a key"},
 		{o.token, o.keyFlags("absent"), "no such key"},
 		{o.token, o.keyFlags("signing"), "not of a kind"},
 		{o.token, o.keyFlags("../main"), "name"},
-		{blind, o.keyFlags("main"), "default policy"},
+		{withoutNames, o.keyFlags("main"), "default policy"},
 		{o.token, []string{"--vault", "unix:///run/vault.sock", "--key", "main"}, "must be a URL"},
 		{o.token, []string{"--vault", "http://" + unlisted, "--key", "main"}, "in the clear"},
 		{o.token, []string{"--vault", "https://" + unlisted, "--key", "main"}, "not a public one"},
@@ -221,10 +221,10 @@ func offerBadKeys(o *keyOwner) {
 			http.Error(w, `{"errors": ["the server's own words"]}`, http.StatusBadRequest)
 		}), "answered with an error"},
 	} {
-		said, err := o.set(c.credentials, c.flags...)
+		output, err := o.set(c.credentials, c.flags...)
 		assert.Error(t, err, c.flags)
-		assert.Contains(t, said, c.said, c.flags)
-		assert.NotContains(t, said, "own words")
+		assert.Contains(t, output, c.output, c.flags)
+		assert.NotContains(t, output, "own words")
 	}
 	assert.False(t, reached.Load())
 	assert.Equal(t, keyUnset, o.status().GetState())
@@ -235,9 +235,9 @@ func TestAnOwnKeyInKMSIsRevokedBeforeAnyUpload(t *testing.T) {
 	endpoint := testbed.Moto(t)["endpoint"].(string)
 	service := kms.New(kms.Options{Region: "eu-west-1", BaseEndpoint: &endpoint, Credentials: credentials.NewStaticCredentialsProvider("owner", "owner", "")})
 	o := &keyOwner{team: newTeam(t), relay: vaulttest.NewRelay(t, endpoint)}
-	made, err := service.CreateKey(o.ctx, &kms.CreateKeyInput{})
+	created, err := service.CreateKey(o.ctx, &kms.CreateKeyInput{})
 	require.NoError(t, err)
-	key := made.KeyMetadata
+	key := created.KeyMetadata
 	o.mustSet(`{"AccessKey": {"AccessKeyId": "coppice", "SecretAccessKey": "secret"}}`, "--kms", aws.ToString(key.Arn), "--endpoint", o.relay.URL)
 	w := o.startWork()
 
@@ -254,5 +254,5 @@ func TestAnOwnKeyInKMSIsRevokedBeforeAnyUpload(t *testing.T) {
 	o.requireCleared(w.id)
 
 	require.NoError(t, errorOf(service.EnableKey(o.ctx, &kms.EnableKeyInput{KeyId: key.KeyId})))
-	o.requireBack(w)
+	o.requireRestored(w)
 }

@@ -23,9 +23,9 @@ func (m member) setSecret(name, scope string) {
 	require.NoError(m.t, err, "%s", output)
 }
 
-// remains lists the team's keys in Redis and its files in the vault and the bucket, other than
-// those that are meant to outlast it.
-func (tm *team) remains(db *database.DB) (found []string) {
+// leftoverData lists the team's keys in Redis and its files in the vault and the bucket, except
+// those that are meant to be kept after its deletion.
+func (tm *team) leftoverData(db *database.DB) (found []string) {
 	kept := regexp.MustCompile(`\}:(organisation|encryption|audit-.*|usage:.*|meter:.*|receipt:.*|txn:.*)$|/storage-local/(audit|sessions)/`)
 	found = db.Redis.Keys(tm.ctx, database.OrgKey(tm.name, "*")).Val()
 	for _, dir := range []string{theStack.Config.Credentials.StateDir, theStack.Config.Snapshotter.StateDir} {
@@ -53,20 +53,20 @@ func TestADeletedOrganisationLeavesNothingBehind(t *testing.T) {
 	tm.admin.setSecret("TOKEN", "session:"+session)
 	tm.admin.coppice("snapshot", "--wait-stored", session)
 	tm.admin.coppice("rm", session)
-	before := strings.Join(tm.remains(db), "\n")
+	before := strings.Join(tm.leftoverData(db), "\n")
 	for _, part := range []string{"}:policies", "}:secrets", "}:notes:", "}:credential-key", "vault-local/secrets/", "vault-local/keys/", "storage-local/keys/"} {
 		require.Contains(t, before, part)
 	}
 
 	tm.operator.coppice("org", "rm", tm.name)
-	assert.NotRegexp(t, `\}:(policies|secrets|notes)|vault-local|storage-local/keys`, strings.Join(tm.remains(db), "\n"))
+	assert.NotRegexp(t, `\}:(policies|secrets|notes)|vault-local|storage-local/keys`, strings.Join(tm.leftoverData(db), "\n"))
 	// Nodes and the garbage collector do the rest.
-	tm.eventually(func(c *assert.CollectT) { assert.Empty(c, tm.remains(db)) })
+	tm.eventually(func(c *assert.CollectT) { assert.Empty(c, tm.leftoverData(db)) })
 	assert.False(t, db.Redis.HExists(tm.ctx, database.GlobalKey("api-keys"), apikey.ID(tm.admin.secret)).Val())
 	assert.Contains(t, tm.operator.fails("org", "create", tm.name), "is or was")
 }
 
-func TestANamesakeInheritsNoSecret(t *testing.T) {
+func TestAReusedNameInheritsNoSecret(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	tm.admin.setSecret("SHARED", "organisation")

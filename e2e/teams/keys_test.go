@@ -20,17 +20,17 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func TestAKeysEndIsThatOfItsTokensAndStreams(t *testing.T) {
+func TestRevokingAKeyEndsItsTokensAndStreams(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	tm.admin.coppice("user", "add", "dev@example.com")
-	key := tm.with(tm.admin.coppice("key", "create", "laptop", "--user", "dev@example.com"))
+	key := tm.memberWith(tm.admin.coppice("key", "create", "laptop", "--user", "dev@example.com"))
 	session := key.coppice("create")
-	token, brief := tm.with(key.coppice("key", "token", session)), tm.with(tm.admin.coppice("key", "create", "brief", "--ttl", "1ms"))
+	token, brief := tm.memberWith(key.coppice("key", "token", session)), tm.memberWith(tm.admin.coppice("key", "create", "brief", "--ttl", "1ms"))
 	assert.Contains(t, brief.fails("ls"), "expired")
 	assert.Equal(t, session, token.coppice("ls", "-q"))
 	assert.Contains(t, token.fails("update", session, "--allow", "*"), "token for work in one session")
-	assert.Contains(t, tm.with(key.coppice("key", "token", session, "--role", "viewer")).fails("exec", session, "--", "true"), "its role is viewer")
+	assert.Contains(t, tm.memberWith(key.coppice("key", "token", session, "--role", "viewer")).fails("exec", session, "--", "true"), "its role is viewer")
 	assert.Contains(t, tm.developer.fails("key", "revoke", key.secret), "only an admin")
 
 	var complaint strings.Builder
@@ -64,33 +64,33 @@ func TestARepeatedRequestMakesOneKey(t *testing.T) {
 	tm := newTeam(t)
 	var secrets []string
 	for range 2 {
-		made, err := tm.admin.Keys.CreateKey(tm.ctx, &v1.CreateKeyRequest{RequestId: "1", Name: "once"})
+		created, err := tm.admin.Keys.CreateKey(tm.ctx, &v1.CreateKeyRequest{RequestId: "1", Name: "once"})
 		require.NoError(t, err)
-		secrets = append(secrets, made.GetSecret())
+		secrets = append(secrets, created.GetSecret())
 	}
 	assert.Equal(t, secrets[0], secrets[1])
 	assert.Equal(t, 1, strings.Count(tm.admin.coppice("key", "ls"), "once"))
 	assert.Contains(t, tm.admin.fails("key", "create", "k", "--project", "absent"), `there is no project "absent"`)
 }
 
-func TestALoginsCodeServesOnce(t *testing.T) {
+func TestALoginCodeWorksOnce(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	login, err := tm.approver.Keys.CreateLogin(tm.ctx, &v1.CreateLoginRequest{})
 	require.NoError(t, err)
-	code := tm.with(login.GetCode())
+	code := tm.memberWith(login.GetCode())
 	assert.Contains(t, code.fails("ls"), "is for RedeemLogin")
 	redeemed, err := code.Keys.RedeemLogin(tm.ctx, &v1.RedeemLoginRequest{})
 	require.NoError(t, err)
-	refused(t, errorOf(code.Keys.RedeemLogin(tm.ctx, &v1.RedeemLoginRequest{})), codes.Unauthenticated, "not known")
-	signedIn := tm.with(redeemed.GetSecret())
+	requireRefusal(t, errorOf(code.Keys.RedeemLogin(tm.ctx, &v1.RedeemLoginRequest{})), codes.Unauthenticated, "not known")
+	signedIn := tm.memberWith(redeemed.GetSecret())
 	assert.Regexp(t, tm.name+` +tok\w+ +test +approver`, signedIn.coppice("whoami"))
-	refused(t, errorOf(signedIn.Keys.CreateLogin(tm.ctx, &v1.CreateLoginRequest{})), codes.PermissionDenied, "never end")
+	requireRefusal(t, errorOf(signedIn.Keys.CreateLogin(tm.ctx, &v1.CreateLoginRequest{})), codes.PermissionDenied, "never end")
 	signedIn.coppice("key", "revoke", redeemed.GetKey().GetId())
 	signedIn.fails("whoami")
 }
 
-func TestProjectsAndUsersKeepToTheirOwn(t *testing.T) {
+func TestKeysAreLimitedToTheirProjectAndUser(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	for _, args := range [][]string{{"project", "add", "web"}, {"user", "add", "first"}, {"user", "add", "second"}} {
@@ -133,20 +133,20 @@ func TestAQuotaHoldsAgainstARace(t *testing.T) {
 	tm := newTeam(t)
 	tm.operator.coppice("org", "update", tm.name, "--max-awake", "2")
 	tm.operator.coppice("org", "update", tm.name, "--max-sessions", "3")
-	var made atomic.Int32
+	var created atomic.Int32
 	var racers sync.WaitGroup
 	for range 8 {
 		racers.Go(func() {
 			_, err := tm.developer.Sessions.CreateSession(tm.ctx, &v1.CreateSessionRequest{})
 			if err == nil {
-				made.Add(1)
+				created.Add(1)
 			} else {
 				assert.ErrorContains(t, err, "quota of awake sessions, which is 2")
 			}
 		})
 	}
 	racers.Wait()
-	require.EqualValues(t, 2, made.Load())
+	require.EqualValues(t, 2, created.Load())
 	sessions := strings.Fields(tm.viewer.coppice("ls", "-q"))
 	assert.Contains(t, tm.developer.fails("fork", sessions[1]), "quota of awake sessions")
 	tm.developer.coppice("suspend", sessions[0])
@@ -161,7 +161,7 @@ func TestAQuotaHoldsAgainstARace(t *testing.T) {
 	assert.Regexp(t, tm.name+` +0/3 +0/2 +0 +0B +0B +0 `, tm.viewer.coppice("org", "ls"))
 }
 
-func TestARateIsOneOrganisations(t *testing.T) {
+func TestARateLimitAffectsOnlyItsOrganisation(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	session := tm.developer.coppice("create")
@@ -171,7 +171,7 @@ func TestARateIsOneOrganisations(t *testing.T) {
 		refusal = errorOf(tm.viewer.Keys.GetCaller(tm.ctx, &v1.GetCallerRequest{}))
 		require.Error(c, refusal)
 	})
-	refused(t, refusal, codes.ResourceExhausted, "1 calls a second")
+	requireRefusal(t, refusal, codes.ResourceExhausted, "1 calls a second")
 	assert.Less(t, status.Convert(refusal).Details()[0].(*errdetails.RetryInfo).GetRetryDelay().AsDuration(), 2*time.Second)
 	tm.operator.coppice("org", "update", tm.name, "--calls-per-second", "0")
 	tm.eventually(func(c *assert.CollectT) {

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestTheLimitOfRequestsThatWait(t *testing.T) {
+func TestTheLimitOfWaitingRequests(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	url, received := tm.sink()

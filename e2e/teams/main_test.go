@@ -23,22 +23,22 @@ import (
 )
 
 const (
-	testTime   = 15 * time.Minute
-	settleTime = time.Minute
+	testTimeout       = 15 * time.Minute
+	eventuallyTimeout = time.Minute
 )
 
 var (
 	theStack *stack.Stack
-	// preparations run before the stack starts, and may add to its options.
-	preparations []func(*stack.Options) error
-	// afterwards run once the stack is gone.
-	afterwards []func() error
+	// setupHooks run before the stack starts, and may add to its options.
+	setupHooks []func(*stack.Options) error
+	// cleanupHooks run after the stack has stopped.
+	cleanupHooks []func() error
 )
 
 func TestMain(m *testing.M) {
 	stack.RunIsolated("", func() error { return nil }, func() (err error) {
 		options := stack.Options{Settings: map[string]any{"node.pool_size": 2, "gateway.allow_networks": []string{"127.0.0.1/32"}}}
-		for _, prepare := range preparations {
+		for _, prepare := range setupHooks {
 			if err := prepare(&options); err != nil {
 				return err
 			}
@@ -50,8 +50,8 @@ func TestMain(m *testing.M) {
 			err = errors.New("tests have failed")
 		}
 		err = errors.Join(err, theStack.Close())
-		for _, tidy := range afterwards {
-			err = errors.Join(err, tidy())
+		for _, cleanup := range cleanupHooks {
+			err = errors.Join(err, cleanup())
 		}
 		return err
 	})
@@ -70,14 +70,15 @@ type team struct {
 	t    *testing.T
 	ctx  context.Context
 	name string
-	// operator is an admin of another organisation, the first.
+	// operator is an admin of the organisation "default".
 	operator                           member
 	admin, developer, approver, viewer member
 }
 
-// newTeam leaves it to the test to call t.Parallel. The team's sessions are deleted when the test ends.
+// newTeam creates an organisation, whose sessions are deleted when the test ends. It does not
+// call t.Parallel.
 func newTeam(t *testing.T) *team {
-	ctx, cancel := context.WithTimeout(context.Background(), stack.Scaled(testTime))
+	ctx, cancel := context.WithTimeout(context.Background(), stack.Scaled(testTimeout))
 	t.Cleanup(func() {
 		if cancel(); t.Failed() {
 			t.Log(theStack.Logs(6))
@@ -85,34 +86,34 @@ func newTeam(t *testing.T) *team {
 	})
 	access, err := client.StackConfig(theStack.DataDir)
 	require.NoError(t, err)
-	made := &team{t: t, ctx: ctx, name: "team-" + strings.ToLower(rand.Text()[:8])}
-	made.operator = made.with(access.APIKey)
-	_, err = made.operator.Organisations.CreateOrganisation(ctx, &v1.CreateOrganisationRequest{Name: made.name})
+	created := &team{t: t, ctx: ctx, name: "team-" + strings.ToLower(rand.Text()[:8])}
+	created.operator = created.memberWith(access.APIKey)
+	_, err = created.operator.Organisations.CreateOrganisation(ctx, &v1.CreateOrganisationRequest{Name: created.name})
 	require.NoError(t, err)
-	made.admin, made.developer = made.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_ADMIN}), made.key(&v1.CreateKeyRequest{})
-	made.approver, made.viewer = made.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_APPROVER}), made.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_VIEWER})
+	created.admin, created.developer = created.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_ADMIN}), created.key(&v1.CreateKeyRequest{})
+	created.approver, created.viewer = created.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_APPROVER}), created.key(&v1.CreateKeyRequest{Role: v1.Role_ROLE_VIEWER})
 	t.Cleanup(func() {
-		sessions, _ := client.Collect(made.admin.ListSessions(ctx, nil))
+		sessions, _ := client.Collect(created.admin.ListSessions(ctx, nil))
 		for _, session := range sessions {
-			_, _ = made.admin.Sessions.DeleteSession(ctx, &v1.DeleteSessionRequest{Session: session.GetId()})
+			_, _ = created.admin.Sessions.DeleteSession(ctx, &v1.DeleteSessionRequest{Session: session.GetId()})
 		}
 	})
-	return made
+	return created
 }
 
-// key makes another of the team's keys.
+// key creates another key in the team's organisation.
 func (tm *team) key(request *v1.CreateKeyRequest) member {
 	tm.t.Helper()
 	if request.Organisation = tm.name; request.GetName() == "" {
 		request.Name = "test"
 	}
-	made, err := tm.operator.Keys.CreateKey(tm.ctx, request)
+	created, err := tm.operator.Keys.CreateKey(tm.ctx, request)
 	require.NoError(tm.t, err)
-	return tm.with(made.GetSecret())
+	return tm.memberWith(created.GetSecret())
 }
 
-// with is whoever has a secret.
-func (tm *team) with(secret string) member {
+// memberWith returns a member that uses an existing secret.
+func (tm *team) memberWith(secret string) member {
 	access, err := client.StackConfig(theStack.DataDir)
 	require.NoError(tm.t, err)
 	access.APIKey = secret
@@ -124,7 +125,7 @@ func (tm *team) with(secret string) member {
 
 func (tm *team) eventually(check func(*assert.CollectT)) {
 	tm.t.Helper()
-	require.EventuallyWithT(tm.t, check, stack.Scaled(settleTime), stack.Scaled(50*time.Millisecond))
+	require.EventuallyWithT(tm.t, check, stack.Scaled(eventuallyTimeout), stack.Scaled(50*time.Millisecond))
 }
 
 // command prepares `coppice args...`.
@@ -145,7 +146,7 @@ func (m member) coppice(args ...string) string {
 	return strings.TrimSpace(string(stdout))
 }
 
-// fails returns what a command that must fail has said.
+// fails runs a command that must fail, and returns its output.
 func (m member) fails(args ...string) string {
 	m.t.Helper()
 	output, err := m.command(args...).CombinedOutput()
@@ -153,8 +154,8 @@ func (m member) fails(args ...string) string {
 	return string(output)
 }
 
-// refused checks an error's code, and that its message matches a pattern.
-func refused(t *testing.T, err error, code codes.Code, pattern string) {
+// requireRefusal checks an error's code, and that its message matches a pattern.
+func requireRefusal(t *testing.T, err error, code codes.Code, pattern string) {
 	t.Helper()
 	require.Error(t, err)
 	assert.Equal(t, code.String(), status.Code(err).String(), "%v", err)

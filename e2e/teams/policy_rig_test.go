@@ -27,7 +27,7 @@ const toolsHost = "tools.test"
 var toolsSite = http.NewServeMux()
 
 func init() {
-	preparations = append(preparations, func(options *stack.Options) error {
+	setupHooks = append(setupHooks, func(options *stack.Options) error {
 		dir, err := os.MkdirTemp("", "coppice-tools-")
 		if err != nil {
 			return err
@@ -35,25 +35,25 @@ func init() {
 		served, err := site.Serve(toolsHost, dir, toolsSite)
 		if err == nil {
 			served.Connect(options)
-			afterwards = append(afterwards, func() error { return errors.Join(served.Close(), os.RemoveAll(dir)) })
+			cleanupHooks = append(cleanupHooks, func() error { return errors.Join(served.Close(), os.RemoveAll(dir)) })
 		}
 		return err
 	})
 }
 
-// journal is what has reached a server.
-type journal struct {
+// lineLog is a list of lines that is safe for concurrent use.
+type lineLog struct {
 	mu    sync.Mutex
 	lines []string
 }
 
-func (j *journal) add(line string) {
+func (j *lineLog) add(line string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.lines = append(j.lines, line)
 }
 
-func (j *journal) all() []string {
+func (j *lineLog) all() []string {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return slices.Clone(j.lines)
@@ -66,9 +66,9 @@ func (tm *team) serve(name string, handler http.HandlerFunc) string {
 	return "https://" + toolsHost + path
 }
 
-// sink returns a URL that takes anything, and the methods and bodies that it has taken.
-func (tm *team) sink() (string, *journal) {
-	received := &journal{}
+// sink returns a URL that accepts any request, and a log of the methods and bodies that it receives.
+func (tm *team) sink() (string, *lineLog) {
+	received := &lineLog{}
 	return tm.serve("sink", func(w http.ResponseWriter, r *http.Request) {
 		if body, err := io.ReadAll(r.Body); err == nil {
 			received.add(strings.TrimSpace(r.Method + " " + string(body[:min(len(body), 200)])))
@@ -87,7 +87,7 @@ func (tm *team) setCeiling(rules string) {
 	tm.admin.coppice("policy", "ceiling", "set", tm.file("ceiling.rego", "package ceiling\n"+rules))
 }
 
-// pending waits until so many approvals are pending, and returns them newest first.
+// pending waits until count approvals are pending, and returns them newest first.
 func (tm *team) pending(count int) (found []*v1.Approval) {
 	tm.t.Helper()
 	tm.eventually(func(c *assert.CollectT) {
@@ -104,7 +104,7 @@ func (tm *team) approve(id string) {
 	require.NoError(tm.t, errorOf(tm.approver.Approvals.Approve(tm.ctx, &v1.ApproveRequest{Id: id})))
 }
 
-// shell begins a script in a session, and returns what waits for its output.
+// shell starts a script in a session, and returns a function that waits for its output.
 func (m member) shell(session, script string) func() string {
 	var output strings.Builder
 	done := make(chan error, 1)
@@ -118,11 +118,11 @@ func (m member) shell(session, script string) func() string {
 	}
 }
 
-// background is a command line that runs on.
+// background is a `coppice` command that is running in the background.
 type background struct {
 	*exec.Cmd
 	stdout strings.Builder
-	stderr journal
+	stderr lineLog
 }
 
 func (b *background) Write(p []byte) (int, error) {
@@ -130,7 +130,7 @@ func (b *background) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (b *background) said() string { return strings.Join(b.stderr.all(), "") }
+func (b *background) stderrText() string { return strings.Join(b.stderr.all(), "") }
 
 func (m member) background(args ...string) *background {
 	b := &background{Cmd: m.command(args...)}
@@ -139,13 +139,14 @@ func (m member) background(args ...string) *background {
 	return b
 }
 
-func (tm *team) awaitSaid(b *background, text string) {
+func (tm *team) awaitStderr(b *background, text string) {
 	tm.t.Helper()
-	tm.eventually(func(c *assert.CollectT) { assert.Contains(c, b.said(), text) })
+	tm.eventually(func(c *assert.CollectT) { assert.Contains(c, b.stderrText(), text) })
 }
 
-// awaitTrail waits until the audit log's records of an action are so, as `VERDICT rule key tool`.
-func (tm *team) awaitTrail(action v1.AuditAction, wanted ...string) {
+// awaitAuditRecords waits until the audit log's records of an action match wanted. Each is
+// written as `VERDICT rule key tool`.
+func (tm *team) awaitAuditRecords(action v1.AuditAction, wanted ...string) {
 	tm.t.Helper()
 	tm.eventually(func(c *assert.CollectT) {
 		var lines []string
@@ -159,7 +160,7 @@ func (tm *team) awaitTrail(action v1.AuditAction, wanted ...string) {
 	})
 }
 
-func requireHas(t *testing.T, text string, parts ...string) {
+func requireContainsAll(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		require.Contains(t, text, part)

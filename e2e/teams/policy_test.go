@@ -29,7 +29,7 @@ tool_decision := {"verdict": "allow", "rule": "reads"} if {
 
 func TestAnMCPClientReadsIsAskedAboutAWriteAndCannotDelete(t *testing.T) {
 	t.Parallel()
-	tm, calls := newTeam(t), &journal{}
+	tm, calls := newTeam(t), &lineLog{}
 	type arguments struct {
 		Path string `json:"path"`
 	}
@@ -54,14 +54,14 @@ func TestAnMCPClientReadsIsAskedAboutAWriteAndCannotDelete(t *testing.T) {
 	agent := tm.developer.background("exec", session, "--", "/tmp/mcpclient", url,
 		"read_file", "/notes/a", "write_file", "/notes/a", "delete_file", "/notes/a", "write_file", "/etc/passwd", "write_file", "/notes/b", "read_file", "/notes/b")
 	write := tm.pending(1)[0]
-	tm.awaitSaid(agent, "waiting for approval to call write_file at "+url)
+	tm.awaitStderr(agent, "waiting for approval to call write_file at "+url)
 	assert.Equal(t, []string{"read_file /notes/a"}, calls.all())
-	requireHas(t, tm.approver.coppice("approvals", "ls"), write.GetId(), "call write_file")
-	requireHas(t, tm.approver.coppice("approvals", "show", write.GetId()), `"path": "/notes/a"`)
+	requireContainsAll(t, tm.approver.coppice("approvals", "ls"), write.GetId(), "call write_file")
+	requireContainsAll(t, tm.approver.coppice("approvals", "show", write.GetId()), `"path": "/notes/a"`)
 	tm.approver.coppice("approvals", "approve", write.GetId())
 	tm.approver.coppice("approvals", "deny", tm.pending(1)[0].GetId(), "--reason", "one note is enough")
 
-	require.NoError(t, agent.Wait(), agent.said())
+	require.NoError(t, agent.Wait(), agent.stderrText())
 	assert.Regexp(t, `^error=false read_file done
 error=false write_file done
 error=true .*no-deletes, of the organisation's ceiling.*delete_file is for people
@@ -70,15 +70,15 @@ error=true .*approval-denied.*one note is enough
 error=false read_file done
 $`, agent.stdout.String())
 	assert.Equal(t, []string{"read_file /notes/a", "write_file /notes/a", "read_file /notes/b"}, calls.all())
-	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_TOOL_CALL, "ALLOW reads read_file", "ASK writes write_file", "DENY no-deletes delete_file")
-	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_APPROVAL, "ASK writes", "ALLOW approved test", "DENY approval-denied test one note is enough")
+	tm.awaitAuditRecords(v1.AuditAction_AUDIT_ACTION_TOOL_CALL, "ALLOW reads read_file", "ASK writes write_file", "DENY no-deletes delete_file")
+	tm.awaitAuditRecords(v1.AuditAction_AUDIT_ACTION_APPROVAL, "ASK writes", "ALLOW approved test", "DENY approval-denied test one note is enough")
 }
 
 func toolCall(id int, tool string) string {
 	return fmt.Sprintf(`{"jsonrpc":"2.0","id":%d,"method":"tools/call","params":{"name":%q,"arguments":{"path":"/notes/a"}}}`, id, tool)
 }
 
-func TestNoBodySlipsPastAToolPolicy(t *testing.T) {
+func TestNoRequestBodyBypassesAToolPolicy(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	url, received := tm.sink()
@@ -105,7 +105,7 @@ func TestNoBodySlipsPastAToolPolicy(t *testing.T) {
 	}
 	require.Empty(t, received.all())
 	assert.Equal(t, "taken", post(`echo "$READ" | gzip`, "-H 'Content-Encoding: gzip'")())
-	assert.Equal(t, "taken", post(`(echo file; head -c 17M /dev/zero)`, "")(), "what is not JSON has no limit")
+	assert.Equal(t, "taken", post(`(echo file; head -c 17M /dev/zero)`, "")(), "a body that is not JSON has no size limit")
 
 	// A client that cancels a call may leave its request open, and retries with another id.
 	first := post("echo '"+toolCall(7, "write_file")+"'", "")
@@ -116,11 +116,11 @@ func TestNoBodySlipsPastAToolPolicy(t *testing.T) {
 	assert.Equal(t, "taken", post("echo '"+toolCall(8, "write_file")+"'", "")())
 }
 
-func TestNoDeveloperWidensTheCeiling(t *testing.T) {
+func TestADeveloperCannotBypassTheCeiling(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	url, received := tm.sink()
-	// A policy from before tool policies denies all that it does not know.
+	// A policy that predates tool rules denies every action that it does not know.
 	tm.admin.coppice("policy", "set", "wide", tm.file("wide.rego", `package wide
 default decision := {"verdict": "deny"}
 decision := {"verdict": "allow", "uninspected": true} if input.host == "tools.test"`))
@@ -153,7 +153,7 @@ decision := {"verdict": "allow", "uninspected": true} if input.host == "tools.te
 	assert.Contains(t, curl(session, ""), "is not a package registry")
 }
 
-func TestCommandsFilesAndLifecycleCallsAreJudged(t *testing.T) {
+func TestPoliciesApplyToCommandsFilesAndLifecycleCalls(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	session := tm.developer.coppice("create")
@@ -175,17 +175,17 @@ lifecycle_decision := {"verdict": "deny", "rule": "few-forks", "reason": input.c
 	assert.Contains(t, dev.fails("exec", session, "--", "rm", "/tmp/a"), "a call may not remove")
 	assert.Contains(t, dev.fails("exec", "-d", session, "--", "rm", "/tmp/a"), "no-rm")
 	assert.Contains(t, dev.fails("create", "--template", "served"), "a template may not remove")
-	refused(t, errorOf(dev.Templates.CreateTemplate(ctx, served)), codes.PermissionDenied, "a template may not remove")
+	requireRefusal(t, errorOf(dev.Templates.CreateTemplate(ctx, served)), codes.PermissionDenied, "a template may not remove")
 
-	refused(t, dev.Upload(ctx, session, "/tmp/../etc/a", strings.NewReader("a"), client.TransferOptions{}), codes.PermissionDenied, "no-etc.*write")
-	refused(t, errorOf(dev.Files.MakeDirectory(ctx, &v1.MakeDirectoryRequest{Session: session, Location: &v1.Location{Path: "/tmp/b", RawPath: []byte("/etc/\xff")}})), codes.PermissionDenied, "no-etc.*mkdir")
-	refused(t, errorOf(dev.Files.MoveFile(ctx, &v1.MoveFileRequest{Session: session, Location: at("/tmp/a"), Destination: "/etc/a"})), codes.PermissionDenied, "no-etc.*move")
-	refused(t, errorOf(dev.Files.RemoveFile(ctx, &v1.RemoveFileRequest{Session: session, Location: at("../../etc/hosts")})), codes.PermissionDenied, "must be absolute")
+	requireRefusal(t, dev.Upload(ctx, session, "/tmp/../etc/a", strings.NewReader("a"), client.TransferOptions{}), codes.PermissionDenied, "no-etc.*write")
+	requireRefusal(t, errorOf(dev.Files.MakeDirectory(ctx, &v1.MakeDirectoryRequest{Session: session, Location: &v1.Location{Path: "/tmp/b", RawPath: []byte("/etc/\xff")}})), codes.PermissionDenied, "no-etc.*mkdir")
+	requireRefusal(t, errorOf(dev.Files.MoveFile(ctx, &v1.MoveFileRequest{Session: session, Location: at("/tmp/a"), Destination: "/etc/a"})), codes.PermissionDenied, "no-etc.*move")
+	requireRefusal(t, errorOf(dev.Files.RemoveFile(ctx, &v1.RemoveFileRequest{Session: session, Location: at("../../etc/hosts")})), codes.PermissionDenied, "must be absolute")
 	require.NoError(t, errorOf(dev.Files.RemoveFile(ctx, &v1.RemoveFileRequest{Session: session, Location: at("/tmp/a")})))
 
-	refused(t, errorOf(dev.Sessions.ForkSession(ctx, &v1.ForkSessionRequest{Session: session, Count: 3})), codes.PermissionDenied, "few-forks.*developer")
+	requireRefusal(t, errorOf(dev.Sessions.ForkSession(ctx, &v1.ForkSessionRequest{Session: session, Count: 3})), codes.PermissionDenied, "few-forks.*developer")
 	remove := &v1.DeleteSessionRequest{RequestId: "once", Session: session}
 	require.NoError(t, errorOf(dev.Sessions.DeleteSession(ctx, remove)))
 	require.NoError(t, errorOf(dev.Sessions.DeleteSession(ctx, remove)))
-	tm.awaitTrail(v1.AuditAction_AUDIT_ACTION_COMMAND, "ALLOW policy test", "DENY no-rm test")
+	tm.awaitAuditRecords(v1.AuditAction_AUDIT_ACTION_COMMAND, "ALLOW policy test", "DENY no-rm test")
 }

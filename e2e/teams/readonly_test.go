@@ -33,7 +33,7 @@ func (m member) read(session, path string) string {
 	return string(content)
 }
 
-func TestAKeyThatOnlyReadsChangesNothing(t *testing.T) {
+func TestAReadOnlyKeyChangesNothing(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	tm.admin.coppice("user", "add", "other")
@@ -51,7 +51,7 @@ func TestAKeyThatOnlyReadsChangesNothing(t *testing.T) {
 	assert.Contains(t, tm.viewer.coppice("diff", session, "kept", "--", "note"), "+second")
 	assert.Equal(t, before, history())
 
-	// No snapshot has this, so reading the last one would give stale content.
+	// No snapshot has this content, so reading the last one would give stale content.
 	write("third")
 	for _, sleep := range []string{"pause", "suspend"} {
 		tm.admin.coppice(sleep, session)
@@ -76,7 +76,7 @@ func TestAKeyThatOnlyReadsChangesNothing(t *testing.T) {
 	assert.Equal(t, v1.SessionState_SESSION_STATE_RUNNING, tm.admin.state(session))
 }
 
-func TestAViewersStreamsHoldNothingUp(t *testing.T) {
+func TestAViewersStreamsBlockNothing(t *testing.T) {
 	t.Parallel()
 	tm := newTeam(t)
 	session := tm.developer.coppice("create")
@@ -84,7 +84,7 @@ func TestAViewersStreamsHoldNothingUp(t *testing.T) {
 	watch, err := tm.viewer.Files.WatchDirectory(tm.ctx, &v1.WatchDirectoryRequest{Session: session, Location: client.Locate("/etc", "")})
 	require.NoError(t, err)
 	require.NoError(t, errorOf(watch.Recv()))
-	// The viewer reads no further.
+	// The viewer stops reading here.
 	output, err := tm.viewer.Processes.AttachProcess(tm.ctx, &v1.AttachProcessRequest{Session: session, ProcessId: process})
 	require.NoError(t, err)
 	require.NoError(t, errorOf(output.Recv()))
@@ -98,7 +98,7 @@ func TestAViewersStreamsHoldNothingUp(t *testing.T) {
 	for err == nil {
 		_, err = watch.Recv()
 	}
-	refused(t, err, codes.Unauthenticated, "was revoked")
+	requireRefusal(t, err, codes.Unauthenticated, "was revoked")
 	assert.NotContains(t, tm.admin.coppice("events", session), "resumed")
 }
 
@@ -165,15 +165,15 @@ func TestEveryOpenCallEndsWithItsKey(t *testing.T) {
 
 // openShell does what the console's page does, and returns once the shell has written something.
 func (m member) openShell(session string) *websocket.Conn {
-	conn, response, err := websocket.Dial(m.ctx, "ws://"+theStack.Config.Edge.Listen+"/api/terminal", &websocket.DialOptions{Host: "console.localhost"}) //nolint:bodyclose // The library does.
+	conn, response, err := websocket.Dial(m.ctx, "ws://"+theStack.Config.Edge.Listen+"/api/terminal", &websocket.DialOptions{Host: "console.localhost"}) //nolint:bodyclose // The library closes it.
 	require.NoError(m.t, err)
 	require.Equal(m.t, http.StatusSwitchingProtocols, response.StatusCode)
 	conn.SetReadLimit(-1)
 	m.t.Cleanup(func() { _ = conn.CloseNow() })
 	require.NoError(m.t, wsjson.Write(m.ctx, conn, map[string]string{"key": m.secret, "session": session}))
-	kind, said, err := conn.Read(m.ctx)
+	kind, output, err := conn.Read(m.ctx)
 	require.NoError(m.t, err)
-	require.Equal(m.t, websocket.MessageBinary, kind, "%s", said)
+	require.Equal(m.t, websocket.MessageBinary, kind, "%s", output)
 	return conn
 }
 
@@ -198,7 +198,7 @@ func TestAConsoleShellEndsWithItsKey(t *testing.T) {
 		"revoked while the session is paused": func(key member, page *websocket.Conn) {
 			tm.admin.coppice("pause", session)
 			tm.admin.coppice("key", "revoke", key.secret)
-			assert.Contains(t, lastWords(tm.ctx, page), "was revoked")
+			assert.Contains(t, readUntilClosed(tm.ctx, page), "was revoked")
 			assert.Equal(t, v1.SessionState_SESSION_STATE_PAUSED, tm.admin.state(session))
 		},
 	} {
@@ -212,12 +212,12 @@ func TestAConsoleShellEndsWithItsKey(t *testing.T) {
 	}
 }
 
-// lastWords reads until the edge closes the connection.
-func lastWords(ctx context.Context, page *websocket.Conn) string {
+// readUntilClosed reads until the edge closes the connection.
+func readUntilClosed(ctx context.Context, page *websocket.Conn) string {
 	var all strings.Builder
 	for {
-		_, said, err := page.Read(ctx)
-		if all.Write(said); err != nil {
+		_, output, err := page.Read(ctx)
+		if all.Write(output); err != nil {
 			return all.String()
 		}
 	}

@@ -49,7 +49,7 @@ test("a sandbox's request is held in the inbox until it is approved, and an appr
   await button(card("<i>first</i> password=[secret]"), "Approve once").click();
   assert.equal(await first, "taken");
 
-  // A tab that is out of sight still counts what waits.
+  // A hidden tab still counts the pending approvals.
   await eventually(async () => assert.equal(await page.title(), "Approvals · Coppice"));
   await page.clock.install();
   await page.addInitScript(() => Object.defineProperty(document, "hidden", { value: true, configurable: true }));

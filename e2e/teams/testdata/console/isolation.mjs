@@ -36,7 +36,7 @@ test("a session's page cannot act as the console", async (t) => {
   assert.deepEqual(got, { stored: null, terminal: "refused", call: "refused", script: "refused", cached: "refused", worker: "refused", edge: 'document.title = "guest"\n' });
   assert.equal(await guest.frameLocator("iframe").locator("#app").count(), 0);
 
-  // The headers that reach a session on the edge's own host reach none on the console's.
+  // The headers that route to a session on the edge's host do not work on the console's host.
   assert.match(await page.evaluate(async (headers) => (await fetch("main.js", { headers, cache: "no-store" })).text(), routed), /^\/\/ Signs in/);
   assert.equal(await page.evaluate(async () => (await fetch("files?path=x&signature=x")).status), 404);
 

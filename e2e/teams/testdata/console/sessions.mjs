@@ -4,7 +4,7 @@ import { test } from "node:test";
 
 import { box, button, confirm, coppice, eventually, go, inspect, link, screenshots, see, sh, signIn } from "./rig.mjs";
 
-test("a session is made and watched, goes to sleep all the same, and is deleted", async (t) => {
+test("a session is created, goes to sleep although it is watched, and is deleted", async (t) => {
   const page = await signIn(t, "DEVELOPER");
   await page.getByRole("row", { name: /box.*Running.*MiB of/ }).waitFor();
   await screenshots(page, "sessions");
@@ -83,7 +83,7 @@ test("the timeline shows a diff, forks and rolls back, by keyboard", async (t) =
   await screenshots(page, "timeline");
 });
 
-test("the terminal runs a shell, outlasts a change of tab, lets the focus out and hangs up", async (t) => {
+test("the terminal runs a shell, survives a change of tab, releases the focus and hangs up", async (t) => {
   const page = await signIn(t, "DEVELOPER", `sessions/${box}/terminal`);
   await button(page, "Open a shell").press("Enter");
   const screen = page.frameLocator("iframe");

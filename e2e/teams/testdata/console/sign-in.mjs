@@ -3,7 +3,7 @@ import { test } from "node:test";
 
 import { box, button, coppice, go, link, newPage, origin, screenshots, see, signIn } from "./rig.mjs";
 
-test("the link of `coppice up` signs the operator in, once", async (t) => {
+test("the link that `coppice up` prints signs the operator in, once", async (t) => {
   const page = await newPage(t);
   await page.goto(process.env.LINK_OF_UP);
   await see(page, "Admin in default");
@@ -51,7 +51,7 @@ test("a pasted key is not kept, a viewer is offered no change, and signing out r
   assert.equal(await status("SessionService/GetSession", kept), 401);
 });
 
-test("another organisation sees nothing, and a link does not replace a sign-in unasked", async (t) => {
+test("another organisation sees nothing, and a link does not replace a sign-in without asking", async (t) => {
   const page = await signIn(t, "STRANGER");
   await see(page, "No sessions yet");
   await screenshots(page, "empty");
