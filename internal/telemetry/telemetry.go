@@ -1,6 +1,9 @@
 // Package telemetry sets up a service's logs, Prometheus metrics and OpenTelemetry traces. Labels
 // and spans never contain text from a user or a guest. The guest daemon and the CLI must not import
 // this package, which would slow their start.
+//
+// The gRPC interceptors are not otelgrpc's, because it copies error messages into spans and does
+// not limit the number of spans in a call.
 package telemetry
 
 import (

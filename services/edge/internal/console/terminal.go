@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/retry"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -204,16 +205,13 @@ func (sh *shell) hangUp(edgeCtx context.Context, process *coppicev1.Process) {
 		_, err := sh.api.Processes.SignalProcess(ctx, request)
 		return err
 	}
-	for began, wait := time.Now(), checkEvery; time.Since(began) < hangUpFor; wait = min(2*wait, controlTime) {
+	_ = retry.Do(edgeCtx, retry.Backoff{First: checkEvery, Max: controlTime, Multiplier: 2, Limit: hangUpFor}, func(func()) bool {
 		err := sh.ifRunning(context.WithoutCancel(sh.ctx), signal)
 		if status.Code(err) == codes.Unauthenticated {
 			err = sh.ifRunning(edgeCtx, signal)
 		}
-		if err == nil || status.Code(err) == codes.NotFound {
-			return
-		}
-		time.Sleep(wait)
-	}
+		return err != nil && status.Code(err) != codes.NotFound
+	})
 }
 
 // ifRunning calls do only if the session is running, so that it is not woken.
