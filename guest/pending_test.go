@@ -72,6 +72,10 @@ func testPendingWork(t *testing.T, s *sandbox) {
 			return found.GetReason() != coppicev1.AwakeReason_AWAKE_REASON_PROCESS
 		}
 		s.until(c.script+" settles", settled) // This check may have begun before a server listened.
+		if c.want == noWork {
+			// Startup can look like a timer, as when bash reads from a command in its rc file.
+			s.until(c.script+" has started", func() bool { return s.pendingWork().GetReason() == noWork })
+		}
 		for range 2 {
 			s.until(c.script+" settles", settled)
 			assert.Equal(t, c.want, found.GetReason(), "%s\n%v", c.script, found)
