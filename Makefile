@@ -47,6 +47,8 @@ stored-types := coppice.record.v1 coppice.stored.v1 coppice.backup.v1 coppice.no
 	EncryptionRecord KeyCredentials NoteRecord ChainKeyRecord ChainKeyValue ChainEntry ChainHead ArchiveMark Segment)
 # buf matches messages by name, so one that is renamed or removed must fail the check, not escape it.
 stored-rules := {"version": "v2", "breaking": {"use": ["WIRE", "PACKAGE_MESSAGE_NO_DELETE", "PACKAGE_ENUM_NO_DELETE"]}}
+# The commit that test-upgrade upgrades from.
+last-release := 64ae76a
 console := services/edge/internal/console
 npm := .tools/npm/console/node_modules
 # The other Python files are fixtures of tests.
@@ -55,7 +57,7 @@ python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/ba
 # What sudo makes in a user's clone stays the user's to rebuild and remove.
 hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy fuzz campaign chaos demo bench install uninstall clean
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
 .PHONY: dist dist-host $(clients:%=dist-%)
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
@@ -102,7 +104,7 @@ proto-breaking: proto-deps
 	.tools/buf build proto --output - | .tools/buf breaking - --against $(stored-baseline) --config '$(stored-rules)'
 
 lint: proto-breaking lint-deps packages
-	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy $(pure-packages)
+	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy,upgrade $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	cd examples/storage-plugin && CGO_ENABLED=0 ../../.tools/golangci-lint run
 	.tools/buf lint
@@ -154,6 +156,13 @@ test-deploy: test-deps build
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
 	@$(call hand-back,.tools)
 	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
+
+# docs/upgrades.md says what this checks. RUN=Restart, DownAndUp, Backup or Recover picks one.
+test-upgrade: run-deps build
+	scripts/build-release $(last-release) .tools/releases/$(last-release)
+	@$(call hand-back,.tools/releases)
+	COPPICE_TEST_OLD_BIN=$(CURDIR)/.tools/releases/$(last-release) \
+		CGO_ENABLED=0 go test -count=1 -vet=off -v -timeout 1h -tags upgrade ./e2e/upgrade -run '$(RUN)'
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
 	scripts/test-firecracker
