@@ -1,4 +1,5 @@
-// Package baseimage builds the image of the template "base", and of its variants.
+// Package baseimage builds the disk image of the built-in template "base", and the
+// variants that add packages to it.
 package baseimage
 
 import (
@@ -15,16 +16,16 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// CacheDir is where the stacks of one host share the image.
+// CacheDir holds the built images, which all stacks on a host share.
 const CacheDir = "/var/cache/coppice"
 
-// The defaults of commands in the image.
+// The default user and working directory of commands in the image.
 const (
 	User    = "user"
 	Workdir = "/home/user"
 )
 
-// Env is the environment of commands in the image.
+// Env is the default environment of commands in the image.
 var Env = map[string]string{
 	"LANG": "C.UTF-8",
 	// pip installs a user's programs in the first directory.
@@ -34,20 +35,23 @@ var Env = map[string]string{
 //go:embed recipe.sh
 var recipe string
 
-// Path is where the image is in cacheDir, once it has been built.
+// Path returns the image's path in cacheDir. It changes whenever the recipe does.
 func Path(cacheDir string) string {
 	sum := sha256.Sum256([]byte(recipe))
 	return filepath.Join(cacheDir, fmt.Sprintf("base-%x.ext4", sum[:6]))
 }
 
-// Ensure builds the image unless cacheDir has it, and returns its path. Building
-// takes root, mmdebstrap, Debian's packages and about a minute, and writes to log.
+// Ensure builds the image unless cacheDir has it, and returns its path. A build needs root,
+// mmdebstrap and a Debian mirror, takes about a minute, and writes its output to log.
 func Ensure(ctx context.Context, cacheDir string, log io.Writer) (string, error) {
 	return Path(cacheDir), ensure(ctx, Path(cacheDir), log, func(string) ([]string, error) { return nil, nil })
 }
 
-// ensure runs the recipe unless path is there. more gives it further arguments.
-func ensure(ctx context.Context, path string, log io.Writer, more func(scratch string) ([]string, error)) error {
+// extraArgs returns more arguments for the recipe. It may put files in the scratch directory.
+type extraArgs func(scratch string) ([]string, error)
+
+// ensure runs the recipe unless path exists. A file lock lets one process build at a time.
+func ensure(ctx context.Context, path string, log io.Writer, extra extraArgs) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
@@ -62,13 +66,13 @@ func ensure(ctx context.Context, path string, log io.Writer, more func(scratch s
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
-	if err := build(ctx, path, log, more); err != nil {
+	if err := build(ctx, path, log, extra); err != nil {
 		return fmt.Errorf("build %s: %w", filepath.Base(path), err)
 	}
 	return nil
 }
 
-func build(ctx context.Context, path string, log io.Writer, more func(scratch string) ([]string, error)) error {
+func build(ctx context.Context, path string, log io.Writer, extra extraArgs) error {
 	scratch := path + ".building"
 	if err := os.RemoveAll(scratch); err != nil {
 		return err
@@ -78,7 +82,7 @@ func build(ctx context.Context, path string, log io.Writer, more func(scratch st
 	}
 	defer os.RemoveAll(scratch)
 
-	args, err := more(scratch)
+	args, err := extra(scratch)
 	if err != nil {
 		return err
 	}

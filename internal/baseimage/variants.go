@@ -17,10 +17,10 @@ import (
 	"github.com/docker/go-units"
 )
 
-// Variant is the base image with more in it.
+// Variant is the base image with additional packages, and the settings of a template built from it.
 type Variant struct {
 	packages string
-	// program is installed in /usr/local/lib.
+	// program names an embedded directory to install in /usr/local/lib, if any.
 	program      string
 	Start, Ready []string
 	MemoryBytes  uint64
@@ -32,21 +32,21 @@ var programs embed.FS
 var variants = map[string]Variant{
 	"browser": {packages: "chromium,fonts-dejavu-core,nodejs,npm", MemoryBytes: 2 * units.GiB},
 	"code-interpreter-v1": {
-		// With munkres, matplotlib does without SciPy, and so without a compiler.
+		// munkres satisfies a dependency of matplotlib that would otherwise install SciPy and a compiler.
 		packages: "python3-ipython,python3-matplotlib,python3-matplotlib-inline,python3-munkres,python3-pandas", program: "interpreter",
 		Start: []string{"python3", "/usr/local/lib/interpreter/server.py"}, Ready: []string{"curl", "-sSf", "http://127.0.0.1:49999/health"},
 		MemoryBytes: units.GiB,
 	},
 }
 
-// Variants lists the names that EnsureVariant takes.
+// Variants lists the names that EnsureVariant accepts.
 func Variants() []string { return slices.Sorted(maps.Keys(variants)) }
 
-// EnsureVariant is Ensure for a variant, and returns the path of a tar archive.
+// EnsureVariant builds a variant unless cacheDir has it, and returns the path of its tar archive.
 func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (Variant, string, error) {
 	variant, ok := variants[name]
 	if !ok {
-		return variant, "", fmt.Errorf("say what to build %q from, with --image, --dockerfile or --session: there are recipes only for %s", name, strings.Join(Variants(), " and "))
+		return variant, "", fmt.Errorf("the template %q needs a source: use --image, --dockerfile or --session. There are built-in recipes only for %s", name, strings.Join(Variants(), " and "))
 	}
 	if runtime.GOOS != "linux" {
 		return variant, "", fmt.Errorf("the template %s is built from Debian's packages, which needs Linux: run this command on a Coppice host", name)
@@ -60,7 +60,7 @@ func EnsureVariant(ctx context.Context, cacheDir, name string, log io.Writer) (V
 	}
 	path := filepath.Join(cacheDir, fmt.Sprintf("%s-%x.tar", name, sum.Sum(nil)[:6]))
 	if _, err := os.Stat(path); err != nil && os.Geteuid() != 0 {
-		return variant, "", fmt.Errorf("the template %s is built from Debian's packages on this host, which takes root: use sudo", name)
+		return variant, "", fmt.Errorf("the template %s is built from Debian's packages on this host, which needs root: use sudo", name)
 	}
 	return variant, path, ensure(ctx, path, log, func(scratch string) ([]string, error) {
 		extra := filepath.Join(scratch, "extra")

@@ -1,4 +1,5 @@
-// Package templates holds the rules of templates that their builders share with the scheduler.
+// Package templates holds the rules for templates' names and defaults, which the scheduler,
+// the nodes and the builders share.
 package templates
 
 import (
@@ -13,10 +14,12 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// The words in templates' names and digests.
 const (
-	Base         = "base"
-	DefaultTag   = "latest"
+	// Base is the name of the built-in template.
+	Base = "base"
+	// DefaultTag is the tag of a name that is given without one.
+	DefaultTag = "latest"
+	// DigestPrefix begins every template's digest.
 	DigestPrefix = "sha256:"
 )
 
@@ -30,7 +33,7 @@ func Handle(template string) string {
 	return cmp.Or(template, Base) + ":" + DefaultTag
 }
 
-// CheckName refuses a name that a caller cannot give.
+// CheckName returns an error unless a caller may give a template this name.
 func CheckName(name string) error {
 	switch handle := Handle(name); {
 	case !fullName.MatchString(handle) || strings.HasPrefix(handle, DigestPrefix):
@@ -54,7 +57,7 @@ func StartEnv(buildEnv, sessionEnv map[string]string) map[string]string {
 	return env
 }
 
-// Override returns defaults, with what over sets in their place.
+// Override returns a copy of defaults in which the fields that are set in over take precedence.
 func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDefaults {
 	merged := &coppicev1.TemplateDefaults{
 		Env: map[string]string{}, User: cmp.Or(over.GetUser(), defaults.GetUser()), Workdir: cmp.Or(over.GetWorkdir(), defaults.GetWorkdir()),
@@ -64,7 +67,7 @@ func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDef
 	maps.Copy(merged.Env, over.GetEnv())
 	merged.BuildEnv = StartEnv(defaults.GetBuildEnv(), over.GetEnv())
 	maps.Copy(merged.BuildEnv, over.GetBuildEnv())
-	// The check of one start command says nothing of another.
+	// A new start command drops the old one's ready check.
 	if len(over.GetStartArgs()) > 0 {
 		merged.StartArgs, merged.ReadyArgs = over.GetStartArgs(), nil
 	}

@@ -1,4 +1,4 @@
-"""One context of the code interpreter: runs the cells that come on one pipe, and reports on another."""
+"""One context of the code interpreter. It reads cells from one pipe and writes their events to another."""
 
 import base64
 import codecs
@@ -31,7 +31,7 @@ FORMATS = {
 
 
 class Reporter:
-    """Sends events in order, with all that the cell and its children have written before each."""
+    """Sends events in order. Output that the cell or its children have already written is sent first."""
 
     def __init__(self, events: int) -> None:
         self.events = os.fdopen(events, "w")
@@ -43,9 +43,9 @@ class Reporter:
             os.close(writer)
             os.set_blocking(reader, False)
             self.streams[reader] = (name, codecs.getincrementaldecoder("utf-8")("replace"))
-        threading.Thread(target=self.follow, daemon=True).start()
+        threading.Thread(target=self.forward_output, daemon=True).start()
 
-    def follow(self) -> None:
+    def forward_output(self) -> None:
         while True:
             select.select(list(self.streams), [], [])
             with self.lock:
@@ -78,7 +78,7 @@ class Reporter:
 
 
 def structured(value: object) -> dict[str, Any]:
-    """What a value is as data, beside what it looks like."""
+    """Returns the JSON form of a DataFrame, dict or list, which is sent along with its text."""
     try:
         if type(value).__name__ == "DataFrame":
             frame = json.loads(value.to_json(orient="split", date_format="iso"))  # type: ignore[attr-defined]
@@ -128,7 +128,7 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     reporter = Reporter(events)
     shell = make_shell(reporter)
-    # An interrupt is for a cell alone.
+    # SIGINT interrupts a running cell, and is ignored between cells.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     reporter.send(type="end")
     for line in os.fdopen(cells):

@@ -19,13 +19,13 @@ from typing import Any
 PORT = 49999
 MAX_REQUEST = 16 << 20
 MAX_CONTEXTS = 64
-# How often a running cell looks whether its caller is still there, in seconds.
-PATIENCE = 0.25
+# How often a running cell checks that its client is still connected, in seconds.
+POLL_INTERVAL = 0.25
 END = b'{"type": "end"}\n'
-DIED = b'{"type": "error", "name": "KernelDied", "value": "the context has ended, and starts anew", "traceback": ""}\n'
+DIED = b'{"type": "error", "name": "KernelDied", "value": "the context has exited and will be restarted", "traceback": ""}\n'
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -43,14 +43,14 @@ class Kernel:
         os.close(cells[0])
         os.close(events[1])
         self.cells = os.fdopen(cells[1], "wb", buffering=0)
-        # It is short, so that a cell which writes faster than its caller reads is held up.
+        # The queue is short, so a cell blocks if it writes faster than its client reads.
         self.events: queue.Queue[bytes] = queue.Queue(16)
         self.alive = True
-        threading.Thread(target=self.follow, args=(events[0],), daemon=True).start()
+        threading.Thread(target=self.read_events, args=(events[0],), daemon=True).start()
         for _ in self.until_end():
             pass
 
-    def follow(self, descriptor: int) -> None:
+    def read_events(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as lines:
             for line in lines:
                 self.events.put(line)
@@ -60,10 +60,10 @@ class Kernel:
         self.events.put(END)
 
     def until_end(self) -> Iterator[bytes]:
-        """Yields a cell's events, and nothing now and then."""
+        """Yields a cell's events, or empty bytes after each POLL_INTERVAL without one."""
         while True:
             try:
-                event = self.events.get(timeout=PATIENCE)
+                event = self.events.get(timeout=POLL_INTERVAL)
             except queue.Empty:
                 event = b""
             if event == END:
@@ -78,26 +78,26 @@ class Kernel:
 class Context:
     def __init__(self, language: str, cwd: str) -> None:
         if language not in ("python", "bash"):
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"the language {language!r} is not supported: use python or bash")
+            raise RequestError(HTTPStatus.BAD_REQUEST, f"the language {language!r} is not supported: use python or bash")
         if not os.path.isdir(cwd):
-            raise Refusal(HTTPStatus.BAD_REQUEST, f"there is no directory {cwd!r}")
+            raise RequestError(HTTPStatus.BAD_REQUEST, f"there is no directory {cwd!r}")
         if len(contexts) >= MAX_CONTEXTS:
-            raise Refusal(HTTPStatus.TOO_MANY_REQUESTS, f"there are {MAX_CONTEXTS} contexts, which is the most")
-        self.about = {"id": str(uuid.uuid4()), "language": language, "cwd": cwd}
-        self.turn = threading.Lock()
+            raise RequestError(HTTPStatus.TOO_MANY_REQUESTS, f"there are {MAX_CONTEXTS} contexts, which is the limit")
+        self.info = {"id": str(uuid.uuid4()), "language": language, "cwd": cwd}
+        self.lock = threading.Lock()
         self.kernel = Kernel(cwd)
-        contexts[self.about["id"]] = self
+        contexts[self.info["id"]] = self
 
     def restart(self) -> None:
         self.kernel.send_signal(signal.SIGKILL)
-        with self.turn:
-            self.kernel = Kernel(self.about["cwd"])
+        with self.lock:
+            self.kernel = Kernel(self.info["cwd"])
 
     def run(self, code: str, env: dict[str, str], session_env: dict[str, str]) -> Iterator[bytes]:
-        with self.turn:
+        with self.lock:
             if not self.kernel.alive:
-                self.kernel = Kernel(self.about["cwd"])
-            if self.about["language"] == "bash":
+                self.kernel = Kernel(self.info["cwd"])
+            if self.info["language"] == "bash":
                 code = f"__import__('subprocess').run(['bash', '-c', {code!r}], check=True);"
             with suppress(BrokenPipeError):
                 self.kernel.cells.write(json.dumps({"code": code, "env": env, "session_env": session_env}).encode() + b"\n")
@@ -111,14 +111,14 @@ defaults_lock = threading.Lock()
 
 def default_context(language: str) -> Context:
     with defaults_lock:
-        if language not in defaults or defaults[language].about["id"] not in contexts:
+        if language not in defaults or defaults[language].info["id"] not in contexts:
             defaults[language] = Context(language, os.getcwd())
         return defaults[language]
 
 
 def find_context(name: str) -> Context:
     if name not in contexts:
-        raise Refusal(HTTPStatus.NOT_FOUND, f"Context {name} not found")
+        raise RequestError(HTTPStatus.NOT_FOUND, f"Context {name} not found")
     return contexts[name]
 
 
@@ -126,19 +126,19 @@ class Handler(BaseHTTPRequestHandler):
     def serve(self) -> None:
         try:
             self.route(self.read_json())
-        except Refusal as refusal:
-            self.reply(refusal.status, str(refusal))
+        except RequestError as error:
+            self.reply(error.status, str(error))
 
     do_GET = do_POST = do_DELETE = serve
 
     def read_json(self) -> dict[str, Any]:
         size = int(self.headers.get("Content-Length", 0))
         if size > MAX_REQUEST:
-            raise Refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the request is over 16 MiB")
+            raise RequestError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "the request is over 16 MiB")
         with suppress(ValueError):
             if isinstance(body := json.loads(self.rfile.read(size) or "{}"), dict):
                 return body
-        raise Refusal(HTTPStatus.BAD_REQUEST, "the request is not a JSON object")
+        raise RequestError(HTTPStatus.BAD_REQUEST, "the request is not a JSON object")
 
     def route(self, body: dict[str, Any]) -> None:
         language = body.get("language") or "python"
@@ -146,13 +146,13 @@ class Handler(BaseHTTPRequestHandler):
             case ["GET", "health"]:
                 self.reply(HTTPStatus.OK, "OK")
             case ["POST", "execute"] if body.get("context_id") and body.get("language"):
-                raise Refusal(HTTPStatus.BAD_REQUEST, "give a context or a language, not both")
+                raise RequestError(HTTPStatus.BAD_REQUEST, "give a context or a language, not both")
             case ["POST", "execute"]:
                 self.execute(find_context(body["context_id"]) if body.get("context_id") else default_context(language), body)
             case ["GET", "contexts"]:
-                self.reply(HTTPStatus.OK, [context.about for context in list(contexts.values())])
+                self.reply(HTTPStatus.OK, [context.info for context in list(contexts.values())])
             case ["POST", "contexts"]:
-                self.reply(HTTPStatus.OK, Context(language, body.get("cwd") or os.getcwd()).about)
+                self.reply(HTTPStatus.OK, Context(language, body.get("cwd") or os.getcwd()).info)
             case ["POST", "contexts", name, "restart"]:
                 find_context(name).restart()
                 self.reply(HTTPStatus.OK, {})
@@ -161,7 +161,7 @@ class Handler(BaseHTTPRequestHandler):
                 contexts.pop(name, None)
                 self.reply(HTTPStatus.OK, {})
             case _:
-                raise Refusal(HTTPStatus.NOT_FOUND, "there is no such route")
+                raise RequestError(HTTPStatus.NOT_FOUND, "there is no such route")
 
     def reply(self, status: HTTPStatus, content: object) -> None:
         data = json.dumps(content).encode()
@@ -172,12 +172,12 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(data)
 
     def execute(self, context: Context, body: dict[str, Any]) -> None:
-        """Streams a cell's events. A caller who goes away interrupts it."""
+        """Streams a cell's events. The cell is interrupted if the client disconnects."""
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", "application/x-ndjson")
         self.end_headers()
         gone = False
-        # This server was started before its session was, so the edge says what that has set.
+        # This server comes with the template's memory and lacks the session's variables, so the edge sends them.
         for event in context.run(str(body.get("code", "")), body.get("env_vars") or {}, body.get("session_env") or {}):
             if gone:
                 continue
