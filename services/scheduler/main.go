@@ -31,10 +31,11 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
+	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
@@ -48,7 +49,7 @@ func main() {
 }
 
 func run(ctx context.Context, settings config.Config) error {
-	if err := lifecycle.CheckDefaults(settings.Scheduler); err != nil {
+	if err := sessions.CheckDefaults(settings.Scheduler); err != nil {
 		return fmt.Errorf("scheduler.default_snapshots or scheduler.default_idle: %s", status.Convert(err).Message())
 	}
 	db, err := store.Open(settings.Redis)
@@ -98,14 +99,14 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	auditLog := audit.NewRecorder(credentialsv1.NewTrailServiceClient(credentialsConn))
 	defer auditLog.Close()
-	peers := lifecycle.Peers{
+	peers := core.Peers{
 		Grants:  credentialsv1.NewGrantServiceClient(credentialsConn),
 		Keys:    credentialsv1.NewKeyServiceClient(credentialsConn),
 		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
 		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
 	}
-	sessions := lifecycle.New(ctx, db, nodes, peers, settings.Scheduler)
-	if err := sessions.LearnRevocations(ctx); err != nil {
+	parts := core.New(ctx, db, nodes, peers, settings.Scheduler)
+	if err := parts.Revocations.ReadAll(ctx); err != nil {
 		return err
 	}
 	dialer, err := upstream.NewDialer(settings.Gateway)
@@ -113,13 +114,13 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	tracker := usage.NewTracker(db, settings.Scheduler.NodeTimeout+2*settings.Usage.Interval)
-	telemetry.OnScrape(sessions.Describe)
+	telemetry.OnScrape(parts.Reconciler.WriteMetrics)
 	telemetry.OnScrape(tracker.Describe)
 	approvalService := approvals.New(db, auditLog, peers.Grants, dialer)
-	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Sessions: sessions, Approvals: approvalService, AuditLog: auditLog, Certificate: certificate}
+	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Core: parts, Approvals: approvalService, AuditLog: auditLog, Certificate: certificate}
 	publicAPI.AuditCommandLines = settings.Scheduler.AuditCommandLines
-	publicAPI.Eraser = erasure.Eraser{Store: db, Sessions: sessions, Keys: peers.Keys, Storage: peers.Storage}
-	nodeAPI := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Sessions: sessions, Approvals: approvalService, Issuer: issuer, Usage: tracker}
+	publicAPI.Eraser = erasure.Eraser{Store: db, Keys: peers.Keys, Storage: peers.Storage}
+	nodeAPI := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Core: parts, Approvals: approvalService, Issuer: issuer, Usage: tracker}
 
 	public, options, err := listen(settings.Scheduler)
 	if err != nil {
@@ -148,7 +149,7 @@ func run(ctx context.Context, settings config.Config) error {
 	group.Go(func() error { tracker.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })
 	group.Go(func() error { approvalService.Run(ctx); return nil })
 	group.Go(func() error { publicAPI.Eraser.Run(ctx); return nil })
-	group.Go(func() error { sessions.Reconcile(ctx); return nil })
+	group.Go(func() error { parts.Run(ctx); return nil })
 	group.Go(func() error { return rpc.Serve(ctx, api.NewServer(publicAPI, options...), public) })
 	return group.Wait()
 }

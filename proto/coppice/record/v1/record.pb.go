@@ -30,6 +30,144 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// PauseCause is why a session is paused or suspended.
+type PauseCause int32
+
+const (
+	// It is neither, or the record was written before causes were stored.
+	PauseCause_PAUSE_CAUSE_UNSPECIFIED PauseCause = 0
+	// A caller asked for it.
+	PauseCause_PAUSE_CAUSE_CALLER PauseCause = 1
+	// The session was idle.
+	PauseCause_PAUSE_CAUSE_IDLE PauseCause = 2
+	// Its time to be suspended came.
+	PauseCause_PAUSE_CAUSE_DEADLINE PauseCause = 3
+	// Coppice was taken down.
+	PauseCause_PAUSE_CAUSE_SHUTDOWN PauseCause = 4
+	// The organisation revoked its encryption key.
+	PauseCause_PAUSE_CAUSE_KEY_REVOKED PauseCause = 5
+	// The node paused it by itself, as when the node's disk is full.
+	PauseCause_PAUSE_CAUSE_NODE PauseCause = 6
+	// The state was learnt from a node or from the bucket, and its cause is not known.
+	PauseCause_PAUSE_CAUSE_RECORD_LOST PauseCause = 7
+)
+
+// Enum value maps for PauseCause.
+var (
+	PauseCause_name = map[int32]string{
+		0: "PAUSE_CAUSE_UNSPECIFIED",
+		1: "PAUSE_CAUSE_CALLER",
+		2: "PAUSE_CAUSE_IDLE",
+		3: "PAUSE_CAUSE_DEADLINE",
+		4: "PAUSE_CAUSE_SHUTDOWN",
+		5: "PAUSE_CAUSE_KEY_REVOKED",
+		6: "PAUSE_CAUSE_NODE",
+		7: "PAUSE_CAUSE_RECORD_LOST",
+	}
+	PauseCause_value = map[string]int32{
+		"PAUSE_CAUSE_UNSPECIFIED": 0,
+		"PAUSE_CAUSE_CALLER":      1,
+		"PAUSE_CAUSE_IDLE":        2,
+		"PAUSE_CAUSE_DEADLINE":    3,
+		"PAUSE_CAUSE_SHUTDOWN":    4,
+		"PAUSE_CAUSE_KEY_REVOKED": 5,
+		"PAUSE_CAUSE_NODE":        6,
+		"PAUSE_CAUSE_RECORD_LOST": 7,
+	}
+)
+
+func (x PauseCause) Enum() *PauseCause {
+	p := new(PauseCause)
+	*p = x
+	return p
+}
+
+func (x PauseCause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (PauseCause) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_record_v1_record_proto_enumTypes[0].Descriptor()
+}
+
+func (PauseCause) Type() protoreflect.EnumType {
+	return &file_coppice_record_v1_record_proto_enumTypes[0]
+}
+
+func (x PauseCause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use PauseCause.Descriptor instead.
+func (PauseCause) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{0}
+}
+
+// FailureCause is why a session has failed.
+type FailureCause int32
+
+const (
+	// It has not failed, or the record was written before causes were stored.
+	FailureCause_FAILURE_CAUSE_UNSPECIFIED FailureCause = 0
+	// Its node stopped reporting, and may still have the sandbox.
+	FailureCause_FAILURE_CAUSE_NODE_SILENT FailureCause = 1
+	// Its sandbox crashed, and the disk is not in a snapshot yet.
+	FailureCause_FAILURE_CAUSE_CRASHED_UNSAVED FailureCause = 2
+	// Its sandbox crashed, and the disk is in a snapshot.
+	FailureCause_FAILURE_CAUSE_CRASHED FailureCause = 3
+	// Its node no longer has the sandbox.
+	FailureCause_FAILURE_CAUSE_SANDBOX_MISSING FailureCause = 4
+	// The organisation revoked its key before any snapshot of the session was stored.
+	FailureCause_FAILURE_CAUSE_KEY_REVOKED FailureCause = 5
+)
+
+// Enum value maps for FailureCause.
+var (
+	FailureCause_name = map[int32]string{
+		0: "FAILURE_CAUSE_UNSPECIFIED",
+		1: "FAILURE_CAUSE_NODE_SILENT",
+		2: "FAILURE_CAUSE_CRASHED_UNSAVED",
+		3: "FAILURE_CAUSE_CRASHED",
+		4: "FAILURE_CAUSE_SANDBOX_MISSING",
+		5: "FAILURE_CAUSE_KEY_REVOKED",
+	}
+	FailureCause_value = map[string]int32{
+		"FAILURE_CAUSE_UNSPECIFIED":     0,
+		"FAILURE_CAUSE_NODE_SILENT":     1,
+		"FAILURE_CAUSE_CRASHED_UNSAVED": 2,
+		"FAILURE_CAUSE_CRASHED":         3,
+		"FAILURE_CAUSE_SANDBOX_MISSING": 4,
+		"FAILURE_CAUSE_KEY_REVOKED":     5,
+	}
+)
+
+func (x FailureCause) Enum() *FailureCause {
+	p := new(FailureCause)
+	*p = x
+	return p
+}
+
+func (x FailureCause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (FailureCause) Descriptor() protoreflect.EnumDescriptor {
+	return file_coppice_record_v1_record_proto_enumTypes[1].Descriptor()
+}
+
+func (FailureCause) Type() protoreflect.EnumType {
+	return &file_coppice_record_v1_record_proto_enumTypes[1]
+}
+
+func (x FailureCause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use FailureCause.Descriptor instead.
+func (FailureCause) EnumDescriptor() ([]byte, []int) {
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{1}
+}
+
 // OperationKind is what an operation does.
 type OperationKind int32
 
@@ -103,11 +241,11 @@ func (x OperationKind) String() string {
 }
 
 func (OperationKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_coppice_record_v1_record_proto_enumTypes[0].Descriptor()
+	return file_coppice_record_v1_record_proto_enumTypes[2].Descriptor()
 }
 
 func (OperationKind) Type() protoreflect.EnumType {
-	return &file_coppice_record_v1_record_proto_enumTypes[0]
+	return &file_coppice_record_v1_record_proto_enumTypes[2]
 }
 
 func (x OperationKind) Number() protoreflect.EnumNumber {
@@ -116,7 +254,7 @@ func (x OperationKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use OperationKind.Descriptor instead.
 func (OperationKind) EnumDescriptor() ([]byte, []int) {
-	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{0}
+	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{2}
 }
 
 // Session is the record of a session.
@@ -128,22 +266,21 @@ type Session struct {
 	Session *v1.Session `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// The template as it was at creation.
 	Template *v11.Template `protobuf:"bytes,3,opt,name=template,proto3" json:"template,omitempty"`
-	// The step in progress, if any.
+	// The operation under way, if any.
 	Operation *Operation `protobuf:"bytes,4,opt,name=operation,proto3" json:"operation,omitempty"`
-	// Grows with each operation and each undoing.
+	// Grows with each operation and each abort, so that a node can refuse a stale pause or resume.
 	Step uint64 `protobuf:"varint,5,opt,name=step,proto3" json:"step,omitempty"`
-	// The highest generation handed out, whether or not it came to run.
+	// The highest generation that has been assigned, whether or not it started.
 	LastGeneration uint64 `protobuf:"varint,6,opt,name=last_generation,json=lastGeneration,proto3" json:"last_generation,omitempty"`
-	// The session failed because its node fell silent, so its sandbox may yet
-	// come back.
+	// The session has failed, and its node may still have its sandbox or its disk.
 	Stranded bool `protobuf:"varint,7,opt,name=stranded,proto3" json:"stranded,omitempty"`
 	// The nodes that may hold its snapshots.
 	Nodes []string `protobuf:"bytes,8,rep,name=nodes,proto3" json:"nodes,omitempty"`
-	// The session that its line of forks began with. Empty if that is itself.
+	// The first session in its chain of forks. Empty if that is this session.
 	LineageId string `protobuf:"bytes,9,opt,name=lineage_id,json=lineageId,proto3" json:"lineage_id,omitempty"`
 	// Its nearest ancestors, parent first.
 	Ancestors []string `protobuf:"bytes,10,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
-	// Grows whenever what its node knows of it changes, its policy aside.
+	// Grows with each change to the settings that its node needs, except to its policy.
 	RulesRevision uint64 `protobuf:"varint,11,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	// The snapshot before the last command that can be taken back, if any.
 	UndoSnapshotId string `protobuf:"bytes,12,opt,name=undo_snapshot_id,json=undoSnapshotId,proto3" json:"undo_snapshot_id,omitempty"`
@@ -155,25 +292,26 @@ type Session struct {
 	CrashTimes []*timestamppb.Timestamp `protobuf:"bytes,15,rep,name=crash_times,json=crashTimes,proto3" json:"crash_times,omitempty"`
 	// While it is paused, when it was last active.
 	ActiveTime *timestamppb.Timestamp `protobuf:"bytes,16,opt,name=active_time,json=activeTime,proto3" json:"active_time,omitempty"`
-	// It was put to sleep for being idle, and not because anybody asked.
-	Dozing bool `protobuf:"varint,17,opt,name=dozing,proto3" json:"dozing,omitempty"`
-	// It is not put to sleep unasked before this, since the last try has failed.
+	// The cause of its pause or suspend is idleness or a shutdown.
+	WakesForStreams bool `protobuf:"varint,17,opt,name=wakes_for_streams,json=wakesForStreams,proto3" json:"wakes_for_streams,omitempty"`
+	// An automatic pause or suspend has failed, and is not tried again before this time.
 	SleepRetryTime *timestamppb.Timestamp `protobuf:"bytes,18,opt,name=sleep_retry_time,json=sleepRetryTime,proto3" json:"sleep_retry_time,omitempty"`
-	// When its history is next thinned and stored. Unset if there is no need.
-	TidyTime *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=tidy_time,json=tidyTime,proto3" json:"tidy_time,omitempty"`
+	// When its history is next pruned and uploaded. Unset if there is no need.
+	PruneTime *timestamppb.Timestamp `protobuf:"bytes,19,opt,name=prune_time,json=pruneTime,proto3" json:"prune_time,omitempty"`
 	// When its newest snapshot is to be stored. Unset if there is no need.
 	UploadTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=upload_time,json=uploadTime,proto3" json:"upload_time,omitempty"`
-	// Counts the writes of this record, so that storage keeps the newest.
+	// Grows with each write of this record, so that the bucket keeps the newest.
 	Serial uint64 `protobuf:"varint,21,opt,name=serial,proto3" json:"serial,omitempty"`
-	// Storage may have a Dossier of it.
-	Filed bool `protobuf:"varint,22,opt,name=filed,proto3" json:"filed,omitempty"`
+	// The bucket may have a BucketRecord of it.
+	InBucket bool `protobuf:"varint,22,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	// The snapshot of a template that it began as, if any.
 	Origin *v11.SnapshotRef `protobuf:"bytes,23,opt,name=origin,proto3" json:"origin,omitempty"`
 	// Set if it is there only to keep a template's snapshots. It then never runs.
 	Kept *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
-	// The keys that made it or its ancestors, or have worked in them. None may approve for it.
-	Drivers []string `protobuf:"bytes,26,rep,name=drivers,proto3" json:"drivers,omitempty"`
-	// Since when it has had work that is to be stored and is not. Unset if it has none.
+	// The keys that created it or its ancestors, or have worked in them. None of them may
+	// approve its requests.
+	Actors []string `protobuf:"bytes,26,rep,name=actors,proto3" json:"actors,omitempty"`
+	// Since when it has had a snapshot that waits for an upload. Unset if it has none.
 	UnstoredTime *timestamppb.Timestamp `protobuf:"bytes,25,opt,name=unstored_time,json=unstoredTime,proto3" json:"unstored_time,omitempty"`
 	// A caller has paused it, and it has neither run nor been suspended since.
 	PausedByCaller bool `protobuf:"varint,27,opt,name=paused_by_caller,json=pausedByCaller,proto3" json:"paused_by_caller,omitempty"`
@@ -186,8 +324,14 @@ type Session struct {
 	ClockLag *durationpb.Duration `protobuf:"bytes,29,opt,name=clock_lag,json=clockLag,proto3" json:"clock_lag,omitempty"`
 	// The loss that was reported last, so that a repeat of that call learns of it too.
 	ReportedLoss *ReportedLoss `protobuf:"bytes,30,opt,name=reported_loss,json=reportedLoss,proto3" json:"reported_loss,omitempty"`
-	// Set if it was at work when Coppice was taken down. A scheduler that starts after this wakes it.
+	// Set if it was working when Coppice was taken down. A scheduler that starts later restores it.
 	WakeTime *timestamppb.Timestamp `protobuf:"bytes,31,opt,name=wake_time,json=wakeTime,proto3" json:"wake_time,omitempty"`
+	// Why it is paused or suspended. If one of the flags above disagrees, the flag is right.
+	PauseCause PauseCause `protobuf:"varint,32,opt,name=pause_cause,json=pauseCause,proto3,enum=coppice.record.v1.PauseCause" json:"pause_cause,omitempty"`
+	// Why it has failed.
+	FailureCause FailureCause `protobuf:"varint,33,opt,name=failure_cause,json=failureCause,proto3,enum=coppice.record.v1.FailureCause" json:"failure_cause,omitempty"`
+	// Its snapshot problem concerns only full snapshots.
+	FullSnapshotsFail bool `protobuf:"varint,34,opt,name=full_snapshots_fail,json=fullSnapshotsFail,proto3" json:"full_snapshots_fail,omitempty"`
 	// The generation of the sandbox whose out-of-memory kill last became an event.
 	OutOfMemoryGeneration uint64 `protobuf:"varint,50,opt,name=out_of_memory_generation,json=outOfMemoryGeneration,proto3" json:"out_of_memory_generation,omitempty"`
 	// The number of that kill.
@@ -338,9 +482,9 @@ func (x *Session) GetActiveTime() *timestamppb.Timestamp {
 	return nil
 }
 
-func (x *Session) GetDozing() bool {
+func (x *Session) GetWakesForStreams() bool {
 	if x != nil {
-		return x.Dozing
+		return x.WakesForStreams
 	}
 	return false
 }
@@ -352,9 +496,9 @@ func (x *Session) GetSleepRetryTime() *timestamppb.Timestamp {
 	return nil
 }
 
-func (x *Session) GetTidyTime() *timestamppb.Timestamp {
+func (x *Session) GetPruneTime() *timestamppb.Timestamp {
 	if x != nil {
-		return x.TidyTime
+		return x.PruneTime
 	}
 	return nil
 }
@@ -373,9 +517,9 @@ func (x *Session) GetSerial() uint64 {
 	return 0
 }
 
-func (x *Session) GetFiled() bool {
+func (x *Session) GetInBucket() bool {
 	if x != nil {
-		return x.Filed
+		return x.InBucket
 	}
 	return false
 }
@@ -394,9 +538,9 @@ func (x *Session) GetKept() *Kept {
 	return nil
 }
 
-func (x *Session) GetDrivers() []string {
+func (x *Session) GetActors() []string {
 	if x != nil {
-		return x.Drivers
+		return x.Actors
 	}
 	return nil
 }
@@ -448,6 +592,27 @@ func (x *Session) GetWakeTime() *timestamppb.Timestamp {
 		return x.WakeTime
 	}
 	return nil
+}
+
+func (x *Session) GetPauseCause() PauseCause {
+	if x != nil {
+		return x.PauseCause
+	}
+	return PauseCause_PAUSE_CAUSE_UNSPECIFIED
+}
+
+func (x *Session) GetFailureCause() FailureCause {
+	if x != nil {
+		return x.FailureCause
+	}
+	return FailureCause_FAILURE_CAUSE_UNSPECIFIED
+}
+
+func (x *Session) GetFullSnapshotsFail() bool {
+	if x != nil {
+		return x.FullSnapshotsFail
+	}
+	return false
 }
 
 func (x *Session) GetOutOfMemoryGeneration() uint64 {
@@ -667,8 +832,8 @@ func (x *Kept) GetPublished() bool {
 	return false
 }
 
-// Dossier is what storage holds of a session, so that it outlasts the database.
-type Dossier struct {
+// BucketRecord is the bucket's copy of a session's record, which survives the loss of Redis.
+type BucketRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
@@ -680,20 +845,20 @@ type Dossier struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Dossier) Reset() {
-	*x = Dossier{}
+func (x *BucketRecord) Reset() {
+	*x = BucketRecord{}
 	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Dossier) String() string {
+func (x *BucketRecord) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Dossier) ProtoMessage() {}
+func (*BucketRecord) ProtoMessage() {}
 
-func (x *Dossier) ProtoReflect() protoreflect.Message {
+func (x *BucketRecord) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_record_v1_record_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -705,26 +870,26 @@ func (x *Dossier) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Dossier.ProtoReflect.Descriptor instead.
-func (*Dossier) Descriptor() ([]byte, []int) {
+// Deprecated: Use BucketRecord.ProtoReflect.Descriptor instead.
+func (*BucketRecord) Descriptor() ([]byte, []int) {
 	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *Dossier) GetVersion() uint32 {
+func (x *BucketRecord) GetVersion() uint32 {
 	if x != nil {
 		return x.Version
 	}
 	return 0
 }
 
-func (x *Dossier) GetSession() *Session {
+func (x *BucketRecord) GetSession() *Session {
 	if x != nil {
 		return x.Session
 	}
 	return nil
 }
 
-func (x *Dossier) GetSnapshots() []*Snapshot {
+func (x *BucketRecord) GetSnapshots() []*Snapshot {
 	if x != nil {
 		return x.Snapshots
 	}
@@ -735,9 +900,7 @@ func (x *Dossier) GetSnapshots() []*Snapshot {
 type Checkpoint struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The snapshot. It may belong to the session's parent.
-	Snapshot *v11.SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	// Not used.
-	Time          *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
+	Snapshot      *v11.SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -779,20 +942,11 @@ func (x *Checkpoint) GetSnapshot() *v11.SnapshotRef {
 	return nil
 }
 
-func (x *Checkpoint) GetTime() *timestamppb.Timestamp {
-	if x != nil {
-		return x.Time
-	}
-	return nil
-}
-
-// Recovery is a crashed session's way back.
+// Recovery is the automatic restart of a failed session.
 type Recovery struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Why the sandbox ended.
 	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
-	// Not used.
-	CrashTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=crash_time,json=crashTime,proto3" json:"crash_time,omitempty"`
 	// Nobody saw the sandbox end, so it may have stopped before Session.stop_time.
 	EndUnseen bool `protobuf:"varint,6,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
 	// How many restores have been begun.
@@ -842,13 +996,6 @@ func (x *Recovery) GetReason() string {
 	return ""
 }
 
-func (x *Recovery) GetCrashTime() *timestamppb.Timestamp {
-	if x != nil {
-		return x.CrashTime
-	}
-	return nil
-}
-
 func (x *Recovery) GetEndUnseen() bool {
 	if x != nil {
 		return x.EndUnseen
@@ -877,11 +1024,11 @@ func (x *Recovery) GetPaused() bool {
 	return false
 }
 
-// Operation is a step in progress, with all that another scheduler needs in
-// order to finish or undo it.
+// Operation is work in progress on a session, with all that another scheduler needs in
+// order to finish or abort it.
 type Operation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names this attempt at it. A takeover changes it.
+	// Identifies this attempt at it. A takeover changes it.
 	RunId string `protobuf:"bytes,1,opt,name=run_id,json=runId,proto3" json:"run_id,omitempty"`
 	// The scheduler that runs it.
 	Owner string `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
@@ -897,23 +1044,21 @@ type Operation struct {
 	Start *Start `protobuf:"bytes,7,opt,name=start,proto3" json:"start,omitempty"`
 	// For a fork, all the children, since they fail together.
 	Siblings []string `protobuf:"bytes,8,rep,name=siblings,proto3" json:"siblings,omitempty"`
-	// Why it is done, if no caller asked for it.
+	// Why it is done, as text for people. Empty if a caller asked for it.
 	Reason string `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
-	// Why it failed. Once this is set, it is only undone.
+	// Why it failed. Once this is set, it can only be aborted.
 	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
 	// It goes ahead only if the sandbox has been idle for this long.
 	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
-	// Not used.
-	Rewound *durationpb.Duration `protobuf:"bytes,12,opt,name=rewound,proto3" json:"rewound,omitempty"`
 	// What it loses that no caller asked to lose, if anything.
 	Loss *v1.Loss `protobuf:"bytes,13,opt,name=loss,proto3" json:"loss,omitempty"`
 	// If the memory cannot be saved, it goes on with a snapshot of the disk.
 	DiskFallback bool `protobuf:"varint,14,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
 	// For a salvage, what Recovery.end_unseen becomes.
 	EndUnseen bool `protobuf:"varint,15,opt,name=end_unseen,json=endUnseen,proto3" json:"end_unseen,omitempty"`
-	// For a suspend, Coppice is about to be taken down.
-	ForShutdown bool `protobuf:"varint,20,opt,name=for_shutdown,json=forShutdown,proto3" json:"for_shutdown,omitempty"`
-	// For such a suspend, the session has work under way, and is to run again after the restart.
+	// For a pause or a suspend, its cause.
+	PauseCause PauseCause `protobuf:"varint,22,opt,name=pause_cause,json=pauseCause,proto3,enum=coppice.record.v1.PauseCause" json:"pause_cause,omitempty"`
+	// For a suspend before a shutdown, the session has work under way, and is restored after the restart.
 	WakeAfterRestart bool `protobuf:"varint,21,opt,name=wake_after_restart,json=wakeAfterRestart,proto3" json:"wake_after_restart,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -1026,13 +1171,6 @@ func (x *Operation) GetIfIdleFor() *durationpb.Duration {
 	return nil
 }
 
-func (x *Operation) GetRewound() *durationpb.Duration {
-	if x != nil {
-		return x.Rewound
-	}
-	return nil
-}
-
 func (x *Operation) GetLoss() *v1.Loss {
 	if x != nil {
 		return x.Loss
@@ -1054,11 +1192,11 @@ func (x *Operation) GetEndUnseen() bool {
 	return false
 }
 
-func (x *Operation) GetForShutdown() bool {
+func (x *Operation) GetPauseCause() PauseCause {
 	if x != nil {
-		return x.ForShutdown
+		return x.PauseCause
 	}
-	return false
+	return PauseCause_PAUSE_CAUSE_UNSPECIFIED
 }
 
 func (x *Operation) GetWakeAfterRestart() bool {
@@ -2140,7 +2278,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xa8\f\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf9\r\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -2163,24 +2301,29 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\vcrash_times\x18\x0f \x03(\v2\x1a.google.protobuf.TimestampR\n" +
 	"crashTimes\x12;\n" +
 	"\vactive_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"activeTime\x12\x16\n" +
-	"\x06dozing\x18\x11 \x01(\bR\x06dozing\x12D\n" +
-	"\x10sleep_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x0esleepRetryTime\x127\n" +
-	"\ttidy_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\btidyTime\x12;\n" +
+	"activeTime\x12*\n" +
+	"\x11wakes_for_streams\x18\x11 \x01(\bR\x0fwakesForStreams\x12D\n" +
+	"\x10sleep_retry_time\x18\x12 \x01(\v2\x1a.google.protobuf.TimestampR\x0esleepRetryTime\x129\n" +
+	"\n" +
+	"prune_time\x18\x13 \x01(\v2\x1a.google.protobuf.TimestampR\tpruneTime\x12;\n" +
 	"\vupload_time\x18\x14 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"uploadTime\x12\x16\n" +
-	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x14\n" +
-	"\x05filed\x18\x16 \x01(\bR\x05filed\x124\n" +
+	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x1b\n" +
+	"\tin_bucket\x18\x16 \x01(\bR\binBucket\x124\n" +
 	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
-	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x18\n" +
-	"\adrivers\x18\x1a \x03(\tR\adrivers\x12?\n" +
+	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x16\n" +
+	"\x06actors\x18\x1a \x03(\tR\x06actors\x12?\n" +
 	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12(\n" +
 	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\x12.\n" +
 	"\x05lease\x18( \x01(\v2\x18.coppice.record.v1.LeaseR\x05lease\x127\n" +
 	"\tstop_time\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\bstopTime\x126\n" +
 	"\tclock_lag\x18\x1d \x01(\v2\x19.google.protobuf.DurationR\bclockLag\x12D\n" +
 	"\rreported_loss\x18\x1e \x01(\v2\x1f.coppice.record.v1.ReportedLossR\freportedLoss\x127\n" +
-	"\twake_time\x18\x1f \x01(\v2\x1a.google.protobuf.TimestampR\bwakeTime\x127\n" +
+	"\twake_time\x18\x1f \x01(\v2\x1a.google.protobuf.TimestampR\bwakeTime\x12>\n" +
+	"\vpause_cause\x18  \x01(\x0e2\x1d.coppice.record.v1.PauseCauseR\n" +
+	"pauseCause\x12D\n" +
+	"\rfailure_cause\x18! \x01(\x0e2\x1f.coppice.record.v1.FailureCauseR\ffailureCause\x12.\n" +
+	"\x13full_snapshots_fail\x18\" \x01(\bR\x11fullSnapshotsFail\x127\n" +
 	"\x18out_of_memory_generation\x182 \x01(\x04R\x15outOfMemoryGeneration\x12/\n" +
 	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"\x7f\n" +
 	"\x05Lease\x12\x1c\n" +
@@ -2197,24 +2340,21 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
 	"\x10warm_snapshot_id\x18\x03 \x01(\tR\x0ewarmSnapshotId\x12\x1c\n" +
-	"\tpublished\x18\x04 \x01(\bR\tpublished\"\x94\x01\n" +
-	"\aDossier\x12\x18\n" +
+	"\tpublished\x18\x04 \x01(\bR\tpublished\"\x99\x01\n" +
+	"\fBucketRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\asession\x18\x02 \x01(\v2\x1a.coppice.record.v1.SessionR\asession\x129\n" +
-	"\tsnapshots\x18\x03 \x03(\v2\x1b.coppice.record.v1.SnapshotR\tsnapshots\"v\n" +
+	"\tsnapshots\x18\x03 \x03(\v2\x1b.coppice.record.v1.SnapshotR\tsnapshots\"L\n" +
 	"\n" +
 	"Checkpoint\x128\n" +
-	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12.\n" +
-	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\xef\x01\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshotJ\x04\b\x02\x10\x03\"\xba\x01\n" +
 	"\bRecovery\x12\x16\n" +
-	"\x06reason\x18\x01 \x01(\tR\x06reason\x129\n" +
-	"\n" +
-	"crash_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tcrashTime\x12\x1d\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x1d\n" +
 	"\n" +
 	"end_unseen\x18\x06 \x01(\bR\tendUnseen\x12\x1a\n" +
 	"\battempts\x18\x03 \x01(\rR\battempts\x12=\n" +
 	"\fattempt_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\vattemptTime\x12\x16\n" +
-	"\x06paused\x18\x05 \x01(\bR\x06paused\"\x8e\x05\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06pausedJ\x04\b\x02\x10\x03\"\x82\x05\n" +
 	"\tOperation\x12\x15\n" +
 	"\x06run_id\x18\x01 \x01(\tR\x05runId\x12\x14\n" +
 	"\x05owner\x18\x02 \x01(\tR\x05owner\x124\n" +
@@ -2228,14 +2368,14 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x06reason\x18\t \x01(\tR\x06reason\x12\x18\n" +
 	"\afailure\x18\n" +
 	" \x01(\tR\afailure\x129\n" +
-	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x123\n" +
-	"\arewound\x18\f \x01(\v2\x19.google.protobuf.DurationR\arewound\x12$\n" +
+	"\vif_idle_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x12$\n" +
 	"\x04loss\x18\r \x01(\v2\x10.coppice.v1.LossR\x04loss\x12#\n" +
 	"\rdisk_fallback\x18\x0e \x01(\bR\fdiskFallback\x12\x1d\n" +
 	"\n" +
-	"end_unseen\x18\x0f \x01(\bR\tendUnseen\x12!\n" +
-	"\ffor_shutdown\x18\x14 \x01(\bR\vforShutdown\x12,\n" +
-	"\x12wake_after_restart\x18\x15 \x01(\bR\x10wakeAfterRestart\"\xe9\x02\n" +
+	"end_unseen\x18\x0f \x01(\bR\tendUnseen\x12>\n" +
+	"\vpause_cause\x18\x16 \x01(\x0e2\x1d.coppice.record.v1.PauseCauseR\n" +
+	"pauseCause\x12,\n" +
+	"\x12wake_after_restart\x18\x15 \x01(\bR\x10wakeAfterRestartJ\x04\b\f\x10\rJ\x04\b\x14\x10\x15\"\xe9\x02\n" +
 	"\x05Start\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1c\n" +
 	"\tisolation\x18\x02 \x01(\tR\tisolation\x12\x1e\n" +
@@ -2329,7 +2469,24 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"U\n" +
 	"\x05Meter\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x122\n" +
-	"\acounted\x18\x02 \x01(\v2\x18.coppice.node.v1.ReadingR\acounted*\xdd\x02\n" +
+	"\acounted\x18\x02 \x01(\v2\x18.coppice.node.v1.ReadingR\acounted*\xdb\x01\n" +
+	"\n" +
+	"PauseCause\x12\x1b\n" +
+	"\x17PAUSE_CAUSE_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12PAUSE_CAUSE_CALLER\x10\x01\x12\x14\n" +
+	"\x10PAUSE_CAUSE_IDLE\x10\x02\x12\x18\n" +
+	"\x14PAUSE_CAUSE_DEADLINE\x10\x03\x12\x18\n" +
+	"\x14PAUSE_CAUSE_SHUTDOWN\x10\x04\x12\x1b\n" +
+	"\x17PAUSE_CAUSE_KEY_REVOKED\x10\x05\x12\x14\n" +
+	"\x10PAUSE_CAUSE_NODE\x10\x06\x12\x1b\n" +
+	"\x17PAUSE_CAUSE_RECORD_LOST\x10\a*\xcc\x01\n" +
+	"\fFailureCause\x12\x1d\n" +
+	"\x19FAILURE_CAUSE_UNSPECIFIED\x10\x00\x12\x1d\n" +
+	"\x19FAILURE_CAUSE_NODE_SILENT\x10\x01\x12!\n" +
+	"\x1dFAILURE_CAUSE_CRASHED_UNSAVED\x10\x02\x12\x19\n" +
+	"\x15FAILURE_CAUSE_CRASHED\x10\x03\x12!\n" +
+	"\x1dFAILURE_CAUSE_SANDBOX_MISSING\x10\x04\x12\x1d\n" +
+	"\x19FAILURE_CAUSE_KEY_REVOKED\x10\x05*\xdd\x02\n" +
 	"\rOperationKind\x12\x1e\n" +
 	"\x1aOPERATION_KIND_UNSPECIFIED\x10\x00\x12\x19\n" +
 	"\x15OPERATION_KIND_CREATE\x10\x01\x12\x18\n" +
@@ -2358,112 +2515,114 @@ func file_coppice_record_v1_record_proto_rawDescGZIP() []byte {
 	return file_coppice_record_v1_record_proto_rawDescData
 }
 
-var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_coppice_record_v1_record_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
 var file_coppice_record_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_coppice_record_v1_record_proto_goTypes = []any{
-	(OperationKind)(0),            // 0: coppice.record.v1.OperationKind
-	(*Session)(nil),               // 1: coppice.record.v1.Session
-	(*Lease)(nil),                 // 2: coppice.record.v1.Lease
-	(*ReportedLoss)(nil),          // 3: coppice.record.v1.ReportedLoss
-	(*Kept)(nil),                  // 4: coppice.record.v1.Kept
-	(*Dossier)(nil),               // 5: coppice.record.v1.Dossier
-	(*Checkpoint)(nil),            // 6: coppice.record.v1.Checkpoint
-	(*Recovery)(nil),              // 7: coppice.record.v1.Recovery
-	(*Operation)(nil),             // 8: coppice.record.v1.Operation
-	(*Start)(nil),                 // 9: coppice.record.v1.Start
-	(*Snapshot)(nil),              // 10: coppice.record.v1.Snapshot
-	(*Detour)(nil),                // 11: coppice.record.v1.Detour
-	(*Receipt)(nil),               // 12: coppice.record.v1.Receipt
-	(*Event)(nil),                 // 13: coppice.record.v1.Event
-	(*Policy)(nil),                // 14: coppice.record.v1.Policy
-	(*Garbage)(nil),               // 15: coppice.record.v1.Garbage
-	(*Node)(nil),                  // 16: coppice.record.v1.Node
-	(*Member)(nil),                // 17: coppice.record.v1.Member
-	(*JoinToken)(nil),             // 18: coppice.record.v1.JoinToken
-	(*Template)(nil),              // 19: coppice.record.v1.Template
-	(*Sandbox)(nil),               // 20: coppice.record.v1.Sandbox
-	(*Meter)(nil),                 // 21: coppice.record.v1.Meter
-	nil,                           // 22: coppice.record.v1.Sandbox.CompatibilityEntry
-	(*v1.Session)(nil),            // 23: coppice.v1.Session
-	(*v11.Template)(nil),          // 24: coppice.node.v1.Template
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(*v11.SnapshotRef)(nil),       // 26: coppice.node.v1.SnapshotRef
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
-	(*v1.Loss)(nil),               // 28: coppice.v1.Loss
-	(v1.SessionState)(0),          // 29: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 30: coppice.v1.Snapshot
-	(*v1.Size)(nil),               // 31: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 32: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 33: coppice.v1.Event
-	(*v1.Policy)(nil),             // 34: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 35: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 36: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 37: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 38: coppice.gateway.v1.Rules
-	(*v11.Reading)(nil),           // 39: coppice.node.v1.Reading
+	(PauseCause)(0),               // 0: coppice.record.v1.PauseCause
+	(FailureCause)(0),             // 1: coppice.record.v1.FailureCause
+	(OperationKind)(0),            // 2: coppice.record.v1.OperationKind
+	(*Session)(nil),               // 3: coppice.record.v1.Session
+	(*Lease)(nil),                 // 4: coppice.record.v1.Lease
+	(*ReportedLoss)(nil),          // 5: coppice.record.v1.ReportedLoss
+	(*Kept)(nil),                  // 6: coppice.record.v1.Kept
+	(*BucketRecord)(nil),          // 7: coppice.record.v1.BucketRecord
+	(*Checkpoint)(nil),            // 8: coppice.record.v1.Checkpoint
+	(*Recovery)(nil),              // 9: coppice.record.v1.Recovery
+	(*Operation)(nil),             // 10: coppice.record.v1.Operation
+	(*Start)(nil),                 // 11: coppice.record.v1.Start
+	(*Snapshot)(nil),              // 12: coppice.record.v1.Snapshot
+	(*Detour)(nil),                // 13: coppice.record.v1.Detour
+	(*Receipt)(nil),               // 14: coppice.record.v1.Receipt
+	(*Event)(nil),                 // 15: coppice.record.v1.Event
+	(*Policy)(nil),                // 16: coppice.record.v1.Policy
+	(*Garbage)(nil),               // 17: coppice.record.v1.Garbage
+	(*Node)(nil),                  // 18: coppice.record.v1.Node
+	(*Member)(nil),                // 19: coppice.record.v1.Member
+	(*JoinToken)(nil),             // 20: coppice.record.v1.JoinToken
+	(*Template)(nil),              // 21: coppice.record.v1.Template
+	(*Sandbox)(nil),               // 22: coppice.record.v1.Sandbox
+	(*Meter)(nil),                 // 23: coppice.record.v1.Meter
+	nil,                           // 24: coppice.record.v1.Sandbox.CompatibilityEntry
+	(*v1.Session)(nil),            // 25: coppice.v1.Session
+	(*v11.Template)(nil),          // 26: coppice.node.v1.Template
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
+	(*v11.SnapshotRef)(nil),       // 28: coppice.node.v1.SnapshotRef
+	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
+	(*v1.Loss)(nil),               // 30: coppice.v1.Loss
+	(v1.SessionState)(0),          // 31: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 32: coppice.v1.Snapshot
+	(*v1.Size)(nil),               // 33: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 34: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 35: coppice.v1.Event
+	(*v1.Policy)(nil),             // 36: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 37: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 38: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 39: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 40: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 41: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
-	23, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
-	24, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
-	8,  // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
-	6,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
-	7,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
-	25, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
-	25, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
-	25, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
-	25, // 8: coppice.record.v1.Session.tidy_time:type_name -> google.protobuf.Timestamp
-	25, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
-	26, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
-	4,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
-	25, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
-	2,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
-	25, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
-	27, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
-	3,  // 16: coppice.record.v1.Session.reported_loss:type_name -> coppice.record.v1.ReportedLoss
-	25, // 17: coppice.record.v1.Session.wake_time:type_name -> google.protobuf.Timestamp
-	28, // 18: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
-	1,  // 19: coppice.record.v1.Dossier.session:type_name -> coppice.record.v1.Session
-	10, // 20: coppice.record.v1.Dossier.snapshots:type_name -> coppice.record.v1.Snapshot
-	26, // 21: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	25, // 22: coppice.record.v1.Checkpoint.time:type_name -> google.protobuf.Timestamp
-	25, // 23: coppice.record.v1.Recovery.crash_time:type_name -> google.protobuf.Timestamp
-	25, // 24: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	0,  // 25: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	29, // 26: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	30, // 27: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	9,  // 28: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	27, // 29: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	27, // 30: coppice.record.v1.Operation.rewound:type_name -> google.protobuf.Duration
-	28, // 31: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
-	26, // 32: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	31, // 33: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	25, // 34: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
-	30, // 35: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	32, // 36: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	25, // 37: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	11, // 38: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	25, // 39: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	27, // 40: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
-	25, // 41: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
-	25, // 42: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	30, // 43: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	33, // 44: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	34, // 45: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	26, // 46: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	35, // 47: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	25, // 48: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	25, // 49: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	24, // 50: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	36, // 51: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	37, // 52: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	31, // 53: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	38, // 54: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	22, // 55: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	27, // 56: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	27, // 57: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	24, // 58: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
-	23, // 59: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
-	39, // 60: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	25, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
+	26, // 1: coppice.record.v1.Session.template:type_name -> coppice.node.v1.Template
+	10, // 2: coppice.record.v1.Session.operation:type_name -> coppice.record.v1.Operation
+	8,  // 3: coppice.record.v1.Session.checkpoint:type_name -> coppice.record.v1.Checkpoint
+	9,  // 4: coppice.record.v1.Session.recovery:type_name -> coppice.record.v1.Recovery
+	27, // 5: coppice.record.v1.Session.crash_times:type_name -> google.protobuf.Timestamp
+	27, // 6: coppice.record.v1.Session.active_time:type_name -> google.protobuf.Timestamp
+	27, // 7: coppice.record.v1.Session.sleep_retry_time:type_name -> google.protobuf.Timestamp
+	27, // 8: coppice.record.v1.Session.prune_time:type_name -> google.protobuf.Timestamp
+	27, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
+	28, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
+	6,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
+	27, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
+	4,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
+	27, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
+	29, // 15: coppice.record.v1.Session.clock_lag:type_name -> google.protobuf.Duration
+	5,  // 16: coppice.record.v1.Session.reported_loss:type_name -> coppice.record.v1.ReportedLoss
+	27, // 17: coppice.record.v1.Session.wake_time:type_name -> google.protobuf.Timestamp
+	0,  // 18: coppice.record.v1.Session.pause_cause:type_name -> coppice.record.v1.PauseCause
+	1,  // 19: coppice.record.v1.Session.failure_cause:type_name -> coppice.record.v1.FailureCause
+	30, // 20: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
+	3,  // 21: coppice.record.v1.BucketRecord.session:type_name -> coppice.record.v1.Session
+	12, // 22: coppice.record.v1.BucketRecord.snapshots:type_name -> coppice.record.v1.Snapshot
+	28, // 23: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 24: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	2,  // 25: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	31, // 26: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	32, // 27: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	11, // 28: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	29, // 29: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	30, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
+	0,  // 31: coppice.record.v1.Operation.pause_cause:type_name -> coppice.record.v1.PauseCause
+	28, // 32: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	33, // 33: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	27, // 34: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
+	32, // 35: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	34, // 36: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	27, // 37: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	13, // 38: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	27, // 39: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	29, // 40: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
+	27, // 41: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
+	27, // 42: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	32, // 43: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	35, // 44: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	36, // 45: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	28, // 46: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	37, // 47: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	27, // 48: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	27, // 49: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	26, // 50: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	38, // 51: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	39, // 52: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	33, // 53: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	40, // 54: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	24, // 55: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	29, // 56: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	29, // 57: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	26, // 58: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
+	25, // 59: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
+	41, // 60: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
 	61, // [61:61] is the sub-list for method output_type
 	61, // [61:61] is the sub-list for method input_type
 	61, // [61:61] is the sub-list for extension type_name
@@ -2481,7 +2640,7 @@ func file_coppice_record_v1_record_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_record_v1_record_proto_rawDesc), len(file_coppice_record_v1_record_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      3,
 			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,

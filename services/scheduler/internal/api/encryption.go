@@ -19,14 +19,14 @@ type encryptionService struct {
 }
 
 func (e encryptionService) describe(ctx context.Context) (*coppicev1.Encryption, error) {
-	r, err := e.Sessions.OwnKey(ctx, organisation(ctx))
+	r, err := e.Revocations.Read(ctx, organisation(ctx))
 	if err != nil {
 		return nil, err
 	}
 	described := &coppicev1.Encryption{
 		Key: r.GetPresent().GetKey(), State: r.State(), StateReason: r.GetProblem(), StateTime: r.GetStateTime(),
 		ChangeTime: r.GetChangeTime(), Rewrapping: r.GetRewrapping(), RevocationTime: durationpb.New(e.RevocationTime),
-		ForgetTime: r.GetRevocation().GetForgetTime(), UnclearedNodes: uint32(len(e.Sessions.Uncleared(r))),
+		ForgetTime: r.GetRevocation().GetForgetTime(), UnclearedNodes: uint32(len(e.Revocations.UnpurgedNodes(r))),
 	}
 	if r.GetPresent() != nil {
 		described.CheckTime = r.GetCheckTime()
@@ -39,7 +39,7 @@ func changeKey[Response any](ctx context.Context, e encryptionService, req proto
 	if _, err := forward[Response](ctx, e.Backend, req); err != nil {
 		return nil, err
 	}
-	if err := e.Sessions.Rewrap(ctx, organisation(ctx)); err != nil {
+	if err := e.Revocations.Rewrap(ctx, organisation(ctx)); err != nil {
 		return nil, status.Errorf(codes.Aborted, "the key was changed, but some data keys are not rewrapped yet; Coppice will keep trying: %s", status.Convert(err).Message())
 	}
 	return e.describe(ctx)

@@ -15,6 +15,7 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
+	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -47,7 +48,7 @@ func (k keyService) CreateKey(ctx context.Context, req *coppicev1.CreateKeyReque
 	if err := k.checkKeyOwner(ctx, key); err != nil {
 		return nil, err
 	}
-	receipt, err := k.Sessions.Once(ctx, organisation(ctx), req, func(_ *store.Txn, receipt *recordv1.Receipt) error {
+	receipt, err := idempotency.Once(ctx, k.Store, organisation(ctx), req, func(_ *store.Txn, receipt *recordv1.Receipt) error {
 		receipt.Salt = rand.Text()
 		return k.makeRoomForKey(ctx, org.GetName())
 	})

@@ -20,8 +20,8 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
+	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/store/usagestore"
 )
@@ -42,9 +42,9 @@ func newFixture(t *testing.T) fixture {
 	records, err := store.Open(settings)
 	require.NoError(t, err)
 	require.NoError(t, records.EnsureOrganisation(t.Context(), auth.OperatorOrganisation))
-	sessions := lifecycle.New(t.Context(), records, fleet.New(records, time.Minute, nil), lifecycle.Peers{}, config.Default().Scheduler)
+	sessions := core.New(t.Context(), records, fleet.New(records, time.Minute, nil), core.Peers{}, config.Default().Scheduler)
 	operator := &auth.Principal{Caller: &v1.Caller{Organisation: auth.OperatorOrganisation, Role: v1.Role_ROLE_ADMIN}}
-	return fixture{&Backend{Store: records, Sessions: sessions}, t, withPrincipal(t.Context(), operator), db}
+	return fixture{&Backend{Store: records, Core: sessions}, t, withPrincipal(t.Context(), operator), db}
 }
 
 // fill writes count records, 500 in each transaction.
@@ -130,7 +130,9 @@ func TestTheLimitsOfEvents(t *testing.T) {
 func TestTheLimitsOfUsage(t *testing.T) {
 	b := newFixture(t)
 	ages := []int{401, 399, 36, 34}
-	b.fill(len(ages), func(txn *store.Txn, i int) { usagestore.Txn{Txn: txn}.AddUsage(time.Now().AddDate(0, 0, -ages[i]), float64(ages[i]), 0) })
+	b.fill(len(ages), func(txn *store.Txn, i int) {
+		usagestore.Txn{Txn: txn}.AddUsage(time.Now().AddDate(0, 0, -ages[i]), float64(ages[i]), 0)
+	})
 	for period, want := range map[v1.UsagePeriod][]int{v1.UsagePeriod_USAGE_PERIOD_DAY: ages[1:], v1.UsagePeriod_USAGE_PERIOD_HOUR: ages[3:]} {
 		listed, err := usageService{Backend: b.Backend}.ListUsage(b.ctx, &v1.ListUsageRequest{Period: period})
 		require.NoError(t, err)

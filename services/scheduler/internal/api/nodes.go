@@ -40,7 +40,7 @@ func (n nodeService) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJo
 }
 
 func (n nodeService) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {
-	return n.Sessions.Drain(ctx, req)
+	return n.Drainer.Drain(ctx, req)
 }
 
 func (n nodeService) UndrainNode(ctx context.Context, req *coppicev1.UndrainNodeRequest) (*coppicev1.UndrainNodeResponse, error) {
@@ -48,5 +48,5 @@ func (n nodeService) UndrainNode(ctx context.Context, req *coppicev1.UndrainNode
 }
 
 func (n nodeService) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeRequest) (*coppicev1.DeleteNodeResponse, error) {
-	return &coppicev1.DeleteNodeResponse{}, n.Sessions.DeleteNode(ctx, req)
+	return &coppicev1.DeleteNodeResponse{}, n.Drainer.DeleteNode(ctx, req)
 }

@@ -14,7 +14,7 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -53,7 +53,7 @@ func (o organisationService) describe(ctx context.Context, name string) (*coppic
 
 func (o organisationService) CreateOrganisation(ctx context.Context, req *coppicev1.CreateOrganisationRequest) (*coppicev1.CreateOrganisationResponse, error) {
 	name := req.GetName()
-	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+	_, err := idempotency.Once(ctx, o.Store, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		if old, err := o.Store.Organisation(ctx, name); old != nil || err != nil {
 			return cmp.Or(err, status.Errorf(codes.AlreadyExists, "there is or was an organisation %q: choose another name", name))
 		}
@@ -93,8 +93,8 @@ func (o organisationService) ListOrganisations(ctx context.Context, req *coppice
 }
 
 // update edits an organisation's record, once for each request id.
-func (o organisationService) update(ctx context.Context, req lifecycle.Request, name string, edit func(*store.Txn, *recordv1.Organisation) error) error {
-	_, err := o.Sessions.Once(ctx, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+func (o organisationService) update(ctx context.Context, req idempotency.Request, name string, edit func(*store.Txn, *recordv1.Organisation) error) error {
+	_, err := idempotency.Once(ctx, o.Store, name, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		old, err := o.organisationRecord(ctx, name)
 		if err != nil {
 			return err

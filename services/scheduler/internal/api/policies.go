@@ -16,7 +16,7 @@ type policyService struct {
 }
 
 func (p policyService) SetPolicy(ctx context.Context, req *coppicev1.SetPolicyRequest) (*coppicev1.SetPolicyResponse, error) {
-	stored, err := p.Sessions.SetPolicy(ctx, organisation(ctx), req)
+	stored, err := p.Policies.Set(ctx, organisation(ctx), req)
 	return &coppicev1.SetPolicyResponse{Policy: stored}, err
 }
 
@@ -45,7 +45,7 @@ func (p policyService) ListPolicies(ctx context.Context, req *coppicev1.ListPoli
 }
 
 func (p policyService) DeletePolicy(ctx context.Context, req *coppicev1.DeletePolicyRequest) (*coppicev1.DeletePolicyResponse, error) {
-	return &coppicev1.DeletePolicyResponse{}, p.Sessions.DeletePolicy(ctx, organisation(ctx), req)
+	return &coppicev1.DeletePolicyResponse{}, p.Policies.Delete(ctx, organisation(ctx), req)
 }
 
 func (p policyService) TestPolicy(ctx context.Context, req *coppicev1.TestPolicyRequest) (*coppicev1.TestPolicyResponse, error) {
@@ -83,7 +83,7 @@ func (p policyService) policyToTest(ctx context.Context, req *coppicev1.TestPoli
 }
 
 func (p policyService) SetCeiling(ctx context.Context, req *coppicev1.SetCeilingRequest) (*coppicev1.SetCeilingResponse, error) {
-	stored, err := p.Sessions.SetCeiling(ctx, organisation(ctx), req)
+	stored, err := p.Policies.SetCeiling(ctx, organisation(ctx), req)
 	return &coppicev1.SetCeilingResponse{Policy: stored}, err
 }
 
@@ -93,5 +93,5 @@ func (p policyService) GetCeiling(ctx context.Context, _ *coppicev1.GetCeilingRe
 }
 
 func (p policyService) DeleteCeiling(ctx context.Context, req *coppicev1.DeleteCeilingRequest) (*coppicev1.DeleteCeilingResponse, error) {
-	return &coppicev1.DeleteCeilingResponse{}, p.Sessions.DeleteCeiling(ctx, organisation(ctx), req)
+	return &coppicev1.DeleteCeilingResponse{}, p.Policies.DeleteCeiling(ctx, organisation(ctx), req)
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
@@ -21,18 +22,19 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
+	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/guestproxy"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 // Backend holds what the handlers need.
 type Backend struct {
-	Store    *store.Store
-	Fleet    *fleet.Fleet
-	Sessions *lifecycle.Manager
+	Store *store.Store
+	Fleet *fleet.Fleet
+	*core.Core
 	// Approvals keeps the requests that wait for approval.
 	Approvals *approvals.Service
 	// Credentials serves the calls about secrets.
@@ -56,7 +58,7 @@ type Backend struct {
 // NewServer returns a server of the public API.
 func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 	b.auth = auth.NewChecker(b.Store)
-	b.guests = &guestproxy.Proxy{Store: b.Store, Fleet: b.Fleet, Sessions: b.Sessions}
+	b.guests = &guestproxy.Proxy{Store: b.Store, Fleet: b.Fleet, Sessions: b.Sessions, Snapshots: b.Snapshots}
 	intercept := &interceptor{
 		store:   b.Store,
 		auth:    b.auth,
@@ -65,11 +67,11 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 			Store:         b.Store,
 			AwaitApproval: b.Approvals.Await,
 			CheckKey:      b.auth.CheckKeyID,
-			IsRepeat:      b.Sessions.IsRepeat,
-			RecordActor: func(ctx context.Context, session *store.Session, keyID string) error {
-				return b.Sessions.Drive(lifecycle.WithDriver(ctx, keyID), session)
+			IsRepeat: func(ctx context.Context, org string, req proto.Message) bool {
+				return idempotency.IsRepeat(ctx, b.Store, org, req)
 			},
-			Template: b.Sessions.TemplateWithBuildEnv,
+			RecordActor: b.Sessions.RecordActor,
+			Template:    b.Sessions.TemplateWithBuildEnv,
 		},
 	}
 	server := rpc.NewServer(append(options,

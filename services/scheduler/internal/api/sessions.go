@@ -13,7 +13,6 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -29,7 +28,7 @@ func (s sessionService) CreateSession(ctx context.Context, req *coppicev1.Create
 	if err := s.auth.LimitCreates(ctx, organisation(ctx), 1); err != nil {
 		return nil, err
 	}
-	created, err := s.Sessions.Create(lifecycle.WithDriver(ctx, approvals.ActorKeyID(caller(ctx))), organisation(ctx), req)
+	created, err := s.Sessions.Create(ctx, organisation(ctx), approvals.ActorKeyID(caller(ctx)), req)
 	if err != nil {
 		return nil, err
 	}
@@ -191,5 +190,5 @@ func (s sessionService) ForkSession(ctx context.Context, req *coppicev1.ForkSess
 	if err := s.auth.LimitCreates(ctx, organisation(ctx), max(req.GetCount(), 1)); err != nil {
 		return nil, err
 	}
-	return s.Sessions.Fork(lifecycle.WithDriver(ctx, approvals.ActorKeyID(caller(ctx))), organisation(ctx), req)
+	return s.Sessions.Fork(ctx, organisation(ctx), approvals.ActorKeyID(caller(ctx)), req)
 }

@@ -26,7 +26,7 @@ func (s snapshotService) GetSnapshot(ctx context.Context, req *coppicev1.GetSnap
 }
 
 func (s snapshotService) FindSnapshot(ctx context.Context, req *coppicev1.FindSnapshotRequest) (*coppicev1.FindSnapshotResponse, error) {
-	snapshot, err := s.Sessions.Find(ctx, organisation(ctx), req)
+	snapshot, err := s.Snapshots.Find(ctx, organisation(ctx), req)
 	return &coppicev1.FindSnapshotResponse{Snapshot: snapshot}, err
 }
 

@@ -32,5 +32,5 @@ func (s storageService) RecoverSessions(ctx context.Context, _ *coppicev1.Recove
 	}
 	// Let the sessions start as soon as this returns, without waiting for the next storage check.
 	defer s.Fleet.SetLockedOut(false)
-	return s.Sessions.RecoverSessions(ctx)
+	return s.Reconciler.RecoverSessions(ctx)
 }

@@ -14,7 +14,7 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -55,7 +55,7 @@ func (b *Backend) user(ctx context.Context, org, name string) (*coppicev1.User, 
 
 func (t teamService) SetProject(ctx context.Context, req *coppicev1.SetProjectRequest) (*coppicev1.SetProjectResponse, error) {
 	org := organisation(ctx)
-	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+	_, err := idempotency.Once(ctx, t.Store, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		all, err := t.Store.Projects(ctx, org)
 		old, err := findOrCheckRoom(all, err, "project", req.GetName())
 		txn.PutProject(&coppicev1.Project{Name: req.GetName(), Quota: req.GetQuota(), CreateTime: cmp.Or(old.GetCreateTime(), timestamppb.Now())})
@@ -96,7 +96,7 @@ func (t teamService) DeleteProject(ctx context.Context, req *coppicev1.DeletePro
 
 func (t teamService) SetUser(ctx context.Context, req *coppicev1.SetUserRequest) (*coppicev1.SetUserResponse, error) {
 	org := organisation(ctx)
-	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+	_, err := idempotency.Once(ctx, t.Store, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		all, err := t.Store.Users(ctx, org)
 		old, err := findOrCheckRoom(all, err, "user", req.GetName())
 		txn.PutUser(&coppicev1.User{Name: req.GetName(), CreateTime: cmp.Or(old.GetCreateTime(), timestamppb.Now())})
@@ -128,7 +128,7 @@ func (t teamService) DeleteUser(ctx context.Context, req *coppicev1.DeleteUserRe
 // remove deletes a project or a user, with its keys and secrets. Those are removed twice: first,
 // so that after a crash a new project or user of the same name cannot inherit them, and again
 // afterwards, to catch any that were created meanwhile.
-func (t teamService) remove(ctx context.Context, req lifecycle.Request, scope *coppicev1.Scope, ownsKey func(*coppicev1.Key) bool, plan func(*store.Txn) error) error {
+func (t teamService) remove(ctx context.Context, req idempotency.Request, scope *coppicev1.Scope, ownsKey func(*coppicev1.Key) bool, plan func(*store.Txn) error) error {
 	org, planned := organisation(ctx), false
 	removeKeysAndSecrets := func() error {
 		if err := t.revokeAll(ctx, org, ownsKey); err != nil {
@@ -136,7 +136,7 @@ func (t teamService) remove(ctx context.Context, req lifecycle.Request, scope *c
 		}
 		return t.deleteSecrets(onBehalfOfCaller(ctx, req), scope)
 	}
-	_, err := t.Sessions.Once(ctx, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
+	_, err := idempotency.Once(ctx, t.Store, org, req, func(txn *store.Txn, _ *recordv1.Receipt) error {
 		if err := cmp.Or(plan(txn), t.keepAnOperator(ctx, org, ownsKey)); err != nil {
 			return err
 		}

@@ -13,7 +13,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -58,7 +58,7 @@ func (t templateService) CreateTemplate(ctx context.Context, req *coppicev1.Crea
 }
 
 func (t templateService) finish(ctx context.Context, keeper *store.Session, spec *coppicev1.TemplateSpec) (*coppicev1.Template, error) {
-	if !spec.GetCold() && !lifecycle.DescribeTemplate(keeper).GetWarm() {
+	if !spec.GetCold() && !sessions.DescribeTemplate(keeper).GetWarm() {
 		if err := t.warmUp(ctx, keeper, spec); err != nil {
 			t.Sessions.Discard(keeper)
 			return nil, err
@@ -70,7 +70,7 @@ func (t templateService) finish(ctx context.Context, keeper *store.Session, spec
 // warmUp boots a template, and gives its keeper a full snapshot of it once it is ready.
 func (t templateService) warmUp(ctx context.Context, keeper *store.Session, spec *coppicev1.TemplateSpec) error {
 	org, never := organisation(ctx), durationpb.New(0)
-	session, err := t.Sessions.CreateFrom(lifecycle.WithDriver(ctx, approvals.ActorKeyID(caller(ctx))), keeper, &coppicev1.CreateSessionRequest{
+	session, err := t.Sessions.CreateFrom(ctx, keeper, approvals.ActorKeyID(caller(ctx)), &coppicev1.CreateSessionRequest{
 		Template: spec.GetName(), Egress: spec.GetEgress(), Ephemeral: true,
 		SnapshotSchedule: &coppicev1.SnapshotSchedule{DiskInterval: never, FullInterval: never, UploadInterval: never},
 		IdlePolicy:       &coppicev1.IdlePolicy{PauseAfter: never, SuspendAfter: never},
@@ -122,7 +122,7 @@ func (t templateService) ListTemplates(ctx context.Context, req *coppicev1.ListT
 			return nil, err
 		}
 		for _, keeper := range keepers {
-			page.Templates = append(page.Templates, lifecycle.DescribeTemplate(keeper))
+			page.Templates = append(page.Templates, sessions.DescribeTemplate(keeper))
 		}
 	}
 	switch {

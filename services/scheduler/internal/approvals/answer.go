@@ -55,7 +55,7 @@ func (c *change) checkApprover(ctx context.Context, a *approvalstore.Approval, b
 			return err
 		}
 		c.txn.RequireUnchanged(session)
-		actors = append(actors, session.Record.GetDrivers()...)
+		actors = append(actors, session.Record.GetActors()...)
 	}
 	if slices.Contains(actors, ActorKeyID(by)) {
 		return status.Errorf(codes.PermissionDenied, "this key made the request or has worked in its session, so it cannot approve %s: use another key, with the role approver", a.GetId())

@@ -16,7 +16,6 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/perorg"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -31,10 +30,9 @@ const (
 
 // Eraser erases deleted organisations.
 type Eraser struct {
-	Store    *store.Store
-	Sessions *lifecycle.Manager
-	Keys     credentialsv1.KeyServiceClient
-	Storage  snapshotterv1.SnapshotterServiceClient
+	Store   *store.Store
+	Keys    credentialsv1.KeyServiceClient
+	Storage snapshotterv1.SnapshotterServiceClient
 }
 
 // Run erases whatever is due, until ctx ends.
@@ -70,7 +68,7 @@ func due(r *recordv1.Organisation) bool {
 // pass continues after a failure, so that an outage of one store leaves nothing in the others.
 func (e Eraser) pass(ctx context.Context, org string) error {
 	keys := e.Store.RemoveKeys(ctx, org)
-	vault := e.Sessions.DropOwnKey(ctx, org)
+	_, vault := e.Keys.DropOwnKey(ctx, &credentialsv1.DropOwnKeyRequest{Organisation: org})
 	if vault == nil {
 		_, vault = e.Keys.EraseOrganisation(ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
 	}

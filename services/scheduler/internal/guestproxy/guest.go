@@ -22,7 +22,9 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/policies"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -37,9 +39,10 @@ const (
 
 // Proxy makes calls to guests. It does not check permissions: the API has done that.
 type Proxy struct {
-	Store    *store.Store
-	Fleet    *fleet.Fleet
-	Sessions *lifecycle.Manager
+	Store     *store.Store
+	Fleet     *fleet.Fleet
+	Sessions  *sessions.Manager
+	Snapshots *snapshots.Manager
 }
 
 // Call is what the API already knows about the call that a Proxy serves.
@@ -166,7 +169,7 @@ func (g *guest) prepare(ctx context.Context) (*store.Session, error) {
 func (g *guest) awaitRunning(ctx context.Context) (*store.Session, error) {
 	cached := g.cached
 	g.cached = nil
-	if cached != nil && g.Sessions.Runs(cached) {
+	if cached != nil && g.Sessions.IsRunning(cached) {
 		return cached, nil
 	}
 	defer g.sendWaitNotices(ctx)()
@@ -177,7 +180,7 @@ func (g *guest) awaitRunning(ctx context.Context) (*store.Session, error) {
 	case readOnly != nil:
 		return g.awaitRunningReadOnly(ctx, readOnly.GetId())
 	}
-	return g.Sessions.Awake(ctx, g.caller.GetOrganisation(), g.idOrName, !g.passive)
+	return g.Sessions.Wake(ctx, g.caller.GetOrganisation(), g.idOrName, !g.passive)
 }
 
 // saveUndoPoint saves the disk for an undo of the command that is about to run, if the session
@@ -196,7 +199,7 @@ func addPlaceholders(command *coppicev1.Command, session *store.Session) {
 	if command == nil {
 		return
 	}
-	env := lifecycle.Placeholders(session)
+	env := policies.Placeholders(session)
 	maps.Copy(env, command.GetEnv())
 	command.Env = env
 }

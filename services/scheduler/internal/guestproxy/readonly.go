@@ -47,7 +47,7 @@ func (e asleepError) GRPCStatus() *status.Status {
 
 // awaitRunningReadOnly is awaitRunning for a read-only caller.
 func (g *guest) awaitRunningReadOnly(ctx context.Context, id string) (*store.Session, error) {
-	session, err := g.Sessions.Settled(ctx, g.caller.GetOrganisation(), id, g.passive)
+	session, err := g.Sessions.AwaitReadable(ctx, g.caller.GetOrganisation(), id, g.passive)
 	if err == nil && !isRunning(session) {
 		return nil, asleepError{session}
 	}

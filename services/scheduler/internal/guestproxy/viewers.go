@@ -14,7 +14,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -30,18 +30,18 @@ type viewer struct {
 
 // findDisk returns the disk of the snapshot with an id or name. If snapshot is empty, it returns
 // the session's current disk.
-func (p *Proxy) findDisk(ctx context.Context, call Call, idOrName, snapshot string) (*store.Session, lifecycle.Disk, error) {
+func (p *Proxy) findDisk(ctx context.Context, call Call, idOrName, snapshot string) (*store.Session, sessions.Disk, error) {
 	if session, err := p.readOnlySession(ctx, call, idOrName); err != nil {
-		return nil, lifecycle.Disk{}, err
+		return nil, sessions.Disk{}, err
 	} else if session != nil {
 		return p.Sessions.DiskToRead(ctx, call.Caller.GetOrganisation(), session.GetId(), snapshot)
 	}
-	session, found, err := p.Sessions.Point(ctx, call.Caller.GetOrganisation(), idOrName, snapshot)
-	return session, lifecycle.Disk{ID: found.GetSnapshot().GetId(), Snapshot: found}, err
+	session, found, err := p.Sessions.SnapshotToRead(ctx, call.Caller.GetOrganisation(), idOrName, snapshot)
+	return session, sessions.Disk{ID: found.GetSnapshot().GetId(), Snapshot: found}, err
 }
 
 // openViewers returns a viewer for each disk. The nodes keep them until ctx ends.
-func (p *Proxy) openViewers(ctx context.Context, session *store.Session, disks ...lifecycle.Disk) ([]*viewer, error) {
+func (p *Proxy) openViewers(ctx context.Context, session *store.Session, disks ...sessions.Disk) ([]*viewer, error) {
 	var viewers []*viewer
 	byNode := map[string]*nodev1.HoldViewersRequest{}
 	for _, disk := range disks {
@@ -54,7 +54,7 @@ func (p *Proxy) openViewers(ctx context.Context, session *store.Session, disks .
 		viewers, byNode[v.node] = append(viewers, v), hold
 	}
 	for node, req := range byNode {
-		err := p.Sessions.WithKey(ctx, session.GetOrganisation(), node, func() error {
+		err := p.Snapshots.WithKey(ctx, session.GetOrganisation(), node, func() error {
 			return p.Fleet.CallOnce(node, func(conn *grpc.ClientConn) error {
 				hold, err := nodev1.NewViewServiceClient(conn).HoldViewers(ctx, req)
 				if err == nil {
@@ -70,7 +70,7 @@ func (p *Proxy) openViewers(ctx context.Context, session *store.Session, disks .
 	return viewers, nil
 }
 
-func (p *Proxy) placeViewer(session *store.Session, disk lifecycle.Disk) (*viewer, error) {
+func (p *Proxy) placeViewer(session *store.Session, disk sessions.Disk) (*viewer, error) {
 	if disk.Snapshot == nil {
 		// A copy has no record of its owner, so its name includes the session's id. That keeps
 		// other sessions' callers from reading it.

@@ -2,72 +2,40 @@ package lifecycle
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
+	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// maxEarlierLosses bounds the text that is kept of losses which nobody has been told of,
-// since it travels in a header.
-const maxEarlierLosses = 1000
-
-// addLoss keeps a loss until a caller is told of it, together with any earlier one.
-func addLoss(session *store.Session, loss *coppicev1.Loss) {
-	all := proto.CloneOf(loss)
-	if earlier := session.GetUnreportedLoss(); earlier != nil {
-		all.Message = fmt.Sprintf("%.*s. Later, %s", maxEarlierLosses, earlier.GetMessage(), loss.GetMessage())
-		all.FilesLost = earlier.GetFilesLost() || loss.GetFilesLost()
-		all.Rewound = durationpb.New(earlier.GetRewound().AsDuration() + loss.GetRewound().AsDuration())
-	}
-	session.UnreportedLoss = all
-}
-
-var errAlreadyReported = errors.New("another call has reported the loss")
-
-// TakeLoss returns the session's unreported loss to exactly one caller, and nil to the others.
-func (m *Manager) TakeLoss(ctx context.Context, session *store.Session, requestID string) (loss *coppicev1.Loss, _ error) {
-	_, err := m.edit(ctx, session.GetOrganisation(), session.GetId(), func(_ *store.Txn, session *store.Session) error {
-		if loss = session.GetUnreportedLoss(); loss == nil {
-			return errAlreadyReported
-		}
-		session.UnreportedLoss, session.Record.ReportedLoss = nil, &recordv1.ReportedLoss{Loss: loss, RequestId: requestID}
-		return nil
-	})
-	if errors.Is(err, errAlreadyReported) {
+// lossIfFailed is lossOnStart for a start that a caller has asked for. Only a failed session loses anything by it.
+func (r *Runner) lossIfFailed(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*coppicev1.Loss, error) {
+	if session.GetState() != state.Failed {
 		return nil, nil
 	}
-	return loss, err
+	return r.lossOnStart(ctx, session, from, diskOnly, "the sandbox had failed")
 }
 
-// lossIfFailed is lossOnStart for a start that a caller has asked for.
-func (m *Manager) lossIfFailed(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool) (*coppicev1.Loss, error) {
-	if session.GetState() != failed {
-		return nil, nil
-	}
-	return m.lossOnStart(ctx, session, from, diskOnly, "the sandbox had failed")
-}
-
-// lossOnStart describes what a failed session loses by a start from a snapshot. It is nil
-// if that is nothing. cause is a sentence that says why the session failed.
-func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool, cause string) (*coppicev1.Loss, error) {
-	head, err := m.snapshotIfAny(ctx, session, session.GetHeadSnapshotId())
+// lossOnStart describes what a failed session loses by starting from a snapshot, or returns nil if
+// it loses nothing. cause begins the message, and says why the session failed.
+func (r *Runner) lossOnStart(ctx context.Context, session *store.Session, from *recordv1.Snapshot, diskOnly bool, cause string) (*coppicev1.Loss, error) {
+	head, err := r.Store.Head(ctx, session)
 	if err != nil {
 		return nil, err
 	}
-	isHead := from.GetSnapshot().GetId() == session.GetHeadSnapshotId()
-	hasLastFiles := holdsLastState(from, session) || (holdsLastState(head, session) && sameDisk(from, head.GetInfo().GetDiskId()))
-	rewound := max(sessionClock(session, timestamppb.Now()).Sub(snapshotClock(from)), 0)
+	hasLastFiles := state.HasNotRunSince(session, from) || (state.HasNotRunSince(session, head) && snapshots.HasDisk(from, head.GetInfo().GetDiskId()))
+	rewound := max(state.WorkSince(session, from), 0)
 	loss := &coppicev1.Loss{Rewound: durationpb.New(rewound), FilesLost: !hasLastFiles || from.GetInfo().GetDiskDamaged()}
 	amount := "the last " + rewound.Round(time.Second/10).String()
-	if session.Record.GetRecovery().GetEndUnseen() {
+	if state.Of(session).Recovery.GetEndUnseen() {
 		amount = "at most " + amount
 	}
 
@@ -75,7 +43,7 @@ func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from 
 	case !loss.GetFilesLost() && !diskOnly && rewound == 0:
 		return nil, nil
 	case !loss.GetFilesLost() && !diskOnly:
-		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes and /dev/shm have lost %s of their work", cause, describeTime(from), amount)
+		loss.Message = fmt.Sprintf("%s, and the session came back from %s. No file on its disk has changed since then, but its processes and /dev/shm have lost %s of their work", cause, snapshots.Describe(from), amount)
 	case !loss.GetFilesLost():
 		loss.Rewound, loss.Message = nil, cause+", and the session came back with its disk as it was then. Its processes were lost"
 		if from.GetInfo().GetGuestKernel() && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH {
@@ -85,37 +53,37 @@ func (m *Manager) lossOnStart(ctx context.Context, session *store.Session, from 
 	case from.GetInfo().GetDiskDamaged():
 		loss.Message = cause + ", and the session came back with its disk as it was then. Its processes were lost, and recent files may be missing or damaged" + offerCheckpoint(session)
 	default:
-		if rolledBack, err := m.isLeftBehind(ctx, session, from); err != nil {
+		if rolledBack, err := r.isLeftBehind(ctx, session, from); err != nil {
 			return nil, err
 		} else if rolledBack {
-			// The clocks of two lines of history cannot be compared.
-			loss.Rewound, amount = durationpb.New(time.Since(from.GetSnapshot().GetCreateTime().AsTime())), "a later rollback and all the rest"
+			// The clocks of two branches of history cannot be compared.
+			loss.Rewound, amount = durationpb.New(time.Since(retention.Time(from))), "a later rollback and all the rest"
 		}
-		loss.Message = fmt.Sprintf("%s, and the session came back from %s, which lacks %s of its work. Files that were written in that time are lost", cause, describeTime(from), amount)
+		loss.Message = fmt.Sprintf("%s, and the session came back from %s, which lacks %s of its work. Files that were written in that time are lost", cause, snapshots.Describe(from), amount)
 		if diskOnly {
 			loss.Message += ", and so are all its processes"
 		}
-		if head != nil && !isHead {
+		if head != nil && from.GetSnapshot().GetId() != session.GetHeadSnapshotId() {
 			loss.Message += ". " + describeNewestFiles(session, head)
 		}
 	}
 	return loss, nil
 }
 
-// isLeftBehind reports whether a snapshot is on a line of history that the session has left.
-func (m *Manager) isLeftBehind(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot) (bool, error) {
+// isLeftBehind reports whether a snapshot is on a branch of history that the session has left by a rollback.
+func (r *Runner) isLeftBehind(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot) (bool, error) {
 	id := snapshot.GetSnapshot().GetId()
 	if id != session.GetStoredSnapshotId() || session.GetHeadSnapshotId() == "" {
 		return false, nil
 	}
-	ancestor, err := m.betterToComeBackTo(ctx, session, id)
+	ancestor, err := r.Snapshots.IsNearestStored(ctx, session, id)
 	return !ancestor, err
 }
 
 func describeNewestFiles(session *store.Session, head *recordv1.Snapshot) string {
 	text := "Its newest files are in snapshot " + head.GetSnapshot().GetId()
 	switch {
-	case session.Record.GetStranded():
+	case state.Of(session).Stranded():
 		return text + ", which only that node has"
 	case head.GetInfo().GetDiskDamaged():
 		return text + ", which may be damaged"
@@ -124,7 +92,7 @@ func describeNewestFiles(session *store.Session, head *recordv1.Snapshot) string
 	}
 }
 
-// ownCheckpoint is the id of the session's checkpoint, unless that is its parent's or its template's.
+// ownCheckpoint is the id of the session's newest full snapshot, unless that is its parent's or its template's.
 func ownCheckpoint(session *store.Session) string {
 	if ref := session.Record.GetCheckpoint().GetSnapshot(); ref.GetSessionId() == session.GetId() {
 		return ref.GetSnapshotId()
@@ -132,7 +100,7 @@ func ownCheckpoint(session *store.Session) string {
 	return ""
 }
 
-// offerCheckpoint is a further sentence for a loss of processes, if they can be brought back.
+// offerCheckpoint returns a sentence on how to get lost processes back, if a snapshot has them.
 func offerCheckpoint(session *store.Session) string {
 	if id := ownCheckpoint(session); id != "" {
 		return fmt.Sprintf(". `coppice rollback %s %s` brings back the processes of its last full snapshot, with the files of that time", session.GetId(), id)
@@ -140,17 +108,13 @@ func offerCheckpoint(session *store.Session) string {
 	return ""
 }
 
-// recordLoss keeps the operation's loss for the next caller, and the checkpoint that it may offer.
+// recordLoss keeps the operation's loss for the next caller, and protects the checkpoint that it may offer from pruning.
 func (r *run) recordLoss(ctx context.Context, txn *store.Txn) error {
-	if r.op.GetKind() == opRollback {
-		// The caller has chosen a state, and is told of any loss by this very call.
-		r.session.UnreportedLoss = nil
-	}
 	if r.op.GetLoss() == nil {
 		return nil
 	}
-	addLoss(r.session, r.op.GetLoss())
-	checkpoint, err := r.snapshotIfAny(ctx, r.session, ownCheckpoint(r.session))
+	state.AddLoss(r.session, r.op.GetLoss())
+	checkpoint, err := r.Store.SnapshotIfExists(ctx, r.session, ownCheckpoint(r.session))
 	if checkpoint != nil && checkpoint.GetSnapshot().GetId() != r.session.GetHeadSnapshotId() {
 		checkpoint.CrashTime = timestamppb.Now()
 		txn.PutSnapshot(checkpoint)

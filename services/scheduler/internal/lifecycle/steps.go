@@ -1,8 +1,8 @@
 package lifecycle
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	"google.golang.org/grpc/codes"
@@ -11,126 +11,148 @@ import (
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
-	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
+	"github.com/coppice/coppice/services/scheduler/internal/state"
 )
 
-// pause freezes the session's sandbox, if it has one.
-func (r *run) pause(ctx context.Context) error {
-	if !hasSandbox(r.op.GetFrom()) {
-		return nil
-	}
-	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor()})
-		if status.Code(err) == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil {
-			return errNotIdle
+// step is one piece of an operation's work on a node. Its name labels metrics and spans.
+type step struct {
+	name string
+	do   func(context.Context) error
+}
+
+// inOrder runs steps one after another, until one fails.
+func (r *run) inOrder(ctx context.Context, steps ...step) error {
+	for _, s := range steps {
+		if err := r.measureStep(ctx, s); err != nil {
+			return err
 		}
-		// If Redis has lost the write that ended this operation, the sandbox is gone and the
-		// snapshot is all there is. Taking it again finds that out.
-		if status.Code(err) == codes.NotFound && r.op.GetTake() != nil {
+	}
+	return nil
+}
+
+// inParallel returns a step that runs two steps at once, and waits for both.
+func (r *run) inParallel(a, b step) step {
+	return step{a.name + " and " + b.name, func(ctx context.Context) error {
+		first := make(chan error, 1)
+		go func() { first <- r.measureStep(ctx, a) }()
+		second := r.measureStep(ctx, b)
+		return cmp.Or(<-first, second)
+	}}
+}
+
+// pauseStep freezes the old sandbox, if there is one.
+func (r *run) pauseStep() step {
+	return step{"pause", func(ctx context.Context) error {
+		if !state.HasSandbox(r.before.State) {
 			return nil
 		}
-		// A runtime that cannot even be frozen still has a disk to fall back to.
-		if status.Code(err) == codes.FailedPrecondition && r.op.GetDiskFallback() {
-			return nil
-		}
-		return err
-	})
-}
-
-var errNotIdle = errors.New("the session was not idle after all, and its node has left it running")
-
-// resume thaws the session's sandbox.
-func (r *run) resume(ctx context.Context) error {
-	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		_, err := node.ResumeSandbox(ctx, &nodev1.ResumeSandboxRequest{Ref: r.session.Sandbox(), Step: r.session.Record.GetStep()})
-		return err
-	})
-}
-
-// take takes the operation's snapshot, if it has one.
-func (r *run) take(ctx context.Context) error {
-	if r.op.GetTake() == nil {
-		return nil
-	}
-	snapshot := proto.CloneOf(r.op.GetTake())
-	return r.fleet.Call(ctx, r.session.GetNode(), func(node nodev1.SandboxServiceClient) error {
-		request := &nodev1.TakeSnapshotRequest{
-			Ref: r.session.Sandbox(), SnapshotId: snapshot.GetId(),
-			Full:      snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL,
-			Scheduled: snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE,
-			// Memory that cannot be saved must not bar the way back. The files still are.
-			DiskFallback: r.op.GetDiskFallback() || r.op.GetKind() == opRollback,
-		}
-		reply, err := node.TakeSnapshot(ctx, request)
-		if code := status.Code(err); r.op.GetKind() == opRollback && (code == codes.FailedPrecondition || code == codes.ResourceExhausted) {
-			// Nor must a full disk, or a crash just now.
-			request.Full = false
-			reply, err = node.TakeSnapshot(ctx, request)
-		}
-		if err == nil && len(reply.GetInfo().GetCompatibility()) == 0 && snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL {
-			snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
-			r.fellBack(reply.GetMemoryProblem())
-		}
-		snapshot.CreateTime, snapshot.Pause, snapshot.Durability = reply.GetInfo().GetTime(), reply.GetInfo().GetPause(), coppicev1.Durability_DURABILITY_LOCAL
-		snapshot.RuntimeDigest = reply.GetInfo().GetRuntimeDigest()
-		r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.session.GetNode(), Info: reply.GetInfo()}
-		return err
-	})
-}
-
-// fellBack has a suspend or a move go on without the memory that it was to save.
-func (r *run) fellBack(problem string) {
-	if !r.op.GetDiskFallback() {
-		return
-	}
-	done := "suspended"
-	if r.op.GetStart() != nil {
-		done, r.op.Start.DiskOnly = "moved to another node", true
-	}
-	if problem != "" {
-		problem = fmt.Sprintf(" (%.500s)", problem)
-	}
-	r.op.Loss = &coppicev1.Loss{Message: fmt.Sprintf("the session was %s with its disk alone, because its memory could not be saved%s. Its files were kept, and its processes were lost%s",
-		done, problem, offerCheckpoint(r.session))}
-}
-
-// upload stores the snapshot that was taken.
-func (r *run) upload(ctx context.Context) error {
-	r.taken.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
-	return r.uploadSnapshot(ctx, r.session, r.taken, false)
-}
-
-func (m *Manager) uploadSnapshot(ctx context.Context, session *store.Session, snapshot *recordv1.Snapshot, background bool) error {
-	request := &nodev1.StoreSnapshotRequest{Snapshot: session.SnapshotRef(snapshot.GetSnapshot().GetId()), Background: background}
-	if id := session.GetStoredSnapshotId(); id != "" {
-		request.Relatives = append(request.Relatives, session.SnapshotRef(id))
-	}
-	if origin := originOf(session); origin != nil {
-		request.Relatives = append(request.Relatives, origin)
-	}
-	err := m.WithKey(ctx, session.GetOrganisation(), snapshot.GetNode(), func() error {
-		return m.fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {
-			_, err := node.StoreSnapshot(ctx, request)
+		err := r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) error {
+			_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.old.ref, Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor()})
 			return err
 		})
-	})
-	if err != nil || !m.fleet.Remote() {
+		switch code := status.Code(err); {
+		case code == codes.Canceled && r.op.GetIfIdleFor() != nil && ctx.Err() == nil:
+			return errNotIdle
+		case code == codes.NotFound && r.op.GetTake() != nil:
+			// Redis may have lost this operation's commit. The sandbox is then gone, and the next step finds its snapshot.
+			return nil
+		case code == codes.FailedPrecondition && r.op.GetDiskFallback():
+			// The runtime cannot be frozen, but its disk can still be saved.
+			return nil
+		}
 		return err
-	}
-	// The node may have been given other storage since the session was placed.
-	found, err := m.peers.Storage.Has(ctx, &snapshotterv1.HasRequest{Ref: imageRef(request.GetSnapshot())})
-	if err == nil && !found.GetStored() {
-		return status.Errorf(codes.NotFound, "the fleet's storage lacks what node %s has uploaded: the snapshot was deleted, or the node has other storage", snapshot.GetNode())
-	}
-	return err
+	}}
 }
 
-// WithKey lets a node read and write an organisation's snapshots while do runs.
-func (m *Manager) WithKey(ctx context.Context, org, node string, do func() error) error {
-	if !m.fleet.Remote() {
-		return do()
+// resumeStep thaws the old sandbox.
+func (r *run) resumeStep() step {
+	return step{"resume", func(ctx context.Context) error {
+		return r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) error {
+			_, err := node.ResumeSandbox(ctx, &nodev1.ResumeSandboxRequest{Ref: r.old.ref, Step: r.session.Record.GetStep()})
+			return err
+		})
+	}}
+}
+
+// takeStep takes the operation's snapshot, if it has one.
+func (r *run) takeStep() step {
+	return step{"take", func(ctx context.Context) error {
+		_, err := r.take(ctx, isFull(r.op.GetTake()), false)
+		return err
+	}}
+}
+
+// take takes the operation's snapshot, if it has one. With diskFallback, memory that cannot be
+// saved results in a disk snapshot, and memoryProblem says why.
+func (r *run) take(ctx context.Context, full, diskFallback bool) (memoryProblem string, _ error) {
+	if r.op.GetTake() == nil {
+		return "", nil
 	}
-	return m.store.WithKeyAccess(ctx, org, node, stepsTimeout, do)
+	snapshot := proto.CloneOf(r.op.GetTake())
+	var reply *nodev1.TakeSnapshotResponse
+	err := r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) (err error) {
+		reply, err = node.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{
+			Ref: r.old.ref, SnapshotId: snapshot.GetId(), Full: full, DiskFallback: diskFallback,
+			Scheduled: snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE,
+		})
+		return err
+	})
+	if err != nil {
+		return "", err
+	}
+	info := reply.GetInfo()
+	if len(info.GetCompatibility()) == 0 {
+		snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+	}
+	snapshot.CreateTime, snapshot.Pause, snapshot.RuntimeDigest = info.GetTime(), info.GetPause(), info.GetRuntimeDigest()
+	snapshot.Durability = coppicev1.Durability_DURABILITY_LOCAL
+	r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.old.node, Info: info}
+	return reply.GetMemoryProblem(), nil
+}
+
+func isFull(snapshot *coppicev1.Snapshot) bool {
+	return snapshot.GetKind() == coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL
+}
+
+// saveToStorage pauses the old sandbox, takes its snapshot and uploads it. If the memory could not
+// be saved and the operation goes on without it, that becomes its loss. outcome completes "the session was".
+func (r *run) saveToStorage(ctx context.Context, outcome string) error {
+	var problem string
+	take := step{"take", func(ctx context.Context) (err error) {
+		problem, err = r.take(ctx, isFull(r.op.GetTake()), r.op.GetDiskFallback())
+		return err
+	}}
+	upload := step{"upload", func(ctx context.Context) error {
+		r.taken.Snapshot.Durability = coppicev1.Durability_DURABILITY_STORED
+		return r.Snapshots.Upload(ctx, r.session, r.taken, false)
+	}}
+	if err := r.inOrder(ctx, r.pauseStep(), take, upload); err != nil && !r.findInStorage(ctx, err) {
+		return err
+	}
+	if r.op.GetDiskFallback() && isFull(r.op.GetTake()) && !retention.Full(r.taken) {
+		if problem != "" {
+			problem = fmt.Sprintf(" (%.500s)", problem)
+		}
+		r.op.Loss = &coppicev1.Loss{Message: fmt.Sprintf("the session was %s with its disk alone, because its memory could not be saved%s. Its files were kept, and its processes were lost%s",
+			outcome, problem, offerCheckpoint(r.session))}
+	}
+	return nil
+}
+
+// findInStorage looks for the operation's snapshot in the bucket, when the node is lost or no longer
+// has the sandbox. If it is there, the operation was committed once and Redis has lost that write.
+// An abort would then delete the only copy of the session's work.
+func (r *run) findInStorage(ctx context.Context, failure error) bool {
+	if status.Code(failure) != codes.NotFound && r.Fleet.Alive(r.old.node) {
+		return false
+	}
+	saved, _ := r.Snapshots.ReadRecord(ctx, r.session.GetOrganisation(), r.session.GetId()) // If it cannot be read, the step has failed.
+	taken := snapshots.ByID(saved.GetSnapshots())[r.op.GetTake().GetId()]
+	if taken != nil {
+		r.taken = taken
+	}
+	return taken != nil
 }

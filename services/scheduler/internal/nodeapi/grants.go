@@ -13,7 +13,7 @@ import (
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/policies"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
@@ -54,7 +54,7 @@ func (g grants) WatchGrants(req *credentialsv1.WatchGrantsRequest, stream grpc.S
 			}
 		}
 	}()
-	req.Subject = lifecycle.Subject(session)
+	req.Subject = policies.Subject(session)
 	watch, err := g.service.WatchGrants(ctx, req)
 	for err == nil {
 		var update *credentialsv1.WatchGrantsResponse
@@ -105,7 +105,7 @@ func (g grants) PutNote(ctx context.Context, req *credentialsv1.PutNoteRequest) 
 	if err != nil {
 		return nil, err
 	}
-	req.Subject = lifecycle.Subject(session)
+	req.Subject = policies.Subject(session)
 	return g.service.PutNote(ctx, req)
 }
 
@@ -114,6 +114,6 @@ func (g grants) GetNote(ctx context.Context, req *credentialsv1.GetNoteRequest) 
 	if err != nil {
 		return nil, err
 	}
-	req.Subject = lifecycle.Subject(session)
+	req.Subject = policies.Subject(session)
 	return g.service.GetNote(ctx, req)
 }

@@ -18,7 +18,7 @@ type reports struct {
 }
 
 func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
-	return r.Sessions.Report(ctx, req)
+	return r.Reconciler.Report(ctx, req)
 }
 
 func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {

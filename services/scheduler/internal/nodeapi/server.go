@@ -21,8 +21,9 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
+	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
 )
@@ -46,9 +47,9 @@ var allowedRoles = map[string][]mtls.Role{
 
 // Backend holds what the handlers depend on.
 type Backend struct {
-	Store       *store.Store
-	Fleet       *fleet.Fleet
-	Sessions    *lifecycle.Manager
+	Store *store.Store
+	Fleet *fleet.Fleet
+	*core.Core
 	Approvals   *approvals.Service
 	Credentials *grpc.ClientConn
 	Issuer      Issuer
@@ -116,5 +117,5 @@ func requireAccess(ctx context.Context, allowed bool, err error, what string) er
 // sessionOnCallersNode returns a session if the caller's node may run it.
 func (b *Backend) sessionOnCallersNode(ctx context.Context, org, id string) (*store.Session, error) {
 	found, err := b.Store.Sessions(ctx, org, []string{id})
-	return found[id], requireAccess(ctx, found[id] != nil && lifecycle.Owns(mtls.Caller(ctx).Node, found[id]), err, "session "+id)
+	return found[id], requireAccess(ctx, found[id] != nil && state.Owns(mtls.Caller(ctx).Node, found[id]), err, "session "+id)
 }

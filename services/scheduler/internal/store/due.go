@@ -53,7 +53,7 @@ func (t *Txn) indexDueTime(session *Session) {
 		TimeOrNever(session.GetDeleteTime()),
 		TimeOrNever(session.Record.GetRecovery().GetAttemptTime()),
 		TimeOrNever(session.Record.GetWakeTime()),
-		TimeOrNever(session.Record.GetTidyTime()),
+		TimeOrNever(session.Record.GetPruneTime()),
 		TimeOrNever(session.Record.GetUploadTime()),
 	}, time.Time.Compare)
 	if due.Before(Never) {

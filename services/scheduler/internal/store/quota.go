@@ -49,7 +49,7 @@ func (s *Session) subjectToQuota() bool {
 	if op := s.Record.GetOperation(); op != nil {
 		return op.GetKind() != recordv1.OperationKind_OPERATION_KIND_RECOVER
 	}
-	return s.IsKeeper() && !s.Record.GetFiled()
+	return s.IsKeeper() && !s.Record.GetInBucket()
 }
 
 // quotaChange is a change in the resources that one session uses.

@@ -146,8 +146,8 @@ func (t *Txn) PutSession(session *Session) {
 	session.Recovering = session.Record.GetRecovery() != nil || session.Record.GetOperation().GetKind() == recordv1.OperationKind_OPERATION_KIND_SALVAGE
 	// The serial follows the clock, so that it keeps growing after Redis has lost some writes.
 	session.Record.Serial = max(session.Record.GetSerial()+1, uint64(time.Now().UnixMicro()))
-	session.Record.Filed = session.Record.GetFiled() || session.GetStoredSnapshotId() != ""
-	if session.Record.GetFiled() && session.summary() != session.storedSummary {
+	session.Record.InBucket = session.Record.GetInBucket() || session.GetStoredSnapshotId() != ""
+	if session.Record.GetInBucket() && session.summary() != session.storedSummary {
 		t.MarkBucketRecordStale(id)
 	}
 	if start := session.Record.GetOperation().GetStart(); start != nil {
@@ -191,7 +191,7 @@ func (t *Txn) DeleteSession(session *Session) {
 	if session.GetName() != "" {
 		t.db.Do("HDEL", t.db.Key("names"), session.GetName())
 	}
-	if session.Record.GetFiled() {
+	if session.Record.GetInBucket() {
 		t.MarkBucketRecordStale(id)
 	}
 	t.unindex(session)

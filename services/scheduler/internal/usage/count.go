@@ -13,8 +13,8 @@ import (
 	"time"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/perorg"
+	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/store/usagestore"
 )
@@ -81,7 +81,7 @@ func (tr Tracker) count(ctx context.Context, org, node string, readings []*nodev
 			if err != nil {
 				return err
 			}
-			if found[id] == nil || found[id].GetGeneration() > reading.GetRef().GetGeneration() || !lifecycle.Owns(node, found[id]) {
+			if found[id] == nil || found[id].GetGeneration() > reading.GetRef().GetGeneration() || !state.Owns(node, found[id]) {
 				continue
 			}
 		}

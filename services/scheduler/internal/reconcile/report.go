@@ -1,0 +1,214 @@
+// Package reconcile does what no caller is waiting for. It compares each node's reports with the
+// records, recovers crashed sessions, puts idle ones to sleep and enforces deadlines. Every scheduler
+// does this: all writes are compare-and-set, so only one of them makes each change.
+package reconcile
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/singleflight"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/templates"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/background"
+	"github.com/coppice/coppice/services/scheduler/internal/drain"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
+	"github.com/coppice/coppice/services/scheduler/internal/policies"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
+	"github.com/coppice/coppice/services/scheduler/internal/state"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// Each part of a report has a time limit, so that an unreachable Redis shard or a slow repair costs
+// only the affected sandboxes their lease.
+const (
+	recordTimeout  = 3 * time.Second
+	listTimeout    = time.Second
+	compareTimeout = 2 * time.Second
+	// A report waits repairWait for its repairs, which then go on for up to repairTimeout.
+	repairWait    = time.Second
+	repairTimeout = time.Minute
+)
+
+// Reconciler brings the records and the nodes into agreement.
+type Reconciler struct {
+	Store     *store.Store
+	Fleet     *fleet.Fleet
+	Jobs      *background.Jobs
+	Runner    *lifecycle.Runner
+	Sessions  *sessions.Manager
+	Snapshots *snapshots.Manager
+	Policies  *policies.Manager
+	Drainer   *drain.Drainer
+	Settings  config.Scheduler
+	// StartTime is when this scheduler started.
+	StartTime time.Time
+	// CheckKeyRevoked returns an error if the organisation has revoked its encryption key.
+	CheckKeyRevoked func(org string) error
+
+	// lags holds an uploadLag for each node.
+	lags  sync.Map
+	reads singleflight.Group
+	// organisations holds their names, as last listed for a report.
+	organisations atomic.Value
+}
+
+// Report records a node's report, and compares its sandboxes with the sessions' records.
+func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
+	node := report.GetStatus().GetNode().GetId()
+	recordErr := r.recordReport(ctx, report)
+	if recordErr != nil && !r.Fleet.Remote() {
+		return nil, recordErr
+	}
+	base, orgs := r.readForReport(ctx)
+	sandboxes := map[string][]*nodev1.Sandbox{}
+	for _, sandbox := range report.GetSandboxes() {
+		org := sandbox.GetRef().GetOrganisation()
+		sandboxes[org] = append(sandboxes[org], sandbox)
+	}
+	if recordErr != nil {
+		return r.renewUnrecorded(ctx, node, orgs, sandboxes, recordErr)
+	}
+
+	all := &comparison{Reconciler: r, node: node, lag: uploadLag{reported: time.Now()}}
+	for org, one := range forEachOrganisation(ctx, orgs, sandboxes, func(ctx context.Context, org string) (*comparison, error) {
+		one := &comparison{Reconciler: r, node: node}
+		return one, one.compare(ctx, org, sandboxes[org])
+	}) {
+		all.add(one)
+		delete(sandboxes, org)
+	}
+	r.lags.Store(node, all.lag)
+	if len(all.repairs) > 0 {
+		waiting, cancel := rpc.WithStepTimeout(ctx, repairWait)
+		defer cancel()
+		select {
+		case <-r.Jobs.Start("apply the report of node "+node, repairTimeout, all.repair):
+		case <-waiting.Done():
+		}
+	}
+
+	answer := &nodev1.ReportResponse{UnreachableOrganisations: slices.Sorted(maps.Keys(sandboxes))}
+	if report.GetStatus().GetLeaving() {
+		answer.CompletedHandoverId = r.Drainer.ContinueHandover(node, report.GetStatus().GetHandoverId())
+	}
+	if r.Fleet.Remote() {
+		answer.Lease, answer.Owned = durationpb.New(r.Fleet.Lease()), all.owned
+	}
+	if base != nil {
+		answer.Usual = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: sessions.DefaultSize(r.Settings)}
+	}
+	return answer, nil
+}
+
+// recordReport writes a node's built-in templates and its status.
+func (r *Reconciler) recordReport(ctx context.Context, report *nodev1.ReportRequest) error {
+	ctx, cancel := rpc.WithStepTimeout(ctx, recordTimeout)
+	defer cancel()
+	var offers errgroup.Group
+	for name, template := range report.GetTemplates() {
+		offers.Go(func() error { return r.Store.OfferTemplate(ctx, name, template) })
+	}
+	if !r.Fleet.Remote() {
+		// A single machine counts as ready once its status is written, so the templates must come first.
+		if err := offers.Wait(); err != nil {
+			return err
+		}
+	}
+	err := r.Fleet.RecordReport(ctx, report.GetStatus())
+	_ = offers.Wait() // A failure must not cost the node its lease, and the next report offers the template again.
+	return err
+}
+
+// readForReport shares its reads between concurrent reports. If Redis is slow, it returns no
+// template, and the organisations as they were last listed.
+func (r *Reconciler) readForReport(ctx context.Context) (base *nodev1.Template, orgs []string) {
+	ctx, cancel := rpc.WithStepTimeout(ctx, listTimeout)
+	defer cancel()
+	template := r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templates.Base) })
+	listed := r.reads.DoChan("organisations", func() (any, error) {
+		orgs, err := r.Store.Organisations(r.Jobs.Context())
+		if err == nil {
+			r.organisations.Store(orgs)
+		}
+		return nil, err
+	})
+	for range 2 {
+		select {
+		case read := <-template:
+			base = read.Val.(*nodev1.Template)
+		case <-listed:
+		case <-ctx.Done():
+		}
+	}
+	orgs, _ = r.organisations.Load().([]string)
+	return base, orgs
+}
+
+// renewUnrecorded answers a report while the shard that holds the reports is unreachable. Another
+// scheduler may still reach that shard, and consider the node lost. So the lease is first written
+// to each organisation's own shard, which is checked before a session starts elsewhere.
+func (r *Reconciler) renewUnrecorded(ctx context.Context, node string, orgs []string, sandboxes map[string][]*nodev1.Sandbox, cause error) (*nodev1.ReportResponse, error) {
+	hosted := slices.DeleteFunc(slices.Clone(orgs), func(org string) bool { return sandboxes[org] == nil })
+	answer := &nodev1.ReportResponse{OwnedLease: durationpb.New(r.Fleet.Lease())}
+	for _, owned := range forEachOrganisation(ctx, hosted, sandboxes, func(ctx context.Context, org string) (owned []*nodev1.SandboxRef, _ error) {
+		if err := r.Store.PutNodeLease(ctx, org, node, r.Settings.NodeTimeout); err != nil {
+			return nil, err
+		}
+		var reported []string
+		for _, sandbox := range sandboxes[org] {
+			reported = append(reported, sandbox.GetRef().GetSessionId())
+		}
+		found, err := r.Store.Sessions(ctx, org, reported)
+		for _, sandbox := range sandboxes[org] {
+			// A start that is under way gets no lease, because it can move to another node without that check.
+			ref := sandbox.GetRef()
+			if session := found[ref.GetSessionId()]; session != nil && session.GetGeneration() == ref.GetGeneration() && state.OwnsGeneration(node, session, ref.GetGeneration()) {
+				owned = append(owned, ref)
+			}
+		}
+		return owned, err
+	}) {
+		answer.Owned = append(answer.Owned, owned...)
+	}
+	if len(answer.GetOwned()) == 0 {
+		return nil, cause
+	}
+	return answer, nil
+}
+
+// forEachOrganisation calls check for all organisations at once, and returns the results of the
+// calls that succeeded in time. An organisation with no sandbox on the node gets less time.
+func forEachOrganisation[T any](ctx context.Context, orgs []string, sandboxes map[string][]*nodev1.Sandbox, check func(context.Context, string) (T, error)) map[string]T {
+	var mu sync.Mutex
+	var checks sync.WaitGroup
+	results := map[string]T{}
+	for _, org := range orgs {
+		timeout := compareTimeout
+		if sandboxes[org] == nil {
+			timeout = listTimeout
+		}
+		checks.Go(func() {
+			ctx, cancel := rpc.WithStepTimeout(ctx, timeout)
+			defer cancel()
+			if result, err := check(ctx, org); err == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				results[org] = result
+			}
+		})
+	}
+	checks.Wait()
+	return results
+}
