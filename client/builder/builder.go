@@ -21,7 +21,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -116,7 +116,7 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 	if b.NoStart {
 		defaults.StartArgs, defaults.ReadyArgs = nil, nil
 	}
-	defaults = templates.Override(defaults, b.Spec.GetDefaults())
+	defaults = templatespec.Override(defaults, b.Spec.GetDefaults())
 	size := cmp.Or(proto.CloneOf(b.Spec.GetSize()), &coppicev1.Size{})
 	size.MemoryBytes = cmp.Or(size.GetMemoryBytes(), s.memoryBytes)
 	key := cacheKey(s.key, defaults, size, b.Spec.GetCold(), b.Spec.GetLabels(), b.Spec.GetEgress())

@@ -18,7 +18,7 @@ import (
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
@@ -179,7 +179,7 @@ func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) err
 	env := map[string]string{}
 	maps.Copy(env, req.GetTemplate().GetEnv())
 	maps.Copy(env, req.GetEnv())
-	startEnv := templates.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
+	startEnv := templatespec.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
 	maps.Copy(startEnv, req.GetPlaceholders())
 	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
 		SessionId:      req.GetRef().GetSessionId(),

@@ -13,7 +13,7 @@ import (
 
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -38,7 +38,7 @@ func (p *Proxy) AwaitReady(ctx context.Context, caller *coppicev1.Caller, sessio
 			return err
 		}
 		check := &coppicev1.Command{Args: template.GetReadyArgs(), Timeout: durationpb.New(max(limit-time.Since(start), time.Second))}
-		check.Env, g.command = templates.StartEnv(template.GetBuildEnv(), session.GetEnv()), check
+		check.Env, g.command = templatespec.StartEnv(template.GetBuildEnv(), session.GetEnv()), check
 		quote, exit, err := g.tail(ctx, &guestv1.ReadOutputRequest{Id: readyCheckPrefix + ids.Process.New(), Start: check})
 		if err != nil || exit.GetCode() == 0 {
 			return rpc.Wrap(err, "the template's ready check")
@@ -60,7 +60,7 @@ func (p *Proxy) AwaitReady(ctx context.Context, caller *coppicev1.Caller, sessio
 // the template has a ready check, a non-zero exit code is an error too.
 func (g *guest) checkStartCommand(ctx context.Context, session *store.Session) error {
 	template := session.Record.GetTemplate()
-	command := &coppicev1.Command{Args: template.GetStartArgs(), Env: templates.StartEnv(template.GetBuildEnv(), session.GetEnv())}
+	command := &coppicev1.Command{Args: template.GetStartArgs(), Env: templatespec.StartEnv(template.GetBuildEnv(), session.GetEnv())}
 	if len(command.GetArgs()) == 0 {
 		return nil
 	}

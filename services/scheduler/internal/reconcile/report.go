@@ -17,7 +17,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/background"
 	"github.com/coppice/coppice/services/scheduler/internal/drain"
@@ -136,7 +136,7 @@ func (r *Reconciler) recordReport(ctx context.Context, report *nodev1.ReportRequ
 func (r *Reconciler) readForReport(ctx context.Context) (base *nodev1.Template, orgs []string) {
 	ctx, cancel := rpc.WithStepTimeout(ctx, listTimeout)
 	defer cancel()
-	template := r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templates.Base) })
+	template := r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templatespec.Base) })
 	listed := r.reads.DoChan("organisations", func() (any, error) {
 		orgs, err := r.Store.Organisations(r.Jobs.Context())
 		if err == nil {

@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -41,7 +41,7 @@ func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.
 			return err
 		}
 		session := NewRecord(&coppicev1.Session{
-			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templates.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
+			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templatespec.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
 			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(), Ingress: req.GetIngress(), Annotations: req.GetAnnotations(),
 			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), OnCrash: req.GetOnCrash(), IdlePolicy: requestedIdlePolicy(req.GetIdlePolicy()),
 			SuspendTime: req.GetSuspendTime(), DeleteTime: req.GetDeleteTime(),
@@ -74,7 +74,7 @@ func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.
 // planFirstStart gives a new session its template, size and node.
 func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session *store.Session, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (_ *recordv1.Start, err error) {
 	template, keeper, noTemplate := find()
-	session.Record.Template, session.TemplateDigest = template, templates.DigestPrefix+template.GetDigest()
+	session.Record.Template, session.TemplateDigest = template, templatespec.DigestPrefix+template.GetDigest()
 	size := DefaultSize(m.Defaults)
 	if keeper != nil {
 		size, session.TemplateDigest = keeper.GetSize(), keeper.GetTemplateDigest()

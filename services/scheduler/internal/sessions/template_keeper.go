@@ -17,7 +17,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -42,7 +42,7 @@ func defaultsOf(t *nodev1.Template) *coppicev1.TemplateDefaults {
 // newKeeper records a keeper with no snapshot yet. Its disk is most like the node's template kin.
 // Unless it is published, it is deleted soon after ctx ends.
 func (m *Manager) newKeeper(ctx context.Context, org string, spec *coppicev1.TemplateSpec, d *coppicev1.TemplateDefaults, size *coppicev1.Size, kin string) (*store.Session, error) {
-	if err := cmp.Or(m.CheckKeyRevoked(org), templates.CheckName(spec.GetName()), CheckEnv(d.GetEnv()), CheckEnv(d.GetBuildEnv()), CheckDeadline("delete", spec.GetDeleteTime())); err != nil {
+	if err := cmp.Or(m.CheckKeyRevoked(org), templatespec.CheckName(spec.GetName()), CheckEnv(d.GetEnv()), CheckEnv(d.GetBuildEnv()), CheckDeadline("delete", spec.GetDeleteTime())); err != nil {
 		return nil, err
 	}
 	keeper := NewRecord(&coppicev1.Session{Organisation: org, State: state.Suspended, Size: size, DeleteTime: timestamppb.New(time.Now().Add(fillTime))})
@@ -71,7 +71,7 @@ func (m *Manager) ImportDisk(ctx context.Context, org string, spec *coppicev1.Te
 	if err != nil {
 		return nil, err
 	}
-	base, noBase := m.Store.Template(ctx, templates.Base)
+	base, noBase := m.Store.Template(ctx, templatespec.Base)
 	node, err := m.Fleet.Place(fleet.Requirements{Size: size})
 	if err := cmp.Or(err, noBase); err != nil {
 		return nil, err
@@ -125,8 +125,8 @@ func (m *Manager) CopySnapshot(ctx context.Context, org string, req *coppicev1.C
 		return nil, err
 	}
 	size.DiskBytes = max(size.GetDiskBytes(), from.GetInfo().GetSize().GetDiskBytes())
-	inherited := templates.Override(defaultsOf(source.Record.GetTemplate()), &coppicev1.TemplateDefaults{Env: source.GetEnv()})
-	defaults := templates.Override(inherited, spec.GetDefaults())
+	inherited := templatespec.Override(defaultsOf(source.Record.GetTemplate()), &coppicev1.TemplateDefaults{Env: source.GetEnv()})
+	defaults := templatespec.Override(inherited, spec.GetDefaults())
 	keeper, err := m.newKeeper(ctx, org, spec, defaults, size, source.Record.GetTemplate().GetDigest())
 	if err != nil {
 		return nil, err
@@ -148,7 +148,7 @@ func (m *Manager) seal(ctx context.Context, keeper, filled *store.Session, spec 
 		// It was decoded or built here, so it encodes.
 		rest, _ := proto.MarshalOptions{Deterministic: true}.Marshal(
 			&coppicev1.Template{Defaults: defaultsOf(keeper.Record.GetTemplate()), Size: keeper.GetSize(), Warm: DescribeTemplate(filled).GetWarm()})
-		digest := fmt.Sprintf("%s%x", templates.DigestPrefix, sha256.Sum256(fmt.Appendf(nil, "%x %x", content, rest)))
+		digest := fmt.Sprintf("%s%x", templatespec.DigestPrefix, sha256.Sum256(fmt.Appendf(nil, "%x %x", content, rest)))
 		filled, err = m.Store.UpdateSession(ctx, keeper.GetOrganisation(), keeper.GetId(), func(_ *store.Txn, keeper *store.Session) error {
 			keeper.TemplateDigest = digest
 			return nil

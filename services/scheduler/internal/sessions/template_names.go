@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/templates"
+	"github.com/coppice/coppice/internal/templatespec"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
@@ -26,9 +26,9 @@ const (
 
 // findTemplate returns the built-in template, or else an organisation's with its keeper.
 func (m *Manager) findTemplate(ctx context.Context, org, name string) (*nodev1.Template, *store.Session, error) {
-	handle := templates.Handle(name)
-	if builtIn := handle == templates.Handle(""); builtIn || strings.HasPrefix(handle, templates.DigestPrefix) {
-		if base, err := m.Store.Template(ctx, templates.Base); builtIn || handle == templates.DigestPrefix+base.GetDigest() {
+	handle := templatespec.Canonical(name)
+	if builtIn := handle == templatespec.Canonical(""); builtIn || strings.HasPrefix(handle, templatespec.DigestPrefix) {
+		if base, err := m.Store.Template(ctx, templatespec.Base); builtIn || handle == templatespec.DigestPrefix+base.GetDigest() {
 			return base, nil, err
 		}
 	}
@@ -60,7 +60,7 @@ func (m *Manager) TemplateWithBuildEnv(ctx context.Context, org, name string) (*
 		return described, nil
 	}
 	return &coppicev1.Template{
-		Digest: templates.DigestPrefix + template.GetDigest(), Names: []string{templates.Handle("")}, Defaults: defaultsOf(template),
+		Digest: templatespec.DigestPrefix + template.GetDigest(), Names: []string{templatespec.Canonical("")}, Defaults: defaultsOf(template),
 		Size: DefaultSize(m.Defaults), Warm: true, BuiltIn: true, CreateTime: template.GetCreateTime(),
 	}, nil
 }
@@ -78,13 +78,13 @@ func DescribeTemplate(keeper *store.Session) *coppicev1.Template {
 
 // TagTemplate points a name at a template.
 func (m *Manager) TagTemplate(ctx context.Context, org string, req *coppicev1.TagTemplateRequest) (template *coppicev1.Template, _ error) {
-	if err := templates.CheckName(req.GetName()); err != nil {
+	if err := templatespec.CheckName(req.GetName()); err != nil {
 		return nil, err
 	}
 	_, err := m.Runner.Perform(ctx, idempotency.NoKey(org), func(p *lifecycle.Plan) error {
 		_, keeper, err := m.findTemplate(ctx, org, req.GetTemplate())
 		if err == nil && keeper == nil {
-			err = status.Errorf(codes.InvalidArgument, "the template %q is built in, and takes no other name: build one from it", templates.Base)
+			err = status.Errorf(codes.InvalidArgument, "the template %q is built in, and takes no other name: build one from it", templatespec.Base)
 		}
 		if err == nil {
 			keeper.DeleteTime = nil
@@ -130,7 +130,7 @@ func (m *Manager) Publish(ctx context.Context, filled *store.Session, spec *copp
 }
 
 func (m *Manager) planName(ctx context.Context, p *lifecycle.Plan, keeper *store.Session, name string) error {
-	handle := templates.Handle(name)
+	handle := templatespec.Canonical(name)
 	previous, err := m.Store.Keeper(ctx, keeper.GetOrganisation(), handle)
 	if err != nil && status.Code(err) != codes.NotFound {
 		return err
@@ -176,8 +176,8 @@ func (m *Manager) YieldNames(ctx context.Context, txn *store.Txn, keeper *store.
 func (m *Manager) DeleteTemplate(ctx context.Context, org string, req *coppicev1.DeleteTemplateRequest) error {
 	wanted := req.GetTemplate()
 	_, err := m.Runner.Perform(ctx, idempotency.KeyOf(org, req), func(p *lifecycle.Plan) error {
-		if !strings.HasPrefix(wanted, templates.DigestPrefix) {
-			if err := templates.CheckName(wanted); err != nil {
+		if !strings.HasPrefix(wanted, templatespec.DigestPrefix) {
+			if err := templatespec.CheckName(wanted); err != nil {
 				return err
 			}
 		}

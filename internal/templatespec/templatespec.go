@@ -1,6 +1,6 @@
-// Package templates holds the rules for templates' names and defaults, which the scheduler,
+// Package templatespec holds the rules for templates' names and defaults, which the scheduler,
 // the nodes and the builders share.
-package templates
+package templatespec
 
 import (
 	"cmp"
@@ -25,8 +25,9 @@ const (
 
 var fullName = regexp.MustCompile(`^[a-z0-9][a-z0-9._/-]{0,127}:[A-Za-z0-9_][A-Za-z0-9._-]{0,127}$`)
 
-// Handle is what a template is found by: a name with its tag, or a digest.
-func Handle(template string) string {
+// Canonical adds the default tag to a name that has none, and takes an empty name for Base. It
+// leaves a digest unchanged.
+func Canonical(template string) string {
 	if strings.Contains(template, ":") {
 		return template
 	}
@@ -35,11 +36,11 @@ func Handle(template string) string {
 
 // CheckName returns an error unless a caller may give a template this name.
 func CheckName(name string) error {
-	switch handle := Handle(name); {
-	case !fullName.MatchString(handle) || strings.HasPrefix(handle, DigestPrefix):
+	switch full := Canonical(name); {
+	case !fullName.MatchString(full) || strings.HasPrefix(full, DigestPrefix):
 		return status.Errorf(codes.InvalidArgument,
 			"%.300q is not a template's name: use up to 128 lower-case letters, digits and . / - _, with an optional :TAG", name)
-	case strings.HasPrefix(handle, Base+":"):
+	case strings.HasPrefix(full, Base+":"):
 		return status.Errorf(codes.InvalidArgument, "the template %q is built in, and cannot be replaced or removed", Base)
 	}
 	return nil
