@@ -50,7 +50,7 @@ func (s sessionService) completeCreate(ctx context.Context, session *store.Sessi
 	}
 	switch code := status.Code(err); {
 	case err == nil || ctx.Err() != nil || code == codes.Unavailable:
-		// The session is kept, since an interrupted caller may retry before its lease expires.
+		// The session is kept. An interrupted caller may retry before its lease expires.
 	case code == codes.NotFound:
 		err = status.Errorf(codes.Aborted, "session %s was deleted before it was ready", session.GetId())
 	default:

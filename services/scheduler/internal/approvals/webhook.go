@@ -40,7 +40,7 @@ const (
 // retryDelays has the wait before each retry.
 var retryDelays = []time.Duration{time.Second, 10 * time.Second, time.Minute, 5 * time.Minute, 20 * time.Minute}
 
-// transport uses no proxy and follows no redirect, so the dialer checks every address.
+// newTransport uses no proxy and follows no redirect, so the dialer checks every address.
 func newTransport(dialer *upstream.Dialer) *http.Transport {
 	return &http.Transport{
 		TLSClientConfig: &tls.Config{RootCAs: dialer.Roots}, DisableKeepAlives: true, MaxResponseHeaderBytes: 64 << 10,
