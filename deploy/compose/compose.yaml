@@ -89,7 +89,7 @@ services:
     command: [service, run, credentials]
     user: 2000000001:2000000001
     networks: [records, vault, egress]
-    group_add: ["2000000032", "2000000034"]
+    group_add: ["2000000032"]
     volumes: [control:/var/lib/coppice, control-run:/run/coppice, secrets:/secrets:ro]
     depends_on: {redis: *healthy, vault: *healthy}
     healthcheck: {<<: *health, test: [CMD, coppice, service, check, credentials]}

@@ -129,7 +129,7 @@ func TestAuditVerifyFindsAMissingOrReplacedSegment(t *testing.T) {
 	second := archived(2)
 	assert.NotEqual(t, head, tm.admin.coppice("audit", "verify", "--head", head))
 	assert.Contains(t, tm.admin.fails("audit", "verify", "--head", tm.operator.coppice("audit", "verify")), "no longer holds the earlier head")
-	assert.Contains(t, tm.admin.fails("audit", "verify", "--head", "nonsense"), "not one that a check printed")
+	assert.Contains(t, tm.admin.fails("audit", "verify", "--head", "nonsense"), "the earlier head is malformed")
 
 	oldest, err := client.Collect(tm.admin.ListAuditRecords(tm.ctx, &v1.ListAuditRecordsRequest{PageSize: 2}))
 	require.NoError(t, err)

@@ -211,8 +211,8 @@ func (o *keyOwner) requireRewrapped() string {
 	for _, encoded := range [][]byte{inRedis.GetWrappedKey(), inBucket.GetWrappedKey()} {
 		wrapped := &storedv1.WrappedKey{}
 		require.NoError(o.t, proto.Unmarshal(encoded, wrapped))
-		require.Equal(o.t, r.GetPresent().GetId(), wrapped.GetRootId())
-		require.Equal(o.t, r.GetPresent() == nil, wrapped.GetVault() == "local")
+		require.Equal(o.t, r.GetCurrent().GetId(), wrapped.GetRootId())
+		require.Equal(o.t, r.GetCurrent() == nil, wrapped.GetVault() == "local")
 	}
-	return r.GetPresent().GetId()
+	return r.GetCurrent().GetId()
 }

@@ -9,7 +9,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Guests and callers choose much of a record, and these keep it to a few KiB.
+// Guests and callers control much of a record's content. These limits keep it to a few KiB.
 const (
 	maxText       = 512
 	maxName       = 128
@@ -18,20 +18,23 @@ const (
 	maxSecrets    = 64
 )
 
-// Bound cuts a record's texts to size, makes them valid UTF-8, and hides API keys in them.
+// MaxRecordSize is the size of the largest record that the log accepts. Bound leaves far less.
+const MaxRecordSize = 15 << 10
+
+// Bound truncates a record's strings, makes them valid UTF-8, and masks any API keys in them.
 func Bound(r *coppicev1.AuditRecord) {
-	clip(maxText, &r.Host, &r.Path, &r.Target, &r.Error, &r.Reason, &r.Project)
-	clip(maxName, &r.SessionId, &r.ApiMethod, &r.ApprovalId, &r.Tool, &r.RequestId)
-	clip(maxWord, &r.Method)
-	r.QueryNames, r.Secrets = clipAll(r.GetQueryNames(), maxQueryNames, maxWord), clipAll(r.GetSecrets(), maxSecrets, maxName)
+	truncate(maxText, &r.Host, &r.Path, &r.Target, &r.Error, &r.Reason, &r.Project)
+	truncate(maxName, &r.SessionId, &r.ApiMethod, &r.ApprovalId, &r.Tool, &r.RequestId)
+	truncate(maxWord, &r.Method)
+	r.QueryNames, r.Secrets = truncateAll(r.GetQueryNames(), maxQueryNames, maxWord), truncateAll(r.GetSecrets(), maxSecrets, maxName)
 	if d := r.GetDecision(); d != nil {
-		// Whoever made the decision may still be using it.
+		// The caller may share the decision with others, so change a copy.
 		r.Decision = proto.CloneOf(d)
-		clip(maxText, &r.Decision.Rule, &r.Decision.Reason)
+		truncate(maxText, &r.Decision.Rule, &r.Decision.Reason)
 	}
 }
 
-func clip(bytes int, texts ...*string) {
+func truncate(bytes int, texts ...*string) {
 	const ellipsis = "…"
 	for _, text := range texts {
 		if *text == "" {
@@ -43,10 +46,10 @@ func clip(bytes int, texts ...*string) {
 	}
 }
 
-func clipAll(texts []string, most, bytes int) (clipped []string) {
-	for _, text := range texts[:min(len(texts), most)] {
-		clip(bytes, &text)
-		clipped = append(clipped, text)
+func truncateAll(texts []string, maxCount, bytes int) (truncated []string) {
+	for _, text := range texts[:min(len(texts), maxCount)] {
+		truncate(bytes, &text)
+		truncated = append(truncated, text)
 	}
-	return clipped
+	return truncated
 }

@@ -16,7 +16,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -31,22 +31,24 @@ func TestTheLimitsOfARecord(t *testing.T) {
 
 func TestTheLimitsOfWaitingRecords(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		q := New("test", func(context.Context, *credentialsv1.AuditRequest) (bool, error) { return false, errors.New("away") })
+		q := New("test", func(context.Context, *gatewayv1.AddRecordsRequest) (bool, error) {
+			return false, errors.New("unavailable")
+		})
 		defer q.Close()
 		// This counts for exactly 1 KiB.
 		record := &coppicev1.AuditRecord{Time: &timestamppb.Timestamp{Seconds: 1}, Host: strings.Repeat("x", 200)}
 		for proto.Size(record)+recordOverhead < units.KiB {
 			record.Path += "x"
 		}
-		taken := func(source int) (count int) {
+		accepted := func(source int) (count int) {
 			for count <= 2048 && q.Add("acme", fmt.Sprint(source), proto.CloneOf(record)) {
 				count++
 			}
 			return count
 		}
 		for source := range 64 / 2 {
-			assert.Equal(t, 2048, taken(source))
+			assert.Equal(t, 2048, accepted(source))
 		}
-		assert.Zero(t, taken(64/2))
+		assert.Zero(t, accepted(64/2))
 	})
 }

@@ -1,5 +1,5 @@
-// Package auditqueue holds audit records in bounded memory, and sends them to the
-// credentials service in batches. What it drops it counts, for the log to report.
+// Package auditqueue buffers audit records in a limited amount of memory, and sends them to the audit log
+// in batches. It counts the records that it has to drop, so that the log can report a gap.
 package auditqueue
 
 import (
@@ -16,55 +16,56 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/rpc"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 const (
 	maxQueued = 64 << 20
-	// maxQueuedBySource keeps a busy guest or key from taking its neighbours' room.
+	// maxQueuedBySource keeps one busy guest or API key from filling the whole queue.
 	maxQueuedBySource = 2 << 20
-	// recordOverhead is about what a record takes in memory beyond its encoding.
+	// recordOverhead estimates a record's memory use beyond its encoded size.
 	recordOverhead = 500
 
 	// MaxBatch is the most records that are sent at once.
 	MaxBatch     = 1000
 	maxBatchSize = 1 << 20
-	linger       = 100 * time.Millisecond
+	batchDelay   = 100 * time.Millisecond
 	retryDelay   = 200 * time.Millisecond
 	sendTimeout  = 5 * time.Second
 	closeTimeout = 2 * time.Second
 
-	// MaxSilence is how long an organisation's log goes without a batch before it gets the last.
+	// MaxSilence is how long an organisation's queue stays idle before it sends its last batch.
 	MaxSilence = 30 * time.Second
 )
 
 // Send delivers a batch, and reports whether the log lacked room for it.
-type Send func(context.Context, *credentialsv1.AuditRequest) (full bool, err error)
+type Send func(context.Context, *gatewayv1.AddRecordsRequest) (full bool, err error)
 
-// Queue is the records of one process.
+// Queue holds the unsent records of one process.
 type Queue struct {
 	name    string
 	send    Send
 	ctx     context.Context
-	abandon context.CancelFunc
+	cancel  context.CancelFunc
 	closing chan struct{}
 	senders sync.WaitGroup
 
 	mu        sync.Mutex
 	attempted *sync.Cond // Signalled after each attempt to send.
-	lines     map[string]*line
+	orgs      map[string]*orgQueue
 	size      int
 	bySource  map[string]int
 	closed    bool
 }
 
-// line is an organisation's part of the queue. Its trouble holds up no other's.
-type line struct {
+// orgQueue is one organisation's part of the queue. Each has its own sender, so that one organisation's
+// failures delay no other.
+type orgQueue struct {
 	organisation, writer string
 	wake                 chan struct{}
 
-	batches       []*batch // Oldest first, without the one on its way.
+	batches       []*batch // Oldest first, excluding the batch that is being sent.
 	failing, full bool
 	lost          uint64
 }
@@ -75,10 +76,10 @@ type batch struct {
 	bySource map[string]int
 }
 
-// New returns a queue, which the log knows by a name such as "gateway".
+// New returns a queue. The service's name, such as "gateway", appears in the log's gap records.
 func New(name string, send Send) *Queue {
-	q := &Queue{name: name, send: send, closing: make(chan struct{}), lines: map[string]*line{}, bySource: map[string]int{}}
-	q.ctx, q.abandon = context.WithCancel(context.Background())
+	q := &Queue{name: name, send: send, closing: make(chan struct{}), orgs: map[string]*orgQueue{}, bySource: map[string]int{}}
+	q.ctx, q.cancel = context.WithCancel(context.Background())
 	q.attempted = sync.NewCond(&q.mu)
 	return q
 }
@@ -89,13 +90,13 @@ func (q *Queue) Close() {
 	q.closed = true
 	q.mu.Unlock()
 	close(q.closing)
-	defer time.AfterFunc(closeTimeout, q.abandon).Stop()
+	defer time.AfterFunc(closeTimeout, q.cancel).Stop()
 	q.senders.Wait()
 }
 
-// Add queues a record, and reports whether it can be expected to reach the log. While
-// the log takes records, a source that has used up its share waits, so that it cannot
-// hide one in a flood.
+// Add queues a record, and reports whether it can be expected to reach the log. If the source has used up
+// its share of the queue and the log is working, Add blocks. A guest therefore cannot get a record dropped
+// by flooding the queue.
 func (q *Queue) Add(organisation, source string, record *coppicev1.AuditRecord) bool {
 	record.Time = cmp.Or(record.GetTime(), timestamppb.Now())
 	Bound(record)
@@ -103,15 +104,15 @@ func (q *Queue) Add(organisation, source string, record *coppicev1.AuditRecord) 
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for !q.closed {
-		l := q.line(organisation)
+		o := q.orgQueue(organisation)
 		if q.size+size <= maxQueued && q.bySource[source]+size <= maxQueuedBySource {
-			l.add(source, record, size)
+			o.add(source, record, size)
 			q.size += size
 			q.bySource[source] += size
-			return !l.full
+			return !o.full
 		}
-		if l.failing || q.size+size > maxQueued {
-			if l.lost++; l.lost == 1 {
+		if o.failing || q.size+size > maxQueued {
+			if o.lost++; o.lost == 1 {
 				slog.Error("the audit queue is full: records are being dropped", "source", source)
 			}
 			return false
@@ -121,35 +122,35 @@ func (q *Queue) Add(organisation, source string, record *coppicev1.AuditRecord) 
 	return false
 }
 
-func (q *Queue) line(organisation string) *line {
-	if q.lines[organisation] == nil {
-		l := &line{organisation: organisation, writer: q.name + " " + rand.Text(), wake: make(chan struct{}, 1)}
-		q.lines[organisation] = l
-		q.senders.Go(func() { q.run(l) })
+func (q *Queue) orgQueue(organisation string) *orgQueue {
+	if q.orgs[organisation] == nil {
+		o := &orgQueue{organisation: organisation, writer: q.name + " " + rand.Text(), wake: make(chan struct{}, 1)}
+		q.orgs[organisation] = o
+		q.senders.Go(func() { q.run(o) })
 	}
-	return q.lines[organisation]
+	return q.orgs[organisation]
 }
 
-func (l *line) add(source string, record *coppicev1.AuditRecord, size int) {
-	if last := len(l.batches) - 1; last < 0 || len(l.batches[last].records) == MaxBatch || l.batches[last].size+size > maxBatchSize {
-		l.batches = append(l.batches, &batch{bySource: map[string]int{}})
+func (o *orgQueue) add(source string, record *coppicev1.AuditRecord, size int) {
+	if last := len(o.batches) - 1; last < 0 || len(o.batches[last].records) == MaxBatch || o.batches[last].size+size > maxBatchSize {
+		o.batches = append(o.batches, &batch{bySource: map[string]int{}})
 	}
-	b := l.batches[len(l.batches)-1]
+	b := o.batches[len(o.batches)-1]
 	b.records, b.size = append(b.records, record), b.size+size
 	b.bySource[source] += size
 	select {
-	case l.wake <- struct{}{}:
+	case o.wake <- struct{}{}:
 	default:
 	}
 }
 
-// run sends a line's batches, until it has been idle for long or the queue is closed.
-func (q *Queue) run(l *line) {
+// run sends an organisation's batches, until it has been idle for MaxSilence or the queue is closed.
+func (q *Queue) run(o *orgQueue) {
 	for idle := false; ; {
-		request, b := q.take(l, idle)
+		request, b := q.nextBatch(o, idle)
 		if request == nil {
 			select {
-			case <-l.wake:
+			case <-o.wake:
 			case <-q.closing:
 				idle = true
 			case <-time.After(MaxSilence):
@@ -157,38 +158,39 @@ func (q *Queue) run(l *line) {
 			}
 			continue
 		}
-		if !q.deliver(l, request) {
-			slog.Error("stopping with audit records that could not be kept", "organisation", l.organisation)
+		if !q.deliver(o, request) {
+			slog.Error("stopping with audit records that could not be delivered", "organisation", o.organisation)
 			return
 		}
-		if idle = false; q.release(l, b, request.GetLast()) {
+		if idle = false; q.release(o, b, request.GetLast()) {
 			return
 		}
 		if len(b.records) < MaxBatch/2 {
-			_ = rpc.Sleep(q.ctx, linger)
+			_ = rpc.Sleep(q.ctx, batchDelay)
 		}
 	}
 }
 
-// take returns what to send next, if anything.
-func (q *Queue) take(l *line, idle bool) (*credentialsv1.AuditRequest, *batch) {
+// nextBatch returns what to send next, if anything.
+func (q *Queue) nextBatch(o *orgQueue, idle bool) (*gatewayv1.AddRecordsRequest, *batch) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	b := &batch{}
-	if len(l.batches) > 0 {
-		b, l.batches[0], l.batches, idle = l.batches[0], nil, l.batches[1:], false
-	} else if !idle && (l.lost == 0 || l.failing) {
+	if len(o.batches) > 0 {
+		b, o.batches[0], o.batches, idle = o.batches[0], nil, o.batches[1:], false
+	} else if !idle && (o.lost == 0 || o.failing) {
 		return nil, nil
 	}
-	request := &credentialsv1.AuditRequest{BatchId: rand.Text(), Organisation: l.organisation, Writer: l.writer, Records: b.records, Last: idle}
-	if len(l.batches) == 0 { // The gap follows all that was queued before it.
-		request.Lost, l.lost = l.lost, 0
+	request := &gatewayv1.AddRecordsRequest{BatchId: rand.Text(), Organisation: o.organisation, Writer: o.writer, Records: b.records, Last: idle}
+	if len(o.batches) == 0 { // Report the gap after the records that preceded it.
+		request.Lost, o.lost = o.lost, 0
 	}
 	return request, b
 }
 
-// deliver sends a batch until it is kept or refused, and reports false if it gave up.
-func (q *Queue) deliver(l *line, request *credentialsv1.AuditRequest) bool {
+// deliver retries a batch until the log accepts or rejects it. It returns false if the queue is closed
+// first.
+func (q *Queue) deliver(o *orgQueue, request *gatewayv1.AddRecordsRequest) bool {
 	for {
 		ctx, cancel := context.WithTimeout(q.ctx, sendTimeout)
 		full, err := q.send(ctx, request)
@@ -197,11 +199,11 @@ func (q *Queue) deliver(l *line, request *credentialsv1.AuditRequest) bool {
 		q.mu.Lock()
 		if refused {
 			slog.Error("audit records were refused", "records", len(request.GetRecords()), "error", err)
-			l.lost += request.GetLost() + uint64(len(request.GetRecords()))
-		} else if err != nil && !l.failing {
-			slog.Warn("audit records are waiting for the credentials service", "error", err)
+			o.lost += request.GetLost() + uint64(len(request.GetRecords()))
+		} else if err != nil && !o.failing {
+			slog.Warn("audit records cannot be delivered, and are waiting", "error", err)
 		}
-		l.failing, l.full = err != nil, full
+		o.failing, o.full = err != nil, full
 		q.attempted.Broadcast()
 		q.mu.Unlock()
 		if err == nil || refused {
@@ -213,8 +215,8 @@ func (q *Queue) deliver(l *line, request *credentialsv1.AuditRequest) bool {
 	}
 }
 
-// release frees a batch's room, and reports whether the line has ended with it.
-func (q *Queue) release(l *line, b *batch, last bool) bool {
+// release frees a batch's space, and reports whether the organisation's sender should stop.
+func (q *Queue) release(o *orgQueue, b *batch, last bool) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	defer q.attempted.Broadcast()
@@ -224,9 +226,9 @@ func (q *Queue) release(l *line, b *batch, last bool) bool {
 			delete(q.bySource, source)
 		}
 	}
-	ended := last && len(l.batches) == 0
+	ended := last && len(o.batches) == 0
 	if ended {
-		delete(q.lines, l.organisation)
+		delete(q.orgs, o.organisation)
 	}
 	return ended
 }

@@ -3,6 +3,7 @@
 package config
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"time"
@@ -209,9 +210,11 @@ const RevocationCleanupTime = 5 * time.Second
 
 // Credentials configures the service that holds secrets and keys.
 type Credentials struct {
-	Listen   string `yaml:"listen"`
-	StateDir string `yaml:"state_dir"`
-	Vault    Plugin `yaml:"vault"`
+	Listen string `yaml:"listen"`
+	// SchedulerListen is the address of the calls that only the scheduler may make.
+	SchedulerListen string `yaml:"scheduler_listen"`
+	StateDir        string `yaml:"state_dir"`
+	Vault           Plugin `yaml:"vault"`
 	// PreviousVault serves the entries that `coppice vault migrate` has not moved yet.
 	PreviousVault Plugin `yaml:"previous_vault"`
 	// KeyCheckInterval is how often each customer-managed key is checked for revocation.
@@ -224,6 +227,9 @@ type Credentials struct {
 	// AuditArchiveAfter is how long records are batched in Redis before they are archived.
 	AuditArchiveAfter time.Duration `yaml:"audit_archive_after"`
 }
+
+// SchedulerAddress is where the scheduler calls the credentials service.
+func (c Credentials) SchedulerAddress() string { return cmp.Or(c.SchedulerListen, c.Listen) }
 
 // Gateway configures the service that all egress goes through.
 type Gateway struct {

@@ -99,7 +99,7 @@ func (r Record) Refusal() error {
 // State is how the key stands.
 func (r Record) State() coppicev1.EncryptionState {
 	switch {
-	case r.GetPresent() == nil:
+	case r.GetCurrent() == nil:
 		return coppicev1.EncryptionState_ENCRYPTION_STATE_UNSET
 	case r.GetRevocation().GetStopped():
 		return coppicev1.EncryptionState_ENCRYPTION_STATE_REVOKED

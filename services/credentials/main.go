@@ -1,5 +1,5 @@
-// The credentials service keeps secrets and the audit log, and wraps data keys,
-// through a vault plugin. Any number may share one Redis and one vault.
+// The credentials service holds secrets, keys and certificate authorities in a vault, and refreshes OAuth
+// tokens. It calls no other service. Any number may share one Redis and one vault.
 package main
 
 import (
@@ -10,9 +10,7 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/daemon"
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/rpc"
-	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
-	"github.com/coppice/coppice/services/credentials/internal/foreign"
+	"github.com/coppice/coppice/services/credentials/internal/keyservice"
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 	"github.com/coppice/coppice/services/credentials/internal/server"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
@@ -23,15 +21,14 @@ func main() {
 }
 
 func run(ctx context.Context, settings config.Config) error {
-	own := settings.Credentials
-	if !filepath.IsAbs(own.StateDir) {
+	if !filepath.IsAbs(settings.Credentials.StateDir) {
 		return errors.New("credentials.state_dir must be an absolute path")
 	}
 	providers, err := oauth.NewProviders(settings.Gateway)
 	if err != nil {
 		return err
 	}
-	services, err := foreign.NewServices(settings)
+	connector, err := keyservice.NewConnector(settings)
 	if err != nil {
 		return err
 	}
@@ -48,10 +45,5 @@ func run(ctx context.Context, settings config.Config) error {
 		return err
 	}
 	defer pair.Close()
-	snapshotter, err := rpc.Dial(settings.Snapshotter.Listen, rpc.SendControlPlane(db.ControlPlane))
-	if err != nil {
-		return err
-	}
-	defer snapshotter.Close()
-	return server.Run(ctx, own, db, pair, providers, services, snapshotterv1.NewArchiveServiceClient(snapshotter))
+	return server.Run(ctx, settings.Credentials, db, pair, providers, connector)
 }

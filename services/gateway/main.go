@@ -22,6 +22,7 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/sandbox"
 )
 
@@ -59,10 +60,11 @@ func run(ctx context.Context, settings config.Config) error {
 		}
 	}
 	grants := credentialsv1.NewGrantServiceClient(plane.Credentials)
-	records := audit.Start(grants)
+	records := audit.Start(gatewayv1.NewAuditLogServiceClient(scheduler))
 	defer records.Close()
 	sandboxes := sandbox.NewServer(sandbox.Shared{
-		Grants: grants, Audit: records, Authority: authority.New(grants), Dialer: dialer, Holds: gatewayv1.NewHoldServiceClient(scheduler),
+		Clients: inject.Clients{Grants: grants, Notes: gatewayv1.NewNoteServiceClient(scheduler)},
+		Audit:   records, Authority: authority.New(grants), Dialer: dialer, Holds: gatewayv1.NewHoldServiceClient(scheduler),
 		MaxConnections: own.MaxConnections, MaxBandwidth: uint64(own.MaxBandwidth),
 	})
 	server := rpc.NewServer()

@@ -19,8 +19,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/metadata"
 
+	"github.com/coppice/coppice/internal/apikey"
 	"github.com/coppice/coppice/internal/guestnet"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/sandboxnet"
@@ -34,21 +36,29 @@ import (
 const (
 	organisation = "default"
 	patience     = 30 * time.Second
+	// apiAddress is in the test's network namespace.
+	apiAddress = "127.0.0.1:7420"
 )
 
-// stack is the real gateway and credentials service, in a world of the test's own.
+// stack is the real gateway, credentials service and scheduler, in a network of the test's own.
 type stack struct {
 	*world
 	gateway, credentials     *exec.Cmd
 	toGateway, toCredentials *grpc.ClientConn
+	auditLog                 coppicev1.AuditServiceClient
+	apiKey                   string
 	roots                    *x509.CertPool
 }
 
 func newStack(t testing.TB, settings ...string) *stack {
-	s := &stack{world: newWorld(t), roots: x509.NewCertPool()}
+	s := &stack{world: newWorld(t), roots: x509.NewCertPool(), apiKey: apikey.New()}
+	s.write("api.key", s.apiKey)
 	s.write("config.yaml", fmt.Sprintf(`
 redis: {url: %q}
 credentials: {listen: "unix:%[2]s/credentials.sock", state_dir: %[2]q}
+scheduler: {listen: "`+apiAddress+`", fleet_listen: "unix:%[2]s/fleet.sock", approval_listen: "unix:%[2]s/scheduler.sock",
+  bootstrap_key_file: "%[2]s/api.key"}
+snapshotter: {listen: "unix:%[2]s/absent.sock"}
 gateway: {listen: "unix:%[2]s/gateway.sock", wire_listen: "unix:%[2]s/wire.sock",
   resolver: "127.0.0.1:53", ca_files: ["%[2]s/world.pem"], %s}
 `, testbed.Redis(t), s.dir, strings.Join(settings, ", ")))
@@ -56,7 +66,9 @@ gateway: {listen: "unix:%[2]s/gateway.sock", wire_listen: "unix:%[2]s/wire.sock"
 	s.write("nsswitch.conf", "hosts: dns")
 	t.Cleanup(func() { t.Log(s.logs()) })
 	s.credentials, s.toCredentials = s.start("credentials")
+	s.start("scheduler")
 	s.gateway, s.toGateway = s.start("gateway")
+	s.auditLog = coppicev1.NewAuditServiceClient(s.dialAPI())
 
 	authority, err := credentialsv1.NewGrantServiceClient(s.toCredentials).GetAuthority(t.Context(), &credentialsv1.GetAuthorityRequest{})
 	require.NoError(t, err)
@@ -77,11 +89,24 @@ func (s *stack) start(service string) (*exec.Cmd, *grpc.ClientConn) {
 	conn, err := rpc.Dial("unix:" + s.path(service+".sock"))
 	require.NoError(s.t, err)
 	s.t.Cleanup(func() { conn.Close() })
-	ctx, cancel := context.WithTimeout(s.t.Context(), patience)
-	defer cancel()
-	_, err = grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{}, grpc.WaitForReady(true))
-	require.NoError(s.t, err)
+	require.Eventually(s.t, func() bool {
+		conn.Connect()
+		return conn.GetState() == connectivity.Ready
+	}, patience, 10*time.Millisecond)
 	return process, conn
+}
+
+func (s *stack) dialAPI() *grpc.ClientConn {
+	conn, err := rpc.Dial(apiAddress, grpc.WithContextDialer(func(ctx context.Context, address string) (conn net.Conn, err error) {
+		err = sandboxnet.InNamespace(s.namespace, func() error {
+			conn, err = new(net.Dialer).DialContext(ctx, "tcp", address)
+			return err
+		})
+		return conn, err
+	}))
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { conn.Close() })
+	return conn
 }
 
 func kill(process *exec.Cmd) {
@@ -105,9 +130,10 @@ func (s *stack) setToken(bindings ...*coppicev1.Binding) {
 
 // awaitRecords returns the audit log, a line a record, once it has those wanted.
 func (s *stack) awaitRecords(wanted ...string) string {
+	ctx := metadata.AppendToOutgoingContext(s.t.Context(), "authorization", "Bearer "+s.apiKey)
 	var lines []string
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
-		page, err := coppicev1.NewAuditServiceClient(s.toCredentials).ListAuditRecords(s.asUser(), &coppicev1.ListAuditRecordsRequest{PageSize: 1000})
+		page, err := s.auditLog.ListAuditRecords(ctx, &coppicev1.ListAuditRecordsRequest{PageSize: 1000})
 		require.NoError(s.t, err)
 		lines = nil
 		for _, r := range page.GetRecords() {

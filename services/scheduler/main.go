@@ -24,17 +24,20 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
+	backupv1 "github.com/coppice/coppice/proto/coppice/backup/v1"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/api"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
+	"github.com/coppice/coppice/services/scheduler/internal/auditlog"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/nodeapi"
+	"github.com/coppice/coppice/services/scheduler/internal/notes"
 	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/usage"
@@ -72,7 +75,7 @@ func run(ctx context.Context, settings config.Config) error {
 	for _, risk := range risks {
 		slog.Warn(risk)
 	}
-	credentialsConn, err := rpc.Dial(settings.Credentials.Listen)
+	credentialsConn, err := rpc.Dial(settings.Credentials.SchedulerAddress())
 	if err != nil {
 		return err
 	}
@@ -97,8 +100,13 @@ func run(ctx context.Context, settings config.Config) error {
 	if _, err := nodes.Refresh(ctx); err != nil {
 		return err
 	}
-	auditLog := audit.NewRecorder(credentialsv1.NewTrailServiceClient(credentialsConn))
-	defer auditLog.Close()
+	recordKeys := credentialsv1.NewRecordKeyServiceClient(credentialsConn)
+	noteStore := notes.Store{DB: db.Database(), Keys: recordKeys}
+	auditLog := auditlog.New(db.Database(), auditlog.Peers{
+		Keys: recordKeys, Outbox: credentialsv1.NewAuditOutboxServiceClient(credentialsConn), Bucket: snapshotterv1.NewArchiveServiceClient(snapshotter),
+	}, settings.Credentials)
+	recorder := audit.NewRecorder(auditLog)
+	defer recorder.Close()
 	peers := core.Peers{
 		Grants:  credentialsv1.NewGrantServiceClient(credentialsConn),
 		Keys:    credentialsv1.NewKeyServiceClient(credentialsConn),
@@ -116,27 +124,26 @@ func run(ctx context.Context, settings config.Config) error {
 	tracker := usage.NewTracker(db, settings.Scheduler.NodeTimeout+2*settings.Usage.Interval)
 	telemetry.OnScrape(parts.Reconciler.WriteMetrics)
 	telemetry.OnScrape(tracker.Describe)
-	approvalService := approvals.New(db, auditLog, peers.Grants, dialer)
-	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Core: parts, Approvals: approvalService, AuditLog: auditLog, Certificate: certificate}
+	approvalService := approvals.New(db, recorder, noteStore, dialer)
+	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Core: parts, Approvals: approvalService, AuditLog: auditLog, AuditRecorder: recorder, Certificate: certificate}
 	publicAPI.AuditCommandLines = settings.Scheduler.AuditCommandLines
 	publicAPI.Eraser = erasure.Eraser{Store: db, Keys: peers.Keys, Storage: peers.Storage}
 	nodeAPI := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Core: parts, Approvals: approvalService, Issuer: issuer, Usage: tracker}
+	nodeAPI.AuditLog, nodeAPI.Notes = auditlog.GatewayServer{Log: auditLog}, noteStore
 
 	public, options, err := listen(settings.Scheduler)
 	if err != nil {
 		return err
 	}
+	local := rpc.NewServer()
+	backupv1.RegisterBackupServiceServer(local, auditlog.BackupServer{Log: auditLog})
 	if certificate == nil {
-		local, err := rpc.Listen(settings.Scheduler.FleetListen)
-		if err != nil {
-			return fmt.Errorf("scheduler.fleet_listen: %w", err)
-		}
-		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.Local(), local) })
-		approvalListener, err := rpc.Listen(settings.Scheduler.ApprovalListen)
+		nodeAPI.RegisterLocal(local)
+		gatewayListener, err := rpc.Listen(settings.Scheduler.ApprovalListen)
 		if err != nil {
 			return fmt.Errorf("scheduler.approval_listen: %w", err)
 		}
-		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.LocalHolds(), approvalListener) })
+		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.LocalGateway(), gatewayListener) })
 	} else {
 		remote, err := net.Listen("tcp", settings.Fleet.Listen)
 		if err != nil {
@@ -144,6 +151,14 @@ func run(ctx context.Context, settings config.Config) error {
 		}
 		group.Go(func() error { return rpc.Serve(ctx, nodeAPI.Remote(certificate), remote) })
 	}
+	if certificate == nil || settings.Scheduler.FleetListen != "" {
+		listener, err := rpc.Listen(settings.Scheduler.FleetListen)
+		if err != nil {
+			return fmt.Errorf("scheduler.fleet_listen: %w", err)
+		}
+		group.Go(func() error { return rpc.Serve(ctx, local, listener) })
+	}
+	group.Go(func() error { auditLog.Run(ctx); return nil })
 	group.Go(func() error { nodeAPI.WatchStorage(ctx, peers.Storage); return nil })
 	group.Go(func() error { db.Listen(ctx); return nil })
 	group.Go(func() error { tracker.WatchStorage(ctx, peers.Storage, settings.Usage.Interval); return nil })

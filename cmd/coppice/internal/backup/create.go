@@ -125,12 +125,12 @@ func createKeys(ctx context.Context, s *stack.Stack, db *database.DB) error {
 
 // archiveAuditLog moves the audit log to the storage, which is where a restore finds it.
 func archiveAuditLog(ctx context.Context, s *stack.Stack) error {
-	conn, err := rpc.Dial(s.Address(stack.Credentials))
+	conn, err := rpc.Dial(s.Address(stack.Scheduler))
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	_, err = credentialsv1.NewTrailServiceClient(conn).ArchiveRecords(ctx, &credentialsv1.ArchiveRecordsRequest{})
+	_, err = backupv1.NewBackupServiceClient(conn).ArchiveAuditLogs(ctx, &backupv1.ArchiveAuditLogsRequest{})
 	return err
 }
 

@@ -32,6 +32,7 @@ func setLocalAddresses(s *stack.Stack, conf *config.Config) {
 	conf.Gateway.Listen = s.Address(stack.Gateway)
 	conf.Gateway.WireListen = "unix:" + s.RuntimePath("sock", stack.Gateway.Name, "wire.sock")
 	conf.Credentials.Listen = s.Address(stack.Credentials)
+	conf.Credentials.SchedulerListen = "unix:" + s.RuntimePath("sock", "secrets", "rpc.sock")
 	conf.Credentials.StateDir = s.StateDir(stack.Credentials)
 }
 

@@ -100,8 +100,11 @@ func makeDirs(s *stack.Stack, ids stack.Identity, conf config.Config) error {
 	if err != nil {
 		return err
 	}
-	// The gateway may ask the scheduler for approvals, but not report to it as a node.
-	return stack.MakeDir(s.RuntimePath("sock", "holds"), stack.Owner{User: ids.User(stack.Scheduler), Group: ids.Group(stack.Gateway), Mode: 0o710})
+	return errors.Join(
+		// The gateway may call the scheduler, but not report to it as a node.
+		stack.MakeDir(s.RuntimePath("sock", "holds"), stack.Owner{User: ids.User(stack.Scheduler), Group: ids.Group(stack.Gateway), Mode: 0o710}),
+		// Only the scheduler may change secrets and get the audit log's key.
+		stack.MakeDir(s.RuntimePath("sock", "secrets"), stack.Owner{User: ids.User(stack.Credentials), Group: ids.Group(stack.Scheduler), Mode: 0o710}))
 }
 
 // expose makes source appear at target. An unsupervised stack uses a symbolic link, which needs

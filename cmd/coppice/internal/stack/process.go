@@ -42,7 +42,7 @@ func (s *Stack) Process(v *Service, ids Identity, conf config.Config) Process {
 		process.Env = append(process.Env, pluginhost.AWSEnv()...)
 	case Scheduler:
 		if conf.Fleet.Listen != "" {
-			// On a control host it has no Unix socket, and it is the last service to start.
+			// On a control host it is the last service to start, so nothing waits for it.
 			process.Serving = func() bool { return true }
 		}
 	case Edge:

@@ -32,14 +32,15 @@ var (
 	// calls lists the services whose sockets each service may connect to. The node runs as root,
 	// and can connect to all of them.
 	calls = map[*Service][]*Service{
-		Credentials: {Redis, Snapshotter},
+		Credentials: {Redis},
 		Snapshotter: {Credentials, Scheduler, Node},
 		Scheduler:   {Redis, Credentials, Snapshotter, Node},
 		Gateway:     {Credentials},
 	}
 
-	// Services is in start order. A new service also needs its addresses set in hostsetup.
-	Services = []*Service{Redis, Credentials, Snapshotter, Gateway, Edge, Scheduler, Node}
+	// Services is in start order, and they stop in reverse. The gateway follows the scheduler, so that it
+	// can deliver its last audit records. A new service also needs its addresses set in hostsetup.
+	Services = []*Service{Redis, Credentials, Snapshotter, Edge, Scheduler, Gateway, Node}
 )
 
 // MayCall reports whether the service's user is allowed to connect to other's socket.

@@ -22,7 +22,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// IssueCertificateRequest says whose a key is.
+// IssueCertificateRequest carries a public key and the identity of its owner.
 type IssueCertificateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In PKIX form.
@@ -33,7 +33,7 @@ type IssueCertificateRequest struct {
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// That node's enrolment.
 	Enrolment string `protobuf:"bytes,4,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
-	// How long the certificate is good for.
+	// How long the certificate is valid.
 	Lifetime      *durationpb.Duration `protobuf:"bytes,5,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -26,8 +26,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// CertificateService is the authority that a fleet's services trust, for schedulers.
-// It is made on first use, and kept in the vault.
+// CertificateService issues the certificates of a fleet's services, at a scheduler's request. Its
+// certificate authority is created on first use and stored in the vault.
 type CertificateServiceClient interface {
 	// IssueCertificate certifies a key.
 	IssueCertificate(ctx context.Context, in *IssueCertificateRequest, opts ...grpc.CallOption) (*IssueCertificateResponse, error)
@@ -55,8 +55,8 @@ func (c *certificateServiceClient) IssueCertificate(ctx context.Context, in *Iss
 // All implementations must embed UnimplementedCertificateServiceServer
 // for forward compatibility.
 //
-// CertificateService is the authority that a fleet's services trust, for schedulers.
-// It is made on first use, and kept in the vault.
+// CertificateService issues the certificates of a fleet's services, at a scheduler's request. Its
+// certificate authority is created on first use and stored in the vault.
 type CertificateServiceServer interface {
 	// IssueCertificate certifies a key.
 	IssueCertificate(context.Context, *IssueCertificateRequest) (*IssueCertificateResponse, error)

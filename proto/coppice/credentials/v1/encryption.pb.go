@@ -23,29 +23,29 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// EncryptionRecord is, in Redis, how an organisation's data keys are wrapped. The
-// credentials service writes it, and schedulers note in it how far a revocation has got.
+// EncryptionRecord says, in Redis, how an organisation's data keys are wrapped. Only the credentials
+// service reads and writes it.
 type EncryptionRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// What data keys are wrapped by. Unset for the deployment's vault.
-	Present *OwnKey `protobuf:"bytes,2,opt,name=present,proto3" json:"present,omitempty"`
-	// What they were wrapped by before, while `rewrapping`.
+	// The key that wraps the data keys. Unset if the deployment's vault wraps them.
+	Current *OwnKey `protobuf:"bytes,2,opt,name=current,proto3" json:"current,omitempty"`
+	// The key that wrapped them before, while `rewrapping` is set.
 	Previous *OwnKey `protobuf:"bytes,3,opt,name=previous,proto3" json:"previous,omitempty"`
-	// Some data key may not be wrapped by `present` yet.
+	// Some data key may not be wrapped by `current` yet.
 	Rewrapping bool `protobuf:"varint,4,opt,name=rewrapping,proto3" json:"rewrapping,omitempty"`
-	// When `present` last changed. It tells one change from the next.
+	// When `current` last changed. It also identifies the change.
 	ChangeTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
 	// Digests of the ids of the last requests that changed something, oldest first.
 	Requests [][]byte `protobuf:"bytes,6,rep,name=requests,proto3" json:"requests,omitempty"`
-	// Why the key cannot be used, if so. Without `revocation` that is an outage.
+	// Why the key cannot be used, if it cannot. Unless `revocation` is set, the cause is an outage.
 	Problem string `protobuf:"bytes,7,opt,name=problem,proto3" json:"problem,omitempty"`
-	// When the key was last found to have begun or stopped working.
+	// When the key's state last changed.
 	StateTime *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=state_time,json=stateTime,proto3" json:"state_time,omitempty"`
 	// When it last worked.
 	CheckTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=check_time,json=checkTime,proto3" json:"check_time,omitempty"`
-	// Set from when the key service refuses the key until it serves it again.
+	// Set while the key service refuses the key.
 	Revocation *Revocation `protobuf:"bytes,10,opt,name=revocation,proto3" json:"revocation,omitempty"`
 	// The organisation was deleted, so no key may be used or made for it.
 	Erased        bool `protobuf:"varint,11,opt,name=erased,proto3" json:"erased,omitempty"`
@@ -90,9 +90,9 @@ func (x *EncryptionRecord) GetVersion() uint32 {
 	return 0
 }
 
-func (x *EncryptionRecord) GetPresent() *OwnKey {
+func (x *EncryptionRecord) GetCurrent() *OwnKey {
 	if x != nil {
-		return x.Present
+		return x.Current
 	}
 	return nil
 }
@@ -168,7 +168,7 @@ type OwnKey struct {
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Where the own key is.
 	Key *v1.EncryptionKey `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// Names its KeyCredentials in the deployment's vault. It changes with `key` too.
+	// Names its KeyCredentials in the deployment's vault. It changes whenever `key` does.
 	CredentialsId string `protobuf:"bytes,3,opt,name=credentials_id,json=credentialsId,proto3" json:"credentials_id,omitempty"`
 	// The root key, as the vault plugin wrapped it.
 	WrappedRoot   []byte `protobuf:"bytes,4,opt,name=wrapped_root,json=wrappedRoot,proto3" json:"wrapped_root,omitempty"`
@@ -237,11 +237,11 @@ func (x *OwnKey) GetWrappedRoot() []byte {
 // Revocation is the progress of a revocation.
 type Revocation struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// From then on the root key is not used. It is brought forward once all is stored.
+	// When the grace period ends and the root key is forgotten. It is moved earlier once all work is stored.
 	ForgetTime *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=forget_time,json=forgetTime,proto3" json:"forget_time,omitempty"`
-	// The sessions' records count on nothing that only a node has.
+	// No session's record refers any longer to data that only a node has.
 	Stopped bool `protobuf:"varint,2,opt,name=stopped,proto3" json:"stopped,omitempty"`
-	// The nodes that have removed their plain copies.
+	// The nodes that have removed their unencrypted copies of the organisation's data.
 	ClearedNodes  []string `protobuf:"bytes,3,rep,name=cleared_nodes,json=clearedNodes,proto3" json:"cleared_nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -360,7 +360,7 @@ const file_coppice_credentials_v1_encryption_proto_rawDesc = "" +
 	"'coppice/credentials/v1/encryption.proto\x12\x16coppice.credentials.v1\x1a\x1bcoppice/v1/encryption.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x87\x04\n" +
 	"\x10EncryptionRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x128\n" +
-	"\apresent\x18\x02 \x01(\v2\x1e.coppice.credentials.v1.OwnKeyR\apresent\x12:\n" +
+	"\acurrent\x18\x02 \x01(\v2\x1e.coppice.credentials.v1.OwnKeyR\acurrent\x12:\n" +
 	"\bprevious\x18\x03 \x01(\v2\x1e.coppice.credentials.v1.OwnKeyR\bprevious\x12\x1e\n" +
 	"\n" +
 	"rewrapping\x18\x04 \x01(\bR\n" +
@@ -417,7 +417,7 @@ var file_coppice_credentials_v1_encryption_proto_goTypes = []any{
 	(*v1.EncryptionCredentials)(nil), // 6: coppice.v1.EncryptionCredentials
 }
 var file_coppice_credentials_v1_encryption_proto_depIdxs = []int32{
-	1, // 0: coppice.credentials.v1.EncryptionRecord.present:type_name -> coppice.credentials.v1.OwnKey
+	1, // 0: coppice.credentials.v1.EncryptionRecord.current:type_name -> coppice.credentials.v1.OwnKey
 	1, // 1: coppice.credentials.v1.EncryptionRecord.previous:type_name -> coppice.credentials.v1.OwnKey
 	4, // 2: coppice.credentials.v1.EncryptionRecord.change_time:type_name -> google.protobuf.Timestamp
 	4, // 3: coppice.credentials.v1.EncryptionRecord.state_time:type_name -> google.protobuf.Timestamp

@@ -22,16 +22,16 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Subject is who a session is.
+// Subject identifies a session.
 type Subject struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its organisation.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// Its id.
 	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// The id of the session that its line of forks began with, perhaps its own.
+	// The id of its first ancestor, or its own id if it is not a fork.
 	LineageId string `protobuf:"bytes,3,opt,name=lineage_id,json=lineageId,proto3" json:"lineage_id,omitempty"`
-	// The ids of its parent, that one's parent, and so on for up to 64.
+	// The ids of its nearest 64 ancestors, starting with its parent.
 	Ancestors []string `protobuf:"bytes,4,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
 	// Its project, if any.
 	Project string `protobuf:"bytes,5,opt,name=project,proto3" json:"project,omitempty"`
@@ -118,7 +118,7 @@ type Grant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The secret.
 	Secret *v1.Secret `protobuf:"bytes,1,opt,name=secret,proto3" json:"secret,omitempty"`
-	// The value: for TOTP the seed, and for OAuth the present access token.
+	// The value: for TOTP the seed, and for OAuth the current access token.
 	Value         []byte `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -480,369 +480,11 @@ func (x *GetAuthorityResponse) GetKeyPem() []byte {
 	return nil
 }
 
-// AuditRequest carries records.
-type AuditRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// A batch with the same id as a recent one is not kept again.
-	BatchId string `protobuf:"bytes,1,opt,name=batch_id,json=batchId,proto3" json:"batch_id,omitempty"`
-	// Whose they are.
-	Organisation string `protobuf:"bytes,2,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Up to 1,000.
-	Records []*v1.AuditRecord `protobuf:"bytes,3,rep,name=records,proto3" json:"records,omitempty"`
-	// Names the queue that sends them. One that falls silent without a `last` batch
-	// leaves a gap in the log.
-	Writer string `protobuf:"bytes,4,opt,name=writer,proto3" json:"writer,omitempty"`
-	// The writer has nothing more, for now.
-	Last bool `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
-	// How many records the writer has had to drop since its batch before.
-	Lost          uint64 `protobuf:"varint,6,opt,name=lost,proto3" json:"lost,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *AuditRequest) Reset() {
-	*x = AuditRequest{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[8]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *AuditRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*AuditRequest) ProtoMessage() {}
-
-func (x *AuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[8]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use AuditRequest.ProtoReflect.Descriptor instead.
-func (*AuditRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{8}
-}
-
-func (x *AuditRequest) GetBatchId() string {
-	if x != nil {
-		return x.BatchId
-	}
-	return ""
-}
-
-func (x *AuditRequest) GetOrganisation() string {
-	if x != nil {
-		return x.Organisation
-	}
-	return ""
-}
-
-func (x *AuditRequest) GetRecords() []*v1.AuditRecord {
-	if x != nil {
-		return x.Records
-	}
-	return nil
-}
-
-func (x *AuditRequest) GetWriter() string {
-	if x != nil {
-		return x.Writer
-	}
-	return ""
-}
-
-func (x *AuditRequest) GetLast() bool {
-	if x != nil {
-		return x.Last
-	}
-	return false
-}
-
-func (x *AuditRequest) GetLost() uint64 {
-	if x != nil {
-		return x.Lost
-	}
-	return 0
-}
-
-// AuditResponse says how the records fared.
-type AuditResponse struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The log had no room for some, and has counted them as lost.
-	Full          bool `protobuf:"varint,1,opt,name=full,proto3" json:"full,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *AuditResponse) Reset() {
-	*x = AuditResponse{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *AuditResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*AuditResponse) ProtoMessage() {}
-
-func (x *AuditResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use AuditResponse.ProtoReflect.Descriptor instead.
-func (*AuditResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *AuditResponse) GetFull() bool {
-	if x != nil {
-		return x.Full
-	}
-	return false
-}
-
-// PutNoteRequest carries a note.
-type PutNoteRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The session.
-	Subject *Subject `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
-	// Up to 512 bytes. A lineage may have 100,000, of 32 MiB in all.
-	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	// Up to 16 KiB.
-	Value []byte `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
-	// Leave a note that is there as it is.
-	IfAbsent      bool `protobuf:"varint,4,opt,name=if_absent,json=ifAbsent,proto3" json:"if_absent,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *PutNoteRequest) Reset() {
-	*x = PutNoteRequest{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[10]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *PutNoteRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*PutNoteRequest) ProtoMessage() {}
-
-func (x *PutNoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[10]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use PutNoteRequest.ProtoReflect.Descriptor instead.
-func (*PutNoteRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{10}
-}
-
-func (x *PutNoteRequest) GetSubject() *Subject {
-	if x != nil {
-		return x.Subject
-	}
-	return nil
-}
-
-func (x *PutNoteRequest) GetKey() string {
-	if x != nil {
-		return x.Key
-	}
-	return ""
-}
-
-func (x *PutNoteRequest) GetValue() []byte {
-	if x != nil {
-		return x.Value
-	}
-	return nil
-}
-
-func (x *PutNoteRequest) GetIfAbsent() bool {
-	if x != nil {
-		return x.IfAbsent
-	}
-	return false
-}
-
-// PutNoteResponse carries what is now kept.
-type PutNoteResponse struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The value.
-	Value         []byte `protobuf:"bytes,1,opt,name=value,proto3" json:"value,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *PutNoteResponse) Reset() {
-	*x = PutNoteResponse{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[11]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *PutNoteResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*PutNoteResponse) ProtoMessage() {}
-
-func (x *PutNoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[11]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use PutNoteResponse.ProtoReflect.Descriptor instead.
-func (*PutNoteResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{11}
-}
-
-func (x *PutNoteResponse) GetValue() []byte {
-	if x != nil {
-		return x.Value
-	}
-	return nil
-}
-
-// GetNoteRequest names a note.
-type GetNoteRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The session.
-	Subject *Subject `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
-	// The key.
-	Key           string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *GetNoteRequest) Reset() {
-	*x = GetNoteRequest{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[12]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *GetNoteRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*GetNoteRequest) ProtoMessage() {}
-
-func (x *GetNoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[12]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use GetNoteRequest.ProtoReflect.Descriptor instead.
-func (*GetNoteRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{12}
-}
-
-func (x *GetNoteRequest) GetSubject() *Subject {
-	if x != nil {
-		return x.Subject
-	}
-	return nil
-}
-
-func (x *GetNoteRequest) GetKey() string {
-	if x != nil {
-		return x.Key
-	}
-	return ""
-}
-
-// GetNoteResponse carries a note.
-type GetNoteResponse struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The value.
-	Value         []byte `protobuf:"bytes,1,opt,name=value,proto3" json:"value,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *GetNoteResponse) Reset() {
-	*x = GetNoteResponse{}
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[13]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *GetNoteResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*GetNoteResponse) ProtoMessage() {}
-
-func (x *GetNoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_grant_proto_msgTypes[13]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use GetNoteResponse.ProtoReflect.Descriptor instead.
-func (*GetNoteResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_grant_proto_rawDescGZIP(), []int{13}
-}
-
-func (x *GetNoteResponse) GetValue() []byte {
-	if x != nil {
-		return x.Value
-	}
-	return nil
-}
-
 var File_coppice_credentials_v1_grant_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_grant_proto_rawDesc = "" +
 	"\n" +
-	"\"coppice/credentials/v1/grant.proto\x12\x16coppice.credentials.v1\x1a\x16coppice/v1/audit.proto\x1a\x17coppice/v1/secret.proto\"\xb7\x01\n" +
+	"\"coppice/credentials/v1/grant.proto\x12\x16coppice.credentials.v1\x1a\x17coppice/v1/secret.proto\"\xb7\x01\n" +
 	"\aSubject\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x1d\n" +
 	"\n" +
@@ -870,35 +512,11 @@ const file_coppice_credentials_v1_grant_proto_rawDesc = "" +
 	"\bwith_key\x18\x01 \x01(\bR\awithKey\"]\n" +
 	"\x14GetAuthorityResponse\x12'\n" +
 	"\x0fcertificate_pem\x18\x01 \x01(\fR\x0ecertificatePem\x12\x1c\n" +
-	"\akey_pem\x18\x02 \x01(\fB\x03\x80\x01\x01R\x06keyPem\"\xc0\x01\n" +
-	"\fAuditRequest\x12\x19\n" +
-	"\bbatch_id\x18\x01 \x01(\tR\abatchId\x12\"\n" +
-	"\forganisation\x18\x02 \x01(\tR\forganisation\x121\n" +
-	"\arecords\x18\x03 \x03(\v2\x17.coppice.v1.AuditRecordR\arecords\x12\x16\n" +
-	"\x06writer\x18\x04 \x01(\tR\x06writer\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\bR\x04last\x12\x12\n" +
-	"\x04lost\x18\x06 \x01(\x04R\x04lost\"#\n" +
-	"\rAuditResponse\x12\x12\n" +
-	"\x04full\x18\x01 \x01(\bR\x04full\"\x95\x01\n" +
-	"\x0ePutNoteRequest\x129\n" +
-	"\asubject\x18\x01 \x01(\v2\x1f.coppice.credentials.v1.SubjectR\asubject\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\tR\x03key\x12\x19\n" +
-	"\x05value\x18\x03 \x01(\fB\x03\x80\x01\x01R\x05value\x12\x1b\n" +
-	"\tif_absent\x18\x04 \x01(\bR\bifAbsent\",\n" +
-	"\x0fPutNoteResponse\x12\x19\n" +
-	"\x05value\x18\x01 \x01(\fB\x03\x80\x01\x01R\x05value\"]\n" +
-	"\x0eGetNoteRequest\x129\n" +
-	"\asubject\x18\x01 \x01(\v2\x1f.coppice.credentials.v1.SubjectR\asubject\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\tR\x03key\",\n" +
-	"\x0fGetNoteResponse\x12\x19\n" +
-	"\x05value\x18\x01 \x01(\fB\x03\x80\x01\x01R\x05value2\xd3\x04\n" +
+	"\akey_pem\x18\x02 \x01(\fB\x03\x80\x01\x01R\x06keyPem2\xc5\x02\n" +
 	"\fGrantService\x12h\n" +
 	"\vWatchGrants\x12*.coppice.credentials.v1.WatchGrantsRequest\x1a+.coppice.credentials.v1.WatchGrantsResponse0\x01\x12`\n" +
 	"\tUseSecret\x12(.coppice.credentials.v1.UseSecretRequest\x1a).coppice.credentials.v1.UseSecretResponse\x12i\n" +
-	"\fGetAuthority\x12+.coppice.credentials.v1.GetAuthorityRequest\x1a,.coppice.credentials.v1.GetAuthorityResponse\x12T\n" +
-	"\x05Audit\x12$.coppice.credentials.v1.AuditRequest\x1a%.coppice.credentials.v1.AuditResponse\x12Z\n" +
-	"\aPutNote\x12&.coppice.credentials.v1.PutNoteRequest\x1a'.coppice.credentials.v1.PutNoteResponse\x12Z\n" +
-	"\aGetNote\x12&.coppice.credentials.v1.GetNoteRequest\x1a'.coppice.credentials.v1.GetNoteResponseB\xe9\x01\n" +
+	"\fGetAuthority\x12+.coppice.credentials.v1.GetAuthorityRequest\x1a,.coppice.credentials.v1.GetAuthorityResponseB\xe9\x01\n" +
 	"\x1acom.coppice.credentials.v1B\n" +
 	"GrantProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
@@ -914,7 +532,7 @@ func file_coppice_credentials_v1_grant_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_grant_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_grant_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_coppice_credentials_v1_grant_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_coppice_credentials_v1_grant_proto_goTypes = []any{
 	(*Subject)(nil),              // 0: coppice.credentials.v1.Subject
 	(*Grant)(nil),                // 1: coppice.credentials.v1.Grant
@@ -924,41 +542,25 @@ var file_coppice_credentials_v1_grant_proto_goTypes = []any{
 	(*UseSecretResponse)(nil),    // 5: coppice.credentials.v1.UseSecretResponse
 	(*GetAuthorityRequest)(nil),  // 6: coppice.credentials.v1.GetAuthorityRequest
 	(*GetAuthorityResponse)(nil), // 7: coppice.credentials.v1.GetAuthorityResponse
-	(*AuditRequest)(nil),         // 8: coppice.credentials.v1.AuditRequest
-	(*AuditResponse)(nil),        // 9: coppice.credentials.v1.AuditResponse
-	(*PutNoteRequest)(nil),       // 10: coppice.credentials.v1.PutNoteRequest
-	(*PutNoteResponse)(nil),      // 11: coppice.credentials.v1.PutNoteResponse
-	(*GetNoteRequest)(nil),       // 12: coppice.credentials.v1.GetNoteRequest
-	(*GetNoteResponse)(nil),      // 13: coppice.credentials.v1.GetNoteResponse
-	(*v1.Secret)(nil),            // 14: coppice.v1.Secret
-	(*v1.Scope)(nil),             // 15: coppice.v1.Scope
-	(*v1.AuditRecord)(nil),       // 16: coppice.v1.AuditRecord
+	(*v1.Secret)(nil),            // 8: coppice.v1.Secret
+	(*v1.Scope)(nil),             // 9: coppice.v1.Scope
 }
 var file_coppice_credentials_v1_grant_proto_depIdxs = []int32{
-	14, // 0: coppice.credentials.v1.Grant.secret:type_name -> coppice.v1.Secret
-	0,  // 1: coppice.credentials.v1.WatchGrantsRequest.subject:type_name -> coppice.credentials.v1.Subject
-	1,  // 2: coppice.credentials.v1.WatchGrantsResponse.grants:type_name -> coppice.credentials.v1.Grant
-	15, // 3: coppice.credentials.v1.UseSecretRequest.scope:type_name -> coppice.v1.Scope
-	16, // 4: coppice.credentials.v1.AuditRequest.records:type_name -> coppice.v1.AuditRecord
-	0,  // 5: coppice.credentials.v1.PutNoteRequest.subject:type_name -> coppice.credentials.v1.Subject
-	0,  // 6: coppice.credentials.v1.GetNoteRequest.subject:type_name -> coppice.credentials.v1.Subject
-	2,  // 7: coppice.credentials.v1.GrantService.WatchGrants:input_type -> coppice.credentials.v1.WatchGrantsRequest
-	4,  // 8: coppice.credentials.v1.GrantService.UseSecret:input_type -> coppice.credentials.v1.UseSecretRequest
-	6,  // 9: coppice.credentials.v1.GrantService.GetAuthority:input_type -> coppice.credentials.v1.GetAuthorityRequest
-	8,  // 10: coppice.credentials.v1.GrantService.Audit:input_type -> coppice.credentials.v1.AuditRequest
-	10, // 11: coppice.credentials.v1.GrantService.PutNote:input_type -> coppice.credentials.v1.PutNoteRequest
-	12, // 12: coppice.credentials.v1.GrantService.GetNote:input_type -> coppice.credentials.v1.GetNoteRequest
-	3,  // 13: coppice.credentials.v1.GrantService.WatchGrants:output_type -> coppice.credentials.v1.WatchGrantsResponse
-	5,  // 14: coppice.credentials.v1.GrantService.UseSecret:output_type -> coppice.credentials.v1.UseSecretResponse
-	7,  // 15: coppice.credentials.v1.GrantService.GetAuthority:output_type -> coppice.credentials.v1.GetAuthorityResponse
-	9,  // 16: coppice.credentials.v1.GrantService.Audit:output_type -> coppice.credentials.v1.AuditResponse
-	11, // 17: coppice.credentials.v1.GrantService.PutNote:output_type -> coppice.credentials.v1.PutNoteResponse
-	13, // 18: coppice.credentials.v1.GrantService.GetNote:output_type -> coppice.credentials.v1.GetNoteResponse
-	13, // [13:19] is the sub-list for method output_type
-	7,  // [7:13] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	8, // 0: coppice.credentials.v1.Grant.secret:type_name -> coppice.v1.Secret
+	0, // 1: coppice.credentials.v1.WatchGrantsRequest.subject:type_name -> coppice.credentials.v1.Subject
+	1, // 2: coppice.credentials.v1.WatchGrantsResponse.grants:type_name -> coppice.credentials.v1.Grant
+	9, // 3: coppice.credentials.v1.UseSecretRequest.scope:type_name -> coppice.v1.Scope
+	2, // 4: coppice.credentials.v1.GrantService.WatchGrants:input_type -> coppice.credentials.v1.WatchGrantsRequest
+	4, // 5: coppice.credentials.v1.GrantService.UseSecret:input_type -> coppice.credentials.v1.UseSecretRequest
+	6, // 6: coppice.credentials.v1.GrantService.GetAuthority:input_type -> coppice.credentials.v1.GetAuthorityRequest
+	3, // 7: coppice.credentials.v1.GrantService.WatchGrants:output_type -> coppice.credentials.v1.WatchGrantsResponse
+	5, // 8: coppice.credentials.v1.GrantService.UseSecret:output_type -> coppice.credentials.v1.UseSecretResponse
+	7, // 9: coppice.credentials.v1.GrantService.GetAuthority:output_type -> coppice.credentials.v1.GetAuthorityResponse
+	7, // [7:10] is the sub-list for method output_type
+	4, // [4:7] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_grant_proto_init() }
@@ -972,7 +574,7 @@ func file_coppice_credentials_v1_grant_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_grant_proto_rawDesc), len(file_coppice_credentials_v1_grant_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

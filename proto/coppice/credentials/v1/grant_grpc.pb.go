@@ -22,34 +22,23 @@ const (
 	GrantService_WatchGrants_FullMethodName  = "/coppice.credentials.v1.GrantService/WatchGrants"
 	GrantService_UseSecret_FullMethodName    = "/coppice.credentials.v1.GrantService/UseSecret"
 	GrantService_GetAuthority_FullMethodName = "/coppice.credentials.v1.GrantService/GetAuthority"
-	GrantService_Audit_FullMethodName        = "/coppice.credentials.v1.GrantService/Audit"
-	GrantService_PutNote_FullMethodName      = "/coppice.credentials.v1.GrantService/PutNote"
-	GrantService_GetNote_FullMethodName      = "/coppice.credentials.v1.GrantService/GetNote"
 )
 
 // GrantServiceClient is the client API for GrantService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// GrantService is what gateways need of the credentials service.
+// GrantService gives gateways the secrets and the certificate authority that they need.
 type GrantServiceClient interface {
-	// WatchGrants sends a session's secrets at once, and again whenever one is set,
-	// refreshed or revoked. While the stream is down, a gateway injects nothing.
+	// WatchGrants sends a session's secrets immediately, and again whenever one is set, refreshed or
+	// revoked. While the stream is down, a gateway injects nothing.
 	WatchGrants(ctx context.Context, in *WatchGrantsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchGrantsResponse], error)
-	// UseSecret counts one use of a secret that has a rate limit, and is
-	// RESOURCE_EXHAUSTED if that would pass it.
+	// UseSecret counts one use of a rate-limited secret. It fails with RESOURCE_EXHAUSTED if the limit is
+	// reached.
 	UseSecret(ctx context.Context, in *UseSecretRequest, opts ...grpc.CallOption) (*UseSecretResponse, error)
-	// GetAuthority returns the deployment's certificate authority, which is made on
-	// first use and kept in the vault.
+	// GetAuthority returns the certificate authority that sandboxes trust. It is created on first use and
+	// stored in the vault.
 	GetAuthority(ctx context.Context, in *GetAuthorityRequest, opts ...grpc.CallOption) (*GetAuthorityResponse, error)
-	// Audit keeps records.
-	Audit(ctx context.Context, in *AuditRequest, opts ...grpc.CallOption) (*AuditResponse, error)
-	// PutNote keeps a small value, encrypted, for all the sessions of a lineage on
-	// whichever gateway: the name behind a made-up address, a login cookie. A lineage
-	// that neither writes nor reads any for 400 days loses them.
-	PutNote(ctx context.Context, in *PutNoteRequest, opts ...grpc.CallOption) (*PutNoteResponse, error)
-	// GetNote reads a note. An absent one is NOT_FOUND.
-	GetNote(ctx context.Context, in *GetNoteRequest, opts ...grpc.CallOption) (*GetNoteResponse, error)
 }
 
 type grantServiceClient struct {
@@ -99,59 +88,21 @@ func (c *grantServiceClient) GetAuthority(ctx context.Context, in *GetAuthorityR
 	return out, nil
 }
 
-func (c *grantServiceClient) Audit(ctx context.Context, in *AuditRequest, opts ...grpc.CallOption) (*AuditResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(AuditResponse)
-	err := c.cc.Invoke(ctx, GrantService_Audit_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *grantServiceClient) PutNote(ctx context.Context, in *PutNoteRequest, opts ...grpc.CallOption) (*PutNoteResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(PutNoteResponse)
-	err := c.cc.Invoke(ctx, GrantService_PutNote_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *grantServiceClient) GetNote(ctx context.Context, in *GetNoteRequest, opts ...grpc.CallOption) (*GetNoteResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(GetNoteResponse)
-	err := c.cc.Invoke(ctx, GrantService_GetNote_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
 // GrantServiceServer is the server API for GrantService service.
 // All implementations must embed UnimplementedGrantServiceServer
 // for forward compatibility.
 //
-// GrantService is what gateways need of the credentials service.
+// GrantService gives gateways the secrets and the certificate authority that they need.
 type GrantServiceServer interface {
-	// WatchGrants sends a session's secrets at once, and again whenever one is set,
-	// refreshed or revoked. While the stream is down, a gateway injects nothing.
+	// WatchGrants sends a session's secrets immediately, and again whenever one is set, refreshed or
+	// revoked. While the stream is down, a gateway injects nothing.
 	WatchGrants(*WatchGrantsRequest, grpc.ServerStreamingServer[WatchGrantsResponse]) error
-	// UseSecret counts one use of a secret that has a rate limit, and is
-	// RESOURCE_EXHAUSTED if that would pass it.
+	// UseSecret counts one use of a rate-limited secret. It fails with RESOURCE_EXHAUSTED if the limit is
+	// reached.
 	UseSecret(context.Context, *UseSecretRequest) (*UseSecretResponse, error)
-	// GetAuthority returns the deployment's certificate authority, which is made on
-	// first use and kept in the vault.
+	// GetAuthority returns the certificate authority that sandboxes trust. It is created on first use and
+	// stored in the vault.
 	GetAuthority(context.Context, *GetAuthorityRequest) (*GetAuthorityResponse, error)
-	// Audit keeps records.
-	Audit(context.Context, *AuditRequest) (*AuditResponse, error)
-	// PutNote keeps a small value, encrypted, for all the sessions of a lineage on
-	// whichever gateway: the name behind a made-up address, a login cookie. A lineage
-	// that neither writes nor reads any for 400 days loses them.
-	PutNote(context.Context, *PutNoteRequest) (*PutNoteResponse, error)
-	// GetNote reads a note. An absent one is NOT_FOUND.
-	GetNote(context.Context, *GetNoteRequest) (*GetNoteResponse, error)
 	mustEmbedUnimplementedGrantServiceServer()
 }
 
@@ -170,15 +121,6 @@ func (UnimplementedGrantServiceServer) UseSecret(context.Context, *UseSecretRequ
 }
 func (UnimplementedGrantServiceServer) GetAuthority(context.Context, *GetAuthorityRequest) (*GetAuthorityResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetAuthority not implemented")
-}
-func (UnimplementedGrantServiceServer) Audit(context.Context, *AuditRequest) (*AuditResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Audit not implemented")
-}
-func (UnimplementedGrantServiceServer) PutNote(context.Context, *PutNoteRequest) (*PutNoteResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method PutNote not implemented")
-}
-func (UnimplementedGrantServiceServer) GetNote(context.Context, *GetNoteRequest) (*GetNoteResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method GetNote not implemented")
 }
 func (UnimplementedGrantServiceServer) mustEmbedUnimplementedGrantServiceServer() {}
 func (UnimplementedGrantServiceServer) testEmbeddedByValue()                      {}
@@ -248,60 +190,6 @@ func _GrantService_GetAuthority_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
-func _GrantService_Audit_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(AuditRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(GrantServiceServer).Audit(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: GrantService_Audit_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(GrantServiceServer).Audit(ctx, req.(*AuditRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _GrantService_PutNote_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(PutNoteRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(GrantServiceServer).PutNote(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: GrantService_PutNote_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(GrantServiceServer).PutNote(ctx, req.(*PutNoteRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _GrantService_GetNote_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(GetNoteRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(GrantServiceServer).GetNote(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: GrantService_GetNote_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(GrantServiceServer).GetNote(ctx, req.(*GetNoteRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
 // GrantService_ServiceDesc is the grpc.ServiceDesc for GrantService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -316,18 +204,6 @@ var GrantService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetAuthority",
 			Handler:    _GrantService_GetAuthority_Handler,
-		},
-		{
-			MethodName: "Audit",
-			Handler:    _GrantService_Audit_Handler,
-		},
-		{
-			MethodName: "PutNote",
-			Handler:    _GrantService_PutNote_Handler,
-		},
-		{
-			MethodName: "GetNote",
-			Handler:    _GrantService_GetNote_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

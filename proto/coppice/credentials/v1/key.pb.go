@@ -11,7 +11,6 @@ package credentialsv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -282,10 +281,10 @@ func (x *RewrapKeyRequest) GetWrappedKey() []byte {
 	return nil
 }
 
-// RewrapKeyResponse carries the same data key, wrapped by the present vault.
+// RewrapKeyResponse carries the same data key, wrapped by the current vault.
 type RewrapKeyResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Unchanged if the present vault had wrapped it already.
+	// Unchanged if the current vault had wrapped it already.
 	WrappedKey    []byte `protobuf:"bytes,1,opt,name=wrapped_key,json=wrappedKey,proto3" json:"wrapped_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -328,181 +327,6 @@ func (x *RewrapKeyResponse) GetWrappedKey() []byte {
 	return nil
 }
 
-// FinishRewrapRequest names a change.
-type FinishRewrapRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// Whose.
-	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// As in its EncryptionRecord. Any other change is left as it is.
-	ChangeTime    *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=change_time,json=changeTime,proto3" json:"change_time,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *FinishRewrapRequest) Reset() {
-	*x = FinishRewrapRequest{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *FinishRewrapRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*FinishRewrapRequest) ProtoMessage() {}
-
-func (x *FinishRewrapRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use FinishRewrapRequest.ProtoReflect.Descriptor instead.
-func (*FinishRewrapRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{6}
-}
-
-func (x *FinishRewrapRequest) GetOrganisation() string {
-	if x != nil {
-		return x.Organisation
-	}
-	return ""
-}
-
-func (x *FinishRewrapRequest) GetChangeTime() *timestamppb.Timestamp {
-	if x != nil {
-		return x.ChangeTime
-	}
-	return nil
-}
-
-// FinishRewrapResponse is empty.
-type FinishRewrapResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *FinishRewrapResponse) Reset() {
-	*x = FinishRewrapResponse{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *FinishRewrapResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*FinishRewrapResponse) ProtoMessage() {}
-
-func (x *FinishRewrapResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use FinishRewrapResponse.ProtoReflect.Descriptor instead.
-func (*FinishRewrapResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{7}
-}
-
-// DropOwnKeyRequest names an organisation.
-type DropOwnKeyRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The organisation.
-	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *DropOwnKeyRequest) Reset() {
-	*x = DropOwnKeyRequest{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[8]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *DropOwnKeyRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*DropOwnKeyRequest) ProtoMessage() {}
-
-func (x *DropOwnKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[8]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use DropOwnKeyRequest.ProtoReflect.Descriptor instead.
-func (*DropOwnKeyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{8}
-}
-
-func (x *DropOwnKeyRequest) GetOrganisation() string {
-	if x != nil {
-		return x.Organisation
-	}
-	return ""
-}
-
-// DropOwnKeyResponse is empty.
-type DropOwnKeyResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *DropOwnKeyResponse) Reset() {
-	*x = DropOwnKeyResponse{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *DropOwnKeyResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*DropOwnKeyResponse) ProtoMessage() {}
-
-func (x *DropOwnKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use DropOwnKeyResponse.ProtoReflect.Descriptor instead.
-func (*DropOwnKeyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{9}
-}
-
 // EraseOrganisationRequest names an organisation.
 type EraseOrganisationRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -514,7 +338,7 @@ type EraseOrganisationRequest struct {
 
 func (x *EraseOrganisationRequest) Reset() {
 	*x = EraseOrganisationRequest{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[10]
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -526,7 +350,7 @@ func (x *EraseOrganisationRequest) String() string {
 func (*EraseOrganisationRequest) ProtoMessage() {}
 
 func (x *EraseOrganisationRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[10]
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -539,7 +363,7 @@ func (x *EraseOrganisationRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseOrganisationRequest.ProtoReflect.Descriptor instead.
 func (*EraseOrganisationRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{10}
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *EraseOrganisationRequest) GetOrganisation() string {
@@ -558,7 +382,7 @@ type EraseOrganisationResponse struct {
 
 func (x *EraseOrganisationResponse) Reset() {
 	*x = EraseOrganisationResponse{}
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[11]
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +394,7 @@ func (x *EraseOrganisationResponse) String() string {
 func (*EraseOrganisationResponse) ProtoMessage() {}
 
 func (x *EraseOrganisationResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_key_proto_msgTypes[11]
+	mi := &file_coppice_credentials_v1_key_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,14 +407,14 @@ func (x *EraseOrganisationResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseOrganisationResponse.ProtoReflect.Descriptor instead.
 func (*EraseOrganisationResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{11}
+	return file_coppice_credentials_v1_key_proto_rawDescGZIP(), []int{7}
 }
 
 var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\n" +
-	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"F\n" +
+	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\x1a$coppice/credentials/v1/own_key.proto\"F\n" +
 	"\x0eWrapKeyRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\fR\x03key\"2\n" +
@@ -609,15 +433,7 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"wrappedKey\"4\n" +
 	"\x11RewrapKeyResponse\x12\x1f\n" +
 	"\vwrapped_key\x18\x01 \x01(\fR\n" +
-	"wrappedKey\"v\n" +
-	"\x13FinishRewrapRequest\x12\"\n" +
-	"\forganisation\x18\x01 \x01(\tR\forganisation\x12;\n" +
-	"\vchange_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"changeTime\"\x16\n" +
-	"\x14FinishRewrapResponse\"7\n" +
-	"\x11DropOwnKeyRequest\x12\"\n" +
-	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x14\n" +
-	"\x12DropOwnKeyResponse\">\n" +
+	"wrappedKey\">\n" +
 	"\x18EraseOrganisationRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x1b\n" +
 	"\x19EraseOrganisationResponse2\xf6\x04\n" +
@@ -644,7 +460,7 @@ func file_coppice_credentials_v1_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_coppice_credentials_v1_key_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*WrapKeyRequest)(nil),            // 0: coppice.credentials.v1.WrapKeyRequest
 	(*WrapKeyResponse)(nil),           // 1: coppice.credentials.v1.WrapKeyResponse
@@ -652,33 +468,31 @@ var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*UnwrapKeyResponse)(nil),         // 3: coppice.credentials.v1.UnwrapKeyResponse
 	(*RewrapKeyRequest)(nil),          // 4: coppice.credentials.v1.RewrapKeyRequest
 	(*RewrapKeyResponse)(nil),         // 5: coppice.credentials.v1.RewrapKeyResponse
-	(*FinishRewrapRequest)(nil),       // 6: coppice.credentials.v1.FinishRewrapRequest
-	(*FinishRewrapResponse)(nil),      // 7: coppice.credentials.v1.FinishRewrapResponse
-	(*DropOwnKeyRequest)(nil),         // 8: coppice.credentials.v1.DropOwnKeyRequest
-	(*DropOwnKeyResponse)(nil),        // 9: coppice.credentials.v1.DropOwnKeyResponse
-	(*EraseOrganisationRequest)(nil),  // 10: coppice.credentials.v1.EraseOrganisationRequest
-	(*EraseOrganisationResponse)(nil), // 11: coppice.credentials.v1.EraseOrganisationResponse
-	(*timestamppb.Timestamp)(nil),     // 12: google.protobuf.Timestamp
+	(*EraseOrganisationRequest)(nil),  // 6: coppice.credentials.v1.EraseOrganisationRequest
+	(*EraseOrganisationResponse)(nil), // 7: coppice.credentials.v1.EraseOrganisationResponse
+	(*FinishRewrapRequest)(nil),       // 8: coppice.credentials.v1.FinishRewrapRequest
+	(*DropOwnKeyRequest)(nil),         // 9: coppice.credentials.v1.DropOwnKeyRequest
+	(*FinishRewrapResponse)(nil),      // 10: coppice.credentials.v1.FinishRewrapResponse
+	(*DropOwnKeyResponse)(nil),        // 11: coppice.credentials.v1.DropOwnKeyResponse
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
-	12, // 0: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
-	0,  // 1: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
-	2,  // 2: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
-	4,  // 3: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
-	6,  // 4: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
-	8,  // 5: coppice.credentials.v1.KeyService.DropOwnKey:input_type -> coppice.credentials.v1.DropOwnKeyRequest
-	10, // 6: coppice.credentials.v1.KeyService.EraseOrganisation:input_type -> coppice.credentials.v1.EraseOrganisationRequest
-	1,  // 7: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3,  // 8: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	5,  // 9: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
-	7,  // 10: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
-	9,  // 11: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
-	11, // 12: coppice.credentials.v1.KeyService.EraseOrganisation:output_type -> coppice.credentials.v1.EraseOrganisationResponse
-	7,  // [7:13] is the sub-list for method output_type
-	1,  // [1:7] is the sub-list for method input_type
-	1,  // [1:1] is the sub-list for extension type_name
-	1,  // [1:1] is the sub-list for extension extendee
-	0,  // [0:1] is the sub-list for field type_name
+	0,  // 0: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
+	2,  // 1: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
+	4,  // 2: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
+	8,  // 3: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
+	9,  // 4: coppice.credentials.v1.KeyService.DropOwnKey:input_type -> coppice.credentials.v1.DropOwnKeyRequest
+	6,  // 5: coppice.credentials.v1.KeyService.EraseOrganisation:input_type -> coppice.credentials.v1.EraseOrganisationRequest
+	1,  // 6: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3,  // 7: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5,  // 8: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	10, // 9: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
+	11, // 10: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
+	7,  // 11: coppice.credentials.v1.KeyService.EraseOrganisation:output_type -> coppice.credentials.v1.EraseOrganisationResponse
+	6,  // [6:12] is the sub-list for method output_type
+	0,  // [0:6] is the sub-list for method input_type
+	0,  // [0:0] is the sub-list for extension type_name
+	0,  // [0:0] is the sub-list for extension extendee
+	0,  // [0:0] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_key_proto_init() }
@@ -686,13 +500,14 @@ func file_coppice_credentials_v1_key_proto_init() {
 	if File_coppice_credentials_v1_key_proto != nil {
 		return
 	}
+	file_coppice_credentials_v1_own_key_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_key_proto_rawDesc), len(file_coppice_credentials_v1_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

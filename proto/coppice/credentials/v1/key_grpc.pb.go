@@ -33,24 +33,25 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// KeyService wraps data keys under their owner's key in the vault. An owner's key
-// that is disabled, revoked or gone is FAILED_PRECONDITION. A vault that cannot be
-// reached is UNAVAILABLE, and an organisation's own key service ABORTED, so that nobody
-// waits for it. Every call can be repeated.
+// KeyService wraps data keys with their owner's key in the vault. Every call can be retried.
+//
+// A call fails with FAILED_PRECONDITION if the owner's key is disabled, revoked or deleted, and with
+// UNAVAILABLE if the vault cannot be reached. If an organisation's own key service cannot be reached it
+// fails with ABORTED, so that callers do not wait for it.
 type KeyServiceClient interface {
-	// WrapKey encrypts a data key, making the owner's key on first use.
+	// WrapKey encrypts a data key. The owner's key is created on first use.
 	WrapKey(ctx context.Context, in *WrapKeyRequest, opts ...grpc.CallOption) (*WrapKeyResponse, error)
-	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
+	// UnwrapKey decrypts a data key. A damaged key, or another owner's, is DATA_LOSS.
 	UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, opts ...grpc.CallOption) (*UnwrapKeyResponse, error)
-	// RewrapKey moves a wrapped key to the present vault, or to its owner's own key.
+	// RewrapKey wraps a key again with its owner's own key, if any, or else with the current vault.
 	RewrapKey(ctx context.Context, in *RewrapKeyRequest, opts ...grpc.CallOption) (*RewrapKeyResponse, error)
-	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
-	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
+	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
+	// data key. It rewraps this service's data key, and then discards the previous own key.
 	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
-	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
+	// DropOwnKey discards a deleted organisation's own key, and deletes the key's credentials.
 	DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error)
-	// EraseOrganisation deletes a deleted organisation's secrets and its key from the
-	// vault. From then on, nothing is wrapped or kept for that organisation.
+	// EraseOrganisation removes a deleted organisation's secrets and key from the vault. After that, nothing
+	// is wrapped or stored for the organisation.
 	EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error)
 }
 
@@ -126,24 +127,25 @@ func (c *keyServiceClient) EraseOrganisation(ctx context.Context, in *EraseOrgan
 // All implementations must embed UnimplementedKeyServiceServer
 // for forward compatibility.
 //
-// KeyService wraps data keys under their owner's key in the vault. An owner's key
-// that is disabled, revoked or gone is FAILED_PRECONDITION. A vault that cannot be
-// reached is UNAVAILABLE, and an organisation's own key service ABORTED, so that nobody
-// waits for it. Every call can be repeated.
+// KeyService wraps data keys with their owner's key in the vault. Every call can be retried.
+//
+// A call fails with FAILED_PRECONDITION if the owner's key is disabled, revoked or deleted, and with
+// UNAVAILABLE if the vault cannot be reached. If an organisation's own key service cannot be reached it
+// fails with ABORTED, so that callers do not wait for it.
 type KeyServiceServer interface {
-	// WrapKey encrypts a data key, making the owner's key on first use.
+	// WrapKey encrypts a data key. The owner's key is created on first use.
 	WrapKey(context.Context, *WrapKeyRequest) (*WrapKeyResponse, error)
-	// UnwrapKey reverses WrapKey. What is damaged, or another owner's, is DATA_LOSS.
+	// UnwrapKey decrypts a data key. A damaged key, or another owner's, is DATA_LOSS.
 	UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error)
-	// RewrapKey moves a wrapped key to the present vault, or to its owner's own key.
+	// RewrapKey wraps a key again with its owner's own key, if any, or else with the current vault.
 	RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error)
-	// FinishRewrap ends a change of an organisation's own key, once the bucket's data key
-	// is rewrapped. It sees to what this service keeps, and lets go of the previous key.
+	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
+	// data key. It rewraps this service's data key, and then discards the previous own key.
 	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
-	// DropOwnKey lets go of a deleted organisation's own key, and deletes its credentials.
+	// DropOwnKey discards a deleted organisation's own key, and deletes the key's credentials.
 	DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error)
-	// EraseOrganisation deletes a deleted organisation's secrets and its key from the
-	// vault. From then on, nothing is wrapped or kept for that organisation.
+	// EraseOrganisation removes a deleted organisation's secrets and key from the vault. After that, nothing
+	// is wrapped or stored for the organisation.
 	EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }

@@ -30,9 +30,9 @@ type SecretRecord struct {
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// The secret.
 	Secret *v1.Secret `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
-	// Names its SecretValue in the vault. Each set has a new one.
+	// Names its SecretValue in the vault. It changes each time the secret is set.
 	ValueId string `protobuf:"bytes,3,opt,name=value_id,json=valueId,proto3" json:"value_id,omitempty"`
-	// Grows when OAuth tokens are replaced under the same `value_id`.
+	// Counts how often OAuth tokens have been replaced under the same `value_id`.
 	Refreshes     uint64 `protobuf:"varint,4,opt,name=refreshes,proto3" json:"refreshes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -101,12 +101,12 @@ type SecretValue struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// What gateways are given.
+	// The value that gateways inject.
 	Value []byte `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
-	// How to get the next one, for OAuth.
+	// For OAuth, what is needed to refresh the value.
 	Oauth *OAuthState `protobuf:"bytes,3,opt,name=oauth,proto3" json:"oauth,omitempty"`
-	// In place of those two, for an organisation with its own key: a random nonce, and
-	// a SecretValue under AES-256-GCM.
+	// Replaces `value` and `oauth` if the organisation has its own key: a random nonce, followed by a
+	// SecretValue encrypted with AES-256-GCM.
 	Sealed        []byte `protobuf:"bytes,4,opt,name=sealed,proto3" json:"sealed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -252,16 +252,16 @@ func (x *OAuthState) GetExpireTime() *timestamppb.Timestamp {
 	return nil
 }
 
-// SecretReceipt remembers a request in Redis, so that it can be repeated.
+// SecretReceipt records a request in Redis, so that a retry is not applied twice.
 type SecretReceipt struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// Of the request. It is keyed if the request held a value.
+	// A digest of the request. It is a keyed hash if the request contained a secret value.
 	Digest []byte `protobuf:"bytes,2,opt,name=digest,proto3" json:"digest,omitempty"`
-	// The secret that it was about.
+	// The secret that the request changed.
 	Secret *v1.Secret `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
-	// For a sign-in under way, its SecretValue.
+	// For a sign-in in progress, the id of its SecretValue.
 	ValueId       string `protobuf:"bytes,4,opt,name=value_id,json=valueId,proto3" json:"value_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -508,31 +508,31 @@ func (x *DataKeyRecord) GetWrappedKey() []byte {
 	return nil
 }
 
-// NoteRecord is a note in Redis.
-type NoteRecord struct {
+// AuditKeyRecord says, in Redis, which audit key in the vault is in use.
+type AuditKeyRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version.
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	// A random nonce, and the value under AES-256-GCM.
-	Sealed        []byte `protobuf:"bytes,2,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	// The last part of the name of its AuditKeyValue in the vault.
+	Id            string `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *NoteRecord) Reset() {
-	*x = NoteRecord{}
+func (x *AuditKeyRecord) Reset() {
+	*x = AuditKeyRecord{}
 	mi := &file_coppice_credentials_v1_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *NoteRecord) String() string {
+func (x *AuditKeyRecord) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*NoteRecord) ProtoMessage() {}
+func (*AuditKeyRecord) ProtoMessage() {}
 
-func (x *NoteRecord) ProtoReflect() protoreflect.Message {
+func (x *AuditKeyRecord) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_credentials_v1_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -544,21 +544,140 @@ func (x *NoteRecord) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use NoteRecord.ProtoReflect.Descriptor instead.
-func (*NoteRecord) Descriptor() ([]byte, []int) {
+// Deprecated: Use AuditKeyRecord.ProtoReflect.Descriptor instead.
+func (*AuditKeyRecord) Descriptor() ([]byte, []int) {
 	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{7}
 }
 
-func (x *NoteRecord) GetVersion() uint32 {
+func (x *AuditKeyRecord) GetVersion() uint32 {
 	if x != nil {
 		return x.Version
 	}
 	return 0
 }
 
-func (x *NoteRecord) GetSealed() []byte {
+func (x *AuditKeyRecord) GetId() string {
 	if x != nil {
-		return x.Sealed
+		return x.Id
+	}
+	return ""
+}
+
+// AuditKeyValue is the audit key, in the vault.
+type AuditKeyValue struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// 32 random bytes.
+	Key           []byte `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AuditKeyValue) Reset() {
+	*x = AuditKeyValue{}
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AuditKeyValue) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AuditKeyValue) ProtoMessage() {}
+
+func (x *AuditKeyValue) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AuditKeyValue.ProtoReflect.Descriptor instead.
+func (*AuditKeyValue) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *AuditKeyValue) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *AuditKeyValue) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+// OutboxRecord is an entry of an audit outbox, in Redis.
+type OutboxRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The format's version.
+	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// An encoded coppice.v1.AuditRecord.
+	Record []byte `protobuf:"bytes,2,opt,name=record,proto3" json:"record,omitempty"`
+	// An HMAC of the organisation and the record, under the audit key.
+	Mac           []byte `protobuf:"bytes,3,opt,name=mac,proto3" json:"mac,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OutboxRecord) Reset() {
+	*x = OutboxRecord{}
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OutboxRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OutboxRecord) ProtoMessage() {}
+
+func (x *OutboxRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_credentials_v1_record_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OutboxRecord.ProtoReflect.Descriptor instead.
+func (*OutboxRecord) Descriptor() ([]byte, []int) {
+	return file_coppice_credentials_v1_record_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *OutboxRecord) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *OutboxRecord) GetRecord() []byte {
+	if x != nil {
+		return x.Record
+	}
+	return nil
+}
+
+func (x *OutboxRecord) GetMac() []byte {
+	if x != nil {
+		return x.Mac
 	}
 	return nil
 }
@@ -602,11 +721,17 @@ const file_coppice_credentials_v1_record_proto_rawDesc = "" +
 	"\rDataKeyRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x1f\n" +
 	"\vwrapped_key\x18\x02 \x01(\fR\n" +
-	"wrappedKey\">\n" +
-	"\n" +
-	"NoteRecord\x12\x18\n" +
+	"wrappedKey\":\n" +
+	"\x0eAuditKeyRecord\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\"@\n" +
+	"\rAuditKeyValue\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x15\n" +
+	"\x03key\x18\x02 \x01(\fB\x03\x80\x01\x01R\x03key\"R\n" +
+	"\fOutboxRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
-	"\x06sealed\x18\x02 \x01(\fR\x06sealedB\xea\x01\n" +
+	"\x06record\x18\x02 \x01(\fR\x06record\x12\x10\n" +
+	"\x03mac\x18\x03 \x01(\fR\x03macB\xea\x01\n" +
 	"\x1acom.coppice.credentials.v1B\vRecordProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
 var (
@@ -621,7 +746,7 @@ func file_coppice_credentials_v1_record_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_record_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_coppice_credentials_v1_record_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*SecretRecord)(nil),          // 0: coppice.credentials.v1.SecretRecord
 	(*SecretValue)(nil),           // 1: coppice.credentials.v1.SecretValue
@@ -630,18 +755,20 @@ var file_coppice_credentials_v1_record_proto_goTypes = []any{
 	(*AuthorityRecord)(nil),       // 4: coppice.credentials.v1.AuthorityRecord
 	(*AuthorityValue)(nil),        // 5: coppice.credentials.v1.AuthorityValue
 	(*DataKeyRecord)(nil),         // 6: coppice.credentials.v1.DataKeyRecord
-	(*NoteRecord)(nil),            // 7: coppice.credentials.v1.NoteRecord
-	(*v1.Secret)(nil),             // 8: coppice.v1.Secret
-	(*v1.OAuthClient)(nil),        // 9: coppice.v1.OAuthClient
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*AuditKeyRecord)(nil),        // 7: coppice.credentials.v1.AuditKeyRecord
+	(*AuditKeyValue)(nil),         // 8: coppice.credentials.v1.AuditKeyValue
+	(*OutboxRecord)(nil),          // 9: coppice.credentials.v1.OutboxRecord
+	(*v1.Secret)(nil),             // 10: coppice.v1.Secret
+	(*v1.OAuthClient)(nil),        // 11: coppice.v1.OAuthClient
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_record_proto_depIdxs = []int32{
-	8,  // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
+	10, // 0: coppice.credentials.v1.SecretRecord.secret:type_name -> coppice.v1.Secret
 	2,  // 1: coppice.credentials.v1.SecretValue.oauth:type_name -> coppice.credentials.v1.OAuthState
-	9,  // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
-	10, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
-	10, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
-	8,  // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
+	11, // 2: coppice.credentials.v1.OAuthState.client:type_name -> coppice.v1.OAuthClient
+	12, // 3: coppice.credentials.v1.OAuthState.refresh_time:type_name -> google.protobuf.Timestamp
+	12, // 4: coppice.credentials.v1.OAuthState.expire_time:type_name -> google.protobuf.Timestamp
+	10, // 5: coppice.credentials.v1.SecretReceipt.secret:type_name -> coppice.v1.Secret
 	6,  // [6:6] is the sub-list for method output_type
 	6,  // [6:6] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
@@ -660,7 +787,7 @@ func file_coppice_credentials_v1_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_record_proto_rawDesc), len(file_coppice_credentials_v1_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

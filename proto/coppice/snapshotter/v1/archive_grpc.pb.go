@@ -28,8 +28,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// ArchiveService keeps the segments of audit logs in storage, for the credentials
-// service, which has encrypted them. None is ever replaced or deleted.
+// ArchiveService keeps the segments of audit logs in storage, for the
+// scheduler, which has encrypted them. None is ever replaced or deleted.
 type ArchiveServiceClient interface {
 	// PutSegment writes a segment, and is ALREADY_EXISTS if its number is taken.
 	PutSegment(ctx context.Context, in *PutSegmentRequest, opts ...grpc.CallOption) (*PutSegmentResponse, error)
@@ -81,8 +81,8 @@ func (c *archiveServiceClient) FindLastSegment(ctx context.Context, in *FindLast
 // All implementations must embed UnimplementedArchiveServiceServer
 // for forward compatibility.
 //
-// ArchiveService keeps the segments of audit logs in storage, for the credentials
-// service, which has encrypted them. None is ever replaced or deleted.
+// ArchiveService keeps the segments of audit logs in storage, for the
+// scheduler, which has encrypted them. None is ever replaced or deleted.
 type ArchiveServiceServer interface {
 	// PutSegment writes a segment, and is ALREADY_EXISTS if its number is taken.
 	PutSegment(context.Context, *PutSegmentRequest) (*PutSegmentResponse, error)

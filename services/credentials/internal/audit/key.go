@@ -2,10 +2,8 @@ package audit
 
 import (
 	"context"
-	"crypto/cipher"
 	"crypto/rand"
-	"crypto/sha256"
-	"encoding/binary"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -16,140 +14,129 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/symkey"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	"github.com/coppice/coppice/services/credentials/internal/keyring"
-	"github.com/coppice/coppice/services/credentials/internal/keys"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
-// keyFolder is in the vault. Redis picks only among its names, and so cannot point at a
-// value that somebody knows.
-const keyFolder = "audit-key/"
+const (
+	// keyFolder is the vault's folder of audit keys. Redis stores only a name within it, so
+	// whoever can write to Redis cannot substitute a value that they know.
+	keyFolder = "audit-key/"
+
+	// A secret cannot be revoked without an audit record, and so without the key. The kernel's
+	// keyring keeps a copy, so that revoking still works after a restart during a vault outage.
+	keyringLifetime, keyringRenewal = 10 * time.Minute, time.Minute
+
+	loadRetryDelay = 5 * time.Second
+)
 
 var chosenKey = database.GlobalKey("audit-key")
 
-// keeper finds the deployment's audit key, and makes it on first use. It is a secret of
-// the vault and no data key: nodes can unwrap the operator's, and an organisation can
-// revoke its own, which the log must outlast.
-type keeper struct {
-	db     *database.DB
-	vaults *vaults.Pair
-	// known lets the log go on while the vault is away.
-	known atomic.Pointer[namedKey]
+// KeyStore holds the deployment's audit key, and creates it on first use.
+//
+// The key is a secret in the vault, not a wrapped data key: nodes can unwrap the operator's
+// data keys, and an organisation can revoke its own, which must not make its log unreadable.
+type KeyStore struct {
+	DB     *database.DB
+	Vaults *vaults.Pair
+	cached atomic.Pointer[namedKey]
 }
 
 type namedKey struct {
 	name string
-	key  keys.Key
+	key  symkey.Key
 }
 
-// Nothing can be revoked without its record. So that revoking works after a restart while the
-// vault is away, the kernel's keyring has a copy of the key until shortly after the service stops.
-const keyringLifetime, keyringRenewal = 10 * time.Minute, time.Minute
-
-func keyringName(name string) string { return "coppice-" + name }
-
-func (k *keeper) copyToKeyring() {
-	if known := k.known.Load(); known != nil {
-		// Where the keyring is barred, a restart waits for the vault.
-		_ = keyring.Put(keyringName(known.name), known.key, keyringLifetime)
+// Run loads the key before it is needed, and renews the keyring's copy until ctx ends.
+func (k *KeyStore) Run(ctx context.Context) {
+	for warned := false; ; warned = true {
+		_, err := k.Get(ctx)
+		if err == nil || rpc.Sleep(ctx, loadRetryDelay) != nil {
+			break
+		}
+		if !warned {
+			slog.Warn("could not load the audit log's key", "error", err)
+		}
 	}
-}
-
-// KeepKeyForRestart renews the keyring's copy of the log's key, until ctx ends.
-func (l *Log) KeepKeyForRestart(ctx context.Context) {
 	for rpc.Sleep(ctx, keyringRenewal) == nil {
-		l.keeper.copyToKeyring()
+		k.copyToKeyring()
 	}
 }
 
-func (k *keeper) root(ctx context.Context) (keys.Key, error) {
-	if known := k.known.Load(); known != nil {
-		return known.key, nil
+// Get returns the key.
+func (k *KeyStore) Get(ctx context.Context) (symkey.Key, error) {
+	if cached := k.cached.Load(); cached != nil {
+		return cached.key, nil
 	}
 	name, err := k.choose(ctx)
-	value := &credentialsv1.ChainKeyValue{}
+	value := &credentialsv1.AuditKeyValue{}
 	if err == nil {
-		err = k.vaults.Get(ctx, name, value)
+		err = k.Vaults.Get(ctx, name, value)
 	}
 	if code := status.Code(err); code == codes.Unavailable || code == codes.DeadlineExceeded {
-		if value.Key = keyring.Get(keyringName(name), sha256.Size); value.GetKey() != nil {
+		if value.Key = keyring.Get(keyringName(name), symkey.Size); value.GetKey() != nil {
 			err = nil
 		}
 	}
 	if err != nil {
-		return nil, explain(err)
+		return nil, explainNotFound(err)
 	}
-	k.known.Store(&namedKey{name, value.GetKey()})
+	k.cached.Store(&namedKey{name, value.GetKey()})
 	k.copyToKeyring()
 	return value.GetKey(), nil
 }
 
-func explain(err error) error {
-	if status.Code(err) == codes.NotFound {
-		return status.Error(codes.FailedPrecondition, "the audit log's key is not in the vault: "+
-			"name the one that has it in credentials.previous_vault and run `coppice vault migrate`")
+func keyringName(name string) string { return "coppice-" + name }
+
+func (k *KeyStore) copyToKeyring() {
+	if cached := k.cached.Load(); cached != nil {
+		// Where the keyring is not available, a restarted service has to wait for the vault.
+		_ = keyring.Put(keyringName(cached.name), cached.key, keyringLifetime)
 	}
-	return rpc.Wrap(err, "get the audit log's key")
 }
 
-// choose returns the key's name. A vault cannot say who wrote first, so Redis picks. A key
-// that the vault has is preferred, and so outlives a lost Redis.
-func (k *keeper) choose(ctx context.Context) (string, error) {
+func explainNotFound(err error) error {
+	if status.Code(err) == codes.NotFound {
+		return status.Error(codes.FailedPrecondition, "the audit log's key is not in the vault: "+
+			"name the vault that has it in credentials.previous_vault and run `coppice vault migrate`")
+	}
+	return err
+}
+
+// choose returns the key's name in the vault. A vault has no compare-and-set, so Redis decides
+// between services that create a key at the same time. A key that is already in the vault is
+// preferred, so that the key survives the loss of Redis.
+func (k *KeyStore) choose(ctx context.Context) (string, error) {
 	const recordField = "record"
-	chosen := &credentialsv1.ChainKeyRecord{}
-	if found, err := k.db.Read(ctx, chosenKey, recordField, chosen); found != "" || err != nil {
+	chosen := &credentialsv1.AuditKeyRecord{}
+	if found, err := k.DB.Read(ctx, chosenKey, recordField, chosen); found != "" || err != nil {
 		return keyFolder + chosen.GetId(), err
 	}
-	names, err := k.vaults.List(ctx, keyFolder)
+	names, err := k.Vaults.List(ctx, keyFolder)
 	if err == nil && len(names) == 0 {
-		value := &credentialsv1.ChainKeyValue{Key: make([]byte, sha256.Size)}
-		rand.Read(value.Key)
 		names = []string{keyFolder + rand.Text()}
-		err = k.vaults.Put(ctx, names[0], value)
+		err = k.Vaults.Put(ctx, names[0], &credentialsv1.AuditKeyValue{Key: symkey.New()})
 	}
 	if err != nil {
 		return "", err
 	}
 	proposed := slices.Min(names)
 	chosen.Id = strings.TrimPrefix(proposed, keyFolder)
-	if err := k.db.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
+	if err := k.DB.GetOrCreate(ctx, chosenKey, recordField, chosen); err != nil || keyFolder+chosen.GetId() == proposed {
 		return proposed, err
 	}
-	return keyFolder + chosen.GetId(), k.vaults.Delete(ctx, proposed)
+	return keyFolder + chosen.GetId(), k.Vaults.Delete(ctx, proposed)
 }
 
-// Migrate copies the key to the present vault.
-func (l *Log) Migrate(ctx context.Context, tally *vaults.Tally) error {
-	name, err := l.keeper.choose(ctx)
+// Migrate copies the key to the current vault.
+func (k *KeyStore) Migrate(ctx context.Context, tally *vaults.Tally) error {
+	name, err := k.choose(ctx)
 	if err != nil {
 		return err
 	}
-	moved, err := l.keeper.vaults.Move(ctx, name)
+	moved, err := k.Vaults.Copy(ctx, name)
 	tally.Add(moved)
-	return explain(err)
-}
-
-// chainKey is one organisation's.
-type chainKey struct{ secret keys.Key }
-
-func (k *keeper) keyOf(ctx context.Context, org string) (chainKey, error) {
-	root, err := k.root(ctx)
-	return chainKey{root.Digest("organisation", []byte(org))}, err
-}
-
-// link ties an entry to its place, and to all before it.
-func (k chainKey) link(carry []byte, sequence uint64, entry *credentialsv1.ChainEntry) []byte {
-	covered := binary.BigEndian.AppendUint64(nil, uint64(len(carry)))
-	covered = binary.BigEndian.AppendUint64(append(covered, carry...), sequence)
-	covered = binary.BigEndian.AppendUint64(covered, uint64(entry.GetWriteMillis()))
-	return k.secret.Digest("link", append(covered, entry.GetRecord()...))
-}
-
-// carry is what a link passes on to the next. The first has that of no link.
-func (k chainKey) carry(link []byte) []byte { return k.secret.Digest("carry", link) }
-
-// box encrypts one segment, and no other.
-func (k chainKey) box(segment uint64) (cipher.AEAD, error) {
-	return k.secret.Box("segment " + field(segment))
+	return explainNotFound(err)
 }

@@ -1,5 +1,5 @@
-// Package authority keeps the certificate authorities: the one that sandboxes trust,
-// and the one that a fleet's services do.
+// Package authority stores the two certificate authorities: the one that sandboxes trust, and the one that
+// a fleet's services trust.
 package authority
 
 import (
@@ -20,15 +20,15 @@ import (
 )
 
 const (
-	// years is long because suspended sessions hold the certificate in memory.
-	years = 30
-	// slack allows for guests whose clocks are behind.
-	slack = 48 * time.Hour
+	// validYears is long because suspended sessions hold the certificate in memory.
+	validYears = 30
+	// backdating allows for guests whose clocks are behind.
+	backdating = 48 * time.Hour
 
 	recordField = "record"
 )
 
-// Kind is which authority.
+// Kind identifies one of the authorities.
 type Kind struct {
 	// name is its key in Redis, and its folder in the vault.
 	name  string
@@ -43,93 +43,94 @@ var (
 
 func (k Kind) key() string { return database.GlobalKey(k.name) }
 
-// Keeper finds the authority, and makes it on first use. A vault cannot say who
-// wrote first, so each writer uses a name of its own and Redis picks one.
-type Keeper struct {
+// Store holds an authority, and creates it on first use. A vault has no compare-and-set, so each service
+// writes its candidate under a different name, and Redis decides which is used.
+type Store struct {
 	Kind
 	DB     *database.DB
 	Vaults *vaults.Pair
 }
 
-// Get returns the authority. Its certificate alone needs no vault.
-func (k Keeper) Get(ctx context.Context, withKey bool) (*credentialsv1.GetAuthorityResponse, error) {
-	chosen, err := k.choose(ctx)
+// Get returns the authority. Without the key, it does not need the vault.
+func (s Store) Get(ctx context.Context, withKey bool) (*credentialsv1.GetAuthorityResponse, error) {
+	chosen, err := s.choose(ctx)
 	if err != nil || !withKey {
 		return &credentialsv1.GetAuthorityResponse{CertificatePem: chosen.GetCertificatePem()}, err
 	}
 	value := &credentialsv1.AuthorityValue{}
-	if err := k.Vaults.Get(ctx, chosen.GetName(), value); err != nil {
-		return nil, explain(err)
+	if err := s.Vaults.Get(ctx, chosen.GetName(), value); err != nil {
+		return nil, explainNotFound(err)
 	}
 	return &credentialsv1.GetAuthorityResponse{CertificatePem: value.GetCertificatePem(), KeyPem: value.GetKeyPem()}, nil
 }
 
-// Migrate copies the authority to the present vault.
-func (k Keeper) Migrate(ctx context.Context, tally *vaults.Tally) error {
-	// One machine has no use for a fleet's.
-	if found, err := k.DB.Field(ctx, k.key(), recordField); err != nil || (found == "" && k.Kind == Fleet) {
+// Migrate copies the authority to the current vault.
+func (s Store) Migrate(ctx context.Context, tally *vaults.Tally) error {
+	// Do not create a fleet's authority for a deployment that has none.
+	if found, err := s.DB.Field(ctx, s.key(), recordField); err != nil || (found == "" && s.Kind == Fleet) {
 		return err
 	}
-	chosen, err := k.choose(ctx)
+	chosen, err := s.choose(ctx)
 	if err != nil {
 		return err
 	}
-	moved, err := k.Vaults.Move(ctx, chosen.GetName())
+	moved, err := s.Vaults.Copy(ctx, chosen.GetName())
 	tally.Add(moved)
-	return explain(err)
+	return explainNotFound(err)
 }
 
-func explain(err error) error {
+func explainNotFound(err error) error {
 	if status.Code(err) == codes.NotFound {
 		return status.Error(codes.FailedPrecondition, "the certificate authority is not in the vault: "+
-			"name the one that has it in credentials.previous_vault and run `coppice vault migrate`")
+			"name the vault that has it in credentials.previous_vault and run `coppice vault migrate`")
 	}
 	return err
 }
 
-func (k Keeper) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, error) {
+func (s Store) choose(ctx context.Context) (*credentialsv1.AuthorityRecord, error) {
 	chosen := &credentialsv1.AuthorityRecord{}
-	if found, err := k.DB.Read(ctx, k.key(), recordField, chosen); found != "" || err != nil {
+	if found, err := s.DB.Read(ctx, s.key(), recordField, chosen); found != "" || err != nil {
 		return chosen, err
 	}
-	name, value, err := k.propose(ctx)
+	name, value, err := s.propose(ctx)
 	if err != nil {
 		return nil, err
 	}
 	chosen.Name, chosen.CertificatePem = name, value.GetCertificatePem()
-	if err := k.DB.GetOrCreate(ctx, k.key(), recordField, chosen); err != nil || chosen.GetName() == name {
+	if err := s.DB.GetOrCreate(ctx, s.key(), recordField, chosen); err != nil || chosen.GetName() == name {
 		return chosen, err
 	}
-	return chosen, k.Vaults.Delete(ctx, name)
+	return chosen, s.Vaults.Delete(ctx, name)
 }
 
-// propose prefers an authority that the vault has, which so outlives a lost Redis.
-func (k Keeper) propose(ctx context.Context) (string, *credentialsv1.AuthorityValue, error) {
-	names, err := k.Vaults.List(ctx, k.name+"/")
+// propose returns an authority that is already in the vault, so that it survives the loss of Redis.
+// Otherwise it creates one.
+func (s Store) propose(ctx context.Context) (string, *credentialsv1.AuthorityValue, error) {
+	names, err := s.Vaults.List(ctx, s.name+"/")
 	if err != nil {
 		return "", nil, err
 	}
 	slices.Sort(names)
 	for _, name := range names {
 		value := &credentialsv1.AuthorityValue{}
-		if err := k.Vaults.Get(ctx, name, value); status.Code(err) != codes.NotFound {
+		if err := s.Vaults.Get(ctx, name, value); status.Code(err) != codes.NotFound {
 			return name, value, err
 		}
 	}
 	id := rand.Text()
-	value, err := generate(k.title + " " + id[:8])
+	value, err := generate(s.title + " " + id[:8])
 	if err != nil {
 		return "", nil, err
 	}
-	return k.name + "/" + id, value, k.Vaults.Put(ctx, k.name+"/"+id, value)
+	return s.name + "/" + id, value, s.Vaults.Put(ctx, s.name+"/"+id, value)
 }
 
 // generate makes an authority. The label tells deployments apart in a trust store.
 func generate(label string) (*credentialsv1.AuthorityValue, error) {
 	pair, err := certs.SelfSign(&x509.Certificate{
 		Subject:               pkix.Name{Organization: []string{"Coppice"}, CommonName: label},
-		NotBefore:             time.Now().Add(-slack),
-		NotAfter:              time.Now().AddDate(years, 0, 0),
+		NotBefore:             time.Now().Add(-backdating),
+		NotAfter:              time.Now().AddDate(validYears, 0, 0),
 		KeyUsage:              x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 		BasicConstraintsValid: true,
 		IsCA:                  true,

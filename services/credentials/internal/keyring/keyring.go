@@ -1,5 +1,5 @@
-// Package keyring keeps keys for this service's next start, in the kernel's keyring of the
-// service's user. That is on no disk, and the kernel drops a key on time by itself.
+// Package keyring stores keys in the Linux kernel's keyring, so that they survive a restart of this
+// service. The keyring is never written to disk, and the kernel deletes each key when it expires.
 package keyring
 
 import (
@@ -15,17 +15,17 @@ const (
 	ownerOnly = 0x3f3f0000
 )
 
-// Put keeps a key under a name for some time, in place of any that has the name.
-func Put(name string, key []byte, lasting time.Duration) error {
-	// To the kernel, no time means for ever.
-	if lasting < time.Second {
+// Put stores a key for the given time, replacing any key of the same name.
+func Put(name string, key []byte, ttl time.Duration) error {
+	// The kernel would treat a timeout of zero as no expiry.
+	if ttl < time.Second {
 		return nil
 	}
-	// Only its possessor can set a new key up, and this thread's keyring makes it that.
+	// Only a key's possessor may set its permissions, so add it to this thread's keyring first.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	serial, err := unix.AddKey(keyType, name, key, unix.KEY_SPEC_THREAD_KEYRING)
-	for _, step := range [][2]int{{unix.KEYCTL_SETPERM, ownerOnly}, {unix.KEYCTL_SET_TIMEOUT, int(lasting.Seconds())}, {unix.KEYCTL_LINK, unix.KEY_SPEC_USER_KEYRING}} {
+	for _, step := range [][2]int{{unix.KEYCTL_SETPERM, ownerOnly}, {unix.KEYCTL_SET_TIMEOUT, int(ttl.Seconds())}, {unix.KEYCTL_LINK, unix.KEY_SPEC_USER_KEYRING}} {
 		if err == nil {
 			_, err = unix.KeyctlInt(step[0], serial, step[1], 0, 0)
 		}
@@ -34,7 +34,7 @@ func Put(name string, key []byte, lasting time.Duration) error {
 	return err
 }
 
-// Get returns the key of a name, or nil unless there is one of that size.
+// Get returns the named key, or nil if there is none of that size.
 func Get(name string, size int) []byte {
 	serial, err := unix.KeyctlSearch(unix.KEY_SPEC_USER_KEYRING, keyType, name, 0)
 	if err != nil {
@@ -50,6 +50,6 @@ func Get(name string, size int) []byte {
 // Delete drops a key, if it is there.
 func Delete(name string) {
 	if serial, err := unix.KeyctlSearch(unix.KEY_SPEC_USER_KEYRING, keyType, name, 0); err == nil {
-		_, _ = unix.KeyctlInt(unix.KEYCTL_INVALIDATE, serial, 0, 0, 0) // or else it runs out
+		_, _ = unix.KeyctlInt(unix.KEYCTL_INVALIDATE, serial, 0, 0, 0) // If this fails, the key still expires.
 	}
 }

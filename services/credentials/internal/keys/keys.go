@@ -4,13 +4,12 @@ package keys
 import (
 	"bytes"
 	"context"
-	"regexp"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/ownkey"
+	"github.com/coppice/coppice/internal/database"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
@@ -18,93 +17,94 @@ import (
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
-// The formats of a key that the deployment's vault has wrapped, and an own key.
+// These are the formats of a data key that is wrapped by the deployment's vault, and by an own key.
 const vaultFormat, ownFormat = 1, 2
 
-var organisationPattern = regexp.MustCompile(`^[\w-]{1,128}$`)
-
-// Server implements KeyService.
-type Server struct {
+// Wrapper implements the calls of KeyService that wrap and unwrap.
+type Wrapper struct {
 	credentialsv1.UnimplementedKeyServiceServer
 	vaults *vaults.Pair
-	own    *ownkeys.Keeper
+	own    *ownkeys.Manager
 }
 
-// NewServer returns a server that wraps with an owner's own key or else the present
-// vault, and unwraps with the previous ones too.
-func NewServer(pair *vaults.Pair, own *ownkeys.Keeper) *Server {
-	return &Server{vaults: pair, own: own}
+// NewWrapper returns a wrapper that uses an organisation's own key if it has one, and otherwise the
+// current vault. It can also unwrap with the previous key or vault.
+func NewWrapper(pair *vaults.Pair, own *ownkeys.Manager) *Wrapper {
+	return &Wrapper{vaults: pair, own: own}
 }
 
 // WrapKey implements KeyService.
-func (s *Server) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest) (*credentialsv1.WrapKeyResponse, error) {
+func (w *Wrapper) WrapKey(ctx context.Context, req *credentialsv1.WrapKeyRequest) (*credentialsv1.WrapKeyResponse, error) {
 	owner, err := ownerName(req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}
-	standing, err := s.standing(ctx, req.GetOrganisation())
+	record, err := w.ownKeyRecord(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}
 	var wrapped *storedv1.WrappedKey
-	if standing.GetPresent() != nil {
-		if wrapped, err = s.own.Wrap(ctx, standing, req.GetKey()); err != nil {
+	if record.GetCurrent() != nil {
+		if wrapped, err = w.own.Wrap(ctx, record, req.GetKey()); err != nil {
 			return nil, err
 		}
 		wrapped.Version = ownFormat
 	} else {
-		response, err := s.vaults.Present.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: boundTo(owner)})
+		response, err := w.vaults.Current.WrapKey(ctx, &vaultv1.WrapKeyRequest{KeyName: owner, CreateKey: true, Plaintext: req.GetKey(), Context: encryptionContext(owner)})
 		if err != nil {
 			return nil, err
 		}
-		wrapped = &storedv1.WrappedKey{Version: vaultFormat, Vault: s.vaults.Present.Name, KeyName: owner, Ciphertext: response.GetCiphertext()}
+		wrapped = &storedv1.WrappedKey{Version: vaultFormat, Vault: w.vaults.Current.Name, KeyName: owner, Ciphertext: response.GetCiphertext()}
 	}
 	encoded, err := proto.Marshal(wrapped)
 	return &credentialsv1.WrapKeyResponse{WrappedKey: encoded}, err
 }
 
-// standing is empty for the operator, and fails for an organisation that has revoked its key.
-func (s *Server) standing(ctx context.Context, organisation string) (ownkey.Record, error) {
+// ownKeyRecord returns an empty record for the operator, and fails once an organisation's revoked key is
+// forgotten.
+func (w *Wrapper) ownKeyRecord(ctx context.Context, organisation string) (ownkeys.Record, error) {
 	if organisation == "" {
-		return ownkey.Record{}, nil
+		return ownkeys.Record{}, nil
 	}
-	return s.own.Usable(ctx, organisation)
+	return w.own.ReadUsable(ctx, organisation)
 }
 
 // UnwrapKey implements KeyService.
-func (s *Server) UnwrapKey(ctx context.Context, req *credentialsv1.UnwrapKeyRequest) (*credentialsv1.UnwrapKeyResponse, error) {
-	key, _, err := s.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
+func (w *Wrapper) UnwrapKey(ctx context.Context, req *credentialsv1.UnwrapKeyRequest) (*credentialsv1.UnwrapKeyResponse, error) {
+	key, _, err := w.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
 	return &credentialsv1.UnwrapKeyResponse{Key: key}, err
 }
 
 // RewrapKey implements KeyService.
-func (s *Server) RewrapKey(ctx context.Context, req *credentialsv1.RewrapKeyRequest) (*credentialsv1.RewrapKeyResponse, error) {
-	// An own key that is revoked or away must not hold up a change of the deployment's vault.
+func (w *Wrapper) RewrapKey(ctx context.Context, req *credentialsv1.RewrapKeyRequest) (*credentialsv1.RewrapKeyResponse, error) {
+	// Do not use the own key here: if it is revoked or unreachable, that must not block a change of the
+	// deployment's vault.
 	if given := new(storedv1.WrappedKey); proto.Unmarshal(req.GetWrappedKey(), given) == nil && given.GetRootId() != "" {
-		if r, err := s.own.Read(ctx, req.GetOrganisation()); err != nil || r.GetPresent().GetId() == given.GetRootId() {
+		if r, err := w.own.Read(ctx, req.GetOrganisation()); err != nil || r.GetCurrent().GetId() == given.GetRootId() {
 			return &credentialsv1.RewrapKeyResponse{WrappedKey: req.GetWrappedKey()}, err
 		}
 	}
-	key, byPresent, err := s.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
-	if err != nil || byPresent {
+	key, byCurrent, err := w.unwrap(ctx, req.GetOrganisation(), req.GetWrappedKey())
+	if err != nil || byCurrent {
 		return &credentialsv1.RewrapKeyResponse{WrappedKey: req.GetWrappedKey()}, err
 	}
-	wrapped, err := s.WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: req.GetOrganisation(), Key: key})
+	wrapped, err := w.WrapKey(ctx, &credentialsv1.WrapKeyRequest{Organisation: req.GetOrganisation(), Key: key})
 	if err != nil {
 		return nil, err
 	}
-	// The result will replace the only copy, and a vault may allow wrapping alone.
-	again, _, err := s.unwrap(ctx, req.GetOrganisation(), wrapped.GetWrappedKey())
+	// Check the result, because it will replace the only copy, and a vault's policy may allow wrapping but
+	// not unwrapping.
+	again, _, err := w.unwrap(ctx, req.GetOrganisation(), wrapped.GetWrappedKey())
 	if err != nil {
 		return nil, err
 	}
 	if !bytes.Equal(again, key) {
-		return nil, status.Errorf(codes.DataLoss, "the vault %s did not unwrap what it had wrapped", s.vaults.Present.Name)
+		return nil, status.Errorf(codes.DataLoss, "the vault %s did not unwrap what it had wrapped", w.vaults.Current.Name)
 	}
 	return &credentialsv1.RewrapKeyResponse{WrappedKey: wrapped.GetWrappedKey()}, nil
 }
 
-func (s *Server) unwrap(ctx context.Context, organisation string, encoded []byte) (key []byte, byPresent bool, err error) {
+func (w *Wrapper) unwrap(ctx context.Context, organisation string, encoded []byte) (key []byte, byCurrent bool, err error) {
 	owner, err := ownerName(organisation)
 	if err != nil {
 		return nil, false, err
@@ -116,53 +116,45 @@ func (s *Server) unwrap(ctx context.Context, organisation string, encoded []byte
 	if wrapped.GetVersion() > ownFormat {
 		return nil, false, status.Errorf(codes.Unimplemented, "the wrapped key of %s has format %d: upgrade Coppice", owner, wrapped.GetVersion())
 	}
-	standing, err := s.standing(ctx, organisation)
+	record, err := w.ownKeyRecord(ctx, organisation)
 	if err != nil {
 		return nil, false, err
 	}
 	if wrapped.GetRootId() != "" {
-		key, err := s.own.Unwrap(ctx, standing, &wrapped)
-		return key, wrapped.GetRootId() == standing.GetPresent().GetId(), err
+		key, err := w.own.Unwrap(ctx, record, &wrapped)
+		return key, wrapped.GetRootId() == record.GetCurrent().GetId(), err
 	}
-	// Both vaults may have the same plugin, and then only trying tells them apart.
+	// Both vaults may use the same plugin, so try each.
 	var failure error
-	for i, vault := range s.vaults.All() {
+	for i, vault := range w.vaults.All() {
 		if vault.Name != wrapped.GetVault() {
 			continue
 		}
-		response, err := vault.UnwrapKey(ctx, &vaultv1.UnwrapKeyRequest{KeyName: wrapped.GetKeyName(), Ciphertext: wrapped.GetCiphertext(), Context: boundTo(owner)})
+		response, err := vault.UnwrapKey(ctx, &vaultv1.UnwrapKeyRequest{KeyName: wrapped.GetKeyName(), Ciphertext: wrapped.GetCiphertext(), Context: encryptionContext(owner)})
 		if err == nil {
-			return response.GetPlaintext(), i == 0 && standing.GetPresent() == nil, nil
+			return response.GetPlaintext(), i == 0 && record.GetCurrent() == nil, nil
 		}
-		// One that could not be asked may be the one that has the key.
+		// Prefer an Unavailable error, because the unreachable vault may be the one that has the key.
 		if status.Code(failure) != codes.Unavailable {
 			failure = err
 		}
 	}
 	if failure == nil {
-		// Nobody revoked the key, so this must not look as if they had.
+		// This is not FailedPrecondition, which callers would take for a revocation.
 		failure = status.Errorf(codes.Unavailable, "the key of %s is in the vault %q, but credentials.vault.name is %q: "+
-			"name the old one in credentials.previous_vault and run `coppice vault migrate`", owner, wrapped.GetVault(), s.vaults.Present.Name)
+			"name the old one in credentials.previous_vault and run `coppice vault migrate`", owner, wrapped.GetVault(), w.vaults.Current.Name)
 	}
 	return nil, false, failure
-}
-
-// CheckOrganisation refuses a name that cannot be part of a key in Redis or the vault.
-func CheckOrganisation(organisation string) error {
-	if !organisationPattern.MatchString(organisation) {
-		return status.Errorf(codes.InvalidArgument, "%.140q is not an organisation: use up to 128 letters, digits, '-' and '_'", organisation)
-	}
-	return nil
 }
 
 func ownerName(organisation string) (string, error) {
 	if organisation == "" {
 		return "operator", nil
 	}
-	return "org-" + organisation, CheckOrganisation(organisation)
+	return "org-" + organisation, database.CheckOrganisation(organisation)
 }
 
-// boundTo keeps one owner's data key from being unwrapped for another.
-func boundTo(owner string) map[string]string {
+// encryptionContext keeps one owner's data key from being unwrapped for another.
+func encryptionContext(owner string) map[string]string {
 	return map[string]string{"coppice-owner": owner}
 }

@@ -9,7 +9,6 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
 	"github.com/coppice/coppice/internal/pluginhost"
 	"github.com/coppice/coppice/internal/testbed"
 	"github.com/coppice/coppice/plugins/vault"
@@ -27,23 +26,23 @@ func TestAKeyIsUnwrappedOnlyForItsOwner(t *testing.T) {
 	db, err := database.Open(config.Redis{URL: testbed.Redis(t)})
 	require.NoError(t, err)
 	defer db.Close()
-	own := &ownkeys.Keeper{Book: ownkey.Book{DB: db}}
-	server := keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "local", VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}}, own)
+	own := ownkeys.New(config.Credentials{}, db, nil, nil, nil)
+	server := keys.NewWrapper(&vaults.Pair{Current: vaults.Vault{Name: "local", VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}}, own)
 
 	owners := []string{"", "operator", "acme"}
 	for _, owner := range owners {
 		wrapped, err := server.WrapKey(t.Context(), &credentialsv1.WrapKeyRequest{Organisation: owner, Key: []byte("data key")})
 		require.NoError(t, err)
-		for _, asker := range owners {
-			key, err := server.UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: asker, WrappedKey: wrapped.GetWrappedKey()})
-			if asker == owner {
+		for _, caller := range owners {
+			key, err := server.UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: caller, WrappedKey: wrapped.GetWrappedKey()})
+			if caller == owner {
 				require.NoError(t, err)
 				require.Equal(t, "data key", string(key.GetKey()))
 			} else {
 				require.Equal(t, codes.DataLoss, status.Code(err))
 			}
 		}
-		_, err = keys.NewServer(&vaults.Pair{Present: vaults.Vault{Name: "aws"}}, own).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
+		_, err = keys.NewWrapper(&vaults.Pair{Current: vaults.Vault{Name: "aws"}}, own).UnwrapKey(t.Context(), &credentialsv1.UnwrapKeyRequest{Organisation: owner, WrappedKey: wrapped.GetWrappedKey()})
 		require.ErrorContains(t, err, "credentials.vault.name")
 	}
 

@@ -1,5 +1,5 @@
-// Package oauth talks to OAuth 2 providers. Users name them, so nothing that one
-// answers is repeated in an error: it might be a token.
+// Package oauth is a client of OAuth 2 providers. Users choose the provider, so errors never quote its
+// responses, which might contain a token.
 package oauth
 
 import (
@@ -26,7 +26,7 @@ import (
 
 const (
 	timeout = 30 * time.Second
-	// assumedLife is that of an access token whose provider does not say.
+	// assumedLife is the lifetime of an access token whose provider does not state one.
 	assumedLife = time.Hour
 	minLife     = 2 * time.Second
 )
@@ -34,10 +34,10 @@ const (
 // errorCodes are those of RFC 6749, section 5.2.
 var errorCodes = []string{"invalid_request", "invalid_client", "invalid_grant", "unauthorized_client", "unsupported_grant_type", "invalid_scope"}
 
-// Providers reaches token endpoints.
+// Providers calls providers' token endpoints.
 type Providers struct{ client *http.Client }
 
-// NewProviders reaches only the addresses that the gateway would.
+// NewProviders returns a client that can reach only the addresses that the gateway allows.
 func NewProviders(settings config.Gateway) (Providers, error) {
 	dialer, err := upstream.NewDialer(settings)
 	if err != nil {
@@ -50,7 +50,7 @@ func NewProviders(settings config.Gateway) (Providers, error) {
 		Transport: &http.Transport{
 			DialContext:     dialer.DialContext,
 			TLSClientConfig: &tls.Config{RootCAs: dialer.Roots},
-			// On a stale connection, nobody could tell whether a token had been spent.
+			// If a reused connection failed, we could not tell whether the refresh token had been spent.
 			DisableKeepAlives: true,
 		},
 	}}, nil
@@ -89,31 +89,31 @@ func configOf(client *coppicev1.OAuthClient) *oauth2.Config {
 	return c
 }
 
-// Link is where the person signs in.
-func Link(begun *credentialsv1.OAuthState, state string) string {
-	return configOf(begun.GetClient()).AuthCodeURL(state, oauth2.S256ChallengeOption(begun.GetVerifier()))
+// SignInURL returns the URL at which the user signs in.
+func SignInURL(initial *credentialsv1.OAuthState, state string) string {
+	return configOf(initial.GetClient()).AuthCodeURL(state, oauth2.S256ChallengeOption(initial.GetVerifier()))
 }
 
 // Exchange turns a code into tokens.
-func (p Providers) Exchange(ctx context.Context, begun *credentialsv1.OAuthState, code string) (*credentialsv1.SecretValue, error) {
-	token, err := configOf(begun.GetClient()).Exchange(p.using(ctx), code, oauth2.VerifierOption(begun.GetVerifier()))
-	return keep(begun.GetClient(), token, err)
+func (p Providers) Exchange(ctx context.Context, initial *credentialsv1.OAuthState, code string) (*credentialsv1.SecretValue, error) {
+	token, err := configOf(initial.GetClient()).Exchange(p.withClient(ctx), code, oauth2.VerifierOption(initial.GetVerifier()))
+	return toValue(initial.GetClient(), token, err)
 }
 
-// Refresh gets new tokens. PermissionDenied means that it never will again.
+// Refresh gets new tokens. PermissionDenied means that the user must sign in again.
 func (p Providers) Refresh(ctx context.Context, old *credentialsv1.OAuthState) (*credentialsv1.SecretValue, error) {
-	token, err := configOf(old.GetClient()).TokenSource(p.using(ctx), &oauth2.Token{RefreshToken: old.GetRefreshToken()}).Token()
-	return keep(old.GetClient(), token, err)
+	token, err := configOf(old.GetClient()).TokenSource(p.withClient(ctx), &oauth2.Token{RefreshToken: old.GetRefreshToken()}).Token()
+	return toValue(old.GetClient(), token, err)
 }
 
-func (p Providers) using(ctx context.Context) context.Context {
+func (p Providers) withClient(ctx context.Context) context.Context {
 	return context.WithValue(ctx, oauth2.HTTPClient, p.client)
 }
 
-// keep plans the refresh for half a token's life, which leaves time to try again.
-func keep(client *coppicev1.OAuthClient, token *oauth2.Token, err error) (*credentialsv1.SecretValue, error) {
+// toValue schedules the refresh for half of the token's lifetime, which leaves time for retries.
+func toValue(client *coppicev1.OAuthClient, token *oauth2.Token, err error) (*credentialsv1.SecretValue, error) {
 	if err != nil {
-		return nil, explain(err)
+		return nil, describeError(err)
 	}
 	state, life := &credentialsv1.OAuthState{Client: client, RefreshToken: token.RefreshToken}, assumedLife
 	if !token.Expiry.IsZero() {
@@ -125,7 +125,7 @@ func keep(client *coppicev1.OAuthClient, token *oauth2.Token, err error) (*crede
 	return &credentialsv1.SecretValue{Value: []byte(token.AccessToken), Oauth: state}, nil
 }
 
-func explain(err error) error {
+func describeError(err error) error {
 	if refusal, ok := errors.AsType[*oauth2.RetrieveError](err); ok {
 		answer := fmt.Sprint("status ", refusal.Response.StatusCode)
 		if slices.Contains(errorCodes, refusal.ErrorCode) {

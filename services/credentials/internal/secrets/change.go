@@ -16,21 +16,21 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/symkey"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/credentials/internal/keys"
 )
 
 const (
 	maxSecrets = 100_000
-	// receiptsKept is how long a request can be repeated.
-	receiptsKept = 24 * time.Hour
+	// receiptTTL is how long a request can be repeated.
+	receiptTTL = 24 * time.Hour
 )
 
-// Set makes or replaces a secret.
+// Set creates or replaces a secret.
 func (s *Store) Set(ctx context.Context, org string, req *coppicev1.SetSecretRequest) (*coppicev1.Secret, error) {
-	// The key also enters the organisation among those whose chores are done.
-	key, err := s.ring.Key(ctx, org)
+	// This also adds the organisation to the list of those whose jobs are run.
+	key, err := s.dataKeys.Get(ctx, org)
 	if err != nil {
 		return nil, err
 	}
@@ -39,7 +39,7 @@ func (s *Store) Set(ctx context.Context, org string, req *coppicev1.SetSecretReq
 		return r.GetSecret(), err
 	}
 	if req.GetSecret().GetKind() == coppicev1.SecretKind_SECRET_KIND_OAUTH {
-		return nil, invalid("an OAuth secret comes of signing in: use `coppice secret connect`")
+		return nil, invalid("an OAuth secret is created by signing in: use `coppice secret connect`")
 	}
 	secret, err := normalise(req.GetSecret())
 	if err != nil {
@@ -56,18 +56,18 @@ func (s *Store) Set(ctx context.Context, org string, req *coppicev1.SetSecretReq
 	return s.install(ctx, r, secret, valueID, nil)
 }
 
-// install makes a staged value a secret's, and so answers the request of a receipt.
+// install points a secret at a staged value, and completes the request's receipt.
 func (s *Store) install(ctx context.Context, r *receipt, secret *coppicev1.Secret, valueID string, refresh *timestamppb.Timestamp) (*coppicev1.Secret, error) {
-	err := untilApplied(func() error {
-		state, err := s.looseState(ctx, r.org, valueID)
+	err := retryOnConflict(func() error {
+		state, err := s.unreferencedState(ctx, r.org, valueID)
 		if err != nil {
 			return err
 		}
 		if state != pending {
-			return status.Errorf(codes.Aborted, "setting %s took over %v: do it again", secret.GetName(), pendingFor)
+			return status.Errorf(codes.Aborted, "setting %s took over %v: try again", secret.GetName(), pendingTTL)
 		}
-		// A repeat of this request may have overtaken it.
-		if err := s.reread(ctx, r); err != nil || r.answered() {
+		// A retry of this request may have completed in the meantime.
+		if err := s.readReceipt(ctx, r); err != nil || r.completed() {
 			secret = r.GetSecret()
 			return err
 		}
@@ -80,12 +80,12 @@ func (s *Store) install(ctx context.Context, r *receipt, secret *coppicev1.Secre
 		}
 		secret.UpdateTime = timestamppb.Now()
 		txn := s.replace(old, &credentialsv1.SecretRecord{Secret: secret, ValueId: valueID})
-		forget(txn, valueID, pending)
+		unmarkUnreferenced(txn, valueID, pending)
 		if refresh != nil {
-			schedule(txn, refreshChore+old.address, refresh.AsTime())
+			s.schedule(txn, refreshJob+old.address, refresh.AsTime())
 		}
 		r.write(txn, secret, "")
-		return s.commit(ctx, r.org, txn, coppicev1.AuditAction_AUDIT_ACTION_SET_SECRET, secret)
+		return s.commit(ctx, txn, coppicev1.AuditAction_AUDIT_ACTION_SET_SECRET, secret)
 	})
 	return secret, err
 }
@@ -98,16 +98,16 @@ func (s *Store) checkRoom(ctx context.Context, org string) error {
 	return err
 }
 
-// Delete revokes a secret. That needs no vault: the value is deleted afterwards.
+// Delete revokes a secret. It works without the vault, because a job deletes the value later.
 func (s *Store) Delete(ctx context.Context, org string, req *coppicev1.DeleteSecretRequest) error {
 	requestID := cmp.Or(req.GetRequestId(), rand.Text())
-	return untilApplied(func() error {
+	return retryOnConflict(func() error {
 		old, err := s.read(ctx, org, address(req.GetName(), req.GetScope()))
 		if err != nil {
 			return err
 		}
 		r, err := s.receiptFor(ctx, org, requestID, nil, req)
-		if err != nil || r.answered() {
+		if err != nil || r.completed() {
 			return err
 		}
 		if old.stored == "" {
@@ -115,19 +115,22 @@ func (s *Store) Delete(ctx context.Context, org string, req *coppicev1.DeleteSec
 		}
 		txn := s.replace(old, nil)
 		r.write(txn, old.GetSecret(), "")
-		return s.commit(ctx, org, txn, coppicev1.AuditAction_AUDIT_ACTION_DELETE_SECRET, old.GetSecret())
+		return s.commit(ctx, txn, coppicev1.AuditAction_AUDIT_ACTION_DELETE_SECRET, old.GetSecret())
 	})
 }
 
-// commit applies a change of a secret together with the record of who made it.
-func (s *Store) commit(ctx context.Context, org string, txn *database.Txn, action coppicev1.AuditAction, secret *coppicev1.Secret) error {
+// commit applies a change of a secret in one transaction with its audit record.
+func (s *Store) commit(ctx context.Context, txn *database.Txn, action coppicev1.AuditAction, secret *coppicev1.Secret) error {
 	r, scope := rpc.IncomingOrigin(ctx), secret.GetScope()
 	r.Action, r.Outcome, r.Secrets = action, coppicev1.AuditOutcome_AUDIT_OUTCOME_SUCCEEDED, []string{secret.GetName()}
 	r.Scope, r.SessionId, r.Project = scope, scope.GetSession(), scope.GetProject()
-	return s.audit.Commit(ctx, org, txn, r)
+	if err := s.outbox.Add(ctx, txn, r); err != nil {
+		return err
+	}
+	return txn.Commit(ctx)
 }
 
-// receipt is what is remembered of a request. stored is empty if nothing is yet.
+// receipt records a request, so that a retry is not applied twice. stored is empty for a new request.
 type receipt struct {
 	org, key, stored string
 	*credentialsv1.SecretReceipt
@@ -138,18 +141,19 @@ func newReceipt(org, id string) *receipt {
 	return &receipt{org: org, key: key, SecretReceipt: &credentialsv1.SecretReceipt{}}
 }
 
-// receiptFor reads a request's receipt. A request that holds a value needs the key.
-func (s *Store) receiptFor(ctx context.Context, org, id string, key keys.Key, req proto.Message) (*receipt, error) {
+// receiptFor reads a request's receipt. If the request contains a secret value, pass the data key, so that
+// the stored digest cannot be used to guess the value.
+func (s *Store) receiptFor(ctx context.Context, org, id string, key symkey.Key, req proto.Message) (*receipt, error) {
 	r := newReceipt(org, id)
 	encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(req)
 	if err != nil {
 		return r, err
 	}
-	r.Digest = key.Digest(string(proto.MessageName(req)), encoded)
-	return r, s.reread(ctx, r)
+	r.Digest = key.MAC(string(proto.MessageName(req)), encoded)
+	return r, s.readReceipt(ctx, r)
 }
 
-func (s *Store) reread(ctx context.Context, r *receipt) (err error) {
+func (s *Store) readReceipt(ctx context.Context, r *receipt) (err error) {
 	digest := r.GetDigest()
 	r.stored, err = s.db.Read(ctx, r.key, "record", r.SecretReceipt)
 	if err == nil && digest != nil && !bytes.Equal(digest, r.GetDigest()) {
@@ -158,10 +162,10 @@ func (s *Store) reread(ctx context.Context, r *receipt) (err error) {
 	return err
 }
 
-func (r *receipt) answered() bool { return r.stored != "" && r.GetValueId() == "" }
+func (r *receipt) completed() bool { return r.stored != "" && r.GetValueId() == "" }
 
 func (r *receipt) write(txn *database.Txn, secret *coppicev1.Secret, valueID string) {
 	txn.Guard(r.key, "record", r.stored)
 	txn.Do("HSET", r.key, "record", txn.Encode(&credentialsv1.SecretReceipt{Digest: r.GetDigest(), Secret: secret, ValueId: valueID}))
-	txn.Do("EXPIRE", r.key, int(receiptsKept.Seconds()))
+	txn.Do("EXPIRE", r.key, int(receiptTTL.Seconds()))
 }

@@ -17,20 +17,20 @@ func (s *Store) Erase(ctx context.Context, org string) error {
 	if err != nil {
 		return err
 	}
-	deleters, ctx := errgroup.WithContext(ctx)
-	deleters.SetLimit(movesAtOnce)
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(parallelVaultCalls)
 	for _, id := range ids {
-		deleters.Go(func() error {
-			return s.holding(ctx, org, id, func() error { return s.vaults.Delete(ctx, vaultName(org, id)) })
+		group.Go(func() error {
+			return s.withValueLock(ctx, org, id, func() error { return s.vaults.Delete(ctx, vaultName(org, id)) })
 		})
 	}
-	return deleters.Wait()
+	return group.Wait()
 }
 
 // valueIDs asks both Redis and the vault: a vault's list may lag, and a vault may hold
 // values that a restored database does not know.
 func (s *Store) valueIDs(ctx context.Context, org string) ([]string, error) {
-	ids, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.HKeys(ctx, database.OrgKey(org, looseKey)).Result() })
+	ids, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.HKeys(ctx, database.OrgKey(org, unreferencedKey)).Result() })
 	for after, more := "", true; more && err == nil; more = after != "" {
 		var entries []entry
 		entries, after, err = s.page(ctx, org, after, migrationPage)

@@ -7,14 +7,14 @@ import (
 	"github.com/coppice/coppice/internal/database"
 )
 
-// feed tells any number of followers that a counter in Redis has changed.
+// feed notifies any number of subscribers when a counter in Redis changes.
 type feed struct {
-	changed   atomic.Pointer[chan struct{}]
-	stop      func()
-	followers int
+	changed     atomic.Pointer[chan struct{}]
+	stop        func()
+	subscribers int
 }
 
-// startFeed follows a counter whose changes are published under its own key.
+// startFeed watches a counter whose changes are published on a channel of the same name.
 func startFeed(db *database.DB, key string) *feed {
 	ctx, stop := context.WithCancel(context.Background())
 	f := &feed{stop: stop}
@@ -23,7 +23,7 @@ func startFeed(db *database.DB, key string) *feed {
 		var seen *string
 		_ = db.WaitUntil(ctx, key, "", func() (bool, error) {
 			counter, err := database.Get(ctx, func() (string, error) { return db.Redis.Get(ctx, key).Result() })
-			// After a failure, followers look for themselves, and so fail too.
+			// Wake the subscribers after an error too, so that they read Redis themselves and fail.
 			if err != nil || seen == nil || counter != *seen {
 				close(*f.changed.Swap(new(make(chan struct{}))))
 			}
@@ -37,9 +37,9 @@ func startFeed(db *database.DB, key string) *feed {
 // next returns a channel that the next change closes.
 func (f *feed) next() <-chan struct{} { return *f.changed.Load() }
 
-// follow returns the feed of an organisation's changes. All its sessions share
-// one, so that while nothing changes they cost Redis no more than one does.
-func (s *Store) follow(org string) *feed {
+// subscribe returns the feed of an organisation's changes. All its sessions share one feed, so that the
+// load on Redis does not grow with their number.
+func (s *Store) subscribe(org string) *feed {
 	s.feedsMu.Lock()
 	defer s.feedsMu.Unlock()
 	f := s.feeds[org]
@@ -47,14 +47,14 @@ func (s *Store) follow(org string) *feed {
 		f = startFeed(s.db, database.OrgKey(org, revisionKey))
 		s.feeds[org] = f
 	}
-	f.followers++
+	f.subscribers++
 	return f
 }
 
-func (s *Store) unfollow(org string, f *feed) {
+func (s *Store) unsubscribe(org string, f *feed) {
 	s.feedsMu.Lock()
 	defer s.feedsMu.Unlock()
-	if f.followers--; f.followers == 0 {
+	if f.subscribers--; f.subscribers == 0 {
 		f.stop()
 		delete(s.feeds, org)
 	}

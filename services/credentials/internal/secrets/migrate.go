@@ -13,50 +13,50 @@ import (
 )
 
 const (
-	migrationPage = 1000
-	movesAtOnce   = 8
+	migrationPage      = 1000
+	parallelVaultCalls = 8
 )
 
-// Migrate copies an organisation's values to the present vault. Whatever is set
-// or refreshed meanwhile goes there anyway.
+// Migrate copies an organisation's values to the current vault. Values that are set or refreshed in the
+// meantime are written there anyway.
 func (s *Store) Migrate(ctx context.Context, org string, tally *vaults.Tally) error {
-	var counting sync.Mutex
+	var mu sync.Mutex
 	for after := ""; ; {
 		entries, next, err := s.page(ctx, org, after, migrationPage)
 		if err != nil {
 			return err
 		}
-		movers, ctx := errgroup.WithContext(ctx)
-		movers.SetLimit(movesAtOnce)
+		group, ctx := errgroup.WithContext(ctx)
+		group.SetLimit(parallelVaultCalls)
 		for _, e := range entries {
-			movers.Go(func() error {
-				moved, err := s.move(ctx, e)
-				counting.Lock()
-				defer counting.Unlock()
+			group.Go(func() error {
+				moved, err := s.migrateValue(ctx, e)
+				mu.Lock()
+				defer mu.Unlock()
 				tally.Add(moved)
 				return err
 			})
 		}
-		if err := movers.Wait(); err != nil || next == "" {
+		if err := group.Wait(); err != nil || next == "" {
 			return err
 		}
 		after = next
 	}
 }
 
-func (s *Store) move(ctx context.Context, e entry) (moved bool, err error) {
-	err = s.holding(ctx, e.org, e.GetValueId(), func() error {
+func (s *Store) migrateValue(ctx context.Context, e entry) (moved bool, err error) {
+	err = s.withValueLock(ctx, e.org, e.GetValueId(), func() error {
 		now, err := s.read(ctx, e.org, e.address)
 		if err != nil || now.GetValueId() != e.GetValueId() {
 			return err
 		}
-		// A copy that was given up on could still land, over newer tokens.
+		// Do not cancel the copy: the vault could still apply it later, and overwrite newer tokens.
 		ctx := context.WithoutCancel(ctx)
-		moved, err = s.vaults.Move(ctx, vaultName(e.org, e.GetValueId()))
+		moved, err = s.vaults.Copy(ctx, vaultName(e.org, e.GetValueId()))
 		if err != nil || moved || e.GetSecret().GetKind() != coppicev1.SecretKind_SECRET_KIND_OAUTH {
 			return err
 		}
-		// A vault that was used before may still hold tokens that have been refreshed since.
+		// If the current vault was in use before, it may hold tokens that have since been refreshed.
 		value, inVault, err := s.newest(ctx, e.org, e.GetValueId())
 		if err != nil || inVault {
 			return err

@@ -17,10 +17,10 @@ import (
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 )
 
-// signInPrefix parts the receipts of sign-ins from those that request ids name.
+// signInPrefix separates the receipts of sign-ins from those of other requests.
 const signInPrefix = "sign-in\x00"
 
-var errSignInOver = status.Errorf(codes.NotFound, "the sign-in is unknown, or older than %v: run `coppice secret connect` again", pendingFor)
+var errSignInExpired = status.Errorf(codes.NotFound, "the sign-in is unknown, or older than %v: run `coppice secret connect` again", pendingTTL)
 
 // StartSignIn stages a value that holds the client and the verifier, but no tokens yet.
 func (s *Store) StartSignIn(ctx context.Context, org string, req *coppicev1.StartSignInRequest) (*coppicev1.StartSignInResponse, error) {
@@ -29,21 +29,21 @@ func (s *Store) StartSignIn(ctx context.Context, org string, req *coppicev1.Star
 		return nil, err
 	}
 	secret.Kind = coppicev1.SecretKind_SECRET_KIND_OAUTH
-	key, err := s.ring.Key(ctx, org)
+	key, err := s.dataKeys.Get(ctx, org)
 	if err != nil {
 		return nil, err
 	}
-	// Both come of the request id, so that a repeat gets the same link.
+	// Derive the state and the verifier from the request id, so that a retry gets the same URL.
 	seed := []byte(cmp.Or(req.GetRequestId(), rand.Text()))
-	state := base64.RawURLEncoding.EncodeToString(key.Digest("sign-in state", seed))
-	begun := &credentialsv1.OAuthState{Client: req.GetClient(), Verifier: base64.RawURLEncoding.EncodeToString(key.Digest("sign-in verifier", seed))}
+	state := base64.RawURLEncoding.EncodeToString(key.MAC("sign-in state", seed))
+	initial := &credentialsv1.OAuthState{Client: req.GetClient(), Verifier: base64.RawURLEncoding.EncodeToString(key.MAC("sign-in verifier", seed))}
 
-	err = untilApplied(func() error {
+	err = retryOnConflict(func() error {
 		r, err := s.receiptFor(ctx, org, signInPrefix+state, key, req)
 		if err != nil || r.stored != "" {
 			return err
 		}
-		valueID, err := s.stage(ctx, org, &credentialsv1.SecretValue{Oauth: begun})
+		valueID, err := s.stage(ctx, org, &credentialsv1.SecretValue{Oauth: initial})
 		if err != nil {
 			return err
 		}
@@ -51,23 +51,23 @@ func (s *Store) StartSignIn(ctx context.Context, org string, req *coppicev1.Star
 		r.write(txn, secret, valueID)
 		return txn.Commit(ctx)
 	})
-	return &coppicev1.StartSignInResponse{Url: oauth.Link(begun, state), State: state}, err
+	return &coppicev1.StartSignInResponse{Url: oauth.SignInURL(initial, state), State: state}, err
 }
 
 // FinishSignIn exchanges a code for tokens, and makes the secret.
 func (s *Store) FinishSignIn(ctx context.Context, org string, req *coppicev1.FinishSignInRequest) (*coppicev1.Secret, error) {
 	r := newReceipt(org, signInPrefix+req.GetState())
-	if err := s.reread(ctx, r); err != nil || r.answered() {
+	if err := s.readReceipt(ctx, r); err != nil || r.completed() {
 		return r.GetSecret(), err
 	}
 	if r.stored == "" {
-		return nil, errSignInOver
+		return nil, errSignInExpired
 	}
 	secret, valueID := r.GetSecret(), r.GetValueId()
-	err := s.holding(ctx, org, valueID, func() error {
-		// A code works once, so what it gives is kept even if the caller has gone.
+	err := s.withValueLock(ctx, org, valueID, func() error {
+		// A code can be exchanged only once, so store the tokens even if the caller has gone.
 		ctx := context.WithoutCancel(ctx)
-		if err := s.reread(ctx, r); err != nil || r.answered() {
+		if err := s.readReceipt(ctx, r); err != nil || r.completed() {
 			secret = r.GetSecret()
 			return err
 		}
@@ -89,10 +89,11 @@ func (s *Store) FinishSignIn(ctx context.Context, org string, req *coppicev1.Fin
 	return secret, err
 }
 
-// exchange returns a staged value with its tokens, which an earlier try may have got.
+// exchange returns the tokens for a code. If an earlier attempt has exchanged it, they are read from the
+// staged value.
 func (s *Store) exchange(ctx context.Context, org, valueID, code string) (*credentialsv1.SecretValue, error) {
-	if state, err := s.looseState(ctx, org, valueID); state != pending {
-		return nil, cmp.Or(err, errSignInOver)
+	if state, err := s.unreferencedState(ctx, org, valueID); state != pending {
+		return nil, cmp.Or(err, errSignInExpired)
 	}
 	value, _, err := s.newest(ctx, org, valueID)
 	if err != nil || value.GetOauth().GetVerifier() == "" {

@@ -1,15 +1,15 @@
-// Package secrets keeps secrets: their descriptions in Redis, their values in the vault.
+// Package secrets stores secrets: their metadata in Redis, and their values in the vault.
 //
 // An organisation's keys in Redis:
 //
 //	secrets            hash: address to SecretRecord
 //	secret-index       sorted set of the addresses
-//	secret-revision    grows with every change, which is also published there
-//	secret-receipt:ID  a request that was answered, or a sign-in under way
-//	loose-values       hash: the values that no record names, to `pending` or `doomed`
-//	secret-chores      sorted set, by when due: `discard/VALUE` and `refresh/ADDRESS`
-//	unsaved-tokens     hash: VALUE to the sealed OAuth tokens that the vault has yet to take
-//	secret-lease:VALUE held by whoever rewrites a value
+//	secret-revision    counter of changes; also the channel on which they are published
+//	secret-receipt:ID  a completed request, or a sign-in in progress
+//	loose-values       hash: each value that no record refers to, and its state (see values.go)
+//	secret-chores      sorted set of jobs by due time: `discard/VALUE` and `refresh/ADDRESS`
+//	unsaved-tokens     hash: VALUE to the encrypted OAuth tokens that are not yet in the vault
+//	secret-lease:VALUE lock on a value
 //	secret-uses:ID     list of the times of a secret's last uses
 package secrets
 
@@ -27,6 +27,7 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
+	"github.com/coppice/coppice/internal/workqueue"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/credentials/internal/audit"
@@ -36,37 +37,41 @@ import (
 )
 
 const (
-	recordsKey  = "secrets"
-	indexKey    = "secret-index"
-	revisionKey = "secret-revision"
-	receiptKey  = "secret-receipt"
-	looseKey    = "loose-values"
-	choresKey   = "secret-chores"
-	unsavedKey  = "unsaved-tokens"
-	leaseKey    = "secret-lease"
-	usesKey     = "secret-uses"
+	recordsKey      = "secrets"
+	indexKey        = "secret-index"
+	revisionKey     = "secret-revision"
+	receiptKey      = "secret-receipt"
+	unreferencedKey = "loose-values"
+	jobsKey         = "secret-chores"
+	unsavedKey      = "unsaved-tokens"
+	lockKey         = "secret-lease"
+	usesKey         = "secret-uses"
 )
 
-// Store is the secrets of all organisations. Any number may share a database.
+// Store holds the secrets of all organisations. Any number may share a database.
 type Store struct {
 	db        *database.DB
 	vaults    *vaults.Pair
-	ring      *keys.Ring
-	audit     *audit.Log
+	dataKeys  *keys.DataKeys
+	outbox    *audit.Outbox
 	providers oauth.Providers
 
-	cache   *expirable.LRU[edition, []byte]
+	watcher     *workqueue.Watcher
+	withDueJobs *workqueue.Queue
+
+	cache   *expirable.LRU[valueVersion, []byte]
 	reading singleflight.Group
 
 	feedsMu sync.Mutex
 	feeds   map[string]*feed
 }
 
-// New returns a store, which Run must run.
-func New(db *database.DB, pair *vaults.Pair, ring *keys.Ring, log *audit.Log, providers oauth.Providers) *Store {
+// New returns a store. Call Run to start its background work.
+func New(db *database.DB, pair *vaults.Pair, dataKeys *keys.DataKeys, outbox *audit.Outbox, providers oauth.Providers, watcher *workqueue.Watcher) *Store {
 	return &Store{
-		db: db, vaults: pair, ring: ring, audit: log, providers: providers,
-		cache: expirable.NewLRU[edition, []byte](cachedValues, nil, cachedFor),
+		db: db, vaults: pair, dataKeys: dataKeys, outbox: outbox, providers: providers,
+		watcher: watcher, withDueJobs: watcher.Queue(workqueue.FirstScore(jobsKey)),
+		cache: expirable.NewLRU[valueVersion, []byte](cacheSize, nil, cacheTTL),
 		feeds: map[string]*feed{},
 	}
 }
@@ -87,10 +92,10 @@ func scopeText(scope *coppicev1.Scope) string {
 	}
 }
 
-// entry is what an address held when it was read.
+// entry is the record that was read at an address.
 type entry struct {
 	org, address string
-	// stored and the record are empty if it held nothing.
+	// stored is the encoded record, for use in guards. Both are empty if there was no record.
 	stored string
 	*credentialsv1.SecretRecord
 }
@@ -101,7 +106,7 @@ func (s *Store) read(ctx context.Context, org, address string) (e entry, err err
 	return e, err
 }
 
-// readAll returns those of the addresses that hold something, in order.
+// readAll returns the entries that exist at the addresses, in the same order.
 func (s *Store) readAll(ctx context.Context, org string, addresses []string) (entries []entry, err error) {
 	fields, err := s.db.Fields(ctx, database.OrgKey(org, recordsKey), addresses...)
 	for i, stored := range fields {
@@ -116,7 +121,7 @@ func (s *Store) readAll(ctx context.Context, org string, addresses []string) (en
 	return entries, err
 }
 
-// page reads the entries of up to size addresses after one. next is empty at the end.
+// page reads up to size entries that follow the given address. next is empty on the last page.
 func (s *Store) page(ctx context.Context, org, after string, size int) (entries []entry, next string, err error) {
 	addresses, err := database.Get(ctx, func() ([]string, error) {
 		return s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
@@ -146,8 +151,8 @@ func (s *Store) List(ctx context.Context, org, token string, size int) (*coppice
 	return page, err
 }
 
-// replace begins a transaction that puts next, or with nil nothing, in the place
-// of an entry that has not changed since it was read.
+// replace starts a transaction that replaces an entry with next, or deletes it if next is nil. The
+// transaction conflicts if the entry has changed since it was read.
 func (s *Store) replace(old entry, next *credentialsv1.SecretRecord) *database.Txn {
 	txn := s.db.Begin(old.org, rand.Text())
 	txn.Guard(txn.Key(recordsKey), old.address, old.stored)
@@ -159,16 +164,16 @@ func (s *Store) replace(old entry, next *credentialsv1.SecretRecord) *database.T
 		txn.Do("ZADD", txn.Key(indexKey), 0, old.address)
 	}
 	if old.stored != "" && old.GetValueId() != next.GetValueId() {
-		doom(txn, old.GetValueId())
+		s.markForDeletion(txn, old.GetValueId())
 	}
-	txn.Do("ZREM", txn.Key(choresKey), refreshChore+old.address)
+	txn.Do("ZREM", txn.Key(jobsKey), refreshJob+old.address)
 	txn.Do("INCR", txn.Key(revisionKey))
 	txn.Do("PUBLISH", txn.Key(revisionKey), "")
 	return txn
 }
 
-// untilApplied repeats what reads and then commits, while others get in between.
-func untilApplied(attempt func() error) error {
+// retryOnConflict repeats attempt until it does not conflict with another writer.
+func retryOnConflict(attempt func() error) error {
 	for {
 		if err := attempt(); !errors.Is(err, database.ErrConflict) {
 			return err

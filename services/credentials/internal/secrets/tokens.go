@@ -19,11 +19,11 @@ import (
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
-// OAuth tokens are the only values that change under one name, so their copies can disagree.
-// There may be one in Redis, encrypted, until the vault has taken it; one in the vault; and
-// one in the previous vault, which is the newer if the deployment is moving back to an old vault.
+// OAuth tokens are the only values that change under the same name, so their copies can differ. There may
+// be three: an encrypted one in Redis, until the vault accepts it; one in the current vault; and one in
+// the previous vault, which is the newer if the deployment is moving back to a vault that it used before.
 
-// newest reads the latest copy of a value, and reports whether it is the present vault's.
+// newest reads the latest copy of a value, and reports whether it is the current vault's.
 func (s *Store) newest(ctx context.Context, org, valueID string) (best *credentialsv1.SecretValue, inVault bool, err error) {
 	if best, err = s.unsaved(ctx, org, valueID); err != nil {
 		return nil, false, err
@@ -36,7 +36,7 @@ func (s *Store) newest(ctx context.Context, org, valueID string) (best *credenti
 		case status.Code(err) == codes.NotFound:
 		case err != nil:
 			return nil, false, err
-		case best == nil || sequence(value) > sequence(best):
+		case best == nil || tokenOrder(value) > tokenOrder(best):
 			best, inVault = value, i == 0
 		}
 	}
@@ -51,7 +51,7 @@ func (s *Store) readFrom(ctx context.Context, vault vaults.Vault, org, valueID s
 	if err := vault.Get(ctx, name, value); err != nil {
 		return nil, err
 	}
-	return s.unseal(ctx, org, name, value)
+	return s.decrypt(ctx, org, name, value)
 }
 
 // mayBeReplaced reports whether a newer copy can exist. Tokens are not refreshed before they are due.
@@ -60,38 +60,38 @@ func mayBeReplaced(value *credentialsv1.SecretValue) bool {
 	return state.GetVerifier() != "" || state.GetRefreshTime() != nil && !state.GetRefreshTime().AsTime().After(time.Now())
 }
 
-// sequence orders the copies of a value: each refresh plans the next for a later time.
-func sequence(value *credentialsv1.SecretValue) int64 {
+// tokenOrder orders the copies of a value: each refresh plans the next for a later time.
+func tokenOrder(value *credentialsv1.SecretValue) int64 {
 	if value.GetOauth().GetVerifier() != "" {
 		return math.MinInt64
 	}
 	return value.GetOauth().GetRefreshTime().AsTime().UnixNano()
 }
 
-// unsaved reads the tokens that wait in Redis, which are nil if none do.
+// unsaved reads the tokens that are waiting in Redis for the vault, or returns nil.
 func (s *Store) unsaved(ctx context.Context, org, valueID string) (*credentialsv1.SecretValue, error) {
 	sealed := &credentialsv1.SecretValue{}
 	if found, err := s.db.Read(ctx, database.OrgKey(org, unsavedKey), valueID, sealed); found == "" || err != nil {
 		return nil, err
 	}
-	return s.unseal(ctx, org, vaultName(org, valueID), sealed)
+	return s.decrypt(ctx, org, vaultName(org, valueID), sealed)
 }
 
-// save keeps tokens that exist nowhere else. It writes them to Redis and to the vault at once,
-// so that neither an outage nor a slow answer of one leaves them in memory alone. It tries until
-// one of the two has them or the service stops, and reports whether the vault does.
-func (s *Store) save(ctx context.Context, e entry, box cipher.AEAD, value *credentialsv1.SecretValue) (inVault bool, err error) {
+// save stores newly issued tokens. It writes to Redis and the vault in parallel, so that the tokens are
+// not only in memory while one of them is slow or down. It retries until one write succeeds or the service
+// stops, and reports whether the vault has the tokens.
+func (s *Store) save(ctx context.Context, e entry, aead cipher.AEAD, value *credentialsv1.SecretValue) (inVault bool, err error) {
 	plain, err := record.Marshal(value)
 	if err != nil {
 		return false, err
 	}
-	sealed := &credentialsv1.SecretValue{Sealed: box.Seal(nil, nil, plain, []byte(vaultName(e.org, e.GetValueId())))}
+	sealed := &credentialsv1.SecretValue{Sealed: aead.Seal(nil, nil, plain, []byte(vaultName(e.org, e.GetValueId())))}
 	txn := s.db.Begin(e.org, rand.Text())
 	txn.Guard(txn.Key(recordsKey), e.address, e.stored)
 	txn.Do("HSET", txn.Key(unsavedKey), e.GetValueId(), txn.Encode(sealed))
 
 	writing := context.WithoutCancel(ctx)
-	for wait := choresEvery; ; wait = min(2*wait, failedChoreWait) {
+	for wait := jobPollInterval; ; wait = min(2*wait, failedJobDelay) {
 		var redisErr error
 		var both sync.WaitGroup
 		both.Go(func() { redisErr = txn.Commit(writing) })
@@ -106,7 +106,7 @@ func (s *Store) save(ctx context.Context, e entry, box cipher.AEAD, value *crede
 		case status.Code(redisErr) != codes.Unavailable && status.Code(redisErr) != codes.Internal:
 			return false, redisErr // The secret was replaced or removed.
 		}
-		slog.Warn("neither Redis nor the vault takes new OAuth tokens: do not stop this service", "error", vaultErr)
+		slog.Warn("neither Redis nor the vault accepts new OAuth tokens: do not stop this service", "error", vaultErr)
 		if err := rpc.Sleep(ctx, wait); err != nil {
 			return false, err
 		}

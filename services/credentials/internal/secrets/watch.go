@@ -13,15 +13,15 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// slowVault is the longest that a revocation waits behind the read of another value.
-const slowVault = 250 * time.Millisecond
+// slowVaultTimeout limits how long a revocation is delayed by the read of another secret's value.
+const slowVaultTimeout = 250 * time.Millisecond
 
-// Watch sends a session's grants now and after each change to them. It ends
-// with an error as soon as it cannot tell what they are.
+// Watch sends a session's grants now and after each change. It fails as soon as it cannot read them, so
+// that the gateway stops injecting.
 func (s *Store) Watch(ctx context.Context, req *credentialsv1.WatchGrantsRequest, send func(*credentialsv1.WatchGrantsResponse) error) error {
 	org, addresses := req.GetSubject().GetOrganisation(), candidates(req)
-	changes := s.follow(org)
-	defer s.unfollow(org, changes)
+	changes := s.subscribe(org)
+	defer s.unsubscribe(org, changes)
 
 	var sent []grant
 	for started := false; ; {
@@ -30,11 +30,11 @@ func (s *Store) Watch(ctx context.Context, req *credentialsv1.WatchGrantsRequest
 		if err != nil {
 			return err
 		}
-		grants, settled, err := s.resolve(ctx, entries, sent, req.GetWithoutValues())
+		grants, complete, err := s.resolve(ctx, entries, sent, req.GetWithoutValues())
 		if err != nil {
 			return err
 		}
-		if settled && !started || !slices.EqualFunc(grants, sent, func(a, b grant) bool { return a.stored == b.stored }) {
+		if complete && !started || !slices.EqualFunc(grants, sent, func(a, b grant) bool { return a.stored == b.stored }) {
 			response := &credentialsv1.WatchGrantsResponse{}
 			for _, g := range grants {
 				response.Grants = append(response.Grants, &credentialsv1.Grant{Secret: g.GetSecret(), Value: g.value})
@@ -44,7 +44,7 @@ func (s *Store) Watch(ctx context.Context, req *credentialsv1.WatchGrantsRequest
 			}
 			sent, started = grants, true
 		}
-		if settled {
+		if complete {
 			select {
 			case <-changed:
 			case <-ctx.Done():
@@ -79,18 +79,18 @@ func candidates(req *credentialsv1.WatchGrantsRequest) (addresses []string) {
 	return addresses
 }
 
-// resolve gives the nearest entry of each name its value, and asks the vault only
-// for those that were not sent. If the vault is slow the result is not settled: it
-// is what was sent, less what has been revoked.
-func (s *Store) resolve(ctx context.Context, entries []entry, sent []grant, withoutValues bool) (grants []grant, settled bool, err error) {
-	unsettled := slices.DeleteFunc(slices.Clone(sent), func(g grant) bool {
+// resolve picks the entry of the nearest scope for each name, and reads the values that have not been sent
+// yet. If the vault is slow, the result is not complete: it is the grants that were sent before, without
+// those that have been revoked.
+func (s *Store) resolve(ctx context.Context, entries []entry, sent []grant, withoutValues bool) (grants []grant, complete bool, err error) {
+	partial := slices.DeleteFunc(slices.Clone(sent), func(g grant) bool {
 		return !slices.ContainsFunc(entries, func(e entry) bool { return e.address == g.address })
 	})
-	waiting, cancel := context.WithTimeout(ctx, slowVault)
+	waiting, cancel := context.WithTimeout(ctx, slowVaultTimeout)
 	defer cancel()
 	for _, e := range slices.CompactFunc(entries, func(a, b entry) bool { return a.GetSecret().GetName() == b.GetSecret().GetName() }) {
 		var value []byte
-		if i := slices.IndexFunc(sent, func(g grant) bool { return g.edition() == e.edition() }); i >= 0 {
+		if i := slices.IndexFunc(sent, func(g grant) bool { return g.valueVersion() == e.valueVersion() }); i >= 0 {
 			value = sent[i].value
 		} else if !withoutValues {
 			value, err = s.value(waiting, e)
@@ -99,13 +99,13 @@ func (s *Store) resolve(ctx context.Context, entries []entry, sent []grant, with
 		case err == nil:
 			grants = append(grants, grant{e, value})
 		case waiting.Err() != nil:
-			return unsettled, false, nil
+			return partial, false, nil
 		case status.Code(err) != codes.NotFound:
 			return nil, false, err
 		default:
 			var now entry
 			if now, err = s.read(ctx, e.org, e.address); err != nil || now.stored != e.stored {
-				return unsettled, false, err
+				return partial, false, err
 			}
 			slog.Warn("a secret's value is not in the vault: set it again, or see credentials.previous_vault", "organisation", e.org, "secret", e.address)
 		}

@@ -13,7 +13,7 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
-// certificates serves schedulers, which decide who may have one.
+// certificates implements CertificateService. The scheduler decides who may have a certificate.
 type certificates struct {
 	credentialsv1.UnimplementedCertificateServiceServer
 	*backend

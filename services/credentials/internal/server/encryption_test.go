@@ -1,6 +1,7 @@
 package server_test
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -12,15 +13,14 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
 	"github.com/coppice/coppice/internal/testbed"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
-// holds returns all that a vault has under a prefix.
-func (d *deployment) holds(prefix string) (values []string) {
+// vaultValues returns all that a vault has under a prefix.
+func (d *deployment) vaultValues(prefix string) (values []string) {
 	list, err := d.vault.ListSecrets(d.ctx, &vaultv1.ListSecretsRequest{Prefix: prefix})
 	require.NoError(d, err)
 	for _, name := range list.GetNames() {
@@ -32,10 +32,19 @@ func (d *deployment) holds(prefix string) (values []string) {
 	return values
 }
 
+func (s *service) awaitOwnKey(want coppicev1.EncryptionState) (state *credentialsv1.OwnKeyState) {
+	require.Eventually(s, func() bool {
+		response, _ := s.GetOwnKey(s.ctx, &credentialsv1.GetOwnKeyRequest{Organisation: org})
+		state = response.GetState()
+		return state.GetEncryption().GetState() == want
+	}, timeout, 20*time.Millisecond)
+	return state
+}
+
 func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 	d, provider, client := withProvider(t)
 	d.settings.Gateway.AllowNetworks, d.settings.Credentials.KeyCheckInterval = []string{"127.0.0.1/32"}, 100*time.Millisecond
-	server, book := testbed.Vault(t), ownkey.Book{DB: d.db}
+	server := testbed.Vault(t)
 	address, token := server["address"].(string), server["token"].(string)
 	owner, err := api.NewClient(&api.Config{Address: address})
 	require.NoError(t, err)
@@ -44,21 +53,13 @@ func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 		_, err := owner.Logical().Write("transit/keys/main"+path, data)
 		require.NoError(t, err)
 	}
-	await := func(ready func(ownkey.Record) bool) (r ownkey.Record) {
-		require.Eventually(t, func() bool {
-			r, _ = book.Read(d.ctx, org)
-			return ready(r)
-		}, patience, 20*time.Millisecond)
-		return r
-	}
 	transit("", nil)
 
 	s := d.start()
-	s.set(described("EARLIER", nil), "plain before")
-	_, err = s.FinishSignIn(d.ctx, s.visit(provider, client))
+	s.set(newSecret("EARLIER", nil), "plain before")
+	_, err = s.FinishSignIn(d.ctx, s.signIn(provider, client))
 	require.NoError(t, err)
-	_, err = s.PutNote(d.ctx, &credentialsv1.PutNoteRequest{Subject: subject, Key: "k", Value: []byte("note")})
-	require.NoError(t, err)
+	noteKey := s.noteKey()
 	for range 2 {
 		_, err = s.SetEncryptionKey(d.ctx, &coppicev1.SetEncryptionKeyRequest{
 			Key:         &coppicev1.EncryptionKey{Service: &coppicev1.EncryptionKey_Transit{Transit: &coppicev1.TransitKey{Address: address, Name: "main"}}},
@@ -66,14 +67,18 @@ func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 		})
 		require.NoError(t, err)
 	}
-	require.Len(t, d.holds("own-keys/"), 1, "the credentials that were replaced are deleted")
-	r := await(ownkey.Record.GetRewrapping)
-	_, err = s.FinishRewrap(d.ctx, &credentialsv1.FinishRewrapRequest{Organisation: org, ChangeTime: r.GetChangeTime()})
+	require.Len(t, d.vaultValues("own-keys/"), 1, "the credentials that were replaced are deleted")
+	state := s.awaitOwnKey(coppicev1.EncryptionState_ENCRYPTION_STATE_ACTIVE)
+	require.True(t, state.GetEncryption().GetRewrapping())
+	r := &credentialsv1.EncryptionRecord{}
+	_, err = d.db.Read(d.ctx, database.OrgKey(org, "encryption"), "record", r)
 	require.NoError(t, err)
-	s.set(described("LATER", nil), "plain after")
+	_, err = s.FinishRewrap(d.ctx, &credentialsv1.FinishRewrapRequest{Organisation: org, ChangeTime: state.GetEncryption().GetChangeTime()})
+	require.NoError(t, err)
+	s.set(newSecret("LATER", nil), "plain after")
 	s.watch(subject, "TOKEN").awaitToken(provider.Issued() + 1)
-	d.eventuallyHolds(d.vault, 3)
-	assert.NotRegexp(t, "plain|-token-", d.holds("secrets/"))
+	d.awaitValueCount(d.vault, 3)
+	assert.NotRegexp(t, "plain|-token-", d.vaultValues("secrets/"))
 	d.requireNotInRedis(address, token)
 	wrapped, err := s.WrapKey(d.ctx, &credentialsv1.WrapKeyRequest{Organisation: org, Key: []byte("data key")})
 	require.NoError(t, err)
@@ -90,22 +95,26 @@ func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 	transit("/rotate", nil)
 	transit("/config", map[string]any{"min_decryption_version": 2})
 	s = d.start()
-	await(ownkey.Record.Revoked)
+	state = s.awaitOwnKey(coppicev1.EncryptionState_ENCRYPTION_STATE_REVOKING)
+	require.Contains(t, state.GetRefusal(), "encryption key is revoked")
 	require.NoError(t, unwrap(org), "the kernel has kept the root key")
 
-	require.NoError(t, book.Update(d.ctx, org, func(r ownkey.Record, _ *database.Txn) error {
-		r.Revocation.ForgetTime = timestamppb.Now()
-		return nil
-	}))
+	forget := func(planned *timestamppb.Timestamp) {
+		_, err := s.ForgetRootKey(d.ctx, &credentialsv1.ForgetRootKeyRequest{Organisation: org, ForgetTime: planned})
+		require.NoError(t, err)
+	}
+	forget(timestamppb.Now())
+	require.NoError(t, unwrap(org), "a request for another revocation is ignored")
+	forget(state.GetEncryption().GetForgetTime())
 	requireCode(t, codes.FailedPrecondition, unwrap(org))
-	_, err = s.GetNote(d.ctx, &credentialsv1.GetNoteRequest{Subject: subject, Key: "k"})
+	_, err = s.GetNoteKey(d.ctx, noteKeyRequest)
 	requireCode(t, codes.FailedPrecondition, err)
 	_, err = s.watch(subject, "EARLIER").Recv()
 	requireCode(t, codes.FailedPrecondition, err)
 	require.Eventually(t, func() bool {
-		_, err := unix.KeyctlSearch(unix.KEY_SPEC_USER_KEYRING, "user", "coppice-root-key:"+r.GetPresent().GetId(), 0)
+		_, err := unix.KeyctlSearch(unix.KEY_SPEC_USER_KEYRING, "user", "coppice-root-key:"+r.GetCurrent().GetId(), 0)
 		return err != nil
-	}, patience, 20*time.Millisecond)
+	}, timeout, 20*time.Millisecond)
 
 	t.Log("the deployment changes its vault meanwhile")
 	s.stop()
@@ -116,13 +125,30 @@ func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 	require.NoError(t, err)
 	s.stop()
 	s = d.start()
+
+	t.Log("the revocation does not end while a scheduler is clearing the nodes")
+	cleanup, err := s.LockForCleanup(d.ctx)
+	require.NoError(t, err)
+	require.NoError(t, cleanup.Send(&credentialsv1.LockForCleanupRequest{Step: &credentialsv1.LockForCleanupRequest_Organisation{Organisation: org}}))
+	locked, err := cleanup.Recv()
+	require.NoError(t, err)
+	require.True(t, locked.GetState().GetForgotten())
 	transit("/config", map[string]any{"min_decryption_version": 1})
-	await(func(r ownkey.Record) bool { return r.State() == coppicev1.EncryptionState_ENCRYPTION_STATE_ACTIVE })
+	require.Never(t, func() bool { return unwrap(org) == nil }, 5*d.settings.Credentials.KeyCheckInterval, 20*time.Millisecond)
+	require.NoError(t, cleanup.CloseSend())
+	s.awaitOwnKey(coppicev1.EncryptionState_ENCRYPTION_STATE_ACTIVE)
+	var states []string
+	for _, record := range s.drainOutbox() {
+		if _, state, ok := strings.Cut(record.GetTarget(), "state="); ok && state != "unreachable" {
+			states = append(states, state)
+		}
+	}
+	require.Equal(t, []string{"revoked", "active"}, states[len(states)-2:])
 	require.NoError(t, unwrap(org))
 	require.Equal(t, want, s.watch(subject, "EARLIER", "LATER").next())
-	require.Equal(t, "note", s.note("k"))
+	require.Equal(t, noteKey, s.noteKey())
 
 	_, err = s.DropOwnKey(d.ctx, &credentialsv1.DropOwnKeyRequest{Organisation: org})
 	require.NoError(t, err)
-	require.Empty(t, d.holds("own-keys/"))
+	require.Empty(t, d.vaultValues("own-keys/"))
 }

@@ -13,7 +13,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/database"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -22,7 +21,7 @@ func (s *service) trySet(secret *coppicev1.Secret, valueSize int) error {
 	return err
 }
 
-// pad adds fields to a hash, which then count as what it holds.
+// pad adds dummy fields to a hash, which count towards its limit.
 func (s *service) pad(key string, count int) {
 	fields := map[string]any{}
 	for i := range count {
@@ -33,23 +32,23 @@ func (s *service) pad(key string, count int) {
 
 func TestTheLimitsOfASecret(t *testing.T) {
 	s := newDeployment(t).start()
-	assert.ErrorContains(t, s.trySet(described("A", nil), 7), "under 8 bytes")
-	assert.NoError(t, s.trySet(described("A", nil), 8))
-	assert.NoError(t, s.trySet(described("A", nil), 16*units.KiB))
-	assert.ErrorContains(t, s.trySet(described("A", nil), 16*units.KiB+1), "16 KiB")
+	assert.ErrorContains(t, s.trySet(newSecret("A", nil), 7), "under 8 bytes")
+	assert.NoError(t, s.trySet(newSecret("A", nil), 8))
+	assert.NoError(t, s.trySet(newSecret("A", nil), 16*units.KiB))
+	assert.ErrorContains(t, s.trySet(newSecret("A", nil), 16*units.KiB+1), "16 KiB")
 
-	paced := func(uses uint32, period time.Duration) error {
-		secret := described("B", nil)
+	limited := func(uses uint32, period time.Duration) error {
+		secret := newSecret("B", nil)
 		secret.RateLimit = &coppicev1.RateLimit{Uses: uses, Period: durationpb.New(period)}
 		return s.trySet(secret, 8)
 	}
 	const year = 366 * 24 * time.Hour
-	assert.NoError(t, paced(1_000_000, year))
-	assert.ErrorContains(t, paced(1_000_001, year), "1000000 uses")
-	assert.ErrorContains(t, paced(1_000_000, year+1), "366 days")
+	assert.NoError(t, limited(1_000_000, year))
+	assert.ErrorContains(t, limited(1_000_001, year), "1000000 uses")
+	assert.ErrorContains(t, limited(1_000_000, year+1), "366 days")
 
 	bound := func(size int) error {
-		secret := described("C", nil)
+		secret := newSecret("C", nil)
 		paths := []string{"/" + strings.Repeat("p", 1000)}
 		secret.Bindings[0].Paths = paths
 		for proto.Size(secret) < size {
@@ -65,21 +64,7 @@ func TestTheLimitsOfASecret(t *testing.T) {
 func TestTheLimitOfSecrets(t *testing.T) {
 	s := newDeployment(t).start()
 	s.pad(database.OrgKey(org, "secrets"), 99_999)
-	assert.NoError(t, s.trySet(described("LAST", nil), 8))
-	assert.ErrorContains(t, s.trySet(described("MORE", nil), 8), "at most 100000 secrets")
-	assert.NoError(t, s.trySet(described("LAST", nil), 9), "one can still be replaced")
-}
-
-func TestTheLimitOfNotes(t *testing.T) {
-	s := newDeployment(t).start()
-	put := func(key string) error {
-		_, err := s.PutNote(s.ctx, &credentialsv1.PutNoteRequest{Subject: &credentialsv1.Subject{Organisation: org, LineageId: "root"}, Key: key})
-		return err
-	}
-	require.NoError(t, put("first"))
-	lineages := s.db.Redis.Keys(s.ctx, database.OrgKey(org, "notes", "*")).Val()
-	require.Len(t, lineages, 1)
-	s.pad(lineages[0], 99_998)
-	assert.NoError(t, put("last"))
-	assert.ErrorContains(t, put("more"), "100000 notes")
+	assert.NoError(t, s.trySet(newSecret("LAST", nil), 8))
+	assert.ErrorContains(t, s.trySet(newSecret("MORE", nil), 8), "at most 100000 secrets")
+	assert.NoError(t, s.trySet(newSecret("LAST", nil), 9), "one can still be replaced")
 }

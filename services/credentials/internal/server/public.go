@@ -4,9 +4,9 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/rpc"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/credentials/internal/keys"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
@@ -15,17 +15,16 @@ const (
 	maxPageSize     = 1000
 )
 
-// public serves the calls that the scheduler has admitted and passes on.
+// public implements the public calls that the scheduler has authorised and forwards.
 type public struct {
 	coppicev1.UnimplementedSecretServiceServer
-	coppicev1.UnimplementedAuditServiceServer
 	coppicev1.UnimplementedVaultServiceServer
 	*backend
 }
 
 func organisation(ctx context.Context) (string, error) {
 	org, err := rpc.IncomingOrganisation(ctx)
-	return org, cmp.Or(err, keys.CheckOrganisation(org))
+	return org, cmp.Or(err, database.CheckOrganisation(org))
 }
 
 func pageSize(req interface{ GetPageSize() uint32 }) int {
@@ -74,22 +73,22 @@ func (p public) FinishSignIn(ctx context.Context, req *coppicev1.FinishSignInReq
 	return &coppicev1.FinishSignInResponse{Secret: secret}, err
 }
 
-// MigrateVault moves all but the bucket's keys, which are the snapshotter's to rewrap.
+// MigrateVault moves everything except the bucket's data keys, which the snapshotter rewraps.
 func (p public) MigrateVault(ctx context.Context, _ *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {
 	var values, dataKeys vaults.Tally
-	if err := p.authority.Migrate(ctx, &values); err != nil {
+	if err := p.gatewayAuthority.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
 	if err := p.fleetAuthority.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
-	if err := p.own.Migrate(ctx, &values); err != nil {
+	if err := p.ownKeys.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
-	if err := p.audit.Migrate(ctx, &values); err != nil {
+	if err := p.auditKey.Migrate(ctx, &values); err != nil {
 		return nil, err
 	}
-	orgs, err := p.ring.Organisations(ctx)
+	orgs, err := p.dataKeys.Organisations(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -97,12 +96,12 @@ func (p public) MigrateVault(ctx context.Context, _ *coppicev1.MigrateVaultReque
 		if err := p.secrets.Migrate(ctx, org, &values); err != nil {
 			return nil, err
 		}
-		if err := p.ring.Migrate(ctx, org, &dataKeys); err != nil {
+		if err := p.dataKeys.Migrate(ctx, org, &dataKeys); err != nil {
 			return nil, err
 		}
 	}
 	response := &coppicev1.MigrateVaultResponse{
-		Vault:   p.vaults.Present.Name,
+		Vault:   p.vaults.Current.Name,
 		Secrets: &coppicev1.MigrationCount{Total: values.Total, Moved: values.Moved},
 		Keys:    &coppicev1.MigrationCount{Total: dataKeys.Total, Moved: dataKeys.Moved},
 	}

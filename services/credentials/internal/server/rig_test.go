@@ -21,18 +21,17 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/testbed"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
-	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
-	"github.com/coppice/coppice/services/credentials/internal/foreign"
+	"github.com/coppice/coppice/services/credentials/internal/keyservice"
 	"github.com/coppice/coppice/services/credentials/internal/oauth"
 	"github.com/coppice/coppice/services/credentials/internal/server"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
 
 const (
-	org      = "acme"
-	patience = time.Minute
+	org     = "acme"
+	timeout = time.Minute
 )
 
 // deployment is a real Redis and a real vault, for any number of services.
@@ -48,7 +47,7 @@ type deployment struct {
 func newDeployment(t *testing.T) *deployment {
 	t.Parallel()
 	admin := &coppicev1.AuditRecord{Caller: &coppicev1.Caller{KeyId: "the key", Role: coppicev1.Role_ROLE_ADMIN}}
-	ctx, cancel := context.WithTimeout(rpc.WithOrigin(rpc.WithOrganisation(t.Context(), org), admin), 2*patience)
+	ctx, cancel := context.WithTimeout(rpc.WithOrigin(rpc.WithOrganisation(t.Context(), org), admin), 2*timeout)
 	t.Cleanup(cancel)
 	d := &deployment{T: t, ctx: ctx, redis: testbed.Redis(t), settings: config.Default(), vault: newVault(t)}
 	d.db = d.open()
@@ -65,7 +64,7 @@ func (d *deployment) open() *database.DB {
 // faultyVault is the local plugin, which can be made to fail.
 type faultyVault struct {
 	vaultv1.VaultServiceClient
-	down, readOnly, losesAnswers atomic.Bool
+	down, readOnly, dropsReplies atomic.Bool
 	// slow holds up reads while it is locked.
 	slow            sync.RWMutex
 	reads, refusals atomic.Int64
@@ -77,17 +76,17 @@ func newVault(t *testing.T) *faultyVault {
 	})
 	require.NoError(t, err)
 	t.Cleanup(pair.Close)
-	return &faultyVault{VaultServiceClient: pair.Present}
+	return &faultyVault{VaultServiceClient: pair.Current}
 }
 
-var errAway = status.Error(codes.Unavailable, "away")
+var errUnavailable = status.Error(codes.Unavailable, "unavailable")
 
 func (v *faultyVault) GetSecret(ctx context.Context, req *vaultv1.GetSecretRequest, _ ...grpc.CallOption) (*vaultv1.GetSecretResponse, error) {
 	v.reads.Add(1)
 	v.slow.RLock()
 	defer v.slow.RUnlock()
 	if v.down.Load() {
-		return nil, errAway
+		return nil, errUnavailable
 	}
 	return v.VaultServiceClient.GetSecret(ctx, req)
 }
@@ -95,24 +94,24 @@ func (v *faultyVault) GetSecret(ctx context.Context, req *vaultv1.GetSecretReque
 func (v *faultyVault) PutSecret(ctx context.Context, req *vaultv1.PutSecretRequest, _ ...grpc.CallOption) (*vaultv1.PutSecretResponse, error) {
 	if v.down.Load() || v.readOnly.Load() {
 		v.refusals.Add(1)
-		return nil, errAway
+		return nil, errUnavailable
 	}
 	response, err := v.VaultServiceClient.PutSecret(ctx, req)
-	if v.losesAnswers.Load() {
+	if v.dropsReplies.Load() {
 		v.refusals.Add(1)
-		return nil, errAway
+		return nil, errUnavailable
 	}
 	return response, err
 }
 
-// eventuallyHolds waits until the vault has so many secrets' values.
-func (d *deployment) eventuallyHolds(v *faultyVault, count int) {
+// awaitValueCount waits until the vault has so many secrets' values.
+func (d *deployment) awaitValueCount(v *faultyVault, count int) {
 	d.Helper()
 	require.EventuallyWithT(d, func(t *assert.CollectT) {
 		list, err := v.ListSecrets(d.ctx, &vaultv1.ListSecretsRequest{Prefix: "secrets/"})
 		require.NoError(t, err)
 		require.Len(t, list.GetNames(), count)
-	}, patience, 20*time.Millisecond)
+	}, timeout, 20*time.Millisecond)
 }
 
 // requireNotInRedis searches every key and value.
@@ -132,35 +131,35 @@ func (d *deployment) requireNotInRedis(present string, absent ...string) {
 type service struct {
 	*deployment
 	coppicev1.SecretServiceClient
-	coppicev1.AuditServiceClient
+	credentialsv1.AuditOutboxServiceClient
+	credentialsv1.RecordKeyServiceClient
+	credentialsv1.OwnKeyServiceClient
 	coppicev1.VaultServiceClient
 	credentialsv1.GrantServiceClient
 	credentialsv1.KeyServiceClient
 	coppicev1.EncryptionServiceClient
-	stop func()
+	// sharedAddress is the socket of the gateway and the snapshotter.
+	sharedAddress string
+	stop          func()
 }
 
 func (d *deployment) start(previous ...*faultyVault) *service {
-	pair := &vaults.Pair{Present: vaults.Vault{Name: "local", VaultServiceClient: d.vault}}
+	pair := &vaults.Pair{Current: vaults.Vault{Name: "local", VaultServiceClient: d.vault}}
 	for _, vault := range previous {
 		pair.Previous = &vaults.Vault{Name: "local", VaultServiceClient: vault}
 	}
 	providers, err := oauth.NewProviders(d.settings.Gateway)
 	require.NoError(d, err)
 	d.settings.PluginDir, d.settings.Credentials.StateDir = filepath.Dir(testbed.Bin(d, "coppice-vault-local")), d.TempDir()
-	services, err := foreign.NewServices(d.settings)
+	connector, err := keyservice.NewConnector(d.settings)
 	require.NoError(d, err)
 	settings, db := d.settings.Credentials, d.open()
 	settings.Listen = "unix:" + filepath.Join(testbed.Dir(d), "rpc.sock")
+	settings.SchedulerListen = settings.Listen + "2"
 	ctx, cancel := context.WithCancel(context.Background())
 	ended := make(chan error)
-	away, err := rpc.Dial(settings.Listen + ".absent")
-	require.NoError(d, err)
-	d.Cleanup(func() { away.Close() })
-	go func() {
-		ended <- server.Run(ctx, settings, db, pair, providers, services, snapshotterv1.NewArchiveServiceClient(away))
-	}()
-	conn, err := rpc.Dial(settings.Listen, grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
+	go func() { ended <- server.Run(ctx, settings, db, pair, providers, connector) }()
+	conn, err := rpc.Dial(settings.SchedulerListen, grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
 	require.NoError(d, err)
 	stop := sync.OnceFunc(func() {
 		conn.Close()
@@ -168,11 +167,12 @@ func (d *deployment) start(previous ...*faultyVault) *service {
 		assert.NoError(d, <-ended)
 	})
 	d.Cleanup(stop)
-	return &service{d, coppicev1.NewSecretServiceClient(conn), coppicev1.NewAuditServiceClient(conn), coppicev1.NewVaultServiceClient(conn),
-		credentialsv1.NewGrantServiceClient(conn), credentialsv1.NewKeyServiceClient(conn), coppicev1.NewEncryptionServiceClient(conn), stop}
+	return &service{d, coppicev1.NewSecretServiceClient(conn), credentialsv1.NewAuditOutboxServiceClient(conn),
+		credentialsv1.NewRecordKeyServiceClient(conn), credentialsv1.NewOwnKeyServiceClient(conn), coppicev1.NewVaultServiceClient(conn),
+		credentialsv1.NewGrantServiceClient(conn), credentialsv1.NewKeyServiceClient(conn), coppicev1.NewEncryptionServiceClient(conn), settings.Listen, stop}
 }
 
-func described(name string, scope *coppicev1.Scope) *coppicev1.Secret {
+func newSecret(name string, scope *coppicev1.Scope) *coppicev1.Secret {
 	return &coppicev1.Secret{Name: name, Scope: scope, Bindings: []*coppicev1.Binding{{Host: "api.test"}}}
 }
 

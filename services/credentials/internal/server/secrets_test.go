@@ -34,13 +34,13 @@ func TestTheNearestScopeWinsOnEveryService(t *testing.T) {
 	writer, w := d.start(), d.start().watch(subject, "TOKEN", "TOKEN")
 	require.Empty(t, w.next())
 	for _, text := range []string{`session: "sibling"`, `user: "web"`, `project: "ann"`} {
-		writer.set(described("TOKEN", parse(t, &coppicev1.Scope{}, text)), "somebody else's")
+		writer.set(newSecret("TOKEN", parse(t, &coppicev1.Scope{}, text)), "somebody else's")
 	}
-	writer.set(described("OTHER", nil), "not granted")
+	writer.set(newSecret("OTHER", nil), "not granted")
 
 	scopes := []string{``, `project: "web"`, `user: "ann"`, `session: "root"`, `session: "parent"`, `session: "child"`}
 	for _, text := range scopes {
-		writer.set(described("TOKEN", parse(t, &coppicev1.Scope{}, text)), "value of"+text)
+		writer.set(newSecret("TOKEN", parse(t, &coppicev1.Scope{}, text)), "value of"+text)
 		require.Equal(t, []string{"TOKEN=value of" + text}, w.next())
 	}
 	require.Empty(t, writer.watch(&credentialsv1.Subject{Organisation: "rival", SessionId: "child"}, "TOKEN").next())
@@ -56,19 +56,19 @@ func TestTheNearestScopeWinsOnEveryService(t *testing.T) {
 	}
 	writer.remove("TOKEN", nil)
 	require.Empty(t, w.next())
-	d.eventuallyHolds(d.vault, 4)
+	d.awaitValueCount(d.vault, 4)
 }
 
 func TestARotationCostsOneReadOfTheVaultForAllSessions(t *testing.T) {
 	s := newDeployment(t).start()
-	s.set(described("TOKEN", nil), "the first")
+	s.set(newSecret("TOKEN", nil), "the first")
 	var watches []watch
 	for i := range 500 {
 		watches = append(watches, s.watch(&credentialsv1.Subject{Organisation: org, SessionId: fmt.Sprint(i)}, "TOKEN"))
 		require.Equal(t, []string{"TOKEN=the first"}, watches[i].next())
 	}
 	s.vault.reads.Store(0)
-	s.set(described("TOKEN", nil), "the second")
+	s.set(newSecret("TOKEN", nil), "the second")
 	start := time.Now()
 	for _, w := range watches {
 		require.Equal(t, []string{"TOKEN=the second"}, w.next())
@@ -77,10 +77,10 @@ func TestARotationCostsOneReadOfTheVaultForAllSessions(t *testing.T) {
 	require.EqualValues(t, 1, s.vault.reads.Load())
 }
 
-func TestRevokingNeedsNeitherTheVaultNorItsNotice(t *testing.T) {
+func TestRevokingWorksWithoutTheVaultAndPubSub(t *testing.T) {
 	s := newDeployment(t).start()
-	s.set(described("A", nil), "value of a")
-	s.set(described("B", nil), "value of b")
+	s.set(newSecret("A", nil), "value of a")
+	s.set(newSecret("B", nil), "value of b")
 	w := s.watch(subject, "A", "B")
 	require.Len(t, w.next(), 2)
 
@@ -95,15 +95,15 @@ func TestRevokingNeedsNeitherTheVaultNorItsNotice(t *testing.T) {
 	require.Equal(t, []string{"B="}, watch{t, bare}.next())
 }
 
-func TestARevocationOvertakesASlowRotation(t *testing.T) {
+func TestARevocationIsNotDelayedByASlowRotation(t *testing.T) {
 	s := newDeployment(t).start()
-	s.set(described("A", nil), "value of a")
-	s.set(described("B", nil), "the first")
+	s.set(newSecret("A", nil), "value of a")
+	s.set(newSecret("B", nil), "the first")
 	w := s.watch(subject, "A", "B")
 	require.Len(t, w.next(), 2)
 
 	s.vault.slow.Lock()
-	s.set(described("B", nil), "the second")
+	s.set(newSecret("B", nil), "the second")
 	s.remove("A", nil)
 	require.Equal(t, []string{"B=the first"}, w.next())
 	s.vault.slow.Unlock()
@@ -112,23 +112,23 @@ func TestARevocationOvertakesASlowRotation(t *testing.T) {
 
 func TestAFailedSetChangesNothingAndLeavesNoValue(t *testing.T) {
 	s := newDeployment(t).start()
-	s.set(described("TOKEN", nil), "the first")
-	s.vault.losesAnswers.Store(true)
-	_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: described("TOKEN", nil), Value: []byte("the second")})
+	s.set(newSecret("TOKEN", nil), "the first")
+	s.vault.dropsReplies.Store(true)
+	_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: newSecret("TOKEN", nil), Value: []byte("the second")})
 	requireCode(t, codes.Unavailable, err)
-	s.eventuallyHolds(s.vault, 2)
+	s.awaitValueCount(s.vault, 2)
 
-	chores := database.OrgKey(org, "secret-chores")
-	for _, chore := range s.db.Redis.ZRange(s.ctx, chores, 0, -1).Val() {
-		s.db.Redis.ZAdd(s.ctx, chores, redis.Z{Member: chore}) // as if its time had come
+	jobs := database.OrgKey(org, "secret-chores")
+	for _, job := range s.db.Redis.ZRange(s.ctx, jobs, 0, -1).Val() {
+		s.db.Redis.ZAdd(s.ctx, jobs, redis.Z{Member: job}) // as if its time had come
 	}
-	s.eventuallyHolds(s.vault, 1)
+	s.awaitValueCount(s.vault, 1)
 	require.Equal(t, []string{"TOKEN=the first"}, s.watch(subject, "TOKEN").next())
 }
 
 func TestARepeatedRequestIsAppliedOnce(t *testing.T) {
 	s := newDeployment(t).start()
-	set := &coppicev1.SetSecretRequest{RequestId: "one", Secret: described("TOKEN", nil), Value: []byte("the first")}
+	set := &coppicev1.SetSecretRequest{RequestId: "one", Secret: newSecret("TOKEN", nil), Value: []byte("the first")}
 	var repeats sync.WaitGroup
 	for range 8 {
 		repeats.Go(func() {
@@ -140,14 +140,14 @@ func TestARepeatedRequestIsAppliedOnce(t *testing.T) {
 	remove := &coppicev1.DeleteSecretRequest{RequestId: "two", Name: "TOKEN"}
 	_, err := s.DeleteSecret(s.ctx, remove)
 	require.NoError(t, err)
-	s.set(described("TOKEN", nil), "the second")
+	s.set(newSecret("TOKEN", nil), "the second")
 
 	_, err = s.SetSecret(s.ctx, set)
 	require.NoError(t, err)
 	_, err = s.DeleteSecret(s.ctx, remove)
 	require.NoError(t, err)
 	require.Equal(t, []string{"TOKEN=the second"}, s.watch(subject, "TOKEN").next())
-	require.Len(t, s.audited(`secret: "TOKEN"`), 3)
+	require.Len(t, s.drainOutbox(), 3)
 
 	set.Value = []byte("the third")
 	_, err = s.SetSecret(s.ctx, set)
@@ -159,7 +159,7 @@ func TestARepeatedRequestIsAppliedOnce(t *testing.T) {
 func TestBadSecretsAreRefused(t *testing.T) {
 	s := newDeployment(t).start()
 	const good, host = "hunter2-hunter2", `bindings {host: "api.test"} `
-	for _, c := range []struct{ secret, value, says string }{
+	for _, c := range []struct{ secret, value, message string }{
 		{``, good, "needs a host"},
 		{`bindings {host: "*"}`, good, "cannot be bound"},
 		{`bindings {host: "192.0.2.1"}`, good, "cannot be bound"},
@@ -188,27 +188,27 @@ func TestBadSecretsAreRefused(t *testing.T) {
 		{host, placeholder.For("root", "TOKEN"), "placeholder"},
 	} {
 		_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: parse(t, &coppicev1.Secret{}, `name: "TOKEN" `+c.secret), Value: []byte(c.value)})
-		require.ErrorContains(t, err, c.says, c.secret)
+		require.ErrorContains(t, err, c.message, c.secret)
 		requireCode(t, codes.InvalidArgument, err)
 		require.NotContains(t, err.Error(), "hunter2")
 	}
-	s.eventuallyHolds(s.vault, 0)
+	s.awaitValueCount(s.vault, 0)
 	_, err := s.ListSecrets(rpc.WithOrganisation(t.Context(), "a}b"), &coppicev1.ListSecretsRequest{})
 	requireCode(t, codes.InvalidArgument, err)
 	_, err = s.ListSecrets(t.Context(), &coppicev1.ListSecretsRequest{})
 	requireCode(t, codes.Unauthenticated, err)
 }
 
-func TestTheSandboxsOwnVariablesAreNoNames(t *testing.T) {
+func TestReservedVariableNamesAreRefused(t *testing.T) {
 	s := newDeployment(t).start()
 	for _, name := range []string{"PATH", "HOME", "SSL_CERT_FILE"} {
-		_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: described(name, nil), Value: []byte("the value")})
+		_, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: newSecret(name, nil), Value: []byte("the value")})
 		require.ErrorContains(t, err, "choose another name", name)
 		requireCode(t, codes.InvalidArgument, err)
 	}
 }
 
-func TestPathsAreSpeltAsRequestsAreSent(t *testing.T) {
+func TestPathsAreNormalisedLikeRequests(t *testing.T) {
 	s := newDeployment(t).start()
 	secret := parse(t, &coppicev1.Secret{}, `name: "TOKEN" bindings {host: "a.test" paths: ["/g%2fp/*", "/ü %41", "/*"]}`)
 	set, err := s.SetSecret(s.ctx, &coppicev1.SetSecretRequest{Secret: secret, Value: []byte("the value")})
@@ -245,7 +245,7 @@ func TestSecretsAreListedInTheirNormalForm(t *testing.T) {
 func TestARateLimitIsSharedByAllServices(t *testing.T) {
 	d := newDeployment(t)
 	services := []*service{d.start(), d.start()}
-	secret := described("TOKEN", nil)
+	secret := newSecret("TOKEN", nil)
 	secret.RateLimit = &coppicev1.RateLimit{Uses: 10, Period: durationpb.New(time.Hour)}
 	services[0].set(secret, "the first")
 	use := func(i int) error {
@@ -270,5 +270,5 @@ func TestARateLimitIsSharedByAllServices(t *testing.T) {
 	require.ErrorContains(t, use(0), "10 times in 1h")
 	secret.RateLimit.Period = durationpb.New(time.Second)
 	services[0].set(secret, "the third")
-	require.Eventually(t, func() bool { return use(0) == nil }, patience, 50*time.Millisecond)
+	require.Eventually(t, func() bool { return use(0) == nil }, timeout, 50*time.Millisecond)
 }

@@ -25,9 +25,9 @@ func withProvider(t *testing.T) (*deployment, *testbed.OAuthProvider, *coppicev1
 	}
 }
 
-// visit starts a sign-in and plays the browser, up to the redirect.
-func (s *service) visit(p *testbed.OAuthProvider, client *coppicev1.OAuthClient) *coppicev1.FinishSignInRequest {
-	request := &coppicev1.StartSignInRequest{RequestId: rand.Text(), Secret: described("TOKEN", nil), Client: client}
+// signIn starts a sign-in and plays the browser, up to the redirect.
+func (s *service) signIn(p *testbed.OAuthProvider, client *coppicev1.OAuthClient) *coppicev1.FinishSignInRequest {
+	request := &coppicev1.StartSignInRequest{RequestId: rand.Text(), Secret: newSecret("TOKEN", nil), Client: client}
 	begun, err := s.StartSignIn(s.ctx, request)
 	require.NoError(s, err)
 	again, err := s.StartSignIn(s.ctx, request)
@@ -58,7 +58,7 @@ func (w watch) awaitToken(number int) {
 func TestSeveralServicesSpendEachRefreshTokenOnce(t *testing.T) {
 	d, p, client := withProvider(t)
 	first, second, third := d.start(), d.start(), d.start()
-	finish := first.visit(p, client)
+	finish := first.signIn(p, client)
 	require.Empty(t, first.watch(subject, "TOKEN").next())
 	_, err := second.FinishSignIn(rpc.WithOrganisation(t.Context(), "rival"), finish)
 	requireCode(t, codes.NotFound, err)
@@ -80,17 +80,17 @@ func TestSeveralServicesSpendEachRefreshTokenOnce(t *testing.T) {
 	require.Contains(t, problem, "sign in again")
 	require.NotContains(t, problem, "refresh-token")
 	third.remove("TOKEN", nil)
-	d.eventuallyHolds(d.vault, 0)
+	d.awaitValueCount(d.vault, 0)
 }
 
 func TestARefreshTokenOutlivesFaults(t *testing.T) {
 	d, p, client := withProvider(t)
 	s := d.start()
-	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	_, err := s.FinishSignIn(d.ctx, s.signIn(p, client))
 	require.NoError(t, err)
 	awaitRefusal := func() {
 		d.vault.refusals.Store(0)
-		require.Eventually(t, func() bool { return d.vault.refusals.Load() > 0 }, patience, 10*time.Millisecond)
+		require.Eventually(t, func() bool { return d.vault.refusals.Load() > 0 }, timeout, 10*time.Millisecond)
 	}
 
 	t.Log("the vault refuses new tokens for a while")
@@ -100,10 +100,10 @@ func TestARefreshTokenOutlivesFaults(t *testing.T) {
 	s.watch(subject, "TOKEN").awaitToken(p.Issued() + 1)
 
 	t.Log("the service ends between the vault and Redis")
-	d.vault.losesAnswers.Store(true)
+	d.vault.dropsReplies.Store(true)
 	awaitRefusal()
 	s.stop()
-	d.vault.losesAnswers.Store(false)
+	d.vault.dropsReplies.Store(false)
 
 	t.Log("the vault changes")
 	old := d.vault
@@ -118,10 +118,10 @@ func TestARefreshTokenOutlivesFaults(t *testing.T) {
 func TestARefreshTokenOutlivesAStopWhileTheVaultRefusesIt(t *testing.T) {
 	d, p, client := withProvider(t)
 	s := d.start()
-	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	_, err := s.FinishSignIn(d.ctx, s.signIn(p, client))
 	require.NoError(t, err)
 	d.vault.readOnly.Store(true)
-	require.Eventually(t, func() bool { return d.vault.refusals.Load() > 0 }, patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { return d.vault.refusals.Load() > 0 }, timeout, 10*time.Millisecond)
 	s.stop()
 	d.requireNotInRedis("unsaved-tokens", "access-token", "refresh-token", p.ClientSecret)
 
@@ -135,7 +135,7 @@ func TestARefreshTokenOutlivesAStopWhileTheVaultRefusesIt(t *testing.T) {
 func TestMovingBackToAnOldVaultKeepsTheNewestTokens(t *testing.T) {
 	d, p, client := withProvider(t)
 	s := d.start()
-	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	_, err := s.FinishSignIn(d.ctx, s.signIn(p, client))
 	require.NoError(t, err)
 	s.stop()
 	first, second := d.vault, newVault(t)
@@ -151,30 +151,30 @@ func TestMovingBackToAnOldVaultKeepsTheNewestTokens(t *testing.T) {
 		p.Unavailable.Store(false)
 		s = d.start()
 		issued := p.Issued()
-		require.Eventually(t, func() bool { return p.Issued() > issued }, patience, 10*time.Millisecond)
+		require.Eventually(t, func() bool { return p.Issued() > issued }, timeout, 10*time.Millisecond)
 		s.stop()
 	}
 }
 
-func TestSigningInGoesOnlyWhereItMay(t *testing.T) {
+func TestSignInRefusesUnsafeTokenURLs(t *testing.T) {
 	d, p, client := withProvider(t)
 	s := d.start()
-	for tokenURL, says := range map[string]string{
+	for tokenURL, message := range map[string]string{
 		// The provider's own loopback address, which the operator has not listed.
 		p.URL + "/token": "gateway.allow_networks",
 		strings.Replace(p.TokenURL, "/token", "/moved", 1): "status 307",
 	} {
 		client.TokenUrl = tokenURL
-		_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
-		require.ErrorContains(t, err, says)
+		_, err := s.FinishSignIn(d.ctx, s.signIn(p, client))
+		require.ErrorContains(t, err, message)
 	}
 	client.TokenUrl, client.ClientSecret = p.TokenURL, "mistyped-secret"
-	_, err := s.FinishSignIn(d.ctx, s.visit(p, client))
+	_, err := s.FinishSignIn(d.ctx, s.signIn(p, client))
 	require.ErrorContains(t, err, "invalid_client")
 	require.NotContains(t, err.Error(), "mistyped")
 	require.Zero(t, p.Issued())
 
 	client.TokenUrl = strings.Replace(p.TokenURL, "https", "http", 1)
-	_, err = s.StartSignIn(d.ctx, &coppicev1.StartSignInRequest{Secret: described("TOKEN", nil), Client: client})
+	_, err = s.StartSignIn(d.ctx, &coppicev1.StartSignInRequest{Secret: newSecret("TOKEN", nil), Client: client})
 	requireCode(t, codes.InvalidArgument, err)
 }

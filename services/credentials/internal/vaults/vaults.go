@@ -1,4 +1,4 @@
-// Package vaults is the vault plugin and, during a migration, the one before it.
+// Package vaults gives access to the vault plugin and, during a migration, to the previous one.
 package vaults
 
 import (
@@ -22,7 +22,7 @@ import (
 	vaultv1 "github.com/coppice/coppice/proto/coppice/vault/v1"
 )
 
-// Timeout bounds one operation, so that a vault that hangs holds up nothing for good.
+// Timeout limits each operation, so that a hung vault cannot block callers for ever.
 const Timeout = 30 * time.Second
 
 // Vault is one running plugin.
@@ -31,9 +31,9 @@ type Vault struct {
 	vaultv1.VaultServiceClient
 }
 
-// Pair writes to the present vault, and reads from the first that has the thing.
+// Pair writes to the current vault. It reads from the current vault first, and then from the previous one.
 type Pair struct {
-	Present Vault
+	Current Vault
 	// Previous is nil unless a migration is configured.
 	Previous *Vault
 	plugins  []*pluginhost.Plugin
@@ -42,8 +42,8 @@ type Pair struct {
 // Start runs the configured plugins.
 func Start(conf config.Config) (*Pair, error) {
 	settings := conf.Credentials
-	present, previous := settings.Vault, settings.PreviousVault
-	if previous.Name == present.Name && (len(previous.Settings)+len(present.Settings) == 0 || reflect.DeepEqual(previous, present)) {
+	current, previous := settings.Vault, settings.PreviousVault
+	if previous.Name == current.Name && (len(previous.Settings)+len(current.Settings) == 0 || reflect.DeepEqual(previous, current)) {
 		return nil, errors.New("credentials.previous_vault is the same as credentials.vault: name the new vault in credentials.vault")
 	}
 	pair := &Pair{}
@@ -55,7 +55,7 @@ func Start(conf config.Config) (*Pair, error) {
 		return Vault{Name: choice.Name, VaultServiceClient: vaultv1.NewVaultServiceClient(plugin)}, err
 	}
 	var err error
-	if pair.Present, err = start(present); err != nil || previous.Name == "" {
+	if pair.Current, err = start(current); err != nil || previous.Name == "" {
 		return pair, err
 	}
 	pair.Previous = &Vault{}
@@ -73,26 +73,26 @@ func (p *Pair) Close() {
 	}
 }
 
-// All lists the vaults, the present one first.
+// All lists the vaults, the current one first.
 func (p *Pair) All() []Vault {
 	if p.Previous == nil {
-		return []Vault{p.Present}
+		return []Vault{p.Current}
 	}
-	return []Vault{p.Present, *p.Previous}
+	return []Vault{p.Current, *p.Previous}
 }
 
-// Put keeps a record under a name.
+// Put stores a record in the current vault.
 func (p *Pair) Put(ctx context.Context, name string, r record.Record) error {
 	data, err := record.Marshal(r)
 	if err != nil {
 		return err
 	}
-	return p.Present.put(ctx, name, data)
+	return p.Current.put(ctx, name, data)
 }
 
 // Get reads a record. An absent one is NotFound.
 func (p *Pair) Get(ctx context.Context, name string, r record.Record) error {
-	data, err := p.Present.get(ctx, name)
+	data, err := p.Current.get(ctx, name)
 	if status.Code(err) == codes.NotFound && p.Previous != nil {
 		data, err = p.Previous.get(ctx, name)
 	}
@@ -108,7 +108,7 @@ func (p *Pair) Delete(ctx context.Context, name string) error {
 	defer cancel()
 	for _, v := range p.All() {
 		if _, err := v.DeleteSecret(ctx, &vaultv1.DeleteSecretRequest{Name: name}); err != nil {
-			return v.explain(err)
+			return v.wrapError(err)
 		}
 	}
 	return nil
@@ -122,7 +122,7 @@ func (p *Pair) List(ctx context.Context, prefix string) (names []string, err err
 		for request := (&vaultv1.ListSecretsRequest{Prefix: prefix}); ; {
 			page, err := v.ListSecrets(ctx, request)
 			if err != nil {
-				return nil, v.explain(err)
+				return nil, v.wrapError(err)
 			}
 			names = append(names, page.GetNames()...)
 			if request.PageToken = page.GetNextPageToken(); request.GetPageToken() == "" {
@@ -133,31 +133,31 @@ func (p *Pair) List(ctx context.Context, prefix string) (names []string, err err
 	return names, nil
 }
 
-// Move sees to it that the present vault has a record, and reports whether that
-// took a copy. Nobody else may write the record meanwhile. One that is in
-// neither vault is NotFound.
-func (p *Pair) Move(ctx context.Context, name string) (moved bool, err error) {
-	if _, err := p.Present.get(ctx, name); status.Code(err) != codes.NotFound || p.Previous == nil {
+// Copy makes sure that the current vault has a record, and reports whether it had to be copied from the
+// previous one. The caller must exclude other writers of the record. It fails with NotFound if neither
+// vault has it.
+func (p *Pair) Copy(ctx context.Context, name string) (moved bool, err error) {
+	if _, err := p.Current.get(ctx, name); status.Code(err) != codes.NotFound || p.Previous == nil {
 		return false, err
 	}
 	data, err := p.Previous.get(ctx, name)
 	if err != nil {
 		return false, err
 	}
-	if err := p.Present.put(ctx, name, data); err != nil {
+	if err := p.Current.put(ctx, name, data); err != nil {
 		return false, err
 	}
-	copied, err := p.Present.get(ctx, name)
+	copied, err := p.Current.get(ctx, name)
 	if err == nil && !bytes.Equal(copied, data) {
-		// Left there, it would hide the original.
-		_, err = p.Present.DeleteSecret(ctx, &vaultv1.DeleteSecretRequest{Name: name})
-		return false, errors.Join(status.Errorf(codes.DataLoss, "the vault %s did not keep %s as it was given", p.Present.Name, name), err)
+		// Delete the bad copy, which would otherwise hide the original.
+		_, err = p.Current.DeleteSecret(ctx, &vaultv1.DeleteSecretRequest{Name: name})
+		return false, errors.Join(status.Errorf(codes.DataLoss, "the vault %s returned a different value for %s than was written", p.Current.Name, name), err)
 	}
 	return true, err
 }
 
-// DeleteKey destroys a wrapping key in both vaults. One that cannot do so keeps the key, by
-// then with nothing left to unwrap.
+// DeleteKey destroys a wrapping key in both vaults. If a vault does not allow that, it logs the key's name
+// for the operator; nothing that the key wrapped is left by then.
 func (p *Pair) DeleteKey(ctx context.Context, name string) error {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
@@ -166,7 +166,7 @@ func (p *Pair) DeleteKey(ctx context.Context, name string) error {
 		if code := status.Code(err); code == codes.Unimplemented || code == codes.PermissionDenied {
 			slog.Warn("delete this unused key from the vault by hand", "vault", v.Name, "key", name, "error", err)
 		} else if err != nil {
-			return v.explain(err)
+			return v.wrapError(err)
 		}
 	}
 	return nil
@@ -185,22 +185,22 @@ func (v Vault) get(ctx context.Context, name string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
 	response, err := v.GetSecret(ctx, &vaultv1.GetSecretRequest{Name: name})
-	return response.GetValue(), v.explain(err)
+	return response.GetValue(), v.wrapError(err)
 }
 
 func (v Vault) put(ctx context.Context, name string, data []byte) error {
 	ctx, cancel := context.WithTimeout(ctx, Timeout)
 	defer cancel()
 	_, err := v.PutSecret(ctx, &vaultv1.PutSecretRequest{Name: name, Value: data})
-	return v.explain(err)
+	return v.wrapError(err)
 }
 
-func (v Vault) explain(err error) error { return rpc.Wrap(err, "the vault "+v.Name) }
+func (v Vault) wrapError(err error) error { return rpc.Wrap(err, "the vault "+v.Name) }
 
-// Tally counts what a migration has seen.
+// Tally counts the items that a migration has checked, and those that it had to move.
 type Tally struct{ Total, Moved uint32 }
 
-// Add counts one thing.
+// Add counts one item.
 func (t *Tally) Add(moved bool) {
 	t.Total++
 	if moved {

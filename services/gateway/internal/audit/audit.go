@@ -1,4 +1,4 @@
-// Package audit sends the gateway's records to the credentials service.
+// Package audit sends the gateway's records to the scheduler.
 package audit
 
 import (
@@ -8,16 +8,17 @@ import (
 
 	"github.com/coppice/coppice/internal/auditqueue"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// Log is where records wait to be sent.
+// Log queues records and sends them in batches.
 type Log struct{ queue *auditqueue.Queue }
 
 // Start sends records until Close.
-func Start(client credentialsv1.GrantServiceClient) *Log {
-	return &Log{auditqueue.New("gateway", func(ctx context.Context, batch *credentialsv1.AuditRequest) (bool, error) {
-		response, err := client.Audit(ctx, batch)
+func Start(client gatewayv1.AuditLogServiceClient) *Log {
+	return &Log{auditqueue.New("gateway", func(ctx context.Context, batch *gatewayv1.AddRecordsRequest) (bool, error) {
+		response, err := client.AddRecords(ctx, batch)
 		return response.GetFull(), err
 	})}
 }

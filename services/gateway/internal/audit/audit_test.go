@@ -14,25 +14,26 @@ import (
 	"google.golang.org/grpc/status"
 
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// keeper keeps each batch once, but while it is failing does not say so.
-type keeper struct {
-	credentialsv1.GrantServiceClient
+// fakeLog counts each batch once. While it is failing, it counts the batch but returns an error.
+type fakeLog struct {
+	gatewayv1.AuditLogServiceClient
 	failing atomic.Bool
 	seen    sync.Map
 	records atomic.Int64
 }
 
-func (k *keeper) Audit(_ context.Context, r *credentialsv1.AuditRequest, _ ...grpc.CallOption) (*credentialsv1.AuditResponse, error) {
-	if _, again := k.seen.LoadOrStore(r.GetBatchId(), true); !again && len(r.GetRecords()) <= 1000 {
-		k.records.Add(int64(len(r.GetRecords())))
+func (f *fakeLog) AddRecords(_ context.Context, r *gatewayv1.AddRecordsRequest, _ ...grpc.CallOption) (*gatewayv1.AddRecordsResponse, error) {
+	if _, again := f.seen.LoadOrStore(r.GetBatchId(), true); !again && len(r.GetRecords()) <= 1000 {
+		f.records.Add(int64(len(r.GetRecords())))
 	}
-	if k.failing.Load() {
-		return nil, status.Error(codes.Unavailable, "away")
+	if f.failing.Load() {
+		return nil, status.Error(codes.Unavailable, "unavailable")
 	}
-	return &credentialsv1.AuditResponse{}, nil
+	return &gatewayv1.AddRecordsResponse{}, nil
 }
 
 func add(log *Log, session string) bool {
@@ -40,7 +41,7 @@ func add(log *Log, session string) bool {
 }
 
 func TestAFloodLosesNothing(t *testing.T) {
-	var service keeper
+	var service fakeLog
 	log := Start(&service)
 	for range 20_000 {
 		require.True(t, add(log, "busy"))
@@ -50,7 +51,7 @@ func TestAFloodLosesNothing(t *testing.T) {
 }
 
 func TestAnOutageFillsOnlyTheBusySessionsShare(t *testing.T) {
-	var service keeper
+	var service fakeLog
 	service.failing.Store(true)
 	log := Start(&service)
 	taken := 0

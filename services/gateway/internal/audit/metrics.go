@@ -7,7 +7,7 @@ import (
 
 var decisions = telemetry.NewCounter("egress_decisions_total", "What the gateway has decided about guests' traffic.", "action", "verdict")
 
-// A series that began at one would hide that first denial from rate().
+// Create the series at zero. If one first appeared at 1, rate() would miss that first denial.
 func init() {
 	for _, action := range []string{"lookup", "connect", "request", "tool_call"} {
 		for _, verdict := range []string{"allow", "ask", "deny"} {

@@ -145,7 +145,7 @@ func (e *Exchange) count(g *grant) error {
 	}
 	ctx, cancel := context.WithTimeout(e.req.Context(), patience)
 	defer cancel()
-	_, err := e.session.client.UseSecret(ctx, &credentialsv1.UseSecretRequest{
+	_, err := e.session.clients.Grants.UseSecret(ctx, &credentialsv1.UseSecretRequest{
 		Organisation: e.session.subject.GetOrganisation(), Name: g.GetName(), Scope: g.GetScope(),
 	})
 	switch status.Code(err) {

@@ -17,6 +17,7 @@ import (
 
 	"github.com/coppice/coppice/internal/placeholder"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -47,7 +48,7 @@ func newRig(t testing.TB, notes *sync.Map, line ...string) *rig {
 	r := &rig{t: t, answers: make(chan *credentialsv1.WatchGrantsResponse), changes: make(chan struct{}, 9), notes: notes}
 	r.listed = make(chan *credentialsv1.WatchGrantsResponse)
 	subject := &credentialsv1.Subject{LineageId: "root", SessionId: line[0], Ancestors: line[1:]}
-	r.Session = New(r, subject, []string{"TOKEN"}, func() { r.changes <- struct{}{} })
+	r.Session = New(Clients{r, r}, subject, []string{"TOKEN"}, func() { r.changes <- struct{}{} })
 	t.Cleanup(r.Close)
 	return r
 }
@@ -141,7 +142,7 @@ func (r *rig) UseSecret(context.Context, *credentialsv1.UseSecretRequest, ...grp
 	return nil, r.useError
 }
 
-func (r *rig) PutNote(_ context.Context, req *credentialsv1.PutNoteRequest, _ ...grpc.CallOption) (*credentialsv1.PutNoteResponse, error) {
+func (r *rig) PutNote(_ context.Context, req *gatewayv1.PutNoteRequest, _ ...grpc.CallOption) (*gatewayv1.PutNoteResponse, error) {
 	if len(req.GetKey()) > 512 || len(req.GetValue()) > 16<<10 {
 		return nil, status.Error(codes.InvalidArgument, "too large")
 	}
@@ -151,9 +152,9 @@ func (r *rig) PutNote(_ context.Context, req *credentialsv1.PutNoteRequest, _ ..
 	return nil, r.putError
 }
 
-func (r *rig) GetNote(_ context.Context, req *credentialsv1.GetNoteRequest, _ ...grpc.CallOption) (*credentialsv1.GetNoteResponse, error) {
+func (r *rig) GetNote(_ context.Context, req *gatewayv1.GetNoteRequest, _ ...grpc.CallOption) (*gatewayv1.GetNoteResponse, error) {
 	if value, ok := r.notes.Load(req.GetKey()); ok {
-		return &credentialsv1.GetNoteResponse{Value: value.([]byte)}, nil
+		return &gatewayv1.GetNoteResponse{Value: value.([]byte)}, nil
 	}
 	return nil, status.Error(codes.NotFound, "no such note")
 }

@@ -6,10 +6,12 @@ import (
 	"log/slog"
 	"net/http"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
 
 const noteVersion = 1
@@ -17,7 +19,7 @@ const noteVersion = 1
 // notes are a lineage's records in the credentials service. Errors are refusals.
 type notes struct {
 	ctx     context.Context // Not a request's: a login counts even if its guest hangs up.
-	client  credentialsv1.GrantServiceClient
+	client  gatewayv1.NoteServiceClient
 	subject *credentialsv1.Subject
 }
 
@@ -29,7 +31,7 @@ type note struct {
 func (n notes) get(key string, content any) (found bool, err error) {
 	ctx, cancel := context.WithTimeout(n.ctx, patience)
 	defer cancel()
-	answer, err := n.client.GetNote(ctx, &credentialsv1.GetNoteRequest{Subject: n.subject, Key: key})
+	answer, err := n.client.GetNote(ctx, &gatewayv1.GetNoteRequest{Subject: n.subject, Key: key}, grpc.WaitForReady(true))
 	if status.Code(err) == codes.NotFound {
 		return false, nil
 	}
@@ -49,7 +51,7 @@ func (n notes) put(key string, content any) error {
 	if err == nil {
 		ctx, cancel := context.WithTimeout(n.ctx, patience)
 		defer cancel()
-		_, err = n.client.PutNote(ctx, &credentialsv1.PutNoteRequest{Subject: n.subject, Key: key, Value: value})
+		_, err = n.client.PutNote(ctx, &gatewayv1.PutNoteRequest{Subject: n.subject, Key: key, Value: value}, grpc.WaitForReady(true))
 	}
 	if err != nil {
 		return n.failure(err)

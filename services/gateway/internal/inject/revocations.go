@@ -15,7 +15,7 @@ import (
 func (s *Session) watchRevocations(ctx context.Context, names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names, WithoutValues: true}
 	for pause := minRetry; rpc.Sleep(ctx, pause) == nil; pause = min(2*pause, maxRetry) {
-		stream, err := s.client.WatchGrants(ctx, request, grpc.WaitForReady(true))
+		stream, err := s.clients.Grants.WatchGrants(ctx, request, grpc.WaitForReady(true))
 		for err == nil {
 			var answer *credentialsv1.WatchGrantsResponse
 			if answer, err = stream.Recv(); err == nil && s.keepOnly(ctx, answer.GetGrants()) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/coppice/coppice/internal/placeholder"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -23,9 +24,15 @@ const (
 	minRetry, maxRetry = 50 * time.Millisecond, time.Second
 )
 
+// Clients are the services that a Session uses.
+type Clients struct {
+	Grants credentialsv1.GrantServiceClient
+	Notes  gatewayv1.NoteServiceClient
+}
+
 // Session holds the secrets of one sandbox.
 type Session struct {
-	client    credentialsv1.GrantServiceClient
+	clients   Clients
 	subject   *credentialsv1.Subject
 	changed   func()
 	ctx       context.Context
@@ -49,16 +56,16 @@ type view struct {
 
 // New watches the secrets of the given names until Close. It calls changed, from
 // another goroutine, when they have changed or one has expired.
-func New(client credentialsv1.GrantServiceClient, subject *credentialsv1.Subject, names []string, changed func()) *Session {
-	return (&Session{client: client, changed: changed, watchlist: &watchlist{}}).Successor(subject, names)
+func New(clients Clients, subject *credentialsv1.Subject, names []string, changed func()) *Session {
+	return (&Session{clients: clients, changed: changed, watchlist: &watchlist{}}).Successor(subject, names)
 }
 
 // Successor is a Session for other secrets of the same sandbox, to be closed by
 // itself. It goes on scrubbing the earlier values, which their hosts still know.
 func (s *Session) Successor(subject *credentialsv1.Subject, names []string) *Session {
-	next := &Session{client: s.client, subject: subject, changed: s.changed, watchlist: s.watchlist}
+	next := &Session{clients: s.clients, subject: subject, changed: s.changed, watchlist: s.watchlist}
 	next.ctx, next.cancel = context.WithCancel(context.Background())
-	next.jar = jar{notes: notes{next.ctx, s.client, subject}, watchlist: s.watchlist}
+	next.jar = jar{notes: notes{next.ctx, s.clients.Notes, subject}, watchlist: s.watchlist}
 	idle := len(names) == 0
 	next.view = &view{known: idle, live: idle, since: time.Now(), replaced: make(chan struct{})}
 	if !idle {
@@ -126,7 +133,7 @@ func (s *Session) watch(names []string) {
 	stopFallback := func() {}
 	defer func() { stopFallback() }()
 	for pause := minRetry; ; pause = min(2*pause, maxRetry) {
-		stream, err := s.client.WatchGrants(s.ctx, request, grpc.WaitForReady(true))
+		stream, err := s.clients.Grants.WatchGrants(s.ctx, request, grpc.WaitForReady(true))
 		for err == nil {
 			var answer *credentialsv1.WatchGrantsResponse
 			if answer, err = stream.Recv(); err == nil {

@@ -19,7 +19,7 @@ import (
 )
 
 func TestWithoutSecretsNothingIsAsked(t *testing.T) {
-	s := New(nil, nil, nil, nil)
+	s := New(Clients{}, nil, nil, nil)
 	defer s.Close()
 	assert.Empty(t, s.Bindings(t.Context()))
 	exchange, err := s.Prepare(bearer("https://api.test/"))

@@ -27,7 +27,7 @@ const maxEvaluations = 2
 // Judge decides for one sandbox.
 type Judge struct {
 	life        context.Context
-	grants      credentialsv1.GrantServiceClient
+	clients     inject.Clients
 	log         *audit.Log
 	evaluations chan struct{}
 
@@ -62,8 +62,8 @@ func (f *Flow) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
 }
 
 // New returns a judge that works until ctx ends.
-func New(ctx context.Context, grants credentialsv1.GrantServiceClient, log *audit.Log, rules *gatewayv1.Rules) *Judge {
-	j := &Judge{life: ctx, grants: grants, log: log, evaluations: make(chan struct{}, maxEvaluations), flows: map[*Flow]*coppicev1.Decision{}}
+func New(ctx context.Context, clients inject.Clients, log *audit.Log, rules *gatewayv1.Rules) *Judge {
+	j := &Judge{life: ctx, clients: clients, log: log, evaluations: make(chan struct{}, maxEvaluations), flows: map[*Flow]*coppicev1.Decision{}}
 	j.changing.Lock()
 	defer j.changing.Unlock()
 	j.current.Store(newEdition(ctx, rules, j.watchSecrets(rules)))
@@ -222,7 +222,7 @@ func (j *Judge) Configure(rules *gatewayv1.Rules) {
 }
 
 func (j *Judge) watchSecrets(rules *gatewayv1.Rules) *inject.Session {
-	return inject.New(j.grants, rules.GetSubject(), rules.GetEgress().GetSecrets(), func() {
+	return inject.New(j.clients, rules.GetSubject(), rules.GetEgress().GetSecrets(), func() {
 		j.changing.Lock()
 		defer j.changing.Unlock()
 		old := j.current.Load()

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
 
 const (
@@ -33,7 +34,7 @@ var madeUp = netip.MustParsePrefix("240.0.0.0/5")
 // Book pairs names with addresses for one sandbox. The pairs that matter are also
 // notes of the lineage, so that forks and other gateways agree.
 type Book struct {
-	notes   credentialsv1.GrantServiceClient
+	notes   gatewayv1.NoteServiceClient
 	subject func() *credentialsv1.Subject
 	entries *lru.Cache[netip.Addr, entry]
 }
@@ -44,7 +45,7 @@ type entry struct {
 }
 
 // NewBook returns an empty book.
-func NewBook(notes credentialsv1.GrantServiceClient, subject func() *credentialsv1.Subject) *Book {
+func NewBook(notes gatewayv1.NoteServiceClient, subject func() *credentialsv1.Subject) *Book {
 	entries, _ := lru.New[netip.Addr, entry](maxRemembered) // Fails only for a size of zero.
 	return &Book{notes: notes, subject: subject, entries: entries}
 }
@@ -66,7 +67,7 @@ func (b *Book) Address(ctx context.Context, name string, keep bool) (address net
 			holder = entry{name: name}
 		}
 		if holder.name == name && keep && !holder.noted {
-			note, err := b.notes.PutNote(ctx, &credentialsv1.PutNoteRequest{
+			note, err := b.notes.PutNote(ctx, &gatewayv1.PutNoteRequest{
 				Subject: b.subject(), Key: notePrefix + address.String(), Value: []byte(name), IfAbsent: true,
 			})
 			// Without the note the address still works here, and the next lookup tries again.
@@ -93,7 +94,7 @@ func (b *Book) Host(ctx context.Context, address netip.Addr) (string, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, noteTimeout)
 	defer cancel()
-	note, err := b.notes.GetNote(ctx, &credentialsv1.GetNoteRequest{Subject: b.subject(), Key: notePrefix + address.String()}, grpc.WaitForReady(true))
+	note, err := b.notes.GetNote(ctx, &gatewayv1.GetNoteRequest{Subject: b.subject(), Key: notePrefix + address.String()}, grpc.WaitForReady(true))
 	switch {
 	case status.Code(err) == codes.NotFound:
 		return "", errors.New("no allowed name has this address; look the name up again")

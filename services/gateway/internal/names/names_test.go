@@ -13,28 +13,29 @@ import (
 	"google.golang.org/grpc/status"
 
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
 
 type notes struct {
-	credentialsv1.GrantServiceClient
+	gatewayv1.NoteServiceClient
 	kept map[string][]byte // Nil while the service is away.
 }
 
-func (n *notes) PutNote(_ context.Context, r *credentialsv1.PutNoteRequest, _ ...grpc.CallOption) (*credentialsv1.PutNoteResponse, error) {
+func (n *notes) PutNote(_ context.Context, r *gatewayv1.PutNoteRequest, _ ...grpc.CallOption) (*gatewayv1.PutNoteResponse, error) {
 	if n.kept == nil {
 		return nil, status.Error(codes.Unavailable, "away")
 	}
 	if n.kept[r.GetKey()] == nil || !r.GetIfAbsent() {
 		n.kept[r.GetKey()] = r.GetValue()
 	}
-	return &credentialsv1.PutNoteResponse{Value: n.kept[r.GetKey()]}, nil
+	return &gatewayv1.PutNoteResponse{Value: n.kept[r.GetKey()]}, nil
 }
 
-func (n *notes) GetNote(_ context.Context, r *credentialsv1.GetNoteRequest, _ ...grpc.CallOption) (*credentialsv1.GetNoteResponse, error) {
+func (n *notes) GetNote(_ context.Context, r *gatewayv1.GetNoteRequest, _ ...grpc.CallOption) (*gatewayv1.GetNoteResponse, error) {
 	if n.kept[r.GetKey()] == nil {
 		return nil, status.Error(codes.NotFound, "absent")
 	}
-	return &credentialsv1.GetNoteResponse{Value: n.kept[r.GetKey()]}, nil
+	return &gatewayv1.GetNoteResponse{Value: n.kept[r.GetKey()]}, nil
 }
 
 func (n *notes) book() *Book { return NewBook(n, func() *credentialsv1.Subject { return nil }) }

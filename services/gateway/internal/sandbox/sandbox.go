@@ -60,7 +60,7 @@ type sandbox struct {
 }
 
 func newSandbox(ctx context.Context, detach func(), shared Shared, rules *gatewayv1.Rules) *sandbox {
-	j, flights := judge.New(ctx, shared.Grants, shared.Audit, rules), flight.NewBoard()
+	j, flights := judge.New(ctx, shared.Clients, shared.Audit, rules), flight.NewBoard()
 	s := &sandbox{
 		life: ctx, detach: detach, dialer: shared.Dialer, judge: j, flights: flights,
 		proxy: sync.OnceValue(func() *web.Proxy {
@@ -69,7 +69,7 @@ func newSandbox(ctx context.Context, detach func(), shared Shared, rules *gatewa
 		connections: make(limit.Slots, shared.MaxConnections), excess: make(limit.Slots, maxExcess),
 		bandwidth: limit.Bandwidth(shared.MaxBandwidth),
 	}
-	s.dns = &names.Server{Book: names.NewBook(shared.Grants, j.Subject), Allowed: s.mayLookUp}
+	s.dns = &names.Server{Book: names.NewBook(shared.Notes, j.Subject), Allowed: s.mayLookUp}
 	return s
 }
 

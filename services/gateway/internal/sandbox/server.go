@@ -16,10 +16,10 @@ import (
 
 	"github.com/coppice/coppice/internal/sandboxnet"
 	"github.com/coppice/coppice/internal/upstream"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/gateway/internal/audit"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
+	"github.com/coppice/coppice/services/gateway/internal/inject"
 )
 
 // acceptDelay is the wait after a failed accept, as when files have run out.
@@ -27,7 +27,7 @@ const acceptDelay = 100 * time.Millisecond
 
 // Shared is what all of a gateway's sandboxes use.
 type Shared struct {
-	Grants    credentialsv1.GrantServiceClient
+	inject.Clients
 	Audit     *audit.Log
 	Authority *authority.Authority
 	Dialer    *upstream.Dialer

@@ -15,12 +15,17 @@ import (
 // clockSkew allows for a gateway whose clock is behind.
 const clockSkew = 10 * time.Minute
 
-func (c credentialsProxy) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
+type auditService struct {
+	coppicev1.UnimplementedAuditServiceServer
+	*Backend
+}
+
+func (a auditService) ListAuditRecords(ctx context.Context, req *coppicev1.ListAuditRecordsRequest) (*coppicev1.ListAuditRecordsResponse, error) {
 	if req.GetSession() == "" {
 		req.Session = caller(ctx).GetSessionId()
 	}
 	if req.GetSession() != "" {
-		session, err := c.Store.Session(ctx, organisation(ctx), req.GetSession())
+		session, err := a.Store.Session(ctx, organisation(ctx), req.GetSession())
 		// A session's records outlast it.
 		if err != nil && (status.Code(err) != codes.NotFound || !ids.Session.Is(req.GetSession())) {
 			return nil, err
@@ -33,9 +38,9 @@ func (c credentialsProxy) ListAuditRecords(ctx context.Context, req *coppicev1.L
 			}
 		}
 	}
-	return forward[coppicev1.ListAuditRecordsResponse](ctx, c.Backend, req)
+	return a.AuditLog.List(ctx, organisation(ctx), caller(ctx), req, pageSize(req))
 }
 
-func (c credentialsProxy) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
-	return forward[coppicev1.VerifyAuditLogResponse](ctx, c.Backend, req)
+func (a auditService) VerifyAuditLog(ctx context.Context, req *coppicev1.VerifyAuditLogRequest) (*coppicev1.VerifyAuditLogResponse, error) {
+	return a.AuditLog.Verify(ctx, organisation(ctx), req.GetEarlierHead())
 }

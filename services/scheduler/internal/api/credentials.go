@@ -22,7 +22,6 @@ import (
 // id, so names are resolved here.
 type credentialsProxy struct {
 	coppicev1.UnimplementedSecretServiceServer
-	coppicev1.UnimplementedAuditServiceServer
 	coppicev1.UnimplementedVaultServiceServer
 	*Backend
 }
@@ -32,6 +31,15 @@ func forward[Response any](ctx context.Context, b *Backend, req proto.Message) (
 	method, _ := grpc.Method(ctx)
 	response := new(Response)
 	return response, b.Credentials.Invoke(onBehalfOfCaller(ctx, req), method, req, response)
+}
+
+// forwardChange is forward for a change of a secret, whose audit record the credentials service writes.
+func forwardChange[Response any](ctx context.Context, b *Backend, req proto.Message) (response *Response, err error) {
+	err = b.AuditLog.WithOutbox(ctx, organisation(ctx), caller(ctx), func() error {
+		response, err = forward[Response](ctx, b, req)
+		return err
+	})
+	return response, err
 }
 
 // onBehalfOfCaller adds the metadata from which the credentials service learns the caller's
@@ -68,7 +76,7 @@ func (c credentialsProxy) SetSecret(ctx context.Context, req *coppicev1.SetSecre
 	if err := c.checkScope(ctx, req.GetSecret().GetScope()); err != nil {
 		return nil, err
 	}
-	return forward[coppicev1.SetSecretResponse](ctx, c.Backend, req)
+	return forwardChange[coppicev1.SetSecretResponse](ctx, c.Backend, req)
 }
 
 func (c credentialsProxy) ListSecrets(ctx context.Context, req *coppicev1.ListSecretsRequest) (*coppicev1.ListSecretsResponse, error) {
@@ -98,7 +106,7 @@ func (c credentialsProxy) DeleteSecret(ctx context.Context, req *coppicev1.Delet
 	if err := c.checkScope(ctx, req.GetScope()); err != nil {
 		return nil, err
 	}
-	return forward[coppicev1.DeleteSecretResponse](ctx, c.Backend, req)
+	return forwardChange[coppicev1.DeleteSecretResponse](ctx, c.Backend, req)
 }
 
 func (c credentialsProxy) StartSignIn(ctx context.Context, req *coppicev1.StartSignInRequest) (*coppicev1.StartSignInResponse, error) {
@@ -109,7 +117,7 @@ func (c credentialsProxy) StartSignIn(ctx context.Context, req *coppicev1.StartS
 }
 
 func (c credentialsProxy) FinishSignIn(ctx context.Context, req *coppicev1.FinishSignInRequest) (*coppicev1.FinishSignInResponse, error) {
-	return forward[coppicev1.FinishSignInResponse](ctx, c.Backend, req)
+	return forwardChange[coppicev1.FinishSignInResponse](ctx, c.Backend, req)
 }
 
 func (c credentialsProxy) MigrateVault(ctx context.Context, req *coppicev1.MigrateVaultRequest) (*coppicev1.MigrateVaultResponse, error) {

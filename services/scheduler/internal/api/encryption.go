@@ -24,11 +24,11 @@ func (e encryptionService) describe(ctx context.Context) (*coppicev1.Encryption,
 		return nil, err
 	}
 	described := &coppicev1.Encryption{
-		Key: r.GetPresent().GetKey(), State: r.State(), StateReason: r.GetProblem(), StateTime: r.GetStateTime(),
+		Key: r.GetCurrent().GetKey(), State: r.State(), StateReason: r.GetProblem(), StateTime: r.GetStateTime(),
 		ChangeTime: r.GetChangeTime(), Rewrapping: r.GetRewrapping(), RevocationTime: durationpb.New(e.RevocationTime),
 		ForgetTime: r.GetRevocation().GetForgetTime(), UnclearedNodes: uint32(len(e.Revocations.UnpurgedNodes(r))),
 	}
-	if r.GetPresent() != nil {
+	if r.GetCurrent() != nil {
 		described.CheckTime = r.GetCheckTime()
 	}
 	return described, nil

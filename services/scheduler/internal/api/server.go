@@ -21,6 +21,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/admission"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
+	"github.com/coppice/coppice/services/scheduler/internal/auditlog"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/core"
 	"github.com/coppice/coppice/services/scheduler/internal/erasure"
@@ -42,8 +43,10 @@ type Backend struct {
 	// Snapshotter serves the operator's calls about storage.
 	Snapshotter *grpc.ClientConn
 	// Eraser removes the data of deleted organisations.
-	Eraser   erasure.Eraser
-	AuditLog audit.Log
+	Eraser erasure.Eraser
+	// AuditLog is the stored log, and AuditRecorder writes the records of calls to it.
+	AuditLog      *auditlog.Log
+	AuditRecorder audit.Log
 	// RevocationTime is the setting credentials.revocation_time, which GetEncryption reports.
 	RevocationTime time.Duration
 	// AuditCommandLines adds commands' arguments to their audit records.
@@ -62,7 +65,7 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 	intercept := &interceptor{
 		store:   b.Store,
 		auth:    b.auth,
-		auditor: audit.NewAuditor(b.AuditLog, b.approvalStore(), b.AuditCommandLines),
+		auditor: audit.NewAuditor(b.AuditRecorder, b.approvalStore(), b.AuditCommandLines),
 		admission: &admission.Controller{
 			Store:         b.Store,
 			AwaitApproval: b.Approvals.Await,
@@ -91,7 +94,7 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 	coppicev1.RegisterEventServiceServer(server, eventService{Backend: b})
 	coppicev1.RegisterNodeServiceServer(server, nodeService{Backend: b})
 	coppicev1.RegisterSecretServiceServer(server, credentialsProxy{Backend: b})
-	coppicev1.RegisterAuditServiceServer(server, credentialsProxy{Backend: b})
+	coppicev1.RegisterAuditServiceServer(server, auditService{Backend: b})
 	coppicev1.RegisterVaultServiceServer(server, credentialsProxy{Backend: b})
 	coppicev1.RegisterEncryptionServiceServer(server, encryptionService{Backend: b})
 	coppicev1.RegisterStorageServiceServer(server, storageService{Backend: b})

@@ -161,7 +161,10 @@ func (t teamService) deleteSecrets(ctx context.Context, scope *coppicev1.Scope) 
 			if !proto.Equal(secret.GetScope(), scope) {
 				continue
 			}
-			_, err := secrets.DeleteSecret(ctx, &coppicev1.DeleteSecretRequest{Name: secret.GetName(), Scope: scope})
+			err := t.AuditLog.WithOutbox(ctx, organisation(ctx), caller(ctx), func() error {
+				_, err := secrets.DeleteSecret(ctx, &coppicev1.DeleteSecretRequest{Name: secret.GetName(), Scope: scope})
+				return err
+			})
 			if err != nil && status.Code(err) != codes.NotFound {
 				return rpc.Wrap(err, "delete its secrets")
 			}

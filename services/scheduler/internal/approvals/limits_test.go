@@ -18,7 +18,7 @@ import (
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/testbed"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
@@ -29,11 +29,11 @@ import (
 const org = "acme"
 
 type discardLog struct {
-	credentialsv1.TrailServiceClient
+	audit.Appender
 }
 
-func (discardLog) AddRecords(context.Context, *credentialsv1.AddRecordsRequest, ...grpc.CallOption) (*credentialsv1.AddRecordsResponse, error) {
-	return &credentialsv1.AddRecordsResponse{}, nil
+func (discardLog) Append(context.Context, *gatewayv1.AddRecordsRequest) (bool, error) {
+	return false, nil
 }
 
 func newService(t *testing.T) *Service {

@@ -16,7 +16,7 @@ import (
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/telemetry"
 	"github.com/coppice/coppice/internal/upstream"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/audit"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -55,7 +55,7 @@ type Service struct {
 	store approvalstore.Store
 	audit *audit.Recorder
 	// notes stores the webhooks' signing secrets.
-	notes     credentialsv1.GrantServiceClient
+	notes     gatewayv1.NoteServiceServer
 	transport *http.Transport
 	// delivering holds the organisations whose webhook messages are being sent.
 	delivering sync.Map
@@ -64,7 +64,7 @@ type Service struct {
 }
 
 // New returns a Service that connects to webhooks through dialer.
-func New(db *store.Store, auditLog *audit.Recorder, notes credentialsv1.GrantServiceClient, dialer *upstream.Dialer) *Service {
+func New(db *store.Store, auditLog *audit.Recorder, notes gatewayv1.NoteServiceServer, dialer *upstream.Dialer) *Service {
 	return &Service{store: approvalstore.Store{Store: db}, audit: auditLog, notes: notes, transport: newTransport(dialer)}
 }
 

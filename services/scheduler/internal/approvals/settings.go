@@ -9,7 +9,6 @@ import (
 	"net/url"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -18,6 +17,7 @@ import (
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
@@ -67,7 +67,7 @@ func (s *Service) SetWebhook(ctx context.Context, org string, req *coppicev1.Set
 	secret := make([]byte, secretBytes)
 	_, _ = rand.Read(secret)
 	note := ids.Call.For(req.GetRequestId())
-	put, err := s.notes.PutNote(ctx, &credentialsv1.PutNoteRequest{Subject: secretsOwner(org), Key: note, Value: secret, IfAbsent: true})
+	put, err := s.notes.PutNote(ctx, &gatewayv1.PutNoteRequest{Subject: secretsOwner(org), Key: note, Value: secret, IfAbsent: true})
 	if err != nil {
 		return nil, rpc.Wrap(err, "store the webhook's secret")
 	}
@@ -93,7 +93,7 @@ func secretsOwner(org string) *credentialsv1.Subject {
 }
 
 func (s *Service) secret(ctx context.Context, org string, stored *approvalstore.Settings) ([]byte, error) {
-	note, err := s.notes.GetNote(ctx, &credentialsv1.GetNoteRequest{Subject: secretsOwner(org), Key: stored.GetSecretNote()}, grpc.WaitForReady(true))
+	note, err := s.notes.GetNote(ctx, &gatewayv1.GetNoteRequest{Subject: secretsOwner(org), Key: stored.GetSecretNote()})
 	return note.GetValue(), rpc.Wrap(err, "read the webhook's secret")
 }
 

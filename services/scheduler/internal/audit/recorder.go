@@ -11,25 +11,28 @@ import (
 	"github.com/coppice/coppice/internal/auditqueue"
 	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
-	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
+	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// writeTimeout is long enough for the credentials service to restart.
+// writeTimeout is long enough for the credentials service, which has the log's key, to restart.
 const writeTimeout = 3 * time.Second
 
-// Recorder sends records to the credentials service. It takes ownership of each record.
+// Appender appends to the audit log. See package auditlog.
+type Appender interface {
+	Append(context.Context, *gatewayv1.AddRecordsRequest) (full bool, err error)
+	AppendAdministrative(ctx context.Context, organisation, id string, record *coppicev1.AuditRecord) error
+}
+
+// Recorder writes the scheduler's own records to the audit log. It takes ownership of each record.
 type Recorder struct {
-	service credentialsv1.TrailServiceClient
-	queue   *auditqueue.Queue
+	log   Appender
+	queue *auditqueue.Queue
 }
 
 // NewRecorder returns a Recorder, which the caller must close.
-func NewRecorder(service credentialsv1.TrailServiceClient) *Recorder {
-	return &Recorder{service: service, queue: auditqueue.New("scheduler", func(ctx context.Context, batch *credentialsv1.AuditRequest) (bool, error) {
-		_, err := service.AddRecords(ctx, &credentialsv1.AddRecordsRequest{Batch: batch})
-		return false, err
-	})}
+func NewRecorder(log Appender) *Recorder {
+	return &Recorder{log: log, queue: auditqueue.New("scheduler", log.Append)}
 }
 
 // Close makes a last, brief attempt to send what is queued.
@@ -42,11 +45,9 @@ func (r *Recorder) Enqueue(organisation string, record *coppicev1.AuditRecord) {
 
 // Write marks a record as administrative, and returns once it is in the log.
 func (r *Recorder) Write(ctx context.Context, organisation string, record *coppicev1.AuditRecord) error {
-	record.Time, record.Administrative = cmp.Or(record.GetTime(), timestamppb.Now()), true
-	auditqueue.Bound(record)
-	request := &credentialsv1.KeepRecordRequest{Id: rand.Text(), Organisation: organisation, Record: record}
+	record.Time = cmp.Or(record.GetTime(), timestamppb.Now())
+	id := rand.Text()
 	return rpc.Wrap(retry.WhileUnavailable(ctx, writeTimeout, func() error {
-		_, err := r.service.KeepRecord(ctx, request)
-		return err
+		return r.log.AppendAdministrative(ctx, organisation, id, record)
 	}), "write to the audit log")
 }

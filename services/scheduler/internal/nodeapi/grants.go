@@ -92,28 +92,3 @@ func (g grants) UseSecret(ctx context.Context, req *credentialsv1.UseSecretReque
 	}
 	return g.service.UseSecret(ctx, req)
 }
-
-func (g grants) Audit(ctx context.Context, req *credentialsv1.AuditRequest) (*credentialsv1.AuditResponse, error) {
-	if err := g.checkHosted(ctx, req.GetOrganisation()); err != nil {
-		return nil, err
-	}
-	return g.service.Audit(ctx, req)
-}
-
-func (g grants) PutNote(ctx context.Context, req *credentialsv1.PutNoteRequest) (*credentialsv1.PutNoteResponse, error) {
-	session, err := g.session(ctx, req.GetSubject())
-	if err != nil {
-		return nil, err
-	}
-	req.Subject = policies.Subject(session)
-	return g.service.PutNote(ctx, req)
-}
-
-func (g grants) GetNote(ctx context.Context, req *credentialsv1.GetNoteRequest) (*credentialsv1.GetNoteResponse, error) {
-	session, err := g.session(ctx, req.GetSubject())
-	if err != nil {
-		return nil, err
-	}
-	req.Subject = policies.Subject(session)
-	return g.service.GetNote(ctx, req)
-}

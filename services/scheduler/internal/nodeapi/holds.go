@@ -3,12 +3,10 @@ package nodeapi
 import (
 	"context"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/rpc"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -23,13 +21,6 @@ type holds struct {
 	approvals *approvals.Service
 	// find returns a session if the gateway may ask about it.
 	find func(ctx context.Context, org, id string) (*store.Session, error)
-}
-
-// LocalHolds returns the server for the gateway of one machine.
-func (b *Backend) LocalHolds() *grpc.Server {
-	server := rpc.NewServer()
-	gatewayv1.RegisterHoldServiceServer(server, holds{approvals: b.Approvals, find: b.Store.Session})
-	return server
 }
 
 func (h holds) Hold(ctx context.Context, req *gatewayv1.HoldRequest) (*gatewayv1.HoldResponse, error) {

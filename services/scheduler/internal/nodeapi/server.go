@@ -40,9 +40,9 @@ var allowedRoles = map[string][]mtls.Role{
 	credentialsv1.GrantService_GetAuthority_FullMethodName: {mtls.Node, mtls.Gateway},
 	credentialsv1.GrantService_WatchGrants_FullMethodName:  {mtls.Gateway},
 	credentialsv1.GrantService_UseSecret_FullMethodName:    {mtls.Gateway},
-	credentialsv1.GrantService_Audit_FullMethodName:        {mtls.Gateway},
-	credentialsv1.GrantService_PutNote_FullMethodName:      {mtls.Gateway},
-	credentialsv1.GrantService_GetNote_FullMethodName:      {mtls.Gateway},
+	gatewayv1.AuditLogService_AddRecords_FullMethodName:    {mtls.Gateway},
+	gatewayv1.NoteService_PutNote_FullMethodName:           {mtls.Gateway},
+	gatewayv1.NoteService_GetNote_FullMethodName:           {mtls.Gateway},
 }
 
 // Backend holds what the handlers depend on.
@@ -52,6 +52,8 @@ type Backend struct {
 	*core.Core
 	Approvals   *approvals.Service
 	Credentials *grpc.ClientConn
+	AuditLog    gatewayv1.AuditLogServiceServer
+	Notes       gatewayv1.NoteServiceServer
 	Issuer      Issuer
 	Usage       usage.Tracker
 
@@ -61,11 +63,9 @@ type Backend struct {
 	acceptedReports sync.Map
 }
 
-// Local returns the server for the node of one machine.
-func (b *Backend) Local() *grpc.Server {
-	server := rpc.NewServer()
+// RegisterLocal adds the service for the node of one machine to a server.
+func (b *Backend) RegisterLocal(server *grpc.Server) {
 	nodev1.RegisterFleetServiceServer(server, reports{Backend: b})
-	return server
 }
 
 // Remote returns the server for a fleet's nodes.
@@ -86,8 +86,7 @@ func (b *Backend) Remote(certificate *mtls.Certificate) *grpc.Server {
 		}))
 	nodev1.RegisterMemberServiceServer(server, members{Backend: b})
 	nodev1.RegisterFleetServiceServer(server, remoteReports{reports{Backend: b}})
-	gatewayv1.RegisterHoldServiceServer(server, holds{approvals: b.Approvals, find: b.sessionOnCallersNode})
-	credentialsv1.RegisterGrantServiceServer(server, grants{Backend: b, service: credentialsv1.NewGrantServiceClient(b.Credentials)})
+	b.registerRemoteGateway(server)
 	credentialsv1.RegisterKeyServiceServer(server, keys{Backend: b, service: credentialsv1.NewKeyServiceClient(b.Credentials)})
 	return server
 }
