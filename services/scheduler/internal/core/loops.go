@@ -8,27 +8,28 @@ import (
 
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/services/scheduler/internal/perorg"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
 const loopInterval = time.Second
 
-// Run runs the background loops until ctx ends.
+// Run runs the background loops until ctx ends. They find their work in the store's queues, so
+// the store must be listening.
 func (c *Core) Run(ctx context.Context) {
 	var loops sync.WaitGroup
-	unlessRevoked := c.Revocations.UnlessRevoked
-	for name, pass := range map[string]func(context.Context, string) error{
-		"take operations over":         c.Runner.TakeOver,
-		"remove snapshots":             c.Garbage.Collect,
-		"expire leases":                c.Sessions.LeaseExpirer(),
-		"process deadlines":            c.Reconciler.ProcessDeadlines,
-		"prune histories":              unlessRevoked(c.Snapshots.PruneDue),
-		"prune under disk pressure":    unlessRevoked(c.Snapshots.DiskPressurePruner()),
-		"upload snapshots":             unlessRevoked(c.Snapshots.UploadDue),
-		"update records in the bucket": unlessRevoked(c.Snapshots.PersistRecords),
+	queues, unlessRevoked := c.store.Queues, c.Revocations.UnlessRevoked
+	for _, loop := range []perorg.Loop{
+		{Doing: "take operations over", List: queues.Operations.Due, Pass: c.Runner.TakeOver},
+		{Doing: "remove snapshots", List: c.withGarbage, Pass: c.Garbage.Collect},
+		{Doing: "expire leases", List: queues.Leases.Due, Pass: c.Sessions.LeaseExpirer()},
+		{Doing: "process deadlines", List: queues.Sessions.Due, Pass: c.Reconciler.ProcessDeadlines},
+		{Doing: "prune histories", List: queues.Sessions.Due, Pass: unlessRevoked(c.Snapshots.PruneDue)},
+		{Doing: "prune under disk pressure", List: c.prunableUnderPressure, Pass: unlessRevoked(c.Snapshots.DiskPressurePruner())},
+		{Doing: "upload snapshots", List: queues.Sessions.Due, Pass: unlessRevoked(c.Snapshots.UploadDue)},
+		{Doing: "update records in the bucket", List: queues.BucketRecords.Due, Pass: unlessRevoked(c.Snapshots.PersistRecords)},
 	} {
-		loops.Go(func() {
-			perorg.Loop{Doing: name, Every: loopInterval, List: c.store.Organisations, Pass: pass}.Run(ctx)
-		})
+		loop.Every = loopInterval
+		loops.Go(func() { loop.Run(ctx) })
 	}
 	loops.Go(func() {
 		perorg.Loop{Doing: "follow own keys", Every: loopInterval, List: c.store.OwnKeys().Organisations, Pass: c.Revocations.Reconcile}.Run(ctx)
@@ -44,6 +45,20 @@ func (c *Core) Run(ctx context.Context) {
 		})
 	}
 	loops.Wait()
+}
+
+// withGarbage lists the organisations with snapshots that can be removed now.
+func (c *Core) withGarbage(context.Context) ([]string, error) {
+	return c.store.Queues.Garbage.Organisations(append(c.fleet.LiveNodes(), store.InStorage)...), nil
+}
+
+// prunableUnderPressure lists, while a node is short of space, the organisations with any work
+// scheduled. A session whose history can still be pruned always has some.
+func (c *Core) prunableUnderPressure(context.Context) ([]string, error) {
+	if len(c.fleet.UnderDiskPressure()) == 0 {
+		return nil, nil
+	}
+	return c.store.Queues.Sessions.Before(store.Never), nil
 }
 
 // renewLease also tells the fleet that Redis accepts writes, so that a node's silence is its own fault.

@@ -25,7 +25,8 @@ const org = "acme"
 // background loops, so a test calls the passes that it needs.
 type rig struct {
 	*Core
-	t *testing.T
+	t     *testing.T
+	redis config.Redis
 	// node is the first of nodes.
 	node   *fakeNode
 	nodes  []*fakeNode
@@ -42,12 +43,13 @@ func newRig(t *testing.T) *rig { return openRig(t, false, "n") }
 func newFleetRig(t *testing.T) *rig { return openRig(t, true, "a", "b") }
 
 func openRig(t *testing.T, remote bool, nodes ...string) *rig {
-	db, err := store.Open(config.Redis{URL: testbed.Redis(t)})
+	redis := config.Redis{URL: testbed.Redis(t)}
+	db, err := store.Open(redis)
 	require.NoError(t, err)
 	require.NoError(t, db.EnsureOrganisation(t.Context(), org))
 	go db.Listen(t.Context())
 
-	r := &rig{t: t, remote: remote, bucket: newFakeBucket()}
+	r := &rig{t: t, redis: redis, remote: remote, bucket: newFakeBucket()}
 	for _, id := range nodes {
 		r.nodes = append(r.nodes, newFakeNode(t, id, r.bucket))
 	}

@@ -55,6 +55,11 @@ func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev
 	if err != nil {
 		return err
 	}
+	if len(found) == 0 {
+		if err := c.requireOrganisation(ctx, org); err != nil {
+			return err
+		}
+	}
 	_, policyRevision, err := c.Store.PolicyAndRevision(ctx, org, "")
 	if err != nil {
 		return err

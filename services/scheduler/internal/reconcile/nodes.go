@@ -1,7 +1,6 @@
 package reconcile
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -19,13 +18,12 @@ func (r *Reconciler) CheckNodes(ctx context.Context) error {
 	for _, node := range lost {
 		// This is a job, so that an unreachable shard delays neither the next Refresh nor another node's sessions.
 		r.Jobs.Start("fail the sessions of node "+node, background.LongJob, func(ctx context.Context) error {
-			orgs, err := r.Store.Organisations(ctx)
-			err = cmp.Or(err, perorg.Each(orgs, func(org string) error {
+			err := perorg.Each(r.Store.Queues.Sandboxes.Organisations(node), func(org string) error {
 				if r.Fleet.Alive(node) {
 					return nil // It has come back meanwhile.
 				}
 				return r.FailSessionsOn(ctx, org, node)
-			}))
+			})
 			if err != nil || !r.Fleet.Remote() {
 				return err
 			}

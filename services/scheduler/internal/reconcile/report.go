@@ -8,11 +8,12 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/singleflight"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/coppice/coppice/internal/config"
@@ -34,7 +35,7 @@ import (
 // only the affected sandboxes their lease.
 const (
 	recordTimeout  = 3 * time.Second
-	listTimeout    = time.Second
+	readTimeout    = time.Second
 	compareTimeout = 2 * time.Second
 	// A report waits repairWait for its repairs, which then go on for up to repairTimeout.
 	repairWait    = time.Second
@@ -60,8 +61,6 @@ type Reconciler struct {
 	// lags holds an uploadLag for each node.
 	lags  sync.Map
 	reads singleflight.Group
-	// organisations holds their names, as last listed for a report.
-	organisations atomic.Value
 }
 
 // Report records a node's report, and compares its sandboxes with the sessions' records.
@@ -71,15 +70,19 @@ func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (
 	if recordErr != nil && !r.Fleet.Remote() {
 		return nil, recordErr
 	}
-	base, orgs := r.readForReport(ctx)
 	sandboxes := map[string][]*nodev1.Sandbox{}
 	for _, sandbox := range report.GetSandboxes() {
 		org := sandbox.GetRef().GetOrganisation()
 		sandboxes[org] = append(sandboxes[org], sandbox)
 	}
 	if recordErr != nil {
-		return r.renewUnrecorded(ctx, node, orgs, sandboxes, recordErr)
+		return r.renewUnrecorded(ctx, node, sandboxes, recordErr)
 	}
+	base := r.baseTemplate(ctx)
+	// The index only adds the organisations whose sandboxes have all vanished from the node. A
+	// reported sandbox is always compared with its own record.
+	orgs := slices.AppendSeq(r.Store.Queues.Sandboxes.Organisations(node), maps.Keys(sandboxes))
+	orgs = slices.Compact(slices.Sorted(slices.Values(orgs)))
 
 	all := &comparison{Reconciler: r, node: node, lag: uploadLag{reported: time.Now()}}
 	for org, one := range forEachOrganisation(ctx, orgs, sandboxes, func(ctx context.Context, org string) (*comparison, error) {
@@ -131,38 +134,38 @@ func (r *Reconciler) recordReport(ctx context.Context, report *nodev1.ReportRequ
 	return err
 }
 
-// readForReport shares its reads between concurrent reports. If Redis is slow, it returns no
-// template, and the organisations as they were last listed.
-func (r *Reconciler) readForReport(ctx context.Context) (base *nodev1.Template, orgs []string) {
-	ctx, cancel := rpc.WithStepTimeout(ctx, listTimeout)
+// baseTemplate shares its read between concurrent reports. It returns nil if Redis is slow.
+func (r *Reconciler) baseTemplate(ctx context.Context) *nodev1.Template {
+	ctx, cancel := rpc.WithStepTimeout(ctx, readTimeout)
 	defer cancel()
-	template := r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templatespec.Base) })
-	listed := r.reads.DoChan("organisations", func() (any, error) {
-		orgs, err := r.Store.Organisations(r.Jobs.Context())
-		if err == nil {
-			r.organisations.Store(orgs)
-		}
-		return nil, err
-	})
-	for range 2 {
-		select {
-		case read := <-template:
-			base = read.Val.(*nodev1.Template)
-		case <-listed:
-		case <-ctx.Done():
-		}
+	select {
+	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templatespec.Base) }):
+		return read.Val.(*nodev1.Template)
+	case <-ctx.Done():
+		return nil
 	}
-	orgs, _ = r.organisations.Load().([]string)
-	return base, orgs
+}
+
+// requireOrganisation fails for an organisation that Redis does not know. Its sandboxes are then
+// treated like those of an unreachable one: they get no lease, but are never destroyed.
+func (r *Reconciler) requireOrganisation(ctx context.Context, org string) error {
+	found, err := r.Store.Organisation(ctx, org)
+	if err == nil && found == nil {
+		return status.Errorf(codes.NotFound, "there is no organisation %.80q", org)
+	}
+	return err
 }
 
 // renewUnrecorded answers a report while the shard that holds the reports is unreachable. Another
 // scheduler may still reach that shard, and consider the node lost. So the lease is first written
 // to each organisation's own shard, which is checked before a session starts elsewhere.
-func (r *Reconciler) renewUnrecorded(ctx context.Context, node string, orgs []string, sandboxes map[string][]*nodev1.Sandbox, cause error) (*nodev1.ReportResponse, error) {
-	hosted := slices.DeleteFunc(slices.Clone(orgs), func(org string) bool { return sandboxes[org] == nil })
+func (r *Reconciler) renewUnrecorded(ctx context.Context, node string, sandboxes map[string][]*nodev1.Sandbox, cause error) (*nodev1.ReportResponse, error) {
+	hosted := slices.Collect(maps.Keys(sandboxes))
 	answer := &nodev1.ReportResponse{OwnedLease: durationpb.New(r.Fleet.Lease())}
 	for _, owned := range forEachOrganisation(ctx, hosted, sandboxes, func(ctx context.Context, org string) (owned []*nodev1.SandboxRef, _ error) {
+		if err := r.requireOrganisation(ctx, org); err != nil {
+			return nil, err
+		}
 		if err := r.Store.PutNodeLease(ctx, org, node, r.Settings.NodeTimeout); err != nil {
 			return nil, err
 		}
@@ -188,7 +191,7 @@ func (r *Reconciler) renewUnrecorded(ctx context.Context, node string, orgs []st
 	return answer, nil
 }
 
-// forEachOrganisation calls check for all organisations at once, and returns the results of the
+// forEachOrganisation calls check for all of orgs at once, and returns the results of the
 // calls that succeeded in time. An organisation with no sandbox on the node gets less time.
 func forEachOrganisation[T any](ctx context.Context, orgs []string, sandboxes map[string][]*nodev1.Sandbox, check func(context.Context, string) (T, error)) map[string]T {
 	var mu sync.Mutex
@@ -197,7 +200,7 @@ func forEachOrganisation[T any](ctx context.Context, orgs []string, sandboxes ma
 	for _, org := range orgs {
 		timeout := compareTimeout
 		if sandboxes[org] == nil {
-			timeout = listTimeout
+			timeout = readTimeout
 		}
 		checks.Go(func() {
 			ctx, cancel := rpc.WithStepTimeout(ctx, timeout)

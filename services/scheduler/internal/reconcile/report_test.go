@@ -31,7 +31,7 @@ func TestAReportThatWasNotRecordedLeavesItsLeaseWithTheOrganisation(t *testing.T
 
 	current := session.Sandbox()
 	stale := &nodev1.SandboxRef{Organisation: org, SessionId: current.GetSessionId(), Generation: current.GetGeneration() + 1}
-	answer, err := r.renewUnrecorded(t.Context(), "n", []string{org}, map[string][]*nodev1.Sandbox{org: {{Ref: current}, {Ref: stale}}}, errors.New("the reports' shard is down"))
+	answer, err := r.renewUnrecorded(t.Context(), "n", map[string][]*nodev1.Sandbox{org: {{Ref: current}, {Ref: stale}}}, errors.New("the reports' shard is down"))
 	require.NoError(t, err)
 	assert.Equal(t, []*nodev1.SandboxRef{current}, answer.GetOwned())
 	assert.Nil(t, answer.GetLease())

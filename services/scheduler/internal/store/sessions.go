@@ -170,7 +170,8 @@ func (t *Txn) PutSession(session *Session) {
 		t.db.Do("SREM", t.db.Key("pending"), id)
 	}
 	t.indexDueTime(session)
-	t.indexLease(session, session.Record.GetLease() != nil)
+	// The lease of a session that has been used never expires, so it is no work for anybody.
+	t.indexLease(session, session.Record.GetLease() != nil && !session.Record.GetLease().GetUsed())
 	t.noteQuotaChange(session, session.resourcesUsed())
 	t.rename(session, session.handles())
 	t.moveBetweenNodes(placedList, id, session.placedOn, session.placedNode())
