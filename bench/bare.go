@@ -19,7 +19,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// export copies a session's files into a plain directory of the host.
+// export copies a session's files into a plain directory on the host.
 func (b *bench) export(id, dir string) error {
 	untar := exec.CommandContext(b.ctx, "sh", "-ec", `mkdir -p "$0"; tar --extract --numeric-owner --directory="$0"; sync -f "$0"`, dir)
 	untar.Stderr = os.Stderr
@@ -35,7 +35,7 @@ func (b *bench) export(id, dir string) error {
 	return errors.Join(err, archive.Close(), untar.Wait())
 }
 
-// baseFiles is a directory with the base template's files, which goes with the stack.
+// baseFiles returns a directory with the base template's files. It is removed with the stack.
 func (b *bench) baseFiles() (string, error) {
 	dir := filepath.Join(filepath.Dir(b.DataDir), "base")
 	if _, err := os.Stat(dir); err == nil {
@@ -67,8 +67,8 @@ func (b *bench) bundle(root string, args ...string) (string, error) {
 	return dir, errors.Join(err, os.WriteFile(filepath.Join(dir, "config.json"), spec, 0o600))
 }
 
-// bare is a sandbox of runsc's alone. Without a network and control groups runsc is at
-// its quickest. As in a session, what is written goes to the disk.
+// bare is a sandbox run by runsc alone. It has no network and no control groups, which is runsc's
+// fastest mode. As in a session, its writes go to the disk.
 type bare struct {
 	ctx    context.Context
 	bundle string
@@ -85,8 +85,8 @@ func (b *bench) startBare(root string) (bare, error) {
 	return sandbox, errors.Join(sandbox.create(), sandbox.do("start"))
 }
 
-// inBare has one idle sandbox with the base template's files serve all samples.
-func inBare(do func(bare) (time.Duration, error)) scene {
+// inBare runs all samples in one idle sandbox with the base template's files.
+func inBare(do func(bare) (time.Duration, error)) setup {
 	return func(b *bench) (sample, error) {
 		root, err := b.baseFiles()
 		if err != nil {

@@ -109,7 +109,7 @@ var runscCatOut = series{"cat through runsc exec", inBare(func(s bare) (time.Dur
 	})
 })}
 
-// syncedWrite is the least that it takes to make that many bytes durable on the node's volume.
+// syncedWrite is the floor: the time to write and sync that many bytes on the node's volume.
 func syncedWrite(size int) series {
 	return series{"write and fsync " + units.BytesSize(float64(size)), func(b *bench) (sample, error) {
 		return func() (time.Duration, error) { return b.writeAndSync(size) }, nil

@@ -35,29 +35,29 @@ lifecycle_decision := {"verdict": "deny"} if input.session.labels.banned else :=
 type bench struct {
 	*stack.Stack
 	ctx context.Context
-	// samples is how many make a percentile.
+	// samples is the number of measurements behind each percentile.
 	samples int
-	// compiler is the session whose files the baseline of the compile gets.
+	// compiler is the session whose files the compile baseline uses.
 	compiler string
-	// undo is what the row under way has left to clear up.
+	// undo holds the cleanups of the current row.
 	undo []func() error
 }
 
-// start starts a stack, which the next clearUp removes.
+// start starts a stack, which the next cleanUp removes.
 func (b *bench) start(options stack.Options) (*bench, error) {
 	s, err := stack.Start(options)
 	if err != nil {
 		return nil, err
 	}
 	started := &bench{Stack: s, ctx: b.ctx, samples: b.samples}
-	b.later(func() error { return errors.Join(started.clearUp(), s.Close()) })
+	b.later(func() error { return errors.Join(started.cleanUp(), s.Close()) })
 	_, err = s.Policies.SetCeiling(b.ctx, &v1.SetCeilingRequest{Policy: &v1.SetCeilingRequest_Source{Source: ceiling}})
 	return started, err
 }
 
 func (b *bench) later(undo func() error) { b.undo = append(b.undo, undo) }
 
-func (b *bench) clearUp() (err error) {
+func (b *bench) cleanUp() (err error) {
 	for _, undo := range slices.Backward(b.undo) {
 		err = errors.Join(err, undo())
 	}
@@ -87,7 +87,7 @@ func (b *bench) node() (*v1.Node, error) {
 	return now.GetStatus().GetNode(), err
 }
 
-// awaitPool waits until the warm pool has made up for all the creates so far.
+// awaitPool waits until the warm pool has refilled after all the creates so far.
 func (b *bench) awaitPool() error {
 	return stack.Eventually(b.ctx, time.Minute, func() error {
 		node, err := b.node()
@@ -133,7 +133,7 @@ func (b *bench) execTo(stdout io.Writer, id string, args ...string) error {
 	return err
 }
 
-// background starts a shell script that runs until its session goes.
+// background starts a shell script that runs until its session is deleted.
 func (b *bench) background(id, script string) (processID string, err error) {
 	process, err := b.Start(b.ctx, id, &v1.Command{Args: []string{"bash", "-c", script}})
 	return process.GetId(), err

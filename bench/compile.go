@@ -21,7 +21,7 @@ const (
 	clearCompile = `cd /home/user && rm -rf work .cache/go-build`
 )
 
-// withGo makes a session that has this host's Go, written out.
+// withGo makes a session with a copy of this host's Go, flushed to its disk.
 func (b *bench) withGo(schedule *v1.SnapshotSchedule, script string) (string, error) {
 	output, err := exec.CommandContext(b.ctx, "go", "env", "GOROOT").Output()
 	if err != nil {

@@ -22,7 +22,7 @@ import (
 
 const (
 	httpsRow = "https"
-	// httpsTarget is the lowest multiple of mitmproxy's rate that will do.
+	// httpsTarget is the lowest acceptable ratio to mitmproxy's rate.
 	httpsTarget = 5
 	connections = 16
 	loadTime    = 2 * time.Second
@@ -58,7 +58,7 @@ type route struct {
 	latencies []time.Duration
 }
 
-// api answers only to the token, so a request counts only if that was put in.
+// api accepts only the real token, so a request counts only if the token was injected.
 func api(token string) http.HandlerFunc {
 	body := bytes.Repeat([]byte("x"), bodySize)
 	return func(w http.ResponseWriter, req *http.Request) {
@@ -90,7 +90,7 @@ func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *ht
 
 	direct := b.onHost("direct", server.Address, server.CAFile, token, program)
 	mitm := b.onHost("mitmproxy", proxy.address, proxy.caFile, "placeholder", program)
-	gateway, err := b.onWire(id, server.Name, program)
+	gateway, err := b.inSessionNetwork(id, server.Name, program)
 	if err != nil {
 		return nil, err
 	}
@@ -116,9 +116,9 @@ func (b *bench) onHost(name, address, caFile, token string, command ...string) *
 	}}
 }
 
-// onWire runs the client on the host too, but in the network namespace where a session's
-// wire ends. The gateway takes it for that session, and no sandbox's cost is counted.
-func (b *bench) onWire(id, host, program string) (*route, error) {
+// inSessionNetwork runs the client on the host, but inside a session's network namespace. The gateway treats
+// it as that session, so the figure leaves out the sandbox's own cost.
+func (b *bench) inSessionNetwork(id, host, program string) (*route, error) {
 	sandboxes, err := b.SandboxesOf(id)
 	if err != nil || len(sandboxes) != 1 {
 		return nil, errors.Join(err, fmt.Errorf("the session has %d sandboxes, not one", len(sandboxes)))

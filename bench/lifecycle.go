@@ -21,8 +21,8 @@ const (
 // work is a sample in a session.
 type work func(b *bench, id string) (time.Duration, error)
 
-// inSession has one idle session serve all samples.
-func inSession(do work) scene {
+// inSession runs all samples in one idle session.
+func inSession(do work) setup {
 	return func(b *bench) (sample, error) {
 		id, err := b.subject(0, nil)
 		return func() (time.Duration, error) { return do(b, id) }, err
@@ -30,7 +30,7 @@ func inSession(do work) scene {
 }
 
 // inUsedSession gives each sample a new session, with incompressible data on disk and in memory.
-func inUsedSession(do work) scene {
+func inUsedSession(do work) setup {
 	script := fmt.Sprintf("head -c %d /dev/urandom >/dev/shm/data && head -c %d /dev/urandom >data", memoryInUse, diskInUse)
 	return func(b *bench) (sample, error) {
 		return func() (took time.Duration, err error) {
@@ -47,7 +47,7 @@ func inUsedSession(do work) scene {
 }
 
 // creates makes count sessions at once, and runs a command in each.
-func creates(count int, size *v1.Size) scene {
+func creates(count int, size *v1.Size) setup {
 	return func(b *bench) (sample, error) {
 		return func() (time.Duration, error) { return b.createAndRun(count, size) }, nil
 	}
@@ -127,7 +127,7 @@ func rollback(b *bench) (sample, error) {
 			_, err := b.Sessions.RollbackSession(b.ctx, &v1.RollbackSessionRequest{Session: id, Point: &v1.RollbackSessionRequest_Snapshot{Snapshot: point.GetSnapshot().GetId()}})
 			return err
 		}, func() error { return b.exec(id, "true") })
-		// The sandbox that was left must not go at the baseline's cost.
+		// Wait for the old sandbox to be destroyed, so that this does not slow the baseline.
 		return took, errors.Join(err, b.awaitOneSandbox(id))
 	}, err
 }

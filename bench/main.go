@@ -47,7 +47,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	}
 	fmt.Fprintln(os.Stderr, "Starting a stack.")
 	outer := &bench{ctx: ctx, samples: samples}
-	defer func() { err = errors.Join(err, outer.clearUp()) }()
+	defer func() { err = errors.Join(err, outer.cleanUp()) }()
 	dir, err := os.MkdirTemp("", "coppice-site-")
 	if err != nil {
 		return err
@@ -60,7 +60,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	}
 	defer server.Close()
 	options := stack.Options{Isolation: isolation, Settings: map[string]any{
-		// The idle sessions are promised more than the defaults allow on a small host.
+		// The idle sessions reserve more memory than the defaults allow on a small host.
 		"node.pool_size": poolSize, "node.cpu_overcommit": 1000, "node.memory_overcommit": 100, "node.disk_overcommit": 1000,
 	}}
 	server.Connect(&options)
@@ -73,13 +73,13 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		return err
 	}
 
-	// A row that fails costs neither the figures before it nor those after.
+	// A row that fails does not stop the others.
 	attempt := func(name string, measure func() error) {
 		if !chosen(name) || ctx.Err() != nil {
 			return
 		}
 		fmt.Fprintf(os.Stderr, "%s Measuring %s.\n", time.Now().Format(time.TimeOnly), name)
-		if failure := errors.Join(measure(), b.clearUp(), report.save(file)); failure != nil {
+		if failure := errors.Join(measure(), b.cleanUp(), report.save(file)); failure != nil {
 			fmt.Fprintln(os.Stderr, "That failed:", failure)
 			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
 		}
@@ -109,7 +109,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	return errors.Join(err, ctx.Err(), report.print(os.Stdout))
 }
 
-// choose returns what tells the rows to measure by their names.
+// choose returns a filter that selects rows by name.
 func choose(only string) (func(name string) bool, error) {
 	pattern, err := regexp.Compile(only)
 	if err != nil {

@@ -10,21 +10,21 @@ import (
 // sample is one measurement. It times only the part that counts.
 type sample func() (time.Duration, error)
 
-// scene prepares for samples. What it leaves to bench.later lasts until the row ends.
-type scene func(*bench) (sample, error)
+// setup prepares for a row's samples. Cleanups that it gives to bench.later run when the row ends.
+type setup func(*bench) (sample, error)
 
 // series is something that is timed again and again.
 type series struct {
 	name  string
-	scene scene
+	setup setup
 }
 
-// measure alternates a row with its baselines, so that all meet the same machine.
+// measure alternates a row with its baselines, so that changes in the machine's speed affect them alike.
 func (b *bench) measure(row row) (_ result, err error) {
-	all := append([]series{{row.name, row.scene}}, row.baselines...)
+	all := append([]series{{row.name, row.setup}}, row.baselines...)
 	samples, times := make([]sample, len(all)), make([][]time.Duration, len(all))
 	for i, one := range all {
-		if samples[i], err = one.scene(b); err != nil {
+		if samples[i], err = one.setup(b); err != nil {
 			return result{}, fmt.Errorf("prepare %s: %w", one.name, err)
 		}
 	}

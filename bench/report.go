@@ -33,7 +33,7 @@ type report struct {
 
 type result struct {
 	figures
-	// Baselines begin with the one that ratios are of.
+	// Ratios are relative to the first of the baselines.
 	Baselines []figures `json:"baselines"`
 	Ratios    []ratio   `json:"ratios"`
 	Pool      poolUse   `json:"pool"`

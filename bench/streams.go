@@ -17,8 +17,8 @@ const (
 	largeSize = units.GiB
 	// largeFile is not in /tmp, which bare runsc keeps in memory.
 	largeFile = "/home/user/large"
-	// roomToCache is a session's memory, since the baseline has the host's.
-	roomToCache = 4 * largeSize
+	// pageCacheMemory is the session's memory. It is large because the baseline can use the host's page cache.
+	pageCacheMemory = 4 * largeSize
 )
 
 // pattern is an endless source that costs nothing. No hop compresses, or skips zeros.
@@ -36,7 +36,7 @@ func (s *sink) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// timedLargeRead times a read of the large file, which must all come.
+// timedLargeRead times a read of the large file, and checks that all of it arrives.
 func timedLargeRead(read func(io.Writer) error) (time.Duration, error) {
 	var got sink
 	took, err := timed(func() error { return read(&got) })
@@ -51,16 +51,16 @@ func (b *bench) uploadLarge(id string) error {
 }
 
 func copyIn(b *bench) (sample, error) {
-	id, err := b.subject(roomToCache, nil)
+	id, err := b.subject(pageCacheMemory, nil)
 	return func() (time.Duration, error) {
 		took, err := timed(func() error { return b.uploadLarge(id) })
 		return took, errors.Join(err, b.exec(id, "rm", largeFile))
 	}, err
 }
 
-func withLargeFile(do work) scene {
+func withLargeFile(do work) setup {
 	return func(b *bench) (sample, error) {
-		id, err := b.subject(roomToCache, nil)
+		id, err := b.subject(pageCacheMemory, nil)
 		if err == nil {
 			err = b.uploadLarge(id)
 		}

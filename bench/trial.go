@@ -18,7 +18,7 @@ type trial struct {
 }
 
 var trials = []trial{
-	{"create-busy", createBesideOthers},
+	{"create-busy", createOnBusyNode},
 	{"restart", clientsAfterRestart},
 	{"idle", idleSessions},
 	{"crowd", amongManySessions},
@@ -33,7 +33,7 @@ var trials = []trial{
 	{"history", single(storedHistory("run"), 1.5)},
 	{"history-scattered", single(storedHistory("scattered"), 0)},
 	{"build", single(buildWithTicks, 1.05)},
-	{"s3", journeys},
+	{"s3", measureMigrations},
 	{"s3-memory-large", single(memoryAtTenTimes, 1)},
 }
 
@@ -75,7 +75,7 @@ func (c comparison) named(name string) comparison {
 	return c
 }
 
-// within sets the highest ratio that will do. Zero is any.
+// within sets the highest acceptable ratio. Zero means no target.
 func (c comparison) within(target float64) comparison {
 	if target > 0 {
 		c.Target, c.Reached = target, new(c.Ratio <= target)

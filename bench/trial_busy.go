@@ -13,13 +13,13 @@ import (
 
 const (
 	neighbours = 50
-	// scribble changes the disk before every tick, and starts no process to do so.
-	scribble    = `exec 3<> <(:); while :; do echo $RANDOM >note; read -rt 5 -u 3; done`
+	// dirtyDisk changes the disk before every tick, and starts no process to do so.
+	dirtyDisk   = `exec 3<> <(:); while :; do echo $RANDOM >note; read -rt 5 -u 3; done`
 	heavyWriter = `while dd if=/dev/zero of=heavy bs=1M count=256 conv=notrunc,fsync status=none; do :; done`
 )
 
-// createBesideOthers sets creates on a node at work against those on a quiet one.
-func createBesideOthers(b *bench) ([]comparison, error) {
+// createOnBusyNode compares creates on a busy node with creates on a quiet one.
+func createOnBusyNode(b *bench) ([]comparison, error) {
 	quiet, _, err := b.timeCreates()
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func createBesideOthers(b *bench) ([]comparison, error) {
 	var watched string
 	for i := 0; i < neighbours && err == nil; i++ {
 		if watched, err = b.subject(0, nil); err == nil {
-			_, err = b.background(watched, scribble)
+			_, err = b.background(watched, dirtyDisk)
 		}
 	}
 	writer, writerErr := b.subject(units.GiB, nil)

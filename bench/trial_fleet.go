@@ -19,21 +19,21 @@ const (
 	journeyRounds               = 3
 )
 
-// journey is what it took to suspend a session to S3, restore it on a new node, and
-// suspend it again.
-type journey struct {
+// migrationCosts holds the costs of suspending a session to S3, restoring it on a new node, and
+// suspending it again.
+type migrationCosts struct {
 	suspend, restore             time.Duration
 	resticBackup, resticRestore  time.Duration
 	objects, againBytes, peakRSS int64
 }
 
-// journeys makes the journey a few times, each with a new fleet.
-func journeys(b *bench) ([]comparison, error) {
+// measureMigrations measures that a few times, each time with a new fleet.
+func measureMigrations(b *bench) ([]comparison, error) {
 	var suspend, backup, restore, resticRestore []time.Duration
 	var objects, again, peak int64
 	for range journeyRounds {
-		j, err := b.travel(journeyFiles, true)
-		if err := errors.Join(err, b.clearUp()); err != nil {
+		j, err := b.measureMigration(journeyFiles, true)
+		if err := errors.Join(err, b.cleanUp()); err != nil {
 			return nil, err
 		}
 		suspend, backup = append(suspend, j.suspend), append(backup, j.resticBackup)
@@ -51,7 +51,7 @@ func journeys(b *bench) ([]comparison, error) {
 }
 
 func memoryAtTenTimes(b *bench) (comparison, error) {
-	j, err := b.travel(10*journeyFiles, false)
+	j, err := b.measureMigration(10*journeyFiles, false)
 	c := againstLimit(j.peakRSS, 256*units.MiB)
 	c.Note = fmt.Sprintf("suspended in %.0f s, restored in %.0f s", j.suspend.Seconds(), j.restore.Seconds())
 	return c, err
@@ -61,7 +61,7 @@ func againstLimit(bytes, limit int64) comparison {
 	return compare("MiB", float64(bytes)/units.MiB, "the limit", float64(limit)/units.MiB)
 }
 
-func (b *bench) travel(fileBytes int, withRestic bool) (j journey, err error) {
+func (b *bench) measureMigration(fileBytes int, withRestic bool) (j migrationCosts, err error) {
 	f, err := b.startFleet()
 	if err != nil {
 		return j, err
@@ -70,7 +70,7 @@ func (b *bench) travel(fileBytes int, withRestic bool) (j journey, err error) {
 	if err != nil {
 		return j, err
 	}
-	id, err := f.holding(journeyMemory, "run")
+	id, err := f.sessionWithMemory(journeyMemory, "run")
 	if err != nil {
 		return j, err
 	}

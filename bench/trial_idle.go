@@ -17,13 +17,13 @@ import (
 
 const (
 	idlers = 300
-	// idleSpan holds one full tick of each session, and six of its disk.
+	// idleSpan is long enough for one full tick and six disk ticks of each session.
 	idleSpan = time.Minute
 )
 
-// idleSessions takes memory from the whole host, so that the kernel's and the services' shares count.
+// idleSessions measures the whole host's memory, so that the kernel's and the services' shares count.
 func idleSessions(b *bench) ([]comparison, error) {
-	// What is cached now would be evicted to make room, unseen.
+	// Otherwise the page cache would shrink to make room, and hide the sessions' memory.
 	unix.Sync()
 	if err := errors.Join(b.awaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
 		return nil, err
@@ -84,7 +84,7 @@ func (b *bench) serviceProcesses() (pids []int, err error) {
 	return pids, err
 }
 
-// processorTime counts the children that they have waited for.
+// processorTime includes the child processes that have exited.
 func processorTime(pids []int) (seconds float64) {
 	for _, pid := range pids {
 		if process, err := procfs.NewProc(pid); err == nil {

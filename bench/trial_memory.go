@@ -16,9 +16,9 @@ import (
 //go:embed memory.py
 var memory string
 
-// holding makes a session with a process that holds size random bytes. Its changes
+// sessionWithMemory makes a session with a process that holds size random bytes. Its changes
 // are a "run" or "scattered".
-func (b *bench) holding(size int, changes string) (string, error) {
+func (b *bench) sessionWithMemory(size int, changes string) (string, error) {
 	id, err := b.subject(uint64(size)+512*units.MiB, withoutTicks)
 	if err != nil {
 		return "", err
@@ -38,7 +38,7 @@ func (b *bench) changeAndSnapshot(id string, stored bool) (*v1.Snapshot, error) 
 func pauseWith(size int) func(*bench) (comparison, error) {
 	return func(b *bench) (comparison, error) {
 		const rounds = 3
-		id, err := b.holding(size, "run")
+		id, err := b.sessionWithMemory(size, "run")
 		if err != nil {
 			return comparison{}, err
 		}
@@ -63,7 +63,7 @@ func pauseWith(size int) func(*bench) (comparison, error) {
 func storedHistory(changes string) func(*bench) (comparison, error) {
 	return func(b *bench) (comparison, error) {
 		const snapshots, size = 60, 512 * units.MiB
-		id, err := b.holding(size, changes)
+		id, err := b.sessionWithMemory(size, changes)
 		before := b.objects()
 		for i := 0; i < snapshots && err == nil; i++ {
 			_, err = b.changeAndSnapshot(id, true)

@@ -20,7 +20,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// bareConn is a connection that adds no key to its calls.
+// bareConn returns a connection that sends no API key.
 func (r *rig) bareConn() (conn *grpc.ClientConn, key string) {
 	access, err := client.StackConfig(r.DataDir)
 	require.NoError(r.t, err)
@@ -126,7 +126,7 @@ func TestBadInputAStepThatTheStateForbids(t *testing.T) {
 	assert.EqualExportedValues(t, before, s.get())
 }
 
-func TestBadInputACreateThatCannotBe(t *testing.T) {
+func TestBadInputAnImpossibleCreate(t *testing.T) {
 	r, labels, taken := shared(t), uniqueLabels(), "taken-"+rand.Text()
 	r.createWith(&v1.CreateSessionRequest{Name: taken})
 	for _, c := range []struct {

@@ -78,7 +78,7 @@ func TestPromise5AnyPartCanBeKilledDuringAnyStep(t *testing.T) {
 					made, err = step.call(s, requestID, snapshot)
 					require.NoError(s.t, err)
 				}
-				s.requireWhole(step.to, token, made)
+				s.requireIntact(step.to, token, made)
 				return took
 			}
 
@@ -112,8 +112,8 @@ func (r *rig) runningPID(part string) int {
 	return pid
 }
 
-// requireWhole checks the outcome of a step, and deletes the sessions that it made.
-func (s session) requireWhole(state v1.SessionState, token string, made []*v1.Session) {
+// requireIntact checks that a step has left its sessions intact, and deletes those that it made.
+func (s session) requireIntact(state v1.SessionState, token string, made []*v1.Session) {
 	s.t.Helper()
 	require.Equal(s.t, state.String(), s.get().GetState().String())
 	require.ElementsMatch(s.t, append(idsOf(made), s.id), idsOf(s.sessions(nil)))
@@ -229,7 +229,7 @@ func TestDownAndUpKeepEverySessionAndLeaveNothing(t *testing.T) {
 	tokens := map[session]string{awake: awake.mark(), frozen: frozen.mark()}
 	frozen.pause()
 
-	// What Down looks for must be visible while it is there.
+	// This shows that Down's check for leftovers can find something.
 	present, err := r.Leftovers()
 	require.NoError(t, err)
 	for _, kind := range []string{"process", "mount", "namespace", "control group"} {

@@ -19,37 +19,37 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// lyingDaemon is a mock guest daemon whose answers are too large or do not add up.
-type lyingDaemon struct {
+// invalidDaemon is a mock guest daemon whose answers are too large or do not add up.
+type invalidDaemon struct {
 	guestv1.UnimplementedWorkServiceServer
 }
 
-func (lyingDaemon) StatFile(context.Context, *guestv1.StatFileRequest) (*guestv1.StatFileResponse, error) {
+func (invalidDaemon) StatFile(context.Context, *guestv1.StatFileRequest) (*guestv1.StatFileResponse, error) {
 	return &guestv1.StatFileResponse{File: &v1.FileInfo{Path: strings.Repeat("x", 16*units.MiB)}}, nil
 }
 
-func (lyingDaemon) ReadOutput(_ *guestv1.ReadOutputRequest, stream guestv1.WorkService_ReadOutputServer) error {
+func (invalidDaemon) ReadOutput(_ *guestv1.ReadOutputRequest, stream guestv1.WorkService_ReadOutputServer) error {
 	return stream.Send(&guestv1.ReadOutputResponse{Output: &v1.Output{
 		Cursor: &v1.Cursor{StdoutOffset: 1000}, Step: &v1.Output_Stdout{Stdout: []byte("short")},
 	}})
 }
 
-// dialled poses as a listener that has one connection.
-type dialled struct {
+// singleConnListener poses as a listener that has one connection.
+type singleConnListener struct {
 	net.Conn
 	waiting chan net.Conn
 }
 
-func (d dialled) Accept() (net.Conn, error) {
+func (d singleConnListener) Accept() (net.Conn, error) {
 	if conn, ok := <-d.waiting; ok {
 		return conn, nil
 	}
 	return nil, net.ErrClosed
 }
 
-func (d dialled) Addr() net.Addr { return d.LocalAddr() }
+func (d singleConnListener) Addr() net.Addr { return d.LocalAddr() }
 
-func (d dialled) Close() error {
+func (d singleConnListener) Close() error {
 	close(d.waiting)
 	return nil
 }
@@ -61,18 +61,18 @@ func signalSandbox(pids []int, signal syscall.Signal) {
 	}
 }
 
-func TestPromise11WhatADaemonSaysIsChecked(t *testing.T) {
+func TestPromise11ADaemonsAnswersAreValidated(t *testing.T) {
 	r := shared(t)
 	s, neighbour := r.create(), r.create()
 	sandbox := s.awaitSandboxes(1)[0]
-	// The real daemon is held still, or it would dial again and displace the mock.
+	// The real daemon is stopped, or it would dial again and replace the mock.
 	signalSandbox(sandbox.PIDs, syscall.SIGSTOP)
 	conn, err := net.Dial("unix", filepath.Join(r.Config.Node.RunDir, sandbox.ID, "channel", "guest.sock"))
 	require.NoError(t, err)
-	listener := dialled{conn, make(chan net.Conn, 1)}
+	listener := singleConnListener{conn, make(chan net.Conn, 1)}
 	listener.waiting <- conn
 	mock := grpc.NewServer()
-	guestv1.RegisterWorkServiceServer(mock, lyingDaemon{})
+	guestv1.RegisterWorkServiceServer(mock, invalidDaemon{})
 	go func() { _ = mock.Serve(listener) }()
 	defer mock.Stop()
 

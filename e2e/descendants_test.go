@@ -70,10 +70,10 @@ func TestPromise7AHangUpSparesDaemons(t *testing.T) {
 
 func TestPromise7ASlowFilterFinishesAndAServerThatWritesOnIsNamed(t *testing.T) {
 	s := shared(t).create()
-	code, stdout, stderr := s.tell("exec", s.id, "--", "bash", "-c", `exec > >(while read -r line; do sleep .1; echo "$line"; done); seq 20`)
+	code, stdout, stderr := s.runCLI("exec", s.id, "--", "bash", "-c", `exec > >(while read -r line; do sleep .1; echo "$line"; done); seq 20`)
 	assert.Equal(t, []any{0, 20, ""}, []any{code, len(strings.Fields(stdout)), stderr})
 
-	_, _, stderr = s.tell("exec", s.id, "--", "bash", "-c", "yes &")
+	_, _, stderr = s.runCLI("exec", s.id, "--", "bash", "-c", "yes &")
 	assert.Regexp(t, "still writing.*coppice attach", stderr)
 }
 

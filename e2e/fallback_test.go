@@ -23,7 +23,7 @@ func (r *rig) createUnsaveable() session {
 // requireBootedWithFiles checks the first command after a fall back to the disk.
 func (s session) requireBootedWithFiles() {
 	s.t.Helper()
-	code, stdout, stderr := s.tell("exec", s.id, "--", "sh", "-c", "! pgrep -x sleep && cat file")
+	code, stdout, stderr := s.runCLI("exec", s.id, "--", "sh", "-c", "! pgrep -x sleep && cat file")
 	assert.Equal(s.t, []any{0, "kept\n"}, []any{code, stdout}, stderr)
 	assert.Regexp(s.t, "disk alone.*cannot save.*processes were lost", stderr)
 }
@@ -32,7 +32,7 @@ func TestFilesOutliveMemoryThatCannotBeSaved(t *testing.T) {
 	t.Parallel()
 	r := private(t, stack.Options{Isolation: "gvisor", Settings: map[string]any{"node.pool_size": 0}})
 	r.run("ASuspendFailsAndOffersTheDisk", suspendOffersTheDisk)
-	r.run("UnaskedSuspendsFallBack", unaskedSuspendsFallBack)
+	r.run("UnaskedSuspendsFallBack", automaticSuspendsFallBack)
 	r.run("DownFallsBack", downFallsBack)
 	r.run("AForcedDownKeepsTheDisk", forcedDownKeepsTheDisk)
 }
@@ -40,7 +40,7 @@ func TestFilesOutliveMemoryThatCannotBeSaved(t *testing.T) {
 func suspendOffersTheDisk(t *testing.T, r *rig) {
 	s := r.createUnsaveable()
 	for _, command := range []string{"suspend", "fork"} {
-		code, _, stderr := s.tell(command, s.id)
+		code, _, stderr := s.runCLI(command, s.id)
 		assert.Equal(t, 1, code)
 		assert.Regexp(t, "cannot save.*--disk-only", stderr)
 	}
@@ -49,11 +49,11 @@ func suspendOffersTheDisk(t *testing.T, r *rig) {
 	s.cli("suspend", "--disk-only", s.id)
 	s.awaitSandboxes(0)
 	s.dropLocalSnapshots()
-	code, stdout, stderr := s.tell("exec", s.id, "--", "sh", "-c", "! pgrep -x sleep && cat file")
+	code, stdout, stderr := s.runCLI("exec", s.id, "--", "sh", "-c", "! pgrep -x sleep && cat file")
 	assert.Equal(t, []any{0, "kept\n", ""}, []any{code, stdout, stderr})
 }
 
-func unaskedSuspendsFallBack(t *testing.T, r *rig) {
+func automaticSuspendsFallBack(t *testing.T, r *rig) {
 	for flag, value := range map[string]string{"--suspend-at": "in 3s", "--idle-suspend": "1s"} {
 		s := r.createUnsaveable()
 		s.cli("update", s.id, flag, value)
@@ -67,7 +67,7 @@ func downFallsBack(t *testing.T, r *rig) {
 	s, working, idle := r.createUnsaveable(), r.create(), r.create()
 	working.start(bash("while sleep 1; do date >>log; done"))
 	idle.mark()
-	code, _, stderr := s.tell("down", "--data-dir", s.DataDir)
+	code, _, stderr := s.runCLI("down", "--data-dir", s.DataDir)
 	require.NoError(t, s.Up())
 	assert.Zero(t, code, stderr)
 	assert.Contains(t, stderr, "its processes were lost")
@@ -82,14 +82,14 @@ func forcedDownKeepsTheDisk(t *testing.T, r *rig) {
 	s := r.createWithoutFullTicks()
 	s.snapshot(full)
 	s.sh("echo kept >file")
-	// With storage shut, no suspend can finish.
+	// While storage is unavailable, no suspend can finish.
 	storage := filepath.Join(s.DataDir, "state", "snapshotter")
 	info, err := os.Stat(storage)
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(storage, 0))
 	require.NoError(t, errors.Join(s.Down("--force"), os.Chmod(storage, info.Mode()), s.Up()))
 
-	code, stdout, stderr := s.tell("exec", s.id, "--", "cat", "file")
+	code, stdout, stderr := s.runCLI("exec", s.id, "--", "cat", "file")
 	assert.Equal(t, []any{0, "kept\n"}, []any{code, stdout}, stderr)
 	assert.Regexp(t, "shut down.*processes were lost", stderr)
 }

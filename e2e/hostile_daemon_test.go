@@ -56,13 +56,13 @@ func TestPromise11AReplacedDaemon(t *testing.T) {
 		// restore is why the daemon cannot be brought back, if it cannot.
 		restore string
 	}{
-		{"impostor", provokeImpostor, `guest daemon failed: come back later\.{1,500}$`},
-		{"swollen", provokeSwollen, "guest daemon failed.*larger"},
-		{"endless", provokeEndless, ""},
-		{"verbose", provokeVerbose, ""},
-		{"flood", provokeFlood, ""},
-		{"stall", provokeStall, "guest daemon did not answer"},
-		{"babble", provokeBabble, ""},
+		{"impostor", triggerImpostor, `guest daemon failed: come back later\.{1,500}$`},
+		{"swollen", triggerOversized, "guest daemon failed.*larger"},
+		{"endless", triggerEndless, ""},
+		{"verbose", triggerVerbose, ""},
+		{"flood", triggerFlood, ""},
+		{"stall", triggerStall, "guest daemon did not answer"},
+		{"babble", triggerGarbage, ""},
 	} {
 		r.run(c.vice, func(t *testing.T, r *rig) {
 			s := r.createForE2B()
@@ -87,7 +87,7 @@ func TestPromise11AReplacedDaemon(t *testing.T) {
 	assert.EqualValues(t, 1, neighbour.get().GetGeneration())
 }
 
-func provokeImpostor(s e2bSandbox) {
+func triggerImpostor(s e2bSandbox) {
 	const tries = 3
 	for range tries {
 		refused(s.t, errorOf(s.Start(s.ctx, s.id, &v1.Command{Args: []string{"hidden"}})), codes.Unknown, "revoked")
@@ -108,14 +108,14 @@ func provokeImpostor(s e2bSandbox) {
 	})
 }
 
-func provokeSwollen(s e2bSandbox) {
+func triggerOversized(s e2bSandbox) {
 	_, err := s.Files.ListDirectory(s.ctx, &v1.ListDirectoryRequest{Session: s.id, Location: &v1.Location{Path: "/"}})
 	assert.ErrorContains(s.t, err, "guest daemon sent over 16384 entries")
 	_, err = s.Processes.ListProcesses(s.ctx, &v1.ListProcessesRequest{Session: s.id})
 	assert.ErrorContains(s.t, err, "guest daemon sent over 16384 entries")
 }
 
-func provokeEndless(s e2bSandbox) {
+func triggerEndless(s e2bSandbox) {
 	s.envd("filesystem.Filesystem/ListDir", `{"path": "/", "depth": 2}`).is(http.StatusTooManyRequests, "32 MiB")
 	s.envd("process.Process/List", `{}`).is(http.StatusTooManyRequests, "32 MiB")
 
@@ -130,13 +130,13 @@ func provokeEndless(s e2bSandbox) {
 	s.envd("filesystem.Filesystem/GetWatcherEvents", watcher).is(http.StatusTooManyRequests, "4 MiB")
 }
 
-func provokeVerbose(s e2bSandbox) {
+func triggerVerbose(s e2bSandbox) {
 	err := s.WatchDirectory(s.ctx, s.id, &v1.Location{Path: "/"}, false, func(*v1.FileEvent) error { return nil })
 	refused(s.t, err, codes.DataLoss, "daemon")
 }
 
-// provokeFlood leaves readers that have stopped reading, until the test ends.
-func provokeFlood(s e2bSandbox) {
+// triggerFlood leaves readers that have stopped reading, until the test ends.
+func triggerFlood(s e2bSandbox) {
 	for range 4 {
 		stream, err := s.Processes.AttachProcess(s.ctx, &v1.AttachProcessRequest{Session: s.id, ProcessId: "any"})
 		require.NoError(s.t, err)
@@ -147,7 +147,7 @@ func provokeFlood(s e2bSandbox) {
 	refused(s.t, err, codes.Internal, "ended before the process")
 }
 
-func provokeStall(s e2bSandbox) {
+func triggerStall(s e2bSandbox) {
 	ctx, cancel := context.WithTimeout(s.ctx, time.Second)
 	defer cancel()
 	var calls sync.WaitGroup
@@ -159,7 +159,7 @@ func provokeStall(s e2bSandbox) {
 	calls.Wait()
 }
 
-func provokeBabble(s e2bSandbox) {
+func triggerGarbage(s e2bSandbox) {
 	openFiles := func() int {
 		entries, err := os.ReadDir(s.proc("node", "fd"))
 		require.NoError(s.t, err)

@@ -16,8 +16,8 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func TestPromise11AForkBombThatNeverRests(t *testing.T) {
-	besideANeighbour(shared(t), nil, func(s session) {
+func TestPromise11AContinuousForkBomb(t *testing.T) {
+	checkIsolatedFromNeighbour(shared(t), nil, func(s session) {
 		s.start(&v1.Command{Args: []string{"perl", "-e", "$end = time + 120; fork while time < $end"}})
 		s.eventually(func(c *assert.CollectT) {
 			assert.ErrorContains(c, errorOf(s.Start(s.ctx, s.id, bash("true"))), "reached its process limit")
@@ -25,8 +25,8 @@ func TestPromise11AForkBombThatNeverRests(t *testing.T) {
 	})
 }
 
-// unwatched runs a program where the daemon does not look, so that only the host's limits hold.
-func unwatched(args ...string) *v1.Command {
+// runOutsideDaemon runs a program where the daemon does not look, so that only the host's limits hold.
+func runOutsideDaemon(args ...string) *v1.Command {
 	return &v1.Command{User: "root", Args: append([]string{"bash", "-ec", `echo $$ >/sys/fs/cgroup/daemon/cgroup.procs; exec "$@"`, "bash"}, args...)}
 }
 
@@ -35,11 +35,11 @@ func TestPromise11AHogThatEscapesItsDaemonEndsOnlyItsOwnSandbox(t *testing.T) {
 		hog  *v1.Command
 		says string
 	}{
-		"memory":    {unwatched("python3", "-c", `held = [b"x" * (1 << 20) for _ in range(2048)]`), "out of memory"},
-		"processes": {unwatched("perl", "-e", "fork for 1 .. 11; sleep"), "crashed"},
+		"memory":    {runOutsideDaemon("python3", "-c", `held = [b"x" * (1 << 20) for _ in range(2048)]`), "out of memory"},
+		"processes": {runOutsideDaemon("perl", "-e", "fork for 1 .. 11; sleep"), "crashed"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			besideANeighbour(shared(t), &v1.Size{MemoryBytes: 256 * units.MiB}, func(s session) {
+			checkIsolatedFromNeighbour(shared(t), &v1.Size{MemoryBytes: 256 * units.MiB}, func(s session) {
 				s.snapshot(full)
 				s.start(c.hog)
 				ctx, cancel := context.WithTimeout(s.ctx, settleTime)
@@ -63,7 +63,7 @@ with socket.create_server(("127.0.0.1", 8000)) as server, server.accept()[0] as 
     caller.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
     for _ in range(1024):
         caller.sendall(bytes(1 << 20))`
-	besideANeighbour(shared(t), nil, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), nil, func(s session) {
 		const flood = "head -c 1G /dev/zero & head -c 1G /dev/zero >&2"
 		for range 8 {
 			stream, err := s.Processes.RunProcess(s.ctx, &v1.RunProcessRequest{Session: s.id, Command: bash(flood)})
@@ -76,7 +76,7 @@ with socket.create_server(("127.0.0.1", 8000)) as server, server.accept()[0] as 
 		t.Cleanup(func() { _ = response.Body.Close() })
 		require.Equal(t, http.StatusOK, response.StatusCode)
 
-		// By the end of one that has no reader to wait for, the others have filled all buffers.
+		// By the time that this flood ends, the others have filled all buffers.
 		s.start(bash("head -c 64M /dev/zero; touch done"))
 		s.awaitScript("test -e done")
 		_, err := s.Run(s.ctx, s.id, bash("head -c 1M /dev/zero"), client.Streams{})
@@ -85,7 +85,7 @@ with socket.create_server(("127.0.0.1", 8000)) as server, server.accept()[0] as 
 }
 
 func TestPromise11ADiskThatIsFullOfEmptyFiles(t *testing.T) {
-	besideANeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
 		output, _ := s.exec(&v1.Command{Args: []string{"perl", "-e", `mkdir "many"; for (1 .. 1e6) { open(my $file, ">", "many/$_") or die $! }`}})
 		assert.Contains(t, output, "No space left")
 		_, err := s.Files.MakeDirectory(s.ctx, &v1.MakeDirectoryRequest{Session: s.id, Location: &v1.Location{Path: "more"}})

@@ -46,7 +46,7 @@ func TestWorkAndClientsKeepASessionAwake(t *testing.T) {
 		r.cli("update", s.id, "--idle-pause", "2s")
 	}
 
-	// By the time that this has slept twice, the others would have.
+	// By the time that this session has slept twice, the others would have slept too if they could.
 	r.cli("update", idle.id, "--idle-pause", "2s")
 	idle.awaitState(paused)
 	idle.sh("true")

@@ -191,7 +191,7 @@ func TestThePoolFollowsDemand(t *testing.T) {
 func TestPromise5DeleteWorksFromEveryState(t *testing.T) {
 	r := shared(t)
 	for state, reach := range map[v1.SessionState]func(session){
-		running: func(session) {}, paused: session.pause, suspended: session.suspend, failed: session.crashForGood,
+		running: func(session) {}, paused: session.pause, suspended: session.suspend, failed: session.crashUntilGivenUp,
 	} {
 		r.run(state.String(), func(_ *testing.T, r *rig) {
 			s := r.create()
@@ -203,7 +203,7 @@ func TestPromise5DeleteWorksFromEveryState(t *testing.T) {
 	}
 }
 
-func TestEventsTellTheStory(t *testing.T) {
+func TestEventsRecordEachStateChange(t *testing.T) {
 	s := shared(t).create()
 	s.pause()
 	s.resume()

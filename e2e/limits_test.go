@@ -15,9 +15,9 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// besideANeighbour lets abuse exhaust something in one session. The neighbour must
-// not notice, and the session must still be reached, suspended and deleted.
-func besideANeighbour(r *rig, size *v1.Size, abuse func(session)) {
+// checkIsolatedFromNeighbour has abuse exhaust a resource in one session. A neighbouring session must not
+// be affected, and the first must still answer, suspend and delete.
+func checkIsolatedFromNeighbour(r *rig, size *v1.Size, abuse func(session)) {
 	neighbour, greedy := r.create(), r.createWith(&v1.CreateSessionRequest{Size: size})
 	token := neighbour.mark()
 	abuse(greedy)
@@ -35,7 +35,7 @@ func besideANeighbour(r *rig, size *v1.Size, abuse func(session)) {
 	r.requireBoundedMemory()
 }
 
-// requireBoundedMemory checks the most that the services which hear from guests have ever held.
+// requireBoundedMemory checks the peak memory of the services that read from guests.
 func (r *rig) requireBoundedMemory() {
 	r.t.Helper()
 	for _, part := range []string{"node", "isolation", "scheduler", "edge"} {
@@ -46,7 +46,7 @@ func (r *rig) requireBoundedMemory() {
 }
 
 func TestPromise11AMemoryHogIsEnded(t *testing.T) {
-	besideANeighbour(shared(t), &v1.Size{MemoryBytes: 256 * units.MiB}, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), &v1.Size{MemoryBytes: 256 * units.MiB}, func(s session) {
 		token := s.mark()
 		output, exit := s.exec(&v1.Command{Args: []string{"python3", "-c", `held = [b"x" * (1 << 20) for _ in range(2048)]`}})
 		assert.Equal(t, v1.ExitReason_EXIT_REASON_OUT_OF_MEMORY, exit.GetReason(), output)
@@ -59,7 +59,7 @@ func TestPromise11AFullProcessTable(t *testing.T) {
 	const bomb = `
 		for (1 .. 8) { defined(fork) or do { open my $mark, ">", "full"; last } }
 		sleep;`
-	besideANeighbour(shared(t), nil, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), nil, func(s session) {
 		fill := func() string {
 			s.sh("rm -f full")
 			process := s.start(&v1.Command{Args: []string{"perl", "-e", bomb}})
@@ -77,7 +77,7 @@ func TestPromise11AFullProcessTable(t *testing.T) {
 }
 
 func TestPromise11AFullGuestDisk(t *testing.T) {
-	besideANeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), &v1.Size{DiskBytes: units.GiB}, func(s session) {
 		output, exit := s.exec(&v1.Command{User: "root", Args: []string{"dd", "if=/dev/zero", "of=/ballast", "bs=4M", "count=512"}})
 		require.NotZero(t, exit.GetCode())
 		assert.Contains(t, output, "No space left")

@@ -24,9 +24,9 @@ var (
 	modelSteps = flag.Int("model.steps", 50, "how long each is")
 )
 
-// computer is all that the model knows of a session at one time. Its parts are never
+// modelState is all that the model knows of a session at one time. Its parts are never
 // changed in place.
-type computer struct {
+type modelState struct {
 	files map[string]string
 	// process is the token of the one that runs, if any.
 	process string
@@ -36,10 +36,10 @@ type computer struct {
 	undoCut bool
 }
 
-func (c computer) booted() computer { c.process = ""; return c }
+func (c modelState) booted() modelState { c.process = ""; return c }
 
 type point struct {
-	computer
+	modelState
 	id   string
 	full bool
 	of   *subject
@@ -48,7 +48,7 @@ type point struct {
 // subject is a real session beside its model.
 type subject struct {
 	session
-	computer
+	modelState
 	points []*point
 	// checkpoint is what a crash goes back to, if the disk has not changed since.
 	checkpoint *point
@@ -73,7 +73,7 @@ func TestRandomHistoriesAgreeWithAModel(t *testing.T) {
 	for seed := range *modelSeeds {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			m := &model{rig: shared(t), random: rand.New(rand.NewPCG(seed, 0))}
-			// Disk ticks fall among the steps. Full ones would make a crash's outcome a matter of chance.
+			// Disk ticks run between the steps. Full ones would make the outcome of a crash unpredictable.
 			m.subjects = []*subject{{session: m.createWith(&v1.CreateSessionRequest{
 				Undo: true, SnapshotSchedule: &v1.SnapshotSchedule{DiskInterval: durationpb.New(time.Second), FullInterval: durationpb.New(0)},
 			})}}
@@ -131,9 +131,9 @@ func (m *model) run(s *subject) {
 	s.awaitScript("cat </dev/tcp/127.0.0.1/7000")
 }
 
-// note enters a snapshot of the session as it is now.
+// note adds a snapshot of the session's current state to the model.
 func (s *subject) note(id string, full bool) *point {
-	p := &point{computer: s.computer, id: id, full: full, of: s}
+	p := &point{modelState: s.modelState, id: id, full: full, of: s}
 	if s.points = append(s.points, p); full {
 		s.checkpoint = p
 	}
@@ -141,9 +141,9 @@ func (s *subject) note(id string, full bool) *point {
 }
 
 func (s *subject) startFrom(p *point) {
-	s.computer, s.checkpoint, s.asleep = p.computer, p, false
+	s.modelState, s.checkpoint, s.asleep = p.modelState, p, false
 	if !p.full {
-		s.computer, s.checkpoint = p.booted(), nil
+		s.modelState, s.checkpoint = p.booted(), nil
 	}
 }
 
@@ -191,7 +191,7 @@ func (m *model) forget(points ...*point) {
 	}
 }
 
-// leave enters the snapshot of what a rollback left behind.
+// leave adds to the model the snapshot of what a rollback left behind.
 func (s *subject) leave(id string) {
 	if !s.asleep {
 		s.note(id, true)
@@ -221,7 +221,7 @@ func (m *model) undo(s *subject) {
 	require.NoError(m.t, err)
 	s.leave(response.GetRedoSnapshotId())
 	last := len(s.undo) - 1
-	s.startFrom(&point{computer: computer{files: s.undo[last], undo: s.undo[:last], undoCut: s.undoCut}})
+	s.startFrom(&point{modelState: modelState{files: s.undo[last], undo: s.undo[:last], undoCut: s.undoCut}})
 }
 
 func (m *model) suspend(s *subject) {
@@ -242,9 +242,9 @@ func (m *model) crash(s *subject) {
 		return
 	}
 	s.crashes++
-	event := s.crashAndReturn()
+	event := s.crashAndAwaitRecovery()
 	if s.checkpoint == nil || s.checkpoint.id != event.GetSnapshotId() {
-		s.computer, s.checkpoint = s.booted(), nil
+		s.modelState, s.checkpoint = s.booted(), nil
 		return
 	}
 	require.True(m.t, maps.Equal(s.files, s.checkpoint.files), "the crash took files back")
@@ -253,8 +253,8 @@ func (m *model) crash(s *subject) {
 	}
 }
 
-// collect deletes a snapshot, which sets the garbage collector off, and leaves the
-// stored ones to be fetched from what that spares.
+// collect deletes a snapshot to start the garbage collector. It also drops the local copies, so
+// that stored snapshots must be downloaded from what the collector has kept.
 func (m *model) collect(s *subject) {
 	if m.wake(s); len(s.points) == 0 {
 		return

@@ -67,7 +67,7 @@ func TestAProcessOpensAsManyFilesAsItIsTold(t *testing.T) {
 }
 
 func TestPromise11ProcessesThatTakeEveryDescriptor(t *testing.T) {
-	besideANeighbour(shared(t), nil, func(s session) {
+	checkIsolatedFromNeighbour(shared(t), nil, func(s session) {
 		// Most hosts allow far more than a test can fill.
 		for _, pid := range s.awaitSandboxes(1)[0].PIDs {
 			var limit unix.Rlimit

@@ -19,8 +19,8 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// crashAndReturn kills the sandbox, and returns the event of the session's recovery.
-func (s session) crashAndReturn() (recovered *v1.Event) {
+// crashAndAwaitRecovery kills the sandbox, and returns the event of the session's recovery.
+func (s session) crashAndAwaitRecovery() (recovered *v1.Event) {
 	s.t.Helper()
 	before := s.get()
 	s.crash()
@@ -32,11 +32,11 @@ func (s session) crashAndReturn() (recovered *v1.Event) {
 	return events[len(events)-1]
 }
 
-// crashForGood kills the sandbox until it is no longer started again.
-func (s session) crashForGood() {
+// crashUntilGivenUp kills the sandbox until it is no longer started again.
+func (s session) crashUntilGivenUp() {
 	s.t.Helper()
 	for range 3 {
-		s.crashAndReturn()
+		s.crashAndAwaitRecovery()
 	}
 	s.crash()
 	s.eventually(func(c *assert.CollectT) { assert.Contains(c, s.get().GetStateReason(), "not started again") })
@@ -47,8 +47,8 @@ func (r *rig) createWithoutFullTicks() session {
 	return r.createWith(&v1.CreateSessionRequest{SnapshotSchedule: &v1.SnapshotSchedule{FullInterval: durationpb.New(0)}})
 }
 
-// tell runs a command of the CLI, and returns its exit code and both outputs.
-func (r *rig) tell(args ...string) (code int, stdout, stderr string) {
+// runCLI runs a command of the CLI, and returns its exit code and both outputs.
+func (r *rig) runCLI(args ...string) (code int, stdout, stderr string) {
 	r.t.Helper()
 	return outcome(r.t, r.Command(r.ctx, args...))
 }
@@ -61,10 +61,10 @@ func TestACrashKeepsFilesAndOffersTheCheckpoint(t *testing.T) {
 
 	// The command follows the kill at once, as a user's would.
 	s.crash()
-	code, stdout, stderr := s.tell("exec", s.id, "--", "sh", "-c", "! pgrep python3 && git -C work log --format=%s")
+	code, stdout, stderr := s.runCLI("exec", s.id, "--", "sh", "-c", "! pgrep python3 && git -C work log --format=%s")
 	assert.Equal(t, []any{0, "kept\n"}, []any{code, stdout}, stderr)
 	assert.Regexp(t, "^coppice: the sandbox crashed.*processes were lost.*rollback "+s.id+" "+checkpoint+".*\n$", stderr)
-	_, _, stderr = s.tell("exec", s.id, "--", "true")
+	_, _, stderr = s.runCLI("exec", s.id, "--", "true")
 	assert.Empty(t, stderr, "only the first call is told")
 	s.awaitSandboxes(1)
 
@@ -89,10 +89,10 @@ func TestACrashResumesTheCheckpointIfTheDiskIsUnchanged(t *testing.T) {
 	checkpoint := s.snapshot(full)
 	s.sh("cat mark; ls -lR /usr/share/doc")
 
-	event := s.crashAndReturn()
+	event := s.crashAndAwaitRecovery()
 	assert.Equal(t, checkpoint, event.GetSnapshotId(), event.GetMessage())
 	assert.False(t, event.GetFilesLost())
-	_, _, stderr := s.tell("snapshot", s.id)
+	_, _, stderr := s.runCLI("snapshot", s.id)
 	assert.Contains(t, stderr, "its processes and /dev/shm have lost the last")
 	result, err := s.Run(s.ctx, s.id, bash("true"), client.Streams{})
 	require.NoError(t, err)
@@ -110,7 +110,7 @@ func TestOnCrashCheckpointTakesFilesBackAndFailsOneCall(t *testing.T) {
 	newer := s.snapshot(disk)
 	s.sh("echo last >file; sync")
 
-	event := s.crashAndReturn()
+	event := s.crashAndAwaitRecovery()
 	assert.Equal(t, checkpoint, event.GetSnapshotId())
 	assert.True(t, event.GetFilesLost())
 	assert.Positive(t, event.GetRewound().AsDuration())
@@ -132,7 +132,7 @@ func TestOnCrashCheckpointTakesFilesBackAndFailsOneCall(t *testing.T) {
 	s.cli("update", s.id, "--on-crash", "disk")
 	s.snapshot(full)
 	s.sh("echo kept >file")
-	s.crashAndReturn()
+	s.crashAndAwaitRecovery()
 	assert.Equal(t, "kept", s.sh("cat file"))
 }
 
@@ -148,11 +148,11 @@ func TestEveryKindOfFirstCallFailsOnceAfterFilesWentBack(t *testing.T) {
 			s := shared(t).createBy("--full-every", "never", "--on-crash", "checkpoint")
 			s.snapshot(full)
 			s.sh("touch lost")
-			s.crashAndReturn()
-			code, _, stderr := s.tell(args(s.id)...)
+			s.crashAndAwaitRecovery()
+			code, _, stderr := s.runCLI(args(s.id)...)
 			assert.NotZero(t, code)
 			assert.Equal(t, 1, strings.Count(stderr, "Files that were written in that time are lost"), stderr)
-			code, _, stderr = s.tell(args(s.id)...)
+			code, _, stderr = s.runCLI(args(s.id)...)
 			assert.Equal(t, []any{0, ""}, []any{code, stderr})
 		})
 	}
@@ -169,7 +169,7 @@ func TestACrashWhileIdlePausedSaysHowMuchWasLost(t *testing.T) {
 	ran := time.Since(before)
 	time.Sleep(2 * time.Second)
 
-	rewound := s.crashAndReturn().GetRewound().AsDuration()
+	rewound := s.crashAndAwaitRecovery().GetRewound().AsDuration()
 	assert.GreaterOrEqual(t, rewound, idle, "it ran on while it was idle")
 	assert.Less(t, rewound, ran, "it did not run while it was paused")
 	s.requireMark(token)
@@ -180,7 +180,7 @@ func TestAPauseOfAnIdlePausedSessionOutlastsACrash(t *testing.T) {
 	s.awaitState(paused)
 	s.pause()
 	s.cli("update", s.id, "--idle-pause", "never")
-	s.crashAndReturn()
+	s.crashAndAwaitRecovery()
 	assert.Equal(t, paused, s.get().GetState())
 }
 
@@ -189,7 +189,7 @@ func TestACrashedForkKeepsItsOwnFiles(t *testing.T) {
 	token := parent.mark()
 	child := parent.fork(1)[0]
 	child.sh("echo own >file")
-	assert.Contains(t, child.crashAndReturn().GetMessage(), "processes were lost")
+	assert.Contains(t, child.crashAndAwaitRecovery().GetMessage(), "processes were lost")
 	assert.Equal(t, token+"own", child.sh("! pgrep python3 && cat mark file"))
 }
 
@@ -208,11 +208,11 @@ func TestAfterACrashTheStartCommandRunsAgainAndIsAwaited(t *testing.T) {
 func TestACrashLoopStopsWithTheReason(t *testing.T) {
 	s := shared(t).createWithoutFullTicks()
 	s.sh("echo kept >file; sync")
-	s.crashForGood()
+	s.crashUntilGivenUp()
 	assert.Regexp(t, "(?i)sandbox.*(ended|crashed|killed).*4 crashes", s.awaitState(failed).GetStateReason())
 	refused(t, errorOf(s.Run(s.ctx, s.id, bash("true"), client.Streams{})), codes.FailedPrecondition, "restore")
 
 	s.restore()
 	assert.Equal(t, "kept", s.sh("cat file"))
-	s.crashAndReturn()
+	s.crashAndAwaitRecovery()
 }

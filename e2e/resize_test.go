@@ -12,7 +12,7 @@ func TestADiskGrowsUnderItsProcesses(t *testing.T) {
 	token := s.mark()
 	s.sh("! { " + needsRoom + "; } && rm -f big")
 	small := s.snapshot(disk)
-	ask := s.converse()
+	ask := s.startEchoServer()
 
 	s.cli("update", s.id, "--disk", "2GiB")
 	ask("after growing")

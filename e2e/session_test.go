@@ -124,7 +124,7 @@ func (s session) history() []*v1.Snapshot {
 	return all
 }
 
-// snapshots is the history without the ticks, which come when they please.
+// snapshots is the history without the ticks, whose timing is unpredictable.
 func (s session) snapshots() []*v1.Snapshot {
 	s.t.Helper()
 	return slices.DeleteFunc(s.history(), isTick)

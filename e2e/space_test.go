@@ -18,7 +18,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// fill takes the volume's free space but for spare bytes, until the result is called.
+// fill uses up the volume's free space, except for spare bytes, until the returned function is called.
 func (r *rig) fill(spare int64) (free func()) {
 	// What was deleted earlier must not come free later.
 	for _, what := range []string{"filesystem", "subvolume", "filesystem"} {
@@ -91,7 +91,7 @@ func TestBadInputAFullDataDisk(t *testing.T) {
 	s.requireMark(token)
 
 	free()
-	// Space comes back in btrfs's own time.
+	// btrfs frees space asynchronously.
 	r.eventually(func(c *assert.CollectT) {
 		assert.NoError(c, errorOf(r.Snapshots.CreateSnapshot(r.ctx, &v1.CreateSnapshotRequest{Session: s.id, Kind: full})))
 	})

@@ -31,9 +31,9 @@ type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
 
-// converse starts a server on standard input and output. The result asks it
-// something, and checks that it has heard every question once.
-func (s session) converse() (ask func(question string)) {
+// startEchoServer starts a server on standard input and output. The returned function sends it a
+// request, and checks that it has received every request exactly once.
+func (s session) startEchoServer() (ask func(question string)) {
 	stdin, questions := io.Pipe()
 	answers, stdout := io.Pipe()
 	s.t.Cleanup(func() { _, _ = questions.Close(), answers.Close() })
@@ -57,7 +57,7 @@ func (s session) converse() (ask func(question string)) {
 
 func TestPromise7AServerKeepsAnsweringAcrossSleeps(t *testing.T) {
 	s := shared(t).create()
-	ask := s.converse()
+	ask := s.startEchoServer()
 	for range 2 {
 		s.snapshot(full)
 		ask("after a snapshot")
@@ -103,7 +103,7 @@ func TestPromise7OutputIsExactAcrossSleeps(t *testing.T) {
 
 func TestPromise7StreamsCarryOnAcrossRestarts(t *testing.T) {
 	s := exclusive(t).create()
-	ask := s.converse()
+	ask := s.startEchoServer()
 	var kills []func()
 	for _, part := range []string{"scheduler", "node", "redis", "isolation"} {
 		kills = append(kills, func() {
@@ -170,7 +170,7 @@ func TestPromise7AGapIsReported(t *testing.T) {
 	assert.True(t, bytes.Equal(numbers(3000000)[gap.StdoutBytes:], tail.Bytes()), "the gap and the rest do not add up")
 }
 
-// proc is the path of what the kernel tells of a part of the stack.
+// proc is the path under /proc of a part of the stack.
 func (r *rig) proc(part, name string) string {
 	return fmt.Sprintf("/proc/%d/%s", r.runningPID(part), name)
 }

@@ -91,7 +91,7 @@ func TestWorkFromJustBeforeAPauseIsTakenOnceAndStored(t *testing.T) {
 	assert.Len(t, s.history(), 1)
 
 	t.Log("a crash loses none of it, and does not end the pause")
-	assert.Equal(t, tick.GetId(), s.crashAndReturn().GetSnapshotId())
+	assert.Equal(t, tick.GetId(), s.crashAndAwaitRecovery().GetSnapshotId())
 	assert.Equal(t, paused, s.get().GetState())
 	s.requireMark(token)
 	s.awaitTick(full)
@@ -99,7 +99,7 @@ func TestWorkFromJustBeforeAPauseIsTakenOnceAndStored(t *testing.T) {
 
 func TestCommandsAndConnectionsDoNotNoticeTicks(t *testing.T) {
 	s := shared(t).createBy("--disk-every", "1s", "--full-every", "1s", "--pause-budget", "100%")
-	ask := s.converse()
+	ask := s.startEchoServer()
 	s.start(&v1.Command{Args: []string{"python3", "-S", "-c", `
 import socket, time
 server = socket.create_server(("127.0.0.1", 7001))

@@ -123,7 +123,7 @@ CMD sleep 1; httpd -f -p $PORT
 		return r.output(r.Command(r.ctx, "template", "build", "web", "--dockerfile", filepath.Join(dir, "Dockerfile"), "--build-arg", "HOST="+siteName, "--allow", siteName))
 	}
 	assert.Contains(t, build(), "\nfetched from "+siteName)
-	// The second has to boot, and the first has not.
+	// The second session must boot, and the first starts from memory.
 	for _, flags := range [][]string{nil, {"--memory", "200MiB"}} {
 		id := r.create(append(flags, "--template", "web")...)
 		assert.Equal(t, "hello index.html app staff 750 1000 1234", r.sh(id, "echo $(wget -qO- http://127.0.0.1:$PORT/) $(ls) $(stat -c '%U %G %a' index.html) $(stat -c %u /fetched /made)"))

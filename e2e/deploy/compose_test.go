@@ -27,7 +27,7 @@ type composeProject struct {
 }
 
 func TestCompose(t *testing.T) {
-	world := newOutside(t)
+	world := newExternalServers(t)
 	p := newComposeProject(t, world)
 	p.must("docker compose run --rm -T setup") // The engine is older than 23.
 	p.must("docker compose up --wait")
@@ -35,7 +35,7 @@ func TestCompose(t *testing.T) {
 	p.user = newUser(t, strings.Replace(p.must("cat client/client.env"), "=ca.pem", "="+p.Dir+"/client/ca.pem", 1))
 	require.Contains(t, p.must("COPPICE_DATA_DIR=client client/coppice node ls"), "gvisor")
 	p.checkEdge()
-	p.checkRights()
+	p.checkPrivileges()
 
 	// Each container is stopped and started, and then replaced with the settings that the rest of the tour needs.
 	restarts := []string{"docker compose restart; docker compose up --wait", "cat gateway.yaml >>config/coppice.yaml; docker compose up --wait --force-recreate"}
@@ -82,7 +82,7 @@ func TestCompose(t *testing.T) {
 	p.requireKeeperOn("node")
 }
 
-func newComposeProject(t *testing.T, world *outside) *composeProject {
+func newComposeProject(t *testing.T, world *externalServers) *composeProject {
 	p := &composeProject{dockerEngine: startDockerEngine(t)}
 	p.Env = append(p.Env, "CHECKOUT="+stack.Checkout(), "COMPOSE_PROJECT_NAME="+p.Name, "COMPOSE_DISABLE_ENV_FILE=1",
 		"COMPOSE_FILE="+p.files("compose.yaml"), "COMPOSE_BAKE=false",
@@ -192,8 +192,8 @@ func (p *composeProject) checkMetrics() {
 	require.ElementsMatch(p.t, []string{"127.0.0.1:17420->7420/tcp", "127.0.0.1:17423->7423/tcp"}, strings.Fields(p.must("docker ps --format '{{.Ports}}'")))
 }
 
-// checkRights looks at what really runs.
-func (p *composeProject) checkRights() {
+// checkPrivileges checks the users and capabilities of the running processes.
+func (p *composeProject) checkPrivileges() {
 	running := strings.Fields(p.must("docker compose ps --services"))
 	require.Len(p.t, running, 10)
 	for _, service := range running {

@@ -164,7 +164,7 @@ func (c *cluster) live(job string) (all []allocation) {
 func (c *cluster) remove() {
 	if c.t.Failed() {
 		agents, _ := filepath.Glob(filepath.Join(c.dir, "*.log"))
-		// Beside these lie pipes, whose reading would never end.
+		// The same directory has named pipes, and reading one of those would block for ever.
 		tasks, _ := filepath.Glob(filepath.Join(c.dir, "*", "alloc", "*", "alloc", "logs", "*.stderr.0"))
 		for _, path := range slices.Concat(agents, tasks) {
 			text, _ := os.ReadFile(path)

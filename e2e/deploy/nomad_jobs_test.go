@@ -32,7 +32,7 @@ var nomadServices = map[string][]string{
 type nomadJobs struct {
 	*cluster
 	user   *stack.Stack
-	world  *outside
+	world  *externalServers
 	store  *minio.Server
 	apiKey string
 	// settings is each job's variable of that name.
@@ -45,7 +45,7 @@ func newNomadJobs(t *testing.T) *nomadJobs {
 	t.Cleanup(func() { assert.NoError(t, store.Close()) })
 	bucket, err := store.NewBucket()
 	require.NoError(t, err)
-	redis, vault, world := testbed.StartRedis(t), testbed.Vault(t), newOutside(t)
+	redis, vault, world := testbed.StartRedis(t), testbed.Vault(t), newExternalServers(t)
 	j := &nomadJobs{cluster: newCluster(t, "a", "b"), world: world, store: store, settings: map[string]map[string]string{
 		controlJob: {"scheduler.default_size": "{cpus: 1, memory: 256MiB, disk: 2GiB}"},
 		nodeJob:    {"node.id": "${node.unique.name}", "node.isolation": stack.Isolation(), "node.pool_size": "1"},

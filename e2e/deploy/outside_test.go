@@ -20,9 +20,9 @@ import (
 	"github.com/coppice/coppice/e2e/tour"
 )
 
-// outside is all that a deployment can reach, at the hub: the tour's site, and an
-// office that takes notes from sessions and posts from the webhook.
-type outside struct {
+// externalServers is all that a deployment can reach: the tour's site, and a server that receives
+// requests from sessions and posts from the approval webhook.
+type externalServers struct {
 	tour   *tour.Site
 	office *site.Site
 	notes  atomic.Int32
@@ -30,8 +30,8 @@ type outside struct {
 	posts sync.Map
 }
 
-func newOutside(t *testing.T) *outside {
-	o, routes := &outside{}, http.NewServeMux()
+func newExternalServers(t *testing.T) *externalServers {
+	o, routes := &externalServers{}, http.NewServeMux()
 	routes.HandleFunc("POST /notes", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "note ", o.notes.Add(1)) })
 	routes.HandleFunc("POST /hook", func(_ http.ResponseWriter, r *http.Request) {
 		var post struct {
@@ -52,7 +52,7 @@ func newOutside(t *testing.T) *outside {
 }
 
 // gateway is that section of the settings, for gateways and schedulers.
-func (o *outside) gateway() map[string]any {
+func (o *externalServers) gateway() map[string]any {
 	return map[string]any{
 		"resolve":  []string{o.tour.Name + ":443=" + o.tour.Address, o.office.Name + ":443=" + o.office.Address},
 		"ca_files": []string{o.tour.CAFile, o.office.CAFile},
@@ -60,7 +60,7 @@ func (o *outside) gateway() map[string]any {
 	}
 }
 
-func (o *outside) awaitPost(t *testing.T, kind string) string {
+func (o *externalServers) awaitPost(t *testing.T, kind string) string {
 	var id any
 	require.Eventually(t, func() (posted bool) {
 		id, posted = o.posts.Load(kind)
@@ -70,7 +70,7 @@ func (o *outside) awaitPost(t *testing.T, kind string) string {
 }
 
 // checkApprovals has a gateway hold a request at a scheduler, which tells the webhook.
-func (o *outside) checkApprovals(t *testing.T, user *stack.Stack) {
+func (o *externalServers) checkApprovals(t *testing.T, user *stack.Stack) {
 	url := "https://" + o.office.Name
 	must(t, user, "approvals", "webhook", "set", url+"/hook")
 	approver := must(t, user, "key", "create", "inbox", "--role", "approver")

@@ -38,8 +38,8 @@ func TestSessionsComeBackAfterAPowerCut(t *testing.T) {
 		assert.NoError(t, s.Close())
 	})
 	require.NoError(t, s.Up())
-	running, remembersRunning := remember(t, s)
-	suspended, remembersSuspended := remember(t, s)
+	running, remembersRunning := startMemoryProbe(t, s)
+	suspended, remembersSuspended := startMemoryProbe(t, s)
 	must(t, s, "exec", running, "--", "sh", "-c", "echo kept >note")
 	must(t, s, "snapshot", "--full", running)
 	must(t, s, "suspend", suspended)
@@ -60,7 +60,7 @@ func TestSessionsComeBackAfterAPowerCut(t *testing.T) {
 			_ = syscall.Kill(pid, syscall.SIGKILL)
 		}
 	}
-	// What the kernel would have forgotten.
+	// Remove the state that a real power cut would have cleared from the kernel.
 	testbed.Run(t, "sh", "-ec", `
 		for try in $(seq 100); do
 			findmnt -rno TARGET | grep "^$0/" | sort -r | xargs -r umount && umount "$1" && break

@@ -61,8 +61,8 @@ func bootSystemd(t *testing.T, s *stack.Stack) (systemctl func(...string) string
 	}, shutDown
 }
 
-// remember starts a process that only memory knows, and returns a check of it.
-func remember(t *testing.T, s *stack.Stack) (session string, remembers func()) {
+// startMemoryProbe starts a process whose state is only in memory, and returns a function that checks it.
+func startMemoryProbe(t *testing.T, s *stack.Stack) (session string, remembers func()) {
 	session = must(t, s, "create")
 	must(t, s, "exec", "-d", session, "--", "sleep", "86400")
 	return session, func() {
@@ -77,7 +77,7 @@ func TestSystemdKeepsSessionsThroughACrashAReloadAndAShutdown(t *testing.T) {
 	t.Cleanup(func() { assert.NoError(t, s.Close()) })
 	systemctl, shutDown := bootSystemd(t, s)
 	systemctl("start", "coppice")
-	session, remembers := remember(t, s)
+	session, remembers := startMemoryProbe(t, s)
 	assert.Equal(t, "continue", systemctl("show", "--value", "--property", "OOMPolicy", "coppice"))
 
 	require.NoError(t, s.Signal(t.Context(), "supervisor", syscall.SIGKILL))

@@ -14,10 +14,10 @@ import (
 )
 
 func TestFiftyCreatesOnAColdNodeFetchTheTemplateOnce(t *testing.T) {
-	newWorld(t).run(t, "cold", fiftyCreates)
+	newTestFleet(t).run(t, "cold", fiftyCreates)
 }
 
-func fiftyCreates(t *testing.T, w *world, u user) {
+func fiftyCreates(t *testing.T, w *testFleet, u user) {
 	require.NoDirExists(t, w.nodes["c"].Volume("templates", describe(u, "a").GetTemplateDigests()[0]))
 	w.proxy.Drain()
 	w.on(u, "c", func() {

@@ -25,7 +25,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// There are about as many sessions as clients, so that calls meet.
+// There are about as many sessions as clients, so that calls often collide.
 const minSubjects, maxSubjects, maxPoints = 6, 9, 3
 
 // subject is a session that the clients share.
@@ -111,7 +111,7 @@ func (c *campaign) create() {
 	seconds := func(n time.Duration) *durationpb.Duration { return durationpb.New(n * time.Second) }
 	e, err := c.attempt(history.Entry{Kind: history.Create, Found: &history.Content{}}, func(ctx context.Context, e *history.Entry) error {
 		created, err := c.Sessions.CreateSession(ctx, &v1.CreateSessionRequest{
-			Egress:           &v1.Egress{Allow: []*v1.HostRule{{Host: pulseName, Ports: []uint32{pulsePort}, Opaque: true}}},
+			Egress:           &v1.Egress{Allow: []*v1.HostRule{{Host: heartbeatHost, Ports: []uint32{heartbeatPort}, Opaque: true}}},
 			SnapshotSchedule: &v1.SnapshotSchedule{DiskInterval: seconds(5), FullInterval: seconds(15), UploadInterval: seconds(10), PauseBudget: new(0.2)},
 			IdlePolicy:       &v1.IdlePolicy{PauseAfter: seconds(0), SuspendAfter: seconds(0)},
 		})
@@ -137,10 +137,10 @@ func (c *campaign) share(s *subject) {
 	c.subjects = append(c.subjects, s)
 }
 
-// swapScript keeps the token in memory, in a file that is not synced, and before noise in
-// one that is. It says that it has started, and then prints the last token, and whether memory
-// had it. A swap that came along in a snapshot's memory goes first, even if it had not come to
-// the lock. If it had not even started, and is overtaken, it does nothing.
+// swapScript stores a token in memory, in an unsynced file, and in a synced file followed by random
+// data. It prints that it has started, and then the previous token and whether memory had it. A swap
+// that was restored with a snapshot's memory runs first, even if it had not taken the lock yet. If
+// it had not even started, and a newer swap has run, it does nothing.
 const swapScript = `
 for other in /proc/[0-9]*; do
 	while ((${other#/proc/} < $$)) && mapfile -d '' args <$other/cmdline && [ "${args[3]}" = swap ]; do sleep 0.1; done
@@ -169,7 +169,7 @@ func (c *campaign) trySwap(s *subject) (e history.Entry, epoch uint64, err error
 	e, err = c.attempt(history.Entry{Session: s.id, Kind: history.Swap, Wrote: cryptorand.Text()[:8]}, func(ctx context.Context, e *history.Entry) error {
 		defer c.keepAwake(ctx, s)()
 		output, errorOutput := startWatcher{started: &e.Started}, strings.Builder{}
-		ctx, note := c.hearingOfLosses(ctx, s)
+		ctx, note := c.loggingLosses(ctx, s)
 		result, err := c.Run(ctx, s.id, &v1.Command{Args: []string{"bash", "-c", swapScript, "swap", e.Wrote, fmt.Sprint(e.Begin.UnixNano())}}, client.Streams{Stdout: &output, Stderr: &errorOutput})
 		if note(err); err != nil {
 			return err
@@ -184,7 +184,7 @@ func (c *campaign) trySwap(s *subject) (e history.Entry, epoch uint64, err error
 			return errors.New("the swap failed")
 		}
 		if e.Found, epoch = (&history.Content{Token: token, Remembered: memory == "true"}), result.Cursor.GetEpoch(); !e.Found.Remembered {
-			_, err := c.Start(ctx, s.id, bash(pulseScript))
+			_, err := c.Start(ctx, s.id, bash(heartbeatScript))
 			note(err) // After a failure, the session goes unheard until its next boot.
 		}
 		return nil
@@ -203,9 +203,9 @@ func (w *startWatcher) Write(p []byte) (int, error) {
 	return w.Builder.Write(p)
 }
 
-// hearingOfLosses logs it when a call made with the context is told that files went back.
+// loggingLosses returns a context that logs when a call is told that files were lost.
 // The call's error must be passed to note.
-func (c *campaign) hearingOfLosses(ctx context.Context, s *subject) (_ context.Context, note func(error)) {
+func (c *campaign) loggingLosses(ctx context.Context, s *subject) (_ context.Context, note func(error)) {
 	began := time.Now()
 	hear := func(loss *v1.Loss) {
 		if loss.GetFilesLost() {
@@ -221,7 +221,7 @@ func (c *campaign) keepAwake(ctx context.Context, s *subject) (stop func()) {
 	var waking sync.WaitGroup
 	waking.Go(func() {
 		for rpc.Sleep(needed, 2*time.Second) == nil {
-			ctx, note := c.hearingOfLosses(ctx, s)
+			ctx, note := c.loggingLosses(ctx, s)
 			_, err := c.Files.StatFile(ctx, &v1.StatFileRequest{Session: s.id, Location: &v1.Location{Path: "/"}})
 			note(err)
 		}
@@ -297,7 +297,7 @@ func (c *campaign) pointsOf(s *subject) []point {
 
 func (c *campaign) snapshot(s *subject, random *rand.Rand) {
 	if points := c.pointsOf(s); len(points) >= maxPoints {
-		c.forgetPoint(s, oneOf(random, points))
+		c.deleteSnapshot(s, oneOf(random, points))
 	}
 	e := history.Entry{Session: s.id, Kind: history.Snapshot, Full: random.IntN(2) == 0, Stored: random.IntN(2) == 0}
 	e, err := c.attempt(e, func(ctx context.Context, e *history.Entry) error {
@@ -313,11 +313,11 @@ func (c *campaign) snapshot(s *subject, random *rand.Rand) {
 	}
 }
 
-func (c *campaign) forgetPoint(s *subject, p point) {
+func (c *campaign) deleteSnapshot(s *subject, p point) {
 	c.mu.Lock()
 	s.points = slices.DeleteFunc(slices.Clone(s.points), func(other point) bool { return other == p })
 	c.mu.Unlock()
-	c.record(history.Entry{Session: s.id, Kind: history.Forget, Snapshot: p.id}, func(ctx context.Context) (any, error) {
+	c.record(history.Entry{Session: s.id, Kind: history.DeleteSnapshot, Snapshot: p.id}, func(ctx context.Context) (any, error) {
 		return c.Snapshots.DeleteSnapshot(ctx, &v1.DeleteSnapshotRequest{Session: s.id, Snapshot: p.id})
 	})
 }

@@ -22,12 +22,12 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// fault returns once it is healed. Several go on at once, but one at a time on each target.
+// fault injects a failure, and returns once it is repaired. Several run at once, but only one on each target.
 type fault struct {
 	name string
-	// targets are what it may strike.
+	// targets are what it can be applied to.
 	targets []string
-	strike  func(c *campaign, target string, random *rand.Rand)
+	inject  func(c *campaign, target string, random *rand.Rand)
 }
 
 var faults = []weighted[fault]{
@@ -38,16 +38,16 @@ var faults = []weighted[fault]{
 	{4, fault{"killed a sandbox", nodeIDs, (*campaign).killSandbox}},
 	{2, fault{"restarted Redis", []string{"redis"}, (*campaign).restartRedis}},
 	{2, fault{"cut a link", nodeIDs, (*campaign).cutLink}},
-	{1, fault{"failed the object store", []string{"storage"}, spoilStorage(1, minio.Fail)}},
-	{1, fault{"spoilt transfers", []string{"storage"}, spoilStorage(0.2, minio.Fail, minio.Truncate, minio.Corrupt, minio.LoseAnswer)}},
+	{1, fault{"failed the object store", []string{"storage"}, breakStorage(1, minio.Fail)}},
+	{1, fault{"corrupted transfers", []string{"storage"}, breakStorage(0.2, minio.Fail, minio.Truncate, minio.Corrupt, minio.LoseAnswer)}},
 	{2, fault{"filled a disk", nodeIDs, (*campaign).fillDisk}},
 	{1, fault{"drained a node", nodeIDs, (*campaign).drainNode}},
 }
 
 var diskLoss = fault{"lost a node's disk", nodeIDs, (*campaign).loseDisk}
 
-// wreak starts a fault every few seconds, and returns when the last is healed.
-func (c *campaign) wreak(random *rand.Rand, end time.Time) {
+// injectFaults starts a fault every few seconds, and returns when the last is healed.
+func (c *campaign) injectFaults(random *rand.Rand, end time.Time) {
 	var underWay sync.WaitGroup
 	defer underWay.Wait()
 	var busy sync.Map
@@ -67,7 +67,7 @@ func (c *campaign) wreak(random *rand.Rand, end time.Time) {
 		underWay.Go(func() {
 			defer busy.Delete(target)
 			began := time.Now()
-			f.strike(c, target, own)
+			f.inject(c, target, own)
 			c.t.Log(began.Format("15:04:05.000"), f.name+":", target, time.Since(began).Round(time.Second))
 		})
 	}
@@ -113,14 +113,14 @@ func (c *campaign) restartRedis(_ string, random *rand.Rand) {
 
 // cutLink outlasts the node's lease about half of the time.
 func (c *campaign) cutLink(id string, random *rand.Rand) {
-	defer c.endanger(id)()
+	defer c.markAtRisk(id)()
 	defer c.nodes[id].partition(c.t)()
 	time.Sleep(upTo(random, stack.Scaled(2*nodeTimeout)))
 }
 
-func spoilStorage(share float64, ways ...minio.Fault) func(*campaign, string, *rand.Rand) {
+func breakStorage(share float64, ways ...minio.Fault) func(*campaign, string, *rand.Rand) {
 	return func(c *campaign, _ string, random *rand.Rand) {
-		// Half a minute outlasts the snapshotter's patience.
+		// Half a minute is longer than the snapshotter goes on retrying.
 		lasts := upTo(random, 30*time.Second)
 		var mu sync.Mutex
 		c.proxy.Hook(func(minio.Request) minio.Fault {
@@ -140,7 +140,7 @@ func spoilStorage(share float64, ways ...minio.Fault) func(*campaign, string, *r
 // fillDisk leaves less than the floor at which writers are paused.
 func (c *campaign) fillDisk(id string, random *rand.Rand) {
 	const left = 400 * units.MiB
-	defer c.endanger(id)()
+	defer c.markAtRisk(id)()
 	filler, err := os.Create(c.nodes[id].Volume("filler"))
 	require.NoError(c.t, err)
 	defer func() { assert.NoError(c.t, errors.Join(filler.Close(), os.Remove(filler.Name()))) }()
@@ -172,10 +172,10 @@ func (c *campaign) drainNode(id string, _ *rand.Rand) {
 
 // loseDisk replaces a node by an empty host.
 func (c *campaign) loseDisk(id string, _ *rand.Rand) {
-	defer c.endanger(id)()
+	defer c.markAtRisk(id)()
 	n := c.nodes[id]
 	heal := n.partition(c.t)
-	// So that nothing appears between the look and the loss.
+	// No new snapshot may appear between listing the disk's contents and wiping it.
 	time.Sleep(stack.Scaled(nodeTimeout))
 	snapshots, _ := filepath.Glob(n.Volume("snapshots", "*", "*"))
 	sandboxes, err := n.Sandboxes()

@@ -50,7 +50,7 @@ func (c *campaign) requireNoLeaks(goroutines, programs map[string]int) {
 	}, patience, time.Second)
 }
 
-// dropLeases spares a short run the wait for those of dead uploads.
+// dropLeases removes the leases of killed uploads, so that a short run need not wait for them to expire.
 func (c *campaign) dropLeases() {
 	bucket := c.storage["settings"].(map[string]any)["bucket"].(string)
 	for key := range objects(c.t, c.storage, "leases/") {
@@ -114,7 +114,7 @@ func (c *campaign) keysWithSessions(t *assert.CollectT) (found []string) {
 var programName = regexp.MustCompile(`^process \d+: \S*/(coppice-[a-z0-9-]+) `)
 
 // programs counts the processes of each service and plugin on each host, orphans too.
-func (w *world) programs(t require.TestingT) map[string]int {
+func (w *testFleet) programs(t require.TestingT) map[string]int {
 	counts := map[string]int{}
 	for name, host := range w.hosts() {
 		_, err := host.PID(context.Background(), "supervisor") // It notes all that descend from that.
@@ -134,7 +134,7 @@ func (w *world) programs(t require.TestingT) map[string]int {
 var goroutineCount = regexp.MustCompile(`(?m)^go_goroutines\{.*service="(\w+)".*\} (\d+)$`)
 
 // goroutines counts those of each service on each host.
-func (w *world) goroutines(t require.TestingT) map[string]int {
+func (w *testFleet) goroutines(t require.TestingT) map[string]int {
 	counts := map[string]int{}
 	for name, host := range w.hosts() {
 		scraper := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {

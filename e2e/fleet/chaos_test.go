@@ -40,18 +40,18 @@ const (
 
 // campaign is clients and faults at work on one fleet. docs/reliability.md has the method.
 type campaign struct {
-	*world
+	*testFleet
 	user
 	log history.Log
 
 	mu sync.Mutex
-	// subjects are the sessions that clients may pick, and ids those that ever were.
+	// subjects are the sessions that clients may pick, and ids lists every session that was ever created.
 	subjects []*subject
 	ids      []string
 	// wiped holds the ids of the sessions and snapshots that were on a disk when it was lost.
 	wiped map[string]bool
-	// endangered says until when each node's disk was full, lost or out of reach.
-	endangered map[string]time.Time
+	// atRisk says until when each node's disk was full, lost or out of reach.
+	atRisk map[string]time.Time
 	// killedOn has the node on which each session's sandbox was last killed.
 	killedOn map[string]string
 	// tally counts faults, and what they cost.
@@ -61,9 +61,9 @@ type campaign struct {
 	rewound   []time.Duration
 }
 
-func chaos(t *testing.T, w *world, _ user) {
-	c := &campaign{world: w, user: newUser(t, w.controls[0], w.connect(t, answerTime)), wiped: map[string]bool{}, tally: map[string]int{}}
-	c.ctx, c.endangered, c.killedOn = t.Context(), map[string]time.Time{}, map[string]string{}
+func chaos(t *testing.T, w *testFleet, _ user) {
+	c := &campaign{testFleet: w, user: newUser(t, w.controls[0], w.connect(t, answerTime)), wiped: map[string]bool{}, tally: map[string]int{}}
+	c.ctx, c.atRisk, c.killedOn = t.Context(), map[string]time.Time{}, map[string]string{}
 	t.Cleanup(c.saveLogs)
 	goroutines, programs := c.goroutines(t), c.programs(t)
 	go c.watchEvents()
@@ -74,7 +74,7 @@ func chaos(t *testing.T, w *world, _ user) {
 		for number := range uint64(clients) {
 			working.Go(func() { c.work(rand.New(rand.NewPCG(*chaosSeed, round<<8|number)), end) })
 		}
-		c.wreak(rand.New(rand.NewPCG(*chaosSeed, round<<8|clients)), end)
+		c.injectFaults(rand.New(rand.NewPCG(*chaosSeed, round<<8|clients)), end)
 		working.Wait()
 		c.audit()
 		c.check()
@@ -98,29 +98,29 @@ func (c *campaign) checkLossHadACause(event *v1.Event) {
 	defer c.mu.Unlock()
 	// A refused write is noticed at the next tick, and a cut link costs a recovery its first attempts.
 	since := event.GetTime().AsTime().Add(-stack.Scaled(time.Minute))
-	endangered := func(node string) bool { return c.endangered[node].After(since) }
+	atRisk := func(node string) bool { return c.atRisk[node].After(since) }
 	node, killed := c.killedOn[event.GetSessionId()]
 	if strings.HasPrefix(event.GetMessage(), "the sandbox crashed") && killed {
-		assert.True(c.t, endangered(node), "session %s lost files while its disk survived: %s", event.GetSessionId(), event.GetMessage())
+		assert.True(c.t, atRisk(node), "session %s lost files while its disk survived: %s", event.GetSessionId(), event.GetMessage())
 	} else {
-		assert.True(c.t, slices.ContainsFunc(nodeIDs, endangered), "session %s lost files for no reason: %s", event.GetSessionId(), event.GetMessage())
+		assert.True(c.t, slices.ContainsFunc(nodeIDs, atRisk), "session %s lost files for no reason: %s", event.GetSessionId(), event.GetMessage())
 	}
 }
 
 var nodeLost = regexp.MustCompile(`^node \w+ (stopped reporting|no longer has the sandbox)`)
 
-// endanger notes that a node's disk is at risk, or out of reach, until the result is called.
-func (c *campaign) endanger(node string) (over func()) {
+// markAtRisk notes that a node's disk is at risk, or out of reach, until the result is called.
+func (c *campaign) markAtRisk(node string) (over func()) {
 	until := func(end time.Time) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.endangered[node] = end
+		c.atRisk[node] = end
 	}
 	until(time.Now().Add(time.Hour))
 	return func() { until(time.Now()) }
 }
 
-// watchEvents enters what happens to sessions unasked.
+// watchEvents adds automatic state changes to the history.
 func (c *campaign) watchEvents() {
 	for event, err := range c.WatchEvents(c.ctx, &v1.WatchEventsRequest{Follow: true}) {
 		if c.ctx.Err() != nil || !assert.NoError(c.t, err) {
@@ -165,10 +165,10 @@ func (c *campaign) check() {
 		assert.Empty(t, unseen)
 	})
 	assert.NoError(c.t, history.Check(c.log.Entries()))
-	assert.NoError(c.t, c.pulses.Check())
+	assert.NoError(c.t, c.heartbeats.Check())
 }
 
-// audit has a healed fleet run each session and each snapshot that it has not been excused.
+// audit runs each session and each snapshot on the repaired fleet, except those on a disk that was lost.
 func (c *campaign) audit() {
 	listed, err := client.Collect(c.ListSessions(c.ctx, nil))
 	require.NoError(c.t, err)
@@ -193,7 +193,7 @@ func (c *campaign) auditSnapshot(s *subject, p point) {
 	stored := p.stored || found.GetSnapshot().GetDurability() == v1.Durability_DURABILITY_STORED
 	if !stored && c.wiped[p.id] {
 		c.count("lost: local snapshots on a lost disk")
-		c.forgetPoint(s, p)
+		c.deleteSnapshot(s, p)
 		return
 	}
 	for _, n := range c.nodes {
@@ -216,7 +216,7 @@ func (c *campaign) auditSession(s *subject) {
 	assert.NoError(c.t, stack.Eventually(c.ctx, settleTime, func() error {
 		err := c.exchange(s)
 		if err == nil {
-			return c.awaitPulse(s)
+			return c.awaitHeartbeat(s)
 		}
 		if c.wiped[s.id] && strings.Contains(err.Error(), "no snapshot is within reach") && !c.wasStored(s) {
 			c.count("lost: sessions with nothing stored, on a lost disk")
@@ -229,17 +229,17 @@ func (c *campaign) auditSession(s *subject) {
 	}), "session %s", s.id)
 }
 
-// awaitPulse shows that a second sandbox of the session would have been heard.
-func (c *campaign) awaitPulse(s *subject) error {
-	before := c.pulses.Heard(s.id)
-	ctx, note := c.hearingOfLosses(c.ctx, s)
-	if _, err := c.Start(ctx, s.id, bash(pulseScript)); err != nil {
+// awaitHeartbeat checks that the session's heartbeats arrive, so a second sandbox would have been noticed.
+func (c *campaign) awaitHeartbeat(s *subject) error {
+	before := c.heartbeats.Count(s.id)
+	ctx, note := c.loggingLosses(c.ctx, s)
+	if _, err := c.Start(ctx, s.id, bash(heartbeatScript)); err != nil {
 		note(err)
 		return err
 	}
 	return stack.Eventually(c.ctx, settleTime/3, func() error {
-		if c.pulses.Heard(s.id) == before {
-			return errors.New("it has no pulse")
+		if c.heartbeats.Count(s.id) == before {
+			return errors.New("it has no heartbeat")
 		}
 		return nil
 	})
@@ -271,10 +271,10 @@ func (c *campaign) report() {
 			done[e.Kind] = true
 		}
 	}
-	// Calls that all failed would break no promise. A short run may not come to the rarer ones.
+	// A run in which every call failed would break no promise. A short run may not reach the rarer calls.
 	needed := []history.Kind{history.Create, history.Swap, history.Get, history.Snapshot}
 	if *chaosTime >= roundTime && !c.t.Failed() {
-		needed = append(needed, history.Pause, history.Resume, history.Suspend, history.Restore, history.Rollback, history.Fork, history.Forget)
+		needed = append(needed, history.Pause, history.Resume, history.Suspend, history.Restore, history.Rollback, history.Fork, history.DeleteSnapshot)
 	}
 	assert.Subset(c.t, slices.Collect(maps.Keys(done)), needed)
 	c.mu.Lock()

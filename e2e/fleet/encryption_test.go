@@ -16,8 +16,8 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// bringKey sets a key in a Vault of its own. The result writes under that key's path.
-func bringKey(u user) (write func(path string, data map[string]any)) {
+// setOwnKey sets a key in a Vault of its own. The result writes under that key's path.
+func setOwnKey(u user) (write func(path string, data map[string]any)) {
 	server := testbed.Vault(u.t)
 	address, token := server["address"].(string), server["token"].(string)
 	owner, err := api.NewClient(&api.Config{Address: address})
@@ -37,10 +37,10 @@ func bringKey(u user) (write func(path string, data map[string]any)) {
 }
 
 func TestARevocationReachesEveryNode(t *testing.T) {
-	w := newWorld(t)
+	w := newTestFleet(t)
 	u := w.user(t)
 	w.awaitReady(u)
-	transit := bringKey(u)
+	transit := setOwnKey(u)
 	sessions := map[string]session{}
 	for id := range w.nodes {
 		w.on(u, id, func() { sessions[id] = u.create() })
@@ -83,7 +83,7 @@ func TestARevocationReachesEveryNode(t *testing.T) {
 		} else {
 			s.sh("test -e late")
 		}
-		s.requireWhole()
+		s.requireIntact()
 	}
 }
 
@@ -96,7 +96,7 @@ func TestABackupFromBeforeARotationOpensTheBucket(t *testing.T) {
 	old, empty := machine(t, settings()), machine(t, settings())
 	u := up(t, old)
 	u.setSecret("TOKEN", value)
-	transit := bringKey(u)
+	transit := setOwnKey(u)
 	passphrase := filepath.Join(t.TempDir(), "passphrase")
 	require.NoError(t, os.WriteFile(passphrase, []byte("a passphrase for one test\n"), 0o600))
 	u.coppice("backup", "create", file, "--passphrase-file", passphrase)
@@ -108,7 +108,7 @@ func TestABackupFromBeforeARotationOpensTheBucket(t *testing.T) {
 
 	require.NoError(t, empty.UpBy("backup", "restore", file, "--passphrase-file", passphrase))
 	s.user = newUser(t, empty, empty.Client)
-	s.requireWhole()
+	s.requireIntact()
 	s.requireSends(value)
 	require.Contains(t, s.coppice("encryption", "rotate"), "active")
 }

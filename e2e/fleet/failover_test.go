@@ -24,7 +24,7 @@ const keyPrefix = "coppice:{default}:"
 func (s session) key() string { return keyPrefix + "session:" + s.id }
 
 // inUpload has do run once, while a snapshot of the session is on its way to storage.
-func (w *world) inUpload(s session, do func()) {
+func (w *testFleet) inUpload(s session, do func()) {
 	once := sync.OnceFunc(do)
 	w.proxy.Hook(func(r minio.Request) minio.Fault {
 		if r.Method == http.MethodPut && strings.Contains(r.Key, "images/") && strings.Contains(r.Key, s.id) {
@@ -36,7 +36,7 @@ func (w *world) inUpload(s session, do func()) {
 
 // lagReplica copies the organisation's records. The result puts that copy in their place,
 // as a failover to a replica that was behind does.
-func (w *world) lagReplica(u user) (failOver func()) {
+func (w *testFleet) lagReplica(u user) (failOver func()) {
 	records := func() []string {
 		return slices.DeleteFunc(w.redis.Keys(u.ctx, keyPrefix+"*").Val(), func(key string) bool { return strings.Contains(key, "audit") })
 	}
@@ -74,7 +74,7 @@ func (s session) requireInHistory(path string) {
 	})
 }
 
-func redisLosesWrites(t *testing.T, w *world, u user) {
+func redisLosesWrites(t *testing.T, w *testFleet, u user) {
 	s := u.create()
 	first := u.coppice("snapshot", "--full", "--wait-stored", s.id)
 	loseARestore := func(file string) (generation uint64) {
@@ -95,7 +95,7 @@ func redisLosesWrites(t *testing.T, w *world, u user) {
 	lost = loseARestore("two")
 	s.sh("test -e two")
 	assert.Equal(t, lost, s.get().GetGeneration())
-	s.requireWhole()
+	s.requireIntact()
 
 	t.Log("a whole run, up to its suspend, is read from storage")
 	require.NoError(t, s.suspend())
@@ -111,10 +111,10 @@ func redisLosesWrites(t *testing.T, w *world, u user) {
 	assert.Greater(t, s.get().GetGeneration(), lost)
 	s.requireInHistory("three")
 	eventually(t, func(c *assert.CollectT) { assert.Len(c, w.live(s.id), 1) })
-	s.requireWhole()
+	s.requireIntact()
 }
 
-func redisLosesACreate(t *testing.T, w *world, u user) {
+func redisLosesACreate(t *testing.T, w *testFleet, u user) {
 	failOver := w.lagReplica(u)
 	s := u.create("--env", "KEPT=yes", "--name", "forgotten", "--policy", "@read-only", "--allow", siteName)
 	u.coppice("pause", s.id)
@@ -127,11 +127,11 @@ func redisLosesACreate(t *testing.T, w *world, u user) {
 	assert.Equal(t, []string{"forgotten", "@read-only"}, []string{s.get().GetName(), s.get().GetEgress().GetPolicy()})
 	assert.Empty(t, s.get().GetEgress().GetAllow(), "a node's word grants nothing")
 	require.NoError(t, s.suspend())
-	s.requireWhole()
+	s.requireIntact()
 	assert.Equal(t, "user yes", s.sh("echo $(whoami) $KEPT"))
 }
 
-func redisLosesASuspend(t *testing.T, w *world, u user) {
+func redisLosesASuspend(t *testing.T, w *testFleet, u user) {
 	s := u.create()
 	underWay := make(chan string, 1)
 	w.inUpload(s, func() { underWay <- w.redis.Dump(u.ctx, s.key()).Val() })
@@ -153,10 +153,10 @@ func redisLosesASuspend(t *testing.T, w *world, u user) {
 	}
 	loseTheEnd()
 	assert.NotContains(t, u.coppice("events", s.id), "could not suspend", "undoing the suspend deletes its snapshot")
-	s.requireWhole()
+	s.requireIntact()
 }
 
-func redisLosesASession(t *testing.T, w *world, u user) {
+func redisLosesASession(t *testing.T, w *testFleet, u user) {
 	s := u.create()
 	require.NoError(t, s.suspend())
 	require.NoError(t, s.restore())
@@ -168,6 +168,6 @@ func redisLosesASession(t *testing.T, w *world, u user) {
 	_ = s.suspend()
 
 	s.await(func(now *v1.Session) bool { return now.GetState() == paused })
-	s.requireWhole()
+	s.requireIntact()
 	s.sh("test -e later")
 }

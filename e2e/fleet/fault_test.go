@@ -27,9 +27,9 @@ import (
 var exhaustive = flag.Bool("exhaustive", false, "try every fault at every step, and not one at each")
 
 func TestAFaultAtEachStep(t *testing.T) {
-	w := newWorld(t)
+	w := newTestFleet(t)
 	w.run(t, "AnyServiceCanBeKilled", killAtEachStep)
-	w.run(t, "AnyTransferCanBeSpoilt", spoilEachTransfer)
+	w.run(t, "AnyTransferCanBeCorrupted", corruptEachTransfer)
 }
 
 // step is an instant of an operation: when a request to storage arrives, or else when a
@@ -67,7 +67,7 @@ func pick[T any](choices []T, turn int) []T {
 	return choices[turn%len(choices):][:1]
 }
 
-func killAtEachStep(t *testing.T, w *world, u user) {
+func killAtEachStep(t *testing.T, w *testFleet, u user) {
 	s := u.create("--memory", large)
 	for i, at := range steps {
 		for _, victim := range pick([]string{"node", "redis", "storage", "snapshotter", "credentials", "gateway", "scheduler"}, i) {
@@ -80,7 +80,7 @@ func killAtEachStep(t *testing.T, w *world, u user) {
 }
 
 // kill kills a part on every host that has it.
-func (w *world) kill(u user, part string) {
+func (w *testFleet) kill(u user, part string) {
 	if part == "redis" {
 		w.redis.Kill()
 		w.redis.Start()
@@ -93,7 +93,7 @@ func (w *world) kill(u user, part string) {
 	}
 }
 
-func spoilEachTransfer(t *testing.T, w *world, u user) {
+func corruptEachTransfer(t *testing.T, w *testFleet, u user) {
 	s := u.create("--memory", large)
 	for i, at := range steps {
 		for _, fault := range pick([]minio.Fault{minio.Fail, minio.Truncate, minio.LoseAnswer, minio.Corrupt}, i) {
@@ -105,9 +105,9 @@ func spoilEachTransfer(t *testing.T, w *world, u user) {
 	}
 }
 
-// try strikes so many times at a step. The operation may fail, but must then work when
-// it is repeated, and leave every session and snapshot whole.
-func (w *world) try(t *testing.T, s session, at step, name string, times int32, strike func(user) minio.Fault) {
+// try injects a fault at a step that many times. The operation may fail, but it must then succeed
+// when it is repeated, and leave every session and snapshot intact.
+func (w *testFleet) try(t *testing.T, s session, at step, name string, times int32, inject func(user) minio.Fault) {
 	t.Run(fmt.Sprint(at.operation, "-", at.name, "-", name), func(t *testing.T) {
 		s.user = w.user(t)
 		s.sh("head -c 100K /dev/urandom >news")
@@ -117,11 +117,11 @@ func (w *world) try(t *testing.T, s session, at step, name string, times int32, 
 			require.NoError(t, os.RemoveAll(w.nodes[s.get().GetNode()].Volume("snapshots", s.id)))
 		}
 		var struck atomic.Int32
-		stop := w.lieInWait(s, at, func() minio.Fault {
+		stop := w.injectAtStep(s, at, func() minio.Fault {
 			if struck.Add(1) > times {
 				return minio.None
 			}
-			return strike(s.user)
+			return inject(s.user)
 		})
 		subject, err := s.perform(at.operation)
 		stop()
@@ -136,15 +136,15 @@ func (w *world) try(t *testing.T, s session, at step, name string, times int32, 
 
 		if at.operation == "suspend" {
 			assert.Equal(t, suspended, s.get().GetState())
-			// So that it is storage's copy that is checked.
+			// Remove the local copy, so that the copy in storage is the one checked.
 			require.NoError(t, os.RemoveAll(w.nodes[s.get().GetNode()].Volume("snapshots", s.id)))
 		}
-		subject.requireWhole()
+		subject.requireIntact()
 		assert.Equal(t, news, subject.sh("sha256sum news"))
 		assert.Len(t, w.live(subject.id), 1)
 		if subject.id != s.id {
 			assert.NotEqual(t, s.get().GetNode(), subject.get().GetNode())
-			s.requireWhole()
+			s.requireIntact()
 			s.remove(subject.id)
 		}
 		all, err := client.Collect(s.ListSessions(s.ctx, nil))
@@ -169,8 +169,8 @@ func (s session) perform(operation string) (session, error) {
 	return s, err
 }
 
-// lieInWait calls strike whenever the step comes, and watches for a second live sandbox.
-func (w *world) lieInWait(s session, at step, strike func() minio.Fault) (stop func()) {
+// injectAtStep calls inject whenever the step is reached, and watches for a second live sandbox.
+func (w *testFleet) injectAtStep(s session, at step, inject func() minio.Fault) (stop func()) {
 	var stopped atomic.Bool
 	var watchers sync.WaitGroup
 	watch := func(every time.Duration, done func() bool) {
@@ -190,7 +190,7 @@ func (w *world) lieInWait(s session, at step, strike func() minio.Fault) (stop f
 		key := regexp.MustCompile(at.pattern)
 		w.proxy.Hook(func(r minio.Request) minio.Fault {
 			if r.Method == at.method && key.MatchString(r.Key) {
-				return strike()
+				return inject()
 			}
 			return minio.None
 		})
@@ -199,7 +199,7 @@ func (w *world) lieInWait(s session, at step, strike func() minio.Fault) (stop f
 		watch(time.Millisecond, func() bool {
 			appeared := slices.ContainsFunc(w.glob(at.pattern), func(path string) bool { return !slices.Contains(before, path) })
 			if appeared {
-				strike()
+				inject()
 			}
 			return appeared
 		})
@@ -211,7 +211,7 @@ func (w *world) lieInWait(s session, at step, strike func() minio.Fault) (stop f
 	}
 }
 
-func (w *world) glob(pattern string) (paths []string) {
+func (w *testFleet) glob(pattern string) (paths []string) {
 	for _, n := range w.nodes {
 		found, _ := filepath.Glob(n.Volume(pattern))
 		paths = append(paths, found...)
@@ -221,7 +221,7 @@ func (w *world) glob(pattern string) (paths []string) {
 
 // requireManifestsMatchRecords waits until storage has each snapshot that is said to be
 // stored, and none that the session does not know of.
-func (w *world) requireManifestsMatchRecords(s session) {
+func (w *testFleet) requireManifestsMatchRecords(s session) {
 	eventually(s.t, func(c *assert.CollectT) {
 		history, err := client.Collect(s.ListSnapshots(s.ctx, &v1.ListSnapshotsRequest{Session: s.id}))
 		require.NoError(c, err)

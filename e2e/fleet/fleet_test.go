@@ -24,8 +24,8 @@ import (
 
 func TestAFleet(t *testing.T) {
 	t.Parallel()
-	w := newWorld(t)
-	w.run(t, "ForksSpillUntilTheFleetIsFull", forksSpill)
+	w := newTestFleet(t)
+	w.run(t, "ForksUseOtherNodesUntilTheFleetIsFull", forksOverflowToOtherNodes)
 	w.run(t, "ADrainMovesSessionsUnderTheirCommands", drain)
 	w.run(t, "ADrainMovesTheDiskIfMemoryCannotBeSaved", drainFallsBack)
 	w.run(t, "EachServiceGetsOnlyWhatItsNodeNeeds", leastPrivilege)
@@ -39,7 +39,7 @@ func TestAFleet(t *testing.T) {
 	w.run(t, "SessionsOutliveTheirNodeAndItsDisk", deadNode)
 	w.run(t, "AForkIsStoredWhenItsParentIsDeleted", orphanedFork)
 	w.run(t, "CertificatesRenewByThemselves", renewal)
-	w.run(t, "DeletedSessionsLeaveNoSnapshotAnywhere", func(t *testing.T, w *world, _ user) {
+	w.run(t, "DeletedSessionsLeaveNoSnapshotAnywhere", func(t *testing.T, w *testFleet, _ user) {
 		eventually(t, func(c *assert.CollectT) {
 			assert.Empty(c, objects(c, w.storage, "images/org-default/"))
 			assert.Empty(c, objects(c, w.storage, "claims/"))
@@ -50,11 +50,11 @@ func TestAFleet(t *testing.T) {
 		})
 	})
 	w.run(t, "Chaos", chaos)
-	w.run(t, "ATemplateRunsOnNodesThatDidNotMakeIt", templateTravels)
+	w.run(t, "ATemplateRunsOnNodesThatDidNotMakeIt", templateReachesOtherNodes)
 }
 
 // It comes last, since a template stays in the bucket for a while after it is removed.
-func templateTravels(t *testing.T, w *world, u user) {
+func templateReachesOtherNodes(t *testing.T, w *testFleet, u user) {
 	var source session
 	w.on(u, "a", func() {
 		source = u.create()
@@ -63,7 +63,7 @@ func templateTravels(t *testing.T, w *world, u user) {
 	})
 	w.on(u, "b", func() {
 		made := session{u, u.coppice("create", "--template", "travelled"), source.token}
-		made.requireWhole()
+		made.requireIntact()
 		assert.Equal(t, "b", made.get().GetNode())
 	})
 }
@@ -77,12 +77,12 @@ func describe(u user, id string) *v1.Node {
 	return nil
 }
 
-func forksSpill(t *testing.T, w *world, u user) {
+func forksOverflowToOtherNodes(t *testing.T, w *testFleet, u user) {
 	parent := u.create("--memory", large)
 	nodes := []string{parent.get().GetNode()}
 	for _, id := range strings.Fields(u.coppice("fork", "-n", "2", parent.id)) {
 		child := session{u, id, parent.token}
-		child.requireWhole()
+		child.requireIntact()
 		nodes = append(nodes, child.get().GetNode())
 	}
 	assert.ElementsMatch(t, []string{"a", "b", "c"}, nodes)
@@ -93,11 +93,11 @@ func forksSpill(t *testing.T, w *world, u user) {
 	assert.Contains(t, u.refused("create", "--memory", large), "try again in")
 
 	assert.Contains(t, u.refused("node", "drain", nodes[0]), parent.id)
-	parent.requireWhole()
+	parent.requireIntact()
 	assert.Contains(t, u.coppice("node", "drain", "--suspend", nodes[0]), "suspended 1")
 }
 
-func drain(t *testing.T, w *world, u user) {
+func drain(t *testing.T, w *testFleet, u user) {
 	var busy, resting session
 	w.on(u, "a", func() { busy, resting = u.create(), u.create() })
 	early := u.coppice("snapshot", "--full", busy.id)
@@ -128,22 +128,22 @@ func drain(t *testing.T, w *world, u user) {
 	assert.Equal(t, epoch, busy.get().GetEpoch())
 	assert.Equal(t, paused, resting.get().GetState())
 	for _, s := range []session{busy, resting} {
-		s.requireWhole()
+		s.requireIntact()
 		assert.NotContains(t, w.live(s.id), "a")
 	}
 	u.coppice("rollback", busy.id, early)
-	busy.requireWhole()
+	busy.requireIntact()
 	busy.sh("test ! -e later")
 
 	t.Log("a node that is taken down hands its sessions on")
 	leaving := w.nodes[busy.get().GetNode()]
 	require.NoError(t, leaving.Down())
 	assert.Equal(t, running, busy.get().GetState())
-	busy.requireWhole()
+	busy.requireIntact()
 	require.NoError(t, leaving.Up())
 }
 
-func drainFallsBack(t *testing.T, w *world, u user) {
+func drainFallsBack(t *testing.T, w *testFleet, u user) {
 	s := u.create()
 	s.sh("mkfifo p; exec 3<>p; rm p; sleep 999 &")
 	from := s.get().GetNode()
@@ -155,7 +155,7 @@ func drainFallsBack(t *testing.T, w *world, u user) {
 	assert.Equal(t, s.token, s.sh("! pgrep python3 && cat mark"))
 }
 
-func controlPlaneRestarts(t *testing.T, w *world, u user) {
+func controlPlaneRestarts(t *testing.T, w *testFleet, u user) {
 	s := u.create()
 	home := w.nodes[s.get().GetNode()]
 	before := home.freezes()
@@ -165,12 +165,12 @@ func controlPlaneRestarts(t *testing.T, w *world, u user) {
 	w.redis.Kill()
 	time.Sleep(time.Second)
 	w.redis.Start()
-	s.requireWhole()
+	s.requireIntact()
 
 	t.Log("one scheduler is enough")
 	require.NoError(t, w.controls[0].Down())
 	require.NoError(t, s.suspend())
-	s.requireWhole()
+	s.requireIntact()
 	w.controls[0].Flags = []string{"--fleet", w.controls[0].Config.Fleet.Listen, "--listen", w.controls[0].Config.Scheduler.Listen}
 	require.NoError(t, w.controls[0].Up())
 	assert.Equal(t, before, home.freezes())

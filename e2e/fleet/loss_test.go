@@ -28,7 +28,7 @@ func (s session) awaitElsewhere(state v1.SessionState, left string) *v1.Session 
 	return s.await(func(now *v1.Session) bool { return now.GetState() == state && now.GetNode() != left })
 }
 
-func partition(t *testing.T, w *world, u user) {
+func partition(t *testing.T, w *testFleet, u user) {
 	var stored, unstored session
 	w.on(u, "a", func() { stored, unstored = u.create("--allow", siteName), u.create() })
 	a := w.nodes["a"]
@@ -56,7 +56,7 @@ func partition(t *testing.T, w *world, u user) {
 	require.NoError(t, err)
 	assert.LessOrEqual(t, rewound, cut.Sub(uploaded.GetSnapshot().GetCreateTime().AsTime()), "the wait for the node is no lost work")
 	stored.sh("test ! -e unstored")
-	stored.requireWhole()
+	stored.requireIntact()
 	successor := w.nodes[back.GetNode()]
 	eventually(t, func(c *assert.CollectT) { assert.NotZero(c, successor.beats[0].Load()) })
 	assert.Equal(t, failed, unstored.get().GetState())
@@ -65,14 +65,14 @@ func partition(t *testing.T, w *world, u user) {
 	heal()
 	after := unstored.await(func(now *v1.Session) bool { return now.GetState() == running })
 	assert.Equal(t, []uint64{before.GetGeneration(), before.GetEpoch()}, []uint64{after.GetGeneration(), after.GetEpoch()})
-	unstored.requireWhole()
+	unstored.requireIntact()
 	unstored.sh(`sleep 1; awk 'last && $1 - last >= 3 { stood = 1 } { last = $1 } END { exit !stood }' beats`)
 	eventually(t, func(c *assert.CollectT) { assert.Equal(c, []string{successor.id}, w.live(stored.id)) })
 	stored.requireInHistory("unstored")
 	assert.Less(t, a.beats[1].Load(), successor.beats[0].Load(), "both were heard from at once")
 }
 
-func deadNode(t *testing.T, w *world, u user) {
+func deadNode(t *testing.T, w *testFleet, u user) {
 	const value = "a-value-for-the-fleet"
 	u.setSecret("TOKEN", value)
 	var asleep, resting, doomed, forgotten session
@@ -96,15 +96,15 @@ func deadNode(t *testing.T, w *world, u user) {
 	resting.awaitElsewhere(paused, "a")
 	require.NoError(t, death.Wait())
 	assert.Contains(t, u.refused("exec", resting.id, "--", "true"), "work was lost", "it ran between its upload and its pause")
-	resting.requireWhole()
+	resting.requireIntact()
 	forgotten.await(func(now *v1.Session) bool { return now.GetState() == suspended })
-	forgotten.requireWhole()
+	forgotten.requireIntact()
 	assert.Contains(t, u.refused("exec", doomed.id, "--", "true"), "no snapshot is within reach")
 
 	sent := asleep.sh(fmt.Sprintf(`curl -sS --resolve %s:443:%s -H "Authorization: Bearer $TOKEN" https://%[1]s`, siteName, address))
 	assert.Equal(t, asleep.get().GetNode()+" "+digest(value), sent)
 	assert.NotEqual(t, "a", asleep.get().GetNode())
-	asleep.requireWhole()
+	asleep.requireIntact()
 
 	t.Log("an empty host takes the node's place")
 	heal()
@@ -112,7 +112,7 @@ func deadNode(t *testing.T, w *world, u user) {
 	doomed.await(func(now *v1.Session) bool { return strings.Contains(now.GetStateReason(), "no longer has the sandbox") })
 }
 
-func orphanedFork(t *testing.T, w *world, u user) {
+func orphanedFork(t *testing.T, w *testFleet, u user) {
 	parent := u.create()
 	point := u.coppice("snapshot", "--full", "--wait-stored", parent.id)
 	fork := session{u, u.coppice("fork", parent.id, "--at", point), parent.token}

@@ -88,7 +88,7 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 	assert.Positive(t, result.GetObjects().GetMoved())
 	assert.Less(t, result.GetObjects().GetMoved(), result.GetObjects().GetTotal(), "it began again")
 	assert.Contains(t, u.coppice("storage", "migrate"), "; 0, of")
-	awake.requireWhole()
+	awake.requireIntact()
 	assert.Equal(t, generation, awake.get().GetGeneration())
 
 	require.NoError(t, m.Down())
@@ -99,7 +99,7 @@ func TestStorageMovesToS3WhileSessionsRunOnRedisSentinel(t *testing.T) {
 	u = up(t, m)
 	for _, s := range []session{asleep, awake, late} {
 		s.user = u
-		s.requireWhole()
+		s.requireIntact()
 	}
 	u.coppice("audit", "verify", "--head", head)
 	assert.NotEmpty(t, objects(t, bucket, "owner"))
@@ -148,10 +148,10 @@ func TestABackupAndTheBucketBringEverythingBackOnRedisCluster(t *testing.T) {
 	assert.Contains(t, awake.get().GetStateReason(), "lacks any work since")
 	assert.Contains(t, u.coppice("snapshots", "asleep"), first)
 	assert.Contains(t, u.refused("exec", awake.id, "--", "true"), "work was lost")
-	awake.requireWhole()
-	asleep.requireWhole()
+	awake.requireIntact()
+	asleep.requireIntact()
 	asleep.requireSends(value)
-	session{u, u.coppice("create", "--template", "newer:v1"), deleted.token}.requireWhole()
+	session{u, u.coppice("create", "--template", "newer:v1"), deleted.token}.requireIntact()
 	u.coppice("audit", "verify", "--head", head)
 	assert.Contains(t, u.coppice("audit", "--admin"), "SetPolicy name=all")
 	assert.Contains(t, u.coppice("audit", "--action", "gap"), "restored from a backup")

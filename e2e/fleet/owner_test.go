@@ -26,14 +26,14 @@ func TestOneControlPlaneAtATimeUsesABucket(t *testing.T) {
 	t.Log("a restored backup is refused while the original runs")
 	second := machine(t, map[string]any{"snapshotter.storage": bucket})
 	require.ErrorContains(t, second.UpBy("backup", "restore", file), "is still running")
-	kept.requireWhole()
+	kept.requireIntact()
 	require.NoError(t, kept.suspend())
 
 	t.Log("it takes over once the original is down, which is then locked out")
 	require.NoError(t, first.Down())
 	require.NoError(t, second.UpBy("backup", "restore", file))
 	kept.user = newUser(t, second, second.Client)
-	kept.requireWhole()
+	kept.requireIntact()
 	require.NoError(t, kept.suspend())
 	stored := objects(t, bucket, "images/org-default/")
 
@@ -50,7 +50,7 @@ func TestOneControlPlaneAtATimeUsesABucket(t *testing.T) {
 	withRedis(first.Settings, testbed.StartRedis(t).Settings())
 	kept.user = up(t, first)
 	assert.Contains(t, kept.coppice("storage", "recover"), "recovered 1 sessions")
-	kept.requireWhole()
+	kept.requireIntact()
 	require.NoError(t, kept.suspend())
 }
 
@@ -64,5 +64,5 @@ func TestANewInstallationIsRefusedABucketInUse(t *testing.T) {
 	assert.Contains(t, intruder.refused("create"), notOurs)
 	assert.Contains(t, intruder.refused("storage", "recover"), "vault")
 	kept.user = up(t, first)
-	kept.requireWhole()
+	kept.requireIntact()
 }

@@ -17,9 +17,9 @@ import (
 	"github.com/coppice/coppice/internal/testbed"
 )
 
-// newSmallWorld is one control host and the node a.
-func newSmallWorld(t *testing.T, redis config.Redis) (*world, user) {
-	w := &world{storage: newBucket(t)}
+// newSmallFleet is one control host and the node a.
+func newSmallFleet(t *testing.T, redis config.Redis) (*testFleet, user) {
+	w := &testFleet{storage: newBucket(t)}
 	proxy, err := store.NewProxy(hub)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = proxy.Close() })
@@ -38,7 +38,7 @@ func newSmallWorld(t *testing.T, redis config.Redis) (*world, user) {
 // Each master hangs in turn, so the fleet's own keys are also unreachable at some time.
 func TestAHungRedisShardCostsOnlyItsOwnOrganisationsTheirLease(t *testing.T) {
 	cluster, masters := testbed.RedisCluster(t, "cluster-require-full-coverage no", "cluster-node-timeout 5000")
-	w, operator := newSmallWorld(t, cluster)
+	w, operator := newSmallFleet(t, cluster)
 
 	// The node runs one session for each master, whose other organisations have none.
 	sessions := make([]session, len(masters))
@@ -47,22 +47,22 @@ func TestAHungRedisShardCostsOnlyItsOwnOrganisationsTheirLease(t *testing.T) {
 		key := operator.coppice("org", "create", org)
 		shard := slices.IndexFunc(masters, func(master *testbed.RedisServer) bool { return master.Exists(operator.ctx, "{"+org+"}").Err() == nil })
 		if sessions[shard].id == "" {
-			sessions[shard] = w.createPulsingAs(operator, key)
+			sessions[shard] = w.createWithHeartbeatAs(operator, key)
 		}
 	}
 
 	for shard, master := range masters {
 		for _, s := range sessions {
-			w.awaitPulses(s)
+			w.awaitHeartbeats(s)
 		}
 		frozen := w.nodes["a"].freezes()
 		resume := master.Hang()
 		time.Sleep(stack.Scaled(nodeTimeout))
-		unreachable := w.pulses.Heard(sessions[shard].id)
+		unreachable := w.heartbeats.Count(sessions[shard].id)
 		for _, healthy := range slices.Delete(slices.Clone(sessions), shard, shard+1) {
-			w.awaitPulses(healthy)
+			w.awaitHeartbeats(healthy)
 		}
-		assert.Equal(t, unreachable, w.pulses.Heard(sessions[shard].id), "a sandbox whose record cannot be read runs past its lease")
+		assert.Equal(t, unreachable, w.heartbeats.Count(sessions[shard].id), "a sandbox whose record cannot be read runs past its lease")
 		assert.Equal(t, frozen+1, w.nodes["a"].freezes(), "master %d", shard)
 		resume()
 		// The others count it as failed for a while, and a cluster needs most of its masters.
@@ -73,13 +73,13 @@ func TestAHungRedisShardCostsOnlyItsOwnOrganisationsTheirLease(t *testing.T) {
 		})
 	}
 	for _, s := range sessions {
-		w.awaitPulses(s)
+		w.awaitHeartbeats(s)
 		assert.EqualValues(t, 1, s.get().GetGeneration())
 	}
 }
 
-// createPulsingAs makes a pulsing session in the organisation of an API key.
-func (w *world) createPulsingAs(operator user, key string) session {
+// createWithHeartbeatAs makes a session that sends heartbeats, in the organisation of an API key.
+func (w *testFleet) createWithHeartbeatAs(operator user, key string) session {
 	t := operator.t
 	access, err := client.StackConfig(operator.host.DataDir)
 	require.NoError(t, err)
@@ -89,5 +89,5 @@ func (w *world) createPulsingAs(operator user, key string) session {
 	t.Cleanup(func() { _ = api.Close() })
 	host := *operator.host
 	host.Wrapper = []string{"env", "COPPICE_API_KEY=" + key}
-	return w.createPulsing(newUser(t, &host, api), pulseScript)
+	return w.createWithHeartbeat(newUser(t, &host, api), heartbeatScript)
 }

@@ -36,7 +36,7 @@ func as(t *testing.T, host *stack.Stack, role mtls.Role) *grpc.ClientConn {
 
 func codeOf[Response any](_ Response, err error) codes.Code { return status.Code(err) }
 
-func leastPrivilege(t *testing.T, w *world, u user) {
+func leastPrivilege(t *testing.T, w *testFleet, u user) {
 	u.setSecret("GRANTED", "granted-value")
 	u.setSecret("OTHER", "another-value")
 	s := u.create("--secret", "GRANTED")
@@ -89,7 +89,7 @@ func leastPrivilege(t *testing.T, w *world, u user) {
 	assert.Equal(t, codes.PermissionDenied, key(as(t, home.Stack, mtls.Snapshotter)))
 }
 
-func joining(t *testing.T, w *world, u user) {
+func joining(t *testing.T, w *testFleet, u user) {
 	token, fleet := u.coppice("node", "token"), w.controls[1].Config.Fleet.Listen
 	host := newStack(t, stack.Options{Settings: map[string]any{"snapshotter.storage": w.storage, "node.pool_size": 0}})
 	join := func(id, token string) error {
@@ -114,7 +114,7 @@ func joining(t *testing.T, w *world, u user) {
 	assert.Equal(t, codes.PermissionDenied, codeOf(nodev1.NewMemberServiceClient(as(t, host, mtls.Node)).Renew(u.ctx, &nodev1.RenewRequest{})))
 }
 
-func renewal(t *testing.T, w *world, u user) {
+func renewal(t *testing.T, w *testFleet, u user) {
 	holders := map[mtls.Role]*stack.Stack{mtls.Scheduler: w.controls[1]}
 	for _, role := range mtls.NodeRoles {
 		holders[role] = w.nodes["b"].Stack
@@ -126,5 +126,5 @@ func renewal(t *testing.T, w *world, u user) {
 			assert.True(c, certificateOf(c, host, role).Expiry().After(until), role)
 		}
 	})
-	u.create().requireWhole()
+	u.create().requireIntact()
 }

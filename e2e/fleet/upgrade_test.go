@@ -13,7 +13,7 @@ import (
 )
 
 func TestAnOldBuildReachesOnlyTheNodesThatTrustIt(t *testing.T) {
-	w, dir := newWorld(t), t.TempDir()
+	w, dir := newTestFleet(t), t.TempDir()
 	u, a, b := w.user(t), w.nodes["a"], w.nodes["b"]
 	w.awaitReady(u)
 	usual := describe(u, "b").GetRuntimeDigest()
@@ -30,7 +30,7 @@ func TestAnOldBuildReachesOnlyTheNodesThatTrustIt(t *testing.T) {
 	t.Log("a node is upgraded under its sandbox")
 	delete(a.Settings, "node.drivers.gvisor.runsc")
 	require.NoError(t, a.Restart())
-	awake.requireWhole()
+	awake.requireIntact()
 	assert.EqualValues(t, 1, awake.get().GetGeneration())
 
 	t.Log("the others never had its old build")
@@ -41,7 +41,7 @@ func TestAnOldBuildReachesOnlyTheNodesThatTrustIt(t *testing.T) {
 	eventually(t, func(c *assert.CollectT) { assert.NoError(c, asleep.restore()) })
 	u.coppice("node", "drain", "a")
 	for _, s := range []session{awake, asleep} {
-		s.requireWhole()
+		s.requireIntact()
 		assert.Equal(t, []string{"b", old}, []string{s.get().GetNode(), s.get().GetRuntimeDigest()})
 	}
 	assert.NoDirExists(t, w.nodes["c"].Volume("runtimes", old))
@@ -50,6 +50,6 @@ func TestAnOldBuildReachesOnlyTheNodesThatTrustIt(t *testing.T) {
 	require.NotEmpty(t, objects(t, w.storage, "images/operator/runtimes/a/"))
 	u.coppice("node", "rm", "a")
 	eventually(t, func(c *assert.CollectT) { assert.Empty(c, objects(c, w.storage, "images/operator/runtimes/a/")) })
-	// It has no fleet to take leave of.
+	// It has not joined a fleet, so it has nothing to hand over.
 	require.NoError(t, a.Down("--force"))
 }

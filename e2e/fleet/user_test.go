@@ -100,8 +100,8 @@ func (s session) sh(script string) string {
 	return strings.TrimSpace(output.String())
 }
 
-// requireWhole checks that both memory and disk have the token.
-func (s session) requireWhole() {
+// requireIntact checks that both memory and disk have the token.
+func (s session) requireIntact() {
 	s.t.Helper()
 	require.Equal(s.t, s.token+s.token, s.sh("cat - mark </dev/tcp/127.0.0.1/7000"))
 }

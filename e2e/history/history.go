@@ -1,4 +1,4 @@
-// Package history holds what clients saw of a deployment against its promises.
+// Package history checks what clients saw of a deployment against its promises.
 package history
 
 import (
@@ -14,23 +14,23 @@ import (
 	"github.com/anishathalye/porcupine"
 )
 
-// Kind is what was asked of a session, or what it told of.
+// Kind is the type of a call or an event.
 type Kind string
 
 // The calls.
 const (
-	Create   Kind = "create"
-	Get      Kind = "get"
-	Swap     Kind = "swap"
-	Pause    Kind = "pause"
-	Resume   Kind = "resume"
-	Suspend  Kind = "suspend"
-	Restore  Kind = "restore"
-	Snapshot Kind = "snapshot"
-	Forget   Kind = "delete-snapshot"
-	Rollback Kind = "rollback"
-	Fork     Kind = "fork"
-	Delete   Kind = "delete"
+	Create         Kind = "create"
+	Get            Kind = "get"
+	Swap           Kind = "swap"
+	Pause          Kind = "pause"
+	Resume         Kind = "resume"
+	Suspend        Kind = "suspend"
+	Restore        Kind = "restore"
+	Snapshot       Kind = "snapshot"
+	DeleteSnapshot Kind = "delete-snapshot"
+	Rollback       Kind = "rollback"
+	Fork           Kind = "fork"
+	Delete         Kind = "delete"
 )
 
 // The events that nobody asked for.
@@ -45,7 +45,7 @@ const (
 // Told is a call's report that files went back.
 const Told Kind = "told"
 
-// What holds once a call is done.
+// Internal entries, which mark what must be true once a call is done.
 const (
 	// started follows the start of a swap, and written its end.
 	started Kind = "started"
@@ -71,7 +71,7 @@ const (
 // State is a session's, in the API's words.
 type State string
 
-// The states that last.
+// The states that are not transient.
 const (
 	Running   State = "running"
 	Paused    State = "paused"
@@ -108,7 +108,7 @@ type Entry struct {
 	Found *Content
 	Error string
 
-	// disturbed says that a swap was under way, which wakes a session as often as it takes.
+	// disturbed means that a swap was under way, which wakes the session as often as necessary.
 	disturbed bool
 }
 
@@ -153,8 +153,8 @@ func (l *Log) Entries() []Entry {
 // searchTime bounds the search for one session's order, which can be exponential.
 const searchTime = time.Minute
 
-// Check fails for each session whose entries fit no order that the promises allow. A
-// session with no Create is passed over.
+// Check fails for each session whose entries have no order that the promises allow. A
+// session with no Create is skipped.
 func Check(entries []Entry) (faults error) {
 	sessions := map[string][]Entry{}
 	for _, e := range entries {

@@ -14,8 +14,8 @@ func swap(found, wrote string) Entry {
 	return Entry{Kind: Swap, Wrote: wrote, Found: &Content{found, found != ""}}
 }
 
-// inTurn is a new session's entries, each of which ends before the next begins.
-func inTurn(entries ...Entry) []Entry {
+// sequential is a new session's entries, each of which ends before the next begins.
+func sequential(entries ...Entry) []Entry {
 	entries = append([]Entry{{Kind: Create, Found: &Content{}}, swap("", "a")}, entries...)
 	for i := range entries {
 		e := &entries[i]
@@ -40,9 +40,9 @@ func TestWhatThePromisesAllowPasses(t *testing.T) {
 		"a recovery resumes a checkpoint":    {swap("a", "b"), local, crash, recovery, swap("b", "c")},
 		"an unsure write took effect":        {{Kind: Swap, Wrote: "b", Outcome: Unsure}, swap("b", "c")},
 		"an unsure write did not":            {{Kind: Swap, Wrote: "b", Outcome: Unsure}, swap("a", "c")},
-		"a snapshot that was deleted is not": {local, {Kind: Forget, Snapshot: "s"}, {Kind: Fork, Snapshot: "s", Outcome: Missing}},
+		"a snapshot that was deleted is not": {local, {Kind: DeleteSnapshot, Snapshot: "s"}, {Kind: Fork, Snapshot: "s", Outcome: Missing}},
 	} {
-		assert.NoError(t, Check(inTurn(entries...)), name)
+		assert.NoError(t, Check(sequential(entries...)), name)
 	}
 }
 
@@ -52,7 +52,7 @@ func TestEachBrokenPromiseIsFound(t *testing.T) {
 		"a suspend loses memory":              {{Kind: Suspend}, {Kind: Swap, Wrote: "b", Found: &Content{Token: "a"}}},
 		"a recovery passes a suspend":         {swap("a", "b"), {Kind: Suspend}, {Kind: Restore}, crash, takeover, told, swap("a", "c")},
 		"a recovery passes a stored snapshot": {swap("a", "b"), stored, crash, takeover, told, swap("a", "c")},
-		"or does so once another is deleted":  {swap("a", "b"), {Kind: Suspend}, swap("b", "c"), local, {Kind: Forget, Snapshot: "s"}, crash, takeover, told, swap("a", "d")},
+		"or does so once another is deleted":  {swap("a", "b"), {Kind: Suspend}, swap("b", "c"), local, {Kind: DeleteSnapshot, Snapshot: "s"}, crash, takeover, told, swap("a", "d")},
 		"a crash takes files back":            {local, swap("a", "b"), crash, recovery, swap("a", "c")},
 		"a restore after a crash does":        {local, swap("a", "b"), crash, {Kind: Restore}, swap("a", "c")},
 		"nobody is told of lost files":        {local, swap("a", "b"), crash, takeover, swap("a", "c")},
@@ -65,19 +65,19 @@ func TestEachBrokenPromiseIsFound(t *testing.T) {
 		"a deleted session returns":           {{Kind: Delete}, {Kind: Get, State: Running}},
 		"a session vanishes":                  {{Kind: Get, Outcome: Missing}},
 	} {
-		assert.ErrorContains(t, Check(inTurn(entries...)), "\n! ", name)
+		assert.ErrorContains(t, Check(sequential(entries...)), "\n! ", name)
 	}
 }
 
 func TestCallsThatOverlapMayTakeEffectInEitherOrder(t *testing.T) {
-	entries := inTurn(Entry{Kind: Pause}, Entry{Kind: Get, State: Running})
+	entries := sequential(Entry{Kind: Pause}, Entry{Kind: Get, State: Running})
 	assert.Error(t, Check(entries))
 	entries[2].End = entries[3].End
 	assert.NoError(t, Check(entries))
 }
 
 func TestADiskSnapshotMayLackOnlyASwapThatIsUnderWay(t *testing.T) {
-	entries := inTurn(swap("a", "b"), Entry{Kind: Fork, Found: &Content{"b", true}},
+	entries := sequential(swap("a", "b"), Entry{Kind: Fork, Found: &Content{"b", true}},
 		Entry{Kind: Snapshot, Snapshot: "s"}, Entry{Kind: Fork, Snapshot: "s", Found: &Content{Token: "a"}})
 	assert.Error(t, Check(entries))
 	entries[2].End = entries[4].End
@@ -86,7 +86,7 @@ func TestADiskSnapshotMayLackOnlyASwapThatIsUnderWay(t *testing.T) {
 
 func TestASwapThatARecoveryBringsBackMayNotHaveReachedTheDisk(t *testing.T) {
 	diskHas := func(token string) error {
-		return Check(inTurn(swap("a", "b"), stored, swap("b", "c"), crash, takeover, told,
+		return Check(sequential(swap("a", "b"), stored, swap("b", "c"), crash, takeover, told,
 			Entry{Kind: Swap, Wrote: "d", Outcome: Unsure}, crash, takeover, told, Entry{Kind: Fork, Found: &Content{"d", true}},
 			Entry{Kind: Snapshot, Snapshot: "disk"}, Entry{Kind: Fork, Snapshot: "disk", Found: &Content{Token: token}}))
 	}
@@ -94,9 +94,9 @@ func TestASwapThatARecoveryBringsBackMayNotHaveReachedTheDisk(t *testing.T) {
 	assert.Error(t, diskHas("a"), "that is from before the stored snapshot")
 }
 
-// caught is a full snapshot that falls within a swap, before or after that has started.
-func caught(afterStart bool, later ...Entry) []Entry {
-	entries := inTurn(append([]Entry{swap("a", "b"), local}, later...)...)
+// snapshotDuringSwap is a full snapshot that falls within a swap, before or after that has started.
+func snapshotDuringSwap(afterStart bool, later ...Entry) []Entry {
+	entries := sequential(append([]Entry{swap("a", "b"), local}, later...)...)
 	swap, snapshot := &entries[2], entries[3]
 	if swap.Started, swap.End = swap.End, snapshot.End; !afterStart {
 		swap.Started = snapshot.End
@@ -113,20 +113,20 @@ func TestOnlyASwapThatHadNotStartedMayBeMissingFromACopy(t *testing.T) {
 		"forks":      {forkFinds("s", "a"), forkFinds("s", "b")},
 		"a rollback": {rollback, swap("a", "c")},
 	} {
-		assert.NoError(t, Check(caught(false, later...)), name)
-		assert.Error(t, Check(caught(true, later...)), name)
+		assert.NoError(t, Check(snapshotDuringSwap(false, later...)), name)
+		assert.Error(t, Check(snapshotDuringSwap(true, later...)), name)
 	}
 }
 
 func TestTheFirstLookAtACopySettlesWhatItHolds(t *testing.T) {
 	again := Entry{Kind: Snapshot, Snapshot: "again", Full: true}
-	assert.NoError(t, Check(caught(false, rollback, forkFinds("", "b"), again, forkFinds("again", "b"))))
-	assert.Error(t, Check(caught(false, rollback, forkFinds("", "b"), again, forkFinds("again", "a"))))
+	assert.NoError(t, Check(snapshotDuringSwap(false, rollback, forkFinds("", "b"), again, forkFinds("again", "b"))))
+	assert.Error(t, Check(snapshotDuringSwap(false, rollback, forkFinds("", "b"), again, forkFinds("again", "a"))))
 }
 
 func TestASwapWithNoAnswerDoesNotExcuseAStaleRestoreLater(t *testing.T) {
 	restoreFinds := func(token string) error {
-		return Check(inTurn(Entry{Kind: Swap, Wrote: "b", Outcome: Unsure}, forkFinds("", "b"), local, rollback, swap(token, "c")))
+		return Check(sequential(Entry{Kind: Swap, Wrote: "b", Outcome: Unsure}, forkFinds("", "b"), local, rollback, swap(token, "c")))
 	}
 	assert.NoError(t, restoreFinds("b"))
 	assert.Error(t, restoreFinds("a"))
@@ -137,15 +137,15 @@ func TestManyUnsureWritesCanBeFollowed(t *testing.T) {
 	for i := range 60 {
 		entries = append(entries, Entry{Kind: Swap, Wrote: strconv.Itoa(i), Outcome: Unsure})
 	}
-	assert.NoError(t, Check(inTurn(append(entries, crash, takeover, told, swap("30", "b"))...)))
+	assert.NoError(t, Check(sequential(append(entries, crash, takeover, told, swap("30", "b"))...)))
 }
 
-func TestPulsesThatAlternateAreTwoSandboxes(t *testing.T) {
+func TestAlternatingHeartbeatsAreTwoSandboxes(t *testing.T) {
 	for connections, twice := range map[string]bool{"a a b b c": false, "a b b a a c": false, "a b a a b": true} {
-		var p Pulses
+		var p Heartbeats
 		for connection := range strings.FieldsSeq(connections) {
-			p.Hear("one", connection)
-			p.Hear("another", "z")
+			p.Record("one", connection)
+			p.Record("another", "z")
 		}
 		assert.Equal(t, twice, p.Check() != nil, connections)
 	}

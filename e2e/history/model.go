@@ -9,52 +9,54 @@ import (
 	"github.com/anishathalye/porcupine"
 )
 
-// session is what the promises say of one. Its parts are never changed in place.
+// session is the model of one session. Its parts are never changed in place.
 type session struct {
 	state State
-	now   holding
+	now   pendingContent
 	// past holds each token that it may have had. A recovery goes back no further than safe.
 	past []string
 	safe point
-	// line counts the times that it has gone back.
+	// line counts the rollbacks and recoveries that it has had.
 	line   int
 	points map[string]point
-	// untold says that files have gone back, and no caller has heard of it yet.
-	untold bool
+	// unreportedLoss means that files were lost, and no caller has been told yet.
+	unreportedLoss bool
 }
 
-// holding is content that a swap may still be writing. A copy with the memory finishes that
+// pendingContent is content that a swap may still be writing. A copy with the memory finishes that
 // swap, and one of the disk alone may have the token from before it.
-type holding struct {
+type pendingContent struct {
 	Content
 	// before is the tokens that it may be replacing, between spaces.
 	before string
-	// instead is what is left if the swap has been asked for and has not started. In a copy
-	// from that instant, the start races the loss of its caller, and may come to nothing.
+	// instead is the content if the swap was requested but has not started. In a copy taken at that
+	// instant, the start races with the loss of its caller, and may never happen.
 	instead Content
 }
 
-func settled(content Content) holding { return holding{content, content.Token, content} }
+func settled(content Content) pendingContent { return pendingContent{content, content.Token, content} }
 
-// certain is the holding once its swap is known to have started.
-func (h holding) certain() holding {
+// certain returns the content once its swap is known to have started.
+func (h pendingContent) certain() pendingContent {
 	h.instead = h.Content
 	return h
 }
 
-// inMemory returns what a copy with the memory may come to hold. Each is one outcome of
-// the race, so the first look at the copy rules the other out for good.
-func (h holding) inMemory() []holding {
+// inMemory returns what a copy with the memory can end up holding. Each is one outcome of the
+// race, so the first read of the copy rules the other out.
+func (h pendingContent) inMemory() []pendingContent {
 	if h.instead == h.Content {
-		return []holding{h}
+		return []pendingContent{h}
 	}
-	return []holding{h.certain(), settled(h.instead)}
+	return []pendingContent{h.certain(), settled(h.instead)}
 }
 
-func (h holding) mayBe(found *Content) bool { return h.matches(found) || h.instead.matches(found) }
+func (h pendingContent) mayBe(found *Content) bool {
+	return h.matches(found) || h.instead.matches(found)
+}
 
 // onDisk returns what a boot may find.
-func (h holding) onDisk() (all []holding) {
+func (h pendingContent) onDisk() (all []pendingContent) {
 	for token := range strings.SplitSeq(h.Token+" "+h.before, " ") {
 		all = append(all, settled(Content{Token: token}))
 	}
@@ -63,7 +65,7 @@ func (h holding) onDisk() (all []holding) {
 
 // point is a snapshot, and how long the past was when it was taken.
 type point struct {
-	holding
+	pendingContent
 	line, at int
 }
 
@@ -90,7 +92,7 @@ func (s session) orWoken(e Entry) []session {
 	return []session{s}
 }
 
-// step returns all that the session may be after an entry, or none if that cannot have happened.
+// step returns every state that the session can be in after an entry, or none if the entry is impossible.
 func (s session) step(e Entry) []session {
 	switch e.Outcome {
 	case Missing:
@@ -99,7 +101,7 @@ func (s session) step(e Entry) []session {
 	case Undone:
 		return s.when(s.seenAs(e.State))
 	case Unsure:
-		// Both share one past, or many such calls would leave too many sessions to follow.
+		// Both outcomes share one past. Otherwise many such calls would multiply the states to track.
 		return append(s.apply(e), s.remembering(e.Wrote))
 	default:
 		return s.apply(e)
@@ -114,14 +116,14 @@ func (s session) apply(e Entry) []session {
 	case Get:
 		return s.when(s.state != absent && s.seenAs(e.State))
 	case Swap:
-		return s.having(holding{Content{e.Wrote, true}, s.now.Token, s.now.Content}).when(s.is(Running) && !s.untold && s.now.matches(e.Found))
+		return s.having(pendingContent{Content{e.Wrote, true}, s.now.Token, s.now.Content}).when(s.is(Running) && !s.unreportedLoss && s.now.matches(e.Found))
 	case started:
 		if s.now.Token == e.Wrote {
 			s.now = s.now.certain()
 		}
 		return []session{s}
 	case Told:
-		s.untold = false
+		s.unreportedLoss = false
 		return []session{s}
 	case Rewound:
 		return []session{s}
@@ -149,14 +151,14 @@ func (s session) apply(e Entry) []session {
 			s.safe = target
 		}
 		return []session{s}
-	case Forget:
+	case DeleteSnapshot:
 		if target == s.safe {
 			s.safe = point{}
 		}
 		return s.withPoints(func(points map[string]point) { delete(points, e.Snapshot) }).when(known)
 	case Rollback:
 		// Until the next upload, storage may have only what came before.
-		s.safe, s.line, s.untold = point{}, s.line+1, false
+		s.safe, s.line, s.unreportedLoss = point{}, s.line+1, false
 		var all []session
 		for _, held := range target.inMemory() {
 			all = append(all, s.in(Running).having(held).when(known)...)
@@ -179,7 +181,7 @@ func (s session) apply(e Entry) []session {
 func (s session) snapshotted(e Entry) (all []session) {
 	taken := s.now.onDisk()
 	if e.Full {
-		taken = []holding{s.now}
+		taken = []pendingContent{s.now}
 	}
 	for _, held := range taken {
 		all = append(all, s.withPoints(func(points map[string]point) { points[e.Snapshot] = s.point(held) }).when(s.is(Running, Paused))...)
@@ -203,7 +205,7 @@ func (s session) mayForkAs(e Entry) bool {
 // said that files were lost, it has those of the last swap.
 func (s session) recovered(e Entry) (all []session) {
 	if e.FilesLost {
-		s.untold = true
+		s.unreportedLoss = true
 		return s.rewound()
 	}
 	for _, s.now = range append(s.now.onDisk(), s.now.inMemory()...) {
@@ -215,15 +217,15 @@ func (s session) recovered(e Entry) (all []session) {
 // rewound returns all that a failed session may hold once its disk is lost.
 func (s session) rewound() (all []session) {
 	s.line++
-	var choices []holding
-	if safe := s.safe.holding; s.safe.at > 0 {
+	var choices []pendingContent
+	if safe := s.safe.pendingContent; s.safe.at > 0 {
 		safe.Remembered, safe.instead.Remembered = true, true
 		choices = append(safe.onDisk(), safe.inMemory()...)
 	}
 	// After an earlier recovery, a swap replaced not the last token but the one gone back to.
 	before := s.safe.Token
 	for _, token := range s.past[s.safe.at:] {
-		choices = append(choices, settled(Content{Token: token}), holding{Content{token, true}, before, Content{token, true}})
+		choices = append(choices, settled(Content{Token: token}), pendingContent{Content{token, true}, before, Content{token, true}})
 		before += " " + token
 	}
 	for _, s.now = range choices {
@@ -232,7 +234,7 @@ func (s session) rewound() (all []session) {
 	return all
 }
 
-func (s session) point(held holding) point { return point{held, s.line, len(s.past)} }
+func (s session) point(held pendingContent) point { return point{held, s.line, len(s.past)} }
 
 // seenAs allows for a crash, whose event comes only once the disk has been saved.
 func (s session) seenAs(state State) bool {
@@ -248,7 +250,7 @@ func (s session) in(state State) session {
 	return s
 }
 
-func (s session) having(held holding) session {
+func (s session) having(held pendingContent) session {
 	s.now, s.past = held, append(slices.Clip(s.past), held.Token)
 	return s
 }

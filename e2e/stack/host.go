@@ -18,7 +18,7 @@ import (
 // Sandbox is a sandbox as the host shows it, whatever the services believe.
 type Sandbox struct {
 	ID string
-	// SessionID is empty for one that is nobody's, as in the warm pool.
+	// SessionID is empty for a sandbox that belongs to no session, as in the warm pool.
 	SessionID string
 	// Running says that it is meant to run, as far as its node knows.
 	Running bool
@@ -65,7 +65,7 @@ func (s *Stack) Sandboxes() ([]Sandbox, error) {
 	return all, nil
 }
 
-// SandboxesOf lists a session's sandboxes, or for "" those that are nobody's.
+// SandboxesOf lists a session's sandboxes, or for "" those that belong to no session.
 func (s *Stack) SandboxesOf(sessionID string) ([]Sandbox, error) {
 	all, err := s.Sandboxes()
 	return slices.DeleteFunc(all, func(one Sandbox) bool { return one.SessionID != sessionID }), err

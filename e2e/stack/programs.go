@@ -13,8 +13,8 @@ import (
 // gVisorFiles matches the files of a build of gVisor.
 var gVisorFiles = []string{"runsc", "gvisor-bin/*"}
 
-// Install replaces the programs in dir with those in from that a stack on gVisor and
-// local storage needs, as `make install` would. Each ends in mark, which it never reads.
+// Install replaces the programs in dir with those in from that a stack on gVisor and local storage
+// needs, as `make install` would. mark is appended to each file, so that it counts as another build.
 func Install(dir, from, mark string) error {
 	patterns := []string{"coppice", "coppice-*-local", "coppice-isolation-gvisor"}
 	for _, name := range strings.Fields("guest node scheduler snapshotter credentials gateway edge") {
@@ -23,8 +23,8 @@ func Install(dir, from, mark string) error {
 	return copyPrograms(dir, from, patterns, func(program []byte) []byte { return append(program, mark...) })
 }
 
-// InstallGVisor replaces the gVisor in dir with the one under test, made a build of its own by
-// another end to its version. gVisor restores no checkpoint of another version.
+// InstallGVisor replaces the gVisor in dir with the one under test, with the end of its version
+// string changed. gVisor refuses to restore a checkpoint of another version.
 func InstallGVisor(dir, suffix string) error {
 	printed, err := exec.Command(Bin("runsc"), "--version").Output()
 	var version string

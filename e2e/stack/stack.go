@@ -36,7 +36,7 @@ type Options struct {
 	Program string
 	// Isolation is the driver. The default is Isolation().
 	Isolation string
-	// Settings go over the configuration, by paths such as "node.pool_size".
+	// Settings override the configuration, by paths such as "node.pool_size".
 	Settings map[string]any
 	// Flags are added to `coppice up`, and win over the harness's own.
 	Flags []string
@@ -133,7 +133,7 @@ func (s *Stack) Down(flags ...string) error {
 	if err := s.manage(append([]string{"down", "--data-dir", s.DataDir}, flags...)...); err != nil {
 		return err
 	}
-	// The kernel frees loop devices, and init collects orphans, in their own time.
+	// The kernel frees loop devices asynchronously, and init reaps orphans likewise.
 	return Eventually(context.Background(), 10*time.Second, func() error {
 		left, err := s.Leftovers()
 		if err == nil && len(left) > 0 {
@@ -166,7 +166,7 @@ func (s *Stack) Command(ctx context.Context, args ...string) *exec.Cmd {
 func (s *Stack) wrap(ctx context.Context, program string, args ...string) *exec.Cmd {
 	line := slices.Concat(s.Wrapper, []string{program}, args)
 	cmd := exec.CommandContext(ctx, line[0], line[1:]...)
-	// The caller's own variables could lead to a stack that matters.
+	// The caller's own variables could point at a real installation.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(variable string) bool { return strings.HasPrefix(variable, "COPPICE_") })
 	cmd.Env = append(cmd.Env, "COPPICE_DATA_DIR="+s.DataDir)
 	cmd.WaitDelay = Scaled(5 * time.Second)

@@ -20,7 +20,7 @@ const (
 	diskFile  = "disk.ext4"
 )
 
-// api wants a token, and is careless enough to say it back.
+// api requires a token, and echoes it in its response.
 func api(token string) http.HandlerFunc {
 	return func(w http.ResponseWriter, req *http.Request) {
 		if req.Header.Get("Authorization") != "Bearer "+token {

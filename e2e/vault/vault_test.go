@@ -222,7 +222,7 @@ func (r *rig) requireSends(session, secret, value string) {
 	}))
 }
 
-// stall is a proxy before Vault that lets only so many secrets in, until it is over.
+// stall is a proxy in front of Vault that accepts only a set number of secrets until it is released.
 type stall struct {
 	limit      int64
 	written    atomic.Int64

@@ -7,9 +7,9 @@ import (
 	"time"
 )
 
-// Pulses hears from inside sandboxes, each over a connection of its own, and tells
-// whether two of one session were ever alive together. It is safe for concurrent use.
-type Pulses struct {
+// Heartbeats receives heartbeats from inside sandboxes, each over its own connection, and detects
+// whether two sandboxes of one session ever ran at once. It is safe for concurrent use.
+type Heartbeats struct {
 	mu sync.Mutex
 	// turns holds, by session, the connections in the order in which they took over.
 	turns  map[string][]string
@@ -17,8 +17,8 @@ type Pulses struct {
 	faults map[string]error
 }
 
-// Hear notes a pulse.
-func (p *Pulses) Hear(session, connection string) {
+// Record records a heartbeat.
+func (p *Heartbeats) Record(session, connection string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.turns == nil {
@@ -30,22 +30,22 @@ func (p *Pulses) Hear(session, connection string) {
 	if n > 0 && turns[n-1] == connection {
 		return
 	}
-	// One return is no fault: a rollback that fails ends its new sandbox, and thaws the old.
+	// Switching back once is allowed: a failed rollback destroys its new sandbox, and resumes the old one.
 	if n >= 3 && turns[n-2] == connection && turns[n-3] == turns[n-1] {
 		p.faults[session] = fmt.Errorf("session %s had two live sandboxes at %s: %s and %s", session, time.Now().Format(time.TimeOnly), turns[n-1], connection)
 	}
 	p.turns[session] = append(turns, connection)
 }
 
-// Heard counts a session's pulses.
-func (p *Pulses) Heard(session string) int {
+// Count counts a session's heartbeats.
+func (p *Heartbeats) Count(session string) int {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.heard[session]
 }
 
 // Check fails for each session that was alive twice.
-func (p *Pulses) Check() (faults error) {
+func (p *Heartbeats) Check() (faults error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, fault := range p.faults {

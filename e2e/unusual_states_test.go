@@ -14,15 +14,15 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-//go:embed testdata/awkward.py
-var awkwardProgram string
+//go:embed testdata/unusual_states.py
+var unusualStatesProgram string
 
-// holdAwkward returns once a process holds each of the states that awkward.py names.
-func (s session) holdAwkward(states ...string) {
+// holdUnusualStates returns once a process holds each of the states that unusual_states.py names.
+func (s session) holdUnusualStates(states ...string) {
 	s.t.Helper()
 	const script = `python3 -S -c "$1" "$0" >"$0.log" 2>&1; echo "exit $?" >>"$0.log"; touch "$0.ready" "$0.done"`
 	for _, state := range states {
-		s.start(&v1.Command{User: "root", Cwd: "/tmp", Args: []string{"sh", "-c", script, state, awkwardProgram}})
+		s.start(&v1.Command{User: "root", Cwd: "/tmp", Args: []string{"sh", "-c", script, state, unusualStatesProgram}})
 	}
 	for _, state := range states {
 		s.awaitScript(fmt.Sprintf("test -e /tmp/%s.ready", state))
@@ -30,8 +30,8 @@ func (s session) holdAwkward(states ...string) {
 	}
 }
 
-// checkAwkward has the processes check their states, and end.
-func (s session) checkAwkward(states ...string) {
+// checkUnusualStates has the processes check their states, and end.
+func (s session) checkUnusualStates(states ...string) {
 	s.t.Helper()
 	s.sh("touch /tmp/check")
 	for _, state := range states {
@@ -41,15 +41,15 @@ func (s session) checkAwkward(states ...string) {
 	s.sh("rm /tmp/check")
 }
 
-func TestAwkwardStatesAreRestored(t *testing.T) {
+func TestUnusualProcessStatesAreRestored(t *testing.T) {
 	s := shared(t).create()
 	states := []string{
 		"deleted_files", "large_deleted_file", "deleted_program_and_directory", "deleted_hard_link", "deleted_pipe_in_memory",
 		"deleted_socket_with_a_descriptor_in_flight", "lock_and_watch", "network_namespace",
 	}
-	s.holdAwkward(states...)
-	s.fork(1)[0].checkAwkward(states...)
-	s.checkAwkward(states...)
+	s.holdUnusualStates(states...)
+	s.fork(1)[0].checkUnusualStates(states...)
+	s.checkUnusualStates(states...)
 }
 
 // A driver may refuse these, but must then say why and leave the session as it was.
@@ -63,19 +63,19 @@ func TestAStateIsRestoredOrRefusedByName(t *testing.T) {
 		{"connection_in_a_network_namespace", "TCP or UDP socket in a network namespace"},
 		{"deleted_sparse_file_on_a_full_disk", "deleted files.*more of the session's disk"},
 	} {
-		s.holdAwkward(c.state)
+		s.holdUnusualStates(c.state)
 		// The guest cannot be asked about its state once it is paused.
 		for _, prepare := range []func(){func() {}, s.pause} {
 			prepare()
 			response, err := s.Sessions.ForkSession(s.ctx, &v1.ForkSessionRequest{Session: s.id, Count: 1})
 			if err == nil {
-				s.own(response.GetSessions()[0].GetId()).checkAwkward(c.state)
+				s.own(response.GetSessions()[0].GetId()).checkUnusualStates(c.state)
 				continue
 			}
 			assert.Contains(t, []codes.Code{codes.FailedPrecondition, codes.ResourceExhausted}, status.Code(err), "%v", err)
 			assert.Regexp(t, c.cause, status.Convert(err).Message())
 		}
-		s.checkAwkward(c.state)
+		s.checkUnusualStates(c.state)
 	}
 	s.snapshot(full)
 }

@@ -21,18 +21,18 @@ const (
 	backgroundSpan            = 20 * time.Second
 )
 
-// crowd is a stack with suspended sessions.
-type crowd struct {
+// populatedStack is a stack with suspended sessions.
+type populatedStack struct {
 	*bench
 	db       redis.UniversalClient
 	sleepers []string
 }
 
-// amongManySessions sets a stack with many suspended sessions against one with few, in turn.
+// amongManySessions compares a stack with many suspended sessions to one with few, alternating between them.
 func amongManySessions(b *bench) (all []comparison, err error) {
-	var crowds [2]*crowd
+	var crowds [2]*populatedStack
 	for i := range crowds {
-		if crowds[i], err = b.newCrowd(); err != nil {
+		if crowds[i], err = b.newPopulatedStack(); err != nil {
 			return nil, err
 		}
 	}
@@ -40,14 +40,14 @@ func amongManySessions(b *bench) (all []comparison, err error) {
 		return nil, err
 	}
 	const beside = "with 100 sessions"
-	background, err := backgroundOf(crowds)
+	background, err := backgroundTraffic(crowds)
 	if err != nil {
 		return nil, err
 	}
 	for _, call := range []struct {
 		name string
-		time func(*crowd, int) (time.Duration, error)
-	}{{"crowd-create", (*crowd).timeCreate}, {"crowd-get", (*crowd).timeGet}, {"crowd-list", (*crowd).timeList}} {
+		time func(*populatedStack, int) (time.Duration, error)
+	}{{"crowd-create", (*populatedStack).timeCreate}, {"crowd-get", (*populatedStack).timeGet}, {"crowd-list", (*populatedStack).timeList}} {
 		var times [2][]time.Duration
 		for n := range 2 * b.samples {
 			took, err := call.time(crowds[n%2], n)
@@ -61,12 +61,12 @@ func amongManySessions(b *bench) (all []comparison, err error) {
 	return append(all, compare("KiB/s", background[0], beside, background[1]).named("crowd-background").within(1.2)), nil
 }
 
-func (c *crowd) timeCreate(int) (time.Duration, error) {
+func (c *populatedStack) timeCreate(int) (time.Duration, error) {
 	took, err := c.createAndRun(1, nil)
 	return took, errors.Join(err, c.awaitPool())
 }
 
-func (c *crowd) timeGet(n int) (time.Duration, error) {
+func (c *populatedStack) timeGet(n int) (time.Duration, error) {
 	const stride = 7919
 	return timed(func() error {
 		_, err := c.Sessions.GetSession(c.ctx, &v1.GetSessionRequest{Session: c.sleepers[n*stride%len(c.sleepers)]})
@@ -74,7 +74,7 @@ func (c *crowd) timeGet(n int) (time.Duration, error) {
 	})
 }
 
-func (c *crowd) timeList(int) (time.Duration, error) {
+func (c *populatedStack) timeList(int) (time.Duration, error) {
 	return timed(func() error {
 		page, err := c.Sessions.ListSessions(c.ctx, &v1.ListSessionsRequest{PageSize: fewSleepers})
 		if count := len(page.GetSessions()); err == nil && count != fewSleepers {
@@ -84,8 +84,8 @@ func (c *crowd) timeList(int) (time.Duration, error) {
 	})
 }
 
-// backgroundOf is how much each Redis is asked and answers while nobody calls, in KiB a second.
-func backgroundOf(crowds [2]*crowd) (rates [2]float64, err error) {
+// backgroundTraffic is the traffic to and from each Redis while there are no calls, in KiB a second.
+func backgroundTraffic(crowds [2]*populatedStack) (rates [2]float64, err error) {
 	for _, sign := range []float64{-1, 1} {
 		if sign > 0 {
 			err = errors.Join(err, rpc.Sleep(crowds[0].ctx, backgroundSpan))
@@ -101,9 +101,9 @@ func backgroundOf(crowds [2]*crowd) (rates [2]float64, err error) {
 	return rates, err
 }
 
-// newCrowd has one suspended session.
-func (b *bench) newCrowd() (_ *crowd, err error) {
-	c := &crowd{}
+// newPopulatedStack has one suspended session.
+func (b *bench) newPopulatedStack() (_ *populatedStack, err error) {
+	c := &populatedStack{}
 	if c.bench, err = b.start(stack.Options{Isolation: b.Isolation}); err != nil {
 		return nil, err
 	}
@@ -121,8 +121,8 @@ func (b *bench) newCrowd() (_ *crowd, err error) {
 	return c, err
 }
 
-// grow copies that session's records, once retention has had its last look at it.
-func (c *crowd) grow(count int) error {
+// grow copies that session's records, once no pruning is scheduled for it any more.
+func (c *populatedStack) grow(count int) error {
 	model := c.sleepers[0]
 	if err := stack.Eventually(c.ctx, 2*time.Minute, func() error {
 		if planned, err := c.db.ZCard(c.ctx, database.OrgKey("default", "due")).Result(); err != nil || planned > 0 {
@@ -154,7 +154,7 @@ func (c *crowd) grow(count int) error {
 
 // writesFor lists the commands that would write a session's own hashes and sorted sets, and
 // its entries in the shared ones.
-func (c *crowd) writesFor(id string) (writes [][]string, _ error) {
+func (c *populatedStack) writesFor(id string) (writes [][]string, _ error) {
 	keys, err := c.db.Keys(c.ctx, database.OrgKey("default", "*")).Result()
 	for _, key := range keys {
 		switch c.db.Type(c.ctx, key).Val() {

@@ -44,8 +44,8 @@ const (
 
 var controlIDs, nodeIDs = []string{"control-0", "control-1"}, []string{"a", "b", "c"}
 
-// world is two control hosts and three nodes.
-type world struct {
+// testFleet is two control hosts and three nodes.
+type testFleet struct {
 	controls []*stack.Stack
 	nodes    map[string]*node
 	api      *client.Client
@@ -53,8 +53,8 @@ type world struct {
 	storage  map[string]any
 	proxy    *minio.Proxy
 	// began is when every service had its first certificate.
-	began  time.Time
-	pulses history.Pulses
+	began      time.Time
+	heartbeats history.Heartbeats
 }
 
 // node is a host in a network namespace of its own, where it has its own copy of the site.
@@ -65,11 +65,11 @@ type node struct {
 	beats [2]atomic.Int64
 }
 
-func newWorld(t *testing.T) *world {
+func newTestFleet(t *testing.T) *testFleet {
 	proxy, err := store.NewProxy(hub)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = proxy.Close() })
-	w := &world{nodes: map[string]*node{}, redis: testbed.StartRedis(t), storage: newBucket(t), proxy: proxy}
+	w := &testFleet{nodes: map[string]*node{}, redis: testbed.StartRedis(t), storage: newBucket(t), proxy: proxy}
 	w.storage["settings"].(map[string]any)["endpoint"] = proxy.URL
 
 	vault := testbed.Vault(t)
@@ -109,7 +109,7 @@ func newWorld(t *testing.T) *world {
 func metricsSocket(t *testing.T) string { return "unix:" + filepath.Join(testbed.Dir(t), "metrics") }
 
 // connect returns a client of both schedulers.
-func (w *world) connect(t *testing.T, retryFor time.Duration) *client.Client {
+func (w *testFleet) connect(t *testing.T, retryFor time.Duration) *client.Client {
 	access, err := client.StackConfig(w.controls[0].DataDir)
 	require.NoError(t, err)
 	access.Addr, access.RetryFor = w.controls[0].Config.Scheduler.Listen+","+w.controls[1].Config.Scheduler.Listen, stack.Scaled(retryFor)
@@ -120,7 +120,7 @@ func (w *world) connect(t *testing.T, retryFor time.Duration) *client.Client {
 }
 
 // hosts are the control hosts and the nodes, by name.
-func (w *world) hosts() map[string]*stack.Stack {
+func (w *testFleet) hosts() map[string]*stack.Stack {
 	all := map[string]*stack.Stack{}
 	for i, control := range w.controls {
 		all[controlIDs[i]] = control
@@ -131,7 +131,7 @@ func (w *world) hosts() map[string]*stack.Stack {
 	return all
 }
 
-func (w *world) newNode(t *testing.T, id string, number int, flags ...string) *node {
+func (w *testFleet) newNode(t *testing.T, id string, number int, flags ...string) *node {
 	n := &node{id: id, ip: fmt.Sprint("192.0.2.", 4*number+2), link: "to-" + id}
 	holder := exec.Command("unshare", "--net", "sh", "-c", "ip link set lo up; echo ready; exec cat")
 	hold, holdErr := holder.StdinPipe()
@@ -166,8 +166,8 @@ func (w *world) newNode(t *testing.T, id string, number int, flags ...string) *n
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
 		if err == nil {
 			t.Cleanup(func() { _ = listener.Close() })
-			options.Flags = append(options.Flags, "--egress-resolve", fmt.Sprint(pulseName, ":", pulsePort, "=", listener.Addr()))
-			go hearPulses(id, listener, &w.pulses)
+			options.Flags = append(options.Flags, "--egress-resolve", fmt.Sprint(heartbeatHost, ":", heartbeatPort, "=", listener.Addr()))
+			go receiveHeartbeats(id, listener, &w.heartbeats)
 		}
 		return err
 	}))
@@ -194,13 +194,13 @@ func (n *node) partition(t *testing.T) (heal func()) {
 	return heal
 }
 
-// freezes counts the sandboxes that the node has frozen for want of a lease.
+// freezes counts the sandboxes that the node has frozen because its lease had expired.
 func (n *node) freezes() int { return strings.Count(n.Logs(1<<20), "freezing a sandbox") }
 
-func (w *world) user(t *testing.T) user { return newUser(t, w.controls[0], w.api) }
+func (w *testFleet) user(t *testing.T) user { return newUser(t, w.controls[0], w.api) }
 
 // run runs a test on a fleet whose nodes are all ready, and removes its sessions afterwards.
-func (w *world) run(t *testing.T, name string, test func(*testing.T, *world, user)) {
+func (w *testFleet) run(t *testing.T, name string, test func(*testing.T, *testFleet, user)) {
 	t.Run(name, func(t *testing.T) {
 		u := w.user(t)
 		w.awaitReady(u)
@@ -223,7 +223,7 @@ func (w *world) run(t *testing.T, name string, test func(*testing.T, *world, use
 }
 
 // awaitReady waits until both schedulers have every node ready and empty.
-func (w *world) awaitReady(u user) {
+func (w *testFleet) awaitReady(u user) {
 	eventually(u.t, func(c *assert.CollectT) {
 		for _, control := range w.controls {
 			nodes, err := client.Collect(control.ListNodes(u.ctx, nil))
@@ -237,7 +237,7 @@ func (w *world) awaitReady(u user) {
 }
 
 // on runs do while only one node takes sandboxes.
-func (w *world) on(u user, id string, do func()) {
+func (w *testFleet) on(u user, id string, do func()) {
 	others := slices.DeleteFunc(slices.Collect(maps.Keys(w.nodes)), func(other string) bool { return other == id })
 	var drains errgroup.Group
 	for _, other := range others {
@@ -254,7 +254,7 @@ func (w *world) on(u user, id string, do func()) {
 }
 
 // live names the nodes on which the host shows a session's sandbox that is meant to run.
-func (w *world) live(id string) (nodes []string) {
+func (w *testFleet) live(id string) (nodes []string) {
 	for _, name := range slices.Sorted(maps.Keys(w.nodes)) {
 		found, _ := w.nodes[name].SandboxesOf(id)
 		for _, one := range found {
