@@ -66,7 +66,7 @@ func (cp *copier) localTarget(directory bool) (string, error) {
 		return filepath.Join(dir, cp.from.name()), err
 	}
 	if directory {
-		path = strings.TrimRight(path, "/"+string(filepath.Separator))
+		path = strings.TrimRight(filepath.ToSlash(path), "/")
 	}
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return "", fmt.Errorf("%s is a link or a special file: remove it or choose another name", path)

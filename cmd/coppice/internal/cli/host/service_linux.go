@@ -24,7 +24,7 @@ func serviceCommand() *cobra.Command {
 		}),
 		stackCommand(leave, func(ctx context.Context, s *stack.Stack) error { return entrypoint.Leave(ctx, s, *storeHistory) }),
 		stackCommand(&cobra.Command{Use: "release", Short: "Once the services have stopped, destroy the sandboxes and unmount the volume"},
-			func(ctx context.Context, s *stack.Stack) error { return entrypoint.Release(ctx, s) }),
+			entrypoint.Release),
 		&cobra.Command{
 			Use: "new-key", Short: "Print a random key, for control hosts to share", Args: cobra.NoArgs,
 			RunE: func(cmd *cobra.Command, _ []string) error {
