@@ -15,7 +15,6 @@ import (
 
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
 	"github.com/coppice/coppice/plugins/vault/vaulttest"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
@@ -195,7 +194,8 @@ func (o *keyOwner) requireRewrapped() string {
 	db, err := database.Open(theStack.Config.Redis)
 	require.NoError(o.t, err)
 	defer db.Close()
-	r, err := ownkey.Book{DB: db}.Read(o.ctx, o.name)
+	r := &credentialsv1.EncryptionRecord{}
+	_, err = db.Read(o.ctx, database.OrgKey(o.name, "encryption"), "record", r)
 	require.NoError(o.t, err)
 	require.False(o.t, r.GetRewrapping())
 	require.Nil(o.t, r.GetPrevious())

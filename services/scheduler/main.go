@@ -109,7 +109,7 @@ func run(ctx context.Context, settings config.Config) error {
 	defer recorder.Close()
 	peers := core.Peers{
 		Grants:  credentialsv1.NewGrantServiceClient(credentialsConn),
-		Keys:    credentialsv1.NewKeyServiceClient(credentialsConn),
+		OwnKeys: credentialsv1.NewOwnKeyServiceClient(credentialsConn),
 		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
 		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
 	}
@@ -125,9 +125,9 @@ func run(ctx context.Context, settings config.Config) error {
 	telemetry.OnScrape(parts.Reconciler.WriteMetrics)
 	telemetry.OnScrape(tracker.Describe)
 	approvalService := approvals.New(db, recorder, noteStore, dialer)
-	publicAPI := &api.Backend{RevocationTime: settings.Credentials.RevocationTime, Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Core: parts, Approvals: approvalService, AuditLog: auditLog, AuditRecorder: recorder, Certificate: certificate}
+	publicAPI := &api.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Snapshotter: snapshotter, Core: parts, Approvals: approvalService, AuditLog: auditLog, AuditRecorder: recorder, Certificate: certificate}
 	publicAPI.AuditCommandLines = settings.Scheduler.AuditCommandLines
-	publicAPI.Eraser = erasure.Eraser{Store: db, Keys: peers.Keys, Storage: peers.Storage}
+	publicAPI.Eraser = erasure.Eraser{Store: db, Keys: credentialsv1.NewKeyServiceClient(credentialsConn), Storage: peers.Storage}
 	nodeAPI := &nodeapi.Backend{Store: db, Fleet: nodes, Credentials: credentialsConn, Core: parts, Approvals: approvalService, Issuer: issuer, Usage: tracker}
 	nodeAPI.AuditLog, nodeAPI.Notes = auditlog.GatewayServer{Log: auditLog}, noteStore
 

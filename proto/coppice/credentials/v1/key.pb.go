@@ -414,7 +414,7 @@ var File_coppice_credentials_v1_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"\n" +
-	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\x1a$coppice/credentials/v1/own_key.proto\"F\n" +
+	" coppice/credentials/v1/key.proto\x12\x16coppice.credentials.v1\"F\n" +
 	"\x0eWrapKeyRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\fR\x03key\"2\n" +
@@ -436,15 +436,12 @@ const file_coppice_credentials_v1_key_proto_rawDesc = "" +
 	"wrappedKey\">\n" +
 	"\x18EraseOrganisationRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x1b\n" +
-	"\x19EraseOrganisationResponse2\xf6\x04\n" +
+	"\x19EraseOrganisationResponse2\xa6\x03\n" +
 	"\n" +
 	"KeyService\x12Z\n" +
 	"\aWrapKey\x12&.coppice.credentials.v1.WrapKeyRequest\x1a'.coppice.credentials.v1.WrapKeyResponse\x12`\n" +
 	"\tUnwrapKey\x12(.coppice.credentials.v1.UnwrapKeyRequest\x1a).coppice.credentials.v1.UnwrapKeyResponse\x12`\n" +
-	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponse\x12i\n" +
-	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponse\x12c\n" +
-	"\n" +
-	"DropOwnKey\x12).coppice.credentials.v1.DropOwnKeyRequest\x1a*.coppice.credentials.v1.DropOwnKeyResponse\x12x\n" +
+	"\tRewrapKey\x12(.coppice.credentials.v1.RewrapKeyRequest\x1a).coppice.credentials.v1.RewrapKeyResponse\x12x\n" +
 	"\x11EraseOrganisation\x120.coppice.credentials.v1.EraseOrganisationRequest\x1a1.coppice.credentials.v1.EraseOrganisationResponseB\xe7\x01\n" +
 	"\x1acom.coppice.credentials.v1B\bKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
 
@@ -470,29 +467,21 @@ var file_coppice_credentials_v1_key_proto_goTypes = []any{
 	(*RewrapKeyResponse)(nil),         // 5: coppice.credentials.v1.RewrapKeyResponse
 	(*EraseOrganisationRequest)(nil),  // 6: coppice.credentials.v1.EraseOrganisationRequest
 	(*EraseOrganisationResponse)(nil), // 7: coppice.credentials.v1.EraseOrganisationResponse
-	(*FinishRewrapRequest)(nil),       // 8: coppice.credentials.v1.FinishRewrapRequest
-	(*DropOwnKeyRequest)(nil),         // 9: coppice.credentials.v1.DropOwnKeyRequest
-	(*FinishRewrapResponse)(nil),      // 10: coppice.credentials.v1.FinishRewrapResponse
-	(*DropOwnKeyResponse)(nil),        // 11: coppice.credentials.v1.DropOwnKeyResponse
 }
 var file_coppice_credentials_v1_key_proto_depIdxs = []int32{
-	0,  // 0: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
-	2,  // 1: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
-	4,  // 2: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
-	8,  // 3: coppice.credentials.v1.KeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
-	9,  // 4: coppice.credentials.v1.KeyService.DropOwnKey:input_type -> coppice.credentials.v1.DropOwnKeyRequest
-	6,  // 5: coppice.credentials.v1.KeyService.EraseOrganisation:input_type -> coppice.credentials.v1.EraseOrganisationRequest
-	1,  // 6: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
-	3,  // 7: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
-	5,  // 8: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
-	10, // 9: coppice.credentials.v1.KeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
-	11, // 10: coppice.credentials.v1.KeyService.DropOwnKey:output_type -> coppice.credentials.v1.DropOwnKeyResponse
-	7,  // 11: coppice.credentials.v1.KeyService.EraseOrganisation:output_type -> coppice.credentials.v1.EraseOrganisationResponse
-	6,  // [6:12] is the sub-list for method output_type
-	0,  // [0:6] is the sub-list for method input_type
-	0,  // [0:0] is the sub-list for extension type_name
-	0,  // [0:0] is the sub-list for extension extendee
-	0,  // [0:0] is the sub-list for field type_name
+	0, // 0: coppice.credentials.v1.KeyService.WrapKey:input_type -> coppice.credentials.v1.WrapKeyRequest
+	2, // 1: coppice.credentials.v1.KeyService.UnwrapKey:input_type -> coppice.credentials.v1.UnwrapKeyRequest
+	4, // 2: coppice.credentials.v1.KeyService.RewrapKey:input_type -> coppice.credentials.v1.RewrapKeyRequest
+	6, // 3: coppice.credentials.v1.KeyService.EraseOrganisation:input_type -> coppice.credentials.v1.EraseOrganisationRequest
+	1, // 4: coppice.credentials.v1.KeyService.WrapKey:output_type -> coppice.credentials.v1.WrapKeyResponse
+	3, // 5: coppice.credentials.v1.KeyService.UnwrapKey:output_type -> coppice.credentials.v1.UnwrapKeyResponse
+	5, // 6: coppice.credentials.v1.KeyService.RewrapKey:output_type -> coppice.credentials.v1.RewrapKeyResponse
+	7, // 7: coppice.credentials.v1.KeyService.EraseOrganisation:output_type -> coppice.credentials.v1.EraseOrganisationResponse
+	4, // [4:8] is the sub-list for method output_type
+	0, // [0:4] is the sub-list for method input_type
+	0, // [0:0] is the sub-list for extension type_name
+	0, // [0:0] is the sub-list for extension extendee
+	0, // [0:0] is the sub-list for field type_name
 }
 
 func init() { file_coppice_credentials_v1_key_proto_init() }
@@ -500,7 +489,6 @@ func file_coppice_credentials_v1_key_proto_init() {
 	if File_coppice_credentials_v1_key_proto != nil {
 		return
 	}
-	file_coppice_credentials_v1_own_key_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

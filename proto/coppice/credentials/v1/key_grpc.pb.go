@@ -24,8 +24,6 @@ const (
 	KeyService_WrapKey_FullMethodName           = "/coppice.credentials.v1.KeyService/WrapKey"
 	KeyService_UnwrapKey_FullMethodName         = "/coppice.credentials.v1.KeyService/UnwrapKey"
 	KeyService_RewrapKey_FullMethodName         = "/coppice.credentials.v1.KeyService/RewrapKey"
-	KeyService_FinishRewrap_FullMethodName      = "/coppice.credentials.v1.KeyService/FinishRewrap"
-	KeyService_DropOwnKey_FullMethodName        = "/coppice.credentials.v1.KeyService/DropOwnKey"
 	KeyService_EraseOrganisation_FullMethodName = "/coppice.credentials.v1.KeyService/EraseOrganisation"
 )
 
@@ -45,13 +43,8 @@ type KeyServiceClient interface {
 	UnwrapKey(ctx context.Context, in *UnwrapKeyRequest, opts ...grpc.CallOption) (*UnwrapKeyResponse, error)
 	// RewrapKey wraps a key again with its owner's own key, if any, or else with the current vault.
 	RewrapKey(ctx context.Context, in *RewrapKeyRequest, opts ...grpc.CallOption) (*RewrapKeyResponse, error)
-	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
-	// data key. It rewraps this service's data key, and then discards the previous own key.
-	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
-	// DropOwnKey discards a deleted organisation's own key, and deletes the key's credentials.
-	DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error)
-	// EraseOrganisation removes a deleted organisation's secrets and key from the vault. After that, nothing
-	// is wrapped or stored for the organisation.
+	// EraseOrganisation removes a deleted organisation's secrets, its key and the credentials of its own key
+	// from the vault. After that, nothing is wrapped or stored for the organisation.
 	EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error)
 }
 
@@ -93,26 +86,6 @@ func (c *keyServiceClient) RewrapKey(ctx context.Context, in *RewrapKeyRequest, 
 	return out, nil
 }
 
-func (c *keyServiceClient) FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(FinishRewrapResponse)
-	err := c.cc.Invoke(ctx, KeyService_FinishRewrap_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *keyServiceClient) DropOwnKey(ctx context.Context, in *DropOwnKeyRequest, opts ...grpc.CallOption) (*DropOwnKeyResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(DropOwnKeyResponse)
-	err := c.cc.Invoke(ctx, KeyService_DropOwnKey_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
 func (c *keyServiceClient) EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(EraseOrganisationResponse)
@@ -139,13 +112,8 @@ type KeyServiceServer interface {
 	UnwrapKey(context.Context, *UnwrapKeyRequest) (*UnwrapKeyResponse, error)
 	// RewrapKey wraps a key again with its owner's own key, if any, or else with the current vault.
 	RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error)
-	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
-	// data key. It rewraps this service's data key, and then discards the previous own key.
-	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
-	// DropOwnKey discards a deleted organisation's own key, and deletes the key's credentials.
-	DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error)
-	// EraseOrganisation removes a deleted organisation's secrets and key from the vault. After that, nothing
-	// is wrapped or stored for the organisation.
+	// EraseOrganisation removes a deleted organisation's secrets, its key and the credentials of its own key
+	// from the vault. After that, nothing is wrapped or stored for the organisation.
 	EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error)
 	mustEmbedUnimplementedKeyServiceServer()
 }
@@ -165,12 +133,6 @@ func (UnimplementedKeyServiceServer) UnwrapKey(context.Context, *UnwrapKeyReques
 }
 func (UnimplementedKeyServiceServer) RewrapKey(context.Context, *RewrapKeyRequest) (*RewrapKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RewrapKey not implemented")
-}
-func (UnimplementedKeyServiceServer) FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method FinishRewrap not implemented")
-}
-func (UnimplementedKeyServiceServer) DropOwnKey(context.Context, *DropOwnKeyRequest) (*DropOwnKeyResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method DropOwnKey not implemented")
 }
 func (UnimplementedKeyServiceServer) EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method EraseOrganisation not implemented")
@@ -250,42 +212,6 @@ func _KeyService_RewrapKey_Handler(srv interface{}, ctx context.Context, dec fun
 	return interceptor(ctx, in, info, handler)
 }
 
-func _KeyService_FinishRewrap_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(FinishRewrapRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(KeyServiceServer).FinishRewrap(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: KeyService_FinishRewrap_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(KeyServiceServer).FinishRewrap(ctx, req.(*FinishRewrapRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _KeyService_DropOwnKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(DropOwnKeyRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(KeyServiceServer).DropOwnKey(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: KeyService_DropOwnKey_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(KeyServiceServer).DropOwnKey(ctx, req.(*DropOwnKeyRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
 func _KeyService_EraseOrganisation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(EraseOrganisationRequest)
 	if err := dec(in); err != nil {
@@ -322,14 +248,6 @@ var KeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RewrapKey",
 			Handler:    _KeyService_RewrapKey_Handler,
-		},
-		{
-			MethodName: "FinishRewrap",
-			Handler:    _KeyService_FinishRewrap_Handler,
-		},
-		{
-			MethodName: "DropOwnKey",
-			Handler:    _KeyService_DropOwnKey_Handler,
 		},
 		{
 			MethodName: "EraseOrganisation",

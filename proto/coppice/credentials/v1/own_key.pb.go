@@ -634,89 +634,6 @@ func (x *LockForCleanupResponse) GetState() *OwnKeyState {
 	return nil
 }
 
-// DropOwnKeyRequest names an organisation.
-type DropOwnKeyRequest struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The organisation.
-	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *DropOwnKeyRequest) Reset() {
-	*x = DropOwnKeyRequest{}
-	mi := &file_coppice_credentials_v1_own_key_proto_msgTypes[12]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *DropOwnKeyRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*DropOwnKeyRequest) ProtoMessage() {}
-
-func (x *DropOwnKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_own_key_proto_msgTypes[12]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use DropOwnKeyRequest.ProtoReflect.Descriptor instead.
-func (*DropOwnKeyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_own_key_proto_rawDescGZIP(), []int{12}
-}
-
-func (x *DropOwnKeyRequest) GetOrganisation() string {
-	if x != nil {
-		return x.Organisation
-	}
-	return ""
-}
-
-// DropOwnKeyResponse is empty.
-type DropOwnKeyResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *DropOwnKeyResponse) Reset() {
-	*x = DropOwnKeyResponse{}
-	mi := &file_coppice_credentials_v1_own_key_proto_msgTypes[13]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *DropOwnKeyResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*DropOwnKeyResponse) ProtoMessage() {}
-
-func (x *DropOwnKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_credentials_v1_own_key_proto_msgTypes[13]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use DropOwnKeyResponse.ProtoReflect.Descriptor instead.
-func (*DropOwnKeyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_credentials_v1_own_key_proto_rawDescGZIP(), []int{13}
-}
-
 var File_coppice_credentials_v1_own_key_proto protoreflect.FileDescriptor
 
 const file_coppice_credentials_v1_own_key_proto_rawDesc = "" +
@@ -753,13 +670,11 @@ const file_coppice_credentials_v1_own_key_proto_rawDesc = "" +
 	"\rCleanupResult\x12#\n" +
 	"\rcleared_nodes\x18\x01 \x03(\tR\fclearedNodes\"S\n" +
 	"\x16LockForCleanupResponse\x129\n" +
-	"\x05state\x18\x01 \x01(\v2#.coppice.credentials.v1.OwnKeyStateR\x05state\"7\n" +
-	"\x11DropOwnKeyRequest\x12\"\n" +
-	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x14\n" +
-	"\x12DropOwnKeyResponse2\xbc\x03\n" +
+	"\x05state\x18\x01 \x01(\v2#.coppice.credentials.v1.OwnKeyStateR\x05state2\xa7\x04\n" +
 	"\rOwnKeyService\x12f\n" +
 	"\vListOwnKeys\x12*.coppice.credentials.v1.ListOwnKeysRequest\x1a+.coppice.credentials.v1.ListOwnKeysResponse\x12`\n" +
-	"\tGetOwnKey\x12(.coppice.credentials.v1.GetOwnKeyRequest\x1a).coppice.credentials.v1.GetOwnKeyResponse\x12l\n" +
+	"\tGetOwnKey\x12(.coppice.credentials.v1.GetOwnKeyRequest\x1a).coppice.credentials.v1.GetOwnKeyResponse\x12i\n" +
+	"\fFinishRewrap\x12+.coppice.credentials.v1.FinishRewrapRequest\x1a,.coppice.credentials.v1.FinishRewrapResponse\x12l\n" +
 	"\rForgetRootKey\x12,.coppice.credentials.v1.ForgetRootKeyRequest\x1a-.coppice.credentials.v1.ForgetRootKeyResponse\x12s\n" +
 	"\x0eLockForCleanup\x12-.coppice.credentials.v1.LockForCleanupRequest\x1a..coppice.credentials.v1.LockForCleanupResponse(\x010\x01B\xea\x01\n" +
 	"\x1acom.coppice.credentials.v1B\vOwnKeyProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/credentials/v1;credentialsv1\xa2\x02\x03CCX\xaa\x02\x16Coppice.Credentials.V1\xca\x02\x16Coppice\\Credentials\\V1\xe2\x02\"Coppice\\Credentials\\V1\\GPBMetadata\xea\x02\x18Coppice::Credentials::V1b\x06proto3"
@@ -776,7 +691,7 @@ func file_coppice_credentials_v1_own_key_proto_rawDescGZIP() []byte {
 	return file_coppice_credentials_v1_own_key_proto_rawDescData
 }
 
-var file_coppice_credentials_v1_own_key_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_coppice_credentials_v1_own_key_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_coppice_credentials_v1_own_key_proto_goTypes = []any{
 	(*OwnKeyState)(nil),            // 0: coppice.credentials.v1.OwnKeyState
 	(*ListOwnKeysRequest)(nil),     // 1: coppice.credentials.v1.ListOwnKeysRequest
@@ -790,28 +705,28 @@ var file_coppice_credentials_v1_own_key_proto_goTypes = []any{
 	(*LockForCleanupRequest)(nil),  // 9: coppice.credentials.v1.LockForCleanupRequest
 	(*CleanupResult)(nil),          // 10: coppice.credentials.v1.CleanupResult
 	(*LockForCleanupResponse)(nil), // 11: coppice.credentials.v1.LockForCleanupResponse
-	(*DropOwnKeyRequest)(nil),      // 12: coppice.credentials.v1.DropOwnKeyRequest
-	(*DropOwnKeyResponse)(nil),     // 13: coppice.credentials.v1.DropOwnKeyResponse
-	(*v1.Encryption)(nil),          // 14: coppice.v1.Encryption
-	(*timestamppb.Timestamp)(nil),  // 15: google.protobuf.Timestamp
+	(*v1.Encryption)(nil),          // 12: coppice.v1.Encryption
+	(*timestamppb.Timestamp)(nil),  // 13: google.protobuf.Timestamp
 }
 var file_coppice_credentials_v1_own_key_proto_depIdxs = []int32{
-	14, // 0: coppice.credentials.v1.OwnKeyState.encryption:type_name -> coppice.v1.Encryption
+	12, // 0: coppice.credentials.v1.OwnKeyState.encryption:type_name -> coppice.v1.Encryption
 	0,  // 1: coppice.credentials.v1.GetOwnKeyResponse.state:type_name -> coppice.credentials.v1.OwnKeyState
-	15, // 2: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
-	15, // 3: coppice.credentials.v1.ForgetRootKeyRequest.forget_time:type_name -> google.protobuf.Timestamp
+	13, // 2: coppice.credentials.v1.FinishRewrapRequest.change_time:type_name -> google.protobuf.Timestamp
+	13, // 3: coppice.credentials.v1.ForgetRootKeyRequest.forget_time:type_name -> google.protobuf.Timestamp
 	10, // 4: coppice.credentials.v1.LockForCleanupRequest.result:type_name -> coppice.credentials.v1.CleanupResult
 	0,  // 5: coppice.credentials.v1.LockForCleanupResponse.state:type_name -> coppice.credentials.v1.OwnKeyState
 	1,  // 6: coppice.credentials.v1.OwnKeyService.ListOwnKeys:input_type -> coppice.credentials.v1.ListOwnKeysRequest
 	3,  // 7: coppice.credentials.v1.OwnKeyService.GetOwnKey:input_type -> coppice.credentials.v1.GetOwnKeyRequest
-	7,  // 8: coppice.credentials.v1.OwnKeyService.ForgetRootKey:input_type -> coppice.credentials.v1.ForgetRootKeyRequest
-	9,  // 9: coppice.credentials.v1.OwnKeyService.LockForCleanup:input_type -> coppice.credentials.v1.LockForCleanupRequest
-	2,  // 10: coppice.credentials.v1.OwnKeyService.ListOwnKeys:output_type -> coppice.credentials.v1.ListOwnKeysResponse
-	4,  // 11: coppice.credentials.v1.OwnKeyService.GetOwnKey:output_type -> coppice.credentials.v1.GetOwnKeyResponse
-	8,  // 12: coppice.credentials.v1.OwnKeyService.ForgetRootKey:output_type -> coppice.credentials.v1.ForgetRootKeyResponse
-	11, // 13: coppice.credentials.v1.OwnKeyService.LockForCleanup:output_type -> coppice.credentials.v1.LockForCleanupResponse
-	10, // [10:14] is the sub-list for method output_type
-	6,  // [6:10] is the sub-list for method input_type
+	5,  // 8: coppice.credentials.v1.OwnKeyService.FinishRewrap:input_type -> coppice.credentials.v1.FinishRewrapRequest
+	7,  // 9: coppice.credentials.v1.OwnKeyService.ForgetRootKey:input_type -> coppice.credentials.v1.ForgetRootKeyRequest
+	9,  // 10: coppice.credentials.v1.OwnKeyService.LockForCleanup:input_type -> coppice.credentials.v1.LockForCleanupRequest
+	2,  // 11: coppice.credentials.v1.OwnKeyService.ListOwnKeys:output_type -> coppice.credentials.v1.ListOwnKeysResponse
+	4,  // 12: coppice.credentials.v1.OwnKeyService.GetOwnKey:output_type -> coppice.credentials.v1.GetOwnKeyResponse
+	6,  // 13: coppice.credentials.v1.OwnKeyService.FinishRewrap:output_type -> coppice.credentials.v1.FinishRewrapResponse
+	8,  // 14: coppice.credentials.v1.OwnKeyService.ForgetRootKey:output_type -> coppice.credentials.v1.ForgetRootKeyResponse
+	11, // 15: coppice.credentials.v1.OwnKeyService.LockForCleanup:output_type -> coppice.credentials.v1.LockForCleanupResponse
+	11, // [11:16] is the sub-list for method output_type
+	6,  // [6:11] is the sub-list for method input_type
 	6,  // [6:6] is the sub-list for extension type_name
 	6,  // [6:6] is the sub-list for extension extendee
 	0,  // [0:6] is the sub-list for field type_name
@@ -832,7 +747,7 @@ func file_coppice_credentials_v1_own_key_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_credentials_v1_own_key_proto_rawDesc), len(file_coppice_credentials_v1_own_key_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

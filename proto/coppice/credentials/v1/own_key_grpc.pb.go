@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	OwnKeyService_ListOwnKeys_FullMethodName    = "/coppice.credentials.v1.OwnKeyService/ListOwnKeys"
 	OwnKeyService_GetOwnKey_FullMethodName      = "/coppice.credentials.v1.OwnKeyService/GetOwnKey"
+	OwnKeyService_FinishRewrap_FullMethodName   = "/coppice.credentials.v1.OwnKeyService/FinishRewrap"
 	OwnKeyService_ForgetRootKey_FullMethodName  = "/coppice.credentials.v1.OwnKeyService/ForgetRootKey"
 	OwnKeyService_LockForCleanup_FullMethodName = "/coppice.credentials.v1.OwnKeyService/LockForCleanup"
 )
@@ -37,6 +38,9 @@ type OwnKeyServiceClient interface {
 	// GetOwnKey returns the state of an organisation's key. It needs neither the vault nor the key
 	// service.
 	GetOwnKey(ctx context.Context, in *GetOwnKeyRequest, opts ...grpc.CallOption) (*GetOwnKeyResponse, error)
+	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
+	// data key. It rewraps this service's data key, and then discards the previous own key.
+	FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error)
 	// ForgetRootKey ends a revocation's grace period early, because all work has been stored.
 	ForgetRootKey(ctx context.Context, in *ForgetRootKeyRequest, opts ...grpc.CallOption) (*ForgetRootKeyResponse, error)
 	// LockForCleanup holds a key's lock while a scheduler removes the organisation's data from the
@@ -69,6 +73,16 @@ func (c *ownKeyServiceClient) GetOwnKey(ctx context.Context, in *GetOwnKeyReques
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetOwnKeyResponse)
 	err := c.cc.Invoke(ctx, OwnKeyService_GetOwnKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *ownKeyServiceClient) FinishRewrap(ctx context.Context, in *FinishRewrapRequest, opts ...grpc.CallOption) (*FinishRewrapResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FinishRewrapResponse)
+	err := c.cc.Invoke(ctx, OwnKeyService_FinishRewrap_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -110,6 +124,9 @@ type OwnKeyServiceServer interface {
 	// GetOwnKey returns the state of an organisation's key. It needs neither the vault nor the key
 	// service.
 	GetOwnKey(context.Context, *GetOwnKeyRequest) (*GetOwnKeyResponse, error)
+	// FinishRewrap completes a change of key, after the snapshotter has rewrapped the bucket's
+	// data key. It rewraps this service's data key, and then discards the previous own key.
+	FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error)
 	// ForgetRootKey ends a revocation's grace period early, because all work has been stored.
 	ForgetRootKey(context.Context, *ForgetRootKeyRequest) (*ForgetRootKeyResponse, error)
 	// LockForCleanup holds a key's lock while a scheduler removes the organisation's data from the
@@ -133,6 +150,9 @@ func (UnimplementedOwnKeyServiceServer) ListOwnKeys(context.Context, *ListOwnKey
 }
 func (UnimplementedOwnKeyServiceServer) GetOwnKey(context.Context, *GetOwnKeyRequest) (*GetOwnKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetOwnKey not implemented")
+}
+func (UnimplementedOwnKeyServiceServer) FinishRewrap(context.Context, *FinishRewrapRequest) (*FinishRewrapResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FinishRewrap not implemented")
 }
 func (UnimplementedOwnKeyServiceServer) ForgetRootKey(context.Context, *ForgetRootKeyRequest) (*ForgetRootKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ForgetRootKey not implemented")
@@ -197,6 +217,24 @@ func _OwnKeyService_GetOwnKey_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _OwnKeyService_FinishRewrap_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FinishRewrapRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(OwnKeyServiceServer).FinishRewrap(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: OwnKeyService_FinishRewrap_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(OwnKeyServiceServer).FinishRewrap(ctx, req.(*FinishRewrapRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _OwnKeyService_ForgetRootKey_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ForgetRootKeyRequest)
 	if err := dec(in); err != nil {
@@ -236,6 +274,10 @@ var OwnKeyService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetOwnKey",
 			Handler:    _OwnKeyService_GetOwnKey_Handler,
+		},
+		{
+			MethodName: "FinishRewrap",
+			Handler:    _OwnKeyService_FinishRewrap_Handler,
 		},
 		{
 			MethodName: "ForgetRootKey",

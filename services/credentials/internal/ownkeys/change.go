@@ -236,35 +236,20 @@ func (m *Manager) FinishChange(ctx context.Context, org string, changed *timesta
 	})
 }
 
-// Drop discards a deleted organisation's keys, even though data is still encrypted with them.
-func (m *Manager) Drop(ctx context.Context, org string) error {
-	return m.withLock(ctx, org, func(before Record) error {
-		if len(credentialsNames(before)) == 0 {
-			return nil
-		}
-		err := m.update(ctx, org, func(r Record, _ *database.Txn) error {
-			r.Reset()
-			return nil
-		})
-		if err == nil {
-			m.deleteUnusedCredentials(ctx, before)
-		}
-		return err
-	})
-}
-
-// Erase marks an organisation as deleted, so that it can use no key again, and deletes any credentials
-// that Drop has left in the vault.
+// Erase discards a deleted organisation's own keys and their credentials, and marks it so that it can
+// never use a key again.
 func (m *Manager) Erase(ctx context.Context, org string) error {
-	return m.withLock(ctx, org, func(Record) error {
+	return m.withLock(ctx, org, func(before Record) error {
 		if err := m.update(ctx, org, func(r Record, _ *database.Txn) error {
+			r.Reset()
 			r.Erased = true
 			return nil
 		}); err != nil {
 			return err
 		}
 		names, err := m.vaults.List(ctx, credentialsName(org, ""))
-		for _, name := range names {
+		// The vault's list may be out of date, so add the names that were in use.
+		for _, name := range append(names, credentialsNames(before)...) {
 			err = cmp.Or(err, m.vaults.Delete(ctx, name))
 		}
 		return err

@@ -148,7 +148,8 @@ func TestAnOwnKeyCoversSecretsAndNotes(t *testing.T) {
 	require.Equal(t, want, s.watch(subject, "EARLIER", "LATER").next())
 	require.Equal(t, noteKey, s.noteKey())
 
-	_, err = s.DropOwnKey(d.ctx, &credentialsv1.DropOwnKeyRequest{Organisation: org})
+	_, err = s.EraseOrganisation(d.ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
 	require.NoError(t, err)
 	require.Empty(t, d.vaultValues("own-keys/"))
+	requireCode(t, codes.FailedPrecondition, unwrap(org))
 }

@@ -31,7 +31,7 @@ func (o ownKeyService) GetOwnKey(ctx context.Context, req *credentialsv1.GetOwnK
 	return &credentialsv1.GetOwnKeyResponse{State: state}, err
 }
 
-func (o keyService) FinishRewrap(ctx context.Context, req *credentialsv1.FinishRewrapRequest) (*credentialsv1.FinishRewrapResponse, error) {
+func (o ownKeyService) FinishRewrap(ctx context.Context, req *credentialsv1.FinishRewrapRequest) (*credentialsv1.FinishRewrapResponse, error) {
 	org := req.GetOrganisation()
 	if err := database.CheckOrganisation(org); err != nil {
 		return nil, err
@@ -79,12 +79,4 @@ func (o ownKeyService) LockForCleanup(stream grpc.BidiStreamingServer[credential
 		}
 		return second.GetResult(), err
 	})
-}
-
-func (o keyService) DropOwnKey(ctx context.Context, req *credentialsv1.DropOwnKeyRequest) (*credentialsv1.DropOwnKeyResponse, error) {
-	if err := database.CheckOrganisation(req.GetOrganisation()); err != nil {
-		return nil, err
-	}
-	defer o.evict(req.GetOrganisation())
-	return &credentialsv1.DropOwnKeyResponse{}, o.ownKeys.Drop(ctx, req.GetOrganisation())
 }

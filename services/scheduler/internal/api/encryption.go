@@ -6,7 +6,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -19,19 +18,12 @@ type encryptionService struct {
 }
 
 func (e encryptionService) describe(ctx context.Context) (*coppicev1.Encryption, error) {
-	r, err := e.Revocations.Read(ctx, organisation(ctx))
+	key, err := e.Revocations.Read(ctx, organisation(ctx))
 	if err != nil {
 		return nil, err
 	}
-	described := &coppicev1.Encryption{
-		Key: r.GetCurrent().GetKey(), State: r.State(), StateReason: r.GetProblem(), StateTime: r.GetStateTime(),
-		ChangeTime: r.GetChangeTime(), Rewrapping: r.GetRewrapping(), RevocationTime: durationpb.New(e.RevocationTime),
-		ForgetTime: r.GetRevocation().GetForgetTime(), UnclearedNodes: uint32(len(e.Revocations.UnpurgedNodes(r))),
-	}
-	if r.GetCurrent() != nil {
-		described.CheckTime = r.GetCheckTime()
-	}
-	return described, nil
+	key.Encryption.UnclearedNodes = uint32(len(e.Revocations.UnpurgedNodes(key)))
+	return key.GetEncryption(), nil
 }
 
 // changeKey forwards a request, and returns the status once the data keys are rewrapped.

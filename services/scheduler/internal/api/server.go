@@ -47,8 +47,6 @@ type Backend struct {
 	// AuditLog is the stored log, and AuditRecorder writes the records of calls to it.
 	AuditLog      *auditlog.Log
 	AuditRecorder audit.Log
-	// RevocationTime is the setting credentials.revocation_time, which GetEncryption reports.
-	RevocationTime time.Duration
 	// AuditCommandLines adds commands' arguments to their audit records.
 	AuditCommandLines bool
 	// Certificate is nil on one machine.

@@ -25,7 +25,7 @@ import (
 // Peers is the clients of the other services on the scheduler's host.
 type Peers struct {
 	Grants  credentialsv1.GrantServiceClient
-	Keys    credentialsv1.KeyServiceClient
+	OwnKeys credentialsv1.OwnKeyServiceClient
 	Storage snapshotterv1.SnapshotterServiceClient
 	Ledger  snapshotterv1.LedgerServiceClient
 }
@@ -48,7 +48,7 @@ type Core struct {
 // New returns a core whose operations and jobs stop when lifetime ends.
 func New(lifetime context.Context, db *store.Store, nodes *fleet.Fleet, peers Peers, settings config.Scheduler) *Core {
 	jobs := background.New(lifetime)
-	keys := &revocation.Keys{Store: db, Jobs: jobs}
+	keys := &revocation.Keys{Service: peers.OwnKeys, Jobs: jobs}
 	c := &Core{store: db, fleet: nodes}
 	c.Snapshots = &snapshots.Manager{Store: db, Fleet: nodes, Jobs: jobs, Storage: peers.Storage, Ledger: peers.Ledger}
 	c.Policies = &policies.Manager{Store: db, Fleet: nodes, Grants: peers.Grants}
@@ -61,7 +61,7 @@ func New(lifetime context.Context, db *store.Store, nodes *fleet.Fleet, peers Pe
 		Defaults: settings, CheckKeyRevoked: keys.CheckRevoked,
 	}
 	c.Garbage = &garbage.Collector{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Storage: peers.Storage}
-	c.Revocations = &revocation.Manager{Keys: keys, Fleet: nodes, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage, Credentials: peers.Keys}
+	c.Revocations = &revocation.Manager{Keys: keys, Store: db, Fleet: nodes, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
 	c.Drainer = &drain.Drainer{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
 	c.Reconciler = &reconcile.Reconciler{
 		Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Sessions: c.Sessions, Snapshots: c.Snapshots, Policies: c.Policies,

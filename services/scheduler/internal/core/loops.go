@@ -32,7 +32,7 @@ func (c *Core) Run(ctx context.Context) {
 		loops.Go(func() { loop.Run(ctx) })
 	}
 	loops.Go(func() {
-		perorg.Loop{Doing: "follow own keys", Every: loopInterval, List: c.store.OwnKeys().Organisations, Pass: c.Revocations.Reconcile}.Run(ctx)
+		perorg.Loop{Doing: "follow own keys", Every: loopInterval, List: c.Revocations.Organisations, Pass: c.Revocations.Reconcile}.Run(ctx)
 	})
 	for name, pass := range map[string]func(context.Context) error{"renew the scheduler's lease": c.renewLease, "check the nodes": c.Reconciler.CheckNodes} {
 		loops.Go(func() {

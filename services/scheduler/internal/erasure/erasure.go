@@ -68,10 +68,7 @@ func due(r *recordv1.Organisation) bool {
 // pass continues after a failure, so that an outage of one store leaves nothing in the others.
 func (e Eraser) pass(ctx context.Context, org string) error {
 	keys := e.Store.RemoveKeys(ctx, org)
-	_, vault := e.Keys.DropOwnKey(ctx, &credentialsv1.DropOwnKeyRequest{Organisation: org})
-	if vault == nil {
-		_, vault = e.Keys.EraseOrganisation(ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
-	}
+	_, vault := e.Keys.EraseOrganisation(ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
 	var records error
 	if keys == nil && vault == nil {
 		// The records go last, since they are needed to find the API keys and the secrets' values.

@@ -30,11 +30,11 @@ const (
 // Manager does what the state of each organisation's key calls for.
 type Manager struct {
 	*Keys
-	Fleet       *fleet.Fleet
-	Runner      *lifecycle.Runner
-	Snapshots   *snapshots.Manager
-	Storage     snapshotterv1.SnapshotterServiceClient
-	Credentials credentialsv1.KeyServiceClient
+	Store     *store.Store
+	Fleet     *fleet.Fleet
+	Runner    *lifecycle.Runner
+	Snapshots *snapshots.Manager
+	Storage   snapshotterv1.SnapshotterServiceClient
 }
 
 // Reconcile starts the jobs that an organisation's key needs in its current state.
@@ -53,14 +53,14 @@ func (m *Manager) Reconcile(ctx context.Context, org string) error {
 		})
 	}
 	switch {
-	case key.Forgotten():
+	case key.GetForgotten():
 		start("purge the nodes", m.purgeNodes)
-	case key.Revoked():
+	case isRevoked(key):
 		start("pause the sessions", m.pauseAll)
 		start("store the work", m.saveAll)
 	default:
 		start("bring back the sessions", m.restoreAll)
-		if key.GetRewrapping() {
+		if key.GetEncryption().GetRewrapping() {
 			start("rewrap the keys", m.Rewrap)
 		}
 	}
@@ -70,13 +70,13 @@ func (m *Manager) Reconcile(ctx context.Context, org string) error {
 // Rewrap finishes the change of an organisation's own key, if one is under way.
 func (m *Manager) Rewrap(ctx context.Context, org string) error {
 	key, err := m.Read(ctx, org)
-	if err != nil || !key.GetRewrapping() {
+	if err != nil || !key.GetEncryption().GetRewrapping() {
 		return err
 	}
 	if _, err := m.Storage.RewrapKeys(ctx, &snapshotterv1.RewrapKeysRequest{Organisation: org}); err != nil {
 		return err
 	}
-	_, err = m.Credentials.FinishRewrap(ctx, &credentialsv1.FinishRewrapRequest{Organisation: org, ChangeTime: key.GetChangeTime()})
+	_, err = m.Service.FinishRewrap(ctx, &credentialsv1.FinishRewrapRequest{Organisation: org, ChangeTime: key.GetEncryption().GetChangeTime()})
 	return err
 }
 

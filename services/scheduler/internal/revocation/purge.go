@@ -1,7 +1,6 @@
 package revocation
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,8 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
-	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -30,9 +28,9 @@ const (
 )
 
 // UnpurgedNodes lists the nodes that may still have unencrypted data under a revoked key.
-func (m *Manager) UnpurgedNodes(key ownkey.Record) (nodes []string) {
+func (m *Manager) UnpurgedNodes(key *credentialsv1.OwnKeyState) (nodes []string) {
 	for _, node := range m.Fleet.List() {
-		if key.Revoked() && !slices.Contains(key.GetRevocation().GetClearedNodes(), node.GetId()) {
+		if isRevoked(key) && !slices.Contains(key.GetClearedNodes(), node.GetId()) {
 			nodes = append(nodes, node.GetId())
 		}
 	}
@@ -49,17 +47,17 @@ func (m *Manager) purgeNodes(ctx context.Context, org string) error {
 	if nodes, inUse, err := m.leftToPurge(ctx, org, key); len(nodes) == 0 && !inUse {
 		return err
 	}
-	return m.Store.OwnKeys().Exclusively(ctx, org, func(key ownkey.Record) error {
+	return m.withLock(ctx, org, func(ctx context.Context, key *credentialsv1.OwnKeyState) (*credentialsv1.CleanupResult, error) {
 		nodes, inUse, err := m.leftToPurge(ctx, org, key)
 		if len(nodes) == 0 && !inUse {
-			return err
+			return nil, err
 		}
 		all, err := m.Store.AllSessions(ctx, org)
 		if err == nil && inUse {
 			err = m.dropAllLocalState(ctx, org, all)
 		}
 		if err != nil {
-			return err
+			return nil, err
 		}
 		var group errgroup.Group
 		for i, node := range nodes {
@@ -72,24 +70,19 @@ func (m *Manager) purgeNodes(ctx context.Context, org string) error {
 			})
 		}
 		failure := group.Wait()
-		purged := slices.Concat(key.GetRevocation().GetClearedNodes(), slices.DeleteFunc(nodes, func(node string) bool { return node == "" }))
-		return cmp.Or(m.Store.OwnKeys().Update(ctx, org, func(current ownkey.Record, _ *database.Txn) error {
-			if current.Revoked() {
-				current.Revocation.Stopped, current.Revocation.ClearedNodes = true, purged
-			}
-			return nil
-		}), failure)
+		purged := slices.DeleteFunc(nodes, func(node string) bool { return node == "" })
+		return &credentialsv1.CleanupResult{ClearedNodes: slices.Concat(key.GetClearedNodes(), purged)}, failure
 	})
 }
 
 // leftToPurge returns the reachable nodes that need a purge, and whether any record may still refer to data on a node.
-func (m *Manager) leftToPurge(ctx context.Context, org string, key ownkey.Record) (nodes []string, inUse bool, _ error) {
+func (m *Manager) leftToPurge(ctx context.Context, org string, key *credentialsv1.OwnKeyState) (nodes []string, inUse bool, _ error) {
 	active, err := m.activeSessions(ctx, org)
-	if !key.Forgotten() || err != nil {
+	if !key.GetForgotten() || err != nil {
 		return nil, false, err
 	}
-	if inUse = len(active) > 0 || !key.GetRevocation().GetStopped(); inUse {
-		key.Revocation.ClearedNodes = nil
+	if inUse = len(active) > 0 || key.GetEncryption().GetState() != coppicev1.EncryptionState_ENCRYPTION_STATE_REVOKED; inUse {
+		key.ClearedNodes = nil
 	}
 	return slices.DeleteFunc(m.UnpurgedNodes(key), func(node string) bool { return !m.Fleet.Alive(node) }), inUse, nil
 }

@@ -12,11 +12,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
@@ -50,12 +47,13 @@ func (m *Manager) pauseAll(ctx context.Context, org string) error {
 // nothing is left, it has the key forgotten without waiting for the rest of the grace period.
 func (m *Manager) saveAll(ctx context.Context, org string) error {
 	key, err := m.Read(ctx, org)
-	if err != nil || !key.Revoked() {
+	if err != nil || !isRevoked(key) {
 		return err
 	}
-	ctx, cancel := context.WithDeadline(ctx, key.GetRevocation().GetForgetTime().AsTime())
+	forgetTime := key.GetEncryption().GetForgetTime()
+	ctx, cancel := context.WithDeadline(ctx, forgetTime.AsTime())
 	defer cancel()
-	noticed := time.Since(key.GetStateTime().AsTime()) > noticePeriod
+	noticed := time.Since(key.GetEncryption().GetStateTime().AsTime()) > noticePeriod
 	active, err := m.activeSessions(ctx, org)
 	if err != nil {
 		return err
@@ -67,12 +65,8 @@ func (m *Manager) saveAll(ctx context.Context, org string) error {
 	if err := cmp.Or(suspendErr, err, uploadErr, m.Snapshots.PersistRecords(ctx, org)); err != nil || len(active) > 0 || !noticed {
 		return err
 	}
-	return m.Store.OwnKeys().Update(ctx, org, func(current ownkey.Record, _ *database.Txn) error {
-		if proto.Equal(current.GetRevocation(), key.GetRevocation()) {
-			current.Revocation.ForgetTime = timestamppb.Now()
-		}
-		return nil
-	})
+	_, err = m.Service.ForgetRootKey(ctx, &credentialsv1.ForgetRootKeyRequest{Organisation: org, ForgetTime: forgetTime})
+	return err
 }
 
 // onEachNode calls do for all sessions, a few of each node's at a time, and returns the first error.

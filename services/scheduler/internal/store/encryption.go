@@ -5,15 +5,11 @@ import (
 	"strconv"
 
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/ownkey"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 const haltedKey = "halted"
-
-// OwnKeys is the records of organisations' own keys.
-func (s *Store) OwnKeys() ownkey.Book { return ownkey.Book{DB: s.db} }
 
 // MarkHalted records the state that a session was in when a key revocation stopped it. An earlier
 // record is kept.
