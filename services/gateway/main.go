@@ -1,5 +1,5 @@
-// The gateway carries all that leaves a host's sandboxes, and asks each session's
-// policy first.
+// The gateway carries all traffic that leaves a host's sandboxes. It checks each session's policy first,
+// and injects secrets.
 package main
 
 import (
@@ -34,8 +34,8 @@ func run(ctx context.Context, settings config.Config) error {
 	// net/http logs bytes from guests and upstream hosts, which may be secret.
 	log.SetOutput(io.Discard)
 
-	own := settings.Gateway
-	dialer, err := upstream.NewDialer(own)
+	gateway := settings.Gateway
+	dialer, err := upstream.NewDialer(gateway)
 	if err != nil {
 		return err
 	}
@@ -43,12 +43,12 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	wires, err := rpc.Listen(own.WireListen)
+	handovers, err := rpc.Listen(gateway.WireListen)
 	if err != nil {
 		return fmt.Errorf("gateway.wire_listen: %w", err)
 	}
-	defer wires.Close()
-	listener, err := rpc.Listen(own.Listen)
+	defer handovers.Close()
+	listener, err := rpc.Listen(gateway.Listen)
 	if err != nil {
 		return fmt.Errorf("gateway.listen: %w", err)
 	}
@@ -65,7 +65,7 @@ func run(ctx context.Context, settings config.Config) error {
 	sandboxes := sandbox.NewServer(sandbox.Shared{
 		Clients: inject.Clients{Grants: grants, Notes: gatewayv1.NewNoteServiceClient(scheduler)},
 		Audit:   records, Authority: authority.New(grants), Dialer: dialer, Holds: gatewayv1.NewHoldServiceClient(scheduler),
-		MaxConnections: own.MaxConnections, MaxBandwidth: uint64(own.MaxBandwidth),
+		MaxConnections: gateway.MaxConnections, MaxBandwidth: uint64(gateway.MaxBandwidth),
 	})
 	server := rpc.NewServer()
 	gatewayv1.RegisterGatewayServiceServer(server, sandboxes)
@@ -73,7 +73,7 @@ func run(ctx context.Context, settings config.Config) error {
 
 	slog.Info("started")
 	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return sandboxes.ServeWires(ctx, wires) })
+	group.Go(func() error { return sandboxes.ServeHandovers(ctx, handovers) })
 	group.Go(func() error { return rpc.Serve(ctx, server, listener) })
 	return group.Wait()
 }

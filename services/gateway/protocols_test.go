@@ -25,8 +25,8 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// eachWay runs a test with responses passed on as they are, and then scrubbed.
-func eachWay(t *testing.T, test func(*testing.T, *guest)) {
+// withAndWithoutScrubbing runs a test with responses passed on as they are, and then scrubbed.
+func withAndWithoutScrubbing(t *testing.T, test func(*testing.T, *guest)) {
 	t.Parallel()
 	for name, secrets := range map[string][]string{"plain": nil, "scrubbed": {"TOKEN"}} {
 		t.Run(name, func(t *testing.T) {
@@ -38,8 +38,8 @@ func eachWay(t *testing.T, test func(*testing.T, *guest)) {
 }
 
 func TestHTTPStreams(t *testing.T) {
-	eachWay(t, func(t *testing.T, g *guest) {
-		more := g.drip()
+	withAndWithoutScrubbing(t, func(t *testing.T, g *guest) {
+		more := g.serveTwoEvents()
 		g.mux.HandleFunc("/echo", func(w http.ResponseWriter, r *http.Request) {
 			_ = http.NewResponseController(w).EnableFullDuplex()
 			w.Header().Set("Link", "early")
@@ -73,7 +73,7 @@ func TestHTTPStreams(t *testing.T) {
 			assert.Equal(t, "2\n", string(last))
 			assert.Equal(t, "3", response.Trailer.Get("Sum"))
 
-			requireCut(t, g.open(client, "https://api.test/broken"))
+			requireAborted(t, g.open(client, "https://api.test/broken"))
 		}
 		close(more)
 		for _, stream := range events {
@@ -88,7 +88,7 @@ func TestHTTPStreams(t *testing.T) {
 }
 
 func TestGRPC(t *testing.T) {
-	eachWay(t, func(t *testing.T, g *guest) {
+	withAndWithoutScrubbing(t, func(t *testing.T, g *guest) {
 		server, checks := grpc.NewServer(), health.NewServer()
 		grpc_health_v1.RegisterHealthServer(server, checks)
 		g.mux.Handle("/grpc.health.v1.Health/", server)
@@ -118,7 +118,7 @@ func TestGRPC(t *testing.T) {
 }
 
 func TestWebSocket(t *testing.T) {
-	eachWay(t, func(t *testing.T, g *guest) {
+	withAndWithoutScrubbing(t, func(t *testing.T, g *guest) {
 		g.mux.HandleFunc("/socket", func(w http.ResponseWriter, r *http.Request) {
 			if socket, err := websocket.Accept(w, r, nil); err == nil {
 				conn := websocket.NetConn(t.Context(), socket, websocket.MessageText)
@@ -170,7 +170,7 @@ func TestOpaqueStreams(t *testing.T) {
 	assert.ErrorContains(t, err, "reset")
 }
 
-// Python 3.13 asks this much of a certificate by default.
+// Python 3.13 applies these checks by default.
 func TestCertificatesPassStrictChecks(t *testing.T) {
 	t.Parallel()
 	g := newStack(t).newGuest(nil)

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestDeniedRequestsAreToldWhyAndReachNothing(t *testing.T) {
+func TestDeniedRequestsGetAReasonAndAreNotSent(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
 	g := s.newGuest(allow(&rule{Host: "API.test", Methods: []string{"get"}}, &rule{Host: "203.0.113.0/28"}))
@@ -44,9 +44,9 @@ func TestDeniedRequestsAreToldWhyAndReachNothing(t *testing.T) {
 	said, _ := io.ReadAll(ssh)
 	assert.Contains(t, string(said), "allow tcp://api.test:443")
 
-	var asked []any
-	s.asked.Range(func(name, _ any) bool { asked = append(asked, name); return true })
-	assert.Equal(t, []any{"api.test"}, asked)
+	var resolved []any
+	s.resolved.Range(func(name, _ any) bool { resolved = append(resolved, name); return true })
+	assert.Equal(t, []any{"api.test"}, resolved)
 	records := s.awaitRecords(
 		"LOOKUP ALLOW (allow api.test) api.test 0", "CONNECT ALLOW (allow api.test) api.test 443",
 		"REQUEST ALLOW (allow api.test) api.test 443 GET /a key", "REQUEST DENY (allow api.test) api.test 443 POST /",
@@ -73,7 +73,7 @@ func TestUpstreamsAreGuardedAndVerified(t *testing.T) {
 	s.awaitRecords("REQUEST DENY (address-guard) private.test 80 GET /")
 }
 
-func TestPolicyJudgesThePathThatIsSent(t *testing.T) {
+func TestPolicySeesThePathThatIsSent(t *testing.T) {
 	t.Parallel()
 	g := newStack(t).newGuest(nil)
 	egress := allow(&rule{Host: "api.test"})
@@ -97,7 +97,7 @@ func TestPolicyJudgesThePathThatIsSent(t *testing.T) {
 func TestTighteningClosesOnlyWhatIsNowDenied(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
-	more := s.drip()
+	more := s.serveTwoEvents()
 	g := s.newGuest(allow(&rule{Host: "*.test"}))
 	client := g.client(true)
 	kept, sibling, other := g.open(client, "https://api.test/drip"), g.open(client, "https://api.test/%64rip"), g.open(client, "https://other.test/drip")
@@ -106,8 +106,8 @@ func TestTighteningClosesOnlyWhatIsNowDenied(t *testing.T) {
 	defer response.Body.Close()
 
 	g.configure(allow(&rule{Host: "api.test", Methods: []string{"GET"}}), "")
-	requireCut(t, other)
-	requireCut(t, response.Body)
+	requireAborted(t, other)
+	requireAborted(t, response.Body)
 	close(more)
 	requireNext(t, kept, "data: 1\n\ndata: 2\n\n")
 	requireNext(t, sibling, "data: 1\n\ndata: 2\n\n")
@@ -117,7 +117,7 @@ func TestTighteningClosesOnlyWhatIsNowDenied(t *testing.T) {
 func TestAddressesOutlastTheGatewayAndConnectionsDoNotOutlastTheNode(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
-	s.drip()
+	s.serveTwoEvents()
 	g := s.newGuest(allow(&rule{Host: "api.test"}))
 	addresses, err := g.resolver("tcp").LookupHost(t.Context(), "api.test.")
 	require.NoError(t, err)
@@ -132,13 +132,13 @@ func TestAddressesOutlastTheGatewayAndConnectionsDoNotOutlastTheNode(t *testing.
 
 	download := g.open(g.client(false), "https://api.test/drip")
 	require.NoError(t, g.node.Close())
-	requireCut(t, download)
+	requireAborted(t, download)
 }
 
-func TestLimitsAreEachSessionsOwn(t *testing.T) {
+func TestLimitsApplyToEachSessionSeparately(t *testing.T) {
 	t.Parallel()
 	s := newStack(t, "max_connections: 2", "max_bandwidth: 512KiB")
-	s.drip()
+	s.serveTwoEvents()
 	g, neighbour := s.newGuest(allow(&rule{Host: "api.test"})), s.newGuest(allow(&rule{Host: "api.test"}))
 	for range 2 {
 		g.open(g.client(false), "http://api.test/drip")

@@ -40,7 +40,7 @@ func TestSecretAllowsItsHostUntilItIsRevoked(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
 	s.needToken()
-	s.drip()
+	s.serveTwoEvents()
 	s.mux.HandleFunc("/hint", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Link", token)
 		w.WriteHeader(http.StatusEarlyHints)
@@ -57,14 +57,14 @@ func TestSecretAllowsItsHostUntilItIsRevoked(t *testing.T) {
 	download := g.open(g.client(false), "https://api.test/drip")
 	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).DeleteSecret(s.asUser(), &coppicev1.DeleteSecretRequest{Name: "TOKEN"})
 	require.NoError(t, err)
-	requireCut(t, download)
+	requireAborted(t, download)
 	assert.Contains(t, g.curl(bearer+"https://api.test/private"), "(rule: default)")
 }
 
 func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
-	more := s.drip()
+	more := s.serveTwoEvents()
 	s.setToken(&coppicev1.Binding{Host: "api.test", Position: &coppicev1.Binding_QueryParameter{QueryParameter: "key"}})
 	g := s.newGuest(&coppicev1.Egress{Secrets: []string{"TOKEN"}, Allow: []*rule{{Host: "api.test"}}})
 	with, without := g.open(g.client(true), "https://api.test/drip?key="+g.placeholder()), g.open(g.client(true), "https://api.test/drip")
@@ -72,7 +72,7 @@ func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
 
 	_, err := coppicev1.NewSecretServiceClient(s.toCredentials).DeleteSecret(s.asUser(), &coppicev1.DeleteSecretRequest{Name: "TOKEN"})
 	require.NoError(t, err)
-	requireCut(t, with)
+	requireAborted(t, with)
 	s.awaitRecords("REQUEST DENY (secret-revoked) api.test 443 GET /drip")
 	close(more)
 	requireNext(t, without, "data: 1\n\ndata: 2\n\n")
@@ -81,7 +81,7 @@ func TestRevokingEndsOnlyTheStreamsThatCarriedTheSecret(t *testing.T) {
 func TestAGrantEndsTheStreamsThatWouldNotMaskIt(t *testing.T) {
 	t.Parallel()
 	s := newStack(t)
-	more := s.drip()
+	more := s.serveTwoEvents()
 	s.setToken(&coppicev1.Binding{Host: "api.test"})
 	hosts := []*rule{{Host: "api.test"}, {Host: "other.test"}}
 	g := s.newGuest(allow(hosts...))
@@ -89,7 +89,7 @@ func TestAGrantEndsTheStreamsThatWouldNotMaskIt(t *testing.T) {
 	requireNext(t, bound, "data: 1\n\n")
 
 	g.configure(&coppicev1.Egress{Secrets: []string{"TOKEN"}, Allow: hosts}, "")
-	requireCut(t, bound)
+	requireAborted(t, bound)
 	s.awaitRecords("REQUEST DENY (secret-granted) api.test 443 GET /drip")
 	close(more)
 	requireNext(t, other, "data: 1\n\ndata: 2\n\n")
@@ -104,7 +104,7 @@ func TestAHostThatAnExpiredSecretAllowedSaysSo(t *testing.T) {
 	}})
 	require.NoError(t, err)
 	var answer string
-	for deadline := time.Now().Add(patience); !strings.Contains(answer, "expired") && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); !strings.Contains(answer, "expired") && time.Now().Before(deadline); time.Sleep(200 * time.Millisecond) {
 		answer = g.curl("https://api.test/ || true") // The expiry may cut one.
 	}
 	assert.Contains(t, answer, "(rule: secret-expired): the secret TOKEN expired at")

@@ -35,7 +35,7 @@ import (
 
 const (
 	organisation = "default"
-	patience     = 30 * time.Second
+	timeout      = 30 * time.Second
 	// apiAddress is in the test's network namespace.
 	apiAddress = "127.0.0.1:7420"
 )
@@ -92,7 +92,7 @@ func (s *stack) start(service string) (*exec.Cmd, *grpc.ClientConn) {
 	require.Eventually(s.t, func() bool {
 		conn.Connect()
 		return conn.GetState() == connectivity.Ready
-	}, patience, 10*time.Millisecond)
+	}, timeout, 10*time.Millisecond)
 	return process, conn
 }
 
@@ -128,11 +128,12 @@ func (s *stack) setToken(bindings ...*coppicev1.Binding) {
 	require.NoError(s.t, err)
 }
 
-// awaitRecords returns the audit log, a line a record, once it has those wanted.
+// awaitRecords waits until the audit log has the wanted records, and returns it with one line for each
+// record.
 func (s *stack) awaitRecords(wanted ...string) string {
 	ctx := metadata.AppendToOutgoingContext(s.t.Context(), "authorization", "Bearer "+s.apiKey)
 	var lines []string
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
 		page, err := s.auditLog.ListAuditRecords(ctx, &coppicev1.ListAuditRecordsRequest{PageSize: 1000})
 		require.NoError(s.t, err)
 		lines = nil
@@ -206,7 +207,7 @@ func (g *guest) configure(egress *coppicev1.Egress, source string) {
 
 // sh runs a script in the guest, with its name server and authority.
 func (g *guest) sh(script string) string {
-	ctx, cancel := context.WithTimeout(g.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(g.t.Context(), timeout)
 	defer cancel()
 	command := exec.CommandContext(ctx, "nsenter", "--net="+g.inside, "unshare", "--mount", "sh", "-ec",
 		"mount --bind resolv.conf /etc/resolv.conf; mount --bind nsswitch.conf /etc/nsswitch.conf; "+script)
@@ -249,13 +250,13 @@ func (g *guest) dial(ctx context.Context, network, hostPort string) (net.Conn, e
 func (g *guest) connect(hostPort string) net.Conn {
 	conn, err := g.dial(g.t.Context(), "tcp", hostPort)
 	require.NoError(g.t, err)
-	require.NoError(g.t, conn.SetDeadline(time.Now().Add(patience)))
+	require.NoError(g.t, conn.SetDeadline(time.Now().Add(timeout)))
 	g.t.Cleanup(func() { conn.Close() })
 	return conn
 }
 
 func (g *guest) client(http2 bool) *http.Client {
-	return &http.Client{Timeout: patience, Transport: &http.Transport{
+	return &http.Client{Timeout: timeout, Transport: &http.Transport{
 		DialContext: g.dial, TLSClientConfig: &tls.Config{RootCAs: g.roots}, ForceAttemptHTTP2: http2, MaxIdleConnsPerHost: 64,
 	}}
 }

@@ -30,8 +30,8 @@ type world struct {
 	dir, namespace string
 	// mux serves ports 80 and 443. By default it describes the request.
 	mux *http.ServeMux
-	// asked holds the names that the resolver has been asked for.
-	asked sync.Map
+	// resolved holds the names that the resolver has been asked for.
+	resolved sync.Map
 }
 
 func newWorld(t testing.TB) *world {
@@ -80,7 +80,7 @@ func (w *world) listen(address string) (listener net.Listener) {
 
 func (w *world) resolve(out dns.ResponseWriter, query *dns.Msg) {
 	question, reply := query.Question[0], new(dns.Msg).SetReply(query)
-	w.asked.Store(strings.TrimSuffix(question.Name, "."), true)
+	w.resolved.Store(strings.TrimSuffix(question.Name, "."), true)
 	reply.RecursionAvailable = true
 	address := "203.0.113.10"
 	switch question.Name {
@@ -111,8 +111,8 @@ func (w *world) certificate() tls.Certificate {
 	return certificate
 }
 
-// drip serves /drip: a first event, and a second once the channel is closed.
-func (w *world) drip() chan struct{} {
+// serveTwoEvents serves /drip: a first event, and a second once the channel is closed.
+func (w *world) serveTwoEvents() chan struct{} {
 	more := make(chan struct{})
 	w.mux.HandleFunc("/drip", func(out http.ResponseWriter, r *http.Request) {
 		out.Header().Set("Content-Type", "text/event-stream")
@@ -135,8 +135,8 @@ func requireNext(t testing.TB, from io.Reader, want string) {
 	require.Equal(t, want, string(got))
 }
 
-// requireCut wants a stream to end in an error, before the client has given up.
-func requireCut(t testing.TB, from io.Reader) {
+// requireAborted requires a stream to end with an error before the client times out.
+func requireAborted(t testing.TB, from io.Reader) {
 	t.Helper()
 	_, err := io.ReadAll(from)
 	require.Error(t, err)

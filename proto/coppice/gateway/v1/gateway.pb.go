@@ -26,12 +26,12 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Rules is all that the gateway knows of a session.
+// Rules is everything that the gateway knows about a session.
 type Rules struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Grows with every change.
+	// Increases with every change.
 	Revision uint64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
-	// Who the session is.
+	// The session's identity.
 	Subject *v1.Subject `protobuf:"bytes,2,opt,name=subject,proto3" json:"subject,omitempty"`
 	// The session's name.
 	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`

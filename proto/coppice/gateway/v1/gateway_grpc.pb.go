@@ -28,11 +28,11 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// GatewayService is told whose traffic comes in on which sockets. The sockets
-// themselves pass over a Unix socket of their own, as internal/sandboxnet describes.
+// GatewayService receives sandboxes' egress rules from the node. The sandboxes' sockets are passed over a
+// separate Unix socket, as internal/sandboxnet describes.
 type GatewayServiceClient interface {
-	// Configure changes an attached sandbox's rules. They hold when it returns, and
-	// connections that they deny are closed. An older revision is ignored.
+	// Configure changes an attached sandbox's rules. When it returns they are in force, and connections that
+	// they deny are closed. An older revision is ignored.
 	Configure(ctx context.Context, in *ConfigureRequest, opts ...grpc.CallOption) (*ConfigureResponse, error)
 }
 
@@ -58,11 +58,11 @@ func (c *gatewayServiceClient) Configure(ctx context.Context, in *ConfigureReque
 // All implementations must embed UnimplementedGatewayServiceServer
 // for forward compatibility.
 //
-// GatewayService is told whose traffic comes in on which sockets. The sockets
-// themselves pass over a Unix socket of their own, as internal/sandboxnet describes.
+// GatewayService receives sandboxes' egress rules from the node. The sandboxes' sockets are passed over a
+// separate Unix socket, as internal/sandboxnet describes.
 type GatewayServiceServer interface {
-	// Configure changes an attached sandbox's rules. They hold when it returns, and
-	// connections that they deny are closed. An older revision is ignored.
+	// Configure changes an attached sandbox's rules. When it returns they are in force, and connections that
+	// they deny are closed. An older revision is ignored.
 	Configure(context.Context, *ConfigureRequest) (*ConfigureResponse, error)
 	mustEmbedUnimplementedGatewayServiceServer()
 }

@@ -29,7 +29,7 @@ type HoldRequest struct {
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	// The session.
 	SessionId string `protobuf:"bytes,2,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
-	// What is asked.
+	// What needs approval.
 	Ask           *Ask `protobuf:"bytes,3,opt,name=ask,proto3" json:"ask,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -86,19 +86,19 @@ func (x *HoldRequest) GetAsk() *Ask {
 	return nil
 }
 
-// Ask is a question for a person.
+// Ask is a request for a person's approval.
 type Ask struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A SHA-256 that is the same for the request and an identical retry. Without
-	// one nothing is held, and only approvals for the session are looked for.
+	// A SHA-256 digest that is the same for a request and for an identical retry. If it is empty, the call
+	// does not wait, and only looks for an approval that covers the whole session.
 	Digest []byte `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
-	// Names this one attempt. An approval is used by one claim.
+	// Identifies this attempt. An approval can be used by only one claim.
 	Claim string `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
 	// The request, as people see it.
 	Request *v1.HeldRequest `protobuf:"bytes,3,opt,name=request,proto3" json:"request,omitempty"`
 	// The rule that asks.
 	Decision *v1.Decision `protobuf:"bytes,4,opt,name=decision,proto3" json:"decision,omitempty"`
-	// A SHA-256 for each thing that an approval for the session would allow.
+	// A SHA-256 digest of each scope that an approval for the whole session would allow.
 	Scopes        [][]byte `protobuf:"bytes,5,rep,name=scopes,proto3" json:"scopes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -172,7 +172,7 @@ func (x *Ask) GetScopes() [][]byte {
 // HoldResponse is the answer.
 type HoldResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// An allowance or a denial, whose reason names the approval.
+	// Allow or deny, with a reason that names the approval.
 	Decision *v1.Decision `protobuf:"bytes,1,opt,name=decision,proto3" json:"decision,omitempty"`
 	// The approval, if there is one.
 	ApprovalId    string `protobuf:"bytes,2,opt,name=approval_id,json=approvalId,proto3" json:"approval_id,omitempty"`

@@ -26,10 +26,10 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// HoldService is the scheduler's, for gateways.
+// HoldService is served by the scheduler. Gateways call it when a policy asks for approval.
 type HoldServiceClient interface {
-	// Hold waits until a request that a policy asks about has its answer. Repeating
-	// the call, with the same claim, is safe.
+	// Hold blocks until a request has been approved or denied, or has expired. A retry with the same claim
+	// is safe.
 	Hold(ctx context.Context, in *HoldRequest, opts ...grpc.CallOption) (*HoldResponse, error)
 }
 
@@ -55,10 +55,10 @@ func (c *holdServiceClient) Hold(ctx context.Context, in *HoldRequest, opts ...g
 // All implementations must embed UnimplementedHoldServiceServer
 // for forward compatibility.
 //
-// HoldService is the scheduler's, for gateways.
+// HoldService is served by the scheduler. Gateways call it when a policy asks for approval.
 type HoldServiceServer interface {
-	// Hold waits until a request that a policy asks about has its answer. Repeating
-	// the call, with the same claim, is safe.
+	// Hold blocks until a request has been approved or denied, or has expired. A retry with the same claim
+	// is safe.
 	Hold(context.Context, *HoldRequest) (*HoldResponse, error)
 	mustEmbedUnimplementedHoldServiceServer()
 }

@@ -1,4 +1,4 @@
-// Package authority makes the certificates that the gateway shows to guests.
+// Package authority issues the TLS certificates that the gateway presents to guests.
 package authority
 
 import (
@@ -39,7 +39,7 @@ func New(client credentialsv1.GrantServiceClient) *Authority {
 	return &Authority{client: client, leaves: leaves}
 }
 
-// Certificate returns one for a name or an address.
+// Certificate returns a certificate for a host name or an IP address.
 func (a *Authority) Certificate(ctx context.Context, host string) (*tls.Certificate, error) {
 	if leaf, ok := a.leaves.Get(host); ok && time.Until(leaf.Leaf.NotAfter) > lifetime-day {
 		return leaf, nil

@@ -18,23 +18,23 @@ import (
 
 // Exchange is one request and its response.
 type Exchange struct {
-	session  *Session
-	view     *view
-	req      *http.Request
-	target   target
-	values   map[*grant]string // What was put in for each secret.
-	secrets  []string
-	first    []*scrub.Needle // Looked for however long the response lasts.
-	login    *login          // Set if the response's cookies are to be held.
-	scrubber *scrub.Scrubber // Nil if the host has nothing to give away.
+	session        *Session
+	state          *grantState
+	req            *http.Request
+	target         target
+	values         map[*grant]string // The value that was injected for each secret.
+	secrets        []string
+	initialNeedles []*scrub.Needle // Scrubbed for as long as the response lasts.
+	login          *login          // Set if the response's cookies are to be held.
+	scrubber       *scrub.Scrubber // Nil if the host knows no secret.
 }
 
-// Prepare puts secrets into a request that the policy has allowed, and that is
-// about to be sent, over verified TLS if its scheme is https. An error is a *Refusal.
+// Prepare injects secrets into a request that the policy has allowed. If its scheme is https, the caller
+// must send it over verified TLS. Any error is a *Refusal.
 func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (*Exchange, error) {
 	e := &Exchange{session: s, req: req, target: targetOf(req), values: map[*grant]string{}}
-	if e.view = s.await(req.Context(), func(v *view) bool { return v.live }); !e.view.known {
-		return nil, away() // Nor is it known what to take out of the response.
+	if e.state = s.await(req.Context(), func(v *grantState) bool { return v.live }); !e.state.known {
+		return nil, unavailable() // Without the grants, the response could not be scrubbed either.
 	}
 	for _, rule := range headers {
 		if err := e.setHeader(rule); err != nil {
@@ -42,14 +42,14 @@ func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (
 		}
 	}
 	var fields []field
-	for _, g := range e.view.grants {
+	for _, g := range e.state.grants {
 		for _, b := range g.GetBindings() {
-			if !e.target.within(b) {
+			if !e.target.matches(b) {
 				continue
 			}
 			if name := b.GetFormField(); name != "" {
 				fields = append(fields, field{name, g})
-			} else if err := e.put(g, b); err != nil {
+			} else if err := e.inject(g, b); err != nil {
 				return nil, err
 			}
 		}
@@ -58,23 +58,23 @@ func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (
 	if err != nil {
 		return nil, err
 	}
-	if slices.ContainsFunc(e.view.grants, (*grant).fillsForms) {
+	if slices.ContainsFunc(e.state.grants, (*grant).fillsForms) {
 		if err := e.prepareLogin(filled); err != nil {
 			return nil, err
 		}
 	}
-	e.first = append(e.first, s.watchlist.needles(e.target.host)...)
-	if len(e.first) > 0 || e.login != nil {
+	e.initialNeedles = append(e.initialNeedles, s.watchlist.needles(e.target.host)...)
+	if len(e.initialNeedles) > 0 || e.login != nil {
 		e.scrubber = scrub.New(req, e.needles)
 	}
 	return e, nil
 }
 
-// Secrets names the secrets that the request carries, or whose login it does.
+// Secrets names the secrets that the request carries, directly or through a login's cookies.
 func (e *Exchange) Secrets() []string { return e.secrets }
 
-// Scrub takes secrets out of the response, and replaces its body with one that does
-// the same. After an error, which is a *Refusal, the response must be dropped.
+// Scrub masks secrets in the response's headers, and wraps its body to do the same. After an error, which
+// is a *Refusal, the response must be dropped.
 func (e *Exchange) Scrub(resp *http.Response) error {
 	if e.scrubber == nil {
 		return nil
@@ -94,15 +94,15 @@ func (e *Exchange) Scrub(resp *http.Response) error {
 // mask takes secrets out of a text that may quote the response.
 func (e *Exchange) mask(text string) string { return scrub.Source(e.needles).Text(text) }
 
-// needles are those from the start of the exchange, and any that have come since.
+// needles returns the values to scrub: those from the start of the exchange, and any added since.
 func (e *Exchange) needles() []*scrub.Needle {
 	now := e.session.watchlist.needles(e.target.host)
-	if len(now) <= len(e.first) && slices.Equal(now, newest(e.first, len(now))) {
-		return e.first
+	if len(now) <= len(e.initialNeedles) && slices.Equal(now, newest(e.initialNeedles, len(now))) {
+		return e.initialNeedles
 	}
-	all := slices.Clone(e.first)
+	all := slices.Clone(e.initialNeedles)
 	for _, needle := range now {
-		if !slices.Contains(e.first, needle) {
+		if !slices.Contains(e.initialNeedles, needle) {
 			all = append(all, needle)
 		}
 	}
@@ -115,13 +115,13 @@ func (e *Exchange) use(g *grant) (string, error) {
 	if value, ok := e.values[g]; ok {
 		return value, nil
 	}
-	if !e.view.live {
-		return "", away()
+	if !e.state.live {
+		return "", unavailable()
 	}
 	if g.expired() {
 		return "", expired(g)
 	}
-	if err := e.count(g); err != nil {
+	if err := e.countUse(g); err != nil {
 		return "", err
 	}
 	value := g.value
@@ -138,12 +138,12 @@ func (e *Exchange) use(g *grant) (string, error) {
 	return value, nil
 }
 
-func (e *Exchange) count(g *grant) error {
+func (e *Exchange) countUse(g *grant) error {
 	limit := g.GetRateLimit()
 	if limit == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(e.req.Context(), patience)
+	ctx, cancel := context.WithTimeout(e.req.Context(), serviceTimeout)
 	defer cancel()
 	_, err := e.session.clients.Grants.UseSecret(ctx, &credentialsv1.UseSecretRequest{
 		Organisation: e.session.subject.GetOrganisation(), Name: g.GetName(), Scope: g.GetScope(),
@@ -157,22 +157,22 @@ func (e *Exchange) count(g *grant) error {
 	case codes.NotFound:
 		return revoked(g)
 	default:
-		return away()
+		return unavailable()
 	}
 }
 
-// Lapsed says why the exchange must end, if a secret that it carried is not among
-// those that the sandbox has now, or its host has been given one that the response is
-// not searched for. A new value leaves it the same secret.
-func (e *Exchange) Lapsed(ctx context.Context, now *Session) *Refusal {
+// CheckSecrets returns a refusal if the exchange must stop. That is so if a secret that it carried has
+// been revoked or has expired, or if its host has been given a secret and the response is not being
+// scrubbed. Rotating a secret's value does not stop it.
+func (e *Exchange) CheckSecrets(ctx context.Context, now *Session) *Refusal {
 	if e.scrubber == nil && len(e.session.watchlist.needles(e.target.host)) > 0 {
 		return refuse(http.StatusForbidden, "secret-granted", "a secret has been bound to %s since the request began; send it again", e.target.host)
 	}
 	if len(e.secrets) == 0 {
 		return nil
 	}
-	grants := now.known(ctx)
-	for _, used := range e.view.grants {
+	grants := now.knownGrants(ctx)
+	for _, used := range e.state.grants {
 		if !slices.Contains(e.secrets, used.GetName()) {
 			continue
 		}

@@ -67,11 +67,11 @@ func (r *rig) grant(grants ...*credentialsv1.Grant) *rig {
 	return r
 }
 
-// losePatience makes it as if the present view had begun long ago.
-func (r *rig) losePatience() {
+// expireWait makes the current state look old, so that requests no longer wait for it.
+func (r *rig) expireWait() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.view.since = time.Time{}
+	r.state.since = time.Time{}
 }
 
 // request has headers as names and values in turn.
@@ -102,8 +102,8 @@ func (r *rig) refused(req *http.Request) *Refusal {
 	return refusal
 }
 
-// answer returns what the guest gets of a response.
-func (r *rig) answer(req *http.Request, status int, body string, headers ...string) (http.Header, string) {
+// response returns what the guest gets of a response.
+func (r *rig) response(req *http.Request, status int, body string, headers ...string) (http.Header, string) {
 	exchange, err := r.Prepare(req)
 	require.NoError(r.t, err)
 	resp := &http.Response{StatusCode: status, Header: header(headers), ContentLength: -1, Body: io.NopCloser(strings.NewReader(body))}
@@ -121,9 +121,9 @@ type watch struct {
 
 func (w watch) Recv() (*credentialsv1.WatchGrantsResponse, error) {
 	select {
-	case answer := <-w.answers:
-		if answer != nil {
-			return answer, nil
+	case response := <-w.answers:
+		if response != nil {
+			return response, nil
 		}
 	case <-w.ctx.Done():
 	}

@@ -11,7 +11,7 @@ import (
 	"strconv"
 )
 
-// maxForm is the largest form that is filled in. A larger one goes on as it is.
+// maxForm is the largest form that is filled in. A larger one is forwarded unchanged.
 const maxForm = 1 << 20
 
 // fillForm fills in the fields that hold their placeholders, and returns those.
@@ -54,8 +54,8 @@ func (e *Exchange) fillForm(fields []field) ([]field, error) {
 }
 
 func (e *Exchange) fillPairs(form []byte, fields []field) ([]byte, []field, error) {
-	// Many servers read JSON or XML whatever the type says, and would find the secret
-	// in the middle of some text. No encoder of forms leaves these characters bare.
+	// Many servers parse JSON or XML regardless of the content type, and would then find the secret inside
+	// some other field. Form encoders always escape these characters.
 	if bytes.ContainsAny(form, `"<`) {
 		return nil, nil, nil
 	}
@@ -73,8 +73,8 @@ func (e *Exchange) fillPairs(form []byte, fields []field) ([]byte, []field, erro
 	return []byte(pairs), filled, nil
 }
 
-// fillParts writes the form anew, with a boundary that the guest did not choose, and
-// returns its type too. One that can't be read has no fields to fill.
+// fillParts encodes the form again, with a boundary that the guest did not choose, and also returns the
+// new content type. A form that can't be parsed is not filled in.
 func (e *Exchange) fillParts(form []byte, boundary string, fields []field) ([]byte, []field, string, error) {
 	var out bytes.Buffer
 	var filled []field
@@ -93,7 +93,7 @@ func (e *Exchange) fillParts(form []byte, boundary string, fields []field) ([]by
 			p.Header.Set("Content-Disposition", `form-data; name=`+strconv.Quote(f.name))
 			p.content, filled = []byte(value), append(filled, f)
 		}
-		content, _ := writer.CreatePart(p.Header) // A buffer takes all.
+		content, _ := writer.CreatePart(p.Header) // Writing to a buffer cannot fail.
 		_, _ = content.Write(p.content)
 	}
 	_ = writer.Close()
@@ -110,7 +110,7 @@ func readParts(form []byte, boundary string) []part {
 	reader := multipart.NewReader(bytes.NewReader(form), boundary)
 	for {
 		next, err := reader.NextRawPart()
-		if errors.Is(err, io.EOF) && errors.Unwrap(err) == nil { // A wrapped one is a form cut short.
+		if errors.Is(err, io.EOF) && errors.Unwrap(err) == nil { // A wrapped EOF means that the form is truncated.
 			return parts
 		}
 		if err != nil {

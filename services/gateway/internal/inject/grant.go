@@ -24,7 +24,8 @@ func (g *grant) expired() bool {
 	return g.GetExpireTime() != nil && !time.Now().Before(g.GetExpireTime().AsTime())
 }
 
-// id tells the secret from those of the same name in other scopes. It is stored.
+// id distinguishes the secret from those of the same name in other scopes. It is stored in notes, so its
+// format must not change.
 func (g *grant) id() string {
 	scope := g.GetScope()
 	return strings.Join([]string{g.GetName(), scope.GetProject(), scope.GetUser(), scope.GetSession()}, "\n")
@@ -42,16 +43,16 @@ func (g *grant) fillsForms() bool {
 	return slices.ContainsFunc(g.GetBindings(), func(b *coppicev1.Binding) bool { return b.GetFormField() != "" })
 }
 
-// MethodOverrides are the headers that have some servers take one method for another.
+// MethodOverrides are the headers that make some servers treat a request as having another method.
 var MethodOverrides = []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override"}
 
 // target is where a request goes.
 type target struct {
 	host, port, path string
 	sentPath         string   // With its escapes, as bindings spell it.
-	methods          []string // Its own, and any that it asks to be taken for.
-	// safe is whether it may carry a secret at all: TRACE asks for an echo, and
-	// CONNECT for a tunnel that can't be inspected.
+	methods          []string // The real method, and any from override headers.
+	// safe reports whether the request may carry a secret at all. It needs TLS, and must not be a TRACE,
+	// which is echoed, or a CONNECT, whose tunnel can't be inspected.
 	safe bool
 }
 
@@ -67,10 +68,10 @@ func targetOf(req *http.Request) target {
 	return t
 }
 
-// place is the same for a Location as for the normalised request that follows it.
-func (t target) place() string { return t.host + path.Clean(t.path) }
+// location returns the same value for a Location header as for the normalised request that follows it.
+func (t target) location() string { return t.host + path.Clean(t.path) }
 
-func (t target) within(b *coppicev1.Binding) bool {
+func (t target) matches(b *coppicev1.Binding) bool {
 	if !t.safe || !hostMatches(b.GetHost(), t.host) || strconv.Itoa(int(cmp.Or(b.GetPort(), 443))) != t.port {
 		return false
 	}
@@ -87,7 +88,7 @@ func (t target) under(pattern string) bool {
 	if !ok {
 		return t.sentPath == pattern
 	}
-	// Normalising leaves `..%2f`, `..\` and `..;`, which some servers take for a step up.
+	// Normalising leaves `..%2f`, `..\` and `..;`, which some servers treat as the parent directory.
 	steps := strings.FieldsFunc(t.path, func(r rune) bool { return r == '/' || r == '\\' || r == ';' })
 	return strings.HasPrefix(t.sentPath, folder+"/") && !slices.Contains(steps, "..")
 }

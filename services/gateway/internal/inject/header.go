@@ -15,13 +15,13 @@ func RulesFor(host string, rules []*coppicev1.HeaderRule) []*coppicev1.HeaderRul
 	return slices.DeleteFunc(slices.Clone(rules), func(rule *coppicev1.HeaderRule) bool { return !hostMatches(rule.GetHost(), host) })
 }
 
-// setHeader follows one of the session's header rules, if that is for this request.
+// setHeader applies one of the session's header rules, if it matches this request.
 func (e *Exchange) setHeader(rule *coppicev1.HeaderRule) error {
 	if !hostMatches(rule.GetHost(), e.target.host) {
 		return nil
 	}
 	// The host may know the secret from before, whether or not this request carries it.
-	for _, g := range e.view.grants {
+	for _, g := range e.state.grants {
 		if g.GetUnbound() && slices.ContainsFunc(rule.GetValue(), func(part *coppicev1.HeaderPart) bool { return part.GetSecret() == g.GetName() }) {
 			e.session.watchlist.add("header/"+g.GetName(), g.value, rule.GetHost())
 		}
@@ -45,13 +45,13 @@ func (e *Exchange) setHeader(rule *coppicev1.HeaderRule) error {
 }
 
 func (e *Exchange) secretFor(rule *coppicev1.HeaderRule, name string) (string, error) {
-	i := slices.IndexFunc(e.view.grants, func(g *grant) bool { return g.GetName() == name })
+	i := slices.IndexFunc(e.state.grants, func(g *grant) bool { return g.GetName() == name })
 	if i < 0 {
 		return "", refuse(http.StatusForbidden, "secret-revoked", "the secret %s, which the header %s is set with, was revoked", name, rule.GetName())
 	}
-	g := e.view.grants[i]
+	g := e.state.grants[i]
 	if !g.GetUnbound() {
-		// Its bindings decide, as if the guest had sent the header.
+		// Use the placeholder, so that the secret's bindings apply as if the guest had sent the header.
 		return g.placeholder, nil
 	}
 	value, err := e.use(g)

@@ -8,7 +8,7 @@ import (
 	"sync"
 )
 
-// Past these limits the oldest are forgotten. With them the index fits in a note.
+// Beyond these limits the oldest entries are dropped, so that the index fits in one note.
 const (
 	maxCookies    = 96
 	maxLoginHosts = 16
@@ -16,9 +16,9 @@ const (
 	maxHostName   = 255
 )
 
-// jar holds a session's login cookies. Each session writes only notes of its own, so
-// forks never race: an index, and one note a cookie. A fork begins with the index of
-// its nearest ancestor that has one, and reads that one's notes until it has its own.
+// jar holds a session's login cookies, in one note for the index and one for each cookie. A session writes
+// only its own notes, so forks never conflict. A fork starts from the index of its nearest ancestor that
+// has one, and reads that ancestor's cookies until it replaces them.
 type jar struct {
 	notes     notes
 	watchlist *watchlist
@@ -80,21 +80,21 @@ func (s *jarState) index() index {
 	return x
 }
 
-// read returns what is held, and whether a login has just redirected to a place.
-func (j *jar) read(place string) (state *jarState, redirected bool, err error) {
+// read returns the jar's content, and whether a login has just redirected to the location.
+func (j *jar) read(location string) (state *jarState, redirected bool, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.state == nil {
 		err = j.load()
 	}
-	return j.state, slices.Contains(j.redirects, place), err
+	return j.state, slices.Contains(j.redirects, location), err
 }
 
-// arrive forgets a redirect once its place has answered. Until then a browser may try again.
-func (j *jar) arrive(place string) {
+// finishRedirect forgets a redirect once its location has responded. Until then the browser may retry it.
+func (j *jar) finishRedirect(location string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if i := slices.Index(j.redirects, place); i >= 0 {
+	if i := slices.Index(j.redirects, location); i >= 0 {
 		j.redirects = slices.Delete(j.redirects, i, i+1)
 	}
 }
@@ -126,8 +126,8 @@ func (j *jar) load() error {
 	return nil
 }
 
-// keep stores cookies and the hosts of their login, before the guest hears of either.
-func (j *jar) keep(cookies []*cookie, hosts, needs []string, redirect string) error {
+// store saves cookies and the hosts of their login. It must succeed before the guest gets the response.
+func (j *jar) store(cookies []*cookie, hosts, needs []string, redirect string) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	session := j.notes.subject.GetSessionId()
@@ -172,8 +172,8 @@ func (j *jar) keep(cookies []*cookie, hosts, needs []string, redirect string) er
 	return nil
 }
 
-// watch looks for a cookie as its server knows it, without quotes or escapes. Those
-// are found too, as spellings.
+// watch adds a cookie to the watchlist without its quotes and escapes. The scrubber finds the escaped
+// forms too.
 func (j *jar) watch(c *cookie) {
 	value := string(c.Value)
 	if bare, err := url.PathUnescape(strings.Trim(value, `"`)); err == nil && len(bare) >= minCookie {

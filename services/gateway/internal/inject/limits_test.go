@@ -50,7 +50,7 @@ func TestTheLimitOfLoginHosts(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	r.logIn()
 	add := func(host int) {
-		require.NoError(t, r.jar.keep(nil, []string{fmt.Sprint(host, ".test")}, []string{"TOKEN"}, ""))
+		require.NoError(t, r.jar.store(nil, []string{fmt.Sprint(host, ".test")}, []string{"TOKEN"}, ""))
 	}
 	for host := range 15 {
 		add(host)

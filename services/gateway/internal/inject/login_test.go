@@ -17,13 +17,13 @@ import (
 
 // logIn returns the cookie that the guest would send from then on.
 func (r *rig) logIn(headers ...string) string {
-	got, _ := r.answer(form("user[password]="+token), 303, "", append([]string{"Set-Cookie", "sid=first-session"}, headers...)...)
+	got, _ := r.response(form("user[password]="+token), 303, "", append([]string{"Set-Cookie", "sid=first-session"}, headers...)...)
 	return got.Get("Set-Cookie")
 }
 
 // visit sends a cookie, and returns the one that the guest gets for another.
 func (r *rig) visit(url, cookie string, headers ...string) string {
-	got, _ := r.answer(request("GET", url, "", "Cookie", cookie), 302, "", headers...)
+	got, _ := r.response(request("GET", url, "", "Cookie", cookie), 302, "", headers...)
 	return got.Get("Set-Cookie")
 }
 
@@ -34,7 +34,7 @@ func (r *rig) sent(url, cookie string) string {
 func TestLoginCookiesAreHeld(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	assert.Equal(t, "before=not-a-login", r.visit("https://api.test/", "", "Set-Cookie", "before=not-a-login"))
-	got, page := r.answer(form("user[password]="+token), 200, "s:0123456789",
+	got, page := r.response(form("user[password]="+token), 200, "s:0123456789",
 		"Set-Cookie", "sid=s%3A0123456789; Path=/; Secure; HttpOnly", "Set-Cookie", `json={"id":"0123"}`,
 		"Set-Cookie", "lang=en", "Set-Cookie", "csrftoken=scripts-read-this")
 	assert.Regexp(t, `^sid=coppice_\w{32}; Path=/; Secure; HttpOnly\njson=coppice_\w{32}\nlang=en\ncsrftoken=scripts-read-this$`, strings.Join(got["Set-Cookie"], "\n"))
@@ -72,7 +72,7 @@ func TestRedirectsOfALogin(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	cookie := r.logIn("Location", "/step//next/")
 	r.sent("https://api.test/step/next/", cookie) // This gets no answer, so the browser tries again.
-	r.answer(request("GET", "https://api.test/step/next/", "", "Cookie", cookie), 502, "")
+	r.response(request("GET", "https://api.test/step/next/", "", "Cookie", cookie), 502, "")
 	r.visit("https://api.test/step/next/", cookie, "Location", "https://app.test/callback?code=1")
 	app := r.visit("https://app.test/callback?code=1", "", "Set-Cookie", "app=second-session")
 	assert.NotContains(t, app, "second-session")
@@ -89,7 +89,7 @@ func TestCookiesFollowForksAndRestarts(t *testing.T) {
 	cookie := start("root").logIn()
 
 	fork := start("grandchild", "child", "root")
-	_, page := fork.answer(request("GET", "https://api.test/", ""), 200, "first-session")
+	_, page := fork.response(request("GET", "https://api.test/", ""), 200, "first-session")
 	assert.Equal(t, "*************", page)
 	assert.Equal(t, "sid=first-session", fork.sent("https://api.test/", cookie))
 	assert.Equal(t, cookie, fork.visit("https://api.test/", cookie, "Set-Cookie", "sid=renewed-session"))
@@ -98,12 +98,12 @@ func TestCookiesFollowForksAndRestarts(t *testing.T) {
 	assert.Equal(t, "sid=first-session", start("root").sent("https://api.test/", cookie))
 }
 
-func TestACookieThatCannotBeKeptIsNotGivenOut(t *testing.T) {
+func TestACookieThatCannotBeStoredIsNotPassedOn(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	r.putError = status.Error(codes.Unavailable, "gone")
 	exchange, err := r.Prepare(form("user[password]=" + token))
 	require.NoError(t, err)
-	assert.Equal(t, away(), exchange.Scrub(&http.Response{Header: header([]string{"Set-Cookie", "sid=first-session"})}))
+	assert.Equal(t, unavailable(), exchange.Scrub(&http.Response{Header: header([]string{"Set-Cookie", "sid=first-session"})}))
 }
 
 func TestTheOldestCookiesAreForgotten(t *testing.T) {
@@ -120,12 +120,12 @@ func FuzzCookies(f *testing.F) {
 	f.Add("", ";;Domain=\x00", "; ")
 	f.Fuzz(func(t *testing.T, before, after, sent string) {
 		const held = "held-value"
-		if strings.Contains(before, ";") || againstForgery(before) || len(before+after) > 1000 || strings.Contains(before+after+sent, held) ||
+		if strings.Contains(before, ";") || isCSRFCookie(before) || len(before+after) > 1000 || strings.Contains(before+after+sent, held) ||
 			!strings.Contains(before, "=") && strings.Contains(after, "=") {
 			return
 		}
 		r := granted(t, secret(value, inForm))
-		got, _ := r.answer(form("user[password]="+token), 200, "", "Set-Cookie", before+held+after)
+		got, _ := r.response(form("user[password]="+token), 200, "", "Set-Cookie", before+held+after)
 		require.NotContains(t, got.Get("Set-Cookie"), held)
 		cookie, _, _ := strings.Cut(got.Get("Set-Cookie"), ";")
 		require.NotContains(t, r.sent("https://other.test/", sent+";"+cookie), held)

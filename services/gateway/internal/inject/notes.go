@@ -16,9 +16,9 @@ import (
 
 const noteVersion = 1
 
-// notes are a lineage's records in the credentials service. Errors are refusals.
+// notes reads and writes a lineage's notes, which the scheduler stores. Its errors are refusals.
 type notes struct {
-	ctx     context.Context // Not a request's: a login counts even if its guest hangs up.
+	ctx     context.Context // Not a request's context: a login must be saved even if the guest disconnects.
 	client  gatewayv1.NoteServiceClient
 	subject *credentialsv1.Subject
 }
@@ -29,9 +29,9 @@ type note struct {
 }
 
 func (n notes) get(key string, content any) (found bool, err error) {
-	ctx, cancel := context.WithTimeout(n.ctx, patience)
+	ctx, cancel := context.WithTimeout(n.ctx, serviceTimeout)
 	defer cancel()
-	answer, err := n.client.GetNote(ctx, &gatewayv1.GetNoteRequest{Subject: n.subject, Key: key}, grpc.WaitForReady(true))
+	response, err := n.client.GetNote(ctx, &gatewayv1.GetNoteRequest{Subject: n.subject, Key: key}, grpc.WaitForReady(true))
 	if status.Code(err) == codes.NotFound {
 		return false, nil
 	}
@@ -39,7 +39,7 @@ func (n notes) get(key string, content any) (found bool, err error) {
 		return false, n.failure(err)
 	}
 	stored := note{Content: content}
-	if err := json.Unmarshal(answer.GetValue(), &stored); err != nil || stored.Version != noteVersion {
+	if err := json.Unmarshal(response.GetValue(), &stored); err != nil || stored.Version != noteVersion {
 		return false, refuse(http.StatusServiceUnavailable, "login-unreadable",
 			"this session's logins were saved by a newer gateway; the operator must upgrade this one")
 	}
@@ -49,7 +49,7 @@ func (n notes) get(key string, content any) (found bool, err error) {
 func (n notes) put(key string, content any) error {
 	value, err := json.Marshal(note{noteVersion, content})
 	if err == nil {
-		ctx, cancel := context.WithTimeout(n.ctx, patience)
+		ctx, cancel := context.WithTimeout(n.ctx, serviceTimeout)
 		defer cancel()
 		_, err = n.client.PutNote(ctx, &gatewayv1.PutNoteRequest{Subject: n.subject, Key: key, Value: value}, grpc.WaitForReady(true))
 	}
@@ -60,9 +60,9 @@ func (n notes) put(key string, content any) error {
 }
 
 func (n notes) failure(err error) *Refusal {
-	slog.Warn("can't reach a session's login cookies", "session", n.subject.GetSessionId(), "error", err)
+	slog.Warn("could not read or write a session's login cookies", "session", n.subject.GetSessionId(), "error", err)
 	if code := status.Code(err); code == codes.ResourceExhausted || code == codes.InvalidArgument {
 		return refuse(http.StatusBadGateway, "cookies-too-large", "the login's cookies can't be held: %s", status.Convert(err).Message())
 	}
-	return away()
+	return unavailable()
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/coppice/coppice/services/gateway/internal/inject/scrub"
 )
 
-// put replaces a placeholder in the head of the request. Here and in forms only the
-// first is replaced, so that a request grows by no more than its secrets.
-func (e *Exchange) put(g *grant, b *coppicev1.Binding) error {
+// inject replaces a placeholder in the request's query or headers. Here and in forms, only the first
+// occurrence is replaced, so that a request grows by no more than its secrets.
+func (e *Exchange) inject(g *grant, b *coppicev1.Binding) error {
 	switch b.GetPosition().(type) {
 	case *coppicev1.Binding_QueryParameter:
 		query, _, err := e.putInPairs(e.req.URL.RawQuery, field{b.GetQueryParameter(), g})
@@ -67,7 +67,7 @@ func (e *Exchange) putInBasic(g *grant) error {
 		user = value
 	}
 	e.req.SetBasicAuth(user, password)
-	e.first = append(e.first, scrub.NewNeedle(base64.RawStdEncoding.EncodeToString([]byte(user+":"+password))))
+	e.initialNeedles = append(e.initialNeedles, scrub.NewNeedle(base64.RawStdEncoding.EncodeToString([]byte(user+":"+password))))
 	return nil
 }
 

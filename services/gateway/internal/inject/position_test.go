@@ -140,7 +140,7 @@ func TestAnyValueArrivesIntact(t *testing.T) {
 	})
 }
 
-func TestOtherBodiesGoOnAsTheyAre(t *testing.T) {
+func TestOtherBodiesAreForwardedUnchanged(t *testing.T) {
 	r := granted(t, secret(value, inForm))
 	field := "user[password]=" + token
 	parts, partsKind := multipartForm()
@@ -173,7 +173,7 @@ func TestOneTimeCode(t *testing.T) {
 	r := granted(t, seed)
 	code := r.prepared(form("user[password]=" + token)).PostFormValue("user[password]")
 	assert.True(t, totp.Validate(code, "JBSWY3DPEHPK3PXP"), "%s at %s", code, time.Now())
-	_, page := r.answer(request("GET", "https://api.test/", ""), 200, "you sent "+code)
+	_, page := r.response(request("GET", "https://api.test/", ""), 200, "you sent "+code)
 	assert.Equal(t, "you sent ******", page)
 }
 

@@ -6,8 +6,7 @@ import (
 	"time"
 )
 
-// Refusal is why a request was not sent or its response not passed on, in words
-// for the agent.
+// Refusal explains to the agent why a request was not sent or its response was withheld.
 type Refusal struct {
 	Status       int
 	Rule, Reason string
@@ -21,9 +20,9 @@ func refuse(status int, rule, format string, args ...any) *Refusal {
 	return &Refusal{Status: status, Rule: rule, Reason: fmt.Sprintf(format, args...)}
 }
 
-func away() *Refusal {
+func unavailable() *Refusal {
 	return refuse(http.StatusServiceUnavailable, "credentials-unavailable",
-		"the credentials service does not answer, so this session's secrets can't be used; try again shortly")
+		"the credentials service or the scheduler does not answer, so this session's secrets can't be used; try again shortly")
 }
 
 func unfit(g *grant, why string) *Refusal {

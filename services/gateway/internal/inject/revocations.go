@@ -10,31 +10,31 @@ import (
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
-// watchRevocations drops the secrets that are revoked while the watch of their values is down,
-// until ctx ends. That watch cannot begin while the vault is away, and this one needs no vault.
+// watchRevocations drops revoked secrets while the main watch is down, until ctx ends. The main watch
+// cannot start during a vault outage, but this one asks for no values and so needs no vault.
 func (s *Session) watchRevocations(ctx context.Context, names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names, WithoutValues: true}
-	for pause := minRetry; rpc.Sleep(ctx, pause) == nil; pause = min(2*pause, maxRetry) {
+	for delay := minRetryDelay; rpc.Sleep(ctx, delay) == nil; delay = min(2*delay, maxRetryDelay) {
 		stream, err := s.clients.Grants.WatchGrants(ctx, request, grpc.WaitForReady(true))
 		for err == nil {
-			var answer *credentialsv1.WatchGrantsResponse
-			if answer, err = stream.Recv(); err == nil && s.keepOnly(ctx, answer.GetGrants()) {
-				s.announce()
+			var response *credentialsv1.WatchGrantsResponse
+			if response, err = stream.Recv(); err == nil && s.keepOnly(ctx, response.GetGrants()) {
+				s.notifyChanged()
 			}
 		}
 	}
 }
 
-// keepOnly drops the grants that are not among remaining, and reports whether there were any.
+// keepOnly drops the grants that are not in remaining, and reports whether it dropped any.
 func (s *Session) keepOnly(ctx context.Context, remaining []*credentialsv1.Grant) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	kept := slices.DeleteFunc(slices.Clone(s.view.grants), func(g *grant) bool {
+	kept := slices.DeleteFunc(slices.Clone(s.state.grants), func(g *grant) bool {
 		return !slices.ContainsFunc(remaining, func(r *credentialsv1.Grant) bool { return (&grant{Secret: r.GetSecret()}).id() == g.id() })
 	})
-	if ctx.Err() != nil || len(kept) == len(s.view.grants) {
+	if ctx.Err() != nil || len(kept) == len(s.state.grants) {
 		return false
 	}
-	s.replace(&view{grants: kept, known: true})
+	s.replace(&grantState{grants: kept, known: true})
 	return true
 }

@@ -1,5 +1,5 @@
-// Package inject puts secrets into a session's requests, where its placeholders
-// stand at their bound positions, and takes them out of the responses.
+// Package inject replaces a session's placeholders with secrets, where a request has them at their bound
+// positions, and scrubs the secrets from responses.
 package inject
 
 import (
@@ -18,10 +18,10 @@ import (
 )
 
 const (
-	// patience is how long requests wait for the credentials service.
-	patience = 5 * time.Second
-	// The pause before watching again doubles from the first of these to the second.
-	minRetry, maxRetry = 50 * time.Millisecond, time.Second
+	// serviceTimeout is how long a request waits for the credentials service or the scheduler.
+	serviceTimeout = 5 * time.Second
+	// The delay before a broken watch is restarted doubles from the first of these to the second.
+	minRetryDelay, maxRetryDelay = 50 * time.Millisecond, time.Second
 )
 
 // Clients are the services that a Session uses.
@@ -41,50 +41,50 @@ type Session struct {
 	jar       jar
 
 	mu     sync.Mutex
-	view   *view
+	state  *grantState
 	expiry *time.Timer
 }
 
-// view is what is known of the grants at one time.
-type view struct {
+// grantState is an immutable snapshot of what is known about the grants.
+type grantState struct {
 	grants   []*grant
-	known    bool          // The service has answered at some time.
-	live     bool          // It would tell of a change.
-	since    time.Time     // When this view began.
-	replaced chan struct{} // Closed when it ends.
+	known    bool          // The credentials service has answered at least once.
+	live     bool          // The watch is connected, so the grants are up to date.
+	since    time.Time     // When this state became current.
+	replaced chan struct{} // Closed when it is replaced.
 }
 
 // New watches the secrets of the given names until Close. It calls changed, from
 // another goroutine, when they have changed or one has expired.
 func New(clients Clients, subject *credentialsv1.Subject, names []string, changed func()) *Session {
-	return (&Session{clients: clients, changed: changed, watchlist: &watchlist{}}).Successor(subject, names)
+	return (&Session{clients: clients, changed: changed, watchlist: &watchlist{}}).WithSecrets(subject, names)
 }
 
-// Successor is a Session for other secrets of the same sandbox, to be closed by
-// itself. It goes on scrubbing the earlier values, which their hosts still know.
-func (s *Session) Successor(subject *credentialsv1.Subject, names []string) *Session {
+// WithSecrets returns a new Session for the same sandbox, which must be closed separately. It continues to
+// scrub the earlier values, because their hosts still know them.
+func (s *Session) WithSecrets(subject *credentialsv1.Subject, names []string) *Session {
 	next := &Session{clients: s.clients, subject: subject, changed: s.changed, watchlist: s.watchlist}
 	next.ctx, next.cancel = context.WithCancel(context.Background())
 	next.jar = jar{notes: notes{next.ctx, s.clients.Notes, subject}, watchlist: s.watchlist}
 	idle := len(names) == 0
-	next.view = &view{known: idle, live: idle, since: time.Now(), replaced: make(chan struct{})}
+	next.state = &grantState{known: idle, live: idle, since: time.Now(), replaced: make(chan struct{})}
 	if !idle {
 		go next.watch(names)
 	}
 	return next
 }
 
-// Close ends the watch. Nothing more is injected, and responses under way are
-// scrubbed to their end.
+// Close stops watching the secrets. Nothing more is injected, but responses in progress are scrubbed to
+// their end.
 func (s *Session) Close() {
 	s.cancel()
-	s.lose()
+	s.markStale()
 }
 
-// Bindings are the places where the secrets that have not expired may go.
+// Bindings returns the bindings of the secrets that have not expired.
 func (s *Session) Bindings(ctx context.Context) []*coppicev1.Binding {
 	var bindings []*coppicev1.Binding
-	for _, g := range s.known(ctx) {
+	for _, g := range s.knownGrants(ctx) {
 		if !g.expired() {
 			bindings = append(bindings, g.GetBindings()...)
 		}
@@ -92,9 +92,9 @@ func (s *Session) Bindings(ctx context.Context) []*coppicev1.Binding {
 	return bindings
 }
 
-// Expired tells of a secret that would allow a host if it had not expired.
+// Expired returns a refusal if an expired secret would otherwise have allowed the host.
 func (s *Session) Expired(ctx context.Context, host string) *Refusal {
-	for _, g := range s.known(ctx) {
+	for _, g := range s.knownGrants(ctx) {
 		if g.expired() && slices.ContainsFunc(g.hosts(), func(pattern string) bool { return hostMatches(pattern, host) }) {
 			return expired(g)
 		}
@@ -102,17 +102,17 @@ func (s *Session) Expired(ctx context.Context, host string) *Refusal {
 	return nil
 }
 
-// known are the grants as last heard of.
-func (s *Session) known(ctx context.Context) []*grant {
-	return s.await(ctx, func(v *view) bool { return v.known }).grants
+// knownGrants returns the latest known grants, which may be out of date.
+func (s *Session) knownGrants(ctx context.Context) []*grant {
+	return s.await(ctx, func(v *grantState) bool { return v.known }).grants
 }
 
-// await returns the view once it is ready, or as it is when patience has run out.
-// That is counted from when the view began, so that a long outage slows nothing.
-func (s *Session) await(ctx context.Context, ready func(*view) bool) *view {
+// await waits until the state is ready, or returns it as it is after serviceTimeout. The timeout counts
+// from when the state became current, so a long outage does not slow every request.
+func (s *Session) await(ctx context.Context, ready func(*grantState) bool) *grantState {
 	for {
 		s.mu.Lock()
-		v := s.view
+		v := s.state
 		s.mu.Unlock()
 		if ready(v) {
 			return v
@@ -120,7 +120,7 @@ func (s *Session) await(ctx context.Context, ready func(*view) bool) *view {
 		select {
 		case <-v.replaced:
 			continue
-		case <-time.After(patience - time.Since(v.since)):
+		case <-time.After(serviceTimeout - time.Since(v.since)):
 		case <-ctx.Done():
 		case <-s.ctx.Done():
 		}
@@ -132,17 +132,17 @@ func (s *Session) watch(names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names}
 	stopFallback := func() {}
 	defer func() { stopFallback() }()
-	for pause := minRetry; ; pause = min(2*pause, maxRetry) {
+	for delay := minRetryDelay; ; delay = min(2*delay, maxRetryDelay) {
 		stream, err := s.clients.Grants.WatchGrants(s.ctx, request, grpc.WaitForReady(true))
 		for err == nil {
-			var answer *credentialsv1.WatchGrantsResponse
-			if answer, err = stream.Recv(); err == nil {
-				pause = minRetry
+			var response *credentialsv1.WatchGrantsResponse
+			if response, err = stream.Recv(); err == nil {
+				delay = minRetryDelay
 				stopFallback()
-				s.accept(answer.GetGrants())
+				s.setGrants(response.GetGrants())
 			}
 		}
-		if s.lose() {
+		if s.markStale() {
 			fallback, stop := context.WithCancel(s.ctx)
 			stopFallback = stop
 			go s.watchRevocations(fallback, names)
@@ -150,15 +150,15 @@ func (s *Session) watch(names []string) {
 		select {
 		case <-s.ctx.Done():
 			return
-		case <-time.After(pause):
+		case <-time.After(delay):
 		}
-		if pause == minRetry {
-			slog.Warn("lost sight of a session's secrets", "session", s.subject.GetSessionId(), "error", err)
+		if delay == minRetryDelay {
+			slog.Warn("lost the stream of a session's secrets", "session", s.subject.GetSessionId(), "error", err)
 		}
 	}
 }
 
-func (s *Session) accept(granted []*credentialsv1.Grant) {
+func (s *Session) setGrants(granted []*credentialsv1.Grant) {
 	var grants []*grant
 	for _, g := range granted {
 		secret := g.GetSecret()
@@ -168,18 +168,18 @@ func (s *Session) accept(granted []*credentialsv1.Grant) {
 	}
 	s.mu.Lock()
 	if s.ctx.Err() == nil {
-		s.replace(&view{grants: grants, known: true, live: true})
+		s.replace(&grantState{grants: grants, known: true, live: true})
 	}
 	s.mu.Unlock()
-	s.announce()
+	s.notifyChanged()
 }
 
-// lose notes that changes are no longer heard of, and reports whether they were until now.
-func (s *Session) lose() (wasLive bool) {
+// markStale records that the watch is disconnected, and reports whether it was connected until now.
+func (s *Session) markStale() (wasLive bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if wasLive = s.view.live; wasLive {
-		s.replace(&view{grants: s.view.grants, known: true})
+	if wasLive = s.state.live; wasLive {
+		s.replace(&grantState{grants: s.state.grants, known: true})
 	}
 	if s.ctx.Err() != nil && s.expiry != nil {
 		s.expiry.Stop()
@@ -187,27 +187,27 @@ func (s *Session) lose() (wasLive bool) {
 	return wasLive
 }
 
-func (s *Session) replace(next *view) {
+func (s *Session) replace(next *grantState) {
 	next.since, next.replaced = time.Now(), make(chan struct{})
-	close(s.view.replaced)
-	s.view = next
+	close(s.state.replaced)
+	s.state = next
 }
 
-// announce calls changed now, and again when the next secret expires.
-func (s *Session) announce() {
+// notifyChanged calls changed now, and again when the next secret expires.
+func (s *Session) notifyChanged() {
 	s.mu.Lock()
 	if s.expiry != nil {
 		s.expiry.Stop()
 	}
 	var next time.Time
-	for _, g := range s.view.grants {
+	for _, g := range s.state.grants {
 		if at := g.GetExpireTime(); at != nil && !g.expired() && (next.IsZero() || at.AsTime().Before(next)) {
 			next = at.AsTime()
 		}
 	}
 	open := s.ctx.Err() == nil
 	if open && !next.IsZero() {
-		s.expiry = time.AfterFunc(time.Until(next), s.announce)
+		s.expiry = time.AfterFunc(time.Until(next), s.notifyChanged)
 	}
 	s.mu.Unlock()
 	if open && s.changed != nil {

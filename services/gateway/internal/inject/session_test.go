@@ -18,7 +18,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-func TestWithoutSecretsNothingIsAsked(t *testing.T) {
+func TestASessionWithoutSecretsMakesNoCalls(t *testing.T) {
 	s := New(Clients{}, nil, nil, nil)
 	defer s.Close()
 	assert.Empty(t, s.Bindings(t.Context()))
@@ -38,17 +38,17 @@ func TestTheFirstRequestWaitsForTheGrants(t *testing.T) {
 	assert.Equal(t, "failed: "+stars, exchange.mask("failed: "+value))
 }
 
-func TestWhileTheServiceIsAway(t *testing.T) {
+func TestDuringAnOutageOfTheCredentialsService(t *testing.T) {
 	r := newRig(t, &sync.Map{}, "root")
-	r.losePatience()
+	r.expireWait()
 	assert.Equal(t, 503, r.refused(request("GET", "https://api.test/", "")).Status, "nothing is known to scrub")
 
-	lost := r.grant(secret(value, inBearer)).view.replaced
+	lost := r.grant(secret(value, inBearer)).state.replaced
 	r.answers <- nil
 	<-lost
-	r.losePatience()
+	r.expireWait()
 	assert.Equal(t, 503, r.refused(bearer("https://api.test/")).Status)
-	_, page := r.answer(request("GET", "https://api.test/", ""), 200, value)
+	_, page := r.response(request("GET", "https://api.test/", ""), 200, value)
 	assert.Equal(t, stars, page)
 	assert.Len(t, r.Bindings(t.Context()), 1)
 
@@ -58,17 +58,17 @@ func TestWhileTheServiceIsAway(t *testing.T) {
 	assert.Equal(t, 503, r.refused(bearer("https://api.test/")).Status)
 }
 
-func TestARevocationIsHeardWhileValuesCannotBeRead(t *testing.T) {
+func TestARevocationAppliesWhileValuesCannotBeRead(t *testing.T) {
 	r := granted(t, secret(value, inBearer))
 	exchange, err := r.Prepare(bearer("https://api.test/"))
 	require.NoError(t, err)
 	r.answers <- nil
 	r.listed <- &credentialsv1.WatchGrantsResponse{Grants: []*credentialsv1.Grant{secret("", inBearer)}}
-	assert.Nil(t, exchange.Lapsed(t.Context(), r.Session))
+	assert.Nil(t, exchange.CheckSecrets(t.Context(), r.Session))
 
 	r.listed <- &credentialsv1.WatchGrantsResponse{}
 	<-r.changes
-	assert.Equal(t, "secret-revoked", exchange.Lapsed(t.Context(), r.Session).Rule)
+	assert.Equal(t, "secret-revoked", exchange.CheckSecrets(t.Context(), r.Session).Rule)
 	assert.Empty(t, r.Bindings(t.Context()))
 }
 
@@ -83,13 +83,13 @@ func TestRotationAndRevocation(t *testing.T) {
 	r.grant()
 	assert.Empty(t, r.Bindings(t.Context()))
 	assert.Equal(t, "Bearer "+token, r.prepared(bearer("https://api.test/")).Header.Get("Authorization"))
-	_, page := r.answer(request("GET", "http://api.test:8080/", ""), 200, value+" second")
+	_, page := r.response(request("GET", "http://api.test:8080/", ""), 200, value+" second")
 	assert.Equal(t, stars+" ******", page)
 }
 
 func TestASecretThatIsTakenAwayIsStillMasked(t *testing.T) {
 	r := granted(t, secret(value, inBearer))
-	next := r.Successor(r.subject, nil)
+	next := r.WithSecrets(r.subject, nil)
 	defer next.Close()
 	r.Close()
 	req := bearer("https://api.test/")
@@ -99,28 +99,28 @@ func TestASecretThatIsTakenAwayIsStillMasked(t *testing.T) {
 	assert.Equal(t, stars, exchange.mask(value))
 }
 
-func TestAnExchangeLapsesWithItsSecretButNotItsValue(t *testing.T) {
+func TestRevocationEndsAnExchangeButRotationDoesNot(t *testing.T) {
 	r := granted(t, secret(value, inBearer))
 	exchange, err := r.Prepare(bearer("https://api.test/"))
 	require.NoError(t, err)
-	assert.Nil(t, exchange.Lapsed(t.Context(), r.grant(secret("second", inBearer)).Session))
-	without := r.Successor(r.subject, nil)
+	assert.Nil(t, exchange.CheckSecrets(t.Context(), r.grant(secret("second", inBearer)).Session))
+	without := r.WithSecrets(r.subject, nil)
 	defer without.Close()
-	assert.Equal(t, "secret-revoked", exchange.Lapsed(t.Context(), without).Rule)
+	assert.Equal(t, "secret-revoked", exchange.CheckSecrets(t.Context(), without).Rule)
 	old := secret(value, inBearer)
 	old.Secret.ExpireTime = timestamppb.New(time.Unix(1, 0))
-	assert.Equal(t, "secret-expired", exchange.Lapsed(t.Context(), r.grant(old).Session).Rule)
+	assert.Equal(t, "secret-expired", exchange.CheckSecrets(t.Context(), r.grant(old).Session).Rule)
 }
 
 func TestAnotherHostCannotTestGuesses(t *testing.T) {
-	_, page := granted(t, secret(value, inBearer)).answer(request("GET", "https://other.test/", ""), 200, value)
+	_, page := granted(t, secret(value, inBearer)).response(request("GET", "https://other.test/", ""), 200, value)
 	assert.Equal(t, value, page)
 }
 
 func TestShortBasicCredentialsAreMasked(t *testing.T) {
 	req := request("GET", "https://api.test/", "")
 	req.SetBasicAuth("me", token)
-	_, page := granted(t, secret("pin", inBasic)).answer(req, 200, base64.StdEncoding.EncodeToString([]byte("me:pin")))
+	_, page := granted(t, secret("pin", inBasic)).response(req, 200, base64.StdEncoding.EncodeToString([]byte("me:pin")))
 	assert.Equal(t, "********", page)
 }
 

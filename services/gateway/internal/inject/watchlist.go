@@ -8,15 +8,15 @@ import (
 )
 
 const (
-	// keptValues is how many of the latest values of a secret or cookie are looked
-	// for. One that was rotated or revoked here may still be good at its host.
-	keptValues = 8
-	// maxCachedHosts bounds what a guest can make of a wildcard.
+	// valuesPerSlot is how many of the latest values of a secret or cookie are scrubbed. A value that was
+	// rotated or revoked here may still be valid at its host.
+	valuesPerSlot = 8
+	// maxCachedHosts bounds the cache, since a wildcard matches any number of hosts.
 	maxCachedHosts = 256
 )
 
-// watchlist is the values that must not reach the guest. Each is looked for only
-// at its own hosts: any other could find it out by seeing which guesses are masked.
+// watchlist holds the values that must not reach the guest. Each is scrubbed only from its own hosts'
+// responses. Any other host could discover it by seeing which guesses are masked.
 type watchlist struct {
 	mu     sync.Mutex
 	slots  map[string][]*watched
@@ -45,7 +45,7 @@ func (w *watchlist) add(slot, value string, hosts ...string) {
 		latest = &watched{value: value, needles: scrub.Needles(value)}
 	}
 	latest.hosts = union(latest.hosts, hosts)
-	w.slots[slot] = newest(append(values, latest), keptValues)
+	w.slots[slot] = newest(append(values, latest), valuesPerSlot)
 	w.byHost = nil
 }
 

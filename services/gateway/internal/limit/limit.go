@@ -8,14 +8,14 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// chunk is the most that a throttled connection moves in one step.
-const chunk = 64 << 10
+// chunkSize is the most that a throttled connection moves in one step.
+const chunkSize = 64 << 10
 
-// Slots counts things of which there may be only so many.
+// Slots is a semaphore that never blocks.
 type Slots chan struct{}
 
-// Take takes a slot if one is free.
-func (s Slots) Take() bool {
+// TryAcquire takes a slot if one is free.
+func (s Slots) TryAcquire() bool {
 	select {
 	case s <- struct{}{}:
 		return true
@@ -27,28 +27,29 @@ func (s Slots) Take() bool {
 // Release gives a slot back.
 func (s Slots) Release() { <-s }
 
-// Bandwidth returns a limiter for so many bytes a second, or for zero, nil.
+// Bandwidth returns a limiter for the given rate, or nil if that is zero.
 func Bandwidth(bytesPerSecond uint64) *rate.Limiter {
 	if bytesPerSecond == 0 {
 		return nil
 	}
-	return rate.NewLimiter(rate.Limit(bytesPerSecond), max(chunk, int(bytesPerSecond/10)))
+	return rate.NewLimiter(rate.Limit(bytesPerSecond), max(chunkSize, int(bytesPerSecond/10)))
 }
 
 // Conn is a TCP connection that holds a slot, and ends with its sandbox.
 type Conn struct {
 	net.Conn
 	tcp       *net.TCPConn
-	life      context.Context
-	end       context.CancelFunc
+	ctx       context.Context
+	cancel    context.CancelFunc
 	bandwidth *rate.Limiter
 }
 
-// Hold ties tcp to ctx and to a slot that has been taken. Bandwidth may be nil.
-func Hold(ctx context.Context, tcp *net.TCPConn, slots Slots, bandwidth *rate.Limiter) *Conn {
+// NewConn wraps tcp, which is aborted when ctx ends. The caller must have acquired a slot, which is
+// released when the connection ends. bandwidth may be nil.
+func NewConn(ctx context.Context, tcp *net.TCPConn, slots Slots, bandwidth *rate.Limiter) *Conn {
 	c := &Conn{Conn: tcp, tcp: tcp, bandwidth: bandwidth}
-	c.life, c.end = context.WithCancel(ctx)
-	context.AfterFunc(c.life, func() {
+	c.ctx, c.cancel = context.WithCancel(ctx)
+	context.AfterFunc(c.ctx, func() {
 		c.Abort()
 		slots.Release()
 	})
@@ -56,15 +57,15 @@ func Hold(ctx context.Context, tcp *net.TCPConn, slots Slots, bandwidth *rate.Li
 }
 
 // Context ends when the connection does.
-func (c *Conn) Context() context.Context { return c.life }
+func (c *Conn) Context() context.Context { return c.ctx }
 
-// Close ends the connection in good order.
+// Close closes the connection gracefully.
 func (c *Conn) Close() error {
-	defer c.end()
+	defer c.cancel()
 	return c.tcp.Close()
 }
 
-// Abort resets the connection, so that the peer cannot take a part for the whole.
+// Abort resets the connection, so that the peer cannot mistake truncated data for a complete stream.
 func (c *Conn) Abort() {
 	_, _ = c.tcp.SetLinger(0), c.Close()
 }
@@ -73,17 +74,17 @@ func (c *Conn) Abort() {
 func (c *Conn) CloseWrite() error { return c.tcp.CloseWrite() }
 
 func (c *Conn) Read(p []byte) (int, error) {
-	n, err := c.tcp.Read(p[:min(len(p), chunk)])
+	n, err := c.tcp.Read(p[:min(len(p), chunkSize)])
 	if err == nil {
-		err = c.spend(n)
+		err = c.throttle(n)
 	}
 	return n, err
 }
 
 func (c *Conn) Write(p []byte) (written int, err error) {
 	for written < len(p) && err == nil {
-		n := min(len(p)-written, chunk)
-		if err = c.spend(n); err == nil {
+		n := min(len(p)-written, chunkSize)
+		if err = c.throttle(n); err == nil {
 			n, err = c.tcp.Write(p[written : written+n])
 			written += n
 		}
@@ -91,9 +92,9 @@ func (c *Conn) Write(p []byte) (written int, err error) {
 	return written, err
 }
 
-func (c *Conn) spend(n int) error {
+func (c *Conn) throttle(n int) error {
 	if c.bandwidth == nil {
 		return nil
 	}
-	return c.bandwidth.WaitN(c.life, n)
+	return c.bandwidth.WaitN(c.ctx, n)
 }

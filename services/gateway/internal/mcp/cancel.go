@@ -5,11 +5,11 @@ import (
 	"fmt"
 )
 
-// maxCancellation is above the size of any notice that a client sends.
+// maxCancellation is larger than any cancellation notice that a client sends.
 const maxCancellation = 4 << 10
 
-// Cancelled returns the id of the request that a body gives up, if that is what it does.
-// Some clients say so at a timeout, and leave the request itself open.
+// Cancelled returns the id of the cancelled request if the body is a cancellation notice. Some clients
+// send one at a timeout, and leave the request itself open.
 func Cancelled(text []byte) (id string, ok bool) {
 	var notice struct {
 		Method string `json:"method"`
@@ -24,5 +24,5 @@ func Cancelled(text []byte) (id string, ok bool) {
 	return fmt.Sprint(value), true
 }
 
-// ID is the first message's, as Cancelled would return it.
+// ID returns the first message's id, in the form that Cancelled uses.
 func (b *Body) ID() string { return fmt.Sprint(b.messages[0]["id"]) }

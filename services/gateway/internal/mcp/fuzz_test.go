@@ -8,9 +8,9 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// leniently lists the tools that a host would call, if like Go it ignores the case of keys,
+// lenientCalls lists the tools that a host would call, if like Go it ignores the case of keys,
 // takes the last of a repeated one, and stops at the first value's end.
-func leniently(text []byte) (tools []string) {
+func lenientCalls(text []byte) (tools []string) {
 	type message struct {
 		Method string
 		Params struct{ Name string }
@@ -38,10 +38,10 @@ func FuzzParse(f *testing.F) {
 		f.Add([]byte(text))
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
-		want := leniently(text)
-		_, mightBe, err := Sniff(bytes.NewReader(text))
+		want := lenientCalls(text)
+		_, maybeJSON, err := Sniff(bytes.NewReader(text))
 		require.NoError(t, err)
-		require.True(t, mightBe || len(want) == 0)
+		require.True(t, maybeJSON || len(want) == 0)
 		body, err := Parse(text)
 		if err != nil {
 			return

@@ -42,7 +42,7 @@ func TestCallsAreFound(t *testing.T) {
 	}
 }
 
-func TestWhatCouldBeReadInTwoWaysIsRefused(t *testing.T) {
+func TestAmbiguousBodiesAreRefused(t *testing.T) {
 	for _, text := range []string{
 		changed(`"id"`, `"method":"ping","id"`), changed(`"params"`, `"method":"ping","params"`),
 		changed(`"name"`, `"NAME":"ls","name"`), changed(`"path"`, `"Path":"/tmp","path"`),
@@ -51,23 +51,23 @@ func TestWhatCouldBeReadInTwoWaysIsRefused(t *testing.T) {
 		changed(`{"path":"/"}`, `"{}"`), changed(`"/"`, "1e99999"), changed(`"/"`, "NaN"), changed(`"/"`, "\"\xff\""),
 		changed(`"/"`, strings.Repeat("[", maxDepth)+strings.Repeat("]", maxDepth)), changed(`"/"`, `"`+strings.Repeat("x", maxBytes)+`"`),
 		"[[" + call + "]]", "[" + strings.Repeat("{},", maxMessages) + call + "]",
-		"{}" + call, call + "x", "\ufeff" + call, "/**/" + call, strings.Repeat(" ", 2*maxLead) + "#\n" + call,
+		"{}" + call, call + "x", "\ufeff" + call, "/**/" + call, strings.Repeat(" ", 2*maxLeadingSpace) + "#\n" + call,
 		widen("", "\x00"), widen("\x00", ""), "\xff\xfe\x00\x00" + widen("", "\x00\x00\x00"), widen("\x00\x00\x00", ""), "\x00\x00\xfe\xff" + widen("\x00\x00\x00", ""),
 	} {
-		_, mightBe, err := Sniff(iotest.OneByteReader(strings.NewReader(text)))
+		_, maybeJSON, err := Sniff(iotest.OneByteReader(strings.NewReader(text)))
 		require.NoError(t, err)
-		assert.True(t, mightBe, "%.200q", text)
+		assert.True(t, maybeJSON, "%.200q", text)
 		_, err = Parse([]byte(text))
 		assert.Error(t, err, "%.200q", text)
 	}
 }
 
-func TestOtherBodiesAreToldByTheirFirstBytes(t *testing.T) {
+func TestOtherBodiesAreRecognisedByTheirFirstBytes(t *testing.T) {
 	for _, text := range []string{"a", "\x1f\x8b", "\x00\x00\x00\x00", "\x00\x00\x00{\x10", "\x01"} {
-		lead, mightBe, err := Sniff(iotest.OneByteReader(strings.NewReader(text + call)))
+		prefix, maybeJSON, err := Sniff(iotest.OneByteReader(strings.NewReader(text + call)))
 		require.NoError(t, err)
-		assert.False(t, mightBe, "%q", text)
-		assert.Equal(t, text, string(lead))
+		assert.False(t, maybeJSON, "%q", text)
+		assert.Equal(t, text, string(prefix))
 	}
 	assert.Equal(t, "utf-7", Charset(http.Header{"Content-Type": {`a/b; charset=utf-8`, `a/b; Charset="UTF-7"`}}))
 }

@@ -23,9 +23,9 @@ const (
 )
 
 var (
-	// disguise matches the escape of a character that callMethod might have.
-	disguise = regexp.MustCompile(`\\(?:u00|x)(?:2f|[46][13cf]|[57][34])`)
-	// plainNumber is one that a policy can compare at little cost.
+	// escapedMethodChar matches an escape sequence for any character of callMethod.
+	escapedMethodChar = regexp.MustCompile(`\\(?:u00|x)(?:2f|[46][13cf]|[57][34])`)
+	// plainNumber matches numbers that are short enough for a policy to compare cheaply.
 	plainNumber = regexp.MustCompile(`^[-.\d]{1,64}(?:[eE][-+]?\d{1,3})?$`)
 )
 
@@ -42,22 +42,22 @@ type Body struct {
 	batch    bool
 }
 
-// Parse returns nil for a body that calls no tool, however it is read. An error says
-// why that cannot be told.
+// Parse returns nil if no parser would find a tool call in the body. It returns an error if the body is
+// ambiguous.
 func Parse(text []byte) (*Body, error) {
 	flat := bytes.ToLower(bytes.ReplaceAll(text, []byte{0}, nil))
-	if !bytes.Contains(bytes.ReplaceAll(flat, []byte(`\`), nil), []byte(callMethod)) && !disguise.Match(flat) {
+	if !bytes.Contains(bytes.ReplaceAll(flat, []byte(`\`), nil), []byte(callMethod)) && !escapedMethodChar.Match(flat) {
 		return nil, nil
 	}
 	if !utf8.Valid(text) || !json.Valid(text) {
 		return nil, errors.New("it is not one plain JSON value in UTF-8")
 	}
-	s := survey{tokens: decoder(text)}
+	s := scanner{tokens: decoder(text)}
 	switch err := s.value(envelope, 0); {
 	case err != nil || !s.calls:
 		return nil, err
-	case s.fault != nil:
-		return nil, s.fault
+	case s.ambiguity != nil:
+		return nil, s.ambiguity
 	case len(text) > maxBytes:
 		return nil, fmt.Errorf("it is over %d MiB", maxBytes>>20)
 	}
@@ -92,7 +92,7 @@ func (b *Body) add(value any) error {
 	if !ok {
 		return errors.New("a message of the batch is not an object")
 	}
-	if err := spelt(message, "id", "method", "params"); err != nil {
+	if err := checkKeyCase(message, "id", "method", "params"); err != nil {
 		return err
 	}
 	b.messages = append(b.messages, message)
@@ -111,11 +111,11 @@ func (b *Body) add(value any) error {
 		arguments = map[string]any{}
 	}
 	b.Calls = append(b.Calls, &Call{Tool: tool, Arguments: arguments})
-	return spelt(params, "name", "arguments")
+	return checkKeyCase(params, "name", "arguments")
 }
 
-// spelt refuses a key that only some parsers would take for one of names.
-func spelt(object map[string]any, names ...string) error {
+// checkKeyCase refuses a key that only some parsers would treat as one of names.
+func checkKeyCase(object map[string]any, names ...string) error {
 	for key := range object {
 		if name := fold(key); name != key && slices.Contains(names, name) {
 			return fmt.Errorf("the key %.40q must be spelt %q", key, name)
@@ -124,13 +124,13 @@ func spelt(object map[string]any, names ...string) error {
 	return nil
 }
 
-// fold is the same for any two names that some parser takes to be one.
+// fold normalises a name, so that two names are equal if any parser treats them as the same.
 func fold(name string) string {
 	name, _, _ = strings.Cut(name, "\x00")
 	return strings.ToLower(strings.ToUpper(strings.TrimSpace(name)))
 }
 
-// Identity is the body less what a client changes when it tries again.
+// Identity returns the body without the fields that a client changes when it retries.
 func (b *Body) Identity() string {
 	var stable []map[string]any
 	for _, message := range b.messages {
@@ -154,26 +154,26 @@ func (b *Body) Identity() string {
 	return string(text)
 }
 
-// place is where in a body a value is.
-type place int
+// location is where a value is within a body.
+type location int
 
 const (
-	envelope place = iota // At the top, or in arrays there.
+	envelope location = iota // At the top, or in arrays there.
 	method
 	elsewhere
 )
 
-// survey walks a body's tokens, and so sees the repeated keys that decoding would lose.
-type survey struct {
+// scanner walks a body's tokens, and so sees the repeated keys that decoding would lose.
+type scanner struct {
 	tokens *json.Decoder
 	calls  bool
-	// fault matters only if the body calls a tool.
-	fault error
+	// ambiguity matters only if the body calls a tool.
+	ambiguity error
 }
 
-func (s *survey) value(at place, depth int) error {
+func (s *scanner) value(at location, depth int) error {
 	if depth == maxDepth {
-		s.fault = fmt.Errorf("it is nested over %d deep", maxDepth)
+		s.ambiguity = fmt.Errorf("it is nested over %d deep", maxDepth)
 	}
 	token, err := s.tokens.Token()
 	switch token := token.(type) {
@@ -181,7 +181,7 @@ func (s *survey) value(at place, depth int) error {
 		s.calls = s.calls || at == method && fold(token) == callMethod
 	case json.Number:
 		if !plainNumber.MatchString(token.String()) {
-			s.fault = errors.New("a number is too long")
+			s.ambiguity = errors.New("a number is too long")
 		}
 	case json.Delim:
 		for keys := map[string]bool{}; err == nil && s.tokens.More(); {
@@ -201,12 +201,12 @@ func (s *survey) value(at place, depth int) error {
 }
 
 // key reads the next key of an object, and returns the place of its value.
-func (s *survey) key(at place, seen map[string]bool) (place, error) {
+func (s *scanner) key(at location, seen map[string]bool) (location, error) {
 	token, err := s.tokens.Token()
 	key, _ := token.(string)
 	name := fold(key)
 	if seen[name] {
-		s.fault = fmt.Errorf("the key %.40q comes twice, if case is ignored", key)
+		s.ambiguity = fmt.Errorf("the key %.40q comes twice, if case is ignored", key)
 	}
 	if seen[name] = true; at == envelope && name == "method" {
 		return method, err

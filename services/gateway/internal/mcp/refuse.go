@@ -6,12 +6,12 @@ import (
 	"strings"
 )
 
-// refusedCode is in the range that JSON-RPC leaves to servers, and that MCP does not use.
+// refusedCode is in the range that JSON-RPC reserves for servers, and is not used by MCP.
 const refusedCode = -32090
 
-// Refuse answers every request in the body with an explanation. A tool call gets a failed
-// result, which a client shows to its model and which leaves its connection whole. It
-// returns false, and writes nothing, if the client would not read such an answer.
+// Refuse answers every request in the body with an explanation. A tool call gets a failed result, which
+// the client shows to its model without dropping the connection. If the client would not read such a
+// response, Refuse writes nothing and returns false.
 func (b *Body) Refuse(w http.ResponseWriter, in *http.Request, explanation string) bool {
 	var answers []any
 	for _, message := range b.messages {
@@ -26,7 +26,8 @@ func (b *Body) Refuse(w http.ResponseWriter, in *http.Request, explanation strin
 		}
 		answers = append(answers, answer)
 	}
-	// The older transport takes results from a stream of its own, and here reads only the status.
+	// MCP's older SSE transport reads results from a separate stream, and only checks this response's
+	// status.
 	if len(answers) == 0 || !strings.Contains(strings.Join(in.Header["Accept"], ","), "text/event-stream") {
 		return false
 	}

@@ -12,11 +12,10 @@ import (
 // maxHelloSize is several times that of a hello with post-quantum key shares.
 const maxHelloSize = 64 << 10
 
-// ErrBadHello is the start of a TLS handshake that could not be read.
+// ErrBadHello means that a TLS ClientHello could not be parsed.
 var ErrBadHello = errors.New("the TLS hello is malformed or too large")
 
-// StartsTLS reports whether the next bytes are those of a TLS handshake record. It
-// waits for no more of them than it takes to tell.
+// StartsTLS reports whether the next bytes start a TLS handshake record. It waits for at most two bytes.
 func StartsTLS(from *bufio.Reader) bool {
 	const handshake, majorVersion = 22, 3
 	if first, err := from.Peek(1); err != nil || first[0] != handshake {
@@ -26,23 +25,23 @@ func StartsTLS(from *bufio.Reader) bool {
 	return err == nil && start[1] == majorVersion
 }
 
-// CheckServerName returns all the bytes of a stream, unless it begins with a TLS
-// hello whose server name check refuses. It reads nothing until it is read, since
-// in some protocols the server speaks first.
+// CheckServerName returns a reader of the same stream, which fails if the stream starts with a TLS
+// ClientHello whose server name check rejects. The check waits for the first Read, because in some
+// protocols the server sends first.
 func CheckServerName(from io.Reader, check func(name string) error) io.Reader {
-	return &checked{from: bufio.NewReader(from), check: check}
+	return &checkingReader{from: bufio.NewReader(from), check: check}
 }
 
-type checked struct {
+type checkingReader struct {
 	from  *bufio.Reader
 	check func(string) error
 	all   io.Reader
 	err   error
 }
 
-func (c *checked) Read(p []byte) (int, error) {
+func (c *checkingReader) Read(p []byte) (int, error) {
 	if c.all == nil {
-		// Peek gives up the error that it meets, and a reset must not pass for an end.
+		// Peek returns an error only once, so return it here. Otherwise a reset would look like EOF.
 		if _, err := c.from.Peek(1); err != nil {
 			return 0, err
 		}
@@ -59,20 +58,20 @@ func (c *checked) Read(p []byte) (int, error) {
 }
 
 // checkHello lets crypto/tls do the parsing, and stops it once it has the name.
-func (c *checked) checkHello(from io.Reader) error {
+func (c *checkingReader) checkHello(from io.Reader) error {
 	result := ErrBadHello
-	_ = tls.Server(mute{from: from}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+	_ = tls.Server(readOnlyConn{from: from}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		result = c.check(hello.ServerName)
 		return nil, io.EOF
 	}}).Handshake()
 	return result
 }
 
-// mute is as much of a connection as a handshake uses, and says nothing.
-type mute struct {
+// readOnlyConn implements the methods that a TLS handshake uses, and discards what is written.
+type readOnlyConn struct {
 	net.Conn
 	from io.Reader
 }
 
-func (m mute) Read(p []byte) (int, error) { return m.from.Read(p) }
-func (mute) Write(p []byte) (int, error)  { return len(p), nil }
+func (m readOnlyConn) Read(p []byte) (int, error) { return m.from.Read(p) }
+func (readOnlyConn) Write(p []byte) (int, error)  { return len(p), nil }

@@ -5,16 +5,16 @@ import (
 	"context"
 	"io"
 
-	"github.com/coppice/coppice/services/gateway/internal/flight"
+	"github.com/coppice/coppice/services/gateway/internal/activity"
 )
 
-// Both copies each way until both have ended, one fails or ctx ends, and closes
-// the connections. What the guest sends is read from fromGuest.
-func Both(ctx context.Context, stream *flight.Flight, guest io.WriteCloser, fromGuest io.Reader, host io.ReadWriteCloser) {
-	fromGuest, fromHost := stream.Follow(fromGuest, host)
+// Copy copies in both directions until both have ended, one fails or ctx ends, and then closes the
+// connections. The guest's data is read from fromGuest.
+func Copy(ctx context.Context, stream *activity.Transfer, guest io.WriteCloser, fromGuest io.Reader, host io.ReadWriteCloser) {
+	fromGuest, fromHost := stream.TrackStream(fromGuest, host)
 	results := make(chan error, 2)
-	go func() { results <- pass(host, fromGuest) }()
-	go func() { results <- pass(guest, fromHost) }()
+	go func() { results <- copyOneWay(host, fromGuest) }()
+	go func() { results <- copyOneWay(guest, fromHost) }()
 	var err error
 	for ended := 0; ended < 2 && err == nil; ended++ {
 		select {
@@ -31,7 +31,7 @@ func Both(ctx context.Context, stream *flight.Flight, guest io.WriteCloser, from
 	}
 }
 
-func pass(to io.WriteCloser, from io.Reader) error {
+func copyOneWay(to io.WriteCloser, from io.Reader) error {
 	if _, err := io.Copy(to, from); err != nil {
 		return err
 	}

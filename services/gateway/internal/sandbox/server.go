@@ -1,5 +1,5 @@
-// Package sandbox attaches the sandboxes that the node hands over, and sorts their
-// traffic into lookups, HTTP and opaque streams.
+// Package sandbox attaches the sandboxes that the node hands over, and routes their
+// traffic to the DNS server, the HTTP proxy or the opaque relay.
 package sandbox
 
 import (
@@ -22,17 +22,17 @@ import (
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 )
 
-// acceptDelay is the wait after a failed accept, as when files have run out.
+// acceptDelay is the wait after a failed accept, such as when file descriptors have run out.
 const acceptDelay = 100 * time.Millisecond
 
-// Shared is what all of a gateway's sandboxes use.
+// Shared holds the dependencies that all of a gateway's sandboxes share.
 type Shared struct {
 	inject.Clients
 	Audit     *audit.Log
 	Authority *authority.Authority
 	Dialer    *upstream.Dialer
 	Holds     gatewayv1.HoldServiceClient
-	// The limits hold for each sandbox.
+	// The limits apply to each sandbox.
 	MaxConnections int
 	MaxBandwidth   uint64
 }
@@ -53,12 +53,12 @@ func (s *Server) Configure(_ context.Context, request *gatewayv1.ConfigureReques
 	if !ok {
 		return nil, status.Errorf(codes.NotFound, "sandbox %q is not attached to the gateway", request.GetSandboxId())
 	}
-	found.(*sandbox).judge.Configure(request.GetRules())
+	found.(*sandbox).enforcer.Configure(request.GetRules())
 	return &gatewayv1.ConfigureResponse{}, nil
 }
 
-// ServeWires attaches a sandbox for each of the node's connections, until ctx ends.
-func (s *Server) ServeWires(ctx context.Context, listener net.Listener) error {
+// ServeHandovers attaches a sandbox for each of the node's connections, until ctx ends.
+func (s *Server) ServeHandovers(ctx context.Context, listener net.Listener) error {
 	context.AfterFunc(ctx, func() { _ = listener.Close() })
 	acceptAll(listener, func(conn net.Conn) { go s.attach(ctx, conn.(*net.UnixConn)) })
 	return ctx.Err()
@@ -75,7 +75,7 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 		}
 		return
 	}
-	// The node, which sees its connection close, may then listen anew.
+	// Close the sockets before the node's connection, so that the node can then listen on them again.
 	defer w.Streams.Close()
 	defer w.Lookups.Close()
 	if w.Expired() {
@@ -89,7 +89,7 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	defer s.attached.CompareAndDelete(w.SandboxID, box)
 	go box.dns.ServePackets(ctx, w.Lookups)
 	go acceptAll(w.Streams, box.accept)
-	go box.flights.Report(ctx, func(busy bool) {
+	go box.tracker.Report(ctx, func(busy bool) {
 		state := sandboxnet.Idle
 		if busy {
 			state = sandboxnet.Busy
@@ -101,7 +101,7 @@ func (s *Server) attach(ctx context.Context, node *net.UnixConn) {
 	}
 }
 
-// acceptAll hands over a listener's connections until it is closed.
+// acceptAll passes each of a listener's connections to take, until the listener is closed.
 func acceptAll(listener net.Listener, take func(net.Conn)) {
 	for {
 		switch conn, err := listener.Accept(); {

@@ -13,12 +13,12 @@ import (
 )
 
 const (
-	// maxBody is the most of one request that is kept in memory, to be searched or held.
+	// maxBody is the largest body that is buffered, to search it for tool calls or to wait for approval.
 	maxBody = 16 << 20
-	// maxBuffered is the most of all a session's requests.
+	// maxBuffered limits the total of a session's buffered bodies.
 	maxBuffered = 64 << 20
-	// bodyPatience is how long such a body may take to come.
-	bodyPatience = 30 * time.Second
+	// bodyTimeout is how long a body that must be buffered may take to arrive.
+	bodyTimeout = 30 * time.Second
 
 	bufferRule = "body-limit"
 )
@@ -29,45 +29,45 @@ type readCloser struct {
 }
 
 // buffer reads the rest of the body into memory.
-func (v *vetting) buffer() error {
-	if v.whole != nil {
+func (v *inspection) buffer() error {
+	if v.fullBody != nil {
 		return nil
 	}
 	if v.in.ContentLength > maxBody {
 		return tooLarge()
 	}
-	var whole []byte
+	var fullBody []byte
 	if v.in.ContentLength != 0 {
 		control := http.NewResponseController(v.w)
-		_ = control.SetReadDeadline(time.Now().Add(bodyPatience))
+		_ = control.SetReadDeadline(time.Now().Add(bodyTimeout))
 		var err error
-		whole, err = v.readAll(v.body)
+		fullBody, err = v.readAll(v.body)
 		_ = control.SetReadDeadline(time.Time{})
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			return &inject.Refusal{Status: http.StatusBadRequest, Rule: bufferRule, Reason: fmt.Sprintf("the policy needs the whole body, which has not come in %s", bodyPatience)}
+			return &inject.Refusal{Status: http.StatusBadRequest, Rule: bufferRule, Reason: fmt.Sprintf("the policy needs the whole body, which has not arrived within %s", bodyTimeout)}
 		} else if err != nil {
 			return err
 		}
 	}
-	v.whole, v.body = &whole, readCloser{bytes.NewReader(whole), v.body}
+	v.fullBody, v.body = &fullBody, readCloser{bytes.NewReader(fullBody), v.body}
 	return nil
 }
 
-// readAll takes what it reads out of the session's allowance, until the request ends.
-func (v *vetting) readAll(from io.Reader) (all []byte, _ error) {
+// readAll reads into memory. The bytes count against the session's maxBuffered until the request ends.
+func (v *inspection) readAll(from io.Reader) (all []byte, _ error) {
 	var taken int64
 	v.releases = append(v.releases, func() { v.buffered.Release(taken) })
-	piece := buffers.Get().(*buffer)
-	defer buffers.Put(piece)
+	chunk := buffers.Get().(*buffer)
+	defer buffers.Put(chunk)
 	for {
-		n, err := from.Read(piece[:])
+		n, err := from.Read(chunk[:])
 		if len(all)+n > maxBody {
 			return nil, tooLarge()
 		}
 		if !v.buffered.TryAcquire(int64(n)) {
 			return nil, &inject.Refusal{Status: http.StatusTooManyRequests, Rule: bufferRule, Reason: fmt.Sprintf("this session already has %d MiB of requests in the gateway; try again shortly", maxBuffered>>20)}
 		}
-		if all, taken = append(all, piece[:n]...), taken+int64(n); err == io.EOF {
+		if all, taken = append(all, chunk[:n]...), taken+int64(n); err == io.EOF {
 			return all, nil
 		} else if err != nil {
 			return nil, err

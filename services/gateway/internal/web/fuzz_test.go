@@ -12,11 +12,11 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-func TestABareQueryIsNoName(t *testing.T) {
+func TestAQueryWithoutAValueIsNotRecordedAsAName(t *testing.T) {
 	assert.Equal(t, []string{"a", "b"}, queryNames("a=1&c2VjcmV0dmFsdWU=&c2VjcmV0dg==&bare&b=Yg=="))
 }
 
-// Whatever is accepted must, once sent and read again, be the same question.
+// An accepted request must give the same query after it is sent and parsed again.
 func FuzzRequest(f *testing.F) {
 	for _, start := range []string{"GET /a/../%62?c=d&e", "POST http://API.test:80//a%2f|", "GET /?\xff=1", "OPTIONS *", "GET x:y", "CONNECT a:1"} {
 		f.Add(start + " HTTP/1.1\r\nHost: api.test\r\nConnection: upgrade, host\r\nUpgrade: h2c\r\n\r\n")
@@ -27,7 +27,7 @@ func FuzzRequest(f *testing.F) {
 		if err != nil {
 			return
 		}
-		q, refusal := question(conn, in)
+		q, refusal := parseQuery(conn, in)
 		record := q.Record(nil)
 		record.QueryNames = queryNames(in.URL.RawQuery)
 		_, err = proto.Marshal(record)
@@ -41,7 +41,7 @@ func FuzzRequest(f *testing.F) {
 		require.NoError(t, err)
 		path, _, _ := strings.Cut(received.RequestURI, "?")
 		require.Equal(t, q.Path, path)
-		again, refusal := question(conn, received)
+		again, refusal := parseQuery(conn, received)
 		require.Nil(t, refusal)
 		require.Equal(t, q, again)
 		require.Contains(t, []string{"", "websocket"}, received.Header.Get("Upgrade"))

@@ -16,47 +16,47 @@ import (
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/gateway/internal/enforcer"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
-	"github.com/coppice/coppice/services/gateway/internal/judge"
 )
 
-// LimitRule is the rule that a session may have only so much under way.
+// LimitRule names the limit on a session's concurrent connections and requests.
 const LimitRule = "connection-limit"
 
-// uploadPatience is how long the gateway's own answer waits for the end of an upload.
-const uploadPatience = time.Second
+// uploadTimeout is how long the gateway's own response waits for the rest of an upload.
+const uploadTimeout = time.Second
 
 // Forbidden turns a denial into the answer to a request.
 func Forbidden(denial *coppicev1.Decision) *inject.Refusal {
 	return &inject.Refusal{Status: http.StatusForbidden, Rule: denial.GetRule(), Reason: denial.GetReason(), Ceiling: denial.GetCeiling()}
 }
 
-// Denial is the reverse.
+// Denial turns a refusal into a decision for the audit log.
 func Denial(refusal *inject.Refusal) *coppicev1.Decision {
 	denial := policy.Deny(refusal.Rule, refusal.Reason)
 	denial.Ceiling = refusal.Ceiling
 	return denial
 }
 
-// Explain is a refusal as the agent reads it.
-func Explain(refusal *inject.Refusal) string {
+// Describe formats a refusal for the agent.
+func Describe(refusal *inject.Refusal) string {
 	return fmt.Sprintf("Denied by the Coppice gateway (rule: %s): %s", policy.RuleName(Denial(refusal)), refusal.Reason)
 }
 
 func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	defer logPanic()
 	conn := connOf(in)
-	q, refusal := question(conn, in)
+	q, refusal := parseQuery(conn, in)
 	var err error = refusal
-	v := &vetting{Proxy: p, w: w, in: in, q: q}
+	v := &inspection{Proxy: p, w: w, in: in, q: q}
 	if refusal == nil {
 		if err = p.forward(v); err == nil {
 			return
 		}
 	}
 	defer awaitUpload(w, in)
-	// A refused connection is judged anew only if the guest makes another. And
-	// net/http would wait for the rest of an upload before it answered.
+	// Close a refused connection, so that the guest's next one is checked again. Close an HTTP/1 upload
+	// too, or net/http would wait for the rest of it before responding.
 	if conn.Refusal != nil || in.ProtoMajor == 1 && in.ContentLength != 0 {
 		w.Header().Set("Connection", "close")
 	}
@@ -66,21 +66,21 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	}
 	p.record(in, q, Denial(refusal), nil, v.approvalID)
 	w.Header().Set("Coppice-Rule", strings.Trim(strconv.QuoteToASCII(refusal.Rule), `"`))
-	if v.tools == nil || !v.tools.Refuse(w, in, Explain(refusal)) {
-		http.Error(w, Explain(refusal), refusal.Status)
+	if v.tools == nil || !v.tools.Refuse(w, in, Describe(refusal)) {
+		http.Error(w, Describe(refusal), refusal.Status)
 	}
 }
 
 // awaitUpload discards the rest of an HTTP/2 upload before the answer is flushed.
 // Otherwise the stream is reset, and Debian 12's curl drops the reason.
 func awaitUpload(w http.ResponseWriter, in *http.Request) {
-	if in.ProtoMajor == 2 && in.ContentLength != 0 && http.NewResponseController(w).SetReadDeadline(time.Now().Add(uploadPatience)) == nil {
+	if in.ProtoMajor == 2 && in.ContentLength != 0 && http.NewResponseController(w).SetReadDeadline(time.Now().Add(uploadTimeout)) == nil {
 		_, _ = io.Copy(io.Discard, in.Body)
 	}
 }
 
-// refusalFor returns nil for an error that is the host's doing, not the gateway's.
-func refusalFor(err error, q judge.Question) (refusal *inject.Refusal) {
+// refusalFor returns nil for an error that the host caused, not the gateway.
+func refusalFor(err error, q enforcer.Query) (refusal *inject.Refusal) {
 	switch {
 	case errors.As(err, &refusal):
 		return refusal
@@ -92,22 +92,22 @@ func refusalFor(err error, q judge.Question) (refusal *inject.Refusal) {
 	return nil
 }
 
-// forward judges a request and sends it. If it fails, nothing has been answered.
-func (p *Proxy) forward(v *vetting) error {
+// forward checks a request and sends it. If it returns an error, no response has been written.
+func (p *Proxy) forward(v *inspection) error {
 	w, in, q := v.w, v.in, v.q
-	if !p.requests.Take() {
+	if !p.requests.TryAcquire() {
 		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: fmt.Sprintf("this session already has %d requests under way", cap(p.requests))}
 	}
 	defer p.requests.Release()
 	ctx, cancel := context.WithCancelCause(in.Context())
 	defer cancel(nil)
 	v.stop = func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) }
-	decision, release := p.judge.Admit(ctx, &judge.Flow{Question: q, Stop: v.stop})
+	decision, release := p.enforcer.Admit(ctx, &enforcer.Flow{Query: q, Stop: v.stop})
 	defer release()
 	if policy.Denies(decision) {
 		return Forbidden(decision)
 	}
-	request := p.flights.Begin()
+	request := p.tracker.Begin()
 	defer request.End()
 
 	body, sending := in.Body, (*upload)(nil)
@@ -116,13 +116,13 @@ func (p *Proxy) forward(v *vetting) error {
 		body = sending
 	}
 	defer v.end()
-	v.body, v.headers = body, inject.RulesFor(q.Host, p.judge.Headers())
-	allowance, err := v.vet(ctx, decision)
+	v.body, v.headers = body, inject.RulesFor(q.Host, p.enforcer.Headers())
+	allowed, err := v.inspect(ctx, decision)
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	out := outgoing(ctx, in, q, v.body)
-	exchange, err := p.judge.Secrets().Prepare(out, v.headers...)
+	exchange, err := p.enforcer.Secrets().Prepare(out, v.headers...)
 	if err != nil {
 		return err
 	}
@@ -130,17 +130,17 @@ func (p *Proxy) forward(v *vetting) error {
 		return err
 	}
 	release()
-	denial, release := p.judge.Readmit(ctx, &judge.Flow{Question: q, Exchange: exchange, Stop: v.stop}, decision)
+	denial, release := p.enforcer.Readmit(ctx, &enforcer.Flow{Query: q, Exchange: exchange, Stop: v.stop}, decision)
 	defer release()
 	if denial != nil {
 		return Forbidden(denial)
 	}
 	secrets := exchange.Secrets()
-	if !p.record(in, q, allowance, secrets, v.approvalID) && len(secrets) > 0 {
+	if !p.record(in, q, allowed, secrets, v.approvalID) && len(secrets) > 0 {
 		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
 	}
-	// RoundTrip follows no redirect, and passes over 1xx responses.
-	response, err := p.transports.like(in).RoundTrip(out)
+	// RoundTrip follows no redirects, and skips 1xx responses.
+	response, err := p.transports.matching(in).RoundTrip(out)
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -154,12 +154,12 @@ func (p *Proxy) forward(v *vetting) error {
 	}
 	dropHopHeaders(response.Header)
 	if sending != nil && !sending.finished.Load() {
-		// To use the connection again, net/http would eat the rest of the upload.
+		// Otherwise net/http would discard the rest of the upload in order to reuse the connection.
 		response.Header.Set("Connection", "close")
 	}
 	if respond(w, response, streaming) != nil {
-		// The guest must not take a part for the whole, and to HTTP/1.0 an orderly
-		// close is the end of the body.
+		// Abort, so that the guest cannot mistake a truncated body for a complete one. In HTTP/1.0, a
+		// graceful close marks the end of the body.
 		if !in.ProtoAtLeast(1, 1) {
 			connOf(in).Abort()
 		}
@@ -168,14 +168,14 @@ func (p *Proxy) forward(v *vetting) error {
 	return nil
 }
 
-func (p *Proxy) record(in *http.Request, q judge.Question, decision *coppicev1.Decision, secrets []string, approvalID string) bool {
+func (p *Proxy) record(in *http.Request, q enforcer.Query, decision *coppicev1.Decision, secrets []string, approvalID string) bool {
 	record := q.Record(decision)
 	record.QueryNames, record.Secrets, record.ApprovalId = queryNames(in.URL.RawQuery), secrets, approvalID
-	return p.judge.Record(record)
+	return p.enforcer.Record(record)
 }
 
-// logPanic stands in for net/http's own log, which is off. It leaves out the
-// panic's value, which might hold a secret.
+// logPanic replaces net/http's own logging, which is off. It omits the panic's value, which might contain
+// a secret.
 func logPanic() {
 	if value := recover(); value != nil {
 		if err, _ := value.(error); !errors.Is(err, http.ErrAbortHandler) {

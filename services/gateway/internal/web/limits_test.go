@@ -22,8 +22,8 @@ import (
 
 func TestTheLimitsOfBodiesInMemory(t *testing.T) {
 	proxy := New(t.Context(), nil, nil, nil, &upstream.Dialer{}, nil, 1)
-	keep := func(size int, announced int64) (*vetting, error) {
-		v := &vetting{Proxy: proxy, w: httptest.NewRecorder(), in: &http.Request{ContentLength: announced}, body: io.NopCloser(bytes.NewReader(make([]byte, size)))}
+	keep := func(size int, announced int64) (*inspection, error) {
+		v := &inspection{Proxy: proxy, w: httptest.NewRecorder(), in: &http.Request{ContentLength: announced}, body: io.NopCloser(bytes.NewReader(make([]byte, size)))}
 		return v, v.buffer()
 	}
 	for _, announced := range []int64{-1, 16*units.MiB + 1} {
@@ -31,7 +31,7 @@ func TestTheLimitsOfBodiesInMemory(t *testing.T) {
 		assert.ErrorContains(t, err, "over 16 MiB")
 		v.end()
 	}
-	var last *vetting
+	var last *inspection
 	for range 64 / 16 {
 		var err error
 		last, err = keep(16*units.MiB, 16*units.MiB)
@@ -44,7 +44,7 @@ func TestTheLimitsOfBodiesInMemory(t *testing.T) {
 	assert.NoError(t, err)
 }
 
-func TestTheLimitsOfAGuestsSilence(t *testing.T) {
+func TestTheTimeoutsForASilentGuest(t *testing.T) {
 	for name, c := range map[string]struct {
 		secure bool
 		sent   string
@@ -59,8 +59,8 @@ func TestTheLimitsOfAGuestsSilence(t *testing.T) {
 			proxy := New(t.Context(), nil, nil, nil, &upstream.Dialer{}, nil, 1)
 			proxy.server.ErrorLog = log.New(io.Discard, "", 0)
 			proxy.server.Handler = http.HandlerFunc(func(w http.ResponseWriter, in *http.Request) {
-				if err := (&vetting{Proxy: proxy, w: w, in: in, body: in.Body}).buffer(); err != nil {
-					assert.ErrorContains(t, err, "has not come in 30s")
+				if err := (&inspection{Proxy: proxy, w: w, in: in, body: in.Body}).buffer(); err != nil {
+					assert.ErrorContains(t, err, "has not arrived within 30s")
 					conn, _, _ := http.NewResponseController(w).Hijack()
 					_ = conn.Close()
 				}
@@ -70,7 +70,7 @@ func TestTheLimitsOfAGuestsSilence(t *testing.T) {
 				conn = tls.Server(conn, proxy.tls)
 			}
 			began := time.Now()
-			_ = proxy.server.Serve(&oneConn{conn: conn, ctx: t.Context()})
+			_ = proxy.server.Serve(&singleConnListener{conn: conn, ctx: t.Context()})
 			_, _ = io.Copy(guest, strings.NewReader(c.sent))
 			_, _ = io.Copy(io.Discard, guest)
 			assert.Equal(t, c.most, time.Since(began), name)

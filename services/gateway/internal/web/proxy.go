@@ -1,5 +1,5 @@
-// Package web serves a guest's HTTP, with or without TLS: it judges each request,
-// has secrets put in, and streams it to the host and the response back.
+// Package web is the HTTP proxy for a guest's plain and TLS connections. It checks each request against
+// the session's rules, injects secrets, and streams the request to the host and the response back.
 package web
 
 import (
@@ -17,10 +17,10 @@ import (
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
+	"github.com/coppice/coppice/services/gateway/internal/activity"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
-	"github.com/coppice/coppice/services/gateway/internal/flight"
+	"github.com/coppice/coppice/services/gateway/internal/enforcer"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
-	"github.com/coppice/coppice/services/gateway/internal/judge"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
 )
 
@@ -31,7 +31,7 @@ const (
 	headerTimeout = 30 * time.Second
 	idleTimeout   = 5 * time.Minute
 	maxStreams    = 250
-	// receiveBuffer is how much of its uploads an HTTP/2 connection may have waiting.
+	// receiveBuffer is how much unread upload data an HTTP/2 connection may have.
 	receiveBuffer = 512 << 10
 	maxFrameSize  = 64 << 10
 )
@@ -52,15 +52,15 @@ func (c *Conn) Read(p []byte) (int, error) { return c.Buffered.Read(p) }
 
 // Proxy serves one sandbox, and shares no upstream connection with another.
 type Proxy struct {
-	judge      *judge.Judge
-	flights    *flight.Board
+	enforcer   *enforcer.Enforcer
+	tracker    *activity.Tracker
 	server     *http.Server
 	tls        *tls.Config
 	transports *transports
 	requests   limit.Slots
 	holds      gatewayv1.HoldServiceClient
 	waiting    limit.Slots
-	// calls has the *vetting of each tool call that waits, by its callKey.
+	// calls maps the callKey of each tool call that waits for approval to its *inspection.
 	calls sync.Map
 	// buffered counts the bytes of requests' bodies that are in memory.
 	buffered *semaphore.Weighted
@@ -71,9 +71,9 @@ type connKey struct{}
 func connOf(in *http.Request) *Conn { return in.Context().Value(connKey{}).(*Conn) }
 
 // New returns a proxy whose upstream connections end with ctx.
-func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *authority.Authority, dialer *upstream.Dialer, holds gatewayv1.HoldServiceClient, maxRequests int) *Proxy {
+func New(ctx context.Context, rules *enforcer.Enforcer, tracker *activity.Tracker, signer *authority.Authority, dialer *upstream.Dialer, holds gatewayv1.HoldServiceClient, maxRequests int) *Proxy {
 	p := &Proxy{
-		judge: j, flights: flights, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests),
+		enforcer: rules, tracker: tracker, transports: newTransports(ctx, dialer, maxRequests), requests: make(limit.Slots, maxRequests),
 		holds: holds, waiting: make(limit.Slots, maxWaiting), buffered: semaphore.NewWeighted(maxBuffered),
 	}
 	p.server = &http.Server{
@@ -84,9 +84,9 @@ func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *aut
 			MaxConcurrentStreams: maxStreams, MaxReadFrameSize: maxFrameSize,
 			MaxReceiveBufferPerConnection: receiveBuffer, MaxReceiveBufferPerStream: receiveBuffer / 2,
 		},
-		// Or net/http would answer `OPTIONS *` unjudged.
+		// Otherwise net/http would answer `OPTIONS *` without a policy check.
 		DisableGeneralOptionsHandler: true,
-		BaseContext:                  func(l net.Listener) context.Context { return l.(*oneConn).ctx },
+		BaseContext:                  func(l net.Listener) context.Context { return l.(*singleConnListener).ctx },
 	}
 	p.server.Protocols.SetHTTP1(true)
 	p.server.Protocols.SetHTTP2(true)
@@ -94,8 +94,7 @@ func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *aut
 	p.tls = &tls.Config{
 		NextProtos: []string{"h2", "http/1.1"},
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-			// A name that will be refused gets its certificate too, or the agent could
-			// not read why.
+			// A name that will be refused gets a certificate too, so that the agent can read the reason.
 			host := hello.Conn.(*Conn).Host
 			if policy.IsDNSName(hello.ServerName) {
 				host = policy.CanonicalHost(hello.ServerName)
@@ -112,7 +111,7 @@ func New(ctx context.Context, j *judge.Judge, flights *flight.Board, signer *aut
 
 // Serve answers a connection's requests, and returns when it has ended.
 func (p *Proxy) Serve(conn *Conn, secure bool) {
-	listener := &oneConn{conn: conn, ctx: context.WithValue(conn.Context(), connKey{}, conn)}
+	listener := &singleConnListener{conn: conn, ctx: context.WithValue(conn.Context(), connKey{}, conn)}
 	if secure {
 		listener.conn = tls.Server(conn, p.tls)
 	}
@@ -120,13 +119,13 @@ func (p *Proxy) Serve(conn *Conn, secure bool) {
 	<-conn.Context().Done()
 }
 
-// oneConn is a listener with a single connection, which is how net/http takes one.
-type oneConn struct {
+// singleConnListener passes a single connection to http.Server.Serve.
+type singleConnListener struct {
 	conn net.Conn
 	ctx  context.Context
 }
 
-func (l *oneConn) Accept() (net.Conn, error) {
+func (l *singleConnListener) Accept() (net.Conn, error) {
 	conn := l.conn
 	if l.conn = nil; conn == nil {
 		return nil, net.ErrClosed
@@ -134,5 +133,5 @@ func (l *oneConn) Accept() (net.Conn, error) {
 	return conn, nil
 }
 
-func (*oneConn) Close() error   { return nil }
-func (*oneConn) Addr() net.Addr { return &net.TCPAddr{} }
+func (*singleConnListener) Close() error   { return nil }
+func (*singleConnListener) Addr() net.Addr { return &net.TCPAddr{} }

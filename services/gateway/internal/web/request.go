@@ -16,30 +16,30 @@ import (
 
 	"github.com/coppice/coppice/internal/policy"
 	"github.com/coppice/coppice/internal/upstream"
+	"github.com/coppice/coppice/services/gateway/internal/enforcer"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
-	"github.com/coppice/coppice/services/gateway/internal/judge"
 )
 
 const (
-	// AgreementRule is the rule that a connection's names must all be the same.
-	AgreementRule = "same-host"
+	// SameHostRule requires the TLS server name and the Host header to match the host that was dialled.
+	SameHostRule = "same-host"
 
 	maxMethod         = 32
 	maxQueryNames     = 32
 	maxQueryNameBytes = 64
 )
 
-// hopHeaders are about one connection, and are not passed to the next.
+// hopHeaders apply to one connection, and are not forwarded.
 var hopHeaders = []string{"Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
 
-// question reads what a request asks for. With a refusal it is filled in as far as
-// it was sound.
-func question(conn *Conn, in *http.Request) (judge.Question, *inject.Refusal) {
-	q := judge.Question{Action: judge.Request, Host: conn.Host, Port: conn.Port, Scheme: "http", WebSocket: isWebSocket(in.Header)}
+// parseQuery validates a request and builds its policy query. With a refusal, the query has the fields
+// that were valid.
+func parseQuery(conn *Conn, in *http.Request) (enforcer.Query, *inject.Refusal) {
+	q := enforcer.Query{Action: enforcer.Request, Host: conn.Host, Port: conn.Port, Scheme: "http", WebSocket: isWebSocket(in.Header)}
 	if in.TLS != nil {
 		q.Scheme = "https"
 	}
-	malformed := func(reason string) (judge.Question, *inject.Refusal) {
+	malformed := func(reason string) (enforcer.Query, *inject.Refusal) {
 		return q, cmp.Or(conn.Refusal, &inject.Refusal{Status: http.StatusBadRequest, Rule: "well-formed", Reason: reason})
 	}
 	if len(in.Method) > maxMethod || !httpguts.ValidHeaderFieldName(in.Method) || in.Method != strings.ToUpper(in.Method) {
@@ -52,14 +52,14 @@ func question(conn *Conn, in *http.Request) (judge.Question, *inject.Refusal) {
 	if q.Path, err = upstream.NormalisePath(cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")); err != nil {
 		return malformed(err.Error())
 	}
-	// HTTP/2 lets through what would break the request line of HTTP/1.
+	// HTTP/2 allows a space, which would break an HTTP/1 request line.
 	if strings.Contains(in.URL.RawQuery, " ") {
 		return malformed("the query holds a space")
 	}
-	return q, cmp.Or(conn.Refusal, disagreement(conn, in))
+	return q, cmp.Or(conn.Refusal, checkSameHost(conn, in))
 }
 
-func disagreement(conn *Conn, in *http.Request) *inject.Refusal {
+func checkSameHost(conn *Conn, in *http.Request) *inject.Refusal {
 	named := url.URL{Host: in.Host}
 	var other string
 	switch port := named.Port(); {
@@ -71,14 +71,13 @@ func disagreement(conn *Conn, in *http.Request) *inject.Refusal {
 		return nil
 	}
 	return &inject.Refusal{
-		Status: http.StatusForbidden, Rule: AgreementRule,
+		Status: http.StatusForbidden, Rule: SameHostRule,
 		Reason: fmt.Sprintf("the connection is to %s:%d, but the %s names another host or port", conn.Host, conn.Port, other),
 	}
 }
 
-// outgoing builds the request to send from the question, so that what was judged
-// is what is sent.
-func outgoing(ctx context.Context, in *http.Request, q judge.Question, body io.ReadCloser) *http.Request {
+// outgoing builds the upstream request from the query, so that what is sent is exactly what was checked.
+func outgoing(ctx context.Context, in *http.Request, q enforcer.Query, body io.ReadCloser) *http.Request {
 	path, _ := url.PathUnescape(q.Path)
 	target := &url.URL{
 		Scheme: q.Scheme, Host: net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))),
@@ -99,7 +98,7 @@ func outgoing(ctx context.Context, in *http.Request, q judge.Question, body io.R
 	if httpguts.HeaderValuesContainsToken(in.Header["Te"], "trailers") {
 		out.Header.Set("Te", "trailers")
 	}
-	// Other upgrades, such as h2c, would carry requests that nobody has judged.
+	// Other upgrades, such as h2c, would carry requests that are never checked.
 	if isWebSocket(in.Header) {
 		out.Header.Set("Connection", "Upgrade")
 		out.Header.Set("Upgrade", "websocket")
@@ -125,8 +124,8 @@ func dropHopHeaders(header http.Header) {
 	}
 }
 
-// queryNames are for the audit record. A part with nothing after its "=" may well be
-// a value, such as one in base64.
+// queryNames returns the names of a query's parameters, for the audit record. It skips a part with nothing
+// after its "=", which may be a value in base64.
 func queryNames(query string) []string {
 	var names []string
 	for pair := range strings.SplitSeq(query, "&") {

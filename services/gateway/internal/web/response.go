@@ -9,7 +9,7 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/coppice/coppice/services/gateway/internal/flight"
+	"github.com/coppice/coppice/services/gateway/internal/activity"
 	"github.com/coppice/coppice/services/gateway/internal/relay"
 )
 
@@ -17,8 +17,8 @@ type buffer [32 << 10]byte
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
-// respond passes on each piece of a response as it comes. The header goes ahead
-// only for a stream: gRPC needs an empty response to be a single frame.
+// respond streams a response to the guest. The header is flushed early only if the length is unknown,
+// because gRPC needs an empty response to be a single frame.
 func respond(w http.ResponseWriter, response *http.Response, streaming bool) error {
 	header, control := w.Header(), http.NewResponseController(w)
 	header["Content-Type"] = nil // Or net/http would guess one.
@@ -29,12 +29,12 @@ func respond(w http.ResponseWriter, response *http.Response, streaming bool) err
 			return err
 		}
 	}
-	piece := buffers.Get().(*buffer)
-	defer buffers.Put(piece)
+	chunk := buffers.Get().(*buffer)
+	defer buffers.Put(chunk)
 	for {
-		n, readErr := response.Body.Read(piece[:])
+		n, readErr := response.Body.Read(chunk[:])
 		if n > 0 {
-			if _, err := w.Write(piece[:n]); err != nil {
+			if _, err := w.Write(chunk[:n]); err != nil {
 				return err
 			}
 		}
@@ -51,8 +51,8 @@ func respond(w http.ResponseWriter, response *http.Response, streaming bool) err
 	return nil
 }
 
-// switchProtocols joins the guest to the host, once that has accepted a WebSocket.
-func switchProtocols(ctx context.Context, request *flight.Flight, w http.ResponseWriter, in *http.Request, response *http.Response) error {
+// switchProtocols relays between the guest and a host that has accepted a WebSocket.
+func switchProtocols(ctx context.Context, request *activity.Transfer, w http.ResponseWriter, in *http.Request, response *http.Response) error {
 	host, ok := response.Body.(io.ReadWriteCloser)
 	if !ok || !isWebSocket(in.Header) || !isWebSocket(response.Header) {
 		return errors.New("the host switched to a protocol that was not asked for")
@@ -66,7 +66,7 @@ func switchProtocols(ctx context.Context, request *flight.Flight, w http.Respons
 	_ = response.Header.Write(buffered)
 	fmt.Fprint(buffered, "\r\n")
 	if buffered.Flush() == nil {
-		relay.Both(ctx, request, guest, buffered.Reader, host)
+		relay.Copy(ctx, request, guest, buffered.Reader, host)
 	}
 	_ = guest.Close()
 	return nil

@@ -20,26 +20,27 @@ const (
 
 var errTooManyDials = errors.New("too many upstream connections")
 
-// transports speak to a host as the guest spoke to the gateway.
+// transports holds one transport for each HTTP version, so that the host gets the version that the guest
+// used.
 type transports struct {
 	http1, http2, plainHTTP2 *http.Transport
 }
 
-func newTransports(life context.Context, dialer *upstream.Dialer, maxRequests int) *transports {
+func newTransports(ctx context.Context, dialer *upstream.Dialer, maxRequests int) *transports {
 	// A dial outlives a cancelled request, so requests alone would not bound them.
 	slots := make(limit.Slots, maxRequests+3*maxIdle)
 	dial := func(_ context.Context, _, hostPort string) (net.Conn, error) {
-		if !slots.Take() {
+		if !slots.TryAcquire() {
 			return nil, errTooManyDials
 		}
-		tcp, err := dialer.Dial(life, hostPort)
+		tcp, err := dialer.Dial(ctx, hostPort)
 		if err != nil {
 			slots.Release()
 			return nil, err
 		}
-		return limit.Hold(life, tcp, slots, nil), nil
+		return limit.NewConn(ctx, tcp, slots, nil), nil
 	}
-	speaking := func(protocols ...func(*http.Protocols, bool)) *http.Transport {
+	newTransport := func(protocols ...func(*http.Protocols, bool)) *http.Transport {
 		transport := &http.Transport{
 			DialContext:        dial,
 			Protocols:          new(http.Protocols),
@@ -56,13 +57,13 @@ func newTransports(life context.Context, dialer *upstream.Dialer, maxRequests in
 		return transport
 	}
 	return &transports{
-		http1:      speaking((*http.Protocols).SetHTTP1),
-		http2:      speaking((*http.Protocols).SetHTTP1, (*http.Protocols).SetHTTP2),
-		plainHTTP2: speaking((*http.Protocols).SetUnencryptedHTTP2),
+		http1:      newTransport((*http.Protocols).SetHTTP1),
+		http2:      newTransport((*http.Protocols).SetHTTP1, (*http.Protocols).SetHTTP2),
+		plainHTTP2: newTransport((*http.Protocols).SetUnencryptedHTTP2),
 	}
 }
 
-func (t *transports) like(in *http.Request) *http.Transport {
+func (t *transports) matching(in *http.Request) *http.Transport {
 	switch {
 	case in.ProtoMajor < 2:
 		return t.http1

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// maxCodings is how many compressions may lie on top of each other.
+	// maxCodings is how many compressions may be nested.
 	maxCodings = 2
 	// maxZstdWindow is the most that RFC 9659 lets HTTP use.
 	maxZstdWindow = 8 << 20
@@ -36,8 +36,8 @@ var decoders = map[string]decoder{
 	},
 }
 
-// lazily decodes from the first read on, so that headers need not wait for the body.
-func (d decoder) lazily(from io.Reader) io.Reader {
+// lazyReader starts decoding at the first Read, so that the headers can be sent before the body arrives.
+func (d decoder) lazyReader(from io.Reader) io.Reader {
 	open := sync.OnceValues(func() (io.Reader, error) { return d(from) })
 	return readerFunc(func(p []byte) (int, error) {
 		r, err := open()
@@ -69,7 +69,7 @@ func codings(header http.Header, names ...string) []string {
 
 // Decompress undoes a request's Content-Encoding. It returns nil if there is none.
 func Decompress(header http.Header, body io.Reader) (io.Reader, error) {
-	// S3's clients frame their uploads so, which leaves the bytes as they are.
+	// S3 clients use aws-chunked to frame uploads. It is not a compression.
 	applied := slices.DeleteFunc(codings(header, "Content-Encoding"), func(coding string) bool { return coding == "aws-chunked" })
 	switch {
 	case len(applied) == 0:
@@ -77,7 +77,7 @@ func Decompress(header http.Header, body io.Reader) (io.Reader, error) {
 	case len(applied) > 1 || decoders[applied[0]] == nil:
 		return nil, errors.New("its Content-Encoding is not one of gzip, deflate, br and zstd")
 	}
-	return decoders[applied[0]].lazily(body), nil
+	return decoders[applied[0]].lazyReader(body), nil
 }
 
 // acceptOnlyKnown keeps a header from offering a compression that can't be undone.

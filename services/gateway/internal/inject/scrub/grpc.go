@@ -11,26 +11,27 @@ import (
 
 const (
 	compressedFlag = 0x01
-	// knownFlags adds the last message of Connect and that of gRPC-Web.
+	// knownFlags also has the flags that mark the last message in Connect and in gRPC-Web.
 	knownFlags = compressedFlag | 0x02 | 0x80
-	// maxCompressedMessage bounds a message that must be unpacked whole, because its
-	// length goes first. It is four times what gRPC's clients take by default.
+	// maxCompressedMessage limits a compressed message, which must be decompressed in memory because its
+	// length is sent first. It is four times the default limit of gRPC clients.
 	maxCompressedMessage = 16 << 20
 )
 
-// enveloped tells the types that are messages, each behind its flags and length.
-func enveloped(contentType string) bool {
+// isEnveloped reports whether a content type is a sequence of messages, each prefixed by flags and a
+// length.
+func isEnveloped(contentType string) bool {
 	contentType = strings.ToLower(contentType)
 	return strings.HasPrefix(contentType, "application/connect+") ||
 		strings.HasPrefix(contentType, "application/grpc") && !strings.HasPrefix(contentType, "application/grpc-web-text")
 }
 
-// messages masks each gRPC message by itself, so that none waits for the next.
-// Compressed ones go on uncompressed, which a sender may choose for any message.
+// messages masks each gRPC message separately, so that none is delayed by the next. Compressed messages
+// are forwarded uncompressed, which gRPC allows for any message.
 func (source Source) messages(from io.Reader, decode decoder) io.Reader {
 	m := &masker{source: source}
 	var left int64
-	return &stepper{step: func(out *bytes.Buffer, scratch []byte) error {
+	return &stepReader{step: func(out *bytes.Buffer, scratch []byte) error {
 		if left > 0 {
 			return m.pass(out, from, scratch, &left, true)
 		}
@@ -51,7 +52,7 @@ func (source Source) messages(from io.Reader, decode decoder) io.Reader {
 			return errors.New("a gRPC message is compressed in a way that was not announced")
 		}
 		packed := &io.LimitedReader{R: from, N: size}
-		message, err := io.ReadAll(io.LimitReader(decode.lazily(packed), maxCompressedMessage+1))
+		message, err := io.ReadAll(io.LimitReader(decode.lazyReader(packed), maxCompressedMessage+1))
 		if err != nil {
 			return fmt.Errorf("unpack a gRPC message: %w", err)
 		}

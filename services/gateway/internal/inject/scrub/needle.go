@@ -1,6 +1,5 @@
-// Package scrub takes known values out of HTTP responses as they stream by. A value
-// is overwritten with as many asterisks as it had bytes, so that lengths and offsets
-// in whatever format surrounds it stay true.
+// Package scrub masks known values in HTTP responses as they are streamed. Each byte of a value is
+// replaced by an asterisk, so that lengths and offsets in the surrounding format stay valid.
 package scrub
 
 import (
@@ -11,20 +10,19 @@ import (
 	"unicode/utf8"
 )
 
-// minBase64 is the least of a value's base64 that is worth looking for. Less would
-// turn up by chance.
+// minBase64 is the shortest base64 text that is searched for. A shorter one would occur by chance.
 const minBase64 = 8
 
-// Needle is a value to look for, with each of its characters in any spelling.
+// Needle is a value to search for. Each of its characters matches in any of its escaped forms.
 type Needle struct {
-	folded  string     // the value in lower case
-	parts   [][]string // each is the spellings of one character, or of a plain run
-	longest int        // the most bytes that it can take up
-	breaks  breaks     // those that it holds
+	lower      string     // the value in lower case
+	parts      [][]string // each is the spellings of one character, or of a plain run
+	longest    int        // the length of its longest escaped form
+	delimiters delimiters // the kinds of delimiter that it contains
 }
 
-// Needles are a value and its base64, wherever in a longer text that was encoded
-// it stood: Basic authentication puts it after a user name of any length.
+// Needles returns needles for a value and for its base64 encoding at each of the three alignments. Basic
+// authentication, for example, encodes it after a user name of any length.
 func Needles(value string) []*Needle {
 	if value == "" {
 		return nil
@@ -40,14 +38,14 @@ func Needles(value string) []*Needle {
 	return needles
 }
 
-// NewNeedle is a value alone, which must not be empty.
+// NewNeedle returns a needle for just the value, which must not be empty.
 func NewNeedle(value string) *Needle {
-	n := &Needle{folded: strings.ToLower(value)}
+	n := &Needle{lower: strings.ToLower(value)}
 	for _, b := range []byte(value) {
-		n.breaks |= breakOf(b) // Its other spellings hold none.
+		n.delimiters |= delimiterOf(b) // Escaped forms contain no delimiters.
 	}
 	for value != "" {
-		size := len(value) - len(strings.TrimLeftFunc(value, plain))
+		size := len(value) - len(strings.TrimLeftFunc(value, isUnescaped))
 		part := []string{value[:size]}
 		if size == 0 {
 			_, size = utf8.DecodeRuneInString(value)
@@ -70,17 +68,17 @@ func (n *Needle) find(data []byte, found func(start, end int)) {
 				break
 			}
 			at += skip
-			if end := n.follow(data, at+len(first)); end > 0 {
+			if end := n.matchRest(data, at+len(first)); end > 0 {
 				found(at, end)
 			}
 		}
 	}
 }
 
-// follow matches all parts but the first from an offset. It returns where the
+// matchRest matches all parts but the first from an offset. It returns where the
 // longest match ends, or 0.
-func (n *Needle) follow(data []byte, from int) int {
-	// One spelling may begin another, as % does %25, so several ways can be open.
+func (n *Needle) matchRest(data []byte, from int) int {
+	// One spelling may be a prefix of another, as % is of %25, so track several candidate matches.
 	ends, next := append(make([]int, 0, 4), from), make([]int, 0, 4)
 	for _, part := range n.parts[1:] {
 		for _, at := range ends {

@@ -17,17 +17,16 @@ var (
 	contentRangePattern = regexp.MustCompile(`^bytes (\d{1,18})-(\d{1,18})/(\d{1,18})$`)
 )
 
-// window is the range that a guest asked for. A secret could be read in slices too
-// thin to recognise, so the host is asked for a margin on both sides, which is cut
-// off again after masking.
+// window is the byte range that a guest asked for. A guest could read a secret in slices too short to
+// recognise, so the host is asked for a margin on both sides, which is removed after masking.
 type window struct {
 	first, last int64
 	suffix      bool // the final `last` bytes are meant
 	margin      int64
 }
 
-// widen adds margins to a request for one range. Any other becomes a request for
-// the whole, which is an answer that a client must expect.
+// widen adds margins to a request for a single range. Any other Range header is removed: clients must be
+// prepared to get the whole body.
 func widen(req *http.Request, needles []*Needle) *window {
 	match := rangePattern.FindStringSubmatch(req.Header.Get("Range"))
 	if match == nil {
@@ -56,7 +55,7 @@ func number(digits string) int64 {
 	return n
 }
 
-// narrow turns a partial response, with its masked body, into the one that was asked for.
+// narrow cuts a partial response, whose body is already masked, to the range that the guest asked for.
 func (w *window) narrow(resp *http.Response, body io.Reader) (io.Reader, error) {
 	match := contentRangePattern.FindStringSubmatch(resp.Header.Get("Content-Range"))
 	if w == nil || match == nil {

@@ -34,9 +34,9 @@ func New(req *http.Request, source Source) *Scrubber {
 	return s
 }
 
-// Response masks the status and headers, and arranges the same for body and
-// trailers. A compressed body goes on uncompressed. After an error, which says why
-// the response can't be inspected, none of it may be passed on.
+// Response masks the status and headers, and wraps the body and trailers to do the same. A compressed body
+// is forwarded uncompressed. An error says why the response can't be inspected, and none of it may then be
+// forwarded.
 func (s *Scrubber) Response(resp *http.Response) error {
 	var err error
 	switch {
@@ -58,8 +58,8 @@ func (source Source) Header(header http.Header) {
 	needles := source()
 	fixed := Source(func() []*Needle { return needles })
 	for name, values := range header {
-		folded := strings.ToLower(name) // Names have lost their case by now.
-		if slices.ContainsFunc(needles, func(n *Needle) bool { return len(n.folded) >= minInName && strings.Contains(folded, n.folded) }) {
+		lower := strings.ToLower(name) // Names have lost their case by now.
+		if slices.ContainsFunc(needles, func(n *Needle) bool { return len(n.lower) >= minInName && strings.Contains(lower, n.lower) }) {
 			delete(header, name)
 		} else if name != "Content-Length" {
 			for i, value := range values {
@@ -87,7 +87,7 @@ func (s *Scrubber) body(resp *http.Response) error {
 		outer = nil
 	}
 	inner := codings(resp.Header, "Grpc-Encoding", "Connect-Content-Encoding")
-	framed := enveloped(resp.Header.Get("Content-Type"))
+	framed := isEnveloped(resp.Header.Get("Content-Type"))
 	partial := resp.StatusCode == http.StatusPartialContent
 	all := slices.Concat(outer, inner)
 	switch {
@@ -101,7 +101,7 @@ func (s *Scrubber) body(resp *http.Response) error {
 
 	var body io.Reader = resp.Body
 	for _, coding := range slices.Backward(outer) {
-		body = decoders[coding].lazily(body)
+		body = decoders[coding].lazyReader(body)
 	}
 	if len(all) > 0 {
 		for _, name := range []string{"Content-Encoding", "Content-Length", "Content-Digest", "Content-Md5", "Repr-Digest", "Digest"} {

@@ -7,8 +7,8 @@ import (
 	"unicode/utf8"
 )
 
-// plain tells the characters that encoders leave as they are.
-func plain(r rune) bool {
+// isUnescaped reports whether encoders leave a character as it is.
+func isUnescaped(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '-' || r == '_' || r == '.'
 }
 
@@ -28,8 +28,8 @@ var shortEscapes = map[rune][]string{
 	'\t': {`\t`},
 }
 
-// spellings are the ways to write one character in a URL, in JSON and in HTML.
-// Encoders disagree on which characters they escape, so each stands for itself.
+// spellings returns the ways to write one character in a URL, in JSON and in HTML. Encoders differ in
+// which characters they escape, so the character itself is included.
 func spellings(char string) []string {
 	r, _ := utf8.DecodeRuneInString(char)
 	all := append([]string{char, fmt.Sprintf("&#%d;", r), fmt.Sprintf("&#%03d;", r)}, shortEscapes[r]...)

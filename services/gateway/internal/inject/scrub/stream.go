@@ -8,11 +8,11 @@ import (
 
 const mask = '*'
 
-// Source gives what to look for now. It is asked again for each piece of a stream,
-// which may outlast a rotation.
+// Source returns the values to search for. It is called again for each chunk of a stream, because a secret
+// may be rotated while the stream is open.
 type Source func() []*Needle
 
-// Text is text with the needles masked.
+// Text returns text with the needles masked.
 func (source Source) Text(text string) string {
 	var out bytes.Buffer
 	(&masker{source: source}).write(&out, []byte(text), true)
@@ -26,8 +26,8 @@ type masker struct {
 	masked int    // how much of that belongs to a needle that began earlier
 }
 
-// write takes a piece and gives out all but the tail. After the last piece of a
-// text nothing is held, and another text may begin.
+// write masks a chunk and outputs all of it except the tail, which may be the start of a needle. After the
+// last chunk nothing is held back, and a new text may begin.
 func (m *masker) write(out *bytes.Buffer, data []byte, last bool) {
 	if len(m.held) > 0 {
 		m.held = append(m.held, data...)
@@ -59,7 +59,8 @@ func (m *masker) write(out *bytes.Buffer, data []byte, last bool) {
 	m.held = append(m.held[:0], data[open:]...)
 }
 
-// pass moves what has arrived of the next *left bytes. They end a text if last is set.
+// pass copies and masks whatever has arrived of the next *left bytes. If last is set, those bytes end the
+// text.
 func (m *masker) pass(out *bytes.Buffer, from io.Reader, scratch []byte, left *int64, last bool) error {
 	n, err := io.ReadAtLeast(from, scratch[:min(int64(len(scratch)), *left)], int(min(1, *left)))
 	*left -= int64(n)
@@ -70,14 +71,14 @@ func (m *masker) pass(out *bytes.Buffer, from io.Reader, scratch []byte, left *i
 	return err
 }
 
-// stepper makes a reader of a function that produces a little at a time.
-type stepper struct {
+// stepReader is a reader that gets its data from repeated calls of step.
+type stepReader struct {
 	step func(out *bytes.Buffer, scratch []byte) error
 	out  bytes.Buffer
 	err  error
 }
 
-func (s *stepper) Read(p []byte) (int, error) {
+func (s *stepReader) Read(p []byte) (int, error) {
 	for s.out.Len() == 0 && s.err == nil && len(p) > 0 {
 		s.err = s.step(&s.out, p)
 	}
@@ -88,11 +89,11 @@ func (s *stepper) Read(p []byte) (int, error) {
 	return n, s.err
 }
 
-// stream masks all of a reader. If that breaks off, what was held is dropped: it
+// stream masks everything that it reads. If the stream breaks, the held-back tail is dropped, because it
 // may be most of a secret.
 func (source Source) stream(from io.Reader) io.Reader {
 	m := &masker{source: source}
-	return &stepper{step: func(out *bytes.Buffer, scratch []byte) error {
+	return &stepReader{step: func(out *bytes.Buffer, scratch []byte) error {
 		n, err := from.Read(scratch)
 		m.write(out, scratch[:n], errors.Is(err, io.EOF))
 		return err

@@ -49,7 +49,7 @@ func inPieces(source Source, text string, size int) string {
 	return out.String()
 }
 
-func TestSpellingsOfOtherLanguages(t *testing.T) {
+func TestEscapesOfOtherLanguagesAreMasked(t *testing.T) {
 	for name, text := range map[string]string{
 		"Python's JSON": `a/b \"\u00e9\ud83d\ude00'+`,
 		"PHP's JSON":    `a\/b \"\u00e9\ud83d\ude00'+`,
@@ -99,7 +99,7 @@ func TestExactlyTheOccurrencesAreMasked(t *testing.T) {
 	})
 }
 
-func TestWholeRecordsDoNotWait(t *testing.T) {
+func TestCompleteRecordsAreNotHeldBack(t *testing.T) {
 	for _, record := range []string{"data: tok\n\n", "\"tok\"\r\n", `{"a":"tok"}`, "<a>tok</a>", "0009\x02tok\r", "0005\x01", "a word "} {
 		var out bytes.Buffer
 		(&masker{source: sourceOf("token-0123456789")}).write(&out, []byte(record), false)
@@ -107,7 +107,7 @@ func TestWholeRecordsDoNotWait(t *testing.T) {
 	}
 }
 
-func TestValuesWithBreaksAndLongOnesAreMaskedInPieces(t *testing.T) {
+func TestLongValuesAndValuesWithDelimitersAreMaskedInPieces(t *testing.T) {
 	for _, value := range []string{"two\nlines", "two words}", strings.Repeat("long/", minTail)} {
 		for _, text := range []string{value, url.QueryEscape(value)} {
 			assert.Equal(t, strings.Repeat("*", len(text)), inPieces(sourceOf(value), text, 3))
@@ -115,8 +115,8 @@ func TestValuesWithBreaksAndLongOnesAreMaskedInPieces(t *testing.T) {
 	}
 }
 
-// Each text breaks off after the guess, so what comes out is what did not wait.
-func TestWhatWaitsDoesNotTellARightGuessFromAWrongOne(t *testing.T) {
+// Each stream breaks after the guess, so the output is what was not held back.
+func TestHeldBackBytesDoNotRevealACorrectGuess(t *testing.T) {
 	const value, other = "TOKENVALUE-aaa111", "unrelated-and-somewhat-longer"
 	for name, pass := range map[string]func(Source, string) io.Reader{
 		"body": func(s Source, text string) io.Reader {

@@ -1,18 +1,17 @@
 package scrub
 
-// minTail is more than most tokens take up, so that it tells nothing of their length.
+// minTail is longer than most tokens, so that the tail's size does not reveal their length.
 const minTail = 256
 
-// breaks is a set of the kinds of bytes that records in a stream end with, and that
-// few secrets hold.
-type breaks uint8
+// delimiters is a set of kinds of bytes that end records in a stream, and that few secrets contain.
+type delimiters uint8
 
 const (
-	control   breaks = 1 << iota // Line ends are among these.
-	separator                    // A space, or what closes JSON or XML.
+	control   delimiters = 1 << iota // Line ends are among these.
+	separator                        // A space, or what closes JSON or XML.
 )
 
-func breakOf(b byte) breaks {
+func delimiterOf(b byte) delimiters {
 	switch {
 	case b < ' ':
 		return control
@@ -22,20 +21,20 @@ func breakOf(b byte) breaks {
 	return 0
 }
 
-// tailStart is where the part of data begins that must wait for more. A guest sees
-// that place, so it must not depend on whether the data begins a needle: a value
-// could be guessed a byte at a time. All that it tells of the needles is which kinds
-// of break they hold, and the power of two above the longest.
+// tailStart returns the offset from which data is held back until more arrives. The guest can observe it,
+// so it must not depend on whether the data starts a needle, or a secret could be guessed one byte at a
+// time. It reveals only which kinds of delimiter the needles contain, and their longest length rounded up
+// to a power of two.
 func tailStart(data []byte, needles []*Needle) int {
-	size, inside := 0, breaks(0)
+	size, inside := 0, delimiters(0)
 	for _, needle := range needles {
-		inside |= needle.breaks
+		inside |= needle.delimiters
 		for size < needle.longest {
 			size = max(minTail, 2*size)
 		}
 	}
 	start := len(data)
-	for start > max(0, len(data)-size) && breakOf(data[start-1])&^inside == 0 {
+	for start > max(0, len(data)-size) && delimiterOf(data[start-1])&^inside == 0 {
 		start--
 	}
 	return start

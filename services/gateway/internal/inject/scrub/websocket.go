@@ -18,7 +18,7 @@ type frames struct {
 
 func (source Source) frames(from io.Reader) io.Reader {
 	f := &frames{from: bufio.NewReader(from), masker: masker{source: source}}
-	return &stepper{step: f.step}
+	return &stepReader{step: f.step}
 }
 
 func (f *frames) step(out *bytes.Buffer, scratch []byte) error {
@@ -35,14 +35,14 @@ func (f *frames) step(out *bytes.Buffer, scratch []byte) error {
 		f.header = header
 		if header.Fin {
 			header.Length += int64(len(f.masker.held))
-			_ = ws.WriteHeader(out, header) // A buffer takes all.
+			_ = ws.WriteHeader(out, header) // Writing to a buffer cannot fail.
 		}
 	}
 	if f.header.Fin {
 		return f.masker.pass(out, f.from, scratch, &f.header.Length, true)
 	}
-	// How much of an earlier fragment must be held is not known before its end, so
-	// each piece of it becomes a fragment of its own.
+	// The length of a non-final fragment's output is not known in advance, so each chunk of it is sent as
+	// a separate fragment.
 	var piece bytes.Buffer
 	if err := f.masker.pass(&piece, f.from, scratch, &f.header.Length, false); err != nil {
 		return err

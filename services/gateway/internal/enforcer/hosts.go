@@ -1,4 +1,4 @@
-package judge
+package enforcer
 
 import (
 	"cmp"
@@ -10,9 +10,9 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// hosts finds the rules that cover a host, so that a policy never reads the rest.
-// Its keys are names, wildcards and CIDRs.
-type hosts map[string][]rule
+// hostRules indexes host rules by name, wildcard or CIDR, so that a policy is given only the rules that
+// match.
+type hostRules map[string][]rule
 
 type rule struct {
 	*coppicev1.HostRule
@@ -20,8 +20,8 @@ type rule struct {
 	source string
 }
 
-func newHosts(allow []*coppicev1.HostRule, bindings []*coppicev1.Binding) hosts {
-	h := hosts{}
+func newHostRules(allow []*coppicev1.HostRule, bindings []*coppicev1.Binding) hostRules {
+	h := hostRules{}
 	for _, allowed := range allow {
 		h.add(rule{allowed, "allow"})
 	}
@@ -39,7 +39,7 @@ func newHosts(allow []*coppicev1.HostRule, bindings []*coppicev1.Binding) hosts 
 	return h
 }
 
-func (h hosts) add(r rule) {
+func (h hostRules) add(r rule) {
 	key := policy.CanonicalHost(r.GetHost())
 	if network, ok := policy.ParseNetwork(key); ok {
 		key = network.Masked().String()
@@ -47,7 +47,7 @@ func (h hosts) add(r rule) {
 	h[key] = append(h[key], r)
 }
 
-// patterns lists all that would cover host, the narrowest first.
+// patterns lists every pattern that matches host, the narrowest first.
 func patterns(host string) []string {
 	var all []string
 	if address, err := netip.ParseAddr(host); err == nil {
@@ -65,25 +65,26 @@ func patterns(host string) []string {
 	return append(all, "*")
 }
 
-// ports are those that a rule covers. Of all other ports, only the one in question is listed.
-func (h hosts) ports(pattern string, r rule, asked uint16) []uint32 {
+// ports returns the ports that a rule covers. For a rule that covers all other ports, it lists only the
+// queried one.
+func (h hostRules) ports(pattern string, r rule, queried uint16) []uint32 {
 	if !r.GetOtherPorts() {
 		return policy.Ports(r.HostRule)
 	}
-	named := func(other rule) bool { return slices.Contains(policy.Ports(other.HostRule), uint32(asked)) }
+	named := func(other rule) bool { return slices.Contains(policy.Ports(other.HostRule), uint32(queried)) }
 	if slices.ContainsFunc(h[pattern], named) {
 		return nil
 	}
-	return []uint32{uint32(asked)}
+	return []uint32{uint32(queried)}
 }
 
 // input is a policy's `input.rules`.
-func (h hosts) input(host string, asked uint16) []any {
+func (h hostRules) input(host string, queried uint16) []any {
 	rules := []any{}
 	for _, pattern := range patterns(host) {
 		for _, r := range h[pattern] {
 			ports, methods := []any{}, []any{}
-			for _, port := range h.ports(pattern, r, asked) {
+			for _, port := range h.ports(pattern, r, queried) {
 				ports = append(ports, int(port))
 			}
 			if len(ports) == 0 {
@@ -100,9 +101,9 @@ func (h hosts) input(host string, asked uint16) []any {
 	return rules
 }
 
-// opaque follows the narrowest rules for a host and port. If they differ, as when a
-// secret is bound there, the connection is inspected.
-func (h hosts) opaque(host string, port uint16) bool {
+// opaque reports whether the narrowest rules for a host and port all ask for no inspection. If they
+// disagree, as when a secret is bound to the host, the connection is inspected.
+func (h hostRules) opaque(host string, port uint16) bool {
 	for _, pattern := range patterns(host) {
 		found := false
 		for _, r := range h[pattern] {

@@ -1,4 +1,4 @@
-package names
+package resolver
 
 import (
 	"context"
@@ -16,15 +16,15 @@ const (
 	maxQuerySize = 1500
 	maxInFlight  = 32
 	idleTimeout  = 30 * time.Second
-	// lastingTTL is in seconds. An address that is not noted must not be cached.
-	lastingTTL = 60
+	// durableTTL is in seconds. An address that is not saved gets a TTL of zero.
+	durableTTL = 60
 )
 
 // Server answers one guest's queries.
 type Server struct {
-	Book *Book
-	// Allowed decides on a lookup. A denied name has an address too, where the
-	// agent is told the reason, which DNS has no way to show.
+	AddressMap *AddressMap
+	// Allowed decides on a lookup. A denied name gets an address too, because DNS cannot carry a reason.
+	// The agent is told the reason when it connects.
 	Allowed func(ctx context.Context, name string) bool
 }
 
@@ -65,7 +65,7 @@ func (s *Server) ServeStream(ctx context.Context, conn net.Conn) {
 	}
 }
 
-// Answer returns the reply to a packet, or nil if that is no query.
+// Answer returns the reply to a packet, or nil if the packet is not a query.
 func (s *Server) Answer(ctx context.Context, packet []byte) []byte {
 	var query, reply dns.Msg
 	if query.Unpack(packet) != nil || query.Response {
@@ -92,13 +92,13 @@ func (s *Server) Answer(ctx context.Context, packet []byte) []byte {
 
 func (s *Server) lookUp(ctx context.Context, asked string) ([]dns.RR, int) {
 	name := policy.CanonicalHost(asked)
-	address, lasting, err := s.Book.Address(ctx, name, s.Allowed(ctx, name))
+	address, durable, err := s.AddressMap.Address(ctx, name, s.Allowed(ctx, name))
 	if err != nil {
 		return nil, dns.RcodeServerFailure
 	}
 	header := dns.RR_Header{Name: asked, Rrtype: dns.TypeA, Class: dns.ClassINET}
-	if lasting {
-		header.Ttl = lastingTTL
+	if durable {
+		header.Ttl = durableTTL
 	}
 	return []dns.RR{&dns.A{Hdr: header, A: address.AsSlice()}}, dns.RcodeSuccess
 }

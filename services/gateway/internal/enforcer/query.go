@@ -1,4 +1,4 @@
-package judge
+package enforcer
 
 import (
 	"strings"
@@ -6,7 +6,7 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// maxRecordedPath is where a path is cut in an audit record.
+// maxRecordedPath is the length to which a path is truncated in an audit record.
 const maxRecordedPath = 2048
 
 // Action is what a guest is trying to do.
@@ -25,9 +25,9 @@ var auditActions = map[Action]coppicev1.AuditAction{
 	Request: coppicev1.AuditAction_AUDIT_ACTION_REQUEST,
 }
 
-// Question is all that a decision depends on, beside the session's rules. Its
-// strings are checked, canonical ASCII.
-type Question struct {
+// Query holds everything that a decision depends on, apart from the session's rules. Its strings are
+// validated, canonical ASCII.
+type Query struct {
 	Action Action
 	Host   string
 	Port   uint16
@@ -38,17 +38,17 @@ type Question struct {
 	WebSocket            bool
 }
 
-// Record returns the audit record of an answer.
-func (q Question) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
-	// The copies let go of the request line that these are part of.
+// Record returns the audit record of a decision.
+func (q Query) Record(decision *coppicev1.Decision) *coppicev1.AuditRecord {
+	// Clone the strings, so that the record does not keep the whole request line in memory.
 	return &coppicev1.AuditRecord{
 		Action: auditActions[q.Action], Decision: decision, Host: q.Host, Port: uint32(q.Port),
 		Method: strings.Clone(q.Method), Path: strings.Clone(q.Path[:min(len(q.Path), maxRecordedPath)]),
 	}
 }
 
-// input is the question's part of a policy's input.
-func (q Question) input() map[string]any {
+// input returns the query's part of a policy's input.
+func (q Query) input() map[string]any {
 	input := map[string]any{"action": string(q.Action), "host": q.Host}
 	switch q.Action {
 	case Connect:

@@ -28,49 +28,51 @@ import (
 const (
 	// maxWaiting is how many of a session's requests may wait, identical ones included.
 	maxWaiting = 64
-	// outage is how long the scheduler may be away before a request that waits is refused.
-	outage = time.Minute
+	// maxSchedulerOutage is how long the scheduler may be unavailable before a waiting request is refused.
+	maxSchedulerOutage = time.Minute
 
 	unansweredRule = "approval-unanswered"
 )
 
-// changingHeaders differ between a request and its retry, and do not say what it does.
-var changingHeaders = []string{
+// volatileHeaders differ between a request and its retry, and do not affect what it does.
+var volatileHeaders = []string{
 	"Amz-Sdk-Invocation-Id", "Amz-Sdk-Request", "Baggage", "Content-Length", "Date", "Idempotency-Key", "Mcp-Session-Id",
 	"Traceparent", "Tracestate", "X-Request-Id", "X-Stainless-Retry-Count",
 }
 
-// reasonToAsk is a decision that asks, and what an approval for the session would allow.
-type reasonToAsk struct {
+// approvalReason is a decision that asks for approval, with what an approval for the whole session would
+// allow.
+type approvalReason struct {
 	decision *coppicev1.Decision
 	scope    string
 }
 
 // address is the request's URL without its query.
-func (v *vetting) address() string {
+func (v *inspection) address() string {
 	if v.q.Scheme == "https" && v.q.Port == 443 || v.q.Scheme == "http" && v.q.Port == 80 {
 		return v.q.Scheme + "://" + v.q.Host + v.q.Path
 	}
 	return fmt.Sprintf("%s://%s:%d%s", v.q.Scheme, v.q.Host, v.q.Port, v.q.Path)
 }
 
-func (v *vetting) requestScope() string {
+func (v *inspection) requestScope() string {
 	if v.q.WebSocket {
 		return "WebSockets to " + v.address()
 	}
 	return fmt.Sprintf("%s requests to %s, with any query and body", v.q.Method, v.address())
 }
 
-// hold returns a person's allowance, or else a refusal.
-func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.Decision, error) {
+// awaitApproval waits for a person's answer. It returns the decision if they approve, and a refusal
+// otherwise.
+func (v *inspection) awaitApproval(ctx context.Context, reasons []approvalReason) (*coppicev1.Decision, error) {
 	ask := approval.NewRequest(rand.Text())
 	for _, reason := range reasons {
 		ask.AddDecision(reason.decision, reason.scope)
 	}
-	// What is approved for the session need not fit in memory, nor ever end.
-	answer, err := v.await(ctx, ask)
+	// Check first for an approval for the whole session, which needs no buffering of the body.
+	answer, err := v.askScheduler(ctx, ask)
 	if err == nil && answer.GetRule() == approval.NotCoveredRule {
-		if !v.waiting.Take() {
+		if !v.waiting.TryAcquire() {
 			return nil, &inject.Refusal{Status: http.StatusTooManyRequests, Rule: approval.LimitRule, Reason: fmt.Sprintf("%d of this session's requests already wait for approval", maxWaiting)}
 		}
 		defer v.waiting.Release()
@@ -83,7 +85,7 @@ func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.D
 			defer v.calls.CompareAndDelete(key, v)
 		}
 		v.record(v.in, v.q, ask.GetDecision(), nil, "")
-		answer, err = v.await(ctx, ask)
+		answer, err = v.askScheduler(ctx, ask)
 	}
 	if err != nil || policy.Allows(answer) {
 		return answer, err
@@ -98,19 +100,20 @@ func (v *vetting) hold(ctx context.Context, reasons []reasonToAsk) (*coppicev1.D
 	return nil, refusal
 }
 
-func (v *vetting) callKey(id string) [3]string {
+func (v *inspection) callKey(id string) [3]string {
 	return [3]string{v.address(), v.in.Header.Get("Mcp-Session-Id"), id}
 }
 
-// giveUp ends the wait of a call that its client has cancelled, so that the approval is left for its retry.
-func (v *vetting) giveUp(id string) {
+// cancelWaitingCall stops waiting for a call that its client has cancelled, so that the approval is left
+// for the retry.
+func (v *inspection) cancelWaitingCall(id string) {
 	if waiting, ok := v.calls.Load(v.callKey(id)); ok {
-		waiting.(*vetting).stop(policy.Deny(unansweredRule, "the client cancelled the call while it waited for approval"))
+		waiting.(*inspection).stop(policy.Deny(unansweredRule, "the client cancelled the call while it waited for approval"))
 	}
 }
 
-func (v *vetting) await(ctx context.Context, ask *approval.Request) (*coppicev1.Decision, error) {
-	subject := v.judge.Subject()
+func (v *inspection) askScheduler(ctx context.Context, ask *approval.Request) (*coppicev1.Decision, error) {
+	subject := v.enforcer.Subject()
 	request := &gatewayv1.HoldRequest{Organisation: subject.GetOrganisation(), SessionId: subject.GetSessionId(), Ask: ask.Ask}
 	for reached := time.Now(); ; {
 		began := time.Now()
@@ -119,11 +122,11 @@ func (v *vetting) await(ctx context.Context, ask *approval.Request) (*coppicev1.
 			v.approvalID = response.GetApprovalId()
 			return response.GetDecision(), nil
 		}
-		// A call that lasted was waiting for a person, not for the scheduler.
-		if time.Since(began) > outage/2 {
+		// A long call was waiting for a person, so the scheduler was available until recently.
+		if time.Since(began) > maxSchedulerOutage/2 {
 			reached = time.Now()
 		}
-		if status.Code(err) != codes.Unavailable || time.Since(reached) > outage || rpc.Sleep(ctx, 250*time.Millisecond) != nil {
+		if status.Code(err) != codes.Unavailable || time.Since(reached) > maxSchedulerOutage || rpc.Sleep(ctx, 250*time.Millisecond) != nil {
 			reason := "the request needs approval, which cannot be asked for just now; send it again"
 			if ctx.Err() != nil {
 				reason = "the request was given up while it waited for approval"
@@ -133,15 +136,15 @@ func (v *vetting) await(ctx context.Context, ask *approval.Request) (*coppicev1.
 	}
 }
 
-// describe reads the whole request, and says what it is.
-func (v *vetting) describe(ask *approval.Request) error {
+// describe buffers the request, and fills in the description that the approver sees.
+func (v *inspection) describe(ask *approval.Request) error {
 	if err := v.buffer(); err != nil {
 		return err
 	}
 	if !v.searched {
-		_ = v.parse() // No policy needs its calls, which only make it easier to read and to retry.
+		_ = v.parse() // Best effort: the tool calls only make the description clearer and a retry easier to match.
 	}
-	kind, summary, content := coppicev1.HeldKind_HELD_KIND_REQUEST, v.q.Method+" "+v.address(), sha256.Sum256(*v.whole)
+	kind, summary, content := coppicev1.HeldKind_HELD_KIND_REQUEST, v.q.Method+" "+v.address(), sha256.Sum256(*v.fullBody)
 	if v.q.WebSocket {
 		summary = "WebSocket to " + v.address()
 	}
@@ -166,13 +169,13 @@ func (v *vetting) describe(ask *approval.Request) error {
 	ask.AddDetail("request", v.q.Method+" "+v.address())
 	ask.AddDetail("query names", strings.Join(queryNames(v.in.URL.RawQuery), ", "))
 	ask.AddDetail("header names", strings.Join(slices.Compact(names), ", "))
-	if text, err := v.plain(); err == nil && utf8.Valid(text) {
+	if text, err := v.decompressedBody(); err == nil && utf8.Valid(text) {
 		ask.AddDetail("body", string(text))
-	} else if len(*v.whole) > 0 {
-		ask.AddDetail("body", fmt.Sprintf("(%d bytes that are not text)", len(*v.whole)))
+	} else if len(*v.fullBody) > 0 {
+		ask.AddDetail("body", fmt.Sprintf("(%d bytes that are not text)", len(*v.fullBody)))
 	}
 
-	for _, name := range changingHeaders {
+	for _, name := range volatileHeaders {
 		header.Del(name)
 	}
 	header.Del("Sec-Websocket-Key")

@@ -1,4 +1,4 @@
-package names
+package resolver
 
 import (
 	"context"
@@ -18,27 +18,29 @@ import (
 
 type notes struct {
 	gatewayv1.NoteServiceClient
-	kept map[string][]byte // Nil while the service is away.
+	stored map[string][]byte // Nil while the service is unavailable.
 }
 
 func (n *notes) PutNote(_ context.Context, r *gatewayv1.PutNoteRequest, _ ...grpc.CallOption) (*gatewayv1.PutNoteResponse, error) {
-	if n.kept == nil {
-		return nil, status.Error(codes.Unavailable, "away")
+	if n.stored == nil {
+		return nil, status.Error(codes.Unavailable, "unavailable")
 	}
-	if n.kept[r.GetKey()] == nil || !r.GetIfAbsent() {
-		n.kept[r.GetKey()] = r.GetValue()
+	if n.stored[r.GetKey()] == nil || !r.GetIfAbsent() {
+		n.stored[r.GetKey()] = r.GetValue()
 	}
-	return &gatewayv1.PutNoteResponse{Value: n.kept[r.GetKey()]}, nil
+	return &gatewayv1.PutNoteResponse{Value: n.stored[r.GetKey()]}, nil
 }
 
 func (n *notes) GetNote(_ context.Context, r *gatewayv1.GetNoteRequest, _ ...grpc.CallOption) (*gatewayv1.GetNoteResponse, error) {
-	if n.kept[r.GetKey()] == nil {
+	if n.stored[r.GetKey()] == nil {
 		return nil, status.Error(codes.NotFound, "absent")
 	}
-	return &gatewayv1.GetNoteResponse{Value: n.kept[r.GetKey()]}, nil
+	return &gatewayv1.GetNoteResponse{Value: n.stored[r.GetKey()]}, nil
 }
 
-func (n *notes) book() *Book { return NewBook(n, func() *credentialsv1.Subject { return nil }) }
+func (n *notes) addressMap() *AddressMap {
+	return NewAddressMap(n, func() *credentialsv1.Subject { return nil })
+}
 
 func TestNamesThatCollideKeepTheirOwnAddressesInForks(t *testing.T) {
 	var pair []string
@@ -49,35 +51,35 @@ func TestNamesThatCollideKeepTheirOwnAddressesInForks(t *testing.T) {
 		}
 		seen[derive(name, 0)] = name
 	}
-	lineage := &notes{kept: map[string][]byte{}}
+	lineage := &notes{stored: map[string][]byte{}}
 	for _, name := range append(pair, pair...) {
-		address, _, err := lineage.book().Address(t.Context(), name, true)
+		address, _, err := lineage.addressMap().Address(t.Context(), name, true)
 		require.NoError(t, err)
-		host, err := lineage.book().Host(t.Context(), address)
+		host, err := lineage.addressMap().Host(t.Context(), address)
 		require.NoError(t, err)
 		require.Equal(t, name, host)
 	}
-	require.Len(t, lineage.kept, 2)
+	require.Len(t, lineage.stored, 2)
 }
 
-func TestOnlyAllowedNamesAreNotedAndAnOutageIsMadeUpFor(t *testing.T) {
+func TestOnlyAllowedNamesAreSavedAndSavingIsRetriedAfterAnOutage(t *testing.T) {
 	lineage := &notes{}
-	book := lineage.book()
-	address, lasting, err := book.Address(t.Context(), "api.test", true)
+	addressMap := lineage.addressMap()
+	address, durable, err := addressMap.Address(t.Context(), "api.test", true)
 	require.NoError(t, err)
-	require.False(t, lasting)
-	require.True(t, madeUp.Contains(address))
+	require.False(t, durable)
+	require.True(t, syntheticRange.Contains(address))
 
-	lineage.kept = map[string][]byte{}
-	for name, keep := range map[string]bool{"api.test": true, "denied.test": false} {
-		_, lasting, err = book.Address(t.Context(), name, keep)
+	lineage.stored = map[string][]byte{}
+	for name, save := range map[string]bool{"api.test": true, "denied.test": false} {
+		_, durable, err = addressMap.Address(t.Context(), name, save)
 		require.NoError(t, err)
-		require.Equal(t, keep, lasting)
+		require.Equal(t, save, durable)
 	}
-	require.Equal(t, map[string][]byte{"address/v1/" + address.String(): []byte("api.test")}, lineage.kept)
+	require.Equal(t, map[string][]byte{"address/v1/" + address.String(): []byte("api.test")}, lineage.stored)
 }
 
-// The only record that a guest ever gets is a made-up address.
+// The only record that a guest ever gets is a synthetic address.
 func FuzzAnswer(f *testing.F) {
 	for name, kind := range map[string]uint16{"API.test.": dns.TypeA, "api.test.": dns.TypeAAAA, "x.test.": dns.TypeTXT, `a\.b\000.`: dns.TypeA, ".": dns.TypeNS} {
 		packet, err := new(dns.Msg).SetQuestion(name, kind).Pack()
@@ -85,7 +87,7 @@ func FuzzAnswer(f *testing.F) {
 		f.Add(packet)
 	}
 	f.Fuzz(func(t *testing.T, packet []byte) {
-		server := Server{Book: new(notes).book(), Allowed: func(_ context.Context, name string) bool {
+		server := Server{AddressMap: new(notes).addressMap(), Allowed: func(_ context.Context, name string) bool {
 			require.Regexp(t, `^[a-z0-9_.-]{1,253}$`, name)
 			return true
 		}}
@@ -98,7 +100,7 @@ func FuzzAnswer(f *testing.F) {
 		require.LessOrEqual(t, len(packed), dns.MinMsgSize)
 		for _, record := range reply.Answer {
 			require.Equal(t, dns.TypeA, reply.Question[0].Qtype)
-			require.True(t, madeUp.Contains(netip.MustParseAddr(record.(*dns.A).A.String())))
+			require.True(t, syntheticRange.Contains(netip.MustParseAddr(record.(*dns.A).A.String())))
 		}
 	})
 }
