@@ -98,7 +98,7 @@ services:
     <<: *control
     command: [service, run, snapshotter]
     user: &snapshotter-user 2000000002:2000000002
-    group_add: &snapshotter-groups ["2000000033", "2000000035", "2000000036"]
+    group_add: &snapshotter-groups ["2000000033"]
     networks: [storage]
     depends_on: {s3: *healthy}
     healthcheck: &snapshotter-health {<<: *health, test: [CMD, coppice, service, check, snapshotter]}

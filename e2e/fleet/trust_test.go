@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"math"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -61,6 +62,13 @@ func leastPrivilege(t *testing.T, w *testFleet, u user) {
 	require.Len(t, granted.GetGrants(), 1)
 	assert.Equal(t, codes.OK, key(as(t, home.Stack, mtls.Snapshotter)))
 
+	ticks := &nodev1.ReportTicksRequest{Node: home.id, Sandboxes: []*nodev1.SandboxTicks{{
+		Ref: &nodev1.SandboxRef{Organisation: "default", SessionId: s.id, Generation: 1}, Ticks: []*nodev1.Tick{{Sequence: math.MaxUint64, Failure: "forged"}},
+	}}}
+	forged, err := nodev1.NewFleetServiceClient(as(t, stranger.Stack, mtls.Node)).ReportTicks(u.ctx, ticks)
+	require.NoError(t, err)
+	assert.Empty(t, forged.GetRecordedIds(), "a node has reported ticks in another's name")
+
 	report := &nodev1.ReportRequest{Status: &nodev1.NodeStatus{Node: &v1.Node{Id: home.id}}}
 	for what, code := range map[string]codes.Code{
 		"another node's secrets":     codeOf(secrets(as(t, stranger.Stack, mtls.Gateway))),
@@ -69,6 +77,7 @@ func leastPrivilege(t *testing.T, w *testFleet, u user) {
 		"a key for a gateway":        key(as(t, home.Stack, mtls.Gateway)),
 		"a report by a gateway":      codeOf(nodev1.NewFleetServiceClient(as(t, home.Stack, mtls.Gateway)).Report(u.ctx, report)),
 		"a report in another's name": codeOf(nodev1.NewFleetServiceClient(as(t, stranger.Stack, mtls.Node)).Report(u.ctx, report)),
+		"ticks from a snapshotter":   codeOf(nodev1.NewFleetServiceClient(as(t, home.Stack, mtls.Snapshotter)).ReportTicks(u.ctx, ticks)),
 		"a tick of another's":        codeOf(nodev1.NewFleetServiceClient(as(t, stranger.Stack, mtls.Snapshotter)).Tick(u.ctx, &nodev1.TickRequest{Ref: &nodev1.SandboxRef{Organisation: "default", SessionId: s.id}})),
 		"the gateway's key":          codeOf(credentialsv1.NewGrantServiceClient(as(t, home.Stack, mtls.Node)).GetAuthority(u.ctx, &credentialsv1.GetAuthorityRequest{WithKey: true})),
 	} {
@@ -79,7 +88,7 @@ func leastPrivilege(t *testing.T, w *testFleet, u user) {
 		conn, err := certificate.Dial(mtls.Identity{Role: mtls.Node, Node: home.id}, home.ip+":7422")
 		require.NoError(t, err)
 		defer conn.Close()
-		return codeOf(nodev1.NewSandboxServiceClient(conn).ListSandboxes(u.ctx, &nodev1.ListSandboxesRequest{}))
+		return codeOf(nodev1.NewSandboxServiceClient(conn).GetStatus(u.ctx, &nodev1.GetStatusRequest{}))
 	}
 	assert.Equal(t, codes.OK, list(certificateOf(t, w.controls[0], mtls.Scheduler)))
 	assert.Equal(t, codes.Unavailable, list(certificateOf(t, stranger.Stack, mtls.Node)), "one node has called another")

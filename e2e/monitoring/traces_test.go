@@ -100,7 +100,7 @@ func TestACreateAndASuspendAreEachOneTrace(t *testing.T) {
 	}
 	for _, one := range theReceiver.trace("") {
 		assert.NotContains(t, one.String(), private)
-		assert.NotRegexp(t, `FleetService|ListSandboxes|Health|WriteInput|ControlService|: tick`, one.title)
+		assert.NotRegexp(t, `FleetService|Health|WriteInput|ControlService|: tick`, one.title)
 	}
 }
 

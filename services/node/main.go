@@ -25,6 +25,7 @@ import (
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/autosnapshot"
 	"github.com/coppice/coppice/services/node/internal/btrfs"
 	"github.com/coppice/coppice/services/node/internal/channel"
 	"github.com/coppice/coppice/services/node/internal/diskpressure"
@@ -137,8 +138,12 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	reporter := &heartbeat.Reporter{
 		Fleet: nodev1.NewFleetServiceClient(plane.Scheduler), Host: host, Registry: sandboxes, Pool: warmPool, Images: imageStore, Lease: lease,
 	}
+	ticks, err := autosnapshot.New(settings.Node.ID, sandboxes, host.Volume)
+	if err != nil {
+		return err
+	}
 	api := &server.Server{
-		Host: host, Registry: sandboxes, Pool: warmPool, Images: imageStore, Reporter: reporter, Lease: lease,
+		Host: host, Registry: sandboxes, Pool: warmPool, Images: imageStore, Reporter: reporter, Ticks: ticks, Lease: lease,
 		Viewers: viewer.New(viewer.BootOn(host, imageStore, sandboxes.Find)),
 	}
 	listener, err := rpc.Listen(settings.Node.Listen)
@@ -167,6 +172,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	background(func() { host.Volume.SweepStaging(ctx) })
 	background(func() { imageStore.Evict(ctx) })
 	background(func() { reporter.Run(ctx) })
+	background(func() { ticks.Run(ctx, reporter.Fleet) })
 	background(func() { reporter.ReportUsage(ctx, settings.Usage.Interval) })
 	background(func() { watchStorage(ctx, reporter, imageStore, templates, host.InFleet) })
 	return group.Wait()

@@ -19,7 +19,6 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/plugins/storage"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/archive"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
@@ -30,7 +29,6 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/ownership"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 	"github.com/coppice/coppice/services/snapshotter/internal/server"
-	"github.com/coppice/coppice/services/snapshotter/internal/tick"
 )
 
 func main() {
@@ -82,13 +80,6 @@ func run(ctx context.Context, settings config.Config) error {
 	}
 	if !settings.Fleet.Joined() {
 		go entries.SweepTombstones(ctx)
-	}
-	if settings.Node.Listen != "" {
-		node, err := rpc.Dial(settings.Node.Listen)
-		if err != nil {
-			return err
-		}
-		go tick.Run(ctx, nodev1.NewSandboxServiceClient(node), nodev1.NewFleetServiceClient(plane.Scheduler))
 	}
 
 	owner := ownership.Server{Buckets: buckets, Keyring: keyring}

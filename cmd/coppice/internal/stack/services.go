@@ -33,7 +33,7 @@ var (
 	// and can connect to all of them.
 	calls = map[*Service][]*Service{
 		Credentials: {Redis},
-		Snapshotter: {Credentials, Scheduler, Node},
+		Snapshotter: {Credentials},
 		Scheduler:   {Redis, Credentials, Snapshotter, Node},
 		Gateway:     {Credentials},
 	}

@@ -1061,98 +1061,6 @@ func (x *GetSandboxResponse) GetSession() *v1.Session {
 	return nil
 }
 
-// ListSandboxesRequest is empty.
-type ListSandboxesRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ListSandboxesRequest) Reset() {
-	*x = ListSandboxesRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ListSandboxesRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ListSandboxesRequest) ProtoMessage() {}
-
-func (x *ListSandboxesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ListSandboxesRequest.ProtoReflect.Descriptor instead.
-func (*ListSandboxesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
-}
-
-// ListSandboxesResponse holds a node's sandboxes.
-type ListSandboxesResponse struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// The sandboxes.
-	Sandboxes []*Sandbox `protobuf:"bytes,1,rep,name=sandboxes,proto3" json:"sandboxes,omitempty"`
-	// How many more are starting, with a caller waiting for each.
-	Starting      uint32 `protobuf:"varint,2,opt,name=starting,proto3" json:"starting,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ListSandboxesResponse) Reset() {
-	*x = ListSandboxesResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ListSandboxesResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ListSandboxesResponse) ProtoMessage() {}
-
-func (x *ListSandboxesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ListSandboxesResponse.ProtoReflect.Descriptor instead.
-func (*ListSandboxesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
-}
-
-func (x *ListSandboxesResponse) GetSandboxes() []*Sandbox {
-	if x != nil {
-		return x.Sandboxes
-	}
-	return nil
-}
-
-func (x *ListSandboxesResponse) GetStarting() uint32 {
-	if x != nil {
-		return x.Starting
-	}
-	return 0
-}
-
 // GetChangesRequest names a sandbox.
 type GetChangesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1164,7 +1072,7 @@ type GetChangesRequest struct {
 
 func (x *GetChangesRequest) Reset() {
 	*x = GetChangesRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1176,7 +1084,7 @@ func (x *GetChangesRequest) String() string {
 func (*GetChangesRequest) ProtoMessage() {}
 
 func (x *GetChangesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1189,7 +1097,7 @@ func (x *GetChangesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetChangesRequest.ProtoReflect.Descriptor instead.
 func (*GetChangesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetChangesRequest) GetRef() *SandboxRef {
@@ -1215,7 +1123,7 @@ type GetChangesResponse struct {
 
 func (x *GetChangesResponse) Reset() {
 	*x = GetChangesResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +1135,7 @@ func (x *GetChangesResponse) String() string {
 func (*GetChangesResponse) ProtoMessage() {}
 
 func (x *GetChangesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +1148,7 @@ func (x *GetChangesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetChangesResponse.ProtoReflect.Descriptor instead.
 func (*GetChangesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetChangesResponse) GetDiskId() string {
@@ -1281,7 +1189,7 @@ type CheckActivityRequest struct {
 
 func (x *CheckActivityRequest) Reset() {
 	*x = CheckActivityRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1293,7 +1201,7 @@ func (x *CheckActivityRequest) String() string {
 func (*CheckActivityRequest) ProtoMessage() {}
 
 func (x *CheckActivityRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1306,7 +1214,7 @@ func (x *CheckActivityRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckActivityRequest.ProtoReflect.Descriptor instead.
 func (*CheckActivityRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CheckActivityRequest) GetRef() *SandboxRef {
@@ -1348,7 +1256,7 @@ type CheckActivityResponse struct {
 
 func (x *CheckActivityResponse) Reset() {
 	*x = CheckActivityResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1360,7 +1268,7 @@ func (x *CheckActivityResponse) String() string {
 func (*CheckActivityResponse) ProtoMessage() {}
 
 func (x *CheckActivityResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1373,7 +1281,7 @@ func (x *CheckActivityResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckActivityResponse.ProtoReflect.Descriptor instead.
 func (*CheckActivityResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CheckActivityResponse) GetSandbox() *Sandbox {
@@ -1398,7 +1306,7 @@ type ConfigureSandboxRequest struct {
 
 func (x *ConfigureSandboxRequest) Reset() {
 	*x = ConfigureSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1410,7 +1318,7 @@ func (x *ConfigureSandboxRequest) String() string {
 func (*ConfigureSandboxRequest) ProtoMessage() {}
 
 func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1423,7 +1331,7 @@ func (x *ConfigureSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ConfigureSandboxRequest) GetRef() *SandboxRef {
@@ -1456,7 +1364,7 @@ type ConfigureSandboxResponse struct {
 
 func (x *ConfigureSandboxResponse) Reset() {
 	*x = ConfigureSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1468,7 +1376,7 @@ func (x *ConfigureSandboxResponse) String() string {
 func (*ConfigureSandboxResponse) ProtoMessage() {}
 
 func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1481,7 +1389,7 @@ func (x *ConfigureSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ConfigureSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{15}
 }
 
 // PauseSandboxRequest names a sandbox.
@@ -1500,7 +1408,7 @@ type PauseSandboxRequest struct {
 
 func (x *PauseSandboxRequest) Reset() {
 	*x = PauseSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1512,7 +1420,7 @@ func (x *PauseSandboxRequest) String() string {
 func (*PauseSandboxRequest) ProtoMessage() {}
 
 func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1525,7 +1433,7 @@ func (x *PauseSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxRequest.ProtoReflect.Descriptor instead.
 func (*PauseSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PauseSandboxRequest) GetRef() *SandboxRef {
@@ -1558,7 +1466,7 @@ type PauseSandboxResponse struct {
 
 func (x *PauseSandboxResponse) Reset() {
 	*x = PauseSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1570,7 +1478,7 @@ func (x *PauseSandboxResponse) String() string {
 func (*PauseSandboxResponse) ProtoMessage() {}
 
 func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1583,7 +1491,7 @@ func (x *PauseSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseSandboxResponse.ProtoReflect.Descriptor instead.
 func (*PauseSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{17}
 }
 
 // ResumeSandboxRequest names a sandbox.
@@ -1599,7 +1507,7 @@ type ResumeSandboxRequest struct {
 
 func (x *ResumeSandboxRequest) Reset() {
 	*x = ResumeSandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1519,7 @@ func (x *ResumeSandboxRequest) String() string {
 func (*ResumeSandboxRequest) ProtoMessage() {}
 
 func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1624,7 +1532,7 @@ func (x *ResumeSandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxRequest.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ResumeSandboxRequest) GetRef() *SandboxRef {
@@ -1653,7 +1561,7 @@ type ResumeSandboxResponse struct {
 
 func (x *ResumeSandboxResponse) Reset() {
 	*x = ResumeSandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1665,7 +1573,7 @@ func (x *ResumeSandboxResponse) String() string {
 func (*ResumeSandboxResponse) ProtoMessage() {}
 
 func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1678,7 +1586,7 @@ func (x *ResumeSandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeSandboxResponse.ProtoReflect.Descriptor instead.
 func (*ResumeSandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ResumeSandboxResponse) GetEarlierTicks() []*Tick {
@@ -1699,7 +1607,7 @@ type DestroySandboxRequest struct {
 
 func (x *DestroySandboxRequest) Reset() {
 	*x = DestroySandboxRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1711,7 +1619,7 @@ func (x *DestroySandboxRequest) String() string {
 func (*DestroySandboxRequest) ProtoMessage() {}
 
 func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1724,7 +1632,7 @@ func (x *DestroySandboxRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxRequest.ProtoReflect.Descriptor instead.
 func (*DestroySandboxRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DestroySandboxRequest) GetRef() *SandboxRef {
@@ -1743,7 +1651,7 @@ type DestroySandboxResponse struct {
 
 func (x *DestroySandboxResponse) Reset() {
 	*x = DestroySandboxResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1755,7 +1663,7 @@ func (x *DestroySandboxResponse) String() string {
 func (*DestroySandboxResponse) ProtoMessage() {}
 
 func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1768,7 +1676,7 @@ func (x *DestroySandboxResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroySandboxResponse.ProtoReflect.Descriptor instead.
 func (*DestroySandboxResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{21}
 }
 
 // TakeSnapshotRequest describes a snapshot.
@@ -1792,7 +1700,7 @@ type TakeSnapshotRequest struct {
 
 func (x *TakeSnapshotRequest) Reset() {
 	*x = TakeSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1804,7 +1712,7 @@ func (x *TakeSnapshotRequest) String() string {
 func (*TakeSnapshotRequest) ProtoMessage() {}
 
 func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1817,7 +1725,7 @@ func (x *TakeSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *TakeSnapshotRequest) GetRef() *SandboxRef {
@@ -1877,7 +1785,7 @@ type TakeSnapshotResponse struct {
 
 func (x *TakeSnapshotResponse) Reset() {
 	*x = TakeSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1889,7 +1797,7 @@ func (x *TakeSnapshotResponse) String() string {
 func (*TakeSnapshotResponse) ProtoMessage() {}
 
 func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1902,7 +1810,7 @@ func (x *TakeSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TakeSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*TakeSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -1941,7 +1849,7 @@ type StoreSnapshotRequest struct {
 
 func (x *StoreSnapshotRequest) Reset() {
 	*x = StoreSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1953,7 +1861,7 @@ func (x *StoreSnapshotRequest) String() string {
 func (*StoreSnapshotRequest) ProtoMessage() {}
 
 func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1966,7 +1874,7 @@ func (x *StoreSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *StoreSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -1999,7 +1907,7 @@ type StoreSnapshotResponse struct {
 
 func (x *StoreSnapshotResponse) Reset() {
 	*x = StoreSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2011,7 +1919,7 @@ func (x *StoreSnapshotResponse) String() string {
 func (*StoreSnapshotResponse) ProtoMessage() {}
 
 func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2024,7 +1932,7 @@ func (x *StoreSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoreSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*StoreSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{25}
 }
 
 // CopySnapshotRequest names a snapshot and its copy.
@@ -2044,7 +1952,7 @@ type CopySnapshotRequest struct {
 
 func (x *CopySnapshotRequest) Reset() {
 	*x = CopySnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2056,7 +1964,7 @@ func (x *CopySnapshotRequest) String() string {
 func (*CopySnapshotRequest) ProtoMessage() {}
 
 func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2069,7 +1977,7 @@ func (x *CopySnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotRequest.ProtoReflect.Descriptor instead.
 func (*CopySnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CopySnapshotRequest) GetFrom() *SnapshotRef {
@@ -2111,7 +2019,7 @@ type CopySnapshotResponse struct {
 
 func (x *CopySnapshotResponse) Reset() {
 	*x = CopySnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2123,7 +2031,7 @@ func (x *CopySnapshotResponse) String() string {
 func (*CopySnapshotResponse) ProtoMessage() {}
 
 func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2136,7 +2044,7 @@ func (x *CopySnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CopySnapshotResponse.ProtoReflect.Descriptor instead.
 func (*CopySnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *CopySnapshotResponse) GetInfo() *SnapshotInfo {
@@ -2165,7 +2073,7 @@ type ImportSnapshotRequest struct {
 
 func (x *ImportSnapshotRequest) Reset() {
 	*x = ImportSnapshotRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2177,7 +2085,7 @@ func (x *ImportSnapshotRequest) String() string {
 func (*ImportSnapshotRequest) ProtoMessage() {}
 
 func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2190,7 +2098,7 @@ func (x *ImportSnapshotRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotRequest.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ImportSnapshotRequest) GetSnapshot() *SnapshotRef {
@@ -2239,7 +2147,7 @@ type ImportSnapshotResponse struct {
 
 func (x *ImportSnapshotResponse) Reset() {
 	*x = ImportSnapshotResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2251,7 +2159,7 @@ func (x *ImportSnapshotResponse) String() string {
 func (*ImportSnapshotResponse) ProtoMessage() {}
 
 func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2264,7 +2172,7 @@ func (x *ImportSnapshotResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportSnapshotResponse.ProtoReflect.Descriptor instead.
 func (*ImportSnapshotResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ImportSnapshotResponse) GetInfo() *SnapshotInfo {
@@ -2285,7 +2193,7 @@ type DeleteSnapshotsRequest struct {
 
 func (x *DeleteSnapshotsRequest) Reset() {
 	*x = DeleteSnapshotsRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2297,7 +2205,7 @@ func (x *DeleteSnapshotsRequest) String() string {
 func (*DeleteSnapshotsRequest) ProtoMessage() {}
 
 func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2310,7 +2218,7 @@ func (x *DeleteSnapshotsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsRequest.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *DeleteSnapshotsRequest) GetSnapshot() *SnapshotRef {
@@ -2329,7 +2237,7 @@ type DeleteSnapshotsResponse struct {
 
 func (x *DeleteSnapshotsResponse) Reset() {
 	*x = DeleteSnapshotsResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2341,7 +2249,7 @@ func (x *DeleteSnapshotsResponse) String() string {
 func (*DeleteSnapshotsResponse) ProtoMessage() {}
 
 func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2354,7 +2262,7 @@ func (x *DeleteSnapshotsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteSnapshotsResponse.ProtoReflect.Descriptor instead.
 func (*DeleteSnapshotsResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{31}
 }
 
 // PurgeRequest names an organisation.
@@ -2370,7 +2278,7 @@ type PurgeRequest struct {
 
 func (x *PurgeRequest) Reset() {
 	*x = PurgeRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2382,7 +2290,7 @@ func (x *PurgeRequest) String() string {
 func (*PurgeRequest) ProtoMessage() {}
 
 func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2395,7 +2303,7 @@ func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeRequest.ProtoReflect.Descriptor instead.
 func (*PurgeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *PurgeRequest) GetOrganisation() string {
@@ -2421,7 +2329,7 @@ type PurgeResponse struct {
 
 func (x *PurgeResponse) Reset() {
 	*x = PurgeResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2433,7 +2341,7 @@ func (x *PurgeResponse) String() string {
 func (*PurgeResponse) ProtoMessage() {}
 
 func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2446,7 +2354,7 @@ func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeResponse.ProtoReflect.Descriptor instead.
 func (*PurgeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{33}
 }
 
 // NodeStatus is what placement needs to know of a node.
@@ -2484,7 +2392,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2496,7 +2404,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2509,7 +2417,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *NodeStatus) GetNode() *v1.Node {
@@ -2620,7 +2528,7 @@ type Runtimes struct {
 
 func (x *Runtimes) Reset() {
 	*x = Runtimes{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2632,7 +2540,7 @@ func (x *Runtimes) String() string {
 func (*Runtimes) ProtoMessage() {}
 
 func (x *Runtimes) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2645,7 +2553,7 @@ func (x *Runtimes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtimes.ProtoReflect.Descriptor instead.
 func (*Runtimes) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Runtimes) GetTrusted() []string {
@@ -2691,7 +2599,7 @@ type WarmPool struct {
 
 func (x *WarmPool) Reset() {
 	*x = WarmPool{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2703,7 +2611,7 @@ func (x *WarmPool) String() string {
 func (*WarmPool) ProtoMessage() {}
 
 func (x *WarmPool) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2716,7 +2624,7 @@ func (x *WarmPool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WarmPool.ProtoReflect.Descriptor instead.
 func (*WarmPool) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *WarmPool) GetTemplateDigest() string {
@@ -2749,7 +2657,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2761,7 +2669,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2774,7 +2682,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{37}
 }
 
 // GetStatusResponse describes the node.
@@ -2792,7 +2700,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2804,7 +2712,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2817,7 +2725,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *GetStatusResponse) GetStatus() *NodeStatus {
@@ -2854,7 +2762,7 @@ type LeaveRequest struct {
 
 func (x *LeaveRequest) Reset() {
 	*x = LeaveRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2866,7 +2774,7 @@ func (x *LeaveRequest) String() string {
 func (*LeaveRequest) ProtoMessage() {}
 
 func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2879,7 +2787,7 @@ func (x *LeaveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveRequest.ProtoReflect.Descriptor instead.
 func (*LeaveRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *LeaveRequest) GetCancel() bool {
@@ -2905,7 +2813,7 @@ type LeaveResponse struct {
 
 func (x *LeaveResponse) Reset() {
 	*x = LeaveResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2917,7 +2825,7 @@ func (x *LeaveResponse) String() string {
 func (*LeaveResponse) ProtoMessage() {}
 
 func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2930,7 +2838,7 @@ func (x *LeaveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaveResponse.ProtoReflect.Descriptor instead.
 func (*LeaveResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{40}
 }
 
 // ReportRequest is a node's report.
@@ -2950,7 +2858,7 @@ type ReportRequest struct {
 
 func (x *ReportRequest) Reset() {
 	*x = ReportRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2962,7 +2870,7 @@ func (x *ReportRequest) String() string {
 func (*ReportRequest) ProtoMessage() {}
 
 func (x *ReportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2975,7 +2883,7 @@ func (x *ReportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportRequest.ProtoReflect.Descriptor instead.
 func (*ReportRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *ReportRequest) GetStatus() *NodeStatus {
@@ -3033,7 +2941,7 @@ type ReportResponse struct {
 
 func (x *ReportResponse) Reset() {
 	*x = ReportResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3045,7 +2953,7 @@ func (x *ReportResponse) String() string {
 func (*ReportResponse) ProtoMessage() {}
 
 func (x *ReportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3058,7 +2966,7 @@ func (x *ReportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportResponse.ProtoReflect.Descriptor instead.
 func (*ReportResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ReportResponse) GetLease() *durationpb.Duration {
@@ -3130,7 +3038,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3142,7 +3050,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3155,7 +3063,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -3183,7 +3091,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3195,7 +3103,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3208,7 +3116,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -3237,7 +3145,7 @@ type Tick struct {
 
 func (x *Tick) Reset() {
 	*x = Tick{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3249,7 +3157,7 @@ func (x *Tick) String() string {
 func (*Tick) ProtoMessage() {}
 
 func (x *Tick) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3262,7 +3170,7 @@ func (x *Tick) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tick.ProtoReflect.Descriptor instead.
 func (*Tick) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Tick) GetSequence() uint64 {
@@ -3313,7 +3221,7 @@ type SandboxTicks struct {
 
 func (x *SandboxTicks) Reset() {
 	*x = SandboxTicks{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3325,7 +3233,7 @@ func (x *SandboxTicks) String() string {
 func (*SandboxTicks) ProtoMessage() {}
 
 func (x *SandboxTicks) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3338,7 +3246,7 @@ func (x *SandboxTicks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxTicks.ProtoReflect.Descriptor instead.
 func (*SandboxTicks) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *SandboxTicks) GetRef() *SandboxRef {
@@ -3368,7 +3276,7 @@ type ReportTicksRequest struct {
 
 func (x *ReportTicksRequest) Reset() {
 	*x = ReportTicksRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3380,7 +3288,7 @@ func (x *ReportTicksRequest) String() string {
 func (*ReportTicksRequest) ProtoMessage() {}
 
 func (x *ReportTicksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3393,7 +3301,7 @@ func (x *ReportTicksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportTicksRequest.ProtoReflect.Descriptor instead.
 func (*ReportTicksRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *ReportTicksRequest) GetNode() string {
@@ -3423,7 +3331,7 @@ type ReportTicksResponse struct {
 
 func (x *ReportTicksResponse) Reset() {
 	*x = ReportTicksResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3435,7 +3343,7 @@ func (x *ReportTicksResponse) String() string {
 func (*ReportTicksResponse) ProtoMessage() {}
 
 func (x *ReportTicksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3448,7 +3356,7 @@ func (x *ReportTicksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportTicksResponse.ProtoReflect.Descriptor instead.
 func (*ReportTicksResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{50}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ReportTicksResponse) GetRecordedIds() []string {
@@ -3484,7 +3392,7 @@ type Reading struct {
 
 func (x *Reading) Reset() {
 	*x = Reading{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3496,7 +3404,7 @@ func (x *Reading) String() string {
 func (*Reading) ProtoMessage() {}
 
 func (x *Reading) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3509,7 +3417,7 @@ func (x *Reading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reading.ProtoReflect.Descriptor instead.
 func (*Reading) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{51}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Reading) GetRef() *SandboxRef {
@@ -3560,7 +3468,7 @@ type ReportUsageRequest struct {
 
 func (x *ReportUsageRequest) Reset() {
 	*x = ReportUsageRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3572,7 +3480,7 @@ func (x *ReportUsageRequest) String() string {
 func (*ReportUsageRequest) ProtoMessage() {}
 
 func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3585,7 +3493,7 @@ func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageRequest.ProtoReflect.Descriptor instead.
 func (*ReportUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{52}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *ReportUsageRequest) GetNode() string {
@@ -3611,7 +3519,7 @@ type ReportUsageResponse struct {
 
 func (x *ReportUsageResponse) Reset() {
 	*x = ReportUsageResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[53]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3623,7 +3531,7 @@ func (x *ReportUsageResponse) String() string {
 func (*ReportUsageResponse) ProtoMessage() {}
 
 func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[53]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3636,7 +3544,7 @@ func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageResponse.ProtoReflect.Descriptor instead.
 func (*ReportUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{53}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{51}
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
@@ -3741,11 +3649,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\asandbox\x18\x01 \x01(\v2\x18.coppice.node.v1.SandboxR\asandbox\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x125\n" +
 	"\btemplate\x18\x03 \x01(\v2\x19.coppice.node.v1.TemplateR\btemplate\x12-\n" +
-	"\asession\x18\x04 \x01(\v2\x13.coppice.v1.SessionR\asession\"\x16\n" +
-	"\x14ListSandboxesRequest\"k\n" +
-	"\x15ListSandboxesResponse\x126\n" +
-	"\tsandboxes\x18\x01 \x03(\v2\x18.coppice.node.v1.SandboxR\tsandboxes\x12\x1a\n" +
-	"\bstarting\x18\x02 \x01(\rR\bstarting\"B\n" +
+	"\asession\x18\x04 \x01(\v2\x13.coppice.v1.SessionR\asession\"B\n" +
 	"\x11GetChangesRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"u\n" +
 	"\x12GetChangesResponse\x12\x17\n" +
@@ -3916,12 +3820,11 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\bPressure\x12\x18\n" +
 	"\x14PRESSURE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rPRESSURE_HIGH\x10\x01\x12\x15\n" +
-	"\x11PRESSURE_CRITICAL\x10\x022\xad\f\n" +
+	"\x11PRESSURE_CRITICAL\x10\x022\xcd\v\n" +
 	"\x0eSandboxService\x12[\n" +
 	"\fStartSandbox\x12$.coppice.node.v1.StartSandboxRequest\x1a%.coppice.node.v1.StartSandboxResponse\x12U\n" +
 	"\n" +
-	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12^\n" +
-	"\rListSandboxes\x12%.coppice.node.v1.ListSandboxesRequest\x1a&.coppice.node.v1.ListSandboxesResponse\x12U\n" +
+	"GetSandbox\x12\".coppice.node.v1.GetSandboxRequest\x1a#.coppice.node.v1.GetSandboxResponse\x12U\n" +
 	"\n" +
 	"GetChanges\x12\".coppice.node.v1.GetChangesRequest\x1a#.coppice.node.v1.GetChangesResponse\x12^\n" +
 	"\rCheckActivity\x12%.coppice.node.v1.CheckActivityRequest\x1a&.coppice.node.v1.CheckActivityResponse\x12g\n" +
@@ -3957,7 +3860,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 58)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3971,201 +3874,196 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*StartSandboxResponse)(nil),     // 9: coppice.node.v1.StartSandboxResponse
 	(*GetSandboxRequest)(nil),        // 10: coppice.node.v1.GetSandboxRequest
 	(*GetSandboxResponse)(nil),       // 11: coppice.node.v1.GetSandboxResponse
-	(*ListSandboxesRequest)(nil),     // 12: coppice.node.v1.ListSandboxesRequest
-	(*ListSandboxesResponse)(nil),    // 13: coppice.node.v1.ListSandboxesResponse
-	(*GetChangesRequest)(nil),        // 14: coppice.node.v1.GetChangesRequest
-	(*GetChangesResponse)(nil),       // 15: coppice.node.v1.GetChangesResponse
-	(*CheckActivityRequest)(nil),     // 16: coppice.node.v1.CheckActivityRequest
-	(*CheckActivityResponse)(nil),    // 17: coppice.node.v1.CheckActivityResponse
-	(*ConfigureSandboxRequest)(nil),  // 18: coppice.node.v1.ConfigureSandboxRequest
-	(*ConfigureSandboxResponse)(nil), // 19: coppice.node.v1.ConfigureSandboxResponse
-	(*PauseSandboxRequest)(nil),      // 20: coppice.node.v1.PauseSandboxRequest
-	(*PauseSandboxResponse)(nil),     // 21: coppice.node.v1.PauseSandboxResponse
-	(*ResumeSandboxRequest)(nil),     // 22: coppice.node.v1.ResumeSandboxRequest
-	(*ResumeSandboxResponse)(nil),    // 23: coppice.node.v1.ResumeSandboxResponse
-	(*DestroySandboxRequest)(nil),    // 24: coppice.node.v1.DestroySandboxRequest
-	(*DestroySandboxResponse)(nil),   // 25: coppice.node.v1.DestroySandboxResponse
-	(*TakeSnapshotRequest)(nil),      // 26: coppice.node.v1.TakeSnapshotRequest
-	(*TakeSnapshotResponse)(nil),     // 27: coppice.node.v1.TakeSnapshotResponse
-	(*StoreSnapshotRequest)(nil),     // 28: coppice.node.v1.StoreSnapshotRequest
-	(*StoreSnapshotResponse)(nil),    // 29: coppice.node.v1.StoreSnapshotResponse
-	(*CopySnapshotRequest)(nil),      // 30: coppice.node.v1.CopySnapshotRequest
-	(*CopySnapshotResponse)(nil),     // 31: coppice.node.v1.CopySnapshotResponse
-	(*ImportSnapshotRequest)(nil),    // 32: coppice.node.v1.ImportSnapshotRequest
-	(*ImportSnapshotResponse)(nil),   // 33: coppice.node.v1.ImportSnapshotResponse
-	(*DeleteSnapshotsRequest)(nil),   // 34: coppice.node.v1.DeleteSnapshotsRequest
-	(*DeleteSnapshotsResponse)(nil),  // 35: coppice.node.v1.DeleteSnapshotsResponse
-	(*PurgeRequest)(nil),             // 36: coppice.node.v1.PurgeRequest
-	(*PurgeResponse)(nil),            // 37: coppice.node.v1.PurgeResponse
-	(*NodeStatus)(nil),               // 38: coppice.node.v1.NodeStatus
-	(*Runtimes)(nil),                 // 39: coppice.node.v1.Runtimes
-	(*WarmPool)(nil),                 // 40: coppice.node.v1.WarmPool
-	(*GetStatusRequest)(nil),         // 41: coppice.node.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 42: coppice.node.v1.GetStatusResponse
-	(*LeaveRequest)(nil),             // 43: coppice.node.v1.LeaveRequest
-	(*LeaveResponse)(nil),            // 44: coppice.node.v1.LeaveResponse
-	(*ReportRequest)(nil),            // 45: coppice.node.v1.ReportRequest
-	(*ReportResponse)(nil),           // 46: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 47: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 48: coppice.node.v1.TickResponse
-	(*Tick)(nil),                     // 49: coppice.node.v1.Tick
-	(*SandboxTicks)(nil),             // 50: coppice.node.v1.SandboxTicks
-	(*ReportTicksRequest)(nil),       // 51: coppice.node.v1.ReportTicksRequest
-	(*ReportTicksResponse)(nil),      // 52: coppice.node.v1.ReportTicksResponse
-	(*Reading)(nil),                  // 53: coppice.node.v1.Reading
-	(*ReportUsageRequest)(nil),       // 54: coppice.node.v1.ReportUsageRequest
-	(*ReportUsageResponse)(nil),      // 55: coppice.node.v1.ReportUsageResponse
-	nil,                              // 56: coppice.node.v1.Template.EnvEntry
-	nil,                              // 57: coppice.node.v1.Template.BuildEnvEntry
-	nil,                              // 58: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 59: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 60: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 61: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 62: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 63: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 64: google.protobuf.Timestamp
-	(*v11.OutOfMemoryKill)(nil),      // 65: coppice.guest.v1.OutOfMemoryKill
-	(v1.AwakeReason)(0),              // 66: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),      // 67: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 68: coppice.v1.Size
-	(*v12.Rules)(nil),                // 69: coppice.gateway.v1.Rules
-	(*v1.Session)(nil),               // 70: coppice.v1.Session
-	(*v1.Node)(nil),                  // 71: coppice.v1.Node
+	(*GetChangesRequest)(nil),        // 12: coppice.node.v1.GetChangesRequest
+	(*GetChangesResponse)(nil),       // 13: coppice.node.v1.GetChangesResponse
+	(*CheckActivityRequest)(nil),     // 14: coppice.node.v1.CheckActivityRequest
+	(*CheckActivityResponse)(nil),    // 15: coppice.node.v1.CheckActivityResponse
+	(*ConfigureSandboxRequest)(nil),  // 16: coppice.node.v1.ConfigureSandboxRequest
+	(*ConfigureSandboxResponse)(nil), // 17: coppice.node.v1.ConfigureSandboxResponse
+	(*PauseSandboxRequest)(nil),      // 18: coppice.node.v1.PauseSandboxRequest
+	(*PauseSandboxResponse)(nil),     // 19: coppice.node.v1.PauseSandboxResponse
+	(*ResumeSandboxRequest)(nil),     // 20: coppice.node.v1.ResumeSandboxRequest
+	(*ResumeSandboxResponse)(nil),    // 21: coppice.node.v1.ResumeSandboxResponse
+	(*DestroySandboxRequest)(nil),    // 22: coppice.node.v1.DestroySandboxRequest
+	(*DestroySandboxResponse)(nil),   // 23: coppice.node.v1.DestroySandboxResponse
+	(*TakeSnapshotRequest)(nil),      // 24: coppice.node.v1.TakeSnapshotRequest
+	(*TakeSnapshotResponse)(nil),     // 25: coppice.node.v1.TakeSnapshotResponse
+	(*StoreSnapshotRequest)(nil),     // 26: coppice.node.v1.StoreSnapshotRequest
+	(*StoreSnapshotResponse)(nil),    // 27: coppice.node.v1.StoreSnapshotResponse
+	(*CopySnapshotRequest)(nil),      // 28: coppice.node.v1.CopySnapshotRequest
+	(*CopySnapshotResponse)(nil),     // 29: coppice.node.v1.CopySnapshotResponse
+	(*ImportSnapshotRequest)(nil),    // 30: coppice.node.v1.ImportSnapshotRequest
+	(*ImportSnapshotResponse)(nil),   // 31: coppice.node.v1.ImportSnapshotResponse
+	(*DeleteSnapshotsRequest)(nil),   // 32: coppice.node.v1.DeleteSnapshotsRequest
+	(*DeleteSnapshotsResponse)(nil),  // 33: coppice.node.v1.DeleteSnapshotsResponse
+	(*PurgeRequest)(nil),             // 34: coppice.node.v1.PurgeRequest
+	(*PurgeResponse)(nil),            // 35: coppice.node.v1.PurgeResponse
+	(*NodeStatus)(nil),               // 36: coppice.node.v1.NodeStatus
+	(*Runtimes)(nil),                 // 37: coppice.node.v1.Runtimes
+	(*WarmPool)(nil),                 // 38: coppice.node.v1.WarmPool
+	(*GetStatusRequest)(nil),         // 39: coppice.node.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 40: coppice.node.v1.GetStatusResponse
+	(*LeaveRequest)(nil),             // 41: coppice.node.v1.LeaveRequest
+	(*LeaveResponse)(nil),            // 42: coppice.node.v1.LeaveResponse
+	(*ReportRequest)(nil),            // 43: coppice.node.v1.ReportRequest
+	(*ReportResponse)(nil),           // 44: coppice.node.v1.ReportResponse
+	(*TickRequest)(nil),              // 45: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 46: coppice.node.v1.TickResponse
+	(*Tick)(nil),                     // 47: coppice.node.v1.Tick
+	(*SandboxTicks)(nil),             // 48: coppice.node.v1.SandboxTicks
+	(*ReportTicksRequest)(nil),       // 49: coppice.node.v1.ReportTicksRequest
+	(*ReportTicksResponse)(nil),      // 50: coppice.node.v1.ReportTicksResponse
+	(*Reading)(nil),                  // 51: coppice.node.v1.Reading
+	(*ReportUsageRequest)(nil),       // 52: coppice.node.v1.ReportUsageRequest
+	(*ReportUsageResponse)(nil),      // 53: coppice.node.v1.ReportUsageResponse
+	nil,                              // 54: coppice.node.v1.Template.EnvEntry
+	nil,                              // 55: coppice.node.v1.Template.BuildEnvEntry
+	nil,                              // 56: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 57: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 58: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 59: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 60: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 61: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 62: google.protobuf.Timestamp
+	(*v11.OutOfMemoryKill)(nil),      // 63: coppice.guest.v1.OutOfMemoryKill
+	(v1.AwakeReason)(0),              // 64: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),      // 65: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 66: coppice.v1.Size
+	(*v12.Rules)(nil),                // 67: coppice.gateway.v1.Rules
+	(*v1.Session)(nil),               // 68: coppice.v1.Session
+	(*v1.Node)(nil),                  // 69: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,   // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,   // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	62,  // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	63,  // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	64,  // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	60,  // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	61,  // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	62,  // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
 	4,   // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
-	65,  // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
-	49,  // 7: coppice.node.v1.Sandbox.unreported_ticks:type_name -> coppice.node.v1.Tick
-	66,  // 8: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
-	67,  // 9: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
-	56,  // 10: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	64,  // 11: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	67,  // 12: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	57,  // 13: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
-	58,  // 14: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	68,  // 15: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	64,  // 16: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	67,  // 17: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	63,  // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
+	47,  // 7: coppice.node.v1.Sandbox.unreported_ticks:type_name -> coppice.node.v1.Tick
+	64,  // 8: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
+	65,  // 9: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
+	54,  // 10: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	62,  // 11: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	65,  // 12: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	55,  // 13: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	56,  // 14: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	66,  // 15: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	62,  // 16: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	65,  // 17: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,   // 18: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	5,   // 19: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	68,  // 20: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	59,  // 21: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	66,  // 20: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	57,  // 21: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	6,   // 22: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	69,  // 23: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	62,  // 24: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	60,  // 25: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	67,  // 26: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	70,  // 27: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
+	67,  // 23: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	60,  // 24: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	58,  // 25: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	65,  // 26: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	68,  // 27: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
 	2,   // 28: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,   // 29: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	68,  // 30: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	66,  // 30: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
 	5,   // 31: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
-	70,  // 32: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
-	3,   // 33: coppice.node.v1.ListSandboxesResponse.sandboxes:type_name -> coppice.node.v1.Sandbox
-	2,   // 34: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,   // 35: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	3,   // 36: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	2,   // 37: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	69,  // 38: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	62,  // 39: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	2,   // 40: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	67,  // 41: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,   // 42: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	49,  // 43: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
-	2,   // 44: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,   // 45: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,   // 46: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	49,  // 47: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
-	6,   // 48: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 49: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 50: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 51: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	7,   // 52: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,   // 53: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	68,  // 54: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	5,   // 55: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	7,   // 56: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,   // 57: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	71,  // 58: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,   // 59: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	40,  // 60: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	67,  // 61: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	39,  // 62: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	67,  // 63: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	68,  // 64: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	38,  // 65: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	38,  // 66: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,   // 67: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	61,  // 68: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	64,  // 69: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	67,  // 70: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,   // 71: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	40,  // 72: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
-	64,  // 73: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	67,  // 74: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	2,   // 75: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,   // 76: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
-	67,  // 77: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
-	2,   // 78: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
-	49,  // 79: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
-	50,  // 80: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
-	2,   // 81: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	67,  // 82: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	67,  // 83: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	53,  // 84: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	5,   // 85: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	8,   // 86: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	10,  // 87: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	12,  // 88: coppice.node.v1.SandboxService.ListSandboxes:input_type -> coppice.node.v1.ListSandboxesRequest
-	14,  // 89: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	16,  // 90: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
-	18,  // 91: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	20,  // 92: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	22,  // 93: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	24,  // 94: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	26,  // 95: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	28,  // 96: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	30,  // 97: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	32,  // 98: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	34,  // 99: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	36,  // 100: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	41,  // 101: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	43,  // 102: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	45,  // 103: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	47,  // 104: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	51,  // 105: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
-	54,  // 106: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	9,   // 107: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	11,  // 108: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	13,  // 109: coppice.node.v1.SandboxService.ListSandboxes:output_type -> coppice.node.v1.ListSandboxesResponse
-	15,  // 110: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	17,  // 111: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
-	19,  // 112: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	21,  // 113: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	23,  // 114: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	25,  // 115: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	27,  // 116: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	29,  // 117: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	31,  // 118: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	33,  // 119: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	35,  // 120: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	37,  // 121: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	42,  // 122: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	44,  // 123: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	46,  // 124: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	48,  // 125: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	52,  // 126: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
-	55,  // 127: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	107, // [107:128] is the sub-list for method output_type
-	86,  // [86:107] is the sub-list for method input_type
-	86,  // [86:86] is the sub-list for extension type_name
-	86,  // [86:86] is the sub-list for extension extendee
-	0,   // [0:86] is the sub-list for field type_name
+	68,  // 32: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
+	2,   // 33: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,   // 34: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	3,   // 35: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
+	2,   // 36: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	67,  // 37: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	60,  // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	2,   // 39: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	65,  // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	2,   // 41: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	47,  // 42: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	2,   // 43: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,   // 44: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 45: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	47,  // 46: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	6,   // 47: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 48: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 49: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 50: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	7,   // 51: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 52: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	66,  // 53: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	5,   // 54: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	7,   // 55: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 56: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	69,  // 57: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,   // 58: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	38,  // 59: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	65,  // 60: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	37,  // 61: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	65,  // 62: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	66,  // 63: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	36,  // 64: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	36,  // 65: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,   // 66: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	59,  // 67: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	62,  // 68: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	65,  // 69: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,   // 70: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	38,  // 71: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	62,  // 72: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	65,  // 73: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	2,   // 74: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 75: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
+	65,  // 76: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
+	2,   // 77: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
+	47,  // 78: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
+	48,  // 79: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
+	2,   // 80: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	65,  // 81: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	65,  // 82: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	51,  // 83: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,   // 84: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,   // 85: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10,  // 86: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12,  // 87: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	14,  // 88: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	16,  // 89: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	18,  // 90: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	20,  // 91: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	22,  // 92: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	24,  // 93: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	26,  // 94: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	28,  // 95: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	30,  // 96: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	32,  // 97: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	34,  // 98: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	39,  // 99: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	41,  // 100: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	43,  // 101: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	45,  // 102: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	49,  // 103: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
+	52,  // 104: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,   // 105: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11,  // 106: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13,  // 107: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	15,  // 108: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	17,  // 109: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	19,  // 110: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	21,  // 111: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	23,  // 112: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	25,  // 113: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	27,  // 114: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	29,  // 115: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	31,  // 116: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	33,  // 117: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	35,  // 118: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	40,  // 119: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	42,  // 120: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	44,  // 121: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	46,  // 122: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	50,  // 123: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
+	53,  // 124: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	105, // [105:125] is the sub-list for method output_type
+	85,  // [85:105] is the sub-list for method input_type
+	85,  // [85:85] is the sub-list for extension type_name
+	85,  // [85:85] is the sub-list for extension extendee
+	0,   // [0:85] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -4179,7 +4077,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   60,
+			NumMessages:   58,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -23,7 +23,6 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	SandboxService_StartSandbox_FullMethodName     = "/coppice.node.v1.SandboxService/StartSandbox"
 	SandboxService_GetSandbox_FullMethodName       = "/coppice.node.v1.SandboxService/GetSandbox"
-	SandboxService_ListSandboxes_FullMethodName    = "/coppice.node.v1.SandboxService/ListSandboxes"
 	SandboxService_GetChanges_FullMethodName       = "/coppice.node.v1.SandboxService/GetChanges"
 	SandboxService_CheckActivity_FullMethodName    = "/coppice.node.v1.SandboxService/CheckActivity"
 	SandboxService_ConfigureSandbox_FullMethodName = "/coppice.node.v1.SandboxService/ConfigureSandbox"
@@ -56,8 +55,6 @@ type SandboxServiceClient interface {
 	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
-	// ListSandboxes lists the sandboxes that were given to sessions.
-	ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error)
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
 	// hold anything new. In doubt, it would.
 	GetChanges(ctx context.Context, in *GetChangesRequest, opts ...grpc.CallOption) (*GetChangesResponse, error)
@@ -120,16 +117,6 @@ func (c *sandboxServiceClient) GetSandbox(ctx context.Context, in *GetSandboxReq
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetSandboxResponse)
 	err := c.cc.Invoke(ctx, SandboxService_GetSandbox_FullMethodName, in, out, cOpts...)
-	if err != nil {
-		return nil, err
-	}
-	return out, nil
-}
-
-func (c *sandboxServiceClient) ListSandboxes(ctx context.Context, in *ListSandboxesRequest, opts ...grpc.CallOption) (*ListSandboxesResponse, error) {
-	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(ListSandboxesResponse)
-	err := c.cc.Invoke(ctx, SandboxService_ListSandboxes_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -295,8 +282,6 @@ type SandboxServiceServer interface {
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
-	// ListSandboxes lists the sandboxes that were given to sessions.
-	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
 	// hold anything new. In doubt, it would.
 	GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error)
@@ -350,9 +335,6 @@ func (UnimplementedSandboxServiceServer) StartSandbox(context.Context, *StartSan
 }
 func (UnimplementedSandboxServiceServer) GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetSandbox not implemented")
-}
-func (UnimplementedSandboxServiceServer) ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method ListSandboxes not implemented")
 }
 func (UnimplementedSandboxServiceServer) GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetChanges not implemented")
@@ -449,24 +431,6 @@ func _SandboxService_GetSandbox_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(SandboxServiceServer).GetSandbox(ctx, req.(*GetSandboxRequest))
-	}
-	return interceptor(ctx, in, info, handler)
-}
-
-func _SandboxService_ListSandboxes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(ListSandboxesRequest)
-	if err := dec(in); err != nil {
-		return nil, err
-	}
-	if interceptor == nil {
-		return srv.(SandboxServiceServer).ListSandboxes(ctx, in)
-	}
-	info := &grpc.UnaryServerInfo{
-		Server:     srv,
-		FullMethod: SandboxService_ListSandboxes_FullMethodName,
-	}
-	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(SandboxServiceServer).ListSandboxes(ctx, req.(*ListSandboxesRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -728,10 +692,6 @@ var SandboxService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SandboxService_GetSandbox_Handler,
 		},
 		{
-			MethodName: "ListSandboxes",
-			Handler:    _SandboxService_ListSandboxes_Handler,
-		},
-		{
 			MethodName: "GetChanges",
 			Handler:    _SandboxService_GetChanges_Handler,
 		},
@@ -810,7 +770,8 @@ type FleetServiceClient interface {
 	// Report says that a node is alive and what it runs. A node calls it every few
 	// seconds, and at once when a sandbox ends by itself.
 	Report(ctx context.Context, in *ReportRequest, opts ...grpc.CallOption) (*ReportResponse, error)
-	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
+	// Tick takes a scheduled snapshot for the snapshotter of a node of release 64ae76a, during a
+	// rolling upgrade. Later nodes take their own, and call ReportTicks.
 	Tick(ctx context.Context, in *TickRequest, opts ...grpc.CallOption) (*TickResponse, error)
 	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
 	// tick is recorded once, however often it is reported.
@@ -877,7 +838,8 @@ type FleetServiceServer interface {
 	// Report says that a node is alive and what it runs. A node calls it every few
 	// seconds, and at once when a sandbox ends by itself.
 	Report(context.Context, *ReportRequest) (*ReportResponse, error)
-	// Tick takes a scheduled snapshot, for the snapshotter beside the sandbox.
+	// Tick takes a scheduled snapshot for the snapshotter of a node of release 64ae76a, during a
+	// rolling upgrade. Later nodes take their own, and call ReportTicks.
 	Tick(context.Context, *TickRequest) (*TickResponse, error)
 	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
 	// tick is recorded once, however often it is reported.

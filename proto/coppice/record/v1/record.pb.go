@@ -336,8 +336,12 @@ type Session struct {
 	OutOfMemoryGeneration uint64 `protobuf:"varint,50,opt,name=out_of_memory_generation,json=outOfMemoryGeneration,proto3" json:"out_of_memory_generation,omitempty"`
 	// The number of that kill.
 	OutOfMemoryNumber uint64 `protobuf:"varint,51,opt,name=out_of_memory_number,json=outOfMemoryNumber,proto3" json:"out_of_memory_number,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The generation of the sandbox whose tick was recorded last.
+	TickGeneration uint64 `protobuf:"varint,60,opt,name=tick_generation,json=tickGeneration,proto3" json:"tick_generation,omitempty"`
+	// The sequence of that tick.
+	TickSequence  uint64 `protobuf:"varint,61,opt,name=tick_sequence,json=tickSequence,proto3" json:"tick_sequence,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Session) Reset() {
@@ -625,6 +629,20 @@ func (x *Session) GetOutOfMemoryGeneration() uint64 {
 func (x *Session) GetOutOfMemoryNumber() uint64 {
 	if x != nil {
 		return x.OutOfMemoryNumber
+	}
+	return 0
+}
+
+func (x *Session) GetTickGeneration() uint64 {
+	if x != nil {
+		return x.TickGeneration
+	}
+	return 0
+}
+
+func (x *Session) GetTickSequence() uint64 {
+	if x != nil {
+		return x.TickSequence
 	}
 	return 0
 }
@@ -2278,7 +2296,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf9\r\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x0e\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -2325,7 +2343,9 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\rfailure_cause\x18! \x01(\x0e2\x1f.coppice.record.v1.FailureCauseR\ffailureCause\x12.\n" +
 	"\x13full_snapshots_fail\x18\" \x01(\bR\x11fullSnapshotsFail\x127\n" +
 	"\x18out_of_memory_generation\x182 \x01(\x04R\x15outOfMemoryGeneration\x12/\n" +
-	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\"\x7f\n" +
+	"\x14out_of_memory_number\x183 \x01(\x04R\x11outOfMemoryNumber\x12'\n" +
+	"\x0ftick_generation\x18< \x01(\x04R\x0etickGeneration\x12#\n" +
+	"\rtick_sequence\x18= \x01(\x04R\ftickSequence\"\x7f\n" +
 	"\x05Lease\x12\x1c\n" +
 	"\tephemeral\x18\x01 \x01(\bR\tephemeral\x12%\n" +
 	"\x0eawaiting_ready\x18\x02 \x01(\bR\rawaitingReady\x12\x1d\n" +

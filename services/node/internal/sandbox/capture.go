@@ -29,16 +29,22 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 	if target.Exists() {
 		return target.Info()
 	}
+	return s.capture(caller, target, full, "")
+}
+
+// capture needs opMu. tickID is empty if a scheduler has asked for the snapshot.
+func (s *Sandbox) capture(caller context.Context, target volume.Image, full bool, tickID string) (*nodev1.SnapshotInfo, error) {
 	state := s.State()
 	if salvage := state == ended && !full; s.lifetime.Err() != nil && !salvage {
 		return nil, context.Cause(s.lifetime)
 	}
 
 	info := &nodev1.SnapshotInfo{
-		GuestKernel:    s.record.GetGuestKernel(),
-		Size:           s.Size(),
-		TemplateDigest: s.record.GetTemplateDigest(),
-		VolumeId:       s.host.Volume.ID,
+		GuestKernel:     s.record.GetGuestKernel(),
+		Size:            s.Size(),
+		TemplateDigest:  s.record.GetTemplateDigest(),
+		VolumeId:        s.host.Volume.ID,
+		OfPausedSandbox: state == paused,
 	}
 	capture := s.captureDisk
 	if full {
@@ -71,7 +77,7 @@ func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool
 	}
 	s.markSnapshot(snapshotMark{image: target, diskID: info.GetDiskId(), stillPaused: state == paused}, full)
 	if state != running {
-		s.recordSaved()
+		s.recordSaved(tickID)
 	}
 	if full {
 		s.updateActivity(func(a *activity) { a.fullSnapshotTaken(info.GetPause().AsDuration()) })

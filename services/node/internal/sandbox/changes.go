@@ -47,9 +47,13 @@ func (s *Sandbox) markSnapshot(snapshot snapshotMark, full bool) {
 }
 
 // recordSaved records that a snapshot holds the disk of a sandbox that has not run since.
-func (s *Sandbox) recordSaved() {
+// tickID is empty unless that snapshot is a tick.
+func (s *Sandbox) recordSaved(tickID string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if tickID == "" || !s.record.GetSandbox().GetSaved() {
+		s.record.Sandbox.SavedByTickId = tickID
+	}
 	s.record.Sandbox.Saved = true
 	s.warnOnError("record the sandbox's snapshot", s.saveLocked())
 }

@@ -60,7 +60,7 @@ func (s *Sandbox) recordPause(step uint64, minIdle time.Duration, obstacle strin
 	if s.record.GetSandbox().GetState() == running && s.activity.idleFor() < minIdle {
 		return status.Errorf(codes.Canceled, "the sandbox has not been idle for %s", minIdle)
 	}
-	s.record.CheckpointObstacle = obstacle
+	s.record.CheckpointObstacle, s.pauseTime = obstacle, time.Now()
 	return s.setStateLocked(paused, step, "")
 }
 

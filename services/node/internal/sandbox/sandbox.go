@@ -75,6 +75,8 @@ type Sandbox struct {
 	// destroyed is set before the sandbox's files are removed.
 	destroyed         bool
 	finalReadingTaken bool
+	// pauseTime is when a scheduler last asked for a pause.
+	pauseTime time.Time
 	// lastSnapshot and lastFullSnapshot are what Changes compares the sandbox with.
 	lastSnapshot, lastFullSnapshot snapshotMark
 }
@@ -182,7 +184,7 @@ func (s *Sandbox) setStateLocked(state nodev1.SandboxState, step uint64, reason 
 	if state != running {
 		s.stopRunning()
 	} else {
-		s.lastFullSnapshot.stillPaused, s.record.Sandbox.Saved = false, false
+		s.lastFullSnapshot.stillPaused, s.record.Sandbox.Saved, s.record.Sandbox.SavedByTickId = false, false, ""
 		s.acceptCallsLocked()
 	}
 	return s.saveLocked()

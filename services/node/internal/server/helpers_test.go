@@ -17,6 +17,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/node/internal/autosnapshot"
 	"github.com/coppice/coppice/services/node/internal/fake"
 	"github.com/coppice/coppice/services/node/internal/heartbeat"
 	"github.com/coppice/coppice/services/node/internal/images"
@@ -75,6 +76,8 @@ func (n *node) restart(inFleet bool) {
 	s.Registry = registry.New(host, &coppicev1.Size{Cpus: 64, MemoryBytes: maxSessions * fake.Size().GetMemoryBytes(), DiskBytes: fake.VolumeSize}, adopted)
 	s.Viewers = viewer.New(viewer.BootOn(host, s.Images, s.Registry.Find))
 	s.Pool, err = pool.New(host, s.Images)
+	require.NoError(t, err)
+	s.Ticks, err = autosnapshot.New("node", s.Registry, host.Volume)
 	require.NoError(t, err)
 	if inFleet {
 		s.Lease = &heartbeat.Lease{}

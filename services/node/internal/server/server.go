@@ -14,6 +14,7 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
+	"github.com/coppice/coppice/services/node/internal/autosnapshot"
 	"github.com/coppice/coppice/services/node/internal/heartbeat"
 	"github.com/coppice/coppice/services/node/internal/images"
 	"github.com/coppice/coppice/services/node/internal/pool"
@@ -32,6 +33,7 @@ type Server struct {
 	Images   *images.Images
 	Viewers  *viewer.Viewers
 	Reporter *heartbeat.Reporter
+	Ticks    *autosnapshot.Service
 	// Lease is nil outside a fleet.
 	Lease *heartbeat.Lease
 }
@@ -131,11 +133,23 @@ func (s *Server) PauseSandbox(ctx context.Context, req *nodev1.PauseSandboxReque
 
 // ResumeSandbox implements nodev1.SandboxServiceServer.
 func (s *Server) ResumeSandbox(ctx context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
-	return &nodev1.ResumeSandboxResponse{}, s.Registry.Resume(ctx, req.GetRef(), req.GetStep())
+	if err := s.Registry.Resume(ctx, req.GetRef(), req.GetStep()); err != nil {
+		return nil, err
+	}
+	return &nodev1.ResumeSandboxResponse{EarlierTicks: s.Ticks.UnreportedBeforeResume(req.GetRef())}, nil
 }
 
 // TakeSnapshot implements nodev1.SandboxServiceServer.
 func (s *Server) TakeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
+	taken, err := s.takeSnapshot(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	taken.EarlierTicks = s.Ticks.UnreportedBefore(req.GetRef(), taken.GetInfo().GetTime().AsTime())
+	return taken, nil
+}
+
+func (s *Server) takeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
 	target := s.Host.Volume.Snapshot(req.GetRef().GetSessionId(), req.GetSnapshotId())
 	if target.Exists() {
 		info, err := target.Info()
@@ -221,16 +235,9 @@ func (s *Server) GetSandbox(_ context.Context, req *nodev1.GetSandboxRequest) (*
 	if err != nil {
 		return nil, err
 	}
-	return sb.Describe(), nil
-}
-
-// ListSandboxes implements nodev1.SandboxServiceServer.
-func (s *Server) ListSandboxes(context.Context, *nodev1.ListSandboxesRequest) (*nodev1.ListSandboxesResponse, error) {
-	list := &nodev1.ListSandboxesResponse{Starting: s.Registry.Starting()}
-	for _, sb := range s.Registry.All() {
-		list.Sandboxes = append(list.Sandboxes, sb.Status())
-	}
-	return list, nil
+	description := sb.Describe()
+	description.Sandbox.UnreportedTicks = s.Ticks.Unreported(req.GetRef())
+	return description, nil
 }
 
 // GetChanges implements nodev1.SandboxServiceServer.

@@ -5,6 +5,7 @@
 //	snapshots/SESSION/SNAPSHOT/  a snapshot
 //	sandboxes/ID/                a sandbox's record and its live disk
 //	copies/SESSION.SNAPSHOT      an empty file for each snapshot that is also in object storage
+//	ticks/                       an empty file for each tick that no scheduler has acknowledged
 //	runtimes/                    the builds of gVisor or Firecracker that are in use
 //	drivers/NAME/                an isolation driver's state
 //	lost/ID/                     a sandbox whose record was damaged, for the operator to remove
@@ -55,7 +56,7 @@ func Open(root string, filesystem Filesystem, reserve uint64) (*Volume, error) {
 	}
 	for name, mode := range map[string]fs.FileMode{
 		"templates": 0o750, "snapshots": 0o750, "staging": 0o750, "runtimes": 0o750,
-		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700, "copies": 0o700, "lost": 0o700,
+		"bases": 0o700, "sandboxes": 0o700, "drivers": 0o700, "copies": 0o700, "lost": 0o700, "ticks": 0o700,
 	} {
 		if err := errors.Join(os.MkdirAll(v.path(name), mode), os.Chown(v.path(name), -1, os.Getegid())); err != nil {
 			return nil, err
@@ -113,6 +114,9 @@ func (v *Volume) Snapshot(sessionID, id string) Image {
 func (v *Volume) SnapshotsOf(sessionID string) ([]string, error) {
 	return names(v.path("snapshots", sessionID))
 }
+
+// TicksDir is the outbox of package autosnapshot.
+func (v *Volume) TicksDir() string { return v.path("ticks") }
 
 // RuntimesDir is the directory that package runtimes manages.
 func (v *Volume) RuntimesDir() string { return v.path("runtimes") }

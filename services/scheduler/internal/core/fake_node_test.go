@@ -54,6 +54,9 @@ type fakeNode struct {
 	idleFor, reportedIdleFor time.Duration
 	// clock, if set, is the time of snapshots.
 	clock time.Time
+	// ticks is the outbox, and savedByTick what a sandbox says of its last tick while paused.
+	ticks       map[sandboxKey][]*nodev1.Tick
+	savedByTick map[sandboxKey]string
 	// full makes it refuse to start sandboxes.
 	full bool
 	// after runs when a call has had its effect, and its error becomes the call's.
@@ -62,6 +65,7 @@ type fakeNode struct {
 
 func newFakeNode(t *testing.T, id string, bucket *fakeBucket) *fakeNode {
 	n := &fakeNode{id: id, address: "unix:" + filepath.Join(testbed.Dir(t), id), bucket: bucket, sandboxes: map[sandboxKey]nodev1.SandboxState{}, disks: map[string]string{}}
+	n.ticks, n.savedByTick = map[sandboxKey][]*nodev1.Tick{}, map[sandboxKey]string{}
 	server := rpc.NewServer(grpc.UnaryInterceptor(n.intercept))
 	nodev1.RegisterSandboxServiceServer(server, n)
 	listener, err := rpc.Listen(n.address)
@@ -128,6 +132,7 @@ func (n *fakeNode) describe(key sandboxKey) *nodev1.Sandbox {
 	idleFor := durationpb.New(n.reportedIdleFor)
 	return &nodev1.Sandbox{
 		Ref: &nodev1.SandboxRef{Organisation: org, SessionId: key.session, Generation: key.generation}, State: n.sandboxes[key],
+		UnreportedTicks: n.ticks[key], Saved: n.savedByTick[key] != "", SavedByTickId: n.savedByTick[key],
 		Activity: &coppicev1.Activity{IdleFor: idleFor}, PendingWork: &nodev1.PendingWork{IdleFor: idleFor},
 	}
 }
@@ -178,7 +183,8 @@ func (n *fakeNode) PauseSandbox(_ context.Context, req *nodev1.PauseSandboxReque
 }
 
 func (n *fakeNode) ResumeSandbox(_ context.Context, req *nodev1.ResumeSandboxRequest) (*nodev1.ResumeSandboxResponse, error) {
-	return &nodev1.ResumeSandboxResponse{}, n.set(req.GetRef(), nodev1.SandboxState_SANDBOX_STATE_RUNNING)
+	delete(n.savedByTick, keyOf(req.GetRef()))
+	return &nodev1.ResumeSandboxResponse{EarlierTicks: n.ticks[keyOf(req.GetRef())]}, n.set(req.GetRef(), nodev1.SandboxState_SANDBOX_STATE_RUNNING)
 }
 
 func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxRequest) (*nodev1.DestroySandboxResponse, error) {
@@ -187,12 +193,16 @@ func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxR
 }
 
 func (n *fakeNode) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
-	n.disks[req.GetSnapshotId()] = n.disk
+	return &nodev1.TakeSnapshotResponse{Info: n.capture(req.GetSnapshotId(), req.GetFull()), EarlierTicks: n.ticks[keyOf(req.GetRef())]}, nil
+}
+
+func (n *fakeNode) capture(id string, full bool) *nodev1.SnapshotInfo {
+	n.disks[id] = n.disk
 	info := &nodev1.SnapshotInfo{Time: timestamppb.New(cmp.Or(n.clock, time.Now())), DiskId: n.disk}
-	if req.GetFull() {
+	if full {
 		info.Compatibility = compatibility
 	}
-	return &nodev1.TakeSnapshotResponse{Info: info}, nil
+	return info
 }
 
 func (n *fakeNode) CopySnapshot(_ context.Context, req *nodev1.CopySnapshotRequest) (*nodev1.CopySnapshotResponse, error) {

@@ -13,9 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/retention"
 )
 
 func (r *rig) rollback(id, snapshot string) {
@@ -120,22 +118,6 @@ func TestUndoTakesBackTheCommandsThatWroteOneByOne(t *testing.T) {
 	assert.Equal(t, "make", r.undo(id).GetSnapshot().GetBeforeCommand())
 	_, err := r.Sessions.Undo(t.Context(), org, &coppicev1.UndoCommandRequest{Session: id})
 	assert.Equal(t, codes.FailedPrecondition, status.Code(err))
-}
-
-func TestFailingTicksAddOneEventAndShowUntilOneSucceeds(t *testing.T) {
-	r := newRig(t)
-	id := r.create(&coppicev1.CreateSessionRequest{})
-	for range 3 {
-		r.node.onCall("TakeSnapshot", 1, func() error { return errInjected })
-		_, err := r.Sessions.Tick(t.Context(), &nodev1.TickRequest{Ref: r.read(id).Sandbox(), Full: true})
-		require.Error(t, err)
-	}
-	r.tick(id, false)
-	assert.Contains(t, r.read(id).GetSnapshotProblem(), "injected")
-	r.tick(id, true)
-	assert.Empty(t, r.read(id).GetSnapshotProblem())
-	assert.Equal(t, []coppicev1.EventType{coppicev1.EventType_EVENT_TYPE_CREATED, coppicev1.EventType_EVENT_TYPE_STEP_FAILED}, r.events(id))
-	assert.True(t, retention.Full(r.history(id)[0]))
 }
 
 func TestPruningKeepsTheLastCommandThatWrote(t *testing.T) {

@@ -129,14 +129,6 @@ func (r *rig) edit(id string, change func(*store.Session)) {
 	require.NoError(r.t, err)
 }
 
-// tick takes a scheduled snapshot, and returns its id.
-func (r *rig) tick(id string, full bool) string {
-	taken, err := r.Sessions.Tick(r.t.Context(), &nodev1.TickRequest{Ref: r.read(id).Sandbox(), Full: full})
-	require.NoError(r.t, err)
-	require.True(r.t, taken)
-	return r.read(id).GetHeadSnapshotId()
-}
-
 // awaitSession waits until a session has no operation, and ready is true of it.
 func (r *rig) awaitSession(id string, ready func(*store.Session) bool) *store.Session {
 	ctx, cancel := context.WithTimeout(r.t.Context(), time.Minute)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/internal/telemetry"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
@@ -88,4 +89,23 @@ func (r *run) measureStep(ctx context.Context, s step) error {
 		span.End(err)
 	}
 	return err
+}
+
+// MeasureTicks counts ticks that have been recorded. Nodes take them, but the metrics show them as
+// operations with the one step "take".
+func MeasureTicks(ticks []*nodev1.Tick) {
+	for _, tick := range ticks {
+		if tick.GetInfo() == nil {
+			operationCount.WithLabelValues(tickLabel, "failed").Inc()
+			continue
+		}
+		operationCount.WithLabelValues(tickLabel, "done").Inc()
+		if took := tick.GetDuration().AsDuration(); took > 0 {
+			operationTimes.WithLabelValues(tickLabel).Observe(took.Seconds())
+			stepTimes.WithLabelValues(tickLabel, "take").Observe(took.Seconds())
+		}
+		if pause := tick.GetInfo().GetPause().AsDuration(); pause > 0 {
+			pauseTimes.WithLabelValues().Observe(pause.Seconds())
+		}
+	}
 }

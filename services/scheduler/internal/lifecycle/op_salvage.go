@@ -6,6 +6,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -17,6 +18,9 @@ func (p *Plan) Salvage(ctx context.Context, session *store.Session, ended *nodev
 	if err != nil {
 		return err
 	}
+	ticks := snapshots.NewTicks(session, ended.GetUnreportedTicks())
+	head = snapshots.AddTicks(p.Txn, session, head, ticks)
+	MeasureTicks(ticks)
 	op := &recordv1.Operation{Reason: ended.GetReason(), EndUnseen: ended.GetEndTime() == nil && session.Record.GetStopTime() == nil}
 	state.StopClock(session, ended.GetEndTime())
 	// A session that has been paused since its last snapshot has nothing newer on its disk.

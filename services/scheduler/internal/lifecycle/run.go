@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/rpc"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/background"
 	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
@@ -52,6 +53,8 @@ type run struct {
 	old    sandbox
 	// taken is the snapshot that the steps have taken, if any.
 	taken *recordv1.Snapshot
+	// earlierTicks is the old sandbox's ticks that must be in the history before the result.
+	earlierTicks []*nodev1.Tick
 	// runtime is the digest of the runtime build of the sandbox that the steps have started, if any.
 	runtime string
 	// continues is whether that sandbox goes on exactly where the old one stopped.
@@ -76,6 +79,9 @@ func (r *run) execute(ctx context.Context) error {
 	if r.op.GetFailure() == "" {
 		switch cause = runSteps(ctx, op); {
 		case cause == nil:
+			if err := r.recordEarlierTicks(ctx); err != nil {
+				return err
+			}
 			return op.commit(ctx)
 		case errors.Is(cause, errNotIdle):
 			state.End(r.session)
@@ -99,6 +105,25 @@ func runSteps(ctx context.Context, op operation) error {
 	ctx, cancel := context.WithTimeout(ctx, background.LongJob)
 	defer cancel()
 	return op.steps(ctx)
+}
+
+// recordEarlierTicks writes the ticks that the node has not yet reported in a batch. That is rare,
+// and a write of their own lets the commit read the history as it really is.
+func (r *run) recordEarlierTicks(ctx context.Context) error {
+	ticks := snapshots.NewTicks(r.session, r.earlierTicks)
+	if len(ticks) == 0 {
+		return nil
+	}
+	head, err := r.Store.Head(ctx, r.session)
+	if err != nil {
+		return err
+	}
+	txn := r.newTxn()
+	snapshots.AddTicks(txn, r.session, head, ticks)
+	if err = r.write(ctx, txn); err == nil {
+		MeasureTicks(ticks)
+	}
+	return err
 }
 
 // NotFoundAsAborted is for an error from a node or storage. A client would read NotFound as

@@ -10,7 +10,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
@@ -71,7 +70,8 @@ func (r *run) pauseStep() step {
 func (r *run) resumeStep() step {
 	return step{"resume", func(ctx context.Context) error {
 		return r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) error {
-			_, err := node.ResumeSandbox(ctx, &nodev1.ResumeSandboxRequest{Ref: r.old.ref, Step: r.session.Record.GetStep()})
+			reply, err := node.ResumeSandbox(ctx, &nodev1.ResumeSandboxRequest{Ref: r.old.ref, Step: r.session.Record.GetStep()})
+			r.earlierTicks = reply.GetEarlierTicks()
 			return err
 		})
 	}}
@@ -103,13 +103,7 @@ func (r *run) take(ctx context.Context, full, diskFallback bool) (memoryProblem 
 	if err != nil {
 		return "", err
 	}
-	info := reply.GetInfo()
-	if len(info.GetCompatibility()) == 0 {
-		snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
-	}
-	snapshot.CreateTime, snapshot.Pause, snapshot.RuntimeDigest = info.GetTime(), info.GetPause(), info.GetRuntimeDigest()
-	snapshot.Durability = coppicev1.Durability_DURABILITY_LOCAL
-	r.taken = &recordv1.Snapshot{Snapshot: snapshot, Node: r.old.node, Info: info}
+	r.taken, r.earlierTicks = snapshots.NewRecord(r.old.node, reply.GetInfo(), snapshot), reply.GetEarlierTicks()
 	return reply.GetMemoryProblem(), nil
 }
 

@@ -21,6 +21,10 @@ func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1
 	return r.Reconciler.Report(ctx, req)
 }
 
+func (r reports) ReportTicks(ctx context.Context, req *nodev1.ReportTicksRequest) (*nodev1.ReportTicksResponse, error) {
+	return r.Reconciler.ReportTicks(ctx, req), nil
+}
+
 func (r reports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {
 	taken, err := r.Sessions.Tick(ctx, req)
 	return &nodev1.TickResponse{Taken: taken}, err
@@ -71,6 +75,11 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 		answer.Complaint = described.GetProblem()
 	}
 	return answer, err
+}
+
+func (r remoteReports) ReportTicks(ctx context.Context, req *nodev1.ReportTicksRequest) (*nodev1.ReportTicksResponse, error) {
+	req.Node = mtls.Caller(ctx).Node
+	return r.reports.ReportTicks(ctx, req)
 }
 
 func (r remoteReports) Tick(ctx context.Context, req *nodev1.TickRequest) (*nodev1.TickResponse, error) {

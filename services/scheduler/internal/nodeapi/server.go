@@ -34,6 +34,7 @@ var allowedRoles = map[string][]mtls.Role{
 	nodev1.FleetService_Report_FullMethodName:              {mtls.Node},
 	gatewayv1.HoldService_Hold_FullMethodName:              {mtls.Gateway},
 	nodev1.FleetService_ReportUsage_FullMethodName:         {mtls.Node},
+	nodev1.FleetService_ReportTicks_FullMethodName:         {mtls.Node},
 	nodev1.FleetService_Tick_FullMethodName:                {mtls.Snapshotter},
 	credentialsv1.KeyService_WrapKey_FullMethodName:        {mtls.Snapshotter},
 	credentialsv1.KeyService_UnwrapKey_FullMethodName:      {mtls.Snapshotter},

@@ -44,7 +44,7 @@ func (r *Reconciler) reclaim(node string, ref *nodev1.SandboxRef) {
 			// Its start failed, so nobody has used it.
 			return r.Runner.Destroy(ctx, node, ref)
 		default:
-			return r.saveAndDestroy(ctx, node, ref)
+			return r.saveAndDestroy(ctx, node, session, ref)
 		}
 	})
 }
@@ -135,12 +135,18 @@ func (r *Reconciler) adoptAsNew(ctx context.Context, node string, found *nodev1.
 
 // saveAndDestroy destroys a sandbox that its session no longer uses. If it had no final snapshot,
 // as when its node was unreachable, its disk is first added to the history.
-func (r *Reconciler) saveAndDestroy(ctx context.Context, node string, ref *nodev1.SandboxRef) error {
+func (r *Reconciler) saveAndDestroy(ctx context.Context, node string, session *store.Session, ref *nodev1.SandboxRef) error {
 	found, err := r.getSandbox(ctx, node, ref)
-	if err != nil && status.Code(err) != codes.NotFound {
+	if status.Code(err) == codes.NotFound {
+		return r.Runner.Destroy(ctx, node, ref)
+	} else if err != nil {
 		return err
 	}
-	if err == nil && !found.GetSandbox().GetSaved() && r.CheckKeyRevoked(ref.GetOrganisation()) == nil {
+	saved, err := r.diskIsSaved(ctx, session, found.GetSandbox())
+	if err != nil {
+		return err
+	}
+	if !saved && r.CheckKeyRevoked(ref.GetOrganisation()) == nil {
 		snapshot, err := r.Runner.StopAndSnapshot(ctx, node, ref)
 		if err != nil {
 			return err

@@ -13,8 +13,9 @@ import (
 
 var errNotNow = errors.New("the session is not ready for a tick")
 
-// Tick takes a scheduled snapshot, and reports whether it did. It does not wait its
-// turn: the step before it may well leave nothing to take.
+// Tick takes a scheduled snapshot as an operation, and reports whether it did. Only nodes of
+// release 64ae76a ask for this, during a rolling upgrade: later ones take their own ticks. It does
+// not wait for a running operation, which may leave nothing to take.
 func (m *Manager) Tick(ctx context.Context, req *nodev1.TickRequest) (bool, error) {
 	ref := req.GetRef()
 	_, err := m.Runner.Perform(ctx, idempotency.NoKey(ref.GetOrganisation()), func(p *lifecycle.Plan) error {

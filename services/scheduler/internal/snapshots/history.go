@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -27,22 +28,40 @@ type Manager struct {
 	Ledger  snapshotterv1.LedgerServiceClient
 }
 
+// NewRecord completes a snapshot with what its node says of it, and returns its record.
+func NewRecord(node string, info *nodev1.SnapshotInfo, snapshot *coppicev1.Snapshot) *recordv1.Snapshot {
+	snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK
+	if len(info.GetCompatibility()) > 0 {
+		snapshot.Kind = coppicev1.SnapshotKind_SNAPSHOT_KIND_FULL
+	}
+	snapshot.CreateTime, snapshot.Pause, snapshot.RuntimeDigest = info.GetTime(), info.GetPause(), info.GetRuntimeDigest()
+	snapshot.Durability = coppicev1.Durability_DURABILITY_LOCAL
+	return &recordv1.Snapshot{Snapshot: snapshot, Node: node, Info: info}
+}
+
 // Add makes a snapshot that was just taken the head of the session's history. The caller must
 // write the session in the same transaction.
 func (m *Manager) Add(ctx context.Context, txn *store.Txn, session *store.Session, taken *recordv1.Snapshot) error {
-	// A snapshot's age counts from when the session next changed, which matters only after a long gap.
-	const longGap = time.Minute
 	head, err := m.Store.Head(ctx, session)
 	if err != nil {
 		return err
 	}
+	state.StampClock(taken, session)
+	setHead(txn, session, head, taken)
+	return nil
+}
+
+// setHead appends a snapshot to the history, after the current head, which may be nil.
+func setHead(txn *store.Txn, session *store.Session, head, taken *recordv1.Snapshot) {
+	// A snapshot's age counts from when the session next changed, which matters only after a long gap.
+	const longGap = time.Minute
 	snapshot := taken.GetSnapshot()
 	if head != nil && retention.Time(taken).Sub(retention.Time(head)) > longGap {
 		head.LeaveTime = snapshot.GetCreateTime()
 		txn.PutSnapshot(head)
 	}
 
-	state.StampClock(taken, session)
+	snapshot.ParentSnapshotId = session.GetHeadSnapshotId()
 	session.HeadSnapshotId, taken.UndoSnapshotId = snapshot.GetId(), session.Record.GetUndoSnapshotId()
 	if retention.Stored(taken) {
 		session.StoredSnapshotId = snapshot.GetId()
@@ -64,7 +83,6 @@ func (m *Manager) Add(ctx context.Context, txn *store.Txn, session *store.Sessio
 	SchedulePrune(session)
 	ScheduleUpload(session)
 	txn.PutSnapshot(taken)
-	return nil
 }
 
 // AddDetached records the last disk of an earlier sandbox, which the session's current state does not descend from.
