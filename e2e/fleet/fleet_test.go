@@ -29,6 +29,7 @@ func TestAFleet(t *testing.T) {
 	w.run(t, "ADrainMovesSessionsUnderTheirCommands", drain)
 	w.run(t, "ADrainMovesTheDiskIfMemoryCannotBeSaved", drainFallsBack)
 	w.run(t, "EachServiceGetsOnlyWhatItsNodeNeeds", leastPrivilege)
+	w.run(t, "GatewaysStoreNotesAndAuditRecords", notesAndRecords)
 	w.run(t, "JoiningTakesAGoodTokenAFreeIDAndTheSameStorage", joining)
 	w.run(t, "RestartsOfTheControlPlaneFreezeNothing", controlPlaneRestarts)
 	w.run(t, "ASandboxThatRedisHasLostKeepsItsWork", redisLosesWrites)

@@ -91,9 +91,11 @@ type Scheduler struct {
 	// Listen is the public API's address. Off loopback it needs TLS.
 	Listen string `yaml:"listen"`
 	TLS    TLS    `yaml:"tls"`
-	// FleetListen is where the node on the same host reports.
+	// FleetListen is where the node on the same host reports, and where a backup has the audit logs
+	// archived.
 	FleetListen string `yaml:"fleet_listen"`
-	// ApprovalListen is where the gateway on the same host asks for approvals.
+	// ApprovalListen is where the gateway on the same host calls the scheduler: for approvals, notes and
+	// audit records.
 	ApprovalListen string `yaml:"approval_listen"`
 	// BootstrapKeyFile holds an admin's key for the organisation "default".
 	BootstrapKeyFile string `yaml:"bootstrap_key_file"`
