@@ -1,7 +1,6 @@
 package lifecycle
 
 import (
-	"cmp"
 	"context"
 	"time"
 
@@ -44,7 +43,7 @@ func (o pauseOp) steps(ctx context.Context) error { return o.inOrder(ctx, o.paus
 
 func (o pauseOp) commit(ctx context.Context) error {
 	txn := o.newTxn()
-	if err := o.applyResult(ctx, txn, &state.Status{State: state.Paused, Pause: o.sleepCause(), Reason: o.op.GetReason()}); err != nil {
+	if err := o.applyResult(ctx, txn, &state.Status{State: state.Paused, Pause: state.CauseOf(o.op), Reason: o.op.GetReason()}); err != nil {
 		return err
 	}
 	// The idle time before the pause counts towards the suspend.
@@ -55,17 +54,9 @@ func (o pauseOp) commit(ctx context.Context) error {
 
 func (o pauseOp) abort(ctx context.Context) error { return o.revertSleep(ctx) }
 
-// sleepCause also reads an operation that was written before the cause was stored.
-func (r *run) sleepCause() recordv1.PauseCause {
-	if r.op.GetIfIdleFor() != nil {
-		return state.ByIdleness
-	}
-	return cmp.Or(r.op.GetPauseCause(), state.ByCaller)
-}
-
 // revertSleep aborts a pause or a suspend. An automatic one is not retried at once.
 func (r *run) revertSleep(ctx context.Context) error {
-	if cause := r.sleepCause(); cause != state.ByCaller && cause != state.ByShutdown {
+	if cause := state.CauseOf(r.op); cause != state.ByCaller && cause != state.ByShutdown {
 		r.session.Record.SleepRetryTime = timestamppb.New(time.Now().Add(retrySleepAfter))
 	}
 	return r.revert(ctx)

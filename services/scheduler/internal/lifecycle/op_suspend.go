@@ -33,7 +33,7 @@ type suspendOp struct{ *run }
 func (o suspendOp) steps(ctx context.Context) error { return o.saveToStorage(ctx, "suspended") }
 
 func (o suspendOp) commit(ctx context.Context) error {
-	cause := o.sleepCause()
+	cause := state.CauseOf(o.op)
 	switch {
 	case cause == state.ByIdleness && o.before.State == state.Paused:
 		// A pause that has merely lasted long keeps its cause, so a stream still does not end a caller's.

@@ -9,12 +9,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -67,7 +69,10 @@ func TestEveryCauseIsReadBackWhateverTheReasonSays(t *testing.T) {
 		var all []Status
 		for number := range int32(len(recordv1.PauseCause_name) - 1) {
 			cause := recordv1.PauseCause(number + 1)
-			all = append(all, Status{State: Paused, Pause: cause, Reason: reason}, Status{State: Suspended, Pause: cause, Reason: reason})
+			all = append(all, Status{State: Suspended, Pause: cause, Reason: reason})
+			if cause != ByDeadline { // A deadline only suspends.
+				all = append(all, Status{State: Paused, Pause: cause, Reason: reason})
+			}
 		}
 		for number := range int32(len(recordv1.FailureCause_name) - 1) {
 			all = append(all, Status{State: Failed, Failure: recordv1.FailureCause(number + 1), Reason: reason})
@@ -98,6 +103,7 @@ func TestARecordWithoutCausesIsReadFromItsFlags(t *testing.T) {
 		// During a rolling upgrade, a scheduler that knows only the flags can leave a cause behind.
 		{record: &recordv1.Session{Session: in(Running, ""), PauseCause: ByIdleness, FailureCause: NodeSilent}},
 		{record: &recordv1.Session{Session: in(Paused, "the disk is full"), PauseCause: ByIdleness}, pause: ByNode},
+		{record: &recordv1.Session{Session: in(Paused, "the disk is full"), PauseCause: ByDeadline}, pause: ByNode},
 		{record: &recordv1.Session{Session: in(Failed, ""), FailureCause: Crashed, Stranded: true}, failure: NodeSilent},
 		{record: &recordv1.Session{Session: in(Failed, ""), FailureCause: CrashedUnsaved}, failure: Crashed},
 	} {
@@ -105,6 +111,13 @@ func TestARecordWithoutCausesIsReadFromItsFlags(t *testing.T) {
 		assert.Equal(t, c.pause, got.Pause, "%v", c.record)
 		assert.Equal(t, c.failure, got.Failure, "%v", c.record)
 	}
+}
+
+func TestAnOperationWithoutACauseIsReadFromItsOtherFields(t *testing.T) {
+	assert.Equal(t, ByCaller, CauseOf(&recordv1.Operation{}))
+	assert.Equal(t, ByIdleness, CauseOf(&recordv1.Operation{Reason: "it was idle", IfIdleFor: durationpb.New(time.Minute)}))
+	assert.Equal(t, ByDeadline, CauseOf(&recordv1.Operation{Reason: "its deadline has come"}))
+	assert.Equal(t, ByRevokedKey, CauseOf(&recordv1.Operation{Reason: "the organisation's encryption key was revoked"}))
 }
 
 func TestOnlyThisPackageChangesAStatus(t *testing.T) {

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"slices"
 
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
@@ -80,10 +81,10 @@ func Of(session *store.Session) Status {
 		s.Pause = ByShutdown
 	case r.GetWakesForStreams():
 		s.Pause = ByIdleness
+	case slices.Contains(causesWithoutFlag[s.State], r.GetPauseCause()):
+		s.Pause = r.GetPauseCause()
 	case s.State == Paused || s.State == Suspended:
-		if s.Pause = r.GetPauseCause(); s.Pause == 0 || s.WakesForStreams() || (s.Pause == ByCaller && s.State == Paused) {
-			s.Pause = causeFromReason(s)
-		}
+		s.Pause = causeFromReason(s)
 	}
 	if s.State == Failed {
 		if s.Failure = cmp.Or(r.GetFailureCause(), Crashed); s.Stranded() != r.GetStranded() {
@@ -93,7 +94,30 @@ func Of(session *store.Session) Status {
 	return s
 }
 
-// causeFromReason migrates a record that has no cause, or a cause whose flag is not set.
+// causesWithoutFlag lists, for each state, the causes that only the enum stores.
+var causesWithoutFlag = map[State][]recordv1.PauseCause{
+	Paused:    {ByNode, ByRevokedKey, ByLostRecords},
+	Suspended: {ByNode, ByRevokedKey, ByLostRecords, ByCaller, ByDeadline},
+}
+
+// CauseOf returns the cause of a pause or suspend that is under way. It also migrates an
+// operation that was written before the cause was stored.
+func CauseOf(op *recordv1.Operation) recordv1.PauseCause {
+	switch {
+	case op.GetPauseCause() != recordv1.PauseCause_PAUSE_CAUSE_UNSPECIFIED:
+		return op.GetPauseCause()
+	case op.GetIfIdleFor() != nil:
+		return ByIdleness
+	case op.GetReason() == RevokedKeyReason:
+		return ByRevokedKey
+	case op.GetReason() != "":
+		return ByDeadline
+	default:
+		return ByCaller
+	}
+}
+
+// causeFromReason migrates a record that was written before the cause was stored.
 func causeFromReason(s Status) recordv1.PauseCause {
 	switch {
 	case s.Reason == RevokedKeyReason:
