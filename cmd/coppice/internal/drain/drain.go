@@ -73,7 +73,7 @@ func LeaveFleet(ctx context.Context, s *stack.Stack, storeHistory bool) (err err
 		case left == 0 && time.Since(began) > leaveNotice && (!storeHistory || now.GetHandedOver()):
 			return nil
 		case min(time.Since(began), time.Since(described.GetReportTime().AsTime())) > stack.OutageTimeout:
-			return fmt.Errorf("no scheduler has taken the node's %d sessions: %s", left, now.GetComplaint())
+			return fmt.Errorf("no scheduler has taken the node's %d sessions: %s", left, now.GetReportError())
 		case time.Since(lastProgress) > suspendTimeout && left == 0:
 			return errors.New("the node's sessions have left, but not all of its snapshots could be stored: see the schedulers' logs")
 		case time.Since(lastProgress) > suspendTimeout:

@@ -130,9 +130,9 @@ func ownReport(ctx context.Context, own nodev1.SandboxServiceClient, since time.
 	}
 	found := answer.GetStatus().GetNode()
 	if found.GetReportTime() == nil || found.GetReportTime().AsTime().Before(since) {
-		return nil, fmt.Errorf("%w: %s", errNoReport, cmp.Or(answer.GetComplaint(), "no scheduler has answered"))
+		return nil, fmt.Errorf("%w: %s", errNoReport, cmp.Or(answer.GetReportError(), "no scheduler has answered"))
 	}
-	found.Problem = cmp.Or(found.GetProblem(), answer.GetComplaint())
+	found.Problem = cmp.Or(found.GetProblem(), answer.GetReportError())
 	found.Ready = found.GetProblem() == ""
 	return found, nil
 }

@@ -26,9 +26,9 @@ type JoinRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// From CreateJoinToken.
 	Token string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	// The id that it wants. One that a node has is refused until that is lost.
+	// The id that it wants. The id of an existing node is refused unless that node is lost.
 	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
-	// Random and secret. It tells this enrolment from others of that id, and makes the call safe
+	// Random and secret. It distinguishes this enrolment from others of the same id, and makes the call safe
 	// to repeat.
 	Enrolment string `protobuf:"bytes,3,opt,name=enrolment,proto3" json:"enrolment,omitempty"`
 	// By role, a public key in PKIX form.

@@ -29,9 +29,9 @@ const (
 //
 // MemberService gives the services of a node's host their certificates.
 type MemberServiceClient interface {
-	// Join enrols a node. It alone is answered without a client certificate.
+	// Join enrols a node. It is the only call that needs no client certificate.
 	Join(ctx context.Context, in *JoinRequest, opts ...grpc.CallOption) (*JoinResponse, error)
-	// Renew certifies a new key for whom the caller's certificate names.
+	// Renew issues a certificate for a new key, with the identity of the caller's certificate.
 	Renew(ctx context.Context, in *RenewRequest, opts ...grpc.CallOption) (*RenewResponse, error)
 }
 
@@ -69,9 +69,9 @@ func (c *memberServiceClient) Renew(ctx context.Context, in *RenewRequest, opts 
 //
 // MemberService gives the services of a node's host their certificates.
 type MemberServiceServer interface {
-	// Join enrols a node. It alone is answered without a client certificate.
+	// Join enrols a node. It is the only call that needs no client certificate.
 	Join(context.Context, *JoinRequest) (*JoinResponse, error)
-	// Renew certifies a new key for whom the caller's certificate names.
+	// Renew issues a certificate for a new key, with the identity of the caller's certificate.
 	Renew(context.Context, *RenewRequest) (*RenewResponse, error)
 	mustEmbedUnimplementedMemberServiceServer()
 }

@@ -4,7 +4,7 @@
 // 	protoc        (unknown)
 // source: coppice/node/v1/node.proto
 
-// What schedulers and nodes say to each other.
+// The calls between schedulers and nodes.
 
 package nodev1
 
@@ -85,7 +85,7 @@ func (SandboxState) EnumDescriptor() ([]byte, []int) {
 	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{0}
 }
 
-// Pressure is how much history a node needs thinned. It rises before the node
+// Pressure is how urgently a node needs old snapshots pruned. It rises before the node
 // refuses anything.
 type Pressure int32
 
@@ -206,17 +206,17 @@ func (x *SandboxRef) GetGeneration() uint64 {
 // Sandbox is a sandbox as its node sees it.
 type Sandbox struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Which one.
+	// Its session and generation.
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Its state.
 	State SandboxState `protobuf:"varint,2,opt,name=state,proto3,enum=coppice.node.v1.SandboxState" json:"state,omitempty"`
-	// Why it ended, or why the node paused it unasked.
+	// Why it ended, or why the node paused it without a request.
 	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	// The revision of its rules.
 	RulesRevision uint64 `protobuf:"varint,4,opt,name=rules_revision,json=rulesRevision,proto3" json:"rules_revision,omitempty"`
 	// When it is to be snapshotted.
 	Schedule *v1.SnapshotSchedule `protobuf:"bytes,5,opt,name=schedule,proto3" json:"schedule,omitempty"`
-	// What it is doing, or if it is paused the full interval alone. Never stored.
+	// What it is doing. For a paused sandbox, only `full_interval` is set. Never stored.
 	Activity *v1.Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	// When it ended, if the node saw that.
 	EndTime *timestamppb.Timestamp `protobuf:"bytes,20,opt,name=end_time,json=endTime,proto3" json:"end_time,omitempty"`
@@ -348,14 +348,15 @@ func (x *Sandbox) GetSavedByTickId() string {
 	return ""
 }
 
-// PendingWork is what keeps a sandbox from a default idle time, beyond its activity.
+// PendingWork is work that uses neither CPU nor disk, such as a timer. It keeps a sandbox
+// awake if the session has the default idle time.
 type PendingWork struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty if none was found.
 	Reasons []v1.AwakeReason `protobuf:"varint,1,rep,packed,name=reasons,proto3,enum=coppice.v1.AwakeReason" json:"reasons,omitempty"`
 	// How long it has been idle, with no pending work found.
 	IdleFor *durationpb.Duration `protobuf:"bytes,2,opt,name=idle_for,json=idleFor,proto3" json:"idle_for,omitempty"`
-	// A process that has pending work, for people.
+	// A human-readable description of a process that has pending work.
 	Process       string `protobuf:"bytes,3,opt,name=process,proto3" json:"process,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -416,7 +417,7 @@ func (x *PendingWork) GetProcess() string {
 type Template struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The digest of the operator's image and its defaults, in hexadecimal. For an
-	// organisation's template, that of the operator's which is most like it.
+	// organisation's template, the digest of the most similar operator's template.
 	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
 	// The environment.
 	Env map[string]string `protobuf:"bytes,2,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -426,13 +427,13 @@ type Template struct {
 	Workdir string `protobuf:"bytes,4,opt,name=workdir,proto3" json:"workdir,omitempty"`
 	// When the image was built.
 	CreateTime *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=create_time,json=createTime,proto3" json:"create_time,omitempty"`
-	// What to start when a sandbox boots.
+	// The command to start when a sandbox boots.
 	StartArgs []string `protobuf:"bytes,6,rep,name=start_args,json=startArgs,proto3" json:"start_args,omitempty"`
-	// What succeeds once it is ready.
+	// A command that succeeds once the sandbox is ready.
 	ReadyArgs []string `protobuf:"bytes,7,rep,name=ready_args,json=readyArgs,proto3" json:"ready_args,omitempty"`
-	// How long that may take.
+	// How long the sandbox may take to become ready.
 	ReadyTimeout *durationpb.Duration `protobuf:"bytes,8,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
-	// Set for the start command and the ready check alone, over `env`.
+	// Variables that override `env` for the start command and the ready check only.
 	BuildEnv      map[string]string `protobuf:"bytes,9,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -610,13 +611,14 @@ type SnapshotInfo struct {
 	TemplateDigest string `protobuf:"bytes,5,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// The instant that it holds.
 	Time *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=time,proto3" json:"time,omitempty"`
-	// Disks with the same id hold the same files. Empty is like no other.
+	// Disks with the same id hold the same files. An empty id matches no other.
 	DiskId string `protobuf:"bytes,7,opt,name=disk_id,json=diskId,proto3" json:"disk_id,omitempty"`
 	// How long it paused a running sandbox.
 	Pause *durationpb.Duration `protobuf:"bytes,8,opt,name=pause,proto3" json:"pause,omitempty"`
 	// The volume that it was taken on.
 	VolumeId string `protobuf:"bytes,9,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
-	// The runtime build that saved its memory, whose files it holds. Empty if it holds none.
+	// The runtime build that saved its memory. The snapshot holds that build's files. Empty
+	// if it holds none.
 	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
 	// The Runtimes.processor of its node.
 	Processor string `protobuf:"bytes,11,opt,name=processor,proto3" json:"processor,omitempty"`
@@ -762,15 +764,15 @@ type StartSandboxRequest struct {
 	Size *v1.Size `protobuf:"bytes,3,opt,name=size,proto3" json:"size,omitempty"`
 	// The session's environment.
 	Env map[string]string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// What to start from, fetched if need be. Unset means the template.
+	// The snapshot to start from, fetched if necessary. If unset, the template is used.
 	Snapshot *SnapshotRef `protobuf:"bytes,5,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Boot from the snapshot's disk even if it has memory.
 	DiskOnly bool `protobuf:"varint,6,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
-	// What it may reach.
+	// Its egress rules.
 	Rules *v12.Rules `protobuf:"bytes,7,opt,name=rules,proto3" json:"rules,omitempty"`
 	// When it is to be snapshotted.
 	Schedule *v1.SnapshotSchedule `protobuf:"bytes,8,opt,name=schedule,proto3" json:"schedule,omitempty"`
-	// The session goes on where the snapshot left off, in the same epoch.
+	// The session continues where the snapshot left off, in the same epoch.
 	Continues bool `protobuf:"varint,9,opt,name=continues,proto3" json:"continues,omitempty"`
 	// More variables for the template's start command.
 	Placeholders map[string]string `protobuf:"bytes,10,rep,name=placeholders,proto3" json:"placeholders,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -1179,7 +1181,7 @@ type CheckActivityRequest struct {
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Also examine its processes.
 	PendingWork bool `protobuf:"varint,2,opt,name=pending_work,json=pendingWork,proto3" json:"pending_work,omitempty"`
-	// The answer decides whether it sleeps, so an earlier check will not do.
+	// The result decides whether the sandbox is paused as idle, so no earlier result is reused.
 	BeforeSleep bool `protobuf:"varint,3,opt,name=before_sleep,json=beforeSleep,proto3" json:"before_sleep,omitempty"`
 	// Check even a sandbox that is plainly not idle.
 	EvenIfBusy    bool `protobuf:"varint,4,opt,name=even_if_busy,json=evenIfBusy,proto3" json:"even_if_busy,omitempty"`
@@ -1399,7 +1401,7 @@ type PauseSandboxRequest struct {
 	Ref *SandboxRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Orders pauses and resumes: one from an earlier step is refused.
 	Step uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
-	// If set, a running sandbox that has been idle for less than this runs on, and
+	// If set, a running sandbox that has been idle for less than this keeps running, and
 	// the call fails with CANCELLED.
 	IfIdleFor     *durationpb.Duration `protobuf:"bytes,3,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1690,10 +1692,10 @@ type TakeSnapshotRequest struct {
 	Full bool `protobuf:"varint,3,opt,name=full,proto3" json:"full,omitempty"`
 	// It is a tick, which may not use the volume's reserve.
 	Scheduled bool `protobuf:"varint,4,opt,name=scheduled,proto3" json:"scheduled,omitempty"`
-	// If the memory cannot be saved, take the disk alone.
+	// If the memory cannot be saved, capture only the disk.
 	DiskFallback bool `protobuf:"varint,5,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
-	// End the sandbox first, whatever its state, and take its disk.
-	End           bool `protobuf:"varint,6,opt,name=end,proto3" json:"end,omitempty"`
+	// Stop the sandbox first, whatever its state, and capture its disk.
+	StopFirst     bool `protobuf:"varint,6,opt,name=stop_first,json=stopFirst,proto3" json:"stop_first,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1763,9 +1765,9 @@ func (x *TakeSnapshotRequest) GetDiskFallback() bool {
 	return false
 }
 
-func (x *TakeSnapshotRequest) GetEnd() bool {
+func (x *TakeSnapshotRequest) GetStopFirst() bool {
 	if x != nil {
-		return x.End
+		return x.StopFirst
 	}
 	return false
 }
@@ -1776,7 +1778,7 @@ type TakeSnapshotResponse struct {
 	// The description.
 	Info *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
 	// Why the memory could not be saved, if this call fell back to the disk.
-	MemoryProblem string `protobuf:"bytes,2,opt,name=memory_problem,json=memoryProblem,proto3" json:"memory_problem,omitempty"`
+	MemoryError string `protobuf:"bytes,2,opt,name=memory_error,json=memoryError,proto3" json:"memory_error,omitempty"`
 	// The sandbox's ticks from before this snapshot that no scheduler has acknowledged, oldest first.
 	EarlierTicks  []*Tick `protobuf:"bytes,3,rep,name=earlier_ticks,json=earlierTicks,proto3" json:"earlier_ticks,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1820,9 +1822,9 @@ func (x *TakeSnapshotResponse) GetInfo() *SnapshotInfo {
 	return nil
 }
 
-func (x *TakeSnapshotResponse) GetMemoryProblem() string {
+func (x *TakeSnapshotResponse) GetMemoryError() string {
 	if x != nil {
-		return x.MemoryProblem
+		return x.MemoryError
 	}
 	return ""
 }
@@ -1841,7 +1843,7 @@ type StoreSnapshotRequest struct {
 	Snapshot *SnapshotRef `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// Stored snapshots that it probably shares content with, nearest first.
 	Relatives []*SnapshotRef `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
-	// Nobody waits for it, so it gives way to other work.
+	// No caller is waiting for the upload, so it has low priority.
 	Background    bool `protobuf:"varint,3,opt,name=background,proto3" json:"background,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2270,7 +2272,8 @@ type PurgeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The organisation.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Its sessions and templates' keepers, or some of them.
+	// The ids under which the snapshots of its sessions and templates are kept. A long list
+	// may be split over several calls.
 	SessionIds    []string `protobuf:"bytes,2,rep,name=session_ids,json=sessionIds,proto3" json:"session_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2362,7 +2365,7 @@ type NodeStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The part that the public API shows.
 	Node *v1.Node `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
-	// Where its SandboxService is. Without a host, where the report came from.
+	// Where its SandboxService is. If the host part is empty, the report's source address is used.
 	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	// Its driver mounts disks, so it cannot run one that a guest's kernel wrote.
 	MountsDisk bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
@@ -2370,19 +2373,20 @@ type NodeStatus struct {
 	Pressure Pressure `protobuf:"varint,4,opt,name=pressure,proto3,enum=coppice.node.v1.Pressure" json:"pressure,omitempty"`
 	// Object storage is a folder on its host, so stored snapshots take its space too.
 	StoresLocally bool `protobuf:"varint,5,opt,name=stores_locally,json=storesLocally,proto3" json:"stores_locally,omitempty"`
-	// Changes if its volume is made anew, and so has lost its snapshots.
+	// Changes if its volume is recreated, and so has lost its snapshots.
 	VolumeId string `protobuf:"bytes,6,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
 	// The storage that its snapshotter writes to. Empty until that is known.
 	StorageId string `protobuf:"bytes,7,opt,name=storage_id,json=storageId,proto3" json:"storage_id,omitempty"`
 	// Its warm sandboxes.
 	Pools []*WarmPool `protobuf:"bytes,8,rep,name=pools,proto3" json:"pools,omitempty"`
-	// It is about to stop, and wants its sessions taken away.
+	// It is about to stop, and asks to be drained.
 	Leaving bool `protobuf:"varint,9,opt,name=leaving,proto3" json:"leaving,omitempty"`
-	// How long the scheduler that took this report will wait for the next.
+	// How long the scheduler that accepted this report will wait for the next.
 	Timeout *durationpb.Duration `protobuf:"bytes,10,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	// Unset if it runs only the installed build.
 	Runtimes *Runtimes `protobuf:"bytes,11,opt,name=runtimes,proto3" json:"runtimes,omitempty"`
-	// Set while it is leaving and also wants its local snapshots stored. It is new for each leaving.
+	// Set while it is leaving and also wants its local snapshots stored. Each such request
+	// has a new id.
 	HandoverId string `protobuf:"bytes,12,opt,name=handover_id,json=handoverId,proto3" json:"handover_id,omitempty"`
 	// Its host's uptime when it sent this report.
 	Uptime        *durationpb.Duration `protobuf:"bytes,13,opt,name=uptime,proto3" json:"uptime,omitempty"`
@@ -2511,14 +2515,15 @@ func (x *NodeStatus) GetUptime() *durationpb.Duration {
 	return nil
 }
 
-// Runtimes is the runtime builds that a node will run, by digest. Only its own host decides.
+// Runtimes is the runtime builds that a node will run, by digest. Only the node's own settings
+// and history decide this.
 type Runtimes struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Those that were ever installed on it, and those that its settings name.
 	Trusted []string `protobuf:"bytes,1,rep,name=trusted,proto3" json:"trusted,omitempty"`
 	// It runs any that a snapshot brings.
 	TrustsAll bool `protobuf:"varint,2,opt,name=trusts_all,json=trustsAll,proto3" json:"trusts_all,omitempty"`
-	// It starts no sandbox on these, whatever else is said.
+	// It never starts a sandbox on these, even if they are trusted.
 	Banned []string `protobuf:"bytes,3,rep,name=banned,proto3" json:"banned,omitempty"`
 	// As in coppice.isolation.v1.Runtime.
 	Processor     string `protobuf:"bytes,4,opt,name=processor,proto3" json:"processor,omitempty"`
@@ -2584,14 +2589,14 @@ func (x *Runtimes) GetProcessor() string {
 	return ""
 }
 
-// WarmPool is sandboxes that can stand in for each other.
+// WarmPool is a group of interchangeable warm sandboxes.
 type WarmPool struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Their template.
 	TemplateDigest string `protobuf:"bytes,1,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// Their size.
 	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
-	// How many wait.
+	// How many there are.
 	Count         uint32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2690,8 +2695,8 @@ type GetStatusResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The description.
 	Status *NodeStatus `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
-	// Why its last report failed, or what the scheduler holds against it.
-	Complaint string `protobuf:"bytes,2,opt,name=complaint,proto3" json:"complaint,omitempty"`
+	// Why its last report failed, or why the scheduler gives it no sandboxes.
+	ReportError string `protobuf:"bytes,2,opt,name=report_error,json=reportError,proto3" json:"report_error,omitempty"`
 	// A scheduler has completed the handover that `status` names.
 	HandedOver    bool `protobuf:"varint,3,opt,name=handed_over,json=handedOver,proto3" json:"handed_over,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -2735,9 +2740,9 @@ func (x *GetStatusResponse) GetStatus() *NodeStatus {
 	return nil
 }
 
-func (x *GetStatusResponse) GetComplaint() string {
+func (x *GetStatusResponse) GetReportError() string {
 	if x != nil {
-		return x.Complaint
+		return x.ReportError
 	}
 	return ""
 }
@@ -2749,12 +2754,12 @@ func (x *GetStatusResponse) GetHandedOver() bool {
 	return false
 }
 
-// LeaveRequest begins or calls off a node's leaving.
+// LeaveRequest starts or cancels a node's request to be drained.
 type LeaveRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Call it off.
+	// Cancel the request.
 	Cancel bool `protobuf:"varint,1,opt,name=cancel,proto3" json:"cancel,omitempty"`
-	// Also have the snapshots stored that only this node has.
+	// Also store the snapshots that only this node has.
 	StoreHistory  bool `protobuf:"varint,2,opt,name=store_history,json=storeHistory,proto3" json:"store_history,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2919,18 +2924,19 @@ type ReportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How long it may start sandboxes, and run those in `owned`, from when it sent the report.
 	Lease *durationpb.Duration `protobuf:"bytes,1,opt,name=lease,proto3" json:"lease,omitempty"`
-	// Those of the report's sandboxes that are still its own. The others must not run.
+	// The reported sandboxes that still belong on this node. The others must not run.
 	Owned []*SandboxRef `protobuf:"bytes,2,rep,name=owned,proto3" json:"owned,omitempty"`
-	// What a create that names nothing needs. `count` is not set.
-	Usual *WarmPool `protobuf:"bytes,3,opt,name=usual,proto3" json:"usual,omitempty"`
-	// Why it is given no sandboxes, beyond what it has reported.
-	Complaint string `protobuf:"bytes,4,opt,name=complaint,proto3" json:"complaint,omitempty"`
-	// If set, the report was not taken, and the next must carry this. The node counts as
-	// lost, and its kernel can deliver reports long after it has died.
+	// The default template and size, which the node keeps warm. `count` is not set.
+	DefaultPool *WarmPool `protobuf:"bytes,3,opt,name=default_pool,json=defaultPool,proto3" json:"default_pool,omitempty"`
+	// Why the node is given no sandboxes, apart from problems that it reported itself.
+	RejectionReason string `protobuf:"bytes,4,opt,name=rejection_reason,json=rejectionReason,proto3" json:"rejection_reason,omitempty"`
+	// If set, the report was not accepted, and the node must send it again with this value. A
+	// node that counts as lost has to prove that it is alive, because its kernel can deliver
+	// queued reports long after the service has died.
 	Challenge *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=challenge,proto3" json:"challenge,omitempty"`
 	// The report's `handover_id`, once the node has no session, and no snapshot that storage lacks.
 	CompletedHandoverId string `protobuf:"bytes,6,opt,name=completed_handover_id,json=completedHandoverId,proto3" json:"completed_handover_id,omitempty"`
-	// Those whose records could not be read. Their sandboxes keep the lease that they had.
+	// The organisations whose records could not be read. Their sandboxes keep the lease that they had.
 	UnreachableOrganisations []string `protobuf:"bytes,7,rep,name=unreachable_organisations,json=unreachableOrganisations,proto3" json:"unreachable_organisations,omitempty"`
 	// Set instead of `lease` if the report could not be recorded. It renews only the sandboxes
 	// in `owned`, and the node and all others keep the lease that they had.
@@ -2983,16 +2989,16 @@ func (x *ReportResponse) GetOwned() []*SandboxRef {
 	return nil
 }
 
-func (x *ReportResponse) GetUsual() *WarmPool {
+func (x *ReportResponse) GetDefaultPool() *WarmPool {
 	if x != nil {
-		return x.Usual
+		return x.DefaultPool
 	}
 	return nil
 }
 
-func (x *ReportResponse) GetComplaint() string {
+func (x *ReportResponse) GetRejectionReason() string {
 	if x != nil {
-		return x.Complaint
+		return x.RejectionReason
 	}
 	return ""
 }
@@ -3681,18 +3687,19 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\rearlier_ticks\x18\x01 \x03(\v2\x15.coppice.node.v1.TickR\fearlierTicks\"F\n" +
 	"\x15DestroySandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x18\n" +
-	"\x16DestroySandboxResponse\"\xce\x01\n" +
+	"\x16DestroySandboxResponse\"\xdb\x01\n" +
 	"\x13TakeSnapshotRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
 	"snapshotId\x12\x12\n" +
 	"\x04full\x18\x03 \x01(\bR\x04full\x12\x1c\n" +
 	"\tscheduled\x18\x04 \x01(\bR\tscheduled\x12#\n" +
-	"\rdisk_fallback\x18\x05 \x01(\bR\fdiskFallback\x12\x10\n" +
-	"\x03end\x18\x06 \x01(\bR\x03end\"\xac\x01\n" +
+	"\rdisk_fallback\x18\x05 \x01(\bR\fdiskFallback\x12\x1d\n" +
+	"\n" +
+	"stop_first\x18\x06 \x01(\bR\tstopFirst\"\xa8\x01\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
-	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12%\n" +
-	"\x0ememory_problem\x18\x02 \x01(\tR\rmemoryProblem\x12:\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12!\n" +
+	"\fmemory_error\x18\x02 \x01(\tR\vmemoryError\x12:\n" +
 	"\rearlier_ticks\x18\x03 \x03(\v2\x15.coppice.node.v1.TickR\fearlierTicks\"\xac\x01\n" +
 	"\x14StoreSnapshotRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12:\n" +
@@ -3754,10 +3761,10 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x0ftemplate_digest\x18\x01 \x01(\tR\x0etemplateDigest\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x14\n" +
 	"\x05count\x18\x03 \x01(\rR\x05count\"\x12\n" +
-	"\x10GetStatusRequest\"\x87\x01\n" +
+	"\x10GetStatusRequest\"\x8c\x01\n" +
 	"\x11GetStatusResponse\x123\n" +
-	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x12\x1c\n" +
-	"\tcomplaint\x18\x02 \x01(\tR\tcomplaint\x12\x1f\n" +
+	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x12!\n" +
+	"\freport_error\x18\x02 \x01(\tR\vreportError\x12\x1f\n" +
 	"\vhanded_over\x18\x03 \x01(\bR\n" +
 	"handedOver\"K\n" +
 	"\fLeaveRequest\x12\x16\n" +
@@ -3771,12 +3778,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tchallenge\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xaa\x03\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xc4\x03\n" +
 	"\x0eReportResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
-	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12/\n" +
-	"\x05usual\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x05usual\x12\x1c\n" +
-	"\tcomplaint\x18\x04 \x01(\tR\tcomplaint\x128\n" +
+	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12<\n" +
+	"\fdefault_pool\x18\x03 \x01(\v2\x19.coppice.node.v1.WarmPoolR\vdefaultPool\x12)\n" +
+	"\x10rejection_reason\x18\x04 \x01(\tR\x0frejectionReason\x128\n" +
 	"\tchallenge\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x122\n" +
 	"\x15completed_handover_id\x18\x06 \x01(\tR\x13completedHandoverId\x12;\n" +
 	"\x19unreachable_organisations\x18\a \x03(\tR\x18unreachableOrganisations\x12:\n" +
@@ -4005,7 +4012,7 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	62,  // 68: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
 	65,  // 69: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
 	2,   // 70: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	38,  // 71: coppice.node.v1.ReportResponse.usual:type_name -> coppice.node.v1.WarmPool
+	38,  // 71: coppice.node.v1.ReportResponse.default_pool:type_name -> coppice.node.v1.WarmPool
 	62,  // 72: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
 	65,  // 73: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
 	2,   // 74: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef

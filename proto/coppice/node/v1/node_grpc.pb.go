@@ -4,7 +4,7 @@
 // - protoc             (unknown)
 // source: coppice/node/v1/node.proto
 
-// What schedulers and nodes say to each other.
+// The calls between schedulers and nodes.
 
 package nodev1
 
@@ -43,55 +43,56 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// SandboxService is a node's API. Every call can be repeated, and runs to its end
-// even if the caller goes away.
+// SandboxService is a node's API. Every call is idempotent, and runs to completion
+// even if the caller disconnects.
 //
-// A node also passes coppice.guest.v1.WorkService on to the sandbox named by the
+// A node also relays coppice.guest.v1.WorkService to the sandbox named by the
 // metadata `coppice-session` and `coppice-generation`. Such a call ends with
 // UNAVAILABLE whenever that sandbox is not running.
 type SandboxServiceClient interface {
-	// StartSandbox starts a sandbox, and returns once it takes commands. An older
-	// one of the session may still be there, if it is paused.
+	// StartSandbox starts a sandbox, and returns once it accepts commands. An older
+	// sandbox of the session may still exist, provided that it is not running.
 	StartSandbox(ctx context.Context, in *StartSandboxRequest, opts ...grpc.CallOption) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(ctx context.Context, in *GetSandboxRequest, opts ...grpc.CallOption) (*GetSandboxResponse, error)
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
-	// hold anything new. In doubt, it would.
+	// hold anything new. If the node cannot tell, it reports a change.
 	GetChanges(ctx context.Context, in *GetChangesRequest, opts ...grpc.CallOption) (*GetChangesResponse, error)
-	// CheckActivity is GetSandbox, after it has checked a sandbox that seems idle for disk
-	// writes and for pending work.
+	// CheckActivity checks a sandbox that seems idle for disk writes and pending work,
+	// and then returns it as GetSandbox does.
 	CheckActivity(ctx context.Context, in *CheckActivityRequest, opts ...grpc.CallOption) (*CheckActivityResponse, error)
-	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
-	// the rules is ignored, and its schedule with it.
+	// ConfigureSandbox changes a sandbox's rules and schedule. A request with an older
+	// revision of the rules is ignored.
 	ConfigureSandbox(ctx context.Context, in *ConfigureSandboxRequest, opts ...grpc.CallOption) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(ctx context.Context, in *PauseSandboxRequest, opts ...grpc.CallOption) (*PauseSandboxResponse, error)
 	// ResumeSandbox thaws a sandbox.
 	ResumeSandbox(ctx context.Context, in *ResumeSandboxRequest, opts ...grpc.CallOption) (*ResumeSandboxResponse, error)
-	// DestroySandbox removes a sandbox, cutting short what is being done to it. Its
+	// DestroySandbox removes a sandbox, interrupting any operation in progress. Its
 	// generation can never be started again.
 	DestroySandbox(ctx context.Context, in *DestroySandboxRequest, opts ...grpc.CallOption) (*DestroySandboxResponse, error)
 	// TakeSnapshot captures a sandbox and syncs the result. The sandbox stays
-	// running or paused. Of one that has ended, only the disk can be taken.
+	// running or paused. If it has ended, only its disk can be captured.
 	TakeSnapshot(ctx context.Context, in *TakeSnapshotRequest, opts ...grpc.CallOption) (*TakeSnapshotResponse, error)
 	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
-	// may drop its copy, and fetch it when it is needed.
+	// may evict its copy, and fetch it when it is needed.
 	StoreSnapshot(ctx context.Context, in *StoreSnapshotRequest, opts ...grpc.CallOption) (*StoreSnapshotResponse, error)
-	// CopySnapshot gives a session a copy of another's snapshot, fetching it if need be.
+	// CopySnapshot copies a snapshot to another session, fetching it if necessary.
 	CopySnapshot(ctx context.Context, in *CopySnapshotRequest, opts ...grpc.CallOption) (*CopySnapshotResponse, error)
-	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
-	// goes away.
+	// ImportSnapshot makes a disk snapshot out of an image's layers. It stops if the caller
+	// disconnects.
 	ImportSnapshot(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[ImportSnapshotRequest, ImportSnapshotResponse], error)
-	// DeleteSnapshots removes snapshots from this node and from storage. With all of a
-	// session's, it destroys the session's sandboxes too.
+	// DeleteSnapshots removes snapshots from this node and from storage. When it removes
+	// all of a session's snapshots, it also destroys the session's sandboxes.
 	DeleteSnapshots(ctx context.Context, in *DeleteSnapshotsRequest, opts ...grpc.CallOption) (*DeleteSnapshotsResponse, error)
-	// Purge removes from this node, and not from storage, an organisation's sandboxes and
-	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.
+	// Purge removes an organisation's sandboxes, and the snapshots of the listed sessions,
+	// from this node but not from storage. It fails with ABORTED if a snapshot was in use,
+	// because a fetch in progress could bring it back.
 	Purge(ctx context.Context, in *PurgeRequest, opts ...grpc.CallOption) (*PurgeResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
-	// a scheduler took.
+	// a scheduler accepted.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
-	// Leave has the node ask the schedulers to take its sessions away, until it restarts.
+	// Leave makes the node ask the schedulers to drain it, until it restarts.
 	Leave(ctx context.Context, in *LeaveRequest, opts ...grpc.CallOption) (*LeaveResponse, error)
 }
 
@@ -270,55 +271,56 @@ func (c *sandboxServiceClient) Leave(ctx context.Context, in *LeaveRequest, opts
 // All implementations must embed UnimplementedSandboxServiceServer
 // for forward compatibility.
 //
-// SandboxService is a node's API. Every call can be repeated, and runs to its end
-// even if the caller goes away.
+// SandboxService is a node's API. Every call is idempotent, and runs to completion
+// even if the caller disconnects.
 //
-// A node also passes coppice.guest.v1.WorkService on to the sandbox named by the
+// A node also relays coppice.guest.v1.WorkService to the sandbox named by the
 // metadata `coppice-session` and `coppice-generation`. Such a call ends with
 // UNAVAILABLE whenever that sandbox is not running.
 type SandboxServiceServer interface {
-	// StartSandbox starts a sandbox, and returns once it takes commands. An older
-	// one of the session may still be there, if it is paused.
+	// StartSandbox starts a sandbox, and returns once it accepts commands. An older
+	// sandbox of the session may still exist, provided that it is not running.
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
 	// GetSandbox reads a sandbox.
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
 	// GetChanges flushes a running sandbox, and says whether a snapshot of it would
-	// hold anything new. In doubt, it would.
+	// hold anything new. If the node cannot tell, it reports a change.
 	GetChanges(context.Context, *GetChangesRequest) (*GetChangesResponse, error)
-	// CheckActivity is GetSandbox, after it has checked a sandbox that seems idle for disk
-	// writes and for pending work.
+	// CheckActivity checks a sandbox that seems idle for disk writes and pending work,
+	// and then returns it as GetSandbox does.
 	CheckActivity(context.Context, *CheckActivityRequest) (*CheckActivityResponse, error)
-	// ConfigureSandbox changes a sandbox's rules and schedule. An older revision of
-	// the rules is ignored, and its schedule with it.
+	// ConfigureSandbox changes a sandbox's rules and schedule. A request with an older
+	// revision of the rules is ignored.
 	ConfigureSandbox(context.Context, *ConfigureSandboxRequest) (*ConfigureSandboxResponse, error)
 	// PauseSandbox flushes and freezes a sandbox.
 	PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error)
 	// ResumeSandbox thaws a sandbox.
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*ResumeSandboxResponse, error)
-	// DestroySandbox removes a sandbox, cutting short what is being done to it. Its
+	// DestroySandbox removes a sandbox, interrupting any operation in progress. Its
 	// generation can never be started again.
 	DestroySandbox(context.Context, *DestroySandboxRequest) (*DestroySandboxResponse, error)
 	// TakeSnapshot captures a sandbox and syncs the result. The sandbox stays
-	// running or paused. Of one that has ended, only the disk can be taken.
+	// running or paused. If it has ended, only its disk can be captured.
 	TakeSnapshot(context.Context, *TakeSnapshotRequest) (*TakeSnapshotResponse, error)
 	// StoreSnapshot uploads a snapshot that is on this node. From then on the node
-	// may drop its copy, and fetch it when it is needed.
+	// may evict its copy, and fetch it when it is needed.
 	StoreSnapshot(context.Context, *StoreSnapshotRequest) (*StoreSnapshotResponse, error)
-	// CopySnapshot gives a session a copy of another's snapshot, fetching it if need be.
+	// CopySnapshot copies a snapshot to another session, fetching it if necessary.
 	CopySnapshot(context.Context, *CopySnapshotRequest) (*CopySnapshotResponse, error)
-	// ImportSnapshot makes a disk snapshot out of an image's layers. It ends if the caller
-	// goes away.
+	// ImportSnapshot makes a disk snapshot out of an image's layers. It stops if the caller
+	// disconnects.
 	ImportSnapshot(grpc.ClientStreamingServer[ImportSnapshotRequest, ImportSnapshotResponse]) error
-	// DeleteSnapshots removes snapshots from this node and from storage. With all of a
-	// session's, it destroys the session's sandboxes too.
+	// DeleteSnapshots removes snapshots from this node and from storage. When it removes
+	// all of a session's snapshots, it also destroys the session's sandboxes.
 	DeleteSnapshots(context.Context, *DeleteSnapshotsRequest) (*DeleteSnapshotsResponse, error)
-	// Purge removes from this node, and not from storage, an organisation's sandboxes and
-	// some of its sessions' snapshots. It is ABORTED if one was in use and may come back.
+	// Purge removes an organisation's sandboxes, and the snapshots of the listed sessions,
+	// from this node but not from storage. It fails with ABORTED if a snapshot was in use,
+	// because a fetch in progress could bring it back.
 	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// GetStatus says what the node would report, with the time of the last report that
-	// a scheduler took.
+	// a scheduler accepted.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
-	// Leave has the node ask the schedulers to take its sessions away, until it restarts.
+	// Leave makes the node ask the schedulers to drain it, until it restarts.
 	Leave(context.Context, *LeaveRequest) (*LeaveResponse, error)
 	mustEmbedUnimplementedSandboxServiceServer()
 }
@@ -776,8 +778,8 @@ type FleetServiceClient interface {
 	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
 	// tick is recorded once, however often it is reported.
 	ReportTicks(ctx context.Context, in *ReportTicksRequest, opts ...grpc.CallOption) (*ReportTicksResponse, error)
-	// ReportUsage says what sandboxes have used so far. A reading counts once, however
-	// often and in whatever order it comes.
+	// ReportUsage says what sandboxes have used so far. Readings are cumulative, so
+	// duplicates and reordering do no harm.
 	ReportUsage(ctx context.Context, in *ReportUsageRequest, opts ...grpc.CallOption) (*ReportUsageResponse, error)
 }
 
@@ -844,8 +846,8 @@ type FleetServiceServer interface {
 	// ReportTicks reports the automatic snapshots that a node has taken or failed to take. A
 	// tick is recorded once, however often it is reported.
 	ReportTicks(context.Context, *ReportTicksRequest) (*ReportTicksResponse, error)
-	// ReportUsage says what sandboxes have used so far. A reading counts once, however
-	// often and in whatever order it comes.
+	// ReportUsage says what sandboxes have used so far. Readings are cumulative, so
+	// duplicates and reordering do no harm.
 	ReportUsage(context.Context, *ReportUsageRequest) (*ReportUsageResponse, error)
 	mustEmbedUnimplementedFleetServiceServer()
 }

@@ -24,12 +24,13 @@ const (
 // HoldViewersRequest names snapshots.
 type HoldViewersRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// One or two snapshots of one organisation, fetched if need be.
+	// One or two snapshots of one organisation, fetched if necessary.
 	Snapshots []*SnapshotRef `protobuf:"bytes,1,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
 	// The template that their disks began as.
 	TemplateDigest string `protobuf:"bytes,2,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// If the last of `snapshots` has the id of a temporary copy (`tmp...`) and no viewer
-	// yet, the copy is made of this sandbox's disk. Without it, such a call is ABORTED.
+	// yet, the copy is made of this sandbox's disk. If this is unset, such a call fails
+	// with ABORTED.
 	CopyOf        *SandboxRef `protobuf:"bytes,3,opt,name=copy_of,json=copyOf,proto3" json:"copy_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

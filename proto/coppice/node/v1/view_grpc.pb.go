@@ -28,15 +28,15 @@ const (
 //
 // ViewService lets a scheduler read the files of snapshots. A viewer is a sandbox
 // that is booted from a copy of one snapshot's disk, and that belongs to no
-// session: it reaches nothing, and runs only the guest daemon.
+// session: it has no network access, and runs only the guest daemon.
 //
-// A node passes the calls of coppice.guest.v1.WorkService that read files on to
+// A node relays the calls of coppice.guest.v1.WorkService that read files to
 // the viewer named by the metadata `coppice-organisation` and `coppice-snapshot`.
 // Such a call ends with UNAVAILABLE unless that viewer runs and is held.
 type ViewServiceClient interface {
 	// HoldViewers sends one response once each of the snapshots has a viewer, and
 	// keeps them until the caller ends the call. Callers share viewers. If there is
-	// no room for all of them, it waits a while, and then is RESOURCE_EXHAUSTED.
+	// no room for all of them, it waits up to a minute and then fails with RESOURCE_EXHAUSTED.
 	HoldViewers(ctx context.Context, in *HoldViewersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[HoldViewersResponse], error)
 }
 
@@ -73,15 +73,15 @@ type ViewService_HoldViewersClient = grpc.ServerStreamingClient[HoldViewersRespo
 //
 // ViewService lets a scheduler read the files of snapshots. A viewer is a sandbox
 // that is booted from a copy of one snapshot's disk, and that belongs to no
-// session: it reaches nothing, and runs only the guest daemon.
+// session: it has no network access, and runs only the guest daemon.
 //
-// A node passes the calls of coppice.guest.v1.WorkService that read files on to
+// A node relays the calls of coppice.guest.v1.WorkService that read files to
 // the viewer named by the metadata `coppice-organisation` and `coppice-snapshot`.
 // Such a call ends with UNAVAILABLE unless that viewer runs and is held.
 type ViewServiceServer interface {
 	// HoldViewers sends one response once each of the snapshots has a viewer, and
 	// keeps them until the caller ends the call. Callers share viewers. If there is
-	// no room for all of them, it waits a while, and then is RESOURCE_EXHAUSTED.
+	// no room for all of them, it waits up to a minute and then fails with RESOURCE_EXHAUSTED.
 	HoldViewers(*HoldViewersRequest, grpc.ServerStreamingServer[HoldViewersResponse]) error
 	mustEmbedUnimplementedViewServiceServer()
 }

@@ -2061,7 +2061,7 @@ type Sandbox struct {
 	Rules *v13.Rules `protobuf:"bytes,9,opt,name=rules,proto3" json:"rules,omitempty"`
 	// The runtime build that runs it, if the node keeps builds.
 	RuntimeDigest string `protobuf:"bytes,10,opt,name=runtime_digest,json=runtimeDigest,proto3" json:"runtime_digest,omitempty"`
-	// The compatibility key that it runs under. Empty means that of the installed build.
+	// The compatibility key that it runs under.
 	Compatibility map[string]string `protobuf:"bytes,11,rep,name=compatibility,proto3" json:"compatibility,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The host's monotonic clock when it was given to its session.
 	BindUptime *durationpb.Duration `protobuf:"bytes,12,opt,name=bind_uptime,json=bindUptime,proto3" json:"bind_uptime,omitempty"`

@@ -107,13 +107,13 @@ func (r *Reporter) report(ctx context.Context, timeout time.Duration) (*nodev1.R
 	if err == nil && r.Lease != nil {
 		r.Lease.Renew(sent, sandboxes, response)
 	}
-	if shape := response.GetUsual(); shape != nil && sizes.Excess(shape.GetSize(), r.Registry.Capacity()) == "" {
+	if shape := response.GetDefaultPool(); shape != nil && sizes.Excess(shape.GetSize(), r.Registry.Capacity()) == "" {
 		r.Pool.SetDefaultShape(pool.ShapeOf(shape.GetTemplateDigest(), shape.GetSize()))
 	}
 
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	message := cmp.Or(status.Convert(err).Message(), response.GetComplaint())
+	message := cmp.Or(status.Convert(err).Message(), response.GetRejectionReason())
 	if message != "" && message != r.lastError && ctx.Err() == nil {
 		slog.Warn("a report to the scheduler failed or was rejected", "error", message)
 	}
@@ -172,7 +172,7 @@ func (r *Reporter) Status() *nodev1.GetStatusResponse {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	node.Node.ReportTime = r.lastAccepted
-	return &nodev1.GetStatusResponse{Status: node, Complaint: r.lastError, HandedOver: r.handoverID != "" && r.handoverID == r.completedHandoverID}
+	return &nodev1.GetStatusResponse{Status: node, ReportError: r.lastError, HandedOver: r.handoverID != "" && r.handoverID == r.completedHandoverID}
 }
 
 // Leave makes the reports ask the schedulers to drain the node, or cancels that request.

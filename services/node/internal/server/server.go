@@ -166,12 +166,12 @@ func (s *Server) takeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotReque
 			return nil, err
 		}
 	}
-	if req.GetEnd() {
+	if req.GetStopFirst() {
 		sb.Stop("the session went on in another sandbox")
 	}
 	if req.GetFull() && req.GetDiskFallback() {
 		info, reason, err := sb.CaptureWithFallback(ctx, target)
-		return &nodev1.TakeSnapshotResponse{Info: info, MemoryProblem: reason}, err
+		return &nodev1.TakeSnapshotResponse{Info: info, MemoryError: reason}, err
 	}
 	info, err := sb.Capture(ctx, target, req.GetFull())
 	return &nodev1.TakeSnapshotResponse{Info: info}, err

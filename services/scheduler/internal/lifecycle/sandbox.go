@@ -57,7 +57,7 @@ func (r *Runner) StopAndSnapshot(ctx context.Context, node string, ref *nodev1.S
 		Kind: coppicev1.SnapshotKind_SNAPSHOT_KIND_DISK, Cause: coppicev1.SnapshotCause_SNAPSHOT_CAUSE_CRASH, Durability: coppicev1.Durability_DURABILITY_LOCAL,
 	}}
 	return snapshot, r.Fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
-		taken, err := client.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{Ref: ref, SnapshotId: snapshot.GetSnapshot().GetId(), End: true})
+		taken, err := client.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{Ref: ref, SnapshotId: snapshot.GetSnapshot().GetId(), StopFirst: true})
 		snapshot.Info, snapshot.Snapshot.CreateTime = taken.GetInfo(), taken.GetInfo().GetTime()
 		return err
 	})

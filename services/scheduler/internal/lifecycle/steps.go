@@ -104,7 +104,7 @@ func (r *run) take(ctx context.Context, full, diskFallback bool) (memoryProblem 
 		return "", err
 	}
 	r.taken, r.earlierTicks = snapshots.NewRecord(r.old.node, reply.GetInfo(), snapshot), reply.GetEarlierTicks()
-	return reply.GetMemoryProblem(), nil
+	return reply.GetMemoryError(), nil
 }
 
 func isFull(snapshot *coppicev1.Snapshot) bool {

@@ -72,7 +72,7 @@ func (r remoteReports) Report(ctx context.Context, req *nodev1.ReportRequest) (*
 			answer.Owned = nil
 		}
 		described, _ := r.Fleet.Get(id)
-		answer.Complaint = described.GetProblem()
+		answer.RejectionReason = described.GetProblem()
 	}
 	return answer, err
 }

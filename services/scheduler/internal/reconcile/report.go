@@ -110,7 +110,7 @@ func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (
 		answer.Lease, answer.Owned = durationpb.New(r.Fleet.Lease()), all.owned
 	}
 	if base != nil {
-		answer.Usual = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: sessions.DefaultSize(r.Settings)}
+		answer.DefaultPool = &nodev1.WarmPool{TemplateDigest: base.GetDigest(), Size: sessions.DefaultSize(r.Settings)}
 	}
 	return answer, nil
 }
