@@ -38,8 +38,8 @@ const (
 	drainTime = time.Second
 )
 
-// MaxLedgerEntry is a message size limit that fits any session with its snapshots' records.
-const MaxLedgerEntry = 32 << 20
+// MaxBucketRecord is a message size limit that fits any session with its snapshots' records.
+const MaxBucketRecord = 32 << 20
 
 // These options add telemetry to every server, and to every connection to another service. They are
 // set once, when a service starts.

@@ -108,10 +108,10 @@ func run(ctx context.Context, settings config.Config) error {
 	recorder := audit.NewRecorder(auditLog)
 	defer recorder.Close()
 	peers := core.Peers{
-		Grants:  credentialsv1.NewGrantServiceClient(credentialsConn),
-		OwnKeys: credentialsv1.NewOwnKeyServiceClient(credentialsConn),
-		Storage: snapshotterv1.NewSnapshotterServiceClient(snapshotter),
-		Ledger:  snapshotterv1.NewLedgerServiceClient(snapshotter),
+		Grants:        credentialsv1.NewGrantServiceClient(credentialsConn),
+		OwnKeys:       credentialsv1.NewOwnKeyServiceClient(credentialsConn),
+		Storage:       snapshotterv1.NewSnapshotterServiceClient(snapshotter),
+		BucketRecords: snapshotterv1.NewBucketRecordServiceClient(snapshotter),
 	}
 	parts := core.New(ctx, db, nodes, peers, settings.Scheduler)
 	if err := parts.Revocations.ReadAll(ctx); err != nil {

@@ -21,7 +21,7 @@ func TestSessionRecordSizeLimit(t *testing.T) {
 	require.NoError(t, err)
 	defer conn.Close()
 	put := func(size int) error {
-		_, err := snapshotterv1.NewLedgerServiceClient(conn).PutEntry(t.Context(), &snapshotterv1.PutEntryRequest{
+		_, err := snapshotterv1.NewBucketRecordServiceClient(conn).PutRecord(t.Context(), &snapshotterv1.PutRecordRequest{
 			Session: &snapshotterv1.SessionRef{Organisation: "acme", SessionId: ids.Session.New()}, Serial: 1, Data: make([]byte, size),
 		})
 		return err

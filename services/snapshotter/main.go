@@ -22,9 +22,9 @@ import (
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/archive"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
+	"github.com/coppice/coppice/services/snapshotter/internal/bucketrecord"
 	"github.com/coppice/coppice/services/snapshotter/internal/garbage"
 	"github.com/coppice/coppice/services/snapshotter/internal/image"
-	"github.com/coppice/coppice/services/snapshotter/internal/ledger"
 	"github.com/coppice/coppice/services/snapshotter/internal/migration"
 	"github.com/coppice/coppice/services/snapshotter/internal/ownership"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
@@ -39,18 +39,18 @@ func main() {
 }
 
 func run(ctx context.Context, settings config.Config) error {
-	own := settings.Snapshotter
-	if !filepath.IsAbs(own.StateDir) || (settings.Credentials.Listen == "" && !settings.Fleet.Joined()) {
+	ownSettings := settings.Snapshotter
+	if !filepath.IsAbs(ownSettings.StateDir) || (settings.Credentials.Listen == "" && !settings.Fleet.Joined()) {
 		return errors.New("the snapshotter needs snapshotter.state_dir, an absolute path, and credentials.listen or fleet.join")
 	}
-	current, err := startPlugin(settings, own.Storage)
+	current, err := startPlugin(settings, ownSettings.Storage)
 	if err != nil {
 		return err
 	}
 	defer current.Close()
 	buckets := &migration.Buckets{Current: bucket.New(current)}
-	if own.PreviousStorage.Name != "" {
-		previous, err := startPlugin(settings, own.PreviousStorage)
+	if ownSettings.PreviousStorage.Name != "" {
+		previous, err := startPlugin(settings, ownSettings.PreviousStorage)
 		if err != nil {
 			return fmt.Errorf("snapshotter.previous_storage: %w", err)
 		}
@@ -69,24 +69,24 @@ func run(ctx context.Context, settings config.Config) error {
 	if err != nil {
 		return err
 	}
-	listener, err := rpc.Listen(own.Listen)
+	listener, err := rpc.Listen(ownSettings.Listen)
 	if err != nil {
 		return err
 	}
-	entries := ledger.Server{Objects: objects, Keyring: keyring}
+	records := bucketrecord.Server{Objects: objects, Keyring: keyring}
 	// During a migration, other hosts may see only some of the packs that are in use.
 	if buckets.Previous == nil {
 		go collector.Run(ctx)
 	}
 	if !settings.Fleet.Joined() {
-		go entries.SweepTombstones(ctx)
+		go records.SweepTombstones(ctx)
 	}
 
 	owner := ownership.Server{Buckets: buckets, Keyring: keyring}
-	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxLedgerEntry), grpc.ChainUnaryInterceptor(owner.Intercept))
+	grpcServer := rpc.NewServer(grpc.MaxRecvMsgSize(rpc.MaxBucketRecord), grpc.ChainUnaryInterceptor(owner.Intercept))
 	snapshotterv1.RegisterOwnershipServiceServer(grpcServer, owner)
-	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(own, buckets, images, keyring, collector))
-	snapshotterv1.RegisterLedgerServiceServer(grpcServer, entries)
+	snapshotterv1.RegisterSnapshotterServiceServer(grpcServer, server.New(ownSettings, buckets, images, keyring, collector))
+	snapshotterv1.RegisterBucketRecordServiceServer(grpcServer, records)
 	snapshotterv1.RegisterArchiveServiceServer(grpcServer, archive.Server{Buckets: buckets})
 	grpc_health_v1.RegisterHealthServer(grpcServer, health.NewServer())
 	return rpc.Serve(ctx, grpcServer, listener)

@@ -24,11 +24,11 @@ const (
 // PutSegmentRequest carries a segment.
 type PutSegmentRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Whose.
+	// The organisation.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// From 1.
+	// The segment's number, from 1.
 	Number uint64 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
-	// Up to 32 MiB, which mean nothing to the snapshotter.
+	// Up to 32 MiB, which the snapshotter does not interpret.
 	Data          []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -125,9 +125,9 @@ func (*PutSegmentResponse) Descriptor() ([]byte, []int) {
 // GetSegmentRequest names a segment.
 type GetSegmentRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Whose.
+	// The organisation.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Which.
+	// The segment's number.
 	Number        uint64 `protobuf:"varint,2,opt,name=number,proto3" json:"number,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -180,7 +180,7 @@ func (x *GetSegmentRequest) GetNumber() uint64 {
 // GetSegmentResponse carries a segment.
 type GetSegmentResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As it was put.
+	// The data that was written.
 	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

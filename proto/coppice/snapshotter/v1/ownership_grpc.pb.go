@@ -29,8 +29,8 @@ const (
 // OwnershipService decides which control plane may change the storage. A control plane
 // names itself in the metadata `coppice-control-plane` of each call.
 type OwnershipServiceClient interface {
-	// TakeOver makes the caller the owner, and locks the last one out. It fails if that one
-	// shows within ten seconds that it is running. It can be repeated.
+	// TakeOver makes the caller the owner, and locks the previous owner out. It fails if that owner
+	// makes a call within ten seconds. It can be repeated.
 	TakeOver(ctx context.Context, in *TakeOverRequest, opts ...grpc.CallOption) (*TakeOverResponse, error)
 }
 
@@ -59,8 +59,8 @@ func (c *ownershipServiceClient) TakeOver(ctx context.Context, in *TakeOverReque
 // OwnershipService decides which control plane may change the storage. A control plane
 // names itself in the metadata `coppice-control-plane` of each call.
 type OwnershipServiceServer interface {
-	// TakeOver makes the caller the owner, and locks the last one out. It fails if that one
-	// shows within ten seconds that it is running. It can be repeated.
+	// TakeOver makes the caller the owner, and locks the previous owner out. It fails if that owner
+	// makes a call within ten seconds. It can be repeated.
 	TakeOver(context.Context, *TakeOverRequest) (*TakeOverResponse, error)
 	mustEmbedUnimplementedOwnershipServiceServer()
 }

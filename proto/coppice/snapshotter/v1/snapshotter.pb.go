@@ -30,8 +30,8 @@ type ImageRef struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The owner, whose key encrypts it. Empty for the operator's templates.
 	Organisation string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
-	// Unique for the owner: slash-separated words of letters, digits and hyphens,
-	// such as `sessions/<id>/<snapshot id>` or `templates/<digest>`.
+	// Unique for the owner: slash-separated parts of letters, digits and hyphens, such as
+	// `sessions/<id>/<snapshot id>` or `templates/<digest>`.
 	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -141,11 +141,10 @@ type StoreRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The directory and the name to give it.
 	Image *LocalImage `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
-	// Images that probably share content or extents with it, nearest first: an
-	// earlier snapshot, the template. One that is not stored, or whose directory is
-	// gone, is passed over.
+	// Images that probably share content or extents with it, most similar first, such as an earlier
+	// snapshot and the template. One that is not stored, or whose directory is gone, is skipped.
 	Relatives []*LocalImage `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
-	// Nobody waits for it, so it gives way to other work.
+	// Upload at low priority, because no caller is waiting.
 	Background    bool `protobuf:"varint,3,opt,name=background,proto3" json:"background,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -444,7 +443,7 @@ func (x *HasResponse) GetStored() bool {
 // DeleteRequest names images to remove.
 type DeleteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// An image, or the leading words of the names of several.
+	// An image, or a name under which all images are removed, such as `sessions/<id>`.
 	Ref           *ImageRef `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -524,8 +523,8 @@ func (*DeleteResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{9}
 }
 
-// AbandonRequest names an organisation.
-type AbandonRequest struct {
+// CancelTransfersRequest names an organisation.
+type CancelTransfersRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The organisation.
 	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
@@ -533,20 +532,20 @@ type AbandonRequest struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *AbandonRequest) Reset() {
-	*x = AbandonRequest{}
+func (x *CancelTransfersRequest) Reset() {
+	*x = CancelTransfersRequest{}
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *AbandonRequest) String() string {
+func (x *CancelTransfersRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*AbandonRequest) ProtoMessage() {}
+func (*CancelTransfersRequest) ProtoMessage() {}
 
-func (x *AbandonRequest) ProtoReflect() protoreflect.Message {
+func (x *CancelTransfersRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -558,39 +557,39 @@ func (x *AbandonRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use AbandonRequest.ProtoReflect.Descriptor instead.
-func (*AbandonRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use CancelTransfersRequest.ProtoReflect.Descriptor instead.
+func (*CancelTransfersRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{10}
 }
 
-func (x *AbandonRequest) GetOrganisation() string {
+func (x *CancelTransfersRequest) GetOrganisation() string {
 	if x != nil {
 		return x.Organisation
 	}
 	return ""
 }
 
-// AbandonResponse is empty.
-type AbandonResponse struct {
+// CancelTransfersResponse is empty.
+type CancelTransfersResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *AbandonResponse) Reset() {
-	*x = AbandonResponse{}
+func (x *CancelTransfersResponse) Reset() {
+	*x = CancelTransfersResponse{}
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *AbandonResponse) String() string {
+func (x *CancelTransfersResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*AbandonResponse) ProtoMessage() {}
+func (*CancelTransfersResponse) ProtoMessage() {}
 
-func (x *AbandonResponse) ProtoReflect() protoreflect.Message {
+func (x *CancelTransfersResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -602,8 +601,8 @@ func (x *AbandonResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use AbandonResponse.ProtoReflect.Descriptor instead.
-func (*AbandonResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use CancelTransfersResponse.ProtoReflect.Descriptor instead.
+func (*CancelTransfersResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{11}
 }
 
@@ -693,7 +692,7 @@ func (*EraseOrganisationResponse) Descriptor() ([]byte, []int) {
 // RewrapKeysRequest says which keys.
 type RewrapKeysRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Only this organisation's, which is made if it has none. Empty for all.
+	// Rewrap only this organisation's key, creating it if there is none. Empty for all keys.
 	Organisation  string `protobuf:"bytes,1,opt,name=organisation,proto3" json:"organisation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -957,27 +956,27 @@ func (x *MigrateResponse) GetResult() *v1.MigrateStorageResponse {
 	return nil
 }
 
-// GetCensusRequest is empty.
-type GetCensusRequest struct {
+// GetStoredBytesRequest is empty.
+type GetStoredBytesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *GetCensusRequest) Reset() {
-	*x = GetCensusRequest{}
+func (x *GetStoredBytesRequest) Reset() {
+	*x = GetStoredBytesRequest{}
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *GetCensusRequest) String() string {
+func (x *GetStoredBytesRequest) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*GetCensusRequest) ProtoMessage() {}
+func (*GetStoredBytesRequest) ProtoMessage() {}
 
-func (x *GetCensusRequest) ProtoReflect() protoreflect.Message {
+func (x *GetStoredBytesRequest) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -989,15 +988,16 @@ func (x *GetCensusRequest) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use GetCensusRequest.ProtoReflect.Descriptor instead.
-func (*GetCensusRequest) Descriptor() ([]byte, []int) {
+// Deprecated: Use GetStoredBytesRequest.ProtoReflect.Descriptor instead.
+func (*GetStoredBytesRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{20}
 }
 
-// GetCensusResponse has the packs of the last listing, and those that this host has written since.
-type GetCensusResponse struct {
+// GetStoredBytesResponse counts the packs in the last listing of the bucket, and those that this
+// host has written since.
+type GetStoredBytesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// When that listing began. Unset if there has been none, and the rest then means nothing.
+	// When that listing began. Unset if there has been none, and `bytes` is then incomplete.
 	Time *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
 	// By organisation.
 	Bytes         map[string]uint64 `protobuf:"bytes,2,rep,name=bytes,proto3" json:"bytes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
@@ -1005,20 +1005,20 @@ type GetCensusResponse struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *GetCensusResponse) Reset() {
-	*x = GetCensusResponse{}
+func (x *GetStoredBytesResponse) Reset() {
+	*x = GetStoredBytesResponse{}
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *GetCensusResponse) String() string {
+func (x *GetStoredBytesResponse) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*GetCensusResponse) ProtoMessage() {}
+func (*GetStoredBytesResponse) ProtoMessage() {}
 
-func (x *GetCensusResponse) ProtoReflect() protoreflect.Message {
+func (x *GetStoredBytesResponse) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_snapshotter_v1_snapshotter_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -1030,19 +1030,19 @@ func (x *GetCensusResponse) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use GetCensusResponse.ProtoReflect.Descriptor instead.
-func (*GetCensusResponse) Descriptor() ([]byte, []int) {
+// Deprecated: Use GetStoredBytesResponse.ProtoReflect.Descriptor instead.
+func (*GetStoredBytesResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_snapshotter_v1_snapshotter_proto_rawDescGZIP(), []int{21}
 }
 
-func (x *GetCensusResponse) GetTime() *timestamppb.Timestamp {
+func (x *GetStoredBytesResponse) GetTime() *timestamppb.Timestamp {
 	if x != nil {
 		return x.Time
 	}
 	return nil
 }
 
-func (x *GetCensusResponse) GetBytes() map[string]uint64 {
+func (x *GetStoredBytesResponse) GetBytes() map[string]uint64 {
 	if x != nil {
 		return x.Bytes
 	}
@@ -1081,10 +1081,10 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"\x06stored\x18\x01 \x01(\bR\x06stored\"C\n" +
 	"\rDeleteRequest\x122\n" +
 	"\x03ref\x18\x01 \x01(\v2 .coppice.snapshotter.v1.ImageRefR\x03ref\"\x10\n" +
-	"\x0eDeleteResponse\"4\n" +
-	"\x0eAbandonRequest\x12\"\n" +
-	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x11\n" +
-	"\x0fAbandonResponse\">\n" +
+	"\x0eDeleteResponse\"<\n" +
+	"\x16CancelTransfersRequest\x12\"\n" +
+	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x19\n" +
+	"\x17CancelTransfersResponse\">\n" +
 	"\x18EraseOrganisationRequest\x12\"\n" +
 	"\forganisation\x18\x01 \x01(\tR\forganisation\"\x1b\n" +
 	"\x19EraseOrganisationResponse\"7\n" +
@@ -1099,26 +1099,26 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"storage_id\x18\x01 \x01(\tR\tstorageId\"\x10\n" +
 	"\x0eMigrateRequest\"M\n" +
 	"\x0fMigrateResponse\x12:\n" +
-	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result\"\x12\n" +
-	"\x10GetCensusRequest\"\xc9\x01\n" +
-	"\x11GetCensusResponse\x12.\n" +
-	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12J\n" +
-	"\x05bytes\x18\x02 \x03(\v24.coppice.snapshotter.v1.GetCensusResponse.BytesEntryR\x05bytes\x1a8\n" +
+	"\x06result\x18\x01 \x01(\v2\".coppice.v1.MigrateStorageResponseR\x06result\"\x17\n" +
+	"\x15GetStoredBytesRequest\"\xd3\x01\n" +
+	"\x16GetStoredBytesResponse\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12O\n" +
+	"\x05bytes\x18\x02 \x03(\v29.coppice.snapshotter.v1.GetStoredBytesResponse.BytesEntryR\x05bytes\x1a8\n" +
 	"\n" +
 	"BytesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xc1\a\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x012\xe8\a\n" +
 	"\x12SnapshotterService\x12T\n" +
 	"\x05Store\x12$.coppice.snapshotter.v1.StoreRequest\x1a%.coppice.snapshotter.v1.StoreResponse\x12T\n" +
 	"\x05Fetch\x12$.coppice.snapshotter.v1.FetchRequest\x1a%.coppice.snapshotter.v1.FetchResponse\x12N\n" +
 	"\x03Has\x12\".coppice.snapshotter.v1.HasRequest\x1a#.coppice.snapshotter.v1.HasResponse\x12W\n" +
 	"\x06Delete\x12%.coppice.snapshotter.v1.DeleteRequest\x1a&.coppice.snapshotter.v1.DeleteResponse\x12c\n" +
 	"\n" +
-	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12Z\n" +
-	"\aAbandon\x12&.coppice.snapshotter.v1.AbandonRequest\x1a'.coppice.snapshotter.v1.AbandonResponse\x12x\n" +
+	"RewrapKeys\x12).coppice.snapshotter.v1.RewrapKeysRequest\x1a*.coppice.snapshotter.v1.RewrapKeysResponse\x12r\n" +
+	"\x0fCancelTransfers\x12..coppice.snapshotter.v1.CancelTransfersRequest\x1a/.coppice.snapshotter.v1.CancelTransfersResponse\x12x\n" +
 	"\x11EraseOrganisation\x120.coppice.snapshotter.v1.EraseOrganisationRequest\x1a1.coppice.snapshotter.v1.EraseOrganisationResponse\x12]\n" +
-	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12`\n" +
-	"\tGetCensus\x12(.coppice.snapshotter.v1.GetCensusRequest\x1a).coppice.snapshotter.v1.GetCensusResponse\x12Z\n" +
+	"\bDescribe\x12'.coppice.snapshotter.v1.DescribeRequest\x1a(.coppice.snapshotter.v1.DescribeResponse\x12o\n" +
+	"\x0eGetStoredBytes\x12-.coppice.snapshotter.v1.GetStoredBytesRequest\x1a..coppice.snapshotter.v1.GetStoredBytesResponse\x12Z\n" +
 	"\aMigrate\x12&.coppice.snapshotter.v1.MigrateRequest\x1a'.coppice.snapshotter.v1.MigrateResponseB\xef\x01\n" +
 	"\x1acom.coppice.snapshotter.v1B\x10SnapshotterProtoP\x01ZEgithub.com/coppice/coppice/proto/coppice/snapshotter/v1;snapshotterv1\xa2\x02\x03CSX\xaa\x02\x16Coppice.Snapshotter.V1\xca\x02\x16Coppice\\Snapshotter\\V1\xe2\x02\"Coppice\\Snapshotter\\V1\\GPBMetadata\xea\x02\x18Coppice::Snapshotter::V1b\x06proto3"
 
@@ -1146,8 +1146,8 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*HasResponse)(nil),               // 7: coppice.snapshotter.v1.HasResponse
 	(*DeleteRequest)(nil),             // 8: coppice.snapshotter.v1.DeleteRequest
 	(*DeleteResponse)(nil),            // 9: coppice.snapshotter.v1.DeleteResponse
-	(*AbandonRequest)(nil),            // 10: coppice.snapshotter.v1.AbandonRequest
-	(*AbandonResponse)(nil),           // 11: coppice.snapshotter.v1.AbandonResponse
+	(*CancelTransfersRequest)(nil),    // 10: coppice.snapshotter.v1.CancelTransfersRequest
+	(*CancelTransfersResponse)(nil),   // 11: coppice.snapshotter.v1.CancelTransfersResponse
 	(*EraseOrganisationRequest)(nil),  // 12: coppice.snapshotter.v1.EraseOrganisationRequest
 	(*EraseOrganisationResponse)(nil), // 13: coppice.snapshotter.v1.EraseOrganisationResponse
 	(*RewrapKeysRequest)(nil),         // 14: coppice.snapshotter.v1.RewrapKeysRequest
@@ -1156,9 +1156,9 @@ var file_coppice_snapshotter_v1_snapshotter_proto_goTypes = []any{
 	(*DescribeResponse)(nil),          // 17: coppice.snapshotter.v1.DescribeResponse
 	(*MigrateRequest)(nil),            // 18: coppice.snapshotter.v1.MigrateRequest
 	(*MigrateResponse)(nil),           // 19: coppice.snapshotter.v1.MigrateResponse
-	(*GetCensusRequest)(nil),          // 20: coppice.snapshotter.v1.GetCensusRequest
-	(*GetCensusResponse)(nil),         // 21: coppice.snapshotter.v1.GetCensusResponse
-	nil,                               // 22: coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	(*GetStoredBytesRequest)(nil),     // 20: coppice.snapshotter.v1.GetStoredBytesRequest
+	(*GetStoredBytesResponse)(nil),    // 21: coppice.snapshotter.v1.GetStoredBytesResponse
+	nil,                               // 22: coppice.snapshotter.v1.GetStoredBytesResponse.BytesEntry
 	(*v1.MigrateStorageResponse)(nil), // 23: coppice.v1.MigrateStorageResponse
 	(*timestamppb.Timestamp)(nil),     // 24: google.protobuf.Timestamp
 }
@@ -1171,27 +1171,27 @@ var file_coppice_snapshotter_v1_snapshotter_proto_depIdxs = []int32{
 	0,  // 5: coppice.snapshotter.v1.HasRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	0,  // 6: coppice.snapshotter.v1.DeleteRequest.ref:type_name -> coppice.snapshotter.v1.ImageRef
 	23, // 7: coppice.snapshotter.v1.MigrateResponse.result:type_name -> coppice.v1.MigrateStorageResponse
-	24, // 8: coppice.snapshotter.v1.GetCensusResponse.time:type_name -> google.protobuf.Timestamp
-	22, // 9: coppice.snapshotter.v1.GetCensusResponse.bytes:type_name -> coppice.snapshotter.v1.GetCensusResponse.BytesEntry
+	24, // 8: coppice.snapshotter.v1.GetStoredBytesResponse.time:type_name -> google.protobuf.Timestamp
+	22, // 9: coppice.snapshotter.v1.GetStoredBytesResponse.bytes:type_name -> coppice.snapshotter.v1.GetStoredBytesResponse.BytesEntry
 	2,  // 10: coppice.snapshotter.v1.SnapshotterService.Store:input_type -> coppice.snapshotter.v1.StoreRequest
 	4,  // 11: coppice.snapshotter.v1.SnapshotterService.Fetch:input_type -> coppice.snapshotter.v1.FetchRequest
 	6,  // 12: coppice.snapshotter.v1.SnapshotterService.Has:input_type -> coppice.snapshotter.v1.HasRequest
 	8,  // 13: coppice.snapshotter.v1.SnapshotterService.Delete:input_type -> coppice.snapshotter.v1.DeleteRequest
 	14, // 14: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:input_type -> coppice.snapshotter.v1.RewrapKeysRequest
-	10, // 15: coppice.snapshotter.v1.SnapshotterService.Abandon:input_type -> coppice.snapshotter.v1.AbandonRequest
+	10, // 15: coppice.snapshotter.v1.SnapshotterService.CancelTransfers:input_type -> coppice.snapshotter.v1.CancelTransfersRequest
 	12, // 16: coppice.snapshotter.v1.SnapshotterService.EraseOrganisation:input_type -> coppice.snapshotter.v1.EraseOrganisationRequest
 	16, // 17: coppice.snapshotter.v1.SnapshotterService.Describe:input_type -> coppice.snapshotter.v1.DescribeRequest
-	20, // 18: coppice.snapshotter.v1.SnapshotterService.GetCensus:input_type -> coppice.snapshotter.v1.GetCensusRequest
+	20, // 18: coppice.snapshotter.v1.SnapshotterService.GetStoredBytes:input_type -> coppice.snapshotter.v1.GetStoredBytesRequest
 	18, // 19: coppice.snapshotter.v1.SnapshotterService.Migrate:input_type -> coppice.snapshotter.v1.MigrateRequest
 	3,  // 20: coppice.snapshotter.v1.SnapshotterService.Store:output_type -> coppice.snapshotter.v1.StoreResponse
 	5,  // 21: coppice.snapshotter.v1.SnapshotterService.Fetch:output_type -> coppice.snapshotter.v1.FetchResponse
 	7,  // 22: coppice.snapshotter.v1.SnapshotterService.Has:output_type -> coppice.snapshotter.v1.HasResponse
 	9,  // 23: coppice.snapshotter.v1.SnapshotterService.Delete:output_type -> coppice.snapshotter.v1.DeleteResponse
 	15, // 24: coppice.snapshotter.v1.SnapshotterService.RewrapKeys:output_type -> coppice.snapshotter.v1.RewrapKeysResponse
-	11, // 25: coppice.snapshotter.v1.SnapshotterService.Abandon:output_type -> coppice.snapshotter.v1.AbandonResponse
+	11, // 25: coppice.snapshotter.v1.SnapshotterService.CancelTransfers:output_type -> coppice.snapshotter.v1.CancelTransfersResponse
 	13, // 26: coppice.snapshotter.v1.SnapshotterService.EraseOrganisation:output_type -> coppice.snapshotter.v1.EraseOrganisationResponse
 	17, // 27: coppice.snapshotter.v1.SnapshotterService.Describe:output_type -> coppice.snapshotter.v1.DescribeResponse
-	21, // 28: coppice.snapshotter.v1.SnapshotterService.GetCensus:output_type -> coppice.snapshotter.v1.GetCensusResponse
+	21, // 28: coppice.snapshotter.v1.SnapshotterService.GetStoredBytes:output_type -> coppice.snapshotter.v1.GetStoredBytesResponse
 	19, // 29: coppice.snapshotter.v1.SnapshotterService.Migrate:output_type -> coppice.snapshotter.v1.MigrateResponse
 	20, // [20:30] is the sub-list for method output_type
 	10, // [10:20] is the sub-list for method input_type

@@ -26,10 +26,10 @@ const (
 	SnapshotterService_Has_FullMethodName               = "/coppice.snapshotter.v1.SnapshotterService/Has"
 	SnapshotterService_Delete_FullMethodName            = "/coppice.snapshotter.v1.SnapshotterService/Delete"
 	SnapshotterService_RewrapKeys_FullMethodName        = "/coppice.snapshotter.v1.SnapshotterService/RewrapKeys"
-	SnapshotterService_Abandon_FullMethodName           = "/coppice.snapshotter.v1.SnapshotterService/Abandon"
+	SnapshotterService_CancelTransfers_FullMethodName   = "/coppice.snapshotter.v1.SnapshotterService/CancelTransfers"
 	SnapshotterService_EraseOrganisation_FullMethodName = "/coppice.snapshotter.v1.SnapshotterService/EraseOrganisation"
 	SnapshotterService_Describe_FullMethodName          = "/coppice.snapshotter.v1.SnapshotterService/Describe"
-	SnapshotterService_GetCensus_FullMethodName         = "/coppice.snapshotter.v1.SnapshotterService/GetCensus"
+	SnapshotterService_GetStoredBytes_FullMethodName    = "/coppice.snapshotter.v1.SnapshotterService/GetStoredBytes"
 	SnapshotterService_Migrate_FullMethodName           = "/coppice.snapshotter.v1.SnapshotterService/Migrate"
 )
 
@@ -37,32 +37,32 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// SnapshotterService moves directories of large files to and from object
-// storage. It knows nothing of what the files mean. Every call can be repeated.
+// SnapshotterService moves directories of large files to and from object storage. It does not
+// interpret the files. Every call can be repeated.
 type SnapshotterServiceClient interface {
 	// Store uploads a directory: the chunks that storage lacks, then the manifest.
 	// An image that is already stored is left as it is.
 	Store(ctx context.Context, in *StoreRequest, opts ...grpc.CallOption) (*StoreResponse, error)
-	// Fetch downloads an image into an empty directory and syncs it. An absent
-	// image is NOT_FOUND and a damaged one DATA_LOSS. After a failure the directory's
-	// content means nothing.
+	// Fetch downloads an image into an empty directory and syncs it. A missing image is NOT_FOUND
+	// and a damaged one DATA_LOSS. After a failure, the directory's content is undefined.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (*FetchResponse, error)
 	// Has says whether an image is stored.
 	Has(ctx context.Context, in *HasRequest, opts ...grpc.CallOption) (*HasResponse, error)
 	// Delete removes images, if they are there.
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*DeleteResponse, error)
-	// RewrapKeys has every data key in the bucket wrapped by the present vault.
+	// RewrapKeys wraps the data keys in the bucket with the current vault.
 	RewrapKeys(ctx context.Context, in *RewrapKeysRequest, opts ...grpc.CallOption) (*RewrapKeysResponse, error)
-	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
-	Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error)
+	// CancelTransfers cancels an organisation's uploads and fetches. Nothing else keeps its data key
+	// in memory.
+	CancelTransfers(ctx context.Context, in *CancelTransfersRequest, opts ...grpc.CallOption) (*CancelTransfersResponse, error)
 	// EraseOrganisation removes a deleted organisation's data key and images. The archive
 	// of its audit log stays.
 	EraseOrganisation(ctx context.Context, in *EraseOrganisationRequest, opts ...grpc.CallOption) (*EraseOrganisationResponse, error)
-	// Describe names the storage.
+	// Describe returns the id of the storage.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
-	// GetCensus says what each organisation has in storage. It answers from memory.
-	GetCensus(ctx context.Context, in *GetCensusRequest, opts ...grpc.CallOption) (*GetCensusResponse, error)
-	// Migrate copies the previous storage to the present one.
+	// GetStoredBytes returns how much each organisation has in storage, without calling the storage.
+	GetStoredBytes(ctx context.Context, in *GetStoredBytesRequest, opts ...grpc.CallOption) (*GetStoredBytesResponse, error)
+	// Migrate copies the previous storage to the current one.
 	Migrate(ctx context.Context, in *MigrateRequest, opts ...grpc.CallOption) (*MigrateResponse, error)
 }
 
@@ -124,10 +124,10 @@ func (c *snapshotterServiceClient) RewrapKeys(ctx context.Context, in *RewrapKey
 	return out, nil
 }
 
-func (c *snapshotterServiceClient) Abandon(ctx context.Context, in *AbandonRequest, opts ...grpc.CallOption) (*AbandonResponse, error) {
+func (c *snapshotterServiceClient) CancelTransfers(ctx context.Context, in *CancelTransfersRequest, opts ...grpc.CallOption) (*CancelTransfersResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(AbandonResponse)
-	err := c.cc.Invoke(ctx, SnapshotterService_Abandon_FullMethodName, in, out, cOpts...)
+	out := new(CancelTransfersResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_CancelTransfers_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -154,10 +154,10 @@ func (c *snapshotterServiceClient) Describe(ctx context.Context, in *DescribeReq
 	return out, nil
 }
 
-func (c *snapshotterServiceClient) GetCensus(ctx context.Context, in *GetCensusRequest, opts ...grpc.CallOption) (*GetCensusResponse, error) {
+func (c *snapshotterServiceClient) GetStoredBytes(ctx context.Context, in *GetStoredBytesRequest, opts ...grpc.CallOption) (*GetStoredBytesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(GetCensusResponse)
-	err := c.cc.Invoke(ctx, SnapshotterService_GetCensus_FullMethodName, in, out, cOpts...)
+	out := new(GetStoredBytesResponse)
+	err := c.cc.Invoke(ctx, SnapshotterService_GetStoredBytes_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -178,32 +178,32 @@ func (c *snapshotterServiceClient) Migrate(ctx context.Context, in *MigrateReque
 // All implementations must embed UnimplementedSnapshotterServiceServer
 // for forward compatibility.
 //
-// SnapshotterService moves directories of large files to and from object
-// storage. It knows nothing of what the files mean. Every call can be repeated.
+// SnapshotterService moves directories of large files to and from object storage. It does not
+// interpret the files. Every call can be repeated.
 type SnapshotterServiceServer interface {
 	// Store uploads a directory: the chunks that storage lacks, then the manifest.
 	// An image that is already stored is left as it is.
 	Store(context.Context, *StoreRequest) (*StoreResponse, error)
-	// Fetch downloads an image into an empty directory and syncs it. An absent
-	// image is NOT_FOUND and a damaged one DATA_LOSS. After a failure the directory's
-	// content means nothing.
+	// Fetch downloads an image into an empty directory and syncs it. A missing image is NOT_FOUND
+	// and a damaged one DATA_LOSS. After a failure, the directory's content is undefined.
 	Fetch(context.Context, *FetchRequest) (*FetchResponse, error)
 	// Has says whether an image is stored.
 	Has(context.Context, *HasRequest) (*HasResponse, error)
 	// Delete removes images, if they are there.
 	Delete(context.Context, *DeleteRequest) (*DeleteResponse, error)
-	// RewrapKeys has every data key in the bucket wrapped by the present vault.
+	// RewrapKeys wraps the data keys in the bucket with the current vault.
 	RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error)
-	// Abandon ends an organisation's uploads and fetches, which alone hold its data key.
-	Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error)
+	// CancelTransfers cancels an organisation's uploads and fetches. Nothing else keeps its data key
+	// in memory.
+	CancelTransfers(context.Context, *CancelTransfersRequest) (*CancelTransfersResponse, error)
 	// EraseOrganisation removes a deleted organisation's data key and images. The archive
 	// of its audit log stays.
 	EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error)
-	// Describe names the storage.
+	// Describe returns the id of the storage.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
-	// GetCensus says what each organisation has in storage. It answers from memory.
-	GetCensus(context.Context, *GetCensusRequest) (*GetCensusResponse, error)
-	// Migrate copies the previous storage to the present one.
+	// GetStoredBytes returns how much each organisation has in storage, without calling the storage.
+	GetStoredBytes(context.Context, *GetStoredBytesRequest) (*GetStoredBytesResponse, error)
+	// Migrate copies the previous storage to the current one.
 	Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error)
 	mustEmbedUnimplementedSnapshotterServiceServer()
 }
@@ -230,8 +230,8 @@ func (UnimplementedSnapshotterServiceServer) Delete(context.Context, *DeleteRequ
 func (UnimplementedSnapshotterServiceServer) RewrapKeys(context.Context, *RewrapKeysRequest) (*RewrapKeysResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RewrapKeys not implemented")
 }
-func (UnimplementedSnapshotterServiceServer) Abandon(context.Context, *AbandonRequest) (*AbandonResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method Abandon not implemented")
+func (UnimplementedSnapshotterServiceServer) CancelTransfers(context.Context, *CancelTransfersRequest) (*CancelTransfersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CancelTransfers not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) EraseOrganisation(context.Context, *EraseOrganisationRequest) (*EraseOrganisationResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method EraseOrganisation not implemented")
@@ -239,8 +239,8 @@ func (UnimplementedSnapshotterServiceServer) EraseOrganisation(context.Context, 
 func (UnimplementedSnapshotterServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
 }
-func (UnimplementedSnapshotterServiceServer) GetCensus(context.Context, *GetCensusRequest) (*GetCensusResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "method GetCensus not implemented")
+func (UnimplementedSnapshotterServiceServer) GetStoredBytes(context.Context, *GetStoredBytesRequest) (*GetStoredBytesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetStoredBytes not implemented")
 }
 func (UnimplementedSnapshotterServiceServer) Migrate(context.Context, *MigrateRequest) (*MigrateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Migrate not implemented")
@@ -356,20 +356,20 @@ func _SnapshotterService_RewrapKeys_Handler(srv interface{}, ctx context.Context
 	return interceptor(ctx, in, info, handler)
 }
 
-func _SnapshotterService_Abandon_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(AbandonRequest)
+func _SnapshotterService_CancelTransfers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelTransfersRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(SnapshotterServiceServer).Abandon(ctx, in)
+		return srv.(SnapshotterServiceServer).CancelTransfers(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: SnapshotterService_Abandon_FullMethodName,
+		FullMethod: SnapshotterService_CancelTransfers_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(SnapshotterServiceServer).Abandon(ctx, req.(*AbandonRequest))
+		return srv.(SnapshotterServiceServer).CancelTransfers(ctx, req.(*CancelTransfersRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -410,20 +410,20 @@ func _SnapshotterService_Describe_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
-func _SnapshotterService_GetCensus_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
-	in := new(GetCensusRequest)
+func _SnapshotterService_GetStoredBytes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetStoredBytesRequest)
 	if err := dec(in); err != nil {
 		return nil, err
 	}
 	if interceptor == nil {
-		return srv.(SnapshotterServiceServer).GetCensus(ctx, in)
+		return srv.(SnapshotterServiceServer).GetStoredBytes(ctx, in)
 	}
 	info := &grpc.UnaryServerInfo{
 		Server:     srv,
-		FullMethod: SnapshotterService_GetCensus_FullMethodName,
+		FullMethod: SnapshotterService_GetStoredBytes_FullMethodName,
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
-		return srv.(SnapshotterServiceServer).GetCensus(ctx, req.(*GetCensusRequest))
+		return srv.(SnapshotterServiceServer).GetStoredBytes(ctx, req.(*GetStoredBytesRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -474,8 +474,8 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SnapshotterService_RewrapKeys_Handler,
 		},
 		{
-			MethodName: "Abandon",
-			Handler:    _SnapshotterService_Abandon_Handler,
+			MethodName: "CancelTransfers",
+			Handler:    _SnapshotterService_CancelTransfers_Handler,
 		},
 		{
 			MethodName: "EraseOrganisation",
@@ -486,8 +486,8 @@ var SnapshotterService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _SnapshotterService_Describe_Handler,
 		},
 		{
-			MethodName: "GetCensus",
-			Handler:    _SnapshotterService_GetCensus_Handler,
+			MethodName: "GetStoredBytes",
+			Handler:    _SnapshotterService_GetStoredBytes_Handler,
 		},
 		{
 			MethodName: "Migrate",

@@ -764,7 +764,7 @@ func (x *EntryHead) GetTombstone() bool {
 // Entry is the sealed part of `sessions/OWNER/ID`.
 type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A coppice.record.v1.Dossier.
+	// A coppice.record.v1.BucketRecord.
 	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

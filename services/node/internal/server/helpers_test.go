@@ -157,8 +157,8 @@ func (fakeSnapshotter) Delete(context.Context, *snapshotterv1.DeleteRequest, ...
 	return &snapshotterv1.DeleteResponse{}, nil
 }
 
-func (fakeSnapshotter) Abandon(context.Context, *snapshotterv1.AbandonRequest, ...grpc.CallOption) (*snapshotterv1.AbandonResponse, error) {
-	return &snapshotterv1.AbandonResponse{}, nil
+func (fakeSnapshotter) CancelTransfers(context.Context, *snapshotterv1.CancelTransfersRequest, ...grpc.CallOption) (*snapshotterv1.CancelTransfersResponse, error) {
+	return &snapshotterv1.CancelTransfersResponse{}, nil
 }
 
 // fakeScheduler holds each report until the test answers it.

@@ -207,7 +207,7 @@ func (s *Server) Purge(ctx context.Context, req *nodev1.PurgeRequest) (*nodev1.P
 	org := req.GetOrganisation()
 	var group errgroup.Group
 	group.Go(func() error {
-		_, err := s.Images.Snapshotter.Abandon(ctx, &snapshotterv1.AbandonRequest{Organisation: org})
+		_, err := s.Images.Snapshotter.CancelTransfers(ctx, &snapshotterv1.CancelTransfersRequest{Organisation: org})
 		return err
 	})
 	group.Go(func() error { return s.Viewers.StopAll(ctx, org) })

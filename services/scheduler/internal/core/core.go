@@ -24,10 +24,10 @@ import (
 
 // Peers is the clients of the other services on the scheduler's host.
 type Peers struct {
-	Grants  credentialsv1.GrantServiceClient
-	OwnKeys credentialsv1.OwnKeyServiceClient
-	Storage snapshotterv1.SnapshotterServiceClient
-	Ledger  snapshotterv1.LedgerServiceClient
+	Grants        credentialsv1.GrantServiceClient
+	OwnKeys       credentialsv1.OwnKeyServiceClient
+	Storage       snapshotterv1.SnapshotterServiceClient
+	BucketRecords snapshotterv1.BucketRecordServiceClient
 }
 
 // Core is those parts. None of them depends on one that is listed after it.
@@ -50,11 +50,11 @@ func New(lifetime context.Context, db *store.Store, nodes *fleet.Fleet, peers Pe
 	jobs := background.New(lifetime)
 	keys := &revocation.Keys{Service: peers.OwnKeys, Jobs: jobs}
 	c := &Core{store: db, fleet: nodes}
-	c.Snapshots = &snapshots.Manager{Store: db, Fleet: nodes, Jobs: jobs, Storage: peers.Storage, Ledger: peers.Ledger}
+	c.Snapshots = &snapshots.Manager{Store: db, Fleet: nodes, Jobs: jobs, Storage: peers.Storage, BucketRecords: peers.BucketRecords}
 	c.Policies = &policies.Manager{Store: db, Fleet: nodes, Grants: peers.Grants}
 	c.Runner = &lifecycle.Runner{
 		ID: ids.Scheduler.New(), Store: db, Fleet: nodes, Jobs: jobs, Snapshots: c.Snapshots, Policies: c.Policies,
-		Ledger: peers.Ledger, CheckKeyRevoked: keys.CheckRevoked,
+		BucketRecords: peers.BucketRecords, CheckKeyRevoked: keys.CheckRevoked,
 	}
 	c.Sessions = &sessions.Manager{
 		Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Snapshots: c.Snapshots, Policies: c.Policies,

@@ -13,7 +13,7 @@ import (
 
 // fakeBucket stands in for the snapshotter: it remembers which snapshots are stored, sessions' records, and claims.
 type fakeBucket struct {
-	snapshotterv1.LedgerServiceClient
+	snapshotterv1.BucketRecordServiceClient
 	snapshotterv1.SnapshotterServiceClient
 
 	// onPutEntry runs while a session's record is being written.
@@ -52,25 +52,25 @@ func (*fakeBucket) Delete(context.Context, *snapshotterv1.DeleteRequest, ...grpc
 	return &snapshotterv1.DeleteResponse{}, nil
 }
 
-func (b *fakeBucket) PutEntry(_ context.Context, req *snapshotterv1.PutEntryRequest, _ ...grpc.CallOption) (*snapshotterv1.PutEntryResponse, error) {
+func (b *fakeBucket) PutRecord(_ context.Context, req *snapshotterv1.PutRecordRequest, _ ...grpc.CallOption) (*snapshotterv1.PutRecordResponse, error) {
 	b.onPutEntry()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.entries[req.GetSession().GetSessionId()] = req.GetData()
-	return &snapshotterv1.PutEntryResponse{}, nil
+	return &snapshotterv1.PutRecordResponse{}, nil
 }
 
-func (b *fakeBucket) GetEntry(_ context.Context, req *snapshotterv1.GetEntryRequest, _ ...grpc.CallOption) (*snapshotterv1.GetEntryResponse, error) {
+func (b *fakeBucket) GetRecord(_ context.Context, req *snapshotterv1.GetRecordRequest, _ ...grpc.CallOption) (*snapshotterv1.GetRecordResponse, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return &snapshotterv1.GetEntryResponse{Data: b.entries[req.GetSession().GetSessionId()]}, nil
+	return &snapshotterv1.GetRecordResponse{Data: b.entries[req.GetSession().GetSessionId()]}, nil
 }
 
-func (b *fakeBucket) DeleteEntry(_ context.Context, req *snapshotterv1.DeleteEntryRequest, _ ...grpc.CallOption) (*snapshotterv1.DeleteEntryResponse, error) {
+func (b *fakeBucket) DeleteRecord(_ context.Context, req *snapshotterv1.DeleteRecordRequest, _ ...grpc.CallOption) (*snapshotterv1.DeleteRecordResponse, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	delete(b.entries, req.GetSession().GetSessionId())
-	return &snapshotterv1.DeleteEntryResponse{}, nil
+	return &snapshotterv1.DeleteRecordResponse{}, nil
 }
 
 func (b *fakeBucket) ClaimGeneration(_ context.Context, req *snapshotterv1.ClaimGenerationRequest, _ ...grpc.CallOption) (*snapshotterv1.ClaimGenerationResponse, error) {

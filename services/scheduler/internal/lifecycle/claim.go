@@ -28,8 +28,8 @@ func (r *run) claim(ctx context.Context, adopt bool) error {
 	}
 	session, start := r.session, r.op.GetStart()
 	for {
-		answer, err := r.Ledger.ClaimGeneration(ctx, &snapshotterv1.ClaimGenerationRequest{
-			Session: snapshots.LedgerRef(session.GetOrganisation(), session.GetId()),
+		answer, err := r.BucketRecords.ClaimGeneration(ctx, &snapshotterv1.ClaimGenerationRequest{
+			Session: snapshots.SessionRef(session.GetOrganisation(), session.GetId()),
 			Claim:   &snapshotterv1.Claim{Generation: start.GetGeneration(), Node: start.GetNode(), Claimant: r.op.GetRunId()},
 		})
 		if answer.GetRival() == nil {

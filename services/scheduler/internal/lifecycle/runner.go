@@ -34,13 +34,13 @@ const leaseLength = 3 * time.Second
 // Runner runs operations. Any number of them may share a store.
 type Runner struct {
 	// ID is unique to this process.
-	ID        string
-	Store     *store.Store
-	Fleet     *fleet.Fleet
-	Jobs      *background.Jobs
-	Snapshots *snapshots.Manager
-	Policies  *policies.Manager
-	Ledger    snapshotterv1.LedgerServiceClient
+	ID            string
+	Store         *store.Store
+	Fleet         *fleet.Fleet
+	Jobs          *background.Jobs
+	Snapshots     *snapshots.Manager
+	Policies      *policies.Manager
+	BucketRecords snapshotterv1.BucketRecordServiceClient
 	// CheckKeyRevoked returns an error if the organisation has revoked its encryption key.
 	CheckKeyRevoked func(org string) error
 

@@ -41,10 +41,10 @@ func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSes
 	if err != nil {
 		return nil, err
 	}
-	entries, err := r.Snapshots.Ledger.ListEntries(ctx, &snapshotterv1.ListEntriesRequest{}, grpc.MaxCallRecvMsgSize(rpc.MaxLedgerEntry))
+	entries, err := r.Snapshots.BucketRecords.ListRecords(ctx, &snapshotterv1.ListRecordsRequest{}, grpc.MaxCallRecvMsgSize(rpc.MaxBucketRecord))
 	result := &coppicev1.RecoverSessionsResponse{}
 	for err == nil {
-		var entry *snapshotterv1.ListEntriesResponse
+		var entry *snapshotterv1.ListRecordsResponse
 		if entry, err = entries.Recv(); err != nil {
 			break
 		}
@@ -64,7 +64,7 @@ func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSes
 	return result, nil
 }
 
-func (r *Reconciler) recoverSession(ctx context.Context, entry *snapshotterv1.ListEntriesResponse, result *coppicev1.RecoverSessionsResponse) error {
+func (r *Reconciler) recoverSession(ctx context.Context, entry *snapshotterv1.ListRecordsResponse, result *coppicev1.RecoverSessionsResponse) error {
 	org := entry.GetSession().GetOrganisation()
 	if present, err := r.Store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
 		if err == nil && !present.IsKeeper() {

@@ -34,8 +34,8 @@ const (
 	catchUpTimeout  = 2 * time.Second
 )
 
-// LedgerRef names a session to the snapshotter.
-func LedgerRef(org, sessionID string) *snapshotterv1.SessionRef {
+// SessionRef names a session to the snapshotter.
+func SessionRef(org, sessionID string) *snapshotterv1.SessionRef {
 	return &snapshotterv1.SessionRef{Organisation: org, SessionId: sessionID}
 }
 
@@ -64,7 +64,7 @@ func (m *Manager) persist(ctx context.Context, org, id string) error {
 	return m.Store.SyncBucketRecord(ctx, org, id, func() error {
 		session, err := m.Store.Session(ctx, org, id)
 		if status.Code(err) == codes.NotFound {
-			_, err = m.Ledger.DeleteEntry(ctx, &snapshotterv1.DeleteEntryRequest{Session: LedgerRef(org, id)})
+			_, err = m.BucketRecords.DeleteRecord(ctx, &snapshotterv1.DeleteRecordRequest{Session: SessionRef(org, id)})
 			return err
 		}
 		if err != nil || !session.Record.GetInBucket() {
@@ -76,7 +76,7 @@ func (m *Manager) persist(ctx context.Context, org, id string) error {
 		}
 		data, err := record.Marshal(&recordv1.BucketRecord{Session: session.Record, Snapshots: onlyStored(history)})
 		if err == nil {
-			_, err = m.Ledger.PutEntry(ctx, &snapshotterv1.PutEntryRequest{Session: LedgerRef(org, id), Serial: session.Record.GetSerial(), Data: data})
+			_, err = m.BucketRecords.PutRecord(ctx, &snapshotterv1.PutRecordRequest{Session: SessionRef(org, id), Serial: session.Record.GetSerial(), Data: data})
 		}
 		return err
 	})
@@ -94,7 +94,7 @@ func onlyStored(history retention.History) retention.History {
 
 // ReadRecord returns the bucket's record of a session, or nil if it has none.
 func (m *Manager) ReadRecord(ctx context.Context, org, id string) (*recordv1.BucketRecord, error) {
-	entry, err := m.Ledger.GetEntry(ctx, &snapshotterv1.GetEntryRequest{Session: LedgerRef(org, id)}, grpc.MaxCallRecvMsgSize(rpc.MaxLedgerEntry))
+	entry, err := m.BucketRecords.GetRecord(ctx, &snapshotterv1.GetRecordRequest{Session: SessionRef(org, id)}, grpc.MaxCallRecvMsgSize(rpc.MaxBucketRecord))
 	if len(entry.GetData()) == 0 {
 		return nil, err
 	}

@@ -21,11 +21,11 @@ import (
 
 // Manager works on the snapshots of all sessions.
 type Manager struct {
-	Store   *store.Store
-	Fleet   *fleet.Fleet
-	Jobs    *background.Jobs
-	Storage snapshotterv1.SnapshotterServiceClient
-	Ledger  snapshotterv1.LedgerServiceClient
+	Store         *store.Store
+	Fleet         *fleet.Fleet
+	Jobs          *background.Jobs
+	Storage       snapshotterv1.SnapshotterServiceClient
+	BucketRecords snapshotterv1.BucketRecordServiceClient
 }
 
 // NewRecord completes a snapshot with what its node says of it, and returns its record.

@@ -15,7 +15,7 @@ import (
 func (tr Tracker) WatchStorage(ctx context.Context, snapshotter snapshotterv1.SnapshotterServiceClient, interval time.Duration) {
 	for rpc.Sleep(ctx, interval) == nil {
 		// An unreachable snapshotter is logged elsewhere.
-		census, _ := snapshotter.GetCensus(ctx, &snapshotterv1.GetCensusRequest{})
+		census, _ := snapshotter.GetStoredBytes(ctx, &snapshotterv1.GetStoredBytesRequest{})
 		if census.GetTime() == nil {
 			continue
 		}
@@ -26,7 +26,7 @@ func (tr Tracker) WatchStorage(ctx context.Context, snapshotter snapshotterv1.Sn
 }
 
 // recordStored writes the counts that differ from the recorded ones.
-func (tr Tracker) recordStored(ctx context.Context, census *snapshotterv1.GetCensusResponse) error {
+func (tr Tracker) recordStored(ctx context.Context, census *snapshotterv1.GetStoredBytesResponse) error {
 	var changed []string
 	for org, total := range tr.totals.All() {
 		if census.GetBytes()[org] != total.Usage.GetStoredBytes() {

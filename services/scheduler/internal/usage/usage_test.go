@@ -145,7 +145,7 @@ func TestACensusIsWrittenOnlyForOrganisationsThatChanged(t *testing.T) {
 	go tr.store.Listen(t.Context())
 	require.NoError(t, tr.store.EnsureOrganisation(t.Context(), org))
 	record := func() error {
-		return tr.recordStored(t.Context(), &snapshotterv1.GetCensusResponse{Time: timestamppb.Now(), Bytes: map[string]uint64{org: 7}})
+		return tr.recordStored(t.Context(), &snapshotterv1.GetStoredBytesResponse{Time: timestamppb.Now(), Bytes: map[string]uint64{org: 7}})
 	}
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
 		require.NoError(c, record())

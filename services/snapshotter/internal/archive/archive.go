@@ -24,10 +24,11 @@ type Server struct {
 	Buckets *migration.Buckets
 }
 
-// admit also refuses a bucket that has only a part of the archive, whose rest would seem lost.
-func (s Server) admit(ctx context.Context, organisation string) (bucket.Owner, error) {
+// checkOwner validates an organisation. It also refuses a half-migrated bucket, in which part of
+// the archive would seem lost.
+func (s Server) checkOwner(ctx context.Context, organisation string) (bucket.Owner, error) {
 	if !bucket.IsOrganisation(organisation) {
-		return "", status.Errorf(codes.InvalidArgument, "%.140q is not an organisation", organisation)
+		return "", status.Errorf(codes.InvalidArgument, "%.140q is not a valid organisation name", organisation)
 	}
 	err := s.Buckets.Check(ctx)
 	if status.Code(err) == codes.InvalidArgument { // The settings are at fault, not the call.
@@ -38,7 +39,7 @@ func (s Server) admit(ctx context.Context, organisation string) (bucket.Owner, e
 
 // PutSegment implements ArchiveService.
 func (s Server) PutSegment(ctx context.Context, req *snapshotterv1.PutSegmentRequest) (*snapshotterv1.PutSegmentResponse, error) {
-	owner, err := s.admit(ctx, req.GetOrganisation())
+	owner, err := s.checkOwner(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}
@@ -48,14 +49,14 @@ func (s Server) PutSegment(ctx context.Context, req *snapshotterv1.PutSegmentReq
 		_, err = s.Buckets.InUse().Swap(ctx, key, "", object)
 	}
 	if errors.Is(err, bucket.ErrConflict) {
-		return nil, status.Errorf(codes.AlreadyExists, "%s has been written", key)
+		return nil, status.Errorf(codes.AlreadyExists, "%s already exists", key)
 	}
 	return &snapshotterv1.PutSegmentResponse{}, err
 }
 
 // GetSegment implements ArchiveService.
 func (s Server) GetSegment(ctx context.Context, req *snapshotterv1.GetSegmentRequest) (*snapshotterv1.GetSegmentResponse, error) {
-	owner, err := s.admit(ctx, req.GetOrganisation())
+	owner, err := s.checkOwner(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}
@@ -71,7 +72,7 @@ func (s Server) GetSegment(ctx context.Context, req *snapshotterv1.GetSegmentReq
 
 // FindLastSegment implements ArchiveService.
 func (s Server) FindLastSegment(ctx context.Context, req *snapshotterv1.FindLastSegmentRequest) (*snapshotterv1.FindLastSegmentResponse, error) {
-	owner, err := s.admit(ctx, req.GetOrganisation())
+	owner, err := s.checkOwner(ctx, req.GetOrganisation())
 	if err != nil {
 		return nil, err
 	}

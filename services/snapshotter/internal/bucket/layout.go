@@ -64,7 +64,7 @@ func (o Owner) Images() string { return Images + string(o) + "/" }
 // Manifest is the key of an image's manifest.
 func (o Owner) Manifest(name string) string { return o.Images() + name + ManifestSuffix }
 
-// Session is the key of a session's entry in the ledger.
+// Session is the key of the copy of a session's record.
 func (o Owner) Session(id string) string { return Sessions + string(o) + "/" + id }
 
 // Claim is the key of a session's newest claim.
@@ -82,7 +82,7 @@ func (o Owner) Packs() string { return Packs + string(o) + "/" }
 // NewPack names a pack. A name is never used twice.
 func (o Owner) NewPack() Pack { return Pack(string(o) + "/" + rand.Text()) }
 
-// OwnerIn returns the owner in the key of a data key, a manifest, a pack or an entry.
+// OwnerIn returns the owner in the key of a data key, a manifest, a pack or a session's record.
 func OwnerIn(key string) Owner {
 	_, rest, _ := strings.Cut(key, "/")
 	return Pack(rest).Owner()

@@ -43,9 +43,9 @@ var (
 	unguarded = []string{
 		snapshotterv1.OwnershipService_TakeOver_FullMethodName,
 		snapshotterv1.SnapshotterService_Has_FullMethodName,
-		snapshotterv1.SnapshotterService_Abandon_FullMethodName,
-		snapshotterv1.SnapshotterService_GetCensus_FullMethodName,
-		snapshotterv1.LedgerService_GetEntry_FullMethodName,
+		snapshotterv1.SnapshotterService_CancelTransfers_FullMethodName,
+		snapshotterv1.SnapshotterService_GetStoredBytes_FullMethodName,
+		snapshotterv1.BucketRecordService_GetRecord_FullMethodName,
 		snapshotterv1.ArchiveService_GetSegment_FullMethodName,
 		snapshotterv1.ArchiveService_FindLastSegment_FullMethodName,
 	}

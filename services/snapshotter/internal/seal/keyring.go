@@ -13,8 +13,8 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 )
 
-// Keyring finds data keys, which the bucket holds wrapped. It remembers none, so
-// a revocation stops the very next call.
+// Keyring loads data keys, which the bucket holds wrapped. It caches none, so a revocation stops
+// the very next call.
 type Keyring struct {
 	objects     *bucket.Bucket
 	credentials credentialsv1.KeyServiceClient
@@ -44,8 +44,8 @@ func (r *Keyring) Ensure(ctx context.Context, owner bucket.Owner) (*Key, error) 
 		if err != nil {
 			return nil, err
 		}
-		// Either another writer was quicker, or the key is lost. A new one would
-		// then take the place where a backup of it belongs.
+		// Either another writer was faster, or the key is lost. A new key would then occupy the
+		// place to which its backup must be restored.
 		return r.Load(ctx, owner)
 	}
 	if err := r.create(ctx, owner); err != nil && !errors.Is(err, bucket.ErrConflict) {
@@ -58,7 +58,7 @@ func (r *Keyring) create(ctx context.Context, owner bucket.Owner) error {
 	request := &credentialsv1.WrapKeyRequest{Organisation: owner.Organisation(), Key: make([]byte, KeySize)}
 	rand.Read(request.Key)
 	var response *credentialsv1.WrapKeyResponse
-	if err := ask(ctx, owner, func(ctx context.Context) (err error) {
+	if err := callCredentials(ctx, owner, func(ctx context.Context) (err error) {
 		response, err = r.credentials.WrapKey(ctx, request)
 		return err
 	}); err != nil {
@@ -82,7 +82,7 @@ func (r *Keyring) load(ctx context.Context, owner bucket.Owner) (*Key, error) {
 		return nil, err
 	}
 	var response *credentialsv1.UnwrapKeyResponse
-	if err := ask(ctx, owner, func(ctx context.Context) (err error) {
+	if err := callCredentials(ctx, owner, func(ctx context.Context) (err error) {
 		response, err = r.credentials.UnwrapKey(ctx, &credentialsv1.UnwrapKeyRequest{Organisation: owner.Organisation(), WrappedKey: stored.GetWrappedKey()})
 		return err
 	}); err != nil {
@@ -94,13 +94,13 @@ func (r *Keyring) load(ctx context.Context, owner bucket.Owner) (*Key, error) {
 	return NewKey([KeySize]byte(response.GetKey())), nil
 }
 
-func ask(ctx context.Context, owner bucket.Owner, call func(context.Context) error) error {
+func callCredentials(ctx context.Context, owner bucket.Owner, call func(context.Context) error) error {
 	err := retry.Transient(ctx, call)
 	if answer, ok := status.FromError(err); ok && err != nil {
-		return status.Errorf(answer.Code(), "ask the credentials service for the key of %s: %s", owner, answer.Message())
+		return status.Errorf(answer.Code(), "get the data key of %s from the credentials service: %s", owner, answer.Message())
 	}
 	return err
 }
 
-// Keys are those that one call may use: its owner's, and the operator's.
+// Keys holds the keys that one transfer may use: its owner's and the operator's.
 type Keys map[bucket.Owner]*Key

@@ -10,8 +10,8 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 )
 
-// RewrapAll has every data key wrapped by the present vault. The keys themselves
-// stay the same, so no image is touched.
+// RewrapAll wraps every data key with the current vault. The keys themselves stay the same, so no
+// image changes.
 func (r *Keyring) RewrapAll(ctx context.Context) (total, moved uint32, err error) {
 	for object, err := range r.objects.List(ctx, bucket.Keys) {
 		if err != nil {
@@ -28,8 +28,8 @@ func (r *Keyring) RewrapAll(ctx context.Context) (total, moved uint32, err error
 	return total, moved, nil
 }
 
-// Rewrap does so for one owner. It makes a key that is missing, or else one that is being
-// made the old way could land afterwards.
+// Rewrap rewraps one owner's key. It creates a missing key first. Otherwise a concurrent upload
+// could still store one that is wrapped the old way.
 func (r *Keyring) Rewrap(ctx context.Context, owner bucket.Owner) error {
 	_, err := r.Ensure(ctx, owner)
 	if err == nil {
@@ -48,7 +48,7 @@ func (r *Keyring) rewrap(ctx context.Context, owner bucket.Owner) (changed bool,
 		return false, err
 	}
 	var response *credentialsv1.RewrapKeyResponse
-	if err := ask(ctx, owner, func(ctx context.Context) (err error) {
+	if err := callCredentials(ctx, owner, func(ctx context.Context) (err error) {
 		response, err = r.credentials.RewrapKey(ctx, &credentialsv1.RewrapKeyRequest{Organisation: owner.Organisation(), WrappedKey: stored.GetWrappedKey()})
 		return err
 	}); err != nil || bytes.Equal(response.GetWrappedKey(), stored.GetWrappedKey()) {

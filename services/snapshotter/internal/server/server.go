@@ -124,17 +124,17 @@ func (s *Server) Describe(ctx context.Context, _ *snapshotterv1.DescribeRequest)
 	return &snapshotterv1.DescribeResponse{StorageId: id}, err
 }
 
-// GetCensus implements SnapshotterService.
-func (s *Server) GetCensus(context.Context, *snapshotterv1.GetCensusRequest) (*snapshotterv1.GetCensusResponse, error) {
-	bytes, taken := s.collector.Usage.Bytes()
-	census := &snapshotterv1.GetCensusResponse{Bytes: map[string]uint64{}}
+// GetStoredBytes implements SnapshotterService.
+func (s *Server) GetStoredBytes(context.Context, *snapshotterv1.GetStoredBytesRequest) (*snapshotterv1.GetStoredBytesResponse, error) {
+	bytes, listedAt := s.collector.Usage.Bytes()
+	response := &snapshotterv1.GetStoredBytesResponse{Bytes: map[string]uint64{}}
 	for owner, count := range bytes {
-		census.Bytes[owner.Organisation()] = count
+		response.Bytes[owner.Organisation()] = count
 	}
-	if !taken.IsZero() {
-		census.Time = timestamppb.New(taken)
+	if !listedAt.IsZero() {
+		response.Time = timestamppb.New(listedAt)
 	}
-	return census, nil
+	return response, nil
 }
 
 // Migrate implements SnapshotterService.

@@ -1,6 +1,6 @@
-// Package ledger keeps an entry for each stored session in the bucket, and the claims
-// on its generations, so that neither is lost with the database.
-package ledger
+// Package bucketrecord keeps a copy of each stored session's record in the bucket, and the claims
+// on its generations, so that both survive the loss of Redis.
+package bucketrecord
 
 import (
 	"context"
@@ -18,22 +18,22 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-// Server implements LedgerService.
+// Server implements BucketRecordService.
 type Server struct {
-	snapshotterv1.UnimplementedLedgerServiceServer
+	snapshotterv1.UnimplementedBucketRecordServiceServer
 	Objects *bucket.Bucket
 	Keyring *seal.Keyring
 }
 
 func ownerOf(session *snapshotterv1.SessionRef) (bucket.Owner, error) {
 	if !bucket.IsOrganisation(session.GetOrganisation()) || !ids.Session.Is(session.GetSessionId()) {
-		return "", status.Errorf(codes.InvalidArgument, "%.200q is not an organisation and a session's id", session)
+		return "", status.Errorf(codes.InvalidArgument, "%.200q has an invalid organisation or session id", session)
 	}
 	return bucket.OwnerOf(session.GetOrganisation()), nil
 }
 
-// update replaces an object by what next makes of it, unless that is nil. An absent
-// object is nil too.
+// update replaces an object with what next returns, unless that is nil. next gets nil if the
+// object does not exist.
 func (s Server) update(ctx context.Context, key string, next func(old []byte) ([]byte, error)) error {
 	for {
 		old, version, err := seal.Get(ctx, s.Objects, key)
@@ -50,38 +50,38 @@ func (s Server) update(ctx context.Context, key string, next func(old []byte) ([
 	}
 }
 
-// PutEntry implements LedgerService.
-func (s Server) PutEntry(ctx context.Context, req *snapshotterv1.PutEntryRequest) (*snapshotterv1.PutEntryResponse, error) {
+// PutRecord implements BucketRecordService.
+func (s Server) PutRecord(ctx context.Context, req *snapshotterv1.PutRecordRequest) (*snapshotterv1.PutRecordResponse, error) {
 	owner, err := ownerOf(req.GetSession())
 	if err != nil {
 		return nil, err
 	}
-	secret, err := s.Keyring.Ensure(ctx, owner)
+	dataKey, err := s.Keyring.Ensure(ctx, owner)
 	if err != nil {
 		return nil, err
 	}
 	key := owner.Session(req.GetSession().GetSessionId())
-	return &snapshotterv1.PutEntryResponse{}, s.update(ctx, key, func(old []byte) ([]byte, error) {
+	return &snapshotterv1.PutRecordResponse{}, s.update(ctx, key, func(old []byte) ([]byte, error) {
 		var head storedv1.EntryHead
 		if err := seal.Decode(key, old, &head); !seal.IsDamaged(err) && (err != nil || head.GetTombstone() || head.GetSerial() >= req.GetSerial()) {
 			return nil, err
 		}
-		return secret.Encode(key, &storedv1.EntryHead{Serial: req.GetSerial()}, &storedv1.Entry{Data: req.GetData()})
+		return dataKey.Encode(key, &storedv1.EntryHead{Serial: req.GetSerial()}, &storedv1.Entry{Data: req.GetData()})
 	})
 }
 
-// GetEntry implements LedgerService.
-func (s Server) GetEntry(ctx context.Context, req *snapshotterv1.GetEntryRequest) (*snapshotterv1.GetEntryResponse, error) {
+// GetRecord implements BucketRecordService.
+func (s Server) GetRecord(ctx context.Context, req *snapshotterv1.GetRecordRequest) (*snapshotterv1.GetRecordResponse, error) {
 	owner, err := ownerOf(req.GetSession())
 	if err != nil {
 		return nil, err
 	}
 	entry, err := s.read(ctx, owner.Session(req.GetSession().GetSessionId()), seal.Keys{})
-	return &snapshotterv1.GetEntryResponse{Data: entry.GetData()}, err
+	return &snapshotterv1.GetRecordResponse{Data: entry.GetData()}, err
 }
 
-// DeleteEntry implements LedgerService.
-func (s Server) DeleteEntry(ctx context.Context, req *snapshotterv1.DeleteEntryRequest) (*snapshotterv1.DeleteEntryResponse, error) {
+// DeleteRecord implements BucketRecordService.
+func (s Server) DeleteRecord(ctx context.Context, req *snapshotterv1.DeleteRecordRequest) (*snapshotterv1.DeleteRecordResponse, error) {
 	owner, err := ownerOf(req.GetSession())
 	if err != nil {
 		return nil, err
@@ -94,11 +94,11 @@ func (s Server) DeleteEntry(ctx context.Context, req *snapshotterv1.DeleteEntryR
 	if _, err := s.Objects.Put(ctx, owner.Session(id), tombstone); err != nil {
 		return nil, err
 	}
-	return &snapshotterv1.DeleteEntryResponse{}, s.Objects.Delete(ctx, owner.Claim(id))
+	return &snapshotterv1.DeleteRecordResponse{}, s.Objects.Delete(ctx, owner.Claim(id))
 }
 
-// ListEntries implements LedgerService.
-func (s Server) ListEntries(_ *snapshotterv1.ListEntriesRequest, stream grpc.ServerStreamingServer[snapshotterv1.ListEntriesResponse]) error {
+// ListRecords implements BucketRecordService.
+func (s Server) ListRecords(_ *snapshotterv1.ListRecordsRequest, stream grpc.ServerStreamingServer[snapshotterv1.ListRecordsResponse]) error {
 	ctx, keys := stream.Context(), seal.Keys{}
 	for found, err := range s.Objects.List(ctx, bucket.Sessions) {
 		if err != nil {
@@ -112,7 +112,7 @@ func (s Server) ListEntries(_ *snapshotterv1.ListEntriesRequest, stream grpc.Ser
 		if entry == nil && err == nil {
 			continue
 		}
-		if err := stream.Send(&snapshotterv1.ListEntriesResponse{
+		if err := stream.Send(&snapshotterv1.ListRecordsResponse{
 			Session: &snapshotterv1.SessionRef{Organisation: bucket.OwnerIn(key).Organisation(), SessionId: path.Base(key)},
 			Data:    entry.GetData(), Problem: status.Convert(err).Message(),
 		}); err != nil {
@@ -143,7 +143,7 @@ func (s Server) read(ctx context.Context, key string, keys seal.Keys) (*storedv1
 	return entry, keys[owner].Decode(key, object, nil, entry)
 }
 
-// ClaimGeneration implements LedgerService.
+// ClaimGeneration implements BucketRecordService.
 func (s Server) ClaimGeneration(ctx context.Context, req *snapshotterv1.ClaimGenerationRequest) (*snapshotterv1.ClaimGenerationResponse, error) {
 	owner, err := ownerOf(req.GetSession())
 	if err != nil {
@@ -152,7 +152,7 @@ func (s Server) ClaimGeneration(ctx context.Context, req *snapshotterv1.ClaimGen
 	key, wanted, response := owner.Claim(req.GetSession().GetSessionId()), req.GetClaim(), &snapshotterv1.ClaimGenerationResponse{}
 	return response, s.update(ctx, key, func(old []byte) ([]byte, error) {
 		var last storedv1.Claim
-		// One that is damaged counts as none, or it would bar the session for good.
+		// A damaged claim counts as none, or the session could never start again.
 		if err := seal.Decode(key, old, &last); err != nil && !seal.IsDamaged(err) {
 			return nil, err
 		}

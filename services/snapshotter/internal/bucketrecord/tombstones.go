@@ -1,4 +1,4 @@
-package ledger
+package bucketrecord
 
 import (
 	"context"
@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// tombstoneTerm is far longer than a write of an entry can be delayed.
-	tombstoneTerm = 24 * time.Hour
-	sweepEvery    = 6 * time.Hour
+	// tombstoneTTL is far longer than the write of a record can be delayed.
+	tombstoneTTL = 24 * time.Hour
+	sweepEvery   = 6 * time.Hour
 	// Only objects up to this size are read to see whether they are tombstones.
 	maxTombstoneSize = 64
 )
@@ -23,7 +23,7 @@ const (
 // SweepTombstones removes old tombstones from time to time, until ctx ends.
 func (s Server) SweepTombstones(ctx context.Context) {
 	for rpc.Sleep(ctx, sweepEvery) == nil {
-		if err := s.sweep(ctx, time.Now().Add(-tombstoneTerm)); err != nil && ctx.Err() == nil {
+		if err := s.sweep(ctx, time.Now().Add(-tombstoneTTL)); err != nil && ctx.Err() == nil {
 			slog.Warn("could not remove old tombstones", "error", err)
 		}
 	}

@@ -26,12 +26,12 @@ func (u *activeTransfers) add(ctx context.Context, org string) (context.Context,
 	}
 }
 
-// Abandon implements SnapshotterService.
-func (s *Server) Abandon(_ context.Context, req *snapshotterv1.AbandonRequest) (*snapshotterv1.AbandonResponse, error) {
+// CancelTransfers implements SnapshotterService.
+func (s *Server) CancelTransfers(_ context.Context, req *snapshotterv1.CancelTransfersRequest) (*snapshotterv1.CancelTransfersResponse, error) {
 	for cancel, org := range s.activeTransfers.Range {
 		if org == req.GetOrganisation() {
 			(*cancel.(*context.CancelCauseFunc))(errKeyRevoked)
 		}
 	}
-	return &snapshotterv1.AbandonResponse{}, nil
+	return &snapshotterv1.CancelTransfersResponse{}, nil
 }

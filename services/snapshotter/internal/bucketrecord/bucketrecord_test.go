@@ -1,4 +1,4 @@
-package ledger
+package bucketrecord
 
 import (
 	"context"
@@ -19,29 +19,29 @@ import (
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
 )
 
-type clearKeys struct{ credentialsv1.KeyServiceClient }
+type plaintextKeys struct{ credentialsv1.KeyServiceClient }
 
-func (clearKeys) WrapKey(_ context.Context, req *credentialsv1.WrapKeyRequest, _ ...grpc.CallOption) (*credentialsv1.WrapKeyResponse, error) {
+func (plaintextKeys) WrapKey(_ context.Context, req *credentialsv1.WrapKeyRequest, _ ...grpc.CallOption) (*credentialsv1.WrapKeyResponse, error) {
 	return &credentialsv1.WrapKeyResponse{WrappedKey: req.GetKey()}, nil
 }
 
-func (clearKeys) UnwrapKey(_ context.Context, req *credentialsv1.UnwrapKeyRequest, _ ...grpc.CallOption) (*credentialsv1.UnwrapKeyResponse, error) {
+func (plaintextKeys) UnwrapKey(_ context.Context, req *credentialsv1.UnwrapKeyRequest, _ ...grpc.CallOption) (*credentialsv1.UnwrapKeyResponse, error) {
 	return &credentialsv1.UnwrapKeyResponse{Key: req.GetWrappedKey()}, nil
 }
 
-func newLedger(t *testing.T) (Server, *snapshotterv1.SessionRef) {
+func newServer(t *testing.T) (Server, *snapshotterv1.SessionRef) {
 	plugin, err := pluginhost.Start(pluginhost.Spec{Contract: storage.Contract, Path: testbed.Bin(t, "coppice-storage-local"), StateDir: t.TempDir()})
 	require.NoError(t, err)
 	t.Cleanup(plugin.Close)
 	objects := bucket.New(plugin)
-	return Server{Objects: objects, Keyring: seal.NewKeyring(objects, clearKeys{})}, &snapshotterv1.SessionRef{Organisation: "acme", SessionId: ids.Session.New()}
+	return Server{Objects: objects, Keyring: seal.NewKeyring(objects, plaintextKeys{})}, &snapshotterv1.SessionRef{Organisation: "acme", SessionId: ids.Session.New()}
 }
 
-func TestALateWriteReplacesNeitherANewerEntryNorATombstone(t *testing.T) {
-	s, session := newLedger(t)
+func TestLateWriteReplacesNeitherANewerRecordNorATombstone(t *testing.T) {
+	s, session := newServer(t)
 	ctx, key := t.Context(), bucket.OwnerOf("acme").Session(session.GetSessionId())
 	put := func(serial uint64, data string) string {
-		_, err := s.PutEntry(ctx, &snapshotterv1.PutEntryRequest{Session: session, Serial: serial, Data: []byte(data)})
+		_, err := s.PutRecord(ctx, &snapshotterv1.PutRecordRequest{Session: session, Serial: serial, Data: []byte(data)})
 		require.NoError(t, err)
 		entry, err := s.read(ctx, key, seal.Keys{})
 		require.NoError(t, err)
@@ -57,15 +57,15 @@ func TestALateWriteReplacesNeitherANewerEntryNorATombstone(t *testing.T) {
 	assert.Equal(t, "three", put(3, "three"))
 	assert.True(t, kept(time.Hour))
 
-	_, err := s.DeleteEntry(ctx, &snapshotterv1.DeleteEntryRequest{Session: session})
+	_, err := s.DeleteRecord(ctx, &snapshotterv1.DeleteRecordRequest{Session: session})
 	require.NoError(t, err)
 	assert.Empty(t, put(4, "four"))
 	assert.True(t, kept(-time.Hour))
 	assert.False(t, kept(time.Hour))
 }
 
-func TestAGenerationIsHandedOutOnce(t *testing.T) {
-	s, session := newLedger(t)
+func TestGenerationIsGrantedOnce(t *testing.T) {
+	s, session := newServer(t)
 	rival := func(generation uint64, claimant string) string {
 		answer, err := s.ClaimGeneration(t.Context(), &snapshotterv1.ClaimGenerationRequest{Session: session, Claim: &snapshotterv1.Claim{Generation: generation, Claimant: claimant}})
 		assert.NoError(t, err)
