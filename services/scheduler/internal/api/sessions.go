@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"strings"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -106,7 +105,8 @@ func (s sessionService) GetSessionUsage(ctx context.Context, req *coppicev1.GetS
 func (s sessionService) ListSessions(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
 	c := caller(ctx)
 	if c.GetRole() == coppicev1.Role_ROLE_PLATFORM {
-		return s.listAllOrganisations(ctx, req)
+		page, next, err := s.Store.ListAllSessions(ctx, req, pageSize(req))
+		return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
 	}
 	if c.GetSessionId() != "" {
 		// A session token gets no page tokens, which would reveal that other sessions exist.
@@ -121,27 +121,6 @@ func (s sessionService) ListSessions(ctx context.Context, req *coppicev1.ListSes
 	}
 	page, next, err := s.Store.ListSessions(ctx, c.GetOrganisation(), req, pageSize(req))
 	return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
-}
-
-// listAllOrganisations lists the sessions of every organisation, for the platform key. Its page token is
-// an organisation's name, then a space and that organisation's own page token.
-func (s sessionService) listAllOrganisations(ctx context.Context, req *coppicev1.ListSessionsRequest) (*coppicev1.ListSessionsResponse, error) {
-	orgs, err := s.Store.Organisations(ctx)
-	var first string
-	first, req.PageToken, _ = strings.Cut(req.GetPageToken(), " ")
-	start, _ := slices.BinarySearch(orgs, first)
-	for i := start; i < len(orgs); i++ {
-		page, next, err := s.Store.ListSessions(ctx, orgs[i], req, pageSize(req))
-		if next != "" {
-			next = orgs[i] + " " + next
-		} else if i+1 < len(orgs) {
-			next = orgs[i+1]
-		}
-		if req.PageToken = ""; len(page) > 0 || strings.Contains(next, " ") || err != nil {
-			return &coppicev1.ListSessionsResponse{Sessions: page, NextPageToken: next}, err
-		}
-	}
-	return &coppicev1.ListSessionsResponse{}, err
 }
 
 func (s sessionService) UpdateSession(ctx context.Context, req *coppicev1.UpdateSessionRequest) (*coppicev1.UpdateSessionResponse, error) {

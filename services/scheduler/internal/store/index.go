@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -41,6 +42,40 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		page[i] = session.Session
 	}
 	return page, token, err
+}
+
+// ListAllSessions is ListSessions for one organisation after another. Its page token is an
+// organisation's name, a space, and that organisation's own page token.
+//
+// A page spans organisations, because each call reads the list of them all.
+func (s *Store) ListAllSessions(ctx context.Context, query *coppicev1.ListSessionsRequest, size int) (page []*coppicev1.Session, _ string, _ error) {
+	orgs, err := s.Organisations(ctx)
+	if err != nil {
+		return nil, "", err
+	}
+	first, token, _ := strings.Cut(query.GetPageToken(), " ")
+	start, _ := slices.BinarySearch(orgs, first)
+	query, bytes := proto.CloneOf(query), 0
+	query.PageToken = token
+	for _, org := range orgs[start:] {
+		if len(page) == size {
+			return page, org, nil
+		}
+		found, next, err := s.ListSessions(ctx, org, query, size-len(page))
+		for _, session := range found {
+			bytes += proto.Size(session)
+		}
+		if len(page) > 0 && (err != nil || bytes > timeindex.MaxPageBytes) {
+			return page, org, nil // The next page starts with this organisation, and reports any error.
+		}
+		if err != nil {
+			return nil, "", err
+		}
+		if page, query.PageToken = append(page, found...), ""; next != "" {
+			return page, org + " " + next, nil
+		}
+	}
+	return page, "", nil
 }
 
 // page reads the sessions of an index that come after a token, and returns the next token.

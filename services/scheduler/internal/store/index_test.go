@@ -70,6 +70,31 @@ func TestListsAreFilteredAndPagedNewestFirst(t *testing.T) {
 	assert.Equal(t, codes.InvalidArgument, status.Code(err))
 }
 
+func TestAListOfAllOrganisationsFillsItsPages(t *testing.T) {
+	f := newFixture(t)
+	for name, count := range map[string]int{"a": 1, "b": 0, "c": 1, "d": 4, "e": 1} {
+		require.NoError(t, f.EnsureOrganisation(t.Context(), name))
+		txn := f.Begin(name)
+		for range count {
+			txn.PutSession(newSession(func(s *Session) { s.Organisation = name }))
+		}
+		require.NoError(t, txn.Commit(t.Context()))
+	}
+	var pages []string
+	seen := map[string]bool{}
+	for query, more := new(coppicev1.ListSessionsRequest), true; more; more = query.PageToken != "" {
+		page, next, err := f.ListAllSessions(t.Context(), query, 3)
+		require.NoError(t, err)
+		var owners string
+		for _, session := range page {
+			owners, seen[session.GetId()] = owners+session.GetOrganisation(), true
+		}
+		pages, query.PageToken = append(pages, owners), next
+	}
+	assert.Equal(t, []string{"acd", "ddd", "e"}, pages)
+	assert.Len(t, seen, 7)
+}
+
 func newSnapshot(session *Session, name string, second int64) *recordv1.Snapshot {
 	return &recordv1.Snapshot{Snapshot: &coppicev1.Snapshot{
 		Id: ids.Snapshot.New(), SessionId: session.GetId(), Name: name, CreateTime: &timestamppb.Timestamp{Seconds: second},
