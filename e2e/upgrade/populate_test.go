@@ -39,7 +39,7 @@ command_decision := {"verdict": "deny", "reason": "no reboots"} if {
 	// randomBytes is how much incompressible data the session "suspended" has.
 	randomBytes = 32 << 20
 	// deadlineAfter leaves time to stop the old release before a deadline comes.
-	deadlineAfter = 90 * time.Second
+	deadlineAfter = 45 * time.Second
 )
 
 // written is what the old release stored, as it described it.

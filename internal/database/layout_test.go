@@ -14,5 +14,5 @@ func TestANewerLayoutIsRefused(t *testing.T) {
 	defer db.Close()
 	require.NoError(t, db.CheckLayout(t.Context()))
 	require.NoError(t, db.Redis.Incr(t.Context(), "coppice:layout").Err())
-	require.ErrorContains(t, db.CheckLayout(t.Context()), `has layout "2", and this Coppice reads 1`)
+	require.ErrorContains(t, db.CheckLayout(t.Context()), `has layout "3", and this Coppice reads 2`)
 }

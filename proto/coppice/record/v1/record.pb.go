@@ -306,8 +306,9 @@ type Session struct {
 	InBucket bool `protobuf:"varint,22,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	// The snapshot of a template that it began as, if any.
 	Origin *v11.SnapshotRef `protobuf:"bytes,23,opt,name=origin,proto3" json:"origin,omitempty"`
-	// Set if it is there only to keep a template's snapshots. It then never runs.
-	Kept *Kept `protobuf:"bytes,24,opt,name=kept,proto3" json:"kept,omitempty"`
+	// Set if this is not a session, but a template as earlier releases stored it. It is converted
+	// to an OrganisationTemplate when it is read.
+	LegacyTemplate *LegacyTemplate `protobuf:"bytes,24,opt,name=legacy_template,json=legacyTemplate,proto3" json:"legacy_template,omitempty"`
 	// The keys that created it or its ancestors, or have worked in them. None of them may
 	// approve its requests.
 	Actors []string `protobuf:"bytes,26,rep,name=actors,proto3" json:"actors,omitempty"`
@@ -535,9 +536,9 @@ func (x *Session) GetOrigin() *v11.SnapshotRef {
 	return nil
 }
 
-func (x *Session) GetKept() *Kept {
+func (x *Session) GetLegacyTemplate() *LegacyTemplate {
 	if x != nil {
-		return x.Kept
+		return x.LegacyTemplate
 	}
 	return nil
 }
@@ -777,8 +778,8 @@ func (x *ReportedLoss) GetRequestId() string {
 	return ""
 }
 
-// Kept is a template, as far as its keeper's other fields do not describe it.
-type Kept struct {
+// LegacyTemplate has the fields of a template that a session's record had no other place for.
+type LegacyTemplate struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its names, each with its tag.
 	Names []string `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
@@ -786,26 +787,26 @@ type Kept struct {
 	DiskSnapshotId string `protobuf:"bytes,2,opt,name=disk_snapshot_id,json=diskSnapshotId,proto3" json:"disk_snapshot_id,omitempty"`
 	// The snapshot with memory, if any.
 	WarmSnapshotId string `protobuf:"bytes,3,opt,name=warm_snapshot_id,json=warmSnapshotId,proto3" json:"warm_snapshot_id,omitempty"`
-	// Its digest finds it: it has been made, and no caller has deleted it.
+	// Its build is complete, and nobody has deleted it.
 	Published     bool `protobuf:"varint,4,opt,name=published,proto3" json:"published,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Kept) Reset() {
-	*x = Kept{}
+func (x *LegacyTemplate) Reset() {
+	*x = LegacyTemplate{}
 	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Kept) String() string {
+func (x *LegacyTemplate) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Kept) ProtoMessage() {}
+func (*LegacyTemplate) ProtoMessage() {}
 
-func (x *Kept) ProtoReflect() protoreflect.Message {
+func (x *LegacyTemplate) ProtoReflect() protoreflect.Message {
 	mi := &file_coppice_record_v1_record_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -817,40 +818,41 @@ func (x *Kept) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Kept.ProtoReflect.Descriptor instead.
-func (*Kept) Descriptor() ([]byte, []int) {
+// Deprecated: Use LegacyTemplate.ProtoReflect.Descriptor instead.
+func (*LegacyTemplate) Descriptor() ([]byte, []int) {
 	return file_coppice_record_v1_record_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *Kept) GetNames() []string {
+func (x *LegacyTemplate) GetNames() []string {
 	if x != nil {
 		return x.Names
 	}
 	return nil
 }
 
-func (x *Kept) GetDiskSnapshotId() string {
+func (x *LegacyTemplate) GetDiskSnapshotId() string {
 	if x != nil {
 		return x.DiskSnapshotId
 	}
 	return ""
 }
 
-func (x *Kept) GetWarmSnapshotId() string {
+func (x *LegacyTemplate) GetWarmSnapshotId() string {
 	if x != nil {
 		return x.WarmSnapshotId
 	}
 	return ""
 }
 
-func (x *Kept) GetPublished() bool {
+func (x *LegacyTemplate) GetPublished() bool {
 	if x != nil {
 		return x.Published
 	}
 	return false
 }
 
-// BucketRecord is the bucket's copy of a session's record, which survives the loss of Redis.
+// BucketRecord is the bucket's copy of a session's or a template's record, which survives the
+// loss of Redis.
 type BucketRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The format's version: 1.
@@ -858,7 +860,9 @@ type BucketRecord struct {
 	// The session.
 	Session *Session `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// Its stored snapshots, newest first.
-	Snapshots     []*Snapshot `protobuf:"bytes,3,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	Snapshots []*Snapshot `protobuf:"bytes,3,rep,name=snapshots,proto3" json:"snapshots,omitempty"`
+	// Set instead of both for a template.
+	Template      *OrganisationTemplate `protobuf:"bytes,4,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -910,6 +914,13 @@ func (x *BucketRecord) GetSession() *Session {
 func (x *BucketRecord) GetSnapshots() []*Snapshot {
 	if x != nil {
 		return x.Snapshots
+	}
+	return nil
+}
+
+func (x *BucketRecord) GetTemplate() *OrganisationTemplate {
+	if x != nil {
+		return x.Template
 	}
 	return nil
 }
@@ -2296,7 +2307,7 @@ var File_coppice_record_v1_record_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\n" +
-	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc7\x0e\n" +
+	"\x1ecoppice/record/v1/record.proto\x12\x11coppice.record.v1\x1a coppice/gateway/v1/gateway.proto\x1a$coppice/isolation/v1/isolation.proto\x1a\x1acoppice/node/v1/node.proto\x1a coppice/record/v1/template.proto\x1a\x17coppice/v1/egress.proto\x1a\x16coppice/v1/event.proto\x1a\x18coppice/v1/session.proto\x1a\x19coppice/v1/snapshot.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe6\x0e\n" +
 	"\aSession\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asession\x18\x02 \x01(\v2\x13.coppice.v1.SessionR\asession\x125\n" +
@@ -2328,8 +2339,8 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"uploadTime\x12\x16\n" +
 	"\x06serial\x18\x15 \x01(\x04R\x06serial\x12\x1b\n" +
 	"\tin_bucket\x18\x16 \x01(\bR\binBucket\x124\n" +
-	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12+\n" +
-	"\x04kept\x18\x18 \x01(\v2\x17.coppice.record.v1.KeptR\x04kept\x12\x16\n" +
+	"\x06origin\x18\x17 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x06origin\x12J\n" +
+	"\x0flegacy_template\x18\x18 \x01(\v2!.coppice.record.v1.LegacyTemplateR\x0elegacyTemplate\x12\x16\n" +
 	"\x06actors\x18\x1a \x03(\tR\x06actors\x12?\n" +
 	"\runstored_time\x18\x19 \x01(\v2\x1a.google.protobuf.TimestampR\funstoredTime\x12(\n" +
 	"\x10paused_by_caller\x18\x1b \x01(\bR\x0epausedByCaller\x12.\n" +
@@ -2355,16 +2366,17 @@ const file_coppice_record_v1_record_proto_rawDesc = "" +
 	"\fReportedLoss\x12$\n" +
 	"\x04loss\x18\x01 \x01(\v2\x10.coppice.v1.LossR\x04loss\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x02 \x01(\tR\trequestId\"\x8e\x01\n" +
-	"\x04Kept\x12\x14\n" +
+	"request_id\x18\x02 \x01(\tR\trequestId\"\x98\x01\n" +
+	"\x0eLegacyTemplate\x12\x14\n" +
 	"\x05names\x18\x01 \x03(\tR\x05names\x12(\n" +
 	"\x10disk_snapshot_id\x18\x02 \x01(\tR\x0ediskSnapshotId\x12(\n" +
 	"\x10warm_snapshot_id\x18\x03 \x01(\tR\x0ewarmSnapshotId\x12\x1c\n" +
-	"\tpublished\x18\x04 \x01(\bR\tpublished\"\x99\x01\n" +
+	"\tpublished\x18\x04 \x01(\bR\tpublished\"\xde\x01\n" +
 	"\fBucketRecord\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\asession\x18\x02 \x01(\v2\x1a.coppice.record.v1.SessionR\asession\x129\n" +
-	"\tsnapshots\x18\x03 \x03(\v2\x1b.coppice.record.v1.SnapshotR\tsnapshots\"L\n" +
+	"\tsnapshots\x18\x03 \x03(\v2\x1b.coppice.record.v1.SnapshotR\tsnapshots\x12C\n" +
+	"\btemplate\x18\x04 \x01(\v2'.coppice.record.v1.OrganisationTemplateR\btemplate\"L\n" +
 	"\n" +
 	"Checkpoint\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshotJ\x04\b\x02\x10\x03\"\xba\x01\n" +
@@ -2544,7 +2556,7 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*Session)(nil),               // 3: coppice.record.v1.Session
 	(*Lease)(nil),                 // 4: coppice.record.v1.Lease
 	(*ReportedLoss)(nil),          // 5: coppice.record.v1.ReportedLoss
-	(*Kept)(nil),                  // 6: coppice.record.v1.Kept
+	(*LegacyTemplate)(nil),        // 6: coppice.record.v1.LegacyTemplate
 	(*BucketRecord)(nil),          // 7: coppice.record.v1.BucketRecord
 	(*Checkpoint)(nil),            // 8: coppice.record.v1.Checkpoint
 	(*Recovery)(nil),              // 9: coppice.record.v1.Recovery
@@ -2569,17 +2581,18 @@ var file_coppice_record_v1_record_proto_goTypes = []any{
 	(*v11.SnapshotRef)(nil),       // 28: coppice.node.v1.SnapshotRef
 	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
 	(*v1.Loss)(nil),               // 30: coppice.v1.Loss
-	(v1.SessionState)(0),          // 31: coppice.v1.SessionState
-	(*v1.Snapshot)(nil),           // 32: coppice.v1.Snapshot
-	(*v1.Size)(nil),               // 33: coppice.v1.Size
-	(*v11.SnapshotInfo)(nil),      // 34: coppice.node.v1.SnapshotInfo
-	(*v1.Event)(nil),              // 35: coppice.v1.Event
-	(*v1.Policy)(nil),             // 36: coppice.v1.Policy
-	(*v11.NodeStatus)(nil),        // 37: coppice.node.v1.NodeStatus
-	(*v11.Sandbox)(nil),           // 38: coppice.node.v1.Sandbox
-	(*v12.Handle)(nil),            // 39: coppice.isolation.v1.Handle
-	(*v13.Rules)(nil),             // 40: coppice.gateway.v1.Rules
-	(*v11.Reading)(nil),           // 41: coppice.node.v1.Reading
+	(*OrganisationTemplate)(nil),  // 31: coppice.record.v1.OrganisationTemplate
+	(v1.SessionState)(0),          // 32: coppice.v1.SessionState
+	(*v1.Snapshot)(nil),           // 33: coppice.v1.Snapshot
+	(*v1.Size)(nil),               // 34: coppice.v1.Size
+	(*v11.SnapshotInfo)(nil),      // 35: coppice.node.v1.SnapshotInfo
+	(*v1.Event)(nil),              // 36: coppice.v1.Event
+	(*v1.Policy)(nil),             // 37: coppice.v1.Policy
+	(*v11.NodeStatus)(nil),        // 38: coppice.node.v1.NodeStatus
+	(*v11.Sandbox)(nil),           // 39: coppice.node.v1.Sandbox
+	(*v12.Handle)(nil),            // 40: coppice.isolation.v1.Handle
+	(*v13.Rules)(nil),             // 41: coppice.gateway.v1.Rules
+	(*v11.Reading)(nil),           // 42: coppice.node.v1.Reading
 }
 var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	25, // 0: coppice.record.v1.Session.session:type_name -> coppice.v1.Session
@@ -2593,7 +2606,7 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	27, // 8: coppice.record.v1.Session.prune_time:type_name -> google.protobuf.Timestamp
 	27, // 9: coppice.record.v1.Session.upload_time:type_name -> google.protobuf.Timestamp
 	28, // 10: coppice.record.v1.Session.origin:type_name -> coppice.node.v1.SnapshotRef
-	6,  // 11: coppice.record.v1.Session.kept:type_name -> coppice.record.v1.Kept
+	6,  // 11: coppice.record.v1.Session.legacy_template:type_name -> coppice.record.v1.LegacyTemplate
 	27, // 12: coppice.record.v1.Session.unstored_time:type_name -> google.protobuf.Timestamp
 	4,  // 13: coppice.record.v1.Session.lease:type_name -> coppice.record.v1.Lease
 	27, // 14: coppice.record.v1.Session.stop_time:type_name -> google.protobuf.Timestamp
@@ -2605,49 +2618,50 @@ var file_coppice_record_v1_record_proto_depIdxs = []int32{
 	30, // 20: coppice.record.v1.ReportedLoss.loss:type_name -> coppice.v1.Loss
 	3,  // 21: coppice.record.v1.BucketRecord.session:type_name -> coppice.record.v1.Session
 	12, // 22: coppice.record.v1.BucketRecord.snapshots:type_name -> coppice.record.v1.Snapshot
-	28, // 23: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	27, // 24: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
-	2,  // 25: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
-	31, // 26: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
-	32, // 27: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
-	11, // 28: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
-	29, // 29: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
-	30, // 30: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
-	0,  // 31: coppice.record.v1.Operation.pause_cause:type_name -> coppice.record.v1.PauseCause
-	28, // 32: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	33, // 33: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
-	27, // 34: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
-	32, // 35: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
-	34, // 36: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
-	27, // 37: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
-	13, // 38: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
-	27, // 39: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
-	29, // 40: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
-	27, // 41: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
-	27, // 42: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
-	32, // 43: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
-	35, // 44: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
-	36, // 45: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
-	28, // 46: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	37, // 47: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
-	27, // 48: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
-	27, // 49: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
-	26, // 50: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
-	38, // 51: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
-	39, // 52: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
-	33, // 53: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
-	40, // 54: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
-	24, // 55: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
-	29, // 56: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
-	29, // 57: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
-	26, // 58: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
-	25, // 59: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
-	41, // 60: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
-	61, // [61:61] is the sub-list for method output_type
-	61, // [61:61] is the sub-list for method input_type
-	61, // [61:61] is the sub-list for extension type_name
-	61, // [61:61] is the sub-list for extension extendee
-	0,  // [0:61] is the sub-list for field type_name
+	31, // 23: coppice.record.v1.BucketRecord.template:type_name -> coppice.record.v1.OrganisationTemplate
+	28, // 24: coppice.record.v1.Checkpoint.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	27, // 25: coppice.record.v1.Recovery.attempt_time:type_name -> google.protobuf.Timestamp
+	2,  // 26: coppice.record.v1.Operation.kind:type_name -> coppice.record.v1.OperationKind
+	32, // 27: coppice.record.v1.Operation.from:type_name -> coppice.v1.SessionState
+	33, // 28: coppice.record.v1.Operation.take:type_name -> coppice.v1.Snapshot
+	11, // 29: coppice.record.v1.Operation.start:type_name -> coppice.record.v1.Start
+	29, // 30: coppice.record.v1.Operation.if_idle_for:type_name -> google.protobuf.Duration
+	30, // 31: coppice.record.v1.Operation.loss:type_name -> coppice.v1.Loss
+	0,  // 32: coppice.record.v1.Operation.pause_cause:type_name -> coppice.record.v1.PauseCause
+	28, // 33: coppice.record.v1.Start.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	34, // 34: coppice.record.v1.Start.size:type_name -> coppice.v1.Size
+	27, // 35: coppice.record.v1.Start.clock:type_name -> google.protobuf.Timestamp
+	33, // 36: coppice.record.v1.Snapshot.snapshot:type_name -> coppice.v1.Snapshot
+	35, // 37: coppice.record.v1.Snapshot.info:type_name -> coppice.node.v1.SnapshotInfo
+	27, // 38: coppice.record.v1.Snapshot.use_time:type_name -> google.protobuf.Timestamp
+	13, // 39: coppice.record.v1.Snapshot.detour:type_name -> coppice.record.v1.Detour
+	27, // 40: coppice.record.v1.Snapshot.leave_time:type_name -> google.protobuf.Timestamp
+	29, // 41: coppice.record.v1.Snapshot.clock_lag:type_name -> google.protobuf.Duration
+	27, // 42: coppice.record.v1.Snapshot.crash_time:type_name -> google.protobuf.Timestamp
+	27, // 43: coppice.record.v1.Detour.time:type_name -> google.protobuf.Timestamp
+	33, // 44: coppice.record.v1.Receipt.started_from:type_name -> coppice.v1.Snapshot
+	36, // 45: coppice.record.v1.Event.event:type_name -> coppice.v1.Event
+	37, // 46: coppice.record.v1.Policy.policy:type_name -> coppice.v1.Policy
+	28, // 47: coppice.record.v1.Garbage.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	38, // 48: coppice.record.v1.Node.status:type_name -> coppice.node.v1.NodeStatus
+	27, // 49: coppice.record.v1.Member.join_time:type_name -> google.protobuf.Timestamp
+	27, // 50: coppice.record.v1.JoinToken.expire_time:type_name -> google.protobuf.Timestamp
+	26, // 51: coppice.record.v1.Template.template:type_name -> coppice.node.v1.Template
+	39, // 52: coppice.record.v1.Sandbox.sandbox:type_name -> coppice.node.v1.Sandbox
+	40, // 53: coppice.record.v1.Sandbox.handle:type_name -> coppice.isolation.v1.Handle
+	34, // 54: coppice.record.v1.Sandbox.size:type_name -> coppice.v1.Size
+	41, // 55: coppice.record.v1.Sandbox.rules:type_name -> coppice.gateway.v1.Rules
+	24, // 56: coppice.record.v1.Sandbox.compatibility:type_name -> coppice.record.v1.Sandbox.CompatibilityEntry
+	29, // 57: coppice.record.v1.Sandbox.bind_uptime:type_name -> google.protobuf.Duration
+	29, // 58: coppice.record.v1.Sandbox.bind_cpu:type_name -> google.protobuf.Duration
+	26, // 59: coppice.record.v1.Sandbox.template:type_name -> coppice.node.v1.Template
+	25, // 60: coppice.record.v1.Sandbox.session:type_name -> coppice.v1.Session
+	42, // 61: coppice.record.v1.Meter.counted:type_name -> coppice.node.v1.Reading
+	62, // [62:62] is the sub-list for method output_type
+	62, // [62:62] is the sub-list for method input_type
+	62, // [62:62] is the sub-list for extension type_name
+	62, // [62:62] is the sub-list for extension extendee
+	0,  // [0:62] is the sub-list for field type_name
 }
 
 func init() { file_coppice_record_v1_record_proto_init() }
@@ -2655,6 +2669,7 @@ func file_coppice_record_v1_record_proto_init() {
 	if File_coppice_record_v1_record_proto != nil {
 		return
 	}
+	file_coppice_record_v1_template_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

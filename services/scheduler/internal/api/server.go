@@ -72,7 +72,9 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 				return idempotency.IsRepeat(ctx, b.Store, org, req)
 			},
 			RecordActor: b.Sessions.RecordActor,
-			Template:    b.Sessions.TemplateWithBuildEnv,
+			Template: func(ctx context.Context, org, name string) (*coppicev1.Template, error) {
+				return b.Templates.Get(ctx, org, name, true)
+			},
 		},
 	}
 	server := rpc.NewServer(append(options,

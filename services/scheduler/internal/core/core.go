@@ -20,6 +20,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/templates"
 )
 
 // Peers is the clients of the other services on the scheduler's host.
@@ -36,6 +37,7 @@ type Core struct {
 	Policies    *policies.Manager
 	Runner      *lifecycle.Runner
 	Sessions    *sessions.Manager
+	Templates   *templates.Manager
 	Garbage     *garbage.Collector
 	Revocations *revocation.Manager
 	Drainer     *drain.Drainer
@@ -60,12 +62,16 @@ func New(lifetime context.Context, db *store.Store, nodes *fleet.Fleet, peers Pe
 		Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Snapshots: c.Snapshots, Policies: c.Policies,
 		Defaults: settings, CheckKeyRevoked: keys.CheckRevoked,
 	}
+	c.Templates = &templates.Manager{
+		Store: db, Fleet: nodes, Jobs: jobs, Sessions: c.Sessions, Snapshots: c.Snapshots,
+		DefaultSize: sessions.DefaultSize(settings), CheckKeyRevoked: keys.CheckRevoked,
+	}
 	c.Garbage = &garbage.Collector{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Storage: peers.Storage}
 	c.Revocations = &revocation.Manager{Keys: keys, Store: db, Fleet: nodes, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
 	c.Drainer = &drain.Drainer{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
 	c.Reconciler = &reconcile.Reconciler{
 		Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Sessions: c.Sessions, Snapshots: c.Snapshots, Policies: c.Policies,
-		Drainer: c.Drainer, Settings: settings, StartTime: time.Now(), CheckKeyRevoked: keys.CheckRevoked,
+		Templates: c.Templates, Drainer: c.Drainer, Settings: settings, StartTime: time.Now(), CheckKeyRevoked: keys.CheckRevoked,
 	}
 	return c
 }

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"path"
 	"path/filepath"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -49,6 +50,8 @@ type fakeNode struct {
 	disk string
 	// disks holds what that was at each snapshot.
 	disks map[string]string
+	// withMemory holds the ids of the full snapshots.
+	withMemory []string
 	// idleFor is how long every sandbox has really been idle. Reports and checks say reportedIdleFor,
 	// since a call can arrive between a check and a pause.
 	idleFor, reportedIdleFor time.Duration
@@ -200,14 +203,18 @@ func (n *fakeNode) capture(id string, full bool) *nodev1.SnapshotInfo {
 	n.disks[id] = n.disk
 	info := &nodev1.SnapshotInfo{Time: timestamppb.New(cmp.Or(n.clock, time.Now())), DiskId: n.disk}
 	if full {
-		info.Compatibility = compatibility
+		info.Compatibility, n.withMemory = compatibility, append(n.withMemory, id)
 	}
 	return info
 }
 
 func (n *fakeNode) CopySnapshot(_ context.Context, req *nodev1.CopySnapshotRequest) (*nodev1.CopySnapshotResponse, error) {
 	n.disks[req.GetTo().GetSnapshotId()] = n.disks[req.GetFrom().GetSnapshotId()]
-	return &nodev1.CopySnapshotResponse{Info: &nodev1.SnapshotInfo{}}, nil
+	info := &nodev1.SnapshotInfo{}
+	if !req.GetDiskOnly() && slices.Contains(n.withMemory, req.GetFrom().GetSnapshotId()) {
+		info.Compatibility = compatibility
+	}
+	return &nodev1.CopySnapshotResponse{Info: info}, nil
 }
 
 func (n *fakeNode) StoreSnapshot(_ context.Context, req *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {

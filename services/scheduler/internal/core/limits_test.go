@@ -76,14 +76,9 @@ func TestTheLimitOfAncestors(t *testing.T) {
 
 func TestTheLimitOfATemplatesNames(t *testing.T) {
 	r := newRig(t)
-	id := r.create(&coppicev1.CreateSessionRequest{})
-	spec := &coppicev1.TemplateSpec{Name: "t0", Size: r.read(id).GetSize()}
-	made, err := r.Sessions.CopySnapshot(t.Context(), org, &coppicev1.CreateTemplateRequest{Spec: spec, Session: id, Snapshot: r.tick(id, false)})
-	require.NoError(t, err)
-	_, err = r.Sessions.Publish(t.Context(), made, spec)
-	require.NoError(t, err)
+	r.newTemplateSource().build(&coppicev1.TemplateSpec{Name: "t0", Cold: true})
 	tag := func(i int) error {
-		_, err := r.Sessions.TagTemplate(t.Context(), org, &coppicev1.TagTemplateRequest{Template: "t0", Name: fmt.Sprint("t", i)})
+		_, err := r.Templates.Tag(t.Context(), org, &coppicev1.TagTemplateRequest{Template: "t0", Name: fmt.Sprint("t", i)})
 		return err
 	}
 	for i := range 100 {

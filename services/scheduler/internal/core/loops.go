@@ -23,6 +23,7 @@ func (c *Core) Run(ctx context.Context) {
 		{Doing: "remove snapshots", List: c.withGarbage, Pass: c.Garbage.Collect},
 		{Doing: "expire leases", List: queues.Leases.Due, Pass: c.Sessions.LeaseExpirer()},
 		{Doing: "process deadlines", List: queues.Sessions.Due, Pass: c.Reconciler.ProcessDeadlines},
+		{Doing: "delete expired templates", List: queues.Templates.Due, Pass: c.expireTemplates},
 		{Doing: "prune histories", List: queues.Sessions.Due, Pass: unlessRevoked(c.Snapshots.PruneDue)},
 		{Doing: "prune under disk pressure", List: c.prunableUnderPressure, Pass: unlessRevoked(c.Snapshots.DiskPressurePruner())},
 		{Doing: "upload snapshots", List: queues.Sessions.Due, Pass: unlessRevoked(c.Snapshots.UploadDue)},
@@ -44,6 +45,7 @@ func (c *Core) Run(ctx context.Context) {
 			}
 		})
 	}
+	loops.Go(func() { c.store.Migrate(ctx) })
 	loops.Wait()
 }
 
@@ -68,4 +70,8 @@ func (c *Core) renewLease(ctx context.Context) error {
 		c.fleet.NoteDatabaseWrite()
 	}
 	return err
+}
+
+func (c *Core) expireTemplates(ctx context.Context, org string) error {
+	return c.Templates.DeleteExpired(ctx, org, time.Now())
 }

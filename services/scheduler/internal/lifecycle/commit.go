@@ -61,7 +61,7 @@ func (r *run) writeAndDestroyOld(ctx context.Context, txn *store.Txn) error {
 		r.destroyOrLog(ctx, r.old)
 	}
 	if retention.Stored(r.taken) {
-		return r.Snapshots.PersistRecord(ctx, r.session)
+		return r.Snapshots.PersistRecord(ctx, r.session.GetOrganisation(), r.session.GetId())
 	}
 	return nil
 }

@@ -10,9 +10,8 @@ import (
 // Delete plans the removal of a session's records, and then of its sandboxes. It is a single write
 // and not an operation, so it works in every state. An operation under way fails at its next write.
 func (p *Plan) Delete(session *store.Session, event *coppicev1.Event) {
-	if event.SessionId = session.GetId(); !session.IsKeeper() {
-		p.Txn.AddEvent(session, event)
-	}
+	event.SessionId = session.GetId()
+	p.Txn.AddEvent(session, event)
 	p.Txn.DeleteSession(session)
 	snapshots.RemoveAll(p.Txn, session)
 	if session.Record.GetOperation().GetStart() != nil {

@@ -61,7 +61,7 @@ func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.Joi
 		}
 		joined.Chains[string(role)] = chain
 	}
-	_, baseErr := m.Store.Template(ctx, "base")
+	_, baseErr := m.Store.BuiltInTemplate(ctx, "base")
 	joined.HasBase = baseErr == nil
 	slog.Info("a node joins", "node", req.GetNode())
 	return joined, m.Store.PutMember(ctx, req.GetNode(), &recordv1.Member{Enrolment: enrolment, JoinTime: timestamppb.Now()})

@@ -25,7 +25,8 @@ import (
 // maxProblems bounds the response of RecoverSessions.
 const maxProblems = 100
 
-// RecoverSessions restores to Redis the sessions that only the bucket has, as after the loss of the database.
+// RecoverSessions restores to Redis the sessions and templates that only the bucket has, as after
+// the loss of the database. Its result counts only the sessions.
 func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSessionsResponse, error) {
 	orgs, err := r.Store.Organisations(ctx)
 	if err != nil {
@@ -52,7 +53,7 @@ func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSes
 		if org := entry.GetSession().GetOrganisation(); problem == "" && !slices.Contains(orgs, org) {
 			problem = "there is no organisation " + org
 		} else if problem == "" {
-			problem = status.Convert(r.recoverSession(ctx, entry, result)).Message()
+			problem = status.Convert(r.recoverEntry(ctx, entry, result)).Message()
 		}
 		if problem != "" && len(result.GetProblems()) < maxProblems {
 			result.Problems = append(result.Problems, entry.GetSession().GetSessionId()+": "+problem)
@@ -64,21 +65,27 @@ func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSes
 	return result, nil
 }
 
-func (r *Reconciler) recoverSession(ctx context.Context, entry *snapshotterv1.ListRecordsResponse, result *coppicev1.RecoverSessionsResponse) error {
+func (r *Reconciler) recoverEntry(ctx context.Context, entry *snapshotterv1.ListRecordsResponse, result *coppicev1.RecoverSessionsResponse) error {
 	org := entry.GetSession().GetOrganisation()
 	if present, err := r.Store.Session(ctx, org, entry.GetSession().GetSessionId()); status.Code(err) != codes.NotFound {
-		if err == nil && !present.IsKeeper() {
+		if err == nil {
 			result.Present++
 			return r.Snapshots.CatchUp(ctx, present)
 		}
 		return err
 	}
 	saved := &recordv1.BucketRecord{}
-	if err := record.Unmarshal(entry.GetData(), saved); err != nil || len(saved.GetSnapshots()) == 0 {
+	if err := record.Unmarshal(entry.GetData(), saved); err != nil {
 		return err
 	}
-	session, err := r.restoreRecord(ctx, saved)
-	if err == nil && !session.IsKeeper() {
+	if template := store.TemplateInBucketRecord(saved); template != nil {
+		return r.Templates.Recover(ctx, template)
+	}
+	if len(saved.GetSnapshots()) == 0 {
+		return nil
+	}
+	_, err := r.restoreRecord(ctx, saved)
+	if err == nil {
 		result.Recovered++
 	}
 	return err
@@ -101,14 +108,10 @@ func (r *Reconciler) restoreRecord(ctx context.Context, saved *recordv1.BucketRe
 	for _, snapshot := range history {
 		txn.PutSnapshot(snapshot)
 	}
-	if session.IsKeeper() {
-		r.Sessions.YieldNames(ctx, txn, session)
-	} else {
-		state.AddEvent(txn, session, &coppicev1.Event{
-			Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason(),
-			FilesLost: session.GetUnreportedLoss().GetFilesLost(),
-		})
-	}
+	state.AddEvent(txn, session, &coppicev1.Event{
+		Type: coppicev1.EventType_EVENT_TYPE_RECOVERED, SnapshotId: session.GetHeadSnapshotId(), Message: session.GetStateReason(),
+		FilesLost: session.GetUnreportedLoss().GetFilesLost(),
+	})
 	txn.PutSession(session)
 	return session, txn.Commit(ctx)
 }

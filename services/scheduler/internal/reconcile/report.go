@@ -29,6 +29,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/templates"
 )
 
 // Each part of a report has a time limit, so that an unreachable Redis shard or a slow repair costs
@@ -49,6 +50,7 @@ type Reconciler struct {
 	Jobs      *background.Jobs
 	Runner    *lifecycle.Runner
 	Sessions  *sessions.Manager
+	Templates *templates.Manager
 	Snapshots *snapshots.Manager
 	Policies  *policies.Manager
 	Drainer   *drain.Drainer
@@ -139,7 +141,7 @@ func (r *Reconciler) baseTemplate(ctx context.Context) *nodev1.Template {
 	ctx, cancel := rpc.WithStepTimeout(ctx, readTimeout)
 	defer cancel()
 	select {
-	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.Template(r.Jobs.Context(), templatespec.Base) }):
+	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.BuiltInTemplate(r.Jobs.Context(), templatespec.Base) }):
 		return read.Val.(*nodev1.Template)
 	case <-ctx.Done():
 		return nil

@@ -52,7 +52,7 @@ func (m *Manager) purgeNodes(ctx context.Context, org string) error {
 		if len(nodes) == 0 && !inUse {
 			return nil, err
 		}
-		all, err := m.Store.AllSessions(ctx, org)
+		all, err := m.Store.SnapshotOwners(ctx, org)
 		if err == nil && inUse {
 			err = m.dropAllLocalState(ctx, org, all)
 		}

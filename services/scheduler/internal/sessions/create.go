@@ -4,11 +4,12 @@ import (
 	"cmp"
 	"context"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/templatespec"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
@@ -18,15 +19,15 @@ import (
 
 // Create starts a session from a template. actor is the id of the caller's key.
 func (m *Manager) Create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
-	return m.create(ctx, org, actor, req, func() (*nodev1.Template, *store.Session, error) { return m.findTemplate(ctx, org, req.GetTemplate()) })
+	return m.create(ctx, org, actor, req, func() (*store.Template, error) { return m.Store.Template(ctx, org, req.GetTemplate()) })
 }
 
-// CreateFrom is Create from a template that has no name yet.
-func (m *Manager) CreateFrom(ctx context.Context, keeper *store.Session, actor string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
-	return m.create(ctx, keeper.GetOrganisation(), actor, req, func() (*nodev1.Template, *store.Session, error) { return keeper.Record.GetTemplate(), keeper, nil })
+// CreateFrom is Create from a template that is still being built.
+func (m *Manager) CreateFrom(ctx context.Context, template *store.Template, actor string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
+	return m.create(ctx, template.GetOrganisation(), actor, req, func() (*store.Template, error) { return template, nil })
 }
 
-func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (*store.Session, error) {
+func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest, find func() (*store.Template, error)) (*store.Session, error) {
 	if err := CheckEnv(req.GetEnv()); err != nil {
 		return nil, err
 	}
@@ -72,25 +73,48 @@ func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.
 }
 
 // planFirstStart gives a new session its template, size and node.
-func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session *store.Session, req *coppicev1.CreateSessionRequest, find func() (*nodev1.Template, *store.Session, error)) (_ *recordv1.Start, err error) {
-	template, keeper, noTemplate := find()
-	session.Record.Template, session.TemplateDigest = template, templatespec.DigestPrefix+template.GetDigest()
-	size := DefaultSize(m.Defaults)
-	if keeper != nil {
-		size, session.TemplateDigest = keeper.GetSize(), keeper.GetTemplateDigest()
-	}
-	if session.Size, err = FillSize(req.GetSize(), size); err != nil {
+func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session *store.Session, req *coppicev1.CreateSessionRequest, find func() (*store.Template, error)) (*recordv1.Start, error) {
+	template, err := find()
+	if err != nil {
+		// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
+		if status.Code(err) == codes.NotFound && templatespec.Canonical(req.GetTemplate()) == templatespec.Canonical(templatespec.Base) {
+			_, noNode := p.Place(session, DefaultSize(m.Defaults), nil, false)
+			err = cmp.Or(noNode, err)
+		}
 		return nil, err
 	}
-	if keeper != nil {
-		if req.GetBare() {
-			template.StartArgs, template.ReadyArgs, template.BuildEnv = nil, nil, nil
-		}
-		return m.planFromKeeper(ctx, p, session, keeper, req.GetBare())
+	session.Record.Template, session.TemplateDigest = template.GetConfig(), template.GetDigest()
+	if session.Size, err = FillSize(req.GetSize(), cmp.Or(template.GetSize(), DefaultSize(m.Defaults))); err != nil {
+		return nil, err
 	}
-	// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
-	start, err := p.Place(session, session.GetSize(), nil, false)
-	return start, cmp.Or(err, noTemplate)
+	if template.BuiltIn() {
+		return p.Place(session, session.GetSize(), nil, false)
+	}
+	if config := session.Record.GetTemplate(); req.GetBare() {
+		config.StartArgs, config.ReadyArgs, config.BuildEnv = nil, nil, nil
+	}
+	start, err := placeFromTemplate(p, session, template, req.GetBare())
+	if err != nil {
+		return nil, err
+	}
+	return start, m.Store.AddTemplateNode(ctx, template, start.GetNode())
+}
+
+// placeFromTemplate starts a session from a template's memory if the sizes match and a node's
+// installed runtime can restore it. Otherwise the session boots from the template's disk.
+func placeFromTemplate(p *lifecycle.Plan, session *store.Session, template *store.Template, boot bool) (*recordv1.Start, error) {
+	size, built := session.GetSize(), template.GetSize()
+	size.DiskBytes = max(size.GetDiskBytes(), built.GetDiskBytes())
+	from := func(snapshot *recordv1.TemplateSnapshot, diskOnly bool) (*recordv1.Start, error) {
+		session.Record.Origin = template.SnapshotRef(snapshot.GetId())
+		return p.Place(session, size, template.Snapshot(snapshot), diskOnly)
+	}
+	if !boot && template.GetMemory() != nil && size.GetCpus() == built.GetCpus() && size.GetMemoryBytes() == built.GetMemoryBytes() {
+		if start, err := from(template.GetMemory(), false); status.Code(err) != codes.FailedPrecondition {
+			return start, err
+		}
+	}
+	return from(template.GetDisk(), true)
 }
 
 // NewRecord gives a session an id and a record, which is not stored yet.

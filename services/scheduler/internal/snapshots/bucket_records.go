@@ -23,8 +23,8 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
-// The bucket has a copy of the record of each session with a stored snapshot, so that the
-// session survives the loss of Redis.
+// The bucket has a copy of the record of each template, and of each session with a stored snapshot,
+// so that they survive the loss of Redis.
 
 const (
 	// parallelBucketCalls bounds the calls to the snapshotter of one pass.
@@ -50,9 +50,10 @@ func (m *Manager) PersistRecords(ctx context.Context, org string) error {
 	return cmp.Or(err, group.Wait())
 }
 
-// PersistRecord updates one session's record in the bucket. It must succeed before a caller is told that a snapshot is stored.
-func (m *Manager) PersistRecord(ctx context.Context, session *store.Session) error {
-	err := retry.WhileUnavailable(ctx, persistPatience, func() error { return m.persist(ctx, session.GetOrganisation(), session.GetId()) })
+// PersistRecord updates one session's or template's record in the bucket. It must succeed before a
+// caller is told that a snapshot is stored.
+func (m *Manager) PersistRecord(ctx context.Context, org, id string) error {
+	err := retry.WhileUnavailable(ctx, persistPatience, func() error { return m.persist(ctx, org, id) })
 	if err != nil {
 		// Not Unavailable, because the client would repeat the request and be told that it had succeeded.
 		return status.Errorf(codes.Aborted, "the snapshot is stored, but the session's record is only in Redis until storage answers: %s", status.Convert(err).Message())
@@ -62,24 +63,38 @@ func (m *Manager) PersistRecord(ctx context.Context, session *store.Session) err
 
 func (m *Manager) persist(ctx context.Context, org, id string) error {
 	return m.Store.SyncBucketRecord(ctx, org, id, func() error {
-		session, err := m.Store.Session(ctx, org, id)
+		current, serial, err := m.currentRecord(ctx, org, id)
 		if status.Code(err) == codes.NotFound {
 			_, err = m.BucketRecords.DeleteRecord(ctx, &snapshotterv1.DeleteRecordRequest{Session: SessionRef(org, id)})
 			return err
 		}
-		if err != nil || !session.Record.GetInBucket() {
+		if current == nil || err != nil {
 			return err
 		}
-		history, err := m.Store.History(ctx, session)
-		if err != nil {
-			return err
-		}
-		data, err := record.Marshal(&recordv1.BucketRecord{Session: session.Record, Snapshots: onlyStored(history)})
+		data, err := record.Marshal(current)
 		if err == nil {
-			_, err = m.BucketRecords.PutRecord(ctx, &snapshotterv1.PutRecordRequest{Session: SessionRef(org, id), Serial: session.Record.GetSerial(), Data: data})
+			_, err = m.BucketRecords.PutRecord(ctx, &snapshotterv1.PutRecordRequest{Session: SessionRef(org, id), Serial: serial, Data: data})
 		}
 		return err
 	})
+}
+
+// currentRecord returns what the bucket should have for a session or a template. That is nil for a
+// session with nothing stored, and NotFound if the id is neither's.
+func (m *Manager) currentRecord(ctx context.Context, org, id string) (_ *recordv1.BucketRecord, serial uint64, _ error) {
+	session, err := m.Store.Session(ctx, org, id)
+	if status.Code(err) == codes.NotFound {
+		template, err := m.Store.TemplateByID(ctx, org, id)
+		if err != nil {
+			return nil, 0, err
+		}
+		return &recordv1.BucketRecord{Template: template.OrganisationTemplate}, template.GetSerial(), nil
+	}
+	if err != nil || !session.Record.GetInBucket() {
+		return nil, 0, err
+	}
+	history, err := m.Store.History(ctx, session)
+	return &recordv1.BucketRecord{Session: session.Record, Snapshots: onlyStored(history)}, session.Record.GetSerial(), err
 }
 
 // onlyStored drops a history's local snapshots, and links each of the rest to its nearest stored ancestor.

@@ -43,9 +43,14 @@ func (m *Manager) Upload(ctx context.Context, session *store.Session, snapshot *
 	if origin := Origin(session); origin != nil {
 		request.Relatives = append(request.Relatives, origin)
 	}
-	err := m.WithKey(ctx, session.GetOrganisation(), snapshot.GetNode(), func() error {
-		return m.Fleet.Call(ctx, snapshot.GetNode(), func(node nodev1.SandboxServiceClient) error {
-			_, err := node.StoreSnapshot(ctx, request)
+	return m.UploadFrom(ctx, snapshot.GetNode(), request)
+}
+
+// UploadFrom has a node write any snapshot to storage, and checks that it has arrived.
+func (m *Manager) UploadFrom(ctx context.Context, node string, request *nodev1.StoreSnapshotRequest) error {
+	err := m.WithKey(ctx, request.GetSnapshot().GetOrganisation(), node, func() error {
+		return m.Fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
+			_, err := client.StoreSnapshot(ctx, request)
 			return err
 		})
 	})
@@ -55,7 +60,7 @@ func (m *Manager) Upload(ctx context.Context, session *store.Session, snapshot *
 	// The node may have been configured with another bucket since the session was placed on it.
 	found, err := m.Storage.Has(ctx, &snapshotterv1.HasRequest{Ref: ImageRef(request.GetSnapshot())})
 	if err == nil && !found.GetStored() {
-		return status.Errorf(codes.NotFound, "the fleet's storage lacks what node %s has uploaded: the snapshot was deleted, or the node has other storage", snapshot.GetNode())
+		return status.Errorf(codes.NotFound, "the fleet's storage lacks what node %s has uploaded: the snapshot was deleted, or the node has other storage", node)
 	}
 	return err
 }
@@ -85,7 +90,7 @@ func (m *Manager) UploadAndRecord(ctx context.Context, owner *store.Session, sna
 		return nil
 	})
 	if err == nil && !lowPriority {
-		err = m.PersistRecord(ctx, owner)
+		err = m.PersistRecord(ctx, owner.GetOrganisation(), owner.GetId())
 	}
 	return snapshot.GetSnapshot(), err
 }
@@ -100,12 +105,20 @@ func setNewestStored(session *store.Session, snapshot *coppicev1.Snapshot) {
 	}
 }
 
-// Share makes a snapshot available to a node that will keep a copy of it, as for a fork.
+// Share makes a session's or a template's snapshot available to a node that will keep a copy of it.
 func (m *Manager) Share(ctx context.Context, org string, snapshot *recordv1.Snapshot, node string) error {
-	owner, err := m.Store.UpdateSession(ctx, org, snapshot.GetSnapshot().GetSessionId(), func(_ *store.Txn, owner *store.Session) error {
+	ownerID := snapshot.GetSnapshot().GetSessionId()
+	owner, err := m.Store.UpdateSession(ctx, org, ownerID, func(_ *store.Txn, owner *store.Session) error {
 		AddHolder(owner, node)
 		return nil
 	})
+	if status.Code(err) == codes.NotFound {
+		if found, err := m.Store.Templates(ctx, org, ownerID); err != nil {
+			return err
+		} else if template := found[ownerID]; template != nil {
+			return m.Store.AddTemplateNode(ctx, template, node)
+		}
+	}
 	if err == nil && !retention.Stored(snapshot) {
 		_, err = m.UploadAndRecord(ctx, owner, snapshot, false)
 	}

@@ -6,7 +6,6 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/scheduler/internal/store/timeindex"
 )
 
 const haltedKey = "halted"
@@ -33,16 +32,12 @@ func (s *Store) Halted(ctx context.Context, org string) (map[string]coppicev1.Se
 	return states, err
 }
 
-// AllSessions lists the ids of an organisation's sessions and keepers, oldest first.
-func (s *Store) AllSessions(ctx context.Context, org string) (list []string, _ error) {
-	for _, index := range []string{"sessions", "keepers"} {
-		members, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.ZRange(ctx, database.OrgKey(org, index), 0, -1).Result() })
-		if err != nil {
-			return nil, err
-		}
-		for _, member := range members {
-			list = append(list, timeindex.ID(member))
-		}
+// SnapshotOwners lists the ids of an organisation's sessions and templates.
+func (s *Store) SnapshotOwners(ctx context.Context, org string) ([]string, error) {
+	sessions, err := s.indexedIDs(ctx, org, "sessions")
+	if err != nil {
+		return nil, err
 	}
-	return list, nil
+	templates, err := s.indexedIDs(ctx, org, templateIndex)
+	return append(sessions, templates...), err
 }

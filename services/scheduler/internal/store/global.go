@@ -15,8 +15,8 @@ import (
 // This file has the operator's templates and the schedulers' leases, which belong to no
 // organisation.
 
-// Template finds one of the operator's templates by name.
-func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, error) {
+// BuiltInTemplate finds a template that the nodes provide, by name.
+func (s *Store) BuiltInTemplate(ctx context.Context, name string) (*nodev1.Template, error) {
 	r := &recordv1.Template{}
 	found, err := s.read(ctx, database.GlobalKey("templates"), name, r)
 	if err == nil && !found {
@@ -27,7 +27,7 @@ func (s *Store) Template(ctx context.Context, name string) (*nodev1.Template, er
 
 // OfferTemplate points a name to a template, unless it points to a newer one.
 func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.Template) error {
-	current, err := s.Template(ctx, name)
+	current, err := s.BuiltInTemplate(ctx, name)
 	if err != nil && status.Code(err) != codes.NotFound {
 		return err
 	}
@@ -39,7 +39,10 @@ func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.
 
 // RenewSchedulerLease marks a scheduler as alive for a length of time.
 func (s *Store) RenewSchedulerLease(ctx context.Context, scheduler string, length time.Duration) error {
-	return database.Retry(ctx, func() error { return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), "", length).Err() })
+	// The value tells Migrate that this scheduler can read the current layout.
+	return database.Retry(ctx, func() error {
+		return s.db.Redis.Set(ctx, database.GlobalKey("scheduler", scheduler), database.Layout, length).Err()
+	})
 }
 
 // HasSchedulerLease reports whether a scheduler is alive.

@@ -36,7 +36,8 @@ func (s *Store) ListSessions(ctx context.Context, org string, query *coppicev1.L
 		}
 		index = database.OrgKey(org, "forks", parent)
 	}
-	found, token, err := s.page(ctx, org, index, query.GetPageToken(), size, func(session *Session) bool { return session.Matches(query) })
+	read := func(ids []string) (map[string]*Session, error) { return s.Sessions(ctx, org, ids) }
+	found, token, err := listPage(ctx, s, index, query.GetPageToken(), size, read, func(session *Session) bool { return session.Matches(query) })
 	page := make([]*coppicev1.Session, len(found))
 	for i, session := range found {
 		page[i] = session.Session
@@ -78,8 +79,10 @@ func (s *Store) ListAllSessions(ctx context.Context, query *coppicev1.ListSessio
 	return page, "", nil
 }
 
-// page reads the sessions of an index that come after a token, and returns the next token.
-func (s *Store) page(ctx context.Context, org, index, token string, size int, wanted func(*Session) bool) (page []*Session, _ string, _ error) {
+// listPage reads the records of an index that come after a token, and returns the next token.
+func listPage[Item proto.Message](ctx context.Context, s *Store, index, token string, size int,
+	read func(ids []string) (map[string]Item, error), wanted func(Item) bool,
+) (page []Item, _ string, _ error) {
 	for scanned, bytes := 0, 0; scanned < timeindex.MaxScanned; {
 		batch := max(size+1, 100)
 		members, err := timeindex.Before(ctx, s.db, index, token, batch)
@@ -90,16 +93,16 @@ func (s *Store) page(ctx context.Context, org, index, token string, size int, wa
 		for i, member := range members {
 			list[i] = timeindex.ID(member)
 		}
-		found, err := s.Sessions(ctx, org, list)
+		found, err := read(list)
 		if err != nil {
 			return nil, "", err
 		}
 		for i, id := range list {
-			if session := found[id]; session != nil && wanted(session) {
-				if bytes += proto.Size(session.Record); len(page) == size || bytes > timeindex.MaxPageBytes {
+			if item, ok := found[id]; ok && wanted(item) {
+				if bytes += proto.Size(item); len(page) == size || bytes > timeindex.MaxPageBytes {
 					return page, token, nil
 				}
-				page = append(page, session)
+				page = append(page, item)
 			}
 			token = members[i]
 		}
@@ -111,15 +114,24 @@ func (s *Store) page(ctx context.Context, org, index, token string, size int, wa
 	return page, token, nil
 }
 
+// indexedIDs lists all the ids in one of an organisation's indexes, oldest first.
+func (s *Store) indexedIDs(ctx context.Context, org, index string) ([]string, error) {
+	members, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.ZRange(ctx, database.OrgKey(org, index), 0, -1).Result() })
+	for i, member := range members {
+		members[i] = timeindex.ID(member)
+	}
+	return members, err
+}
+
 // Matches reports whether the session passes a list's filters.
 func (s *Session) Matches(query *coppicev1.ListSessionsRequest) bool {
-	return hasLabels(s, query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), s.GetState())) &&
+	return hasLabels(s.GetLabels(), query.GetLabels()) && (len(query.GetStates()) == 0 || slices.Contains(query.GetStates(), s.GetState())) &&
 		cmp.Or(query.GetProject(), s.GetProject()) == s.GetProject() && cmp.Or(query.GetParentSessionId(), s.GetParentSessionId()) == s.GetParentSessionId()
 }
 
-func hasLabels(session *Session, labels map[string]string) bool {
-	for name, wanted := range labels {
-		if value, ok := session.GetLabels()[name]; !ok || value != wanted {
+func hasLabels(labels, wanted map[string]string) bool {
+	for name, want := range wanted {
+		if value, ok := labels[name]; !ok || value != want {
 			return false
 		}
 	}
@@ -154,9 +166,6 @@ func (t *Txn) unindex(session *Session) {
 }
 
 func (t *Txn) indexes(session *Session) []string {
-	if session.IsKeeper() {
-		return []string{t.db.Key("keepers")}
-	}
 	list := []string{t.db.Key("sessions")}
 	if parent := session.GetParentSessionId(); parent != "" {
 		list = append(list, t.db.Key("forks", parent), t.db.Key("forks", session.GetParentSnapshotId()))

@@ -21,6 +21,8 @@ type Queues struct {
 	Leases *workqueue.Queue
 	// Sessions has those with sessions that DueSessionIDs will list, by the earliest time.
 	Sessions *workqueue.Queue
+	// Templates has those with templates that DueTemplates will list, by the earliest time.
+	Templates *workqueue.Queue
 	// BucketRecords has those with a stale record in the bucket.
 	BucketRecords *workqueue.Queue
 	// Erasures has the deleted organisations whose erasure is not complete.
@@ -37,6 +39,7 @@ func newQueues(w *workqueue.Watcher) Queues {
 		Operations:    w.Queue(workqueue.Exists("pending")),
 		Leases:        w.Queue(workqueue.Exists("leased")),
 		Sessions:      w.Queue(workqueue.FirstScore("due")),
+		Templates:     w.Queue(workqueue.FirstScore(templatesDue)),
 		BucketRecords: w.Queue(workqueue.Exists("unfiled")),
 		Erasures:      w.Queue(probeErasure),
 		Sandboxes:     newNodeIndex(w, placedList, strandedList),

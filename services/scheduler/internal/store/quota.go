@@ -32,9 +32,6 @@ func counterField(resource protoreflect.FieldDescriptor, project string) string 
 // resourcesUsed returns what a session counts as. During an operation, that is the larger of its
 // sizes before and after.
 func (s *Session) resourcesUsed() *coppicev1.Resources {
-	if s.IsKeeper() {
-		return &coppicev1.Resources{Templates: 1}
-	}
 	now, next := s.GetSize(), s.Record.GetOperation().GetStart().GetSize()
 	used := &coppicev1.Resources{Sessions: 1, DiskBytes: max(now.GetDiskBytes(), next.GetDiskBytes())}
 	if state := s.GetState(); state != coppicev1.SessionState_SESSION_STATE_SUSPENDED && state != coppicev1.SessionState_SESSION_STATE_FAILED {
@@ -46,13 +43,11 @@ func (s *Session) resourcesUsed() *coppicev1.Resources {
 // subjectToQuota reports whether a quota may refuse this write. A recovery is never refused,
 // because it only brings back what was there.
 func (s *Session) subjectToQuota() bool {
-	if op := s.Record.GetOperation(); op != nil {
-		return op.GetKind() != recordv1.OperationKind_OPERATION_KIND_RECOVER
-	}
-	return s.IsKeeper() && !s.Record.GetInBucket()
+	op := s.Record.GetOperation()
+	return op != nil && op.GetKind() != recordv1.OperationKind_OPERATION_KIND_RECOVER
 }
 
-// quotaChange is a change in the resources that one session uses.
+// quotaChange is a change in the resources that one session or template uses.
 type quotaChange struct {
 	project       string
 	before, after *coppicev1.Resources

@@ -27,7 +27,6 @@ type Session struct {
 	revision             string
 	placedOn, strandedOn string
 	storedSummary        recordSummary
-	knownAs              []string
 	storedResources      *coppicev1.Resources
 }
 
@@ -37,7 +36,7 @@ func NewSession(r *recordv1.Session) *Session {
 }
 
 func (s *Session) markStored(revision string) {
-	s.revision, s.placedOn, s.strandedOn, s.storedSummary, s.knownAs = revision, s.placedNode(), s.strandedNode(), s.summary(), s.handles()
+	s.revision, s.placedOn, s.strandedOn, s.storedSummary = revision, s.placedNode(), s.strandedNode(), s.summary()
 	s.storedResources = s.resourcesUsed()
 }
 
@@ -115,6 +114,9 @@ func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[st
 		if err := record.Unmarshal([]byte(reply.Val()["record"]), r); err != nil {
 			return nil, err
 		}
+		if isLegacyTemplate(r) {
+			continue
+		}
 		found[id] = NewSession(r)
 		found[id].markStored(reply.Val()["revision"])
 	}
@@ -173,7 +175,6 @@ func (t *Txn) PutSession(session *Session) {
 	// The lease of a session that has been used never expires, so it is no work for anybody.
 	t.indexLease(session, session.Record.GetLease() != nil && !session.Record.GetLease().GetUsed())
 	t.noteQuotaChange(session, session.resourcesUsed())
-	t.rename(session, session.handles())
 	t.moveBetweenNodes(placedList, id, session.placedOn, session.placedNode())
 	t.moveBetweenNodes(strandedList, id, session.strandedOn, session.strandedNode())
 	t.db.Do("PUBLISH", t.db.Key("changes"), id)
@@ -198,7 +199,6 @@ func (t *Txn) DeleteSession(session *Session) {
 	t.unindex(session)
 	t.indexLease(session, false)
 	t.noteQuotaChange(session, nil)
-	t.rename(session, nil)
 	t.db.Do("SREM", t.db.Key("pending"), id)
 	t.db.Do("ZREM", t.db.Key("due"), id)
 	t.db.Do("EXPIRE", t.db.Key("events", id), int(tombstoneTTL.Seconds()))

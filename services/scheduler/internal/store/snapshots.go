@@ -37,9 +37,15 @@ func (s *Store) Snapshot(ctx context.Context, session *Session, idOrName string)
 	return snapshot, nil
 }
 
-// SnapshotOf finds a snapshot by reference, without reading its session.
+// SnapshotOf finds a snapshot of any session or template.
 func (s *Store) SnapshotOf(ctx context.Context, ref *nodev1.SnapshotRef) (*recordv1.Snapshot, error) {
-	return s.Snapshot(ctx, &Session{Session: &coppicev1.Session{Organisation: ref.GetOrganisation(), Id: ref.GetSessionId()}}, ref.GetSnapshotId())
+	snapshot, err := s.Snapshot(ctx, &Session{Session: &coppicev1.Session{Organisation: ref.GetOrganisation(), Id: ref.GetSessionId()}}, ref.GetSnapshotId())
+	if status.Code(err) == codes.NotFound {
+		if snapshot, err := s.templateSnapshot(ctx, ref); snapshot != nil || err != nil {
+			return snapshot, err
+		}
+	}
+	return snapshot, err
 }
 
 // History returns all of a session's snapshots, newest first.

@@ -6,6 +6,7 @@ package store
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 
@@ -23,6 +24,8 @@ type Store struct {
 	watcher *workqueue.Watcher
 	db      *database.DB
 	reports reportBatcher
+	// migrated is set once the database is known to have the current layout.
+	migrated atomic.Bool
 }
 
 // Open returns a store. It connects to Redis on first use.

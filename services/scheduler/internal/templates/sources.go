@@ -1,0 +1,127 @@
+package templates
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/internal/templatespec"
+	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
+	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/fleet"
+	"github.com/coppice/coppice/services/scheduler/internal/sessions"
+	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
+	"github.com/coppice/coppice/services/scheduler/internal/store"
+)
+
+// Layers returns the next part of an image's layers, or io.EOF after the last.
+type Layers func() (*coppicev1.ImportTemplateRequest, error)
+
+// FromLayers builds a template from an image's layers, which a node unpacks onto a new disk.
+func (m *Manager) FromLayers(ctx context.Context, req Request, next Layers) (*coppicev1.Template, error) {
+	size, err := sessions.FillSize(req.Spec.GetSize(), m.DefaultSize)
+	if err != nil {
+		return nil, err
+	}
+	base, noBase := m.Store.BuiltInTemplate(ctx, templatespec.Base)
+	node, err := m.Fleet.Place(fleet.Requirements{Size: size})
+	// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
+	if err := cmp.Or(err, noBase); err != nil {
+		return nil, err
+	}
+	config := configOf(req.Spec.GetDefaults(), base.GetDigest())
+	return m.build(ctx, req, source{config: config, size: size, addDisk: func(draft *store.Template) ([]byte, error) {
+		content := sha256.New()
+		err := m.addSnapshot(ctx, draft, node.GetId(), nil, func(ref *nodev1.SnapshotRef) (info *nodev1.SnapshotInfo, err error) {
+			err = m.Fleet.CallOnce(node.GetId(), func(conn *grpc.ClientConn) (err error) {
+				info, err = sendLayers(ctx, conn, &nodev1.ImportSnapshotRequest{Snapshot: ref, Size: size, Template: config}, next, content)
+				return err
+			})
+			return info, err
+		})
+		return content.Sum(nil), err
+	}})
+}
+
+// sendLayers streams layers to a node, and copies their bytes to content.
+func sendLayers(ctx context.Context, conn *grpc.ClientConn, header *nodev1.ImportSnapshotRequest, next Layers, content io.Writer) (*nodev1.SnapshotInfo, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := nodev1.NewSandboxServiceClient(conn).ImportSnapshot(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for err = stream.Send(header); err == nil; {
+		var part *coppicev1.ImportTemplateRequest
+		if part, err = next(); err == nil {
+			_, _ = content.Write(part.GetData())
+			err = stream.Send(&nodev1.ImportSnapshotRequest{Data: part.GetData(), EndOfLayer: part.GetEndOfLayer()})
+		}
+	}
+	// Send also returns io.EOF if the node has failed, and CloseAndRecv then gives the reason.
+	if !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	imported, err := stream.CloseAndRecv()
+	return imported.GetInfo(), err
+}
+
+// FromSnapshot builds a template from a copy of a session's snapshot.
+func (m *Manager) FromSnapshot(ctx context.Context, req Request, sessionIDOrName, snapshotIDOrName string) (*coppicev1.Template, error) {
+	session, err := m.Store.Session(ctx, req.Org, sessionIDOrName)
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := m.Store.Snapshot(ctx, session, snapshotIDOrName)
+	if err != nil {
+		return nil, err
+	}
+	spec, original := req.Spec, snapshot.GetInfo().GetSize()
+	size, err := sessions.FillSize(spec.GetSize(), original)
+	if err != nil {
+		return nil, err
+	}
+	size.DiskBytes = max(size.GetDiskBytes(), original.GetDiskBytes())
+	inherited := templatespec.Override(defaultsOf(session.Record.GetTemplate()), &coppicev1.TemplateDefaults{Env: session.GetEnv()})
+	config := configOf(templatespec.Override(inherited, spec.GetDefaults()), session.Record.GetTemplate().GetDigest())
+	// Saved memory restores only at the size that it had, and cannot run a new start command.
+	diskOnly := spec.GetCold() || len(spec.GetDefaults().GetStartArgs()) > 0 ||
+		size.GetCpus() != original.GetCpus() || size.GetMemoryBytes() != original.GetMemoryBytes()
+	return m.build(ctx, req, source{config: config, size: size, addDisk: func(draft *store.Template) ([]byte, error) {
+		return []byte(snapshot.GetSnapshot().GetId()), m.copySnapshot(ctx, draft, session, snapshot, diskOnly)
+	}})
+}
+
+// copySnapshot adds a copy of a session's snapshot to a draft. The copy is made on the node that
+// has the original, or else on one that fetches it.
+func (m *Manager) copySnapshot(ctx context.Context, draft *store.Template, session *store.Session, snapshot *recordv1.Snapshot, diskOnly bool) error {
+	org, node := draft.GetOrganisation(), snapshot.GetNode()
+	if !m.Fleet.HasSnapshot(snapshot) {
+		other, err := m.Fleet.Place(fleet.Requirements{Size: draft.GetSize(), Snapshot: snapshot, DiskOnly: true})
+		if err != nil {
+			return err
+		}
+		node = other.GetId()
+		if err := m.Snapshots.Share(ctx, org, snapshot, node); err != nil {
+			return err
+		}
+	}
+	return m.addSnapshot(ctx, draft, node, snapshots.Origin(session), func(ref *nodev1.SnapshotRef) (info *nodev1.SnapshotInfo, err error) {
+		request := &nodev1.CopySnapshotRequest{
+			From: session.SnapshotRef(snapshot.GetSnapshot().GetId()), To: ref, TemplateDigest: draft.GetConfig().GetDigest(), DiskOnly: diskOnly,
+		}
+		err = m.Snapshots.WithKey(ctx, org, node, func() error {
+			return m.Fleet.Call(ctx, node, func(client nodev1.SandboxServiceClient) error {
+				copied, err := client.CopySnapshot(ctx, request)
+				info = copied.GetInfo()
+				return err
+			})
+		})
+		return info, err
+	})
+}
