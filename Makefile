@@ -157,7 +157,7 @@ test-deploy: test-deps build
 	@$(call hand-back,.tools)
 	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
 
-# docs/upgrades.md says what this checks. RUN=Restart, DownAndUp, Backup or Recover picks one.
+# docs/upgrades.md says what this checks. RUN=Restart, DownAndUp, Backup, Recover or Rolling picks one.
 test-upgrade: run-deps build
 	scripts/build-release $(last-release) .tools/releases/$(last-release)
 	@$(call hand-back,.tools/releases)
