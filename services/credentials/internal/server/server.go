@@ -4,11 +4,13 @@ package server
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/keepalive"
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/database"
@@ -74,7 +76,8 @@ func Run(ctx context.Context, settings config.Credentials, db *database.DB, pair
 func (b *backend) servers(settings config.Credentials) map[string]*grpc.Server {
 	servers := map[string]*grpc.Server{settings.Listen: nil, settings.SchedulerAddress(): nil}
 	for address := range servers {
-		server := rpc.NewServer()
+		// Pings detect a scheduler that hangs, which would otherwise keep a key's lock for ever.
+		server := rpc.NewServer(grpc.KeepaliveParams(keepalive.ServerParameters{Time: 10 * time.Second, Timeout: 20 * time.Second}))
 		credentialsv1.RegisterKeyServiceServer(server, keyService{b.wrapper, b})
 		credentialsv1.RegisterGrantServiceServer(server, grants{backend: b})
 		grpc_health_v1.RegisterHealthServer(server, health.NewServer())
