@@ -31,8 +31,10 @@ import (
 const (
 	// TemplateDigest names the template that every machine has. Its disk is blank.
 	TemplateDigest = "template"
-	// VolumeSize and Reserve describe the volume, which starts out empty.
-	VolumeSize, Reserve = 100 * units.GiB, units.GiB
+	// VolumeSize is the size of the volume, which starts out empty.
+	VolumeSize = 100 * units.GiB
+	// Reserve is the free space below which the volume refuses new work.
+	Reserve = units.GiB
 	// Timeout is how long tests wait for something that should happen at once.
 	Timeout = 30 * time.Second
 

@@ -62,7 +62,7 @@ func TestAdoptedSandboxKeepsItsIdentityStepAndUsage(t *testing.T) {
 	assert.Equal(t, f.host.Driver.Host.Key, f.mustCapture("a", true).GetCompatibility())
 
 	f.guest.Crash("")
-	f.awaitState(ended)
+	f.awaitEnd()
 }
 
 func TestAdoptionFinishesAnInterruptedPause(t *testing.T) {

@@ -155,7 +155,7 @@ func TestFilesystemFailureEndsTheSandbox(t *testing.T) {
 	f := newFixture(t)
 	f.Fail(fake.Checkpoint, status.Error(codes.DataLoss, "I/O error"))
 	require.Error(t, f.capture("a", true))
-	f.awaitState(ended)
+	f.awaitEnd()
 	info := f.mustCapture("a", false)
 	assert.True(t, info.GetDiskDamaged())
 	assert.Empty(t, info.GetDiskId())

@@ -22,7 +22,7 @@ func TestCrashKeepsOnlyTheDisk(t *testing.T) {
 	require.NoError(t, f.write("flushed"))
 	before := f.mustCapture("before", false)
 	f.guest.Crash("kernel\npanic")
-	f.awaitState(ended)
+	f.awaitEnd()
 	assert.Equal(t, "the sandbox crashed (kernel panic)", f.sb.Status().GetReason())
 	assert.Len(t, f.host.ReportRequests, 1)
 	assert.Equal(t, []string{"disk"}, f.Resources())
@@ -41,7 +41,7 @@ func TestCrashKeepsOnlyTheDisk(t *testing.T) {
 func TestOutOfMemoryCrashIsNamed(t *testing.T) {
 	f := newFixture(t)
 	f.guest.RunOutOfMemory()
-	f.awaitState(ended)
+	f.awaitEnd()
 	assert.Contains(t, f.sb.Status().GetReason(), "out of memory")
 }
 
@@ -52,7 +52,7 @@ func TestCrashInterruptsASnapshot(t *testing.T) {
 	checkpoint.Wait()
 	f.guest.Crash("")
 	require.ErrorContains(t, capture(), "the sandbox crashed")
-	f.awaitState(ended)
+	f.awaitEnd()
 	assert.False(t, f.snapshot("a").Exists())
 	assert.Equal(t, []string{"disk"}, f.Resources())
 }
@@ -109,7 +109,7 @@ func TestFinalReadingCountsUsageSinceBindOnce(t *testing.T) {
 	require.NoError(t, f.bind())
 	f.guest.UseCPU(time.Second)
 	f.guest.Crash("")
-	f.awaitState(ended)
+	f.awaitEnd()
 	require.NoError(t, f.sb.Destroy())
 
 	var delivered []*nodev1.Reading

@@ -78,9 +78,9 @@ func (f *fixture) mustCapture(id string, full bool) *nodev1.SnapshotInfo {
 	return info
 }
 
-func (f *fixture) awaitState(state nodev1.SandboxState) {
+func (f *fixture) awaitEnd() {
 	f.t.Helper()
-	fake.Eventually(f.t, "the sandbox is "+state.String(), func() bool { return f.sb.State() == state })
+	fake.Eventually(f.t, "the sandbox has ended", func() bool { return f.sb.State() == ended })
 }
 
 func (f *fixture) awaitEgress(attached bool) {
