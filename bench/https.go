@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"os"
 	"os/exec"
@@ -15,47 +14,25 @@ import (
 	"strings"
 	"time"
 
+	"github.com/coppice/coppice/bench/mitmproxy"
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/sandboxnet"
 )
 
 const (
-	httpsRow = "https"
-	// httpsTarget is the lowest acceptable ratio to mitmproxy's rate.
-	httpsTarget = 5
+	httpsRow    = "https"
 	connections = 16
 	loadTime    = 2 * time.Second
 	bodySize    = 1024
 )
 
-type httpsResult struct {
-	Connections int          `json:"connections"`
-	Rounds      int          `json:"rounds"`
-	Direct      routeFigures `json:"direct"`
-	Mitmproxy   routeFigures `json:"mitmproxy"`
-	Gateway     routeFigures `json:"gateway"`
-	Sandbox     routeFigures `json:"sandbox"`
-	// Ratio is the gateway's rate over mitmproxy's, each with the client on the host.
-	Ratio   float64 `json:"ratio"`
-	Target  float64 `json:"target"`
-	Reached bool    `json:"reached"`
-}
-
-type routeFigures struct {
-	// figures are the latencies on a single connection.
-	figures
-	Added float64 `json:"added_p50_ms"`
-	Rate  float64 `json:"requests_per_second"`
-}
-
 // route is a way from the client to the server, and what was measured on it.
 type route struct {
-	name string
+	report.Route
 	// client prepares the client, with more flags.
-	client    func(flags ...string) *exec.Cmd
-	rates     []float64
-	latencies []time.Duration
+	client func(flags ...string) *exec.Cmd
 }
 
 // api accepts only the real token, so a request counts only if the token was injected.
@@ -69,7 +46,7 @@ func api(token string) http.HandlerFunc {
 	}
 }
 
-func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *httpsResult, err error) {
+func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *report.HTTPS, err error) {
 	dir := filepath.Dir(b.DataDir)
 	program := filepath.Join(dir, "load")
 	build := exec.CommandContext(b.ctx, "go", "build", "-buildvcs=false", "-o", program, "./bench/load")
@@ -77,11 +54,11 @@ func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *ht
 	if err := build.Run(); err != nil {
 		return nil, fmt.Errorf("build the client: %w", err)
 	}
-	proxy, err := startMitmproxy(b.ctx, server, token, filepath.Join(dir, "mitmproxy"))
+	proxy, err := mitmproxy.Start(b.ctx, server, token, filepath.Join(dir, "mitmproxy"))
 	if err != nil {
 		return nil, err
 	}
-	defer proxy.stop()
+	defer proxy.Stop()
 	id, err := b.sessionWithSecret(server.Name, token, program)
 	if err != nil {
 		return nil, err
@@ -89,27 +66,27 @@ func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *ht
 	defer func() { err = errors.Join(err, b.remove(id)) }()
 
 	direct := b.onHost("direct", server.Address, server.CAFile, token, program)
-	mitm := b.onHost("mitmproxy", proxy.address, proxy.caFile, "placeholder", program)
+	mitm := b.onHost("mitmproxy", proxy.Address, proxy.CAFile, "placeholder", program)
 	gateway, err := b.inSessionNetwork(id, server.Name, program)
 	if err != nil {
 		return nil, err
 	}
-	sandbox := &route{name: "sandbox", client: func(flags ...string) *exec.Cmd {
+	sandbox := &route{Route: report.Route{Name: "sandbox"}, client: func(flags ...string) *exec.Cmd {
 		return b.Command(b.ctx, append([]string{"exec", id, "--", "./load"}, flags...)...)
 	}}
 	for range rounds {
 		for _, r := range []*route{direct, mitm, gateway, sandbox} {
 			if err := r.measure(server.Name); err != nil {
-				return nil, fmt.Errorf("%s: %w", r.name, err)
+				return nil, fmt.Errorf("%s: %w", r.Name, err)
 			}
 		}
 	}
-	return newHTTPSResult(direct, mitm, gateway, sandbox), nil
+	return report.NewHTTPS(connections, direct.Route, mitm.Route, gateway.Route, sandbox.Route), nil
 }
 
 // onHost is a route whose client is a process of the host.
 func (b *bench) onHost(name, address, caFile, token string, command ...string) *route {
-	return &route{name: name, client: func(flags ...string) *exec.Cmd {
+	return &route{Route: report.Route{Name: name}, client: func(flags ...string) *exec.Cmd {
 		cmd := exec.CommandContext(b.ctx, command[0], slices.Concat(command[1:], flags, []string{"-connect", address})...)
 		cmd.Env = []string{"SSL_CERT_FILE=" + caFile, "TOKEN=" + token}
 		return cmd
@@ -161,7 +138,7 @@ func (r *route) measure(host string) error {
 		return err
 	}
 	alone, err := r.load(host, 1)
-	r.rates, r.latencies = append(r.rates, float64(len(busy))/loadTime.Seconds()), append(r.latencies, alone...)
+	r.Rates, r.Latencies = append(r.Rates, float64(len(busy))/loadTime.Seconds()), append(r.Latencies, alone...)
 	return err
 }
 
@@ -176,29 +153,4 @@ func (r *route) load(host string, connections int) (latencies []time.Duration, e
 		err = fmt.Errorf("no request was answered within %s", loadTime)
 	}
 	return latencies, err
-}
-
-func newHTTPSResult(direct, mitm, gateway, sandbox *route) *httpsResult {
-	floor := summarise("", direct.latencies).P50
-	figuresOf := func(r *route) routeFigures {
-		latency := summarise(r.name, r.latencies)
-		return routeFigures{figures: latency, Added: latency.P50 - floor, Rate: slices.Sorted(slices.Values(r.rates))[(len(r.rates)-1)/2]}
-	}
-	h := &httpsResult{
-		Connections: connections, Rounds: len(direct.rates), Target: httpsTarget,
-		Direct: figuresOf(direct), Mitmproxy: figuresOf(mitm), Gateway: figuresOf(gateway), Sandbox: figuresOf(sandbox),
-	}
-	h.Ratio = h.Gateway.Rate / h.Mitmproxy.Rate
-	h.Reached = h.Ratio >= h.Target
-	return h
-}
-
-func (h *httpsResult) print(table io.Writer) {
-	fmt.Fprintf(table, "\nHTTPS with a token put in: the rate on %d connections, and the latency on one.\n\n", h.Connections)
-	fmt.Fprintln(table, "ROUTE\tREQUESTS/S\tP50\tP90\tP99\tADDED TO P50")
-	for _, r := range []routeFigures{h.Direct, h.Mitmproxy, h.Gateway, h.Sandbox} {
-		fmt.Fprintf(table, "%s\t%.0f\t%.2f\t%.2f\t%.2f\t%.2f\n", r.Name, r.Rate, r.P50, r.P90, r.P99, r.Added)
-	}
-	fmt.Fprintf(table, "\nThe gateway's rate is %.1f times mitmproxy's. Target: %.0f, %s. With the client in a sandbox it is %.1f times.\n",
-		h.Ratio, h.Target, outcome(h.Reached), h.Sandbox.Rate/h.Mitmproxy.Rate)
 }

@@ -17,13 +17,16 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 )
 
 func main() {
 	isolation := flag.String("isolation", stack.Isolation(), "the isolation `driver`")
-	samples := flag.Int("samples", percentileSamples, "how many `times` to measure the quick rows; slow ones get a share")
+	samples := flag.Int("samples", report.PercentileSamples, "how many `times` to measure the quick rows; slow ones get a share")
 	only := flag.String("rows", "", "measure only the rows whose name matches this `regexp`")
 	file := flag.String("json", "bench.json", "write the results to this `file` too")
 	flag.Parse()
@@ -68,7 +71,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 	if err != nil {
 		return err
 	}
-	report, err := b.newReport()
+	results, err := b.newReport()
 	if err != nil {
 		return err
 	}
@@ -79,7 +82,7 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 			return
 		}
 		fmt.Fprintf(os.Stderr, "%s Measuring %s.\n", time.Now().Format(time.TimeOnly), name)
-		if failure := errors.Join(measure(), b.cleanUp(), report.save(file)); failure != nil {
+		if failure := errors.Join(measure(), b.cleanUp(), results.Save(file)); failure != nil {
 			fmt.Fprintln(os.Stderr, "That failed:", failure)
 			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
 		}
@@ -88,25 +91,25 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		attempt(row.name, func() error {
 			result, err := b.measure(row)
 			if err == nil {
-				report.Rows = append(report.Rows, result)
+				results.Rows = append(results.Rows, result)
 			}
 			return err
 		})
 	}
 	attempt(httpsRow, func() (err error) {
-		report.HTTPS, err = b.measureHTTPS(server, token, max(1, samples/40))
+		results.HTTPS, err = b.measureHTTPS(server, token, max(1, samples/40))
 		return err
 	})
 	for _, t := range trials {
 		attempt(t.name, func() error {
-			results, err := t.run(b)
-			for i := 0; i < len(results) && err == nil; i++ {
-				report.Trials = append(report.Trials, results[i].named(cmp.Or(results[i].Name, t.name)))
+			figures, err := t.run(b)
+			for i := 0; i < len(figures) && err == nil; i++ {
+				results.Trials = append(results.Trials, figures[i].Named(cmp.Or(figures[i].Name, t.name)))
 			}
 			return err
 		})
 	}
-	return errors.Join(err, ctx.Err(), report.print(os.Stdout))
+	return errors.Join(err, ctx.Err(), results.Print(os.Stdout))
 }
 
 // choose returns a filter that selects rows by name.
@@ -126,4 +129,17 @@ func choose(only string) (func(name string) bool, error) {
 		return nil, fmt.Errorf("-rows %q matches none of %q", only, names)
 	}
 	return pattern.MatchString, nil
+}
+
+func (b *bench) newReport() (*report.Report, error) {
+	node, err := b.node()
+	if err != nil {
+		return nil, err
+	}
+	var system unix.Utsname
+	err = unix.Uname(&system)
+	return &report.Report{
+		Version: 1, Time: time.Now().UTC(), Isolation: node.GetIsolation(), Kernel: unix.ByteSliceToString(system.Release[:]),
+		CPUs: node.GetCapacity().GetCpus(), MemoryBytes: node.GetCapacity().GetMemoryBytes(),
+	}, err
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/coppice/coppice/bench/report"
 )
 
 // sample is one measurement. It times only the part that counts.
@@ -20,12 +22,12 @@ type series struct {
 }
 
 // measure alternates a row with its baselines, so that changes in the machine's speed affect them alike.
-func (b *bench) measure(row row) (_ result, err error) {
+func (b *bench) measure(row row) (_ report.Row, err error) {
 	all := append([]series{{row.name, row.setup}}, row.baselines...)
 	samples, times := make([]sample, len(all)), make([][]time.Duration, len(all))
 	for i, one := range all {
 		if samples[i], err = one.setup(b); err != nil {
-			return result{}, fmt.Errorf("prepare %s: %w", one.name, err)
+			return report.Row{}, fmt.Errorf("prepare %s: %w", one.name, err)
 		}
 	}
 	round := func() error {
@@ -44,36 +46,36 @@ func (b *bench) measure(row row) (_ result, err error) {
 
 	// The first round warms caches, and is left out.
 	if err := round(); err != nil {
-		return result{}, err
+		return report.Row{}, err
 	}
 	clear(times)
-	pool, err := b.poolUse(func() (err error) {
+	pool, err := b.countPoolUse(func() (err error) {
 		for i := 0; i < max(1, b.samples/max(1, row.fewer)) && err == nil; i++ {
 			err = round()
 		}
 		return err
 	})
 	if err != nil {
-		return result{}, err
+		return report.Row{}, err
 	}
-	measured := make([]figures, len(all))
+	measured := make([]report.Figures, len(all))
 	for i, one := range all {
-		measured[i] = summarise(one.name, times[i])
+		measured[i] = report.Summarise(one.name, times[i])
 	}
-	return newResult(row, measured, pool), nil
+	return report.NewRow(measured, pool, row.p50, row.p99), nil
 }
 
-// poolUse is the node's own count of how the pool served what do created.
-func (b *bench) poolUse(do func() error) (poolUse, error) {
+// countPoolUse is the node's own count of how the pool served what do created.
+func (b *bench) countPoolUse(do func() error) (report.PoolUse, error) {
 	before, err := b.node()
 	if err == nil {
 		err = do()
 	}
 	if err != nil {
-		return poolUse{}, err
+		return report.PoolUse{}, err
 	}
 	after, err := b.node()
-	return poolUse{Hits: after.GetPoolHits() - before.GetPoolHits(), Misses: after.GetPoolMisses() - before.GetPoolMisses()}, err
+	return report.PoolUse{Hits: after.GetPoolHits() - before.GetPoolHits(), Misses: after.GetPoolMisses() - before.GetPoolMisses()}, err
 }
 
 // timed runs steps until one fails.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -17,14 +18,14 @@ const (
 
 // buildWithTicks repeats a build for buildTime without ticks, and as often again with
 // the default ones.
-func buildWithTicks(b *bench) (comparison, error) {
+func buildWithTicks(b *bench) (report.Comparison, error) {
 	plain, err := b.withGo(withoutTicks, "")
 	if err != nil {
-		return comparison{}, err
+		return report.Comparison{}, err
 	}
 	ticked, err := b.withGo(nil, "")
 	if err != nil {
-		return comparison{}, err
+		return report.Comparison{}, err
 	}
 	// The sessions take turns, since a machine's speed drifts by more than ticks cost.
 	var with, without time.Duration
@@ -33,7 +34,7 @@ func buildWithTicks(b *bench) (comparison, error) {
 		tookWithout, plainErr := b.thenPause(plain, build)
 		tookWith, tickedErr := b.thenPause(ticked, build)
 		if err := errors.Join(plainErr, tickedErr); err != nil {
-			return comparison{}, err
+			return report.Comparison{}, err
 		}
 		with, without = with+tookWith, without+tookWithout
 	}
@@ -44,7 +45,7 @@ func buildWithTicks(b *bench) (comparison, error) {
 			ticks[one.GetKind()]++
 		}
 	}
-	c := compare("s", with.Seconds(), "without ticks", without.Seconds())
+	c := report.Compare("s", with.Seconds(), "without ticks", without.Seconds())
 	c.Note = fmt.Sprintf("%d builds, %d disk ticks and %d full ones", builds, ticks[v1.SnapshotKind_SNAPSHOT_KIND_DISK], ticks[v1.SnapshotKind_SNAPSHOT_KIND_FULL])
 	return c, err
 }

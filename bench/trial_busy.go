@@ -7,6 +7,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -19,7 +20,7 @@ const (
 )
 
 // createOnBusyNode compares creates on a busy node with creates on a quiet one.
-func createOnBusyNode(b *bench) ([]comparison, error) {
+func createOnBusyNode(b *bench) ([]report.Comparison, error) {
 	quiet, _, err := b.timeCreates()
 	if err != nil {
 		return nil, err
@@ -47,14 +48,14 @@ func createOnBusyNode(b *bench) ([]comparison, error) {
 		err = errors.New("the neighbours were not snapshotted")
 	}
 	err = errors.Join(err, b.exec(writer, "sh", "-c", `test "$(stat -c %s heavy)" = 268435456 && pgrep -f conv=notrun[c]`))
-	c := compare("ms", busy.P90, "p90 on a quiet node", quiet.P90).within(2)
+	c := report.Compare("ms", busy.P90, "p90 on a quiet node", quiet.P90).Within(2)
 	c.Note = fmt.Sprintf("p50 %.1f against %.1f; %s; a neighbour had %d ticks in %.0f s", busy.P50, quiet.P50, pool, len(ticks), time.Since(began).Seconds())
-	return []comparison{c}, err
+	return []report.Comparison{c}, err
 }
 
-func (b *bench) timeCreates() (figures, poolUse, error) {
+func (b *bench) timeCreates() (report.Figures, report.PoolUse, error) {
 	times := make([]time.Duration, b.samples)
-	pool, err := b.poolUse(func() (err error) {
+	pool, err := b.countPoolUse(func() (err error) {
 		for i := 0; i < len(times) && err == nil; i++ {
 			if err = b.awaitPool(); err == nil {
 				times[i], err = b.createAndRun(1, nil)
@@ -62,5 +63,5 @@ func (b *bench) timeCreates() (figures, poolUse, error) {
 		}
 		return err
 	})
-	return summarise("", times), pool, err
+	return report.Summarise("", times), pool, err
 }

@@ -6,47 +6,49 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/bench/report"
 )
 
 //go:embed database.py
 var sqlite string
 
 // diskOfManyFiles snapshots two sessions in turn, each time after the same small change.
-func diskOfManyFiles(b *bench) (comparison, error) {
+func diskOfManyFiles(b *bench) (report.Comparison, error) {
 	const rounds = 50
 	var ids [2]string
 	var took [2][]time.Duration
 	for i, size := range []int{5 * units.GiB, 50 * units.MiB} {
 		var err error
 		if ids[i], err = b.subject(units.GiB, withoutTicks); err != nil {
-			return comparison{}, err
+			return report.Comparison{}, err
 		}
 		script := fmt.Sprintf("mkdir files && head -c %d /dev/urandom | split -a 5 -b 256K - files/", size)
 		if err := b.exec(ids[i], "sh", "-c", script); err != nil {
-			return comparison{}, err
+			return report.Comparison{}, err
 		}
 	}
 	for range 1 + rounds {
 		for i, id := range ids {
 			if err := b.exec(id, "sh", "-c", "head -c 1M /dev/urandom >change"); err != nil {
-				return comparison{}, err
+				return report.Comparison{}, err
 			}
 			one, err := diskSnapshot(b, id)
 			if err != nil {
-				return comparison{}, err
+				return report.Comparison{}, err
 			}
 			took[i] = append(took[i], one)
 		}
 	}
-	c := compareMedians(took[0][1:], "with 50MiB of files", took[1][1:])
+	c := report.CompareMedians(took[0][1:], "with 50MiB of files", took[1][1:])
 	c.Note = "the first, which writes the files out, took " + took[0][0].Round(time.Millisecond).String()
 	return c, nil
 }
 
 // diskAfterManySnapshots snapshots a database after each of its commits, which
 // "update" or "insert".
-func diskAfterManySnapshots(commits string) func(*bench) (comparison, error) {
-	return func(b *bench) (comparison, error) {
+func diskAfterManySnapshots(commits string) func(*bench) (report.Comparison, error) {
+	return func(b *bench) (report.Comparison, error) {
 		const many, compared = 1000, 20
 		id, err := b.subject(units.GiB, withoutTicks)
 		if err == nil {
@@ -61,6 +63,6 @@ func diskAfterManySnapshots(commits string) func(*bench) (comparison, error) {
 				took[i], err = diskSnapshot(b, id)
 			}
 		}
-		return compareMedians(took[many:], "the first snapshots", took[:compared]), err
+		return report.CompareMedians(took[many:], "the first snapshots", took[:compared]), err
 	}
 }

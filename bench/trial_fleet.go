@@ -8,6 +8,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/bench/report"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -28,7 +29,7 @@ type migrationCosts struct {
 }
 
 // measureMigrations measures that a few times, each time with a new fleet.
-func measureMigrations(b *bench) ([]comparison, error) {
+func measureMigrations(b *bench) ([]report.Comparison, error) {
 	var suspend, backup, restore, resticRestore []time.Duration
 	var objects, again, peak int64
 	for range journeyRounds {
@@ -40,25 +41,25 @@ func measureMigrations(b *bench) ([]comparison, error) {
 		restore, resticRestore = append(restore, j.restore), append(resticRestore, j.resticRestore)
 		objects, again, peak = max(objects, j.objects), max(again, j.againBytes), max(peak, j.peakRSS)
 	}
-	first := compareMedians(suspend, "restic backup", backup).named("s3-suspend").within(1)
+	first := report.CompareMedians(suspend, "restic backup", backup).Named("s3-suspend").Within(1)
 	first.Note = fmt.Sprintf("%d objects", objects)
-	return []comparison{
+	return []report.Comparison{
 		first,
-		compareMedians(restore, "restic restore", resticRestore).named("s3-restore").within(1),
-		againstLimit(again, 30*units.MiB).named("s3-again").within(1),
-		againstLimit(peak, 256*units.MiB).named("s3-memory").within(1),
+		report.CompareMedians(restore, "restic restore", resticRestore).Named("s3-restore").Within(1),
+		againstLimit(again, 30*units.MiB).Named("s3-again").Within(1),
+		againstLimit(peak, 256*units.MiB).Named("s3-memory").Within(1),
 	}, nil
 }
 
-func memoryAtTenTimes(b *bench) (comparison, error) {
+func memoryAtTenTimes(b *bench) (report.Comparison, error) {
 	j, err := b.measureMigration(10*journeyFiles, false)
 	c := againstLimit(j.peakRSS, 256*units.MiB)
 	c.Note = fmt.Sprintf("suspended in %.0f s, restored in %.0f s", j.suspend.Seconds(), j.restore.Seconds())
 	return c, err
 }
 
-func againstLimit(bytes, limit int64) comparison {
-	return compare("MiB", float64(bytes)/units.MiB, "the limit", float64(limit)/units.MiB)
+func againstLimit(bytes, limit int64) report.Comparison {
+	return report.Compare("MiB", float64(bytes)/units.MiB, "the limit", float64(limit)/units.MiB)
 }
 
 func (b *bench) measureMigration(fileBytes int, withRestic bool) (j migrationCosts, err error) {

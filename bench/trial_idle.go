@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/internal/rpc"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -22,7 +23,7 @@ const (
 )
 
 // idleSessions measures the whole host's memory, so that the kernel's and the services' shares count.
-func idleSessions(b *bench) ([]comparison, error) {
+func idleSessions(b *bench) ([]report.Comparison, error) {
 	// Otherwise the page cache would shrink to make room, and hide the sessions' memory.
 	unix.Sync()
 	if err := errors.Join(b.awaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
@@ -49,12 +50,12 @@ func idleSessions(b *bench) ([]comparison, error) {
 	last, lastErr := readHost()
 	ownLast := processorTime(own)
 
-	memory := compare("MiB", (before.free-last.free)/idlers/units.MiB, "the limit", 35).named("idle-memory").within(1)
+	memory := report.Compare("MiB", (before.free-last.free)/idlers/units.MiB, "the limit", 35).Named("idle-memory").Within(1)
 	memory.Note = fmt.Sprintf("each of %d; %.1f MiB of it cannot be reclaimed", idlers, (before.available-last.available)/idlers/units.MiB)
-	cpu := compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).named("idle-cpu").within(1)
+	cpu := report.Compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).Named("idle-cpu").Within(1)
 	cpu.Note = fmt.Sprintf("the whole host, with its kernel and other programs, used %.1f%%, and %.1f%% before the sessions",
 		100*(last.busy-first.busy)/idleSpan.Seconds(), 100*(before.busy-calm.busy)/(idleSpan/2).Seconds())
-	return []comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, b.checkRunning(idlers))
+	return []report.Comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, b.checkRunning(idlers))
 }
 
 func (b *bench) checkRunning(want int) error {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/bench/report"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -35,33 +36,33 @@ func (b *bench) changeAndSnapshot(id string, stored bool) (*v1.Snapshot, error) 
 }
 
 // pauseWith measures how long a full snapshot stops a session, as its node times that.
-func pauseWith(size int) func(*bench) (comparison, error) {
-	return func(b *bench) (comparison, error) {
+func pauseWith(size int) func(*bench) (report.Comparison, error) {
+	return func(b *bench) (report.Comparison, error) {
 		const rounds = 3
 		id, err := b.sessionWithMemory(size, "run")
 		if err != nil {
-			return comparison{}, err
+			return report.Comparison{}, err
 		}
 		var pauses, writes []time.Duration
 		for range rounds {
 			taken, err := b.changeAndSnapshot(id, false)
 			if err != nil {
-				return comparison{}, err
+				return report.Comparison{}, err
 			}
 			_, deleteErr := b.Snapshots.DeleteSnapshot(b.ctx, &v1.DeleteSnapshotRequest{Session: id, Snapshot: taken.GetId()})
 			took, err := b.writeAndSync(size)
 			if err := errors.Join(err, deleteErr); err != nil {
-				return comparison{}, err
+				return report.Comparison{}, err
 			}
 			pauses, writes = append(pauses, taken.GetPause().AsDuration()), append(writes, took)
 		}
-		return compareMedians(pauses, syncedWrite(size).name, writes), nil
+		return report.CompareMedians(pauses, syncedWrite(size).name, writes), nil
 	}
 }
 
 // storedHistory measures all that a run of full snapshots adds to the bucket.
-func storedHistory(changes string) func(*bench) (comparison, error) {
-	return func(b *bench) (comparison, error) {
+func storedHistory(changes string) func(*bench) (report.Comparison, error) {
+	return func(b *bench) (report.Comparison, error) {
 		const snapshots, size = 60, 512 * units.MiB
 		id, err := b.sessionWithMemory(size, changes)
 		before := b.objects()
@@ -74,7 +75,7 @@ func storedHistory(changes string) func(*bench) (comparison, error) {
 				added += size
 			}
 		}
-		return compare("MiB", float64(added)/units.MiB, "the process's bytes", size/units.MiB), err
+		return report.Compare("MiB", float64(added)/units.MiB, "the process's bytes", size/units.MiB), err
 	}
 }
 

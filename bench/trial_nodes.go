@@ -14,6 +14,7 @@ import (
 	"github.com/docker/go-units"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/mtls"
@@ -31,7 +32,7 @@ const (
 )
 
 // amongManyNodes times creates on a real control host as its simulated fleet grows.
-func amongManyNodes(b *bench) (_ []comparison, err error) {
+func amongManyNodes(b *bench) (_ []report.Comparison, err error) {
 	f, err := b.startFleet()
 	if err != nil {
 		return nil, err
@@ -67,9 +68,9 @@ func amongManyNodes(b *bench) (_ []comparison, err error) {
 	if err != nil {
 		return nil, err
 	}
-	c := compareMedians(times[1], "with 10 nodes", times[0]).within(2)
-	c.Note = fmt.Sprintf("p99 %.1f against %.1f", percentile(times[1], 99), percentile(times[0], 99))
-	return []comparison{c}, f.awaitNodes(manyNodes)
+	c := report.CompareMedians(times[1], "with 10 nodes", times[0]).Within(2)
+	c.Note = fmt.Sprintf("p99 %.1f against %.1f", report.Percentile(times[1], 99), report.Percentile(times[0], 99))
+	return []report.Comparison{c}, f.awaitNodes(manyNodes)
 }
 
 func (f *fleet) awaitNodes(count int) error {

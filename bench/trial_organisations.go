@@ -9,6 +9,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/apikey"
@@ -38,7 +39,7 @@ type idleStack struct {
 
 // idleOrganisations compares the background cost of a stack with many idle organisations to
 // that of one with few, over the same span of time.
-func idleOrganisations(b *bench) (_ []comparison, err error) {
+func idleOrganisations(b *bench) (_ []report.Comparison, err error) {
 	var stacks [2]*idleStack
 	for i := range stacks {
 		if stacks[i], err = b.newIdleStack(); err != nil {
@@ -61,9 +62,9 @@ func idleOrganisations(b *bench) (_ []comparison, err error) {
 		}
 	}
 	const baseline = "with 10 organisations"
-	return []comparison{
-		compare("commands/s", commands[0], baseline, commands[1]).named("organisations-commands").within(1.2),
-		compare("ms/s", cpu[0], baseline, cpu[1]).named("organisations-cpu").within(1.2),
+	return []report.Comparison{
+		report.Compare("commands/s", commands[0], baseline, commands[1]).Named("organisations-commands").Within(1.2),
+		report.Compare("ms/s", cpu[0], baseline, cpu[1]).Named("organisations-cpu").Within(1.2),
 	}, errors.Join(err, stacks[0].checkCopies(manyOrganisations))
 }
 

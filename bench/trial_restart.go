@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 )
@@ -32,7 +33,7 @@ type watcher struct {
 }
 
 // clientsAfterRestart kills the scheduler under many attached clients.
-func clientsAfterRestart(b *bench) (_ []comparison, err error) {
+func clientsAfterRestart(b *bench) (_ []report.Comparison, err error) {
 	var sessions, processes [watchedSessions]string
 	for i := 0; i < watchedSessions && err == nil; i++ {
 		if sessions[i], err = b.subject(0, nil); err == nil {
@@ -77,10 +78,10 @@ func clientsAfterRestart(b *bench) (_ []comparison, err error) {
 			whole++
 		}
 	}
-	c := compare("clients", whole, "attached", watchers)
+	c := report.Compare("clients", whole, "attached", watchers)
 	c.Target, c.Reached = 1, new(whole == watchers)
-	c.Note = fmt.Sprintf("back with every byte; from the kill, p50 %.0f ms, p95 %.0f, p99 %.0f", percentile(waits, 50), percentile(waits, 95), percentile(waits, 99))
-	return []comparison{c}, err
+	c.Note = fmt.Sprintf("back with every byte; from the kill, p50 %.0f ms, p95 %.0f, p99 %.0f", report.Percentile(waits, 50), report.Percentile(waits, 95), report.Percentile(waits, 99))
+	return []report.Comparison{c}, err
 }
 
 // awaitAttached returns how long after a time each watcher was attached.

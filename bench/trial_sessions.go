@@ -9,6 +9,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ids"
@@ -29,7 +30,7 @@ type populatedStack struct {
 }
 
 // amongManySessions compares a stack with many suspended sessions to one with few, alternating between them.
-func amongManySessions(b *bench) (all []comparison, err error) {
+func amongManySessions(b *bench) (all []report.Comparison, err error) {
 	var crowds [2]*populatedStack
 	for i := range crowds {
 		if crowds[i], err = b.newPopulatedStack(); err != nil {
@@ -56,9 +57,9 @@ func amongManySessions(b *bench) (all []comparison, err error) {
 			}
 			times[n%2] = append(times[n%2], took)
 		}
-		all = append(all, compareMedians(times[0], beside, times[1]).named(call.name).within(1.2))
+		all = append(all, report.CompareMedians(times[0], beside, times[1]).Named(call.name).Within(1.2))
 	}
-	return append(all, compare("KiB/s", background[0], beside, background[1]).named("crowd-background").within(1.2)), nil
+	return append(all, report.Compare("KiB/s", background[0], beside, background[1]).Named("crowd-background").Within(1.2)), nil
 }
 
 func (c *populatedStack) timeCreate(int) (time.Duration, error) {

@@ -1,4 +1,5 @@
-package main
+// Package mitmproxy runs the proxy that the gateway is compared with.
+package mitmproxy
 
 import (
 	"context"
@@ -12,15 +13,15 @@ import (
 	"github.com/coppice/coppice/e2e/stack"
 )
 
-// mitmproxy is a running mitmdump that puts the token into every request.
-type mitmproxy struct {
-	address, caFile string
-	stop            func()
+// Proxy is a running mitmdump that puts the token into every request.
+type Proxy struct {
+	Address, CAFile string
+	Stop            func()
 }
 
-// startMitmproxy uses reverse mode, which like the gateway needs no proxy setting in
+// Start uses reverse mode, which like the gateway needs no proxy setting in
 // the client, and in which mitmproxy looks up no name and dials only the server.
-func startMitmproxy(ctx context.Context, server *site.Site, token, dir string) (*mitmproxy, error) {
+func Start(ctx context.Context, server *site.Site, token, dir string) (*Proxy, error) {
 	cmd := exec.CommandContext(ctx, filepath.Join(stack.Checkout(), ".tools", "python", "mitmproxy", "bin", "mitmdump"),
 		"--quiet", "--mode", "reverse:https://"+server.Address, "--listen-host", "127.0.0.1", "--listen-port", "0",
 		"--scripts", filepath.Join(stack.Checkout(), "bench", "set_header.py"),
@@ -34,10 +35,10 @@ func startMitmproxy(ctx context.Context, server *site.Site, token, dir string) (
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("%w: `make bench` installs mitmproxy", err)
 	}
-	m := &mitmproxy{caFile: filepath.Join(dir, "mitmproxy-ca-cert.pem"), stop: func() { _, _ = cmd.Process.Kill(), cmd.Wait() }}
+	m := &Proxy{CAFile: filepath.Join(dir, "mitmproxy-ca-cert.pem"), Stop: func() { _, _ = cmd.Process.Kill(), cmd.Wait() }}
 	defer time.AfterFunc(stack.Scaled(time.Minute), func() { _ = cmd.Process.Kill() }).Stop()
-	if _, err := fmt.Fscanln(output, &m.address); err != nil {
-		m.stop()
+	if _, err := fmt.Fscanln(output, &m.Address); err != nil {
+		m.Stop()
 		return nil, fmt.Errorf("mitmproxy did not say where it listens: %w", err)
 	}
 	return m, nil

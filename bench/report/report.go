@@ -1,4 +1,5 @@
-package main
+// Package report holds the results of a benchmark run, and writes them as a table and as JSON.
+package report
 
 import (
 	"encoding/json"
@@ -12,31 +13,31 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
-	"golang.org/x/sys/unix"
 )
 
-// percentileSamples is how many it takes to give more than a median.
-const percentileSamples = 200
+// PercentileSamples is the number of samples below which only the median is given.
+const PercentileSamples = 200
 
-// report is the whole run, as bench.json has it.
-type report struct {
+// Report is the whole run, as bench.json has it.
+type Report struct {
 	Version     int          `json:"version"`
 	Time        time.Time    `json:"time"`
 	Isolation   string       `json:"isolation"`
 	Kernel      string       `json:"kernel"`
 	CPUs        uint32       `json:"cpus"`
 	MemoryBytes uint64       `json:"memory_bytes"`
-	Rows        []result     `json:"rows"`
-	HTTPS       *httpsResult `json:"https,omitempty"`
-	Trials      []comparison `json:"trials,omitempty"`
+	Rows        []Row        `json:"rows"`
+	HTTPS       *HTTPS       `json:"https,omitempty"`
+	Trials      []Comparison `json:"trials,omitempty"`
 }
 
-type result struct {
-	figures
+// Row is one kind of work, beside its baselines.
+type Row struct {
+	Figures
 	// Ratios are relative to the first of the baselines.
-	Baselines []figures `json:"baselines"`
+	Baselines []Figures `json:"baselines"`
 	Ratios    []ratio   `json:"ratios"`
-	Pool      poolUse   `json:"pool"`
+	Pool      PoolUse   `json:"pool"`
 }
 
 // ratio is a percentile over the baseline's median.
@@ -47,7 +48,8 @@ type ratio struct {
 	Reached *bool   `json:"reached,omitempty"`
 }
 
-type figures struct {
+// Figures summarises the times of one series.
+type Figures struct {
 	Name    string    `json:"name"`
 	P50     float64   `json:"p50_ms"`
 	P90     float64   `json:"p90_ms"`
@@ -55,69 +57,59 @@ type figures struct {
 	Samples []float64 `json:"samples_ms"`
 }
 
-type poolUse struct {
+// PoolUse counts the creates that the warm pool did and did not serve.
+type PoolUse struct {
 	Hits   uint64 `json:"hits"`
 	Misses uint64 `json:"misses"`
 }
 
-func (p poolUse) String() string {
-	if p == (poolUse{}) {
+func (p PoolUse) String() string {
+	if p == (PoolUse{}) {
 		return ""
 	}
 	return fmt.Sprintf("%d of %d from the pool", p.Hits, p.Hits+p.Misses)
 }
 
-func (b *bench) newReport() (*report, error) {
-	node, err := b.node()
-	if err != nil {
-		return nil, err
-	}
-	var system unix.Utsname
-	err = unix.Uname(&system)
-	return &report{
-		Version: 1, Time: time.Now().UTC(), Isolation: node.GetIsolation(), Kernel: unix.ByteSliceToString(system.Release[:]),
-		CPUs: node.GetCapacity().GetCpus(), MemoryBytes: node.GetCapacity().GetMemoryBytes(),
-	}, err
-}
-
-// newResult takes the row's figures, and then those of its baselines.
-func newResult(row row, measured []figures, pool poolUse) result {
-	r := result{figures: measured[0], Baselines: measured[1:], Pool: pool}
+// NewRow takes the row's figures, and then those of its baselines.
+func NewRow(measured []Figures, pool PoolUse, p50Target, p99Target float64) Row {
+	r := Row{Figures: measured[0], Baselines: measured[1:], Pool: pool}
 	add := func(of string, value, target float64) {
-		c := compare("", value, "", r.Baselines[0].P50).within(target)
+		c := Compare("", value, "", r.Baselines[0].P50).Within(target)
 		r.Ratios = append(r.Ratios, ratio{of, c.Ratio, c.Target, c.Reached})
 	}
-	if add("p50", r.P50, row.p50); row.p99 > 0 {
-		add("p99", r.P99, row.p99)
+	if add("p50", r.P50, p50Target); p99Target > 0 {
+		add("p99", r.P99, p99Target)
 	}
 	return r
 }
 
-func summarise(name string, times []time.Duration) figures {
-	f := figures{Name: name, P50: percentile(times, 50), P90: percentile(times, 90), P99: percentile(times, 99)}
+// Summarise computes the figures of a series.
+func Summarise(name string, times []time.Duration) Figures {
+	f := Figures{Name: name, P50: Percentile(times, 50), P90: Percentile(times, 90), P99: Percentile(times, 99)}
 	for _, one := range times {
-		f.Samples = append(f.Samples, milliseconds(one))
+		f.Samples = append(f.Samples, Milliseconds(one))
 	}
 	return f
 }
 
-// percentile is by nearest rank, so it is a time that was measured.
-func percentile(times []time.Duration, percent int) float64 {
+// Percentile is by nearest rank, so it is a time that was measured.
+func Percentile(times []time.Duration, percent int) float64 {
 	rank := int(math.Ceil(float64(percent*len(times)) / 100))
-	return milliseconds(slices.Sorted(slices.Values(times))[rank-1])
+	return Milliseconds(slices.Sorted(slices.Values(times))[rank-1])
 }
 
-func milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+// Milliseconds converts a time to the unit of the report.
+func Milliseconds(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
 
-// columns leaves out the percentiles that too few samples cannot give.
-func (f figures) columns() string {
-	if len(f.Samples) < percentileSamples {
+// columns leaves out the percentiles if there are too few samples.
+func (f Figures) columns() string {
+	if len(f.Samples) < PercentileSamples {
 		return fmt.Sprintf("%d\t%.1f\t-\t-", len(f.Samples), f.P50)
 	}
 	return fmt.Sprintf("%d\t%.1f\t%.1f\t%.1f", len(f.Samples), f.P50, f.P90, f.P99)
 }
 
-func (r result) print(table io.Writer) {
+func (r Row) print(table io.Writer) {
 	var ratios []string
 	for _, one := range r.Ratios {
 		text := fmt.Sprintf("%s %.2f", one.Of, one.Ratio)
@@ -132,7 +124,8 @@ func (r result) print(table io.Writer) {
 	}
 }
 
-func (r *report) print(w io.Writer) error {
+// Print writes the report as a table.
+func (r *Report) Print(w io.Writer) error {
 	fmt.Fprintf(w, "\n%s on Linux %s, %d CPUs, %s. Times are in milliseconds.\n\n", r.Isolation, r.Kernel, r.CPUs, units.BytesSize(float64(r.MemoryBytes)))
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	if len(r.Rows) > 0 {
@@ -157,7 +150,8 @@ func outcome(reached bool) string {
 	return "MISSED"
 }
 
-func (r *report) save(path string) error {
+// Save writes the report as JSON.
+func (r *Report) Save(path string) error {
 	text, err := json.MarshalIndent(r, "", "  ")
 	if err != nil {
 		return err
