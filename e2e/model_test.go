@@ -127,7 +127,7 @@ func (m *model) write(s *subject) {
 func (m *model) run(s *subject) {
 	s.sh("pkill python3; while pgrep python3; do sleep 0.01; done")
 	s.process, s.asleep = m.token(), false
-	s.start(&v1.Command{Args: []string{"python3", "-BS", "-c", keeper}, Env: map[string]string{"TOKEN": s.process}})
+	s.start(&v1.Command{Args: []string{"python3", "-BS", "-c", tokenServer}, Env: map[string]string{"TOKEN": s.process}})
 	s.awaitScript("cat </dev/tcp/127.0.0.1/7000")
 }
 

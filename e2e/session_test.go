@@ -228,7 +228,7 @@ func (s session) dropLocalSnapshots() {
 	require.NoError(s.t, os.RemoveAll(s.Volume("snapshots", s.id)))
 }
 
-const keeper = `
+const tokenServer = `
 import os, socket
 token, server = os.environ["TOKEN"].encode(), socket.create_server(("127.0.0.1", 7000))
 while True:
@@ -240,7 +240,7 @@ while True:
 func (s session) mark() (token string) {
 	s.t.Helper()
 	token = rand.Text()
-	s.start(&v1.Command{Args: []string{"python3", "-S", "-c", keeper}, Env: map[string]string{"TOKEN": token}})
+	s.start(&v1.Command{Args: []string{"python3", "-S", "-c", tokenServer}, Env: map[string]string{"TOKEN": token}})
 	s.awaitScript("cat </dev/tcp/127.0.0.1/7000 >mark")
 	return token
 }

@@ -51,12 +51,12 @@ func TestCompose(t *testing.T) {
 	t.Log("A request waits for its approval.")
 	world.checkApprovals(t, p.user)
 
-	p.coppice("create", "--name", "keeper")
-	p.coppice("exec", "-d", "keeper", "--", "sleep", "12345")
+	p.coppice("create", "--name", "box")
+	p.coppice("exec", "-d", "box", "--", "sleep", "12345")
 	t.Log("A sandbox outlives its node's container being killed and removed.")
 	before := p.sandboxes()
 	p.must("docker compose kill node; docker compose rm --force node; docker compose up --wait")
-	p.requireKeeperOn("node")
+	p.requireSessionOn("node")
 	require.Equal(t, before, p.sandboxes())
 
 	t.Log("Metrics are turned on, and a second node joins and takes the session.")
@@ -65,7 +65,7 @@ func TestCompose(t *testing.T) {
 	p.checkMetrics()
 	p.must("docker compose exec -T node coppice volume grow 13GiB")
 	p.must("docker compose exec -T node coppice service leave")
-	p.requireKeeperOn("node-2")
+	p.requireSessionOn("node-2")
 
 	t.Log("The stack goes down, leaving nothing but its volumes, and comes up with the session.")
 	groups := p.sandboxGroups()
@@ -79,7 +79,7 @@ func TestCompose(t *testing.T) {
 	require.NotContains(t, p.must("cat "+filepath.Dir(p.Root)+"/mountinfo"), "/run/"+p.Name)
 	p.Env = append(p.Env, "COMPOSE_PROFILES=")
 	p.must("docker compose up --wait")
-	p.requireKeeperOn("node")
+	p.requireSessionOn("node")
 }
 
 func newComposeProject(t *testing.T, world *externalServers) *composeProject {
@@ -131,10 +131,10 @@ func (p *composeProject) coppice(args ...string) string {
 	return must(p.t, p.user, args...)
 }
 
-func (p *composeProject) requireKeeperOn(node string) {
+func (p *composeProject) requireSessionOn(node string) {
 	p.t.Helper()
-	require.Equal(p.t, "1", p.coppice("exec", "keeper", "--", "pgrep", "-cfx", "sleep 12345"))
-	require.Regexp(p.t, `"node":\s*"`+node+`"`, p.coppice("inspect", "--json", "keeper"))
+	require.Equal(p.t, "1", p.coppice("exec", "box", "--", "pgrep", "-cfx", "sleep 12345"))
+	require.Regexp(p.t, `"node":\s*"`+node+`"`, p.coppice("inspect", "--json", "box"))
 }
 
 func (p *composeProject) volumes() []string {

@@ -46,7 +46,7 @@ var steps = []step{
 	{"suspend", "pack", http.MethodPut, `\.pack$`},
 	{"suspend", "index", http.MethodPut, `\.index$`},
 	{"suspend", "manifest", http.MethodPut, `\.manifest$`},
-	{"suspend", "dossier", http.MethodPut, `^sessions/`},
+	{"suspend", "record", http.MethodPut, `^sessions/`},
 	{"restore", "claim", http.MethodPut, `^claims/`},
 	{"restore", "manifest", http.MethodGet, `sessions/.*\.manifest$`},
 	{"restore", "pack", http.MethodGet, `^packs/org-.*\.pack$`},

@@ -65,7 +65,7 @@ type session struct {
 	id, token string
 }
 
-const keeper = `
+const tokenServer = `
 import os, socket
 token, server = os.environ["MARK"].encode(), socket.create_server(("127.0.0.1", 7000))
 while True:
@@ -77,7 +77,7 @@ while True:
 func (u user) create(flags ...string) session {
 	u.t.Helper()
 	s := session{u, u.coppice(append([]string{"create"}, flags...)...), rand.Text()}
-	_, err := u.Start(u.ctx, s.id, &v1.Command{Args: []string{"python3", "-S", "-c", keeper}, Env: map[string]string{"MARK": s.token}})
+	_, err := u.Start(u.ctx, s.id, &v1.Command{Args: []string{"python3", "-S", "-c", tokenServer}, Env: map[string]string{"MARK": s.token}})
 	require.NoError(u.t, err)
 	s.sh("until cat </dev/tcp/127.0.0.1/7000 >mark; do sleep 0.05; done 2>/dev/null")
 	return s

@@ -24,7 +24,7 @@ export const sh = (session, script) => coppice("DEVELOPER", "exec", session, "--
 export const inspect = async (session) => JSON.parse(await coppice("DEVELOPER", "inspect", "--json", session));
 export const origin = new URL(process.env.LINK_OF_UP).origin;
 
-/** The session that tests share. It takes no snapshot unasked. */
+/** The session that tests share. It takes no automatic snapshots. */
 export const box = await coppice("DEVELOPER", "create", "--name", "box", "--disk-every", "never", "--full-every", "never", "--public-port", "8000", "--label", "note=<img src=x>");
 
 /** A new browser profile. The test fails if the console throws, breaks its own policy or asks another origin for anything. */
