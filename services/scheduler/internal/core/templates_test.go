@@ -135,6 +135,13 @@ func TestATemplateOutlivesItsLastNameByTenMinutes(t *testing.T) {
 	assert.Empty(t, r.bucket.entries)
 }
 
+func TestTheBuiltInTemplateCannotBeDeleted(t *testing.T) {
+	r := newRig(t)
+	for ref, want := range map[string]codes.Code{"base": codes.InvalidArgument, r.template("base").GetDigest(): codes.NotFound} {
+		assert.Equal(t, want, status.Code(r.Templates.Delete(t.Context(), org, &coppicev1.DeleteTemplateRequest{Template: ref})), ref)
+	}
+}
+
 func TestTheQuotaOfTemplatesRefusesABuild(t *testing.T) {
 	r := newRig(t)
 	old, err := r.store.Organisation(t.Context(), org)

@@ -91,6 +91,11 @@ func (s *Store) Template(ctx context.Context, org, nameOrDigest string) (*Templa
 			return NewTemplate(&recordv1.OrganisationTemplate{Digest: digest, Names: []string{baseRef}, Config: base, CreateTime: base.GetCreateTime()}), nil
 		}
 	}
+	return s.OwnTemplate(ctx, org, ref)
+}
+
+// OwnTemplate finds one of an organisation's templates by its NAME:TAG or its digest.
+func (s *Store) OwnTemplate(ctx context.Context, org, ref string) (*Template, error) {
 	id, err := s.db.Field(ctx, database.OrgKey(org, templateRefs), ref)
 	if err != nil {
 		return nil, err

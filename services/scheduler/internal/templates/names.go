@@ -129,12 +129,9 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteT
 		}
 		done := map[string]bool{}
 		for _, ref := range refs {
-			template, err := m.Store.Template(ctx, org, ref)
+			template, err := m.Store.OwnTemplate(ctx, org, ref)
 			if err != nil {
 				return err
-			}
-			if template.BuiltIn() {
-				return templatespec.CheckName(templatespec.Base)
 			}
 			if done[template.GetId()] {
 				continue
