@@ -88,6 +88,8 @@ func TestNotesAreEncryptedAndSharedWithinALineage(t *testing.T) {
 	assert.Equal(t, "cookie two", value)
 	assert.NotRegexp(t, "cookie|login", r.DB.Redis.HGetAll(t.Context(), r.hash()).Val())
 
+	_, err = r.get(org, "root", "another key")
+	assert.Equal(t, codes.NotFound, status.Code(err))
 	_, err = r.get(org, "other", key)
 	assert.Equal(t, codes.NotFound, status.Code(err))
 	_, err = r.get("rival", "root", key)

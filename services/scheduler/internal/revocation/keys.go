@@ -93,7 +93,7 @@ func (k *Keys) lastRefusal(org string) error {
 // UnlessRevoked makes a background pass skip the organisations whose key is revoked.
 func (k *Keys) UnlessRevoked(pass func(context.Context, string) error) func(context.Context, string) error {
 	return func(ctx context.Context, org string) error {
-		if k.lastRefusal(org) != nil {
+		if _, revoked := k.revoked.Load(org); revoked {
 			return nil
 		}
 		return pass(ctx, org)
