@@ -506,7 +506,7 @@ func (x *FlushRequest) GetForCheckpoint() bool {
 	return false
 }
 
-// FlushResponse says whether more can change unasked.
+// FlushResponse says whether the guest can change further without a call.
 type FlushResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The daemon was the only process when the flush began.
