@@ -106,9 +106,9 @@ func (r *rig) eventually(check func(*assert.CollectT)) {
 }
 
 // assertSame compares messages, or collections of them.
-func (r *rig) assertSame(want, got any, what string, options ...cmp.Option) {
+func (r *rig) assertSame(want, got any, what string) {
 	r.t.Helper()
-	assert.Empty(r.t, cmp.Diff(want, got, append(options, protocmp.Transform())...), what)
+	assert.Empty(r.t, cmp.Diff(want, got, protocmp.Transform()), what)
 }
 
 func (r *rig) session(name string) *v1.Session {
