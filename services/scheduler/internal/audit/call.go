@@ -1,5 +1,5 @@
-// Package audit writes the scheduler's records to the audit log, which the credentials
-// service keeps.
+// Package audit writes the scheduler's records to the audit log, which package
+// auditlog stores.
 //
 // The API's interceptor follows each call with a Call, so handlers record nothing
 // themselves. Events outside a call, such as an approval's expiry, go straight to the Recorder.

@@ -35,7 +35,7 @@ func (r *Reconciler) RecoverSessions(ctx context.Context) (*coppicev1.RecoverSes
 	// The bucket must first learn of recent deletes, or those sessions would come back.
 	err = perorg.Each(orgs, func(org string) error {
 		if r.CheckKeyRevoked(org) != nil {
-			return nil
+			return nil //nolint:nilerr // Its records cannot be written, which must not stop the others' recovery.
 		}
 		return r.Snapshots.PersistRecords(ctx, org)
 	})

@@ -67,7 +67,7 @@ func (s *Store) ListAllSessions(ctx context.Context, query *coppicev1.ListSessio
 			bytes += proto.Size(session)
 		}
 		if len(page) > 0 && (err != nil || bytes > timeindex.MaxPageBytes) {
-			return page, org, nil // The next page starts with this organisation, and reports any error.
+			return page, org, nil //nolint:nilerr // The next page starts with this organisation, and reports any error.
 		}
 		if err != nil {
 			return nil, "", err
