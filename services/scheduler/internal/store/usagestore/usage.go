@@ -19,12 +19,12 @@ import (
 // keys contain the version of that format.
 const (
 	usageKeys = "usage:1"
-	// usageTotal has the same fields as a period, but for all time. It also has censusField.
+	// usageTotal has the same fields as a period, but for all time. It also has countTimeField.
 	usageTotal = usageKeys + ":total"
 
 	cpuField, memoryField, storedField = "cpu_seconds", "memory_byte_seconds", "stored_bytes"
-	// censusField is the time of the storage census that last changed storedField.
-	censusField = "census"
+	// countTimeField is the time of the count of stored bytes that last changed storedField.
+	countTimeField = "census"
 
 	day = 24 * time.Hour
 )
@@ -67,13 +67,13 @@ func (t Txn) AddUsage(at time.Time, cpuSeconds, memoryByteSeconds float64) {
 // storage is the last change in an organisation's stored bytes.
 type storage struct {
 	bytes uint64
-	// census is the stored value of censusField, which is empty before the first change.
-	census string
-	since  time.Time
+	// countTime is the stored value of countTimeField, which is empty before the first change.
+	countTime string
+	since     time.Time
 }
 
 func (s Store) storage(ctx context.Context, org string) (storage, error) {
-	fields, err := s.Database().Fields(ctx, database.OrgKey(org, usageTotal), storedField, censusField)
+	fields, err := s.Database().Fields(ctx, database.OrgKey(org, usageTotal), storedField, countTimeField)
 	if err != nil {
 		return storage{}, err
 	}
@@ -82,13 +82,13 @@ func (s Store) storage(ctx context.Context, org string) (storage, error) {
 	return storage{bytes, fields[1], time.UnixMicro(micros)}, nil
 }
 
-// SetStored records how much a census found in storage, unless a later census has been recorded.
+// SetStored records a count of stored bytes, unless a later count has been recorded.
 //
 // Only a change is written, so that an idle organisation costs nothing. The periods since the last
 // change are filled in here, and until then by Usage.
-func (s Store) SetStored(ctx context.Context, org string, bytes uint64, census, now time.Time) error {
+func (s Store) SetStored(ctx context.Context, org string, bytes uint64, countTime, now time.Time) error {
 	last, err := s.storage(ctx, org)
-	if err != nil || last.since.After(census) || last.bytes == bytes {
+	if err != nil || last.since.After(countTime) || last.bytes == bytes {
 		return err
 	}
 	txn := s.Begin(org)
@@ -101,8 +101,8 @@ func (s Store) SetStored(ctx context.Context, org string, bytes uint64, census, 
 			db.Do("EXPIRE", key, calendar.ttlSeconds())
 		}
 	}
-	db.Guard(db.Key(usageTotal), censusField, last.census)
-	db.Do("HSET", db.Key(usageTotal), censusField, census.UnixMicro())
+	db.Guard(db.Key(usageTotal), countTimeField, last.countTime)
+	db.Do("HSET", db.Key(usageTotal), countTimeField, countTime.UnixMicro())
 	txn.writeUsage(now, "HSET", storedField, bytes)
 	if err := txn.Commit(ctx); !errors.Is(err, store.ErrConflict) {
 		return err
@@ -136,7 +136,7 @@ func (s Store) Usage(ctx context.Context, org string, calendar Calendar, start, 
 		usage := parseUsage(org, values)
 		switch {
 		case values[2] != nil:
-		case last.census != "" && at.Add(calendar.Period).After(last.since):
+		case last.countTime != "" && at.Add(calendar.Period).After(last.since):
 			usage.StoredBytes = last.bytes
 		default:
 			usage.StoredBytes = stored // It is the same as in the period before.
