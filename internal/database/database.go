@@ -157,6 +157,15 @@ func (db *DB) Read(ctx context.Context, key, name string, r record.Record) (stri
 	return data, record.Unmarshal([]byte(data), r)
 }
 
+// Write encodes r into a hash field.
+func (db *DB) Write(ctx context.Context, key, name string, r record.Record) error {
+	data, err := record.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return Retry(ctx, func() error { return db.Redis.HSet(ctx, key, name, data).Err() })
+}
+
 // GetOrCreate stores r in a hash field unless the field exists, and then sets r to the stored
 // value.
 func (db *DB) GetOrCreate(ctx context.Context, key, name string, r record.Record) error {

@@ -199,7 +199,7 @@ func bootstrap(ctx context.Context, db *store.Store, settings config.Scheduler) 
 		}
 		record := auth.NewKeyRecord(secret, key)
 		record.Configured = true
-		return db.AddKey(ctx, record)
+		return db.Keys.Add(ctx, record)
 	}
 	if err := db.EnsureOrganisation(ctx, auth.OperatorOrganisation); err != nil {
 		return err

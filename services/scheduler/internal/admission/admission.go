@@ -23,6 +23,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // approvalHeader is the response header that names the approval for which a call is waiting.
@@ -31,12 +32,17 @@ const approvalHeader = "coppice-approval"
 // Store is the part of store.Store that a Controller reads.
 type Store interface {
 	Session(ctx context.Context, org, idOrName string) (*store.Session, error)
-	PoliciesOver(ctx context.Context, session *coppicev1.Session) (store.Policies, error)
+}
+
+// PolicyStore reads the policies that apply to a session.
+type PolicyStore interface {
+	ForSession(ctx context.Context, session *coppicev1.Session) (policystore.Policies, error)
 }
 
 // Controller admits or refuses calls. All of its fields are required.
 type Controller struct {
-	Store Store
+	Store    Store
+	Policies PolicyStore
 	// AwaitApproval returns the answer to a request, and the approval's id.
 	AwaitApproval func(context.Context, approvals.Request) (*coppicev1.Decision, string, error)
 	// CheckKey refuses a key that is no longer valid.
@@ -145,7 +151,7 @@ func (r *review) loadSession(ctx context.Context) (*store.Session, error) {
 // evaluate asks the policies. It returns an error if they deny the request, and an approval
 // request if they ask for one. firstPass is false after an approval, whose decision then stands.
 func (r *review) evaluate(ctx context.Context, session *coppicev1.Session, firstPass bool) (*approval.Request, error) {
-	stored, err := r.Store.PoliciesOver(ctx, session)
+	stored, err := r.Policies.ForSession(ctx, session)
 	if err != nil {
 		return nil, err
 	}

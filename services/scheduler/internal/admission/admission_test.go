@@ -17,6 +17,7 @@ import (
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/approvals"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 var developer = &v1.Caller{Organisation: "acme", KeyId: "key1", Role: v1.Role_ROLE_DEVELOPER}
@@ -24,7 +25,7 @@ var developer = &v1.Caller{Organisation: "acme", KeyId: "key1", Role: v1.Role_RO
 // fixture fakes all that a Controller depends on. By default, an approver allows every request.
 type fixture struct {
 	session  *store.Session
-	policies store.Policies
+	policies policystore.Policies
 	template *v1.Template
 	answer   *v1.Decision
 	// duringWait runs while a request waits for approval.
@@ -59,13 +60,14 @@ func (f *fixture) Session(_ context.Context, _, idOrName string) (*store.Session
 	return f.session, nil
 }
 
-func (f *fixture) PoliciesOver(context.Context, *v1.Session) (store.Policies, error) {
+func (f *fixture) ForSession(context.Context, *v1.Session) (policystore.Policies, error) {
 	return f.policies, f.policiesErr
 }
 
 func (f *fixture) admit(caller *v1.Caller, req proto.Message) (Result, error) {
 	c := Controller{
-		Store: f,
+		Store:    f,
+		Policies: f,
 		AwaitApproval: func(_ context.Context, req approvals.Request) (*v1.Decision, string, error) {
 			f.asked = append(f.asked, req)
 			req.OnWait("apr1")

@@ -43,7 +43,7 @@ func newInterceptorFixture(t *testing.T) *interceptorFixture {
 	t.Cleanup(func() { _ = db.Close() })
 	require.NoError(t, db.EnsureOrganisation(t.Context(), "acme"))
 	f := &interceptorFixture{t: t, session: store.NewSession(&recordv1.Session{Session: &v1.Session{Organisation: "acme", Id: ids.Session.New(), Name: "box"}})}
-	f.interceptor = &interceptor{store: db, auth: auth.NewChecker(db), auditor: audit.NewAuditor(f, approvalstore.Store{Store: db}, false), admission: &admission.Controller{Store: db}}
+	f.interceptor = &interceptor{store: db, auth: auth.NewChecker(db, db.Keys), auditor: audit.NewAuditor(f, approvalstore.Store{Store: db}, false), admission: &admission.Controller{Store: db, Policies: db.Policies}}
 	f.setLoss(nil)
 	return f
 }
@@ -75,7 +75,7 @@ func (f *interceptorFixture) setLoss(loss *v1.Loss) {
 func (f *interceptorFixture) call(key *v1.Key, method string, req proto.Message, handler func(context.Context) any) error {
 	secret := apikey.New()
 	key.Organisation, f.outcomes, f.headers = "acme", nil, nil
-	require.NoError(f.t, f.store.AddKey(f.t.Context(), auth.NewKeyRecord(secret, key)))
+	require.NoError(f.t, f.store.Keys.Add(f.t.Context(), auth.NewKeyRecord(secret, key)))
 	ctx := metadata.NewIncomingContext(grpc.NewContextWithServerTransportStream(f.t.Context(), f), metadata.Pairs("authorization", "Bearer "+secret))
 	_, err := f.unary(ctx, req, &grpc.UnaryServerInfo{FullMethod: method}, func(ctx context.Context, _ any) (any, error) { return handler(ctx), nil })
 	return err

@@ -58,12 +58,12 @@ func (k keyService) CreateKey(ctx context.Context, req *coppicev1.CreateKeyReque
 	// Deriving the secret gives a retry the same one, and the stored salt alone does not reveal it.
 	secret := apikey.Derive(principal(ctx).Secret, receipt.GetSalt())
 	r := auth.NewKeyRecord(secret, key)
-	if err := k.Store.AddKey(ctx, r); err != nil {
+	if err := k.Store.Keys.Add(ctx, r); err != nil {
 		return nil, err
 	}
 	// The user or project may have been deleted meanwhile, and that deletion would have missed this key.
 	if err := k.checkKeyOwner(ctx, key); status.Code(err) == codes.NotFound {
-		return nil, cmp.Or(k.Store.RevokeKey(ctx, r), err)
+		return nil, cmp.Or(k.Store.Keys.Revoke(ctx, r), err)
 	}
 	return &coppicev1.CreateKeyResponse{Key: r.GetKey(), Secret: secret}, nil
 }
@@ -83,12 +83,12 @@ func (k keyService) checkKeyOwner(ctx context.Context, key *coppicev1.Key) (err 
 
 // makeRoomForKey removes old inactive keys, and fails if the organisation still has too many keys.
 func (k keyService) makeRoomForKey(ctx context.Context, org string) error {
-	all, err := k.Store.Keys(ctx, org)
+	all, err := k.Store.Keys.List(ctx, org)
 	left := len(all)
 	for _, r := range all {
 		end := cmp.Or(r.GetKey().GetRevokeTime(), r.GetKey().GetExpireTime())
 		if !auth.IsActive(r.GetKey()) && !r.GetConfigured() && (left >= maxKeys || time.Since(end.AsTime()) > inactiveKeyRetention) && err == nil {
-			_, err = k.Store.RemoveKey(ctx, r)
+			_, err = k.Store.Keys.Remove(ctx, r)
 			left--
 		}
 	}
@@ -103,7 +103,7 @@ func (k keyService) ListKeys(ctx context.Context, req *coppicev1.ListKeysRequest
 	if err != nil {
 		return nil, err
 	}
-	all, err := k.Store.Keys(ctx, org.GetName())
+	all, err := k.Store.Keys.List(ctx, org.GetName())
 	response := &coppicev1.ListKeysResponse{}
 	all, response.NextPageToken = pageOf(req, all, func(r *recordv1.Key) string { return r.GetKey().GetId() })
 	for _, r := range all {
@@ -117,7 +117,7 @@ func (k keyService) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyReque
 	if err != nil {
 		return nil, err
 	}
-	r, err := k.Store.Key(ctx, req.GetKeyId())
+	r, err := k.Store.Keys.Get(ctx, req.GetKeyId())
 	if err != nil {
 		return nil, err
 	}
@@ -131,7 +131,7 @@ func (k keyService) RevokeKey(ctx context.Context, req *coppicev1.RevokeKeyReque
 	if err := k.keepAnOperator(ctx, org.GetName(), func(other *coppicev1.Key) bool { return other.GetId() == key.GetId() }); err != nil {
 		return nil, err
 	}
-	return &coppicev1.RevokeKeyResponse{Key: key}, k.Store.RevokeKey(ctx, r)
+	return &coppicev1.RevokeKeyResponse{Key: key}, k.Store.Keys.Revoke(ctx, r)
 }
 
 // keepAnOperator refuses to revoke the operator's last admin key that does not expire.
@@ -139,7 +139,7 @@ func (b *Backend) keepAnOperator(ctx context.Context, org string, matches func(*
 	if org != auth.OperatorOrganisation {
 		return nil
 	}
-	all, err := b.Store.Keys(ctx, org)
+	all, err := b.Store.Keys.List(ctx, org)
 	if err != nil || slices.ContainsFunc(all, func(r *recordv1.Key) bool {
 		key := r.GetKey()
 		return key.GetRole() == coppicev1.Role_ROLE_ADMIN && key.GetExpireTime() == nil && auth.IsActive(key) && !matches(key)
@@ -151,10 +151,10 @@ func (b *Backend) keepAnOperator(ctx context.Context, org string, matches func(*
 
 // revokeAll revokes an organisation's keys that match.
 func (b *Backend) revokeAll(ctx context.Context, org string, matches func(*coppicev1.Key) bool) error {
-	all, err := b.Store.Keys(ctx, org)
+	all, err := b.Store.Keys.List(ctx, org)
 	for _, r := range all {
 		if matches(r.GetKey()) && err == nil {
-			err = b.Store.RevokeKey(ctx, r)
+			err = b.Store.Keys.Revoke(ctx, r)
 		}
 	}
 	return err

@@ -97,7 +97,7 @@ func TestTheLimitsOfUsersAndProjects(t *testing.T) {
 func TestTheLimitOfKeys(t *testing.T) {
 	b := newFixture(t)
 	add := func(id string) error {
-		return b.Store.AddKey(b.ctx, &recordv1.Key{Key: &v1.Key{Id: id, Organisation: auth.OperatorOrganisation}})
+		return b.Store.Keys.Add(b.ctx, &recordv1.Key{Key: &v1.Key{Id: id, Organisation: auth.OperatorOrganisation}})
 	}
 	for i := range 9999 {
 		require.NoError(t, add(fmt.Sprint(i)))

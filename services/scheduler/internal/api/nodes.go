@@ -32,11 +32,11 @@ func (n nodeService) CreateJoinToken(ctx context.Context, req *coppicev1.CreateJ
 	response := &coppicev1.CreateJoinTokenResponse{
 		Token: n.Certificate.NewToken(), ExpireTime: timestamppb.New(time.Now().Add(cmp.Or(req.GetTtl().AsDuration(), defaultJoinTokenTTL))),
 	}
-	return response, n.Store.PutJoinToken(ctx, response.GetToken(), &recordv1.JoinToken{ExpireTime: response.GetExpireTime()})
+	return response, n.Store.Nodes.PutJoinToken(ctx, response.GetToken(), &recordv1.JoinToken{ExpireTime: response.GetExpireTime()})
 }
 
 func (n nodeService) RevokeJoinTokens(ctx context.Context, _ *coppicev1.RevokeJoinTokensRequest) (*coppicev1.RevokeJoinTokensResponse, error) {
-	return &coppicev1.RevokeJoinTokensResponse{}, n.Store.DeleteJoinTokens(ctx)
+	return &coppicev1.RevokeJoinTokensResponse{}, n.Store.Nodes.DeleteJoinTokens(ctx)
 }
 
 func (n nodeService) DrainNode(ctx context.Context, req *coppicev1.DrainNodeRequest) (*coppicev1.DrainNodeResponse, error) {

@@ -21,18 +21,18 @@ func (p policyService) SetPolicy(ctx context.Context, req *coppicev1.SetPolicyRe
 }
 
 func (p policyService) GetPolicy(ctx context.Context, req *coppicev1.GetPolicyRequest) (*coppicev1.GetPolicyResponse, error) {
-	stored, err := p.Store.Policy(ctx, organisation(ctx), req.GetName())
+	stored, err := p.Store.Policies.Get(ctx, organisation(ctx), req.GetName())
 	return &coppicev1.GetPolicyResponse{Policy: stored}, err
 }
 
 func (p policyService) ListPolicies(ctx context.Context, req *coppicev1.ListPoliciesRequest) (*coppicev1.ListPoliciesResponse, error) {
 	size, response := pageSize(req), &coppicev1.ListPoliciesResponse{}
-	names, err := p.Store.PolicyNames(ctx, organisation(ctx), req.GetPageToken(), size+1)
+	names, err := p.Store.Policies.Names(ctx, organisation(ctx), req.GetPageToken(), size+1)
 	if len(names) > size {
 		names, response.NextPageToken = names[:size], names[size-1]
 	}
 	for _, name := range names {
-		stored, _, err := p.Store.PolicyAndRevision(ctx, organisation(ctx), name)
+		stored, _, err := p.Store.Policies.GetWithRevision(ctx, organisation(ctx), name)
 		if err != nil {
 			return nil, err
 		}
@@ -64,7 +64,7 @@ func (p policyService) policyToTest(ctx context.Context, req *coppicev1.TestPoli
 	stored := &coppicev1.Policy{Source: req.GetSource()}
 	switch {
 	case req.GetName() != "":
-		stored, err = p.Store.Policy(ctx, organisation(ctx), req.GetName())
+		stored, err = p.Store.Policies.Get(ctx, organisation(ctx), req.GetName())
 	case req.GetPolicy() != nil && caller(ctx).GetRole() != coppicev1.Role_ROLE_ADMIN:
 		// Rego has no memory cap, so an agent's key must not run arbitrary Rego in the scheduler.
 		err = status.Error(codes.PermissionDenied, "testing Rego source takes an admin's key: name a stored policy instead")
@@ -72,7 +72,7 @@ func (p policyService) policyToTest(ctx context.Context, req *coppicev1.TestPoli
 	case !req.GetCeiling():
 		return policy.Builtin(), nil
 	default:
-		if stored, err = p.Store.Ceiling(ctx, organisation(ctx)); err == nil && stored == nil {
+		if stored, err = p.Store.Policies.Ceiling(ctx, organisation(ctx)); err == nil && stored == nil {
 			err = status.Error(codes.NotFound, "the organisation has no ceiling: name a policy to test as the ceiling")
 		}
 	}
@@ -88,7 +88,7 @@ func (p policyService) SetCeiling(ctx context.Context, req *coppicev1.SetCeiling
 }
 
 func (p policyService) GetCeiling(ctx context.Context, _ *coppicev1.GetCeilingRequest) (*coppicev1.GetCeilingResponse, error) {
-	stored, err := p.Store.Ceiling(ctx, organisation(ctx))
+	stored, err := p.Store.Policies.Ceiling(ctx, organisation(ctx))
 	return &coppicev1.GetCeilingResponse{Policy: stored}, err
 }
 

@@ -58,7 +58,7 @@ type Backend struct {
 
 // NewServer returns a server of the public API.
 func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
-	b.auth = auth.NewChecker(b.Store)
+	b.auth = auth.NewChecker(b.Store, b.Store.Keys)
 	b.guests = &guestproxy.Proxy{Store: b.Store, Fleet: b.Fleet, Sessions: b.Sessions, Snapshots: b.Snapshots}
 	intercept := &interceptor{
 		store:   b.Store,
@@ -66,6 +66,7 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 		auditor: audit.NewAuditor(b.AuditRecorder, b.approvalStore(), b.AuditCommandLines),
 		admission: &admission.Controller{
 			Store:         b.Store,
+			Policies:      b.Store.Policies,
 			AwaitApproval: b.Approvals.Await,
 			CheckKey:      b.auth.CheckKeyID,
 			IsRepeat: func(ctx context.Context, org string, req proto.Message) bool {

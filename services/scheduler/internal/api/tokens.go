@@ -29,7 +29,7 @@ func (k keyService) CreateSessionToken(ctx context.Context, req *coppicev1.Creat
 		// An admin may work in any user's session, and so may the token.
 		r.Key.User = ""
 	}
-	return &coppicev1.CreateSessionTokenResponse{Key: r.GetKey(), Secret: secret}, k.Store.AddToken(ctx, r)
+	return &coppicev1.CreateSessionTokenResponse{Key: r.GetKey(), Secret: secret}, k.Store.Keys.AddToken(ctx, r)
 }
 
 func (k keyService) CreateLogin(ctx context.Context, _ *coppicev1.CreateLoginRequest) (*coppicev1.CreateLoginResponse, error) {
@@ -39,18 +39,18 @@ func (k keyService) CreateLogin(ctx context.Context, _ *coppicev1.CreateLoginReq
 	}
 	code, r := auth.NewToken(key, loginCodeTTL)
 	r.Code = true
-	return &coppicev1.CreateLoginResponse{Code: code, ExpireTime: r.GetKey().GetExpireTime()}, k.Store.AddToken(ctx, r)
+	return &coppicev1.CreateLoginResponse{Code: code, ExpireTime: r.GetKey().GetExpireTime()}, k.Store.Keys.AddToken(ctx, r)
 }
 
 func (k keyService) RedeemLogin(ctx context.Context, _ *coppicev1.RedeemLoginRequest) (*coppicev1.RedeemLoginResponse, error) {
 	code := principal(ctx).Record
-	parent, err := k.Store.Key(ctx, code.GetKey().GetParentKeyId())
+	parent, err := k.Store.Keys.Get(ctx, code.GetKey().GetParentKeyId())
 	if err != nil {
 		return nil, err
 	}
-	if first, err := k.Store.RemoveKey(ctx, code); err != nil || !first || parent == nil {
+	if first, err := k.Store.Keys.Remove(ctx, code); err != nil || !first || parent == nil {
 		return nil, cmp.Or(err, auth.ErrUnknownKey)
 	}
 	secret, r := auth.NewToken(parent.GetKey(), loginTTL)
-	return &coppicev1.RedeemLoginResponse{Key: r.GetKey(), Secret: secret}, k.Store.AddToken(ctx, r)
+	return &coppicev1.RedeemLoginResponse{Key: r.GetKey(), Secret: secret}, k.Store.Keys.AddToken(ctx, r)
 }

@@ -33,9 +33,13 @@ const (
 // ErrUnknownKey refuses a key that does not exist, or whose organisation was deleted.
 var ErrUnknownKey = status.Error(codes.Unauthenticated, "the API key is not known here, or is a token that has expired or was revoked: check COPPICE_API_KEY")
 
+// KeyStore finds API keys and tokens by id.
+type KeyStore interface {
+	Get(ctx context.Context, id string) (*recordv1.Key, error)
+}
+
 // Store is the part of store.Store that a Checker reads.
 type Store interface {
-	Key(ctx context.Context, id string) (*recordv1.Key, error)
 	Organisation(ctx context.Context, name string) (*recordv1.Organisation, error)
 	OrganisationOf(ctx context.Context, sessionID string) (string, error)
 	Session(ctx context.Context, org, idOrName string) (*store.Session, error)
@@ -44,6 +48,7 @@ type Store interface {
 // Checker authenticates and authorizes calls.
 type Checker struct {
 	store         Store
+	keyStore      KeyStore
 	organisations cache[organisationState]
 	// keyErrors holds, for each key with open streams, why it is no longer valid, or nil.
 	keyErrors            cache[error]
@@ -51,9 +56,10 @@ type Checker struct {
 }
 
 // NewChecker returns a Checker. Rate limits are counted separately in each one.
-func NewChecker(db Store) *Checker {
+func NewChecker(db Store, keys KeyStore) *Checker {
 	return &Checker{
 		store:                db,
+		keyStore:             keys,
 		organisations:        newCache[organisationState](refreshInterval),
 		keyErrors:            newCache[error](refreshInterval),
 		sessionOrganisations: newCache[string](sessionOrganisationTTL),
@@ -85,14 +91,14 @@ func (c *Checker) Authenticate(ctx context.Context) (*Principal, error) {
 	}
 	p, digest := &Principal{Secret: words[1]}, sha256.Sum256([]byte(words[1]))
 	var err error
-	if p.Record, err = c.store.Key(ctx, apikey.ID(p.Secret)); err != nil {
+	if p.Record, err = c.keyStore.Get(ctx, apikey.ID(p.Secret)); err != nil {
 		return nil, err
 	}
 	if subtle.ConstantTimeCompare(p.Record.GetDigest(), digest[:]) == 0 {
 		return nil, ErrUnknownKey
 	}
 	if keyIDs := metadata.ValueFromIncomingContext(ctx, apikey.OnBehalfOfHeader); len(keyIDs) > 0 && p.Record.GetKey().GetRole() == coppicev1.Role_ROLE_PLATFORM {
-		if p.Record, err = c.store.Key(ctx, keyIDs[0]); err != nil {
+		if p.Record, err = c.keyStore.Get(ctx, keyIDs[0]); err != nil {
 			return nil, err
 		}
 		p.Secret, p.Delegated = "", true

@@ -42,10 +42,10 @@ type fakeStore struct {
 
 func newChecker() (*Checker, *fakeStore) {
 	db := &fakeStore{keys: map[string]*recordv1.Key{}, organisation: &recordv1.Organisation{Organisation: &v1.Organisation{Name: org}}}
-	return NewChecker(db), db
+	return NewChecker(db, db), db
 }
 
-func (s *fakeStore) Key(_ context.Context, id string) (*recordv1.Key, error) {
+func (s *fakeStore) Get(_ context.Context, id string) (*recordv1.Key, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.keys[id], s.err
@@ -153,7 +153,7 @@ func TestATokenIsValidOnlyWhileItsKeyAndOrganisationAre(t *testing.T) {
 		require.NoError(t, authorize(t, c, secret, getSession))
 
 		invalidate(db, key)
-		err := authorize(t, NewChecker(db), secret, getSession)
+		err := authorize(t, NewChecker(db, db), secret, getSession)
 		assert.Equal(t, codes.Unauthenticated, status.Code(err), message)
 		assert.ErrorContains(t, err, message)
 	}

@@ -43,7 +43,7 @@ func IsActive(key *coppicev1.Key) bool {
 // CheckKeyID refuses a key unless it is still valid: it and its parent key are active, and
 // its organisation has not been deleted.
 func (c *Checker) CheckKeyID(ctx context.Context, id string) error {
-	record, err := c.store.Key(ctx, id)
+	record, err := c.keyStore.Get(ctx, id)
 	if err != nil {
 		return err
 	}

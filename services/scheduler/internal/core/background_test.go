@@ -15,6 +15,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/sessions"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // addIdleOrganisation adds one with a policy and a suspended session, which has a distant deadline.
@@ -23,7 +24,7 @@ func (r *rig) addIdleOrganisation(name string) *store.Session {
 	session := sessions.NewRecord(&coppicev1.Session{Organisation: name, State: state.Suspended, DeleteTime: timestamppb.New(time.Now().Add(time.Hour))})
 	txn := r.store.Begin(name)
 	txn.PutSession(session)
-	txn.PutPolicy(&coppicev1.Policy{Name: "own"})
+	policystore.Put(txn.Database(), &coppicev1.Policy{Name: "own"})
 	require.NoError(r.t, txn.Commit(r.t.Context()))
 	return session
 }

@@ -24,7 +24,7 @@ func (d *Drainer) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeReque
 		return err
 	}
 	described, unknown := d.Fleet.Get(node)
-	member, memberErr := d.Store.Member(ctx, node)
+	member, memberErr := d.Store.Nodes.Member(ctx, node)
 	remaining, listErr := d.sessionsOn(ctx, node)
 	switch err := cmp.Or(memberErr, listErr); {
 	case err != nil:
@@ -41,10 +41,10 @@ func (d *Drainer) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeReque
 			return err
 		}
 	}
-	if err := d.Store.DeleteMember(ctx, node); err != nil {
+	if err := d.Store.Nodes.DeleteMember(ctx, node); err != nil {
 		return err
 	}
-	if err := d.Store.SetDraining(ctx, node, true); err != nil {
+	if err := d.Store.Nodes.SetDraining(ctx, node, true); err != nil {
 		return err
 	}
 	return d.ForgetIfDeleted(ctx, node)
@@ -52,13 +52,13 @@ func (d *Drainer) DeleteNode(ctx context.Context, req *coppicev1.DeleteNodeReque
 
 // ForgetIfDeleted removes the record of a deleted node, unless sessions have yet to be taken off it.
 func (d *Drainer) ForgetIfDeleted(ctx context.Context, node string) error {
-	if member, err := d.Store.Member(ctx, node); member != nil || err != nil {
+	if member, err := d.Store.Nodes.Member(ctx, node); member != nil || err != nil {
 		return err
 	}
 	if remaining, err := d.sessionsOn(ctx, node); len(remaining) > 0 || err != nil {
 		return err
 	}
-	if err := d.Store.DeleteNode(ctx, node); err != nil {
+	if err := d.Store.Nodes.Delete(ctx, node); err != nil {
 		return err
 	}
 	d.Jobs.Start("remove the runtime build of node "+node, background.LongJob, func(ctx context.Context) error {

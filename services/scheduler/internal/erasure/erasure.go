@@ -67,7 +67,7 @@ func due(r *recordv1.Organisation) bool {
 
 // pass continues after a failure, so that an outage of one store leaves nothing in the others.
 func (e Eraser) pass(ctx context.Context, org string) error {
-	keys := e.Store.RemoveKeys(ctx, org)
+	keys := e.Store.Keys.RemoveAll(ctx, org)
 	_, vault := e.Keys.EraseOrganisation(ctx, &credentialsv1.EraseOrganisationRequest{Organisation: org})
 	var records error
 	if keys == nil && vault == nil {

@@ -207,7 +207,7 @@ func (f *Fleet) SetDraining(ctx context.Context, id string, draining bool) error
 	if _, err := f.Get(id); err != nil {
 		return err
 	}
-	if err := f.store.SetDraining(ctx, id, draining); err != nil {
+	if err := f.store.Nodes.SetDraining(ctx, id, draining); err != nil {
 		return err
 	}
 	_, err := f.Refresh(ctx)

@@ -39,7 +39,7 @@ func (f *Fleet) NeedsChallenge(id string, challenge time.Time) bool {
 // RecordReport stores a report that this scheduler has received.
 func (f *Fleet) RecordReport(ctx context.Context, report *nodev1.NodeStatus) error {
 	report.Node.ReportTime, report.Timeout = timestamppb.Now(), durationpb.New(f.timeout)
-	if err := f.store.PutNode(ctx, report); err != nil {
+	if err := f.store.Nodes.PutReport(ctx, report); err != nil {
 		return err
 	}
 	f.mu.Lock()
@@ -66,11 +66,11 @@ func (f *Fleet) noteActivity(last *time.Time) {
 // nodes.
 func (f *Fleet) Refresh(ctx context.Context) (lost []string, err error) {
 	began := time.Now()
-	draining, err := f.store.Draining(ctx)
+	draining, err := f.store.Nodes.Draining(ctx)
 	if err != nil {
 		return nil, err
 	}
-	reports, err := f.store.Nodes(ctx)
+	reports, err := f.store.Nodes.Reports(ctx)
 	if err != nil {
 		return nil, err
 	}

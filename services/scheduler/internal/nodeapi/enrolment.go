@@ -22,7 +22,7 @@ type acceptedReport struct {
 
 // checkEnrolment refuses a caller whose node is no longer in the fleet.
 func (b *Backend) checkEnrolment(ctx context.Context, caller mtls.Identity) error {
-	member, err := b.Store.Member(ctx, caller.Node)
+	member, err := b.Store.Nodes.Member(ctx, caller.Node)
 	if err == nil && (member == nil || member.GetEnrolment() != caller.Enrolment) {
 		return status.Errorf(codes.PermissionDenied, "node %s was removed from the fleet, or another has taken its id: join again with a token", caller.Node)
 	}

@@ -43,7 +43,7 @@ type members struct {
 }
 
 func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.JoinResponse, error) {
-	if valid, err := m.Store.HasJoinToken(ctx, req.GetToken()); err != nil {
+	if valid, err := m.Store.Nodes.HasJoinToken(ctx, req.GetToken()); err != nil {
 		return nil, err
 	} else if !valid {
 		return nil, status.Error(codes.Unauthenticated, "the token has expired or was revoked: `coppice node token` prints a new one")
@@ -64,7 +64,7 @@ func (m members) Join(ctx context.Context, req *nodev1.JoinRequest) (*nodev1.Joi
 	_, baseErr := m.Store.BuiltInTemplate(ctx, "base")
 	joined.HasBase = baseErr == nil
 	slog.Info("a node joins", "node", req.GetNode())
-	return joined, m.Store.PutMember(ctx, req.GetNode(), &recordv1.Member{Enrolment: enrolment, JoinTime: timestamppb.Now()})
+	return joined, m.Store.Nodes.PutMember(ctx, req.GetNode(), &recordv1.Member{Enrolment: enrolment, JoinTime: timestamppb.Now()})
 }
 
 // checkID refuses the id of a node that may be running sandboxes.
@@ -72,7 +72,7 @@ func (m members) checkID(ctx context.Context, node, enrolment string) error {
 	if !mtls.NodePattern.MatchString(node) {
 		return status.Errorf(codes.InvalidArgument, "%.80q cannot be a node's id: use up to 63 lower-case letters, digits and inner hyphens", node)
 	}
-	member, err := m.Store.Member(ctx, node)
+	member, err := m.Store.Nodes.Member(ctx, node)
 	if err != nil || member.GetEnrolment() == enrolment {
 		return err
 	}

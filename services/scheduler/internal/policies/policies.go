@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/fleet"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // Manager works on the policies of all organisations.
@@ -31,13 +32,13 @@ func (m *Manager) Set(ctx context.Context, org string, req *coppicev1.SetPolicyR
 		return nil, status.Error(codes.InvalidArgument, status.Convert(err).Message())
 	}
 	err := m.change(ctx, org, req, uses(req.GetName()), func(txn *store.Txn) error {
-		txn.PutPolicy(&coppicev1.Policy{Name: req.GetName(), Source: req.GetSource(), UpdateTime: timestamppb.Now()})
+		policystore.Put(txn.Database(), &coppicev1.Policy{Name: req.GetName(), Source: req.GetSource(), UpdateTime: timestamppb.Now()})
 		return nil
 	})
 	if err != nil {
 		return nil, err
 	}
-	return m.Store.Policy(ctx, org, req.GetName())
+	return m.Store.Policies.Get(ctx, org, req.GetName())
 }
 
 // Delete removes a policy. The sessions that use it are then denied all egress.
@@ -46,8 +47,8 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteP
 		return status.Errorf(codes.InvalidArgument, "the policy %s comes with Coppice, and cannot be deleted", req.GetName())
 	}
 	return m.change(ctx, org, req, uses(req.GetName()), func(txn *store.Txn) error {
-		_, err := m.Store.Policy(ctx, org, req.GetName())
-		txn.DeletePolicy(req.GetName())
+		_, err := m.Store.Policies.Get(ctx, org, req.GetName())
+		policystore.Delete(txn.Database(), req.GetName())
 		return err
 	})
 }
@@ -56,7 +57,7 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteP
 func (m *Manager) SetCeiling(ctx context.Context, org string, req *coppicev1.SetCeilingRequest) (*coppicev1.Policy, error) {
 	ceiling := &coppicev1.Policy{Name: req.GetName(), Source: req.GetSource(), UpdateTime: timestamppb.Now()}
 	if req.GetName() != "" {
-		named, err := m.Store.Policy(ctx, org, req.GetName())
+		named, err := m.Store.Policies.Get(ctx, org, req.GetName())
 		if err != nil {
 			return nil, err
 		}
@@ -75,7 +76,7 @@ func (m *Manager) DeleteCeiling(ctx context.Context, org string, req *coppicev1.
 
 func (m *Manager) changeCeiling(ctx context.Context, org string, req idempotency.Request, ceiling *coppicev1.Policy) error {
 	return m.change(ctx, org, req, func(*store.Session) bool { return true }, func(txn *store.Txn) error {
-		txn.PutCeiling(ceiling)
+		policystore.PutCeiling(txn.Database(), ceiling)
 		return nil
 	})
 }

@@ -45,7 +45,7 @@ func Placeholders(session *store.Session) map[string]string {
 // Rules returns what a gateway must know of a session. The revision is the sum of two counters
 // that only grow, so a node can tell newer rules from older ones.
 func (m *Manager) Rules(ctx context.Context, session *store.Session) (*gatewayv1.Rules, error) {
-	applied, err := m.Store.PoliciesOver(ctx, session.Session)
+	applied, err := m.Store.Policies.ForSession(ctx, session.Session)
 	return &gatewayv1.Rules{
 		Revision:      session.Record.GetRulesRevision() + applied.Revision,
 		Subject:       Subject(session),
@@ -118,7 +118,7 @@ func (m *Manager) CheckEgress(ctx context.Context, session *store.Session, newPo
 		return err
 	}
 	if newPolicy && egress.GetPolicy() != "" {
-		if _, err := m.Store.Policy(ctx, session.GetOrganisation(), egress.GetPolicy()); err != nil {
+		if _, err := m.Store.Policies.Get(ctx, session.GetOrganisation(), egress.GetPolicy()); err != nil {
 			return err
 		}
 	}

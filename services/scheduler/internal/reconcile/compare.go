@@ -60,7 +60,7 @@ func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev
 			return err
 		}
 	}
-	_, policyRevision, err := c.Store.PolicyAndRevision(ctx, org, "")
+	_, policyRevision, err := c.Store.Policies.GetWithRevision(ctx, org, "")
 	if err != nil {
 		return err
 	}

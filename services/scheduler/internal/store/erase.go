@@ -18,17 +18,6 @@ var keptAfterErasure = regexp.MustCompile(`^coppice:\{[^}]+\}:(organisation|encr
 
 const keysPerScan = 1000
 
-// RemoveKeys deletes all of an organisation's API keys, which also invalidates their tokens.
-func (s *Store) RemoveKeys(ctx context.Context, org string) error {
-	keys, err := s.Keys(ctx, org)
-	for _, r := range keys {
-		if err == nil {
-			_, err = s.RemoveKey(ctx, r)
-		}
-	}
-	return err
-}
-
 // EraseRecords deletes what every service keeps in Redis for a deleted organisation. It deletes
 // all but a list of exceptions, so that a kind of record that is added later is not left behind.
 func (s *Store) EraseRecords(ctx context.Context, org string) error {

@@ -9,6 +9,7 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 func TestErasureKeepsOnlyWhatMustOutliveAnOrganisation(t *testing.T) {
@@ -16,9 +17,9 @@ func TestErasureKeepsOnlyWhatMustOutliveAnOrganisation(t *testing.T) {
 	const neighbour = org + "-2"
 	for _, name := range []string{org, neighbour} {
 		require.NoError(t, f.EnsureOrganisation(ctx, name))
-		require.NoError(t, f.AddKey(ctx, &recordv1.Key{Key: &coppicev1.Key{Id: "key of " + name, Organisation: name}}))
+		require.NoError(t, f.Keys.Add(ctx, &recordv1.Key{Key: &coppicev1.Key{Id: "key of " + name, Organisation: name}}))
 		txn := f.Begin(name)
-		txn.PutPolicy(&coppicev1.Policy{Name: "strict"})
+		policystore.Put(txn.Database(), &coppicev1.Policy{Name: "strict"})
 		txn.PutUser(&coppicev1.User{Name: "ann"})
 		txn.AddGarbage("a", newSession().SnapshotRef(""))
 		require.NoError(t, txn.Commit(ctx))
@@ -28,10 +29,10 @@ func TestErasureKeepsOnlyWhatMustOutliveAnOrganisation(t *testing.T) {
 	}
 	before := f.keys(neighbour)
 
-	require.NoError(t, f.RemoveKeys(ctx, org))
+	require.NoError(t, f.Keys.RemoveAll(ctx, org))
 	require.NoError(t, f.EraseRecords(ctx, org))
 	assert.ElementsMatch(t, []string{"organisation", "audit-log", "usage:1:total", "garbage:a", "nodes:garbage"}, f.keys(org))
-	assert.Nil(t, must(f.Key(ctx, "key of "+org)))
+	assert.Nil(t, must(f.Keys.Get(ctx, "key of "+org)))
 	assert.ElementsMatch(t, before, f.keys(neighbour))
-	assert.Len(t, must(f.Keys(ctx, neighbour)), 1)
+	assert.Len(t, must(f.Keys.List(ctx, neighbour)), 1)
 }

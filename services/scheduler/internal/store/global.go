@@ -34,7 +34,7 @@ func (s *Store) OfferTemplate(ctx context.Context, name string, offered *nodev1.
 	if current.GetDigest() == offered.GetDigest() || current.GetCreateTime().AsTime().After(offered.GetCreateTime().AsTime()) {
 		return nil
 	}
-	return s.write(ctx, database.GlobalKey("templates"), name, &recordv1.Template{Template: offered})
+	return s.db.Write(ctx, database.GlobalKey("templates"), name, &recordv1.Template{Template: offered})
 }
 
 // RenewSchedulerLease marks a scheduler as alive for a length of time.

@@ -6,54 +6,10 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/record"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
-
-var (
-	nodesKey    = database.GlobalKey("nodes")
-	drainingKey = database.GlobalKey("draining")
-)
-
-// Nodes reads every node's last report.
-func (s *Store) Nodes(ctx context.Context) ([]*nodev1.NodeStatus, error) {
-	values, err := database.Get(ctx, func() ([]string, error) { return s.db.Redis.HVals(ctx, nodesKey).Result() })
-	var nodes []*nodev1.NodeStatus
-	for _, value := range values {
-		r := &recordv1.Node{}
-		if err := record.Unmarshal([]byte(value), r); err != nil {
-			return nil, err
-		}
-		nodes = append(nodes, r.GetStatus())
-	}
-	return nodes, err
-}
-
-// DeleteNode removes a node's report and its draining mark.
-func (s *Store) DeleteNode(ctx context.Context, node string) error {
-	if err := database.Retry(ctx, func() error { return s.db.Redis.HDel(ctx, nodesKey, node).Err() }); err != nil {
-		return err
-	}
-	return s.SetDraining(ctx, node, false)
-}
-
-// Draining lists the nodes that take no new sandboxes, at the operator's request.
-func (s *Store) Draining(ctx context.Context) ([]string, error) {
-	return s.db.Members(ctx, drainingKey)
-}
-
-// SetDraining sets or clears a node's draining mark.
-func (s *Store) SetDraining(ctx context.Context, node string, draining bool) error {
-	change := s.db.Redis.SRem
-	if draining {
-		change = s.db.Redis.SAdd
-	}
-	return database.Retry(ctx, func() error { return change(ctx, drainingKey, node).Err() })
-}
 
 // PutNodeLease records, in an organisation's own shard, that a node may run the organisation's
-// sandboxes for a length of time. It replaces PutNode while the shard with the reports is
+// sandboxes for a length of time. It replaces the report while the shard with the reports is
 // unreachable.
 func (s *Store) PutNodeLease(ctx context.Context, org, node string, length time.Duration) error {
 	return database.Retry(ctx, func() error { return s.db.Redis.Set(ctx, database.OrgKey(org, "node-lease", node), "", length).Err() })

@@ -14,16 +14,22 @@ import (
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/workqueue"
+	"github.com/coppice/coppice/services/scheduler/internal/store/keystore"
+	"github.com/coppice/coppice/services/scheduler/internal/store/nodestore"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // Store reads and writes the records. It is safe for concurrent use.
 type Store struct {
+	// Nodes, Keys and Policies hold the records that are independent of sessions.
+	Nodes    *nodestore.Store
+	Keys     *keystore.Store
+	Policies *policystore.Store
 	// Queues says which organisations have background work, while Listen runs.
 	Queues Queues
 
 	watcher *workqueue.Watcher
 	db      *database.DB
-	reports reportBatcher
 	// migrated is set once the database is known to have the current layout.
 	migrated atomic.Bool
 }
@@ -35,7 +41,7 @@ func Open(settings config.Redis) (*Store, error) {
 		return nil, err
 	}
 	watcher := workqueue.NewWatcher(db, "work", organisationsKey)
-	return &Store{Queues: newQueues(watcher), watcher: watcher, db: db}, nil
+	return &Store{Nodes: nodestore.New(db), Keys: keystore.New(db), Policies: policystore.New(db), Queues: newQueues(watcher), watcher: watcher, db: db}, nil
 }
 
 // Database returns the connection, for packages that keep records of their own.
@@ -84,13 +90,4 @@ func (s *Store) Until(ctx context.Context, org, sessionID string, check func() (
 func (s *Store) read(ctx context.Context, key, name string, r record.Record) (bool, error) {
 	data, err := s.db.Read(ctx, key, name, r)
 	return data != "", err
-}
-
-// write encodes r into a hash's field.
-func (s *Store) write(ctx context.Context, key, name string, r record.Record) error {
-	data, err := record.Marshal(r)
-	if err != nil {
-		return err
-	}
-	return database.Retry(ctx, func() error { return s.db.Redis.HSet(ctx, key, name, data).Err() })
 }

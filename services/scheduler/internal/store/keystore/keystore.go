@@ -1,4 +1,6 @@
-package store
+// Package keystore keeps API keys and tokens in Redis. They are found by id alone, before the
+// caller's organisation is known, so they are not part of an organisation's transactions.
+package keystore
 
 import (
 	"context"
@@ -13,6 +15,14 @@ import (
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 )
 
+// Store reads and writes these records. It is safe for concurrent use.
+type Store struct {
+	db *database.DB
+}
+
+// New returns a store on a database.
+func New(db *database.DB) *Store { return &Store{db: db} }
+
 // keyLocation says where a key's record is stored. A token has its own hash, so that Redis can
 // expire it.
 func keyLocation(id string) (key, field string) {
@@ -22,19 +32,19 @@ func keyLocation(id string) (key, field string) {
 	return database.GlobalKey("api-keys"), id
 }
 
-// Key reads an API key or a token, and returns nil if there is none.
-func (s *Store) Key(ctx context.Context, id string) (*recordv1.Key, error) {
+// Get reads an API key or a token, and returns nil if there is none.
+func (s *Store) Get(ctx context.Context, id string) (*recordv1.Key, error) {
 	r := &recordv1.Key{}
 	key, field := keyLocation(id)
-	if found, err := s.read(ctx, key, field, r); !found || err != nil {
+	if data, err := s.db.Read(ctx, key, field, r); data == "" || err != nil {
 		return nil, err
 	}
 	return r, nil
 }
 
-// AddKey writes a key unless it exists, even if revoked. In both cases r becomes the stored
+// Add writes a key unless it exists, even if revoked. In both cases r becomes the stored
 // record.
-func (s *Store) AddKey(ctx context.Context, r *recordv1.Key) error {
+func (s *Store) Add(ctx context.Context, r *recordv1.Key) error {
 	id := r.GetKey().GetId()
 	if org := r.GetKey().GetOrganisation(); org != "" {
 		if err := database.Retry(ctx, func() error { return s.db.Redis.SAdd(ctx, database.OrgKey(org, "key-ids"), id).Err() }); err != nil {
@@ -61,21 +71,21 @@ func (s *Store) AddToken(ctx context.Context, r *recordv1.Key) error {
 	})
 }
 
-// RevokeKey marks a key as revoked, unless it already is. A token is deleted instead.
-func (s *Store) RevokeKey(ctx context.Context, r *recordv1.Key) error {
+// Revoke marks a key as revoked, unless it already is. A token is deleted instead.
+func (s *Store) Revoke(ctx context.Context, r *recordv1.Key) error {
 	if r.GetKey().GetRevokeTime() != nil {
 		return nil
 	}
 	r.Key.RevokeTime = timestamppb.Now()
 	if ids.Token.Is(r.GetKey().GetId()) {
-		_, err := s.RemoveKey(ctx, r)
+		_, err := s.Remove(ctx, r)
 		return err
 	}
-	return s.write(ctx, database.GlobalKey("api-keys"), r.GetKey().GetId(), r)
+	return s.db.Write(ctx, database.GlobalKey("api-keys"), r.GetKey().GetId(), r)
 }
 
-// RemoveKey deletes a key or a token. If several callers race, at most one gets true.
-func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
+// Remove deletes a key or a token. If several callers race, at most one gets true.
+func (s *Store) Remove(ctx context.Context, r *recordv1.Key) (bool, error) {
 	key, field := keyLocation(r.GetKey().GetId())
 	count, err := database.Get(ctx, func() (int64, error) { return s.db.Redis.HDel(ctx, key, field).Result() })
 	if err != nil {
@@ -86,8 +96,8 @@ func (s *Store) RemoveKey(ctx context.Context, r *recordv1.Key) (bool, error) {
 	})
 }
 
-// Keys reads an organisation's keys, sorted by id.
-func (s *Store) Keys(ctx context.Context, org string) (keys []*recordv1.Key, _ error) {
+// List reads an organisation's keys, sorted by id.
+func (s *Store) List(ctx context.Context, org string) (keys []*recordv1.Key, _ error) {
 	list, err := s.db.Members(ctx, database.OrgKey(org, "key-ids"))
 	if len(list) == 0 {
 		return nil, err
@@ -104,4 +114,15 @@ func (s *Store) Keys(ctx context.Context, org string) (keys []*recordv1.Key, _ e
 		}
 	}
 	return keys, err
+}
+
+// RemoveAll deletes all of an organisation's API keys, which also invalidates their tokens.
+func (s *Store) RemoveAll(ctx context.Context, org string) error {
+	keys, err := s.List(ctx, org)
+	for _, r := range keys {
+		if err == nil {
+			_, err = s.Remove(ctx, r)
+		}
+	}
+	return err
 }

@@ -1,4 +1,4 @@
-package store
+package nodestore
 
 import (
 	"context"
@@ -19,7 +19,7 @@ var (
 // Member reads a node's enrolment, which is nil if it has none.
 func (s *Store) Member(ctx context.Context, node string) (*recordv1.Member, error) {
 	member := &recordv1.Member{}
-	if found, err := s.read(ctx, membersKey, node, member); !found || err != nil {
+	if data, err := s.db.Read(ctx, membersKey, node, member); data == "" || err != nil {
 		return nil, err
 	}
 	return member, nil
@@ -27,7 +27,7 @@ func (s *Store) Member(ctx context.Context, node string) (*recordv1.Member, erro
 
 // PutMember enrols a node, and replaces any earlier enrolment with its id.
 func (s *Store) PutMember(ctx context.Context, node string, member *recordv1.Member) error {
-	return s.write(ctx, membersKey, node, member)
+	return s.db.Write(ctx, membersKey, node, member)
 }
 
 // DeleteMember ends a node's enrolment.
@@ -46,13 +46,13 @@ func (s *Store) PutJoinToken(ctx context.Context, token string, r *recordv1.Join
 			s.db.Redis.HDel(ctx, tokensKey, digest) // If this fails, the next call tries again.
 		}
 	}
-	return s.write(ctx, tokensKey, tokenDigest(token), r)
+	return s.db.Write(ctx, tokensKey, tokenDigest(token), r)
 }
 
 // HasJoinToken reports whether a token is valid.
 func (s *Store) HasJoinToken(ctx context.Context, token string) (bool, error) {
 	r := &recordv1.JoinToken{}
-	_, err := s.read(ctx, tokensKey, tokenDigest(token), r)
+	_, err := s.db.Read(ctx, tokensKey, tokenDigest(token), r)
 	return r.GetExpireTime().AsTime().After(time.Now()), err
 }
 

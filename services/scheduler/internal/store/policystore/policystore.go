@@ -1,4 +1,5 @@
-package store
+// Package policystore keeps each organisation's named policies and its ceiling in Redis.
+package policystore
 
 import (
 	"cmp"
@@ -19,6 +20,14 @@ import (
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
+// Store reads and writes these records. It is safe for concurrent use.
+type Store struct {
+	db *database.DB
+}
+
+// New returns a store on a database.
+func New(db *database.DB) *Store { return &Store{db: db} }
+
 // These fields are in the same hash as an organisation's policies, so that one read returns
 // everything that applies to a session. They cannot collide with a policy, whose name has no
 // space.
@@ -28,9 +37,9 @@ const (
 	ceilingField  = "the ceiling"
 )
 
-// Policy reads a policy.
-func (s *Store) Policy(ctx context.Context, org, name string) (*coppicev1.Policy, error) {
-	found, _, err := s.PolicyAndRevision(ctx, org, name)
+// Get reads a policy.
+func (s *Store) Get(ctx context.Context, org, name string) (*coppicev1.Policy, error) {
+	found, _, err := s.GetWithRevision(ctx, org, name)
 	if err == nil && found == nil {
 		err = status.Errorf(codes.NotFound, "there is no policy %.80q: set it first, list the policies to see their names, or use one of %s",
 			name, strings.Join(slices.Sorted(maps.Keys(policy.Shipped())), ", "))
@@ -38,9 +47,9 @@ func (s *Store) Policy(ctx context.Context, org, name string) (*coppicev1.Policy
 	return found, err
 }
 
-// PolicyAndRevision reads a policy, which is nil if there is none, and the number of changes to
+// GetWithRevision reads a policy, which is nil if there is none, and the number of changes to
 // any of the organisation's policies.
-func (s *Store) PolicyAndRevision(ctx context.Context, org, name string) (*coppicev1.Policy, uint64, error) {
+func (s *Store) GetWithRevision(ctx context.Context, org, name string) (*coppicev1.Policy, uint64, error) {
 	found, err := s.policies(ctx, org, revisionField, name)
 	return found.Own, found.Revision, err
 }
@@ -51,15 +60,15 @@ type Policies struct {
 	Revision     uint64
 }
 
-// PoliciesOver reads the policies that apply to a session.
-func (s *Store) PoliciesOver(ctx context.Context, session *coppicev1.Session) (Policies, error) {
+// ForSession reads the policies that apply to a session.
+func (s *Store) ForSession(ctx context.Context, session *coppicev1.Session) (Policies, error) {
 	return s.policies(ctx, session.GetOrganisation(), revisionField, session.GetEgress().GetPolicy(), ceilingField)
 }
 
 // Ceiling reads the policy that applies to all of an organisation's sessions, or nil if there is
 // none.
 func (s *Store) Ceiling(ctx context.Context, org string) (*coppicev1.Policy, error) {
-	found, err := s.PoliciesOver(ctx, &coppicev1.Session{Organisation: org})
+	found, err := s.ForSession(ctx, &coppicev1.Session{Organisation: org})
 	return found.Ceiling, err
 }
 
@@ -86,8 +95,8 @@ func (s *Store) policies(ctx context.Context, org string, fields ...string) (Pol
 	return Policies{own.GetPolicy(), ceiling.GetPolicy(), revision}, err
 }
 
-// PolicyNames returns up to count names that sort after a given one.
-func (s *Store) PolicyNames(ctx context.Context, org, after string, count int) (names []string, err error) {
+// Names returns up to count names that sort after a given one.
+func (s *Store) Names(ctx context.Context, org, after string, count int) (names []string, err error) {
 	err = database.Retry(ctx, func() error {
 		names, err = s.db.Redis.ZRangeArgs(ctx, redis.ZRangeArgs{
 			Key: database.OrgKey(org, "policy-names"), Start: "(" + after, Stop: "+", ByLex: true, Count: int64(count),
@@ -97,26 +106,26 @@ func (s *Store) PolicyNames(ctx context.Context, org, after string, count int) (
 	return names, err
 }
 
-// PutPolicy writes a policy.
-func (t *Txn) PutPolicy(policy *coppicev1.Policy) {
-	t.db.Do("HSET", t.db.Key("policies"), policy.GetName(), t.db.Encode(&recordv1.Policy{Policy: policy}))
-	t.db.Do("ZADD", t.db.Key("policy-names"), 0, policy.GetName())
-	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
+// Put writes a policy.
+func Put(txn *database.Txn, policy *coppicev1.Policy) {
+	txn.Do("HSET", txn.Key("policies"), policy.GetName(), txn.Encode(&recordv1.Policy{Policy: policy}))
+	txn.Do("ZADD", txn.Key("policy-names"), 0, policy.GetName())
+	txn.Do("HINCRBY", txn.Key("policies"), revisionField, 1)
 }
 
-// DeletePolicy removes a policy.
-func (t *Txn) DeletePolicy(name string) {
-	t.db.Do("HDEL", t.db.Key("policies"), name)
-	t.db.Do("ZREM", t.db.Key("policy-names"), name)
-	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
+// Delete removes a policy.
+func Delete(txn *database.Txn, name string) {
+	txn.Do("HDEL", txn.Key("policies"), name)
+	txn.Do("ZREM", txn.Key("policy-names"), name)
+	txn.Do("HINCRBY", txn.Key("policies"), revisionField, 1)
 }
 
 // PutCeiling writes the organisation's ceiling, or removes it if ceiling is nil.
-func (t *Txn) PutCeiling(ceiling *coppicev1.Policy) {
+func PutCeiling(txn *database.Txn, ceiling *coppicev1.Policy) {
 	if ceiling == nil {
-		t.db.Do("HDEL", t.db.Key("policies"), ceilingField)
+		txn.Do("HDEL", txn.Key("policies"), ceilingField)
 	} else {
-		t.db.Do("HSET", t.db.Key("policies"), ceilingField, t.db.Encode(&recordv1.Policy{Policy: ceiling}))
+		txn.Do("HSET", txn.Key("policies"), ceilingField, txn.Encode(&recordv1.Policy{Policy: ceiling}))
 	}
-	t.db.Do("HINCRBY", t.db.Key("policies"), revisionField, 1)
+	txn.Do("HINCRBY", txn.Key("policies"), revisionField, 1)
 }

@@ -1,4 +1,4 @@
-package store
+package nodestore
 
 import (
 	"context"
@@ -29,8 +29,8 @@ type reportBatch struct {
 	err     error
 }
 
-// PutNode writes a node's report, in one batch with the others that arrive at about the same time.
-func (s *Store) PutNode(ctx context.Context, node *nodev1.NodeStatus) error {
+// PutReport writes a node's report, in one batch with the others that arrive at about the same time.
+func (s *Store) PutReport(ctx context.Context, node *nodev1.NodeStatus) error {
 	data, err := record.Marshal(&recordv1.Node{Status: node})
 	if err != nil {
 		return err
