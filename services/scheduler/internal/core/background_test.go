@@ -1,6 +1,7 @@
 package core
 
 import (
+	"context"
 	"fmt"
 	"strconv"
 	"testing"
@@ -8,8 +9,10 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/sessions"
@@ -17,6 +20,15 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
+
+// noOwnKeys is a credentials service at which no organisation has its own key.
+type noOwnKeys struct {
+	credentialsv1.OwnKeyServiceClient
+}
+
+func (noOwnKeys) ListOwnKeys(context.Context, *credentialsv1.ListOwnKeysRequest, ...grpc.CallOption) (*credentialsv1.ListOwnKeysResponse, error) {
+	return &credentialsv1.ListOwnKeysResponse{}, nil
+}
 
 // addIdleOrganisation adds one with a policy and a suspended session, which has a distant deadline.
 func (r *rig) addIdleOrganisation(name string) *store.Session {

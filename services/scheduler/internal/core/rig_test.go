@@ -65,7 +65,7 @@ func (r *rig) start(db *store.Store) {
 		nodes = fleet.New(db, 100*time.Millisecond, func(_, address string) (*grpc.ClientConn, error) { return rpc.Dial(address) })
 	}
 	lifetime, stop := context.WithCancel(r.t.Context())
-	r.Core, r.stop = New(lifetime, db, nodes, Peers{BucketRecords: r.bucket, Storage: r.bucket}, config.Default().Scheduler), stop
+	r.Core, r.stop = New(lifetime, db, nodes, Peers{BucketRecords: r.bucket, Storage: r.bucket, OwnKeys: noOwnKeys{}}, config.Default().Scheduler), stop
 	r.report()
 }
 
