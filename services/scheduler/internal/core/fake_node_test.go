@@ -50,6 +50,9 @@ type fakeNode struct {
 	disk string
 	// disks holds what that was at each snapshot.
 	disks map[string]string
+	// replacedDisks holds the last disk of each sandbox whose successor has started. A rollback
+	// snapshots the old sandbox while the new one starts, in either order.
+	replacedDisks map[sandboxKey]string
 	// withMemory holds the ids of the full snapshots.
 	withMemory []string
 	// idleFor is how long every sandbox has really been idle. Reports and checks say reportedIdleFor,
@@ -67,7 +70,7 @@ type fakeNode struct {
 }
 
 func newFakeNode(t *testing.T, id string, bucket *fakeBucket) *fakeNode {
-	n := &fakeNode{id: id, address: "unix:" + filepath.Join(testbed.Dir(t), id), bucket: bucket, sandboxes: map[sandboxKey]nodev1.SandboxState{}, disks: map[string]string{}}
+	n := &fakeNode{id: id, address: "unix:" + filepath.Join(testbed.Dir(t), id), bucket: bucket, sandboxes: map[sandboxKey]nodev1.SandboxState{}, disks: map[string]string{}, replacedDisks: map[sandboxKey]string{}}
 	n.ticks, n.savedByTick = map[sandboxKey][]*nodev1.Tick{}, map[sandboxKey]string{}
 	server := rpc.NewServer(grpc.UnaryInterceptor(n.intercept))
 	nodev1.RegisterSandboxServiceServer(server, n)
@@ -174,6 +177,11 @@ func (n *fakeNode) StartSandbox(_ context.Context, req *nodev1.StartSandboxReque
 			return nil, status.Error(codes.NotFound, "the snapshot is neither here nor in the bucket")
 		}
 	}
+	for key := range n.sandboxes {
+		if _, replaced := n.replacedDisks[key]; !replaced && key.session == req.GetRef().GetSessionId() {
+			n.replacedDisks[key] = n.disk
+		}
+	}
 	n.sandboxes[keyOf(req.GetRef())], n.disk = nodev1.SandboxState_SANDBOX_STATE_RUNNING, disk
 	return &nodev1.StartSandboxResponse{}, nil
 }
@@ -196,7 +204,11 @@ func (n *fakeNode) DestroySandbox(_ context.Context, req *nodev1.DestroySandboxR
 }
 
 func (n *fakeNode) TakeSnapshot(_ context.Context, req *nodev1.TakeSnapshotRequest) (*nodev1.TakeSnapshotResponse, error) {
-	return &nodev1.TakeSnapshotResponse{Info: n.capture(req.GetSnapshotId(), req.GetFull()), EarlierTicks: n.ticks[keyOf(req.GetRef())]}, nil
+	info := n.capture(req.GetSnapshotId(), req.GetFull())
+	if disk, replaced := n.replacedDisks[keyOf(req.GetRef())]; replaced {
+		n.disks[req.GetSnapshotId()], info.DiskId = disk, disk
+	}
+	return &nodev1.TakeSnapshotResponse{Info: info, EarlierTicks: n.ticks[keyOf(req.GetRef())]}, nil
 }
 
 func (n *fakeNode) capture(id string, full bool) *nodev1.SnapshotInfo {
