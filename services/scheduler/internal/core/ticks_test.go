@@ -125,8 +125,6 @@ func (r *rig) countWrites(do func()) int {
 func (r *rig) crashAndRecover(id string) *store.Session {
 	crashed := r.read(id).Sandbox()
 	r.crash(id)
-	r.awaitSession(id, func(s *store.Session) bool { return s.Record.GetRecovery() != nil })
-	require.NoError(r.t, r.Reconciler.ProcessDeadlines(r.t.Context(), org))
 	return r.awaitSession(id, func(s *store.Session) bool { return s.GetGeneration() > crashed.GetGeneration() })
 }
 
