@@ -1,7 +1,9 @@
 package sandbox_test
 
 import (
+	"bytes"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 	"testing"
@@ -184,4 +186,26 @@ func TestChangesComparesWithTheLastSnapshot(t *testing.T) {
 	assert.False(t, diskChanged())
 	f.sb.ForgetSnapshots(f.snapshot("b"))
 	assert.True(t, diskChanged())
+}
+
+func TestASnapshotThatHoldsDiscardedBlocksIsReplaced(t *testing.T) {
+	f := newFixture(t)
+	disks, err := filepath.Glob(f.host.Volume.Sandbox("*").Disk())
+	require.NoError(t, err)
+	require.Len(t, disks, 1)
+	live := disks[0]
+	require.NoError(t, os.WriteFile(live, bytes.Repeat([]byte("x"), 20<<20), 0o600))
+	before := f.mustCapture("before the discard", false)
+	// Like a discard, this frees blocks and leaves the driver's mark alone.
+	require.NoError(t, os.Truncate(live, 0))
+
+	changes, err := f.sb.Changes()
+	require.NoError(t, err)
+	assert.True(t, changes.GetDiskChanged())
+	assert.Equal(t, before.GetDiskId(), changes.GetDiskId(), "no file has changed")
+
+	f.mustCapture("after", false)
+	changes, err = f.sb.Changes()
+	require.NoError(t, err)
+	assert.False(t, changes.GetDiskChanged())
 }

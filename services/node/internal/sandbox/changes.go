@@ -92,7 +92,21 @@ func (s *Sandbox) Changes() (*nodev1.GetChangesResponse, error) {
 	id, memoryChanged := s.disk.id, s.memoryChanged()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &nodev1.GetChangesResponse{DiskId: id, DiskChanged: id != s.lastSnapshot.diskID, StateChanged: id != s.lastFullSnapshot.diskID || memoryChanged}, nil
+	return &nodev1.GetChangesResponse{
+		DiskId:       id,
+		DiskChanged:  id != s.lastSnapshot.diskID || s.holdsFreedSpace(s.lastSnapshot.image),
+		StateChanged: id != s.lastFullSnapshot.diskID || memoryChanged,
+	}, nil
+}
+
+// holdsFreedSpace reports whether a snapshot still takes much space that the live disk has given
+// back. ext4 discards a deleted file's blocks in the background, after the flush, and a discard does
+// not count as a write. Without a newer snapshot, this one would stay the head and keep that space.
+func (s *Sandbox) holdsFreedSpace(snapshot volume.Image) bool {
+	const worthASnapshot = 16 << 20
+	held, _ := snapshot.DiskUsage()
+	live, _ := s.DiskUsage()
+	return held > live+worthASnapshot
 }
 
 func (s *Sandbox) pausedSinceFullSnapshot() bool {

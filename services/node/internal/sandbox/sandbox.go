@@ -6,7 +6,6 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -140,10 +139,7 @@ func (s *Sandbox) RuntimeDigest() string { return s.record.GetRuntimeDigest() }
 
 // DiskUsage returns how much of its sparse disk the guest has filled, and when it last wrote.
 func (s *Sandbox) DiskUsage() (bytes uint64, modified time.Time) {
-	const blockSize = 512
-	var stat syscall.Stat_t
-	_ = syscall.Stat(s.image().Disk(), &stat)
-	return uint64(stat.Blocks) * blockSize, time.Unix(stat.Mtim.Unix())
+	return s.image().DiskUsage()
 }
 
 // DirtyBytes is how much the guest has written that is still only in the host's page cache.

@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"syscall"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -23,6 +25,14 @@ type Image string
 
 // Disk is the image's ext4 file.
 func (i Image) Disk() string { return filepath.Join(string(i), diskDir, diskFile) }
+
+// DiskUsage returns the space that the disk takes, and when it was last written. Both are zero if it is missing.
+func (i Image) DiskUsage() (bytes uint64, modified time.Time) {
+	const blockSize = 512
+	var stat syscall.Stat_t
+	_ = syscall.Stat(i.Disk(), &stat)
+	return uint64(stat.Blocks) * blockSize, time.Unix(stat.Mtim.Unix())
+}
 
 // Memory is the directory of the driver's checkpoint, in an image that has one.
 func (i Image) Memory() string { return filepath.Join(string(i), "memory") }

@@ -40,10 +40,12 @@ func (m *Manager) PruneDue(ctx context.Context, org string) error {
 // DiskPressurePruner returns a pass that prunes, ahead of their time, the histories on nodes that are short of space.
 func (m *Manager) DiskPressurePruner() func(ctx context.Context, org string) error {
 	type visit struct {
-		session, head string
-		pressure      nodev1.Pressure
+		session string
+		// serial changes with every write, so a prune that lost to one is repeated.
+		serial   uint64
+		pressure nodev1.Pressure
 	}
-	// Pressure can last for days, so an unchanged history is read only once in each minPruneInterval.
+	// Pressure can last for days, so the history of an unchanged session is read only once in each minPruneInterval.
 	type recent struct {
 		visited map[visit]bool
 		since   time.Time
@@ -61,7 +63,7 @@ func (m *Manager) DiskPressurePruner() func(ctx context.Context, org string) err
 		}
 		scheduled, err := m.Store.DueSessions(ctx, org, store.Never)
 		for id, session := range scheduled {
-			this := visit{session: id, head: session.GetHeadSnapshotId()}
+			this := visit{session: id, serial: session.Record.GetSerial()}
 			for _, node := range session.Record.GetNodes() {
 				this.pressure = max(this.pressure, short[node].GetPressure())
 			}
