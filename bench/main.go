@@ -19,10 +19,17 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppice/coppice/bench/https"
 	"github.com/coppice/coppice/bench/report"
+	"github.com/coppice/coppice/bench/rig"
+	"github.com/coppice/coppice/bench/rows"
+	"github.com/coppice/coppice/bench/trials"
+
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 )
+
+const httpsRow = "https"
 
 func main() {
 	isolation := flag.String("isolation", stack.Isolation(), "the isolation `driver`")
@@ -49,29 +56,29 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		return err
 	}
 	fmt.Fprintln(os.Stderr, "Starting a stack.")
-	outer := &bench{ctx: ctx, samples: samples}
-	defer func() { err = errors.Join(err, outer.cleanUp()) }()
+	outer := &rig.Bench{Ctx: ctx, Samples: samples}
+	defer func() { err = errors.Join(err, outer.CleanUp()) }()
 	dir, err := os.MkdirTemp("", "coppice-site-")
 	if err != nil {
 		return err
 	}
-	outer.later(func() error { return os.RemoveAll(dir) })
+	outer.Later(func() error { return os.RemoveAll(dir) })
 	token := rand.Text()
-	server, err := site.Serve("api.bench.test", dir, api(token))
+	server, err := site.Serve("api.bench.test", dir, https.API(token))
 	if err != nil {
 		return err
 	}
 	defer server.Close()
 	options := stack.Options{Isolation: isolation, Settings: map[string]any{
 		// The idle sessions reserve more memory than the defaults allow on a small host.
-		"node.pool_size": poolSize, "node.cpu_overcommit": 1000, "node.memory_overcommit": 100, "node.disk_overcommit": 1000,
+		"node.pool_size": rig.PoolSize, "node.cpu_overcommit": 1000, "node.memory_overcommit": 100, "node.disk_overcommit": 1000,
 	}}
 	server.Connect(&options)
-	b, err := outer.start(options)
+	b, err := outer.StartStack(options)
 	if err != nil {
 		return err
 	}
-	results, err := b.newReport()
+	results, err := newReport(b)
 	if err != nil {
 		return err
 	}
@@ -82,14 +89,14 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 			return
 		}
 		fmt.Fprintf(os.Stderr, "%s Measuring %s.\n", time.Now().Format(time.TimeOnly), name)
-		if failure := errors.Join(measure(), b.cleanUp(), results.Save(file)); failure != nil {
+		if failure := errors.Join(measure(), b.CleanUp(), results.Save(file)); failure != nil {
 			fmt.Fprintln(os.Stderr, "That failed:", failure)
 			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
 		}
 	}
-	for _, row := range rows {
-		attempt(row.name, func() error {
-			result, err := b.measure(row)
+	for _, row := range rows.All {
+		attempt(row.Name, func() error {
+			result, err := row.Measure(b)
 			if err == nil {
 				results.Rows = append(results.Rows, result)
 			}
@@ -97,14 +104,14 @@ func run(ctx context.Context, isolation string, samples int, only, file string) 
 		})
 	}
 	attempt(httpsRow, func() (err error) {
-		results.HTTPS, err = b.measureHTTPS(server, token, max(1, samples/40))
+		results.HTTPS, err = https.Measure(b, server, token, max(1, samples/40))
 		return err
 	})
-	for _, t := range trials {
-		attempt(t.name, func() error {
-			figures, err := t.run(b)
+	for _, t := range trials.All {
+		attempt(t.Name, func() error {
+			figures, err := t.Run(b)
 			for i := 0; i < len(figures) && err == nil; i++ {
-				results.Trials = append(results.Trials, figures[i].Named(cmp.Or(figures[i].Name, t.name)))
+				results.Trials = append(results.Trials, figures[i].Named(cmp.Or(figures[i].Name, t.Name)))
 			}
 			return err
 		})
@@ -119,11 +126,11 @@ func choose(only string) (func(name string) bool, error) {
 		return nil, fmt.Errorf("-rows: %w", err)
 	}
 	names := []string{httpsRow}
-	for _, row := range rows {
-		names = append(names, row.name)
+	for _, row := range rows.All {
+		names = append(names, row.Name)
 	}
-	for _, t := range trials {
-		names = append(names, t.name)
+	for _, t := range trials.All {
+		names = append(names, t.Name)
 	}
 	if !slices.ContainsFunc(names, pattern.MatchString) {
 		return nil, fmt.Errorf("-rows %q matches none of %q", only, names)
@@ -131,8 +138,8 @@ func choose(only string) (func(name string) bool, error) {
 	return pattern.MatchString, nil
 }
 
-func (b *bench) newReport() (*report.Report, error) {
-	node, err := b.node()
+func newReport(b *rig.Bench) (*report.Report, error) {
+	node, err := b.Node()
 	if err != nil {
 		return nil, err
 	}

@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"errors"
@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/coppice/coppice/bench/rig"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/testbed/minio"
 )
@@ -19,7 +20,7 @@ func (f *fleet) timeRestic(dir string, fileBytes int) (backup, restore time.Dura
 		return 0, 0, err
 	}
 	run := func(program string, args ...string) error {
-		cmd := exec.CommandContext(f.ctx, program, args...)
+		cmd := exec.CommandContext(f.Ctx, program, args...)
 		cmd.Env = []string{
 			fmt.Sprintf("RESTIC_REPOSITORY=s3:%s/%s", f.store.URL, bucket["bucket"]), "RESTIC_PASSWORD=bench", "RESTIC_CACHE_DIR=" + filepath.Join(dir, "cache"),
 			"AWS_ACCESS_KEY_ID=" + minio.User, "AWS_SECRET_ACCESS_KEY=" + f.store.Password, "AWS_EC2_METADATA_DISABLED=true",
@@ -37,10 +38,10 @@ func (f *fleet) timeRestic(dir string, fileBytes int) (backup, restore time.Dura
 	); err != nil {
 		return 0, 0, err
 	}
-	if backup, err = timed(func() error { return run(restic, "backup", source) }); err != nil {
+	if backup, err = rig.Timed(func() error { return run(restic, "backup", source) }); err != nil {
 		return 0, 0, err
 	}
-	restore, err = timed(func() error {
+	restore, err = rig.Timed(func() error {
 		return run(restic, "restore", "latest", "--no-cache", "--target", filepath.Join(dir, "restored"))
 	})
 	return backup, restore, err

@@ -1,14 +1,15 @@
-package main
+package trials
 
 import (
 	"errors"
 	"fmt"
 	"os"
 	"regexp"
-	"slices"
 	"strconv"
 
 	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/testbed/minio"
@@ -18,21 +19,21 @@ const fleetDisk = 16 * units.GiB
 
 // fleet is a control host and its nodes on loopback, with a MinIO.
 type fleet struct {
-	*bench
+	*rig.Bench
 	store  *minio.Server
 	bucket map[string]any
 }
 
-func (b *bench) startFleet() (f *fleet, err error) {
+func startFleet(b *rig.Bench) (f *fleet, err error) {
 	f = &fleet{}
 	if f.store, err = minio.Start(); err != nil {
 		return nil, err
 	}
-	b.later(f.store.Close)
+	b.Later(f.store.Close)
 	if f.bucket, err = f.store.NewBucket(); err != nil {
 		return nil, err
 	}
-	f.bench, err = b.start(f.host(b.Isolation, "--fleet", "127.0.0.1:0"))
+	f.Bench, err = b.StartStack(f.host(b.Isolation, "--fleet", "127.0.0.1:0"))
 	return f, err
 }
 
@@ -43,14 +44,14 @@ func (f *fleet) host(isolation string, flags ...string) stack.Options {
 }
 
 func (f *fleet) addNode(id string) (*stack.Stack, error) {
-	token, err := f.Coppice(f.ctx, "node", "token")
+	token, err := f.Coppice(f.Ctx, "node", "token")
 	if err != nil {
 		return nil, err
 	}
 	node, err := stack.Start(f.host(f.Isolation, "--join", f.Config.Fleet.Listen, "--token", token, "--node-id", id))
 	if err == nil {
 		// Nodes go last, after the sessions on them.
-		f.undo = slices.Insert(f.undo, 0, node.Close)
+		f.Last(node.Close)
 	}
 	return node, err
 }
@@ -71,7 +72,7 @@ func (f *fleet) added(do func() error) (objects, bytes int64, err error) {
 // peakRSS adds up the most memory that a node's snapshotter and its plugin have each held.
 func (f *fleet) peakRSS(node *stack.Stack) (total int64, _ error) {
 	for _, part := range []string{"snapshotter", "storage"} {
-		pid, err := node.PID(f.ctx, part)
+		pid, err := node.PID(f.Ctx, part)
 		text, readErr := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 		if err := errors.Join(err, readErr); err != nil {
 			return 0, err

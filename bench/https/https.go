@@ -1,4 +1,5 @@
-package main
+// Package https measures requests through the gateway, beside other routes to the same server.
+package https
 
 import (
 	"bytes"
@@ -16,13 +17,13 @@ import (
 
 	"github.com/coppice/coppice/bench/mitmproxy"
 	"github.com/coppice/coppice/bench/report"
+	"github.com/coppice/coppice/bench/rig"
 	"github.com/coppice/coppice/e2e/site"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/sandboxnet"
 )
 
 const (
-	httpsRow    = "https"
 	connections = 16
 	loadTime    = 2 * time.Second
 	bodySize    = 1024
@@ -35,8 +36,8 @@ type route struct {
 	client func(flags ...string) *exec.Cmd
 }
 
-// api accepts only the real token, so a request counts only if the token was injected.
-func api(token string) http.HandlerFunc {
+// API accepts only the real token, so a request counts only if the token was injected.
+func API(token string) http.HandlerFunc {
 	body := bytes.Repeat([]byte("x"), bodySize)
 	return func(w http.ResponseWriter, req *http.Request) {
 		if req.Header.Get("Authorization") != "Bearer "+token {
@@ -46,33 +47,34 @@ func api(token string) http.HandlerFunc {
 	}
 }
 
-func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *report.HTTPS, err error) {
+// Measure takes each route in turn, for that many rounds.
+func Measure(b *rig.Bench, server *site.Site, token string, rounds int) (_ *report.HTTPS, err error) {
 	dir := filepath.Dir(b.DataDir)
 	program := filepath.Join(dir, "load")
-	build := exec.CommandContext(b.ctx, "go", "build", "-buildvcs=false", "-o", program, "./bench/load")
+	build := exec.CommandContext(b.Ctx, "go", "build", "-buildvcs=false", "-o", program, "./bench/load")
 	build.Dir, build.Env, build.Stderr = stack.Checkout(), append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
 	if err := build.Run(); err != nil {
 		return nil, fmt.Errorf("build the client: %w", err)
 	}
-	proxy, err := mitmproxy.Start(b.ctx, server, token, filepath.Join(dir, "mitmproxy"))
+	proxy, err := mitmproxy.Start(b.Ctx, server, token, filepath.Join(dir, "mitmproxy"))
 	if err != nil {
 		return nil, err
 	}
 	defer proxy.Stop()
-	id, err := b.sessionWithSecret(server.Name, token, program)
+	id, err := sessionWithSecret(b, server.Name, token, program)
 	if err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, b.remove(id)) }()
+	defer func() { err = errors.Join(err, b.Remove(id)) }()
 
-	direct := b.onHost("direct", server.Address, server.CAFile, token, program)
-	mitm := b.onHost("mitmproxy", proxy.Address, proxy.CAFile, "placeholder", program)
-	gateway, err := b.inSessionNetwork(id, server.Name, program)
+	direct := onHost(b, "direct", server.Address, server.CAFile, token, program)
+	mitm := onHost(b, "mitmproxy", proxy.Address, proxy.CAFile, "placeholder", program)
+	gateway, err := inSessionNetwork(b, id, server.Name, program)
 	if err != nil {
 		return nil, err
 	}
 	sandbox := &route{Route: report.Route{Name: "sandbox"}, client: func(flags ...string) *exec.Cmd {
-		return b.Command(b.ctx, append([]string{"exec", id, "--", "./load"}, flags...)...)
+		return b.Command(b.Ctx, append([]string{"exec", id, "--", "./load"}, flags...)...)
 	}}
 	for range rounds {
 		for _, r := range []*route{direct, mitm, gateway, sandbox} {
@@ -85,9 +87,9 @@ func (b *bench) measureHTTPS(server *site.Site, token string, rounds int) (_ *re
 }
 
 // onHost is a route whose client is a process of the host.
-func (b *bench) onHost(name, address, caFile, token string, command ...string) *route {
+func onHost(b *rig.Bench, name, address, caFile, token string, command ...string) *route {
 	return &route{Route: report.Route{Name: name}, client: func(flags ...string) *exec.Cmd {
-		cmd := exec.CommandContext(b.ctx, command[0], slices.Concat(command[1:], flags, []string{"-connect", address})...)
+		cmd := exec.CommandContext(b.Ctx, command[0], slices.Concat(command[1:], flags, []string{"-connect", address})...)
 		cmd.Env = []string{"SSL_CERT_FILE=" + caFile, "TOKEN=" + token}
 		return cmd
 	}}
@@ -95,40 +97,40 @@ func (b *bench) onHost(name, address, caFile, token string, command ...string) *
 
 // inSessionNetwork runs the client on the host, but inside a session's network namespace. The gateway treats
 // it as that session, so the figure leaves out the sandbox's own cost.
-func (b *bench) inSessionNetwork(id, host, program string) (*route, error) {
+func inSessionNetwork(b *rig.Bench, id, host, program string) (*route, error) {
 	sandboxes, err := b.SandboxesOf(id)
 	if err != nil || len(sandboxes) != 1 {
 		return nil, errors.Join(err, fmt.Errorf("the session has %d sandboxes, not one", len(sandboxes)))
 	}
 	caFile := filepath.Join(filepath.Dir(b.DataDir), "gateway.pem")
-	if _, err := b.Coppice(b.ctx, "cp", id+":/usr/local/share/ca-certificates/coppice.crt", caFile); err != nil {
+	if _, err := b.Coppice(b.Ctx, "cp", id+":/usr/local/share/ca-certificates/coppice.crt", caFile); err != nil {
 		return nil, err
 	}
-	known, err := b.Coppice(b.ctx, "exec", id, "--", "sh", "-c", "echo $TOKEN $(getent hosts "+host+")")
+	known, err := b.Coppice(b.Ctx, "exec", id, "--", "sh", "-c", "echo $TOKEN $(getent hosts "+host+")")
 	if err != nil {
 		return nil, err
 	}
 	var placeholder, address string
 	_, err = fmt.Sscan(known, &placeholder, &address)
 	namespace := sandboxnet.GatewayNamespace(filepath.Join(b.Config.Node.RunDir, sandboxes[0].ID))
-	return b.onHost("gateway", address+":443", caFile, placeholder, "nsenter", "--net="+namespace, program), err
+	return onHost(b, "gateway", address+":443", caFile, placeholder, "nsenter", "--net="+namespace, program), err
 }
 
 // sessionWithSecret makes a session that has the client, and a placeholder in $TOKEN.
-func (b *bench) sessionWithSecret(host, token, program string) (string, error) {
-	set := b.Command(b.ctx, "secret", "set", "TOKEN", "--host", host)
+func sessionWithSecret(b *rig.Bench, host, token, program string) (string, error) {
+	set := b.Command(b.Ctx, "secret", "set", "TOKEN", "--host", host)
 	set.Stdin, set.Stderr = strings.NewReader(token), os.Stderr
 	if err := set.Run(); err != nil {
 		return "", fmt.Errorf("set the secret: %w", err)
 	}
-	id, err := b.Coppice(b.ctx, "create", "--secret", "TOKEN")
+	id, err := b.Coppice(b.Ctx, "create", "--secret", "TOKEN")
 	if err != nil {
 		return "", err
 	}
-	if _, err := b.Coppice(b.ctx, "cp", program, id+":"); err != nil {
+	if _, err := b.Coppice(b.Ctx, "cp", program, id+":"); err != nil {
 		return "", err
 	}
-	return id, b.awaitPool()
+	return id, b.AwaitPool()
 }
 
 // measure adds one round: the rate on many connections, and latencies on one.

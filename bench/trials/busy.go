@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"errors"
@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
@@ -20,45 +22,45 @@ const (
 )
 
 // createOnBusyNode compares creates on a busy node with creates on a quiet one.
-func createOnBusyNode(b *bench) ([]report.Comparison, error) {
-	quiet, _, err := b.timeCreates()
+func createOnBusyNode(b *rig.Bench) ([]report.Comparison, error) {
+	quiet, _, err := timeCreates(b)
 	if err != nil {
 		return nil, err
 	}
 	var watched string
 	for i := 0; i < neighbours && err == nil; i++ {
-		if watched, err = b.subject(0, nil); err == nil {
-			_, err = b.background(watched, dirtyDisk)
+		if watched, err = b.Subject(0, nil); err == nil {
+			_, err = b.Background(watched, dirtyDisk)
 		}
 	}
-	writer, writerErr := b.subject(units.GiB, nil)
+	writer, writerErr := b.Subject(units.GiB, nil)
 	if err := errors.Join(err, writerErr); err != nil {
 		return nil, err
 	}
-	if _, err := b.background(writer, heavyWriter); err != nil {
+	if _, err := b.Background(writer, heavyWriter); err != nil {
 		return nil, err
 	}
 	began := time.Now()
-	busy, pool, err := b.timeCreates()
+	busy, pool, err := timeCreates(b)
 	if err != nil {
 		return nil, err
 	}
-	ticks, err := client.Collect(b.ListSnapshots(b.ctx, &v1.ListSnapshotsRequest{Session: watched}))
+	ticks, err := client.Collect(b.ListSnapshots(b.Ctx, &v1.ListSnapshotsRequest{Session: watched}))
 	if err == nil && len(ticks) == 0 {
 		err = errors.New("the neighbours were not snapshotted")
 	}
-	err = errors.Join(err, b.exec(writer, "sh", "-c", `test "$(stat -c %s heavy)" = 268435456 && pgrep -f conv=notrun[c]`))
+	err = errors.Join(err, b.Exec(writer, "sh", "-c", `test "$(stat -c %s heavy)" = 268435456 && pgrep -f conv=notrun[c]`))
 	c := report.Compare("ms", busy.P90, "p90 on a quiet node", quiet.P90).Within(2)
 	c.Note = fmt.Sprintf("p50 %.1f against %.1f; %s; a neighbour had %d ticks in %.0f s", busy.P50, quiet.P50, pool, len(ticks), time.Since(began).Seconds())
 	return []report.Comparison{c}, err
 }
 
-func (b *bench) timeCreates() (report.Figures, report.PoolUse, error) {
-	times := make([]time.Duration, b.samples)
-	pool, err := b.countPoolUse(func() (err error) {
+func timeCreates(b *rig.Bench) (report.Figures, report.PoolUse, error) {
+	times := make([]time.Duration, b.Samples)
+	pool, err := b.CountPoolUse(func() (err error) {
 		for i := 0; i < len(times) && err == nil; i++ {
-			if err = b.awaitPool(); err == nil {
-				times[i], err = b.createAndRun(1, nil)
+			if err = b.AwaitPool(); err == nil {
+				times[i], err = b.CreateAndRun(1, nil)
 			}
 		}
 		return err

@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"errors"
@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/coppice/coppice/bench/report"
+	"github.com/coppice/coppice/bench/rig"
 	"github.com/coppice/coppice/client"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -18,12 +19,12 @@ const (
 
 // buildWithTicks repeats a build for buildTime without ticks, and as often again with
 // the default ones.
-func buildWithTicks(b *bench) (report.Comparison, error) {
-	plain, err := b.withGo(withoutTicks, "")
+func buildWithTicks(b *rig.Bench) (report.Comparison, error) {
+	plain, err := b.WithGo(withoutTicks, "")
 	if err != nil {
 		return report.Comparison{}, err
 	}
-	ticked, err := b.withGo(nil, "")
+	ticked, err := b.WithGo(nil, "")
 	if err != nil {
 		return report.Comparison{}, err
 	}
@@ -31,14 +32,14 @@ func buildWithTicks(b *bench) (report.Comparison, error) {
 	var with, without time.Duration
 	builds, began := 0, time.Now()
 	for ; without < buildTime; builds++ {
-		tookWithout, plainErr := b.thenPause(plain, build)
-		tookWith, tickedErr := b.thenPause(ticked, build)
+		tookWithout, plainErr := b.ThenPause(plain, build)
+		tookWith, tickedErr := b.ThenPause(ticked, build)
 		if err := errors.Join(plainErr, tickedErr); err != nil {
 			return report.Comparison{}, err
 		}
 		with, without = with+tookWith, without+tookWithout
 	}
-	history, err := client.Collect(b.ListSnapshots(b.ctx, &v1.ListSnapshotsRequest{Session: ticked}))
+	history, err := client.Collect(b.ListSnapshots(b.Ctx, &v1.ListSnapshotsRequest{Session: ticked}))
 	ticks := map[v1.SnapshotKind]int{}
 	for _, one := range history {
 		if one.GetCause() == v1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE && one.GetCreateTime().AsTime().After(began) {

@@ -1,20 +1,24 @@
-package main
+// Package trials holds the benchmark's long experiments.
+package trials
 
 import (
 	"github.com/docker/go-units"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/coppice/coppice/bench/rig"
+
 	"github.com/coppice/coppice/bench/report"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-// trial is one long experiment, which gives one figure or several.
-type trial struct {
-	name string
-	run  func(*bench) ([]report.Comparison, error)
+// Trial is one long experiment, which gives one figure or several.
+type Trial struct {
+	Name string
+	Run  func(*rig.Bench) ([]report.Comparison, error)
 }
 
-var trials = []trial{
+// All lists the trials in the order that they are run.
+var All = []Trial{
 	{"create-busy", createOnBusyNode},
 	{"restart", clientsAfterRestart},
 	{"idle", idleSessions},
@@ -34,8 +38,8 @@ var trials = []trial{
 	{"s3-memory-large", single(memoryAtTenTimes, 1)},
 }
 
-func single(run func(*bench) (report.Comparison, error), target float64) func(*bench) ([]report.Comparison, error) {
-	return func(b *bench) ([]report.Comparison, error) {
+func single(run func(*rig.Bench) (report.Comparison, error), target float64) func(*rig.Bench) ([]report.Comparison, error) {
+	return func(b *rig.Bench) ([]report.Comparison, error) {
 		c, err := run(b)
 		return []report.Comparison{c.Within(target)}, err
 	}
@@ -45,12 +49,12 @@ func single(run func(*bench) (report.Comparison, error), target float64) func(*b
 var withoutTicks = &v1.SnapshotSchedule{DiskInterval: durationpb.New(0), FullInterval: durationpb.New(0)}
 
 // startScript runs a Python program in the background, until it has made the file `ready`.
-func (b *bench) startScript(id, source string, args ...string) error {
-	if _, err := b.Start(b.ctx, id, &v1.Command{Args: append([]string{"python3", "-c", source}, args...)}); err != nil {
+func startScript(b *rig.Bench, id, source string, args ...string) error {
+	if _, err := b.Start(b.Ctx, id, &v1.Command{Args: append([]string{"python3", "-c", source}, args...)}); err != nil {
 		return err
 	}
-	return b.exec(id, "timeout", "300", "sh", "-c", "until test -e ready; do sleep 0.1; done; sync")
+	return b.Exec(id, "timeout", "300", "sh", "-c", "until test -e ready; do sleep 0.1; done; sync")
 }
 
 // askForChange has that program make its next change.
-func (b *bench) askForChange(id string) error { return b.exec(id, "sh", "-c", ": >ask; cat done") }
+func askForChange(b *rig.Bench, id string) error { return b.Exec(id, "sh", "-c", ": >ask; cat done") }

@@ -1,4 +1,4 @@
-package main
+package rows
 
 import (
 	"context"
@@ -14,14 +14,16 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/coppice/coppice/bench/rig"
+
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 // export copies a session's files into a plain directory on the host.
-func (b *bench) export(id, dir string) error {
-	untar := exec.CommandContext(b.ctx, "sh", "-ec", `mkdir -p "$0"; tar --extract --numeric-owner --directory="$0"; sync -f "$0"`, dir)
+func export(b *rig.Bench, id, dir string) error {
+	untar := exec.CommandContext(b.Ctx, "sh", "-ec", `mkdir -p "$0"; tar --extract --numeric-owner --directory="$0"; sync -f "$0"`, dir)
 	untar.Stderr = os.Stderr
 	archive, err := untar.StdinPipe()
 	if err != nil {
@@ -31,26 +33,26 @@ func (b *bench) export(id, dir string) error {
 		return err
 	}
 	pack := &v1.Command{User: "root", Args: []string{"tar", "--create", "--one-file-system", "--directory=/", "."}}
-	_, err = b.Run(b.ctx, id, pack, client.Streams{Stdout: archive})
+	_, err = b.Run(b.Ctx, id, pack, client.Streams{Stdout: archive})
 	return errors.Join(err, archive.Close(), untar.Wait())
 }
 
 // baseFiles returns a directory with the base template's files. It is removed with the stack.
-func (b *bench) baseFiles() (string, error) {
+func baseFiles(b *rig.Bench) (string, error) {
 	dir := filepath.Join(filepath.Dir(b.DataDir), "base")
 	if _, err := os.Stat(dir); err == nil {
 		return dir, nil
 	}
-	id, err := b.create(&v1.CreateSessionRequest{})
+	id, err := b.Create(&v1.CreateSessionRequest{})
 	if err != nil {
 		return "", err
 	}
-	return dir, errors.Join(b.export(id, dir), b.remove(id))
+	return dir, errors.Join(export(b, id, dir), b.Remove(id))
 }
 
 // bundle makes an OCI bundle.
-func (b *bench) bundle(root string, args ...string) (string, error) {
-	dir, err := b.scratch()
+func bundle(b *rig.Bench, root string, args ...string) (string, error) {
+	dir, err := b.Scratch()
 	if err != nil {
 		return "", err
 	}
@@ -75,24 +77,24 @@ type bare struct {
 	id     string
 }
 
-func (b *bench) startBare(root string) (bare, error) {
-	dir, err := b.bundle(root, "sleep", "infinity")
+func startBare(b *rig.Bench, root string) (bare, error) {
+	dir, err := bundle(b, root, "sleep", "infinity")
 	if err != nil {
 		return bare{}, err
 	}
-	sandbox := bare{ctx: context.WithoutCancel(b.ctx), bundle: dir, id: "first"}
-	b.later(sandbox.remove)
+	sandbox := bare{ctx: context.WithoutCancel(b.Ctx), bundle: dir, id: "first"}
+	b.Later(sandbox.remove)
 	return sandbox, errors.Join(sandbox.create(), sandbox.do("start"))
 }
 
 // inBare runs all samples in one idle sandbox with the base template's files.
 func inBare(do func(bare) (time.Duration, error)) setup {
-	return func(b *bench) (sample, error) {
-		root, err := b.baseFiles()
+	return func(b *rig.Bench) (sample, error) {
+		root, err := baseFiles(b)
 		if err != nil {
 			return nil, err
 		}
-		sandbox, err := b.startBare(root)
+		sandbox, err := startBare(b, root)
 		return func() (time.Duration, error) { return do(sandbox) }, err
 	}
 }

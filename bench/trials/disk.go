@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	_ "embed"
@@ -7,6 +7,8 @@ import (
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/bench/rig"
+
 	"github.com/coppice/coppice/bench/report"
 )
 
@@ -14,26 +16,26 @@ import (
 var sqlite string
 
 // diskOfManyFiles snapshots two sessions in turn, each time after the same small change.
-func diskOfManyFiles(b *bench) (report.Comparison, error) {
+func diskOfManyFiles(b *rig.Bench) (report.Comparison, error) {
 	const rounds = 50
 	var ids [2]string
 	var took [2][]time.Duration
 	for i, size := range []int{5 * units.GiB, 50 * units.MiB} {
 		var err error
-		if ids[i], err = b.subject(units.GiB, withoutTicks); err != nil {
+		if ids[i], err = b.Subject(units.GiB, withoutTicks); err != nil {
 			return report.Comparison{}, err
 		}
 		script := fmt.Sprintf("mkdir files && head -c %d /dev/urandom | split -a 5 -b 256K - files/", size)
-		if err := b.exec(ids[i], "sh", "-c", script); err != nil {
+		if err := b.Exec(ids[i], "sh", "-c", script); err != nil {
 			return report.Comparison{}, err
 		}
 	}
 	for range 1 + rounds {
 		for i, id := range ids {
-			if err := b.exec(id, "sh", "-c", "head -c 1M /dev/urandom >change"); err != nil {
+			if err := b.Exec(id, "sh", "-c", "head -c 1M /dev/urandom >change"); err != nil {
 				return report.Comparison{}, err
 			}
-			one, err := diskSnapshot(b, id)
+			one, err := b.DiskSnapshot(id)
 			if err != nil {
 				return report.Comparison{}, err
 			}
@@ -47,20 +49,20 @@ func diskOfManyFiles(b *bench) (report.Comparison, error) {
 
 // diskAfterManySnapshots snapshots a database after each of its commits, which
 // "update" or "insert".
-func diskAfterManySnapshots(commits string) func(*bench) (report.Comparison, error) {
-	return func(b *bench) (report.Comparison, error) {
+func diskAfterManySnapshots(commits string) func(*rig.Bench) (report.Comparison, error) {
+	return func(b *rig.Bench) (report.Comparison, error) {
 		const many, compared = 1000, 20
-		id, err := b.subject(units.GiB, withoutTicks)
+		id, err := b.Subject(units.GiB, withoutTicks)
 		if err == nil {
-			err = b.startScript(id, sqlite, commits)
+			err = startScript(b, id, sqlite, commits)
 		}
 		if err == nil {
-			_, err = diskSnapshot(b, id) // This writes out the database as it was loaded.
+			_, err = b.DiskSnapshot(id) // This writes out the database as it was loaded.
 		}
 		took := make([]time.Duration, many+compared)
 		for i := 0; i < len(took) && err == nil; i++ {
-			if err = b.askForChange(id); err == nil {
-				took[i], err = diskSnapshot(b, id)
+			if err = askForChange(b, id); err == nil {
+				took[i], err = b.DiskSnapshot(id)
 			}
 		}
 		return report.CompareMedians(took[many:], "the first snapshots", took[:compared]), err

@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	_ "embed"
@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/bench/report"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -29,12 +31,12 @@ type migrationCosts struct {
 }
 
 // measureMigrations measures that a few times, each time with a new fleet.
-func measureMigrations(b *bench) ([]report.Comparison, error) {
+func measureMigrations(b *rig.Bench) ([]report.Comparison, error) {
 	var suspend, backup, restore, resticRestore []time.Duration
 	var objects, again, peak int64
 	for range journeyRounds {
-		j, err := b.measureMigration(journeyFiles, true)
-		if err := errors.Join(err, b.cleanUp()); err != nil {
+		j, err := measureMigration(b, journeyFiles, true)
+		if err := errors.Join(err, b.CleanUp()); err != nil {
 			return nil, err
 		}
 		suspend, backup = append(suspend, j.suspend), append(backup, j.resticBackup)
@@ -51,8 +53,8 @@ func measureMigrations(b *bench) ([]report.Comparison, error) {
 	}, nil
 }
 
-func memoryAtTenTimes(b *bench) (report.Comparison, error) {
-	j, err := b.measureMigration(10*journeyFiles, false)
+func memoryAtTenTimes(b *rig.Bench) (report.Comparison, error) {
+	j, err := measureMigration(b, 10*journeyFiles, false)
 	c := againstLimit(j.peakRSS, 256*units.MiB)
 	c.Note = fmt.Sprintf("suspended in %.0f s, restored in %.0f s", j.suspend.Seconds(), j.restore.Seconds())
 	return c, err
@@ -62,8 +64,8 @@ func againstLimit(bytes, limit int64) report.Comparison {
 	return report.Compare("MiB", float64(bytes)/units.MiB, "the limit", float64(limit)/units.MiB)
 }
 
-func (b *bench) measureMigration(fileBytes int, withRestic bool) (j migrationCosts, err error) {
-	f, err := b.startFleet()
+func measureMigration(b *rig.Bench, fileBytes int, withRestic bool) (j migrationCosts, err error) {
+	f, err := startFleet(b)
 	if err != nil {
 		return j, err
 	}
@@ -71,18 +73,18 @@ func (b *bench) measureMigration(fileBytes int, withRestic bool) (j migrationCos
 	if err != nil {
 		return j, err
 	}
-	id, err := f.sessionWithMemory(journeyMemory, "run")
+	id, err := sessionWithMemory(f.Bench, journeyMemory, "run")
 	if err != nil {
 		return j, err
 	}
-	if err := errors.Join(f.exec(id, "python3", "-c", files, "files", fmt.Sprint(fileBytes)), f.exec(id, "sync")); err != nil {
+	if err := errors.Join(f.Exec(id, "python3", "-c", files, "files", fmt.Sprint(fileBytes)), f.Exec(id, "sync")); err != nil {
 		return j, err
 	}
 	suspend := func() error {
-		_, err := f.Sessions.SuspendSession(f.ctx, &v1.SuspendSessionRequest{Session: id})
+		_, err := f.Sessions.SuspendSession(f.Ctx, &v1.SuspendSessionRequest{Session: id})
 		return err
 	}
-	if j.objects, _, err = f.added(func() (err error) { j.suspend, err = timed(suspend); return err }); err != nil {
+	if j.objects, _, err = f.added(func() (err error) { j.suspend, err = rig.Timed(suspend); return err }); err != nil {
 		return j, err
 	}
 
@@ -90,16 +92,16 @@ func (b *bench) measureMigration(fileBytes int, withRestic bool) (j migrationCos
 	if err != nil {
 		return j, err
 	}
-	if _, err := f.Nodes.DrainNode(f.ctx, &v1.DrainNodeRequest{Node: "first"}); err != nil {
+	if _, err := f.Nodes.DrainNode(f.Ctx, &v1.DrainNodeRequest{Node: "first"}); err != nil {
 		return j, err
 	}
-	if j.restore, err = timed(func() error { return f.exec(id, "true") }); err != nil {
+	if j.restore, err = rig.Timed(func() error { return f.Exec(id, "true") }); err != nil {
 		return j, err
 	}
 	for range 5 {
-		err = errors.Join(err, f.askForChange(id))
+		err = errors.Join(err, askForChange(f.Bench, id))
 	}
-	if err := errors.Join(err, f.exec(id, "dd", "if=/dev/urandom", "of=change", "bs=1M", "count=5")); err != nil {
+	if err := errors.Join(err, f.Exec(id, "dd", "if=/dev/urandom", "of=change", "bs=1M", "count=5")); err != nil {
 		return j, err
 	}
 	if _, j.againBytes, err = f.added(suspend); err != nil {

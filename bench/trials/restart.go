@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"bytes"
@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/bench/report"
+	"github.com/coppice/coppice/bench/rig"
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 )
@@ -33,33 +34,33 @@ type watcher struct {
 }
 
 // clientsAfterRestart kills the scheduler under many attached clients.
-func clientsAfterRestart(b *bench) (_ []report.Comparison, err error) {
+func clientsAfterRestart(b *rig.Bench) (_ []report.Comparison, err error) {
 	var sessions, processes [watchedSessions]string
 	for i := 0; i < watchedSessions && err == nil; i++ {
-		if sessions[i], err = b.subject(0, nil); err == nil {
-			processes[i], err = b.background(sessions[i], counter)
+		if sessions[i], err = b.Subject(0, nil); err == nil {
+			processes[i], err = b.Background(sessions[i], counter)
 		}
 	}
-	if err := errors.Join(err, b.awaitPool()); err != nil {
+	if err := errors.Join(err, b.AwaitPool()); err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithCancel(b.ctx)
+	ctx, cancel := context.WithCancel(b.Ctx)
 	defer cancel()
 	var following errgroup.Group
 	all := make([]watcher, watchers)
 	for i := range all {
 		following.Go(func() error { return all[i].follow(ctx, b, sessions[i%watchedSessions], processes[i%watchedSessions]) })
 	}
-	if _, err := b.awaitAttached(all, time.Time{}); err != nil {
+	if _, err := awaitAttached(b, all, time.Time{}); err != nil {
 		return nil, err
 	}
 
-	if err := b.Signal(b.ctx, "scheduler", syscall.SIGKILL); err != nil {
+	if err := b.Signal(b.Ctx, "scheduler", syscall.SIGKILL); err != nil {
 		return nil, err
 	}
-	waits, err := b.awaitAttached(all, time.Now())
+	waits, err := awaitAttached(b, all, time.Now())
 	for _, id := range sessions {
-		err = errors.Join(err, b.exec(id, "touch", "stop"))
+		err = errors.Join(err, b.Exec(id, "touch", "stop"))
 	}
 	if err != nil {
 		return nil, err
@@ -70,7 +71,7 @@ func clientsAfterRestart(b *bench) (_ []report.Comparison, err error) {
 
 	var printed [watchedSessions]bytes.Buffer
 	for i, id := range sessions {
-		err = errors.Join(err, b.execTo(&printed[i], id, "cat", "printed"))
+		err = errors.Join(err, b.ExecTo(&printed[i], id, "cat", "printed"))
 	}
 	var whole float64
 	for i := range all {
@@ -85,9 +86,9 @@ func clientsAfterRestart(b *bench) (_ []report.Comparison, err error) {
 }
 
 // awaitAttached returns how long after a time each watcher was attached.
-func (b *bench) awaitAttached(all []watcher, since time.Time) ([]time.Duration, error) {
+func awaitAttached(b *rig.Bench, all []watcher, since time.Time) ([]time.Duration, error) {
 	waits := make([]time.Duration, len(all))
-	return waits, stack.Eventually(b.ctx, time.Minute, func() error {
+	return waits, stack.Eventually(b.Ctx, time.Minute, func() error {
 		for i := range all {
 			if waits[i] = all[i].lastAttached().Sub(since); waits[i] <= 0 {
 				return fmt.Errorf("client %d is not attached", i)
@@ -97,8 +98,8 @@ func (b *bench) awaitAttached(all []watcher, since time.Time) ([]time.Duration, 
 	})
 }
 
-func (w *watcher) follow(ctx context.Context, b *bench, session, process string) error {
-	own, err := b.newClient(grpc.WithChainStreamInterceptor(
+func (w *watcher) follow(ctx context.Context, b *rig.Bench, session, process string) error {
+	own, err := b.NewClient(grpc.WithChainStreamInterceptor(
 		func(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 			stream, err := open(ctx, desc, conn, method, options...)
 			return answeredStream{stream, sync.OnceFunc(w.noteAttached)}, err

@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"errors"
@@ -9,6 +9,8 @@ import (
 	"github.com/docker/go-units"
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
@@ -23,30 +25,30 @@ const (
 )
 
 // idleSessions measures the whole host's memory, so that the kernel's and the services' shares count.
-func idleSessions(b *bench) ([]report.Comparison, error) {
+func idleSessions(b *rig.Bench) ([]report.Comparison, error) {
 	// Otherwise the page cache would shrink to make room, and hide the sessions' memory.
 	unix.Sync()
-	if err := errors.Join(b.awaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
+	if err := errors.Join(b.AwaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
 		return nil, err
 	}
 	calm, calmErr := readHost()
-	slept := rpc.Sleep(b.ctx, idleSpan/2)
+	slept := rpc.Sleep(b.Ctx, idleSpan/2)
 	before, err := readHost()
 	err = errors.Join(calmErr, slept, err)
 	for i := 0; i < idlers && err == nil; i++ {
 		var id string
-		if id, err = b.subject(0, nil); err == nil {
-			err = b.exec(id, "true")
+		if id, err = b.Subject(0, nil); err == nil {
+			err = b.Exec(id, "true")
 		}
 	}
 	// The first ticks have that command to save, and the sessions are idle after them.
-	if err := errors.Join(err, rpc.Sleep(b.ctx, 3*idleSpan/2)); err != nil {
+	if err := errors.Join(err, rpc.Sleep(b.Ctx, 3*idleSpan/2)); err != nil {
 		return nil, err
 	}
-	own, ownErr := b.processes()
+	own, ownErr := processes(b)
 	ownFirst := processorTime(own)
 	first, firstErr := readHost()
-	slept = rpc.Sleep(b.ctx, idleSpan)
+	slept = rpc.Sleep(b.Ctx, idleSpan)
 	last, lastErr := readHost()
 	ownLast := processorTime(own)
 
@@ -55,11 +57,11 @@ func idleSessions(b *bench) ([]report.Comparison, error) {
 	cpu := report.Compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).Named("idle-cpu").Within(1)
 	cpu.Note = fmt.Sprintf("the whole host, with its kernel and other programs, used %.1f%%, and %.1f%% before the sessions",
 		100*(last.busy-first.busy)/idleSpan.Seconds(), 100*(before.busy-calm.busy)/(idleSpan/2).Seconds())
-	return []report.Comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, b.checkRunning(idlers))
+	return []report.Comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, checkRunning(b, idlers))
 }
 
-func (b *bench) checkRunning(want int) error {
-	all, err := client.Collect(b.ListSessions(b.ctx, &v1.ListSessionsRequest{States: []v1.SessionState{v1.SessionState_SESSION_STATE_RUNNING}}))
+func checkRunning(b *rig.Bench, want int) error {
+	all, err := client.Collect(b.ListSessions(b.Ctx, &v1.ListSessionsRequest{States: []v1.SessionState{v1.SessionState_SESSION_STATE_RUNNING}}))
 	if err == nil && len(all) != want {
 		err = fmt.Errorf("%d of %d sessions still run", len(all), want)
 	}
@@ -67,8 +69,8 @@ func (b *bench) checkRunning(want int) error {
 }
 
 // processes lists those of the sandboxes, the services and their plugins.
-func (b *bench) processes() (pids []int, _ error) {
-	pids, servicesErr := b.serviceProcesses()
+func processes(b *rig.Bench) (pids []int, _ error) {
+	pids, servicesErr := serviceProcesses(b)
 	sandboxes, err := b.Sandboxes()
 	for _, one := range sandboxes {
 		pids = append(pids, one.PIDs...)
@@ -77,9 +79,9 @@ func (b *bench) processes() (pids []int, _ error) {
 }
 
 // serviceProcesses lists those of Redis, the services and their plugins.
-func (b *bench) serviceProcesses() (pids []int, err error) {
+func serviceProcesses(b *rig.Bench) (pids []int, err error) {
 	for _, part := range []string{"supervisor", "redis", "scheduler", "node", "snapshotter", "credentials", "gateway", "edge", "isolation", "storage", "vault"} {
-		pid, failure := b.PID(b.ctx, part)
+		pid, failure := b.PID(b.Ctx, part)
 		pids, err = append(pids, pid), errors.Join(err, failure)
 	}
 	return pids, err

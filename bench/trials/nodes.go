@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"context"
@@ -13,6 +13,8 @@ import (
 
 	"github.com/docker/go-units"
 	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/client"
@@ -32,17 +34,17 @@ const (
 )
 
 // amongManyNodes times creates on a real control host as its simulated fleet grows.
-func amongManyNodes(b *bench) (_ []report.Comparison, err error) {
-	f, err := b.startFleet()
+func amongManyNodes(b *rig.Bench) (_ []report.Comparison, err error) {
+	f, err := startFleet(b)
 	if err != nil {
 		return nil, err
 	}
-	token, err := f.Coppice(f.ctx, "node", "token")
+	token, err := f.Coppice(f.Ctx, "node", "token")
 	if err != nil {
 		return nil, err
 	}
-	dir, err := f.scratch()
-	ctx, cancel := context.WithCancel(f.ctx)
+	dir, err := f.Scratch()
+	ctx, cancel := context.WithCancel(f.Ctx)
 	var running sync.WaitGroup
 	defer running.Wait()
 	defer cancel()
@@ -57,11 +59,11 @@ func amongManyNodes(b *bench) (_ []report.Comparison, err error) {
 		if err == nil {
 			err = f.awaitNodes(count)
 		}
-		times[i] = make([]time.Duration, b.samples)
-		for n := 0; n < b.samples && err == nil; n++ {
+		times[i] = make([]time.Duration, b.Samples)
+		for n := 0; n < b.Samples && err == nil; n++ {
 			// The samples are spread over several rounds of reports and of the reconciler.
 			if err = rpc.Sleep(ctx, 50*time.Millisecond); err == nil {
-				times[i][n], err = f.createAndRun(1, nil)
+				times[i][n], err = f.CreateAndRun(1, nil)
 			}
 		}
 	}
@@ -74,8 +76,8 @@ func amongManyNodes(b *bench) (_ []report.Comparison, err error) {
 }
 
 func (f *fleet) awaitNodes(count int) error {
-	return stack.Eventually(f.ctx, time.Minute, func() error {
-		nodes, err := client.Collect(f.ListNodes(f.ctx, nil))
+	return stack.Eventually(f.Ctx, time.Minute, func() error {
+		nodes, err := client.Collect(f.ListNodes(f.Ctx, nil))
 		for _, node := range nodes {
 			if !node.GetReady() {
 				return fmt.Errorf("node %s is not ready: %s", node.GetId(), node.GetProblem())
@@ -139,7 +141,7 @@ func (n *simulatedNode) report(address string) *nodev1.ReportRequest {
 	usual := &v1.Size{Cpus: 2, MemoryBytes: 512 * units.MiB, DiskBytes: fleetDisk}
 	report := &nodev1.ReportRequest{Status: &nodev1.NodeStatus{
 		Node:    &v1.Node{Id: n.id, Isolation: "simulated", Capacity: size, Limit: size, TemplateDigests: []string{simulatedBase.GetDigest()}},
-		Address: address, Pools: []*nodev1.WarmPool{{TemplateDigest: simulatedBase.GetDigest(), Size: usual, Count: poolSize}},
+		Address: address, Pools: []*nodev1.WarmPool{{TemplateDigest: simulatedBase.GetDigest(), Size: usual, Count: rig.PoolSize}},
 	}}
 	for _, sandbox := range n.sandboxes.Range {
 		report.Sandboxes = append(report.Sandboxes, sandbox.(*nodev1.Sandbox))

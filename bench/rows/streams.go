@@ -1,4 +1,4 @@
-package main
+package rows
 
 import (
 	"context"
@@ -8,7 +8,8 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
-	"google.golang.org/grpc"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/client"
 )
@@ -39,53 +40,44 @@ func (s *sink) Write(p []byte) (int, error) {
 // timedLargeRead times a read of the large file, and checks that all of it arrives.
 func timedLargeRead(read func(io.Writer) error) (time.Duration, error) {
 	var got sink
-	took, err := timed(func() error { return read(&got) })
+	took, err := rig.Timed(func() error { return read(&got) })
 	if err == nil && got != largeSize {
 		err = fmt.Errorf("%d bytes came, not %d", got, largeSize)
 	}
 	return took, err
 }
 
-func (b *bench) uploadLarge(id string) error {
-	return b.Upload(b.ctx, id, largeFile, largeSource(), client.TransferOptions{})
+func uploadLarge(b *rig.Bench, id string) error {
+	return b.Upload(b.Ctx, id, largeFile, largeSource(), client.TransferOptions{})
 }
 
-func copyIn(b *bench) (sample, error) {
-	id, err := b.subject(pageCacheMemory, nil)
+func copyIn(b *rig.Bench) (sample, error) {
+	id, err := b.Subject(pageCacheMemory, nil)
 	return func() (time.Duration, error) {
-		took, err := timed(func() error { return b.uploadLarge(id) })
-		return took, errors.Join(err, b.exec(id, "rm", largeFile))
+		took, err := rig.Timed(func() error { return uploadLarge(b, id) })
+		return took, errors.Join(err, b.Exec(id, "rm", largeFile))
 	}, err
 }
 
 func withLargeFile(do work) setup {
-	return func(b *bench) (sample, error) {
-		id, err := b.subject(pageCacheMemory, nil)
+	return func(b *rig.Bench) (sample, error) {
+		id, err := b.Subject(pageCacheMemory, nil)
 		if err == nil {
-			err = b.uploadLarge(id)
+			err = uploadLarge(b, id)
 		}
 		if err == nil {
-			_, err = fullSnapshot(b, id)
+			_, err = b.FullSnapshot(id)
 		}
 		return func() (time.Duration, error) { return do(b, id) }, err
 	}
 }
 
-func copyOut(b *bench, id string) (time.Duration, error) {
-	return timedLargeRead(func(w io.Writer) error { return b.Download(b.ctx, id, largeFile, w, client.TransferOptions{}) })
+func copyOut(b *rig.Bench, id string) (time.Duration, error) {
+	return timedLargeRead(func(w io.Writer) error { return b.Download(b.Ctx, id, largeFile, w, client.TransferOptions{}) })
 }
 
-func catOut(b *bench, id string) (time.Duration, error) {
-	return timedLargeRead(func(w io.Writer) error { return b.execTo(w, id, "cat", largeFile) })
-}
-
-// newClient has a connection of its own.
-func (b *bench) newClient(options ...grpc.DialOption) (*client.Client, error) {
-	access, err := client.StackConfig(b.DataDir)
-	if err != nil {
-		return nil, err
-	}
-	return client.New(access, options...)
+func catOut(b *rig.Bench, id string) (time.Duration, error) {
+	return timedLargeRead(func(w io.Writer) error { return b.ExecTo(w, id, "cat", largeFile) })
 }
 
 // writerFunc is told of each piece of output.
@@ -97,17 +89,17 @@ func (f writerFunc) Write(p []byte) (int, error) {
 }
 
 // reconnect lasts from making a client until it has a running command's first output.
-func reconnect(b *bench) (sample, error) {
-	id, err := b.subject(0, nil)
+func reconnect(b *rig.Bench) (sample, error) {
+	id, err := b.Subject(0, nil)
 	if err != nil {
 		return nil, err
 	}
-	process, err := b.background(id, "echo started; exec sleep infinity")
+	process, err := b.Background(id, "echo started; exec sleep infinity")
 	return func() (took time.Duration, _ error) {
-		ctx, cancel := context.WithCancel(b.ctx)
+		ctx, cancel := context.WithCancel(b.Ctx)
 		defer cancel()
 		began := time.Now()
-		fresh, err := b.newClient()
+		fresh, err := b.NewClient()
 		if err != nil {
 			return 0, err
 		}

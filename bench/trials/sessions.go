@@ -1,4 +1,4 @@
-package main
+package trials
 
 import (
 	"errors"
@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/coppice/coppice/bench/rig"
 
 	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/e2e/stack"
@@ -24,16 +26,16 @@ const (
 
 // populatedStack is a stack with suspended sessions.
 type populatedStack struct {
-	*bench
+	*rig.Bench
 	db       redis.UniversalClient
 	sleepers []string
 }
 
 // amongManySessions compares a stack with many suspended sessions to one with few, alternating between them.
-func amongManySessions(b *bench) (all []report.Comparison, err error) {
+func amongManySessions(b *rig.Bench) (all []report.Comparison, err error) {
 	var crowds [2]*populatedStack
 	for i := range crowds {
-		if crowds[i], err = b.newPopulatedStack(); err != nil {
+		if crowds[i], err = newPopulatedStack(b); err != nil {
 			return nil, err
 		}
 	}
@@ -50,7 +52,7 @@ func amongManySessions(b *bench) (all []report.Comparison, err error) {
 		time func(*populatedStack, int) (time.Duration, error)
 	}{{"crowd-create", (*populatedStack).timeCreate}, {"crowd-get", (*populatedStack).timeGet}, {"crowd-list", (*populatedStack).timeList}} {
 		var times [2][]time.Duration
-		for n := range 2 * b.samples {
+		for n := range 2 * b.Samples {
 			took, err := call.time(crowds[n%2], n)
 			if err != nil {
 				return nil, err
@@ -63,21 +65,21 @@ func amongManySessions(b *bench) (all []report.Comparison, err error) {
 }
 
 func (c *populatedStack) timeCreate(int) (time.Duration, error) {
-	took, err := c.createAndRun(1, nil)
-	return took, errors.Join(err, c.awaitPool())
+	took, err := c.CreateAndRun(1, nil)
+	return took, errors.Join(err, c.AwaitPool())
 }
 
 func (c *populatedStack) timeGet(n int) (time.Duration, error) {
 	const stride = 7919
-	return timed(func() error {
-		_, err := c.Sessions.GetSession(c.ctx, &v1.GetSessionRequest{Session: c.sleepers[n*stride%len(c.sleepers)]})
+	return rig.Timed(func() error {
+		_, err := c.Sessions.GetSession(c.Ctx, &v1.GetSessionRequest{Session: c.sleepers[n*stride%len(c.sleepers)]})
 		return err
 	})
 }
 
 func (c *populatedStack) timeList(int) (time.Duration, error) {
-	return timed(func() error {
-		page, err := c.Sessions.ListSessions(c.ctx, &v1.ListSessionsRequest{PageSize: fewSleepers})
+	return rig.Timed(func() error {
+		page, err := c.Sessions.ListSessions(c.Ctx, &v1.ListSessionsRequest{PageSize: fewSleepers})
 		if count := len(page.GetSessions()); err == nil && count != fewSleepers {
 			err = fmt.Errorf("a page has %d sessions", count)
 		}
@@ -89,10 +91,10 @@ func (c *populatedStack) timeList(int) (time.Duration, error) {
 func backgroundTraffic(crowds [2]*populatedStack) (rates [2]float64, err error) {
 	for _, sign := range []float64{-1, 1} {
 		if sign > 0 {
-			err = errors.Join(err, rpc.Sleep(crowds[0].ctx, backgroundSpan))
+			err = errors.Join(err, rpc.Sleep(crowds[0].Ctx, backgroundSpan))
 		}
 		for i, c := range crowds {
-			info, infoErr := c.db.InfoMap(c.ctx, "stats").Result()
+			info, infoErr := c.db.InfoMap(c.Ctx, "stats").Result()
 			for _, name := range []string{"total_net_input_bytes", "total_net_output_bytes"} {
 				bytes, parseErr := strconv.ParseFloat(info["Stats"][name], 64)
 				rates[i], err = rates[i]+sign*bytes/1024/backgroundSpan.Seconds(), errors.Join(err, infoErr, parseErr)
@@ -103,30 +105,30 @@ func backgroundTraffic(crowds [2]*populatedStack) (rates [2]float64, err error) 
 }
 
 // newPopulatedStack has one suspended session.
-func (b *bench) newPopulatedStack() (_ *populatedStack, err error) {
+func newPopulatedStack(b *rig.Bench) (_ *populatedStack, err error) {
 	c := &populatedStack{}
-	if c.bench, err = b.start(stack.Options{Isolation: b.Isolation}); err != nil {
+	if c.Bench, err = b.StartStack(stack.Options{Isolation: b.Isolation}); err != nil {
 		return nil, err
 	}
 	db, err := database.Open(c.Config.Redis)
 	if err != nil {
 		return nil, err
 	}
-	c.later(db.Close)
-	model, err := c.create(&v1.CreateSessionRequest{})
+	c.Later(db.Close)
+	model, err := c.Create(&v1.CreateSessionRequest{})
 	if err != nil {
 		return nil, err
 	}
 	c.db, c.sleepers = db.Redis, []string{model}
-	_, err = suspend(c.bench, model)
+	_, err = c.Suspend(model)
 	return c, err
 }
 
 // grow copies that session's records, once no pruning is scheduled for it any more.
 func (c *populatedStack) grow(count int) error {
 	model := c.sleepers[0]
-	if err := stack.Eventually(c.ctx, 2*time.Minute, func() error {
-		if planned, err := c.db.ZCard(c.ctx, database.OrgKey("default", "due")).Result(); err != nil || planned > 0 {
+	if err := stack.Eventually(c.Ctx, 2*time.Minute, func() error {
+		if planned, err := c.db.ZCard(c.Ctx, database.OrgKey("default", "due")).Result(); err != nil || planned > 0 {
 			return errors.Join(errors.New("the suspended session still has work planned"), err)
 		}
 		return nil
@@ -135,7 +137,7 @@ func (c *populatedStack) grow(count int) error {
 	}
 	writes, err := c.writesFor(model)
 	for len(c.sleepers) < count && err == nil {
-		_, err = c.db.Pipelined(c.ctx, func(pipe redis.Pipeliner) error {
+		_, err = c.db.Pipelined(c.Ctx, func(pipe redis.Pipeliner) error {
 			for range min(1000, count-len(c.sleepers)) {
 				id := ids.Session.New()
 				for _, write := range writes {
@@ -143,7 +145,7 @@ func (c *populatedStack) grow(count int) error {
 					for i, arg := range write {
 						args[i] = strings.ReplaceAll(arg, model, id)
 					}
-					pipe.Do(c.ctx, args...)
+					pipe.Do(c.Ctx, args...)
 				}
 				c.sleepers = append(c.sleepers, id)
 			}
@@ -156,17 +158,17 @@ func (c *populatedStack) grow(count int) error {
 // writesFor lists the commands that would write a session's own hashes and sorted sets, and
 // its entries in the shared ones.
 func (c *populatedStack) writesFor(id string) (writes [][]string, _ error) {
-	keys, err := c.db.Keys(c.ctx, database.OrgKey("default", "*")).Result()
+	keys, err := c.db.Keys(c.Ctx, database.OrgKey("default", "*")).Result()
 	for _, key := range keys {
-		switch c.db.Type(c.ctx, key).Val() {
+		switch c.db.Type(c.Ctx, key).Val() {
 		case "hash":
-			for field, value := range c.db.HGetAll(c.ctx, key).Val() {
+			for field, value := range c.db.HGetAll(c.Ctx, key).Val() {
 				if strings.Contains(key+field, id) {
 					writes = append(writes, []string{"HSET", key, field, value})
 				}
 			}
 		case "zset":
-			for _, entry := range c.db.ZRangeWithScores(c.ctx, key, 0, -1).Val() {
+			for _, entry := range c.db.ZRangeWithScores(c.Ctx, key, 0, -1).Val() {
 				if member := entry.Member.(string); strings.Contains(key+member, id) {
 					writes = append(writes, []string{"ZADD", key, fmt.Sprint(entry.Score), member})
 				}
