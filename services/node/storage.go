@@ -12,6 +12,7 @@ import (
 
 	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/internal/config"
+	"github.com/coppice/coppice/internal/retry"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -57,7 +58,7 @@ func watchStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore 
 // awaitStorage waits until the storage has the runtime build and the templates, and returns the
 // storage's id. The storage with the id known already has them.
 func awaitStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore *images.Images, templates map[string]*nodev1.Template, known string, inFleet bool) string {
-	for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = min(2*wait+storageRetry, storageCheckInterval) {
+	_ = retry.Do(ctx, retry.Backoff{First: storageRetry, Max: storageCheckInterval, Multiplier: 2}, func(func()) bool {
 		described, err := imageStore.Snapshotter.Describe(ctx, &snapshotterv1.DescribeRequest{})
 		if err == nil && described.GetStorageId() != known {
 			err = imageStore.StoreRuntime(ctx)
@@ -71,7 +72,8 @@ func awaitStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore 
 			reporter.UpdateInfo(func(info *heartbeat.NodeInfo) {
 				info.StorageID, info.StorageProblem, info.Templates = described.GetStorageId(), "", templates
 			})
-			return described.GetStorageId()
+			known = described.GetStorageId()
+			return false
 		}
 		if ctx.Err() == nil {
 			slog.Warn("could not use the storage", "error", err)
@@ -81,6 +83,7 @@ func awaitStorage(ctx context.Context, reporter *heartbeat.Reporter, imageStore 
 				info.StorageProblem = "its storage does not work: " + status.Convert(err).Message()
 			})
 		}
-	}
+		return true
+	})
 	return known
 }

@@ -1,6 +1,7 @@
 package secrets
 
 import (
+	"cmp"
 	"context"
 	"crypto/cipher"
 	"crypto/rand"
@@ -14,7 +15,7 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	"github.com/coppice/coppice/services/credentials/internal/vaults"
 )
@@ -91,7 +92,7 @@ func (s *Store) save(ctx context.Context, e entry, aead cipher.AEAD, value *cred
 	txn.Do("HSET", txn.Key(unsavedKey), e.GetValueId(), txn.Encode(sealed))
 
 	writing := context.WithoutCancel(ctx)
-	for wait := jobPollInterval; ; wait = min(2*wait, failedJobDelay) {
+	stopped := retry.Do(ctx, retry.Backoff{First: jobPollInterval, Max: failedJobDelay, Multiplier: 2}, func(func()) bool {
 		var redisErr error
 		var both sync.WaitGroup
 		both.Go(func() { redisErr = txn.Commit(writing) })
@@ -99,16 +100,16 @@ func (s *Store) save(ctx context.Context, e entry, aead cipher.AEAD, value *cred
 		both.Wait()
 		switch {
 		case vaultErr == nil:
-			return true, nil
+			inVault = true
 		case redisErr == nil:
 			slog.Warn("new OAuth tokens wait in Redis for the vault", "organisation", e.org, "error", vaultErr)
-			return false, nil
 		case status.Code(redisErr) != codes.Unavailable && status.Code(redisErr) != codes.Internal:
-			return false, redisErr // The secret was replaced or removed.
+			err = redisErr // The secret was replaced or removed.
+		default:
+			slog.Warn("neither Redis nor the vault accepts new OAuth tokens: do not stop this service", "error", vaultErr)
+			return true
 		}
-		slog.Warn("neither Redis nor the vault accepts new OAuth tokens: do not stop this service", "error", vaultErr)
-		if err := rpc.Sleep(ctx, wait); err != nil {
-			return false, err
-		}
-	}
+		return false
+	})
+	return inVault, cmp.Or(err, stopped)
 }

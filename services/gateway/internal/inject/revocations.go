@@ -6,7 +6,7 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/coppice/coppice/internal/rpc"
+	"github.com/coppice/coppice/internal/retry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 )
 
@@ -14,7 +14,7 @@ import (
 // cannot start during a vault outage, but this one asks for no values and so needs no vault.
 func (s *Session) watchRevocations(ctx context.Context, names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names, WithoutValues: true}
-	for delay := minRetryDelay; rpc.Sleep(ctx, delay) == nil; delay = min(2*delay, maxRetryDelay) {
+	_ = retry.Do(ctx, watchBackoff, func(func()) bool {
 		stream, err := s.clients.Grants.WatchGrants(ctx, request, grpc.WaitForReady(true))
 		for err == nil {
 			var response *credentialsv1.WatchGrantsResponse
@@ -22,7 +22,8 @@ func (s *Session) watchRevocations(ctx context.Context, names []string) {
 				s.notifyChanged()
 			}
 		}
-	}
+		return true
+	})
 }
 
 // keepOnly drops the grants that are not in remaining, and reports whether it dropped any.

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/internal/placeholder"
+	"github.com/coppice/coppice/internal/retry"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -21,7 +22,6 @@ const (
 	// serviceTimeout is how long a request waits for the credentials service or the scheduler.
 	serviceTimeout = 5 * time.Second
 	// The delay before a broken watch is restarted doubles from the first of these to the second.
-	minRetryDelay, maxRetryDelay = 50 * time.Millisecond, time.Second
 )
 
 // Clients are the services that a Session uses.
@@ -128,16 +128,20 @@ func (s *Session) await(ctx context.Context, ready func(*grantState) bool) *gran
 	}
 }
 
+var watchBackoff = retry.Backoff{First: 50 * time.Millisecond, Max: time.Second, Multiplier: 2}
+
 func (s *Session) watch(names []string) {
 	request := &credentialsv1.WatchGrantsRequest{Subject: s.subject, Names: names}
 	stopFallback := func() {}
 	defer func() { stopFallback() }()
-	for delay := minRetryDelay; ; delay = min(2*delay, maxRetryDelay) {
+	warn := true
+	_ = retry.Do(s.ctx, watchBackoff, func(reset func()) bool {
 		stream, err := s.clients.Grants.WatchGrants(s.ctx, request, grpc.WaitForReady(true))
 		for err == nil {
 			var response *credentialsv1.WatchGrantsResponse
 			if response, err = stream.Recv(); err == nil {
-				delay = minRetryDelay
+				warn = true
+				reset()
 				stopFallback()
 				s.setGrants(response.GetGrants())
 			}
@@ -147,15 +151,12 @@ func (s *Session) watch(names []string) {
 			stopFallback = stop
 			go s.watchRevocations(fallback, names)
 		}
-		select {
-		case <-s.ctx.Done():
-			return
-		case <-time.After(delay):
-		}
-		if delay == minRetryDelay {
+		if warn && s.ctx.Err() == nil {
 			slog.Warn("lost the stream of a session's secrets", "session", s.subject.GetSessionId(), "error", err)
 		}
-	}
+		warn = false
+		return true
+	})
 }
 
 func (s *Session) setGrants(granted []*credentialsv1.Grant) {

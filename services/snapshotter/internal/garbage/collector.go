@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/coppice/coppice/internal/rpc"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
@@ -64,7 +65,7 @@ func (c *Collector) Wake() {
 
 // Run collects at once, when woken and from time to time, until ctx ends.
 func (c *Collector) Run(ctx context.Context) {
-	for pause := debounce; sleep(ctx, pause) == nil; {
+	for pause := debounce; rpc.Sleep(ctx, pause) == nil; {
 		start, next := time.Now(), collectEvery
 		if err := c.Collect(ctx); err != nil && ctx.Err() == nil {
 			slog.Warn("could not collect garbage", "error", err)

@@ -1,6 +1,7 @@
 package garbage
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,6 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/retry"
+	"github.com/coppice/coppice/internal/rpc"
 	storedv1 "github.com/coppice/coppice/proto/coppice/stored/v1"
 	"github.com/coppice/coppice/services/snapshotter/internal/bucket"
 	"github.com/coppice/coppice/services/snapshotter/internal/seal"
@@ -78,7 +81,7 @@ func (l *Lease) Condemned(pack bucket.Pack) bool {
 
 func (l *Lease) keepRenewed(ctx context.Context, record *storedv1.Lease) {
 	defer close(l.stopped)
-	for sleep(ctx, renewEvery) == nil {
+	for rpc.Sleep(ctx, renewEvery) == nil {
 		record.Renewals++
 		if err := l.renew(ctx, record); err != nil && ctx.Err() == nil {
 			slog.Warn("could not renew a lease", "manifest", record.GetManifest(), "error", err)
@@ -121,36 +124,28 @@ func (l *Lease) Release() {
 }
 
 // waitForLeases returns once every lease that exists now has been released or has expired.
-func waitForLeases(ctx context.Context, objects *bucket.Bucket) error {
+func waitForLeases(ctx context.Context, objects *bucket.Bucket) (err error) {
 	var awaited map[string]bool
-	for delay := 50 * time.Millisecond; ; delay = min(2*delay, 2*time.Second) {
-		live := map[string]bool{}
-		var expired []string
-		for lease, err := range objects.List(ctx, bucket.Leases) {
-			switch {
-			case err != nil:
-				return err
-			case time.Since(lease.GetModifyTime().AsTime()) > leaseTTL:
-				expired = append(expired, lease.GetKey())
-			case awaited == nil || awaited[lease.GetKey()]:
-				live[lease.GetKey()] = true
-			}
-		}
-		if err := objects.Delete(ctx, expired...); err != nil || len(live) == 0 {
-			return err
-		}
-		awaited = live
-		if err := sleep(ctx, delay); err != nil {
-			return err
-		}
-	}
+	stopped := retry.Do(ctx, retry.Backoff{First: 50 * time.Millisecond, Max: 2 * time.Second, Multiplier: 2}, func(func()) bool {
+		awaited, err = liveLeases(ctx, objects, awaited)
+		return err == nil && len(awaited) > 0
+	})
+	return cmp.Or(err, stopped)
 }
 
-func sleep(ctx context.Context, duration time.Duration) error {
-	select {
-	case <-time.After(duration):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+// liveLeases deletes the expired leases, and returns the others. If among is not nil, it returns only those in it.
+func liveLeases(ctx context.Context, objects *bucket.Bucket, among map[string]bool) (map[string]bool, error) {
+	live := map[string]bool{}
+	var expired []string
+	for lease, err := range objects.List(ctx, bucket.Leases) {
+		switch {
+		case err != nil:
+			return nil, err
+		case time.Since(lease.GetModifyTime().AsTime()) > leaseTTL:
+			expired = append(expired, lease.GetKey())
+		case among == nil || among[lease.GetKey()]:
+			live[lease.GetKey()] = true
+		}
 	}
+	return live, objects.Delete(ctx, expired...)
 }
