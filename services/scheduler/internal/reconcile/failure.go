@@ -3,12 +3,10 @@ package reconcile
 import (
 	"cmp"
 	"context"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -157,14 +155,12 @@ func restoreAdvice(snapshot *recordv1.Snapshot) string {
 	return "a restore goes back to " + snapshots.Describe(snapshot) + ", and loses the work since"
 }
 
-// attemptRecovery starts the next attempt at bringing a failed session back. The wait before each doubles.
+// attemptRecovery starts the next attempt at bringing a failed session back.
 func (r *Reconciler) attemptRecovery(ctx context.Context, session *store.Session) error {
-	current := state.Of(session)
-	if current.Stranded() && !r.Fleet.LeaseExpired(session.GetNode()) {
+	if state.Of(session).Stranded() && !r.Fleet.LeaseExpired(session.GetNode()) {
 		return nil
 	}
-	current.Recovery.Attempts++
-	current.Recovery.AttemptTime = timestamppb.New(time.Now().Add(time.Second << (min(current.Recovery.GetAttempts(), state.MaxRecoveryAttempts) - 1)))
+	state.CountRecoveryAttempt(session)
 
 	p := r.Runner.NewPlan(session.GetOrganisation())
 	failure := p.Recover(ctx, session)

@@ -53,6 +53,13 @@ func NewRecovery(session *store.Session, reason string) *recordv1.Recovery {
 	return &recordv1.Recovery{Reason: reason, AttemptTime: timestamppb.Now(), Paused: Of(session).Pause == ByCaller}
 }
 
+// CountRecoveryAttempt counts an attempt that is about to begin, and schedules the next. The wait doubles each time.
+func CountRecoveryAttempt(session *store.Session) {
+	recovery := session.Record.GetRecovery()
+	recovery.Attempts++
+	recovery.AttemptTime = timestamppb.New(time.Now().Add(time.Second << (min(recovery.GetAttempts(), MaxRecoveryAttempts) - 1)))
+}
+
 // RecordFailedRecovery adds an event for a failed attempt, and gives up after the last one. The
 // session of a silent node is never given up, but its further attempts add no events.
 func RecordFailedRecovery(txn *store.Txn, session *store.Session, failure string) error {
