@@ -52,10 +52,10 @@ last-release := 64ae76a
 console := services/edge/internal/console
 npm := .tools/npm/console/node_modules
 # The other Python files are fixtures of tests.
-python-source := $(wildcard bench/*.py e2e/tour/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
+python-source := $(wildcard bench/*.py bench/*/*.py e2e/tour/*.py examples/*/*.py internal/baseimage/interpreter/*.py)
 
-# What sudo makes in a user's clone stays the user's to rebuild and remove.
-hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
+# Under sudo, new files are given to the clone's owner, who can then rebuild and remove them.
+restore-owner = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 .PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
 .PHONY: dist dist-host $(clients:%=dist-%)
@@ -64,7 +64,7 @@ hand-back = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
 build: $(programs) bin/runsc
 	@chmod -R a+rX bin
-	@$(call hand-back,bin)
+	@$(call restore-owner,bin)
 
 # What the programs share is compiled first, so that jobs side by side do not each do it.
 packages: toolchain
@@ -93,11 +93,11 @@ proto: proto-deps
 # At a release. From then on, lint refuses what would break the contracts as they are now.
 proto-baseline: stored-baseline
 	.tools/buf build proto --exclude-source-info --output $(proto-baseline)
-	@$(call hand-back,$(proto-baseline))
+	@$(call restore-owner,$(proto-baseline))
 
 stored-baseline: proto-deps
 	.tools/buf build proto $(addprefix --type ,$(stored-types)) --exclude-source-info --output $(stored-baseline)
-	@$(call hand-back,$(stored-baseline))
+	@$(call restore-owner,$(stored-baseline))
 
 proto-breaking: proto-deps
 	.tools/buf breaking proto --against $(proto-baseline)
@@ -116,7 +116,7 @@ lint: proto-breaking lint-deps packages
 	.tools/node $(npm)/eslint/bin/eslint.js --max-warnings 0 $(console)/web e2e/teams/testdata/console
 	.tools/node $(npm)/typescript/bin/tsc -p $(console)
 	scripts/vendor-xterm .tools/xterm && diff -r .tools/xterm $(console)/web/third_party/xterm
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 
 # Setting up is half waiting for downloads, so its parts go side by side. Tests run the
 # programs in bin/, which Go's test cache knows nothing of, and the linter has vetted them.
@@ -138,13 +138,13 @@ ifeq ($(FIRECRACKER)$(JAILER),)
 		'*** Run `make firecracker` to download them, then `make test-firecracker`.'
 else
 	scripts/test-firecracker
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 endif
 
 # The tests in files with the tag long, and no others.
 test-long: test-deps build
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
 		-run "^($$(grep -ohP '^func \K(Test|Fuzz)\w+' $(long-files) | paste -sd '|'))$$"
 
@@ -154,29 +154,29 @@ test-deploy: test-deps build
 	@scripts/install-packages docker
 	@[[ -e .tools/docker ]] || scripts/unpack-debian docker .tools/docker
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 	CGO_ENABLED=0 go test -count=1 -v -timeout 1h -tags deploy ./e2e/deploy -run '$(RUN)'
 
 # docs/upgrades.md says what this checks. RUN=Restart, DownAndUp, Backup, Recover or Rolling picks one.
 test-upgrade: run-deps build
 	scripts/build-release $(last-release) .tools/releases/$(last-release)
-	@$(call hand-back,.tools/releases)
+	@$(call restore-owner,.tools/releases)
 	COPPICE_TEST_OLD_BIN=$(CURDIR)/.tools/releases/$(last-release) \
 		CGO_ENABLED=0 go test -count=1 -vet=off -v -timeout 1h -tags upgrade ./e2e/upgrade -run '$(RUN)'
 
 test-firecracker: $(if $(and $(FIRECRACKER),$(JAILER)),run-deps machine-deps guest-kernel build)
 	scripts/test-firecracker
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 
 firecracker: guest-kernel
 	scripts/download-firecracker bin
-	@$(call hand-back,bin)
+	@$(call restore-owner,bin)
 
 # Remove bin/guest-kernel to get Debian's latest.
 guest-kernel: toolchain
 	@scripts/install-packages firecracker
 	@[[ -e bin/guest-kernel ]] || scripts/unpack-debian guest-kernel bin/guest-kernel
-	@$(call hand-back,bin)
+	@$(call restore-owner,bin)
 
 # Fuzzes each Fuzz function for FUZZTIME, or those whose FILE:NAME matches RUN. Go keeps an
 # input that fails in the package's testdata/, where it is a test from then on.
@@ -196,7 +196,7 @@ campaign: test-deps build
 chaos: test-deps build
 	CGO_ENABLED=0 go test -count=1 -v -timeout 2h ./e2e/fleet -run $(chaos) -pool 1 \
 		-chaos.time $(or $(TIME),20m) -chaos.seed $(or $(SEED),$$RANDOM) -chaos.logs $(CURDIR)/chaos
-	@$(call hand-back,chaos)
+	@$(call restore-owner,chaos)
 
 demo: run-deps build
 	go run ./e2e/demo
@@ -222,7 +222,7 @@ dist-host: build
 	@mkdir -p dist
 	tar -czf "dist/coppice-linux-$$(go env GOARCH).tar.gz" --owner=0 --group=0 \
 		--transform 's,^\(bin/\|deploy/systemd/\)\?,coppice/,' $(shipped) deploy/systemd/coppice.service LICENSE
-	@$(call hand-back,dist)
+	@$(call restore-owner,dist)
 
 $(clients:%=dist-%): dist-%: toolchain
 	@rm -rf dist/$* && mkdir -p dist/$*/coppice
@@ -231,7 +231,7 @@ $(clients:%=dist-%): dist-%: toolchain
 	cp LICENSE dist/$*/coppice/
 	tar -czf dist/coppice-$*.tar.gz --owner=0 --group=0 --mode=a+rX -C dist/$* coppice
 	@rm -r dist/$*
-	@$(call hand-back,dist)
+	@$(call restore-owner,dist)
 
 clean:
 	rm -rf bin dist .tools chaos bench.json bench.png
@@ -239,7 +239,7 @@ clean:
 toolchain:
 	@scripts/install-packages build
 	@scripts/find-go .tools/go
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 
 run-deps: toolchain
 	@scripts/install-packages run
@@ -265,7 +265,7 @@ bench-deps: run-deps
 	@scripts/install-python mitmproxy mitmproxy==11.0.2
 	@scripts/install-python plot matplotlib==3.10.8
 	@[[ -e .tools/docker/debian.tar ]] || scripts/unpack-debian docker .tools/docker
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 
 machine-deps: guest-kernel
 	@scripts/install-packages qemu
@@ -277,7 +277,7 @@ test-deps: run-deps console-deps
 	@scripts/install-node clients e2b@2.62.1 @e2b/code-interpreter@2.9.1 @e2b/cli@2.19.0
 	@scripts/install-python clients e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
 	@scripts/install-python moto moto==5.2.5 boto3==1.45.8 flask==3.1.3 flask-cors==6.0.5
-	@$(call hand-back,.tools)
+	@$(call restore-owner,.tools)
 
 # A tool is installed unless it is there at the pinned version.
 $(generators): toolchain

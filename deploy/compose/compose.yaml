@@ -8,7 +8,7 @@ x-build: &build
   args: [BASE_IMAGE, GO_IMAGE, TOOLS_IMAGE, PROGRAMS_IMAGE]
 
 x-container: &container
-  # The images are built here. One of the same name elsewhere would be a stranger's.
+  # The images are built here. A registry's image of the same name must never be pulled.
   pull_policy: never
   restart: unless-stopped
   logging: {driver: local}
@@ -47,7 +47,7 @@ services:
       - control-run:/run/coppice
       - secrets:/secrets
       - ./config:/etc/coppice:ro
-      # Only to make these, which older engines do not for the nodes' kind of mount.
+      # Mounted here only to create them, which older engines do not do for the nodes' shared mounts.
       - /run/${COMPOSE_PROJECT_NAME}-node:/mnt/node:ro
       - /run/${COMPOSE_PROJECT_NAME}-node-2:/mnt/node-2:ro
 
@@ -122,7 +122,7 @@ services:
     depends_on: {scheduler: *healthy}
     healthcheck: {<<: *health, test: [CMD, coppice, service, check, edge]}
 
-  # Leaves the nodes a token to join with, and exits.
+  # Writes a join token for the nodes, and exits.
   invite:
     <<: *control
     command: [invite]
@@ -154,14 +154,14 @@ services:
     cap_drop: [ALL]
     cap_add:
       - SYS_ADMIN # Mounts, namespaces, btrfs and loop devices.
-      - NET_ADMIN # Each sandbox's wire,
-      - NET_RAW # its packets,
-      - NET_BIND_SERVICE # and its port 53.
+      - NET_ADMIN # A sandbox's network link.
+      - NET_RAW # Raw sockets on that link.
+      - NET_BIND_SERVICE # DNS on port 53.
       - MKNOD # The files of loop devices.
       - SYS_CHROOT # A sandbox's root.
-      - SYS_PTRACE # Its namespaces and its memory.
-      - KILL # Its end.
-      - SETUID # The users and rights of its processes.
+      - SYS_PTRACE # A sandbox's namespaces and memory.
+      - KILL # Stopping a sandbox.
+      - SETUID # The users and capabilities of a sandbox's processes.
       - SETGID
       - SETPCAP
       - CHOWN # Files of guests and of the other services.

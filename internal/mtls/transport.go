@@ -15,9 +15,9 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 )
 
-// ServeAnybody accepts callers with or without a certificate. The server must authorise
+// ServeOptionalCertificate accepts callers with or without a certificate. The server must authorise
 // each call itself, with Caller.
-func (c *Certificate) ServeAnybody() grpc.ServerOption {
+func (c *Certificate) ServeOptionalCertificate() grpc.ServerOption {
 	settings := c.settings()
 	settings.ClientAuth = tls.VerifyClientCertIfGiven
 	return grpc.Creds(credentials.NewTLS(settings))

@@ -248,7 +248,7 @@ func (x *BindResponse) GetConnections() []*Connection {
 	return nil
 }
 
-// Connection is a TCP connection over the sandbox's wire.
+// Connection is a TCP connection over the sandbox's network link.
 type Connection struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The port in the sandbox.

@@ -530,7 +530,7 @@ type StartRequest struct {
 	DiskPath string `protobuf:"bytes,2,opt,name=disk_path,json=diskPath,proto3" json:"disk_path,omitempty"`
 	// What the guest may use. For a restore, the same as at the checkpoint.
 	Resources *Resources `protobuf:"bytes,3,opt,name=resources,proto3" json:"resources,omitempty"`
-	// The guest's wire.
+	// The guest's network link.
 	Network *Network `protobuf:"bytes,4,opt,name=network,proto3" json:"network,omitempty"`
 	// The control groups that all the sandbox's processes join: a directory for
 	// each hierarchy. Their limits allow for the driver's overhead.
@@ -712,7 +712,7 @@ func (x *Resources) GetMemoryBytes() uint64 {
 	return 0
 }
 
-// Network is a guest's wire. All guests have the same addresses.
+// Network is a guest's network link. All guests have the same addresses.
 type Network struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The network namespace that holds the device.

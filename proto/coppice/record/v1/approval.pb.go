@@ -268,7 +268,7 @@ type ApprovalSettings struct {
 	Version uint32 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	// The settings.
 	Settings *v1.ApprovalSettings `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
-	// The key of the note in which the credentials service keeps the webhook's secret.
+	// The key of the note that holds the webhook's secret.
 	SecretNote    string `protobuf:"bytes,3,opt,name=secret_note,json=secretNote,proto3" json:"secret_note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -1079,7 +1079,7 @@ type Operation struct {
 	Failure string `protobuf:"bytes,10,opt,name=failure,proto3" json:"failure,omitempty"`
 	// It goes ahead only if the sandbox has been idle for this long.
 	IfIdleFor *durationpb.Duration `protobuf:"bytes,11,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
-	// What it loses that no caller asked to lose, if anything.
+	// Work that the operation loses without a caller having asked for that.
 	Loss *v1.Loss `protobuf:"bytes,13,opt,name=loss,proto3" json:"loss,omitempty"`
 	// If the memory cannot be saved, it goes on with a snapshot of the disk.
 	DiskFallback bool `protobuf:"varint,14,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`

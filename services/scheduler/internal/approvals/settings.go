@@ -97,7 +97,7 @@ func (s *Service) secret(ctx context.Context, org string, stored *approvalstore.
 	return note.GetValue(), rpc.Wrap(err, "read the webhook's secret")
 }
 
-// renewSecret reads the secret, because a note expires after a year without a read.
+// renewSecret reads the secret, because a note expires if it is not read for long.
 func (s *Service) renewSecret(ctx context.Context, org string) error {
 	if last, ok := s.secretRenewals.Load(org); ok && time.Since(last.(time.Time)) < secretRenewalInterval {
 		return nil

@@ -30,7 +30,7 @@ func (r *run) applyResult(ctx context.Context, txn *store.Txn, next *state.Statu
 		if err := state.Transition(session, r.trigger, *next); err != nil {
 			return err
 		}
-		// A deadline is met once, by the suspend or by having passed during it.
+		// Clear a suspend deadline that has passed, so that it does not suspend the session again after a restore.
 		if store.Passed(session.GetSuspendTime()) && (next.State == state.Suspended || r.before.State == state.Suspended) {
 			session.SuspendTime = nil
 		}

@@ -36,7 +36,7 @@ func (o suspendOp) commit(ctx context.Context) error {
 	cause := state.CauseOf(o.op)
 	switch {
 	case cause == state.ByIdleness && o.before.State == state.Paused:
-		// A pause that has merely lasted long keeps its cause, so a stream still does not end a caller's.
+		// The suspend inherits the pause's cause, so that a stream does not wake a session that a caller paused.
 		cause = o.before.Pause
 	case cause == state.ByShutdown && store.Passed(o.session.GetSuspendTime()):
 		cause = state.ByDeadline

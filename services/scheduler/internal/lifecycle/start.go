@@ -48,14 +48,14 @@ func (p *Plan) Place(session *store.Session, size *coppicev1.Size, from *recordv
 	if err := r.chooseNode(session, start, from); err != nil {
 		return nil, err
 	}
-	// This start will be claimed in the bucket, and a claim is deleted together with the bucket's record.
+	// This start writes a claim to the bucket. Note that, so that deleting the session also deletes the claim.
 	if r.Fleet.Remote() && session.GetGeneration() > 0 && !state.HasSandbox(session.GetState()) {
 		session.Record.InBucket = true
 	}
 	return start, nil
 }
 
-// errMayHaveWork refuses to replace a sandbox whose work can still be saved.
+// errMayHaveWork is the error for replacing a sandbox whose node may still be able to save its work.
 func errMayHaveWork(session *store.Session) error {
 	return status.Errorf(codes.Unavailable, "node %s may still have the session's sandbox or its disk: repeat the request once it has reported and has room to save them", session.GetNode())
 }

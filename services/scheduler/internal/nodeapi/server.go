@@ -71,7 +71,7 @@ func (b *Backend) RegisterLocal(server *grpc.Server) {
 
 // Remote returns the server for a fleet's nodes.
 func (b *Backend) Remote(certificate *mtls.Certificate) *grpc.Server {
-	server := rpc.NewServer(certificate.ServeAnybody(),
+	server := rpc.NewServer(certificate.ServeOptionalCertificate(),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: time.Minute}),
 		grpc.UnaryInterceptor(func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 			if err := b.authorize(ctx, info.FullMethod); err != nil {

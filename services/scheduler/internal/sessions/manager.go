@@ -57,7 +57,7 @@ func (m *Manager) Pause(ctx context.Context, org string, req *coppicev1.PauseSes
 		case current.State != state.Paused:
 			return p.Pause(session, lifecycle.Requested)
 		case current.Pause != state.ByCaller:
-			return confirmSleep(p, session, coppicev1.EventType_EVENT_TYPE_PAUSED)
+			return attributeToCaller(p, session, coppicev1.EventType_EVENT_TYPE_PAUSED)
 		}
 		return nil
 	})
@@ -84,7 +84,7 @@ func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.Suspen
 		current := state.Of(session)
 		if current.State == state.Suspended {
 			if current.WakesForStreams() && !req.GetForShutdown() {
-				return confirmSleep(p, session, coppicev1.EventType_EVENT_TYPE_SUSPENDED)
+				return attributeToCaller(p, session, coppicev1.EventType_EVENT_TYPE_SUSPENDED)
 			}
 			return nil
 		}
@@ -98,9 +98,9 @@ func (m *Manager) Suspend(ctx context.Context, org string, req *coppicev1.Suspen
 	return session, err
 }
 
-// confirmSleep turns an automatic pause or suspend into a caller's. An open stream then no longer
+// attributeToCaller turns an automatic pause or suspend into a caller's. An open stream then no longer
 // wakes the session, and a paused one comes back paused after a crash.
-func confirmSleep(p *lifecycle.Plan, session *store.Session, event coppicev1.EventType) error {
+func attributeToCaller(p *lifecycle.Plan, session *store.Session, event coppicev1.EventType) error {
 	if err := state.Transition(session, state.CallerConfirmed, state.Status{State: session.GetState(), Pause: state.ByCaller}); err != nil {
 		return err
 	}

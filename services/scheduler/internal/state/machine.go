@@ -152,7 +152,7 @@ func Transition(session *store.Session, trigger Trigger, next Status) error {
 		return err
 	}
 	if !slices.Contains(rules[trigger].to, next.State) {
-		return status.Errorf(codes.Internal, "to %s session %s cannot leave it in %s", trigger, session.GetId(), next.State)
+		return status.Errorf(codes.Internal, "session %s: the state machine does not allow %q to end in %s", session.GetId(), trigger, next.State)
 	}
 	// A caller's pause outlasts a failure, so that the session comes back paused.
 	if previous := Of(session); next.State == Failed && previous.State != Suspended && previous.Pause == ByCaller {
