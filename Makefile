@@ -38,6 +38,7 @@ protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
+python-clients := e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
 validate-proto := .tools/proto/buf/validate/validate.proto
 proto-baseline := proto/released.binpb.gz
 stored-baseline := proto/stored.binpb.gz
@@ -263,6 +264,7 @@ lint-deps: toolchain console-deps
 bench-deps: run-deps
 	@scripts/install-conda $(minio) restic=0.18.1
 	@scripts/install-python mitmproxy mitmproxy==11.0.2
+	@scripts/install-python clients $(python-clients)
 	@scripts/install-python plot matplotlib==3.10.8
 	@[[ -e .tools/docker/debian.tar ]] || scripts/unpack-debian docker .tools/docker
 	@$(call restore-owner,.tools)
@@ -275,7 +277,7 @@ test-deps: run-deps console-deps
 	@scripts/install-conda vault=2.0.1 $(minio) grpcurl=1.9.3 nomad=1.11.3 docker-compose=2.40.1
 	@[[ -e .tools/test-images ]] || scripts/unpack-debian test-images .tools/test-images
 	@scripts/install-node clients e2b@2.62.1 @e2b/code-interpreter@2.9.1 @e2b/cli@2.19.0
-	@scripts/install-python clients e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
+	@scripts/install-python clients $(python-clients)
 	@scripts/install-python moto moto==5.2.5 boto3==1.45.8 flask==3.1.3 flask-cors==6.0.5
 	@$(call restore-owner,.tools)
 

@@ -29,7 +29,9 @@ var All = []Row{
 	// The pool holds none of this size.
 	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1)}, p50: 1.5},
 	{Name: "create-burst", setup: creates(burst, nil), baselines: []series{runscDo(burst)}, p50: 1.2, fewer: 40},
-	{Name: "exec", setup: inSession(execTrue), baselines: []series{runscExec}, p50: 0.4},
+	{Name: "exec", setup: inSession(execTrue), baselines: []series{spawnedInside("true"), runscExec}, p50: 1.4},
+	// The SDK runs every command in a login shell.
+	{Name: "exec-e2b", setup: inSDK(`sandbox.commands.run("true")`), baselines: []series{spawnedInside("/bin/bash", "-l", "-c", "true")}, p50: 1.2},
 	{Name: "exec-paused", setup: inSession(execPaused), baselines: []series{runscResume}, p50: 0.6},
 	{Name: "fork", setup: inSession(forks(1, 1)), baselines: []series{runscFork}, p50: 1.15},
 	{Name: "rollback", setup: rollback, baselines: []series{runscFork}, p50: 1.15},
