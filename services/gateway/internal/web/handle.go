@@ -145,6 +145,10 @@ func (p *Proxy) forward(v *inspection) error {
 		return cmp.Or(context.Cause(ctx), err)
 	}
 	defer func() { response.Body.Close() }()
+	// The host may have answered an upload that the gateway cut short. The guest needs the reason for that instead.
+	if err := context.Cause(ctx); err != nil {
+		return err
+	}
 	streaming := response.ContentLength < 0
 	if err := exchange.Scrub(response); err != nil {
 		return err
