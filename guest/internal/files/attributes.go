@@ -19,6 +19,10 @@ const (
 
 // attributesOf returns the extended attributes that the user may read. It follows symbolic links.
 func attributesOf(name string) map[string]string {
+	// Few files have any, and resolving a path takes a system call for each of its parts.
+	if size, _ := unix.Listxattr(name, nil); size <= 0 {
+		return nil
+	}
 	name, _ = filepath.EvalSymlinks(name)
 	all, _ := archive.Attributes(name)
 	shown, room := map[string]string{}, maxAttributeBytes
