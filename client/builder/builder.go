@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"path"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/v1/remote"
@@ -34,6 +35,8 @@ const (
 	closeTimeout = 10 * time.Second
 	// keyLabel is the label that holds the hash of a template's inputs.
 	keyLabel = "coppice.build-key"
+	// imageLabel marks a template whose disk holds an image and nothing else.
+	imageLabel = "coppice.image-key"
 )
 
 // Builder is one build. Close it to delete its sessions.
@@ -109,8 +112,9 @@ func (b *Builder) cached(ctx context.Context, name string) (*coppicev1.Template,
 	return found.GetTemplate(), err
 }
 
-// Finish makes the template out of a stage. It copies the files to a new disk that no guest
-// kernel has written, so that the template runs on every isolation driver.
+// Finish makes the template out of a stage, as a copy of its last step. Where that cannot be, as
+// when a guest's kernel has written the disk, it puts the files on a new disk. Either way the
+// template runs on every isolation driver, and holds nothing that a step has deleted.
 func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, error) {
 	defaults := &coppicev1.TemplateDefaults{Env: s.Env, BuildEnv: s.BuildEnv, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
 	if b.NoStart {
@@ -128,13 +132,41 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 		Defaults: defaults, Labels: map[string]string{keyLabel: key},
 	}
 	maps.Copy(spec.Labels, b.Spec.GetLabels())
-	layers := s.layers
-	if layers == nil {
-		if err := s.start(ctx); err != nil {
+	b.logf("Making the template")
+	if s.image != nil && s.image.workdir == defaults.GetWorkdir() {
+		return b.imageTemplate(ctx, s.image, spec)
+	}
+	if err := s.settle(ctx, path.Join("/", defaults.GetWorkdir())); err != nil {
+		return nil, err
+	}
+	copied, err := b.Client.Templates.CopyTemplate(ctx, &coppicev1.CopyTemplateRequest{Spec: spec, Template: s.template})
+	if status.Code(err) != codes.Unimplemented {
+		return copied.GetTemplate(), err
+	}
+	b.logf("  (from its files: %s)", status.Convert(err).Message())
+	if err := s.start(ctx); err != nil {
+		return nil, err
+	}
+	return b.Client.ImportTemplate(ctx, spec, func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") })
+}
+
+// imageTemplate makes a template that holds an image. It reads the layers only if no template
+// holds them yet.
+func (b *Builder) imageTemplate(ctx context.Context, from *image, spec *coppicev1.TemplateSpec) (*coppicev1.Template, error) {
+	label := map[string]string{imageLabel: cacheKey(from.id, from.workdir, spec.GetSize().GetDiskBytes())}
+	maps.Copy(spec.Labels, label)
+	if !b.NoCache {
+		found, err := b.Client.Templates.ListTemplates(ctx, &coppicev1.ListTemplatesRequest{Labels: label, PageSize: 1})
+		if err != nil {
 			return nil, err
 		}
-		layers = []client.Layer{func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") }}
+		for _, other := range found.GetTemplates() {
+			copied, err := b.Client.Templates.CopyTemplate(ctx, &coppicev1.CopyTemplateRequest{Spec: spec, Template: other.GetDigest()})
+			// It may have been deleted since, or be lost or damaged in storage.
+			if code := status.Code(err); code != codes.NotFound && code != codes.DataLoss && code != codes.Unimplemented {
+				return copied.GetTemplate(), err
+			}
+		}
 	}
-	b.logf("Making the template")
-	return b.Client.ImportTemplate(ctx, spec, layers...)
+	return b.Client.ImportTemplate(ctx, spec, from.layers...)
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -34,7 +35,9 @@ func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, e
 	if err != nil {
 		return nil, fmt.Errorf("pull %s: %w", reference, err)
 	}
-	return b.fromImage(image)
+	// A pull checks the layers against the manifest, and not against the configuration, which
+	// another image could copy in order to take this one's place in the cache.
+	return b.fromImage(image, image.Digest)
 }
 
 // FromFile begins a stage with a directory in OCI's layout, or what `docker save` wrote.
@@ -51,13 +54,18 @@ func (b *Builder) FromFile(path string) (*Stage, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout: %w", path, err)
 	}
-	return b.fromImage(image)
+	return b.fromImage(image, image.ConfigName)
 }
 
 func openCompressed(path string) (io.ReadCloser, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
+	}
+	// A plain archive stays seekable, so that looking for one of its files does not read the others.
+	var magic [16]byte
+	if n, _ := file.ReadAt(magic[:], 0); compression.Detect(magic[:n]) == compression.None {
+		return file, nil
 	}
 	plain, err := compression.DecompressStream(file)
 	if err != nil {
@@ -92,11 +100,10 @@ func selectImage(index v1.ImageIndex, depth int) (v1.Image, error) {
 	return nil, fmt.Errorf("it has %d entries for %s", len(fitting), platform)
 }
 
-func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
+func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error)) (*Stage, error) {
 	file, configErr := image.ConfigFile()
-	id, idErr := image.ConfigName()
-	layers, layersErr := image.Layers()
-	if err := errors.Join(configErr, idErr, layersErr); err != nil {
+	id, idErr := identify()
+	if err := errors.Join(configErr, idErr); err != nil {
 		return nil, fmt.Errorf("read the image: %w", err)
 	}
 	if built := file.Platform(); built != nil && !built.Satisfies(platform) {
@@ -108,10 +115,19 @@ func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
 		name, value, _ := strings.Cut(pair, "=")
 		s.Env[name] = value
 	}
-	for i, layer := range layers {
-		s.layers = append(s.layers, func(_ context.Context, w io.Writer) error {
-			b.logf("Reading layer %d of %d", i+1, len(layers))
-			plain, err := layer.Uncompressed()
+	s.image.workdir = s.Workdir
+	// Listing the layers of a file can read them all.
+	count, list := len(file.RootFS.DiffIDs), sync.OnceValues(image.Layers)
+	for i := range count {
+		s.image.layers = append(s.image.layers, func(_ context.Context, w io.Writer) error {
+			b.logf("Reading layer %d of %d", i+1, count)
+			layers, err := list()
+			if err != nil {
+				return fmt.Errorf("read the image: %w", err)
+			} else if len(layers) != count {
+				return fmt.Errorf("the image has %d layers, and its configuration lists %d", len(layers), count)
+			}
+			plain, err := layers[i].Uncompressed()
 			if err == nil {
 				defer plain.Close()
 				_, err = io.Copy(w, plain)
@@ -128,5 +144,5 @@ func (b *Builder) fromImage(image v1.Image) (*Stage, error) {
 // FromLayers begins a stage with layers, or an empty one without any. id identifies them in
 // the cache.
 func (b *Builder) FromLayers(id string, layers ...client.Layer) *Stage {
-	return &Stage{b: b, key: cacheKey(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, layers: append([]client.Layer{}, layers...)}
+	return &Stage{b: b, key: cacheKey(id, b.Spec.GetSize()), Env: map[string]string{}, BuildEnv: map[string]string{}, image: &image{id: id, layers: layers}}
 }

@@ -60,7 +60,7 @@ func (s *Stage) Pack(ctx context.Context, w io.Writer, name string) error {
 // Key implements Source. It uses the template's digest, which differs between two runs of
 // the same steps.
 func (s *Stage) Key(context.Context, []string) (string, error) {
-	if s.layers != nil {
+	if s.image != nil {
 		return s.key, nil
 	}
 	return s.template, nil

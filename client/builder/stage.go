@@ -33,15 +33,25 @@ type Stage struct {
 	b *Builder
 	// memoryBytes is the template's memory size unless the build sets one.
 	memoryBytes uint64
-	// key is the cache key of the files. They are in the session, or else in the template, or else in the layers.
+	// key is the cache key of the files. They are in the session, or else in the template, or else in the image.
 	key      string
 	session  string
 	template string
-	// layers is nil once a step has been made on them.
-	layers []client.Layer
+	// builtIn says that the template is the operator's.
+	builtIn bool
+	// image is nil once a step has been made on it.
+	image *image
 	// changed is set once a step has run, because it may have produced different files under
 	// the same key.
 	changed bool
+}
+
+// image is the layers that a stage begins with.
+type image struct {
+	id string
+	// workdir is created if the layers lack it.
+	workdir string
+	layers  []client.Layer
 }
 
 // FromTemplate begins a stage with a template.
@@ -52,7 +62,7 @@ func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error)
 	}
 	digest, d := found.GetTemplate().GetDigest(), found.GetTemplate().GetDefaults()
 	s := &Stage{
-		b: b, key: cacheKey(digest, b.Spec.GetSize()), template: digest,
+		b: b, key: cacheKey(digest, b.Spec.GetSize()), template: digest, builtIn: found.GetTemplate().GetBuiltIn(),
 		Env: map[string]string{}, BuildEnv: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
 	}
 	maps.Copy(s.Env, d.GetEnv())
@@ -76,7 +86,7 @@ func (s *Stage) StepEnv() map[string]string {
 
 func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
 	return &coppicev1.TemplateSpec{
-		Name: CachePrefix + key, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true,
+		Name: CachePrefix + key, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true, Labels: map[string]string{},
 		DeleteTime: timestamppb.New(time.Now().Add(cacheLifetime)),
 	}
 }
@@ -87,11 +97,13 @@ func (s *Stage) start(ctx context.Context) (err error) {
 		return nil
 	}
 	if s.template == "" {
-		image, err := s.b.cached(ctx, CachePrefix+s.key)
-		if image == nil && err == nil {
-			image, err = s.b.Client.ImportTemplate(ctx, s.cacheSpec(s.key), s.layers...)
+		kept, err := s.b.cached(ctx, CachePrefix+s.key)
+		if kept == nil && err == nil {
+			spec := s.cacheSpec(s.key)
+			spec.Defaults.Workdir = s.image.workdir
+			kept, err = s.b.imageTemplate(ctx, s.image, spec)
 		}
-		if s.template = image.GetDigest(); err != nil {
+		if s.template = kept.GetDigest(); err != nil {
 			return err
 		}
 	}
@@ -113,7 +125,7 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 			return err
 		} else if kept != nil {
 			s.b.logf("  (cached)")
-			s.key, s.session, s.template, s.layers = key, "", kept.GetDigest(), nil
+			s.key, s.session, s.template, s.builtIn, s.image = key, "", kept.GetDigest(), false, nil
 			return nil
 		}
 	}
@@ -127,9 +139,24 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 	if err != nil {
 		return err
 	}
-	kept, err := s.b.Client.Templates.CreateTemplate(ctx, &coppicev1.CreateTemplateRequest{Spec: s.cacheSpec(key), Session: s.session, Snapshot: taken.GetSnapshot().GetId()})
-	s.key, s.template, s.layers, s.changed = key, kept.GetTemplate().GetDigest(), nil, true
+	kept, err := s.b.Client.Templates.CreateTemplate(ctx, &coppicev1.CreateTemplateRequest{
+		Spec: s.cacheSpec(key), Session: s.session, Snapshot: taken.GetSnapshot().GetId(), PreviousTemplate: s.template,
+	})
+	s.key, s.template, s.builtIn, s.image, s.changed = key, kept.GetTemplate().GetDigest(), false, nil, true
 	return err
+}
+
+// settle leaves the stage's files, with a working directory, in a template of the organisation's own.
+func (s *Stage) settle(ctx context.Context, workdir string) error {
+	if !s.builtIn {
+		if err := s.start(ctx); err != nil {
+			return err
+		}
+		if there, err := s.isDirectory(ctx, workdir); there || err != nil {
+			return err
+		}
+	}
+	return s.step(ctx, func() error { return s.makeDirectory(ctx, workdir, 0, 0) }, "workdir", workdir, root)
 }
 
 // Run runs a command that must succeed, with more variables. The stage's own take precedence.

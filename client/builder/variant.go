@@ -26,6 +26,6 @@ func (b *Builder) FromVariant(ctx context.Context, name string) (*Stage, error) 
 		return err
 	})
 	s.Env, s.User, s.Workdir, s.StartArgs, s.ReadyArgs = maps.Clone(baseimage.Env), baseimage.User, baseimage.Workdir, variant.Start, variant.Ready
-	s.memoryBytes = variant.MemoryBytes
+	s.memoryBytes, s.image.workdir = variant.MemoryBytes, s.Workdir
 	return s, nil
 }

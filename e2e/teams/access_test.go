@@ -38,7 +38,7 @@ var expectedRoles = map[string]string{
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
 		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession KeepSessionAlive DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
-	"DMO":  `ImportTemplate CreateTemplate TagTemplate DeleteTemplate`,
+	"DMO":  `ImportTemplate CreateTemplate CopyTemplate TagTemplate DeleteTemplate`,
 	"MO": `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog
 		SetCeiling DeleteCeiling GetApprovalSettings SetApprovalTimeout SetWebhook DeleteWebhook SetEncryptionKey RotateEncryptionKey UnsetEncryptionKey`,
 	"O": `CreateOrganisation UpdateOrganisation DeleteOrganisation ListNodes CreateJoinToken RevokeJoinTokens DrainNode UndrainNode DeleteNode

@@ -469,9 +469,12 @@ type CreateTemplateRequest struct {
 	// Id or name.
 	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
 	// The id or name of one of its snapshots.
-	Snapshot      string `protobuf:"bytes,3,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Snapshot string `protobuf:"bytes,3,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// The name or digest of a template that was made from an earlier snapshot of the session, if
+	// any. What the two have in common is then stored without being read.
+	PreviousTemplate string `protobuf:"bytes,4,opt,name=previous_template,json=previousTemplate,proto3" json:"previous_template,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *CreateTemplateRequest) Reset() {
@@ -525,6 +528,13 @@ func (x *CreateTemplateRequest) GetSnapshot() string {
 	return ""
 }
 
+func (x *CreateTemplateRequest) GetPreviousTemplate() string {
+	if x != nil {
+		return x.PreviousTemplate
+	}
+	return ""
+}
+
 // CreateTemplateResponse holds the template.
 type CreateTemplateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -571,6 +581,108 @@ func (x *CreateTemplateResponse) GetTemplate() *Template {
 	return nil
 }
 
+// CopyTemplateRequest names a template to copy.
+type CopyTemplateRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The new template, which inherits no defaults. A size of zero picks the deployment's default,
+	// or the other's disk if that is larger.
+	Spec *TemplateSpec `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
+	// A name or a digest.
+	Template      string `protobuf:"bytes,2,opt,name=template,proto3" json:"template,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopyTemplateRequest) Reset() {
+	*x = CopyTemplateRequest{}
+	mi := &file_coppice_v1_template_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopyTemplateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyTemplateRequest) ProtoMessage() {}
+
+func (x *CopyTemplateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_template_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyTemplateRequest.ProtoReflect.Descriptor instead.
+func (*CopyTemplateRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CopyTemplateRequest) GetSpec() *TemplateSpec {
+	if x != nil {
+		return x.Spec
+	}
+	return nil
+}
+
+func (x *CopyTemplateRequest) GetTemplate() string {
+	if x != nil {
+		return x.Template
+	}
+	return ""
+}
+
+// CopyTemplateResponse holds the template.
+type CopyTemplateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The template. If one with the same digest exists, it is reused.
+	Template      *Template `protobuf:"bytes,1,opt,name=template,proto3" json:"template,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopyTemplateResponse) Reset() {
+	*x = CopyTemplateResponse{}
+	mi := &file_coppice_v1_template_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopyTemplateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyTemplateResponse) ProtoMessage() {}
+
+func (x *CopyTemplateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_template_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyTemplateResponse.ProtoReflect.Descriptor instead.
+func (*CopyTemplateResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *CopyTemplateResponse) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
 // GetTemplateRequest names a template.
 type GetTemplateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -584,7 +696,7 @@ type GetTemplateRequest struct {
 
 func (x *GetTemplateRequest) Reset() {
 	*x = GetTemplateRequest{}
-	mi := &file_coppice_v1_template_proto_msgTypes[7]
+	mi := &file_coppice_v1_template_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -596,7 +708,7 @@ func (x *GetTemplateRequest) String() string {
 func (*GetTemplateRequest) ProtoMessage() {}
 
 func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[7]
+	mi := &file_coppice_v1_template_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -609,7 +721,7 @@ func (x *GetTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateRequest.ProtoReflect.Descriptor instead.
 func (*GetTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{7}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetTemplateRequest) GetTemplate() string {
@@ -637,7 +749,7 @@ type GetTemplateResponse struct {
 
 func (x *GetTemplateResponse) Reset() {
 	*x = GetTemplateResponse{}
-	mi := &file_coppice_v1_template_proto_msgTypes[8]
+	mi := &file_coppice_v1_template_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -649,7 +761,7 @@ func (x *GetTemplateResponse) String() string {
 func (*GetTemplateResponse) ProtoMessage() {}
 
 func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[8]
+	mi := &file_coppice_v1_template_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -662,7 +774,7 @@ func (x *GetTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTemplateResponse.ProtoReflect.Descriptor instead.
 func (*GetTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{8}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetTemplateResponse) GetTemplate() *Template {
@@ -687,7 +799,7 @@ type ListTemplatesRequest struct {
 
 func (x *ListTemplatesRequest) Reset() {
 	*x = ListTemplatesRequest{}
-	mi := &file_coppice_v1_template_proto_msgTypes[9]
+	mi := &file_coppice_v1_template_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -699,7 +811,7 @@ func (x *ListTemplatesRequest) String() string {
 func (*ListTemplatesRequest) ProtoMessage() {}
 
 func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[9]
+	mi := &file_coppice_v1_template_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -712,7 +824,7 @@ func (x *ListTemplatesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesRequest.ProtoReflect.Descriptor instead.
 func (*ListTemplatesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{9}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListTemplatesRequest) GetPageSize() uint32 {
@@ -749,7 +861,7 @@ type ListTemplatesResponse struct {
 
 func (x *ListTemplatesResponse) Reset() {
 	*x = ListTemplatesResponse{}
-	mi := &file_coppice_v1_template_proto_msgTypes[10]
+	mi := &file_coppice_v1_template_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +873,7 @@ func (x *ListTemplatesResponse) String() string {
 func (*ListTemplatesResponse) ProtoMessage() {}
 
 func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[10]
+	mi := &file_coppice_v1_template_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +886,7 @@ func (x *ListTemplatesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTemplatesResponse.ProtoReflect.Descriptor instead.
 func (*ListTemplatesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{10}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListTemplatesResponse) GetTemplates() []*Template {
@@ -804,7 +916,7 @@ type TagTemplateRequest struct {
 
 func (x *TagTemplateRequest) Reset() {
 	*x = TagTemplateRequest{}
-	mi := &file_coppice_v1_template_proto_msgTypes[11]
+	mi := &file_coppice_v1_template_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -816,7 +928,7 @@ func (x *TagTemplateRequest) String() string {
 func (*TagTemplateRequest) ProtoMessage() {}
 
 func (x *TagTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[11]
+	mi := &file_coppice_v1_template_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -829,7 +941,7 @@ func (x *TagTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TagTemplateRequest.ProtoReflect.Descriptor instead.
 func (*TagTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{11}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *TagTemplateRequest) GetTemplate() string {
@@ -857,7 +969,7 @@ type TagTemplateResponse struct {
 
 func (x *TagTemplateResponse) Reset() {
 	*x = TagTemplateResponse{}
-	mi := &file_coppice_v1_template_proto_msgTypes[12]
+	mi := &file_coppice_v1_template_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -869,7 +981,7 @@ func (x *TagTemplateResponse) String() string {
 func (*TagTemplateResponse) ProtoMessage() {}
 
 func (x *TagTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[12]
+	mi := &file_coppice_v1_template_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -882,7 +994,7 @@ func (x *TagTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TagTemplateResponse.ProtoReflect.Descriptor instead.
 func (*TagTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{12}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *TagTemplateResponse) GetTemplate() *Template {
@@ -906,7 +1018,7 @@ type DeleteTemplateRequest struct {
 
 func (x *DeleteTemplateRequest) Reset() {
 	*x = DeleteTemplateRequest{}
-	mi := &file_coppice_v1_template_proto_msgTypes[13]
+	mi := &file_coppice_v1_template_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1030,7 @@ func (x *DeleteTemplateRequest) String() string {
 func (*DeleteTemplateRequest) ProtoMessage() {}
 
 func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[13]
+	mi := &file_coppice_v1_template_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1043,7 @@ func (x *DeleteTemplateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateRequest.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{13}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DeleteTemplateRequest) GetRequestId() string {
@@ -957,7 +1069,7 @@ type DeleteTemplateResponse struct {
 
 func (x *DeleteTemplateResponse) Reset() {
 	*x = DeleteTemplateResponse{}
-	mi := &file_coppice_v1_template_proto_msgTypes[14]
+	mi := &file_coppice_v1_template_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -969,7 +1081,7 @@ func (x *DeleteTemplateResponse) String() string {
 func (*DeleteTemplateResponse) ProtoMessage() {}
 
 func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_template_proto_msgTypes[14]
+	mi := &file_coppice_v1_template_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -982,7 +1094,7 @@ func (x *DeleteTemplateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteTemplateResponse.ProtoReflect.Descriptor instead.
 func (*DeleteTemplateResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_template_proto_rawDescGZIP(), []int{14}
+	return file_coppice_v1_template_proto_rawDescGZIP(), []int{16}
 }
 
 var File_coppice_v1_template_proto protoreflect.FileDescriptor
@@ -1041,12 +1153,18 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"\fend_of_layer\x18\x03 \x01(\bR\n" +
 	"endOfLayer\"J\n" +
 	"\x16ImportTemplateResponse\x120\n" +
-	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"\x93\x01\n" +
+	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"\xc0\x01\n" +
 	"\x15CreateTemplateRequest\x124\n" +
 	"\x04spec\x18\x01 \x01(\v2\x18.coppice.v1.TemplateSpecB\x06\xbaH\x03\xc8\x01\x01R\x04spec\x12 \n" +
 	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12\"\n" +
-	"\bsnapshot\x18\x03 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\"J\n" +
+	"\bsnapshot\x18\x03 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\bsnapshot\x12+\n" +
+	"\x11previous_template\x18\x04 \x01(\tR\x10previousTemplate\"J\n" +
 	"\x16CreateTemplateResponse\x120\n" +
+	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"o\n" +
+	"\x13CopyTemplateRequest\x124\n" +
+	"\x04spec\x18\x01 \x01(\v2\x18.coppice.v1.TemplateSpecB\x06\xbaH\x03\xc8\x01\x01R\x04spec\x12\"\n" +
+	"\btemplate\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\btemplate\"H\n" +
+	"\x14CopyTemplateResponse\x120\n" +
 	"\btemplate\x18\x01 \x01(\v2\x14.coppice.v1.TemplateR\btemplate\"d\n" +
 	"\x12GetTemplateRequest\x12\"\n" +
 	"\btemplate\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\btemplate\x12*\n" +
@@ -1073,10 +1191,11 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12\"\n" +
 	"\btemplate\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\btemplate\"\x18\n" +
-	"\x16DeleteTemplateResponse2\x94\x04\n" +
+	"\x16DeleteTemplateResponse2\xe7\x04\n" +
 	"\x0fTemplateService\x12Y\n" +
 	"\x0eImportTemplate\x12!.coppice.v1.ImportTemplateRequest\x1a\".coppice.v1.ImportTemplateResponse(\x01\x12W\n" +
-	"\x0eCreateTemplate\x12!.coppice.v1.CreateTemplateRequest\x1a\".coppice.v1.CreateTemplateResponse\x12N\n" +
+	"\x0eCreateTemplate\x12!.coppice.v1.CreateTemplateRequest\x1a\".coppice.v1.CreateTemplateResponse\x12Q\n" +
+	"\fCopyTemplate\x12\x1f.coppice.v1.CopyTemplateRequest\x1a .coppice.v1.CopyTemplateResponse\x12N\n" +
 	"\vGetTemplate\x12\x1e.coppice.v1.GetTemplateRequest\x1a\x1f.coppice.v1.GetTemplateResponse\x12T\n" +
 	"\rListTemplates\x12 .coppice.v1.ListTemplatesRequest\x1a!.coppice.v1.ListTemplatesResponse\x12N\n" +
 	"\vTagTemplate\x12\x1e.coppice.v1.TagTemplateRequest\x1a\x1f.coppice.v1.TagTemplateResponse\x12W\n" +
@@ -1097,7 +1216,7 @@ func file_coppice_v1_template_proto_rawDescGZIP() []byte {
 	return file_coppice_v1_template_proto_rawDescData
 }
 
-var file_coppice_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_coppice_v1_template_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_coppice_v1_template_proto_goTypes = []any{
 	(*Template)(nil),               // 0: coppice.v1.Template
 	(*TemplateDefaults)(nil),       // 1: coppice.v1.TemplateDefaults
@@ -1106,63 +1225,69 @@ var file_coppice_v1_template_proto_goTypes = []any{
 	(*ImportTemplateResponse)(nil), // 4: coppice.v1.ImportTemplateResponse
 	(*CreateTemplateRequest)(nil),  // 5: coppice.v1.CreateTemplateRequest
 	(*CreateTemplateResponse)(nil), // 6: coppice.v1.CreateTemplateResponse
-	(*GetTemplateRequest)(nil),     // 7: coppice.v1.GetTemplateRequest
-	(*GetTemplateResponse)(nil),    // 8: coppice.v1.GetTemplateResponse
-	(*ListTemplatesRequest)(nil),   // 9: coppice.v1.ListTemplatesRequest
-	(*ListTemplatesResponse)(nil),  // 10: coppice.v1.ListTemplatesResponse
-	(*TagTemplateRequest)(nil),     // 11: coppice.v1.TagTemplateRequest
-	(*TagTemplateResponse)(nil),    // 12: coppice.v1.TagTemplateResponse
-	(*DeleteTemplateRequest)(nil),  // 13: coppice.v1.DeleteTemplateRequest
-	(*DeleteTemplateResponse)(nil), // 14: coppice.v1.DeleteTemplateResponse
-	nil,                            // 15: coppice.v1.Template.LabelsEntry
-	nil,                            // 16: coppice.v1.TemplateDefaults.EnvEntry
-	nil,                            // 17: coppice.v1.TemplateDefaults.BuildEnvEntry
-	nil,                            // 18: coppice.v1.TemplateSpec.LabelsEntry
-	nil,                            // 19: coppice.v1.ListTemplatesRequest.LabelsEntry
-	(*Size)(nil),                   // 20: coppice.v1.Size
-	(*timestamppb.Timestamp)(nil),  // 21: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 22: google.protobuf.Duration
-	(*Egress)(nil),                 // 23: coppice.v1.Egress
+	(*CopyTemplateRequest)(nil),    // 7: coppice.v1.CopyTemplateRequest
+	(*CopyTemplateResponse)(nil),   // 8: coppice.v1.CopyTemplateResponse
+	(*GetTemplateRequest)(nil),     // 9: coppice.v1.GetTemplateRequest
+	(*GetTemplateResponse)(nil),    // 10: coppice.v1.GetTemplateResponse
+	(*ListTemplatesRequest)(nil),   // 11: coppice.v1.ListTemplatesRequest
+	(*ListTemplatesResponse)(nil),  // 12: coppice.v1.ListTemplatesResponse
+	(*TagTemplateRequest)(nil),     // 13: coppice.v1.TagTemplateRequest
+	(*TagTemplateResponse)(nil),    // 14: coppice.v1.TagTemplateResponse
+	(*DeleteTemplateRequest)(nil),  // 15: coppice.v1.DeleteTemplateRequest
+	(*DeleteTemplateResponse)(nil), // 16: coppice.v1.DeleteTemplateResponse
+	nil,                            // 17: coppice.v1.Template.LabelsEntry
+	nil,                            // 18: coppice.v1.TemplateDefaults.EnvEntry
+	nil,                            // 19: coppice.v1.TemplateDefaults.BuildEnvEntry
+	nil,                            // 20: coppice.v1.TemplateSpec.LabelsEntry
+	nil,                            // 21: coppice.v1.ListTemplatesRequest.LabelsEntry
+	(*Size)(nil),                   // 22: coppice.v1.Size
+	(*timestamppb.Timestamp)(nil),  // 23: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 24: google.protobuf.Duration
+	(*Egress)(nil),                 // 25: coppice.v1.Egress
 }
 var file_coppice_v1_template_proto_depIdxs = []int32{
 	1,  // 0: coppice.v1.Template.defaults:type_name -> coppice.v1.TemplateDefaults
-	20, // 1: coppice.v1.Template.size:type_name -> coppice.v1.Size
-	15, // 2: coppice.v1.Template.labels:type_name -> coppice.v1.Template.LabelsEntry
-	21, // 3: coppice.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	21, // 4: coppice.v1.Template.delete_time:type_name -> google.protobuf.Timestamp
-	16, // 5: coppice.v1.TemplateDefaults.env:type_name -> coppice.v1.TemplateDefaults.EnvEntry
-	22, // 6: coppice.v1.TemplateDefaults.ready_timeout:type_name -> google.protobuf.Duration
-	17, // 7: coppice.v1.TemplateDefaults.build_env:type_name -> coppice.v1.TemplateDefaults.BuildEnvEntry
+	22, // 1: coppice.v1.Template.size:type_name -> coppice.v1.Size
+	17, // 2: coppice.v1.Template.labels:type_name -> coppice.v1.Template.LabelsEntry
+	23, // 3: coppice.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	23, // 4: coppice.v1.Template.delete_time:type_name -> google.protobuf.Timestamp
+	18, // 5: coppice.v1.TemplateDefaults.env:type_name -> coppice.v1.TemplateDefaults.EnvEntry
+	24, // 6: coppice.v1.TemplateDefaults.ready_timeout:type_name -> google.protobuf.Duration
+	19, // 7: coppice.v1.TemplateDefaults.build_env:type_name -> coppice.v1.TemplateDefaults.BuildEnvEntry
 	1,  // 8: coppice.v1.TemplateSpec.defaults:type_name -> coppice.v1.TemplateDefaults
-	20, // 9: coppice.v1.TemplateSpec.size:type_name -> coppice.v1.Size
-	18, // 10: coppice.v1.TemplateSpec.labels:type_name -> coppice.v1.TemplateSpec.LabelsEntry
-	23, // 11: coppice.v1.TemplateSpec.egress:type_name -> coppice.v1.Egress
-	21, // 12: coppice.v1.TemplateSpec.delete_time:type_name -> google.protobuf.Timestamp
+	22, // 9: coppice.v1.TemplateSpec.size:type_name -> coppice.v1.Size
+	20, // 10: coppice.v1.TemplateSpec.labels:type_name -> coppice.v1.TemplateSpec.LabelsEntry
+	25, // 11: coppice.v1.TemplateSpec.egress:type_name -> coppice.v1.Egress
+	23, // 12: coppice.v1.TemplateSpec.delete_time:type_name -> google.protobuf.Timestamp
 	2,  // 13: coppice.v1.ImportTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
 	0,  // 14: coppice.v1.ImportTemplateResponse.template:type_name -> coppice.v1.Template
 	2,  // 15: coppice.v1.CreateTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
 	0,  // 16: coppice.v1.CreateTemplateResponse.template:type_name -> coppice.v1.Template
-	0,  // 17: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
-	19, // 18: coppice.v1.ListTemplatesRequest.labels:type_name -> coppice.v1.ListTemplatesRequest.LabelsEntry
-	0,  // 19: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
-	0,  // 20: coppice.v1.TagTemplateResponse.template:type_name -> coppice.v1.Template
-	3,  // 21: coppice.v1.TemplateService.ImportTemplate:input_type -> coppice.v1.ImportTemplateRequest
-	5,  // 22: coppice.v1.TemplateService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
-	7,  // 23: coppice.v1.TemplateService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
-	9,  // 24: coppice.v1.TemplateService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
-	11, // 25: coppice.v1.TemplateService.TagTemplate:input_type -> coppice.v1.TagTemplateRequest
-	13, // 26: coppice.v1.TemplateService.DeleteTemplate:input_type -> coppice.v1.DeleteTemplateRequest
-	4,  // 27: coppice.v1.TemplateService.ImportTemplate:output_type -> coppice.v1.ImportTemplateResponse
-	6,  // 28: coppice.v1.TemplateService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
-	8,  // 29: coppice.v1.TemplateService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
-	10, // 30: coppice.v1.TemplateService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
-	12, // 31: coppice.v1.TemplateService.TagTemplate:output_type -> coppice.v1.TagTemplateResponse
-	14, // 32: coppice.v1.TemplateService.DeleteTemplate:output_type -> coppice.v1.DeleteTemplateResponse
-	27, // [27:33] is the sub-list for method output_type
-	21, // [21:27] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	2,  // 17: coppice.v1.CopyTemplateRequest.spec:type_name -> coppice.v1.TemplateSpec
+	0,  // 18: coppice.v1.CopyTemplateResponse.template:type_name -> coppice.v1.Template
+	0,  // 19: coppice.v1.GetTemplateResponse.template:type_name -> coppice.v1.Template
+	21, // 20: coppice.v1.ListTemplatesRequest.labels:type_name -> coppice.v1.ListTemplatesRequest.LabelsEntry
+	0,  // 21: coppice.v1.ListTemplatesResponse.templates:type_name -> coppice.v1.Template
+	0,  // 22: coppice.v1.TagTemplateResponse.template:type_name -> coppice.v1.Template
+	3,  // 23: coppice.v1.TemplateService.ImportTemplate:input_type -> coppice.v1.ImportTemplateRequest
+	5,  // 24: coppice.v1.TemplateService.CreateTemplate:input_type -> coppice.v1.CreateTemplateRequest
+	7,  // 25: coppice.v1.TemplateService.CopyTemplate:input_type -> coppice.v1.CopyTemplateRequest
+	9,  // 26: coppice.v1.TemplateService.GetTemplate:input_type -> coppice.v1.GetTemplateRequest
+	11, // 27: coppice.v1.TemplateService.ListTemplates:input_type -> coppice.v1.ListTemplatesRequest
+	13, // 28: coppice.v1.TemplateService.TagTemplate:input_type -> coppice.v1.TagTemplateRequest
+	15, // 29: coppice.v1.TemplateService.DeleteTemplate:input_type -> coppice.v1.DeleteTemplateRequest
+	4,  // 30: coppice.v1.TemplateService.ImportTemplate:output_type -> coppice.v1.ImportTemplateResponse
+	6,  // 31: coppice.v1.TemplateService.CreateTemplate:output_type -> coppice.v1.CreateTemplateResponse
+	8,  // 32: coppice.v1.TemplateService.CopyTemplate:output_type -> coppice.v1.CopyTemplateResponse
+	10, // 33: coppice.v1.TemplateService.GetTemplate:output_type -> coppice.v1.GetTemplateResponse
+	12, // 34: coppice.v1.TemplateService.ListTemplates:output_type -> coppice.v1.ListTemplatesResponse
+	14, // 35: coppice.v1.TemplateService.TagTemplate:output_type -> coppice.v1.TagTemplateResponse
+	16, // 36: coppice.v1.TemplateService.DeleteTemplate:output_type -> coppice.v1.DeleteTemplateResponse
+	30, // [30:37] is the sub-list for method output_type
+	23, // [23:30] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_template_proto_init() }
@@ -1178,7 +1303,7 @@ func file_coppice_v1_template_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_template_proto_rawDesc), len(file_coppice_v1_template_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

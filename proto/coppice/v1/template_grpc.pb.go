@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	TemplateService_ImportTemplate_FullMethodName = "/coppice.v1.TemplateService/ImportTemplate"
 	TemplateService_CreateTemplate_FullMethodName = "/coppice.v1.TemplateService/CreateTemplate"
+	TemplateService_CopyTemplate_FullMethodName   = "/coppice.v1.TemplateService/CopyTemplate"
 	TemplateService_GetTemplate_FullMethodName    = "/coppice.v1.TemplateService/GetTemplate"
 	TemplateService_ListTemplates_FullMethodName  = "/coppice.v1.TemplateService/ListTemplates"
 	TemplateService_TagTemplate_FullMethodName    = "/coppice.v1.TemplateService/TagTemplate"
@@ -43,6 +44,12 @@ type TemplateServiceClient interface {
 	// CreateTemplate creates a template from a snapshot. The template can run on the same nodes
 	// as the snapshot.
 	CreateTemplate(ctx context.Context, in *CreateTemplateRequest, opts ...grpc.CallOption) (*CreateTemplateResponse, error)
+	// CopyTemplate creates a template with the files of another, whose blocks it shares, and with
+	// its own defaults and size. It has none of the other's memory, nor what deleted files have
+	// left on its disk, and it can run on any node. The call fails with UNIMPLEMENTED if the other
+	// is built in, has a larger disk, or has a disk that a guest's kernel wrote, or if its node is
+	// of an earlier release. Its files can be downloaded and imported instead.
+	CopyTemplate(ctx context.Context, in *CopyTemplateRequest, opts ...grpc.CallOption) (*CopyTemplateResponse, error)
 	// GetTemplate reads a template.
 	GetTemplate(ctx context.Context, in *GetTemplateRequest, opts ...grpc.CallOption) (*GetTemplateResponse, error)
 	// ListTemplates lists templates, newest first, and then the built-in one.
@@ -78,6 +85,16 @@ func (c *templateServiceClient) CreateTemplate(ctx context.Context, in *CreateTe
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CreateTemplateResponse)
 	err := c.cc.Invoke(ctx, TemplateService_CreateTemplate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *templateServiceClient) CopyTemplate(ctx context.Context, in *CopyTemplateRequest, opts ...grpc.CallOption) (*CopyTemplateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CopyTemplateResponse)
+	err := c.cc.Invoke(ctx, TemplateService_CopyTemplate_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -140,6 +157,12 @@ type TemplateServiceServer interface {
 	// CreateTemplate creates a template from a snapshot. The template can run on the same nodes
 	// as the snapshot.
 	CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error)
+	// CopyTemplate creates a template with the files of another, whose blocks it shares, and with
+	// its own defaults and size. It has none of the other's memory, nor what deleted files have
+	// left on its disk, and it can run on any node. The call fails with UNIMPLEMENTED if the other
+	// is built in, has a larger disk, or has a disk that a guest's kernel wrote, or if its node is
+	// of an earlier release. Its files can be downloaded and imported instead.
+	CopyTemplate(context.Context, *CopyTemplateRequest) (*CopyTemplateResponse, error)
 	// GetTemplate reads a template.
 	GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error)
 	// ListTemplates lists templates, newest first, and then the built-in one.
@@ -163,6 +186,9 @@ func (UnimplementedTemplateServiceServer) ImportTemplate(grpc.ClientStreamingSer
 }
 func (UnimplementedTemplateServiceServer) CreateTemplate(context.Context, *CreateTemplateRequest) (*CreateTemplateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateTemplate not implemented")
+}
+func (UnimplementedTemplateServiceServer) CopyTemplate(context.Context, *CopyTemplateRequest) (*CopyTemplateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CopyTemplate not implemented")
 }
 func (UnimplementedTemplateServiceServer) GetTemplate(context.Context, *GetTemplateRequest) (*GetTemplateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetTemplate not implemented")
@@ -218,6 +244,24 @@ func _TemplateService_CreateTemplate_Handler(srv interface{}, ctx context.Contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(TemplateServiceServer).CreateTemplate(ctx, req.(*CreateTemplateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _TemplateService_CopyTemplate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CopyTemplateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(TemplateServiceServer).CopyTemplate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: TemplateService_CopyTemplate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(TemplateServiceServer).CopyTemplate(ctx, req.(*CopyTemplateRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -304,6 +348,10 @@ var TemplateService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CreateTemplate",
 			Handler:    _TemplateService_CreateTemplate_Handler,
+		},
+		{
+			MethodName: "CopyTemplate",
+			Handler:    _TemplateService_CopyTemplate_Handler,
 		},
 		{
 			MethodName: "GetTemplate",

@@ -1947,7 +1947,12 @@ type CopySnapshotRequest struct {
 	// The template that the disk began as.
 	TemplateDigest string `protobuf:"bytes,3,opt,name=template_digest,json=templateDigest,proto3" json:"template_digest,omitempty"`
 	// Leave the memory out.
-	DiskOnly      bool `protobuf:"varint,4,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	DiskOnly bool `protobuf:"varint,4,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
+	// Leave the memory out, and erase what deleted files have left on the copy's disk. No guest's
+	// kernel may have written that.
+	Scrub bool `protobuf:"varint,5,opt,name=scrub,proto3" json:"scrub,omitempty"`
+	// With `scrub`, also grow the disk to this size.
+	DiskBytes     uint64 `protobuf:"varint,6,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2010,11 +2015,27 @@ func (x *CopySnapshotRequest) GetDiskOnly() bool {
 	return false
 }
 
+func (x *CopySnapshotRequest) GetScrub() bool {
+	if x != nil {
+		return x.Scrub
+	}
+	return false
+}
+
+func (x *CopySnapshotRequest) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
 // CopySnapshotResponse describes the copy.
 type CopySnapshotResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Where it can run.
-	Info          *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	Info *SnapshotInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
+	// It was scrubbed. A node of release 64ae76a ignores that part of the request.
+	Scrubbed      bool `protobuf:"varint,2,opt,name=scrubbed,proto3" json:"scrubbed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2054,6 +2075,13 @@ func (x *CopySnapshotResponse) GetInfo() *SnapshotInfo {
 		return x.Info
 	}
 	return nil
+}
+
+func (x *CopySnapshotResponse) GetScrubbed() bool {
+	if x != nil {
+		return x.Scrubbed
+	}
+	return false
 }
 
 // ImportSnapshotRequest carries the snapshot's description first, and then its layers.
@@ -3707,14 +3735,18 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"background\x18\x03 \x01(\bR\n" +
 	"background\"\x17\n" +
-	"\x15StoreSnapshotResponse\"\xbb\x01\n" +
+	"\x15StoreSnapshotResponse\"\xf0\x01\n" +
 	"\x13CopySnapshotRequest\x120\n" +
 	"\x04from\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x04from\x12,\n" +
 	"\x02to\x18\x02 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\x02to\x12'\n" +
 	"\x0ftemplate_digest\x18\x03 \x01(\tR\x0etemplateDigest\x12\x1b\n" +
-	"\tdisk_only\x18\x04 \x01(\bR\bdiskOnly\"I\n" +
+	"\tdisk_only\x18\x04 \x01(\bR\bdiskOnly\x12\x14\n" +
+	"\x05scrub\x18\x05 \x01(\bR\x05scrub\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x06 \x01(\x04R\tdiskBytes\"e\n" +
 	"\x14CopySnapshotResponse\x121\n" +
-	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\"\xe4\x01\n" +
+	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12\x1a\n" +
+	"\bscrubbed\x18\x02 \x01(\bR\bscrubbed\"\xe4\x01\n" +
 	"\x15ImportSnapshotRequest\x128\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x125\n" +

@@ -59,7 +59,9 @@ type OrganisationTemplate struct {
 	// Set while it is being built.
 	Lease *BuildLease `protobuf:"bytes,15,opt,name=lease,proto3" json:"lease,omitempty"`
 	// Grows with each write, so that the bucket keeps the newest copy of this record.
-	Serial        uint64 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
+	Serial uint64 `protobuf:"varint,16,opt,name=serial,proto3" json:"serial,omitempty"`
+	// The SHA-256 of the layers that were unpacked onto its disk, if no sandbox has had that disk since.
+	LayersDigest  []byte `protobuf:"bytes,17,opt,name=layers_digest,json=layersDigest,proto3" json:"layers_digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -206,6 +208,13 @@ func (x *OrganisationTemplate) GetSerial() uint64 {
 	return 0
 }
 
+func (x *OrganisationTemplate) GetLayersDigest() []byte {
+	if x != nil {
+		return x.LayersDigest
+	}
+	return nil
+}
+
 // TemplateSnapshot is a template's snapshot. It is always in the bucket.
 type TemplateSnapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -338,7 +347,7 @@ var File_coppice_record_v1_template_proto protoreflect.FileDescriptor
 
 const file_coppice_record_v1_template_proto_rawDesc = "" +
 	"\n" +
-	" coppice/record/v1/template.proto\x12\x11coppice.record.v1\x1a\x1acoppice/node/v1/node.proto\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe4\x05\n" +
+	" coppice/record/v1/template.proto\x12\x11coppice.record.v1\x1a\x1acoppice/node/v1/node.proto\x1a\x18coppice/v1/session.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x06\n" +
 	"\x14OrganisationTemplate\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\"\n" +
@@ -358,7 +367,8 @@ const file_coppice_record_v1_template_proto_rawDesc = "" +
 	"\vdelete_time\x18\x0e \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"deleteTime\x123\n" +
 	"\x05lease\x18\x0f \x01(\v2\x1d.coppice.record.v1.BuildLeaseR\x05lease\x12\x16\n" +
-	"\x06serial\x18\x10 \x01(\x04R\x06serial\x1a9\n" +
+	"\x06serial\x18\x10 \x01(\x04R\x06serial\x12#\n" +
+	"\rlayers_digest\x18\x11 \x01(\fR\flayersDigest\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa6\x01\n" +

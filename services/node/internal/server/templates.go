@@ -20,9 +20,12 @@ func (s *Server) CopySnapshot(ctx context.Context, req *nodev1.CopySnapshotReque
 	if err := s.Host.Volume.CheckFreeSpace(); err != nil {
 		return nil, err
 	}
-	response := &nodev1.CopySnapshotResponse{}
+	response := &nodev1.CopySnapshotResponse{Scrubbed: req.GetScrub()}
 	err := s.Images.UseSnapshot(ctx, req.GetFrom(), req.GetTemplateDigest(), func(from volume.Image, info *nodev1.SnapshotInfo) error {
-		if response.Info, info.VolumeId = info, s.Host.Volume.ID; req.GetDiskOnly() {
+		if req.GetScrub() && info.GetGuestKernel() {
+			return status.Error(codes.FailedPrecondition, "a guest's kernel has written the disk, so the host must not parse it")
+		}
+		if response.Info, info.VolumeId = info, s.Host.Volume.ID; req.GetDiskOnly() || req.GetScrub() {
 			info.Compatibility, info.RuntimeDigest = nil, ""
 		}
 		return s.Host.Volume.Build(s.Host.Volume.Snapshot(req.GetTo().GetSessionId(), req.GetTo().GetSnapshotId()), func(staged volume.Image) error {
@@ -36,10 +39,28 @@ func (s *Server) CopySnapshot(ctx context.Context, req *nodev1.CopySnapshotReque
 					return err
 				}
 			}
-			return errors.Join(s.Host.Volume.CloneDisk(from, staged), staged.WriteInfo(info))
+			if err := s.Host.Volume.CloneDisk(from, staged); err != nil {
+				return err
+			}
+			if req.GetScrub() {
+				if err := growAndScrub(ctx, staged, info, req.GetDiskBytes()); err != nil {
+					return err
+				}
+			}
+			return staged.WriteInfo(info)
 		})
 	})
 	return response, err
+}
+
+func growAndScrub(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, diskBytes uint64) error {
+	if diskBytes > info.GetSize().GetDiskBytes() {
+		if err := staged.Resize(ctx, diskBytes); err != nil {
+			return err
+		}
+		info.Size.DiskBytes = diskBytes
+	}
+	return staged.Scrub(ctx)
 }
 
 // ImportSnapshot implements nodev1.SandboxServiceServer.

@@ -143,6 +143,9 @@ func (r *review) loadSession(ctx context.Context) (*store.Session, error) {
 	case *coppicev1.ImportTemplateRequest:
 		planned.Egress = req.GetSpec().GetEgress()
 		return &store.Session{Session: planned}, nil
+	case *coppicev1.CopyTemplateRequest:
+		planned.Egress = req.GetSpec().GetEgress()
+		return &store.Session{Session: planned}, nil
 	}
 	parent, field := auth.SessionField(r.req)
 	return r.Store.Session(ctx, r.caller.GetOrganisation(), parent.Get(field).String())

@@ -60,7 +60,7 @@ var operations = map[string]string{
 	"PauseSessionRequest": "pause", "ResumeSessionRequest": "resume", "SuspendSessionRequest": "suspend", "RestoreSessionRequest": "restore",
 	"RollbackSessionRequest": "rollback", "UndoCommandRequest": "undo", "ForkSessionRequest": "fork",
 	"CreateSnapshotRequest": "snapshot", "DeleteSnapshotRequest": "delete_snapshot",
-	"CreateTemplateRequest": "create_template", "ImportTemplateRequest": "create_template",
+	"CreateTemplateRequest": "create_template", "ImportTemplateRequest": "create_template", "CopyTemplateRequest": "create_template",
 }
 
 // requestInput describes a request for which actionOf returns an action.

@@ -44,8 +44,13 @@ func (t templateService) ImportTemplate(stream grpc.ClientStreamingServer[coppic
 }
 
 func (t templateService) CreateTemplate(ctx context.Context, req *coppicev1.CreateTemplateRequest) (*coppicev1.CreateTemplateResponse, error) {
-	template, err := t.Templates.FromSnapshot(ctx, t.buildRequest(ctx, req.GetSpec()), req.GetSession(), req.GetSnapshot())
+	template, err := t.Templates.FromSnapshot(ctx, t.buildRequest(ctx, req.GetSpec()), req.GetSession(), req.GetSnapshot(), req.GetPreviousTemplate())
 	return &coppicev1.CreateTemplateResponse{Template: template}, err
+}
+
+func (t templateService) CopyTemplate(ctx context.Context, req *coppicev1.CopyTemplateRequest) (*coppicev1.CopyTemplateResponse, error) {
+	template, err := t.Templates.FromTemplate(ctx, t.buildRequest(ctx, req.GetSpec()), req.GetTemplate())
+	return &coppicev1.CopyTemplateResponse{Template: template}, err
 }
 
 func (t templateService) buildRequest(ctx context.Context, spec *coppicev1.TemplateSpec) templates.Request {

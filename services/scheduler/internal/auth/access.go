@@ -88,6 +88,7 @@ var access = map[string]rule{
 	coppicev1.TemplateService_ListTemplates_FullMethodName:  viewers,
 	coppicev1.TemplateService_ImportTemplate_FullMethodName: developers | wholeOrganisation,
 	coppicev1.TemplateService_CreateTemplate_FullMethodName: developers | wholeOrganisation,
+	coppicev1.TemplateService_CopyTemplate_FullMethodName:   developers | wholeOrganisation,
 	coppicev1.TemplateService_TagTemplate_FullMethodName:    developers | wholeOrganisation,
 	coppicev1.TemplateService_DeleteTemplate_FullMethodName: developers | wholeOrganisation,
 

@@ -35,7 +35,7 @@ func (r *rig) newTemplateSource() *templateSource {
 
 func (s *templateSource) tryBuild(spec *coppicev1.TemplateSpec) (*coppicev1.Template, error) {
 	spec.Size = s.r.read(s.session).GetSize()
-	return s.r.Templates.FromSnapshot(s.r.t.Context(), templates.Request{Org: org, Spec: spec, AwaitReady: s.awaitReady}, s.session, s.snapshot)
+	return s.r.Templates.FromSnapshot(s.r.t.Context(), templates.Request{Org: org, Spec: spec, AwaitReady: s.awaitReady}, s.session, s.snapshot, "")
 }
 
 func (s *templateSource) build(spec *coppicev1.TemplateSpec) *store.Template {

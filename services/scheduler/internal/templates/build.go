@@ -138,7 +138,7 @@ func (m *Manager) addMemory(ctx context.Context, req Request, draft *store.Templ
 	if err != nil {
 		return err
 	}
-	return m.copySnapshot(ctx, draft, session, snapshot, false)
+	return m.copySnapshot(ctx, draft, snapshot, &nodev1.CopySnapshotRequest{})
 }
 
 func (m *Manager) deleteSession(session *store.Session) {
@@ -148,9 +148,9 @@ func (m *Manager) deleteSession(session *store.Session) {
 	}
 }
 
-// addSnapshot has write make a snapshot on a node, uploads it, and adds it to the draft. origin, if
-// set, is a stored snapshot with much the same content, which need not be uploaded again.
-func (m *Manager) addSnapshot(ctx context.Context, draft *store.Template, node string, origin *nodev1.SnapshotRef,
+// addSnapshot has write make a snapshot on a node, uploads it, and adds it to the draft. relatives
+// are stored snapshots with much the same content, which need not be read or uploaded again.
+func (m *Manager) addSnapshot(ctx context.Context, draft *store.Template, node string, relatives []*nodev1.SnapshotRef,
 	write func(*nodev1.SnapshotRef) (*nodev1.SnapshotInfo, error),
 ) error {
 	if err := m.Store.AddTemplateNode(ctx, draft, node); err != nil {
@@ -166,14 +166,12 @@ func (m *Manager) addSnapshot(ctx context.Context, draft *store.Template, node s
 	if disk := draft.GetDisk(); disk != nil {
 		upload.Relatives = append(upload.Relatives, draft.SnapshotRef(disk.GetId()))
 	}
-	if origin != nil {
-		upload.Relatives = append(upload.Relatives, origin)
-	}
+	upload.Relatives = append(upload.Relatives, relatives...)
 	if err := m.Snapshots.UploadFrom(ctx, node, upload); err != nil {
 		return err
 	}
 	updated, err := m.Store.UpdateTemplate(ctx, draft.GetOrganisation(), draft.GetId(), func(txn *store.Txn, template *store.Template) {
-		template.Disk = cmp.Or(template.GetDisk(), snapshot)
+		template.Disk, template.LayersDigest = cmp.Or(template.GetDisk(), snapshot), draft.GetLayersDigest()
 		// Only memory has compatibility requirements.
 		if len(info.GetCompatibility()) > 0 {
 			template.Memory = snapshot
