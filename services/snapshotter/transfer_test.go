@@ -2,13 +2,17 @@ package main
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
@@ -76,6 +80,43 @@ func TestSharedBlocksAreNeitherReadNorDownloaded(t *testing.T) {
 
 	require.NoError(t, os.RemoveAll(template.GetDir()))
 	s.fetch(next, template, s.image("acme", "never-stored"))
+}
+
+func TestImagesWithACommonOriginAreDownloadedOnce(t *testing.T) {
+	s := newStack(t, testbed.Btrfs(t, "1G"))
+	origin := s.imageOf("acme", "sessions/origin/1", random(1, 70*mib))
+	s.store(origin)
+	tasks := make([]*local, 4)
+	for i := range tasks {
+		tasks[i] = s.clone(origin, "acme", fmt.Sprintf("sessions/task%d/1", i))
+		s.write(tasks[i], "disk.ext4", 30*mib, random(uint64(2+i), mib))
+		s.store(tasks[i], origin)
+	}
+	s.remove("acme", "sessions/origin")
+	require.NoError(t, os.RemoveAll(origin.GetDir()))
+
+	var downloaded atomic.Uint64
+	fetch := func(task *local) string {
+		staged, final := s.image("acme", task.GetRef().GetName()), task.GetDir()+".fetched"
+		response, err := s.Fetch(t.Context(), &snapshotterv1.FetchRequest{Image: staged, FinalDir: final})
+		assert.NoError(t, errors.Join(err, os.Rename(staged.GetDir(), final), compare(task.GetDir(), final)))
+		downloaded.Add(response.GetDownloadedBytes())
+		return final
+	}
+	require.NoError(t, os.RemoveAll(fetch(tasks[0])))
+	require.Less(t, downloaded.Swap(0), uint64(3*mib), "the host has stored the others")
+
+	s.restart()
+	var fetches sync.WaitGroup
+	for _, task := range tasks[:3] {
+		fetches.Go(func() { fetch(task) })
+	}
+	fetches.Wait()
+	require.Less(t, downloaded.Swap(0), uint64(76*mib), "fetches that run together")
+
+	require.NoError(t, os.RemoveAll(tasks[0].GetDir()+".fetched"))
+	fetch(tasks[3])
+	require.Less(t, downloaded.Load(), uint64(3*mib), "after one of the relatives has gone")
 }
 
 func TestOnlyOperatorChunksAreSharedAcrossOwners(t *testing.T) {

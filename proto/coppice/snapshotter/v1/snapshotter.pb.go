@@ -253,7 +253,10 @@ type FetchRequest struct {
 	// The image and the directory to fill.
 	Image *LocalImage `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
 	// Images on this host to take shared content from, as in StoreRequest.
-	Relatives     []*LocalImage `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	Relatives []*LocalImage `protobuf:"bytes,2,rep,name=relatives,proto3" json:"relatives,omitempty"`
+	// Where the caller will move the directory to. If it is set, the fetch also takes shared content
+	// from the most similar image that the snapshotter has stored, or fetched in this way.
+	FinalDir      string `protobuf:"bytes,3,opt,name=final_dir,json=finalDir,proto3" json:"final_dir,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -300,6 +303,13 @@ func (x *FetchRequest) GetRelatives() []*LocalImage {
 		return x.Relatives
 	}
 	return nil
+}
+
+func (x *FetchRequest) GetFinalDir() string {
+	if x != nil {
+		return x.FinalDir
+	}
+	return ""
 }
 
 // FetchResponse says what was read.
@@ -1068,10 +1078,11 @@ const file_coppice_snapshotter_v1_snapshotter_proto_rawDesc = "" +
 	"background\x18\x03 \x01(\bR\n" +
 	"background\"6\n" +
 	"\rStoreResponse\x12%\n" +
-	"\x0euploaded_bytes\x18\x01 \x01(\x04R\ruploadedBytes\"\x8a\x01\n" +
+	"\x0euploaded_bytes\x18\x01 \x01(\x04R\ruploadedBytes\"\xa7\x01\n" +
 	"\fFetchRequest\x128\n" +
 	"\x05image\x18\x01 \x01(\v2\".coppice.snapshotter.v1.LocalImageR\x05image\x12@\n" +
-	"\trelatives\x18\x02 \x03(\v2\".coppice.snapshotter.v1.LocalImageR\trelatives\":\n" +
+	"\trelatives\x18\x02 \x03(\v2\".coppice.snapshotter.v1.LocalImageR\trelatives\x12\x1b\n" +
+	"\tfinal_dir\x18\x03 \x01(\tR\bfinalDir\":\n" +
 	"\rFetchResponse\x12)\n" +
 	"\x10downloaded_bytes\x18\x01 \x01(\x04R\x0fdownloadedBytes\"@\n" +
 	"\n" +

@@ -199,7 +199,7 @@ func (i *Images) fetch(ctx context.Context, image *snapshotterv1.LocalImage, rel
 		}
 		err := i.Volume.Build(target, func(staged volume.Image) error {
 			into := &snapshotterv1.LocalImage{Ref: image.GetRef(), Dir: string(staged)}
-			_, err := i.Snapshotter.Fetch(ctx, &snapshotterv1.FetchRequest{Image: into, Relatives: relatives})
+			_, err := i.Snapshotter.Fetch(ctx, &snapshotterv1.FetchRequest{Image: into, Relatives: relatives, FinalDir: image.GetDir()})
 			return err
 		})
 		if err == nil {

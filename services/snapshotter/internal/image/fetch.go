@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
@@ -29,8 +30,9 @@ type download struct {
 	files    []*os.File
 }
 
-// Fetch downloads an image, and returns the number of bytes downloaded.
-func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local) (uint64, error) {
+// Fetch downloads an image, and returns the number of bytes downloaded. finalDir, if set, is
+// where the caller will move the image to. Relatives are then looked for among earlier transfers too.
+func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local, finalDir string) (uint64, error) {
 	for {
 		d := &download{transfer: r.newTransfer()}
 		m, version, err := d.readManifest(ctx, image.Ref)
@@ -41,7 +43,7 @@ func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local) 
 			return 0, err
 		}
 		d.manifest = m
-		if err = d.run(ctx, image, relatives); !seal.IsDamaged(err) {
+		if err = d.run(ctx, image, relatives, finalDir); !seal.IsDamaged(err) {
 			return d.objects.Downloaded.Load(), err
 		}
 		// A fetch holds no lease. If the manifest was deleted or replaced meanwhile, its packs may
@@ -52,8 +54,13 @@ func (r *Repository) Fetch(ctx context.Context, image Local, relatives []Local) 
 	}
 }
 
-func (d *download) run(ctx context.Context, image Local, relatives []Local) error {
+func (d *download) run(ctx context.Context, image Local, relatives []Local, finalDir string) (err error) {
 	defer d.close()
+	if finalDir != "" {
+		found, end := d.repository.residents.beginFetch(ctx, Local{image.Ref, finalDir}, d.manifest)
+		defer func() { end(err == nil) }()
+		relatives = slices.Concat(relatives, found)
+	}
 	root, err := os.OpenRoot(image.Dir)
 	if err != nil {
 		return err

@@ -34,10 +34,11 @@ type Local struct {
 
 // Repository is the images in a bucket.
 type Repository struct {
-	objects *bucket.Bucket
-	keyring *seal.Keyring
-	shared  *pack.Shared
-	recipes *lru.Cache[seal.ID, []byte]
+	objects   *bucket.Bucket
+	keyring   *seal.Keyring
+	shared    *pack.Shared
+	recipes   *lru.Cache[seal.ID, []byte]
+	residents *residents
 }
 
 // NewRepository returns the repository in a bucket.
@@ -46,8 +47,12 @@ func NewRepository(objects *bucket.Bucket, keyring *seal.Keyring) (*Repository, 
 	if err != nil {
 		return nil, err
 	}
+	residents, err := newResidents()
+	if err != nil {
+		return nil, err
+	}
 	recipes, err := lru.New[seal.ID, []byte](cachedRecipes)
-	return &Repository{objects: objects, keyring: keyring, shared: shared, recipes: recipes}, err
+	return &Repository{objects: objects, keyring: keyring, shared: shared, recipes: recipes, residents: residents}, err
 }
 
 // Has reports whether an image is stored.

@@ -79,6 +79,7 @@ func (u *upload) store(ctx context.Context, image Local, relatives []Local) (uin
 	if err := u.uploadManifest(ctx, image, version, lease); err != nil {
 		return 0, err
 	}
+	u.repository.residents.addStored(image, u.manifest)
 	return u.objects.Uploaded.Load(), lease.Check(ctx)
 }
 

@@ -75,7 +75,13 @@ func (s *Server) Store(ctx context.Context, req *snapshotterv1.StoreRequest) (*s
 
 // Fetch implements SnapshotterService.
 func (s *Server) Fetch(ctx context.Context, req *snapshotterv1.FetchRequest) (*snapshotterv1.FetchResponse, error) {
-	downloaded, err := s.transfer(ctx, req, s.fetches, s.images.Fetch)
+	finalDir := req.GetFinalDir()
+	if finalDir != "" && !filepath.IsAbs(finalDir) {
+		return nil, status.Errorf(codes.InvalidArgument, "the final directory must be an absolute path, not %.200q", finalDir)
+	}
+	downloaded, err := s.transfer(ctx, req, s.fetches, func(ctx context.Context, local image.Local, relatives []image.Local) (uint64, error) {
+		return s.images.Fetch(ctx, local, relatives, finalDir)
+	})
 	return &snapshotterv1.FetchResponse{DownloadedBytes: downloaded}, err
 }
 
