@@ -65,6 +65,8 @@ type fakeNode struct {
 	savedByTick map[sandboxKey]string
 	// full makes it refuse to start sandboxes.
 	full bool
+	// guestKernel is what it says of the snapshots that it copies. cannotScrub is as in release 64ae76a.
+	guestKernel, cannotScrub bool
 	// after runs when a call has had its effect, and its error becomes the call's.
 	after func(method string) error
 }
@@ -222,11 +224,11 @@ func (n *fakeNode) capture(id string, full bool) *nodev1.SnapshotInfo {
 
 func (n *fakeNode) CopySnapshot(_ context.Context, req *nodev1.CopySnapshotRequest) (*nodev1.CopySnapshotResponse, error) {
 	n.disks[req.GetTo().GetSnapshotId()] = n.disks[req.GetFrom().GetSnapshotId()]
-	info := &nodev1.SnapshotInfo{}
-	if !req.GetDiskOnly() && slices.Contains(n.withMemory, req.GetFrom().GetSnapshotId()) {
+	info := &nodev1.SnapshotInfo{GuestKernel: n.guestKernel}
+	if !req.GetDiskOnly() && !req.GetScrub() && slices.Contains(n.withMemory, req.GetFrom().GetSnapshotId()) {
 		info.Compatibility = compatibility
 	}
-	return &nodev1.CopySnapshotResponse{Info: info}, nil
+	return &nodev1.CopySnapshotResponse{Info: info, Scrubbed: req.GetScrub() && !n.cannotScrub}, nil
 }
 
 func (n *fakeNode) StoreSnapshot(_ context.Context, req *nodev1.StoreSnapshotRequest) (*nodev1.StoreSnapshotResponse, error) {

@@ -110,6 +110,48 @@ func TestAnIdenticalBuildNamesTheExistingTemplate(t *testing.T) {
 	assert.Len(t, r.garbageOn(store.InStorage), 1, "the second copy is removed")
 }
 
+func (r *rig) copyTemplate(original string, spec *coppicev1.TemplateSpec) error {
+	_, err := r.Templates.FromTemplate(r.t.Context(), templates.Request{Org: org, Spec: spec}, original)
+	return err
+}
+
+func TestACopyHasItsOwnSnapshotAndDefaults(t *testing.T) {
+	r := newRig(t)
+	original := r.newTemplateSource().build(&coppicev1.TemplateSpec{Name: "original", Defaults: &coppicev1.TemplateDefaults{User: "app"}})
+	require.NoError(t, r.copyTemplate("original", &coppicev1.TemplateSpec{Name: "copy", Cold: true}))
+	copied := r.template("copy")
+	assert.Empty(t, copied.GetConfig().GetUser())
+	assert.Nil(t, copied.GetMemory())
+
+	r.garbageOn(store.InStorage)
+	r.deleteTemplate("original")
+	r.expireTemplates(time.Hour)
+	assert.Equal(t, []string{original.GetId()}, r.garbageOn(store.InStorage))
+	assert.Equal(t, copied.GetId(), r.read(r.create(&coppicev1.CreateSessionRequest{Template: "copy"})).Record.GetOrigin().GetSessionId())
+}
+
+func TestACopyNeverSharesADigestWithADiskThatWasNotScrubbed(t *testing.T) {
+	r := newRig(t)
+	step := r.newTemplateSource().build(&coppicev1.TemplateSpec{Name: "step", Cold: true})
+	require.NoError(t, r.copyTemplate("step", &coppicev1.TemplateSpec{Name: "copy", Cold: true, Size: step.GetSize()}))
+	assert.NotEqual(t, step.GetDigest(), r.template("copy").GetDigest())
+}
+
+func TestADiskThatCannotBeScrubbedIsNotCopied(t *testing.T) {
+	r := newRig(t)
+	source := r.newTemplateSource()
+	source.build(&coppicev1.TemplateSpec{Name: "mountable", Cold: true})
+	r.node.with(func() { r.node.guestKernel, r.node.cannotScrub = true, true })
+	r.newTemplateSource().build(&coppicev1.TemplateSpec{Name: "written", Cold: true})
+
+	for original, why := range map[string]string{"base": "built in", "written": "a guest's kernel", "mountable": "an earlier release"} {
+		err := r.copyTemplate(original, &coppicev1.TemplateSpec{Name: "copy", Cold: true})
+		assert.Equal(t, codes.Unimplemented, status.Code(err), original)
+		assert.ErrorContains(t, err, why)
+	}
+	assert.EqualValues(t, 2, r.used().GetTemplates())
+}
+
 func TestATemplateOutlivesItsLastNameByTenMinutes(t *testing.T) {
 	r := newRig(t)
 	moved := r.newTemplateSource().build(&coppicev1.TemplateSpec{Name: "app", Cold: true})
