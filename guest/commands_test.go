@@ -123,7 +123,22 @@ func testTrees(t *testing.T, s *sandbox) {
 
 	assert.Equal(t, "up", s.sh("(until [ -e go ]; do sleep .01; done; seq 500000; touch survived) & echo up"))
 	s.sh("touch go; until [ -e survived ]; do sleep .01; done")
-	s.until("groups are removed", func() bool { return s.sh("ls -d /sys/fs/cgroup/commands/*/ | wc -l") == "1" })
+	s.until("the groups of earlier commands are removed", func() bool {
+		return s.sh(`grep -cx "0::$(ls -dv /sys/fs/cgroup/commands/*/ | head -1 | sed 's|^/sys/fs/cgroup||; s|/$||')" /proc/self/cgroup || true`) == "1"
+	})
+}
+
+func testSpareSupplies(t *testing.T, s *sandbox) {
+	for _, user := range []string{"root", "user", "user", "7", "root"} {
+		command := shell("echo out >/dev/stdout; echo err >/dev/stderr; stat -Lc %u /dev/stdout /dev/stderr | grep -cx $UID")
+		command.User = user
+		r := s.run(command)
+		assert.Equal(t, "out\n2\nerr\n", string(r.stdout)+string(r.stderr), user)
+	}
+
+	// Once the command's own group is all that is left, the daemon's spare one has been removed.
+	s.sh(`sleep .1; cd /sys/fs/cgroup/commands; until [ $(ls -d */ | wc -l) = 1 ]; do sudo rmdir */ || true; done`)
+	assert.Equal(t, "3", s.sh("ls /proc/self/fd | tail -1"), "a command inherits only its own pipes")
 }
 
 func testLateOutput(t *testing.T, s *sandbox) {

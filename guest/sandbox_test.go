@@ -213,7 +213,7 @@ func TestInGVisor(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, *sandbox){
 		"Identity": testIdentity, "BadCommands": testBadCommands, "Input": testInput, "Terminal": testTerminal,
 		"Trees": testTrees, "Output": testOutput, "LateOutput": testLateOutput, "Checkpoint": testCheckpoint, "FrozenTimeout": testFrozenTimeout,
-		"ForkBomb": testForkBomb, "OutOfMemory": testOutOfMemory, "FullDisk": testFullDisk,
+		"SpareSupplies": testSpareSupplies, "ForkBomb": testForkBomb, "OutOfMemory": testOutOfMemory, "FullDisk": testFullDisk,
 		"Files": testFiles, "Transfers": testTransfers, "Archives": testArchives, "PendingWork": testPendingWork,
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -39,12 +39,6 @@ type Database struct {
 	readErr error
 }
 
-// Load reads /etc/passwd and /etc/group. Root always exists, even if they are damaged, so that a
-// broken session can be repaired.
-func Load() Database {
-	return load("/etc/passwd", "/etc/group")
-}
-
 func load(passwd, group string) Database {
 	users, usersErr := parse(passwd, user.ParsePasswd)
 	groups, groupsErr := parse(group, user.ParseGroup)

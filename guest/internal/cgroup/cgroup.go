@@ -52,19 +52,23 @@ func (c *Commands) LimitProcesses(limit uint32) error {
 	return c.write("pids.max", strconv.Itoa(int(limit)))
 }
 
-// New makes a group for one command.
-func (c *Commands) New() (Group, error) {
+// New makes a group for one command, and opens it for starting a process in it. If the kernel has an
+// out-of-memory killer, that will end the whole command and not one of its processes.
+func (c *Commands) New(kernelKills bool) (_ Group, fd int, err error) {
 	g := Group{path.Join(c.dir, strconv.FormatUint(c.count.Add(1), 10))}
 	if err := os.Mkdir(g.dir, 0o755); err != nil {
-		return Group{}, err
+		return Group{}, 0, err
 	}
-	// This makes Linux's out-of-memory killer end the whole command, not one of its processes.
-	return g, g.write("memory.oom.group", "1")
-}
-
-// Open returns a descriptor of the group, for starting a process in it.
-func (g Group) Open() (int, error) {
-	return unix.Open(g.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if kernelKills {
+		err = g.write("memory.oom.group", "1")
+	}
+	if err == nil {
+		fd, err = unix.Open(g.dir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	}
+	if err != nil {
+		g.Remove()
+	}
+	return g, fd, err
 }
 
 // Signal signals every process in the group. A process cannot escape SIGKILL by forking.

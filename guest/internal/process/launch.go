@@ -16,7 +16,6 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/guest/internal/account"
-	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/fault"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -146,13 +145,8 @@ func isMissing(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// start starts the process in group, as the leader of a new session.
-func (l *launch) start(group cgroup.Group, files [3]int) (int, error) {
-	groupFD, err := group.Open()
-	if err != nil {
-		return 0, fault.Wrap(err, "open the command's control group")
-	}
-	defer syscall.Close(groupFD)
+// start starts the process in a control group, as the leader of a new session.
+func (l *launch) start(groupFD int, files [3]int) (int, error) {
 	pid, err := syscall.ForkExec(l.program, l.command.GetArgs(), &syscall.ProcAttr{
 		Dir:   l.command.GetCwd(),
 		Env:   l.env,

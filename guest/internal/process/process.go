@@ -38,6 +38,8 @@ type Process struct {
 	stdio   *stdio
 	timeout *awake.Timer
 	drained chan struct{}
+	// reported is closed once the exit has had time to reach the caller.
+	reported chan struct{}
 	// lingering counts the outputs that are still waiting for descendants to write.
 	lingering sync.WaitGroup
 	// cutShort is set if descendants were still writing when that wait ended.
@@ -113,6 +115,7 @@ func (p *Process) follow(total *atomic.Uint64) {
 				from: file, to: p.Output.Writer(stream.Pipe(pipe)), total: total, busy: p.group.Busy, filtering: p.hasFilter, cutShort: &p.cutShort,
 			}.run(draining.Done, p.lingering.Done)
 			if file != p.stdio.terminal { // closing the terminal would send SIGHUP
+				<-p.reported
 				_ = file.Close()
 			}
 		}()

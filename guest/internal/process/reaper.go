@@ -53,10 +53,13 @@ func (t *Table) takeMain(pid int) *Process {
 
 func (t *Table) finish(p *Process, wait unix.WaitStatus) {
 	p.finish(wait)
+	time.Sleep(reportTime)
+	close(p.reported)
 	t.mu.Lock()
 	t.live[p] = true
 	t.mu.Unlock()
 	t.release(p)
+	t.restock()
 }
 
 // sweep releases the commands whose last descendant has ended.

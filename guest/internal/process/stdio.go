@@ -28,13 +28,14 @@ type stdio struct {
 	terminal  *os.File   // if set, it is the input and the one output
 }
 
-func openStdio(l *launch, null *os.File) (*stdio, error) {
+// openStdio takes the output pipes from supplies, unless the command has a terminal.
+func openStdio(l *launch, supplies *supplies, null *os.File) (*stdio, error) {
 	s := &stdio{}
 	var err error
 	if size := l.command.GetTerminal(); size != nil {
 		err = s.openTerminal(size, l.user)
 	} else {
-		err = s.openPipes(l.command.GetStdin(), null, l.user)
+		err = s.openPipes(l, supplies, null)
 	}
 	if err != nil {
 		s.closeChildEnds()
@@ -43,35 +44,64 @@ func openStdio(l *launch, null *os.File) (*stdio, error) {
 	return s, err
 }
 
-func (s *stdio) openPipes(stdin bool, null *os.File, user account.User) error {
-	s.child[0] = int(null.Fd())
-	for i := range s.child {
-		if i == 0 && !stdin {
-			continue
-		}
-		var ends [2]int
-		if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-			return err
-		}
-		ours, theirs := ends[0], ends[1]
-		if i == 0 {
-			ours, theirs = theirs, ours
-		}
-		_, _ = unix.FcntlInt(uintptr(ours), unix.F_SETPIPE_SZ, pipeSize) // only speed depends on it
-		_, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK)
-		if file := os.NewFile(uintptr(ours), "pipe"); i == 0 {
-			s.input = file
-			s.inputName, _ = os.Readlink("/proc/self/fd/" + strconv.Itoa(theirs))
-		} else {
-			s.outputs = append(s.outputs, file)
-		}
-		s.child[i], s.opened = theirs, append(s.opened, theirs)
-		// Only a pipe's owner can open it again, as /dev/stdout.
-		if err := errors.Join(err, unix.Fchown(theirs, int(user.UID), int(user.GID))); err != nil {
-			return err
-		}
+func (s *stdio) openPipes(l *launch, supplies *supplies, null *os.File) (err error) {
+	attach := func(number int, p pipe) {
+		s.child[number], s.opened = p.theirs, append(s.opened, p.theirs)
+		err = errors.Join(err, p.giveTo(ownerOf(l.user)))
 	}
-	return nil
+	s.child[0] = int(null.Fd())
+	if l.command.GetStdin() {
+		input, err := openPipe(true)
+		if err != nil {
+			return err
+		}
+		s.input = input.ours
+		s.inputName, _ = os.Readlink("/proc/self/fd/" + strconv.Itoa(input.theirs))
+		attach(0, input)
+	}
+	for i, output := range supplies.outputs {
+		s.outputs = append(s.outputs, output.ours)
+		attach(1+i, output)
+	}
+	supplies.outputs = nil
+	return err
+}
+
+// pipe connects the daemon and a command.
+type pipe struct {
+	ours   *os.File
+	theirs int
+	owner  owner
+}
+
+// owner is root if it is zero.
+type owner struct{ uid, gid uint32 }
+
+func ownerOf(user account.User) owner { return owner{user.UID, user.GID} }
+
+func openPipe(input bool) (pipe, error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return pipe{}, err
+	}
+	ours, theirs := ends[0], ends[1]
+	if input {
+		ours, theirs = theirs, ours
+	}
+	_, _ = unix.FcntlInt(uintptr(ours), unix.F_SETPIPE_SZ, pipeSize) // only speed depends on it
+	if _, err := unix.FcntlInt(uintptr(ours), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
+		return pipe{}, errors.Join(err, unix.Close(ours), unix.Close(theirs))
+	}
+	return pipe{ours: os.NewFile(uintptr(ours), "pipe"), theirs: theirs}, nil
+}
+
+// giveTo changes the pipe's owner. Nobody else can open it again, as /dev/stdout.
+func (p *pipe) giveTo(to owner) error {
+	if p.owner == to {
+		return nil
+	}
+	p.owner = to
+	return unix.Fchown(p.theirs, int(to.uid), int(to.gid))
 }
 
 func (s *stdio) closeChildEnds() {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -44,8 +45,10 @@ type Table struct {
 
 	// starting serialises starts, and stops the reaper from looking for a process before it is in
 	// mains.
-	starting sync.Mutex
-	mains    map[int]*Process
+	starting  sync.Mutex
+	mains     map[int]*Process
+	spare     *supplies
+	lastOwner owner
 
 	mu         sync.Mutex
 	count      uint64
@@ -71,6 +74,7 @@ func NewTable(streams *stream.Pool, groups *cgroup.Commands) (*Table, error) {
 		streams: streams, groups: groups, null: null, started: make(chan struct{}, 1), kernelKills: kernelHasOOMKiller(),
 		mains: map[int]*Process{}, byID: map[string]*Process{}, live: map[*Process]bool{},
 	}
+	t.restock()
 	t.startReaper()
 	if !t.kernelKills {
 		go t.watchMemory()
@@ -139,19 +143,35 @@ func (t *Table) WarmUp(ctx context.Context) {
 }
 
 func (t *Table) spawn(id string, l *launch) (*Process, error) {
-	files, err := openStdio(l, t.null)
+	t.lastOwner = ownerOf(l.user)
+	time.AfterFunc(startTime, t.restock)
+	if spare := t.spare; spare != nil {
+		t.spare = nil
+		// This fails if root has removed the spare group. Any other failure will happen again.
+		if p, err := t.spawnWith(id, l, spare); err == nil {
+			return p, nil
+		}
+	}
+	fresh, err := t.makeSupplies()
 	if err != nil {
+		return nil, err
+	}
+	return t.spawnWith(id, l, fresh)
+}
+
+func (t *Table) spawnWith(id string, l *launch, supplies *supplies) (*Process, error) {
+	defer supplies.close()
+	files, err := openStdio(l, supplies, t.null)
+	if err != nil {
+		supplies.group.Remove()
 		return nil, fault.Wrap(err, "open the command's input and output")
 	}
 	defer files.closeChildEnds()
-	p := &Process{id: id, command: l.command, stdio: files, started: timestamppb.Now(), drained: make(chan struct{})}
-	if p.group, err = t.groups.New(); err == nil {
-		p.pid, err = l.start(p.group, files.child)
-	}
-	if err != nil {
+	p := &Process{id: id, command: l.command, stdio: files, group: supplies.group, started: timestamppb.Now(), drained: make(chan struct{}), reported: make(chan struct{})}
+	if p.pid, err = l.start(supplies.groupFD, files.child); err != nil {
 		files.close()
 		p.group.Remove()
-		return nil, fault.Wrap(err, "make the command's control group")
+		return nil, err
 	}
 	p.Input, p.Output = t.streams.NewInput(files.sink()), t.streams.NewOutput()
 	return p, nil
