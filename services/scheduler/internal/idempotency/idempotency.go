@@ -29,6 +29,7 @@ type Key struct {
 	// ReceiptID is empty if the request has no id, and so gets no receipt.
 	ReceiptID   string
 	fingerprint []byte
+	optimistic  bool
 }
 
 // KeyOf returns a request's key.
@@ -53,6 +54,14 @@ func (k Key) Stage(name string) Key {
 	return k
 }
 
+// Optimistic makes Do first assume that the request is new, and let its plan use cached records. The
+// commit checks both, which saves reading them. The plan then runs for a repeat too, so it must have
+// no effect outside its transaction.
+func (k Key) Optimistic() Key {
+	k.optimistic = true
+	return k
+}
+
 // Once writes what plan adds to a transaction, once however often the request is repeated. It
 // returns the receipt, in which plan can leave its results.
 func Once(ctx context.Context, db *store.Store, org string, request Request, plan func(*store.Txn, *recordv1.Receipt) error) (*recordv1.Receipt, error) {
@@ -61,12 +70,17 @@ func Once(ctx context.Context, db *store.Store, org string, request Request, pla
 
 // Do is Once for a caller that commits the transaction itself. After a conflict, plan is called again.
 func Do(ctx context.Context, db *store.Store, key Key, plan func(*store.Txn, *recordv1.Receipt) error, commit func(*store.Txn) error) (*recordv1.Receipt, error) {
-	for {
-		if receipt, err := Replay(ctx, db, key); receipt != nil || err != nil {
-			return receipt, err
+	for optimistic := key.optimistic; ; optimistic = false {
+		if !optimistic {
+			if receipt, err := Replay(ctx, db, key); receipt != nil || err != nil {
+				return receipt, err
+			}
 		}
 		txn, receipt := db.Begin(key.Org), &recordv1.Receipt{Fingerprint: key.fingerprint}
-		if err := plan(txn, receipt); err != nil {
+		txn.Optimistic = optimistic
+		if err := plan(txn, receipt); err != nil && optimistic {
+			continue // No commit has checked what the plan assumed.
+		} else if err != nil {
 			// A concurrent repeat of this request may be what caused the error.
 			if receipt, _ := Replay(ctx, db, key); receipt != nil {
 				return receipt, nil
@@ -80,6 +94,20 @@ func Do(ctx context.Context, db *store.Store, key Key, plan func(*store.Txn, *re
 			return receipt, err
 		}
 	}
+}
+
+// Include adds to txn the receipt of an earlier stage that needs no transaction of its own, unless
+// an earlier attempt has written it.
+func Include(ctx context.Context, db *store.Store, txn *store.Txn, key Key, receipt *recordv1.Receipt) error {
+	if !txn.Optimistic {
+		if earlier, err := Replay(ctx, db, key); earlier != nil || err != nil {
+			return err
+		}
+	}
+	if receipt.Fingerprint = key.fingerprint; key.ReceiptID != "" {
+		txn.PutReceipt(key.ReceiptID, receipt)
+	}
+	return nil
 }
 
 // Replay waits for the operations of an earlier attempt at a request, and returns its receipt.

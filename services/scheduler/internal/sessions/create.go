@@ -19,21 +19,23 @@ import (
 
 // Create starts a session from a template. actor is the id of the caller's key.
 func (m *Manager) Create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
-	return m.create(ctx, org, actor, req, func() (*store.Template, error) { return m.Store.Template(ctx, org, req.GetTemplate()) })
+	return m.create(ctx, org, actor, req, func(txn *store.Txn) (*store.Template, error) { return txn.Template(ctx, req.GetTemplate()) })
 }
 
 // CreateFrom is Create from a template that is still being built.
 func (m *Manager) CreateFrom(ctx context.Context, template *store.Template, actor string, req *coppicev1.CreateSessionRequest) (*store.Session, error) {
-	return m.create(ctx, template.GetOrganisation(), actor, req, func() (*store.Template, error) { return template, nil })
+	return m.create(ctx, template.GetOrganisation(), actor, req, func(*store.Txn) (*store.Template, error) { return template, nil })
 }
 
-func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest, find func() (*store.Template, error)) (*store.Session, error) {
+type findTemplate func(*store.Txn) (*store.Template, error)
+
+func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.CreateSessionRequest, find findTemplate) (*store.Session, error) {
 	if err := CheckEnv(req.GetEnv()); err != nil {
 		return nil, err
 	}
 	var planned *store.Session
 	key := idempotency.KeyOf(org, req)
-	receipt, err := m.Runner.Perform(ctx, key, func(p *lifecycle.Plan) error {
+	receipt, err := m.Runner.Perform(ctx, key.Optimistic(), func(p *lifecycle.Plan) error {
 		err := checkName(req.GetName(), ids.Session, func() error {
 			_, err := m.Store.Session(ctx, org, req.GetName())
 			return err
@@ -73,8 +75,8 @@ func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.
 }
 
 // planFirstStart gives a new session its template, size and node.
-func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session *store.Session, req *coppicev1.CreateSessionRequest, find func() (*store.Template, error)) (*recordv1.Start, error) {
-	template, err := find()
+func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session *store.Session, req *coppicev1.CreateSessionRequest, find findTemplate) (*recordv1.Start, error) {
+	template, err := find(p.Txn)
 	if err != nil {
 		// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
 		if status.Code(err) == codes.NotFound && templatespec.Canonical(req.GetTemplate()) == templatespec.Canonical(templatespec.Base) {

@@ -28,8 +28,9 @@ type Store struct {
 	// Queues says which organisations have background work, while Listen runs.
 	Queues Queues
 
-	watcher *workqueue.Watcher
-	db      *database.DB
+	watcher   *workqueue.Watcher
+	db        *database.DB
+	templates templateCache
 	// migrated is set once the database is known to have the current layout.
 	migrated atomic.Bool
 }
@@ -41,7 +42,10 @@ func Open(settings config.Redis) (*Store, error) {
 		return nil, err
 	}
 	watcher := workqueue.NewWatcher(db, "work", organisationsKey)
-	return &Store{Nodes: nodestore.New(db), Keys: keystore.New(db), Policies: policystore.New(db), Queues: newQueues(watcher), watcher: watcher, db: db}, nil
+	return &Store{
+		Nodes: nodestore.New(db), Keys: keystore.New(db), Policies: policystore.New(db), Queues: newQueues(watcher),
+		watcher: watcher, db: db, templates: newTemplateCache(),
+	}, nil
 }
 
 // Database returns the connection, for packages that keep records of their own.

@@ -96,6 +96,13 @@ func (s *Store) Template(ctx context.Context, org, nameOrDigest string) (*Templa
 
 // OwnTemplate finds one of an organisation's templates by its NAME:TAG or its digest.
 func (s *Store) OwnTemplate(ctx context.Context, org, ref string) (*Template, error) {
+	if cached := s.templates.get(org, ref); cached != nil {
+		if current, err := s.isCurrent(ctx, ref, cached); err != nil {
+			return nil, err
+		} else if current {
+			return cached, nil
+		}
+	}
 	id, err := s.db.Field(ctx, database.OrgKey(org, templateRefs), ref)
 	if err != nil {
 		return nil, err
@@ -104,6 +111,7 @@ func (s *Store) OwnTemplate(ctx context.Context, org, ref string) (*Template, er
 	if err == nil && found[id] == nil {
 		err = status.Errorf(codes.NotFound, "there is no template %.200q: list the templates, or build it", strings.TrimSuffix(ref, ":"+templatespec.DefaultTag))
 	}
+	s.templates.put(org, ref, found[id])
 	return found[id], err
 }
 

@@ -13,6 +13,9 @@ var ErrConflict = database.ErrConflict
 
 // Txn is a set of changes to one organisation's records, which are applied together or not at all.
 type Txn struct {
+	// Optimistic lets the transaction's reads come from a cache. If that was stale, the commit conflicts.
+	Optimistic bool
+
 	store *Store
 	db    *database.Txn
 	org   string
