@@ -117,6 +117,11 @@ func (h History) ToStore(now time.Time) History {
 	return due
 }
 
+// JustUsed reports whether a snapshot was picked so recently that its protection need not be renewed.
+func JustUsed(s *recordv1.Snapshot, now time.Time) bool {
+	return now.Sub(s.GetUseTime().AsTime()) < shield/10
+}
+
 // Requested reports whether a caller asked for a snapshot. Only a caller removes it.
 func Requested(s *recordv1.Snapshot) bool {
 	return s.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_REQUEST

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -13,6 +14,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
 	"github.com/coppice/coppice/services/scheduler/internal/lifecycle"
 	"github.com/coppice/coppice/services/scheduler/internal/policies"
+	"github.com/coppice/coppice/services/scheduler/internal/retention"
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
@@ -23,40 +25,50 @@ const maxAncestors = 64
 // Fork starts new sessions from a snapshot of another, which it first takes if none is named.
 // actor is the id of the caller's key.
 func (m *Manager) Fork(ctx context.Context, org, actor string, req *coppicev1.ForkSessionRequest) (*coppicev1.ForkSessionResponse, error) {
-	key := idempotency.KeyOf(org, req)
+	key, fromNow := idempotency.KeyOf(org, req), req.GetPoint() == nil
 	childrenKey := key.Stage("children")
-	// A repeat must be answered even if the parent or its snapshot has been deleted since.
-	if receipt, err := idempotency.Replay(ctx, m.Store, childrenKey); err != nil {
-		return nil, err
-	} else if receipt != nil {
-		return m.forkResponse(ctx, org, receipt)
+	var point *forkPoint
+	if fromNow {
+		// A repeat must be answered even if the parent or its snapshot has been deleted since.
+		receipt, err := idempotency.Replay(ctx, m.Store, childrenKey)
+		if receipt != nil && err == nil {
+			return m.forkResponse(ctx, org, receipt, nil)
+		} else if err != nil {
+			return nil, err
+		}
+		if point, err = m.takeForkPoint(ctx, key, req); err != nil {
+			return nil, err
+		}
 	}
-	if err := cmp.Or(m.CheckKeyRevoked(org), CheckDeadline("delete", req.GetDeleteTime())); err != nil {
-		return nil, err
-	}
-	parent, point, err := m.Runner.Change(ctx, key, req.GetSession(), func(p *lifecycle.Plan, parent *store.Session) error {
-		return m.planForkPoint(ctx, p, parent, req)
+	var planned []*store.Session
+	receipt, err := m.Runner.Perform(ctx, childrenKey.Optimistic(), func(p *lifecycle.Plan) (err error) {
+		if !fromNow {
+			if point, err = m.findForkPoint(ctx, p, key, req); err != nil {
+				return err
+			}
+		}
+		planned, err = planChildren(p, point.parent, point.snapshot, actor, req)
+		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	from, err := m.Store.Snapshot(ctx, parent, point.GetSnapshotId())
-	if err != nil {
-		return nil, err
-	}
-	receipt, err := m.Runner.Perform(ctx, childrenKey, func(p *lifecycle.Plan) error { return planChildren(p, parent, from, actor, req) })
 	if err == nil {
-		return m.forkResponse(ctx, org, receipt)
+		return m.forkResponse(ctx, org, receipt, planned)
 	}
 	// After a timeout or Unavailable, the children may still be created.
-	if ctx.Err() == nil && status.Code(err) != codes.Unavailable {
-		m.undoForkPoint(ctx, key, parent, from, req.GetPoint() == nil)
+	if point != nil && ctx.Err() == nil && status.Code(err) != codes.Unavailable {
+		m.undoForkPoint(ctx, key, point, fromNow)
 	}
 	return nil, err
 }
 
-func (m *Manager) forkResponse(ctx context.Context, org string, receipt *recordv1.Receipt) (*coppicev1.ForkSessionResponse, error) {
-	children, err := m.Store.Sessions(ctx, org, receipt.GetSessionIds())
+// forkResponse reads the children, unless they are the planned ones.
+func (m *Manager) forkResponse(ctx context.Context, org string, receipt *recordv1.Receipt, planned []*store.Session) (_ *coppicev1.ForkSessionResponse, err error) {
+	children := map[string]*store.Session{}
+	for _, child := range planned {
+		children[child.GetId()] = child
+	}
+	if children[receipt.GetSessionIds()[0]] == nil {
+		children, err = m.Store.Sessions(ctx, org, receipt.GetSessionIds())
+	}
 	response := &coppicev1.ForkSessionResponse{Snapshot: receipt.GetStartedFrom()}
 	for _, id := range receipt.GetSessionIds() {
 		if children[id] != nil {
@@ -66,23 +78,62 @@ func (m *Manager) forkResponse(ctx context.Context, org string, receipt *recordv
 	return response, err
 }
 
-func (m *Manager) planForkPoint(ctx context.Context, p *lifecycle.Plan, parent *store.Session, req *coppicev1.ForkSessionRequest) (err error) {
-	var point *recordv1.Snapshot
-	switch {
-	case req.GetPoint() != nil:
-		point, err = m.Store.Snapshot(ctx, parent, req.GetSnapshot())
-	case state.HasSandbox(parent.GetState()):
-		return p.Snapshot(parent, lifecycle.Take{Full: !req.GetDiskOnly(), Cause: coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK})
-	default:
-		point, err = m.Snapshots.Latest(ctx, parent)
-	}
-	if err == nil {
-		useSnapshot(p, parent, point)
-	}
-	return err
+// forkPoint is what a fork's children start from.
+type forkPoint struct {
+	parent   *store.Session
+	snapshot *recordv1.Snapshot
 }
 
-func planChildren(p *lifecycle.Plan, parent *store.Session, from *recordv1.Snapshot, actor string, req *coppicev1.ForkSessionRequest) error {
+func (m *Manager) checkFork(org string, req *coppicev1.ForkSessionRequest) error {
+	return cmp.Or(m.CheckKeyRevoked(org), CheckDeadline("delete", req.GetDeleteTime()))
+}
+
+// takeForkPoint takes a snapshot of the parent, or picks its latest if it has no sandbox.
+func (m *Manager) takeForkPoint(ctx context.Context, key idempotency.Key, req *coppicev1.ForkSessionRequest) (*forkPoint, error) {
+	if err := m.checkFork(key.Org, req); err != nil {
+		return nil, err
+	}
+	parent, receipt, err := m.Runner.Change(ctx, key, req.GetSession(), func(p *lifecycle.Plan, parent *store.Session) error {
+		if state.HasSandbox(parent.GetState()) {
+			return p.Snapshot(parent, lifecycle.Take{Full: !req.GetDiskOnly(), Cause: coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK})
+		}
+		latest, err := m.Snapshots.Latest(ctx, parent)
+		if err == nil {
+			useSnapshot(p, parent, latest)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := m.Store.Snapshot(ctx, parent, receipt.GetSnapshotId())
+	return &forkPoint{parent, snapshot}, err
+}
+
+// findForkPoint picks the snapshot that a request names, as a part of the plan for its children.
+func (m *Manager) findForkPoint(ctx context.Context, p *lifecycle.Plan, key idempotency.Key, req *coppicev1.ForkSessionRequest) (*forkPoint, error) {
+	if err := m.checkFork(key.Org, req); err != nil {
+		return nil, err
+	}
+	parent, err := m.Store.AwaitSession(ctx, key.Org, req.GetSession(), (*store.Session).Idle)
+	if err != nil {
+		return nil, err
+	}
+	snapshot, err := m.Store.Snapshot(ctx, parent, req.GetSnapshot())
+	if err != nil {
+		return nil, err
+	}
+	if retention.JustUsed(snapshot, time.Now()) {
+		// Without a write to the parent, the forks of a rollout loop do not conflict with one another.
+		p.Txn.RequireUnchanged(parent)
+	} else {
+		useSnapshot(p, parent, snapshot)
+	}
+	picked := &recordv1.Receipt{SessionIds: []string{parent.GetId()}, SnapshotId: snapshot.GetSnapshot().GetId()}
+	return &forkPoint{parent, snapshot}, idempotency.Include(ctx, m.Store, p.Txn, key, picked)
+}
+
+func planChildren(p *lifecycle.Plan, parent *store.Session, from *recordv1.Snapshot, actor string, req *coppicev1.ForkSessionRequest) (children []*store.Session, _ error) {
 	p.Receipt.StartedFrom = from.GetSnapshot()
 	for range max(req.GetCount(), 1) {
 		child := NewRecord(&coppicev1.Session{
@@ -110,17 +161,22 @@ func planChildren(p *lifecycle.Plan, parent *store.Session, from *recordv1.Snaps
 		child.Record.LineageId, child.Record.Ancestors = policies.Subject(parent).GetLineageId(), ancestors[:min(len(ancestors), maxAncestors)]
 		start, err := p.Place(child, child.GetSize(), from, req.GetDiskOnly())
 		if err != nil {
-			return err
+			return nil, err
 		}
 		if err := p.Create(child, start); err != nil {
-			return err
+			return nil, err
 		}
+		children = append(children, child)
 	}
-	return nil
+	return children, nil
 }
 
 // undoForkPoint leaves the parent of a failed fork as it was.
-func (m *Manager) undoForkPoint(ctx context.Context, fork idempotency.Key, parent *store.Session, from *recordv1.Snapshot, fromNow bool) {
+func (m *Manager) undoForkPoint(ctx context.Context, fork idempotency.Key, point *forkPoint, fromNow bool) {
+	if _, err := idempotency.Replay(ctx, m.Store, fork); status.Code(err) == codes.InvalidArgument {
+		return // The receipt is that of another request with the same id.
+	}
+	parent, from := point.parent, point.snapshot
 	_, _, err := m.Runner.Change(ctx, idempotency.NoKey(fork.Org), parent.GetId(), func(p *lifecycle.Plan, parent *store.Session) error {
 		idempotency.Withdraw(p.Txn, fork.ReceiptID)
 		if fromNow && from.GetSnapshot().GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK && state.HasSandbox(parent.GetState()) {
