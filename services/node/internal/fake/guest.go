@@ -108,6 +108,15 @@ func (g *Guest) SetCheckpointObstacle(reason string) {
 	g.m.update(func() { g.checkpointObstacle = reason })
 }
 
+// WriteToHost puts a text in the host's cache of the disk, as a runtime may during a checkpoint.
+func (g *Guest) WriteToHost(text string) { g.m.update(func() { g.hostCache, g.mark = text, g.mark+1 }) }
+
+// StagedDisks lists the disks of the images that are being written.
+func (m *Machine) StagedDisks() []string {
+	disks, _ := filepath.Glob(volume.Image(m.path("volume/staging/*")).Disk()) // The pattern is valid.
+	return disks
+}
+
 // DiskText returns the text on an image's disk.
 func (m *Machine) DiskText(image volume.Image) string {
 	disk, err := os.ReadFile(image.Disk())

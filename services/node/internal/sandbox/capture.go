@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -8,6 +9,7 @@ import (
 	"os"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -151,6 +153,35 @@ func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *no
 	if err := s.freeze(ctx); err != nil {
 		return asMemoryError(err, true)
 	}
+	return s.saveFrozen(ctx, staged, info)
+}
+
+// saveFrozen snapshots the disk while the driver writes the memory. A checkpoint seldom writes to
+// the disk, and if it has, the disk's snapshot is taken again.
+func (s *Sandbox) saveFrozen(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo) (err error) {
+	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil {
+		return err
+	}
+	snapshotDisk := func() error {
+		return telemetry.Step(ctx, "snapshot the disk", func() error { return s.host.Volume.SnapshotDisk(s.image(), staged) })
+	}
+	var disk errgroup.Group
+	disk.Go(snapshotDisk)
+	err = s.checkpoint(ctx, staged)
+	if err = cmp.Or(err, disk.Wait()); err != nil {
+		return err
+	}
+	before := info.GetDiskId()
+	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil || info.GetDiskId() == before {
+		return err
+	}
+	if err := s.host.Volume.RemoveDisk(staged); err != nil {
+		return err
+	}
+	return snapshotDisk()
+}
+
+func (s *Sandbox) checkpoint(ctx context.Context, staged volume.Image) error {
 	// A checkpoint ends the guest's connection, but the host's end may not notice.
 	s.channel.Drop()
 	request := &isolationv1.CheckpointRequest{Handle: s.record.GetHandle(), CheckpointDir: staged.Memory()}
@@ -158,10 +189,7 @@ func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *no
 		s.endOnDataLoss(err)
 		return asMemoryError(err, false)
 	}
-	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil {
-		return err
-	}
-	return telemetry.Step(ctx, "snapshot the disk", func() error { return s.host.Volume.SnapshotDisk(s.image(), staged) })
+	return nil
 }
 
 // salvageDisk snapshots the disk of a sandbox that has ended, and records whether it is damaged.

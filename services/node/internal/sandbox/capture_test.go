@@ -43,6 +43,19 @@ func TestFullSnapshotHasMemoryDiskAndRuntime(t *testing.T) {
 	assert.True(t, f.guest.Running())
 }
 
+func TestFullSnapshotHasWhatTheCheckpointWroteToTheDisk(t *testing.T) {
+	f := newFixture(t)
+	require.NoError(t, f.write("early"))
+	checkpoint := f.Block(fake.Checkpoint)
+	capture := fake.Go(func() error { return f.capture("a", true) })
+	checkpoint.Wait()
+	fake.Eventually(t, "the disk is snapshotted during the checkpoint", func() bool { return len(f.StagedDisks()) > 0 })
+	f.guest.WriteToHost("late")
+	checkpoint.Release()
+	require.NoError(t, capture())
+	assert.Equal(t, "late", f.DiskText(f.snapshot("a")))
+}
+
 func TestSnapshotOfAPausedSandboxLeavesItPaused(t *testing.T) {
 	forBothKinds(t, func(t *testing.T, full bool) {
 		f := newFixture(t)
@@ -80,6 +93,7 @@ func TestFailedSnapshotLeavesNoTrace(t *testing.T) {
 		"full/freeze":            {true, fake.Pause, []error{errInjected}},
 		"full/checkpoint":        {true, fake.Checkpoint, []error{errInjected}},
 		"full/flush when frozen": {true, fake.FlushDisk, []error{nil, errInjected}},
+		"full/last flush":        {true, fake.FlushDisk, []error{nil, nil, errInjected}},
 		"full/snapshot":          {true, fake.SnapshotSubvolume, []error{errInjected}},
 		"full/runtime":           {true, fake.Reflink, []error{errInjected}},
 	} {

@@ -42,6 +42,9 @@ func (v *Volume) SnapshotDisk(from, to Image) error {
 	return v.fs.SnapshotSubvolume(filepath.Dir(from.Disk()), filepath.Dir(to.Disk()))
 }
 
+// RemoveDisk removes the disk of a staged image.
+func (v *Volume) RemoveDisk(staged Image) error { return v.removeTree(filepath.Dir(staged.Disk())) }
+
 func (v *Volume) reflinkAll(source, target string) error {
 	return fs.WalkDir(os.DirFS(source), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
