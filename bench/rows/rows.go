@@ -42,6 +42,8 @@ var All = []Row{
 	{Name: "cp-out", setup: withLargeFile(copyOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
 	{Name: "output", setup: withLargeFile(catOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
 	{Name: "compile", setup: compileInSession, baselines: []series{runscCompile}, p50: 1.1, fewer: 60},
+	{Name: "rebuild", setup: rebuilds(0), baselines: []series{runscDo(1)}, p50: 30, fewer: 10},
+	{Name: "rebuild-large", setup: rebuilds(50_000), baselines: []series{runscDo(1)}, p50: 30, fewer: 10},
 
 	{Name: "snapshot-disk", setup: inUsedSession((*rig.Bench).DiskSnapshot), baselines: []series{syncedWrite(diskInUse)}, fewer: 10},
 	{Name: "snapshot-full", setup: inUsedSession((*rig.Bench).FullSnapshot), baselines: []series{syncedWrite(diskInUse + memoryInUse)}, fewer: 10},

@@ -34,6 +34,7 @@ var All = []Trial{
 	{"history", single(storedHistory("run"), 1.5)},
 	{"history-scattered", single(storedHistory("scattered"), 0)},
 	{"build", single(buildWithTicks, 1.05)},
+	{"templates", manyTemplates},
 	{"s3", measureMigrations},
 	{"s3-memory-large", single(memoryAtTenTimes, 1)},
 }
