@@ -28,7 +28,6 @@ const (
 	// minFilesForMemory is the number of files that fits in the smallest headroom.
 	minFilesForMemory = 8192
 
-	descriptorCheckInterval = 200 * time.Millisecond
 	// nearlyFull is a number of free descriptors too small to start a command.
 	nearlyFull = 32
 )
@@ -123,26 +122,31 @@ func (t descriptorTable) withReserve(step func() error) error {
 	return err
 }
 
+// descriptorPoll checks all sandboxes in one wake-up.
+var descriptorPoll = outlive.Poller{Every: 200 * time.Millisecond}
+
 // watchDescriptors rebalances until ctx ends. It does not raise the limit while the guest is still
 // opening files, so that a runaway process fails before it uses up the reserve too.
 func (s sandbox) watchDescriptors(ctx context.Context, table descriptorTable) {
+	// Holding the directory open makes the usual check one system call, with no path to look up.
+	dir, _ := os.Open(table.dir()) // Without it, every check is a full one.
+	defer dir.Close()
 	var before uint64
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		// All sandboxes are checked in one wake-up.
-		case <-time.After(time.Until(time.Now().Truncate(descriptorCheckInterval).Add(descriptorCheckInterval))):
+	var balanced bool
+	due := func() bool {
+		if info, err := dir.Stat(); balanced && err == nil && info.Size() > 0 && uint64(info.Size()) == before {
+			return false
 		}
 		soft, hard, err := table.limits()
 		if err != nil {
-			continue
+			return false
 		}
 		open := table.count(hard)
-		due := open <= before || open+nearlyFull > soft || soft == uint64(hard)
-		if before = open; !due || soft == hard.softLimit(open) {
-			continue
-		}
+		growing := open > before
+		before, balanced = open, soft == hard.softLimit(open)
+		return !balanced && (!growing || open+nearlyFull > soft || soft == uint64(hard))
+	}
+	for descriptorPoll.Until(ctx, due) == nil {
 		if held, err := s.lock(ctx); err == nil {
 			_ = table.rebalance() // The next check tries again.
 			held.release()
