@@ -63,10 +63,18 @@ func TestOutOfMemory(t *testing.T) {
 func TestCPUTime(t *testing.T) {
 	tree, dirs := realGroup(t)
 	shell := shellIn(dirs, "i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done")
-	require.NoError(t, shell.Run())
 	used, err := tree.CPUTime("a")
 	require.NoError(t, err)
+	assert.Zero(t, used)
+	require.NoError(t, shell.Run())
+	used, err = tree.CPUTime("a")
+	require.NoError(t, err)
 	assert.InEpsilon(t, shell.ProcessState.UserTime()+shell.ProcessState.SystemTime(), used, 0.5)
+
+	require.NoError(t, tree.Remove("a"))
+	assert.Empty(t, tree.cpuCounters)
+	_, err = tree.CPUTime("a")
+	require.Error(t, err)
 }
 
 func TestVersion1(t *testing.T) {

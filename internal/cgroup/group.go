@@ -86,31 +86,11 @@ func (t *Tree) memoryStats(id string) (dirtyBytes, oomKills uint64) {
 	return 0, 0
 }
 
-// CPUTime is the CPU time that the group's processes have used so far. It reads the counter
-// directly, because containerd/cgroups reports a missing version 2 group as zero usage.
-func (t *Tree) CPUTime(id string) (time.Duration, error) {
-	for _, h := range t.group(id) {
-		name, format, unit := "cpuacct.usage", "%d", time.Nanosecond
-		if h.unified {
-			// This file exists even if the cpu controller is not enabled.
-			name, format, unit = "cpu.stat", "usage_usec %d", time.Microsecond
-		} else if !h.cpuacct {
-			continue
-		}
-		var count time.Duration
-		text, err := os.ReadFile(filepath.Join(h.dir, name))
-		if err == nil {
-			_, err = fmt.Sscanf(string(text), format, &count)
-		}
-		return count * unit, err
-	}
-	return 0, errors.New("no control group counts processor time: mount cpuacct or version 2")
-}
-
 // Remove kills the group's processes, waits until they have ended, and removes
 // it. A missing or partly created group is not an error.
 func (t *Tree) Remove(id string) error {
 	deadline := time.Now().Add(removeTimeout)
+	defer t.closeCPUCounter(id)
 	for _, h := range t.group(id) {
 		for {
 			err := syscall.Rmdir(h.dir)

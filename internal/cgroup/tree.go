@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/moby/sys/mountinfo"
 )
@@ -37,6 +38,9 @@ type hierarchy struct {
 // and sandboxes must outlive the service.
 type Tree struct {
 	hierarchies []hierarchy
+
+	mu          sync.Mutex
+	cpuCounters map[string]cpuCounter
 }
 
 // Open returns the tree of that name, and makes it if it is missing.
@@ -52,7 +56,7 @@ func open(name string, mounts []*mountinfo.Info) (*Tree, error) {
 	if err := checkName(name); err != nil {
 		return nil, err
 	}
-	tree := &Tree{}
+	tree := &Tree{cpuCounters: map[string]cpuCounter{}}
 	missing := slices.Clone(controllers)
 	for _, mount := range mounts {
 		found := hierarchy{dir: filepath.Join(mount.Mountpoint, name), unified: mount.FSType == "cgroup2"}

@@ -12,12 +12,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
 
@@ -119,15 +117,12 @@ func (s *simulation) outboxFiles() []os.DirEntry {
 	return files
 }
 
-func (s *simulation) list() (all []*nodev1.Sandbox, starting uint32) {
+func (s *simulation) list() (all []listed, starting uint32) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, b := range s.sandboxes {
-		all = append(all, &nodev1.Sandbox{
-			Ref: b.ref, State: b.state,
-			Schedule: &coppicev1.SnapshotSchedule{DiskInterval: durationpb.New(b.diskEvery), FullInterval: durationpb.New(b.fullEvery)},
-			Activity: &coppicev1.Activity{FullInterval: durationpb.New(b.fullInterval())},
-		})
+		full := b.fullInterval()
+		all = append(all, listed{keyOf(b.ref), b.state, sandbox.TickIntervals{Disk: b.diskEvery, Full: full, Stretched: full > b.fullEvery}})
 	}
 	return all, s.starting
 }

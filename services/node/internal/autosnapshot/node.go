@@ -11,8 +11,8 @@ import (
 
 // node is what ticks need from the rest of the node.
 type node interface {
-	// list returns the status of each sandbox, and how many more are starting.
-	list() (all []*nodev1.Sandbox, starting uint32)
+	// list returns the sandboxes, and how many more are starting.
+	list() (all []listed, starting uint32)
 	// changed reports whether a snapshot of that kind would hold anything new. In doubt, it would.
 	changed(ref *nodev1.SandboxRef, full bool) bool
 	// capture takes a snapshot, or returns sandbox.ErrTickPostponed.
@@ -23,15 +23,22 @@ type node interface {
 	discard(ref *nodev1.SandboxRef, snapshotID string) error
 }
 
+// listed is what decides when a sandbox is ticked.
+type listed struct {
+	key       sandboxKey
+	state     nodev1.SandboxState
+	intervals sandbox.TickIntervals
+}
+
 // localNode implements node with the real sandboxes and volume.
 type localNode struct {
 	registry *registry.Registry
 	volume   *volume.Volume
 }
 
-func (n localNode) list() (all []*nodev1.Sandbox, starting uint32) {
+func (n localNode) list() (all []listed, starting uint32) {
 	for _, sb := range n.registry.All() {
-		all = append(all, sb.Status())
+		all = append(all, listed{keyOf(sb.Ref()), sb.State(), sb.TickIntervals()})
 	}
 	return all, n.registry.Starting()
 }

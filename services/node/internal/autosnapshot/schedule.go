@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"time"
 
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
 
 // maxRetryDelay is the longest wait before a postponed tick is tried again.
@@ -43,12 +43,9 @@ func newSchedule(sessionID string, now time.Time) *schedule {
 	return &schedule{disk: first, full: first}
 }
 
-// update takes the intervals from the sandbox's status.
-func (s *schedule) update(sandbox *nodev1.Sandbox) {
-	configured := sandbox.GetSchedule().GetFullInterval().AsDuration()
-	s.disk.interval = sandbox.GetSchedule().GetDiskInterval().AsDuration()
-	s.full.interval = sandbox.GetActivity().GetFullInterval().AsDuration()
-	s.full.stretched, s.stale = s.full.interval > configured, false
+func (s *schedule) update(intervals sandbox.TickIntervals) {
+	s.disk.interval, s.full.interval, s.full.stretched = intervals.Disk, intervals.Full, intervals.Stretched
+	s.stale = false
 }
 
 // due reports whether a tick is due, and until when it may wait for others. It may wait for

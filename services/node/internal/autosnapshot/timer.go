@@ -36,7 +36,7 @@ type attempt struct {
 // timer starts each sandbox's ticks when they are due. Ticks run one at a time, and not while
 // a sandbox is starting, except for those that have already waited for half their interval.
 type timer struct {
-	list func() (all []*nodev1.Sandbox, starting uint32)
+	list func() (all []listed, starting uint32)
 	tick func(ctx context.Context, key sandboxKey, full bool) outcome
 
 	schedules map[sandboxKey]*schedule
@@ -52,12 +52,12 @@ func (t *timer) run(ctx context.Context) {
 	defer t.drain()
 	polls := time.NewTicker(minListEvery)
 	defer polls.Stop()
-	for listed := (time.Time{}); ; {
+	for listedAt := (time.Time{}); ; {
 		select {
 		case now := <-polls.C:
-			if now.Sub(listed) > t.listEvery()-minListEvery/2 {
+			if now.Sub(listedAt) > t.listEvery()-minListEvery/2 {
 				t.updateSchedules()
-				listed = now
+				listedAt = now
 			}
 		case tick := <-t.finished:
 			t.running--
@@ -84,17 +84,18 @@ func (t *timer) drain() {
 
 func (t *timer) updateSchedules() {
 	sandboxes, starting := t.list()
-	schedules := map[sandboxKey]*schedule{}
+	schedules := make(map[sandboxKey]*schedule, len(sandboxes))
 	for _, sandbox := range sandboxes {
 		// Paused sandboxes are ticked too, since they may have work from just before the pause.
-		if sandbox.GetState() == nodev1.SandboxState_SANDBOX_STATE_ENDED {
+		if sandbox.state == nodev1.SandboxState_SANDBOX_STATE_ENDED {
 			continue
 		}
-		key := keyOf(sandbox.GetRef())
-		if schedules[key] = t.schedules[key]; schedules[key] == nil {
-			schedules[key] = newSchedule(key.sessionID, time.Now())
+		s := t.schedules[sandbox.key]
+		if s == nil {
+			s = newSchedule(sandbox.key.sessionID, time.Now())
 		}
-		schedules[key].update(sandbox)
+		s.update(sandbox.intervals)
+		schedules[sandbox.key] = s
 	}
 	t.schedules, t.starting = schedules, starting
 }

@@ -13,6 +13,22 @@ const tickDelayAfterPause = time.Second
 // ErrTickPostponed means that the sandbox cannot be ticked now. It is not a failure.
 var ErrTickPostponed = errors.New("the tick was postponed")
 
+// TickIntervals is how often a sandbox is ticked. Zero means never.
+type TickIntervals struct {
+	Disk, Full time.Duration
+	// Stretched means that the pause budget has made Full longer than the schedule asks.
+	Stretched bool
+}
+
+// TickIntervals returns the current intervals. Unlike Status, it measures nothing.
+func (s *Sandbox) TickIntervals() TickIntervals {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	schedule := s.record.GetSandbox().GetSchedule()
+	full := s.activity.fullInterval(schedule).AsDuration()
+	return TickIntervals{Disk: schedule.GetDiskInterval().AsDuration(), Full: full, Stretched: full > schedule.GetFullInterval().AsDuration()}
+}
+
 // Tick is Capture for an automatic snapshot. No scheduler has asked for it, so it leaves alone a
 // sandbox that has ended or may no longer be this node's, and it never uses the volume's reserve
 // for memory.
