@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	evictInterval = time.Second
+	// The cache is examined every evictInterval while space is short, and otherwise every tidyInterval.
+	evictInterval, tidyInterval = time.Second, 10 * time.Second
 	// secondCopyTTL is how long a cached snapshot is kept if its session has a more recently used one.
 	secondCopyTTL = 30 * time.Second
 	// These are shares of free space above the reserve. Below the first, snapshots unused for
@@ -27,18 +28,18 @@ const (
 // Evict removes local copies of stored snapshots, until ctx ends. While there is room, each
 // session keeps one, to restore from and to compare its next upload with.
 func (i *Images) Evict(ctx context.Context) {
-	for rpc.Sleep(ctx, evictInterval) == nil {
-		if err := i.evict(); err != nil {
+	for last := (time.Time{}); rpc.Sleep(ctx, evictInterval) == nil; {
+		space, err := i.Volume.Space()
+		if err == nil && (space.Below(evictStaleBelow) || time.Since(last) >= tidyInterval) {
+			last, err = time.Now(), i.evict(space)
+		}
+		if err != nil {
 			slog.Warn("could not evict local copies of stored snapshots", "error", err)
 		}
 	}
 }
 
-func (i *Images) evict() error {
-	space, err := i.Volume.Space()
-	if err != nil {
-		return err
-	}
+func (i *Images) evict(space volume.Space) error {
 	cached, err := i.cachedByRecency()
 	hasOne := map[string]bool{}
 	for _, c := range cached {
