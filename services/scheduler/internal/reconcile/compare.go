@@ -23,6 +23,8 @@ type comparison struct {
 	owned   []*nodev1.SandboxRef
 	repairs []func(context.Context) error
 	lag     uploadLag
+	// untouched holds the records that were read, less those that a repair or a job may modify.
+	untouched map[string]*store.Session
 }
 
 func (c *comparison) add(part *comparison) {
@@ -37,8 +39,8 @@ func (c *comparison) repair(ctx context.Context) (err error) {
 	return err
 }
 
-func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev1.Sandbox) error {
-	reported := map[string][]*nodev1.Sandbox{}
+func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev1.Sandbox, known map[string]*store.Session) error {
+	reported := make(map[string][]*nodev1.Sandbox, len(sandboxes))
 	for _, sandbox := range sandboxes {
 		id := sandbox.GetRef().GetSessionId()
 		reported[id] = append(reported[id], sandbox)
@@ -51,7 +53,7 @@ func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev
 	if len(involved) == 0 {
 		return nil
 	}
-	found, err := c.Store.Sessions(ctx, org, involved)
+	found, err := c.Store.Reread(ctx, org, involved, known)
 	if err != nil {
 		return err
 	}
@@ -64,6 +66,7 @@ func (c *comparison) compare(ctx context.Context, org string, sandboxes []*nodev
 	if err != nil {
 		return err
 	}
+	c.untouched = found
 	for _, id := range involved {
 		if session := found[id]; session != nil {
 			c.compareSession(session, reported[id], policyRevision)
@@ -97,7 +100,10 @@ func (c *comparison) compareSession(session *store.Session, sandboxes []*nodev1.
 			c.reclaim(c.node, sandbox.GetRef())
 		}
 	}
-	later := func(repair func(context.Context) error) { c.repairs = append(c.repairs, repair) }
+	later := func(repair func(context.Context) error) {
+		c.repairs = append(c.repairs, repair)
+		delete(c.untouched, session.GetId())
+	}
 	switch agrees := stateOf(current) == session.GetState(); {
 	case agrees && current.GetRulesRevision() < session.Record.GetRulesRevision()+policyRevision:
 		later(func(ctx context.Context) error { return c.Policies.Push(ctx, session) })
@@ -106,8 +112,9 @@ func (c *comparison) compareSession(session *store.Session, sandboxes []*nodev1.
 		later(func(ctx context.Context) error { return c.updateFromNode(ctx, session) })
 	case len(newKills(session, current)) > 0:
 		later(func(ctx context.Context) error { return c.recordKills(ctx, session, current) })
-	case session.GetState() == state.Running:
-		c.sleepIfIdle(session, current)
+	case session.GetState() == state.Running && seemsIdle(session, current):
+		delete(c.untouched, session.GetId())
+		c.sleepIfIdle(session)
 	}
 }
 

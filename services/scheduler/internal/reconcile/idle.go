@@ -15,13 +15,15 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+// seemsIdle reports whether a running session is due for sleepIfIdle.
+func seemsIdle(session *store.Session, reported *nodev1.Sandbox) bool {
+	return !time.Now().Before(session.Record.GetSleepRetryTime().AsTime()) && dueSleep(session.GetIdlePolicy(), reported) != state.Running
+}
+
 // sleepIfIdle pauses or suspends a running session that has been idle for long enough. A report
 // cannot show that for certain, so the node first checks the guest. It also refuses the pause if a
 // command arrives after that check.
-func (r *Reconciler) sleepIfIdle(session *store.Session, reported *nodev1.Sandbox) {
-	if time.Now().Before(session.Record.GetSleepRetryTime().AsTime()) || dueSleep(session.GetIdlePolicy(), reported) == state.Running {
-		return
-	}
+func (r *Reconciler) sleepIfIdle(session *store.Session) {
 	r.Jobs.Start("check whether session "+session.GetId()+" is idle", sessions.CheckTimeout, func(ctx context.Context) error {
 		checked, err := r.Sessions.CheckActivity(ctx, session, true)
 		switch idle := session.GetIdlePolicy(); dueSleep(idle, checked) {

@@ -61,8 +61,9 @@ type Reconciler struct {
 	CheckKeyRevoked func(org string) error
 
 	// lags holds an uploadLag for each node.
-	lags  sync.Map
-	reads singleflight.Group
+	lags    sync.Map
+	settled settledSessions
+	reads   singleflight.Group
 }
 
 // Report records a node's report, and compares its sandboxes with the sessions' records.
@@ -87,14 +88,17 @@ func (r *Reconciler) Report(ctx context.Context, report *nodev1.ReportRequest) (
 	orgs = slices.Compact(slices.Sorted(slices.Values(orgs)))
 
 	all := &comparison{Reconciler: r, node: node, lag: uploadLag{reported: time.Now()}}
+	known, settled := r.settled.take(node), sessionsByOrg{}
 	for org, one := range forEachOrganisation(ctx, orgs, sandboxes, func(ctx context.Context, org string) (*comparison, error) {
 		one := &comparison{Reconciler: r, node: node}
-		return one, one.compare(ctx, org, sandboxes[org])
+		return one, one.compare(ctx, org, sandboxes[org], known[org])
 	}) {
 		all.add(one)
+		settled[org] = one.untouched
 		delete(sandboxes, org)
 	}
 	r.lags.Store(node, all.lag)
+	r.settled.put(node, settled)
 	if len(all.repairs) > 0 {
 		waiting, cancel := rpc.WithStepTimeout(ctx, repairWait)
 		defer cancel()
