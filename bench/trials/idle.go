@@ -20,8 +20,12 @@ import (
 
 const (
 	idlers = 300
-	// idleSpan is long enough for one full tick and six disk ticks of each session.
-	idleSpan = time.Minute
+	// idleSpan is the longest period of any idle work: Go collects garbage every two minutes.
+	idleSpan = 2 * time.Minute
+	// calmSpan is how long the host is measured before there are sessions.
+	calmSpan = time.Minute
+	// settleTime is long enough for every session's first full tick, which has its command to save.
+	settleTime = 90 * time.Second
 )
 
 // idleSessions measures the whole host's memory, so that the kernel's and the services' shares count.
@@ -31,33 +35,23 @@ func idleSessions(b *rig.Bench) ([]report.Comparison, error) {
 	if err := errors.Join(b.AwaitPool(), os.WriteFile("/proc/sys/vm/drop_caches", []byte("3"), 0)); err != nil {
 		return nil, err
 	}
-	calm, calmErr := readHost()
-	slept := rpc.Sleep(b.Ctx, idleSpan/2)
-	before, err := readHost()
-	err = errors.Join(calmErr, slept, err)
+	calm, err := watchHost(b, calmSpan)
 	for i := 0; i < idlers && err == nil; i++ {
 		var id string
 		if id, err = b.Subject(0, nil); err == nil {
 			err = b.Exec(id, "true")
 		}
 	}
-	// The first ticks have that command to save, and the sessions are idle after them.
-	if err := errors.Join(err, rpc.Sleep(b.Ctx, 3*idleSpan/2)); err != nil {
+	if err := errors.Join(err, rpc.Sleep(b.Ctx, settleTime)); err != nil {
 		return nil, err
 	}
-	own, ownErr := processes(b)
-	ownFirst := processorTime(own)
-	first, firstErr := readHost()
-	slept = rpc.Sleep(b.Ctx, idleSpan)
-	last, lastErr := readHost()
-	ownLast := processorTime(own)
+	idle, err := watchHost(b, idleSpan)
 
-	memory := report.Compare("MiB", (before.free-last.free)/idlers/units.MiB, "the limit", 35).Named("idle-memory").Within(1)
-	memory.Note = fmt.Sprintf("each of %d; %.1f MiB of it cannot be reclaimed", idlers, (before.available-last.available)/idlers/units.MiB)
-	cpu := report.Compare("% of a core", 100*(ownLast-ownFirst)/idleSpan.Seconds(), "the limit", 10).Named("idle-cpu").Within(1)
-	cpu.Note = fmt.Sprintf("the whole host, with its kernel and other programs, used %.1f%%, and %.1f%% before the sessions",
-		100*(last.busy-first.busy)/idleSpan.Seconds(), 100*(before.busy-calm.busy)/(idleSpan/2).Seconds())
-	return []report.Comparison{memory, cpu}, errors.Join(ownErr, firstErr, slept, lastErr, checkRunning(b, idlers))
+	memory := report.Compare("MiB", (calm.free-idle.free)/idlers/units.MiB, "the limit", 35).Named("idle-memory").Within(1)
+	memory.Note = fmt.Sprintf("each of %d; %.1f MiB of it cannot be reclaimed", idlers, (calm.available-idle.available)/idlers/units.MiB)
+	cpu := report.Compare("% of a core", idle.busy-calm.busy, "the limit", 5).Named("idle-cpu").Within(1)
+	cpu.Note = fmt.Sprintf("the whole host used %.1f%%, and %.1f%% before the sessions; the largest rises: %s", idle.busy, calm.busy, idle.risesSince(calm))
+	return []report.Comparison{memory, cpu}, errors.Join(err, checkRunning(b, idlers))
 }
 
 func checkRunning(b *rig.Bench, want int) error {
@@ -66,16 +60,6 @@ func checkRunning(b *rig.Bench, want int) error {
 		err = fmt.Errorf("%d of %d sessions still run", len(all), want)
 	}
 	return err
-}
-
-// processes lists those of the sandboxes, the services and their plugins.
-func processes(b *rig.Bench) (pids []int, _ error) {
-	pids, servicesErr := serviceProcesses(b)
-	sandboxes, err := b.Sandboxes()
-	for _, one := range sandboxes {
-		pids = append(pids, one.PIDs...)
-	}
-	return pids, errors.Join(servicesErr, err)
 }
 
 // serviceProcesses lists those of Redis, the services and their plugins.
@@ -97,21 +81,4 @@ func processorTime(pids []int) (seconds float64) {
 		}
 	}
 	return seconds
-}
-
-// hostUse is in bytes, and in seconds of processor time.
-type hostUse struct{ free, available, busy float64 }
-
-func readHost() (hostUse, error) {
-	proc, err := procfs.NewDefaultFS()
-	if err != nil {
-		return hostUse{}, err
-	}
-	memory, memoryErr := proc.Meminfo()
-	stat, statErr := proc.Stat()
-	if err := errors.Join(memoryErr, statErr); err != nil {
-		return hostUse{}, err
-	}
-	cpu := stat.CPUTotal
-	return hostUse{float64(*memory.MemFreeBytes), float64(*memory.MemAvailableBytes), cpu.User + cpu.Nice + cpu.System + cpu.IRQ + cpu.SoftIRQ}, nil
 }
