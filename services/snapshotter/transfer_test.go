@@ -82,6 +82,28 @@ func TestSharedBlocksAreNeitherReadNorDownloaded(t *testing.T) {
 	s.fetch(next, template, s.image("acme", "never-stored"))
 }
 
+func TestOnlyUnchangedSegmentsAreTakenWholeAndTheyOutliveTheirOrigin(t *testing.T) {
+	s := newStack(t, testbed.Btrfs(t, "1G"))
+	origin := s.image("acme", "sessions/origin/1")
+	for segment := range 3 {
+		s.write(origin, "disk.ext4", int64(segment)*64*mib, random(uint64(segment), mib))
+	}
+	s.store(origin)
+	s.restart()
+	// Neither edit leaves a block that the origin does not have too.
+	next := s.clone(origin, "acme", "sessions/next/1")
+	s.apply(next, edit{Kind: "hole", Offset: page, Size: page})
+	s.resize(next, 128*mib+page)
+	require.Less(t, s.store(next, origin), mib/4)
+
+	s.store(s.imageOf("acme", "sessions/origin/2", random(3, mib)))
+	s.awaitPacks(3)
+	s.remove("acme", "sessions/origin")
+	s.awaitPacks(2)
+	s.restart()
+	s.fetch(next)
+}
+
 func TestImagesWithACommonOriginAreDownloadedOnce(t *testing.T) {
 	s := newStack(t, testbed.Btrfs(t, "1G"))
 	origin := s.imageOf("acme", "sessions/origin/1", random(1, 70*mib))

@@ -408,7 +408,9 @@ type Segment struct {
 	// The id of the chunk that holds its Recipe.
 	Recipe []byte `protobuf:"bytes,2,opt,name=recipe,proto3" json:"recipe,omitempty"`
 	// Positions in the PackList of the packs that hold its chunks, the recipe's first.
-	Packs         []uint32 `protobuf:"varint,3,rep,packed,name=packs,proto3" json:"packs,omitempty"`
+	Packs []uint32 `protobuf:"varint,3,rep,packed,name=packs,proto3" json:"packs,omitempty"`
+	// For each of those, how many times the segment uses a chunk of it. Release 64ae76a left this out.
+	PackUses      []uint32 `protobuf:"varint,4,rep,packed,name=pack_uses,json=packUses,proto3" json:"pack_uses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -460,6 +462,13 @@ func (x *Segment) GetRecipe() []byte {
 func (x *Segment) GetPacks() []uint32 {
 	if x != nil {
 		return x.Packs
+	}
+	return nil
+}
+
+func (x *Segment) GetPackUses() []uint32 {
+	if x != nil {
+		return x.PackUses
 	}
 	return nil
 }
@@ -1049,11 +1058,12 @@ const file_coppice_stored_v1_stored_proto_rawDesc = "" +
 	"\x04File\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x04R\x04size\x126\n" +
-	"\bsegments\x18\x03 \x03(\v2\x1a.coppice.stored.v1.SegmentR\bsegments\"O\n" +
+	"\bsegments\x18\x03 \x03(\v2\x1a.coppice.stored.v1.SegmentR\bsegments\"l\n" +
 	"\aSegment\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\rR\x06number\x12\x16\n" +
 	"\x06recipe\x18\x02 \x01(\fR\x06recipe\x12\x14\n" +
-	"\x05packs\x18\x03 \x03(\rR\x05packs\"D\n" +
+	"\x05packs\x18\x03 \x03(\rR\x05packs\x12\x1b\n" +
+	"\tpack_uses\x18\x04 \x03(\rR\bpackUses\"D\n" +
 	"\x06Recipe\x12\x10\n" +
 	"\x03ids\x18\x01 \x01(\fR\x03ids\x12\x12\n" +
 	"\x04gaps\x18\x02 \x03(\rR\x04gaps\x12\x14\n" +

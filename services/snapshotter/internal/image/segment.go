@@ -69,7 +69,22 @@ func (seg *pendingSegment) markData(data extent.Span) (_ extent.Span, err error)
 
 func (u *upload) uploadSegment(ctx context.Context, stored *storedv1.File, seg *pendingSegment) error {
 	for _, relative := range u.relatives {
-		if err := ignoreMissingOrDamaged(u.reuseSharedChunks(ctx, seg, relative.manifest, relative.files[stored.GetPath()])); err != nil {
+		theirs := relative.files[stored.GetPath()]
+		segment := theirs.segment(uint32(seg.Start / segmentSize))
+		if segment == nil || !slices.Contains(seg.unread[:], true) {
+			continue
+		}
+		shared := seg.pagesSharedWith(theirs)
+		// An unchanged segment is taken whole, so that a large disk costs little more than a small one.
+		if packs := relative.manifest.packsOf(segment); len(segment.GetPackUses()) == len(packs) && seg.isSameAs(theirs, shared) {
+			if intact, err := u.inventory.AllIntact(ctx, packs); err != nil {
+				return err
+			} else if intact {
+				u.listSegment(stored, &storedv1.Segment{Number: segment.GetNumber(), Recipe: segment.GetRecipe(), PackUses: segment.GetPackUses()}, packs)
+				return nil
+			}
+		}
+		if err := ignoreMissingOrDamaged(u.reuseSharedChunks(ctx, seg, relative.manifest, segment, shared)); err != nil {
 			return err
 		}
 	}
@@ -80,28 +95,38 @@ func (u *upload) uploadSegment(ctx context.Context, stored *storedv1.File, seg *
 	return u.addSegment(stored, seg.Start, seg.pieces)
 }
 
-// reuseSharedChunks reuses a relative's chunks, without reading them, where both files share the
-// same blocks.
-func (u *upload) reuseSharedChunks(ctx context.Context, seg *pendingSegment, m *manifest, theirs relativeFile) error {
-	segment := theirs.segment(uint32(seg.Start / segmentSize))
-	if segment == nil || !slices.Contains(seg.unread[:], true) {
-		return nil
-	}
-	// This also caches the indexes, so that chunks which moved or were rewritten are found.
-	packs, err := u.inventory.Intact(ctx, m.packsOf(segment))
-	if err != nil {
-		return err
-	}
+// pagesSharedWith marks the pages for which a relative's file has the same blocks.
+func (seg *pendingSegment) pagesSharedWith(theirs relativeFile) *[segmentPages]bool {
 	// The partial last block of either file may hold different bytes for each, so it is left out.
 	both := extent.Span{Start: seg.Start, End: min(seg.End, int64(theirs.GetSize())) / pageSize * pageSize}
-	spans := extent.Shared(seg.file, theirs.local, both)
-	if len(spans) == 0 {
-		return nil
-	}
-	var shared [segmentPages]bool
-	for _, span := range spans {
+	shared := new([segmentPages]bool)
+	for _, span := range extent.Shared(seg.file, theirs.local, both) {
 		start, end := (span.Start+pageSize-1)/pageSize*pageSize, span.End/pageSize*pageSize
-		mark(seg.pagesIn(&shared, start, max(start, end)), true)
+		mark(seg.pagesIn(shared, start, max(start, end)), true)
+	}
+	return shared
+}
+
+// isSameAs reports whether neither file has any data in the segment but the shared pages.
+func (seg *pendingSegment) isSameAs(theirs relativeFile, shared *[segmentPages]bool) bool {
+	if len(seg.pieces) > 0 || seg.unread != *shared {
+		return false
+	}
+	other := &pendingSegment{Span: extent.Span{Start: seg.Start, End: seg.Start + segmentSize}, file: theirs.local}
+	data, err := extent.NextData(other.file, other.Start)
+	if err == nil {
+		_, err = other.markData(data)
+	}
+	return err == nil && other.unread == *shared
+}
+
+// reuseSharedChunks reuses a relative's chunks, without reading them, where both files share the
+// same blocks.
+func (u *upload) reuseSharedChunks(ctx context.Context, seg *pendingSegment, m *manifest, segment *storedv1.Segment, shared *[segmentPages]bool) error {
+	// This also caches the indexes, so that chunks which moved or were rewritten are found.
+	packs, err := u.inventory.Intact(ctx, m.packsOf(segment))
+	if err != nil || !slices.Contains(shared[:], true) {
+		return err
 	}
 	pieces, err := u.pieces(ctx, m, segment)
 	if err != nil {
@@ -116,8 +141,8 @@ func (u *upload) reuseSharedChunks(ctx context.Context, seg *pendingSegment, m *
 		if p.offset >= seg.End {
 			break
 		}
-		same, unread := seg.pagesIn(&shared, p.offset, p.end()), seg.pagesIn(&seg.unread, p.offset, p.end())
-		if location, ok := found[p.ID]; ok && p.end() <= both.End && !slices.Contains(same, false) && !slices.Contains(unread, false) {
+		same, unread := seg.pagesIn(shared, p.offset, p.end()), seg.pagesIn(&seg.unread, p.offset, p.end())
+		if location, ok := found[p.ID]; ok && p.end() <= seg.End && !slices.Contains(same, false) && !slices.Contains(unread, false) {
 			p.Pack = location.Pack
 			seg.pieces = append(seg.pieces, p)
 			mark(unread, false)

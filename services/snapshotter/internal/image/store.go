@@ -173,22 +173,27 @@ func (u *upload) addSegment(file *storedv1.File, start int64, pieces []piece) er
 	}
 	u.repository.recipes.Add(refs[0].ID, recipe)
 
-	segment := &storedv1.Segment{Number: uint32(start / segmentSize), Recipe: refs[0].ID[:]}
-	listed := map[bucket.Pack]bool{}
-	list := func(p bucket.Pack) {
+	packs, uses := []bucket.Pack{refs[0].Pack}, []uint32{1}
+	listed := map[bucket.Pack]int{refs[0].Pack: 0}
+	for _, p := range pieces {
+		if _, ok := listed[p.Pack]; !ok {
+			listed[p.Pack], packs, uses = len(packs), append(packs, p.Pack), append(uses, 0)
+		}
+		uses[listed[p.Pack]]++
+	}
+	u.listSegment(file, &storedv1.Segment{Number: uint32(start / segmentSize), Recipe: refs[0].ID[:], PackUses: uses}, packs)
+	return nil
+}
+
+// listSegment adds a segment to a file, and its packs to the manifest.
+func (u *upload) listSegment(file *storedv1.File, segment *storedv1.Segment, packs []bucket.Pack) {
+	for i, p := range packs {
 		if _, ok := u.positions[p]; !ok {
 			u.positions[p] = uint32(len(u.manifest.packs))
 			u.manifest.packs, u.manifest.PackUses = append(u.manifest.packs, p), append(u.manifest.PackUses, 0)
 		}
-		u.manifest.PackUses[u.positions[p]]++
-		if !listed[p] {
-			listed[p], segment.Packs = true, append(segment.Packs, u.positions[p])
-		}
-	}
-	list(refs[0].Pack)
-	for _, p := range pieces {
-		list(p.Pack)
+		u.manifest.PackUses[u.positions[p]] += segment.GetPackUses()[i]
+		segment.Packs = append(segment.Packs, u.positions[p])
 	}
 	file.Segments = append(file.Segments, segment)
-	return nil
 }

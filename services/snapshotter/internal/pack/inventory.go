@@ -87,6 +87,16 @@ func (inv *Inventory) Intact(ctx context.Context, packs []bucket.Pack) ([]bucket
 	return intact, err
 }
 
+// AllIntact reports whether Intact would return all of packs. It seldom needs their indexes.
+func (inv *Inventory) AllIntact(ctx context.Context, packs []bucket.Pack) (bool, error) {
+	unknown := slices.DeleteFunc(slices.Clone(packs), func(pack bucket.Pack) bool {
+		found := inv.packs[pack]
+		return found != nil && inv.shared.indexCache.summary(pack) == summary{found.indexVersion, found.size}
+	})
+	intact, err := inv.Intact(ctx, unknown)
+	return len(intact) == len(unknown), err
+}
+
 // ExcludeSparse removes the packs of which an image used less than a quarter. The upload then
 // stores those few chunks again, so that the old pack can be collected.
 func (inv *Inventory) ExcludeSparse(ctx context.Context, uses map[bucket.Pack]uint32) error {

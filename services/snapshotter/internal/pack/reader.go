@@ -72,6 +72,7 @@ func (r *Reader) eachIndex(ctx context.Context, packs []bucket.Pack, visit func(
 			}
 			group.Go(func() error {
 				if indexes[i], errs[i] = r.readIndex(ctx, pack); seal.IsDamaged(errs[i]) {
+					r.shared.indexCache.remove(pack)
 					return nil
 				}
 				return errs[i]
