@@ -83,7 +83,7 @@ bin/coppice: flags = -ldflags '-X main.version=$(VERSION)'
 bin/coppice-node: export CGO_ENABLED := 1
 bin/coppice-node: flags := -tags $(node-tags) -ldflags '-extldflags -static'
 
-bin/runsc: scripts/build-gvisor | toolchain
+bin/runsc: scripts/build-gvisor scripts/gvisor-filters.go | toolchain
 	scripts/build-gvisor bin
 	@touch $@
 
