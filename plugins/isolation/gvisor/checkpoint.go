@@ -30,9 +30,9 @@ const (
 	releaseTime = 15 * time.Second
 )
 
-// imageFiles are the files that runsc writes. A checkpoint also holds its checkpointInfo, and the
-// guest daemon's binary, which a restore opens again.
-var imageFiles = []string{stateFile, "pages.img", "pages_meta.img"}
+// imageFiles are the files that the sentry writes, in the order in which it takes them. A checkpoint
+// also holds its checkpointInfo, and the guest daemon's binary, which a restore opens again.
+var imageFiles = []string{stateFile, "pages_meta.img", "pages.img"}
 
 // checkpointInfo holds what a sandbox must have in common with the checkpoint that it restores.
 type checkpointInfo struct {
@@ -113,19 +113,13 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 		}
 	}
 
-	// The sentry adds a pause of its own and undoes only that one, so the sandbox stays paused.
-	cmd := installed.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none", "--exclude-committed-zero-pages=true",
-		// The other engine needs 17 times a deleted file's size in memory, and three times as much
-		// for a socket.
-		"--state-engine=graph")
-	saved := isolation.Step(ctx, "runsc checkpoint")
-	var output []byte
-	err = table.withReserve(func() (err error) {
-		output, err = cmd.CombinedOutput()
-		return err
+	saved := isolation.Step(ctx, "save memory")
+	// Take the connection first: making one also changes the limit on descriptors.
+	err = d.controls.use(ctx, s, func(conn *control) error {
+		return table.withReserve(func() error { return installed.save(ctx, s, held, conn, dir) })
 	})
 	if saved(); err != nil {
-		return checkpointFailure(err, excerpt(output))
+		return checkpointFailure(err)
 	}
 	if state, err := os.Stat(filepath.Join(dir, stateFile)); err == nil && state.Size() > largeState {
 		d.releaseMemory(ctx, s)
@@ -144,6 +138,30 @@ func (d *driver) checkpoint(ctx context.Context, s sandbox, held lock, dir strin
 	return err
 }
 
+// save has the sentry write the imageFiles. It adds a pause of its own and undoes only that one, so
+// the sandbox stays paused. The state engine is "graph", because the other needs 17 times a deleted
+// file's size in memory, and three times as much for a socket.
+func (i *installation) save(ctx context.Context, s sandbox, held lock, conn *control, dir string) error {
+	if i.version != knownVersion {
+		output, err := i.command(ctx, s, held, "checkpoint", "--image-path="+dir, "--leave-running", "--compression=none",
+			"--exclude-committed-zero-pages=true", "--state-engine=graph").CombinedOutput()
+		if err != nil {
+			return fmt.Errorf("%w: %s", err, output)
+		}
+		return nil
+	}
+	var files []int
+	for _, name := range imageFiles {
+		file, err := os.OpenFile(filepath.Join(dir, name), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o640)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		files = append(files, int(file.Fd()))
+	}
+	return conn.save(files)
+}
+
 // releaseMemory makes the sentry free the memory that a save used, which is several times the
 // state's size and would otherwise stay in use for minutes. It records when that should be done.
 func (d *driver) releaseMemory(ctx context.Context, s sandbox) {
@@ -158,8 +176,8 @@ func (d *driver) releaseMemory(ctx context.Context, s sandbox) {
 var unsaveableFile = regexp.MustCompile(`gofer\.dentry\("((?:[^"\\]|\\.)*)"\)\.(?:beforeSave|prepareSaveDead)`)
 
 // checkpointFailure explains the failures that a user can do something about.
-func checkpointFailure(err error, output string) error {
-	cause, _, _ := strings.Cut(output, "\ngoroutine ")
+func checkpointFailure(err error) error {
+	cause, _, _ := strings.Cut(excerpt([]byte(err.Error())), "\ngoroutine ")
 	switch file := unsaveableFile.FindStringSubmatch(cause); {
 	case file != nil:
 		return status.Errorf(codes.FailedPrecondition,
@@ -167,6 +185,6 @@ func checkpointFailure(err error, output string) error {
 	case strings.Contains(cause, "no space left on device"):
 		return status.Errorf(codes.ResourceExhausted, "the data disk has no room for the checkpoint: %s", cause)
 	default:
-		return status.Errorf(codes.Internal, "runsc checkpoint: %v: %s", err, cause)
+		return status.Errorf(codes.Internal, "gVisor could not save the memory: %s", cause)
 	}
 }

@@ -20,13 +20,15 @@ import (
 )
 
 // control is a connection to a sentry's JSON control socket. Calling it directly avoids starting a
-// runsc process. Only calls with trivial arguments are made this way, since the others change
-// between releases.
+// runsc process. Any release takes the calls with trivial arguments. Those of save change between
+// releases, so it is only for knownVersion.
 type control struct{ *net.UnixConn }
 
 const (
-	// maxReply bounds what is read from the sentry.
-	maxReply = 64 << 10
+	// knownVersion is the version that scripts/build-gvisor builds.
+	knownVersion = "v0.0.0-20261203234649-79e94b173005"
+	// maxReply bounds what is read from the sentry. The error of a failed save has stacks in it.
+	maxReply = 1 << 20
 	// runtimeRunning is the sentry's number for a container that has started.
 	runtimeRunning = 2
 	// acceptTimeout is how long a sentry may take to answer a new connection.
@@ -140,6 +142,16 @@ func (c *control) started(id string) (bool, error) {
 	var state int
 	err := c.readReply(&state)
 	return state == runtimeRunning, err
+}
+
+// save makes the sentry write a checkpoint to the descriptors of the imageFiles.
+func (c *control) save(files []int) error {
+	const request = `{"method":"containerManager.Checkpoint","arg":{"Resume":true,"metadata":{"compression":"none"},` +
+		`"have_pages_file":true,"app_mf_exclude_committed_zero_pages":true,"graph_engine":true}}`
+	if _, _, err := c.WriteMsgUnix([]byte(request), syscall.UnixRights(files...), nil); err != nil {
+		return err
+	}
+	return c.readReply(nil)
 }
 
 // dropCachedFiles makes the sentry close the root filesystem's files that the guest is not using.

@@ -28,7 +28,7 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 		err = probe(ctx, installed)
 	}
 	if err == nil {
-		described.Runtime, err = installed.describe(ctx)
+		described.Runtime, err = installed.describe()
 	}
 	if err != nil {
 		described.Reason = err.Error()

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 
 	"google.golang.org/grpc/status"
 
@@ -24,6 +25,8 @@ type driver struct {
 	controls  controls
 	hostFiles hostFiles
 	sandboxes string
+	// prepared holds a *startingRunsc for each sandbox between its Prepare and its Start.
+	prepared sync.Map
 }
 
 type settings struct {
@@ -136,6 +139,9 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	}
 	if err := s.stop(ctx); err != nil {
 		return nil, err
+	}
+	if prepared, found := d.prepared.LoadAndDelete(s.id); found {
+		prepared.(*startingRunsc).pid.open()
 	}
 	d.consoles.close(s)
 	d.controls.close(s)

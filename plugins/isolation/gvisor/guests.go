@@ -42,6 +42,15 @@ func (g *guestStore) link(source, target string) error {
 	return os.Link(stored, target)
 }
 
+// same reports whether two files are the same build.
+func (g *guestStore) same(a, b string) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	first, errA := g.digest(a)
+	second, errB := g.digest(b)
+	return errA == nil && errB == nil && first == second
+}
+
 func (g *guestStore) digest(path string) (string, error) {
 	version, err := versionOf(path)
 	if err != nil {

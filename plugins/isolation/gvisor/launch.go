@@ -18,7 +18,33 @@ import (
 // launch starts runsc in the sandbox's control groups, and in a new mount namespace that has the
 // only mount of the disk. So no mount can leak on the host: the kernel unmounts the disk when the
 // sandbox's last process exits.
-func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPUID bool) error {
+//
+// runsc takes about as long to initialise as the disk does to mount, so it is started first and waits
+// for its spec. If a step fails, the spec stays empty and runsc exits. fillBundle writes the sandbox's
+// other files, and returns the spec.
+func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPUID bool, fillBundle func() ([]byte, error)) error {
+	specGate, err := newGate(s.path(specFile))
+	if err != nil {
+		return err
+	}
+	defer specGate.open()
+	start := func() error { return outlive.StartInGroups(cmd, req.GetCgroupDirs()) }
+	setUp := func() error {
+		spec, err := fillBundle()
+		if err := errors.Join(err, s.mountRoot(req.GetDiskPath()), s.overrideMemTotal(req.GetResources().GetMemoryBytes())); err != nil {
+			return err
+		}
+		_, err = specGate.Write(spec)
+		return err
+	}
+	if specGate.shut {
+		return onNewThread(emulateCPUID, enterNewMountNamespace, start, setUp)
+	}
+	return onNewThread(emulateCPUID, enterNewMountNamespace, setUp, start)
+}
+
+// onNewThread runs steps until one fails, on a thread that then ends.
+func onNewThread(emulateCPUID bool, steps ...func() error) error {
 	result := make(chan error)
 	go func() {
 		// The thread is never unlocked, so it ends with this goroutine.
@@ -27,25 +53,20 @@ func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPU
 			// Where the kernel refuses, programs only start more slowly.
 			_ = keepCPUIDNative()
 		}
-		result <- s.launchFromThisThread(cmd, req)
+		var err error
+		for i := 0; i < len(steps) && err == nil; i++ {
+			err = steps[i]()
+		}
+		result <- err
 	}()
 	return <-result
 }
 
-func (s sandbox) launchFromThisThread(cmd *exec.Cmd, req *isolationv1.StartRequest) error {
+func enterNewMountNamespace() error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return os.NewSyscallError("unshare", err)
 	}
-	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
-		return os.NewSyscallError("make mounts private", err)
-	}
-	if err := s.mountRoot(req.GetDiskPath()); err != nil {
-		return err
-	}
-	if err := s.overrideMemTotal(req.GetResources().GetMemoryBytes()); err != nil {
-		return err
-	}
-	return outlive.StartInGroups(cmd, req.GetCgroupDirs())
+	return os.NewSyscallError("make mounts private", unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""))
 }
 
 func (s sandbox) mountRoot(image string) error {

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -59,6 +60,7 @@ type runsc struct {
 type installation struct {
 	path          string
 	platform      string
+	version       string
 	files         [2]fileVersion
 	compatibility map[string]string
 	probed        atomic.Bool
@@ -108,7 +110,7 @@ func (r *runsc) find(dir string) (_ *installation, err error) {
 	}
 	// This is slow, and must not block sandboxes that use another build.
 	computed, err, _ := r.computing.Do(path, func() (any, error) {
-		if err := found.computeCompatibility(); err != nil {
+		if err := errors.Join(found.computeCompatibility(), found.readVersion()); err != nil {
 			return nil, err
 		}
 		r.mu.Lock()

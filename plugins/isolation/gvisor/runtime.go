@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -12,16 +11,19 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// describe lists runsc and all its sidecars.
-func (i *installation) describe(ctx context.Context) (*isolationv1.Runtime, error) {
-	printed, err := exec.CommandContext(ctx, i.path, "--version").Output()
+func (i *installation) readVersion() error {
+	printed, err := exec.Command(i.path, "--version").Output()
 	if err != nil {
-		return nil, fmt.Errorf("%s --version: %w", i.path, err)
+		return fmt.Errorf("%s --version: %w", i.path, err)
 	}
-	version, _, _ := strings.Cut(string(printed), "\n")
-	described := &isolationv1.Runtime{
-		Files: map[string]string{runscName: i.path}, Version: strings.TrimPrefix(version, "runsc version "), Processor: processor(),
-	}
+	line, _, _ := strings.Cut(string(printed), "\n")
+	i.version = strings.TrimPrefix(line, "runsc version ")
+	return nil
+}
+
+// describe lists runsc and all its sidecars.
+func (i *installation) describe() (*isolationv1.Runtime, error) {
+	described := &isolationv1.Runtime{Files: map[string]string{runscName: i.path}, Version: i.version, Processor: processor()}
 	dir := filepath.Join(filepath.Dir(i.path), sidecarDir)
 	sidecars, err := os.ReadDir(dir)
 	for _, sidecar := range sidecars {

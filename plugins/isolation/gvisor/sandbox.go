@@ -28,6 +28,7 @@ const (
 	panicFile    = "panic.log"
 	meminfoFile  = "meminfo"
 	guestFile    = "guest"
+	imageLink    = "image"
 	rootDir      = "root"
 )
 

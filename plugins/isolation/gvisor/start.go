@@ -3,12 +3,8 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
-	"sync"
-	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -18,23 +14,46 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// startTimeout limits runsc, which hangs when restoring a TCP connection in a network namespace
-// that the guest created. The guest daemon normally refuses such a checkpoint.
-const startTimeout = 5 * time.Minute
-
-func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
-	s, err := d.sandbox(req.GetSandboxId())
+// Prepare has runsc create the container, and holds it at its pid file, which it writes just before
+// it opens the checkpoint.
+func (d *driver) Prepare(ctx context.Context, prepare *isolationv1.PrepareRequest) (*isolationv1.PrepareResponse, error) {
+	req := prepare.GetStart()
+	s, err := d.checkStart(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	if err := isolation.CheckStart(req); err != nil {
+	if _, known := d.prepared.Load(s.id); known {
+		return &isolationv1.PrepareResponse{}, nil
+	}
+	held, err := s.lock(ctx)
+	if err != nil {
 		return nil, err
 	}
-	// The caller may have given up, and its Destroy may have arrived first.
+	// runsc keeps the lock.
+	defer held.file.Close()
+	if s.mayHaveRun(true) {
+		return nil, status.Error(codes.FailedPrecondition, "the sandbox has been started")
+	}
+	// Most checkpoints have today's guest daemon.
+	run, err := d.create(ctx, s, held, req, req.GetGuestPath(), restoreLater)
+	if err != nil {
+		return nil, err
+	}
+	d.prepared.Store(s.id, run)
 	if err := ctx.Err(); err != nil {
+		// The caller's Destroy may be waiting for the lock already.
+		run.pid.open()
 		return nil, status.FromContextError(err).Err()
 	}
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+	return &isolationv1.PrepareResponse{}, nil
+}
+
+func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
+	s, err := d.checkStart(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.restorePrepared(ctx, s, req); err != nil {
 		return nil, err
 	}
 	held, err := s.lock(ctx)
@@ -43,9 +62,8 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	}
 	defer held.release()
 
-	// runsc writes the pid file before the guest runs. After that the disk may have changed, so a
-	// retry must take over that attempt or fail.
-	if _, err := os.Stat(s.path(pidFile)); err != nil {
+	// Once the guest has run the disk may have changed, so a retry must take over that attempt or fail.
+	if !s.mayHaveRun(req.GetCheckpointDir() != "") {
 		if err := d.boot(ctx, s, held, req); err != nil {
 			return nil, err
 		}
@@ -62,65 +80,60 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 	return started, err
 }
 
+// checkStart checks a request, and makes its sandbox's directory.
+func (d *driver) checkStart(ctx context.Context, req *isolationv1.StartRequest) (sandbox, error) {
+	s, err := d.sandbox(req.GetSandboxId())
+	if err != nil {
+		return s, err
+	}
+	if err := isolation.CheckStart(req); err != nil {
+		return s, err
+	}
+	// The caller may have given up, and its Destroy may have arrived first.
+	if err := ctx.Err(); err != nil {
+		return s, status.FromContextError(err).Err()
+	}
+	return s, os.MkdirAll(s.dir, 0o700)
+}
+
+// mayHaveRun reports whether the guest may have run. Before it does, runsc writes the pid file, and
+// for a restore follows the link to the checkpoint.
+func (s sandbox) mayHaveRun(restored bool) bool {
+	pid, err := os.Stat(s.path(pidFile))
+	_, unlinked := os.Lstat(s.path(imageLink))
+	return err == nil && pid.Size() > 0 && (!restored || unlinked == nil)
+}
+
+// restorePrepared lets a prepared runsc restore the checkpoint. If it cannot, it is killed, and the
+// sandbox can be started anew.
+func (d *driver) restorePrepared(ctx context.Context, s sandbox, req *isolationv1.StartRequest) error {
+	prepared, found := d.prepared.LoadAndDelete(s.id)
+	if !found {
+		return nil
+	}
+	run, dir := prepared.(*startingRunsc), req.GetCheckpointDir()
+	if dir == "" || !run.waiting() || run.info.checkMatches(dir) != nil || !d.guests.same(filepath.Join(dir, guestFile), s.path(guestFile)) {
+		defer run.pid.open()
+		return s.kill(ctx)
+	}
+	err := os.Symlink(dir, s.path(imageLink))
+	if run.pid.open(); err != nil {
+		return err
+	}
+	return d.await(ctx, s, run)
+}
+
 // boot creates and starts, or restores, with a single runsc process.
 func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv1.StartRequest) error {
-	installed, err := d.runsc.find(req.GetRuntimeDir())
-	if err != nil {
-		return status.Error(codes.FailedPrecondition, err.Error())
-	}
-	info := newCheckpointInfo(installed, req)
-	guest, verb := req.GetGuestPath(), []string{"run"}
+	guest, how := req.GetGuestPath(), bootNow
 	if dir := req.GetCheckpointDir(); dir != "" {
-		if err := info.checkMatches(dir); err != nil {
-			return err
-		}
-		// The sentry holds the pages file open, and loads it while the guest runs.
-		guest, verb = filepath.Join(dir, guestFile), []string{"restore", "--image-path=" + dir, "--background=true", "--direct-io=off"}
+		guest, how = filepath.Join(dir, guestFile), restoreNow
 	}
-	if err := s.reset(ctx); err != nil {
-		return err
-	}
-	console, err := d.consoles.open(s)
+	run, err := d.create(ctx, s, held, req, guest, how)
 	if err != nil {
 		return err
 	}
-	err = errors.Join(
-		outlive.Save(s.path(cgroupsFile), req.GetCgroupDirs()),
-		outlive.Save(s.path(runtimeFile), req.GetRuntimeDir()),
-		outlive.Save(s.path(infoFile), info),
-		outlive.Save(s.path(specFile), s.spec(req, d.hostFiles)),
-		s.writePauseFile(),
-		d.guests.link(guest, s.path(guestFile)),
-	)
-	if err != nil {
-		return err
-	}
-
-	starting, started := context.WithTimeout(ctx, startTimeout)
-	defer started()
-	cmd := installed.command(starting, s, held, slices.Concat(
-		// The gofer needs no network, and a namespace of its own takes time to make.
-		[]string{"--gofer-network-namespace=" + req.GetNetwork().GetNamespacePath(), "--panic-log=" + s.path(panicFile)},
-		verb,
-		[]string{"--detach", "--bundle=" + s.dir, "--pid-file=" + s.path(pidFile)},
-	)...)
-	cmd.Stdin, cmd.Stdout, cmd.Stderr = console, console, console
-	defer isolation.Step(ctx, "runsc "+verb[0])()
-	if err := s.launch(cmd, req, d.runsc.settings.EmulateCPUID); err != nil {
-		return err
-	}
-	var reserving sync.WaitGroup
-	reserving.Go(func() { s.reserveAtStartup(starting) })
-	err = cmd.Wait()
-	started()
-	reserving.Wait()
-	if err != nil && ctx.Err() == nil && errors.Is(starting.Err(), context.DeadlineExceeded) {
-		return status.Errorf(codes.FailedPrecondition, "runsc %s did not finish in %v: if it is the memory that does not restore, use --disk-only", verb[0], startTimeout)
-	}
-	if err != nil {
-		return fmt.Errorf("runsc %s: %w: %s", verb[0], err, d.consoles.exitMessage(s))
-	}
-	return nil
+	return d.await(ctx, s, run)
 }
 
 // reset cleans up an attempt that was interrupted before the guest ran.

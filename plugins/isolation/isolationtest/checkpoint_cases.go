@@ -68,6 +68,38 @@ func testCheckpointAndRestore(h *host) {
 	grandchild.requireNetwork()
 }
 
+// Whatever happens between Prepare and Start, the sandbox is restored.
+func testPreparedRestore(h *host) {
+	prepare := func(from snapshot) *sandbox {
+		s := h.prepare(from.disk)
+		_, err := h.driver.Prepare(h.ctx, &isolationv1.PrepareRequest{Start: s.request})
+		if status.Code(err) != codes.Unimplemented {
+			require.NoError(h.t, err)
+		}
+		s.request.CheckpointDir = from.checkpoint
+		return s
+	}
+	parent := h.boot()
+	parent.sh("echo kept >/dev/shm/note")
+	taken := parent.snapshot()
+	prepare(taken).start().requireNetwork()
+	prepare(taken).destroy()
+
+	orphan := prepare(taken)
+	h.killPlugin()
+	assert.Equal(h.t, "kept", orphan.start().sh("cat /dev/shm/note"))
+
+	empty := prepare(snapshot{checkpoint: h.newDir(), disk: taken.disk})
+	h.requireCode(codes.FailedPrecondition, empty.tryStart())
+
+	// The checkpoint has another guest daemon than the node's.
+	older := h.prepare(h.image)
+	older.request.GuestPath = filepath.Join(h.newDir(), "guest")
+	testbed.Run(h.t, "sh", "-c", `{ cat "$0"; echo older; } >"$1" && chmod 755 "$1"`, h.config.Guest, older.request.GetGuestPath())
+	older.start().sh("echo older >/dev/shm/note")
+	assert.Equal(h.t, "older", prepare(older.snapshot()).start().sh("cat /dev/shm/note"))
+}
+
 // The checkpoint is copied as the snapshotter would, to a host that has never
 // seen its guest daemon.
 func testRestoreElsewhere(h *host) {

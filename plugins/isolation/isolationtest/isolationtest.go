@@ -47,6 +47,7 @@ var cases = []struct {
 	{"CheckpointAndRestore", testCheckpointAndRestore},
 	{"IdleCheckpoint", testIdleCheckpoint},
 	{"RestoreElsewhere", testRestoreElsewhere},
+	{"PreparedRestore", testPreparedRestore},
 	{"CopiedRuntime", testCopiedRuntime},
 	{"FailedCheckpoint", testFailedCheckpoint},
 	{"UnusualOpenFiles", testUnusualOpenFiles},

@@ -521,6 +521,89 @@ func (x *Capabilities) GetMountsDisk() bool {
 	return false
 }
 
+// PrepareRequest describes a sandbox that is about to be restored.
+type PrepareRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What Start will be given, but without `checkpoint_dir`. All else exists.
+	Start         *StartRequest `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PrepareRequest) Reset() {
+	*x = PrepareRequest{}
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrepareRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrepareRequest) ProtoMessage() {}
+
+func (x *PrepareRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrepareRequest.ProtoReflect.Descriptor instead.
+func (*PrepareRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *PrepareRequest) GetStart() *StartRequest {
+	if x != nil {
+		return x.Start
+	}
+	return nil
+}
+
+// PrepareResponse is empty.
+type PrepareResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PrepareResponse) Reset() {
+	*x = PrepareResponse{}
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PrepareResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PrepareResponse) ProtoMessage() {}
+
+func (x *PrepareResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PrepareResponse.ProtoReflect.Descriptor instead.
+func (*PrepareResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{6}
+}
+
 // StartRequest describes a sandbox.
 type StartRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -559,7 +642,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -571,7 +654,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[5]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -584,7 +667,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{5}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *StartRequest) GetSandboxId() string {
@@ -670,7 +753,7 @@ type Resources struct {
 
 func (x *Resources) Reset() {
 	*x = Resources{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -682,7 +765,7 @@ func (x *Resources) String() string {
 func (*Resources) ProtoMessage() {}
 
 func (x *Resources) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[6]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -695,7 +778,7 @@ func (x *Resources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resources.ProtoReflect.Descriptor instead.
 func (*Resources) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{6}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Resources) GetCpus() uint32 {
@@ -731,7 +814,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +826,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[7]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +839,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{7}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Network) GetNamespacePath() string {
@@ -807,7 +890,7 @@ type StartResponse struct {
 
 func (x *StartResponse) Reset() {
 	*x = StartResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -819,7 +902,7 @@ func (x *StartResponse) String() string {
 func (*StartResponse) ProtoMessage() {}
 
 func (x *StartResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[8]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -832,7 +915,7 @@ func (x *StartResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartResponse.ProtoReflect.Descriptor instead.
 func (*StartResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{8}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StartResponse) GetHandle() *Handle {
@@ -860,7 +943,7 @@ type InspectRequest struct {
 
 func (x *InspectRequest) Reset() {
 	*x = InspectRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -872,7 +955,7 @@ func (x *InspectRequest) String() string {
 func (*InspectRequest) ProtoMessage() {}
 
 func (x *InspectRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[9]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -885,7 +968,7 @@ func (x *InspectRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectRequest.ProtoReflect.Descriptor instead.
 func (*InspectRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{9}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *InspectRequest) GetHandle() *Handle {
@@ -906,7 +989,7 @@ type InspectResponse struct {
 
 func (x *InspectResponse) Reset() {
 	*x = InspectResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -918,7 +1001,7 @@ func (x *InspectResponse) String() string {
 func (*InspectResponse) ProtoMessage() {}
 
 func (x *InspectResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[10]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -931,7 +1014,7 @@ func (x *InspectResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectResponse.ProtoReflect.Descriptor instead.
 func (*InspectResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{10}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *InspectResponse) GetState() State {
@@ -952,7 +1035,7 @@ type WaitRequest struct {
 
 func (x *WaitRequest) Reset() {
 	*x = WaitRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -964,7 +1047,7 @@ func (x *WaitRequest) String() string {
 func (*WaitRequest) ProtoMessage() {}
 
 func (x *WaitRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[11]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -977,7 +1060,7 @@ func (x *WaitRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitRequest.ProtoReflect.Descriptor instead.
 func (*WaitRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{11}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *WaitRequest) GetHandle() *Handle {
@@ -1001,7 +1084,7 @@ type WaitResponse struct {
 
 func (x *WaitResponse) Reset() {
 	*x = WaitResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1013,7 +1096,7 @@ func (x *WaitResponse) String() string {
 func (*WaitResponse) ProtoMessage() {}
 
 func (x *WaitResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[12]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1026,7 +1109,7 @@ func (x *WaitResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitResponse.ProtoReflect.Descriptor instead.
 func (*WaitResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{12}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *WaitResponse) GetDetail() string {
@@ -1054,7 +1137,7 @@ type PauseRequest struct {
 
 func (x *PauseRequest) Reset() {
 	*x = PauseRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1066,7 +1149,7 @@ func (x *PauseRequest) String() string {
 func (*PauseRequest) ProtoMessage() {}
 
 func (x *PauseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[13]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1079,7 +1162,7 @@ func (x *PauseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseRequest.ProtoReflect.Descriptor instead.
 func (*PauseRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{13}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PauseRequest) GetHandle() *Handle {
@@ -1098,7 +1181,7 @@ type PauseResponse struct {
 
 func (x *PauseResponse) Reset() {
 	*x = PauseResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1193,7 @@ func (x *PauseResponse) String() string {
 func (*PauseResponse) ProtoMessage() {}
 
 func (x *PauseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[14]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1206,7 @@ func (x *PauseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseResponse.ProtoReflect.Descriptor instead.
 func (*PauseResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{14}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{16}
 }
 
 // ResumeRequest names a sandbox.
@@ -1137,7 +1220,7 @@ type ResumeRequest struct {
 
 func (x *ResumeRequest) Reset() {
 	*x = ResumeRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1149,7 +1232,7 @@ func (x *ResumeRequest) String() string {
 func (*ResumeRequest) ProtoMessage() {}
 
 func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[15]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1162,7 +1245,7 @@ func (x *ResumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeRequest.ProtoReflect.Descriptor instead.
 func (*ResumeRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{15}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ResumeRequest) GetHandle() *Handle {
@@ -1181,7 +1264,7 @@ type ResumeResponse struct {
 
 func (x *ResumeResponse) Reset() {
 	*x = ResumeResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1193,7 +1276,7 @@ func (x *ResumeResponse) String() string {
 func (*ResumeResponse) ProtoMessage() {}
 
 func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[16]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1206,7 +1289,7 @@ func (x *ResumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeResponse.ProtoReflect.Descriptor instead.
 func (*ResumeResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{16}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{18}
 }
 
 // CheckpointRequest names a sandbox and where to save it.
@@ -1223,7 +1306,7 @@ type CheckpointRequest struct {
 
 func (x *CheckpointRequest) Reset() {
 	*x = CheckpointRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1235,7 +1318,7 @@ func (x *CheckpointRequest) String() string {
 func (*CheckpointRequest) ProtoMessage() {}
 
 func (x *CheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[17]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1248,7 +1331,7 @@ func (x *CheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{17}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CheckpointRequest) GetHandle() *Handle {
@@ -1274,7 +1357,7 @@ type CheckpointResponse struct {
 
 func (x *CheckpointResponse) Reset() {
 	*x = CheckpointResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1286,7 +1369,7 @@ func (x *CheckpointResponse) String() string {
 func (*CheckpointResponse) ProtoMessage() {}
 
 func (x *CheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[18]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1299,7 +1382,7 @@ func (x *CheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{18}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{20}
 }
 
 // FlushDiskRequest names a sandbox.
@@ -1316,7 +1399,7 @@ type FlushDiskRequest struct {
 
 func (x *FlushDiskRequest) Reset() {
 	*x = FlushDiskRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1328,7 +1411,7 @@ func (x *FlushDiskRequest) String() string {
 func (*FlushDiskRequest) ProtoMessage() {}
 
 func (x *FlushDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[19]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1341,7 +1424,7 @@ func (x *FlushDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushDiskRequest.ProtoReflect.Descriptor instead.
 func (*FlushDiskRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{19}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *FlushDiskRequest) GetHandle() *Handle {
@@ -1374,7 +1457,7 @@ type FlushDiskResponse struct {
 
 func (x *FlushDiskResponse) Reset() {
 	*x = FlushDiskResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1386,7 +1469,7 @@ func (x *FlushDiskResponse) String() string {
 func (*FlushDiskResponse) ProtoMessage() {}
 
 func (x *FlushDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[20]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1399,7 +1482,7 @@ func (x *FlushDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushDiskResponse.ProtoReflect.Descriptor instead.
 func (*FlushDiskResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{20}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *FlushDiskResponse) GetDiskMark() uint64 {
@@ -1427,7 +1510,7 @@ type DestroyRequest struct {
 
 func (x *DestroyRequest) Reset() {
 	*x = DestroyRequest{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1439,7 +1522,7 @@ func (x *DestroyRequest) String() string {
 func (*DestroyRequest) ProtoMessage() {}
 
 func (x *DestroyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[21]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1452,7 +1535,7 @@ func (x *DestroyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyRequest.ProtoReflect.Descriptor instead.
 func (*DestroyRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{21}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DestroyRequest) GetSandboxId() string {
@@ -1471,7 +1554,7 @@ type DestroyResponse struct {
 
 func (x *DestroyResponse) Reset() {
 	*x = DestroyResponse{}
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1566,7 @@ func (x *DestroyResponse) String() string {
 func (*DestroyResponse) ProtoMessage() {}
 
 func (x *DestroyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[22]
+	mi := &file_coppice_isolation_v1_isolation_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1579,7 @@ func (x *DestroyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DestroyResponse.ProtoReflect.Descriptor instead.
 func (*DestroyResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{22}
+	return file_coppice_isolation_v1_isolation_proto_rawDescGZIP(), []int{24}
 }
 
 var File_coppice_isolation_v1_isolation_proto protoreflect.FileDescriptor
@@ -1533,7 +1616,10 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x0enetwork_device\x18\x01 \x01(\x0e2#.coppice.isolation.v1.NetworkDeviceR\rnetworkDevice\x12!\n" +
 	"\fguest_kernel\x18\x02 \x01(\bR\vguestKernel\x12\x1f\n" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
-	"mountsDisk\"\x8c\x03\n" +
+	"mountsDisk\"J\n" +
+	"\x0ePrepareRequest\x128\n" +
+	"\x05start\x18\x01 \x01(\v2\".coppice.isolation.v1.StartRequestR\x05start\"\x11\n" +
+	"\x0fPrepareResponse\"\x8c\x03\n" +
 	"\fStartRequest\x12\x1d\n" +
 	"\n" +
 	"sandbox_id\x18\x01 \x01(\tR\tsandboxId\x12\x1b\n" +
@@ -1606,9 +1692,10 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rSTATE_RUNNING\x10\x01\x12\x10\n" +
 	"\fSTATE_PAUSED\x10\x02\x12\x0f\n" +
-	"\vSTATE_ENDED\x10\x032\xa4\x06\n" +
+	"\vSTATE_ENDED\x10\x032\xfc\x06\n" +
 	"\x10IsolationService\x12Y\n" +
-	"\bDescribe\x12%.coppice.isolation.v1.DescribeRequest\x1a&.coppice.isolation.v1.DescribeResponse\x12P\n" +
+	"\bDescribe\x12%.coppice.isolation.v1.DescribeRequest\x1a&.coppice.isolation.v1.DescribeResponse\x12V\n" +
+	"\aPrepare\x12$.coppice.isolation.v1.PrepareRequest\x1a%.coppice.isolation.v1.PrepareResponse\x12P\n" +
 	"\x05Start\x12\".coppice.isolation.v1.StartRequest\x1a#.coppice.isolation.v1.StartResponse\x12V\n" +
 	"\aInspect\x12$.coppice.isolation.v1.InspectRequest\x1a%.coppice.isolation.v1.InspectResponse\x12M\n" +
 	"\x04Wait\x12!.coppice.isolation.v1.WaitRequest\x1a\".coppice.isolation.v1.WaitResponse\x12P\n" +
@@ -1633,7 +1720,7 @@ func file_coppice_isolation_v1_isolation_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_isolation_v1_isolation_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_coppice_isolation_v1_isolation_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_coppice_isolation_v1_isolation_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_coppice_isolation_v1_isolation_proto_goTypes = []any{
 	(Health)(0),                // 0: coppice.isolation.v1.Health
 	(NetworkDevice)(0),         // 1: coppice.isolation.v1.NetworkDevice
@@ -1643,67 +1730,72 @@ var file_coppice_isolation_v1_isolation_proto_goTypes = []any{
 	(*DescribeResponse)(nil),   // 5: coppice.isolation.v1.DescribeResponse
 	(*Runtime)(nil),            // 6: coppice.isolation.v1.Runtime
 	(*Capabilities)(nil),       // 7: coppice.isolation.v1.Capabilities
-	(*StartRequest)(nil),       // 8: coppice.isolation.v1.StartRequest
-	(*Resources)(nil),          // 9: coppice.isolation.v1.Resources
-	(*Network)(nil),            // 10: coppice.isolation.v1.Network
-	(*StartResponse)(nil),      // 11: coppice.isolation.v1.StartResponse
-	(*InspectRequest)(nil),     // 12: coppice.isolation.v1.InspectRequest
-	(*InspectResponse)(nil),    // 13: coppice.isolation.v1.InspectResponse
-	(*WaitRequest)(nil),        // 14: coppice.isolation.v1.WaitRequest
-	(*WaitResponse)(nil),       // 15: coppice.isolation.v1.WaitResponse
-	(*PauseRequest)(nil),       // 16: coppice.isolation.v1.PauseRequest
-	(*PauseResponse)(nil),      // 17: coppice.isolation.v1.PauseResponse
-	(*ResumeRequest)(nil),      // 18: coppice.isolation.v1.ResumeRequest
-	(*ResumeResponse)(nil),     // 19: coppice.isolation.v1.ResumeResponse
-	(*CheckpointRequest)(nil),  // 20: coppice.isolation.v1.CheckpointRequest
-	(*CheckpointResponse)(nil), // 21: coppice.isolation.v1.CheckpointResponse
-	(*FlushDiskRequest)(nil),   // 22: coppice.isolation.v1.FlushDiskRequest
-	(*FlushDiskResponse)(nil),  // 23: coppice.isolation.v1.FlushDiskResponse
-	(*DestroyRequest)(nil),     // 24: coppice.isolation.v1.DestroyRequest
-	(*DestroyResponse)(nil),    // 25: coppice.isolation.v1.DestroyResponse
-	nil,                        // 26: coppice.isolation.v1.DescribeResponse.CompatibilityEntry
-	nil,                        // 27: coppice.isolation.v1.Runtime.FilesEntry
+	(*PrepareRequest)(nil),     // 8: coppice.isolation.v1.PrepareRequest
+	(*PrepareResponse)(nil),    // 9: coppice.isolation.v1.PrepareResponse
+	(*StartRequest)(nil),       // 10: coppice.isolation.v1.StartRequest
+	(*Resources)(nil),          // 11: coppice.isolation.v1.Resources
+	(*Network)(nil),            // 12: coppice.isolation.v1.Network
+	(*StartResponse)(nil),      // 13: coppice.isolation.v1.StartResponse
+	(*InspectRequest)(nil),     // 14: coppice.isolation.v1.InspectRequest
+	(*InspectResponse)(nil),    // 15: coppice.isolation.v1.InspectResponse
+	(*WaitRequest)(nil),        // 16: coppice.isolation.v1.WaitRequest
+	(*WaitResponse)(nil),       // 17: coppice.isolation.v1.WaitResponse
+	(*PauseRequest)(nil),       // 18: coppice.isolation.v1.PauseRequest
+	(*PauseResponse)(nil),      // 19: coppice.isolation.v1.PauseResponse
+	(*ResumeRequest)(nil),      // 20: coppice.isolation.v1.ResumeRequest
+	(*ResumeResponse)(nil),     // 21: coppice.isolation.v1.ResumeResponse
+	(*CheckpointRequest)(nil),  // 22: coppice.isolation.v1.CheckpointRequest
+	(*CheckpointResponse)(nil), // 23: coppice.isolation.v1.CheckpointResponse
+	(*FlushDiskRequest)(nil),   // 24: coppice.isolation.v1.FlushDiskRequest
+	(*FlushDiskResponse)(nil),  // 25: coppice.isolation.v1.FlushDiskResponse
+	(*DestroyRequest)(nil),     // 26: coppice.isolation.v1.DestroyRequest
+	(*DestroyResponse)(nil),    // 27: coppice.isolation.v1.DestroyResponse
+	nil,                        // 28: coppice.isolation.v1.DescribeResponse.CompatibilityEntry
+	nil,                        // 29: coppice.isolation.v1.Runtime.FilesEntry
 }
 var file_coppice_isolation_v1_isolation_proto_depIdxs = []int32{
 	0,  // 0: coppice.isolation.v1.DescribeResponse.health:type_name -> coppice.isolation.v1.Health
 	7,  // 1: coppice.isolation.v1.DescribeResponse.capabilities:type_name -> coppice.isolation.v1.Capabilities
-	26, // 2: coppice.isolation.v1.DescribeResponse.compatibility:type_name -> coppice.isolation.v1.DescribeResponse.CompatibilityEntry
+	28, // 2: coppice.isolation.v1.DescribeResponse.compatibility:type_name -> coppice.isolation.v1.DescribeResponse.CompatibilityEntry
 	6,  // 3: coppice.isolation.v1.DescribeResponse.runtime:type_name -> coppice.isolation.v1.Runtime
-	27, // 4: coppice.isolation.v1.Runtime.files:type_name -> coppice.isolation.v1.Runtime.FilesEntry
+	29, // 4: coppice.isolation.v1.Runtime.files:type_name -> coppice.isolation.v1.Runtime.FilesEntry
 	1,  // 5: coppice.isolation.v1.Capabilities.network_device:type_name -> coppice.isolation.v1.NetworkDevice
-	9,  // 6: coppice.isolation.v1.StartRequest.resources:type_name -> coppice.isolation.v1.Resources
-	10, // 7: coppice.isolation.v1.StartRequest.network:type_name -> coppice.isolation.v1.Network
-	3,  // 8: coppice.isolation.v1.StartResponse.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 9: coppice.isolation.v1.InspectRequest.handle:type_name -> coppice.isolation.v1.Handle
-	2,  // 10: coppice.isolation.v1.InspectResponse.state:type_name -> coppice.isolation.v1.State
-	3,  // 11: coppice.isolation.v1.WaitRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 12: coppice.isolation.v1.PauseRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 13: coppice.isolation.v1.ResumeRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 14: coppice.isolation.v1.CheckpointRequest.handle:type_name -> coppice.isolation.v1.Handle
-	3,  // 15: coppice.isolation.v1.FlushDiskRequest.handle:type_name -> coppice.isolation.v1.Handle
-	4,  // 16: coppice.isolation.v1.IsolationService.Describe:input_type -> coppice.isolation.v1.DescribeRequest
-	8,  // 17: coppice.isolation.v1.IsolationService.Start:input_type -> coppice.isolation.v1.StartRequest
-	12, // 18: coppice.isolation.v1.IsolationService.Inspect:input_type -> coppice.isolation.v1.InspectRequest
-	14, // 19: coppice.isolation.v1.IsolationService.Wait:input_type -> coppice.isolation.v1.WaitRequest
-	16, // 20: coppice.isolation.v1.IsolationService.Pause:input_type -> coppice.isolation.v1.PauseRequest
-	18, // 21: coppice.isolation.v1.IsolationService.Resume:input_type -> coppice.isolation.v1.ResumeRequest
-	20, // 22: coppice.isolation.v1.IsolationService.Checkpoint:input_type -> coppice.isolation.v1.CheckpointRequest
-	22, // 23: coppice.isolation.v1.IsolationService.FlushDisk:input_type -> coppice.isolation.v1.FlushDiskRequest
-	24, // 24: coppice.isolation.v1.IsolationService.Destroy:input_type -> coppice.isolation.v1.DestroyRequest
-	5,  // 25: coppice.isolation.v1.IsolationService.Describe:output_type -> coppice.isolation.v1.DescribeResponse
-	11, // 26: coppice.isolation.v1.IsolationService.Start:output_type -> coppice.isolation.v1.StartResponse
-	13, // 27: coppice.isolation.v1.IsolationService.Inspect:output_type -> coppice.isolation.v1.InspectResponse
-	15, // 28: coppice.isolation.v1.IsolationService.Wait:output_type -> coppice.isolation.v1.WaitResponse
-	17, // 29: coppice.isolation.v1.IsolationService.Pause:output_type -> coppice.isolation.v1.PauseResponse
-	19, // 30: coppice.isolation.v1.IsolationService.Resume:output_type -> coppice.isolation.v1.ResumeResponse
-	21, // 31: coppice.isolation.v1.IsolationService.Checkpoint:output_type -> coppice.isolation.v1.CheckpointResponse
-	23, // 32: coppice.isolation.v1.IsolationService.FlushDisk:output_type -> coppice.isolation.v1.FlushDiskResponse
-	25, // 33: coppice.isolation.v1.IsolationService.Destroy:output_type -> coppice.isolation.v1.DestroyResponse
-	25, // [25:34] is the sub-list for method output_type
-	16, // [16:25] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	10, // 6: coppice.isolation.v1.PrepareRequest.start:type_name -> coppice.isolation.v1.StartRequest
+	11, // 7: coppice.isolation.v1.StartRequest.resources:type_name -> coppice.isolation.v1.Resources
+	12, // 8: coppice.isolation.v1.StartRequest.network:type_name -> coppice.isolation.v1.Network
+	3,  // 9: coppice.isolation.v1.StartResponse.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 10: coppice.isolation.v1.InspectRequest.handle:type_name -> coppice.isolation.v1.Handle
+	2,  // 11: coppice.isolation.v1.InspectResponse.state:type_name -> coppice.isolation.v1.State
+	3,  // 12: coppice.isolation.v1.WaitRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 13: coppice.isolation.v1.PauseRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 14: coppice.isolation.v1.ResumeRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 15: coppice.isolation.v1.CheckpointRequest.handle:type_name -> coppice.isolation.v1.Handle
+	3,  // 16: coppice.isolation.v1.FlushDiskRequest.handle:type_name -> coppice.isolation.v1.Handle
+	4,  // 17: coppice.isolation.v1.IsolationService.Describe:input_type -> coppice.isolation.v1.DescribeRequest
+	8,  // 18: coppice.isolation.v1.IsolationService.Prepare:input_type -> coppice.isolation.v1.PrepareRequest
+	10, // 19: coppice.isolation.v1.IsolationService.Start:input_type -> coppice.isolation.v1.StartRequest
+	14, // 20: coppice.isolation.v1.IsolationService.Inspect:input_type -> coppice.isolation.v1.InspectRequest
+	16, // 21: coppice.isolation.v1.IsolationService.Wait:input_type -> coppice.isolation.v1.WaitRequest
+	18, // 22: coppice.isolation.v1.IsolationService.Pause:input_type -> coppice.isolation.v1.PauseRequest
+	20, // 23: coppice.isolation.v1.IsolationService.Resume:input_type -> coppice.isolation.v1.ResumeRequest
+	22, // 24: coppice.isolation.v1.IsolationService.Checkpoint:input_type -> coppice.isolation.v1.CheckpointRequest
+	24, // 25: coppice.isolation.v1.IsolationService.FlushDisk:input_type -> coppice.isolation.v1.FlushDiskRequest
+	26, // 26: coppice.isolation.v1.IsolationService.Destroy:input_type -> coppice.isolation.v1.DestroyRequest
+	5,  // 27: coppice.isolation.v1.IsolationService.Describe:output_type -> coppice.isolation.v1.DescribeResponse
+	9,  // 28: coppice.isolation.v1.IsolationService.Prepare:output_type -> coppice.isolation.v1.PrepareResponse
+	13, // 29: coppice.isolation.v1.IsolationService.Start:output_type -> coppice.isolation.v1.StartResponse
+	15, // 30: coppice.isolation.v1.IsolationService.Inspect:output_type -> coppice.isolation.v1.InspectResponse
+	17, // 31: coppice.isolation.v1.IsolationService.Wait:output_type -> coppice.isolation.v1.WaitResponse
+	19, // 32: coppice.isolation.v1.IsolationService.Pause:output_type -> coppice.isolation.v1.PauseResponse
+	21, // 33: coppice.isolation.v1.IsolationService.Resume:output_type -> coppice.isolation.v1.ResumeResponse
+	23, // 34: coppice.isolation.v1.IsolationService.Checkpoint:output_type -> coppice.isolation.v1.CheckpointResponse
+	25, // 35: coppice.isolation.v1.IsolationService.FlushDisk:output_type -> coppice.isolation.v1.FlushDiskResponse
+	27, // 36: coppice.isolation.v1.IsolationService.Destroy:output_type -> coppice.isolation.v1.DestroyResponse
+	27, // [27:37] is the sub-list for method output_type
+	17, // [17:27] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_coppice_isolation_v1_isolation_proto_init() }
@@ -1717,7 +1809,7 @@ func file_coppice_isolation_v1_isolation_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_isolation_v1_isolation_proto_rawDesc), len(file_coppice_isolation_v1_isolation_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,6 +22,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	IsolationService_Describe_FullMethodName   = "/coppice.isolation.v1.IsolationService/Describe"
+	IsolationService_Prepare_FullMethodName    = "/coppice.isolation.v1.IsolationService/Prepare"
 	IsolationService_Start_FullMethodName      = "/coppice.isolation.v1.IsolationService/Start"
 	IsolationService_Inspect_FullMethodName    = "/coppice.isolation.v1.IsolationService/Inspect"
 	IsolationService_Wait_FullMethodName       = "/coppice.isolation.v1.IsolationService/Wait"
@@ -50,6 +51,10 @@ const (
 type IsolationServiceClient interface {
 	// Describe says what the driver can do, and whether it works on this host.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
+	// Prepare does what a restore can do before its checkpoint is complete. The node
+	// follows it with Start or Destroy. Start must work however long after, and without
+	// it. A driver may leave it UNIMPLEMENTED.
+	Prepare(ctx context.Context, in *PrepareRequest, opts ...grpc.CallOption) (*PrepareResponse, error)
 	// Start boots a sandbox, or restores one from a checkpoint, and leaves it
 	// running. It need not wait for the guest daemon. A checkpoint that does not
 	// fit is FAILED_PRECONDITION. After a failure the node calls Destroy.
@@ -88,6 +93,16 @@ func (c *isolationServiceClient) Describe(ctx context.Context, in *DescribeReque
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(DescribeResponse)
 	err := c.cc.Invoke(ctx, IsolationService_Describe_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *isolationServiceClient) Prepare(ctx context.Context, in *PrepareRequest, opts ...grpc.CallOption) (*PrepareResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PrepareResponse)
+	err := c.cc.Invoke(ctx, IsolationService_Prepare_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -192,6 +207,10 @@ func (c *isolationServiceClient) Destroy(ctx context.Context, in *DestroyRequest
 type IsolationServiceServer interface {
 	// Describe says what the driver can do, and whether it works on this host.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
+	// Prepare does what a restore can do before its checkpoint is complete. The node
+	// follows it with Start or Destroy. Start must work however long after, and without
+	// it. A driver may leave it UNIMPLEMENTED.
+	Prepare(context.Context, *PrepareRequest) (*PrepareResponse, error)
 	// Start boots a sandbox, or restores one from a checkpoint, and leaves it
 	// running. It need not wait for the guest daemon. A checkpoint that does not
 	// fit is FAILED_PRECONDITION. After a failure the node calls Destroy.
@@ -228,6 +247,9 @@ type UnimplementedIsolationServiceServer struct{}
 
 func (UnimplementedIsolationServiceServer) Describe(context.Context, *DescribeRequest) (*DescribeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Describe not implemented")
+}
+func (UnimplementedIsolationServiceServer) Prepare(context.Context, *PrepareRequest) (*PrepareResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Prepare not implemented")
 }
 func (UnimplementedIsolationServiceServer) Start(context.Context, *StartRequest) (*StartResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Start not implemented")
@@ -288,6 +310,24 @@ func _IsolationService_Describe_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(IsolationServiceServer).Describe(ctx, req.(*DescribeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _IsolationService_Prepare_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PrepareRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(IsolationServiceServer).Prepare(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: IsolationService_Prepare_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(IsolationServiceServer).Prepare(ctx, req.(*PrepareRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -446,6 +486,10 @@ var IsolationService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Describe",
 			Handler:    _IsolationService_Describe_Handler,
+		},
+		{
+			MethodName: "Prepare",
+			Handler:    _IsolationService_Prepare_Handler,
 		},
 		{
 			MethodName: "Start",

@@ -24,6 +24,10 @@ type isolation struct {
 	*service
 }
 
+func (isolation) Prepare(context.Context, *isolationv1.PrepareRequest, ...grpc.CallOption) (*isolationv1.PrepareResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "the call is optional")
+}
+
 func (d isolation) Start(ctx context.Context, req *isolationv1.StartRequest, _ ...grpc.CallOption) (*isolationv1.StartResponse, error) {
 	g := &Guest{m: d.Machine, id: req.GetSandboxId(), diskPath: req.GetDiskPath(), mark: 1, protocol: 1}
 	if dir := req.GetCheckpointDir(); dir != "" {

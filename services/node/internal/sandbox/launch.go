@@ -49,6 +49,9 @@ type Spec struct {
 	// empty, the sandbox runs on the installed build.
 	Runtime       string
 	Compatibility map[string]string
+	// AwaitDisk and AwaitMemory, if set, wait until that part of From has been written. The launch
+	// does all that it can before it calls each.
+	AwaitDisk, AwaitMemory func(context.Context) error
 }
 
 // Launch starts a sandbox that belongs to no session yet, and waits for its guest daemon.
@@ -90,13 +93,15 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 		ChannelPath: h.channelPath(s.id),
 		RuntimeDir:  h.Runtimes.Programs(spec.Runtime),
 	}
-	if spec.WithMemory {
-		request.CheckpointDir = spec.From.Memory()
-	}
 
 	var steps errgroup.Group
 	step := func(name string, do func() error) { steps.Go(func() error { return telemetry.Step(ctx, name, do) }) }
 	step("disk", func() (err error) {
+		if spec.AwaitDisk != nil {
+			if err := spec.AwaitDisk(ctx); err != nil {
+				return err
+			}
+		}
 		request.DiskGrown, err = s.createDisk(ctx, spec.From)
 		return err
 	})
@@ -114,6 +119,12 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 
 	steps.Go(s.openListeners)
 	steps.Go(func() error {
+		if spec.WithMemory {
+			if err := h.prepareRestore(ctx, request, spec.AwaitMemory); err != nil {
+				return err
+			}
+			request.CheckpointDir = spec.From.Memory()
+		}
 		started, err := h.Driver.Start(ctx, request)
 		s.record.Handle, s.disk = started.GetHandle(), initialDiskVersion(spec, started.GetDiskMark())
 		s.markSnapshot(snapshotMark{image: spec.From, diskID: s.disk.id}, true)
@@ -124,6 +135,17 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	}
 	go s.watchForCrash()
 	return telemetry.Step(ctx, "guest connects", func() error { return s.setClock(ctx) })
+}
+
+// prepareRestore has the driver get ready for a checkpoint that is still being written, and waits for it.
+func (h *Host) prepareRestore(ctx context.Context, request *isolationv1.StartRequest, awaitMemory func(context.Context) error) error {
+	if awaitMemory == nil {
+		return nil
+	}
+	if _, err := h.Driver.Prepare(ctx, &isolationv1.PrepareRequest{Start: request}); err != nil && status.Code(err) != codes.Unimplemented {
+		return err
+	}
+	return awaitMemory(ctx)
 }
 
 // createDisk clones a disk, and reports whether it had to grow to the sandbox's size.
