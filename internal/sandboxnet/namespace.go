@@ -11,27 +11,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inNewNamespace creates a network namespace, bind-mounts it at path and runs configure in it.
-func inNewNamespace(path string, configure func() error) error {
-	pin, err := os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	if err := pin.Close(); err != nil {
-		return err
-	}
-	return onLockedThread(func() error {
-		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+// inNewNamespace creates a network namespace, opens it as created and runs configure in it.
+func inNewNamespace(created *netns.NsHandle, configure func() error) error {
+	return onLockedThread(func() (err error) {
+		if *created, err = netns.New(); err != nil {
 			return fmt.Errorf("create a network namespace (requires root): %w", err)
-		}
-		if err := unix.Mount("/proc/thread-self/ns/net", path, "", unix.MS_BIND, ""); err != nil {
-			return fmt.Errorf("pin a network namespace at %s: %w", path, err)
 		}
 		if err := disableIPv6(); err != nil {
 			return err
 		}
 		return configure()
 	})
+}
+
+// pin bind-mounts a namespace at path.
+func pin(namespace netns.NsHandle, path string) error {
+	if err := unix.Mknod(path, unix.S_IFREG|0o600, 0); err != nil {
+		return fmt.Errorf("create %s: %w", path, err)
+	}
+	if err := unix.Mount(fmt.Sprintf("/proc/self/fd/%d", int(namespace)), path, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("pin a network namespace at %s: %w", path, err)
+	}
+	return nil
 }
 
 // InNamespace runs job in the network namespace at path. Sockets that job opens stay in that

@@ -39,35 +39,71 @@ func GatewayNamespace(dir string) string { return filepath.Join(dir, "gateway.ne
 
 func guestNamespace(dir string) string { return filepath.Join(dir, "guest.netns") }
 
-// CreateSlot creates a slot in dir, and dir itself if necessary. It replaces any slot that is
-// there, and leaves none if it fails.
-func CreateSlot(dir string, device isolationv1.NetworkDevice) (*isolationv1.Network, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, err
-	}
-	if err := RemoveSlot(dir); err != nil {
-		return nil, err
-	}
-	network := &isolationv1.Network{
-		GuestAddress:   guestnet.Guest.String(),
-		GuestMac:       guestnet.GuestMAC,
-		GatewayAddress: guestnet.Gateway.Addr().String(),
-	}
-	var err error
+// Slot is a network slot that has no directory yet.
+type Slot struct {
+	// guest is not open for a tap device, which is in the gateway namespace.
+	guest, gateway netns.NsHandle
+}
+
+// NewSlot creates a slot, which lasts until it is pinned or closed.
+func NewSlot(device isolationv1.NetworkDevice) (_ *Slot, err error) {
+	s := &Slot{guest: netns.None(), gateway: netns.None()}
 	switch device {
 	case isolationv1.NetworkDevice_NETWORK_DEVICE_VETH:
-		network.NamespacePath, network.Device = guestNamespace(dir), guestDevice
-		err = createVeth(dir)
+		err = s.createVeth()
 	case isolationv1.NetworkDevice_NETWORK_DEVICE_TAP:
-		network.NamespacePath, network.Device = GatewayNamespace(dir), gatewayDevice
-		err = createGateway(dir, addTap)
+		err = s.createGateway(addTap)
 	default:
 		err = fmt.Errorf("the driver asks for %v, but only veth and tap devices exist", device)
 	}
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("create a network slot: %w", err), RemoveSlot(dir))
+		s.Close()
+		return nil, fmt.Errorf("create a network slot: %w", err)
+	}
+	return s, nil
+}
+
+// Close frees a slot that is not pinned.
+func (s *Slot) Close() {
+	for _, namespace := range []*netns.NsHandle{&s.guest, &s.gateway} {
+		if namespace.IsOpen() {
+			_ = namespace.Close()
+		}
+	}
+}
+
+// Pin moves the slot to dir, which it creates if necessary. It replaces any slot that is there, and
+// leaves none if it fails.
+func (s *Slot) Pin(dir string) (*isolationv1.Network, error) {
+	defer s.Close()
+	if err := errors.Join(os.MkdirAll(dir, 0o700), RemoveSlot(dir)); err != nil {
+		return nil, err
+	}
+	network := &isolationv1.Network{
+		NamespacePath:  GatewayNamespace(dir),
+		Device:         gatewayDevice,
+		GuestAddress:   guestnet.Guest.String(),
+		GuestMac:       guestnet.GuestMAC,
+		GatewayAddress: guestnet.Gateway.Addr().String(),
+	}
+	err := pin(s.gateway, GatewayNamespace(dir))
+	if s.guest.IsOpen() {
+		network.NamespacePath, network.Device = guestNamespace(dir), guestDevice
+		err = errors.Join(err, pin(s.guest, guestNamespace(dir)))
+	}
+	if err != nil {
+		return nil, errors.Join(err, RemoveSlot(dir))
 	}
 	return network, nil
+}
+
+// CreateSlot creates a slot, and pins it in dir.
+func CreateSlot(dir string, device isolationv1.NetworkDevice) (*isolationv1.Network, error) {
+	slot, err := NewSlot(device)
+	if err != nil {
+		return nil, errors.Join(err, RemoveSlot(dir))
+	}
+	return slot.Pin(dir)
 }
 
 // RemoveSlot removes the slot in dir, even if it is incomplete or missing. It keeps dir.
@@ -75,17 +111,12 @@ func RemoveSlot(dir string) error {
 	return errors.Join(unpin(guestNamespace(dir)), unpin(GatewayNamespace(dir)))
 }
 
-func createVeth(dir string) error {
-	return inNewNamespace(guestNamespace(dir), func() error {
-		guest, err := netns.Get()
-		if err != nil {
-			return err
-		}
-		defer guest.Close()
-		// CreateSlot the peer directly in its namespace, because moving a device is slow.
-		err = createGateway(dir, func() error {
+func (s *Slot) createVeth() error {
+	return inNewNamespace(&s.guest, func() error {
+		// Create the peer directly in its namespace, because moving a device is slow.
+		err := s.createGateway(func() error {
 			pair := netlink.NewVeth(netlink.NewLinkAttrs())
-			pair.Name, pair.PeerName, pair.PeerNamespace = gatewayDevice, guestDevice, netlink.NsFd(guest)
+			pair.Name, pair.PeerName, pair.PeerNamespace = gatewayDevice, guestDevice, netlink.NsFd(s.guest)
 			return netlink.LinkAdd(pair)
 		})
 		if err != nil {
@@ -104,8 +135,8 @@ func addTap() error {
 	return netlink.LinkAdd(tap)
 }
 
-func createGateway(dir string, addDevice func() error) error {
-	return inNewNamespace(GatewayNamespace(dir), func() error {
+func (s *Slot) createGateway(addDevice func() error) error {
+	return inNewNamespace(&s.gateway, func() error {
 		if err := addDevice(); err != nil {
 			return fmt.Errorf("add the network device: %w", err)
 		}

@@ -35,12 +35,7 @@ const (
 func (s sandbox) loopName() string { return "coppice-" + s.id }
 
 // attachDisk returns a loop device that detaches itself once it is closed and unmounted.
-func (s sandbox) attachDisk(path string) (*os.File, error) {
-	image, err := os.OpenFile(path, os.O_RDWR, 0)
-	if err != nil {
-		return nil, status.Errorf(codes.InvalidArgument, "the disk image: %v", err)
-	}
-	defer image.Close()
+func (s sandbox) attachDisk(image *os.File) (*os.File, error) {
 	devices, err := os.OpenFile(loopControl, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
@@ -70,7 +65,7 @@ func (s sandbox) attachDisk(path string) (*os.File, error) {
 		}
 		_ = loop.Close()
 		if !errors.Is(err, unix.EBUSY) {
-			return nil, fmt.Errorf("attach %s to %s: %w", path, loop.Name(), err)
+			return nil, fmt.Errorf("attach %s to %s: %w", image.Name(), loop.Name(), err)
 		}
 	}
 	return nil, status.Error(codes.ResourceExhausted, "every free loop device was taken by another process first")

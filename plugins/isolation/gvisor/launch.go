@@ -10,6 +10,8 @@ import (
 	"runtime"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/plugins/isolation/outlive"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
@@ -69,17 +71,31 @@ func enterNewMountNamespace() error {
 	return os.NewSyscallError("make mounts private", unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""))
 }
 
-func (s sandbox) mountRoot(image string) error {
+func (s sandbox) mountRoot(path string) error {
+	image, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return status.Errorf(codes.InvalidArgument, "the disk image: %v", err)
+	}
 	loop, err := s.attachDisk(image)
 	if err != nil {
-		return err
+		return errors.Join(err, image.Close())
 	}
 	defer loop.Close()
 	mount, err := mountExt4(loop)
 	if err != nil {
-		return err
+		return errors.Join(err, image.Close())
 	}
-	defer mount.Close()
+	err = s.placeRoot(mount)
+	go func() {
+		defer image.Close()
+		defer mount.Close()
+		prefetch(image, mount)
+	}()
+	return err
+}
+
+// placeRoot attaches the disk's mount as the sandbox's root, and records the disk's mark.
+func (s sandbox) placeRoot(mount *os.File) error {
 	root := s.path(rootDir)
 	if err := os.Mkdir(root, 0o700); err != nil {
 		return err
@@ -135,6 +151,11 @@ func hideDev(root string) error {
 func (s sandbox) overrideMemTotal(bytes uint64) error {
 	if err := os.WriteFile(s.path(meminfoFile), fmt.Appendf(nil, "MemTotal: %d kB\n", bytes>>10), 0o444); err != nil {
 		return err
+	}
+	// The gofer and the sentry may mount procfs only while an uncovered one is visible. They manage
+	// without, but the kernel logs each refusal.
+	if os.Mkdir(s.path(procDir), 0o700) == nil {
+		_ = unix.Mount("/proc", s.path(procDir), "", unix.MS_BIND|unix.MS_REC, "")
 	}
 	return os.NewSyscallError("cover /proc/meminfo", unix.Mount(s.path(meminfoFile), "/proc/meminfo", "", unix.MS_BIND, ""))
 }

@@ -29,6 +29,7 @@ const (
 	meminfoFile  = "meminfo"
 	guestFile    = "guest"
 	imageLink    = "image"
+	procDir      = "proc"
 	rootDir      = "root"
 )
 

@@ -30,13 +30,19 @@ type Slots struct {
 	Gateway gatewayv1.GatewayServiceClient
 	// GatewaySocket is the address at which the gateway receives sandboxes' sockets.
 	GatewaySocket string
+
+	spares spares
 }
 
 func (s *Slots) dir(id string) string { return filepath.Join(s.RunDir, id) }
 
 // Create implements sandbox.Network.
 func (s *Slots) Create(id string) (*isolationv1.Network, error) {
-	return sandboxnet.CreateSlot(s.dir(id), s.Device)
+	slot, err := s.spares.take(s.Device)
+	if err != nil {
+		return nil, err
+	}
+	return slot.Pin(s.dir(id))
 }
 
 // Remove implements sandbox.Network.
