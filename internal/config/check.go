@@ -12,7 +12,12 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
+
+	"github.com/coppice/coppice/internal/templatespec"
 )
+
+// maxPinned is the most sandboxes of one template that a node can be told to keep warm.
+const maxPinned = 1000
 
 var (
 	pluginName    = regexp.MustCompile(`^[\w-]*$`)
@@ -51,6 +56,12 @@ func (c *Config) problems() (problems []string) {
 	need(c.Fleet.Listen == "" || c.Scheduler.NodeTimeout >= 10*time.Second, "scheduler.node_timeout must be at least 10s in a fleet")
 	need(size.CPUs > 0 && size.Memory > 0 && size.Disk > 0, "scheduler.default_size needs cpus, memory and disk above zero")
 	need(size.Memory%units.MiB == 0 && size.Disk%units.MiB == 0, "scheduler.default_size needs memory and disk in whole MiB")
+	for pin, count := range c.Scheduler.WarmTemplates {
+		org, name, _ := strings.Cut(pin, "/")
+		need(org != "" && templatespec.CheckName(name) == nil,
+			fmt.Sprintf("%q in scheduler.warm_templates must be ORGANISATION/NAME, such as default/app; for base, set node.pool_size", pin))
+		need(count >= 1 && count <= maxPinned, fmt.Sprintf("the count of %q in scheduler.warm_templates must be from 1 to %d", pin, maxPinned))
+	}
 	need(c.Node.ID != "", "node.id must not be empty")
 	need(c.Node.PoolSize >= 0, "node.pool_size must not be negative")
 	need(c.Node.MaxProcesses > 0, "node.max_processes must be above zero")

@@ -108,6 +108,8 @@ type Scheduler struct {
 	// DefaultSnapshots and DefaultIdle apply when a create does not set them.
 	DefaultSnapshots Snapshots `yaml:"default_snapshots"`
 	DefaultIdle      Idle      `yaml:"default_idle"`
+	// WarmTemplates says how many sandboxes of a template always wait for a create, by ORGANISATION/NAME.
+	WarmTemplates map[string]int `yaml:"warm_templates"`
 	// AuditCommandLines writes commands' arguments to the audit log, including any secrets in them.
 	AuditCommandLines bool `yaml:"audit_command_lines"`
 }
@@ -168,6 +170,8 @@ type Node struct {
 	PoolSize int `yaml:"pool_size"`
 	// PoolGrowth is the factor by which the pool may exceed PoolSize under demand.
 	PoolGrowth int `yaml:"pool_growth"`
+	// PoolMemory limits what the sandboxes beyond PoolSize take. Zero is a tenth of the host's memory.
+	PoolMemory Bytes `yaml:"pool_memory"`
 	// MaxProcesses limits the processes and threads of one sandbox.
 	MaxProcesses uint32 `yaml:"max_processes"`
 	// The overcommit ratios limit what sandboxes may be allocated, as multiples of the host's
@@ -324,7 +328,7 @@ func Default() Config {
 			Isolation:        "auto",
 			PoolSize:         4,
 			MaxProcesses:     1024,
-			PoolGrowth:       3,
+			PoolGrowth:       16,
 			CPUOvercommit:    64,
 			MemoryOvercommit: 4,
 			DiskOvercommit:   100,

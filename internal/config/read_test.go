@@ -27,6 +27,8 @@ func TestBadFileIsRefusedWithItsCause(t *testing.T) {
 	for text, want := range map[string]string{
 		"node:\n  pool_sise: 2\n":                          "line 2: there is no setting pool_sise",
 		"node:\n  min_free_disk: lots\n":                   `line 2: "lots" is not a size`,
+		"scheduler:\n  warm_templates: {app: 1}\n":         "must be ORGANISATION/NAME",
+		"scheduler:\n  warm_templates: {a/app: 1001}\n":    "must be from 1 to 1000",
 		"node:\n  pool_size: -1\n":                         "line 2: node.pool_size",
 		"\n\nedge: {listen: 80}\n":                         "line 3: edge.listen must be HOST:PORT",
 		"node:\n  guest_timeout: 15\n":                     "line 2: the value is not a time",

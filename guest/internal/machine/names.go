@@ -3,6 +3,7 @@
 package machine
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"io/fs"
@@ -16,6 +17,7 @@ import (
 )
 
 const (
+	hostnameFile, hostsFile = "/etc/hostname", "/etc/hosts"
 	// ownLine marks the line of /etc/hosts that names the session.
 	ownLine = "# this session"
 	// maxHosts is the size above which /etc/hosts is left alone.
@@ -42,9 +44,18 @@ func SetName(name string) error {
 	if err := unix.Sethostname([]byte(name)); err != nil {
 		return os.NewSyscallError("sethostname", err)
 	}
-	_ = rewrite("/etc/hostname", func(string) string { return name + "\n" })
-	_ = rewrite("/etc/hosts", func(old string) string { return hosts(old, name) })
+	_ = rewrite(hostnameFile, func(string) string { return name + "\n" })
+	_ = rewrite(hostsFile, func(old string) string { return hosts(old, name) })
 	return nil
+}
+
+// WarmNames reads the files that SetName rewrites, which gVisor is slow to open after a restore.
+func WarmNames() {
+	for _, path := range []string{hostnameFile, hostsFile} {
+		if unix.Access(path, unix.F_OK) == nil {
+			_ = rewrite(path, func(old string) string { return old })
+		}
+	}
 }
 
 // hosts returns the old /etc/hosts with localhost and name in it.
@@ -65,34 +76,38 @@ func hosts(old, name string) string {
 	return text.String() + "127.0.1.1\t" + name + " " + ownLine + "\n"
 }
 
-// rewrite edits a file in place, which needs no free space.
+// rewrite edits a file in place, which needs no free space. It makes its own system calls, because
+// a create waits for it and os.File would make twice as many.
 func rewrite(path string, edit func(old string) string) error {
-	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|unix.O_NONBLOCK|unix.O_NOCTTY, 0o644)
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CREAT|unix.O_NONBLOCK|unix.O_NOCTTY|unix.O_CLOEXEC, 0o644)
+	if err == nil {
+		err = errors.Join(rewriteOpen(fd, edit), unix.Close(fd))
+	}
 	if err != nil {
-		return err
+		return &fs.PathError{Op: "rewrite", Path: path, Err: err}
 	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return err
+	return nil
+}
+
+func rewriteOpen(fd int, edit func(old string) string) error {
+	var info unix.Stat_t
+	if err := unix.Fstat(fd, &info); err != nil || info.Mode&unix.S_IFMT != unix.S_IFREG || info.Size > maxHosts {
+		return cmp.Or(err, error(unix.EINVAL))
 	}
-	if !info.Mode().IsRegular() || info.Size() > maxHosts {
-		return &fs.PathError{Op: "rewrite", Path: path, Err: unix.EINVAL}
-	}
-	old := make([]byte, info.Size())
-	if _, err := io.ReadFull(file, old); err != nil {
-		return err
+	old := make([]byte, info.Size)
+	if n, err := unix.Pread(fd, old, 0); n != len(old) {
+		return cmp.Or(err, io.ErrUnexpectedEOF)
 	}
 	text := edit(string(old))
 	if text == string(old) {
 		return nil
 	}
-	if _, err := file.WriteAt([]byte(text), 0); err != nil {
-		_, _ = file.WriteAt(old, 0)
-		return errors.Join(err, file.Truncate(info.Size()))
+	if n, err := unix.Pwrite(fd, []byte(text), 0); n != len(text) {
+		_, _ = unix.Pwrite(fd, old, 0)
+		return errors.Join(cmp.Or(err, io.ErrShortWrite), unix.Ftruncate(fd, info.Size))
 	}
 	if len(text) < len(old) {
-		return file.Truncate(int64(len(text)))
+		return unix.Ftruncate(fd, int64(len(text)))
 	}
 	return nil
 }

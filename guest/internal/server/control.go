@@ -61,11 +61,18 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		}
 		s.started = true
 	}
-	response := &guestv1.BindResponse{ProtocolVersion: protocolVersion, Alone: machine.Alone()}
-	if !response.GetAlone() {
-		response.Connections = machine.Connections()
+	if request.GetSkipSurvey() {
+		return &guestv1.BindResponse{ProtocolVersion: protocolVersion}, nil
 	}
-	return response, nil
+	return survey(), nil
+}
+
+func survey() *guestv1.BindResponse {
+	found := &guestv1.BindResponse{ProtocolVersion: protocolVersion, Alone: machine.Alone()}
+	if !found.GetAlone() {
+		found.Connections = machine.Connections()
+	}
+	return found
 }
 
 // installAuthority installs the gateway's CA certificate if it has changed, and reports whether one
@@ -81,10 +88,11 @@ func (s *Server) installAuthority(authority []byte) bool {
 	return s.authority != nil
 }
 
-// Warm pays the one-time cost of the first command in advance.
+// Warm pays the one-time costs of Bind and of the first command in advance.
 func (s *Server) Warm(ctx context.Context, _ *guestv1.WarmRequest) (*guestv1.WarmResponse, error) {
+	machine.WarmNames()
 	s.processes.WarmUp(ctx)
-	return &guestv1.WarmResponse{}, nil
+	return &guestv1.WarmResponse{Found: survey()}, nil
 }
 
 // SetClock corrects the wall clock.

@@ -64,7 +64,9 @@ type BindRequest struct {
 	Continues bool `protobuf:"varint,11,opt,name=continues,proto3" json:"continues,omitempty"`
 	// What to run as the process `start`, unless it has no `args` or has been run since
 	// the boot.
-	Start         *v1.Command `protobuf:"bytes,12,opt,name=start,proto3" json:"start,omitempty"`
+	Start *v1.Command `protobuf:"bytes,12,opt,name=start,proto3" json:"start,omitempty"`
+	// The node has WarmResponse.found, so the response need not say what was found.
+	SkipSurvey    bool `protobuf:"varint,13,opt,name=skip_survey,json=skipSurvey,proto3" json:"skip_survey,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,6 +183,13 @@ func (x *BindRequest) GetStart() *v1.Command {
 		return x.Start
 	}
 	return nil
+}
+
+func (x *BindRequest) GetSkipSurvey() bool {
+	if x != nil {
+		return x.SkipSurvey
+	}
+	return false
 }
 
 // BindResponse describes the daemon and what it found.
@@ -340,9 +349,11 @@ func (*WarmRequest) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{3}
 }
 
-// WarmResponse is empty.
+// WarmResponse has what Bind would find.
 type WarmResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset by older daemons.
+	Found         *BindResponse `protobuf:"bytes,1,opt,name=found,proto3" json:"found,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -375,6 +386,13 @@ func (x *WarmResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use WarmResponse.ProtoReflect.Descriptor instead.
 func (*WarmResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *WarmResponse) GetFound() *BindResponse {
+	if x != nil {
+		return x.Found
+	}
+	return nil
 }
 
 // SetClockRequest carries the time.
@@ -3063,7 +3081,7 @@ var File_coppice_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x19coppice/v1/schedule.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf6\x03\n" +
+	"\x1ccoppice/guest/v1/guest.proto\x12\x10coppice.guest.v1\x1a\x15coppice/v1/file.proto\x1a\x18coppice/v1/process.proto\x1a\x19coppice/v1/schedule.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x97\x04\n" +
 	"\vBindRequest\x12\x1d\n" +
 	"\n" +
 	"session_id\x18\x01 \x01(\tR\tsessionId\x12.\n" +
@@ -3078,7 +3096,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x10grown_disk_bytes\x18\n" +
 	" \x01(\x04R\x0egrownDiskBytes\x12\x1c\n" +
 	"\tcontinues\x18\v \x01(\bR\tcontinues\x12)\n" +
-	"\x05start\x18\f \x01(\v2\x13.coppice.v1.CommandR\x05start\x1a6\n" +
+	"\x05start\x18\f \x01(\v2\x13.coppice.v1.CommandR\x05start\x12\x1f\n" +
+	"\vskip_survey\x18\r \x01(\bR\n" +
+	"skipSurvey\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8f\x01\n" +
@@ -3091,8 +3111,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
 	"local_port\x18\x01 \x01(\rR\tlocalPort\x12\x16\n" +
 	"\x06remote\x18\x02 \x01(\tR\x06remote\"\r\n" +
-	"\vWarmRequest\"\x0e\n" +
-	"\fWarmResponse\"A\n" +
+	"\vWarmRequest\"D\n" +
+	"\fWarmResponse\x124\n" +
+	"\x05found\x18\x01 \x01(\v2\x1e.coppice.guest.v1.BindResponseR\x05found\"A\n" +
 	"\x0fSetClockRequest\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"\x12\n" +
 	"\x10SetClockResponse\"5\n" +
@@ -3380,92 +3401,93 @@ var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
 	55, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
 	58, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
 	2,  // 3: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
-	57, // 4: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	59, // 5: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
-	60, // 6: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
-	13, // 7: coppice.guest.v1.WaitOutOfMemoryResponse.kill:type_name -> coppice.guest.v1.OutOfMemoryKill
-	58, // 8: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	61, // 9: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	61, // 10: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	61, // 11: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	62, // 12: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	63, // 13: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	63, // 14: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	56, // 15: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	63, // 16: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
-	64, // 17: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	58, // 18: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	65, // 19: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	63, // 20: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	66, // 21: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 22: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	66, // 23: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	63, // 24: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	66, // 25: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 26: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	66, // 27: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 28: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	63, // 29: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
-	52, // 30: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
-	66, // 31: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
-	57, // 32: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
-	0,  // 33: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	3,  // 34: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
-	5,  // 35: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	7,  // 36: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	9,  // 37: coppice.guest.v1.ControlService.FindPendingWork:input_type -> coppice.guest.v1.FindPendingWorkRequest
-	11, // 38: coppice.guest.v1.ControlService.WaitOutOfMemory:input_type -> coppice.guest.v1.WaitOutOfMemoryRequest
-	14, // 39: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	16, // 40: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	18, // 41: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	20, // 42: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	22, // 43: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	24, // 44: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	26, // 45: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	28, // 46: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
-	30, // 47: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
-	32, // 48: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	34, // 49: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	36, // 50: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	38, // 51: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
-	40, // 52: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	42, // 53: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	44, // 54: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	46, // 55: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	48, // 56: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	50, // 57: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
-	53, // 58: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
-	1,  // 59: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	4,  // 60: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	6,  // 61: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	8,  // 62: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	10, // 63: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
-	12, // 64: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
-	15, // 65: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	17, // 66: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	19, // 67: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	21, // 68: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	23, // 69: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	25, // 70: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	27, // 71: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	29, // 72: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
-	31, // 73: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
-	33, // 74: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	35, // 75: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	37, // 76: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	39, // 77: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
-	41, // 78: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	43, // 79: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	45, // 80: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	47, // 81: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	49, // 82: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	51, // 83: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
-	54, // 84: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
-	59, // [59:85] is the sub-list for method output_type
-	33, // [33:59] is the sub-list for method input_type
-	33, // [33:33] is the sub-list for extension type_name
-	33, // [33:33] is the sub-list for extension extendee
-	0,  // [0:33] is the sub-list for field type_name
+	1,  // 4: coppice.guest.v1.WarmResponse.found:type_name -> coppice.guest.v1.BindResponse
+	57, // 5: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	59, // 6: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
+	60, // 7: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
+	13, // 8: coppice.guest.v1.WaitOutOfMemoryResponse.kill:type_name -> coppice.guest.v1.OutOfMemoryKill
+	58, // 9: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	61, // 10: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	61, // 11: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	61, // 12: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	62, // 13: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	63, // 14: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	63, // 15: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	56, // 16: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	63, // 17: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
+	64, // 18: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	58, // 19: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	65, // 20: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	63, // 21: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	66, // 22: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 23: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	66, // 24: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	63, // 25: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	66, // 26: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 27: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	66, // 28: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	63, // 29: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	63, // 30: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	52, // 31: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	66, // 32: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	57, // 33: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 34: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
+	3,  // 35: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	5,  // 36: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	7,  // 37: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	9,  // 38: coppice.guest.v1.ControlService.FindPendingWork:input_type -> coppice.guest.v1.FindPendingWorkRequest
+	11, // 39: coppice.guest.v1.ControlService.WaitOutOfMemory:input_type -> coppice.guest.v1.WaitOutOfMemoryRequest
+	14, // 40: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	16, // 41: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	18, // 42: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	20, // 43: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	22, // 44: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	24, // 45: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	26, // 46: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	28, // 47: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
+	30, // 48: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
+	32, // 49: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	34, // 50: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	36, // 51: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	38, // 52: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
+	40, // 53: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	42, // 54: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	44, // 55: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	46, // 56: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	48, // 57: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	50, // 58: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	53, // 59: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 60: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 61: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 62: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 63: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 64: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
+	12, // 65: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
+	15, // 66: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	17, // 67: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	19, // 68: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	21, // 69: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	23, // 70: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	25, // 71: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	27, // 72: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	29, // 73: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
+	31, // 74: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
+	33, // 75: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	35, // 76: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	37, // 77: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	39, // 78: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
+	41, // 79: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	43, // 80: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	45, // 81: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	47, // 82: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	49, // 83: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	51, // 84: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	54, // 85: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	60, // [60:86] is the sub-list for method output_type
+	34, // [34:60] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_coppice_guest_v1_guest_proto_init() }

@@ -48,7 +48,8 @@ type ControlServiceClient interface {
 	// or from a snapshot, before any other work. Running processes are not touched.
 	Bind(ctx context.Context, in *BindRequest, opts ...grpc.CallOption) (*BindResponse, error)
 	// Warm runs a command that does nothing and leaves no record, so that the next
-	// one finds its paths warm. A sandbox that lacks `true` stays cold.
+	// one finds its paths warm. A sandbox that lacks `true` stays cold. It also
+	// does what it can of Bind's work, and changes no identity.
 	Warm(ctx context.Context, in *WarmRequest, opts ...grpc.CallOption) (*WarmResponse, error)
 	// SetClock corrects the wall clock after the sandbox was frozen.
 	SetClock(ctx context.Context, in *SetClockRequest, opts ...grpc.CallOption) (*SetClockResponse, error)
@@ -139,7 +140,8 @@ type ControlServiceServer interface {
 	// or from a snapshot, before any other work. Running processes are not touched.
 	Bind(context.Context, *BindRequest) (*BindResponse, error)
 	// Warm runs a command that does nothing and leaves no record, so that the next
-	// one finds its paths warm. A sandbox that lacks `true` stays cold.
+	// one finds its paths warm. A sandbox that lacks `true` stays cold. It also
+	// does what it can of Bind's work, and changes no identity.
 	Warm(context.Context, *WarmRequest) (*WarmResponse, error)
 	// SetClock corrects the wall clock after the sandbox was frozen.
 	SetClock(context.Context, *SetClockRequest) (*SetClockResponse, error)

@@ -2625,7 +2625,11 @@ type WarmPool struct {
 	// Their size.
 	Size *v1.Size `protobuf:"bytes,2,opt,name=size,proto3" json:"size,omitempty"`
 	// How many there are.
-	Count         uint32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	Count uint32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	// The snapshot that they were started from. Unset for the operator's template.
+	Snapshot *SnapshotRef `protobuf:"bytes,4,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	// They were booted from the snapshot's disk.
+	DiskOnly      bool `protobuf:"varint,5,opt,name=disk_only,json=diskOnly,proto3" json:"disk_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2679,6 +2683,20 @@ func (x *WarmPool) GetCount() uint32 {
 		return x.Count
 	}
 	return 0
+}
+
+func (x *WarmPool) GetSnapshot() *SnapshotRef {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+func (x *WarmPool) GetDiskOnly() bool {
+	if x != nil {
+		return x.DiskOnly
+	}
+	return false
 }
 
 // GetStatusRequest is empty.
@@ -2968,7 +2986,9 @@ type ReportResponse struct {
 	UnreachableOrganisations []string `protobuf:"bytes,7,rep,name=unreachable_organisations,json=unreachableOrganisations,proto3" json:"unreachable_organisations,omitempty"`
 	// Set instead of `lease` if the report could not be recorded. It renews only the sandboxes
 	// in `owned`, and the node and all others keep the lease that they had.
-	OwnedLease    *durationpb.Duration `protobuf:"bytes,8,opt,name=owned_lease,json=ownedLease,proto3" json:"owned_lease,omitempty"`
+	OwnedLease *durationpb.Duration `protobuf:"bytes,8,opt,name=owned_lease,json=ownedLease,proto3" json:"owned_lease,omitempty"`
+	// Which other sandboxes to keep warm. If unset, the last advice stands.
+	PoolAdvice    *PoolAdvice `protobuf:"bytes,9,opt,name=pool_advice,json=poolAdvice,proto3" json:"pool_advice,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3059,6 +3079,77 @@ func (x *ReportResponse) GetOwnedLease() *durationpb.Duration {
 	return nil
 }
 
+func (x *ReportResponse) GetPoolAdvice() *PoolAdvice {
+	if x != nil {
+		return x.PoolAdvice
+	}
+	return nil
+}
+
+// PoolAdvice is what a node cannot know about its warm pool.
+type PoolAdvice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The templates that the operator has pinned.
+	Pinned []*WarmPool `protobuf:"bytes,1,rep,name=pinned,proto3" json:"pinned,omitempty"`
+	// Reported pools of templates that have lost their last name.
+	Retired []*WarmPool `protobuf:"bytes,2,rep,name=retired,proto3" json:"retired,omitempty"`
+	// The node is being drained, so only the default pool is of use.
+	Draining      bool `protobuf:"varint,3,opt,name=draining,proto3" json:"draining,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PoolAdvice) Reset() {
+	*x = PoolAdvice{}
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PoolAdvice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PoolAdvice) ProtoMessage() {}
+
+func (x *PoolAdvice) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PoolAdvice.ProtoReflect.Descriptor instead.
+func (*PoolAdvice) Descriptor() ([]byte, []int) {
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *PoolAdvice) GetPinned() []*WarmPool {
+	if x != nil {
+		return x.Pinned
+	}
+	return nil
+}
+
+func (x *PoolAdvice) GetRetired() []*WarmPool {
+	if x != nil {
+		return x.Retired
+	}
+	return nil
+}
+
+func (x *PoolAdvice) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
 // TickRequest asks for a scheduled snapshot.
 type TickRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3072,7 +3163,7 @@ type TickRequest struct {
 
 func (x *TickRequest) Reset() {
 	*x = TickRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3084,7 +3175,7 @@ func (x *TickRequest) String() string {
 func (*TickRequest) ProtoMessage() {}
 
 func (x *TickRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[43]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3097,7 +3188,7 @@ func (x *TickRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickRequest.ProtoReflect.Descriptor instead.
 func (*TickRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{43}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *TickRequest) GetRef() *SandboxRef {
@@ -3125,7 +3216,7 @@ type TickResponse struct {
 
 func (x *TickResponse) Reset() {
 	*x = TickResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3137,7 +3228,7 @@ func (x *TickResponse) String() string {
 func (*TickResponse) ProtoMessage() {}
 
 func (x *TickResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[44]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3150,7 +3241,7 @@ func (x *TickResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TickResponse.ProtoReflect.Descriptor instead.
 func (*TickResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{44}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *TickResponse) GetTaken() bool {
@@ -3179,7 +3270,7 @@ type Tick struct {
 
 func (x *Tick) Reset() {
 	*x = Tick{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3191,7 +3282,7 @@ func (x *Tick) String() string {
 func (*Tick) ProtoMessage() {}
 
 func (x *Tick) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[45]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3204,7 +3295,7 @@ func (x *Tick) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tick.ProtoReflect.Descriptor instead.
 func (*Tick) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{45}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *Tick) GetSequence() uint64 {
@@ -3255,7 +3346,7 @@ type SandboxTicks struct {
 
 func (x *SandboxTicks) Reset() {
 	*x = SandboxTicks{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3267,7 +3358,7 @@ func (x *SandboxTicks) String() string {
 func (*SandboxTicks) ProtoMessage() {}
 
 func (x *SandboxTicks) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[46]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3280,7 +3371,7 @@ func (x *SandboxTicks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SandboxTicks.ProtoReflect.Descriptor instead.
 func (*SandboxTicks) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{46}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *SandboxTicks) GetRef() *SandboxRef {
@@ -3310,7 +3401,7 @@ type ReportTicksRequest struct {
 
 func (x *ReportTicksRequest) Reset() {
 	*x = ReportTicksRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3322,7 +3413,7 @@ func (x *ReportTicksRequest) String() string {
 func (*ReportTicksRequest) ProtoMessage() {}
 
 func (x *ReportTicksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[47]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3335,7 +3426,7 @@ func (x *ReportTicksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportTicksRequest.ProtoReflect.Descriptor instead.
 func (*ReportTicksRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{47}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ReportTicksRequest) GetNode() string {
@@ -3365,7 +3456,7 @@ type ReportTicksResponse struct {
 
 func (x *ReportTicksResponse) Reset() {
 	*x = ReportTicksResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3377,7 +3468,7 @@ func (x *ReportTicksResponse) String() string {
 func (*ReportTicksResponse) ProtoMessage() {}
 
 func (x *ReportTicksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[48]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3390,7 +3481,7 @@ func (x *ReportTicksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportTicksResponse.ProtoReflect.Descriptor instead.
 func (*ReportTicksResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{48}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ReportTicksResponse) GetRecordedIds() []string {
@@ -3426,7 +3517,7 @@ type Reading struct {
 
 func (x *Reading) Reset() {
 	*x = Reading{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3438,7 +3529,7 @@ func (x *Reading) String() string {
 func (*Reading) ProtoMessage() {}
 
 func (x *Reading) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[49]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3451,7 +3542,7 @@ func (x *Reading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Reading.ProtoReflect.Descriptor instead.
 func (*Reading) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{49}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *Reading) GetRef() *SandboxRef {
@@ -3502,7 +3593,7 @@ type ReportUsageRequest struct {
 
 func (x *ReportUsageRequest) Reset() {
 	*x = ReportUsageRequest{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3514,7 +3605,7 @@ func (x *ReportUsageRequest) String() string {
 func (*ReportUsageRequest) ProtoMessage() {}
 
 func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[50]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3527,7 +3618,7 @@ func (x *ReportUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageRequest.ProtoReflect.Descriptor instead.
 func (*ReportUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{50}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *ReportUsageRequest) GetNode() string {
@@ -3553,7 +3644,7 @@ type ReportUsageResponse struct {
 
 func (x *ReportUsageResponse) Reset() {
 	*x = ReportUsageResponse{}
-	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3565,7 +3656,7 @@ func (x *ReportUsageResponse) String() string {
 func (*ReportUsageResponse) ProtoMessage() {}
 
 func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_node_v1_node_proto_msgTypes[51]
+	mi := &file_coppice_node_v1_node_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3578,7 +3669,7 @@ func (x *ReportUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReportUsageResponse.ProtoReflect.Descriptor instead.
 func (*ReportUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{51}
+	return file_coppice_node_v1_node_proto_rawDescGZIP(), []int{52}
 }
 
 var File_coppice_node_v1_node_proto protoreflect.FileDescriptor
@@ -3788,11 +3879,13 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"trusts_all\x18\x02 \x01(\bR\ttrustsAll\x12\x16\n" +
 	"\x06banned\x18\x03 \x03(\tR\x06banned\x12\x1c\n" +
-	"\tprocessor\x18\x04 \x01(\tR\tprocessor\"o\n" +
+	"\tprocessor\x18\x04 \x01(\tR\tprocessor\"\xc6\x01\n" +
 	"\bWarmPool\x12'\n" +
 	"\x0ftemplate_digest\x18\x01 \x01(\tR\x0etemplateDigest\x12$\n" +
 	"\x04size\x18\x02 \x01(\v2\x10.coppice.v1.SizeR\x04size\x12\x14\n" +
-	"\x05count\x18\x03 \x01(\rR\x05count\"\x12\n" +
+	"\x05count\x18\x03 \x01(\rR\x05count\x128\n" +
+	"\bsnapshot\x18\x04 \x01(\v2\x1c.coppice.node.v1.SnapshotRefR\bsnapshot\x12\x1b\n" +
+	"\tdisk_only\x18\x05 \x01(\bR\bdiskOnly\"\x12\n" +
 	"\x10GetStatusRequest\"\x8c\x01\n" +
 	"\x11GetStatusResponse\x123\n" +
 	"\x06status\x18\x01 \x01(\v2\x1b.coppice.node.v1.NodeStatusR\x06status\x12!\n" +
@@ -3810,7 +3903,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tchallenge\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchallenge\x1aW\n" +
 	"\x0eTemplatesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\xc4\x03\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.coppice.node.v1.TemplateR\x05value:\x028\x01\"\x82\x04\n" +
 	"\x0eReportResponse\x12/\n" +
 	"\x05lease\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05lease\x121\n" +
 	"\x05owned\x18\x02 \x03(\v2\x1b.coppice.node.v1.SandboxRefR\x05owned\x12<\n" +
@@ -3820,7 +3913,14 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x15completed_handover_id\x18\x06 \x01(\tR\x13completedHandoverId\x12;\n" +
 	"\x19unreachable_organisations\x18\a \x03(\tR\x18unreachableOrganisations\x12:\n" +
 	"\vowned_lease\x18\b \x01(\v2\x19.google.protobuf.DurationR\n" +
-	"ownedLease\"P\n" +
+	"ownedLease\x12<\n" +
+	"\vpool_advice\x18\t \x01(\v2\x1b.coppice.node.v1.PoolAdviceR\n" +
+	"poolAdvice\"\x90\x01\n" +
+	"\n" +
+	"PoolAdvice\x121\n" +
+	"\x06pinned\x18\x01 \x03(\v2\x19.coppice.node.v1.WarmPoolR\x06pinned\x123\n" +
+	"\aretired\x18\x02 \x03(\v2\x19.coppice.node.v1.WarmPoolR\aretired\x12\x1a\n" +
+	"\bdraining\x18\x03 \x01(\bR\bdraining\"P\n" +
 	"\vTickRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04full\x18\x02 \x01(\bR\x04full\"$\n" +
@@ -3899,7 +3999,7 @@ func file_coppice_node_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_node_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 58)
+var file_coppice_node_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 59)
 var file_coppice_node_v1_node_proto_goTypes = []any{
 	(SandboxState)(0),                // 0: coppice.node.v1.SandboxState
 	(Pressure)(0),                    // 1: coppice.node.v1.Pressure
@@ -3946,163 +4046,168 @@ var file_coppice_node_v1_node_proto_goTypes = []any{
 	(*LeaveResponse)(nil),            // 42: coppice.node.v1.LeaveResponse
 	(*ReportRequest)(nil),            // 43: coppice.node.v1.ReportRequest
 	(*ReportResponse)(nil),           // 44: coppice.node.v1.ReportResponse
-	(*TickRequest)(nil),              // 45: coppice.node.v1.TickRequest
-	(*TickResponse)(nil),             // 46: coppice.node.v1.TickResponse
-	(*Tick)(nil),                     // 47: coppice.node.v1.Tick
-	(*SandboxTicks)(nil),             // 48: coppice.node.v1.SandboxTicks
-	(*ReportTicksRequest)(nil),       // 49: coppice.node.v1.ReportTicksRequest
-	(*ReportTicksResponse)(nil),      // 50: coppice.node.v1.ReportTicksResponse
-	(*Reading)(nil),                  // 51: coppice.node.v1.Reading
-	(*ReportUsageRequest)(nil),       // 52: coppice.node.v1.ReportUsageRequest
-	(*ReportUsageResponse)(nil),      // 53: coppice.node.v1.ReportUsageResponse
-	nil,                              // 54: coppice.node.v1.Template.EnvEntry
-	nil,                              // 55: coppice.node.v1.Template.BuildEnvEntry
-	nil,                              // 56: coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	nil,                              // 57: coppice.node.v1.StartSandboxRequest.EnvEntry
-	nil,                              // 58: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	nil,                              // 59: coppice.node.v1.ReportRequest.TemplatesEntry
-	(*v1.SnapshotSchedule)(nil),      // 60: coppice.v1.SnapshotSchedule
-	(*v1.Activity)(nil),              // 61: coppice.v1.Activity
-	(*timestamppb.Timestamp)(nil),    // 62: google.protobuf.Timestamp
-	(*v11.OutOfMemoryKill)(nil),      // 63: coppice.guest.v1.OutOfMemoryKill
-	(v1.AwakeReason)(0),              // 64: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),      // 65: google.protobuf.Duration
-	(*v1.Size)(nil),                  // 66: coppice.v1.Size
-	(*v12.Rules)(nil),                // 67: coppice.gateway.v1.Rules
-	(*v1.Session)(nil),               // 68: coppice.v1.Session
-	(*v1.Node)(nil),                  // 69: coppice.v1.Node
+	(*PoolAdvice)(nil),               // 45: coppice.node.v1.PoolAdvice
+	(*TickRequest)(nil),              // 46: coppice.node.v1.TickRequest
+	(*TickResponse)(nil),             // 47: coppice.node.v1.TickResponse
+	(*Tick)(nil),                     // 48: coppice.node.v1.Tick
+	(*SandboxTicks)(nil),             // 49: coppice.node.v1.SandboxTicks
+	(*ReportTicksRequest)(nil),       // 50: coppice.node.v1.ReportTicksRequest
+	(*ReportTicksResponse)(nil),      // 51: coppice.node.v1.ReportTicksResponse
+	(*Reading)(nil),                  // 52: coppice.node.v1.Reading
+	(*ReportUsageRequest)(nil),       // 53: coppice.node.v1.ReportUsageRequest
+	(*ReportUsageResponse)(nil),      // 54: coppice.node.v1.ReportUsageResponse
+	nil,                              // 55: coppice.node.v1.Template.EnvEntry
+	nil,                              // 56: coppice.node.v1.Template.BuildEnvEntry
+	nil,                              // 57: coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	nil,                              // 58: coppice.node.v1.StartSandboxRequest.EnvEntry
+	nil,                              // 59: coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	nil,                              // 60: coppice.node.v1.ReportRequest.TemplatesEntry
+	(*v1.SnapshotSchedule)(nil),      // 61: coppice.v1.SnapshotSchedule
+	(*v1.Activity)(nil),              // 62: coppice.v1.Activity
+	(*timestamppb.Timestamp)(nil),    // 63: google.protobuf.Timestamp
+	(*v11.OutOfMemoryKill)(nil),      // 64: coppice.guest.v1.OutOfMemoryKill
+	(v1.AwakeReason)(0),              // 65: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),      // 66: google.protobuf.Duration
+	(*v1.Size)(nil),                  // 67: coppice.v1.Size
+	(*v12.Rules)(nil),                // 68: coppice.gateway.v1.Rules
+	(*v1.Session)(nil),               // 69: coppice.v1.Session
+	(*v1.Node)(nil),                  // 70: coppice.v1.Node
 }
 var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	2,   // 0: coppice.node.v1.Sandbox.ref:type_name -> coppice.node.v1.SandboxRef
 	0,   // 1: coppice.node.v1.Sandbox.state:type_name -> coppice.node.v1.SandboxState
-	60,  // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
-	61,  // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
-	62,  // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
+	61,  // 2: coppice.node.v1.Sandbox.schedule:type_name -> coppice.v1.SnapshotSchedule
+	62,  // 3: coppice.node.v1.Sandbox.activity:type_name -> coppice.v1.Activity
+	63,  // 4: coppice.node.v1.Sandbox.end_time:type_name -> google.protobuf.Timestamp
 	4,   // 5: coppice.node.v1.Sandbox.pending_work:type_name -> coppice.node.v1.PendingWork
-	63,  // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
-	47,  // 7: coppice.node.v1.Sandbox.unreported_ticks:type_name -> coppice.node.v1.Tick
-	64,  // 8: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
-	65,  // 9: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
-	54,  // 10: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
-	62,  // 11: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
-	65,  // 12: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
-	55,  // 13: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
-	56,  // 14: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
-	66,  // 15: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
-	62,  // 16: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
-	65,  // 17: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
+	64,  // 6: coppice.node.v1.Sandbox.out_of_memory_kills:type_name -> coppice.guest.v1.OutOfMemoryKill
+	48,  // 7: coppice.node.v1.Sandbox.unreported_ticks:type_name -> coppice.node.v1.Tick
+	65,  // 8: coppice.node.v1.PendingWork.reasons:type_name -> coppice.v1.AwakeReason
+	66,  // 9: coppice.node.v1.PendingWork.idle_for:type_name -> google.protobuf.Duration
+	55,  // 10: coppice.node.v1.Template.env:type_name -> coppice.node.v1.Template.EnvEntry
+	63,  // 11: coppice.node.v1.Template.create_time:type_name -> google.protobuf.Timestamp
+	66,  // 12: coppice.node.v1.Template.ready_timeout:type_name -> google.protobuf.Duration
+	56,  // 13: coppice.node.v1.Template.build_env:type_name -> coppice.node.v1.Template.BuildEnvEntry
+	57,  // 14: coppice.node.v1.SnapshotInfo.compatibility:type_name -> coppice.node.v1.SnapshotInfo.CompatibilityEntry
+	67,  // 15: coppice.node.v1.SnapshotInfo.size:type_name -> coppice.v1.Size
+	63,  // 16: coppice.node.v1.SnapshotInfo.time:type_name -> google.protobuf.Timestamp
+	66,  // 17: coppice.node.v1.SnapshotInfo.pause:type_name -> google.protobuf.Duration
 	2,   // 18: coppice.node.v1.StartSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	5,   // 19: coppice.node.v1.StartSandboxRequest.template:type_name -> coppice.node.v1.Template
-	66,  // 20: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
-	57,  // 21: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
+	67,  // 20: coppice.node.v1.StartSandboxRequest.size:type_name -> coppice.v1.Size
+	58,  // 21: coppice.node.v1.StartSandboxRequest.env:type_name -> coppice.node.v1.StartSandboxRequest.EnvEntry
 	6,   // 22: coppice.node.v1.StartSandboxRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	67,  // 23: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	60,  // 24: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
-	58,  // 25: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
-	65,  // 26: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
-	68,  // 27: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
+	68,  // 23: coppice.node.v1.StartSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	61,  // 24: coppice.node.v1.StartSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	59,  // 25: coppice.node.v1.StartSandboxRequest.placeholders:type_name -> coppice.node.v1.StartSandboxRequest.PlaceholdersEntry
+	66,  // 26: coppice.node.v1.StartSandboxRequest.node_uptime:type_name -> google.protobuf.Duration
+	69,  // 27: coppice.node.v1.StartSandboxRequest.session:type_name -> coppice.v1.Session
 	2,   // 28: coppice.node.v1.GetSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,   // 29: coppice.node.v1.GetSandboxResponse.sandbox:type_name -> coppice.node.v1.Sandbox
-	66,  // 30: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
+	67,  // 30: coppice.node.v1.GetSandboxResponse.size:type_name -> coppice.v1.Size
 	5,   // 31: coppice.node.v1.GetSandboxResponse.template:type_name -> coppice.node.v1.Template
-	68,  // 32: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
+	69,  // 32: coppice.node.v1.GetSandboxResponse.session:type_name -> coppice.v1.Session
 	2,   // 33: coppice.node.v1.GetChangesRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,   // 34: coppice.node.v1.CheckActivityRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	3,   // 35: coppice.node.v1.CheckActivityResponse.sandbox:type_name -> coppice.node.v1.Sandbox
 	2,   // 36: coppice.node.v1.ConfigureSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	67,  // 37: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
-	60,  // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
+	68,  // 37: coppice.node.v1.ConfigureSandboxRequest.rules:type_name -> coppice.gateway.v1.Rules
+	61,  // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,   // 39: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	65,  // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
+	66,  // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
 	2,   // 41: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	47,  // 42: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	48,  // 42: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
 	2,   // 43: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	2,   // 44: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	7,   // 45: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	47,  // 46: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	48,  // 46: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
 	6,   // 47: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
 	6,   // 48: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
 	6,   // 49: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
 	6,   // 50: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
 	7,   // 51: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	6,   // 52: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	66,  // 53: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	67,  // 53: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
 	5,   // 54: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
 	7,   // 55: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
 	6,   // 56: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	69,  // 57: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	70,  // 57: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
 	1,   // 58: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
 	38,  // 59: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	65,  // 60: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	66,  // 60: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
 	37,  // 61: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	65,  // 62: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	66,  // 63: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	36,  // 64: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	36,  // 65: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,   // 66: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	59,  // 67: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	62,  // 68: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	65,  // 69: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,   // 70: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	38,  // 71: coppice.node.v1.ReportResponse.default_pool:type_name -> coppice.node.v1.WarmPool
-	62,  // 72: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	65,  // 73: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	2,   // 74: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,   // 75: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
-	65,  // 76: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
-	2,   // 77: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
-	47,  // 78: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
-	48,  // 79: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
-	2,   // 80: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	65,  // 81: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	65,  // 82: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	51,  // 83: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	5,   // 84: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	8,   // 85: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	10,  // 86: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	12,  // 87: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	14,  // 88: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
-	16,  // 89: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	18,  // 90: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	20,  // 91: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	22,  // 92: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	24,  // 93: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	26,  // 94: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	28,  // 95: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	30,  // 96: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	32,  // 97: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	34,  // 98: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	39,  // 99: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	41,  // 100: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	43,  // 101: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	45,  // 102: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	49,  // 103: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
-	52,  // 104: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	9,   // 105: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	11,  // 106: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	13,  // 107: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	15,  // 108: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
-	17,  // 109: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	19,  // 110: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	21,  // 111: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	23,  // 112: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	25,  // 113: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	27,  // 114: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	29,  // 115: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	31,  // 116: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	33,  // 117: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	35,  // 118: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	40,  // 119: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	42,  // 120: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	44,  // 121: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	46,  // 122: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	50,  // 123: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
-	53,  // 124: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	105, // [105:125] is the sub-list for method output_type
-	85,  // [85:105] is the sub-list for method input_type
-	85,  // [85:85] is the sub-list for extension type_name
-	85,  // [85:85] is the sub-list for extension extendee
-	0,   // [0:85] is the sub-list for field type_name
+	66,  // 62: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	67,  // 63: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	6,   // 64: coppice.node.v1.WarmPool.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	36,  // 65: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	36,  // 66: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,   // 67: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	60,  // 68: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	63,  // 69: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	66,  // 70: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,   // 71: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	38,  // 72: coppice.node.v1.ReportResponse.default_pool:type_name -> coppice.node.v1.WarmPool
+	63,  // 73: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	66,  // 74: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	45,  // 75: coppice.node.v1.ReportResponse.pool_advice:type_name -> coppice.node.v1.PoolAdvice
+	38,  // 76: coppice.node.v1.PoolAdvice.pinned:type_name -> coppice.node.v1.WarmPool
+	38,  // 77: coppice.node.v1.PoolAdvice.retired:type_name -> coppice.node.v1.WarmPool
+	2,   // 78: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 79: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
+	66,  // 80: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
+	2,   // 81: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
+	48,  // 82: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
+	49,  // 83: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
+	2,   // 84: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	66,  // 85: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	66,  // 86: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	52,  // 87: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,   // 88: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,   // 89: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10,  // 90: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12,  // 91: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	14,  // 92: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	16,  // 93: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	18,  // 94: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	20,  // 95: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	22,  // 96: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	24,  // 97: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	26,  // 98: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	28,  // 99: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	30,  // 100: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	32,  // 101: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	34,  // 102: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	39,  // 103: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	41,  // 104: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	43,  // 105: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	46,  // 106: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	50,  // 107: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
+	53,  // 108: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,   // 109: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11,  // 110: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13,  // 111: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	15,  // 112: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	17,  // 113: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	19,  // 114: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	21,  // 115: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	23,  // 116: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	25,  // 117: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	27,  // 118: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	29,  // 119: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	31,  // 120: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	33,  // 121: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	35,  // 122: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	40,  // 123: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	42,  // 124: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	44,  // 125: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	47,  // 126: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	51,  // 127: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
+	54,  // 128: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	109, // [109:129] is the sub-list for method output_type
+	89,  // [89:109] is the sub-list for method input_type
+	89,  // [89:89] is the sub-list for extension type_name
+	89,  // [89:89] is the sub-list for extension extendee
+	0,   // [0:89] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }
@@ -4116,7 +4221,7 @@ func file_coppice_node_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_node_v1_node_proto_rawDesc), len(file_coppice_node_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   58,
+			NumMessages:   59,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

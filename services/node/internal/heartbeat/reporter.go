@@ -108,7 +108,10 @@ func (r *Reporter) report(ctx context.Context, timeout time.Duration) (*nodev1.R
 		r.Lease.Renew(sent, sandboxes, response)
 	}
 	if shape := response.GetDefaultPool(); shape != nil && sizes.Excess(shape.GetSize(), r.Registry.Capacity()) == "" {
-		r.Pool.SetDefaultShape(pool.ShapeOf(shape.GetTemplateDigest(), shape.GetSize()))
+		r.Pool.SetDefault(shape)
+	}
+	if advice := response.GetPoolAdvice(); advice != nil {
+		r.Pool.Follow(advice)
 	}
 
 	r.mu.Lock()
@@ -158,9 +161,9 @@ func (r *Reporter) describeNode() *nodev1.ReportRequest {
 		Address: info.Address, StoresLocally: info.StoresLocally, StorageId: info.StorageID, Leaving: leaving, HandoverId: handoverID,
 		MountsDisk: driver.Host.MountsDisk, Pressure: diskpressure.Level(space), VolumeId: vol.ID, Runtimes: driver.Host.Runtimes,
 	}
-	for shape, count := range poolStats.Warm {
-		node.Node.WarmSandboxes += uint32(count)
-		node.Pools = append(node.Pools, &nodev1.WarmPool{TemplateDigest: shape.TemplateDigest, Size: shape.Size(), Count: uint32(count)})
+	node.Pools = poolStats.Warm
+	for _, warm := range node.GetPools() {
+		node.Node.WarmSandboxes += warm.GetCount()
 	}
 	return &nodev1.ReportRequest{Status: node, Templates: info.Templates}
 }

@@ -10,8 +10,6 @@ import (
 	"slices"
 	"time"
 
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
-	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
@@ -22,30 +20,9 @@ const (
 	inUseFor = 10 * time.Minute
 )
 
-// Shape is a template and a size. Unbound sandboxes of the same shape are interchangeable.
-type Shape struct {
-	TemplateDigest         string
-	CPUs                   uint32
-	MemoryBytes, DiskBytes uint64
-}
-
-// ShapeOf returns the shape of a template at a size.
-func ShapeOf(templateDigest string, size *coppicev1.Size) Shape {
-	return Shape{templateDigest, size.GetCpus(), size.GetMemoryBytes(), size.GetDiskBytes()}
-}
-
-// Size is the shape's size.
-func (s Shape) Size() *coppicev1.Size {
-	return &coppicev1.Size{Cpus: s.CPUs, MemoryBytes: s.MemoryBytes, DiskBytes: s.DiskBytes}
-}
-
-func (s Shape) spec(from volume.Image) sandbox.Spec {
-	return sandbox.Spec{Size: s.Size(), TemplateDigest: s.TemplateDigest, From: from}
-}
-
-// launch restores a sandbox from the shape's base, which is a full snapshot of the freshly
-// booted template. The first launch of a shape builds its base.
-func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
+// base returns a full snapshot of the operator's template, freshly booted at the shape's size.
+// The first call builds it.
+func (p *Pool) base(ctx context.Context, shape shape) (volume.Image, error) {
 	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Append(nil, shape, p.host.Driver.Host.Key, p.host.Runtimes.Installed, p.host.Driver.BootDigest, p.guestDigest)))[:32]
 	base := p.host.Volume.Base(key)
 	_, err, _ := p.building.Do(key, func() (any, error) {
@@ -55,16 +32,11 @@ func (p *Pool) launch(ctx context.Context, shape Shape) (*sandbox.Sandbox, error
 		defer p.evictBases()
 		return nil, p.buildBase(context.WithoutCancel(ctx), shape, base)
 	})
-	if err != nil {
-		return nil, err
-	}
-	spec := shape.spec(base)
-	spec.WithMemory = true
-	return p.host.Launch(ctx, spec)
+	return base, err
 }
 
-func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) error {
-	template, err := p.images.Template(ctx, shape.TemplateDigest)
+func (p *Pool) buildBase(ctx context.Context, shape shape, base volume.Image) error {
+	template, err := p.images.Template(ctx, shape.templateDigest)
 	if err != nil {
 		return err
 	}
@@ -72,7 +44,7 @@ func (p *Pool) buildBase(ctx context.Context, shape Shape, base volume.Image) er
 		if err := p.host.Volume.CloneDisk(template, sized); err != nil {
 			return err
 		}
-		if err := sized.Resize(ctx, shape.DiskBytes); err != nil {
+		if err := sized.Resize(ctx, shape.diskBytes); err != nil {
 			return err
 		}
 		booted, err := p.host.Launch(ctx, shape.spec(sized))

@@ -1,4 +1,5 @@
-// Package pool starts sandboxes in advance, so that a create does not wait for a launch.
+// Package pool starts sandboxes, and keeps some ready for the templates and snapshots that are in
+// use, so that a create or a fork does not wait for a launch.
 package pool
 
 import (
@@ -6,28 +7,21 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"log/slog"
+	"maps"
 	"os"
-	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/singleflight"
-	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/images"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 )
 
-const (
-	// refillDelay keeps a refill from competing with the first command of the
-	// create that caused it.
-	refillDelay = 100 * time.Millisecond
-	retryDelay  = time.Second
-)
+// firstCommandTime is how long after a start its caller is taken to be waiting for a first command.
+const firstCommandTime = 50 * time.Millisecond
 
 // Pool hands out sandboxes that are not bound to a session yet. It never reuses a sandbox.
 type Pool struct {
@@ -36,20 +30,23 @@ type Pool struct {
 	guestDigest [sha256.Size]byte
 	building    singleflight.Group
 	wake        chan struct{}
-	// waitingCreates counts the creates that are waiting for a launch.
-	waitingCreates atomic.Int32
+	readMemory  func() hostMemory
 
 	mu     sync.Mutex
 	demand demand
-	warm   map[Shape][]*sandbox.Sandbox
-	stats  Stats
+	warm   map[source][]*sandbox.Sandbox
+	jobs   map[*job]bool
+	// callers counts those who are waiting for a start or for its first command.
+	callers  int
+	draining bool
+	stats    Stats
 }
 
 // Stats holds the pool's size and counters.
 type Stats struct {
-	Warm         map[Shape]int
+	Warm         []*nodev1.WarmPool
 	Hits, Misses uint64
-	// Problem is why the last refill failed.
+	// Problem is why the last refill of the default pool failed.
 	Problem string
 }
 
@@ -60,170 +57,149 @@ func New(host *sandbox.Host, imageStore *images.Images) (*Pool, error) {
 		return nil, fmt.Errorf("node.guest_path: %w", err)
 	}
 	return &Pool{
-		host: host, images: imageStore, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1),
-		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[Shape][]*sandbox.Sandbox{},
+		host: host, images: imageStore, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1), readMemory: readHostMemory,
+		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[source][]*sandbox.Sandbox{}, jobs: map[*job]bool{},
 	}, nil
 }
 
-// SetDefaultShape sets the shape that is kept warm regardless of demand.
-func (p *Pool) SetDefaultShape(shape Shape) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.demand.defaultShape != shape {
-		p.demand.defaultShape = shape
-		p.requestRefill()
+// Start returns a sandbox for a request, once bind has accepted it. It is a warm one if possible.
+func (p *Pool) Start(ctx context.Context, req *nodev1.StartSandboxRequest, bind func(*sandbox.Sandbox) error) (*sandbox.Sandbox, error) {
+	p.update(func() { p.callers++ })
+	defer func() {
+		time.AfterFunc(firstCommandTime, func() {
+			p.update(func() { p.callers-- })
+			p.requestRefill()
+		})
+	}()
+	from := newSource(req.GetTemplate().GetDigest(), req.GetSize(), req.GetSnapshot(), req.GetDiskOnly())
+	// A session continues from a snapshot only once.
+	pooled := !req.GetContinues() && (req.GetSnapshot() == nil || from.organisation == req.GetRef().GetOrganisation())
+	if pooled {
+		if sb := p.take(from); sb != nil {
+			err := bind(sb)
+			if err == nil {
+				return sb, nil
+			}
+			sb.Discard()
+			if ctx.Err() != nil {
+				return nil, err
+			}
+			slog.Warn("a warm sandbox could not be used, so another is started", "error", err)
+		}
 	}
+
+	sb, spec, err := p.launch(ctx, from)
+	if err != nil {
+		return nil, err
+	}
+	if err := bind(sb); err != nil {
+		sb.Discard()
+		return nil, err
+	}
+	// The operator's template is no snapshot for the disk to be compared with.
+	if req.GetSnapshot() != nil {
+		sb.FlushBootWrites()
+	}
+	if pooled {
+		// Builds and recoveries boot from disks that nobody else will, and a rollback is seldom repeated.
+		oneOff := req.GetSnapshot() == nil || !spec.WithMemory || req.GetRef().GetGeneration() > 1
+		bytes := footprint(spec)
+		p.update(func() { p.demand.recordMiss(from, time.Now(), bytes, oneOff) })
+	}
+	return sb, nil
 }
 
-// Take returns a warm sandbox of that shape, or else launches one.
-func (p *Pool) Take(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	defer p.requestRefill()
-	if taken := p.takeWarm(shape); taken != nil {
-		return taken, nil
-	}
-	p.waitingCreates.Add(1)
-	defer p.waitingCreates.Add(-1)
-	launched, err := p.launch(ctx, shape)
-	if err == nil {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.demand.recordCreate(shape, true)
-	}
-	return launched, err
-}
-
-func (p *Pool) takeWarm(shape Shape) *sandbox.Sandbox {
+func (p *Pool) take(from source) *sandbox.Sandbox {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.dropUnwanted()
-	if len(p.warm[shape]) == 0 {
+	i := slices.IndexFunc(p.warm[from], alive)
+	if i < 0 {
 		p.stats.Misses++
 		return nil
 	}
 	p.stats.Hits++
-	p.demand.recordCreate(shape, false)
-	taken := p.warm[shape][0]
-	p.warm[shape] = slices.Delete(p.warm[shape], 0, 1)
+	p.demand.recordHit(from, time.Now())
+	taken := p.warm[from][i]
+	p.warm[from] = slices.Delete(p.warm[from], i, i+1)
 	return taken
+}
+
+func alive(sb *sandbox.Sandbox) bool { return sb.State() != nodev1.SandboxState_SANDBOX_STATE_ENDED }
+
+func (p *Pool) update(change func()) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	change()
+}
+
+// SetDefault names the sandboxes that are kept warm regardless of demand.
+func (p *Pool) SetDefault(pool *nodev1.WarmPool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if from := sourceOf(pool); p.demand.defaultSource != from {
+		p.demand.defaultSource = from
+		p.requestRefill()
+	}
+}
+
+// Follow applies a scheduler's advice, within a second.
+func (p *Pool) Follow(advice *nodev1.PoolAdvice) {
+	pins := map[source]int{}
+	for _, pool := range advice.GetPinned() {
+		pins[sourceOf(pool)] += int(pool.GetCount())
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, pool := range advice.GetRetired() {
+		delete(p.demand.sources, sourceOf(pool))
+	}
+	p.demand.setPins(pins)
+	p.draining = advice.GetDraining()
+}
+
+// DropSnapshots destroys the warm sandboxes of one snapshot, or of all of a session's.
+func (p *Pool) DropSnapshots(ref *nodev1.SnapshotRef) {
+	p.drop(func(from source) bool {
+		return from.snapshot() != nil && from.sessionID == ref.GetSessionId() && (ref.GetSnapshotId() == "" || from.snapshotID == ref.GetSnapshotId())
+	})
+}
+
+// DropOrganisation destroys the warm sandboxes that hold an organisation's data.
+func (p *Pool) DropOrganisation(organisation string) {
+	p.drop(func(from source) bool { return from.snapshot() != nil && from.organisation == organisation })
+}
+
+// drop forgets some sources, and returns once none of their sandboxes is left.
+func (p *Pool) drop(chosen func(source) bool) {
+	var pending []*job
+	p.update(func() {
+		maps.DeleteFunc(p.demand.sources, func(from source, _ *usage) bool { return chosen(from) })
+		for from := range p.warm {
+			if chosen(from) {
+				p.trimLocked(from, 0)
+			}
+		}
+		for j := range p.jobs {
+			if chosen(j.from) {
+				j.cancel()
+				pending = append(pending, j)
+			}
+		}
+	})
+	for _, j := range pending {
+		<-j.done
+	}
 }
 
 // Stats returns the pool's current size and counters.
 func (p *Pool) Stats() Stats {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.dropUnwanted()
-	p.stats.Warm = map[Shape]int{}
-	for shape, waiting := range p.warm {
-		p.stats.Warm[shape] = len(waiting)
-	}
-	return p.stats
-}
-
-// dropUnwanted discards the sandboxes that have ended, and those in excess of demand.
-func (p *Pool) dropUnwanted() {
-	for shape, waiting := range p.warm {
-		kept := 0
-		p.warm[shape] = slices.DeleteFunc(waiting, func(s *sandbox.Sandbox) bool {
-			if s.State() != nodev1.SandboxState_SANDBOX_STATE_ENDED && kept < p.demand.wanted(shape) {
-				kept++
-				return false
-			}
-			go s.Discard()
-			p.requestRefill()
-			return true
-		})
-		if kept == 0 {
-			delete(p.warm, shape)
+	stats := p.stats
+	for from, waiting := range p.warm {
+		if p.trimLocked(from, len(waiting)); len(p.warm[from]) > 0 {
+			stats.Warm = append(stats.Warm, from.describe(len(p.warm[from])))
 		}
 	}
-}
-
-func (p *Pool) requestRefill() {
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-}
-
-// Run refills the pool to match demand until ctx ends, and then empties it.
-func (p *Pool) Run(ctx context.Context) {
-	defer p.empty()
-	p.dropOldBases()
-	periods := time.NewTicker(demandPeriod)
-	defer periods.Stop()
-	for ctx.Err() == nil {
-		// While creates keep every CPU busy, a refill would only slow them down.
-		if shape, short := p.mostNeeded(periods.C); !short || int(p.waitingCreates.Load()) >= runtime.NumCPU() {
-			select {
-			case <-p.wake:
-				_ = rpc.Sleep(ctx, refillDelay)
-			case <-time.After(retryDelay):
-			case <-ctx.Done():
-			}
-		} else if err := p.add(ctx, shape); err != nil && ctx.Err() == nil {
-			slog.Warn("could not fill the warm pool", "error", err)
-			_ = rpc.Sleep(ctx, retryDelay)
-		}
-	}
-}
-
-// mostNeeded returns, among the shapes below their target, the one with the fewest sandboxes.
-func (p *Pool) mostNeeded(periods <-chan time.Time) (shape Shape, short bool) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	select {
-	case <-periods:
-		p.demand.endPeriod()
-	default:
-	}
-	p.dropUnwanted()
-	for _, candidate := range p.demand.shapes() {
-		if has := len(p.warm[candidate]); has < p.demand.wanted(candidate) && (!short || has < len(p.warm[shape])) {
-			shape, short = candidate, true
-		}
-	}
-	if !short {
-		p.stats.Problem = ""
-	}
-	return shape, short
-}
-
-func (p *Pool) add(ctx context.Context, shape Shape) error {
-	fresh, err := p.prepare(ctx, shape)
-	defer p.host.RequestReport()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.stats.Problem = status.Convert(err).Message()
-	if err == nil {
-		p.warm[shape] = append(p.warm[shape], fresh)
-	}
-	return err
-}
-
-func (p *Pool) prepare(ctx context.Context, shape Shape) (*sandbox.Sandbox, error) {
-	if err := p.host.Volume.CheckFreeSpace(); err != nil {
-		return nil, err
-	}
-	fresh, err := p.launch(ctx, shape)
-	if err != nil {
-		return nil, err
-	}
-	if err := fresh.WarmUp(ctx); err != nil {
-		fresh.Discard()
-		return nil, err
-	}
-	return fresh, nil
-}
-
-func (p *Pool) empty() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	var discards sync.WaitGroup
-	for _, waiting := range p.warm {
-		for _, s := range waiting {
-			discards.Go(s.Discard)
-		}
-	}
-	discards.Wait()
-	clear(p.warm)
+	return stats
 }

@@ -1,10 +1,7 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"crypto/rand"
-	"maps"
 	"os"
 	"path/filepath"
 
@@ -12,26 +9,15 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/cgroup"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/rpc"
 	"github.com/coppice/coppice/internal/telemetry"
-	"github.com/coppice/coppice/internal/templatespec"
-	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
-	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/node/internal/volume"
-)
-
-const (
-	entropyBytes = 64
-	// guestProtocol is the newest version of the guest protocol that this node supports.
-	// Adding a call or a field does not need a new version.
-	guestProtocol = 1
 )
 
 // Spec describes a sandbox to launch.
@@ -191,77 +177,4 @@ func (s *Sandbox) listenForGuest() error {
 		s.channel = channel
 	}
 	return err
-}
-
-// Bind assigns the sandbox to a session. From then on it survives a restart of the node service.
-func (s *Sandbox) Bind(ctx context.Context, req *nodev1.StartSandboxRequest) error {
-	s.opMu.Lock()
-	defer s.opMu.Unlock()
-
-	env := map[string]string{}
-	maps.Copy(env, req.GetTemplate().GetEnv())
-	maps.Copy(env, req.GetEnv())
-	startEnv := templatespec.StartEnv(req.GetTemplate().GetBuildEnv(), req.GetEnv())
-	maps.Copy(startEnv, req.GetPlaceholders())
-	bound, err := s.bindGuest(ctx, &guestv1.BindRequest{
-		SessionId:      req.GetRef().GetSessionId(),
-		Env:            env,
-		User:           req.GetTemplate().GetUser(),
-		Workdir:        req.GetTemplate().GetWorkdir(),
-		GrownDiskBytes: s.grownDiskBytes,
-		Start:          &coppicev1.Command{Args: req.GetTemplate().GetStartArgs(), Env: startEnv},
-		Continues:      req.GetContinues(),
-	})
-	if err != nil {
-		return err
-	}
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.record.Sandbox.Ref, s.record.Template, s.record.Session = req.GetRef(), req.GetTemplate(), req.GetSession()
-	s.startMeteringLocked()
-	s.setRulesLocked(req.GetRules(), req.GetSchedule())
-	s.activity.bind(bound.GetAlone())
-	go s.resetConnections(bound.GetConnections())
-	// The caller does not wait for the gateway: the guest's first connections queue in the listeners.
-	go s.keepAttached()
-	go s.watchOOMKills()
-	return s.explain(s.saveLocked())
-}
-
-// WarmUp binds the guest to a dummy session and has it run a command. Both are several
-// times slower the first time, so this is done before a caller waits for them.
-func (s *Sandbox) WarmUp(ctx context.Context) error {
-	if _, err := s.bindGuest(ctx, &guestv1.BindRequest{SessionId: "coppice"}); err != nil {
-		return err
-	}
-	return s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) error {
-		_, err := guest.Warm(ctx, &guestv1.WarmRequest{})
-		return err
-	})
-}
-
-func (s *Sandbox) bindGuest(ctx context.Context, req *guestv1.BindRequest) (bound *guestv1.BindResponse, err error) {
-	if req.AuthorityPem, err = s.host.CACertificate(ctx); err != nil {
-		return nil, err
-	}
-	req.MemoryBytes, req.MaxProcesses, req.Entropy = s.Size().GetMemoryBytes(), s.host.Config.MaxProcesses, make([]byte, entropyBytes)
-	rand.Read(req.Entropy)
-	_, span := telemetry.StartChildSpan(ctx, "bind")
-	defer func() { span.End(err) }()
-	err = s.control(ctx, func(ctx context.Context, guest guestv1.ControlServiceClient) (err error) {
-		req.Time = timestamppb.Now()
-		bound, err = guest.Bind(ctx, req)
-		return err
-	})
-	return bound, cmp.Or(err, checkProtocol(bound))
-}
-
-// checkProtocol refuses a guest daemon that was restored from a newer Coppice's snapshot.
-func checkProtocol(bound *guestv1.BindResponse) error {
-	if version := bound.GetProtocolVersion(); version > guestProtocol {
-		return status.Errorf(codes.FailedPrecondition,
-			"the session's guest daemon speaks protocol %d, and this node speaks %d: upgrade the node, or boot from the disk alone with --disk-only", version, guestProtocol)
-	}
-	return nil
 }

@@ -38,6 +38,8 @@ type Sandbox struct {
 	releaseRuntime func()
 	// grownDiskBytes, if not zero, is the size to which the guest must grow its filesystem.
 	grownDiskBytes uint64
+	// warm is what was done ahead of Bind.
+	warm preparation
 
 	// fenced keeps the sandbox frozen and disconnected, whatever its recorded state.
 	fenced atomic.Bool

@@ -8,9 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/proto"
 
-	"github.com/coppice/coppice/internal/compat"
 	"github.com/coppice/coppice/internal/rpc"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	snapshotterv1 "github.com/coppice/coppice/proto/coppice/snapshotter/v1"
@@ -21,7 +19,6 @@ import (
 	"github.com/coppice/coppice/services/node/internal/registry"
 	"github.com/coppice/coppice/services/node/internal/sandbox"
 	"github.com/coppice/coppice/services/node/internal/viewer"
-	"github.com/coppice/coppice/services/node/internal/volume"
 )
 
 // Server implements nodev1.SandboxServiceServer.
@@ -67,48 +64,7 @@ func (s *Server) start(ctx context.Context, req *nodev1.StartSandboxRequest) (*s
 	if err := s.Host.Volume.CheckFreeSpace(); err != nil {
 		return nil, err
 	}
-	sb, err := s.launch(ctx, req)
-	if err != nil {
-		return nil, err
-	}
-	if err := s.bind(ctx, sb, req, requested); err != nil {
-		sb.Discard()
-		return nil, err
-	}
-	// A create skips this to save time. It has no snapshot to be compared with.
-	if req.GetSnapshot() != nil {
-		sb.FlushBootWrites()
-	}
-	return sb, nil
-}
-
-// launch takes a sandbox from the warm pool, or starts one from the request's snapshot.
-func (s *Server) launch(ctx context.Context, req *nodev1.StartSandboxRequest) (sb *sandbox.Sandbox, err error) {
-	digest := req.GetTemplate().GetDigest()
-	if req.GetSnapshot() == nil {
-		return s.Pool.Take(ctx, pool.ShapeOf(digest, req.GetSize()))
-	}
-	err = s.Images.UseSnapshot(ctx, req.GetSnapshot(), digest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
-		if err := compat.Check(info, s.Host.Driver.Host, req.GetDiskOnly()); err != nil {
-			return err
-		}
-		size := proto.CloneOf(req.GetSize())
-		size.DiskBytes = max(size.GetDiskBytes(), info.GetSize().GetDiskBytes())
-		spec := sandbox.Spec{
-			Size:           size,
-			TemplateDigest: digest,
-			From:           image,
-			WithMemory:     len(info.GetCompatibility()) > 0 && !req.GetDiskOnly(),
-			GuestKernel:    info.GetGuestKernel(),
-			DiskID:         info.GetDiskId(),
-		}
-		if spec.WithMemory {
-			spec.Runtime, spec.Compatibility = info.GetRuntimeDigest(), info.GetCompatibility()
-		}
-		sb, err = s.Host.Launch(ctx, spec)
-		return err
-	})
-	return sb, err
+	return s.Pool.Start(ctx, req, func(sb *sandbox.Sandbox) error { return s.bind(ctx, sb, req, requested) })
 }
 
 func (s *Server) bind(ctx context.Context, sb *sandbox.Sandbox, req *nodev1.StartSandboxRequest, requested time.Duration) error {
@@ -199,6 +155,9 @@ func (s *Server) DeleteSnapshots(ctx context.Context, req *nodev1.DeleteSnapshot
 			}
 		}
 	}
+	s.Pool.DropSnapshots(deleted)
+	// A start that is under way may renew the demand until the snapshot is gone.
+	defer s.Pool.DropSnapshots(deleted)
 	return &nodev1.DeleteSnapshotsResponse{}, s.Images.DeleteSnapshots(ctx, deleted)
 }
 
@@ -215,8 +174,10 @@ func (s *Server) Purge(ctx context.Context, req *nodev1.PurgeRequest) (*nodev1.P
 	for _, ref := range s.Registry.RefsOf(org) {
 		sandboxes.Go(func() error { return s.Registry.Destroy(ref) })
 	}
+	err := sandboxes.Wait()
+	s.Pool.DropOrganisation(org)
 	// Remove the snapshots last, because a sandbox may be writing one until it has ended.
-	err := errors.Join(sandboxes.Wait(), s.Images.Purge(ctx, req.GetSessionIds()))
+	err = errors.Join(err, s.Images.Purge(ctx, req.GetSessionIds()))
 	return &nodev1.PurgeResponse{}, errors.Join(err, group.Wait())
 }
 

@@ -1,7 +1,6 @@
 package server
 
 import (
-	"os"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -13,28 +12,7 @@ import (
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/node/internal/fake"
-	"github.com/coppice/coppice/services/node/internal/pool"
 )
-
-func TestCreateTakesAWarmSandbox(t *testing.T) {
-	n := newNode(t)
-	// The pool resizes the template, so that needs a real filesystem.
-	template := n.server.Host.Volume.Template(fake.TemplateDigest)
-	require.NoError(t, os.Remove(template.Disk()))
-	require.NoError(t, template.Format(t.Context(), t.TempDir(), fake.Size().GetDiskBytes()))
-	shape := pool.ShapeOf(fake.TemplateDigest, fake.Size())
-	n.server.Pool.SetDefaultShape(shape)
-	n.background(n.server.Pool.Run)
-	fake.Eventually(t, "the pool is full", func() bool { return n.server.Pool.Stats().Warm[shape] == 1 })
-	warm := n.LastGuest()
-
-	create := startRequest(ref("a", 1))
-	create.Snapshot = nil
-	require.NoError(t, n.startWith(create))
-	require.NoError(t, n.write(ref("a", 1), "text"))
-	assert.Equal(t, "text", warm.Memory())
-	assert.EqualValues(t, 1, n.server.Pool.Stats().Hits)
-}
 
 func TestSuspendAndRestore(t *testing.T) {
 	for name, diskOnly := range map[string]bool{"with memory": false, "disk only": true} {

@@ -21,6 +21,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/snapshots"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/templates"
+	"github.com/coppice/coppice/services/scheduler/internal/warming"
 )
 
 // Peers is the clients of the other services on the scheduler's host.
@@ -42,6 +43,7 @@ type Core struct {
 	Revocations *revocation.Manager
 	Drainer     *drain.Drainer
 	Reconciler  *reconcile.Reconciler
+	Warming     *warming.Adviser
 
 	store *store.Store
 	fleet *fleet.Fleet
@@ -69,6 +71,7 @@ func New(lifetime context.Context, db *store.Store, nodes *fleet.Fleet, peers Pe
 	c.Garbage = &garbage.Collector{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Storage: peers.Storage}
 	c.Revocations = &revocation.Manager{Keys: keys, Store: db, Fleet: nodes, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
 	c.Drainer = &drain.Drainer{Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Snapshots: c.Snapshots, Storage: peers.Storage}
+	c.Warming = &warming.Adviser{Store: db, Fleet: nodes, Pins: settings.WarmTemplates, CheckKeyRevoked: keys.CheckRevoked}
 	c.Reconciler = &reconcile.Reconciler{
 		Store: db, Fleet: nodes, Jobs: jobs, Runner: c.Runner, Sessions: c.Sessions, Snapshots: c.Snapshots, Policies: c.Policies,
 		Templates: c.Templates, Drainer: c.Drainer, Settings: settings, StartTime: time.Now(), CheckKeyRevoked: keys.CheckRevoked,

@@ -53,9 +53,9 @@ type node struct {
 	status *nodev1.NodeStatus
 	// lastReport is when this scheduler first saw status, by its own clock.
 	lastReport time.Time
-	// reserved and starts count what has been placed on the node since that report.
+	// reserved is what has been placed on the node since that report, and taken how much of it from each pool.
 	reserved *coppicev1.Size
-	starts   uint32
+	taken    map[*nodev1.WarmPool]uint32
 
 	conn    *grpc.ClientConn
 	address string

@@ -69,6 +69,19 @@ func TestForksPreferTheirSnapshotsNodeAndThenCompatibleNodes(t *testing.T) {
 	assert.ErrorContains(t, err, "lost its disk")
 }
 
+func TestForksPreferANodeThatHasTheirSnapshotWarm(t *testing.T) {
+	f := New(nil, time.Minute, nil)
+	report(t, f, "a", 9, nil)
+	report(t, f, "w", 9, func(n *nodev1.NodeStatus) {
+		n.Pools = []*nodev1.WarmPool{
+			{Size: unitSize, Count: 9}, {Size: unitSize, Count: 9, Snapshot: &nodev1.SnapshotRef{SnapshotId: "other"}},
+			{Size: unitSize, Count: 2, Snapshot: &nodev1.SnapshotRef{SnapshotId: "s"}},
+		}
+	})
+	from := &recordv1.Snapshot{Node: "a", Snapshot: &coppicev1.Snapshot{Id: "s"}}
+	assert.Equal(t, "wwaa", placeAll(t, f, 4, Requirements{Size: unitSize, Snapshot: from}))
+}
+
 func TestOnlyAFreshChallengeBringsALostNodeBack(t *testing.T) {
 	f := New(nil, time.Minute, nil)
 	assert.False(t, f.NeedsChallenge("a", time.Time{}), "a new node")

@@ -132,7 +132,7 @@ func (f *Fleet) update(report *nodev1.NodeStatus) error {
 		context.AfterFunc(n.alive, func() { conn.Close() })
 		f.nodes[id] = n
 	}
-	n.status, n.lastReport, n.reserved, n.starts = report, time.Now(), nil, 0
+	n.status, n.lastReport, n.reserved, n.taken = report, time.Now(), nil, map[*nodev1.WarmPool]uint32{}
 	f.noteActivity(&f.lastReport)
 	return nil
 }

@@ -78,10 +78,18 @@ func (f *Fleet) Place(need Requirements) (*coppicev1.Node, error) {
 	if len(need.Avoid) > 0 && !best.hasRoom(need.Size) {
 		return nil, NoCapacity("no other node has room")
 	}
-	if best.reserved = sizes.Sum(best.reserved, need.Size); need.Snapshot == nil {
-		best.starts++
+	best.reserved = sizes.Sum(best.reserved, need.Size)
+	if pool := best.warmPool(need); pool != nil {
+		best.taken[pool]++
 	}
 	return best.status.GetNode(), nil
+}
+
+// CanRun reports whether a node could run a sandbox if it were empty.
+func (f *Fleet) CanRun(id string, need Requirements) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.nodes[id] != nil && f.checkFit(f.nodes[id], need) == nil
 }
 
 func (f *Fleet) candidates(need Requirements) ([]*node, error) {
@@ -130,12 +138,21 @@ func (n *node) rank(need Requirements) rank {
 	return rank{n, [...]int{
 		penaltyUnless(details.GetId() == need.Home),
 		penaltyUnless(n.hasRoom(need.Size)),
-		penaltyUnless(need.Snapshot == nil && slices.ContainsFunc(n.status.GetPools(), func(pool *nodev1.WarmPool) bool {
-			return pool.GetCount() > n.starts && pool.GetTemplateDigest() == need.TemplateDigest && sizes.Equal(pool.GetSize(), need.Size)
-		})),
+		penaltyUnless(n.warmPool(need) != nil),
 		penaltyUnless(details.GetId() == need.Snapshot.GetNode()),
 		penaltyUnless(slices.Contains(details.GetTemplateDigests(), need.TemplateDigest)),
 	}, n.load()}
+}
+
+// warmPool returns the reported pool that still has a sandbox for a start, if any.
+func (n *node) warmPool(need Requirements) *nodev1.WarmPool {
+	for _, pool := range n.status.GetPools() {
+		if pool.GetSnapshot().GetSnapshotId() == need.Snapshot.GetSnapshot().GetId() && pool.GetDiskOnly() == need.DiskOnly &&
+			pool.GetTemplateDigest() == need.TemplateDigest && sizes.Equal(pool.GetSize(), need.Size) && pool.GetCount() > n.taken[pool] {
+			return pool
+		}
+	}
+	return nil
 }
 
 func (r rank) before(other rank) bool {

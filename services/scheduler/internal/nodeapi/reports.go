@@ -18,7 +18,12 @@ type reports struct {
 }
 
 func (r reports) Report(ctx context.Context, req *nodev1.ReportRequest) (*nodev1.ReportResponse, error) {
-	return r.Reconciler.Report(ctx, req)
+	answer, err := r.Reconciler.Report(ctx, req)
+	// If a shard is down, the node needs its lease sooner than it needs advice.
+	if err == nil && answer.GetOwnedLease() == nil && len(answer.GetUnreachableOrganisations()) == 0 {
+		answer.PoolAdvice = r.Warming.Advise(ctx, req.GetStatus())
+	}
+	return answer, err
 }
 
 func (r reports) ReportTicks(ctx context.Context, req *nodev1.ReportTicksRequest) (*nodev1.ReportTicksResponse, error) {
