@@ -31,6 +31,7 @@ const (
 	MaxBatch     = 1000
 	maxBatchSize = 1 << 20
 	batchDelay   = 100 * time.Millisecond
+	firstDelay   = batchDelay / 2
 	retryDelay   = 200 * time.Millisecond
 	sendTimeout  = 5 * time.Second
 	closeTimeout = 2 * time.Second
@@ -151,6 +152,13 @@ func (q *Queue) run(o *orgQueue) {
 		if request == nil {
 			select {
 			case <-o.wake:
+				// Redis answers nobody while it syncs a batch, and the call that was just recorded is
+				// still under way or has a successor. A new writer does not wait, since the log can
+				// report its loss only after its first batch.
+				select {
+				case <-time.After(firstDelay):
+				case <-q.closing:
+				}
 			case <-q.closing:
 				idle = true
 			case <-time.After(MaxSilence):
