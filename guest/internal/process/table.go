@@ -132,7 +132,10 @@ func (t *Table) WarmUp(ctx context.Context) {
 		return
 	}
 	select {
-	case <-p.drained:
+	case <-p.reported:
+		// The sandbox may be paused next, and would then do this on its caller's time.
+		t.release(p)
+		t.restock()
 	case <-ctx.Done():
 	}
 	t.mu.Lock()
