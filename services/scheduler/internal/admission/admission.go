@@ -103,7 +103,7 @@ func (r *review) run(ctx context.Context, session *store.Session) error {
 		}
 		var ask *approval.Request
 		if err == nil && r.action != "" {
-			ask, err = r.evaluate(ctx, session.Session, approvedDigest == nil)
+			ask, err = r.evaluate(ctx, session, approvedDigest == nil)
 		}
 		switch {
 		case err != nil:
@@ -153,8 +153,9 @@ func (r *review) loadSession(ctx context.Context) (*store.Session, error) {
 
 // evaluate asks the policies. It returns an error if they deny the request, and an approval
 // request if they ask for one. firstPass is false after an approval, whose decision then stands.
-func (r *review) evaluate(ctx context.Context, session *coppicev1.Session, firstPass bool) (*approval.Request, error) {
-	stored, err := r.Policies.ForSession(ctx, session)
+func (r *review) evaluate(ctx context.Context, read *store.Session, firstPass bool) (*approval.Request, error) {
+	session := read.Session
+	stored, err := r.policiesOf(ctx, read)
 	if err != nil {
 		return nil, err
 	}
@@ -201,6 +202,13 @@ func (r *review) evaluate(ctx context.Context, session *coppicev1.Session, first
 	}
 	ask.SetDigest(append(identity, fingerprint(r.req))...)
 	return ask, nil
+}
+
+func (r *review) policiesOf(ctx context.Context, session *store.Session) (policystore.Policies, error) {
+	if session.Policies != nil {
+		return *session.Policies, nil
+	}
+	return r.Policies.ForSession(ctx, session.Session)
 }
 
 func callerInput(c *coppicev1.Caller) map[string]any {

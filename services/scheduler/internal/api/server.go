@@ -31,6 +31,10 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
 
+// streamWorkers are goroutines that keep their stacks from one call to the next. Growing a new one
+// takes a sixth of a command's time here. Calls beyond them get new goroutines.
+const streamWorkers = 8
+
 // Backend holds what the handlers need.
 type Backend struct {
 	Store *store.Store
@@ -79,6 +83,7 @@ func NewServer(b *Backend, options ...grpc.ServerOption) *grpc.Server {
 		},
 	}
 	server := rpc.NewServer(append(options,
+		grpc.NumStreamWorkers(streamWorkers),
 		grpc.ChainUnaryInterceptor(intercept.unary),
 		grpc.ChainStreamInterceptor(intercept.stream),
 		// Pings find a client that has vanished, which would block the command whose output it reads.

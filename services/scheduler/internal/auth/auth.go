@@ -35,7 +35,7 @@ var ErrUnknownKey = status.Error(codes.Unauthenticated, "the API key is not know
 
 // KeyStore finds API keys and tokens by id.
 type KeyStore interface {
-	Get(ctx context.Context, id string) (*recordv1.Key, error)
+	GetAll(ctx context.Context, list ...string) (map[string]*recordv1.Key, error)
 }
 
 // Store is the part of store.Store that a Checker reads.
@@ -43,6 +43,7 @@ type Store interface {
 	Organisation(ctx context.Context, name string) (*recordv1.Organisation, error)
 	OrganisationOf(ctx context.Context, sessionID string) (string, error)
 	Session(ctx context.Context, org, idOrName string) (*store.Session, error)
+	SessionWithPolicies(ctx context.Context, org, idOrName string) (*store.Session, error)
 }
 
 // Checker authenticates and authorizes calls.
@@ -90,18 +91,16 @@ func (c *Checker) Authenticate(ctx context.Context) (*Principal, error) {
 		return nil, status.Error(codes.Unauthenticated, "the call has no API key: set COPPICE_API_KEY, or send the metadata `authorization: Bearer KEY`")
 	}
 	p, digest := &Principal{Secret: words[1]}, sha256.Sum256([]byte(words[1]))
-	var err error
-	if p.Record, err = c.keyStore.Get(ctx, apikey.ID(p.Secret)); err != nil {
+	id, onBehalfOf := apikey.ID(p.Secret), metadata.ValueFromIncomingContext(ctx, apikey.OnBehalfOfHeader)
+	records, err := c.keyStore.GetAll(ctx, append([]string{id}, onBehalfOf[:min(len(onBehalfOf), 1)]...)...)
+	if err != nil {
 		return nil, err
 	}
-	if subtle.ConstantTimeCompare(p.Record.GetDigest(), digest[:]) == 0 {
+	if p.Record = records[id]; subtle.ConstantTimeCompare(p.Record.GetDigest(), digest[:]) == 0 {
 		return nil, ErrUnknownKey
 	}
-	if keyIDs := metadata.ValueFromIncomingContext(ctx, apikey.OnBehalfOfHeader); len(keyIDs) > 0 && p.Record.GetKey().GetRole() == coppicev1.Role_ROLE_PLATFORM {
-		if p.Record, err = c.keyStore.Get(ctx, keyIDs[0]); err != nil {
-			return nil, err
-		}
-		p.Secret, p.Delegated = "", true
+	if len(onBehalfOf) > 0 && p.Record.GetKey().GetRole() == coppicev1.Role_ROLE_PLATFORM {
+		p.Record, p.Secret, p.Delegated = records[onBehalfOf[0]], "", true
 	}
 	key := p.Record.GetKey()
 	if key == nil {

@@ -45,10 +45,18 @@ func newChecker() (*Checker, *fakeStore) {
 	return NewChecker(db, db), db
 }
 
-func (s *fakeStore) Get(_ context.Context, id string) (*recordv1.Key, error) {
+func (s *fakeStore) GetAll(_ context.Context, list ...string) (map[string]*recordv1.Key, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.keys[id], s.err
+	found := map[string]*recordv1.Key{}
+	for _, id := range list {
+		found[id] = s.keys[id]
+	}
+	return found, s.err
+}
+
+func (s *fakeStore) SessionWithPolicies(ctx context.Context, org, idOrName string) (*store.Session, error) {
+	return s.Session(ctx, org, idOrName)
 }
 
 func (s *fakeStore) Organisation(context.Context, string) (*recordv1.Organisation, error) {

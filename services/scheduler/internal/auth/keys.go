@@ -43,11 +43,11 @@ func IsActive(key *coppicev1.Key) bool {
 // CheckKeyID refuses a key unless it is still valid: it and its parent key are active, and
 // its organisation has not been deleted.
 func (c *Checker) CheckKeyID(ctx context.Context, id string) error {
-	record, err := c.keyStore.Get(ctx, id)
+	records, err := c.keyStore.GetAll(ctx, id)
 	if err != nil {
 		return err
 	}
-	return c.checkKey(ctx, record.GetKey())
+	return c.checkKey(ctx, records[id].GetKey())
 }
 
 func (c *Checker) checkKey(ctx context.Context, key *coppicev1.Key) error {

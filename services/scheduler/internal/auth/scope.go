@@ -53,7 +53,11 @@ func (c *Checker) ScopeRequest(ctx context.Context, p *Principal, method string,
 	// A retry of a delete that has succeeded must succeed too.
 	mayBeRetry := method == coppicev1.SessionService_DeleteSession_FullMethodName && ids.Session.Is(idOrName)
 
-	session, err := c.store.Session(ctx, p.GetOrganisation(), idOrName)
+	read := c.store.Session
+	if writes {
+		read = c.store.SessionWithPolicies
+	}
+	session, err := read(ctx, p.GetOrganisation(), idOrName)
 	switch {
 	case status.Code(err) == codes.NotFound && (!restricted || mayBeRetry):
 		return nil, nil

@@ -15,6 +15,7 @@ import (
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // Session is a session's record as it was read. Writing it back fails with ErrConflict if somebody
@@ -22,6 +23,8 @@ import (
 type Session struct {
 	*coppicev1.Session
 	Record *recordv1.Session
+	// Policies is nil unless SessionWithPolicies has read them.
+	Policies *policystore.Policies
 
 	// The other fields describe the record as it is stored, so that a write can update its indexes.
 	revision             string
@@ -68,6 +71,15 @@ func (s *Session) strandedNode() string {
 
 // Session finds a session by id or name.
 func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, error) {
+	return s.session(ctx, org, idOrName, nil)
+}
+
+// SessionWithPolicies is Session for a call that policies may judge. It saves most of them a round trip.
+func (s *Store) SessionWithPolicies(ctx context.Context, org, idOrName string) (*Session, error) {
+	return s.session(ctx, org, idOrName, &policystore.ReadAhead{})
+}
+
+func (s *Store) session(ctx context.Context, org, idOrName string, policies *policystore.ReadAhead) (*Session, error) {
 	id := idOrName
 	if !ids.Session.Is(id) {
 		var err error
@@ -75,12 +87,15 @@ func (s *Store) Session(ctx context.Context, org, idOrName string) (*Session, er
 			return nil, err
 		}
 	}
-	found, err := s.Sessions(ctx, org, []string{id})
+	found, err := s.sessions(ctx, org, []string{id}, policies)
 	if err != nil {
 		return nil, err
 	}
 	if found[id] == nil {
 		return nil, SessionNotFound(idOrName)
+	}
+	if policies != nil {
+		found[id].Policies = policies.For(found[id].Session)
 	}
 	return found[id], nil
 }
@@ -92,11 +107,18 @@ func SessionNotFound(idOrName string) error {
 
 // Sessions reads sessions by id. The result leaves out those that do not exist.
 func (s *Store) Sessions(ctx context.Context, org string, list []string) (map[string]*Session, error) {
+	return s.sessions(ctx, org, list, nil)
+}
+
+func (s *Store) sessions(ctx context.Context, org string, list []string, policies *policystore.ReadAhead) (map[string]*Session, error) {
 	replies := map[string]*redis.MapStringStringCmd{}
 	err := database.Retry(ctx, func() error {
 		_, err := s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 			for _, id := range list {
 				replies[id] = pipe.HGetAll(ctx, database.OrgKey(org, "session", id))
+			}
+			if policies != nil {
+				policies.Queue(ctx, pipe, org)
 			}
 			return nil
 		})

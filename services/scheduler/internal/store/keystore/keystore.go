@@ -34,12 +34,37 @@ func keyLocation(id string) (key, field string) {
 
 // Get reads an API key or a token, and returns nil if there is none.
 func (s *Store) Get(ctx context.Context, id string) (*recordv1.Key, error) {
-	r := &recordv1.Key{}
-	key, field := keyLocation(id)
-	if data, err := s.db.Read(ctx, key, field, r); data == "" || err != nil {
+	found, err := s.GetAll(ctx, id)
+	return found[id], err
+}
+
+// GetAll reads API keys and tokens in one round trip. The result leaves out those that do not exist.
+func (s *Store) GetAll(ctx context.Context, list ...string) (map[string]*recordv1.Key, error) {
+	replies := map[string]*redis.SliceCmd{}
+	err := database.Retry(ctx, func() error {
+		_, err := s.db.Redis.Pipelined(ctx, func(pipe redis.Pipeliner) error {
+			for _, id := range list {
+				// HGET's error for a missing field would hide a later command's failure.
+				key, field := keyLocation(id)
+				replies[id] = pipe.HMGet(ctx, key, field)
+			}
+			return nil
+		})
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
-	return r, nil
+	found := map[string]*recordv1.Key{}
+	for id, reply := range replies {
+		if data, ok := reply.Val()[0].(string); ok {
+			found[id] = &recordv1.Key{}
+			if err := record.Unmarshal([]byte(data), found[id]); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return found, nil
 }
 
 // Add writes a key unless it exists, even if revoked. In both cases r becomes the stored

@@ -81,7 +81,34 @@ func (s *Store) policies(ctx context.Context, org string, fields ...string) (Pol
 	if err != nil {
 		return Policies{}, err
 	}
-	name, own, ceiling := fields[1], &recordv1.Policy{}, &recordv1.Policy{}
+	return decode(fields[1], values)
+}
+
+// ReadAhead is a ForSession that shares a round trip with the read of the session.
+type ReadAhead struct{ reply *redis.SliceCmd }
+
+// Queue adds the read to a pipeline.
+func (r *ReadAhead) Queue(ctx context.Context, pipe redis.Pipeliner, org string) {
+	r.reply = pipe.HMGet(ctx, database.OrgKey(org, "policies"), revisionField, "", ceilingField)
+}
+
+// For returns the session's policies. It returns nil if they need a read of their own, as when the
+// session names one of its organisation's.
+func (r *ReadAhead) For(session *coppicev1.Session) *Policies {
+	name := session.GetEgress().GetPolicy()
+	if name != "" && policy.Shipped()[name] == "" {
+		return nil
+	}
+	found, err := decode(name, r.reply.Val())
+	if err != nil {
+		return nil
+	}
+	return &found
+}
+
+// decode takes the values that policies reads for the policy with this name.
+func decode(name string, values []any) (_ Policies, err error) {
+	own, ceiling := &recordv1.Policy{}, &recordv1.Policy{}
 	if source := policy.Shipped()[name]; source != "" {
 		own.Policy = &coppicev1.Policy{Name: name, Source: source}
 	} else if data, ok := values[1].(string); ok && !strings.Contains(name, " ") {
