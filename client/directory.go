@@ -1,11 +1,15 @@
 package client
 
 import (
+	"bufio"
+	"cmp"
 	"context"
 	"io"
 
 	"github.com/coppice/coppice/internal/archive"
 )
+
+const packBuffer = 128 << 10
 
 // UploadDirectory copies the contents of the local directory dir into the session's
 // directory path, which is created if necessary. Progress counts an archive's bytes.
@@ -13,7 +17,12 @@ func (c *Client) UploadDirectory(ctx context.Context, session, path, dir string,
 	options.Archive = true
 	r, w := io.Pipe()
 	defer r.Close()
-	go func() { w.CloseWithError(archive.Pack(w, dir)) }()
+	go func() {
+		// Each write to a pipe waits for its reader, and tar makes several for a file.
+		buffered := bufio.NewWriterSize(w, packBuffer)
+		err := archive.Pack(buffered, dir)
+		w.CloseWithError(cmp.Or(err, buffered.Flush()))
+	}()
 	return c.Upload(ctx, session, path, r, options)
 }
 

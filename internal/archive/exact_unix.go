@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path"
 	"path/filepath"
 	"strings"
 	"syscall"
@@ -79,22 +78,18 @@ func addOwnership(header *tar.Header, source string, stat *syscall.Stat_t) error
 	return err
 }
 
-// restoreOwnership sets the owner first, because that clears set-id bits and capabilities.
-func restoreOwnership(root *os.Root, name string, header *tar.Header) error {
-	if err := root.Lchown(name, header.Uid, header.Gid); err != nil || header.Typeflag == tar.TypeSymlink {
+// restoreOwnership sets the owner first, because that clears capabilities. It clears set-id bits
+// too, so the caller sets the mode afterwards.
+func restoreOwnership(file *os.File, header *tar.Header) error {
+	if err := file.Chown(header.Uid, header.Gid); err != nil {
 		return err
 	}
-	file, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
 	for key, value := range header.PAXRecords {
 		if key, ok := strings.CutPrefix(key, xattrPrefix); ok {
 			if err := unix.Fsetxattr(int(file.Fd()), key, []byte(value), 0); err != nil {
-				return &fs.PathError{Op: "set " + key + " of", Path: path.Clean(name), Err: err}
+				return &fs.PathError{Op: "set " + key + " of", Path: header.Name, Err: err}
 			}
 		}
 	}
-	return file.Chmod(header.FileInfo().Mode())
+	return nil
 }

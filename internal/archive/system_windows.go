@@ -28,6 +28,10 @@ func checkNames(header *tar.Header) error {
 	return nil
 }
 
+func (u *unpacker) createFile(name string) (*os.File, error) {
+	return u.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+}
+
 // setTime leaves a symbolic link alone, because os.Root.Chtimes would follow it.
 func (u *unpacker) setTime(name string, modified time.Time) error {
 	if info, err := u.root.Lstat(name); err != nil || info.Mode()&fs.ModeSymlink != 0 {

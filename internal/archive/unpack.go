@@ -2,6 +2,7 @@ package archive
 
 import (
 	"archive/tar"
+	"bufio"
 	"errors"
 	"fmt"
 	"io"
@@ -34,8 +35,8 @@ var ErrInvalid = errors.New("not an acceptable tar archive")
 // never directories. After an error, the entries before the failed one remain.
 func Unpack(r io.Reader, dir string) error { return unpack(r, dir, nil) }
 
-// ownershipFunc applies what only an exact archive records of an entry.
-type ownershipFunc func(root *os.Root, name string, header *tar.Header) error
+// ownershipFunc applies what only an exact archive records of a file or a directory.
+type ownershipFunc func(file *os.File, header *tar.Header) error
 
 func unpack(r io.Reader, dir string, exact ownershipFunc) error {
 	_, err := os.Stat(dir)
@@ -49,7 +50,10 @@ func unpack(r io.Reader, dir string, exact ownershipFunc) error {
 	}
 	defer root.Close()
 
-	u := unpacker{root: root, fresh: fresh, exact: exact, tar: tar.NewReader(r), buffer: make([]byte, bufferSize)}
+	// r is often a pipe, on which each of tar's small reads would wait for another thread.
+	entries := tar.NewReader(bufio.NewReaderSize(r, bufferSize))
+	u := unpacker{root: root, fresh: fresh, exact: exact, tar: entries, buffer: make([]byte, bufferSize)}
+	defer u.closeParent()
 	for {
 		header, err := u.tar.Next()
 		if errors.Is(err, io.EOF) {
@@ -99,6 +103,10 @@ type unpacker struct {
 	tar    *tar.Reader
 	buffer []byte
 
+	// parent is the last entry's directory. It is kept open, since the next is likely to be in it too.
+	parent     *os.File
+	parentName string
+
 	directories    []directory
 	directoryBytes int
 }
@@ -120,11 +128,14 @@ func (u *unpacker) add(header *tar.Header) error {
 	if name == "." && header.Typeflag == tar.TypeDir && !u.fresh {
 		return nil
 	}
-	err := u.write(name, header)
-	if err == nil && u.exact != nil && header.Typeflag != tar.TypeLink {
-		err = u.exact(u.root, name, header)
+	return u.write(name, header)
+}
+
+func (u *unpacker) closeParent() {
+	if u.parent != nil {
+		_ = u.parent.Close()
+		u.parent = nil
 	}
-	return err
 }
 
 func (u *unpacker) write(name string, header *tar.Header) error {
@@ -134,10 +145,22 @@ func (u *unpacker) write(name string, header *tar.Header) error {
 	}
 	switch header.Typeflag {
 	case tar.TypeDir:
-		return u.addDirectory(directory{strings.Clone(name), mode, header.ModTime})
+		if err := u.addDirectory(directory{strings.Clone(name), mode, header.ModTime}); err != nil || u.exact == nil {
+			return err
+		}
+		dir, err := u.root.Open(name)
+		if err != nil {
+			return err
+		}
+		return errors.Join(u.exact(dir, header), dir.Chmod(mode), dir.Close())
 	case tar.TypeSymlink:
 		if err := u.create(name, func() error { return u.root.Symlink(filepath.FromSlash(header.Linkname), name) }); err != nil {
 			return err
+		}
+		if u.exact != nil {
+			if err := u.root.Lchown(name, header.Uid, header.Gid); err != nil {
+				return err
+			}
 		}
 		return u.setTime(name, header.ModTime)
 	case tar.TypeLink:
@@ -147,7 +170,7 @@ func (u *unpacker) write(name string, header *tar.Header) error {
 		}
 		return u.create(name, func() error { return u.root.Link(target, name) })
 	default:
-		return u.addFile(name, mode, header.ModTime)
+		return u.addFile(name, mode, header)
 	}
 }
 
@@ -161,6 +184,8 @@ func (u *unpacker) create(name string, attempt func() error) error {
 	case errors.Is(err, fs.ErrExist):
 		if info, err := u.root.Lstat(name); err == nil && info.IsDir() {
 			return &fs.PathError{Op: "replace", Path: name, Err: syscall.EISDIR}
+		} else if err != nil || !info.Mode().IsRegular() {
+			u.closeParent() // It may have been reached through this link.
 		}
 		err = u.root.Remove(name)
 	default:
@@ -172,10 +197,10 @@ func (u *unpacker) create(name string, attempt func() error) error {
 	return attempt()
 }
 
-func (u *unpacker) addFile(name string, mode fs.FileMode, modified time.Time) error {
+func (u *unpacker) addFile(name string, mode fs.FileMode, header *tar.Header) error {
 	var file *os.File
 	err := u.create(name, func() (err error) {
-		file, err = u.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		file, err = u.createFile(name)
 		return err
 	})
 	if err != nil {
@@ -183,11 +208,14 @@ func (u *unpacker) addFile(name string, mode fs.FileMode, modified time.Time) er
 	}
 	// The wrapper hides File.ReadFrom, which would allocate a buffer for each file.
 	_, err = io.CopyBuffer(struct{ io.Writer }{file}, u.tar, u.buffer)
+	if err == nil && u.exact != nil {
+		err = u.exact(file, header)
+	}
 	if err := errors.Join(err, file.Chmod(mode), file.Close()); err != nil {
 		_ = u.root.Remove(name) // Leave no partial file that could be taken for a complete one.
 		return err
 	}
-	return u.setTime(name, modified)
+	return u.setTime(name, header.ModTime)
 }
 
 func (u *unpacker) addDirectory(dir directory) error {
