@@ -4,47 +4,32 @@ package layers
 
 import (
 	"archive/tar"
-	"bytes"
-	"errors"
 	"io"
 	"strings"
 	"testing"
 
+	"github.com/docker/go-units"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 )
 
-// The filter's output must be within the limit, and have no devices and no attributes that affect the node.
-func FuzzFilter(f *testing.F) {
-	f.Add(byte(tar.TypeReg), "a/b", "", xattrPrefix+"user.a", uint16(10))
-	f.Add(byte(tar.TypeReg), "a", "", xattrPrefix+"trusted.overlay.opaque", uint16(60000))
-	f.Add(byte(tar.TypeChar), "dev/a", "", "comment", uint16(0))
-	f.Add(byte(tar.TypeLink), "a", ".wh..wh.plnk/1", "comment", uint16(0))
-	f.Add(byte(tar.TypeDir), strings.Repeat("a/", 30), "", xattrPrefix+"btrfs.compression", uint16(0))
-	f.Fuzz(func(t *testing.T, kind byte, name, link, record string, size uint16) {
-		var layer, passed bytes.Buffer
-		w := tar.NewWriter(&layer)
-		for range 2 {
-			if w.WriteHeader(&tar.Header{Typeflag: kind, Name: name, Linkname: link, Size: int64(size), PAXRecords: map[string]string{record: "x"}}) == nil {
-				_, _ = w.Write(make([]byte, size)) // This fails unless the entry is a regular file.
-			}
+// A layer is refused as invalid, or gives a disk that e2fsck passes.
+func FuzzLayer(f *testing.F) {
+	f.Add(byte(tar.TypeReg), "a/b", "", "user.a", "x", uint16(10))
+	f.Add(byte(tar.TypeReg), "lost+found", "", "system.posix_acl_access", acl(), uint16(60000))
+	f.Add(byte(tar.TypeSymlink), "link/a", "../link", "security.capability", "x", uint16(0))
+	f.Add(byte(tar.TypeLink), "a", ".wh..wh.plnk/1", "comment", "x", uint16(0))
+	f.Add(byte(tar.TypeDir), strings.Repeat("a/", 30)+".wh..wh..opq", "", "btrfs.compression", "x", uint16(0))
+	f.Fuzz(func(t *testing.T, kind byte, name, link, attribute, value string, size uint16) {
+		entry := other(kind, name, link).with(attribute, value)
+		if entry.Format = tar.FormatPAX; kind == tar.TypeReg {
+			entry.Size, entry.content = int64(size), strings.Repeat("x", int(size))
 		}
-		tree := &Tree{limit: 64 << 10, checkSpace: func() error { return nil }}
-		if w.Close() != nil || tree.filter(&passed, &layer) != nil {
+		if tar.NewWriter(io.Discard).WriteHeader(&entry.Header) != nil {
 			return
 		}
-		var total int64
-		for entries := tar.NewReader(&passed); ; {
-			header, err := entries.Next()
-			if errors.Is(err, io.EOF) {
-				break
-			}
-			require.NoError(t, err)
-			require.NotContains(t, []byte{tar.TypeChar, tar.TypeBlock}, header.Typeflag)
-			for key := range header.PAXRecords {
-				require.NotRegexp(t, `^SCHILY\.xattr\.(trusted|btrfs|security\.selinux)`, key)
-			}
-			total += entryBytes + header.Size
-		}
-		require.LessOrEqual(t, uint64(total), tree.limit)
+		_, err := build(t, 4*units.MiB, []item{other(tar.TypeSymlink, "link", "/etc"), entry}, []item{entry})
+		require.Contains(t, []codes.Code{codes.OK, codes.InvalidArgument}, status.Code(err), err)
 	})
 }

@@ -1,4 +1,5 @@
-// Package layers unpacks an image's layers, which may be hostile, into a tree.
+// Package layers applies an image's layers, which may be hostile, to a new disk. Names are
+// resolved in a tree in memory, so none can lead to a file of the node's.
 package layers
 
 import (
@@ -7,19 +8,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"maps"
-	"os"
+	"math"
 	"path"
 	"path/filepath"
 	"strings"
 	"syscall"
 
 	"github.com/docker/go-units"
-	archive "github.com/moby/go-archive"
-	"github.com/moby/go-archive/chrootarchive"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/services/node/internal/ext4"
 )
 
 const (
@@ -29,150 +28,199 @@ const (
 	// spaceCheckBytes is how much is written between checks of the node's free space.
 	spaceCheckBytes = 64 * units.MiB
 
+	// maxMemory limits the tree. It is enough for about three million files.
+	maxMemory = units.GiB
+	// The approximate memory of an entry, an attribute and an extent, without their text.
+	entryMemory, attributeMemory, extentMemory = 320, 320, 32
+
 	xattrPrefix = "SCHILY.xattr."
+
+	whiteoutPrefix = ".wh."
+	// aufsPrefix begins the names that AUFS keeps for itself. OCI has adopted only opaqueMarker.
+	aufsPrefix   = ".wh..wh."
+	opaqueMarker = aufsPrefix + ".opq"
+	aufsLinks    = aufsPrefix + "plnk"
 )
 
-// Tree is a directory to which layers are applied.
+// Tree is the files of the layers that have been applied.
 type Tree struct {
-	Root string
+	disk       *ext4.Writer
+	checkSpace func() error
+	layers     int
+	// fresh has the entries that the current layer has made or passed through.
+	fresh map[entry]bool
 
-	checkSpace     func() error
-	layers         int
-	bytes, limit   uint64
-	uncheckedBytes uint64
-	// last is the name of the last entry, whose parent directories exist.
-	last string
+	bytes, limit, memory uint64
+	uncheckedBytes       int
 }
 
-// NewTree makes a tree under dir for a disk of a size, with the directories that every sandbox
-// needs. Layers replace and remove files, so together they may hold twice that size.
-func NewTree(dir, workdir string, diskBytes uint64, checkSpace func() error) (*Tree, error) {
-	// Only root may reach the image's set-user-id programs.
-	private := filepath.Join(dir, "private")
-	t := &Tree{Root: filepath.Join(private, "root"), checkSpace: checkSpace, limit: 2 * diskBytes}
-	err := errors.Join(checkSpace(), os.Mkdir(private, 0o700))
-	for name, mode := range map[string]fs.FileMode{"/dev": 0o755, "/etc": 0o755, "/proc": 0o555, "/sys": 0o555, "/tmp": fs.ModeSticky | 0o777} {
-		err = cmp.Or(err, t.makeDirectory(name, mode))
+// NewTree begins the tree of a disk of a size, with the directories that every sandbox needs.
+// Layers replace and remove files, so together they may hold twice that size.
+func NewTree(disk *ext4.Writer, workdir string, diskBytes uint64, checkSpace func() error) (*Tree, error) {
+	t := &Tree{disk: disk, checkSpace: checkSpace, fresh: map[entry]bool{}, limit: 2 * diskBytes}
+	for name, mode := range map[string]uint16{"dev": 0o755, "etc": 0o755, "proc": 0o555, "sys": 0o555, "tmp": 0o1777} {
+		disk.Root.Entries[name] = ext4.NewDirectory(mode)
 	}
-	if name := path.Clean("/" + workdir); err == nil {
-		if _, absent := os.Stat(filepath.Join(t.Root, name)); absent != nil {
-			err = t.makeDirectory(name, 0o755)
-		}
+	if _, err := t.directory(path.Clean("/"+workdir), true); err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "the working directory cannot be made: %v", err)
 	}
-	return t, err
+	return t, checkSpace()
 }
 
-// makeDirectory creates a directory and its parents, ignoring the umask.
-func (t *Tree) makeDirectory(name string, mode fs.FileMode) error {
-	if name != "/" {
-		if _, absent := os.Stat(filepath.Join(t.Root, path.Dir(name))); absent != nil {
-			if err := t.makeDirectory(path.Dir(name), 0o755); err != nil {
-				return err
-			}
-		}
-	}
-	name = filepath.Join(t.Root, name)
-	return errors.Join(os.Mkdir(name, mode), os.Chown(name, 0, 0), os.Chmod(name, mode))
-}
-
-// Apply unpacks a tar archive over the tree. It does so on a thread that is chrooted to the
-// tree, so that no name or link can lead outside it.
+// Apply unpacks a tar archive over the tree.
 func (t *Tree) Apply(layer io.Reader) error {
 	if t.layers++; t.layers > maxLayers {
 		return status.Errorf(codes.InvalidArgument, "the image has more than %d layers", maxLayers)
 	}
-	r, w := io.Pipe()
-	applied := make(chan error, 1)
-	go func() {
-		_, err := chrootarchive.ApplyUncompressedLayer(t.Root, r, nil)
-		if err == nil {
-			_, err = io.Copy(io.Discard, r)
-		}
-		_ = r.CloseWithError(err)
-		applied <- err
-	}()
-	err := t.filter(w, layer)
-	_ = w.CloseWithError(err)
-	err = cmp.Or(err, <-applied)
+	clear(t.fresh)
+	err := t.apply(layer)
 	if _, known := status.FromError(err); known || errors.Is(err, syscall.ENOSPC) {
 		return err
 	}
 	return status.Errorf(codes.InvalidArgument, "layer %d of the image cannot be unpacked: %.500v", t.layers, err)
 }
 
-// filter copies a layer without its devices and unsafe attributes, and enforces the size limit.
-func (t *Tree) filter(to io.Writer, layer io.Reader) error {
-	in, out := tar.NewReader(layer), tar.NewWriter(to)
-	for {
+func (t *Tree) apply(layer io.Reader) error {
+	for in := tar.NewReader(layer); ; {
 		header, err := in.Next()
 		if errors.Is(err, io.EOF) {
 			// Some programs pad an archive's end.
 			if padding, err := io.CopyN(io.Discard, layer, spaceCheckBytes); !errors.Is(err, io.EOF) {
 				return cmp.Or(err, status.Errorf(codes.InvalidArgument, "layer %d has over %d bytes after its end", t.layers, padding))
 			}
-			return out.Close()
+			return nil
 		}
 		if err != nil {
 			return err
 		}
-		// Each link to an AUFS metadata file would be unpacked as a full copy, bypassing the limit.
-		if header.Size < 0 || len(header.Name) > syscall.PathMax || strings.Contains(header.Name+header.Linkname, archive.WhiteoutLinkDir) {
+		if header.Size < 0 || len(header.Name) > syscall.PathMax || len(header.Linkname) > syscall.PathMax || strings.Contains(header.Name+header.Linkname, aufsLinks) {
 			return fmt.Errorf("%.200q has a negative size, too long a name, or is a link of AUFS", header.Name)
 		}
-		overhead := t.overhead(header)
-		if t.bytes, t.uncheckedBytes = t.bytes+overhead+uint64(header.Size), t.uncheckedBytes+overhead; t.bytes > t.limit {
-			return status.Errorf(codes.InvalidArgument, "the image's layers hold over %s, twice its disk: ask for a larger disk", units.BytesSize(float64(t.limit)))
+		size := entryBytes + uint64(header.Size)
+		for key, value := range header.PAXRecords {
+			size += uint64(len(key) + len(value))
 		}
-		switch header.Typeflag {
-		case tar.TypeChar, tar.TypeBlock, tar.TypeXGlobalHeader:
-			continue
-		case tar.TypeGNUSparse:
-			header.Typeflag = tar.TypeReg
-		}
-		maps.DeleteFunc(header.PAXRecords, func(key, _ string) bool { return !keptAttribute(key) })
-		header.Xattrs, header.Format = nil, tar.FormatPAX //nolint:staticcheck // The writer would put them back.
-		if err := out.WriteHeader(header); err != nil {
+		if err := t.charge(size, 0); err != nil {
 			return err
 		}
-		if err := t.copy(out, in); err != nil {
-			return err
-		}
-	}
-}
-
-// overhead is the space that an entry takes apart from its content, including implied parents.
-func (t *Tree) overhead(header *tar.Header) uint64 {
-	name, size := path.Clean("/"+header.Name), uint64(entryBytes)
-	for dir := path.Dir(name); dir != "/" && !strings.HasPrefix(t.last+"/", dir+"/"); dir = path.Dir(dir) {
-		size += entryBytes
-	}
-	t.last = name
-	for key, value := range header.PAXRecords {
-		size += uint64(len(key) + len(value))
-	}
-	return size
-}
-
-func (t *Tree) copy(to io.Writer, from io.Reader) error {
-	for {
-		n, err := io.CopyN(to, from, spaceCheckBytes)
-		if t.uncheckedBytes += uint64(n); t.uncheckedBytes >= spaceCheckBytes {
-			if err := t.checkSpace(); err != nil {
+		if err := t.add(header, checkedReader{t, in}); err != nil {
+			if _, known := status.FromError(err); known {
 				return err
 			}
-			t.uncheckedBytes = 0
-		}
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return err
+			return fmt.Errorf("%.200q: %w", header.Name, err)
 		}
 	}
 }
 
-// keptAttribute rejects the extended attributes that the node's own filesystem or security
-// modules would act on.
-func keptAttribute(key string) bool {
-	name, ok := strings.CutPrefix(key, xattrPrefix)
-	return ok && (strings.HasPrefix(name, "user.") || strings.HasPrefix(name, "system.posix_acl_") || name == "security.capability")
+// charge counts what an entry takes on the disk and in memory against their limits.
+func (t *Tree) charge(bytes uint64, memory int) error {
+	if t.bytes += bytes; t.bytes > t.limit {
+		return status.Errorf(codes.InvalidArgument, "the image's layers hold over %s, twice its disk: ask for a larger disk", units.BytesSize(float64(t.limit)))
+	}
+	if t.memory += uint64(memory); t.memory > maxMemory {
+		return status.Errorf(codes.InvalidArgument, "the image has too many files: their names and attributes take over %s", units.BytesSize(maxMemory))
+	}
+	return nil
+}
+
+func (t *Tree) add(header *tar.Header, content io.Reader) error {
+	name := path.Clean(strings.TrimLeft(header.Name, "/"))
+	switch kind := header.Typeflag; {
+	case kind == tar.TypeChar, kind == tar.TypeBlock, kind == tar.TypeXGlobalHeader:
+		return nil
+	case name == ".", strings.HasPrefix(name, aufsPrefix) && name != opaqueMarker:
+		return nil
+	case !filepath.IsLocal(name):
+		return errors.New("it leads outside the image")
+	}
+	parent, name := path.Split(name)
+	dir, err := t.directory(parent, true)
+	if err != nil {
+		return err
+	}
+	if name == opaqueMarker {
+		t.hideLowerLayers(dir)
+		return nil
+	}
+	if hidden, ok := strings.CutPrefix(name, whiteoutPrefix); ok {
+		delete(dir.Entries, hidden)
+		return nil
+	}
+	inode, err := t.inodeFor(header, dir.Entries[name], content)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(t.describe(inode, header), t.link(dir, name, inode))
+}
+
+// inodeFor returns the inode of an entry that replaces old, which may be nil.
+func (t *Tree) inodeFor(header *tar.Header, old *ext4.Inode, content io.Reader) (*ext4.Inode, error) {
+	switch header.Typeflag {
+	case tar.TypeDir:
+		if old != nil && old.IsDir() {
+			return old, nil
+		}
+		return ext4.NewDirectory(0), nil
+	case tar.TypeReg, tar.TypeGNUSparse:
+		file := &ext4.Inode{Mode: syscall.S_IFREG}
+		if err := t.disk.WriteContent(file, content, header.Size); err != nil {
+			return nil, err
+		}
+		return file, t.charge(0, file.Extents()*extentMemory)
+	case tar.TypeSymlink:
+		return &ext4.Inode{Mode: syscall.S_IFLNK | 0o777, Target: strings.Clone(header.Linkname)}, t.charge(0, len(header.Linkname))
+	case tar.TypeFifo:
+		return &ext4.Inode{Mode: syscall.S_IFIFO}, nil
+	case tar.TypeLink:
+		parent, name := path.Split(path.Clean("/" + header.Linkname))
+		dir, err := t.directory(parent, false)
+		if err != nil || dir.Entries[name] == nil || dir.Entries[name].IsDir() {
+			return nil, fmt.Errorf("it is a hard link to %.200q, which is missing or is a directory", header.Linkname)
+		}
+		return dir.Entries[name], nil
+	default:
+		return nil, fmt.Errorf("its type, %q, is unknown", header.Typeflag)
+	}
+}
+
+// describe gives an inode a header's owner, time, mode and extended attributes.
+func (t *Tree) describe(inode *ext4.Inode, header *tar.Header) error {
+	if min(header.Uid, header.Gid) < 0 || max(header.Uid, header.Gid) >= math.MaxUint32 {
+		return errors.New("its owner or group is out of range")
+	}
+	inode.UID, inode.GID, inode.Modified = uint32(header.Uid), uint32(header.Gid), header.ModTime
+	if inode.IsSymlink() {
+		return nil
+	}
+	inode.Mode = inode.Mode&syscall.S_IFMT | uint16(header.Mode&0o7777)
+	for key, value := range header.PAXRecords {
+		if name, ok := strings.CutPrefix(key, xattrPrefix); ok && ext4.HoldsAttribute(name) {
+			if inode.Attributes == nil {
+				inode.Attributes = map[string]string{}
+			}
+			// The copies let go of the header, which may have a megabyte.
+			inode.Attributes[strings.Clone(name)] = strings.Clone(value)
+			if err := t.charge(0, attributeMemory+len(name)+len(value)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// checkedReader checks the node's free space now and then.
+type checkedReader struct {
+	tree *Tree
+	from io.Reader
+}
+
+func (r checkedReader) Read(p []byte) (int, error) {
+	// A short read is a file's last block.
+	if r.tree.uncheckedBytes += max(len(p), entryBytes); r.tree.uncheckedBytes >= spaceCheckBytes {
+		if err := r.tree.checkSpace(); err != nil {
+			return 0, err
+		}
+		r.tree.uncheckedBytes = 0
+	}
+	return r.from.Read(p)
 }

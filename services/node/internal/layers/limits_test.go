@@ -2,38 +2,28 @@ package layers
 
 import (
 	"archive/tar"
-	"bytes"
+	"strings"
 	"testing"
 
 	"github.com/docker/go-units"
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
+
+	"github.com/coppice/coppice/services/node/internal/ext4"
 )
 
-func newTree(t *testing.T, diskBytes uint64) *Tree {
-	tree, err := NewTree(t.TempDir(), "", diskBytes, func() error { return nil })
-	require.NoError(t, err)
-	return tree
-}
-
-// layer has one file.
-func layer(t *testing.T, size int) *bytes.Buffer {
-	var packed bytes.Buffer
-	w := tar.NewWriter(&packed)
-	require.NoError(t, w.WriteHeader(&tar.Header{Name: "file", Size: int64(size)}))
-	_, err := w.Write(make([]byte, size))
-	require.NoError(t, err)
-	require.NoError(t, w.Close())
-	return &packed
-}
-
 func TestTheLimitsOfAnImage(t *testing.T) {
-	tree := newTree(t, units.MiB)
-	for range 256 {
-		require.NoError(t, tree.Apply(layer(t, 0)))
+	const size = 4 * units.MiB
+	errorOf := func(layers ...[]item) error {
+		_, err := build(t, size, layers...)
+		return err
 	}
-	assert.ErrorContains(t, tree.Apply(layer(t, 0)), "more than 256 layers")
+	assert.NoError(t, errorOf(make([][]item, 256)...))
+	assert.ErrorContains(t, errorOf(make([][]item, 257)...), "more than 256 layers")
 
-	assert.NoError(t, newTree(t, units.MiB).Apply(layer(t, 2*units.MiB-entryBytes)))
-	assert.ErrorContains(t, newTree(t, units.MiB).Apply(layer(t, 2*units.MiB-entryBytes+1)), "twice its disk")
+	assert.NoError(t, errorOf([]item{file("file", strings.Repeat("\x00", 2*size-entryBytes))}))
+	assert.ErrorContains(t, errorOf([]item{file("file", strings.Repeat("\x00", 2*size-entryBytes+1))}), "twice its disk")
+
+	nearlyFull := &Tree{disk: &ext4.Writer{Root: ext4.NewDirectory(0)}, fresh: map[entry]bool{}, limit: size, memory: units.GiB - entryMemory - 1}
+	assert.NoError(t, nearlyFull.Apply(pack(t, []item{other(tar.TypeDir, "a", "")})))
+	assert.ErrorContains(t, nearlyFull.Apply(pack(t, []item{other(tar.TypeDir, "b", "")})), "too many files")
 }

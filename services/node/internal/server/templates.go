@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
+	"github.com/coppice/coppice/services/node/internal/ext4"
 	"github.com/coppice/coppice/services/node/internal/layers"
 	"github.com/coppice/coppice/services/node/internal/volume"
 )
@@ -71,29 +72,23 @@ func (s *Server) ImportSnapshot(stream grpc.ClientStreamingServer[nodev1.ImportS
 	}
 	size, ref := header.GetSize(), header.GetSnapshot()
 	info := &nodev1.SnapshotInfo{Size: size, TemplateDigest: header.GetTemplate().GetDigest(), Time: timestamppb.Now(), VolumeId: s.Host.Volume.ID}
-	err = s.Host.Volume.WithStagingDir(func(dir volume.Image) error {
-		tree, err := layers.NewTree(string(dir), header.GetTemplate().GetWorkdir(), size.GetDiskBytes(), s.Host.Volume.CheckFreeSpace)
-		if err != nil {
-			return err
-		}
-		for {
-			first, err := stream.Recv()
-			if errors.Is(err, io.EOF) {
-				break
-			}
-			if err == nil {
+	unpack := func(disk *ext4.Writer) error {
+		tree, err := layers.NewTree(disk, header.GetTemplate().GetWorkdir(), size.GetDiskBytes(), s.Host.Volume.CheckFreeSpace)
+		for err == nil {
+			var first *nodev1.ImportSnapshotRequest
+			if first, err = stream.Recv(); errors.Is(err, io.EOF) {
+				return nil
+			} else if err == nil {
 				err = tree.Apply(&layerReader{stream: stream, part: first})
 			}
-			if err != nil {
-				return err
-			}
 		}
-		return s.Host.Volume.Build(s.Host.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId()), func(staged volume.Image) error {
-			if err := staged.Format(stream.Context(), tree.Root, size.GetDiskBytes()); err != nil {
-				return err
-			}
-			return staged.WriteInfo(info)
-		})
+		return err
+	}
+	err = s.Host.Volume.Build(s.Host.Volume.Snapshot(ref.GetSessionId(), ref.GetSnapshotId()), func(staged volume.Image) error {
+		if err := staged.Format(stream.Context(), size.GetDiskBytes(), unpack); err != nil {
+			return err
+		}
+		return staged.WriteInfo(info)
 	})
 	if err != nil {
 		return err

@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -14,10 +13,13 @@ import (
 	"github.com/docker/go-units"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+
+	"github.com/coppice/coppice/services/node/internal/ext4"
 )
 
-// Format creates the image's disk from a directory tree, with the same ext4 options as the base template.
-func (i Image) Format(ctx context.Context, tree string, size uint64) error {
+// Format creates the image's disk, with the same ext4 options as the base template, and has fill
+// add its files.
+func (i Image) Format(ctx context.Context, size uint64, fill func(*ext4.Writer) error) error {
 	disk, err := create(i.Disk())
 	if err != nil {
 		return err
@@ -25,18 +27,42 @@ func (i Image) Format(ctx context.Context, tree string, size uint64) error {
 	if err := errors.Join(disk.Truncate(int64(size)), disk.Close()); err != nil {
 		return err
 	}
-	args := []string{"-q", "-F", "-T", "default", "-b", "4096", "-m", "1", "-L", "coppice", "-E", "lazy_journal_init", "-d", tree}
+	args := append([]string{"-q", "-F", "-T", "default", "-m", "1", "-L", "coppice", "-E", "lazy_journal_init"}, ext4.MkfsOptions...)
 	if size >= units.GiB {
 		args = append(args, "-J", "size=64")
 	}
-	output, err := e2fsprogs(ctx, "mkfs.ext4", append(args, i.Disk())...)
-	if bytes.Contains(output, []byte("Could not allocate")) {
-		return status.Errorf(codes.InvalidArgument, "the image does not fit on a disk of %s: ask for a larger one", units.BytesSize(float64(size)))
-	}
-	if err != nil {
+	if output, err := e2fsprogs(ctx, "mkfs.ext4", append(args, i.Disk())...); err != nil {
 		return fmt.Errorf("mkfs.ext4: %w: %.500s", err, output)
 	}
+	switch err := i.fill(fill); {
+	case errors.Is(err, ext4.ErrFull):
+		return status.Errorf(codes.InvalidArgument, "the image does not fit on a disk of %s: ask for a larger one", units.BytesSize(float64(size)))
+	case errors.Is(err, ext4.ErrInvalid):
+		return status.Errorf(codes.InvalidArgument, "the image cannot be unpacked: %v", err)
+	case err != nil:
+		return err
+	}
+	// The host's kernel will mount this disk, so a fault in the writer must stop here.
+	if output, err := e2fsprogs(ctx, "e2fsck", "-f", "-n", i.Disk()); err != nil {
+		return fmt.Errorf("the new disk is not sound: e2fsck: %w: %.500s", err, output)
+	}
 	return nil
+}
+
+func (i Image) fill(fill func(*ext4.Writer) error) error {
+	disk, err := os.OpenFile(i.Disk(), os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer disk.Close()
+	w, err := ext4.NewWriter(disk)
+	if err == nil {
+		err = fill(w)
+	}
+	if err != nil {
+		return err
+	}
+	return w.Close()
 }
 
 // Enlarge extends the disk's file to at least size bytes, and reports whether it grew.
