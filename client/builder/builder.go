@@ -54,6 +54,8 @@ type Builder struct {
 	Registry []remote.Option
 
 	sessions []session
+	// cleanups free the build's temporary files.
+	cleanups []func()
 }
 
 type session struct {
@@ -82,6 +84,9 @@ func (b *Builder) createSession(ctx context.Context, request *coppicev1.CreateSe
 func (b *Builder) Close(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), closeTimeout)
 	defer cancel()
+	for _, cleanup := range b.cleanups {
+		cleanup()
+	}
 	for _, s := range b.sessions {
 		s.release()
 		_, err := b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: s.id})

@@ -15,7 +15,6 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/layout"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
-	"github.com/moby/go-archive/compression"
 
 	"github.com/coppice/coppice/client"
 )
@@ -37,15 +36,17 @@ func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, e
 	}
 	// A pull checks the layers against the manifest, and not against the configuration, which
 	// another image could copy in order to take this one's place in the cache.
-	return b.fromImage(image, image.Digest)
+	return b.fromImage(image, image.Digest, openBlob)
 }
 
 // FromFile begins a stage with a directory in OCI's layout, or what `docker save` wrote.
 func (b *Builder) FromFile(path string) (*Stage, error) {
 	var image v1.Image
 	var err error
+	open := openBlob
 	if _, notLayout := os.Stat(filepath.Join(path, "index.json")); notLayout != nil {
-		image, err = tarball.Image(func() (io.ReadCloser, error) { return openCompressed(path) }, nil)
+		open = v1.Layer.Uncompressed
+		image, err = tarball.Image(b.savedImage(path), nil)
 	} else if index, layoutErr := layout.ImageIndexFromPath(path); layoutErr != nil {
 		err = layoutErr
 	} else {
@@ -54,27 +55,7 @@ func (b *Builder) FromFile(path string) (*Stage, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout: %w", path, err)
 	}
-	return b.fromImage(image, image.ConfigName)
-}
-
-func openCompressed(path string) (io.ReadCloser, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	// A plain archive stays seekable, so that looking for one of its files does not read the others.
-	var magic [16]byte
-	if n, _ := file.ReadAt(magic[:], 0); compression.Detect(magic[:n]) == compression.None {
-		return file, nil
-	}
-	plain, err := compression.DecompressStream(file)
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return struct {
-		io.Reader
-		io.Closer
-	}{plain, file}, nil
+	return b.fromImage(image, image.ConfigName, open)
 }
 
 // selectImage finds the one image of an index that a sandbox can run.
@@ -100,7 +81,7 @@ func selectImage(index v1.ImageIndex, depth int) (v1.Image, error) {
 	return nil, fmt.Errorf("it has %d entries for %s", len(fitting), platform)
 }
 
-func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error)) (*Stage, error) {
+func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error), open func(v1.Layer) (io.ReadCloser, error)) (*Stage, error) {
 	file, configErr := image.ConfigFile()
 	id, idErr := identify()
 	if err := errors.Join(configErr, idErr); err != nil {
@@ -127,7 +108,7 @@ func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error)) (*
 			} else if len(layers) != count {
 				return fmt.Errorf("the image has %d layers, and its configuration lists %d", len(layers), count)
 			}
-			plain, err := layers[i].Uncompressed()
+			plain, err := open(layers[i])
 			if err == nil {
 				defer plain.Close()
 				_, err = io.Copy(w, plain)
