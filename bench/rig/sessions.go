@@ -104,13 +104,18 @@ func (b *Bench) Suspend(id string) (time.Duration, error) {
 	})
 }
 
-// WithGo makes a session with a copy of this host's Go, flushed to its disk.
-func (b *Bench) WithGo(schedule *v1.SnapshotSchedule, script string) (string, error) {
+// GoRoot returns where this host's Go is.
+func (b *Bench) GoRoot() (string, error) {
 	output, err := exec.CommandContext(b.Ctx, "go", "env", "GOROOT").Output()
 	if err != nil {
 		return "", fmt.Errorf("find Go: %w", err)
 	}
-	root, err := filepath.EvalSymlinks(strings.TrimSpace(string(output)))
+	return filepath.EvalSymlinks(strings.TrimSpace(string(output)))
+}
+
+// WithGo makes a session with a copy of this host's Go, flushed to its disk.
+func (b *Bench) WithGo(schedule *v1.SnapshotSchedule, script string) (string, error) {
+	root, err := b.GoRoot()
 	if err != nil {
 		return "", err
 	}
