@@ -1,6 +1,7 @@
 package agents
 
 import (
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -65,7 +66,10 @@ func TestAnImageWithNoShellRunsFromAFileOrALayout(t *testing.T) {
 	require.NoError(t, dir.AppendImage(image))
 
 	digest := r.coppice("template", "build", "bare", "--image", saved(t, image), "--cold")
-	assert.Equal(t, digest, r.coppice("template", "build", "laid-out", "--image", string(dir), "--cold"))
+	assert.Equal(t, digest, r.coppice("template", "build", "laid-out", "--image", string(dir), "--cold", "--no-cache"))
+	compressed := saved(t, image)
+	require.NoError(t, exec.Command("gzip", "-1", compressed).Run())
+	assert.Equal(t, digest, r.coppice("template", "build", "compressed", "--image", compressed+".gz", "--cold", "--no-cache"))
 	assert.Equal(t, "65532", r.coppice("run", "--template", "laid-out", "--", "/bin/busybox", "id", "-u"))
 	scratch := write(t, map[string]string{"Dockerfile": "FROM scratch\nCOPY --from=template://bare /bin/busybox /echo"})
 	r.coppice("template", "build", "tiny", "--dockerfile", filepath.Join(scratch, "Dockerfile"))
