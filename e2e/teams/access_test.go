@@ -36,7 +36,7 @@ var expectedRoles = map[string]string{
 	"AMO":    `Approve Deny`,
 	"VDAMO":  `GetOrganisation ListOrganisations ListUsage GetEncryption`,
 	"DMOTP": `PauseSession ResumeSession SuspendSession RestoreSession RollbackSession UndoCommand CreateSnapshot MarkCommand StartProcess RunProcess
-		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile OpenConnection ReadConnection WriteConnection CloseConnection`,
+		SignalProcess WriteInput ResizeTerminal MakeDirectory MoveFile RemoveFile WriteFile WriteFiles OpenConnection ReadConnection WriteConnection CloseConnection`,
 	"DMOP": `CreateSession ForkSession UpdateSession KeepSessionAlive DeleteSession DeleteSnapshot CreateSessionToken SetSecret DeleteSecret StartSignIn FinishSignIn`,
 	"DMO":  `ImportTemplate CreateTemplate CopyTemplate TagTemplate DeleteTemplate`,
 	"MO": `CreateKey ListKeys SetProject DeleteProject SetUser ListUsers DeleteUser SetPolicy DeletePolicy VerifyAuditLog
@@ -92,7 +92,7 @@ func requestFor(method protoreflect.MethodDescriptor, names map[string]string) p
 		"command": `{"args": ["true"]}`, "connection": `{"session_id": "$SESSION", "id": "con00000000000000000", "epoch": 1}`,
 		"header": `{"session": "$SESSION", "location": {"path": "absent"}}`, "spec": `{"name": "$NAME"}`, "organisation": `"$ORG"`,
 		"time": `"2020-01-01T00:00:00Z"`, "size": `{"rows": 1, "columns": 1}`, "approval_id": `"$APPROVAL"`, "from_snapshot": `"kept"`,
-		"transfer_request_id": `"absent"`,
+		"transfer_request_id": `"absent"`, "files": `[{"path": "absent"}]`,
 	}
 	if method.Name() == "MarkCommand" {
 		values["command"] = `"true"`

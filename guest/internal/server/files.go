@@ -36,6 +36,21 @@ func (s *Server) OpenUpload(_ context.Context, request *guestv1.OpenUploadReques
 	return &guestv1.OpenUploadResponse{}, s.transfers.OpenUpload(path, request)
 }
 
+// WriteFiles writes a batch of small files.
+func (s *Server) WriteFiles(_ context.Context, request *guestv1.WriteFilesRequest) (*guestv1.WriteFilesResponse, error) {
+	home, err := s.locate(&coppicev1.Location{Path: "~", User: request.GetUser(), Privileged: request.GetPrivileged()})
+	if err != nil {
+		return nil, err
+	}
+	// Only the count is remembered, since the paths may take a megabyte.
+	written, _ := once(s, request.GetCallId(), func() (int, error) { return home.WriteAll(request.GetFiles(), request.GetAttributes()), nil })
+	response := &guestv1.WriteFilesResponse{}
+	for _, file := range request.GetFiles()[:min(written, len(request.GetFiles()))] {
+		response.Paths = append(response.Paths, home.Resolve(file.GetPath()))
+	}
+	return response, nil
+}
+
 // OpenWatch opens a stream of a directory's changes.
 func (s *Server) OpenWatch(_ context.Context, request *guestv1.OpenWatchRequest) (*guestv1.OpenWatchResponse, error) {
 	path, err := s.locate(request.GetLocation())

@@ -1502,6 +1502,198 @@ func (x *WriteFileResponse) GetEpoch() uint64 {
 	return 0
 }
 
+// WriteFilesRequest holds whole files.
+type WriteFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Makes the call safe to repeat.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Id or name.
+	Session string `protobuf:"bytes,2,opt,name=session,proto3" json:"session,omitempty"`
+	// Up to 1,000 files, whose paths and data have up to 1 MiB in all.
+	Files []*FileContent `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty"`
+	// As in Location.
+	User string `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
+	// As in Location.
+	Privileged bool `protobuf:"varint,5,opt,name=privileged,proto3" json:"privileged,omitempty"`
+	// Each file's extended attributes, as in WriteFileHeader.
+	Attributes    map[string]string `protobuf:"bytes,6,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFilesRequest) Reset() {
+	*x = WriteFilesRequest{}
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFilesRequest) ProtoMessage() {}
+
+func (x *WriteFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFilesRequest.ProtoReflect.Descriptor instead.
+func (*WriteFilesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *WriteFilesRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *WriteFilesRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *WriteFilesRequest) GetFiles() []*FileContent {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *WriteFilesRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *WriteFilesRequest) GetPrivileged() bool {
+	if x != nil {
+		return x.Privileged
+	}
+	return false
+}
+
+func (x *WriteFilesRequest) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
+// FileContent is a whole file.
+type FileContent struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in Location.
+	Path string `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// The content.
+	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileContent) Reset() {
+	*x = FileContent{}
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileContent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileContent) ProtoMessage() {}
+
+func (x *FileContent) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileContent.ProtoReflect.Descriptor instead.
+func (*FileContent) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *FileContent) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *FileContent) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+// WriteFilesResponse says how far the call got.
+type WriteFilesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The absolute paths of the files that were written, which are the request's first.
+	Paths         []string `protobuf:"bytes,1,rep,name=paths,proto3" json:"paths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFilesResponse) Reset() {
+	*x = WriteFilesResponse{}
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFilesResponse) ProtoMessage() {}
+
+func (x *WriteFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFilesResponse.ProtoReflect.Descriptor instead.
+func (*WriteFilesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *WriteFilesResponse) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
 // CloseTransferRequest names a transfer.
 type CloseTransferRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1515,7 +1707,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +1719,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[17]
+	mi := &file_coppice_v1_file_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +1732,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{17}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CloseTransferRequest) GetSession() string {
@@ -1566,7 +1758,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1578,7 +1770,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[18]
+	mi := &file_coppice_v1_file_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1591,7 +1783,7 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{18}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{21}
 }
 
 // WatchDirectoryRequest names a directory.
@@ -1615,7 +1807,7 @@ type WatchDirectoryRequest struct {
 
 func (x *WatchDirectoryRequest) Reset() {
 	*x = WatchDirectoryRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1627,7 +1819,7 @@ func (x *WatchDirectoryRequest) String() string {
 func (*WatchDirectoryRequest) ProtoMessage() {}
 
 func (x *WatchDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[19]
+	mi := &file_coppice_v1_file_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1640,7 +1832,7 @@ func (x *WatchDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*WatchDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{19}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *WatchDirectoryRequest) GetRequestId() string {
@@ -1700,7 +1892,7 @@ type WatchDirectoryResponse struct {
 
 func (x *WatchDirectoryResponse) Reset() {
 	*x = WatchDirectoryResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[20]
+	mi := &file_coppice_v1_file_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1712,7 +1904,7 @@ func (x *WatchDirectoryResponse) String() string {
 func (*WatchDirectoryResponse) ProtoMessage() {}
 
 func (x *WatchDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[20]
+	mi := &file_coppice_v1_file_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1725,7 +1917,7 @@ func (x *WatchDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*WatchDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{20}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *WatchDirectoryResponse) GetEvent() *FileEvent {
@@ -1762,7 +1954,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_coppice_v1_file_proto_msgTypes[21]
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1774,7 +1966,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[21]
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1787,7 +1979,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{21}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *FileEvent) GetName() string {
@@ -1826,7 +2018,7 @@ type DiffFilesRequest struct {
 
 func (x *DiffFilesRequest) Reset() {
 	*x = DiffFilesRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[22]
+	mi := &file_coppice_v1_file_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1838,7 +2030,7 @@ func (x *DiffFilesRequest) String() string {
 func (*DiffFilesRequest) ProtoMessage() {}
 
 func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[22]
+	mi := &file_coppice_v1_file_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1851,7 +2043,7 @@ func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesRequest.ProtoReflect.Descriptor instead.
 func (*DiffFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{22}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *DiffFilesRequest) GetSession() string {
@@ -1905,7 +2097,7 @@ type DiffFilesResponse struct {
 
 func (x *DiffFilesResponse) Reset() {
 	*x = DiffFilesResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[23]
+	mi := &file_coppice_v1_file_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1917,7 +2109,7 @@ func (x *DiffFilesResponse) String() string {
 func (*DiffFilesResponse) ProtoMessage() {}
 
 func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[23]
+	mi := &file_coppice_v1_file_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1930,7 +2122,7 @@ func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesResponse.ProtoReflect.Descriptor instead.
 func (*DiffFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{23}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DiffFilesResponse) GetFromSnapshotId() string {
@@ -1973,7 +2165,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	mi := &file_coppice_v1_file_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1985,7 +2177,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	mi := &file_coppice_v1_file_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1998,7 +2190,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{24}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *FileChange) GetPath() string {
@@ -2155,7 +2347,28 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x05_mode\"A\n" +
 	"\x11WriteFileResponse\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"u\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\"\xf1\x02\n" +
+	"\x11WriteFilesRequest\x12'\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tB\b\xbaH\x05r\x03\x18\x80\x01R\trequestId\x12 \n" +
+	"\asession\x18\x02 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12:\n" +
+	"\x05files\x18\x03 \x03(\v2\x17.coppice.v1.FileContentB\v\xbaH\b\x92\x01\x05\b\x01\x10\xe8\aR\x05files\x12\x1c\n" +
+	"\x04user\x18\x04 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12\x1e\n" +
+	"\n" +
+	"privileged\x18\x05 \x01(\bR\n" +
+	"privileged\x12X\n" +
+	"\n" +
+	"attributes\x18\x06 \x03(\v2-.coppice.v1.WriteFilesRequest.AttributesEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x01R\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"A\n" +
+	"\vFileContent\x12\x1e\n" +
+	"\x04path\x18\x01 \x01(\tB\n" +
+	"\xbaH\ar\x05\x10\x01(\x80 R\x04path\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"*\n" +
+	"\x12WriteFilesResponse\x12\x14\n" +
+	"\x05paths\x18\x01 \x03(\tR\x05paths\"u\n" +
 	"\x14CloseTransferRequest\x12 \n" +
 	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x12;\n" +
 	"\x13transfer_request_id\x18\x02 \x01(\tB\v\xbaH\b\xc8\x01\x01r\x03\x18\x80\x01R\x11transferRequestId\"\x17\n" +
@@ -2216,7 +2429,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x1eCONTENT_COMPARISON_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17CONTENT_COMPARISON_SAME\x10\x01\x12 \n" +
 	"\x1cCONTENT_COMPARISON_DIFFERENT\x10\x02\x12\x1e\n" +
-	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xa8\x06\n" +
+	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xf5\x06\n" +
 	"\vFileService\x12E\n" +
 	"\bStatFile\x12\x1b.coppice.v1.StatFileRequest\x1a\x1c.coppice.v1.StatFileResponse\x12T\n" +
 	"\rListDirectory\x12 .coppice.v1.ListDirectoryRequest\x1a!.coppice.v1.ListDirectoryResponse\x12T\n" +
@@ -2225,7 +2438,9 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"RemoveFile\x12\x1d.coppice.v1.RemoveFileRequest\x1a\x1e.coppice.v1.RemoveFileResponse\x12G\n" +
 	"\bReadFile\x12\x1b.coppice.v1.ReadFileRequest\x1a\x1c.coppice.v1.ReadFileResponse0\x01\x12L\n" +
-	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12T\n" +
+	"\tWriteFile\x12\x1c.coppice.v1.WriteFileRequest\x1a\x1d.coppice.v1.WriteFileResponse(\x010\x01\x12K\n" +
+	"\n" +
+	"WriteFiles\x12\x1d.coppice.v1.WriteFilesRequest\x1a\x1e.coppice.v1.WriteFilesResponse\x12T\n" +
 	"\rCloseTransfer\x12 .coppice.v1.CloseTransferRequest\x1a!.coppice.v1.CloseTransferResponse\x12Y\n" +
 	"\x0eWatchDirectory\x12!.coppice.v1.WatchDirectoryRequest\x1a\".coppice.v1.WatchDirectoryResponse0\x01\x12J\n" +
 	"\tDiffFiles\x12\x1c.coppice.v1.DiffFilesRequest\x1a\x1d.coppice.v1.DiffFilesResponse0\x01B\x9b\x01\n" +
@@ -2246,7 +2461,7 @@ func file_coppice_v1_file_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_coppice_v1_file_proto_goTypes = []any{
 	(FileType)(0),                  // 0: coppice.v1.FileType
 	(FileEventType)(0),             // 1: coppice.v1.FileEventType
@@ -2269,22 +2484,26 @@ var file_coppice_v1_file_proto_goTypes = []any{
 	(*WriteFileRequest)(nil),       // 18: coppice.v1.WriteFileRequest
 	(*WriteFileHeader)(nil),        // 19: coppice.v1.WriteFileHeader
 	(*WriteFileResponse)(nil),      // 20: coppice.v1.WriteFileResponse
-	(*CloseTransferRequest)(nil),   // 21: coppice.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),  // 22: coppice.v1.CloseTransferResponse
-	(*WatchDirectoryRequest)(nil),  // 23: coppice.v1.WatchDirectoryRequest
-	(*WatchDirectoryResponse)(nil), // 24: coppice.v1.WatchDirectoryResponse
-	(*FileEvent)(nil),              // 25: coppice.v1.FileEvent
-	(*DiffFilesRequest)(nil),       // 26: coppice.v1.DiffFilesRequest
-	(*DiffFilesResponse)(nil),      // 27: coppice.v1.DiffFilesResponse
-	(*FileChange)(nil),             // 28: coppice.v1.FileChange
-	nil,                            // 29: coppice.v1.FileInfo.AttributesEntry
-	nil,                            // 30: coppice.v1.WriteFileHeader.AttributesEntry
-	(*timestamppb.Timestamp)(nil),  // 31: google.protobuf.Timestamp
+	(*WriteFilesRequest)(nil),      // 21: coppice.v1.WriteFilesRequest
+	(*FileContent)(nil),            // 22: coppice.v1.FileContent
+	(*WriteFilesResponse)(nil),     // 23: coppice.v1.WriteFilesResponse
+	(*CloseTransferRequest)(nil),   // 24: coppice.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),  // 25: coppice.v1.CloseTransferResponse
+	(*WatchDirectoryRequest)(nil),  // 26: coppice.v1.WatchDirectoryRequest
+	(*WatchDirectoryResponse)(nil), // 27: coppice.v1.WatchDirectoryResponse
+	(*FileEvent)(nil),              // 28: coppice.v1.FileEvent
+	(*DiffFilesRequest)(nil),       // 29: coppice.v1.DiffFilesRequest
+	(*DiffFilesResponse)(nil),      // 30: coppice.v1.DiffFilesResponse
+	(*FileChange)(nil),             // 31: coppice.v1.FileChange
+	nil,                            // 32: coppice.v1.FileInfo.AttributesEntry
+	nil,                            // 33: coppice.v1.WriteFileHeader.AttributesEntry
+	nil,                            // 34: coppice.v1.WriteFilesRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),  // 35: google.protobuf.Timestamp
 }
 var file_coppice_v1_file_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.FileInfo.type:type_name -> coppice.v1.FileType
-	31, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	29, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
+	35, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	32, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
 	4,  // 3: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
 	5,  // 4: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
 	4,  // 5: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
@@ -2297,41 +2516,45 @@ var file_coppice_v1_file_proto_depIdxs = []int32{
 	4,  // 12: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
 	19, // 13: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
 	4,  // 14: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
-	30, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
-	4,  // 16: coppice.v1.WatchDirectoryRequest.location:type_name -> coppice.v1.Location
-	25, // 17: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
-	1,  // 18: coppice.v1.FileEvent.type:type_name -> coppice.v1.FileEventType
-	4,  // 19: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
-	28, // 20: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
-	2,  // 21: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
-	5,  // 22: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
-	5,  // 23: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
-	3,  // 24: coppice.v1.FileChange.content:type_name -> coppice.v1.ContentComparison
-	6,  // 25: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
-	8,  // 26: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
-	10, // 27: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
-	12, // 28: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
-	14, // 29: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
-	16, // 30: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
-	18, // 31: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	21, // 32: coppice.v1.FileService.CloseTransfer:input_type -> coppice.v1.CloseTransferRequest
-	23, // 33: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
-	26, // 34: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
-	7,  // 35: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
-	9,  // 36: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
-	11, // 37: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
-	13, // 38: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
-	15, // 39: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	17, // 40: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	20, // 41: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	22, // 42: coppice.v1.FileService.CloseTransfer:output_type -> coppice.v1.CloseTransferResponse
-	24, // 43: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
-	27, // 44: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
-	35, // [35:45] is the sub-list for method output_type
-	25, // [25:35] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	33, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
+	22, // 16: coppice.v1.WriteFilesRequest.files:type_name -> coppice.v1.FileContent
+	34, // 17: coppice.v1.WriteFilesRequest.attributes:type_name -> coppice.v1.WriteFilesRequest.AttributesEntry
+	4,  // 18: coppice.v1.WatchDirectoryRequest.location:type_name -> coppice.v1.Location
+	28, // 19: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
+	1,  // 20: coppice.v1.FileEvent.type:type_name -> coppice.v1.FileEventType
+	4,  // 21: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
+	31, // 22: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
+	2,  // 23: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
+	5,  // 24: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
+	5,  // 25: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
+	3,  // 26: coppice.v1.FileChange.content:type_name -> coppice.v1.ContentComparison
+	6,  // 27: coppice.v1.FileService.StatFile:input_type -> coppice.v1.StatFileRequest
+	8,  // 28: coppice.v1.FileService.ListDirectory:input_type -> coppice.v1.ListDirectoryRequest
+	10, // 29: coppice.v1.FileService.MakeDirectory:input_type -> coppice.v1.MakeDirectoryRequest
+	12, // 30: coppice.v1.FileService.MoveFile:input_type -> coppice.v1.MoveFileRequest
+	14, // 31: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
+	16, // 32: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
+	18, // 33: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
+	21, // 34: coppice.v1.FileService.WriteFiles:input_type -> coppice.v1.WriteFilesRequest
+	24, // 35: coppice.v1.FileService.CloseTransfer:input_type -> coppice.v1.CloseTransferRequest
+	26, // 36: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
+	29, // 37: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
+	7,  // 38: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
+	9,  // 39: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
+	11, // 40: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
+	13, // 41: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
+	15, // 42: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	17, // 43: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	20, // 44: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	23, // 45: coppice.v1.FileService.WriteFiles:output_type -> coppice.v1.WriteFilesResponse
+	25, // 46: coppice.v1.FileService.CloseTransfer:output_type -> coppice.v1.CloseTransferResponse
+	27, // 47: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
+	30, // 48: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
+	38, // [38:49] is the sub-list for method output_type
+	27, // [27:38] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_coppice_v1_file_proto_init() }
@@ -2346,7 +2569,7 @@ func file_coppice_v1_file_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_file_proto_rawDesc), len(file_coppice_v1_file_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   27,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -26,6 +26,7 @@ const (
 	FileService_RemoveFile_FullMethodName     = "/coppice.v1.FileService/RemoveFile"
 	FileService_ReadFile_FullMethodName       = "/coppice.v1.FileService/ReadFile"
 	FileService_WriteFile_FullMethodName      = "/coppice.v1.FileService/WriteFile"
+	FileService_WriteFiles_FullMethodName     = "/coppice.v1.FileService/WriteFiles"
 	FileService_CloseTransfer_FullMethodName  = "/coppice.v1.FileService/CloseTransfer"
 	FileService_WatchDirectory_FullMethodName = "/coppice.v1.FileService/WatchDirectory"
 	FileService_DiffFiles_FullMethodName      = "/coppice.v1.FileService/DiffFiles"
@@ -63,6 +64,12 @@ type FileServiceClient interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
+	// WriteFiles writes many small files in one call, in order, each as WriteFile would. Policies
+	// and the audit log see each file, and if a policy denies one, none is written. The call stops
+	// before a file that needs approval or cannot be written, and writes nothing if the session's
+	// guest daemon is older than this method. Send the rest by WriteFile, which waits for the
+	// approval or gives the error.
+	WriteFiles(ctx context.Context, in *WriteFilesRequest, opts ...grpc.CallOption) (*WriteFilesResponse, error)
 	// CloseTransfer frees an interrupted read or write that will not be resumed. Otherwise the
 	// transfer keeps its slot and its buffer for five minutes. The call does not wake the
 	// session.
@@ -168,6 +175,16 @@ func (c *fileServiceClient) WriteFile(ctx context.Context, opts ...grpc.CallOpti
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileClient = grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse]
 
+func (c *fileServiceClient) WriteFiles(ctx context.Context, in *WriteFilesRequest, opts ...grpc.CallOption) (*WriteFilesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WriteFilesResponse)
+	err := c.cc.Invoke(ctx, FileService_WriteFiles_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fileServiceClient) CloseTransfer(ctx context.Context, in *CloseTransferRequest, opts ...grpc.CallOption) (*CloseTransferResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CloseTransferResponse)
@@ -248,6 +265,12 @@ type FileServiceServer interface {
 	// parents as needed. Each request gets one response. A file appears whole or
 	// not at all.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
+	// WriteFiles writes many small files in one call, in order, each as WriteFile would. Policies
+	// and the audit log see each file, and if a policy denies one, none is written. The call stops
+	// before a file that needs approval or cannot be written, and writes nothing if the session's
+	// guest daemon is older than this method. Send the rest by WriteFile, which waits for the
+	// approval or gives the error.
+	WriteFiles(context.Context, *WriteFilesRequest) (*WriteFilesResponse, error)
 	// CloseTransfer frees an interrupted read or write that will not be resumed. Otherwise the
 	// transfer keeps its slot and its buffer for five minutes. The call does not wake the
 	// session.
@@ -291,6 +314,9 @@ func (UnimplementedFileServiceServer) ReadFile(*ReadFileRequest, grpc.ServerStre
 }
 func (UnimplementedFileServiceServer) WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error {
 	return status.Error(codes.Unimplemented, "method WriteFile not implemented")
+}
+func (UnimplementedFileServiceServer) WriteFiles(context.Context, *WriteFilesRequest) (*WriteFilesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WriteFiles not implemented")
 }
 func (UnimplementedFileServiceServer) CloseTransfer(context.Context, *CloseTransferRequest) (*CloseTransferResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CloseTransfer not implemented")
@@ -430,6 +456,24 @@ func _FileService_WriteFile_Handler(srv interface{}, stream grpc.ServerStream) e
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WriteFileServer = grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]
 
+func _FileService_WriteFiles_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WriteFilesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).WriteFiles(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_WriteFiles_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).WriteFiles(ctx, req.(*WriteFilesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FileService_CloseTransfer_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CloseTransferRequest)
 	if err := dec(in); err != nil {
@@ -496,6 +540,10 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RemoveFile",
 			Handler:    _FileService_RemoveFile_Handler,
+		},
+		{
+			MethodName: "WriteFiles",
+			Handler:    _FileService_WriteFiles_Handler,
 		},
 		{
 			MethodName: "CloseTransfer",

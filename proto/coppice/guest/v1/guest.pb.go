@@ -2472,6 +2472,134 @@ func (x *ListDirectoryResponse) GetNextPageToken() string {
 	return ""
 }
 
+// WriteFilesRequest holds whole files.
+type WriteFilesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A call with the same id as a recent one gets that one's answer.
+	CallId string `protobuf:"bytes,1,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// The files.
+	Files []*v1.FileContent `protobuf:"bytes,2,rep,name=files,proto3" json:"files,omitempty"`
+	// As in a location.
+	User string `protobuf:"bytes,3,opt,name=user,proto3" json:"user,omitempty"`
+	// As in a location.
+	Privileged bool `protobuf:"varint,4,opt,name=privileged,proto3" json:"privileged,omitempty"`
+	// Each file's extended attributes under `user.`.
+	Attributes    map[string]string `protobuf:"bytes,5,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFilesRequest) Reset() {
+	*x = WriteFilesRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFilesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFilesRequest) ProtoMessage() {}
+
+func (x *WriteFilesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFilesRequest.ProtoReflect.Descriptor instead.
+func (*WriteFilesRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *WriteFilesRequest) GetCallId() string {
+	if x != nil {
+		return x.CallId
+	}
+	return ""
+}
+
+func (x *WriteFilesRequest) GetFiles() []*v1.FileContent {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *WriteFilesRequest) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *WriteFilesRequest) GetPrivileged() bool {
+	if x != nil {
+		return x.Privileged
+	}
+	return false
+}
+
+func (x *WriteFilesRequest) GetAttributes() map[string]string {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
+// WriteFilesResponse says how far the call got.
+type WriteFilesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The absolute paths of the files that were written.
+	Paths         []string `protobuf:"bytes,1,rep,name=paths,proto3" json:"paths,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WriteFilesResponse) Reset() {
+	*x = WriteFilesResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WriteFilesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WriteFilesResponse) ProtoMessage() {}
+
+func (x *WriteFilesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WriteFilesResponse.ProtoReflect.Descriptor instead.
+func (*WriteFilesResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *WriteFilesResponse) GetPaths() []string {
+	if x != nil {
+		return x.Paths
+	}
+	return nil
+}
+
 // MakeDirectoryRequest names a directory to make.
 type MakeDirectoryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2485,7 +2613,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2497,7 +2625,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2510,7 +2638,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -2540,7 +2668,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2552,7 +2680,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2565,7 +2693,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -2597,7 +2725,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2609,7 +2737,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2622,7 +2750,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -2657,7 +2785,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2669,7 +2797,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2682,7 +2810,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -2707,7 +2835,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2719,7 +2847,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2732,7 +2860,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -2765,7 +2893,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2777,7 +2905,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2790,7 +2918,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{51}
 }
 
 // WalkFilesRequest names a tree.
@@ -2806,7 +2934,7 @@ type WalkFilesRequest struct {
 
 func (x *WalkFilesRequest) Reset() {
 	*x = WalkFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2818,7 +2946,7 @@ func (x *WalkFilesRequest) String() string {
 func (*WalkFilesRequest) ProtoMessage() {}
 
 func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2831,7 +2959,7 @@ func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesRequest.ProtoReflect.Descriptor instead.
 func (*WalkFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{50}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *WalkFilesRequest) GetLocation() *v1.Location {
@@ -2859,7 +2987,7 @@ type WalkFilesResponse struct {
 
 func (x *WalkFilesResponse) Reset() {
 	*x = WalkFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2871,7 +2999,7 @@ func (x *WalkFilesResponse) String() string {
 func (*WalkFilesResponse) ProtoMessage() {}
 
 func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2884,7 +3012,7 @@ func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesResponse.ProtoReflect.Descriptor instead.
 func (*WalkFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{51}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *WalkFilesResponse) GetFiles() []*WalkedFile {
@@ -2915,7 +3043,7 @@ type WalkedFile struct {
 
 func (x *WalkedFile) Reset() {
 	*x = WalkedFile{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2927,7 +3055,7 @@ func (x *WalkedFile) String() string {
 func (*WalkedFile) ProtoMessage() {}
 
 func (x *WalkedFile) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2940,7 +3068,7 @@ func (x *WalkedFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkedFile.ProtoReflect.Descriptor instead.
 func (*WalkedFile) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{52}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *WalkedFile) GetFile() *v1.FileInfo {
@@ -2996,7 +3124,7 @@ type DigestFilesRequest struct {
 
 func (x *DigestFilesRequest) Reset() {
 	*x = DigestFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3008,7 +3136,7 @@ func (x *DigestFilesRequest) String() string {
 func (*DigestFilesRequest) ProtoMessage() {}
 
 func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3021,7 +3149,7 @@ func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesRequest.ProtoReflect.Descriptor instead.
 func (*DigestFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{53}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *DigestFilesRequest) GetPaths() [][]byte {
@@ -3042,7 +3170,7 @@ type DigestFilesResponse struct {
 
 func (x *DigestFilesResponse) Reset() {
 	*x = DigestFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3054,7 +3182,7 @@ func (x *DigestFilesResponse) String() string {
 func (*DigestFilesResponse) ProtoMessage() {}
 
 func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3067,7 +3195,7 @@ func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesResponse.ProtoReflect.Descriptor instead.
 func (*DigestFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{54}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *DigestFilesResponse) GetDigests() [][]byte {
@@ -3241,7 +3369,22 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"attributes\"k\n" +
 	"\x15ListDirectoryResponse\x12*\n" +
 	"\x05files\x18\x01 \x03(\v2\x14.coppice.v1.FileInfoR\x05files\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"a\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xa3\x02\n" +
+	"\x11WriteFilesRequest\x12\x17\n" +
+	"\acall_id\x18\x01 \x01(\tR\x06callId\x12-\n" +
+	"\x05files\x18\x02 \x03(\v2\x17.coppice.v1.FileContentR\x05files\x12\x12\n" +
+	"\x04user\x18\x03 \x01(\tR\x04user\x12\x1e\n" +
+	"\n" +
+	"privileged\x18\x04 \x01(\bR\n" +
+	"privileged\x12S\n" +
+	"\n" +
+	"attributes\x18\x05 \x03(\v23.coppice.guest.v1.WriteFilesRequest.AttributesEntryR\n" +
+	"attributes\x1a=\n" +
+	"\x0fAttributesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"*\n" +
+	"\x12WriteFilesResponse\x12\x14\n" +
+	"\x05paths\x18\x01 \x03(\tR\x05paths\"a\n" +
 	"\x14MakeDirectoryRequest\x12\x17\n" +
 	"\acall_id\x18\x01 \x01(\tR\x06callId\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\"[\n" +
@@ -3284,7 +3427,7 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
 	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse\x12f\n" +
 	"\x0fFindPendingWork\x12(.coppice.guest.v1.FindPendingWorkRequest\x1a).coppice.guest.v1.FindPendingWorkResponse\x12f\n" +
-	"\x0fWaitOutOfMemory\x12(.coppice.guest.v1.WaitOutOfMemoryRequest\x1a).coppice.guest.v1.WaitOutOfMemoryResponse2\xc1\x0e\n" +
+	"\x0fWaitOutOfMemory\x12(.coppice.guest.v1.WaitOutOfMemoryRequest\x1a).coppice.guest.v1.WaitOutOfMemoryResponse2\x9a\x0f\n" +
 	"\vWorkService\x12]\n" +
 	"\fStartProcess\x12%.coppice.guest.v1.StartProcessRequest\x1a&.coppice.guest.v1.StartProcessResponse\x12W\n" +
 	"\n" +
@@ -3304,7 +3447,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\rCloseTransfer\x12&.coppice.guest.v1.CloseTransferRequest\x1a'.coppice.guest.v1.CloseTransferResponse\x12Q\n" +
 	"\bGetUsage\x12!.coppice.guest.v1.GetUsageRequest\x1a\".coppice.guest.v1.GetUsageResponse\x12Q\n" +
 	"\bStatFile\x12!.coppice.guest.v1.StatFileRequest\x1a\".coppice.guest.v1.StatFileResponse\x12`\n" +
-	"\rListDirectory\x12&.coppice.guest.v1.ListDirectoryRequest\x1a'.coppice.guest.v1.ListDirectoryResponse\x12`\n" +
+	"\rListDirectory\x12&.coppice.guest.v1.ListDirectoryRequest\x1a'.coppice.guest.v1.ListDirectoryResponse\x12W\n" +
+	"\n" +
+	"WriteFiles\x12#.coppice.guest.v1.WriteFilesRequest\x1a$.coppice.guest.v1.WriteFilesResponse\x12`\n" +
 	"\rMakeDirectory\x12&.coppice.guest.v1.MakeDirectoryRequest\x1a'.coppice.guest.v1.MakeDirectoryResponse\x12Q\n" +
 	"\bMoveFile\x12!.coppice.guest.v1.MoveFileRequest\x1a\".coppice.guest.v1.MoveFileResponse\x12W\n" +
 	"\n" +
@@ -3326,7 +3471,7 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 57)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*BindRequest)(nil),             // 0: coppice.guest.v1.BindRequest
 	(*BindResponse)(nil),            // 1: coppice.guest.v1.BindResponse
@@ -3372,122 +3517,130 @@ var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*StatFileResponse)(nil),        // 41: coppice.guest.v1.StatFileResponse
 	(*ListDirectoryRequest)(nil),    // 42: coppice.guest.v1.ListDirectoryRequest
 	(*ListDirectoryResponse)(nil),   // 43: coppice.guest.v1.ListDirectoryResponse
-	(*MakeDirectoryRequest)(nil),    // 44: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),   // 45: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),         // 46: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),        // 47: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),       // 48: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),      // 49: coppice.guest.v1.RemoveFileResponse
-	(*WalkFilesRequest)(nil),        // 50: coppice.guest.v1.WalkFilesRequest
-	(*WalkFilesResponse)(nil),       // 51: coppice.guest.v1.WalkFilesResponse
-	(*WalkedFile)(nil),              // 52: coppice.guest.v1.WalkedFile
-	(*DigestFilesRequest)(nil),      // 53: coppice.guest.v1.DigestFilesRequest
-	(*DigestFilesResponse)(nil),     // 54: coppice.guest.v1.DigestFilesResponse
-	nil,                             // 55: coppice.guest.v1.BindRequest.EnvEntry
-	nil,                             // 56: coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	(*timestamppb.Timestamp)(nil),   // 57: google.protobuf.Timestamp
-	(*v1.Command)(nil),              // 58: coppice.v1.Command
-	(v1.AwakeReason)(0),             // 59: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),     // 60: google.protobuf.Duration
-	(*v1.Process)(nil),              // 61: coppice.v1.Process
-	(*v1.TerminalSize)(nil),         // 62: coppice.v1.TerminalSize
-	(*v1.Location)(nil),             // 63: coppice.v1.Location
-	(*v1.Cursor)(nil),               // 64: coppice.v1.Cursor
-	(*v1.Output)(nil),               // 65: coppice.v1.Output
-	(*v1.FileInfo)(nil),             // 66: coppice.v1.FileInfo
+	(*WriteFilesRequest)(nil),       // 44: coppice.guest.v1.WriteFilesRequest
+	(*WriteFilesResponse)(nil),      // 45: coppice.guest.v1.WriteFilesResponse
+	(*MakeDirectoryRequest)(nil),    // 46: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),   // 47: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),         // 48: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),        // 49: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),       // 50: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),      // 51: coppice.guest.v1.RemoveFileResponse
+	(*WalkFilesRequest)(nil),        // 52: coppice.guest.v1.WalkFilesRequest
+	(*WalkFilesResponse)(nil),       // 53: coppice.guest.v1.WalkFilesResponse
+	(*WalkedFile)(nil),              // 54: coppice.guest.v1.WalkedFile
+	(*DigestFilesRequest)(nil),      // 55: coppice.guest.v1.DigestFilesRequest
+	(*DigestFilesResponse)(nil),     // 56: coppice.guest.v1.DigestFilesResponse
+	nil,                             // 57: coppice.guest.v1.BindRequest.EnvEntry
+	nil,                             // 58: coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	nil,                             // 59: coppice.guest.v1.WriteFilesRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),   // 60: google.protobuf.Timestamp
+	(*v1.Command)(nil),              // 61: coppice.v1.Command
+	(v1.AwakeReason)(0),             // 62: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),     // 63: google.protobuf.Duration
+	(*v1.Process)(nil),              // 64: coppice.v1.Process
+	(*v1.TerminalSize)(nil),         // 65: coppice.v1.TerminalSize
+	(*v1.Location)(nil),             // 66: coppice.v1.Location
+	(*v1.Cursor)(nil),               // 67: coppice.v1.Cursor
+	(*v1.Output)(nil),               // 68: coppice.v1.Output
+	(*v1.FileInfo)(nil),             // 69: coppice.v1.FileInfo
+	(*v1.FileContent)(nil),          // 70: coppice.v1.FileContent
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	57, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	55, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	58, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
+	60, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	57, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	61, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
 	2,  // 3: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
 	1,  // 4: coppice.guest.v1.WarmResponse.found:type_name -> coppice.guest.v1.BindResponse
-	57, // 5: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	59, // 6: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
-	60, // 7: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
+	60, // 5: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	62, // 6: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
+	63, // 7: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
 	13, // 8: coppice.guest.v1.WaitOutOfMemoryResponse.kill:type_name -> coppice.guest.v1.OutOfMemoryKill
-	58, // 9: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	61, // 10: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	61, // 11: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	61, // 12: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	62, // 13: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	63, // 14: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	63, // 15: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	56, // 16: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	63, // 17: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
-	64, // 18: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	58, // 19: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	65, // 20: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	63, // 21: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	66, // 22: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 23: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	66, // 24: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	63, // 25: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	66, // 26: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 27: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	66, // 28: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	63, // 29: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	63, // 30: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
-	52, // 31: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
-	66, // 32: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
-	57, // 33: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
-	0,  // 34: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
-	3,  // 35: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
-	5,  // 36: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
-	7,  // 37: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
-	9,  // 38: coppice.guest.v1.ControlService.FindPendingWork:input_type -> coppice.guest.v1.FindPendingWorkRequest
-	11, // 39: coppice.guest.v1.ControlService.WaitOutOfMemory:input_type -> coppice.guest.v1.WaitOutOfMemoryRequest
-	14, // 40: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
-	16, // 41: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
-	18, // 42: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
-	20, // 43: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
-	22, // 44: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
-	24, // 45: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
-	26, // 46: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
-	28, // 47: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
-	30, // 48: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
-	32, // 49: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	34, // 50: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	36, // 51: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	38, // 52: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
-	40, // 53: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	42, // 54: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	44, // 55: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	46, // 56: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	48, // 57: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	50, // 58: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
-	53, // 59: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
-	1,  // 60: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	4,  // 61: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	6,  // 62: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	8,  // 63: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	10, // 64: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
-	12, // 65: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
-	15, // 66: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	17, // 67: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	19, // 68: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	21, // 69: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	23, // 70: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	25, // 71: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	27, // 72: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	29, // 73: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
-	31, // 74: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
-	33, // 75: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	35, // 76: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	37, // 77: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	39, // 78: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
-	41, // 79: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	43, // 80: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	45, // 81: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	47, // 82: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	49, // 83: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	51, // 84: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
-	54, // 85: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
-	60, // [60:86] is the sub-list for method output_type
-	34, // [34:60] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	61, // 9: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	64, // 10: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	64, // 11: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	64, // 12: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	65, // 13: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	66, // 14: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	66, // 15: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	58, // 16: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	66, // 17: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
+	67, // 18: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	61, // 19: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	68, // 20: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	66, // 21: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	69, // 22: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	66, // 23: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	69, // 24: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	70, // 25: coppice.guest.v1.WriteFilesRequest.files:type_name -> coppice.v1.FileContent
+	59, // 26: coppice.guest.v1.WriteFilesRequest.attributes:type_name -> coppice.guest.v1.WriteFilesRequest.AttributesEntry
+	66, // 27: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	69, // 28: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	66, // 29: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	69, // 30: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	66, // 31: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	66, // 32: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	54, // 33: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	69, // 34: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	60, // 35: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	0,  // 36: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
+	3,  // 37: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
+	5,  // 38: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
+	7,  // 39: coppice.guest.v1.ControlService.Flush:input_type -> coppice.guest.v1.FlushRequest
+	9,  // 40: coppice.guest.v1.ControlService.FindPendingWork:input_type -> coppice.guest.v1.FindPendingWorkRequest
+	11, // 41: coppice.guest.v1.ControlService.WaitOutOfMemory:input_type -> coppice.guest.v1.WaitOutOfMemoryRequest
+	14, // 42: coppice.guest.v1.WorkService.StartProcess:input_type -> coppice.guest.v1.StartProcessRequest
+	16, // 43: coppice.guest.v1.WorkService.GetProcess:input_type -> coppice.guest.v1.GetProcessRequest
+	18, // 44: coppice.guest.v1.WorkService.ListProcesses:input_type -> coppice.guest.v1.ListProcessesRequest
+	20, // 45: coppice.guest.v1.WorkService.SignalProcess:input_type -> coppice.guest.v1.SignalProcessRequest
+	22, // 46: coppice.guest.v1.WorkService.ResizeTerminal:input_type -> coppice.guest.v1.ResizeTerminalRequest
+	24, // 47: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
+	26, // 48: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
+	28, // 49: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
+	30, // 50: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
+	32, // 51: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	34, // 52: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	36, // 53: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	38, // 54: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
+	40, // 55: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	42, // 56: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	44, // 57: coppice.guest.v1.WorkService.WriteFiles:input_type -> coppice.guest.v1.WriteFilesRequest
+	46, // 58: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	48, // 59: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	50, // 60: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	52, // 61: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	55, // 62: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 63: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 64: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 65: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 66: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 67: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
+	12, // 68: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
+	15, // 69: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	17, // 70: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	19, // 71: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	21, // 72: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	23, // 73: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	25, // 74: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	27, // 75: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	29, // 76: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
+	31, // 77: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
+	33, // 78: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	35, // 79: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	37, // 80: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	39, // 81: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
+	41, // 82: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	43, // 83: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	45, // 84: coppice.guest.v1.WorkService.WriteFiles:output_type -> coppice.guest.v1.WriteFilesResponse
+	47, // 85: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	49, // 86: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	51, // 87: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	53, // 88: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	56, // 89: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	63, // [63:90] is the sub-list for method output_type
+	36, // [36:63] is the sub-list for method input_type
+	36, // [36:36] is the sub-list for extension type_name
+	36, // [36:36] is the sub-list for extension extendee
+	0,  // [0:36] is the sub-list for field type_name
 }
 
 func init() { file_coppice_guest_v1_guest_proto_init() }
@@ -3503,7 +3656,7 @@ func file_coppice_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   57,
+			NumMessages:   60,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

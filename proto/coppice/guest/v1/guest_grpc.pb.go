@@ -360,6 +360,7 @@ const (
 	WorkService_GetUsage_FullMethodName       = "/coppice.guest.v1.WorkService/GetUsage"
 	WorkService_StatFile_FullMethodName       = "/coppice.guest.v1.WorkService/StatFile"
 	WorkService_ListDirectory_FullMethodName  = "/coppice.guest.v1.WorkService/ListDirectory"
+	WorkService_WriteFiles_FullMethodName     = "/coppice.guest.v1.WorkService/WriteFiles"
 	WorkService_MakeDirectory_FullMethodName  = "/coppice.guest.v1.WorkService/MakeDirectory"
 	WorkService_MoveFile_FullMethodName       = "/coppice.guest.v1.WorkService/MoveFile"
 	WorkService_RemoveFile_FullMethodName     = "/coppice.guest.v1.WorkService/RemoveFile"
@@ -411,6 +412,8 @@ type WorkServiceClient interface {
 	StatFile(ctx context.Context, in *StatFileRequest, opts ...grpc.CallOption) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
 	ListDirectory(ctx context.Context, in *ListDirectoryRequest, opts ...grpc.CallOption) (*ListDirectoryResponse, error)
+	// WriteFiles writes whole files in order, and stops at the first that it cannot write.
+	WriteFiles(ctx context.Context, in *WriteFilesRequest, opts ...grpc.CallOption) (*WriteFilesResponse, error)
 	// MakeDirectory makes a directory and its parents.
 	MakeDirectory(ctx context.Context, in *MakeDirectoryRequest, opts ...grpc.CallOption) (*MakeDirectoryResponse, error)
 	// MoveFile renames a path.
@@ -592,6 +595,16 @@ func (c *workServiceClient) ListDirectory(ctx context.Context, in *ListDirectory
 	return out, nil
 }
 
+func (c *workServiceClient) WriteFiles(ctx context.Context, in *WriteFilesRequest, opts ...grpc.CallOption) (*WriteFilesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WriteFilesResponse)
+	err := c.cc.Invoke(ctx, WorkService_WriteFiles_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *workServiceClient) MakeDirectory(ctx context.Context, in *MakeDirectoryRequest, opts ...grpc.CallOption) (*MakeDirectoryResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(MakeDirectoryResponse)
@@ -695,6 +708,8 @@ type WorkServiceServer interface {
 	StatFile(context.Context, *StatFileRequest) (*StatFileResponse, error)
 	// ListDirectory lists a directory, sorted by name.
 	ListDirectory(context.Context, *ListDirectoryRequest) (*ListDirectoryResponse, error)
+	// WriteFiles writes whole files in order, and stops at the first that it cannot write.
+	WriteFiles(context.Context, *WriteFilesRequest) (*WriteFilesResponse, error)
 	// MakeDirectory makes a directory and its parents.
 	MakeDirectory(context.Context, *MakeDirectoryRequest) (*MakeDirectoryResponse, error)
 	// MoveFile renames a path.
@@ -761,6 +776,9 @@ func (UnimplementedWorkServiceServer) StatFile(context.Context, *StatFileRequest
 }
 func (UnimplementedWorkServiceServer) ListDirectory(context.Context, *ListDirectoryRequest) (*ListDirectoryResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListDirectory not implemented")
+}
+func (UnimplementedWorkServiceServer) WriteFiles(context.Context, *WriteFilesRequest) (*WriteFilesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WriteFiles not implemented")
 }
 func (UnimplementedWorkServiceServer) MakeDirectory(context.Context, *MakeDirectoryRequest) (*MakeDirectoryResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method MakeDirectory not implemented")
@@ -1061,6 +1079,24 @@ func _WorkService_ListDirectory_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _WorkService_WriteFiles_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WriteFilesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).WriteFiles(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_WriteFiles_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).WriteFiles(ctx, req.(*WriteFilesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _WorkService_MakeDirectory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(MakeDirectoryRequest)
 	if err := dec(in); err != nil {
@@ -1206,6 +1242,10 @@ var WorkService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListDirectory",
 			Handler:    _WorkService_ListDirectory_Handler,
+		},
+		{
+			MethodName: "WriteFiles",
+			Handler:    _WorkService_WriteFiles_Handler,
 		},
 		{
 			MethodName: "MakeDirectory",

@@ -62,8 +62,7 @@ type uploadedFile struct {
 }
 
 func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
-	c, files := callOf(r.Context()), []uploadedFile{}
-	options, metadata := c.fileOptions(), map[string]string{}
+	options, metadata := callOf(r.Context()).fileOptions(), map[string]string{}
 	options.Attributes = map[string]string{}
 	for header := range r.Header {
 		if key, ok := strings.CutPrefix(header, metadataHeader); ok {
@@ -71,25 +70,21 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 			metadata[key], options.Attributes[metadataPrefix+key] = r.Header.Get(header), r.Header.Get(header)
 		}
 	}
-	err := eachFile(r, func(name string, content io.Reader) error {
-		if err := s.api.Upload(r.Context(), c.GetId(), name, content, options); err != nil {
-			return err
-		}
-		if !path.IsAbs(name) {
-			file, err := s.statFile(r.Context(), c, name, false)
-			if name = file.GetPath(); err != nil {
-				return err
-			}
-		}
-		files = append(files, uploadedFile{Name: path.Base(name), Path: path.Clean(name), Type: "file", Metadata: metadata})
-		return nil
-	})
+	writer := &fileWriter{Server: s, ctx: r.Context(), options: options}
+	err := eachFile(r, writer.add)
+	if err == nil {
+		err = writer.flush()
+	}
 	if _, isStatus := status.FromError(err); !isStatus {
 		err = status.Errorf(codes.InvalidArgument, "the upload cannot be read: %v", err)
 	}
 	if err != nil {
 		replyError(w, err)
 		return
+	}
+	files := []uploadedFile{}
+	for _, name := range writer.written {
+		files = append(files, uploadedFile{Name: path.Base(name), Path: name, Type: "file", Metadata: metadata})
 	}
 	reply.JSON(w, http.StatusOK, files)
 }

@@ -64,6 +64,9 @@ type Result struct {
 	// Decision is nil if no policy has a rule for the call.
 	Decision   *coppicev1.Decision
 	ApprovalID string
+	// Files has the decision for each file that is left in a WriteFiles request, if there are
+	// policies. See evaluateBatch.
+	Files []*coppicev1.Decision
 }
 
 // review is the admission of one request.
@@ -170,6 +173,9 @@ func (r *review) evaluate(ctx context.Context, read *store.Session, firstPass bo
 	if err != nil {
 		return nil, r.deny(policy.Deny(policy.ErrorRule, status.Convert(err).Message()))
 	}
+	if batch, ok := r.req.(*coppicev1.WriteFilesRequest); ok {
+		return nil, r.evaluateBatch(ctx, policies, session, batch)
+	}
 	inputs, err := r.policyInputs(ctx, policies)
 	if err != nil {
 		return nil, err
@@ -178,11 +184,7 @@ func (r *review) evaluate(ctx context.Context, read *store.Session, firstPass bo
 	ask := approval.NewRequest(fmt.Sprint(ids.Call.For(requestID(r.req)), "/", session.GetEpoch()))
 	identity := []string{string(proto.MessageName(r.req)), session.GetId()}
 	for _, input := range inputs {
-		input.Fields["session"], input.Fields["caller"] = policy.SessionInput(session), callerInput(r.caller)
-		decision := policies.Decide(ctx, input.Fields)
-		if input.escapesHome() && !policy.Denies(decision) {
-			decision = policy.Deny("well-formed", "a policy checks file paths, so a path outside the home directory must be absolute")
-		}
+		decision := r.decide(ctx, policies, session, input)
 		identity = append(identity, input.Summary, input.ScopeKey)
 		switch {
 		case policy.Denies(decision):
@@ -209,6 +211,15 @@ func (r *review) policiesOf(ctx context.Context, session *store.Session) (policy
 		return *session.Policies, nil
 	}
 	return r.Policies.ForSession(ctx, session.Session)
+}
+
+func (r *review) decide(ctx context.Context, policies policy.Evaluator, session *coppicev1.Session, input PolicyInput) *coppicev1.Decision {
+	input.Fields["session"], input.Fields["caller"] = policy.SessionInput(session), callerInput(r.caller)
+	decision := policies.Decide(ctx, input.Fields)
+	if input.escapesHome() && !policy.Denies(decision) {
+		return policy.Deny("well-formed", "a policy checks file paths, so a path outside the home directory must be absolute")
+	}
+	return decision
 }
 
 func callerInput(c *coppicev1.Caller) map[string]any {

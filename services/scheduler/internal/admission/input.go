@@ -45,7 +45,7 @@ func actionOf(req proto.Message) string {
 		if req.GetHeader() != nil {
 			return policy.File
 		}
-	case *coppicev1.MakeDirectoryRequest, *coppicev1.MoveFileRequest, *coppicev1.RemoveFileRequest:
+	case *coppicev1.WriteFilesRequest, *coppicev1.MakeDirectoryRequest, *coppicev1.MoveFileRequest, *coppicev1.RemoveFileRequest:
 		return policy.File
 	}
 	if operations[string(proto.MessageName(req).Name())] != "" {

@@ -111,6 +111,10 @@ func (s fileService) WriteFile(stream grpc.BidiStreamingServer[coppicev1.WriteFi
 	return s.guests.WriteFile(guestCall(stream.Context()), first, stream)
 }
 
+func (s fileService) WriteFiles(ctx context.Context, req *coppicev1.WriteFilesRequest) (*coppicev1.WriteFilesResponse, error) {
+	return s.guests.WriteFiles(ctx, guestCall(ctx), req)
+}
+
 func (s fileService) CloseTransfer(ctx context.Context, req *coppicev1.CloseTransferRequest) (*coppicev1.CloseTransferResponse, error) {
 	if _, err := requireSession(ctx, req.GetSession()); err != nil {
 		return nil, err

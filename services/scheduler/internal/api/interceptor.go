@@ -118,6 +118,9 @@ func (c *incomingCall) admit(ctx context.Context, req proto.Message) (*store.Ses
 	}
 	result, err := c.admission.Admit(ctx, c.principal.Caller, req, session)
 	c.audit.SetDecision(result.Decision, result.ApprovalID)
+	if batch, ok := req.(*coppicev1.WriteFilesRequest); ok && (err == nil || result.Files != nil) {
+		c.audit.SetBatch(batch, result.Files)
+	}
 	return result.Session, err
 }
 

@@ -84,6 +84,7 @@ type Call struct {
 	decision           *coppicev1.Decision
 	approvalID         string
 	intentRecorded     bool
+	batch              *batch
 }
 
 // Start begins the record of an incoming call.
@@ -168,6 +169,14 @@ func (c *Call) RecordIntent(ctx context.Context) error {
 
 // Finish records the call's outcome. It waits for the log only after an administrative change.
 func (c *Call) Finish(ctx context.Context, response any, err error) {
+	if c.batch != nil {
+		c.finishBatch(ctx, response, err)
+	} else {
+		c.finish(ctx, response, err)
+	}
+}
+
+func (c *Call) finish(ctx context.Context, response any, err error) {
 	outcome := c.outcome(err)
 	refused := outcome == coppicev1.AuditOutcome_AUDIT_OUTCOME_REFUSED
 	if (c.rule.refusalsOnly && !refused) || (c.rule.recordedByCredentials && err == nil) {

@@ -41,6 +41,7 @@ var (
 		coppicev1.FileService_MoveFile_FullMethodName:      writesFile,
 		coppicev1.FileService_RemoveFile_FullMethodName:    writesFile,
 		coppicev1.FileService_WriteFile_FullMethodName:     writesFile,
+		coppicev1.FileService_WriteFiles_FullMethodName:    writesFile,
 
 		coppicev1.FileService_StatFile_FullMethodName:  readsFile,
 		coppicev1.FileService_ReadFile_FullMethodName:  readsFile,

@@ -75,6 +75,7 @@ var access = map[string]rule{
 	coppicev1.FileService_MakeDirectory_FullMethodName:  developers | tokens,
 	coppicev1.FileService_MoveFile_FullMethodName:       developers | tokens,
 	coppicev1.FileService_RemoveFile_FullMethodName:     developers | tokens,
+	coppicev1.FileService_WriteFiles_FullMethodName:     developers | tokens,
 	coppicev1.FileService_WriteFile_FullMethodName:      developers | tokens,
 
 	coppicev1.PortService_OpenConnection_FullMethodName:  developers | tokens | platform,
