@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/apikey"
+	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/ids"
 	"github.com/coppice/coppice/internal/testbed"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -23,6 +24,7 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/auth"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 	"github.com/coppice/coppice/services/scheduler/internal/store/approvalstore"
+	"github.com/coppice/coppice/services/scheduler/internal/store/policystore"
 )
 
 // interceptorFixture runs the interceptor on a real Redis, with a session called "box". It is
@@ -117,4 +119,25 @@ func TestASessionCallShowsALossFromBeforeOrDuringIt(t *testing.T) {
 		assert.True(t, showsLoss(response, loss), "the loss happened during the call")
 		assert.True(t, showsLoss(response, nil), "the loss happened before the call")
 	}
+}
+
+func TestAChangedPolicyHoldsForTheNextCall(t *testing.T) {
+	const denial = "package test\n\nlifecycle_decision := {\"verdict\": \"deny\"}"
+	f := newInterceptorFixture(t)
+	f.admission.IsRepeat = func(context.Context, string, proto.Message) bool { return false }
+	after := func(change func(*database.Txn)) codes.Code {
+		txn := f.store.Begin("acme")
+		txn.PutSession(f.session)
+		change(txn.Database())
+		require.NoError(t, txn.Commit(t.Context()))
+		return status.Code(f.call(&v1.Key{Role: v1.Role_ROLE_ADMIN}, v1.SessionService_PauseSession_FullMethodName,
+			&v1.PauseSessionRequest{Session: "box"}, func(context.Context) any { return nil }))
+	}
+	// The first two are read with the session, and the last is not.
+	for _, name := range []string{"", "@package-registries", "own"} {
+		f.session.Egress = &v1.Egress{Policy: name}
+		assert.Equal(t, codes.PermissionDenied, after(func(txn *database.Txn) { policystore.PutCeiling(txn, &v1.Policy{Source: denial}) }), name)
+		assert.Equal(t, codes.OK, after(func(txn *database.Txn) { policystore.PutCeiling(txn, nil) }), name)
+	}
+	assert.Equal(t, codes.PermissionDenied, after(func(txn *database.Txn) { policystore.Put(txn, &v1.Policy{Name: "own", Source: denial}) }))
 }
