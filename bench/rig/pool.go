@@ -26,10 +26,13 @@ func (b *Bench) Node() (*v1.Node, error) {
 }
 
 // AwaitPool waits until the warm pool has refilled after all the creates so far.
-func (b *Bench) AwaitPool() error {
+func (b *Bench) AwaitPool() error { return b.AwaitWarm(b.Config.Node.PoolSize) }
+
+// AwaitWarm waits until the node has at least that many warm sandboxes.
+func (b *Bench) AwaitWarm(count int) error {
 	return stack.Eventually(b.Ctx, time.Minute, func() error {
 		node, err := b.Node()
-		if err == nil && int(node.GetWarmSandboxes()) < b.Config.Node.PoolSize {
+		if err == nil && int(node.GetWarmSandboxes()) < count {
 			err = fmt.Errorf("the warm pool did not fill: %v", node)
 		}
 		return err

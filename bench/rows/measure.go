@@ -22,6 +22,11 @@ type series struct {
 
 // Measure alternates a row with its baselines, so that changes in the machine's speed affect them alike.
 func (row Row) Measure(b *rig.Bench) (_ report.Row, err error) {
+	if row.defaultPool {
+		if b, err = startDefaultStack(b); err != nil {
+			return report.Row{}, err
+		}
+	}
 	all := append([]series{{row.Name, row.setup}}, row.baselines...)
 	samples, times := make([]sample, len(all)), make([][]time.Duration, len(all))
 	for i, one := range all {

@@ -19,6 +19,8 @@ type Row struct {
 	p50, p99 float64
 	// fewer divides the number of samples.
 	fewer int
+	// defaultPool gives the row a stack of its own, whose pool follows demand.
+	defaultPool bool
 }
 
 const burst, manyForks = 50, 10
@@ -26,6 +28,8 @@ const burst, manyForks = 50, 10
 // All lists the rows in the order that they are measured.
 var All = []Row{
 	{Name: "create-warm", setup: creates(1, nil), baselines: []series{runscDo(1), runcRun, dockerRun}, p50: 0.12, p99: 0.4},
+	{Name: "create-template", setup: createsFromTemplate, baselines: []series{runscDo(1)}, p50: 0.25, p99: 0.5, defaultPool: true},
+	{Name: "fork-again", setup: forksOfOneSnapshot, baselines: []series{runscDo(1)}, p50: 0.3, defaultPool: true},
 	// The pool holds none of this size.
 	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1)}, p50: 1.5},
 	{Name: "create-burst", setup: creates(burst, nil), baselines: []series{runscDo(burst)}, p50: 1.2, fewer: 40},
