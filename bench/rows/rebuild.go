@@ -3,10 +3,12 @@ package rows
 import (
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"time"
 
 	"github.com/docker/go-units"
 
+	"github.com/coppice/coppice/bench/e2b"
 	"github.com/coppice/coppice/bench/rig"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -43,4 +45,32 @@ func rebuilds(files int) setup {
 			return took, err
 		}, err
 	}
+}
+
+// sdkBuild takes the build's context, and the content of the file that changes.
+const sdkBuild = `
+import pathlib
+from e2b import Template
+context, version = %q, %q
+pathlib.Path(context, "version").write_text(version)
+Template.build(Template(file_context_path=context).from_base_image().run_cmd("mkdir lib").copy("version", "version"), "rebuilt-by-sdk")
+built = Sandbox.create("rebuilt-by-sdk")
+built.commands.run(f"grep -q {version} version")
+`
+
+// rebuildsInSDK is rebuilds by E2B's Template.build, on its default image.
+func rebuildsInSDK(b *rig.Bench) (sample, error) {
+	sdk, err := e2b.Start(b.Ctx, b.Stack)
+	if err != nil {
+		return nil, err
+	}
+	b.Later(sdk.Close)
+	dir, err := b.Scratch()
+	return func() (time.Duration, error) {
+		took, err := sdk.Run(fmt.Sprintf(sdkBuild, dir, rand.Text()))
+		if err == nil {
+			_, err = sdk.Run("built.kill()")
+		}
+		return took, err
+	}, err
 }

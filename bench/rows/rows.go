@@ -51,6 +51,7 @@ var All = []Row{
 	{Name: "compile", setup: compileInSession, baselines: []series{runscCompile}, p50: 1.1, fewer: 60},
 	{Name: "rebuild", setup: rebuilds(0), baselines: []series{runscDo(1)}, p50: 30, fewer: 10},
 	{Name: "rebuild-large", setup: rebuilds(50_000), baselines: []series{runscDo(1)}, p50: 30, fewer: 10},
+	{Name: "rebuild-e2b", setup: rebuildsInSDK, baselines: []series{runscDo(1)}, p50: 30, fewer: 10},
 
 	{Name: "snapshot-disk", setup: inUsedSession((*rig.Bench).DiskSnapshot), baselines: []series{syncedWrite(diskInUse)}, fewer: 10},
 	{Name: "snapshot-full", setup: inUsedSession((*rig.Bench).FullSnapshot), baselines: []series{syncedWrite(diskInUse + memoryInUse)}, fewer: 10},

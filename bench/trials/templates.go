@@ -4,7 +4,9 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"time"
 
 	"github.com/docker/go-units"
@@ -14,6 +16,7 @@ import (
 	"github.com/coppice/coppice/bench/rig"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/rpc"
+	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 // manyTemplates measures the space that templates from one image take, as an evaluation suite has
@@ -29,29 +32,52 @@ func manyTemplates(outer *rig.Bench) ([]report.Comparison, error) {
 	if err := errors.Join(imageErr, err); err != nil {
 		return nil, err
 	}
-	build := func(i int) error {
+	node, bucket, err := growth(b, count, func(name string) error {
 		task := make([]byte, units.MiB)
 		rand.Read(task)
-		return b.BuildTemplate(fmt.Sprint("task", i), dir, map[string]string{
+		return b.BuildTemplate(name, dir, map[string]string{
 			"Dockerfile": "FROM " + image + "\nCOPY task /task/\nRUN sha256sum /task/task >/task/sum\n", "task": string(task),
 		})
+	})
+	if err != nil {
+		return nil, err
 	}
-	// These are the space in use before the first template, after it, and after the last.
-	var node, bucket [3]float64
-	for point, built := 0, 0; point < len(node) && err == nil; point++ {
-		for ; built < []int{0, 1, count}[point] && err == nil; built++ {
-			err = build(built)
+	// Without its copies, the node is like one that did not build them.
+	copies, err := filepath.Glob(b.Volume("snapshots", "*"))
+	for _, copied := range copies {
+		err = errors.Join(err, os.RemoveAll(copied))
+	}
+	if err != nil {
+		return nil, err
+	}
+	fetched, _, err := growth(b, count, func(name string) error {
+		id, err := b.Create(&v1.CreateSessionRequest{Template: name})
+		if err != nil {
+			return err
+		}
+		return errors.Join(b.Exec(id, "sha256sum", "--check", "/task/sum"), b.Remove(id))
+	})
+	return []report.Comparison{node.Named("templates-node"), bucket.Named("templates-bucket"), fetched.Named("templates-fetched")}, err
+}
+
+// growth compares the space that add takes for count templates with that for the first.
+func growth(b *rig.Bench, count int, add func(name string) error) (node, bucket report.Comparison, err error) {
+	var onNode, inBucket [3]float64
+	added := 0
+	for point, wanted := range []int{0, 1, count} {
+		for ; added < wanted && err == nil; added++ {
+			err = add(fmt.Sprint("task", added))
 		}
 		if err == nil {
-			node[point], bucket[point], err = spaceInUse(b)
+			onNode[point], inBucket[point], err = spaceInUse(b)
 		}
 	}
-	compare := func(name string, mib [3]float64) report.Comparison {
-		c := report.Compare("MiB", mib[2]-mib[0], "the first template", mib[1]-mib[0]).Named(name)
+	compare := func(mib [3]float64) report.Comparison {
+		c := report.Compare("MiB", mib[2]-mib[0], "the first template", mib[1]-mib[0])
 		c.Note = fmt.Sprintf("%d templates; %.1f MiB for each after the first", count, (mib[2]-mib[1])/float64(count-1))
 		return c
 	}
-	return []report.Comparison{compare("templates-node", node), compare("templates-bucket", bucket)}, err
+	return compare(onNode), compare(inBucket), err
 }
 
 // spaceInUse measures the node's volume and the bucket in MiB, once what was deleted has been freed.
