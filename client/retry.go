@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -128,9 +129,15 @@ func (c *Client) giveUp(err error, current outage) error {
 	return nil
 }
 
+// onlyOnce is the option of a call whose caller repeats it.
+type onlyOnce struct{ grpc.EmptyCallOption }
+
 func (c *Client) retryUnary(ctx context.Context, method string, request, response any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if input, ok := request.(*coppicev1.WriteInputRequest); ok && input != nil && input.Offset == nil {
 		// An append that is retried could be applied twice.
+		return invoke(ctx, method, request, response, conn, options...)
+	}
+	if slices.Contains(options, grpc.CallOption(onlyOnce{})) {
 		return invoke(ctx, method, request, response, conn, options...)
 	}
 	request = withRequestID(request.(proto.Message))

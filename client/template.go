@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// maxImportRestarts limits the retries of an import that keeps failing part way through.
-	maxImportRestarts = 5
-	// leftoverTime is how long the remains of an interrupted import may count against a quota.
+	// maxBuildRestarts limits the retries of a build that keeps failing part way through.
+	maxBuildRestarts = 5
+	// leftoverTime is how long the remains of an interrupted build may count against a quota.
 	leftoverTime = 20 * time.Second
 )
 
@@ -24,14 +24,27 @@ const (
 type Layer func(context.Context, io.Writer) error
 
 // ImportTemplate makes a template from an image's layers, lowest first.
-func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, layers ...Layer) (template *coppicev1.Template, _ error) {
+func (c *Client) ImportTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, layers ...Layer) (*coppicev1.Template, error) {
+	return c.buildTemplate(ctx, func(ctx context.Context) (*coppicev1.Template, error) { return c.importOnce(ctx, spec, layers) })
+}
+
+// CopyTemplate makes a template with the files of another, which is given by name or digest.
+func (c *Client) CopyTemplate(ctx context.Context, spec *coppicev1.TemplateSpec, original string) (*coppicev1.Template, error) {
+	return c.buildTemplate(ctx, func(ctx context.Context) (*coppicev1.Template, error) {
+		copied, err := c.Templates.CopyTemplate(ctx, &coppicev1.CopyTemplateRequest{Spec: spec, Template: original}, onlyOnce{})
+		return copied.GetTemplate(), err
+	})
+}
+
+// buildTemplate repeats a build after an outage, and waits for what the interrupted one has left.
+func (c *Client) buildTemplate(ctx context.Context, build func(context.Context) (*coppicev1.Template, error)) (template *coppicev1.Template, _ error) {
 	var restarts int
 	var interrupted time.Time
 	err := c.withRetries(ctx, func(ctx context.Context, progressed func()) (err error) {
 		began := time.Now()
-		template, err = c.importOnce(ctx, spec, layers)
-		// An import can take longer than the retry limit, so one that made progress resets it.
-		if time.Since(began) > settledAfter && restarts < maxImportRestarts {
+		template, err = build(ctx)
+		// A build can take longer than the retry limit, so one that made progress resets it.
+		if time.Since(began) > settledAfter && restarts < maxBuildRestarts {
 			restarts++
 			progressed()
 		}
