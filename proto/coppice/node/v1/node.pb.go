@@ -1403,7 +1403,10 @@ type PauseSandboxRequest struct {
 	Step uint64 `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
 	// If set, a running sandbox that has been idle for less than this keeps running, and
 	// the call fails with CANCELLED.
-	IfIdleFor     *durationpb.Duration `protobuf:"bytes,3,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
+	IfIdleFor *durationpb.Duration `protobuf:"bytes,3,opt,name=if_idle_for,json=ifIdleFor,proto3" json:"if_idle_for,omitempty"`
+	// What the session's next sandbox will start from on this node, right after the pause. The
+	// node may launch it meanwhile. The count is ignored.
+	Next          *WarmPool `protobuf:"bytes,4,opt,name=next,proto3" json:"next,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1455,6 +1458,13 @@ func (x *PauseSandboxRequest) GetStep() uint64 {
 func (x *PauseSandboxRequest) GetIfIdleFor() *durationpb.Duration {
 	if x != nil {
 		return x.IfIdleFor
+	}
+	return nil
+}
+
+func (x *PauseSandboxRequest) GetNext() *WarmPool {
+	if x != nil {
+		return x.Next
 	}
 	return nil
 }
@@ -1695,7 +1705,9 @@ type TakeSnapshotRequest struct {
 	// If the memory cannot be saved, capture only the disk.
 	DiskFallback bool `protobuf:"varint,5,opt,name=disk_fallback,json=diskFallback,proto3" json:"disk_fallback,omitempty"`
 	// Stop the sandbox first, whatever its state, and capture its disk.
-	StopFirst     bool `protobuf:"varint,6,opt,name=stop_first,json=stopFirst,proto3" json:"stop_first,omitempty"`
+	StopFirst bool `protobuf:"varint,6,opt,name=stop_first,json=stopFirst,proto3" json:"stop_first,omitempty"`
+	// A fork will start from it at once, so the node may launch a sandbox meanwhile.
+	ForFork       bool `protobuf:"varint,7,opt,name=for_fork,json=forFork,proto3" json:"for_fork,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1768,6 +1780,13 @@ func (x *TakeSnapshotRequest) GetDiskFallback() bool {
 func (x *TakeSnapshotRequest) GetStopFirst() bool {
 	if x != nil {
 		return x.StopFirst
+	}
+	return false
+}
+
+func (x *TakeSnapshotRequest) GetForFork() bool {
+	if x != nil {
+		return x.ForFork
 	}
 	return false
 }
@@ -3793,11 +3812,12 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12/\n" +
 	"\x05rules\x18\x02 \x01(\v2\x19.coppice.gateway.v1.RulesR\x05rules\x128\n" +
 	"\bschedule\x18\x03 \x01(\v2\x1c.coppice.v1.SnapshotScheduleR\bschedule\"\x1a\n" +
-	"\x18ConfigureSandboxResponse\"\x93\x01\n" +
+	"\x18ConfigureSandboxResponse\"\xc2\x01\n" +
 	"\x13PauseSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\x04R\x04step\x129\n" +
-	"\vif_idle_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\"\x16\n" +
+	"\vif_idle_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\tifIdleFor\x12-\n" +
+	"\x04next\x18\x04 \x01(\v2\x19.coppice.node.v1.WarmPoolR\x04next\"\x16\n" +
 	"\x14PauseSandboxResponse\"Y\n" +
 	"\x14ResumeSandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x12\n" +
@@ -3806,7 +3826,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\rearlier_ticks\x18\x01 \x03(\v2\x15.coppice.node.v1.TickR\fearlierTicks\"F\n" +
 	"\x15DestroySandboxRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\"\x18\n" +
-	"\x16DestroySandboxResponse\"\xdb\x01\n" +
+	"\x16DestroySandboxResponse\"\xf6\x01\n" +
 	"\x13TakeSnapshotRequest\x12-\n" +
 	"\x03ref\x18\x01 \x01(\v2\x1b.coppice.node.v1.SandboxRefR\x03ref\x12\x1f\n" +
 	"\vsnapshot_id\x18\x02 \x01(\tR\n" +
@@ -3815,7 +3835,8 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\tscheduled\x18\x04 \x01(\bR\tscheduled\x12#\n" +
 	"\rdisk_fallback\x18\x05 \x01(\bR\fdiskFallback\x12\x1d\n" +
 	"\n" +
-	"stop_first\x18\x06 \x01(\bR\tstopFirst\"\xa8\x01\n" +
+	"stop_first\x18\x06 \x01(\bR\tstopFirst\x12\x19\n" +
+	"\bfor_fork\x18\a \x01(\bR\aforFork\"\xa8\x01\n" +
 	"\x14TakeSnapshotResponse\x121\n" +
 	"\x04info\x18\x01 \x01(\v2\x1d.coppice.node.v1.SnapshotInfoR\x04info\x12!\n" +
 	"\fmemory_error\x18\x02 \x01(\tR\vmemoryError\x12:\n" +
@@ -4115,99 +4136,100 @@ var file_coppice_node_v1_node_proto_depIdxs = []int32{
 	61,  // 38: coppice.node.v1.ConfigureSandboxRequest.schedule:type_name -> coppice.v1.SnapshotSchedule
 	2,   // 39: coppice.node.v1.PauseSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
 	66,  // 40: coppice.node.v1.PauseSandboxRequest.if_idle_for:type_name -> google.protobuf.Duration
-	2,   // 41: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	48,  // 42: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
-	2,   // 43: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	2,   // 44: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,   // 45: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	48,  // 46: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
-	6,   // 47: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 48: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 49: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
-	6,   // 50: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
-	7,   // 51: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,   // 52: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	67,  // 53: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
-	5,   // 54: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
-	7,   // 55: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
-	6,   // 56: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	70,  // 57: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
-	1,   // 58: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
-	38,  // 59: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
-	66,  // 60: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
-	37,  // 61: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
-	66,  // 62: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
-	67,  // 63: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
-	6,   // 64: coppice.node.v1.WarmPool.snapshot:type_name -> coppice.node.v1.SnapshotRef
-	36,  // 65: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
-	36,  // 66: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
-	3,   // 67: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
-	60,  // 68: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
-	63,  // 69: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
-	66,  // 70: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
-	2,   // 71: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
-	38,  // 72: coppice.node.v1.ReportResponse.default_pool:type_name -> coppice.node.v1.WarmPool
-	63,  // 73: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
-	66,  // 74: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
-	45,  // 75: coppice.node.v1.ReportResponse.pool_advice:type_name -> coppice.node.v1.PoolAdvice
-	38,  // 76: coppice.node.v1.PoolAdvice.pinned:type_name -> coppice.node.v1.WarmPool
-	38,  // 77: coppice.node.v1.PoolAdvice.retired:type_name -> coppice.node.v1.WarmPool
-	2,   // 78: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
-	7,   // 79: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
-	66,  // 80: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
-	2,   // 81: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
-	48,  // 82: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
-	49,  // 83: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
-	2,   // 84: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
-	66,  // 85: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
-	66,  // 86: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
-	52,  // 87: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
-	5,   // 88: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
-	8,   // 89: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
-	10,  // 90: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
-	12,  // 91: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
-	14,  // 92: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
-	16,  // 93: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
-	18,  // 94: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
-	20,  // 95: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
-	22,  // 96: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
-	24,  // 97: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
-	26,  // 98: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
-	28,  // 99: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
-	30,  // 100: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
-	32,  // 101: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
-	34,  // 102: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
-	39,  // 103: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
-	41,  // 104: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
-	43,  // 105: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
-	46,  // 106: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
-	50,  // 107: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
-	53,  // 108: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
-	9,   // 109: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
-	11,  // 110: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
-	13,  // 111: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
-	15,  // 112: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
-	17,  // 113: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
-	19,  // 114: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
-	21,  // 115: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
-	23,  // 116: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
-	25,  // 117: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
-	27,  // 118: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
-	29,  // 119: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
-	31,  // 120: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
-	33,  // 121: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
-	35,  // 122: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
-	40,  // 123: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
-	42,  // 124: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
-	44,  // 125: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
-	47,  // 126: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
-	51,  // 127: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
-	54,  // 128: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
-	109, // [109:129] is the sub-list for method output_type
-	89,  // [89:109] is the sub-list for method input_type
-	89,  // [89:89] is the sub-list for extension type_name
-	89,  // [89:89] is the sub-list for extension extendee
-	0,   // [0:89] is the sub-list for field type_name
+	38,  // 41: coppice.node.v1.PauseSandboxRequest.next:type_name -> coppice.node.v1.WarmPool
+	2,   // 42: coppice.node.v1.ResumeSandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	48,  // 43: coppice.node.v1.ResumeSandboxResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	2,   // 44: coppice.node.v1.DestroySandboxRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	2,   // 45: coppice.node.v1.TakeSnapshotRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 46: coppice.node.v1.TakeSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	48,  // 47: coppice.node.v1.TakeSnapshotResponse.earlier_ticks:type_name -> coppice.node.v1.Tick
+	6,   // 48: coppice.node.v1.StoreSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 49: coppice.node.v1.StoreSnapshotRequest.relatives:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 50: coppice.node.v1.CopySnapshotRequest.from:type_name -> coppice.node.v1.SnapshotRef
+	6,   // 51: coppice.node.v1.CopySnapshotRequest.to:type_name -> coppice.node.v1.SnapshotRef
+	7,   // 52: coppice.node.v1.CopySnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 53: coppice.node.v1.ImportSnapshotRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	67,  // 54: coppice.node.v1.ImportSnapshotRequest.size:type_name -> coppice.v1.Size
+	5,   // 55: coppice.node.v1.ImportSnapshotRequest.template:type_name -> coppice.node.v1.Template
+	7,   // 56: coppice.node.v1.ImportSnapshotResponse.info:type_name -> coppice.node.v1.SnapshotInfo
+	6,   // 57: coppice.node.v1.DeleteSnapshotsRequest.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	70,  // 58: coppice.node.v1.NodeStatus.node:type_name -> coppice.v1.Node
+	1,   // 59: coppice.node.v1.NodeStatus.pressure:type_name -> coppice.node.v1.Pressure
+	38,  // 60: coppice.node.v1.NodeStatus.pools:type_name -> coppice.node.v1.WarmPool
+	66,  // 61: coppice.node.v1.NodeStatus.timeout:type_name -> google.protobuf.Duration
+	37,  // 62: coppice.node.v1.NodeStatus.runtimes:type_name -> coppice.node.v1.Runtimes
+	66,  // 63: coppice.node.v1.NodeStatus.uptime:type_name -> google.protobuf.Duration
+	67,  // 64: coppice.node.v1.WarmPool.size:type_name -> coppice.v1.Size
+	6,   // 65: coppice.node.v1.WarmPool.snapshot:type_name -> coppice.node.v1.SnapshotRef
+	36,  // 66: coppice.node.v1.GetStatusResponse.status:type_name -> coppice.node.v1.NodeStatus
+	36,  // 67: coppice.node.v1.ReportRequest.status:type_name -> coppice.node.v1.NodeStatus
+	3,   // 68: coppice.node.v1.ReportRequest.sandboxes:type_name -> coppice.node.v1.Sandbox
+	60,  // 69: coppice.node.v1.ReportRequest.templates:type_name -> coppice.node.v1.ReportRequest.TemplatesEntry
+	63,  // 70: coppice.node.v1.ReportRequest.challenge:type_name -> google.protobuf.Timestamp
+	66,  // 71: coppice.node.v1.ReportResponse.lease:type_name -> google.protobuf.Duration
+	2,   // 72: coppice.node.v1.ReportResponse.owned:type_name -> coppice.node.v1.SandboxRef
+	38,  // 73: coppice.node.v1.ReportResponse.default_pool:type_name -> coppice.node.v1.WarmPool
+	63,  // 74: coppice.node.v1.ReportResponse.challenge:type_name -> google.protobuf.Timestamp
+	66,  // 75: coppice.node.v1.ReportResponse.owned_lease:type_name -> google.protobuf.Duration
+	45,  // 76: coppice.node.v1.ReportResponse.pool_advice:type_name -> coppice.node.v1.PoolAdvice
+	38,  // 77: coppice.node.v1.PoolAdvice.pinned:type_name -> coppice.node.v1.WarmPool
+	38,  // 78: coppice.node.v1.PoolAdvice.retired:type_name -> coppice.node.v1.WarmPool
+	2,   // 79: coppice.node.v1.TickRequest.ref:type_name -> coppice.node.v1.SandboxRef
+	7,   // 80: coppice.node.v1.Tick.info:type_name -> coppice.node.v1.SnapshotInfo
+	66,  // 81: coppice.node.v1.Tick.duration:type_name -> google.protobuf.Duration
+	2,   // 82: coppice.node.v1.SandboxTicks.ref:type_name -> coppice.node.v1.SandboxRef
+	48,  // 83: coppice.node.v1.SandboxTicks.ticks:type_name -> coppice.node.v1.Tick
+	49,  // 84: coppice.node.v1.ReportTicksRequest.sandboxes:type_name -> coppice.node.v1.SandboxTicks
+	2,   // 85: coppice.node.v1.Reading.ref:type_name -> coppice.node.v1.SandboxRef
+	66,  // 86: coppice.node.v1.Reading.cpu:type_name -> google.protobuf.Duration
+	66,  // 87: coppice.node.v1.Reading.held:type_name -> google.protobuf.Duration
+	52,  // 88: coppice.node.v1.ReportUsageRequest.readings:type_name -> coppice.node.v1.Reading
+	5,   // 89: coppice.node.v1.ReportRequest.TemplatesEntry.value:type_name -> coppice.node.v1.Template
+	8,   // 90: coppice.node.v1.SandboxService.StartSandbox:input_type -> coppice.node.v1.StartSandboxRequest
+	10,  // 91: coppice.node.v1.SandboxService.GetSandbox:input_type -> coppice.node.v1.GetSandboxRequest
+	12,  // 92: coppice.node.v1.SandboxService.GetChanges:input_type -> coppice.node.v1.GetChangesRequest
+	14,  // 93: coppice.node.v1.SandboxService.CheckActivity:input_type -> coppice.node.v1.CheckActivityRequest
+	16,  // 94: coppice.node.v1.SandboxService.ConfigureSandbox:input_type -> coppice.node.v1.ConfigureSandboxRequest
+	18,  // 95: coppice.node.v1.SandboxService.PauseSandbox:input_type -> coppice.node.v1.PauseSandboxRequest
+	20,  // 96: coppice.node.v1.SandboxService.ResumeSandbox:input_type -> coppice.node.v1.ResumeSandboxRequest
+	22,  // 97: coppice.node.v1.SandboxService.DestroySandbox:input_type -> coppice.node.v1.DestroySandboxRequest
+	24,  // 98: coppice.node.v1.SandboxService.TakeSnapshot:input_type -> coppice.node.v1.TakeSnapshotRequest
+	26,  // 99: coppice.node.v1.SandboxService.StoreSnapshot:input_type -> coppice.node.v1.StoreSnapshotRequest
+	28,  // 100: coppice.node.v1.SandboxService.CopySnapshot:input_type -> coppice.node.v1.CopySnapshotRequest
+	30,  // 101: coppice.node.v1.SandboxService.ImportSnapshot:input_type -> coppice.node.v1.ImportSnapshotRequest
+	32,  // 102: coppice.node.v1.SandboxService.DeleteSnapshots:input_type -> coppice.node.v1.DeleteSnapshotsRequest
+	34,  // 103: coppice.node.v1.SandboxService.Purge:input_type -> coppice.node.v1.PurgeRequest
+	39,  // 104: coppice.node.v1.SandboxService.GetStatus:input_type -> coppice.node.v1.GetStatusRequest
+	41,  // 105: coppice.node.v1.SandboxService.Leave:input_type -> coppice.node.v1.LeaveRequest
+	43,  // 106: coppice.node.v1.FleetService.Report:input_type -> coppice.node.v1.ReportRequest
+	46,  // 107: coppice.node.v1.FleetService.Tick:input_type -> coppice.node.v1.TickRequest
+	50,  // 108: coppice.node.v1.FleetService.ReportTicks:input_type -> coppice.node.v1.ReportTicksRequest
+	53,  // 109: coppice.node.v1.FleetService.ReportUsage:input_type -> coppice.node.v1.ReportUsageRequest
+	9,   // 110: coppice.node.v1.SandboxService.StartSandbox:output_type -> coppice.node.v1.StartSandboxResponse
+	11,  // 111: coppice.node.v1.SandboxService.GetSandbox:output_type -> coppice.node.v1.GetSandboxResponse
+	13,  // 112: coppice.node.v1.SandboxService.GetChanges:output_type -> coppice.node.v1.GetChangesResponse
+	15,  // 113: coppice.node.v1.SandboxService.CheckActivity:output_type -> coppice.node.v1.CheckActivityResponse
+	17,  // 114: coppice.node.v1.SandboxService.ConfigureSandbox:output_type -> coppice.node.v1.ConfigureSandboxResponse
+	19,  // 115: coppice.node.v1.SandboxService.PauseSandbox:output_type -> coppice.node.v1.PauseSandboxResponse
+	21,  // 116: coppice.node.v1.SandboxService.ResumeSandbox:output_type -> coppice.node.v1.ResumeSandboxResponse
+	23,  // 117: coppice.node.v1.SandboxService.DestroySandbox:output_type -> coppice.node.v1.DestroySandboxResponse
+	25,  // 118: coppice.node.v1.SandboxService.TakeSnapshot:output_type -> coppice.node.v1.TakeSnapshotResponse
+	27,  // 119: coppice.node.v1.SandboxService.StoreSnapshot:output_type -> coppice.node.v1.StoreSnapshotResponse
+	29,  // 120: coppice.node.v1.SandboxService.CopySnapshot:output_type -> coppice.node.v1.CopySnapshotResponse
+	31,  // 121: coppice.node.v1.SandboxService.ImportSnapshot:output_type -> coppice.node.v1.ImportSnapshotResponse
+	33,  // 122: coppice.node.v1.SandboxService.DeleteSnapshots:output_type -> coppice.node.v1.DeleteSnapshotsResponse
+	35,  // 123: coppice.node.v1.SandboxService.Purge:output_type -> coppice.node.v1.PurgeResponse
+	40,  // 124: coppice.node.v1.SandboxService.GetStatus:output_type -> coppice.node.v1.GetStatusResponse
+	42,  // 125: coppice.node.v1.SandboxService.Leave:output_type -> coppice.node.v1.LeaveResponse
+	44,  // 126: coppice.node.v1.FleetService.Report:output_type -> coppice.node.v1.ReportResponse
+	47,  // 127: coppice.node.v1.FleetService.Tick:output_type -> coppice.node.v1.TickResponse
+	51,  // 128: coppice.node.v1.FleetService.ReportTicks:output_type -> coppice.node.v1.ReportTicksResponse
+	54,  // 129: coppice.node.v1.FleetService.ReportUsage:output_type -> coppice.node.v1.ReportUsageResponse
+	110, // [110:130] is the sub-list for method output_type
+	90,  // [90:110] is the sub-list for method input_type
+	90,  // [90:90] is the sub-list for extension type_name
+	90,  // [90:90] is the sub-list for extension extendee
+	0,   // [0:90] is the sub-list for field type_name
 }
 
 func init() { file_coppice_node_v1_node_proto_init() }

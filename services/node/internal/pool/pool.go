@@ -35,6 +35,7 @@ type Pool struct {
 	mu     sync.Mutex
 	demand demand
 	warm   map[source][]*sandbox.Sandbox
+	early  map[source]*earlyLaunch
 	jobs   map[*job]bool
 	// callers counts those who are waiting for a start or for its first command.
 	callers  int
@@ -59,6 +60,7 @@ func New(host *sandbox.Host, imageStore *images.Images) (*Pool, error) {
 	return &Pool{
 		host: host, images: imageStore, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1), readMemory: readHostMemory,
 		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[source][]*sandbox.Sandbox{}, jobs: map[*job]bool{},
+		early: map[source]*earlyLaunch{},
 	}, nil
 }
 
@@ -88,7 +90,11 @@ func (p *Pool) Start(ctx context.Context, req *nodev1.StartSandboxRequest, bind 
 		}
 	}
 
-	sb, spec, err := p.launch(ctx, from)
+	launch := p.launch
+	if pooled {
+		launch = p.claimOrLaunch
+	}
+	sb, spec, err := launch(ctx, from)
 	if err != nil {
 		return nil, err
 	}

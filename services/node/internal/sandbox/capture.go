@@ -26,17 +26,43 @@ import (
 // the memory if full is set. The sandbox stays running or paused. If it has ended, only
 // its disk can be captured.
 func (s *Sandbox) Capture(caller context.Context, target volume.Image, full bool) (*nodev1.SnapshotInfo, error) {
+	return s.captureOnce(caller, target, captureOptions{full: full})
+}
+
+// CaptureWithDraft takes a full snapshot, and adds its parts to draft as they are written. The
+// draft may stay incomplete even if the snapshot succeeds.
+func (s *Sandbox) CaptureWithDraft(caller context.Context, target volume.Image, draft *volume.Draft) (*nodev1.SnapshotInfo, error) {
+	return s.captureOnce(caller, target, captureOptions{full: true, draft: draft})
+}
+
+// DraftSpec describes a sandbox that is restored from a draft of this one.
+func (s *Sandbox) DraftSpec(draft *volume.Draft) Spec {
+	return Spec{
+		Size: s.Size(), TemplateDigest: s.record.GetTemplateDigest(), GuestKernel: s.record.GetGuestKernel(),
+		Runtime: s.RuntimeDigest(), Compatibility: s.record.GetCompatibility(),
+		From: draft.Image, WithMemory: true, AwaitDisk: draft.AwaitDisk, AwaitMemory: draft.AwaitMemory,
+	}
+}
+
+type captureOptions struct {
+	full bool
+	// tickID is empty if a scheduler has asked for the snapshot.
+	tickID string
+	draft  *volume.Draft
+}
+
+func (s *Sandbox) captureOnce(caller context.Context, target volume.Image, options captureOptions) (*nodev1.SnapshotInfo, error) {
 	s.opMu.Lock()
 	defer s.opMu.Unlock()
 	if target.Exists() {
 		return target.Info()
 	}
-	return s.capture(caller, target, full, "")
+	return s.capture(caller, target, options)
 }
 
-// capture needs opMu. tickID is empty if a scheduler has asked for the snapshot.
-func (s *Sandbox) capture(caller context.Context, target volume.Image, full bool, tickID string) (*nodev1.SnapshotInfo, error) {
-	state := s.State()
+// capture needs opMu.
+func (s *Sandbox) capture(caller context.Context, target volume.Image, options captureOptions) (*nodev1.SnapshotInfo, error) {
+	state, full := s.State(), options.full
 	if salvage := state == ended && !full; s.lifetime.Err() != nil && !salvage {
 		return nil, context.Cause(s.lifetime)
 	}
@@ -50,7 +76,10 @@ func (s *Sandbox) capture(caller context.Context, target volume.Image, full bool
 	}
 	capture := s.captureDisk
 	if full {
-		info.Compatibility, capture = s.record.GetCompatibility(), s.captureFull
+		capture = func(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) error {
+			return s.captureFull(ctx, staged, info, state, options.draft)
+		}
+		info.Compatibility = s.record.GetCompatibility()
 		info.RuntimeDigest, info.Processor = s.RuntimeDigest(), s.host.Driver.Runtime.GetProcessor()
 	}
 	err := s.host.Volume.Build(target, func(staged volume.Image) error {
@@ -79,7 +108,7 @@ func (s *Sandbox) capture(caller context.Context, target volume.Image, full bool
 	}
 	s.markSnapshot(snapshotMark{image: target, diskID: info.GetDiskId(), stillPaused: state == paused}, full)
 	if state != running {
-		s.recordSaved(tickID)
+		s.recordSaved(options.tickID)
 	}
 	if full {
 		s.updateActivity(func(a *activity) { a.fullSnapshotTaken(info.GetPause().AsDuration()) })
@@ -128,7 +157,7 @@ func (s *Sandbox) captureDisk(ctx context.Context, staged volume.Image, info *no
 }
 
 // captureFull saves memory and disk in one pause. The files are synced after the pause.
-func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState) (err error) {
+func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, state nodev1.SandboxState, draft *volume.Draft) (err error) {
 	if err := os.Mkdir(staged.Memory(), 0o750); err != nil {
 		return err
 	}
@@ -153,12 +182,12 @@ func (s *Sandbox) captureFull(ctx context.Context, staged volume.Image, info *no
 	if err := s.freeze(ctx); err != nil {
 		return asMemoryError(err, true)
 	}
-	return s.saveFrozen(ctx, staged, info)
+	return s.saveFrozen(ctx, staged, info, draft)
 }
 
 // saveFrozen snapshots the disk while the driver writes the memory. A checkpoint seldom writes to
 // the disk, and if it has, the disk's snapshot is taken again.
-func (s *Sandbox) saveFrozen(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo) (err error) {
+func (s *Sandbox) saveFrozen(ctx context.Context, staged volume.Image, info *nodev1.SnapshotInfo, draft *volume.Draft) (err error) {
 	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil {
 		return err
 	}
@@ -166,14 +195,24 @@ func (s *Sandbox) saveFrozen(ctx context.Context, staged volume.Image, info *nod
 		return telemetry.Step(ctx, "snapshot the disk", func() error { return s.host.Volume.SnapshotDisk(s.image(), staged) })
 	}
 	var disk errgroup.Group
-	disk.Go(snapshotDisk)
+	disk.Go(func() error {
+		err := snapshotDisk()
+		if err == nil {
+			s.warnOnError("add a disk to a draft", draft.AddDisk(staged, info.GetDiskId()))
+		}
+		return err
+	})
 	err = s.checkpoint(ctx, staged)
 	if err = cmp.Or(err, disk.Wait()); err != nil {
 		return err
 	}
 	before := info.GetDiskId()
-	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil || info.GetDiskId() == before {
+	if info.DiskId, _, err = s.flushDisk(ctx, false); err != nil {
 		return err
+	}
+	if info.GetDiskId() == before {
+		s.warnOnError("add memory to a draft", draft.AddMemory(staged))
+		return nil
 	}
 	if err := s.host.Volume.RemoveDisk(staged); err != nil {
 		return err

@@ -46,6 +46,14 @@ func (s *Sandbox) markSnapshot(snapshot snapshotMark, full bool) {
 	}
 }
 
+// SetOrigin names the snapshot whose draft the sandbox was started from. Call it before Bind.
+func (s *Sandbox) SetOrigin(snapshot volume.Image, diskID string) {
+	s.opMu.Lock()
+	defer s.opMu.Unlock()
+	s.disk = initialDiskVersion(Spec{WithMemory: true, DiskID: diskID}, s.disk.mark)
+	s.markSnapshot(snapshotMark{image: snapshot, diskID: diskID}, true)
+}
+
 // recordSaved records that a snapshot holds the disk of a sandbox that has not run since.
 // tickID is empty unless that snapshot is a tick.
 func (s *Sandbox) recordSaved(tickID string) {

@@ -46,7 +46,7 @@ func (s *Sandbox) Tick(ctx context.Context, snapshotID string, full bool) error 
 			return err
 		}
 	}
-	_, err := s.capture(ctx, s.host.Volume.Snapshot(s.Ref().GetSessionId(), snapshotID), full, snapshotID)
+	_, err := s.capture(ctx, s.host.Volume.Snapshot(s.Ref().GetSessionId(), snapshotID), captureOptions{full: full, tickID: snapshotID})
 	if errors.Is(err, errFenced) || (err != nil && s.lifetime.Err() != nil) {
 		return ErrTickPostponed
 	}

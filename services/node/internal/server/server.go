@@ -84,6 +84,9 @@ func (s *Server) PauseSandbox(ctx context.Context, req *nodev1.PauseSandboxReque
 	if err != nil {
 		return nil, err
 	}
+	if req.GetNext() != nil {
+		s.Pool.Expect(ctx, req.GetNext())
+	}
 	return &nodev1.PauseSandboxResponse{}, sb.Pause(ctx, req.GetStep(), req.GetIfIdleFor().AsDuration())
 }
 
@@ -128,6 +131,10 @@ func (s *Server) takeSnapshot(ctx context.Context, req *nodev1.TakeSnapshotReque
 	if req.GetFull() && req.GetDiskFallback() {
 		info, reason, err := sb.CaptureWithFallback(ctx, target)
 		return &nodev1.TakeSnapshotResponse{Info: info, MemoryError: reason}, err
+	}
+	if req.GetFull() && req.GetForFork() {
+		info, err := s.Pool.CaptureForFork(ctx, sb, req.GetSnapshotId())
+		return &nodev1.TakeSnapshotResponse{Info: info}, err
 	}
 	info, err := sb.Capture(ctx, target, req.GetFull())
 	return &nodev1.TakeSnapshotResponse{Info: info}, err

@@ -45,12 +45,15 @@ func (v *Volume) SnapshotDisk(from, to Image) error {
 // RemoveDisk removes the disk of a staged image.
 func (v *Volume) RemoveDisk(staged Image) error { return v.removeTree(filepath.Dir(staged.Disk())) }
 
-func (v *Volume) reflinkAll(source, target string) error {
+func (v *Volume) reflinkAll(source, target string) error { return eachFile(source, target, v.reflink) }
+
+// eachFile calls clone with each file under source, and the same name under target.
+func eachFile(source, target string, clone func(source, target string) error) error {
 	return fs.WalkDir(os.DirFS(source), ".", func(name string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
-		return v.reflink(filepath.Join(source, name), filepath.Join(target, name))
+		return clone(filepath.Join(source, name), filepath.Join(target, name))
 	})
 }
 

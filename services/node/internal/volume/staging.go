@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -15,18 +16,27 @@ const sweepInterval = 10 * time.Second
 
 // WithStagingDir calls use with an empty staging directory, and removes the directory afterwards.
 func (v *Volume) WithStagingDir(use func(Image) error) error {
-	name := rand.Text()
-	v.stagingInUse.Store(name, true)
-	defer v.stagingInUse.Delete(name)
-	dir := v.path("staging", name)
-	if err := os.Mkdir(dir, 0o700); err != nil {
-		return v.ExplainFullDisk(err)
-	}
-	defer v.removeTree(dir) //nolint:errcheck // The next sweep removes what is left.
-	if err := os.Chmod(dir, 0o770); err != nil {
+	dir, remove, err := v.newStagingDir()
+	if err != nil {
 		return err
 	}
-	return v.ExplainFullDisk(use(Image(dir)))
+	defer remove()
+	return v.ExplainFullDisk(use(dir))
+}
+
+func (v *Volume) newStagingDir() (_ Image, remove func(), _ error) {
+	name := rand.Text()
+	v.stagingInUse.Store(name, true)
+	dir := v.path("staging", name)
+	remove = func() {
+		_ = v.removeTree(dir) // The next sweep removes what is left.
+		v.stagingInUse.Delete(name)
+	}
+	if err := cmp.Or(os.Mkdir(dir, 0o700), os.Chmod(dir, 0o770)); err != nil {
+		remove()
+		return "", nil, v.ExplainFullDisk(err)
+	}
+	return Image(dir), remove, nil
 }
 
 // SweepStaging removes left-over staging directories until ctx ends. One is left when the

@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"context"
+	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -13,6 +14,9 @@ import (
 	"github.com/coppice/coppice/services/scheduler/internal/state"
 	"github.com/coppice/coppice/services/scheduler/internal/store"
 )
+
+// destroyDelay keeps the destruction of a replaced sandbox from slowing the new one's first command.
+const destroyDelay = 100 * time.Millisecond
 
 // Rollback plans to take a session back to one of its snapshots. The receipt names the snapshot
 // of the state that is left behind.
@@ -69,7 +73,7 @@ func (o rollbackOp) commit(ctx context.Context) error {
 	}
 	if o.before.NeedsNode() {
 		// The old sandbox is frozen, so the caller need not wait for this.
-		go o.destroyOrLog(ctx, o.old)
+		time.AfterFunc(destroyDelay, func() { o.destroyOrLog(ctx, o.old) })
 	}
 	return nil
 }

@@ -49,7 +49,9 @@ func (r *run) pauseStep() step {
 			return nil
 		}
 		err := r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) error {
-			_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{Ref: r.old.ref, Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor()})
+			_, err := node.PauseSandbox(ctx, &nodev1.PauseSandboxRequest{
+				Ref: r.old.ref, Step: r.session.Record.GetStep(), IfIdleFor: r.op.GetIfIdleFor(), Next: r.nextOnSameNode(),
+			})
 			return err
 		})
 		switch code := status.Code(err); {
@@ -64,6 +66,15 @@ func (r *run) pauseStep() step {
 		}
 		return err
 	}}
+}
+
+// nextOnSameNode describes the new sandbox, if the old one's node can launch it during the pause.
+func (r *run) nextOnSameNode() *nodev1.WarmPool {
+	start := r.op.GetStart()
+	if r.trigger != state.Rollback || r.op.GetFailure() != "" || start.GetNode() != r.old.node {
+		return nil
+	}
+	return &nodev1.WarmPool{TemplateDigest: r.session.Record.GetTemplate().GetDigest(), Size: start.GetSize(), Snapshot: start.GetSnapshot(), DiskOnly: start.GetDiskOnly()}
 }
 
 // resumeStep thaws the old sandbox.
@@ -96,6 +107,7 @@ func (r *run) take(ctx context.Context, full, diskFallback bool) (memoryProblem 
 	err := r.Fleet.Call(ctx, r.old.node, func(node nodev1.SandboxServiceClient) (err error) {
 		reply, err = node.TakeSnapshot(ctx, &nodev1.TakeSnapshotRequest{
 			Ref: r.old.ref, SnapshotId: snapshot.GetId(), Full: full, DiskFallback: diskFallback,
+			ForFork:   snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_FORK,
 			Scheduled: snapshot.GetCause() == coppicev1.SnapshotCause_SNAPSHOT_CAUSE_SCHEDULE,
 		})
 		return err
