@@ -21,8 +21,10 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/local"
+	"google.golang.org/grpc/experimental"
 
 	"github.com/coppice/coppice/internal/discovery"
+	"github.com/coppice/coppice/internal/payload"
 	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -33,13 +35,16 @@ const (
 	streamWindow = 1 << 20
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
-	// writeBuffer lets much of an upload's chunk leave in one system call.
-	writeBuffer = 256 << 10
+	// socketBuffer lets one system call move much of a transfer's chunk.
+	socketBuffer = 513 << 10
 	// maxResponse leaves room for a page of records with large environments.
 	maxResponse = 256 << 20
 
 	connectTimeout = 5 * time.Second
 )
+
+// pooled is for the calls that carry a stream's data.
+var pooled = grpc.ForceCodecV2(payload.Codec{})
 
 // Client talks to one Coppice deployment. It is safe for concurrent use.
 //
@@ -99,7 +104,9 @@ func New(config Config, options ...grpc.DialOption) (*Client, error) {
 		grpc.WithStatsHandler(metadataListener{}),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
-		grpc.WithWriteBufferSize(writeBuffer),
+		grpc.WithWriteBufferSize(socketBuffer),
+		grpc.WithReadBufferSize(socketBuffer),
+		experimental.WithBufferPool(payload.Pool),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxResponse)),
 		// Go's dialer sends TCP keepalives after seconds. gRPC's default waits for hours.
 		grpc.WithContextDialer(func(ctx context.Context, addr string) (net.Conn, error) {

@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/coppice/coppice/internal/payload"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -79,7 +80,7 @@ func (c *Client) Dial(ctx context.Context, session string, port uint16) (*Conn, 
 func (c *Conn) receive(w io.Writer) error {
 	var offset uint64
 	return c.client.withRetries(c.lifetime, func(ctx context.Context, progressed func()) error {
-		stream, err := c.client.Ports.ReadConnection(ctx, &coppicev1.ReadConnectionRequest{Connection: c.name, Offset: offset})
+		stream, err := c.client.Ports.ReadConnection(ctx, &coppicev1.ReadConnectionRequest{Connection: c.name, Offset: offset}, pooled)
 		if err != nil {
 			return err
 		}
@@ -102,6 +103,7 @@ func (c *Conn) receive(w io.Writer) error {
 				return callerError{err}
 			}
 			offset += uint64(len(response.GetData()))
+			payload.Free(response.GetData())
 		}
 	})
 }
@@ -149,7 +151,7 @@ func (c *Conn) send(data []byte, last bool) error {
 		ctx, cancel = context.WithDeadline(ctx, deadline)
 		defer cancel()
 	}
-	_, c.writeErr = c.client.Ports.WriteConnection(ctx, &coppicev1.WriteConnectionRequest{Connection: c.name, Offset: c.written, Data: data, Close: last, Wait: c.Wait})
+	_, c.writeErr = c.client.Ports.WriteConnection(ctx, &coppicev1.WriteConnectionRequest{Connection: c.name, Offset: c.written, Data: data, Close: last, Wait: c.Wait}, pooled)
 	switch {
 	case c.writeErr == nil:
 		c.written += uint64(len(data))

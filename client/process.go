@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/payload"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -158,14 +159,14 @@ func (f *follower) follow(ctx context.Context) (Result, error) {
 // open starts the stream that continues from where the last one broke.
 func (f *follower) open(ctx context.Context) (func() (*coppicev1.Output, error), error) {
 	if f.start != nil {
-		stream, err := f.client.Processes.RunProcess(ctx, f.start)
+		stream, err := f.client.Processes.RunProcess(ctx, f.start, pooled)
 		return func() (*coppicev1.Output, error) {
 			response, err := stream.Recv()
 			return response.GetOutput(), cmp.Or(err, waitForSession(ctx, response.GetWaiting()))
 		}, err
 	}
 	stream, err := f.client.Processes.AttachProcess(ctx,
-		&coppicev1.AttachProcessRequest{Session: f.session, ProcessId: f.processID, Cursor: f.result.Cursor, Wait: f.result.Process != nil})
+		&coppicev1.AttachProcessRequest{Session: f.session, ProcessId: f.processID, Cursor: f.result.Cursor, Wait: f.result.Process != nil}, pooled)
 	return func() (*coppicev1.Output, error) {
 		response, err := stream.Recv()
 		return response.GetOutput(), cmp.Or(err, waitForSession(ctx, response.GetWaiting()))
@@ -209,6 +210,7 @@ func (f *follower) deliver(output *coppicev1.Output) (err error) {
 }
 
 func write(w io.Writer, data []byte) (unwritten uint64, err error) {
+	defer payload.Free(data)
 	if w == nil {
 		return 0, nil
 	}

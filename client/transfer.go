@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/filename"
+	"github.com/coppice/coppice/internal/payload"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -91,7 +92,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 		stream, err := c.Files.ReadFile(ctx, &coppicev1.ReadFileRequest{
 			RequestId: requestID, Session: session, Location: options.Locate(path),
 			Archive: options.Archive, Exact: options.Exact, Offset: offset, Epoch: epoch, Snapshot: options.Snapshot,
-		})
+		}, pooled)
 		if err != nil {
 			return err
 		}
@@ -111,6 +112,7 @@ func (c *Client) Download(ctx context.Context, session, path string, w io.Writer
 				return callerError{err}
 			}
 			offset += uint64(len(response.GetData()))
+			payload.Free(response.GetData())
 			options.report(offset)
 		}
 	})
@@ -122,7 +124,7 @@ func (c *Client) Upload(ctx context.Context, session, path string, r io.Reader, 
 	u := upload{source: r, options: options}
 	requestID := rand.Text()
 	return c.transfer(ctx, session, requestID, func(ctx context.Context, progressed func()) error {
-		stream, err := c.Files.WriteFile(ctx)
+		stream, err := c.Files.WriteFile(ctx, pooled)
 		if err != nil {
 			return err
 		}

@@ -57,6 +57,8 @@ func dial(settings *tls.Config, callee Identity, addresses []string) (*grpc.Clie
 	return rpc.Dial(discovery.Scheme+":///"+callee.ServerName(),
 		grpc.WithResolvers(discovery.Resolver{Entries: addresses, FollowFiles: callee.Role == Scheduler}),
 		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig": [{"round_robin": {}}]}`),
+		// TLS returns one record at a time, and each connection keeps its buffer.
+		grpc.WithReadBufferSize(32<<10),
 		grpc.WithTransportCredentials(credentials.NewTLS(settings)))
 }
 

@@ -15,9 +15,11 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/mem"
+
+	"github.com/coppice/coppice/internal/payload"
 )
 
 const (
@@ -27,9 +29,9 @@ const (
 	// connWindow is large so that stalled streams do not hold up the others.
 	connWindow = 1 << 30
 
-	// writeBuffer is large enough to write a stream's largest message in one system call.
-	// Connections share these buffers.
-	writeBuffer = 256 << 10
+	// socketBuffer is large enough to move a stream's chunk in one system call. Connections borrow
+	// these buffers only while they use them, except for reading through TLS.
+	socketBuffer = 513 << 10
 
 	// Calls to a hung service fail once it has left a ping unanswered.
 	pingEvery, pingTimeout = 10 * time.Second, 20 * time.Second
@@ -48,17 +50,20 @@ var (
 	ClientOptions []grpc.DialOption
 )
 
-// gRPC's default pool gives every message over 32 KiB a 1 MiB buffer, and zeroes all of it.
 func init() {
-	experimental.SetDefaultBufferPool(mem.NewTieredBufferPool(256, 4<<10, 16<<10, 32<<10, 65<<10, 129<<10, 257<<10, 513<<10, 1<<20))
+	experimental.SetDefaultBufferPool(payload.Pool)
+	encoding.RegisterCodecV2(payload.Codec{})
 }
+
+// LargeReads is for a server that receives streams, and does not use TLS.
+var LargeReads = grpc.ReadBufferSize(socketBuffer)
 
 // NewServer returns a gRPC server with Coppice's flow control.
 func NewServer(options ...grpc.ServerOption) *grpc.Server {
 	return grpc.NewServer(append(slices.Concat(ServerOptions, options),
 		grpc.StaticStreamWindowSize(streamWindow),
 		grpc.StaticConnWindowSize(connWindow),
-		grpc.WriteBufferSize(writeBuffer),
+		grpc.WriteBufferSize(socketBuffer),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: pingEvery / 2, PermitWithoutStream: true}),
 	)...)
 }
@@ -66,6 +71,12 @@ func NewServer(options ...grpc.ServerOption) *grpc.Server {
 // Dial returns a connection to another service. It connects on first use, and reconnects quickly
 // after that service restarts.
 func Dial(address string, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	if path, ok := strings.CutPrefix(address, "unix:"); ok {
+		options = slices.Concat([]grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
+			return GrowSendBuffer(conn), err
+		})}, options)
+	}
 	return DialGuest(address, slices.Concat(ClientOptions, options)...)
 }
 
@@ -75,7 +86,8 @@ func DialGuest(address string, options ...grpc.DialOption) (*grpc.ClientConn, er
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindow),
 		grpc.WithStaticConnWindowSize(connWindow),
-		grpc.WithWriteBufferSize(writeBuffer),
+		grpc.WithWriteBufferSize(socketBuffer),
+		grpc.WithReadBufferSize(socketBuffer),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingEvery, Timeout: pingTimeout}),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0),
@@ -103,7 +115,24 @@ func Listen(address string) (net.Listener, error) {
 	if err := os.Chmod(path, 0o666); err != nil {
 		return nil, errors.Join(err, listener.Close())
 	}
-	return listener, nil
+	return unixListener{listener}, nil
+}
+
+// unixListener gives its connections large send buffers.
+type unixListener struct{ net.Listener }
+
+func (l unixListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return GrowSendBuffer(conn), err
+}
+
+// GrowSendBuffer lets a Unix socket take a whole chunk, as far as the host allows. By default, a
+// writer waits for the reader every 208 KiB. A TCP socket's buffer grows by itself.
+func GrowSendBuffer(conn net.Conn) net.Conn {
+	if socket, ok := conn.(*net.UnixConn); ok {
+		_ = socket.SetWriteBuffer(socketBuffer) // only speed depends on it
+	}
+	return conn
 }
 
 // ListenTCPOrUnix is like Listen, but also accepts HOST:PORT.

@@ -165,7 +165,7 @@ func serve(ctx context.Context, settings config.Config, plane mtls.ControlPlane,
 	}
 	reporter.UpdateInfo(func(current *heartbeat.NodeInfo) { *current = info })
 	telemetry.OnScrape(reporter.CollectMetrics)
-	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(), listener) })
+	group.Go(func() error { return rpc.Serve(ctx, api.GRPC(rpc.LargeReads), listener) })
 	background(func() { warmPool.Run(ctx) })
 	background(func() { diskpressure.PauseWriters(ctx, host.Volume, sandboxes.All) })
 	background(func() { diskpressure.Reclaim(ctx, host.Volume) })

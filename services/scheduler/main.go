@@ -224,6 +224,8 @@ func listen(settings config.Scheduler) (net.Listener, []grpc.ServerOption, error
 		options = append(options, grpc.Creds(secure))
 	} else if !address.IP.IsLoopback() {
 		return nil, nil, errors.New("scheduler.listen is not a loopback address, so API keys would be sent unencrypted: set scheduler.tls")
+	} else {
+		options = append(options, rpc.LargeReads)
 	}
 	listener, err := net.ListenTCP("tcp", address)
 	return listener, options, err

@@ -23,13 +23,9 @@ import (
 	"github.com/coppice/coppice/internal/rpc"
 )
 
-const (
-	// heapGoal makes the garbage collector work harder before full buffers can use up the memory
-	// headroom that the host allows.
-	heapGoal = 96 << 20
-	// readBuffer is large enough to empty a socket in one system call.
-	readBuffer = 256 << 10
-)
+// heapGoal makes the garbage collector work harder before full buffers can use up the memory
+// headroom that the host allows.
+const heapGoal = 96 << 20
 
 // The kernel shows the main thread's credentials as the process's, so that thread must never be the
 // one that switches to a user's.
@@ -83,7 +79,7 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 	if err != nil {
 		return err
 	}
-	grpcServer := rpc.NewServer(append(options, grpc.ReadBufferSize(readBuffer))...)
+	grpcServer := rpc.NewServer(append(options, rpc.LargeReads)...)
 	server.Register(grpcServer, kernel, processes, streams)
 
 	served := make(chan error)

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/coppice/coppice/guest/internal/nonblocking"
 )
 
 const (
@@ -128,7 +130,7 @@ func (p pump) copyChunk(wait bool) (n int, waited time.Duration, err error) {
 	began := time.Now()
 	interrupted := raw.Read(func(fd uintptr) bool {
 		chunk = chunks.Get().(*[pipeSize]byte)
-		if n, err = unix.Read(int(fd), chunk[:]); n > 0 {
+		if n, err = nonblocking.Read(fd, chunk[:]); n > 0 {
 			return true
 		}
 		chunks.Put(chunk)

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/payload"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 )
 
@@ -20,6 +21,8 @@ type Input struct {
 	lock   chan struct{} // a lock, held while the sink is in use; guards the fields below
 	closed bool
 	failed error
+	// written is closed and replaced after each write.
+	written chan struct{}
 }
 
 type appendCall struct {
@@ -29,32 +32,37 @@ type appendCall struct {
 
 // NewInput returns an input. The sink's errors are returned to callers unchanged.
 func (p *Pool) NewInput(sink io.WriteCloser) *Input {
-	return &Input{pool: p, sink: sink, lock: make(chan struct{}, 1)}
+	return &Input{pool: p, sink: sink, lock: make(chan struct{}, 1), written: make(chan struct{})}
 }
 
 // Offset returns how many bytes the sink has accepted.
 func (in *Input) Offset() uint64 { return in.offset.Load() }
 
 // Write waits until the sink has accepted a request's data, and returns the new offset. A write
-// that has begun continues after ctx ends, so a retry finds it either complete or not begun.
+// that has begun continues after ctx ends, so a retry finds it either complete or not begun. Write
+// takes over the data, and frees it.
 func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) (uint64, error) {
-	size, pending := int64(len(request.GetData())), &in.pool.pendingInput
-	if limit := in.pool.limits.Input; pending.Add(size) > int64(limit) {
+	size, pending, limit := int64(len(request.GetData())), &in.pool.pendingInput, in.pool.limits.Input
+	if request.GetPipelined() {
+		pending, limit = &in.pool.pipelinedInput, in.pool.limits.Pipelined
+	}
+	if pending.Add(size) > int64(limit) {
 		pending.Add(-size)
 		return 0, status.Errorf(codes.ResourceExhausted, "%d MiB of input is waiting to be read in this session: write again once some has been", limit>>20)
 	}
-	select {
-	case in.lock <- struct{}{}:
-	case <-ctx.Done():
+	if err := in.awaitTurn(ctx, request); err != nil {
 		pending.Add(-size)
-		return 0, status.FromContextError(ctx.Err()).Err()
+		return 0, status.FromContextError(err).Err()
 	}
 	var reached uint64
 	done := make(chan error, 1)
 	go func() {
 		err := in.write(request)
 		reached = in.Offset()
+		payload.Free(request.GetData())
 		pending.Add(-size)
+		close(in.written)
+		in.written = make(chan struct{})
 		<-in.lock
 		done <- err
 	}()
@@ -63,6 +71,27 @@ func (in *Input) Write(ctx context.Context, request *guestv1.WriteInputRequest) 
 		return reached, err
 	case <-ctx.Done():
 		return 0, status.FromContextError(ctx.Err()).Err()
+	}
+}
+
+// awaitTurn takes the lock. A pipelined write first waits for the bytes that come before it.
+func (in *Input) awaitTurn(ctx context.Context, request *guestv1.WriteInputRequest) error {
+	for {
+		select {
+		case in.lock <- struct{}{}:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		if !request.GetPipelined() || request.GetOffset() <= in.Offset() || in.closed || in.failed != nil {
+			return nil
+		}
+		written := in.written
+		<-in.lock
+		select {
+		case <-written:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
 }
 

@@ -24,13 +24,16 @@ type Limits struct {
 	Total int
 	// Input is the maximum amount of input waiting to be consumed, over all streams.
 	Input int
+	// Pipelined is the same for pipelined writes. They have a limit of their own, so that a few
+	// fast streams cannot get the writes of others refused.
+	Pipelined int
 	// Grace is how long a writer waits for a disconnected reader to return.
 	Grace time.Duration
 }
 
 // DefaultLimits keeps 5 MiB behind a reader, which covers the flow-control
 // windows of the three hops to a client.
-var DefaultLimits = Limits{Buffer: 6 << 20, Reserve: 16 << 10, Total: 48 << 20, Input: 32 << 20, Grace: 30 * time.Second}
+var DefaultLimits = Limits{Buffer: 6 << 20, Reserve: 16 << 10, Total: 48 << 20, Input: 32 << 20, Pipelined: 8 << 20, Grace: 30 * time.Second}
 
 // tailDeliveryTime is how long the last bytes of an output may take to reach the node.
 const tailDeliveryTime = 2 * time.Second
@@ -40,9 +43,10 @@ const rememberedAppends = 4096
 
 // Pool creates streams that share one memory budget.
 type Pool struct {
-	limits       Limits
-	connected    func() bool
-	pendingInput atomic.Int64
+	limits    Limits
+	connected func() bool
+
+	pendingInput, pipelinedInput atomic.Int64
 
 	// mu also guards every output, since one may grow by taking memory from others.
 	mu      sync.Mutex

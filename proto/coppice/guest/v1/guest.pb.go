@@ -1934,7 +1934,10 @@ type WriteInputRequest struct {
 	// End the input after `data`.
 	Close bool `protobuf:"varint,4,opt,name=close,proto3" json:"close,omitempty"`
 	// Makes an append safe to repeat.
-	CallId        string `protobuf:"bytes,5,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	CallId string `protobuf:"bytes,5,opt,name=call_id,json=callId,proto3" json:"call_id,omitempty"`
+	// The bytes before `offset` are on their way in other calls, so a jump ahead waits
+	// for them. A daemon that predates this field refuses it as usual.
+	Pipelined     bool `protobuf:"varint,6,opt,name=pipelined,proto3" json:"pipelined,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2002,6 +2005,13 @@ func (x *WriteInputRequest) GetCallId() string {
 		return x.CallId
 	}
 	return ""
+}
+
+func (x *WriteInputRequest) GetPipelined() bool {
+	if x != nil {
+		return x.Pipelined
+	}
+	return false
 }
 
 // WriteInputResponse says how far the input has come.
@@ -3330,13 +3340,14 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x05start\x18\x03 \x01(\v2\x13.coppice.v1.CommandR\x05start\x12\x18\n" +
 	"\aobserve\x18\x04 \x01(\bR\aobserve\"@\n" +
 	"\x12ReadOutputResponse\x12*\n" +
-	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\x8e\x01\n" +
+	"\x06output\x18\x01 \x01(\v2\x12.coppice.v1.OutputR\x06output\"\xac\x01\n" +
 	"\x11WriteInputRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1b\n" +
 	"\x06offset\x18\x02 \x01(\x04H\x00R\x06offset\x88\x01\x01\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x14\n" +
 	"\x05close\x18\x04 \x01(\bR\x05close\x12\x17\n" +
-	"\acall_id\x18\x05 \x01(\tR\x06callIdB\t\n" +
+	"\acall_id\x18\x05 \x01(\tR\x06callId\x12\x1c\n" +
+	"\tpipelined\x18\x06 \x01(\bR\tpipelinedB\t\n" +
 	"\a_offset\",\n" +
 	"\x12WriteInputResponse\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x04R\x06offset\"&\n" +

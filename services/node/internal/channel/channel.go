@@ -79,7 +79,7 @@ func (c *Channel) use(conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
-	g := &guestConn{Conn: conn, onClose: c.forget}
+	g := &guestConn{Conn: rpc.GrowSendBuffer(conn), onClose: c.forget}
 	var err error
 	g.client, err = rpc.DialGuest("passthrough:guest", grpc.WithContextDialer(g.dial),
 		grpc.WithMaxHeaderListSize(maxHeaderBytes), grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxDecoded)),

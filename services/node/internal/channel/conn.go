@@ -1,13 +1,16 @@
 package channel
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"io"
 	"net"
 	"sync/atomic"
 	"syscall"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/mem"
 )
 
 // guestConn is an accepted connection that is given to a gRPC client as if it had dialled it.
@@ -24,12 +27,36 @@ type guestConn struct {
 
 func (g *guestConn) Read(p []byte) (int, error) {
 	n, err := g.Conn.Read(p)
+	g.countRead(n, err)
+	return n, err
+}
+
+// ReadOnReady is what gRPC prefers to Read. It borrows a buffer only once there is data, so an idle
+// guest's connection holds none.
+func (g *guestConn) ReadOnReady(size int, pool mem.BufferPool) (buffer *[]byte, n int, err error) {
+	raw, err := g.Conn.(syscall.Conn).SyscallConn()
+	if err != nil {
+		return nil, 0, err
+	}
+	closed := raw.Read(func(fd uintptr) bool {
+		buffer = pool.Get(size)
+		if n, err = syscall.Read(int(fd), *buffer); n <= 0 {
+			pool.Put(buffer)
+		}
+		return !errors.Is(err, syscall.EAGAIN)
+	})
+	if g.countRead(n, err); n <= 0 {
+		return nil, 0, cmp.Or(closed, err, io.EOF)
+	}
+	return buffer, n, nil
+}
+
+func (g *guestConn) countRead(n int, err error) {
 	if n > 0 {
 		g.reads.Add(1)
 	} else if errors.Is(err, syscall.ECONNRESET) {
 		g.reset.Store(true)
 	}
-	return n, err
 }
 
 func (g *guestConn) Write(p []byte) (int, error) {

@@ -4,24 +4,23 @@ import (
 	"fmt"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/encoding"
-	protocodec "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/encoding/protowire"
-	"google.golang.org/protobuf/proto"
+
+	"github.com/coppice/coppice/internal/payload"
 )
 
 // maxEntries is several times the length of any honest reply. Without it, a guest could fit two
 // million empty entries in one message, which would decode to hundreds of megabytes.
 const maxEntries = 16_384
 
-var withGuestCodec = grpc.ForceCodecV2(guestCodec{encoding.GetCodecV2(protocodec.Name)})
+var withGuestCodec = grpc.ForceCodecV2(guestCodec{})
 
 // guestCodec counts a reply's entries before it decodes them.
-type guestCodec struct{ encoding.CodecV2 }
+type guestCodec struct{ payload.Codec }
 
 func (guestCodec) Unmarshal(data mem.BufferSlice, reply any) error {
-	buffer := data.MaterializeToBuffer(mem.DefaultBufferPool())
+	buffer := data.MaterializeToBuffer(payload.Pool)
 	defer buffer.Free()
 	for rest, entries := buffer.ReadOnlyData(), 0; len(rest) > 0; entries++ {
 		_, _, size := protowire.ConsumeField(rest)
@@ -33,5 +32,5 @@ func (guestCodec) Unmarshal(data mem.BufferSlice, reply any) error {
 		}
 		rest = rest[size:]
 	}
-	return proto.Unmarshal(buffer.ReadOnlyData(), reply.(proto.Message))
+	return payload.Unmarshal(buffer.ReadOnlyData(), reply)
 }

@@ -2,8 +2,6 @@ package guestproxy
 
 import (
 	"context"
-	"errors"
-	"io"
 
 	"al.essio.dev/pkg/shellescape"
 	"google.golang.org/grpc"
@@ -122,24 +120,6 @@ func (p *Proxy) WriteFile(call Call, req *coppicev1.WriteFileRequest, stream grp
 	return nil
 }
 
-func (g *guest) upload(id string, req *coppicev1.WriteFileRequest, stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) error {
-	for {
-		reply, err := invoke(stream.Context(), g, guestv1.WorkServiceClient.WriteInput,
-			&guestv1.WriteInputRequest{Id: id, Offset: &req.Offset, Data: req.GetData(), Close: req.GetLast()})
-		if err != nil {
-			return err
-		}
-		if err := stream.Send(&coppicev1.WriteFileResponse{Offset: reply.GetOffset(), Epoch: g.epoch}); err != nil || req.GetLast() {
-			return err
-		}
-		if req, err = nextChunk(stream); errors.Is(err, io.EOF) {
-			return status.Error(codes.InvalidArgument, "the stream ended before a request with `last`, so the upload was discarded")
-		} else if err != nil {
-			return err
-		}
-	}
-}
-
 // CloseTransfer frees a transfer if call.Session is running, and otherwise does nothing.
 func (p *Proxy) CloseTransfer(ctx context.Context, call Call, req *coppicev1.CloseTransferRequest) error {
 	if !isRunning(call.Session) {
@@ -149,24 +129,6 @@ func (p *Proxy) CloseTransfer(ctx context.Context, call Call, req *coppicev1.Clo
 	g.passive = true
 	_, err := invoke(ctx, g, guestv1.WorkServiceClient.CloseTransfer, &guestv1.CloseTransferRequest{Id: ids.Transfer.For(req.GetTransferRequestId())})
 	return err
-}
-
-// nextChunk is Recv, but also returns when the stream's context ends, as it does if the key is
-// revoked. Recv alone would block for as long as the client sent nothing.
-func nextChunk(stream grpc.BidiStreamingServer[coppicev1.WriteFileRequest, coppicev1.WriteFileResponse]) (*coppicev1.WriteFileRequest, error) {
-	var req *coppicev1.WriteFileRequest
-	received := make(chan error, 1)
-	go func() {
-		var err error
-		req, err = stream.Recv()
-		received <- err
-	}()
-	select {
-	case err := <-received:
-		return req, err
-	case <-stream.Context().Done():
-		return nil, status.FromContextError(stream.Context().Err()).Err()
-	}
 }
 
 // endTransfer frees a transfer that ended with err, unless its caller may resume it.

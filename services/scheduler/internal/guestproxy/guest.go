@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/payload"
 	"github.com/coppice/coppice/internal/rpc"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -215,7 +216,8 @@ func invoke[Request, Reply any](ctx context.Context, g *guest,
 	return reply, err
 }
 
-// readOutput passes a stream's output to send. After an interruption it resumes at the last cursor.
+// readOutput passes a stream's output to send, which must not keep its bytes. After an interruption
+// it resumes at the last cursor.
 func (g *guest) readOutput(ctx context.Context, req *guestv1.ReadOutputRequest, send func(*coppicev1.Output) error) error {
 	return g.do(ctx, func(ctx context.Context, work guestv1.WorkServiceClient) error {
 		ctx, cancel := context.WithCancel(ctx)
@@ -235,6 +237,8 @@ func (g *guest) readOutput(ctx context.Context, req *guestv1.ReadOutputRequest, 
 			if err = send(output); err == nil && output.GetExit() != nil {
 				return nil
 			}
+			payload.Free(output.GetStdout())
+			payload.Free(output.GetStderr())
 		}
 		if errors.Is(err, io.EOF) {
 			return nil
