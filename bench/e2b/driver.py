@@ -13,7 +13,7 @@ try:
     for line in sys.stdin:
         code = compile(json.loads(line), "<bench>", "exec")
         began = time.perf_counter_ns()
-        exec(code, names)
+        exec(code, names)  # noqa: S102  The benchmark sends the code that it times.
         print(time.perf_counter_ns() - began, flush=True)
 finally:
     sandbox.kill()

@@ -27,20 +27,20 @@ const burst, manyForks = 50, 10
 
 // All lists the rows in the order that they are measured.
 var All = []Row{
-	{Name: "create-warm", setup: creates(1, nil), baselines: []series{runscDo(1), runcRun, dockerRun}, p50: 0.12, p99: 0.4},
+	{Name: "create-warm", setup: creates(1, nil), baselines: []series{runscDo(1), runcRun, dockerRun}, p50: 0.25, p99: 0.5},
 	{Name: "create-template", setup: createsFromTemplate, baselines: []series{runscDo(1)}, p50: 0.25, p99: 0.5, defaultPool: true},
 	{Name: "fork-again", setup: forksOfOneSnapshot, baselines: []series{runscDo(1)}, p50: 0.3, defaultPool: true},
 	// The pool holds none of this size.
-	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1)}, p50: 1.5},
+	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1)}, p50: 1.2},
 	{Name: "create-burst", setup: creates(burst, nil), baselines: []series{runscDo(burst)}, p50: 1.2, fewer: 40},
 	{Name: "exec", setup: inSession(execTrue), baselines: []series{spawnedInside("true"), runscExec}, p50: 1.4},
 	// The SDK runs every command in a login shell.
 	{Name: "exec-e2b", setup: inSDK(`sandbox.commands.run("true")`), baselines: []series{spawnedInside("/bin/bash", "-l", "-c", "true")}, p50: 1.2},
 	{Name: "exec-paused", setup: inSession(execPaused), baselines: []series{runscResume}, p50: 0.6},
-	{Name: "fork", setup: inSession(forks(1, 1)), baselines: []series{runscFork}, p50: 1.15},
-	{Name: "rollback", setup: rollback, baselines: []series{runscFork}, p50: 1.15},
+	{Name: "fork", setup: inSession(forks(1, 1)), baselines: []series{runscFork}, p50: 1},
+	{Name: "rollback", setup: rollback, baselines: []series{runscFork}, p50: 1},
 	{Name: "fork-10", setup: inSession(forks(1, manyForks)), baselines: []series{{"10 single forks", inSession(forks(manyForks, 1))}}, p50: 0.6, fewer: 40},
-	{Name: "restore", setup: inSession(restore(false)), baselines: []series{runscRestore}, p50: 1.3},
+	{Name: "restore", setup: inSession(restore(false)), baselines: []series{runscRestore}, p50: 0.9},
 	{Name: "reconnect", setup: reconnect, baselines: []series{runscExec}, p50: 0.3, p99: 1},
 	{Name: "cp-in", setup: copyIn, baselines: []series{runscCatIn}, p50: 1.5, fewer: 60},
 	{Name: "cp-out", setup: withLargeFile(copyOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
