@@ -25,8 +25,9 @@ type Channel struct {
 	free      chan struct{} // holds a token while there is no connection
 	connected atomic.Bool
 
-	pause  time.Duration
-	dialed time.Time
+	pause time.Duration
+	// answered is whether the host has sent anything on the last connection.
+	answered atomic.Bool
 }
 
 // New returns the channel to "unix:PATH" or "vsock:PORT".
@@ -53,16 +54,15 @@ func (c *Channel) Connected() bool { return c.connected.Load() }
 func (c *Channel) Accept() (net.Conn, error) {
 	<-c.free
 	// A host that accepts and hangs up at once must not make the daemon spin.
-	if time.Since(c.dialed) > maxPause {
+	if c.answered.Swap(false) {
 		c.pause = 0
 	}
 	for {
 		time.Sleep(c.pause)
 		c.pause = min(max(2*c.pause, firstPause), maxPause)
 		if conn, err := c.dial(); err == nil {
-			c.dialed = time.Now()
 			c.connected.Store(true)
-			return &connection{Conn: conn, ended: sync.OnceFunc(func() {
+			return &connection{Conn: conn, answered: &c.answered, ended: sync.OnceFunc(func() {
 				c.connected.Store(false)
 				c.free <- struct{}{}
 			})}, nil
@@ -83,7 +83,16 @@ func (a address) String() string  { return string(a) }
 
 type connection struct {
 	net.Conn
-	ended func()
+	answered *atomic.Bool
+	ended    func()
+}
+
+func (c *connection) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 {
+		c.answered.Store(true)
+	}
+	return n, err
 }
 
 func (c *connection) Close() error {
