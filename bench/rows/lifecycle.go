@@ -91,13 +91,14 @@ func forks(calls int, ways uint32) work {
 	}
 }
 
+// rollback goes back to a new snapshot each time, for which no warm sandbox can be waiting.
 func rollback(b *rig.Bench) (sample, error) {
 	id, err := b.Subject(0, nil)
-	if err != nil {
-		return nil, err
-	}
-	point, err := b.Snapshots.CreateSnapshot(b.Ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL})
 	return func() (time.Duration, error) {
+		point, err := b.Snapshots.CreateSnapshot(b.Ctx, &v1.CreateSnapshotRequest{Session: id, Kind: v1.SnapshotKind_SNAPSHOT_KIND_FULL})
+		if err := errors.Join(err, b.Exec(id, "true"), b.AwaitQuiet()); err != nil {
+			return 0, err
+		}
 		took, err := rig.Timed(func() error {
 			_, err := b.Sessions.RollbackSession(b.Ctx, &v1.RollbackSessionRequest{Session: id, Point: &v1.RollbackSessionRequest_Snapshot{Snapshot: point.GetSnapshot().GetId()}})
 			return err
@@ -124,7 +125,7 @@ func restore(fetch bool) work {
 		if err == nil && fetch {
 			err = os.RemoveAll(b.Volume("snapshots", id))
 		}
-		if err != nil {
+		if err := errors.Join(err, b.AwaitQuiet()); err != nil {
 			return 0, err
 		}
 		return rig.Timed(func() error {

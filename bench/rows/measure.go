@@ -22,10 +22,12 @@ type series struct {
 
 // Measure alternates a row with its baselines, so that changes in the machine's speed affect them alike.
 func (row Row) Measure(b *rig.Bench) (_ report.Row, err error) {
+	awaitRefills := b.AwaitPool
 	if row.defaultPool {
 		if b, err = startDefaultStack(b); err != nil {
 			return report.Row{}, err
 		}
+		awaitRefills = b.AwaitQuiet
 	}
 	all := append([]series{{row.Name, row.setup}}, row.baselines...)
 	samples, times := make([]sample, len(all)), make([][]time.Duration, len(all))
@@ -36,7 +38,7 @@ func (row Row) Measure(b *rig.Bench) (_ report.Row, err error) {
 	}
 	round := func() error {
 		for i, sample := range samples {
-			if err := b.AwaitPool(); err != nil {
+			if err := awaitRefills(); err != nil {
 				return err
 			}
 			took, err := sample()

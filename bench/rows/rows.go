@@ -37,10 +37,10 @@ var All = []Row{
 	// The SDK runs every command in a login shell.
 	{Name: "exec-e2b", setup: inSDK(`sandbox.commands.run("true")`), baselines: []series{spawnedInside("/bin/bash", "-l", "-c", "true")}, p50: 1.2},
 	{Name: "exec-paused", setup: inSession(execPaused), baselines: []series{runscResume}, p50: 0.6},
-	{Name: "fork", setup: inSession(forks(1, 1)), baselines: []series{runscFork}, p50: 1},
-	{Name: "rollback", setup: rollback, baselines: []series{runscFork}, p50: 1},
+	{Name: "fork", setup: inSession(forks(1, 1)), baselines: []series{runscFork}, p50: 1, defaultPool: true},
+	{Name: "rollback", setup: rollback, baselines: []series{runscFork}, p50: 1, defaultPool: true},
 	{Name: "fork-10", setup: inSession(forks(1, manyForks)), baselines: []series{{"10 single forks", inSession(forks(manyForks, 1))}}, p50: 0.6, fewer: 40},
-	{Name: "restore", setup: inSession(restore(false)), baselines: []series{runscRestore}, p50: 0.9},
+	{Name: "restore", setup: inSession(restore(false)), baselines: []series{runscRestore}, p50: 0.9, defaultPool: true},
 	{Name: "reconnect", setup: reconnect, baselines: []series{runscExec}, p50: 0.3, p99: 1},
 	{Name: "cp-in", setup: copyIn, baselines: []series{runscCatIn}, p50: 1.5, fewer: 60},
 	{Name: "cp-out", setup: withLargeFile(copyOut), baselines: []series{runscCatOut}, p50: 1.5, fewer: 60},
