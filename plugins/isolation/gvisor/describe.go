@@ -20,7 +20,7 @@ func (d *driver) Describe(ctx context.Context, _ *isolationv1.DescribeRequest) (
 	}
 	installed, err := d.runsc.find("")
 	if err == nil {
-		described.Compatibility = installed.compatibility
+		described.Compatibility, described.Capabilities.Prepares = installed.compatibility, installed.canReplaceRoot()
 		err = checkHost()
 	}
 	if err == nil {

@@ -25,7 +25,7 @@ type driver struct {
 	controls  controls
 	hostFiles hostFiles
 	sandboxes string
-	// prepared holds a *startingRunsc for each sandbox between its Prepare and its Start.
+	// prepared holds the container of each sandbox between its Prepare and its Start.
 	prepared sync.Map
 }
 
@@ -140,9 +140,7 @@ func (d *driver) Destroy(ctx context.Context, req *isolationv1.DestroyRequest) (
 	if err := s.stop(ctx); err != nil {
 		return nil, err
 	}
-	if prepared, found := d.prepared.LoadAndDelete(s.id); found {
-		prepared.(*startingRunsc).pid.open()
-	}
+	d.prepared.Delete(s.id)
 	d.consoles.close(s)
 	d.controls.close(s)
 	return &isolationv1.DestroyResponse{}, os.RemoveAll(s.dir)

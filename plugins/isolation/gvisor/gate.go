@@ -27,9 +27,16 @@ func newGate(path string) (gate, error) {
 	return gate{file, err == nil}, nil
 }
 
-// open can be repeated, and does nothing for the zero gate.
 func (g gate) open() {
 	// Closing is not enough, since another launch's child may have inherited the descriptor.
 	_, _ = unix.FcntlInt(g.Fd(), unix.F_SETLEASE, unix.F_UNLCK)
 	_ = g.Close()
+}
+
+// order puts the start of a process before the work that it needs, if the gate will hold it up.
+func (g gate) order(start, setUp func() error) []func() error {
+	if g.shut {
+		return []func() error{start, setUp}
+	}
+	return []func() error{setUp, start}
 }

@@ -22,8 +22,8 @@ import (
 // sandbox's last process exits.
 //
 // runsc takes about as long to initialise as the disk does to mount, so it is started first and waits
-// for its spec. If a step fails, the spec stays empty and runsc exits. fillBundle writes the sandbox's
-// other files, and returns the spec.
+// for its spec. If a step fails, the spec stays empty and runsc exits. fillBundle mounts the root,
+// writes the sandbox's other files, and returns the spec.
 func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPUID bool, fillBundle func() ([]byte, error)) error {
 	specGate, err := newGate(s.path(specFile))
 	if err != nil {
@@ -33,35 +33,39 @@ func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPU
 	start := func() error { return outlive.StartInGroups(cmd, req.GetCgroupDirs()) }
 	setUp := func() error {
 		spec, err := fillBundle()
-		if err := errors.Join(err, s.mountRoot(req.GetDiskPath()), s.overrideMemTotal(req.GetResources().GetMemoryBytes())); err != nil {
+		if err := errors.Join(err, s.overrideMemTotal(req.GetResources().GetMemoryBytes())); err != nil {
 			return err
 		}
 		_, err = specGate.Write(spec)
 		return err
 	}
-	if specGate.shut {
-		return onNewThread(emulateCPUID, enterNewMountNamespace, start, setUp)
-	}
-	return onNewThread(emulateCPUID, enterNewMountNamespace, setUp, start)
-}
-
-// onNewThread runs steps until one fails, on a thread that then ends.
-func onNewThread(emulateCPUID bool, steps ...func() error) error {
-	result := make(chan error)
-	go func() {
-		// The thread is never unlocked, so it ends with this goroutine.
-		runtime.LockOSThread()
+	setUpThread := func() error {
 		if !emulateCPUID {
 			// Where the kernel refuses, programs only start more slowly.
 			_ = keepCPUIDNative()
 		}
-		var err error
-		for i := 0; i < len(steps) && err == nil; i++ {
-			err = steps[i]()
-		}
-		result <- err
+		return enterNewMountNamespace()
+	}
+	return onNewThread(append([]func() error{setUpThread}, specGate.order(start, setUp)...)...)
+}
+
+// onNewThread runs steps in order, on a thread that then ends.
+func onNewThread(steps ...func() error) error {
+	result := make(chan error)
+	go func() {
+		// The thread is never unlocked, so it ends with this goroutine.
+		runtime.LockOSThread()
+		result <- inOrder(steps...)
 	}()
 	return <-result
+}
+
+// inOrder runs steps until one fails.
+func inOrder(steps ...func() error) (err error) {
+	for i := 0; i < len(steps) && err == nil; i++ {
+		err = steps[i]()
+	}
+	return err
 }
 
 func enterNewMountNamespace() error {
@@ -71,7 +75,8 @@ func enterNewMountNamespace() error {
 	return os.NewSyscallError("make mounts private", unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""))
 }
 
-func (s sandbox) mountRoot(path string) error {
+// mountDisk mounts an image, and has place attach the mount.
+func (s sandbox) mountDisk(path string, place func(mount *os.File) error) error {
 	image, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		return status.Errorf(codes.InvalidArgument, "the disk image: %v", err)
@@ -85,7 +90,9 @@ func (s sandbox) mountRoot(path string) error {
 	if err != nil {
 		return errors.Join(err, image.Close())
 	}
-	err = s.placeRoot(mount)
+	if err = s.readyDisk(mount); err == nil {
+		err = place(mount)
+	}
 	go func() {
 		defer image.Close()
 		defer mount.Close()
@@ -94,16 +101,10 @@ func (s sandbox) mountRoot(path string) error {
 	return err
 }
 
-// placeRoot attaches the disk's mount as the sandbox's root, and records the disk's mark.
-func (s sandbox) placeRoot(mount *os.File) error {
-	root := s.path(rootDir)
-	if err := os.Mkdir(root, 0o700); err != nil {
-		return err
-	}
-	if err := unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, root, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
-		return os.NewSyscallError("move_mount", err)
-	}
-	for _, name := range []string{"dev", "proc", "sys"} {
+// readyDisk gives a disk the mount points of a root, and records its mark.
+func (s sandbox) readyDisk(mount *os.File) error {
+	root := fmt.Sprintf("/proc/self/fd/%d", mount.Fd())
+	for _, name := range mountPoints {
 		if err := forceDirectory(filepath.Join(root, name)); err != nil {
 			return err
 		}
@@ -114,7 +115,19 @@ func (s sandbox) placeRoot(mount *os.File) error {
 		_ = unix.Close(file)
 	}
 	mark, err := s.flushDisk(false)
-	return errors.Join(err, hideDev(root), outlive.Save(s.path(markFile), mark))
+	return errors.Join(err, outlive.Save(s.path(markFile), mark))
+}
+
+// placeRoot attaches a disk's mount as the root of the bundle.
+func (s sandbox) placeRoot(mount *os.File) error {
+	root := s.path(rootDir)
+	if err := os.Mkdir(root, 0o700); err != nil {
+		return err
+	}
+	if err := unix.MoveMount(int(mount.Fd()), "", unix.AT_FDCWD, root, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+		return os.NewSyscallError("move_mount", err)
+	}
+	return hideDev(root)
 }
 
 // forceDirectory makes a mount point a directory, replacing anything else that a guest left there.
@@ -132,18 +145,23 @@ func forceDirectory(path string) error {
 // hideDev mounts a tmpfs over the image's /dev. runsc makes its bind mounts on the host as well as
 // in the sandbox, and must not follow paths there that a guest has created.
 func hideDev(root string) error {
-	dev := filepath.Join(root, "dev")
+	return mountSealed(filepath.Join(root, "dev"), func() error {
+		return errors.Join(
+			os.MkdirAll(filepath.Join(root, channelMount), 0o755),
+			// Use mknod, not open: if another launch's child inherited the descriptor, the read-only
+			// remount would fail.
+			os.NewSyscallError("mknod", unix.Mknod(filepath.Join(root, guestMount), unix.S_IFREG|0o644, 0)),
+		)
+	})
+}
+
+// mountSealed mounts a tmpfs, and makes it read-only once fill has run.
+func mountSealed(dir string, fill func() error) error {
 	const flags = unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
-	if err := unix.Mount("tmpfs", dev, "tmpfs", flags, "mode=755"); err != nil {
-		return os.NewSyscallError("cover /dev", err)
+	if err := unix.Mount("tmpfs", dir, "tmpfs", flags, "mode=755"); err != nil {
+		return fmt.Errorf("cover %s: %w", dir, err)
 	}
-	return errors.Join(
-		os.MkdirAll(filepath.Join(root, channelMount), 0o755),
-		// Use mknod, not open: if another launch's child inherited the descriptor, the read-only
-		// remount would fail.
-		os.NewSyscallError("mknod", unix.Mknod(filepath.Join(root, guestMount), unix.S_IFREG|0o644, 0)),
-		os.NewSyscallError("seal /dev", unix.Mount("", dev, "", flags|unix.MS_REMOUNT|unix.MS_RDONLY, "")),
-	)
+	return errors.Join(fill(), os.NewSyscallError("remount", unix.Mount("", dir, "", flags|unix.MS_REMOUNT|unix.MS_RDONLY, "")))
 }
 
 // overrideMemTotal sets the guest's total memory. runsc has no flag for that, and would use either

@@ -24,6 +24,8 @@ const (
 	infoFile     = "shape.json"
 	specFile     = "config.json"
 	pidFile      = "pid"
+	createdFile  = "created.pid"
+	logFile      = "runsc.log"
 	pauseFile    = "pause"
 	panicFile    = "panic.log"
 	meminfoFile  = "meminfo"

@@ -14,46 +14,9 @@ import (
 	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 )
 
-// Prepare has runsc create the container, and holds it at its pid file, which it writes just before
-// it opens the checkpoint.
-func (d *driver) Prepare(ctx context.Context, prepare *isolationv1.PrepareRequest) (*isolationv1.PrepareResponse, error) {
-	req := prepare.GetStart()
-	s, err := d.checkStart(ctx, req)
-	if err != nil {
-		return nil, err
-	}
-	if _, known := d.prepared.Load(s.id); known {
-		return &isolationv1.PrepareResponse{}, nil
-	}
-	held, err := s.lock(ctx)
-	if err != nil {
-		return nil, err
-	}
-	// runsc keeps the lock.
-	defer held.file.Close()
-	if s.mayHaveRun(true) {
-		return nil, status.Error(codes.FailedPrecondition, "the sandbox has been started")
-	}
-	// Most checkpoints have today's guest daemon.
-	run, err := d.create(ctx, s, held, req, req.GetGuestPath(), restoreLater)
-	if err != nil {
-		return nil, err
-	}
-	d.prepared.Store(s.id, run)
-	if err := ctx.Err(); err != nil {
-		// The caller's Destroy may be waiting for the lock already.
-		run.pid.open()
-		return nil, status.FromContextError(err).Err()
-	}
-	return &isolationv1.PrepareResponse{}, nil
-}
-
 func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*isolationv1.StartResponse, error) {
 	s, err := d.checkStart(ctx, req)
 	if err != nil {
-		return nil, err
-	}
-	if err := d.restorePrepared(ctx, s, req); err != nil {
 		return nil, err
 	}
 	held, err := s.lock(ctx)
@@ -61,7 +24,9 @@ func (d *driver) Start(ctx context.Context, req *isolationv1.StartRequest) (*iso
 		return nil, err
 	}
 	defer held.release()
-
+	if err := d.restorePrepared(ctx, s, held, req); err != nil {
+		return nil, err
+	}
 	// Once the guest has run the disk may have changed, so a retry must take over that attempt or fail.
 	if !s.mayHaveRun(req.GetCheckpointDir() != "") {
 		if err := d.boot(ctx, s, held, req); err != nil {
@@ -96,40 +61,26 @@ func (d *driver) checkStart(ctx context.Context, req *isolationv1.StartRequest) 
 	return s, os.MkdirAll(s.dir, 0o700)
 }
 
-// mayHaveRun reports whether the guest may have run. Before it does, runsc writes the pid file, and
-// for a restore follows the link to the checkpoint.
+// mayHaveRun reports whether the guest may have run. Before it does there is a pid file, and for a
+// restore also the link to the checkpoint.
 func (s sandbox) mayHaveRun(restored bool) bool {
-	pid, err := os.Stat(s.path(pidFile))
+	_, err := os.Stat(s.path(pidFile))
 	_, unlinked := os.Lstat(s.path(imageLink))
-	return err == nil && pid.Size() > 0 && (!restored || unlinked == nil)
-}
-
-// restorePrepared lets a prepared runsc restore the checkpoint. If it cannot, it is killed, and the
-// sandbox can be started anew.
-func (d *driver) restorePrepared(ctx context.Context, s sandbox, req *isolationv1.StartRequest) error {
-	prepared, found := d.prepared.LoadAndDelete(s.id)
-	if !found {
-		return nil
-	}
-	run, dir := prepared.(*startingRunsc), req.GetCheckpointDir()
-	if dir == "" || !run.waiting() || run.info.checkMatches(dir) != nil || !d.guests.same(filepath.Join(dir, guestFile), s.path(guestFile)) {
-		defer run.pid.open()
-		return s.kill(ctx)
-	}
-	err := os.Symlink(dir, s.path(imageLink))
-	if run.pid.open(); err != nil {
-		return err
-	}
-	return d.await(ctx, s, run)
+	return err == nil && (!restored || unlinked == nil)
 }
 
 // boot creates and starts, or restores, with a single runsc process.
 func (d *driver) boot(ctx context.Context, s sandbox, held lock, req *isolationv1.StartRequest) error {
-	guest, how := req.GetGuestPath(), bootNow
+	how := creation{guest: req.GetGuestPath(), verb: []string{"run", "--detach"}}
+	how.mountRoot = func() error { return s.mountDisk(req.GetDiskPath(), s.placeRoot) }
 	if dir := req.GetCheckpointDir(); dir != "" {
-		guest, how = filepath.Join(dir, guestFile), restoreNow
+		how.guest, how.verb = filepath.Join(dir, guestFile), s.restoreVerb()
+		how.mountRoot = func() error {
+			return errors.Join(os.Symlink(dir, s.path(imageLink)), s.mountDisk(req.GetDiskPath(), s.placeRoot))
+		}
 	}
-	run, err := d.create(ctx, s, held, req, guest, how)
+	how.verb = append(how.verb, "--pid-file="+s.path(pidFile))
+	run, err := d.create(ctx, s, held, req, how)
 	if err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package isolationtest
 
 import (
 	_ "embed" // For token_holder.py.
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -72,17 +73,23 @@ func testCheckpointAndRestore(h *host) {
 func testPreparedRestore(h *host) {
 	prepare := func(from snapshot) *sandbox {
 		s := h.prepare(from.disk)
-		_, err := h.driver.Prepare(h.ctx, &isolationv1.PrepareRequest{Start: s.request})
-		if status.Code(err) != codes.Unimplemented {
-			require.NoError(h.t, err)
+		if h.described.GetCapabilities().GetPrepares() {
+			disk := s.request.GetDiskPath()
+			require.NoError(h.t, os.Rename(disk, disk+".later"))
+			_, err := h.driver.Prepare(h.ctx, &isolationv1.PrepareRequest{Start: s.request})
+			require.NoError(h.t, errors.Join(err, os.Rename(disk+".later", disk)))
 		}
 		s.request.CheckpointDir = from.checkpoint
 		return s
 	}
 	parent := h.boot()
-	parent.sh("echo kept >/dev/shm/note")
+	parent.sh("echo kept | tee /dev/shm/note >/root/note")
 	taken := parent.snapshot()
-	prepare(taken).start().requireNetwork()
+	child := prepare(taken).start()
+	child.requireNetwork()
+	assert.Equal(h.t, parent.sh("ls -A / /.. /dev"), child.sh("ls -A / /.. /dev"))
+	child.sh("echo more >>/root/note")
+	assert.Equal(h.t, "kept\nmore", h.prepareRestore(child.snapshot()).start().sh("cat /root/note"))
 	prepare(taken).destroy()
 
 	orphan := prepare(taken)

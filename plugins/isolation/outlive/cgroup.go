@@ -46,18 +46,25 @@ func StartInGroups(cmd *exec.Cmd, dirs []string) error {
 // only list of them that is complete at every point of a launch.
 func KillGroup(ctx context.Context, cgroupDir string) error {
 	return Until(ctx, func() (bool, error) {
-		members, err := os.ReadFile(filepath.Join(cgroupDir, "cgroup.procs"))
-		if errors.Is(err, fs.ErrNotExist) {
-			return true, nil
+		members, err := Members(cgroupDir)
+		for _, pid := range members {
+			_ = unix.Kill(pid, unix.SIGKILL)
 		}
-		empty := true
-		for member := range strings.FieldsSeq(string(members)) {
-			// The plugin is listed while its launching thread is in the group.
-			if pid, _ := strconv.Atoi(member); pid > 0 && pid != os.Getpid() {
-				_ = unix.Kill(pid, unix.SIGKILL)
-				empty = false
-			}
-		}
-		return empty, err
+		return len(members) == 0, err
 	})
+}
+
+// Members lists a control group's processes. A missing group has none.
+func Members(cgroupDir string) (pids []int, _ error) {
+	members, err := os.ReadFile(filepath.Join(cgroupDir, "cgroup.procs"))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for member := range strings.FieldsSeq(string(members)) {
+		// The plugin is listed while its launching thread is in the group.
+		if pid, _ := strconv.Atoi(member); pid > 0 && pid != os.Getpid() {
+			pids = append(pids, pid)
+		}
+	}
+	return pids, err
 }

@@ -465,7 +465,9 @@ type Capabilities struct {
 	// that image again.
 	GuestKernel bool `protobuf:"varint,2,opt,name=guest_kernel,json=guestKernel,proto3" json:"guest_kernel,omitempty"`
 	// The host mounts the disk image, so it refuses those of a guest kernel.
-	MountsDisk    bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
+	MountsDisk bool `protobuf:"varint,3,opt,name=mounts_disk,json=mountsDisk,proto3" json:"mounts_disk,omitempty"`
+	// It implements Prepare.
+	Prepares      bool `protobuf:"varint,4,opt,name=prepares,proto3" json:"prepares,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -521,10 +523,18 @@ func (x *Capabilities) GetMountsDisk() bool {
 	return false
 }
 
-// PrepareRequest describes a sandbox that is about to be restored.
+func (x *Capabilities) GetPrepares() bool {
+	if x != nil {
+		return x.Prepares
+	}
+	return false
+}
+
+// PrepareRequest describes a sandbox that will be restored.
 type PrepareRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What Start will be given, but without `checkpoint_dir`. All else exists.
+	// What Start will be given, but without `checkpoint_dir` and `disk_grown`. All its
+	// paths exist, except `disk_path`.
 	Start         *StartRequest `protobuf:"bytes,1,opt,name=start,proto3" json:"start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1611,12 +1621,13 @@ const file_coppice_isolation_v1_isolation_proto_rawDesc = "" +
 	"\n" +
 	"FilesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9e\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xba\x01\n" +
 	"\fCapabilities\x12J\n" +
 	"\x0enetwork_device\x18\x01 \x01(\x0e2#.coppice.isolation.v1.NetworkDeviceR\rnetworkDevice\x12!\n" +
 	"\fguest_kernel\x18\x02 \x01(\bR\vguestKernel\x12\x1f\n" +
 	"\vmounts_disk\x18\x03 \x01(\bR\n" +
-	"mountsDisk\"J\n" +
+	"mountsDisk\x12\x1a\n" +
+	"\bprepares\x18\x04 \x01(\bR\bprepares\"J\n" +
 	"\x0ePrepareRequest\x128\n" +
 	"\x05start\x18\x01 \x01(\v2\".coppice.isolation.v1.StartRequestR\x05start\"\x11\n" +
 	"\x0fPrepareResponse\"\x8c\x03\n" +

@@ -51,9 +51,9 @@ const (
 type IsolationServiceClient interface {
 	// Describe says what the driver can do, and whether it works on this host.
 	Describe(ctx context.Context, in *DescribeRequest, opts ...grpc.CallOption) (*DescribeResponse, error)
-	// Prepare does what a restore can do before its checkpoint is complete. The node
-	// follows it with Start or Destroy. Start must work however long after, and without
-	// it. A driver may leave it UNIMPLEMENTED.
+	// Prepare does what a restore can do before its disk and its checkpoint are known. It
+	// is called only if `Capabilities.prepares` is set. The node follows it with Start or
+	// Destroy. Start must work however long after, and without it.
 	Prepare(ctx context.Context, in *PrepareRequest, opts ...grpc.CallOption) (*PrepareResponse, error)
 	// Start boots a sandbox, or restores one from a checkpoint, and leaves it
 	// running. It need not wait for the guest daemon. A checkpoint that does not
@@ -207,9 +207,9 @@ func (c *isolationServiceClient) Destroy(ctx context.Context, in *DestroyRequest
 type IsolationServiceServer interface {
 	// Describe says what the driver can do, and whether it works on this host.
 	Describe(context.Context, *DescribeRequest) (*DescribeResponse, error)
-	// Prepare does what a restore can do before its checkpoint is complete. The node
-	// follows it with Start or Destroy. Start must work however long after, and without
-	// it. A driver may leave it UNIMPLEMENTED.
+	// Prepare does what a restore can do before its disk and its checkpoint are known. It
+	// is called only if `Capabilities.prepares` is set. The node follows it with Start or
+	// Destroy. Start must work however long after, and without it.
 	Prepare(context.Context, *PrepareRequest) (*PrepareResponse, error)
 	// Start boots a sandbox, or restores one from a checkpoint, and leaves it
 	// running. It need not wait for the guest daemon. A checkpoint that does not

@@ -24,8 +24,9 @@ type isolation struct {
 	*service
 }
 
-func (isolation) Prepare(context.Context, *isolationv1.PrepareRequest, ...grpc.CallOption) (*isolationv1.PrepareResponse, error) {
-	return nil, status.Error(codes.Unimplemented, "the call is optional")
+func (d isolation) Prepare(ctx context.Context, req *isolationv1.PrepareRequest, _ ...grpc.CallOption) (*isolationv1.PrepareResponse, error) {
+	d.setHeld(guestKind, req.GetStart().GetSandboxId(), true)
+	return &isolationv1.PrepareResponse{}, d.enter(ctx, Prepare)
 }
 
 func (d isolation) Start(ctx context.Context, req *isolationv1.StartRequest, _ ...grpc.CallOption) (*isolationv1.StartResponse, error) {
@@ -100,7 +101,7 @@ func (d isolation) Checkpoint(ctx context.Context, req *isolationv1.CheckpointRe
 func (d isolation) Destroy(ctx context.Context, req *isolationv1.DestroyRequest, _ ...grpc.CallOption) (*isolationv1.DestroyResponse, error) {
 	return &isolationv1.DestroyResponse{}, d.change(ctx, Destroy, req.GetSandboxId(), func(g *Guest) error {
 		g.ended = true
-		delete(d.held[guestKind], g.id)
+		delete(d.held[guestKind], req.GetSandboxId())
 		// Unmounting the disk writes out the host's cache.
 		return g.flushHostCacheLocked()
 	})

@@ -51,6 +51,7 @@ type Op string
 
 // The operations of the driver, the guest daemon, the filesystem and the rest of the host.
 const (
+	Prepare    Op = "Prepare"
 	Start      Op = "Start"
 	Pause      Op = "Pause"
 	Resume     Op = "Resume"

@@ -14,6 +14,8 @@ const (
 	keepLastFor = 15 * time.Minute
 	// pinRetryDelay is how long a pinned source rests after a refill has failed.
 	pinRetryDelay = 30 * time.Second
+	// maxEmpty is the most empty sandboxes of one size. A miss that repeats is better served by warm ones.
+	maxEmpty = 4
 )
 
 // demand decides how many warm sandboxes of each source to keep. Each miss adds one, and they
@@ -57,6 +59,9 @@ func (d *demand) recordMiss(from source, now time.Time, bytes uint64, oneOff boo
 	u := d.of(from)
 	if !oneOff || !u.lastUse.IsZero() {
 		u.extra = min(u.extra+1, d.spare)
+	}
+	if from.empty {
+		u.extra = min(u.extra, maxEmpty)
 	}
 	u.starts, u.lastUse, u.bytes = u.starts+1, now, bytes
 }

@@ -51,7 +51,7 @@ func (p *Pool) CaptureForFork(caller context.Context, parent *sandbox.Sandbox, s
 	target := p.host.Volume.Snapshot(ref.GetSessionId(), snapshotID)
 	from := newSource(spec.TemplateDigest, spec.Size, &nodev1.SnapshotRef{Organisation: ref.GetOrganisation(), SessionId: ref.GetSessionId(), SnapshotId: snapshotID}, false)
 	early := p.launchEarly(caller, from, func(ctx context.Context) (*sandbox.Sandbox, sandbox.Spec, error) {
-		child, err := p.host.Launch(ctx, spec)
+		child, err := p.launchInEmpty(ctx, spec)
 		if spec.From = target; err == nil {
 			child.SetOrigin(target, draft.DiskID)
 		}

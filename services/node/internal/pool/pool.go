@@ -118,16 +118,39 @@ func (p *Pool) Start(ctx context.Context, req *nodev1.StartSandboxRequest, bind 
 func (p *Pool) take(from source) *sandbox.Sandbox {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	taken := p.takeLocked(from)
+	if taken == nil {
+		p.stats.Misses++
+	} else {
+		p.stats.Hits++
+	}
+	return taken
+}
+
+func (p *Pool) takeLocked(from source) *sandbox.Sandbox {
 	i := slices.IndexFunc(p.warm[from], alive)
 	if i < 0 {
-		p.stats.Misses++
 		return nil
 	}
-	p.stats.Hits++
 	p.demand.recordHit(from, time.Now())
 	taken := p.warm[from][i]
 	p.warm[from] = slices.Delete(p.warm[from], i, i+1)
 	return taken
+}
+
+// launchInEmpty restores into an empty sandbox if one waits. It needs no foresight of the snapshot,
+// so it also serves a restore, a rollback or a fork that happens only once.
+func (p *Pool) launchInEmpty(ctx context.Context, spec sandbox.Spec) (*sandbox.Sandbox, error) {
+	var empty *sandbox.Sandbox
+	if p.host.CanPrepare(spec) {
+		from := source{shape: shape{cpus: spec.Size.GetCpus(), memoryBytes: spec.Size.GetMemoryBytes()}, empty: true}
+		p.update(func() {
+			if empty = p.takeLocked(from); empty == nil {
+				p.demand.recordMiss(from, time.Now(), runtimeBytes, false)
+			}
+		})
+	}
+	return p.host.LaunchIn(ctx, empty, spec)
 }
 
 func alive(sb *sandbox.Sandbox) bool { return sb.State() != nodev1.SandboxState_SANDBOX_STATE_ENDED }
@@ -203,7 +226,7 @@ func (p *Pool) Stats() Stats {
 	defer p.mu.Unlock()
 	stats := p.stats
 	for from, waiting := range p.warm {
-		if p.trimLocked(from, len(waiting)); len(p.warm[from]) > 0 {
+		if p.trimLocked(from, len(waiting)); len(p.warm[from]) > 0 && !from.empty {
 			stats.Warm = append(stats.Warm, from.describe(len(p.warm[from])))
 		}
 	}

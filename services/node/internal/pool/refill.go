@@ -167,7 +167,11 @@ func (p *Pool) prepare(ctx context.Context, from source) (_ *sandbox.Sandbox, by
 	if err := p.host.Volume.CheckFreeSpace(); err != nil {
 		return nil, 0, err
 	}
-	fresh, spec, err := p.launch(ctx, from)
+	if from.empty {
+		fresh, err := p.host.Prepare(ctx, from.size())
+		return fresh, runtimeBytes, err
+	}
+	fresh, spec, err := p.launchWith(ctx, from, p.host.Launch)
 	if err != nil {
 		return nil, 0, err
 	}

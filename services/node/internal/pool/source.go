@@ -31,12 +31,14 @@ type source struct {
 	shape
 	organisation, sessionID, snapshotID string
 	diskOnly                            bool
+	// empty sandboxes depend only on the processors and the memory.
+	empty bool
 }
 
 func newSource(templateDigest string, size *coppicev1.Size, from *nodev1.SnapshotRef, diskOnly bool) source {
 	return source{
 		shape{templateDigest, size.GetCpus(), size.GetMemoryBytes(), size.GetDiskBytes()},
-		from.GetOrganisation(), from.GetSessionId(), from.GetSnapshotId(), diskOnly && from != nil,
+		from.GetOrganisation(), from.GetSessionId(), from.GetSnapshotId(), diskOnly && from != nil, false,
 	}
 }
 
@@ -55,8 +57,15 @@ func (s source) snapshot() *nodev1.SnapshotRef {
 	return &nodev1.SnapshotRef{Organisation: s.organisation, SessionId: s.sessionID, SnapshotId: s.snapshotID}
 }
 
-// launch starts a sandbox, and returns the spec that the source came to.
-func (p *Pool) launch(ctx context.Context, from source) (sb *sandbox.Sandbox, spec sandbox.Spec, err error) {
+// launcher starts a sandbox from a spec.
+type launcher func(context.Context, sandbox.Spec) (*sandbox.Sandbox, error)
+
+// launch starts a sandbox that somebody waits for, and returns the spec that the source came to.
+func (p *Pool) launch(ctx context.Context, from source) (*sandbox.Sandbox, sandbox.Spec, error) {
+	return p.launchWith(ctx, from, p.launchInEmpty)
+}
+
+func (p *Pool) launchWith(ctx context.Context, from source, launch launcher) (sb *sandbox.Sandbox, spec sandbox.Spec, err error) {
 	if from.snapshot() == nil {
 		base, err := p.base(ctx, from.shape)
 		if err != nil {
@@ -64,7 +73,7 @@ func (p *Pool) launch(ctx context.Context, from source) (sb *sandbox.Sandbox, sp
 		}
 		spec = from.spec(base)
 		spec.WithMemory = true
-		sb, err = p.host.Launch(ctx, spec)
+		sb, err = launch(ctx, spec)
 		return sb, spec, err
 	}
 	err = p.images.UseSnapshot(ctx, from.snapshot(), from.templateDigest, func(image volume.Image, info *nodev1.SnapshotInfo) error {
@@ -77,7 +86,7 @@ func (p *Pool) launch(ctx context.Context, from source) (sb *sandbox.Sandbox, sp
 		if spec.WithMemory = len(info.GetCompatibility()) > 0 && !from.diskOnly; spec.WithMemory {
 			spec.Runtime, spec.Compatibility = info.GetRuntimeDigest(), info.GetCompatibility()
 		}
-		sb, err = p.host.Launch(ctx, spec)
+		sb, err = launch(ctx, spec)
 		return err
 	})
 	return sb, spec, err

@@ -7,8 +7,6 @@ import (
 
 	"github.com/docker/go-units"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/cgroup"
 	"github.com/coppice/coppice/internal/ids"
@@ -42,62 +40,66 @@ type Spec struct {
 
 // Launch starts a sandbox that belongs to no session yet, and waits for its guest daemon.
 func (h *Host) Launch(ctx context.Context, spec Spec) (*Sandbox, error) {
+	return h.LaunchIn(ctx, nil, spec)
+}
+
+// CanPrepare reports whether a launch can use a sandbox from Prepare.
+func (h *Host) CanPrepare(spec Spec) bool {
+	return h.Driver.GetPrepares() && spec.WithMemory && (spec.Runtime == "" || spec.Runtime == h.Runtimes.Installed)
+}
+
+// Prepare makes an empty sandbox, which has no disk and no guest yet. It is good only for
+// LaunchIn and Discard.
+func (h *Host) Prepare(ctx context.Context, size *coppicev1.Size) (*Sandbox, error) {
+	s := h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{Size: size, RuntimeDigest: h.Runtimes.Installed})
+	if err := s.assemble(ctx, true); err != nil {
+		s.Discard()
+		return nil, err
+	}
+	return s, nil
+}
+
+// LaunchIn is Launch in an empty sandbox with the same processors and memory, which it takes over.
+// If s is nil, it makes one.
+func (h *Host) LaunchIn(ctx context.Context, s *Sandbox, spec Spec) (_ *Sandbox, err error) {
 	if spec.Runtime == "" {
 		spec.Runtime, spec.Compatibility = h.Runtimes.Installed, h.Driver.Host.Key
 	}
-	release, err := h.Runtimes.Acquire(spec.Runtime, spec.From)
-	if err != nil {
-		return nil, h.Volume.ExplainFullDisk(err)
+	if s == nil {
+		s = h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{})
 	}
-	s := h.newSandbox(ids.Sandbox.New(), &recordv1.Sandbox{
-		Driver:         h.Driver.Name,
-		Size:           spec.Size,
-		TemplateDigest: spec.TemplateDigest,
-		GuestKernel:    spec.GuestKernel || h.Driver.GetGuestKernel(),
-		RuntimeDigest:  spec.Runtime,
-		Compatibility:  spec.Compatibility,
-		BootId:         bootID(),
-	})
-	s.releaseRuntime = release
-	if err := s.launch(ctx, spec); err != nil {
+	r := s.record
+	r.Driver, r.Size, r.TemplateDigest, r.BootId = h.Driver.Name, spec.Size, spec.TemplateDigest, bootID()
+	r.GuestKernel, r.RuntimeDigest, r.Compatibility = spec.GuestKernel || h.Driver.GetGuestKernel(), spec.Runtime, spec.Compatibility
+	release, err := h.Runtimes.Acquire(spec.Runtime, spec.From)
+	if err == nil {
+		s.releaseRuntime = release
+		if err = s.launch(ctx, spec); err != nil {
+			err = rpc.Wrap(err, "start a sandbox")
+		}
+	}
+	if err != nil {
 		s.Discard()
-		return nil, h.Volume.ExplainFullDisk(rpc.Wrap(err, "start a sandbox"))
+		return nil, h.Volume.ExplainFullDisk(err)
 	}
 	return s, nil
 }
 
 func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
-	h := s.host
-	if err := s.listenForGuest(); err != nil {
-		return err
-	}
-	request := &isolationv1.StartRequest{
-		SandboxId:   s.id,
-		DiskPath:    s.image().Disk(),
-		Resources:   &isolationv1.Resources{Cpus: spec.Size.GetCpus(), MemoryBytes: spec.Size.GetMemoryBytes()},
-		GuestPath:   h.Config.GuestPath,
-		ChannelPath: h.channelPath(s.id),
-		RuntimeDir:  h.Runtimes.Programs(spec.Runtime),
-	}
-
 	var steps errgroup.Group
-	step := func(name string, do func() error) { steps.Go(func() error { return telemetry.Step(ctx, name, do) }) }
-	step("disk", func() (err error) {
-		if spec.AwaitDisk != nil {
-			if err := spec.AwaitDisk(ctx); err != nil {
-				return err
-			}
+	if s.start == nil {
+		// A separate Prepare costs more, so it pays only while there is something to wait for.
+		steps.Go(func() error { return s.assemble(ctx, spec.AwaitMemory != nil && s.host.CanPrepare(spec)) })
+	}
+	var grown bool
+	steps.Go(func() error {
+		if err := await(ctx, spec.AwaitDisk); err != nil {
+			return err
 		}
-		request.DiskGrown, err = s.createDisk(ctx, spec.From)
-		return err
-	})
-	step("network", func() (err error) {
-		request.Network, err = h.Network.Create(s.id)
-		return err
-	})
-	step("control group", func() (err error) {
-		request.CgroupDirs, err = h.Cgroups.Create(s.id, h.limits(spec.Size))
-		return err
+		return telemetry.Step(ctx, "disk", func() (err error) {
+			grown, err = s.createDisk(ctx, spec.From)
+			return err
+		})
 	})
 	if err := steps.Wait(); err != nil {
 		return err
@@ -105,13 +107,13 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 
 	steps.Go(s.openListeners)
 	steps.Go(func() error {
-		if spec.WithMemory {
-			if err := h.prepareRestore(ctx, request, spec.AwaitMemory); err != nil {
-				return err
-			}
-			request.CheckpointDir = spec.From.Memory()
+		if err := await(ctx, spec.AwaitMemory); err != nil {
+			return err
 		}
-		started, err := h.Driver.Start(ctx, request)
+		if s.start.DiskGrown = grown; spec.WithMemory {
+			s.start.CheckpointDir = spec.From.Memory()
+		}
+		started, err := s.host.Driver.Start(ctx, s.start)
 		s.record.Handle, s.disk = started.GetHandle(), initialDiskVersion(spec, started.GetDiskMark())
 		s.markSnapshot(snapshotMark{image: spec.From, diskID: s.disk.id}, true)
 		return err
@@ -123,15 +125,43 @@ func (s *Sandbox) launch(ctx context.Context, spec Spec) error {
 	return telemetry.Step(ctx, "guest connects", func() error { return s.setClock(ctx) })
 }
 
-// prepareRestore has the driver get ready for a checkpoint that is still being written, and waits for it.
-func (h *Host) prepareRestore(ctx context.Context, request *isolationv1.StartRequest, awaitMemory func(context.Context) error) error {
-	if awaitMemory == nil {
+func await(ctx context.Context, written func(context.Context) error) error {
+	if written == nil {
 		return nil
 	}
-	if _, err := h.Driver.Prepare(ctx, &isolationv1.PrepareRequest{Start: request}); err != nil && status.Code(err) != codes.Unimplemented {
+	return written(ctx)
+}
+
+// assemble gives the sandbox its channel, network slot and control group. With prepare, the driver
+// then gets ready for a restore.
+func (s *Sandbox) assemble(ctx context.Context, prepare bool) error {
+	h := s.host
+	if err := s.listenForGuest(); err != nil {
 		return err
 	}
-	return awaitMemory(ctx)
+	s.start = &isolationv1.StartRequest{
+		SandboxId:   s.id,
+		DiskPath:    s.image().Disk(),
+		Resources:   &isolationv1.Resources{Cpus: s.Size().GetCpus(), MemoryBytes: s.Size().GetMemoryBytes()},
+		GuestPath:   h.Config.GuestPath,
+		ChannelPath: h.channelPath(s.id),
+		RuntimeDir:  h.Runtimes.Programs(s.RuntimeDigest()),
+	}
+	var steps errgroup.Group
+	step := func(name string, do func() error) { steps.Go(func() error { return telemetry.Step(ctx, name, do) }) }
+	step("network", func() (err error) {
+		s.start.Network, err = h.Network.Create(s.id)
+		return err
+	})
+	step("control group", func() (err error) {
+		s.start.CgroupDirs, err = h.Cgroups.Create(s.id, h.limits(s.Size()))
+		return err
+	})
+	if err := steps.Wait(); err != nil || !prepare {
+		return err
+	}
+	_, err := h.Driver.Prepare(ctx, &isolationv1.PrepareRequest{Start: s.start})
+	return err
 }
 
 // createDisk clones a disk, and reports whether it had to grow to the sandbox's size.

@@ -12,6 +12,7 @@ import (
 
 	"github.com/coppice/coppice/internal/record"
 	"github.com/coppice/coppice/internal/telemetry"
+	isolationv1 "github.com/coppice/coppice/proto/coppice/isolation/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -36,6 +37,8 @@ type Sandbox struct {
 	endLifetime context.CancelCauseFunc
 	// releaseRuntime allows the sandbox's runtime build to be removed.
 	releaseRuntime func()
+	// start is the request to the driver, as far as it is known.
+	start *isolationv1.StartRequest
 	// grownDiskBytes, if not zero, is the size to which the guest must grow its filesystem.
 	grownDiskBytes uint64
 	// warm is what was done ahead of Bind.
