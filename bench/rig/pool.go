@@ -1,12 +1,8 @@
 package rig
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"time"
-
-	"github.com/prometheus/procfs"
 
 	"github.com/coppice/coppice/bench/report"
 	"github.com/coppice/coppice/e2e/stack"
@@ -41,28 +37,6 @@ func (b *Bench) AwaitWarm(count int) error {
 		}
 		return err
 	})
-}
-
-// AwaitQuiet waits until no other process has run for a while. It is for a pool that follows
-// demand, whose size is not known.
-func (b *Bench) AwaitQuiet() error {
-	// The pool starts to refill 50 ms after a start.
-	const quiet, patience, mostBusy = 70 * time.Millisecond, time.Minute, 3
-	proc, err := procfs.NewDefaultFS()
-	busy, since := 0, time.Now()
-	for began := since; err == nil && time.Since(since) < quiet; err = cmp.Or(err, rpc.Sleep(b.Ctx, 2*time.Millisecond)) {
-		var host procfs.Stat
-		if host, err = proc.Stat(); host.ProcessesRunning > 1 {
-			busy++
-		}
-		if busy > mostBusy {
-			busy, since = 0, time.Now()
-		}
-		if time.Since(began) > patience {
-			return errors.New("the machine is not idle")
-		}
-	}
-	return err
 }
 
 // CountPoolUse is the node's own count of how the pool served what do created.

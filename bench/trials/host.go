@@ -12,7 +12,6 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/coppice/coppice/bench/rig"
-	"github.com/coppice/coppice/internal/rpc"
 )
 
 // hostUse is what the whole host used during a span.
@@ -33,27 +32,21 @@ func watchHost(b *rig.Bench, span time.Duration) (hostUse, error) {
 	own, ownErr := ownProcesses(b)
 	// Reading every process takes a while, so that happens outside the span.
 	earlier, earlierErr := readProcesses(proc)
-	first, firstErr := proc.Stat()
-	began := time.Now()
-	slept := rpc.Sleep(b.Ctx, span)
-	last, lastErr := proc.Stat()
-	elapsed := time.Since(began).Seconds()
+	busy, busyErr := b.BusyCores(span)
 	memory, memoryErr := proc.Meminfo()
 	later, laterErr := readProcesses(proc)
-	if err := errors.Join(ownErr, earlierErr, firstErr, slept, lastErr, memoryErr, laterErr); err != nil {
+	if err := errors.Join(ownErr, earlierErr, busyErr, memoryErr, laterErr); err != nil {
 		return hostUse{}, err
 	}
 
-	// The kernel times idleness exactly, but only samples what it is busy with, which misjudges short wake-ups.
-	unused := func(s procfs.Stat) float64 { return s.CPUTotal.Idle + s.CPUTotal.Iowait + s.CPUTotal.Steal }
 	use := hostUse{
 		free: float64(*memory.MemFreeBytes), available: float64(*memory.MemAvailableBytes),
-		busy: 100 * (float64(len(last.CPU)) - (unused(last)-unused(first))/elapsed), byProgram: map[string]float64{},
+		busy: 100 * busy, byProgram: map[string]float64{},
 	}
 	for pid, process := range later {
 		// The kernel's threads are named like kworker/0:1 and jbd2/loop3-8.
 		name, _, _ := strings.Cut(process.Comm, "/")
-		use.byProgram[cmp.Or(own[pid], name)] += 100 * (process.CPUTime() - earlier[pid].CPUTime()) / elapsed
+		use.byProgram[cmp.Or(own[pid], name)] += 100 * (process.CPUTime() - earlier[pid].CPUTime()) / span.Seconds()
 	}
 	return use, nil
 }
