@@ -29,6 +29,7 @@ type Pool struct {
 	images      *images.Images
 	guestDigest [sha256.Size]byte
 	building    singleflight.Group
+	launches    launchQueue
 	wake        chan struct{}
 	readMemory  func() hostMemory
 
@@ -60,7 +61,7 @@ func New(host *sandbox.Host, imageStore *images.Images) (*Pool, error) {
 	return &Pool{
 		host: host, images: imageStore, guestDigest: sha256.Sum256(guest), wake: make(chan struct{}, 1), readMemory: readHostMemory,
 		demand: newDemand(host.Config.PoolSize, host.Config.PoolGrowth), warm: map[source][]*sandbox.Sandbox{}, jobs: map[*job]bool{},
-		early: map[source]*earlyLaunch{},
+		early: map[source]*earlyLaunch{}, launches: newLaunchQueue(),
 	}, nil
 }
 
@@ -141,6 +142,11 @@ func (p *Pool) takeLocked(from source) *sandbox.Sandbox {
 // launchInEmpty restores into an empty sandbox if one waits. It needs no foresight of the snapshot,
 // so it also serves a restore, a rollback or a fork that happens only once.
 func (p *Pool) launchInEmpty(ctx context.Context, spec sandbox.Spec) (*sandbox.Sandbox, error) {
+	done, err := p.launches.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
 	var empty *sandbox.Sandbox
 	if p.host.CanPrepare(spec) {
 		from := source{shape: shape{cpus: spec.Size.GetCpus(), memoryBytes: spec.Size.GetMemoryBytes()}, empty: true}
