@@ -31,7 +31,7 @@ var All = []Row{
 	{Name: "create-template", setup: createsFromTemplate, baselines: []series{runscDo(1)}, p50: 0.25, p99: 0.5, defaultPool: true},
 	{Name: "fork-again", setup: forksOfOneSnapshot, baselines: []series{runscDo(1)}, p50: 0.3, defaultPool: true},
 	// The pool holds none of this size.
-	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1)}, p50: 1.2},
+	{Name: "create-cold", setup: creates(1, &v1.Size{MemoryBytes: 513 * units.MiB}), baselines: []series{runscDo(1), runscRestore}, p50: 1.2},
 	{Name: "create-burst", setup: creates(burst, nil), baselines: []series{runscDo(burst)}, p50: 1.2, fewer: 40},
 	{Name: "exec", setup: inSession(execTrue), baselines: []series{spawnedInside("true"), runscExec}, p50: 1.4},
 	// The SDK runs every command in a login shell.
