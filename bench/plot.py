@@ -12,7 +12,7 @@ from matplotlib.ticker import (
     ScalarFormatter,
 )
 
-ROWS = ("create-warm", "create-cold", "exec", "reconnect", "fork", "restore")
+ROWS = ("create-warm", "create-template", "create-cold", "exec", "fork", "restore")
 
 
 def main(source: str, target: str) -> None:
