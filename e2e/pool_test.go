@@ -15,6 +15,7 @@ func (r *rig) onlyNode() *v1.Node {
 	r.awaitReadyNode()
 	nodes, err := client.Collect(r.ListNodes(r.ctx, nil))
 	require.NoError(r.t, err)
+	require.Len(r.t, nodes, 1)
 	return nodes[0]
 }
 

@@ -13,10 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/testbed"
-	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
 // installOld returns a directory with an old Coppice and an old gVisor. COPPICE_TEST_OLD_BIN
@@ -35,13 +33,6 @@ func installNew(t *testing.T, dir string) {
 
 func upFrom(t *testing.T, dir string) *rig {
 	return private(t, stack.Options{Program: filepath.Join(dir, "coppice"), Isolation: "gvisor", Settings: map[string]any{"node.pool_size": 1}})
-}
-
-func (r *rig) onlyNode() *v1.Node {
-	nodes, err := client.Collect(r.ListNodes(r.ctx, nil))
-	require.NoError(r.t, err)
-	require.Len(r.t, nodes, 1)
-	return nodes[0]
 }
 
 // requireBuild checks what the session says that it runs on, and that it does: the

@@ -216,15 +216,16 @@ func listen(settings config.Scheduler) (net.Listener, []grpc.ServerOption, error
 		return nil, nil, fmt.Errorf("scheduler.listen: %w", err)
 	}
 	var options []grpc.ServerOption
-	if settings.TLS.CertFile != "" {
+	switch {
+	case settings.TLS.CertFile != "":
 		secure, err := credentials.NewServerTLSFromFile(settings.TLS.CertFile, settings.TLS.KeyFile)
 		if err != nil {
 			return nil, nil, fmt.Errorf("scheduler.tls: %w", err)
 		}
 		options = append(options, grpc.Creds(secure))
-	} else if !address.IP.IsLoopback() {
+	case !address.IP.IsLoopback():
 		return nil, nil, errors.New("scheduler.listen is not a loopback address, so API keys would be sent unencrypted: set scheduler.tls")
-	} else {
+	default:
 		options = append(options, rpc.LargeReads)
 	}
 	listener, err := net.ListenTCP("tcp", address)

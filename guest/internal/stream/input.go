@@ -83,7 +83,7 @@ func (in *Input) awaitTurn(ctx context.Context, request *guestv1.WriteInputReque
 			return ctx.Err()
 		}
 		if !request.GetPipelined() || request.GetOffset() <= in.Offset() || in.closed || in.failed != nil {
-			return nil
+			return nil //nolint:nilerr // The write reports the failure.
 		}
 		written := in.written
 		<-in.lock

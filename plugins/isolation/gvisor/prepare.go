@@ -71,7 +71,7 @@ func (d *driver) restorePrepared(ctx context.Context, s sandbox, held lock, req 
 	}
 	prepared, dir := found.(container), req.GetCheckpointDir()
 	if dir == "" || prepared.info.checkMatches(dir) != nil || !d.guests.same(filepath.Join(dir, guestFile), s.path(guestFile)) || prepared.gofer.Check() != nil {
-		return nil
+		return nil //nolint:nilerr // The new start reports a checkpoint that fits no container.
 	}
 	run, err := s.launchRestore(ctx, held, prepared, req)
 	if err != nil {

@@ -70,16 +70,22 @@ func hasRoot(pid int, root os.FileInfo) bool {
 
 // replaceRoot makes a detached mount the gofer's root. /dev, with runsc's mounts in it, stays.
 func replaceRoot(gofer outlive.Process, mount *os.File) error {
-	namespace, namespaceErr := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", gofer.PID))
-	defer namespace.Close()
-	root, rootErr := os.Open(fmt.Sprintf("/proc/%d/root", gofer.PID))
-	defer root.Close()
-	disk, diskErr := mount.Stat()
-	// The check comes last, so that both files are the gofer's even if its pid has been reused.
-	if err := errors.Join(namespaceErr, rootErr, diskErr, gofer.Check()); err != nil {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", gofer.PID))
+	if err != nil {
 		return err
 	}
-	err := onNewThread(
+	defer namespace.Close()
+	root, err := os.Open(fmt.Sprintf("/proc/%d/root", gofer.PID))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	disk, err := mount.Stat()
+	// The check comes last, so that both files are the gofer's even if its pid has been reused.
+	if err := errors.Join(err, gofer.Check()); err != nil {
+		return err
+	}
+	err = onNewThread(
 		func() error { return unix.Unshare(unix.CLONE_FS) },
 		func() error { return unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS) },
 		root.Chdir,

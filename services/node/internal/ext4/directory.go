@@ -57,7 +57,8 @@ func (b *directoryBlock) add(name string, number uint32, mode uint16) {
 // finish returns the block, which is valid until the next add.
 func (b *directoryBlock) finish(seed uint32) []byte {
 	le.PutUint16(b.data[b.last+4:], uint16(directoryTail-b.last)) // The last entry takes the rest.
-	block := append(b.data, zeros[len(b.data):]...)
+	b.data = append(b.data, zeros[len(b.data):]...)
+	block := b.data
 	le.PutUint16(block[directoryTail+4:], blockSize-directoryTail)
 	block[directoryTail+7] = tailType
 	le.PutUint32(block[directoryTail+8:], checksum(seed, block[:directoryTail]))

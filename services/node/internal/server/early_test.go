@@ -35,9 +35,9 @@ func (n *node) startFromForkPoint(ref *nodev1.SandboxRef) {
 	require.NoError(n.t, n.startWith(request))
 }
 
-// awaitParked waits until the count-th guest has started, and has been frozen.
-func (n *node) awaitParked(count int) *fake.Guest {
-	fake.Eventually(n.t, "a guest waits for its start", func() bool { return n.Started() == count && n.LastGuest().Frozen() })
+// awaitParked waits until the second guest has started, and has been frozen.
+func (n *node) awaitParked() *fake.Guest {
+	fake.Eventually(n.t, "a guest waits for its start", func() bool { return n.Started() == 2 && n.LastGuest().Frozen() })
 	return n.LastGuest()
 }
 
@@ -56,7 +56,7 @@ func TestAForkIsLaunchedBeforeItsSnapshotIsComplete(t *testing.T) {
 	thaw := n.Block(fake.Resume)
 	taking := fake.Go(n.snapshotForFork)
 	thaw.Wait()
-	child := n.awaitParked(2)
+	child := n.awaitParked()
 	assert.False(t, n.server.Host.Volume.Snapshot("a", "point").Exists())
 	thaw.Release()
 	require.NoError(t, taking())
@@ -108,13 +108,13 @@ func TestAnEarlyLaunchThatIsNotUsedLeavesNothing(t *testing.T) {
 		n := newForkNode(t)
 		before := n.Resources()
 		require.NoError(t, n.snapshotForFork())
-		n.awaitParked(2)
+		n.awaitParked()
 		n.awaitResources(before)
 	})
 	t.Run("the organisation is purged", func(t *testing.T) {
 		n := newForkNode(t)
 		require.NoError(t, n.snapshotForFork())
-		child := n.awaitParked(2)
+		child := n.awaitParked()
 		_, err := n.client.Purge(t.Context(), &nodev1.PurgeRequest{Organisation: forkParent.GetOrganisation(), SessionIds: []string{"a"}})
 		require.NoError(t, err)
 		assert.NoDirExists(t, string(n.server.Host.Volume.Sandbox(child.ID())))
@@ -133,7 +133,7 @@ func TestARollbackIsLaunchedDuringThePause(t *testing.T) {
 		return err
 	})
 	flush.Wait()
-	next := n.awaitParked(2)
+	next := n.awaitParked()
 	flush.Release()
 	require.NoError(t, pausing())
 

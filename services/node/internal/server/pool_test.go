@@ -14,10 +14,10 @@ import (
 	"github.com/coppice/coppice/services/node/internal/pool"
 )
 
-func (n *node) awaitWarm(want uint32) {
+func (n *node) awaitOneWarm() {
 	n.t.Helper()
-	fake.Eventually(n.t, "the pool has its size", func() bool {
-		return n.server.Reporter.Status().GetStatus().GetNode().GetWarmSandboxes() == want
+	fake.Eventually(n.t, "a warm sandbox waits", func() bool {
+		return n.server.Reporter.Status().GetStatus().GetNode().GetWarmSandboxes() == 1
 	})
 }
 
@@ -29,7 +29,7 @@ func TestCreateTakesAWarmSandbox(t *testing.T) {
 	require.NoError(t, template.Format(t.Context(), fake.Size().GetDiskBytes(), func(*ext4.Writer) error { return nil }))
 	n.server.Pool.SetDefault(&nodev1.WarmPool{TemplateDigest: fake.TemplateDigest, Size: fake.Size()})
 	n.background(n.server.Pool.Run)
-	n.awaitWarm(1)
+	n.awaitOneWarm()
 	warm := n.LastGuest()
 
 	create := startRequest(ref("a", 1))
@@ -71,7 +71,7 @@ func newForkedNode(t *testing.T) (n *node, warm *fake.Guest) {
 	n, first := newGrowingNode(t, false), forkRequest("first")
 	require.NoError(t, n.startWith(first))
 	require.NoError(t, n.destroy(first.GetRef()))
-	n.awaitWarm(1)
+	n.awaitOneWarm()
 	return n, n.LastGuest()
 }
 
@@ -89,7 +89,7 @@ func TestASecondForkTakesAFrozenSandbox(t *testing.T) {
 	require.NoError(t, n.startWith(forkRequest("second")))
 	assert.True(t, warm.Running())
 	assert.Equal(t, "saved", warm.Memory())
-	n.awaitWarm(1)
+	n.awaitOneWarm()
 }
 
 func TestAForkOutlivesAWarmSandboxThatFails(t *testing.T) {
@@ -109,12 +109,12 @@ func TestARestartAdoptsOnlyTheWarmSandboxesThatWereBound(t *testing.T) {
 			require.NoError(t, n.snapshot(&nodev1.TakeSnapshotRequest{Ref: ref("parent", 1), SnapshotId: warmPoint.GetSnapshotId(), Full: true}))
 			n.server.Pool.Follow(&nodev1.PoolAdvice{Pinned: []*nodev1.WarmPool{{TemplateDigest: fake.TemplateDigest, Size: fake.Size(), Snapshot: warmPoint, Count: 1}}})
 			go n.server.Pool.Run(t.Context()) // It is killed with its service, so nothing waits for it.
-			n.awaitWarm(1)
+			n.awaitOneWarm()
 			fork := forkRequest("fork")
 			fork.Template.Workdir = strings.Repeat("x", padding)
 			require.NoError(t, n.startWith(fork))
 			require.EqualValues(t, 1, n.server.Pool.Stats().Hits)
-			n.awaitWarm(1)
+			n.awaitOneWarm()
 
 			n.restart(false)
 			require.NoError(t, n.write(fork.GetRef(), "text"))
