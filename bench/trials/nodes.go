@@ -21,7 +21,7 @@ import (
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/mtls"
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -128,7 +128,7 @@ func (n *simulatedNode) join(ctx context.Context, control, token, dir string, ru
 		for wait := time.Duration(0); rpc.Sleep(ctx, wait) == nil; wait = reportEvery {
 			report := n.report(listener.Addr().String())
 			if !joined.HasBase {
-				report.Templates = map[string]*nodev1.Template{templatespec.Base: simulatedBase}
+				report.Templates = map[string]*nodev1.Template{templatename.Base: simulatedBase}
 			}
 			_, _ = nodev1.NewFleetServiceClient(conn).Report(ctx, report) // One that is not heard is not ready.
 		}

@@ -13,7 +13,7 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 )
 
 // maxPinned is the most sandboxes of one template that a node can be told to keep warm.
@@ -58,7 +58,7 @@ func (c *Config) problems() (problems []string) {
 	need(size.Memory%units.MiB == 0 && size.Disk%units.MiB == 0, "scheduler.default_size needs memory and disk in whole MiB")
 	for pin, count := range c.Scheduler.WarmTemplates {
 		org, name, _ := strings.Cut(pin, "/")
-		need(org != "" && templatespec.CheckName(name) == nil,
+		need(org != "" && templatename.Check(name) == nil,
 			fmt.Sprintf("%q in scheduler.warm_templates must be ORGANISATION/NAME, such as default/app; for base, set node.pool_size", pin))
 		need(count >= 1 && count <= maxPinned, fmt.Sprintf("the count of %q in scheduler.warm_templates must be from 1 to %d", pin, maxPinned))
 	}

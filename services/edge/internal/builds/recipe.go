@@ -19,7 +19,7 @@ import (
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/client/builder"
 	"github.com/coppice/coppice/internal/baseimage"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
@@ -98,7 +98,7 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 
 func (b *Build) baseStage(ctx context.Context, work *builder.Builder, recipe Recipe) (*builder.Stage, error) {
 	if image := strings.TrimSuffix(recipe.FromImage, ":latest"); image == "" || image == e2bBaseImage {
-		return work.FromTemplate(ctx, sandbox.TemplateName(cmp.Or(recipe.FromTemplate, templatespec.Base)))
+		return work.FromTemplate(ctx, sandbox.TemplateName(cmp.Or(recipe.FromTemplate, templatename.Base)))
 	}
 	login := authn.Anonymous
 	switch registry := recipe.Registry; registry.Type {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/docker/go-units"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/builds"
 	"github.com/coppice/coppice/services/edge/internal/reply"
@@ -40,7 +40,7 @@ func (s *server) newBuild(r *http.Request, body buildRequest) (response, error) 
 	}
 	names, err := []string{}, checkKey(r, s.api)
 	for _, tag := range body.Tags {
-		names, err = append(names, withTag(name, tag)), cmp.Or(err, templatespec.CheckName(withTag(name, tag)))
+		names, err = append(names, withTag(name, tag)), cmp.Or(err, templatename.Check(withTag(name, tag)))
 	}
 	if err != nil {
 		return response{}, err

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/reply"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
@@ -86,7 +86,7 @@ func (s *server) create(r *http.Request, body createRequest) (response, error) {
 	sb, err := s.sandboxes.Create(r.Context(), &coppicev1.CreateSessionRequest{
 		Labels: body.Metadata, Env: body.EnvVars, Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
 	}, sandbox.Settings{
-		Template: cmp.Or(body.TemplateID, templatespec.Base), Timeout: seconds, Internet: body.Internet, Network: body.Network,
+		Template: cmp.Or(body.TemplateID, templatename.Base), Timeout: seconds, Internet: body.Internet, Network: body.Network,
 		AutoPause: body.AutoPause, AutoResume: body.AutoResume.Enabled, DiskOnlyAtTimeout: !trueByDefault(body.AutoPauseMemory),
 	})
 	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), `template "code-interpreter-v1"`) {

@@ -16,7 +16,7 @@ import (
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/client/builder"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
@@ -26,7 +26,7 @@ const sourceLabel = "e2b.snapshot-of"
 
 // splitName returns a template's name and tag as E2B spells them.
 func splitName(fullName string) (name, tag string) {
-	if name, tag, _ = strings.Cut(fullName, ":"); tag == templatespec.DefaultTag {
+	if name, tag, _ = strings.Cut(fullName, ":"); tag == templatename.DefaultTag {
 		tag = sandbox.DefaultTag
 	}
 	return name, tag
@@ -59,7 +59,7 @@ type snapshotRequest struct {
 
 // snapshot creates a template, since an E2B snapshot outlives its sandbox.
 func (s *server) snapshot(r *http.Request, sb *sandbox.Sandbox, body snapshotRequest) (response, error) {
-	if err := cmp.Or(requireRunning(sb), templatespec.CheckName(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
+	if err := cmp.Or(requireRunning(sb), templatename.Check(sandbox.TemplateName(cmp.Or(body.Name, "unnamed")))); err != nil {
 		return response{}, err
 	}
 	if sb.GetSuspendedForShutdown() {

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -25,7 +25,7 @@ const (
 	// startTime is how long a sandbox may take to start. Its own timeout begins after it has
 	// started.
 	startTime = time.Hour
-	// DefaultTag is E2B's name for templatespec.DefaultTag.
+	// DefaultTag is E2B's name for templatename.DefaultTag.
 	DefaultTag = "default"
 )
 
@@ -33,9 +33,9 @@ const (
 func TemplateName(name string) string {
 	name, tag, tagged := strings.Cut(name, ":")
 	if !tagged || tag == DefaultTag {
-		tag = templatespec.DefaultTag
+		tag = templatename.DefaultTag
 	}
-	return strings.ToLower(cmp.Or(name, templatespec.Base)) + ":" + tag
+	return strings.ToLower(cmp.Or(name, templatename.Base)) + ":" + tag
 }
 
 // CheckTimeout returns an error for a timeout that is out of range.

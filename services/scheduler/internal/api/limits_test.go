@@ -20,7 +20,7 @@ import (
 	"google.golang.org/protobuf/types/known/fieldmaskpb"
 
 	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -167,9 +167,9 @@ func TestEveryRequestIDHasItsLimit(t *testing.T) {
 }
 
 func TestTheLimitOfATemplatesName(t *testing.T) {
-	assert.NoError(t, templatespec.CheckName(letters(128)+":"+letters(128)))
-	assert.ErrorContains(t, templatespec.CheckName(letters(129)), "up to 128")
-	assert.ErrorContains(t, templatespec.CheckName("a:"+letters(129)), "up to 128")
+	assert.NoError(t, templatename.Check(letters(128)+":"+letters(128)))
+	assert.ErrorContains(t, templatename.Check(letters(129)), "up to 128")
+	assert.ErrorContains(t, templatename.Check("a:"+letters(129)), "up to 128")
 }
 
 func TestTheLimitOfAPage(t *testing.T) {

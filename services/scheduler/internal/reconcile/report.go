@@ -18,7 +18,7 @@ import (
 
 	"github.com/coppice/coppice/internal/config"
 	"github.com/coppice/coppice/internal/rpc"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/background"
 	"github.com/coppice/coppice/services/scheduler/internal/drain"
@@ -145,7 +145,7 @@ func (r *Reconciler) baseTemplate(ctx context.Context) *nodev1.Template {
 	ctx, cancel := rpc.WithStepTimeout(ctx, readTimeout)
 	defer cancel()
 	select {
-	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.BuiltInTemplate(r.Jobs.Context(), templatespec.Base) }):
+	case read := <-r.reads.DoChan("base", func() (any, error) { return r.Store.BuiltInTemplate(r.Jobs.Context(), templatename.Base) }):
 		return read.Val.(*nodev1.Template)
 	case <-ctx.Done():
 		return nil

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
@@ -44,7 +44,7 @@ func (m *Manager) create(ctx context.Context, org, actor string, req *coppicev1.
 			return err
 		}
 		session := NewRecord(&coppicev1.Session{
-			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templatespec.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
+			Name: req.GetName(), Organisation: org, Template: cmp.Or(req.GetTemplate(), templatename.Base), Env: req.GetEnv(), Labels: req.GetLabels(),
 			Egress: req.GetEgress(), Project: req.GetProject(), User: req.GetUser(), Ingress: req.GetIngress(), Annotations: req.GetAnnotations(),
 			SnapshotSchedule: req.GetSnapshotSchedule(), Undo: req.GetUndo(), OnCrash: req.GetOnCrash(), IdlePolicy: requestedIdlePolicy(req.GetIdlePolicy()),
 			SuspendTime: req.GetSuspendTime(), DeleteTime: req.GetDeleteTime(),
@@ -79,7 +79,7 @@ func (m *Manager) planFirstStart(ctx context.Context, p *lifecycle.Plan, session
 	template, err := find(p.Txn)
 	if err != nil {
 		// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
-		if status.Code(err) == codes.NotFound && templatespec.Canonical(req.GetTemplate()) == templatespec.Canonical(templatespec.Base) {
+		if status.Code(err) == codes.NotFound && templatename.Canonical(req.GetTemplate()) == templatename.Canonical(templatename.Base) {
 			_, noNode := p.Place(session, DefaultSize(m.Defaults), nil, false)
 			err = cmp.Or(noNode, err)
 		}

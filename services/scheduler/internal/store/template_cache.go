@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/internal/database"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 )
 
 const cachedTemplates = 512
@@ -59,7 +59,7 @@ func (s *Store) isCurrent(ctx context.Context, ref string, cached *Template) (bo
 
 // Template is Store.Template. An optimistic transaction takes the template from the cache if it can.
 func (t *Txn) Template(ctx context.Context, nameOrDigest string) (*Template, error) {
-	if ref := templatespec.Canonical(nameOrDigest); t.Optimistic {
+	if ref := templatename.Canonical(nameOrDigest); t.Optimistic {
 		if cached := t.store.templates.get(t.org, ref); cached != nil {
 			t.db.Guard(t.db.Key(templateRefs), ref, cached.GetId())
 			t.db.Guard(t.db.Key("template", cached.GetId()), "revision", cached.revision)

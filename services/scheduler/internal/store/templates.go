@@ -13,7 +13,7 @@ import (
 
 	"github.com/coppice/coppice/internal/database"
 	"github.com/coppice/coppice/internal/record"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -81,10 +81,10 @@ func (t *Template) Snapshot(of *recordv1.TemplateSnapshot) *recordv1.Snapshot {
 
 // Template finds the built-in template, or one of an organisation's, by its name or its digest.
 func (s *Store) Template(ctx context.Context, org, nameOrDigest string) (*Template, error) {
-	ref, baseRef := templatespec.Canonical(nameOrDigest), templatespec.Canonical(templatespec.Base)
-	if ref == baseRef || strings.HasPrefix(ref, templatespec.DigestPrefix) {
-		base, err := s.BuiltInTemplate(ctx, templatespec.Base)
-		if digest := templatespec.DigestPrefix + base.GetDigest(); ref == baseRef || ref == digest {
+	ref, baseRef := templatename.Canonical(nameOrDigest), templatename.Canonical(templatename.Base)
+	if ref == baseRef || strings.HasPrefix(ref, templatename.DigestPrefix) {
+		base, err := s.BuiltInTemplate(ctx, templatename.Base)
+		if digest := templatename.DigestPrefix + base.GetDigest(); ref == baseRef || ref == digest {
 			if err != nil {
 				return nil, err
 			}
@@ -109,7 +109,7 @@ func (s *Store) OwnTemplate(ctx context.Context, org, ref string) (*Template, er
 	}
 	found, err := s.Templates(ctx, org, id)
 	if err == nil && found[id] == nil {
-		err = status.Errorf(codes.NotFound, "there is no template %.200q: list the templates, or build it", strings.TrimSuffix(ref, ":"+templatespec.DefaultTag))
+		err = status.Errorf(codes.NotFound, "there is no template %.200q: list the templates, or build it", strings.TrimSuffix(ref, ":"+templatename.DefaultTag))
 	}
 	s.templates.put(org, ref, found[id])
 	return found[id], err

@@ -15,7 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppice/coppice/internal/ids"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -76,7 +76,7 @@ func (m *Manager) build(ctx context.Context, req Request, from source) (*coppice
 
 func (m *Manager) newDraft(ctx context.Context, req Request, from source) (*store.Template, error) {
 	err := cmp.Or(
-		m.CheckKeyRevoked(req.Org), templatespec.CheckName(req.Spec.GetName()),
+		m.CheckKeyRevoked(req.Org), templatename.Check(req.Spec.GetName()),
 		sessions.CheckEnv(from.config.GetEnv()), sessions.CheckEnv(from.config.GetBuildEnv()), sessions.CheckDeadline("delete", req.Spec.GetDeleteTime()),
 	)
 	if err != nil {
@@ -111,7 +111,7 @@ func digestOf(draft *store.Template, content []byte) string {
 	// Every field was decoded from a request or a record, so encoding cannot fail.
 	settings, _ := proto.MarshalOptions{Deterministic: true}.Marshal(
 		&coppicev1.Template{Defaults: defaultsOf(draft.GetConfig()), Size: draft.GetSize(), Warm: draft.GetMemory() != nil})
-	return fmt.Sprintf("%s%x", templatespec.DigestPrefix, sha256.Sum256(fmt.Appendf(nil, "%x %x", content, settings)))
+	return fmt.Sprintf("%s%x", templatename.DigestPrefix, sha256.Sum256(fmt.Appendf(nil, "%x %x", content, settings)))
 }
 
 // addMemory boots the draft's disk in a temporary session, and copies a full snapshot of that once it is ready.

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/idempotency"
@@ -61,7 +61,7 @@ func (m *Manager) publish(ctx context.Context, draft *store.Template, digest str
 
 // Tag points a name at a template, which then no longer has a deadline.
 func (m *Manager) Tag(ctx context.Context, org string, req *coppicev1.TagTemplateRequest) (*coppicev1.Template, error) {
-	if err := templatespec.CheckName(req.GetName()); err != nil {
+	if err := templatename.Check(req.GetName()); err != nil {
 		return nil, err
 	}
 	var template *store.Template
@@ -70,7 +70,7 @@ func (m *Manager) Tag(ctx context.Context, org string, req *coppicev1.TagTemplat
 			return err
 		}
 		if template.BuiltIn() {
-			return status.Errorf(codes.InvalidArgument, "the template %q is built in, and cannot be given another name: build a template from it", templatespec.Base)
+			return status.Errorf(codes.InvalidArgument, "the template %q is built in, and cannot be given another name: build a template from it", templatename.Base)
 		}
 		template.DeleteTime = nil
 		return addName(ctx, txn, template, req.GetName())
@@ -83,7 +83,7 @@ func (m *Manager) Tag(ctx context.Context, org string, req *coppicev1.TagTemplat
 
 // addName writes a template with one more name, which it takes from any template that has it.
 func addName(ctx context.Context, txn *store.Txn, template *store.Template, name string) error {
-	name = templatespec.Canonical(name)
+	name = templatename.Canonical(name)
 	previous, err := txn.ReserveTemplateRef(ctx, name)
 	if err != nil {
 		return err
@@ -147,8 +147,8 @@ func (m *Manager) Delete(ctx context.Context, org string, req *coppicev1.DeleteT
 }
 
 func (m *Manager) refsToDelete(ctx context.Context, org, wanted string) ([]string, error) {
-	if !strings.HasPrefix(wanted, templatespec.DigestPrefix) {
-		if err := templatespec.CheckName(wanted); err != nil {
+	if !strings.HasPrefix(wanted, templatename.DigestPrefix) {
+		if err := templatename.Check(wanted); err != nil {
 			return nil, err
 		}
 	}
@@ -157,5 +157,5 @@ func (m *Manager) refsToDelete(ctx context.Context, org, wanted string) ([]strin
 			return tags, err
 		}
 	}
-	return []string{templatespec.Canonical(wanted)}, nil
+	return []string{templatename.Canonical(wanted)}, nil
 }

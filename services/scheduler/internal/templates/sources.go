@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppice/coppice/internal/templatename"
 	"github.com/coppice/coppice/internal/templatespec"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	recordv1 "github.com/coppice/coppice/proto/coppice/record/v1"
@@ -32,7 +33,7 @@ func (m *Manager) FromLayers(ctx context.Context, req Request, next Layers) (*co
 	if err != nil {
 		return nil, err
 	}
-	base, noBase := m.Store.BuiltInTemplate(ctx, templatespec.Base)
+	base, noBase := m.Store.BuiltInTemplate(ctx, templatename.Base)
 	node, err := m.Fleet.Place(fleet.Requirements{Size: size})
 	// Nodes supply the built-in template. If it is missing, the more useful error is that there is no node.
 	if err := cmp.Or(err, noBase); err != nil {
@@ -110,7 +111,7 @@ func (m *Manager) FromSnapshot(ctx context.Context, req Request, sessionIDOrName
 // relativesOf lists the stored snapshots that are most like a session's, nearest first.
 func (m *Manager) relativesOf(ctx context.Context, session *store.Session, previous string) (relatives []*nodev1.SnapshotRef, _ error) {
 	if previous != "" {
-		template, err := m.Store.OwnTemplate(ctx, session.GetOrganisation(), templatespec.Canonical(previous))
+		template, err := m.Store.OwnTemplate(ctx, session.GetOrganisation(), templatename.Canonical(previous))
 		if err == nil {
 			relatives = append(relatives, template.SnapshotRef(template.GetDisk().GetId()))
 		} else if status.Code(err) != codes.NotFound {

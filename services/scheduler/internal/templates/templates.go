@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	nodev1 "github.com/coppice/coppice/proto/coppice/node/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/scheduler/internal/background"
@@ -69,7 +69,7 @@ func (m *Manager) List(ctx context.Context, org string, req *coppicev1.ListTempl
 	case len(page.GetTemplates()) == size:
 		page.NextPageToken = builtInPage
 	default:
-		base, err := m.Get(ctx, org, templatespec.Base, false)
+		base, err := m.Get(ctx, org, templatename.Base, false)
 		if err == nil {
 			page.Templates = append(page.Templates, base)
 		} else if status.Code(err) != codes.NotFound {

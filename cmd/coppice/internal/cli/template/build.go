@@ -20,7 +20,7 @@ import (
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/input"
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/output"
 	"github.com/coppice/coppice/internal/baseimage"
-	"github.com/coppice/coppice/internal/templatespec"
+	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -87,7 +87,7 @@ func shellArgs(script string) []string {
 }
 
 func (b buildFlags) run(ctx context.Context, c *client.Client) (*coppicev1.Template, error) {
-	if err := templatespec.CheckName(b.spec.GetName()); err != nil {
+	if err := templatename.Check(b.spec.GetName()); err != nil {
 		return nil, err
 	}
 	defaults := b.spec.GetDefaults()
