@@ -21,6 +21,7 @@ import (
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
+	"github.com/coppice/coppice/internal/config"
 	v1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -34,16 +35,24 @@ const (
 
 // lazyStack starts when a test first asks for it, and lasts to the end of the run.
 type lazyStack struct {
+	poolGrowth int
+
 	once  sync.Once
 	stack *stack.Stack
 	err   error
 }
 
-var sharedStack, exclusiveStack lazyStack
+var (
+	sharedStack = lazyStack{poolGrowth: config.Default().Node.PoolGrowth}
+	// Its tests count the node's sandboxes.
+	exclusiveStack = lazyStack{poolGrowth: 1}
+)
 
 func (l *lazyStack) get(t *testing.T) *stack.Stack {
 	l.once.Do(func() {
-		l.stack, l.err = stack.Start(stack.Options{Settings: map[string]any{"node.pool_size": poolSize, "node.max_processes": maxProcesses}})
+		l.stack, l.err = stack.Start(stack.Options{Settings: map[string]any{
+			"node.pool_size": poolSize, "node.pool_growth": l.poolGrowth, "node.max_processes": maxProcesses,
+		}})
 	})
 	require.NoError(t, l.err)
 	return l.stack
