@@ -261,3 +261,22 @@ func TestTransfersCarryOnAcrossASnapshot(t *testing.T) {
 	assert.True(t, bytes.Equal(data, back.Bytes()), "the download differs")
 	assert.Len(t, s.snapshots(), 2)
 }
+
+func TestAForkOrRollbackKeepsNothingOfAnUnfinishedUpload(t *testing.T) {
+	const leftovers = `find ~ /tmp -name '.coppice-upload-*'`
+	s := shared(t).create()
+	source, feed := io.Pipe()
+	uploaded := make(chan error, 1)
+	go func() { uploaded <- s.Upload(s.ctx, s.id, "new/data", source, client.TransferOptions{}) }()
+	s.must(feed.Write(make([]byte, 4*units.MiB)))
+	s.awaitScript(leftovers + " -size +1M | grep .")
+	halfWay := s.snapshot(full)
+	require.NoError(t, errors.Join(feed.Close(), <-uploaded))
+	assert.Empty(t, s.sh(leftovers))
+
+	booted, err := s.Sessions.ForkSession(s.ctx, &v1.ForkSessionRequest{Session: s.id, DiskOnly: true, Point: &v1.ForkSessionRequest_Snapshot{Snapshot: halfWay}})
+	require.NoError(t, err)
+	assert.Empty(t, s.own(booted.GetSessions()[0].GetId()).sh("ls -A new; "+leftovers))
+	s.rollback(halfWay)
+	s.awaitScript(`test -z "$(ls -A new; ` + leftovers + `)"`)
+}

@@ -114,7 +114,7 @@ func (h *host) start(t testing.TB, image, checkpoint string) *sandbox {
 
 func (s *sandbox) bind(name string) {
 	request := &guestv1.BindRequest{
-		SessionId: name, Time: timestamppb.Now(), Entropy: []byte(rand.Text()), User: "user",
+		SessionId: name, Time: timestamppb.Now(), Entropy: []byte(rand.Text()), User: "user", Continues: true,
 		Env: map[string]string{"A": "session", "B": "session"}, MemoryBytes: guestMemory, MaxProcesses: guestProcesses,
 	}
 	_, err := s.control.Bind(s.ctx, request)

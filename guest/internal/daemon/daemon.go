@@ -16,6 +16,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/boot"
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/channel"
+	"github.com/coppice/coppice/guest/internal/files"
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/server"
@@ -74,6 +75,7 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 	if err := machine.PrepareNames(); err != nil {
 		log.Printf("names may not resolve: %v", err) // A full or damaged disk must still boot.
 	}
+	files.RemoveUnfinishedUploads()
 	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
 	processes, err := process.NewTable(streams, groups)
 	if err != nil {

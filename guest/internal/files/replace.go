@@ -4,10 +4,8 @@ import (
 	"errors"
 	"io"
 	"io/fs"
-	"math/rand/v2"
 	"os"
 	"path"
-	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -18,8 +16,6 @@ import (
 const (
 	// maxLinks is the longest chain of symbolic links that Linux follows.
 	maxLinks = 40
-	// uploadPrefix starts the temporary name of a file that is being uploaded.
-	uploadPrefix = ".coppice-upload-"
 	// newFileMode passes the daemon's umask unchanged.
 	newFileMode = 0o644
 )
@@ -27,10 +23,12 @@ const (
 // WriteAll writes files in order as p's user, and returns how many came before the first failure.
 func (p Path) WriteAll(files []*coppicev1.FileContent, attributes map[string]string) (written int) {
 	_ = p.user.Do(func() error {
+		temps := newTempFiles()
+		defer temps.close()
 		for _, file := range files {
 			target, err := p.withPath(file.GetPath())
 			if err == nil {
-				err = replace(target.path, nil, attributes, func(w io.Writer) error {
+				err = temps.replace(target.path, nil, attributes, func(w io.Writer) error {
 					_, err := w.Write(file.GetData())
 					return err
 				})
@@ -49,7 +47,7 @@ func (p Path) WriteAll(files []*coppicev1.FileContent, attributes map[string]str
 func (p Path) Resolve(name string) string { return validUTF8(p.user.Path(p.user.Home, name)) }
 
 // replace has write fill a temporary file, and renames that to name.
-func replace(name string, mode *uint32, attributes map[string]string, write func(io.Writer) error) error {
+func (t *tempFiles) replace(name string, mode *uint32, attributes map[string]string, write func(io.Writer) error) error {
 	name, old, err := finalTarget(name)
 	if err != nil {
 		return err
@@ -68,7 +66,7 @@ func replace(name string, mode *uint32, attributes map[string]string, write func
 	if private {
 		first = 0o600
 	}
-	temp, err := createBeside(name, first)
+	temp, err := t.createBeside(name, first)
 	if err != nil {
 		return err
 	}
@@ -88,25 +86,6 @@ func replace(name string, mode *uint32, attributes map[string]string, write func
 		_ = os.Remove(temp.Name())
 	}
 	return withoutPath(err)
-}
-
-// createBeside creates a temporary file in name's directory, which it makes if necessary.
-// os.CreateTemp would spend five more system calls on offering the file to the poller.
-func createBeside(name string, mode uint32) (*os.File, error) {
-	const flags = unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
-	dir, _ := path.Split(name)
-	temp := dir + uploadPrefix + strconv.FormatUint(rand.Uint64(), 36)
-	fd, err := unix.Open(temp, flags, mode)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err := os.MkdirAll(dir, 0o755); err != nil {
-			return nil, err
-		}
-		fd, err = unix.Open(temp, flags, mode)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), temp), nil
 }
 
 // setPermissions gives a file the owner and mode of the one that it replaces, if any. A mode

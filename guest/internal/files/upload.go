@@ -20,7 +20,9 @@ func (ts Transfers) OpenUpload(p Path, request *guestv1.OpenUploadRequest) error
 				if request.GetArchive() {
 					return unpack(r, p.path, request.GetExact())
 				}
-				return replace(p.path, request.Mode, request.GetAttributes(), func(file io.Writer) error {
+				temps := newTempFiles()
+				defer temps.close()
+				return temps.replace(p.path, request.Mode, request.GetAttributes(), func(file io.Writer) error {
 					// The wrapper hides File.ReadFrom, which would ignore the buffer.
 					_, err := io.CopyBuffer(struct{ io.Writer }{file}, r, make([]byte, chunkSize))
 					return err

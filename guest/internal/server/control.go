@@ -44,7 +44,10 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		log.Printf("cannot limit commands: %v", err)
 	}
 	if !request.GetContinues() {
-		s.connections.CloseAll()
+		// Undoing an upload can take long, but the survey must not see the connections.
+		s.transfers.CloseAll()
+		wait := s.connections.CloseAll()
+		wait()
 	}
 	env := map[string]string{}
 	if s.installAuthority(request.GetAuthorityPem()) {

@@ -3,7 +3,6 @@
 package transfer
 
 import (
-	"maps"
 	"sync"
 	"time"
 
@@ -112,14 +111,15 @@ func (ts *Table) Close(id string) {
 	}
 }
 
-// CloseAll frees every transfer.
-func (ts *Table) CloseAll() {
+// CloseAll starts to free every transfer, and returns a function that waits until they are freed.
+func (ts *Table) CloseAll() (wait func()) {
 	ts.mu.Lock()
-	all := maps.Clone(ts.byID)
-	ts.mu.Unlock()
-	for id, t := range all {
-		ts.close(id, t)
+	defer ts.mu.Unlock()
+	var closing sync.WaitGroup
+	for id, t := range ts.byID {
+		closing.Go(func() { ts.close(id, t) })
 	}
+	return closing.Wait
 }
 
 func (ts *Table) get(id string) *Transfer {

@@ -60,7 +60,7 @@ type BindRequest struct {
 	// of its own, which is to grow its filesystem.
 	GrownDiskBytes uint64 `protobuf:"varint,10,opt,name=grown_disk_bytes,json=grownDiskBytes,proto3" json:"grown_disk_bytes,omitempty"`
 	// The session goes on where its snapshot left off. If not, as after a fork or a
-	// rollback, nobody will come back for the connections to its ports.
+	// rollback, nobody will come back for its transfers and the connections to its ports.
 	Continues bool `protobuf:"varint,11,opt,name=continues,proto3" json:"continues,omitempty"`
 	// What to run as the process `start`, unless it has no `args` or has been run since
 	// the boot.

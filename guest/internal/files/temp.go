@@ -1,0 +1,76 @@
+package files
+
+import (
+	"errors"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// uploadPrefix starts the temporary name of a file that is being uploaded.
+	uploadPrefix = ".coppice-upload-"
+	// linkDir has a link of the same name to each such file, so that a boot can find it.
+	linkDir = "/tmp/"
+)
+
+// tempFiles creates one call's temporary files, of which one exists at a time.
+type tempFiles struct {
+	name string
+	// linked is the path that the link in linkDir leads to, if there is one.
+	linked string
+}
+
+func newTempFiles() *tempFiles {
+	return &tempFiles{name: uploadPrefix + strconv.FormatUint(rand.Uint64(), 36)}
+}
+
+// createBeside creates a temporary file in name's directory, which it makes if necessary.
+// os.CreateTemp would spend five more system calls on offering the file to the poller.
+func (t *tempFiles) createBeside(name string, mode uint32) (*os.File, error) {
+	const flags = unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
+	dir, _ := path.Split(name)
+	temp := dir + t.name
+	if temp != t.linked {
+		t.close()
+		// The upload must work even if the guest has removed the directory.
+		_, t.linked = unix.Symlink(temp, t.link()), temp
+	}
+	fd, err := unix.Open(temp, flags, mode)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return nil, err
+		}
+		fd, err = unix.Open(temp, flags, mode)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), temp), nil
+}
+
+func (t *tempFiles) link() string { return linkDir + t.name + ".link" }
+
+func (t *tempFiles) close() {
+	if t.linked != "" {
+		_ = unix.Unlink(t.link())
+	}
+}
+
+// RemoveUnfinishedUploads deletes the temporary files of uploads that were under way when the disk
+// was last in use. It must run before any new upload.
+func RemoveUnfinishedUploads() {
+	links, _ := filepath.Glob(linkDir + uploadPrefix + "*.link")
+	for _, link := range links {
+		// Any user can make a link, so it may only name a temporary file.
+		if temp, err := os.Readlink(link); err == nil && path.Base(temp)+".link" == path.Base(link) {
+			_ = unix.Unlink(temp)
+			_ = unix.Unlink(link)
+		}
+	}
+}
