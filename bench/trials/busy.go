@@ -23,7 +23,11 @@ const (
 
 // createOnBusyNode compares creates on a busy node with creates on a quiet one.
 func createOnBusyNode(b *rig.Bench) ([]report.Comparison, error) {
-	quiet, _, err := timeCreates(b)
+	running, err := b.Subject(0, withoutTicks)
+	if err != nil {
+		return nil, err
+	}
+	quiet, err := timeCreates(b, running)
 	if err != nil {
 		return nil, err
 	}
@@ -41,7 +45,7 @@ func createOnBusyNode(b *rig.Bench) ([]report.Comparison, error) {
 		return nil, err
 	}
 	began := time.Now()
-	busy, pool, err := timeCreates(b)
+	busy, err := timeCreates(b, running)
 	if err != nil {
 		return nil, err
 	}
@@ -50,20 +54,30 @@ func createOnBusyNode(b *rig.Bench) ([]report.Comparison, error) {
 		err = errors.New("the neighbours were not snapshotted")
 	}
 	err = errors.Join(err, b.Exec(writer, "sh", "-c", `test "$(stat -c %s heavy)" = 268435456 && pgrep -f conv=notrun[c]`))
-	c := report.Compare("ms", busy.P90, "p90 on a quiet node", quiet.P90).Within(2)
-	c.Note = fmt.Sprintf("p50 %.1f against %.1f; %s; a neighbour had %d ticks in %.0f s", busy.P50, quiet.P50, pool, len(ticks), time.Since(began).Seconds())
+	c := report.Compare("ms", busy.creates.P90, "p90 on a quiet node", quiet.creates.P90).Within(2)
+	c.Note = fmt.Sprintf("p50 %.1f against %.1f; a command alone has p90 %.1f against %.1f; %s; a neighbour had %d ticks in %.0f s",
+		busy.creates.P50, quiet.creates.P50, busy.commands.P90, quiet.commands.P90, busy.pool, len(ticks), time.Since(began).Seconds())
 	return []report.Comparison{c}, err
 }
 
-func timeCreates(b *rig.Bench) (report.Figures, report.PoolUse, error) {
-	times := make([]time.Duration, b.Samples)
+type createTimes struct {
+	// commands are in a session that is running already. They show what the load costs any work.
+	creates, commands report.Figures
+	pool              report.PoolUse
+}
+
+func timeCreates(b *rig.Bench, running string) (createTimes, error) {
+	creates, commands := make([]time.Duration, b.Samples), make([]time.Duration, b.Samples)
 	pool, err := b.CountPoolUse(func() (err error) {
-		for i := 0; i < len(times) && err == nil; i++ {
+		for i := 0; i < b.Samples && err == nil; i++ {
 			if err = b.AwaitPool(); err == nil {
-				times[i], err = b.CreateAndRun(1, nil)
+				commands[i], err = rig.Timed(func() error { return b.Exec(running, "true") })
+			}
+			if err == nil {
+				creates[i], err = b.CreateAndRun(1, nil)
 			}
 		}
 		return err
 	})
-	return report.Summarise("", times), pool, err
+	return createTimes{report.Summarise("", creates), report.Summarise("", commands), pool}, err
 }
