@@ -15,15 +15,16 @@ import (
 const (
 	// uploadPrefix starts the temporary name of a file that is being uploaded.
 	uploadPrefix = ".coppice-upload-"
-	// linkDir has a link of the same name to each such file, so that a boot can find it.
+	// linkDir has a symbolic link to each such file, so that a boot can find it.
 	linkDir = "/tmp/"
 )
 
 // tempFiles creates one call's temporary files, of which one exists at a time.
 type tempFiles struct {
 	name string
-	// linked is the path that the link in linkDir leads to, if there is one.
-	linked string
+	// last is the latest file's path, and linked is whether linkDir has a link to it.
+	last   string
+	linked bool
 }
 
 func newTempFiles() *tempFiles {
@@ -36,11 +37,6 @@ func (t *tempFiles) createBeside(name string, mode uint32) (*os.File, error) {
 	const flags = unix.O_WRONLY | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
 	dir, _ := path.Split(name)
 	temp := dir + t.name
-	if temp != t.linked {
-		t.close()
-		// The upload must work even if the guest has removed the directory.
-		_, t.linked = unix.Symlink(temp, t.link()), temp
-	}
 	fd, err := unix.Open(temp, flags, mode)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err := os.MkdirAll(dir, 0o755); err != nil {
@@ -51,13 +47,24 @@ func (t *tempFiles) createBeside(name string, mode uint32) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
+	if temp != t.last {
+		t.close()
+		// An upload to a filesystem in memory needs no link, and must not change the disk.
+		t.last, t.linked = temp, besideLinks(fd) && unix.Symlink(temp, t.link()) == nil
+	}
 	return os.NewFile(uintptr(fd), temp), nil
+}
+
+// besideLinks reports whether a file is on the same filesystem as linkDir.
+func besideLinks(fd int) bool {
+	var file, links unix.Stat_t
+	return unix.Fstat(fd, &file) == nil && unix.Stat(linkDir, &links) == nil && file.Dev == links.Dev
 }
 
 func (t *tempFiles) link() string { return linkDir + t.name + ".link" }
 
 func (t *tempFiles) close() {
-	if t.linked != "" {
+	if t.linked {
 		_ = unix.Unlink(t.link())
 	}
 }
