@@ -33,6 +33,10 @@ pure-packages = $$(go list -f '{{.Dir}}' ./... | grep -v '/services/node\b' | se
 long-files = $(shell grep -rlx --include='*_test.go' --exclude-dir=.tools '//go:build long' .)
 # The fault campaign runs alone, since it starves the guests of any test beside it.
 chaos := AFleet/Chaos
+# These end-to-end tests take long, and share files with quick ones. test-long runs them.
+slow-tests := AnyPartCanBeKilledDuringAnyStep/(fork|suspend|restore)|AGibibyteReachesASlowReader|BadInputAFullDataDisk
+slow-tests := $(slow-tests)|AsTheVolumeFills|AGuestThatWouldFillTheVolume|ProcessesThatTakeEveryDescriptor
+slow-tests := $(slow-tests)|AnOwnKeyInVault|ConsoleInChromium|TestExamples$$
 
 protoc-gen-go := google.golang.org/protobuf/cmd/protoc-gen-go@v1.36.12
 protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
@@ -127,12 +131,12 @@ test: toolchain
 	GOGC=400 $(MAKE) --no-print-directory --jobs 4 --output-sync test-deps machine-deps build lint
 ifdef RACE
 	CGO_ENABLED=1 go test -count=1 -vet=off -race -p 3 -tags $(node-tags) $$(go list ./... | grep -v /e2e)
-	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) ./e2e/...
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip '$(chaos)|$(slow-tests)' ./e2e/...
 else
 	CGO_ENABLED=1 GORACE=atexit_sleep_ms=0 go test -count=1 -vet=off -race -gcflags='all=-N -l -dwarf=false' -tags $(node-tags) $(node-tests)
-	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip $(chaos) $(pure-packages)
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 3 -timeout 30m -skip '$(chaos)|$(slow-tests)' $(pure-packages)
 endif
-	CGO_ENABLED=0 go test -count=1 -vet=off -timeout 30m -run $(chaos) ./e2e/fleet
+	CGO_ENABLED=0 go test -count=1 -vet=off -timeout 30m -run $(chaos) ./e2e/fleet -chaos.time 30s
 	CGO_ENABLED=0 go test -C examples/storage-plugin -count=1 -vet=off
 ifeq ($(FIRECRACKER)$(JAILER),)
 	@printf '\n%s\n' '*** THE FIRECRACKER SUITE DID NOT RUN: FIRECRACKER and JAILER are not set.' \
@@ -142,10 +146,11 @@ else
 	@$(call restore-owner,.tools)
 endif
 
-# The tests in files with the tag long, and no others.
+# The slow-tests, and those in files with the tag long.
 test-long: test-deps build
 	@[[ -e .tools/prometheus ]] || scripts/unpack-debian prometheus .tools/prometheus
 	@$(call restore-owner,.tools)
+	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -run '$(slow-tests)' ./e2e/...
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
 		-run "^($$(grep -ohP '^func \K(Test|Fuzz)\w+' $(long-files) | paste -sd '|'))$$"
 
