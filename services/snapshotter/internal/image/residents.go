@@ -66,12 +66,19 @@ func (r *residents) beginFetch(ctx context.Context, image Local, m *manifest) (r
 	this.fetching = make(chan struct{})
 	r.mu.Lock()
 	// A fetch waits only for one that began earlier, so none waits for itself.
-	nearest := r.nearestLocked(image.Ref, m)
+	nearest := r.nearestLocked(image.Ref, m, true)
 	r.recent.Add(image.Ref, this)
 	r.mu.Unlock()
 
-	if nearest != nil && r.await(ctx, nearest) {
-		relatives = []Local{nearest.Local}
+	for nearest != nil && ctx.Err() == nil {
+		if r.await(ctx, nearest) {
+			relatives = []Local{nearest.Local}
+			break
+		}
+		// It has failed or been deleted. By now, other fetches may be waiting for this one.
+		r.mu.Lock()
+		nearest = r.nearestLocked(image.Ref, m, false)
+		r.mu.Unlock()
 	}
 	return relatives, func(fetched bool) {
 		r.mu.Lock()
@@ -84,7 +91,7 @@ func (r *residents) beginFetch(ctx context.Context, image Local, m *manifest) (r
 	}
 }
 
-func (r *residents) nearestLocked(ref Ref, m *manifest) (nearest *resident) {
+func (r *residents) nearestLocked(ref Ref, m *manifest, mayWait bool) (nearest *resident) {
 	wanted := map[bucket.Pack]bool{}
 	for _, p := range m.packs {
 		wanted[p] = true
@@ -105,7 +112,7 @@ func (r *residents) nearestLocked(ref Ref, m *manifest) (nearest *resident) {
 		case shared <= best:
 		case other.fetching != nil:
 			// Waiting pays only if most of that download is needed here, and no other image has as much.
-			if 2*hits >= len(other.sample) && shared > 2*best {
+			if mayWait && 2*hits >= len(other.sample) && shared > 2*best {
 				nearest, best = other, (shared+1)/2
 			}
 		case other.exists() || time.Now().Before(other.due):
