@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/e2e/stack"
 	"github.com/coppice/coppice/internal/testbed"
 )
@@ -59,6 +60,7 @@ func TestAnUpgradeStrandsNobody(t *testing.T) {
 	awake, asleep, unreadable := r.create(), r.create(), r.create()
 	awakeToken, asleepToken := awake.mark(), asleep.mark()
 	r.cli("template", "build", "warm", "--session", awake.id)
+	r.cli("template", "build", "started", "--session", awake.id, "--start", "sleep infinity")
 	asleep.suspend()
 	before := awake.awaitSandboxes(1)[0].ID
 
@@ -88,13 +90,20 @@ func TestAnUpgradeStrandsNobody(t *testing.T) {
 	child.requireMark(awakeToken)
 	child.requireBuild(old, "old")
 
-	t.Log("new sessions get the new build, also from a template with old memory")
+	t.Log("new sessions get the new build, also from a template with old memory and a start command")
 	r.create().requireBuild(current, "new")
-	r.own(r.cli("create", "--template", "warm")).requireBuild(current, "new")
+	r.own(r.cli("create", "--template", "started")).requireBuild(current, "new")
+
+	t.Log("a template without a start command keeps its processes, and so its build")
+	warm := r.own(r.cli("create", "--template", "warm"))
+	warm.requireMark(awakeToken)
+	warm.requireBuild(old, "old")
 
 	t.Log("a damaged record has cost only its own sandbox")
 	assert.FileExists(t, r.Volume("lost", lost, "disk", "disk.ext4"))
 	r.eventually(func(c *assert.CollectT) { assert.Greater(c, unreadable.get().GetGeneration(), uint64(1)) })
+	_, err := r.Run(r.ctx, unreadable.id, bash("true"), client.Streams{})
+	require.NotNil(t, client.FilesLost(err), "the first caller is told: %v", err)
 	unreadable.requireMark(unreadableToken)
 
 	t.Log("a boot from the disk moves a session to the new build")

@@ -56,8 +56,11 @@ func startOldRelease(t *testing.T) *rig {
 }
 
 // newRig makes a stack that is not up yet.
-func newRig(t *testing.T, server *site.Site) *rig {
+func newRig(t *testing.T, server *site.Site, trustedRuntimes ...string) *rig {
 	options := stack.Options{Isolation: "gvisor", Settings: map[string]any{"node.pool_size": 0}}
+	if len(trustedRuntimes) > 0 {
+		options.Settings["node.runtimes.trusted"] = trustedRuntimes
+	}
 	server.Connect(&options)
 	s, err := stack.New(options)
 	require.NoError(t, err)

@@ -39,7 +39,11 @@ func TestRollingUpgradeOfSchedulers(t *testing.T) {
 	for _, scheduler := range []*client.Client{old, r.Client} {
 		created, err := scheduler.Sessions.CreateSession(r.ctx, &v1.CreateSessionRequest{Template: "meanwhile"})
 		require.NoError(t, err)
-		assert.Equal(t, w.tokens["paused"], r.sh(created.GetSession().GetId(), readToken))
+		assert.Equal(t, w.files["paused"], r.sh(created.GetSession().GetId(), readFiles))
+		// The old scheduler boots any template whose memory is of another runtime build.
+		if scheduler != old {
+			assert.Equal(t, w.tokens["paused"], r.sh(created.GetSession().GetId(), readToken))
+		}
 	}
 
 	t.Log("once the old scheduler has stopped, it cannot start again")

@@ -53,7 +53,8 @@ func TestBackupRestoredOnAnotherHost(t *testing.T) {
 	old.coppice("backup", "create", backup)
 	require.NoError(t, old.Down())
 
-	r := newRig(t, old.site)
+	// This host has never had the old runtime build, so its operator must vouch for it.
+	r := newRig(t, old.site, w.sessions["running"].GetRuntimeDigest())
 	r.useNewBuild()
 	require.NoError(t, os.MkdirAll(filepath.Join(r.DataDir, "state"), 0o755))
 	testbed.Run(t, "cp", "-a", old.state("snapshotter"), r.state("snapshotter"))

@@ -41,6 +41,10 @@ type Requirements struct {
 	Avoid []string
 }
 
+// CanReboot reports whether a boot would bring a template's processes back. Without a start command,
+// they exist only in its memory.
+func CanReboot(template *nodev1.Template) bool { return len(template.GetStartArgs()) > 0 }
+
 // NoCapacity is the error of a fleet without room. It includes a hint when to retry.
 func NoCapacity(reason string) error {
 	refusal := status.Newf(codes.ResourceExhausted, "%s (try again in %s)", reason, retryAfter)

@@ -66,7 +66,7 @@ func (r *Runner) chooseNode(session *store.Session, start *recordv1.Start, from 
 		Size: start.GetSize(), TemplateDigest: session.Record.GetTemplate().GetDigest(),
 		Snapshot: from, DiskOnly: start.GetDiskOnly(), Avoid: start.GetRefusedBy(),
 		// Otherwise a template's memory would keep new sessions on an old runtime build.
-		InstalledOnly: session.GetGeneration() == 0 && session.GetParentSessionId() == "",
+		InstalledOnly: session.GetGeneration() == 0 && session.GetParentSessionId() == "" && fleet.CanReboot(session.Record.GetTemplate()),
 	}
 	if state.HasSandbox(session.GetState()) {
 		need.Home = session.GetNode()

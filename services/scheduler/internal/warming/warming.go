@@ -84,7 +84,8 @@ func (a *Adviser) poolOf(pin pin, node string) *nodev1.WarmPool {
 		TemplateDigest: pin.GetConfig().GetDigest(), Size: pin.GetSize(), Count: uint32(pin.count),
 		Snapshot: pin.SnapshotRef(pin.GetDisk().GetId()), DiskOnly: true,
 	}
-	if memory := pin.GetMemory(); memory != nil && a.Fleet.CanRun(node, fleet.Requirements{Size: pin.GetSize(), Snapshot: pin.Snapshot(memory), InstalledOnly: true}) {
+	if memory := pin.GetMemory(); memory != nil &&
+		a.Fleet.CanRun(node, fleet.Requirements{Size: pin.GetSize(), Snapshot: pin.Snapshot(memory), InstalledOnly: fleet.CanReboot(pin.GetConfig())}) {
 		pool.Snapshot, pool.DiskOnly = pin.SnapshotRef(memory.GetId()), false
 	}
 	return pool
