@@ -98,6 +98,7 @@ func TestAnUpgradeStrandsNobody(t *testing.T) {
 	warm := r.own(r.cli("create", "--template", "warm"))
 	warm.requireMark(awakeToken)
 	warm.requireBuild(old, "old")
+	warm.remove()
 
 	t.Log("a damaged record has cost only its own sandbox")
 	assert.FileExists(t, r.Volume("lost", lost, "disk", "disk.ext4"))
