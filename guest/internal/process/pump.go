@@ -79,11 +79,13 @@ func (p pump) drain() error {
 // linger copies what descendants write, until the last closes the file or their time is up.
 func (p pump) linger() error {
 	for began := time.Now(); ; {
+		// A filter that exits just as the wait ends has finished, and the next wait sees that.
+		hadFilter := p.filtering()
 		quiet, err := p.lingerOnce()
 		if err != nil {
 			return err
 		}
-		if time.Since(began) > maxFilterTime || !p.filtering() || quiet >= lingerTime && !p.busy() {
+		if time.Since(began) > maxFilterTime || !hadFilter && !p.filtering() || quiet >= lingerTime && !p.busy() {
 			p.cutShort.CompareAndSwap(false, quiet < quietTime)
 			return nil
 		}

@@ -2,6 +2,7 @@ package process
 
 import (
 	"bytes"
+	"io"
 	"os"
 	"sync/atomic"
 	"testing"
@@ -25,5 +26,30 @@ func TestOneLateWriteDoesNotCountAsOutputThatContinues(t *testing.T) {
 	}
 	require.NoError(t, p.linger())
 	assert.Equal(t, "late", output.String())
+	assert.False(t, p.cutShort.Load())
+}
+
+func TestAFilterThatEndsWithTheWaitHasFinished(t *testing.T) {
+	r, w, err := os.Pipe()
+	require.NoError(t, err)
+	defer r.Close()
+	go func() {
+		for err := error(nil); err == nil; time.Sleep(lingerStep / 2) {
+			_, err = w.WriteString("line\n")
+		}
+	}()
+
+	began := time.Now()
+	p := pump{
+		from: r, to: io.Discard, total: new(atomic.Uint64), cutShort: new(atomic.Bool), busy: func() bool { return false },
+		filtering: func() bool {
+			running := time.Since(began) < lingerTime
+			if !running {
+				_ = w.Close()
+			}
+			return running
+		},
+	}
+	require.ErrorIs(t, p.linger(), io.EOF)
 	assert.False(t, p.cutShort.Load())
 }
