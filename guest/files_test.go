@@ -143,3 +143,14 @@ func testArchives(t *testing.T, s *sandbox) {
 		s.requireCode(codes.InvalidArgument, s.upload(&guestv1.OpenUploadRequest{Location: at("to"), Archive: true}, bad))
 	}
 }
+
+// testCommitAfterCrash makes the files that a copy in place leaves when it is cut off.
+func testCommitAfterCrash(t *testing.T, s *sandbox) {
+	s.sh(`record() { echo '{"user": {"UID": '$1', "GID": '$1'}, "staged": "/home/user/.coppice-upload-a-over", "target": "'$2'"}'; }
+echo whole >.coppice-upload-a-over; ln -s ~/.coppice-upload-a-over /tmp/.coppice-upload-a.link; printf wh >target; ln target other
+record 1000 ~/target | sudo tee /tmp/.coppice-upload-a.commit
+record 0 /etc/issue >/tmp/.coppice-upload-forged.commit; sync`)
+	var booted *sandbox
+	s.whilePaused(func() { booted = s.start(t, s.disk, "") })
+	assert.Equal(t, "whole", booted.sh("cat other; grep whole /etc/issue; ls -A . /tmp | grep upload || true"))
+}

@@ -215,6 +215,7 @@ func TestInGVisor(t *testing.T) {
 		"Trees": testTrees, "Output": testOutput, "LateOutput": testLateOutput, "Checkpoint": testCheckpoint, "FrozenTimeout": testFrozenTimeout,
 		"SpareSupplies": testSpareSupplies, "ForkBomb": testForkBomb, "OutOfMemory": testOutOfMemory, "FullDisk": testFullDisk,
 		"Files": testFiles, "Transfers": testTransfers, "Archives": testArchives, "PendingWork": testPendingWork,
+		"CommitAfterCrash": testCommitAfterCrash,
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

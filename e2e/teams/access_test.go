@@ -31,7 +31,7 @@ import (
 // who is limited to a project.
 var expectedRoles = map[string]string{
 	"VDAMOTP": `GetCaller RevokeKey GetSession GetSessionUsage ListSessions GetSnapshot FindSnapshot ListSnapshots GetProcess ListProcesses AttachProcess
-		StatFile ListDirectory ReadFile WatchDirectory CloseTransfer DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
+		StatFile ListDirectory ReadFile WatchDirectory FlushWatch CloseTransfer DiffFiles WatchEvents ListAuditRecords ListApprovals GetApproval WatchApprovals`,
 	"VDAMOP": `CreateLogin ListProjects GetTemplate ListTemplates GetPolicy ListPolicies TestPolicy GetCeiling ListSecrets`,
 	"AMO":    `Approve Deny`,
 	"VDAMO":  `GetOrganisation ListOrganisations ListUsage GetEncryption`,

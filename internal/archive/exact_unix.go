@@ -43,7 +43,7 @@ func PackExact(w io.Writer, name string) error {
 
 // UnpackExact is Unpack that also restores owners, set-id bits and extended attributes. Use it
 // only inside a sandbox, where the archive's author is allowed to set those.
-func UnpackExact(r io.Reader, dir string) error { return unpack(r, dir, restoreOwnership) }
+func UnpackExact(r io.Reader, dir string) error { return unpack(r, dir, restoreOwnership, nil) }
 
 // Attributes reads the extended attributes of a path, without following a final link.
 // It returns none if the filesystem does not support them.

@@ -14,6 +14,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/coppice/coppice/internal/filewrite"
 )
 
 const (
@@ -33,12 +35,20 @@ var ErrInvalid = errors.New("not an acceptable tar archive")
 // hostile, so Unpack touches nothing outside dir, keeps the mode of an existing dir, and drops
 // set-user-id and set-group-id bits. It replaces files and links that are in the way, but
 // never directories. After an error, the entries before the failed one remain.
-func Unpack(r io.Reader, dir string) error { return unpack(r, dir, nil) }
+func Unpack(r io.Reader, dir string) error { return unpack(r, dir, nil, nil) }
+
+// OverwriteFunc gives an existing regular file new content and permission bits.
+type OverwriteFunc func(path string, mode uint32, content io.Reader) error
+
+// UnpackOver is Unpack that leaves the regular files in its way to overwrite.
+func UnpackOver(r io.Reader, dir string, overwrite OverwriteFunc) error {
+	return unpack(r, dir, nil, overwrite)
+}
 
 // ownershipFunc applies what only an exact archive records of a file or a directory.
 type ownershipFunc func(file *os.File, header *tar.Header) error
 
-func unpack(r io.Reader, dir string, exact ownershipFunc) error {
+func unpack(r io.Reader, dir string, exact ownershipFunc, overwrite OverwriteFunc) error {
 	_, err := os.Stat(dir)
 	fresh := errors.Is(err, fs.ErrNotExist)
 	if err := os.MkdirAll(dir, 0o755); err != nil {
@@ -52,7 +62,7 @@ func unpack(r io.Reader, dir string, exact ownershipFunc) error {
 
 	// r is often a pipe, on which each of tar's small reads would wait for another thread.
 	entries := tar.NewReader(bufio.NewReaderSize(r, bufferSize))
-	u := unpacker{root: root, fresh: fresh, exact: exact, tar: entries, buffer: make([]byte, bufferSize)}
+	u := unpacker{root: root, fresh: fresh, exact: exact, overwrite: overwrite, overwritten: filewrite.Overwritten{}, tar: entries, buffer: make([]byte, bufferSize)}
 	defer u.closeParent()
 	for {
 		header, err := u.tar.Next()
@@ -102,6 +112,9 @@ type unpacker struct {
 	exact  ownershipFunc // nil unless the archive is exact
 	tar    *tar.Reader
 	buffer []byte
+	// overwrite is nil if files that are in the way are replaced.
+	overwrite   OverwriteFunc
+	overwritten filewrite.Overwritten
 
 	// parent is the last entry's directory. It is kept open, since the next is likely to be in it too.
 	parent     *os.File
@@ -198,16 +211,29 @@ func (u *unpacker) create(name string, attempt func() error) error {
 }
 
 func (u *unpacker) addFile(name string, mode fs.FileMode, header *tar.Header) error {
-	var file *os.File
-	err := u.create(name, func() (err error) {
-		file, err = u.createFile(name)
-		return err
-	})
+	file, err := u.createFile(name)
+	if errors.Is(err, fs.ErrExist) && u.overwrite != nil {
+		if info, err := u.root.Lstat(name); err == nil && info.Mode().IsRegular() && u.overwritten.Add(info) {
+			if err := u.overwrite(filepath.Join(u.root.Name(), name), uint32(mode.Perm()), u.tar); err != nil {
+				return fmt.Errorf("%q: %w", name, err)
+			}
+			// Another user's file can be written, but not given a time.
+			if err := u.setTime(name, header.ModTime); !errors.Is(err, syscall.EPERM) {
+				return err
+			}
+			return nil
+		}
+	}
+	if err != nil {
+		err = u.create(name, func() (err error) {
+			file, err = u.createFile(name)
+			return err
+		})
+	}
 	if err != nil {
 		return err
 	}
-	// The wrapper hides File.ReadFrom, which would allocate a buffer for each file.
-	_, err = io.CopyBuffer(struct{ io.Writer }{file}, u.tar, u.buffer)
+	err = filewrite.Copy(file, u.tar, u.buffer)
 	if err == nil && u.exact != nil {
 		err = u.exact(file, header)
 	}

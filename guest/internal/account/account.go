@@ -21,7 +21,8 @@ import (
 // maxDatabase is how much of /etc/passwd or /etc/group is read.
 const maxDatabase = 4 << 20
 
-// User is an account that commands and file operations run as.
+// User is an account that commands and file operations run as. The record of an unfinished upload
+// stores it as JSON, so its fields keep their names.
 type User struct {
 	// Privileged makes Do keep root's capabilities.
 	Privileged bool

@@ -5,6 +5,7 @@ import (
 	"path"
 	"runtime"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,6 +25,13 @@ func (u User) Do(f func() error) error {
 		done <- err
 	}()
 	return <-done
+}
+
+// AsRoot runs f with the daemon's own permissions, also from within Do.
+func AsRoot(f func()) {
+	var other sync.WaitGroup
+	other.Go(f)
+	other.Wait()
 }
 
 // setThreadCredentials uses raw system calls, because Go's wrappers change every thread. The real

@@ -1,6 +1,7 @@
 package files
 
 import (
+	"errors"
 	"maps"
 	"os"
 	"path/filepath"
@@ -34,11 +35,38 @@ func attributesOf(name string) map[string]string {
 	return shown
 }
 
-func setAttributes(file *os.File, attributes map[string]string) error {
-	for key, value := range attributes {
+// metadata is what an upload sets besides the content.
+type metadata struct {
+	mode       *uint32
+	attributes map[string]string
+}
+
+// apply sets the metadata of a new file.
+func (m metadata) apply(file *os.File) error {
+	for key, value := range m.attributes {
 		if err := unix.Fsetxattr(int(file.Fd()), userAttributes+key, []byte(value), 0); err != nil {
 			return os.NewSyscallError("set the attribute "+key, err)
 		}
 	}
+	if m.mode == nil {
+		return nil
+	}
+	// Another user's file can be written, but keeps its mode.
+	if err := unix.Fchmod(int(file.Fd()), *m.mode); !errors.Is(err, unix.EPERM) {
+		return err
+	}
 	return nil
+}
+
+// replace sets the metadata of an existing file, which loses its own user attributes.
+func (m metadata) replace(file *os.File) error {
+	old, _ := archive.Attributes(file.Name())
+	for key := range old {
+		if strings.HasPrefix(key, userAttributes) {
+			if err := unix.Fremovexattr(int(file.Fd()), key); err != nil {
+				return os.NewSyscallError("remove the attribute "+key, err)
+			}
+		}
+	}
+	return m.apply(file)
 }

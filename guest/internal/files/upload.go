@@ -4,6 +4,8 @@ import (
 	"errors"
 	"io"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/coppice/coppice/guest/internal/transfer"
 	"github.com/coppice/coppice/internal/archive"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
@@ -17,16 +19,12 @@ func (ts Transfers) OpenUpload(p Path, request *guestv1.OpenUploadRequest) error
 		go func() {
 			defer close(u.done)
 			u.result = p.do("write", func() error {
-				if request.GetArchive() {
-					return unpack(r, p.path, request.GetExact())
-				}
-				temps := newTempFiles()
+				temps := newTempFiles(p.user)
 				defer temps.close()
-				return temps.replace(p.path, request.Mode, request.GetAttributes(), func(file io.Writer) error {
-					// The wrapper hides File.ReadFrom, which would ignore the buffer.
-					_, err := io.CopyBuffer(struct{ io.Writer }{file}, r, make([]byte, chunkSize))
-					return err
-				})
+				if request.GetArchive() {
+					return temps.unpack(r, p.path, request.GetExact())
+				}
+				return temps.write(p.path, r, metadata{request.Mode, request.GetAttributes()})
 			})
 			_ = r.CloseWithError(u.result)
 			if u.result == nil {
@@ -66,14 +64,25 @@ func (u *upload) Close() error {
 	return u.result
 }
 
-func unpack(r io.Reader, dir string, exact bool) error {
-	read := archive.Unpack
+func (t *tempFiles) unpack(r io.Reader, dir string, exact bool) (err error) {
 	if exact {
-		read = archive.UnpackExact
+		err = archive.UnpackExact(r, dir)
+	} else {
+		err = archive.UnpackOver(r, dir, t.overwriteEntry)
 	}
-	if err := read(r, dir); err != nil {
+	if err != nil {
 		return err
 	}
-	_, err := io.Copy(io.Discard, r) // tar pads its end
+	_, err = io.Copy(io.Discard, r) // tar pads its end
 	return err
+}
+
+// overwriteEntry writes over a file that an archive also has. One that is read-only, as in a git
+// repository, is replaced, like `cp -f` does.
+func (t *tempFiles) overwriteEntry(name string, mode uint32, content io.Reader) error {
+	write := t.overwrite
+	if unix.Faccessat2(unix.AT_FDCWD, name, unix.W_OK, unix.AT_EACCESS) != nil {
+		write = t.create
+	}
+	return withoutPath(write(name, content, metadata{mode: &mode}))
 }

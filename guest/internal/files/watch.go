@@ -1,14 +1,18 @@
 package files
 
 import (
+	"context"
 	"errors"
 	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/fsnotify/fsnotify"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protodelim"
@@ -35,15 +39,15 @@ var eventTypes = []struct {
 // OpenWatch opens a transfer of a directory's changes.
 func (ts Transfers) OpenWatch(id string, p Path, recursive bool) error {
 	return ts.Open(id, func(t *transfer.Transfer) error {
-		watcher, err := fsnotify.NewWatcher()
+		w, err := newWatch(p, recursive)
 		if err != nil {
 			return p.wrap("watch", err)
 		}
 		output := ts.Streams.NewLosslessOutput(0)
-		w := &watch{Path: p, watcher: watcher, recursive: recursive, out: output.Writer(stream.Stdout)}
-		t.Output, t.Abort = output, func() {
+		w.out = output.Writer(stream.Stdout)
+		t.Output, t.Flush, t.Abort = output, w.flush, func() {
 			output.Discard(errClosed)
-			_ = watcher.Close()
+			w.close()
 		}
 		if err := p.do("watch", w.begin); err != nil {
 			t.Abort()
@@ -61,7 +65,31 @@ type watch struct {
 	out       io.Writer
 	// watched is an upper bound on the number of watched directories.
 	watched int
+
+	// marker is a file in memory that only this watch sees. passed gets each of its events.
+	marker        *os.File
+	passed, ended chan struct{}
+	flushing      *semaphore.Weighted
 }
+
+func newWatch(p Path, recursive bool) (w *watch, err error) {
+	w = &watch{Path: p, recursive: recursive, passed: make(chan struct{}, 1), ended: make(chan struct{}), flushing: semaphore.NewWeighted(1)}
+	if w.watcher, err = fsnotify.NewWatcher(); err != nil {
+		return nil, err
+	}
+	fd, err := unix.MemfdCreate("watch", unix.MFD_CLOEXEC)
+	if err == nil {
+		w.marker = os.NewFile(uintptr(fd), "/proc/self/fd/"+strconv.Itoa(fd))
+		err = w.watcher.Add(w.marker.Name())
+	}
+	if err != nil {
+		w.close()
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *watch) close() { _, _ = w.watcher.Close(), w.marker.Close() }
 
 func (w *watch) begin() error {
 	if info, err := os.Stat(w.path); err != nil {
@@ -103,7 +131,9 @@ func (w *watch) add(dir string) error {
 }
 
 func (w *watch) follow() error {
-	for uploaded := false; ; {
+	defer close(w.ended)
+	// renamed is what the last event of a temporary file means, if that file's new name comes next.
+	for renamed := fsnotify.Op(0); ; {
 		var event fsnotify.Event
 		var open bool
 		select {
@@ -117,13 +147,20 @@ func (w *watch) follow() error {
 		if !open {
 			return errClosed
 		}
-		// Report an upload as a write to the target, and hide its temporary file.
-		if strings.HasPrefix(filepath.Base(event.Name), uploadPrefix) {
-			uploaded = event.Has(fsnotify.Rename)
+		if event.Name == w.marker.Name() {
+			select {
+			case w.passed <- struct{}{}:
+			default: // Root can reach the marker through /proc.
+			}
 			continue
 		}
-		if uploaded && event.Has(fsnotify.Create) {
-			event.Op, uploaded = event.Op|fsnotify.Write, false
+		// Report an upload as a write to the target, and hide its temporary file.
+		if strings.HasPrefix(filepath.Base(event.Name), uploadPrefix) {
+			renamed = uploadOp(event)
+			continue
+		}
+		if renamed != 0 && event.Has(fsnotify.Create) {
+			event.Op, renamed = renamed, 0
 		}
 		err := w.report(event.Name, event.Op)
 		if err == nil && w.recursive && event.Has(fsnotify.Create) {
@@ -132,6 +169,44 @@ func (w *watch) follow() error {
 		if err != nil {
 			return err
 		}
+	}
+}
+
+// uploadOp returns what the renaming of a temporary file does to its target.
+func uploadOp(event fsnotify.Event) fsnotify.Op {
+	switch {
+	case !event.Has(fsnotify.Rename):
+		return 0
+	case strings.HasSuffix(event.Name, overwriteSuffix):
+		return fsnotify.Write
+	default:
+		return fsnotify.Create | fsnotify.Write
+	}
+}
+
+// flush returns once every change from before the call has been reported. It changes the marker,
+// whose event the kernel queues behind theirs.
+func (w *watch) flush(ctx context.Context) error {
+	if err := w.flushing.Acquire(ctx, 1); err != nil {
+		return status.FromContextError(err).Err()
+	}
+	done := make(chan error, 1)
+	go func() {
+		defer w.flushing.Release(1)
+		err := w.marker.Chmod(0)
+		if err == nil {
+			select {
+			case <-w.passed:
+			case <-w.ended:
+			}
+		}
+		done <- w.wrap("flush the watch of", err)
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
 	}
 }
 

@@ -4,9 +4,12 @@ import (
 	"context"
 
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppice/coppice/guest/internal/files"
+	"github.com/coppice/coppice/guest/internal/stream"
 	guestv1 "github.com/coppice/coppice/proto/coppice/guest/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -58,6 +61,19 @@ func (s *Server) OpenWatch(_ context.Context, request *guestv1.OpenWatchRequest)
 		return nil, err
 	}
 	return &guestv1.OpenWatchResponse{}, s.transfers.OpenWatch(request.GetId(), path, request.GetRecursive())
+}
+
+// FlushWatch says how long a watch's output is once it has every earlier change.
+func (s *Server) FlushWatch(ctx context.Context, request *guestv1.FlushWatchRequest) (*guestv1.FlushWatchResponse, error) {
+	watch, done := s.transfers.Use(request.GetId())
+	if watch != nil {
+		defer done()
+	}
+	if watch == nil || watch.Flush == nil {
+		return nil, status.Error(codes.NotFound, "the watch has ended")
+	}
+	err := watch.Flush(ctx)
+	return &guestv1.FlushWatchResponse{Offset: watch.Output.Written()[stream.Stdout]}, err
 }
 
 // StatFile describes a path.

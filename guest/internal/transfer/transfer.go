@@ -3,6 +3,7 @@
 package transfer
 
 import (
+	"context"
 	"sync"
 	"time"
 
@@ -19,6 +20,8 @@ type Transfer struct {
 	Output *stream.Output
 	// Abort frees what the transfer holds.
 	Abort func()
+	// Flush is set for a watch. It returns once Output has every earlier change.
+	Flush func(context.Context) error
 
 	opened func() error // opens the transfer once, and returns the result
 	// finished is when the transfer completed. After that, it is kept only so that a retry has no

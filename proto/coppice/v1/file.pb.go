@@ -1346,8 +1346,8 @@ type WriteFileHeader struct {
 	// The bytes are a tar archive. Its entries will belong to the user, and cannot be written
 	// outside the directory.
 	Archive bool `protobuf:"varint,4,opt,name=archive,proto3" json:"archive,omitempty"`
-	// The file's permission bits. Unset keeps those of the file that is replaced,
-	// or else is 0644.
+	// The file's permission bits. Unset keeps those of an existing file, or else is 0644.
+	// Another user's file keeps its own.
 	Mode *uint32 `protobuf:"varint,5,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
 	// The epoch that the transfer began in. Zero means the current one.
 	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
@@ -1355,7 +1355,7 @@ type WriteFileHeader struct {
 	// This needs root.
 	Exact bool `protobuf:"varint,7,opt,name=exact,proto3" json:"exact,omitempty"`
 	// The file's extended attributes in the `user.` namespace, keyed by name without that prefix.
-	// Those of a replaced file are not kept.
+	// Those that it had are removed.
 	Attributes    map[string]string `protobuf:"bytes,8,rep,name=attributes,proto3" json:"attributes,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1941,7 +1941,108 @@ func (x *WatchDirectoryResponse) GetEpoch() uint64 {
 	return 0
 }
 
-// FileEvent is a change of a file. An upload is a CREATE and a WRITE.
+// FlushWatchRequest names a watch.
+type FlushWatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Id or name.
+	Session string `protobuf:"bytes,1,opt,name=session,proto3" json:"session,omitempty"`
+	// The `request_id` of the WatchDirectory call.
+	WatchRequestId string `protobuf:"bytes,2,opt,name=watch_request_id,json=watchRequestId,proto3" json:"watch_request_id,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *FlushWatchRequest) Reset() {
+	*x = FlushWatchRequest{}
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushWatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushWatchRequest) ProtoMessage() {}
+
+func (x *FlushWatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushWatchRequest.ProtoReflect.Descriptor instead.
+func (*FlushWatchRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *FlushWatchRequest) GetSession() string {
+	if x != nil {
+		return x.Session
+	}
+	return ""
+}
+
+func (x *FlushWatchRequest) GetWatchRequestId() string {
+	if x != nil {
+		return x.WatchRequestId
+	}
+	return ""
+}
+
+// FlushWatchResponse says where the earlier changes end.
+type FlushWatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The `offset` of the last of them. Zero if there are none, or if the session is not running.
+	Offset        uint64 `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlushWatchResponse) Reset() {
+	*x = FlushWatchResponse{}
+	mi := &file_coppice_v1_file_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushWatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushWatchResponse) ProtoMessage() {}
+
+func (x *FlushWatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_v1_file_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushWatchResponse.ProtoReflect.Descriptor instead.
+func (*FlushWatchResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *FlushWatchResponse) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
+// FileEvent is a change of a file. An upload is a WRITE, after a CREATE if the file is new.
 type FileEvent struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The path, relative to the watched directory. Bytes that are not UTF-8 are replaced.
@@ -1954,7 +2055,7 @@ type FileEvent struct {
 
 func (x *FileEvent) Reset() {
 	*x = FileEvent{}
-	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	mi := &file_coppice_v1_file_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1966,7 +2067,7 @@ func (x *FileEvent) String() string {
 func (*FileEvent) ProtoMessage() {}
 
 func (x *FileEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[24]
+	mi := &file_coppice_v1_file_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1979,7 +2080,7 @@ func (x *FileEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileEvent.ProtoReflect.Descriptor instead.
 func (*FileEvent) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{24}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *FileEvent) GetName() string {
@@ -2018,7 +2119,7 @@ type DiffFilesRequest struct {
 
 func (x *DiffFilesRequest) Reset() {
 	*x = DiffFilesRequest{}
-	mi := &file_coppice_v1_file_proto_msgTypes[25]
+	mi := &file_coppice_v1_file_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2030,7 +2131,7 @@ func (x *DiffFilesRequest) String() string {
 func (*DiffFilesRequest) ProtoMessage() {}
 
 func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[25]
+	mi := &file_coppice_v1_file_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2043,7 +2144,7 @@ func (x *DiffFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesRequest.ProtoReflect.Descriptor instead.
 func (*DiffFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{25}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *DiffFilesRequest) GetSession() string {
@@ -2097,7 +2198,7 @@ type DiffFilesResponse struct {
 
 func (x *DiffFilesResponse) Reset() {
 	*x = DiffFilesResponse{}
-	mi := &file_coppice_v1_file_proto_msgTypes[26]
+	mi := &file_coppice_v1_file_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2109,7 +2210,7 @@ func (x *DiffFilesResponse) String() string {
 func (*DiffFilesResponse) ProtoMessage() {}
 
 func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[26]
+	mi := &file_coppice_v1_file_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2122,7 +2223,7 @@ func (x *DiffFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiffFilesResponse.ProtoReflect.Descriptor instead.
 func (*DiffFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{26}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *DiffFilesResponse) GetFromSnapshotId() string {
@@ -2165,7 +2266,7 @@ type FileChange struct {
 
 func (x *FileChange) Reset() {
 	*x = FileChange{}
-	mi := &file_coppice_v1_file_proto_msgTypes[27]
+	mi := &file_coppice_v1_file_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2177,7 +2278,7 @@ func (x *FileChange) String() string {
 func (*FileChange) ProtoMessage() {}
 
 func (x *FileChange) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_v1_file_proto_msgTypes[27]
+	mi := &file_coppice_v1_file_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2190,7 +2291,7 @@ func (x *FileChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FileChange.ProtoReflect.Descriptor instead.
 func (*FileChange) Descriptor() ([]byte, []int) {
-	return file_coppice_v1_file_proto_rawDescGZIP(), []int{27}
+	return file_coppice_v1_file_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *FileChange) GetPath() string {
@@ -2384,7 +2485,12 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x16WatchDirectoryResponse\x12+\n" +
 	"\x05event\x18\x01 \x01(\v2\x15.coppice.v1.FileEventR\x05event\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\x12\x14\n" +
-	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\"N\n" +
+	"\x05epoch\x18\x03 \x01(\x04R\x05epoch\"l\n" +
+	"\x11FlushWatchRequest\x12 \n" +
+	"\asession\x18\x01 \x01(\tB\x06\xbaH\x03\xc8\x01\x01R\asession\x125\n" +
+	"\x10watch_request_id\x18\x02 \x01(\tB\v\xbaH\b\xc8\x01\x01r\x03\x18\x80\x01R\x0ewatchRequestId\",\n" +
+	"\x12FlushWatchResponse\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x04R\x06offset\"N\n" +
 	"\tFileEvent\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12-\n" +
 	"\x04type\x18\x02 \x01(\x0e2\x19.coppice.v1.FileEventTypeR\x04type\"\xdd\x01\n" +
@@ -2429,7 +2535,7 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\x1eCONTENT_COMPARISON_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17CONTENT_COMPARISON_SAME\x10\x01\x12 \n" +
 	"\x1cCONTENT_COMPARISON_DIFFERENT\x10\x02\x12\x1e\n" +
-	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xf5\x06\n" +
+	"\x1aCONTENT_COMPARISON_UNKNOWN\x10\x032\xc2\a\n" +
 	"\vFileService\x12E\n" +
 	"\bStatFile\x12\x1b.coppice.v1.StatFileRequest\x1a\x1c.coppice.v1.StatFileResponse\x12T\n" +
 	"\rListDirectory\x12 .coppice.v1.ListDirectoryRequest\x1a!.coppice.v1.ListDirectoryResponse\x12T\n" +
@@ -2442,7 +2548,9 @@ const file_coppice_v1_file_proto_rawDesc = "" +
 	"\n" +
 	"WriteFiles\x12\x1d.coppice.v1.WriteFilesRequest\x1a\x1e.coppice.v1.WriteFilesResponse\x12T\n" +
 	"\rCloseTransfer\x12 .coppice.v1.CloseTransferRequest\x1a!.coppice.v1.CloseTransferResponse\x12Y\n" +
-	"\x0eWatchDirectory\x12!.coppice.v1.WatchDirectoryRequest\x1a\".coppice.v1.WatchDirectoryResponse0\x01\x12J\n" +
+	"\x0eWatchDirectory\x12!.coppice.v1.WatchDirectoryRequest\x1a\".coppice.v1.WatchDirectoryResponse0\x01\x12K\n" +
+	"\n" +
+	"FlushWatch\x12\x1d.coppice.v1.FlushWatchRequest\x1a\x1e.coppice.v1.FlushWatchResponse\x12J\n" +
 	"\tDiffFiles\x12\x1c.coppice.v1.DiffFilesRequest\x1a\x1d.coppice.v1.DiffFilesResponse0\x01B\x9b\x01\n" +
 	"\x0ecom.coppice.v1B\tFileProtoP\x01Z5github.com/coppice/coppice/proto/coppice/v1;coppicev1\xa2\x02\x03CXX\xaa\x02\n" +
 	"Coppice.V1\xca\x02\n" +
@@ -2461,7 +2569,7 @@ func file_coppice_v1_file_proto_rawDescGZIP() []byte {
 }
 
 var file_coppice_v1_file_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_coppice_v1_file_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_coppice_v1_file_proto_goTypes = []any{
 	(FileType)(0),                  // 0: coppice.v1.FileType
 	(FileEventType)(0),             // 1: coppice.v1.FileEventType
@@ -2491,19 +2599,21 @@ var file_coppice_v1_file_proto_goTypes = []any{
 	(*CloseTransferResponse)(nil),  // 25: coppice.v1.CloseTransferResponse
 	(*WatchDirectoryRequest)(nil),  // 26: coppice.v1.WatchDirectoryRequest
 	(*WatchDirectoryResponse)(nil), // 27: coppice.v1.WatchDirectoryResponse
-	(*FileEvent)(nil),              // 28: coppice.v1.FileEvent
-	(*DiffFilesRequest)(nil),       // 29: coppice.v1.DiffFilesRequest
-	(*DiffFilesResponse)(nil),      // 30: coppice.v1.DiffFilesResponse
-	(*FileChange)(nil),             // 31: coppice.v1.FileChange
-	nil,                            // 32: coppice.v1.FileInfo.AttributesEntry
-	nil,                            // 33: coppice.v1.WriteFileHeader.AttributesEntry
-	nil,                            // 34: coppice.v1.WriteFilesRequest.AttributesEntry
-	(*timestamppb.Timestamp)(nil),  // 35: google.protobuf.Timestamp
+	(*FlushWatchRequest)(nil),      // 28: coppice.v1.FlushWatchRequest
+	(*FlushWatchResponse)(nil),     // 29: coppice.v1.FlushWatchResponse
+	(*FileEvent)(nil),              // 30: coppice.v1.FileEvent
+	(*DiffFilesRequest)(nil),       // 31: coppice.v1.DiffFilesRequest
+	(*DiffFilesResponse)(nil),      // 32: coppice.v1.DiffFilesResponse
+	(*FileChange)(nil),             // 33: coppice.v1.FileChange
+	nil,                            // 34: coppice.v1.FileInfo.AttributesEntry
+	nil,                            // 35: coppice.v1.WriteFileHeader.AttributesEntry
+	nil,                            // 36: coppice.v1.WriteFilesRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),  // 37: google.protobuf.Timestamp
 }
 var file_coppice_v1_file_proto_depIdxs = []int32{
 	0,  // 0: coppice.v1.FileInfo.type:type_name -> coppice.v1.FileType
-	35, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
-	32, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
+	37, // 1: coppice.v1.FileInfo.modify_time:type_name -> google.protobuf.Timestamp
+	34, // 2: coppice.v1.FileInfo.attributes:type_name -> coppice.v1.FileInfo.AttributesEntry
 	4,  // 3: coppice.v1.StatFileRequest.location:type_name -> coppice.v1.Location
 	5,  // 4: coppice.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
 	4,  // 5: coppice.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
@@ -2516,14 +2626,14 @@ var file_coppice_v1_file_proto_depIdxs = []int32{
 	4,  // 12: coppice.v1.ReadFileRequest.location:type_name -> coppice.v1.Location
 	19, // 13: coppice.v1.WriteFileRequest.header:type_name -> coppice.v1.WriteFileHeader
 	4,  // 14: coppice.v1.WriteFileHeader.location:type_name -> coppice.v1.Location
-	33, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
+	35, // 15: coppice.v1.WriteFileHeader.attributes:type_name -> coppice.v1.WriteFileHeader.AttributesEntry
 	22, // 16: coppice.v1.WriteFilesRequest.files:type_name -> coppice.v1.FileContent
-	34, // 17: coppice.v1.WriteFilesRequest.attributes:type_name -> coppice.v1.WriteFilesRequest.AttributesEntry
+	36, // 17: coppice.v1.WriteFilesRequest.attributes:type_name -> coppice.v1.WriteFilesRequest.AttributesEntry
 	4,  // 18: coppice.v1.WatchDirectoryRequest.location:type_name -> coppice.v1.Location
-	28, // 19: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
+	30, // 19: coppice.v1.WatchDirectoryResponse.event:type_name -> coppice.v1.FileEvent
 	1,  // 20: coppice.v1.FileEvent.type:type_name -> coppice.v1.FileEventType
 	4,  // 21: coppice.v1.DiffFilesRequest.location:type_name -> coppice.v1.Location
-	31, // 22: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
+	33, // 22: coppice.v1.DiffFilesResponse.changes:type_name -> coppice.v1.FileChange
 	2,  // 23: coppice.v1.FileChange.kind:type_name -> coppice.v1.FileChangeKind
 	5,  // 24: coppice.v1.FileChange.before:type_name -> coppice.v1.FileInfo
 	5,  // 25: coppice.v1.FileChange.after:type_name -> coppice.v1.FileInfo
@@ -2538,20 +2648,22 @@ var file_coppice_v1_file_proto_depIdxs = []int32{
 	21, // 34: coppice.v1.FileService.WriteFiles:input_type -> coppice.v1.WriteFilesRequest
 	24, // 35: coppice.v1.FileService.CloseTransfer:input_type -> coppice.v1.CloseTransferRequest
 	26, // 36: coppice.v1.FileService.WatchDirectory:input_type -> coppice.v1.WatchDirectoryRequest
-	29, // 37: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
-	7,  // 38: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
-	9,  // 39: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
-	11, // 40: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
-	13, // 41: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
-	15, // 42: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	17, // 43: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	20, // 44: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	23, // 45: coppice.v1.FileService.WriteFiles:output_type -> coppice.v1.WriteFilesResponse
-	25, // 46: coppice.v1.FileService.CloseTransfer:output_type -> coppice.v1.CloseTransferResponse
-	27, // 47: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
-	30, // 48: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
-	38, // [38:49] is the sub-list for method output_type
-	27, // [27:38] is the sub-list for method input_type
+	28, // 37: coppice.v1.FileService.FlushWatch:input_type -> coppice.v1.FlushWatchRequest
+	31, // 38: coppice.v1.FileService.DiffFiles:input_type -> coppice.v1.DiffFilesRequest
+	7,  // 39: coppice.v1.FileService.StatFile:output_type -> coppice.v1.StatFileResponse
+	9,  // 40: coppice.v1.FileService.ListDirectory:output_type -> coppice.v1.ListDirectoryResponse
+	11, // 41: coppice.v1.FileService.MakeDirectory:output_type -> coppice.v1.MakeDirectoryResponse
+	13, // 42: coppice.v1.FileService.MoveFile:output_type -> coppice.v1.MoveFileResponse
+	15, // 43: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	17, // 44: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	20, // 45: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	23, // 46: coppice.v1.FileService.WriteFiles:output_type -> coppice.v1.WriteFilesResponse
+	25, // 47: coppice.v1.FileService.CloseTransfer:output_type -> coppice.v1.CloseTransferResponse
+	27, // 48: coppice.v1.FileService.WatchDirectory:output_type -> coppice.v1.WatchDirectoryResponse
+	29, // 49: coppice.v1.FileService.FlushWatch:output_type -> coppice.v1.FlushWatchResponse
+	32, // 50: coppice.v1.FileService.DiffFiles:output_type -> coppice.v1.DiffFilesResponse
+	39, // [39:51] is the sub-list for method output_type
+	27, // [27:39] is the sub-list for method input_type
 	27, // [27:27] is the sub-list for extension type_name
 	27, // [27:27] is the sub-list for extension extendee
 	0,  // [0:27] is the sub-list for field type_name
@@ -2569,7 +2681,7 @@ func file_coppice_v1_file_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_v1_file_proto_rawDesc), len(file_coppice_v1_file_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   31,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -29,6 +29,7 @@ const (
 	FileService_WriteFiles_FullMethodName     = "/coppice.v1.FileService/WriteFiles"
 	FileService_CloseTransfer_FullMethodName  = "/coppice.v1.FileService/CloseTransfer"
 	FileService_WatchDirectory_FullMethodName = "/coppice.v1.FileService/WatchDirectory"
+	FileService_FlushWatch_FullMethodName     = "/coppice.v1.FileService/FlushWatch"
 	FileService_DiffFiles_FullMethodName      = "/coppice.v1.FileService/DiffFiles"
 )
 
@@ -61,8 +62,8 @@ type FileServiceClient interface {
 	// ReadFile streams a file, or a directory as a tar archive.
 	ReadFile(ctx context.Context, in *ReadFileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ReadFileResponse], error)
 	// WriteFile writes a file, or unpacks a tar archive into a directory, making
-	// parents as needed. Each request gets one response. A file appears whole or
-	// not at all.
+	// parents as needed. Each request gets one response. A file is written once all of
+	// it has arrived. One that exists keeps its owner and its hard links, as after a shell's `>`.
 	WriteFile(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[WriteFileRequest, WriteFileResponse], error)
 	// WriteFiles writes many small files in one call, in order, each as WriteFile would. Policies
 	// and the audit log see each file, and if a policy denies one, none is written. The call stops
@@ -79,6 +80,10 @@ type FileServiceClient interface {
 	// sleeping one, and ends when its caller disconnects. If a scheduler fails, resume the watch
 	// as you would a transfer.
 	WatchDirectory(ctx context.Context, in *WatchDirectoryRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchDirectoryResponse], error)
+	// FlushWatch says how far a watch must be read to have every change from before the call. It
+	// does not wake the session, and fails with UNIMPLEMENTED if the session's guest daemon is older
+	// than this method.
+	FlushWatch(ctx context.Context, in *FlushWatchRequest, opts ...grpc.CallOption) (*FlushWatchResponse, error)
 	// DiffFiles streams the files that differ between two points in a session's history, sorted
 	// by name, with each directory before its contents. It sees all files, whatever the user's
 	// rights.
@@ -214,6 +219,16 @@ func (c *fileServiceClient) WatchDirectory(ctx context.Context, in *WatchDirecto
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WatchDirectoryClient = grpc.ServerStreamingClient[WatchDirectoryResponse]
 
+func (c *fileServiceClient) FlushWatch(ctx context.Context, in *FlushWatchRequest, opts ...grpc.CallOption) (*FlushWatchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FlushWatchResponse)
+	err := c.cc.Invoke(ctx, FileService_FlushWatch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *fileServiceClient) DiffFiles(ctx context.Context, in *DiffFilesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[DiffFilesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &FileService_ServiceDesc.Streams[3], FileService_DiffFiles_FullMethodName, cOpts...)
@@ -262,8 +277,8 @@ type FileServiceServer interface {
 	// ReadFile streams a file, or a directory as a tar archive.
 	ReadFile(*ReadFileRequest, grpc.ServerStreamingServer[ReadFileResponse]) error
 	// WriteFile writes a file, or unpacks a tar archive into a directory, making
-	// parents as needed. Each request gets one response. A file appears whole or
-	// not at all.
+	// parents as needed. Each request gets one response. A file is written once all of
+	// it has arrived. One that exists keeps its owner and its hard links, as after a shell's `>`.
 	WriteFile(grpc.BidiStreamingServer[WriteFileRequest, WriteFileResponse]) error
 	// WriteFiles writes many small files in one call, in order, each as WriteFile would. Policies
 	// and the audit log see each file, and if a policy denies one, none is written. The call stops
@@ -280,6 +295,10 @@ type FileServiceServer interface {
 	// sleeping one, and ends when its caller disconnects. If a scheduler fails, resume the watch
 	// as you would a transfer.
 	WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error
+	// FlushWatch says how far a watch must be read to have every change from before the call. It
+	// does not wake the session, and fails with UNIMPLEMENTED if the session's guest daemon is older
+	// than this method.
+	FlushWatch(context.Context, *FlushWatchRequest) (*FlushWatchResponse, error)
 	// DiffFiles streams the files that differ between two points in a session's history, sorted
 	// by name, with each directory before its contents. It sees all files, whatever the user's
 	// rights.
@@ -323,6 +342,9 @@ func (UnimplementedFileServiceServer) CloseTransfer(context.Context, *CloseTrans
 }
 func (UnimplementedFileServiceServer) WatchDirectory(*WatchDirectoryRequest, grpc.ServerStreamingServer[WatchDirectoryResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchDirectory not implemented")
+}
+func (UnimplementedFileServiceServer) FlushWatch(context.Context, *FlushWatchRequest) (*FlushWatchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FlushWatch not implemented")
 }
 func (UnimplementedFileServiceServer) DiffFiles(*DiffFilesRequest, grpc.ServerStreamingServer[DiffFilesResponse]) error {
 	return status.Error(codes.Unimplemented, "method DiffFiles not implemented")
@@ -503,6 +525,24 @@ func _FileService_WatchDirectory_Handler(srv interface{}, stream grpc.ServerStre
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type FileService_WatchDirectoryServer = grpc.ServerStreamingServer[WatchDirectoryResponse]
 
+func _FileService_FlushWatch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FlushWatchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(FileServiceServer).FlushWatch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: FileService_FlushWatch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(FileServiceServer).FlushWatch(ctx, req.(*FlushWatchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _FileService_DiffFiles_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(DiffFilesRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -548,6 +588,10 @@ var FileService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CloseTransfer",
 			Handler:    _FileService_CloseTransfer_Handler,
+		},
+		{
+			MethodName: "FlushWatch",
+			Handler:    _FileService_FlushWatch_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

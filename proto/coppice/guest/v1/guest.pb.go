@@ -1710,6 +1710,98 @@ func (*OpenWatchResponse) Descriptor() ([]byte, []int) {
 	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{29}
 }
 
+// FlushWatchRequest names a watch.
+type FlushWatchRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The stream's id.
+	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlushWatchRequest) Reset() {
+	*x = FlushWatchRequest{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushWatchRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushWatchRequest) ProtoMessage() {}
+
+func (x *FlushWatchRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushWatchRequest.ProtoReflect.Descriptor instead.
+func (*FlushWatchRequest) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *FlushWatchRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+// FlushWatchResponse says where those changes end.
+type FlushWatchResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The length of the output.
+	Offset        uint64 `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlushWatchResponse) Reset() {
+	*x = FlushWatchResponse{}
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushWatchResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushWatchResponse) ProtoMessage() {}
+
+func (x *FlushWatchResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushWatchResponse.ProtoReflect.Descriptor instead.
+func (*FlushWatchResponse) Descriptor() ([]byte, []int) {
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *FlushWatchResponse) GetOffset() uint64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
 // OpenConnectionRequest names a port.
 type OpenConnectionRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1723,7 +1815,7 @@ type OpenConnectionRequest struct {
 
 func (x *OpenConnectionRequest) Reset() {
 	*x = OpenConnectionRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1735,7 +1827,7 @@ func (x *OpenConnectionRequest) String() string {
 func (*OpenConnectionRequest) ProtoMessage() {}
 
 func (x *OpenConnectionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[30]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1748,7 +1840,7 @@ func (x *OpenConnectionRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenConnectionRequest.ProtoReflect.Descriptor instead.
 func (*OpenConnectionRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{30}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *OpenConnectionRequest) GetId() string {
@@ -1774,7 +1866,7 @@ type OpenConnectionResponse struct {
 
 func (x *OpenConnectionResponse) Reset() {
 	*x = OpenConnectionResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1786,7 +1878,7 @@ func (x *OpenConnectionResponse) String() string {
 func (*OpenConnectionResponse) ProtoMessage() {}
 
 func (x *OpenConnectionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[31]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1799,7 +1891,7 @@ func (x *OpenConnectionResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenConnectionResponse.ProtoReflect.Descriptor instead.
 func (*OpenConnectionResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{31}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
 }
 
 // ReadOutputRequest names a stream and where to read from.
@@ -1819,7 +1911,7 @@ type ReadOutputRequest struct {
 
 func (x *ReadOutputRequest) Reset() {
 	*x = ReadOutputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1831,7 +1923,7 @@ func (x *ReadOutputRequest) String() string {
 func (*ReadOutputRequest) ProtoMessage() {}
 
 func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[32]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1844,7 +1936,7 @@ func (x *ReadOutputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputRequest.ProtoReflect.Descriptor instead.
 func (*ReadOutputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{32}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ReadOutputRequest) GetId() string {
@@ -1886,7 +1978,7 @@ type ReadOutputResponse struct {
 
 func (x *ReadOutputResponse) Reset() {
 	*x = ReadOutputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1898,7 +1990,7 @@ func (x *ReadOutputResponse) String() string {
 func (*ReadOutputResponse) ProtoMessage() {}
 
 func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[33]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1911,7 +2003,7 @@ func (x *ReadOutputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadOutputResponse.ProtoReflect.Descriptor instead.
 func (*ReadOutputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{33}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ReadOutputResponse) GetOutput() *v1.Output {
@@ -1944,7 +2036,7 @@ type WriteInputRequest struct {
 
 func (x *WriteInputRequest) Reset() {
 	*x = WriteInputRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1956,7 +2048,7 @@ func (x *WriteInputRequest) String() string {
 func (*WriteInputRequest) ProtoMessage() {}
 
 func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[34]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1969,7 +2061,7 @@ func (x *WriteInputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputRequest.ProtoReflect.Descriptor instead.
 func (*WriteInputRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{34}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *WriteInputRequest) GetId() string {
@@ -2025,7 +2117,7 @@ type WriteInputResponse struct {
 
 func (x *WriteInputResponse) Reset() {
 	*x = WriteInputResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2037,7 +2129,7 @@ func (x *WriteInputResponse) String() string {
 func (*WriteInputResponse) ProtoMessage() {}
 
 func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[35]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2050,7 +2142,7 @@ func (x *WriteInputResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteInputResponse.ProtoReflect.Descriptor instead.
 func (*WriteInputResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{35}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *WriteInputResponse) GetOffset() uint64 {
@@ -2071,7 +2163,7 @@ type CloseTransferRequest struct {
 
 func (x *CloseTransferRequest) Reset() {
 	*x = CloseTransferRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2083,7 +2175,7 @@ func (x *CloseTransferRequest) String() string {
 func (*CloseTransferRequest) ProtoMessage() {}
 
 func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[36]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2096,7 +2188,7 @@ func (x *CloseTransferRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferRequest.ProtoReflect.Descriptor instead.
 func (*CloseTransferRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{36}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *CloseTransferRequest) GetId() string {
@@ -2115,7 +2207,7 @@ type CloseTransferResponse struct {
 
 func (x *CloseTransferResponse) Reset() {
 	*x = CloseTransferResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2127,7 +2219,7 @@ func (x *CloseTransferResponse) String() string {
 func (*CloseTransferResponse) ProtoMessage() {}
 
 func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[37]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2140,7 +2232,7 @@ func (x *CloseTransferResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloseTransferResponse.ProtoReflect.Descriptor instead.
 func (*CloseTransferResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{37}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
 }
 
 // GetUsageRequest is empty.
@@ -2152,7 +2244,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2164,7 +2256,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[38]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2177,7 +2269,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{38}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
 }
 
 // GetUsageResponse is what is in use.
@@ -2195,7 +2287,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2207,7 +2299,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[39]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2220,7 +2312,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{39}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *GetUsageResponse) GetMemoryBytes() uint64 {
@@ -2259,7 +2351,7 @@ type StatFileRequest struct {
 
 func (x *StatFileRequest) Reset() {
 	*x = StatFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2271,7 +2363,7 @@ func (x *StatFileRequest) String() string {
 func (*StatFileRequest) ProtoMessage() {}
 
 func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[40]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2284,7 +2376,7 @@ func (x *StatFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileRequest.ProtoReflect.Descriptor instead.
 func (*StatFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{40}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *StatFileRequest) GetLocation() *v1.Location {
@@ -2319,7 +2411,7 @@ type StatFileResponse struct {
 
 func (x *StatFileResponse) Reset() {
 	*x = StatFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2331,7 +2423,7 @@ func (x *StatFileResponse) String() string {
 func (*StatFileResponse) ProtoMessage() {}
 
 func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[41]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2344,7 +2436,7 @@ func (x *StatFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatFileResponse.ProtoReflect.Descriptor instead.
 func (*StatFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{41}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *StatFileResponse) GetFile() *v1.FileInfo {
@@ -2371,7 +2463,7 @@ type ListDirectoryRequest struct {
 
 func (x *ListDirectoryRequest) Reset() {
 	*x = ListDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2383,7 +2475,7 @@ func (x *ListDirectoryRequest) String() string {
 func (*ListDirectoryRequest) ProtoMessage() {}
 
 func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[42]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2396,7 +2488,7 @@ func (x *ListDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*ListDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{42}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *ListDirectoryRequest) GetLocation() *v1.Location {
@@ -2440,7 +2532,7 @@ type ListDirectoryResponse struct {
 
 func (x *ListDirectoryResponse) Reset() {
 	*x = ListDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2452,7 +2544,7 @@ func (x *ListDirectoryResponse) String() string {
 func (*ListDirectoryResponse) ProtoMessage() {}
 
 func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[43]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2465,7 +2557,7 @@ func (x *ListDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*ListDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{43}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ListDirectoryResponse) GetFiles() []*v1.FileInfo {
@@ -2501,7 +2593,7 @@ type WriteFilesRequest struct {
 
 func (x *WriteFilesRequest) Reset() {
 	*x = WriteFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2513,7 +2605,7 @@ func (x *WriteFilesRequest) String() string {
 func (*WriteFilesRequest) ProtoMessage() {}
 
 func (x *WriteFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[44]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2526,7 +2618,7 @@ func (x *WriteFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFilesRequest.ProtoReflect.Descriptor instead.
 func (*WriteFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{44}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *WriteFilesRequest) GetCallId() string {
@@ -2575,7 +2667,7 @@ type WriteFilesResponse struct {
 
 func (x *WriteFilesResponse) Reset() {
 	*x = WriteFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2587,7 +2679,7 @@ func (x *WriteFilesResponse) String() string {
 func (*WriteFilesResponse) ProtoMessage() {}
 
 func (x *WriteFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[45]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2600,7 +2692,7 @@ func (x *WriteFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFilesResponse.ProtoReflect.Descriptor instead.
 func (*WriteFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{45}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *WriteFilesResponse) GetPaths() []string {
@@ -2623,7 +2715,7 @@ type MakeDirectoryRequest struct {
 
 func (x *MakeDirectoryRequest) Reset() {
 	*x = MakeDirectoryRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2635,7 +2727,7 @@ func (x *MakeDirectoryRequest) String() string {
 func (*MakeDirectoryRequest) ProtoMessage() {}
 
 func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[46]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2648,7 +2740,7 @@ func (x *MakeDirectoryRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryRequest.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{46}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *MakeDirectoryRequest) GetCallId() string {
@@ -2678,7 +2770,7 @@ type MakeDirectoryResponse struct {
 
 func (x *MakeDirectoryResponse) Reset() {
 	*x = MakeDirectoryResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2690,7 +2782,7 @@ func (x *MakeDirectoryResponse) String() string {
 func (*MakeDirectoryResponse) ProtoMessage() {}
 
 func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[47]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2703,7 +2795,7 @@ func (x *MakeDirectoryResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MakeDirectoryResponse.ProtoReflect.Descriptor instead.
 func (*MakeDirectoryResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{47}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *MakeDirectoryResponse) GetFile() *v1.FileInfo {
@@ -2735,7 +2827,7 @@ type MoveFileRequest struct {
 
 func (x *MoveFileRequest) Reset() {
 	*x = MoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2747,7 +2839,7 @@ func (x *MoveFileRequest) String() string {
 func (*MoveFileRequest) ProtoMessage() {}
 
 func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[48]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2760,7 +2852,7 @@ func (x *MoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileRequest.ProtoReflect.Descriptor instead.
 func (*MoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{48}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *MoveFileRequest) GetCallId() string {
@@ -2795,7 +2887,7 @@ type MoveFileResponse struct {
 
 func (x *MoveFileResponse) Reset() {
 	*x = MoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2807,7 +2899,7 @@ func (x *MoveFileResponse) String() string {
 func (*MoveFileResponse) ProtoMessage() {}
 
 func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[49]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2820,7 +2912,7 @@ func (x *MoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveFileResponse.ProtoReflect.Descriptor instead.
 func (*MoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{49}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *MoveFileResponse) GetFile() *v1.FileInfo {
@@ -2845,7 +2937,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2857,7 +2949,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[50]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2870,7 +2962,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{50}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *RemoveFileRequest) GetCallId() string {
@@ -2903,7 +2995,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2915,7 +3007,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[51]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2928,7 +3020,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{51}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{53}
 }
 
 // WalkFilesRequest names a tree.
@@ -2944,7 +3036,7 @@ type WalkFilesRequest struct {
 
 func (x *WalkFilesRequest) Reset() {
 	*x = WalkFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2956,7 +3048,7 @@ func (x *WalkFilesRequest) String() string {
 func (*WalkFilesRequest) ProtoMessage() {}
 
 func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[52]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2969,7 +3061,7 @@ func (x *WalkFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesRequest.ProtoReflect.Descriptor instead.
 func (*WalkFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{52}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *WalkFilesRequest) GetLocation() *v1.Location {
@@ -2997,7 +3089,7 @@ type WalkFilesResponse struct {
 
 func (x *WalkFilesResponse) Reset() {
 	*x = WalkFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3009,7 +3101,7 @@ func (x *WalkFilesResponse) String() string {
 func (*WalkFilesResponse) ProtoMessage() {}
 
 func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[53]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3022,7 +3114,7 @@ func (x *WalkFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkFilesResponse.ProtoReflect.Descriptor instead.
 func (*WalkFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{53}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *WalkFilesResponse) GetFiles() []*WalkedFile {
@@ -3053,7 +3145,7 @@ type WalkedFile struct {
 
 func (x *WalkedFile) Reset() {
 	*x = WalkedFile{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3065,7 +3157,7 @@ func (x *WalkedFile) String() string {
 func (*WalkedFile) ProtoMessage() {}
 
 func (x *WalkedFile) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[54]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3078,7 +3170,7 @@ func (x *WalkedFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WalkedFile.ProtoReflect.Descriptor instead.
 func (*WalkedFile) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{54}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *WalkedFile) GetFile() *v1.FileInfo {
@@ -3134,7 +3226,7 @@ type DigestFilesRequest struct {
 
 func (x *DigestFilesRequest) Reset() {
 	*x = DigestFilesRequest{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3146,7 +3238,7 @@ func (x *DigestFilesRequest) String() string {
 func (*DigestFilesRequest) ProtoMessage() {}
 
 func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[55]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3159,7 +3251,7 @@ func (x *DigestFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesRequest.ProtoReflect.Descriptor instead.
 func (*DigestFilesRequest) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{55}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *DigestFilesRequest) GetPaths() [][]byte {
@@ -3180,7 +3272,7 @@ type DigestFilesResponse struct {
 
 func (x *DigestFilesResponse) Reset() {
 	*x = DigestFilesResponse{}
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3192,7 +3284,7 @@ func (x *DigestFilesResponse) String() string {
 func (*DigestFilesResponse) ProtoMessage() {}
 
 func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_coppice_guest_v1_guest_proto_msgTypes[56]
+	mi := &file_coppice_guest_v1_guest_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3205,7 +3297,7 @@ func (x *DigestFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DigestFilesResponse.ProtoReflect.Descriptor instead.
 func (*DigestFilesResponse) Descriptor() ([]byte, []int) {
-	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{56}
+	return file_coppice_guest_v1_guest_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *DigestFilesResponse) GetDigests() [][]byte {
@@ -3329,7 +3421,11 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x120\n" +
 	"\blocation\x18\x02 \x01(\v2\x14.coppice.v1.LocationR\blocation\x12\x1c\n" +
 	"\trecursive\x18\x03 \x01(\bR\trecursive\"\x13\n" +
-	"\x11OpenWatchResponse\";\n" +
+	"\x11OpenWatchResponse\"#\n" +
+	"\x11FlushWatchRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\",\n" +
+	"\x12FlushWatchResponse\x12\x16\n" +
+	"\x06offset\x18\x01 \x01(\x04R\x06offset\";\n" +
 	"\x15OpenConnectionRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04port\x18\x02 \x01(\rR\x04port\"\x18\n" +
@@ -3438,7 +3534,7 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\bSetClock\x12!.coppice.guest.v1.SetClockRequest\x1a\".coppice.guest.v1.SetClockResponse\x12H\n" +
 	"\x05Flush\x12\x1e.coppice.guest.v1.FlushRequest\x1a\x1f.coppice.guest.v1.FlushResponse\x12f\n" +
 	"\x0fFindPendingWork\x12(.coppice.guest.v1.FindPendingWorkRequest\x1a).coppice.guest.v1.FindPendingWorkResponse\x12f\n" +
-	"\x0fWaitOutOfMemory\x12(.coppice.guest.v1.WaitOutOfMemoryRequest\x1a).coppice.guest.v1.WaitOutOfMemoryResponse2\x9a\x0f\n" +
+	"\x0fWaitOutOfMemory\x12(.coppice.guest.v1.WaitOutOfMemoryRequest\x1a).coppice.guest.v1.WaitOutOfMemoryResponse2\xf3\x0f\n" +
 	"\vWorkService\x12]\n" +
 	"\fStartProcess\x12%.coppice.guest.v1.StartProcessRequest\x1a&.coppice.guest.v1.StartProcessResponse\x12W\n" +
 	"\n" +
@@ -3449,7 +3545,9 @@ const file_coppice_guest_v1_guest_proto_rawDesc = "" +
 	"\fOpenDownload\x12%.coppice.guest.v1.OpenDownloadRequest\x1a&.coppice.guest.v1.OpenDownloadResponse\x12W\n" +
 	"\n" +
 	"OpenUpload\x12#.coppice.guest.v1.OpenUploadRequest\x1a$.coppice.guest.v1.OpenUploadResponse\x12T\n" +
-	"\tOpenWatch\x12\".coppice.guest.v1.OpenWatchRequest\x1a#.coppice.guest.v1.OpenWatchResponse\x12c\n" +
+	"\tOpenWatch\x12\".coppice.guest.v1.OpenWatchRequest\x1a#.coppice.guest.v1.OpenWatchResponse\x12W\n" +
+	"\n" +
+	"FlushWatch\x12#.coppice.guest.v1.FlushWatchRequest\x1a$.coppice.guest.v1.FlushWatchResponse\x12c\n" +
 	"\x0eOpenConnection\x12'.coppice.guest.v1.OpenConnectionRequest\x1a(.coppice.guest.v1.OpenConnectionResponse\x12Y\n" +
 	"\n" +
 	"ReadOutput\x12#.coppice.guest.v1.ReadOutputRequest\x1a$.coppice.guest.v1.ReadOutputResponse0\x01\x12W\n" +
@@ -3482,7 +3580,7 @@ func file_coppice_guest_v1_guest_proto_rawDescGZIP() []byte {
 	return file_coppice_guest_v1_guest_proto_rawDescData
 }
 
-var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 60)
+var file_coppice_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 62)
 var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*BindRequest)(nil),             // 0: coppice.guest.v1.BindRequest
 	(*BindResponse)(nil),            // 1: coppice.guest.v1.BindResponse
@@ -3514,85 +3612,87 @@ var file_coppice_guest_v1_guest_proto_goTypes = []any{
 	(*OpenUploadResponse)(nil),      // 27: coppice.guest.v1.OpenUploadResponse
 	(*OpenWatchRequest)(nil),        // 28: coppice.guest.v1.OpenWatchRequest
 	(*OpenWatchResponse)(nil),       // 29: coppice.guest.v1.OpenWatchResponse
-	(*OpenConnectionRequest)(nil),   // 30: coppice.guest.v1.OpenConnectionRequest
-	(*OpenConnectionResponse)(nil),  // 31: coppice.guest.v1.OpenConnectionResponse
-	(*ReadOutputRequest)(nil),       // 32: coppice.guest.v1.ReadOutputRequest
-	(*ReadOutputResponse)(nil),      // 33: coppice.guest.v1.ReadOutputResponse
-	(*WriteInputRequest)(nil),       // 34: coppice.guest.v1.WriteInputRequest
-	(*WriteInputResponse)(nil),      // 35: coppice.guest.v1.WriteInputResponse
-	(*CloseTransferRequest)(nil),    // 36: coppice.guest.v1.CloseTransferRequest
-	(*CloseTransferResponse)(nil),   // 37: coppice.guest.v1.CloseTransferResponse
-	(*GetUsageRequest)(nil),         // 38: coppice.guest.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),        // 39: coppice.guest.v1.GetUsageResponse
-	(*StatFileRequest)(nil),         // 40: coppice.guest.v1.StatFileRequest
-	(*StatFileResponse)(nil),        // 41: coppice.guest.v1.StatFileResponse
-	(*ListDirectoryRequest)(nil),    // 42: coppice.guest.v1.ListDirectoryRequest
-	(*ListDirectoryResponse)(nil),   // 43: coppice.guest.v1.ListDirectoryResponse
-	(*WriteFilesRequest)(nil),       // 44: coppice.guest.v1.WriteFilesRequest
-	(*WriteFilesResponse)(nil),      // 45: coppice.guest.v1.WriteFilesResponse
-	(*MakeDirectoryRequest)(nil),    // 46: coppice.guest.v1.MakeDirectoryRequest
-	(*MakeDirectoryResponse)(nil),   // 47: coppice.guest.v1.MakeDirectoryResponse
-	(*MoveFileRequest)(nil),         // 48: coppice.guest.v1.MoveFileRequest
-	(*MoveFileResponse)(nil),        // 49: coppice.guest.v1.MoveFileResponse
-	(*RemoveFileRequest)(nil),       // 50: coppice.guest.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),      // 51: coppice.guest.v1.RemoveFileResponse
-	(*WalkFilesRequest)(nil),        // 52: coppice.guest.v1.WalkFilesRequest
-	(*WalkFilesResponse)(nil),       // 53: coppice.guest.v1.WalkFilesResponse
-	(*WalkedFile)(nil),              // 54: coppice.guest.v1.WalkedFile
-	(*DigestFilesRequest)(nil),      // 55: coppice.guest.v1.DigestFilesRequest
-	(*DigestFilesResponse)(nil),     // 56: coppice.guest.v1.DigestFilesResponse
-	nil,                             // 57: coppice.guest.v1.BindRequest.EnvEntry
-	nil,                             // 58: coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	nil,                             // 59: coppice.guest.v1.WriteFilesRequest.AttributesEntry
-	(*timestamppb.Timestamp)(nil),   // 60: google.protobuf.Timestamp
-	(*v1.Command)(nil),              // 61: coppice.v1.Command
-	(v1.AwakeReason)(0),             // 62: coppice.v1.AwakeReason
-	(*durationpb.Duration)(nil),     // 63: google.protobuf.Duration
-	(*v1.Process)(nil),              // 64: coppice.v1.Process
-	(*v1.TerminalSize)(nil),         // 65: coppice.v1.TerminalSize
-	(*v1.Location)(nil),             // 66: coppice.v1.Location
-	(*v1.Cursor)(nil),               // 67: coppice.v1.Cursor
-	(*v1.Output)(nil),               // 68: coppice.v1.Output
-	(*v1.FileInfo)(nil),             // 69: coppice.v1.FileInfo
-	(*v1.FileContent)(nil),          // 70: coppice.v1.FileContent
+	(*FlushWatchRequest)(nil),       // 30: coppice.guest.v1.FlushWatchRequest
+	(*FlushWatchResponse)(nil),      // 31: coppice.guest.v1.FlushWatchResponse
+	(*OpenConnectionRequest)(nil),   // 32: coppice.guest.v1.OpenConnectionRequest
+	(*OpenConnectionResponse)(nil),  // 33: coppice.guest.v1.OpenConnectionResponse
+	(*ReadOutputRequest)(nil),       // 34: coppice.guest.v1.ReadOutputRequest
+	(*ReadOutputResponse)(nil),      // 35: coppice.guest.v1.ReadOutputResponse
+	(*WriteInputRequest)(nil),       // 36: coppice.guest.v1.WriteInputRequest
+	(*WriteInputResponse)(nil),      // 37: coppice.guest.v1.WriteInputResponse
+	(*CloseTransferRequest)(nil),    // 38: coppice.guest.v1.CloseTransferRequest
+	(*CloseTransferResponse)(nil),   // 39: coppice.guest.v1.CloseTransferResponse
+	(*GetUsageRequest)(nil),         // 40: coppice.guest.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),        // 41: coppice.guest.v1.GetUsageResponse
+	(*StatFileRequest)(nil),         // 42: coppice.guest.v1.StatFileRequest
+	(*StatFileResponse)(nil),        // 43: coppice.guest.v1.StatFileResponse
+	(*ListDirectoryRequest)(nil),    // 44: coppice.guest.v1.ListDirectoryRequest
+	(*ListDirectoryResponse)(nil),   // 45: coppice.guest.v1.ListDirectoryResponse
+	(*WriteFilesRequest)(nil),       // 46: coppice.guest.v1.WriteFilesRequest
+	(*WriteFilesResponse)(nil),      // 47: coppice.guest.v1.WriteFilesResponse
+	(*MakeDirectoryRequest)(nil),    // 48: coppice.guest.v1.MakeDirectoryRequest
+	(*MakeDirectoryResponse)(nil),   // 49: coppice.guest.v1.MakeDirectoryResponse
+	(*MoveFileRequest)(nil),         // 50: coppice.guest.v1.MoveFileRequest
+	(*MoveFileResponse)(nil),        // 51: coppice.guest.v1.MoveFileResponse
+	(*RemoveFileRequest)(nil),       // 52: coppice.guest.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),      // 53: coppice.guest.v1.RemoveFileResponse
+	(*WalkFilesRequest)(nil),        // 54: coppice.guest.v1.WalkFilesRequest
+	(*WalkFilesResponse)(nil),       // 55: coppice.guest.v1.WalkFilesResponse
+	(*WalkedFile)(nil),              // 56: coppice.guest.v1.WalkedFile
+	(*DigestFilesRequest)(nil),      // 57: coppice.guest.v1.DigestFilesRequest
+	(*DigestFilesResponse)(nil),     // 58: coppice.guest.v1.DigestFilesResponse
+	nil,                             // 59: coppice.guest.v1.BindRequest.EnvEntry
+	nil,                             // 60: coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	nil,                             // 61: coppice.guest.v1.WriteFilesRequest.AttributesEntry
+	(*timestamppb.Timestamp)(nil),   // 62: google.protobuf.Timestamp
+	(*v1.Command)(nil),              // 63: coppice.v1.Command
+	(v1.AwakeReason)(0),             // 64: coppice.v1.AwakeReason
+	(*durationpb.Duration)(nil),     // 65: google.protobuf.Duration
+	(*v1.Process)(nil),              // 66: coppice.v1.Process
+	(*v1.TerminalSize)(nil),         // 67: coppice.v1.TerminalSize
+	(*v1.Location)(nil),             // 68: coppice.v1.Location
+	(*v1.Cursor)(nil),               // 69: coppice.v1.Cursor
+	(*v1.Output)(nil),               // 70: coppice.v1.Output
+	(*v1.FileInfo)(nil),             // 71: coppice.v1.FileInfo
+	(*v1.FileContent)(nil),          // 72: coppice.v1.FileContent
 }
 var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
-	60, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
-	57, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
-	61, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
+	62, // 0: coppice.guest.v1.BindRequest.time:type_name -> google.protobuf.Timestamp
+	59, // 1: coppice.guest.v1.BindRequest.env:type_name -> coppice.guest.v1.BindRequest.EnvEntry
+	63, // 2: coppice.guest.v1.BindRequest.start:type_name -> coppice.v1.Command
 	2,  // 3: coppice.guest.v1.BindResponse.connections:type_name -> coppice.guest.v1.Connection
 	1,  // 4: coppice.guest.v1.WarmResponse.found:type_name -> coppice.guest.v1.BindResponse
-	60, // 5: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
-	62, // 6: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
-	63, // 7: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
+	62, // 5: coppice.guest.v1.SetClockRequest.time:type_name -> google.protobuf.Timestamp
+	64, // 6: coppice.guest.v1.FindPendingWorkResponse.reason:type_name -> coppice.v1.AwakeReason
+	65, // 7: coppice.guest.v1.FindPendingWorkResponse.server_timeout:type_name -> google.protobuf.Duration
 	13, // 8: coppice.guest.v1.WaitOutOfMemoryResponse.kill:type_name -> coppice.guest.v1.OutOfMemoryKill
-	61, // 9: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
-	64, // 10: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
-	64, // 11: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
-	64, // 12: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
-	65, // 13: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
-	66, // 14: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
-	66, // 15: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
-	58, // 16: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
-	66, // 17: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
-	67, // 18: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
-	61, // 19: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
-	68, // 20: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
-	66, // 21: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
-	69, // 22: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
-	66, // 23: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
-	69, // 24: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
-	70, // 25: coppice.guest.v1.WriteFilesRequest.files:type_name -> coppice.v1.FileContent
-	59, // 26: coppice.guest.v1.WriteFilesRequest.attributes:type_name -> coppice.guest.v1.WriteFilesRequest.AttributesEntry
-	66, // 27: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
-	69, // 28: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
-	66, // 29: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
-	69, // 30: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
-	66, // 31: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
-	66, // 32: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
-	54, // 33: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
-	69, // 34: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
-	60, // 35: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
+	63, // 9: coppice.guest.v1.StartProcessRequest.command:type_name -> coppice.v1.Command
+	66, // 10: coppice.guest.v1.StartProcessResponse.process:type_name -> coppice.v1.Process
+	66, // 11: coppice.guest.v1.GetProcessResponse.process:type_name -> coppice.v1.Process
+	66, // 12: coppice.guest.v1.ListProcessesResponse.processes:type_name -> coppice.v1.Process
+	67, // 13: coppice.guest.v1.ResizeTerminalRequest.size:type_name -> coppice.v1.TerminalSize
+	68, // 14: coppice.guest.v1.OpenDownloadRequest.location:type_name -> coppice.v1.Location
+	68, // 15: coppice.guest.v1.OpenUploadRequest.location:type_name -> coppice.v1.Location
+	60, // 16: coppice.guest.v1.OpenUploadRequest.attributes:type_name -> coppice.guest.v1.OpenUploadRequest.AttributesEntry
+	68, // 17: coppice.guest.v1.OpenWatchRequest.location:type_name -> coppice.v1.Location
+	69, // 18: coppice.guest.v1.ReadOutputRequest.cursor:type_name -> coppice.v1.Cursor
+	63, // 19: coppice.guest.v1.ReadOutputRequest.start:type_name -> coppice.v1.Command
+	70, // 20: coppice.guest.v1.ReadOutputResponse.output:type_name -> coppice.v1.Output
+	68, // 21: coppice.guest.v1.StatFileRequest.location:type_name -> coppice.v1.Location
+	71, // 22: coppice.guest.v1.StatFileResponse.file:type_name -> coppice.v1.FileInfo
+	68, // 23: coppice.guest.v1.ListDirectoryRequest.location:type_name -> coppice.v1.Location
+	71, // 24: coppice.guest.v1.ListDirectoryResponse.files:type_name -> coppice.v1.FileInfo
+	72, // 25: coppice.guest.v1.WriteFilesRequest.files:type_name -> coppice.v1.FileContent
+	61, // 26: coppice.guest.v1.WriteFilesRequest.attributes:type_name -> coppice.guest.v1.WriteFilesRequest.AttributesEntry
+	68, // 27: coppice.guest.v1.MakeDirectoryRequest.location:type_name -> coppice.v1.Location
+	71, // 28: coppice.guest.v1.MakeDirectoryResponse.file:type_name -> coppice.v1.FileInfo
+	68, // 29: coppice.guest.v1.MoveFileRequest.location:type_name -> coppice.v1.Location
+	71, // 30: coppice.guest.v1.MoveFileResponse.file:type_name -> coppice.v1.FileInfo
+	68, // 31: coppice.guest.v1.RemoveFileRequest.location:type_name -> coppice.v1.Location
+	68, // 32: coppice.guest.v1.WalkFilesRequest.location:type_name -> coppice.v1.Location
+	56, // 33: coppice.guest.v1.WalkFilesResponse.files:type_name -> coppice.guest.v1.WalkedFile
+	71, // 34: coppice.guest.v1.WalkedFile.file:type_name -> coppice.v1.FileInfo
+	62, // 35: coppice.guest.v1.WalkedFile.change_time:type_name -> google.protobuf.Timestamp
 	0,  // 36: coppice.guest.v1.ControlService.Bind:input_type -> coppice.guest.v1.BindRequest
 	3,  // 37: coppice.guest.v1.ControlService.Warm:input_type -> coppice.guest.v1.WarmRequest
 	5,  // 38: coppice.guest.v1.ControlService.SetClock:input_type -> coppice.guest.v1.SetClockRequest
@@ -3607,48 +3707,50 @@ var file_coppice_guest_v1_guest_proto_depIdxs = []int32{
 	24, // 47: coppice.guest.v1.WorkService.OpenDownload:input_type -> coppice.guest.v1.OpenDownloadRequest
 	26, // 48: coppice.guest.v1.WorkService.OpenUpload:input_type -> coppice.guest.v1.OpenUploadRequest
 	28, // 49: coppice.guest.v1.WorkService.OpenWatch:input_type -> coppice.guest.v1.OpenWatchRequest
-	30, // 50: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
-	32, // 51: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
-	34, // 52: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
-	36, // 53: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
-	38, // 54: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
-	40, // 55: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
-	42, // 56: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
-	44, // 57: coppice.guest.v1.WorkService.WriteFiles:input_type -> coppice.guest.v1.WriteFilesRequest
-	46, // 58: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
-	48, // 59: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
-	50, // 60: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
-	52, // 61: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
-	55, // 62: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
-	1,  // 63: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
-	4,  // 64: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
-	6,  // 65: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
-	8,  // 66: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
-	10, // 67: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
-	12, // 68: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
-	15, // 69: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
-	17, // 70: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
-	19, // 71: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
-	21, // 72: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
-	23, // 73: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
-	25, // 74: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
-	27, // 75: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
-	29, // 76: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
-	31, // 77: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
-	33, // 78: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
-	35, // 79: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
-	37, // 80: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
-	39, // 81: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
-	41, // 82: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
-	43, // 83: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
-	45, // 84: coppice.guest.v1.WorkService.WriteFiles:output_type -> coppice.guest.v1.WriteFilesResponse
-	47, // 85: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
-	49, // 86: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
-	51, // 87: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
-	53, // 88: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
-	56, // 89: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
-	63, // [63:90] is the sub-list for method output_type
-	36, // [36:63] is the sub-list for method input_type
+	30, // 50: coppice.guest.v1.WorkService.FlushWatch:input_type -> coppice.guest.v1.FlushWatchRequest
+	32, // 51: coppice.guest.v1.WorkService.OpenConnection:input_type -> coppice.guest.v1.OpenConnectionRequest
+	34, // 52: coppice.guest.v1.WorkService.ReadOutput:input_type -> coppice.guest.v1.ReadOutputRequest
+	36, // 53: coppice.guest.v1.WorkService.WriteInput:input_type -> coppice.guest.v1.WriteInputRequest
+	38, // 54: coppice.guest.v1.WorkService.CloseTransfer:input_type -> coppice.guest.v1.CloseTransferRequest
+	40, // 55: coppice.guest.v1.WorkService.GetUsage:input_type -> coppice.guest.v1.GetUsageRequest
+	42, // 56: coppice.guest.v1.WorkService.StatFile:input_type -> coppice.guest.v1.StatFileRequest
+	44, // 57: coppice.guest.v1.WorkService.ListDirectory:input_type -> coppice.guest.v1.ListDirectoryRequest
+	46, // 58: coppice.guest.v1.WorkService.WriteFiles:input_type -> coppice.guest.v1.WriteFilesRequest
+	48, // 59: coppice.guest.v1.WorkService.MakeDirectory:input_type -> coppice.guest.v1.MakeDirectoryRequest
+	50, // 60: coppice.guest.v1.WorkService.MoveFile:input_type -> coppice.guest.v1.MoveFileRequest
+	52, // 61: coppice.guest.v1.WorkService.RemoveFile:input_type -> coppice.guest.v1.RemoveFileRequest
+	54, // 62: coppice.guest.v1.WorkService.WalkFiles:input_type -> coppice.guest.v1.WalkFilesRequest
+	57, // 63: coppice.guest.v1.WorkService.DigestFiles:input_type -> coppice.guest.v1.DigestFilesRequest
+	1,  // 64: coppice.guest.v1.ControlService.Bind:output_type -> coppice.guest.v1.BindResponse
+	4,  // 65: coppice.guest.v1.ControlService.Warm:output_type -> coppice.guest.v1.WarmResponse
+	6,  // 66: coppice.guest.v1.ControlService.SetClock:output_type -> coppice.guest.v1.SetClockResponse
+	8,  // 67: coppice.guest.v1.ControlService.Flush:output_type -> coppice.guest.v1.FlushResponse
+	10, // 68: coppice.guest.v1.ControlService.FindPendingWork:output_type -> coppice.guest.v1.FindPendingWorkResponse
+	12, // 69: coppice.guest.v1.ControlService.WaitOutOfMemory:output_type -> coppice.guest.v1.WaitOutOfMemoryResponse
+	15, // 70: coppice.guest.v1.WorkService.StartProcess:output_type -> coppice.guest.v1.StartProcessResponse
+	17, // 71: coppice.guest.v1.WorkService.GetProcess:output_type -> coppice.guest.v1.GetProcessResponse
+	19, // 72: coppice.guest.v1.WorkService.ListProcesses:output_type -> coppice.guest.v1.ListProcessesResponse
+	21, // 73: coppice.guest.v1.WorkService.SignalProcess:output_type -> coppice.guest.v1.SignalProcessResponse
+	23, // 74: coppice.guest.v1.WorkService.ResizeTerminal:output_type -> coppice.guest.v1.ResizeTerminalResponse
+	25, // 75: coppice.guest.v1.WorkService.OpenDownload:output_type -> coppice.guest.v1.OpenDownloadResponse
+	27, // 76: coppice.guest.v1.WorkService.OpenUpload:output_type -> coppice.guest.v1.OpenUploadResponse
+	29, // 77: coppice.guest.v1.WorkService.OpenWatch:output_type -> coppice.guest.v1.OpenWatchResponse
+	31, // 78: coppice.guest.v1.WorkService.FlushWatch:output_type -> coppice.guest.v1.FlushWatchResponse
+	33, // 79: coppice.guest.v1.WorkService.OpenConnection:output_type -> coppice.guest.v1.OpenConnectionResponse
+	35, // 80: coppice.guest.v1.WorkService.ReadOutput:output_type -> coppice.guest.v1.ReadOutputResponse
+	37, // 81: coppice.guest.v1.WorkService.WriteInput:output_type -> coppice.guest.v1.WriteInputResponse
+	39, // 82: coppice.guest.v1.WorkService.CloseTransfer:output_type -> coppice.guest.v1.CloseTransferResponse
+	41, // 83: coppice.guest.v1.WorkService.GetUsage:output_type -> coppice.guest.v1.GetUsageResponse
+	43, // 84: coppice.guest.v1.WorkService.StatFile:output_type -> coppice.guest.v1.StatFileResponse
+	45, // 85: coppice.guest.v1.WorkService.ListDirectory:output_type -> coppice.guest.v1.ListDirectoryResponse
+	47, // 86: coppice.guest.v1.WorkService.WriteFiles:output_type -> coppice.guest.v1.WriteFilesResponse
+	49, // 87: coppice.guest.v1.WorkService.MakeDirectory:output_type -> coppice.guest.v1.MakeDirectoryResponse
+	51, // 88: coppice.guest.v1.WorkService.MoveFile:output_type -> coppice.guest.v1.MoveFileResponse
+	53, // 89: coppice.guest.v1.WorkService.RemoveFile:output_type -> coppice.guest.v1.RemoveFileResponse
+	55, // 90: coppice.guest.v1.WorkService.WalkFiles:output_type -> coppice.guest.v1.WalkFilesResponse
+	58, // 91: coppice.guest.v1.WorkService.DigestFiles:output_type -> coppice.guest.v1.DigestFilesResponse
+	64, // [64:92] is the sub-list for method output_type
+	36, // [36:64] is the sub-list for method input_type
 	36, // [36:36] is the sub-list for extension type_name
 	36, // [36:36] is the sub-list for extension extendee
 	0,  // [0:36] is the sub-list for field type_name
@@ -3660,14 +3762,14 @@ func file_coppice_guest_v1_guest_proto_init() {
 		return
 	}
 	file_coppice_guest_v1_guest_proto_msgTypes[26].OneofWrappers = []any{}
-	file_coppice_guest_v1_guest_proto_msgTypes[34].OneofWrappers = []any{}
+	file_coppice_guest_v1_guest_proto_msgTypes[36].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_coppice_guest_v1_guest_proto_rawDesc), len(file_coppice_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   60,
+			NumMessages:   62,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -353,6 +353,7 @@ const (
 	WorkService_OpenDownload_FullMethodName   = "/coppice.guest.v1.WorkService/OpenDownload"
 	WorkService_OpenUpload_FullMethodName     = "/coppice.guest.v1.WorkService/OpenUpload"
 	WorkService_OpenWatch_FullMethodName      = "/coppice.guest.v1.WorkService/OpenWatch"
+	WorkService_FlushWatch_FullMethodName     = "/coppice.guest.v1.WorkService/FlushWatch"
 	WorkService_OpenConnection_FullMethodName = "/coppice.guest.v1.WorkService/OpenConnection"
 	WorkService_ReadOutput_FullMethodName     = "/coppice.guest.v1.WorkService/ReadOutput"
 	WorkService_WriteInput_FullMethodName     = "/coppice.guest.v1.WorkService/WriteInput"
@@ -393,6 +394,8 @@ type WorkServiceClient interface {
 	// OpenWatch opens a transfer whose output is a directory's changes, each a
 	// coppice.v1.FileEvent after its length as a varint.
 	OpenWatch(ctx context.Context, in *OpenWatchRequest, opts ...grpc.CallOption) (*OpenWatchResponse, error)
+	// FlushWatch returns once a watch's output has every change from before the call.
+	FlushWatch(ctx context.Context, in *FlushWatchRequest, opts ...grpc.CallOption) (*FlushWatchResponse, error)
 	// OpenConnection opens a transfer with both input and output, to a TCP port in the
 	// sandbox. It closes by itself after two minutes alone.
 	OpenConnection(ctx context.Context, in *OpenConnectionRequest, opts ...grpc.CallOption) (*OpenConnectionResponse, error)
@@ -510,6 +513,16 @@ func (c *workServiceClient) OpenWatch(ctx context.Context, in *OpenWatchRequest,
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(OpenWatchResponse)
 	err := c.cc.Invoke(ctx, WorkService_OpenWatch_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *workServiceClient) FlushWatch(ctx context.Context, in *FlushWatchRequest, opts ...grpc.CallOption) (*FlushWatchResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FlushWatchResponse)
+	err := c.cc.Invoke(ctx, WorkService_FlushWatch_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -689,6 +702,8 @@ type WorkServiceServer interface {
 	// OpenWatch opens a transfer whose output is a directory's changes, each a
 	// coppice.v1.FileEvent after its length as a varint.
 	OpenWatch(context.Context, *OpenWatchRequest) (*OpenWatchResponse, error)
+	// FlushWatch returns once a watch's output has every change from before the call.
+	FlushWatch(context.Context, *FlushWatchRequest) (*FlushWatchResponse, error)
 	// OpenConnection opens a transfer with both input and output, to a TCP port in the
 	// sandbox. It closes by itself after two minutes alone.
 	OpenConnection(context.Context, *OpenConnectionRequest) (*OpenConnectionResponse, error)
@@ -755,6 +770,9 @@ func (UnimplementedWorkServiceServer) OpenUpload(context.Context, *OpenUploadReq
 }
 func (UnimplementedWorkServiceServer) OpenWatch(context.Context, *OpenWatchRequest) (*OpenWatchResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method OpenWatch not implemented")
+}
+func (UnimplementedWorkServiceServer) FlushWatch(context.Context, *FlushWatchRequest) (*FlushWatchResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FlushWatch not implemented")
 }
 func (UnimplementedWorkServiceServer) OpenConnection(context.Context, *OpenConnectionRequest) (*OpenConnectionResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method OpenConnection not implemented")
@@ -956,6 +974,24 @@ func _WorkService_OpenWatch_Handler(srv interface{}, ctx context.Context, dec fu
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(WorkServiceServer).OpenWatch(ctx, req.(*OpenWatchRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _WorkService_FlushWatch_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FlushWatchRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(WorkServiceServer).FlushWatch(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: WorkService_FlushWatch_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(WorkServiceServer).FlushWatch(ctx, req.(*FlushWatchRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1218,6 +1254,10 @@ var WorkService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "OpenWatch",
 			Handler:    _WorkService_OpenWatch_Handler,
+		},
+		{
+			MethodName: "FlushWatch",
+			Handler:    _WorkService_FlushWatch_Handler,
 		},
 		{
 			MethodName: "OpenConnection",

@@ -96,6 +96,13 @@ func (s fileService) WatchDirectory(req *coppicev1.WatchDirectoryRequest, stream
 	return s.guests.WatchDirectory(guestCall(stream.Context()), req, stream)
 }
 
+func (s fileService) FlushWatch(ctx context.Context, req *coppicev1.FlushWatchRequest) (*coppicev1.FlushWatchResponse, error) {
+	if _, err := requireSession(ctx, req.GetSession()); err != nil {
+		return nil, err
+	}
+	return s.guests.FlushWatch(ctx, guestCall(ctx), req)
+}
+
 func (s fileService) DiffFiles(req *coppicev1.DiffFilesRequest, stream grpc.ServerStreamingServer[coppicev1.DiffFilesResponse]) error {
 	return s.guests.DiffFiles(guestCall(stream.Context()), req, stream)
 }

@@ -54,6 +54,7 @@ var (
 		coppicev1.ProcessService_ResizeTerminal_FullMethodName: sendsInput,
 
 		coppicev1.FileService_CloseTransfer_FullMethodName: readsOnly,
+		coppicev1.FileService_FlushWatch_FullMethodName:    readsOnly,
 
 		// A connection gets one record, when it is opened.
 		coppicev1.PortService_OpenConnection_FullMethodName:  {action: coppicev1.AuditAction_AUDIT_ACTION_OPEN_PORT},

@@ -72,6 +72,7 @@ var access = map[string]rule{
 	coppicev1.FileService_WatchDirectory_FullMethodName: viewers | tokens,
 	coppicev1.FileService_DiffFiles_FullMethodName:      viewers | tokens,
 	coppicev1.FileService_CloseTransfer_FullMethodName:  viewers | tokens | noRateLimit,
+	coppicev1.FileService_FlushWatch_FullMethodName:     viewers | tokens,
 	coppicev1.FileService_MakeDirectory_FullMethodName:  developers | tokens,
 	coppicev1.FileService_MoveFile_FullMethodName:       developers | tokens,
 	coppicev1.FileService_RemoveFile_FullMethodName:     developers | tokens,

@@ -1,6 +1,8 @@
 package guestproxy
 
 import (
+	"context"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -59,4 +61,15 @@ func (p *Proxy) WatchDirectory(call Call, req *coppicev1.WatchDirectoryRequest, 
 		g.closeTransfer(ctx, id)
 	}
 	return err
+}
+
+// FlushWatch asks where a watch's earlier changes end. A sleeping session makes none.
+func (p *Proxy) FlushWatch(ctx context.Context, call Call, req *coppicev1.FlushWatchRequest) (*coppicev1.FlushWatchResponse, error) {
+	if !isRunning(call.Session) {
+		return &coppicev1.FlushWatchResponse{}, nil
+	}
+	g := p.guest(call, req.GetSession())
+	g.passive = true
+	flushed, err := invoke(ctx, g, guestv1.WorkServiceClient.FlushWatch, &guestv1.FlushWatchRequest{Id: ids.Transfer.For(req.GetWatchRequestId())})
+	return &coppicev1.FlushWatchResponse{Offset: flushed.GetOffset()}, err
 }

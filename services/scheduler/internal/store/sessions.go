@@ -35,6 +35,9 @@ type Session struct {
 
 // NewSession wraps a record that is not stored yet.
 func NewSession(r *recordv1.Session) *Session {
+	if session := r.GetSession(); session != nil {
+		session.Workdir = r.GetTemplate().GetWorkdir() // Records of earlier releases lack the copy.
+	}
 	return &Session{Session: r.GetSession(), Record: r}
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/command"
 	"github.com/coppice/coppice/cmd/coppice/internal/cli/internal/output"
+	"github.com/coppice/coppice/internal/filewrite"
 )
 
 // tempPrefix begins the name of a download that is not complete yet.
@@ -101,13 +102,13 @@ func (cp *copier) downloadFile(ctx context.Context, target string, mode fs.FileM
 		return err
 	}
 	defer os.Remove(file.Name())
-	if err = cp.downloadTo(ctx, file); err == nil {
+	if err = filewrite.Fill(file, func(w io.Writer) error { return cp.downloadTo(ctx, w) }); err == nil {
 		err = cmp.Or(file.Chmod(mode), file.Sync())
 	}
 	if err := cmp.Or(err, file.Close()); err != nil {
 		return err
 	}
-	return replace(file.Name(), target)
+	return replace(file.Name(), target, filewrite.Overwritten{})
 }
 
 // downloadDirectory touches the target only once everything has arrived.
@@ -131,12 +132,12 @@ func (cp *copier) downloadDirectory(ctx context.Context, target string, mode fs.
 	if err := os.Chmod(tree, mode); err != nil {
 		return err
 	}
-	return merge(tree, target)
+	return merge(tree, target, filewrite.Overwritten{})
 }
 
 // merge moves the tree at from to the path to. It merges the directories that exist in both, and
 // follows no links.
-func merge(from, to string) error {
+func merge(from, to string, done filewrite.Overwritten) error {
 	source, err := os.Lstat(from)
 	if err != nil {
 		return err
@@ -146,7 +147,7 @@ func merge(from, to string) error {
 	case !source.IsDir() && existing != nil && existing.IsDir():
 		return errFileOverDirectory(to)
 	case !source.IsDir():
-		return replace(from, to)
+		return replace(from, to, done)
 	case existing != nil && !existing.IsDir():
 		return errDirectoryOverFile(to)
 	}
@@ -165,7 +166,7 @@ func merge(from, to string) error {
 		return err
 	}
 	for _, entry := range entries {
-		if err := merge(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name())); err != nil {
+		if err := merge(filepath.Join(from, entry.Name()), filepath.Join(to, entry.Name()), done); err != nil {
 			return err
 		}
 	}
@@ -189,10 +190,44 @@ func errFileOverDirectory(path string) error {
 	return fmt.Errorf("%s is a directory, so a file cannot be copied onto it: remove it or choose another name", path)
 }
 
-// replace renames a file or link over whatever has the name to, without following a link.
-func replace(from, to string) error {
-	if existing, err := os.Lstat(to); runtime.GOOS == "windows" && err == nil && existing.Mode().IsRegular() {
+// replace puts a file or link in the place of whatever has the name to, without following a link.
+func replace(from, to string, done filewrite.Overwritten) error {
+	existing, err := os.Lstat(to)
+	if err != nil || !existing.Mode().IsRegular() {
+		return os.Rename(from, to)
+	}
+	source, err := os.Lstat(from)
+	if err != nil {
+		return err
+	}
+	// A rename would lose the other names, or the owner.
+	if source.Mode().IsRegular() && (filewrite.HasOtherNames(existing) || !filewrite.SameOwner(existing, source)) && done.Add(existing) {
+		if target, err := os.OpenFile(to, os.O_RDWR, 0); err == nil {
+			defer target.Close()
+			if !filewrite.IsProgram(target) {
+				return overwrite(target, from, source)
+			}
+		}
+	}
+	if runtime.GOOS == "windows" {
 		_ = os.Chmod(to, 0o600) // Windows refuses to replace a read-only file.
 	}
 	return os.Rename(from, to)
+}
+
+func overwrite(target *os.File, from string, source fs.FileInfo) error {
+	staged, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer staged.Close()
+	if err := filewrite.CheckRoom(target, staged); err != nil {
+		return &fs.PathError{Op: "write", Path: target.Name(), Err: err}
+	}
+	if err := filewrite.Overwrite(target, staged); err != nil {
+		return err
+	}
+	// These fail for another user's file, which keeps its own.
+	_, _ = target.Chmod(source.Mode().Perm()), os.Chtimes(target.Name(), source.ModTime(), source.ModTime())
+	return nil
 }
