@@ -19,6 +19,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/files"
 	"github.com/coppice/coppice/guest/internal/machine"
 	"github.com/coppice/coppice/guest/internal/process"
+	"github.com/coppice/coppice/guest/internal/profile"
 	"github.com/coppice/coppice/guest/internal/server"
 	"github.com/coppice/coppice/guest/internal/stream"
 	"github.com/coppice/coppice/internal/rpc"
@@ -75,7 +76,10 @@ func run(target string, virtual boot.Machine, options []grpc.ServerOption) error
 	if err := machine.PrepareNames(); err != nil {
 		log.Printf("names may not resolve: %v", err) // A full or damaged disk must still boot.
 	}
-	files.RemoveUnfinishedUploads()
+	files.RecoverUploads()
+	if err := profile.Install(); err != nil {
+		log.Printf("login shells may lose the session's PATH: %v", err)
+	}
 	streams := stream.NewPool(stream.DefaultLimits, host.Connected)
 	processes, err := process.NewTable(streams, groups)
 	if err != nil {

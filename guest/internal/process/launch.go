@@ -17,6 +17,8 @@ import (
 
 	"github.com/coppice/coppice/guest/internal/account"
 	"github.com/coppice/coppice/guest/internal/fault"
+	"github.com/coppice/coppice/guest/internal/profile"
+	"github.com/coppice/coppice/guest/internal/trust"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -31,6 +33,8 @@ const (
 type Defaults struct {
 	SessionID, User, Workdir string
 	Env                      map[string]string
+	// TrustsGateway is set once the gateway's certificate has been installed.
+	TrustsGateway bool
 }
 
 // launch is a command whose user, program and environment have been resolved.
@@ -70,6 +74,10 @@ func resolve(command *coppicev1.Command, defaults Defaults) (*launch, error) {
 	maps.Copy(env, defaults.Env)
 	env["COPPICE_SESSION_ID"] = defaults.SessionID
 	maps.Copy(env, command.GetEnv())
+	if defaults.TrustsGateway {
+		trust.AddTo(env)
+	}
+	env[profile.PathVariable] = env["PATH"]
 
 	l := &launch{command: command, user: user}
 	for _, name := range slices.Sorted(maps.Keys(env)) {
@@ -145,19 +153,27 @@ func isMissing(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
 }
 
-// start starts the process in a control group, as the leader of a new session.
+// start starts the process in a control group. On a terminal it leads a new session, and otherwise
+// it is the only member of a new process group.
 func (l *launch) start(groupFD int, files [3]int) (int, error) {
+	onTerminal := l.command.GetTerminal() != nil
+	attributes := &syscall.SysProcAttr{
+		Credential:  &syscall.Credential{Uid: l.user.UID, Gid: l.user.GID, Groups: l.user.Groups},
+		Setsid:      onTerminal,
+		Setctty:     onTerminal,
+		UseCgroupFD: true,
+		CgroupFD:    groupFD,
+	}
+	if !onTerminal {
+		id, release, err := newProcessGroup()
+		if err != nil {
+			return 0, fault.Wrap(err, "make the command's process group")
+		}
+		defer release()
+		attributes.Setpgid, attributes.Pgid = true, id
+	}
 	pid, err := syscall.ForkExec(l.program, l.command.GetArgs(), &syscall.ProcAttr{
-		Dir:   l.command.GetCwd(),
-		Env:   l.env,
-		Files: []uintptr{uintptr(files[0]), uintptr(files[1]), uintptr(files[2])},
-		Sys: &syscall.SysProcAttr{
-			Credential:  &syscall.Credential{Uid: l.user.UID, Gid: l.user.GID, Groups: l.user.Groups},
-			Setsid:      true,
-			Setctty:     l.command.GetTerminal() != nil,
-			UseCgroupFD: true,
-			CgroupFD:    groupFD,
-		},
+		Dir: l.command.GetCwd(), Env: l.env, Files: []uintptr{uintptr(files[0]), uintptr(files[1]), uintptr(files[2])}, Sys: attributes,
 	})
 	if errors.Is(err, fs.ErrNotExist) {
 		return 0, status.Errorf(codes.InvalidArgument, "cannot run %q because its interpreter is missing: check its #! line, also for a CRLF ending", l.program)

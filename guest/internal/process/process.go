@@ -71,6 +71,10 @@ func (p *Process) Describe() *coppicev1.Process {
 // process's group, and a shell forwards it to the jobs that it still owns.
 func (p *Process) Signal(signal unix.Signal) error {
 	var leaderOf func(pid int) (int, error)
+	ownLeader := p.pid
+	if p.stdio.terminal == nil {
+		ownLeader, _ = unix.Getsid(0)
+	}
 	switch {
 	case signal == unix.SIGHUP && p.stdio.terminal != nil:
 		leaderOf = unix.Getpgid
@@ -80,8 +84,9 @@ func (p *Process) Signal(signal unix.Signal) error {
 		return fault.Wrap(p.group.Signal(signal), "signal process %q", p.id)
 	}
 	return fault.Wrap(p.group.SignalSome(signal, func(pid int) bool {
-		leader, _ := leaderOf(pid)
-		return leader == p.pid
+		// The main process may have started a session of its own.
+		leader, err := leaderOf(pid)
+		return err == nil && (leader == ownLeader || leader == p.pid)
 	}), "signal process %q", p.id)
 }
 

@@ -21,15 +21,14 @@ func (t *Table) startReaper() {
 	go func() {
 		for range ended {
 			for {
-				var wait unix.WaitStatus
-				pid, _ := unix.Wait4(-1, &wait, unix.WNOHANG|unix.WALL, nil)
+				pid, wait, p := t.reapOne()
 				if pid <= 0 {
 					break
 				}
 				if wait.Stopped() {
 					continue // The daemon is tracing it, to see what it waits for.
 				}
-				if p := t.takeMain(pid); p != nil {
+				if p != nil {
 					go t.finish(p, wait)
 				} else if !sweepDue.Swap(true) {
 					// An orphan may have been its command's last process.
@@ -43,12 +42,16 @@ func (t *Table) startReaper() {
 	}()
 }
 
-func (t *Table) takeMain(pid int) *Process {
+// reapOne collects a child that has ended or stopped, if there is one. If that ends a main process,
+// it also returns the command.
+func (t *Table) reapOne() (pid int, wait unix.WaitStatus, ended *Process) {
 	t.starting.Lock()
 	defer t.starting.Unlock()
-	p := t.mains[pid]
-	delete(t.mains, pid)
-	return p
+	if pid, _ = unix.Wait4(-1, &wait, unix.WNOHANG|unix.WALL, nil); !wait.Stopped() {
+		ended = t.mains[pid]
+		delete(t.mains, pid)
+	}
+	return pid, wait, ended
 }
 
 func (t *Table) finish(p *Process, wait unix.WaitStatus) {

@@ -43,8 +43,7 @@ type Table struct {
 	kernelKills bool
 	kills       killLog
 
-	// starting serialises starts, and stops the reaper from looking for a process before it is in
-	// mains.
+	// starting serialises starts, and keeps the reaper away until the process is in mains.
 	starting  sync.Mutex
 	mains     map[int]*Process
 	spare     *supplies

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"log"
-	"maps"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/status"
@@ -49,13 +48,9 @@ func (s *Server) Bind(ctx context.Context, request *guestv1.BindRequest) (*guest
 		wait := s.connections.CloseAll()
 		wait()
 	}
-	env := map[string]string{}
-	if s.installAuthority(request.GetAuthorityPem()) {
-		maps.Copy(env, trust.Env)
-	}
-	maps.Copy(env, request.GetEnv())
 	s.defaults.Store(&process.Defaults{
-		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: env,
+		SessionID: request.GetSessionId(), User: request.GetUser(), Workdir: request.GetWorkdir(), Env: request.GetEnv(),
+		TrustsGateway: s.installAuthority(request.GetAuthorityPem(), request.GetEnv()),
 	})
 	if len(request.GetStart().GetArgs()) > 0 && !s.started {
 		// The session must stay accessible even if its start command is broken.
@@ -80,12 +75,15 @@ func survey() *guestv1.BindResponse {
 
 // installAuthority installs the gateway's CA certificate if it has changed, and reports whether one
 // is installed. The guest may have broken the files, so a failure is not fatal.
-func (s *Server) installAuthority(authority []byte) bool {
+func (s *Server) installAuthority(authority []byte, env map[string]string) bool {
 	if len(authority) > 0 && !bytes.Equal(authority, s.authority) {
 		if err := trust.Install(authority); err != nil {
 			log.Printf("cannot install the gateway's certificate: %v", err)
-		} else {
-			s.authority = authority
+			return s.authority != nil
+		}
+		s.authority = authority
+		if err := trust.Spread(authority, env); err != nil {
+			log.Printf("some programs will not trust the gateway: %v", err)
 		}
 	}
 	return s.authority != nil

@@ -2,10 +2,10 @@ package trust
 
 import (
 	"encoding/json"
-	"encoding/pem"
 	"errors"
-	"os"
 	"path/filepath"
+
+	"github.com/coppice/coppice/guest/internal/etc"
 )
 
 // browserPolicies are the policy directories of Chromium, Chrome, Chrome for Testing and Edge.
@@ -18,28 +18,10 @@ var browserPolicies = []string{
 	"/etc/opt/edge/policies/managed",
 }
 
-func addToBrowsers(policyDirs []string, certificatePEM []byte) error {
-	certificate, _ := pem.Decode(certificatePEM)
-	if certificate == nil {
-		return errors.New("the certificate is not PEM")
-	}
-	policy, err := json.Marshal(map[string][][]byte{"CACertificates": {certificate.Bytes}})
+func addToBrowsers(policyDirs []string, certificate []byte) error {
+	policy, err := json.Marshal(map[string][][]byte{"CACertificates": {certificate}})
 	for _, dir := range policyDirs {
-		err = errors.Join(err, replace(filepath.Join(dir, "coppice.json"), policy))
+		err = errors.Join(err, etc.Replace(filepath.Join(dir, "coppice.json"), policy, 0o644))
 	}
 	return err
-}
-
-// replace removes the old file without opening it, since it may be a named pipe.
-func replace(path string, content []byte) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	_ = os.Remove(path)
-	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o644)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(content)
-	return errors.Join(err, file.Close())
 }

@@ -1,7 +1,6 @@
 package trust
 
 import (
-	"encoding/pem"
 	"os"
 	"path/filepath"
 	"testing"
@@ -14,7 +13,7 @@ import (
 func TestThePolicyReplacesWhateverIsThere(t *testing.T) {
 	fresh, piped := filepath.Join(t.TempDir(), "policies", "managed"), t.TempDir()
 	require.NoError(t, unix.Mkfifo(filepath.Join(piped, "coppice.json"), 0o644))
-	require.NoError(t, addToBrowsers([]string{fresh, piped}, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: []byte("DER")})))
+	require.NoError(t, addToBrowsers([]string{fresh, piped}, []byte("DER")))
 	for _, dir := range []string{fresh, piped} {
 		policy, err := os.ReadFile(filepath.Join(dir, "coppice.json"))
 		require.NoError(t, err)
