@@ -17,7 +17,7 @@ func inNewNamespace(created *netns.NsHandle, configure func() error) error {
 		if *created, err = netns.New(); err != nil {
 			return fmt.Errorf("create a network namespace (requires root): %w", err)
 		}
-		if err := disableIPv6(); err != nil {
+		if err := setIPv6("all", false); err != nil {
 			return err
 		}
 		return configure()
@@ -71,9 +71,13 @@ func onLockedThread(job func() error) error {
 	return <-result
 }
 
-// disableIPv6 also applies to devices that are created later.
-func disableIPv6() error {
-	err := os.WriteFile("/proc/sys/net/ipv6/conf/all/disable_ipv6", []byte("1"), 0)
+// setIPv6 turns IPv6 on or off for a device. "all" includes those that are created later.
+func setIPv6(device string, enabled bool) error {
+	disabled := "1"
+	if enabled {
+		disabled = "0"
+	}
+	err := os.WriteFile("/proc/sys/net/ipv6/conf/"+device+"/disable_ipv6", []byte(disabled), 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil // The kernel has no IPv6.
 	}

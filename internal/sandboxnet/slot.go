@@ -125,7 +125,8 @@ func (s *Slot) createVeth() error {
 		if err := bringUp(guestDevice, guestnet.GuestMAC, guestnet.Guest); err != nil {
 			return err
 		}
-		return netlink.RouteAdd(&netlink.Route{Gw: guestnet.Gateway.Addr().AsSlice()})
+		// gVisor gives the guest the addresses that it finds here, and programs expect ::1.
+		return errors.Join(setIPv6("lo", true), netlink.RouteAdd(&netlink.Route{Gw: guestnet.Gateway.Addr().AsSlice()}))
 	})
 }
 

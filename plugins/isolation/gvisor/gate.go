@@ -33,6 +33,12 @@ func (g gate) open() {
 	_ = g.Close()
 }
 
+// reached reports whether a process is waiting at the gate.
+func (g gate) reached() (bool, error) {
+	lease, err := unix.FcntlInt(g.Fd(), unix.F_GETLEASE, 0)
+	return lease != unix.F_WRLCK, os.NewSyscallError("fcntl", err)
+}
+
 // order puts the start of a process before the work that it needs, if the gate will hold it up.
 func (g gate) order(start, setUp func() error) []func() error {
 	if g.shut {

@@ -31,6 +31,9 @@ func (s sandbox) launch(cmd *exec.Cmd, req *isolationv1.StartRequest, emulateCPU
 	}
 	defer specGate.open()
 	start := func() error { return outlive.StartInGroups(cmd, req.GetCgroupDirs()) }
+	if req.GetResources().GetCpus() == 1 && req.GetCheckpointDir() == "" && specGate.shut {
+		start = withOneProcessor(cmd, specGate, start)
+	}
 	setUp := func() error {
 		spec, err := fillBundle()
 		if err := errors.Join(err, s.overrideMemTotal(req.GetResources().GetMemoryBytes())); err != nil {
