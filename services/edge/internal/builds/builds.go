@@ -6,11 +6,12 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
+	"maps"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/google/uuid"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -28,6 +29,8 @@ const (
 	maxLog           = 4 << 20
 	maxLine          = 4 << 10
 	linesPerPage     = 1000
+	// abandonedAfter is how long a build's tags are listed while its recipe has not come.
+	abandonedAfter = 5 * time.Minute
 )
 
 // Builds holds the edge's current and recent builds.
@@ -54,9 +57,12 @@ func New(lifetime context.Context, api *client.Client, registries *upstream.Dial
 
 // Build is one template build.
 type Build struct {
+	ID    string
+	Names []string
+	Added time.Time
+
 	all    *Builds
 	owner  string
-	names  []string
 	size   *coppicev1.Size
 	egress *coppicev1.Egress
 	start  sync.Once
@@ -96,16 +102,47 @@ type Reason struct {
 func (b *Builds) Add(owner string, names []string, size *coppicev1.Size, egress *coppicev1.Egress) (string, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if len(b.byID) >= maxBuilds {
-		return "", status.Errorf(codes.ResourceExhausted, "the edge has reached its limit of %d builds: wait for some to end", maxBuilds)
+	if len(b.byID) >= maxBuilds && !b.forgetOldestEnded() {
+		return "", status.Errorf(codes.ResourceExhausted, "the edge has reached its maximum number of concurrent template builds, %d: wait for some to end", maxBuilds)
 	}
-	id := uuid.NewString()
-	b.byID[id] = &Build{all: b, owner: owner, names: names, size: size, egress: egress, progress: Progress{Status: "waiting"}, expiry: time.AfterFunc(maxTime+keptFor, func() {
+	id := newID()
+	b.byID[id] = &Build{ID: id, Names: names, Added: time.Now(), all: b, owner: owner, size: size, egress: egress, progress: Progress{Status: "waiting"}, expiry: time.AfterFunc(maxTime+keptFor, func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		delete(b.byID, id)
 	})}
 	return id, nil
+}
+
+// forgetOldestEnded makes room for a build. The caller must hold mu.
+func (b *Builds) forgetOldestEnded() bool {
+	for _, id := range slices.Sorted(maps.Keys(b.byID)) {
+		if state := b.byID[id].status(); state == "ready" || state == "error" {
+			b.byID[id].expiry.Stop()
+			delete(b.byID, id)
+			return true
+		}
+	}
+	return false
+}
+
+// Pending returns an owner's builds that have not ended, oldest first.
+func (b *Builds) Pending(owner string) (pending []*Build) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, id := range slices.Sorted(maps.Keys(b.byID)) {
+		build := b.byID[id]
+		if state := build.status(); build.owner == owner && (state == "building" || state == "waiting" && time.Since(build.Added) < abandonedAfter) {
+			pending = append(pending, build)
+		}
+	}
+	return pending
+}
+
+func (b *Build) status() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.progress.Status
 }
 
 // Find returns one of an owner's builds.
@@ -115,7 +152,7 @@ func (b *Builds) Find(owner, id string) (*Build, error) {
 	if build := b.byID[id]; build != nil && build.owner == owner {
 		return build, nil
 	}
-	return nil, status.Error(codes.NotFound, "the build is not known: it ended long ago, or the edge was restarted")
+	return nil, status.Error(codes.NotFound, "the build was not found: it ended long ago, or the edge was restarted")
 }
 
 // Start runs the build in the background, at most once. It uses ctx's values but not its
@@ -125,8 +162,8 @@ func (b *Build) Start(ctx context.Context, recipe Recipe) {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), maxTime)
 		defer cancel()
 		defer context.AfterFunc(b.all.lifetime, cancel)()
-		b.all.running <- struct{}{}
 		b.setStatus("building", nil)
+		b.all.running <- struct{}{}
 		step, err := b.run(ctx, recipe)
 		<-b.all.running
 		if b.expiry.Reset(keptFor); err != nil {

@@ -61,17 +61,18 @@ type Step struct {
 	Force     bool     `json:"force"`
 }
 
+// bash runs a script in a login shell, as E2B does.
 func bash(script string) []string {
 	if script == "" {
 		return nil
 	}
-	return []string{"/bin/bash", "-c", script}
+	return []string{"/bin/bash", "-l", "-c", script}
 }
 
 // run builds the template. On failure, it returns the name of the step that failed.
 func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 	work := &builder.Builder{Client: b.all.api, Log: b, NoCache: recipe.Force, Spec: &coppicev1.TemplateSpec{
-		Name: b.names[0], Size: b.size, Egress: b.egress,
+		Name: b.Names[0], Size: b.size, Egress: b.egress,
 		Defaults: &coppicev1.TemplateDefaults{StartArgs: bash(recipe.Start), ReadyArgs: bash(portCheck.ReplaceAllString(recipe.Ready, "(: </dev/tcp/127.0.0.1/$1$2) || (: </dev/tcp/::1/$1$2)")), ReadyTimeout: durationpb.New(readyTimeout)},
 	}}
 	ctx = client.OnWait(ctx, func(wait client.Wait) { fmt.Fprintln(b, wait) })
@@ -87,11 +88,16 @@ func (b *Build) run(ctx context.Context, recipe Recipe) (string, error) {
 			return strconv.Itoa(i + 1), err
 		}
 	}
+	// The slash keeps a directory that the recipe has chosen from being taken for each user's home.
+	if stage.Workdir == baseimage.Workdir && slices.ContainsFunc(recipe.Steps, func(step Step) bool { return step.Type == "WORKDIR" }) {
+		stage.Workdir += "/"
+	}
 	template, err := work.Finish(ctx, stage)
-	for _, name := range b.names[1:] {
-		if err == nil {
-			_, err = b.all.api.Templates.TagTemplate(ctx, &coppicev1.TagTemplateRequest{Template: template.GetDigest(), Name: name})
-		}
+	if err == nil {
+		err = b.all.Tag(ctx, template.GetDigest(), b.ID, b.Names)
+	}
+	if name, _, _ := strings.Cut(b.Names[0], ":"); err == nil {
+		err = b.all.prune(ctx, name)
 	}
 	return "finalize", err
 }
@@ -128,7 +134,7 @@ func (b *Build) runStep(ctx context.Context, stage *builder.Stage, step Step) er
 	case "RUN":
 		defer func(user string) { stage.User = user }(stage.User)
 		stage.User = cmp.Or(args[1], stage.User)
-		return stage.Run(ctx, []string{"/bin/bash", "-c", args[0]}, nil)
+		return stage.Run(ctx, bash(cmp.Or(args[0], ":")), nil)
 	case "COPY", "ADD":
 		return b.all.unpack(FilesName(b.owner, step.FilesHash), func(dir string) error {
 			files, err := builder.OpenContext(dir)

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/docker/go-units"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
@@ -85,12 +87,15 @@ func (s *server) startBuild(r *http.Request, recipe builds.Recipe) (response, er
 }
 
 func (s *server) buildStatus(r *http.Request, _ noBody) (response, error) {
-	build, err := s.builds.Find(s.ownerOf(r), r.PathValue("build"))
-	if err != nil {
+	progress := builds.Progress{Status: "ready", Logs: []string{}, Entries: []builds.Entry{}}
+	if build, err := s.builds.Find(s.ownerOf(r), r.PathValue("build")); err == nil {
+		offset, _ := strconv.Atoi(r.URL.Query().Get("logsOffset"))
+		progress = build.Progress(max(offset, 0))
+	} else if _, lookUpErr := s.findTemplate(r, withTag(r.PathValue("id"), r.PathValue("build"))); status.Code(lookUpErr) == codes.NotFound {
 		return response{}, err
+	} else if lookUpErr != nil {
+		return response{}, lookUpErr
 	}
-	offset, _ := strconv.Atoi(r.URL.Query().Get("logsOffset"))
-	progress := build.Progress(max(offset, 0))
 	progress.TemplateID, progress.BuildID = r.PathValue("id"), r.PathValue("build")
 	return ok(progress), nil
 }

@@ -82,7 +82,7 @@ func (s *server) list(r *http.Request, _ noBody) (response, error) {
 			return response{}, err
 		}
 		sb, _ := s.sandboxes.Of(session)
-		if sb == nil || sb.Settings == nil || (template != "" && sandbox.TemplateName(template) != session.GetTemplate()) {
+		if sb == nil || sb.Settings == nil || (template != "" && !sb.IsFrom(template)) {
 			continue
 		}
 		if i := s.infoOf(r, sb); !i.StartedAt.Before(after) && (states == "" || slices.Contains(strings.Split(states, ","), i.State)) {

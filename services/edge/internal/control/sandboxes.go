@@ -83,19 +83,40 @@ func (s *server) create(r *http.Request, body createRequest) (response, error) {
 	case body.AutoResume.Enabled && !trueByDefault(body.AutoPauseMemory):
 		return response{}, status.Error(codes.InvalidArgument, "autoResume needs a pause that keeps the memory")
 	}
-	sb, err := s.sandboxes.Create(r.Context(), &coppicev1.CreateSessionRequest{
-		Labels: body.Metadata, Env: body.EnvVars, Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
-	}, sandbox.Settings{
+	settings := sandbox.Settings{
 		Template: cmp.Or(body.TemplateID, templatename.Base), Timeout: seconds, Internet: body.Internet, Network: body.Network,
 		AutoPause: body.AutoPause, AutoResume: body.AutoResume.Enabled, DiskOnlyAtTimeout: !trueByDefault(body.AutoPauseMemory),
-	})
-	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), `template "code-interpreter-v1"`) {
-		err = status.Error(codes.NotFound, "the code interpreter has not been built: run `sudo coppice template build code-interpreter-v1`")
+	}
+	request := &coppicev1.CreateSessionRequest{
+		Template: sandbox.TemplateName(settings.Template), Labels: body.Metadata, Env: body.EnvVars,
+		Size: &coppicev1.Size{Cpus: body.CPUCount, MemoryBytes: uint64(body.MemoryMB) * units.MiB},
+	}
+	sb, err := s.sandboxes.Create(r.Context(), request, settings)
+	if status.Code(err) == codes.NotFound && strings.Contains(err.Error(), "no template") {
+		var found tagInfo
+		if found, err = s.findTemplate(r, request.GetTemplate()); err == nil {
+			request.Template = found.digest
+			sb, err = s.sandboxes.Create(r.Context(), request, settings)
+		} else if settings.Template == "code-interpreter-v1" {
+			err = status.Error(codes.NotFound, "template 'code-interpreter-v1' not found: run `sudo coppice template build code-interpreter-v1`")
+		}
 	}
 	if err != nil {
-		return response{}, err
+		return response{}, explainCapacity(err)
 	}
 	return created(s.accessTo(r, sb)), nil
+}
+
+// explainCapacity tells clients whether to wait for room, which they do on E2B's words for that.
+func explainCapacity(err error) error {
+	switch message := status.Convert(err).Message(); {
+	case status.Code(err) != codes.ResourceExhausted:
+		return err
+	case strings.HasPrefix(message, "no node can run"):
+		return status.Error(codes.InvalidArgument, message)
+	default:
+		return status.Error(codes.ResourceExhausted, "you have reached the maximum number of concurrent sandboxes, or of requests for them: "+message)
+	}
 }
 
 func (s *server) connect(r *http.Request, sb *sandbox.Sandbox, body lifetime) (response, error) {
@@ -107,7 +128,7 @@ func (s *server) connect(r *http.Request, sb *sandbox.Sandbox, body lifetime) (r
 	if err == nil {
 		err = sb.Connect(r.Context(), seconds, trueByDefault(body.Memory))
 	}
-	return result, err
+	return result, explainCapacity(err)
 }
 
 func (s *server) kill(r *http.Request, sb *sandbox.Sandbox, _ noBody) (response, error) {
@@ -164,7 +185,7 @@ func (s *server) fork(r *http.Request, sb *sandbox.Sandbox, body forkRequest) (r
 			results = append(results, forkResult{Sandbox: new(s.accessTo(r, child))})
 		}
 	}
-	return created(results), err
+	return created(results), explainCapacity(err)
 }
 
 type networkRequest struct {

@@ -10,14 +10,11 @@ import (
 	"strings"
 	"time"
 
-	"github.com/google/uuid"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/client/builder"
 	"github.com/coppice/coppice/internal/templatename"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
+	"github.com/coppice/coppice/services/edge/internal/builds"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
 
@@ -30,10 +27,6 @@ func splitName(fullName string) (name, tag string) {
 		tag = sandbox.DefaultTag
 	}
 	return name, tag
-}
-
-func buildID(t *coppicev1.Template) string {
-	return uuid.NewSHA1(uuid.Nil, []byte(t.GetDigest())).String()
 }
 
 type snapshotInfo struct {
@@ -112,14 +105,14 @@ func (s *server) listTemplates(r *http.Request, _ noBody) (response, error) {
 	all, err := s.templates(r)
 	listed, seen := []map[string]any{}, map[string]bool{}
 	for _, t := range all {
-		for _, fullName := range t.GetNames() {
+		for _, fullName := range builds.Tagged(t) {
 			name, _ := splitName(fullName)
 			if seen[name] || t.GetLabels()[sourceLabel] != "" {
 				continue
 			}
 			resources, at := sizeOf(t.GetSize()), t.GetCreateTime().AsTime()
 			seen[name], listed = true, append(listed, map[string]any{
-				"templateID": name, "buildID": buildID(t), "aliases": []string{name}, "names": []string{name}, "public": false, "buildStatus": "ready",
+				"templateID": name, "buildID": builds.IDOf(t, fullName), "aliases": []string{name}, "names": []string{name}, "public": false, "buildStatus": "ready",
 				"cpuCount": resources.CPUCount, "memoryMB": resources.MemoryMB, "diskSizeMB": resources.DiskSizeMB, "envdVersion": sandbox.EnvdVersion,
 				"createdAt": at, "updatedAt": at, "createdBy": nil, "lastSpawnedAt": nil, "spawnCount": 0, "buildCount": 1,
 			})
@@ -129,72 +122,9 @@ func (s *server) listTemplates(r *http.Request, _ noBody) (response, error) {
 }
 
 func (s *server) deleteTemplate(r *http.Request, _ noBody) (response, error) {
-	name := strings.ToLower(r.PathValue("id"))
-	if strings.Contains(name, ":") {
-		name = sandbox.TemplateName(r.PathValue("id"))
+	if name := r.PathValue("id"); strings.Contains(name, ":") {
+		return noContent, s.builds.Untag(r.Context(), sandbox.TemplateName(name))
 	}
-	_, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: name})
+	_, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: strings.ToLower(r.PathValue("id"))})
 	return noContent, err
-}
-
-// tagsOf describes each tag of a template name. It fails if there are none.
-func (s *server) tagsOf(r *http.Request, wanted string) ([]map[string]any, error) {
-	all, err := s.templates(r)
-	wanted, _ = splitName(sandbox.TemplateName(wanted))
-	var tags []map[string]any
-	for _, t := range all {
-		for _, fullName := range t.GetNames() {
-			if name, tag := splitName(fullName); name == wanted {
-				tags = append(tags, map[string]any{"tag": tag, "buildID": buildID(t), "createdAt": t.GetCreateTime().AsTime()})
-			}
-		}
-	}
-	if err == nil && tags == nil {
-		err = status.Errorf(codes.NotFound, "there is no template %.200q", wanted)
-	}
-	return tags, err
-}
-
-func (s *server) aliasOrTags(r *http.Request, _ noBody) (response, error) {
-	switch id, part := r.PathValue("id"), r.PathValue("part"); {
-	case id == "aliases":
-		_, err := s.tagsOf(r, part)
-		return ok(map[string]any{"templateID": part, "public": false}), err
-	case part == "tags":
-		tags, err := s.tagsOf(r, id)
-		return ok(tags), err
-	default:
-		return response{}, status.Errorf(codes.Unimplemented, "Coppice does not have GET %s of E2B's API", r.URL.EscapedPath())
-	}
-}
-
-type tagRequest struct {
-	Target string   `json:"target"`
-	Name   string   `json:"name"`
-	Tags   []string `json:"tags"`
-}
-
-// withTag joins a name and a tag. The tag may be given as NAME:TAG.
-func withTag(name, tag string) string {
-	name, _, _ = strings.Cut(name, ":")
-	return sandbox.TemplateName(name + ":" + strings.TrimPrefix(tag, name+":"))
-}
-
-func (s *server) tag(r *http.Request, body tagRequest) (response, error) {
-	found, err := s.api.Templates.GetTemplate(r.Context(), &coppicev1.GetTemplateRequest{Template: sandbox.TemplateName(body.Target)})
-	for _, tag := range body.Tags {
-		if err == nil {
-			_, err = s.api.Templates.TagTemplate(r.Context(), &coppicev1.TagTemplateRequest{Template: found.GetTemplate().GetDigest(), Name: withTag(body.Target, tag)})
-		}
-	}
-	return created(map[string]any{"buildID": buildID(found.GetTemplate()), "tags": body.Tags}), err
-}
-
-func (s *server) untag(r *http.Request, body tagRequest) (response, error) {
-	for _, tag := range body.Tags {
-		if _, err := s.api.Templates.DeleteTemplate(r.Context(), &coppicev1.DeleteTemplateRequest{Template: withTag(body.Name, tag)}); err != nil {
-			return response{}, err
-		}
-	}
-	return noContent, nil
 }

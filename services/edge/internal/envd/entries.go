@@ -33,9 +33,9 @@ func (c call) fileOptions() client.TransferOptions {
 	return client.TransferOptions{User: c.user, Privileged: true}
 }
 
-// locate treats an empty path as the user's home.
+// locate treats an empty path as the default directory.
 func (c call) locate(name string) *coppicev1.Location {
-	return c.fileOptions().Locate(cmp.Or(name, "~"))
+	return c.fileOptions().Locate(cmp.Or(c.resolve(name), c.directory()))
 }
 
 func (s *Server) statFile(ctx context.Context, c call, name string, followLink bool) (*coppicev1.FileInfo, error) {
@@ -108,25 +108,25 @@ func (s *Server) makeDirectory(ctx context.Context, c call, request *envdv1.Path
 	made, err := s.api.Files.MakeDirectory(ctx, &coppicev1.MakeDirectoryRequest{Session: c.GetId(), Location: c.locate(request.GetPath())})
 	switch {
 	case status.Code(err) == codes.AlreadyExists:
-		return nil, status.Error(codes.InvalidArgument, status.Convert(err).Message())
+		return nil, status.Errorf(codes.InvalidArgument, "the path already exists but it is not a directory: %q", request.GetPath())
 	case err != nil:
 		return nil, err
 	case !made.GetCreated():
-		return nil, status.Errorf(codes.AlreadyExists, "the directory %q is there already", request.GetPath())
+		return nil, status.Errorf(codes.AlreadyExists, "the directory %q already exists", request.GetPath())
 	}
 	return &envdv1.EntryResponse{Entry: s.entryOf(ctx, c, made.GetFile())}, nil
 }
 
 func (s *Server) move(ctx context.Context, c call, request *envdv1.MoveRequest) (*envdv1.EntryResponse, error) {
-	moved, err := s.api.Files.MoveFile(ctx, &coppicev1.MoveFileRequest{Session: c.GetId(), Location: c.locate(request.GetSource()), Destination: request.GetDestination()})
+	moved, err := s.api.Files.MoveFile(ctx, &coppicev1.MoveFileRequest{Session: c.GetId(), Location: c.locate(request.GetSource()), Destination: c.resolve(request.GetDestination())})
 	if err != nil {
 		return nil, err
 	}
 	return s.stat(ctx, c, &envdv1.PathRequest{Path: moved.GetFile().GetPath()})
 }
 
-// remove, unlike the other calls, does not treat an empty path as the user's home.
+// remove, unlike the other calls, does not treat an empty path as the default directory.
 func (s *Server) remove(ctx context.Context, c call, request *envdv1.PathRequest) (*envdv1.Empty, error) {
-	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: c.fileOptions().Locate(request.GetPath()), Recursive: true})
+	_, err := s.api.Files.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Session: c.GetId(), Location: c.fileOptions().Locate(c.resolve(request.GetPath())), Recursive: true})
 	return &envdv1.Empty{}, err
 }

@@ -3,8 +3,8 @@ package envd
 
 import (
 	"context"
-	"errors"
 	"net/http"
+	"path"
 	"strconv"
 	"strings"
 	"sync"
@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
+	"github.com/coppice/coppice/internal/baseimage"
 	"github.com/coppice/coppice/services/edge/internal/reply"
 	"github.com/coppice/coppice/services/edge/internal/sandbox"
 )
@@ -43,13 +44,30 @@ type call struct {
 	keepalive time.Duration
 }
 
+// directory returns where the user's commands run by default, and where relative paths start. The
+// base template's directory stands for a home, since E2B's has none.
+func (c call) directory() string {
+	if dir := c.GetWorkdir(); dir != "" && (dir != baseimage.Workdir || c.user == "") {
+		return dir
+	}
+	return "~"
+}
+
+// resolve makes a relative path start from the default directory. Others stay as they are.
+func (c call) resolve(name string) string {
+	if name == "" || name == "~" || strings.HasPrefix(name, "~/") || path.IsAbs(name) {
+		return name
+	}
+	return c.directory() + "/" + name
+}
+
 type callKey struct{}
 
 func callOf(ctx context.Context) call { return ctx.Value(callKey{}).(call) }
 
 // New returns a server.
 func New(sandboxes *sandbox.Sandboxes) *Server {
-	s := &Server{sandboxes: sandboxes, api: sandboxes.Client, routes: http.NewServeMux(), watchers: watchers{byID: map[string]*watcher{}}}
+	s := &Server{sandboxes: sandboxes, api: sandboxes.Client, routes: http.NewServeMux(), watchers: watchers{byID: map[string]*watcher{}, streamed: map[string][]*client.Watch{}}}
 	s.routes.HandleFunc("GET /health", func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusNoContent) })
 	s.routes.HandleFunc("GET /files", s.download)
 	s.routes.HandleFunc("POST /files", s.upload)
@@ -65,9 +83,9 @@ func New(sandboxes *sandbox.Sandboxes) *Server {
 	s.routes.Handle(process+"StreamInput", connect.NewClientStreamHandler(process+"StreamInput", s.streamInput, connect.WithReadMaxBytes(maxMessage)))
 	unary(s, files+"Stat", s.stat)
 	unary(s, files+"ListDir", s.listDirectory)
-	unary(s, files+"MakeDir", s.makeDirectory)
-	unary(s, files+"Move", s.move)
-	unary(s, files+"Remove", s.remove)
+	unary(s, files+"MakeDir", flushing(s, s.makeDirectory))
+	unary(s, files+"Move", flushing(s, s.move))
+	unary(s, files+"Remove", flushing(s, s.remove))
 	stream(s, files+"WatchDir", s.watch)
 	unary(s, files+"CreateWatcher", s.createWatcher)
 	unary(s, files+"GetWatcherEvents", s.pollWatcher)
@@ -124,25 +142,6 @@ func (s *Server) authenticate(r *http.Request, id string) (tokenOwner, error) {
 	default:
 		return owner, status.Error(codes.Unauthenticated, "the header X-Access-Token is missing, or is not this sandbox's")
 	}
-}
-
-// isUnknownUser reports whether the guest refused a call because the user does not exist.
-func isUnknownUser(err error) bool {
-	return status.Code(err) == codes.InvalidArgument && strings.Contains(status.Convert(err).Message(), "no user")
-}
-
-// toConnect converts a gRPC status to a Connect error. Both use the same codes.
-func toConnect(ctx context.Context, err error) error {
-	code := connect.Code(status.Code(err))
-	switch {
-	case err == nil:
-		return nil
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case isUnknownUser(err):
-		code = connect.CodeUnauthenticated
-	}
-	return connect.NewError(code, errors.New(status.Convert(err).Message()))
 }
 
 func unary[Request, Response any](s *Server, procedure string, do func(context.Context, call, *Request) (*Response, error)) {

@@ -40,15 +40,19 @@ func sizeOf(terminal *envdv1.Terminal) *coppicev1.TerminalSize {
 func (s *Server) start(ctx context.Context, c call, request *envdv1.StartRequest, out *outputSender) error {
 	wanted := request.GetProcess()
 	command := &coppicev1.Command{
-		Args: append([]string{wanted.GetCmd()}, wanted.GetArgs()...), User: c.user, Cwd: wanted.GetCwd(), Env: c.E2BEnv(),
+		Args: append([]string{wanted.GetCmd()}, wanted.GetArgs()...), User: c.user, Cwd: c.resolve(wanted.GetCwd()), Env: c.E2BEnv(),
 		Stdin: request.Stdin == nil || request.GetStdin(), Terminal: sizeOf(request.GetPty()),
 	}
 	maps.Copy(command.Env, wanted.GetEnvs())
+	if command.GetCwd() == "" && c.GetWorkdir() != "" && c.directory() == "~" {
+		command.Cwd = "~"
+	}
 	if deadline, ok := ctx.Deadline(); ok {
 		// The caller should see the deadline expire, not the kill.
 		command.Timeout = durationpb.New(time.Until(deadline) + 250*time.Millisecond)
 	}
 	return relay(out, func(streams client.Streams) (client.Result, error) {
+		defer s.flushStreamed(ctx, c)
 		return s.api.Run(client.WithSleepLimit(ctx, pauseLimit), c.GetId(), command, streams)
 	})
 }

@@ -22,23 +22,12 @@ const metadataHeader = "X-Metadata-"
 // unescapeName undoes the escaping that browsers and the SDKs apply to a form part's file name.
 var unescapeName = strings.NewReplacer("%22", `"`, "%0D", "\r", "%0A", "\n")
 
-func replyError(w http.ResponseWriter, err error) {
-	problem := reply.Of(err)
-	switch {
-	case isUnknownUser(err):
-		problem.Code = http.StatusUnauthorized
-	case status.Code(err) == codes.ResourceExhausted && strings.Contains(problem.Message, "no space"):
-		problem.Code = http.StatusInsufficientStorage
-	}
-	reply.JSON(w, problem.Code, problem)
-}
-
 func (s *Server) download(w http.ResponseWriter, r *http.Request) {
 	c, name, begun := callOf(r.Context()), r.URL.Query().Get("path"), false
 	// A guest's file must not run as a page in the edge's origin.
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
-	err := s.api.Download(r.Context(), c.GetId(), name, writerFunc(func(data []byte) error {
+	err := s.api.Download(r.Context(), c.GetId(), c.resolve(name), writerFunc(func(data []byte) error {
 		if !begun {
 			w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}))
 		}
@@ -75,6 +64,7 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request) {
 	if err == nil {
 		err = writer.flush()
 	}
+	s.flushStreamed(r.Context(), callOf(r.Context()))
 	if _, isStatus := status.FromError(err); !isStatus {
 		err = status.Errorf(codes.InvalidArgument, "the upload cannot be read: %v", err)
 	}

@@ -4,12 +4,14 @@ import (
 	"context"
 	"crypto/rand"
 	"path"
+	"slices"
 	"sync"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/client"
 	envdv1 "github.com/coppice/coppice/proto/coppice/envd/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
@@ -20,11 +22,16 @@ const (
 	// maxWatchers is per sandbox. The guest has the same limit, but cannot be trusted to enforce
 	// it.
 	maxWatchers = 256
+	flushTime   = 2 * time.Second
 )
 
+func (s *Server) newWatch(c call, request *envdv1.WatchRequest) *client.Watch {
+	return s.api.NewWatch(c.GetId(), c.locate(request.GetPath()), request.GetRecursive())
+}
+
 // follow calls visit with nil once the watch has begun, and then with each change.
-func (s *Server) follow(ctx context.Context, c call, request *envdv1.WatchRequest, visit func(*envdv1.Change) error) error {
-	return s.api.WatchDirectory(ctx, c.GetId(), c.locate(request.GetPath()), request.GetRecursive(), func(event *coppicev1.FileEvent) error {
+func (s *Server) follow(ctx context.Context, c call, watch *client.Watch, request *envdv1.WatchRequest, visit func(*envdv1.Change) error) error {
+	return watch.Follow(ctx, func(event *coppicev1.FileEvent) error {
 		if event == nil {
 			return visit(nil)
 		}
@@ -39,22 +46,71 @@ func (s *Server) follow(ctx context.Context, c call, request *envdv1.WatchReques
 
 func (s *Server) watch(ctx context.Context, c call, request *envdv1.WatchRequest, out *sender[envdv1.WatchResponse]) error {
 	keepalive := &envdv1.WatchResponse{Keepalive: &envdv1.Empty{}}
-	return s.follow(ctx, c, request, func(change *envdv1.Change) error {
+	watch := s.newWatch(c, request)
+	defer s.watchers.removeStreamed(c.GetId(), watch)
+	return s.follow(ctx, c, watch, request, func(change *envdv1.Change) error {
 		if change == nil {
+			s.watchers.addStreamed(c.GetId(), watch)
 			return out.send(&envdv1.WatchResponse{Start: &envdv1.Empty{}}, keepalive)
 		}
 		return out.send(&envdv1.WatchResponse{Filesystem: change}, keepalive)
 	})
 }
 
-// watchers holds the watches that SDKs poll.
+// flush waits until watches have passed on every earlier change. A watch that fails says so itself,
+// and one whose reader is slow must not hold up the caller.
+func flush(ctx context.Context, watches ...*client.Watch) {
+	ctx, cancel := context.WithTimeout(ctx, flushTime)
+	defer cancel()
+	var flushing sync.WaitGroup
+	for _, watch := range watches {
+		flushing.Go(func() { _ = watch.Flush(ctx) })
+	}
+	flushing.Wait()
+}
+
+// flushStreamed sends a call's changes to the sandbox's streams before the call returns. Watches
+// that are polled are flushed at each poll.
+func (s *Server) flushStreamed(ctx context.Context, c call) {
+	s.watchers.mu.Lock()
+	watches := slices.Clone(s.watchers.streamed[c.GetId()])
+	s.watchers.mu.Unlock()
+	flush(ctx, watches...)
+}
+
+// flushing adds flushStreamed to a call that changes files.
+func flushing[Request, Response any](s *Server, do func(context.Context, call, *Request) (*Response, error)) func(context.Context, call, *Request) (*Response, error) {
+	return func(ctx context.Context, c call, request *Request) (*Response, error) {
+		defer s.flushStreamed(ctx, c)
+		return do(ctx, c, request)
+	}
+}
+
+// watchers holds the watches that have begun.
 type watchers struct {
-	mu   sync.Mutex
-	byID map[string]*watcher
+	mu sync.Mutex
+	// byID has those that SDKs poll, and streamed the others, by session.
+	byID     map[string]*watcher
+	streamed map[string][]*client.Watch
+}
+
+func (all *watchers) addStreamed(session string, watch *client.Watch) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.streamed[session] = append(all.streamed[session], watch)
+}
+
+func (all *watchers) removeStreamed(session string, watch *client.Watch) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	if all.streamed[session] = slices.DeleteFunc(all.streamed[session], func(other *client.Watch) bool { return other == watch }); len(all.streamed[session]) == 0 {
+		delete(all.streamed, session)
+	}
 }
 
 type watcher struct {
 	session  string
+	watch    *client.Watch
 	expiry   *time.Timer
 	stop     func()
 	changes  []*envdv1.Change
@@ -89,14 +145,14 @@ func (w *watcher) buffer(change *envdv1.Change) error {
 func (s *Server) createWatcher(ctx context.Context, c call, request *envdv1.WatchRequest) (*envdv1.Watcher, error) {
 	watchCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	id, all, begun := rand.Text(), &s.watchers, make(chan error, 2)
-	w := &watcher{session: c.GetId(), buffered: counter{limit: unpolledLimit}, stop: func() {
+	w := &watcher{session: c.GetId(), watch: s.newWatch(c, request), buffered: counter{limit: unpolledLimit}, stop: func() {
 		cancel()
 		all.mu.Lock()
 		defer all.mu.Unlock()
 		delete(all.byID, id)
 	}}
 	go func() {
-		err := s.follow(watchCtx, c, request, func(change *envdv1.Change) error {
+		err := s.follow(watchCtx, c, w.watch, request, func(change *envdv1.Change) error {
 			all.mu.Lock()
 			defer all.mu.Unlock()
 			if change != nil {
@@ -124,11 +180,12 @@ func (s *Server) findWatcher(c call, id string) (*watcher, error) {
 	return nil, status.Error(codes.NotFound, "the watch has ended, or is on another edge: start a new one")
 }
 
-func (s *Server) pollWatcher(_ context.Context, c call, request *envdv1.Watcher) (*envdv1.ChangesResponse, error) {
+func (s *Server) pollWatcher(ctx context.Context, c call, request *envdv1.Watcher) (*envdv1.ChangesResponse, error) {
 	w, err := s.findWatcher(c, request.GetWatcherId())
 	if err != nil {
 		return nil, err
 	}
+	flush(ctx, w.watch)
 	s.watchers.mu.Lock()
 	defer s.watchers.mu.Unlock()
 	w.expiry.Reset(unpolledFor)

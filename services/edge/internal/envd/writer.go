@@ -5,7 +5,11 @@ import (
 	"context"
 	"io"
 	"path"
+	"strings"
 	"unicode/utf8"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
 	"github.com/coppice/coppice/internal/filebatch"
@@ -31,6 +35,10 @@ type fileWriter struct {
 }
 
 func (w *fileWriter) add(name string, content io.Reader) error {
+	if name == "" || strings.HasSuffix(name, "/") {
+		return status.Errorf(codes.InvalidArgument, "%q is a directory, or no path at all: name a file", name)
+	}
+	name = callOf(w.ctx).resolve(name)
 	w.buffer.Reset()
 	if _, err := w.buffer.ReadFrom(io.LimitReader(content, smallFile)); err != nil {
 		return err

@@ -52,7 +52,7 @@ func (all *Sandboxes) Create(ctx context.Context, request *coppicev1.CreateSessi
 	if request.Egress, err = all.Egress(ctx, settings); err != nil {
 		return nil, err
 	}
-	request.Template, request.Annotations = TemplateName(settings.Template), settings.annotations(nil)
+	request.Annotations = settings.annotations(nil)
 	request.Ingress = &coppicev1.Ingress{AllPortsPublic: settings.Network.isPublic()}
 	request.IdlePolicy = &coppicev1.IdlePolicy{PauseAfter: durationpb.New(0), SuspendAfter: durationpb.New(0)}
 	request.DeleteTime = ProvisionalDeadline()

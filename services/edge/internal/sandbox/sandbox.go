@@ -5,6 +5,7 @@ package sandbox
 import (
 	"context"
 	"encoding/json"
+	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -115,4 +116,10 @@ func (all *Sandboxes) Find(ctx context.Context, id string) (*Sandbox, error) {
 // E2BEnv returns the variables that E2B sets for every command.
 func (s *Sandbox) E2BEnv() map[string]string {
 	return map[string]string{"E2B_SANDBOX": "true", "E2B_SANDBOX_ID": s.GetId(), "E2B_TEMPLATE_ID": s.Settings.Template}
+}
+
+// IsFrom reports whether the sandbox was created from NAME:TAG, or from any tag or build of a bare NAME.
+func (s *Sandbox) IsFrom(template string) bool {
+	own := TemplateName(s.Settings.Template)
+	return own == TemplateName(template) || strings.HasPrefix(own, strings.ToLower(template)+":")
 }

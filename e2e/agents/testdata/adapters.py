@@ -1,0 +1,81 @@
+"""What the adapters of agent frameworks rely on in E2B's API."""
+
+import asyncio
+import time
+
+from e2b import AsyncSandbox, AuthenticationException, FilesystemEventType, InvalidArgumentException, Sandbox, SandboxException, Template
+
+
+def refused(kind, words, call, *args, **kwargs):
+    try:
+        call(*args, **kwargs)
+    except kind as error:
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"no error with {words!r}")
+
+
+def tags():
+    return {tag.tag: str(tag.build_id) for tag in Template.get_tags("adapters")}
+
+
+def finish(build):
+    while (state := Template.get_build_status(build).status.value) != "ready":
+        assert state != "error"
+        time.sleep(0.05)
+
+
+box = Sandbox.create(envs={"PATH": "/opt/tools:/usr/bin:/bin"})
+assert box.commands.run("echo $PATH").stdout == "/opt/tools:/usr/bin:/bin\n"
+for user, home in (None, "/home/user"), ("user", "/home/user"), ("root", "/root"):
+    assert box.files.write("note", home, user=user).path == home + "/note"
+    assert box.commands.run("cat note; echo; pwd", user=user).stdout == f"{home}\n{home}\n"
+
+refused(InvalidArgumentException, "already exists", box.files.make_dir, "note")
+refused(InvalidArgumentException, "not a directory", box.files.list, "note")
+refused(SandboxException, "is a directory", box.files.write, "/tmp", "")
+refused(SandboxException, "is a directory", box.files.write, "new/", "")
+refused(InvalidArgumentException, "cwd '/gone' does not exist", box.commands.run, "true", cwd="/gone")
+refused(AuthenticationException, "invalid username: 'ghost'", box.commands.run, "true", user="ghost")
+refused(SandboxException, "404: template 'never-built' not found", Sandbox.create, "never-built")
+
+box.files.make_dir("watched")
+watch = box.files.watch_dir("watched")
+for n in range(20):
+    for content, kinds in ("new", {"create", "write"}), ("again", {"write"}), ("x" * 300_000, {"write"}):
+        box.files.write(f"watched/{n}", content)
+        assert {(event.name, event.type.value) for event in watch.get_new_events()} == {(str(n), kind) for kind in kinds}
+
+
+async def stream():
+    same, events = await AsyncSandbox.connect(box.sandbox_id), []
+    await same.files.watch_dir("watched", on_event=events.append)
+    await same.files.write("watched/0", "streamed")
+    assert {event.type for event in events} == {FilesystemEventType.WRITE}, events
+
+
+asyncio.run(stream())
+box.kill()
+
+recipe = Template().from_base_image().run_cmd("shopt -q login_shell; sleep 1").set_workdir("/home/user")
+first = Template.build_in_background(recipe, "adapters:v1")
+assert tags() == {"v1": first.build_id} and Template.exists("adapters")
+refused(SandboxException, f"404: tag '{first.build_id}' does not exist", Sandbox.create, f"adapters:{first.build_id}")
+finish(first)
+assert Template.assign_tags("adapters:v1", "stable").build_id == first.build_id
+same_result = Template.build(recipe, "adapters:v2")
+other = Template.build(recipe.set_workdir("/tmp"), "adapters:v1")
+assert tags() == {"stable": first.build_id, "v2": same_result.build_id, "v1": other.build_id}
+for build, directory in (first, "/home/user"), (other, "/tmp"):
+    box = Sandbox.create(f"adapters:{build.build_id}")
+    assert box.files.write("note", "text", user="root").path == directory + "/note"
+    assert box.commands.run("cat note", user="root").stdout == "text"
+    box.kill()
+
+for _ in range(7):
+    Template.build(recipe, "adapters:v1")
+refused(SandboxException, "does not exist", Sandbox.create, f"adapters:{other.build_id}")
+Template.remove_tags("adapters", ["v1", "v2", "stable"])
+assert not Template.exists("adapters")
+refused(SandboxException, "not found", Sandbox.create, f"adapters:{first.build_id}")
+print("passed")
