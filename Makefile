@@ -43,6 +43,8 @@ protoc-gen-go-grpc := google.golang.org/grpc/cmd/protoc-gen-go-grpc@v1.6.2
 generators := protoc-gen-go protoc-gen-go-grpc
 minio := minio-server=2025.01.20.14.49.07:minio
 python-clients := e2b==2.68.0 e2b-code-interpreter==2.11.15 mcp==2.4.1 grpcio-tools==1.86.0
+frameworks := e2b==2.68.0 pydantic-ai-slim==2.85.0 pydantic-ai-harness==1.1.0 inspect-ai==0.3.299 inspect-sandboxes==0.6.1 \
+	'harbor[e2b]==0.26.0' pytest==9.2.0
 validate-proto := .tools/proto/buf/validate/validate.proto
 proto-baseline := proto/released.binpb.gz
 stored-baseline := proto/stored.binpb.gz
@@ -62,7 +64,7 @@ python-source := $(wildcard bench/*.py bench/*/*.py e2e/tour/*.py examples/*/*.p
 # Under sudo, new files are given to the clone's owner, who can then rebuild and remove them.
 restore-owner = if ((EUID == 0)); then chown -hR --reference=. $1; fi
 
-.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
+.PHONY: build packages proto proto-baseline stored-baseline proto-breaking lint test test-long test-frameworks test-deploy test-upgrade fuzz campaign chaos demo bench install uninstall clean
 .PHONY: dist dist-host $(clients:%=dist-%)
 .PHONY: firecracker test-firecracker guest-kernel machine-deps console-deps xterm
 .PHONY: toolchain run-deps lint-deps test-deps bench-deps proto-deps $(programs) $(generators)
@@ -109,7 +111,7 @@ proto-breaking: proto-deps
 	.tools/buf build proto --output - | .tools/buf breaking - --against $(stored-baseline) --config '$(stored-rules)'
 
 lint: proto-breaking lint-deps packages
-	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy,upgrade $(pure-packages)
+	CGO_ENABLED=0 .tools/golangci-lint run --build-tags firecracker,long,deploy,upgrade,frameworks $(pure-packages)
 	CGO_ENABLED=1 .tools/golangci-lint run --build-tags $(node-tags) ./services/node/...
 	cd examples/storage-plugin && CGO_ENABLED=0 ../../.tools/golangci-lint run
 	.tools/buf lint
@@ -153,6 +155,14 @@ test-long: test-deps build
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -run '$(slow-tests)' ./e2e/...
 	CGO_ENABLED=0 go test -count=1 -vet=off -p 1 -timeout 1h -tags long $(sort $(dir $(long-files))) \
 		-run "^($$(grep -ohP '^func \K(Test|Fuzz)\w+' $(long-files) | paste -sd '|'))$$"
+
+# docs/frameworks.md says what this runs. RUN=PydanticAI, Inspect, Harbor, Runtimes or AJDK picks one.
+test-frameworks: test-deps build
+	@scripts/install-conda python=3.12.15:python3.12 openjdk=25.0.2:java ruby=4.0.6
+	@PYTHON=.tools/python3.12 scripts/install-python frameworks $(frameworks)
+	@[[ -e .tools/docker/debian.tar ]] || scripts/unpack-debian docker .tools/docker
+	@$(call restore-owner,.tools)
+	CGO_ENABLED=0 go test -count=1 -vet=off -v -timeout 1h -parallel 1 -tags frameworks ./e2e/agents -run 'TestFramework$(RUN)'
 
 # Runs what deploy/ describes. RUN=Compose, Nomad, Systemd or PowerCut picks one.
 test-deploy: test-deps build
