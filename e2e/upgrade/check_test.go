@@ -3,6 +3,7 @@
 package upgrade
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -39,6 +40,17 @@ func (r *rig) checkEvents(w *written) {
 	for name, before := range w.events {
 		now := r.events(name)
 		r.assertSame(before, now[:min(len(now), len(before))], "the events of "+name)
+	}
+}
+
+// checkAddresses checks that the addresses that guests have cached, whose names only Redis holds, still
+// lead to the site. They must do so before and after a lookup that gives another.
+func (r *rig) checkAddresses(w *written) {
+	for name, address := range w.addresses {
+		cached := fmt.Sprintf(`curl -sSf -H "Authorization: Bearer $TOKEN" --resolve %s:443:%s https://%[1]s`, siteName, address)
+		assert.Equal(r.t, "authorised", r.sh(name, cached), name)
+		assert.Regexp(r.t, `^29\.`, r.sh(name, lookUpSite), name)
+		assert.Equal(r.t, "authorised", r.sh(name, cached), name)
 	}
 }
 

@@ -27,6 +27,7 @@ while True:
 const (
 	readToken  = "cat </dev/tcp/127.0.0.1/7000"
 	awaitToken = "until " + readToken + "; do sleep 0.1; done 2>/dev/null"
+	lookUpSite = "getent hosts " + siteName + " | cut -d ' ' -f 1"
 	// readFiles describes the files that populate writes.
 	readFiles = "cat version; sha256sum random"
 
@@ -56,13 +57,15 @@ type written struct {
 	// expiringTemplate is the id under which nodes and the bucket keep the template "expiring".
 	expiringTemplate string
 	auditHead        string
+	// addresses are what each session that may reach the site was told when it looked the name up.
+	addresses map[string]string
 }
 
 // populate has the old release store these:
 //   - the sessions "running", "paused", "suspended" and "fork", each with a token server;
 //   - the templates "warm", with memory, and "cold", without;
 //   - a session and a template "expiring", whose deadlines come after the upgrade;
-//   - a secret and a policy, which the session "running" and its fork use.
+//   - a secret and a policy, which the session "running" and its fork use. "suspended" has the secret too.
 func (r *rig) populate() *written {
 	w := &written{
 		sessions: map[string]*v1.Session{}, tokens: map[string]string{}, files: map[string]string{},
@@ -73,7 +76,8 @@ func (r *rig) populate() *written {
 
 	r.createWithServer(w, "running", 1<<20, "--secret", "TOKEN", "--policy", "mine", "--disk-every", "2s", "--delete-at", "in 48h")
 	r.createWithServer(w, "paused", 1<<20, "--label", "team=web", "--env", "A=b")
-	r.createWithServer(w, "suspended", randomBytes)
+	r.createWithServer(w, "suspended", randomBytes, "--secret", "TOKEN")
+	w.addresses = map[string]string{"running": r.sh("running", lookUpSite), "suspended": r.sh("suspended", lookUpSite)}
 
 	r.coppice("snapshot", "--full", "--wait-stored", "--name", "first", "running")
 	w.oldFiles = w.files["running"]

@@ -46,6 +46,8 @@ func TestRollingUpgradeOfSchedulers(t *testing.T) {
 		}
 	}
 
+	r.checkAddresses(w)
+
 	t.Log("once the old scheduler has stopped, it cannot start again")
 	stopOld()
 	r.coppice("template", "rm", "meanwhile")

@@ -30,6 +30,7 @@ func TestRestartWithSandboxesRunning(t *testing.T) {
 	}
 	r.checkOrganisation(w)
 	r.checkEvents(w)
+	r.checkAddresses(w)
 	r.checkSessionsAndTemplates(w)
 }
 
@@ -43,6 +44,7 @@ func TestDownAndUp(t *testing.T) {
 
 	r.checkOrganisation(w)
 	r.checkEvents(w)
+	r.checkAddresses(w)
 	r.checkSessionsAndTemplates(w)
 }
 

@@ -18,16 +18,27 @@ decision := {"verdict": "allow", "rule": "default"} if {
 	methods := {method | some rule in for_port; some method in rule.methods}
 } else := deny(name(for_host[0]), sprintf("port %v of %s is not allowed", [input.port, input.host])) if {
 	count(for_host) > 0
-} else := deny("default", sprintf("%s is not among the hosts that this session may reach", [object.get(input, "host", "the host")]))
+} else := deny("default", sprintf("%s is not among the hosts that this session may reach", [host]))
 
-action := object.get(input, "action", "nothing")
+# These avoid object.get(input, ...), which would count as reading the path.
+default action := "nothing"
+
+action := input.action
+
+default host := "the host"
+
+host := input.host
+
+default opaque := false
+
+opaque := input.opaque
 
 for_host := [rule | some rule in input.rules; covers(rule.host)]
 
 for_port := [rule |
 	some rule in for_host
 	input.port in listed(rule, "ports", [80, 443])
-	object.get(rule, "opaque", false) == object.get(input, "opaque", false)
+	object.get(rule, "opaque", false) == opaque
 ]
 
 for_method := [rule | some rule in for_port; input.method in listed(rule, "methods", [input.method])]

@@ -65,15 +65,19 @@ func (p *Policy) DecideAsSession(ctx context.Context, input map[string]any) *cop
 // DecideAsCeiling is DecideAsSession for an organisation's policy. Developers choose which hosts
 // are opaque, so it also denies opaque connections that would bypass the policy's request rules.
 func (p *Policy) DecideAsCeiling(ctx context.Context, input map[string]any) *coppicev1.Decision {
-	marked := map[string]any{}
-	maps.Copy(marked, input)
-	marked["ceiling"] = true
-	decision := p.DecideAsSession(ctx, marked)
+	decision := p.DecideAsSession(ctx, ceilingInput(input))
 	if Allows(decision) && input["opaque"] == true && (p.HasRuleFor("request") || p.HasRuleFor(Tool)) && !decision.GetUninspected() {
 		decision = Deny(UninspectedRule, `the policy judges requests, and cannot see those in an opaque connection; its decision may allow one with "uninspected": true`)
 	}
 	decision.Ceiling = true
 	return decision
+}
+
+func ceilingInput(input map[string]any) map[string]any {
+	marked := map[string]any{}
+	maps.Copy(marked, input)
+	marked["ceiling"] = true
+	return marked
 }
 
 // RuleName describes the rule behind a decision, for use in a message.

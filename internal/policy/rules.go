@@ -22,6 +22,18 @@ var (
 	methodPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z-]{0,31}$`)
 )
 
+// SyntheticRange holds the addresses that a guest's lookups get. Programs' guards against request forgery
+// refuse all of IANA's special-purpose ranges, so it is an ordinary one: the US Department of Defense's,
+// with no known public hosts. Of its like, 25/8, 26/8 and 28/8 are taken by VPNs and proxies, which might
+// run in a guest. Suspended guests have these addresses cached, so they must stay valid.
+var SyntheticRange = netip.MustParsePrefix("29.0.0.0/8")
+
+// IsWithinSyntheticRange reports whether a rule for a network picks out addresses of SyntheticRange, as
+// one for 0.0.0.0/0 does not. Such a rule says that real hosts have those addresses.
+func IsWithinSyntheticRange(network netip.Prefix) bool {
+	return network.Bits() >= SyntheticRange.Bits() && SyntheticRange.Contains(network.Addr())
+}
+
 // CanonicalHost returns a host as policies see it: in lower case, with no final dot.
 func CanonicalHost(host string) string {
 	return strings.ToLower(strings.TrimSuffix(host, "."))

@@ -14,6 +14,12 @@ const (
 	reserved = "/!$&'()*+,;=:@[]"
 )
 
+// IsNormalPath reports whether NormalisePath would leave an escaped path as it is.
+func IsNormalPath(raw string) bool {
+	normal, err := NormalisePath(raw)
+	return err == nil && normal == raw
+}
+
 // NormalisePath returns the canonical form of an escaped path: only necessary escapes, in upper
 // case, and no empty or dot segments. It refuses a path in which some servers would still find a
 // "..".

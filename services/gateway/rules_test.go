@@ -31,7 +31,6 @@ func TestDeniedRequestsGetAReasonAndAreNotSent(t *testing.T) {
 		"https://other.test --connect-to ::api.test: -H 'Host: api.test'": "TLS server name names another",
 		"https://api.test -H 'X-HTTP-Method-Override: DELETE'":            "(rule: method-override)",
 		"https://api.test -H 'X-HTTP-Method-Override: get'":               "body=0 200",
-		"http://api.test/a/..%2fb":                                        "(rule: well-formed)",
 		"https://other.test -X OPTIONS --request-target '*'":              "(rule: default)",
 		"http://api.test -X OPTIONS --request-target '*'":                 "(rule: well-formed)",
 		"http://api.test -X CONNECT":                                      "(rule: well-formed)",
@@ -86,6 +85,7 @@ func TestPolicySeesThePathThatIsSent(t *testing.T) {
 		assert.Contains(t, g.curl("--path-as-is https://api.test"+path), "(rule: no-admin): blue\n403", path)
 	}
 	assert.Contains(t, g.curl("--path-as-is 'https://api.test/admin/..//@a%2fb/?x=1;y=%zz'"), " api.test/@a%2Fb/?x=1;y=%zz ")
+	assert.Regexp(t, `(?s)rule: well-formed.*400$`, g.curl("https://api.test/a/..%2fadmin"))
 
 	g.configure(egress, "")
 	assert.Contains(t, g.curl("https://api.test"), "policy, mine, has been deleted\n403")

@@ -32,6 +32,8 @@ type world struct {
 	mux *http.ServeMux
 	// resolved holds the names that the resolver has been asked for.
 	resolved sync.Map
+	// identity is the certificate of api.test and other.test.
+	identity tls.Certificate
 }
 
 func newWorld(t testing.TB) *world {
@@ -41,9 +43,10 @@ func newWorld(t testing.TB) *world {
 		body, _ := io.ReadAll(r.Body)
 		fmt.Fprintf(out, "%s %s %s%s upgrade=%s body=%d ", r.Proto, r.Method, r.Host, r.RequestURI, r.Header.Get("Upgrade"), len(body))
 	})
+	w.identity = w.certificate()
 	server := &http.Server{
 		Handler: w.mux, Protocols: new(http.Protocols), ErrorLog: log.New(io.Discard, "", 0),
-		TLSConfig: &tls.Config{Certificates: []tls.Certificate{w.certificate()}},
+		TLSConfig: &tls.Config{Certificates: []tls.Certificate{w.identity}},
 	}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)

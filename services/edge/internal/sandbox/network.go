@@ -114,6 +114,9 @@ func (n Network) reachable(internet bool) ([]string, error) {
 		switch allowed, ok := policy.ParseNetwork(text); {
 		case !ok:
 			hosts = append(hosts, text)
+		case policy.IsWithinSyntheticRange(allowed):
+			// The gateway needs this rule as it is, not merged into a wider one.
+			hosts = append(hosts, allowed.Masked().String())
 		case allowed == allAddresses:
 			hosts = append(hosts, "*")
 			fallthrough

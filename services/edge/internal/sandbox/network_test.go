@@ -19,6 +19,7 @@ func TestWhatIsReachable(t *testing.T) {
 		"without the internet, none":   {Network{}, false, nil},
 		"a denial closes names too":    {Network{DenyOut: []string{"128.0.0.0/2"}}, true, []string{"0.0.0.0/1", "192.0.0.0/2"}},
 		"an allowance beats a denial":  {Network{DenyOut: []string{"0.0.0.0/0"}, AllowOut: []string{"192.0.2.7", "*.example.com"}}, true, []string{"*.example.com", "192.0.2.7/32"}},
+		"a real host among the names":  {Network{AllowOut: []string{"29.1.2.3"}}, true, []string{"*", "29.1.2.3/32", "0.0.0.0/0"}},
 		"allowing all opens names too": {Network{DenyOut: []string{"192.0.2.7"}, AllowOut: []string{"0.0.0.0/0"}}, true, []string{"*", "0.0.0.0/0"}},
 	} {
 		hosts, err := c.network.reachable(c.internet)

@@ -5,6 +5,7 @@ package enforcer
 import (
 	"context"
 	"maps"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -94,6 +95,11 @@ func (e *Enforcer) ResetsDenied() bool { return e.current.Load().rules.GetEgress
 // Opaque reports whether the rules ask for a connection not to be inspected.
 func (e *Enforcer) Opaque(host string, port uint16) bool {
 	return e.current.Load().hostRules().opaque(host, port)
+}
+
+// IsRealHost reports whether the host rules say that an address of the synthetic range is a real host's.
+func (e *Enforcer) IsRealHost(address netip.Addr) bool {
+	return e.current.Load().hostRules().namesRealHost(address)
 }
 
 // Record adds to the audit log, and reports whether there was room.

@@ -65,6 +65,16 @@ func patterns(host string) []string {
 	return append(all, "*")
 }
 
+// namesRealHost reports whether a rule within the synthetic range covers an address.
+func (h hostRules) namesRealHost(address netip.Addr) bool {
+	for bits := address.BitLen(); policy.IsWithinSyntheticRange(netip.PrefixFrom(address, bits)); bits-- {
+		if len(h[netip.PrefixFrom(address, bits).Masked().String()]) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // ports returns the ports that a rule covers. For a rule that covers all other ports, it lists only the
 // queried one.
 func (h hostRules) ports(pattern string, r rule, queried uint16) []uint32 {

@@ -20,6 +20,13 @@ const (
 	maxCachedPath = 512
 )
 
+// needsNormalPath denies a verbatim path that a policy would judge. A new request is then decided again
+// with its path normalised, so only one that is already under way ends with this denial.
+var needsNormalPath = policyChanged()
+
+// NeedsNormalPath reports whether a query was denied only because its path is verbatim.
+func NeedsNormalPath(decision *coppicev1.Decision) bool { return decision == needsNormalPath }
+
 // ruleSet is one version of a session's rules and secrets, with a cache of the decisions made under it.
 // Any change replaces it. Policies are compiled on first use.
 type ruleSet struct {
@@ -56,6 +63,9 @@ func (r *ruleSet) decide(ctx context.Context, q Query, input map[string]any) *co
 		Id: subject.GetSessionId(), Name: r.rules.GetName(), Labels: r.rules.GetLabels(),
 		Organisation: subject.GetOrganisation(), Project: subject.GetProject(), User: subject.GetUser(),
 	})
+	if q.Verbatim && evaluator.ReadsPath(ctx, input) {
+		return needsNormalPath
+	}
 	return evaluator.Decide(ctx, input)
 }
 
@@ -75,8 +85,12 @@ func (r *ruleSet) evaluate(ctx context.Context, q Query) *coppicev1.Decision {
 			decision = connection
 		}
 	}
+	// An approver judges the path too.
+	if q.Verbatim && policy.Asks(decision) {
+		decision = needsNormalPath
+	}
 	// Do not cache a failure, such as a timeout, which may not happen again.
-	if decision.GetRule() != policy.ErrorRule && len(q.Path) <= maxCachedPath {
+	if decision.GetRule() != policy.ErrorRule && ctx.Err() == nil && len(q.Path) <= maxCachedPath {
 		r.decisions.Add(q, decision)
 	}
 	return decision

@@ -2,6 +2,7 @@ package inject
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -11,10 +12,15 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/upstream"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/inject/scrub"
 )
+
+// ErrNeedsNormalPath means that a request must be prepared again with its path normalised. It has not been
+// changed.
+var ErrNeedsNormalPath = errors.New("the path is not in normal form")
 
 // Exchange is one request and its response.
 type Exchange struct {
@@ -30,11 +36,14 @@ type Exchange struct {
 }
 
 // Prepare injects secrets into a request that the policy has allowed. If its scheme is https, the caller
-// must send it over verified TLS. Any error is a *Refusal.
+// must send it over verified TLS. Any error but ErrNeedsNormalPath is a *Refusal.
 func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (*Exchange, error) {
 	e := &Exchange{session: s, req: req, target: targetOf(req), values: map[*grant]string{}}
 	if e.state = s.await(req.Context(), func(v *grantState) bool { return v.live }); !e.state.known {
 		return nil, unavailable() // Without the grants, the response could not be scrubbed either.
+	}
+	if err := e.checkPath(); err != nil {
+		return nil, err
 	}
 	for _, rule := range headers {
 		if err := e.setHeader(rule); err != nil {
@@ -68,6 +77,22 @@ func (s *Session) Prepare(req *http.Request, headers ...*coppicev1.HeaderRule) (
 		e.scrubber = scrub.New(req, e.needles)
 	}
 	return e, nil
+}
+
+// checkPath fails if the path is not in normal form, and a binding or a login goes by the host's paths.
+func (e *Exchange) checkPath() error {
+	judged := slices.ContainsFunc(e.state.grants, func(g *grant) bool { return slices.ContainsFunc(g.GetBindings(), e.target.pathMattersTo) })
+	if !judged && slices.ContainsFunc(e.state.grants, (*grant).fillsForms) {
+		state, redirected, err := e.session.jar.read(e.target.location())
+		if err != nil {
+			return err
+		}
+		judged = redirected || state.needs(e.target.host) != nil
+	}
+	if judged && !upstream.IsNormalPath(e.target.sentPath) {
+		return ErrNeedsNormalPath
+	}
+	return nil
 }
 
 // Secrets names the secrets that the request carries, directly or through a login's cookies.

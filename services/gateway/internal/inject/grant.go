@@ -58,7 +58,7 @@ type target struct {
 
 func targetOf(req *http.Request) target {
 	t := target{host: policy.CanonicalHost(req.URL.Hostname()), port: cmp.Or(req.URL.Port(), "443"), path: cmp.Or(req.URL.Path, "/")}
-	t.sentPath = cmp.Or(req.URL.EscapedPath(), "/")
+	t.sentPath = cmp.Or(req.URL.Opaque, req.URL.EscapedPath(), "/")
 	t.methods = []string{req.Method}
 	for _, name := range MethodOverrides {
 		t.methods = append(t.methods, req.Header[name]...)
@@ -71,8 +71,16 @@ func targetOf(req *http.Request) target {
 // location returns the same value for a Location header as for the normalised request that follows it.
 func (t target) location() string { return t.host + path.Clean(t.path) }
 
+func (t target) isHostOf(b *coppicev1.Binding) bool {
+	return hostMatches(b.GetHost(), t.host) && strconv.Itoa(int(cmp.Or(b.GetPort(), 443))) == t.port
+}
+
+func (t target) pathMattersTo(b *coppicev1.Binding) bool {
+	return (len(b.GetPaths()) > 0 || b.GetFormField() != "") && t.isHostOf(b)
+}
+
 func (t target) matches(b *coppicev1.Binding) bool {
-	if !t.safe || !hostMatches(b.GetHost(), t.host) || strconv.Itoa(int(cmp.Or(b.GetPort(), 443))) != t.port {
+	if !t.safe || !t.isHostOf(b) {
 		return false
 	}
 	for _, method := range t.methods {

@@ -1,6 +1,7 @@
 package inject
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"strings"
@@ -66,6 +67,19 @@ func TestCookiesNeedTheGrant(t *testing.T) {
 	namesake := secret(value, inForm)
 	namesake.Secret.Scope = &coppicev1.Scope{Within: &coppicev1.Scope_User{User: "other"}}
 	assert.Equal(t, cookie, r.grant(namesake).sent("https://api.test/", cookie))
+}
+
+func TestTheHostsOfALoginGetOnlyNormalPaths(t *testing.T) {
+	r := granted(t, secret(value, inForm))
+	needsNormalPath := func(host string) bool {
+		_, err := r.Prepare(request("GET", "https://"+host+"/a/..;/next", ""))
+		return errors.Is(err, ErrNeedsNormalPath)
+	}
+	assert.True(t, needsNormalPath("api.test"))
+	assert.False(t, needsNormalPath("shop.test"))
+	r.logIn("Location", "https://shop.test/next")
+	assert.True(t, needsNormalPath("shop.test"))
+	assert.False(t, needsNormalPath("other.test"))
 }
 
 func TestRedirectsOfALogin(t *testing.T) {

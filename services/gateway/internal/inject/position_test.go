@@ -97,8 +97,7 @@ func TestOnlyTheBoundTargetGetsIt(t *testing.T) {
 		"POST https://api.test/user":             false,
 		"GET https://api.test/user/keys":         false,
 		"GET https://api.test/repository":        false,
-		"GET https://api.test/repos/..%2fadmin":  false,
-		"GET https://api.test/repos/..;/admin":   false,
+		"GET https://api.test/repos/a;../admin":  false,
 		"GET https://api.test/repos%2Fother/x":   false,
 		"GET https://api.test/g%2Fp/x":           true,
 		"GET https://api.test/g/p/x":             false,
@@ -113,6 +112,11 @@ func TestOnlyTheBoundTargetGetsIt(t *testing.T) {
 		req := r.prepared(request(method, url, "", "Authorization", token))
 		assert.Equal(t, want, req.Header.Get("Authorization") == value, target)
 	}
+	for _, path := range []string{"/repos/..%2fadmin", "/repos/..;/admin", "/repos/../admin", "/repos//a", "/%75ser"} {
+		_, err := r.Prepare(request("GET", "https://api.test"+path, "", "Authorization", token))
+		assert.ErrorIs(t, err, ErrNeedsNormalPath, path)
+	}
+	assert.Equal(t, value, r.prepared(request("GET", "https://a.wild.test:8443//a/../b", "", "Authorization", token)).Header.Get("Authorization"))
 	disguised := r.prepared(request("GET", "https://api.test/user", "", "Authorization", token, "X-HTTP-Method-Override", "DELETE"))
 	assert.Equal(t, token, disguised.Header.Get("Authorization"))
 	unrelated := placeholder.For("other", "TOKEN")

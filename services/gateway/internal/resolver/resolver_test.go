@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/coppice/coppice/internal/policy"
 	credentialsv1 "github.com/coppice/coppice/proto/coppice/credentials/v1"
 	gatewayv1 "github.com/coppice/coppice/proto/coppice/gateway/v1"
 )
@@ -39,7 +40,7 @@ func (n *notes) GetNote(_ context.Context, r *gatewayv1.GetNoteRequest, _ ...grp
 }
 
 func (n *notes) addressMap() *AddressMap {
-	return NewAddressMap(n, func() *credentialsv1.Subject { return nil })
+	return NewAddressMap(n, func() *credentialsv1.Subject { return nil }, func(netip.Addr) bool { return false })
 }
 
 func TestNamesThatCollideKeepTheirOwnAddressesInForks(t *testing.T) {
@@ -68,7 +69,7 @@ func TestOnlyAllowedNamesAreSavedAndSavingIsRetriedAfterAnOutage(t *testing.T) {
 	address, durable, err := addressMap.Address(t.Context(), "api.test", true)
 	require.NoError(t, err)
 	require.False(t, durable)
-	require.True(t, syntheticRange.Contains(address))
+	require.True(t, policy.SyntheticRange.Contains(address))
 
 	lineage.stored = map[string][]byte{}
 	for name, save := range map[string]bool{"api.test": true, "denied.test": false} {
@@ -100,7 +101,7 @@ func FuzzAnswer(f *testing.F) {
 		require.LessOrEqual(t, len(packed), dns.MinMsgSize)
 		for _, record := range reply.Answer {
 			require.Equal(t, dns.TypeA, reply.Question[0].Qtype)
-			require.True(t, syntheticRange.Contains(netip.MustParseAddr(record.(*dns.A).A.String())))
+			require.True(t, policy.SyntheticRange.Contains(netip.MustParseAddr(record.(*dns.A).A.String())))
 		}
 	})
 }

@@ -69,7 +69,7 @@ func newSandbox(ctx context.Context, detach func(), shared Shared, rules *gatewa
 		connections: make(limit.Slots, shared.MaxConnections), excess: make(limit.Slots, maxExcess),
 		bandwidth: limit.Bandwidth(shared.MaxBandwidth),
 	}
-	s.dns = &resolver.Server{AddressMap: resolver.NewAddressMap(shared.Notes, rulesEnforcer.Subject), Allowed: s.mayLookUp}
+	s.dns = &resolver.Server{AddressMap: resolver.NewAddressMap(shared.Notes, rulesEnforcer.Subject, rulesEnforcer.IsRealHost), Allowed: s.mayLookUp}
 	return s
 }
 
@@ -78,6 +78,24 @@ func (s *sandbox) mayLookUp(ctx context.Context, name string) bool {
 	decision := s.enforcer.Decide(ctx, q)
 	s.enforcer.Record(q.Record(decision))
 	return !policy.Denies(decision)
+}
+
+// hostAt returns the name or the address that a guest means to reach.
+//
+// A synthetic address without a name is either a real host's, or one whose name has been forgotten. What
+// was meant for a name must not reach a stranger. So it counts as real only if a rule says so, or if the
+// connection is inspected, since each request must then name the address as its host.
+func (s *sandbox) hostAt(ctx context.Context, destination netip.AddrPort) (string, error) {
+	address := destination.Addr()
+	host, err := s.dns.AddressMap.Host(ctx, address)
+	if !errors.Is(err, resolver.ErrNoName) || !policy.SyntheticRange.Contains(address) {
+		return host, err
+	}
+	q := enforcer.Query{Action: enforcer.Connect, Host: address.String(), Port: destination.Port()}
+	if s.enforcer.IsRealHost(address) || !s.enforcer.Opaque(q.Host, q.Port) && !policy.Denies(s.enforcer.Decide(ctx, q)) {
+		return q.Host, nil
+	}
+	return "", fmt.Errorf("%w, or allow %s itself if it is a real host", err, address)
 }
 
 func (s *sandbox) accept(conn net.Conn) {
@@ -107,7 +125,7 @@ func (s *sandbox) serve(conn *limit.Conn, refusal *inject.Refusal) {
 		return
 	}
 	q := enforcer.Query{Action: enforcer.Connect, Port: destination.Port()}
-	if q.Host, err = s.dns.AddressMap.Host(ctx, destination.Addr()); err != nil {
+	if q.Host, err = s.hostAt(ctx, destination); err != nil {
 		q.Host, refusal = destination.Addr().String(), web.Forbidden(policy.Deny("unknown-address", err.Error()))
 	}
 	if refusal == nil {

@@ -161,10 +161,7 @@ func (v *inspection) describe(ask *approval.Request) error {
 
 	header := v.in.Header.Clone()
 	dropHopHeaders(header)
-	names := slices.Collect(maps.Keys(header))
-	for _, rule := range v.headers {
-		names = append(names, http.CanonicalHeaderKey(rule.GetName()))
-	}
+	names := slices.AppendSeq(v.ruleHeaderNames(), maps.Keys(header))
 	slices.Sort(names)
 	ask.AddDetail("request", v.q.Method+" "+v.address())
 	ask.AddDetail("query names", strings.Join(queryNames(v.in.URL.RawQuery), ", "))

@@ -18,7 +18,7 @@ func TestAQueryWithoutAValueIsNotRecordedAsAName(t *testing.T) {
 
 // An accepted request must give the same query after it is sent and parsed again.
 func FuzzRequest(f *testing.F) {
-	for _, start := range []string{"GET /a/../%62?c=d&e", "POST http://API.test:80//a%2f|", "GET /?\xff=1", "OPTIONS *", "GET x:y", "CONNECT a:1"} {
+	for _, start := range []string{"GET /a/../%62?c=d&e", "POST http://API.test:80//a%2f|", "GET /?\xff=1", "GET //other.test/\xff{%2f}", "GET /a#b|%00", "OPTIONS *", "GET x:y", "CONNECT a:1"} {
 		f.Add(start + " HTTP/1.1\r\nHost: api.test\r\nConnection: upgrade, host\r\nUpgrade: h2c\r\n\r\n")
 	}
 	conn := &Conn{Host: "api.test", Port: 80}
@@ -40,7 +40,7 @@ func FuzzRequest(f *testing.F) {
 		received, err := http.ReadRequest(bufio.NewReader(&sent))
 		require.NoError(t, err)
 		path, _, _ := strings.Cut(received.RequestURI, "?")
-		require.Equal(t, q.Path, path)
+		require.Equal(t, q.Path, strings.TrimPrefix(path, "http://"+received.Host))
 		again, refusal := parseQuery(conn, received)
 		require.Nil(t, refusal)
 		require.Equal(t, q, again)

@@ -46,6 +46,7 @@ func Describe(refusal *inject.Refusal) string {
 func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 	defer logPanic()
 	conn := connOf(in)
+	defer conn.recordNextHeader(in)
 	q, refusal := parseQuery(conn, in)
 	var err error = refusal
 	v := &inspection{Proxy: p, w: w, in: in, q: q}
@@ -54,6 +55,7 @@ func (p *Proxy) handle(w http.ResponseWriter, in *http.Request) {
 			return
 		}
 	}
+	q = v.q
 	defer awaitUpload(w, in)
 	// Close a refused connection, so that the guest's next one is checked again. Close an HTTP/1 upload
 	// too, or net/http would wait for the rest of it before responding.
@@ -94,7 +96,7 @@ func refusalFor(err error, q enforcer.Query) (refusal *inject.Refusal) {
 
 // forward checks a request and sends it. If it returns an error, no response has been written.
 func (p *Proxy) forward(v *inspection) error {
-	w, in, q := v.w, v.in, v.q
+	w, in := v.w, v.in
 	if !p.requests.TryAcquire() {
 		return &inject.Refusal{Status: http.StatusTooManyRequests, Rule: LimitRule, Reason: fmt.Sprintf("this session already has %d requests under way", cap(p.requests))}
 	}
@@ -102,7 +104,13 @@ func (p *Proxy) forward(v *inspection) error {
 	ctx, cancel := context.WithCancelCause(in.Context())
 	defer cancel(nil)
 	v.stop = func(denial *coppicev1.Decision) { cancel(Forbidden(denial)) }
-	decision, release := p.enforcer.Admit(ctx, &enforcer.Flow{Query: q, Stop: v.stop})
+	decision, release := p.enforcer.Admit(ctx, &enforcer.Flow{Query: v.q, Stop: v.stop})
+	if enforcer.NeedsNormalPath(decision) {
+		if err := v.normalisePath(); err != nil {
+			return err
+		}
+		decision, release = p.enforcer.Admit(ctx, &enforcer.Flow{Query: v.q, Stop: v.stop})
+	}
 	defer release()
 	if policy.Denies(decision) {
 		return Forbidden(decision)
@@ -116,13 +124,12 @@ func (p *Proxy) forward(v *inspection) error {
 		body = sending
 	}
 	defer v.end()
-	v.body, v.headers = body, inject.RulesFor(q.Host, p.enforcer.Headers())
+	v.body, v.headers = body, inject.RulesFor(v.q.Host, p.enforcer.Headers())
 	allowed, err := v.inspect(ctx, decision)
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
-	out := outgoing(ctx, in, q, v.body)
-	exchange, err := p.enforcer.Secrets().Prepare(out, v.headers...)
+	out, exchange, err := v.prepare(ctx)
 	if err != nil {
 		return err
 	}
@@ -130,17 +137,20 @@ func (p *Proxy) forward(v *inspection) error {
 		return err
 	}
 	release()
-	denial, release := p.enforcer.Readmit(ctx, &enforcer.Flow{Query: q, Exchange: exchange, Stop: v.stop}, decision)
+	denial, release := p.enforcer.Readmit(ctx, &enforcer.Flow{Query: v.q, Exchange: exchange, Stop: v.stop}, decision)
 	defer release()
 	if denial != nil {
 		return Forbidden(denial)
 	}
 	secrets := exchange.Secrets()
-	if !p.record(in, q, allowed, secrets, v.approvalID) && len(secrets) > 0 {
+	if !p.record(in, v.q, allowed, secrets, v.approvalID) && len(secrets) > 0 {
 		return &inject.Refusal{Status: http.StatusServiceUnavailable, Rule: "audit", Reason: "the use of a secret cannot be recorded just now; try again shortly"}
 	}
-	// RoundTrip follows no redirects, and skips 1xx responses.
-	response, err := p.transports.matching(in).RoundTrip(out)
+	if in.ProtoMajor == 1 {
+		// The guest has no say in a header that a rule sets.
+		connOf(in).header.Restore(out.Header, v.ruleHeaderNames()...)
+	}
+	response, sentHeader, err := p.transports.roundTrip(in, out)
 	if err != nil {
 		return cmp.Or(context.Cause(ctx), err)
 	}
@@ -154,13 +164,14 @@ func (p *Proxy) forward(v *inspection) error {
 		return err
 	}
 	if response.StatusCode == http.StatusSwitchingProtocols {
-		return switchProtocols(ctx, request, w, in, response)
+		return switchProtocols(ctx, request, w, in, response, sentHeader)
 	}
 	dropHopHeaders(response.Header)
 	if sending != nil && !sending.finished.Load() {
 		// Otherwise net/http would discard the rest of the upload in order to reuse the connection.
 		response.Header.Set("Connection", "close")
 	}
+	sentHeader.Restore(response.Header)
 	if respond(w, response, streaming) != nil {
 		// Abort, so that the guest cannot mistake a truncated body for a complete one. In HTTP/1.0, a
 		// graceful close marks the end of the body.
@@ -170,6 +181,26 @@ func (p *Proxy) forward(v *inspection) error {
 		panic(http.ErrAbortHandler)
 	}
 	return nil
+}
+
+// prepare builds the upstream request, and puts the secrets in.
+func (v *inspection) prepare(ctx context.Context) (*http.Request, *inject.Exchange, error) {
+	out := outgoing(ctx, v.in, v.q, v.body)
+	exchange, err := v.enforcer.Secrets().Prepare(out, v.headers...)
+	switch {
+	case errors.Is(err, inject.ErrNeedsNormalPath) && v.q.Verbatim:
+		if err := v.normalisePath(); err != nil {
+			return nil, nil, err
+		}
+		return v.prepare(ctx)
+	case err != nil:
+		return nil, nil, err
+	case len(exchange.Secrets()) > 0:
+		// A server might give another spelling of the name to another site.
+		out.Host = canonicalHostHeader(v.in, v.q)
+		out.URL.Opaque = targetURL(v.in, v.q, out.Host).Opaque
+	}
+	return out, exchange, nil
 }
 
 func (p *Proxy) record(in *http.Request, q enforcer.Query, decision *coppicev1.Decision, secrets []string, approvalID string) bool {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/net/http/httpguts"
 
 	"github.com/coppice/coppice/internal/policy"
+	"github.com/coppice/coppice/internal/upstream"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 	"github.com/coppice/coppice/services/gateway/internal/enforcer"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
@@ -47,6 +48,25 @@ func (v *inspection) end() {
 	for _, release := range v.releases {
 		release()
 	}
+}
+
+// normalisePath must be called before a rule or a person judges the path. Decisions made until then did
+// not depend on it, so they still hold.
+func (v *inspection) normalisePath() error {
+	path, err := upstream.NormalisePath(v.q.Path)
+	if err != nil {
+		return illFormed("a rule depends on the path, and " + err.Error())
+	}
+	v.q.Path, v.q.Verbatim = path, false
+	return nil
+}
+
+// ruleHeaderNames returns the canonical names of the headers that the session's rules set.
+func (v *inspection) ruleHeaderNames() (names []string) {
+	for _, rule := range v.headers {
+		names = append(names, http.CanonicalHeaderKey(rule.GetName()))
+	}
+	return names
 }
 
 func (v *inspection) admit(ctx context.Context, f *enforcer.Flow) *coppicev1.Decision {
@@ -89,6 +109,9 @@ func (v *inspection) inspect(ctx context.Context, decision *coppicev1.Decision) 
 
 func (v *inspection) checkToolCalls(ctx context.Context) (asks []approvalReason, err error) {
 	if err := v.findToolCalls(); err != nil || v.tools == nil {
+		return nil, err
+	}
+	if err := v.normalisePath(); err != nil {
 		return nil, err
 	}
 	var records []*coppicev1.AuditRecord

@@ -20,6 +20,7 @@ import (
 	"github.com/coppice/coppice/services/gateway/internal/activity"
 	"github.com/coppice/coppice/services/gateway/internal/authority"
 	"github.com/coppice/coppice/services/gateway/internal/enforcer"
+	"github.com/coppice/coppice/services/gateway/internal/headercase"
 	"github.com/coppice/coppice/services/gateway/internal/inject"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
 )
@@ -46,9 +47,28 @@ type Conn struct {
 	Port uint16
 	// Refusal, if set, is the answer to any request.
 	Refusal *inject.Refusal
+
+	// http1 is the decrypted stream, unless TLS has agreed on HTTP/2. header records its current request.
+	http1  *headercase.Conn
+	header *headercase.Recording
 }
 
 func (c *Conn) Read(p []byte) (int, error) { return c.Buffered.Read(p) }
+
+// recordNextHeader is called once a request has been answered.
+func (c *Conn) recordNextHeader(answered *http.Request) {
+	if answered.ProtoMajor == 1 {
+		c.header = c.http1.Record()
+	}
+}
+
+// decryptedConn tells net/http that a connection has TLS beneath it.
+type decryptedConn struct {
+	*headercase.Conn
+	state tls.ConnectionState
+}
+
+func (c *decryptedConn) ConnectionState() tls.ConnectionState { return c.state }
 
 // Proxy serves one sandbox, and shares no upstream connection with another.
 type Proxy struct {
@@ -111,12 +131,29 @@ func New(ctx context.Context, rules *enforcer.Enforcer, tracker *activity.Tracke
 
 // Serve answers a connection's requests, and returns when it has ended.
 func (p *Proxy) Serve(conn *Conn, secure bool) {
-	listener := &singleConnListener{conn: conn, ctx: context.WithValue(conn.Context(), connKey{}, conn)}
+	conn.http1 = &headercase.Conn{Conn: conn}
+	conn.header = conn.http1.Record()
+	listener := &singleConnListener{conn: conn.http1, ctx: context.WithValue(conn.Context(), connKey{}, conn)}
 	if secure {
-		listener.conn = tls.Server(conn, p.tls)
+		decrypted := tls.Server(conn, p.tls)
+		if handshake(conn.Context(), decrypted) != nil {
+			return
+		}
+		// net/http serves HTTP/2 over TLS only on a bare *tls.Conn.
+		if state := decrypted.ConnectionState(); state.NegotiatedProtocol == "h2" {
+			listener.conn = decrypted
+		} else {
+			conn.http1.Conn, listener.conn = decrypted, &decryptedConn{conn.http1, state}
+		}
 	}
 	_ = p.server.Serve(listener)
 	<-conn.Context().Done()
+}
+
+func handshake(ctx context.Context, conn *tls.Conn) error {
+	ctx, cancel := context.WithTimeout(ctx, headerTimeout)
+	defer cancel()
+	return conn.HandshakeContext(ctx)
 }
 
 // singleConnListener passes a single connection to http.Server.Serve.

@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -29,8 +30,9 @@ const (
 	maxQueryNameBytes = 64
 )
 
-// hopHeaders apply to one connection, and are not forwarded.
-var hopHeaders = []string{"Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
+// hopHeaders apply to one connection, and are not forwarded. Proxy-Authorization is not among them: the
+// guest knows of no proxy, so it is meant for the host.
+var hopHeaders = []string{"Connection", "Keep-Alive", "Proxy-Connection", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
 
 // parseQuery validates a request and builds its policy query. With a refusal, the query has the fields
 // that were valid.
@@ -40,7 +42,7 @@ func parseQuery(conn *Conn, in *http.Request) (enforcer.Query, *inject.Refusal) 
 		q.Scheme = "https"
 	}
 	malformed := func(reason string) (enforcer.Query, *inject.Refusal) {
-		return q, cmp.Or(conn.Refusal, &inject.Refusal{Status: http.StatusBadRequest, Rule: "well-formed", Reason: reason})
+		return q, cmp.Or(conn.Refusal, illFormed(reason))
 	}
 	if len(in.Method) > maxMethod || !httpguts.ValidHeaderFieldName(in.Method) || in.Method != strings.ToUpper(in.Method) {
 		return malformed("the method must be a short word in upper case")
@@ -48,15 +50,21 @@ func parseQuery(conn *Conn, in *http.Request) (enforcer.Query, *inject.Refusal) 
 	if q.Method = in.Method; q.Method == http.MethodConnect {
 		return malformed("CONNECT is not passed on; reach the host directly, with no proxy setting")
 	}
-	var err error
-	if q.Path, err = upstream.NormalisePath(cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")); err != nil {
-		return malformed(err.Error())
+	path := cmp.Or(in.URL.RawPath, in.URL.EscapedPath(), in.URL.Opaque, "/")
+	if !strings.HasPrefix(path, "/") {
+		return malformed("the path must begin with a slash")
 	}
 	// HTTP/2 allows a space, which would break an HTTP/1 request line.
+	q.Path = strings.ReplaceAll(path, " ", "%20")
+	q.Verbatim = !upstream.IsNormalPath(q.Path)
 	if strings.Contains(in.URL.RawQuery, " ") {
 		return malformed("the query holds a space")
 	}
 	return q, cmp.Or(conn.Refusal, checkSameHost(conn, in))
+}
+
+func illFormed(reason string) *inject.Refusal {
+	return &inject.Refusal{Status: http.StatusBadRequest, Rule: "well-formed", Reason: reason}
 }
 
 func checkSameHost(conn *Conn, in *http.Request) *inject.Refusal {
@@ -78,23 +86,24 @@ func checkSameHost(conn *Conn, in *http.Request) *inject.Refusal {
 
 // outgoing builds the upstream request from the query, so that what is sent is exactly what was checked.
 func outgoing(ctx context.Context, in *http.Request, q enforcer.Query, body io.ReadCloser) *http.Request {
-	path, _ := url.PathUnescape(q.Path)
-	target := &url.URL{
-		Scheme: q.Scheme, Host: net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))),
-		Path: path, RawPath: q.Path, RawQuery: in.URL.RawQuery, ForceQuery: in.URL.ForceQuery,
-	}
 	out := (&http.Request{
-		Method: q.Method, URL: target, Host: q.Host, Header: in.Header.Clone(),
-		Body: body, ContentLength: in.ContentLength, Trailer: in.Trailer,
+		Method: q.Method, Host: hostHeader(in, q), Header: in.Header.Clone(),
+		Body: body, ContentLength: in.ContentLength, TransferEncoding: in.TransferEncoding, Trailer: in.Trailer,
 	}).WithContext(ctx)
-	if strings.Contains(in.Host, ":") {
-		out.Host = target.Host
-	}
-	if in.ContentLength == 0 {
-		out.Body = nil
-	}
+	out.URL = targetURL(in, q, out.Host)
 	dropHopHeaders(out.Header)
 	out.Header.Del("Host")
+	if in.ContentLength == 0 {
+		out.Body = nil
+		// net/http writes a length of zero only for these methods, but lets it through under this name.
+		if out.Header["Content-Length"] != nil && !slices.Contains([]string{http.MethodPost, http.MethodPut, http.MethodPatch}, q.Method) {
+			out.Header["content-length"] = []string{"0"}
+		}
+	}
+	// This says only what holds anyway, but a signature may cover it.
+	if connection := in.Header.Get("Connection"); strings.EqualFold(connection, "keep-alive") {
+		out.Header.Set("Connection", connection)
+	}
 	if httpguts.HeaderValuesContainsToken(in.Header["Te"], "trailers") {
 		out.Header.Set("Te", "trailers")
 	}
@@ -107,6 +116,40 @@ func outgoing(ctx context.Context, in *http.Request, q enforcer.Query, body io.R
 		out.Header.Set("User-Agent", "") // Or Go would send its own.
 	}
 	return out
+}
+
+// hostHeader returns a Host header that has passed checkSameHost. Signatures cover its case and final dot,
+// so it stays as it is if it is a plain name.
+func hostHeader(in *http.Request, q enforcer.Query) string {
+	if name, _, _ := strings.Cut(in.Host, ":"); name == q.Host || policy.IsDNSName(name) {
+		return in.Host
+	}
+	return canonicalHostHeader(in, q)
+}
+
+func canonicalHostHeader(in *http.Request, q enforcer.Query) string {
+	if strings.Contains(in.Host, ":") {
+		return net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port)))
+	}
+	return q.Host
+}
+
+// targetURL returns a URL for which net/http sends the query's path byte for byte.
+func targetURL(in *http.Request, q enforcer.Query, hostHeader string) *url.URL {
+	path, _ := url.PathUnescape(q.Path)
+	target := &url.URL{
+		Scheme: q.Scheme, Host: net.JoinHostPort(q.Host, strconv.Itoa(int(q.Port))),
+		Path: path, RawPath: q.Path, RawQuery: in.URL.RawQuery, ForceQuery: in.URL.ForceQuery,
+	}
+	// net/url escapes characters such as "|" and "{", unless the path is opaque.
+	if q.Verbatim && target.EscapedPath() != q.Path {
+		target.Opaque = q.Path
+		// It would take what follows a leading "//" for the host, so such a path goes in a whole URL.
+		if strings.HasPrefix(q.Path, "//") {
+			target.Opaque = "//" + hostHeader + q.Path
+		}
+	}
+	return target
 }
 
 func isWebSocket(header http.Header) bool {

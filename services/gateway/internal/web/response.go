@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/coppice/coppice/services/gateway/internal/activity"
+	"github.com/coppice/coppice/services/gateway/internal/headercase"
 	"github.com/coppice/coppice/services/gateway/internal/relay"
 )
 
@@ -21,7 +22,7 @@ var buffers = sync.Pool{New: func() any { return new(buffer) }}
 // because gRPC needs an empty response to be a single frame.
 func respond(w http.ResponseWriter, response *http.Response, streaming bool) error {
 	header, control := w.Header(), http.NewResponseController(w)
-	header["Content-Type"] = nil // Or net/http would guess one.
+	header["Content-Type"], header["Date"] = nil, nil // Or net/http would add its own.
 	maps.Copy(header, response.Header)
 	w.WriteHeader(response.StatusCode)
 	if streaming {
@@ -52,7 +53,7 @@ func respond(w http.ResponseWriter, response *http.Response, streaming bool) err
 }
 
 // switchProtocols relays between the guest and a host that has accepted a WebSocket.
-func switchProtocols(ctx context.Context, request *activity.Transfer, w http.ResponseWriter, in *http.Request, response *http.Response) error {
+func switchProtocols(ctx context.Context, request *activity.Transfer, w http.ResponseWriter, in *http.Request, response *http.Response, sentHeader *headercase.Recording) error {
 	host, ok := response.Body.(io.ReadWriteCloser)
 	if !ok || !isWebSocket(in.Header) || !isWebSocket(response.Header) {
 		return errors.New("the host switched to a protocol that was not asked for")
@@ -61,6 +62,7 @@ func switchProtocols(ctx context.Context, request *activity.Transfer, w http.Res
 	if err != nil {
 		return err
 	}
+	sentHeader.Restore(response.Header)
 	// A failure to write shows in Flush.
 	fmt.Fprint(buffered, "HTTP/1.1 101 Switching Protocols\r\n")
 	_ = response.Header.Write(buffered)

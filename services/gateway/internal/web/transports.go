@@ -6,9 +6,12 @@ import (
 	"errors"
 	"net"
 	"net/http"
+	"net/http/httptrace"
+	"strings"
 	"time"
 
 	"github.com/coppice/coppice/internal/upstream"
+	"github.com/coppice/coppice/services/gateway/internal/headercase"
 	"github.com/coppice/coppice/services/gateway/internal/limit"
 )
 
@@ -57,18 +60,53 @@ func newTransports(ctx context.Context, dialer *upstream.Dialer, maxRequests int
 		return transport
 	}
 	return &transports{
-		http1:      newTransport((*http.Protocols).SetHTTP1),
+		http1:      recordHeaders(newTransport((*http.Protocols).SetHTTP1)),
 		http2:      newTransport((*http.Protocols).SetHTTP1, (*http.Protocols).SetHTTP2),
 		plainHTTP2: newTransport((*http.Protocols).SetUnencryptedHTTP2),
 	}
 }
 
-func (t *transports) matching(in *http.Request) *http.Transport {
+// recordHeaders makes each connection of an HTTP/1 transport a *headercase.Conn. That has to be above TLS,
+// so the handshake is done here.
+func recordHeaders(transport *http.Transport) *http.Transport {
+	dial := transport.DialContext
+	transport.DialContext = func(ctx context.Context, network, hostPort string) (net.Conn, error) {
+		conn, err := dial(ctx, network, hostPort)
+		if err != nil {
+			return nil, err
+		}
+		return &headercase.Conn{Conn: conn}, nil
+	}
+	transport.DialTLSContext = func(ctx context.Context, network, hostPort string) (net.Conn, error) {
+		conn, err := dial(ctx, network, hostPort)
+		if err != nil {
+			return nil, err
+		}
+		config := transport.TLSClientConfig.Clone()
+		config.ServerName, _, _ = strings.Cut(hostPort, ":")
+		decrypted := tls.Client(conn, config)
+		if err := handshake(ctx, decrypted); err != nil {
+			_ = conn.Close()
+			return nil, err
+		}
+		return &headercase.Conn{Conn: decrypted}, nil
+	}
+	return transport
+}
+
+// roundTrip sends out in the HTTP version of in. It follows no redirects, and skips 1xx responses. For
+// HTTP/1, it also returns the response's header as it was sent.
+func (t *transports) roundTrip(in, out *http.Request) (_ *http.Response, header *headercase.Recording, _ error) {
+	transport := t.http2
 	switch {
 	case in.ProtoMajor < 2:
-		return t.http1
+		transport = t.http1
+		out = out.WithContext(httptrace.WithClientTrace(out.Context(), &httptrace.ClientTrace{
+			GotConn: func(got httptrace.GotConnInfo) { header = got.Conn.(*headercase.Conn).Record() },
+		}))
 	case in.TLS == nil:
-		return t.plainHTTP2
+		transport = t.plainHTTP2
 	}
-	return t.http2
+	response, err := transport.RoundTrip(out)
+	return response, header, err
 }
