@@ -170,7 +170,8 @@ func (v *inspection) parse() error {
 	if _, maybeJSON, _ := mcp.Sniff(bytes.NewReader(text)); !maybeJSON {
 		return nil
 	}
-	if id, ok := mcp.Cancelled(text); ok {
+	// The call waits under its normalised path.
+	if id, ok := mcp.Cancelled(text); ok && v.normalisePath() == nil {
 		v.cancelWaitingCall(id)
 	}
 	if v.tools, err = mcp.Parse(text); err != nil {
