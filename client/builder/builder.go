@@ -14,6 +14,7 @@ import (
 	"io"
 	"maps"
 	"path"
+	"slices"
 	"time"
 
 	"github.com/google/go-containerregistry/pkg/v1/remote"
@@ -54,6 +55,10 @@ type Builder struct {
 	Registry []remote.Option
 
 	sessions []session
+	// downloader is the stage whose session fetches URLs.
+	downloader *Stage
+	// storedCaches has the names of the cache mounts that this build has stored.
+	storedCaches map[string]bool
 	// cleanups free the build's temporary files.
 	cleanups []func()
 }
@@ -87,12 +92,18 @@ func (b *Builder) Close(ctx context.Context) {
 	for _, cleanup := range b.cleanups {
 		cleanup()
 	}
-	for _, s := range b.sessions {
-		s.release()
-		_, err := b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: s.id})
-		if err != nil && status.Code(err) != codes.NotFound {
-			b.logf("Could not delete the build's session %s, so Coppice will do that shortly: %s", s.id, status.Convert(err).Message())
-		}
+	for len(b.sessions) > 0 {
+		b.deleteSession(ctx, b.sessions[0].id)
+	}
+}
+
+func (b *Builder) deleteSession(ctx context.Context, id string) {
+	i := slices.IndexFunc(b.sessions, func(s session) bool { return s.id == id })
+	b.sessions[i].release()
+	b.sessions = slices.Delete(b.sessions, i, i+1)
+	_, err := b.Client.Sessions.DeleteSession(ctx, &coppicev1.DeleteSessionRequest{Session: id})
+	if err != nil && status.Code(err) != codes.NotFound {
+		b.logf("Could not delete the build's session %s, so Coppice will do that shortly: %s", id, status.Convert(err).Message())
 	}
 }
 
@@ -121,7 +132,7 @@ func (b *Builder) cached(ctx context.Context, name string) (*coppicev1.Template,
 // when a guest's kernel has written the disk, it puts the files on a new disk. Either way the
 // template runs on every isolation driver, and holds nothing that a step has deleted.
 func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, error) {
-	defaults := &coppicev1.TemplateDefaults{Env: s.Env, BuildEnv: s.BuildEnv, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs}
+	defaults := &coppicev1.TemplateDefaults{Env: s.Env, BuildEnv: s.BuildEnv, User: s.User, Workdir: s.Workdir, StartArgs: s.StartArgs, ReadyArgs: s.ReadyArgs, OnBuild: s.onBuild}
 	if b.NoStart {
 		defaults.StartArgs, defaults.ReadyArgs = nil, nil
 	}
@@ -152,7 +163,7 @@ func (b *Builder) Finish(ctx context.Context, s *Stage) (*coppicev1.Template, er
 	if err := s.start(ctx); err != nil {
 		return nil, err
 	}
-	return b.Client.ImportTemplate(ctx, spec, func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/") })
+	return b.Client.ImportTemplate(ctx, spec, func(ctx context.Context, w io.Writer) error { return s.Pack(ctx, w, "/", Filter{}) })
 }
 
 // imageTemplate makes a template that holds an image. It reads the layers only if no template

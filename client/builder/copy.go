@@ -9,199 +9,273 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os/exec"
 	"path"
-	"strconv"
 	"strings"
 
 	"github.com/moby/go-archive/compression"
-	"github.com/moby/sys/user"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
-	"github.com/coppice/coppice/client"
-	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
-const (
-	// maxAccounts limits how much of /etc/passwd and /etc/group is read, because a step may have
-	// written anything there.
-	maxAccounts = 4 << 20
-	// sniffSize is enough of a file to decompress its first tar header from, even with bzip2.
-	sniffSize = 1 << 20
-)
+// sniffSize is enough of a file to decompress its first tar header from, even with bzip2.
+const sniffSize = 1 << 20
 
 // Copy describes a copy as Dockerfile's COPY does.
 type Copy struct {
 	Patterns    []string
 	Destination string
-	// Owner is USER[:GROUP], and Mode is octal. Empty keeps the source's.
+	// Owner is USER[:GROUP], and Mode is as chmod takes it. Empty keeps the source's.
 	Owner, Mode string
 	// Extract unpacks the files that are tar archives, compressed or not.
 	Extract bool
+	// Parents keeps each file's path under the destination, or its part after "/./".
+	Parents bool
+	// Exclude has patterns as in .dockerignore.
+	Exclude []string
 }
 
-// Copy copies files into the stage. For a directory, it copies the contents.
-func (s *Stage) Copy(ctx context.Context, from Source, c Copy) error {
-	mode, err := strconv.ParseInt("0"+c.Mode, 8, 13)
-	if err != nil {
-		return fmt.Errorf("the mode %q is not an octal one, such as 755", c.Mode)
-	}
-	key, err := from.Key(ctx, c.Patterns)
-	if err != nil {
-		return err
-	}
-	return s.step(ctx, func() error {
-		uid, gid, err := s.lookUp(ctx, c.Owner)
-		if err != nil {
-			return err
-		}
-		names, err := match(ctx, from, c.Patterns)
-		if err != nil {
-			return err
-		}
-		one := copier{stage: s, destination: s.absolute(c.Destination), extract: c.Extract, uid: uid, gid: gid, adjust: func(h *tar.Header) {
-			if c.Owner != "" {
-				h.Uid, h.Gid = uid, gid
-			}
-			if c.Mode != "" {
-				h.Mode = mode
-			}
-		}}
-		if one.into, err = s.isDirectory(ctx, c.Destination); err != nil {
-			return err
-		} else if len(names) > 1 && !one.into {
-			return fmt.Errorf("several files cannot be copied to %q: end it with a slash", c.Destination)
-		}
-		for _, name := range names {
-			err := pipe(func(w io.Writer) error { return from.Pack(ctx, w, name) }, func(r io.Reader) error { return one.copy(ctx, tar.NewReader(r), name) })
-			if err != nil {
-				return err
-			}
-		}
-		if now, err := from.Key(ctx, c.Patterns); err != nil || now != key {
-			return cmp.Or(err, errors.New("the files changed while they were copied: build again"))
-		}
-		return nil
-	}, "copy", c, s.Workdir, key)
+// selection is what one of a copy's patterns asks of its source.
+type selection struct {
+	pattern string
+	filter  Filter
+	// required says that the pattern names one file.
+	required bool
 }
 
-func match(ctx context.Context, from Source, patterns []string) (all []string, _ error) {
-	for _, pattern := range patterns {
-		names, err := from.Match(ctx, pattern)
-		if err != nil {
-			return nil, err
+func (c Copy) selections() (all []selection, _ error) {
+	exclude, err := compile(c.Exclude...)
+	if err != nil {
+		return nil, err
+	}
+	for _, pattern := range c.Patterns {
+		next := selection{pattern, Filter{exclude: exclude}, !strings.ContainsAny(pattern, wildcards)}
+		if c.Parents {
+			dropped, kept, found := strings.Cut(pattern, "/./")
+			if !found {
+				dropped, kept = "", pattern
+			}
+			// Only the directory before the first wildcard needs to be read.
+			fixed, rest := splitPattern(path.Join("/", kept))
+			next.pattern, next.filter.base = path.Join("/", dropped, fixed), path.Join(".", fixed)
+			if rest != "" {
+				if next.filter.include, err = compile(rest); err != nil {
+					return nil, err
+				}
+			}
 		}
-		if len(names) == 0 && !strings.ContainsAny(pattern, wildcards) {
-			return nil, fmt.Errorf("there is no %q in the build's context, or .dockerignore leaves it out", pattern)
-		}
-		all = append(all, names...)
+		all = append(all, next)
 	}
 	return all, nil
 }
 
-func (s *Stage) isDirectory(ctx context.Context, name string) (bool, error) {
-	if strings.HasSuffix(name, "/") || path.Base(name) == "." {
-		return true, nil
+func keyOf(ctx context.Context, from Source, selections ...selection) (_ string, err error) {
+	keys := make([]string, len(selections))
+	for i, s := range selections {
+		if keys[i], err = from.Key(ctx, s.pattern, s.filter); err != nil {
+			return "", err
+		}
 	}
-	found, err := s.b.Client.Files.StatFile(ctx, &coppicev1.StatFileRequest{Session: s.session, Location: client.Locate(s.absolute(name), root), FollowLink: true})
-	if status.Code(err) == codes.NotFound {
-		err = nil
+	return cacheKey(keys), nil
+}
+
+// checkUnchanged keeps a step out of the cache if its files are no longer those of its key.
+func checkUnchanged(ctx context.Context, key string, from Source, selections ...selection) error {
+	if now, err := keyOf(ctx, from, selections...); err != nil || now != key {
+		return cmp.Or(err, errors.New("the files changed while they were copied: build again"))
 	}
-	return found.GetFile().GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY, err
+	return nil
+}
+
+func (s selection) match(ctx context.Context, from Source) ([]string, error) {
+	names, err := from.Match(ctx, s.pattern)
+	if err != nil || len(names) > 0 || !s.required {
+		return s.filter.matches(s.pattern, names), err
+	}
+	if _, local := from.(*Context); local {
+		return nil, fmt.Errorf("there is no %q in the build's context, or .dockerignore leaves it out", s.pattern)
+	}
+	return nil, fmt.Errorf("there is no %q in the stage or image that is read", s.pattern)
+}
+
+// Copy copies files into the stage. For a directory, it copies the contents.
+func (s *Stage) Copy(ctx context.Context, from Source, c Copy) error {
+	chmod, modeErr := parseMode(c.Mode)
+	selections, err := c.selections()
+	if err := errors.Join(modeErr, err); err != nil {
+		return err
+	}
+	key, err := keyOf(ctx, from, selections...)
+	if err != nil {
+		return err
+	}
+	return s.step(ctx, func() (err error) {
+		one := copier{Copy: c, stage: s, from: from, chmod: chmod}
+		if one.uid, one.gid, err = s.lookUp(ctx, c.Owner); err != nil {
+			return err
+		}
+		for _, selected := range selections {
+			names, err := selected.match(ctx, from)
+			if err != nil {
+				return err
+			}
+			for _, name := range names {
+				if err := one.copy(ctx, name, selected.filter); err != nil {
+					return err
+				}
+			}
+		}
+		return checkUnchanged(ctx, key, from, selections...)
+	}, "copy", c, s.Workdir, key)
 }
 
 type copier struct {
-	stage       *Stage
-	destination string
-	// into says that the destination is a directory.
-	into, extract bool
-	// uid and gid own the directories that are made on the way.
+	Copy
+	stage *Stage
+	from  Source
+	// uid and gid are the Owner's, who also owns the directories that are made on the way.
 	uid, gid int
-	adjust   func(*tar.Header)
+	chmod    func(*tar.Header)
+	// taken says that a file has been copied to the destination itself.
+	taken bool
 }
 
-func (c copier) copy(ctx context.Context, source *tar.Reader, name string) error {
-	top, err := source.Next()
-	if err != nil {
-		return fmt.Errorf("read %q: %w", name, err)
+func (c *copier) adjust(header *tar.Header) *tar.Header {
+	if c.Owner != "" {
+		header.Uid, header.Gid = c.uid, c.gid
 	}
-	if top.Typeflag == tar.TypeDir {
-		return c.upload(ctx, c.destination, top, source, source)
-	}
-	content := bufio.NewReaderSize(source, sniffSize)
-	if head, _ := content.Peek(sniffSize); c.extract && isArchive(head) {
-		plain, err := compression.DecompressStream(content)
+	c.chmod(header)
+	return header
+}
+
+func (c *copier) copy(ctx context.Context, name string, filter Filter) error {
+	pack := func(w io.Writer) error { return c.from.Pack(ctx, w, name, filter) }
+	if c.Parents && filter.include == nil && filter.passes(".") {
+		// A link stays a link, since it keeps its place among the other files.
+		header, err := c.from.Describe(ctx, name)
 		if err != nil {
 			return err
-		}
-		defer plain.Close()
-		inner := tar.NewReader(plain)
-		first, err := inner.Next()
-		if err != nil {
-			return err
-		}
-		return c.upload(ctx, c.destination, first, inner, inner)
-	}
-	dir, base := c.destination, path.Base(name)
-	if !c.into {
-		dir, base = path.Split(dir)
-	}
-	top.Name = base
-	return c.upload(ctx, dir, top, content, source)
-}
-
-func isArchive(head []byte) bool {
-	plain, err := compression.DecompressStream(bytes.NewReader(head))
-	if err != nil {
-		return false
-	}
-	defer plain.Close()
-	_, err = tar.NewReader(plain).Next()
-	return err == nil
-}
-
-// upload unpacks an entry and its content, and then the rest of its archive, into a directory.
-func (c copier) upload(ctx context.Context, dir string, header *tar.Header, content io.Reader, rest *tar.Reader) error {
-	if err := c.stage.makeDirectory(ctx, dir, c.uid, c.gid); err != nil {
-		return err
-	}
-	return c.stage.unpack(ctx, dir, func(w *tar.Writer) (err error) {
-		for ; err == nil; content = rest {
-			header.Format, header.Name = tar.FormatPAX, "./"+strings.TrimLeft(header.Name, "/")
-			c.adjust(header)
-			if err := w.WriteHeader(header); err != nil {
-				return err
-			}
-			if _, err = io.Copy(w, content); err == nil {
-				header, err = rest.Next()
+		} else if header.Name = "."; header.Typeflag == tar.TypeSymlink {
+			pack = func(w io.Writer) error {
+				return writeArchive(w, func(out *tar.Writer) error { return out.WriteHeader(header) })
 			}
 		}
-		if errors.Is(err, io.EOF) {
+	}
+	return pipe(pack, func(r io.Reader) error {
+		source := tar.NewReader(r)
+		top, err := source.Next()
+		switch {
+		case errors.Is(err, io.EOF) && !filter.passesAll():
 			return nil
+		case err != nil:
+			return fmt.Errorf("read %q: %w", name, err)
+		case c.Parents:
+			return c.copyWithParents(ctx, name, filter.base, top, source)
+		case top.Typeflag == tar.TypeDir:
+			return c.upload(ctx, c.stage.absolute(c.Destination), top, source, source)
+		default:
+			return c.copyFile(ctx, name, top, source)
 		}
-		return err
 	})
 }
 
-// lookUp resolves USER[:GROUP] in the stage. A bare number is both the user and the group.
-func (s *Stage) lookUp(ctx context.Context, owner string) (uid, gid int, _ error) {
-	if number, err := strconv.Atoi("0" + owner); err == nil {
-		return number, number, nil
+// copyWithParents copies name to the path kept under the destination.
+func (c *copier) copyWithParents(ctx context.Context, name, kept string, top *tar.Header, source *tar.Reader) error {
+	destination := c.stage.absolute(c.Destination)
+	if top.Typeflag != tar.TypeDir {
+		top.Name, name, kept = path.Base(kept), path.Dir(name), path.Dir(kept)
 	}
-	var files [2]bytes.Buffer
-	for i, name := range []string{"/etc/passwd", "/etc/group"} {
-		err := pipe(
-			func(w io.Writer) error {
-				return s.b.Client.Download(ctx, s.session, name, w, client.TransferOptions{User: root})
-			},
-			func(r io.Reader) error { _, err := files[i].ReadFrom(io.LimitReader(r, maxAccounts)); return err })
-		if err != nil && status.Code(err) != codes.NotFound {
-			return 0, 0, err
+	if err := c.makeParents(ctx, destination, name, kept); err != nil {
+		return err
+	}
+	return c.upload(ctx, path.Join(destination, kept), top, source, source)
+}
+
+// makeParents makes what is missing of the path kept, after the source's directories that end at name.
+func (c *copier) makeParents(ctx context.Context, destination, name, kept string) error {
+	if kept == "." {
+		return c.stage.makeDirectory(ctx, destination, c.uid, c.gid)
+	}
+	dir := path.Join(destination, kept)
+	if there, err := c.stage.isDirectory(ctx, dir); there || err != nil {
+		return err
+	}
+	if err := c.makeParents(ctx, destination, path.Dir(name), path.Dir(kept)); err != nil {
+		return err
+	}
+	header, err := c.from.Describe(ctx, name)
+	if err != nil {
+		return err
+	} else if header.Typeflag != tar.TypeDir {
+		return c.stage.makeDirectory(ctx, dir, c.uid, c.gid)
+	}
+	header.Name = "."
+	return c.stage.unpack(ctx, dir, func(w *tar.Writer) error { return w.WriteHeader(c.adjust(header)) })
+}
+
+func (c *copier) copyFile(ctx context.Context, name string, top *tar.Header, source *tar.Reader) error {
+	destination := c.stage.absolute(c.Destination)
+	content := bufio.NewReaderSize(source, sniffSize)
+	if head, _ := content.Peek(sniffSize); c.Extract {
+		if packed, err := isArchive(head); err != nil {
+			return fmt.Errorf("decompress %q: %w", name, err)
+		} else if packed {
+			return c.extract(ctx, destination, content)
 		}
 	}
-	found, err := user.GetExecUser(owner, nil, &files[0], &files[1])
+	into, err := c.stage.isDirectory(ctx, c.Destination)
 	if err != nil {
-		return 0, 0, fmt.Errorf("the owner %q: %w", owner, err)
+		return err
 	}
-	return found.Uid, found.Gid, nil
+	if top.Name = path.Base(name); !into {
+		if c.taken {
+			return fmt.Errorf("several files cannot be copied to %q: end it with a slash", c.Destination)
+		}
+		c.taken = true
+		destination, top.Name = path.Split(destination)
+	}
+	return c.upload(ctx, destination, top, content, source)
+}
+
+// isArchive fails only if it cannot tell, because the program xz is missing.
+func isArchive(head []byte) (bool, error) {
+	plain, err := compression.DecompressStream(bytes.NewReader(head))
+	if errors.Is(err, exec.ErrNotFound) {
+		return false, err
+	} else if err == nil {
+		defer plain.Close()
+		_, err = tar.NewReader(plain).Next()
+	}
+	return err == nil, nil
+}
+
+func (c *copier) extract(ctx context.Context, dir string, archive io.Reader) error {
+	plain, err := compression.DecompressStream(archive)
+	if err != nil {
+		return err
+	}
+	defer plain.Close()
+	entries := tar.NewReader(plain)
+	first, err := entries.Next()
+	if err != nil {
+		return err
+	}
+	return c.upload(ctx, dir, first, entries, entries)
+}
+
+// upload unpacks an entry and its content, and then the rest of its archive, into a directory.
+func (c *copier) upload(ctx context.Context, dir string, first *tar.Header, content io.Reader, rest *tar.Reader) error {
+	if err := c.stage.makeDirectory(ctx, dir, c.uid, c.gid); err != nil {
+		return err
+	}
+	return c.stage.unpack(ctx, dir, func(w *tar.Writer) error {
+		add := func(header *tar.Header, content io.Reader) error {
+			if header.Typeflag == tar.TypeXGlobalHeader { // as from `git archive`
+				return nil
+			}
+			return addEntry(w, c.adjust(header), content)
+		}
+		if err := add(first, content); err != nil {
+			return err
+		}
+		return readArchive(rest, add)
+	})
 }

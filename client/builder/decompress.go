@@ -43,7 +43,7 @@ func openBlob(layer v1.Layer) (io.ReadCloser, error) {
 	return readCloser{plain, blob}, nil
 }
 
-// savedImage returns an opener of what `docker save` wrote. The archive is opened again for each
+// savedImage returns an opener of an image's archive. That is opened again for each
 // file in it, so a compressed one is first decompressed to a temporary file, if there is room.
 func (b *Builder) savedImage(path string) tarball.Opener {
 	direct := func() (io.ReadCloser, error) { return openCompressed(path) }

@@ -2,11 +2,13 @@ package builder
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,6 +29,13 @@ const (
 	dockerPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 )
 
+var (
+	// standardFrontend matches the values of "# syntax=" that name Docker's own frontend, in any registry.
+	standardFrontend = regexp.MustCompile(`(^|/)docker/dockerfile(-upstream)?([:@]|$)`)
+	// ownPlatform matches the ways to write the platform of sandboxes.
+	ownPlatform = regexp.MustCompile(`(?i)^(linux|(linux/)?(amd64|x86[_-]64)(/v\d)?)?$`)
+)
+
 // Dockerfile describes a build from one.
 type Dockerfile struct {
 	Text    io.Reader
@@ -39,10 +48,7 @@ type Dockerfile struct {
 
 // FromDockerfile runs the stages that the target needs, and returns the target.
 func (b *Builder) FromDockerfile(ctx context.Context, file Dockerfile) (*Stage, error) {
-	d := &dockerBuild{Builder: b, Dockerfile: file, global: variables{
-		"TARGETPLATFORM": platform.String(), "TARGETOS": platform.OS, "TARGETARCH": platform.Architecture,
-		"BUILDPLATFORM": platform.String(), "BUILDOS": platform.OS, "BUILDARCH": platform.Architecture,
-	}}
+	d := &dockerBuild{Builder: b, Dockerfile: file, outside: map[string]*dockerStage{}}
 	if err := d.parse(); err != nil {
 		return nil, err
 	}
@@ -66,6 +72,8 @@ type dockerBuild struct {
 	global variables
 	stages []instructions.Stage
 	built  []*dockerStage
+	// outside has the images and templates that have been named, so that each is started once.
+	outside map[string]*dockerStage
 }
 
 // variables are the values that are substituted into an instruction's words.
@@ -104,7 +112,8 @@ func (d *dockerBuild) parse() error {
 		return errors.New("the Dockerfile is over 1 MiB")
 	}
 	var globals []instructions.ArgCommand
-	tree, err := parser.Parse(bytes.NewReader(textfile.Decode(text)))
+	text = textfile.Decode(text)
+	tree, err := parser.Parse(bytes.NewReader(text))
 	if err == nil {
 		d.lexer = shell.NewLex(tree.EscapeToken)
 		d.stages, globals, err = instructions.Parse(tree.AST, linter.New(&linter.Config{SkipAll: true}))
@@ -117,18 +126,35 @@ func (d *dockerBuild) parse() error {
 	if len(d.stages) == 0 {
 		return errors.New("the Dockerfile has no FROM")
 	}
-	d.built = make([]*dockerStage, len(d.stages))
+	if frontend, _, _, ok := parser.DetectSyntax(text); ok && !standardFrontend.MatchString(frontend) {
+		d.logf("The frontend %q is not run: this is read as a standard Dockerfile", frontend)
+	}
+	d.built, d.global = make([]*dockerStage, len(d.stages)), d.automaticArgs()
 	for _, arg := range globals {
 		err = errors.Join(err, withLine(arg.Location(), d.declare(&arg, d.global, d.global)))
 	}
 	for _, stage := range d.stages {
 		for _, command := range stage.Commands {
-			if what := unsupported(command); what != "" {
-				err = errors.Join(err, withLine(command.Location(), fmt.Errorf("%s is not supported", what)))
-			}
+			err = errors.Join(err, withLine(command.Location(), check(command)))
 		}
 	}
 	return err
+}
+
+// automaticArgs returns the global ARGs that every Dockerfile has.
+func (d *dockerBuild) automaticArgs() variables {
+	args := variables{"TARGETSTAGE": cmp.Or(d.Target, d.stages[len(d.stages)-1].Name, "default")}
+	for _, side := range []string{"BUILD", "TARGET"} {
+		maps.Copy(args, variables{
+			side + "PLATFORM": platform.String(), side + "OS": platform.OS, side + "OSVERSION": "", side + "ARCH": platform.Architecture, side + "VARIANT": "",
+		})
+	}
+	for name := range args {
+		if value, ok := d.Args[name]; ok {
+			args[name] = value
+		}
+	}
+	return args
 }
 
 // declare gives each of an ARG's names the caller's value, its own, or else the global one.
@@ -164,6 +190,9 @@ func (d *dockerBuild) source(ctx context.Context, name string, within int) (*doc
 	if earlier >= 0 {
 		return d.build(ctx, earlier)
 	}
+	if known := d.outside[name]; known != nil {
+		return known, nil
+	}
 	var stage *Stage
 	var err error
 	if template, ok := strings.CutPrefix(name, TemplateScheme); ok {
@@ -176,7 +205,14 @@ func (d *dockerBuild) source(ctx context.Context, name string, within int) (*doc
 			err = fmt.Errorf("%w; for the template of that name, write %s%s", err, TemplateScheme, name)
 		}
 	}
-	return &dockerStage{Stage: stage, shell: []string{"/bin/sh", "-c"}}, err
+	if err != nil {
+		return nil, err
+	}
+	if len(stage.shell) == 0 {
+		stage.shell = []string{"/bin/sh", "-c"}
+	}
+	d.outside[name] = &dockerStage{Stage: stage}
+	return d.outside[name], nil
 }
 
 func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, error) {
@@ -186,7 +222,7 @@ func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, erro
 	stage := d.stages[number]
 	name, _, nameErr := d.lexer.ProcessWord(stage.BaseName, d.global)
 	wanted, _, err := d.lexer.ProcessWord(stage.Platform, d.global)
-	if err = errors.Join(nameErr, err); err == nil && wanted != "" && !strings.HasPrefix(wanted, platform.String()) {
+	if err = errors.Join(nameErr, err); err == nil && !ownPlatform.MatchString(wanted) {
 		err = fmt.Errorf("the platform %s is not supported: sandboxes are %s", wanted, platform)
 	}
 	if err != nil {
@@ -197,10 +233,13 @@ func (d *dockerBuild) build(ctx context.Context, number int) (*dockerStage, erro
 		return nil, withLine(stage.Location, err)
 	}
 	d.logf("%s", stage.SourceCode)
-	s := &dockerStage{Stage: base.Branch(), build: d, number: number, shell: base.shell, args: variables{}}
+	s := &dockerStage{Stage: base.Branch(), build: d, number: number, args: variables{}}
 	maps.Copy(s.args, base.args)
 	if _, ok := s.Env["PATH"]; !ok {
 		s.Env["PATH"] = dockerPath
+	}
+	if err := s.runTriggers(ctx); err != nil {
+		return nil, withLine(stage.Location, err)
 	}
 	for _, command := range stage.Commands {
 		d.logf("%s", command)

@@ -19,12 +19,13 @@ import (
 
 // dryRun follows a Dockerfile as far as that needs no sandbox, and says what it would do.
 func dryRun(t *testing.T, text []byte) (plan []string, _ error) {
-	d := &dockerBuild{Builder: &Builder{Log: io.Discard}, Dockerfile: Dockerfile{Text: bytes.NewReader(text)}, global: variables{}}
+	d := &dockerBuild{Builder: &Builder{Log: io.Discard}, Dockerfile: Dockerfile{Text: bytes.NewReader(text)}}
 	if err := d.parse(); err != nil {
 		return nil, err
 	}
 	for _, stage := range d.stages {
-		s := &dockerStage{Stage: d.FromLayers(stage.BaseName), build: d, shell: []string{"sh", "-c"}, args: variables{}}
+		s := &dockerStage{Stage: d.FromLayers(stage.BaseName), build: d, args: variables{}}
+		s.shell = []string{"sh", "-c"}
 		for _, command := range stage.Commands {
 			switch c := command.(type) {
 			case *instructions.RunCommand:
@@ -89,7 +90,7 @@ func FuzzContext(f *testing.F) {
 			names, _ := source.Match(t.Context(), pattern)
 			for _, name := range names {
 				var packed bytes.Buffer
-				_ = source.Pack(t.Context(), &packed, name) // What it has written counts too.
+				_ = source.Pack(t.Context(), &packed, name, Filter{}) // What it has written counts too.
 				require.NotContains(t, packed.String(), private)
 				for entries := tar.NewReader(&packed); ; {
 					header, err := entries.Next()

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 
@@ -39,23 +38,38 @@ func (b *Builder) FromRegistry(ctx context.Context, reference string) (*Stage, e
 	return b.fromImage(image, image.Digest, openBlob)
 }
 
-// FromFile begins a stage with a directory in OCI's layout, or what `docker save` wrote.
+// FromFile begins a stage with a directory in OCI's layout, what `docker save` wrote, or an archive
+// of a root filesystem.
 func (b *Builder) FromFile(path string) (*Stage, error) {
-	var image v1.Image
-	var err error
-	open := openBlob
-	if _, notLayout := os.Stat(filepath.Join(path, "index.json")); notLayout != nil {
-		open = v1.Layer.Uncompressed
-		image, err = tarball.Image(b.savedImage(path), nil)
-	} else if index, layoutErr := layout.ImageIndexFromPath(path); layoutErr != nil {
-		err = layoutErr
-	} else {
-		image, err = selectImage(index, maxIndexDepth)
+	notImage := func(err error) error {
+		return fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout, nor a tar archive of a root filesystem: %w", path, err)
 	}
+	if info, err := os.Stat(path); err != nil {
+		return nil, err
+	} else if info.IsDir() {
+		index, err := layout.ImageIndexFromPath(path)
+		if err != nil {
+			return nil, notImage(err)
+		}
+		image, err := selectImage(index, maxIndexDepth)
+		if err != nil {
+			return nil, notImage(err)
+		}
+		return b.fromImage(image, image.ConfigName, openBlob)
+	} else if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s must be a regular file, because it is read more than once", path)
+	}
+	open := b.savedImage(path)
+	if plain, err := isRootFilesystem(open); err != nil {
+		return nil, notImage(err)
+	} else if plain {
+		return b.fromRootFilesystem(open)
+	}
+	image, err := tarball.Image(open, nil)
 	if err != nil {
-		return nil, fmt.Errorf("%s is not one image, from `docker save` or as a directory in OCI's layout: %w", path, err)
+		return nil, notImage(err)
 	}
-	return b.fromImage(image, image.ConfigName, open)
+	return b.fromImage(image, image.ConfigName, v1.Layer.Uncompressed)
 }
 
 // selectImage finds the one image of an index that a sandbox can run.
@@ -92,6 +106,7 @@ func (b *Builder) fromImage(image v1.Image, identify func() (v1.Hash, error), op
 	}
 	s := b.FromLayers(id.String())
 	s.User, s.Workdir, s.Entrypoint, s.Cmd = file.Config.User, file.Config.WorkingDir, file.Config.Entrypoint, file.Config.Cmd
+	s.shell, s.onBuild = file.Config.Shell, file.Config.OnBuild
 	for _, pair := range file.Config.Env {
 		name, value, _ := strings.Cut(pair, "=")
 		s.Env[name] = value

@@ -1,13 +1,17 @@
 package builder
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
 
 	"github.com/moby/buildkit/frontend/dockerfile/instructions"
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
+	"github.com/moby/buildkit/frontend/dockerfile/shell"
 )
 
 // dockerStage is a Stage with the state that only a Dockerfile build needs.
@@ -15,75 +19,95 @@ type dockerStage struct {
 	*Stage
 	build  *dockerBuild
 	number int
-	shell  []string
-	args   variables
+	// args are the ARGs that no later ENV has replaced.
+	args variables
 	// hasCmd says that the stage has a CMD of its own, which an ENTRYPOINT keeps.
 	hasCmd bool
 }
 
-// unsupported names the unsupported feature that an instruction uses, or returns "".
-func unsupported(command instructions.Command) string {
+// proxyArgs are the build arguments that a RUN gets without an ARG.
+var proxyArgs = []string{"HTTP_PROXY", "HTTPS_PROXY", "FTP_PROXY", "NO_PROXY", "ALL_PROXY"}
+
+// check refuses what an instruction asks for that no build can do.
+func check(command instructions.Command) error {
 	switch c := command.(type) {
 	case *instructions.OnbuildCommand:
-		return "ONBUILD"
+		_, err := parseTrigger(c.Expression)
+		return err
 	case *instructions.RunCommand:
-		if len(c.FlagsUsed) > 0 {
-			return "RUN --" + c.FlagsUsed[0]
-		}
-	case *instructions.CopyCommand:
-		if c.Parents || len(c.ExcludePatterns) > 0 || len(c.SourceContents) > 0 {
-			return "COPY with --parents, --exclude or a here-document"
-		}
-	case *instructions.AddCommand:
-		remote := func(source string) bool { return strings.Contains(source, "://") || strings.HasPrefix(source, "git@") }
-		if len(c.ExcludePatterns) > 0 || len(c.SourceContents) > 0 || slices.ContainsFunc(c.SourcePaths, remote) {
-			return "ADD with --exclude, a here-document or a URL"
+		if slices.Contains(c.FlagsUsed, "device") {
+			return errors.New("RUN --device is not supported: a sandbox has no devices of the host")
+		} else if len(instructions.GetMounts(c)) > maxMounts {
+			return fmt.Errorf("a RUN may have %d mounts", maxMounts)
 		}
 	}
-	return ""
+	return checkSources(command)
 }
 
 func (s *dockerStage) variables() variables {
-	all := maps.Clone(s.args)
-	maps.Copy(all, s.StepEnv())
+	all := s.StepEnv()
+	maps.Copy(all, s.args)
 	return all
 }
 
-func (s *dockerStage) do(ctx context.Context, command instructions.Command) error {
+// expand substitutes variables into an instruction's words and here-documents.
+func (s *dockerStage) expand(command instructions.Command) error {
 	known := s.variables()
-	if arg, ok := command.(*instructions.ArgCommand); ok {
-		return s.build.declare(arg, s.args, known)
+	with := func(lexer *shell.Lex) instructions.SingleWordExpander {
+		return func(word string) (expanded string, err error) {
+			expanded, _, err = lexer.ProcessWord(word, known)
+			return expanded, err
+		}
 	}
 	if words, ok := command.(instructions.SupportsSingleWordExpansion); ok {
-		err := words.Expand(func(word string) (expanded string, err error) {
-			expanded, _, err = s.build.lexer.ProcessWord(word, known)
-			return expanded, err
-		})
-		if err != nil {
+		if err := words.Expand(with(s.build.lexer)); err != nil {
 			return err
 		}
 	}
+	if documents, ok := command.(instructions.SupportsSingleWordExpansionRaw); ok {
+		lexer := shell.NewLex('\\')
+		lexer.SkipProcessQuotes = true
+		return documents.ExpandRaw(with(lexer))
+	}
+	return nil
+}
+
+func (s *dockerStage) do(ctx context.Context, command instructions.Command) error {
+	if arg, ok := command.(*instructions.ArgCommand); ok {
+		return s.build.declare(arg, s.args, s.variables())
+	}
+	// A variable may have held what is not supported.
+	if err := cmp.Or(s.expand(command), check(command)); err != nil {
+		return err
+	}
 	switch c := command.(type) {
 	case *instructions.RunCommand:
-		return s.Run(ctx, s.argsOf(c.ShellDependantCmdLine), s.args)
+		return s.run(ctx, c)
 	case *instructions.WorkdirCommand:
 		return s.ChangeDirectory(ctx, c.Path)
 	case *instructions.AddCommand:
-		return s.Copy(ctx, s.build.Context, Copy{c.SourcePaths, c.DestPath, c.Chown, c.Chmod, c.Unpack == nil || *c.Unpack})
+		return s.add(ctx, c)
 	case *instructions.CopyCommand:
-		from := s.build.Context
-		if c.From != "" {
-			stage, err := s.build.source(ctx, c.From, s.number)
-			if err != nil {
-				return err
-			}
-			from = stage
-		}
-		return s.Copy(ctx, from, Copy{c.SourcePaths, c.DestPath, c.Chown, c.Chmod, false})
+		return s.copy(ctx, c)
 	default:
 		s.configure(command)
 		return nil
 	}
+}
+
+func (s *dockerStage) run(ctx context.Context, command *instructions.RunCommand) error {
+	mounts, err := s.mounts(ctx, command)
+	if err != nil {
+		return err
+	}
+	env := map[string]string{}
+	for _, name := range proxyArgs {
+		if value := cmp.Or(s.build.Args[strings.ToLower(name)], s.build.Args[name]); value != "" {
+			env[name], env[strings.ToLower(name)] = value, value
+		}
+	}
+	maps.Copy(env, s.variables())
+	return s.runContained(ctx, s.argsOf(command.ShellDependantCmdLine), env, mounts, instructions.GetNetwork(command) == instructions.NetworkNone)
 }
 
 // configure applies an instruction that changes no file.
@@ -93,7 +117,10 @@ func (s *dockerStage) configure(command instructions.Command) {
 		for _, pair := range c.Env {
 			s.Env[pair.Key] = pair.Value
 			delete(s.BuildEnv, pair.Key)
+			delete(s.args, pair.Key)
 		}
+	case *instructions.OnbuildCommand:
+		s.onBuild = append(s.onBuild, c.Expression)
 	case *instructions.UserCommand:
 		s.User = c.User
 	case *instructions.ShellCommand:

@@ -13,7 +13,7 @@ import (
 func TestTheLimitOfADockerfile(t *testing.T) {
 	parse := func(size int) error {
 		text := "FROM scratch\n" + strings.Repeat("# a comment\n", size/10)
-		return (&dockerBuild{Dockerfile: Dockerfile{Text: strings.NewReader(text[:size])}, global: variables{}}).parse()
+		return (&dockerBuild{Dockerfile: Dockerfile{Text: strings.NewReader(text[:size])}}).parse()
 	}
 	assert.NoError(t, parse(units.MiB))
 	assert.ErrorContains(t, parse(units.MiB+1), "over 1 MiB")

@@ -2,24 +2,16 @@ package builder
 
 import (
 	"archive/tar"
-	"bytes"
 	"context"
-	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io"
-	"io/fs"
-	"os"
 	"path"
-	"path/filepath"
 	"strings"
 
-	"github.com/moby/patternmatcher"
-	"github.com/moby/patternmatcher/ignorefile"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/coppice/coppice/client"
-	"github.com/coppice/coppice/internal/archive"
-	"github.com/coppice/coppice/internal/textfile"
 	coppicev1 "github.com/coppice/coppice/proto/coppice/v1"
 )
 
@@ -27,168 +19,132 @@ import (
 type Source interface {
 	// Match lists the files that match a pattern.
 	Match(ctx context.Context, pattern string) ([]string, error)
-	// Pack writes a file or a directory as a tar archive, in which it is named ".".
-	Pack(ctx context.Context, w io.Writer, name string) error
-	// Key returns a cache key that changes whenever a file that matches the patterns does.
-	Key(ctx context.Context, patterns []string) (string, error)
+	// Describe returns a file's type, mode, owner and time, without following a final link.
+	Describe(ctx context.Context, name string) (*tar.Header, error)
+	// Pack writes a file, or a directory with what passes the filter, as a tar archive in which it
+	// is named ".".
+	Pack(ctx context.Context, w io.Writer, name string, filter Filter) error
+	// Key returns a cache key that changes whenever Pack would give other files for a pattern's matches.
+	Key(ctx context.Context, pattern string, filter Filter) (string, error)
 }
 
 const wildcards = "*?["
 
-// Match implements Source. Only a pattern's last part may have wildcards.
-func (s *Stage) Match(ctx context.Context, pattern string) (names []string, _ error) {
-	dir, last := path.Split(path.Join("/", pattern))
-	if err := s.start(ctx); err != nil || !strings.ContainsAny(last, wildcards) {
-		return []string{dir + last}, err
+// literal returns the pattern that matches only name.
+var literal = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`).Replace
+
+// splitPattern separates a clean pattern's leading names from the rest, which needs matching.
+func splitPattern(pattern string) (fixed, rest string) {
+	first := strings.IndexAny(pattern, wildcards+`\`)
+	if first < 0 {
+		return pattern, ""
 	}
+	fixed, _ = path.Split(pattern[:first])
+	return path.Clean(fixed), pattern[len(fixed):]
+}
+
+// stat returns nil if there is no such file.
+func (s *Stage) stat(ctx context.Context, name string, followLink bool) (*coppicev1.FileInfo, error) {
+	found, err := s.b.Client.Files.StatFile(ctx, &coppicev1.StatFileRequest{Session: s.session, Location: client.Locate(name, root), FollowLink: followLink})
+	if status.Code(err) == codes.NotFound {
+		return nil, nil
+	}
+	return found.GetFile(), err
+}
+
+// Match implements Source.
+func (s *Stage) Match(ctx context.Context, pattern string) (names []string, _ error) {
+	if err := s.start(ctx); err != nil {
+		return nil, err
+	}
+	return s.matchIn(ctx, "/", path.Join("/", pattern)[1:])
+}
+
+func (s *Stage) matchIn(ctx context.Context, dir, pattern string) (names []string, _ error) {
+	fixed, rest := splitPattern(pattern)
+	dir = path.Join(dir, fixed)
+	found, err := s.stat(ctx, dir, rest != "")
+	switch {
+	case status.Code(err) == codes.InvalidArgument: // The path leads through a file.
+		return nil, nil
+	case found != nil && rest == "":
+		return []string{dir}, nil
+	case found.GetType() != coppicev1.FileType_FILE_TYPE_DIRECTORY:
+		return nil, err
+	}
+	part, rest, _ := strings.Cut(rest, "/")
 	for file, err := range s.b.Client.ListDirectory(ctx, &coppicev1.ListDirectoryRequest{Session: s.session, Location: client.Locate(dir, root)}) {
 		if err != nil {
 			return nil, err
 		}
-		if ok, _ := path.Match(last, path.Base(file.GetPath())); ok {
-			names = append(names, file.GetPath())
+		base := path.Base(file.GetPath())
+		switch ok, err := path.Match(part, base); {
+		case err != nil:
+			return nil, fmt.Errorf("the pattern %q: %w", part, err)
+		case ok && rest == "":
+			names = append(names, path.Join(dir, base))
+		case ok && file.GetType() != coppicev1.FileType_FILE_TYPE_FILE:
+			more, err := s.matchIn(ctx, path.Join(dir, base), rest)
+			if err != nil {
+				return nil, err
+			}
+			names = append(names, more...)
 		}
 	}
 	return names, nil
 }
 
+// Describe implements Source.
+func (s *Stage) Describe(ctx context.Context, name string) (*tar.Header, error) {
+	file, err := s.stat(ctx, name, false)
+	if err != nil {
+		return nil, err
+	} else if file == nil {
+		return nil, fmt.Errorf("there is no %q", name)
+	}
+	header := &tar.Header{Typeflag: tar.TypeReg, Mode: int64(file.GetMode()), ModTime: file.GetModifyTime().AsTime(), Linkname: file.GetLinkTarget()}
+	if file.GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY {
+		header.Typeflag = tar.TypeDir
+	} else if file.GetType() == coppicev1.FileType_FILE_TYPE_SYMLINK {
+		header.Typeflag = tar.TypeSymlink
+	}
+	header.Uid, header.Gid, err = s.lookUp(ctx, file.GetOwner()+":"+file.GetGroup())
+	return header, err
+}
+
 // Pack implements Source.
-func (s *Stage) Pack(ctx context.Context, w io.Writer, name string) error {
-	return s.b.Client.Download(ctx, s.session, name, w, client.TransferOptions{User: root, Archive: true, Exact: true})
+func (s *Stage) Pack(ctx context.Context, w io.Writer, name string, filter Filter) error {
+	if filter.passesAll() {
+		return s.b.Client.Download(ctx, s.session, name, w, client.TransferOptions{User: root, Archive: true, Exact: true})
+	}
+	return writeArchive(w, func(out *tar.Writer) error {
+		selected, written := filter.selector(out.WriteHeader), map[string]bool{}
+		return eachEntry(ctx, s, name, Filter{}, func(header *tar.Header, content io.Reader) error {
+			add := func(header *tar.Header, content io.Reader) error {
+				passed, err := selected.offer(header)
+				if passed && err == nil {
+					written[header.Name] = true
+					_, err = io.Copy(out, content)
+				}
+				return err
+			}
+			if header.Typeflag != tar.TypeLink || written[header.Linkname] || !filter.passes(header.Name) {
+				return add(header, content)
+			}
+			// The content came with another name of this file, which was left out.
+			return eachEntry(ctx, s, path.Join(name, header.Name), Filter{}, func(file *tar.Header, content io.Reader) error {
+				file.Name = header.Name
+				return add(file, content)
+			})
+		})
+	})
 }
 
 // Key implements Source. It uses the template's digest, which differs between two runs of
 // the same steps.
-func (s *Stage) Key(context.Context, []string) (string, error) {
+func (s *Stage) Key(context.Context, string, Filter) (string, error) {
 	if s.image != nil {
 		return s.key, nil
 	}
 	return s.template, nil
-}
-
-// Context is a directory to copy from. Links that lead out of it are not followed.
-type Context struct {
-	root    *os.Root
-	ignored *patternmatcher.PatternMatcher
-}
-
-// OpenContext opens a directory, without the files that its .dockerignore excludes.
-func OpenContext(dir string) (*Context, error) {
-	root, err := os.OpenRoot(dir)
-	if err != nil {
-		return nil, fmt.Errorf("open the build's context: %w", err)
-	}
-	c := &Context{root: root}
-	text, err := root.ReadFile(".dockerignore")
-	if err == nil || errors.Is(err, fs.ErrNotExist) {
-		c.ignored, err = parseIgnored(text)
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("read .dockerignore: %w", err), root.Close())
-	}
-	return c, nil
-}
-
-func parseIgnored(text []byte) (*patternmatcher.PatternMatcher, error) {
-	patterns, err := ignorefile.ReadAll(bytes.NewReader(textfile.Decode(text)))
-	if err != nil {
-		return nil, err
-	}
-	// The library detects some invalid patterns only while matching, and would then exclude nothing.
-	for _, pattern := range patterns {
-		if _, err := patternmatcher.MatchesOrParentMatches("any", []string{strings.TrimLeft(pattern, "! \t")}); err != nil {
-			return nil, fmt.Errorf("the pattern %q: %w; folders are separated by /", pattern, err)
-		}
-	}
-	return patternmatcher.New(patterns)
-}
-
-// Close closes the directory.
-func (c *Context) Close() error { return c.root.Close() }
-
-func (c *Context) ignores(name string) bool {
-	ignored, _ := c.ignored.MatchesOrParentMatches(name) // parseIgnored has tried the patterns.
-	return ignored && name != "."
-}
-
-// Match implements Source.
-func (c *Context) Match(_ context.Context, pattern string) (names []string, _ error) {
-	all, err := fs.Glob(c.root.FS(), path.Join(".", path.Join("/", pattern)))
-	for _, name := range all {
-		if info, err := c.root.Stat(name); !c.ignores(name) || (err == nil && info.IsDir() && c.ignored.Exclusions()) {
-			names = append(names, name)
-		}
-	}
-	return names, err
-}
-
-// Pack implements Source. Every entry is owned by root.
-func (c *Context) Pack(_ context.Context, w io.Writer, top string) error {
-	out := tar.NewWriter(w)
-	err := c.walk(top, out, out.WriteHeader)
-	if err != nil {
-		return err
-	}
-	return out.Close()
-}
-
-// Key implements Source. Modification times do not affect it.
-func (c *Context) Key(ctx context.Context, patterns []string) (string, error) {
-	sum := sha256.New()
-	for _, pattern := range patterns {
-		names, err := c.Match(ctx, pattern)
-		for _, name := range names {
-			err = errors.Join(err, c.walk(name, sum, func(h *tar.Header) error {
-				_, err := fmt.Fprintf(sum, "%q %q %c %o %d %q\n", name, h.Name, h.Typeflag, h.Mode, h.Size, h.Linkname)
-				return err
-			}))
-		}
-		if err != nil {
-			return "", err
-		}
-	}
-	return fmt.Sprintf("%x", sum.Sum(nil)), nil
-}
-
-// walk calls begin with each entry's header, and then writes the entry's content.
-func (c *Context) walk(top string, content io.Writer, begin func(*tar.Header) error) error {
-	link, _ := c.root.Lstat(top)
-	return fs.WalkDir(c.root.FS(), top, func(name string, entry fs.DirEntry, err error) error {
-		// A link that is named directly, and has no target inside the context, is copied as a link.
-		if entry == nil && link != nil {
-			entry, err = fs.FileInfoToDirEntry(link), nil
-		}
-		if err != nil {
-			return err
-		}
-		if name != top && c.ignores(name) {
-			if entry.IsDir() && !c.ignored.Exclusions() {
-				return fs.SkipDir
-			}
-			return nil
-		}
-		info, err := entry.Info()
-		if err != nil || entry.Type()&^(fs.ModeDir|fs.ModeSymlink) != 0 {
-			return err
-		}
-		target, _ := c.root.Readlink(name) // Only a link's is used.
-		described, err := tar.FileInfoHeader(info, filepath.ToSlash(target))
-		if err != nil {
-			return err
-		}
-		if top != "." {
-			name = "." + strings.TrimPrefix(name, top)
-		}
-		header := &tar.Header{Name: path.Clean(name), Typeflag: described.Typeflag, Mode: archive.UnixMode(info), Size: described.Size, Linkname: described.Linkname, ModTime: described.ModTime}
-		if err := begin(header); err != nil || header.Typeflag != tar.TypeReg {
-			return err
-		}
-		file, err := c.root.Open(path.Join(top, name))
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		_, err = io.CopyN(content, file, header.Size)
-		return err
-	})
 }

@@ -2,13 +2,10 @@ package builder
 
 import (
 	"archive/tar"
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"io"
 	"maps"
 	"path"
+	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -31,6 +28,10 @@ type Stage struct {
 	Entrypoint, Cmd []string
 
 	b *Builder
+	// shell is the image's SHELL, if it has one.
+	shell []string
+	// onBuild has the instructions for a Dockerfile that begins with this stage.
+	onBuild []string
 	// memoryBytes is the template's memory size unless the build sets one.
 	memoryBytes uint64
 	// key is the cache key of the files. They are in the session, or else in the template, or else in the image.
@@ -64,6 +65,7 @@ func (b *Builder) FromTemplate(ctx context.Context, name string) (*Stage, error)
 	s := &Stage{
 		b: b, key: cacheKey(digest, b.Spec.GetSize()), template: digest, builtIn: found.GetTemplate().GetBuiltIn(),
 		Env: map[string]string{}, BuildEnv: map[string]string{}, User: d.GetUser(), Workdir: d.GetWorkdir(), StartArgs: d.GetStartArgs(), ReadyArgs: d.GetReadyArgs(),
+		onBuild: d.GetOnBuild(),
 	}
 	maps.Copy(s.Env, d.GetEnv())
 	maps.Copy(s.BuildEnv, d.GetBuildEnv())
@@ -84,9 +86,9 @@ func (s *Stage) StepEnv() map[string]string {
 	return env
 }
 
-func (s *Stage) cacheSpec(key string) *coppicev1.TemplateSpec {
+func (s *Stage) cacheSpec(name string) *coppicev1.TemplateSpec {
 	return &coppicev1.TemplateSpec{
-		Name: CachePrefix + key, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true, Labels: map[string]string{},
+		Name: name, Defaults: &coppicev1.TemplateDefaults{}, Size: s.b.Spec.GetSize(), Cold: true, Labels: map[string]string{},
 		DeleteTime: timestamppb.New(time.Now().Add(cacheLifetime)),
 	}
 }
@@ -99,7 +101,7 @@ func (s *Stage) start(ctx context.Context) (err error) {
 	if s.template == "" {
 		kept, err := s.b.cached(ctx, CachePrefix+s.key)
 		if kept == nil && err == nil {
-			spec := s.cacheSpec(s.key)
+			spec := s.cacheSpec(CachePrefix + s.key)
 			spec.Defaults.Workdir = s.image.workdir
 			kept, err = s.b.imageTemplate(ctx, s.image, spec)
 		}
@@ -140,7 +142,7 @@ func (s *Stage) step(ctx context.Context, change func() error, inputs ...any) er
 		return err
 	}
 	kept, err := s.b.Client.Templates.CreateTemplate(ctx, &coppicev1.CreateTemplateRequest{
-		Spec: s.cacheSpec(key), Session: s.session, Snapshot: taken.GetSnapshot().GetId(), PreviousTemplate: s.template,
+		Spec: s.cacheSpec(CachePrefix + key), Session: s.session, Snapshot: taken.GetSnapshot().GetId(), PreviousTemplate: s.template,
 	})
 	s.key, s.template, s.builtIn, s.image, s.changed = key, kept.GetTemplate().GetDigest(), false, nil, true
 	return err
@@ -157,25 +159,6 @@ func (s *Stage) settle(ctx context.Context, workdir string) error {
 		}
 	}
 	return s.step(ctx, func() error { return s.makeDirectory(ctx, workdir, 0, 0) }, "workdir", workdir, root)
-}
-
-// Run runs a command that must succeed, with more variables. The stage's own take precedence.
-func (s *Stage) Run(ctx context.Context, args []string, more map[string]string) error {
-	command := &coppicev1.Command{Args: args, User: cmp.Or(s.User, root), Cwd: cmp.Or(s.Workdir, "/"), Env: map[string]string{}}
-	maps.Copy(command.Env, more)
-	maps.Copy(command.Env, s.StepEnv())
-	return s.step(ctx, func() error {
-		result, err := s.b.Client.Run(ctx, s.session, command, client.Streams{Stdout: s.b.Log, Stderr: s.b.Log})
-		switch exit := result.Exit; {
-		case err != nil:
-			return err
-		case exit.GetReason() == coppicev1.ExitReason_EXIT_REASON_OUT_OF_MEMORY:
-			return errors.New("the command ran out of memory: give the template more")
-		case exit.GetCode() != 0:
-			return fmt.Errorf("the command ended with code %d", exit.GetCode())
-		}
-		return nil
-	}, "run", command, s.b.Spec.GetEgress())
 }
 
 // ChangeDirectory sets the working directory. If that is not there, it is made for the stage's user.
@@ -211,29 +194,10 @@ func (s *Stage) absolute(name string) string {
 	return path.Join("/", s.Workdir, name)
 }
 
-// unpack extracts the archive that write produces into a directory of the stage.
-func (s *Stage) unpack(ctx context.Context, dir string, write func(*tar.Writer) error) error {
-	return pipe(func(w io.Writer) error {
-		archive := tar.NewWriter(w)
-		if err := write(archive); err != nil {
-			return err
-		}
-		return archive.Close()
-	}, func(r io.Reader) error {
-		return s.b.Client.Upload(ctx, s.session, dir, r, client.TransferOptions{User: root, Archive: true, Exact: true})
-	})
-}
-
-// pipe connects write to read, and returns read's error. If write fails first, read sees that error.
-func pipe(write func(io.Writer) error, read func(io.Reader) error) error {
-	r, w := io.Pipe()
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		_ = w.CloseWithError(write(w))
-	}()
-	err := read(r)
-	_ = r.Close()
-	<-done
-	return err
+func (s *Stage) isDirectory(ctx context.Context, name string) (bool, error) {
+	if strings.HasSuffix(name, "/") || path.Base(name) == "." {
+		return true, nil
+	}
+	found, err := s.stat(ctx, s.absolute(name), true)
+	return found.GetType() == coppicev1.FileType_FILE_TYPE_DIRECTORY, err
 }

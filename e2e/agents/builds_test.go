@@ -14,8 +14,8 @@ func TestE2BBuilds(t *testing.T) { requirePassed(t, newRig(t).python("testdata/b
 func TestABuildThatFailsSaysWhere(t *testing.T) {
 	r := newRig(t)
 	for text, said := range map[string]string{
-		"FROM scratch\n\nONBUILD RUN true":                     "line 3: ONBUILD is not supported",
-		"FROM scratch\nRUN --mount=type=cache,target=/x true":  "line 2: RUN --mount is not supported",
+		"FROM scratch\n\nONBUILD FETCH x":                      "line 3: .*unknown instruction: FETCH",
+		"FROM scratch\nRUN --mount=type=ssh,required true":     "line 2: RUN --mount=type=ssh is not supported",
 		"FROM template://base\nUSER nobody-here":               `there is no user "nobody-here"`,
 		"FROM scratch\nFETCH x":                                "line 2: .*unknown instruction: FETCH",
 		"FROM template://base\nRUN echo oh; exit 3":            "oh\n.*line 2: the command ended with code 3",

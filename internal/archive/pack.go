@@ -36,16 +36,21 @@ func Pack(w io.Writer, dir string) error {
 // UnixMode returns a local file's mode bits, as chmod takes them. Windows has none, so there
 // every file becomes executable, for scripts to run, and writable only by its owner.
 func UnixMode(info fs.FileInfo) int64 {
-	mode := int64(info.Mode().Perm())
 	if runtime.GOOS == "windows" {
-		return mode&0o755 | 0o111
+		return int64(info.Mode().Perm())&0o755 | 0o111
 	}
+	return ModeBits(info.Mode())
+}
+
+// ModeBits returns a mode as chmod takes it.
+func ModeBits(mode fs.FileMode) int64 {
+	bits := int64(mode.Perm())
 	for flag, bit := range specialBits {
-		if info.Mode()&flag != 0 {
-			mode |= bit
+		if mode&flag != 0 {
+			bits |= bit
 		}
 	}
-	return mode
+	return bits
 }
 
 var specialBits = map[fs.FileMode]int64{fs.ModeSetuid: 0o4000, fs.ModeSetgid: 0o2000, fs.ModeSticky: 0o1000}

@@ -26,6 +26,7 @@ func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDef
 	merged := &coppicev1.TemplateDefaults{
 		Env: map[string]string{}, User: cmp.Or(over.GetUser(), defaults.GetUser()), Workdir: cmp.Or(over.GetWorkdir(), defaults.GetWorkdir()),
 		StartArgs: defaults.GetStartArgs(), ReadyArgs: defaults.GetReadyArgs(), ReadyTimeout: cmp.Or(over.GetReadyTimeout(), defaults.GetReadyTimeout()),
+		OnBuild: defaults.GetOnBuild(),
 	}
 	maps.Copy(merged.Env, defaults.GetEnv())
 	maps.Copy(merged.Env, over.GetEnv())
@@ -37,6 +38,9 @@ func Override(defaults, over *coppicev1.TemplateDefaults) *coppicev1.TemplateDef
 	}
 	if len(over.GetReadyArgs()) > 0 {
 		merged.ReadyArgs = over.GetReadyArgs()
+	}
+	if len(over.GetOnBuild()) > 0 {
+		merged.OnBuild = over.GetOnBuild()
 	}
 	return merged
 }

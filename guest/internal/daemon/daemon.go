@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/coppice/coppice/guest/internal/boot"
+	"github.com/coppice/coppice/guest/internal/buildhelper"
 	"github.com/coppice/coppice/guest/internal/cgroup"
 	"github.com/coppice/coppice/guest/internal/channel"
 	"github.com/coppice/coppice/guest/internal/files"
@@ -21,6 +22,7 @@ import (
 	"github.com/coppice/coppice/guest/internal/process"
 	"github.com/coppice/coppice/guest/internal/server"
 	"github.com/coppice/coppice/guest/internal/stream"
+	"github.com/coppice/coppice/internal/buildtask"
 	"github.com/coppice/coppice/internal/rpc"
 )
 
@@ -41,7 +43,11 @@ func Main(options ...grpc.ServerOption) {
 	flag.StringVar(&virtual.Disk, "disk", "", "in a virtual machine, the device to mount as the root")
 	flag.TextVar(&virtual.Address, "address", netip.Prefix{}, "in a virtual machine, its address and prefix length")
 	flag.TextVar(&virtual.Gateway, "gateway", netip.Addr{}, "in a virtual machine, its default route")
+	task := flag.String(buildtask.Flag, "", "do a builder's task and exit, instead of being the daemon")
 	flag.Parse()
+	if *task != "" {
+		buildhelper.Main(*task)
+	}
 	log.Fatal(run(*target, virtual, options))
 }
 

@@ -163,7 +163,10 @@ type TemplateDefaults struct {
 	// Variables for the start command, the ready check and the steps of builds from this
 	// template, and for no other command. They override `env`, and have the same limits. Only
 	// GetTemplate with `include_build_env` returns them.
-	BuildEnv      map[string]string `protobuf:"bytes,7,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	BuildEnv map[string]string `protobuf:"bytes,7,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Instructions that a Dockerfile runs first if it begins with this template, as from ONBUILD.
+	// Sessions ignore them.
+	OnBuild       []string `protobuf:"bytes,8,rep,name=on_build,json=onBuild,proto3" json:"on_build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -243,6 +246,13 @@ func (x *TemplateDefaults) GetReadyTimeout() *durationpb.Duration {
 func (x *TemplateDefaults) GetBuildEnv() map[string]string {
 	if x != nil {
 		return x.BuildEnv
+	}
+	return nil
+}
+
+func (x *TemplateDefaults) GetOnBuild() []string {
+	if x != nil {
+		return x.OnBuild
 	}
 	return nil
 }
@@ -1117,7 +1127,7 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"deleteTime\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x94\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc1\x04\n" +
 	"\x10TemplateDefaults\x12B\n" +
 	"\x03env\x18\x01 \x03(\v2%.coppice.v1.TemplateDefaults.EnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\x03env\x12\x1c\n" +
 	"\x04user\x18\x02 \x01(\tB\b\xbaH\x05r\x03\x18\xff\x01R\x04user\x12\"\n" +
@@ -1128,7 +1138,9 @@ const file_coppice_v1_template_proto_rawDesc = "" +
 	"ready_args\x18\x05 \x03(\tB\x11\xbaH\x0e\x92\x01\v\x10\x80\x02\"\x06r\x04(\x80\x80\x01R\treadyArgs\x12M\n" +
 	"\rready_timeout\x18\x06 \x01(\v2\x19.google.protobuf.DurationB\r\xbaH\n" +
 	"\xaa\x01\a\"\x03\b\x88\x0e2\x00R\freadyTimeout\x12R\n" +
-	"\tbuild_env\x18\a \x03(\v2*.coppice.v1.TemplateDefaults.BuildEnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\bbuildEnv\x1a6\n" +
+	"\tbuild_env\x18\a \x03(\v2*.coppice.v1.TemplateDefaults.BuildEnvEntryB\t\xbaH\x06\x9a\x01\x03\x10\x80\x04R\bbuildEnv\x12+\n" +
+	"\bon_build\x18\b \x03(\tB\x10\xbaH\r\x92\x01\n" +
+	"\x10@\"\x06r\x04(\x80\x80\x01R\aonBuild\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +

@@ -434,7 +434,9 @@ type Template struct {
 	// How long the sandbox may take to become ready.
 	ReadyTimeout *durationpb.Duration `protobuf:"bytes,8,opt,name=ready_timeout,json=readyTimeout,proto3" json:"ready_timeout,omitempty"`
 	// Variables that override `env` for the start command and the ready check only.
-	BuildEnv      map[string]string `protobuf:"bytes,9,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	BuildEnv map[string]string `protobuf:"bytes,9,rep,name=build_env,json=buildEnv,proto3" json:"build_env,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// A Dockerfile's ONBUILD instructions, which only builders read.
+	OnBuild       []string `protobuf:"bytes,10,rep,name=on_build,json=onBuild,proto3" json:"on_build,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -528,6 +530,13 @@ func (x *Template) GetReadyTimeout() *durationpb.Duration {
 func (x *Template) GetBuildEnv() map[string]string {
 	if x != nil {
 		return x.BuildEnv
+	}
+	return nil
+}
+
+func (x *Template) GetOnBuild() []string {
+	if x != nil {
+		return x.OnBuild
 	}
 	return nil
 }
@@ -3720,7 +3729,7 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\vPendingWork\x121\n" +
 	"\areasons\x18\x01 \x03(\x0e2\x17.coppice.v1.AwakeReasonR\areasons\x124\n" +
 	"\bidle_for\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\aidleFor\x12\x18\n" +
-	"\aprocess\x18\x03 \x01(\tR\aprocess\"\xfc\x03\n" +
+	"\aprocess\x18\x03 \x01(\tR\aprocess\"\x97\x04\n" +
 	"\bTemplate\x12\x16\n" +
 	"\x06digest\x18\x01 \x01(\tR\x06digest\x124\n" +
 	"\x03env\x18\x02 \x03(\v2\".coppice.node.v1.Template.EnvEntryR\x03env\x12\x12\n" +
@@ -3733,7 +3742,9 @@ const file_coppice_node_v1_node_proto_rawDesc = "" +
 	"\n" +
 	"ready_args\x18\a \x03(\tR\treadyArgs\x12>\n" +
 	"\rready_timeout\x18\b \x01(\v2\x19.google.protobuf.DurationR\freadyTimeout\x12D\n" +
-	"\tbuild_env\x18\t \x03(\v2'.coppice.node.v1.Template.BuildEnvEntryR\bbuildEnv\x1a6\n" +
+	"\tbuild_env\x18\t \x03(\v2'.coppice.node.v1.Template.BuildEnvEntryR\bbuildEnv\x12\x19\n" +
+	"\bon_build\x18\n" +
+	" \x03(\tR\aonBuild\x1a6\n" +
 	"\bEnvEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1a;\n" +

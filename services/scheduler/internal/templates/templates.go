@@ -96,7 +96,7 @@ func (m *Manager) describe(template *store.Template) *coppicev1.Template {
 func defaultsOf(config *nodev1.Template) *coppicev1.TemplateDefaults {
 	return &coppicev1.TemplateDefaults{
 		Env: config.GetEnv(), BuildEnv: config.GetBuildEnv(), User: config.GetUser(), Workdir: config.GetWorkdir(),
-		StartArgs: config.GetStartArgs(), ReadyArgs: config.GetReadyArgs(), ReadyTimeout: config.GetReadyTimeout(),
+		StartArgs: config.GetStartArgs(), ReadyArgs: config.GetReadyArgs(), ReadyTimeout: config.GetReadyTimeout(), OnBuild: config.GetOnBuild(),
 	}
 }
 
@@ -105,6 +105,6 @@ func defaultsOf(config *nodev1.Template) *coppicev1.TemplateDefaults {
 func configOf(defaults *coppicev1.TemplateDefaults, baseDigest string) *nodev1.Template {
 	return &nodev1.Template{
 		Digest: baseDigest, Env: defaults.GetEnv(), BuildEnv: defaults.GetBuildEnv(), User: defaults.GetUser(), Workdir: defaults.GetWorkdir(),
-		StartArgs: defaults.GetStartArgs(), ReadyArgs: defaults.GetReadyArgs(), ReadyTimeout: defaults.GetReadyTimeout(),
+		StartArgs: defaults.GetStartArgs(), ReadyArgs: defaults.GetReadyArgs(), ReadyTimeout: defaults.GetReadyTimeout(), OnBuild: defaults.GetOnBuild(),
 	}
 }

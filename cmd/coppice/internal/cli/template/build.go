@@ -56,14 +56,14 @@ func buildCommand() *cobra.Command {
 		}),
 	})
 	flags, defaults := cmd.Flags(), b.spec.GetDefaults()
-	flags.StringVar(&b.image, "image", "", "a `reference` in a registry, a file from 'docker save', or a directory in OCI's layout")
+	flags.StringVar(&b.image, "image", "", "a `reference` in a registry, a file from 'docker save', a tar archive of a root filesystem, or a directory in OCI's layout")
 	flags.StringVar(&b.dockerfile, "dockerfile", "", "a Dockerfile; FROM "+builder.TemplateScheme+"NAME begins with a template")
 	flags.StringVar(&b.session, "session", "", "a session as it is now, memory and all, or one of its snapshots")
 	cmd.MarkFlagsMutuallyExclusive("image", "dockerfile", "session")
-	flags.StringVar(&b.context, "context", "", "the `directory` that COPY reads (default the Dockerfile's)")
+	flags.StringVar(&b.context, "context", "", "the `directory` that COPY, ADD and bind mounts read (default the Dockerfile's)")
 	flags.StringVar(&b.target, "target", "", "the Dockerfile's `stage` to build (default the last)")
 	flags.Var(b.args, "build-arg", "give an ARG its value (repeatable)")
-	flags.BoolVar(&b.noCache, "no-cache", false, "run every step again")
+	flags.BoolVar(&b.noCache, "no-cache", false, "run every step again, and empty its cache mounts first")
 	flags.StringVar(&b.registryUser, "registry-user", "", "pull --image as this `user`, whose password comes on standard input (default Docker's logins)")
 	flags.StringVar(&b.start, "start", "", "a shell `command` to have running in every session")
 	flags.BoolVar(&b.noStart, "no-start", false, "leave out the Dockerfile's CMD, ENTRYPOINT and HEALTHCHECK")
@@ -120,6 +120,9 @@ func (b buildFlags) stage(ctx context.Context, work *builder.Builder) (*builder.
 			return nil, err
 		}
 		defer files.Close()
+		if err := files.IgnoreFor(b.dockerfile); err != nil {
+			return nil, err
+		}
 		return work.FromDockerfile(ctx, builder.Dockerfile{Text: text, Context: files, Args: b.args, Target: b.target})
 	case b.image == "":
 		variant, _, _ := strings.Cut(b.spec.GetName(), ":")
